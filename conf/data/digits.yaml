@@ -1,0 +1,2 @@
+# scikit-learn's 1,797 handwritten digits of 8 × 8 pixels. Needs no network.
+defaults: [digits_schema, _splitting]

@@ -1,0 +1,1 @@
+"""The way of an upload: compression, privacy, a reducer."""

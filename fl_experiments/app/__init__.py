@@ -1,0 +1,1 @@
+"""The command line, configs and sweeps: the only code that knows Hydra."""

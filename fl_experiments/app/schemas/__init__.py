@@ -1,0 +1,1 @@
+"""Types and ranges of the config's keys. The values stand in `conf/`. Nothing here imports torch."""

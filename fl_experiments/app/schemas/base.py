@@ -1,0 +1,63 @@
+"""The means to declare a schema: a registry, and fields that know their range."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from omegaconf import MISSING
+
+Schema = TypeVar("Schema", bound=type)
+
+OPTIONS: dict[tuple[str, str], type] = {}
+"""The schema of each (group, option). `conf/GROUP/OPTION.yaml` extends it as `OPTION_schema`."""
+
+
+def option(groups: str, name: str, target: str) -> Callable[[Schema], Schema]:
+    """Make the class a dataclass, and the schema of `name` in each of the space-separated groups.
+
+    A target that starts with a dot lies in this package.
+    """
+
+    def register(schema: Schema) -> Schema:
+        schema.__annotations__ = {"_target_": str, **schema.__annotations__}
+        setattr(schema, "_target_", f"fl_experiments{target}" if target.startswith(".") else target)  # noqa: B010
+        dataclass(schema)
+        OPTIONS.update({(group, name): schema for group in groups.split()})
+        return schema
+
+    return register
+
+
+def value() -> Any:
+    """A field that takes any value of its type."""
+    return field(default=MISSING)
+
+
+def where(holds: Callable[[Any], bool], wanted: str) -> Any:
+    """A field whose value, or each item of its list, must pass a test unless it is null."""
+    return field(default=MISSING, metadata={"holds": holds, "wanted": wanted})
+
+
+def at_least(low: float) -> Any:
+    return where(lambda number: number >= low, f"at least {low}")
+
+
+def above(low: float) -> Any:
+    return where(lambda number: number > low, f"above {low}")
+
+
+def between(low: float, high: float) -> Any:
+    return where(lambda number: low <= number <= high, f"from {low} to {high}")
+
+
+def below_one() -> Any:
+    return where(lambda number: 0 <= number < 1, "at least 0 and below 1")
+
+
+def one_of(*choices: str) -> Any:
+    return field(default=MISSING, metadata={"choices": choices})
+
+
+def path() -> Any:
+    """A file or folder. If it exists it is made absolute, so that a run resumes from any working folder."""
+    return field(default=MISSING, metadata={"path": True})

@@ -1,0 +1,1 @@
+"""Local training as requests, and the engines that carry them out."""

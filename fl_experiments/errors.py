@@ -1,0 +1,38 @@
+"""Errors that a user can act on, and the pieces that their messages share."""
+
+import difflib
+import importlib
+from collections.abc import Iterable
+from types import ModuleType
+
+
+class InputError(Exception):
+    """Bad config or data. The message names the cause and the fix; the command line exits with 2."""
+
+
+class StorageError(Exception):
+    """A run's files could not be written. The command line exits with 1."""
+
+
+class Diverged(Exception):
+    """Training produced a value that is not finite."""
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known name, or else lists them."""
+    names = list(known)
+    by_lower = {candidate.lower(): candidate for candidate in names}
+    if nearest := difflib.get_close_matches(name.lower(), by_lower, n=1, cutoff=0.5):
+        return f"Did you mean '{by_lower[nearest[0]]}'?"
+    return f"Choose from: {', '.join(names[:30])}{', ...' if len(names) > 30 else ''}."
+
+
+def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise InputError(
+            f"{purpose} needs the package '{error.name}'. In your clone of fl_experiments, run: "
+            f'pip install ".[{extra}]"'
+        ) from error

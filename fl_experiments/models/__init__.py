@@ -1,0 +1,1 @@
+"""Built-in models, each a function of the data's `Spec`."""

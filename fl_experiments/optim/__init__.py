@@ -1,0 +1,1 @@
+"""What torch and transformers lack: regimes, parameter groups, server optimizers."""

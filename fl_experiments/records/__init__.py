@@ -1,0 +1,1 @@
+"""The run folder, and reports over many of them."""

@@ -1,0 +1,1 @@
+"""The run loop, and the trainers that it advances."""
