@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from fl_experiments.app.schemas.base import above, at_least, below_one, option, value, where
+from fl_experiments.app.schemas.base import above, at_least, below_one, option, path, value, where
 
 
 @dataclass
@@ -32,3 +32,23 @@ class Synthetic(Splitting):
     rows: int | None = above(0)
     on_demand: bool = value()
     seed: int = at_least(0)
+
+
+@option("data", "mnist", ".data.sources.mnist.mnist")
+class Mnist(Splitting):
+    path: str | None = path()
+
+
+@option("data", "fashion_mnist", ".data.sources.mnist.fashion_mnist")
+class FashionMnist(Splitting):
+    path: str | None = path()
+
+
+@option("data", "cifar10", ".data.sources.cifar.cifar10")
+class Cifar10(Splitting):
+    path: str | None = path()
+
+
+@option("data", "cifar100", ".data.sources.cifar.cifar100")
+class Cifar100(Splitting):
+    path: str | None = path()

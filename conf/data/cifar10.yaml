@@ -1,0 +1,3 @@
+# CIFAR-10: 60,000 colour pictures of 32 × 32 pixels in 10 classes, with its own test set.
+defaults: [cifar10_schema, _splitting]
+path: null  # the archive (binary or Python form), or its folder; null: download once into the cache

@@ -1,0 +1,3 @@
+# CIFAR-100: 60,000 colour pictures of 32 × 32 pixels in 100 classes, with its own test set.
+defaults: [cifar100_schema, _splitting]
+path: null  # the archive (binary or Python form), or its folder; null: download once into the cache

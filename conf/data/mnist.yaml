@@ -1,0 +1,3 @@
+# MNIST: 70,000 handwritten digits of 28 × 28 pixels, with its own test set.
+defaults: [mnist_schema, _splitting]
+path: null  # folder of the four idx files, gzipped or not; null: download once into the cache

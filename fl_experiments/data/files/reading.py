@@ -1,0 +1,127 @@
+"""From a path to bytes, text or JSON, with one message for each way that can fail."""
+
+import codecs
+import gzip
+import json
+import logging
+import re
+import unicodedata
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from fl_experiments.data.files.limits import check_limit
+from fl_experiments.errors import InputError, suggest
+
+log = logging.getLogger(__name__)
+
+PathLike = str | Path
+
+
+def existing(path: PathLike | None, key: str = "data.path") -> Path:
+    if path is None:
+        raise InputError(f"{key} is not set. Add {key}=FILE.")
+    found = Path(path).expanduser()
+    if not found.exists():
+        beside = sorted(entry.name for entry in found.parent.iterdir()) if found.parent.is_dir() else []
+        raise InputError(f"{key}: {found} does not exist. {suggest(found.name, beside) if beside else ''}".strip())
+    return found
+
+
+def given_paths(path: PathLike | None, test_path: PathLike | None) -> list[Path]:
+    """The training path, then the test path if there is one."""
+    return [existing(path)] + ([] if test_path is None else [existing(test_path, "data.test_path")])
+
+
+def suffix_of(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+@contextmanager
+def reading(path: object, form: str) -> Iterator[None]:
+    """Around a library's parser. On a damaged file, each raises its own wide choice of exceptions."""
+    try:
+        yield
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:
+        cause = " ".join(str(error).split())[:300] or type(error).__name__
+        raise InputError(
+            f"{path} cannot be read as {form} ({cause}). If it is cut short or damaged, save it again."
+        ) from error
+
+
+def read_bytes(path: Path) -> bytearray:
+    """The content of a file, unpacked if it is gzip."""
+    content = bytearray()
+    with reading(path, "a file"), path.open("rb") as file:
+        check_limit(path.stat().st_size, "bytes", path)
+        stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
+        while block := stream.read(1 << 24):
+            content += block
+            check_limit(len(content), "bytes", path)
+    return content
+
+
+def read_text(path: Path, encoding: str | None = None) -> str:
+    """Text with "\\n" for every line ending, and with accents composed so that equal words compare equal."""
+    content = read_bytes(path)
+    encoding = encoding or _detect_encoding(content, path)
+    try:
+        text = content.decode(encoding).lstrip("\ufeff").rstrip("\x1a")
+    except LookupError:
+        raise InputError(f"data.encoding: '{encoding}' is unknown. Try utf-8, utf-16 or cp1252.") from None
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise InputError(
+            f"{path}, row {line}: not valid {encoding}. The file is cut short, or data.encoding must name its encoding."
+        ) from None
+    if "\0" in text:
+        raise InputError(f"{path} is not text: it holds zero bytes. Check its extension, or set data.encoding.")
+    if not text or text.isspace():
+        raise InputError(f"{path} is empty. Name a file that holds data.")
+    return unicodedata.normalize("NFC", text.replace("\r\n", "\n").replace("\r", "\n"))
+
+
+def _detect_encoding(content: bytearray, path: Path) -> str:
+    if content.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return "utf-32"
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    if content[:200].count(0) > len(content[:200]) / 3:
+        return "utf-16-be" if content[:200:2].count(0) > content[1:200:2].count(0) else "utf-16-le"
+    # Windows-1252 text seldom holds a well-formed UTF-8 character. A file with mostly those is UTF-8, if damaged.
+    decoded = "" if content.isascii() else content.decode(errors="replace")
+    if 2 * decoded.count("\ufffd") <= len(decoded) - len(decoded.encode("ascii", "ignore")):
+        return "utf-8"
+    log.warning("%s is not UTF-8 and is read as Windows-1252. If that is wrong, set data.encoding.", path)
+    return "cp1252"
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found = dict(pairs)
+    if len(found) < len(pairs):
+        keys = [key for key, _ in pairs]
+        raise ValueError(f"the key '{next(key for key in keys if keys.count(key) > 1)}' appears twice in one object")
+    return found
+
+
+def json_values(text: str, path: Path, **options: Any) -> Iterator[tuple[int, Any]]:
+    """Each top-level value with the line on which it starts: one for JSON, many for JSON Lines."""
+    decoder = json.JSONDecoder(object_pairs_hook=_without_repeats, **options)
+    content, line, start, end = re.compile(r"\S"), 1, 0, 0
+    while found := content.search(text, end):
+        line += text.count("\n", start, found.start())
+        start = found.start()
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            raise InputError(
+                f"{path}, row {error.lineno}: not valid JSON at column {error.colno} ({error.msg}). "
+                "Correct it there or, if the file is cut short, save it again."
+            ) from None
+        except (RecursionError, ValueError) as error:
+            cause = "it is nested too deeply" if isinstance(error, RecursionError) else error
+            raise InputError(f"{path}, row {line}: {cause}. Correct the JSON.") from None
+        yield line, value

@@ -1,0 +1,97 @@
+"""CIFAR-10 and CIFAR-100, in their binary or Python form. Archives are read in memory, never unpacked to disk."""
+
+import io
+import pickle
+import re
+import tarfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fl_experiments.data.dataset import Dataset
+from fl_experiments.data.files.download import fetch
+from fl_experiments.data.files.limits import check_limit
+from fl_experiments.data.files.reading import PathLike, existing, reading
+from fl_experiments.data.sources.mnist import image_set
+from fl_experiments.errors import InputError
+
+ADDRESS = "https://www.cs.toronto.edu/~kriz/"
+ARCHIVES = {
+    10: {"cifar-10-binary.tar.gz": "c4a38c50a1bc5f3a1c5537f2155ab9d68f9f25eb1ed8d9ddda3db29a59bca1dd"},
+    100: {"cifar-100-python.tar.gz": "eb9058c3a382ffc7106e4002c42a8d85"},
+}
+PARTS = {10: ([f"data_batch_{number}" for number in range(1, 6)], ["test_batch"]), 100: (["train"], ["test"])}
+OBJECTS = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")
+PIXELS = 3 * 32 * 32
+
+
+def cifar10(path: PathLike | None = None) -> Dataset:
+    return _cifar(path, 10)
+
+
+def cifar100(path: PathLike | None = None) -> Dataset:
+    return _cifar(path, 100)
+
+
+def _cifar(path: PathLike | None, classes: int) -> Dataset:
+    place = existing(path) if path else fetch(f"cifar{classes}", ADDRESS, ARCHIVES[classes])
+    images, labels, names = [], [], OBJECTS if classes == 10 else tuple(map(str, range(100)))
+    with reading(place, f"CIFAR-{classes}"):
+        files = _members(place, classes)
+        for part in PARTS[classes]:
+            pixels, numbers = zip(*(_read_batch(files, name, classes, place) for name in part), strict=True)
+            images.append(np.concatenate(pixels).reshape(-1, 3, 32, 32))
+            labels.append(np.concatenate(numbers))
+        if classes == 100 and "meta" in files:
+            names = tuple(name.decode() for name in _unpickle(files["meta"])[b"fine_label_names"])
+    return image_set(images, labels, [place, place], names, mirror=True)
+
+
+def _members(place: Path, classes: int) -> dict[str, bytes]:
+    """The set's files by name, from an archive, a folder that holds one, or a folder where one was unpacked."""
+    wanted = re.compile(f"({'|'.join([*PARTS[classes][0], *PARTS[classes][1], 'meta'])})(.bin)?").fullmatch
+    archives = sorted(place.glob(f"cifar-{classes}-*.tar.gz")) if place.is_dir() else [place]
+    if not archives:
+        files = [*place.glob("*"), *place.glob(f"cifar-{classes}-*/*")]
+        return {file.name: file.read_bytes() for file in files if wanted(file.name) and file.is_file()}
+    found, size = {}, 0
+    with tarfile.open(archives[0]) as archive:
+        for member in archive:
+            check_limit(size := size + member.size, "bytes", archives[0])
+            if member.isfile() and wanted(name := Path(member.name).name) and (file := archive.extractfile(member)):
+                found[name] = file.read()
+    return found
+
+
+def _read_batch(files: dict[str, bytes], name: str, classes: int, place: Path) -> tuple[np.ndarray, np.ndarray]:
+    if f"{name}.bin" in files:
+        label = 0 if classes == 10 else 1  # CIFAR-100 has a coarse label before the fine one.
+        records = np.frombuffer(files[f"{name}.bin"], np.uint8).reshape(-1, label + 1 + PIXELS)
+        return records[:, label + 1 :], records[:, label]
+    if name not in files:
+        raise InputError(f"{place} lacks '{name}'. Set data.path to {min(ARCHIVES[classes])}, or to its folder.")
+    batch = _unpickle(files[name])
+    pixels = np.frombuffer(batch[b"data"].state[-1], np.uint8).reshape(-1, PIXELS)
+    return pixels, np.array(batch[b"labels" if classes == 10 else b"fine_labels"], np.int64)
+
+
+class _Inert:
+    """Stands in for each NumPy object in a pickle, and only keeps its state. An array's bytes come last in that."""
+
+    def __init__(self, *arguments: Any) -> None:
+        pass
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+
+class _DataOnly(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if module.startswith("numpy") and name in ("_reconstruct", "ndarray", "dtype"):
+            return _Inert
+        raise pickle.UnpicklingError(f"it asks for {module}.{name}, and data files may not run code")
+
+
+def _unpickle(content: bytes) -> Any:
+    return _DataOnly(io.BytesIO(content), encoding="bytes").load()
