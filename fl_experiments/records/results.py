@@ -1,0 +1,185 @@
+"""Find and read run folders, and tell which of them are seeds of one setting."""
+
+import json
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from fl_experiments.errors import InputError
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+NEWEST_FORMAT = 1
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    """What one run folder recorded."""
+
+    folder: Path
+    status: str
+    settings: dict[str, Any]
+    result: dict[str, Any]
+
+    def section(self, name: str) -> dict[str, Any]:
+        """A map in result.json. Runs that stopped early lack most of them."""
+        return self.result.get(name) or {}
+
+    @cached_property
+    def seedless_settings(self) -> dict[str, Any]:
+        return {key: value for key, value in self.settings.items() if key != "seed"}
+
+    @cached_property
+    def history(self) -> list[dict[str, Any]]:
+        """The metrics of each round."""
+        path = self.folder / "metrics.jsonl"
+        lines = _read(path).splitlines() if path.exists() else []
+        rounds = [_json_object(line) for line in lines]
+        if rounds and rounds[-1] is None:  # A kill can tear the last line, but no other.
+            rounds.pop()
+        if None in rounds:
+            raise InputError(f"Line {rounds.index(None) + 1} of {path} is damaged. Delete that line.")
+        return [metrics for metrics in rounds if metrics]
+
+
+def read_runs(folders: Iterable[str | Path]) -> list[Run]:
+    """Every run in or below `folders`, once each. A sweep's jobs come in their own order."""
+    runs: dict[Path, Run] = {}
+    for folder in folders:
+        found = [_read_run(path) for path in _run_folders(Path(folder))]
+        for run in sorted(found, key=lambda run: (run.folder.parent, _job_index(run), run.folder.name)):
+            runs.setdefault(run.folder.resolve(), run)
+    indices = {_job_index(run) for run in runs.values()}
+    is_one_sweep = len(indices) == len(runs) and -1 not in indices
+    return sorted(runs.values(), key=_job_index) if is_one_sweep else list(runs.values())
+
+
+def load_results(*folders: str | Path) -> "DataFrame":
+    """A row per run: its folder, status, settings, last metrics and, under `best/`, those of its best round."""
+    import pandas
+
+    return pandas.DataFrame([_result_row(run) for run in read_runs(folders)])
+
+
+def load_metrics(*folders: str | Path) -> "DataFrame":
+    """A row per run and round. Merge with `load_results` on `folder` for the settings."""
+    import pandas
+
+    rows = [{"folder": str(run.folder), **metrics} for run in read_runs(folders) for metrics in run.history]
+    return pandas.DataFrame(rows) if rows else pandas.DataFrame(columns=["folder", "round"])
+
+
+def group_seeds(runs: Iterable[Run]) -> tuple[list[list[Run]], list[str]]:
+    """Groups of runs that differ in their seed alone, and a sentence for each run that is left out."""
+    groups: dict[str, dict[Any, Run]] = {}
+    left_out = []
+    for run in runs:
+        if not run.settings:
+            left_out.append(f"{run.folder} is left out: it has recorded no settings.")
+            continue
+        by_seed = groups.setdefault(json.dumps(run.seedless_settings, sort_keys=True), {})
+        seed = run.settings.get("seed")
+        if (earlier := by_seed.setdefault(seed, run)) is not run:
+            # A second attempt replaces one that gave no outcome; it cannot erase a divergence.
+            kept, dropped = (earlier, run) if earlier.status in ("finished", "diverged") else (run, earlier)
+            by_seed[seed] = kept
+            left_out.append(f"{dropped.folder} is left out: it has the same settings and seed as {kept.folder}.")
+    return [list(by_seed.values()) for by_seed in groups.values()], left_out
+
+
+def telling_keys(groups: Sequence[Sequence[Run]]) -> tuple[list[str], list[str]]:
+    """The swept keys, with as few more as tell the groups apart; and the other keys that differ as well."""
+    configs = [group[0].seedless_settings for group in groups]
+
+    def told_apart(*keys: str) -> int:
+        return len({tuple(repr(config.get(key, ...)) for key in keys) for config in configs})
+
+    def outermost(keys: list[str]) -> list[str]:
+        """`algo` says more than `algo.mu`."""
+        return [key for key in keys if not any(key.startswith(f"{other}.") for other in keys)]
+
+    known = dict.fromkeys(key for config in configs for key in config)
+    varying = [key for key in known if told_apart(key) > 1]
+    sweeps = {tuple(run.section("sweep").get("keys", ())) for group in groups for run in group}
+    chosen = [key for key in sweeps.pop() if key in known] if len(sweeps) == 1 else []
+    while (so_far := told_apart(*chosen)) < len(groups):
+        helpful = outermost([key for key in varying if told_apart(*chosen, key) > so_far])
+        chosen.append(max(helpful, key=lambda key: (told_apart(*chosen, key), -key.count("."))))
+    return chosen, [key for key in outermost(varying) if key not in chosen]
+
+
+def as_typed(value: Any) -> str:
+    """A setting's value in the syntax of the command line, less the fields of a map that are unset."""
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{as_typed(item)}" for key, item in value.items() if item is not None) + "}"
+    if isinstance(value, list):
+        return f"[{','.join(map(as_typed, value))}]"
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def _result_row(run: Run) -> dict[str, Any]:
+    best = run.section("best")
+    return {
+        "folder": str(run.folder),
+        "status": run.status,
+        "rounds_done": run.result.get("rounds"),  # `rounds` and `engine` are settings too.
+        "engine_used": run.result.get("engine"),
+        "error": run.result.get("error"),
+        **run.settings,
+        **run.section("metrics"),
+        "best/round": best.get("round"),
+        **{f"best/{name}": value for name, value in best.get("metrics", {}).items()},
+        **{f"seconds/{name}": value for name, value in run.section("seconds").items()},
+    }
+
+
+def _run_folders(root: Path) -> list[Path]:
+    if not root.is_dir():
+        raise InputError(f"{root} is not a folder. Give a run's folder, or a folder that holds runs.")
+    found = []
+    for folder, children, files in os.walk(root):
+        if "result.json" in files or "metrics.jsonl" in files:
+            found.append(Path(folder))
+            children.clear()
+    if not found:
+        raise InputError(f"{root} holds no run: there is no result.json in it or below it.")
+    return found
+
+
+def _read_run(folder: Path) -> Run:
+    path = folder / "result.json"
+    if not path.exists():
+        return Run(folder, "interrupted", {}, {"error": "No result.json: the run is still going, or was killed."})
+    result = _json_object(_read(path)) or {}
+    version = result.get("format")
+    if isinstance(version, int) and version > NEWEST_FORMAT:
+        raise InputError(
+            f"{path} has format {version}, but this version of fl_experiments reads up to format "
+            f"{NEWEST_FORMAT}. Upgrade fl_experiments."
+        )
+    if not isinstance(version, int) or "status" not in result:
+        raise InputError(f"{path} is damaged, or is not a run's result. Move its folder elsewhere.")
+    return Run(folder, result["status"], result.get("settings") or {}, result)
+
+
+def _job_index(run: Run) -> int:
+    return run.section("sweep").get("index", -1)
+
+
+def _read(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+
+
+def _json_object(text: bytes) -> dict[str, Any] | None:
+    try:
+        value = json.loads(text)
+    except ValueError:
+        return None
+    return value if isinstance(value, dict) else None
