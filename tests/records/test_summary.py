@@ -1,0 +1,142 @@
+import csv
+import io
+from pathlib import Path
+
+import pytest
+
+from fl_experiments.errors import InputError
+from fl_experiments.records.results import Run
+from fl_experiments.records.summary import csv_text, summarise, terminal_table
+
+
+def run(settings, seed=0, val=(0.5,), test=None, *, status="finished", metric="accuracy", target=None, swept=None):
+    """A run with these scores in rounds 1, 2...; `val=None` is a run without validation data."""
+    history = [{"round": number, f"test/{metric}": score} for number, score in enumerate(test or val, 1)]
+    result = {"metrics": history[-1], "sweep": swept and {"keys": swept}}
+    if val:
+        for row, score in zip(history, val, strict=True):
+            row[f"val/{metric}"] = score
+        choose = min if metric == "loss" else max
+        result["best"] = {"metrics": history[val.index(choose(val))]}
+        result["select"] = {"metric": f"val/{metric}", "mode": choose.__name__, "target": target}
+    made = Run(Path(f"{status}-{seed}"), status, settings | {"seed": seed}, result)
+    vars(made)["history"] = history
+    return made
+
+
+def rows(*runs, target=None):
+    return list(csv.DictReader(io.StringIO(csv_text(summarise(runs, target)), newline="")))
+
+
+def column(name, *runs, target=None):
+    return [row[name] for row in rows(*runs, target=target)]
+
+
+A, B = {"algo": "fedavg"}, {"algo": "fedprox", "algo.mu": 0.1}
+
+
+def test_statistics_match_values_worked_by_hand():
+    first, second = rows(
+        run(A, 0, [0.5, 0.4], [0.4, 0.9]),
+        run(A, 1, [0.3, 0.7], [0.1, 0.6]),
+        run(B, 1, [0.9, 0.8], [0.9, 0.5]),
+        run(B, 0, [0.6, 0.7], [0.2, 0.5]),
+        run(B, 2, [0.2, 0.5], [0.2, 0.7]),
+        target=0.7,
+    )
+    expected = {
+        "finished": 3,
+        "val_mean": 0.7,  # of 0.9, 0.7 and 0.5
+        "val_std": 0.2,
+        "test_mean": 0.7,  # of 0.9, 0.5 and 0.7, from those same rounds
+        "test_std": 0.2,
+        "last_test_mean": 1.7 / 3,
+        "last_test_std": 0.2 / 3**0.5,
+        "rounds_to_target_mean": 1.5,
+        "rounds_to_target_std": 0.5**0.5,
+        "seeds_at_target": 2,
+        "test_diff_mean": 0.2,  # of 0.5 - 0.4 and 0.9 - 0.6; seed 2 has no partner
+        "test_diff_std": 0.02**0.5,
+        "paired_seeds": 2,
+    }
+    assert {name: float(second[name]) for name in expected} == pytest.approx(expected)
+    assert (first["winner"], second["winner"]) == ("False", "True")
+    assert first["test_diff_mean"] == first["rounds_to_target_std"] == ""
+
+
+@pytest.mark.parametrize("test_scores", [(0.0, 1.0), (1.0, 0.0)])
+def test_test_scores_never_choose(test_scores):
+    assert column("winner", run(A, 0, [0.6], test_scores[:1]), run(B, 0, [0.5], test_scores[1:])) == ["True", "False"]
+
+
+@pytest.mark.parametrize("status", ["diverged", "failed", "interrupted"])
+def test_a_lost_seed_is_counted_but_not_scored_and_costs_the_win(status):
+    runs = run(A, 0, [0.9]), run(A, 1, [0.1], status=status), run(B, 0, [0.5]), run(B, 1, [0.5])
+    assert [(row[status], row["val_mean"], row["winner"]) for row in rows(*runs)] == [
+        ("1", "0.9", "False"),
+        ("0", "0.5", "True"),
+    ]
+
+
+def test_a_lower_loss_wins_and_sets_the_default_target():
+    first, second = rows(run(A, 0, [3.0, 2.2], metric="loss"), run(B, 0, [2.2, 2.05, 2.0], metric="loss"))
+    assert float(second["target"]) == pytest.approx(2.1)
+    assert (second["winner"], second["rounds_to_target_mean"], first["seeds_at_target"]) == ("True", "2.0", "0")
+
+
+def test_the_target_is_the_argument_then_the_config_then_the_default():
+    assert column("target", run(A, target=0.3), target=0.0) == ["0.0"]
+    assert column("target", run(A, target=0.3)) == ["0.3"]
+    assert column("target", run(A)) == ["0.475"]
+    with pytest.raises(InputError, match="finite"):
+        rows(run(A), target=float("nan"))
+
+
+@pytest.mark.parametrize(
+    ("runs", "reason"),
+    [
+        ([run(A, val=None, test=[0.9])], "no validation score"),
+        ([run(A), run(B, metric="loss")], "cannot be compared (accuracy and loss)"),
+        ([run({"loss": "mse"}, metric="loss"), run({"loss": "l1"}, metric="loss")], "(l1 loss and mse loss)"),
+        ([run(A), run(A, 1, status="diverged")], "a seed that diverged"),
+        ([Run(Path("a"), "failed", A, {})], "no run finished"),
+    ],
+)
+def test_no_winner_comes_with_its_reason(runs, reason):
+    summary = summarise(runs)
+    assert summary.winner is None
+    assert reason in terminal_table(summary).splitlines()[-1]
+
+
+def test_without_validation_the_last_test_scores_are_compared():
+    _, second = rows(run(A, val=None, test=[0.9, 0.5]), run(B, val=None, test=[0.1, 0.75]))
+    assert [second[name] for name in ("test_mean", "last_test_mean", "test_diff_mean")] == ["", "0.75", "0.25"]
+
+
+def test_personal_accuracy_competes_with_accuracy():
+    _, second = rows(run(A), run(B, 0, [0.75], metric="personal/accuracy"))
+    assert (second["winner"], second["test_diff_mean"]) == ("True", "0.25")
+
+
+def test_a_copy_of_a_run_counts_once_and_says_so():
+    summary = summarise([run(A, status="failed"), run(A), run(A, 0, [0.9])])
+    assert summary.settings[0].val == (0.5, None, 1)
+    assert sum("same settings and seed" in note for note in summary.notes) == 2
+
+
+def test_swept_keys_grow_when_they_would_merge_different_settings():
+    runs = [run(A | {"rounds": rounds}, seed, swept=["algo", "seed"]) for seed, rounds in enumerate([5, 9])]
+    assert summarise(runs).keys == ["algo", "rounds"]
+
+
+def test_loose_runs_get_few_keys_with_a_group_before_its_own():
+    configs = [A | {"lr": 1}, B | {"lr": 2}, B | {"algo.mu": 1.0, "lr": 2}]
+    summary = summarise([run(config | {"rounds": 5}) for config in configs])
+    assert summary.keys == ["algo", "algo.mu"]
+    assert "The settings also differ in lr." in summary.notes
+
+
+def test_text_stays_text_in_the_csv_and_the_terminal():
+    runs = [run({"name": value}) for value in ["=1+1", " @x", "-a", -0.5, 'a,"b"\n\x1b[2J', None]]
+    assert column("name", *runs) == ["'=1+1", "' @x", "'-a", "-0.5", 'a,"b"\n\x1b[2J', "null"]
+    assert 'a,"b"??[2J' in terminal_table(summarise(runs))
