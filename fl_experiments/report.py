@@ -1,0 +1,32 @@
+"""Compare runs: python -m fl_experiments.report DIR..."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from fl_experiments.errors import InputError, StorageError
+from fl_experiments.records.report_page import write_report
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="python -m fl_experiments.report",
+        description="Compare runs: print a table, and write summary.csv and report.html.",
+    )
+    parser.add_argument("folders", metavar="DIR", type=Path, nargs="+", help="a run, or a folder that holds runs")
+    parser.add_argument("--output", metavar="DIR", type=Path, help="where to write (default: the first DIR)")
+    parser.add_argument("--target", metavar="SCORE", type=float, help="count the rounds to this validation score")
+    options = parser.parse_intermixed_args(arguments)
+    output = options.output or options.folders[0]
+    try:
+        print(write_report(options.folders, output, options.target))
+    except (InputError, StorageError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+    print(f"Wrote {output / 'summary.csv'} and {output / 'report.html'}")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
