@@ -51,6 +51,7 @@ def mean_curve(setting: Setting, x_name: str, y_name: str | None) -> Curve | Non
     if not rounds:
         return None
     x, y = np.array([[seed[number] for number in rounds] for seed in seeds], dtype=float).transpose(2, 0, 1)
+    y = y.clip(-1e30, 1e30)  # An exploding perplexity would overflow the deviation and the axis.
     return Curve(x.mean(0), y.mean(0), y.std(0, ddof=1) if len(seeds) > 1 else np.zeros(len(rounds)))
 
 
