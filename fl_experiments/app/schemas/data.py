@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from fl_experiments.app.schemas.base import above, at_least, below_one, option, path, value, where
+from fl_experiments.app.schemas.base import above, at_least, below_one, one_of, option, path, value, where
 
 
 @dataclass
@@ -52,3 +52,98 @@ class Cifar10(Splitting):
 @option("data", "cifar100", ".data.sources.cifar.cifar100")
 class Cifar100(Splitting):
     path: str | None = path()
+
+
+@dataclass
+class Files(Splitting):
+    test_path: str | None = path()
+    path: str | None = path()
+
+
+@dataclass
+class Task:
+    task: str | None = one_of("class", "multilabel", "regression")
+
+
+@dataclass
+class Roles(Task):
+    label: Any = value()
+    client: str | None = value()
+
+
+@dataclass
+class Layout:
+    delimiter: str | None = value()
+    decimal: str | None = one_of("point", "comma", ".", ",")
+    encoding: str | None = value()
+    header_row: int | None = at_least(0)
+    sheet: str | None = value()
+
+
+@dataclass
+class Columns:
+    columns: Any = value()
+    drop: Any = value()
+    numeric: Any = value()
+    categorical: Any = value()
+    scale: str = one_of("pooled", "client", "none")
+
+
+@dataclass
+class Tokens:
+    tokenizer: str = value()
+    max_length: int = at_least(3)
+    max_vocabulary: int = at_least(5)
+
+
+@dataclass
+class Pictures:
+    size: Any = value()
+    channels: int | None = where(lambda count: count in (1, 3), "1 or 3")
+    mirror: bool = value()
+
+
+@option("data", "table", ".data.sources.table.table")
+class Table(Layout, Columns, Roles, Files):
+    pass
+
+
+@option("data", "text", ".data.sources.text.text")
+class Text(Layout, Tokens, Roles, Files):
+    text: str | None = value()
+
+
+@option("data", "sequences", ".data.sources.sequences.sequences")
+class Sequences(Layout, Columns, Roles, Files):
+    sequence: str | None = value()
+    per_step: bool | None = value()
+    axes: list[int] | None = at_least(0)
+    mirror: bool = value()
+
+
+@option("data", "arrays", ".data.sources.arrays.arrays")
+class Arrays(Task, Files):
+    classes: int | None = at_least(2)
+    axes: list[int] | None = at_least(0)
+    mirror: bool = value()
+
+
+@option("data", "images", ".data.sources.images.images")
+class Images(Pictures, Files):
+    pass
+
+
+@option("data", "leaf", ".data.sources.leaf.leaf")
+class Leaf(Tokens, Task, Files):
+    classes: int | None = at_least(2)
+    shape: list[int] | None = at_least(1)
+
+
+@option("data", "hf", ".data.sources.hf.hf")
+class HuggingFace(Pictures, Tokens, Columns, Roles, Splitting):
+    path: str | None = path()
+    subset: str | None = value()
+    split: str = value()
+    test_split: str | None = value()
+    text: str | None = value()
+    image: str | None = value()

@@ -1,0 +1,5 @@
+columns: null  # the input columns; null: all that have no other role
+drop: null  # columns to leave out
+numeric: null  # columns to read as numbers, in which words become gaps
+categorical: null  # columns to read as categories, even if they hold numbers
+scale: pooled  # standardise numbers by the training rows of all clients (pooled), of each (client), or not (none)

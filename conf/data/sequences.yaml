@@ -1,0 +1,16 @@
+# Your own sequences: a table with one step in each row, or arrays of clips.
+defaults:
+  - sequences_schema
+  - _splitting
+  - _columns
+  - _layout
+  - override /model: lstm
+path: null  # a table; or an npz file or folder of npy files with x (rows × time × ...), y, and any length and client
+test_path: null  # test sequences in the same form
+sequence: null  # the column that names each step's sequence; required for a table
+label: null  # the column to predict, or a list of columns; required for a table
+client: null  # the column that names each sequence's client; null: the partition deals out the sequences
+task: null  # class, multilabel or regression; null: infer it from the labels
+per_step: null  # whether each step has its own label; false takes a table's last; null: infer it
+axes: null  # arrays: the order of x's axes that gives rows, time, then features or channels, height, width
+mirror: false  # arrays: whether a clip keeps its label when flipped left to right

@@ -1,0 +1,13 @@
+# Your own texts: the lines of a file, or a column of a table.
+defaults:
+  - text_schema
+  - _splitting
+  - _tokens
+  - _layout
+  - override /model: lstm_lm
+path: null  # the file; required
+test_path: null  # a file of test texts in the same form
+text: null  # the column of texts; null: the lines of a plain file, or a table's column "text"
+label: null  # the column to predict, or a list of columns; null: model the language
+client: null  # the column that names each text's client; null: the partition deals out the texts
+task: null  # class, multilabel or regression; null: infer it from the labels

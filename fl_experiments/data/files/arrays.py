@@ -1,0 +1,154 @@
+"""Named arrays, from an npz file or from a folder of npy files that are mapped instead of read."""
+
+import logging
+import math
+import zipfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from fl_experiments.data.dataset import fingerprint
+from fl_experiments.data.files.limits import check_limit
+from fl_experiments.data.files.reading import PathLike, given_paths, reading, suffix_of
+from fl_experiments.data.rows import Batch, Rows
+from fl_experiments.data.tensors import check_shapes, check_sizes, finite_floats
+from fl_experiments.errors import InputError
+
+log = logging.getLogger(__name__)
+
+KEYS = ("x", "y", "client", "length")
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """The training or the test arrays. `x` may be anything that takes a sorted index, such as a dataset of HDF5."""
+
+    place: str
+    x: Any
+    y: Any = None
+    client: Any = None
+    length: Any = None
+
+
+def holds_arrays(path: Path) -> bool:
+    return path.is_dir() or suffix_of(path) in (".npz", ".npy")
+
+
+def read_parts(path: PathLike | None, test_path: PathLike | None, axes: Sequence[int] | None) -> list[Part]:
+    """The training arrays, then any test arrays: those under `test_path`, or `x_test` and `y_test` beside `x_train`."""
+    files = [(file, _load(file)) for file in given_paths(path, test_path)]
+    parts = [_part(*files[0], axes, "train", ("x", "y"))]
+    if len(files) > 1 or "x_test" in files[0][1]:
+        parts.append(_part(*files[-1], axes, "test", ("x", "y")))
+    return parts
+
+
+def read_inputs(path: Path, axes: Sequence[int] | None) -> Part:
+    """Only `x` and any `length`, of a new file."""
+    arrays = {name: array for name, array in _load(path).items() if name.partition("_")[0] in ("x", "length")}
+    return _part(path, arrays, axes, "test", ("x",))
+
+
+def _load(path: Path) -> dict[str, np.ndarray]:
+    with reading(path, "NumPy arrays of numbers or strings"):
+        if path.is_dir():
+            return {file.stem.lower(): np.load(file, mmap_mode="r") for file in sorted(path.glob("*.npy"))}
+        if suffix_of(path) == ".npy":
+            return {"x": np.load(path, mmap_mode="r")}
+        with zipfile.ZipFile(path) as archive:
+            check_limit(
+                sum(entry.file_size for entry in archive.infolist()), "bytes", path, "Use a folder of npy files."
+            )
+        with np.load(path, allow_pickle=False) as arrays:
+            return {name.lower(): arrays[name] for name in arrays}
+
+
+def _part(path: Path, arrays: dict[str, Any], axes: Sequence[int] | None, split: str, needed: Sequence[str]) -> Part:
+    ending = f"_{split}" if f"x_{split}" in arrays else ""
+    found = {key: arrays.get(key + ending) for key in KEYS}
+    for key in needed:
+        if found[key] is None:
+            raise InputError(
+                f"{path} has no array '{key}{ending}', only {list(arrays)}. Save it as numpy.savez(file, x=x, y=y)."
+            )
+    place = f"{path} ({split})" if ending else str(path)
+    check_sizes(place, **found)
+    x: Any = found.pop("x")
+    if axes is not None and sorted(axes) != list(range(x.ndim)):
+        raise InputError(
+            f"data.axes must hold each of 0 to {x.ndim - 1} once, as x in {place} has the shape {x.shape}."
+        )
+    return Part(place, x if axes is None else x.transpose(list(axes)), **found)
+
+
+def channels_first(x: np.ndarray, leading: int) -> np.ndarray:
+    """Give what follows the leading axes the form (features,) or (channels, height, width)."""
+    shape = x.shape[leading:]
+    if len(shape) in (0, 2):
+        return np.expand_dims(x, leading)
+    if len(shape) == 3 and shape[2] in (1, 3, 4) and shape[0] > 4:
+        log.info("x has its channels last %s; they are moved to the front.", shape)
+        return np.moveaxis(x, -1, leading)
+    return x
+
+
+class ArrayRows(Rows):
+    """Rows of several arrays in turn, read and converted only when they are taken.
+
+    With `lengths` they are sequences, whose steps beyond their length are ignored. Bytes are divided by `white`.
+    """
+
+    def __init__(
+        self,
+        xs: Sequence[Any],
+        places: Sequence[str],
+        y: np.ndarray | None = None,
+        *,
+        lengths: np.ndarray | None = None,
+        per_step: bool = False,
+        white: float = 1,
+        lazy: bool = False,
+    ) -> None:
+        self.xs, self.places, self.y = xs, places, y
+        self.lengths, self.per_step, self.white, self.lazy = lengths, per_step, white, lazy
+        self.starts = np.cumsum([0, *map(len, xs)])
+        shapes = [x.shape[1 if lengths is None else 2 :] for x in xs]
+        check_shapes(shapes, places)
+        self.shape: tuple[int, ...] = shapes[0]
+
+    def __len__(self) -> int:
+        return int(self.starts[-1])
+
+    def take(self, index: np.ndarray) -> Batch:
+        wanted, order = np.unique(index, return_inverse=True)
+        steps = None if self.lengths is None else np.arange(self.lengths[index].max()) < self.lengths[wanted, None]
+        x = np.zeros((*(wanted.shape if steps is None else steps.shape), *self.shape), np.float32)
+        owner = np.searchsorted(self.starts, wanted, side="right") - 1
+        for part in np.unique(owner):
+            span = slice(*np.searchsorted(owner, (part, part + 1)))
+            rows, place = wanted[span] - self.starts[part], self.places[part]
+            with reading(place, "arrays"):
+                values = self.xs[part][rows] if steps is None else self.xs[part][rows, : steps.shape[1]]
+            if steps is not None:
+                values[~steps[span, : values.shape[1]]] = 0
+            scale = self.white if values.dtype.kind in "iu" else 1
+            with np.errstate(over="ignore"):  # Reported by the check that follows.
+                values = values.astype(np.float32) if values.dtype.kind == "f" else values
+            x[span, : values.shape[1]] = finite_floats(values, place, rows=rows) / scale
+        batch = {"x": x[order]}
+        if self.y is not None:
+            batch["y"] = self.y[index, : x.shape[1]] if self.per_step else self.y[index]
+        if self.lengths is not None:
+            batch["length"] = self.lengths[index]
+        return {name: torch.from_numpy(np.ascontiguousarray(column)) for name, column in batch.items()}
+
+    def fingerprint(self, *more: Any) -> str:
+        """Of every value, which this also checks. Of what stays on disk, only a sample is read."""
+        rows = np.unique(np.linspace(0, len(self) - 1, 64).astype(np.int64)) if self.lazy else np.arange(len(self))
+        size = len(rows) * math.prod(self.shape) * (1 if self.lengths is None else int(self.lengths.max()))
+        blocks = np.array_split(rows, min(len(rows), 1 + size // 10_000_000))
+        return fingerprint(*(fingerprint(self.take(block)["x"]) for block in blocks), self.y, self.lengths, *more)

@@ -1,0 +1,180 @@
+"""The input columns of a table: which are numbers and which categories, and how they become one matrix."""
+
+import logging
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fl_experiments.data.files import cells
+from fl_experiments.data.files.limits import check_limit
+from fl_experiments.data.files.table import Table, as_names, brief
+from fl_experiments.errors import InputError, suggest
+
+log = logging.getLogger(__name__)
+
+Column = dict[str, Any]
+"""How one column is encoded, as JSON: `name`, then `categories`, or `mean`, `shift` and `scale`."""
+
+
+@dataclass(frozen=True)
+class Choices:
+    """What the user said about the columns. Each of the first four is None, a name, or a list of names."""
+
+    columns: Any = None
+    drop: Any = None
+    numeric: Any = None
+    categorical: Any = None
+    scale: str = "pooled"
+
+
+class Features:
+    """The input columns of a training table and any test table, typed but not yet fitted."""
+
+    def __init__(self, tables: Sequence[Table], choices: Choices, reserved: Collection[str]) -> None:
+        if choices.scale not in (scales := ("pooled", "client", "none")):
+            raise InputError(f"data.scale: '{choices.scale}' is unknown. {suggest(str(choices.scale), scales)}")
+        self.scale, self.file = choices.scale, tables[0].file
+        chosen, dropped, numeric, categorical = (
+            [tables[0].find(name, f"data.{key}") for name in as_names(getattr(choices, key))]
+            for key in ("columns", "drop", "numeric", "categorical")
+        )
+        if both := sorted(set(numeric) & set(categorical)):
+            raise InputError(
+                f"The column '{both[0]}' is in both data.numeric and data.categorical. Remove it from one."
+            )
+        if both := [name for name in chosen if name in reserved]:
+            raise InputError(
+                f"data.columns: '{both[0]}' is the label, client or sequence column. Remove it from there."
+            )
+        self.columns: list[Column] = []
+        self.values: list[Any] = []
+        for whole in dict.fromkeys(chosen or tables[0].columns):
+            if whole in reserved or whole in dropped:
+                continue
+            parts = [unpack(table, whole) for table in tables]
+            for name in parts[0].columns if cells.is_list(tables[0].columns[whole].type) else [whole]:
+                self._add(parts, {"name": name, "within": whole}, whole in numeric, whole in categorical)
+        if not self.columns:
+            raise InputError(f"{self.file}: no column is left as an input. Check data.columns and data.drop.")
+        self._announce()
+
+    def _add(self, tables: Sequence[Table], column: Column, numeric: bool, categorical: bool) -> None:
+        name, train = column["name"], tables[0]
+        if not categorical:
+            values, stray = parsed = cells.numbers(train, name)
+            count = int((~np.isnan(values)).sum())
+            if not count and not stray.any():
+                log.warning("%s: the column '%s' is empty, and is left out.", self.file, name)
+                return
+            if numeric or count >= stray.sum():
+                if numeric and stray.any():
+                    log.warning("%s: %d words in the column '%s' are read as gaps.", self.file, stray.sum(), name)
+                column["words_are_gaps"] = numeric
+                parts = [read_column(table, column, parsed if table is train else None) for table in tables]
+                self.columns.append(column)
+                self.values.append(np.concatenate(parts))
+                return
+        kinds = len(pc.unique(cells.texts(train, name)))
+        if not categorical and kinds > max(20, len(train) / 2):
+            log.warning(
+                "%s: the column '%s' is left out: most rows have their own text in it, such as %s. "
+                "To keep it, add it to data.categorical.",
+                *(self.file, name, brief(cells.texts(train, name)[:2].to_pylist())),
+            )
+            return
+        check_limit(kinds, "categories", f"{self.file}, column '{name}'", "Leave the column out with data.drop.")
+        self.columns.append(column | {"categories": []})
+        self.values.append(pa.concat_arrays([read_column(table, self.columns[-1]) for table in tables]))
+
+    def _announce(self) -> None:
+        numeric: dict[str, int] = {}
+        for column, values in zip(self.columns, self.values, strict=True):
+            if "categories" in column:
+                found = cells.distinct(values)
+                log.info("Column '%s': %d categories, one-hot (%s).", column["name"], len(found), brief(found))
+            else:
+                numeric[column["within"]] = numeric.get(column["within"], 0) + int(np.isnan(values).sum())
+        if numeric:
+            listed = ", ".join(f"{name} ({gaps:,} gaps)" if gaps else name for name, gaps in numeric.items())
+            log.info("Numeric columns (scale: %s; gaps take the training mean): %s.", self.scale, listed)
+
+    def fingerprint_parts(self) -> list[Any]:
+        parts: list[Any] = [self.scale]
+        for values in self.values:
+            if not isinstance(values, np.ndarray):
+                parts.append(repr(known := cells.distinct(values)))
+                values = cells.positions(values, known)
+            parts.append(np.nan_to_num(values, nan=np.inf))  # NaN has many bit patterns.
+        return parts
+
+    def fit(self, train: np.ndarray, client: np.ndarray) -> list[Column]:
+        """Categories and moments of the training rows. A moment is a list: pooled first, then for each client."""
+        fitted = []
+        for column, values in zip(self.columns, self.values, strict=True):
+            if "categories" in column:
+                fitted.append(column | {"categories": cells.distinct(values.take(train))})
+                continue
+            mean, spread = moments(values[train], client[train] if self.scale == "client" else None)
+            shift, scale = ([0.0], [1.0]) if self.scale == "none" else (mean, spread)
+            fitted.append(column | {"mean": mean, "shift": shift, "scale": scale})
+        return fitted
+
+
+def moments(values: np.ndarray, client: np.ndarray | None = None) -> tuple[list[float], list[float]]:
+    """Means and standard deviations: pooled, then of each client. What a client cannot measure is the pooled value."""
+    known = ~np.isnan(values)
+    values = values[known]
+    mean = float(values.mean()) if len(values) else 0.0
+    spread = float(values.std()) if len(values) and np.ptp(values) > 0 else 1.0
+    if client is None or not len(values):
+        return [mean], [spread]
+    group = client[known] + 1
+    count = np.bincount(group)
+    means = np.where(count, np.bincount(group, values) / count.clip(1), mean)
+    spreads = np.sqrt(np.bincount(group, (values - means[group]) ** 2) / count.clip(1))
+    return [mean, *means[1:].tolist()], [spread, *np.where(spreads > 1e-9 * spread, spreads, spread)[1:].tolist()]
+
+
+def unpack(table: Table, name: str) -> Table:
+    """The table as it is or, if that column holds lists, a table with a column for each position in them."""
+    found = table.find(name, "an input of training")
+    column = table.columns[found]
+    if not cells.is_list(column.type):
+        return table
+    lengths = pc.list_value_length(column).fill_null(0).to_numpy()
+    if (uneven := lengths != lengths[0]).any():
+        raise table.error(
+            uneven.argmax(),
+            f"the list in '{found}' has {lengths[uneven.argmax()]} items, but the first has {lengths[0]}. "
+            "Make them agree, or leave the column out with data.drop.",
+        )
+    check_limit(lengths[0], "columns", table.file)
+    return replace(table, columns={f"{name}[{at}]": pc.list_element(column, at) for at in range(lengths[0])})
+
+
+def read_column(table: Table, column: Column, parsed: Any = None) -> Any:
+    name = table.find(column["name"], "an input of training")
+    if "categories" in column:
+        return cells.words(table, name)
+    fix = f"Correct it, or add '{name}' to data.numeric (words become gaps), data.categorical or data.drop."
+    return cells.checked_numbers(table, name, None if column["words_are_gaps"] else fix, parsed)
+
+
+def to_matrix(columns: Sequence[Column], values: Sequence[Any], client: np.ndarray, place: str) -> np.ndarray:
+    """Rows × inputs, as float32. A category that training did not see is all zeros."""
+    widths = [len(column["categories"]) if "categories" in column else 1 for column in columns]
+    check_limit(len(client) * sum(widths), "values", place, "Leave out columns of many categories with data.drop.")
+    matrix = np.zeros((len(client), sum(widths)), np.float32)
+    for column, given, start in zip(columns, values, np.cumsum(widths) - widths, strict=True):
+        if "categories" in column:
+            codes = cells.positions(given, column["categories"])
+            matrix[codes >= 0, start + codes[codes >= 0]] = 1
+        else:
+            group = np.where(client + 1 < len(column["mean"]), client + 1, 0) if len(column["mean"]) > 1 else 0
+            mean, shift, scale = (np.array(column[key])[group] for key in ("mean", "shift", "scale"))
+            matrix[:, start] = (np.where(np.isnan(given), mean, given) - shift) / scale
+    return matrix

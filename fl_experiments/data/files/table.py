@@ -1,0 +1,81 @@
+"""A table as it was read, before any column is given a meaning."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from fl_experiments.errors import InputError, suggest
+
+DECIMAL_MARKS = {None: None, "point": ".", "comma": ",", ".": ".", ",": ","}
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What the user said about a file. What is None is detected."""
+
+    delimiter: str | None = None
+    decimal: str | None = None
+    encoding: str | None = None
+    header_row: int | None = None
+    sheet: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.decimal not in DECIMAL_MARKS:
+            raise InputError(f"data.decimal must be point or comma, not '{self.decimal}'.")
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    file: str
+    columns: dict[str, pa.Array]
+    rows: np.ndarray
+    """The number of each row in the file, as a spreadsheet would show it."""
+    decimal: str | None = None
+    """The decimal mark that the user set."""
+    likely_decimal: str | None = "."
+    """The mark for columns that fit both, such as 1.234."""
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def lookup(self, name: object) -> str | None:
+        """The column of that name. Letter case, spaces and underscores matter only where they tell two apart."""
+        if str(name) in self.columns:
+            return str(name)
+        matches = [column for column in self.columns if fold(column) == fold(name)]
+        if len(matches) > 1:
+            raise InputError(f"{self.file}: '{name}' could be any of the columns {matches}. Spell one exactly.")
+        return matches[0] if matches else None
+
+    def find(self, name: object, key: str) -> str:
+        if name is None:
+            raise InputError(f"{key} is not set. It names a column of {self.file}: {', '.join([*self.columns][:30])}.")
+        if (found := self.lookup(name)) is None:
+            raise InputError(f"{self.file} has no column '{name}' ({key}). {suggest(str(name), self.columns)}")
+        return found
+
+    def error(self, position: Any, message: str) -> InputError:
+        return InputError(f"{self.file}, row {self.rows[position]}: {message}")
+
+    def take(self, positions: np.ndarray) -> "Table":
+        columns = {name: column.take(positions) for name, column in self.columns.items()}
+        return replace(self, columns=columns, rows=self.rows[positions])
+
+
+def fold(name: object) -> str:
+    return re.sub(r"[\s_-]+", "", str(name)).casefold()
+
+
+def as_names(names: object) -> list[str]:
+    """A key that takes nothing, one name, or a list of names."""
+    if isinstance(names, Iterable) and not isinstance(names, str):
+        return [str(name) for name in names if name is not None]
+    return [] if names is None else [str(names)]
+
+
+def brief(names: Sequence[object], count: int = 8) -> str:
+    return ", ".join(f"'{str(name)[:40]}'" for name in names[:count]) + (", ..." if len(names) > count else "")

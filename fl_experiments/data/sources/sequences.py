@@ -1,0 +1,117 @@
+"""Sequences: a table with one step in each row, or arrays of clips."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from fl_experiments.data.dataset import Dataset, Spec, fingerprint
+from fl_experiments.data.files.arrays import holds_arrays, read_parts
+from fl_experiments.data.files.features import Choices
+from fl_experiments.data.files.formats import read_table
+from fl_experiments.data.files.labels import label_columns, labelled_rows, read_clients, read_ids, read_labels
+from fl_experiments.data.files.reading import PathLike, given_paths
+from fl_experiments.data.files.table import Layout, Table, as_names
+from fl_experiments.data.rows import Rows, SequenceRows
+from fl_experiments.data.sources.arrays import clips, commonest
+from fl_experiments.data.sources.table import Inputs, encode_new, read_new_table
+from fl_experiments.errors import InputError
+
+log = logging.getLogger(__name__)
+
+
+def sequences(
+    path: PathLike | None = None,
+    test_path: PathLike | None = None,
+    sequence: str | None = None,
+    label: Any = None,
+    client: str | None = None,
+    task: str | None = None,
+    per_step: bool | None = None,
+    axes: Sequence[int] | None = None,
+    mirror: bool = False,
+    columns: Any = None,
+    drop: Any = None,
+    numeric: Any = None,
+    categorical: Any = None,
+    scale: str = "pooled",
+    delimiter: str | None = None,
+    decimal: str | None = None,
+    encoding: str | None = None,
+    header_row: int | None = None,
+    sheet: str | None = None,
+) -> Dataset:
+    files, named = given_paths(path, test_path), as_names(sequence) + as_names(label) + as_names(client)
+    layout = Layout(delimiter, decimal, encoding, header_row, sheet)
+    choices = Choices(columns, drop, numeric, categorical, scale)
+    if holds_arrays(files[0]):
+        if named or layout != Layout() or choices != Choices():
+            raise InputError(
+                f"{path} holds arrays named x, y, length and client, so keys about a table's columns, "
+                "such as data.label and data.client, do not apply. Remove them."
+            )
+        return clips(read_parts(path, test_path, axes), task, per_step, axes, mirror)
+    if axes is not None or mirror:
+        raise InputError(f"data.axes and data.mirror apply to arrays, but {path} is a table. Remove them.")
+    tables = [labelled_rows(read_table(file, layout, named), label, task, skip=False) for file in files]
+    return _from_steps(
+        tables, tables[0].find(sequence, "data.sequence"), label, client, task, per_step, choices, layout
+    )
+
+
+def _from_steps(
+    tables: Sequence[Table],
+    sequence: str,
+    label: Any,
+    client: str | None,
+    task: str | None,
+    per_step: bool | None,
+    choices: Choices,
+    layout: Layout,
+) -> Dataset:
+    tables, counts = zip(*(_grouped(table, sequence, client) for table in tables), strict=True)
+    lengths = np.concatenate(counts)
+    ends = np.cumsum(lengths) - 1
+    labels, per_row = read_labels(tables, label, task), read_clients(tables, client)
+    inputs = Inputs(tables, choices, layout, [sequence, *label_columns(tables[0], label)], client, per_row)
+    if per_step is None:
+        per_step = bool((labels.values != labels.values[np.repeat(ends, lengths)])[: len(tables[0])].any())
+    log.info(
+        "Column '%s': %d sequences of %d to %d steps, labelled per %s.",
+        *(sequence, len(lengths), lengths.min(), lengths.max(), "step" if per_step else "sequence"),
+    )
+    if not per_step:
+        labels = replace(labels, values=labels.values[ends])
+
+    def encode(train: np.ndarray, owner: np.ndarray) -> tuple[Rows, Spec]:
+        steps = np.flatnonzero(np.repeat(np.isin(np.arange(len(lengths)), train), lengths))
+        x, saved = inputs.encode(steps, np.repeat(owner, lengths))
+        y, about = labels.encode(steps if per_step else train)
+        target = {"y": torch.from_numpy(y)}
+        rows = SequenceRows(lengths, {"x": x} | target) if per_step else SequenceRows(lengths, {"x": x}, target)
+        saved |= {"source": "sequences", "sequence": sequence}
+        return rows, Spec(shape=(x.shape[1],), sequential=True, labels_per_step=per_step, encoding=saved, **about)
+
+    mark = fingerprint(*inputs.features.fingerprint_parts(), labels.values, lengths, *per_row.values())
+    classes = None if labels.target != "class" else commonest(labels.values, lengths) if per_step else labels.values
+    per_sequence = {key: values if key == "client_names" else values[ends] for key, values in per_row.items()}
+    return Dataset(len(lengths), encode, mark, classes, **per_sequence)
+
+
+def _grouped(table: Table, sequence: str, client: str | None) -> tuple[Table, np.ndarray]:
+    """Each sequence's rows together, in the file's order, and their counts. Two clients may use the same id."""
+    key = read_ids(table, sequence, "data.sequence").dictionary_encode().indices.to_numpy().astype(np.int64)
+    if client is not None and table.lookup(client) is not None:
+        key = key * len(table) + read_ids(table, client, "data.client").dictionary_encode().indices.to_numpy()
+    _, first, group, counts = np.unique(key, return_index=True, return_inverse=True, return_counts=True)
+    return table.take(np.argsort(first[group], kind="stable")), counts[np.argsort(first)]
+
+
+def read_new_sequences(path: Path, encoding: dict[str, Any]) -> Rows:
+    table = read_new_table(path, encoding, encoding["sequence"])
+    table, lengths = _grouped(table, encoding["sequence"], encoding["client"])
+    return SequenceRows(lengths, {"x": encode_new(table, encoding)})
