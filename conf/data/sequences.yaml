@@ -4,7 +4,7 @@ defaults:
   - _splitting
   - _columns
   - _layout
-  - override /model: lstm
+  - override /model@_global_.model: lstm  # needs model before data in the defaults of config.yaml
 path: null  # a table; or an npz file or folder of npy files with x (rows × time × ...), y, and any length and client
 test_path: null  # test sequences in the same form
 sequence: null  # the column that names each step's sequence; required for a table

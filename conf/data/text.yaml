@@ -4,7 +4,7 @@ defaults:
   - _splitting
   - _tokens
   - _layout
-  - override /model: lstm_lm
+  - override /model@_global_.model: lstm_lm  # needs model before data in the defaults of config.yaml
 path: null  # the file; required
 test_path: null  # a file of test texts in the same form
 text: null  # the column of texts; null: the lines of a plain file, or a table's column "text"
