@@ -2,7 +2,6 @@
 
 import logging
 import math
-import zipfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,8 +11,7 @@ import numpy as np
 import torch
 
 from fl_experiments.data.dataset import fingerprint
-from fl_experiments.data.files.limits import check_limit
-from fl_experiments.data.files.reading import PathLike, given_paths, reading, suffix_of
+from fl_experiments.data.files.reading import PathLike, check_archive, given_paths, reading, suffix_of
 from fl_experiments.data.rows import Batch, Rows
 from fl_experiments.data.tensors import check_shapes, check_sizes, finite_floats
 from fl_experiments.errors import InputError
@@ -59,10 +57,7 @@ def _load(path: Path) -> dict[str, np.ndarray]:
             return {file.stem.lower(): np.load(file, mmap_mode="r") for file in sorted(path.glob("*.npy"))}
         if suffix_of(path) == ".npy":
             return {"x": np.load(path, mmap_mode="r")}
-        with zipfile.ZipFile(path) as archive:
-            check_limit(
-                sum(entry.file_size for entry in archive.infolist()), "bytes", path, "Use a folder of npy files."
-            )
+        check_archive(path)
         with np.load(path, allow_pickle=False) as arrays:
             return {name.lower(): arrays[name] for name in arrays}
 

@@ -1,6 +1,7 @@
 """The cells of one column as text, categories or numbers."""
 
 import re
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -78,11 +79,11 @@ def numbers(table: Table, name: str) -> tuple[np.ndarray, np.ndarray]:
         return column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False), np.zeros(len(column), bool)
     cells = texts(table, name)
     cells = pc.if_else(pc.is_in(cells, pa.array(NUMERIC_GAPS, cells.type)), None, cells)
-    if (table.decimal or table.likely_decimal) == ".":
-        try:
-            return cells.cast(pa.float64()).to_numpy(zero_copy_only=False), np.zeros(len(cells), bool)
-        except pa.ArrowInvalid:
-            pass
+    likely = table.decimal or table.likely_decimal
+    if likely == "." or not pc.match_substring(cells, ".").true_count:
+        with suppress(pa.ArrowInvalid):
+            bare = pc.replace_substring(cells, ",", ".") if likely == "," else cells
+            return bare.cast(pa.float64()).to_numpy(zero_copy_only=False), np.zeros(len(cells), bool)
     coded = cells.dictionary_encode()  # Patterns are slow, so each spelling is parsed once.
     spellings = pc.replace_substring_regex(coded.dictionary, r"^(-?)[$€£¥]\s?|[ \x{a0}]?[$€£¥]$", r"\1")
     spellings = pc.replace_substring_regex(pc.replace_substring(spellings, "−", "-"), r"[ \x{a0}]%$", "%")

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from fl_experiments.data.files import cells
 from fl_experiments.data.files.limits import check_limit
-from fl_experiments.data.files.table import Table, as_names, brief
+from fl_experiments.data.files.table import Table, as_names, brief, lookalikes
 from fl_experiments.errors import InputError, suggest
 
 log = logging.getLogger(__name__)
@@ -96,6 +96,8 @@ class Features:
             if "categories" in column:
                 found = cells.distinct(values)
                 log.info("Column '%s': %d categories, one-hot (%s).", column["name"], len(found), brief(found))
+                if alike := lookalikes(found):
+                    log.warning("%s: categories that look alike are kept apart: %s.", self.file, brief(alike))
             else:
                 numeric[column["within"]] = numeric.get(column["within"], 0) + int(np.isnan(values).sum())
         if numeric:
@@ -108,7 +110,7 @@ class Features:
             if not isinstance(values, np.ndarray):
                 parts.append(repr(known := cells.distinct(values)))
                 values = cells.positions(values, known)
-            parts.append(np.nan_to_num(values, nan=np.inf))  # NaN has many bit patterns.
+            parts.append(np.nan_to_num(values + 0.0, nan=np.inf))  # Zero and NaN each have several bit patterns.
         return parts
 
     def fit(self, train: np.ndarray, client: np.ndarray) -> list[Column]:

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from fl_experiments.data.files.cells import is_list, is_text
 from fl_experiments.data.files.grids import read_delimited, read_spreadsheet
 from fl_experiments.data.files.limits import check_limit
-from fl_experiments.data.files.reading import json_values, read_text, reading, suffix_of
+from fl_experiments.data.files.reading import json_values, plain, read_text, reading, suffix_of
 from fl_experiments.data.files.table import DECIMAL_MARKS, Layout, Table
 from fl_experiments.errors import InputError
 
@@ -40,7 +40,7 @@ def read_table(path: Path, layout: Layout, wanted: Sequence[str]) -> Table:
 
 def read_lines(path: Path, encoding: str | None) -> Table:
     """One column, `text`. Empty lines are kept."""
-    lines = [line.strip() for line in read_text(path, encoding).removesuffix("\n").split("\n")]
+    lines = [plain(line) for line in read_text(path, encoding).removesuffix("\n").split("\n")]
     return Table(str(path), {"text": pa.array(lines, pa.large_string())}, np.arange(1, len(lines) + 1))
 
 
@@ -61,7 +61,7 @@ def tidy(table: Table) -> Table:
     columns, filled = {}, np.zeros(len(table), bool)
     for name in list(table.columns):
         column = table.columns.pop(name)  # One at a time, so that the table is never in memory twice.
-        column = pc.utf8_trim_whitespace(column) if is_text(column.type) else column
+        column = _plain_cells(column) if is_text(column.type) else column
         present = pc.not_equal(column, "").fill_null(False) if is_text(column.type) else column.is_valid()
         if name.startswith("Unnamed: ") and not present.true_count:
             continue
@@ -75,6 +75,13 @@ def tidy(table: Table) -> Table:
         raise InputError(f"{table.file} has no rows of data. Name a file with a header and rows below it.")
     table = replace(table, columns=columns)
     return table if filled.all() else table.take(np.flatnonzero(filled))
+
+
+def _plain_cells(column: pa.Array) -> pa.Array:
+    if not pc.string_is_ascii(column).false_count:
+        return pc.utf8_trim_whitespace(column)
+    coded = column.dictionary_encode()
+    return pa.array(map(plain, coded.dictionary.to_pylist()), column.type).take(coded.indices)
 
 
 def _read_parquet(path: Path) -> Table:

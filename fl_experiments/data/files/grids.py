@@ -16,12 +16,13 @@ import pyarrow as pa
 
 from fl_experiments.data.files.cells import decimal_mark
 from fl_experiments.data.files.limits import check_limit
-from fl_experiments.data.files.reading import read_text, reading
+from fl_experiments.data.files.reading import check_archive, plain, read_text, reading, suffix_of
 from fl_experiments.data.files.table import Layout, Table, fold
 from fl_experiments.errors import InputError, import_extra, suggest
 
 log = logging.getLogger(__name__)
 
+DELIMITERS = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";"}
 HEADER_WITHIN = 100
 CELLS_AT_ONCE = 50_000
 csv.field_size_limit(1 << 30)
@@ -29,9 +30,7 @@ csv.field_size_limit(1 << 30)
 
 def read_delimited(path: Path, layout: Layout, wanted: Sequence[str]) -> Table:
     content = read_text(path, layout.encoding).encode()
-    given = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";"}.get(
-        layout.delimiter or "", layout.delimiter
-    )
+    given = DELIMITERS.get(layout.delimiter or "", layout.delimiter)
     if given is not None and (len(given) != 1 or given in '"\r\n'):
         raise InputError(f"data.delimiter must be one character, or tab, space, comma or semicolon, not '{given}'.")
 
@@ -75,6 +74,8 @@ def _strict_records(content: bytes, delimiter: str, path: Path) -> Iterator[list
 def read_spreadsheet(path: Path, layout: Layout, wanted: Sequence[str]) -> Table:
     calamine = import_extra("python_calamine", "xlsx", f"Reading {path.name}")
     with reading(path, "a spreadsheet"), calamine.CalamineWorkbook.from_path(str(path)) as book:
+        if suffix_of(path) != ".xls":
+            check_archive(path)
         if layout.sheet is not None and layout.sheet not in book.sheet_names:
             raise InputError(f"{path} has no sheet '{layout.sheet}'. {suggest(layout.sheet, book.sheet_names)}")
         grids = {}
@@ -105,7 +106,7 @@ def _best_header(head: list[list[str]], wanted: Sequence[str]) -> tuple[int, ...
         (len(names & set(map(fold, row))), len(row) == usual > 1, 2 * sum(map(bool, row)) > fullest, -position)
         for position, row in enumerate(head)
     )
-    # Among rows that name the columns, a data row that happens to hold such a word must not beat the header.
+    # The usual width counts only where no name matches: a header must win even above rows of another width.
     return max(scores, default=(0, 0, 0, 0), key=lambda score: (score[0], score[0] or score[1], *score[2:]))
 
 
@@ -114,7 +115,7 @@ def _from_grid(records: Iterator[list[str]], path: Path, layout: Layout, wanted:
     start = 1 - _best_header(head, wanted)[-1] if layout.header_row is None else layout.header_row
     if start > len(head) or not any(map(any, head)):
         raise InputError(f"{path} is empty, or ends before its header. Check the file and data.header_row.")
-    names = [name.strip() for name in head[start - 1]] if start else [*map(str, range(1, max(map(len, head)) + 1))]
+    names = [plain(name) for name in head[start - 1]] if start else [*map(str, range(1, max(map(len, head)) + 1))]
     while names and not names[-1]:
         names.pop()
     check_limit(len(names), "columns", path)
@@ -126,8 +127,9 @@ def _from_grid(records: Iterator[list[str]], path: Path, layout: Layout, wanted:
             f"{path}, row {start}: the column '{repeated[0]}' appears twice. Rename one or, "
             "if the file has no header, set data.header_row=0 and name columns by their number."
         )
-    blocks, rows = [pa.array([], pa.large_string())], [np.zeros(0, np.int64)]
+    blocks, rows = [], []
     for numbers, cells in _blocks(chain(head[start:], records), start, len(names), path):
+        check_limit(max(numbers, default=0), "rows", path)
         blocks.append(pa.array(cells, pa.large_string()))
         rows.append(np.array(numbers, np.int64))
     flat, numbered = pa.concat_arrays(blocks), np.concatenate(rows)
@@ -153,7 +155,6 @@ def _blocks(records: Iterable[list[str]], start: int, width: int, path: Path) ->
         numbers.append(number)
         cells += record
         if len(cells) >= CELLS_AT_ONCE:
-            check_limit(number, "rows", path)
             yield numbers, cells
             numbers, cells = [], []
     yield numbers, cells

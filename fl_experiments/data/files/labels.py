@@ -2,7 +2,6 @@
 
 import logging
 import re
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +13,7 @@ import pyarrow.compute as pc
 from fl_experiments.data.files import cells
 from fl_experiments.data.files.features import moments
 from fl_experiments.data.files.limits import check_limit
-from fl_experiments.data.files.table import Table, as_names, brief
+from fl_experiments.data.files.table import Table, as_names, brief, lookalikes
 from fl_experiments.data.tensors import check_task
 from fl_experiments.errors import InputError
 
@@ -106,8 +105,8 @@ def _classes(tables: Sequence[Table], columns: list[str]) -> Labels:
     names = _in_order(cells.distinct(parts[0]), tables[0])
     if len(names) < 2:
         raise InputError(f"{tables[0].file}: every label is '{names[0]}'. Training needs at least two classes.")
-    if alike := [name for name, count in Counter(map(str.casefold, names)).items() if count > 1]:
-        log.warning("%s: classes that differ only in letter case are kept apart: %s.", tables[0].file, brief(alike))
+    if alike := lookalikes(names):
+        log.warning("%s: classes that look alike are kept apart: %s.", tables[0].file, brief(alike))
     codes = [_known(table, part, names, np.arange(len(part))) for table, part in zip(tables, parts, strict=True)]
     return Labels("class", names, np.concatenate(codes))
 
@@ -187,6 +186,8 @@ def read_clients(tables: Sequence[Table], client: object) -> dict[str, Any]:
     names = tuple(cells.distinct(read_ids(tables[0], client, "data.client")))
     check_limit(len(names), "clients", tables[0].file)
     log.info("Column '%s': %d clients (%s).", tables[0].lookup(client), len(names), brief(names))
+    if alike := lookalikes(names):
+        log.info("%s: clients that look alike are kept apart: %s.", tables[0].file, brief(alike))
     numbered = np.concatenate([client_numbers(table, client, names) for table in tables])
     if strangers := (numbered < 0).sum():
         log.info("%s: %d rows belong to no client of the training file.", tables[-1].file, strangers)

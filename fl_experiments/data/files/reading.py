@@ -6,6 +6,7 @@ import json
 import logging
 import re
 import unicodedata
+import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -43,7 +44,7 @@ def reading(path: object, form: str) -> Iterator[None]:
     """Around a library's parser. On a damaged file, each raises its own wide choice of exceptions."""
     try:
         yield
-    except (InputError, MemoryError):
+    except InputError:
         raise
     except Exception as error:
         cause = " ".join(str(error).split())[:300] or type(error).__name__
@@ -65,7 +66,7 @@ def read_bytes(path: Path) -> bytearray:
 
 
 def read_text(path: Path, encoding: str | None = None) -> str:
-    """Text with "\\n" for every line ending, and with accents composed so that equal words compare equal."""
+    """Text with "\\n" for every line ending."""
     content = read_bytes(path)
     encoding = encoding or _detect_encoding(content, path)
     try:
@@ -81,7 +82,17 @@ def read_text(path: Path, encoding: str | None = None) -> str:
         raise InputError(f"{path} is not text: it holds zero bytes. Check its extension, or set data.encoding.")
     if not text or text.isspace():
         raise InputError(f"{path} is empty. Name a file that holds data.")
-    return unicodedata.normalize("NFC", text.replace("\r\n", "\n").replace("\r", "\n"))
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def plain(text: str) -> str:
+    """With accents composed and ordinary spaces, so that texts that look the same are the same."""
+    return unicodedata.normalize("NFC", text).replace("\u00a0", " ").replace("\u200b", "").strip()
+
+
+def check_archive(path: Path) -> None:
+    with zipfile.ZipFile(path) as archive:
+        check_limit(sum(entry.file_size for entry in archive.infolist()), "bytes", f"{path}, once unpacked")
 
 
 def _detect_encoding(content: bytearray, path: Path) -> str:

@@ -1,6 +1,8 @@
 """A table as it was read, before any column is given a meaning."""
 
 import re
+import unicodedata
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -67,7 +69,15 @@ class Table:
 
 
 def fold(name: object) -> str:
-    return re.sub(r"[\s_-]+", "", str(name)).casefold()
+    return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFKC", str(name))).casefold()
+
+
+def lookalikes(names: Iterable[str]) -> list[str]:
+    """Names that differ only in letter case, spacing or a full stop: likely one thing, typed in two ways."""
+    groups = defaultdict(list)
+    for name in names:
+        groups[" ".join(unicodedata.normalize("NFKC", name).casefold().rstrip(".").split())].append(name)
+    return [name for group in groups.values() if len(group) > 1 for name in group]
 
 
 def as_names(names: object) -> list[str]:

@@ -33,18 +33,20 @@ def tokenize(
 ) -> tuple[np.ndarray, torch.Tensor, int]:
     """Each text's length, all ids end to end, and the vocabulary's size. `tokens` is None for a pretrained one."""
     if tokens is None:
-        encoded, size = _pretrained_ids(texts, tokenizer, max_length)
+        encoded, size, most = _pretrained_ids(texts, tokenizer)
+        max_length = min(max_length, most)
     else:
         ids, split, size = {token: at for at, token in enumerate(tokens)}, SPLITTERS[tokenizer], len(tokens)
         encoded = [[BEGIN, *(ids.get(token, UNKNOWN) for token in split(text)[:max_length]), END] for text in texts]
     if cut := sum(len(text) > max_length for text in encoded):
-        log.info("%d of %d texts are cut to %d tokens (data.max_length).", cut, len(texts), max_length)
+        log.info("%d of %d texts are cut to %d tokens, by data.max_length or the model.", cut, len(texts), max_length)
         encoded = [text if len(text) <= max_length else [*text[: max_length - 1], text[-1]] for text in encoded]
     flat = np.fromiter(chain.from_iterable(encoded), np.int64)
     return np.array([len(text) for text in encoded]), torch.from_numpy(flat), size
 
 
-def _pretrained_ids(texts: Sequence[str], name: str, max_length: int) -> tuple[list[list[int]], int]:
+def _pretrained_ids(texts: Sequence[str], name: str) -> tuple[list[list[int]], int, int]:
+    """The ids of each text, the size of the vocabulary, and the most tokens that its model takes."""
     from transformers import AutoTokenizer
 
     try:
@@ -56,8 +58,6 @@ def _pretrained_ids(texts: Sequence[str], name: str, max_length: int) -> tuple[l
         ) from error
     if len(tokenizer) <= len(set(tokenizer.all_special_ids)):
         raise InputError(f"data.tokenizer: '{name}' has no vocabulary. Save the tokenizer there, or name another.")
-    if max_length > tokenizer.model_max_length:
-        raise InputError(f"'{name}' takes at most {tokenizer.model_max_length} tokens. Lower data.max_length.")
     marked, bare = (tokenizer("a", add_special_tokens=marks)["input_ids"] for marks in (True, False))
     begin = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
     before = [begin] if marked[0] == bare[0] else []
@@ -65,4 +65,4 @@ def _pretrained_ids(texts: Sequence[str], name: str, max_length: int) -> tuple[l
     if None in before + after:
         raise InputError(f"data.tokenizer: '{name}' has no token to end a text with. Name another tokenizer.")
     encoded = tokenizer(list(texts), return_attention_mask=False, verbose=False)["input_ids"]
-    return [before + text + after for text in encoded], len(tokenizer)
+    return [before + text + after for text in encoded], len(tokenizer), tokenizer.model_max_length

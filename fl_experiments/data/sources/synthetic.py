@@ -114,7 +114,7 @@ class SyntheticRows(Rows):
         model_mean, input_mean, centre, model, noise = np.split(draws, widths[:-1], axis=1)
         x = noise.reshape(-1, rows, self.features) * np.arange(1, self.features + 1) ** -0.6
         if self.iid:
-            model = np.random.default_rng((self.seed, 2)).standard_normal(model.shape[1])
+            model = np.random.default_rng((self.seed, 2)).standard_normal(model.shape[1:])
         else:
             x += (centre + self.beta * input_mean)[:, None]
             model = model + self.alpha * model_mean

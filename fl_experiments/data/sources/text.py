@@ -73,6 +73,8 @@ def from_texts(
     per_row = read_clients(tables, client)
     texts = [line for table in tables for line in _texts(table, column).to_pylist()]
     saved = {"source": "text", "text": column, "tokenizer": tokenizer, "max_length": max_length}
+    if len(tables[0].columns) > 1:  # A table may be called .txt, and then so may a new one.
+        saved["suffix"] = suffix_of(Path(tables[0].file))
     pretrained = cache(lambda: tokenize(texts, tokenizer, None, max_length))
 
     def encode(train: np.ndarray, owner: np.ndarray) -> tuple[Rows, Spec]:
@@ -107,7 +109,7 @@ def _with_text(table: Table, column: str) -> Table:
 
 def read_new_texts(path: Path, encoding: dict[str, Any]) -> Rows:
     layout = Layout(**encoding["layout"])
-    if suffix_of(path) in TABLES:
+    if suffix_of(path) in (*TABLES, encoding.get("suffix")):
         found = _texts(read_table(path, layout, [encoding["text"]]), encoding["text"])
     else:
         found = read_lines(path, layout.encoding).columns["text"]

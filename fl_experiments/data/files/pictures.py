@@ -1,0 +1,87 @@
+"""Image files, decoded when they are taken."""
+
+import io
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+
+from fl_experiments.data.dataset import fingerprint
+from fl_experiments.data.files.limits import check_limit
+from fl_experiments.data.files.reading import reading
+from fl_experiments.data.rows import Batch, Rows
+from fl_experiments.errors import InputError
+
+log = logging.getLogger(__name__)
+
+FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
+"""Named, because Pillow would hand a PostScript file to an interpreter whatever its extension."""
+SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm", ".pbm")
+
+Locate = Callable[[int], tuple[str, Path | bytes]]
+"""From a row to its name in messages, and its file or that file's content."""
+
+
+def find_images(folder: Path) -> list[Path]:
+    """Every image under the folder, in the order of their paths. Hidden files and folders do not count."""
+
+    def walk(parent: Path, depth: int) -> list[Path]:
+        check_limit(depth, "levels of nesting", parent, "Remove the link that loops, or flatten the folders.")
+        entries = sorted(entry for entry in parent.iterdir() if not entry.name.startswith((".", "__MACOSX")))
+        return [file for entry in entries for file in (walk(entry, depth + 1) if entry.is_dir() else [entry])]
+
+    with reading(folder, "a folder of images"):
+        files = walk(folder, 1) if folder.is_dir() else [folder]
+    if others := [file for file in files if file.suffix.lower() not in SUFFIXES]:
+        log.info("%s: %d files that are not images are skipped, such as %s.", folder, len(others), others[0].name)
+    if len(others) == len(files):
+        raise InputError(f"{folder} holds no images. Their names must end in {', '.join(SUFFIXES)}.")
+    return [file for file in files if file.suffix.lower() in SUFFIXES]
+
+
+class ImageRows(Rows):
+    """Images in [0, 1], scaled and centre-cropped to one size."""
+
+    lazy = True
+
+    def __init__(self, count: int, locate: Locate, y: np.ndarray | None, size: Any, channels: int | None) -> None:
+        self.count, self.locate, self.y = count, locate, y
+        self.sample = np.unique(np.linspace(0, count - 1, 32).astype(np.int64))
+        sides = self._open(0).size[::-1] if size is None else list(size) if np.iterable(size) else [size, size]
+        if len(sides) != 2 or not all(isinstance(side, int) and 0 < side <= 16384 for side in sides):
+            raise InputError(f"data.size must be a side or [height, width], from 1 to 16384 pixels, not {size}.")
+        if channels not in (None, 1, 3):
+            raise InputError(f"data.channels must be 1 or 3, not {channels}.")
+        channels = channels or (1 if all(self._open(row).mode == "L" for row in self.sample) else 3)
+        self.shape = (channels, sides[0], sides[1])
+
+    def __len__(self) -> int:
+        return self.count
+
+    def _open(self, row: Any) -> Image.Image:
+        place, file = self.locate(int(row))
+        with (
+            reading(place, "an image"),
+            Image.open(io.BytesIO(file) if isinstance(file, bytes) else file, "r", FORMATS) as raw,
+        ):
+            image = ImageOps.exif_transpose(raw)
+            if image.mode == "F":
+                raise InputError(f"{place} holds floats, whose range is unknown. Use data=arrays for such images.")
+            if image.mode.startswith("I"):  # Pillow would clip 16 bits to 8, not scale them.
+                return Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
+            return image.convert("L") if image.mode in ("1", "L", "LA") else image.convert("RGBA").convert("RGB")
+
+    def take(self, index: np.ndarray) -> Batch:
+        channels, height, width = self.shape
+        x = np.empty((len(index), *self.shape), np.float32)
+        for out, row in zip(x, index, strict=True):
+            image = ImageOps.fit(self._open(row).convert("L" if channels == 1 else "RGB"), (width, height))
+            out[:] = np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
+        return {"x": torch.from_numpy(x / 255)} | ({} if self.y is None else {"y": torch.from_numpy(self.y[index])})
+
+    def fingerprint(self, *more: Any) -> str:
+        return fingerprint(self.take(self.sample)["x"], *more)

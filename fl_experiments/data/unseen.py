@@ -1,0 +1,42 @@
+"""Read a new file the way that a model's training data was read."""
+
+from pathlib import Path
+
+from fl_experiments.data.dataset import Spec
+from fl_experiments.data.files.pictures import SUFFIXES, find_images
+from fl_experiments.data.files.reading import PathLike, existing, suffix_of
+from fl_experiments.data.rows import Rows, TensorRows
+from fl_experiments.data.sources.arrays import read_new_arrays
+from fl_experiments.data.sources.images import image_files
+from fl_experiments.data.sources.leaf import HDF5, read_new_users
+from fl_experiments.data.sources.sequences import read_new_sequences
+from fl_experiments.data.sources.table import encode_new, read_new_table
+from fl_experiments.data.sources.text import read_new_texts
+from fl_experiments.errors import InputError
+
+
+def read_unseen(path: PathLike, spec: Spec) -> Rows:
+    """One row without `y` for each row, sequence, line or image, in order. Any labels in the file are ignored."""
+    file, source = existing(path, "The file to predict on"), spec.encoding.get("source", "arrays")
+    if source == "table":
+        return TensorRows({"x": encode_new(read_new_table(file, spec.encoding), spec.encoding)})
+    if source == "sequences":
+        return read_new_sequences(file, spec.encoding)
+    if source == "text":
+        return read_new_texts(file, spec.encoding)
+    if source == "leaf":
+        return read_new_users(file, spec) if _holds(file, (".json", *HDF5)) else read_new_texts(file, spec.encoding)
+    if _holds(file, (".npz", ".npy")) and not (file.is_dir() and source == "images"):
+        return read_new_arrays(file, spec)
+    if not spec.sequential and source != "images" and _holds(file, (".json", *HDF5)):
+        return read_new_users(file, spec)
+    # An image gives pixels in [0, 1], which only a model that was trained on such can take.
+    pixels = source == "images" or (spec.encoding.get("white", 1) > 1 and not spec.sequential)
+    if pixels and (file.is_dir() or _holds(file, SUFFIXES)):
+        return image_files(find_images(file), None, spec.shape[1:], spec.shape[0])
+    forms = "images, or an npz file" if pixels else "an npz file"
+    raise InputError(f"{file} does not fit this model, which takes {forms} whose x has rows of {spec.shape}.")
+
+
+def _holds(path: Path, suffixes: tuple[str, ...]) -> bool:
+    return any(suffix_of(file) in suffixes for file in (path.iterdir() if path.is_dir() else [path]))
