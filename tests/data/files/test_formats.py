@@ -1,0 +1,150 @@
+"""A file as people save it gives the same tensors as the clean one, or a message that names the cause."""
+
+import gzip
+import io
+import unicodedata
+
+import pandas as pd
+import pytest
+
+from fl_experiments.data.files.limits import LIMITS
+from fl_experiments.data.sources.table import table
+from fl_experiments.errors import InputError
+from tests.data.sources.helpers import encoded, write
+
+CLEAN = "site,body mass,dose,city,label\n007,70.5,1.125,Zürich,ill\n7,,2.5,Köln,well\n007,1200.5,3,Köln,well\n"
+EXPECTED = [[70.5, 1.125, 0, 1], [635.5, 2.5, 1, 0], [1200.5, 3, 1, 0]]
+SEMICOLONS = CLEAN.replace(",", ";").replace(".", ",")
+LINES = CLEAN.splitlines()
+SAVED = {
+    "clean": CLEAN,
+    "decimal commas": SEMICOLONS,
+    "grouped, with decimal commas": SEMICOLONS.replace("1200,5", "1.200,5"),
+    "grouped": CLEAN.replace("1200.5", '"1,200.5"'),
+    "currency": CLEAN.replace("70.5", "$70.5"),
+    "tabs": CLEAN.replace(",", "\t"),
+    "spaces after commas": CLEAN.replace(",", ", "),
+    "byte-order mark": CLEAN.encode("utf-8-sig"),
+    "utf-16": CLEAN.encode("utf-16"),
+    "utf-16 without a mark": CLEAN.encode("utf-16-be"),
+    "windows-1252": CLEAN.encode("cp1252"),
+    "decomposed accents": unicodedata.normalize("NFD", CLEAN[:-20]) + CLEAN[-20:],
+    "crlf": CLEAN.replace("\n", "\r\n"),
+    "empty rows": "\n" + CLEAN.replace("\n", "\n\n,,,,\n  \n"),
+    "title": "Patients, by site\nExported today,,,,\n\n" + CLEAN,
+    "separator hint": "sep=;\n" + SEMICOLONS,
+    "other column names": CLEAN.replace("site", " SITE ").replace("label", "Label"),
+    "row index": "\n".join(f"{index},{line}" for index, line in zip(["", 0, 1, 2], LINES, strict=True)),
+    "trailing delimiters": CLEAN.replace("\n", ",\n"),
+    "NA": CLEAN.replace(",,", ",NA,"),
+    "question mark": CLEAN.replace(",,", ",?,"),
+    "quoted line break": CLEAN.replace("Zürich", '"Zürich,\nold town"'),
+    "gzip": gzip.compress(CLEAN.encode()),
+}
+
+
+def load(path, **options):
+    return table(path, **{"label": "label", "client": "site", "scale": "none"} | options)
+
+
+def assert_clean(dataset):
+    batch, spec = encoded(dataset)
+    assert batch["x"].tolist() == EXPECTED
+    assert (batch["y"].tolist(), spec.names) == ([0, 1, 1], ("ill", "well"))
+    assert (dataset.client.tolist(), dataset.client_names) == ([0, 1, 0], ("007", "7"))
+
+
+@pytest.mark.parametrize("form", SAVED)
+def test_delimited_text_as_people_save_it(tmp_path, form):
+    assert_clean(load(write(tmp_path / "t.csv", SAVED[form])))
+
+
+@pytest.mark.parametrize("name", ["t.parquet", "t.jsonl", "t.json", "t.xlsx"])
+def test_other_formats_give_the_same_rows_and_fingerprint(tmp_path, name):
+    frame, path = pd.read_csv(io.StringIO(CLEAN), dtype={"site": str}), tmp_path / name
+    if path.suffix == ".parquet":
+        frame.astype({"city": "category"}).set_axis([5, 3, 9]).to_parquet(path)
+    elif path.suffix == ".xlsx":
+        with pd.ExcelWriter(path) as book:
+            pd.DataFrame({"notes": ["read me"]}).to_excel(book, sheet_name="About")
+            frame.to_excel(book, sheet_name="Data", startrow=2)
+    else:
+        frame.to_json(path, orient="records", lines=path.suffix == ".jsonl")
+    assert_clean(load(path))
+    assert load(path).fingerprint == load(write(tmp_path / "t.csv", CLEAN)).fingerprint
+
+
+def test_nested_objects_and_lists_become_columns(tmp_path):
+    lines = '{"a": {"b": 1}, "v": [2, 3], "label": true}\n{"label": false, "v": [5, 6], "a": {"b": 4}}\n'
+    batch, spec = encoded(load(write(tmp_path / "t.jsonl", lines), client=None))
+    assert (batch["x"].tolist(), spec.names) == ([[1, 2, 3], [4, 5, 6]], ("false", "true"))
+
+
+@pytest.mark.parametrize(
+    ("content", "cell"), [("x;label\n1.234;a\n2;b\n", "1.234"), ('x,label\n"1,234",a\n2,b', "1,234")]
+)
+def test_an_ambiguous_number_is_refused_until_the_mark_is_set(tmp_path, content, cell):
+    path = write(tmp_path / "t.csv", content)
+    with pytest.raises(InputError, match=rf"row 2: '{cell}'.*data\.decimal"):
+        load(path, client=None)
+    readings = [encoded(load(path, client=None, decimal=mark))[0]["x"][0, 0].item() for mark in ("point", "comma")]
+    assert readings == pytest.approx([1.234, 1234] if "." in cell else [1234, 1.234])
+
+
+def test_another_column_settles_the_decimal_mark(tmp_path):
+    path = write(tmp_path / "t.csv", "x;z;label\n1.234;0,5;a\n2;1,250;b\n")
+    assert encoded(load(path, client=None))[0]["x"].tolist() == [[1234, 0.5], [2, 1.25]]
+
+
+def test_options_for_a_file_without_a_header(tmp_path):
+    path = write(tmp_path / "t.data", "1.5  čaj\n2.5  káva\n".encode("cp1250"))
+    batch, spec = encoded(table(path, label=2, scale="none", header_row=0, delimiter="space", encoding="cp1250"))
+    assert (batch["x"].tolist(), spec.names) == ([[1.5], [2.5]], ("káva", "čaj"))
+
+
+def test_two_fitting_sheets_need_a_choice(tmp_path):
+    with pd.ExcelWriter(path := tmp_path / "t.xlsx") as book:
+        for name, rows in (("old", 2), ("new", 3)):
+            pd.read_csv(io.StringIO(CLEAN))[:rows].to_excel(book, sheet_name=name, index=False)
+    with pytest.raises(InputError, match=r"data\.sheet"):
+        load(path)
+    assert load(path, sheet="new").size == 3
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("t.csv", "", "is empty"),
+        ("t.csv", LINES[0], "no rows"),
+        ("t.csv", CLEAN.replace("label", "lable"), "no column 'label'.*Did you mean 'lable'"),
+        ("t.csv", CLEAN[:-12], "row 4: 3 cells, but the header .* names 5"),
+        ("t.csv", CLEAN.replace("Köln", "Köln, Süd", 1), "row 3: 6 cells"),
+        ("t.csv", CLEAN.replace("Zürich", '"Zürich'), "row 2: a quoted cell"),
+        ("t.csv", CLEAN.encode()[:-9], "row 4: not valid utf-8"),
+        ("t.csv", CLEAN.replace("ill", "well"), "at least two classes"),
+        ("t.csv", CLEAN.replace("2.5", "inf"), "row 3: .*'dose'.* infinite"),
+        ("t.csv", CLEAN.replace("2.5", "1e39"), "row 3: .*'dose'.* infinite"),
+        ("t.csv", CLEAN.replace("2.5", "high"), r"row 3: 'high' in the numeric column 'dose'.*data\.numeric"),
+        ("t.csv", CLEAN.replace("\n7,", "\n,"), "row 3: the column 'site'.* is empty"),
+        ("t.csv", CLEAN.replace("dose", "city"), "'city' appears twice"),
+        ("t.csv.gz", gzip.compress(CLEAN.encode())[:-9], "cut short"),
+        ("t.jsonl", '{"label": 1}\n{"label": ', "row 2: not valid JSON"),
+        ("t.jsonl", '{"label": 1, "label": 2}', "row 1: .*'label' appears twice"),
+        ("t.jsonl", '{"a":' * 40 + "1" + "}" * 40, "nesting"),
+        ("t.jsonl", "[" * 20_000, "nested too deeply"),
+        ("t.parquet", "PAR1 and no more", "cannot be read as Parquet"),
+        ("t.xlsx", "PK", "cannot be read as a spreadsheet"),
+    ],
+    ids=lambda value: str(value)[:24],
+)
+def test_a_bad_file_gives_one_message_that_names_it(tmp_path, name, content, message):
+    with pytest.raises(InputError, match=message) as raised:
+        load(write(tmp_path / name, content))
+    assert name in str(raised.value)
+
+
+@pytest.mark.parametrize("unit", ["bytes", "rows", "columns", "values", "clients", "categories", "classes"])
+def test_each_limit_refuses(tmp_path, monkeypatch, unit):
+    monkeypatch.setitem(LIMITS, unit, 1)
+    with pytest.raises(InputError, match=f"{unit} are over the limit of 1"):
+        encoded(load(write(tmp_path / "t.csv", CLEAN)))

@@ -1,0 +1,27 @@
+import dataclasses
+import inspect
+import pkgutil
+from pathlib import Path
+
+import pytest
+import yaml
+
+from fl_experiments.app.schemas.base import OPTIONS
+from fl_experiments.app.schemas.data import Splitting
+
+FOLDER = Path(__file__).parents[3] / "conf/data"
+
+
+@pytest.mark.parametrize("name", sorted(file.stem for file in FOLDER.glob("[!_]*.yaml")))
+def test_a_source_has_the_keys_and_defaults_of_its_config(name):
+    values = yaml.safe_load((FOLDER / f"{name}.yaml").read_text())
+    for shared in values.pop("defaults"):
+        if str(shared).startswith("_") and shared not in ("_splitting", "_self_"):
+            values |= yaml.safe_load((FOLDER / f"{shared}.yaml").read_text())
+    if "tokenizer" in values:
+        values["tokenizer"] = "characters"  # What the interpolation gives for a model without a name.
+    schema = OPTIONS["data", name]
+    own = {field.name for field in dataclasses.fields(schema)} - {"_target_", *Splitting.__annotations__}
+    parameters = inspect.signature(pkgutil.resolve_name(schema._target_)).parameters
+    assert {key: parameter.default for key, parameter in parameters.items()} == values
+    assert own == set(values)
