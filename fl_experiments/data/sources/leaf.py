@@ -2,6 +2,7 @@
 
 import logging
 import math
+import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -76,7 +77,7 @@ def _read_file(file: Path, labels: bool) -> Iterator[Part]:
         with reading(file, "HDF5"):
             roots = [import_extra("h5py", "hdf5", f"Reading {file.name}").File(file, "r")]
     else:
-        roots = [root for _, root in json_values(read_text(file), file)]
+        roots = [root for _, root in json_values(unicodedata.normalize("NFC", read_text(file)), file)]
     for root in roots:
         if not hasattr(root, "keys") or not hasattr(root.get("user_data"), "keys"):
             raise InputError(f"{file} is not in LEAF's form: it needs 'user_data', with an entry for each user.")
