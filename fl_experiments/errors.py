@@ -2,7 +2,8 @@
 
 import difflib
 import importlib
-from collections.abc import Iterable
+import sys
+from collections.abc import Callable, Iterable
 from types import ModuleType
 
 
@@ -16,6 +17,18 @@ class StorageError(Exception):
 
 class Diverged(Exception):
     """Training produced a value that is not finite."""
+
+
+def exit_code(command: Callable[[], int], shown: bool = True) -> int:
+    """Run a command. An error that the user can act on becomes one message, without a traceback."""
+    try:
+        return command()
+    except (InputError, StorageError) as error:
+        if shown:
+            print(f"Error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+    except KeyboardInterrupt:
+        return 130
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

@@ -1,0 +1,101 @@
+"""Augmentation of whole batches. Each row draws from its own key, so its view does not depend on its neighbours."""
+
+from dataclasses import dataclass, replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fl_experiments import randomness
+from fl_experiments.data.dataset import Spec
+
+
+@dataclass(frozen=True)
+class Crop:
+    """Pad, crop and mirror images (rows × C × H × W) or clips (rows × time × C × H × W), one draw for a whole row."""
+
+    pad: int = 0
+    size: int | None = None
+    mirror: bool = False
+    mean: tuple[float, ...] = ()
+
+    @property
+    def random(self) -> bool:
+        return bool(self.pad or self.size or self.mirror)
+
+    def seen(self, spec: Spec) -> Spec:
+        """The data as a model gets it."""
+        return replace(spec, shape=(spec.shape[0], self.size, self.size)) if self.size else spec
+
+    def __call__(self, x: Tensor, keys: Tensor | None, purpose: str = "crop") -> Tensor:
+        """A random view, or without keys the centre crop."""
+        height, width = (self.size, self.size) if self.size else x.shape[-2:]
+        if keys is not None and self.random:
+            x = self._random_crop(F.pad(x, (self.pad,) * 4), height, width, randomness.uniform(keys, purpose, 3))
+        else:
+            top, left = (x.shape[-2] - height) // 2, (x.shape[-1] - width) // 2
+            x = x[..., top : top + height, left : left + width]
+        return x - x.new_tensor(self.mean).view(-1, 1, 1) if self.mean else x
+
+    def _random_crop(self, x: Tensor, height: int, width: int, draws: Tensor) -> Tensor:
+        top = (draws[:, :1] * (x.shape[-2] - height + 1)).long()
+        left = (draws[:, 1:2] * (x.shape[-1] - width + 1)).long()
+        columns = left + torch.arange(width, device=x.device)
+        if self.mirror:
+            columns = torch.where(draws[:, 2:] < 0.5, columns.flip(1), columns)
+        pixels = (top + torch.arange(height, device=x.device))[:, :, None] * x.shape[-1] + columns[:, None]
+        planes = x.reshape(len(x), -1, x.shape[-2] * x.shape[-1])
+        picked = planes.gather(2, pixels.view(len(x), 1, -1).expand(-1, planes.shape[1], -1))
+        return picked.view(*x.shape[:-2], height, width)
+
+
+@dataclass(frozen=True)
+class Views:
+    """The weak and the strong view of semi-supervised learning, for images and for vectors."""
+
+    crop: Crop
+    noise: float
+    magnitude: float
+
+    def weak(self, x: Tensor, keys: Tensor) -> Tensor:
+        if x.dim() == 4:
+            return self.crop(x, keys, "weak view")
+        return x + self.noise * randomness.normal(keys, "weak view", *x.shape[1:]).to(x.dtype)
+
+    def strong(self, weak: Tensor, keys: Tensor) -> Tensor:
+        """One RandAugment operation on top of the weak view; for vectors, masked features."""
+        if weak.dim() == 4:
+            return rand_augment(weak, keys, self.magnitude)
+        return weak * (randomness.uniform(keys, "strong view", *weak.shape[1:]) >= self.magnitude / 2)
+
+
+def rand_augment(images: Tensor, keys: Tensor, magnitude: float) -> Tensor:
+    """One random operation for each image, at a random strength up to `magnitude` (Cubuk et al., 2020)."""
+    choice, strength = randomness.uniform(keys, "strong view", 2).to(images.dtype).unbind(1)
+    strength = (2 * strength - 1) * magnitude
+    low = images.amin((1, 2, 3), keepdim=True).clamp(max=0)
+    span = images.amax((1, 2, 3), keepdim=True).clamp(min=1) - low
+    x, amount = (images - low) / span, strength.view(-1, 1, 1, 1)
+
+    blurred = F.avg_pool2d(F.pad(x, (1, 1, 1, 1), mode="replicate"), 3, stride=1)
+    darkest = x.amin((2, 3), keepdim=True)
+    levels = 2 ** (8 - 6 * amount.abs()).round() - 1
+    recoloured = [
+        x * (1 + 0.9 * amount),  # brightness
+        torch.lerp(x.mean((1, 2, 3), keepdim=True), x, 1 + 0.9 * amount),  # contrast
+        torch.lerp(x.mean(1, keepdim=True), x, 1 + 0.9 * amount),  # colour
+        torch.lerp(blurred, x, 1 + 0.9 * amount),  # sharpness
+        torch.where(x > 1 - amount.abs(), 1 - x, x),  # solarise
+        (x * levels).round() / levels,  # posterise
+        (x - darkest) / (x.amax((2, 3), keepdim=True) - darkest).clamp(min=1e-6),  # automatic contrast
+    ]
+    moves = 5
+    operation = (choice * (moves + len(recoloured))).long()
+    turn, shear_x, shear_y, move_x, move_y = (strength * (operation == number) for number in range(moves))
+    cos, sin = torch.cos(turn * torch.pi / 6), torch.sin(turn * torch.pi / 6)
+    affine = torch.stack([cos, 0.3 * shear_x - sin, 0.6 * move_x, 0.3 * shear_y + sin, cos, 0.6 * move_y], 1)
+    grid = F.affine_grid(affine.view(-1, 2, 3), list(x.shape), align_corners=False)
+    result = F.grid_sample(x, grid, align_corners=False)
+    for number, candidate in enumerate(recoloured, start=moves):
+        result = torch.where((operation == number).view(-1, 1, 1, 1), candidate, result)
+    return result.clamp(0, 1) * span + low

@@ -1,0 +1,40 @@
+"""Row numbers by client, in two arrays however many clients there are."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+
+def positions_within(sizes: np.ndarray) -> np.ndarray:
+    """0, 1, ..., size - 1 for each size, end to end."""
+    return np.arange(sizes.sum()) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+
+
+@dataclass(frozen=True, eq=False)
+class Groups:
+    rows: np.ndarray
+    """The first client's rows, then the second's, and so on."""
+    sizes: np.ndarray
+
+    @classmethod
+    def by_client(cls, chosen: np.ndarray, client: np.ndarray, clients: int) -> "Groups":
+        """The rows of a mask, ascending within each client."""
+        rows = np.flatnonzero(chosen)
+        owners = client[rows]
+        return cls(rows[np.argsort(owners, kind="stable")], np.bincount(owners, minlength=clients))
+
+    @classmethod
+    def single(cls, rows: np.ndarray) -> "Groups":
+        return cls(rows, np.array([len(rows)]))
+
+    @cached_property
+    def starts(self) -> np.ndarray:
+        return np.cumsum(self.sizes) - self.sizes
+
+    def of(self, clients: np.ndarray) -> "Groups":
+        sizes = self.sizes[clients]
+        return Groups(self.rows[np.repeat(self.starts[clients], sizes) + positions_within(sizes)], sizes)
+
+    def __getitem__(self, client: int) -> np.ndarray:
+        return self.rows[self.starts[client] : self.starts[client] + self.sizes[client]]

@@ -1,0 +1,80 @@
+"""Keyed randomness: a draw depends on its seed, purpose, round and client, and on nothing drawn before it.
+
+The hashes work on whole arrays, so that a block of clients draws at once what each would draw alone.
+"""
+
+import hashlib
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+# The constants of SplitMix64 (Steele, Lea and Flood, 2014).
+_GOLDEN = 0x9E3779B97F4A7C15
+_ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
+
+
+def key(*parts: int | str) -> int:
+    """A 63-bit number for one purpose, such as `key(seed, "cohort", round)`."""
+    text = "/".join(map(str, parts)).encode()
+    return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), "little") >> 1
+
+
+def generator(*parts: int | str) -> np.random.Generator:
+    return np.random.default_rng(key(*parts))
+
+
+def seed_torch(seed: int, device: torch.device) -> None:
+    """Seed the generators behind initialisation and dropout. `torch.manual_seed` is too slow to call per client."""
+    if device.type == "cpu":
+        torch.default_generator.manual_seed(seed)
+    else:
+        torch.manual_seed(seed)
+
+
+def mix(keys: np.ndarray | int, numbers: np.ndarray | int) -> np.ndarray:
+    """A new uint64 key for each key and number, broadcast together."""
+    state = np.atleast_1d(numbers).astype(np.uint64) * np.uint64(_GOLDEN) + np.asarray(keys, dtype=np.uint64)
+    for shift, factor in _ROUNDS:
+        state ^= state >> np.uint64(shift)
+        state *= np.uint64(factor)
+    return state ^ (state >> np.uint64(31))
+
+
+def fractions(keys: np.ndarray | int, numbers: np.ndarray | int) -> np.ndarray:
+    """One draw from [0, 1) for each key and number."""
+    return (mix(keys, numbers) >> np.uint64(11)) * 2.0**-53
+
+
+def shuffled_within(groups: np.ndarray, positions: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    """The order that shuffles each run of equal `groups` by that group's key.
+
+    The hash is a bijection of the positions, so no two tie, and the other groups have no say in a group's order.
+    """
+    state = positions.astype(np.uint32)
+    for half in (keys.astype(np.uint32), (keys >> np.uint64(32)).astype(np.uint32)):
+        state ^= half[groups]
+        for factor in (0x85EBCA6B, 0xC2B2AE35):
+            state *= np.uint32(factor)
+            state ^= state >> np.uint32(15)
+    return np.argsort((groups << 32) | state)
+
+
+def _signed(number: int) -> int:
+    return number - (1 << 64) if number >> 63 else number
+
+
+def uniform(keys: Tensor, purpose: str, *shape: int) -> Tensor:
+    """Float32 draws from [0, 1) of the given shape for each int64 key, made on the keys' device."""
+    counters = torch.arange(math.prod(shape), device=keys.device) * _signed(_GOLDEN)
+    state = (keys ^ key(purpose)).unsqueeze(-1) + counters
+    for shift, factor in _ROUNDS:
+        state ^= (state >> shift) & ((1 << (64 - shift)) - 1)  # torch shifts the sign in
+        state *= _signed(factor)
+    return (((state >> 40) & 0xFFFFFF).float() * 2.0**-24).reshape(*keys.shape, *shape)
+
+
+def normal(keys: Tensor, purpose: str, *shape: int) -> Tensor:
+    """Standard normal draws, as `uniform` makes them."""
+    return torch.special.ndtri(uniform(keys, purpose, *shape).clamp_(min=2.0**-25))
