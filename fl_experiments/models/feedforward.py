@@ -1,0 +1,63 @@
+"""Linear, multi-layer and small convolutional models."""
+
+import math
+from collections import OrderedDict
+from collections.abc import Sequence
+
+from torch import nn
+
+from fl_experiments.data.dataset import Spec
+from fl_experiments.models.parts import normalisation, require_images, require_plain_rows
+
+
+def linear(spec: Spec) -> nn.Module:
+    require_plain_rows(spec, "linear")
+    return nn.Sequential(_dense(math.prod(spec.shape), (), spec.outputs))
+
+
+def mlp(spec: Spec, hidden: Sequence[int] = (64,), norm: str = "none", dropout: float = 0.0) -> nn.Module:
+    require_plain_rows(spec, "mlp")
+    return nn.Sequential(_dense(math.prod(spec.shape), hidden, spec.outputs, norm, dropout))
+
+
+def lenet(spec: Spec, hidden: Sequence[int] = (120, 84), norm: str = "none", dropout: float = 0.0) -> nn.Module:
+    """LeNet-5 as NIID-Bench has it. Images under 16 pixels are padded, since nothing would be left of them."""
+    shape = require_images(spec, "lenet", smallest=4)
+    layers, features = convolutions(shape, (6, 16), norm, padded=min(shape[1:]) < 16)
+    return nn.Sequential(layers | _dense(features, hidden, spec.outputs, dropout=dropout))
+
+
+def cnn(spec: Spec, hidden: Sequence[int] = (512,), norm: str = "none", dropout: float = 0.0) -> nn.Module:
+    """The convolutional network of McMahan et al. 2017."""
+    layers, features = convolutions(require_images(spec, "cnn", smallest=4), (32, 64), norm, padded=True)
+    return nn.Sequential(layers | _dense(features, hidden, spec.outputs, dropout=dropout))
+
+
+def convolutions(
+    shape: Sequence[int], widths: Sequence[int], norm: str, padded: bool
+) -> tuple[OrderedDict[str, nn.Module], int]:
+    """Stages of 5 × 5 convolution, ReLU and 2 × 2 pooling, and the number of features that they leave."""
+    channels, height, width = shape
+    layers: OrderedDict[str, nn.Module] = OrderedDict()
+    for number, out in enumerate(widths, start=1):
+        after = {**normalisation(norm, out), "relu": nn.ReLU(), "pool": nn.MaxPool2d(2)}
+        layers[f"conv{number}"] = nn.Conv2d(channels, out, 5, padding=2 if padded else 0)
+        layers |= {f"conv{number}_{name}": layer for name, layer in after.items()}
+        lost = 0 if padded else 4
+        channels, height, width = out, (height - lost) // 2, (width - lost) // 2
+    return layers, channels * height * width
+
+
+def _dense(
+    features: int, hidden: Sequence[int], outputs: int, norm: str = "none", dropout: float = 0.0
+) -> OrderedDict[str, nn.Module]:
+    layers: OrderedDict[str, nn.Module] = OrderedDict(flatten=nn.Flatten())
+    for number, width in enumerate(hidden, start=1):
+        after = {**normalisation(norm, width, images=False), "relu": nn.ReLU()}
+        if dropout:
+            after["dropout"] = nn.Dropout(dropout)
+        layers[f"hidden{number}"] = nn.Linear(features, width)
+        layers |= {f"hidden{number}_{name}": layer for name, layer in after.items()}
+        features = width
+    layers["output"] = nn.Linear(features, outputs)
+    return layers

@@ -1,0 +1,36 @@
+"""What the built-in models share."""
+
+from torch import nn
+
+from fl_experiments.data.dataset import Spec
+from fl_experiments.errors import InputError
+
+
+def normalisation(norm: str, channels: int, images: bool = True) -> dict[str, nn.Module]:
+    """The layer for `model.norm` under the name `norm`, or nothing."""
+    if norm == "batch":
+        return {"norm": nn.BatchNorm2d(channels) if images else nn.BatchNorm1d(channels)}
+    if norm == "group":
+        # Two groups, as in Hsieh et al. 2020, where each then has something to normalise.
+        return {"norm": nn.GroupNorm(2 if channels % 2 == 0 and channels > 4 else 1, channels)}
+    if norm != "none":
+        raise InputError(f"model.norm={norm} is unknown. Choose from: none, batch, group.")
+    return {}
+
+
+def require_plain_rows(spec: Spec, model: str) -> None:
+    if spec.target == "tokens":
+        raise InputError(f"model={model} cannot predict text. Use model=lstm_lm, hf_causal_lm or hf_masked_lm.")
+    if spec.sequential:
+        raise InputError(f"model={model} cannot read sequences. Use model=lstm, or for text model=hf_classifier.")
+
+
+def require_images(spec: Spec, model: str, smallest: int) -> tuple[int, int, int]:
+    require_plain_rows(spec, model)
+    if len(spec.shape) != 3 or min(spec.shape[1:]) < smallest:
+        raise InputError(
+            f"model={model} needs images of at least {smallest} × {smallest} pixels, but a row of this data has the "
+            f"shape {list(spec.shape)}. Use model=mlp or model=linear."
+        )
+    channels, height, width = spec.shape
+    return channels, height, width

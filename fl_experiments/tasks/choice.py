@@ -1,0 +1,34 @@
+"""The task that fits the data and the model."""
+
+from collections.abc import Mapping, Sequence
+
+from torch import nn
+
+from fl_experiments.data.augment import Crop
+from fl_experiments.data.dataset import Spec
+from fl_experiments.errors import InputError
+from fl_experiments.tasks.language import MaskedToken, NextToken
+from fl_experiments.tasks.losses import Criterion
+from fl_experiments.tasks.sequences import Sequences
+from fl_experiments.tasks.supervised import Classification, MultiLabel, Regression
+from fl_experiments.tasks.task import Task
+
+_BY_TARGET = {"class": Classification, "multilabel": MultiLabel, "regression": Regression, "tokens": Task}
+
+
+def choose_task(
+    spec: Spec,
+    criterion: Criterion,
+    model: nn.Module,
+    crop: Crop | None = None,
+    auxiliary_weights: Mapping[str, float] | None = None,
+    permute: Sequence[int] | None = None,
+) -> Task:
+    task = _BY_TARGET[spec.target](spec, criterion, auxiliary_weights or {}, crop)
+    if permute is not None and (not spec.sequential or spec.target == "tokens"):
+        raise InputError("task.permute orders the axes of labelled sequences, and this data has none. Remove it.")
+    if spec.target != "tokens":
+        return Sequences(task, model, permute) if spec.sequential else task
+    if (mask_token := getattr(model, "mask_token", None)) is not None:
+        return MaskedToken(task, model, mask_token, getattr(model, "mask_probability", 0.15))
+    return NextToken(task, model)

@@ -1,0 +1,75 @@
+"""Language modelling. A row is a query: one line of text between its begin and end marks."""
+
+import math
+import sys
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fl_experiments import randomness
+from fl_experiments.data.rows import Batch, Rows
+from fl_experiments.tasks.sequences import Sequences, sum_by_row
+from fl_experiments.tasks.task import Columns, Task
+
+
+class NextToken(Sequences):
+    """Reports loss per query and token perplexity, from the plain log-likelihood whatever the training loss."""
+
+    def __init__(self, step_task: Task, model: nn.Module) -> None:
+        super().__init__(step_task, model)
+        self.labels_per_step = True
+        self.time_columns = ("x", "y")
+
+    def units(self, rows: Rows) -> np.ndarray | None:
+        return None if rows.lengths is None else rows.lengths - 1
+
+    def prepare(self, batch: Batch, training: bool) -> Batch:
+        return batch | {"x": batch["x"][:, :-1], "y": batch["x"][:, 1:], "length": batch["length"] - 1}
+
+    def measure(self, output: Tensor, batch: Batch) -> Columns:
+        logits, labels, counts = self.scored(output, batch)
+        return {
+            "token_nll": F.cross_entropy(logits, labels["y"], reduction="none"),
+            "queries": batch.get("ends", batch["length"] > 0),
+            "correct": sum_by_row((logits.argmax(1) == labels["y"]).long(), counts),
+            "judged": counts.sum(1),
+        }
+
+    def metrics(self, columns: Columns) -> dict[str, float]:
+        tokens, queries = len(columns["token_nll"]), int(columns["queries"].sum())
+        if not tokens or not queries:
+            return {}
+        total = float(columns["token_nll"].double().sum())
+        overflows = total / tokens > math.log(sys.float_info.max)
+        return {"loss_per_query": total / queries, "perplexity": math.inf if overflows else math.exp(total / tokens)}
+
+
+class MaskedToken(NextToken):
+    """BERT's objective: of the chosen tokens 80% are masked, 10% replaced and 10% left.
+
+    Evaluation chooses the same tokens every time.
+    """
+
+    random = True
+    may_skip = True
+
+    def __init__(self, step_task: Task, model: nn.Module, mask_token: int, probability: float) -> None:
+        super().__init__(step_task, model)
+        self.mask_token, self.probability = mask_token, probability
+
+    def units(self, rows: Rows) -> np.ndarray | None:
+        return rows.lengths
+
+    def prepare(self, batch: Batch, training: bool) -> Batch:
+        tokens = batch["x"]
+        choice, treatment, other = randomness.uniform(batch["key"], "mask", tokens.shape[1], 3).unbind(2)
+        position = torch.arange(tokens.shape[1], device=tokens.device)
+        chosen = (choice < self.probability) & (position > 0) & (position < batch["length"][:, None] - 1)
+        swapped = torch.where(treatment < 0.8, self.mask_token, (other * self.spec.vocabulary).long())
+        return batch | {"x": torch.where(chosen & (treatment < 0.9), swapped, tokens), "y": tokens, "chosen": chosen}
+
+    def scored(self, output: Tensor, batch: Batch) -> tuple[Tensor, Batch, Tensor]:
+        chosen = batch["chosen"]
+        return output[chosen], {"y": batch["y"][chosen]}, chosen

@@ -1,0 +1,172 @@
+"""torch's losses, row by row. Models give logits, and each loss takes from them the form that it needs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fl_experiments.data.dataset import Spec, Target
+from fl_experiments.errors import InputError
+
+NO_INDEX = -100
+
+
+@dataclass(kw_only=True)
+class Criterion:
+    """Gives each row's loss and its part of the denominator, whose sums divide to torch's mean."""
+
+    name: ClassVar[str]
+    fits: ClassVar[tuple[Target, ...]]
+    reduction: str = "mean"
+
+    def __call__(self, logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        raise NotImplementedError
+
+    @property
+    def may_ignore_rows(self) -> bool:
+        return False
+
+    def bind(self, spec: Spec, device: torch.device, dtype: torch.dtype) -> "Criterion":
+        """Check the loss against the data, and put its weights where the model is."""
+        if spec.target not in self.fits:
+            fitting = [loss.name for loss in _ALL if spec.target in loss.fits]
+            raise InputError(f"loss={self.name} does not fit {spec.target} targets. Choose from: {', '.join(fitting)}.")
+        if self.reduction not in ("mean", "batchmean", "sum"):
+            raise InputError(f"loss.reduction={self.reduction} gives no single number to minimise. Use mean or sum.")
+        self.target_kind = spec.target
+        self.tensors: dict[str, Tensor] = {}
+        for name in ("weight", "pos_weight"):
+            if (values := getattr(self, name, None)) is not None:
+                if len(values) != spec.outputs:
+                    raise InputError(
+                        f"loss.{name} has {len(values)} values. Give one for each of {spec.outputs} outputs."
+                    )
+                self.tensors[name] = torch.tensor(values, device=device, dtype=dtype)
+        return self
+
+
+def _dense(logits: Tensor, target: Tensor) -> Tensor:
+    """Class labels as one-hot rows; other targets as they are."""
+    return target if target.is_floating_point() else torch.zeros_like(logits).scatter_(1, target[:, None], 1)
+
+
+def _per_element(losses: Tensor) -> tuple[Tensor, Tensor]:
+    return losses.sum(1), losses.new_full((len(losses),), losses.shape[1])
+
+
+@dataclass(kw_only=True)
+class Nll(Criterion):
+    name = "nll"
+    fits = ("class", "tokens")
+    weight: Sequence[float] | None = None
+    ignore_index: int = NO_INDEX
+
+    def __call__(self, logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        weight = self.tensors.get("weight")
+        losses = self._losses(logits, target, weight=weight, ignore_index=self.ignore_index, reduction="none")
+        counted = target != self.ignore_index
+        return losses, counted.to(losses.dtype) if weight is None else weight[target * counted] * counted
+
+    def _losses(self, logits: Tensor, target: Tensor, **options: Any) -> Tensor:
+        return F.nll_loss(logits.log_softmax(1), target, **options)
+
+    @property
+    def may_ignore_rows(self) -> bool:
+        return self.ignore_index != NO_INDEX or 0 in (self.weight or ())
+
+
+@dataclass(kw_only=True)
+class CrossEntropy(Nll):
+    name = "cross_entropy"
+    label_smoothing: float = 0.0
+
+    def _losses(self, logits: Tensor, target: Tensor, **options: Any) -> Tensor:
+        return F.cross_entropy(logits, target, label_smoothing=self.label_smoothing, **options)
+
+
+@dataclass(kw_only=True)
+class Kl(Criterion):
+    """Its mean is over rows. torch's `mean` also divides by the number of classes, and is no divergence."""
+
+    name = "kl"
+    fits = ("class",)
+
+    def __call__(self, logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        losses = F.kl_div(logits.log_softmax(1), _dense(logits, target), reduction="none").sum(1)
+        return losses, torch.ones_like(losses)
+
+
+@dataclass(kw_only=True)
+class Bce(Criterion):
+    name = "bce"
+    fits = ("class", "multilabel")
+    weight: Sequence[float] | None = None
+
+    def __call__(self, logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        # torch raises on NaN here, which would stop a whole block for one client. The NaN is put back afterwards.
+        chances = logits.sigmoid()
+        losses = F.binary_cross_entropy(
+            chances.nan_to_num(0.5), _dense(logits, target), reduction="none", **self.tensors
+        )
+        return _per_element(losses + 0 * chances)
+
+
+@dataclass(kw_only=True)
+class BceWithLogits(Bce):
+    name = "bce_with_logits"
+    pos_weight: Sequence[float] | None = None
+
+    def __call__(self, logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        weight, pos_weight = self.tensors.get("weight"), self.tensors.get("pos_weight")
+        return _per_element(
+            F.binary_cross_entropy_with_logits(
+                logits, _dense(logits, target), weight, pos_weight=pos_weight, reduction="none"
+            )
+        )
+
+
+@dataclass(kw_only=True)
+class Mse(Criterion):
+    """On labels, it compares probabilities with the one-hot target."""
+
+    name = "mse"
+    fits = ("regression", "class", "multilabel")
+
+    def __call__(self, logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        return _per_element(self._errors(logits, target).square())
+
+    def _errors(self, logits: Tensor, target: Tensor) -> Tensor:
+        if self.target_kind == "regression":
+            return logits - target
+        return (logits.softmax(1) if self.target_kind == "class" else logits.sigmoid()) - _dense(logits, target)
+
+
+@dataclass(kw_only=True)
+class L1(Mse):
+    name = "l1"
+
+    def __call__(self, logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        return _per_element(self._errors(logits, target).abs())
+
+
+@dataclass(kw_only=True)
+class Auto(Criterion):
+    """Cross entropy for classes and tokens, BCE with logits for multi-label data, MSE for regression."""
+
+    weight: Sequence[float] | None = None
+    pos_weight: Sequence[float] | None = None
+    ignore_index: int | None = None
+    label_smoothing: float | None = None
+
+    def bind(self, spec: Spec, device: torch.device, dtype: torch.dtype) -> Criterion:
+        chosen = next(loss for loss in _ALL if spec.target in loss.fits)
+        given = {key: value for key, value in vars(self).items() if value is not None}
+        if unfit := given.keys() - {field.name for field in fields(chosen)}:
+            raise InputError(f"This data takes loss={chosen.name}, which has no loss.{unfit.pop()}. Remove that key.")
+        return chosen(**given).bind(spec, device, dtype)
+
+
+_ALL: tuple[type[Criterion], ...] = (CrossEntropy, BceWithLogits, Mse, Nll, Kl, Bce, L1)

@@ -1,0 +1,32 @@
+"""Metrics over a whole set. They agree with scikit-learn's, which take too long to import and to call each round."""
+
+import numpy as np
+
+
+def class_scores(label: np.ndarray, predicted: np.ndarray) -> dict[str, float]:
+    """Balanced accuracy over the classes that occur, and macro F1 over those that occur or are predicted."""
+    classes = max(label.max(), predicted.max()) + 1
+    hits, occurring, chosen = (np.bincount(x, minlength=classes) for x in (label[label == predicted], label, predicted))
+    either = occurring + chosen
+    return {
+        "balanced_accuracy": float((hits[occurring > 0] / occurring[occurring > 0]).mean()),
+        "macro_f1": float((2 * hits[either > 0] / either[either > 0]).mean()),
+    }
+
+
+def mean_average_precision(positive: np.ndarray, scores: np.ndarray) -> dict[str, float]:
+    """The usual and the interpolated mAP of examples × classes, over the classes that have a positive."""
+    precisions = [_average_precision(p, s) for p, s in zip(positive.T, scores.T, strict=True) if p.any()]
+    if not precisions:
+        return {}
+    usual, interpolated = np.mean(precisions, axis=0)
+    return {"map": float(usual), "map_interpolated": float(interpolated)}
+
+
+def _average_precision(positive: np.ndarray, scores: np.ndarray) -> tuple[float, float]:
+    order = np.argsort(-scores)
+    thresholds = np.flatnonzero(np.append(np.diff(scores[order]) != 0, True))  # equal scores share a rank
+    hits = np.cumsum(positive[order])[thresholds]
+    precision = hits / (thresholds + 1)
+    recall_gained = np.diff(hits, prepend=0) / hits[-1]
+    return recall_gained @ precision, recall_gained @ np.maximum.accumulate(precision[::-1])[::-1]

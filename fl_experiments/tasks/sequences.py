@@ -1,0 +1,95 @@
+"""Any task, applied to the steps of padded sequences."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fl_experiments.data.rows import Batch, Rows
+from fl_experiments.errors import InputError
+from fl_experiments.tasks.task import Columns, Loss, Task
+
+LAST = "last_step/"
+
+
+class Sequences(Task):
+    """Scores each real step, or the last one where a sequence has one label or the model gives one output.
+
+    Batches are rows × time × ..., with `length`. A chunk of a longer sequence has `ends`, which says whether the
+    sequence ends in it. The model gets `lengths` and `state` if its `forward` takes them.
+    """
+
+    def __init__(self, step_task: Task, model: nn.Module, permute: Sequence[int] | None = None) -> None:
+        super().__init__(step_task.spec, step_task.criterion, step_task.auxiliary_weights, step_task.crop)
+        self.step_task = step_task
+        axes = list(range(2 + len(self.spec.shape)))
+        self.permute = list(permute or (axes if getattr(model, "batch_first", False) else [1, 0, *axes[2:]]))
+        if sorted(self.permute) != axes:
+            raise InputError(f"task.permute must be an order of the axes {axes} (batch, time, and those of a step).")
+        parameters = inspect.signature(model.forward).parameters
+        self.takes_lengths, self.recurrent = "lengths" in parameters, "state" in parameters
+        self.labels_per_step = self.spec.labels_per_step
+        self.time_columns = ("x", "y") if self.labels_per_step else ("x",)
+
+    @property
+    def may_skip(self) -> bool:
+        return super().may_skip or not self.labels_per_step
+
+    def units(self, rows: Rows) -> np.ndarray | None:
+        return rows.lengths
+
+    def forward(self, model: Callable[..., Any], batch: Batch) -> Tensor:
+        return self.advance(model, batch, None)[0]
+
+    def advance(self, model: Callable[..., Any], batch: Batch, state: Any) -> tuple[Tensor, Any]:
+        """The output as rows × time × outputs (or rows × outputs), and the model's state after the batch."""
+        extras = {"lengths": batch["length"]} if self.takes_lengths else {}
+        x = batch["x"].permute(self.permute)
+        output, state = model(x, **extras, state=state) if self.recurrent else (model(x, **extras), None)
+        time_first = output.dim() == 3 and self.permute.index(1) < self.permute.index(0)
+        return output.transpose(0, 1) if time_first else output, state
+
+    def scored(self, output: Tensor, batch: Batch) -> tuple[Tensor, Batch, Tensor]:
+        """The outputs that count and their labels as plain rows, and a rows × time mask of where they stood."""
+        length, label = batch["length"], batch["y"]
+        if output.dim() == 3 and self.labels_per_step:
+            counts = torch.arange(output.shape[1], device=output.device) < length[:, None]
+            return output[counts], {"y": label[counts]}, counts
+        last = torch.arange(len(length), device=length.device), length - 1
+        output = output[last] if output.dim() == 3 else output
+        label = label[last] if self.labels_per_step else label
+        ends = batch.get("ends", length > 0)
+        return output[ends], {"y": label[ends]}, ends[:, None]
+
+    def loss(self, output: Tensor, batch: Batch) -> Loss:
+        outputs, labels, counts = self.scored(output, batch)
+        loss = self.step_task.loss(outputs, labels)
+        return Loss(sum_by_row(loss.total, counts), sum_by_row(loss.denominator, counts))
+
+    def auxiliary(self, name: str, output: Tensor, batch: Batch) -> Tensor:
+        outputs, labels, counts = self.scored(output, batch)
+        return sum_by_row(self.step_task.auxiliary(name, outputs, labels), counts) / counts.sum(1).clamp(min=1)
+
+    def measure(self, output: Tensor, batch: Batch) -> Columns:
+        outputs, labels, counts = self.scored(output, batch)
+        columns = self.step_task.measure(outputs, labels)
+        for name in columns.keys() & {"correct", "judged"}:
+            columns[name] = sum_by_row(columns[name].long(), counts)
+        if output.dim() == 3 and self.labels_per_step and "ends" not in batch:
+            last = counts.sum(1).cumsum(0) - 1
+            at_end = self.step_task.measure(outputs[last], {"y": labels["y"][last]})
+            columns |= {LAST + name: column for name, column in at_end.items()}
+        return columns
+
+    def metrics(self, columns: Columns) -> dict[str, float]:
+        found = self.step_task.metrics(columns)
+        if at_end := {name.removeprefix(LAST): column for name, column in columns.items() if name.startswith(LAST)}:
+            found |= {LAST + name: score for name, score in self.step_task.metrics(at_end).items()}
+        return found
+
+
+def sum_by_row(values: Tensor, counts: Tensor) -> Tensor:
+    return values.new_zeros(counts.shape).masked_scatter(counts, values).sum(1)

@@ -1,0 +1,69 @@
+"""Classification, multi-label classification and regression."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fl_experiments.data.rows import Batch
+from fl_experiments.tasks.losses import NO_INDEX
+from fl_experiments.tasks.metrics import class_scores, mean_average_precision
+from fl_experiments.tasks.task import Columns, Task
+
+
+class Classification(Task):
+    """Accuracy, balanced accuracy and macro F1; on sequences also mAP."""
+
+    def measure(self, output: Tensor, batch: Batch) -> Columns:
+        label, predicted = batch["y"], output.argmax(1)
+        judged = label != getattr(self.criterion, "ignore_index", NO_INDEX)
+        columns = {
+            "correct": (predicted == label) & judged,
+            "judged": judged,
+            "label": torch.where(judged, label, -1),
+            "predicted": predicted,
+        }
+        return columns | ({"scores": output.softmax(1)} if self.spec.sequential else {})
+
+    def metrics(self, columns: Columns) -> dict[str, float]:
+        counted = columns["label"].numpy() >= 0
+        if not counted.any():
+            return {}
+        label = columns["label"].numpy()[counted]
+        found = class_scores(label, columns["predicted"].numpy()[counted])
+        if "scores" in columns:
+            positive = label[:, None] == np.arange(self.spec.outputs)
+            found |= mean_average_precision(positive, columns["scores"].numpy()[counted])
+        return found
+
+
+class MultiLabel(Task):
+    """Accuracy over all labels, macro F1 and mAP."""
+
+    def measure(self, output: Tensor, batch: Batch) -> Columns:
+        positive = batch["y"] > 0.5
+        right = (output > 0) == positive
+        return {
+            "correct": right.sum(1),
+            "judged": torch.ones_like(right).sum(1),
+            "positive": positive,
+            "scores": output,
+        }
+
+    def metrics(self, columns: Columns) -> dict[str, float]:
+        positive, scores = columns["positive"].numpy(), columns["scores"].numpy()
+        hits, either = (positive & (scores > 0)).sum(0), positive.sum(0) + (scores > 0).sum(0)
+        f1 = {"macro_f1": float((2 * hits[either > 0] / either[either > 0]).mean())} if either.any() else {}
+        return f1 | mean_average_precision(positive, scores)
+
+
+class Regression(Task):
+    """RMSE and MAE in the file's units, and R² averaged over the targets."""
+
+    def measure(self, output: Tensor, batch: Batch) -> Columns:
+        return {"error": output - batch["y"], "target": batch["y"]}
+
+    def metrics(self, columns: Columns) -> dict[str, float]:
+        error, variance = columns["error"].double().numpy(), columns["target"].double().numpy().var(0)
+        in_units = error * np.array(self.spec.target_scale or 1.0)
+        found = {"rmse": float(np.sqrt((in_units**2).mean())), "mae": float(np.abs(in_units).mean())}
+        return found | ({"r2": float((1 - (error**2).mean(0) / variance).mean())} if variance.all() else {})
