@@ -1,0 +1,228 @@
+"""Plain SGD without stored gradients: the fastest path of the stacked engine.
+
+The gradient at the output is scaled by each client's negative rate. Everything behind it is linear in that gradient,
+so a linear layer adds its update straight onto its weights, in one batched product. The closing run of linear and
+ReLU layers is differentiated here by hand; whatever comes before it goes through autograd.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fl_experiments.engines import layers
+from fl_experiments.engines.feed import Chunk
+from fl_experiments.engines.kit import Kit
+from fl_experiments.engines.layers import Mode
+from fl_experiments.engines.program import Op, Program
+from fl_experiments.engines.requests import LOSS, Fit, supervised
+from fl_experiments.engines.step import Shares, by_client, on_device
+from fl_experiments.tasks.losses import CrossEntropy, Nll
+from fl_experiments.tasks.supervised import Classification
+from fl_experiments.tasks.task import Task
+
+
+def obstacle(kit: Kit, program: Program, request: Fit | None = None) -> str | None:
+    """Why the fused path cannot serve, if it cannot."""
+    work, task = kit.work if request is None else request.work, kit.task
+    readers = Counter(name for op in program.ops for name in op.tensors.values())
+    reasons = {
+        "the model runs through vmap": program.path != "layers",
+        "the optimizer keeps a state": not kit.optimizer.plain_sgd,
+        "gradients are clipped": work.clip_norm or work.clip_value,
+        "gradients are accumulated": work.micro_batch_size,
+        "gradients are measured": kit.gradient_statistics or kit.layer_norms,
+        "a tensor is tied, used twice or unused": any(readers[name] != 1 for name in kit.layout.weights.names),
+        "precision is mixed": kit.bfloat16,
+        "the loss can ignore a whole batch": task.may_skip,
+        "the task has its own forward pass or auxiliary losses": type(task).forward is not Task.forward
+        or any(task.auxiliary_weights.values()),
+        "the algorithm has its own objective": request is not None and request.objective.loss is not supervised,
+    }
+    return next((reason for reason, holds in reasons.items() if holds), None)
+
+
+@dataclass(frozen=True, eq=False)
+class Moving:
+    """A trainable tensor, with the part of its step that does not come from the loss."""
+
+    tensor: Tensor
+    scale: float
+    target: Tensor | None
+    """The pull and the weight decay together move it toward this, by the share `toward`."""
+    toward: Tensor | None
+    shift: Tensor | None
+
+    def correct(self) -> Tensor:
+        if self.target is not None and self.toward is not None:
+            self.tensor.lerp_(self.target, self.toward)
+        return self.tensor if self.shift is None else self.tensor.add_(self.shift)
+
+
+def moving_tensors(kit: Kit, request: Fit, weights: Sequence[Tensor]) -> dict[str, Moving]:
+    segments, made = kit.layout.weights, {}
+    corrected = request.strength.any() or request.weight_decay.any()
+    anchors = segments.split(request.anchor) if corrected else None
+    shifts = None if request.shift is None else segments.split(request.shift)
+    for number, (name, tensor) in enumerate(zip(segments.names, weights, strict=True)):
+        scale = kit.rate_scales[number]
+        target = toward = shift = None
+        if anchors is not None:
+            pull = request.strength[:, number]
+            both = pull + request.weight_decay * kit.decay_scales[number]
+            toward, target = by_client(on_device(kit, request.rate * scale * both), tensor), anchors[number]
+            if (both != pull).any():
+                target = target * by_client(on_device(kit, pull / np.where(both, both, 1)), tensor)
+        if shifts is not None:
+            shift = shifts[number] * by_client(on_device(kit, -request.rate * scale), tensor)
+        made[name] = Moving(tensor, scale, target, toward, shift)
+    return made
+
+
+class Dense:
+    """A linear layer that steps itself."""
+
+    def __init__(self, op: Op, own: layers.Own, moving: dict[str, Moving]) -> None:
+        self.weight, self.transposed = own["weight"], own["weight"].mT
+        self.bias = own["bias"][:, None] if "bias" in own else None
+        self.moving_weight, self.moving_bias = (moving.get(op.tensors.get(name, "")) for name in ("weight", "bias"))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.bmm(x, self.transposed) if self.bias is None else torch.baddbmm(self.bias, x, self.transposed)
+
+    def descend(self, x: Tensor, change: Tensor, pass_on: bool) -> Tensor:
+        """Take the step, and give the change at the input if it is wanted."""
+        earlier = torch.bmm(change, self.weight) if pass_on else change
+        if self.moving_weight:
+            self.moving_weight.correct().baddbmm_(change.mT, x, alpha=self.moving_weight.scale)
+        if self.moving_bias:
+            self.moving_bias.correct().add_(change.sum(1), alpha=self.moving_bias.scale)
+        return earlier
+
+
+class _DescendInBackward(torch.autograd.Function):
+    """A `Dense` among other layers. `token` needs a gradient, so that autograd comes by."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, token: Tensor, dense: Dense) -> Tensor:
+        ctx.rows, ctx.shape, ctx.dense = x.reshape(len(x), -1, x.shape[-1]), x.shape, dense
+        return dense.forward(ctx.rows).view(*x.shape[:-1], -1)
+
+    @staticmethod
+    def backward(ctx: Any, change: Tensor) -> tuple[Tensor | None, None, None]:  # type: ignore[override]
+        earlier = ctx.dense.descend(ctx.rows, change.reshape(*ctx.rows.shape[:2], -1), ctx.needs_input_grad[0])
+        return earlier.view(ctx.shape) if ctx.needs_input_grad[0] else None, None, None
+
+
+class FusedLearner:
+    """Steps a fixed set of active clients."""
+
+    def __init__(self, kit: Kit, program: Program, moving: dict[str, Moving], buffers: dict[str, Tensor], rate: Tensor):
+        self.kit, self.rate, ops = kit, rate, program.ops
+        cut = len(ops)
+        while cut and ops[cut - 1].rule in (layers.linear, layers.relu) and ops[cut - 1].inputs == (cut - 1,):
+            cut -= 1
+        stepping = {name for op in ops if op.rule is layers.linear for name in op.tensors.values()}
+        tensors = {name: each.tensor for name, each in moving.items()}
+        self.others = [
+            (each, each.tensor.detach().requires_grad_()) for name, each in moving.items() if name not in stepping
+        ]
+        tensors |= zip(
+            (name for name in moving if name not in stepping), (leaf for _, leaf in self.others), strict=True
+        )
+        bound = program.bind(tensors | buffers, len(rate))
+        dense = [
+            Dense(op, own, moving) if op.rule is layers.linear else None for op, own in zip(ops, bound, strict=True)
+        ]
+        self.trunk, self.head = list(zip(ops[:cut], bound, dense, strict=False)), dense[cut:]
+        self.trunk_trains = any(name in moving for op in ops[:cut] for name in op.tensors.values())
+        self.trunk_reshapes = all(op.rule is layers.flatten and op.inputs == (n,) for n, op in enumerate(ops[:cut]))
+        self.token = rate.new_zeros(()).requires_grad_()
+        criterion = kit.task.criterion
+        self.closed_form = (
+            type(kit.task) is Classification
+            and type(criterion) in (CrossEntropy, Nll)
+            and not criterion.tensors
+            and not getattr(criterion, "label_smoothing", 0)
+        )
+
+    def train(self, chunk: Chunk) -> Iterator[Shares]:
+        """Take the chunk's steps. Their losses are computed afterwards, all at once."""
+        x, real, outputs = chunk.batch["x"], chunk.real, []
+        steps = len(x)
+        if self.trunk_reshapes:
+            x = self._trunk(x.flatten(0, 1), Mode(training=True)).unflatten(0, x.shape[:2])
+        if self.closed_form:
+            weight = self._row_weights(x.new_ones(chunk.rows.shape, dtype=self.kit.dtype), real)[..., None]
+            offset = weight.new_zeros(*chunk.rows.shape, self.kit.task.spec.outputs)
+            weights, offsets = weight.unbind(), offset.scatter_(3, chunk.batch["y"][..., None], -weight).unbind()
+        for step, features in enumerate(x.unbind()):
+            if not self.trunk_reshapes:
+                keys = chunk.batch["key"][step] if "key" in chunk.batch else None
+                features = self._trunk(features, Mode(True, None if real is None else real[step], keys))
+            values = [features.detach() if self.trunk_trains else features]
+            if features.dim() != 3 and self.head:
+                values = [values[0].reshape(len(features), -1, features.shape[-1])]
+            for dense in self.head:
+                values.append(dense.forward(values[-1]) if dense else values[-1].relu())
+            outputs.append(
+                values[-1] if features.dim() == 3 or not self.head else values[-1].view(*features.shape[:-1], -1)
+            )
+            if self.closed_form:
+                change = torch.addcmul(offsets[step], outputs[-1].softmax(2), weights[step])
+            else:
+                change = self._loss_change(outputs[-1], chunk, step).reshape(values[-1].shape)
+            self._descend(features, values, change)
+
+        flat = {
+            name: column.flatten(0, 2) for name, column in chunk.batch.items() if name != "x" or not self.closed_form
+        }
+        loss = self.kit.task.loss(torch.stack(outputs).flatten(0, 2), flat)
+
+        def summed(values: Tensor) -> Tensor:
+            values = values.view(steps, chunk.clients, -1)
+            return (values if real is None else values.where(real, 0)).sum((0, 2))
+
+        sides = {LOSS: (loss.total, loss.denominator), **loss.shares}
+        yield {name: (summed(top), summed(bottom)) for name, (top, bottom) in sides.items()}
+
+    def _trunk(self, x: Tensor, mode: Mode) -> Tensor:
+        values = [x]
+        for op, own, dense in self.trunk:
+            inputs = [values[position] for position in op.inputs]
+            values.append(_DescendInBackward.apply(*inputs, self.token, dense) if dense else op.run(mode, own, *inputs))
+        return values[-1] if self.trunk_trains else values[-1].detach()
+
+    def _descend(self, features: Tensor, values: Sequence[Tensor], change: Tensor) -> None:
+        for number in range(len(self.head) - 1, -1, -1):
+            if dense := self.head[number]:
+                change = dense.descend(values[number], change, pass_on=number > 0 or self.trunk_trains)
+            else:
+                change = torch.ops.aten.threshold_backward.default(change, values[number + 1], 0)
+        if self.trunk_trains:
+            leaves = [self.token, *(leaf for _, leaf in self.others)]
+            changes = torch.autograd.grad(features, leaves, change.view(features.shape), allow_unused=True)
+            for (moving, _), found in zip(self.others, changes[1:], strict=True):
+                if found is not None:
+                    moving.correct().add_(found, alpha=moving.scale)
+
+    def _row_weights(self, denominator: Tensor, real: Tensor | None) -> Tensor:
+        """What each row's loss counts in its client's step: the negative rate over the batch's denominator."""
+        counted = torch.ones_like(denominator) if real is None else real.to(denominator.dtype)
+        if self.kit.task.criterion.reduction != "sum":
+            counted = counted / (denominator * counted).sum(-1, keepdim=True)
+        return counted * -self.rate[:, None]
+
+    def _loss_change(self, output: Tensor, chunk: Chunk, step: int) -> Tensor:
+        output = output.detach().requires_grad_()
+        loss = self.kit.task.loss(
+            output.flatten(0, 1), {name: column[step].flatten(0, 1) for name, column in chunk.batch.items()}
+        )
+        weight = self._row_weights(
+            loss.denominator.view(output.shape[:2]), None if chunk.real is None else chunk.real[step]
+        )
+        return torch.autograd.grad(loss.total, output, weight.flatten())[0]

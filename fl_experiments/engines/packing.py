@@ -1,0 +1,143 @@
+"""Steps several jobs side by side, and merges their requests into one computation.
+
+Each job is an ordinary function on a greenlet. It runs until it asks its engine for something, and waits there until
+the others have asked too. All of it happens on one thread, so jobs need no locks and run in a fixed order.
+"""
+
+import time
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from greenlet import getcurrent, greenlet
+
+from fl_experiments.engines.requests import CLIENT, Engine, Fit, Score, Trained, join, select
+from fl_experiments.tasks.task import Columns
+
+
+class Job(greenlet):
+    seconds = 0.0
+    """Its own running time, and its clients' share of the merged requests."""
+    resumed_at = 0.0
+    waiting: "Waiting | None" = None
+
+
+@dataclass(frozen=True, eq=False)
+class Waiting:
+    engine: Engine
+    signature: Hashable
+    request: Score
+    threads: int = field(default_factory=torch.get_num_threads)
+
+
+def clock() -> float:
+    """Seconds for timing a job, which stand still while other jobs of its pack run."""
+    job = getcurrent()
+    return time.perf_counter() - job.resumed_at + job.seconds if isinstance(job, Job) else time.perf_counter()
+
+
+class Packed:
+    """An engine whose requests may be served by any engine with the same signature."""
+
+    def __init__(self, engine: Engine, signature: Hashable) -> None:
+        self.engine, self.signature, self.name, self.block = engine, signature, engine.name, engine.block
+
+    def fit(self, request: Fit) -> Trained:
+        return self._wait_for(request)
+
+    def score(self, request: Score) -> Columns:
+        return self._wait_for(request)
+
+    def _wait_for(self, request: Score) -> Any:
+        job = getcurrent()
+        if not isinstance(job, Job) or job.parent is None:
+            return _serve(self.engine, [request])[0]
+        job.waiting = waiting = Waiting(self.engine, self.signature, request)
+        with torch.enable_grad():  # the mode belongs to the thread, and must not leak into other jobs
+            answer = job.parent.switch()
+        _use_threads(waiting.threads)
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
+
+
+def run_together(functions: Iterable[Callable[[], None]], at_once: int) -> None:
+    """Run the functions, at most `at_once` at a time. One that never uses a packed engine runs through by itself."""
+    pending, jobs = iter(functions), list[Job]()
+    while True:
+        jobs = [job for job in jobs if not job.dead]
+        if not jobs:  # whole waves stay in step with each other, so their requests keep merging
+            while len(jobs) < at_once and (function := next(pending, None)):
+                _resume(job := Job(function))
+                jobs += [] if job.dead else [job]
+            if not jobs:
+                return
+        # Jobs that are evaluating go first, so that they meet the others again at their next fit.
+        scoring = [job for job in jobs if job.waiting and not isinstance(job.waiting.request, Fit)]
+        for group in _groups(scoring or jobs):
+            _answer(group)
+
+
+def _groups(jobs: Sequence[Job]) -> Iterator[list[tuple[Job, Waiting]]]:
+    alike: dict[Hashable, list[tuple[Job, Waiting]]] = {}
+    for job in jobs:
+        if waiting := job.waiting:
+            alike.setdefault((waiting.signature, waiting.threads, waiting.request.kind()), []).append((job, waiting))
+    for members in alike.values():
+        group: list[tuple[Job, Waiting]] = []
+        for job, waiting in members:
+            if group and sum(len(each.request) for _, each in [*group, (job, waiting)]) > waiting.engine.block:
+                yield group
+                group = []
+            group.append((job, waiting))
+        yield group
+
+
+def _answer(group: Sequence[tuple[Job, Waiting]]) -> None:
+    first, requests = group[0][1], [waiting.request for _, waiting in group]
+    _use_threads(first.threads)
+    began = time.perf_counter()
+    try:
+        answers = _serve(first.engine, requests)
+    except Exception as error:
+        if len(group) > 1:  # alone, only the job at fault fails
+            for member in group:
+                _answer([member])
+            return
+        answers = [error]
+    per_client = (time.perf_counter() - began) / sum(map(len, requests))
+    for (job, waiting), answer in zip(group, answers, strict=True):
+        job.seconds += per_client * len(waiting.request)
+        _resume(job, answer)
+
+
+def _serve(engine: Engine, requests: Sequence[Score]) -> list[Any]:
+    merged = join(requests)
+    result = engine.fit(merged) if isinstance(merged, Fit) else engine.score(merged)
+    if len(requests) == 1:
+        return [result]
+    bounds = np.cumsum([0, *map(len, requests)]).tolist()
+    spans = list(zip(bounds, bounds[1:], strict=False))
+    if isinstance(result, Trained):
+        return [select(result, slice(start, stop)) for start, stop in spans]
+    return [_columns_of(result, start, stop) for start, stop in spans]
+
+
+def _columns_of(columns: Columns, start: int, stop: int) -> Columns:
+    if not columns:
+        return {}
+    rows = ((columns[CLIENT] >= start) & (columns[CLIENT] < stop)).nonzero()[:, 0]
+    return {name: column[rows] - start if name == CLIENT else column[rows] for name, column in columns.items()}
+
+
+def _resume(job: Job, *answer: Any) -> None:
+    job.waiting, job.resumed_at = None, time.perf_counter()
+    job.switch(*answer)
+    job.seconds += time.perf_counter() - job.resumed_at
+
+
+def _use_threads(threads: int) -> None:
+    if torch.get_num_threads() != threads:
+        torch.set_num_threads(threads)

@@ -1,0 +1,136 @@
+"""One client's steps as pieces: whole batches, micro-batches, and both forms of truncated BPTT."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fl_experiments import randomness
+from fl_experiments.data.rows import Batch
+from fl_experiments.engines.feed import chunks, prefetched, prepared
+from fl_experiments.engines.kit import Kit
+from fl_experiments.engines.plan import PADDING
+from fl_experiments.engines.requests import Fit, Score
+from fl_experiments.engines.step import Piece
+from fl_experiments.tasks.sequences import Sequences
+
+
+@dataclass(frozen=True)
+class Share:
+    """Which part of every batch this process takes, in centralized training on several."""
+
+    rank: int = 0
+    ranks: int = 1
+
+
+class Steps:
+    """Iterates over the steps of a request for one client, and counts them."""
+
+    def __init__(self, kit: Kit, request: Fit, keyed: bool = False, share: Share | None = None) -> None:
+        self.kit, self.request, self.keyed, self.share = kit, request, keyed, share or Share()
+        streaming = kit.bptt.mode == "streaming"
+        self.count = 0 if streaming else int(request.plan.steps[0])
+        self.samples = 0 if streaming else int(request.plan.samples(kit.task.units(request.tables[0]))[0])
+
+    def __iter__(self) -> Iterator[list[Piece]]:
+        if self.kit.bptt.mode == "streaming":
+            return map(self._micro_batches, self._stream())
+        return (
+            [chunk for piece in self._micro_batches(batch) for chunk in time_chunks(self.kit, piece)]
+            for batch, _ in batches(self.kit, self.request, self.keyed)
+        )
+
+    def total(self) -> int:
+        """The number of steps. When streaming, that takes a pass through the data."""
+        return sum(1 for _ in self._stream()) if self.kit.bptt.mode == "streaming" else self.count
+
+    def _micro_batches(self, batch: Batch) -> list[Piece]:
+        if self.share.ranks == 1 and not self.request.work.micro_batch_size:
+            return [Piece(batch)]
+        if len(batch["x"]) <= self.share.rank:  # no row for this rank, but it must join the others' reduction
+            nothing = torch.zeros(1, 1, dtype=torch.bool, device=self.kit.device)
+            return [Piece(_rows(batch, slice(1)) | _alone(batch), nothing)]
+        batch = _rows(batch, slice(self.share.rank, None, self.share.ranks))
+        size = self.request.work.micro_batch_size or len(batch["x"])
+        starts = range(0, len(batch["x"]), size)
+        return [Piece(_rows(batch, slice(start, start + size)), part=part) for part, start in enumerate(starts)]
+
+    def _stream(self) -> Iterator[Batch]:
+        """One chunk of time for each step. When a sequence ends, the next takes over its lane with a fresh state."""
+        kit, work, planned = self.kit, self.request.work, self.request.plan.of(0)
+        if not len(planned):
+            return
+        sequences = self._sequences(planned[planned != PADDING])
+        if self.request.tables[0].lazy:
+            sequences = prefetched(sequences)
+        lanes: list[Iterator[Piece]] = [iter(()) for _ in range(np.count_nonzero(planned[0] != PADDING))]
+        while self.count != work.steps and self.samples < (work.max_samples or np.inf):
+            parts = []
+            for number in range(len(lanes)):
+                piece = next(lanes[number], None)
+                if piece is None and (sequence := next(sequences, None)) is not None:
+                    lanes[number] = iter(time_chunks(kit, Piece(sequence)))
+                    piece = next(lanes[number])
+                parts.append(piece and piece.batch)
+            if not any(parts):
+                return
+            batch = _side_by_side(kit, parts)
+            self.count += 1
+            self.samples += int(batch["length"].sum())
+            yield batch
+
+    def _sequences(self, order: np.ndarray) -> Iterator[Batch]:
+        for visit, row in enumerate(order):
+            keys = randomness.mix(self.request.keys[0], visit)
+            yield prepared(self.kit, self.request.tables[0].take(np.array([row])), keys, training=True)
+
+
+def batches(kit: Kit, request: Score, keyed: bool = False) -> Iterator[tuple[Batch, np.ndarray]]:
+    """The batches of a request for one client, without padding, and their row numbers."""
+    for chunk in chunks(kit, request, keyed):
+        columns = [column[:, 0].unbind() for column in chunk.batch.values()]
+        for rows, *values in zip(chunk.rows[:, 0], *columns, strict=True):
+            batch = dict(zip(chunk.batch, values, strict=True))
+            if rows[-1] == PADDING:
+                rows = rows[rows != PADDING]
+                batch = _rows(batch, slice(len(rows)))
+            yield batch, rows
+
+
+def time_chunks(kit: Kit, piece: Piece) -> list[Piece]:
+    """Cut sequences into chunks of `bptt.length` steps. `fresh` and `ends` mark a sequence's first and last one."""
+    size, task, batch = kit.bptt.length, kit.task, piece.batch
+    if size is None or not isinstance(task, Sequences):
+        return [piece]
+    made = []
+    for start in range(0, int(batch["length"].max()), size):
+        left = batch["length"] - start
+        chunk = {name: batch[name][:, start : start + size] for name in task.time_columns}
+        chunk |= {"length": left.clamp(0, size), "ends": (left > 0) & (left <= size)}
+        chunk["fresh"] = torch.full_like(chunk["ends"], start == 0)
+        made.append(Piece(batch | chunk, piece.real, piece.part))
+    return made
+
+
+def _rows(batch: Batch, rows: slice) -> Batch:
+    return {name: column[rows] for name, column in batch.items()}
+
+
+def _alone(batch: Batch) -> Batch:
+    """Makes a borrowed row start afresh, since this rank has no state for it."""
+    return {"fresh": torch.ones_like(batch["fresh"][:1])} if "fresh" in batch else {}
+
+
+def _side_by_side(kit: Kit, parts: list[Batch | None]) -> Batch:
+    """One batch from the lanes' chunks. A lane with nothing left has the length 0."""
+    example = next(part for part in parts if part)
+    idle = {name: torch.zeros_like(column) for name, column in example.items()}
+    timed = getattr(kit.task, "time_columns", ())
+
+    def joined(name: str) -> Tensor:
+        rows = [(part or idle)[name][0] for part in parts]
+        return torch.nn.utils.rnn.pad_sequence(rows, batch_first=True) if name in timed else torch.stack(rows)
+
+    return {name: joined(name) for name in example}

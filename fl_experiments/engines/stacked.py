@@ -1,0 +1,171 @@
+"""The stacked engine: many clients as one computation.
+
+Clients are sorted by their number of steps. The active ones are then always the first few, and a client that has
+finished is simply left out of the later steps.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map
+
+from fl_experiments.data.rows import Batch
+from fl_experiments.engines import fused, stacked_optimizers
+from fl_experiments.engines.feed import Chunk, chunks
+from fl_experiments.engines.kit import Kit
+from fl_experiments.engines.layers import Mode, Own
+from fl_experiments.engines.layout import Model
+from fl_experiments.engines.loop import measured
+from fl_experiments.engines.plan import PADDING
+from fl_experiments.engines.program import Program
+from fl_experiments.engines.requests import Fit, Score, Trained, join_columns, select, supervised
+from fl_experiments.engines.stacked_optimizers import OptimizerState
+from fl_experiments.engines.step import Guidance, Learner, Piece, Shares, Tally, on_device, step
+from fl_experiments.tasks.task import Columns
+
+
+def run_task(kit: Kit, program: Program, bound: Sequence[Own], mode: Mode, batch: Batch, clients: int) -> Any:
+    """The task's forward pass, with a model that takes and gives the rows of all clients as one batch."""
+
+    def model(*inputs: Any, **named: Any) -> Any:
+        inputs, named = tree_map(lambda rows: rows.unflatten(0, (clients, -1)), (inputs, named))
+        return tree_map(lambda stacked: stacked.flatten(0, 1), program(bound, mode, *inputs, **named))
+
+    return kit.task.forward(model, batch)
+
+
+class StackedLearner(Learner):
+    """Takes the general step for a fixed set of active clients."""
+
+    def __init__(
+        self,
+        engine: "StackedEngine",
+        request: Fit,
+        weights: Sequence[Tensor],
+        buffers: Mapping[str, Tensor],
+        guidance: Guidance,
+        optimizer: OptimizerState,
+    ) -> None:
+        self.engine, self.kit, self.request, self.guidance, self.optimizer = (
+            engine,
+            engine.kit,
+            request,
+            guidance,
+            optimizer,
+        )
+        self.weights, self.buffers, self.clients = weights, list(buffers.values()), len(weights[0])
+        self.leaves = [tensor.detach().requires_grad_() for tensor in weights]
+        named = dict(zip(self.kit.layout.weights.names, self.leaves, strict=True))
+        self.bound = engine.training.bind(named | dict(buffers), self.clients)
+        self.teachers = {name: engine.scoring.bind(each, self.clients) for name, each in guidance.teachers.items()}
+        self.draws = 0
+
+    def train(self, chunk: Chunk) -> Iterator[Shares]:
+        width = chunk.rows.shape[2]
+        size = self.request.work.micro_batch_size or width
+        padded = (chunk.rows[..., -1] == PADDING).any(1)
+        for number in range(len(chunk.rows)):
+            self.draws = 0
+            real = chunk.real[number] if padded[number] and chunk.real is not None else None
+            pieces = [
+                Piece(
+                    {name: column[number, :, rows].flatten(0, 1) for name, column in chunk.batch.items()},
+                    None if real is None else real[:, rows],
+                )
+                for rows in (slice(start, start + size) for start in range(0, width, size))
+            ]
+            yield step(self, self.request.objective, self.request.work, pieces)
+
+    def forward(self, piece: Piece, batch: Batch, teacher: str | None, features: bool) -> Any:
+        keys = batch["key"].view(self.clients, -1) if "key" in batch else None
+        mode = Mode(teacher is None, piece.real, keys, self.draws)
+        program, bound = (
+            (self.engine.scoring, self.teachers[teacher]) if teacher else (self.engine.training, self.bound)
+        )
+        output = run_task(self.kit, program, bound, mode, batch, self.clients)
+        self.draws = mode.draws
+        return (output, mode.features.flatten(0, 1)) if features and mode.features is not None else output
+
+    def gradients(self, fill: bool) -> dict[int, Tensor]:
+        for leaf in self.leaves:
+            if fill and leaf.grad is None:
+                leaf.grad = torch.zeros_like(leaf)
+        return {number: leaf.grad for number, leaf in enumerate(self.leaves) if leaf.grad is not None}
+
+    def update(self, live: Tensor | None) -> None:
+        stacked_optimizers.update(self.kit, self.optimizer, self.weights, self.gradients(fill=False), live)
+        for leaf in self.leaves:
+            leaf.grad = None
+
+
+class StackedEngine:
+    name = "stacked"
+
+    def __init__(self, kit: Kit, training: Program, scoring: Program, block: int) -> None:
+        self.kit, self.training, self.scoring, self.block = kit, training, scoring, block
+
+    def fit(self, request: Fit) -> Trained:
+        if (order := _by_falling_steps(request)) is not None:
+            return select(self.fit(select(request, order)), np.argsort(order))
+        kit, layout, clients = self.kit, self.kit.layout, len(request)
+        weights = [_own_copy(tensor) for tensor in layout.weights.split(request.start.weights)]
+        buffers = dict(
+            zip(layout.buffers.names, map(_own_copy, layout.buffers.split(request.start.buffers)), strict=True)
+        )
+        rate = on_device(kit, request.rate)
+        parts: list[Any]
+        if fuses := fused.obstacle(kit, self.training, request) is None:
+            parts = [fused.moving_tensors(kit, request, weights), buffers, rate]
+        else:
+            decay = on_device(kit, request.weight_decay) if request.weight_decay.any() else None
+            parts = [
+                weights,
+                buffers,
+                Guidance.of(kit, request),
+                OptimizerState.fresh(kit.optimizer, weights, rate, decay),
+            ]
+
+        tally, active = Tally(kit, clients), 0
+        learner: fused.FusedLearner | StackedLearner
+        for chunk in chunks(kit, request, keyed=self.training.random or request.objective.loss is not supervised):
+            if chunk.clients != active:
+                active = chunk.clients
+                mine = parts if active == clients else select(parts, slice(active))
+                learner = (
+                    fused.FusedLearner(kit, self.training, *mine) if fuses else StackedLearner(self, request, *mine)
+                )
+            tally.add(slice(active), learner.train(chunk))
+        result = Model(layout.weights.join(weights, clients), layout.buffers.join(list(buffers.values()), clients))
+        return tally.trained(result, request.plan.steps, request.plan.samples(None))
+
+    @torch.no_grad()
+    def score(self, request: Score) -> Columns:
+        order = _by_falling_steps(request)
+        if order is None:
+            order = np.arange(len(request))
+        else:
+            request = select(request, order)
+        kit, parts = self.kit, []
+        tensors = {name: tensor.contiguous() for name, tensor in kit.layout.named(request.start).items()}
+        for chunk in chunks(kit, request):
+            bound = self.scoring.bind(select(tensors, slice(chunk.clients)), chunk.clients)
+            for number, rows in enumerate(chunk.rows):
+                batch = {name: column[number].flatten(0, 1) for name, column in chunk.batch.items()}
+                with kit.autocast():
+                    output = run_task(kit, self.scoring, bound, Mode(training=False), batch, chunk.clients)
+                owners = np.repeat(order[: chunk.clients], rows.shape[1])
+                parts.append(measured(kit, output, batch, rows.reshape(-1), owners))
+        columns = join_columns(parts)
+        return {name: column[columns["row"] != PADDING] for name, column in columns.items()}
+
+
+def _by_falling_steps(request: Score) -> np.ndarray | None:
+    steps = request.plan.steps
+    return None if (steps[:-1] >= steps[1:]).all() else np.argsort(-steps, kind="stable")
+
+
+def _own_copy(tensor: Tensor) -> Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)
