@@ -1,0 +1,74 @@
+"""Lossy forms of an upload. Each gives the values that the server decodes, and counts the bytes that were sent."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fl_experiments import randomness
+
+INDEX_BYTES = 4
+
+
+@dataclass(frozen=True)
+class Uncompressed:
+    lossy = False
+
+    @property
+    def remembers_error(self) -> bool:
+        """Whether a client adds what was lost to its next upload."""
+        return False
+
+    def __call__(self, values: Tensor, sizes: Sequence[int], keys: Tensor) -> Tensor:
+        """`values` is clients × coordinates, and `sizes` says where its tensors end."""
+        return values
+
+    def bytes(self, sizes: Sequence[int], value_bytes: int) -> int:
+        return sum(sizes) * value_bytes
+
+
+@dataclass(frozen=True)
+class Quantize(Uncompressed):
+    """2 ** bits evenly spaced levels from each tensor's smallest value to its largest."""
+
+    lossy = True
+    bits: int = 8
+    stochastic: bool = False
+
+    def __call__(self, values: Tensor, sizes: Sequence[int], keys: Tensor) -> Tensor:
+        parts = []
+        for number, part in enumerate(values.split(list(sizes), 1)):
+            low, high = part.aminmax(dim=1, keepdim=True)
+            spacing = (high - low) / (2**self.bits - 1)
+            offset = randomness.uniform(keys, f"rounding {number}", part.shape[1]) if self.stochastic else 0.5
+            level = ((part - low) / spacing.where(spacing > 0, 1) + offset).floor().clamp(max=2**self.bits - 1)
+            parts.append(low + level * spacing)
+        return torch.cat(parts, 1)
+
+    def bytes(self, sizes: Sequence[int], value_bytes: int) -> int:
+        return sum(math.ceil(size * self.bits / 8) + 2 * value_bytes for size in sizes)
+
+
+@dataclass(frozen=True)
+class TopK(Uncompressed):
+    """The coordinates of largest magnitude in the whole upload, each with its index."""
+
+    lossy = True
+    fraction: float = 0.1
+    error_feedback: bool = True
+
+    @property
+    def remembers_error(self) -> bool:
+        return self.error_feedback
+
+    def __call__(self, values: Tensor, sizes: Sequence[int], keys: Tensor) -> Tensor:
+        largest = values.abs().topk(self._count(sizes), sorted=False).indices
+        return torch.zeros_like(values).scatter_(1, largest, values.gather(1, largest))
+
+    def bytes(self, sizes: Sequence[int], value_bytes: int) -> int:
+        return self._count(sizes) * (value_bytes + INDEX_BYTES)
+
+    def _count(self, sizes: Sequence[int]) -> int:
+        return max(1, round(self.fraction * sum(sizes)))

@@ -1,0 +1,41 @@
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from fl_experiments.algorithms import Clients, FedAvg, Model, ServerState, Trained, Traits
+
+
+@dataclass(frozen=True)
+class Apfl(FedAvg):
+    """A client's model is alpha × its own weights + (1 - alpha) × the global ones (Deng et al., 2020).
+
+    Both move in every step, so the steps are taken one at a time. A step of SGD from the mixture is -rate × its
+    gradient, from which the chain rule gives the steps of the own weights and of alpha.
+    """
+
+    alpha: float
+    adaptive: bool = True
+    traits = Traits(personal=True, plain_sgd=True)
+
+    def train(self, clients: Clients, server: ServerState) -> Trained:
+        own, buffers, alpha = self._recall(clients, server)
+        shared: Model = server
+        for step in clients.stepwise():
+            mixture = alpha * own + (1 - alpha) * shared.weights
+            mixed = step.fit(Model(mixture, buffers))
+            change, buffers = mixed.weights - mixture, mixed.buffers
+            alpha_change = ((own - shared.weights) * change).sum(1, keepdim=True)
+            own = own + alpha * change
+            alpha = (alpha + alpha_change).clamp(0, 1) if self.adaptive else alpha
+            shared = trained = step.fit(shared).after(shared)
+        trained = trained.reporting("train/alpha", alpha[:, 0])
+        return replace(trained, memory={"weights": own, "buffers": buffers, "alpha": alpha})
+
+    def personal(self, clients: Clients, server: ServerState) -> Model:
+        own, buffers, alpha = self._recall(clients, server)
+        return Model(torch.lerp(server.weights, own, alpha), buffers)
+
+    def _recall(self, clients: Clients, server: ServerState) -> tuple[Tensor, Tensor, Tensor]:
+        alpha = clients.recall("alpha", server.weights.new_full((1,), self.alpha))
+        return clients.recall("weights", server.weights), clients.recall("buffers", server.buffers), alpha

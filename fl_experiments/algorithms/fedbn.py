@@ -1,0 +1,19 @@
+from dataclasses import dataclass
+
+from torch import nn
+from torch.nn.modules.batchnorm import _NormBase
+
+from fl_experiments.algorithms.local import Local
+from fl_experiments.engines.layout import Layout
+from fl_experiments.errors import InputError
+
+
+@dataclass(frozen=True)
+class FedBn(Local):
+    """Normalisation layers stay with their client (Li et al., ICLR 2021)."""
+
+    def kept_by_clients(self, layout: Layout) -> set[str]:
+        kinds = (_NormBase, nn.GroupNorm, nn.LayerNorm)
+        if names := layout.within([layer for layer in layout.module.modules() if isinstance(layer, kinds)]):
+            return names
+        raise InputError("FedBN keeps normalisation layers local, but this model has none. Set model.norm=batch.")

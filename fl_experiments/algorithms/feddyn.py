@@ -1,0 +1,24 @@
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from fl_experiments.algorithms import Clients, Combined, FedAvg, Pull, ServerState, Trained, Traits
+
+
+@dataclass(frozen=True)
+class FedDyn(FedAvg):
+    """A regulariser that moves, so that the clients' optima meet at the global one (Acar et al., ICLR 2021)."""
+
+    alpha: float
+    traits = Traits(tracks_population=True)
+
+    def train(self, clients: Clients, server: ServerState) -> Trained:
+        gradient = clients.recall("gradient", torch.zeros_like(server.weights))
+        trained = clients.fit(server.weights, pull=Pull(server.weights, self.alpha), shift=-gradient)
+        return replace(trained, memory={"gradient": gradient + self.alpha * (server.weights - trained.weights)})
+
+    def combine(self, server: ServerState, means: Mapping[str, Tensor], share: float) -> Combined:
+        gradient = server.recall("gradient") + self.alpha * share * means["update"]
+        return means["update"] + gradient / self.alpha, {"gradient": gradient}

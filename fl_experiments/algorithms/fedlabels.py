@@ -1,0 +1,79 @@
+"""FedLabels (Cho, Joshi and Dimitriadis, ICCV 2023): semi-supervised learning from the more confident of two teachers."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+from torch import Tensor
+
+from fl_experiments.algorithms import Clients, Combined, FedAvg, Objective, Pull, ServerState, Trained, Traits
+from fl_experiments.algorithms.pseudo_labels import KEPT, StudentLoss
+from fl_experiments.data.augment import Crop, Views
+from fl_experiments.data.federation import Federation
+from fl_experiments.engines.kit import Kit
+from fl_experiments.engines.requests import LOSS
+from fl_experiments.errors import InputError
+
+
+@dataclass(frozen=True)
+class FedLabels(FedAvg):
+    """The settings are explained in conf/algo/fedlabels.yaml."""
+
+    temperature: float
+    threshold: float
+    burn_in: int
+    student_steps: int
+    student_batch_size: int
+    student_lr: float | None
+    label_weight: float
+    kl_weight: float
+    anchor_weight: float
+    confidence: str
+    kl_target: str
+    server_rule: str
+    weigh_by_kept: bool
+    strong_view: bool
+    pad: int | None
+    noise: float
+    magnitude: float
+
+    @property
+    def traits(self) -> Traits:
+        return Traits(uploads=("update", "student"), own_weights=self.weigh_by_kept, labelled_fraction=0.2)
+
+    def check(self, kit: Kit, federation: Federation) -> None:
+        if federation.spec.target != "class" or federation.spec.sequential:
+            raise InputError("FedLabels needs images or vectors with one class each. Use algo=fedavg for this data.")
+        if not len(federation.unlabelled.rows):
+            raise InputError("FedLabels needs unlabelled rows. Lower data.labelled_fraction.")
+
+    def train(self, clients: Clients, server: ServerState) -> Trained:
+        local = clients.fit(server.weights)
+        if server.round < self.burn_in:
+            return local
+        spec, sizes = clients.federation.spec, clients.kit.layout.weights.sizes
+        pad = min(spec.shape[1:], default=0) // 14 if self.pad is None else self.pad
+        views = Views(Crop(pad=pad, mirror=spec.mirror), self.noise, self.magnitude)
+        numbers = {name: getattr(self, name) for name in ("temperature", "threshold", "label_weight", "kl_weight")}
+        loss = StudentLoss(views, self.confidence, self.kl_target, self.strong_view)
+        work = {"steps": self.student_steps, "batch_size": self.student_batch_size}
+        student = clients.fit(
+            server.weights,
+            objective=Objective(loss, numbers, {"global": server, "local": local}, may_skip=True),
+            pull=Pull(server.weights, [2 * self.anchor_weight / size for size in sizes]),  # c · Σ mean((w_U - w)²)
+            work=replace(clients.kit.work, epochs=None, max_samples=None, micro_batch_size=None, **work),
+            rate=self.student_lr,
+            unlabelled=True,
+        )
+        kept = student.shares[KEPT][:, 0].cpu().double().numpy() if KEPT in student.shares else np.zeros(len(clients))
+        return replace(
+            local,
+            uploads={"student": server.weights - student.weights},
+            log_weights={"student": np.log(np.maximum(kept, 1))} if self.weigh_by_kept else {},
+            shares={**student.shares, "fedlabels/student_loss": student.shares[LOSS], **local.shares},
+        )
+
+    def combine(self, server: ServerState, means: Mapping[str, Tensor], share: float) -> Combined:
+        if server.round < self.burn_in:
+            return means["update"], server.memory
+        return (means["update"] + means["student"]) * (0.5 if self.server_rule == "half" else 1), server.memory

@@ -1,0 +1,35 @@
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from fl_experiments.algorithms import Clients, Combined, FedAvg, ServerState, Trained, Traits
+from fl_experiments.data.federation import Federation
+from fl_experiments.engines.kit import Kit
+from fl_experiments.errors import InputError
+
+
+@dataclass(frozen=True)
+class FedNova(FedAvg):
+    """Updates are averaged per step, so that busy clients do not count twice (Wang et al., NeurIPS 2020)."""
+
+    traits = Traits(uploads=("update", "steps"), own_weights=True)
+
+    def check(self, kit: Kit, federation: Federation) -> None:
+        if kit.optimizer.make is not torch.optim.SGD or kit.optimizer.settings.get("dampening"):
+            raise InputError(
+                "FedNova counts the steps of SGD without dampening. Use optimizer=sgd, optimizer.dampening=0."
+            )
+
+    def train(self, clients: Clients, server: ServerState) -> Trained:
+        trained, settings = clients.fit(server.weights), clients.kit.optimizer.settings
+        steps, momentum = trained.steps[:, None], settings.get("momentum", 0)
+        # The sum of the factors with which each gradient ends up in the update.
+        lag = momentum ** (2 if settings.get("nesterov") else 1) * (1 - momentum**steps) / (1 - momentum)
+        effective = (steps - lag) / (1 - momentum)
+        update = (server.weights - trained.weights) / effective.where(effective > 0, 1)
+        return replace(trained, uploads={"update": update, "steps": effective})
+
+    def combine(self, server: ServerState, means: Mapping[str, Tensor], share: float) -> Combined:
+        return means["update"] * means["steps"], server.memory

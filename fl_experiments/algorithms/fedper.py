@@ -1,0 +1,22 @@
+from dataclasses import dataclass
+
+from fl_experiments.algorithms.local import Local
+from fl_experiments.engines.layout import Layout
+from fl_experiments.errors import InputError
+
+
+@dataclass(frozen=True)
+class FedPer(Local):
+    """The last layers stay with their client (Arivazhagan et al., 2019)."""
+
+    personal_layers: int = 1
+
+    def kept_by_clients(self, layout: Layout) -> set[str]:
+        modules = layout.module.modules()
+        layers = [layer for layer in modules if any(tensor.requires_grad for tensor in layer.parameters(recurse=False))]
+        if self.personal_layers >= len(layers):
+            raise InputError(
+                f"algo.personal_layers={self.personal_layers} leaves none of the model's {len(layers)} trainable "
+                "layers to share. Lower it, or use a deeper model or algo=local."
+            )
+        return layout.within(layers[len(layers) - self.personal_layers :])

@@ -1,0 +1,45 @@
+from dataclasses import dataclass, replace
+
+import torch.nn.functional as F
+
+from fl_experiments.algorithms import Clients, FedAvg, Loss, Model, Objective, Pass, ServerState, Trained
+from fl_experiments.data.federation import Federation
+from fl_experiments.engines.kit import Kit
+from fl_experiments.errors import InputError
+
+
+@dataclass(frozen=True)
+class Moon(FedAvg):
+    """Representations are drawn toward the global model's and away from the client's last (Li et al., CVPR 2021).
+
+    The representation is the input of the last linear layer. At a client's first visit, its last model is the global.
+    """
+
+    mu: float
+    temperature: float
+
+    def check(self, kit: Kit, federation: Federation) -> None:
+        last = kit.last_linear
+        if federation.spec.sequential or last is None or kit.layout.within([last]) >= set(kit.layout.weights.names):
+            raise InputError(
+                "MOON needs plain rows, and a model with trainable layers before a last linear one. Use model=mlp."
+            )
+
+    def train(self, clients: Clients, server: ServerState) -> Trained:
+        previous = Model(clients.recall("weights", server.weights), clients.recall("buffers", server.buffers))
+        numbers = {"mu": self.mu, "temperature": self.temperature}
+        objective = Objective(contrastive, numbers, {"global": server, "previous": previous})
+        trained = clients.fit(server.weights, objective=objective)
+        return replace(trained, memory={"weights": trained.weights, "buffers": trained.buffers})
+
+
+def contrastive(step: Pass) -> Loss:
+    output, features = step.forward(features=True)
+    near, far = (
+        F.cosine_similarity(features.flatten(1), step.teacher(name, features=True)[1].flatten(1))
+        for name in ("global", "previous")
+    )
+    loss = step.task.training_loss(output, step.batch)
+    term = -F.logsigmoid((near - far) / step.number("temperature")) * loss.denominator
+    shares = {**loss.shares, "train/contrastive_loss": (term, loss.denominator)}
+    return Loss(loss.total + step.number("mu") * term, loss.denominator, shares)

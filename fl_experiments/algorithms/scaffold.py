@@ -1,0 +1,25 @@
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from fl_experiments.algorithms import Clients, Combined, FedAvg, ServerState, Trained, Traits
+
+
+@dataclass(frozen=True)
+class Scaffold(FedAvg):
+    """Control variates cancel each client's drift (Karimireddy et al., ICML 2020, option II)."""
+
+    traits = Traits(uploads=("update", "control"), downloads=2, plain_sgd=True, tracks_population=True)
+
+    def train(self, clients: Clients, server: ServerState) -> Trained:
+        control = server.recall("control")
+        own = clients.recall("control", torch.zeros_like(control))
+        trained = clients.fit(server.weights, shift=control - own)
+        travel = trained.steps[:, None] * clients.rate * clients.kit.layout.weights.spread(clients.kit.rate_scales)
+        change = torch.where(travel > 0, (server.weights - trained.weights) / travel - control, 0)
+        return replace(trained, uploads={"control": change}, memory={"control": own + change})
+
+    def combine(self, server: ServerState, means: Mapping[str, Tensor], share: float) -> Combined:
+        return means["update"], {"control": server.recall("control") + share * means["control"]}
