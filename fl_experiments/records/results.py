@@ -9,11 +9,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fl_experiments.errors import InputError
+from fl_experiments.records.storage import FORMAT
 
 if TYPE_CHECKING:
     from pandas import DataFrame
-
-NEWEST_FORMAT = 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -156,10 +155,10 @@ def _read_run(folder: Path) -> Run:
         return Run(folder, "interrupted", {}, {"error": "No result.json: the run is still going, or was killed."})
     result = _json_object(_read(path)) or {}
     version = result.get("format")
-    if isinstance(version, int) and version > NEWEST_FORMAT:
+    if isinstance(version, int) and version > FORMAT:
         raise InputError(
             f"{path} has format {version}, but this version of fl_experiments reads up to format "
-            f"{NEWEST_FORMAT}. Upgrade fl_experiments."
+            f"{FORMAT}. Upgrade fl_experiments."
         )
     if not isinstance(version, int) or "status" not in result:
         raise InputError(f"{path} is damaged, or is not a run's result. Move its folder elsewhere.")

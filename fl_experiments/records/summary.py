@@ -201,13 +201,13 @@ def csv_text(summary: Summary) -> str:
     """A row per setting. What was not measured is an empty cell."""
     text = io.StringIO()
     writer = csv.writer(text)
-    writer.writerow(["setting", *map(_inert, summary.keys), *CSV_COLUMNS.split(",")])
+    writer.writerow(["setting", *map(inert, summary.keys), *CSV_COLUMNS.split(",")])
     for setting in summary.settings:
         target = summary.targets.get(setting)
         cells: list[Any] = [setting.number]
         for key in summary.keys:
-            cells.append(_inert(setting.text(key)) if isinstance(setting.values.get(key), str) else setting.text(key))
-        cells += [*setting.counts.values(), _inert(setting.val_metric or setting.test_metric or "")]
+            cells.append(inert(setting.text(key)) if isinstance(setting.values.get(key), str) else setting.text(key))
+        cells += [*setting.counts.values(), inert(setting.val_metric or setting.test_metric or "")]
         cells += [*setting.val[:2], *setting.test[:2], *setting.last_test[:2], target]
         cells += [None] * 3 if target is None else setting.rounds_to(target)
         difference = setting.difference_from(summary.settings[0])
@@ -270,6 +270,6 @@ def _rounds_text(setting: Setting, target: float | None) -> str:
     return f"{'never' if rounds.mean is None else f'{rounds.mean:.1f}'} ({rounds.seeds}/{len(setting.runs)})"
 
 
-def _inert(text: str) -> str:
+def inert(text: str) -> str:
     """Keep a spreadsheet from running text as a formula."""
     return f"'{text}" if text.startswith(("\t", "\r")) or text.lstrip().startswith(("=", "+", "-", "@")) else text

@@ -1,0 +1,96 @@
+"""Checkpoints as safetensors files, which hold no code. The rest of the state is JSON in their header."""
+
+import json
+import logging
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from fl_experiments.errors import InputError
+from fl_experiments.records.storage import FORMAT
+
+log = logging.getLogger(__name__)
+
+LATEST, PREVIOUS, BEST, FROZEN = (
+    f"checkpoints/{name}.safetensors" for name in ("latest", "previous", "best", "frozen")
+)
+
+
+class Damaged(InputError):
+    pass
+
+
+def tensor_bytes(tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> bytes:
+    """Copies them first: safetensors refuses tensors that share memory, as tied weights and views do."""
+    copies = {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
+    return safetensors.torch.save(copies, metadata)
+
+
+def encode(state: Mapping[str, Any]) -> bytes:
+    """`state` is a tree of dicts, lists, JSON values and tensors."""
+    tensors: dict[str, Tensor] = {}
+
+    def stripped(node: Any) -> Any:
+        if isinstance(node, Tensor):
+            tensors[str(len(tensors))] = node.detach().cpu()
+            return {"$tensor": str(len(tensors) - 1)}
+        if isinstance(node, list) and node and isinstance(node[0], Tensor):  # such as a vector for each client
+            return {"$rows": stripped(torch.stack(node))}
+        if isinstance(node, dict):
+            return {name: stripped(item) for name, item in node.items()}
+        return [stripped(item) for item in node] if isinstance(node, list | tuple) else node
+
+    tree = json.dumps(stripped(dict(state)))
+    return tensor_bytes(tensors, {"fl_experiments": str(FORMAT), "state": tree, "crc32": _checksum(tree, tensors)})
+
+
+def is_checkpoint(path: Path) -> bool:
+    with safe_open(path, "pt") as file:
+        return "state" in (file.metadata() or {})
+
+
+def read(path: Path) -> dict[str, Any]:
+    try:
+        with safe_open(path, "pt") as file:
+            header = file.metadata()
+            tensors = {str(number): file.get_tensor(str(number)).clone() for number in range(len(file.keys()))}
+        if int(header["fl_experiments"]) > FORMAT:
+            raise InputError(f"{path} has format {header['fl_experiments']}, from a newer fl_experiments. Upgrade it.")
+        if _checksum(header["state"], tensors) != header["crc32"]:
+            raise ValueError("its checksum does not match")
+    except (SafetensorError, OSError, KeyError, TypeError, ValueError) as error:
+        raise Damaged(f"The checkpoint {path} is damaged ({error}).") from error
+
+    def filled(node: dict[str, Any]) -> Any:
+        return tensors[node["$tensor"]] if "$tensor" in node else list(node["$rows"]) if "$rows" in node else node
+
+    return json.loads(header["state"], object_hook=filled)
+
+
+def read_latest(folder: Path) -> dict[str, Any] | None:
+    """The newest checkpoint that is whole; None if the run never wrote one."""
+    latest, previous = folder / LATEST, folder / PREVIOUS
+    if not latest.exists():
+        return read(previous) if previous.exists() else None
+    try:
+        return read(latest)
+    except Damaged as error:
+        if not previous.exists():
+            raise Damaged(f"{error} There is no earlier one, so start a new run.") from error
+        state = read(previous)
+        log.warning("%s Continuing from the one before, of round %d.", error, state["round"])
+        return state | {"latest_is_damaged": True}
+
+
+def _checksum(tree: str, tensors: Mapping[str, Tensor]) -> str:
+    value = zlib.crc32(tree.encode())
+    for tensor in tensors.values():
+        if tensor.numel():
+            value = zlib.crc32(tensor.reshape(-1).contiguous().view(torch.uint8).numpy().data, value)
+    return str(value)

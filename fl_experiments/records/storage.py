@@ -1,0 +1,82 @@
+"""Writes that leave either the old file or the new one, and JSON that stays valid."""
+
+import json
+import math
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from fl_experiments.errors import StorageError
+
+FORMAT = 1
+"""The version of everything in a run's folder."""
+PAUSES = (0.05, 0.5)
+
+
+def retried(path: Path, write: Callable[[], object]) -> None:
+    """Network file systems fail now and then, so a write gets three tries."""
+    for pause in (*PAUSES, None):
+        try:
+            write()
+            return
+        except OSError as error:
+            if pause is None:
+                raise StorageError(
+                    f"Cannot write {path}: {error.strerror or error}. Free some space or make the folder writable. "
+                    "What was written before is intact."
+                ) from error
+            time.sleep(pause)
+
+
+def write_atomically(path: Path, content: bytes, keep_old_as: Path | None = None, durable: bool = False) -> None:
+    partial = path.with_name(f".{path.name}.partial")
+
+    def write() -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with partial.open("wb") as file:
+                file.write(content)
+                if durable:
+                    file.flush()
+                    os.fsync(file.fileno())
+            if keep_old_as is not None and path.exists():
+                path.replace(keep_old_as)
+            partial.replace(path)
+        except OSError:
+            partial.unlink(missing_ok=True)
+            raise
+
+    retried(path, write)
+
+
+class Journal:
+    """A file that grows by whole entries. It is unbuffered, so a killed process loses none."""
+
+    def __init__(self, path: Path, content: bytes) -> None:
+        write_atomically(path, content)
+        self.path, self.file, self.size = path, path.open("r+b", buffering=0), len(content)
+
+    def append(self, entry: bytes) -> None:
+        def write() -> None:
+            self.file.seek(self.size)  # a failed try may have left a part of the entry
+            done = 0
+            while done < len(entry):
+                done += self.file.write(entry[done:])
+
+        retried(self.path, write)
+        self.size += len(entry)
+
+
+def to_json(value: Any, indent: int | None = None) -> bytes:
+    """A value that is not finite becomes null."""
+    return json.dumps(_finite(value), indent=indent, allow_nan=False).encode() + b"\n"
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _finite(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

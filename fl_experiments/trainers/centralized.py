@@ -1,0 +1,122 @@
+"""Ordinary training on all clients' training rows together, for comparison on the same split."""
+
+import io
+import logging
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from fl_experiments import randomness
+from fl_experiments.engines import distributed
+from fl_experiments.engines.feed import sample_batch
+from fl_experiments.engines.layout import Model
+from fl_experiments.engines.loop import ModuleLearner
+from fl_experiments.engines.packing import clock
+from fl_experiments.engines.pieces import Share
+from fl_experiments.engines.requests import LOSS, join_columns, moved
+from fl_experiments.engines.step import Piece
+from fl_experiments.errors import Diverged
+from fl_experiments.records.storage import write_atomically
+from fl_experiments.tasks.task import Columns
+from fl_experiments.trainers.evaluation import Evaluation, summarise
+from fl_experiments.trainers.pooled import Pooled, Training, is_finite
+from fl_experiments.trainers.tally import RoundTally, with_gradient_statistics
+from fl_experiments.trainers.trainer import Metrics, Setup, Trainer
+
+log = logging.getLogger(__name__)
+
+SECONDS_BETWEEN_RUNNING_VALUES = 10.0
+
+
+class Centralized(Trainer):
+    """A round is an epoch: a full pass, or `local.steps` batches."""
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        kit, federation = setup.kit, setup.federation
+        log.info("%s", kit.module)
+        parallel = distributed.ranks() > 1
+        learner = distributed.ParallelLearner(kit, self._has_unused_tensors()) if parallel else ModuleLearner(kit)
+        learner.observer = self._observe
+        training = Training(kit.optimizer, setup.schedule, kit.work)
+        self.pooled = Pooled(learner, federation.rows, np.sort(federation.train.rows), training, setup.horizon)
+        self.optimizer = self.pooled.optimizer
+        self.history: list[Metrics] = []
+
+    def advance(self, round: int) -> Metrics:
+        self.measured: list[Columns] = []
+        began = self.shown_at = clock()
+        share = Share(distributed.rank(), distributed.ranks())
+        key, sampling_rate = randomness.key(self.setup.seed, "batches", round), self.setup.sampling.rate(round)
+        trained = self.pooled.train(self.model, key, round, sampling_rate, share)
+        seconds, self.rate = clock() - began, self.pooled.rate
+
+        tally = RoundTally()
+        for shares in distributed.from_all(moved(with_gradient_statistics(trained).shares, "cpu")):
+            tally.add(shares)
+        buffers = torch.stack(distributed.from_all(trained.buffers[0].cpu())).mean(0).to(trained.buffers)
+        model, metrics = Model(trained.weights[0], self.kit.layout.buffers.rounded(buffers)), tally.metrics()
+        if not is_finite(model) or not math.isfinite(metrics.get(LOSS, 0)):
+            raise Diverged(f"Epoch {round}: the loss or the weights are no longer finite.")
+        self.model, samples = model, int(trained.samples[0])
+        columns = join_columns(distributed.from_all(join_columns(self.measured)))
+        metrics |= (
+            {f"train/{name}": value for name, value in summarise(self.kit.task, columns).items()} if columns else {}
+        )
+        metrics |= {"train/rate": self.rate, "train/weight_sum": float(model.weights.sum())}
+        metrics |= {"train/sampling_rate": sampling_rate} if self.setup.sampling else {}
+        metrics["time/train_ms_per_batch"] = 1000 * seconds / max(float(trained.steps[0]), 1)
+        return metrics | _throughput("train", samples, seconds)
+
+    def evaluate(self, round: int) -> Evaluation:
+        found, federation = super().evaluate(round), self.setup.federation
+        if "val" in self.evaluator.plans:
+            samples = int(self.evaluator.plans["val"].samples(self.kit.task.units(federation.rows))[0])
+            found.metrics.update(_throughput("val", samples, self.evaluator.seconds["val"]))
+        return found
+
+    @torch.no_grad()
+    def _observe(self, output: Any, piece: Piece) -> None:
+        if piece.real is None:
+            self.measured.append(self.kit.task.measure(self.kit.full_precision(output), piece.batch))
+        if self.show and self.measured and clock() - self.shown_at > SECONDS_BETWEEN_RUNNING_VALUES:
+            self.show(summarise(self.kit.task, join_columns(self.measured)))
+            self.shown_at = clock()
+
+    def _has_unused_tensors(self) -> bool:
+        kit, federation = self.kit, self.setup.federation
+        batch = sample_batch(kit, federation.rows, federation.train.rows[:1])
+        loss = kit.task.training_loss(kit.task.forward(kit.module.eval(), batch), batch).total.sum()
+        return any(found is None for found in torch.autograd.grad(loss, kit.layout.weights.tensors, allow_unused=True))
+
+    def note(self, round: int, metrics: Metrics) -> None:
+        self.history.append({"epoch": round, **metrics})
+
+    def write_extras(self, folder: Path) -> None:
+        names = {name: None for epoch in self.history for name in epoch}
+        arrays: dict[str, Any] = {
+            name.removeprefix("time/").replace("/", "_"): np.array([epoch.get(name, np.nan) for epoch in self.history])
+            for name in names
+        }
+        np.savez(packed := io.BytesIO(), **arrays)
+        write_atomically(folder / f"summaries_{distributed.rank()}.npz", packed.getvalue())
+
+    def state(self) -> dict[str, Any]:
+        return super().state() | {"batches": self.pooled.batches, "history": list(self.history)}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        super().restore(state)
+        self.pooled.batches, self.history = state["batches"], list(state["history"])
+
+
+def _throughput(phase: str, samples: int, seconds: float) -> Metrics:
+    per_second = samples / max(seconds, 1e-9)
+    return {
+        f"{phase}/samples": samples,
+        f"time/{phase}_seconds": seconds,
+        f"time/{phase}_samples_per_second": per_second,
+    }

@@ -1,0 +1,125 @@
+"""Scores on held-out rows, pooled and by client."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from fl_experiments import randomness
+from fl_experiments.data.federation import Federation
+from fl_experiments.data.groups import Groups
+from fl_experiments.engines.feed import tables_of
+from fl_experiments.engines.kit import Kit
+from fl_experiments.engines.layout import Model
+from fl_experiments.engines.packing import clock
+from fl_experiments.engines.plan import plan_scoring
+from fl_experiments.engines.requests import Engine, Score, join_columns
+from fl_experiments.tasks.task import Columns, Task
+
+log = logging.getLogger(__name__)
+
+ROWS_AT_ONCE = 256
+
+
+@dataclass(frozen=True)
+class Scoring:
+    batch_size: int | None = None
+    max_clients: int = 10_000
+    finetune_steps: int = 0
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    metrics: dict[str, float] = field(default_factory=dict)
+    by_client: dict[str, np.ndarray] = field(default_factory=dict)
+    """For each of `Evaluator.clients`; NaN where a client has no such rows."""
+
+    def __or__(self, other: "Evaluation") -> "Evaluation":
+        return Evaluation(self.metrics | other.metrics, self.by_client | other.by_client)
+
+
+def summarise(task: Task, columns: Columns) -> dict[str, float]:
+    """The pooled metrics of what a task measured."""
+    found = {}
+    for name, top, bottom in (("loss", "loss", "denominator"), ("accuracy", "correct", "judged")):
+        if top in columns and (count := columns[bottom].numpy().sum(dtype=float)):
+            found[name] = float(columns[top].numpy().sum(dtype=float) / count)
+    return found | task.metrics(columns)
+
+
+class Evaluator:
+    def __init__(self, federation: Federation, kit: Kit, engine: Engine, scoring: Scoring, seed: int) -> None:
+        self.federation, self.kit, self.engine = federation, kit, engine
+        self.clients = np.arange(len(federation.names))
+        if len(self.clients) > scoring.max_clients:
+            log.info(
+                "Scoring a fixed sample of %d of the %d clients (eval.max_clients)",
+                scoring.max_clients,
+                len(self.clients),
+            )
+            self.clients = np.sort(
+                randomness.generator(seed, "scored").choice(self.clients, scoring.max_clients, False)
+            )
+        # A batch of sequences can be as large as memory allows already, so those are scored as they are trained.
+        as_in_training = (kit.work.micro_batch_size or kit.work.batch_size) if federation.spec.sequential else None
+        self.batch_size = scoring.batch_size or as_in_training or ROWS_AT_ONCE
+        sets = {"val": federation.val, "test": federation.test, "holdout": federation.holdout}
+        self.sets = {name: groups for name, groups in sets.items() if groups.sizes[self.clients].any()}
+        self.plans = {}
+        for name, groups in self.sets.items():
+            rows = groups.of(self.clients).rows
+            if (lengths := federation.rows.lengths) is not None:
+                rows = rows[np.argsort(lengths[rows], kind="stable")]  # less padding
+            self.plans[name] = plan_scoring(Groups.single(rows), self.batch_size)
+        self.seconds: dict[str, float] = {}
+
+    def metric_names(self, model: Model) -> list[str]:
+        """What a validation gives, found on its first batch."""
+        first = Score(tables_of(self.federation.rows, 1), self.plans["val"].single_step(0), model.for_clients(1))
+        names = [name.removeprefix("val/") for name in self._evaluation("val", self.engine.score(first)).metrics]
+        return list(dict.fromkeys([*names, "loss"]))
+
+    def shared(self, model: Model) -> Evaluation:
+        """One model on all clients' rows."""
+        found = Evaluation()
+        for name, plan in self.plans.items():
+            began = clock()
+            columns = self.engine.score(Score(tables_of(self.federation.rows, 1), plan, model.for_clients(1)))
+            self.seconds[name] = clock() - began
+            found |= self._evaluation(name, columns)
+            if self.federation.spec.target == "tokens":
+                found.metrics[f"time/{name}_ms_per_batch"] = 1000 * self.seconds[name] / int(plan.steps[0])
+        return found
+
+    def each(self, kind: str, models: Callable[[np.ndarray], Model]) -> Evaluation:
+        """Every training client's own model on its own rows. `models` gives those of a block of clients."""
+        clients = np.intersect1d(self.clients, self.federation.trainable, assume_unique=True)
+        parts: dict[str, list[Columns]] = {name: [] for name in self.sets if name != "holdout"}
+        for start in range(0, len(clients), self.engine.block):
+            ids = clients[start : start + self.engine.block]
+            block, tables = models(ids).for_clients(len(ids)), tables_of(self.federation.rows, len(ids))
+            for name in parts:
+                parts[name].append(
+                    self.engine.score(Score(tables, plan_scoring(self.sets[name].of(ids), self.batch_size), block))
+                )
+        found = Evaluation()
+        for name, columns in parts.items():
+            if joined := join_columns(columns):
+                found |= self._evaluation(f"{name}/{kind}", joined)
+        return found
+
+    def _evaluation(self, prefix: str, columns: Columns) -> Evaluation:
+        metrics, by_client = summarise(self.kit.task, columns), {}
+        owner = np.searchsorted(self.clients, self.federation.client[columns["row"].numpy()])
+        for name, top, bottom in (("loss", "loss", "denominator"), ("accuracy", "correct", "judged")):
+            if top in columns:
+                total, count = (np.bincount(owner, columns[side].numpy(), len(self.clients)) for side in (top, bottom))
+                by_client[name] = total / np.where(count > 0, count, np.nan)
+        if "accuracy" in metrics:
+            scores = np.sort(by_client["accuracy"][~np.isnan(by_client["accuracy"])])
+            metrics["client_accuracy_std"] = float(scores.std())
+            metrics["client_accuracy_worst_tenth"] = float(scores[: -(-len(scores) // 10)].mean())
+        return Evaluation(
+            *({f"{prefix}/{name}": value for name, value in part.items()} for part in (metrics, by_client))
+        )

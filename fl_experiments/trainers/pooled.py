@@ -1,0 +1,94 @@
+"""Training on rows that one party holds, with an optimizer that persists: centralized training and server replay."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from fl_experiments import randomness
+from fl_experiments.data.groups import Groups
+from fl_experiments.data.rows import Rows
+from fl_experiments.engines.feed import tables_of
+from fl_experiments.engines.kit import Kit
+from fl_experiments.engines.layout import Model
+from fl_experiments.engines.loop import ModuleLearner
+from fl_experiments.engines.pieces import Share, Steps
+from fl_experiments.engines.plan import Work, plan_training
+from fl_experiments.engines.requests import Fit, Objective, Trained
+from fl_experiments.engines.step import Tally
+from fl_experiments.errors import InputError
+from fl_experiments.optim.groups import parameters_matching
+from fl_experiments.optim.optimizers import Recipe
+from fl_experiments.optim.scheduled import Scheduled, set_rate
+from fl_experiments.optim.schedules import Schedule
+
+
+@dataclass(frozen=True)
+class Training:
+    recipe: Recipe
+    schedule: Schedule = field(default_factory=Schedule)
+    work: Work = field(default_factory=Work)
+    layers: Sequence[str] | None = None
+    """Patterns for the tensors that train; None for all that do otherwise."""
+
+
+class Pooled:
+    def __init__(self, learner: ModuleLearner, rows: Rows, index: np.ndarray, training: Training, horizon: int) -> None:
+        self.learner, self.rows, self.groups, self.work = learner, rows, Groups.single(index), training.work
+        self.kit: Kit = learner.kit
+        tensors = self.kit.layout.weights.tensors
+        chosen = list(range(len(tensors)))
+        if training.layers is not None:
+            matched = parameters_matching(self.kit.module, training.layers, "replay.train")
+            chosen = [number for number in chosen if id(tensors[number]) in matched]
+            if not chosen:
+                raise InputError("replay.train matches frozen tensors only. Name one that trains.")
+        self.resting = [tensor for number, tensor in enumerate(tensors) if number not in chosen]
+        parts = ([each[number] for number in chosen] for each in (tensors, self.kit.rate_scales, self.kit.decay_scales))
+        self.optimizer = Scheduled(training.recipe, training.schedule, *parts)
+        self.by_batch = training.schedule.interval == "batch"
+        per_round = Steps(self.kit, self._request(self.kit.layout.read(), 0, 0.0)).total() if self.by_batch else 1
+        training.schedule.bind(training.recipe.rate, horizon * per_round)
+        self.batches, self.rate = 0, 0.0
+
+    def train(
+        self, model: Model, key: int, round: int, sampling_rate: float = 0.0, share: Share | None = None
+    ) -> Trained:
+        """The result has one client. With the key of a federated round, it sees the batches of that round's client 0."""
+        request = self._request(model, key, sampling_rate)
+        steps, tally = Steps(self.kit, request, share=share), Tally(self.kit, 1)
+        self.kit.layout.write(model)
+        before_step: Callable[[], None] | None = self._next_batch if self.by_batch else None
+        if not self.by_batch:
+            self._tick(round)
+        try:
+            for tensor in self.resting:
+                tensor.requires_grad_(False)
+            tally.add(slice(1), self.learner.train(request, steps, before_step))
+        finally:
+            for tensor in self.resting:
+                tensor.requires_grad_(True)
+        return tally.trained(self.kit.layout.read().for_clients(1), np.array([steps.count]), np.array([steps.samples]))
+
+    def _next_batch(self) -> None:
+        self.batches += 1
+        self._tick(self.batches)
+
+    def _tick(self, tick: int) -> None:
+        self.rate, decay = self.optimizer.begin(tick)
+        self.learner.optimizer = self.optimizer.optimizer
+        set_rate(self.learner.optimizer, self.rate, decay)
+
+    def _request(self, model: Model, key: int, sampling_rate: float) -> Fit:
+        keys, unused = randomness.mix(key, 0), np.zeros(1)
+        plan = plan_training(self.groups, keys, self.work, self.kit.task.units(self.rows))
+        start = model.for_clients(1)
+        return Fit(
+            tables_of(self.rows, 1), plan, start, keys, self.work, unused, unused, Objective(), start.weights, unused,
+            sampling_rate=sampling_rate,
+        )  # fmt: skip
+
+
+def is_finite(model: Model) -> bool:
+    return bool(torch.isfinite(model.weights.sum()) & torch.isfinite(model.buffers.sum()))

@@ -1,0 +1,114 @@
+"""The settings of a federated round, and which of them cannot be combined."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from fl_experiments.aggregation.compression import Uncompressed
+from fl_experiments.aggregation.faults import Faults
+from fl_experiments.aggregation.pipeline import Sent
+from fl_experiments.aggregation.privacy import Central
+from fl_experiments.aggregation.reducers import Mean, Reducer
+from fl_experiments.algorithms import FedAvg
+from fl_experiments.errors import InputError
+from fl_experiments.optim.optimizers import Recipe
+from fl_experiments.optim.schedules import Schedule
+from fl_experiments.trainers import cohort
+from fl_experiments.trainers.pooled import Training
+from fl_experiments.trainers.token_privacy import TokenPrivacy
+from fl_experiments.trainers.trainer import Setup
+
+Sampler = Callable[[np.ndarray, int, int, np.random.Generator], np.ndarray]
+
+
+@dataclass(frozen=True, eq=False)
+class Rules:
+    algorithm: FedAvg = field(default_factory=FedAvg)
+    clients_per_round: int = 10
+    sampler: Sampler = cohort.uniform
+    weighting: str | None = None
+    stragglers: cohort.Stragglers = field(default_factory=cohort.Stragglers)
+    drop_non_finite: bool = False
+    server_optimizer: Recipe = field(default_factory=lambda: Recipe(settings={"lr": 1.0}))
+    server_schedule: Schedule = field(default_factory=Schedule)
+    server_clip_norm: float | None = None
+    reducer: Reducer = field(default_factory=Mean)
+    compression: Uncompressed = field(default_factory=Uncompressed)
+    privacy: Central | None = None
+    faults: Faults = field(default_factory=Faults)
+    replay: Training | None = None
+    token_privacy: TokenPrivacy = field(default_factory=TokenPrivacy)
+
+    @property
+    def central_privacy(self) -> bool:
+        return self.privacy is not None and self.privacy.central
+
+    @property
+    def actual_weighting(self) -> str:
+        uniform = self.privacy or not self.reducer.weighted or self.algorithm.traits.ignores_weighting
+        return self.weighting or ("uniform" if uniform else "examples")
+
+    def check(self, setup: Setup, weights: Sent, buffers: Sent) -> None:
+        """Refuse what cannot work. Each rule follows from what the parts declare about themselves."""
+        traits, name = self.algorithm.traits, type(self.algorithm).__name__
+        private, robust, reducer = self.privacy is not None, not self.reducer.weighted, type(self.reducer).__name__
+        uneven = self.actual_weighting != "uniform"
+        fix = " (for FedLabels, set algo.weigh_by_kept=false)" if hasattr(self.algorithm, "weigh_by_kept") else ""
+        conflicts = [
+            (
+                traits.plain_sgd and not setup.kit.optimizer.plain_sgd,
+                f"{name}'s formulas hold for plain SGD only. Use optimizer=sgd with optimizer.momentum=0.",
+            ),
+            (
+                traits.tracks_population and self.weighting == "processed",
+                f"{name} needs client weights that stay fixed. Use weighting=examples or weighting=uniform.",
+            ),
+            (
+                traits.ignores_weighting and self.weighting is not None,
+                f"{name} weighs the clients itself, so weighting does not apply. Remove it.",
+            ),
+            (
+                robust and (traits.tracks_population or traits.own_weights),
+                f"{name} relies on a weighted mean, which {reducer} is not. Use aggregator=mean{fix}.",
+            ),
+            (robust and uneven, f"{reducer} gives every client the same say. Remove weighting."),
+            (
+                private and traits.own_weights,
+                f"{name} weighs updates by what clients report, which voids the privacy guarantee. Use privacy=none{fix}.",
+            ),
+            (private and uneven, f"weighting={self.weighting} voids the privacy guarantee. Remove it."),
+            (
+                self.central_privacy and robust,
+                f"Central privacy bounds a sum, so {reducer} voids it. Use aggregator=mean or privacy=local.",
+            ),
+            (
+                self.central_privacy and self.sampler not in (cohort.uniform, cohort.poisson),
+                "Central privacy is accounted for Poisson sampling, so another sampler voids it. Remove the sampler.",
+            ),
+            (
+                private and bool(buffers.sizes),
+                "Shared buffers, such as BatchNorm's statistics, void the privacy guarantee. "
+                "Use model.norm=group, or keep them local with algo=fedbn.",
+            ),
+            (
+                self.privacy is not None and self.privacy.epsilon is not None and setup.rounds > setup.horizon,
+                f"The noise was calibrated to privacy.epsilon for {setup.horizon} rounds, and more would exceed it. "
+                "Start a new run.",
+            ),
+            (
+                not weights.sizes
+                and bool(private or robust or self.compression.lossy or self.replay or self.faults.fraction),
+                f"With {name} nothing is sent, so privacy, compression, aggregator, faults and replay do not apply. "
+                "Remove them.",
+            ),
+            (
+                "batch" in (setup.schedule.interval, self.server_schedule.interval),
+                "A federated schedule steps by round. Remove interval=batch, or use algo=centralized.",
+            ),
+        ]
+        for holds, message in conflicts:
+            if holds:
+                raise InputError(message)
+        self.algorithm.check(setup.kit, setup.federation)
+        self.reducer.check(min(self.clients_per_round, len(setup.federation.trainable)))

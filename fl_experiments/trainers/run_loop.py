@@ -1,0 +1,181 @@
+"""The one run loop: advance, evaluate, record, checkpoint."""
+
+import logging
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fl_experiments.engines.distributed import from_all
+from fl_experiments.engines.packing import clock
+from fl_experiments.errors import Diverged, InputError, suggest
+from fl_experiments.optim.schedules import Plateau
+from fl_experiments.records.run_folder import RunFolder
+from fl_experiments.trainers.evaluation import Evaluation
+from fl_experiments.trainers.trainer import Metrics, Trainer
+
+log = logging.getLogger(__name__)
+
+_LOWER_IS_BETTER = ("loss", "perplexity", "rmse", "mae", "error", "std")
+
+
+@dataclass(frozen=True)
+class Selection:
+    """What "best" means, and what follows from it."""
+
+    metric: str | None = None
+    mode: str | None = None
+    patience: int | None = None
+    fall_back: bool = False
+    target: float | None = None
+
+
+@dataclass(frozen=True)
+class Cadence:
+    evaluate_every: int = 1
+    checkpoint_every: int = 10
+    keep_all: bool = False
+
+
+class RunLoop:
+    def __init__(self, trainer: Trainer, selection: Selection, cadence: Cadence) -> None:
+        self.trainer, self.selection, self.cadence = trainer, selection, cadence
+        self.round = self.since_best = 0
+        self.metrics: Metrics = {}
+        self.seconds = {"train": 0.0, "evaluate": 0.0, "total": 0.0}
+        self.best: dict[str, Any] | None = None
+        self.evaluation: Evaluation | None = None
+        self.metric = self._choose_metric()
+        name = (self.metric or "").rpartition("/")[2]
+        self.mode = selection.mode or ("min" if any(word in name.split("_") for word in _LOWER_IS_BETTER) else "max")
+
+    def _choose_metric(self) -> str | None:
+        selection, trainer = self.selection, self.trainer
+        if selection.fall_back and trainer.personal:
+            raise InputError(
+                "select.fall_back returns to a global model, so it does not suit personal ones. Remove it."
+            )
+        if "val" not in trainer.evaluator.sets:
+            if selection != Selection() or any(isinstance(schedule, Plateau) for schedule in trainer.schedules()):
+                raise InputError(
+                    "The select keys and the plateau schedule need validation rows. Raise data.val_fraction."
+                )
+            return None
+        kinds = (
+            ["val/personal"] * trainer.personal
+            + ["val"]
+            + ["val/finetuned"] * bool(trainer.setup.scoring.finetune_steps)
+        )
+        names = trainer.evaluator.metric_names(trainer.model)
+        if selection.metric is None:
+            by_accuracy = "accuracy" in names and trainer.setup.federation.spec.target != "tokens"
+            return f"{kinds[0]}/{'accuracy' if by_accuracy else 'loss'}"
+        known = [f"{kind}/{name}" for kind in kinds for name in names]
+        if selection.metric not in known:
+            raise InputError(
+                f"select.metric={selection.metric} is no validation metric. {suggest(selection.metric, known)}"
+            )
+        return selection.metric
+
+    def run(
+        self, folder: RunFolder, stop_requested: Callable[[], bool], progress: Callable[[int, Metrics], None]
+    ) -> str:
+        """Train until the last round, early stopping or a request to stop, and give the status. Raises Diverged."""
+        rounds, self.ticked_at = self.trainer.setup.rounds, clock()
+        self.unsaved_best: dict[str, Any] | None = None
+        if self.round == 0:
+            if rounds == 0:
+                self.metrics = self._evaluate()
+            self._checkpoint(folder)
+        while self.round < rounds and not self._out_of_patience():
+            self._advance(folder, last=self.round + 1 == rounds)
+            last = self.round == rounds or self._out_of_patience()
+            stop = not last and any(from_all(stop_requested()))
+            if last or stop or self.round % self.cadence.checkpoint_every == 0:
+                self._checkpoint(folder)
+            progress(self.round, self.metrics)
+            if stop:
+                return "interrupted"
+        if self._out_of_patience():
+            log.info("Stopped early: %s did not improve in %d evaluations", self.metric, self.since_best)
+        if self.evaluation is None:  # a run that had nothing left to do
+            self.evaluation = self.trainer.evaluate(self.round)
+        return "finished"
+
+    def _advance(self, folder: RunFolder, last: bool) -> None:
+        began = clock()
+        metrics = self.trainer.advance(self.round + 1)
+        self.round += 1
+        self.seconds["train"] += clock() - began
+        spread, improved = {}, False
+        if last or self.round % self.cadence.evaluate_every == 0:
+            metrics |= self._evaluate()
+            improved = self._select(metrics)
+            by_client = self.evaluation.by_client if self.evaluation else {}
+            spread = {
+                f"{name}_by_client": each[~np.isnan(each)] for name, each in by_client.items() if "accuracy" in name
+            }
+        self.metrics = metrics
+        self.trainer.note(self.round, metrics)
+        folder.record(self.round, metrics, spread)
+        if improved:  # written with the next checkpoint, so that a rising curve does not cost a write each round
+            self.unsaved_best = self.state()
+
+    def _evaluate(self) -> Metrics:
+        began = clock()
+        self.evaluation = self.trainer.evaluate(self.round)
+        self.seconds["evaluate"] += clock() - began
+        return dict(self.evaluation.metrics)
+
+    def _select(self, metrics: Metrics) -> bool:
+        """Act on a validation, and say whether it is the best so far."""
+        if self.metric is None:
+            return False
+        sign, score = 1 if self.mode == "max" else -1, metrics.get(self.metric, math.nan)
+        if not math.isfinite(metrics.get("val/loss", 0)) and not self.selection.fall_back:
+            raise Diverged(f"Round {self.round}: the validation loss is not finite.")
+        for schedule in self.trainer.schedules():
+            schedule.observe(score, self.mode == "max")
+        record = -math.inf if self.best is None else sign * self.best["metrics"][self.metric]
+        if sign * score > record:
+            model = self.trainer.kit.layout.named(self.trainer.model) if self.selection.fall_back else None
+            self.best, self.since_best = {"round": self.round, "metrics": dict(metrics), "model": model}, 0
+            return True
+        self.since_best += 1
+        if self.selection.fall_back and self.best is not None and not sign * score >= record:
+            self.trainer.model = self.trainer.kit.layout.from_named(self.best["model"])
+            metrics |= self._evaluate() | {"fall_back/rejected_score": score}
+        return False
+
+    def _out_of_patience(self) -> bool:
+        return self.selection.patience is not None and self.since_best >= self.selection.patience
+
+    def _checkpoint(self, folder: RunFolder) -> None:
+        self.trainer.write_extras(folder.path)
+        folder.checkpoint(self.state(), self.unsaved_best, self.cadence.keep_all)
+        self.unsaved_best = None
+
+    def state(self) -> dict[str, Any]:
+        self.seconds["total"] += clock() - self.ticked_at
+        self.ticked_at = clock()
+        own = {name: getattr(self, name) for name in ("round", "since_best", "metrics", "best")}
+        return own | {"seconds": dict(self.seconds), "trainer": self.trainer.state()}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        for name in ("round", "since_best", "metrics", "best", "seconds"):
+            setattr(self, name, state[name])
+        self.trainer.restore(state["trainer"])
+
+    def outcome(self) -> dict[str, Any]:
+        """The loop's part of result.json."""
+        found = {
+            "rounds": self.round,
+            "metrics": self.metrics,
+            "seconds": self.seconds,
+            "select": {"target": self.selection.target},
+        }
+        if self.metric is not None:
+            found["select"] = {"metric": self.metric, "mode": self.mode, "target": self.selection.target}
+        return found | ({"best": {"round": self.best["round"], "metrics": self.best["metrics"]}} if self.best else {})

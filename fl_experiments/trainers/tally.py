@@ -1,0 +1,43 @@
+"""Pools the clients' diagnostics into a round's metrics."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+from torch import Tensor
+
+from fl_experiments.algorithms.clients import gradient_statistics
+from fl_experiments.engines.requests import LOSS, Trained
+from fl_experiments.engines.step import GRADIENT_MEAN, GRADIENT_SQUARE
+
+
+def with_gradient_statistics(trained: Trained) -> Trained:
+    """With each client's statistics in place of the sums that they come from."""
+    if GRADIENT_MEAN not in trained.shares:
+        return trained
+    statistics = gradient_statistics(trained)
+    trained = replace(trained, shares={name: each for name, each in trained.shares.items() if name != GRADIENT_SQUARE})
+    for name, values in statistics.items():
+        trained = trained.reporting(f"gradient/{name}", values)
+    return trained
+
+
+class RoundTally:
+    def __init__(self) -> None:
+        self.sums: dict[str, tuple[float, float]] = {}
+
+    def count(self, name: str, top: float, bottom: float) -> None:
+        before = self.sums.get(name, (0.0, 0.0))
+        self.sums[name] = before[0] + float(top), before[1] + float(bottom)
+
+    def add(self, shares: Mapping[str, Tensor], samples: np.ndarray | None = None) -> None:
+        """With `samples`, the clients' mean losses are weighted by them."""
+        for name, share in shares.items():
+            top, bottom = share.cpu().numpy().astype(float).T
+            if name == LOSS and samples is not None:
+                top, bottom = top / np.where(bottom, bottom, 1) * samples, samples * (bottom != 0)
+            self.count(name, top.sum(), bottom.sum())
+
+    def metrics(self) -> dict[str, float]:
+        """What had nothing to be measured on is absent."""
+        return {name: top / bottom for name, (top, bottom) in self.sums.items() if bottom}

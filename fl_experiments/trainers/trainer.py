@@ -1,0 +1,103 @@
+"""What the run loop needs of a trainer, and the parts that every trainer is made from."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fl_experiments import randomness
+from fl_experiments.aggregation.memory import ClientMemory
+from fl_experiments.algorithms import Clients
+from fl_experiments.data.federation import Federation
+from fl_experiments.engines.kit import Kit
+from fl_experiments.engines.layout import Model
+from fl_experiments.engines.requests import Engine
+from fl_experiments.errors import InputError
+from fl_experiments.optim.scheduled import Scheduled
+from fl_experiments.optim.schedules import Schedule, ScheduledSampling
+from fl_experiments.trainers.evaluation import Evaluation, Evaluator, Scoring
+
+Metrics = dict[str, float]
+
+
+@dataclass(frozen=True, eq=False)
+class Setup:
+    seed: int
+    rounds: int
+    horizon: int
+    """The rounds that the run was started with. Schedules and noise are fitted to it, also if `rounds` is raised."""
+    federation: Federation
+    kit: Kit
+    engine: Engine
+    schedule: Schedule = field(default_factory=Schedule)
+    sampling: ScheduledSampling = field(default_factory=ScheduledSampling)
+    scoring: Scoring = field(default_factory=Scoring)
+
+
+class Trainer(ABC):
+    model: Model
+    optimizer: Scheduled
+    """The one that persists."""
+    personal = False
+    rate = 0.0
+    """The clients' rate in the last round."""
+    show: Callable[[Metrics], None] | None = None
+    """Takes running values during a long round."""
+
+    def __init__(self, setup: Setup) -> None:
+        self.setup, self.kit = setup, setup.kit
+        self.model = setup.kit.layout.read()
+        self.memory = ClientMemory()
+        self.evaluator = Evaluator(setup.federation, setup.kit, setup.engine, setup.scoring, setup.seed)
+        if setup.sampling and not hasattr(setup.kit.module, "sampling_rate"):
+            raise InputError("scheduled_sampling needs a model that can feed itself, such as lstm_lm. Remove it.")
+
+    @abstractmethod
+    def advance(self, round: int) -> Metrics:
+        """Train for one round or epoch. Raises Diverged."""
+
+    def evaluate(self, round: int) -> Evaluation:
+        found = self.evaluator.shared(self.model)
+        if steps := self.setup.scoring.finetune_steps:
+            found |= self.evaluator.each("finetuned", lambda ids: self._finetuned(ids, round, steps))
+        return found
+
+    def _finetuned(self, ids: np.ndarray, round: int, steps: int) -> Model:
+        work = replace(self.kit.work, epochs=None, steps=steps, max_samples=None)
+        rate = self.rate or self.setup.schedule.rate(1)
+        clients = self.clients(ids, "finetuning", round, rate, self.kit.optimizer.weight_decay)
+        return clients.fit(self.model, work=work)
+
+    def clients(
+        self, ids: np.ndarray, purpose: str, round: int, rate: float, weight_decay: float, **more: Any
+    ) -> Clients:
+        setup = self.setup
+        keys = randomness.mix(randomness.key(setup.seed, purpose, round), ids)
+        parts = {
+            "federation": setup.federation,
+            "rows": setup.federation.rows,
+            "kit": setup.kit,
+            "engine": setup.engine,
+        }
+        parts |= {"memory": self.memory, "buffers": self.model.buffers, "sampling_rate": setup.sampling.rate(round)}
+        return Clients(ids, keys, rate=rate, weight_decay=weight_decay, **parts | more)
+
+    def schedules(self) -> list[Schedule]:
+        return [self.setup.schedule]
+
+    def state(self) -> dict[str, Any]:
+        """Everything needed to continue. It must stay valid while training goes on."""
+        return {"model": self.kit.layout.named(self.model), "optimizer": self.optimizer.state(), "rate": self.rate}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self.model, self.rate = self.kit.layout.from_named(state["model"]), state["rate"]
+        self.optimizer.restore(state["optimizer"])
+
+    def note(self, round: int, metrics: Metrics) -> None:  # noqa: B027
+        """See all of a round's metrics."""
+
+    def write_extras(self, folder: Path) -> None:  # noqa: B027
+        """Write files of its own. Every rank calls it, at each checkpoint."""
