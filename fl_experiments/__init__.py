@@ -1,1 +1,28 @@
-"""Federated-learning experiments on PyTorch."""
+"""Federated-learning experiments on PyTorch.
+
+These names, those of `fl_experiments.algorithms` and the config's keys are the public interface.
+"""
+
+import importlib
+from typing import Any
+
+_HOMES = {
+    "app.api": ("run", "Run"),
+    "app.inference": ("load_model", "predict_file"),
+    "records.results": ("load_results", "load_metrics"),
+    "records.weights": ("load_weights",),
+    "data.tensors": ("from_tensors",),
+    "data.dataset": ("Dataset", "Spec"),
+    "tasks.task": ("Task", "Loss"),
+    "tasks.supervised": ("Classification",),
+    "errors": ("InputError",),
+}
+__all__ = [name for names in _HOMES.values() for name in names]
+
+
+def __getattr__(name: str) -> Any:
+    """Imports on first use, so that the command line can answer before torch has loaded."""
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"{__name__}.{home}"), name)
+    raise AttributeError(f"module '{__name__}' has no attribute '{name}'")

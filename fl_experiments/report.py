@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from fl_experiments.errors import InputError, StorageError
+from fl_experiments.errors import exit_code
 from fl_experiments.records.report_page import write_report
 
 
@@ -19,13 +19,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--target", metavar="SCORE", type=float, help="count the rounds to this validation score")
     options = parser.parse_intermixed_args(arguments)
     output = options.output or options.folders[0]
-    try:
+
+    def report() -> int:
         print(write_report(options.folders, output, options.target))
-    except (InputError, StorageError) as error:
-        print(f"Error: {error}", file=sys.stderr)
-        return 2 if isinstance(error, InputError) else 1
-    print(f"Wrote {output / 'summary.csv'} and {output / 'report.html'}")
-    return 0
+        print(f"Wrote {output / 'summary.csv'} and {output / 'report.html'}")
+        return 0
+
+    return exit_code(report)
 
 
 if __name__ == "__main__":

@@ -1,1 +1,18 @@
 """Types and ranges of the config's keys. The values stand in `conf/`. Nothing here imports torch."""
+
+from hydra.core.config_store import ConfigStore
+
+from fl_experiments.app.schemas import data, federation, learning, optimization, root
+from fl_experiments.app.schemas.base import OPTIONS
+
+__all__ = ["BY_TARGET", "OPTIONS", "data", "federation", "learning", "optimization", "register", "root"]
+
+BY_TARGET: dict[str, type] = {vars(schema)["_target_"]: schema for schema in OPTIONS.values()}
+
+
+def register() -> None:
+    store = ConfigStore.instance()
+    if "config_schema.yaml" not in store.repo:
+        store.store(name="config_schema", node=root.Config)
+        for (group, name), schema in OPTIONS.items():
+            store.store(group=group, name=f"{name}_schema", node=schema)

@@ -1,5 +1,6 @@
 """The means to declare a schema: a registry, and fields that know their range."""
 
+import types
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -12,20 +13,22 @@ OPTIONS: dict[tuple[str, str], type] = {}
 """The schema of each (group, option). `conf/GROUP/OPTION.yaml` extends it as `OPTION_schema`."""
 
 
-def option(groups: str, name: str, target: str) -> Callable[[Schema], Schema]:
-    """Make the class a dataclass, and the schema of `name` in each of the space-separated groups.
-
-    A target that starts with a dot lies in this package.
-    """
+def option(group: str, name: str, target: str) -> Callable[[Schema], Schema]:
+    """Make the class a dataclass, and the schema of `name` in the group. A leading dot stands for this package."""
 
     def register(schema: Schema) -> Schema:
         schema.__annotations__ = {"_target_": str, **schema.__annotations__}
         setattr(schema, "_target_", f"fl_experiments{target}" if target.startswith(".") else target)  # noqa: B010
         dataclass(schema)
-        OPTIONS.update({(group, name): schema for group in groups.split()})
+        OPTIONS[group, name] = schema
         return schema
 
     return register
+
+
+def keyless(group: str, name: str, target: str) -> None:
+    """An option that has nothing to set."""
+    option(group, name, target)(types.new_class(name.title(), exec_body=lambda body: body.update(__module__=__name__)))
 
 
 def value() -> Any:

@@ -1,0 +1,4 @@
+# Multi-Krum (Blanchard et al., 2017).
+defaults: [krum_schema]
+fraction: 0.2  # the share of the cohort that may be faulty
+keep: null  # how many updates are averaged; null: all but the faulty share; 1 is plain Krum

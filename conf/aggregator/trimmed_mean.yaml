@@ -1,0 +1,3 @@
+# The coordinate-wise mean without the extremes (Yin et al., 2018).
+defaults: [trimmed_mean_schema]
+fraction: 0.2  # the share of the cohort that is cut at each end

@@ -1,0 +1,2 @@
+# Ordinary training on all clients' training rows. A round is an epoch.
+defaults: [centralized_schema]

@@ -1,0 +1,3 @@
+# FedAvg, and beside it a personal model that is pulled toward the global one (Li et al., 2021).
+defaults: [ditto_schema]
+lam: 0.1  # the pull's strength, λ

@@ -1,0 +1,2 @@
+# The weighted mean of the clients' models (McMahan et al., 2017).
+defaults: [fedavg_schema]

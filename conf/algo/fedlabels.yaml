@@ -1,0 +1,19 @@
+# Semi-supervised: a student learns unlabelled rows from the more confident of two teachers (Cho et al., 2023).
+defaults: [fedlabels_schema]
+temperature: 1.0  # divides the logits of the teachers, and of the student in the KL term
+threshold: 0.8  # a row is kept if the winning teacher's largest probability exceeds this
+burn_in: 20  # the first round with a student; before it, this is FedAvg on the labelled rows
+student_steps: 10  # the student's steps in a round
+student_batch_size: 32  # its batch size
+student_lr: null  # its rate; null: the clients' scheduled rate
+label_weight: 1.0  # a, on the cross entropy with the pseudo-label
+kl_weight: 0.05  # b, on the KL term
+anchor_weight: 10.0  # c, on the sum over tensors of mean((w_U − w)²)
+confidence: variance  # variance, or entropy for 1 / (entropy + 1e-5)
+kl_target: local  # the local teacher, or the loser
+server_rule: sum  # sum: the supervised and the unsupervised change; half: their mean
+weigh_by_kept: true  # weigh students by the rows that they kept; false: as the supervised updates
+strong_view: true  # false: the student learns the pseudo-label on the weak view
+pad: null  # pixels by which the weak view shifts an image; null: a fourteenth of its side
+noise: 0.1  # standard deviation of the weak view's noise on vectors
+magnitude: 0.5  # the strong view's strength; on vectors, half of it is the share of features masked

@@ -1,0 +1,3 @@
+# FedAvg with a pull toward the global model (Li et al., 2020).
+defaults: [fedprox_schema]
+mu: 0.01  # the loss gains (mu / 2) · ‖θ − w‖²

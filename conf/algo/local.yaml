@@ -1,0 +1,2 @@
+# Every client trains alone.
+defaults: [local_schema]

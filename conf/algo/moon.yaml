@@ -1,0 +1,4 @@
+# A contrastive loss on the model's representation (Li et al., 2021).
+defaults: [moon_schema]
+mu: 1.0  # the weight of the contrastive loss
+temperature: 0.5  # divides the cosine similarities

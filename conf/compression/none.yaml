@@ -1,0 +1,2 @@
+# Uploads are sent whole.
+defaults: [none_schema]

@@ -1,0 +1,125 @@
+# The root config. Each group's options are the files in the folder of its name.
+defaults:
+  - config_schema
+  - _self_
+  - algo: fedavg
+  - model: mlp  # before data, which may choose another
+  - data: digits
+  - partition: auto
+  - task: auto
+  - loss: auto
+  - optimizer: sgd
+  - scheduler: none
+  - server_optimizer: sgd
+  - server_scheduler: none
+  - optimizer@replay.optimizer: sgd
+  - scheduler@replay.scheduler: none
+  - sampler: uniform
+  - aggregator: mean
+  - compression: none
+  - privacy: none
+  - engine: auto
+  - device: auto
+  - experiment: null
+  - override hydra/launcher: packed
+  - override hydra/job_logging: none
+
+seed: 0  # decides the split, the initial weights, the cohorts and the batches
+rounds: 100  # rounds, or epochs when centralized; 0 evaluates and saves the initial model
+clients_per_round: 10  # drawn without replacement; more than there are means all
+weighting: null  # examples, uniform or processed; null: examples, but uniform under privacy or a robust aggregator
+server_clip_norm: null  # the largest norm of the pseudo-gradient
+drop_non_finite: false  # drop and count an update that is not finite, instead of stopping the run
+init_from: null  # start from the weights in a run folder, a checkpoint or a saved state dict
+init_optimizer: false  # with init_from, also take the persistent optimizer's state; schedules start anew
+resume: null  # continue this run in its own folder, with its own config
+trust: []  # packages whose code a resumed run may use, beside this one and the working folder
+
+trainer:
+  _target_: fl_experiments.trainers.federated.Federated
+
+local:
+  epochs: null  # passes over a client's rows in a round; null: 1, unless steps is set
+  steps: null  # batches in a round, instead of epochs
+  max_samples: null  # stop after the batch that reaches so many examples, tokens or frames
+  batch_size: 10  # a short last batch is kept; null: all of a client's rows
+  micro_batch_size: null  # accumulate a batch's gradient over pieces of this size
+  clip_norm: null  # clip each client's gradient to this norm, after any proximal correction
+  clip_value: null  # then clip each of its elements to this size
+
+params:
+  train: null  # patterns of the tensors that train; null: all that the model does not freeze itself
+  freeze: []  # patterns of tensors that do not train
+  lr_scale: []  # multiples of the rate, as [{match:PATTERN,scale:0.1}]
+  decay_scale: []  # multiples of the weight decay, in the same form
+  no_decay_types: []  # layer types without weight decay, as [LayerNorm,BatchNorm*]
+  decay_biases: true  # whether biases get weight decay
+
+augment:
+  pad: 0  # pad images by so many pixels in training, and crop at random
+  crop: null  # crop to a square of this side: at random in training, at the centre in evaluation
+  mirror: false  # flip half the images or clips in training
+  subtract_mean: false  # subtract the channel means of the training rows
+
+bptt:
+  mode: full  # full, chunked (one update for a batch) or streaming (one for a chunk)
+  length: null  # steps in a chunk
+
+stragglers:
+  fraction: 0.0  # the share of each cohort that does a random part of its work
+  keep: true  # whether their updates count
+
+faults:
+  fraction: 0.0  # the share of all clients that are faulty
+  kind: sign_flip  # sign_flip, label_flip or noise
+  scale: 1.0  # the factor on a faulty update, or the standard deviation of the noise
+
+replay:
+  fraction: 0.0  # the share of the training rows that the server holds, and trains on after each round
+  epochs: null  # passes over them; null: 1, unless steps is set
+  steps: null  # batches, instead of epochs
+  max_samples: null  # stop after the batch that reaches so many samples
+  batch_size: 32  # rows in a batch
+  train: null  # patterns of the tensors that replay trains; null: all
+
+scheduled_sampling:
+  initial: 0.0  # the chance that lstm_lm is fed its own prediction, up to the round start
+  final: 0.0  # the chance from the round end on
+  start: 1  # the last round at the initial chance
+  end: 10  # the first round at the final chance
+
+token_privacy:
+  extraction: false  # record the share of a client's tokens that the embedding's update gives away
+  leakage: false  # record the largest rise in the log-probability of a client's token
+  rare_share: 0.5  # the least frequent share of the vocabulary counts as rare
+  max_extraction: null  # leave a client out of the round above this extraction
+  max_leakage: null  # leave a client out of the round above this leakage
+
+gradients:
+  statistics: false  # record the mean, magnitude, norm and variance of the clients' gradients
+  per_layer: false  # record each tensor's gradient norm
+
+eval:
+  every: 1  # rounds between evaluations; the last round always has one
+  batch_size: null  # null: 256 rows, or for sequences as in training
+  max_clients: 10000  # beyond so many clients, a fixed sample of them is scored
+  finetune_steps: 0  # also score the global model after so many local steps on each client
+
+select:
+  metric: null  # what "best" means; null: validation accuracy (personal, if there is one), else validation loss
+  mode: null  # max or min; null: by the metric's name
+  patience: null  # stop after so many evaluations without a better score
+  fall_back: false  # return to the best model after a worse validation
+  target: null  # a sweep's summary counts the rounds to this score
+
+checkpoint:
+  every: 10  # rounds between checkpoints; the last round always has one
+  keep_all: false  # keep each of them, not only the last two and the best
+
+hydra:
+  run:
+    dir: outputs/${now:%Y-%m-%d_%H-%M-%S}
+  sweep:
+    dir: outputs/${now:%Y-%m-%d_%H-%M-%S}_sweep
+  job:
+    name: fl_experiments

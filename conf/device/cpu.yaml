@@ -1,0 +1,2 @@
+# The CPU.
+defaults: [cpu_schema, _machine]

@@ -1,0 +1,2 @@
+# An Apple GPU.
+defaults: [mps_schema, _machine]

@@ -1,0 +1,3 @@
+# Many clients as one computation.
+defaults: [stacked_schema]
+block: null  # the most clients in one request; null: by the model's size and the device

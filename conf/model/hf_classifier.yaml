@@ -1,0 +1,2 @@
+# A transformers model with a classification head.
+defaults: [hf_classifier_schema, _pretrained]

@@ -1,0 +1,2 @@
+# One weight matrix and one bias.
+defaults: [linear_schema]

@@ -1,0 +1,5 @@
+# Linear layers with ReLU.
+defaults: [mlp_schema]
+hidden: [64]  # the widths of the hidden layers
+norm: none  # none, batch or group
+dropout: 0.0  # after each hidden layer

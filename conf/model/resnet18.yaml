@@ -1,0 +1,3 @@
+# ResNet-18, with the CIFAR stem for images of up to 64 pixels.
+defaults: [resnet18_schema]
+norm: batch  # none, batch or group

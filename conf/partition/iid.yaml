@@ -1,0 +1,4 @@
+# Equal random shares.
+defaults: [iid_schema]
+clients: 20  # how many
+seed: null  # of the whole split; null: the run's

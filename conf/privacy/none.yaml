@@ -1,0 +1,2 @@
+# No clipping and no noise.
+defaults: [none_schema]

@@ -1,0 +1,2 @@
+# Clients are drawn without replacement.
+defaults: [uniform_schema]

@@ -1,0 +1,2 @@
+# A constant rate.
+defaults: [none_schema]

@@ -1,0 +1,4 @@
+# Rates by hand. They replace the optimizer's lr, and persistent momentum is wiped when a regime starts.
+defaults: [regime_schema]
+regimes: [{start: 1, lr: 0.1}, {start: 50, lr: 0.01}]  # each may also have a weight_decay
+interval: round  # round, or batch in centralized training and replay

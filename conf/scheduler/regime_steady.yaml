@@ -1,0 +1,3 @@
+# A named regime: one rate throughout.
+defaults: [regime]
+regimes: [{start: 1, lr: 0.1}]

@@ -1,0 +1,3 @@
+# Adagrad on the pseudo-gradient, with the keys of optimizer=adagrad.
+defaults: [/optimizer/adagrad@_here_]
+lr: 0.01

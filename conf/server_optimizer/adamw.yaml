@@ -1,0 +1,3 @@
+# AdamW on the pseudo-gradient, with the keys of optimizer=adamw.
+defaults: [/optimizer/adamw@_here_]
+lr: 0.01

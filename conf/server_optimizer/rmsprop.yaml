@@ -1,0 +1,3 @@
+# RMSprop on the pseudo-gradient, with the keys of optimizer=rmsprop.
+defaults: [/optimizer/rmsprop@_here_]
+lr: 0.001

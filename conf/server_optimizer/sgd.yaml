@@ -1,0 +1,3 @@
+# SGD at rate 1 is FedAvg; with momentum it is FedAvgM.
+defaults: [/optimizer/sgd@_here_]
+lr: 1.0

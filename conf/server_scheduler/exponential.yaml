@@ -1,0 +1,2 @@
+# As scheduler=exponential.
+defaults: [/scheduler/exponential@_here_]

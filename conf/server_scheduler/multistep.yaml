@@ -1,0 +1,2 @@
+# As scheduler=multistep.
+defaults: [/scheduler/multistep@_here_]

@@ -1,0 +1,2 @@
+# As scheduler=none.
+defaults: [/scheduler/none@_here_]

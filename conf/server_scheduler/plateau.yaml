@@ -1,0 +1,2 @@
+# As scheduler=plateau.
+defaults: [/scheduler/plateau@_here_]

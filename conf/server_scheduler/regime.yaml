@@ -1,0 +1,2 @@
+# As scheduler=regime.
+defaults: [/scheduler/regime@_here_]

@@ -1,0 +1,2 @@
+# As scheduler=step.
+defaults: [/scheduler/step@_here_]

@@ -1,0 +1,2 @@
+# As scheduler=warmup_linear.
+defaults: [/scheduler/warmup_linear@_here_]

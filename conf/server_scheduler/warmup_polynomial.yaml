@@ -1,0 +1,2 @@
+# As scheduler=warmup_polynomial.
+defaults: [/scheduler/warmup_polynomial@_here_]

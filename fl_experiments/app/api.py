@@ -1,0 +1,67 @@
+"""Runs from Python, without the command line."""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from fl_experiments.app import single
+from fl_experiments.app.build import Given
+from fl_experiments.app.build_data import SPLIT_KEYS
+from fl_experiments.app.composer import Composer, parse, quoted, target_key
+from fl_experiments.app.planning import destination, resumed_folder, single_job
+from fl_experiments.data.dataset import Dataset
+from fl_experiments.errors import Diverged, InputError
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+    status: str
+    """`finished`, `diverged` or `interrupted`."""
+    metrics: dict[str, float]
+    """Of the last round."""
+    result: dict[str, Any] = field(repr=False)
+    """All of result.json."""
+    model: nn.Module = field(repr=False)
+    """The global model after the last good round, in eval mode."""
+
+
+def run(
+    *overrides: str,
+    model: nn.Module | None = None,
+    data: Dataset | None = None,
+    folder: str | Path | None = None,
+    config_dir: str | Path | None = None,
+    quiet: bool = False,
+) -> Run:
+    """Run the config that these overrides give, as in `run("algo=fedprox", "algo.mu=0.1")`.
+
+    `model` and `data` stand in for the config's. The model is copied, and its weights are the initial ones.
+    A bad config raises InputError. A run that diverges is a result; any other failure is raised.
+    """
+    composer, given = Composer(config_dir), Given(model, data)
+    parsed = parse([*overrides, *([] if folder is None else [f"hydra.run.dir={quoted(str(folder))}"])])
+    if data is not None and not isinstance(data, Dataset):
+        raise InputError("data= takes a Dataset. Make one with fl_experiments.from_tensors(x, y).")
+    if (resumed := resumed_folder(parsed)) is not None:
+        ended = single.resume(composer, parsed, resumed, given, shown=not quiet)
+    else:
+        job = single_job(composer, parsed)
+        for part, stand_in in (("model", model), ("data", data)):
+            if stand_in is not None:
+                kept = {key: job.config[part][key] for key in SPLIT_KEYS if key in job.config[part]}
+                for key in map(target_key, parsed):
+                    if key.partition(".")[0] == part and key.partition(".")[2] not in kept:
+                        raise InputError(f"{key} has no effect, because {part}= is given. Remove one of them.")
+                choices = {group: name for group, name in job.choices.items() if group != part}
+                job = replace(
+                    job, config=job.config | {part: {"given": type(stand_in).__name__, **kept}}, choices=choices
+                )
+        ended = single.start(job, destination(composer.compose(parsed), "run"), given, shown=not quiet)
+    error, trainer = ended.execution.error, ended.execution.trainer
+    if error is not None and not isinstance(error, Diverged):
+        raise error
+    trainer.kit.layout.write(trainer.model)
+    return Run(ended.folder, ended.result["status"], ended.result["metrics"], ended.result, trainer.kit.module.eval())

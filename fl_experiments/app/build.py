@@ -1,0 +1,207 @@
+"""From a config to a run loop that is ready to start. Whatever cannot work is refused here."""
+
+import copy
+import inspect
+import json
+import logging
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fl_experiments import randomness
+from fl_experiments.aggregation.faults import Faults
+from fl_experiments.app.build_data import build_crop, build_federation, traits_of
+from fl_experiments.app.job import Config
+from fl_experiments.app.targets import located, make
+from fl_experiments.data.augment import Crop
+from fl_experiments.data.dataset import Dataset, Spec, fingerprint
+from fl_experiments.data.federation import Federation
+from fl_experiments.engines import distributed
+from fl_experiments.engines.choice import cost_per_row
+from fl_experiments.engines.feed import sample_batch
+from fl_experiments.engines.kit import Bptt, Kit
+from fl_experiments.engines.machine import Machine
+from fl_experiments.engines.packing import Packed
+from fl_experiments.engines.plan import Work
+from fl_experiments.engines.requests import Engine
+from fl_experiments.errors import InputError
+from fl_experiments.optim.groups import ParameterGroups
+from fl_experiments.optim.optimizers import Recipe
+from fl_experiments.optim.schedules import ScheduledSampling
+from fl_experiments.records.weights import load_weights, saved_optimizer
+from fl_experiments.trainers.cohort import Stragglers
+from fl_experiments.trainers.evaluation import Scoring
+from fl_experiments.trainers.pooled import Training
+from fl_experiments.trainers.rules import Rules
+from fl_experiments.trainers.run_loop import Cadence, RunLoop, Selection
+from fl_experiments.trainers.token_privacy import TokenPrivacy
+from fl_experiments.trainers.trainer import Setup, Trainer
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Given:
+    """Objects from Python that stand in for the config's."""
+
+    model: nn.Module | None = None
+    data: Dataset | None = None
+
+
+def build(config: Config, given: Given, fixed: Mapping[str, int] | None = None) -> tuple[RunLoop, dict[str, int]]:
+    """`fixed` holds what a resumed run chose at its start: `threads`, `block` and `horizon`. It is returned too."""
+    machine: Machine = make(config["device"], "device")
+    distributed.connect(machine.device)
+    federation = build_federation(config, machine.device, given.data)
+    log.info("Data: %s", federation.describe())
+    kit = build_kit(config, federation.spec, build_crop(config["augment"], federation), machine, given.model)
+    kit.gradient_statistics |= traits_of(config).gradient_statistics
+    if config["init_from"] and not fixed:
+        load_weights(kit.module, Path(config["init_from"]))
+    frozen = sum(tensor.numel() for tensor in kit.layout.frozen.values())
+    more = f" and {frozen:,} frozen ones" * bool(frozen)
+    log.info("Model: %s parameters%s, on %s", f"{kit.layout.weights.size:,}", more, machine.device)
+
+    algo = located(config["algo"], "algo").func
+    own_trainer = inspect.isclass(algo) and issubclass(algo, Trainer)
+    largest = len(federation.train.rows) if own_trainer else federation.train.sizes.max()
+    sample = federation.train.rows[: min(kit.work.batch_size or largest, largest)]
+    products = _try_out(kit, federation) * len(sample)
+    if own_trainer and config["engine"]["_target_"].endswith(".stacked"):
+        raise InputError("engine=stacked trains many clients at once, and algo=centralized has none. Remove it.")
+    node = config["engine"] | ({"_target_": "fl_experiments.engines.choice.loop"} if own_trainer else {})
+    engine: Engine = make(node, "engine", kit=kit, rows=federation.rows, sample=sample, block=fixed and fixed["block"])
+    if engine.name == "stacked":
+        products *= min(engine.block, config["clients_per_round"], len(federation.trainable))
+    chosen = {"threads": machine.threads_for(products), "block": engine.block, "horizon": config["rounds"]}
+    chosen = distributed.from_all(chosen | dict(fixed or {}))[0]
+    torch.set_num_threads(machine.threads or chosen["threads"])
+    if distributed.ranks() > 1:
+        engine.block = chosen["block"]
+        engine = distributed.Shared(engine, kit)
+    elif engine.name == "stacked":
+        engine = Packed(engine, _signature(config, kit, engine.block))
+
+    scoring = Scoring(**{key: each for key, each in config["eval"].items() if key != "every"})
+    schedule, sampling = make(config["scheduler"], "scheduler"), ScheduledSampling(**config["scheduled_sampling"])
+    setup = Setup(
+        config["seed"], config["rounds"], chosen["horizon"], federation, kit, engine, schedule, sampling, scoring
+    )
+    if own_trainer:
+        trainer = make(config["algo"], "algo", setup=setup)
+    else:
+        trainer = make(config["trainer"], "trainer", setup=setup, rules=_rules(config, kit))
+    if config["init_optimizer"] and not fixed:
+        _take_optimizer(trainer, config)
+    cadence = Cadence(config["eval"]["every"], config["checkpoint"]["every"], config["checkpoint"]["keep_all"])
+    return RunLoop(trainer, Selection(**config["select"]), cadence), chosen
+
+
+def build_kit(config: Config, spec: Spec, crop: Crop | None, machine: Machine, given: nn.Module | None = None) -> Kit:
+    spec = crop.seen(spec) if crop else spec
+    randomness.seed_torch(randomness.key(config["seed"], "initial weights"), torch.device("cpu"))
+    sizes = {"inputs": math.prod(spec.shape), "outputs": spec.outputs}
+    module = make(config["model"], "model", spec=spec, **sizes) if given is None else copy.deepcopy(given)
+    if not isinstance(module, nn.Module):
+        raise InputError(f"model._target_ must give a torch.nn.Module, not a {type(module).__name__}.")
+    module.to(machine.device, machine.dtype)
+    groups = ParameterGroups(**config["params"])
+    groups.freeze_others(module)
+    criterion = make(config["loss"], "loss").bind(spec, machine.device, machine.dtype)
+    return Kit(
+        module,
+        make(config["task"], "task", spec=spec, criterion=criterion, model=module, crop=crop),
+        _recipe(config["optimizer"], "optimizer"),
+        Work(**config["local"]),
+        *groups.scales(module),
+        bptt=Bptt(**config["bptt"]),
+        gradient_statistics=config["gradients"]["statistics"],
+        layer_norms=config["gradients"]["per_layer"],
+        bfloat16=machine.precision == "bfloat16",
+    )
+
+
+def _recipe(node: Config, key: str) -> Recipe:
+    target = located(node, key)
+    closure = inspect.signature(getattr(target.func, "step", target.func)).parameters.get("closure")
+    if closure is not None and closure.default is closure.empty:
+        raise InputError(f"{node['_target_']} needs a closure, which no engine gives. Choose another {key}.")
+    return Recipe(
+        target.func, {name: tuple(each) if name == "betas" else each for name, each in target.keywords.items()}
+    )
+
+
+def _rules(config: Config, kit: Kit) -> Rules:
+    replay, training = config["replay"], None
+    if replay["fraction"]:
+        work = replace(kit.work, **{key: replay[key] for key in ("epochs", "steps", "max_samples", "batch_size")})
+        schedule = make(replay["scheduler"], "replay.scheduler")
+        training = Training(_recipe(replay["optimizer"], "replay.optimizer"), schedule, work, replay["train"])
+    sampler = located(config["sampler"], "sampler")
+    return Rules(
+        algorithm=make(config["algo"], "algo"),
+        sampler=sampler if sampler.keywords else sampler.func,
+        stragglers=Stragglers(**config["stragglers"]),
+        server_optimizer=_recipe(config["server_optimizer"], "server_optimizer"),
+        server_schedule=make(config["server_scheduler"], "server_scheduler"),
+        reducer=make(config["aggregator"], "aggregator"),
+        compression=make(config["compression"], "compression"),
+        privacy=make(config["privacy"], "privacy"),
+        faults=Faults(**config["faults"]),
+        replay=training,
+        token_privacy=TokenPrivacy(**config["token_privacy"]),
+        **{key: config[key] for key in ("clients_per_round", "weighting", "drop_non_finite", "server_clip_norm")},
+    )
+
+
+@torch.no_grad()
+def _try_out(kit: Kit, federation: Federation) -> int:
+    """Refuse a model that does not fit the data, and give its multiply-adds for a row."""
+    spec, rows = kit.task.spec, federation.rows
+    longest = rows.lengths.argmax() if spec.vocabulary and rows.lengths is not None else federation.train.rows[-1]
+    batch = sample_batch(kit, rows, np.array([federation.train.rows[0], longest]))
+    try:
+        output = kit.task.forward(kit.module.eval(), batch)
+        if isinstance(output, Tensor) and (output.dim() < 2 or output.shape[-1] < spec.outputs):
+            raise ValueError(f"its output has the shape {list(output.shape)}, but the data has {spec.outputs} outputs")
+        kit.task.training_loss(output, batch)
+    except (RuntimeError, IndexError, ValueError, TypeError) as error:
+        cause = str(error).strip().splitlines()[0]
+        fix = "lower data.max_length" if spec.vocabulary else f"make it take rows of the shape {list(spec.shape)}"
+        raise InputError(f"The model does not fit the data: {cause}. Choose another model, or {fix}.") from error
+    return cost_per_row(kit, batch)[0]
+
+
+def _signature(config: Config, kit: Kit, block: int) -> str:
+    """Equal for jobs whose requests one engine can serve: they may differ in weights, data, rates and decay."""
+    optimizer = {key: each for key, each in config["optimizer"].items() if key not in ("lr", "weight_decay")}
+    same = [config[key] for key in ("model", "loss", "task", "params", "local", "device")]
+    constants: list[Any] = list(kit.layout.frozen.values())
+    for layer in kit.module.modules():  # whatever else the seed may have decided
+        constants += [layer._buffers[name] for name in sorted(layer._non_persistent_buffers_set)]
+        constants += [each for name, each in vars(layer).items() if name not in _EVERY_MODULE_HAS]
+    flags = kit.gradient_statistics, kit.layer_norms, block, config["data"].get("_target_")
+    return fingerprint(
+        json.dumps([optimizer, same, flags]), repr((replace(kit.task.spec, encoding={}), kit.task.crop)), *constants
+    )
+
+
+_EVERY_MODULE_HAS = set(vars(nn.Module()))
+
+
+def _take_optimizer(trainer: Trainer, config: Config) -> None:
+    saved = saved_optimizer(Path(config["init_from"]))
+    key = "server_optimizer" if hasattr(trainer, "rules") else "optimizer"
+    for name in (key, "params"):
+        ours, theirs = (each[name].get("_target_", each[name]) for each in (config, saved["config"]))
+        if ours != theirs or saved["trainer_name"] != type(trainer).__name__:
+            raise InputError(
+                f"init_optimizer needs the same kind of training, {key} and params as the saved run. Remove it."
+            )
+    trainer.optimizer.restore_optimizer(saved["trainer"]["optimizer"]["slots"])

@@ -1,0 +1,241 @@
+"""Composes configs with Hydra, and turns its errors into one message each.
+
+Hydra takes a tenth of a second to compose. So it does that once for each choice of options, and plain values are set
+on a copy.
+"""
+
+import copy
+import re
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import hydra
+import yaml
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override, OverrideType, Quote, QuotedString
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import ConfigAttributeError, ConfigKeyError, MissingMandatoryValue, OmegaConfBaseException
+
+from fl_experiments.app import checks, schemas
+from fl_experiments.app.job import Job, leaves
+from fl_experiments.errors import InputError, suggest
+
+_PACKAGE = Path(__file__).parents[1]
+BUILT_IN = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+_PATH_KEYS = re.compile(r"(resume|init_from|data\.(test_)?path|model\.name|hydra\.(run|sweep)\.dir)=(?!['\"])(.+)")
+
+
+def quoted(text: str) -> str:
+    return QuotedString(text, Quote.single).with_quotes()
+
+
+def parse(lines: Sequence[str], sweeping: bool = False) -> list[Override]:
+    """A path needs no quotes, except that in a sweep its commas still separate values."""
+    parser, overrides = OverridesParser.create(), []
+    for line in lines:
+        line = line.removeprefix("+") if line.startswith("+experiment=") else line
+        if (path := _PATH_KEYS.fullmatch(line)) and path[4] != "null" and "${" not in line:
+            several = sweeping and not line.startswith("hydra.")
+            line = f"{path[1]}={','.join(map(quoted, path[4].split(',') if several else [path[4]]))}"
+        try:
+            overrides += parser.parse_overrides([line])
+        except (OverrideParseException, HydraException) as error:
+            raise InputError(
+                f"Cannot read '{line}' ({str(error).splitlines()[0]}). Write KEY=VALUE, and put a value with special "
+                "characters in quotes within quotes, as in \"data.label='price (€)'\"."
+            ) from error
+    return overrides
+
+
+def as_line(override: Override) -> str:
+    return str(override.input_line)
+
+
+class Composer:
+    def __init__(self, config_dir: str | Path | None = None, config_name: str | None = None) -> None:
+        schemas.register()
+        self.name, self.folders = (config_name or "config").removesuffix(".yaml"), [BUILT_IN]
+        self.user_dir = None if config_dir is None else Path(config_dir).resolve()
+        if self.user_dir is not None and self.user_dir != BUILT_IN.resolve():
+            _check_user_folder(self.user_dir)
+            self.folders.insert(0 if (self.user_dir / f"{self.name}.yaml").exists() else 1, self.user_dir)
+            if str(self.user_dir) not in sys.path:  # a `_target_` may lie beside its config
+                sys.path.append(str(self.user_dir))
+        self.composed: dict[tuple[str, ...], DictConfig] = {}
+
+    def options(self, group: str) -> list[str]:
+        files = (file for folder in self.folders for file in (folder / group).glob("*.yaml"))
+        return sorted(file.stem for file in files if not file.name.startswith("_"))
+
+    def shapes(self, override: Override) -> bool:
+        """Whether it needs Hydra to compose anew: it picks an option, adds or removes a key, or sets Hydra itself."""
+        return override.type != OverrideType.CHANGE or override.is_hydra_override() or self.is_group(override)
+
+    def is_group(self, override: Override) -> bool:
+        key = override.key_or_group
+        return any((folder / key).is_dir() for folder in self.folders) and not isinstance(override.value(), dict)
+
+    def base(self, overrides: Sequence[Override]) -> DictConfig:
+        """The config before plain values are set, with Hydra's own node."""
+        lines = tuple(as_line(override) for override in overrides if self.shapes(override))
+        if lines not in self.composed:
+            search = [f"hydra.searchpath=[{quoted(f'file://{folder}')}]" for folder in self.folders[1:]]
+            with self._explained(), _own_hydra(self.folders[0]):
+                self.composed[lines] = hydra.compose(self.name, [*search, *lines], return_hydra_config=True)
+        return self.composed[lines]
+
+    def has_key(self, overrides: Sequence[Override], key: str) -> bool:
+        node: Any = self.base(overrides)
+        for name in key.split("."):
+            if not isinstance(node, DictConfig):
+                return OmegaConf.is_list(node) and name.isdigit()
+            if name not in node.keys():  # noqa: SIM118  (`in` alone denies a key whose value is missing)
+                return False
+            node = OmegaConf.select(node, name, throw_on_resolution_failure=False)
+        return True
+
+    def no_such_key(self, overrides: Sequence[Override], key: str) -> InputError:
+        base, (group, _, name) = self.base(overrides), key.partition(".")
+        owners = [
+            option
+            for (each, option), schema in schemas.OPTIONS.items()
+            if each == group and name in vars(schema)["__dataclass_fields__"]
+        ]
+        if owners:
+            chosen = base.hydra.runtime.choices.get(group)
+            return InputError(f"{group}={chosen} has no key '{key}'. It belongs to {group}={' or '.join(owners)}.")
+        config = {name: node for name, node in _plain(base, resolve=False).items() if name != "hydra"}
+        known = [*config, "experiment", *(each for each, _ in leaves(config) if "_target_" not in each)]
+        near = [each for each in known if each.startswith(f"{group}.") or each.endswith(f".{key}")]
+        return InputError(f"There is no key '{key}'. {suggest(key, near or known)}")
+
+    def compose(self, overrides: Sequence[Override]) -> DictConfig:
+        config = copy.deepcopy(self.base(overrides))
+        for override in overrides:
+            if not self.shapes(override):
+                if not self.has_key(overrides, override.key_or_group):
+                    raise self.no_such_key(overrides, override.key_or_group)
+                with self._explained(as_line(override)):
+                    OmegaConf.update(config, override.key_or_group, override.value(), merge=True)
+        config.hydra.overrides.task = [as_line(each) for each in overrides if not each.is_hydra_override()]
+        return config
+
+    def job(self, config: DictConfig) -> Job:
+        """Resolve and check a composed config."""
+        HydraConfig.instance().cfg = config  # for interpolations such as ${hydra:runtime.choices.algo}
+        with self._explained():
+            plain = {str(name): _typed(config, str(name)) for name in config if name != "hydra"}
+        checks.check(plain)
+        return Job.described_by(plain, _plain(config.hydra, resolve=False))
+
+    def idle_settings(self, job: Job, overrides: Sequence[Override]) -> dict[str, str]:
+        """The settings that someone changed although they have no effect, with the reasons."""
+        unused, given = checks.unused_keys(job.config), {target_key(each) for each in overrides}
+        idle = {}
+        for key, setting in job.settings.items():
+            if setting is not None and (reason := checks.reason_unused(key, unused)):
+                rate_given = key in unused and key.endswith(".lr") and key in given
+                if rate_given or setting != self._default(key, job.choices):
+                    idle[key] = reason
+        return idle
+
+    def _default(self, key: str, choices: Mapping[str, str]) -> Any:
+        """What the config's files say, without experiment or overrides."""
+        filled = max((each for each in choices if key.startswith(f"{each}.")), key=len, default=None)
+        if filled is None:
+            return _file_values(tuple(self.folders), "", "config").get(key)
+        values = _file_values(tuple(self.folders), filled.removeprefix("replay."), choices[filled])
+        return values.get(key.removeprefix(f"{filled}."))
+
+    @contextmanager
+    def _explained(self, line: str | None = None) -> Iterator[None]:
+        try:
+            yield
+        except (HydraException, OmegaConfBaseException, yaml.YAMLError, OSError, ValueError) as error:
+            raise InputError(self._explanation(error, line)) from error
+
+    def _explanation(self, error: BaseException, line: str | None) -> str:
+        if isinstance(error, MissingConfigException) and error.missing_cfg_file:
+            group, _, option = error.missing_cfg_file.rpartition("/")
+            known = self.options(group) if not group.startswith("hydra") else error.options or []
+            return f"There is no {group or 'config'} option '{option}'. {suggest(option, known)}"
+        where = re.match(r"In '([^']+)'", str(error))
+        place = f" in {line}" if line else f" in {where[1]}.yaml" if where else ""
+        cause: BaseException | None = error
+        while cause is not None and not isinstance(cause, OmegaConfBaseException):
+            cause = cause.__cause__ or cause.__context__
+        if isinstance(cause, ConfigKeyError | ConfigAttributeError) and hasattr(
+            cause.object_type, "__dataclass_fields__"
+        ):
+            known = [name for name in getattr(cause.object_type, "__dataclass_fields__", ()) if name != "_target_"]
+            return f"There is no key '{cause.full_key}'{place}. {suggest(str(cause.key), known)}"
+        if isinstance(cause, MissingMandatoryValue):
+            return f"{cause.full_key} has no value. Set it."
+        if cause is not None:
+            return f"{cause.full_key or 'The config'} is not valid{place}: {str(cause).splitlines()[0]}."
+        return f"The config is not valid{place}: {' '.join(str(error).split())}"
+
+
+def target_key(override: Override) -> str:
+    """The key that an override fills: for `optimizer@replay.optimizer=adam`, the part after the @."""
+    return override.package or override.key_or_group
+
+
+def _plain(node: Any, resolve: bool = True) -> Any:
+    return OmegaConf.to_container(node, resolve=resolve, throw_on_missing=resolve, enum_to_str=True)
+
+
+def _typed(config: DictConfig, name: str) -> Any:
+    """A user's file that names a built-in `_target_` is held to its schema, whether or not it extends it."""
+    node = config[name]
+    if not OmegaConf.is_config(node):
+        return node
+    plain = _plain(node)
+    schema = schemas.BY_TARGET.get(plain.get("_target_", "")) if isinstance(plain, dict) else None
+    if schema is not None and OmegaConf.get_type(node) is dict:
+        typed = OmegaConf.merge(OmegaConf.structured(schema), plain)
+        return {key: each for key, each in _plain(typed, resolve=False).items() if each != "???"}
+    return plain
+
+
+@cache
+def _file_values(folders: tuple[Path, ...], group: str, option: str) -> dict[str, Any]:
+    """A file's flat values, with those of the files that it extends and the options that it picks."""
+    file = next((path for folder in folders if (path := folder / group / f"{option}.yaml").exists()), None)
+    content = {} if file is None else _plain(OmegaConf.load(file), resolve=False)
+    values: dict[str, Any] = {}
+    for entry in content.pop("defaults", ()):
+        if isinstance(entry, str):
+            place, _, name = entry.partition("@")[0].rpartition("/")
+            values |= _file_values(folders, place.strip("/") or group, name)
+        else:
+            values |= {key.rpartition("@")[2]: name for key, name in entry.items()}
+    return values | {key.removesuffix("._target_"): each for key, each in leaves(content)}
+
+
+def _check_user_folder(folder: Path) -> None:
+    if not folder.is_dir():
+        raise InputError(f"--config-dir {folder} is no folder.")
+    for file in (*folder.glob("*.yaml"), *folder.glob("*/*.yaml")):
+        if (BUILT_IN / file.relative_to(folder)).exists():
+            raise InputError(f"{file} has the name of a built-in config, so Hydra would ignore it. Rename it.")
+
+
+@contextmanager
+def _own_hydra(folder: Path) -> Iterator[None]:
+    """A notebook may have initialised Hydra for itself."""
+    shared = GlobalHydra.instance()
+    theirs = shared.hydra
+    shared.clear()
+    try:
+        with hydra.initialize_config_dir(str(folder), version_base="1.3"):
+            yield
+    finally:
+        GlobalHydra.instance().hydra = theirs

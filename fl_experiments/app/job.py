@@ -1,0 +1,75 @@
+"""One run's config as plain values, once Hydra has composed it."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from fl_experiments.records.storage import write_atomically
+
+Config = dict[str, Any]
+NOT_SETTINGS = ("resume", "trust")
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    config: Config
+    choices: Mapping[str, str]
+    """The option of each group, by the key that the group fills."""
+    overrides: list[str] = field(default_factory=list)
+    hydra: Config = field(default_factory=dict)
+    sweep: Config | None = None
+    """Its `index` in a sweep, and the sweep's `keys`."""
+
+    @classmethod
+    def described_by(cls, config: Config, hydra: Config) -> "Job":
+        picked = hydra["runtime"]["choices"].items()
+        choices = {
+            key.rpartition("@")[2].removeprefix("_global_."): name for key, name in picked if name and "/" not in key
+        }
+        return cls(config, choices, hydra["overrides"]["task"], hydra)
+
+    @cached_property
+    def settings(self) -> Config:
+        """The flat config, with each group's option in place of its `_target_`."""
+        flat = {}
+        for key, setting in leaves(self.config):
+            group = key.removesuffix("._target_")
+            if key not in NOT_SETTINGS:
+                flat[group] = self.choices.get(group, setting) if group != key else setting
+        return flat
+
+    def differences(self, settings: Mapping[str, Any]) -> list[str]:
+        """How these stored settings differ, in words."""
+        return [
+            f"{key} was {settings.get(key, 'absent')} and is now {self.settings.get(key, 'absent')}"
+            for key in {**settings, **self.settings}
+            if settings.get(key) != self.settings.get(key)
+        ]
+
+    def write_hydra_files(self, folder: Path) -> None:
+        files = {"config": self.config, "hydra": {"hydra": self.hydra}, "overrides": self.overrides}
+        for name, content in files.items():
+            write_atomically(folder / ".hydra" / f"{name}.yaml", to_yaml(content).encode())
+
+
+def leaves(node: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, item in node.items():
+        if isinstance(item, Mapping):
+            yield from leaves(item, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", item
+
+
+def to_yaml(content: Any) -> str:
+    return yaml.dump(content, Dumper=getattr(yaml, "CSafeDumper", yaml.SafeDumper), sort_keys=False, allow_unicode=True)
+
+
+@dataclass(frozen=True)
+class Destination:
+    path: Path
+    chosen: bool
+    """Whether the user named it. A default folder that exists already gets a number instead."""

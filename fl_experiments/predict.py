@@ -1,0 +1,39 @@
+"""Use a trained model: python -m fl_experiments.predict RUN FILE"""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from fl_experiments.errors import InputError, exit_code
+from fl_experiments.records.storage import write_atomically
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="python -m fl_experiments.predict", description="Apply a run's model to a new file, and write CSV."
+    )
+    parser.add_argument("run", metavar="RUN", type=Path, help="a run's folder")
+    parser.add_argument("file", metavar="FILE", type=Path, help="data of the kind that the run trained on")
+    parser.add_argument("--output", metavar="CSV", type=Path, help="a new file to write (default: standard output)")
+    parser.add_argument("--best", action="store_true", help="use the best model on validation data, not the last")
+    parser.add_argument("--trust", metavar="PACKAGE", action="append", default=[], help="code that the run may use")
+    options = parser.parse_args(arguments)
+
+    def predict() -> int:
+        if options.output and options.output.exists():
+            raise InputError(f"{options.output} exists already. Remove it, or choose another --output.")
+        from fl_experiments.app.inference import predict_file
+
+        text = predict_file(options.run, options.file, options.best, options.trust).to_csv(index=False)
+        if options.output:
+            write_atomically(options.output, text.encode())
+        else:
+            sys.stdout.write(text)
+        return 0
+
+    return exit_code(predict)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

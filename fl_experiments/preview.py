@@ -1,0 +1,35 @@
+"""Look at the clients before training: python -m fl_experiments.preview OVERRIDES"""
+
+import sys
+from collections.abc import Sequence
+from functools import partial
+
+from fl_experiments.app.cli import parser
+from fl_experiments.app.composer import Composer, parse
+from fl_experiments.app.planning import destination, single_job
+from fl_experiments.errors import exit_code
+
+USAGE = """usage: python -m fl_experiments.preview [--config-dir DIR] [OVERRIDE ...]
+
+Takes the overrides of a run. Prints the clients' sizes and class balance, and writes clients.csv and partition.png."""
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = parser("python -m fl_experiments.preview").parse_intermixed_args(arguments)
+    if options.help:
+        print(USAGE)
+        return 0
+    return exit_code(partial(_preview, options.overrides, options.config_dir, options.config_name))
+
+
+def _preview(lines: Sequence[str], config_dir: str | None, config_name: str | None) -> int:
+    composer, overrides = Composer(config_dir, config_name), parse(lines)
+    job = single_job(composer, overrides)
+    from fl_experiments.app.overview import show_clients
+
+    show_clients(job, destination(composer.compose(overrides), "run"))
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
