@@ -27,13 +27,15 @@ class Accountant:
 
     def __init__(self, multiplier: float, rate: float, delta: float, method: str = "rdp") -> None:
         self.library = library = import_extra("dp_accounting", "privacy", "Privacy accounting")
-        logging.getLogger("absl").setLevel(logging.ERROR)  # it reports each Rényi order that it leaves out
         self.delta, self.method = delta, method
         self.event = library.GaussianDpEvent(multiplier)
         if rate < 1:
             self.event = library.PoissonSampledDpEvent(rate, self.event)
         if method == "rdp":
+            logging.getLogger("absl").setLevel(logging.ERROR)  # it warns of each Rényi order that it leaves out
+            handlers = list(logging.root.handlers)
             self.once = library.rdp.RdpAccountant().compose(self.event)
+            logging.root.handlers[:] = handlers  # and adds a handler to do so, which would repeat all our lines
 
     def epsilon(self, releases: int) -> float:
         if not releases:

@@ -1,4 +1,4 @@
-"""FedLabels (Cho, Joshi and Dimitriadis, ICCV 2023): semi-supervised learning from the more confident of two teachers."""
+"""FedLabels (Cho, Joshi and Dimitriadis, ICCV 2023): a student learns from the more confident of two teachers."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import hydra
 import yaml
@@ -129,7 +129,7 @@ class Composer:
 
     def job(self, config: DictConfig) -> Job:
         """Resolve and check a composed config."""
-        HydraConfig.instance().cfg = config  # for interpolations such as ${hydra:runtime.choices.algo}
+        HydraConfig.instance().cfg = cast(Any, config)  # for interpolations such as ${hydra:runtime.choices.algo}
         with self._explained():
             plain = {str(name): _typed(config, str(name)) for name in config if name != "hydra"}
         checks.check(plain)

@@ -75,7 +75,7 @@ class Execution:
 
     def _open(self, path: Path, writes: bool) -> RunFolder:
         job, kit, federation = self.job, self.setup.kit, self.setup.federation
-        header = {"config": job.config, "choices": dict(job.choices), "sweep": job.sweep, "fixed": self.fixed}
+        header: Result = {"config": job.config, "choices": dict(job.choices), "sweep": job.sweep, "fixed": self.fixed}
         header |= {"fingerprint": federation.fingerprint, "trainer_name": type(self.trainer).__name__}
         if self.checkpoint is not None and kit.layout.frozen:
             kit.module.load_state_dict(distributed.from_all(_frozen(path) if writes else None)[0] or {}, strict=False)
@@ -110,7 +110,7 @@ class Execution:
         if evaluation is not None:
             federation, clients = self.setup.federation, self.trainer.evaluator.clients
             columns = {"train_rows": federation.train.sizes[clients], **evaluation.by_client}
-            folder.save_clients([federation.names[client] for client in clients], columns)
+            folder.save_clients([federation.names[client] for client in clients.tolist()], columns)
 
     def _result(self, status: str) -> Result:
         about = {"engine": self.setup.engine.name, "fingerprint": self.setup.federation.fingerprint, **self.fixed}
@@ -140,7 +140,7 @@ def _frozen(path: Path) -> dict[str, Any]:
 @lru_cache(maxsize=16)
 def picture(federation: Federation) -> bytes:
     clients = federation.trainable[:MOST_CLIENTS]
-    names = [federation.names[client] for client in clients]
+    names = [federation.names[client] for client in clients.tolist()]
     return partition_png(federation.class_counts(clients), names, federation.class_names, len(federation.trainable))
 
 

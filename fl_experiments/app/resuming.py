@@ -34,7 +34,8 @@ def resumed_job(
     else:
         raise InputError(f"resume={folder} holds no run. Name a folder with checkpoints/ in it.")
 
-    config, choices, trusted = copy.deepcopy(stored.config), dict(stored.choices), []
+    config, choices = copy.deepcopy(stored.config), dict(stored.choices)
+    trusted: list[Any] = []
     for override in overrides:
         key, value = target_key(override), override.value()
         if key == "trust":

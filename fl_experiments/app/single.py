@@ -119,7 +119,7 @@ def _report(execution: Execution, result: Result) -> None:
     if federation.natural and len(federation.names) <= LISTED_CLIENTS and evaluation is not None:
         measured = evaluation.by_client.items()
         kind = "accuracy" if any(name.endswith("accuracy") for name, _ in measured) else "loss"
-        for position, client in enumerate(execution.trainer.evaluator.clients):
+        for position, client in enumerate(execution.trainer.evaluator.clients.tolist()):
             found = [f"{n} {v[position]:.4f}" for n, v in measured if n.endswith(kind) and not np.isnan(v[position])]
             log.info(
                 "  %-14s %s  (%d training rows)",

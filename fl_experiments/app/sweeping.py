@@ -32,9 +32,10 @@ ENDED = ("finished", "diverged")
 def try_building(jobs: Mapping[str, Job]) -> None:
     """Refuse the sweep if any job would be refused. One seed stands for the others."""
     forget_data()
-    for name, job in {
-        json.dumps(job.config | {"seed": 0}): (name, job) for name, job in reversed(jobs.items())
-    }.values():
+    first_of_its_kind: dict[str, tuple[str, Job]] = {}
+    for name, job in jobs.items():
+        first_of_its_kind.setdefault(json.dumps(job.config | {"seed": 0}), (name, job))
+    for name, job in first_of_its_kind.values():
         try:
             with logged(logging.ERROR):
                 Execution(job)

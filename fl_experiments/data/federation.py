@@ -95,7 +95,7 @@ class Federation:
         """Clients × classes of training rows, labelled or not; one column where there are no classes."""
         counts = np.zeros((len(clients), len(self.class_names) or 1), np.int64)
         for groups in (self.train.of(clients), self.unlabelled.of(clients)):
-            labels = 0 if self.classes is None else self.classes[groups.rows]
+            labels = np.zeros_like(groups.rows) if self.classes is None else self.classes[groups.rows]
             np.add.at(counts, (np.repeat(np.arange(len(clients)), groups.sizes), labels), 1)
         return counts
 

@@ -83,7 +83,7 @@ class Dirichlet(Quantity):
         by_class = Groups.by_client(np.ones(rows, bool), self.require_classes(classes), 0)
         client = np.empty(rows, np.int64)
         sizes = np.zeros(self.clients, np.int64)
-        for label in np.flatnonzero(by_class.sizes):
+        for label in np.flatnonzero(by_class.sizes).tolist():
             takers = np.flatnonzero(sizes < (rows / self.clients if self.balance else np.inf))
             client[by_class[label]] = self.spread(by_class.sizes[label], takers, rng)
             sizes += np.bincount(client[by_class[label]], minlength=self.clients)

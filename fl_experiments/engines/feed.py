@@ -16,7 +16,7 @@ from fl_experiments.engines.kit import Kit
 from fl_experiments.engines.plan import PADDING
 from fl_experiments.engines.requests import Fit, Score
 
-CHUNK_BYTES = {"cpu": 2 << 20}
+CHUNK_BYTES = {"cpu": 8 << 20}
 ACCELERATOR_CHUNK_BYTES = 256 << 20
 _row_bytes: WeakKeyDictionary[Rows, int] = WeakKeyDictionary()
 Item = TypeVar("Item")

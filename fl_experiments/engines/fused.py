@@ -6,7 +6,7 @@ ReLU layers is differentiated here by hand; whatever comes before it goes throug
 """
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -92,10 +92,14 @@ class Dense:
         self.moving_weight, self.moving_bias = (moving.get(op.tensors.get(name, "")) for name in ("weight", "bias"))
 
     def forward(self, x: Tensor) -> Tensor:
+        if x.dim() > 3:
+            return self.forward(x.flatten(1, -2)).view(*x.shape[:-1], -1)
         return torch.bmm(x, self.transposed) if self.bias is None else torch.baddbmm(self.bias, x, self.transposed)
 
     def descend(self, x: Tensor, change: Tensor, pass_on: bool) -> Tensor:
         """Take the step, and give the change at the input if it is wanted."""
+        if x.dim() > 3:
+            return self.descend(x.flatten(1, -2), change.flatten(1, -2), pass_on).unflatten(1, x.shape[1:-1])
         earlier = torch.bmm(change, self.weight) if pass_on else change
         if self.moving_weight:
             self.moving_weight.correct().baddbmm_(change.mT, x, alpha=self.moving_weight.scale)
@@ -109,84 +113,57 @@ class _DescendInBackward(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, token: Tensor, dense: Dense) -> Tensor:
-        ctx.rows, ctx.shape, ctx.dense = x.reshape(len(x), -1, x.shape[-1]), x.shape, dense
-        return dense.forward(ctx.rows).view(*x.shape[:-1], -1)
+        ctx.x, ctx.dense = x.detach(), dense
+        return dense.forward(x)
 
     @staticmethod
-    def backward(ctx: Any, change: Tensor) -> tuple[Tensor | None, None, None]:  # type: ignore[override]
-        earlier = ctx.dense.descend(ctx.rows, change.reshape(*ctx.rows.shape[:2], -1), ctx.needs_input_grad[0])
-        return earlier.view(ctx.shape) if ctx.needs_input_grad[0] else None, None, None
+    def backward(ctx: Any, change: Tensor) -> tuple[Tensor | None, None, None]:
+        earlier = ctx.dense.descend(ctx.x, change, pass_on=ctx.needs_input_grad[0])
+        return earlier if ctx.needs_input_grad[0] else None, None, None
 
 
 class FusedLearner:
-    """Steps a fixed set of active clients."""
+    """Steps a fixed set of active clients. The head is the closing run of linear and ReLU layers."""
 
-    def __init__(self, kit: Kit, program: Program, moving: dict[str, Moving], buffers: dict[str, Tensor], rate: Tensor):
+    def __init__(
+        self, kit: Kit, program: Program, moving: dict[str, Moving], buffers: dict[str, Tensor], rate: Tensor
+    ) -> None:
         self.kit, self.rate, ops = kit, rate, program.ops
         cut = len(ops)
         while cut and ops[cut - 1].rule in (layers.linear, layers.relu) and ops[cut - 1].inputs == (cut - 1,):
             cut -= 1
-        stepping = {name for op in ops if op.rule is layers.linear for name in op.tensors.values()}
-        tensors = {name: each.tensor for name, each in moving.items()}
-        self.others = [
-            (each, each.tensor.detach().requires_grad_()) for name, each in moving.items() if name not in stepping
-        ]
-        tensors |= zip(
-            (name for name in moving if name not in stepping), (leaf for _, leaf in self.others), strict=True
-        )
-        bound = program.bind(tensors | buffers, len(rate))
-        dense = [
-            Dense(op, own, moving) if op.rule is layers.linear else None for op, own in zip(ops, bound, strict=True)
-        ]
+        in_dense = {name for op in ops if op.rule is layers.linear for name in op.tensors.values()}
+        leaves = {name: each.tensor.detach().requires_grad_() for name, each in moving.items() if name not in in_dense}
+        self.others = [(moving[name], leaf) for name, leaf in leaves.items()]
+        bound = program.bind({name: each.tensor for name, each in moving.items()} | leaves | buffers, len(rate))
+        dense = [Dense(op, bound[n], moving) if op.rule is layers.linear else None for n, op in enumerate(ops)]
         self.trunk, self.head = list(zip(ops[:cut], bound, dense, strict=False)), dense[cut:]
         self.trunk_trains = any(name in moving for op in ops[:cut] for name in op.tensors.values())
-        self.trunk_reshapes = all(op.rule is layers.flatten and op.inputs == (n,) for n, op in enumerate(ops[:cut]))
+        self.trunk_only_flattens = all(op.rule is layers.flatten for op in ops[:cut])
         self.token = rate.new_zeros(()).requires_grad_()
-        criterion = kit.task.criterion
-        self.closed_form = (
-            type(kit.task) is Classification
-            and type(criterion) in (CrossEntropy, Nll)
-            and not criterion.tensors
-            and not getattr(criterion, "label_smoothing", 0)
-        )
 
     def train(self, chunk: Chunk) -> Iterator[Shares]:
         """Take the chunk's steps. Their losses are computed afterwards, all at once."""
         x, real, outputs = chunk.batch["x"], chunk.real, []
-        steps = len(x)
-        if self.trunk_reshapes:
+        if self.trunk_only_flattens:
             x = self._trunk(x.flatten(0, 1), Mode(training=True)).unflatten(0, x.shape[:2])
-        if self.closed_form:
-            weight = self._row_weights(x.new_ones(chunk.rows.shape, dtype=self.kit.dtype), real)[..., None]
-            offset = weight.new_zeros(*chunk.rows.shape, self.kit.task.spec.outputs)
-            weights, offsets = weight.unbind(), offset.scatter_(3, chunk.batch["y"][..., None], -weight).unbind()
+        change_at = self._softmax_change(chunk) if _has_plain_cross_entropy(self.kit) else self._any_change(chunk)
         for step, features in enumerate(x.unbind()):
-            if not self.trunk_reshapes:
+            if not self.trunk_only_flattens:
                 keys = chunk.batch["key"][step] if "key" in chunk.batch else None
                 features = self._trunk(features, Mode(True, None if real is None else real[step], keys))
             values = [features.detach() if self.trunk_trains else features]
-            if features.dim() != 3 and self.head:
-                values = [values[0].reshape(len(features), -1, features.shape[-1])]
             for dense in self.head:
                 values.append(dense.forward(values[-1]) if dense else values[-1].relu())
-            outputs.append(
-                values[-1] if features.dim() == 3 or not self.head else values[-1].view(*features.shape[:-1], -1)
-            )
-            if self.closed_form:
-                change = torch.addcmul(offsets[step], outputs[-1].softmax(2), weights[step])
-            else:
-                change = self._loss_change(outputs[-1], chunk, step).reshape(values[-1].shape)
-            self._descend(features, values, change)
-
-        flat = {
-            name: column.flatten(0, 2) for name, column in chunk.batch.items() if name != "x" or not self.closed_form
-        }
-        loss = self.kit.task.loss(torch.stack(outputs).flatten(0, 2), flat)
+            outputs.append(values[-1])
+            self._descend(features, values, change_at(step, values[-1]))
 
         def summed(values: Tensor) -> Tensor:
-            values = values.view(steps, chunk.clients, -1)
+            values = values.view(chunk.rows.shape)
             return (values if real is None else values.where(real, 0)).sum((0, 2))
 
+        rows = {name: column.flatten(0, 2) for name, column in chunk.batch.items()}
+        loss = self.kit.task.loss(torch.stack(outputs).flatten(0, 2), rows)
         sides = {LOSS: (loss.total, loss.denominator), **loss.shares}
         yield {name: (summed(top), summed(bottom)) for name, (top, bottom) in sides.items()}
 
@@ -205,7 +182,7 @@ class FusedLearner:
                 change = torch.ops.aten.threshold_backward.default(change, values[number + 1], 0)
         if self.trunk_trains:
             leaves = [self.token, *(leaf for _, leaf in self.others)]
-            changes = torch.autograd.grad(features, leaves, change.view(features.shape), allow_unused=True)
+            changes = torch.autograd.grad(features, leaves, change, allow_unused=True)
             for (moving, _), found in zip(self.others, changes[1:], strict=True):
                 if found is not None:
                     moving.correct().add_(found, alpha=moving.scale)
@@ -217,12 +194,25 @@ class FusedLearner:
             counted = counted / (denominator * counted).sum(-1, keepdim=True)
         return counted * -self.rate[:, None]
 
-    def _loss_change(self, output: Tensor, chunk: Chunk, step: int) -> Tensor:
-        output = output.detach().requires_grad_()
-        loss = self.kit.task.loss(
-            output.flatten(0, 1), {name: column[step].flatten(0, 1) for name, column in chunk.batch.items()}
-        )
-        weight = self._row_weights(
-            loss.denominator.view(output.shape[:2]), None if chunk.real is None else chunk.real[step]
-        )
-        return torch.autograd.grad(loss.total, output, weight.flatten())[0]
+    def _softmax_change(self, chunk: Chunk) -> Callable[[int, Tensor], Tensor]:
+        """Cross entropy's gradient is the softmax less the one-hot label."""
+        weight = self._row_weights(self.rate.new_ones(chunk.rows.shape), chunk.real)[..., None]
+        offset = weight.new_zeros(*chunk.rows.shape, self.kit.task.spec.outputs)
+        weights, offsets = weight.unbind(), offset.scatter_(3, chunk.batch["y"][..., None], -weight).unbind()
+        return lambda step, output: torch.addcmul(offsets[step], output.softmax(2), weights[step])
+
+    def _any_change(self, chunk: Chunk) -> Callable[[int, Tensor], Tensor]:
+        def change(step: int, output: Tensor) -> Tensor:
+            output, real = output.detach().requires_grad_(), None if chunk.real is None else chunk.real[step]
+            rows = {name: column[step].flatten(0, 1) for name, column in chunk.batch.items()}
+            loss = self.kit.task.loss(output.flatten(0, 1), rows)
+            weight = self._row_weights(loss.denominator.view(output.shape[:2]), real)
+            return torch.autograd.grad(loss.total, output, weight.flatten())[0]
+
+        return change
+
+
+def _has_plain_cross_entropy(kit: Kit) -> bool:
+    criterion = kit.task.criterion
+    plain = type(criterion) in (CrossEntropy, Nll) and not getattr(criterion, "label_smoothing", 0)
+    return plain and not criterion.tensors and type(kit.task) is Classification

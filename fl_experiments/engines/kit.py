@@ -46,7 +46,7 @@ class Kit:
             raise InputError("Truncated BPTT needs both bptt.mode (chunked or streaming) and bptt.length. Set both.")
         if self.bptt.length and not (isinstance(self.task, Sequences) and self.task.recurrent):
             raise InputError(
-                f"bptt.mode={self.bptt.mode} needs sequences and a model that carries a state, such as lstm or lstm_lm. "
+                f"bptt.mode={self.bptt.mode} needs sequences and a model with a state, such as lstm or lstm_lm. "
                 "Remove the bptt keys."
             )
 

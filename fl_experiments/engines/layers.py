@@ -7,6 +7,7 @@ convolution, and pass from layer to layer without a copy.
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -117,12 +118,11 @@ def batch_norm(layer: Any, mode: Mode, own: Own, x: Tensor) -> Tensor:
     if not mode.training or (mode.real is None and x.shape[1] * per_row > 1 and layer.momentum is not None):
         if mode.training:
             batches += 1
-        tensors = [
-            own[name].flatten() if name in own else None for name in ("running_mean", "running_var", "weight", "bias")
-        ]
-        return as_groups(
-            lambda grouped: F.batch_norm(grouped, *tensors, mode.training, layer.momentum or 0, layer.eps), x
-        )
+        statistics: dict[str, Any] = {
+            name: values.flatten() for name, values in own.items() if name != "num_batches_tracked"
+        }
+        settings = {"training": mode.training, "momentum": layer.momentum or 0, "eps": layer.eps}
+        return as_groups(partial(F.batch_norm, **statistics, **settings), x)
 
     real = x.new_ones(x.shape[:2]) if mode.real is None else mode.real.to(x.dtype)
     count = real.sum(1, keepdim=True) * per_row

@@ -67,9 +67,16 @@ class Layout:
         self.buffers = Segments(buffers, exact, first.device)
         self.frozen = {name: tensor for name, tensor in module.named_parameters() if not tensor.requires_grad}
 
-    def read(self) -> Model:
+    def read(self, out: Model | None = None) -> Model:
         """A copy of what the module holds now."""
-        return Model(self.weights.join(self.weights.tensors), self.buffers.join(self.buffers.tensors))
+        for name, held in zip(self.buffers.names, self.buffers.tensors, strict=True):
+            if (current := self.module.get_buffer(name)) is not held:  # `forward` assigned a new tensor
+                owner, _, attribute = name.rpartition(".")
+                setattr(self.module.get_submodule(owner), attribute, held.copy_(current.detach()))
+        return Model(
+            self.weights.join(self.weights.tensors, out=out.weights if out else None),
+            self.buffers.join(self.buffers.tensors, out=out.buffers if out else None),
+        )
 
     @torch.no_grad()
     def write(self, model: Model) -> None:

@@ -168,8 +168,7 @@ class LoopEngine:
             planned = Steps(kit, one, keyed=one.objective.loss is not supervised)
             tally.add(slice(client, client + 1), self.learner.train(one, planned))
             steps[client], samples[client] = planned.count, planned.samples
-            layout.weights.join(layout.weights.tensors, out=result.weights[client])
-            layout.buffers.join(layout.buffers.tensors, out=result.buffers[client])
+            layout.read(out=Model(result.weights[client], result.buffers[client]))
         return tally.trained(result, steps, samples)
 
     @torch.no_grad()

@@ -10,7 +10,7 @@ from fl_experiments.errors import InputError
 
 ALL_THREADS = torch.get_num_threads()
 """torch's own choice: the cores, or what torchrun or joblib leaves to this process."""
-WORK_FOR_THREADS = 20_000_000
+WORK_FOR_THREADS = 5_000_000
 """Multiply-adds in one forward pass below which more threads cost more than they give."""
 
 

@@ -7,6 +7,7 @@ the others have asked too. All of it happens on one thread, so jobs need no lock
 import time
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -119,7 +120,7 @@ def _serve(engine: Engine, requests: Sequence[Score]) -> list[Any]:
     if len(requests) == 1:
         return [result]
     bounds = np.cumsum([0, *map(len, requests)]).tolist()
-    spans = list(zip(bounds, bounds[1:], strict=False))
+    spans = list(pairwise(bounds))
     if isinstance(result, Trained):
         return [select(result, slice(start, stop)) for start, stop in spans]
     return [_columns_of(result, start, stop) for start, stop in spans]

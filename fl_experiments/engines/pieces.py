@@ -73,7 +73,7 @@ class Steps:
                 if piece is None and (sequence := next(sequences, None)) is not None:
                     lanes[number] = iter(time_chunks(kit, Piece(sequence)))
                     piece = next(lanes[number])
-                parts.append(piece and piece.batch)
+                parts.append(piece.batch if piece else None)
             if not any(parts):
                 return
             batch = _side_by_side(kit, parts)

@@ -1,4 +1,4 @@
-"""The picture of a partition: a bar for each client, split by class. Pillow draws it, as matplotlib starts too slowly."""
+"""The picture of a partition: a bar for each client, split by class. matplotlib starts too slowly for it."""
 
 import colorsys
 import io
@@ -30,7 +30,7 @@ def partition_png(counts: np.ndarray, clients: Sequence[str], classes: Sequence[
     labelled_every = -(-len(clients) // 25)
     for number, (name, row) in enumerate(zip(clients, counts, strict=True)):
         left, tops = _LEFT + (number + 0.1) * slot, floor - np.cumsum(row) * scale
-        for label in np.flatnonzero(row):
+        for label in np.flatnonzero(row).tolist():
             draw.rectangle(
                 [left, tops[label], left + 0.8 * slot, tops[label] + row[label] * scale], fill=_colour(label)
             )

@@ -53,9 +53,7 @@ class RunFolder:
             write_atomically(self.path / checkpoints.FROZEN, checkpoints.tensor_bytes(tensors), durable=True)
 
     def save_model(self, tensors: Mapping[str, Tensor]) -> None:
-        write_atomically(
-            self.path / MODEL, checkpoints.tensor_bytes(tensors, {"format": "pt", "fl_experiments": str(FORMAT)})
-        )
+        write_atomically(self.path / MODEL, checkpoints.tensor_bytes(tensors, {"fl_experiments": str(FORMAT)}))
 
     def save_clients(self, names: Sequence[str], columns: Mapping[str, np.ndarray]) -> None:
         writer = csv.writer(text := io.StringIO())

@@ -107,10 +107,8 @@ class Bce(Criterion):
 
     def __call__(self, logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         # torch raises on NaN here, which would stop a whole block for one client. The NaN is put back afterwards.
-        chances = logits.sigmoid()
-        losses = F.binary_cross_entropy(
-            chances.nan_to_num(0.5), _dense(logits, target), reduction="none", **self.tensors
-        )
+        chances, weight = logits.sigmoid(), self.tensors.get("weight")
+        losses = F.binary_cross_entropy(chances.nan_to_num(0.5), _dense(logits, target), weight, reduction="none")
         return _per_element(losses + 0 * chances)
 
 

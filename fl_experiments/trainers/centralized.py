@@ -82,7 +82,8 @@ class Centralized(Trainer):
     @torch.no_grad()
     def _observe(self, output: Any, piece: Piece) -> None:
         if piece.real is None:
-            self.measured.append(self.kit.task.measure(self.kit.full_precision(output), piece.batch))
+            columns = self.kit.task.measure(self.kit.full_precision(output), piece.batch)
+            self.measured.append({name: column.detach() for name, column in columns.items()})
         if self.show and self.measured and clock() - self.shown_at > SECONDS_BETWEEN_RUNNING_VALUES:
             self.show(summarise(self.kit.task, join_columns(self.measured)))
             self.shown_at = clock()

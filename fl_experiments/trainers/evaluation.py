@@ -121,5 +121,6 @@ class Evaluator:
             metrics["client_accuracy_std"] = float(scores.std())
             metrics["client_accuracy_worst_tenth"] = float(scores[: -(-len(scores) // 10)].mean())
         return Evaluation(
-            *({f"{prefix}/{name}": value for name, value in part.items()} for part in (metrics, by_client))
+            {f"{prefix}/{name}": value for name, value in metrics.items()},
+            {f"{prefix}/{name}": values for name, values in by_client.items()},
         )

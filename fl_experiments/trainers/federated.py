@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,7 @@ from fl_experiments.optim.schedules import Schedule
 from fl_experiments.trainers import cohort
 from fl_experiments.trainers.evaluation import Evaluation
 from fl_experiments.trainers.pooled import Pooled, is_finite
-from fl_experiments.trainers.rules import Rules
+from fl_experiments.trainers.rules import Rules, Sampler
 from fl_experiments.trainers.tally import RoundTally, with_gradient_statistics
 from fl_experiments.trainers.trainer import Metrics, Setup, Trainer
 
@@ -76,8 +77,8 @@ class Federated(Trainer):
         self.pipeline.begin(round)
         tally, weight, steps = RoundTally(), 0.0, 0
         for block in np.array_split(np.arange(len(ids)), -(-len(ids) // self.setup.engine.block)) if len(ids) else ():
-            more = {"rows": self.training_rows, "effort": None if effort is None else effort[block]}
-            clients = self.clients(ids[block], "batches", round, self.rate, decay, **more)
+            clients = self.clients(ids[block], "batches", round, self.rate, decay)
+            clients = replace(clients, rows=self.training_rows, effort=None if effort is None else effort[block])
             weight += self._receive(clients, server, self.algorithm.train(clients, server), tally)
             steps += clients.plan.steps.sum() if self.setup.federation.spec.target == "tokens" else 0
 
@@ -99,6 +100,7 @@ class Federated(Trainer):
     def _cohort(self, round: int) -> tuple[np.ndarray, np.ndarray | None]:
         """The round's clients, the largest first so that blocks are even, and their efforts if some straggle."""
         rules, federation, parts = self.rules, self.setup.federation, (self.setup.seed, "cohort", round)
+        sampler: Sampler
         if rules.privacy and rules.privacy.central:  # the sample is part of the secret
             sampler, rng = cohort.poisson, rules.privacy.generator(*parts)
         else:

@@ -45,8 +45,13 @@ class Pooled:
             if not chosen:
                 raise InputError("replay.train matches frozen tensors only. Name one that trains.")
         self.resting = [tensor for number, tensor in enumerate(tensors) if number not in chosen]
-        parts = ([each[number] for number in chosen] for each in (tensors, self.kit.rate_scales, self.kit.decay_scales))
-        self.optimizer = Scheduled(training.recipe, training.schedule, *parts)
+        self.optimizer = Scheduled(
+            training.recipe,
+            training.schedule,
+            [tensors[number] for number in chosen],
+            [self.kit.rate_scales[number] for number in chosen],
+            [self.kit.decay_scales[number] for number in chosen],
+        )
         self.by_batch = training.schedule.interval == "batch"
         per_round = Steps(self.kit, self._request(self.kit.layout.read(), 0, 0.0)).total() if self.by_batch else 1
         training.schedule.bind(training.recipe.rate, horizon * per_round)
@@ -55,7 +60,7 @@ class Pooled:
     def train(
         self, model: Model, key: int, round: int, sampling_rate: float = 0.0, share: Share | None = None
     ) -> Trained:
-        """The result has one client. With the key of a federated round, it sees the batches of that round's client 0."""
+        """The result has one client. With the key of a federated round, it gets client 0's batches."""
         request = self._request(model, key, sampling_rate)
         steps, tally = Steps(self.kit, request, share=share), Tally(self.kit, 1)
         self.kit.layout.write(model)

@@ -75,7 +75,7 @@ class Rules:
             (robust and uneven, f"{reducer} gives every client the same say. Remove weighting."),
             (
                 private and traits.own_weights,
-                f"{name} weighs updates by what clients report, which voids the privacy guarantee. Use privacy=none{fix}.",
+                f"{name} weighs updates by what clients report, which voids privacy. Use privacy=none{fix}.",
             ),
             (private and uneven, f"weighting={self.weighting} voids the privacy guarantee. Remove it."),
             (
@@ -97,10 +97,8 @@ class Rules:
                 "Start a new run.",
             ),
             (
-                not weights.sizes
-                and bool(private or robust or self.compression.lossy or self.replay or self.faults.fraction),
-                f"With {name} nothing is sent, so privacy, compression, aggregator, faults and replay do not apply. "
-                "Remove them.",
+                not weights.sizes and (private or robust or self._changes_the_shared_model()),
+                f"With {name} nothing is sent, so settings of the server and the uploads do not apply. Remove them.",
             ),
             (
                 "batch" in (setup.schedule.interval, self.server_schedule.interval),
@@ -112,3 +110,14 @@ class Rules:
                 raise InputError(message)
         self.algorithm.check(setup.kit, setup.federation)
         self.reducer.check(min(self.clients_per_round, len(setup.federation.trainable)))
+
+    def _changes_the_shared_model(self) -> bool:
+        server = self.server_optimizer
+        tuned = (
+            not server.plain_sgd
+            or server.rate != 1
+            or server.weight_decay
+            or type(self.server_schedule) is not Schedule
+        )
+        uploads = self.compression.lossy or self.faults.fraction or self.weighting
+        return bool(tuned or uploads or self.server_clip_norm or self.replay)

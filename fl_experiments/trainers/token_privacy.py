@@ -56,7 +56,7 @@ class TokenPrivacy:
     def exposed(self, clients: Clients, server: Model, trained: Trained, tally: RoundTally) -> np.ndarray:
         """Measure each client into the tally, and say which are above a threshold."""
         above = np.zeros(len(clients), bool)
-        for client in np.flatnonzero(trained.samples):
+        for client in np.flatnonzero(trained.samples).tolist():
             batches = clients.plan.of(client)
             rows, own = np.unique(batches[batches != PADDING]), Model(trained.weights[client], trained.buffers[client])
             if self.extraction:

@@ -71,19 +71,21 @@ class Trainer(ABC):
         clients = self.clients(ids, "finetuning", round, rate, self.kit.optimizer.weight_decay)
         return clients.fit(self.model, work=work)
 
-    def clients(
-        self, ids: np.ndarray, purpose: str, round: int, rate: float, weight_decay: float, **more: Any
-    ) -> Clients:
+    def clients(self, ids: np.ndarray, purpose: str, round: int, rate: float, weight_decay: float) -> Clients:
         setup = self.setup
-        keys = randomness.mix(randomness.key(setup.seed, purpose, round), ids)
-        parts = {
-            "federation": setup.federation,
-            "rows": setup.federation.rows,
-            "kit": setup.kit,
-            "engine": setup.engine,
-        }
-        parts |= {"memory": self.memory, "buffers": self.model.buffers, "sampling_rate": setup.sampling.rate(round)}
-        return Clients(ids, keys, rate=rate, weight_decay=weight_decay, **parts | more)
+        return Clients(
+            ids=ids,
+            keys=randomness.mix(randomness.key(setup.seed, purpose, round), ids),
+            federation=setup.federation,
+            rows=setup.federation.rows,
+            kit=setup.kit,
+            engine=setup.engine,
+            memory=self.memory,
+            buffers=self.model.buffers,
+            rate=rate,
+            weight_decay=weight_decay,
+            sampling_rate=setup.sampling.rate(round),
+        )
 
     def schedules(self) -> list[Schedule]:
         return [self.setup.schedule]

@@ -147,3 +147,8 @@ class HuggingFace(Pictures, Tokens, Columns, Roles, Splitting):
     test_split: str | None = value()
     text: str | None = value()
     image: str | None = value()
+
+
+@option("data", "flamby_heart", ".data.sources.flamby_heart.flamby_heart")
+class FlambyHeart(Splitting):
+    path: str | None = path()

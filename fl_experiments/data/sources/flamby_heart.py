@@ -1,0 +1,35 @@
+"""UCI Heart Disease, prepared as FLamby's Fed-Heart-Disease (Ogier du Terrail et al., 2022)."""
+
+import numpy as np
+import pandas as pd
+
+from fl_experiments.data.dataset import Dataset
+from fl_experiments.data.tensors import from_tensors
+from fl_experiments.errors import InputError
+
+_COLUMNS = ["hospital", "age", "sex", "cp", "trestbps", "chol", "fbs", "restecg", "thalach", "exang", "oldpeak", "num"]
+
+
+def flamby_heart(path: str | None = None) -> Dataset:
+    """The protocol fixes the split and scales each hospital by itself, which `data=table` would do its own way."""
+    from sklearn.model_selection import train_test_split
+
+    try:
+        table = pd.read_csv(path or "", usecols=_COLUMNS, na_values="?").dropna()
+        table = table.astype(dict.fromkeys(_COLUMNS[1:], float))
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"data.path={path} must be a CSV file with the columns {', '.join(_COLUMNS)} ({error})."
+        ) from error
+    hospital, ill = table.pop("hospital").to_numpy(str), table.pop("num").to_numpy() > 0
+    x = pd.get_dummies(table, columns=["cp", "restecg"], drop_first=True).to_numpy(np.float32, copy=True)
+    test = np.zeros(len(x), bool)
+    for name in np.unique(hospital):
+        rows = np.flatnonzero(hospital == name)
+        strata = ill[rows] if np.bincount(ill[rows], minlength=2).min() > 2 else None
+        train, held_out = train_test_split(rows, train_size=0.66, random_state=43, stratify=strata)
+        test[held_out] = True
+        x[rows] = (x[rows] - x[train].mean(0)) / np.where(x[train].std(0), x[train].std(0, ddof=1), 1)
+    y = ill[:, None].astype(np.float32)
+    held = x[test], y[test], hospital[test]
+    return from_tensors(x[~test], y[~test], client=hospital[~test], test=held, task="multilabel")

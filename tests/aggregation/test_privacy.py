@@ -1,0 +1,96 @@
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+
+from fl_experiments import InputError, run
+from fl_experiments.aggregation.privacy import Accountant
+from tests.helpers import metrics_of, trained, trainer
+
+
+@pytest.mark.parametrize(
+    ("noise", "rate", "steps", "delta", "rdp", "pld"),
+    [
+        (1.5, 0.04, 2250, 1e-5, 7.3291, 6.769),
+        (1.3, 0.0025, 6000, 1e-5, 0.7242, 0.640),
+        (1.0, 0.001, 30000, 1e-7, 1.4155, 1.098),
+    ],
+)
+def test_epsilon_matches_the_published_values(noise, rate, steps, delta, rdp, pld):
+    assert Accountant(noise, rate, delta).epsilon(steps) == pytest.approx(rdp, abs=1e-3)
+    assert Accountant(noise, rate, delta, "pld").epsilon(steps) == pytest.approx(pld, abs=1e-3)
+
+
+def first_step(overrides):
+    made = trainer(f"model.hidden=[400] privacy.clip=0.5 {overrides}")
+    start = made.model.weights
+    return made, made.advance(1), made.model.weights - start
+
+
+@pytest.mark.parametrize("seeded", [True, False])
+def test_central_noise_is_added_once_and_divided_by_the_expected_cohort(seeded):
+    made, metrics, step = first_step(
+        f"privacy=central privacy.noise=2 privacy.seeded={seeded} algo=scaffold optimizer.lr=0"
+    )
+    assert step.std().item() == pytest.approx(2 * 0.5 / 10, rel=0.03)
+    assert made.server_memory["control"].std().item() == pytest.approx(2 * 0.5 / 20, rel=0.03)
+    assert metrics["privacy/epsilon"] == Accountant(2, 10 / 20, 1e-5).epsilon(1)
+    assert (
+        torch.equal(step, first_step(f"privacy=central privacy.noise=2 privacy.seeded={seeded} optimizer.lr=0")[2])
+        == seeded
+    )
+
+
+def test_local_noise_is_each_clients_own_and_accounted_for_twice_the_clip():
+    made, _, step = first_step("privacy=local privacy.noise=8 optimizer.lr=0 clients_per_round=4")
+    assert step.std().item() == pytest.approx(8 * 0.5 / 4**0.5, rel=0.03)
+    last = [made.advance(round) for round in range(2, 9)][-1]
+    most = max(Counter(np.concatenate([made._cohort(round)[0] for round in range(1, 9)])).values())
+    assert 1 < most < 8 and last["privacy/epsilon"] == Accountant(4, 1.0, 1e-5).epsilon(most)
+
+
+@pytest.mark.parametrize("compression", ["none", "quantize compression.bits=1"])
+def test_all_of_a_clients_uploads_are_clipped_together_after_compression(compression):
+    one = "partition.clients=1 clients_per_round=1"
+    made, metrics, step = first_step(f"privacy=central privacy.noise=0 algo=scaffold {one} compression={compression}")
+    assert torch.cat([step, made.server_memory["control"]]).norm().item() == pytest.approx(0.5)
+    assert metrics["privacy/clipped"] == 1
+
+
+def test_cohorts_are_poisson_and_an_empty_one_gets_noise_and_is_accounted():
+    history = trained("privacy=central clients_per_round=1 model=linear", 60).history
+    sizes = [each["train/clients"] for each in history]
+    assert 0 in sizes and max(sizes) > 1 and np.mean(sizes) == pytest.approx(1, abs=0.35)
+    assert all(each["train/update_norm"] > 10 for each in history)
+    assert (np.diff([each["privacy/epsilon"] for each in history]) > 0).all()
+
+
+@pytest.mark.parametrize("kind", ["central", "local"])
+def test_calibration_reaches_the_target_and_bars_more_rounds(kind, tmp_path):
+    ended = run(f"privacy={kind}", "privacy.epsilon=3", "rounds=6", folder=tmp_path, quiet=True)
+    assert 2.98 < ended.metrics["privacy/epsilon"] <= 3
+    with pytest.raises(InputError, match="calibrated"):
+        run(f"resume={tmp_path}", "rounds=7")
+
+
+@pytest.mark.parametrize("kind", ["central", "local"])
+def test_epsilon_and_noise_survive_a_resume(kind, tmp_path):
+    config = f"privacy={kind}", "algo=scaffold", "compression=top_k"
+    run(*config, "rounds=5", folder=tmp_path / "whole", quiet=True)
+    run(*config, "rounds=2", folder=tmp_path / "parts", quiet=True)
+    run(f"resume={tmp_path / 'parts'}", "rounds=5", quiet=True)
+    assert metrics_of(tmp_path / "parts") == metrics_of(tmp_path / "whole")
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("weighting=examples", "voids"),
+        ("privacy.noise=1 privacy.epsilon=1", "Remove one"),
+        ("model.norm=batch", "BatchNorm"),
+    ],
+)
+def test_refusals(overrides, message):
+    with pytest.raises(InputError, match=message):
+        trainer(f"privacy=central {overrides}")

@@ -1,0 +1,147 @@
+"""What every algorithm promises. A new file in conf/algo is tested here at once, and needs a transcription."""
+
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import nn
+
+from fl_experiments import randomness, run
+from fl_experiments.engines.plan import plan_training
+from tests.algorithms import transcriptions
+from tests.helpers import ALL_TRAIN, COMPOSER, ROOT, assert_same_model, clients_of, job, metrics_of, trained, trainer
+
+ALGORITHMS = [name for name in COMPOSER.options("algo") if name != "centralized"]
+DATA = clients_of([13, 4, 9, 22, 6])
+WORLD = f"{ALL_TRAIN} clients_per_round=3 local.epochs=2 local.batch_size=4"
+NEEDS = {
+    "fedlabels": "algo.burn_in=2 algo.threshold=0.45 algo.student_steps=3 algo.student_batch_size=4",
+    "fedprox": "algo.mu=0.5",
+}
+AS_TRANSCRIBED = {
+    "fednova": "optimizer.momentum=0.5",
+    "feddyn": "weighting=uniform",
+    "fedlabels": "algo.noise=0 algo.strong_view=false algo.server_rule=half algo.temperature=0.7 algo.kl_weight=2",
+}
+
+
+def model(norm=nn.LayerNorm):
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(4, 5), norm(5), nn.ReLU(), nn.Linear(5, 3))
+
+
+def overrides(name, more=""):
+    return f"{WORLD} algo={name} {NEEDS.get(name, '')} {more}"
+
+
+def personal_weights(made):
+    everyone = made.clients(made.setup.federation.trainable, "test", 3, 0.0, 0.0)
+    return made.algorithm.personal(everyone, made._server(3)).weights
+
+
+def draws(made):
+    federation = made.setup.federation
+    world = SimpleNamespace(rounds=[], unlabelled=[], sizes=dict(enumerate(federation.train.sizes.tolist())))
+
+    def batches(plan, ids):
+        rows = federation.rows.take
+        return {
+            k: [tuple(rows(batch[batch >= 0]).values()) for batch in plan.of(n)] for n, k in enumerate(ids.tolist())
+        }
+
+    for round in (1, 2, 3):
+        clients = made.clients(made._cohort(round)[0], "batches", round, 0.0, 0.0)
+        world.rounds.append(batches(clients.plan, clients.ids))
+        work, keys = replace(made.kit.work, epochs=None, steps=3), randomness.mix(clients.keys, 1)
+        world.unlabelled.append(
+            batches(plan_training(federation.unlabelled.of(clients.ids), keys, work, None), clients.ids)
+        )
+    return world
+
+
+@pytest.mark.parametrize("name", ALGORITHMS)
+def test_it_matches_its_equations(name):
+    config = overrides(name, AS_TRANSCRIBED.get(name, ""))
+    start, made = trainer(config, model(), DATA), trained(config, 3, model(), DATA)
+    settings = {key: value for key, value in job(config).config["algo"].items() if key != "_target_"}
+    weights, personal = getattr(transcriptions, name)(start.model.weights, draws(start), **settings)
+    torch.testing.assert_close(made.model.weights, weights, rtol=0, atol=1e-11)
+    assert made.personal == (personal is not None)
+    if personal:
+        torch.testing.assert_close(personal_weights(made), torch.stack(personal), rtol=0, atol=1e-11)
+
+
+@pytest.mark.parametrize("name", ALGORITHMS)
+def test_engines_and_block_sizes_agree(name):
+    config = overrides(name, "data.val_fraction=0.2 stragglers.fraction=0.4")
+    loop, *others = (
+        trained(f"{config} engine={engine}", 3, model(nn.BatchNorm1d), DATA)
+        for engine in ("loop", "stacked", "stacked engine.block=2")
+    )
+    for other in others:
+        assert_same_model(loop, other, 1e-9)
+        assert other.evaluate(3).metrics == pytest.approx(loop.evaluate(3).metrics)
+
+
+@pytest.mark.parametrize("name", [*ALGORITHMS, "centralized"])
+def test_it_resumes_bit_for_bit(name, tmp_path):
+    more = {"dga": "algo.late_probability=0.5", "fedlabels": NEEDS["fedlabels"], "centralized": "optimizer=adam"}
+    config = (
+        f"algo={name} model.norm=batch model.dropout=0.2 {more.get(name, 'server_optimizer=adam' * (name != 'local'))}"
+    )
+    whole = run(*config.split(), "rounds=4", folder=tmp_path / "whole", quiet=True).folder
+    parts = run(*config.split(), "rounds=2", folder=tmp_path / "parts", quiet=True).folder
+    run(f"resume={parts}", "rounds=4", quiet=True)
+    assert metrics_of(parts) == metrics_of(whole)
+    assert (parts / "model.safetensors").read_bytes() == (whole / "model.safetensors").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("name", "special", "common"),
+    [
+        ("fedprox", "algo.mu=0", ""),
+        ("moon", "algo.mu=0", ""),
+        ("fedper", "algo.personal_layers=0", ""),
+        ("ditto", "", ""),
+        ("apfl", "", ""),
+        ("fednova", "", "local.epochs=null local.steps=3 optimizer.momentum=0.9 optimizer.nesterov=true"),
+        ("scaffold", "", "local.epochs=null local.steps=1 clients_per_round=5"),
+        ("dga", "algo.beta=0", ""),
+        ("fedlabels", "algo.threshold=1 algo.server_rule=sum", "data.labelled_fraction=0.5"),
+    ],
+)
+def test_it_reduces_to_fedavg(name, special, common):
+    fedavg = trained(f"{WORLD} {common} {'weighting=uniform' * (name == 'dga')}", 3, model(), DATA)
+    assert_same_model(trained(overrides(name, f"{special} {common}"), 3, model(), DATA), fedavg)
+
+
+def other_value(key, value):
+    choices = {"confidence": "entropy", "kl_target": "loser", "statistic": "variance", "student_lr": 0.01, "pad": 1}
+    if key == "server_rule":
+        return {"half": "sum", "sum": "half"}[value]
+    if isinstance(value, bool):
+        return not value
+    return choices.get(key) or (value + 1 if isinstance(value, int) else value * 0.5 + 0.3)
+
+
+@pytest.mark.parametrize("name", ALGORITHMS)
+def test_each_setting_changes_the_result(name):
+    def outcome(more, images):
+        data, net = (
+            (clients_of([13, 9, 22], (1, 2, 2)), nn.Sequential(nn.Flatten(), model())) if images else (DATA, model())
+        )
+        made = trained(overrides(name, more), 3, net, data)
+        return personal_weights(made) if made.personal else made.model.weights
+
+    for key, value in job(overrides(name)).config["algo"].items():
+        if key != "_target_":
+            changed = outcome(f"algo.{key}={other_value(key, value)}", images=key == "pad")
+            assert not torch.allclose(changed, outcome("", images=key == "pad"), rtol=0, atol=1e-9), key
+
+
+def test_each_algorithm_is_one_short_file():
+    lengths = {
+        name: len((ROOT / f"fl_experiments/algorithms/{name}.py").read_text().splitlines()) for name in ALGORITHMS
+    }
+    assert lengths["fedprox"] < 30 and max(lengths.values()) <= 80

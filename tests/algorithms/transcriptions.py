@@ -1,0 +1,205 @@
+"""Each algorithm's equations once more, as its paper has them: one client and one step at a time, in float64.
+
+Only the random draws (cohorts and batches) come from the product. The model is 4-5-3 with a LayerNorm and ReLU.
+"""
+
+import torch
+import torch.nn.functional as F
+
+RATE = 0.1
+SHAPES = [(5, 4), (5,), (5,), (5,), (3, 5), (3,)]
+SIZES = [20, 5, 5, 5, 15, 3]
+NORM, HEAD = slice(25, 35), slice(35, 53)
+
+
+def features(w, x):
+    weight, bias, gain, offset, *_ = (part.view(shape) for part, shape in zip(w.split(SIZES), SHAPES, strict=True))
+    return (F.layer_norm(x @ weight.T + bias, (5,)) * gain + offset).relu()
+
+
+def logits(w, x):
+    return features(w, x) @ w[35:50].view(3, 5).T + w[50:]
+
+
+def loss(w, x, y):
+    return F.cross_entropy(logits(w, x), y)
+
+
+def gradient(function, w, *arguments):
+    w = w.detach().requires_grad_()
+    return torch.autograd.grad(function(w, *arguments), w)[0]
+
+
+def sgd(w, batches, function=loss, momentum=0.0):
+    velocity = 0
+    for batch in batches:
+        velocity = momentum * velocity + gradient(function, w, *batch)
+        w = w - RATE * velocity
+    return w
+
+
+def mean(values, weights):
+    return sum(weights[k] * value for k, value in values.items()) / sum(weights[k] for k in values)
+
+
+def fedavg(w, world):
+    for cohort in world.rounds:
+        w = mean({k: sgd(w, batches) for k, batches in cohort.items()}, world.sizes)
+    return w, None
+
+
+def fedprox(w, world, mu):
+    for cohort in world.rounds:
+
+        def proximal(theta, x, y, w=w):
+            return loss(theta, x, y) + mu / 2 * (theta - w).square().sum()
+
+        w = mean({k: sgd(w, batches, proximal) for k, batches in cohort.items()}, world.sizes)
+    return w, None
+
+
+def scaffold(w, world):
+    controls = {k: torch.zeros_like(w) for k in world.sizes}
+    for cohort in world.rounds:
+        c, local = mean(controls, world.sizes), {}
+        for k, batches in cohort.items():
+            y = w
+            for batch in batches:
+                y = y - RATE * (gradient(loss, y, *batch) - controls[k] + c)
+            local[k], controls[k] = y, controls[k] - c + (w - y) / (len(batches) * RATE)
+        w = mean(local, world.sizes)
+    return w, None
+
+
+def fednova(w, world):
+    for cohort in world.rounds:
+        # ‖a‖₁: a gradient that has j steps to go counts 1 + ρ + ... + ρ^(j-1) times.
+        a = {k: sum(0.5**i for j in range(1, len(each) + 1) for i in range(j)) for k, each in cohort.items()}
+        directions = {k: (w - sgd(w, batches, momentum=0.5)) / a[k] for k, batches in cohort.items()}
+        w = w - mean(a, world.sizes) * mean(directions, world.sizes)
+    return w, None
+
+
+def feddyn(w, world, alpha):
+    linear, h = {k: torch.zeros_like(w) for k in world.sizes}, 0
+    for cohort in world.rounds:
+        local = {}
+        for k, batches in cohort.items():
+
+            def dynamic(theta, x, y, w=w, k=k):
+                return loss(theta, x, y) - linear[k] @ theta + alpha / 2 * (theta - w).square().sum()
+
+            local[k] = sgd(w, batches, dynamic)
+            linear[k] = linear[k] - alpha * (local[k] - w)
+        h = h - alpha / len(world.sizes) * sum(theta - w for theta in local.values())
+        w = sum(local.values()) / len(local) - h / alpha
+    return w, None
+
+
+def moon(w, world, mu, temperature):
+    previous = {}
+    for cohort in world.rounds:
+        for k, batches in cohort.items():
+            anchors = w, previous.get(k, w)
+
+            def contrastive(theta, x, y, anchors=anchors):
+                near, far = (
+                    (F.cosine_similarity(features(theta, x), features(each, x)) / temperature).exp() for each in anchors
+                )
+                return loss(theta, x, y) - mu * (near / (near + far)).log().mean()
+
+            previous[k] = sgd(w, batches, contrastive)
+        w = mean({k: previous[k] for k in cohort}, world.sizes)
+    return w, None
+
+
+def dga(w, world, beta, **_):
+    for cohort in world.rounds:
+        local, weights = {}, {}
+        for k, batches in cohort.items():
+            seen = [loss(sgd(w, batches[:t]), x, y) * len(y) for t, (x, y) in enumerate(batches)]
+            local[k], weights[k] = sgd(w, batches), (-beta * sum(seen) / sum(len(y) for _, y in batches)).exp()
+        w = mean(local, weights)
+    return w, None
+
+
+def partly_personal(w, world, own):
+    kept = dict.fromkeys(world.sizes, w[own])
+
+    def joined(w, part):
+        w = w.clone()
+        w[own] = part
+        return w
+
+    for cohort in world.rounds:
+        local = {k: sgd(joined(w, kept[k]), batches) for k, batches in cohort.items()}
+        kept |= {k: theta[own] for k, theta in local.items()}
+        w = joined(mean(local, world.sizes), w[own])
+    return w, [joined(w, part) for part in kept.values()]
+
+
+def local(w, world):
+    return partly_personal(w, world, slice(None))
+
+
+def fedbn(w, world):
+    return partly_personal(w, world, NORM)
+
+
+def fedper(w, world, personal_layers):
+    return partly_personal(w, world, HEAD)
+
+
+def ditto(w, world, lam):
+    v = {}
+    for cohort in world.rounds:
+        for k, batches in cohort.items():
+            v.setdefault(k, w)
+            for batch in batches:
+                v[k] = v[k] - RATE * (gradient(loss, v[k], *batch) + lam * (v[k] - w))
+        w = mean({k: sgd(w, batches) for k, batches in cohort.items()}, world.sizes)
+    return w, [v.get(k, w) for k in world.sizes]
+
+
+def apfl(w, world, alpha, adaptive):
+    v, alphas = {}, dict.fromkeys(world.sizes, torch.tensor(alpha, dtype=torch.float64))
+    for cohort in world.rounds:
+        local = dict.fromkeys(cohort, w)
+        for k, batches in cohort.items():
+            for x, y in batches:
+                own, a = v.get(k, w).detach().requires_grad_(), alphas[k].detach().requires_grad_()
+                loss(a * own + (1 - a) * local[k], x, y).backward()
+                v[k], alphas[k] = (own - RATE * own.grad).detach(), (a - RATE * a.grad).clamp(0, 1).detach()
+                local[k] = local[k] - RATE * gradient(loss, local[k], x, y)
+        w = mean(local, world.sizes)
+    return w, [alphas[k] * v.get(k, w) + (1 - alphas[k]) * w for k in world.sizes]
+
+
+def fedlabels(w, world, temperature, threshold, label_weight, kl_weight, anchor_weight, burn_in, **_):
+    for round, (cohort, unlabelled) in enumerate(zip(world.rounds, world.unlabelled, strict=True), start=1):
+        supervised = {k: sgd(w, batches) for k, batches in cohort.items()}
+        if round < burn_in:
+            w = mean(supervised, world.sizes)
+            continue
+        students, counts = dict.fromkeys(cohort, w), dict.fromkeys(cohort, 0)
+        for k in cohort:
+            for x, _ in unlabelled[k]:
+                student, labelled, agreeing = students[k].detach().requires_grad_(), [], []
+                for row in x[:, None]:
+                    p, q = ((logits(each, row)[0] / temperature).softmax(0) for each in (w, supervised[k]))
+                    winner, loser = (q, p) if q.var() > p.var() else (p, q)
+                    if winner.max() > threshold:
+                        labelled.append(loss(student, row, winner.argmax()[None]))
+                        if p.argmax() == q.argmax():
+                            divergence = (q * (q / (logits(student, row)[0] / temperature).softmax(0)).log()).sum()
+                            agreeing.append(loser.var() / winner.var() * divergence)
+                if labelled:
+                    total = label_weight * sum(labelled) / len(labelled) + kl_weight * sum(agreeing) / max(
+                        len(agreeing), 1
+                    )
+                    (
+                        total + anchor_weight * sum(part.square().mean() for part in (student - w).split(SIZES))
+                    ).backward()
+                    students[k], counts[k] = (student - RATE * student.grad).detach(), counts[k] + len(labelled)
+        w = mean(supervised, world.sizes) / 2 + mean(students, {k: max(n, 1) for k, n in counts.items()}) / 2
+    return w, None

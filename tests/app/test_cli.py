@@ -1,0 +1,203 @@
+import re
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import torch
+from torch import nn
+
+from fl_experiments import InputError, from_tensors, load_metrics, predict, predict_file, preview, run
+from fl_experiments.engines import machine
+from tests.helpers import ROOT, command, in_process, metrics_of, real_data, result_of
+
+
+def test_the_main_job(tmp_path):
+    ended = in_process("algo=fedprox", "optimizer=sgd", cwd=tmp_path)
+    (folder,) = (tmp_path / "outputs").iterdir()
+    assert (ended.returncode, ended.stderr) == (0, "") and re.fullmatch(r"[\w.-]+", folder.name)
+    assert f"tensorboard --logdir outputs/{folder.name}" in ended.stdout and not re.search("[\r\x1b]", ended.stdout)
+    assert result_of(folder)["metrics"]["test/accuracy"] >= 0.92 and result_of(folder)["engine"] == "stacked"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("algo=fedprx", "Did you mean 'fedprox'?"),
+        ("algo=fedprox algo.muu=1", "Did you mean 'algo.mu'?"),
+        ("algo=fedprox +algo.muu=1", "Did you mean 'algo.mu'?"),
+        ("++local.epoch=1", "Did you mean 'local.epochs'?"),
+        ("+ronds=1", "Did you mean 'rounds'?"),
+        ("optimiser=adam", "Did you mean 'optimizer'?"),
+        ("lr=0.1", "optimizer.lr"),
+        ("algo.mu=1", "It belongs to algo=fedprox or moon"),
+        ("weighting=exampels", "Did you mean 'examples'?"),
+        ("scheduler=regime scheduler.regimes=[{strat:1,lr:0.1}]", "Did you mean 'start'?"),
+        ("optimizer.lr=-0.1", "optimizer.lr must be at least 0, not -0.1"),
+        ("optimizer.lr=nan", "finite"),
+        ("rounds=many", "rounds"),
+        ("rounds", "KEY=VALUE"),
+        ("seed=1,2", "Add -m"),
+        ("local.epochs=2 local.steps=3", "only one can count"),
+        ("algo=centralized clients_per_round=3", "clients_per_round has no effect"),
+        ("algo=centralized privacy=central", "privacy has no effect"),
+        ("stragglers.keep=false", "stragglers.fraction is 0"),
+        ("data=leaf data.path=missing.json", "missing.json"),
+        ("resume=nowhere", "holds no run"),
+        ("hydra/launcher=joblb", "Did you mean 'joblib'?"),
+        pytest.param(
+            "device=cuda", "Use device=cpu", marks=pytest.mark.skipif(torch.cuda.is_available(), reason="has a GPU")
+        ),
+    ],
+)
+def test_bad_input_gives_one_message_and_leaves_nothing(cli, arguments, message):
+    code, _, error = cli(arguments)
+    assert code == 2 and message in error and error.count("\n") == 1 and not list(Path().iterdir())
+
+
+def write(name, text, encoding="utf-8"):
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
+    Path(name).write_bytes(text.encode(encoding))
+
+
+@pytest.mark.parametrize(
+    ("file", "text", "message"),
+    [
+        ("algo/mine", "defaults: [fedprox]\nmuu: 1", "Did you mean 'mu'?"),
+        ("algo/mine", "_target_: fl_experiments.algorithms.fedprox.FedProx\nmuu: 1", "Did you mean 'mu'?"),
+        ("experiment/mine", "# @package _global_\nlocal: {epoch: 2}", "Did you mean 'epochs'?"),
+        ("experiment/mine", "rounds: 2", "@package _global_"),
+        ("experiment/mine", "# @package _global_\nrounds: [", "line 2"),
+        ("experiment/mine", "# @package _global_\nrounds: 1\nrounds: 2", "duplicate key rounds"),
+        ("model/mine", "_target_: torch.nn.Linear\nin_featurs: 2", "Did you mean 'in_features'?"),
+        ("model/mine", "_target_: nowhere.Net", "cannot be loaded"),
+        ("model/mlp", "hidden: [3]", "name of a built-in config"),
+    ],
+)
+def test_mistakes_in_a_users_file(cli, file, text, message):
+    write(f"own/{file}.yaml", text)
+    code, _, error = cli(f"--config-dir own {file.replace('/', '=')}")
+    assert code == 2 and message in error and error.count("\n") == 1
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_a_config_file_as_windows_saves_it(cli, encoding):
+    write(
+        "own/experiment/mine.yaml",
+        "# @package _global_\r\n# café\r\nrounds: 2\r\noptimizer:\r\n  lr: 1e-2\r\n",
+        encoding,
+    )
+    assert cli("--config-dir own experiment=mine hydra.run.dir=run")[0] == 0
+    assert [line["train/rate"] for line in metrics_of(Path("run"))] == [0.01, 0.01]
+
+
+def test_help_and_the_shown_config(cli):
+    assert "algo: apfl, centralized" in cli("--help")[1] and "mu: 0.5" in cli("algo=fedprox --cfg job algo.mu=0.5")[1]
+
+
+def test_a_path_needs_no_quotes(cli):
+    assert cli(["rounds=1", "hydra.run.dir=a=b,c (1)"])[0] == 0 and cli(["resume=a=b,c (1)", "rounds=2"])[0] == 0
+
+
+def test_hydras_callbacks_and_environment_work(cli):
+    write("hooks.py", "import os, pathlib, hydra.experimental.callback as c\nclass Note(c.Callback):\n"
+          "    def on_job_end(self, config, **_): pathlib.Path('note').write_text(str(config.rounds))\n")  # fmt: skip
+    assert cli("--config-dir . rounds=2 +hydra.callbacks.note._target_=hooks.Note")[0] == 0
+    assert Path("note").read_text() == "2" and result_of(*Path("outputs").iterdir())["rounds"] == 2
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_writes_a_checkpoint_and_the_command_to_resume(tmp_path, number):
+    arguments = command("rounds=100000", "checkpoint.every=100000", "hydra.run.dir=run")
+    with subprocess.Popen(
+        arguments, cwd=tmp_path, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    ) as process:
+        while not (tmp_path / "run/checkpoints/latest.safetensors").exists() and process.poll() is None:
+            time.sleep(0.02)
+        process.send_signal(number)
+        output = process.communicate(timeout=60)[0]
+    result = result_of(tmp_path / "run")
+    assert process.returncode == 128 + number and "python -m fl_experiments resume=run" in output
+    assert result["status"] == "interrupted" and result["rounds"] == len(metrics_of(tmp_path / "run")) > 0
+    run(f"resume={tmp_path / 'run'}", f"rounds={result['rounds'] + 1}", quiet=True)
+    assert f"after round {result['rounds']}\n" in (tmp_path / "run/run.log").read_text()
+
+
+def test_killed_runs_resume_exactly(tmp_path):
+    script = [
+        sys.executable,
+        ROOT / "benchmarks/kill_and_resume.py",
+        "--kills=4",
+        "--rounds=40",
+        f"--output={tmp_path}",
+    ]
+    ended = subprocess.run(script, capture_output=True, text=True)
+    assert ended.returncode == 0 and ended.stdout.count("identical") == 4, ended.stdout + ended.stderr
+
+
+def test_runs_started_at_once_get_a_folder_each(tmp_path):
+    script = "from fl_experiments.records.claims import new_folder, Path; print(new_folder(Path('o/same')))"
+    started = [subprocess.Popen([sys.executable, "-c", script], cwd=tmp_path, stdout=subprocess.PIPE) for _ in range(8)]
+    assert len({process.communicate()[0] for process in started}) == len(list((tmp_path / "o").iterdir())) == 8
+
+
+@pytest.mark.parametrize(("busy", "work", "expected"), [(0, 10**9, 4), (50, 10**9, 2), (100, 10**9, 1), (0, 1000, 1)])
+def test_threads_follow_the_idle_cores_and_the_work(monkeypatch, busy, work, expected):
+    monkeypatch.setattr(machine, "ALL_THREADS", 4)
+    monkeypatch.setattr("psutil.cpu_count", lambda: 4)
+    monkeypatch.setattr("psutil.cpu_percent", lambda interval: busy)
+    assert machine.cpu().threads_for(work) == expected
+
+
+def test_the_heart_table_trains_and_reports_each_hospital(cli):
+    code, output, _ = cli(f"data=table data.path={real_data('heart.csv')} data.label=num data.client=hospital")
+    assert code == 0 and all(
+        re.search(rf"{name} +val/accuracy", output) for name in ("cleveland", "hungarian", "switzerland", "va")
+    )
+
+
+def test_preview_and_predict_on_a_table(cli):
+    rows = [
+        f"{'ab'[n % 2]},{n},{'red' if n % 3 else 'blue'},{'high' if n >= 50 else 'low'},{3 * n + 100}"
+        for n in range(100)
+    ]
+    write("t.csv", "\n".join(["site,size,colour,level,price", *rows]))
+    write("new.csv", "Colour;Size\nred;2,5\nblue;97,5\n")
+    table = "data=table data.path=t.csv data.client=site data.columns=[size,colour] rounds=20"
+    code, output, _ = cli(f"{table} data.label=level hydra.run.dir=look", main=preview.main)
+    clients = pd.read_csv("look/clients.csv", index_col="client")
+    assert code == 0 and "class high" in output and Path("look/partition.png").read_bytes().startswith(b"\x89PNG")
+    assert clients["train"].tolist() == (clients["class high"] + clients["class low"]).tolist() == [36, 36]
+
+    (
+        cli(f"{table} data.label=level hydra.run.dir=classes"),
+        cli(f"{table} data.label=price model=linear hydra.run.dir=prices"),
+    )
+    assert cli("classes new.csv --output out.csv", main=predict.main)[0] == 0
+    assert pd.read_csv("out.csv")["prediction"].tolist() == ["low", "high"]
+    assert predict_file("prices", "new.csv")["price"].tolist() == pytest.approx([107.5, 392.5], abs=0.5)
+    assert "exists already" in cli("classes new.csv --output out.csv", main=predict.main)[2]
+
+
+@pytest.mark.parametrize("bptt", ["", "bptt.mode=streaming bptt.length=3"])
+def test_predictions_for_sequences_have_a_row_for_each_step(sensors, tmp_path, bptt):
+    file = sensors.split()[1].removeprefix("data.path=")
+    run(*f"{sensors} {bptt} rounds=40 optimizer.lr=1".split(), folder=tmp_path, quiet=True)
+    assert (predict_file(tmp_path, file)["prediction"] == pd.read_csv(file)["state"]).mean() > 0.75
+
+
+def test_python_runs_take_a_module_and_tensors(tmp_path):
+    x = torch.randn(300, 5, generator=torch.Generator().manual_seed(0))
+    model, data = nn.Linear(5, 2), from_tensors(x, (x[:, 0] > 0).long(), client=torch.arange(300) % 6)
+    before = model.weight.clone()
+    ended = run("algo=scaffold", "rounds=10", model=model, data=data, folder=tmp_path, quiet=True)
+    assert torch.equal(model.weight, before) and (ended.model(x).argmax(1) == (x[:, 0] > 0)).float().mean() > 0.9
+    with pytest.raises(InputError, match="pass model= again"):
+        run(f"resume={tmp_path}")
+    run(f"resume={tmp_path}", "rounds=12", model=model, data=data, quiet=True)
+    assert load_metrics(tmp_path)["round"].tolist() == list(range(1, 13))
+    with pytest.raises(InputError, match="model= is given"):
+        run("model.hidden=[3]", model=model)

@@ -1,0 +1,63 @@
+import dataclasses
+import inspect
+import subprocess
+import sys
+
+import pytest
+from hydra.utils import get_object
+
+from fl_experiments.app import schemas
+from fl_experiments.app.build_data import SPLIT_KEYS
+from fl_experiments.app.composer import parse
+from fl_experiments.app.planning import sweep_jobs
+from tests.helpers import COMPOSER, ROOT, job
+
+SUPPLIED = {
+    "spec",
+    "setup",
+    "kit",
+    "rows",
+    "sample",
+    "criterion",
+    "model",
+    "params",
+    "parameters",
+    "population",
+    "size",
+    "round",
+    "rng",
+}
+
+
+@pytest.mark.parametrize(("group", "option"), schemas.OPTIONS)
+def test_a_schema_fits_its_targets_signature_and_has_its_file(group, option):
+    node = job(f"{group}={option}").config[group]
+    assert node.keys() == {field.name for field in dataclasses.fields(schemas.OPTIONS[group, option])}
+    keys = node.keys() - {"_target_", *SPLIT_KEYS}
+    parameters = inspect.signature(get_object(node["_target_"])).parameters
+    named = {name: each for name, each in parameters.items() if each.kind is not each.VAR_KEYWORD}
+    assert keys <= named.keys() or len(named) < len(parameters)
+    assert {name for name, each in named.items() if each.default is each.empty} <= keys | SUPPLIED
+
+
+@pytest.mark.parametrize("name", COMPOSER.options("experiment"))
+def test_every_experiment_composes(name):
+    params = COMPOSER.base(parse([f"experiment={name}"])).hydra.sweeper.params or {}
+    jobs = sweep_jobs(COMPOSER, parse([f"experiment={name}", *(f"{key}={value}" for key, value in params.items())]))
+    assert (len(jobs) > 1) == bool(params) and next(iter(jobs.values())).config != job("").config
+
+
+def test_a_config_is_checked_without_torch():
+    script = (
+        "import sys; from fl_experiments.app.cli import main; main(['rounds=-1']); sys.exit('torch' in sys.modules)"
+    )
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True).returncode == 0
+
+
+def test_imports_point_down():
+    layers = ["app", "trainers", "algorithms", "aggregation", "engines", "optim", "tasks", "models", "data", "records"]
+    for number, layer in enumerate(layers[1:], start=1):
+        banned = [f"fl_experiments.{upper}" for upper in layers[:number]] + ["hydra", "omegaconf"]
+        for file in (ROOT / "fl_experiments" / layer).rglob("*.py"):
+            text = file.read_text()
+            assert not [name for name in banned if f"from {name}" in text or f"import {name}" in text], file

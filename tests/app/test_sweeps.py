@@ -1,0 +1,194 @@
+import re
+import subprocess
+import time
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from fl_experiments import load_results, run
+from fl_experiments.app import sweeping
+from fl_experiments.app.composer import parse
+from fl_experiments.app.planning import sweep_jobs
+from fl_experiments.engines import packing
+from fl_experiments.engines.stacked import StackedEngine
+from fl_experiments.records import checkpoints
+from tests.helpers import COMPOSER, EXACT, command, in_process, job, metrics_of, result_of
+
+
+def names(*overrides):
+    return list(sweep_jobs(COMPOSER, parse(overrides, sweeping=True)))
+
+
+def test_keys_apply_where_they_exist_and_each_config_runs_once(cli):
+    code, output, _ = cli("algo=fedavg,fedprox,fedlabels algo.mu=0.01,1 -m algo.temperature=0.5,2 seed=0,1 rounds=1")
+    (sweep,) = Path("outputs").iterdir()
+    assert code == 0 and "algo.mu applies to 4 of the 10 jobs" in output and len(load_results(sweep)) == 10
+    assert result_of(sweep / "algo-fedprox_mu-1_seed-0")["settings"]["algo.mu"] == 1
+    assert pd.read_csv(sweep / "summary.csv")["finished"].tolist() == [2] * 5 and (sweep / "report.html").exists()
+    assert "algo.temperature=2" in (sweep / "algo-fedlabels_temperature-2_seed-1/.hydra/overrides.yaml").read_text()
+
+
+def test_keys_without_effect_are_left_out_too():
+    assert names("algo=fedprox,moon", "algo.mu=1,1.0") == ["algo-fedprox_mu-1", "algo-moon_mu-1"]
+    assert names("scheduler=none,regime", "optimizer.lr=0.1,0.2") == [
+        "scheduler-none_lr-0.1",
+        "scheduler-none_lr-0.2",
+        "scheduler-regime",
+    ]
+    assert len(names("algo=fedavg,centralized", "server_optimizer=sgd,fedadam", "server_optimizer.tau=0.1,1")) == 4
+
+
+def test_awkward_values_give_valid_distinct_folders():
+    values = ["a/b", "a b", "a[b]", "a-b", "A-b", "..", "é" * 300, "é" * 301, "x" * 300, "x" * 301]
+    found = names("data=table", "data.label=" + ",".join(f"'{value}'" for value in values))
+    assert len({name.lower() for name in found}) == 10 and all(
+        re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}", name) for name in found
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("algo=fedavg,scaffold algo.mu=1,2", "has no key 'algo.mu'"),
+        ("optimizer.lr=0.1,-1", "at least 0"),
+        ("algo=fedavg,scaffold optimizer.momentum=0.9", "Job algo-scaffold: Scaffold's formulas"),
+        ("optimizer.lr=interval(0,1)", "optuna"),
+    ],
+)
+def test_a_bad_job_stops_the_sweep_before_any_starts(cli, arguments, message):
+    code, _, error = cli(f"-m {arguments}")
+    assert code == 2 and message in error and not Path("outputs").exists()
+
+
+@pytest.mark.parametrize(
+    ("swept", "merged"),
+    [
+        ("algo=fedavg,fedprox algo.mu=0.1,1 optimizer.lr=0.1,1e200 seed=0,1", 120),
+        (
+            "algo=fedlabels algo.burn_in=1 algo.threshold=0.1 algo.temperature=0.5,2 seed=0,1 "
+            "model.dropout=0.2 model.norm=batch",
+            40,
+        ),
+        ("algo=scaffold,feddyn,ditto,moon,apfl,fedper,dga,fednova scheduler=regime_drops,regime_warm", 40),
+        ("optimizer=adamw optimizer.weight_decay=0,1 data=synthetic data.rows=20 data.seed=0,1", 40),
+        ("params.freeze=[hidden1] seed=0,1", 10),
+    ],
+)
+def test_a_packed_job_equals_the_same_job_alone(cli, monkeypatch, swept, merged):
+    sizes, fit = [], StackedEngine.fit
+    monkeypatch.setattr(
+        StackedEngine, "fit", lambda engine, request: sizes.append(len(request)) or fit(engine, request)
+    )
+    assert cli(f"-m {EXACT} rounds=3 {swept} hydra.sweep.dir=sweep")[0] == 0 and max(sizes) >= merged
+    for name, planned in sweep_jobs(COMPOSER, parse(f"{EXACT} rounds=3 {swept}".split())).items():
+        packed, alone = Path("sweep") / name, run(*planned.overrides, folder=name, quiet=True)
+        assert result_of(packed)["status"] == alone.status == ("diverged" if "e-200" in name else "finished")
+        if alone.status == "finished":
+            torch.testing.assert_close(
+                load_file(packed / "model.safetensors"), alone.model.state_dict(), rtol=0, atol=1e-9
+            )
+            assert metrics_of(packed)[-1] == pytest.approx(metrics_of(alone.folder)[-1])
+
+
+def test_only_so_many_jobs_are_alive_at_once():
+    class Idle:
+        name, block = "idle", 9
+
+        def score(self, request):
+            return {}
+
+    class Request(list):
+        def kind(self):
+            return object()
+
+    alive, most = set(), []
+
+    def work(number):
+        alive.add(number)
+        packing.Packed(Idle(), "same").score(Request([0]))
+        most.append(len(alive))
+        alive.remove(number)
+
+    packing.run_together([lambda number=number: work(number) for number in range(10)], at_once=4)
+    assert (len(most), max(most)) == (10, 4)
+
+
+def test_test_labels_change_neither_the_winner_nor_the_best_checkpoint(cli):
+    rng, found = np.random.default_rng(0), []
+    x = rng.normal(size=(400, 4))
+    np.savez("train.npz", x=x[:300], y=x[:300].argmax(1))
+    for name, y in (("true", x[300:].argmax(1)), ("wrong", x[300:].argmin(1))):
+        np.savez(f"{name}.npz", x=x[300:], y=y)
+        cli(
+            f"-m data=arrays data.path=train.npz data.test_path={name}.npz rounds=8",
+            f"optimizer.lr=0.001,0.3 hydra.sweep.dir={name}",
+        )
+        found.append((pd.read_csv(f"{name}/summary.csv"), checkpoints.read(Path(name, "lr-0.3", checkpoints.BEST))))
+    assert found[0][0]["winner"].tolist() == found[1][0]["winner"].tolist() == [False, True]
+    assert [summary["test_mean"].idxmax() for summary, _ in found] == [1, 0]
+    torch.testing.assert_close(*(best["trainer"]["model"] for _, best in found), rtol=0, atol=0)
+
+
+def test_a_failed_job_harms_no_other_and_is_tried_again(cli, monkeypatch):
+    fit = StackedEngine.fit
+    with monkeypatch.context() as broken:
+        broken.setattr(
+            StackedEngine, "fit", lambda engine, request: 1 / 0 if 0.2 in request.rate else fit(engine, request)
+        )
+        code, output, _ = cli("-m rounds=2 optimizer.lr=0.1,0.2,0.3 hydra.sweep.dir=s")
+    assert (
+        code == 1
+        and "Failed: s/lr-0.2: ZeroDivisionError" in output
+        and "Traceback" in Path("s/lr-0.2/run.log").read_text()
+    )
+    assert load_results("s")["status"].tolist() == ["finished", "failed", "finished"]
+    assert "ZeroDivision" not in Path("s/lr-0.1/run.log").read_text()
+
+    before = result_of(Path("s/lr-0.1"))
+    code, output, _ = cli("-m rounds=2 optimizer.lr=0.1,0.2,0.3 hydra.sweep.dir=s")
+    assert code == 0 and "Skipping 2 jobs" in output
+    code, _, error = cli("-m rounds=2 optimizer.lr=0.1,0.2 seed=4 hydra.sweep.dir=s")
+    assert code == 2 and "seed was 0 and is now 4" in error and result_of(Path("s/lr-0.1")) == before
+
+
+def test_a_killed_sweep_ends_with_the_same_summary(cli, tmp_path):
+    arguments = f"-m {EXACT} algo=fedprox,scaffold seed=0,1,2 rounds=30 checkpoint.every=4 hydra.launcher.at_once=4"
+    with subprocess.Popen(command(*arguments.split(), "hydra.sweep.dir=killed"), stdout=subprocess.DEVNULL) as process:
+        while not list(tmp_path.glob("killed/*/checkpoints/best.safetensors")) and process.poll() is None:
+            time.sleep(0.01)
+        process.kill()
+    assert not Path("killed/summary.csv").exists()
+    assert cli(arguments, "hydra.sweep.dir=killed")[0] == cli(arguments, "hydra.sweep.dir=whole")[0] == 0
+    pd.testing.assert_frame_equal(pd.read_csv("killed/summary.csv"), pd.read_csv("whole/summary.csv"))
+
+
+@pytest.mark.parametrize("launcher", ["basic", "joblib hydra.launcher.n_jobs=2", "submitit_local"])
+def test_hydras_launchers_give_the_same_summary(cli, tmp_path, launcher):
+    arguments = f"-m {EXACT} algo=fedavg,fedprox algo.mu=1 rounds=3"
+    ended = in_process(
+        *f"{arguments} hydra/launcher={launcher} hydra.sweep.dir=theirs".split(), cwd=tmp_path, timeout=240
+    )
+    assert ended.returncode == 0 and "Winner" in ended.stdout, ended.stderr
+    cli(arguments, "hydra.sweep.dir=ours")
+    pd.testing.assert_frame_equal(pd.read_csv("theirs/summary.csv"), pd.read_csv("ours/summary.csv"))
+
+
+def test_optuna_maximises_the_validation_score(tmp_path):
+    search = "-m hydra/sweeper=optuna hydra.sweeper.n_trials=4 hydra.sweeper.n_jobs=1 optimizer.lr=interval(0.001,0.5)"
+    ended = in_process(*search.split(), "rounds=3", "hydra.sweep.dir=s", cwd=tmp_path, timeout=240)
+    assert ended.returncode == 0, ended.stderr
+    summary = pd.read_csv(tmp_path / "s/summary.csv")
+    best = float(re.search(r"best_value: (.*)", (tmp_path / "s/optimization_results.yaml").read_text())[1])
+    assert len(summary) == 4 and best == pytest.approx(summary["val_mean"].max(), abs=1e-5) != summary["val_mean"].min()
+
+
+def test_jobs_at_the_same_time_take_different_gpus(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    with sweeping._free_gpu(job(""), tmp_path) as first, sweeping._free_gpu(job(""), tmp_path) as second:
+        assert (first, second) == (0, 1)
+    with sweeping._free_gpu(job(""), tmp_path) as again, sweeping._free_gpu(job("device=cpu"), tmp_path) as none:
+        assert (again, none) == (0, None)

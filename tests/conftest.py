@@ -1,0 +1,46 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+os.environ["OMP_NUM_THREADS"] = "1"  # the tests run side by side, and so do the processes that they start
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch, capsys):
+    """Runs the command line in an empty working folder, and gives its exit code, output and error output."""
+    from fl_experiments.app.cli import main
+
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments, main=main):
+        capsys.readouterr()
+        words = [word for each in arguments for word in (each.split() if isinstance(each, str) else map(str, each))]
+        return main(words), *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def verses(tmp_path_factory):
+    """The overrides for a small text table with four clients."""
+    words = ["to be", "or not", "that is", "the question", "a b c"]
+    lines = [f"r{n % 4},{words[n % 5]} {words[n * n % 3]}{'!' * (n % 3)},{'xy'[n % 5 > 1]}" for n in range(60)]
+    path = tmp_path_factory.mktemp("verses") / "verses.csv"
+    path.write_text("\n".join(["role,text,kind", *lines]) + "\n")
+    return f"data=text data.path={path} data.client=role data.text=text"
+
+
+@pytest.fixture(scope="session")
+def sensors(tmp_path_factory):
+    """The overrides for sequences of uneven length with a label for each step. Some lengths are multiples of 4."""
+    import numpy as np
+
+    rng, lines = np.random.default_rng(0), ["trial,a,b,state"]
+    for trial, length in enumerate([1, 4, 8, 5, 11, 3, 8, 7, 12, 2, 6, 9, 4, 10, 5, 7]):
+        lines += [f"t{trial},{a:.3f},{b:.3f},{'xyz'[int(a > 0) + int(b > 1)]}" for a, b in rng.normal(size=(length, 2))]
+    path = tmp_path_factory.mktemp("sensors") / "sensors.csv"
+    path.write_text("\n".join(lines) + "\n")
+    return f"data=sequences data.path={path} data.sequence=trial data.label=state model.hidden=[5] partition.clients=2"

@@ -1,0 +1,44 @@
+import torch
+
+from fl_experiments import randomness
+from fl_experiments.data.augment import Crop, Views
+
+KEYS = torch.arange(64) * 7919
+IMAGES = torch.arange(36.0).view(1, 1, 6, 6).repeat(64, 1, 1, 1)
+
+
+def test_a_clip_keeps_one_crop_and_mirror_throughout():
+    clips = IMAGES[:, None].repeat(1, 5, 1, 1, 1)
+    cropped = Crop(size=4, mirror=True)(clips, KEYS)
+    assert (cropped == cropped[:, :1]).all()
+    windows = [IMAGES[0, 0, top : top + 4, left : left + 4] for top in range(3) for left in range(3)]
+    allowed = {tuple(view.flatten().tolist()) for window in windows for view in (window, window.flip(1))}
+    seen = {tuple(clip[0].flatten().tolist()) for clip in cropped}
+    assert seen <= allowed and len(seen) > 12
+
+
+def test_evaluation_takes_the_centre_and_subtracts_the_mean():
+    assert Crop(pad=1, size=2, mirror=True, mean=(10.0,))(IMAGES[:1], None).flatten().tolist() == [4, 5, 10, 11]
+
+
+def test_an_image_of_the_crops_size_passes_whole():
+    assert torch.equal(Crop(size=6)(IMAGES, KEYS), IMAGES)
+
+
+def test_views_depend_on_the_rows_key_alone():
+    views = Views(Crop(pad=1, mirror=True), noise=0.1, magnitude=1.0)
+    for x in (IMAGES / 36, torch.ones(64, 9)):
+        weak = views.weak(x, KEYS)
+        strong = views.strong(weak, KEYS)
+        assert (
+            not torch.equal(weak, x)
+            and not torch.equal(strong, weak)
+            and not torch.equal(views.weak(x, KEYS + 1), weak)
+        )
+        torch.testing.assert_close(views.strong(views.weak(x[5:9], KEYS[5:9]), KEYS[5:9]), strong[5:9])
+
+
+def test_keyed_draws_have_the_right_moments_and_no_correlation():
+    draws = randomness.normal(torch.arange(2000), "test", 50)
+    assert abs(draws.mean()) < 0.01 and abs(draws.std() - 1) < 0.01
+    assert abs((draws[1:] * draws[:-1]).mean()) < 0.01 and abs((draws[:, 1:] * draws[:, :-1]).mean()) < 0.01

@@ -1,0 +1,52 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fl_experiments import InputError
+from fl_experiments.data.partitions import Dirichlet, Iid, Quantity, Shards
+
+CLASSES = np.arange(600) % 10
+
+
+def counts(partition):
+    client = partition.deal(600, CLASSES, np.random.default_rng(0))
+    return np.histogram2d(client, CLASSES, [np.arange(partition.clients + 1), np.arange(11)])[0]
+
+
+@given(st.integers(1, 300), st.integers(1, 400), st.sampled_from([1e-300, 1e-9, 0.01, 1, 1e9, 1e308]), st.booleans())
+def test_every_row_gets_one_client_or_the_partition_refuses(rows, clients, alpha, balance):
+    for partition, least in [
+        (Iid(clients=clients), 1),
+        (Shards(clients=clients), 2),
+        (Quantity(clients=clients, alpha=alpha), 2),
+        (Dirichlet(clients=clients, alpha=alpha, balance=balance), 2),
+    ]:
+        if clients * least > rows:
+            with pytest.raises(InputError, match=f"at most {rows // least} clients"):
+                partition.deal(rows, CLASSES[:rows], np.random.default_rng(0))
+        else:
+            sizes = np.bincount(partition.deal(rows, CLASSES[:rows], np.random.default_rng(0)))
+            assert (len(sizes), sizes.sum()) == (clients, rows) and sizes.min() >= least
+
+
+def test_iid_shares_are_equal():
+    assert set(counts(Iid(clients=7)).sum(1)) == {85, 86}
+
+
+def test_a_shard_client_sees_two_classes_at_most():
+    assert (counts(Shards(clients=10)) > 0).sum(1).max() == 2
+
+
+def test_alpha_sets_how_uneven_the_classes_are():
+    assert counts(Dirichlet(clients=5, alpha=1e-4, min_rows=0)).max(0).tolist() == [60] * 10
+    assert set(counts(Dirichlet(clients=5, alpha=1e9)).flat) == {12}
+
+
+def test_a_balanced_client_gets_nothing_once_it_has_its_share():
+    assert counts(Dirichlet(clients=5, alpha=1e-4, balance=True)).sum(1).tolist() == [120] * 5
+
+
+def test_a_billion_clients_are_refused_before_anything_is_allocated():
+    with pytest.raises(InputError, match=r"partition\.clients"):
+        counts(Dirichlet(clients=10**12))

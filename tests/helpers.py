@@ -1,0 +1,86 @@
+"""Ways to run the product that all tests share."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from tensorboard.backend.event_processing.event_file_loader import RawEventFileLoader
+from tensorboard.compat.proto.event_pb2 import Event
+
+from fl_experiments import from_tensors
+from fl_experiments.app.build import Given, build
+from fl_experiments.app.composer import Composer, parse
+from fl_experiments.app.planning import single_job
+
+ROOT = Path(__file__).parents[1]
+COMPOSER = Composer()
+EXACT = "device=cpu device.dtype=float64 device.threads=1"
+
+
+def job(overrides):
+    return single_job(COMPOSER, parse(overrides.split()))
+
+
+def trainer(overrides="", model=None, data=None, **nodes):
+    """Built as a run builds it, in float64 and without a folder. `nodes` replace parts of the config."""
+    return build(job(f"{EXACT} {overrides}").config | nodes, Given(model, data))[0].trainer
+
+
+def trained(overrides="", rounds=2, model=None, data=None, **nodes):
+    made = trainer(overrides, model, data, **nodes)
+    made.history = [made.advance(round) for round in range(1, rounds + 1)]
+    return made
+
+
+def assert_same_model(first, second, tolerance=1e-10):
+    torch.testing.assert_close(first.model.weights, second.model.weights, rtol=0, atol=tolerance)
+    torch.testing.assert_close(first.model.buffers, second.model.buffers, rtol=0, atol=tolerance)
+
+
+def clients_of(sizes, shape=(4,), classes=3, seed=0):
+    """Random rows for clients of these sizes. Use it with ALL_TRAIN."""
+    generator = torch.Generator().manual_seed(seed)
+    x = torch.randn(sum(sizes), *shape, generator=generator, dtype=torch.float64)
+    client = [f"{number:02}" for number, size in enumerate(sizes) for _ in range(size)]
+    return from_tensors(x, torch.arange(sum(sizes)) % classes, client=client)
+
+
+ALL_TRAIN = "data.val_fraction=0 data.test_fraction=0"
+
+
+def command(*arguments, module="fl_experiments"):
+    return [sys.executable, "-m", module, *map(str, arguments)]
+
+
+def in_process(*arguments, cwd, module="fl_experiments", **options):
+    return subprocess.run(command(*arguments, module=module), cwd=cwd, capture_output=True, text=True, **options)
+
+
+def result_of(folder):
+    return json.loads((folder / "result.json").read_text())
+
+
+def metrics_of(folder):
+    """Without the timings, which no two runs share."""
+    lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+    return [{name: value for name, value in line.items() if not name.startswith("time/")} for line in lines]
+
+
+def board_of(folder):
+    """The steps of each tag, as TensorBoard's own reader finds them."""
+    steps = {}
+    for file in sorted((folder / "tensorboard").glob("*tfevents*")):
+        for event in map(Event.FromString, RawEventFileLoader(str(file)).Load()):
+            for value in event.summary.value:
+                steps.setdefault(value.tag, []).append(event.step)
+    return steps
+
+
+def real_data(name):
+    if not (path := Path(os.environ.get("FL_EXPERIMENTS_DATA", "unset")) / name).exists():
+        pytest.skip(f"FL_EXPERIMENTS_DATA does not hold {name}")
+    return path

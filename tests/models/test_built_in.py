@@ -1,0 +1,27 @@
+import pytest
+import torch
+
+from fl_experiments import Spec
+from fl_experiments.models.feedforward import cnn, lenet, linear
+from fl_experiments.models.resnet import resnet18
+
+
+@pytest.mark.parametrize(
+    ("make", "shape", "classes", "published"),
+    [
+        (linear, (1, 28, 28), 10, 7_850),
+        (lenet, (1, 28, 28), 10, 44_426),
+        (cnn, (1, 28, 28), 10, 1_663_370),  # McMahan et al. 2017
+        (resnet18, (3, 32, 32), 10, 11_173_962),
+        (resnet18, (3, 96, 96), 1000, 11_689_512),
+    ],
+)
+def test_parameter_counts(make, shape, classes, published):
+    model = make(Spec("class", shape, classes))
+    assert sum(tensor.numel() for tensor in model.parameters()) == published
+    assert model(torch.zeros(2, *shape)).shape == (2, classes)
+
+
+@pytest.mark.parametrize(("norm", "layer"), [("batch", torch.nn.BatchNorm2d), ("group", torch.nn.GroupNorm)])
+def test_the_choice_of_normalisation(norm, layer):
+    assert sum(isinstance(each, layer) for each in resnet18(Spec("class", (1, 8, 8), 2), norm).modules()) == 20
