@@ -1,0 +1,50 @@
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+VENV ?= .venv
+BIN := $(VENV)/bin
+# Debian's package dataset-fashion-mnist puts the data here. Without it, the benchmarks download it.
+FL_EXPERIMENTS_FASHION_MNIST ?= $(wildcard /usr/share/datasets/fashion-mnist)
+export FL_EXPERIMENTS_FASHION_MNIST
+
+.PHONY: run sweep tensorboard test lint check-wheel bench reproduce
+
+run: $(VENV)/.installed
+	$(BIN)/python -m fl_experiments algo=fedprox optimizer=sgd $(ARGS)
+
+sweep: $(VENV)/.installed
+	$(BIN)/python -m fl_experiments experiment=sweep_mu $(ARGS)
+
+tensorboard: $(VENV)/.installed
+	$(BIN)/tensorboard --logdir outputs $(ARGS)
+
+test: $(VENV)/.installed-dev
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+check-wheel: $(VENV)/.installed-dev
+	$(BIN)/python tests/check_install.py $(ARGS)
+
+bench: $(VENV)/.installed .venv-pfl/.installed
+	$(BIN)/python benchmarks/speed.py --pfl-python .venv-pfl/bin/python $(ARGS)
+
+reproduce: $(VENV)/.installed
+	$(BIN)/python benchmarks/reproduce.py $(ARGS)
+
+$(VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet '$(TORCH)' --editable .
+	touch $@
+
+$(VENV)/.installed-dev: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet '$(TORCH)' --editable '.[dev]'
+	touch $(VENV)/.installed $@
+
+.venv-pfl/.installed:
+	$(PYTHON) -m venv .venv-pfl
+	.venv-pfl/bin/pip install --quiet '$(TORCH)' pfl==0.6.0
+	touch $@
