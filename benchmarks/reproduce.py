@@ -42,12 +42,13 @@ def fedprox(folder: Path) -> Iterator[Row]:
 def heart(folder: Path, path: Path) -> Iterator[Row]:
     protocol = "experiment=flamby_heart", f"data.path={path}", "seed=0,1,2,3,4"
     fedadam = "server_optimizer=fedadam", "server_optimizer.tau=1e-8", "server_optimizer.betas=[0.9,0.999]"
+    centralized = "algo=centralized", "optimizer=adam", "rounds=50", "local.steps=null", "data.scale=pooled"
     for name, published, *overrides in [
         ("FedAvg", "74.8 ± 2.7"),
         ("FedProx", "74.8 ± 2.7", "algo=fedprox", "algo.mu=0.01"),
         ("SCAFFOLD", "74.8 ± 2.7", "algo=scaffold"),
         ("FedAdam", "77.9 ± 1.5", *fedadam, "server_optimizer.lr=0.01", "optimizer.lr=0.01"),
-        ("Centralized", "79.5 ± 0.3", "algo=centralized", "optimizer=adam", "rounds=50", "local.steps=null"),
+        ("Centralized", "79.5 ± 0.3", *centralized),
     ]:
         yield name, accuracies(folder / name.lower(), *protocol, *overrides).iloc[-1], published
 

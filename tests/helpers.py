@@ -41,12 +41,12 @@ def assert_same_model(first, second, tolerance=1e-10):
     torch.testing.assert_close(first.model.buffers, second.model.buffers, rtol=0, atol=tolerance)
 
 
-def clients_of(sizes, shape=(4,), classes=3, seed=0):
+def clients_of(sizes, shape=(4,), classes=3, mirror=False):
     """Random rows for clients of these sizes. Use it with ALL_TRAIN."""
-    generator = torch.Generator().manual_seed(seed)
+    generator = torch.Generator().manual_seed(0)
     x = torch.randn(sum(sizes), *shape, generator=generator, dtype=torch.float64)
     client = [f"{number:02}" for number, size in enumerate(sizes) for _ in range(size)]
-    return from_tensors(x, torch.arange(sum(sizes)) % classes, client=client)
+    return from_tensors(x, torch.arange(sum(sizes)) % classes, client=client, mirror=mirror)
 
 
 ALL_TRAIN = "data.val_fraction=0 data.test_fraction=0"

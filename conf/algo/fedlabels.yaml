@@ -15,5 +15,6 @@ server_rule: sum  # sum: the supervised and the unsupervised change; half: their
 weigh_by_kept: true  # weigh students by the rows that they kept; false: as the supervised updates
 strong_view: true  # false: the student learns the pseudo-label on the weak view
 pad: null  # pixels by which the weak view shifts an image; null: a fourteenth of its side
+mirror: true  # whether the weak view flips images, where that keeps their label (never digits)
 noise: 0.1  # standard deviation of the weak view's noise on vectors
 magnitude: 0.5  # the strong view's strength; on vectors, half of it is the share of features masked

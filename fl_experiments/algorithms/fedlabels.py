@@ -34,6 +34,7 @@ class FedLabels(FedAvg):
     weigh_by_kept: bool
     strong_view: bool
     pad: int | None
+    mirror: bool
     noise: float
     magnitude: float
 
@@ -53,7 +54,7 @@ class FedLabels(FedAvg):
             return local
         spec, sizes = clients.federation.spec, clients.kit.layout.weights.sizes
         pad = min(spec.shape[1:], default=0) // 14 if self.pad is None else self.pad
-        views = Views(Crop(pad=pad, mirror=spec.mirror), self.noise, self.magnitude)
+        views = Views(Crop(pad=pad, mirror=self.mirror and spec.mirror), self.noise, self.magnitude)
         numbers = {name: getattr(self, name) for name in ("temperature", "threshold", "label_weight", "kl_weight")}
         loss = StudentLoss(views, self.confidence, self.kl_target, self.strong_view)
         work = {"steps": self.student_steps, "batch_size": self.student_batch_size}

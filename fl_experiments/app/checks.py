@@ -39,6 +39,8 @@ def check(config: Config) -> None:
             raise InputError(f"{key}.nesterov needs momentum and no dampening. Set {key}.momentum=0.9.")
         if len(optimizer.get("betas", "..")) != 2:
             raise InputError(f"{key}.betas takes two values, as in [0.9,0.999].")
+    if config["data"].get("tokenizer", "") is None:
+        raise InputError("There is no tokenizer. Set model.name to a hub model or a folder, or set data.tokenizer.")
     holdout = config["data"].get("holdout_clients", 0)
     is_amount = type(holdout) in (int, float) and 0 <= holdout < math.inf and (holdout < 1 or holdout % 1 == 0)
     if not is_amount and not isinstance(holdout, list):

@@ -9,7 +9,6 @@ import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cache
 from pathlib import Path
 from typing import Any, cast
 
@@ -24,11 +23,12 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, MissingMandatoryValue, OmegaConfBaseException
 
 from fl_experiments.app import checks, schemas
+from fl_experiments.app.config_files import BUILT_IN, file_values, readable
 from fl_experiments.app.job import Job, leaves
 from fl_experiments.errors import InputError, suggest
 
-_PACKAGE = Path(__file__).parents[1]
-BUILT_IN = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+_BUILT_IN_COMPOSED: dict[tuple[str, ...], DictConfig] = {}
+"""Kept for the whole process. A user's files are read anew, since a notebook's may change."""
 _PATH_KEYS = re.compile(r"(resume|init_from|data\.(test_)?path|model\.name|hydra\.(run|sweep)\.dir)=(?!['\"])(.+)")
 
 
@@ -64,11 +64,11 @@ class Composer:
         self.name, self.folders = (config_name or "config").removesuffix(".yaml"), [BUILT_IN]
         self.user_dir = None if config_dir is None else Path(config_dir).resolve()
         if self.user_dir is not None and self.user_dir != BUILT_IN.resolve():
-            _check_user_folder(self.user_dir)
-            self.folders.insert(0 if (self.user_dir / f"{self.name}.yaml").exists() else 1, self.user_dir)
+            self.folders.insert(0 if (self.user_dir / f"{self.name}.yaml").exists() else 1, readable(self.user_dir))
             if str(self.user_dir) not in sys.path:  # a `_target_` may lie beside its config
                 sys.path.append(str(self.user_dir))
-        self.composed: dict[tuple[str, ...], DictConfig] = {}
+        self.composed = _BUILT_IN_COMPOSED if self.user_dir is None and config_name is None else {}
+        self.values: dict[tuple[str, str], dict[str, Any]] = {}
 
     def options(self, group: str) -> list[str]:
         files = (file for folder in self.folders for file in (folder / group).glob("*.yaml"))
@@ -76,7 +76,8 @@ class Composer:
 
     def shapes(self, override: Override) -> bool:
         """Whether it needs Hydra to compose anew: it picks an option, adds or removes a key, or sets Hydra itself."""
-        return override.type != OverrideType.CHANGE or override.is_hydra_override() or self.is_group(override)
+        sets_hydra = override.is_hydra_override() and override.key_or_group not in ("hydra.run.dir", "hydra.sweep.dir")
+        return override.type != OverrideType.CHANGE or sets_hydra or self.is_group(override)
 
     def is_group(self, override: Override) -> bool:
         key = override.key_or_group
@@ -87,6 +88,8 @@ class Composer:
         lines = tuple(as_line(override) for override in overrides if self.shapes(override))
         if lines not in self.composed:
             search = [f"hydra.searchpath=[{quoted(f'file://{folder}')}]" for folder in self.folders[1:]]
+            if any(line.startswith("hydra.searchpath") for line in lines):
+                self.composed = {}  # those are a user's files too
             with self._explained(), _own_hydra(self.folders[0]):
                 self.composed[lines] = hydra.compose(self.name, [*search, *lines], return_hydra_config=True)
         return self.composed[lines]
@@ -124,6 +127,7 @@ class Composer:
                     raise self.no_such_key(overrides, override.key_or_group)
                 with self._explained(as_line(override)):
                     OmegaConf.update(config, override.key_or_group, override.value(), merge=True)
+        config.hydra.overrides.hydra = [as_line(each) for each in overrides if each.is_hydra_override()]
         config.hydra.overrides.task = [as_line(each) for each in overrides if not each.is_hydra_override()]
         return config
 
@@ -148,11 +152,11 @@ class Composer:
 
     def _default(self, key: str, choices: Mapping[str, str]) -> Any:
         """What the config's files say, without experiment or overrides."""
-        filled = max((each for each in choices if key.startswith(f"{each}.")), key=len, default=None)
-        if filled is None:
-            return _file_values(tuple(self.folders), "", "config").get(key)
-        values = _file_values(tuple(self.folders), filled.removeprefix("replay."), choices[filled])
-        return values.get(key.removeprefix(f"{filled}."))
+        filled = max((each for each in choices if key.startswith(f"{each}.")), key=len, default="")
+        file = (filled.removeprefix("replay."), choices[filled]) if filled else ("", "config")
+        if file not in self.values:
+            self.values[file] = file_values(self.folders, *file)
+        return self.values[file].get(key.removeprefix(f"{filled}."))
 
     @contextmanager
     def _explained(self, line: str | None = None) -> Iterator[None]:
@@ -168,6 +172,8 @@ class Composer:
             return f"There is no {group or 'config'} option '{option}'. {suggest(option, known)}"
         where = re.match(r"In '([^']+)'", str(error))
         place = f" in {line}" if line else f" in {where[1]}.yaml" if where else ""
+        if where and where[1].startswith("experiment/") and "Key 'experiment'" in str(error):
+            return f"{where[1]}.yaml sets top-level keys, so its first line must be: # @package _global_"
         cause: BaseException | None = error
         while cause is not None and not isinstance(cause, OmegaConfBaseException):
             cause = cause.__cause__ or cause.__context__
@@ -203,29 +209,6 @@ def _typed(config: DictConfig, name: str) -> Any:
         typed = OmegaConf.merge(OmegaConf.structured(schema), plain)
         return {key: each for key, each in _plain(typed, resolve=False).items() if each != "???"}
     return plain
-
-
-@cache
-def _file_values(folders: tuple[Path, ...], group: str, option: str) -> dict[str, Any]:
-    """A file's flat values, with those of the files that it extends and the options that it picks."""
-    file = next((path for folder in folders if (path := folder / group / f"{option}.yaml").exists()), None)
-    content = {} if file is None else _plain(OmegaConf.load(file), resolve=False)
-    values: dict[str, Any] = {}
-    for entry in content.pop("defaults", ()):
-        if isinstance(entry, str):
-            place, _, name = entry.partition("@")[0].rpartition("/")
-            values |= _file_values(folders, place.strip("/") or group, name)
-        else:
-            values |= {key.rpartition("@")[2]: name for key, name in entry.items()}
-    return values | {key.removesuffix("._target_"): each for key, each in leaves(content)}
-
-
-def _check_user_folder(folder: Path) -> None:
-    if not folder.is_dir():
-        raise InputError(f"--config-dir {folder} is no folder.")
-    for file in (*folder.glob("*.yaml"), *folder.glob("*/*.yaml")):
-        if (BUILT_IN / file.relative_to(folder)).exists():
-            raise InputError(f"{file} has the name of a built-in config, so Hydra would ignore it. Rename it.")
 
 
 @contextmanager

@@ -13,7 +13,8 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.types import Override
 from omegaconf import DictConfig, OmegaConf
 
-from fl_experiments.app.composer import BUILT_IN, Composer, as_line, parse, quoted, target_key
+from fl_experiments.app.composer import Composer, as_line, parse, quoted, target_key
+from fl_experiments.app.config_files import BUILT_IN
 from fl_experiments.app.job import Job
 from fl_experiments.app.planning import folder_name, single_job
 from fl_experiments.errors import InputError
@@ -24,7 +25,7 @@ _NOT_PASSED_ON = ("mode", "searchpath", "run", "sweep", "sweeper", "overrides", 
 def call_hydra(task: Callable[[DictConfig], Any], composer: Composer, name: str, arguments: Sequence[str]) -> None:
     """`hydra.main` reads the command line by itself."""
     before = sys.argv
-    sys.argv = [before[0], *(["--config-dir", str(composer.user_dir)] if composer.user_dir else []), *arguments]
+    sys.argv = [before[0], *(f"--config-dir={each}" for each in composer.folders if each != BUILT_IN), *arguments]
     try:
         hydra.main(str(BUILT_IN), name, version_base="1.3")(task)()
     finally:
@@ -43,13 +44,13 @@ def launch(jobs: Sequence[Job], root: DictConfig, folder: Path, composer: Compos
     launcher = own.runtime.choices["hydra/launcher"]
     if launcher == "packed":
         launcher, _ = "basic", settings.pop("launcher")
-    defaults = ["_self_", {"job": "0"}, {"override hydra/launcher": launcher}, {"override hydra/job_logging": "none"}]
+    defaults = ["_self_", {"job": "n0"}, {"override hydra/launcher": launcher}, {"override hydra/job_logging": "none"}]
     store.store("launched", {"defaults": defaults, "hydra": settings})
     for number, job in enumerate(jobs):
-        store.store(str(number), job.config, group="job", package="_global_")
-    numbers = ",".join(map(str, range(len(jobs))))
+        store.store(f"n{number}", job.config, group="job", package="_global_")
+    numbers = ",".join(f"n{number}" for number in range(len(jobs)))
     call_hydra(
-        lambda _: run(int(HydraConfig.get().runtime.choices["job"])), composer, "launched", ["-m", f"job={numbers}"]
+        lambda _: run(int(HydraConfig.get().runtime.choices["job"][1:])), composer, "launched", ["-m", f"job={numbers}"]
     )
 
 

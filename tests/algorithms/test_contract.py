@@ -128,16 +128,15 @@ def other_value(key, value):
 @pytest.mark.parametrize("name", ALGORITHMS)
 def test_each_setting_changes_the_result(name):
     def outcome(more, images):
-        data, net = (
-            (clients_of([13, 9, 22], (1, 2, 2)), nn.Sequential(nn.Flatten(), model())) if images else (DATA, model())
-        )
-        made = trained(overrides(name, more), 3, net, data)
+        data = clients_of([13, 9, 22], (1, 2, 2), mirror=True) if images else DATA
+        made = trained(overrides(name, more), 3, nn.Sequential(nn.Flatten(), model()), data)
         return personal_weights(made) if made.personal else made.model.weights
 
     for key, value in job(overrides(name)).config["algo"].items():
         if key != "_target_":
-            changed = outcome(f"algo.{key}={other_value(key, value)}", images=key == "pad")
-            assert not torch.allclose(changed, outcome("", images=key == "pad"), rtol=0, atol=1e-9), key
+            images = key in ("pad", "mirror")
+            changed = outcome(f"algo.{key}={other_value(key, value)}", images)
+            assert not torch.allclose(changed, outcome("", images), rtol=0, atol=1e-9), key
 
 
 def test_each_algorithm_is_one_short_file():

@@ -4,7 +4,8 @@ import pytest
 from fl_experiments import InputError, from_tensors
 from fl_experiments.data.federation import Role, Splitting, federate
 from fl_experiments.data.partitions import Auto, Natural, Shards
-from tests.helpers import clients_of
+from fl_experiments.data.sources.flamby_heart import flamby_heart
+from tests.helpers import clients_of, real_data
 
 X, Y = np.zeros((400, 2)), np.arange(400) % 4
 
@@ -63,3 +64,9 @@ def test_a_client_without_training_rows_is_skipped_and_counted():
 def test_refusals(partition, splitting, message):
     with pytest.raises(InputError, match=message):
         federate(clients_of([10, 10]), partition, splitting, seed=0)
+
+
+def test_the_heart_data_has_flambys_sizes():
+    split = federate(flamby_heart(str(real_data("heart.csv"))), Natural(), Splitting(val_fraction=0), seed=0)
+    assert (split.train.sizes.tolist(), split.test.sizes.tolist()) == ([199, 172, 30, 85], [104, 89, 16, 45])
+    assert split.spec.shape == (13,)

@@ -91,7 +91,7 @@ class Columns:
 
 @dataclass
 class Tokens:
-    tokenizer: str = value()
+    tokenizer: str | None = value()
     max_length: int = at_least(3)
     max_vocabulary: int = at_least(5)
 
@@ -152,3 +152,5 @@ class HuggingFace(Pictures, Tokens, Columns, Roles, Splitting):
 @option("data", "flamby_heart", ".data.sources.flamby_heart.flamby_heart")
 class FlambyHeart(Splitting):
     path: str | None = path()
+    scale: str = one_of("client", "pooled")
+    test_scale: str = one_of("client", "pooled")

@@ -38,6 +38,7 @@ class FedLabels:
     weigh_by_kept: bool = value()
     strong_view: bool = value()
     pad: int | None = at_least(0)
+    mirror: bool = value()
     noise: float = at_least(0)
     magnitude: float = between(0, 1)
 

@@ -10,8 +10,8 @@ from fl_experiments.errors import InputError
 _COLUMNS = ["hospital", "age", "sex", "cp", "trestbps", "chol", "fbs", "restecg", "thalach", "exang", "oldpeak", "num"]
 
 
-def flamby_heart(path: str | None = None) -> Dataset:
-    """The protocol fixes the split and scales each hospital by itself, which `data=table` would do its own way."""
+def flamby_heart(path: str | None = None, scale: str = "client", test_scale: str = "pooled") -> Dataset:
+    """FLamby scales a hospital's rows by its own statistics, but its pooled sets by the pooled training rows'."""
     from sklearn.model_selection import train_test_split
 
     try:
@@ -27,9 +27,16 @@ def flamby_heart(path: str | None = None) -> Dataset:
     for name in np.unique(hospital):
         rows = np.flatnonzero(hospital == name)
         strata = ill[rows] if np.bincount(ill[rows], minlength=2).min() > 2 else None
-        train, held_out = train_test_split(rows, train_size=0.66, random_state=43, stratify=strata)
-        test[held_out] = True
-        x[rows] = (x[rows] - x[train].mean(0)) / np.where(x[train].std(0), x[train].std(0, ddof=1), 1)
+        test[train_test_split(rows, train_size=0.66, random_state=43, stratify=strata)[1]] = True
+
+    scaled = {"pooled": _standardised(x, x[~test]), "client": np.empty_like(x)}
+    for name in np.unique(hospital):
+        scaled["client"][hospital == name] = _standardised(x[hospital == name], x[(hospital == name) & ~test])
     y = ill[:, None].astype(np.float32)
-    held = x[test], y[test], hospital[test]
-    return from_tensors(x[~test], y[~test], client=hospital[~test], test=held, task="multilabel")
+    held = scaled[test_scale][test], y[test], hospital[test]
+    return from_tensors(scaled[scale][~test], y[~test], client=hospital[~test], test=held, task="multilabel")
+
+
+def _standardised(x: np.ndarray, train: np.ndarray) -> np.ndarray:
+    deviation = train.std(0, ddof=1)
+    return (x - train.mean(0)) / np.where(deviation, deviation, 1)
