@@ -53,7 +53,7 @@ def pfl(workload: dict[str, Any], threads: int, rounds: int) -> Trial:
     from pfl.aggregate.simulate import SimulatedBackend
     from pfl.aggregate.weighting import WeightByDatapoints
     from pfl.algorithm import FederatedAveraging, FedProx, FedProxParams, NNAlgorithmParams
-    from pfl.callback import TrainingProcessCallback
+    from pfl.callback.base import TrainingProcessCallback
     from pfl.data import FederatedDataset
     from pfl.data.dataset import Dataset
     from pfl.hyperparam import NNEvalHyperParams, NNTrainHyperParams

@@ -12,8 +12,10 @@ from fl_experiments.aggregation.compression import Uncompressed
 from fl_experiments.aggregation.faults import Faults
 from fl_experiments.aggregation.memory import ClientMemory
 from fl_experiments.aggregation.privacy import Central, gaussian
-from fl_experiments.aggregation.reducers import Mean, Reducer, RunningMean, Uploads
+from fl_experiments.aggregation.reducers import UPDATE, Mean, Reducer, RunningMean, Uploads
 from fl_experiments.engines.layout import Segments
+from fl_experiments.engines.requests import Trained
+from fl_experiments.errors import InputError
 
 BUFFERS = "buffers"
 
@@ -57,18 +59,19 @@ class Pipeline:
             self.reduction, self.late = self.late, RunningMean()
 
     def add(
-        self,
-        clients: np.ndarray,
-        keys: np.ndarray,
-        uploads: Uploads,
-        log_weights: Mapping[str, np.ndarray],
-        late: np.ndarray | None = None,
+        self, clients: np.ndarray, keys: np.ndarray, trained: Trained, uploads: Uploads, weights: np.ndarray
     ) -> None:
-        """Take a block's uploads, each clients × coordinates."""
-        size = len(self.weights.kept)
-        vectors = {
-            name: self.weights.of(each) for name, each in uploads.items() if name != BUFFERS and each.shape[1] == size
-        }
+        """Take a block's uploads, each clients × coordinates, and its weights where the algorithm gives none."""
+        size, late = len(self.weights.kept), trained.late
+        sized = {name: each for name, each in uploads.items() if name != BUFFERS and each.shape[1] == size}
+        if self.privacy and (sized.keys() != uploads.keys() or trained.log_weights or late is not None):
+            raise InputError(
+                "Privacy covers uploads of the model's size and equal weight, and this algorithm sends others. "
+                "Use privacy=none."
+            )
+        vectors = {name: self.weights.of(each) for name, each in sized.items()}
+        # A difference from what the server holds corrects itself, and error feedback would correct it twice.
+        self.tracked = {upload for upload, _ in trained.accumulates.values()} - {UPDATE}
         if len(self.faulty) and (faulty := np.isin(clients, self.faulty)).any():
             vectors = self.faults.corrupt(vectors, faulty, keys)
         if self.privacy is None:
@@ -85,6 +88,13 @@ class Pipeline:
             elif name != BUFFERS:
                 self.bytes += values.nbytes
         self.clients += len(clients)
+        for name, (upload, factor) in trained.accumulates.items():
+            before = self.memory.recall(name, clients, torch.zeros_like(vectors[upload][0]))
+            self.memory.store(name, clients, before + factor * vectors[upload])
+
+        with np.errstate(divide="ignore"):
+            default = trained.log_weights.get(UPDATE, np.log(weights))
+        log_weights = {name: trained.log_weights.get(name, default) for name in uploads}
         if late is not None and late.any():
             self.late.add(
                 uploads | vectors, {name: np.where(late, each, -np.inf) for name, each in log_weights.items()}
@@ -107,11 +117,11 @@ class Pipeline:
             return vectors
         decoded = {}
         for number, (name, values) in enumerate(vectors.items()):
-            if self.compression.remembers_error:
+            if feedback := self.compression.remembers_error and name not in self.tracked:
                 values = values + self.memory.recall(f"lost {name}", clients, torch.zeros_like(values[0]))
             own_keys = torch.from_numpy(keys.view(np.int64) ^ number).to(values.device)
             decoded[name] = self.compression(values, self.weights.sizes, own_keys)
-            if self.compression.remembers_error:
+            if feedback:
                 self.memory.store(f"lost {name}", clients, values - decoded[name])
         return decoded
 

@@ -15,7 +15,7 @@ from fl_experiments.data.rows import Rows
 from fl_experiments.engines.feed import tables_of
 from fl_experiments.engines.kit import Kit
 from fl_experiments.engines.layout import Model
-from fl_experiments.engines.plan import Plan, Work, plan_training
+from fl_experiments.engines.plan import Plan, Work
 from fl_experiments.engines.requests import Engine, Fit, Objective, Trained
 from fl_experiments.engines.step import GRADIENT_MEAN, GRADIENT_SQUARE
 
@@ -118,7 +118,7 @@ class Clients:
 
     def _plan(self, work: Work, keys: np.ndarray, unlabelled: bool) -> Plan:
         groups = self.federation.unlabelled if unlabelled else self.federation.train
-        return plan_training(groups.of(self.ids), keys, work, self.kit.task.units(self.rows), self.effort)
+        return self.kit.plan(self.rows, groups.of(self.ids), keys, work, self.effort)
 
     def _proximal_term(self, trained: Trained, pull: Pull) -> Tensor:
         offset = trained.weights - pull.anchor

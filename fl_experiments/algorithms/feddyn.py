@@ -17,7 +17,7 @@ class FedDyn(FedAvg):
     def train(self, clients: Clients, server: ServerState) -> Trained:
         gradient = clients.recall("gradient", torch.zeros_like(server.weights))
         trained = clients.fit(server.weights, pull=Pull(server.weights, self.alpha), shift=-gradient)
-        return replace(trained, memory={"gradient": gradient + self.alpha * (server.weights - trained.weights)})
+        return replace(trained, accumulates={"gradient": ("update", self.alpha)})
 
     def combine(self, server: ServerState, means: Mapping[str, Tensor], share: float) -> Combined:
         gradient = server.recall("gradient") + self.alpha * share * means["update"]

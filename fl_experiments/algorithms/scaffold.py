@@ -19,7 +19,7 @@ class Scaffold(FedAvg):
         trained = clients.fit(server.weights, shift=control - own)
         travel = trained.steps[:, None] * clients.rate * clients.kit.layout.weights.spread(clients.kit.rate_scales)
         change = torch.where(travel > 0, (server.weights - trained.weights) / travel - control, 0)
-        return replace(trained, uploads={"control": change}, memory={"control": own + change})
+        return replace(trained, uploads={"control": change}, accumulates={"control": ("control", 1)})
 
     def combine(self, server: ServerState, means: Mapping[str, Tensor], share: float) -> Combined:
         return means["update"], {"control": server.recall("control") + share * means["control"]}

@@ -54,8 +54,13 @@ class Given:
     data: Dataset | None = None
 
 
-def build(config: Config, given: Given, fixed: Mapping[str, int] | None = None) -> tuple[RunLoop, dict[str, int]]:
-    """`fixed` holds what a resumed run chose at its start: `threads`, `block` and `horizon`. It is returned too."""
+def build(
+    config: Config, given: Given, fixed: Mapping[str, int] | None = None, frozen: Mapping[str, Tensor] | None = None
+) -> tuple[RunLoop, dict[str, int]]:
+    """`fixed` holds what a resumed run chose at its start: `threads`, `block` and `horizon`. It is returned too.
+
+    `frozen` holds that run's tensors that do not train.
+    """
     machine: Machine = make(config["device"], "device")
     distributed.connect(machine.device)
     federation = build_federation(config, machine.device, given.data)
@@ -64,8 +69,11 @@ def build(config: Config, given: Given, fixed: Mapping[str, int] | None = None) 
     kit.gradient_statistics |= traits_of(config).gradient_statistics
     if config["init_from"] and not fixed:
         load_weights(kit.module, Path(config["init_from"]))
-    frozen = sum(tensor.numel() for tensor in kit.layout.frozen.values())
-    more = f" and {frozen:,} frozen ones" * bool(frozen)
+    if fixed and _shapes(frozen or {}) != _shapes(kit.layout.frozen):
+        raise InputError("The run's frozen tensors are missing, or no longer fit the model. Start a new run.")
+    kit.module.load_state_dict(frozen or {}, strict=False)
+    resting = sum(tensor.numel() for tensor in kit.layout.frozen.values())
+    more = f" and {resting:,} frozen ones" * bool(resting)
     log.info("Model: %s parameters%s, on %s", f"{kit.layout.weights.size:,}", more, machine.device)
 
     algo = located(config["algo"], "algo").func
@@ -80,7 +88,8 @@ def build(config: Config, given: Given, fixed: Mapping[str, int] | None = None) 
     if engine.name == "stacked":
         products *= min(engine.block, config["clients_per_round"], len(federation.trainable))
     chosen = {"threads": machine.threads_for(products), "block": engine.block, "horizon": config["rounds"]}
-    chosen = distributed.from_all(chosen | dict(fixed or {}))[0]
+    chosen |= {name: value for name, value in (fixed or {}).items() if value}  # a run of 0 rounds had no horizon
+    chosen = distributed.from_all(chosen)[0]
     torch.set_num_threads(machine.threads or chosen["threads"])
     if distributed.ranks() > 1:
         engine.block = chosen["block"]
@@ -101,6 +110,10 @@ def build(config: Config, given: Given, fixed: Mapping[str, int] | None = None) 
         _take_optimizer(trainer, config)
     cadence = Cadence(config["eval"]["every"], config["checkpoint"]["every"], config["checkpoint"]["keep_all"])
     return RunLoop(trainer, Selection(**config["select"]), cadence), chosen
+
+
+def _shapes(tensors: Mapping[str, Tensor]) -> dict[str, torch.Size]:
+    return {name: tensor.shape for name, tensor in tensors.items()}
 
 
 def build_kit(config: Config, spec: Spec, crop: Crop | None, machine: Machine, given: nn.Module | None = None) -> Kit:

@@ -11,8 +11,6 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
-
 from fl_experiments.app.build import Given, build
 from fl_experiments.app.job import Job, to_yaml
 from fl_experiments.data.federation import Federation
@@ -34,7 +32,8 @@ class Execution:
     def __init__(self, job: Job, given: Given | None = None, checkpoint: Mapping[str, Any] | None = None) -> None:
         """Builds everything, and writes nothing."""
         self.job, self.checkpoint = job, checkpoint
-        self.loop, self.fixed = build(job.config, given or Given(), checkpoint and checkpoint["fixed"])
+        saved = checkpoint or {}
+        self.loop, self.fixed = build(job.config, given or Given(), saved.get("fixed"), saved.get("frozen"))
         self.trainer, self.setup = self.loop.trainer, self.loop.trainer.setup
         self.error: BaseException | None = None
         if checkpoint is not None:
@@ -77,8 +76,6 @@ class Execution:
         job, kit, federation = self.job, self.setup.kit, self.setup.federation
         header: Result = {"config": job.config, "choices": dict(job.choices), "sweep": job.sweep, "fixed": self.fixed}
         header |= {"fingerprint": federation.fingerprint, "trainer_name": type(self.trainer).__name__}
-        if self.checkpoint is not None and kit.layout.frozen:
-            kit.module.load_state_dict(distributed.from_all(_frozen(path) if writes else None)[0] or {}, strict=False)
         if not writes:
             return RunFolder(path, header, writes=False)
         if self.checkpoint is None:
@@ -98,7 +95,9 @@ class Execution:
             shown = {
                 key: job.settings[key] for key in (*given, *_HYPERPARAMETERS, *own) if job.settings.get(key) is not None
             }
-            folder.events.introduce(to_yaml(job.config), shown, picture(federation), path.name)
+            folder.events.introduce(
+                to_yaml(job.config), shown, picture(federation), "/".join(path.absolute().parts[-2:])
+            )
         return folder
 
     def _save_model(self, folder: RunFolder) -> None:
@@ -128,13 +127,6 @@ def describe(error: BaseException) -> str:
 def log_failure(error: Exception) -> None:
     expected = isinstance(error, InputError | StorageError | Diverged)
     log.error("%s", describe(error), exc_info=not expected, extra={"file_only": True})
-
-
-def _frozen(path: Path) -> dict[str, Any]:
-    try:
-        return safetensors.torch.load_file(path / checkpoints.FROZEN)
-    except (OSError, safetensors.SafetensorError) as error:
-        raise InputError(f"{path / checkpoints.FROZEN} is missing or damaged ({error}). Start a new run.") from error
 
 
 @lru_cache(maxsize=16)

@@ -1,5 +1,6 @@
 """Augmentation of whole batches. Each row draws from its own key, so its view does not depend on its neighbours."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
@@ -71,31 +72,61 @@ class Views:
 
 def rand_augment(images: Tensor, keys: Tensor, magnitude: float) -> Tensor:
     """One random operation for each image, at a random strength up to `magnitude` (Cubuk et al., 2020)."""
-    choice, strength = randomness.uniform(keys, "strong view", 2).to(images.dtype).unbind(1)
-    strength = (2 * strength - 1) * magnitude
+    choice, strength = randomness.uniform(keys, "strong view", 2).to(images.dtype).view(-1, 2, 1, 1, 1).unbind(1)
+    operation, amount = (choice * len(_OPERATIONS)).long(), (2 * strength - 1) * magnitude
     low = images.amin((1, 2, 3), keepdim=True).clamp(max=0)
     span = images.amax((1, 2, 3), keepdim=True).clamp(min=1) - low
-    x, amount = (images - low) / span, strength.view(-1, 1, 1, 1)
+    x = (images - low).div_(span)
+    for number, change in enumerate(_OPERATIONS):
+        if x.device.type == "cpu":
+            if len(rows := (operation == number).nonzero()[:, 0]):
+                x[rows] = change(x[rows], amount[rows])
+        else:  # finding the rows would make the host wait for the device
+            x = torch.where(operation == number, change(x, amount), x)
+    return x.clamp_(0, 1).mul_(span).add_(low)
 
-    blurred = F.avg_pool2d(F.pad(x, (1, 1, 1, 1), mode="replicate"), 3, stride=1)
-    darkest = x.amin((2, 3), keepdim=True)
+
+def _warped(x: Tensor, **entries: Tensor) -> Tensor:
+    """Under the identity plus these entries of an affine matrix [[xx, xy, x1], [yx, yy, y1]]."""
+    zero = x.new_zeros(len(x), 1, 1, 1)
+    matrix = torch.cat(
+        [entries.get(name, zero) + (name in ("xx", "yy")) for name in ("xx", "xy", "x1", "yx", "yy", "y1")], 1
+    )
+    return F.grid_sample(
+        x, F.affine_grid(matrix.view(-1, 2, 3), list(x.shape), align_corners=False), align_corners=False
+    )
+
+
+def _rotated(x: Tensor, amount: Tensor) -> Tensor:
+    cos, sin = torch.cos(amount * torch.pi / 6), torch.sin(amount * torch.pi / 6)
+    return _warped(x, xx=cos - 1, xy=-sin, yx=sin, yy=cos - 1)
+
+
+def _posterised(x: Tensor, amount: Tensor) -> Tensor:
     levels = 2 ** (8 - 6 * amount.abs()).round() - 1
-    recoloured = [
-        x * (1 + 0.9 * amount),  # brightness
-        torch.lerp(x.mean((1, 2, 3), keepdim=True), x, 1 + 0.9 * amount),  # contrast
-        torch.lerp(x.mean(1, keepdim=True), x, 1 + 0.9 * amount),  # colour
-        torch.lerp(blurred, x, 1 + 0.9 * amount),  # sharpness
-        torch.where(x > 1 - amount.abs(), 1 - x, x),  # solarise
-        (x * levels).round() / levels,  # posterise
-        (x - darkest) / (x.amax((2, 3), keepdim=True) - darkest).clamp(min=1e-6),  # automatic contrast
-    ]
-    moves = 5
-    operation = (choice * (moves + len(recoloured))).long()
-    turn, shear_x, shear_y, move_x, move_y = (strength * (operation == number) for number in range(moves))
-    cos, sin = torch.cos(turn * torch.pi / 6), torch.sin(turn * torch.pi / 6)
-    affine = torch.stack([cos, 0.3 * shear_x - sin, 0.6 * move_x, 0.3 * shear_y + sin, cos, 0.6 * move_y], 1)
-    grid = F.affine_grid(affine.view(-1, 2, 3), list(x.shape), align_corners=False)
-    result = F.grid_sample(x, grid, align_corners=False)
-    for number, candidate in enumerate(recoloured, start=moves):
-        result = torch.where((operation == number).view(-1, 1, 1, 1), candidate, result)
-    return result.clamp(0, 1) * span + low
+    return (x * levels).round() / levels
+
+
+def _stretched(x: Tensor, amount: Tensor) -> Tensor:
+    darkest = x.amin((2, 3), keepdim=True)
+    return (x - darkest) / (x.amax((2, 3), keepdim=True) - darkest).clamp(min=1e-6)
+
+
+def _away_from(plain: Callable[[Tensor], Tensor]) -> Callable[[Tensor, Tensor], Tensor]:
+    return lambda x, amount: torch.lerp(plain(x), x, 1 + 0.9 * amount)
+
+
+_OPERATIONS: list[Callable[[Tensor, Tensor], Tensor]] = [
+    _rotated,
+    lambda x, amount: _warped(x, xy=0.3 * amount),  # shear
+    lambda x, amount: _warped(x, yx=0.3 * amount),
+    lambda x, amount: _warped(x, x1=0.6 * amount),  # shift
+    lambda x, amount: _warped(x, y1=0.6 * amount),
+    _away_from(torch.zeros_like),  # brightness
+    _away_from(lambda x: x.mean((1, 2, 3), keepdim=True)),  # contrast
+    _away_from(lambda x: x.mean(1, keepdim=True)),  # colour
+    _away_from(lambda x: F.avg_pool2d(x, 3, stride=1, padding=1, count_include_pad=False)),  # sharpness
+    lambda x, amount: torch.where(x > 1 - amount.abs(), 1 - x, x),  # solarise
+    _posterised,
+    _stretched,
+]

@@ -1,6 +1,7 @@
 """Makes the engine that the config asks for, and sizes its blocks."""
 
 import logging
+from functools import cache
 
 import numpy as np
 import torch
@@ -61,10 +62,9 @@ def _stacked(kit: Kit, rows: Rows, sample: np.ndarray, block: int | None, only_i
         if only_if_faster and (products > CPU_STACKING_LIMIT or fitting < 2):
             raise Unstackable("one client's step is large enough to keep a CPU busy")
     else:
-        total = (
-            torch.cuda.mem_get_info(kit.device)[0] if kit.device.type == "cuda" else torch.mps.recommended_max_memory()
-        )
-        fitting = total // (16 * footprint)  # room for gradients, optimizer state, uploads and teachers
+        fitting = _free_bytes(kit.device) // (
+            16 * footprint
+        )  # room for gradients, optimizer state, uploads and teachers
         if only_if_faster and fitting < 2:
             raise Unstackable("two clients do not fit the device's memory")
 
@@ -74,6 +74,12 @@ def _stacked(kit: Kit, rows: Rows, sample: np.ndarray, block: int | None, only_i
     path = "with the fused SGD step" if obstacle is None else f"with the general step, because {obstacle}"
     log.info("Engine: stacked, up to %d clients at once, %s", engine.block, path)
     return engine
+
+
+@cache
+def _free_bytes(device: torch.device) -> int:
+    """Read once, since the jobs of a sweep merge only if their blocks are equal."""
+    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else torch.mps.recommended_max_memory()
 
 
 @torch.no_grad()

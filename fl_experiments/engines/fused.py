@@ -40,6 +40,7 @@ def obstacle(kit: Kit, program: Program, request: Fit | None = None) -> str | No
         "precision is mixed": kit.bfloat16,
         "the loss can ignore a whole batch": task.may_skip,
         "the task has its own forward pass or auxiliary losses": type(task).forward is not Task.forward
+        or type(task).training_loss is not Task.training_loss
         or any(task.auxiliary_weights.values()),
         "the algorithm has its own objective": request is not None and request.objective.loss is not supervised,
     }
@@ -94,7 +95,8 @@ class Dense:
     def forward(self, x: Tensor) -> Tensor:
         if x.dim() > 3:
             return self.forward(x.flatten(1, -2)).view(*x.shape[:-1], -1)
-        return torch.bmm(x, self.transposed) if self.bias is None else torch.baddbmm(self.bias, x, self.transposed)
+        y = torch.bmm(x, self.transposed)
+        return y if self.bias is None else y.add_(self.bias)
 
     def descend(self, x: Tensor, change: Tensor, pass_on: bool) -> Tensor:
         """Take the step, and give the change at the input if it is wanted."""
@@ -197,9 +199,15 @@ class FusedLearner:
     def _softmax_change(self, chunk: Chunk) -> Callable[[int, Tensor], Tensor]:
         """Cross entropy's gradient is the softmax less the one-hot label."""
         weight = self._row_weights(self.rate.new_ones(chunk.rows.shape), chunk.real)[..., None]
-        offset = weight.new_zeros(*chunk.rows.shape, self.kit.task.spec.outputs)
-        weights, offsets = weight.unbind(), offset.scatter_(3, chunk.batch["y"][..., None], -weight).unbind()
-        return lambda step, output: torch.addcmul(offsets[step], output.softmax(2), weights[step])
+        weights, offsets = weight.unbind(), list[Tensor]()
+
+        def change(step: int, output: Tensor) -> Tensor:
+            if not offsets:  # only now is the output's width known
+                offset = weight.new_zeros(*chunk.rows.shape, output.shape[-1])
+                offsets.extend(offset.scatter_(3, chunk.batch["y"][..., None], -weight).unbind())
+            return torch.addcmul(offsets[step], output.softmax(2), weights[step])
+
+        return change
 
     def _any_change(self, chunk: Chunk) -> Callable[[int, Tensor], Tensor]:
         def change(step: int, output: Tensor) -> Tensor:

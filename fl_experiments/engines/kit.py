@@ -2,15 +2,18 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from fl_experiments.data.groups import Groups
+from fl_experiments.data.rows import Rows
 from fl_experiments.engines.layout import Layout
-from fl_experiments.engines.plan import Work
+from fl_experiments.engines.plan import Plan, Work, plan_training
 from fl_experiments.errors import InputError
 from fl_experiments.optim.optimizers import Recipe
 from fl_experiments.tasks.sequences import Sequences
@@ -54,6 +57,11 @@ class Kit:
     def last_linear(self) -> nn.Module | None:
         """The layer whose input is the model's representation."""
         return next((layer for layer in reversed(list(self.module.modules())) if isinstance(layer, nn.Linear)), None)
+
+    def plan(self, rows: Rows, groups: Groups, keys: np.ndarray, work: Work, effort: np.ndarray | None = None) -> Plan:
+        if self.bptt.mode == "streaming":  # a step is then a chunk, so the samples are counted as they pass
+            work = replace(work, max_samples=None)
+        return plan_training(groups, keys, work, self.task.units(rows), effort)
 
     def autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, torch.bfloat16) if self.bfloat16 else nullcontext()

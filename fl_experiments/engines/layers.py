@@ -33,10 +33,24 @@ Own = Mapping[str, Tensor]
 Rule = Callable[[Any, Mode, Own, Tensor], Tensor]
 
 
+class _Product(torch.autograd.Function):
+    """x · weightᵀ. Autograd's own gradient for the weight comes transposed, and copying it is slow."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return torch.bmm(x, weight.mT)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        x, weight = (saved.to(gradient.dtype) for saved in ctx.saved_tensors)  # they differ in mixed precision
+        for_x, for_weight = ctx.needs_input_grad
+        return torch.bmm(gradient, weight) if for_x else None, torch.bmm(gradient.mT, x) if for_weight else None
+
+
 def linear(layer: Any, mode: Mode, own: Own, x: Tensor) -> Tensor:
-    rows, weight = x if x.dim() == 3 else x.reshape(len(x), -1, x.shape[-1]), own["weight"].mT
-    y = torch.baddbmm(own["bias"][:, None], rows, weight) if "bias" in own else torch.bmm(rows, weight)
-    return y if x.dim() == 3 else y.view(*x.shape[:-1], -1)
+    y = _Product.apply(x.reshape(len(x), -1, x.shape[-1]), own["weight"])
+    return (y + own["bias"][:, None] if "bias" in own else y).view(*x.shape[:-1], -1)
 
 
 def as_groups(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
@@ -111,17 +125,24 @@ def group_norm(layer: Any, mode: Mode, own: Own, x: Tensor) -> Tensor:
     return _affine(own, normal.view(x.shape), _per_channel)
 
 
+def is_frozen(norm: nn.Module) -> bool:
+    """A BatchNorm whose parameters are frozen keeps its statistics too."""
+    parameters = list(norm.parameters())
+    return bool(parameters) and not any(each.requires_grad for each in parameters)
+
+
 def batch_norm(layer: Any, mode: Mode, own: Own, x: Tensor) -> Tensor:
     """Padding stays out of the statistics, and a client with one value for a channel uses the running ones."""
+    training = mode.training and not is_frozen(layer)
     running_mean, running_var, batches = own["running_mean"], own["running_var"], own["num_batches_tracked"]
     per_row = x[0, 0, 0].numel()
-    if not mode.training or (mode.real is None and x.shape[1] * per_row > 1 and layer.momentum is not None):
-        if mode.training:
+    if not training or (mode.real is None and x.shape[1] * per_row > 1 and layer.momentum is not None):
+        if training:
             batches += 1
         statistics: dict[str, Any] = {
             name: values.flatten() for name, values in own.items() if name != "num_batches_tracked"
         }
-        settings = {"training": mode.training, "momentum": layer.momentum or 0, "eps": layer.eps}
+        settings = {"training": training, "momentum": layer.momentum or 0, "eps": layer.eps}
         return as_groups(partial(F.batch_norm, **statistics, **settings), x)
 
     real = x.new_ones(x.shape[:2]) if mode.real is None else mode.real.to(x.dtype)

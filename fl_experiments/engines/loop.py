@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_map
 from fl_experiments import randomness
 from fl_experiments.data.rows import Batch
 from fl_experiments.engines.kit import Kit
+from fl_experiments.engines.layers import is_frozen
 from fl_experiments.engines.layout import Model
 from fl_experiments.engines.pieces import Steps, batches, time_chunks
 from fl_experiments.engines.requests import CLIENT, Fit, Score, Trained, join_columns, select, supervised
@@ -53,7 +54,7 @@ class ModuleLearner(Learner):
         kit.module.train()
         if hasattr(kit.module, "sampling_rate"):
             kit.module.sampling_rate = request.sampling_rate  # type: ignore[assignment]
-        with single_rows_allowed(kit.module):
+        with batch_norm_guarded(kit.module):
             for pieces in steps:
                 if before_step:
                     before_step()
@@ -127,11 +128,11 @@ class ModuleLearner(Learner):
 
 
 @contextmanager
-def single_rows_allowed(module: nn.Module) -> Iterator[None]:
-    """One value for a channel has no variance, so BatchNorm then uses its running statistics instead of failing."""
+def batch_norm_guarded(module: nn.Module) -> Iterator[None]:
+    """BatchNorm uses its running statistics if it is frozen, or has one value for a channel and so no variance."""
 
     def before(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        if layer.training and inputs[0].numel() == inputs[0].shape[1]:
+        if layer.training and (inputs[0].numel() == inputs[0].shape[1] or is_frozen(layer)):
             switched.append(layer.eval())
 
     def after(*_: Any) -> None:

@@ -66,7 +66,7 @@ class Steps:
         if self.request.tables[0].lazy:
             sequences = prefetched(sequences)
         lanes: list[Iterator[Piece]] = [iter(()) for _ in range(np.count_nonzero(planned[0] != PADDING))]
-        while self.count != work.steps and self.samples < (work.max_samples or np.inf):
+        while not (work.steps and self.count == len(planned)) and self.samples < (work.max_samples or np.inf):
             parts = []
             for number in range(len(lanes)):
                 piece = next(lanes[number], None)

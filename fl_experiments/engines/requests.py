@@ -88,6 +88,9 @@ class Trained(Model):
     """The logarithm of each client's weight in an upload's mean, where `weighting` does not apply."""
     memory: Mapping[str, Tensor] = field(default_factory=dict)
     """What the clients keep for their next round."""
+    accumulates: Mapping[str, tuple[str, float]] = field(default_factory=dict)
+    """Memory that starts at 0 and grows by (an upload, a factor). The upload counts as it was sent, after clipping and
+    compression, so the clients stay in step with a server that keeps their mean."""
     dropped: np.ndarray | None = None
     late: np.ndarray | None = None
     """Clients whose uploads count in the next round."""

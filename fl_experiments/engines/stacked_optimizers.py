@@ -44,12 +44,13 @@ def update(
     kit: Kit, state: OptimizerState, weights: Sequence[Tensor], gradients: Mapping[int, Tensor], live: Tensor | None
 ) -> None:
     recipe = kit.optimizer
-    changing = [] if live is None else [state.steps, *weights, *(slot for slots in state.slots for slot in slots)]
+    changing = [] if live is None else [state.steps, *(slot for slots in state.slots for slot in slots)]
     before = [tensor.clone() for tensor in changing]
+    rates = state.rate if live is None else state.rate * live
     state.steps.add_(1)
     decoupled = recipe.make in _ADAMS[1:] or recipe.settings.get("decoupled_weight_decay")
     for number, gradient in gradients.items():
-        tensor, rate = weights[number], by_client(state.rate * kit.rate_scales[number], gradient)
+        tensor, rate = weights[number], by_client(rates * kit.rate_scales[number], gradient)
         if state.decay is not None:
             decay = by_client(state.decay * kit.decay_scales[number], gradient)
             if decoupled:

@@ -223,7 +223,7 @@ def _statistics(kit: Kit, gradients: Mapping[int, Tensor]) -> Shares:
 @torch.no_grad()
 def restore_idle(tensors: Sequence[Tensor], before: Sequence[Tensor], live: Tensor) -> None:
     for tensor, old in zip(tensors, before, strict=True):
-        tensor.copy_(tensor.where(by_client(live, tensor), old))
+        torch.where(by_client(live, tensor), tensor, old, out=tensor)
 
 
 class Tally:

@@ -17,6 +17,7 @@ from fl_experiments.engines import layers
 from fl_experiments.engines.kit import Kit
 from fl_experiments.engines.layers import Mode
 from fl_experiments.engines.layout import Model
+from fl_experiments.engines.loop import batch_norm_guarded
 from fl_experiments.engines.program import Program, mapped, traced
 from fl_experiments.engines.stacked import run_task
 
@@ -100,7 +101,8 @@ def _compare(kit: Kit, program: Program, batch: Batch, start: Model, training: b
     for client, rows in enumerate((slice(0, TRIAL_ROWS // 2), slice(TRIAL_ROWS // 2, TRIAL_ROWS - 1))):
         layout.write(Model(models.weights[client], models.buffers[client]))
         own = {name: column[rows] for name, column in batch.items()}
-        expected = kit.task.training_loss(kit.task.forward(kit.module.train(training), own), own).total
+        with batch_norm_guarded(kit.module):
+            expected = kit.task.training_loss(kit.task.forward(kit.module.train(training), own), own).total
         _require_close(buffers[client, compared], layout.read().buffers[compared], 0.01, "its buffers differ")
         if not dropping:
             found = torch.autograd.grad(expected.sum(), layout.weights.tensors, materialize_grads=True)

@@ -74,7 +74,19 @@ def read(path: Path) -> dict[str, Any]:
 
 
 def read_latest(folder: Path) -> dict[str, Any] | None:
-    """The newest checkpoint that is whole; None if the run never wrote one."""
+    """The newest checkpoint that is whole, with the run's `frozen` tensors; None if the run never wrote one."""
+    state = _newest(folder)
+    return state and state | {"frozen": read_frozen(folder)}
+
+
+def read_frozen(folder: Path) -> dict[str, Tensor]:
+    try:
+        return safetensors.torch.load_file(folder / FROZEN) if (folder / FROZEN).exists() else {}
+    except SafetensorError as error:
+        raise Damaged(f"{folder / FROZEN} is damaged ({error}). Start a new run.") from error
+
+
+def _newest(folder: Path) -> dict[str, Any] | None:
     latest, previous = folder / LATEST, folder / PREVIOUS
     if not latest.exists():
         return read(previous) if previous.exists() else None

@@ -8,14 +8,14 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 MOST_CLIENTS = 100
-_WIDTH, _HEIGHT, _LEFT, _TOP, _BOTTOM, _LEGEND = 900, 360, 60, 34, 40, 130
+_WIDTH, _HEIGHT, _LEFT, _TOP, _BOTTOM, _LEGEND = 720, 360, 56, 34, 30, 130
 _LISTED_CLASSES = 16
 
 
 def partition_png(counts: np.ndarray, clients: Sequence[str], classes: Sequence[str], total_clients: int) -> bytes:
     """`counts` is clients × classes."""
-    image = Image.new("P", (_WIDTH, _HEIGHT), (255, 255, 255))
-    draw, font = ImageDraw.Draw(image), ImageFont.load_default(12)
+    image = Image.new("RGB", (_WIDTH, _HEIGHT), (255, 255, 255))
+    draw, font = ImageDraw.Draw(image), ImageFont.load_default(13)
     right, floor, tallest = _WIDTH - _LEGEND, _HEIGHT - _BOTTOM, max(int(counts.sum(1).max()), 1)
     scale, slot = (floor - _TOP) / tallest, (right - _LEFT) / len(clients)
 
@@ -39,12 +39,11 @@ def partition_png(counts: np.ndarray, clients: Sequence[str], classes: Sequence[
     for label, name in enumerate(classes[:_LISTED_CLASSES]):
         draw.rectangle([right + 14, _TOP + 18 * label, right + 26, _TOP + 18 * label + 12], fill=_colour(label))
         write(right + 32, _TOP + 18 * label - 1, name[:14], "la")
-    image.save(encoded := io.BytesIO(), "PNG")
+    image.quantize(method=Image.Quantize.FASTOCTREE).save(encoded := io.BytesIO(), "PNG")
     return encoded.getvalue()
 
 
 def _colour(label: int) -> tuple[int, ...]:
-    """Hues a golden angle apart, so that neighbours differ. A palette has room for 200 of them."""
-    label %= 200
+    """Hues a golden angle apart, so that neighbours differ."""
     shares = colorsys.hsv_to_rgb(0.58 + label * 0.381966, 0.5 + 0.25 * (label % 2), 0.9 - 0.12 * (label % 3))
     return tuple(round(255 * share) for share in shares)

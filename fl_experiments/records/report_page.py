@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from html import escape
+from itertools import combinations
 from pathlib import Path
 
 from fl_experiments.errors import StorageError
@@ -149,12 +150,13 @@ def _heat_map(summary: Summary) -> Iterator[str]:
     """A table, not a picture, so that long values wrap."""
     settings = summary.settings
     levels = {key: list(dict.fromkeys(setting.text(key) for setting in settings)) for key in summary.keys}
-    varied = sorted((key for key in levels if len(levels[key]) > 1), key=lambda key: -len(levels[key]))
+    varied = [key for key in levels if len(levels[key]) > 1]
     validated = [setting for setting in settings if setting.val.seeds]
     scored = validated or [setting for setting in settings if setting.last_test.seeds]
     if len(varied) < 2 or len({(setting.measure, setting.sign) for setting in scored}) != 1:
         return
-    (down, across), hidden = sorted(varied[:2], key=summary.keys.index), varied[2:]
+    down, across = max(combinations(varied, 2), key=lambda pair: len({tuple(map(s.text, pair)) for s in settings}))
+    hidden = [key for key in varied if key not in (down, across)]
     # The last setting to claim a cell keeps it: the best on validation data, or else the first.
     ranked = sorted(settings, key=lambda setting: (setting.merit, setting in scored, -setting.number))
     cells = {(setting.text(down), setting.text(across)): setting for setting in ranked}
@@ -175,7 +177,7 @@ def _heat_map(summary: Summary) -> Iterator[str]:
     caption = f"Mean {'best validation' if validated else 'last test'} {scored[0].measure}; darker is better."
     if hidden:
         which = "best on validation data" if validated else "first"
-        caption += f" These two keys have the most values; over {', '.join(hidden)}, a cell shows the {which}."
+        caption += f" These two keys tell the most settings apart; over {', '.join(hidden)}, a cell shows the {which}."
     yield f"<h2>Heat map: {escape(down)} by {escape(across)}</h2>{_note(caption)}"
     yield f'<div class="scroll"><table class="heat"><thead><tr><th></th><th colspan="{len(levels[across])}">'
     yield f'{escape(across)}</th></tr><tr><th style="text-align:right">{escape(down)}</th>'

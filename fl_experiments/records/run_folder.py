@@ -36,12 +36,13 @@ class RunFolder:
             self.metrics.append(to_json({"round": round, **metrics}))
             self.events.record(round, metrics, spreads)
 
-    def checkpoint(self, state: Mapping[str, Any], best: Mapping[str, Any] | None, keep: bool) -> None:
-        """The best goes first: if the run dies between the two, it comes by that round again."""
+    def save_best(self, state: Mapping[str, Any] | None) -> None:
+        if self.writes and state is not None:
+            write_atomically(self.path / checkpoints.BEST, checkpoints.encode({**self.header, **state}), durable=True)
+
+    def checkpoint(self, state: Mapping[str, Any], keep: bool) -> None:
         if not self.writes:
             return
-        if best is not None:
-            write_atomically(self.path / checkpoints.BEST, checkpoints.encode({**self.header, **best}), durable=True)
         content = checkpoints.encode({**self.header, **state})
         if keep:
             write_atomically(self.path / f"checkpoints/round_{state['round']:06}.safetensors", content)

@@ -53,10 +53,7 @@ def _read(path: Path) -> dict[str, Tensor]:
         if path.suffix != ".safetensors":
             saved = torch.load(path, map_location="cpu", weights_only=True)
         elif checkpoints.is_checkpoint(path):
-            frozen = path.with_name(Path(checkpoints.FROZEN).name)
-            saved = (safetensors.torch.load_file(frozen) if frozen.exists() else {}) | checkpoints.read(path)[
-                "trainer"
-            ]["model"]
+            saved = checkpoints.read_frozen(path.absolute().parents[1]) | checkpoints.read(path)["trainer"]["model"]
         else:
             saved = safetensors.torch.load_file(path)
     except (pickle.UnpicklingError, SafetensorError, RuntimeError, EOFError, KeyError, IndexError, OSError) as error:

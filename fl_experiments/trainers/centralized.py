@@ -91,7 +91,8 @@ class Centralized(Trainer):
     def _has_unused_tensors(self) -> bool:
         kit, federation = self.kit, self.setup.federation
         batch = sample_batch(kit, federation.rows, federation.train.rows[:1])
-        loss = kit.task.training_loss(kit.task.forward(kit.module.eval(), batch), batch).total.sum()
+        with torch.backends.cudnn.flags(enabled=False):  # cuDNN's recurrent layers have no gradient in eval mode
+            loss = kit.task.training_loss(kit.task.forward(kit.module.eval(), batch), batch).total.sum()
         return any(found is None for found in torch.autograd.grad(loss, kit.layout.weights.tensors, allow_unused=True))
 
     def note(self, round: int, metrics: Metrics) -> None:

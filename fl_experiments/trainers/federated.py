@@ -145,11 +145,7 @@ class Federated(Trainer):
         if self.buffers.sizes:
             uploads[BUFFERS] = self.buffers.of(trained.buffers)
         weights = self._weights(ids, trained.samples)
-        with np.errstate(divide="ignore"):
-            default = trained.log_weights[UPDATE] if UPDATE in trained.log_weights else np.log(weights)
-        self.pipeline.add(
-            ids, keys, uploads, {name: trained.log_weights.get(name, default) for name in uploads}, trained.late
-        )
+        self.pipeline.add(ids, keys, trained, uploads, weights)
         return float(weights.sum())
 
     def _step_server(self, server: ServerState, share: float) -> Metrics:

@@ -14,7 +14,7 @@ from fl_experiments.engines.kit import Kit
 from fl_experiments.engines.layout import Model
 from fl_experiments.engines.loop import ModuleLearner
 from fl_experiments.engines.pieces import Share, Steps
-from fl_experiments.engines.plan import Work, plan_training
+from fl_experiments.engines.plan import Work
 from fl_experiments.engines.requests import Fit, Objective, Trained
 from fl_experiments.engines.step import Tally
 from fl_experiments.errors import InputError
@@ -87,7 +87,7 @@ class Pooled:
 
     def _request(self, model: Model, key: int, sampling_rate: float) -> Fit:
         keys, unused = randomness.mix(key, 0), np.zeros(1)
-        plan = plan_training(self.groups, keys, self.work, self.kit.task.units(self.rows))
+        plan = self.kit.plan(self.rows, self.groups, keys, self.work)
         start = model.for_clients(1)
         return Fit(
             tables_of(self.rows, 1), plan, start, keys, self.work, unused, unused, Objective(), start.weights, unused,

@@ -55,7 +55,18 @@ class Rules:
         private, robust, reducer = self.privacy is not None, not self.reducer.weighted, type(self.reducer).__name__
         uneven = self.actual_weighting != "uniform"
         fix = " (for FedLabels, set algo.weigh_by_kept=false)" if hasattr(self.algorithm, "weigh_by_kept") else ""
+        size, metrics = min(self.clients_per_round, len(setup.federation.trainable)), self.token_privacy
+        drops = self.drop_non_finite or metrics.max_extraction is not None or metrics.max_leakage is not None
         conflicts = [
+            (
+                self.stragglers.fraction and not round(self.stragglers.fraction * size) and not self.central_privacy,
+                f"stragglers.fraction={self.stragglers.fraction} is none of a cohort of {size}. Raise it.",
+            ),
+            (
+                private and not self.central_privacy and drops,
+                "Under local privacy, being dropped would give a client's data away. "
+                "Remove drop_non_finite and the thresholds of token_privacy.",
+            ),
             (
                 traits.plain_sgd and not setup.kit.optimizer.plain_sgd,
                 f"{name}'s formulas hold for plain SGD only. Use optimizer=sgd with optimizer.momentum=0.",
@@ -109,7 +120,7 @@ class Rules:
             if holds:
                 raise InputError(message)
         self.algorithm.check(setup.kit, setup.federation)
-        self.reducer.check(min(self.clients_per_round, len(setup.federation.trainable)))
+        self.reducer.check(size)
 
     def _changes_the_shared_model(self) -> bool:
         server = self.server_optimizer

@@ -90,7 +90,11 @@ class RunLoop:
                 self.metrics = self._evaluate()
             self._checkpoint(folder)
         while self.round < rounds and not self._out_of_patience():
-            self._advance(folder, last=self.round + 1 == rounds)
+            try:
+                self._advance(folder, last=self.round + 1 == rounds)
+            except Diverged:
+                folder.save_best(self.unsaved_best)
+                raise
             last = self.round == rounds or self._out_of_patience()
             stop = not last and any(from_all(stop_requested()))
             if last or stop or self.round % self.cadence.checkpoint_every == 0:
@@ -154,7 +158,8 @@ class RunLoop:
 
     def _checkpoint(self, folder: RunFolder) -> None:
         self.trainer.write_extras(folder.path)
-        folder.checkpoint(self.state(), self.unsaved_best, self.cadence.keep_all)
+        folder.save_best(self.unsaved_best)  # first: a run that dies between the two comes by that round again
+        folder.checkpoint(self.state(), self.cadence.keep_all)
         self.unsaved_best = None
 
     def state(self) -> dict[str, Any]:

@@ -119,3 +119,12 @@ def test_every_pair_trains_or_is_refused_with_a_reason(first, second, norm):
         ("compression", "aggregator"): [],
     }
     assert refused == set(expected[first, second])
+
+
+@pytest.mark.parametrize(("algo", "name"), [("scaffold", "control"), ("feddyn", "gradient")])
+@pytest.mark.parametrize(
+    "lossy", ["privacy=central privacy.noise=0 privacy.clip=0.3", "privacy=local", "compression=top_k"]
+)
+def test_the_servers_state_stays_the_mean_of_the_clients(algo, name, lossy):
+    made = trained(f"algo={algo} weighting=uniform model=linear {lossy}", 4)
+    torch.testing.assert_close(made.server_memory[name], sum(made.memory.held[name].values()) / 20)

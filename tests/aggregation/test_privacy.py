@@ -1,4 +1,5 @@
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -6,6 +7,7 @@ import torch
 
 from fl_experiments import InputError, run
 from fl_experiments.aggregation.privacy import Accountant
+from fl_experiments.algorithms import FedAvg
 from tests.helpers import metrics_of, trained, trainer
 
 
@@ -94,3 +96,16 @@ def test_epsilon_and_noise_survive_a_resume(kind, tmp_path):
 def test_refusals(overrides, message):
     with pytest.raises(InputError, match=message):
         trainer(f"privacy=central {overrides}")
+
+
+class Telling(FedAvg):
+    def train(self, clients, server):
+        trained = clients.fit(server.weights)
+        return replace(trained, uploads={"loss": trained.mean()[:, None]})
+
+
+def test_what_would_slip_past_the_noise_is_refused():
+    with pytest.raises(InputError, match="sends others"):
+        trained("privacy=central", algo={"_target_": f"{__name__}.Telling"})
+    with pytest.raises(InputError, match="being dropped"):
+        trainer("privacy=local drop_non_finite=true")

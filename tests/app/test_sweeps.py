@@ -192,3 +192,17 @@ def test_jobs_at_the_same_time_take_different_gpus(tmp_path, monkeypatch):
         assert (first, second) == (0, 1)
     with sweeping._free_gpu(job(""), tmp_path) as again, sweeping._free_gpu(job("device=cpu"), tmp_path) as none:
         assert (again, none) == (0, None)
+
+
+def test_resumed_jobs_keep_their_own_frozen_tensors(cli):
+    for seed in (1, 2):
+        run(f"seed={seed}", "rounds=0", folder=f"start{seed}", quiet=True)
+    arguments = (
+        f"-m {EXACT} init_from=start1,start2 params.freeze=[hidden1] rounds=4 checkpoint.every=2 hydra.sweep.dir=s"
+    )
+    cli(arguments)
+    unbroken = {folder: metrics_of(folder) for folder in Path("s").glob("init_from*")}
+    for folder in unbroken:
+        (folder / checkpoints.LATEST).unlink(), (folder / "result.json").unlink()
+    assert cli(arguments)[0] == 0 and len(unbroken) == 2
+    assert [metrics_of(folder)[-1] for folder in unbroken] == [pytest.approx(each[-1]) for each in unbroken.values()]

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from fl_experiments import InputError, from_tensors
+from fl_experiments import Classification, InputError, from_tensors
 from fl_experiments.engines import fused
 from tests.helpers import ALL_TRAIN, assert_same_model, clients_of, trained, trainer
 
@@ -261,3 +261,20 @@ def test_mixed_precision_stays_near_full_precision(engine):
     assert mixed.model.weights.dtype == torch.float32 and not torch.equal(mixed.model.weights, full.model.weights)
     assert_same_model(mixed, full, 5e-3)
     assert mixed.evaluate(2).metrics["test/loss"] == pytest.approx(full.evaluate(2).metrics["test/loss"], abs=0.01)
+
+
+class Penalised(Classification):
+    def training_loss(self, output, batch):
+        loss = self.loss(output, batch)
+        return replace(loss, total=loss.total + output.square().sum(1))
+
+
+def test_engines_agree_on_spare_outputs_and_on_a_tasks_own_training_loss():
+    both("", nn.Linear(4, 5))
+    task = {"_target_": f"{__name__}.Penalised"}
+    assert_same_model(*(trained(f"engine={engine}", task=task) for engine in ("loop", "stacked")))
+
+
+def test_a_frozen_batch_norm_keeps_its_statistics():
+    made = both("model.norm=batch params.freeze=[hidden1_norm]")
+    assert made.kit.layout.named(made.model)["hidden1_norm.running_var"].unique().tolist() == [1]

@@ -1,5 +1,6 @@
 import logging
 import threading
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -156,3 +157,9 @@ def test_a_bad_gradient_gives_one_warning(sensors, caplog, scale, word):
 def test_refusals(overrides, message):
     with pytest.raises(InputError, match=message):
         trainer(overrides)
+
+
+def test_a_streaming_straggler_takes_fewer_steps(sensors):
+    made = trainer(f"{sensors} bptt.mode=streaming bptt.length=1 local.steps=5 local.max_samples=999")
+    clients = replace(made.clients(np.arange(2), "test", 1, 0.1, 0.0), effort=np.array([0.5, 1]))
+    assert clients.fit(made.model).steps.tolist() == [3, 5]

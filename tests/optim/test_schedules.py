@@ -126,3 +126,9 @@ def test_an_extended_run_keeps_its_place_in_the_schedule(overrides, expected, tm
 def test_refusals(overrides, message):
     with pytest.raises(InputError, match=message):
         trainer(overrides)
+
+
+def test_a_run_of_no_rounds_gets_its_schedule_when_it_is_extended(tmp_path):
+    run("scheduler=warmup_linear", "scheduler.warmup=1", "rounds=0", folder=tmp_path, quiet=True)
+    run(f"resume={tmp_path}", "rounds=2", quiet=True)
+    assert [line["train/rate"] for line in metrics_of(tmp_path)] == [0.1, 0.05]

@@ -37,6 +37,8 @@ def test_a_diverged_run_keeps_its_last_good_checkpoint(tmp_path):
     saved = checkpoints.read_latest(tmp_path)
     assert (ended.status, saved["round"]) == ("diverged", 3) and "Round 4" in ended.result["error"]
     assert all(tensor.isfinite().all() for tensor in saved["trainer"]["model"].values())
+    seldom = run("scheduler=regime", regimes, folder=tmp_path / "seldom", quiet=True)
+    assert checkpoints.read(seldom.folder / checkpoints.BEST)["round"] == seldom.result["best"]["round"] > 0
 
 
 def test_a_round_without_updates_leaves_the_server_as_it_was_while_schedules_advance():
