@@ -6,10 +6,11 @@ import subprocess
 from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
 from dataclasses import asdict
-from functools import cache, lru_cache
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from fl_experiments.app.build import Given, build
 from fl_experiments.app.job import Job, to_yaml
@@ -129,11 +130,16 @@ def log_failure(error: Exception) -> None:
     log.error("%s", describe(error), exc_info=not expected, extra={"file_only": True})
 
 
-@lru_cache(maxsize=16)
+_pictures: WeakKeyDictionary[Federation, bytes] = WeakKeyDictionary()
+
+
 def picture(federation: Federation) -> bytes:
-    clients = federation.trainable[:MOST_CLIENTS]
-    names = [federation.names[client] for client in clients.tolist()]
-    return partition_png(federation.class_counts(clients), names, federation.class_names, len(federation.trainable))
+    """Drawn once for each split, without keeping its data alive."""
+    if federation not in _pictures:
+        clients = federation.trainable[:MOST_CLIENTS]
+        counts, names = federation.class_counts(clients), [federation.names[client] for client in clients.tolist()]
+        _pictures[federation] = partition_png(counts, names, federation.class_names, len(federation.trainable))
+    return _pictures[federation]
 
 
 @cache

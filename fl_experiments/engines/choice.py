@@ -90,7 +90,9 @@ def cost_per_row(kit: Kit, batch: Batch) -> tuple[int, int]:
     def count(layer: nn.Module, _: object, output: object) -> None:
         nonlocal products, activations
         weight = getattr(layer, "weight", None)
-        if isinstance(output, Tensor):
+        if isinstance(layer, nn.RNNBase) and isinstance(output, tuple) and isinstance(steps := output[0], Tensor):
+            products += steps[..., 0].numel() * sum(each.numel() for each in layer.parameters())
+        elif isinstance(output, Tensor):
             activations += output.numel()
             if isinstance(weight, Tensor) and weight.dim() > 1 and not isinstance(layer, nn.Embedding):
                 products += output.numel() * weight[0].numel()
