@@ -43,7 +43,7 @@ WORKLOADS = {
     "resnet18": Workload(
         f"{FASHION} model=resnet18 clients_per_round=2 optimizer.lr=0.001 eval.max_clients=20", 2, 0.9
     ),
-    "lstm_lm": Workload("data=text data.path={text} partition.clients=100 optimizer.lr=0.1", 4, 0.9),
+    "lstm_lm": Workload("data=text data.path={text} partition.clients=100 optimizer.lr=0.1", 10, 0.9),
     "one_client": Workload(f"{FASHION} partition.clients=1 optimizer.lr=0.01", 1, 0.9),
 }
 

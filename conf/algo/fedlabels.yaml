@@ -3,7 +3,7 @@ defaults: [fedlabels_schema]
 temperature: 1.0  # divides the logits of the teachers, and of the student in the KL term
 threshold: 0.8  # a row is kept if the winning teacher's largest probability exceeds this
 burn_in: 20  # the first round with a student; before it, this is FedAvg on the labelled rows
-student_steps: 10  # the student's steps in a round
+student_steps: 2  # the student's steps in a round
 student_batch_size: 32  # its batch size
 student_lr: null  # its rate; null: the clients' scheduled rate
 label_weight: 1.0  # a, on the cross entropy with the pseudo-label

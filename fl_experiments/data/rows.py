@@ -69,6 +69,8 @@ class SequenceRows(Rows):
         position = torch.from_numpy(np.where(padding, 0, self.starts[index, None] + time))
         batch = {name: column[torch.from_numpy(index)] for name, column in self.whole.items()}
         for name, column in self.steps.items():
-            batch[name] = column[position]
-            batch[name][torch.from_numpy(padding)] = 0
+            taken = column.index_select(0, position.view(-1)).unflatten(0, padding.shape)
+            batch[name] = taken.masked_fill_(
+                torch.from_numpy(padding).view(*padding.shape, *[1] * (column.dim() - 1)), 0
+            )
         return batch | {"length": torch.from_numpy(lengths)}

@@ -57,8 +57,9 @@ class Sequences(Task):
         length, label = batch["length"], batch["y"]
         if output.dim() == 3 and self.labels_per_step:
             counts = torch.arange(output.shape[1], device=output.device) < length[:, None]
-            # A mask as index would do, but its gradient is several times slower.
-            return output.flatten(0, 1).index_select(0, counts.flatten().nonzero()[:, 0]), {"y": label[counts]}, counts
+            real = counts.flatten().nonzero()[:, 0]  # the mask would do as an index, but its gradient is slower
+            output, label = (each.flatten(0, 1).index_select(0, real) for each in (output, label))
+            return output, {"y": label}, counts
         last = torch.arange(len(length), device=length.device), length - 1
         output = output[last] if output.dim() == 3 else output
         label = label[last] if self.labels_per_step else label
