@@ -56,7 +56,7 @@ def command(*arguments, module="fl_experiments"):
     return [sys.executable, "-m", module, *map(str, arguments)]
 
 
-def in_process(*arguments, cwd, module="fl_experiments", **options):
+def spawned(*arguments, cwd, module="fl_experiments", **options):
     return subprocess.run(command(*arguments, module=module), cwd=cwd, capture_output=True, text=True, **options)
 
 

@@ -26,23 +26,23 @@ class Accountant:
     """ε after a number of Gaussian releases, each of which includes a client with the chance `rate`."""
 
     def __init__(self, multiplier: float, rate: float, delta: float, method: str = "rdp") -> None:
-        self.library = library = import_extra("dp_accounting", "privacy", "Privacy accounting")
+        self.tools = tools = import_extra("dp_accounting", "privacy", "Privacy accounting")
         self.delta, self.method = delta, method
-        self.event = library.GaussianDpEvent(multiplier)
+        self.event = tools.GaussianDpEvent(multiplier)
         if rate < 1:
-            self.event = library.PoissonSampledDpEvent(rate, self.event)
+            self.event = tools.PoissonSampledDpEvent(rate, self.event)
         if method == "rdp":
             logging.getLogger("absl").setLevel(logging.ERROR)  # it warns of each Rényi order that it leaves out
             handlers = list(logging.root.handlers)
-            self.once = library.rdp.RdpAccountant().compose(self.event)
+            self.once = tools.rdp.RdpAccountant().compose(self.event)
             logging.root.handlers[:] = handlers  # and adds a handler to do so, which would repeat all our lines
 
     def epsilon(self, releases: int) -> float:
         if not releases:
             return 0.0
         if self.method == "pld":
-            return float(self.library.pld.PLDAccountant().compose(self.event, releases).get_epsilon(self.delta))
-        return float(self.library.rdp.compute_epsilon(self.once.orders, self.once.rdp * releases, self.delta)[0])
+            return float(self.tools.pld.PLDAccountant().compose(self.event, releases).get_epsilon(self.delta))
+        return float(self.tools.rdp.compute_epsilon(self.once.orders, self.once.rdp * releases, self.delta)[0])
 
 
 @dataclass

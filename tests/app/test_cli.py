@@ -12,11 +12,11 @@ from torch import nn
 
 from fl_experiments import InputError, from_tensors, load_metrics, predict, predict_file, preview, run
 from fl_experiments.engines import machine
-from tests.helpers import ROOT, command, in_process, metrics_of, real_data, result_of
+from tests.helpers import ROOT, command, metrics_of, real_data, result_of, spawned
 
 
 def test_the_main_job(tmp_path):
-    ended = in_process("algo=fedprox", "optimizer=sgd", cwd=tmp_path)
+    ended = spawned("algo=fedprox", "optimizer=sgd", cwd=tmp_path)
     (folder,) = (tmp_path / "outputs").iterdir()
     assert (ended.returncode, ended.stderr) == (0, "") and re.fullmatch(r"[\w.-]+", folder.name)
     assert f"tensorboard --logdir outputs/{folder.name}" in ended.stdout and not re.search("[\r\x1b]", ended.stdout)
@@ -102,10 +102,11 @@ def test_a_path_needs_no_quotes(cli):
     assert cli(["rounds=1", "hydra.run.dir=a=b,c (1)"])[0] == 0 and cli(["resume=a=b,c (1)", "rounds=2"])[0] == 0
 
 
-def test_hydras_callbacks_and_environment_work(cli):
+def test_hydras_callbacks_work(cli):
     write("hooks.py", "import os, pathlib, hydra.experimental.callback as c\nclass Note(c.Callback):\n"
           "    def on_job_end(self, config, **_): pathlib.Path('note').write_text(str(config.rounds))\n")  # fmt: skip
-    assert cli("--config-dir . rounds=2 +hydra.callbacks.note._target_=hooks.Note")[0] == 0
+    # In a process of its own, since Hydra closes all logging handlers, pytest's too.
+    assert spawned("--config-dir=.", "rounds=2", "+hydra.callbacks.note._target_=hooks.Note", cwd=".").returncode == 0
     assert Path("note").read_text() == "2" and result_of(*Path("outputs").iterdir())["rounds"] == 2
 
 

@@ -16,7 +16,7 @@ from fl_experiments.app.planning import sweep_jobs
 from fl_experiments.engines import packing
 from fl_experiments.engines.stacked import StackedEngine
 from fl_experiments.records import checkpoints
-from tests.helpers import COMPOSER, EXACT, command, in_process, job, metrics_of, result_of
+from tests.helpers import COMPOSER, EXACT, command, job, metrics_of, result_of, spawned
 
 
 def names(*overrides):
@@ -169,9 +169,7 @@ def test_a_killed_sweep_ends_with_the_same_summary(cli, tmp_path):
 @pytest.mark.parametrize("launcher", ["basic", "joblib hydra.launcher.n_jobs=2", "submitit_local"])
 def test_hydras_launchers_give_the_same_summary(cli, tmp_path, launcher):
     arguments = f"-m {EXACT} algo=fedavg,fedprox algo.mu=1 rounds=3"
-    ended = in_process(
-        *f"{arguments} hydra/launcher={launcher} hydra.sweep.dir=theirs".split(), cwd=tmp_path, timeout=240
-    )
+    ended = spawned(*f"{arguments} hydra/launcher={launcher} hydra.sweep.dir=theirs".split(), cwd=tmp_path, timeout=240)
     assert ended.returncode == 0 and "Winner" in ended.stdout, ended.stderr
     cli(arguments, "hydra.sweep.dir=ours")
     pd.testing.assert_frame_equal(pd.read_csv("theirs/summary.csv"), pd.read_csv("ours/summary.csv"))
@@ -179,7 +177,7 @@ def test_hydras_launchers_give_the_same_summary(cli, tmp_path, launcher):
 
 def test_optuna_maximises_the_validation_score(tmp_path):
     search = "-m hydra/sweeper=optuna hydra.sweeper.n_trials=4 hydra.sweeper.n_jobs=1 optimizer.lr=interval(0.001,0.5)"
-    ended = in_process(*search.split(), "rounds=3", "hydra.sweep.dir=s", cwd=tmp_path, timeout=240)
+    ended = spawned(*search.split(), "rounds=3", "hydra.sweep.dir=s", cwd=tmp_path, timeout=240)
     assert ended.returncode == 0, ended.stderr
     summary = pd.read_csv(tmp_path / "s/summary.csv")
     best = float(re.search(r"best_value: (.*)", (tmp_path / "s/optimization_results.yaml").read_text())[1])

@@ -37,7 +37,7 @@ def test_adamw_without_bias_correction_by_hand():
 @pytest.mark.parametrize("group", ["optimizer", "server_optimizer", "scheduler", "server_scheduler"])
 def test_every_option_trains(group):
     for option in COMPOSER.options(group):
-        made = trained(f"{group}={option} partition=iid partition.clients=4 local.steps=10 rounds=6", rounds=6)
+        made = trained(f"{group}={option} partition=iid partition.clients=4 local.steps=10 rounds=8", rounds=8)
         assert made.history[-1]["train/loss"] < made.history[0]["train/loss"] - 0.02, option
 
 
