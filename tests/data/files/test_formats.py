@@ -39,7 +39,7 @@ SAVED = {
     "NA": CLEAN.replace(",,", ",NA,"),
     "question mark": CLEAN.replace(",,", ",?,"),
     "quoted line break": CLEAN.replace("Zürich", '"Zürich,\nold town"'),
-    "gzip": gzip.compress(CLEAN.encode()),
+    "gzip": gzip.compress(CLEAN.encode(), mtime=0),
 }
 
 
@@ -127,7 +127,7 @@ def test_two_fitting_sheets_need_a_choice(tmp_path):
         ("t.csv", CLEAN.replace("2.5", "high"), r"row 3: 'high' in the numeric column 'dose'.*data\.numeric"),
         ("t.csv", CLEAN.replace("\n7,", "\n,"), "row 3: the column 'site'.* is empty"),
         ("t.csv", CLEAN.replace("dose", "city"), "'city' appears twice"),
-        ("t.csv.gz", gzip.compress(CLEAN.encode())[:-9], "cut short"),
+        ("t.csv.gz", gzip.compress(CLEAN.encode(), mtime=0)[:-9], "cut short"),
         ("t.jsonl", '{"label": 1}\n{"label": ', "row 2: not valid JSON"),
         ("t.jsonl", '{"label": 1, "label": 2}', "row 1: .*'label' appears twice"),
         ("t.jsonl", '{"a":' * 40 + "1" + "}" * 40, "nesting"),
