@@ -113,8 +113,8 @@ select:
   target: null  # a sweep's summary counts the rounds to this score
 
 checkpoint:
-  every: 10  # rounds between checkpoints; the last round always has one
-  keep_all: false  # keep each of them, not only the last two and the best
+  every: null  # rounds between checkpoints; null: every 2 seconds, or rarely enough to take 2% of the time
+  keep_all: false  # with every, keep each of them, not only the last two and the best
 
 hydra:
   run:

@@ -4,9 +4,9 @@ import io
 import json
 import struct
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
@@ -20,6 +20,14 @@ from fl_experiments.records.storage import Journal
 _BINS = np.linspace(0, 1, 11)
 
 
+class Record(NamedTuple):
+    round: int
+    time: float
+    metrics: Mapping[str, float]
+    spreads: Mapping[str, np.ndarray]
+    """Shares from 0 to 1, for histograms."""
+
+
 class Events:
     def __init__(self, folder: Path, from_round: int) -> None:
         """Start a new file with the older one's events up to `from_round`, so that every round stands once."""
@@ -27,7 +35,7 @@ class Events:
         content = b"".join(_records_up_to(older[-1].read_bytes(), from_round)) if older and from_round else b""
         self.fresh = not content
         # The start mark makes a TensorBoard that is already running forget what it read from the older file.
-        start = _record(file_version="brain.Event:2") + _record(step=0, session_log=SessionLog(status=SessionLog.START))
+        start = _framed(file_version="brain.Event:2") + _framed(step=0, session_log=SessionLog(status=SessionLog.START))
         self.journal = Journal(folder / f"events.out.tfevents.{time.time_ns()}", content or start)
         for file in older:
             file.unlink()
@@ -43,25 +51,27 @@ class Events:
             hparams.hparams_pb(plain, trial_id=name),
             Summary(value=[Summary.Value(tag="partition", image=image)]),
         ):
-            self.journal.append(_record(summary=summary))
+            self.journal.append(_framed(summary=summary))
 
-    def record(self, round: int, metrics: Mapping[str, float], spreads: Mapping[str, np.ndarray]) -> None:
-        summary = Summary()
-        for name, value in metrics.items():
-            summary.value.add(tag=name, simple_value=value)
-        for name, shares in spreads.items():
-            if len(shares):
-                counts = np.bincount(np.searchsorted(_BINS[1:-1], shares), minlength=len(_BINS) - 1)
-                moments = {"num": len(shares), "sum": shares.sum(), "sum_squares": shares @ shares}
-                histogram = HistogramProto(
-                    min=0, max=1, bucket_limit=_BINS[1:].tolist(), bucket=counts.tolist(), **moments
-                )
-                summary.value.add(tag=name, histo=histogram)
-        self.journal.append(_record(step=round, summary=summary))
+    def record(self, records: Sequence[Record]) -> None:
+        self.journal.append(b"".join(_framed(each.time, step=each.round, summary=_summary(each)) for each in records))
 
 
-def _record(**fields: Any) -> bytes:
-    RecordWriter(framed := io.BytesIO()).write(Event(wall_time=time.time(), **fields).SerializeToString())
+def _summary(record: Record) -> Summary:
+    summary = Summary()
+    for name, value in record.metrics.items():
+        summary.value.add(tag=name, simple_value=value)
+    for name, shares in record.spreads.items():
+        if len(shares):
+            counts = np.bincount(np.searchsorted(_BINS[1:-1], shares), minlength=len(_BINS) - 1)
+            moments = {"num": len(shares), "sum": shares.sum(), "sum_squares": shares @ shares}
+            histogram = HistogramProto(min=0, max=1, bucket_limit=_BINS[1:].tolist(), bucket=counts.tolist(), **moments)
+            summary.value.add(tag=name, histo=histogram)
+    return summary
+
+
+def _framed(wall_time: float | None = None, **fields: Any) -> bytes:
+    RecordWriter(framed := io.BytesIO()).write(Event(wall_time=wall_time or time.time(), **fields).SerializeToString())
     return framed.getvalue()
 
 

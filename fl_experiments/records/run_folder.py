@@ -3,6 +3,8 @@
 import csv
 import io
 import json
+import math
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,10 +13,13 @@ import numpy as np
 from torch import Tensor
 
 from fl_experiments.records import checkpoints
-from fl_experiments.records.events import Events
+from fl_experiments.records.events import Events, Record
 from fl_experiments.records.storage import FORMAT, Journal, to_json, write_atomically
 from fl_experiments.records.summary import inert
 from fl_experiments.records.weights import MODEL
+
+FLUSH_SECONDS = 0.1
+"""Rounds that are shorter than this are written several at a time."""
 
 
 def write_result(folder: Path, result: Mapping[str, Any]) -> None:
@@ -30,11 +35,18 @@ class RunFolder:
         if writes:
             self.metrics = Journal(path / "metrics.jsonl", _lines_up_to(path / "metrics.jsonl", from_round))
             self.events = Events(path / "tensorboard", from_round)
+            self.waiting, self.flushed_at = list[Record](), -math.inf
 
     def record(self, round: int, metrics: Mapping[str, float], spreads: Mapping[str, np.ndarray]) -> None:
         if self.writes:
-            self.metrics.append(to_json({"round": round, **metrics}))
-            self.events.record(round, metrics, spreads)
+            self.waiting.append(Record(round, time.time(), metrics, spreads))
+            if time.monotonic() - self.flushed_at > FLUSH_SECONDS:
+                self._flush()
+
+    def _flush(self) -> None:
+        records, self.waiting, self.flushed_at = self.waiting, [], time.monotonic()
+        self.metrics.append(b"".join(to_json({"round": each.round, **each.metrics}) for each in records))
+        self.events.record(records)
 
     def save_best(self, state: Mapping[str, Any] | None) -> None:
         if self.writes and state is not None:
@@ -43,6 +55,7 @@ class RunFolder:
     def checkpoint(self, state: Mapping[str, Any], keep: bool) -> None:
         if not self.writes:
             return
+        self._flush()  # a resumed run does not record these rounds again
         content = checkpoints.encode({**self.header, **state})
         if keep:
             write_atomically(self.path / f"checkpoints/round_{state['round']:06}.safetensors", content)
@@ -65,8 +78,8 @@ class RunFolder:
 
     def close(self) -> None:
         if self.writes:
-            self.metrics.file.close()
-            self.events.journal.file.close()
+            with self.metrics.file, self.events.journal.file:
+                self._flush()
 
 
 def _lines_up_to(path: Path, round: int) -> bytes:

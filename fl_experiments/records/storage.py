@@ -52,7 +52,7 @@ def write_atomically(path: Path, content: bytes, keep_old_as: Path | None = None
 
 
 class Journal:
-    """A file that grows by whole entries. It is unbuffered, so a killed process loses none."""
+    """A file that grows by whole entries. It is unbuffered, so that a failed write is seen at once."""
 
     def __init__(self, path: Path, content: bytes) -> None:
         write_atomically(path, content)

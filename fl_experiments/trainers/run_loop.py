@@ -18,6 +18,8 @@ from fl_experiments.trainers.trainer import Metrics, Trainer
 
 log = logging.getLogger(__name__)
 
+CHECKPOINT_SECONDS, CHECKPOINT_SHARE = 2.0, 0.02
+"""Without `checkpoint.every`: the least time between checkpoints, and the largest share of the time that they take."""
 _LOWER_IS_BETTER = ("loss", "perplexity", "rmse", "mae", "error", "std")
 
 
@@ -35,8 +37,12 @@ class Selection:
 @dataclass(frozen=True)
 class Cadence:
     evaluate_every: int = 1
-    checkpoint_every: int = 10
+    checkpoint_every: int | None = None
     keep_all: bool = False
+
+    def __post_init__(self) -> None:
+        if self.keep_all and self.checkpoint_every is None:
+            raise InputError("checkpoint.keep_all needs fixed rounds to keep. Set checkpoint.every.")
 
 
 class RunLoop:
@@ -85,6 +91,7 @@ class RunLoop:
         """Train until the last round, early stopping or a request to stop, and give the status. Raises Diverged."""
         rounds, self.ticked_at = self.trainer.setup.rounds, clock()
         self.unsaved_best: dict[str, Any] | None = None
+        self.checkpoint_at = clock() + CHECKPOINT_SECONDS
         if self.round == 0:
             if rounds == 0:
                 self.metrics = self._evaluate()
@@ -96,8 +103,9 @@ class RunLoop:
                 folder.save_best(self.unsaved_best)
                 raise
             last = self.round == rounds or self._out_of_patience()
-            stop = not last and any(from_all(stop_requested()))
-            if last or stop or self.round % self.cadence.checkpoint_every == 0:
+            stops, dues = zip(*from_all((stop_requested(), self._checkpoint_due())), strict=True)
+            stop = any(stops) and not last
+            if last or stop or dues[0]:
                 self._checkpoint(folder)
             progress(self.round, self.metrics)
             if stop:
@@ -156,11 +164,17 @@ class RunLoop:
     def _out_of_patience(self) -> bool:
         return self.selection.patience is not None and self.since_best >= self.selection.patience
 
+    def _checkpoint_due(self) -> bool:
+        every = self.cadence.checkpoint_every
+        return clock() >= self.checkpoint_at if every is None else self.round % every == 0
+
     def _checkpoint(self, folder: RunFolder) -> None:
+        began = clock()
         self.trainer.write_extras(folder.path)
         folder.save_best(self.unsaved_best)  # first: a run that dies between the two comes by that round again
         folder.checkpoint(self.state(), self.cadence.keep_all)
         self.unsaved_best = None
+        self.checkpoint_at = clock() + max(CHECKPOINT_SECONDS, (clock() - began) / CHECKPOINT_SHARE)
 
     def state(self) -> dict[str, Any]:
         self.seconds["total"] += clock() - self.ticked_at

@@ -13,6 +13,7 @@ import torch
 
 from fl_experiments import InputError, load_model, run
 from fl_experiments.records import checkpoints, claims, storage
+from fl_experiments.trainers import run_loop
 from tests.helpers import board_of, metrics_of, result_of, trained, trainer
 
 
@@ -196,3 +197,14 @@ def test_init_from_can_restore_the_optimizer_while_schedules_start_anew(tmp_path
     run(*config.split(), "rounds=2", folder=tmp_path, quiet=True)
     made = trained(f"{config} init_from={tmp_path} init_optimizer=true scheduler=exponential", 1)
     torch.testing.assert_close(made.model.weights, trained(config, 3).model.weights)
+
+
+@pytest.mark.parametrize("seconds, before_the_last", [(0, 2), (1000, 0)])
+def test_without_a_fixed_cadence_checkpoints_follow_the_clock(tmp_path, monkeypatch, seconds, before_the_last):
+    monkeypatch.setattr(run_loop, "CHECKPOINT_SECONDS", seconds)
+    monkeypatch.setattr(run_loop, "CHECKPOINT_SHARE", float("inf"))
+    run("rounds=3", folder=tmp_path, quiet=True)
+    rounds = [checkpoints.read(tmp_path / name)["round"] for name in (checkpoints.PREVIOUS, checkpoints.LATEST)]
+    assert rounds == [before_the_last, 3]
+    with pytest.raises(InputError, match=r"Set checkpoint\.every"):
+        run("checkpoint.keep_all=true")

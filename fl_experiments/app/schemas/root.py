@@ -114,7 +114,7 @@ class Select:
 
 @dataclass
 class Checkpoint:
-    every: int = at_least(1)
+    every: int | None = at_least(1)
     keep_all: bool = value()
 
 
