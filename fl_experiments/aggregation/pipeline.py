@@ -51,6 +51,9 @@ class Pipeline:
 
     def __post_init__(self) -> None:
         self.late = RunningMean()
+        changes_uploads = self.privacy or self.compression.lossy or len(self.faulty) or self.weights.index is not None
+        self.only_sums = type(self.reducer) is Mean and not changes_uploads
+        """Whether an update may stay in factors."""
 
     def begin(self, round: int) -> None:
         self.round, self.reduction = round, self.reducer.start()
@@ -138,8 +141,11 @@ class Pipeline:
         return vectors
 
     def state(self) -> dict[str, Any]:
-        return {"late": dict(self.late.means), "late_log_weights": dict(self.late.log_totals)}
+        late = {name: values.clone() for name, values in self.late.means.items()}  # the next round adds in place
+        return {"late": late, "late_log_weights": dict(self.late.log_totals)}
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        self.late.means = {name: values.to(self.weights.kept.device) for name, values in state["late"].items()}
+        self.late.means = {
+            name: values.to(self.weights.kept.device, copy=True) for name, values in state["late"].items()
+        }
         self.late.log_totals = dict(state["late_log_weights"])

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fl_experiments.engines.factors import Factored
 from fl_experiments.errors import InputError
 
 UPDATE = "update"
@@ -34,14 +35,20 @@ class RunningMean:
             before = self.log_totals.get(name, -math.inf)
             total = float(np.logaddexp.reduce(log_weights[name], initial=before))
             if total > -math.inf:
-                part = torch.from_numpy(np.exp(log_weights[name] - total)).to(values) @ values
-                self.means[name] = (
-                    part.add_(self.means[name], alpha=math.exp(before - total)) if name in self.means else part
-                )
+                shares, kept = torch.from_numpy(np.exp(log_weights[name] - total)), math.exp(before - total)
+                self.means[name] = _added(self.means.get(name), kept, shares, values)
                 self.log_totals[name] = total
 
     def result(self) -> Uploads:
         return self.means
+
+
+def _added(mean: Tensor | None, kept: float, shares: Tensor, values: Tensor | Factored) -> Tensor:
+    """kept · mean + shares · values, in the mean's own memory."""
+    if isinstance(values, Factored):
+        part = values.weighted_sum(shares.to(values.start))
+        return part if mean is None else part.add_(mean, alpha=kept)
+    return shares.to(values) @ values if mean is None else mean.addmv_(values.T, shares.to(values), beta=kept)
 
 
 class Reducer(Protocol):

@@ -12,6 +12,7 @@ from fl_experiments import randomness
 from fl_experiments.aggregation.memory import ClientMemory
 from fl_experiments.data.federation import Federation
 from fl_experiments.data.rows import Rows
+from fl_experiments.engines.factors import norms
 from fl_experiments.engines.feed import tables_of
 from fl_experiments.engines.kit import Kit
 from fl_experiments.engines.layout import Model
@@ -121,10 +122,9 @@ class Clients:
         return self.kit.plan(self.rows, groups.of(self.ids), keys, work, self.effort)
 
     def _proximal_term(self, trained: Trained, pull: Pull) -> Tensor:
-        offset = trained.weights - pull.anchor
         if isinstance(pull.strength, Sequence):
-            return offset.square_() @ self.kit.layout.weights.spread(pull.strength) / 2
-        return torch.linalg.vector_norm(offset, dim=1).square() * (pull.strength / 2)
+            return (trained.weights - pull.anchor).square_() @ self.kit.layout.weights.spread(pull.strength) / 2
+        return norms(trained.update_from(pull.anchor)).square() * (pull.strength / 2)
 
 
 def gradient_statistics(trained: Trained) -> dict[str, Tensor]:

@@ -26,7 +26,7 @@ from fl_experiments.engines import distributed
 from fl_experiments.engines.choice import cost_per_row
 from fl_experiments.engines.feed import sample_batch
 from fl_experiments.engines.kit import Bptt, Kit
-from fl_experiments.engines.machine import Machine
+from fl_experiments.engines.machine import Machine, keep_freed_memory
 from fl_experiments.engines.packing import Packed
 from fl_experiments.engines.plan import Work
 from fl_experiments.engines.requests import Engine
@@ -62,6 +62,7 @@ def build(
     `frozen` holds that run's tensors that do not train.
     """
     machine: Machine = make(config["device"], "device")
+    keep_freed_memory()
     distributed.connect(machine.device)
     federation = build_federation(config, machine.device, given.data)
     log.info("Data: %s", federation.describe())

@@ -56,8 +56,9 @@ class SequenceRows(Rows):
     ) -> None:
         self.lengths = np.asarray(lengths, dtype=np.int64)
         self.starts = np.cumsum(self.lengths) - self.lengths
-        self.steps = dict(steps)
-        self.whole = dict(whole or {})
+        # NumPy gathers a small batch in a fraction of torch's time.
+        self.steps = {name: column.numpy() for name, column in steps.items()}
+        self.whole = {name: column.numpy() for name, column in (whole or {}).items()}
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -66,11 +67,8 @@ class SequenceRows(Rows):
         lengths = self.lengths[index]
         time = np.arange(lengths.max())
         padding = time >= lengths[:, None]
-        position = torch.from_numpy(np.where(padding, 0, self.starts[index, None] + time))
-        batch = {name: column[torch.from_numpy(index)] for name, column in self.whole.items()}
+        batch = {name: column[index] for name, column in self.whole.items()}
         for name, column in self.steps.items():
-            taken = column.index_select(0, position.view(-1)).unflatten(0, padding.shape)
-            batch[name] = taken.masked_fill_(
-                torch.from_numpy(padding).view(*padding.shape, *[1] * (column.dim() - 1)), 0
-            )
-        return batch | {"length": torch.from_numpy(lengths)}
+            batch[name] = column.take(self.starts[index, None] + time, axis=0, mode="clip")
+            batch[name][padding] = 0
+        return {name: torch.from_numpy(column) for name, column in (batch | {"length": lengths}).items()}

@@ -8,22 +8,27 @@ import torch
 from torch import Tensor, nn
 
 from fl_experiments.data.rows import Batch, Rows
-from fl_experiments.engines import fused, stacked_optimizers
+from fl_experiments.engines import stacked_optimizers
 from fl_experiments.engines.feed import sample_batch
 from fl_experiments.engines.kit import Kit
 from fl_experiments.engines.loop import LoopEngine
 from fl_experiments.engines.requests import Engine
 from fl_experiments.engines.stacked import StackedEngine
+from fl_experiments.engines.threaded import ThreadedLoop
 from fl_experiments.engines.trial import TRIAL_ROWS, Unstackable, proven_programs
 from fl_experiments.errors import InputError
 
 log = logging.getLogger(__name__)
 
-CPU_BLOCK_BYTES = 16 << 20
-"""Weights and activations of a block that still stay in the cache."""
+CPU_BLOCK_BYTES = 24 << 20
+"""Weights and activations of a block that still stay in the last cache, and in the memory that the allocator keeps."""
 CPU_STACKING_LIMIT = 100_000_000
 """Multiply-adds in a client's forward pass beyond which a CPU is kept busy by one client alone."""
 LARGEST_BLOCK = 2048
+THREADED_PRODUCTS = 10_000_000
+"""Multiply-adds in a forward pass below which clients on several threads only wait for Python's lock."""
+THREADED_BYTES = 128 << 20
+"""Weights and activations of a client up to which a few clients at once need little more memory than one."""
 
 
 def loop(kit: Kit, rows: Rows, sample: np.ndarray, block: int | None = None) -> Engine:
@@ -44,7 +49,9 @@ def auto(kit: Kit, rows: Rows, sample: np.ndarray, block: int | None = None) -> 
         return _stacked(kit, rows, sample, block, only_if_faster=True)
     except Unstackable as reason:
         log.info("Engine: loop, because %s", reason)
-        return LoopEngine(kit, block)
+    products, footprint = _step_cost(kit, rows, sample)
+    threaded = kit.device.type == "cpu" and products >= THREADED_PRODUCTS and footprint <= THREADED_BYTES
+    return ThreadedLoop(kit, block) if threaded else LoopEngine(kit, block)
 
 
 def _stacked(kit: Kit, rows: Rows, sample: np.ndarray, block: int | None, only_if_faster: bool) -> Engine:
@@ -54,26 +61,27 @@ def _stacked(kit: Kit, rows: Rows, sample: np.ndarray, block: int | None, only_i
         raise Unstackable("only SGD, Adam and AdamW (without maximize) are stacked")
     if any(layer._backward_hooks or layer._backward_pre_hooks for layer in kit.module.modules()):
         raise Unstackable("the model has backward hooks")
-    batch = sample_batch(kit, rows, np.resize(sample, TRIAL_ROWS))
-    products, activations = (len(sample) * count for count in cost_per_row(kit, batch))
-    footprint = (kit.layout.weights.size + activations) * kit.dtype.itemsize
+    products, footprint = _step_cost(kit, rows, sample)
     if kit.device.type == "cpu":
         fitting = CPU_BLOCK_BYTES // footprint
         if only_if_faster and (products > CPU_STACKING_LIMIT or fitting < 2):
             raise Unstackable("one client's step is large enough to keep a CPU busy")
-    else:
-        fitting = _free_bytes(kit.device) // (
-            16 * footprint
-        )  # room for gradients, optimizer state, uploads and teachers
+    else:  # with room for gradients, optimizer state, uploads and teachers
+        fitting = _free_bytes(kit.device) // (16 * footprint)
         if only_if_faster and fitting < 2:
             raise Unstackable("two clients do not fit the device's memory")
 
-    training, scoring = proven_programs(kit, batch)
+    training, scoring = proven_programs(kit, sample_batch(kit, rows, np.resize(sample, TRIAL_ROWS)))
     engine = StackedEngine(kit, training, scoring, block or int(np.clip(fitting, 2, LARGEST_BLOCK)))
-    obstacle = fused.obstacle(kit, training)
-    path = "with the fused SGD step" if obstacle is None else f"with the general step, because {obstacle}"
-    log.info("Engine: stacked, up to %d clients at once, %s", engine.block, path)
+    path = f"the general step, because {engine.obstacle}" if engine.obstacle else "the fused SGD step"
+    log.info("Engine: stacked, up to %d clients at once, with %s", engine.block, path)
     return engine
+
+
+def _step_cost(kit: Kit, rows: Rows, sample: np.ndarray) -> tuple[int, int]:
+    """The multiply-adds of one client's forward pass, and the bytes of its weights and activations."""
+    products, activations = cost_per_row(kit, sample_batch(kit, rows, np.resize(sample, 2)))
+    return len(sample) * products, (kit.layout.weights.size + len(sample) * activations) * kit.dtype.itemsize
 
 
 @cache

@@ -4,23 +4,21 @@ Every rank runs the whole algorithm and holds all its state. Only the engine's r
 gets the whole answer. So client memory, reducers and noise need no code of their own.
 """
 
-import heapq
 import os
-from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from fl_experiments.engines.division import divided, reunited
 from fl_experiments.engines.kit import Kit
 from fl_experiments.engines.loop import ModuleLearner
 from fl_experiments.engines.plan import Plan
-from fl_experiments.engines.requests import Engine, Fit, Score, Trained, join, join_columns, moved, select
+from fl_experiments.engines.requests import Engine, Fit, Score, Trained, join_columns, moved, select
 from fl_experiments.tasks.task import Columns
 
 Value = TypeVar("Value")
@@ -62,11 +60,9 @@ class Shared:
         self.engine, self.kit, self.name, self.block = engine, kit, engine.name, engine.block * ranks()
 
     def fit(self, request: Fit) -> Trained:
-        parts = by_work(request.plan.samples(self.kit.task.units(request.tables[0])), ranks())
+        parts = divided(self.kit, request, ranks())
         mine = moved(self.engine.fit(select(request, parts[rank()])), "cpu") if len(parts[rank()]) else None
-        results = [result for result in from_all(mine) if result is not None]
-        whole = join(_with_all_shares(results))
-        return moved(select(whole, np.argsort(np.concatenate(parts))), self.kit.device)
+        return moved(reunited(parts, [result for result in from_all(mine) if result is not None]), self.kit.device)
 
     def score(self, request: Score) -> Columns:
         """Each rank takes a run of every client's batches, so each row counts once."""
@@ -74,26 +70,6 @@ class Shared:
         start, stop = (plan.steps * number // ranks() for number in (rank(), rank() + 1))
         mine = self.engine.score(replace(request, plan=Plan(plan.batches, plan.first + start, stop - start)))
         return join_columns(from_all(mine))
-
-
-def by_work(work: np.ndarray, parts: int) -> list[np.ndarray]:
-    """Deal clients out, the largest first and each to the part with the least so far."""
-    loads = [(0, number) for number in range(parts)]
-    dealt: list[list[int]] = [[] for _ in range(parts)]
-    for client in np.argsort(-work, kind="stable"):
-        load, number = heapq.heappop(loads)
-        dealt[number].append(client)
-        heapq.heappush(loads, (load + int(work[client]), number))
-    return [np.array(clients, np.int64) for clients in dealt]
-
-
-def _with_all_shares(results: Sequence[Trained]) -> list[Trained]:
-    """A rank whose clients took no step has measured nothing."""
-    names = {name: None for result in results for name in result.shares}
-    return [
-        replace(each, shares={name: each.shares.get(name, each.steps.new_zeros(len(each.steps), 2)) for name in names})
-        for each in results
-    ]
 
 
 class ParallelLearner(ModuleLearner):

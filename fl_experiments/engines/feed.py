@@ -16,7 +16,7 @@ from fl_experiments.engines.kit import Kit
 from fl_experiments.engines.plan import PADDING
 from fl_experiments.engines.requests import Fit, Score
 
-CHUNK_BYTES = {"cpu": 8 << 20}
+CPU_CHUNK_BYTES = 8 << 20
 ACCELERATOR_CHUNK_BYTES = 256 << 20
 _row_bytes: WeakKeyDictionary[Rows, int] = WeakKeyDictionary()
 Item = TypeVar("Item")
@@ -40,8 +40,14 @@ class Chunk:
 
 def chunks(kit: Kit, request: Score, keyed: bool = False) -> Iterator[Chunk]:
     """The request's steps in order. Its clients must be sorted by falling step count: the active ones come first."""
-    made = _chunks(kit, request, keyed or kit.task.random)
-    return prefetched(made) if request.tables[0].lazy else made
+    return prefetched(request.tables[0], _chunks(kit, request, keyed))
+
+
+def batches(kit: Kit, request: Score, keyed: bool = False) -> Iterator[tuple[Batch, np.ndarray]]:
+    """The batches of a request for one client, without padding rows, and their row numbers."""
+    if request.tables[0].lengths is None:
+        return (batch for chunk in chunks(kit, request, keyed) for batch in _batches_of(chunk))
+    return prefetched(request.tables[0], _sequence_batches(kit, request, keyed))
 
 
 def _chunks(kit: Kit, request: Score, keyed: bool) -> Iterator[Chunk]:
@@ -56,13 +62,35 @@ def _chunks(kit: Kit, request: Score, keyed: bool) -> Iterator[Chunk]:
             rows = index = rows[..., : (rows != PADDING).sum(2).max()]
             if (padding := rows == PADDING).any():
                 index, real = np.where(padding, rows[..., :1], rows), torch.from_numpy(~padding).to(kit.device)
-        keys = None
-        if keyed:  # in evaluation a row's key is its number, so that it is the same every time
-            step_keys = randomness.mix(request.keys[:active], steps)[..., None] if isinstance(request, Fit) else 0
-            keys = randomness.mix(step_keys, np.arange(rows.shape[2]) if isinstance(request, Fit) else index)
-        batch = prepared(kit, _gather(request.tables[:active], index), keys, isinstance(request, Fit))
+        keys = _row_keys(request, steps, index) if keyed or kit.task.random else None
+        batch = prepared(kit, gathered(request.tables[:active], index), keys, isinstance(request, Fit))
         yield Chunk({name: column.unflatten(0, rows.shape) for name, column in batch.items()}, rows, real)
         step = stop
+
+
+def _batches_of(chunk: Chunk) -> Iterator[tuple[Batch, np.ndarray]]:
+    columns = [column[:, 0].unbind() for column in chunk.batch.values()]
+    for rows, *values in zip(chunk.rows[:, 0], *columns, strict=True):
+        if rows[-1] == PADDING:
+            rows = rows[rows != PADDING]
+            values = [column[: len(rows)] for column in values]
+        yield dict(zip(chunk.batch, values, strict=True)), rows
+
+
+def _sequence_batches(kit: Kit, request: Score, keyed: bool) -> Iterator[tuple[Batch, np.ndarray]]:
+    """One at a time, so that each is padded only to its own longest sequence."""
+    for step, planned in enumerate(request.plan.of(0)):
+        rows = planned[planned != PADDING]
+        keys = _row_keys(request, step, rows[None, None]) if keyed or kit.task.random else None
+        yield prepared(kit, request.tables[0].take(rows), keys, isinstance(request, Fit)), rows
+
+
+def _row_keys(request: Score, steps: np.ndarray | int, index: np.ndarray) -> np.ndarray:
+    """For an index of steps × clients × width. In evaluation a row's key is its number, and so always the same."""
+    if not isinstance(request, Fit):
+        return randomness.mix(0, index)
+    step_keys = randomness.mix(request.keys[: index.shape[1]], steps)
+    return randomness.mix(step_keys[..., None], np.arange(index.shape[2]))
 
 
 def prepared(kit: Kit, batch: Batch, keys: np.ndarray | None, training: bool) -> Batch:
@@ -82,15 +110,16 @@ def sample_batch(kit: Kit, rows: Rows, index: np.ndarray) -> Batch:
 
 def _steps_at_once(kit: Kit, request: Score, clients: int) -> int:
     rows = request.tables[0]
-    if rows.lengths is not None or rows.lazy:  # padding should follow each batch, and prefetching overlap each step
+    if rows.lazy:  # prefetching should overlap each step
         return 1
     if rows not in _row_bytes:
         _row_bytes[rows] = sum(column.nbytes for column in rows.take(np.zeros(1, np.int64)).values())
-    budget = CHUNK_BYTES.get(kit.device.type, ACCELERATOR_CHUNK_BYTES)
+    budget = CPU_CHUNK_BYTES if kit.device.type == "cpu" else ACCELERATOR_CHUNK_BYTES
     return max(1, budget // (_row_bytes[rows] * clients * request.plan.batches.shape[1]))
 
 
-def _gather(tables: np.ndarray, index: np.ndarray) -> Batch:
+def gathered(tables: np.ndarray, index: np.ndarray) -> Batch:
+    """The rows of an index of steps × clients × width, each from its client's table."""
     distinct = dict.fromkeys(tables)
     if len(distinct) == 1:
         return tables[0].take(index.reshape(-1))
@@ -107,8 +136,11 @@ def tables_of(rows: Rows, clients: int) -> np.ndarray:
     return tables
 
 
-def prefetched(items: Iterator[Item]) -> Iterator[Item]:
-    """Make the next item in a thread while this one is used."""
+def prefetched(source: Rows, items: Iterator[Item]) -> Iterator[Item]:
+    """Where the source reads from disk, make the next item in a thread while this one is used."""
+    if not source.lazy:
+        yield from items
+        return
     with ThreadPoolExecutor(1) as thread:
         coming = thread.submit(next, items, None)
         while (item := coming.result()) is not None:

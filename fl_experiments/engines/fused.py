@@ -6,7 +6,7 @@ ReLU layers is differentiated here by hand; whatever comes before it goes throug
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,20 +15,21 @@ import torch
 from torch import Tensor
 
 from fl_experiments.engines import layers
+from fl_experiments.engines.deferred import Deferred, deferrable
 from fl_experiments.engines.feed import Chunk
 from fl_experiments.engines.kit import Kit
 from fl_experiments.engines.layers import Mode
 from fl_experiments.engines.program import Op, Program
 from fl_experiments.engines.requests import LOSS, Fit, supervised
 from fl_experiments.engines.step import Shares, by_client, on_device
-from fl_experiments.tasks.losses import CrossEntropy, Nll
+from fl_experiments.tasks.losses import FEW_CLASSES, CrossEntropy, Nll
 from fl_experiments.tasks.supervised import Classification
 from fl_experiments.tasks.task import Task
 
 
-def obstacle(kit: Kit, program: Program, request: Fit | None = None) -> str | None:
-    """Why the fused path cannot serve, if it cannot."""
-    work, task = kit.work if request is None else request.work, kit.task
+def obstacle(kit: Kit, program: Program) -> str | None:
+    """Why the fused path cannot serve a run's ordinary requests, if it cannot."""
+    work, task = kit.work, kit.task
     readers = Counter(name for op in program.ops for name in op.tensors.values())
     reasons = {
         "the model runs through vmap": program.path != "layers",
@@ -42,9 +43,14 @@ def obstacle(kit: Kit, program: Program, request: Fit | None = None) -> str | No
         "the task has its own forward pass or auxiliary losses": type(task).forward is not Task.forward
         or type(task).training_loss is not Task.training_loss
         or any(task.auxiliary_weights.values()),
-        "the algorithm has its own objective": request is not None and request.objective.loss is not supervised,
     }
     return next((reason for reason, holds in reasons.items() if holds), None)
+
+
+def is_ordinary(request: Fit) -> bool:
+    """An algorithm may bring its own objective, or other work than the run's."""
+    work = request.work
+    return request.objective.loss is supervised and not (work.clip_norm or work.clip_value or work.micro_batch_size)
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,12 +70,12 @@ class Moving:
         return self.tensor if self.shift is None else self.tensor.add_(self.shift)
 
 
-def moving_tensors(kit: Kit, request: Fit, weights: Sequence[Tensor]) -> dict[str, Moving]:
+def moving_tensors(kit: Kit, request: Fit, weights: Mapping[int, Tensor]) -> dict[str, Moving]:
     segments, made = kit.layout.weights, {}
     corrected = request.strength.any() or request.weight_decay.any()
     anchors = segments.split(request.anchor) if corrected else None
     shifts = None if request.shift is None else segments.split(request.shift)
-    for number, (name, tensor) in enumerate(zip(segments.names, weights, strict=True)):
+    for number, tensor in weights.items():
         scale = kit.rate_scales[number]
         target = toward = shift = None
         if anchors is not None:
@@ -80,12 +86,15 @@ def moving_tensors(kit: Kit, request: Fit, weights: Sequence[Tensor]) -> dict[st
                 target = target * by_client(on_device(kit, pull / np.where(both, both, 1)), tensor)
         if shifts is not None:
             shift = shifts[number] * by_client(on_device(kit, -request.rate * scale), tensor)
-        made[name] = Moving(tensor, scale, target, toward, shift)
+        made[segments.names[number]] = Moving(tensor, scale, target, toward, shift)
     return made
 
 
 class Dense:
     """A linear layer that steps itself."""
+
+    deferred: Deferred | None = None
+    """Stands in for the matrix."""
 
     def __init__(self, op: Op, own: layers.Own, moving: dict[str, Moving]) -> None:
         self.weight, self.transposed = own["weight"], own["weight"].mT
@@ -95,7 +104,7 @@ class Dense:
     def forward(self, x: Tensor) -> Tensor:
         if x.dim() > 3:
             return self.forward(x.flatten(1, -2)).view(*x.shape[:-1], -1)
-        y = torch.bmm(x, self.transposed)
+        y = self.deferred.forward(x) if self.deferred else torch.bmm(x, self.transposed)
         return y if self.bias is None else y.add_(self.bias)
 
     def descend(self, x: Tensor, change: Tensor, pass_on: bool) -> Tensor:
@@ -103,6 +112,8 @@ class Dense:
         if x.dim() > 3:
             return self.descend(x.flatten(1, -2), change.flatten(1, -2), pass_on).unflatten(1, x.shape[1:-1])
         earlier = torch.bmm(change, self.weight) if pass_on else change
+        if self.deferred:
+            self.deferred.descend(change)
         if self.moving_weight:
             self.moving_weight.correct().baddbmm_(change.mT, x, alpha=self.moving_weight.scale)
         if self.moving_bias:
@@ -124,24 +135,46 @@ class _DescendInBackward(torch.autograd.Function):
         return earlier if ctx.needs_input_grad[0] else None, None, None
 
 
-class FusedLearner:
-    """Steps a fixed set of active clients. The head is the closing run of linear and ReLU layers."""
+class Sections:
+    """A program as a trunk, and a head: the closing run of linear and ReLU layers."""
 
-    def __init__(
-        self, kit: Kit, program: Program, moving: dict[str, Moving], buffers: dict[str, Tensor], rate: Tensor
-    ) -> None:
-        self.kit, self.rate, ops = kit, rate, program.ops
+    def __init__(self, kit: Kit, program: Program) -> None:
+        self.program, ops = program, list(program.ops)
         cut = len(ops)
         while cut and ops[cut - 1].rule in (layers.linear, layers.relu) and ops[cut - 1].inputs == (cut - 1,):
             cut -= 1
-        in_dense = {name for op in ops if op.rule is layers.linear for name in op.tensors.values()}
-        leaves = {name: each.tensor.detach().requires_grad_() for name, each in moving.items() if name not in in_dense}
+        self.cut = cut
+        self.in_dense = {name for op in ops if op.rule is layers.linear for name in op.tensors.values()}
+        self.in_trunk = {name for op in ops[:cut] for name in op.tensors.values()}
+        self.trunk_only_flattens = all(op.rule is layers.flatten for op in ops[:cut])
+        self.deferrable = deferrable(kit, ops[:cut], ops[cut]) if cut < len(ops) else None
+
+
+class FusedLearner:
+    """Steps a fixed set of active clients."""
+
+    def __init__(
+        self,
+        kit: Kit,
+        sections: Sections,
+        moving: dict[str, Moving],
+        buffers: dict[str, Tensor],
+        rate: Tensor,
+        deferred: Deferred | None,
+    ) -> None:
+        self.kit, self.rate, ops, cut = kit, rate, sections.program.ops, sections.cut
+        tensors = {name: each.tensor for name, each in moving.items()}
+        leaves = {
+            name: each.detach().requires_grad_() for name, each in tensors.items() if name not in sections.in_dense
+        }
         self.others = [(moving[name], leaf) for name, leaf in leaves.items()]
-        bound = program.bind({name: each.tensor for name, each in moving.items()} | leaves | buffers, len(rate))
+        bound = sections.program.bind(tensors | leaves | buffers, len(rate))
         dense = [Dense(op, bound[n], moving) if op.rule is layers.linear else None for n, op in enumerate(ops)]
         self.trunk, self.head = list(zip(ops[:cut], bound, dense, strict=False)), dense[cut:]
-        self.trunk_trains = any(name in moving for op in ops[:cut] for name in op.tensors.values())
-        self.trunk_only_flattens = all(op.rule is layers.flatten for op in ops[:cut])
+        if self.head and (first := self.head[0]):
+            first.deferred = deferred
+        self.trunk_trains = not sections.in_trunk.isdisjoint(moving)
+        self.trunk_only_flattens = sections.trunk_only_flattens
         self.token = rate.new_zeros(()).requires_grad_()
 
     def train(self, chunk: Chunk) -> Iterator[Shares]:
@@ -198,14 +231,18 @@ class FusedLearner:
 
     def _softmax_change(self, chunk: Chunk) -> Callable[[int, Tensor], Tensor]:
         """Cross entropy's gradient is the softmax less the one-hot label."""
-        weight = self._row_weights(self.rate.new_ones(chunk.rows.shape), chunk.real)[..., None]
+        if chunk.real is None:
+            rows = 1 if self.kit.task.criterion.reduction == "sum" else chunk.rows.shape[2]
+            weight = (self.rate / -rows).view(-1, 1, 1).expand(*chunk.rows.shape, 1)
+        else:
+            weight = self._row_weights(self.rate.new_ones(chunk.rows.shape), chunk.real)[..., None]
         weights, offsets = weight.unbind(), list[Tensor]()
 
         def change(step: int, output: Tensor) -> Tensor:
             if not offsets:  # only now is the output's width known
                 offset = weight.new_zeros(*chunk.rows.shape, output.shape[-1])
                 offsets.extend(offset.scatter_(3, chunk.batch["y"][..., None], -weight).unbind())
-            return torch.addcmul(offsets[step], output.softmax(2), weights[step])
+            return offsets[step].addcmul_(_softmax(output), weights[step])
 
         return change
 
@@ -218,6 +255,13 @@ class FusedLearner:
             return torch.autograd.grad(loss.total, output, weight.flatten())[0]
 
         return change
+
+
+def _softmax(logits: Tensor) -> Tensor:
+    """Of clients × rows × classes."""
+    if logits.shape[2] < FEW_CLASSES and logits.is_cpu:
+        return logits.permute(2, 0, 1).softmax(0).permute(1, 2, 0)
+    return logits.softmax(2)
 
 
 def _has_plain_cross_entropy(kit: Kit) -> bool:

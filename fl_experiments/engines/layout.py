@@ -1,5 +1,6 @@
 """A model as two flat vectors, so that an algorithm's arithmetic reads as in its paper."""
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -15,6 +16,9 @@ class Model:
     """The trainable parameters. A tied one stands once; frozen ones stay in the module."""
     buffers: Tensor
     """The persistent buffers, in float64, which holds integer counters exactly."""
+
+    def is_finite(self) -> bool:
+        return math.isfinite(sum(flat.sum().item() for flat in (self.weights, self.buffers) if flat.numel()))
 
     def for_clients(self, clients: int) -> "Model":
         return Model(self.weights.expand(clients, -1), self.buffers.expand(clients, -1))
@@ -32,11 +36,12 @@ class Segments:
 
     def split(self, flat: Tensor) -> list[Tensor]:
         """Each tensor in its own shape and type, after any leading axes of `flat`. Views, where the type allows."""
-        parts = flat.split(self.sizes, -1) if self.sizes else ()
-        return [
-            (part if like.is_floating_point() else part.round()).to(like.dtype).reshape(flat.shape[:-1] + like.shape)
-            for part, like in zip(parts, self.tensors, strict=True)
-        ]
+        leading, parts = flat.shape[:-1], []
+        for part, like in zip(flat.split_with_sizes(self.sizes, -1) if self.sizes else (), self.tensors, strict=True):
+            if part.dtype != like.dtype:
+                part = (part if like.is_floating_point() else part.round()).to(like.dtype)
+            parts.append(part if like.dim() == 1 else part.reshape(leading + like.shape))
+        return parts
 
     def join(self, tensors: Sequence[Tensor], *leading: int, out: Tensor | None = None) -> Tensor:
         parts = [tensor.detach().reshape(*leading, -1).to(self.dtype) for tensor in tensors]

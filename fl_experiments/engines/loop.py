@@ -15,10 +15,11 @@ from torch.utils._pytree import tree_map
 
 from fl_experiments import randomness
 from fl_experiments.data.rows import Batch
+from fl_experiments.engines.feed import batches
 from fl_experiments.engines.kit import Kit
 from fl_experiments.engines.layers import is_frozen
 from fl_experiments.engines.layout import Model
-from fl_experiments.engines.pieces import Steps, batches, time_chunks
+from fl_experiments.engines.pieces import Steps, time_chunks
 from fl_experiments.engines.requests import CLIENT, Fit, Score, Trained, join_columns, select, supervised
 from fl_experiments.engines.step import Guidance, Learner, Piece, Shares, Tally, step
 from fl_experiments.optim.scheduled import grouped, set_rate
@@ -36,6 +37,8 @@ class ModuleLearner(Learner):
 
     clients = 1
     optimizer: Optimizer
+    seeds = True
+    """Whether torch's generator is keyed for each client."""
 
     def __init__(self, kit: Kit) -> None:
         self.kit = kit
@@ -50,7 +53,8 @@ class ModuleLearner(Learner):
         """Take one client's steps, from the weights that the module holds, with `self.optimizer`."""
         kit = self.kit
         self.guidance = Guidance.of(kit, request)
-        randomness.seed_torch((int(request.keys[0]) >> 2) + steps.share.rank, kit.device)
+        if self.seeds:
+            randomness.seed_torch((int(request.keys[0]) >> 2) + steps.share.rank, kit.device)
         kit.module.train()
         if hasattr(kit.module, "sampling_rate"):
             kit.module.sampling_rate = request.sampling_rate  # type: ignore[assignment]

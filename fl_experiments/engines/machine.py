@@ -10,8 +10,8 @@ from fl_experiments.errors import InputError
 
 ALL_THREADS = torch.get_num_threads()
 """torch's own choice: the cores, or what torchrun or joblib leaves to this process."""
-WORK_FOR_THREADS = 5_000_000
-"""Multiply-adds in one forward pass below which more threads cost more than they give."""
+WORK_FOR_A_THREAD = 300_000
+"""Multiply-adds in one forward pass that a thread must get to give more than it costs."""
 
 
 @dataclass(frozen=True)
@@ -29,10 +29,25 @@ class Machine:
         """Threads wait for each other, so one that shares its core with another process slows all of them."""
         if self.threads is not None:
             return self.threads
-        if work < WORK_FOR_THREADS or self.device.type != "cpu":
-            return 1
-        cores = psutil.cpu_count() or 1
-        return max(1, min(ALL_THREADS, round(cores * (1 - psutil.cpu_percent(interval=0.1) / 100))))
+        useful = min(ALL_THREADS, work // WORK_FOR_A_THREAD) if self.device.type == "cpu" else 1
+        return max(1, min(useful, _idle_cores(useful))) if useful > 1 else 1
+
+
+def _idle_cores(wanted: int) -> int:
+    """The best of a few short looks, so that a process that is just ending does not cost a whole run its threads."""
+    cores, idle = psutil.cpu_count() or 1, 0
+    for _ in range(3):
+        if (idle := max(idle, round(cores * (1 - psutil.cpu_percent(interval=0.1) / 100)))) >= wanted:
+            break
+    return idle
+
+
+def keep_freed_memory() -> None:
+    """glibc hands freed memory back to the system, and every round would fault its blocks in again.
+
+    It keeps up to twice the largest block that was ever freed, if that is under 32 MB. This one is never touched.
+    """
+    torch.empty(31 << 20, dtype=torch.uint8)
 
 
 def cpu(threads: int | None = None, dtype: str = "float32") -> Machine:

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from fl_experiments import randomness
 from fl_experiments.data.rows import Batch
-from fl_experiments.engines.feed import chunks, prefetched, prepared
+from fl_experiments.engines.feed import batches, prefetched, prepared
 from fl_experiments.engines.kit import Kit
 from fl_experiments.engines.plan import PADDING
-from fl_experiments.engines.requests import Fit, Score
+from fl_experiments.engines.requests import Fit
 from fl_experiments.engines.step import Piece
 from fl_experiments.tasks.sequences import Sequences
 
@@ -32,7 +32,7 @@ class Steps:
         self.kit, self.request, self.keyed, self.share = kit, request, keyed, share or Share()
         streaming = kit.bptt.mode == "streaming"
         self.count = 0 if streaming else int(request.plan.steps[0])
-        self.samples = 0 if streaming else int(request.plan.samples(kit.task.units(request.tables[0]))[0])
+        self.samples = 0 if streaming else request.plan.samples_of(0, kit.task.units(request.tables[0]))
 
     def __iter__(self) -> Iterator[list[Piece]]:
         if self.kit.bptt.mode == "streaming":
@@ -62,9 +62,7 @@ class Steps:
         kit, work, planned = self.kit, self.request.work, self.request.plan.of(0)
         if not len(planned):
             return
-        sequences = self._sequences(planned[planned != PADDING])
-        if self.request.tables[0].lazy:
-            sequences = prefetched(sequences)
+        sequences = prefetched(self.request.tables[0], self._sequences(planned[planned != PADDING]))
         lanes: list[Iterator[Piece]] = [iter(()) for _ in range(np.count_nonzero(planned[0] != PADDING))]
         while not (work.steps and self.count == len(planned)) and self.samples < (work.max_samples or np.inf):
             parts = []
@@ -85,18 +83,6 @@ class Steps:
         for visit, row in enumerate(order):
             keys = randomness.mix(self.request.keys[0], visit)
             yield prepared(self.kit, self.request.tables[0].take(np.array([row])), keys, training=True)
-
-
-def batches(kit: Kit, request: Score, keyed: bool = False) -> Iterator[tuple[Batch, np.ndarray]]:
-    """The batches of a request for one client, without padding, and their row numbers."""
-    for chunk in chunks(kit, request, keyed):
-        columns = [column[:, 0].unbind() for column in chunk.batch.values()]
-        for rows, *values in zip(chunk.rows[:, 0], *columns, strict=True):
-            batch = dict(zip(chunk.batch, values, strict=True))
-            if rows[-1] == PADDING:
-                rows = rows[rows != PADDING]
-                batch = _rows(batch, slice(len(rows)))
-            yield batch, rows
 
 
 def time_chunks(kit: Kit, piece: Piece) -> list[Piece]:

@@ -52,7 +52,12 @@ class Plan:
     def samples(self, units: np.ndarray | None) -> np.ndarray:
         """What each client processes, given the units of each row."""
         done = self._running_samples(units)
-        return done[np.minimum(self.first + self.steps, len(done) - 1)] - done[np.minimum(self.first, len(done) - 1)]
+        return done.take(self.first + self.steps, mode="clip") - done.take(self.first, mode="clip")
+
+    def samples_of(self, client: int, units: np.ndarray | None) -> int:
+        rows = self.of(client)
+        rows = rows[rows != PADDING]
+        return len(rows) if units is None else int(units[rows].sum())
 
     def capped(self, max_samples: int, units: np.ndarray | None) -> "Plan":
         """Each client stops after the batch with which it reaches the cap."""
@@ -61,8 +66,9 @@ class Plan:
         return Plan(self.batches, self.first, np.minimum(self.steps, enough))
 
     def _running_samples(self, units: np.ndarray | None) -> np.ndarray:
-        real = self.batches != PADDING
-        return np.append(0, np.cumsum((real if units is None else units[self.batches] * real).sum(1)))
+        real, done = self.batches != PADDING, np.zeros(len(self.batches) + 1, np.int64)
+        (real if units is None else units[self.batches] * real).sum(1).cumsum(out=done[1:])
+        return done
 
     @staticmethod
     def join(plans: Sequence["Plan"]) -> "Plan":

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fl_experiments.engines.factors import Factored
 from fl_experiments.engines.layout import Model
 from fl_experiments.engines.plan import Plan, Work
 from fl_experiments.tasks.task import Columns, Loss
@@ -95,6 +96,22 @@ class Trained(Model):
     late: np.ndarray | None = None
     """Clients whose uploads count in the next round."""
 
+    @property  # type: ignore[misc]
+    def weights(self) -> Tensor:
+        """An engine may give factors, which are multiplied out only if they are read here."""
+        if isinstance(held := vars(self)["weights"], Factored):
+            held = vars(self)["weights"] = held.weights()
+        return held
+
+    @weights.setter
+    def weights(self, held: Tensor | Factored) -> None:
+        vars(self)["weights"] = held
+
+    def update_from(self, weights: Tensor) -> Tensor | Factored:
+        """`weights` less each client's, as factors where it has them."""
+        held = vars(self)["weights"]
+        return held if isinstance(held, Factored) and weights.is_set_to(held.start) else weights - self.weights
+
     def mean(self, share: str = LOSS) -> Tensor:
         """Each client's value of a diagnostic; 0 if it had nothing to measure."""
         top, bottom = self.shares[share].unbind(1)
@@ -110,7 +127,8 @@ class Trained(Model):
     def reporting(self, name: str, values: Tensor) -> "Trained":
         """With one more diagnostic, which is recorded as the mean of `values` over the clients that took a step."""
         stepped = (self.steps > 0).to(values.dtype)
-        return replace(self, shares={**self.shares, name: torch.stack([values * stepped, stepped], 1)})
+        changed: dict[str, Any] = {"shares": {**self.shares, name: torch.stack([values * stepped, stepped], 1)}}
+        return Trained(**vars(self) | changed)  # `replace` would read the weights
 
 
 class Engine(Protocol):
@@ -163,7 +181,7 @@ def _map(function: Callable[..., Any], *trees: Any) -> Any:
     if isinstance(first, list):
         return [_map(function, *items) for items in zip(*trees, strict=True)]
     if is_dataclass(first) and not isinstance(first, type | Work) and not callable(first):
-        return type(first)(**_map(function, *map(vars, trees)))
+        return type(first)(**{name: _map(function, *(getattr(tree, name) for tree in trees)) for name in vars(first)})
     return first
 
 

@@ -4,7 +4,8 @@ Clients are sorted by their number of steps. The active ones are then always the
 finished is simply left out of the later steps.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from fl_experiments.data.rows import Batch
-from fl_experiments.engines import fused, stacked_optimizers
+from fl_experiments.engines import deferred, fused, stacked_optimizers
 from fl_experiments.engines.feed import Chunk, chunks
 from fl_experiments.engines.kit import Kit
 from fl_experiments.engines.layers import Mode, Own
@@ -106,40 +107,48 @@ class StackedEngine:
 
     def __init__(self, kit: Kit, training: Program, scoring: Program, block: int) -> None:
         self.kit, self.training, self.scoring, self.block = kit, training, scoring, block
+        self.obstacle, self.sections = fused.obstacle(kit, training), fused.Sections(kit, training)
 
     def fit(self, request: Fit) -> Trained:
         if (order := _by_falling_steps(request)) is not None:
             return select(self.fit(select(request, order)), np.argsort(order))
         kit, layout, clients = self.kit, self.kit.layout, len(request)
-        weights = [_own_copy(tensor) for tensor in layout.weights.split(request.start.weights)]
+        fuses, first = self.obstacle is None and fused.is_ordinary(request), self.sections.deferrable
+        if not (fuses and first is not None and deferred.pays(kit, first, request)):
+            first = None
+        starts = enumerate(layout.weights.split(request.start.weights))
+        weights = {number: _own_copy(tensor) for number, tensor in starts if number != first}
         buffers = dict(
             zip(layout.buffers.names, map(_own_copy, layout.buffers.split(request.start.buffers)), strict=True)
         )
-        rate = on_device(kit, request.rate)
-        parts: list[Any]
-        if fuses := fused.obstacle(kit, self.training, request) is None:
-            parts = [fused.moving_tensors(kit, request, weights), buffers, rate]
+        rate, samples = on_device(kit, request.rate), request.plan.samples(None)
+        matrix, request = (None, request) if first is None else deferred.Deferred.of(kit, first, request)
+        if fuses:
+            parts = [fused.moving_tensors(kit, request, weights), buffers, rate, matrix]
+            tally = self._train(request, partial(fused.FusedLearner, kit, self.sections), parts)
         else:
             decay = on_device(kit, request.weight_decay) if request.weight_decay.any() else None
-            parts = [
-                weights,
-                buffers,
-                Guidance.of(kit, request),
-                OptimizerState.fresh(kit.optimizer, weights, rate, decay),
-            ]
+            state = OptimizerState.fresh(kit.optimizer, tensors := list(weights.values()), rate, decay)
+            parts = [tensors, buffers, Guidance.of(kit, request), state]
+            tally = self._train(request, partial(StackedLearner, self, request), parts)
+        flat: Any = layout.weights.join(list(weights.values()), clients)
+        if matrix is not None:
+            flat = matrix.result(request.start.weights[0], sum(layout.weights.sizes[:first]), flat)
+        result = Model(flat, layout.buffers.join(list(buffers.values()), clients))
+        return tally.trained(result, request.plan.steps, samples)
 
-        tally, active = Tally(kit, clients), 0
-        learner: fused.FusedLearner | StackedLearner
-        for chunk in chunks(kit, request, keyed=self.training.random or request.objective.loss is not supervised):
+    def _train(
+        self, request: Fit, learner_for: Callable[..., fused.FusedLearner | StackedLearner], parts: list[Any]
+    ) -> Tally:
+        """Whenever clients finish, a new learner takes over the others' share of the `parts`."""
+        tally, active = Tally(self.kit, len(request)), 0
+        keyed = self.training.random or request.objective.loss is not supervised
+        for chunk in chunks(self.kit, request, keyed):
             if chunk.clients != active:
                 active = chunk.clients
-                mine = parts if active == clients else select(parts, slice(active))
-                learner = (
-                    fused.FusedLearner(kit, self.training, *mine) if fuses else StackedLearner(self, request, *mine)
-                )
+                learner = learner_for(*(parts if active == len(request) else select(parts, slice(active))))
             tally.add(slice(active), learner.train(chunk))
-        result = Model(layout.weights.join(weights, clients), layout.buffers.join(list(buffers.values()), clients))
-        return tally.trained(result, request.plan.steps, request.plan.samples(None))
+        return tally
 
     @torch.no_grad()
     def score(self, request: Score) -> Columns:

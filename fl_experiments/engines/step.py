@@ -240,10 +240,9 @@ class Tally:
             for name in {name: None for shares in some for name in shares}:
                 if name not in self.sums:
                     self.sums[name] = torch.zeros_like(self.sums[LOSS])
-                sides = zip(*(shares[name] for shares in some if name in shares), strict=True)
-                self.sums[name][clients] += torch.stack(
-                    [torch.stack(side).sum(0).to(self.kit.dtype) for side in sides], 1
-                )
+                found = [shares[name] for shares in some if name in shares]
+                sides = found[0] if len(found) == 1 else [torch.stack(side).sum(0) for side in zip(*found, strict=True)]
+                self.sums[name][clients].add_(torch.stack(sides, 1))
 
     def trained(self, model: Model, steps: np.ndarray, samples: np.ndarray) -> Trained:
         taken = self.sums.pop(STEPS)[:, 0] if STEPS in self.sums else on_device(self.kit, steps)

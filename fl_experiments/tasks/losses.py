@@ -12,6 +12,8 @@ from fl_experiments.data.dataset import Spec, Target
 from fl_experiments.errors import InputError
 
 NO_INDEX = -100
+FEW_CLASSES = 16
+"""torch's CPU softmax is vectorised along the last axis. With fewer classes, it is faster to put the rows there."""
 
 
 @dataclass(kw_only=True)
@@ -66,7 +68,11 @@ class Nll(Criterion):
 
     def __call__(self, logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         weight = self.tensors.get("weight")
-        losses = self._losses(logits, target, weight=weight, ignore_index=self.ignore_index, reduction="none")
+        options = {"weight": weight, "ignore_index": self.ignore_index, "reduction": "none"}
+        if logits.shape[1] < FEW_CLASSES and len(logits) > 256 and logits.is_cpu:
+            losses = self._losses(logits.T[None], target[None], **options)[0]
+        else:
+            losses = self._losses(logits, target, **options)
         counted = target != self.ignore_index
         return losses, counted.to(losses.dtype) if weight is None else weight[target * counted] * counted
 

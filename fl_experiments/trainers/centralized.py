@@ -23,7 +23,7 @@ from fl_experiments.errors import Diverged
 from fl_experiments.records.storage import write_atomically
 from fl_experiments.tasks.task import Columns
 from fl_experiments.trainers.evaluation import Evaluation, summarise
-from fl_experiments.trainers.pooled import Pooled, Training, is_finite
+from fl_experiments.trainers.pooled import Pooled, Training
 from fl_experiments.trainers.tally import RoundTally, with_gradient_statistics
 from fl_experiments.trainers.trainer import Metrics, Setup, Trainer
 
@@ -60,7 +60,7 @@ class Centralized(Trainer):
             tally.add(shares)
         buffers = torch.stack(distributed.from_all(trained.buffers[0].cpu())).mean(0).to(trained.buffers)
         model, metrics = Model(trained.weights[0], self.kit.layout.buffers.rounded(buffers)), tally.metrics()
-        if not is_finite(model) or not math.isfinite(metrics.get(LOSS, 0)):
+        if not model.is_finite() or not math.isfinite(metrics.get(LOSS, 0)):
             raise Diverged(f"Epoch {round}: the loss or the weights are no longer finite.")
         self.model, samples = model, int(trained.samples[0])
         columns = join_columns(distributed.from_all(join_columns(self.measured)))

@@ -15,6 +15,12 @@ def poisson(population: np.ndarray, size: int, round: int, rng: np.random.Genera
     return uniform(population, rng.binomial(len(population), size / len(population)), round, rng)
 
 
+def blocks(clients: int, most: int) -> list[slice]:
+    """As few as will do, of even sizes."""
+    count = -(-clients // most)
+    return [slice(clients * number // count, clients * (number + 1) // count) for number in range(count)]
+
+
 @dataclass(frozen=True)
 class Stragglers:
     fraction: float = 0.0

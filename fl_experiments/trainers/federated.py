@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,7 @@ from fl_experiments.aggregation.reducers import UPDATE
 from fl_experiments.algorithms import Clients, Model, ServerState, Trained
 from fl_experiments.data.federation import Role
 from fl_experiments.engines.distributed import from_all, ranks
+from fl_experiments.engines.factors import norms
 from fl_experiments.engines.loop import ModuleLearner
 from fl_experiments.engines.packing import clock
 from fl_experiments.engines.requests import LOSS, moved, select
@@ -23,7 +23,7 @@ from fl_experiments.optim.scheduled import ServerOptimizer
 from fl_experiments.optim.schedules import Schedule
 from fl_experiments.trainers import cohort
 from fl_experiments.trainers.evaluation import Evaluation
-from fl_experiments.trainers.pooled import Pooled, is_finite
+from fl_experiments.trainers.pooled import Pooled
 from fl_experiments.trainers.rules import Rules, Sampler
 from fl_experiments.trainers.tally import RoundTally, with_gradient_statistics
 from fl_experiments.trainers.trainer import Metrics, Setup, Trainer
@@ -76,9 +76,9 @@ class Federated(Trainer):
             ids, effort = ids[effort == 1], None
         self.pipeline.begin(round)
         tally, weight, steps = RoundTally(), 0.0, 0
-        for block in np.array_split(np.arange(len(ids)), -(-len(ids) // self.setup.engine.block)) if len(ids) else ():
-            clients = self.clients(ids[block], "batches", round, self.rate, decay)
-            clients = replace(clients, rows=self.training_rows, effort=None if effort is None else effort[block])
+        for block in cohort.blocks(len(ids), self.setup.engine.block):
+            own_effort = None if effort is None else effort[block]
+            clients = self.clients(ids[block], "batches", round, self.rate, decay, self.training_rows, own_effort)
             weight += self._receive(clients, server, self.algorithm.train(clients, server), tally)
             steps += clients.plan.steps.sum() if self.setup.federation.spec.target == "tokens" else 0
 
@@ -118,8 +118,11 @@ class Federated(Trainer):
 
     def _receive(self, clients: Clients, server: ServerState, trained: Trained, tally: RoundTally) -> float:
         """Pass a block's uploads on, and give the weight of those that count."""
-        ids, keys, update = clients.ids, clients.keys, server.weights - trained.weights
-        drift = torch.linalg.vector_norm(self.weights.of(update), dim=1)
+        ids, keys = clients.ids, clients.keys
+        update: Any = (
+            trained.update_from(server.weights) if self.pipeline.only_sums else server.weights - trained.weights
+        )
+        drift = norms(self.weights.of(update))
         checks = drift + trained.shares[LOSS][:, 0]
         for values in (trained.buffers, *trained.uploads.values(), *trained.memory.values()):
             checks = checks + values.sum(1) if values.shape[1] else checks
@@ -135,7 +138,7 @@ class Federated(Trainer):
             if not len(counted := np.flatnonzero(counts)):
                 return 0.0
             ids, keys, trained = ids[counted], keys[counted], select(trained, counted)
-            update, drift = update[counted], drift[counted]
+            update, drift = server.weights - trained.weights, drift[counted]
 
         tally.add(with_gradient_statistics(trained).shares, trained.samples)
         tally.count("train/drift", float(drift.sum()), len(ids) * bool(self.weights.sizes))
@@ -163,7 +166,7 @@ class Federated(Trainer):
         if self.rules.server_clip_norm and norm > self.rules.server_clip_norm:
             gradient = gradient * (self.rules.server_clip_norm / norm)
         model = Model(self.weights.into(server.weights, self.optimizer.step(sent, gradient, rate, decay)), buffers)
-        if not is_finite(model):
+        if not model.is_finite():
             raise Diverged(f"Round {server.round}: the global model is not finite after the server's step.")
         self.model = model
         return {"train/server_rate": rate, "train/update_norm": norm}
@@ -184,7 +187,7 @@ class Federated(Trainer):
         trained = self.replay.train(self.model, randomness.key(self.setup.seed, "replay", round), round)
         if ranks() > 1:  # every rank replays, but a GPU may not repeat itself to the bit
             trained = moved(from_all(moved(trained, "cpu"))[0], self.kit.device)
-        if not is_finite(trained):
+        if not trained.is_finite():
             raise Diverged(f"Round {round}: the global model is not finite after the server's replay.")
         self.model = Model(trained.weights[0], trained.buffers[0])
         return {

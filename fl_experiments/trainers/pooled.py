@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
-import torch
 
 from fl_experiments import randomness
 from fl_experiments.data.groups import Groups
@@ -93,7 +92,3 @@ class Pooled:
             tables_of(self.rows, 1), plan, start, keys, self.work, unused, unused, Objective(), start.weights, unused,
             sampling_rate=sampling_rate,
         )  # fmt: skip
-
-
-def is_finite(model: Model) -> bool:
-    return bool(torch.isfinite(model.weights.sum()) & torch.isfinite(model.buffers.sum()))

@@ -12,6 +12,7 @@ from fl_experiments import randomness
 from fl_experiments.aggregation.memory import ClientMemory
 from fl_experiments.algorithms import Clients
 from fl_experiments.data.federation import Federation
+from fl_experiments.data.rows import Rows
 from fl_experiments.engines.kit import Kit
 from fl_experiments.engines.layout import Model
 from fl_experiments.engines.requests import Engine
@@ -71,19 +72,29 @@ class Trainer(ABC):
         clients = self.clients(ids, "finetuning", round, rate, self.kit.optimizer.weight_decay)
         return clients.fit(self.model, work=work)
 
-    def clients(self, ids: np.ndarray, purpose: str, round: int, rate: float, weight_decay: float) -> Clients:
+    def clients(
+        self,
+        ids: np.ndarray,
+        purpose: str,
+        round: int,
+        rate: float,
+        weight_decay: float,
+        rows: Rows | None = None,
+        effort: np.ndarray | None = None,
+    ) -> Clients:
         setup = self.setup
         return Clients(
             ids=ids,
             keys=randomness.mix(randomness.key(setup.seed, purpose, round), ids),
             federation=setup.federation,
-            rows=setup.federation.rows,
+            rows=setup.federation.rows if rows is None else rows,
             kit=setup.kit,
             engine=setup.engine,
             memory=self.memory,
             buffers=self.model.buffers,
             rate=rate,
             weight_decay=weight_decay,
+            effort=effort,
             sampling_rate=setup.sampling.rate(round),
         )
 

@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import load_file
 
 from fl_experiments import run
-from fl_experiments.engines.distributed import by_work
+from fl_experiments.engines.division import by_work
 from tests.helpers import EXACT, command, metrics_of, result_of
 
 CONFIGS = {

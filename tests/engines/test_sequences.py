@@ -1,5 +1,6 @@
 import logging
 import threading
+from types import SimpleNamespace
 from dataclasses import replace
 
 import numpy as np
@@ -131,7 +132,7 @@ def test_the_next_batch_is_made_while_this_one_is_used():
         second_made.set()
         yield 2
 
-    stream = prefetched(items())
+    stream = prefetched(SimpleNamespace(lazy=True), items())
     assert next(stream) == 1 and second_made.wait(30) and list(stream) == [2]
 
 

@@ -1,0 +1,36 @@
+"""Divides a request's clients among workers, and puts their results together again."""
+
+import heapq
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from fl_experiments.engines.kit import Kit
+from fl_experiments.engines.requests import Fit, Trained, join, select
+
+
+def by_work(work: np.ndarray, parts: int) -> list[np.ndarray]:
+    """Deal clients out, the largest first and each to the part with the least so far."""
+    loads = [(0, number) for number in range(parts)]
+    dealt: list[list[int]] = [[] for _ in range(parts)]
+    for client in np.argsort(-work, kind="stable"):
+        load, number = heapq.heappop(loads)
+        dealt[number].append(client)
+        heapq.heappush(loads, (load + int(work[client]), number))
+    return [np.array(clients, np.int64) for clients in dealt]
+
+
+def divided(kit: Kit, request: Fit, workers: int) -> list[np.ndarray]:
+    """Each worker's clients. Some may have none."""
+    return by_work(request.plan.samples(kit.task.units(request.tables[0])), workers)
+
+
+def reunited(parts: Sequence[np.ndarray], results: Sequence[Trained]) -> Trained:
+    """The results of the parts that have clients, in the request's order."""
+    names = {name: None for result in results for name in result.shares}
+    filled = [  # a worker whose clients took no step has measured nothing
+        replace(each, shares={name: each.shares.get(name, each.steps.new_zeros(len(each.steps), 2)) for name in names})
+        for each in results
+    ]
+    return select(join(filled), np.argsort(np.concatenate(parts)))

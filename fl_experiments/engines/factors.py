@@ -1,0 +1,66 @@
+"""Updates in which one linear layer's part is still a product of two thin matrices.
+
+SGD changes a linear layer by changesᵀ · inputs, with one row in each for every example. Norms and weighted sums follow
+from those factors, so where a client has few examples its own matrix need never be written.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Factored:
+    """`start` less each client's weights. It stands in for a tensor of clients × coordinates."""
+
+    start: Tensor
+    offset: int
+    """Where the layer's matrix begins among the coordinates."""
+    rest: Tensor
+    """The clients' weights at the other coordinates."""
+    inputs: Tensor
+    changes: Tensor
+    gram: Tensor
+    """inputs · inputsᵀ."""
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.rest), len(self.start)
+
+    def element_size(self) -> int:
+        return self.start.element_size()
+
+    def weights(self) -> Tensor:
+        matrix = self.start[self._span].view(-1, self.inputs.shape[2])
+        return self._joined(torch.baddbmm(matrix, self.changes.mT, self.inputs).flatten(1), self.rest)
+
+    def norms(self) -> Tensor:
+        squares = (torch.bmm(self.gram, self.changes) * self.changes).sum((1, 2)).clamp(min=0)
+        return (squares + self._rest_update().square().sum(1)).sqrt()
+
+    def weighted_sum(self, shares: Tensor) -> Tensor:
+        scaled = self.changes * -shares[:, None, None]
+        matrix = product(scaled.flatten(0, 1).T, self.inputs.flatten(0, 1).T)
+        return self._joined(matrix.flatten(), shares @ self._rest_update())
+
+    @property
+    def _span(self) -> slice:
+        return slice(self.offset, self.offset + self.changes.shape[2] * self.inputs.shape[2])
+
+    def _rest_update(self) -> Tensor:
+        return torch.cat([self.start[: self.offset], self.start[self._span.stop :]]) - self.rest
+
+    def _joined(self, matrix: Tensor, rest: Tensor) -> Tensor:
+        return torch.cat([rest[..., : self.offset], matrix, rest[..., self.offset :]], -1)
+
+
+def norms(updates: Tensor | Factored) -> Tensor:
+    return updates.norms() if isinstance(updates, Factored) else torch.linalg.vector_norm(updates, dim=1)
+
+
+def product(left: Tensor, right: Tensor) -> Tensor:
+    """left · rightᵀ, for large matrices. On AMD's processors oneDNN takes half the time of torch's usual library."""
+    if left.is_cpu and left.dtype == torch.float32 and hasattr(torch.ops.mkldnn, "_linear_pointwise"):
+        return torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")
+    return left @ right.T
