@@ -1,6 +1,6 @@
 """One contender on one workload, in a process of its own, so that its peak memory is its own.
 
-For each line `THREADS ROUNDS` on standard input it trains from the start, and prints its seconds and accuracy.
+For each line `THREADS ROUNDS` on standard input it trains from the start, and prints what it measured.
 """
 
 import contextlib
@@ -104,7 +104,7 @@ def main(name: str, source: str) -> None:
     for line in sys.stdin:
         with contextlib.redirect_stdout(io.StringIO()):
             seconds, accuracy = globals()[name](workload, *map(int, line.split()))
-        print(json.dumps([float(seconds), float(accuracy), peak_megabytes()]), flush=True)
+        print(json.dumps([float(seconds), float(accuracy), torch.get_num_threads(), peak_megabytes()]), flush=True)
 
 
 if __name__ == "__main__":

@@ -9,9 +9,10 @@ import sys
 import tempfile
 from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import cycle
 from pathlib import Path
 from pydoc_data.topics import topics
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -78,19 +79,33 @@ def export(overrides: list[str], rounds: int, file: Path) -> None:
     torch.save({"jobs": jobs}, file)
 
 
-def trial(worker: subprocess.Popen[str], threads: int, rounds: int) -> list[float]:
+class Trial(NamedTuple):
+    seconds: float
+    accuracy: float
+    threads: int
+    megabytes: float
+
+
+def trial(worker: subprocess.Popen[str], threads: int, rounds: int) -> Trial:
     print(threads, rounds, file=worker.stdin, flush=True)
-    return json.loads(worker.stdout.readline())
+    return Trial(*json.loads(worker.stdout.readline()))
 
 
-def measure(name: str, workload: Workload, options: argparse.Namespace, scratch: Path) -> bool:
+def best_threads(worker: subprocess.Popen[str], workload: Workload) -> int:
+    """Each count gets two short tries, of which the first also warms the process up."""
+    counts, rounds = sorted({1, 2, os.cpu_count() or 1}), max(workload.rounds // 5, 3) if workload.with_pfl else 1
+    tries = [trial(worker, count, rounds) for count in counts * (1 if workload.plain_repeats else 2)]
+    return min(tries, key=lambda each: each.seconds).threads
+
+
+def measure(workload: Workload, options: argparse.Namespace, scratch: Path) -> dict[str, list[Trial]]:
     overrides = [*workload.overrides.format(text=scratch / "lines.txt").split(), "device=cpu", "eval.every=1000"]
     if "data=fashion_mnist" in overrides and (path := os.environ.get("FL_EXPERIMENTS_FASHION_MNIST")):
         overrides.append(f"data.path={path}")
     export(overrides, workload.rounds, scratch / "workload.pt")
     pythons = {"product": sys.executable, "plain": sys.executable}
     pythons |= {"pfl": options.pfl_python} if workload.with_pfl and options.pfl_python else {}
-    trials: dict[str, list[list[float]]] = {who: [] for who in pythons}
+    trials: dict[str, list[Trial]] = {who: [] for who in pythons}
     with ExitStack() as stack:
         workers, threads = {}, {}
         for who, python in pythons.items():
@@ -99,28 +114,29 @@ def measure(name: str, workload: Workload, options: argparse.Namespace, scratch:
             workers[who] = worker = stack.enter_context(
                 subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
             )
-            short = max(workload.rounds // 5, 3) if workload.with_pfl else 1
-            counts = [0] if who == "product" else sorted({1, 2, os.cpu_count() or 1})
-            if not workload.plain_repeats or who == "product":
-                trial(worker, 1, short)  # warms it up
-            threads[who] = min(counts, key=lambda count: trial(worker, count, short)[0]) if len(counts) > 1 else 0
+            # The product chooses its own threads, and needs only the warm-up.
+            threads[who] = trial(worker, 0, 1).threads if who == "product" else best_threads(worker, workload)
         for repeat in range(options.repeats):
             for who, worker in workers.items():
                 if who == "product" or repeat < (workload.plain_repeats or options.repeats):
                     trials[who].append(trial(worker, threads[who], workload.rounds))
+    return trials
 
-    seconds, accuracy = (
-        {who: statistics.median(each[n] for each in found) for who, found in trials.items()} for n in (0, 1)
-    )
-    comparable = max(accuracy.values()) - min(accuracy.values()) <= ACCURACY_GAP
-    fast = seconds["plain"] / seconds["product"] >= workload.target
-    for who, found in trials.items():
-        verdict = (
-            f"target {workload.target}×: {'met' if fast else 'MISSED'}{'' if comparable else ', ACCURACY DIFFERS'}"
-        )
+
+def report(name: str, workload: Workload, trials: dict[str, list[Trial]]) -> bool:
+    """A ratio is the median over neighbouring trials, since a shared machine's speed drifts."""
+    medians = {who: Trial(*map(statistics.median, zip(*found, strict=True))) for who, found in trials.items()}
+    ratios = {
+        who: statistics.median(plain.seconds / own.seconds for plain, own in zip(cycle(trials["plain"]), found))
+        for who, found in trials.items()
+    }
+    accuracies = [each.accuracy for each in medians.values()]
+    comparable, fast = max(accuracies) - min(accuracies) <= ACCURACY_GAP, ratios["product"] >= workload.target
+    verdict = f"target {workload.target}×: {'met' if fast else 'MISSED'}{'' if comparable else ', ACCURACY DIFFERS'}"
+    for who, median in medians.items():
         print(
-            f"{name:<11}{who:<9}{threads[who] or 'auto':>7}{1000 * seconds[who] / workload.rounds:>12.1f}"
-            f"{seconds['plain'] / seconds[who]:>9.2f}×{accuracy[who]:>10.3f}{found[-1][2]:>9.0f}",
+            f"{name:<11}{who:<9}{median.threads:>7g}{1000 * median.seconds / workload.rounds:>12.1f}"
+            f"{ratios[who]:>9.2f}×{median.accuracy:>10.3f}{trials[who][-1].megabytes:>9.0f}",
             verdict * (who == "product"),
             flush=True,
         )
@@ -137,7 +153,8 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as scratch:
         lines = [line.strip() for text in topics.values() for line in text.splitlines() if len(line.strip()) > 40]
         Path(scratch, "lines.txt").write_text("\n".join(lines), encoding="utf-8")  # Python's own help, as a corpus
-        return int(not all([measure(name, WORKLOADS[name], options, Path(scratch)) for name in options.only]))  # noqa: C419
+        met = [report(name, WORKLOADS[name], measure(WORKLOADS[name], options, Path(scratch))) for name in options.only]
+    return int(not all(met))
 
 
 if __name__ == "__main__":
