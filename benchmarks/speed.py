@@ -19,7 +19,7 @@ import torch
 
 from fl_experiments.app.build import Given, build
 from fl_experiments.app.composer import Composer, parse
-from fl_experiments.app.planning import sweep_jobs
+from fl_experiments.app.grid import sweep_jobs
 
 FASHION = "data=fashion_mnist data.val_fraction=0 partition=iid partition.clients=1000"
 ACCURACY_GAP = 0.05

@@ -6,7 +6,7 @@ from functools import partial
 
 from fl_experiments.app.cli import parser
 from fl_experiments.app.composer import Composer, parse
-from fl_experiments.app.planning import destination, single_job
+from fl_experiments.app.planning import plan_run
 from fl_experiments.errors import exit_code
 
 USAGE = """usage: python -m fl_experiments.preview [--config-dir DIR] [OVERRIDE ...]
@@ -23,11 +23,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _preview(lines: Sequence[str], config_dir: str | None, config_name: str | None) -> int:
-    composer, overrides = Composer(config_dir, config_name), parse(lines)
-    job = single_job(composer, overrides)
+    planned = plan_run(Composer(config_dir, config_name), parse(lines))
     from fl_experiments.app.overview import show_clients
 
-    show_clients(job, destination(composer.compose(overrides), "run"))
+    show_clients(planned.job, planned.destination)
     return 0
 
 

@@ -14,7 +14,7 @@ from tensorboard.compat.proto.event_pb2 import Event
 from fl_experiments import from_tensors
 from fl_experiments.app.build import Given, build
 from fl_experiments.app.composer import Composer, parse
-from fl_experiments.app.planning import single_job
+from fl_experiments.app.planning import plan_run
 
 ROOT = Path(__file__).parents[1]
 COMPOSER = Composer()
@@ -22,7 +22,7 @@ EXACT = "device=cpu device.dtype=float64 device.threads=1"
 
 
 def job(overrides):
-    return single_job(COMPOSER, parse(overrides.split()))
+    return plan_run(COMPOSER, parse(overrides.split())).job
 
 
 def trainer(overrides="", model=None, data=None, **nodes):

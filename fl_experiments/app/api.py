@@ -10,7 +10,8 @@ from fl_experiments.app import single
 from fl_experiments.app.build import Given
 from fl_experiments.app.build_data import SPLIT_KEYS
 from fl_experiments.app.composer import Composer, parse, quoted, target_key
-from fl_experiments.app.planning import destination, resumed_folder, single_job
+from fl_experiments.app.job import Job
+from fl_experiments.app.planning import plan_run, resumed_folder
 from fl_experiments.data.dataset import Dataset
 from fl_experiments.errors import Diverged, InputError
 
@@ -48,20 +49,24 @@ def run(
     if (resumed := resumed_folder(parsed)) is not None:
         ended = single.resume(composer, parsed, resumed, given, shown=not quiet)
     else:
-        job = single_job(composer, parsed)
+        planned = plan_run(composer, parsed)
+        job = planned.job
         for part, stand_in in (("model", model), ("data", data)):
             if stand_in is not None:
-                kept = {key: job.config[part][key] for key in SPLIT_KEYS if key in job.config[part]}
-                for key in map(target_key, parsed):
-                    if key.partition(".")[0] == part and key.partition(".")[2] not in kept:
-                        raise InputError(f"{key} has no effect, because {part}= is given. Remove one of them.")
-                choices = {group: name for group, name in job.choices.items() if group != part}
-                job = replace(
-                    job, config=job.config | {part: {"given": type(stand_in).__name__, **kept}}, choices=choices
-                )
-        ended = single.start(job, destination(composer.compose(parsed), "run"), given, shown=not quiet)
+                job = _standing_in(job, part, stand_in, [target_key(override) for override in parsed])
+        ended = single.start(job, planned.destination, given, shown=not quiet)
     error, trainer = ended.execution.error, ended.execution.trainer
     if error is not None and not isinstance(error, Diverged):
         raise error
     trainer.kit.layout.write(trainer.model)
     return Run(ended.folder, ended.result["status"], ended.result["metrics"], ended.result, trainer.kit.module.eval())
+
+
+def _standing_in(job: Job, part: str, stand_in: object, given_keys: list[str]) -> Job:
+    """The job with only a note in place of a group. The keys of the split still apply."""
+    kept = {key: job.config[part][key] for key in SPLIT_KEYS if key in job.config[part]}
+    for key in given_keys:
+        if key.partition(".")[0] == part and key.partition(".")[2] not in kept:
+            raise InputError(f"{key} has no effect, because {part}= is given. Remove one of them.")
+    choices = {group: name for group, name in job.choices.items() if group != part}
+    return replace(job, config=job.config | {part: {"given": type(stand_in).__name__, **kept}}, choices=choices)

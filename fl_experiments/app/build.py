@@ -2,34 +2,27 @@
 
 import copy
 import inspect
-import json
 import logging
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from fl_experiments import randomness
 from fl_experiments.aggregation.faults import Faults
 from fl_experiments.app.build_data import build_crop, build_federation, traits_of
+from fl_experiments.app.build_engine import build_engine
 from fl_experiments.app.job import Config
 from fl_experiments.app.targets import located, make
 from fl_experiments.data.augment import Crop
-from fl_experiments.data.dataset import Dataset, Spec, fingerprint
-from fl_experiments.data.federation import Federation
+from fl_experiments.data.dataset import Dataset, Spec
 from fl_experiments.engines import distributed
-from fl_experiments.engines.choice import cost_per_row
-from fl_experiments.engines.feed import sample_batch
 from fl_experiments.engines.kit import Bptt, Kit
 from fl_experiments.engines.machine import Machine, keep_freed_memory
-from fl_experiments.engines.packing import Packed
 from fl_experiments.engines.plan import Work
-from fl_experiments.engines.requests import Engine
 from fl_experiments.errors import InputError
 from fl_experiments.optim.groups import ParameterGroups
 from fl_experiments.optim.optimizers import Recipe
@@ -79,24 +72,7 @@ def build(
 
     algo = located(config["algo"], "algo").func
     own_trainer = inspect.isclass(algo) and issubclass(algo, Trainer)
-    largest = len(federation.train.rows) if own_trainer else federation.train.sizes.max()
-    sample = federation.train.rows[: min(kit.work.batch_size or largest, largest)]
-    products = _try_out(kit, federation) * len(sample)
-    if own_trainer and config["engine"]["_target_"].endswith(".stacked"):
-        raise InputError("engine=stacked trains many clients at once, and algo=centralized has none. Remove it.")
-    node = config["engine"] | ({"_target_": "fl_experiments.engines.choice.loop"} if own_trainer else {})
-    engine: Engine = make(node, "engine", kit=kit, rows=federation.rows, sample=sample, block=fixed and fixed["block"])
-    if engine.name == "stacked":
-        products *= min(engine.block, config["clients_per_round"], len(federation.trainable))
-    chosen = {"threads": machine.threads_for(products), "block": engine.block, "horizon": config["rounds"]}
-    chosen |= {name: value for name, value in (fixed or {}).items() if value}  # a run of 0 rounds had no horizon
-    chosen = distributed.from_all(chosen)[0]
-    torch.set_num_threads(machine.threads or chosen["threads"])
-    if distributed.ranks() > 1:
-        engine.block = chosen["block"]
-        engine = distributed.Shared(engine, kit)
-    elif engine.name == "stacked":
-        engine = Packed(engine, _signature(config, kit, engine.block))
+    engine, chosen = build_engine(config, kit, federation, machine, own_trainer, fixed or {})
 
     scoring = Scoring(**{key: each for key, each in config["eval"].items() if key != "every"})
     schedule, sampling = make(config["scheduler"], "scheduler"), ScheduledSampling(**config["scheduled_sampling"])
@@ -172,41 +148,6 @@ def _rules(config: Config, kit: Kit) -> Rules:
         token_privacy=TokenPrivacy(**config["token_privacy"]),
         **{key: config[key] for key in ("clients_per_round", "weighting", "drop_non_finite", "server_clip_norm")},
     )
-
-
-@torch.no_grad()
-def _try_out(kit: Kit, federation: Federation) -> int:
-    """Refuse a model that does not fit the data, and give its multiply-adds for a row."""
-    spec, rows = kit.task.spec, federation.rows
-    longest = rows.lengths.argmax() if spec.vocabulary and rows.lengths is not None else federation.train.rows[-1]
-    batch = sample_batch(kit, rows, np.array([federation.train.rows[0], longest]))
-    try:
-        output = kit.task.forward(kit.module.eval(), batch)
-        if isinstance(output, Tensor) and (output.dim() < 2 or output.shape[-1] < spec.outputs):
-            raise ValueError(f"its output has the shape {list(output.shape)}, but the data has {spec.outputs} outputs")
-        kit.task.training_loss(output, batch)
-    except (RuntimeError, IndexError, ValueError, TypeError) as error:
-        cause = str(error).strip().splitlines()[0]
-        fix = "lower data.max_length" if spec.vocabulary else f"make it take rows of the shape {list(spec.shape)}"
-        raise InputError(f"The model does not fit the data: {cause}. Choose another model, or {fix}.") from error
-    return cost_per_row(kit, batch)[0]
-
-
-def _signature(config: Config, kit: Kit, block: int) -> str:
-    """Equal for jobs whose requests one engine can serve: they may differ in weights, data, rates and decay."""
-    optimizer = {key: each for key, each in config["optimizer"].items() if key not in ("lr", "weight_decay")}
-    same = [config[key] for key in ("model", "loss", "task", "params", "local", "device")]
-    constants: list[Any] = list(kit.layout.frozen.values())
-    for layer in kit.module.modules():  # whatever else the seed may have decided
-        constants += [layer._buffers[name] for name in sorted(layer._non_persistent_buffers_set)]
-        constants += [each for name, each in vars(layer).items() if name not in _EVERY_MODULE_HAS]
-    flags = kit.gradient_statistics, kit.layer_norms, block, config["data"].get("_target_")
-    return fingerprint(
-        json.dumps([optimizer, same, flags]), repr((replace(kit.task.spec, encoding={}), kit.task.crop)), *constants
-    )
-
-
-_EVERY_MODULE_HAS = set(vars(nn.Module()))
 
 
 def _take_optimizer(trainer: Trainer, config: Config) -> None:

@@ -14,15 +14,8 @@ from fl_experiments.errors import InputError, suggest
 
 _FEDERATED = (
     *("clients_per_round", "sampler", "weighting", "stragglers", "drop_non_finite", "faults", "replay", "trainer"),
-    *(
-        "server_optimizer",
-        "server_scheduler",
-        "server_clip_norm",
-        "aggregator",
-        "compression",
-        "privacy",
-        "token_privacy",
-    ),
+    *("server_optimizer", "server_scheduler", "server_clip_norm"),
+    *("aggregator", "compression", "privacy", "token_privacy"),
 )
 _RATES = {"optimizer": "scheduler", "server_optimizer": "server_scheduler", "replay.optimizer": "replay.scheduler"}
 
@@ -54,9 +47,8 @@ def unused_keys(config: Config) -> dict[str, str]:
     def add(holds: Any, reason: str, *keys: str) -> None:
         found.update({key: reason for key in keys if holds and key not in found})
 
-    add(
-        _schema(config["algo"]) is schemas.OPTIONS["algo", "centralized"], "algo=centralized has no server", *_FEDERATED
-    )
+    centralized = _schema(config["algo"]) is schemas.OPTIONS["algo", "centralized"]
+    add(centralized, "algo=centralized has no server", *_FEDERATED)
     for section in ("stragglers", "faults", "replay"):
         others = (f"{section}.{name}" for name in config[section] if name != "fraction")
         add(not config[section]["fraction"], f"{section}.fraction is 0", *others)
@@ -66,26 +58,21 @@ def unused_keys(config: Config) -> dict[str, str]:
     sampling, metrics, lora = config["scheduled_sampling"], config["token_privacy"], config["model"].get("lora")
     ramp = "scheduled_sampling.start", "scheduled_sampling.end"
     add(sampling["initial"] == sampling["final"], "scheduled_sampling.initial and .final are equal", *ramp)
-    add(
-        not metrics["extraction"],
-        "token_privacy.extraction is off",
-        "token_privacy.max_extraction",
-        "token_privacy.rare_share",
-    )
+    extraction = "token_privacy.max_extraction", "token_privacy.rare_share"
+    add(not metrics["extraction"], "token_privacy.extraction is off", *extraction)
     add(not metrics["leakage"], "token_privacy.leakage is off", "token_privacy.max_leakage")
-    add(
-        lora and not lora.get("rank"),
-        "model.lora.rank is 0",
-        "model.lora.alpha",
-        "model.lora.dropout",
-        "model.lora.targets",
-    )
+    adapters = "model.lora.alpha", "model.lora.dropout", "model.lora.targets"
+    add(lora and not lora.get("rank"), "model.lora.rank is 0", *adapters)
     add(config["init_from"] is None, "init_from is not set", "init_optimizer")
     return found
 
 
 def reason_unused(key: str, unused: Mapping[str, str]) -> str | None:
     return next((reason for section, reason in unused.items() if f"{key}.".startswith(f"{section}.")), None)
+
+
+def no_effect(key: str, reason: str) -> InputError:
+    return InputError(f"{key} has no effect, because {reason}. Remove it{', or set it to null' * key.endswith('.lr')}.")
 
 
 def lookup(config: Config, key: str) -> Any:

@@ -1,28 +1,23 @@
 """The command line. torch is imported only once the config has passed its checks."""
 
 import argparse
-import logging
-import os
-import sys
 from collections.abc import Sequence
-from contextlib import nullcontext
 from functools import partial
-from typing import TYPE_CHECKING
-
-from hydra.core.override_parser.types import Override
-from omegaconf import DictConfig
 
 from fl_experiments.app import launchers
 from fl_experiments.app.composer import Composer, as_line, parse
 from fl_experiments.app.job import Destination
-from fl_experiments.app.planning import destination, resumed_folder, single_job, sweep_jobs
-from fl_experiments.app.terminal import Stop, is_first_rank, logged
-from fl_experiments.errors import InputError, StorageError, exit_code
-
-if TYPE_CHECKING:
-    from fl_experiments.app.single import Ended
-
-log = logging.getLogger(__name__)
+from fl_experiments.app.planning import (
+    PlannedRun,
+    is_packed,
+    needs_hydra,
+    plan_run,
+    plan_sweep,
+    resumed_folder,
+    without_swept,
+)
+from fl_experiments.app.terminal import is_first_rank, logged
+from fl_experiments.errors import InputError, exit_code
 
 USAGE = """Federated-learning experiments.
 
@@ -86,103 +81,27 @@ def _dispatch(options: argparse.Namespace) -> int:
             raise InputError("resume= continues one run. To continue a sweep, repeat it with the same hydra.sweep.dir.")
         from fl_experiments.app import single
 
-        return _exit_code(single.resume(composer, overrides, folder, single.Given()))
+        return single.resume(composer, overrides, folder, single.Given()).exit_code()
 
-    fixed = [override for override in overrides if not override.is_sweep_override()]
-    root = composer.base(fixed)
+    root = composer.base(without_swept(overrides))
     if options.multirun or (str(root.hydra.mode) == "RunMode.MULTIRUN" and not options.run):
         with logged():
-            return _sweep(composer, overrides, fixed)
-    if root.hydra.runtime.choices["hydra/launcher"] != "packed":
+            sweep = plan_sweep(composer, overrides)
+            from fl_experiments.app import sweeping
+
+            return sweeping.run(sweep, composer)
+    if not is_packed(root):
         raise InputError("hydra/launcher applies to sweeps only. Add -m.")
-    return _single(composer, overrides)
+    return _single(plan_run(composer, overrides), composer)
 
 
-def _needs_hydra(root: DictConfig) -> bool:
-    """Whether the config uses something of Hydra's that only its own launchers carry out."""
-    own = root.hydra
-    logs = own.runtime.choices["hydra/job_logging"] != "none" or own.verbose
-    return bool(own.callbacks or own.job.env_set or own.job.chdir or logs)
-
-
-def _single(composer: Composer, overrides: Sequence[Override]) -> int:
-    job, config = single_job(composer, overrides), composer.compose(overrides)
-    if job.config["resume"]:
-        raise InputError("resume is set in a file. Give it on the command line: resume=FOLDER.")
+def _single(planned: PlannedRun, composer: Composer) -> int:
     from fl_experiments.app import single
-    from fl_experiments.records.claims import new_folder
 
-    place = destination(config, "run")
-    if not _needs_hydra(config):
-        return _exit_code(single.start(job, place, single.Given()))
-    place = Destination((place.path if place.chosen else new_folder(place.path)).absolute(), chosen=True)
+    if not needs_hydra(planned.root):
+        return single.start(planned.job, planned.destination, single.Given()).exit_code()
+    place = Destination(planned.destination.folder().absolute(), chosen=True)
     codes: list[int] = []
-    run = partial(exit_code, lambda: _exit_code(single.start(job, place, single.Given())))
-    launchers.launch([job], config, place.path, composer, lambda _: codes.append(run()))
+    run = partial(exit_code, lambda: single.start(planned.job, place, single.Given()).exit_code())
+    launchers.launch([planned.job], planned.root, place.path, composer, lambda _: codes.append(run()))
     return codes[0]
-
-
-def _exit_code(ended: "Ended") -> int:
-    from fl_experiments.engines.distributed import disconnect
-
-    status, error = ended.result["status"], ended.execution.error
-    if status == "failed" and isinstance(error, InputError | StorageError):
-        raise error
-    if status == "failed":
-        print(f"Error: {ended.result['error']}\nThe traceback is in {ended.folder / 'run.log'}.", file=sys.stderr)
-        return 1
-    disconnect()
-    if status == "diverged" and is_first_rank():
-        print(
-            f"Diverged. {error} The last checkpoint is intact. Try a lower rate, or local.clip_norm=1.", file=sys.stderr
-        )
-    return {"finished": 0, "diverged": 1, "interrupted": 128 + (ended.signal or 2)}[status]
-
-
-def _sweep(composer: Composer, given: Sequence[Override], fixed: Sequence[Override]) -> int:
-    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
-        raise InputError("torchrun shares one run among processes. To spread a sweep, use hydra/launcher=joblib.")
-    from_file = parse([f"{key}={value}" for key, value in (composer.base(fixed).hydra.sweeper.params or {}).items()])
-    keys = {override.get_key_element() for override in given}
-    overrides = [*(override for override in from_file if override.get_key_element() not in keys), *given]
-    fixed = [override for override in overrides if not override.is_sweep_override()]
-    root = composer.compose(
-        [each for each in fixed if composer.shapes(each) or composer.has_key(fixed, each.key_or_group)]
-    )
-    searching = not root.hydra.sweeper._target_.endswith(".BasicSweeper")
-    packed = root.hydra.runtime.choices["hydra/launcher"] == "packed"
-    if packed and _needs_hydra(root) and not searching:
-        raise InputError(
-            "Hydra's callbacks, logging, chdir and env_set need one of its launchers. Add hydra/launcher=basic."
-        )
-    if packed and not (isinstance(root.hydra.launcher.at_once, int) and root.hydra.launcher.at_once >= 1):
-        raise InputError("hydra.launcher.at_once must be a whole number of at least 1.")
-    jobs = {} if searching else sweep_jobs(composer, overrides)
-
-    from fl_experiments.app import sweeping
-    from fl_experiments.records import claims
-
-    place = destination(root, "sweep")
-    remaining = sweeping.still_to_run(jobs, place.path) if place.chosen else jobs
-    sweeping.try_building(remaining)
-    folder = place.path if place.chosen else claims.new_folder(place.path)
-    with claims.lock(folder), Stop().listening() if packed and not searching else nullcontext(Stop()) as stop:
-        results = {}
-        try:
-            if searching:
-                launchers.search(composer, overrides, given, folder)
-                results = {path.parent.name: sweeping.read_result(path.parent) for path in folder.glob("*/result.json")}
-            elif packed:
-                log.info("Running %d jobs in %s", len(remaining), folder)
-                results = sweeping.run_packed(remaining, folder, root.hydra.launcher.at_once, stop)
-            elif remaining:
-                places = [(job, (folder / name).absolute()) for name, job in remaining.items()]
-                launchers.launch(
-                    [*remaining.values()], root, folder, composer, lambda n: sweeping.run_launched(*places[n])
-                )
-        except KeyboardInterrupt:
-            stop.signal = stop.signal or 2
-        code = sweeping.conclude(folder, results or {name: sweeping.read_result(folder / name) for name in remaining})
-    if stop():
-        log.warning("Interrupted. To continue, repeat the command with hydra.sweep.dir=%s", folder)
-    return 128 + stop.signal if stop() else code

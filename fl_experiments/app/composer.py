@@ -1,4 +1,4 @@
-"""Composes configs with Hydra, and turns its errors into one message each.
+"""Composes configs with Hydra.
 
 Hydra takes a tenth of a second to compose. So it does that once for each choice of options, and plain values are set
 on a copy.
@@ -13,18 +13,17 @@ from pathlib import Path
 from typing import Any, cast
 
 import hydra
-import yaml
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, OverrideType, Quote, QuotedString
-from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from hydra.errors import HydraException, OverrideParseException
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import ConfigAttributeError, ConfigKeyError, MissingMandatoryValue, OmegaConfBaseException
 
 from fl_experiments.app import checks, schemas
 from fl_experiments.app.config_files import BUILT_IN, file_values, readable
-from fl_experiments.app.job import Job, leaves
+from fl_experiments.app.explanations import explained
+from fl_experiments.app.job import Destination, Job, leaves
 from fl_experiments.errors import InputError, suggest
 
 _BUILT_IN_COMPOSED: dict[tuple[str, ...], DictConfig] = {}
@@ -90,7 +89,7 @@ class Composer:
             search = [f"hydra.searchpath=[{quoted(f'file://{folder}')}]" for folder in self.folders[1:]]
             if any(line.startswith("hydra.searchpath") for line in lines):
                 self.composed = {}  # those are a user's files too
-            with self._explained(), _own_hydra(self.folders[0]):
+            with explained(self.options), _own_hydra(self.folders[0]):
                 self.composed[lines] = hydra.compose(self.name, [*search, *lines], return_hydra_config=True)
         return self.composed[lines]
 
@@ -125,7 +124,7 @@ class Composer:
             if not self.shapes(override):
                 if not self.has_key(overrides, override.key_or_group):
                     raise self.no_such_key(overrides, override.key_or_group)
-                with self._explained(as_line(override)):
+                with explained(self.options, as_line(override)):
                     OmegaConf.update(config, override.key_or_group, override.value(), merge=True)
         config.hydra.overrides.hydra = [as_line(each) for each in overrides if each.is_hydra_override()]
         config.hydra.overrides.task = [as_line(each) for each in overrides if not each.is_hydra_override()]
@@ -134,10 +133,16 @@ class Composer:
     def job(self, config: DictConfig) -> Job:
         """Resolve and check a composed config."""
         HydraConfig.instance().cfg = cast(Any, config)  # for interpolations such as ${hydra:runtime.choices.algo}
-        with self._explained():
+        with explained(self.options):
             plain = {str(name): _typed(config, str(name)) for name in config if name != "hydra"}
         checks.check(plain)
         return Job.described_by(plain, _plain(config.hydra, resolve=False))
+
+    def destination(self, config: DictConfig, kind: str) -> Destination:
+        """Where Hydra's `run` or `sweep` goes."""
+        default = str(_plain(config.hydra[kind], resolve=False)["dir"]).startswith("outputs/${now:")
+        with explained(self.options):
+            return Destination(Path(config.hydra[kind].dir).expanduser(), chosen=not default)
 
     def idle_settings(self, job: Job, overrides: Sequence[Override]) -> dict[str, str]:
         """The settings that someone changed although they have no effect, with the reasons."""
@@ -157,36 +162,6 @@ class Composer:
         if file not in self.values:
             self.values[file] = file_values(self.folders, *file)
         return self.values[file].get(key.removeprefix(f"{filled}."))
-
-    @contextmanager
-    def _explained(self, line: str | None = None) -> Iterator[None]:
-        try:
-            yield
-        except (HydraException, OmegaConfBaseException, yaml.YAMLError, OSError, ValueError) as error:
-            raise InputError(self._explanation(error, line)) from error
-
-    def _explanation(self, error: BaseException, line: str | None) -> str:
-        if isinstance(error, MissingConfigException) and error.missing_cfg_file:
-            group, _, option = error.missing_cfg_file.rpartition("/")
-            known = self.options(group) if not group.startswith("hydra") else error.options or []
-            return f"There is no {group or 'config'} option '{option}'. {suggest(option, known)}"
-        where = re.match(r"In '([^']+)'", str(error))
-        place = f" in {line}" if line else f" in {where[1]}.yaml" if where else ""
-        if where and where[1].startswith("experiment/") and "Key 'experiment'" in str(error):
-            return f"{where[1]}.yaml sets top-level keys, so its first line must be: # @package _global_"
-        cause: BaseException | None = error
-        while cause is not None and not isinstance(cause, OmegaConfBaseException):
-            cause = cause.__cause__ or cause.__context__
-        if isinstance(cause, ConfigKeyError | ConfigAttributeError) and hasattr(
-            cause.object_type, "__dataclass_fields__"
-        ):
-            known = [name for name in getattr(cause.object_type, "__dataclass_fields__", ()) if name != "_target_"]
-            return f"There is no key '{cause.full_key}'{place}. {suggest(str(cause.key), known)}"
-        if isinstance(cause, MissingMandatoryValue):
-            return f"{cause.full_key} has no value. Set it."
-        if cause is not None:
-            return f"{cause.full_key or 'The config'} is not valid{place}: {str(cause).splitlines()[0]}."
-        return f"The config is not valid{place}: {' '.join(str(error).split())}"
 
 
 def target_key(override: Override) -> str:

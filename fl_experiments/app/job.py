@@ -8,6 +8,7 @@ from typing import Any
 
 import yaml
 
+from fl_experiments.records import claims
 from fl_experiments.records.storage import write_atomically
 
 Config = dict[str, Any]
@@ -73,3 +74,10 @@ class Destination:
     path: Path
     chosen: bool
     """Whether the user named it. A default folder that exists already gets a number instead."""
+
+    def folder(self) -> Path:
+        return self.path if self.chosen else claims.new_folder(self.path)
+
+    def require_unused(self) -> None:
+        if self.chosen:
+            claims.require_unused(self.path)

@@ -1,5 +1,7 @@
 """Who holds what: the clients' sizes, their classes and the picture of both."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import torch
@@ -8,9 +10,7 @@ from fl_experiments.app.build_data import build_federation
 from fl_experiments.app.execution import picture
 from fl_experiments.app.job import Destination, Job
 from fl_experiments.app.terminal import logged
-from fl_experiments.records import claims
-from fl_experiments.records.storage import write_atomically
-from fl_experiments.records.summary import inert
+from fl_experiments.records.storage import inert, write_atomically
 
 PRINTED_CLIENTS, PRINTED_CLASSES = 30, 12
 
@@ -34,13 +34,10 @@ def show_clients(job: Job, destination: Destination) -> None:
     print(f"Training rows of a client: {smallest:,.0f} to {largest:,.0f}, median {median:,.0f}\n")
     shown = pd.concat([table.head(PRINTED_CLIENTS), table.sum().to_frame("all").T])
     print(shown.iloc[:, : sized + PRINTED_CLASSES].to_string())
-    if destination.chosen:
-        claims.require_unused(destination.path)
-    folder = (
-        destination.path
-        if destination.chosen
-        else claims.new_folder(destination.path.with_name(f"{destination.path.name}_preview"))
-    )
+    destination.require_unused()
+    if not destination.chosen:
+        destination = replace(destination, path=destination.path.with_name(f"{destination.path.name}_preview"))
+    folder = destination.folder()
     write_atomically(folder / "clients.csv", table.rename(index=inert).to_csv().encode())
     write_atomically(folder / "partition.png", picture(federation))
     print(f"\nAll clients and classes are in {folder / 'clients.csv'}, and their picture in {folder / 'partition.png'}")

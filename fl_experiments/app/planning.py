@@ -1,28 +1,36 @@
-"""From the command line's overrides to checked jobs."""
+"""From the command line's overrides to a run or a sweep that has passed the config's checks."""
 
-import hashlib
-import itertools
-import json
-import logging
-import math
-import re
-from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from hydra.core.override_parser.types import Override
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 
 from fl_experiments.app import checks
-from fl_experiments.app.composer import Composer, as_line, parse, target_key
+from fl_experiments.app.composer import Composer, as_line, parse
+from fl_experiments.app.grid import sweep_jobs
 from fl_experiments.app.job import Destination, Job
 from fl_experiments.errors import InputError
 
-log = logging.getLogger(__name__)
 
-LONGEST_NAME = 80
-MOST_JOBS = 100_000
+@dataclass(frozen=True)
+class PlannedRun:
+    job: Job
+    destination: Destination
+    root: DictConfig
+
+
+@dataclass(frozen=True)
+class PlannedSweep:
+    jobs: dict[str, Job]
+    """By their folders' names; none in a search, whose sweeper proposes them."""
+    destination: Destination
+    root: DictConfig
+    given: Sequence[Override]
+    overrides: Sequence[Override]
+    """The given ones, and the sweeper's `params`."""
 
 
 def resumed_folder(overrides: Sequence[Override]) -> Path | None:
@@ -30,100 +38,52 @@ def resumed_folder(overrides: Sequence[Override]) -> Path | None:
     return Path(str(named[-1])).expanduser() if named and named[-1] is not None else None
 
 
-def destination(config: DictConfig, kind: str) -> Destination:
-    """Where Hydra's `run` or `sweep` goes."""
-    default = str(OmegaConf.to_container(config.hydra[kind])["dir"]).startswith("outputs/${now:")  # type: ignore[index, call-overload]
-    return Destination(Path(config.hydra[kind].dir).expanduser(), chosen=not default)
+def without_swept(overrides: Sequence[Override]) -> list[Override]:
+    return [override for override in overrides if not override.is_sweep_override()]
 
 
-def single_job(composer: Composer, overrides: Sequence[Override]) -> Job:
+def is_packed(root: DictConfig) -> bool:
+    return root.hydra.runtime.choices["hydra/launcher"] == "packed"
+
+
+def is_search(root: DictConfig) -> bool:
+    return not root.hydra.sweeper._target_.endswith(".BasicSweeper")
+
+
+def needs_hydra(root: DictConfig) -> bool:
+    """Whether the config uses something of Hydra's that only its own launchers carry out."""
+    own = root.hydra
+    logs = own.runtime.choices["hydra/job_logging"] != "none" or own.verbose
+    return bool(own.callbacks or own.job.env_set or own.job.chdir or logs)
+
+
+def plan_run(composer: Composer, overrides: Sequence[Override]) -> PlannedRun:
     for override in overrides:
         if override.is_sweep_override():
             raise InputError(f"{as_line(override)} lists several values. Add -m to sweep, or write a list as [a,b].")
-    job = composer.job(composer.compose(overrides))
-    refuse_idle(composer.idle_settings(job, overrides))
-    return job
+    job = composer.job(root := composer.compose(overrides))
+    for key, reason in composer.idle_settings(job, overrides).items():
+        raise checks.no_effect(key, reason)
+    if job.config["resume"]:
+        raise InputError("resume is set in a file. Give it on the command line: resume=FOLDER.")
+    return PlannedRun(job, composer.destination(root, "run"), root)
 
 
-def refuse_idle(idle: Mapping[str, str]) -> None:
-    for key, reason in idle.items():
-        raise InputError(
-            f"{key} has no effect, because {reason}. Remove it{', or set it to null' * key.endswith('.lr')}."
-        )
-
-
-def sweep_jobs(composer: Composer, overrides: Sequence[Override]) -> dict[str, Job]:
-    """Every distinct config once, by its folder's name. A key applies only to the jobs in which it has an effect."""
-    by_key = {override.get_key_element(): override for override in overrides}
-    swept = [target_key(override) for override in by_key.values() if override.is_sweep_override()]
-    axes = [_values(override) for override in by_key.values()]
-    if (count := math.prod(map(len, axes))) > MOST_JOBS:
-        raise InputError(f"This sweep has {count:,} combinations, and the limit is {MOST_JOBS:,}. Sweep fewer values.")
-    found: dict[tuple[str, ...], tuple[Job, list[Override], dict[str, str]]] = {}
-    left_out: dict[str, InputError] = {}
-    for combination in itertools.product(*axes):
-        kept = list(combination)
-        for override in combination:
-            if not composer.shapes(override) and not composer.has_key(combination, override.key_or_group):
-                kept.remove(override)
-                if target_key(override) not in left_out:
-                    left_out[target_key(override)] = composer.no_such_key(combination, override.key_or_group)
-        while (lines := tuple(map(as_line, kept))) not in found:
-            job = composer.job(composer.compose(kept))
-            unused = checks.unused_keys(job.config)
-            idle = {target_key(each): why for each in kept if (why := checks.reason_unused(target_key(each), unused))}
-            if not idle:
-                found[lines] = job, kept, composer.idle_settings(job, kept)
-            left_out |= {
-                key: InputError(f"{key} has no effect, because {why}. Remove it.") for key, why in idle.items()
-            }
-            kept = [each for each in kept if target_key(each) not in idle]
-
-    distinct: dict[str, tuple[Job, list[Override], dict[str, str]]] = {}
-    for entry in found.values():
-        distinct.setdefault(json.dumps(entry[0].config, sort_keys=True), entry)
-    jobs = list(distinct.values())
-    uses = Counter(target_key(override) for _, kept, _ in jobs for override in kept)
-    for key, error in left_out.items():
-        if not uses[key]:
-            raise error
-        log.info("%s applies to %d of the %d jobs", key, uses[key], len(jobs))
-    for key, idle_in in Counter(key for _, _, idle in jobs for key in idle).items():  # those that a file set
-        if idle_in == len(jobs):
-            refuse_idle({key: jobs[0][2][key]})
-        log.info("%s applies to %d of the %d jobs", key, len(jobs) - idle_in, len(jobs))
-
-    named: dict[str, Job] = {}
-    for index, (job, kept, _) in enumerate(jobs):
-        values = {target_key(each): each.get_value_element_as_str() for each in kept if target_key(each) in swept}
-        name = folder_name(values, swept)
-        taken = name.lower() in map(str.lower, named)  # some file systems ignore case
-        named[f"{name}-{_digest(values)}" if taken else name] = replace(job, sweep={"index": index, "keys": swept})
-    return named
-
-
-def folder_name(values: Mapping[str, str], swept: Sequence[str]) -> str:
-    """Such as `algo-fedprox_mu-0.1_seed-0`. What does not fit is cut, and a hash keeps the name distinct."""
-    endings = Counter(key.rpartition(".")[2] for key in swept)
-    short = {key: ending if endings[ending := key.rpartition(".")[2]] == 1 else key for key in values}
-    whole = "_".join(f"{short[key]}-{value}" for key, value in values.items()) or "job"
-    parts = (
-        f"{short[key]}-{re.sub(r'[^A-Za-z0-9._-]+', '-', value).strip('-.')[:40]}" for key, value in values.items()
+def plan_sweep(composer: Composer, given: Sequence[Override]) -> PlannedSweep:
+    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        raise InputError("torchrun shares one run among processes. To spread a sweep, use hydra/launcher=joblib.")
+    params = composer.base(without_swept(given)).hydra.sweeper.params or {}
+    from_file, keys = parse([f"{key}={value}" for key, value in params.items()]), {e.get_key_element() for e in given}
+    overrides = [*(override for override in from_file if override.get_key_element() not in keys), *given]
+    fixed = without_swept(overrides)
+    root = composer.compose(
+        [each for each in fixed if composer.shapes(each) or composer.has_key(fixed, each.key_or_group)]
     )
-    name = re.sub(r"[^A-Za-z0-9._-]", "-", "_".join(parts))[:LONGEST_NAME] or "job"
-    return name if name == whole else f"{name.rstrip('-_')}-{_digest(values)}"
-
-
-def _digest(values: Mapping[str, str]) -> str:
-    return hashlib.sha256(json.dumps(values).encode()).hexdigest()[:8]
-
-
-def _values(override: Override) -> list[Override]:
-    if not override.is_sweep_override():
-        return [override]
-    if override.is_hydra_override() or not override.is_discrete_sweep():
+    if is_packed(root) and needs_hydra(root) and not is_search(root):
         raise InputError(
-            f"{as_line(override)} cannot be swept on a grid. List the values of a config key, or search an interval "
-            "with hydra/sweeper=optuna."
+            "Hydra's callbacks, logging, chdir and env_set need one of its launchers. Add hydra/launcher=basic."
         )
-    return parse([f"{override.get_key_element()}={value}" for value in override.sweep_string_iterator()])
+    if is_packed(root) and not (isinstance(root.hydra.launcher.at_once, int) and root.hydra.launcher.at_once >= 1):
+        raise InputError("hydra.launcher.at_once must be a whole number of at least 1.")
+    jobs = {} if is_search(root) else sweep_jobs(composer, overrides)
+    return PlannedSweep(jobs, composer.destination(root, "sweep"), root, given, overrides)

@@ -2,13 +2,13 @@
 
 import logging
 import shlex
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-import numpy as np
 from hydra.core.override_parser.types import Override
 
 from fl_experiments.app.build import Given
@@ -17,7 +17,8 @@ from fl_experiments.app.composer import Composer
 from fl_experiments.app.execution import Execution, Result
 from fl_experiments.app.job import Destination, Job
 from fl_experiments.app.resuming import resumed_job
-from fl_experiments.app.terminal import Log, Progress, Stop, headline, logged
+from fl_experiments.app.scores import log_scores
+from fl_experiments.app.terminal import Log, Progress, Stop, headline, is_first_rank, logged
 from fl_experiments.engines import distributed, machine
 from fl_experiments.errors import InputError, StorageError
 from fl_experiments.records import checkpoints, claims
@@ -25,7 +26,6 @@ from fl_experiments.records import checkpoints, claims
 log = logging.getLogger(__name__)
 
 Value = TypeVar("Value")
-LISTED_CLIENTS = 12
 
 
 @dataclass(frozen=True)
@@ -35,16 +35,29 @@ class Ended:
     execution: Execution
     signal: int
 
+    def exit_code(self) -> int:
+        """For the command line, which ends here. A refusal is raised, and any other failure printed."""
+        status, error = self.result["status"], self.execution.error
+        if status == "failed" and isinstance(error, InputError | StorageError):
+            raise error
+        if status == "failed":
+            print(f"Error: {self.result['error']}\nThe traceback is in {self.folder / 'run.log'}.", file=sys.stderr)
+            return 1
+        distributed.disconnect()
+        if status == "diverged" and is_first_rank():
+            advice = "The last checkpoint is intact. Try a lower rate, or local.clip_norm=1."
+            print(f"Diverged. {error} {advice}", file=sys.stderr)
+        return {"finished": 0, "diverged": 1, "interrupted": 128 + (self.signal or 2)}[status]
+
 
 def start(job: Job, destination: Destination, given: Given, shown: bool = True) -> Ended:
     forget_data()
     with logged(logging.INFO if shown else logging.WARNING) as run_log, ExitStack() as held:
-        if destination.chosen:
-            claims.require_unused(destination.path)  # at once, not after the data has loaded
+        destination.require_unused()  # at once, not after the data has loaded
         execution = Execution(job, given)
 
         def claim() -> Path:
-            folder = destination.path if destination.chosen else claims.new_folder(destination.path)
+            folder = destination.folder()
             held.enter_context(claims.lock(folder))
             claims.require_unused(folder)
             return folder
@@ -90,7 +103,7 @@ def _run(execution: Execution, folder: Path, run_log: Log, shown: bool) -> Ended
         execution.trainer.show = progress.running
         result = execution.run(folder, stop, lambda _, metrics: progress.advance(1, headline(metrics)))
     if result["status"] == "finished":
-        _report(execution, result)
+        log_scores(execution, result)
     elif result["status"] == "interrupted":
         command = shlex.join(["python", "-m", "fl_experiments", f"resume={folder}"])
         log.warning("Interrupted after round %d. Continue with:\n  %s", result["rounds"], command)
@@ -99,31 +112,3 @@ def _run(execution: Execution, folder: Path, run_log: Log, shown: bool) -> Ended
             "Results are in %s. For the curves:\n  %s", folder, shlex.join(["tensorboard", "--logdir", str(folder)])
         )
     return Ended(folder, result, execution, stop.signal)
-
-
-def _report(execution: Execution, result: Result) -> None:
-    log.info("Finished %d rounds in %.1f s", result["rounds"], result["seconds"]["total"])
-    main = ("accuracy", "loss", "map", "perplexity", "loss_per_query", "rmse", "r2", "epsilon")
-    lines: dict[str, list[str]] = {}
-    for name, value in result["metrics"].items():
-        section, _, metric = name.rpartition("/")
-        if metric in main and not section.startswith(("train", "replay")):
-            lines.setdefault(section, []).append(f"{metric} {value:.4f}")
-    for section, values in lines.items():
-        log.info("  %-14s %s", section, "  ".join(values))
-    if "best" in result:
-        metric, best = result["select"]["metric"], result["best"]
-        scores = [(name, best["metrics"].get(name)) for name in (metric, metric.replace("val/", "test/", 1))]
-        log.info("  best round %d: %s", best["round"], "  ".join(f"{n} {v:.4f}" for n, v in scores if v is not None))
-    federation, evaluation = execution.setup.federation, execution.loop.evaluation
-    if federation.natural and len(federation.names) <= LISTED_CLIENTS and evaluation is not None:
-        measured = evaluation.by_client.items()
-        kind = "accuracy" if any(name.endswith("accuracy") for name, _ in measured) else "loss"
-        for position, client in enumerate(execution.trainer.evaluator.clients.tolist()):
-            found = [f"{n} {v[position]:.4f}" for n, v in measured if n.endswith(kind) and not np.isnan(v[position])]
-            log.info(
-                "  %-14s %s  (%d training rows)",
-                federation.names[client],
-                "  ".join(found),
-                federation.train.sizes[client],
-            )

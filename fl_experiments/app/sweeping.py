@@ -1,35 +1,57 @@
-"""Runs a sweep's jobs, and compares them."""
+"""A sweep from start to end: what is left to run, running it, and the comparison."""
 
 import json
 import logging
-import math
-import os
-import platform
 import shlex
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
-from functools import partial
+from collections.abc import Mapping
+from contextlib import nullcontext
 from pathlib import Path
 
-import torch
-from filelock import FileLock, Timeout
-
 from fl_experiments.app.build_data import forget_data
-from fl_experiments.app.execution import Execution, Result, describe, identity, log_failure
+from fl_experiments.app.composer import Composer
+from fl_experiments.app.execution import Execution, Result
 from fl_experiments.app.job import Job
-from fl_experiments.app.terminal import Progress, Stop, logged
-from fl_experiments.engines.packing import run_together
-from fl_experiments.errors import InputError, StorageError
-from fl_experiments.records import checkpoints, claims
+from fl_experiments.app.launchers import launch
+from fl_experiments.app.planning import PlannedSweep, is_packed, is_search
+from fl_experiments.app.searching import search
+from fl_experiments.app.sweep_runs import run_launched, run_packed
+from fl_experiments.app.terminal import Stop, logged
+from fl_experiments.errors import InputError
+from fl_experiments.records import claims
 from fl_experiments.records.report_page import write_report
-from fl_experiments.records.run_folder import write_result
 
 log = logging.getLogger(__name__)
 
 ENDED = ("finished", "diverged")
 
 
-def try_building(jobs: Mapping[str, Job]) -> None:
+def run(sweep: PlannedSweep, composer: Composer) -> int:
+    """Gives the exit code."""
+    root, place = sweep.root, sweep.destination
+    remaining = _still_to_run(sweep.jobs, place.path) if place.chosen else sweep.jobs
+    _try_building(remaining)
+    folder, own_loop = place.folder(), is_packed(root) and not is_search(root)
+    with claims.lock(folder), Stop().listening() if own_loop else nullcontext(Stop()) as stop:
+        results = {}
+        try:
+            if is_search(root):
+                search(sweep, composer, folder)
+                results = {path.parent.name: _read_result(path.parent) for path in folder.glob("*/result.json")}
+            elif own_loop:
+                log.info("Running %d jobs in %s", len(remaining), folder)
+                results = run_packed(remaining, folder, root.hydra.launcher.at_once, stop)
+            elif remaining:
+                places = [(job, (folder / name).absolute()) for name, job in remaining.items()]
+                launch([*remaining.values()], root, folder, composer, lambda number: run_launched(*places[number]))
+        except KeyboardInterrupt:
+            stop.signal = stop.signal or 2
+        code = _conclude(folder, results or {name: _read_result(folder / name) for name in remaining})
+    if stop():
+        log.warning("Interrupted. To continue, repeat the command with hydra.sweep.dir=%s", folder)
+    return 128 + stop.signal if stop() else code
+
+
+def _try_building(jobs: Mapping[str, Job]) -> None:
     """Refuse the sweep if any job would be refused. One seed stands for the others."""
     forget_data()
     first_of_its_kind: dict[str, tuple[str, Job]] = {}
@@ -45,13 +67,13 @@ def try_building(jobs: Mapping[str, Job]) -> None:
             log.debug("Job %s cannot be built", name, exc_info=True)
 
 
-def still_to_run(jobs: Mapping[str, Job], folder: Path) -> dict[str, Job]:
+def _still_to_run(jobs: Mapping[str, Job], folder: Path) -> dict[str, Job]:
     """The jobs that have not ended in this folder yet. One that was started there must be the same job."""
     if (folder / "result.json").exists():
         claims.require_unused(folder)
     remaining = {}
     for name, job in jobs.items():
-        result = read_result(folder / name)
+        result = _read_result(folder / name)
         if result and (differences := job.differences(result.get("settings", {}))):
             raise InputError(
                 f"{folder / name} holds a job with another config: {'; '.join(differences[:5])}. "
@@ -64,7 +86,7 @@ def still_to_run(jobs: Mapping[str, Job], folder: Path) -> dict[str, Job]:
     return remaining
 
 
-def read_result(folder: Path) -> Result:
+def _read_result(folder: Path) -> Result:
     try:
         return json.loads((folder / "result.json").read_bytes())
     except FileNotFoundError:
@@ -73,79 +95,7 @@ def read_result(folder: Path) -> Result:
         raise InputError(f"{folder / 'result.json'} is damaged. Remove the job's folder to run it again.") from error
 
 
-def run_job(job: Job, folder: Path, stop: Stop, progress: Callable[[int], None] = lambda round: None) -> Result:
-    """Start or resume a job. Whatever goes wrong stays in its folder."""
-    if stop():
-        return {"status": "interrupted"}
-    with logged(logging.ERROR) as job_log, ExitStack() as held:
-        try:
-            held.enter_context(claims.lock(folder))
-        except (InputError, StorageError) as error:
-            return {"status": "failed", "error": str(error)}
-        job_log.attach(folder / "run.log")
-        try:
-            checkpoint = checkpoints.read_latest(folder)
-            if checkpoint and (
-                differences := job.differences(Job(checkpoint["config"], checkpoint["choices"]).settings)
-            ):
-                raise InputError(f"Its checkpoint has another config: {'; '.join(differences[:5])}.")
-            execution = Execution(job, checkpoint=checkpoint)
-        except Exception as error:
-            log_failure(error)
-            write_result(folder, result := {"status": "failed", "error": describe(error), **identity(job)})
-            return result
-        return execution.run(folder, stop, lambda round, _: progress(round))
-
-
-def run_packed(jobs: Mapping[str, Job], folder: Path, at_once: int, stop: Stop) -> dict[str, Result]:
-    results: dict[str, Result] = {}
-    done = dict.fromkeys(jobs, 0)
-
-    def reached(name: str, round: int) -> None:
-        progress.advance(round - done[name], f"{len(results)} of {len(jobs)} jobs done")
-        done[name] = round
-
-    def run(name: str) -> None:
-        results[name] = run_job(jobs[name], folder / name, stop, partial(reached, name))
-        if not stop():
-            reached(name, jobs[name].config["rounds"])
-
-    with closing(Progress(sum(job.config["rounds"] for job in jobs.values()))) as progress:
-        run_together((partial(run, name) for name in jobs), at_once)
-    return results
-
-
-def run_launched(job: Job, folder: Path) -> float:
-    """A job in one of Hydra's launchers. It gives its validation score, or the worst possible one."""
-    with Stop().listening() as stop, _free_gpu(job, folder.parent) as index:
-        if index is not None:
-            os.environ["LOCAL_RANK"] = str(index)  # what device.index=null reads
-        result = run_job(job, folder, stop)
-    if stop():
-        raise KeyboardInterrupt
-    if result["status"] == "finished" and "best" in result:
-        return result["best"]["metrics"][result["select"]["metric"]]
-    return math.nan
-
-
-@contextmanager
-def _free_gpu(job: Job, sweep: Path) -> Iterator[int | None]:
-    """Jobs that run at the same time on one machine each take a GPU of their own, while there are enough."""
-    for index in range(torch.cuda.device_count() if job.config["device"].get("index", 0) is None else 0):
-        lock = FileLock(sweep / f".gpu-{platform.node()}-{index}.lock", timeout=0)
-        try:
-            lock.acquire()
-        except Timeout:
-            continue
-        try:
-            yield index
-        finally:
-            lock.release()
-        return
-    yield None
-
-
-def conclude(folder: Path, results: Mapping[str, Result]) -> int:
+def _conclude(folder: Path, results: Mapping[str, Result]) -> int:
     """Print the comparison and the failures, and give the exit code."""
     if any(folder.glob("**/result.json")):
         log.info("\n%s", write_report([folder], folder))

@@ -6,22 +6,20 @@ ReLU layers is differentiated here by hand; whatever comes before it goes throug
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from fl_experiments.engines import layers
 from fl_experiments.engines.deferred import Deferred, deferrable
+from fl_experiments.engines.dense import Dense, DescendInBackward, Moving
 from fl_experiments.engines.feed import Chunk
 from fl_experiments.engines.kit import Kit
 from fl_experiments.engines.layers import Mode
-from fl_experiments.engines.program import Op, Program
+from fl_experiments.engines.program import Program
 from fl_experiments.engines.requests import LOSS, Fit, supervised
-from fl_experiments.engines.step import Shares, by_client, on_device
+from fl_experiments.engines.step import Shares
 from fl_experiments.tasks.losses import FEW_CLASSES, CrossEntropy, Nll
 from fl_experiments.tasks.supervised import Classification
 from fl_experiments.tasks.task import Task
@@ -51,88 +49,6 @@ def is_ordinary(request: Fit) -> bool:
     """An algorithm may bring its own objective, or other work than the run's."""
     work = request.work
     return request.objective.loss is supervised and not (work.clip_norm or work.clip_value or work.micro_batch_size)
-
-
-@dataclass(frozen=True, eq=False)
-class Moving:
-    """A trainable tensor, with the part of its step that does not come from the loss."""
-
-    tensor: Tensor
-    scale: float
-    target: Tensor | None
-    """The pull and the weight decay together move it toward this, by the share `toward`."""
-    toward: Tensor | None
-    shift: Tensor | None
-
-    def correct(self) -> Tensor:
-        if self.target is not None and self.toward is not None:
-            self.tensor.lerp_(self.target, self.toward)
-        return self.tensor if self.shift is None else self.tensor.add_(self.shift)
-
-
-def moving_tensors(kit: Kit, request: Fit, weights: Mapping[int, Tensor]) -> dict[str, Moving]:
-    segments, made = kit.layout.weights, {}
-    corrected = request.strength.any() or request.weight_decay.any()
-    anchors = segments.split(request.anchor) if corrected else None
-    shifts = None if request.shift is None else segments.split(request.shift)
-    for number, tensor in weights.items():
-        scale = kit.rate_scales[number]
-        target = toward = shift = None
-        if anchors is not None:
-            pull = request.strength[:, number]
-            both = pull + request.weight_decay * kit.decay_scales[number]
-            toward, target = by_client(on_device(kit, request.rate * scale * both), tensor), anchors[number]
-            if (both != pull).any():
-                target = target * by_client(on_device(kit, pull / np.where(both, both, 1)), tensor)
-        if shifts is not None:
-            shift = shifts[number] * by_client(on_device(kit, -request.rate * scale), tensor)
-        made[segments.names[number]] = Moving(tensor, scale, target, toward, shift)
-    return made
-
-
-class Dense:
-    """A linear layer that steps itself."""
-
-    deferred: Deferred | None = None
-    """Stands in for the matrix."""
-
-    def __init__(self, op: Op, own: layers.Own, moving: dict[str, Moving]) -> None:
-        self.weight, self.transposed = own["weight"], own["weight"].mT
-        self.bias = own["bias"][:, None] if "bias" in own else None
-        self.moving_weight, self.moving_bias = (moving.get(op.tensors.get(name, "")) for name in ("weight", "bias"))
-
-    def forward(self, x: Tensor) -> Tensor:
-        if x.dim() > 3:
-            return self.forward(x.flatten(1, -2)).view(*x.shape[:-1], -1)
-        y = self.deferred.forward(x) if self.deferred else torch.bmm(x, self.transposed)
-        return y if self.bias is None else y.add_(self.bias)
-
-    def descend(self, x: Tensor, change: Tensor, pass_on: bool) -> Tensor:
-        """Take the step, and give the change at the input if it is wanted."""
-        if x.dim() > 3:
-            return self.descend(x.flatten(1, -2), change.flatten(1, -2), pass_on).unflatten(1, x.shape[1:-1])
-        earlier = torch.bmm(change, self.weight) if pass_on else change
-        if self.deferred:
-            self.deferred.descend(change)
-        if self.moving_weight:
-            self.moving_weight.correct().baddbmm_(change.mT, x, alpha=self.moving_weight.scale)
-        if self.moving_bias:
-            self.moving_bias.correct().add_(change.sum(1), alpha=self.moving_bias.scale)
-        return earlier
-
-
-class _DescendInBackward(torch.autograd.Function):
-    """A `Dense` among other layers. `token` needs a gradient, so that autograd comes by."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, token: Tensor, dense: Dense) -> Tensor:
-        ctx.x, ctx.dense = x.detach(), dense
-        return dense.forward(x)
-
-    @staticmethod
-    def backward(ctx: Any, change: Tensor) -> tuple[Tensor | None, None, None]:
-        earlier = ctx.dense.descend(ctx.x, change, pass_on=ctx.needs_input_grad[0])
-        return earlier if ctx.needs_input_grad[0] else None, None, None
 
 
 class Sections:
@@ -206,7 +122,7 @@ class FusedLearner:
         values = [x]
         for op, own, dense in self.trunk:
             inputs = [values[position] for position in op.inputs]
-            values.append(_DescendInBackward.apply(*inputs, self.token, dense) if dense else op.run(mode, own, *inputs))
+            values.append(DescendInBackward.apply(*inputs, self.token, dense) if dense else op.run(mode, own, *inputs))
         return values[-1] if self.trunk_trains else values[-1].detach()
 
     def _descend(self, features: Tensor, values: Sequence[Tensor], change: Tensor) -> None:

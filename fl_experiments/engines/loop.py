@@ -21,7 +21,8 @@ from fl_experiments.engines.layers import is_frozen
 from fl_experiments.engines.layout import Model
 from fl_experiments.engines.pieces import Steps, time_chunks
 from fl_experiments.engines.requests import CLIENT, Fit, Score, Trained, join_columns, select, supervised
-from fl_experiments.engines.step import Guidance, Learner, Piece, Shares, Tally, step
+from fl_experiments.engines.step import Guidance, Learner, Piece, Shares, step
+from fl_experiments.engines.tally import Tally
 from fl_experiments.optim.scheduled import grouped, set_rate
 from fl_experiments.tasks.sequences import Sequences
 from fl_experiments.tasks.task import Columns

@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_map
 
 from fl_experiments.data.rows import Batch
 from fl_experiments.engines import deferred, fused, stacked_optimizers
+from fl_experiments.engines.dense import moving_tensors
 from fl_experiments.engines.feed import Chunk, chunks
 from fl_experiments.engines.kit import Kit
 from fl_experiments.engines.layers import Mode, Own
@@ -24,7 +25,8 @@ from fl_experiments.engines.plan import PADDING
 from fl_experiments.engines.program import Program
 from fl_experiments.engines.requests import Fit, Score, Trained, join_columns, select, supervised
 from fl_experiments.engines.stacked_optimizers import OptimizerState
-from fl_experiments.engines.step import Guidance, Learner, Piece, Shares, Tally, on_device, step
+from fl_experiments.engines.step import Guidance, Learner, Piece, Shares, on_device, step
+from fl_experiments.engines.tally import Tally
 from fl_experiments.tasks.task import Columns
 
 
@@ -50,13 +52,8 @@ class StackedLearner(Learner):
         guidance: Guidance,
         optimizer: OptimizerState,
     ) -> None:
-        self.engine, self.kit, self.request, self.guidance, self.optimizer = (
-            engine,
-            engine.kit,
-            request,
-            guidance,
-            optimizer,
-        )
+        self.engine, self.kit, self.request = engine, engine.kit, request
+        self.guidance, self.optimizer = guidance, optimizer
         self.weights, self.buffers, self.clients = weights, list(buffers.values()), len(weights[0])
         self.leaves = [tensor.detach().requires_grad_() for tensor in weights]
         named = dict(zip(self.kit.layout.weights.names, self.leaves, strict=True))
@@ -124,7 +121,7 @@ class StackedEngine:
         rate, samples = on_device(kit, request.rate), request.plan.samples(None)
         matrix, request = (None, request) if first is None else deferred.Deferred.of(kit, first, request)
         if fuses:
-            parts = [fused.moving_tensors(kit, request, weights), buffers, rate, matrix]
+            parts = [moving_tensors(kit, request, weights), buffers, rate, matrix]
             tally = self._train(request, partial(fused.FusedLearner, kit, self.sections), parts)
         else:
             decay = on_device(kit, request.weight_decay) if request.weight_decay.any() else None

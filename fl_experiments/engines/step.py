@@ -4,10 +4,9 @@ It works on a block of clients. The loop engine and centralized training hand it
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -16,9 +15,8 @@ from torch import Tensor
 
 from fl_experiments.data.rows import Batch
 from fl_experiments.engines.kit import Kit
-from fl_experiments.engines.layout import Model
 from fl_experiments.engines.plan import Work
-from fl_experiments.engines.requests import LOSS, Fit, Objective, Trained
+from fl_experiments.engines.requests import LOSS, Fit, Objective
 
 STEPS = "train/steps"
 GRADIENT_MEAN, GRADIENT_SQUARE = "gradient/mean", "gradient/square"
@@ -224,26 +222,3 @@ def _statistics(kit: Kit, gradients: Mapping[int, Tensor]) -> Shares:
 def restore_idle(tensors: Sequence[Tensor], before: Sequence[Tensor], live: Tensor) -> None:
     for tensor, old in zip(tensors, before, strict=True):
         torch.where(by_client(live, tensor), tensor, old, out=tensor)
-
-
-class Tally:
-    """Sums the steps' shares by client. It adds them in bulk, since small additions would slow every step."""
-
-    def __init__(self, kit: Kit, clients: int) -> None:
-        self.kit = kit
-        self.sums: dict[str, Tensor] = {LOSS: torch.zeros(clients, 2, dtype=kit.dtype, device=kit.device)}
-
-    def add(self, clients: slice, steps: Iterable[Shares]) -> None:
-        """Run the steps, and credit them to these clients."""
-        remaining = iter(steps)
-        while some := list(islice(remaining, 64)):
-            for name in {name: None for shares in some for name in shares}:
-                if name not in self.sums:
-                    self.sums[name] = torch.zeros_like(self.sums[LOSS])
-                found = [shares[name] for shares in some if name in shares]
-                sides = found[0] if len(found) == 1 else [torch.stack(side).sum(0) for side in zip(*found, strict=True)]
-                self.sums[name][clients].add_(torch.stack(sides, 1))
-
-    def trained(self, model: Model, steps: np.ndarray, samples: np.ndarray) -> Trained:
-        taken = self.sums.pop(STEPS)[:, 0] if STEPS in self.sums else on_device(self.kit, steps)
-        return Trained(model.weights, model.buffers, taken, samples, self.sums)

@@ -6,19 +6,11 @@ from html import escape
 from itertools import combinations
 from pathlib import Path
 
-from fl_experiments.errors import StorageError
 from fl_experiments.records.charts import GREY, PALETTE, curves_svg, mean_curve
 from fl_experiments.records.results import Run, read_runs
-from fl_experiments.records.summary import (
-    Setting,
-    Summary,
-    csv_text,
-    score_columns,
-    shorten,
-    spread_text,
-    summarise,
-    terminal_table,
-)
+from fl_experiments.records.storage import write_atomically
+from fl_experiments.records.summary import Setting, Summary, summarise
+from fl_experiments.records.tables import csv_text, score_columns, shorten, spread_text, terminal_table
 
 COSTS = {"bytes/up": "bytes sent", "privacy/epsilon": "ε"}
 STYLE = """
@@ -53,12 +45,8 @@ def write_report(folders: Sequence[Path], output: Path, target: float | None = N
     summary = summarise(runs, target)
     title = ", ".join(folder.resolve().name for folder in folders)
     files = {"summary.csv": csv_text(summary), "report.html": _page(shorten(title, 80), summary, runs)}
-    try:
-        output.mkdir(parents=True, exist_ok=True)
-        for name, text in files.items():
-            (output / name).write_text(text, encoding="utf-8", errors="replace", newline="")
-    except OSError as error:
-        raise StorageError(f"Cannot write the report into {output}: {error.strerror}.") from error
+    for name, text in files.items():
+        write_atomically(output / name, text.encode(errors="replace"))
     return terminal_table(summary)
 
 

@@ -14,8 +14,7 @@ from torch import Tensor
 
 from fl_experiments.records import checkpoints
 from fl_experiments.records.events import Events, Record
-from fl_experiments.records.storage import FORMAT, Journal, to_json, write_atomically
-from fl_experiments.records.summary import inert
+from fl_experiments.records.storage import FORMAT, Journal, inert, to_json, write_atomically
 from fl_experiments.records.weights import MODEL
 
 FLUSH_SECONDS = 0.1

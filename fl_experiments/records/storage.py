@@ -1,4 +1,4 @@
-"""Writes that leave either the old file or the new one, and JSON that stays valid."""
+"""Writes that leave either the old file or the new one, and JSON and CSV that stay valid."""
 
 import json
 import math
@@ -80,3 +80,8 @@ def _finite(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_finite(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def inert(text: str) -> str:
+    """Keep a spreadsheet from running text as a formula."""
+    return f"'{text}" if text.startswith(("\t", "\r")) or text.lstrip().startswith(("=", "+", "-", "@")) else text

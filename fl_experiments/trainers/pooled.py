@@ -15,7 +15,7 @@ from fl_experiments.engines.loop import ModuleLearner
 from fl_experiments.engines.pieces import Share, Steps
 from fl_experiments.engines.plan import Work
 from fl_experiments.engines.requests import Fit, Objective, Trained
-from fl_experiments.engines.step import Tally
+from fl_experiments.engines.tally import Tally
 from fl_experiments.errors import InputError
 from fl_experiments.optim.groups import parameters_matching
 from fl_experiments.optim.optimizers import Recipe

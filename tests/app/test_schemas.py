@@ -9,7 +9,7 @@ from hydra.utils import get_object
 from fl_experiments.app import schemas
 from fl_experiments.app.build_data import SPLIT_KEYS
 from fl_experiments.app.composer import parse
-from fl_experiments.app.planning import sweep_jobs
+from fl_experiments.app.grid import sweep_jobs
 from tests.helpers import COMPOSER, ROOT, job
 
 SUPPLIED = {

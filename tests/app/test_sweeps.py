@@ -10,9 +10,9 @@ import torch
 from safetensors.torch import load_file
 
 from fl_experiments import load_results, run
-from fl_experiments.app import sweeping
+from fl_experiments.app import sweep_runs
 from fl_experiments.app.composer import parse
-from fl_experiments.app.planning import sweep_jobs
+from fl_experiments.app.grid import sweep_jobs
 from fl_experiments.engines import packing
 from fl_experiments.engines.stacked import StackedEngine
 from fl_experiments.records import checkpoints
@@ -186,9 +186,9 @@ def test_optuna_maximises_the_validation_score(tmp_path):
 
 def test_jobs_at_the_same_time_take_different_gpus(tmp_path, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    with sweeping._free_gpu(job(""), tmp_path) as first, sweeping._free_gpu(job(""), tmp_path) as second:
+    with sweep_runs._free_gpu(job(""), tmp_path) as first, sweep_runs._free_gpu(job(""), tmp_path) as second:
         assert (first, second) == (0, 1)
-    with sweeping._free_gpu(job(""), tmp_path) as again, sweeping._free_gpu(job("device=cpu"), tmp_path) as none:
+    with sweep_runs._free_gpu(job(""), tmp_path) as again, sweep_runs._free_gpu(job("device=cpu"), tmp_path) as none:
         assert (again, none) == (0, None)
 
 

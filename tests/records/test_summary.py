@@ -6,7 +6,8 @@ import pytest
 
 from fl_experiments.errors import InputError
 from fl_experiments.records.results import Run
-from fl_experiments.records.summary import csv_text, summarise, terminal_table
+from fl_experiments.records.summary import summarise
+from fl_experiments.records.tables import csv_text, terminal_table
 
 
 def run(settings, seed=0, val=(0.5,), test=None, *, status="finished", metric="accuracy", target=None, swept=None):

@@ -1,0 +1,44 @@
+"""Hydra's and OmegaConf's errors, as one message each."""
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import yaml
+from hydra.errors import HydraException, MissingConfigException
+from omegaconf.errors import ConfigAttributeError, ConfigKeyError, MissingMandatoryValue, OmegaConfBaseException
+
+from fl_experiments.errors import InputError, suggest
+
+Options = Callable[[str], list[str]]
+"""From a group to the names of its options."""
+
+
+@contextmanager
+def explained(options: Options, line: str | None = None) -> Iterator[None]:
+    try:
+        yield
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError, OSError, ValueError) as error:
+        raise InputError(_explanation(error, options, line)) from error
+
+
+def _explanation(error: BaseException, options: Options, line: str | None) -> str:
+    if isinstance(error, MissingConfigException) and error.missing_cfg_file:
+        group, _, option = error.missing_cfg_file.rpartition("/")
+        known = options(group) if not group.startswith("hydra") else error.options or []
+        return f"There is no {group or 'config'} option '{option}'. {suggest(option, known)}"
+    where = re.match(r"In '([^']+)'", str(error))
+    place = f" in {line}" if line else f" in {where[1]}.yaml" if where else ""
+    if where and where[1].startswith("experiment/") and "Key 'experiment'" in str(error):
+        return f"{where[1]}.yaml sets top-level keys, so its first line must be: # @package _global_"
+    cause: BaseException | None = error
+    while cause is not None and not isinstance(cause, OmegaConfBaseException):
+        cause = cause.__cause__ or cause.__context__
+    if isinstance(cause, ConfigKeyError | ConfigAttributeError) and hasattr(cause.object_type, "__dataclass_fields__"):
+        known = [name for name in getattr(cause.object_type, "__dataclass_fields__", ()) if name != "_target_"]
+        return f"There is no key '{cause.full_key}'{place}. {suggest(str(cause.key), known)}"
+    if isinstance(cause, MissingMandatoryValue):
+        return f"{cause.full_key} has no value. Set it."
+    if cause is not None:
+        return f"{cause.full_key or 'The config'} is not valid{place}: {str(cause).splitlines()[0]}."
+    return f"The config is not valid{place}: {' '.join(str(error).split())}"
