@@ -101,6 +101,8 @@ def read_targets(
         task = "regression" if train.dtype.kind == "f" else "class"
     if task == "class":
         return _read_classes(parts, places, classes)
+    if classes is not None:
+        raise InputError(f"data.classes has no effect, because {places[0]} has no class labels. Set data.task=class.")
     parts = [finite_floats(part, place, "y") for part, place in zip(parts, places, strict=True)]
     task = task or ("multilabel" if np.isin(train, (0, 1)).all() else "regression")
     for part, place in zip(parts, places, strict=True):
@@ -129,6 +131,10 @@ def _read_classes(
         count = classes or int(known[-1]) + 1
         check_limit(count, "classes", places[0], "Number the classes from 0, or set data.task=regression.")
         known = np.arange(count)
+    elif classes not in (None, len(known)):
+        raise InputError(
+            f"data.classes={classes} needs labels that count from 0, and {places[0]} has others. Remove it."
+        )
     for column, place in zip(columns, places, strict=True):
         if column.dtype.kind != known.dtype.kind or not (valid := np.isin(column, known)).all():
             row = valid.argmin() if column.dtype.kind == known.dtype.kind else 0

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,23 +12,13 @@ import pyarrow.compute as pc
 from fl_experiments.data.files import cells
 from fl_experiments.data.files.limits import check_limit
 from fl_experiments.data.files.table import Table, as_names, brief, lookalikes
+from fl_experiments.data.keys import Choices
 from fl_experiments.errors import InputError, suggest
 
 log = logging.getLogger(__name__)
 
 Column = dict[str, Any]
 """How one column is encoded, as JSON: `name`, then `categories`, or `mean`, `shift` and `scale`."""
-
-
-@dataclass(frozen=True)
-class Choices:
-    """What the user said about the columns. Each of the first four is None, a name, or a list of names."""
-
-    columns: Any = None
-    drop: Any = None
-    numeric: Any = None
-    categorical: Any = None
-    scale: str = "pooled"
 
 
 class Features:

@@ -2,10 +2,9 @@
 
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -13,29 +12,53 @@ import pyarrow.compute as pc
 
 from fl_experiments.data.files.cells import is_list, is_text
 from fl_experiments.data.files.grids import read_delimited, read_spreadsheet
+from fl_experiments.data.files.json_rows import read_json
 from fl_experiments.data.files.limits import check_limit
-from fl_experiments.data.files.reading import json_values, plain, read_text, reading, suffix_of
-from fl_experiments.data.files.table import DECIMAL_MARKS, Layout, Table
+from fl_experiments.data.files.reading import plain, read_text, reading, suffix_of
+from fl_experiments.data.files.table import Table
+from fl_experiments.data.keys import DECIMAL_MARKS, Layout, refuse_set
 from fl_experiments.errors import InputError
 
 log = logging.getLogger(__name__)
 
 ROW_INDEX = re.compile(r"Unnamed: 0|__index_level_\d+__|")
+FORMS = {
+    **dict.fromkeys((".csv", ".tsv"), "delimited text"),
+    **dict.fromkeys((".parquet", ".pq"), "Parquet"),
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "JSON"),
+    **dict.fromkeys((".xlsx", ".xlsm", ".xls", ".ods"), "a spreadsheet"),
+}
+_KEYS_WITHOUT_EFFECT = {
+    "delimited text": {"sheet"},
+    "Parquet": {"delimiter", "encoding", "header_row", "sheet"},
+    "JSON": {"delimiter", "header_row", "sheet"},
+    "a spreadsheet": {"delimiter", "encoding"},
+}
+
+
+def read_tables(files: Sequence[Path], layout: Layout, wanted: Sequence[str]) -> list[Table]:
+    """The training file and any test file. Each key of the layout must apply to one of them."""
+    forms = [_form(file) for file in files]
+    if idle := set.intersection(*(_KEYS_WITHOUT_EFFECT[form] for form in forms)):
+        refuse_set(layout, f"{files[0]} is read as {forms[0]}", *idle)
+    return [read_table(file, layout, wanted) for file in files]
 
 
 def read_table(path: Path, layout: Layout, wanted: Sequence[str]) -> Table:
     """`wanted` are names of columns that should exist. They show which row is the header."""
     if path.is_dir():
         raise InputError(f"{path} is a folder. Name a CSV, TSV, Parquet, JSON Lines or spreadsheet file.")
-    if suffix_of(path) in (".parquet", ".pq"):
+    if (form := _form(path)) == "Parquet":
         table = _read_parquet(path)
-    elif suffix_of(path) in (".jsonl", ".ndjson", ".json"):
-        table = _read_json(path, layout)
-    elif suffix_of(path) in (".xlsx", ".xlsm", ".xls", ".ods"):
-        table = read_spreadsheet(path, layout, wanted)
+    elif form == "JSON":
+        table = read_json(path, layout.encoding)
     else:
-        table = read_delimited(path, layout, wanted)
+        table = (read_spreadsheet if form == "a spreadsheet" else read_delimited)(path, layout, wanted)
     return tidy(replace(table, decimal=DECIMAL_MARKS[layout.decimal]))
+
+
+def _form(path: Path) -> str:
+    return FORMS.get(suffix_of(path), "delimited text")
 
 
 def read_lines(path: Path, encoding: str | None) -> Table:
@@ -92,48 +115,3 @@ def _read_parquet(path: Path) -> Table:
         check_limit(file.metadata.num_columns, "columns", path)
         check_limit(file.metadata.num_rows * file.metadata.num_columns, "values", path)
         return from_arrow(file.read(), str(path))
-
-
-def _read_json(path: Path, layout: Layout) -> Table:
-    """JSON Lines, or one array of objects. Numbers stay text, to be typed by the same rules as in any other table."""
-    cells: dict[str, list[Any]] = {}
-    rows: list[int] = []
-    text = read_text(path, layout.encoding)
-    for line, value in json_values(text, path, parse_int=str, parse_float=str, parse_constant=str):
-        for number, record in enumerate(value, 1) if isinstance(value, list) else [(line, value)]:
-            if not isinstance(record, dict):
-                raise InputError(f'{path}, row {line}: each row must be an object, such as {{"age": 63}}.')
-            for name, cell in _flatten(record, path):
-                if (column := cells.get(name)) is None:
-                    column = cells[name] = []
-                    check_limit(len(cells), "columns", path)
-                    check_limit(len(cells) * len(rows), "values", path)
-                if len(column) > len(rows):
-                    raise InputError(f"{path}, row {number}: the column '{name}' appears twice. Rename one.")
-                if len(column) < len(rows):
-                    column += [None] * (len(rows) - len(column))
-                column.append(cell)
-            rows.append(number)
-    table = Table(str(path), {}, np.array(rows))
-    for name, column in cells.items():
-        lists = [isinstance(cell, list) for cell in column]
-        kind = pa.list_(pa.large_string()) if any(lists) else pa.large_string()
-        if any(lists):
-            column = [[cell] if isinstance(cell, str) else cell for cell in column]
-        table.columns[name] = pa.array(column + [None] * (len(rows) - len(column)), kind)
-    return table
-
-
-def _flatten(record: dict[str, Any], path: Path, prefix: str = "", depth: int = 1) -> Iterator[tuple[str, Any]]:
-    check_limit(depth, "levels of nesting", path)
-    for key, cell in record.items():
-        if cell.__class__ is str:
-            yield prefix + key.strip(), cell
-        elif isinstance(cell, dict):
-            yield from _flatten(cell, path, f"{prefix}{key.strip()}.", depth + 1)
-        elif isinstance(cell, list):
-            yield prefix + key.strip(), [None if item is None else str(item) for item in cell]
-        elif cell is not None:
-            yield prefix + key.strip(), str(cell).lower()
-        elif depth == 1:
-            yield key.strip(), None

@@ -17,7 +17,8 @@ import pyarrow as pa
 from fl_experiments.data.files.cells import decimal_mark
 from fl_experiments.data.files.limits import check_limit
 from fl_experiments.data.files.reading import check_archive, plain, read_text, reading, suffix_of
-from fl_experiments.data.files.table import Layout, Table, fold
+from fl_experiments.data.files.table import Table, fold
+from fl_experiments.data.keys import Layout
 from fl_experiments.errors import InputError, import_extra, suggest
 
 log = logging.getLogger(__name__)

@@ -14,6 +14,7 @@ from fl_experiments.data.files import cells
 from fl_experiments.data.files.features import moments
 from fl_experiments.data.files.limits import check_limit
 from fl_experiments.data.files.table import Table, as_names, brief, lookalikes
+from fl_experiments.data.keys import Roles
 from fl_experiments.data.tensors import check_task
 from fl_experiments.errors import InputError
 
@@ -29,6 +30,10 @@ class Labels:
     values: np.ndarray
     """One class for each row, or rows × names."""
 
+    @property
+    def classes(self) -> np.ndarray | None:
+        return self.values if self.target == "class" else None
+
     def encode(self, train: np.ndarray) -> tuple[np.ndarray, dict[str, Any]]:
         """`y` and its fields of `Spec`. Regression targets are standardised by the training rows."""
         about = {"target": self.target, "outputs": len(self.names), "names": self.names}
@@ -43,10 +48,10 @@ def label_columns(table: Table, label: object) -> list[str]:
     return [table.find(name, "data.label") for name in as_names(label)] or [table.find(None, "data.label")]
 
 
-def labelled_rows(table: Table, label: object, task: str | None, skip: bool = True) -> Table:
+def labelled_rows(table: Table, roles: Roles, skip: bool = True) -> Table:
     """The rows that have a label. The others are skipped with a count, or else refused."""
-    names = label_columns(table, label)
-    if len(names) == 1 and (task == "multilabel" or cells.is_list(table.columns[names[0]].type)):
+    names = label_columns(table, roles.label)
+    if len(names) == 1 and (roles.task == "multilabel" or cells.is_list(table.columns[names[0]].type)):
         return table  # An empty list of labels is a label.
     gaps = pa.array(cells.GAPS, pa.large_string())
     lacking = np.any([cells.mask(pc.is_in(cells.texts(table, name), gaps)) for name in names], axis=0)
@@ -58,12 +63,12 @@ def labelled_rows(table: Table, label: object, task: str | None, skip: bool = Tr
     return table.take(np.flatnonzero(~lacking)) if lacking.any() else table
 
 
-def read_labels(tables: Sequence[Table], label: object, task: str | None) -> Labels:
+def read_labels(tables: Sequence[Table], roles: Roles) -> Labels:
     """Only the first table decides the kind of label and the classes."""
-    check_task(task)
-    columns = [label_columns(table, label) for table in tables]
+    check_task(roles.task)
+    columns = [label_columns(table, roles.label) for table in tables]
     names = columns[0]
-    task = task or _infer_task(tables[0], names)
+    task = roles.task or _infer_task(tables[0], names)
     if task == "class" and len(names) > 1:
         raise InputError(f"data.task=class takes one label column, but data.label names {len(names)}.")
     if task == "class":

@@ -12,23 +12,6 @@ import pyarrow as pa
 
 from fl_experiments.errors import InputError, suggest
 
-DECIMAL_MARKS = {None: None, "point": ".", "comma": ",", ".": ".", ",": ","}
-
-
-@dataclass(frozen=True)
-class Layout:
-    """What the user said about a file. What is None is detected."""
-
-    delimiter: str | None = None
-    decimal: str | None = None
-    encoding: str | None = None
-    header_row: int | None = None
-    sheet: str | None = None
-
-    def __post_init__(self) -> None:
-        if self.decimal not in DECIMAL_MARKS:
-            raise InputError(f"data.decimal must be point or comma, not '{self.decimal}'.")
-
 
 @dataclass(frozen=True, eq=False)
 class Table:

@@ -2,6 +2,7 @@
 
 import logging
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +11,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fl_experiments.data.dataset import Dataset, Spec
-from fl_experiments.data.files.features import Choices
 from fl_experiments.data.files.formats import from_arrow, tidy
 from fl_experiments.data.files.labels import labelled_rows, read_clients, read_labels
 from fl_experiments.data.files.pictures import ImageRows
 from fl_experiments.data.files.reading import PathLike, existing, reading
-from fl_experiments.data.files.table import Layout, Table
+from fl_experiments.data.files.table import Table
+from fl_experiments.data.keys import Choices, Layout, Pictures, Roles, Tokens, flat_keys, refuse_set
 from fl_experiments.data.rows import Rows
 from fl_experiments.data.sources.table import from_tables
 from fl_experiments.data.sources.text import from_texts
@@ -24,27 +25,19 @@ from fl_experiments.errors import InputError, import_extra, suggest
 log = logging.getLogger(__name__)
 
 
+@flat_keys
 def hf(
     path: PathLike | None = None,
     subset: str | None = None,
     split: str = "train",
     test_split: str | None = None,
-    label: Any = None,
-    client: str | None = None,
-    task: str | None = None,
     text: str | None = None,
     image: str | None = None,
-    size: Any = None,
-    channels: int | None = None,
-    mirror: bool = False,
-    columns: Any = None,
-    drop: Any = None,
-    numeric: Any = None,
-    categorical: Any = None,
-    scale: str = "pooled",
-    tokenizer: str = "characters",
-    max_length: int = 256,
-    max_vocabulary: int = 10_000,
+    *,
+    roles: Roles,
+    choices: Choices,
+    tokens: Tokens,
+    look: Pictures,
 ) -> Dataset:
     splits = _load(path, subset, split)
     if test_split is None and split != "test" and "test" in splits:
@@ -55,25 +48,26 @@ def hf(
             raise InputError(f"{path} has no split '{name}' (data.{key}). {suggest(name, splits)}")
     kinds = {name: type(feature).__name__ for name, feature in splits[split].features.items()}
     pictures, classes = ([name for name in kinds if kinds[name] == kind] for kind in ("Image", "ClassLabel"))
-    label = classes[0] if label is None and len(classes) == 1 else label
-    task = "class" if task is None and label in classes else task
-    choices = Choices(columns, drop, numeric, categorical, scale)
+    label = classes[0] if roles.label is None and len(classes) == 1 else roles.label
+    roles = replace(roles, label=label, task="class" if roles.task is None and label in classes else roles.task)
     if text is None and image is None and choices == Choices():
         image, text = (pictures[0], None) if pictures else (None, "text" if "text" in kinds else None)
     elif sum((text is not None, image is not None, choices != Choices())) > 1:
         raise InputError("The input is texts (data.text), images (data.image) or columns. Set the keys of only one.")
-    if image is None and (size, channels, mirror) != (None, None, False):
-        raise InputError(f"data.size, data.channels and data.mirror apply to images, but {path} is not read as such.")
+    if image is None:
+        refuse_set(look, f"{path} is not read as images")
+    if text is None:
+        tokens.refuse(f"{path} is not read as texts")
     tables = [_as_table(splits[name], pictures, f"{path} ({name})") for name in names]
     if image is not None:
         if image not in pictures:
             raise InputError(f"{path} has no column of images '{image}' (data.image). {suggest(image, pictures)}")
         files = [splits[name].with_format("arrow")[:][image] for name in names]
-        return _from_images(tables, files, label, client, task, size, channels, mirror)
+        return _from_images(tables, files, roles, look)
     tables = [tidy(table) for table in tables]
     if text is not None:
-        return from_texts(tables, text, label, client, task, tokenizer, max_length, max_vocabulary, Layout())
-    return from_tables(tables, label, client, task, choices, Layout())
+        return from_texts(tables, text, roles, tokens, Layout())
+    return from_tables(tables, roles, choices, Layout())
 
 
 def _load(path: PathLike | None, subset: str | None, split: str) -> dict[str, Any]:
@@ -108,18 +102,9 @@ def _as_table(split: Any, pictures: list[str], place: str) -> Table:
     return table
 
 
-def _from_images(
-    tables: list[Table],
-    files: list[Any],
-    label: Any,
-    client: str | None,
-    task: str | None,
-    size: Any,
-    channels: int | None,
-    mirror: bool,
-) -> Dataset:
-    tables = [labelled_rows(table, label, task) for table in tables]
-    labels, per_row = read_labels(tables, label, task), read_clients(tables, client)
+def _from_images(tables: list[Table], files: list[Any], roles: Roles, look: Pictures) -> Dataset:
+    tables = [labelled_rows(table, roles) for table in tables]
+    labels, per_row = read_labels(tables, roles), read_clients(tables, roles.client)
 
     def locate(row: int) -> tuple[str, Path | bytes]:
         part = int(row >= len(tables[0]))
@@ -129,13 +114,13 @@ def _from_images(
             raise InputError(f"{place}: the image is missing. Remove the row.")
         return place, cell["bytes"] or Path(cell["path"])
 
-    plain = ImageRows(len(labels.values), locate, None, size, channels)
+    plain = ImageRows(len(labels.values), locate, None, look.size, look.channels)
     log.info("%s: images are read as %s.", tables[0].file, plain.shape)
 
     def encode(train: np.ndarray, owner: np.ndarray) -> tuple[Rows, Spec]:
         y, about = labels.encode(train)
         rows = ImageRows(len(y), locate, y, plain.shape[1:], plain.shape[0])
-        return rows, Spec(shape=rows.shape, mirror=mirror, encoding={"source": "images", "white": 255}, **about)
+        return rows, Spec(shape=rows.shape, mirror=look.mirror, encoding={"source": "images", "white": 255}, **about)
 
     mark = plain.fingerprint(labels.values, *per_row.values())
-    return Dataset(len(plain), encode, mark, labels.values if labels.target == "class" else None, **per_row)
+    return Dataset(len(plain), encode, mark, labels.classes, **per_row)

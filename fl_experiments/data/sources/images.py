@@ -9,19 +9,15 @@ import numpy as np
 from fl_experiments.data.dataset import Dataset, Spec
 from fl_experiments.data.files.pictures import ImageRows, find_images
 from fl_experiments.data.files.reading import PathLike, given_paths
+from fl_experiments.data.keys import Pictures, flat_keys
 from fl_experiments.data.tensors import membership, read_targets
 from fl_experiments.errors import InputError
 
 log = logging.getLogger(__name__)
 
 
-def images(
-    path: PathLike | None = None,
-    test_path: PathLike | None = None,
-    size: Any = None,
-    channels: int | None = None,
-    mirror: bool = False,
-) -> Dataset:
+@flat_keys
+def images(path: PathLike | None = None, test_path: PathLike | None = None, *, look: Pictures) -> Dataset:
     folders = given_paths(path, test_path)
     found = [find_images(folder) for folder in folders]
     levels = [_levels(folder, files) for folder, files in zip(folders, found, strict=True)]
@@ -29,11 +25,11 @@ def images(
     clients = [names[:, 0] if names.shape[1] == 2 else None for names in levels]
     per_row = membership([len(files) for files in found], clients, folders[0])
     files = [file for part in found for file in part]
-    rows = image_files(files, y, size, channels)
+    rows = image_files(files, y, look.size, look.channels)
     log.info("%s: %d images in %d classes, read as %s.", folders[0], len(found[0]), about["outputs"], rows.shape)
     return Dataset.of(
         rows,
-        Spec(shape=rows.shape, mirror=mirror, encoding={"source": "images", "white": 255}, **about),
+        Spec(shape=rows.shape, mirror=look.mirror, encoding={"source": "images", "white": 255}, **about),
         rows.fingerprint(np.array([file.lstat().st_size for file in files]), y, *per_row.values()),
         classes=y,
         **per_row,

@@ -15,7 +15,8 @@ from fl_experiments.data.dataset import Dataset, Spec
 from fl_experiments.data.files.arrays import ArrayRows, Part
 from fl_experiments.data.files.limits import check_limit
 from fl_experiments.data.files.reading import PathLike, given_paths, json_values, read_text, reading, suffix_of
-from fl_experiments.data.files.table import Layout, Table
+from fl_experiments.data.files.table import Table
+from fl_experiments.data.keys import Layout, Roles, Tokens, flat_keys
 from fl_experiments.data.rows import Rows, TensorRows
 from fl_experiments.data.sources.arrays import implied_task
 from fl_experiments.data.sources.text import encode_texts, from_texts
@@ -27,22 +28,23 @@ log = logging.getLogger(__name__)
 HDF5 = (".hdf5", ".h5", ".hdf")
 
 
+@flat_keys
 def leaf(
     path: PathLike | None = None,
     test_path: PathLike | None = None,
     task: str | None = None,
     classes: int | None = None,
     shape: Sequence[int] | None = None,
-    tokenizer: str = "characters",
-    max_length: int = 256,
-    max_vocabulary: int = 10_000,
+    *,
+    tokens: Tokens,
 ) -> Dataset:
     places = given_paths(path, test_path)
     splits = [read_users(place) for place in places]
     if splits[0][0].x.dtype.kind == "U":
         if classes or shape:
             raise InputError(f"{path} holds texts, to which data.classes and data.shape do not apply. Remove them.")
-        return _from_texts(splits, places, task, tokenizer, max_length, max_vocabulary)
+        return _from_texts(splits, places, task, tokens)
+    tokens.refuse(f"{path} holds no texts")
     ys = [_labels(users) for users in splits]
     y, about = read_targets(ys, places, task or implied_task(ys[0]), classes)
     clients = [np.repeat([user.client for user in users], [len(user.x) for user in users]) for users in splits]
@@ -148,9 +150,7 @@ def _texts(users: list[Part]) -> list[str]:
     return [text for user in users for text in user.x.tolist()]
 
 
-def _from_texts(
-    splits: list[list[Part]], places: list[Path], task: str | None, tokenizer: str, max_length: int, max_vocabulary: int
-) -> Dataset:
+def _from_texts(splits: list[list[Part]], places: list[Path], task: str | None, tokens: Tokens) -> Dataset:
     label, tables = None if splits[0][0].y is None else "y", []
     for users, place in zip(splits, places, strict=True):
         columns = {"text": _texts(users), "user": [user.client for user in users for _ in range(len(user.x))]}
@@ -158,7 +158,7 @@ def _from_texts(
             columns["y"] = [repr(y) if isinstance(y, str) else y for y in _labels(users).tolist()]
         arrays = {name: pa.array(column) for name, column in columns.items()}
         tables.append(Table(str(place), arrays, np.arange(1, len(columns["text"]) + 1)))
-    dataset = from_texts(tables, "text", label, "user", task, tokenizer, max_length, max_vocabulary, Layout())
+    dataset = from_texts(tables, "text", Roles(label, "user", task), tokens, Layout())
 
     def encode(train: np.ndarray, owner: np.ndarray) -> tuple[Rows, Spec]:
         rows, spec = dataset.encode(train, owner)

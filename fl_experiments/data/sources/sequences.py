@@ -11,11 +11,11 @@ import torch
 
 from fl_experiments.data.dataset import Dataset, Spec, fingerprint
 from fl_experiments.data.files.arrays import holds_arrays, read_parts
-from fl_experiments.data.files.features import Choices
-from fl_experiments.data.files.formats import read_table
+from fl_experiments.data.files.formats import read_tables
 from fl_experiments.data.files.labels import label_columns, labelled_rows, read_clients, read_ids, read_labels
 from fl_experiments.data.files.reading import PathLike, given_paths
-from fl_experiments.data.files.table import Layout, Table, as_names
+from fl_experiments.data.files.table import Table, as_names
+from fl_experiments.data.keys import Choices, Layout, Roles, flat_keys
 from fl_experiments.data.rows import Rows, SequenceRows
 from fl_experiments.data.sources.arrays import clips, commonest
 from fl_experiments.data.sources.table import Inputs, encode_new, read_new_table
@@ -24,60 +24,41 @@ from fl_experiments.errors import InputError
 log = logging.getLogger(__name__)
 
 
+@flat_keys
 def sequences(
     path: PathLike | None = None,
     test_path: PathLike | None = None,
     sequence: str | None = None,
-    label: Any = None,
-    client: str | None = None,
-    task: str | None = None,
     per_step: bool | None = None,
     axes: Sequence[int] | None = None,
     mirror: bool = False,
-    columns: Any = None,
-    drop: Any = None,
-    numeric: Any = None,
-    categorical: Any = None,
-    scale: str = "pooled",
-    delimiter: str | None = None,
-    decimal: str | None = None,
-    encoding: str | None = None,
-    header_row: int | None = None,
-    sheet: str | None = None,
+    *,
+    roles: Roles,
+    choices: Choices,
+    layout: Layout,
 ) -> Dataset:
-    files, named = given_paths(path, test_path), as_names(sequence) + as_names(label) + as_names(client)
-    layout = Layout(delimiter, decimal, encoding, header_row, sheet)
-    choices = Choices(columns, drop, numeric, categorical, scale)
+    files, named = given_paths(path, test_path), as_names(sequence) + as_names(roles.label) + as_names(roles.client)
     if holds_arrays(files[0]):
         if named or layout != Layout() or choices != Choices():
             raise InputError(
                 f"{path} holds arrays named x, y, length and client, so keys about a table's columns, "
                 "such as data.label and data.client, do not apply. Remove them."
             )
-        return clips(read_parts(path, test_path, axes), task, per_step, axes, mirror)
+        return clips(read_parts(path, test_path, axes), roles.task, per_step, axes, mirror)
     if axes is not None or mirror:
         raise InputError(f"data.axes and data.mirror apply to arrays, but {path} is a table. Remove them.")
-    tables = [labelled_rows(read_table(file, layout, named), label, task, skip=False) for file in files]
-    return _from_steps(
-        tables, tables[0].find(sequence, "data.sequence"), label, client, task, per_step, choices, layout
-    )
+    tables = [labelled_rows(table, roles, skip=False) for table in read_tables(files, layout, named)]
+    return _from_steps(tables, tables[0].find(sequence, "data.sequence"), per_step, roles, choices, layout)
 
 
 def _from_steps(
-    tables: Sequence[Table],
-    sequence: str,
-    label: Any,
-    client: str | None,
-    task: str | None,
-    per_step: bool | None,
-    choices: Choices,
-    layout: Layout,
+    tables: Sequence[Table], sequence: str, per_step: bool | None, roles: Roles, choices: Choices, layout: Layout
 ) -> Dataset:
-    tables, counts = zip(*(_grouped(table, sequence, client) for table in tables), strict=True)
+    tables, counts = zip(*(_grouped(table, sequence, roles.client) for table in tables), strict=True)
     lengths = np.concatenate(counts)
     ends = np.cumsum(lengths) - 1
-    labels, per_row = read_labels(tables, label, task), read_clients(tables, client)
-    inputs = Inputs(tables, choices, layout, [sequence, *label_columns(tables[0], label)], client, per_row)
+    labels, per_row = read_labels(tables, roles), read_clients(tables, roles.client)
+    inputs = Inputs(tables, choices, layout, [sequence, *label_columns(tables[0], roles.label)], roles.client, per_row)
     if per_step is None:
         per_step = bool((labels.values != labels.values[np.repeat(ends, lengths)])[: len(tables[0])].any())
     log.info(

@@ -8,43 +8,27 @@ import numpy as np
 import torch
 
 from fl_experiments.data.dataset import Dataset, Spec, fingerprint
-from fl_experiments.data.files.features import Choices, Features, read_column, to_matrix, unpack
-from fl_experiments.data.files.formats import read_table
+from fl_experiments.data.files.features import Features, read_column, to_matrix, unpack
+from fl_experiments.data.files.formats import read_table, read_tables
 from fl_experiments.data.files.labels import client_numbers, label_columns, labelled_rows, read_clients, read_labels
 from fl_experiments.data.files.reading import PathLike, given_paths
-from fl_experiments.data.files.table import Layout, Table, as_names
+from fl_experiments.data.files.table import Table, as_names
+from fl_experiments.data.keys import Choices, Layout, Roles, flat_keys
 from fl_experiments.data.rows import Rows, TensorRows
 
 
+@flat_keys
 def table(
-    path: PathLike | None = None,
-    test_path: PathLike | None = None,
-    label: Any = None,
-    client: str | None = None,
-    task: str | None = None,
-    columns: Any = None,
-    drop: Any = None,
-    numeric: Any = None,
-    categorical: Any = None,
-    scale: str = "pooled",
-    delimiter: str | None = None,
-    decimal: str | None = None,
-    encoding: str | None = None,
-    header_row: int | None = None,
-    sheet: str | None = None,
+    path: PathLike | None = None, test_path: PathLike | None = None, *, roles: Roles, choices: Choices, layout: Layout
 ) -> Dataset:
-    layout = Layout(delimiter, decimal, encoding, header_row, sheet)
-    tables = [read_table(file, layout, as_names(label) + as_names(client)) for file in given_paths(path, test_path)]
-    return from_tables(tables, label, client, task, Choices(columns, drop, numeric, categorical, scale), layout)
+    named = as_names(roles.label) + as_names(roles.client)
+    return from_tables(read_tables(given_paths(path, test_path), layout, named), roles, choices, layout)
 
 
-def from_tables(
-    tables: Sequence[Table], label: Any, client: str | None, task: str | None, choices: Choices, layout: Layout
-) -> Dataset:
-    tables = [labelled_rows(part, label, task) for part in tables]
-    labels = read_labels(tables, label, task)
-    per_row = read_clients(tables, client)
-    inputs = Inputs(tables, choices, layout, label_columns(tables[0], label), client, per_row)
+def from_tables(tables: Sequence[Table], roles: Roles, choices: Choices, layout: Layout) -> Dataset:
+    tables = [labelled_rows(part, roles) for part in tables]
+    labels, per_row = read_labels(tables, roles), read_clients(tables, roles.client)
+    inputs = Inputs(tables, choices, layout, label_columns(tables[0], roles.label), roles.client, per_row)
 
     def encode(train: np.ndarray, owner: np.ndarray) -> tuple[Rows, Spec]:
         x, saved = inputs.encode(train, owner)
@@ -53,8 +37,7 @@ def from_tables(
         return TensorRows({"x": x, "y": torch.from_numpy(y)}), spec
 
     mark = fingerprint(*inputs.features.fingerprint_parts(), labels.values, *per_row.values())
-    classes = labels.values if labels.target == "class" else None
-    return Dataset(len(labels.values), encode, mark, classes, **per_row)
+    return Dataset(len(labels.values), encode, mark, labels.classes, **per_row)
 
 
 class Inputs:

@@ -7,6 +7,7 @@ import unicodedata
 import pandas as pd
 import pytest
 
+from fl_experiments.data.files import json_rows
 from fl_experiments.data.files.limits import LIMITS
 from fl_experiments.data.sources.table import table
 from fl_experiments.errors import InputError
@@ -148,3 +149,14 @@ def test_each_limit_refuses(tmp_path, monkeypatch, unit):
     monkeypatch.setitem(LIMITS, unit, 1)
     with pytest.raises(InputError, match=f"{unit} are over the limit of 1"):
         encoded(load(write(tmp_path / "t.csv", CLEAN)))
+
+
+def test_json_columns_may_appear_and_become_lists_in_later_blocks(tmp_path, monkeypatch):
+    monkeypatch.setattr(json_rows, "ROWS_AT_ONCE", 2)
+    lines = '{"a": 1}\n{"a": null}\n{"b": true, " a": [2, 3]}\n{"a": 4}\n{"c": {"d": "x"}}'
+    found = json_rows.read_json(write(tmp_path / "t.jsonl", lines), None)
+    assert {name: column.to_pylist() for name, column in found.columns.items()} == {
+        "a": [["1"], None, ["2", "3"], ["4"], None],
+        "b": [None, None, "true", None, None],
+        "c.d": [None, None, None, None, "x"],
+    }

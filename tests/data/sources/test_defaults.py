@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from fl_experiments import InputError
 from fl_experiments.app.schemas.base import OPTIONS
 from fl_experiments.app.schemas.data import Splitting
 
@@ -25,3 +26,20 @@ def test_a_source_has_the_keys_and_defaults_of_its_config(name):
     parameters = inspect.signature(pkgutil.resolve_name(schema._target_)).parameters
     assert {key: parameter.default for key, parameter in parameters.items()} == values
     assert own == set(values)
+
+
+@pytest.mark.parametrize(
+    "source, name, keys",
+    [
+        ("table", "t.csv", {"label": "y", "sheet": "First"}),
+        ("table", "t.jsonl", {"label": "y", "header_row": 2}),
+        ("text", "t.txt", {"delimiter": ";"}),
+        ("text", "t.txt", {"tokenizer": "a/model", "max_vocabulary": 50}),
+        ("leaf", "t.json", {"max_length": 9}),
+        ("leaf", "t.json", {"task": "regression", "classes": 3}),
+    ],
+)
+def test_a_key_that_does_not_apply_to_the_file_is_refused(tmp_path, source, name, keys):
+    (tmp_path / name).write_text('{"user_data": {"a": {"x": [[1], [2]], "y": [0, 1]}}}')
+    with pytest.raises(InputError, match=rf"data\.{list(keys)[-1]} has no effect"):
+        pkgutil.resolve_name(OPTIONS["data", source]._target_)(tmp_path / name, **keys)

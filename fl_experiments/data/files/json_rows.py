@@ -1,0 +1,84 @@
+"""JSON Lines, or one array of objects, as a table. Numbers stay text, to be typed as in any other table."""
+
+from collections.abc import Iterator
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from fl_experiments.data.files.limits import check_limit
+from fl_experiments.data.files.reading import json_values, read_text
+from fl_experiments.data.files.table import Table
+from fl_experiments.errors import InputError
+
+ROWS_AT_ONCE = 2_000
+"""A Python string is ten times an Arrow cell's size, so few are held at a time."""
+TEXT = pa.large_string()
+_PLAIN = {str, type(None)}
+
+
+def read_json(path: Path, encoding: str | None) -> Table:
+    blocks: dict[str, list[pa.Array]] = {}
+    numbers: list[int] = []
+    rows = _flat_rows(path, encoding)
+    while some := list(islice(rows, ROWS_AT_ONCE)):
+        records = [record for _, record in some]
+        for name in dict.fromkeys(chain.from_iterable(records)):
+            if name not in blocks:
+                blocks[name] = [pa.nulls(len(numbers), TEXT)]
+                check_limit(len(blocks), "columns", path)
+                check_limit(len(blocks) * (len(numbers) + len(some)), "values", path)
+        for name, column in blocks.items():
+            column.append(_cells([record.get(name) for record in records]))
+        numbers += [number for number, _ in some]
+    return Table(str(path), {name: _joined(blocks.pop(name)) for name in list(blocks)}, np.array(numbers))
+
+
+def _flat_rows(path: Path, encoding: str | None) -> Iterator[tuple[int, dict[str, Any]]]:
+    names: set[str] = set()
+    for line, value in json_values(read_text(path, encoding), path, parse_int=str, parse_float=str, parse_constant=str):
+        for number, record in enumerate(value, 1) if isinstance(value, list) else [(line, value)]:
+            if not isinstance(record, dict):
+                raise InputError(f'{path}, row {line}: each row must be an object, such as {{"age": 63}}.')
+            if not (names.issuperset(record) and _PLAIN.issuperset(map(type, record.values()))):  # or it is flat
+                pairs, record = _flatten(record, path), {}
+                for name, cell in pairs:
+                    if name in record:
+                        raise InputError(f"{path}, row {number}: the column '{name}' appears twice. Rename one.")
+                    record[name] = cell
+                names.update(record)
+            yield number, record
+
+
+def _cells(cells: list[Any]) -> pa.Array:
+    if _PLAIN.issuperset(map(type, cells)):
+        return pa.array(cells, TEXT)
+    return pa.array([[cell] if isinstance(cell, str) else cell for cell in cells], pa.list_(TEXT))
+
+
+def _joined(blocks: list[pa.Array]) -> pa.Array:
+    """In a column that holds lists, a single value is a list of one."""
+    if any(block.type != TEXT for block in blocks):
+        blocks = [_as_lists(block) if block.type == TEXT else block for block in blocks]
+    return pa.concat_arrays(blocks)
+
+
+def _as_lists(block: pa.Array) -> pa.Array:
+    return pa.array([None if cell is None else [cell] for cell in block.to_pylist()], pa.list_(TEXT))
+
+
+def _flatten(record: dict[str, Any], path: Path, prefix: str = "", depth: int = 1) -> Iterator[tuple[str, Any]]:
+    check_limit(depth, "levels of nesting", path)
+    for key, cell in record.items():
+        if cell.__class__ is str:
+            yield prefix + key.strip(), cell
+        elif isinstance(cell, dict):
+            yield from _flatten(cell, path, f"{prefix}{key.strip()}.", depth + 1)
+        elif isinstance(cell, list):
+            yield prefix + key.strip(), [None if item is None else str(item) for item in cell]
+        elif cell is not None:
+            yield prefix + key.strip(), str(cell).lower()
+        elif depth == 1:
+            yield key.strip(), None
