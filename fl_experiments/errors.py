@@ -2,6 +2,7 @@
 
 import difflib
 import importlib
+import io
 import sys
 from collections.abc import Callable, Iterable
 from types import ModuleType
@@ -21,6 +22,8 @@ class Diverged(Exception):
 
 def exit_code(command: Callable[[], int], shown: bool = True) -> int:
     """Run a command. An error that the user can act on becomes one message, without a traceback."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name that the terminal cannot show must not end a run
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         return command()
     except (InputError, StorageError) as error:

@@ -17,12 +17,19 @@ _FEDERATED = (
     *("server_optimizer", "server_scheduler", "server_clip_norm"),
     *("aggregator", "compression", "privacy", "token_privacy"),
 )
+_GROUPS = (*dict.fromkeys(group for group, _ in schemas.OPTIONS), "trainer", "replay.optimizer", "replay.scheduler")
 _RATES = {"optimizer": "scheduler", "server_optimizer": "server_scheduler", "replay.optimizer": "replay.scheduler"}
 
 
 def check(config: Config) -> None:
     """Check names and ranges, and make paths absolute."""
     _check_node(config, schemas.root.Config, "")
+    for key in _GROUPS:
+        if not isinstance(node := lookup(config, key), dict):
+            raise InputError(
+                f"{key} must hold keys, but a file sets it to {'nothing' if node is None else node}. Remove that line. "
+                f"To choose an option in a file, write under defaults: - override /{key}: OPTION"
+            )
     unused = unused_keys(config)
     for key in _RATES:
         optimizer = lookup(config, key)
@@ -95,6 +102,8 @@ def _fields(schema: type) -> dict[str, tuple[Any, Mapping[str, Any]]]:
 
 def _check_node(node: Config, schema: type, prefix: str) -> None:
     known = _fields(schema)
+    if "_target_" not in known and (removed := [name for name in known if name not in node]):
+        raise InputError(f"{prefix}{removed[0]} was removed from the config, but a run needs it. Give it a value.")
     for name, value in node.items():
         key = prefix + name
         if name not in known:

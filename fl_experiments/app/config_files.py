@@ -2,6 +2,7 @@
 
 import atexit
 import codecs
+import re
 import shutil
 import tempfile
 from collections.abc import Sequence
@@ -20,14 +21,14 @@ _FILES = ("*.yaml", "*/*.yaml", "hydra/*/*.yaml")
 
 
 def readable(folder: Path) -> Path:
-    """The user's folder, or a copy in UTF-8 if a file was saved in one of the encodings that Hydra cannot read."""
+    """The user's folder, or a copy in UTF-8 if a file was saved in a form that Hydra cannot read."""
     if not folder.is_dir():
         raise InputError(f"--config-dir {folder} is no folder.")
     contents = {file.relative_to(folder): file.read_bytes() for pattern in _FILES for file in folder.glob(pattern)}
     for name in contents:
         if (BUILT_IN / name).exists():
             raise InputError(f"{folder / name} has the name of a built-in config, so Hydra would ignore it. Rename it.")
-    recoded = {name: _decoded(content).encode() for name, content in contents.items()}
+    recoded = {name: _header_first(_decoded(content)).encode() for name, content in contents.items()}
     if recoded == contents:
         return folder
     atexit.register(shutil.rmtree, copy := Path(tempfile.mkdtemp()), ignore_errors=True)
@@ -35,6 +36,11 @@ def readable(folder: Path) -> Path:
         (copy / name).parent.mkdir(parents=True, exist_ok=True)
         (copy / name).write_bytes(content)
     return copy
+
+
+def _header_first(text: str) -> str:
+    """Hydra looks for `# @package` only above YAML's `---`. An empty line in its place keeps the lines' numbers."""
+    return re.sub(r"\A(\s*)---[ \t]*(?=\r?\n)", r"\1", text)
 
 
 def _decoded(content: bytes) -> str:

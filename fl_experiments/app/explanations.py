@@ -29,8 +29,13 @@ def _explanation(error: BaseException, options: Options, line: str | None) -> st
         return f"There is no {group or 'config'} option '{option}'. {suggest(option, known)}"
     where = re.match(r"In '([^']+)'", str(error))
     place = f" in {line}" if line else f" in {where[1]}.yaml" if where else ""
-    if where and where[1].startswith("experiment/") and "Key 'experiment'" in str(error):
+    if where and where[1].startswith("experiment/") and re.search("Key 'experiment'|@experiment", str(error)):
         return f"{where[1]}.yaml sets top-level keys, so its first line must be: # @package _global_"
+    if single := re.search(r"Merge error: \w+ is not a subclass of \w+\. value: (.*)", str(error)):
+        return (
+            f"A section of keys is set to the one value '{single[1]}'{place}. Set its keys or, to choose an option, "
+            f"write under defaults: - override /GROUP: {single[1]}"
+        )
     cause: BaseException | None = error
     while cause is not None and not isinstance(cause, OmegaConfBaseException):
         cause = cause.__cause__ or cause.__context__

@@ -40,6 +40,8 @@ def test_the_main_job(tmp_path):
         ("optimizer.lr=nan", "finite"),
         ("rounds=many", "rounds"),
         ("rounds", "KEY=VALUE"),
+        ("~seed", "seed was removed"),
+        ("hydra.run.dir=${nothing}", "hydra.run.dir is not valid"),
         ("seed=1,2", "Add -m"),
         ("local.epochs=2 local.steps=3", "only one can count"),
         ("algo=centralized clients_per_round=3", "clients_per_round has no effect"),
@@ -70,6 +72,9 @@ def write(name, text, encoding="utf-8"):
         ("algo/mine", "_target_: fl_experiments.algorithms.fedprox.FedProx\nmuu: 1", "Did you mean 'mu'?"),
         ("experiment/mine", "# @package _global_\nlocal: {epoch: 2}", "Did you mean 'epochs'?"),
         ("experiment/mine", "rounds: 2", "@package _global_"),
+        ("experiment/mine", "defaults: [override /algo: fedprox]", "@package _global_"),
+        ("experiment/mine", "# @package _global_\noptimizer: adam", "override /GROUP: adam"),
+        ("experiment/mine", "# @package _global_\nmodel:", "model must hold keys"),
         ("experiment/mine", "# @package _global_\nrounds: [", "line 2"),
         ("experiment/mine", "# @package _global_\nrounds: 1\nrounds: 2", "duplicate key rounds"),
         ("model/mine", "_target_: torch.nn.Linear\nin_featurs: 2", "Did you mean 'in_features'?"),
@@ -87,7 +92,7 @@ def test_mistakes_in_a_users_file(cli, file, text, message):
 def test_a_config_file_as_windows_saves_it(cli, encoding):
     write(
         "own/experiment/mine.yaml",
-        "# @package _global_\r\n# café\r\nrounds: 2\r\noptimizer:\r\n  lr: 1e-2\r\n",
+        "---\r\n# @package _global_\r\n# café\r\nrounds: 2\r\noptimizer:\r\n  lr: 1e-2\r\n",
         encoding,
     )
     assert cli("--config-dir own experiment=mine hydra.run.dir=run")[0] == 0
