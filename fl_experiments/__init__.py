@@ -15,7 +15,7 @@ _HOMES = {
     "data.dataset": ("Dataset", "Spec"),
     "tasks.task": ("Task", "Loss"),
     "tasks.supervised": ("Classification",),
-    "errors": ("InputError",),
+    "errors": ("InputError", "StorageError"),
 }
 __all__ = [name for names in _HOMES.values() for name in names]
 
@@ -26,3 +26,7 @@ def __getattr__(name: str) -> Any:
         if name in names:
             return getattr(importlib.import_module(f"{__name__}.{home}"), name)
     raise AttributeError(f"module '{__name__}' has no attribute '{name}'")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,9 +1,12 @@
 """Runs from Python, without the command line."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from fl_experiments.app import single
@@ -29,6 +32,17 @@ class Run:
     """The global model after the last good round, in eval mode."""
 
 
+@contextmanager
+def _torch_left_as_found() -> Iterator[None]:
+    """A run sets torch's threads and seeds its generator, and the caller's own work should notice neither."""
+    threads = torch.get_num_threads()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            yield
+    finally:
+        torch.set_num_threads(threads)
+
+
 def run(
     *overrides: str,
     model: nn.Module | None = None,
@@ -46,15 +60,16 @@ def run(
     parsed = parse([*overrides, *([] if folder is None else [f"hydra.run.dir={quoted(str(folder))}"])])
     if data is not None and not isinstance(data, Dataset):
         raise InputError("data= takes a Dataset. Make one with fl_experiments.from_tensors(x, y).")
-    if (resumed := resumed_folder(parsed)) is not None:
-        ended = single.resume(composer, parsed, resumed, given, shown=not quiet)
-    else:
-        planned = plan_run(composer, parsed)
-        job = planned.job
-        for part, stand_in in (("model", model), ("data", data)):
-            if stand_in is not None:
-                job = _standing_in(job, part, stand_in, [target_key(override) for override in parsed])
-        ended = single.start(job, planned.destination, given, shown=not quiet)
+    with _torch_left_as_found():
+        if (resumed := resumed_folder(parsed)) is not None:
+            ended = single.resume(composer, parsed, resumed, given, shown=not quiet)
+        else:
+            planned = plan_run(composer, parsed)
+            job = planned.job
+            for part, stand_in in (("model", model), ("data", data)):
+                if stand_in is not None:
+                    job = _standing_in(job, part, stand_in, [target_key(override) for override in parsed])
+            ended = single.start(job, planned.destination, given, shown=not quiet)
     error, trainer = ended.execution.error, ended.execution.trainer
     if error is not None and not isinstance(error, Diverged):
         raise error

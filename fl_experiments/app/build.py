@@ -62,7 +62,7 @@ def build(
     kit = build_kit(config, federation.spec, build_crop(config["augment"], federation), machine, given.model)
     kit.gradient_statistics |= traits_of(config).gradient_statistics
     if config["init_from"] and not fixed:
-        load_weights(kit.module, Path(config["init_from"]))
+        load_weights(kit.module, config["init_from"])
     if fixed and _shapes(frozen or {}) != _shapes(kit.layout.frozen):
         raise InputError("The run's frozen tensors are missing, or no longer fit the model. Start a new run.")
     kit.module.load_state_dict(frozen or {}, strict=False)

@@ -16,8 +16,9 @@ from fl_experiments.records import checkpoints
 MODEL = "model.safetensors"
 
 
-def load_weights(module: nn.Module, path: Path) -> None:
+def load_weights(module: nn.Module, path: str | Path) -> None:
     """Copy into the module's own tensors, so that an optimizer that holds them keeps training them."""
+    path = Path(path).expanduser()
     saved, own = _read(path / MODEL if path.is_dir() else path), module.state_dict(keep_vars=True)
     if saved.keys().isdisjoint(own):
         saved = {name.removeprefix("module."): tensor for name, tensor in saved.items()}
