@@ -21,7 +21,7 @@ from fl_experiments.data.augment import Crop
 from fl_experiments.data.dataset import Dataset, Spec
 from fl_experiments.engines import distributed
 from fl_experiments.engines.kit import Bptt, Kit
-from fl_experiments.engines.machine import Machine, keep_freed_memory
+from fl_experiments.engines.machine import Machine
 from fl_experiments.engines.plan import Work
 from fl_experiments.errors import InputError
 from fl_experiments.optim.groups import ParameterGroups
@@ -55,7 +55,6 @@ def build(
     `frozen` holds that run's tensors that do not train.
     """
     machine: Machine = make(config["device"], "device")
-    keep_freed_memory()
     distributed.connect(machine.device)
     federation = build_federation(config, machine.device, given.data)
     log.info("Data: %s", federation.describe())

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fl_experiments.app.job import Config
 from fl_experiments.app.targets import make
@@ -15,14 +15,13 @@ from fl_experiments.data.dataset import fingerprint
 from fl_experiments.data.federation import Federation
 from fl_experiments.engines import distributed
 from fl_experiments.engines.choice import cost_per_row
+from fl_experiments.engines.copies import own_attributes
 from fl_experiments.engines.feed import sample_batch
 from fl_experiments.engines.kit import Kit
-from fl_experiments.engines.machine import Machine
+from fl_experiments.engines.machine import Machine, keep_freed_memory
 from fl_experiments.engines.packing import Packed
 from fl_experiments.engines.requests import Engine
 from fl_experiments.errors import InputError
-
-_EVERY_MODULE_HAS = set(vars(nn.Module()))
 
 
 def build_engine(
@@ -42,6 +41,7 @@ def build_engine(
     chosen |= {name: value for name, value in fixed.items() if value}  # a run of 0 rounds had no horizon
     chosen = distributed.from_all(chosen)[0]
     torch.set_num_threads(machine.threads or chosen["threads"])
+    keep_freed_memory(kit.layout.weights.size * kit.dtype.itemsize)
     if distributed.ranks() > 1:
         engine.block = chosen["block"]
         engine = distributed.Shared(engine, kit)
@@ -74,8 +74,7 @@ def _signature(config: Config, kit: Kit, block: int) -> str:
     same = [config[key] for key in ("model", "loss", "task", "params", "local", "device")]
     constants: list[Any] = list(kit.layout.frozen.values())
     for layer in kit.module.modules():  # whatever else the seed may have decided
-        constants += [layer._buffers[name] for name in sorted(layer._non_persistent_buffers_set)]
-        constants += [each for name, each in vars(layer).items() if name not in _EVERY_MODULE_HAS]
+        constants += own_attributes(layer)
     flags = kit.gradient_statistics, kit.layer_norms, block, config["data"].get("_target_")
     return fingerprint(
         json.dumps([optimizer, same, flags]), repr((replace(kit.task.spec, encoding={}), kit.task.crop)), *constants

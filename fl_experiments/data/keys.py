@@ -87,6 +87,7 @@ def flat_keys(source: Callable[..., Dataset]) -> Callable[..., Dataset]:
         return source(*paths, **keys, **made)
 
     own = [each for name, each in signature.parameters.items() if name not in groups]
-    shared = [each for group in groups.values() for each in inspect.signature(group).parameters.values()]
+    keys = (each for group in groups.values() for each in inspect.signature(group).parameters.values())
+    shared = [each.replace(kind=each.KEYWORD_ONLY) for each in keys]
     vars(call)["__signature__"] = signature.replace(parameters=own + shared)
     return call

@@ -39,9 +39,9 @@ def deferrable(kit: Kit, before: list[Op], op: Op) -> int | None:
 
 
 def pays(kit: Kit, number: int, request: Fit) -> bool:
-    """All clients must start from one matrix and be pulled to no other, and their rows be smaller than it."""
+    """All clients must start from one matrix and be pulled to no other, and have rows, but fewer than it."""
     start, plan = request.start.weights, request.plan
-    few_rows = 0 < plan.steps[0] * plan.batches.shape[1] <= min(kit.layout.weights.tensors[number].shape)
+    few_rows = plan.steps[-1] and plan.steps[0] * plan.batches.shape[1] <= min(kit.layout.weights.tensors[number].shape)
     if not few_rows or start.stride(0) or request.shift is not None or request.weight_decay.any():
         return False
     return request.anchor.is_set_to(start) or not request.strength[:, number].any()

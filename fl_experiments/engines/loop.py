@@ -57,7 +57,7 @@ class ModuleLearner(Learner):
         if self.seeds:
             randomness.seed_torch((int(request.keys[0]) >> 2) + steps.share.rank, kit.device)
         kit.module.train()
-        if hasattr(kit.module, "sampling_rate"):
+        if getattr(kit.module, "sampling_rate", request.sampling_rate) != request.sampling_rate:
             kit.module.sampling_rate = request.sampling_rate  # type: ignore[assignment]
         with batch_norm_guarded(kit.module):
             for pieces in steps:

@@ -1,6 +1,8 @@
 """The device, the float type and the number of threads."""
 
+import ctypes
 import os
+import platform
 from dataclasses import dataclass
 
 import psutil
@@ -12,6 +14,7 @@ ALL_THREADS = torch.get_num_threads()
 """torch's own choice: the cores, or what torchrun or joblib leaves to this process."""
 WORK_FOR_A_THREAD = 300_000
 """Multiply-adds in one forward pass that a thread must get to give more than it costs."""
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 @dataclass(frozen=True)
@@ -42,12 +45,16 @@ def _idle_cores(wanted: int) -> int:
     return idle
 
 
-def keep_freed_memory() -> None:
-    """glibc hands freed memory back to the system, and every round would fault its blocks in again.
+def keep_freed_memory(model_bytes: int) -> None:
+    """glibc hands large freed blocks back to the system, and every round would fault them in again.
 
-    It keeps up to twice the largest block that was ever freed, if that is under 32 MB. This one is never touched.
+    Beside a model of over 128 MB that time no longer counts, and the memory does.
     """
-    torch.empty(31 << 20, dtype=torch.uint8)
+    if platform.libc_ver()[0] == "glibc":
+        largest, mallopt = 2 * model_bytes if model_bytes <= 128 << 20 else 0, ctypes.CDLL(None).mallopt
+        for size in sorted({32 << 20, max(largest, 32 << 20)}):  # before 2.35, glibc refuses more than 32 MB
+            if mallopt(_M_MMAP_THRESHOLD, size):
+                mallopt(_M_TRIM_THRESHOLD, 4 * size)
 
 
 def cpu(threads: int | None = None, dtype: str = "float32") -> Machine:

@@ -4,19 +4,18 @@ torch's threads share out one operation, which gains little where operations are
 """
 
 import copy
-import logging
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from dataclasses import replace
+from typing import Any
 
 import torch
 
+from fl_experiments.engines.copies import Generators, hidden_state, is_self_contained
 from fl_experiments.engines.division import divided, reunited
 from fl_experiments.engines.kit import Kit
 from fl_experiments.engines.loop import LoopEngine
 from fl_experiments.engines.requests import Fit, Trained, select
-
-log = logging.getLogger(__name__)
 
 MOST_WORKERS = 4
 """About a quarter of a small step is Python's, which runs on one thread at a time."""
@@ -26,32 +25,32 @@ class ThreadedLoop(LoopEngine):
     def __init__(self, kit: Kit, block: int | None = None) -> None:
         super().__init__(kit, block)
         self.workers: list[tuple[ThreadPoolExecutor, LoopEngine]] = []
-        self.possible = True
+        self.possible = is_self_contained(kit.module) and type(kit.task).__module__.startswith("fl_experiments.")
 
     def fit(self, request: Fit) -> Trained:
-        """torch has one generator for all threads. So a model that draws, as for dropout, trains on one."""
+        """A model that draws, as for dropout, or that keeps a state of its own, is found out and trained on one."""
         count = min(torch.get_num_threads(), MOST_WORKERS)
-        if min(count, len(request)) > 1 and not request.sampling_rate and self._has_workers(count):
-            before, trained = torch.get_rng_state(), self._side_by_side(request)
-            if torch.equal(before, torch.get_rng_state()):
+        if self.possible and min(count, len(request)) > 1 and not request.sampling_rate:
+            self.workers = self.workers or [self._worker(number, count) for number in range(count)]
+            generators, states = Generators(), self._hidden_states()
+            trained = self._side_by_side(request)
+            if states == self._hidden_states() and not generators.have_moved():
                 return trained
+            generators.restore()
             self.possible, self.workers = False, []
         return super().fit(request)
 
-    def _has_workers(self, count: int) -> bool:
-        while self.possible and len(self.workers) < count:
-            frozen = {id(tensor): tensor for tensor in self.kit.layout.frozen.values()}
-            try:
-                module, task = copy.deepcopy((self.kit.module, self.kit.task), frozen)
-            except Exception:  # a user's module may hold anything
-                log.debug("The model cannot be copied, so its clients train one at a time", exc_info=True)
-                self.possible = False
-            else:
-                engine = LoopEngine(replace(self.kit, module=module, task=task), self.block)
-                engine.learner.seeds, engine.learner.warned = False, bool(self.workers)
-                share = torch.get_num_threads() // count
-                self.workers.append((ThreadPoolExecutor(1, initializer=_use_threads, initargs=(share,)), engine))
-        return self.possible
+    def _worker(self, number: int, count: int) -> tuple[ThreadPoolExecutor, LoopEngine]:
+        frozen = {id(tensor): tensor for tensor in self.kit.layout.frozen.values()}
+        module: Any = copy.deepcopy(self.kit.module, frozen)
+        if hasattr(module, "sampling_rate"):  # as the workers' requests will have it
+            module.sampling_rate = 0.0
+        engine = LoopEngine(replace(self.kit, module=module), self.block)
+        engine.learner.seeds, engine.learner.warned = False, number > 0
+        return ThreadPoolExecutor(1, initializer=_use_threads, initargs=(torch.get_num_threads() // count,)), engine
+
+    def _hidden_states(self) -> list[Any]:
+        return [hidden_state(engine.kit.module) for _, engine in self.workers]
 
     def _side_by_side(self, request: Fit) -> Trained:
         parts = [part for part in divided(self.kit, request, len(self.workers)) if len(part)]

@@ -1,19 +1,17 @@
 """A model is stacked only after a trial in which the stacked form gives what the module itself gives."""
 
 import logging
-import random
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from fl_experiments.data.rows import Batch
 from fl_experiments.engines import layers
+from fl_experiments.engines.copies import Generators
 from fl_experiments.engines.kit import Kit
 from fl_experiments.engines.layers import Mode
 from fl_experiments.engines.layout import Model
@@ -65,11 +63,8 @@ def _module_restored(kit: Kit) -> Iterator[None]:
 
 
 def _traced(kit: Kit, training: bool) -> Program:
-    def generators() -> Any:
-        return random.getstate(), repr(np.random.get_state()), torch.get_rng_state().numpy().tobytes()
-
-    before, program = generators(), traced(kit, training)
-    if generators() != before:
+    generators, program = Generators(), traced(kit, training)
+    if generators.have_moved():
         raise Unstackable("a trace would fix the model's random draws")
     return program
 

@@ -79,6 +79,7 @@ class Federated(Trainer):
         for block in cohort.blocks(len(ids), self.setup.engine.block):
             own_effort = None if effort is None else effort[block]
             clients = self.clients(ids[block], "batches", round, self.rate, decay, self.training_rows, own_effort)
+            self._seed_torch("clients", round, block.start)
             weight += self._receive(clients, server, self.algorithm.train(clients, server), tally)
             steps += clients.plan.steps.sum() if self.setup.federation.spec.target == "tokens" else 0
 
@@ -93,6 +94,10 @@ class Federated(Trainer):
         if self.setup.sampling:
             metrics["train/sampling_rate"] = self.setup.sampling.rate(round)
         return metrics | self.bytes | self._privacy_spent(round, ids) | self._replay(round)
+
+    def _seed_torch(self, *purpose: int | str) -> None:
+        """An algorithm of the user's may draw from torch's generator, which no checkpoint holds."""
+        randomness.seed_torch(randomness.key(self.setup.seed, *purpose), self.kit.device)
 
     def _server(self, round: int) -> ServerState:
         return ServerState(self.model.weights, self.model.buffers, round, self.server_memory)
@@ -161,6 +166,7 @@ class Federated(Trainer):
         if BUFFERS in means:
             buffers = self.kit.layout.buffers.rounded(self.buffers.into(buffers, means.pop(BUFFERS)))
         means |= {name: torch.zeros_like(sent) for name in names if name not in means}
+        self._seed_torch("server", server.round)
         gradient, self.server_memory = self.algorithm.combine(server, means, share)
         norm = float(torch.linalg.vector_norm(gradient))
         if self.rules.server_clip_norm and norm > self.rules.server_clip_norm:

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from fl_experiments.engines.distributed import from_all
 from fl_experiments.engines.packing import clock
-from fl_experiments.errors import Diverged, InputError, suggest
+from fl_experiments.errors import Diverged, InputError, StorageError, suggest
 from fl_experiments.optim.schedules import Plateau
 from fl_experiments.records.run_folder import RunFolder
 from fl_experiments.trainers.evaluation import Evaluation
@@ -99,8 +100,9 @@ class RunLoop:
         while self.round < rounds and not self._out_of_patience():
             try:
                 self._advance(folder, last=self.round + 1 == rounds)
-            except Diverged:
-                folder.save_best(self.unsaved_best)
+            except BaseException:  # result.json will name the best round, so its checkpoint must be there
+                with suppress(StorageError):
+                    folder.save_best(self.unsaved_best)
                 raise
             last = self.round == rounds or self._out_of_patience()
             stops, dues = zip(*from_all((stop_requested(), self._checkpoint_due())), strict=True)

@@ -1,13 +1,15 @@
 """Clients on several threads, against the loop engine on one."""
 
+import random
 import threading
 
 import pytest
 import torch
 from torch import nn
 
+from fl_experiments.app.build import Given, build
 from fl_experiments.engines import choice
-from tests.helpers import assert_same_model, trained
+from tests.helpers import EXACT, assert_same_model, job
 
 
 @pytest.fixture(autouse=True)
@@ -17,8 +19,14 @@ def any_size(monkeypatch):
     torch.set_num_threads(1)
 
 
-def both(overrides, model=None):
-    runs = (trained(f"{overrides} device.threads=2 engine={name}", 2, model) for name in ("loop", "auto"))
+def both(overrides, config=None):
+    def run(engine):
+        made = job(f"{EXACT} {overrides} device.threads=2 engine={engine}").config
+        made = build(made | {"model": config or made["model"]}, Given())[0].trainer
+        made.history = [made.advance(round) for round in (1, 2)]
+        return made
+
+    runs = map(run, ("loop", "auto"))
     assert_same_model(loop := next(runs), threaded := next(runs))
     timeless = [
         {name: each for name, each in run.history[1].items() if "time/" not in name} for run in (loop, threaded)
@@ -41,7 +49,50 @@ def test_a_model_that_draws_keeps_its_keyed_draws(verses, overrides):
     assert not both(f"{verses} model.hidden=[6] {overrides}").workers
 
 
-def test_a_model_that_cannot_be_copied_trains_on_one_thread():
-    made = trained("optimizer=rmsprop device.threads=2", 0, nn.Sequential(nn.Flatten(), nn.Linear(64, 10)))
-    made.kit.module.lock = threading.Lock()
-    assert made.advance(1)["train/clients"] == 10 and not made.setup.engine.workers
+class Plain(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.last, self.act, self.sizes = nn.Linear(64, 5), nn.Linear(5, 10), torch.tanh, (64, 5)
+
+    def forward(self, x):
+        return self.last(self.between(self.act(self.first(x.flatten(1)))))
+
+    def between(self, x):
+        return x
+
+
+class Closing(Plain):
+    def __init__(self):
+        super().__init__()
+        self.middle = nn.Linear(5, 5)
+        self.between = lambda x: self.middle(x)
+
+
+class Drawing(Plain):
+    def __init__(self):
+        super().__init__()
+        random.seed(0)
+
+    def between(self, x):
+        return x * random.random() if self.training else x
+
+
+class Remembering(Plain):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(5), persistent=False)
+
+    def between(self, x):
+        return x - (self.mean.lerp_(x.detach().mean(0), 0.1) if self.training else self.mean)
+
+
+class Locking(Plain):
+    def __init__(self):
+        super().__init__()
+        self.lock = threading.Lock()
+
+
+@pytest.mark.parametrize("model", [Plain, Closing, Drawing, Remembering, Locking])
+def test_only_a_module_that_copies_can_stand_for_is_threaded(model):
+    engine = both("optimizer=rmsprop", config={"_target_": f"{__name__}.{model.__name__}"})
+    assert bool(engine.workers) == (model is Plain)

@@ -14,6 +14,7 @@ import torch
 from fl_experiments import InputError, load_model, run
 from fl_experiments.records import checkpoints, claims, storage
 from fl_experiments.trainers import run_loop
+from fl_experiments.trainers.federated import Federated
 from tests.helpers import board_of, metrics_of, result_of, trained, trainer
 
 
@@ -208,3 +209,14 @@ def test_without_a_fixed_cadence_checkpoints_follow_the_clock(tmp_path, monkeypa
     assert rounds == [before_the_last, 3]
     with pytest.raises(InputError, match=r"Set checkpoint\.every"):
         run("checkpoint.keep_all=true")
+
+
+def test_a_run_that_is_cut_off_has_the_best_checkpoint_that_it_names(tmp_path, monkeypatch):
+    def advance(self, round, advance=Federated.advance):
+        if round == 4:
+            raise KeyboardInterrupt
+        return advance(self, round)
+
+    monkeypatch.setattr(Federated, "advance", advance)
+    ended = run("checkpoint.every=100", folder=tmp_path, quiet=True)
+    assert checkpoints.read(tmp_path / checkpoints.BEST)["round"] == ended.result["best"]["round"] > 0

@@ -7,6 +7,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 from fl_experiments import InputError, from_tensors, load_model, run
+from fl_experiments.algorithms import FedAvg
 from fl_experiments.errors import Diverged
 from fl_experiments.records import checkpoints
 from tests.helpers import ALL_TRAIN, assert_same_model, board_of, clients_of, metrics_of, trained, trainer
@@ -207,3 +208,19 @@ def test_a_model_that_does_not_fit_the_data_is_refused():
             trainer("", model, clients_of([9, 9]))
     with pytest.raises(InputError, match="needs images"):
         trainer("model=lenet", data=clients_of([9, 9]))
+
+
+class Shaken(FedAvg):
+    def train(self, clients, server):
+        return clients.fit(server.weights + 0.01 * torch.randn_like(server.weights))
+
+    def combine(self, server, means, share):
+        return means["update"] + 0.01 * torch.randn_like(server.weights), server.memory
+
+
+def test_an_algorithm_that_draws_from_torch_resumes_exactly():
+    algo = {"_target_": f"{__name__}.Shaken"}
+    state, resumed = trained("", 1, algo=algo).state(), trained("", 0, algo=algo)
+    resumed.restore(state)
+    resumed.advance(2)
+    assert_same_model(resumed, trained("", 2, algo=algo), 0)
