@@ -38,8 +38,10 @@ def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known name, or else lists them."""
     names = list(known)
     by_lower = {candidate.lower(): candidate for candidate in names}
-    if nearest := difflib.get_close_matches(name.lower(), by_lower, n=1, cutoff=0.5):
+    if nearest := difflib.get_close_matches(name.lower().replace("learning_rate", "lr"), by_lower, n=1, cutoff=0.5):
         return f"Did you mean '{by_lower[nearest[0]]}'?"
+    if not names:
+        return "Remove it."
     return f"Choose from: {', '.join(names[:30])}{', ...' if len(names) > 30 else ''}."
 
 

@@ -21,4 +21,4 @@ def write_files(page, folder):
     for block in blocks(page, "(?:python|yaml)"):
         if named := re.match(r"# (\S+\.(?:py|yaml))\n", block):
             (folder / named[1]).parent.mkdir(parents=True, exist_ok=True)
-            (folder / named[1]).write_text(block[named.end() :])
+            (folder / named[1]).write_text(block)

@@ -57,9 +57,9 @@ def test_the_examples_of_ones_own_parts_run(cli, tmp_path, monkeypatch):
     for number, line in enumerate(commands(page)):
         assert cli(shlex.split(line)[3:], f"rounds=3 hydra.run.dir=run{number}")[0] == 0, line
     assert cli(f"--config-dir mine resume=run{number} rounds=4")[0] == 0
-    assert (
-        type(load_model(f"run{number}")).__name__ == "Gated" and "stacked" in Path(f"run{number}/run.log").read_text()
-    )
+    sys.path.remove(str(tmp_path / "mine"))
+    assert type(load_model(f"run{number}", config_dir="mine")).__name__ == "Gated"
+    assert "stacked" in Path(f"run{number}/run.log").read_text()
 
     # The page says that a client's first visit is FedProx's, and that later ones differ.
     planned = plan_run(Composer("mine"), parse(["algo=anchored", "device.dtype=float64"]))

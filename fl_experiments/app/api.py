@@ -1,6 +1,7 @@
 """Runs from Python, without the command line."""
 
-from collections.abc import Iterator
+import signal
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -14,16 +15,18 @@ from fl_experiments.app.build import Given
 from fl_experiments.app.build_data import SPLIT_KEYS
 from fl_experiments.app.composer import Composer, parse, quoted, target_key
 from fl_experiments.app.job import Job
-from fl_experiments.app.planning import plan_run, resumed_folder
+from fl_experiments.app.planning import is_multirun, plan_run, resumed_folder
 from fl_experiments.data.dataset import Dataset
 from fl_experiments.errors import Diverged, InputError
+
+_NO_SWEEPS = "run() trains one job, and takes no flags. For a sweep, call it in a loop or use the command line."
 
 
 @dataclass(frozen=True)
 class Run:
     folder: Path
     status: str
-    """`finished`, `diverged` or `interrupted`."""
+    """`finished` or `diverged`."""
     metrics: dict[str, float]
     """Of the last round."""
     result: dict[str, Any] = field(repr=False)
@@ -55,26 +58,44 @@ def run(
 
     `model` and `data` stand in for the config's. The model is copied, and its weights are the initial ones.
     A bad config raises InputError. A run that diverges is a result; any other failure is raised.
+    Ctrl-C writes a checkpoint, and then raises KeyboardInterrupt.
     """
+    _check_arguments(overrides, model, data)
     composer, given = Composer(config_dir), Given(model, data)
     parsed = parse([*overrides, *([] if folder is None else [f"hydra.run.dir={quoted(str(folder))}"])])
-    if data is not None and not isinstance(data, Dataset):
-        raise InputError("data= takes a Dataset. Make one with fl_experiments.from_tensors(x, y).")
     with _torch_left_as_found():
         if (resumed := resumed_folder(parsed)) is not None:
             ended = single.resume(composer, parsed, resumed, given, shown=not quiet)
         else:
+            if any(each.is_sweep_override() for each in parsed) or is_multirun(composer.base(parsed)):
+                raise InputError(_NO_SWEEPS)
             planned = plan_run(composer, parsed)
             job = planned.job
             for part, stand_in in (("model", model), ("data", data)):
                 if stand_in is not None:
                     job = _standing_in(job, part, stand_in, [target_key(override) for override in parsed])
-            ended = single.start(job, planned.destination, given, shown=not quiet)
+            ended = single.start(composer, job, planned.destination, given, shown=not quiet)
     error, trainer = ended.execution.error, ended.execution.trainer
     if error is not None and not isinstance(error, Diverged):
         raise error
+    if ended.signal == signal.SIGTERM:
+        raise SystemExit(128 + ended.signal)
+    if ended.signal or ended.result["status"] == "interrupted":
+        raise KeyboardInterrupt
     trainer.kit.layout.write(trainer.model)
     return Run(ended.folder, ended.result["status"], ended.result["metrics"], ended.result, trainer.kit.module.eval())
+
+
+def _check_arguments(overrides: Sequence[object], model: object, data: object) -> None:
+    for override in overrides:
+        if not isinstance(override, str):
+            raise InputError('run() takes each override as a text of its own, as in run("algo=fedprox", "rounds=5").')
+        if override.startswith("-"):
+            raise InputError(_NO_SWEEPS)
+    if not isinstance(model, nn.Module | None):
+        raise InputError('model= takes a torch.nn.Module. Choose a built-in model with an override, as in "model=cnn".')
+    if not isinstance(data, Dataset | None):
+        raise InputError("data= takes a Dataset. Make one with fl_experiments.from_tensors(x, y).")
 
 
 def _standing_in(job: Job, part: str, stand_in: object, given_keys: list[str]) -> Job:

@@ -1,6 +1,7 @@
 """From a config to the engine, with the choices that a resumed run must repeat."""
 
 import json
+import logging
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -22,6 +23,8 @@ from fl_experiments.engines.machine import Machine, keep_freed_memory
 from fl_experiments.engines.packing import Packed
 from fl_experiments.engines.requests import Engine
 from fl_experiments.errors import InputError
+
+log = logging.getLogger(__name__)
 
 
 def build_engine(
@@ -65,6 +68,8 @@ def _try_out(kit: Kit, federation: Federation) -> int:
         cause = str(error).strip().splitlines()[0]
         fix = "lower data.max_length" if spec.vocabulary else f"make it take rows of the shape {list(spec.shape)}"
         raise InputError(f"The model does not fit the data: {cause}. Choose another model, or {fix}.") from error
+    if isinstance(output, Tensor) and output.shape[-1] > spec.outputs and spec.target != "tokens":
+        log.warning("The model has %d outputs, but the data only %d.", output.shape[-1], spec.outputs)
     return cost_per_row(kit, batch)[0]
 
 

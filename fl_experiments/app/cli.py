@@ -9,6 +9,7 @@ from fl_experiments.app.composer import Composer, as_line, parse
 from fl_experiments.app.job import Destination
 from fl_experiments.app.planning import (
     PlannedRun,
+    is_multirun,
     is_packed,
     needs_hydra,
     plan_run,
@@ -84,7 +85,7 @@ def _dispatch(options: argparse.Namespace) -> int:
         return single.resume(composer, overrides, folder, single.Given()).exit_code()
 
     root = composer.base(without_swept(overrides))
-    if options.multirun or (str(root.hydra.mode) == "RunMode.MULTIRUN" and not options.run):
+    if options.multirun or (is_multirun(root) and not options.run):
         with logged():
             sweep = plan_sweep(composer, overrides)
             from fl_experiments.app import sweeping
@@ -99,9 +100,9 @@ def _single(planned: PlannedRun, composer: Composer) -> int:
     from fl_experiments.app import single
 
     if not needs_hydra(planned.root):
-        return single.start(planned.job, planned.destination, single.Given()).exit_code()
+        return single.start(composer, planned.job, planned.destination, single.Given()).exit_code()
     place = Destination(planned.destination.folder().absolute(), chosen=True)
     codes: list[int] = []
-    run = partial(exit_code, lambda: single.start(planned.job, place, single.Given()).exit_code())
+    run = partial(exit_code, lambda: single.start(composer, planned.job, place, single.Given()).exit_code())
     launchers.launch([planned.job], planned.root, place.path, composer, lambda _: codes.append(run()))
     return codes[0]

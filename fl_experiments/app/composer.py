@@ -6,7 +6,6 @@ on a copy.
 
 import copy
 import re
-import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -24,6 +23,7 @@ from fl_experiments.app import checks, schemas
 from fl_experiments.app.config_files import BUILT_IN, file_values, readable
 from fl_experiments.app.explanations import explained
 from fl_experiments.app.job import Destination, Job, leaves
+from fl_experiments.app.targets import own_folders
 from fl_experiments.errors import InputError, suggest
 
 _BUILT_IN_COMPOSED: dict[tuple[str, ...], DictConfig] = {}
@@ -62,10 +62,10 @@ class Composer:
         schemas.register()
         self.name, self.folders = (config_name or "config").removesuffix(".yaml"), [BUILT_IN]
         self.user_dir = None if config_dir is None else Path(config_dir).resolve()
+        self.own_folders = own_folders(None)
         if self.user_dir is not None and self.user_dir != BUILT_IN.resolve():
+            self.own_folders = own_folders(self.user_dir)
             self.folders.insert(0 if (self.user_dir / f"{self.name}.yaml").exists() else 1, readable(self.user_dir))
-            if str(self.user_dir) not in sys.path:  # a `_target_` may lie beside its config
-                sys.path.append(str(self.user_dir))
         self.composed = _BUILT_IN_COMPOSED if self.user_dir is None and config_name is None else {}
         self.values: dict[tuple[str, str], dict[str, Any]] = {}
 
@@ -91,6 +91,10 @@ class Composer:
                 self.composed = {}  # those are a user's files too
             with explained(self.options), _own_hydra(self.folders[0]):
                 self.composed[lines] = hydra.compose(self.name, [*search, *lines], return_hydra_config=True)
+        if "trainer" not in self.composed[lines]:
+            raise InputError(
+                f"{self.name}.yaml must extend the built-in config. Begin it with: defaults: [config, _self_]"
+            )
         return self.composed[lines]
 
     def has_key(self, overrides: Sequence[Override], key: str) -> bool:
@@ -104,15 +108,10 @@ class Composer:
         return True
 
     def no_such_key(self, overrides: Sequence[Override], key: str) -> InputError:
-        base, (group, _, name) = self.base(overrides), key.partition(".")
-        owners = [
-            option
-            for (each, option), schema in schemas.OPTIONS.items()
-            if each == group and name in vars(schema)["__dataclass_fields__"]
-        ]
-        if owners:
+        base, group = self.base(overrides), key.partition(".")[0]
+        if owners := schemas.options_with(key):
             chosen = base.hydra.runtime.choices.get(group)
-            return InputError(f"{group}={chosen} has no key '{key}'. It belongs to {group}={' or '.join(owners)}.")
+            return InputError(f"{group}={chosen} has no key '{key}'. It belongs to {owners}.")
         config = {name: node for name, node in _plain(base, resolve=False).items() if name != "hydra"}
         known = [*config, "experiment", *(each for each, _ in leaves(config) if "_target_" not in each)]
         near = [each for each in known if each.startswith(f"{group}.") or each.endswith(f".{key}")]

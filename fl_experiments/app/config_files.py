@@ -22,8 +22,6 @@ _FILES = ("*.yaml", "*/*.yaml", "hydra/*/*.yaml")
 
 def readable(folder: Path) -> Path:
     """The user's folder, or a copy in UTF-8 if a file was saved in a form that Hydra cannot read."""
-    if not folder.is_dir():
-        raise InputError(f"--config-dir {folder} is no folder.")
     contents = {file.relative_to(folder): file.read_bytes() for pattern in _FILES for file in folder.glob(pattern)}
     for name in contents:
         if (BUILT_IN / name).exists():
@@ -39,8 +37,9 @@ def readable(folder: Path) -> Path:
 
 
 def _header_first(text: str) -> str:
-    """Hydra looks for `# @package` only above YAML's `---`. An empty line in its place keeps the lines' numbers."""
-    return re.sub(r"\A(\s*)---[ \t]*(?=\r?\n)", r"\1", text)
+    """Hydra sees `# @package` only above `---` and other comments. Emptying those keeps the lines' numbers."""
+    above = re.match(r"(\s*(---[ \t]*|#(?! *@).*)\r?\n)+(?=\s*# *@package)", text)
+    return text if above is None else "\n" * above[0].count("\n") + text[above.end() :]
 
 
 def _decoded(content: bytes) -> str:

@@ -8,8 +8,10 @@ import yaml
 from hydra.errors import HydraException, MissingConfigException
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, MissingMandatoryValue, OmegaConfBaseException
 
+from fl_experiments.app import schemas
 from fl_experiments.errors import InputError, suggest
 
+_EXTRAS = {"joblib": "launchers", "submitit_local": "launchers", "submitit_slurm": "launchers", "optuna": "optuna"}
 Options = Callable[[str], list[str]]
 """From a group to the names of its options."""
 
@@ -25,6 +27,8 @@ def explained(options: Options, line: str | None = None) -> Iterator[None]:
 def _explanation(error: BaseException, options: Options, line: str | None) -> str:
     if isinstance(error, MissingConfigException) and error.missing_cfg_file:
         group, _, option = error.missing_cfg_file.rpartition("/")
+        if extra := _EXTRAS.get(option):
+            return f'{group}={option} needs an extra. In your clone of fl_experiments, run: pip install ".[{extra}]"'
         known = options(group) if not group.startswith("hydra") else error.options or []
         return f"There is no {group or 'config'} option '{option}'. {suggest(option, known)}"
     where = re.match(r"In '([^']+)'", str(error))
@@ -41,9 +45,16 @@ def _explanation(error: BaseException, options: Options, line: str | None) -> st
         cause = cause.__cause__ or cause.__context__
     if isinstance(cause, ConfigKeyError | ConfigAttributeError) and hasattr(cause.object_type, "__dataclass_fields__"):
         known = [name for name in getattr(cause.object_type, "__dataclass_fields__", ()) if name != "_target_"]
+        if owners := schemas.options_with(str(cause.full_key)):
+            return (
+                f"'{cause.full_key}'{place} belongs to {owners}, and another option is chosen. To use it with some "
+                "options only, move it to the command line or to hydra.sweeper.params."
+            )
         return f"There is no key '{cause.full_key}'{place}. {suggest(str(cause.key), known)}"
     if isinstance(cause, MissingMandatoryValue):
         return f"{cause.full_key} has no value. Set it."
+    if cause is not None and "is not a ListConfig" in str(cause):
+        return f"{cause.full_key}{place} takes a list. Put the value in square brackets."
     if cause is not None:
         return f"{cause.full_key or 'The config'} is not valid{place}: {str(cause).splitlines()[0]}."
     return f"The config is not valid{place}: {' '.join(str(error).split())}"

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fl_experiments.app.build import build_kit
-from fl_experiments.app.targets import require_trusted
+from fl_experiments.app.targets import own_folders, require_trusted
 from fl_experiments.data.augment import Crop
 from fl_experiments.data.dataset import Spec
 from fl_experiments.data.rows import Batch
@@ -27,17 +27,28 @@ from fl_experiments.records.weights import load_weights
 from fl_experiments.tasks.sequences import sum_by_row
 
 
-def load_model(run: str | Path, best: bool = False, trust: Sequence[str] = ()) -> nn.Module:
+def load_model(
+    run: str | Path, *, best: bool = False, config_dir: str | Path | None = None, trust: Sequence[str] = ()
+) -> nn.Module:
     """The run's final global model, or its best on validation data, on the CPU and in eval mode.
 
-    `trust` names packages whose code the run's config may use, beside the working folder's.
+    `trust` names packages whose code the run's config may use, beside that in the working folder and `config_dir`.
     """
-    return _rebuild(Path(run), best, trust)[0].module
+    return _rebuild(Path(run), best, config_dir, trust)[0].module
 
 
-def predict_file(run: str | Path, file: str | Path, best: bool = False, trust: Sequence[str] = ()) -> pd.DataFrame:
+def predict_file(
+    run: str | Path,
+    file: str | Path,
+    *,
+    best: bool = False,
+    config_dir: str | Path | None = None,
+    trust: Sequence[str] = (),
+) -> pd.DataFrame:
     """Read a file as the run read its own, and give a row for each of its rows, sequences, steps or lines."""
-    kit, spec = _rebuild(Path(run), best, trust)
+    if not isinstance(file, str | Path):
+        raise InputError(f"predict_file takes a file's path, not a {type(file).__name__}. Save the data first.")
+    kit, spec = _rebuild(Path(run), best, config_dir, trust)
     rows, engine = read_unseen(str(file), spec), LoopEngine(kit)
     size = (kit.work.micro_batch_size or kit.work.batch_size or 16) if spec.sequential else 256
     parts = []
@@ -51,7 +62,7 @@ def predict_file(run: str | Path, file: str | Path, best: bool = False, trust: S
     return pd.concat(parts, ignore_index=True)
 
 
-def _rebuild(folder: Path, best: bool, trust: Sequence[str]) -> tuple[Kit, Spec]:
+def _rebuild(folder: Path, best: bool, config_dir: str | Path | None, trust: Sequence[str]) -> tuple[Kit, Spec]:
     try:
         saved = json.loads((folder / "config.json").read_bytes())
         if saved["format"] > FORMAT:
@@ -66,7 +77,7 @@ def _rebuild(folder: Path, best: bool, trust: Sequence[str]) -> tuple[Kit, Spec]
     if "given" in config["model"]:
         raise InputError("This run got its model from Python. Build it again, and call load_weights(model, folder).")
     needed = {key: config[key] for key in ("model", "task", "loss", "optimizer")}
-    require_trusted(needed, trust, [Path.cwd()], folder)
+    require_trusted(needed, trust, own_folders(config_dir), folder)
     with torch.random.fork_rng(devices=[]):
         kit = build_kit(config, spec, crop, machine.cpu(dtype=config["device"]["dtype"]))
     load_weights(kit.module.eval(), folder / checkpoints.BEST if best else folder)

@@ -1,5 +1,6 @@
 """One run's config as plain values, once Hydra has composed it."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -50,6 +51,12 @@ class Job:
             for key in {**settings, **self.settings}
             if settings.get(key) != self.settings.get(key)
         ]
+
+    def extends(self, settings: Mapping[str, Any]) -> bool:
+        """Whether it is the stored job with more rounds, and none of its parts was fitted to the run's length."""
+        fitted = self.settings.get("privacy.epsilon") or any(key.endswith(".warmup") for key in self.settings)
+        longer = settings.get("rounds", math.inf) < self.config["rounds"]
+        return longer and not fitted and len(self.differences(settings)) == 1
 
     def write_hydra_files(self, folder: Path) -> None:
         files = {"config": self.config, "hydra": {"hydra": self.hydra}, "overrides": self.overrides}

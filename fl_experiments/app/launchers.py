@@ -1,5 +1,6 @@
 """Hands jobs to Hydra's own launchers, sweepers and callbacks."""
 
+import logging
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -19,12 +20,12 @@ _NOT_PASSED_ON = ("mode", "searchpath", "run", "sweep", "sweeper", "overrides", 
 
 def call_hydra(task: Callable[[DictConfig], Any], composer: Composer, name: str, arguments: Sequence[str]) -> None:
     """`hydra.main` reads the command line by itself."""
-    before = sys.argv
+    before, handlers = sys.argv, list(logging.root.handlers)
     sys.argv = [before[0], *(f"--config-dir={each}" for each in composer.folders if each != BUILT_IN), *arguments]
     try:
         hydra.main(str(BUILT_IN), name, version_base="1.3")(task)()
     finally:
-        sys.argv = before
+        sys.argv, logging.root.handlers = before, handlers  # its handler would repeat our later lines
 
 
 def launch(jobs: Sequence[Job], root: DictConfig, folder: Path, composer: Composer, run: Callable[[int], Any]) -> None:

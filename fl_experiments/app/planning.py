@@ -42,6 +42,10 @@ def without_swept(overrides: Sequence[Override]) -> list[Override]:
     return [override for override in overrides if not override.is_sweep_override()]
 
 
+def is_multirun(root: DictConfig) -> bool:
+    return str(root.hydra.mode) == "RunMode.MULTIRUN"
+
+
 def is_packed(root: DictConfig) -> bool:
     return root.hydra.runtime.choices["hydra/launcher"] == "packed"
 
@@ -61,6 +65,7 @@ def plan_run(composer: Composer, overrides: Sequence[Override]) -> PlannedRun:
     for override in overrides:
         if override.is_sweep_override():
             raise InputError(f"{as_line(override)} lists several values. Add -m to sweep, or write a list as [a,b].")
+    _refuse_key(overrides, "hydra.sweep.dir", "this is one run. Use hydra.run.dir, or add -m")
     job = composer.job(root := composer.compose(overrides))
     for key, reason in composer.idle_settings(job, overrides).items():
         raise checks.no_effect(key, reason)
@@ -72,6 +77,7 @@ def plan_run(composer: Composer, overrides: Sequence[Override]) -> PlannedRun:
 def plan_sweep(composer: Composer, given: Sequence[Override]) -> PlannedSweep:
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
         raise InputError("torchrun shares one run among processes. To spread a sweep, use hydra/launcher=joblib.")
+    _refuse_key(given, "hydra.run.dir", "this is a sweep. Use hydra.sweep.dir")
     params = composer.base(without_swept(given)).hydra.sweeper.params or {}
     from_file, keys = parse([f"{key}={value}" for key, value in params.items()]), {e.get_key_element() for e in given}
     overrides = [*(override for override in from_file if override.get_key_element() not in keys), *given]
@@ -87,3 +93,8 @@ def plan_sweep(composer: Composer, given: Sequence[Override]) -> PlannedSweep:
         raise InputError("hydra.launcher.at_once must be a whole number of at least 1.")
     jobs = {} if is_search(root) else sweep_jobs(composer, overrides)
     return PlannedSweep(jobs, composer.destination(root, "sweep"), root, given, overrides)
+
+
+def _refuse_key(overrides: Sequence[Override], key: str, reason: str) -> None:
+    if any(override.key_or_group == key for override in overrides):
+        raise InputError(f"{key} has no effect, because {reason}.")

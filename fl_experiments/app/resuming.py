@@ -31,6 +31,8 @@ def resumed_job(
             raise InputError(f".hydra/config.yaml no longer matches the checkpoint: {'; '.join(edits)}. Undo the edit.")
     elif written and (own := _read_yaml(folder / ".hydra" / "hydra.yaml")):  # it died before its first checkpoint
         stored = Job.described_by(written, own["hydra"])
+    elif any(folder.glob("*/result.json")):
+        raise InputError(f"{folder} holds several runs. To continue a sweep, repeat it with hydra.sweep.dir={folder}.")
     else:
         raise InputError(f"resume={folder} holds no run. Name a folder with checkpoints/ in it.")
 
@@ -60,7 +62,7 @@ def resumed_job(
     if not isinstance(config["rounds"], int) or (checkpoint and config["rounds"] < checkpoint["round"]):
         raise InputError(f"rounds={config['rounds']} must be a whole number, and no fewer than the run has done.")
     checks.check(config)
-    require_trusted(config, [str(each) for each in trusted], [Path.cwd(), *filter(None, [composer.user_dir])], folder)
+    require_trusted(config, [str(each) for each in trusted], composer.own_folders, folder)
     return replace(stored, config=config, choices=choices)
 
 

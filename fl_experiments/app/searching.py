@@ -47,7 +47,7 @@ def search(sweep: PlannedSweep, composer: Composer, folder: Path) -> None:
 
 def _direction(sweep: PlannedSweep, composer: Composer) -> str:
     """That of the score which a run returns. Building one run also checks the keys that are not searched."""
-    fixed = without_swept(sweep.overrides)
+    fixed = [each for each in without_swept(sweep.overrides) if each.key_or_group != "hydra.sweep.dir"]
     for each in sweep.overrides:
         if not composer.shapes(each) and not composer.has_key(fixed, each.key_or_group):
             raise composer.no_such_key(fixed, each.key_or_group)

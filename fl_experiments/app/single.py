@@ -1,6 +1,7 @@
 """One run, new or resumed, from the command line or from Python."""
 
 import logging
+import os
 import shlex
 import sys
 from collections.abc import Callable, Sequence
@@ -50,7 +51,7 @@ class Ended:
         return {"finished": 0, "diverged": 1, "interrupted": 128 + (self.signal or 2)}[status]
 
 
-def start(job: Job, destination: Destination, given: Given, shown: bool = True) -> Ended:
+def start(composer: Composer, job: Job, destination: Destination, given: Given, shown: bool = True) -> Ended:
     forget_data()
     with logged(logging.INFO if shown else logging.WARNING) as run_log, ExitStack() as held:
         destination.require_unused()  # at once, not after the data has loaded
@@ -62,7 +63,7 @@ def start(job: Job, destination: Destination, given: Given, shown: bool = True) 
             claims.require_unused(folder)
             return folder
 
-        return _run(execution, _on_first_rank(claim), run_log, shown)
+        return _run(composer, execution, _on_first_rank(claim), run_log, shown)
 
 
 def resume(composer: Composer, overrides: Sequence[Override], folder: Path, given: Given, shown: bool = True) -> Ended:
@@ -82,7 +83,7 @@ def resume(composer: Composer, overrides: Sequence[Override], folder: Path, give
             if "given" in job.config[part] and getattr(given, part) is None:
                 raise InputError(f"This run got its {part} from Python. Resume it there, and pass {part}= again.")
         log.info("Resuming %s after round %d", folder, checkpoint["round"] if checkpoint else 0)
-        return _run(Execution(job, given, checkpoint), folder, run_log, shown)
+        return _run(composer, Execution(job, given, checkpoint), folder, run_log, shown)
 
 
 def _on_first_rank(function: Callable[[], Value]) -> Value:
@@ -97,7 +98,7 @@ def _on_first_rank(function: Callable[[], Value]) -> Value:
     return answer
 
 
-def _run(execution: Execution, folder: Path, run_log: Log, shown: bool) -> Ended:
+def _run(composer: Composer, execution: Execution, folder: Path, run_log: Log, shown: bool) -> Ended:
     run_log.attach(folder / "run.log")
     with Stop().listening() as stop, closing(Progress(execution.setup.rounds, execution.loop.round, shown)) as progress:
         execution.trainer.show = progress.running
@@ -105,7 +106,8 @@ def _run(execution: Execution, folder: Path, run_log: Log, shown: bool) -> Ended
     if result["status"] == "finished":
         log_scores(execution, result)
     elif result["status"] == "interrupted":
-        command = shlex.join(["python", "-m", "fl_experiments", f"resume={folder}"])
+        own = ["--config-dir", os.path.relpath(composer.user_dir)] if composer.user_dir else []
+        command = shlex.join(["python", "-m", "fl_experiments", *own, f"resume={folder}"])
         log.warning("Interrupted after round %d. Continue with:\n  %s", result["rounds"], command)
     if result["status"] != "failed":
         log.info(

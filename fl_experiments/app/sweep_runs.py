@@ -33,9 +33,8 @@ def run_job(job: Job, folder: Path, stop: Stop, progress: Callable[[int], None] 
         job_log.attach(folder / "run.log")
         try:
             checkpoint = checkpoints.read_latest(folder)
-            if checkpoint and (
-                differences := job.differences(Job(checkpoint["config"], checkpoint["choices"]).settings)
-            ):
+            stored = Job(checkpoint["config"], checkpoint["choices"]).settings if checkpoint else job.settings
+            if not job.extends(stored) and (differences := job.differences(stored)):
                 raise InputError(f"Its checkpoint has another config: {'; '.join(differences[:5])}.")
             execution = Execution(job, checkpoint=checkpoint)
         except Exception as error:

@@ -74,12 +74,13 @@ def _still_to_run(jobs: Mapping[str, Job], folder: Path) -> dict[str, Job]:
     remaining = {}
     for name, job in jobs.items():
         result = _read_result(folder / name)
-        if result and (differences := job.differences(result.get("settings", {}))):
+        extended = job.extends(result.get("settings", {}))
+        if result and not extended and (differences := job.differences(result.get("settings", {}))):
             raise InputError(
                 f"{folder / name} holds a job with another config: {'; '.join(differences[:5])}. "
                 "Repeat the earlier command, or choose another hydra.sweep.dir."
             )
-        if result.get("status") not in ENDED:
+        if extended or result.get("status") not in ENDED:
             remaining[name] = job
     if len(remaining) < len(jobs):
         log.info("Skipping %d jobs that have ended already", len(jobs) - len(remaining))

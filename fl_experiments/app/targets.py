@@ -2,6 +2,7 @@
 
 import importlib.util
 import inspect
+import sys
 import sysconfig
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -49,7 +50,18 @@ def make(node: Config, key: str, **offered: Any) -> Any:
     return target(**wanted)
 
 
-def require_trusted(config: Any, trusted: Sequence[str], own_folders: Sequence[Path], run: Path) -> None:
+def own_folders(config_dir: str | Path | None) -> list[Path]:
+    """Where the user's code lies. A `_target_` beside its config becomes importable."""
+    if config_dir is None:
+        return [Path.cwd()]
+    if not (folder := Path(config_dir).resolve()).is_dir():
+        raise InputError(f"--config-dir {config_dir} is no folder.")
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))
+    return [Path.cwd(), folder]
+
+
+def require_trusted(config: Any, trusted: Sequence[str], folders: Sequence[Path], run: Path) -> None:
     """A stored config could name any function, so loading it would run code of its author's choice.
 
     Allowed are the built-in options, what the user's own folders define, and the packages that the user names.
@@ -60,7 +72,7 @@ def require_trusted(config: Any, trusted: Sequence[str], own_folders: Sequence[P
         if any(f"{target}.".startswith(f"{package}.") for package in trusted):
             continue
         package = str(target).partition(".")[0]
-        is_own = partial(_is_own, folders=own_folders, run=run)
+        is_own = partial(_is_own, folders=folders, run=run)
         spec = importlib.util.find_spec(package) if package.isidentifier() and package != "__main__" else None
         places = [spec.origin, *(spec.submodule_search_locations or ())] if spec else []
         # The second test stops a detour through what one of the user's modules imports.
@@ -69,7 +81,8 @@ def require_trusted(config: Any, trusted: Sequence[str], own_folders: Sequence[P
         ):
             raise InputError(
                 f"The run in {run} names the code {target}, which is neither built in nor in the working folder or "
-                f"--config-dir. If you trust it, say so: trust=[{package}]."
+                f"--config-dir. Give its folder as --config-dir or, if you trust the installed package, say so: "
+                f"trust=[{package}], or to predict --trust {package}."
             )
 
 

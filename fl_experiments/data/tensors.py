@@ -23,8 +23,8 @@ def from_tensors(
 ) -> Dataset:
     """A dataset of tensors or NumPy arrays, each with one entry per row. `test` is `(x, y)` or `(x, y, client)`.
 
-    Integers or strings in `y` are classes. Floats are regression targets, or multi-label if they are several columns
-    of 0 and 1. `task` (class, multilabel, regression) overrides that. Nothing is scaled.
+    Integers or strings in `y` are classes. So is one column of 0.0 and 1.0, and several are multi-label. Other floats
+    are regression targets. `task` (class, multilabel, regression) overrides that. Nothing is scaled.
 
     >>> from_tensors(torch.zeros(4, 3), [0, 1, 1, 0], client=["a", "a", "b", "b"]).client_names
     ('a', 'b')
@@ -98,7 +98,7 @@ def read_targets(
     check_shapes([part.shape[1:] for part in parts], places)
     train = parts[0]
     if task is None and train.shape[1] == 1:
-        task = "regression" if train.dtype.kind == "f" else "class"
+        task = "regression" if train.dtype.kind == "f" and not np.isin(train, (0, 1)).all() else "class"
     if task == "class":
         return _read_classes(parts, places, classes)
     if classes is not None:

@@ -69,6 +69,11 @@ class Setting:
         name = (self.test_metric or "").removeprefix("test/").removeprefix("personal/")
         return f"{self.values['loss']} loss" if name == "loss" and self.values.get("loss") else name
 
+    @cached_property
+    def subject(self) -> str:
+        """What is learned. Scores on different data say nothing about each other."""
+        return repr([self.values.get(key) for key in ("data", "data.path", "data.test_path", "data.label")])
+
     @property
     def sign(self) -> int:
         """Multiplies a score so that more is better."""
@@ -85,6 +90,15 @@ class Setting:
     @cached_property
     def last_test(self) -> Spread:
         return Spread.of(self.by_seed(self.test_metric, "last").values())
+
+    @cached_property
+    def finetuned_test(self) -> Spread:
+        name = self.test_metric and f"test/finetuned/{self.test_metric.rpartition('/')[2]}"
+        return Spread.of(self.by_seed(name, "best" if self.val_metric else "last").values())
+
+    @cached_property
+    def epsilon(self) -> float | None:
+        return max(self.by_seed("privacy/epsilon", "last").values(), default=None)
 
     @property
     def merit(self) -> tuple[bool, float]:
@@ -109,7 +123,7 @@ class Setting:
 
     def difference_from(self, first: "Setting") -> Spread:
         """This test score less that of `first`, seed by seed."""
-        if self is first or self.measure != first.measure:
+        if self is first or (self.measure, self.subject) != (first.measure, first.subject):
             return Spread.of([])
         at: Literal["best", "last"] = "best" if self.val_metric and first.val_metric else "last"
         ours, theirs = self.by_seed(self.test_metric, at), first.by_seed(first.test_metric, at)
@@ -158,7 +172,8 @@ def _targets(settings: Sequence[Setting], given: float | None) -> tuple[dict[Set
         elif setting.select.get("target") is not None:
             target, source = setting.select["target"], "select.target"
         else:
-            _, best = max(other.merit for other in validated if other.measure == setting.measure)
+            rivals = (each for each in validated if (each.measure, each.subject) == (setting.measure, setting.subject))
+            _, best = max(rival.merit for rival in rivals)
             target = setting.sign * (best - DEFAULT_TARGET_MARGIN * abs(best))
             source = f"the default: within {DEFAULT_TARGET_MARGIN:.0%} of the best mean; set select.target to change it"
         targets[setting] = target
@@ -176,6 +191,8 @@ def _why_no_winner(settings: Sequence[Setting]) -> str:
     if len(measures) > 1:
         names = " and ".join(sorted(name for name, _ in measures))
         return f"the settings are selected by metrics that cannot be compared ({names})"
+    if len({setting.subject for setting in validated}) > 1:
+        return "the settings learn from different data"
     if not any(setting.val.seeds == len(setting.runs) for setting in validated):
         return "every setting with a validation score has a seed that diverged, failed or did not finish"
     return ""
@@ -188,4 +205,17 @@ def _caveats(settings: Sequence[Setting], other_keys: Sequence[str]) -> list[str
         caveats.append("The settings were not all run with the same seeds.")
     if len({setting.val_metric is None for setting in settings if setting.finished}) > 1:
         caveats.append("Settings without validation data cannot win.")
+    if _split_unlike_their_keys([run for setting in settings for run in setting.finished]):
+        caveats.append(
+            "Runs with the same seed and data keys trained on different rows. "
+            "FedLabels hides labels that other algorithms see, unless data.labelled_fraction is set."
+        )
     return caveats
+
+
+def _split_unlike_their_keys(runs: Sequence[Run]) -> bool:
+    splits: dict[str, set[str | None]] = {}
+    for run in runs:
+        keys = [item for item in run.settings.items() if item[0].startswith(("seed", "data", "partition", "replay.fr"))]
+        splits.setdefault(repr(keys), set()).add(run.result.get("fingerprint"))
+    return any(len(found) > 1 for found in splits.values())

@@ -9,6 +9,7 @@ from fl_experiments.records.summary import Setting, Spread, Summary
 
 CSV_COLUMNS = (
     "finished,diverged,failed,interrupted,metric,val_mean,val_std,test_mean,test_std,last_test_mean,last_test_std,"
+    "finetuned_test_mean,finetuned_test_std,epsilon,"
     "target,rounds_to_target_mean,rounds_to_target_std,seeds_at_target,test_diff_mean,test_diff_std,paired_seeds,winner"
 )
 
@@ -24,7 +25,8 @@ def csv_text(summary: Summary) -> str:
         for key in summary.keys:
             cells.append(inert(setting.text(key)) if isinstance(setting.values.get(key), str) else setting.text(key))
         cells += [*setting.counts.values(), inert(setting.val_metric or setting.test_metric or "")]
-        cells += [*setting.val[:2], *setting.test[:2], *setting.last_test[:2], target]
+        cells += [*setting.val[:2], *setting.test[:2], *setting.last_test[:2], *setting.finetuned_test[:2]]
+        cells += [setting.epsilon, target]
         cells += [None] * 3 if target is None else setting.rounds_to(target)
         difference = setting.difference_from(summary.settings[0])
         cells += difference if difference.seeds else [None] * 3
@@ -42,6 +44,8 @@ def score_columns(summary: Summary) -> dict[str, list[str]]:
         "best val": [spread_text(setting.val) for setting in settings],
         "test at best": [spread_text(setting.test) for setting in settings],
         "last test": [spread_text(setting.last_test) for setting in settings],
+        "fine-tuned test": [spread_text(setting.finetuned_test) for setting in settings],
+        "epsilon": ["" if setting.epsilon is None else f"{setting.epsilon:.3g}" for setting in settings],
         "test vs #1": [spread_text(setting.difference_from(settings[0]), "+") for setting in settings],
         "rounds to target": [_rounds_text(setting, summary.targets.get(setting)) for setting in settings],
     }

@@ -57,6 +57,8 @@ class RunLoop:
         self.metric = self._choose_metric()
         name = (self.metric or "").rpartition("/")[2]
         self.mode = selection.mode or ("min" if any(word in name.split("_") for word in _LOWER_IS_BETTER) else "max")
+        if "accuracy" in name and (selection.target or 0) > 1:
+            raise InputError(f"select.target={selection.target:g} is out of reach: {name} is a share from 0 to 1.")
 
     def _choose_metric(self) -> str | None:
         selection, trainer = self.selection, self.trainer

@@ -40,6 +40,12 @@ def test_the_main_job(tmp_path):
         ("optimizer.lr=nan", "finite"),
         ("rounds=many", "rounds"),
         ("rounds", "KEY=VALUE"),
+        ("+optimizer.learning_rate=1", "Did you mean 'optimizer.lr'?"),
+        ("model.hidden=128", "square brackets"),
+        ("select.target=90", "share from 0 to 1"),
+        ("hydra.sweep.dir=out", "Use hydra.run.dir"),
+        ("-m seed=0,1 hydra.run.dir=out", "Use hydra.sweep.dir"),
+        ("experiment=full_server algo=fedavg", "belongs to algo=dga"),
         ("~seed", "seed was removed"),
         ("hydra.run.dir=${nothing}", "hydra.run.dir is not valid"),
         ("seed=1,2", "Add -m"),
@@ -207,3 +213,10 @@ def test_python_runs_take_a_module_and_tensors(tmp_path):
     assert load_metrics(tmp_path)["round"].tolist() == list(range(1, 13))
     with pytest.raises(InputError, match="model= is given"):
         run("model.hidden=[3]", model=model)
+
+
+def test_a_root_config_must_extend_the_built_in_one(cli):
+    write("own/flat.yaml", "rounds: 2")
+    assert "defaults: [config, _self_]" in cli("--config-dir own --config-name flat")[2]
+    write("own/flat.yaml", "defaults: [config, _self_]\nrounds: 2")
+    assert cli("--config-dir own --config-name flat hydra.run.dir=run")[0] == 0 and len(metrics_of(Path("run"))) == 2

@@ -204,3 +204,11 @@ def test_resumed_jobs_keep_their_own_frozen_tensors(cli):
         (folder / checkpoints.LATEST).unlink(), (folder / "result.json").unlink()
     assert cli(arguments)[0] == 0 and len(unbroken) == 2
     assert [metrics_of(folder)[-1] for folder in unbroken] == [pytest.approx(each[-1]) for each in unbroken.values()]
+
+
+def test_a_finished_sweep_takes_more_rounds_unless_its_schedule_was_fitted_to_them(cli, tmp_path):
+    for folder, rounds in (("raised", 2), ("raised", 3), ("whole", 3)):
+        assert cli(f"-m {EXACT} seed=0,1 rounds={rounds} hydra.sweep.dir={folder}")[0] == 0
+    assert metrics_of(tmp_path / "raised/seed-1") == metrics_of(tmp_path / "whole/seed-1")
+    assert cli(f"-m {EXACT} seed=0,1 rounds=2 hydra.sweep.dir=whole")[0] == 2
+    assert not job("scheduler=warmup_cosine rounds=200").extends(job("scheduler=warmup_cosine").settings)

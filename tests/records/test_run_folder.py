@@ -218,5 +218,6 @@ def test_a_run_that_is_cut_off_has_the_best_checkpoint_that_it_names(tmp_path, m
         return advance(self, round)
 
     monkeypatch.setattr(Federated, "advance", advance)
-    ended = run("checkpoint.every=100", folder=tmp_path, quiet=True)
-    assert checkpoints.read(tmp_path / checkpoints.BEST)["round"] == ended.result["best"]["round"] > 0
+    with pytest.raises(KeyboardInterrupt):
+        run("checkpoint.every=100", folder=tmp_path, quiet=True)
+    assert checkpoints.read(tmp_path / checkpoints.BEST)["round"] == result_of(tmp_path)["best"]["round"] > 0

@@ -2,11 +2,12 @@
 
 import shutil
 
+import pandas as pd
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from fl_experiments import load_model, load_results, run
+from fl_experiments import load_model, load_results, predict_file, run
 from fl_experiments.records.storage import FORMAT
 from tests.helpers import ROOT, board_of, metrics_of
 
@@ -23,7 +24,14 @@ def test_it_opens_and_resumes_to_the_stored_result(stored, tmp_path):
     torch.testing.assert_close(load_model(stored).state_dict(), load_file(stored / "model.safetensors"))
     folder = shutil.copytree(stored, tmp_path / "run")
     (folder / "checkpoints/latest.safetensors").unlink()  # so that it redoes the last rounds
-    assert run(f"resume={folder}", "rounds=5", quiet=True).status == "finished"
+    moved = [f"data.path={file}" for file in folder.glob("data.csv")]
+    assert run(f"resume={folder}", "rounds=5", *moved, quiet=True).status == "finished"
     for ours, theirs in zip(metrics_of(folder)[:4], metrics_of(stored), strict=True):
         assert {name: ours[name] for name in theirs} == pytest.approx(theirs)
     assert board_of(folder)["train/rate"] == [1, 2, 3, 4, 5]
+
+
+@pytest.mark.parametrize("stored", [run for run in RUNS if (run / "data.csv").exists()], ids=lambda path: path.name)
+def test_it_reads_a_file_and_predicts_as_it_did(stored):
+    expected = pd.read_csv(stored / "predictions.csv")
+    pd.testing.assert_frame_equal(predict_file(stored, stored / "data.csv"), expected, check_dtype=False)

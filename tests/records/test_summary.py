@@ -141,3 +141,22 @@ def test_text_stays_text_in_the_csv_and_the_terminal():
     runs = [run({"name": value}) for value in ["=1+1", " @x", "-a", -0.5, 'a,"b"\n\x1b[2J', None]]
     assert column("name", *runs) == ["'=1+1", "' @x", "'-a", "-0.5", 'a,"b"\n\x1b[2J', "null"]
     assert 'a,"b"??[2J' in terminal_table(summarise(runs))
+
+
+def test_runs_on_different_data_have_no_winner_and_no_difference():
+    runs = run({"data": "digits"}, val=[0.9]), run({"data": "table"})
+    assert "different data" in summarise(runs).why_no_winner and column("test_diff_mean", *runs) == ["", ""]
+
+
+def test_a_split_that_no_key_explains_is_pointed_out():
+    first, second = run(A), run(B)
+    assert "different rows" not in terminal_table(summarise([first, second]))
+    second.result["fingerprint"] = "another"
+    assert "different rows" in terminal_table(summarise([first, second]))
+
+
+def test_the_fine_tuned_score_and_epsilon_are_tabulated():
+    tuned = run(A)
+    tuned.result["metrics"].update({"test/finetuned/accuracy": 0.75, "privacy/epsilon": 2.5})
+    found = [(row["finetuned_test_mean"], row["epsilon"]) for row in rows(tuned, run(B))]
+    assert found == [("0.75", "2.5"), ("", "")]

@@ -5,7 +5,7 @@ from hydra.core.config_store import ConfigStore
 from fl_experiments.app.schemas import data, federation, learning, optimization, root
 from fl_experiments.app.schemas.base import OPTIONS
 
-__all__ = ["BY_TARGET", "OPTIONS", "data", "federation", "learning", "optimization", "register", "root"]
+__all__ = ["BY_TARGET", "OPTIONS", "data", "federation", "learning", "optimization", "options_with", "register", "root"]
 
 BY_TARGET: dict[str, type] = {vars(schema)["_target_"]: schema for schema in OPTIONS.values()}
 
@@ -16,3 +16,14 @@ def register() -> None:
         store.store(name="config_schema", node=root.Config)
         for (group, name), schema in OPTIONS.items():
             store.store(group=group, name=f"{name}_schema", node=schema)
+
+
+def options_with(key: str) -> str:
+    """The options that have a key such as `algo.mu`, in words; empty if there are none."""
+    group, _, name = key.partition(".")
+    owners = [
+        option
+        for (each, option), schema in OPTIONS.items()
+        if each == group and name in vars(schema)["__dataclass_fields__"]
+    ]
+    return f"{group}={' or '.join(owners)}" if owners else ""

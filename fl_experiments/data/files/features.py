@@ -17,6 +17,7 @@ from fl_experiments.errors import InputError, suggest
 
 log = logging.getLogger(__name__)
 
+MANY_CATEGORIES = 100
 Column = dict[str, Any]
 """How one column is encoded, as JSON: `name`, then `categories`, or `mean`, `shift` and `scale`."""
 
@@ -77,6 +78,11 @@ class Features:
             )
             return
         check_limit(kinds, "categories", f"{self.file}, column '{name}'", "Leave the column out with data.drop.")
+        if not categorical and kinds > MANY_CATEGORIES:
+            log.warning(
+                "%s: the column '%s' becomes %d inputs, one for each text. Add dates and ids to data.drop.",
+                *(self.file, name, kinds),
+            )
         self.columns.append(column | {"categories": []})
         self.values.append(pa.concat_arrays([read_column(table, self.columns[-1]) for table in tables]))
 

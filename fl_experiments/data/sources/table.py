@@ -1,5 +1,6 @@
 """A user's table, with one example in each row."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
@@ -8,13 +9,16 @@ import numpy as np
 import torch
 
 from fl_experiments.data.dataset import Dataset, Spec, fingerprint
+from fl_experiments.data.files.cells import distinct
 from fl_experiments.data.files.features import Features, read_column, to_matrix, unpack
 from fl_experiments.data.files.formats import read_table, read_tables
 from fl_experiments.data.files.labels import client_numbers, label_columns, labelled_rows, read_clients, read_labels
 from fl_experiments.data.files.reading import PathLike, given_paths
-from fl_experiments.data.files.table import Table, as_names
+from fl_experiments.data.files.table import Table, as_names, brief
 from fl_experiments.data.keys import Choices, Layout, Roles, flat_keys
 from fl_experiments.data.rows import Rows, TensorRows
+
+log = logging.getLogger(__name__)
 
 
 @flat_keys
@@ -74,5 +78,8 @@ def encode_new(new: Table, encoding: dict[str, Any]) -> torch.Tensor:
     columns = encoding["columns"]
     unpacked = {name: unpack(new, name) for name in dict.fromkeys(column["within"] for column in columns)}
     values = [read_column(unpacked[column["within"]], column) for column in columns]
+    for column, found in zip(columns, values, strict=True):
+        if "categories" in column and (unseen := sorted(set(distinct(found)) - set(column["categories"]))):
+            log.warning("%s: training saw no %s in the column '%s'.", new.file, brief(unseen), column["name"])
     owner = client_numbers(new, encoding["client"], encoding["clients"])
     return torch.from_numpy(to_matrix(columns, values, owner, new.file))
