@@ -98,7 +98,7 @@ def read_targets(
     check_shapes([part.shape[1:] for part in parts], places)
     train = parts[0]
     if task is None and train.shape[1] == 1:
-        task = "regression" if train.dtype.kind == "f" and not np.isin(train, (0, 1)).all() else "class"
+        task = "regression" if train.dtype.kind == "f" and np.unique(train).tolist() != [0, 1] else "class"
     if task == "class":
         return _read_classes(parts, places, classes)
     if classes is not None:
