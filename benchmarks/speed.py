@@ -35,9 +35,9 @@ class Workload:
 
 
 WORKLOADS = {
-    "linear": Workload(f"{FASHION} model=linear clients_per_round=10 optimizer.lr=0.03", 100, 4, True),
-    "mlp": Workload(f"{FASHION} clients_per_round=100 optimizer.lr=0.05", 10, 8, True),
-    "fedprox": Workload(f"{FASHION} clients_per_round=100 optimizer.lr=0.05 algo=fedprox", 10, 6, True),
+    "linear": Workload(f"{FASHION} model=linear clients_per_round=10 optimizer.lr=0.03", 300, 4, True),
+    "mlp": Workload(f"{FASHION} clients_per_round=100 optimizer.lr=0.05", 30, 8, True),
+    "fedprox": Workload(f"{FASHION} clients_per_round=100 optimizer.lr=0.05 algo=fedprox", 30, 6, True),
     "lenet": Workload(f"{FASHION} model=lenet clients_per_round=20 optimizer.lr=0.05", 60, 3, True),
     # The twelve plain runs take minutes, so they are timed once.
     "sweep": Workload("-m experiment=fedprox_synthetic algo=fedprox algo.mu=0,0.01,0.1,1 seed=0,1,2", 20, 15, False, 1),

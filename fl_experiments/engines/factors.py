@@ -5,6 +5,7 @@ from those factors, so where a client has few examples its own matrix need never
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -35,19 +36,21 @@ class Factored:
         matrix = self.start[self._span].view(-1, self.inputs.shape[2])
         return self._joined(torch.baddbmm(matrix, self.changes.mT, self.inputs).flatten(1), self.rest)
 
+    @cached_property
     def norms(self) -> Tensor:
-        squares = (torch.bmm(self.gram, self.changes) * self.changes).sum((1, 2)).clamp(min=0)
-        return (squares + self._rest_update().square().sum(1)).sqrt()
+        squares = torch.bmm(self.gram, self.changes).mul_(self.changes).sum((1, 2)).clamp(min=0)
+        return (squares + self._rest_update.square().sum(1)).sqrt()
 
     def weighted_sum(self, shares: Tensor) -> Tensor:
         scaled = self.changes * -shares[:, None, None]
         matrix = product(scaled.flatten(0, 1).T, self.inputs.flatten(0, 1).T)
-        return self._joined(matrix.flatten(), shares @ self._rest_update())
+        return self._joined(matrix.flatten(), shares @ self._rest_update)
 
     @property
     def _span(self) -> slice:
         return slice(self.offset, self.offset + self.changes.shape[2] * self.inputs.shape[2])
 
+    @cached_property
     def _rest_update(self) -> Tensor:
         return torch.cat([self.start[: self.offset], self.start[self._span.stop :]]) - self.rest
 
@@ -56,7 +59,7 @@ class Factored:
 
 
 def norms(updates: Tensor | Factored) -> Tensor:
-    return updates.norms() if isinstance(updates, Factored) else torch.linalg.vector_norm(updates, dim=1)
+    return updates.norms if isinstance(updates, Factored) else torch.linalg.vector_norm(updates, dim=1)
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:

@@ -56,7 +56,7 @@ def test_norms_and_sums_of_factors_are_those_of_the_weights(dtype, tolerance):
     result, start = fitted(overrides, model)
     update, shares = result.update_from(start), torch.arange(5.0).to(start)
     assert isinstance(update, Factored) and update.offset
-    torch.testing.assert_close(update.norms(), (start - result.weights).norm(dim=1), rtol=0, atol=tolerance)
+    torch.testing.assert_close(update.norms, (start - result.weights).norm(dim=1), rtol=0, atol=tolerance)
     torch.testing.assert_close(update.weighted_sum(shares), shares @ (start - result.weights), rtol=0, atol=tolerance)
     runs = (trained(f"{COMMON} {overrides} engine={name}", 2, model, DATA) for name in ("loop", "stacked"))
     assert_same_model(*runs, tolerance)
