@@ -1,8 +1,10 @@
 """The device, the float type and the number of threads."""
 
 import ctypes
+import math
 import os
 import platform
+import time
 from dataclasses import dataclass
 
 import psutil
@@ -33,16 +35,25 @@ class Machine:
         if self.threads is not None:
             return self.threads
         useful = min(ALL_THREADS, work // WORK_FOR_A_THREAD) if self.device.type == "cpu" else 1
-        return max(1, min(useful, _idle_cores(useful))) if useful > 1 else 1
+        return max(1, min(useful, _idle_cores())) if useful > 1 else 1
 
 
-def _idle_cores(wanted: int) -> int:
-    """The best of a few short looks, so that a process that is just ending does not cost a whole run its threads."""
-    cores, idle = psutil.cpu_count() or 1, 0
-    for _ in range(3):
-        if (idle := max(idle, round(cores * (1 - psutil.cpu_percent(interval=0.1) / 100)))) >= wanted:
-            break
-    return idle
+class _IdleCores:
+    """A look is kept for a while, since the jobs of a sweep merge only if their threads are equal."""
+
+    count, expires = 0, -math.inf
+
+    def __call__(self) -> int:
+        if time.monotonic() > self.expires:
+            cores, self.count = psutil.cpu_count() or 1, 0
+            for _ in range(3):  # a process that is just ending should not cost a whole run its threads
+                if self.count < ALL_THREADS:
+                    self.count = max(self.count, round(cores * (1 - psutil.cpu_percent(interval=0.1) / 100)))
+            self.expires = time.monotonic() + 30
+        return self.count
+
+
+_idle_cores = _IdleCores()
 
 
 def keep_freed_memory(model_bytes: int) -> None:
