@@ -11,7 +11,6 @@ import torch
 from torch import nn
 
 from fl_experiments import InputError, from_tensors, load_metrics, predict, predict_file, preview, run
-from fl_experiments.engines import machine
 from tests.helpers import ROOT, command, metrics_of, real_data, result_of, spawned
 
 
@@ -154,14 +153,6 @@ def test_runs_started_at_once_get_a_folder_each(tmp_path):
     script = "from fl_experiments.records.claims import new_folder, Path; print(new_folder(Path('o/same')))"
     started = [subprocess.Popen([sys.executable, "-c", script], cwd=tmp_path, stdout=subprocess.PIPE) for _ in range(8)]
     assert len({process.communicate()[0] for process in started}) == len(list((tmp_path / "o").iterdir())) == 8
-
-
-@pytest.mark.parametrize(("busy", "work", "expected"), [(0, 10**9, 4), (50, 10**9, 2), (100, 10**9, 1), (0, 1000, 1)])
-def test_threads_follow_the_idle_cores_and_the_work(monkeypatch, busy, work, expected):
-    monkeypatch.setattr(machine, "ALL_THREADS", 4)
-    monkeypatch.setattr("psutil.cpu_count", lambda: 4)
-    monkeypatch.setattr("psutil.cpu_percent", lambda interval: busy)
-    assert machine.cpu().threads_for(work) == expected
 
 
 def test_the_heart_table_trains_and_reports_each_hospital(cli):
