@@ -41,10 +41,10 @@ $(VENV)/.installed: pyproject.toml
 
 $(VENV)/.installed-dev: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --no-compile '$(TORCH)' --editable '.[dev]'
+	$(BIN)/pip install --quiet '$(TORCH)' --editable '.[dev]'
 	touch $(VENV)/.installed $@
 
 .venv-pfl/.installed:
 	$(PYTHON) -m venv .venv-pfl
-	.venv-pfl/bin/pip install --quiet --no-compile '$(TORCH)' pfl==0.6.0
+	.venv-pfl/bin/pip install --quiet '$(TORCH)' pfl==0.6.0
 	touch $@

@@ -20,7 +20,7 @@ def main(source="wheel"):
     with tempfile.TemporaryDirectory() as scratch:
         work, python = Path(scratch, "work"), Path(scratch, "env/bin/python")
         work.mkdir()
-        environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+        environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTHON")}
 
         def run(*arguments):
             ended = subprocess.run(arguments, cwd=work, env=environment, capture_output=True, text=True)
