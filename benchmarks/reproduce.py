@@ -54,7 +54,7 @@ def heart(folder: Path, path: Path) -> Iterator[Row]:
 
 
 def niid_bench(folder: Path, path: Path) -> Iterator[Row]:
-    best = accuracies(folder, "experiment=niid_bench", f"data.path={path}", "seed=0,1,2").max()
+    best = accuracies(folder, "experiment=niid_bench", f"data.path={path}", "seed=0").max()
     yield "FedAvg, Dirichlet(0.5)", best, "88.09 ± 0.29"
 
 
