@@ -45,6 +45,10 @@ def suggest(name: str, known: Iterable[str]) -> str:
     return f"Choose from: {', '.join(names[:30])}{', ...' if len(names) > 30 else ''}."
 
 
+def no_effect(key: str, reason: str) -> InputError:
+    return InputError(f"{key} has no effect, because {reason}. Remove it{', or set it to null' * key.endswith('.lr')}.")
+
+
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
     """Import an optional dependency, or say how to install it."""
     try:

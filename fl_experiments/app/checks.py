@@ -78,10 +78,6 @@ def reason_unused(key: str, unused: Mapping[str, str]) -> str | None:
     return next((reason for section, reason in unused.items() if f"{key}.".startswith(f"{section}.")), None)
 
 
-def no_effect(key: str, reason: str) -> InputError:
-    return InputError(f"{key} has no effect, because {reason}. Remove it{', or set it to null' * key.endswith('.lr')}.")
-
-
 def lookup(config: Config, key: str) -> Any:
     for name in key.split("."):
         config = config[name]

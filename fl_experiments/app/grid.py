@@ -16,7 +16,7 @@ from hydra.core.override_parser.types import Override
 from fl_experiments.app import checks
 from fl_experiments.app.composer import Composer, as_line, parse, target_key
 from fl_experiments.app.job import Job
-from fl_experiments.errors import InputError
+from fl_experiments.errors import InputError, no_effect
 
 log = logging.getLogger(__name__)
 
@@ -66,7 +66,7 @@ def _points(composer: Composer, axes: Sequence[Sequence[Override]]) -> tuple[lis
             idle = {target_key(each): why for each in kept if (why := checks.reason_unused(target_key(each), unused))}
             if not idle:
                 found[lines] = _Point(job, kept, composer.idle_settings(job, kept))
-            left_out |= {key: checks.no_effect(key, why) for key, why in idle.items()}
+            left_out |= {key: no_effect(key, why) for key, why in idle.items()}
             kept = [each for each in kept if target_key(each) not in idle]
     distinct: dict[str, _Point] = {}
     for point in found.values():
@@ -82,7 +82,7 @@ def _require_some_effect(points: Sequence[_Point], left_out: Mapping[str, InputE
         log.info("%s applies to %d of the %d jobs", key, uses[key], len(points))
     for key, idle_in in Counter(key for point in points for key in point.idle).items():
         if idle_in == len(points):
-            raise checks.no_effect(key, points[0].idle[key])
+            raise no_effect(key, points[0].idle[key])
         log.info("%s applies to %d of the %d jobs", key, len(points) - idle_in, len(points))
 
 

@@ -8,11 +8,10 @@ from pathlib import Path
 from hydra.core.override_parser.types import Override
 from omegaconf import DictConfig
 
-from fl_experiments.app import checks
 from fl_experiments.app.composer import Composer, as_line, parse
 from fl_experiments.app.grid import sweep_jobs
 from fl_experiments.app.job import Destination, Job
-from fl_experiments.errors import InputError
+from fl_experiments.errors import InputError, no_effect
 
 
 @dataclass(frozen=True)
@@ -68,7 +67,7 @@ def plan_run(composer: Composer, overrides: Sequence[Override]) -> PlannedRun:
     _refuse_key(overrides, "hydra.sweep.dir", "this is one run. Use hydra.run.dir, or add -m")
     job = composer.job(root := composer.compose(overrides))
     for key, reason in composer.idle_settings(job, overrides).items():
-        raise checks.no_effect(key, reason)
+        raise no_effect(key, reason)
     if job.config["resume"]:
         raise InputError("resume is set in a file. Give it on the command line: resume=FOLDER.")
     return PlannedRun(job, composer.destination(root, "run"), root)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, fields, is_dataclass
 from typing import Any
 
 from fl_experiments.data.dataset import Dataset
-from fl_experiments.errors import InputError
+from fl_experiments.errors import InputError, no_effect
 
 DECIMAL_MARKS = {None: None, "point": ".", "comma": ",", ".": ".", ",": ","}
 
@@ -68,7 +68,7 @@ def refuse_set(group: Any, reason: str, *keys: str) -> None:
     """Refuse these keys of a group, or all of them, unless they have their defaults."""
     for each in fields(group):
         if (each.name in keys or not keys) and getattr(group, each.name) != each.default:
-            raise InputError(f"data.{each.name} has no effect, because {reason}. Remove it.")
+            raise no_effect(f"data.{each.name}", reason)
 
 
 def flat_keys(source: Callable[..., Dataset]) -> Callable[..., Dataset]:
