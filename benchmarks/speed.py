@@ -17,9 +17,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from fl_experiments.app.build import Given, build
-from fl_experiments.app.composer import Composer, parse
-from fl_experiments.app.grid import sweep_jobs
+from fl_experiments.app.config.composer import Composer, parse
+from fl_experiments.app.run.build import PythonParts, build
+from fl_experiments.app.sweep.grid import sweep_jobs
 
 FASHION = "data=fashion_mnist data.val_fraction=0 partition=iid partition.clients=1000"
 ACCURACY_GAP = 0.05
@@ -53,7 +53,7 @@ def export(overrides: list[str], rounds: int, file: Path) -> None:
     """Save what the product would train on, for the others."""
     jobs, tensors = [], {}
     for job in sweep_jobs(Composer(), parse([each for each in overrides if each != "-m"], sweeping=True)).values():
-        trainer: Any = build(job.config, Given())[0].trainer
+        trainer: Any = build(job.config, PythonParts())[0].trainer
         federation, config = trainer.setup.federation, job.config
 
         def pair(rows: np.ndarray, federation: Any = federation) -> tuple[torch.Tensor, torch.Tensor]:
@@ -65,7 +65,7 @@ def export(overrides: list[str], rounds: int, file: Path) -> None:
             tensors[federation] = {"clients": clients, "test": pair(federation.test.of(trainer.evaluator.clients).rows)}
         jobs.append(
             tensors[federation]
-            | {"model": trainer.kit.module, "language": federation.spec.target == "tokens"}
+            | {"model": trainer.context.module, "language": federation.spec.target == "tokens"}
             | {
                 "cohorts": [trainer._cohort(round)[0] for round in range(1, rounds + 1)],
                 "mu": config["algo"].get("mu", 0),

@@ -24,7 +24,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     def predict() -> int:
         if options.output and options.output.exists():
             raise InputError(f"{options.output} exists already. Remove it, or choose another --output.")
-        from fl_experiments.app.inference import predict_file
+        from fl_experiments.app.run.inference import predict_file
 
         chosen = {name: getattr(options, name) for name in ("best", "config_dir", "trust")}
         text = predict_file(options.run, options.file, **chosen).to_csv(index=False)

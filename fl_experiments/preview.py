@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from fl_experiments.app.cli import parser
-from fl_experiments.app.composer import Composer, parse
+from fl_experiments.app.config.composer import Composer, parse
 from fl_experiments.app.planning import plan_run
 from fl_experiments.errors import exit_code
 
@@ -24,7 +24,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _preview(lines: Sequence[str], config_dir: str | None, config_name: str | None) -> int:
     planned = plan_run(Composer(config_dir, config_name), parse(lines))
-    from fl_experiments.app.overview import show_clients
+    from fl_experiments.app.run.overview import show_clients
 
     show_clients(planned.job, planned.destination)
     return 0

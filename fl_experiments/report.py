@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fl_experiments.errors import exit_code
-from fl_experiments.records.report_page import write_report
+from fl_experiments.records.report.page import write_report
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

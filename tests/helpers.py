@@ -12,9 +12,9 @@ from tensorboard.backend.event_processing.event_file_loader import RawEventFileL
 from tensorboard.compat.proto.event_pb2 import Event
 
 from fl_experiments import from_tensors
-from fl_experiments.app.build import Given, build
-from fl_experiments.app.composer import Composer, parse
+from fl_experiments.app.config.composer import Composer, parse
 from fl_experiments.app.planning import plan_run
+from fl_experiments.app.run.build import PythonParts, build
 
 ROOT = Path(__file__).parents[1]
 COMPOSER = Composer()
@@ -27,7 +27,7 @@ def job(overrides):
 
 def trainer(overrides="", model=None, data=None, **nodes):
     """Built as a run builds it, in float64 and without a folder. `nodes` replace parts of the config."""
-    return build(job(f"{EXACT} {overrides}").config | nodes, Given(model, data))[0].trainer
+    return build(job(f"{EXACT} {overrides}").config | nodes, PythonParts(model, data))[0].trainer
 
 
 def trained(overrides="", rounds=2, model=None, data=None, **nodes):

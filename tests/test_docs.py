@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 
 from fl_experiments import load_model, load_results
-from fl_experiments.app.build import Given, build
-from fl_experiments.app.composer import Composer, parse
-from fl_experiments.app.grid import sweep_jobs
-from fl_experiments.app.job import leaves
+from fl_experiments.app.config.composer import Composer, parse
+from fl_experiments.app.config.job import leaves
 from fl_experiments.app.planning import plan_run
+from fl_experiments.app.run.build import PythonParts, build
+from fl_experiments.app.sweep.grid import sweep_jobs
 from tests import config_reference
 from tests.examples import PAGES, ROOT, blocks, commands, write_files
 from tests.helpers import COMPOSER, assert_same_model, job, trained
@@ -63,7 +63,7 @@ def test_the_examples_of_ones_own_parts_run(cli, tmp_path, monkeypatch):
 
     # The page says that a client's first visit is FedProx's, and that later ones differ.
     planned = plan_run(Composer("mine"), parse(["algo=anchored", "device.dtype=float64"]))
-    own = build(planned.job.config, Given())[0].trainer
+    own = build(planned.job.config, PythonParts())[0].trainer
     own.advance(1)
     assert_same_model(own, trained("algo=fedprox algo.mu=0.1", 1))
     assert own.advance(2)["train/drift"] != trained("algo=fedprox algo.mu=0.1", 2).history[1]["train/drift"]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fl_experiments import randomness
+from fl_experiments.core import randomness
 
 INDEX_BYTES = 4
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from fl_experiments import randomness
 from fl_experiments.aggregation.privacy import gaussian
 from fl_experiments.aggregation.reducers import Uploads
+from fl_experiments.core import randomness
 from fl_experiments.data.federation import Federation
 from fl_experiments.data.rows import Batch, Rows
 from fl_experiments.errors import InputError

@@ -13,8 +13,8 @@ from fl_experiments.aggregation.faults import Faults
 from fl_experiments.aggregation.memory import ClientMemory
 from fl_experiments.aggregation.privacy import Central, gaussian
 from fl_experiments.aggregation.reducers import UPDATE, Mean, Reducer, RunningMean, Uploads
-from fl_experiments.engines.layout import Segments
-from fl_experiments.engines.requests import Trained
+from fl_experiments.core.layout import Segments
+from fl_experiments.core.requests import Trained
 from fl_experiments.errors import InputError
 
 BUFFERS = "buffers"

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fl_experiments import randomness
 from fl_experiments.aggregation.reducers import Uploads
+from fl_experiments.core import randomness
 from fl_experiments.engines.distributed import from_all
 from fl_experiments.errors import InputError, import_extra
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fl_experiments.engines.factors import Factored
+from fl_experiments.core.factors import Factored
 from fl_experiments.errors import InputError
 
 UPDATE = "update"

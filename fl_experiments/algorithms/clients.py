@@ -8,17 +8,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fl_experiments import randomness
 from fl_experiments.aggregation.memory import ClientMemory
+from fl_experiments.core import randomness
+from fl_experiments.core.factors import norms
+from fl_experiments.core.layout import Model
+from fl_experiments.core.plan import Plan, Work
+from fl_experiments.core.requests import Engine, Fit, Objective, Trained
 from fl_experiments.data.federation import Federation
 from fl_experiments.data.rows import Rows
-from fl_experiments.engines.factors import norms
 from fl_experiments.engines.feed import tables_of
-from fl_experiments.engines.kit import Kit
-from fl_experiments.engines.layout import Model
-from fl_experiments.engines.plan import Plan, Work
-from fl_experiments.engines.requests import Engine, Fit, Objective, Trained
 from fl_experiments.engines.step import GRADIENT_MEAN, GRADIENT_SQUARE
+from fl_experiments.tasks.context import TrainingContext
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +47,7 @@ class Clients:
     keys: np.ndarray
     federation: Federation
     rows: Rows
-    kit: Kit
+    context: TrainingContext
     engine: Engine
     memory: ClientMemory
     buffers: Tensor
@@ -60,10 +60,15 @@ class Clients:
     def __len__(self) -> int:
         return len(self.ids)
 
+    @property
+    def kit(self) -> TrainingContext:
+        """The same as `context`, under its earlier name."""
+        return self.context
+
     @cached_property
     def plan(self) -> Plan:
         """The batches of an ordinary `fit`."""
-        return self.only or self._plan(self.kit.work, self.keys, unlabelled=False)
+        return self.only or self._plan(self.context.work, self.keys, unlabelled=False)
 
     def fit(
         self,
@@ -85,10 +90,10 @@ class Clients:
         keys = randomness.mix(self.keys, 1) if unlabelled else self.keys
         request = Fit(
             tables=tables_of(self.federation.without_labels if unlabelled else self.rows, count),
-            plan=self._plan(work or self.kit.work, keys, unlabelled) if work or unlabelled else self.plan,
+            plan=self._plan(work or self.context.work, keys, unlabelled) if work or unlabelled else self.plan,
             start=model,
             keys=keys,
-            work=work or self.kit.work,
+            work=work or self.context.work,
             rate=np.full(count, self.rate if rate is None else rate, float),
             weight_decay=np.full(count, self.weight_decay, float),
             objective=replace(
@@ -97,7 +102,7 @@ class Clients:
                 teachers={name: teacher.for_clients(count) for name, teacher in objective.teachers.items()},
             ),
             anchor=pull.anchor.expand(count, -1) if pull else model.weights,
-            strength=np.full((count, len(self.kit.rate_scales)), pull.strength if pull else 0, float),
+            strength=np.full((count, len(self.context.rate_scales)), pull.strength if pull else 0, float),
             shift=None if shift is None else shift.expand(count, -1),
             sampling_rate=self.sampling_rate,
         )
@@ -119,11 +124,11 @@ class Clients:
 
     def _plan(self, work: Work, keys: np.ndarray, unlabelled: bool) -> Plan:
         groups = self.federation.unlabelled if unlabelled else self.federation.train
-        return self.kit.plan(self.rows, groups.of(self.ids), keys, work, self.effort)
+        return self.context.plan(self.rows, groups.of(self.ids), keys, work, self.effort)
 
     def _proximal_term(self, trained: Trained, pull: Pull) -> Tensor:
         if isinstance(pull.strength, Sequence):
-            return (trained.weights - pull.anchor).square_() @ self.kit.layout.weights.spread(pull.strength) / 2
+            return (trained.weights - pull.anchor).square_() @ self.context.layout.weights.spread(pull.strength) / 2
         return norms(trained.update_from(pull.anchor)).square() * (pull.strength / 2)
 
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from fl_experiments.algorithms.clients import Clients, ServerState
+from fl_experiments.core.layout import Layout, Model
+from fl_experiments.core.requests import Trained
 from fl_experiments.data.federation import Federation
-from fl_experiments.engines.kit import Kit
-from fl_experiments.engines.layout import Layout, Model
-from fl_experiments.engines.requests import Trained
+from fl_experiments.tasks.context import TrainingContext
 
 Combined = tuple[Tensor, Mapping[str, Tensor]]
 """The pseudo-gradient for the server's optimizer, and the server's new memory."""
@@ -43,7 +43,7 @@ class FedAvg:
     def traits(self) -> Traits:
         return Traits()
 
-    def check(self, kit: Kit, federation: Federation) -> None:
+    def check(self, context: TrainingContext, federation: Federation) -> None:
         """Raise an InputError if the model, optimizer or data does not suit."""
 
     def train(self, clients: Clients, server: ServerState) -> Trained:

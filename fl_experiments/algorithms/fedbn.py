@@ -4,7 +4,7 @@ from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 
 from fl_experiments.algorithms.local import Local
-from fl_experiments.engines.layout import Layout
+from fl_experiments.core.layout import Layout
 from fl_experiments.errors import InputError
 
 

@@ -8,11 +8,11 @@ from torch import Tensor
 
 from fl_experiments.algorithms import Clients, Combined, FedAvg, Objective, Pull, ServerState, Trained, Traits
 from fl_experiments.algorithms.pseudo_labels import KEPT, StudentLoss
+from fl_experiments.core.requests import LOSS
 from fl_experiments.data.augment import Crop, Views
 from fl_experiments.data.federation import Federation
-from fl_experiments.engines.kit import Kit
-from fl_experiments.engines.requests import LOSS
 from fl_experiments.errors import InputError
+from fl_experiments.tasks.context import TrainingContext
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class FedLabels(FedAvg):
     def traits(self) -> Traits:
         return Traits(uploads=("update", "student"), own_weights=self.weigh_by_kept, labelled_fraction=0.2)
 
-    def check(self, kit: Kit, federation: Federation) -> None:
+    def check(self, context: TrainingContext, federation: Federation) -> None:
         if federation.spec.target != "class" or federation.spec.sequential:
             raise InputError("FedLabels needs images or vectors with one class each. Use algo=fedavg for this data.")
         if not len(federation.unlabelled.rows):
@@ -52,7 +52,7 @@ class FedLabels(FedAvg):
         local = clients.fit(server.weights)
         if server.round < self.burn_in:
             return local
-        spec, sizes = clients.federation.spec, clients.kit.layout.weights.sizes
+        spec, sizes = clients.federation.spec, clients.context.layout.weights.sizes
         pad = min(spec.shape[1:], default=0) // 14 if self.pad is None else self.pad
         views = Views(Crop(pad=pad, mirror=self.mirror and spec.mirror), self.noise, self.magnitude)
         numbers = {name: getattr(self, name) for name in ("temperature", "threshold", "label_weight", "kl_weight")}
@@ -62,7 +62,7 @@ class FedLabels(FedAvg):
             server.weights,
             objective=Objective(loss, numbers, {"global": server, "local": local}, may_skip=True),
             pull=Pull(server.weights, [2 * self.anchor_weight / size for size in sizes]),  # c · Σ mean((w_U - w)²)
-            work=replace(clients.kit.work, epochs=None, max_samples=None, micro_batch_size=None, **work),
+            work=replace(clients.context.work, epochs=None, max_samples=None, micro_batch_size=None, **work),
             rate=self.student_lr,
             unlabelled=True,
         )

@@ -6,8 +6,8 @@ from torch import Tensor
 
 from fl_experiments.algorithms import Clients, Combined, FedAvg, ServerState, Trained, Traits
 from fl_experiments.data.federation import Federation
-from fl_experiments.engines.kit import Kit
 from fl_experiments.errors import InputError
+from fl_experiments.tasks.context import TrainingContext
 
 
 @dataclass(frozen=True)
@@ -16,14 +16,14 @@ class FedNova(FedAvg):
 
     traits = Traits(uploads=("update", "steps"), own_weights=True)
 
-    def check(self, kit: Kit, federation: Federation) -> None:
-        if kit.optimizer.make is not torch.optim.SGD or kit.optimizer.settings.get("dampening"):
+    def check(self, context: TrainingContext, federation: Federation) -> None:
+        if context.optimizer.make is not torch.optim.SGD or context.optimizer.settings.get("dampening"):
             raise InputError(
                 "FedNova counts the steps of SGD without dampening. Use optimizer=sgd, optimizer.dampening=0."
             )
 
     def train(self, clients: Clients, server: ServerState) -> Trained:
-        trained, settings = clients.fit(server.weights), clients.kit.optimizer.settings
+        trained, settings = clients.fit(server.weights), clients.context.optimizer.settings
         steps, momentum = trained.steps[:, None], settings.get("momentum", 0)
         # The sum of the factors with which each gradient ends up in the update.
         lag = momentum ** (2 if settings.get("nesterov") else 1) * (1 - momentum**steps) / (1 - momentum)

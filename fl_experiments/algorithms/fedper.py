@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 
 from fl_experiments.algorithms.local import Local
-from fl_experiments.engines.layout import Layout
+from fl_experiments.core.layout import Layout
 from fl_experiments.errors import InputError
 
 

@@ -1,7 +1,7 @@
 from dataclasses import dataclass, replace
 
 from fl_experiments.algorithms import Clients, FedAvg, Model, ServerState, Trained, Traits
-from fl_experiments.engines.layout import Layout
+from fl_experiments.core.layout import Layout
 
 
 @dataclass(frozen=True)
@@ -14,12 +14,12 @@ class Local(FedAvg):
         return {*layout.weights.names, *layout.buffers.names}
 
     def train(self, clients: Clients, server: ServerState) -> Trained:
-        trained, kept = clients.fit(self.personal(clients, server)), self._kept(clients.kit.layout)
+        trained, kept = clients.fit(self.personal(clients, server)), self._kept(clients.context.layout)
         memory = {"weights": trained.weights[:, kept.weights], "buffers": trained.buffers[:, kept.buffers]}
         return replace(trained, memory=memory)
 
     def personal(self, clients: Clients, server: ServerState) -> Model:
-        kept = self._kept(clients.kit.layout)
+        kept = self._kept(clients.context.layout)
         model = Model(server.weights.repeat(len(clients), 1), server.buffers.repeat(len(clients), 1))
         model.weights[:, kept.weights] = clients.recall("weights", server.weights[kept.weights])
         model.buffers[:, kept.buffers] = clients.recall("buffers", server.buffers[kept.buffers])

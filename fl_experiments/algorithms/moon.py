@@ -4,8 +4,8 @@ import torch.nn.functional as F
 
 from fl_experiments.algorithms import Clients, FedAvg, Loss, Model, Objective, Pass, ServerState, Trained
 from fl_experiments.data.federation import Federation
-from fl_experiments.engines.kit import Kit
 from fl_experiments.errors import InputError
+from fl_experiments.tasks.context import TrainingContext
 
 
 @dataclass(frozen=True)
@@ -18,9 +18,13 @@ class Moon(FedAvg):
     mu: float
     temperature: float
 
-    def check(self, kit: Kit, federation: Federation) -> None:
-        last = kit.last_linear
-        if federation.spec.sequential or last is None or kit.layout.within([last]) >= set(kit.layout.weights.names):
+    def check(self, context: TrainingContext, federation: Federation) -> None:
+        last = context.last_linear
+        if (
+            federation.spec.sequential
+            or last is None
+            or context.layout.within([last]) >= set(context.layout.weights.names)
+        ):
             raise InputError(
                 "MOON needs plain rows, and a model with trainable layers before a last linear one. Use model=mlp."
             )

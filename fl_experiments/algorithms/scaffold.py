@@ -17,7 +17,9 @@ class Scaffold(FedAvg):
         control = server.recall("control")
         own = clients.recall("control", torch.zeros_like(control))
         trained = clients.fit(server.weights, shift=control - own)
-        travel = trained.steps[:, None] * clients.rate * clients.kit.layout.weights.spread(clients.kit.rate_scales)
+        travel = (
+            trained.steps[:, None] * clients.rate * clients.context.layout.weights.spread(clients.context.rate_scales)
+        )
         change = torch.where(travel > 0, (server.weights - trained.weights) / travel - control, 0)
         return replace(trained, uploads={"control": change}, accumulates={"control": ("control", 1)})
 

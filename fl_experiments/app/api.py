@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from fl_experiments.app import single
-from fl_experiments.app.build import Given
-from fl_experiments.app.build_data import SPLIT_KEYS
-from fl_experiments.app.composer import Composer, parse, quoted, target_key
-from fl_experiments.app.job import Job
+from fl_experiments.app.config.composer import Composer, parse, quoted, target_key
+from fl_experiments.app.config.job import Job
 from fl_experiments.app.planning import is_multirun, plan_run, resumed_folder
+from fl_experiments.app.run import single
+from fl_experiments.app.run.build import PythonParts
+from fl_experiments.app.run.build_data import SPLIT_KEYS
 from fl_experiments.data.dataset import Dataset
 from fl_experiments.errors import Diverged, InputError
 
@@ -61,7 +61,7 @@ def run(
     Ctrl-C writes a checkpoint, and then raises KeyboardInterrupt.
     """
     _check_arguments(overrides, model, data)
-    composer, given = Composer(config_dir), Given(model, data)
+    composer, given = Composer(config_dir), PythonParts(model, data)
     parsed = parse([*overrides, *([] if folder is None else [f"hydra.run.dir={quoted(str(folder))}"])])
     with _torch_left_as_found():
         if (resumed := resumed_folder(parsed)) is not None:
@@ -82,8 +82,10 @@ def run(
         raise SystemExit(128 + ended.signal)
     if ended.signal or ended.result["status"] == "interrupted":
         raise KeyboardInterrupt
-    trainer.kit.layout.write(trainer.model)
-    return Run(ended.folder, ended.result["status"], ended.result["metrics"], ended.result, trainer.kit.module.eval())
+    trainer.context.layout.write(trainer.model)
+    return Run(
+        ended.folder, ended.result["status"], ended.result["metrics"], ended.result, trainer.context.module.eval()
+    )
 
 
 def _check_arguments(overrides: Sequence[object], model: object, data: object) -> None:

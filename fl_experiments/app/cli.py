@@ -4,9 +4,8 @@ import argparse
 from collections.abc import Sequence
 from functools import partial
 
-from fl_experiments.app import launchers
-from fl_experiments.app.composer import Composer, as_line, parse
-from fl_experiments.app.job import Destination
+from fl_experiments.app.config.composer import Composer, as_line, parse
+from fl_experiments.app.config.job import Destination
 from fl_experiments.app.planning import (
     PlannedRun,
     is_multirun,
@@ -17,6 +16,7 @@ from fl_experiments.app.planning import (
     resumed_folder,
     without_swept,
 )
+from fl_experiments.app.sweep import launchers
 from fl_experiments.app.terminal import is_first_rank, logged
 from fl_experiments.errors import InputError, exit_code
 
@@ -80,15 +80,15 @@ def _dispatch(options: argparse.Namespace) -> int:
     if (folder := resumed_folder(overrides)) is not None:
         if options.multirun:
             raise InputError("resume= continues one run. To continue a sweep, repeat it with the same hydra.sweep.dir.")
-        from fl_experiments.app import single
+        from fl_experiments.app.run import single
 
-        return single.resume(composer, overrides, folder, single.Given()).exit_code()
+        return single.resume(composer, overrides, folder, single.PythonParts()).exit_code()
 
     root = composer.base(without_swept(overrides))
     if options.multirun or (is_multirun(root) and not options.run):
         with logged():
             sweep = plan_sweep(composer, overrides)
-            from fl_experiments.app import sweeping
+            from fl_experiments.app.sweep import sweeping
 
             return sweeping.run(sweep, composer)
     if not is_packed(root):
@@ -97,12 +97,12 @@ def _dispatch(options: argparse.Namespace) -> int:
 
 
 def _single(planned: PlannedRun, composer: Composer) -> int:
-    from fl_experiments.app import single
+    from fl_experiments.app.run import single
 
     if not needs_hydra(planned.root):
-        return single.start(composer, planned.job, planned.destination, single.Given()).exit_code()
+        return single.start(composer, planned.job, planned.destination, single.PythonParts()).exit_code()
     place = Destination(planned.destination.folder().absolute(), chosen=True)
     codes: list[int] = []
-    run = partial(exit_code, lambda: single.start(composer, planned.job, place, single.Given()).exit_code())
+    run = partial(exit_code, lambda: single.start(composer, planned.job, place, single.PythonParts()).exit_code())
     launchers.launch([planned.job], planned.root, place.path, composer, lambda _: codes.append(run()))
     return codes[0]

@@ -8,9 +8,9 @@ from pathlib import Path
 from hydra.core.override_parser.types import Override
 from omegaconf import DictConfig
 
-from fl_experiments.app.composer import Composer, as_line, parse
-from fl_experiments.app.grid import sweep_jobs
-from fl_experiments.app.job import Destination, Job
+from fl_experiments.app.config.composer import Composer, as_line, parse
+from fl_experiments.app.config.job import Destination, Job
+from fl_experiments.app.sweep.grid import sweep_jobs
 from fl_experiments.errors import InputError, no_effect
 
 

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fl_experiments import randomness
+from fl_experiments.core import randomness
 from fl_experiments.data.dataset import Spec
 
 

@@ -8,9 +8,9 @@ from functools import cached_property
 
 import numpy as np
 
-from fl_experiments import randomness
+from fl_experiments.core import randomness
+from fl_experiments.core.groups import Groups, positions_within
 from fl_experiments.data.dataset import Dataset, Spec, fingerprint
-from fl_experiments.data.groups import Groups, positions_within
 from fl_experiments.data.partitions import Auto, Natural, Partition
 from fl_experiments.data.rows import Batch, Rows
 from fl_experiments.errors import InputError, suggest

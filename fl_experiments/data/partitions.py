@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fl_experiments.core.groups import Groups, positions_within
 from fl_experiments.data.dataset import Dataset
-from fl_experiments.data.groups import Groups, positions_within
 from fl_experiments.errors import InputError
 
 DEFAULT_CLIENTS = 20

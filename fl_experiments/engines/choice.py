@@ -7,16 +7,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fl_experiments.core.requests import Engine
 from fl_experiments.data.rows import Batch, Rows
-from fl_experiments.engines import stacked_optimizers
 from fl_experiments.engines.feed import sample_batch
-from fl_experiments.engines.kit import Kit
-from fl_experiments.engines.loop import LoopEngine
-from fl_experiments.engines.requests import Engine
-from fl_experiments.engines.stacked import StackedEngine
-from fl_experiments.engines.threaded import ThreadedLoop
-from fl_experiments.engines.trial import TRIAL_ROWS, Unstackable, proven_programs
+from fl_experiments.engines.loop.engine import LoopEngine
+from fl_experiments.engines.loop.threaded import ThreadedLoop
+from fl_experiments.engines.stacked import optimizers as stacked_optimizers
+from fl_experiments.engines.stacked.engine import StackedEngine
+from fl_experiments.engines.stacked.trial import TRIAL_ROWS, Unstackable, proven_programs
 from fl_experiments.errors import InputError
+from fl_experiments.tasks.context import TrainingContext
 
 log = logging.getLogger(__name__)
 
@@ -31,57 +31,59 @@ THREADED_BYTES = 128 << 20
 """Weights and activations of a client up to which a few clients at once need little more memory than one."""
 
 
-def loop(kit: Kit, rows: Rows, sample: np.ndarray, block: int | None = None) -> Engine:
+def loop(context: TrainingContext, rows: Rows, sample: np.ndarray, block: int | None = None) -> Engine:
     log.info("Engine: loop, as configured")
-    return LoopEngine(kit, block)
+    return LoopEngine(context, block)
 
 
-def stacked(kit: Kit, rows: Rows, sample: np.ndarray, block: int | None = None) -> Engine:
+def stacked(context: TrainingContext, rows: Rows, sample: np.ndarray, block: int | None = None) -> Engine:
     try:
-        return _stacked(kit, rows, sample, block, only_if_faster=False)
+        return _stacked(context, rows, sample, block, only_if_faster=False)
     except Unstackable as reason:
         raise InputError(f"engine=stacked cannot run this: {reason}. Use engine=auto or engine=loop.") from reason
 
 
-def auto(kit: Kit, rows: Rows, sample: np.ndarray, block: int | None = None) -> Engine:
+def auto(context: TrainingContext, rows: Rows, sample: np.ndarray, block: int | None = None) -> Engine:
     """`sample` holds the numbers of about one batch of training rows."""
     try:
-        return _stacked(kit, rows, sample, block, only_if_faster=True)
+        return _stacked(context, rows, sample, block, only_if_faster=True)
     except Unstackable as reason:
         log.info("Engine: loop, because %s", reason)
-    products, footprint = _step_cost(kit, rows, sample)
-    threaded = kit.device.type == "cpu" and products >= THREADED_PRODUCTS and footprint <= THREADED_BYTES
-    return ThreadedLoop(kit, block) if threaded else LoopEngine(kit, block)
+    products, footprint = _step_cost(context, rows, sample)
+    threaded = context.device.type == "cpu" and products >= THREADED_PRODUCTS and footprint <= THREADED_BYTES
+    return ThreadedLoop(context, block) if threaded else LoopEngine(context, block)
 
 
-def _stacked(kit: Kit, rows: Rows, sample: np.ndarray, block: int | None, only_if_faster: bool) -> Engine:
-    if kit.task.spec.sequential:
+def _stacked(
+    context: TrainingContext, rows: Rows, sample: np.ndarray, block: int | None, only_if_faster: bool
+) -> Engine:
+    if context.task.spec.sequential:
         raise Unstackable("sequence models have no stacked form")
-    if not stacked_optimizers.supports(kit.optimizer):
+    if not stacked_optimizers.supports(context.optimizer):
         raise Unstackable("only SGD, Adam and AdamW (without maximize) are stacked")
-    if any(layer._backward_hooks or layer._backward_pre_hooks for layer in kit.module.modules()):
+    if any(layer._backward_hooks or layer._backward_pre_hooks for layer in context.module.modules()):
         raise Unstackable("the model has backward hooks")
-    products, footprint = _step_cost(kit, rows, sample)
-    if kit.device.type == "cpu":
+    products, footprint = _step_cost(context, rows, sample)
+    if context.device.type == "cpu":
         fitting = CPU_BLOCK_BYTES // footprint
         if only_if_faster and (products > CPU_STACKING_LIMIT or fitting < 2):
             raise Unstackable("one client's step is large enough to keep a CPU busy")
     else:  # with room for gradients, optimizer state, uploads and teachers
-        fitting = _free_bytes(kit.device) // (16 * footprint)
+        fitting = _free_bytes(context.device) // (16 * footprint)
         if only_if_faster and fitting < 2:
             raise Unstackable("two clients do not fit the device's memory")
 
-    training, scoring = proven_programs(kit, sample_batch(kit, rows, np.resize(sample, TRIAL_ROWS)))
-    engine = StackedEngine(kit, training, scoring, block or int(np.clip(fitting, 2, LARGEST_BLOCK)))
+    training, scoring = proven_programs(context, sample_batch(context, rows, np.resize(sample, TRIAL_ROWS)))
+    engine = StackedEngine(context, training, scoring, block or int(np.clip(fitting, 2, LARGEST_BLOCK)))
     path = f"the general step, because {engine.obstacle}" if engine.obstacle else "the fused SGD step"
     log.info("Engine: stacked, up to %d clients at once, with %s", engine.block, path)
     return engine
 
 
-def _step_cost(kit: Kit, rows: Rows, sample: np.ndarray) -> tuple[int, int]:
+def _step_cost(context: TrainingContext, rows: Rows, sample: np.ndarray) -> tuple[int, int]:
     """The multiply-adds of one client's forward pass, and the bytes of its weights and activations."""
-    products, activations = cost_per_row(kit, sample_batch(kit, rows, np.resize(sample, 2)))
-    return len(sample) * products, (kit.layout.weights.size + len(sample) * activations) * kit.dtype.itemsize
+    products, activations = cost_per_row(context, sample_batch(context, rows, np.resize(sample, 2)))
+    return len(sample) * products, (context.layout.weights.size + len(sample) * activations) * context.dtype.itemsize
 
 
 @cache
@@ -91,7 +93,7 @@ def _free_bytes(device: torch.device) -> int:
 
 
 @torch.no_grad()
-def cost_per_row(kit: Kit, batch: Batch) -> tuple[int, int]:
+def cost_per_row(context: TrainingContext, batch: Batch) -> tuple[int, int]:
     """Roughly the multiply-adds of a row's forward pass, and the values that it leaves for the backward pass."""
     products, activations = 0, 0
 
@@ -105,9 +107,9 @@ def cost_per_row(kit: Kit, batch: Batch) -> tuple[int, int]:
             if isinstance(weight, Tensor) and weight.dim() > 1 and not isinstance(layer, nn.Embedding):
                 products += output.numel() * weight[0].numel()
 
-    hooks = [layer.register_forward_hook(count) for layer in kit.module.modules() if not any(layer.children())]
+    hooks = [layer.register_forward_hook(count) for layer in context.module.modules() if not any(layer.children())]
     try:
-        kit.task.forward(kit.module.eval(), batch)
+        context.task.forward(context.module.eval(), batch)
     finally:
         for hook in hooks:
             hook.remove()

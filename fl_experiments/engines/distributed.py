@@ -14,11 +14,11 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from fl_experiments.core.plan import Plan
+from fl_experiments.core.requests import Engine, Fit, Score, Trained, join_columns, moved, select
 from fl_experiments.engines.division import divided, reunited
-from fl_experiments.engines.kit import Kit
-from fl_experiments.engines.loop import ModuleLearner
-from fl_experiments.engines.plan import Plan
-from fl_experiments.engines.requests import Engine, Fit, Score, Trained, join_columns, moved, select
+from fl_experiments.engines.loop.engine import ModuleLearner
+from fl_experiments.tasks.context import TrainingContext
 from fl_experiments.tasks.task import Columns
 
 Value = TypeVar("Value")
@@ -53,16 +53,16 @@ def from_all(value: Value) -> list[Value]:
     return values
 
 
-class Shared:
+class AcrossRanks:
     """An engine that divides each request among the ranks."""
 
-    def __init__(self, engine: Engine, kit: Kit) -> None:
-        self.engine, self.kit, self.name, self.block = engine, kit, engine.name, engine.block * ranks()
+    def __init__(self, engine: Engine, context: TrainingContext) -> None:
+        self.engine, self.context, self.name, self.block = engine, context, engine.name, engine.block * ranks()
 
     def fit(self, request: Fit) -> Trained:
-        parts = divided(self.kit, request, ranks())
+        parts = divided(self.context, request, ranks())
         mine = moved(self.engine.fit(select(request, parts[rank()])), "cpu") if len(parts[rank()]) else None
-        return moved(reunited(parts, [result for result in from_all(mine) if result is not None]), self.kit.device)
+        return moved(reunited(parts, [result for result in from_all(mine) if result is not None]), self.context.device)
 
     def score(self, request: Score) -> Columns:
         """Each rank takes a run of every client's batches, so each row counts once."""
@@ -77,10 +77,10 @@ class ParallelLearner(ModuleLearner):
 
     pools_ranks = True
 
-    def __init__(self, kit: Kit, unused_tensors: bool) -> None:
-        super().__init__(kit)
+    def __init__(self, context: TrainingContext, unused_tensors: bool) -> None:
+        super().__init__(context)
         self.parallel = DistributedDataParallel(
-            kit.module, find_unused_parameters=unused_tensors, broadcast_buffers=False
+            context.module, find_unused_parameters=unused_tensors, broadcast_buffers=False
         )
         self.net = self.parallel
         # DDP averages the ranks' gradients, and the step wants their sum.

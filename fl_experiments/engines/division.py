@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from fl_experiments.engines.kit import Kit
-from fl_experiments.engines.requests import Fit, Trained, join, select
+from fl_experiments.core.requests import Fit, Trained, join, select
+from fl_experiments.tasks.context import TrainingContext
 
 
 def by_work(work: np.ndarray, parts: int) -> list[np.ndarray]:
@@ -21,9 +21,9 @@ def by_work(work: np.ndarray, parts: int) -> list[np.ndarray]:
     return [np.array(clients, np.int64) for clients in dealt]
 
 
-def divided(kit: Kit, request: Fit, workers: int) -> list[np.ndarray]:
+def divided(context: TrainingContext, request: Fit, workers: int) -> list[np.ndarray]:
     """Each worker's clients. Some may have none."""
-    return by_work(request.plan.samples(kit.task.units(request.tables[0])), workers)
+    return by_work(request.plan.samples(context.task.units(request.tables[0])), workers)
 
 
 def reunited(parts: Sequence[np.ndarray], results: Sequence[Trained]) -> Trained:

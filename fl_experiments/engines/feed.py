@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fl_experiments import randomness
+from fl_experiments.core import randomness
+from fl_experiments.core.plan import PADDING
+from fl_experiments.core.requests import Fit, Score
 from fl_experiments.data.rows import Batch, Rows
-from fl_experiments.engines.kit import Kit
-from fl_experiments.engines.plan import PADDING
-from fl_experiments.engines.requests import Fit, Score
+from fl_experiments.tasks.context import TrainingContext
 
 CPU_CHUNK_BYTES = 8 << 20
 ACCELERATOR_CHUNK_BYTES = 256 << 20
@@ -38,32 +38,32 @@ class Chunk:
         return self.rows.shape[1]
 
 
-def chunks(kit: Kit, request: Score, keyed: bool = False) -> Iterator[Chunk]:
+def chunks(context: TrainingContext, request: Score, keyed: bool = False) -> Iterator[Chunk]:
     """The request's steps in order. Its clients must be sorted by falling step count: the active ones come first."""
-    return prefetched(request.tables[0], _chunks(kit, request, keyed))
+    return prefetched(request.tables[0], _chunks(context, request, keyed))
 
 
-def batches(kit: Kit, request: Score, keyed: bool = False) -> Iterator[tuple[Batch, np.ndarray]]:
+def batches(context: TrainingContext, request: Score, keyed: bool = False) -> Iterator[tuple[Batch, np.ndarray]]:
     """The batches of a request for one client, without padding rows, and their row numbers."""
     if request.tables[0].lengths is None:
-        return (batch for chunk in chunks(kit, request, keyed) for batch in _batches_of(chunk))
-    return prefetched(request.tables[0], _sequence_batches(kit, request, keyed))
+        return (batch for chunk in chunks(context, request, keyed) for batch in _batches_of(chunk))
+    return prefetched(request.tables[0], _sequence_batches(context, request, keyed))
 
 
-def _chunks(kit: Kit, request: Score, keyed: bool) -> Iterator[Chunk]:
+def _chunks(context: TrainingContext, request: Score, keyed: bool) -> Iterator[Chunk]:
     plan, step = request.plan, 0
     while step < plan.steps[0]:
         active = int(np.count_nonzero(plan.steps > step))
-        stop = min(plan.steps[active - 1], step + _steps_at_once(kit, request, active))
+        stop = min(plan.steps[active - 1], step + _steps_at_once(context, request, active))
         steps = np.arange(step, stop)[:, None]
         rows = plan.batches[plan.first[:active] + steps]
         index, real = rows, None
         if rows[..., -1].min() == PADDING:
             rows = index = rows[..., : (rows != PADDING).sum(2).max()]
             if (padding := rows == PADDING).any():
-                index, real = np.where(padding, rows[..., :1], rows), torch.from_numpy(~padding).to(kit.device)
-        keys = _row_keys(request, steps, index) if keyed or kit.task.random else None
-        batch = prepared(kit, gathered(request.tables[:active], index), keys, isinstance(request, Fit))
+                index, real = np.where(padding, rows[..., :1], rows), torch.from_numpy(~padding).to(context.device)
+        keys = _row_keys(request, steps, index) if keyed or context.task.random else None
+        batch = prepared(context, gathered(request.tables[:active], index), keys, isinstance(request, Fit))
         yield Chunk({name: column.unflatten(0, rows.shape) for name, column in batch.items()}, rows, real)
         step = stop
 
@@ -77,12 +77,12 @@ def _batches_of(chunk: Chunk) -> Iterator[tuple[Batch, np.ndarray]]:
         yield dict(zip(chunk.batch, values, strict=True)), rows
 
 
-def _sequence_batches(kit: Kit, request: Score, keyed: bool) -> Iterator[tuple[Batch, np.ndarray]]:
+def _sequence_batches(context: TrainingContext, request: Score, keyed: bool) -> Iterator[tuple[Batch, np.ndarray]]:
     """One at a time, so that each is padded only to its own longest sequence."""
     for step, planned in enumerate(request.plan.of(0)):
         rows = planned[planned != PADDING]
-        keys = _row_keys(request, step, rows[None, None]) if keyed or kit.task.random else None
-        yield prepared(kit, request.tables[0].take(rows), keys, isinstance(request, Fit)), rows
+        keys = _row_keys(request, step, rows[None, None]) if keyed or context.task.random else None
+        yield prepared(context, request.tables[0].take(rows), keys, isinstance(request, Fit)), rows
 
 
 def _row_keys(request: Score, steps: np.ndarray | int, index: np.ndarray) -> np.ndarray:
@@ -93,28 +93,29 @@ def _row_keys(request: Score, steps: np.ndarray | int, index: np.ndarray) -> np.
     return randomness.mix(step_keys[..., None], np.arange(index.shape[2]))
 
 
-def prepared(kit: Kit, batch: Batch, keys: np.ndarray | None, training: bool) -> Batch:
+def prepared(context: TrainingContext, batch: Batch, keys: np.ndarray | None, training: bool) -> Batch:
     """Rows on the model's device, in its float type, and augmented."""
     batch = {
-        name: column.to(kit.device, kit.dtype if column.is_floating_point() else None) for name, column in batch.items()
+        name: column.to(context.device, context.dtype if column.is_floating_point() else None)
+        for name, column in batch.items()
     }
     if keys is not None:
-        batch["key"] = torch.from_numpy(keys.reshape(-1).view(np.int64)).to(kit.device)
-    return kit.task.prepare(batch, training)
+        batch["key"] = torch.from_numpy(keys.reshape(-1).view(np.int64)).to(context.device)
+    return context.task.prepare(batch, training)
 
 
-def sample_batch(kit: Kit, rows: Rows, index: np.ndarray) -> Batch:
+def sample_batch(context: TrainingContext, rows: Rows, index: np.ndarray) -> Batch:
     """Some rows, for trying a model out."""
-    return prepared(kit, rows.take(index), index.astype(np.uint64), training=True)
+    return prepared(context, rows.take(index), index.astype(np.uint64), training=True)
 
 
-def _steps_at_once(kit: Kit, request: Score, clients: int) -> int:
+def _steps_at_once(context: TrainingContext, request: Score, clients: int) -> int:
     rows = request.tables[0]
     if rows.lazy:  # prefetching should overlap each step
         return 1
     if rows not in _row_bytes:
         _row_bytes[rows] = sum(column.nbytes for column in rows.take(np.zeros(1, np.int64)).values())
-    budget = CPU_CHUNK_BYTES if kit.device.type == "cpu" else ACCELERATOR_CHUNK_BYTES
+    budget = CPU_CHUNK_BYTES if context.device.type == "cpu" else ACCELERATOR_CHUNK_BYTES
     return max(1, budget // (_row_bytes[rows] * clients * request.plan.batches.shape[1]))
 
 

@@ -14,11 +14,11 @@ import numpy as np
 import torch
 from greenlet import getcurrent, greenlet
 
-from fl_experiments.engines.requests import CLIENT, Engine, Fit, Score, Trained, join, select
+from fl_experiments.core.requests import CLIENT, Engine, Fit, Score, Trained, join, select
 from fl_experiments.tasks.task import Columns
 
 
-class Job(greenlet):
+class PackedJob(greenlet):
     seconds = 0.0
     """Its own running time, and its clients' share of the merged requests."""
     resumed_at = 0.0
@@ -36,7 +36,7 @@ class Waiting:
 def clock() -> float:
     """Seconds for timing a job, which stand still while other jobs of its pack run."""
     job = getcurrent()
-    return time.perf_counter() - job.resumed_at + job.seconds if isinstance(job, Job) else time.perf_counter()
+    return time.perf_counter() - job.resumed_at + job.seconds if isinstance(job, PackedJob) else time.perf_counter()
 
 
 class Packed:
@@ -53,7 +53,7 @@ class Packed:
 
     def _wait_for(self, request: Score) -> Any:
         job = getcurrent()
-        if not isinstance(job, Job) or job.parent is None:
+        if not isinstance(job, PackedJob) or job.parent is None:
             return _serve(self.engine, [request])[0]
         job.waiting = waiting = Waiting(self.engine, self.signature, request)
         with torch.enable_grad():  # the mode belongs to the thread, and must not leak into other jobs
@@ -66,12 +66,12 @@ class Packed:
 
 def run_together(functions: Iterable[Callable[[], None]], at_once: int) -> None:
     """Run the functions, at most `at_once` at a time. One that never uses a packed engine runs through by itself."""
-    pending, jobs = iter(functions), list[Job]()
+    pending, jobs = iter(functions), list[PackedJob]()
     while True:
         jobs = [job for job in jobs if not job.dead]
         if not jobs:  # whole waves stay in step with each other, so their requests keep merging
             while len(jobs) < at_once and (function := next(pending, None)):
-                _resume(job := Job(function))
+                _resume(job := PackedJob(function))
                 jobs += [] if job.dead else [job]
             if not jobs:
                 return
@@ -81,13 +81,13 @@ def run_together(functions: Iterable[Callable[[], None]], at_once: int) -> None:
             _answer(group)
 
 
-def _groups(jobs: Sequence[Job]) -> Iterator[list[tuple[Job, Waiting]]]:
-    alike: dict[Hashable, list[tuple[Job, Waiting]]] = {}
+def _groups(jobs: Sequence[PackedJob]) -> Iterator[list[tuple[PackedJob, Waiting]]]:
+    alike: dict[Hashable, list[tuple[PackedJob, Waiting]]] = {}
     for job in jobs:
         if waiting := job.waiting:
             alike.setdefault((waiting.signature, waiting.threads, waiting.request.kind()), []).append((job, waiting))
     for members in alike.values():
-        group: list[tuple[Job, Waiting]] = []
+        group: list[tuple[PackedJob, Waiting]] = []
         for job, waiting in members:
             if group and sum(len(each.request) for _, each in [*group, (job, waiting)]) > waiting.engine.block:
                 yield group
@@ -96,7 +96,7 @@ def _groups(jobs: Sequence[Job]) -> Iterator[list[tuple[Job, Waiting]]]:
         yield group
 
 
-def _answer(group: Sequence[tuple[Job, Waiting]]) -> None:
+def _answer(group: Sequence[tuple[PackedJob, Waiting]]) -> None:
     first, requests = group[0][1], [waiting.request for _, waiting in group]
     _use_threads(first.threads)
     began = time.perf_counter()
@@ -133,7 +133,7 @@ def _columns_of(columns: Columns, start: int, stop: int) -> Columns:
     return {name: column[rows] - start if name == CLIENT else column[rows] for name, column in columns.items()}
 
 
-def _resume(job: Job, *answer: Any) -> None:
+def _resume(job: PackedJob, *answer: Any) -> None:
     job.waiting, job.resumed_at = None, time.perf_counter()
     job.switch(*answer)
     job.seconds += time.perf_counter() - job.resumed_at

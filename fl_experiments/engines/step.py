@@ -13,10 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fl_experiments.core.plan import Work
+from fl_experiments.core.requests import LOSS, Fit, Objective
 from fl_experiments.data.rows import Batch
-from fl_experiments.engines.kit import Kit
-from fl_experiments.engines.plan import Work
-from fl_experiments.engines.requests import LOSS, Fit, Objective
+from fl_experiments.tasks.context import TrainingContext
 
 STEPS = "train/steps"
 GRADIENT_MEAN, GRADIENT_SQUARE = "gradient/mean", "gradient/square"
@@ -36,7 +36,7 @@ class Piece:
 
 
 @dataclass(frozen=True, eq=False)
-class Guidance:
+class ClientConstants:
     """A request's constants for each client, in the shapes of the model's tensors."""
 
     numbers: dict[str, Tensor]
@@ -46,19 +46,19 @@ class Guidance:
     shift: list[Tensor]
 
     @classmethod
-    def of(cls, kit: Kit, request: Fit) -> "Guidance":
-        weights, pulled = kit.layout.weights, request.strength.any()
+    def of(cls, context: TrainingContext, request: Fit) -> "ClientConstants":
+        weights, pulled = context.layout.weights, request.strength.any()
         return cls(
-            {name: on_device(kit, values) for name, values in request.objective.numbers.items()},
-            {name: kit.layout.named(teacher) for name, teacher in request.objective.teachers.items()},
-            on_device(kit, request.strength) if pulled else None,
+            {name: on_device(context, values) for name, values in request.objective.numbers.items()},
+            {name: context.layout.named(teacher) for name, teacher in request.objective.teachers.items()},
+            on_device(context, request.strength) if pulled else None,
             weights.split(request.anchor) if pulled else [],
             [] if request.shift is None else weights.split(request.shift),
         )
 
 
-def on_device(kit: Kit, values: np.ndarray) -> Tensor:
-    return torch.from_numpy(values).to(kit.device, kit.dtype)
+def on_device(context: TrainingContext, values: np.ndarray) -> Tensor:
+    return torch.from_numpy(values).to(context.device, context.dtype)
 
 
 def by_client(values: Tensor, like: Tensor) -> Tensor:
@@ -69,9 +69,9 @@ def by_client(values: Tensor, like: Tensor) -> Tensor:
 class Learner(ABC):
     """An engine's side of the step. All its tensors have a leading client axis."""
 
-    kit: Kit
+    context: TrainingContext
     clients: int
-    guidance: Guidance
+    constants: ClientConstants
     weights: Sequence[Tensor]
     buffers: Sequence[Tensor]
     pools_ranks = False
@@ -103,7 +103,7 @@ class Pass:
 
     def __init__(self, learner: Learner, piece: Piece) -> None:
         self._learner, self._piece = learner, piece
-        self.task, self.batch = learner.kit.task, piece.batch
+        self.task, self.batch = learner.context.task, piece.batch
 
     def forward(self, x: Tensor | None = None, features: bool = False) -> Any:
         """The training model's output for the batch, or for another view of its rows."""
@@ -115,13 +115,13 @@ class Pass:
         return self._run(name, x, features)
 
     def _run(self, teacher: str | None, x: Tensor | None, features: bool) -> Any:
-        kit, batch = self._learner.kit, self.batch if x is None else self.batch | {"x": x}
-        with kit.autocast():
-            return kit.full_precision(self._learner.forward(self._piece, batch, teacher, features))
+        context, batch = self._learner.context, self.batch if x is None else self.batch | {"x": x}
+        with context.autocast():
+            return context.full_precision(self._learner.forward(self._piece, batch, teacher, features))
 
     def number(self, name: str) -> Tensor:
         """One of the objective's numbers, for each row."""
-        return self._by_row(self._learner.guidance.numbers[name])
+        return self._by_row(self._learner.constants.numbers[name])
 
     def client_total(self, values: Tensor) -> Tensor:
         """For each row, the sum of `values` over its client's rows."""
@@ -136,9 +136,9 @@ class Pass:
 
 
 def step(learner: Learner, objective: Objective, work: Work, pieces: Sequence[Piece]) -> Shares:
-    kit, guidance = learner.kit, learner.guidance
-    may_skip = objective.may_skip or kit.task.may_skip
-    averaged = kit.task.criterion.reduction != "sum"
+    context, constants = learner.context, learner.constants
+    may_skip = objective.may_skip or context.task.may_skip
+    averaged = context.task.criterion.reduction != "sum"
     at_once = averaged and len(pieces) == 1 and not learner.pools_ranks  # dividing the loss spares a pass
     buffers_before = [buffer.clone() for buffer in learner.buffers] if may_skip else []
 
@@ -158,17 +158,24 @@ def step(learner: Learner, objective: Objective, work: Work, pieces: Sequence[Pi
     denominator = learner.pooled(shares[LOSS][1])
     learner.inspect(*shares[LOSS], divided=at_once)
     live = denominator > 0 if may_skip else None
-    corrected = bool(guidance.anchor or guidance.shift)
+    corrected = bool(constants.anchor or constants.shift)
     late_division = averaged and not at_once
-    if late_division or corrected or work.clip_norm or work.clip_value or kit.gradient_statistics or kit.layer_norms:
+    if (
+        late_division
+        or corrected
+        or work.clip_norm
+        or work.clip_value
+        or context.gradient_statistics
+        or context.layer_norms
+    ):
         with torch.no_grad():
             gradients = learner.gradients(fill=corrected)
             if late_division:
                 for gradient in gradients.values():
                     gradient.div_(by_client(denominator.where(denominator > 0, 1), gradient))
-            _correct(gradients, learner.weights, guidance)
+            _correct(gradients, learner.weights, constants)
             _clip(list(gradients.values()), work)
-            for name, (top, bottom) in _statistics(kit, gradients).items():
+            for name, (top, bottom) in _statistics(context, gradients).items():
                 shares[name] = (top, bottom) if live is None else (top * live, bottom * live)
     learner.update(live)
     if live is not None:
@@ -177,13 +184,13 @@ def step(learner: Learner, objective: Objective, work: Work, pieces: Sequence[Pi
     return shares
 
 
-def _correct(gradients: Mapping[int, Tensor], weights: Sequence[Tensor], guidance: Guidance) -> None:
+def _correct(gradients: Mapping[int, Tensor], weights: Sequence[Tensor], constants: ClientConstants) -> None:
     for number, gradient in gradients.items():
-        if guidance.strength is not None:
-            strength = by_client(guidance.strength[:, number], gradient)
-            gradient.addcmul_(weights[number] - guidance.anchor[number], strength)
-        if guidance.shift:
-            gradient.add_(guidance.shift[number])
+        if constants.strength is not None:
+            strength = by_client(constants.strength[:, number], gradient)
+            gradient.addcmul_(weights[number] - constants.anchor[number], strength)
+        if constants.shift:
+            gradient.add_(constants.shift[number])
 
 
 def _norms(gradients: Sequence[Tensor]) -> Tensor:
@@ -201,17 +208,17 @@ def _clip(gradients: Sequence[Tensor], work: Work) -> None:
             gradient.clamp_(-work.clip_value, work.clip_value)
 
 
-def _statistics(kit: Kit, gradients: Mapping[int, Tensor]) -> Shares:
+def _statistics(context: TrainingContext, gradients: Mapping[int, Tensor]) -> Shares:
     shares: Shares = {}
-    if kit.gradient_statistics or kit.layer_norms:
+    if context.gradient_statistics or context.layer_norms:
         norms = _norms(list(gradients.values()))
         one = torch.ones_like(norms[0])
-    if kit.gradient_statistics:
+    if context.gradient_statistics:
         sums = torch.stack([gradient.reshape(len(gradient), -1).sum(1) for gradient in gradients.values()])
-        count = one * kit.layout.weights.size
+        count = one * context.layout.weights.size
         shares = {GRADIENT_MEAN: (sums.sum(0), count), GRADIENT_SQUARE: (norms.square().sum(0), count)}
-    if kit.layer_norms:
-        names = kit.layout.weights.names
+    if context.layer_norms:
+        names = context.layout.weights.names
         shares |= {
             f"layer_gradient/{names[number]}": (norm, one) for number, norm in zip(gradients, norms, strict=True)
         }

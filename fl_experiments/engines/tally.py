@@ -7,18 +7,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fl_experiments.engines.kit import Kit
-from fl_experiments.engines.layout import Model
-from fl_experiments.engines.requests import LOSS, Trained
+from fl_experiments.core.layout import Model
+from fl_experiments.core.requests import LOSS, Trained
 from fl_experiments.engines.step import STEPS, Shares, on_device
+from fl_experiments.tasks.context import TrainingContext
 
 
 class Tally:
     """Sums the steps' shares by client. It adds them in bulk, since small additions would slow every step."""
 
-    def __init__(self, kit: Kit, clients: int) -> None:
-        self.kit = kit
-        self.sums: dict[str, Tensor] = {LOSS: torch.zeros(clients, 2, dtype=kit.dtype, device=kit.device)}
+    def __init__(self, context: TrainingContext, clients: int) -> None:
+        self.context = context
+        self.sums: dict[str, Tensor] = {LOSS: torch.zeros(clients, 2, dtype=context.dtype, device=context.device)}
 
     def add(self, clients: slice, steps: Iterable[Shares]) -> None:
         """Run the steps, and credit them to these clients."""
@@ -32,5 +32,5 @@ class Tally:
                 self.sums[name][clients].add_(torch.stack(sides, 1))
 
     def trained(self, model: Model, steps: np.ndarray, samples: np.ndarray) -> Trained:
-        taken = self.sums.pop(STEPS)[:, 0] if STEPS in self.sums else on_device(self.kit, steps)
+        taken = self.sums.pop(STEPS)[:, 0] if STEPS in self.sums else on_device(self.context, steps)
         return Trained(model.weights, model.buffers, taken, samples, self.sums)

@@ -43,7 +43,7 @@ class ParameterGroups:
             raise InputError("No tensor of the model is left to train. Change params.train or params.freeze.")
 
     def scales(self, model: nn.Module) -> tuple[list[float], list[float]]:
-        """The multiples of the rate and of the decay for each trainable tensor. Rules that overlap multiply."""
+        """The multiples of the rate and of the decay for each trainable tensor. RoundSettings that overlap multiply."""
         rate = {id(parameter): 1.0 for parameter in model.parameters()}
         decay = dict(rate)
         for key, rules, scales in (("lr_scale", self.lr_scale, rate), ("decay_scale", self.decay_scale, decay)):

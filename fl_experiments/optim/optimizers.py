@@ -10,7 +10,7 @@ from torch.optim import SGD, Optimizer
 
 
 @dataclass(frozen=True)
-class Recipe:
+class OptimizerRecipe:
     """An optimizer before it has parameters. The stacked engine reads the settings instead of calling it."""
 
     make: Callable[..., Optimizer] = SGD

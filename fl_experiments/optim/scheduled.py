@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from fl_experiments.optim.optimizers import Recipe
+from fl_experiments.optim.optimizers import OptimizerRecipe
 from fl_experiments.optim.schedules import Schedule
 
 
-def grouped(recipe: Recipe, tensors: Sequence[Tensor], rates: Sequence[float], decays: Sequence[float]) -> Optimizer:
+def grouped(
+    recipe: OptimizerRecipe, tensors: Sequence[Tensor], rates: Sequence[float], decays: Sequence[float]
+) -> Optimizer:
     """A fresh optimizer with one group for each pair of multiples. `set_rate` makes them count."""
     groups: dict[tuple[float, float], list[Tensor]] = {}
     for tensor, rate, decay in zip(tensors, rates, decays, strict=True):
@@ -32,7 +34,7 @@ class Scheduled:
 
     def __init__(
         self,
-        recipe: Recipe,
+        recipe: OptimizerRecipe,
         schedule: Schedule,
         tensors: Sequence[Tensor],
         rates: Sequence[float] = (1.0,),
@@ -75,7 +77,7 @@ class Scheduled:
 class ServerOptimizer(Scheduled):
     """Steps one flat vector along a pseudo-gradient."""
 
-    def __init__(self, recipe: Recipe, schedule: Schedule, like: Tensor) -> None:
+    def __init__(self, recipe: OptimizerRecipe, schedule: Schedule, like: Tensor) -> None:
         self.held = torch.empty_like(like)
         super().__init__(recipe, schedule, [self.held])
 

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, eq=False)
-class Run:
+class StoredRun:
     """What one run folder recorded."""
 
     folder: Path
@@ -45,9 +45,9 @@ class Run:
         return [metrics for metrics in rounds if metrics]
 
 
-def read_runs(folders: Iterable[str | Path]) -> list[Run]:
+def read_runs(folders: Iterable[str | Path]) -> list[StoredRun]:
     """Every run in or below `folders`, once each. A sweep's jobs come in their own order."""
-    runs: dict[Path, Run] = {}
+    runs: dict[Path, StoredRun] = {}
     for folder in folders:
         found = [_read_run(path) for path in _run_folders(Path(folder))]
         for run in sorted(found, key=lambda run: (run.folder.parent, _job_index(run), run.folder.name)):
@@ -72,9 +72,9 @@ def load_metrics(*folders: str | Path) -> "DataFrame":
     return pandas.DataFrame(rows) if rows else pandas.DataFrame(columns=["folder", "round"])
 
 
-def group_seeds(runs: Iterable[Run]) -> tuple[list[list[Run]], list[str]]:
+def group_seeds(runs: Iterable[StoredRun]) -> tuple[list[list[StoredRun]], list[str]]:
     """Groups of runs that differ in their seed alone, and a sentence for each run that is left out."""
-    groups: dict[str, dict[Any, Run]] = {}
+    groups: dict[str, dict[Any, StoredRun]] = {}
     left_out = []
     for run in runs:
         if not run.settings:
@@ -90,7 +90,7 @@ def group_seeds(runs: Iterable[Run]) -> tuple[list[list[Run]], list[str]]:
     return [list(by_seed.values()) for by_seed in groups.values()], left_out
 
 
-def telling_keys(groups: Sequence[Sequence[Run]]) -> tuple[list[str], list[str]]:
+def telling_keys(groups: Sequence[Sequence[StoredRun]]) -> tuple[list[str], list[str]]:
     """The swept keys, with as few more as tell the groups apart; and the other keys that differ as well."""
     configs = [group[0].seedless_settings for group in groups]
 
@@ -120,7 +120,7 @@ def as_typed(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value)
 
 
-def _result_row(run: Run) -> dict[str, Any]:
+def _result_row(run: StoredRun) -> dict[str, Any]:
     best = run.section("best")
     return {
         "folder": str(run.folder),
@@ -149,10 +149,10 @@ def _run_folders(root: Path) -> list[Path]:
     return found
 
 
-def _read_run(folder: Path) -> Run:
+def _read_run(folder: Path) -> StoredRun:
     path = folder / "result.json"
     if not path.exists():
-        return Run(folder, "interrupted", {}, {"error": "No result.json: the run is still going, or was killed."})
+        return StoredRun(folder, "interrupted", {}, {"error": "No result.json: the run is still going, or was killed."})
     result = _json_object(_read(path)) or {}
     version = result.get("format")
     if isinstance(version, int) and version > FORMAT:
@@ -162,10 +162,10 @@ def _read_run(folder: Path) -> Run:
         )
     if not isinstance(version, int) or "status" not in result:
         raise InputError(f"{path} is damaged, or is not a run's result. Move its folder elsewhere.")
-    return Run(folder, result["status"], result.get("settings") or {}, result)
+    return StoredRun(folder, result["status"], result.get("settings") or {}, result)
 
 
-def _job_index(run: Run) -> int:
+def _job_index(run: StoredRun) -> int:
     return run.section("sweep").get("index", -1)
 
 

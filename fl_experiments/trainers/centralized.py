@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from fl_experiments import randomness
+from fl_experiments.core import randomness
+from fl_experiments.core.layout import Model
+from fl_experiments.core.requests import LOSS, join_columns, moved
 from fl_experiments.engines import distributed
 from fl_experiments.engines.feed import sample_batch
-from fl_experiments.engines.layout import Model
-from fl_experiments.engines.loop import ModuleLearner
+from fl_experiments.engines.loop.engine import ModuleLearner
+from fl_experiments.engines.loop.pieces import RankPart
 from fl_experiments.engines.packing import clock
-from fl_experiments.engines.pieces import Share
-from fl_experiments.engines.requests import LOSS, join_columns, moved
 from fl_experiments.engines.step import Piece
 from fl_experiments.errors import Diverged
 from fl_experiments.records.storage import write_atomically
@@ -37,12 +37,14 @@ class Centralized(Trainer):
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        kit, federation = setup.kit, setup.federation
-        log.info("%s", kit.module)
+        context, federation = setup.context, setup.federation
+        log.info("%s", context.module)
         parallel = distributed.ranks() > 1
-        learner = distributed.ParallelLearner(kit, self._has_unused_tensors()) if parallel else ModuleLearner(kit)
+        learner = (
+            distributed.ParallelLearner(context, self._has_unused_tensors()) if parallel else ModuleLearner(context)
+        )
         learner.observer = self._observe
-        training = Training(kit.optimizer, setup.schedule, kit.work)
+        training = Training(context.optimizer, setup.schedule, context.work)
         self.pooled = Pooled(learner, federation.rows, np.sort(federation.train.rows), training, setup.horizon)
         self.optimizer = self.pooled.optimizer
         self.history: list[Metrics] = []
@@ -50,22 +52,22 @@ class Centralized(Trainer):
     def advance(self, round: int) -> Metrics:
         self.measured: list[Columns] = []
         began = self.shown_at = clock()
-        share = Share(distributed.rank(), distributed.ranks())
+        rank_part = RankPart(distributed.rank(), distributed.ranks())
         key, sampling_rate = randomness.key(self.setup.seed, "batches", round), self.setup.sampling.rate(round)
-        trained = self.pooled.train(self.model, key, round, sampling_rate, share)
+        trained = self.pooled.train(self.model, key, round, sampling_rate, rank_part)
         seconds, self.rate = clock() - began, self.pooled.rate
 
         tally = RoundTally()
         for shares in distributed.from_all(moved(with_gradient_statistics(trained).shares, "cpu")):
             tally.add(shares)
         buffers = torch.stack(distributed.from_all(trained.buffers[0].cpu())).mean(0).to(trained.buffers)
-        model, metrics = Model(trained.weights[0], self.kit.layout.buffers.rounded(buffers)), tally.metrics()
+        model, metrics = Model(trained.weights[0], self.context.layout.buffers.rounded(buffers)), tally.metrics()
         if not model.is_finite() or not math.isfinite(metrics.get(LOSS, 0)):
             raise Diverged(f"Epoch {round}: the loss or the weights are no longer finite.")
         self.model, samples = model, int(trained.samples[0])
         columns = join_columns(distributed.from_all(join_columns(self.measured)))
         metrics |= (
-            {f"train/{name}": value for name, value in summarise(self.kit.task, columns).items()} if columns else {}
+            {f"train/{name}": value for name, value in summarise(self.context.task, columns).items()} if columns else {}
         )
         metrics |= {"train/rate": self.rate, "train/weight_sum": float(model.weights.sum())}
         metrics |= {"train/sampling_rate": sampling_rate} if self.setup.sampling else {}
@@ -75,25 +77,27 @@ class Centralized(Trainer):
     def evaluate(self, round: int) -> Evaluation:
         found, federation = super().evaluate(round), self.setup.federation
         if "val" in self.evaluator.plans:
-            samples = int(self.evaluator.plans["val"].samples(self.kit.task.units(federation.rows))[0])
+            samples = int(self.evaluator.plans["val"].samples(self.context.task.units(federation.rows))[0])
             found.metrics.update(_throughput("val", samples, self.evaluator.seconds["val"]))
         return found
 
     @torch.no_grad()
     def _observe(self, output: Any, piece: Piece) -> None:
         if piece.real is None:
-            columns = self.kit.task.measure(self.kit.full_precision(output), piece.batch)
+            columns = self.context.task.measure(self.context.full_precision(output), piece.batch)
             self.measured.append({name: column.detach() for name, column in columns.items()})
         if self.show and self.measured and clock() - self.shown_at > SECONDS_BETWEEN_RUNNING_VALUES:
-            self.show(summarise(self.kit.task, join_columns(self.measured)))
+            self.show(summarise(self.context.task, join_columns(self.measured)))
             self.shown_at = clock()
 
     def _has_unused_tensors(self) -> bool:
-        kit, federation = self.kit, self.setup.federation
-        batch = sample_batch(kit, federation.rows, federation.train.rows[:1])
+        context, federation = self.context, self.setup.federation
+        batch = sample_batch(context, federation.rows, federation.train.rows[:1])
         with torch.backends.cudnn.flags(enabled=False):  # cuDNN's recurrent layers have no gradient in eval mode
-            loss = kit.task.training_loss(kit.task.forward(kit.module.eval(), batch), batch).total.sum()
-        return any(found is None for found in torch.autograd.grad(loss, kit.layout.weights.tensors, allow_unused=True))
+            loss = context.task.training_loss(context.task.forward(context.module.eval(), batch), batch).total.sum()
+        return any(
+            found is None for found in torch.autograd.grad(loss, context.layout.weights.tensors, allow_unused=True)
+        )
 
     def note(self, round: int, metrics: Metrics) -> None:
         self.history.append({"epoch": round, **metrics})

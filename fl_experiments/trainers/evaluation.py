@@ -6,15 +6,15 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from fl_experiments import randomness
+from fl_experiments.core import randomness
+from fl_experiments.core.groups import Groups
+from fl_experiments.core.layout import Model
+from fl_experiments.core.plan import plan_scoring
+from fl_experiments.core.requests import Engine, Score, join_columns
 from fl_experiments.data.federation import Federation
-from fl_experiments.data.groups import Groups
 from fl_experiments.engines.feed import tables_of
-from fl_experiments.engines.kit import Kit
-from fl_experiments.engines.layout import Model
 from fl_experiments.engines.packing import clock
-from fl_experiments.engines.plan import plan_scoring
-from fl_experiments.engines.requests import Engine, Score, join_columns
+from fl_experiments.tasks.context import TrainingContext
 from fl_experiments.tasks.task import Columns, Task
 
 log = logging.getLogger(__name__)
@@ -49,8 +49,10 @@ def summarise(task: Task, columns: Columns) -> dict[str, float]:
 
 
 class Evaluator:
-    def __init__(self, federation: Federation, kit: Kit, engine: Engine, scoring: Scoring, seed: int) -> None:
-        self.federation, self.kit, self.engine = federation, kit, engine
+    def __init__(
+        self, federation: Federation, context: TrainingContext, engine: Engine, scoring: Scoring, seed: int
+    ) -> None:
+        self.federation, self.context, self.engine = federation, context, engine
         self.clients = np.arange(len(federation.names))
         if len(self.clients) > scoring.max_clients:
             log.info(
@@ -62,7 +64,9 @@ class Evaluator:
                 randomness.generator(seed, "scored").choice(self.clients, scoring.max_clients, False)
             )
         # A batch of sequences can be as large as memory allows already, so those are scored as they are trained.
-        as_in_training = (kit.work.micro_batch_size or kit.work.batch_size) if federation.spec.sequential else None
+        as_in_training = (
+            (context.work.micro_batch_size or context.work.batch_size) if federation.spec.sequential else None
+        )
         self.batch_size = scoring.batch_size or as_in_training or ROWS_AT_ONCE
         sets = {"val": federation.val, "test": federation.test, "holdout": federation.holdout}
         self.sets = {name: groups for name, groups in sets.items() if groups.sizes[self.clients].any()}
@@ -110,7 +114,7 @@ class Evaluator:
         return found
 
     def _evaluation(self, prefix: str, columns: Columns) -> Evaluation:
-        metrics, by_client = summarise(self.kit.task, columns), {}
+        metrics, by_client = summarise(self.context.task, columns), {}
         owner = np.searchsorted(self.clients, self.federation.client[columns["row"].numpy()])
         for name, top, bottom in (("loss", "loss", "denominator"), ("accuracy", "correct", "judged")):
             if top in columns:

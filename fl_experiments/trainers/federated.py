@@ -8,23 +8,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fl_experiments import randomness
 from fl_experiments.aggregation.pipeline import BUFFERS, Pipeline, Sent
 from fl_experiments.aggregation.reducers import UPDATE
 from fl_experiments.algorithms import Clients, Model, ServerState, Trained
+from fl_experiments.core import randomness
+from fl_experiments.core.factors import norms
+from fl_experiments.core.requests import LOSS, moved, select
 from fl_experiments.data.federation import Role
 from fl_experiments.engines.distributed import from_all, ranks
-from fl_experiments.engines.factors import norms
-from fl_experiments.engines.loop import ModuleLearner
+from fl_experiments.engines.loop.engine import ModuleLearner
 from fl_experiments.engines.packing import clock
-from fl_experiments.engines.requests import LOSS, moved, select
 from fl_experiments.errors import Diverged
 from fl_experiments.optim.scheduled import ServerOptimizer
 from fl_experiments.optim.schedules import Schedule
 from fl_experiments.trainers import cohort
 from fl_experiments.trainers.evaluation import Evaluation
 from fl_experiments.trainers.pooled import Pooled
-from fl_experiments.trainers.rules import Rules, Sampler
+from fl_experiments.trainers.rules import RoundSettings, Sampler
 from fl_experiments.trainers.tally import RoundTally, with_gradient_statistics
 from fl_experiments.trainers.trainer import Metrics, Setup, Trainer
 
@@ -32,18 +32,18 @@ from fl_experiments.trainers.trainer import Metrics, Setup, Trainer
 class Federated(Trainer):
     optimizer: ServerOptimizer
 
-    def __init__(self, setup: Setup, rules: Rules) -> None:
+    def __init__(self, setup: Setup, rules: RoundSettings) -> None:
         super().__init__(setup)
-        kit, federation = setup.kit, setup.federation
+        context, federation = setup.context, setup.federation
         self.rules, self.algorithm, self.personal = rules, rules.algorithm, rules.algorithm.traits.personal
-        kept = self.algorithm.kept_by_clients(kit.layout)
-        self.weights, self.buffers = Sent(kit.layout.weights, kept), Sent(kit.layout.buffers, kept)
+        kept = self.algorithm.kept_by_clients(context.layout)
+        self.weights, self.buffers = Sent(context.layout.weights, kept), Sent(context.layout.buffers, kept)
         rules.check(setup, self.weights, self.buffers)
-        rules.token_privacy.bind(kit, federation)
+        rules.token_privacy.bind(context, federation)
         self.cohort_size = min(rules.clients_per_round, len(federation.trainable))
         self.population_weight = self._weights(federation.trainable, None).sum()
 
-        setup.schedule.bind(kit.optimizer.rate, setup.horizon)
+        setup.schedule.bind(context.optimizer.rate, setup.horizon)
         rules.server_schedule.bind(rules.server_optimizer.rate, setup.horizon)
         self.optimizer = ServerOptimizer(
             rules.server_optimizer, rules.server_schedule, self.weights.of(self.model.weights)
@@ -54,7 +54,9 @@ class Federated(Trainer):
             self.weights, self.memory, setup.seed, rules.reducer, rules.compression, rules.privacy, rules.faults, faulty
         )
         held = np.flatnonzero(federation.role == Role.SERVER)
-        self.replay = rules.replay and Pooled(ModuleLearner(kit), federation.rows, held, rules.replay, setup.horizon)
+        self.replay = rules.replay and Pooled(
+            ModuleLearner(context), federation.rows, held, rules.replay, setup.horizon
+        )
         self.server_memory: Mapping[str, Tensor] = {}
         self.bytes = {"bytes/up": 0, "bytes/down": 0}
         self.visits: Counter[int] = Counter()
@@ -69,7 +71,7 @@ class Federated(Trainer):
     def advance(self, round: int) -> Metrics:
         rules, schedule, began = self.rules, self.setup.schedule, clock()
         self.rate, decay = schedule.rate(round), schedule.weight_decay(round)
-        decay = self.kit.optimizer.weight_decay if decay is None else decay
+        decay = self.context.optimizer.weight_decay if decay is None else decay
         server, (ids, effort) = self._server(round), self._cohort(round)
         drawn = len(ids)
         if effort is not None and not rules.stragglers.keep:
@@ -97,7 +99,7 @@ class Federated(Trainer):
 
     def _seed_torch(self, *purpose: int | str) -> None:
         """An algorithm of the user's may draw from torch's generator, which no checkpoint holds."""
-        randomness.seed_torch(randomness.key(self.setup.seed, *purpose), self.kit.device)
+        randomness.seed_torch(randomness.key(self.setup.seed, *purpose), self.context.device)
 
     def _server(self, round: int) -> ServerState:
         return ServerState(self.model.weights, self.model.buffers, round, self.server_memory)
@@ -164,7 +166,7 @@ class Federated(Trainer):
             return {"train/server_rate": rate}
         buffers = server.buffers
         if BUFFERS in means:
-            buffers = self.kit.layout.buffers.rounded(self.buffers.into(buffers, means.pop(BUFFERS)))
+            buffers = self.context.layout.buffers.rounded(self.buffers.into(buffers, means.pop(BUFFERS)))
         means |= {name: torch.zeros_like(sent) for name in names if name not in means}
         self._seed_torch("server", server.round)
         gradient, self.server_memory = self.algorithm.combine(server, means, share)
@@ -192,7 +194,7 @@ class Federated(Trainer):
             return {}
         trained = self.replay.train(self.model, randomness.key(self.setup.seed, "replay", round), round)
         if ranks() > 1:  # every rank replays, but a GPU may not repeat itself to the bit
-            trained = moved(from_all(moved(trained, "cpu"))[0], self.kit.device)
+            trained = moved(from_all(moved(trained, "cpu"))[0], self.context.device)
         if not trained.is_finite():
             raise Diverged(f"Round {round}: the global model is not finite after the server's replay.")
         self.model = Model(trained.weights[0], trained.buffers[0])
@@ -228,7 +230,7 @@ class Federated(Trainer):
     def restore(self, state: Mapping[str, Any]) -> None:
         super().restore(state)
         self.setup.schedule.restore(state["schedule"])
-        self.server_memory = moved(state["server_memory"], self.kit.device)
+        self.server_memory = moved(state["server_memory"], self.context.device)
         self.memory.restore(state["client_memory"])
         self.pipeline.restore(state["pipeline"])
         if self.replay:

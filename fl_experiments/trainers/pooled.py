@@ -5,27 +5,27 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from fl_experiments import randomness
-from fl_experiments.data.groups import Groups
+from fl_experiments.core import randomness
+from fl_experiments.core.groups import Groups
+from fl_experiments.core.layout import Model
+from fl_experiments.core.plan import Work
+from fl_experiments.core.requests import Fit, Objective, Trained
 from fl_experiments.data.rows import Rows
 from fl_experiments.engines.feed import tables_of
-from fl_experiments.engines.kit import Kit
-from fl_experiments.engines.layout import Model
-from fl_experiments.engines.loop import ModuleLearner
-from fl_experiments.engines.pieces import Share, Steps
-from fl_experiments.engines.plan import Work
-from fl_experiments.engines.requests import Fit, Objective, Trained
+from fl_experiments.engines.loop.engine import ModuleLearner
+from fl_experiments.engines.loop.pieces import RankPart, Steps
 from fl_experiments.engines.tally import Tally
 from fl_experiments.errors import InputError
 from fl_experiments.optim.groups import parameters_matching
-from fl_experiments.optim.optimizers import Recipe
+from fl_experiments.optim.optimizers import OptimizerRecipe
 from fl_experiments.optim.scheduled import Scheduled, set_rate
 from fl_experiments.optim.schedules import Schedule
+from fl_experiments.tasks.context import TrainingContext
 
 
 @dataclass(frozen=True)
 class Training:
-    recipe: Recipe
+    recipe: OptimizerRecipe
     schedule: Schedule = field(default_factory=Schedule)
     work: Work = field(default_factory=Work)
     layers: Sequence[str] | None = None
@@ -35,11 +35,11 @@ class Training:
 class Pooled:
     def __init__(self, learner: ModuleLearner, rows: Rows, index: np.ndarray, training: Training, horizon: int) -> None:
         self.learner, self.rows, self.groups, self.work = learner, rows, Groups.single(index), training.work
-        self.kit: Kit = learner.kit
-        tensors = self.kit.layout.weights.tensors
+        self.context: TrainingContext = learner.context
+        tensors = self.context.layout.weights.tensors
         chosen = list(range(len(tensors)))
         if training.layers is not None:
-            matched = parameters_matching(self.kit.module, training.layers, "replay.train")
+            matched = parameters_matching(self.context.module, training.layers, "replay.train")
             chosen = [number for number in chosen if id(tensors[number]) in matched]
             if not chosen:
                 raise InputError("replay.train matches frozen tensors only. Name one that trains.")
@@ -48,21 +48,23 @@ class Pooled:
             training.recipe,
             training.schedule,
             [tensors[number] for number in chosen],
-            [self.kit.rate_scales[number] for number in chosen],
-            [self.kit.decay_scales[number] for number in chosen],
+            [self.context.rate_scales[number] for number in chosen],
+            [self.context.decay_scales[number] for number in chosen],
         )
         self.by_batch = training.schedule.interval == "batch"
-        per_round = Steps(self.kit, self._request(self.kit.layout.read(), 0, 0.0)).total() if self.by_batch else 1
+        per_round = (
+            Steps(self.context, self._request(self.context.layout.read(), 0, 0.0)).total() if self.by_batch else 1
+        )
         training.schedule.bind(training.recipe.rate, horizon * per_round)
         self.batches, self.rate = 0, 0.0
 
     def train(
-        self, model: Model, key: int, round: int, sampling_rate: float = 0.0, share: Share | None = None
+        self, model: Model, key: int, round: int, sampling_rate: float = 0.0, rank_part: RankPart | None = None
     ) -> Trained:
         """The result has one client. With the key of a federated round, it gets client 0's batches."""
         request = self._request(model, key, sampling_rate)
-        steps, tally = Steps(self.kit, request, share=share), Tally(self.kit, 1)
-        self.kit.layout.write(model)
+        steps, tally = Steps(self.context, request, rank_part=rank_part), Tally(self.context, 1)
+        self.context.layout.write(model)
         before_step: Callable[[], None] | None = self._next_batch if self.by_batch else None
         if not self.by_batch:
             self._tick(round)
@@ -73,7 +75,9 @@ class Pooled:
         finally:
             for tensor in self.resting:
                 tensor.requires_grad_(True)
-        return tally.trained(self.kit.layout.read().for_clients(1), np.array([steps.count]), np.array([steps.samples]))
+        return tally.trained(
+            self.context.layout.read().for_clients(1), np.array([steps.count]), np.array([steps.samples])
+        )
 
     def _next_batch(self) -> None:
         self.batches += 1
@@ -86,7 +90,7 @@ class Pooled:
 
     def _request(self, model: Model, key: int, sampling_rate: float) -> Fit:
         keys, unused = randomness.mix(key, 0), np.zeros(1)
-        plan = self.kit.plan(self.rows, self.groups, keys, self.work)
+        plan = self.context.plan(self.rows, self.groups, keys, self.work)
         start = model.for_clients(1)
         return Fit(
             tables_of(self.rows, 1), plan, start, keys, self.work, unused, unused, Objective(), start.weights, unused,

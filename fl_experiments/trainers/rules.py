@@ -12,7 +12,7 @@ from fl_experiments.aggregation.privacy import Central
 from fl_experiments.aggregation.reducers import Mean, Reducer
 from fl_experiments.algorithms import FedAvg
 from fl_experiments.errors import InputError
-from fl_experiments.optim.optimizers import Recipe
+from fl_experiments.optim.optimizers import OptimizerRecipe
 from fl_experiments.optim.schedules import Schedule
 from fl_experiments.trainers import cohort
 from fl_experiments.trainers.pooled import Training
@@ -23,14 +23,14 @@ Sampler = Callable[[np.ndarray, int, int, np.random.Generator], np.ndarray]
 
 
 @dataclass(frozen=True, eq=False)
-class Rules:
+class RoundSettings:
     algorithm: FedAvg = field(default_factory=FedAvg)
     clients_per_round: int = 10
     sampler: Sampler = cohort.uniform
     weighting: str | None = None
     stragglers: cohort.Stragglers = field(default_factory=cohort.Stragglers)
     drop_non_finite: bool = False
-    server_optimizer: Recipe = field(default_factory=lambda: Recipe(settings={"lr": 1.0}))
+    server_optimizer: OptimizerRecipe = field(default_factory=lambda: OptimizerRecipe(settings={"lr": 1.0}))
     server_schedule: Schedule = field(default_factory=Schedule)
     server_clip_norm: float | None = None
     reducer: Reducer = field(default_factory=Mean)
@@ -68,7 +68,7 @@ class Rules:
                 "Remove drop_non_finite and the thresholds of token_privacy.",
             ),
             (
-                traits.plain_sgd and not setup.kit.optimizer.plain_sgd,
+                traits.plain_sgd and not setup.context.optimizer.plain_sgd,
                 f"{name}'s formulas hold for plain SGD only. Use optimizer=sgd with optimizer.momentum=0.",
             ),
             (
@@ -119,7 +119,7 @@ class Rules:
         for holds, message in conflicts:
             if holds:
                 raise InputError(message)
-        self.algorithm.check(setup.kit, setup.federation)
+        self.algorithm.check(setup.context, setup.federation)
         self.reducer.check(size)
 
     def _changes_the_shared_model(self) -> bool:

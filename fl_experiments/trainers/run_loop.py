@@ -156,12 +156,12 @@ class RunLoop:
             schedule.observe(score, self.mode == "max")
         record = -math.inf if self.best is None else sign * self.best["metrics"][self.metric]
         if sign * score > record:
-            model = self.trainer.kit.layout.named(self.trainer.model) if self.selection.fall_back else None
+            model = self.trainer.context.layout.named(self.trainer.model) if self.selection.fall_back else None
             self.best, self.since_best = {"round": self.round, "metrics": dict(metrics), "model": model}, 0
             return True
         self.since_best += 1
         if self.selection.fall_back and self.best is not None and not sign * score >= record:
-            self.trainer.model = self.trainer.kit.layout.from_named(self.best["model"])
+            self.trainer.model = self.trainer.context.layout.from_named(self.best["model"])
             metrics |= self._evaluate() | {"fall_back/rejected_score": score}
         return False
 

@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from fl_experiments.algorithms.clients import gradient_statistics
-from fl_experiments.engines.requests import LOSS, Trained
+from fl_experiments.core.requests import LOSS, Trained
 from fl_experiments.engines.step import GRADIENT_MEAN, GRADIENT_SQUARE
 
 

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from fl_experiments.algorithms import Clients, Model, Trained
+from fl_experiments.core.groups import Groups
+from fl_experiments.core.plan import PADDING, plan_scoring
+from fl_experiments.core.requests import Score
 from fl_experiments.data.federation import Federation
-from fl_experiments.data.groups import Groups
 from fl_experiments.engines.feed import tables_of
-from fl_experiments.engines.kit import Kit
-from fl_experiments.engines.plan import PADDING, plan_scoring
-from fl_experiments.engines.requests import Score
 from fl_experiments.errors import InputError
+from fl_experiments.tasks.context import TrainingContext
 from fl_experiments.trainers.tally import RoundTally
 
 
@@ -28,16 +28,16 @@ class TokenPrivacy:
     def __bool__(self) -> bool:
         return self.extraction or self.leakage
 
-    def bind(self, kit: Kit, federation: Federation) -> None:
+    def bind(self, context: TrainingContext, federation: Federation) -> None:
         if self and not federation.spec.vocabulary:
             raise InputError("The token_privacy metrics need text. Use data=text, or remove them.")
         if self.leakage and federation.spec.target != "tokens":
             raise InputError("token_privacy.leakage needs a language model. Remove it, or data.label.")
         if self.extraction:
-            tables = [layer.weight for layer in kit.module.modules() if isinstance(layer, nn.Embedding)]
+            tables = [layer.weight for layer in context.module.modules() if isinstance(layer, nn.Embedding)]
             numbers = [
                 number
-                for number, tensor in enumerate(kit.layout.weights.tensors)
+                for number, tensor in enumerate(context.layout.weights.tensors)
                 if any(tensor is table for table in tables) and len(tensor) >= federation.spec.vocabulary
             ]
             if not numbers:
@@ -45,7 +45,7 @@ class TokenPrivacy:
                     "token_privacy.extraction reads the token embedding's update, but none trains. Remove it."
                 )
             self.embedding = numbers[0]
-            self.rare = self._rare_tokens(federation, len(kit.layout.weights.tensors[self.embedding]))
+            self.rare = self._rare_tokens(federation, len(context.layout.weights.tensors[self.embedding]))
 
     def _rare_tokens(self, federation: Federation, vocabulary: int) -> Tensor:
         counts, rows = torch.zeros(vocabulary, dtype=torch.long), federation.train.rows
@@ -67,7 +67,7 @@ class TokenPrivacy:
 
     def _extraction(self, clients: Clients, rows: np.ndarray, server: Model, own: Model, tally: RoundTally) -> float:
         tokens = _tokens(clients.federation, rows).unique()
-        update = clients.kit.layout.weights.split(own.weights - server.weights)[self.embedding]
+        update = clients.context.layout.weights.split(own.weights - server.weights)[self.embedding]
         recovered = torch.isin(tokens, update.norm(dim=1).topk(len(tokens)).indices.cpu()).double()
         tally.count("token_privacy/extraction", float(recovered.mean()), 1)
         if (rare := self.rare[tokens]).any():

@@ -8,17 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from fl_experiments import randomness
 from fl_experiments.aggregation.memory import ClientMemory
 from fl_experiments.algorithms import Clients
+from fl_experiments.core import randomness
+from fl_experiments.core.layout import Model
+from fl_experiments.core.requests import Engine
 from fl_experiments.data.federation import Federation
 from fl_experiments.data.rows import Rows
-from fl_experiments.engines.kit import Kit
-from fl_experiments.engines.layout import Model
-from fl_experiments.engines.requests import Engine
 from fl_experiments.errors import InputError
 from fl_experiments.optim.scheduled import Scheduled
 from fl_experiments.optim.schedules import Schedule, ScheduledSampling
+from fl_experiments.tasks.context import TrainingContext
 from fl_experiments.trainers.evaluation import Evaluation, Evaluator, Scoring
 
 Metrics = dict[str, float]
@@ -31,7 +31,7 @@ class Setup:
     horizon: int
     """The rounds that the run was started with. Schedules and noise are fitted to it, also if `rounds` is raised."""
     federation: Federation
-    kit: Kit
+    context: TrainingContext
     engine: Engine
     schedule: Schedule = field(default_factory=Schedule)
     sampling: ScheduledSampling = field(default_factory=ScheduledSampling)
@@ -49,11 +49,11 @@ class Trainer(ABC):
     """Takes running values during a long round."""
 
     def __init__(self, setup: Setup) -> None:
-        self.setup, self.kit = setup, setup.kit
-        self.model = setup.kit.layout.read()
+        self.setup, self.context = setup, setup.context
+        self.model = setup.context.layout.read()
         self.memory = ClientMemory()
-        self.evaluator = Evaluator(setup.federation, setup.kit, setup.engine, setup.scoring, setup.seed)
-        if setup.sampling and not hasattr(setup.kit.module, "sampling_rate"):
+        self.evaluator = Evaluator(setup.federation, setup.context, setup.engine, setup.scoring, setup.seed)
+        if setup.sampling and not hasattr(setup.context.module, "sampling_rate"):
             raise InputError("scheduled_sampling needs a model that can feed itself, such as lstm_lm. Remove it.")
 
     @abstractmethod
@@ -67,9 +67,9 @@ class Trainer(ABC):
         return found
 
     def _finetuned(self, ids: np.ndarray, round: int, steps: int) -> Model:
-        work = replace(self.kit.work, epochs=None, steps=steps, max_samples=None)
+        work = replace(self.context.work, epochs=None, steps=steps, max_samples=None)
         rate = self.rate or self.setup.schedule.rate(1)
-        clients = self.clients(ids, "finetuning", round, rate, self.kit.optimizer.weight_decay)
+        clients = self.clients(ids, "finetuning", round, rate, self.context.optimizer.weight_decay)
         return clients.fit(self.model, work=work)
 
     def clients(
@@ -88,7 +88,7 @@ class Trainer(ABC):
             keys=randomness.mix(randomness.key(setup.seed, purpose, round), ids),
             federation=setup.federation,
             rows=setup.federation.rows if rows is None else rows,
-            kit=setup.kit,
+            context=setup.context,
             engine=setup.engine,
             memory=self.memory,
             buffers=self.model.buffers,
@@ -103,10 +103,10 @@ class Trainer(ABC):
 
     def state(self) -> dict[str, Any]:
         """Everything needed to continue. It must stay valid while training goes on."""
-        return {"model": self.kit.layout.named(self.model), "optimizer": self.optimizer.state(), "rate": self.rate}
+        return {"model": self.context.layout.named(self.model), "optimizer": self.optimizer.state(), "rate": self.rate}
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        self.model, self.rate = self.kit.layout.from_named(state["model"]), state["rate"]
+        self.model, self.rate = self.context.layout.from_named(state["model"]), state["rate"]
         self.optimizer.restore(state["optimizer"])
 
     def note(self, round: int, metrics: Metrics) -> None:  # noqa: B027

@@ -98,7 +98,7 @@ def test_every_pair_trains_or_is_refused_with_a_reason(first, second, norm):
             made.advance(round)
         assert np.isfinite(made.evaluate(2).metrics["test/loss"]), (a, b)
         if norm == "batch":
-            state = made.kit.layout.named(made.model)
+            state = made.context.layout.named(made.model)
             assert (state["hidden1_norm.running_var"] > 0).all() and state[
                 "hidden1_norm.num_batches_tracked"
             ].dtype == torch.int64

@@ -128,7 +128,7 @@ def test_hidden_labels_never_reach_training(engine):
 def test_clients_with_no_labels_or_less_than_a_batch_train_in_train_mode(engine):
     made = trained(f"{SEMI} {ALL_TRAIN} engine={engine} model.norm=batch", 3, data=clients_of([1, 2, 1, 3, 50]))
     assert 0 in made.setup.federation.train.sizes and made.history[2]["fedlabels/kept"] > 0
-    assert made.kit.layout.named(made.model)["hidden1_norm.num_batches_tracked"] == 3
+    assert made.context.layout.named(made.model)["hidden1_norm.num_batches_tracked"] == 3
 
 
 @pytest.mark.parametrize(

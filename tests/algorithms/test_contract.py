@@ -7,8 +7,9 @@ import pytest
 import torch
 from torch import nn
 
-from fl_experiments import randomness, run
-from fl_experiments.engines.plan import plan_training
+from fl_experiments import run
+from fl_experiments.core import randomness
+from fl_experiments.core.plan import plan_training
 from tests.algorithms import transcriptions
 from tests.helpers import ALL_TRAIN, COMPOSER, ROOT, assert_same_model, clients_of, job, metrics_of, trained, trainer
 
@@ -53,7 +54,7 @@ def draws(made):
     for round in (1, 2, 3):
         clients = made.clients(made._cohort(round)[0], "batches", round, 0.0, 0.0)
         world.rounds.append(batches(clients.plan, clients.ids))
-        work, keys = replace(made.kit.work, epochs=None, steps=3), randomness.mix(clients.keys, 1)
+        work, keys = replace(made.context.work, epochs=None, steps=3), randomness.mix(clients.keys, 1)
         world.unlabelled.append(
             batches(plan_training(federation.unlabelled.of(clients.ids), keys, work, None), clients.ids)
         )

@@ -6,16 +6,16 @@ import sys
 import pytest
 from hydra.utils import get_object
 
-from fl_experiments.app import schemas
-from fl_experiments.app.build_data import SPLIT_KEYS
-from fl_experiments.app.composer import parse
-from fl_experiments.app.grid import sweep_jobs
+from fl_experiments.app.config import schemas
+from fl_experiments.app.config.composer import parse
+from fl_experiments.app.run.build_data import SPLIT_KEYS
+from fl_experiments.app.sweep.grid import sweep_jobs
 from tests.helpers import COMPOSER, ROOT, job
 
 SUPPLIED = {
     "spec",
     "setup",
-    "kit",
+    "context",
     "rows",
     "sample",
     "criterion",

@@ -10,11 +10,11 @@ import torch
 from safetensors.torch import load_file
 
 from fl_experiments import load_results, run
-from fl_experiments.app import sweep_runs
-from fl_experiments.app.composer import parse
-from fl_experiments.app.grid import sweep_jobs
+from fl_experiments.app.config.composer import parse
+from fl_experiments.app.sweep import jobs as sweep_runs
+from fl_experiments.app.sweep.grid import sweep_jobs
 from fl_experiments.engines import packing
-from fl_experiments.engines.stacked import StackedEngine
+from fl_experiments.engines.stacked.engine import StackedEngine
 from fl_experiments.records import checkpoints
 from tests.helpers import COMPOSER, EXACT, command, job, metrics_of, result_of, spawned
 

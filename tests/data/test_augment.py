@@ -1,6 +1,6 @@
 import torch
 
-from fl_experiments import randomness
+from fl_experiments.core import randomness
 from fl_experiments.data.augment import Crop, Views
 
 KEYS = torch.arange(64) * 7919

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from fl_experiments import Classification, InputError, from_tensors
-from fl_experiments.engines import fused
+from fl_experiments.engines.stacked.kernels import fused
 from tests.helpers import ALL_TRAIN, assert_same_model, clients_of, trained, trainer
 
 SIZES = [11, 4, 1, 9, 5]  # in batches of 4: a short last batch, an exact fit, one row, one more than a batch
@@ -67,13 +67,13 @@ def test_the_loop_engine_is_plain_torch(optimizer):
     model, data = nn.Sequential(nn.Linear(4, 5), nn.BatchNorm1d(5), nn.Linear(5, 3)).double(), clients_of([9])
     overrides = f"{ALL_TRAIN} engine=loop optimizer={optimizer} local.epochs=3 local.clip_norm=0.1 loss.weight=[1,2,3]"
     made = trained(overrides, 1, model, data)
-    theirs, rows = made.kit.optimizer(model.parameters()), made.setup.federation.rows.columns
+    theirs, rows = made.context.optimizer(model.parameters()), made.setup.federation.rows.columns
     for _ in range(3):
         theirs.zero_grad()
         F.cross_entropy(model(rows["x"]), rows["y"], torch.tensor([1.0, 2, 3]).double()).backward()
         nn.utils.clip_grad_norm_(model.parameters(), 0.1)
         theirs.step()
-    torch.testing.assert_close(made.kit.layout.named(made.model), dict(model.state_dict()))
+    torch.testing.assert_close(made.context.layout.named(made.model), dict(model.state_dict()))
 
 
 LAYERS = {
@@ -209,13 +209,13 @@ def test_a_buffer_that_forward_replaces_is_still_each_clients_own():
 
 def test_a_functional_model_takes_the_fused_path():
     made = both("algo=fedprox", Functional(), clients_of(SIZES, (2, 6, 6)))
-    assert fused.obstacle(made.kit, made.setup.engine.engine.training) is None
+    assert fused.obstacle(made.context, made.setup.engine.engine.training) is None
 
 
 def test_an_embedding_keeps_its_padding_row():
     tokens = torch.randint(5, (30, 6), generator=torch.Generator().manual_seed(0)).double()
     made = both("", Bag(), from_tensors(tokens, torch.arange(30) % 3, client=torch.arange(30) % 4))
-    assert not made.kit.layout.named(made.model)["embedding.weight"][0].any()
+    assert not made.context.layout.named(made.model)["embedding.weight"][0].any()
 
 
 @pytest.mark.parametrize("algo", ["fedavg", "moon"])
@@ -277,4 +277,4 @@ def test_engines_agree_on_spare_outputs_and_on_a_tasks_own_training_loss():
 
 def test_a_frozen_batch_norm_keeps_its_statistics():
     made = both("model.norm=batch params.freeze=[hidden1_norm]")
-    assert made.kit.layout.named(made.model)["hidden1_norm.running_var"].unique().tolist() == [1]
+    assert made.context.layout.named(made.model)["hidden1_norm.running_var"].unique().tolist() == [1]

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from fl_experiments.engines.factors import Factored
+from fl_experiments.core.factors import Factored
 from tests.helpers import ALL_TRAIN, assert_same_model, clients_of, trained, trainer
 
 SIZES = [11, 4, 1, 9, 5]

@@ -9,17 +9,20 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from fl_experiments import InputError, randomness
-from fl_experiments.data.groups import Groups
+from fl_experiments import InputError
+from fl_experiments.core import randomness
+from fl_experiments.core.groups import Groups
+from fl_experiments.core.plan import plan_training
 from fl_experiments.engines.feed import prefetched
-from fl_experiments.engines.plan import plan_training
 from tests.helpers import ALL_TRAIN, assert_same_model, trained, trainer
 
 
 def sequences(made, round=1):
     """The training sequences in the order of a centralized epoch, each as time × 1 × features and its labels."""
     federation, keys = made.setup.federation, randomness.mix(randomness.key(0, "batches", round), 0)
-    order = plan_training(Groups.single(np.sort(federation.train.rows)), keys, made.kit.work, None).batches.flatten()
+    order = plan_training(
+        Groups.single(np.sort(federation.train.rows)), keys, made.context.work, None
+    ).batches.flatten()
     taken = [federation.rows.take(np.array([row])) for row in order if row >= 0]
     return [(each["x"].transpose(0, 1).double(), each["y"][0]) for each in taken]
 
@@ -52,20 +55,20 @@ def test_micro_batches_equal_the_whole_batch(sensors, bptt):
 def test_chunked_bptt_against_one_sequence_at_a_time(sensors):
     overrides = f"{sensors} {ALL_TRAIN} algo=centralized local.batch_size=16 bptt.mode=chunked bptt.length=4"
     reference = trainer(overrides)
-    model, total, steps = reference.kit.module, 0, 0
+    model, total, steps = reference.context.module, 0, 0
     for x, y in sequences(reference):
         state, steps = None, steps + len(y)
         for chunk in zip(x.split(4), y.split(4), strict=True):
             loss, state = chunk_loss(model, *chunk, state)
             total = total + loss
     descend(model, total / steps)
-    torch.testing.assert_close(trained(overrides, 1).model.weights, reference.kit.layout.read().weights)
+    torch.testing.assert_close(trained(overrides, 1).model.weights, reference.context.layout.read().weights)
 
 
 def test_streaming_bptt_against_lanes_by_hand(sensors):
     overrides = f"{sensors} {ALL_TRAIN} algo=centralized local.batch_size=3 bptt.mode=streaming bptt.length=4"
     reference = trainer(overrides)
-    model, waiting = reference.kit.module, sequences(reference)
+    model, waiting = reference.context.module, sequences(reference)
     lanes, states = [[], [], []], [None] * 3
     while waiting or any(lanes):
         total, steps = 0, 0
@@ -79,7 +82,7 @@ def test_streaming_bptt_against_lanes_by_hand(sensors):
                 total, steps = total + loss, steps + len(y)
         descend(model, total / steps)
     made = trained(overrides, 1)
-    torch.testing.assert_close(made.model.weights, reference.kit.layout.read().weights)
+    torch.testing.assert_close(made.model.weights, reference.context.layout.read().weights)
     assert made.history[0]["train/samples"] == 102
 
 
@@ -120,7 +123,7 @@ def test_clips_from_disk_train_with_one_label_each(tmp_path, bptt):
         f"optimizer.lr=0.02 {bptt}",
         rounds=10,
     )
-    assert made.setup.federation.rows.lazy and made.kit.task.crop.mean == pytest.approx([1], abs=0.2)
+    assert made.setup.federation.rows.lazy and made.context.task.crop.mean == pytest.approx([1], abs=0.2)
     assert made.evaluate(10).metrics["test/map"] == 1
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from fl_experiments.app.build import Given, build
+from fl_experiments.app.run.build import PythonParts, build
 from fl_experiments.engines import choice
 from tests.helpers import EXACT, assert_same_model, job
 
@@ -22,7 +22,7 @@ def any_size(monkeypatch):
 def both(overrides, config=None):
     def run(engine):
         made = job(f"{EXACT} {overrides} device.threads=2 engine={engine}").config
-        made = build(made | {"model": config or made["model"]}, Given())[0].trainer
+        made = build(made | {"model": config or made["model"]}, PythonParts())[0].trainer
         made.history = [made.advance(round) for round in (1, 2)]
         return made
 

@@ -57,7 +57,7 @@ def test_it_learns_resumes_and_exports(hub, verses, tmp_path, kind, rank, algo):
 def test_lora_sends_only_its_adapters_and_trains_in_train_mode(hub, verses):
     made = trainer(f"{verses} model=hf_causal_lm model.name={hub / 'gpt'} model.lora.rank=2")
     modes = []
-    made.kit.module.register_forward_pre_hook(
+    made.context.module.register_forward_pre_hook(
         lambda module, _: modes.append(all(each.training for each in module.modules()))
     )
     assert made.advance(1)["bytes/up"] == 4 * 8 * 2 * (16 + 48) and all(modes)

@@ -62,10 +62,10 @@ def test_any_other_torch_optimizer_runs_on_the_loop_engine():
 
 def changes(overrides):
     made = trainer(f"{ALL_TRAIN} model.hidden=[4] model.norm=group {overrides}", data=clients_of([6]))
-    before = {name: tensor.clone() for name, tensor in made.kit.module.state_dict().items()}
+    before = {name: tensor.clone() for name, tensor in made.context.module.state_dict().items()}
     made.advance(1)
-    made.kit.layout.write(made.model)
-    return before, {name: tensor - before[name] for name, tensor in made.kit.module.state_dict().items()}
+    made.context.layout.write(made.model)
+    return before, {name: tensor - before[name] for name, tensor in made.context.module.state_dict().items()}
 
 
 @pytest.mark.parametrize("how", ["engine=loop", "engine=stacked", "optimizer.momentum=0.5", "algo=centralized"])

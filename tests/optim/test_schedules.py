@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from fl_experiments import InputError, run
-from fl_experiments.app.targets import make
+from fl_experiments.app.config.targets import make
 from tests.helpers import ALL_TRAIN, COMPOSER, clients_of, job, metrics_of, trained, trainer
 
 

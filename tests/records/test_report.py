@@ -3,10 +3,10 @@ import re
 
 import pytest
 
-from fl_experiments.records.charts import mean_curve
-from fl_experiments.records.report_page import write_report
+from fl_experiments.records.report.charts import mean_curve
+from fl_experiments.records.report.page import write_report
+from fl_experiments.records.report.summary import summarise
 from fl_experiments.records.results import read_runs
-from fl_experiments.records.summary import summarise
 from fl_experiments.report import main
 
 

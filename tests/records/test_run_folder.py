@@ -174,7 +174,7 @@ def test_a_stored_file_runs_no_code(folder, cli):
 @pytest.mark.parametrize("key", [None, "model", "model_state_dict"])
 def test_init_from_takes_other_trainers_weights(tmp_path, prefix, key):
     source = trainer("seed=7 model.norm=batch")
-    state = {prefix + name: tensor for name, tensor in source.kit.module.state_dict().items()}
+    state = {prefix + name: tensor for name, tensor in source.context.module.state_dict().items()}
     torch.save({key: state, "epoch": 3} if key else state, tmp_path / "saved.pt")
     assert torch.equal(
         trainer(f"model.norm=batch init_from={tmp_path / 'saved.pt'}").model.weights, source.model.weights

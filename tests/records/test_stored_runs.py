@@ -9,10 +9,11 @@ from safetensors.torch import load_file
 
 from fl_experiments import load_model, load_results, predict_file, run
 from fl_experiments.records.storage import FORMAT
-from tests.helpers import ROOT, board_of, metrics_of
+from tests.helpers import ROOT, board_of, metrics_of, result_of
 
 STORED = ROOT / "tests/fixtures"
 RUNS = sorted(path.parent for path in STORED.glob("format_*/*/result.json"))
+SWEEPS = sorted(STORED.glob("format_*/sweep"))
 
 
 def test_the_current_format_has_its_fixtures():
@@ -25,10 +26,11 @@ def test_it_opens_and_resumes_to_the_stored_result(stored, tmp_path):
     folder = shutil.copytree(stored, tmp_path / "run")
     (folder / "checkpoints/latest.safetensors").unlink()  # so that it redoes the last rounds
     moved = [f"data.path={file}" for file in folder.glob("data.csv")]
-    assert run(f"resume={folder}", "rounds=5", *moved, quiet=True).status == "finished"
+    rounds = 4 if result_of(stored)["settings"].get("privacy.epsilon") else 5  # calibrated noise allows no more
+    assert run(f"resume={folder}", f"rounds={rounds}", *moved, quiet=True).status == "finished"
     for ours, theirs in zip(metrics_of(folder)[:4], metrics_of(stored), strict=True):
         assert {name: ours[name] for name in theirs} == pytest.approx(theirs)
-    assert board_of(folder)["train/rate"] == [1, 2, 3, 4, 5]
+    assert board_of(folder)["train/rate"] == list(range(1, rounds + 1))
 
 
 @pytest.mark.parametrize("stored", [run for run in RUNS if (run / "data.csv").exists()], ids=lambda path: path.name)

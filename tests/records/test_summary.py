@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 from fl_experiments.errors import InputError
-from fl_experiments.records.results import Run
-from fl_experiments.records.summary import summarise
-from fl_experiments.records.tables import csv_text, terminal_table
+from fl_experiments.records.report.summary import summarise
+from fl_experiments.records.report.tables import csv_text, terminal_table
+from fl_experiments.records.results import StoredRun
 
 
 def run(settings, seed=0, val=(0.5,), test=None, *, status="finished", metric="accuracy", target=None, swept=None):
@@ -20,7 +20,7 @@ def run(settings, seed=0, val=(0.5,), test=None, *, status="finished", metric="a
         choose = min if metric == "loss" else max
         result["best"] = {"metrics": history[val.index(choose(val))]}
         result["select"] = {"metric": f"val/{metric}", "mode": choose.__name__, "target": target}
-    made = Run(Path(f"{status}-{seed}"), status, settings | {"seed": seed}, result)
+    made = StoredRun(Path(f"{status}-{seed}"), status, settings | {"seed": seed}, result)
     vars(made)["history"] = history
     return made
 
@@ -100,7 +100,7 @@ def test_the_target_is_the_argument_then_the_config_then_the_default():
         ([run(A), run(B, metric="loss")], "cannot be compared (accuracy and loss)"),
         ([run({"loss": "mse"}, metric="loss"), run({"loss": "l1"}, metric="loss")], "(l1 loss and mse loss)"),
         ([run(A), run(A, 1, status="diverged")], "a seed that diverged"),
-        ([Run(Path("a"), "failed", A, {})], "no run finished"),
+        ([StoredRun(Path("a"), "failed", A, {})], "no run finished"),
     ],
 )
 def test_no_winner_comes_with_its_reason(runs, reason):

@@ -41,8 +41,8 @@ def test_other_tasks_equal_scikit_learn(target):
     y = y if target == "regression" else (y > 0).double()
     made = trained("partition.clients=2", data=from_tensors(x, y, test=(x[:50], y[:50])))
     found = made.evaluate(2).metrics
-    made.kit.layout.write(made.model)
-    output, y = made.kit.module(x[:50]).detach().numpy(), y[:50].numpy()
+    made.context.layout.write(made.model)
+    output, y = made.context.module(x[:50]).detach().numpy(), y[:50].numpy()
     if target == "regression":
         expected = {"rmse": sk.mean_squared_error(y, output) ** 0.5, "r2": sk.r2_score(y, output)}
     else:
@@ -54,6 +54,6 @@ def test_other_tasks_equal_scikit_learn(target):
 
 
 def test_perplexity_neither_divides_by_zero_nor_overflows(verses):
-    task = trainer(verses).kit.task
+    task = trainer(verses).context.task
     assert task.metrics({"token_nll": torch.zeros(0), "queries": torch.zeros(0)}) == {}
     assert task.metrics({"token_nll": torch.tensor([1e6]), "queries": torch.ones(1)})["perplexity"] == math.inf

@@ -66,7 +66,7 @@ def test_buffers_are_averaged_outside_the_server_optimizer_and_pass_to_no_other_
     model, data = nn.Sequential(nn.BatchNorm1d(1), nn.Linear(1, 2)), from_tensors(x, [0, 1] * 3, client=list("aabbbb"))
     for engine in ("loop", "stacked"):
         made = trained(f"{ALL_TRAIN} engine={engine} server_optimizer=adam server_optimizer.lr=5", 1, model, data)
-        state = made.kit.layout.named(made.model)
+        state = made.context.layout.named(made.model)
         assert state["0.running_mean"].item() == pytest.approx(0.1 * (2 * 2 + 4 * 15) / 6)
         assert state["0.num_batches_tracked"].dtype == torch.int64 and state["0.num_batches_tracked"] == 1
 
@@ -104,13 +104,13 @@ def test_replay_trains_its_layers_with_an_optimizer_that_persists():
         "optimizer.lr=0 replay.fraction=0.2 replay.batch_size=null replay.train=[output] replay.optimizer.momentum=0.9"
     )
     made, reference = trained(overrides, 3), trainer(overrides)
-    model, rows = reference.kit.module, reference.setup.federation.rows.take(reference.replay.groups.rows)
+    model, rows = reference.context.module, reference.setup.federation.rows.take(reference.replay.groups.rows)
     optimizer = torch.optim.SGD(model.output.parameters(), lr=0.1, momentum=0.9)
     for _ in range(3):
         optimizer.zero_grad()
         nn.functional.cross_entropy(model(rows["x"].double()), rows["y"]).backward()
         optimizer.step()
-    torch.testing.assert_close(made.model.weights, reference.kit.layout.read().weights)
+    torch.testing.assert_close(made.model.weights, reference.context.layout.read().weights)
     capped = trained("replay.fraction=0.2 replay.max_samples=40 scheduler@replay.scheduler=exponential").history[1]
     assert (capped["replay/samples"], capped["replay/rate"]) == (64, pytest.approx(0.099))
 

@@ -20,7 +20,7 @@ def token_losses(model, federation, rows):
 
 def test_loss_per_query_and_perplexity_against_one_unpadded_line_at_a_time(verses):
     made = trainer(f"{verses} {SMALL}")
-    losses = token_losses(made.kit.module, made.setup.federation, made.setup.federation.test.rows)
+    losses = token_losses(made.context.module, made.setup.federation, made.setup.federation.test.rows)
     found, everything = made.evaluate(0).metrics, torch.cat(losses)
     assert found["test/loss_per_query"] == pytest.approx(everything.sum().item() / len(losses))
     assert found["test/perplexity"] == pytest.approx(math.exp(everything.mean().item()))
@@ -29,8 +29,8 @@ def test_loss_per_query_and_perplexity_against_one_unpadded_line_at_a_time(verse
 
 def test_the_decoder_is_tied_and_sent_once(verses):
     made = trained(f"{verses} {SMALL}", 1)
-    assert made.kit.module.decoder.weight is made.kit.module.embedding.weight
-    assert made.history[0]["bytes/up"] == 4 * 8 * sum(tensor.numel() for tensor in made.kit.module.parameters())
+    assert made.context.module.decoder.weight is made.context.module.embedding.weight
+    assert made.history[0]["bytes/up"] == 4 * 8 * sum(tensor.numel() for tensor in made.context.module.parameters())
 
 
 def test_the_sampling_rate_is_flat_then_linear_then_flat():
@@ -40,7 +40,7 @@ def test_the_sampling_rate_is_flat_then_linear_then_flat():
 
 
 def test_at_a_sampling_rate_of_one_the_model_hears_only_itself(verses):
-    model = trainer(f"{verses} {SMALL}").kit.module.train()
+    model = trainer(f"{verses} {SMALL}").context.module.train()
     model.sampling_rate, first, second = 1.0, torch.tensor([[2], [5], [6]]), torch.tensor([[2], [7], [8]])
     assert torch.equal(model(first)[0], model(second)[0]) and not torch.equal(model.eval()(first)[0], model(second)[0])
     for algo in ("fedavg", "centralized"):
@@ -59,13 +59,13 @@ def test_extraction_and_leakage_by_hand(verses):
     own = federation.rows.take(row)["x"].unique().tolist()
     others = [token for token in range(federation.spec.vocabulary) if token not in own]
     result.weights[0] = made.model.weights
-    made.kit.layout.weights.split(result.weights)[0][0, [*own[1:], others[0]], 0] += 1  # all of its tokens but one
+    made.context.layout.weights.split(result.weights)[0][0, [*own[1:], others[0]], 0] += 1  # all of its tokens but one
     made.rules.token_privacy.exposed(clients, made.model, result, tally)
 
     losses = []
     for weights in (made.model.weights, result.weights[0]):
-        made.kit.layout.write(type(made.model)(weights, made.model.buffers))
-        losses += token_losses(made.kit.module, federation, row)
+        made.context.layout.write(type(made.model)(weights, made.model.buffers))
+        losses += token_losses(made.context.module, federation, row)
     found, rare = tally.metrics(), [token for token in own if made.rules.token_privacy.rare[token]]
     assert found["token_privacy/extraction"] == pytest.approx(1 - 1 / len(own))
     assert found["token_privacy/rare_extraction"] == pytest.approx(1 - (own[0] in rare) / len(rare))
@@ -99,7 +99,7 @@ def test_sequence_trainers_resume_bit_for_bit(verses, sensors, more, tmp_path):
 
 def test_a_model_is_rebuilt_from_its_folder_and_loaded_in_place(verses, tmp_path):
     ended = run(*f"{verses} {SMALL} rounds=2".split(), folder=tmp_path, quiet=True)
-    rebuilt, fresh = load_model(tmp_path), trainer(f"{verses} {SMALL} device.dtype=float32").kit.module
+    rebuilt, fresh = load_model(tmp_path), trainer(f"{verses} {SMALL} device.dtype=float32").context.module
     held = list(fresh.parameters())
     load_weights(fresh, tmp_path)
     assert all(a is b for a, b in zip(held, fresh.parameters(), strict=True))

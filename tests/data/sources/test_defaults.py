@@ -7,8 +7,8 @@ import pytest
 import yaml
 
 from fl_experiments import InputError
-from fl_experiments.app.schemas.base import OPTIONS
-from fl_experiments.app.schemas.data import Splitting
+from fl_experiments.app.config.schemas.base import OPTIONS
+from fl_experiments.app.config.schemas.data import Splitting
 
 FOLDER = Path(__file__).parents[3] / "conf/data"
 

@@ -1,0 +1,1 @@
+"""Composing, checking and upgrading configs. No other package imports Hydra."""

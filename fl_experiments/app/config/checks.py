@@ -1,0 +1,129 @@
+"""What can be refused from the config alone, before torch is imported."""
+
+import math
+import typing
+from collections.abc import Iterator, Mapping
+from dataclasses import fields, is_dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from fl_experiments.app.config import schemas
+from fl_experiments.app.config.job import Config
+from fl_experiments.errors import InputError, suggest
+
+_FEDERATED = (
+    *("clients_per_round", "sampler", "weighting", "stragglers", "drop_non_finite", "faults", "replay", "trainer"),
+    *("server_optimizer", "server_scheduler", "server_clip_norm"),
+    *("aggregator", "compression", "privacy", "token_privacy"),
+)
+_GROUPS = (*dict.fromkeys(group for group, _ in schemas.OPTIONS), "trainer", "replay.optimizer", "replay.scheduler")
+_RATES = {"optimizer": "scheduler", "server_optimizer": "server_scheduler", "replay.optimizer": "replay.scheduler"}
+
+
+def check(config: Config) -> None:
+    """Check names and ranges, and make paths absolute."""
+    _check_node(config, schemas.root.Config, "")
+    for key in _GROUPS:
+        if not isinstance(node := lookup(config, key), dict):
+            raise InputError(
+                f"{key} must hold keys, but a file sets it to {'nothing' if node is None else node}. Remove that line. "
+                f"To choose an option in a file, write under defaults: - override /{key}: OPTION"
+            )
+    unused = unused_keys(config)
+    for key in _RATES:
+        optimizer = lookup(config, key)
+        if optimizer.get("lr") is None and not reason_unused(f"{key}.lr", unused):
+            raise InputError(f"{key}.lr is not set. Give it a rate.")
+        if optimizer.get("nesterov") and (not optimizer.get("momentum") or optimizer.get("dampening")):
+            raise InputError(f"{key}.nesterov needs momentum and no dampening. Set {key}.momentum=0.9.")
+        if len(optimizer.get("betas", "..")) != 2:
+            raise InputError(f"{key}.betas takes two values, as in [0.9,0.999].")
+    if config["data"].get("tokenizer", "") is None:
+        raise InputError("There is no tokenizer. Set model.name to a hub model or a folder, or set data.tokenizer.")
+    holdout = config["data"].get("holdout_clients", 0)
+    is_amount = type(holdout) in (int, float) and 0 <= holdout < math.inf and (holdout < 1 or holdout % 1 == 0)
+    if not is_amount and not isinstance(holdout, list):
+        raise InputError(f"data.holdout_clients={holdout} must be a share below 1, a count, or a list of names.")
+
+
+def unused_keys(config: Config) -> dict[str, str]:
+    """The keys and sections that have no effect in this config, each with the reason."""
+    found: dict[str, str] = {}
+
+    def add(holds: Any, reason: str, *keys: str) -> None:
+        found.update({key: reason for key in keys if holds and key not in found})
+
+    centralized = _schema(config["algo"]) is schemas.OPTIONS["algo", "centralized"]
+    add(centralized, "algo=centralized has no server", *_FEDERATED)
+    for section in ("stragglers", "faults", "replay"):
+        others = (f"{section}.{name}" for name in config[section] if name != "fraction")
+        add(not config[section]["fraction"], f"{section}.fraction is 0", *others)
+    for optimizer, scheduler in _RATES.items():
+        owns = _schema(lookup(config, scheduler)) in schemas.optimization.OWN_THE_RATE
+        add(owns, f"the {scheduler} sets the rate itself", f"{optimizer}.lr")
+    sampling, metrics, lora = config["scheduled_sampling"], config["token_privacy"], config["model"].get("lora")
+    ramp = "scheduled_sampling.start", "scheduled_sampling.end"
+    add(sampling["initial"] == sampling["final"], "scheduled_sampling.initial and .final are equal", *ramp)
+    extraction = "token_privacy.max_extraction", "token_privacy.rare_share"
+    add(not metrics["extraction"], "token_privacy.extraction is off", *extraction)
+    add(not metrics["leakage"], "token_privacy.leakage is off", "token_privacy.max_leakage")
+    adapters = "model.lora.alpha", "model.lora.dropout", "model.lora.targets"
+    add(lora and not lora.get("rank"), "model.lora.rank is 0", *adapters)
+    add(config["init_from"] is None, "init_from is not set", "init_optimizer")
+    return found
+
+
+def reason_unused(key: str, unused: Mapping[str, str]) -> str | None:
+    return next((reason for section, reason in unused.items() if f"{key}.".startswith(f"{section}.")), None)
+
+
+def lookup(config: Config, key: str) -> Any:
+    for name in key.split("."):
+        config = config[name]
+    return config
+
+
+def _schema(node: Any) -> type | None:
+    return schemas.BY_TARGET.get(node.get("_target_", "")) if isinstance(node, dict) else None
+
+
+@cache
+def _fields(schema: type) -> dict[str, tuple[Any, Mapping[str, Any]]]:
+    """For each key: the dataclass that its value or its items follow, if any, and its range."""
+    hints = typing.get_type_hints(schema)
+    inner = {name: next(filter(is_dataclass, (hint, *typing.get_args(hint))), None) for name, hint in hints.items()}
+    return {each.name: (inner[each.name], each.metadata) for each in fields(schema)}
+
+
+def _check_node(node: Config, schema: type, prefix: str) -> None:
+    known = _fields(schema)
+    if "_target_" not in known and (removed := [name for name in known if name not in node]):
+        raise InputError(f"{prefix}{removed[0]} was removed from the config, but a run needs it. Give it a value.")
+    for name, value in node.items():
+        key = prefix + name
+        if name not in known:
+            raise InputError(
+                f"There is no key '{key}'. {suggest(key, (prefix + each for each in known if each[0] != '_'))}"
+            )
+        inner, rules = known[name]
+        for item in _items(value):
+            if isinstance(item, dict) and (nested := inner or _schema(item)):
+                _check_node(item, nested, f"{key}.")
+            else:
+                _check_value(key, item, rules)
+        if rules.get("path") and isinstance(value, str) and (path := Path(value).expanduser()).exists():
+            node[name] = str(path.absolute())
+
+
+def _items(value: Any) -> Iterator[Any]:
+    return (item for item in (value if isinstance(value, list) else [value]) if item is not None)
+
+
+def _check_value(key: str, value: Any, rules: Mapping[str, Any]) -> None:
+    if "choices" in rules and value not in rules["choices"]:
+        raise InputError(f"{key}={value} is not possible. {suggest(str(value), rules['choices'])}")
+    if isinstance(value, float) and not math.isfinite(value):
+        raise InputError(f"{key} must be a finite number, not {value}.")
+    if "holds" in rules and not (isinstance(value, int | float) and rules["holds"](value)):
+        raise InputError(f"{key} must be {rules['wanted']}, not {value}.")

@@ -1,0 +1,60 @@
+"""Hydra's and OmegaConf's errors, as one message each."""
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import yaml
+from hydra.errors import HydraException, MissingConfigException
+from omegaconf.errors import ConfigAttributeError, ConfigKeyError, MissingMandatoryValue, OmegaConfBaseException
+
+from fl_experiments.app.config import schemas
+from fl_experiments.errors import InputError, suggest
+
+_EXTRAS = {"joblib": "launchers", "submitit_local": "launchers", "submitit_slurm": "launchers", "optuna": "optuna"}
+Options = Callable[[str], list[str]]
+"""From a group to the names of its options."""
+
+
+@contextmanager
+def explained(options: Options, line: str | None = None) -> Iterator[None]:
+    try:
+        yield
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError, OSError, ValueError) as error:
+        raise InputError(_explanation(error, options, line)) from error
+
+
+def _explanation(error: BaseException, options: Options, line: str | None) -> str:
+    if isinstance(error, MissingConfigException) and error.missing_cfg_file:
+        group, _, option = error.missing_cfg_file.rpartition("/")
+        if extra := _EXTRAS.get(option):
+            return f'{group}={option} needs an extra. In your clone of fl_experiments, run: pip install ".[{extra}]"'
+        known = options(group) if not group.startswith("hydra") else error.options or []
+        return f"There is no {group or 'config'} option '{option}'. {suggest(option, known)}"
+    where = re.match(r"In '([^']+)'", str(error))
+    place = f" in {line}" if line else f" in {where[1]}.yaml" if where else ""
+    if where and where[1].startswith("experiment/") and re.search("Key 'experiment'|@experiment", str(error)):
+        return f"{where[1]}.yaml sets top-level keys, so its first line must be: # @package _global_"
+    if single := re.search(r"Merge error: \w+ is not a subclass of \w+\. value: (.*)", str(error)):
+        return (
+            f"A section of keys is set to the one value '{single[1]}'{place}. Set its keys or, to choose an option, "
+            f"write under defaults: - override /GROUP: {single[1]}"
+        )
+    cause: BaseException | None = error
+    while cause is not None and not isinstance(cause, OmegaConfBaseException):
+        cause = cause.__cause__ or cause.__context__
+    if isinstance(cause, ConfigKeyError | ConfigAttributeError) and hasattr(cause.object_type, "__dataclass_fields__"):
+        known = [name for name in getattr(cause.object_type, "__dataclass_fields__", ()) if name != "_target_"]
+        if owners := schemas.options_with(str(cause.full_key)):
+            return (
+                f"'{cause.full_key}'{place} belongs to {owners}, and another option is chosen. To use it with some "
+                "options only, move it to the command line or to hydra.sweeper.params."
+            )
+        return f"There is no key '{cause.full_key}'{place}. {suggest(str(cause.key), known)}"
+    if isinstance(cause, MissingMandatoryValue):
+        return f"{cause.full_key} has no value. Set it."
+    if cause is not None and "is not a ListConfig" in str(cause):
+        return f"{cause.full_key}{place} takes a list. Put the value in square brackets."
+    if cause is not None:
+        return f"{cause.full_key or 'The config'} is not valid{place}: {str(cause).splitlines()[0]}."
+    return f"The config is not valid{place}: {' '.join(str(error).split())}"

@@ -1,0 +1,70 @@
+"""The YAML files, ours and the user's, as far as they are read without Hydra."""
+
+import atexit
+import codecs
+import re
+import shutil
+import tempfile
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from omegaconf import OmegaConf
+
+from fl_experiments.app.config.job import leaves
+from fl_experiments.errors import InputError
+
+_PACKAGE = Path(__file__).parents[2]
+BUILT_IN = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+_FILES = ("*.yaml", "*/*.yaml", "hydra/*/*.yaml")
+
+
+def readable(folder: Path) -> Path:
+    """The user's folder, or a copy in UTF-8 if a file was saved in a form that Hydra cannot read."""
+    contents = {file.relative_to(folder): file.read_bytes() for pattern in _FILES for file in folder.glob(pattern)}
+    for name in contents:
+        if (BUILT_IN / name).exists():
+            raise InputError(f"{folder / name} has the name of a built-in config, so Hydra would ignore it. Rename it.")
+    recoded = {name: _header_first(_decoded(content)).encode() for name, content in contents.items()}
+    if recoded == contents:
+        return folder
+    atexit.register(shutil.rmtree, copy := Path(tempfile.mkdtemp()), ignore_errors=True)
+    for name, content in recoded.items():
+        (copy / name).parent.mkdir(parents=True, exist_ok=True)
+        (copy / name).write_bytes(content)
+    return copy
+
+
+def _header_first(text: str) -> str:
+    """Hydra sees `# @package` only above `---` and other comments. Emptying those keeps the lines' numbers."""
+    above = re.match(r"(\s*(---[ \t]*|#(?! *@).*)\r?\n)+(?=\s*# *@package)", text)
+    return text if above is None else "\n" * above[0].count("\n") + text[above.end() :]
+
+
+def _decoded(content: bytes) -> str:
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return content.decode("utf-16", "replace")
+    try:
+        return content.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return content.decode("cp1252", "replace")
+
+
+def file_values(folders: Sequence[Path], group: str, option: str) -> dict[str, Any]:
+    """A file's flat values, with those of the files that it extends and the options that it picks."""
+    file = next((path for folder in folders if (path := folder / group / f"{option}.yaml").exists()), None)
+    content = {} if file is None else dict(_loaded(file, file.stat().st_mtime_ns))
+    values: dict[str, Any] = {}
+    for entry in content.pop("defaults", ()):
+        if isinstance(entry, str):
+            place, _, name = entry.partition("@")[0].rpartition("/")
+            values |= file_values(folders, place.strip("/") or group, name)
+        else:
+            values |= {key.rpartition("@")[2]: name for key, name in entry.items()}
+    return values | {key.removesuffix("._target_"): each for key, each in leaves(content)}
+
+
+@cache
+def _loaded(file: Path, modified: int) -> Any:
+    return OmegaConf.to_container(OmegaConf.load(file))

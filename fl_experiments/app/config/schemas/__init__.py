@@ -1,0 +1,29 @@
+"""Types and ranges of the config's keys. The values stand in `conf/`. Nothing here imports torch."""
+
+from hydra.core.config_store import ConfigStore
+
+from fl_experiments.app.config.schemas import data, federation, learning, optimization, root
+from fl_experiments.app.config.schemas.base import OPTIONS
+
+__all__ = ["BY_TARGET", "OPTIONS", "data", "federation", "learning", "optimization", "options_with", "register", "root"]
+
+BY_TARGET: dict[str, type] = {vars(schema)["_target_"]: schema for schema in OPTIONS.values()}
+
+
+def register() -> None:
+    store = ConfigStore.instance()
+    if "config_schema.yaml" not in store.repo:
+        store.store(name="config_schema", node=root.Config)
+        for (group, name), schema in OPTIONS.items():
+            store.store(group=group, name=f"{name}_schema", node=schema)
+
+
+def options_with(key: str) -> str:
+    """The options that have a key such as `algo.mu`, in words; empty if there are none."""
+    group, _, name = key.partition(".")
+    owners = [
+        option
+        for (each, option), schema in OPTIONS.items()
+        if each == group and name in vars(schema)["__dataclass_fields__"]
+    ]
+    return f"{group}={' or '.join(owners)}" if owners else ""

@@ -1,0 +1,156 @@
+"""Schemas of the `data` group."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from fl_experiments.app.config.schemas.base import above, at_least, below_one, one_of, option, path, value, where
+
+
+@dataclass
+class Splitting:
+    """Keys of every source. They go to the split, not to the source's `_target_`."""
+
+    val_fraction: float = below_one()
+    test_fraction: float | None = below_one()
+    labelled_fraction: float | None = where(lambda share: 0 < share <= 1, "above 0 and at most 1")
+    holdout_clients: Any = value()
+
+
+@option("data", "digits", ".data.sources.digits.digits")
+class Digits(Splitting):
+    pass
+
+
+@option("data", "synthetic", ".data.sources.synthetic.synthetic")
+class Synthetic(Splitting):
+    alpha: float = at_least(0)
+    beta: float = at_least(0)
+    iid: bool = value()
+    clients: int = at_least(1)
+    features: int = at_least(1)
+    classes: int = at_least(2)
+    rows: int | None = above(0)
+    on_demand: bool = value()
+    seed: int = at_least(0)
+
+
+@option("data", "mnist", ".data.sources.mnist.mnist")
+class Mnist(Splitting):
+    path: str | None = path()
+
+
+@option("data", "fashion_mnist", ".data.sources.mnist.fashion_mnist")
+class FashionMnist(Splitting):
+    path: str | None = path()
+
+
+@option("data", "cifar10", ".data.sources.cifar.cifar10")
+class Cifar10(Splitting):
+    path: str | None = path()
+
+
+@option("data", "cifar100", ".data.sources.cifar.cifar100")
+class Cifar100(Splitting):
+    path: str | None = path()
+
+
+@dataclass
+class Files(Splitting):
+    test_path: str | None = path()
+    path: str | None = path()
+
+
+@dataclass
+class Task:
+    task: str | None = one_of("class", "multilabel", "regression")
+
+
+@dataclass
+class Roles(Task):
+    label: Any = value()
+    client: str | None = value()
+
+
+@dataclass
+class FileFormat:
+    delimiter: str | None = value()
+    decimal: str | None = one_of("point", "comma", ".", ",")
+    encoding: str | None = value()
+    header_row: int | None = at_least(0)
+    sheet: str | None = value()
+
+
+@dataclass
+class Columns:
+    columns: Any = value()
+    drop: Any = value()
+    numeric: Any = value()
+    categorical: Any = value()
+    scale: str = one_of("pooled", "client", "none")
+
+
+@dataclass
+class Tokens:
+    tokenizer: str | None = value()
+    max_length: int = at_least(3)
+    max_vocabulary: int = at_least(5)
+
+
+@dataclass
+class Pictures:
+    size: Any = value()
+    channels: int | None = where(lambda count: count in (1, 3), "1 or 3")
+    mirror: bool = value()
+
+
+@option("data", "table", ".data.sources.table.table")
+class Table(FileFormat, Columns, Roles, Files):
+    pass
+
+
+@option("data", "text", ".data.sources.text.text")
+class Text(FileFormat, Tokens, Roles, Files):
+    text: str | None = value()
+
+
+@option("data", "sequences", ".data.sources.sequences.sequences")
+class Sequences(FileFormat, Columns, Roles, Files):
+    sequence: str | None = value()
+    per_step: bool | None = value()
+    axes: list[int] | None = at_least(0)
+    mirror: bool = value()
+
+
+@option("data", "arrays", ".data.sources.arrays.arrays")
+class Arrays(Task, Files):
+    classes: int | None = at_least(2)
+    axes: list[int] | None = at_least(0)
+    mirror: bool = value()
+
+
+@option("data", "images", ".data.sources.images.images")
+class Images(Pictures, Files):
+    pass
+
+
+@option("data", "leaf", ".data.sources.leaf.leaf")
+class Leaf(Tokens, Task, Files):
+    classes: int | None = at_least(2)
+    shape: list[int] | None = at_least(1)
+
+
+@option("data", "hf", ".data.sources.hf.hf")
+class HuggingFace(Pictures, Tokens, Columns, Roles, Splitting):
+    path: str | None = path()
+    subset: str | None = value()
+    split: str = value()
+    test_split: str | None = value()
+    text: str | None = value()
+    image: str | None = value()
+
+
+@option("data", "flamby_heart", ".data.sources.flamby_heart.flamby_heart")
+class FlambyHeart(Splitting):
+    path: str | None = path()
+    scale: str = one_of("client", "pooled")
+    test_scale: str = one_of("client", "pooled")

@@ -1,0 +1,145 @@
+"""Schemas of the algorithms, the partitions and the upload pipeline."""
+
+from fl_experiments.app.config.schemas.base import above, at_least, between, keyless, one_of, option, value, where
+
+keyless("algo", "fedavg", ".algorithms.fedavg.FedAvg")
+keyless("algo", "scaffold", ".algorithms.scaffold.Scaffold")
+keyless("algo", "fednova", ".algorithms.fednova.FedNova")
+keyless("algo", "fedbn", ".algorithms.fedbn.FedBn")
+keyless("algo", "local", ".algorithms.local.Local")
+keyless("algo", "centralized", ".trainers.centralized.Centralized")
+keyless("sampler", "uniform", ".trainers.cohort.uniform")
+keyless("sampler", "poisson", ".trainers.cohort.poisson")
+keyless("aggregator", "mean", ".aggregation.reducers.Mean")
+keyless("aggregator", "median", ".aggregation.reducers.Median")
+keyless("compression", "none", ".aggregation.compression.Uncompressed")
+keyless("privacy", "none", ".aggregation.privacy.none")
+
+
+@option("algo", "fedprox", ".algorithms.fedprox.FedProx")
+class FedProx:
+    mu: float = at_least(0)
+
+
+@option("algo", "fedlabels", ".algorithms.fedlabels.FedLabels")
+class FedLabels:
+    temperature: float = above(0)
+    threshold: float = between(0, 1)
+    burn_in: int = at_least(0)
+    student_steps: int = at_least(1)
+    student_batch_size: int = at_least(1)
+    student_lr: float | None = above(0)
+    label_weight: float = at_least(0)
+    kl_weight: float = at_least(0)
+    anchor_weight: float = at_least(0)
+    confidence: str = one_of("variance", "entropy")
+    kl_target: str = one_of("local", "loser")
+    server_rule: str = one_of("sum", "half")
+    weigh_by_kept: bool = value()
+    strong_view: bool = value()
+    pad: int | None = at_least(0)
+    mirror: bool = value()
+    noise: float = at_least(0)
+    magnitude: float = between(0, 1)
+
+
+@option("algo", "dga", ".algorithms.dga.Dga")
+class Dga:
+    beta: float = value()
+    statistic: str = one_of("loss", "mean", "magnitude", "norm", "variance")
+    late_probability: float = between(0, 1)
+
+
+@option("algo", "feddyn", ".algorithms.feddyn.FedDyn")
+class FedDyn:
+    alpha: float = above(0)
+
+
+@option("algo", "moon", ".algorithms.moon.Moon")
+class Moon(FedProx):
+    temperature: float = above(0)
+
+
+@option("algo", "fedper", ".algorithms.fedper.FedPer")
+class FedPer:
+    personal_layers: int = at_least(0)
+
+
+@option("algo", "ditto", ".algorithms.ditto.Ditto")
+class Ditto:
+    lam: float = at_least(0)
+
+
+@option("algo", "apfl", ".algorithms.apfl.Apfl")
+class Apfl:
+    alpha: float = between(0, 1)
+    adaptive: bool = value()
+
+
+@option("partition", "natural", ".data.partitions.Natural")
+class Natural:
+    seed: int | None = at_least(0)
+
+
+@option("partition", "auto", ".data.partitions.Auto")
+class Auto(Natural):
+    clients: int | None = at_least(1)
+    alpha: float | None = above(0)
+
+
+@option("partition", "iid", ".data.partitions.Iid")
+class Iid(Natural):
+    clients: int = at_least(1)
+
+
+@option("partition", "shards", ".data.partitions.Shards")
+class Shards(Iid):
+    shards_per_client: int = at_least(1)
+
+
+@option("partition", "quantity", ".data.partitions.Quantity")
+class Quantity(Iid):
+    alpha: float = above(0)
+    min_rows: int = at_least(0)
+
+
+@option("partition", "dirichlet", ".data.partitions.Dirichlet")
+class Dirichlet(Quantity):
+    balance: bool = value()
+
+
+@option("aggregator", "trimmed_mean", ".aggregation.reducers.TrimmedMean")
+class TrimmedMean:
+    fraction: float = where(lambda share: 0 <= share < 0.5, "at least 0 and below 0.5")
+
+
+@option("aggregator", "krum", ".aggregation.reducers.Krum")
+class Krum(TrimmedMean):
+    keep: int | None = at_least(1)
+
+
+@option("compression", "quantize", ".aggregation.compression.Quantize")
+class Quantize:
+    bits: int = between(1, 16)
+    stochastic: bool = value()
+
+
+@option("compression", "top_k", ".aggregation.compression.TopK")
+class TopK:
+    fraction: float = where(lambda share: 0 < share <= 1, "above 0 and at most 1")
+    error_feedback: bool = value()
+
+
+@option("privacy", "central", ".aggregation.privacy.Central")
+class CentralPrivacy:
+    clip: float = above(0)
+    noise: float | None = at_least(0)
+    epsilon: float | None = above(0)
+    delta: float = where(lambda chance: 0 < chance < 1, "above 0 and below 1")
+    accountant: str = one_of("rdp", "pld")
+    seeded: bool = value()
+
+
+@option("privacy", "local", ".aggregation.privacy.Local")
+class LocalPrivacy(CentralPrivacy):
+    pass

@@ -1,0 +1,111 @@
+"""The one place that calls Hydra's `instantiate`, and that decides which stored targets may be called."""
+
+import importlib.util
+import inspect
+import sys
+import sysconfig
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from hydra.errors import InstantiationException
+from hydra.utils import instantiate
+
+from fl_experiments.app.config import schemas
+from fl_experiments.app.config.job import Config
+from fl_experiments.errors import InputError, suggest
+
+
+def located(node: Config, key: str) -> partial[Any]:
+    """The node's `_target_`, with the node's other keys as its arguments."""
+    if not isinstance(node, dict) or "_target_" not in node:
+        raise InputError(f"{key} needs a _target_: the import path of a class or function.")
+    try:
+        made = instantiate(node, _partial_=True, _convert_="all")
+    except InstantiationException as error:
+        cause: BaseException = error
+        while cause.__cause__ is not None:
+            cause = cause.__cause__
+        raise InputError(
+            f"{key}._target_={node['_target_']} cannot be loaded: {str(cause).splitlines()[0]}. "
+            "Its module must be installed, or lie in the working folder or in --config-dir."
+        ) from error
+    parameters = inspect.signature(made.func).parameters
+    if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+        for name in made.keywords.keys() - parameters.keys():
+            raise InputError(f"{node['_target_']} takes no '{name}' ({key}.{name}). {suggest(name, parameters)}")
+    return partial(made.func, **made.keywords)
+
+
+def make(node: Config, key: str, **offered: Any) -> Any:
+    """Call the target, also with those of the offered arguments that it names and the config does not set."""
+    target = located(node, key)
+    signature = inspect.signature(target.func)
+    wanted = {name: each for name, each in offered.items() if name in signature.parameters and node.get(name) is None}
+    try:
+        signature.bind(**target.keywords | wanted)
+    except TypeError as error:
+        raise InputError(f"{node['_target_']} is {error}. Set it under {key}.") from error
+    return target(**wanted)
+
+
+def own_folders(config_dir: str | Path | None) -> list[Path]:
+    """Where the user's code lies. A `_target_` beside its config becomes importable."""
+    if config_dir is None:
+        return [Path.cwd()]
+    if not (folder := Path(config_dir).resolve()).is_dir():
+        raise InputError(f"--config-dir {config_dir} is no folder.")
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))
+    return [Path.cwd(), folder]
+
+
+def require_trusted(config: Any, trusted: Sequence[str], folders: Sequence[Path], run: Path) -> None:
+    """A stored config could name any function, so loading it would run code of its author's choice.
+
+    Allowed are the built-in options, what the user's own folders define, and the packages that the user names.
+    """
+    for target in _targets(config):
+        if target in schemas.BY_TARGET or target == "fl_experiments.trainers.federated.Federated":
+            continue
+        if any(f"{target}.".startswith(f"{package}.") for package in trusted):
+            continue
+        package = str(target).partition(".")[0]
+        is_own = partial(_is_own, folders=folders, run=run)
+        spec = importlib.util.find_spec(package) if package.isidentifier() and package != "__main__" else None
+        places = [spec.origin, *(spec.submodule_search_locations or ())] if spec else []
+        # The second test stops a detour through what one of the user's modules imports.
+        if not (
+            any(map(is_own, places)) and is_own(_source_file(located({"_target_": target}, "The run's config").func))
+        ):
+            raise InputError(
+                f"The run in {run} names the code {target}, which is neither built in nor in the working folder or "
+                f"--config-dir. Give its folder as --config-dir or, if you trust the installed package, say so: "
+                f"trust=[{package}], or to predict --trust {package}."
+            )
+
+
+def _targets(node: Any) -> Iterator[str]:
+    if isinstance(node, dict):
+        yield from [node["_target_"]] if "_target_" in node else []
+        node = list(node.values())
+    if isinstance(node, list):
+        for item in node:
+            yield from _targets(item)
+    elif isinstance(node, str) and "${" in node:  # instantiate would resolve it, perhaps to a node with a target
+        yield node
+
+
+def _source_file(target: Callable[..., Any]) -> str | None:
+    return getattr(inspect.getmodule(target), "__file__", None)
+
+
+def _is_own(place: str | None, folders: Sequence[Path], run: Path) -> bool:
+    if place is None or not (path := Path(place).resolve()).exists():
+        return False
+    libraries = [Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib")]
+    foreign = [run, Path(__file__).parents[2], *libraries]
+    return any(path.is_relative_to(each.resolve()) for each in folders) and not any(
+        path.is_relative_to(each.resolve()) for each in foreign
+    )

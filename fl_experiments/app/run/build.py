@@ -1,0 +1,166 @@
+"""From a config to a run loop that is ready to start. Whatever cannot work is refused here."""
+
+import copy
+import inspect
+import logging
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from fl_experiments.aggregation.faults import Faults
+from fl_experiments.app.config.job import Config
+from fl_experiments.app.config.targets import located, make
+from fl_experiments.app.run.build_data import build_crop, build_federation, traits_of
+from fl_experiments.app.run.build_engine import build_engine
+from fl_experiments.core import randomness
+from fl_experiments.core.plan import Work
+from fl_experiments.data.augment import Crop
+from fl_experiments.data.dataset import Dataset, Spec
+from fl_experiments.engines import distributed
+from fl_experiments.engines.machine import Machine
+from fl_experiments.errors import InputError
+from fl_experiments.optim.groups import ParameterGroups
+from fl_experiments.optim.optimizers import OptimizerRecipe
+from fl_experiments.optim.schedules import ScheduledSampling
+from fl_experiments.records.weights import load_weights, saved_optimizer
+from fl_experiments.tasks.context import Bptt, TrainingContext
+from fl_experiments.trainers.cohort import Stragglers
+from fl_experiments.trainers.evaluation import Scoring
+from fl_experiments.trainers.pooled import Training
+from fl_experiments.trainers.rules import RoundSettings
+from fl_experiments.trainers.run_loop import Cadence, RunLoop, Selection
+from fl_experiments.trainers.token_privacy import TokenPrivacy
+from fl_experiments.trainers.trainer import Setup, Trainer
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class PythonParts:
+    """Objects from Python that stand in for the config's."""
+
+    model: nn.Module | None = None
+    data: Dataset | None = None
+
+
+def build(
+    config: Config,
+    given: PythonParts,
+    fixed: Mapping[str, int] | None = None,
+    frozen: Mapping[str, Tensor] | None = None,
+) -> tuple[RunLoop, dict[str, int]]:
+    """`fixed` holds what a resumed run chose at its start: `threads`, `block` and `horizon`. It is returned too.
+
+    `frozen` holds that run's tensors that do not train.
+    """
+    machine: Machine = make(config["device"], "device")
+    distributed.connect(machine.device)
+    federation = build_federation(config, machine.device, given.data)
+    log.info("Data: %s", federation.describe())
+    context = build_context(config, federation.spec, build_crop(config["augment"], federation), machine, given.model)
+    context.gradient_statistics |= traits_of(config).gradient_statistics
+    if config["init_from"] and not fixed:
+        load_weights(context.module, config["init_from"])
+    if fixed and _shapes(frozen or {}) != _shapes(context.layout.frozen):
+        raise InputError("The run's frozen tensors are missing, or no longer fit the model. Start a new run.")
+    context.module.load_state_dict(frozen or {}, strict=False)
+    resting = sum(tensor.numel() for tensor in context.layout.frozen.values())
+    more = f" and {resting:,} frozen ones" * bool(resting)
+    log.info("Model: %s parameters%s, on %s", f"{context.layout.weights.size:,}", more, machine.device)
+
+    algo = located(config["algo"], "algo").func
+    own_trainer = inspect.isclass(algo) and issubclass(algo, Trainer)
+    engine, chosen = build_engine(config, context, federation, machine, own_trainer, fixed or {})
+
+    scoring = Scoring(**{key: each for key, each in config["eval"].items() if key != "every"})
+    schedule, sampling = make(config["scheduler"], "scheduler"), ScheduledSampling(**config["scheduled_sampling"])
+    setup = Setup(
+        config["seed"], config["rounds"], chosen["horizon"], federation, context, engine, schedule, sampling, scoring
+    )
+    if own_trainer:
+        trainer = make(config["algo"], "algo", setup=setup)
+    else:
+        trainer = make(config["trainer"], "trainer", setup=setup, rules=_rules(config, context))
+    if config["init_optimizer"] and not fixed:
+        _take_optimizer(trainer, config)
+    cadence = Cadence(config["eval"]["every"], config["checkpoint"]["every"], config["checkpoint"]["keep_all"])
+    return RunLoop(trainer, Selection(**config["select"]), cadence), chosen
+
+
+def _shapes(tensors: Mapping[str, Tensor]) -> dict[str, torch.Size]:
+    return {name: tensor.shape for name, tensor in tensors.items()}
+
+
+def build_context(
+    config: Config, spec: Spec, crop: Crop | None, machine: Machine, given: nn.Module | None = None
+) -> TrainingContext:
+    spec = crop.seen(spec) if crop else spec
+    randomness.seed_torch(randomness.key(config["seed"], "initial weights"), torch.device("cpu"))
+    sizes = {"inputs": math.prod(spec.shape), "outputs": spec.outputs}
+    module = make(config["model"], "model", spec=spec, **sizes) if given is None else copy.deepcopy(given)
+    if not isinstance(module, nn.Module):
+        raise InputError(f"model._target_ must give a torch.nn.Module, not a {type(module).__name__}.")
+    module.to(machine.device, machine.dtype)
+    groups = ParameterGroups(**config["params"])
+    groups.freeze_others(module)
+    criterion = make(config["loss"], "loss").bind(spec, machine.device, machine.dtype)
+    return TrainingContext(
+        module,
+        make(config["task"], "task", spec=spec, criterion=criterion, model=module, crop=crop),
+        _recipe(config["optimizer"], "optimizer"),
+        Work(**config["local"]),
+        *groups.scales(module),
+        bptt=Bptt(**config["bptt"]),
+        gradient_statistics=config["gradients"]["statistics"],
+        layer_norms=config["gradients"]["per_layer"],
+        bfloat16=machine.precision == "bfloat16",
+    )
+
+
+def _recipe(node: Config, key: str) -> OptimizerRecipe:
+    target = located(node, key)
+    closure = inspect.signature(getattr(target.func, "step", target.func)).parameters.get("closure")
+    if closure is not None and closure.default is closure.empty:
+        raise InputError(f"{node['_target_']} needs a closure, which no engine gives. Choose another {key}.")
+    return OptimizerRecipe(
+        target.func, {name: tuple(each) if name == "betas" else each for name, each in target.keywords.items()}
+    )
+
+
+def _rules(config: Config, context: TrainingContext) -> RoundSettings:
+    replay, training = config["replay"], None
+    if replay["fraction"]:
+        work = replace(context.work, **{key: replay[key] for key in ("epochs", "steps", "max_samples", "batch_size")})
+        schedule = make(replay["scheduler"], "replay.scheduler")
+        training = Training(_recipe(replay["optimizer"], "replay.optimizer"), schedule, work, replay["train"])
+    sampler = located(config["sampler"], "sampler")
+    return RoundSettings(
+        algorithm=make(config["algo"], "algo"),
+        sampler=sampler if sampler.keywords else sampler.func,
+        stragglers=Stragglers(**config["stragglers"]),
+        server_optimizer=_recipe(config["server_optimizer"], "server_optimizer"),
+        server_schedule=make(config["server_scheduler"], "server_scheduler"),
+        reducer=make(config["aggregator"], "aggregator"),
+        compression=make(config["compression"], "compression"),
+        privacy=make(config["privacy"], "privacy"),
+        faults=Faults(**config["faults"]),
+        replay=training,
+        token_privacy=TokenPrivacy(**config["token_privacy"]),
+        **{key: config[key] for key in ("clients_per_round", "weighting", "drop_non_finite", "server_clip_norm")},
+    )
+
+
+def _take_optimizer(trainer: Trainer, config: Config) -> None:
+    saved = saved_optimizer(Path(config["init_from"]))
+    key = "server_optimizer" if hasattr(trainer, "rules") else "optimizer"
+    for name in (key, "params"):
+        ours, theirs = (each[name].get("_target_", each[name]) for each in (config, saved["config"]))
+        if ours != theirs or saved["trainer_name"] != type(trainer).__name__:
+            raise InputError(
+                f"init_optimizer needs the same kind of training, {key} and params as the saved run. Remove it."
+            )
+    trainer.optimizer.restore_optimizer(saved["trainer"]["optimizer"]["slots"])

@@ -1,0 +1,82 @@
+"""From a config to split data. A sweep loads each source once, and makes each split once."""
+
+import json
+import logging
+from dataclasses import fields, replace
+from functools import lru_cache
+
+import torch
+
+from fl_experiments.algorithms import Traits
+from fl_experiments.app.config.job import Config
+from fl_experiments.app.config.targets import located, make
+from fl_experiments.data.augment import Crop
+from fl_experiments.data.dataset import Dataset
+from fl_experiments.data.federation import Federation, Splitting, federate
+from fl_experiments.data.rows import TensorRows
+from fl_experiments.errors import InputError
+
+log = logging.getLogger(__name__)
+
+SPLIT_KEYS = [each.name for each in fields(Splitting)]
+
+
+def forget_data() -> None:
+    """Files may change between two commands of one process."""
+    _dataset.cache_clear()
+    _federation.cache_clear()
+
+
+def traits_of(config: Config) -> Traits:
+    """`algo` may also name a trainer, which has none."""
+    return make(config["algo"], "algo").traits if hasattr(located(config["algo"], "algo").func, "traits") else Traits()
+
+
+def build_federation(config: Config, device: torch.device, given: Dataset | None = None) -> Federation:
+    source = {key: each for key, each in config["data"].items() if key not in SPLIT_KEYS}
+    split = {key: each for key, each in config["data"].items() if key in SPLIT_KEYS}
+    if isinstance(split.get("holdout_clients"), list):
+        split["holdout_clients"] = tuple(map(str, split["holdout_clients"]))
+    splitting = Splitting(**split, server_fraction=config["replay"]["fraction"])
+    if splitting.labelled_fraction is None and (fraction := traits_of(config).labelled_fraction):
+        log.info("data.labelled_fraction is not set, so this algorithm's %g applies", fraction)
+        splitting = replace(splitting, labelled_fraction=fraction)
+    dataset = given or _dataset(json.dumps(source))
+    seed = config["seed"] if config["partition"].get("seed") is None else config["partition"]["seed"]
+    return _federation(dataset, json.dumps(config["partition"]), splitting, seed, device)
+
+
+@lru_cache(maxsize=2)
+def _dataset(source: str) -> Dataset:
+    dataset = make(json.loads(source), "data")
+    if not isinstance(dataset, Dataset):
+        raise InputError("A data source must return a Dataset. Make one with fl_experiments.from_tensors(x, y).")
+    return dataset
+
+
+@lru_cache(maxsize=16)
+def _federation(dataset: Dataset, partition: str, splitting: Splitting, seed: int, device: torch.device) -> Federation:
+    federation = federate(dataset, make(json.loads(partition), "partition"), splitting, seed)
+    if device.type == "cuda" and isinstance(federation.rows, TensorRows):
+        return replace(federation, rows=_on_gpu(federation.rows, device))
+    return federation
+
+
+@lru_cache(maxsize=2)
+def _on_gpu(rows: TensorRows, device: torch.device) -> TensorRows:
+    """Data that leaves room to train lives on the GPU. Other data is sent there many steps at a time."""
+    if sum(column.nbytes for column in rows.columns.values()) > torch.cuda.mem_get_info(device)[0] / 4:
+        return rows
+    return TensorRows({name: column.to(device) for name, column in rows.columns.items()})
+
+
+def build_crop(augment: Config, federation: Federation) -> Crop | None:
+    if not any(augment.values()):
+        return None
+    shape = federation.spec.shape
+    if len(shape) != 3:
+        raise InputError("The augment keys apply to images and clips, and this data has neither. Remove them.")
+    if (augment["crop"] or 0) > min(shape[1:]):
+        raise InputError(f"augment.crop={augment['crop']} exceeds the images' {shape[1]} × {shape[2]}. Lower it.")
+    mean = federation.channel_means if augment["subtract_mean"] else ()
+    return Crop(augment["pad"], augment["crop"], augment["mirror"], mean)

@@ -1,0 +1,155 @@
+"""Runs one job in its folder, and leaves a result there however it ends."""
+
+import logging
+import platform
+import subprocess
+from collections.abc import Callable, Mapping
+from contextlib import closing, suppress
+from dataclasses import asdict
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from fl_experiments.app.config.job import Job, to_yaml
+from fl_experiments.app.run.build import PythonParts, build
+from fl_experiments.data.federation import Federation
+from fl_experiments.engines import distributed
+from fl_experiments.errors import Diverged, InputError, StorageError
+from fl_experiments.records import checkpoints
+from fl_experiments.records.picture import MOST_CLIENTS, partition_png
+from fl_experiments.records.run_folder import RunFolder, write_result
+from fl_experiments.records.storage import FORMAT, retried, to_json, write_atomically
+from fl_experiments.trainers.trainer import Metrics
+
+log = logging.getLogger(__name__)
+
+Result = dict[str, Any]
+_HYPERPARAMETERS = ("algo", "model", "data", "optimizer", "optimizer.lr", "scheduler", "seed", "rounds")
+
+
+class Execution:
+    def __init__(self, job: Job, given: PythonParts | None = None, checkpoint: Mapping[str, Any] | None = None) -> None:
+        """Builds everything, and writes nothing."""
+        self.job, self.checkpoint = job, checkpoint
+        saved = checkpoint or {}
+        self.loop, self.fixed = build(job.config, given or PythonParts(), saved.get("fixed"), saved.get("frozen"))
+        self.trainer, self.setup = self.loop.trainer, self.loop.trainer.setup
+        self.error: BaseException | None = None
+        if checkpoint is not None:
+            self._require_same(checkpoint)
+            self.loop.restore(checkpoint)
+
+    def _require_same(self, checkpoint: Mapping[str, Any]) -> None:
+        before, now = checkpoint["fingerprint"].split("-"), self.setup.federation.fingerprint.split("-")
+        if before != now:
+            source = self.job.config["data"].get("path") or "the data"
+            what = f"The content of {source}" if before[:-1] != now[:-1] else "The split of the data"
+            raise InputError(f"{what} has changed since the checkpoint. Restore it, or start a new run with init_from.")
+        saved, own = checkpoint["trainer"]["model"], self.setup.context.layout.named(self.trainer.model)
+        for name in {**saved, **own}:
+            if name not in saved or name not in own or saved[name].shape != own[name].shape:
+                raise InputError(
+                    f"The model's tensor '{name}' has changed since the checkpoint. Restore the model's code."
+                )
+
+    def run(self, path: Path, stop: Callable[[], bool], progress: Callable[[int, Metrics], None]) -> Result:
+        """The caller holds the folder's lock. An error becomes the result's status, and stays in `self.error`."""
+        writes = distributed.rank() == 0
+        try:
+            with closing(self._open(path, writes)) as folder:
+                status = self.loop.run(folder, stop, progress)
+                if status == "finished" and writes:
+                    self._save_model(folder)
+        except KeyboardInterrupt:
+            status = "interrupted"
+        except Exception as error:
+            status, self.error = "diverged" if isinstance(error, Diverged) else "failed", error
+            log_failure(error)
+        result = self._result(status) | ({"error": describe(self.error)} if self.error else {})
+        if writes:
+            with suppress(*[StorageError] * isinstance(self.error, StorageError)):  # the first failure says it all
+                write_result(path, result)
+        return result
+
+    def _open(self, path: Path, writes: bool) -> RunFolder:
+        job, context, federation = self.job, self.setup.context, self.setup.federation
+        header: Result = {"config": job.config, "choices": dict(job.choices), "sweep": job.sweep, "fixed": self.fixed}
+        header |= {"fingerprint": federation.fingerprint, "trainer_name": type(self.trainer).__name__}
+        if not writes:
+            return RunFolder(path, header, writes=False)
+        if self.checkpoint is None:
+            job.write_hydra_files(path)
+        elif self.checkpoint.get("latest_is_damaged"):  # or it would displace the sound one
+            retried(path, (path / checkpoints.LATEST).unlink)
+        write_result(path, self._result("interrupted"))  # stays true if the process is killed
+        folder = RunFolder(path, header, self.loop.round)
+        if self.checkpoint is None:
+            folder.save_frozen(context.layout.frozen)
+        crop = context.task.crop and asdict(context.task.crop)
+        described = {"format": FORMAT, "config": job.config, "spec": asdict(federation.spec), "crop": crop}
+        write_atomically(path / "config.json", to_json(described))
+        if folder.events.fresh:
+            given = [line.partition("=")[0].lstrip("+").rpartition("@")[2] for line in job.overrides]
+            own = [key for key in job.settings if key.startswith("algo.") and len(job.config["algo"]) < 5]
+            shown = {
+                key: job.settings[key] for key in (*given, *_HYPERPARAMETERS, *own) if job.settings.get(key) is not None
+            }
+            folder.events.introduce(
+                to_yaml(job.config), shown, picture(federation), "/".join(path.absolute().parts[-2:])
+            )
+        return folder
+
+    def _save_model(self, folder: RunFolder) -> None:
+        context, evaluation = self.setup.context, self.loop.evaluation
+        context.layout.write(self.trainer.model)
+        folder.save_model(context.module.state_dict())
+        if export := getattr(context.module, "export", None):
+            retried(folder.path / "pretrained", lambda: export(folder.path / "pretrained"))
+        if evaluation is not None:
+            federation, clients = self.setup.federation, self.trainer.evaluator.clients
+            columns = {"train_rows": federation.train.sizes[clients], **evaluation.by_client}
+            folder.save_clients([federation.names[client] for client in clients.tolist()], columns)
+
+    def _result(self, status: str) -> Result:
+        about = {"engine": self.setup.engine.name, "fingerprint": self.setup.federation.fingerprint, **self.fixed}
+        return {"status": status, **self.loop.outcome(), **about, **provenance(), **identity(self.job)}
+
+
+def identity(job: Job) -> Result:
+    return {"settings": job.settings} | ({"sweep": job.sweep} if job.sweep else {})
+
+
+def describe(error: BaseException) -> str:
+    return str(error) if isinstance(error, InputError | StorageError | Diverged) else f"{type(error).__name__}: {error}"
+
+
+def log_failure(error: Exception) -> None:
+    expected = isinstance(error, InputError | StorageError | Diverged)
+    log.error("%s", describe(error), exc_info=not expected, extra={"file_only": True})
+
+
+_pictures: WeakKeyDictionary[Federation, bytes] = WeakKeyDictionary()
+
+
+def picture(federation: Federation) -> bytes:
+    """Drawn once for each split, without keeping its data alive."""
+    if federation not in _pictures:
+        clients = federation.trainable[:MOST_CLIENTS]
+        counts, names = federation.class_counts(clients), [federation.names[client] for client in clients.tolist()]
+        _pictures[federation] = partition_png(counts, names, federation.class_names, len(federation.trainable))
+    return _pictures[federation]
+
+
+@cache
+def provenance() -> Result:
+    """The libraries' versions, and the commit of the working folder if it is a git repository."""
+    found: Result = {"versions": {"python": platform.python_version()}}
+    for library in ("fl_experiments", "torch", "numpy", "hydra-core", "transformers"):
+        with suppress(metadata.PackageNotFoundError):
+            found["versions"][library] = metadata.version(library)
+    command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    with suppress(OSError, subprocess.SubprocessError):
+        found["commit"] = subprocess.run(command, capture_output=True, text=True, check=True, timeout=5).stdout.strip()
+    return found

@@ -1,0 +1,120 @@
+"""Rebuilds a trained model from its folder, and applies it to a new file."""
+
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor, nn
+
+from fl_experiments.app.config.targets import own_folders, require_trusted
+from fl_experiments.app.run.build import build_context
+from fl_experiments.data.augment import Crop
+from fl_experiments.data.dataset import Spec
+from fl_experiments.data.rows import Batch
+from fl_experiments.data.unseen import read_unseen
+from fl_experiments.engines import machine
+from fl_experiments.engines.feed import prepared
+from fl_experiments.engines.loop.engine import LoopEngine
+from fl_experiments.errors import InputError
+from fl_experiments.records import checkpoints
+from fl_experiments.records.storage import FORMAT
+from fl_experiments.records.weights import load_weights
+from fl_experiments.tasks.context import TrainingContext
+from fl_experiments.tasks.sequences import sum_by_row
+
+
+def load_model(
+    run: str | Path, *, best: bool = False, config_dir: str | Path | None = None, trust: Sequence[str] = ()
+) -> nn.Module:
+    """The run's final global model, or its best on validation data, on the CPU and in eval mode.
+
+    `trust` names packages whose code the run's config may use, beside that in the working folder and `config_dir`.
+    """
+    return _rebuild(Path(run), best, config_dir, trust)[0].module
+
+
+def predict_file(
+    run: str | Path,
+    file: str | Path,
+    *,
+    best: bool = False,
+    config_dir: str | Path | None = None,
+    trust: Sequence[str] = (),
+) -> pd.DataFrame:
+    """Read a file as the run read its own, and give a row for each of its rows, sequences, steps or lines."""
+    if not isinstance(file, str | Path):
+        raise InputError(f"predict_file takes a file's path, not a {type(file).__name__}. Save the data first.")
+    context, spec = _rebuild(Path(run), best, config_dir, trust)
+    rows, engine = read_unseen(str(file), spec), LoopEngine(context)
+    size = (context.work.micro_batch_size or context.work.batch_size or 16) if spec.sequential else 256
+    parts = []
+    with torch.no_grad():
+        for start in range(0, len(rows), size):
+            index = np.arange(start, min(start + size, len(rows)))
+            batch = prepared(context, rows.take(index), index.astype(np.uint64), training=False)
+            if spec.labels_per_step:  # chunks of time carry their labels along
+                batch["y"] = torch.zeros(batch["x"].shape[:2])
+            parts.append(pd.DataFrame(dict(_columns(context, engine.predict(batch), batch, index))))
+    return pd.concat(parts, ignore_index=True)
+
+
+def _rebuild(
+    folder: Path, best: bool, config_dir: str | Path | None, trust: Sequence[str]
+) -> tuple[TrainingContext, Spec]:
+    try:
+        saved = json.loads((folder / "config.json").read_bytes())
+        if saved["format"] > FORMAT:
+            raise InputError(f"{folder} has format {saved['format']}, from a newer fl_experiments. Upgrade it.")
+        config, spec, crop = (
+            saved["config"],
+            Spec(**_tuples(saved["spec"])),
+            saved["crop"] and Crop(**_tuples(saved["crop"])),
+        )
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{folder} has no readable config.json of a run. Name a run's folder.") from error
+    if "given" in config["model"]:
+        raise InputError("This run got its model from Python. Build it again, and call load_weights(model, folder).")
+    needed = {key: config[key] for key in ("model", "task", "loss", "optimizer")}
+    require_trusted(needed, trust, own_folders(config_dir), folder)
+    with torch.random.fork_rng(devices=[]):
+        context = build_context(config, spec, crop, machine.cpu(dtype=config["device"]["dtype"]))
+    load_weights(context.module.eval(), folder / checkpoints.BEST if best else folder)
+    return context, spec
+
+
+def _tuples(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: tuple(each) if isinstance(each, list) else each for name, each in fields.items()}
+
+
+def _columns(context: TrainingContext, output: Any, batch: Batch, index: np.ndarray) -> Iterator[tuple[str, Any]]:
+    spec, output = context.task.spec, context.full_precision(output)
+    if not isinstance(output, Tensor):
+        raise InputError("Prediction needs a model that gives one tensor. Use load_model, and call the model yourself.")
+    if spec.target == "tokens":
+        measured = context.task.measure(output, batch)
+        tokens = measured["judged"]
+        loss = sum_by_row(measured["token_nll"], torch.arange(output.shape[1]) < tokens[:, None])
+        yield from {"tokens": tokens.numpy(), "loss": loss.numpy(), "perplexity": (loss / tokens).exp().numpy()}.items()
+        return
+    if output.dim() == 3 and spec.labels_per_step:
+        real = torch.arange(output.shape[1]) < batch["length"][:, None]
+        sequence, step = real.numpy().nonzero()
+        yield from {"sequence": index[sequence], "step": step}.items()
+        output = output[real]
+    elif output.dim() == 3:
+        output = output[torch.arange(len(output)), batch["length"] - 1]
+    names, output = spec.names or [str(number) for number in range(spec.outputs)], output[:, : spec.outputs]
+    if spec.target == "regression":
+        values = output.double().numpy() * np.array(spec.target_scale or 1) + np.array(spec.target_shift or 0)
+        yield from zip(names, values.T, strict=True)
+        return
+    chances = (output.softmax(1) if spec.target == "class" else output.sigmoid()).numpy()
+    if spec.target == "class":
+        yield "prediction", np.array(names)[chances.argmax(1)]
+    else:
+        yield "prediction", [";".join(np.array(names)[row > 0.5]) for row in chances]
+    yield from zip((f"p({name})" for name in names), chances.T, strict=True)

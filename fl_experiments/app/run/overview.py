@@ -1,0 +1,43 @@
+"""Who holds what: the clients' sizes, their classes and the picture of both."""
+
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import torch
+
+from fl_experiments.app.config.job import Destination, Job
+from fl_experiments.app.run.build_data import build_federation
+from fl_experiments.app.run.execution import picture
+from fl_experiments.app.terminal import logged
+from fl_experiments.records.storage import inert, write_atomically
+
+PRINTED_CLIENTS, PRINTED_CLASSES = 30, 12
+
+
+def show_clients(job: Job, destination: Destination) -> None:
+    with logged():
+        federation = build_federation(job.config, torch.device("cpu"))
+    names, sizes = federation.class_names, federation.train.sizes + federation.unlabelled.sizes
+    table = pd.DataFrame(
+        {part: getattr(federation, part).sizes for part in ("train", "unlabelled", "val", "test", "holdout")}
+    )
+    table = table.loc[:, table.any()]
+    sized = table.shape[1]
+    if names:
+        counts = federation.class_counts(np.arange(len(table)))
+        table = table.join(pd.DataFrame(counts, columns=[f"class {name}" for name in names]))
+    table.index = pd.Index(list(federation.names), name="client")
+
+    print(f"Data: {federation.describe()}")
+    smallest, median, largest = np.quantile(sizes[federation.trainable], [0, 0.5, 1])
+    print(f"Training rows of a client: {smallest:,.0f} to {largest:,.0f}, median {median:,.0f}\n")
+    shown = pd.concat([table.head(PRINTED_CLIENTS), table.sum().to_frame("all").T])
+    print(shown.iloc[:, : sized + PRINTED_CLASSES].to_string())
+    destination.require_unused()
+    if not destination.chosen:
+        destination = replace(destination, path=destination.path.with_name(f"{destination.path.name}_preview"))
+    folder = destination.folder()
+    write_atomically(folder / "clients.csv", table.rename(index=inert).to_csv().encode())
+    write_atomically(folder / "partition.png", picture(federation))
+    print(f"\nAll clients and classes are in {folder / 'clients.csv'}, and their picture in {folder / 'partition.png'}")

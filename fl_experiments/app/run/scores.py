@@ -1,0 +1,39 @@
+"""What the log says of a finished run."""
+
+import logging
+
+import numpy as np
+
+from fl_experiments.app.run.execution import Execution, Result
+
+log = logging.getLogger(__name__)
+
+LISTED_CLIENTS = 12
+
+
+def log_scores(execution: Execution, result: Result) -> None:
+    log.info("Finished %d rounds in %.1f s", result["rounds"], result["seconds"]["total"])
+    main = ("accuracy", "loss", "map", "perplexity", "loss_per_query", "rmse", "r2", "epsilon")
+    lines: dict[str, list[str]] = {}
+    for name, value in result["metrics"].items():
+        section, _, metric = name.rpartition("/")
+        if metric in main and not section.startswith(("train", "replay")):
+            lines.setdefault(section, []).append(f"{metric} {value:.4f}")
+    for section, values in lines.items():
+        log.info("  %-14s %s", section, "  ".join(values))
+    if "best" in result:
+        metric, best = result["select"]["metric"], result["best"]
+        scores = [(name, best["metrics"].get(name)) for name in (metric, metric.replace("val/", "test/", 1))]
+        log.info("  best round %d: %s", best["round"], "  ".join(f"{n} {v:.4f}" for n, v in scores if v is not None))
+    federation, evaluation = execution.setup.federation, execution.loop.evaluation
+    if federation.natural and len(federation.names) <= LISTED_CLIENTS and evaluation is not None:
+        measured = evaluation.by_client.items()
+        kind = "accuracy" if any(name.endswith("accuracy") for name, _ in measured) else "loss"
+        for position, client in enumerate(execution.trainer.evaluator.clients.tolist()):
+            found = [f"{n} {v[position]:.4f}" for n, v in measured if n.endswith(kind) and not np.isnan(v[position])]
+            log.info(
+                "  %-14s %s  (%d training rows)",
+                federation.names[client],
+                "  ".join(found),
+                federation.train.sizes[client],
+            )

@@ -1,0 +1,118 @@
+"""One run, new or resumed, from the command line or from Python."""
+
+import logging
+import os
+import shlex
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from hydra.core.override_parser.types import Override
+
+from fl_experiments.app.config.composer import Composer
+from fl_experiments.app.config.job import Destination, Job
+from fl_experiments.app.run.build import PythonParts
+from fl_experiments.app.run.build_data import forget_data
+from fl_experiments.app.run.execution import Execution, Result
+from fl_experiments.app.run.resuming import resumed_job
+from fl_experiments.app.run.scores import log_scores
+from fl_experiments.app.terminal import Log, Progress, Stop, headline, is_first_rank, logged
+from fl_experiments.engines import distributed, machine
+from fl_experiments.errors import InputError, StorageError
+from fl_experiments.records import checkpoints, claims
+
+log = logging.getLogger(__name__)
+
+Value = TypeVar("Value")
+
+
+@dataclass(frozen=True)
+class Ended:
+    folder: Path
+    result: Result
+    execution: Execution
+    signal: int
+
+    def exit_code(self) -> int:
+        """For the command line, which ends here. A refusal is raised, and any other failure printed."""
+        status, error = self.result["status"], self.execution.error
+        if status == "failed" and isinstance(error, InputError | StorageError):
+            raise error
+        if status == "failed":
+            print(f"Error: {self.result['error']}\nThe traceback is in {self.folder / 'run.log'}.", file=sys.stderr)
+            return 1
+        distributed.disconnect()
+        if status == "diverged" and is_first_rank():
+            advice = "The last checkpoint is intact. Try a lower rate, or local.clip_norm=1."
+            print(f"Diverged. {error} {advice}", file=sys.stderr)
+        return {"finished": 0, "diverged": 1, "interrupted": 128 + (self.signal or 2)}[status]
+
+
+def start(composer: Composer, job: Job, destination: Destination, given: PythonParts, shown: bool = True) -> Ended:
+    forget_data()
+    with logged(logging.INFO if shown else logging.WARNING) as run_log, ExitStack() as held:
+        destination.require_unused()  # at once, not after the data has loaded
+        execution = Execution(job, given)
+
+        def claim() -> Path:
+            folder = destination.folder()
+            held.enter_context(claims.lock(folder))
+            claims.require_unused(folder)
+            return folder
+
+        return _run(composer, execution, _on_first_rank(claim), run_log, shown)
+
+
+def resume(
+    composer: Composer, overrides: Sequence[Override], folder: Path, given: PythonParts, shown: bool = True
+) -> Ended:
+    forget_data()
+    on_cpu = any(each.key_or_group == "device" and each.value() == "cpu" for each in overrides)
+    distributed.connect((machine.cpu() if on_cpu else machine.auto()).device)
+    with logged(logging.INFO if shown else logging.WARNING) as run_log, ExitStack() as held:
+
+        def read() -> tuple[Job, dict[str, Any] | None]:
+            if (folder / "checkpoints").is_dir() or (folder / ".hydra").is_dir():
+                held.enter_context(claims.lock(folder))
+            checkpoint = checkpoints.read_latest(folder)
+            return resumed_job(composer, overrides, folder, checkpoint), checkpoint
+
+        job, checkpoint = _on_first_rank(read)
+        for part in ("model", "data"):
+            if "given" in job.config[part] and getattr(given, part) is None:
+                raise InputError(f"This run got its {part} from Python. Resume it there, and pass {part}= again.")
+        log.info("Resuming %s after round %d", folder, checkpoint["round"] if checkpoint else 0)
+        return _run(composer, Execution(job, given, checkpoint), folder, run_log, shown)
+
+
+def _on_first_rank(function: Callable[[], Value]) -> Value:
+    """Rank 0 owns the folder. The others get its answer, or its refusal."""
+    try:
+        answer: Any = function() if distributed.rank() == 0 else None
+    except (InputError, StorageError) as error:
+        answer = error
+    answer = distributed.from_all(answer)[0]
+    if isinstance(answer, Exception):
+        raise answer
+    return answer
+
+
+def _run(composer: Composer, execution: Execution, folder: Path, run_log: Log, shown: bool) -> Ended:
+    run_log.attach(folder / "run.log")
+    with Stop().listening() as stop, closing(Progress(execution.setup.rounds, execution.loop.round, shown)) as progress:
+        execution.trainer.show = progress.running
+        result = execution.run(folder, stop, lambda _, metrics: progress.advance(1, headline(metrics)))
+    if result["status"] == "finished":
+        log_scores(execution, result)
+    elif result["status"] == "interrupted":
+        own = ["--config-dir", os.path.relpath(composer.user_dir)] if composer.user_dir else []
+        command = shlex.join(["python", "-m", "fl_experiments", *own, f"resume={folder}"])
+        log.warning("Interrupted after round %d. Continue with:\n  %s", result["rounds"], command)
+    if result["status"] != "failed":
+        log.info(
+            "Results are in %s. For the curves:\n  %s", folder, shlex.join(["tensorboard", "--logdir", str(folder)])
+        )
+    return Ended(folder, result, execution, stop.signal)

@@ -1,0 +1,1 @@
+"""A sweep's grid of jobs, and the ways to run them."""

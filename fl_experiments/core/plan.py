@@ -1,0 +1,128 @@
+"""Which rows each client sees in each step. Plans are made before an engine is chosen, so all engines share them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from fl_experiments.core import randomness
+from fl_experiments.core.groups import Groups, positions_within
+from fl_experiments.errors import InputError
+
+PADDING = -1
+
+
+@dataclass(frozen=True)
+class Work:
+    """A client's work in a round: the `local` keys."""
+
+    epochs: int | None = None
+    steps: int | None = None
+    max_samples: int | None = None
+    batch_size: int | None = 10
+    micro_batch_size: int | None = None
+    clip_norm: float | None = None
+    clip_value: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.epochs is not None and self.steps is not None:
+            raise InputError(
+                f"Both epochs ({self.epochs}) and steps ({self.steps}) are set, but only one can count the work. "
+                "Set the other to null, for example local.epochs=null."
+            )
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    batches: np.ndarray
+    """A table of batches × width, holding row numbers, then PADDING."""
+    first: np.ndarray
+    """Where each client's batches begin in the table."""
+    steps: np.ndarray
+
+    def of(self, client: int) -> np.ndarray:
+        return self.batches[self.first[client] : self.first[client] + self.steps[client]]
+
+    def select(self, clients: np.ndarray | slice) -> "Plan":
+        return Plan(self.batches, self.first[clients], self.steps[clients])
+
+    def single_step(self, step: int) -> "Plan":
+        return Plan(self.batches, self.first + step, (self.steps > step).astype(np.int64))
+
+    def samples(self, units: np.ndarray | None) -> np.ndarray:
+        """What each client processes, given the units of each row."""
+        done = self._running_samples(units)
+        return done.take(self.first + self.steps, mode="clip") - done.take(self.first, mode="clip")
+
+    def samples_of(self, client: int, units: np.ndarray | None) -> int:
+        rows = self.of(client)
+        rows = rows[rows != PADDING]
+        return len(rows) if units is None else int(units[rows].sum())
+
+    def capped(self, max_samples: int, units: np.ndarray | None) -> "Plan":
+        """Each client stops after the batch with which it reaches the cap."""
+        done = self._running_samples(units)
+        enough = np.searchsorted(done, done[self.first] + max_samples) - self.first
+        return Plan(self.batches, self.first, np.minimum(self.steps, enough))
+
+    def _running_samples(self, units: np.ndarray | None) -> np.ndarray:
+        real, done = self.batches != PADDING, np.zeros(len(self.batches) + 1, np.int64)
+        (real if units is None else units[self.batches] * real).sum(1).cumsum(out=done[1:])
+        return done
+
+    @staticmethod
+    def join(plans: Sequence["Plan"]) -> "Plan":
+        starts = np.cumsum([0] + [len(plan.batches) for plan in plans])
+        batches = np.full((starts[-1], max(plan.batches.shape[1] for plan in plans)), PADDING)
+        for start, plan in zip(starts, plans, strict=False):
+            batches[start : start + len(plan.batches), : plan.batches.shape[1]] = plan.batches
+        first = np.concatenate([plan.first + start for start, plan in zip(starts, plans, strict=False)])
+        return Plan(batches, first, np.concatenate([plan.steps for plan in plans]))
+
+
+def plan_training(
+    groups: Groups, keys: np.ndarray, work: Work, units: np.ndarray | None, effort: np.ndarray | None = None
+) -> Plan:
+    """Shuffled epochs of each client's rows, with the short last batches kept.
+
+    An `effort` below 1 marks a straggler. It does from one to all but one of its epochs, or else of its steps.
+    """
+    width = _width(groups, work.batch_size)
+    per_epoch = -(-groups.sizes // width)
+    steps = per_epoch * (work.epochs or 1) if work.steps is None else (per_epoch > 0) * work.steps
+    if effort is not None:
+        unit = np.maximum(per_epoch, 1) if (work.epochs or 1) > 1 else 1
+        partial = unit * (1 + effort * (steps // unit - 1)).astype(np.int64)
+        steps = np.where(effort < 1, np.minimum(partial, steps), steps)
+
+    epochs = -(-steps // np.maximum(per_epoch, 1))
+    client = np.repeat(np.arange(len(epochs)), epochs)  # of each epoch
+    epoch = np.repeat(np.arange(len(client)), groups.sizes[client])  # of each visit to a row
+    position = positions_within(groups.sizes[client])
+    order = randomness.shuffled_within(epoch, position, randomness.mix(keys[client], positions_within(epochs)))
+    rows = groups.rows[groups.starts[client][epoch] + position[order]]
+    planned = epochs * per_epoch
+    plan = Plan(_table(rows, epoch, position, per_epoch[client], width), np.cumsum(planned) - planned, steps)
+    return plan if work.max_samples is None else plan.capped(work.max_samples, units)
+
+
+def plan_scoring(groups: Groups, batch_size: int) -> Plan:
+    """Every row once, in order."""
+    width = _width(groups, batch_size)
+    steps = -(-groups.sizes // width)
+    client = np.repeat(np.arange(len(steps)), groups.sizes)
+    return Plan(
+        _table(groups.rows, client, positions_within(groups.sizes), steps, width), np.cumsum(steps) - steps, steps
+    )
+
+
+def _width(groups: Groups, batch_size: int | None) -> int:
+    largest = max(int(groups.sizes.max()), 1)
+    return min(batch_size or largest, largest)
+
+
+def _table(rows: np.ndarray, run: np.ndarray, position: np.ndarray, steps: np.ndarray, width: int) -> np.ndarray:
+    """Lay out runs of rows, each beginning a new batch."""
+    table = np.full(steps.sum() * width, PADDING)
+    table[(np.cumsum(steps) - steps)[run] * width + position] = rows
+    return table.reshape(-1, width)

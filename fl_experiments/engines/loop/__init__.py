@@ -1,0 +1,1 @@
+"""The reference engine: any module, one client at a time."""

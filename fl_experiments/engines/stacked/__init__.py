@@ -1,0 +1,1 @@
+"""The stacked engine: many clients as one computation."""

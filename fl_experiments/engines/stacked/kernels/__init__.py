@@ -1,0 +1,1 @@
+"""The stacked engine's fast paths."""

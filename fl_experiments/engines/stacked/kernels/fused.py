@@ -1,0 +1,186 @@
+"""Plain SGD without stored gradients: the fastest path of the stacked engine.
+
+The gradient at the output is scaled by each client's negative rate. Everything behind it is linear in that gradient,
+so a linear layer adds its update straight onto its weights, in one batched product. The closing run of linear and
+ReLU layers is differentiated here by hand; whatever comes before it goes through autograd.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from fl_experiments.core.requests import LOSS, Fit, supervised
+from fl_experiments.engines.feed import Chunk
+from fl_experiments.engines.stacked import layers
+from fl_experiments.engines.stacked.kernels.deferred import Deferred, deferrable
+from fl_experiments.engines.stacked.kernels.dense import Dense, DescendInBackward, Moving
+from fl_experiments.engines.stacked.layers import Mode
+from fl_experiments.engines.stacked.program import Program
+from fl_experiments.engines.step import Shares
+from fl_experiments.tasks.context import TrainingContext
+from fl_experiments.tasks.losses import FEW_CLASSES, CrossEntropy, Nll
+from fl_experiments.tasks.supervised import Classification
+from fl_experiments.tasks.task import Task
+
+
+def obstacle(context: TrainingContext, program: Program) -> str | None:
+    """Why the fused path cannot serve a run's ordinary requests, if it cannot."""
+    work, task = context.work, context.task
+    readers = Counter(name for op in program.ops for name in op.tensors.values())
+    reasons = {
+        "the model runs through vmap": program.path != "layers",
+        "the optimizer keeps a state": not context.optimizer.plain_sgd,
+        "gradients are clipped": work.clip_norm or work.clip_value,
+        "gradients are accumulated": work.micro_batch_size,
+        "gradients are measured": context.gradient_statistics or context.layer_norms,
+        "a tensor is tied, used twice or unused": any(readers[name] != 1 for name in context.layout.weights.names),
+        "precision is mixed": context.bfloat16,
+        "the loss can ignore a whole batch": task.may_skip,
+        "the task has its own forward pass or auxiliary losses": type(task).forward is not Task.forward
+        or type(task).training_loss is not Task.training_loss
+        or any(task.auxiliary_weights.values()),
+    }
+    return next((reason for reason, holds in reasons.items() if holds), None)
+
+
+def is_ordinary(request: Fit) -> bool:
+    """An algorithm may bring its own objective, or other work than the run's."""
+    work = request.work
+    return request.objective.loss is supervised and not (work.clip_norm or work.clip_value or work.micro_batch_size)
+
+
+class Sections:
+    """A program as a trunk, and a head: the closing run of linear and ReLU layers."""
+
+    def __init__(self, context: TrainingContext, program: Program) -> None:
+        self.program, ops = program, list(program.ops)
+        cut = len(ops)
+        while cut and ops[cut - 1].rule in (layers.linear, layers.relu) and ops[cut - 1].inputs == (cut - 1,):
+            cut -= 1
+        self.cut = cut
+        self.in_dense = {name for op in ops if op.rule is layers.linear for name in op.tensors.values()}
+        self.in_trunk = {name for op in ops[:cut] for name in op.tensors.values()}
+        self.trunk_only_flattens = all(op.rule is layers.flatten for op in ops[:cut])
+        self.deferrable = deferrable(context, ops[:cut], ops[cut]) if cut < len(ops) else None
+
+
+class FusedLearner:
+    """Steps a fixed set of active clients."""
+
+    def __init__(
+        self,
+        context: TrainingContext,
+        sections: Sections,
+        moving: dict[str, Moving],
+        buffers: dict[str, Tensor],
+        rate: Tensor,
+        deferred: Deferred | None,
+    ) -> None:
+        self.context, self.rate, ops, cut = context, rate, sections.program.ops, sections.cut
+        tensors = {name: each.tensor for name, each in moving.items()}
+        leaves = {
+            name: each.detach().requires_grad_() for name, each in tensors.items() if name not in sections.in_dense
+        }
+        self.others = [(moving[name], leaf) for name, leaf in leaves.items()]
+        bound = sections.program.bind(tensors | leaves | buffers, len(rate))
+        dense = [Dense(op, bound[n], moving) if op.rule is layers.linear else None for n, op in enumerate(ops)]
+        self.trunk, self.head = list(zip(ops[:cut], bound, dense, strict=False)), dense[cut:]
+        if self.head and (first := self.head[0]):
+            first.deferred = deferred
+        self.trunk_trains = not sections.in_trunk.isdisjoint(moving)
+        self.trunk_only_flattens = sections.trunk_only_flattens
+        self.token = rate.new_zeros(()).requires_grad_()
+
+    def train(self, chunk: Chunk) -> Iterator[Shares]:
+        """Take the chunk's steps. Their losses are computed afterwards, all at once."""
+        x, real, outputs = chunk.batch["x"], chunk.real, []
+        if self.trunk_only_flattens:
+            x = self._trunk(x.flatten(0, 1), Mode(training=True)).unflatten(0, x.shape[:2])
+        change_at = self._softmax_change(chunk) if _has_plain_cross_entropy(self.context) else self._any_change(chunk)
+        for step, features in enumerate(x.unbind()):
+            if not self.trunk_only_flattens:
+                keys = chunk.batch["key"][step] if "key" in chunk.batch else None
+                features = self._trunk(features, Mode(True, None if real is None else real[step], keys))
+            values = [features.detach() if self.trunk_trains else features]
+            for dense in self.head:
+                values.append(dense.forward(values[-1]) if dense else values[-1].relu())
+            outputs.append(values[-1])
+            self._descend(features, values, change_at(step, values[-1]))
+
+        def summed(values: Tensor) -> Tensor:
+            values = values.view(chunk.rows.shape)
+            return (values if real is None else values.where(real, 0)).sum((0, 2))
+
+        rows = {name: column.flatten(0, 2) for name, column in chunk.batch.items()}
+        loss = self.context.task.loss(torch.stack(outputs).flatten(0, 2), rows)
+        sides = {LOSS: (loss.total, loss.denominator), **loss.shares}
+        yield {name: (summed(top), summed(bottom)) for name, (top, bottom) in sides.items()}
+
+    def _trunk(self, x: Tensor, mode: Mode) -> Tensor:
+        values = [x]
+        for op, own, dense in self.trunk:
+            inputs = [values[position] for position in op.inputs]
+            values.append(DescendInBackward.apply(*inputs, self.token, dense) if dense else op.run(mode, own, *inputs))
+        return values[-1] if self.trunk_trains else values[-1].detach()
+
+    def _descend(self, features: Tensor, values: Sequence[Tensor], change: Tensor) -> None:
+        for number in range(len(self.head) - 1, -1, -1):
+            if dense := self.head[number]:
+                change = dense.descend(values[number], change, pass_on=number > 0 or self.trunk_trains)
+            else:
+                change = torch.ops.aten.threshold_backward.default(change, values[number + 1], 0)
+        if self.trunk_trains:
+            leaves = [self.token, *(leaf for _, leaf in self.others)]
+            changes = torch.autograd.grad(features, leaves, change, allow_unused=True)
+            for (moving, _), found in zip(self.others, changes[1:], strict=True):
+                if found is not None:
+                    moving.correct().add_(found, alpha=moving.scale)
+
+    def _row_weights(self, denominator: Tensor, real: Tensor | None) -> Tensor:
+        """What each row's loss counts in its client's step: the negative rate over the batch's denominator."""
+        counted = torch.ones_like(denominator) if real is None else real.to(denominator.dtype)
+        if self.context.task.criterion.reduction != "sum":
+            counted = counted / (denominator * counted).sum(-1, keepdim=True)
+        return counted * -self.rate[:, None]
+
+    def _softmax_change(self, chunk: Chunk) -> Callable[[int, Tensor], Tensor]:
+        """Cross entropy's gradient is the softmax less the one-hot label."""
+        if chunk.real is None:
+            rows = 1 if self.context.task.criterion.reduction == "sum" else chunk.rows.shape[2]
+            weight = (self.rate / -rows).view(-1, 1, 1).expand(*chunk.rows.shape, 1)
+        else:
+            weight = self._row_weights(self.rate.new_ones(chunk.rows.shape), chunk.real)[..., None]
+        weights, offsets = weight.unbind(), list[Tensor]()
+
+        def change(step: int, output: Tensor) -> Tensor:
+            if not offsets:  # only now is the output's width known
+                offset = weight.new_zeros(*chunk.rows.shape, output.shape[-1])
+                offsets.extend(offset.scatter_(3, chunk.batch["y"][..., None], -weight).unbind())
+            return offsets[step].addcmul_(_softmax(output), weights[step])
+
+        return change
+
+    def _any_change(self, chunk: Chunk) -> Callable[[int, Tensor], Tensor]:
+        def change(step: int, output: Tensor) -> Tensor:
+            output, real = output.detach().requires_grad_(), None if chunk.real is None else chunk.real[step]
+            rows = {name: column[step].flatten(0, 1) for name, column in chunk.batch.items()}
+            loss = self.context.task.loss(output.flatten(0, 1), rows)
+            weight = self._row_weights(loss.denominator.view(output.shape[:2]), real)
+            return torch.autograd.grad(loss.total, output, weight.flatten())[0]
+
+        return change
+
+
+def _softmax(logits: Tensor) -> Tensor:
+    """Of clients × rows × classes."""
+    if logits.shape[2] < FEW_CLASSES and logits.is_cpu:
+        return logits.permute(2, 0, 1).softmax(0).permute(1, 2, 0)
+    return logits.softmax(2)
+
+
+def _has_plain_cross_entropy(context: TrainingContext) -> bool:
+    criterion = context.task.criterion
+    plain = type(criterion) in (CrossEntropy, Nll) and not getattr(criterion, "label_smoothing", 0)
+    return plain and not criterion.tensors and type(context.task) is Classification

@@ -1,0 +1,194 @@
+"""Layers that run many clients at once.
+
+Every value is clients × rows × ..., and every tensor of a layer has a leading client axis. Images keep that shape but
+lie in memory as rows × height × width × clients × channels: the clients are then the groups of one channels-last
+convolution, and pass from layer to layer without a copy.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fl_experiments.core import randomness
+
+
+@dataclass
+class Mode:
+    """What a forward pass needs beside its inputs."""
+
+    training: bool
+    real: Tensor | None = None
+    keys: Tensor | None = None
+    """Clients × rows, for dropout."""
+    draws: int = 0
+    features: Tensor | None = None
+
+
+Own = Mapping[str, Tensor]
+Rule = Callable[[Any, Mode, Own, Tensor], Tensor]
+
+
+class _Product(torch.autograd.Function):
+    """x · weightᵀ. Autograd's own gradient for the weight comes transposed, and copying it is slow."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return torch.bmm(x, weight.mT)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        x, weight = (saved.to(gradient.dtype) for saved in ctx.saved_tensors)  # they differ in mixed precision
+        for_x, for_weight = ctx.needs_input_grad
+        return torch.bmm(gradient, weight) if for_x else None, torch.bmm(gradient.mT, x) if for_weight else None
+
+
+def linear(layer: Any, mode: Mode, own: Own, x: Tensor) -> Tensor:
+    y = _Product.apply(x.reshape(len(x), -1, x.shape[-1]), own["weight"])
+    return (y + own["bias"][:, None] if "bias" in own else y).view(*x.shape[:-1], -1)
+
+
+def as_groups(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """Apply a function of rows × channels × ... with each client's channels side by side."""
+    clients, rows, _, *space = x.shape
+    if len(space) == 2:
+        grouped = x.permute(1, 3, 4, 0, 2).contiguous().view(rows, *space, -1).permute(0, 3, 1, 2)
+    else:
+        grouped = x.transpose(0, 1).reshape(rows, -1, *space)
+    y = function(grouped)
+    if y.dim() == 4:  # through the same permutations, so that the gradient comes back channels-last too
+        return y.permute(0, 2, 3, 1).unflatten(3, (clients, -1)).permute(3, 0, 4, 1, 2)
+    return y.unflatten(1, (clients, -1)).transpose(0, 1)
+
+
+def convolution(layer: Any, mode: Mode, own: Own, x: Tensor) -> Tensor:
+    convolve = F.conv2d if x.dim() == 5 else F.conv1d
+    weight, bias = own["weight"].flatten(0, 1), own["bias"].flatten() if "bias" in own else None
+    settings = layer.stride, layer.padding, layer.dilation, layer.groups * len(x)
+    return as_groups(lambda grouped: convolve(grouped, weight, bias, *settings), x)
+
+
+def pooling(layer: Any, mode: Mode, own: Own, x: Tensor) -> Tensor:
+    return as_groups(layer, x)
+
+
+def elementwise(layer: Any, mode: Mode, own: Own, x: Tensor) -> Tensor:
+    return layer(x.clone() if getattr(layer, "inplace", False) else x)
+
+
+def relu(layer: Any, mode: Mode, own: Own, x: Tensor) -> Tensor:
+    return x.relu()
+
+
+def flatten(layer: Any, mode: Mode, own: Own, x: Tensor) -> Tensor:
+    return x.flatten(*(axis + (axis >= 0) for axis in (layer.start_dim, layer.end_dim)))
+
+
+def embedding(layer: Any, mode: Mode, own: Own, x: Tensor) -> Tensor:
+    offsets = torch.arange(len(x), device=x.device).view(-1, *[1] * (x.dim() - 1)) * layer.num_embeddings
+    y = F.embedding(x + offsets, own["weight"].flatten(0, 1))
+    return y if layer.padding_idx is None else y.where((x != layer.padding_idx)[..., None], y.detach())
+
+
+def dropout(layer: Any, mode: Mode, own: Own, x: Tensor) -> Tensor:
+    """Masks come from each row's key, so they do not depend on which clients share the block."""
+    if not mode.training or not layer.p or mode.keys is None:
+        return x
+    mode.draws += 1
+    shape = x.shape[2:] if type(layer) is nn.Dropout else (x.shape[2], *[1] * (x.dim() - 3))
+    kept = randomness.uniform(mode.keys, f"dropout {mode.draws}", *shape) >= layer.p
+    return x * kept / ((1 - layer.p) or 1)
+
+
+def _per_channel(values: Tensor, x: Tensor) -> Tensor:
+    return values.view(len(x), 1, -1, *[1] * (x.dim() - 3))
+
+
+def _affine(own: Own, x: Tensor, shaped: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    if "weight" in own:
+        x = x * shaped(own["weight"], x)
+    return x + shaped(own["bias"], x) if "bias" in own else x
+
+
+def layer_norm(layer: Any, mode: Mode, own: Own, x: Tensor) -> Tensor:
+    shape = (len(x), *[1] * (x.dim() - 1 - len(layer.normalized_shape)), *layer.normalized_shape)
+    return _affine(own, F.layer_norm(x, layer.normalized_shape, eps=layer.eps), lambda values, _: values.view(shape))
+
+
+def group_norm(layer: Any, mode: Mode, own: Own, x: Tensor) -> Tensor:
+    normal = torch.group_norm(x.flatten(0, 1).contiguous(), layer.num_groups, eps=layer.eps)
+    return _affine(own, normal.view(x.shape), _per_channel)
+
+
+def is_frozen(norm: nn.Module) -> bool:
+    """A BatchNorm whose parameters are frozen keeps its statistics too."""
+    parameters = list(norm.parameters())
+    return bool(parameters) and not any(each.requires_grad for each in parameters)
+
+
+def batch_norm(layer: Any, mode: Mode, own: Own, x: Tensor) -> Tensor:
+    """Padding stays out of the statistics, and a client with one value for a channel uses the running ones."""
+    training = mode.training and not is_frozen(layer)
+    running_mean, running_var, batches = own["running_mean"], own["running_var"], own["num_batches_tracked"]
+    per_row = x[0, 0, 0].numel()
+    if not training or (mode.real is None and x.shape[1] * per_row > 1 and layer.momentum is not None):
+        if training:
+            batches += 1
+        statistics: dict[str, Any] = {
+            name: values.flatten() for name, values in own.items() if name != "num_batches_tracked"
+        }
+        settings = {"training": training, "momentum": layer.momentum or 0, "eps": layer.eps}
+        return as_groups(partial(F.batch_norm, **statistics, **settings), x)
+
+    real = x.new_ones(x.shape[:2]) if mode.real is None else mode.real.to(x.dtype)
+    count = real.sum(1, keepdim=True) * per_row
+    share = (real / count.clamp(min=1)).view(*real.shape, *[1] * (x.dim() - 2))
+    axes = (1, *range(3, x.dim()))
+    mean = (x * share).sum(axes)
+    variance = ((x - _per_channel(mean, x)).square() * share).sum(axes)
+    enough = count > 1
+    used_mean, used_variance = mean.where(enough, running_mean), variance.where(enough, running_var)
+    with torch.no_grad():
+        batches += enough[:, 0]
+        momentum = enough.to(x.dtype) * (
+            1 / batches[:, None].clamp(min=1).to(x.dtype) if layer.momentum is None else layer.momentum
+        )
+        running_mean += momentum * (mean - running_mean)
+        running_var += momentum * (variance * count / (count - 1).clamp(min=1) - running_var)
+    normal = (x - _per_channel(used_mean, x)) * _per_channel((used_variance + layer.eps).rsqrt(), x)
+    return _affine(own, normal, _per_channel)
+
+
+_RULES: dict[Rule, tuple[type[nn.Module], ...]] = {
+    linear: (nn.Linear,),
+    convolution: (nn.Conv1d, nn.Conv2d),
+    pooling: (nn.MaxPool2d, nn.AvgPool2d, nn.AdaptiveAvgPool2d, nn.AdaptiveMaxPool2d),
+    relu: (nn.ReLU,),
+    elementwise: (
+        *(nn.Identity, nn.Tanh, nn.Sigmoid, nn.GELU, nn.SiLU, nn.Mish, nn.Softplus),
+        *(nn.LeakyReLU, nn.ELU, nn.SELU, nn.ReLU6, nn.Hardswish, nn.Hardtanh),
+    ),
+    flatten: (nn.Flatten,),
+    embedding: (nn.Embedding,),
+    dropout: (nn.Dropout, nn.Dropout2d),
+    layer_norm: (nn.LayerNorm,),
+    group_norm: (nn.GroupNorm,),
+    batch_norm: (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d),
+}
+
+
+def rule_for(layer: nn.Module) -> Rule | None:
+    """None for a subclass, a layer with hooks, or one with a setting that its rule leaves out."""
+    unusual = (
+        layer._forward_hooks
+        or layer._forward_pre_hooks
+        or getattr(layer, "padding_mode", "zeros") != "zeros"
+        or not getattr(layer, "track_running_stats", True)
+        or any(getattr(layer, name, None) for name in ("return_indices", "max_norm", "scale_grad_by_freq"))
+    )
+    return None if unusual else next((rule for rule, types in _RULES.items() if type(layer) in types), None)

@@ -1,0 +1,100 @@
+"""SGD, Adam and AdamW with a rate, a decay and a step count for each client, which torch's optimizers cannot take."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fl_experiments.engines.step import by_client, restore_idle
+from fl_experiments.optim.optimizers import OptimizerRecipe, adamw
+from fl_experiments.tasks.context import TrainingContext
+
+_ADAMS = (torch.optim.Adam, torch.optim.AdamW, adamw)
+_UNDERSTOOD = {
+    *("lr", "weight_decay", "momentum", "dampening", "nesterov"),
+    *("betas", "eps", "amsgrad", "correct_bias", "decoupled_weight_decay"),
+}
+
+
+def supports(recipe: OptimizerRecipe) -> bool:
+    known = recipe.make is torch.optim.SGD or recipe.make in _ADAMS
+    return known and all(name in _UNDERSTOOD or not value for name, value in recipe.settings.items())
+
+
+@dataclass(frozen=True, eq=False)
+class OptimizerState:
+    rate: Tensor
+    decay: Tensor | None
+    steps: Tensor
+    slots: list[list[Tensor]]
+    """For each tensor: SGD's momentum, or Adam's mean, variance and, with AMSGrad, largest variance."""
+
+    @classmethod
+    def fresh(
+        cls, recipe: OptimizerRecipe, weights: Sequence[Tensor], rate: Tensor, decay: Tensor | None
+    ) -> "OptimizerState":
+        settings = recipe.settings
+        count = 2 + bool(settings.get("amsgrad")) if recipe.make in _ADAMS else bool(settings.get("momentum"))
+        slots = [[torch.zeros_like(tensor) for _ in range(count)] for tensor in weights]
+        return cls(rate, decay, torch.zeros_like(rate), slots)
+
+
+@torch.no_grad()
+def update(
+    context: TrainingContext,
+    state: OptimizerState,
+    weights: Sequence[Tensor],
+    gradients: Mapping[int, Tensor],
+    live: Tensor | None,
+) -> None:
+    recipe = context.optimizer
+    changing = [] if live is None else [state.steps, *(slot for slots in state.slots for slot in slots)]
+    before = [tensor.clone() for tensor in changing]
+    rates = state.rate if live is None else state.rate * live
+    state.steps.add_(1)
+    decoupled = recipe.make in _ADAMS[1:] or recipe.settings.get("decoupled_weight_decay")
+    for number, gradient in gradients.items():
+        tensor, rate = weights[number], by_client(rates * context.rate_scales[number], gradient)
+        if state.decay is not None:
+            decay = by_client(state.decay * context.decay_scales[number], gradient)
+            if decoupled:
+                tensor.mul_(1 - rate * decay)
+            else:
+                gradient.addcmul_(tensor, decay)
+        direction = _adam if recipe.make in _ADAMS else _sgd
+        tensor.addcmul_(
+            direction(recipe, gradient, state.slots[number], by_client(state.steps, gradient)), rate, value=-1
+        )
+    if live is not None:
+        restore_idle(changing, before, live)
+
+
+def _sgd(recipe: OptimizerRecipe, gradient: Tensor, slots: Sequence[Tensor], steps: Tensor) -> Tensor:
+    if not slots:
+        return gradient
+    momentum, dampening = recipe.settings["momentum"], recipe.settings.get("dampening")
+    damped = gradient.where(steps == 1, gradient * (1 - dampening)) if dampening else gradient
+    velocity = torch.add(damped, slots[0], alpha=momentum, out=slots[0])
+    return gradient.add_(velocity, alpha=momentum) if recipe.settings.get("nesterov") else velocity
+
+
+def _adam(recipe: OptimizerRecipe, gradient: Tensor, slots: Sequence[Tensor], steps: Tensor) -> Tensor:
+    (first, second), eps = recipe.settings.get("betas", (0.9, 0.999)), recipe.settings.get("eps", 1e-8)
+    mean, variance = (
+        slots[0].lerp_(gradient, 1 - first),
+        slots[1].mul_(second).addcmul_(gradient, gradient, value=1 - second),
+    )
+    if len(slots) == 3:
+        variance = torch.maximum(slots[2], variance, out=slots[2])
+    spread = torch.sqrt(variance, out=gradient)
+    if not recipe.settings.get("correct_bias", True):
+        return torch.div(mean, spread.add_(eps), out=spread)
+    spread.div_(_seen(second, steps).sqrt()).add_(eps).mul_(_seen(first, steps))
+    return torch.div(mean, spread, out=spread)
+
+
+def _seen(beta: float, steps: Tensor) -> Tensor:
+    """1 - beta ** steps, without the cancellation that float32 would suffer."""
+    return -torch.expm1(steps * math.log(beta)) if beta else torch.ones_like(steps)

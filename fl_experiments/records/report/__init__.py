@@ -1,0 +1,1 @@
+"""The comparison of runs: tables, figures and the page."""
