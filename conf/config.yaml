@@ -34,6 +34,7 @@ init_from: null  # start from the weights in a run folder, a checkpoint or a sav
 init_optimizer: false  # with init_from, also take the persistent optimizer's state; schedules start anew
 resume: null  # continue this run in its own folder, with its own config
 trust: []  # packages whose code a resumed run may use, beside this one and the working folder
+allow_changed: []  # code, data or both: go on with a run or sweep although these have changed since it began
 
 trainer:
   _target_: fl_experiments.trainers.federated.Federated
@@ -115,6 +116,14 @@ select:
 checkpoint:
   every: null  # rounds between checkpoints; null: every 2 seconds, or rarely enough to take 2% of the time
   keep_all: false  # with every, keep each of them, not only the last two and the best
+
+client_state:
+  memory_mb: 256  # megabytes of what clients keep between rounds that a run holds in memory; the rest lies on disk
+
+report:
+  rows: null  # the swept keys that make the rows of a sweep's table; null: those that choose the method
+  columns: null  # the swept keys that make its columns; null: those that change the problem
+  baseline: null  # the row that the others are compared with, as [algo=fedavg]; null: the first
 
 hydra:
   run:

@@ -9,7 +9,7 @@ from typing import Any
 _HOMES = {
     "app.api": ("run", "Run"),
     "app.run.inference": ("load_model", "predict_file"),
-    "records.results": ("load_results", "load_metrics"),
+    "app.results": ("load_results", "load_metrics"),
     "records.weights": ("load_weights",),
     "data.tensors": ("from_tensors",),
     "data.dataset": ("Dataset", "Spec"),

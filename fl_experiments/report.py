@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fl_experiments.errors import exit_code
-from fl_experiments.records.report.page import write_report
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -21,6 +20,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     output = options.output or options.folders[0]
 
     def report() -> int:
+        from fl_experiments.app.results import write_report
+
         print(write_report(options.folders, output, options.target))
         print(f"Wrote {output / 'summary.csv'} and {output / 'report.html'}")
         return 0

@@ -11,7 +11,7 @@ from torch import Tensor
 from fl_experiments.aggregation.compression import Uncompressed
 from fl_experiments.aggregation.faults import Faults
 from fl_experiments.aggregation.memory import ClientMemory
-from fl_experiments.aggregation.privacy import Central, gaussian
+from fl_experiments.aggregation.privacy import CentralPrivacy, gaussian
 from fl_experiments.aggregation.reducers import UPDATE, Mean, Reducer, RunningMean, Uploads
 from fl_experiments.core.layout import Segments
 from fl_experiments.core.requests import Trained
@@ -45,7 +45,7 @@ class Pipeline:
     seed: int
     reducer: Reducer = field(default_factory=Mean)
     compression: Uncompressed = field(default_factory=Uncompressed)
-    privacy: Central | None = None
+    privacy: CentralPrivacy | None = None
     faults: Faults = field(default_factory=Faults)
     faulty: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
 
@@ -128,12 +128,12 @@ class Pipeline:
                 self.memory.store(f"lost {name}", clients, values - decoded[name])
         return decoded
 
-    def _clipped(self, privacy: Central, vectors: Uploads) -> Uploads:
+    def _clipped(self, privacy: CentralPrivacy, vectors: Uploads) -> Uploads:
         vectors, clipped = privacy.clipped(vectors)
         self.clipped += int(clipped.sum())
         return vectors
 
-    def _noisy(self, privacy: Central, vectors: Uploads, clients: np.ndarray) -> Uploads:
+    def _noisy(self, privacy: CentralPrivacy, vectors: Uploads, clients: np.ndarray) -> Uploads:
         for position, client in enumerate(clients):
             rng = privacy.generator(self.seed, "noise", self.round, client)
             for values in vectors.values():

@@ -46,7 +46,7 @@ class Accountant:
 
 
 @dataclass
-class Central:
+class CentralPrivacy:
     """The server adds noise once to the sum of clipped uploads (McMahan et al., 2018).
 
     `noise` is the standard deviation in units of `clip`.
@@ -102,7 +102,7 @@ class Central:
 
 
 @dataclass
-class Local(Central):
+class LocalPrivacy(CentralPrivacy):
     """Each client adds noise to its own clipped uploads. Any two of those differ by up to twice the clip."""
 
     central = False

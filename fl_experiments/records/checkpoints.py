@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from fl_experiments.errors import InputError
-from fl_experiments.records.storage import FORMAT
+from fl_experiments.records.storage import FORMAT, require_known_format
 
 log = logging.getLogger(__name__)
 
@@ -60,8 +60,7 @@ def read(path: Path) -> dict[str, Any]:
         with safe_open(path, "pt") as file:
             header = file.metadata()
             tensors = {str(number): file.get_tensor(str(number)).clone() for number in range(len(file.keys()))}
-        if int(header["fl_experiments"]) > FORMAT:
-            raise InputError(f"{path} has format {header['fl_experiments']}, from a newer fl_experiments. Upgrade it.")
+        require_known_format(int(header["fl_experiments"]), path)
         if _checksum(header["state"], tensors) != header["crc32"]:
             raise ValueError("its checksum does not match")
     except (SafetensorError, OSError, KeyError, TypeError, ValueError) as error:

@@ -2,17 +2,17 @@
 
 import json
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from fl_experiments.errors import InputError
-from fl_experiments.records.storage import FORMAT
+from fl_experiments.records.storage import require_known_format
 
-if TYPE_CHECKING:
-    from pandas import DataFrame
+Upgrade = Callable[[dict[str, Any]], dict[str, Any]]
+"""Brings a stored result's `settings` and `config` up to date."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +23,7 @@ class StoredRun:
     status: str
     settings: dict[str, Any]
     result: dict[str, Any]
+    """The content of result.json, and under `config` the whole config, if the run got far enough to store it."""
 
     def section(self, name: str) -> dict[str, Any]:
         """A map in result.json. Runs that stopped early lack most of them."""
@@ -45,31 +46,16 @@ class StoredRun:
         return [metrics for metrics in rounds if metrics]
 
 
-def read_runs(folders: Iterable[str | Path]) -> list[StoredRun]:
+def read_runs(folders: Iterable[str | Path], upgrade: Upgrade) -> list[StoredRun]:
     """Every run in or below `folders`, once each. A sweep's jobs come in their own order."""
     runs: dict[Path, StoredRun] = {}
     for folder in folders:
-        found = [_read_run(path) for path in _run_folders(Path(folder))]
+        found = [_read_run(path, upgrade) for path in _run_folders(Path(folder))]
         for run in sorted(found, key=lambda run: (run.folder.parent, _job_index(run), run.folder.name)):
             runs.setdefault(run.folder.resolve(), run)
     indices = {_job_index(run) for run in runs.values()}
     is_one_sweep = len(indices) == len(runs) and -1 not in indices
     return sorted(runs.values(), key=_job_index) if is_one_sweep else list(runs.values())
-
-
-def load_results(*folders: str | Path) -> "DataFrame":
-    """A row per run: its folder, status, settings, last metrics and, under `best/`, those of its best round."""
-    import pandas
-
-    return pandas.DataFrame([_result_row(run) for run in read_runs(folders)])
-
-
-def load_metrics(*folders: str | Path) -> "DataFrame":
-    """A row per run and round. Merge with `load_results` on `folder` for the settings."""
-    import pandas
-
-    rows = [{"folder": str(run.folder), **metrics} for run in read_runs(folders) for metrics in run.history]
-    return pandas.DataFrame(rows) if rows else pandas.DataFrame(columns=["folder", "round"])
 
 
 def group_seeds(runs: Iterable[StoredRun]) -> tuple[list[list[StoredRun]], list[str]]:
@@ -120,22 +106,6 @@ def as_typed(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value)
 
 
-def _result_row(run: StoredRun) -> dict[str, Any]:
-    best = run.section("best")
-    return {
-        "folder": str(run.folder),
-        "status": run.status,
-        "rounds_done": run.result.get("rounds"),  # `rounds` and `engine` are settings too.
-        "engine_used": run.result.get("engine"),
-        "error": run.result.get("error"),
-        **run.settings,
-        **run.section("metrics"),
-        "best/round": best.get("round"),
-        **{f"best/{name}": value for name, value in best.get("metrics", {}).items()},
-        **{f"seconds/{name}": value for name, value in run.section("seconds").items()},
-    }
-
-
 def _run_folders(root: Path) -> list[Path]:
     if not root.is_dir():
         raise InputError(f"{root} is not a folder. Give a run's folder, or a folder that holds runs.")
@@ -149,19 +119,19 @@ def _run_folders(root: Path) -> list[Path]:
     return found
 
 
-def _read_run(folder: Path) -> StoredRun:
+def _read_run(folder: Path, upgrade: Upgrade) -> StoredRun:
     path = folder / "result.json"
     if not path.exists():
         return StoredRun(folder, "interrupted", {}, {"error": "No result.json: the run is still going, or was killed."})
     result = _json_object(_read(path)) or {}
     version = result.get("format")
-    if isinstance(version, int) and version > FORMAT:
-        raise InputError(
-            f"{path} has format {version}, but this version of fl_experiments reads up to format "
-            f"{FORMAT}. Upgrade fl_experiments."
-        )
+    if isinstance(version, int):
+        require_known_format(version, path)
     if not isinstance(version, int) or "status" not in result:
         raise InputError(f"{path} is damaged, or is not a run's result. Move its folder elsewhere.")
+    described = folder / "config.json"
+    config = (_json_object(_read(described)) or {}).get("config") if described.exists() else None
+    result = upgrade(result | {"config": config})
     return StoredRun(folder, result["status"], result.get("settings") or {}, result)
 
 

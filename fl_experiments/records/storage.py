@@ -8,11 +8,20 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from fl_experiments.errors import StorageError
+from fl_experiments.errors import InputError, StorageError
 
 FORMAT = 1
 """The version of everything in a run's folder."""
 PAUSES = (0.05, 0.5)
+
+
+def require_known_format(version: int, path: Path) -> None:
+    """Refuse a file or folder that a later release wrote."""
+    if version > FORMAT:
+        raise InputError(
+            f"{path} has format {version}, from a newer fl_experiments; this one reads up to format {FORMAT}. "
+            "Upgrade fl_experiments."
+        )
 
 
 def retried(path: Path, write: Callable[[], object]) -> None:

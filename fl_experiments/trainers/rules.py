@@ -8,7 +8,7 @@ import numpy as np
 from fl_experiments.aggregation.compression import Uncompressed
 from fl_experiments.aggregation.faults import Faults
 from fl_experiments.aggregation.pipeline import Sent
-from fl_experiments.aggregation.privacy import Central
+from fl_experiments.aggregation.privacy import CentralPrivacy
 from fl_experiments.aggregation.reducers import Mean, Reducer
 from fl_experiments.algorithms import FedAvg
 from fl_experiments.errors import InputError
@@ -35,7 +35,7 @@ class RoundSettings:
     server_clip_norm: float | None = None
     reducer: Reducer = field(default_factory=Mean)
     compression: Uncompressed = field(default_factory=Uncompressed)
-    privacy: Central | None = None
+    privacy: CentralPrivacy | None = None
     faults: Faults = field(default_factory=Faults)
     replay: Training | None = None
     token_privacy: TokenPrivacy = field(default_factory=TokenPrivacy)

@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 from fl_experiments import load_results, run
+from fl_experiments.app.config.comparison import extends
 from fl_experiments.app.config.composer import parse
 from fl_experiments.app.sweep import jobs as sweep_runs
 from fl_experiments.app.sweep.grid import sweep_jobs
@@ -211,4 +212,4 @@ def test_a_finished_sweep_takes_more_rounds_unless_its_schedule_was_fitted_to_th
         assert cli(f"-m {EXACT} seed=0,1 rounds={rounds} hydra.sweep.dir={folder}")[0] == 0
     assert metrics_of(tmp_path / "raised/seed-1") == metrics_of(tmp_path / "whole/seed-1")
     assert cli(f"-m {EXACT} seed=0,1 rounds=2 hydra.sweep.dir=whole")[0] == 2
-    assert not job("scheduler=warmup_cosine rounds=200").extends(job("scheduler=warmup_cosine").settings)
+    assert not extends(job("scheduler=warmup_cosine rounds=200"), job("scheduler=warmup_cosine").settings)

@@ -3,10 +3,9 @@ import re
 
 import pytest
 
+from fl_experiments.app.results import read_runs, write_report
 from fl_experiments.records.report.charts import mean_curve
-from fl_experiments.records.report.page import write_report
 from fl_experiments.records.report.summary import summarise
-from fl_experiments.records.results import read_runs
 from fl_experiments.report import main
 
 

@@ -4,8 +4,9 @@ import sys
 
 import pytest
 
+from fl_experiments.app.results import load_metrics, load_results, read_runs
 from fl_experiments.errors import InputError
-from fl_experiments.records.results import as_typed, load_metrics, load_results, read_runs
+from fl_experiments.records.results import as_typed
 
 
 def write_run(folder, lines="", **result):

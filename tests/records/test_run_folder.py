@@ -142,7 +142,7 @@ def test_a_new_run_never_overwrites_and_two_never_share_a_folder(original, folde
 
 
 def test_a_newer_format_is_refused(folder, cli, monkeypatch):
-    monkeypatch.setattr(checkpoints, "FORMAT", 0)
+    monkeypatch.setattr(storage, "FORMAT", 0)
     assert "from a newer fl_experiments" in cli(f"resume={folder}")[2]
 
 

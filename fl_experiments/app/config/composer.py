@@ -24,6 +24,7 @@ from fl_experiments.app.config.explanations import explained
 from fl_experiments.app.config.files import BUILT_IN, file_values, readable
 from fl_experiments.app.config.job import Destination, Job, leaves
 from fl_experiments.app.config.targets import own_folders
+from fl_experiments.app.config.upgrade import with_current_targets
 from fl_experiments.errors import InputError, suggest
 
 _BUILT_IN_COMPOSED: dict[tuple[str, ...], DictConfig] = {}
@@ -177,7 +178,7 @@ def _typed(config: DictConfig, name: str) -> Any:
     node = config[name]
     if not OmegaConf.is_config(node):
         return node
-    plain = _plain(node)
+    plain = with_current_targets(_plain(node))
     schema = schemas.BY_TARGET.get(plain.get("_target_", "")) if isinstance(plain, dict) else None
     if schema is not None and OmegaConf.get_type(node) is dict:
         typed = OmegaConf.merge(OmegaConf.structured(schema), plain)

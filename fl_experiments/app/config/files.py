@@ -8,10 +8,11 @@ import tempfile
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from omegaconf import OmegaConf
 
+from fl_experiments.app.config import schemas
 from fl_experiments.app.config.job import leaves
 from fl_experiments.errors import InputError
 
@@ -51,18 +52,39 @@ def _decoded(content: bytes) -> str:
         return content.decode("cp1252", "replace")
 
 
-def file_values(folders: Sequence[Path], group: str, option: str) -> dict[str, Any]:
-    """A file's flat values, with those of the files that it extends and the options that it picks."""
+class Defaults(NamedTuple):
+    """What a YAML file says, together with the files that it extends."""
+
+    values: dict[str, Any]
+    """By dotted key. A built-in option's `_target_` is among them."""
+    picks: dict[str, tuple[str, str | None]]
+    """The group and the option of each entry in its defaults list, by the key that the option fills."""
+
+
+def defaults_in(folders: Sequence[Path], group: str, option: str) -> Defaults:
+    """Read GROUP/OPTION.yaml from the first folder that has it. The root config is the group "", option "config"."""
+    if schema := schemas.OPTIONS.get((group, option.removesuffix("_schema"))) if option.endswith("_schema") else None:
+        return Defaults({"_target_": vars(schema)["_target_"]}, {})
     file = next((path for folder in folders if (path := folder / group / f"{option}.yaml").exists()), None)
     content = {} if file is None else dict(_loaded(file, file.stat().st_mtime_ns))
-    values: dict[str, Any] = {}
+    found = Defaults({}, {})
     for entry in content.pop("defaults", ()):
         if isinstance(entry, str):
             place, _, name = entry.partition("@")[0].rpartition("/")
-            values |= file_values(folders, place.strip("/") or group, name)
+            found.values.update(defaults_in(folders, place.strip("/") or group, name).values)
         else:
-            values |= {key.rpartition("@")[2]: name for key, name in entry.items()}
-    return values | {key.removesuffix("._target_"): each for key, each in leaves(content)}
+            for key, name in entry.items():
+                if not key.startswith("override "):
+                    found.picks[key.rpartition("@")[2]] = key.partition("@")[0], name
+    found.values.update(leaves(content))
+    return found
+
+
+def file_values(folders: Sequence[Path], group: str, option: str) -> dict[str, Any]:
+    """A file's defaults in the form of a job's `settings`."""
+    values, picks = defaults_in(folders, group, option)
+    chosen = {slot: name for slot, (_, name) in picks.items()}
+    return chosen | {key.removesuffix("._target_"): each for key, each in values.items()}
 
 
 @cache

@@ -1,6 +1,5 @@
 """One run's config as plain values, once Hydra has composed it."""
 
-import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -13,7 +12,12 @@ from fl_experiments.records import claims
 from fl_experiments.records.storage import write_atomically
 
 Config = dict[str, Any]
-NOT_SETTINGS = ("resume", "trust")
+_NOT_SETTINGS = ("resume", "trust", "allow_changed", "report", "client_state")
+
+
+def is_setting(key: str) -> bool:
+    """Whether a key is part of the experiment. The others say how it is started, stored or reported."""
+    return key.partition(".")[0] not in _NOT_SETTINGS
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,23 +44,9 @@ class Job:
         flat = {}
         for key, setting in leaves(self.config):
             group = key.removesuffix("._target_")
-            if key not in NOT_SETTINGS:
+            if is_setting(key):
                 flat[group] = self.choices.get(group, setting) if group != key else setting
         return flat
-
-    def differences(self, settings: Mapping[str, Any]) -> list[str]:
-        """How these stored settings differ, in words."""
-        return [
-            f"{key} was {settings.get(key, 'absent')} and is now {self.settings.get(key, 'absent')}"
-            for key in {**settings, **self.settings}
-            if settings.get(key) != self.settings.get(key)
-        ]
-
-    def extends(self, settings: Mapping[str, Any]) -> bool:
-        """Whether it is the stored job with more rounds, and none of its parts was fitted to the run's length."""
-        fitted = self.settings.get("privacy.epsilon") or any(key.endswith(".warmup") for key in self.settings)
-        longer = settings.get("rounds", math.inf) < self.config["rounds"]
-        return longer and not fitted and len(self.differences(settings)) == 1
 
     def write_hydra_files(self, folder: Path) -> None:
         files = {"config": self.config, "hydra": {"hydra": self.hydra}, "overrides": self.overrides}

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from fl_experiments.aggregation.faults import Faults
 from fl_experiments.app.config.job import Config
 from fl_experiments.app.config.targets import located, make
+from fl_experiments.app.config.upgrade import upgrade
 from fl_experiments.app.run.build_data import build_crop, build_federation, traits_of
 from fl_experiments.app.run.build_engine import build_engine
 from fl_experiments.core import randomness
@@ -155,7 +156,7 @@ def _rules(config: Config, context: TrainingContext) -> RoundSettings:
 
 
 def _take_optimizer(trainer: Trainer, config: Config) -> None:
-    saved = saved_optimizer(Path(config["init_from"]))
+    saved = upgrade(saved_optimizer(Path(config["init_from"])))
     key = "server_optimizer" if hasattr(trainer, "rules") else "optimizer"
     for name in (key, "params"):
         ours, theirs = (each[name].get("_target_", each[name]) for each in (config, saved["config"]))

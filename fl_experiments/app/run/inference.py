@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fl_experiments.app.config.targets import own_folders, require_trusted
+from fl_experiments.app.config.upgrade import upgrade
 from fl_experiments.app.run.build import build_context
 from fl_experiments.data.augment import Crop
 from fl_experiments.data.dataset import Spec
@@ -21,7 +22,7 @@ from fl_experiments.engines.feed import prepared
 from fl_experiments.engines.loop.engine import LoopEngine
 from fl_experiments.errors import InputError
 from fl_experiments.records import checkpoints
-from fl_experiments.records.storage import FORMAT
+from fl_experiments.records.storage import require_known_format
 from fl_experiments.records.weights import load_weights
 from fl_experiments.tasks.context import TrainingContext
 from fl_experiments.tasks.sequences import sum_by_row
@@ -67,10 +68,9 @@ def _rebuild(
 ) -> tuple[TrainingContext, Spec]:
     try:
         saved = json.loads((folder / "config.json").read_bytes())
-        if saved["format"] > FORMAT:
-            raise InputError(f"{folder} has format {saved['format']}, from a newer fl_experiments. Upgrade it.")
+        require_known_format(saved["format"], folder)
         config, spec, crop = (
-            saved["config"],
+            upgrade(saved)["config"],
             Spec(**_tuples(saved["spec"])),
             saved["crop"] and Crop(**_tuples(saved["crop"])),
         )

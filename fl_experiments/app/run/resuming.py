@@ -10,12 +10,17 @@ import yaml
 from hydra.core.override_parser.types import Override
 
 from fl_experiments.app.config import checks
+from fl_experiments.app.config.comparison import differences, settings_of
 from fl_experiments.app.config.composer import Composer, as_line, target_key
 from fl_experiments.app.config.job import Job, leaves
 from fl_experiments.app.config.targets import require_trusted
+from fl_experiments.app.config.upgrade import upgrade
 from fl_experiments.errors import InputError
 
-MAY_CHANGE = ("rounds", "device", "device.index", "device.threads", "data.path", "data.test_path")
+MAY_CHANGE = (
+    *("rounds", "device", "device.index", "device.threads"),
+    *("data.path", "data.test_path", "client_state.memory_mb"),
+)
 """The data may move, since its fingerprint is checked."""
 
 
@@ -26,11 +31,12 @@ def resumed_job(
     written = _read_yaml(folder / ".hydra" / "config.yaml")
     if checkpoint is not None:
         stored = Job(checkpoint["config"], checkpoint["choices"], sweep=checkpoint["sweep"])
-        edits = replace(stored, config=written or stored.config).differences(stored.settings)
-        if edits := [edit for edit in edits if edit.split()[0].removesuffix("._target_") not in MAY_CHANGE]:
+        changed = differences(replace(stored, config=written or stored.config), settings_of(checkpoint))
+        if edits := [edit for key, edit in changed.items() if key not in MAY_CHANGE]:
             raise InputError(f".hydra/config.yaml no longer matches the checkpoint: {'; '.join(edits)}. Undo the edit.")
     elif written and (own := _read_yaml(folder / ".hydra" / "hydra.yaml")):  # it died before its first checkpoint
         stored = Job.described_by(written, own["hydra"])
+        stored = replace(stored, **upgrade({"config": stored.config, "choices": stored.choices}))
     elif any(folder.glob("*/result.json")):
         raise InputError(f"{folder} holds several runs. To continue a sweep, repeat it with hydra.sweep.dir={folder}.")
     else:

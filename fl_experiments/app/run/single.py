@@ -14,6 +14,7 @@ from hydra.core.override_parser.types import Override
 
 from fl_experiments.app.config.composer import Composer
 from fl_experiments.app.config.job import Destination, Job
+from fl_experiments.app.config.upgrade import upgrade
 from fl_experiments.app.run.build import PythonParts
 from fl_experiments.app.run.build_data import forget_data
 from fl_experiments.app.run.execution import Execution, Result
@@ -77,7 +78,8 @@ def resume(
         def read() -> tuple[Job, dict[str, Any] | None]:
             if (folder / "checkpoints").is_dir() or (folder / ".hydra").is_dir():
                 held.enter_context(claims.lock(folder))
-            checkpoint = checkpoints.read_latest(folder)
+            if checkpoint := checkpoints.read_latest(folder):
+                checkpoint = upgrade(checkpoint)
             return resumed_job(composer, overrides, folder, checkpoint), checkpoint
 
         job, checkpoint = _on_first_rank(read)

@@ -12,7 +12,9 @@ from pathlib import Path
 import torch
 from filelock import FileLock, Timeout
 
+from fl_experiments.app.config.comparison import differences, extends, settings_of
 from fl_experiments.app.config.job import Job
+from fl_experiments.app.config.upgrade import upgrade
 from fl_experiments.app.run.execution import Execution, Result, describe, identity, log_failure
 from fl_experiments.app.terminal import Progress, Stop, logged
 from fl_experiments.engines.packing import run_together
@@ -32,10 +34,10 @@ def run_job(job: Job, folder: Path, stop: Stop, progress: Callable[[int], None] 
             return {"status": "failed", "error": str(error)}
         job_log.attach(folder / "run.log")
         try:
-            checkpoint = checkpoints.read_latest(folder)
-            stored = Job(checkpoint["config"], checkpoint["choices"]).settings if checkpoint else job.settings
-            if not job.extends(stored) and (differences := job.differences(stored)):
-                raise InputError(f"Its checkpoint has another config: {'; '.join(differences[:5])}.")
+            if checkpoint := checkpoints.read_latest(folder):
+                stored = settings_of(checkpoint := upgrade(checkpoint))
+                if not extends(job, stored) and (changed := [*differences(job, stored).values()]):
+                    raise InputError(f"Its checkpoint has another config: {'; '.join(changed[:5])}.")
             execution = Execution(job, checkpoint=checkpoint)
         except Exception as error:
             log_failure(error)

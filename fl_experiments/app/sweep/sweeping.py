@@ -7,9 +7,11 @@ from collections.abc import Mapping
 from contextlib import nullcontext
 from pathlib import Path
 
+from fl_experiments.app.config.comparison import differences, extends
 from fl_experiments.app.config.composer import Composer
 from fl_experiments.app.config.job import Job
 from fl_experiments.app.planning import PlannedSweep, is_packed, is_search
+from fl_experiments.app.results import read_runs, write_report
 from fl_experiments.app.run.build_data import forget_data
 from fl_experiments.app.run.execution import Execution, Result
 from fl_experiments.app.sweep.jobs import run_launched, run_packed
@@ -18,7 +20,6 @@ from fl_experiments.app.sweep.searching import search
 from fl_experiments.app.terminal import Stop, logged
 from fl_experiments.errors import InputError
 from fl_experiments.records import claims
-from fl_experiments.records.report.page import write_report
 
 log = logging.getLogger(__name__)
 
@@ -74,10 +75,10 @@ def _still_to_run(jobs: Mapping[str, Job], folder: Path) -> dict[str, Job]:
     remaining = {}
     for name, job in jobs.items():
         result = _read_result(folder / name)
-        extended = job.extends(result.get("settings", {}))
-        if result and not extended and (differences := job.differences(result.get("settings", {}))):
+        extended = extends(job, result.get("settings", {}))
+        if result and not extended and (changed := [*differences(job, result.get("settings", {})).values()]):
             raise InputError(
-                f"{folder / name} holds a job with another config: {'; '.join(differences[:5])}. "
+                f"{folder / name} holds a job with another config: {'; '.join(changed[:5])}. "
                 "Repeat the earlier command, or choose another hydra.sweep.dir."
             )
         if extended or result.get("status") not in ENDED:
@@ -88,12 +89,7 @@ def _still_to_run(jobs: Mapping[str, Job], folder: Path) -> dict[str, Job]:
 
 
 def _read_result(folder: Path) -> Result:
-    try:
-        return json.loads((folder / "result.json").read_bytes())
-    except FileNotFoundError:
-        return {}
-    except ValueError as error:
-        raise InputError(f"{folder / 'result.json'} is damaged. Remove the job's folder to run it again.") from error
+    return read_runs([folder])[0].result if (folder / "result.json").exists() else {}
 
 
 def _conclude(folder: Path, results: Mapping[str, Result]) -> int:

@@ -9,7 +9,7 @@ from pathlib import Path
 from fl_experiments.records.report.charts import GREY, PALETTE, curves_svg, mean_curve
 from fl_experiments.records.report.summary import Setting, Summary, summarise
 from fl_experiments.records.report.tables import csv_text, score_columns, shorten, spread_text, terminal_table
-from fl_experiments.records.results import StoredRun, read_runs
+from fl_experiments.records.results import StoredRun
 from fl_experiments.records.storage import write_atomically
 
 COSTS = {"bytes/up": "bytes sent", "privacy/epsilon": "ε"}
@@ -39,11 +39,9 @@ pre { margin: 2px 0 12px; padding: 8px 12px; max-height: 12em; overflow: auto; w
 """
 
 
-def write_report(folders: Sequence[Path], output: Path, target: float | None = None) -> str:
-    """Compare the runs in `folders`, write summary.csv and report.html into `output`, and return the table."""
-    runs = read_runs(folders)
+def write_report(runs: Sequence[StoredRun], title: str, output: Path, target: float | None = None) -> str:
+    """Compare the runs, write summary.csv and report.html into `output`, and return the table."""
     summary = summarise(runs, target)
-    title = ", ".join(folder.resolve().name for folder in folders)
     files = {"summary.csv": csv_text(summary), "report.html": _page(shorten(title, 80), summary, runs)}
     for name, text in files.items():
         write_atomically(output / name, text.encode(errors="replace"))

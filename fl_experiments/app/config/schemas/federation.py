@@ -130,7 +130,7 @@ class TopK:
     error_feedback: bool = value()
 
 
-@option("privacy", "central", ".aggregation.privacy.Central")
+@option("privacy", "central", ".aggregation.privacy.CentralPrivacy")
 class CentralPrivacy:
     clip: float = above(0)
     noise: float | None = at_least(0)
@@ -140,6 +140,6 @@ class CentralPrivacy:
     seeded: bool = value()
 
 
-@option("privacy", "local", ".aggregation.privacy.Local")
+@option("privacy", "local", ".aggregation.privacy.LocalPrivacy")
 class LocalPrivacy(CentralPrivacy):
     pass

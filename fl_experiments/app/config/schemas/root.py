@@ -119,6 +119,18 @@ class Checkpoint:
 
 
 @dataclass
+class ClientState:
+    memory_mb: float = at_least(0)
+
+
+@dataclass
+class Report:
+    rows: Any = value()
+    columns: Any = value()
+    baseline: Any = value()
+
+
+@dataclass
 class Config:
     algo: Any = value()
     model: Any = value()
@@ -147,6 +159,7 @@ class Config:
     init_optimizer: bool = value()
     resume: str | None = path()
     trust: list[str] = value()
+    allow_changed: list[str] = one_of("code", "data")
     local: Local = value()
     params: Params = value()
     augment: Augment = value()
@@ -160,3 +173,5 @@ class Config:
     eval: Eval = value()
     select: Select = value()
     checkpoint: Checkpoint = value()
+    client_state: ClientState = value()
+    report: Report = value()

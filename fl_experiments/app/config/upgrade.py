@@ -1,0 +1,97 @@
+"""Brings what an earlier release stored about a run up to date. Every reader of stored configs comes through here.
+
+A default never changes, and a new key's default keeps the behaviour from before the key. So a key that a stored
+config lacks takes the value in its YAML file, and a new key needs no code here. A moved `_target_` needs one line.
+"""
+
+import copy
+from collections.abc import Iterator, Mapping
+from functools import cache
+from typing import Any
+
+from fl_experiments.app.config import schemas
+from fl_experiments.app.config.files import BUILT_IN, Defaults, defaults_in
+from fl_experiments.app.config.job import Config, is_setting
+
+MOVED_TARGETS = {
+    "fl_experiments.aggregation.privacy.Central": "fl_experiments.aggregation.privacy.CentralPrivacy",
+    "fl_experiments.aggregation.privacy.Local": "fl_experiments.aggregation.privacy.LocalPrivacy",
+}
+
+
+def upgrade(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy of a checkpoint's, config.json's or result.json's content, as this release would have written it.
+
+    It changes those of `config` (nested), `choices` (each group's option) and `settings` (flat) that are there.
+    """
+    upgraded = dict(stored)
+    config = with_current_targets(copy.deepcopy(stored.get("config") or {}))
+    settings = {key: _current(value) for key, value in (stored.get("settings") or {}).items()}
+    choices = dict(stored.get("choices") or {})
+    root = _defaults("", "config")
+    for slot, (_, option) in root.picks.items():
+        if option and _node(config, slot) is None and slot not in settings:  # the whole group is new
+            choices[slot] = option
+    named = {**settings, **choices}
+    for key, default, in_config in _all_defaults(root, config, named):
+        if config and in_config:
+            _set_if_missing(config, key, default)
+        if settings and is_setting(key):
+            slot = key.removesuffix("._target_")
+            settings.setdefault(slot, choices.get(slot, default))
+    upgraded |= {"config": config} if config else {}
+    upgraded |= {"settings": settings} if settings else {}
+    return upgraded | ({"choices": choices} if "choices" in stored else {})
+
+
+def with_current_targets(node: Any) -> Any:
+    """A config, or a part of one, with each moved `_target_` at its present path."""
+    if isinstance(node, dict):
+        return {
+            name: _current(item) if name == "_target_" else with_current_targets(item) for name, item in node.items()
+        }
+    return [with_current_targets(item) for item in node] if isinstance(node, list) else node
+
+
+def _current(value: Any) -> Any:
+    return MOVED_TARGETS.get(value, value) if isinstance(value, str) else value
+
+
+def _all_defaults(root: Defaults, config: Config, named: Mapping[str, Any]) -> Iterator[tuple[str, Any, bool]]:
+    """Each key that the run would have today, its default, and whether that default belongs in the config too.
+
+    A user's file may name a built-in `_target_` and leave keys out. The target's own defaults then go on applying, so
+    its keys are filled in among the settings only, where they let an old and a new job compare as equal.
+    """
+    yield from ((key, default, True) for key, default in root.values.items() if not key.startswith("hydra."))
+    for slot, (group, _) in root.picks.items():
+        node, option = _node(config, slot), named.get(slot)
+        values = _defaults(group, option).values if isinstance(option, str) else {}
+        # The name alone does not tell: a user's own option may be older than a built-in one of the same name.
+        is_built_in = "_target_" in values and (node is None or node.get("_target_") == values["_target_"])
+        if not is_built_in:
+            place = _OPTION_OF.get((node or {}).get("_target_"))
+            values = _defaults(*place).values if place else {}
+        yield from ((f"{slot}.{key}", default, is_built_in) for key, default in values.items())
+
+
+def _node(config: Config, key: str) -> Config | None:
+    node: Any = config
+    for name in key.split("."):
+        node = node.get(name) if isinstance(node, dict) else None
+    return node if isinstance(node, dict) else None
+
+
+def _set_if_missing(config: Config, key: str, value: Any) -> None:
+    *sections, name = key.split(".")
+    for section in sections:
+        config = config.setdefault(section, {})
+    config.setdefault(name, copy.deepcopy(value))
+
+
+_OPTION_OF = {vars(schema)["_target_"]: place for place, schema in schemas.OPTIONS.items()}
+
+
+@cache
+def _defaults(group: str, option: str) -> Defaults:
+    return defaults_in([BUILT_IN], group, option)
