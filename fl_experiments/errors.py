@@ -3,17 +3,29 @@
 import difflib
 import importlib
 import io
+import os
 import sys
-from collections.abc import Callable, Iterable
+import sysconfig
+import traceback
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
+from pathlib import Path
 from types import ModuleType
+from typing import Any, TextIO
 
 
 class InputError(Exception):
-    """Bad config or data. The message names the cause and the fix; the command line exits with 2."""
+    """The config, the data or a stored run cannot be used as it is.
+
+    The message names the cause and the fix. The command line prints it without a traceback, and exits with 2.
+    """
 
 
 class StorageError(Exception):
-    """A run's files could not be written. The command line exits with 1."""
+    """A run's files could not be written in three tries, for example because the disk is full.
+
+    What was written before is intact, so the run can be resumed. The command line prints the message, and exits with 1.
+    """
 
 
 class Diverged(Exception):
@@ -24,14 +36,95 @@ def exit_code(command: Callable[[], int], shown: bool = True) -> int:
     """Run a command. An error that the user can act on becomes one message, without a traceback."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name that the terminal cannot show must not end a run
         sys.stdout.reconfigure(errors="backslashreplace")
-    try:
-        return command()
-    except (InputError, StorageError) as error:
-        if shown:
-            print(f"Error: {error}", file=sys.stderr)
-        return 2 if isinstance(error, InputError) else 1
-    except KeyboardInterrupt:
-        return 130
+    with closed_output_ignored():
+        try:
+            return command()
+        except (InputError, StorageError) as error:
+            if shown:
+                print(f"Error: {error}", file=sys.stderr)
+            return 2 if isinstance(error, InputError) else 1
+        except KeyboardInterrupt:
+            return 130
+        except Exception as error:
+            if not (frames := _own_frames(error)):
+                raise
+            print(f"Error: {describe(error)}\n{''.join(traceback.format_list(frames))}", end="", file=sys.stderr)
+            return 1
+
+
+def describe(error: BaseException) -> str:
+    """An error's message. An unexpected one also gets its type and its place in the user's own code."""
+    if isinstance(error, InputError | StorageError | Diverged):
+        return str(error)
+    place = place_in_own_code(error)
+    return f"{type(error).__name__}: {error}" + (f" ({place})" if place else "")
+
+
+def place_in_own_code(error: BaseException) -> str | None:
+    """The innermost line of the user's own code that an error passed through, as "FILE, line N"; or None."""
+    frames = _own_frames(error)
+    return f"{frames[-1].filename}, line {frames[-1].lineno}" if frames else None
+
+
+def is_own_code(file: str | Path) -> bool:
+    """Whether a source file is the user's: no part of Python, of an installed package or of fl_experiments."""
+    path = Path(file).resolve()
+    if path.suffix != ".py" or {"site-packages", "dist-packages"} & set(path.parts):
+        return False
+    return not any(path.is_relative_to(Path(each).resolve()) for each in _NOT_OWN)
+
+
+_NOT_OWN = (sysconfig.get_path("stdlib"), os.path.dirname(__file__))
+
+
+def _own_frames(error: BaseException) -> list[traceback.FrameSummary]:
+    """The user's part of the traceback of an error and of its causes, outermost first."""
+    frames = list(traceback.extract_tb(error.__traceback__))
+    if isinstance(error, SyntaxError) and error.filename:  # that file never ran, so it has no frame
+        frames.append(traceback.FrameSummary(error.filename, error.lineno, "<module>"))
+    own = [frame for frame in frames if is_own_code(frame.filename)]
+    cause = error.__cause__
+    return own if cause is None or cause is error else own + _own_frames(cause)
+
+
+@contextmanager
+def closed_output_ignored() -> Iterator[None]:
+    """Discard what is printed to a stdout or stderr that nobody reads any more, as after `| head`."""
+    with ExitStack() as stack:
+        for stream, redirect in ((sys.stdout, redirect_stdout), (sys.stderr, redirect_stderr)):
+            # Python has None for a stream that was closed before it started.
+            output: Any = _Output(stream or stack.enter_context(open(os.devnull, "w")))
+            stack.enter_context(redirect(output))
+            stack.callback(output.flush)
+        yield
+
+
+class _Output:
+    """A text stream that turns to the null device once its pipe has broken."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        with self._pipe_may_break():
+            self._stream.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with self._pipe_may_break():
+            self._stream.flush()
+
+    @contextmanager
+    def _pipe_may_break(self) -> Iterator[None]:
+        try:
+            yield
+        except BrokenPipeError:
+            # Python flushes the stream again when it exits, so the file descriptor itself must be replaced.
+            with open(os.devnull, "w") as null, suppress(io.UnsupportedOperation):
+                os.dup2(null.fileno(), self._stream.fileno())
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
