@@ -1,4 +1,4 @@
-"""The means to declare a schema: a registry, and fields that know their range."""
+"""The means to declare a schema: a registry, and fields that know their range and their role in a sweep."""
 
 import types
 from collections.abc import Callable
@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from omegaconf import MISSING
+
+from fl_experiments.records.report.roles import Role
 
 Schema = TypeVar("Schema", bound=type)
 
@@ -64,3 +66,26 @@ def one_of(*choices: str) -> Any:
 def path() -> Any:
     """A file or folder. If it exists it is made absolute, so that a run resumes from any working folder."""
     return field(default=MISSING, metadata={"path": True})
+
+
+def role(own: Role, declared: Any = None, inside: Role | None = None, **exceptions: Role) -> Any:
+    """A field with a role in a sweep's table. A field without one has its section's role, or else is tuned.
+
+    Args:
+        own: The role of the key. For a group, that of the choice among its options.
+        declared: The field's range, such as `at_least(1)`; by default any value of its type.
+        inside: The role of the keys in the section or group, whichever option they belong to; by default `own`.
+        exceptions: The roles of single keys in a group, by their last name.
+    """
+    roles = {"role": own, "role_inside": inside or own, "role_exceptions": exceptions}
+    return field(default=MISSING, metadata={**(declared or value()).metadata, **roles})
+
+
+def method(**exceptions: Role) -> Any:
+    """A group whose options are methods to compare, and whose keys are tuned for each of them."""
+    return role(Role.METHOD, None, Role.TUNED, **exceptions)
+
+
+def condition(declared: Any = None, **exceptions: Role) -> Any:
+    """A key, section or group that changes the problem, so that its scores are never compared across its values."""
+    return role(Role.CONDITION, declared, None, **exceptions)

@@ -1,9 +1,20 @@
-"""The schema of conf/config.yaml."""
+"""The schema of conf/config.yaml, with each key's role in a sweep's table. A key that declares none is tuned."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from typing import Any
 
-from fl_experiments.app.config.schemas.base import above, at_least, between, one_of, path, value
+from fl_experiments.app.config.schemas.base import (
+    above,
+    at_least,
+    between,
+    condition,
+    method,
+    one_of,
+    path,
+    role,
+    value,
+)
+from fl_experiments.records.report.roles import Role
 
 
 @dataclass
@@ -66,7 +77,7 @@ class Faults:
 
 @dataclass
 class Replay(Budget):
-    fraction: float = between(0, 0.9)
+    fraction: float = role(Role.METHOD, between(0, 0.9))
     train: list[str] | None = value()
     optimizer: Any = value()
     scheduler: Any = value()
@@ -100,16 +111,16 @@ class Eval:
     every: int = at_least(1)
     batch_size: int | None = at_least(1)
     max_clients: int = at_least(1)
-    finetune_steps: int = at_least(0)
+    finetune_steps: int = role(Role.METHOD, at_least(0))
 
 
 @dataclass
 class Select:
-    metric: str | None = value()
-    mode: str | None = one_of("max", "min")
+    metric: str | None = condition()
+    mode: str | None = condition(one_of("max", "min"))
     patience: int | None = at_least(1)
     fall_back: bool = value()
-    target: float | None = value()
+    target: float | None = condition()
 
 
 @dataclass
@@ -132,30 +143,30 @@ class Report:
 
 @dataclass
 class Config:
-    algo: Any = value()
-    model: Any = value()
-    data: Any = value()
-    partition: Any = value()
-    task: Any = value()
-    loss: Any = value()
-    optimizer: Any = value()
+    algo: Any = method()
+    model: Any = role(Role.RESOURCE, dropout=Role.TUNED, alpha=Role.TUNED)  # alpha is LoRA's scale
+    data: Any = condition()
+    partition: Any = condition()
+    task: Any = condition()
+    loss: Any = method()
+    optimizer: Any = method()
     scheduler: Any = value()
-    server_optimizer: Any = value()
+    server_optimizer: Any = method()
     server_scheduler: Any = value()
-    sampler: Any = value()
-    aggregator: Any = value()
-    compression: Any = value()
-    privacy: Any = value()
-    engine: Any = value()
-    device: Any = value()
-    trainer: Any = value()
+    sampler: Any = method()
+    aggregator: Any = method()
+    compression: Any = method(bits=Role.METHOD, fraction=Role.METHOD)  # tuning would pick the least compression
+    privacy: Any = condition(clip=Role.TUNED)  # noise is in units of clip, so clip does not change the budget
+    engine: Any = role(Role.METHOD)
+    device: Any = role(Role.METHOD)
+    trainer: Any = method()
     seed: int = at_least(0)
-    rounds: int = at_least(0)
-    clients_per_round: int = at_least(1)
-    weighting: str | None = one_of("examples", "uniform", "processed")
+    rounds: int = role(Role.RESOURCE, at_least(0))
+    clients_per_round: int = role(Role.RESOURCE, at_least(1))
+    weighting: str | None = role(Role.METHOD, one_of("examples", "uniform", "processed"))
     server_clip_norm: float | None = above(0)
     drop_non_finite: bool = value()
-    init_from: str | None = path()
+    init_from: str | None = role(Role.RESOURCE, path())
     init_optimizer: bool = value()
     resume: str | None = path()
     trust: list[str] = value()
@@ -164,14 +175,32 @@ class Config:
     params: Params = value()
     augment: Augment = value()
     bptt: Bptt = value()
-    stragglers: Stragglers = value()
-    faults: Faults = value()
+    stragglers: Stragglers = condition()
+    faults: Faults = condition()
     replay: Replay = value()
     scheduled_sampling: ScheduledSampling = value()
-    token_privacy: TokenPrivacy = value()
+    token_privacy: TokenPrivacy = condition()
     gradients: Gradients = value()
-    eval: Eval = value()
+    eval: Eval = condition()
     select: Select = value()
     checkpoint: Checkpoint = value()
     client_state: ClientState = value()
     report: Report = value()
+
+
+def role_of(key: str) -> Role:
+    """The default role of a dotted key, such as `algo.mu`: the innermost one that is declared for it.
+
+    A key of a user's own option has the role of the keys in its group.
+    """
+    names, found = key.split("."), Role.TUNED
+    schema: Any = Config
+    for depth, name in enumerate(names, 1):
+        declared = {each.name: each for each in fields(schema)}.get(name) if is_dataclass(schema) else None
+        if declared is None:
+            break
+        if "role" in (rules := declared.metadata):
+            inside = rules["role_exceptions"].get(names[-1], rules["role_inside"])
+            found = rules["role"] if depth == len(names) else inside
+        schema = declared.type
+    return found
