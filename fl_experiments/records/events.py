@@ -2,9 +2,11 @@
 
 import io
 import json
+import logging
 import struct
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,9 +15,11 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import HistogramProto, Summary
 from tensorboard.plugins.hparams import summary_v2 as hparams
 from tensorboard.plugins.text.summary_v2 import text_pb
-from tensorboard.summary.writer.record_writer import RecordWriter
+from tensorboard.summary.writer.record_writer import RecordWriter, masked_crc32c
 
 from fl_experiments.records.storage import Journal
+
+log = logging.getLogger(__name__)
 
 _BINS = np.linspace(0, 1, 11)
 
@@ -32,13 +36,16 @@ class Events:
     def __init__(self, folder: Path, from_round: int) -> None:
         """Start a new file with the older one's events up to `from_round`, so that every round stands once."""
         older = sorted(folder.glob("events.out.tfevents.*"))
-        content = b"".join(_records_up_to(older[-1].read_bytes(), from_round)) if older and from_round else b""
-        self.fresh = not content
+        kept = _readable_events(older[-1], from_round) if older and from_round else []
+        self.fresh = not any(value.tag == "config" for event, _ in kept for value in event.summary.value)
+        """Whether the file lacks what `introduce` writes."""
         # The start mark makes a TensorBoard that is already running forget what it read from the older file.
         start = _framed(file_version="brain.Event:2") + _framed(step=0, session_log=SessionLog(status=SessionLog.START))
-        self.journal = Journal(folder / f"events.out.tfevents.{time.time_ns()}", content or start)
+        content = start + b"".join(record for event, record in kept if event.step or not self.fresh)
+        self.journal = Journal(folder / f"events.out.tfevents.{time.time_ns()}", content)
         for file in older:
-            file.unlink()
+            with suppress(OSError):
+                file.unlink()
 
     def introduce(self, config: str, settings: Mapping[str, Any], picture: bytes, name: str) -> None:
         plain = {
@@ -75,12 +82,34 @@ def _framed(wall_time: float | None = None, **fields: Any) -> bytes:
     return framed.getvalue()
 
 
-def _records_up_to(content: bytes, round: int) -> Iterator[bytes]:
-    """A record is its length in 8 bytes, a checksum in 4, the event, and another checksum."""
+def _readable_events(path: Path, round: int) -> list[tuple[Event, bytes]]:
+    """The sound summaries up to `round`, each with its bytes. Warns if some are lost, and never fails."""
+    kept, skipped = [], False
+    with suppress(OSError):
+        for record, is_sound in _records(path.read_bytes()):
+            if not is_sound:
+                skipped = True
+                continue
+            event = Event.FromString(record[12:-4])
+            if event.step > round:
+                break
+            if event.HasField("summary"):
+                kept.append((event, record))
+    if skipped or not any(event.step == round for event, _ in kept):
+        log.warning("%s is damaged or cut short, so TensorBoard will lack some of the first %d rounds", path, round)
+    return kept
+
+
+def _records(content: bytes) -> Iterator[tuple[bytes, bool]]:
+    """Each record that can be found, and whether its checksum holds.
+
+    A record is its length in 8 bytes, the length's checksum in 4, the event, and the event's checksum in 4.
+    """
     start = 0
     while start + 12 <= len(content):
-        stop = start + 16 + struct.unpack_from("<Q", content, start)[0]
-        if stop > len(content) or Event.FromString(content[start + 12 : stop - 4]).step > round:
+        length, checksum = struct.unpack_from("<QI", content, start)
+        record = content[start : start + 16 + length] if checksum == masked_crc32c(content[start : start + 8]) else b""
+        if len(record) != 16 + length:
             return
-        yield content[start:stop]
-        start = stop
+        yield record, record[-4:] == struct.pack("<I", masked_crc32c(record[12:-4]))
+        start += len(record)
