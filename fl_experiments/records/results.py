@@ -1,8 +1,10 @@
-"""Find and read run folders, and tell which of them are seeds of one setting."""
+"""Find and read run folders."""
 
+import csv
+import io
 import json
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -29,9 +31,27 @@ class StoredRun:
         """A map in result.json. Runs that stopped early lack most of them."""
         return self.result.get(name) or {}
 
+    @property
+    def seed(self) -> Any:
+        return self.settings.get("seed")
+
+    @property
+    def swept(self) -> list[str]:
+        """The keys that its sweep varied; none for a single run."""
+        return self.section("sweep").get("keys", [])
+
     @cached_property
     def seedless_settings(self) -> dict[str, Any]:
         return {key: value for key, value in self.settings.items() if key != "seed"}
+
+    def client_scores(self, metric: str) -> list[float]:
+        """A metric after the last round, for each client that has it."""
+        path = self.folder / "clients.csv"
+        rows = csv.DictReader(io.StringIO(_read(path).decode(errors="replace"), newline="")) if path.exists() else ()
+        try:
+            return [float(row[metric]) for row in rows if row.get(metric)]
+        except (ValueError, csv.Error) as error:
+            raise InputError(f"{path} is damaged. Delete it.") from error
 
     @cached_property
     def history(self) -> list[dict[str, Any]]:
@@ -56,45 +76,6 @@ def read_runs(folders: Iterable[str | Path], upgrade: Upgrade) -> list[StoredRun
     indices = {_job_index(run) for run in runs.values()}
     is_one_sweep = len(indices) == len(runs) and -1 not in indices
     return sorted(runs.values(), key=_job_index) if is_one_sweep else list(runs.values())
-
-
-def group_seeds(runs: Iterable[StoredRun]) -> tuple[list[list[StoredRun]], list[str]]:
-    """Groups of runs that differ in their seed alone, and a sentence for each run that is left out."""
-    groups: dict[str, dict[Any, StoredRun]] = {}
-    left_out = []
-    for run in runs:
-        if not run.settings:
-            left_out.append(f"{run.folder} is left out: it has recorded no settings.")
-            continue
-        by_seed = groups.setdefault(json.dumps(run.seedless_settings, sort_keys=True), {})
-        seed = run.settings.get("seed")
-        if (earlier := by_seed.setdefault(seed, run)) is not run:
-            # A second attempt replaces one that gave no outcome; it cannot erase a divergence.
-            kept, dropped = (earlier, run) if earlier.status in ("finished", "diverged") else (run, earlier)
-            by_seed[seed] = kept
-            left_out.append(f"{dropped.folder} is left out: it has the same settings and seed as {kept.folder}.")
-    return [list(by_seed.values()) for by_seed in groups.values()], left_out
-
-
-def telling_keys(groups: Sequence[Sequence[StoredRun]]) -> tuple[list[str], list[str]]:
-    """The swept keys, with as few more as tell the groups apart; and the other keys that differ as well."""
-    configs = [group[0].seedless_settings for group in groups]
-
-    def told_apart(*keys: str) -> int:
-        return len({tuple(repr(config.get(key, ...)) for key in keys) for config in configs})
-
-    def outermost(keys: list[str]) -> list[str]:
-        """`algo` says more than `algo.mu`."""
-        return [key for key in keys if not any(key.startswith(f"{other}.") for other in keys)]
-
-    known = dict.fromkeys(key for config in configs for key in config)
-    varying = [key for key in known if told_apart(key) > 1]
-    sweeps = {tuple(run.section("sweep").get("keys", ())) for group in groups for run in group}
-    chosen = [key for key in sweeps.pop() if key in known] if len(sweeps) == 1 else []
-    while (so_far := told_apart(*chosen)) < len(groups):
-        helpful = outermost([key for key in varying if told_apart(*chosen, key) > so_far])
-        chosen.append(max(helpful, key=lambda key: (told_apart(*chosen, key), -key.count("."))))
-    return chosen, [key for key in outermost(varying) if key not in chosen]
 
 
 def as_typed(value: Any) -> str:

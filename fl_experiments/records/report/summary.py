@@ -8,7 +8,8 @@ from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from fl_experiments.errors import InputError
-from fl_experiments.records.results import StoredRun, as_typed, group_seeds, telling_keys
+from fl_experiments.records.report.grouping import group_seeds, outermost, telling_keys
+from fl_experiments.records.results import StoredRun, as_typed
 
 DEFAULT_TARGET_MARGIN = 0.05
 TEST_METRICS = ("test/accuracy", "test/personal/accuracy", "test/loss", "test/personal/loss")
@@ -152,7 +153,8 @@ def summarise(runs: Sequence[StoredRun], target: float | None = None) -> Summary
     if target is not None and not math.isfinite(target):
         raise InputError(f"The target must be a finite validation score, not {target}.")
     groups, notes = group_seeds(runs)
-    keys, other_keys = telling_keys(groups)
+    keys, differing = telling_keys(groups)
+    other_keys = [key for key in outermost([*keys, *differing]) if key not in keys]
     settings = [Setting(number, group) for number, group in enumerate(groups, 1)]
     targets, target_notes = _targets(settings, target)
     why_no_winner = _why_no_winner(settings)
