@@ -19,7 +19,9 @@ def hub(tmp_path_factory):
     marks = {"unk_token": "[UNK]", "bos_token": "[BEGIN]", "eos_token": "[END]"}
     size = {"vocab_size": len(WORDS), "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     torch.manual_seed(0)
-    transformers.BertForMaskedLM(transformers.BertConfig(**size, intermediate_size=16)).save_pretrained(folder / "bert")
+    # With the default of 0.02, a frozen random body gives its head almost the same features for every text.
+    bert = transformers.BertConfig(**size, intermediate_size=16, initializer_range=0.2)
+    transformers.BertForMaskedLM(bert).save_pretrained(folder / "bert")
     gpt = transformers.GPT2Config(**size, bos_token_id=2, eos_token_id=3)
     transformers.GPT2LMHeadModel(gpt).bfloat16().save_pretrained(folder / "gpt")
     for name, more in (("bert", {"pad_token": "[PAD]", "mask_token": "[MASK]"}), ("gpt", {})):
@@ -51,7 +53,8 @@ def test_it_learns_resumes_and_exports(hub, verses, tmp_path, kind, rank, algo):
     expected = whole.model(tokens, torch.tensor([4]))
     torch.testing.assert_close(auto_class.from_pretrained(whole.folder / "pretrained")(tokens).logits, expected)
     torch.testing.assert_close(load_model(whole.folder)(tokens, torch.tensor([4])), expected)
-    assert transformers.AutoTokenizer.from_pretrained(whole.folder / "pretrained")("to be")["input_ids"] == [5, 6]
+    marked = transformers.AutoTokenizer.from_pretrained(whole.folder / "pretrained")("to be")["input_ids"]
+    assert marked == ([2, 5, 6] if kind == "hf_causal_lm" else [2, 5, 6, 3])
 
 
 def test_lora_sends_only_its_adapters_and_trains_in_train_mode(hub, verses):

@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
+from typing import Any
 
 import numpy as np
 import torch
@@ -29,24 +30,31 @@ def fit_tokens(texts: Iterable[str], tokenizer: str, size: int) -> list[str]:
 
 
 def tokenize(
-    texts: Sequence[str], tokenizer: str, tokens: Sequence[str] | None, max_length: int
+    texts: Sequence[str], tokenizer: str, tokens: Sequence[str] | None, max_length: int, quiet: bool = False
 ) -> tuple[np.ndarray, torch.Tensor, int]:
-    """Each text's length, all ids end to end, and the vocabulary's size. `tokens` is None for a pretrained one."""
+    """Each text's length, all ids end to end, and the vocabulary's size.
+
+    `tokens` is the vocabulary of a built-in tokenizer, and None for a pretrained one. A text that is too long loses
+    its last tokens, but keeps the marks that close it.
+    """
     if tokens is None:
-        encoded, size, most = _pretrained_ids(texts, tokenizer)
-        max_length = min(max_length, most)
+        loaded = load_tokenizer(tokenizer)
+        (before, after), size, max_length = marks_of(loaded), len(loaded), min(max_length, most_tokens(loaded))
+        bare = loaded(list(texts), add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"]
     else:
-        ids, split, size = {token: at for at, token in enumerate(tokens)}, SPLITTERS[tokenizer], len(tokens)
-        encoded = [[BEGIN, *(ids.get(token, UNKNOWN) for token in split(text)[:max_length]), END] for text in texts]
-    if cut := sum(len(text) > max_length for text in encoded):
+        ids, split = {token: at for at, token in enumerate(tokens)}, SPLITTERS[tokenizer]
+        before, after, size = [BEGIN], [END], len(tokens)
+        bare = [[ids.get(token, UNKNOWN) for token in split(text)[:max_length]] for text in texts]
+    room = max(max_length - len(before) - len(after), 0)
+    if not quiet and (cut := sum(len(text) > room for text in bare)):
         log.info("%d of %d texts are cut to %d tokens, by data.max_length or the model.", cut, len(texts), max_length)
-        encoded = [text if len(text) <= max_length else [*text[: max_length - 1], text[-1]] for text in encoded]
+    encoded = [before + text[:room] + after for text in bare]
     flat = np.fromiter(chain.from_iterable(encoded), np.int64)
     return np.array([len(text) for text in encoded]), torch.from_numpy(flat), size
 
 
-def _pretrained_ids(texts: Sequence[str], name: str) -> tuple[list[list[int]], int, int]:
-    """The ids of each text, the size of the vocabulary, and the most tokens that its model takes."""
+def load_tokenizer(name: str) -> Any:
+    """The transformers tokenizer of a hub model or a folder."""
     from transformers import AutoTokenizer
 
     try:
@@ -58,11 +66,27 @@ def _pretrained_ids(texts: Sequence[str], name: str) -> tuple[list[list[int]], i
         ) from error
     if len(tokenizer) <= len(set(tokenizer.all_special_ids)):
         raise InputError(f"data.tokenizer: '{name}' has no vocabulary. Save the tokenizer there, or name another.")
+    return tokenizer
+
+
+def most_tokens(tokenizer: Any) -> int:
+    """The longest text that the tokenizer's model takes. An exported tokenizer cuts sooner, and notes this limit."""
+    return tokenizer.init_kwargs.get("base_max_length", tokenizer.model_max_length)
+
+
+def own_marks(tokenizer: Any) -> tuple[list[int], list[int]]:
+    """The ids that a transformers tokenizer puts before and after a text by itself."""
     marked, bare = (tokenizer("a", add_special_tokens=marks)["input_ids"] for marks in (True, False))
+    start = marked.index(bare[0])
+    return marked[:start], marked[start + len(bare) :]
+
+
+def marks_of(tokenizer: Any) -> tuple[list[int], list[int]]:
+    """The ids that training puts before and after a text: the tokenizer's own, else its begin and end tokens."""
+    before, after = own_marks(tokenizer)
     begin = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
-    before = [begin] if marked[0] == bare[0] else []
-    after = [tokenizer.eos_token_id] if marked[-1] == bare[-1] else []
+    before, after = before or [begin], after or [tokenizer.eos_token_id]
     if None in before + after:
+        name = tokenizer.name_or_path
         raise InputError(f"data.tokenizer: '{name}' has no token to end a text with. Name another tokenizer.")
-    encoded = tokenizer(list(texts), return_attention_mask=False, verbose=False)["input_ids"]
-    return [before + text + after for text in encoded], len(tokenizer), tokenizer.model_max_length
+    return before, after
