@@ -74,7 +74,7 @@ def is_own_code(file: str | Path) -> bool:
     return not any(path.is_relative_to(Path(each).resolve()) for each in _NOT_OWN)
 
 
-_NOT_OWN = (sysconfig.get_path("stdlib"), os.path.dirname(__file__))
+_NOT_OWN = (sysconfig.get_path("stdlib"), Path(__file__).parent)
 
 
 def _own_frames(error: BaseException) -> list[traceback.FrameSummary]:
@@ -93,7 +93,7 @@ def closed_output_ignored() -> Iterator[None]:
     with ExitStack() as stack:
         for stream, redirect in ((sys.stdout, redirect_stdout), (sys.stderr, redirect_stderr)):
             # Python has None for a stream that was closed before it started.
-            output: Any = _Output(stream or stack.enter_context(open(os.devnull, "w")))
+            output: Any = _Output(stream or stack.enter_context(Path(os.devnull).open("w")))
             stack.enter_context(redirect(output))
             stack.callback(output.flush)
         yield
@@ -123,8 +123,9 @@ class _Output:
             yield
         except BrokenPipeError:
             # Python flushes the stream again when it exits, so the file descriptor itself must be replaced.
-            with open(os.devnull, "w") as null, suppress(io.UnsupportedOperation):
+            with Path(os.devnull).open("w") as null, suppress(io.UnsupportedOperation):
                 os.dup2(null.fileno(), self._stream.fileno())
+                self._stream.flush()
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

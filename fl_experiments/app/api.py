@@ -17,22 +17,28 @@ from fl_experiments.app.run import single
 from fl_experiments.app.run.build import PythonParts
 from fl_experiments.app.run.build_data import SPLIT_KEYS
 from fl_experiments.data.dataset import Dataset
-from fl_experiments.errors import Diverged, InputError
+from fl_experiments.errors import Diverged, InputError, closed_output_ignored
 
 _NO_SWEEPS = "run() trains one job, and takes no flags. For a sweep, call it in a loop or use the command line."
 
 
 @dataclass(frozen=True)
 class Run:
+    """A run that has ended, as `run` returns it.
+
+    Attributes:
+        folder: The folder with the run's files.
+        status: `finished` or `diverged`.
+        metrics: The metrics of the last round, by name, such as `test/accuracy`.
+        result: The whole content of result.json.
+        model: The global model after the last good round, in eval mode.
+    """
+
     folder: Path
     status: str
-    """`finished` or `diverged`."""
     metrics: dict[str, float]
-    """Of the last round."""
     result: dict[str, Any] = field(repr=False)
-    """All of result.json."""
     model: nn.Module = field(repr=False)
-    """The global model after the last good round, in eval mode."""
 
 
 @contextmanager
@@ -54,16 +60,37 @@ def run(
     config_dir: str | Path | None = None,
     quiet: bool = False,
 ) -> Run:
-    """Run the config that these overrides give, as in `run("algo=fedprox", "algo.mu=0.1")`.
+    """Train one run, as the command line would with the same overrides.
 
-    `model` and `data` stand in for the config's. The model is copied, and its weights are the initial ones.
-    A bad config raises InputError. A run that diverges is a result; any other failure is raised.
-    Ctrl-C writes a checkpoint, and then raises KeyboardInterrupt.
+    Args:
+        *overrides: Hydra overrides, one in each string, such as `"algo=fedprox"`. `"resume=FOLDER"` continues a run.
+        model: A model to train in place of the config's. It is copied, and its weights are the initial ones.
+        data: A dataset to train on in place of the config's, as `from_tensors` makes it.
+        folder: Where to write the run. The default is a new folder under `outputs/`.
+        config_dir: A folder with your own options and code, as for `--config-dir`.
+        quiet: Print warnings only.
+
+    Returns:
+        The run. One that diverges is returned too, with that status.
+
+    Raises:
+        InputError: The config or the data is bad, or the folder holds another run.
+        StorageError: The run's files could not be written.
+        KeyboardInterrupt: Ctrl-C was pressed. A checkpoint is written first.
+        Exception: Any other failure, such as an error in your own model. result.json records it too.
+
+    Example:
+        >>> import fl_experiments as fl
+        >>> trained = fl.run("algo=fedprox", "algo.mu=0.1", "rounds=2", quiet=True)
+        >>> trained.status, trained.result["rounds"]
+        ('finished', 2)
+        >>> 0 < trained.metrics["test/accuracy"] < 1
+        True
     """
     _check_arguments(overrides, model, data)
     composer, given = Composer(config_dir), PythonParts(model, data)
     parsed = parse([*overrides, *([] if folder is None else [f"hydra.run.dir={quoted(str(folder))}"])])
-    with _torch_left_as_found():
+    with _torch_left_as_found(), closed_output_ignored():
         if (resumed := resumed_folder(parsed)) is not None:
             ended = single.resume(composer, parsed, resumed, given, shown=not quiet)
         else:
@@ -101,7 +128,7 @@ def _check_arguments(overrides: Sequence[object], model: object, data: object) -
 
 
 def _standing_in(job: Job, part: str, stand_in: object, given_keys: list[str]) -> Job:
-    """The job with only a note in place of a group. The keys of the split still apply."""
+    """The job with its `model` or `data` group replaced by the given object's type. The keys of the split stay."""
     kept = {key: job.config[part][key] for key in SPLIT_KEYS if key in job.config[part]}
     for key in given_keys:
         if key.partition(".")[0] == part and key.partition(".")[2] not in kept:

@@ -23,17 +23,37 @@ LATEST, PREVIOUS, BEST, FROZEN = (
 
 
 class Damaged(InputError):
-    pass
+    """A stored file of tensors cannot be read, or fails its checksum."""
 
 
 def tensor_bytes(tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> bytes:
-    """Copies them first: safetensors refuses tensors that share memory, as tied weights and views do."""
+    """The content of a safetensors file."""
+    # safetensors refuses tensors that share memory, as tied weights and views do.
     copies = {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
     return safetensors.torch.save(copies, metadata)
 
 
+def encode_weights(tensors: Mapping[str, Tensor]) -> bytes:
+    """A state dict as a safetensors file that any reader opens, with its format and checksum in the header."""
+    # One key, because safetensors writes several in a random order, and equal models should be equal files.
+    return tensor_bytes(tensors, {"fl_experiments": f"{FORMAT} {_weights_checksum(tensors)}"})
+
+
+def read_weights(path: Path) -> dict[str, Tensor]:
+    """The tensors of a safetensors file, checked against its checksum if it has one."""
+    try:
+        version, _, checksum = header_of(path).get("fl_experiments", "1").partition(" ")
+        require_known_format(int(version), path)
+        tensors = safetensors.torch.load_file(path)
+        if checksum and checksum != _weights_checksum(tensors):
+            raise ValueError("its checksum does not match")
+    except (SafetensorError, OSError, ValueError) as error:
+        raise Damaged(f"{path} is damaged ({error}).") from error
+    return tensors
+
+
 def encode(state: Mapping[str, Any]) -> bytes:
-    """`state` is a tree of dicts, lists, JSON values and tensors."""
+    """The content of a checkpoint. `state` is a tree of dicts, lists, JSON values and tensors."""
     tensors: dict[str, Tensor] = {}
 
     def stripped(node: Any) -> Any:
@@ -50,17 +70,26 @@ def encode(state: Mapping[str, Any]) -> bytes:
     return tensor_bytes(tensors, {"fl_experiments": str(FORMAT), "state": tree, "crc32": _checksum(tree, tensors)})
 
 
+def header_of(path: Path) -> dict[str, str]:
+    """The metadata of a safetensors file."""
+    try:
+        with safe_open(path, "pt") as file:
+            return file.metadata() or {}
+    except (SafetensorError, OSError) as error:
+        raise Damaged(f"{path} is damaged ({error}).") from error
+
+
 def is_checkpoint(path: Path) -> bool:
-    with safe_open(path, "pt") as file:
-        return "state" in (file.metadata() or {})
+    return path.suffix == ".safetensors" and header_of(path).keys() >= {"fl_experiments", "state"}
 
 
 def read(path: Path) -> dict[str, Any]:
+    """The state that `encode` was given."""
     try:
         with safe_open(path, "pt") as file:
             header = file.metadata()
+            require_known_format(int(header["fl_experiments"]), path)
             tensors = {str(number): file.get_tensor(str(number)).clone() for number in range(len(file.keys()))}
-        require_known_format(int(header["fl_experiments"]), path)
         if _checksum(header["state"], tensors) != header["crc32"]:
             raise ValueError("its checksum does not match")
     except (SafetensorError, OSError, KeyError, TypeError, ValueError) as error:
@@ -74,18 +103,20 @@ def read(path: Path) -> dict[str, Any]:
 
 def read_latest(folder: Path) -> dict[str, Any] | None:
     """The newest checkpoint that is whole, with the run's `frozen` tensors; None if the run never wrote one."""
-    state = _newest(folder)
+    state = read_newest(folder)
     return state and state | {"frozen": read_frozen(folder)}
 
 
 def read_frozen(folder: Path) -> dict[str, Tensor]:
+    """The run's tensors that do not train."""
     try:
-        return safetensors.torch.load_file(folder / FROZEN) if (folder / FROZEN).exists() else {}
-    except SafetensorError as error:
-        raise Damaged(f"{folder / FROZEN} is damaged ({error}). Start a new run.") from error
+        return read_weights(folder / FROZEN) if (folder / FROZEN).exists() else {}
+    except Damaged as error:
+        raise Damaged(f"{error} Restore it, or start a new run.") from error
 
 
-def _newest(folder: Path) -> dict[str, Any] | None:
+def read_newest(folder: Path) -> dict[str, Any] | None:
+    """The latest checkpoint or, if that is missing or damaged, the one before."""
     latest, previous = folder / LATEST, folder / PREVIOUS
     if not latest.exists():
         return read(previous) if previous.exists() else None
@@ -97,6 +128,11 @@ def _newest(folder: Path) -> dict[str, Any] | None:
         state = read(previous)
         log.warning("%s Continuing from the one before, of round %d.", error, state["round"])
         return state | {"latest_is_damaged": True}
+
+
+def _weights_checksum(tensors: Mapping[str, Tensor]) -> str:
+    ordered = {name: tensors[name].detach().cpu() for name in sorted(tensors)}
+    return _checksum(json.dumps([(name, str(each.dtype), list(each.shape)) for name, each in ordered.items()]), ordered)
 
 
 def _checksum(tree: str, tensors: Mapping[str, Tensor]) -> str:

@@ -2,20 +2,22 @@
 
 import csv
 import io
-import json
 import math
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
+from fl_experiments.errors import InputError, StorageError
 from fl_experiments.records import checkpoints
 from fl_experiments.records.events import Events, Record
-from fl_experiments.records.storage import FORMAT, Journal, inert, to_json, write_atomically
-from fl_experiments.records.weights import MODEL
+from fl_experiments.records.history import rounds_up_to
+from fl_experiments.records.outcome import MODEL, read_result
+from fl_experiments.records.storage import FORMAT, Journal, inert, retried, to_json, write_atomically
 
 FLUSH_SECONDS = 0.1
 """Rounds that are shorter than this are written several at a time."""
@@ -25,14 +27,22 @@ def write_result(folder: Path, result: Mapping[str, Any]) -> None:
     write_atomically(folder / "result.json", to_json({"format": FORMAT, **result}, indent=2))
 
 
+def write_failure_to_start(folder: Path, result: Mapping[str, Any]) -> None:
+    """Record that a run failed before it trained, unless that would replace a result which says more."""
+    with suppress(InputError, StorageError):  # a newer format is left alone, and the first failure is the one to report
+        earlier = read_result(folder)
+        if not (folder / "result.json").exists() or (earlier.get("status") == "failed" and not earlier.get("rounds")):
+            write_result(folder, result)
+
+
 class RunFolder:
-    """The ranks other than 0 get one that does not write."""
+    """Writes a run's records and checkpoints. Under torchrun, the ranks other than 0 get one that writes nothing."""
 
     def __init__(self, path: Path, header: Mapping[str, Any], from_round: int = 0, writes: bool = True) -> None:
         """`header` goes into every checkpoint. Records of the rounds after `from_round` are removed."""
         self.path, self.header, self.writes = path, header, writes
         if writes:
-            self.metrics = Journal(path / "metrics.jsonl", _lines_up_to(path / "metrics.jsonl", from_round))
+            self.metrics = Journal(path / "metrics.jsonl", rounds_up_to(path / "metrics.jsonl", from_round))
             self.events = Events(path / "tensorboard", from_round)
             self.waiting, self.flushed_at = list[Record](), -math.inf
 
@@ -63,10 +73,12 @@ class RunFolder:
     def save_frozen(self, tensors: Mapping[str, Tensor]) -> None:
         """Frozen tensors never change, so all checkpoints share one file of them."""
         if self.writes and tensors:
-            write_atomically(self.path / checkpoints.FROZEN, checkpoints.tensor_bytes(tensors), durable=True)
+            write_atomically(self.path / checkpoints.FROZEN, checkpoints.encode_weights(tensors), durable=True)
+        elif self.writes:  # an earlier attempt at this job may have frozen some
+            retried(self.path, lambda: (self.path / checkpoints.FROZEN).unlink(missing_ok=True))
 
     def save_model(self, tensors: Mapping[str, Tensor]) -> None:
-        write_atomically(self.path / MODEL, checkpoints.tensor_bytes(tensors, {"fl_experiments": str(FORMAT)}))
+        write_atomically(self.path / MODEL, checkpoints.encode_weights(tensors), durable=True)
 
     def save_clients(self, names: Sequence[str], columns: Mapping[str, np.ndarray]) -> None:
         writer = csv.writer(text := io.StringIO())
@@ -79,12 +91,3 @@ class RunFolder:
         if self.writes:
             with self.metrics.file, self.events.journal.file:
                 self._flush()
-
-
-def _lines_up_to(path: Path, round: int) -> bytes:
-    kept = []
-    for line in path.read_bytes().splitlines(keepends=True) if round and path.exists() else ():
-        if not line.endswith(b"}\n") or json.loads(line)["round"] > round:
-            break
-        kept.append(line)
-    return b"".join(kept)

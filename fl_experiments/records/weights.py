@@ -1,27 +1,41 @@
 """Reads saved weights, ours or other trainers', into an existing model."""
 
 import pickle
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
-from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from fl_experiments.errors import InputError
 from fl_experiments.records import checkpoints
+from fl_experiments.records.outcome import MODEL, read_result
+from fl_experiments.records.tensor_names import with_model_names
 
-MODEL = "model.safetensors"
+_WRAPPER_KEYS = ("model", "model_state_dict", "state_dict")
+"""Where other trainers' checkpoints hold the state dict."""
 
 
 def load_weights(module: nn.Module, path: str | Path) -> None:
-    """Copy into the module's own tensors, so that an optimizer that holds them keeps training them."""
-    path = Path(path).expanduser()
-    saved, own = _read(path / MODEL if path.is_dir() else path), module.state_dict(keep_vars=True)
-    if saved.keys().isdisjoint(own):
-        saved = {name.removeprefix("module."): tensor for name, tensor in saved.items()}
+    """Load saved weights into an existing model.
+
+    The values are copied into the module's own tensors, so an optimizer that holds them keeps training them.
+
+    Args:
+        module: The model to fill. Its tensors must have the saved names and shapes. What Lightning, `torch.compile`
+            and `DataParallel` add to a name (`model.`, `_orig_mod.`, `module.`) is ignored.
+        path: A run's folder, one of its checkpoints, a safetensors file, or a state dict that `torch.save` wrote,
+            bare or under `model`, `model_state_dict` or `state_dict`. A run that has not finished gives its newest
+            checkpoint, and says so on stderr.
+
+    Raises:
+        InputError: The file is missing or damaged, holds more than tensors and plain values, does not fit the model,
+            or fits it in more than one way. The module is then left as it was.
+    """
+    path, own = Path(path).expanduser(), module.state_dict(keep_vars=True)
+    saved = with_model_names(_read(weights_file(path), of_folder=path.is_dir()), own, path)
     given = {id(own[name]) for name in saved if name in own}  # a tied tensor needs one of its names only
     faults = [f"'{name}' is missing" for name, tensor in own.items() if id(tensor) not in given]
     for name, tensor in saved.items():
@@ -37,37 +51,91 @@ def load_weights(module: nn.Module, path: str | Path) -> None:
     module.load_state_dict(saved, strict=False)
 
 
+def weights_file(path: Path) -> Path:
+    """The file with a run's present weights: its final model if it has finished, or else its newest checkpoint.
+
+    A path that is no folder is returned as it is.
+    """
+    if not path.is_dir():
+        return path
+    status = read_result(path).get("status")
+    if status == "finished" and (path / MODEL).exists():
+        return path / MODEL
+    if newest := checkpoints.read_newest(path):
+        is_latest = (path / checkpoints.LATEST).exists() and not newest.get("latest_is_damaged")
+        return path / (checkpoints.LATEST if is_latest else checkpoints.PREVIOUS)
+    if status is not None and (path / MODEL).exists():
+        raise InputError(
+            f"{path} has not finished and has no checkpoint, and its {MODEL} is from before it was extended. "
+            f"Restore its checkpoints/, or name {path / MODEL} as init_from."
+        )
+    return path / MODEL
+
+
 def saved_optimizer(path: Path) -> Mapping[str, Any]:
-    """The state of the persistent optimizer in a checkpoint, or in a run's latest."""
-    file = path / checkpoints.LATEST if path.is_dir() else path
-    if file.suffix != ".safetensors" or not file.exists() or not checkpoints.is_checkpoint(file):
+    """The checkpoint whose optimizer state goes with the weights at `path`, a checkpoint or a run's folder."""
+    file = weights_file(path)
+    if file == path / MODEL:
+        file = path / checkpoints.LATEST
+    if not file.exists() or not checkpoints.is_checkpoint(file):
         raise InputError(
             f"{path} holds no optimizer state. Name a run's folder or checkpoint, or remove init_optimizer."
         )
     return checkpoints.read(file)
 
 
-def _read(path: Path) -> dict[str, Tensor]:
+def _read(path: Path, of_folder: bool) -> dict[str, Tensor]:
+    """`of_folder` says that the user named a run's folder, and may expect its final model."""
     if not path.is_file():
         raise InputError(f"There are no weights at {path}. Name a run's folder, a checkpoint or a saved state dict.")
+    if path.suffix != ".safetensors":
+        return _read_pickled(path)
     try:
-        if path.suffix != ".safetensors":
-            saved = torch.load(path, map_location="cpu", weights_only=True)
-        elif checkpoints.is_checkpoint(path):
-            saved = checkpoints.read_frozen(path.absolute().parents[1]) | checkpoints.read(path)["trainer"]["model"]
-        else:
-            saved = safetensors.torch.load_file(path)
-    except (pickle.UnpicklingError, SafetensorError, RuntimeError, EOFError, KeyError, IndexError, OSError) as error:
+        if not checkpoints.is_checkpoint(path):
+            tensors = checkpoints.read_weights(path)
+            _compare_with_checkpoint(path, tensors)
+            return tensors
+    except checkpoints.Damaged as error:
+        can_resume = path.name == MODEL and (path.parent / checkpoints.LATEST).exists()
+        fix = f"Write it again from the checkpoint with resume={path.parent}." if can_resume else "Restore it."
+        raise checkpoints.Damaged(f"{error} {fix}") from error
+    state, folder = checkpoints.read(path), path.absolute().parents[1]
+    if of_folder:
+        reason = f"has no {MODEL}" if read_result(folder).get("status") == "finished" else "has not finished"
+        print(
+            f"Warning: {path.parents[1]} {reason}. Using its newest checkpoint, of round {state['round']}.",
+            file=sys.stderr,
+        )
+    return checkpoints.read_frozen(folder) | state["trainer"]["model"]
+
+
+def _compare_with_checkpoint(path: Path, tensors: Mapping[str, Tensor]) -> None:
+    """Check a final model that has a format but no checksum against the checkpoint of the run's last round."""
+    if path.name != MODEL or not checkpoints.header_of(path).get("fl_experiments", "").isdigit():
+        return
+    try:
+        last = checkpoints.read_latest(path.parent)
+    except checkpoints.Damaged:
+        return
+    result = read_result(path.parent)
+    if last is None or result.get("status") != "finished" or result.get("rounds") != last["round"]:
+        return
+    for name, expected in (last["frozen"] | last["trainer"]["model"]).items():
+        found = tensors.get(name)
+        if found is not None and not torch.equal(found.nan_to_num(), expected.to(found.dtype).nan_to_num()):
+            raise checkpoints.Damaged(f"{path} is damaged ('{name}' differs from the run's last checkpoint).")
+
+
+def _read_pickled(path: Path) -> dict[str, Tensor]:
+    try:
+        saved = torch.load(path, map_location="cpu", weights_only=True)
+    except (pickle.UnpicklingError, RuntimeError, EOFError, KeyError, IndexError, OSError, ValueError) as error:
         raise InputError(
             f"{path} is damaged, or holds more than tensors and plain values, so loading it could run code. "
             "Save the model's state_dict() by itself."
         ) from error
     if isinstance(saved, dict):
-        saved = next(
-            (saved[name] for name in ("model", "model_state_dict") if isinstance(saved.get(name), dict)), saved
-        )
-    if not isinstance(saved, dict) or not all(isinstance(tensor, Tensor) for tensor in saved.values()):
-        raise InputError(
-            f"{path} holds no state dict: neither a bare one, nor one under 'model' or 'model_state_dict'."
-        )
+        saved = next((saved[key] for key in _WRAPPER_KEYS if isinstance(saved.get(key), dict)), saved)
+    if not isinstance(saved, dict) or not all(isinstance(n, str) and isinstance(t, Tensor) for n, t in saved.items()):
+        raise InputError(f"{path} holds no state dict, neither bare nor under any of {', '.join(_WRAPPER_KEYS)}.")
     return saved

@@ -31,7 +31,8 @@ NEW_KEYS = [
     (
         "fl_experiments/app/run/build.py",
         "    machine: Machine = make(",
-        '    config["novel"], config["section"]["inner"], config["second_sampler"]["_target_"]\n    machine: Machine = make(',
+        '    config["novel"], config["section"]["inner"], config["second_sampler"]["_target_"]\n'
+        "    machine: Machine = make(",
     ),
 ]
 USES = """

@@ -71,6 +71,8 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(original, folder, cli
 
 def test_a_run_that_died_before_its_first_checkpoint_starts_again(original, folder, cli):
     shutil.rmtree(folder / "checkpoints")
+    for name in ("model.safetensors", "clients.csv", "metrics.jsonl", "result.json"):
+        (folder / name).unlink()
     assert cli(f"resume={folder}")[0] == 0 and metrics_of(folder) == metrics_of(original)
 
 

@@ -14,7 +14,7 @@ from hydra.utils import instantiate
 
 from fl_experiments.app.config import schemas
 from fl_experiments.app.config.job import Config
-from fl_experiments.errors import InputError, suggest
+from fl_experiments.errors import InputError, describe, place_in_own_code, suggest
 
 
 def located(node: Config, key: str) -> partial[Any]:
@@ -27,8 +27,13 @@ def located(node: Config, key: str) -> partial[Any]:
         cause: BaseException = error
         while cause.__cause__ is not None:
             cause = cause.__cause__
+        problem = f"{key}._target_={node['_target_']} cannot be loaded"
+        if place_in_own_code(cause):
+            raise InputError(f"{problem}: {describe(cause)}.") from error
+        reason = str(cause).partition("\n")[0] or type(cause).__name__
+        place = place_in_own_code(error)
         raise InputError(
-            f"{key}._target_={node['_target_']} cannot be loaded: {str(cause).splitlines()[0]}. "
+            f"{problem}: {reason}{f' ({place})' if place else ''}. "
             "Its module must be installed, or lie in the working folder or in --config-dir."
         ) from error
     parameters = inspect.signature(made.func).parameters
@@ -66,7 +71,7 @@ def require_trusted(config: Any, trusted: Sequence[str], folders: Sequence[Path]
 
     Allowed are the built-in options, what the user's own folders define, and the packages that the user names.
     """
-    for target in _targets(config):
+    for target in targets_in(config):
         if target in schemas.BY_TARGET or target == "fl_experiments.trainers.federated.Federated":
             continue
         if any(f"{target}.".startswith(f"{package}.") for package in trusted):
@@ -86,13 +91,14 @@ def require_trusted(config: Any, trusted: Sequence[str], folders: Sequence[Path]
             )
 
 
-def _targets(node: Any) -> Iterator[str]:
+def targets_in(node: Any) -> Iterator[str]:
+    """Every `_target_` in a config, and every interpolation that could resolve to one."""
     if isinstance(node, dict):
         yield from [node["_target_"]] if "_target_" in node else []
         node = list(node.values())
     if isinstance(node, list):
         for item in node:
-            yield from _targets(item)
+            yield from targets_in(item)
     elif isinstance(node, str) and "${" in node:  # instantiate would resolve it, perhaps to a node with a target
         yield node
 

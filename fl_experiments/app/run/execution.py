@@ -4,7 +4,7 @@ import logging
 import platform
 import subprocess
 from collections.abc import Callable, Mapping
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import asdict
 from functools import cache
 from importlib import metadata
@@ -13,13 +13,14 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from fl_experiments.app.config.job import Job, to_yaml
+from fl_experiments.app.run import changes
 from fl_experiments.app.run.build import PythonParts, build
 from fl_experiments.data.federation import Federation
 from fl_experiments.engines import distributed
-from fl_experiments.errors import Diverged, InputError, StorageError
-from fl_experiments.records import checkpoints
+from fl_experiments.errors import Diverged, InputError, StorageError, describe
+from fl_experiments.records import checkpoints, outcome
 from fl_experiments.records.picture import MOST_CLIENTS, partition_png
-from fl_experiments.records.run_folder import RunFolder, write_result
+from fl_experiments.records.run_folder import RunFolder, write_failure_to_start, write_result
 from fl_experiments.records.storage import FORMAT, retried, to_json, write_atomically
 from fl_experiments.trainers.trainer import Metrics
 
@@ -30,35 +31,51 @@ _HYPERPARAMETERS = ("algo", "model", "data", "optimizer", "optimizer.lr", "sched
 
 
 class Execution:
-    def __init__(self, job: Job, given: PythonParts | None = None, checkpoint: Mapping[str, Any] | None = None) -> None:
-        """Builds everything, and writes nothing."""
-        self.job, self.checkpoint = job, checkpoint
-        saved = checkpoint or {}
-        self.loop, self.fixed = build(job.config, given or PythonParts(), saved.get("fixed"), saved.get("frozen"))
-        self.trainer, self.setup = self.loop.trainer, self.loop.trainer.setup
-        self.error: BaseException | None = None
-        if checkpoint is not None:
-            self._require_same(checkpoint)
-            self.loop.restore(checkpoint)
+    """One job, built and ready to train."""
 
-    def _require_same(self, checkpoint: Mapping[str, Any]) -> None:
-        before, now = checkpoint["fingerprint"].split("-"), self.setup.federation.fingerprint.split("-")
-        if before != now:
-            source = self.job.config["data"].get("path") or "the data"
-            what = f"The content of {source}" if before[:-1] != now[:-1] else "The split of the data"
-            raise InputError(f"{what} has changed since the checkpoint. Restore it, or start a new run with init_from.")
+    def __init__(self, job: Job, given: PythonParts | None = None, checkpoint: Mapping[str, Any] | None = None) -> None:
+        """Build the job, at its start or at a checkpoint. Nothing is written yet."""
+        self.job, self.checkpoint = job, checkpoint
+        given, saved = given or PythonParts(), checkpoint or {}
+        self.loop, self.fixed = build(job.config, given, saved.get("fixed"), saved.get("frozen"))
+        self.trainer, self.setup = self.loop.trainer, self.loop.trainer.setup
+        code = changes.code_of(job.config, given.model)
+        self.origin: Result = {"fingerprint": self.setup.federation.fingerprint, "code": code}
+        self.error: BaseException | None = None
+        if job.sweep:  # only a repeated sweep reads the initial weights again
+            weights = saved.get("initial_weights", {}) if saved else changes.initial_weights_of(job.config)
+            self.origin["initial_weights"] = weights
+        if checkpoint is not None:
+            self._restore(checkpoint)
+
+    def _restore(self, checkpoint: Mapping[str, Any]) -> None:
+        """Continue from the checkpoint, if the code, the data and the model are still the run's."""
+        config = self.job.config
+        new_data = list(changes.changed_data(checkpoint, config, self.origin["fingerprint"]))
+        found = [*changes.changed_code(checkpoint), *new_data]
+        changes.require_allowed(found, config, "the checkpoint", "start a new run with init_from")
         saved, own = checkpoint["trainer"]["model"], self.setup.context.layout.named(self.trainer.model)
         for name in {**saved, **own}:
             if name not in saved or name not in own or saved[name].shape != own[name].shape:
                 raise InputError(
-                    f"The model's tensor '{name}' has changed since the checkpoint. Restore the model's code."
+                    f"The model's tensor '{name}' has changed since the checkpoint. "
+                    "Restore the model's code and the data, or start a new run."
                 )
+        if new_data and checkpoint["round"] < config["rounds"]:  # scores on other data cannot compete for the best
+            checkpoint = {**checkpoint, "best": None, "since_best": 0}
+        self.loop.restore(checkpoint)
 
     def run(self, path: Path, stop: Callable[[], bool], progress: Callable[[int, Metrics], None]) -> Result:
-        """The caller holds the folder's lock. An error becomes the result's status, and stays in `self.error`."""
-        writes = distributed.rank() == 0
+        """Train in the folder, whose lock the caller holds, and give the content of result.json.
+
+        An error becomes the result's status, and stays in `self.error`.
+        """
+        writes, opened = distributed.rank() == 0, False
         try:
             with closing(self._open(path, writes)) as folder:
+                opened = True
+                if writes:
+                    outcome.set_final_files_aside(path)
                 status = self.loop.run(folder, stop, progress)
                 if status == "finished" and writes:
                     self._save_model(folder)
@@ -68,23 +85,37 @@ class Execution:
             status, self.error = "diverged" if isinstance(error, Diverged) else "failed", error
             log_failure(error)
         result = self._result(status) | ({"error": describe(self.error)} if self.error else {})
-        if writes:
+        if writes and not opened:
+            write_failure_to_start(path, result)
+        elif writes:
             with suppress(*[StorageError] * isinstance(self.error, StorageError)):  # the first failure says it all
                 write_result(path, result)
+            if status == "finished":
+                outcome.discard_set_aside(path)
         return result
 
     def _open(self, path: Path, writes: bool) -> RunFolder:
-        job, context, federation = self.job, self.setup.context, self.setup.federation
+        """Prepare the folder. An earlier result is replaced last, so that a failure here leaves it as it was."""
+        job = self.job
         header: Result = {"config": job.config, "choices": dict(job.choices), "sweep": job.sweep, "fixed": self.fixed}
-        header |= {"fingerprint": federation.fingerprint, "trainer_name": type(self.trainer).__name__}
+        header |= {**self.origin, "trainer_name": type(self.trainer).__name__}
         if not writes:
             return RunFolder(path, header, writes=False)
         if self.checkpoint is None:
             job.write_hydra_files(path)
         elif self.checkpoint.get("latest_is_damaged"):  # or it would displace the sound one
             retried(path, (path / checkpoints.LATEST).unlink)
-        write_result(path, self._result("interrupted"))  # stays true if the process is killed
-        folder = RunFolder(path, header, self.loop.round)
+        with ExitStack() as on_failure:
+            folder = on_failure.enter_context(closing(RunFolder(path, header, self.loop.round)))
+            outcome.copy_finished_result(path)
+            self._describe_in(folder)
+            write_result(path, self._result("interrupted"))  # stays true if the process is killed
+            on_failure.pop_all()
+        return folder
+
+    def _describe_in(self, folder: RunFolder) -> None:
+        """Write what does not change from round to round."""
+        job, context, federation, path = self.job, self.setup.context, self.setup.federation, folder.path
         if self.checkpoint is None:
             folder.save_frozen(context.layout.frozen)
         crop = context.task.crop and asdict(context.task.crop)
@@ -99,7 +130,6 @@ class Execution:
             folder.events.introduce(
                 to_yaml(job.config), shown, picture(federation), "/".join(path.absolute().parts[-2:])
             )
-        return folder
 
     def _save_model(self, folder: RunFolder) -> None:
         context, evaluation = self.setup.context, self.loop.evaluation
@@ -113,19 +143,19 @@ class Execution:
             folder.save_clients([federation.names[client] for client in clients.tolist()], columns)
 
     def _result(self, status: str) -> Result:
-        about = {"engine": self.setup.engine.name, "fingerprint": self.setup.federation.fingerprint, **self.fixed}
+        about = {"engine": self.setup.engine.name, **self.origin, **self.fixed}
+        if self.checkpoint and self.checkpoint["round"] == self.loop.round:  # the present code and data had no part yet
+            about |= {key: self.checkpoint[key] for key in changes.ORIGIN if key in self.checkpoint}
         return {"status": status, **self.loop.outcome(), **about, **provenance(), **identity(self.job)}
 
 
 def identity(job: Job) -> Result:
+    """The part of result.json that says which job it belongs to."""
     return {"settings": job.settings} | ({"sweep": job.sweep} if job.sweep else {})
 
 
-def describe(error: BaseException) -> str:
-    return str(error) if isinstance(error, InputError | StorageError | Diverged) else f"{type(error).__name__}: {error}"
-
-
 def log_failure(error: Exception) -> None:
+    """Write an error to the run's log, with its traceback if it was not expected."""
     expected = isinstance(error, InputError | StorageError | Diverged)
     log.error("%s", describe(error), exc_info=not expected, extra={"file_only": True})
 
@@ -134,7 +164,7 @@ _pictures: WeakKeyDictionary[Federation, bytes] = WeakKeyDictionary()
 
 
 def picture(federation: Federation) -> bytes:
-    """Drawn once for each split, without keeping its data alive."""
+    """The partition as a PNG image. It is cached for each split, without keeping the split's data alive."""
     if federation not in _pictures:
         clients = federation.trainable[:MOST_CLIENTS]
         counts, names = federation.class_counts(clients), [federation.names[client] for client in clients.tolist()]

@@ -31,9 +31,29 @@ from fl_experiments.tasks.sequences import sum_by_row
 def load_model(
     run: str | Path, *, best: bool = False, config_dir: str | Path | None = None, trust: Sequence[str] = ()
 ) -> nn.Module:
-    """The run's final global model, or its best on validation data, on the CPU and in eval mode.
+    """Rebuild a run's global model from its folder.
 
-    `trust` names packages whose code the run's config may use, beside that in the working folder and `config_dir`.
+    A run that has not finished gives its newest checkpoint, and says so on stderr.
+
+    Args:
+        run: The run's folder.
+        best: Take the model of the best round on validation data, not that of the last round.
+        config_dir: The folder with the code of your own model or task, if that is not the working folder.
+        trust: Installed packages whose code the run's config may name.
+
+    Returns:
+        The model, on the CPU and in eval mode.
+
+    Raises:
+        InputError: The folder holds no run, its weights are damaged, or its config names code that is not trusted.
+            Also if the run got its model from Python: build that again, and call `load_weights`.
+
+    Example:
+        >>> import fl_experiments as fl
+        >>> trained = fl.run("rounds=1", quiet=True)
+        >>> model = fl.load_model(trained.folder)
+        >>> model.output.weight.shape
+        torch.Size([10, 64])
     """
     return _rebuild(Path(run), best, config_dir, trust)[0].module
 
@@ -46,7 +66,25 @@ def predict_file(
     config_dir: str | Path | None = None,
     trust: Sequence[str] = (),
 ) -> pd.DataFrame:
-    """Read a file as the run read its own, and give a row for each of its rows, sequences, steps or lines."""
+    """Apply a run's global model to a new file.
+
+    A run that has not finished gives its newest checkpoint, and says so on stderr.
+
+    Args:
+        run: The run's folder.
+        file: Data of the kind that the run trained on. It is read and encoded as that was, and needs no labels.
+        best: Take the model of the best round on validation data, not that of the last round.
+        config_dir: The folder with the code of your own model or task, if that is not the working folder.
+        trust: Installed packages whose code the run's config may name.
+
+    Returns:
+        A row for each of the file's rows, sequences, steps or lines. Classification gives `prediction` and a column
+        `p(CLASS)` for each class, regression gives the targets in their own units, and a language model gives
+        `tokens`, `loss` and `perplexity`.
+
+    Raises:
+        InputError: The file does not match the run's data, or `load_model` would refuse the run.
+    """
     if not isinstance(file, str | Path):
         raise InputError(f"predict_file takes a file's path, not a {type(file).__name__}. Save the data first.")
     context, spec = _rebuild(Path(run), best, config_dir, trust)
@@ -74,11 +112,11 @@ def _rebuild(
             Spec(**_tuples(saved["spec"])),
             saved["crop"] and Crop(**_tuples(saved["crop"])),
         )
-    except (OSError, ValueError, KeyError, TypeError) as error:
+        needed = {key: config[key] for key in ("model", "task", "loss", "optimizer")}
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(f"{folder} has no readable config.json of a run. Name a run's folder.") from error
     if "given" in config["model"]:
         raise InputError("This run got its model from Python. Build it again, and call load_weights(model, folder).")
-    needed = {key: config[key] for key in ("model", "task", "loss", "optimizer")}
     require_trusted(needed, trust, own_folders(config_dir), folder)
     with torch.random.fork_rng(devices=[]):
         context = build_context(config, spec, crop, machine.cpu(dtype=config["device"]["dtype"]))

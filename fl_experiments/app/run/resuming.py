@@ -7,47 +7,51 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from hydra.core.override_parser.types import Override
 
 from fl_experiments.app.config import checks
-from fl_experiments.app.config.comparison import differences, settings_of
-from fl_experiments.app.config.composer import Composer, as_line, target_key
+from fl_experiments.app.config.comparison import DATA_PATHS, differences, settings_of
+from fl_experiments.app.config.composer import Composer, Override, as_line, target_key
 from fl_experiments.app.config.job import Job, leaves
 from fl_experiments.app.config.targets import require_trusted
 from fl_experiments.app.config.upgrade import upgrade
 from fl_experiments.errors import InputError
+from fl_experiments.records import checkpoints, outcome
 
-MAY_CHANGE = (
-    *("rounds", "device", "device.index", "device.threads"),
-    *("data.path", "data.test_path", "client_state.memory_mb"),
-)
-"""The data may move, since its fingerprint is checked."""
+MAY_CHANGE = ("rounds", "device", "device.index", "device.threads", *DATA_PATHS, "client_state.memory_mb")
+_OUR_KEYS = {"algo", "clients_per_round", "device", "local", "partition", "rounds", "server_optimizer", "trainer"}
+"""Every release's config has these, which tells it from that of another program that uses Hydra."""
+
+
+def require_run(folder: Path) -> None:
+    """Refuse a folder that holds no run of this program, before anything is written to it."""
+    has_checkpoint = any((folder / name).exists() for name in (checkpoints.LATEST, checkpoints.PREVIOUS))
+    written = _read_yaml(folder / ".hydra" / "config.yaml")
+    if has_checkpoint or "status" in outcome.read_result(folder) or written.keys() >= _OUR_KEYS:
+        return
+    if written:
+        raise InputError(f"resume={folder} is a Hydra folder, but not a run of fl_experiments. Name a run's folder.")
+    if any(folder.glob("*/**/result.json")):
+        raise InputError(f"{folder} holds several runs. To continue a sweep, repeat it with hydra.sweep.dir={folder}.")
+    raise InputError(f"resume={folder} holds no run. Name a folder with checkpoints/ in it.")
 
 
 def resumed_job(
     composer: Composer, overrides: Sequence[Override], folder: Path, checkpoint: dict[str, Any] | None
 ) -> Job:
     """The run's own config, with the few changes that leave it the same run."""
-    written = _read_yaml(folder / ".hydra" / "config.yaml")
-    if checkpoint is not None:
-        stored = Job(checkpoint["config"], checkpoint["choices"], sweep=checkpoint["sweep"])
-        changed = differences(replace(stored, config=written or stored.config), settings_of(checkpoint))
-        if edits := [edit for key, edit in changed.items() if key not in MAY_CHANGE]:
-            raise InputError(f".hydra/config.yaml no longer matches the checkpoint: {'; '.join(edits)}. Undo the edit.")
-    elif written and (own := _read_yaml(folder / ".hydra" / "hydra.yaml")):  # it died before its first checkpoint
-        stored = Job.described_by(written, own["hydra"])
-        stored = replace(stored, **upgrade({"config": stored.config, "choices": stored.choices}))
-    elif any(folder.glob("*/result.json")):
-        raise InputError(f"{folder} holds several runs. To continue a sweep, repeat it with hydra.sweep.dir={folder}.")
-    else:
-        raise InputError(f"resume={folder} holds no run. Name a folder with checkpoints/ in it.")
-
+    result = outcome.read_result(folder)
+    stored = _job_at_start(folder) if checkpoint is None else _job_at_checkpoint(folder, checkpoint)
     config, choices = copy.deepcopy(stored.config), dict(stored.choices)
+    # An extension may have stopped before its first checkpoint, and then only result.json knows its length.
+    config["rounds"] = result.get("settings", {}).get("rounds", config["rounds"])
+    config["allow_changed"] = []  # it holds for one command
     trusted: list[Any] = []
     for override in overrides:
         key, value = target_key(override), override.value()
         if key == "trust":
             trusted = value if isinstance(value, list) else [value]
+        elif key == "allow_changed":
+            config[key] = value if isinstance(value, list) else [value]
         elif key == "device":
             config["device"] = composer.job(composer.compose([override])).config["device"] | {
                 "dtype": config["device"]["dtype"]
@@ -65,15 +69,38 @@ def resumed_job(
                 f"A resumed run keeps its config and folder, but {as_line(override)} differs: it was {before}. "
                 f"Only {', '.join(MAY_CHANGE)} may change. To go on with other settings, use init_from={folder}."
             )
-    if not isinstance(config["rounds"], int) or (checkpoint and config["rounds"] < checkpoint["round"]):
-        raise InputError(f"rounds={config['rounds']} must be a whole number, and no fewer than the run has done.")
+    done = max(checkpoint["round"] if checkpoint else 0, result.get("rounds", 0))
+    if not isinstance(config["rounds"], int) or config["rounds"] < done:
+        raise InputError(
+            f"rounds={config['rounds']} must be a whole number, and no fewer than the {done} that the run has done."
+        )
     checks.check(config)
     require_trusted(config, [str(each) for each in trusted], composer.own_folders, folder)
     return replace(stored, config=config, choices=choices)
 
 
+def _job_at_checkpoint(folder: Path, checkpoint: dict[str, Any]) -> Job:
+    """The checkpoint's job. An edit of .hydra/config.yaml would have no effect, so it is refused."""
+    stored = Job(checkpoint["config"], checkpoint["choices"], sweep=checkpoint["sweep"])
+    written = _read_yaml(folder / ".hydra" / "config.yaml") or stored.config
+    changed = differences(replace(stored, config=written), settings_of(checkpoint))
+    if edits := [edit for key, edit in changed.items() if key not in MAY_CHANGE]:
+        raise InputError(f".hydra/config.yaml no longer matches the checkpoint: {'; '.join(edits[:5])}. Undo the edit.")
+    return stored
+
+
+def _job_at_start(folder: Path) -> Job:
+    """The job of a run that died before its first checkpoint."""
+    outcome.require_no_progress(folder)
+    written, hydra = (_read_yaml(folder / ".hydra" / f"{name}.yaml") for name in ("config", "hydra"))
+    if not written.keys() >= _OUR_KEYS or not hydra.get("hydra", {}).keys() >= {"runtime", "overrides"}:
+        raise InputError(f"{folder} has neither a checkpoint nor its config. Start the run again in another folder.")
+    stored = Job.described_by(written, hydra["hydra"])
+    return replace(stored, **upgrade({"config": stored.config, "choices": stored.choices}))
+
+
 def _same(given: Any, stored: Any) -> bool:
-    """Stored values have been through their schema: a number may be text now, and defaults are filled in."""
+    """Whether an override repeats a stored value, whose schema may have made it text or filled in its defaults."""
     if isinstance(given, list) and isinstance(stored, list):
         return len(given) == len(stored) and all(map(_same, given, stored))
     if isinstance(given, dict) and isinstance(stored, dict):
@@ -81,9 +108,10 @@ def _same(given: Any, stored: Any) -> bool:
     return given == stored or (isinstance(stored, str) and stored in (str(given), str(Path(str(given)).absolute())))
 
 
-def _read_yaml(file: Path) -> dict[str, Any] | None:
+def _read_yaml(file: Path) -> dict[str, Any]:
+    """Empty if the file is missing or damaged."""
     try:
         content = yaml.safe_load(file.read_bytes())
     except (OSError, yaml.YAMLError):
-        return None
-    return content if isinstance(content, dict) else None
+        return {}
+    return content if isinstance(content, dict) else {}

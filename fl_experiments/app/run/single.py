@@ -10,15 +10,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from hydra.core.override_parser.types import Override
-
-from fl_experiments.app.config.composer import Composer
+from fl_experiments.app.config.composer import Composer, Override
 from fl_experiments.app.config.job import Destination, Job
 from fl_experiments.app.config.upgrade import upgrade
 from fl_experiments.app.run.build import PythonParts
-from fl_experiments.app.run.build_data import forget_data
+from fl_experiments.app.run.changes import forget_files
 from fl_experiments.app.run.execution import Execution, Result
-from fl_experiments.app.run.resuming import resumed_job
+from fl_experiments.app.run.resuming import require_run, resumed_job
 from fl_experiments.app.run.scores import log_scores
 from fl_experiments.app.terminal import Log, Progress, Stop, headline, is_first_rank, logged
 from fl_experiments.engines import distributed, machine
@@ -32,13 +30,15 @@ Value = TypeVar("Value")
 
 @dataclass(frozen=True)
 class Ended:
+    """How a run ended. `signal` is the number of the signal that stopped it, or 0."""
+
     folder: Path
     result: Result
     execution: Execution
     signal: int
 
     def exit_code(self) -> int:
-        """For the command line, which ends here. A refusal is raised, and any other failure printed."""
+        """The command line's exit code. An InputError or StorageError is raised, and any other failure is printed."""
         status, error = self.result["status"], self.execution.error
         if status == "failed" and isinstance(error, InputError | StorageError):
             raise error
@@ -53,7 +53,8 @@ class Ended:
 
 
 def start(composer: Composer, job: Job, destination: Destination, given: PythonParts, shown: bool = True) -> Ended:
-    forget_data()
+    """Train a new run. Its folder is made only once the job has been built."""
+    forget_files()
     with logged(logging.INFO if shown else logging.WARNING) as run_log, ExitStack() as held:
         destination.require_unused()  # at once, not after the data has loaded
         execution = Execution(job, given)
@@ -70,14 +71,15 @@ def start(composer: Composer, job: Job, destination: Destination, given: PythonP
 def resume(
     composer: Composer, overrides: Sequence[Override], folder: Path, given: PythonParts, shown: bool = True
 ) -> Ended:
-    forget_data()
+    """Continue the run in `folder` from its newest checkpoint."""
+    forget_files()
     on_cpu = any(each.key_or_group == "device" and each.value() == "cpu" for each in overrides)
     distributed.connect((machine.cpu() if on_cpu else machine.auto()).device)
     with logged(logging.INFO if shown else logging.WARNING) as run_log, ExitStack() as held:
 
         def read() -> tuple[Job, dict[str, Any] | None]:
-            if (folder / "checkpoints").is_dir() or (folder / ".hydra").is_dir():
-                held.enter_context(claims.lock(folder))
+            require_run(folder)
+            held.enter_context(claims.lock(folder))
             if checkpoint := checkpoints.read_latest(folder):
                 checkpoint = upgrade(checkpoint)
             return resumed_job(composer, overrides, folder, checkpoint), checkpoint
@@ -91,7 +93,7 @@ def resume(
 
 
 def _on_first_rank(function: Callable[[], Value]) -> Value:
-    """Rank 0 owns the folder. The others get its answer, or its refusal."""
+    """Call the function on rank 0, which owns the folder. Every rank gets its result, or raises its error."""
     try:
         answer: Any = function() if distributed.rank() == 0 else None
     except (InputError, StorageError) as error:

@@ -8,19 +8,35 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from filelock import FileLock, Timeout
 
-from fl_experiments.app.config.comparison import differences, extends, settings_of
+from fl_experiments.app.config.comparison import job_differences, settings_of
 from fl_experiments.app.config.job import Job
 from fl_experiments.app.config.upgrade import upgrade
-from fl_experiments.app.run.execution import Execution, Result, describe, identity, log_failure
+from fl_experiments.app.run.execution import Execution, Result, identity, log_failure
 from fl_experiments.app.terminal import Progress, Stop, logged
 from fl_experiments.engines.packing import run_together
-from fl_experiments.errors import InputError, StorageError
-from fl_experiments.records import checkpoints, claims
-from fl_experiments.records.run_folder import write_result
+from fl_experiments.errors import InputError, StorageError, closed_output_ignored, describe
+from fl_experiments.records import checkpoints, claims, outcome
+from fl_experiments.records.run_folder import write_failure_to_start
+
+ENDED = ("finished", "diverged")
+
+
+def checkpoint_to_continue(folder: Path) -> dict[str, Any] | None:
+    """A job's newest checkpoint, upgraded, or None if the job starts at round 0.
+
+    A job that never got past its checkpoint of round 0 starts anew, so that the code which failed it may be mended.
+    """
+    checkpoint = checkpoints.read_latest(folder)
+    if checkpoint is None:
+        outcome.require_no_progress(folder)
+        return None
+    has_ended = outcome.read_result(folder).get("status") in ENDED or (folder / outcome.MODEL).exists()
+    return upgrade(checkpoint) if checkpoint["round"] or has_ended or (folder / outcome.SET_ASIDE).exists() else None
 
 
 def run_job(job: Job, folder: Path, stop: Stop, progress: Callable[[int], None] = lambda round: None) -> Result:
@@ -34,19 +50,19 @@ def run_job(job: Job, folder: Path, stop: Stop, progress: Callable[[int], None] 
             return {"status": "failed", "error": str(error)}
         job_log.attach(folder / "run.log")
         try:
-            if checkpoint := checkpoints.read_latest(folder):
-                stored = settings_of(checkpoint := upgrade(checkpoint))
-                if not extends(job, stored) and (changed := [*differences(job, stored).values()]):
-                    raise InputError(f"Its checkpoint has another config: {'; '.join(changed[:5])}.")
+            checkpoint = checkpoint_to_continue(folder)
+            if checkpoint and (changed := job_differences(job, settings_of(checkpoint))):
+                raise InputError(f"Its checkpoint has another config: {'; '.join(changed[:5])}.")
             execution = Execution(job, checkpoint=checkpoint)
         except Exception as error:
             log_failure(error)
-            write_result(folder, result := {"status": "failed", "error": describe(error), **identity(job)})
+            write_failure_to_start(folder, result := {"status": "failed", "error": describe(error), **identity(job)})
             return result
         return execution.run(folder, stop, lambda round, _: progress(round))
 
 
 def run_packed(jobs: Mapping[str, Job], folder: Path, at_once: int, stop: Stop) -> dict[str, Result]:
+    """Run the jobs side by side in this process, each in the subfolder of its name, and give their results."""
     results: dict[str, Result] = {}
     done = dict.fromkeys(jobs, 0)
 
@@ -64,9 +80,9 @@ def run_packed(jobs: Mapping[str, Job], folder: Path, at_once: int, stop: Stop) 
     return results
 
 
-def run_launched(job: Job, folder: Path) -> float:
-    """A job in one of Hydra's launchers. It gives its validation score, or the worst possible one."""
-    with Stop().listening() as stop, _free_gpu(job, folder.parent) as index:
+def run_launched(job: Job, folder: Path, sweep_folder: Path | None = None) -> float:
+    """Run a job in one of Hydra's launchers, and give its best validation score, or NaN if it has none."""
+    with closed_output_ignored(), Stop().listening() as stop, _free_gpu(job, sweep_folder or folder.parent) as index:
         if index is not None:
             os.environ["LOCAL_RANK"] = str(index)  # what device.index=null reads
         result = run_job(job, folder, stop)

@@ -7,15 +7,16 @@ from collections.abc import Mapping
 from contextlib import nullcontext
 from pathlib import Path
 
-from fl_experiments.app.config.comparison import differences, extends
+from fl_experiments.app.config.comparison import extends
 from fl_experiments.app.config.composer import Composer
-from fl_experiments.app.config.job import Job
-from fl_experiments.app.planning import PlannedSweep, is_packed, is_search
+from fl_experiments.app.config.job import Config, Job
+from fl_experiments.app.planning import PlannedSweep, is_packed, is_search, without_swept
 from fl_experiments.app.results import read_runs, write_report
-from fl_experiments.app.run.build_data import forget_data
+from fl_experiments.app.run.changes import forget_files
 from fl_experiments.app.run.execution import Execution, Result
-from fl_experiments.app.sweep.jobs import run_launched, run_packed
+from fl_experiments.app.sweep.jobs import ENDED, run_launched, run_packed
 from fl_experiments.app.sweep.launchers import launch
+from fl_experiments.app.sweep.repeating import still_to_run
 from fl_experiments.app.sweep.searching import search
 from fl_experiments.app.terminal import Stop, logged
 from fl_experiments.errors import InputError
@@ -23,13 +24,16 @@ from fl_experiments.records import claims
 
 log = logging.getLogger(__name__)
 
-ENDED = ("finished", "diverged")
-
 
 def run(sweep: PlannedSweep, composer: Composer) -> int:
-    """Gives the exit code."""
+    """Run the jobs that are left, write the comparison, and give the exit code."""
     root, place = sweep.root, sweep.destination
-    remaining = _still_to_run(sweep.jobs, place.path) if place.chosen else sweep.jobs
+    forget_files()
+    remaining = (
+        still_to_run(sweep.jobs, place.path, _permissions(sweep, composer), composer.own_folders)
+        if place.chosen
+        else sweep.jobs
+    )
     _try_building(remaining)
     folder, own_loop = place.folder(), is_packed(root) and not is_search(root)
     with claims.lock(folder), Stop().listening() if own_loop else nullcontext(Stop()) as stop:
@@ -42,11 +46,11 @@ def run(sweep: PlannedSweep, composer: Composer) -> int:
                 log.info("Running %d jobs in %s", len(remaining), folder)
                 results = run_packed(remaining, folder, root.hydra.launcher.at_once, stop)
             elif remaining:
-                places = [(job, (folder / name).absolute()) for name, job in remaining.items()]
+                places = [(job, (folder / name).absolute(), folder.absolute()) for name, job in remaining.items()]
                 launch([*remaining.values()], root, folder, composer, lambda number: run_launched(*places[number]))
         except KeyboardInterrupt:
             stop.signal = stop.signal or 2
-        code = _conclude(folder, results or {name: _read_result(folder / name) for name in remaining})
+        code = _conclude(folder, results or {name: _result_of(job, folder / name) for name, job in remaining.items()})
     if stop():
         log.warning("Interrupted. To continue, repeat the command with hydra.sweep.dir=%s", folder)
     return 128 + stop.signal if stop() else code
@@ -54,7 +58,6 @@ def run(sweep: PlannedSweep, composer: Composer) -> int:
 
 def _try_building(jobs: Mapping[str, Job]) -> None:
     """Refuse the sweep if any job would be refused. One seed stands for the others."""
-    forget_data()
     first_of_its_kind: dict[str, tuple[str, Job]] = {}
     for name, job in jobs.items():
         first_of_its_kind.setdefault(json.dumps(job.config | {"seed": 0}), (name, job))
@@ -68,24 +71,20 @@ def _try_building(jobs: Mapping[str, Job]) -> None:
             log.debug("Job %s cannot be built", name, exc_info=True)
 
 
-def _still_to_run(jobs: Mapping[str, Job], folder: Path) -> dict[str, Job]:
-    """The jobs that have not ended in this folder yet. One that was started there must be the same job."""
-    if (folder / "result.json").exists():
-        claims.require_unused(folder)
-    remaining = {}
-    for name, job in jobs.items():
-        result = _read_result(folder / name)
-        extended = extends(job, result.get("settings", {}))
-        if result and not extended and (changed := [*differences(job, result.get("settings", {})).values()]):
-            raise InputError(
-                f"{folder / name} holds a job with another config: {'; '.join(changed[:5])}. "
-                "Repeat the earlier command, or choose another hydra.sweep.dir."
-            )
-        if extended or result.get("status") not in ENDED:
-            remaining[name] = job
-    if len(remaining) < len(jobs):
-        log.info("Skipping %d jobs that have ended already", len(jobs) - len(remaining))
-    return remaining
+def _permissions(sweep: PlannedSweep, composer: Composer) -> Config:
+    """The command's `allow_changed` and `trust`."""
+    if sweep.jobs:
+        return next(iter(sweep.jobs.values())).config
+    composed = composer.compose(without_swept(sweep.overrides))  # a search has no jobs yet
+    return {key: list(composed[key]) for key in ("allow_changed", "trust")}
+
+
+def _result_of(job: Job, folder: Path) -> Result:
+    """The result that a launcher's process left. A job that could not be extended still has its earlier one."""
+    result = _read_result(folder)
+    if extends(job, result.get("settings", {})):
+        return {"status": "failed", "error": "It was not extended. See its run.log."}
+    return result
 
 
 def _read_result(folder: Path) -> Result:

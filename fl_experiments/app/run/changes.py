@@ -1,0 +1,110 @@
+"""Notices that the code, data or initial weights behind a stored run have changed, and refuses to go on with them."""
+
+import hashlib
+import logging
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from fl_experiments.app.config.job import Config
+from fl_experiments.app.config.targets import targets_in
+from fl_experiments.app.run.build_data import forget_data
+from fl_experiments.app.run.own_code import code_hashes, own_source
+from fl_experiments.errors import InputError
+from fl_experiments.records.weights import weights_file
+
+log = logging.getLogger(__name__)
+
+ORIGIN = ("fingerprint", "code", "initial_weights")
+"""The entries of result.json and of a checkpoint that say what the run came from. Older runs have only the first."""
+_imported: dict[str, tuple[object, str]] = {}
+"""Each of the user's modules that a run has used: its import's spec, and the hash of the code that is in memory."""
+
+
+class Change(NamedTuple):
+    kind: str
+    """`code` or `data`, as `allow_changed` names them."""
+    what: str
+
+
+def forget_files() -> None:
+    """Call it when a command starts: files may change between two commands of one process."""
+    forget_data()
+    own_source.cache_clear()
+    _weights_hash.cache_clear()
+
+
+def code_of(config: Config, model: nn.Module | None = None) -> dict[str, str]:
+    """The hashes of the user's own modules behind a config, and behind a model that was given from Python."""
+    layers = [] if model is None else model.modules()
+    hashes = code_hashes({*map(str, targets_in(config)), *(type(layer).__module__ for layer in layers)})
+    for name in hashes.keys() & sys.modules.keys():
+        spec = sys.modules[name].__spec__  # importing or reloading a module makes a new one
+        if name not in _imported or _imported[name][0] is not spec:
+            _imported[name] = spec, hashes[name]
+        elif _imported[name][1] != hashes[name]:
+            log.warning("%s was edited after Python imported it, so its old code runs. Restart Python.", name)
+            hashes[name] = _imported[name][1]
+    return hashes
+
+
+def initial_weights_of(config: Config) -> dict[str, str]:
+    """A hash of the local files that a run takes its first weights from, by the key that names them."""
+    hashes = {key: _weights_hash(key, place) for key, place in _weight_places(config).items()}
+    return {key: value for key, value in hashes.items() if value}
+
+
+def changed_code(stored: Mapping[str, Any]) -> Iterator[Change]:
+    """The user's files that differ from those which a result or checkpoint records."""
+    for module, before in stored.get("code", {}).items():
+        if (source := own_source(module)) and source.hash != before:
+            yield Change("code", f"The code in {source.file}")
+
+
+def changed_data(stored: Mapping[str, Any], config: Config, fingerprint: str) -> Iterator[Change]:
+    """The data, if its present fingerprint is not the stored one. The part after the last dash is of the split."""
+    if stored["fingerprint"].rpartition("-")[0] != fingerprint.rpartition("-")[0]:
+        files = [str(config["data"][key]) for key in ("path", "test_path") if config["data"].get(key)]
+        yield Change("data", f"The content of {' or '.join(files) or 'the data'}")
+    elif stored["fingerprint"] != fingerprint:
+        yield Change("data", "The split of the data")
+
+
+def changed_weights(stored: Mapping[str, Any], config: Config) -> Iterator[Change]:
+    """The sources of initial weights that still exist, and differ from those which a result or checkpoint records."""
+    for key, place in _weight_places(config).items():
+        if (before := stored.get("initial_weights", {}).get(key)) and _weights_hash(key, place) not in (before, None):
+            yield Change("data", f"The content of {key}={place}")
+
+
+def require_allowed(changes: Sequence[Change], config: Config, since: str, otherwise: str) -> None:
+    """Refuse the changes that the config's `allow_changed` does not cover, and warn of the others."""
+    if refused := [change for change in changes if change.kind not in config["allow_changed"]]:
+        kinds = ",".join(sorted({change.kind for change in changes}))
+        found = " ".join(f"{change.what} has changed since {since}." for change in refused[:5])
+        raise InputError(f"{found} Restore it, or {otherwise}. To go on all the same, add allow_changed=[{kinds}].")
+    for change in changes:
+        log.warning("%s has changed since %s. Going on, as allow_changed says.", change.what, since)
+
+
+def _weight_places(config: Config) -> dict[str, str]:
+    places = {"init_from": config["init_from"], "model.name": config["model"].get("name")}
+    return {key: place for key, place in places.items() if place and isinstance(place, str)}
+
+
+@cache
+def _weights_hash(key: str, place: str) -> str | None:
+    """None if there is nothing to read at that place, as for a model on the hub."""
+    path, digest = Path(place).expanduser(), hashlib.sha256()
+    try:
+        files = [weights_file(path)] if key == "init_from" else sorted(filter(Path.is_file, path.glob("[!.]*")))
+        for file in files:
+            with file.open("rb") as content:
+                digest.update(hashlib.file_digest(content, "sha256").digest())
+    except (OSError, InputError):
+        return None
+    return digest.hexdigest()[:16] if files else None

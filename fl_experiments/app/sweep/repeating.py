@@ -1,0 +1,88 @@
+"""A sweep in a folder that holds jobs already: which are left to run, and whether the stored ones still hold."""
+
+import json
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fl_experiments.app.config.comparison import extends, job_differences
+from fl_experiments.app.config.job import Config, Job
+from fl_experiments.app.config.targets import require_trusted, targets_in
+from fl_experiments.app.results import read_runs
+from fl_experiments.app.run import changes
+from fl_experiments.app.run.build_data import build_federation
+from fl_experiments.app.sweep.jobs import ENDED, checkpoint_to_continue
+from fl_experiments.app.terminal import logged
+from fl_experiments.errors import InputError
+from fl_experiments.records import claims
+
+log = logging.getLogger(__name__)
+
+Stored = tuple[Mapping[str, Any], Config]
+"""What a job's result or checkpoint records, and the config that says where its data is today."""
+
+
+def still_to_run(jobs: Mapping[str, Job], folder: Path, command: Config, own_folders: Sequence[Path]) -> dict[str, Job]:
+    """The jobs that have not ended in this folder yet.
+
+    Those that were started there must have the same config, code and data as now. The report compares every job in
+    the folder, so the code and data of jobs outside the present grid are checked too. `command` holds the present
+    `allow_changed` and `trust`.
+    """
+    if (folder / "result.json").exists():
+        claims.require_unused(folder)
+    runs = read_runs([folder]) if any(folder.glob("**/result.json")) else []
+    results = {run.folder: run.result for run in runs}
+    remaining: dict[str, Job] = {}
+    stored: list[Stored] = []
+    for name, job in jobs.items():
+        result = results.pop(folder / name, {})
+        settings = result.get("settings")
+        if settings and (changed := job_differences(job, settings)):
+            raise InputError(
+                f"{folder / name} holds a job with another config: {'; '.join(changed[:5])}. "
+                "Repeat the earlier command, or choose another hydra.sweep.dir."
+            )
+        if result.get("status") in ENDED and not extends(job, settings or {}):
+            stored.append((result, job.config))
+            continue
+        remaining[name] = job
+        with logged(logging.ERROR):  # the job's own log will tell of a damaged checkpoint
+            if checkpoint := checkpoint_to_continue(folder / name):
+                stored.append(({key: checkpoint[key] for key in changes.ORIGIN if key in checkpoint}, job.config))
+
+    trusted = [*command["trust"], *(target for job in jobs.values() for target in targets_in(job.config))]
+    others = [(each, each["config"]) for each in results.values() if each["status"] in ENDED and each.get("config")]
+    found = [change for origin, _ in stored + others for change in changes.changed_code(origin)]
+    found += [change for origin, config in stored + others for change in changes.changed_weights(origin, config)]
+    found += _changed_data(stored)
+    for other in _one_for_each_source(others):
+        with suppress(InputError):  # its file is gone or its code is not trusted, so it cannot be checked
+            require_trusted([other[1][key] for key in ("data", "partition", "algo")], trusted, own_folders, folder)
+            found += _changed_data([other])
+    since = f"jobs in {folder} ran"
+    changes.require_allowed(list(dict.fromkeys(found)), command, since, "choose another hydra.sweep.dir")
+    if len(remaining) < len(jobs):
+        log.info("Skipping %d jobs that have ended already", len(jobs) - len(remaining))
+    return remaining
+
+
+def _changed_data(stored: Sequence[Stored]) -> Iterator[changes.Change]:
+    for origin, config in _one_for_each_source(stored):
+        with logged(logging.ERROR):
+            fingerprint = build_federation(config, torch.device("cpu")).fingerprint
+        yield from changes.changed_data(origin, config, fingerprint)
+
+
+def _one_for_each_source(stored: Sequence[Stored]) -> list[Stored]:
+    """Splitting data takes time, so one job stands for all that read the same content and partition it alike."""
+    by_source = {
+        json.dumps([config["data"], config["partition"], origin["fingerprint"].rpartition("-")[0]]): (origin, config)
+        for origin, config in stored
+        if "fingerprint" in origin
+    }
+    return [by_source[source] for source in sorted(by_source)]

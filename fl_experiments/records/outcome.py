@@ -1,0 +1,70 @@
+"""A run's result and its final files: whether they exist, and how they outlast an extension of the run."""
+
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+from fl_experiments.errors import InputError
+from fl_experiments.records.storage import require_known_format, retried
+
+MODEL = "model.safetensors"
+FINAL_FILES = (MODEL, "clients.csv", "pretrained")
+"""What a run writes only when it finishes."""
+SET_ASIDE = "before_extension"
+"""The subfolder that holds a finished run's final files while the run is being extended."""
+
+
+def read_result(folder: Path) -> dict[str, Any]:
+    """The content of result.json, or an empty dict if that is missing or damaged. A newer format is refused."""
+    try:
+        result = json.loads((folder / "result.json").read_bytes())
+        require_known_format(result["format"], folder / "result.json")
+    except (OSError, ValueError, KeyError, TypeError):
+        return {}
+    return result
+
+
+def require_no_progress(folder: Path) -> None:
+    """Refuse to start at round 0 in a folder that has no checkpoint, but the records of earlier training."""
+    result, metrics = read_result(folder), folder / "metrics.jsonl"
+    has_rounds = result.get("rounds") or (metrics.is_file() and metrics.stat().st_size)
+    if has_rounds or result.get("status") == "finished" or (folder / MODEL).exists():
+        way_on = f"go on in a new run with init_from={folder}, " if (folder / MODEL).exists() else ""
+        raise InputError(
+            f"{folder} has no checkpoint to continue from, and starting again at round 0 would overwrite its results. "
+            f"Restore its checkpoints/, {way_on}or train again in another folder."
+        )
+
+
+def copy_finished_result(folder: Path) -> None:
+    """Keep a finished run's result.json and config.json, which its extension is about to rewrite."""
+    if read_result(folder).get("status") != "finished":
+        return
+
+    def copy() -> None:
+        discard_set_aside(folder)
+        (folder / SET_ASIDE).mkdir(exist_ok=True)
+        for name in ("result.json", "config.json"):
+            if (folder / name).exists():
+                shutil.copyfile(folder / name, folder / SET_ASIDE / name)
+
+    retried(folder / SET_ASIDE, copy)
+
+
+def set_final_files_aside(folder: Path) -> None:
+    """Move the final files to where they cannot pass as those of the rounds that follow."""
+
+    def move() -> None:
+        for name in FINAL_FILES:
+            # If both exist, the run was killed as it finished, and is about to write the newer one again.
+            if (folder / name).exists() and not (folder / SET_ASIDE / name).exists():
+                (folder / SET_ASIDE).mkdir(exist_ok=True)
+                (folder / name).rename(folder / SET_ASIDE / name)
+
+    retried(folder / SET_ASIDE, move)
+
+
+def discard_set_aside(folder: Path) -> None:
+    """Remove what was set aside, once the run has finished again."""
+    shutil.rmtree(folder / SET_ASIDE, ignore_errors=True)
