@@ -15,6 +15,7 @@ Takes the overrides of a run. Prints the clients' sizes and class balance, and w
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command with these arguments, or the process's, and return its exit code."""
     options = parser("python -m fl_experiments.preview").parse_intermixed_args(arguments)
     if options.help:
         print(USAGE)
@@ -23,7 +24,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _preview(lines: Sequence[str], config_dir: str | None, config_name: str | None) -> int:
-    planned = plan_run(Composer(config_dir, config_name), parse(lines))
+    planned = plan_run(Composer(config_dir, config_name), parse(lines), with_hydra=True)
+    for note in planned.job.notes:
+        print(note)
+    if planned.for_hydra:
+        print(f"Left out {', '.join(planned.for_hydra)}: a preview starts no job")
     from fl_experiments.app.run.overview import show_clients
 
     show_clients(planned.job, planned.destination)

@@ -1,21 +1,16 @@
 """The command line. torch is imported only once the config has passed its checks."""
 
 import argparse
+import math
+import os
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 
-from fl_experiments.app.config.composer import Composer, as_line, parse
+from fl_experiments.app.config import completion, hydra_keys, runtime
+from fl_experiments.app.config.composer import Composer, Override, as_line, parse
 from fl_experiments.app.config.job import Destination
-from fl_experiments.app.planning import (
-    PlannedRun,
-    is_multirun,
-    is_packed,
-    needs_hydra,
-    plan_run,
-    plan_sweep,
-    resumed_folder,
-    without_swept,
-)
+from fl_experiments.app.planning import PlannedRun, is_multirun, plan_run, plan_sweep, resumed_folder
 from fl_experiments.app.sweep import launchers
 from fl_experiments.app.terminal import is_first_rank, logged
 from fl_experiments.errors import InputError, exit_code
@@ -34,12 +29,15 @@ Flags, anywhere on the line:
   -m, --multirun       sweep over the values that are separated by commas
   --config-dir DIR     also find options in DIR/GROUP/NAME.yaml
   --config-name NAME   start from DIR/NAME.yaml
+  -sc install=bash     print the script for tab completion
   --hydra-help         Hydra's other flags
 
 Groups (choose with GROUP=OPTION, change a key with GROUP.KEY=VALUE):"""
+_INFO = ["all", "config", "defaults", "defaults-tree", "plugins", "searchpath"]
 
 
 def parser(program: str) -> argparse.ArgumentParser:
+    """A parser of the overrides and the flags that all commands with a config take."""
     made = argparse.ArgumentParser(program, add_help=False, allow_abbrev=False)
     made.add_argument("overrides", nargs="*")
     made.add_argument("--config-dir", "-cd", "--config-path", "-cp")
@@ -49,11 +47,13 @@ def parser(program: str) -> argparse.ArgumentParser:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command with these arguments, or the process's, and return its exit code."""
     flags = parser("python -m fl_experiments")
     flags.add_argument("--multirun", "-m", action="store_true")
     flags.add_argument("--run", "-r", action="store_true")
     flags.add_argument("--cfg", "-c", choices=["job", "hydra", "all"])
-    flags.add_argument("--info", "-i", nargs="?", const="all")
+    flags.add_argument("--info", "-i", nargs="?", const="all", choices=_INFO)
+    flags.add_argument("--shell-completion", "-sc", action="store_true")
     flags.add_argument("--package", "-p")
     for name in ("--resolve", "--hydra-help", "--version"):
         flags.add_argument(name, action="store_true")
@@ -61,22 +61,22 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _dispatch(options: argparse.Namespace) -> int:
+    for first, second in (("run", "multirun"), ("cfg", "info")):
+        if getattr(options, first) and getattr(options, second):
+            raise InputError(f"--{first} and --{second} exclude each other. Remove one.")
+    if (options.resolve or options.package) and not (options.cfg or options.help):
+        raise InputError("--resolve and --package change what --cfg shows. Add --cfg job.")
+    if options.shell_completion:
+        return _complete(options.overrides)
+    if options.version:
+        print(f"Hydra {runtime.VERSION}")
+        return 0
     composer = Composer(options.config_dir, options.config_name)
     if options.help:
-        groups = sorted(
-            {path.name for folder in composer.folders for path in folder.iterdir() if composer.options(path.name)}
-        )
-        print(USAGE, *(f"  {group}: {', '.join(composer.options(group))}" for group in groups), sep="\n")
-        return 0
+        return _help(composer, options)
     overrides = parse(options.overrides, sweeping=options.multirun)
-    if options.cfg or options.info or options.hydra_help or options.version or options.resolve or options.package:
-        composer.compose(overrides)
-        passed = [f"--{name}={getattr(options, name)}" for name in ("cfg", "info", "package") if getattr(options, name)]
-        passed += [
-            f"--{name.replace('_', '-')}" for name in ("resolve", "hydra_help", "version") if getattr(options, name)
-        ]
-        launchers.call_hydra(lambda _: None, composer, composer.name, [*map(as_line, overrides), *passed])
-        return 0
+    if options.cfg or options.info or options.hydra_help:
+        return _show(composer, overrides, options)
     if (folder := resumed_folder(overrides)) is not None:
         if options.multirun:
             raise InputError("resume= continues one run. To continue a sweep, repeat it with the same hydra.sweep.dir.")
@@ -84,25 +84,77 @@ def _dispatch(options: argparse.Namespace) -> int:
 
         return single.resume(composer, overrides, folder, single.PythonParts()).exit_code()
 
-    root = composer.base(without_swept(overrides))
-    if options.multirun or (is_multirun(root) and not options.run):
+    if options.multirun or (is_multirun(composer.base(overrides)) and not options.run):
         with logged():
             sweep = plan_sweep(composer, overrides)
             from fl_experiments.app.sweep import sweeping
 
-            return sweeping.run(sweep, composer)
-    if not is_packed(root):
-        raise InputError("hydra/launcher applies to sweeps only. Add -m.")
-    return _single(plan_run(composer, overrides), composer)
+            with hydra_keys.current(sweep.root):
+                return sweeping.run(sweep, composer)
+    return _single(plan_run(composer, overrides, with_hydra=True), composer)
 
 
 def _single(planned: PlannedRun, composer: Composer) -> int:
     from fl_experiments.app.run import single
 
-    if not needs_hydra(planned.root):
-        return single.start(composer, planned.job, planned.destination, single.PythonParts()).exit_code()
-    place = Destination(planned.destination.folder().absolute(), chosen=True)
-    codes: list[int] = []
-    run = partial(exit_code, lambda: single.start(composer, planned.job, place, single.PythonParts()).exit_code())
-    launchers.launch([planned.job], planned.root, place.path, composer, lambda _: codes.append(run()))
+    if not planned.for_hydra:
+        with hydra_keys.current(planned.root):
+            return single.start(composer, planned.job, planned.destination, single.PythonParts()).exit_code()
+    planned.destination.require_unused()  # before Hydra's logging writes there
+    place, codes = Destination(planned.destination.folder().absolute(), chosen=True), []
+
+    def run() -> float:
+        ended = single.start(composer, planned.job, place, single.PythonParts())
+        codes.append(ended.exit_code())
+        if (result := ended.result)["status"] == "failed":
+            raise ended.execution.error or RuntimeError(result["error"])  # so that callbacks see a failed job
+        has_score = result["status"] == "finished" and "best" in result
+        return result["best"]["metrics"][result["select"]["metric"]] if has_score else math.nan
+
+    try:
+        launchers.launch_one(planned.job, planned.root, place.path, composer, run)
+    except Exception:
+        if not codes:  # otherwise the run has reported its failure
+            raise
     return codes[0]
+
+
+def _help(composer: Composer, options: argparse.Namespace) -> int:
+    """Print the usage or, if the user's config has its own `hydra.help`, that."""
+    with suppress(InputError):  # a mistake elsewhere on the line must not hide the help
+        if options.overrides or options.config_name:
+            overrides = parse(options.overrides)
+            chosen = composer.base(overrides).hydra.runtime.choices["hydra/help"] != "default"
+            if chosen or any(hydra_keys.is_within(key, "hydra.help") for key in composer.hydra_keys_set(overrides)):
+                return _show(composer, overrides, options)
+    print(USAGE, *(f"  {group}: {', '.join(composer.options(group))}" for group in composer.groups()), sep="\n")
+    return 0
+
+
+def _show(composer: Composer, overrides: Sequence[Override], options: argparse.Namespace) -> int:
+    for override in overrides:
+        if override.is_sweep_override():
+            raise InputError(f"Only one job's config can be shown, but {as_line(override)} lists several. Give one.")
+    composer.compose(overrides)  # for its clearer messages
+    for note in composer.notes(overrides):
+        print(f"# {note}")
+    runtime.show(composer, [as_line(override) for override in overrides], options)
+    return 0
+
+
+def _complete(words: Sequence[str]) -> int:
+    """Answer -sc: print the shell's script, or the words that can complete the line in COMP_LINE."""
+    command, _, shell = " ".join(words).partition("=")
+    if command == "query":
+        finished, word = completion.split_line(os.environ.get("COMP_LINE", ""))
+        flags = parser("")
+        flags.exit_on_error = False
+        with suppress(argparse.ArgumentError, InputError):  # a half-typed line gets no candidates, and no message
+            options = flags.parse_known_args([each for each in finished if each != "-m"])[0]
+            earlier = [each for each in finished if "=" in each and not each.startswith("-")]
+            print(*completion.candidates(Composer(options.config_dir, options.config_name), earlier, word))
+    elif command in ("install", "uninstall") and shell == "bash":
+        print(completion.INSTALL if command == "install" else completion.UNINSTALL)
+    else:
+        raise InputError('Tab completion is for bash. Run: eval "$(python -m fl_experiments -sc install=bash)"')
+    return 0

@@ -1,30 +1,49 @@
 """From the command line's overrides to a run or a sweep that has passed the config's checks."""
 
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from hydra.core.override_parser.types import Override
-from omegaconf import DictConfig
-
-from fl_experiments.app.config.composer import Composer, as_line, parse
+from fl_experiments.app.config import hydra_keys, runtime
+from fl_experiments.app.config.composer import Composer, DictConfig, Override, as_line, parse
+from fl_experiments.app.config.hydra_keys import is_multirun, is_packed, is_search
 from fl_experiments.app.config.job import Destination, Job
-from fl_experiments.app.sweep.grid import sweep_jobs
+from fl_experiments.app.config.overrides import without_swept
+from fl_experiments.app.sweep.grid import MOST_JOBS, require_few_jobs, sweep_jobs, sweep_root, without_globs
 from fl_experiments.errors import InputError, no_effect
+
+__all__ = [
+    "PlannedRun",
+    "PlannedSweep",
+    "checked_job",
+    "is_multirun",
+    "is_packed",
+    "is_search",
+    "plan_run",
+    "plan_sweep",
+    "resumed_folder",
+    "without_swept",
+]
 
 
 @dataclass(frozen=True)
 class PlannedRun:
+    """One run that is ready to start. `root` is its unresolved config, with the `hydra` section."""
+
     job: Job
     destination: Destination
     root: DictConfig
+    for_hydra: Sequence[str] = ()
+    """The settings, such as `hydra.callbacks`, for which Hydra's own code must run the job."""
 
 
 @dataclass(frozen=True)
 class PlannedSweep:
+    """A sweep that is ready to start. `root` is its config without the swept values, with the `hydra` section."""
+
     jobs: dict[str, Job]
-    """By their folders' names; none in a search, whose sweeper proposes them."""
+    """By their folders, relative to the sweep's; none in a search, whose sweeper proposes them."""
     destination: Destination
     root: DictConfig
     given: Sequence[Override]
@@ -33,67 +52,94 @@ class PlannedSweep:
 
 
 def resumed_folder(overrides: Sequence[Override]) -> Path | None:
+    """The folder that `resume=` names, if any."""
     named = [override.value() for override in overrides if override.key_or_group == "resume"]
     return Path(str(named[-1])).expanduser() if named and named[-1] is not None else None
 
 
-def without_swept(overrides: Sequence[Override]) -> list[Override]:
-    return [override for override in overrides if not override.is_sweep_override()]
-
-
-def is_multirun(root: DictConfig) -> bool:
-    return str(root.hydra.mode) == "RunMode.MULTIRUN"
-
-
-def is_packed(root: DictConfig) -> bool:
-    return root.hydra.runtime.choices["hydra/launcher"] == "packed"
-
-
-def is_search(root: DictConfig) -> bool:
-    return not root.hydra.sweeper._target_.endswith(".BasicSweeper")
-
-
-def needs_hydra(root: DictConfig) -> bool:
-    """Whether the config uses something of Hydra's that only its own launchers carry out."""
-    own = root.hydra
-    logs = own.runtime.choices["hydra/job_logging"] != "none" or own.verbose
-    return bool(own.callbacks or own.job.env_set or own.job.chdir or logs)
-
-
-def plan_run(composer: Composer, overrides: Sequence[Override]) -> PlannedRun:
+def plan_run(composer: Composer, overrides: Sequence[Override], with_hydra: bool = False) -> PlannedRun:
+    """Compose and check one run. Unless the caller takes care of them `with_hydra`, callbacks and such are refused."""
     for override in overrides:
         if override.is_sweep_override():
             raise InputError(f"{as_line(override)} lists several values. Add -m to sweep, or write a list as [a,b].")
-    _refuse_key(overrides, "hydra.sweep.dir", "this is one run. Use hydra.run.dir, or add -m")
-    job = composer.job(root := composer.compose(overrides))
+    root = composer.compose(overrides)
+    _refuse_keys(overrides, "this is one run. Use hydra.run.dir, or add -m", "hydra.sweep")
+    _refuse_keys(overrides, "this is one run. Add -m", "hydra.launcher", "hydra.sweeper", "hydra/sweeper")
+    if not is_packed(root):
+        raise InputError("hydra/launcher applies to sweeps only. Add -m.")
+    if is_multirun(root):
+        _refuse_keys(overrides, "this is one run. Remove it", "hydra.mode")
+    for_hydra = hydra_keys.run_by_hydra(root, composer.hydra_keys_set(overrides))
+    if for_hydra and not with_hydra:
+        raise InputError(f"{for_hydra[0]} works only on the command line, where Hydra starts the job. Remove it.")
+    runtime.require_callbacks(root)
+    root.hydra.mode, destination = "RUN", composer.destination(root, "run")
+    root.hydra.runtime.output_dir = hydra_keys.literal(str(destination.path.absolute()))
+    job = checked_job(composer, root, overrides)
+    if not (destination := _fixed_if_named(destination, [job])).chosen:
+        root.hydra.runtime.output_dir = "???"  # the folder may yet get a number
+    return PlannedRun(job, destination, root, for_hydra)
+
+
+def checked_job(composer: Composer, config: DictConfig, overrides: Sequence[Override]) -> Job:
+    """The job of a config that stands alone, so that a setting without effect in it is refused."""
+    job = composer.job(config, overrides)
     for key, reason in composer.idle_settings(job, overrides).items():
         raise no_effect(key, reason)
     if job.config["resume"]:
         raise InputError("resume is set in a file. Give it on the command line: resume=FOLDER.")
-    return PlannedRun(job, composer.destination(root, "run"), root)
+    return job
 
 
 def plan_sweep(composer: Composer, given: Sequence[Override]) -> PlannedSweep:
+    """Compose and check every job of a sweep, from the given overrides and those in `hydra.sweeper.params`."""
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
         raise InputError("torchrun shares one run among processes. To spread a sweep, use hydra/launcher=joblib.")
-    _refuse_key(given, "hydra.run.dir", "this is a sweep. Use hydra.sweep.dir")
-    params = composer.base(without_swept(given)).hydra.sweeper.params or {}
+    _refuse_keys(given, "this is a sweep. Use hydra.sweep.dir", "hydra.run")
+    may_choose_sweeper = ("hydra/sweeper", "hydra.sweeper._target_", "hydra.searchpath", "experiment")
+    if composer.name == "config" and not any(each.key_or_group in may_choose_sweeper for each in given):
+        require_few_jobs(given)  # it is a grid, so no config needs composing to refuse it
+    base = composer.base(given)
+    if not is_multirun(base) and base.hydra.mode is not None:
+        _refuse_keys(given, "-m makes this a sweep. Remove one of them", "hydra.mode")
+    params = base.hydra.sweeper.get("params") or {}
     from_file, keys = parse([f"{key}={value}" for key, value in params.items()]), {e.get_key_element() for e in given}
-    overrides = [*(override for override in from_file if override.get_key_element() not in keys), *given]
-    fixed = without_swept(overrides)
-    root = composer.compose(
-        [each for each in fixed if composer.shapes(each) or composer.has_key(fixed, each.key_or_group)]
-    )
-    if is_packed(root) and needs_hydra(root) and not is_search(root):
-        raise InputError(
-            "Hydra's callbacks, logging, chdir and env_set need one of its launchers. Add hydra/launcher=basic."
-        )
-    if is_packed(root) and not (isinstance(root.hydra.launcher.at_once, int) and root.hydra.launcher.at_once >= 1):
-        raise InputError("hydra.launcher.at_once must be a whole number of at least 1.")
-    jobs = {} if is_search(root) else sweep_jobs(composer, overrides)
-    return PlannedSweep(jobs, composer.destination(root, "sweep"), root, given, overrides)
+    overrides = without_globs(composer, [*(each for each in from_file if each.get_key_element() not in keys), *given])
+    root = sweep_root(composer, overrides)
+    _check_sizes(root)
+    runtime.require_callbacks(root)
+    destination = composer.destination(root, "sweep")
+    jobs = {} if is_search(root) else sweep_jobs(composer, overrides, root)
+    if is_packed(root) and (batch := root.hydra.sweeper.get("max_batch_size")):
+        root.hydra.launcher.at_once = min(root.hydra.launcher.at_once, batch)
+    return PlannedSweep(jobs, _fixed_if_named(destination, jobs.values()), root, given, overrides)
 
 
-def _refuse_key(overrides: Sequence[Override], key: str, reason: str) -> None:
-    if any(override.key_or_group == key for override in overrides):
-        raise InputError(f"{key} has no effect, because {reason}.")
+def _check_sizes(root: DictConfig) -> None:
+    """Check the launcher's and the sweeper's counts. Those that Hydra builds refuse unknown keys themselves."""
+    launcher, sweeper = root.hydra.launcher, root.hydra.sweeper
+    counts = {f"hydra.sweeper.{name}": sweeper.get(name) for name in ("max_batch_size", "n_trials", "n_jobs")}
+    counts = {key: count for key, count in counts.items() if count is not None}
+    own = {} if is_search(root) else {"sweeper": {"_target_", "max_batch_size", "params"}}
+    if is_packed(root):
+        own["launcher"], counts["hydra.launcher.at_once"] = {"_target_", "at_once"}, launcher.get("at_once")
+    for name, known in own.items():
+        for key in sorted(set(root.hydra[name]) - known):
+            raise no_effect(f"hydra.{name}.{key}", f"this {name} takes only {' and '.join(sorted(known)[1:])}")
+    for key, count in counts.items():
+        if type(count) is not int or count < 1:
+            raise InputError(f"{key} must be a whole number of at least 1.")
+    if counts.get("hydra.sweeper.n_trials", 0) > MOST_JOBS:
+        raise InputError(f"hydra.sweeper.n_trials is {sweeper.n_trials:,}, and the limit is {MOST_JOBS:,}. Lower it.")
+
+
+def _fixed_if_named(destination: Destination, jobs: Iterable[Job]) -> Destination:
+    """A default folder cannot take a number once a setting names it, as by `${hydra:runtime.output_dir}`."""
+    named = destination.chosen or any(destination.path.name in str(job.config) for job in jobs)
+    return replace(destination, chosen=named)
+
+
+def _refuse_keys(overrides: Sequence[Override], reason: str, *sections: str) -> None:
+    for override in overrides:
+        if hydra_keys.is_within(override.key_or_group, *sections):
+            raise InputError(f"{override.key_or_group} has no effect, because {reason}.")

@@ -18,24 +18,31 @@ _HEADLINE = ("train/loss", "val/accuracy", "val/personal/accuracy", "val/perplex
 
 
 def is_first_rank() -> bool:
+    """Whether this process speaks for the run. Under torchrun only rank 0 does."""
     return os.environ.get("RANK", "0") == "0" or "WORLD_SIZE" not in os.environ
 
 
 class Log:
-    """Holds its lines until the run has a folder, so that a refused config leaves nothing behind."""
+    """A run's log, shown in the terminal from the level `shown_from` up.
+
+    It holds its lines until the run has a folder, so that a refused config leaves nothing behind.
+    """
 
     def __init__(self, shown_from: int) -> None:
         self.shown_from, self.waiting = shown_from, list[str]()
         self.file: Path | None = None
 
     def attach(self, file: Path) -> None:
+        """Write the lines so far, and all later ones, to `file`."""
         self.file = file
         self._write()
 
     def add(self, record: logging.LogRecord) -> None:
+        """Store a line, and show it unless the record is marked `file_only`."""
         self.waiting.append(_FILE_FORMAT.format(record) + "\n")
         self._write()
-        if record.levelno >= self.shown_from and not getattr(record, "file_only", False) and is_first_rank():
+        shown = record.levelno >= self.shown_from and not getattr(record, "file_only", False)
+        if shown and is_first_rank() and not _hydra_shows.get():
             tqdm.write("Warning: " * (record.levelno == logging.WARNING) + record.getMessage(), sys.stdout)
             sys.stdout.flush()
 
@@ -50,6 +57,7 @@ class Log:
 
 
 _current: ContextVar[Log | None] = ContextVar("log", default=None)
+_hydra_shows = ContextVar("hydra_shows", default=False)
 
 
 class _ToCurrentLog(logging.Handler):
@@ -63,14 +71,31 @@ _HANDLER = _ToCurrentLog()
 
 @contextmanager
 def logged(shown_from: int = logging.INFO) -> Iterator[Log]:
+    """Collect the package's log lines of this block in a new Log."""
     logger = logging.getLogger("fl_experiments")
-    logger.setLevel(logging.INFO)
+    logger.setLevel(min(logger.level or logging.INFO, logging.INFO))  # hydra.verbose may have asked for more
     logger.addHandler(_HANDLER)
     token = _current.set(log := Log(shown_from))
     try:
         yield log
     finally:
         _current.reset(token)
+
+
+@contextmanager
+def beside_hydra(hydra_shows: bool) -> Iterator[None]:
+    """Show each line of a job once: by Hydra's job logging if the user chose one, else here. run.log gets them all."""
+    package = logging.getLogger("fl_experiments")
+    for name, logger in logging.root.manager.loggerDict.items():
+        if name.partition(".")[0] == package.name and isinstance(logger, logging.Logger):
+            logger.disabled = False  # hydra/job_logging=disabled would leave run.log empty
+    token, before = _hydra_shows.set(hydra_shows), package.propagate
+    package.propagate = hydra_shows
+    try:
+        yield
+    finally:
+        package.propagate = before
+        _hydra_shows.reset(token)
 
 
 class Progress:
@@ -82,6 +107,7 @@ class Progress:
         self.bar = tqdm(total=total, initial=done, unit="round", leave=False, dynamic_ncols=True) if live else None
 
     def advance(self, rounds: int, note: str) -> None:
+        """Count so many more rounds as done, and show `note` beside the count."""
         before, self.done = self.done, self.done + rounds
         if self.bar is not None:
             self.bar.set_postfix_str(note, refresh=False)
@@ -90,6 +116,7 @@ class Progress:
             print(f"Round {self.done}/{self.total}  {note}", flush=True)
 
     def running(self, metrics: Mapping[str, float]) -> None:
+        """Show the scores of a round that is still running."""
         note = "so far: " + "  ".join(f"{name} {metrics[name]:.4g}" for name in ("accuracy", "map") if name in metrics)
         if self.bar is not None:
             self.bar.set_postfix_str(note)
@@ -102,6 +129,7 @@ class Progress:
 
 
 def headline(metrics: Mapping[str, float]) -> str:
+    """The few metrics of a round that the progress line shows."""
     return "  ".join(f"{name} {metrics[name]:.4g}" for name in _HEADLINE if name in metrics)
 
 
@@ -122,6 +150,7 @@ class Stop:
 
     @contextmanager
     def listening(self) -> Iterator["Stop"]:
+        """Receive the signals during the block. Only the main thread can."""
         numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
         before = {number: signal.signal(number, self._receive) for number in numbers}
         try:

@@ -44,7 +44,7 @@ def test_the_main_job(tmp_path):
         ("select.target=90", "share from 0 to 1"),
         ("hydra.sweep.dir=out", "Use hydra.run.dir"),
         ("-m seed=0,1 hydra.run.dir=out", "Use hydra.sweep.dir"),
-        ("experiment=full_server algo=fedavg", "belongs to algo=dga"),
+        ("experiment=full_server algo=fedavg algo.beta=1", "belongs to algo=dga"),
         ("~seed", "seed was removed"),
         ("hydra.run.dir=${nothing}", "hydra.run.dir is not valid"),
         ("seed=1,2", "Add -m"),
@@ -110,14 +110,6 @@ def test_help_and_the_shown_config(cli):
 
 def test_a_path_needs_no_quotes(cli):
     assert cli(["rounds=1", "hydra.run.dir=a=b,c (1)"])[0] == 0 and cli(["resume=a=b,c (1)", "rounds=2"])[0] == 0
-
-
-def test_hydras_callbacks_work(cli):
-    write("hooks.py", "import os, pathlib, hydra.experimental.callback as c\nclass Note(c.Callback):\n"
-          "    def on_job_end(self, config, **_): pathlib.Path('note').write_text(str(config.rounds))\n")  # fmt: skip
-    # In a process of its own, since Hydra closes all logging handlers, pytest's too.
-    assert spawned("--config-dir=.", "rounds=2", "+hydra.callbacks.note._target_=hooks.Note", cwd=".").returncode == 0
-    assert Path("note").read_text() == "2" and result_of(*Path("outputs").iterdir())["rounds"] == 2
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

@@ -18,6 +18,7 @@ _FEDERATED = (
     *("aggregator", "compression", "privacy", "token_privacy"),
 )
 _GROUPS = (*dict.fromkeys(group for group, _ in schemas.OPTIONS), "trainer", "replay.optimizer", "replay.scheduler")
+NO_SERVER = "algo=centralized has no server"
 _RATES = {"optimizer": "scheduler", "server_optimizer": "server_scheduler", "replay.optimizer": "replay.scheduler"}
 
 
@@ -55,7 +56,7 @@ def unused_keys(config: Config) -> dict[str, str]:
         found.update({key: reason for key in keys if holds and key not in found})
 
     centralized = _schema(config["algo"]) is schemas.OPTIONS["algo", "centralized"]
-    add(centralized, "algo=centralized has no server", *_FEDERATED)
+    add(centralized, NO_SERVER, *_FEDERATED)
     for section in ("stragglers", "faults", "replay"):
         others = (f"{section}.{name}" for name in config[section] if name != "fraction")
         add(not config[section]["fraction"], f"{section}.fraction is 0", *others)
@@ -75,10 +76,12 @@ def unused_keys(config: Config) -> dict[str, str]:
 
 
 def reason_unused(key: str, unused: Mapping[str, str]) -> str | None:
+    """Why a key has no effect, if it or its section is among the `unused_keys`."""
     return next((reason for section, reason in unused.items() if f"{key}.".startswith(f"{section}.")), None)
 
 
 def lookup(config: Config, key: str) -> Any:
+    """The value at a dotted key."""
     for name in key.split("."):
         config = config[name]
     return config

@@ -1,151 +1,183 @@
-"""Composes configs with Hydra.
+"""From overrides to a config, and from a config to a job.
 
-Hydra takes a tenth of a second to compose. So it does that once for each choice of options, and plain values are set
-on a copy.
+Hydra takes a tenth of a second to compose. So it does that once for each choice of options, and the overrides of values
+are applied to a copy, in their order and by Hydra's own rules.
 """
 
 import copy
-import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple
 
-import hydra
-from hydra.core.global_hydra import GlobalHydra
-from hydra.core.hydra_config import HydraConfig
-from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override, OverrideType, Quote, QuotedString
-from hydra.errors import HydraException, OverrideParseException
+from hydra._internal.config_repository import IConfigRepository
+from hydra.core.override_parser.types import Override, OverrideType
+from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from fl_experiments.app.config import checks, schemas
+from fl_experiments.app.config import checks, hydra_keys, schemas
 from fl_experiments.app.config.explanations import explained
-from fl_experiments.app.config.files import BUILT_IN, file_values, readable
+from fl_experiments.app.config.files import BUILT_IN, file_values, searched_folders
 from fl_experiments.app.config.job import Destination, Job, leaves
+from fl_experiments.app.config.loader import Findings, Loader
+from fl_experiments.app.config.nodes import as_plain, has_key, typed_value
+from fl_experiments.app.config.overrides import as_line, parse, quoted, target_key, without_swept
 from fl_experiments.app.config.targets import own_folders
-from fl_experiments.app.config.upgrade import with_current_targets
 from fl_experiments.errors import InputError, suggest
 
-_BUILT_IN_COMPOSED: dict[tuple[str, ...], DictConfig] = {}
+__all__ = ["Composer", "DictConfig", "Override", "as_line", "parse", "quoted", "target_key"]
+
+
+class _Composed(NamedTuple):
+    """The merged files of one choice of options."""
+
+    config: DictConfig
+    findings: Findings
+    picked: set[str]
+    """The groups whose option a file or the command line names. Known only if a setting was left out."""
+
+
+_BUILT_IN_COMPOSED: dict[tuple[str, ...], _Composed] = {}
 """Kept for the whole process. A user's files are read anew, since a notebook's may change."""
-_PATH_KEYS = re.compile(r"(resume|init_from|data\.(test_)?path|model\.name|hydra\.(run|sweep)\.dir)=(?!['\"])(.+)")
-
-
-def quoted(text: str) -> str:
-    return QuotedString(text, Quote.single).with_quotes()
-
-
-def parse(lines: Sequence[str], sweeping: bool = False) -> list[Override]:
-    """A path needs no quotes, except that in a sweep its commas still separate values."""
-    parser, overrides = OverridesParser.create(), []
-    for line in lines:
-        line = line.removeprefix("+") if line.startswith("+experiment=") else line
-        if (path := _PATH_KEYS.fullmatch(line)) and path[4] != "null" and "${" not in line:
-            several = sweeping and not line.startswith("hydra.")
-            line = f"{path[1]}={','.join(map(quoted, path[4].split(',') if several else [path[4]]))}"
-        try:
-            overrides += parser.parse_overrides([line])
-        except (OverrideParseException, HydraException) as error:
-            raise InputError(
-                f"Cannot read '{line}' ({str(error).splitlines()[0]}). Write KEY=VALUE, and put a value with special "
-                "characters in quotes within quotes, as in \"data.label='price (€)'\"."
-            ) from error
-    return overrides
-
-
-def as_line(override: Override) -> str:
-    return str(override.input_line)
 
 
 class Composer:
+    """Composes the root config `config_name` from the built-in files and those in the user's `config_dir`."""
+
     def __init__(self, config_dir: str | Path | None = None, config_name: str | None = None) -> None:
-        schemas.register()
-        self.name, self.folders = (config_name or "config").removesuffix(".yaml"), [BUILT_IN]
+        self.name = (config_name or "config").removesuffix(".yaml")
         self.user_dir = None if config_dir is None else Path(config_dir).resolve()
-        self.own_folders = own_folders(None)
-        if self.user_dir is not None and self.user_dir != BUILT_IN.resolve():
-            self.own_folders = own_folders(self.user_dir)
-            self.folders.insert(0 if (self.user_dir / f"{self.name}.yaml").exists() else 1, readable(self.user_dir))
-        self.composed = _BUILT_IN_COMPOSED if self.user_dir is None and config_name is None else {}
-        self.values: dict[tuple[str, str], dict[str, Any]] = {}
+        has_own = self.user_dir is not None and self.user_dir != BUILT_IN.resolve()
+        self.own_folders = own_folders(self.user_dir if has_own else None)
+        self.folders = [*(searched_folders(self.own_folders[-1]) if has_own else []), BUILT_IN]
+        self._composed = _BUILT_IN_COMPOSED if self.user_dir is None and config_name is None else {}
+        self._values: dict[tuple[str, str], dict[str, Any]] = {}
+        self._repositories: dict[tuple[str, ...], IConfigRepository] = {}
+        self._is_group: dict[tuple[str, ...], bool] = {}
 
-    def options(self, group: str) -> list[str]:
-        files = (file for folder in self.folders for file in (folder / group).glob("*.yaml"))
-        return sorted(file.stem for file in files if not file.name.startswith("_"))
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A launcher's process reads the user's folder itself, which also makes the code in it importable there."""
+        return Composer, (self.user_dir, self.name)
 
-    def shapes(self, override: Override) -> bool:
-        """Whether it needs Hydra to compose anew: it picks an option, adds or removes a key, or sets Hydra itself."""
-        sets_hydra = override.is_hydra_override() and override.key_or_group not in ("hydra.run.dir", "hydra.sweep.dir")
-        return override.type != OverrideType.CHANGE or sets_hydra or self.is_group(override)
+    @cached_property
+    def loader(self) -> Loader:
+        """Hydra's loader for these folders."""
+        return Loader(self.folders[:-1])
 
-    def is_group(self, override: Override) -> bool:
-        key = override.key_or_group
-        return any((folder / key).is_dir() for folder in self.folders) and not isinstance(override.value(), dict)
+    def groups(self) -> list[str]:
+        """The top-level groups that have options."""
+        return sorted({path.name for folder in self.folders for path in folder.iterdir() if self.options(path.name)})
+
+    def options(self, group: str, overrides: Sequence[Override] | None = None) -> list[str]:
+        """A group's options. Given the overrides, those of Hydra's own groups and of `hydra.searchpath` too."""
+        if overrides is None:
+            names = {file.stem for folder in self.folders for file in (folder / group).glob("*.yaml")}
+        else:
+            names = set(self._repository(overrides).get_group_options(group))
+        return sorted(name for name in names if not name.startswith("_") and not name.endswith("_schema"))
 
     def base(self, overrides: Sequence[Override]) -> DictConfig:
-        """The config before plain values are set, with Hydra's own node."""
-        lines = tuple(as_line(override) for override in overrides if self.shapes(override))
-        if lines not in self.composed:
-            search = [f"hydra.searchpath=[{quoted(f'file://{folder}')}]" for folder in self.folders[1:]]
-            if any(line.startswith("hydra.searchpath") for line in lines):
-                self.composed = {}  # those are a user's files too
-            with explained(self.options), _own_hydra(self.folders[0]):
-                self.composed[lines] = hydra.compose(self.name, [*search, *lines], return_hydra_config=True)
-        if "trainer" not in self.composed[lines]:
-            raise InputError(
-                f"{self.name}.yaml must extend the built-in config. Begin it with: defaults: [config, _self_]"
-            )
-        return self.composed[lines]
-
-    def has_key(self, overrides: Sequence[Override], key: str) -> bool:
-        node: Any = self.base(overrides)
-        for name in key.split("."):
-            if not isinstance(node, DictConfig):
-                return OmegaConf.is_list(node) and name.isdigit()
-            if name not in node.keys():  # noqa: SIM118  (`in` alone denies a key whose value is missing)
-                return False
-            node = OmegaConf.select(node, name, throw_on_resolution_failure=False)
-        return True
-
-    def no_such_key(self, overrides: Sequence[Override], key: str) -> InputError:
-        base, group = self.base(overrides), key.partition(".")[0]
-        if owners := schemas.options_with(key):
-            chosen = base.hydra.runtime.choices.get(group)
-            return InputError(f"{group}={chosen} has no key '{key}'. It belongs to {owners}.")
-        config = {name: node for name, node in _plain(base, resolve=False).items() if name != "hydra"}
-        known = [*config, "experiment", *(each for each, _ in leaves(config) if "_target_" not in each)]
-        near = [each for each in known if each.startswith(f"{group}.") or each.endswith(f".{key}")]
-        return InputError(f"There is no key '{key}'. {suggest(key, near or known)}")
+        """The config with only the options and Hydra's own keys set. Swept overrides are passed over."""
+        options, values = self._split(without_swept(overrides))
+        return self.compose([*options, *(each for each in values if each.is_hydra_override())])
 
     def compose(self, overrides: Sequence[Override]) -> DictConfig:
-        config = copy.deepcopy(self.base(overrides))
-        for override in overrides:
-            if not self.shapes(override):
-                if not self.has_key(overrides, override.key_or_group):
-                    raise self.no_such_key(overrides, override.key_or_group)
+        """The unresolved config that Hydra gives for these overrides, with its `hydra` section."""
+        config, values = copy.deepcopy(self._files(overrides).config), self._split(overrides)[1]
+        for override in values:
+            hydra_keys.require_settable(key := override.key_or_group)
+            try:
                 with explained(self.options, as_line(override)):
-                    OmegaConf.update(config, override.key_or_group, override.value(), merge=True)
-        config.hydra.overrides.hydra = [as_line(each) for each in overrides if each.is_hydra_override()]
-        config.hydra.overrides.task = [as_line(each) for each in overrides if not each.is_hydra_override()]
+                    Loader._apply_overrides_to_config([override], config)
+            except InputError as error:
+                if override.type == OverrideType.CHANGE and not override.package and not has_key(config, key):
+                    raise self.no_such_key(overrides, key) from error
+                raise
+        with explained(self.options):
+            if any(hydra_keys.is_within(each.key_or_group, "hydra") for each in values):
+                hydra_keys.check_sections(config)
+            hydra_keys.describe_job(config, overrides)
         return config
 
-    def job(self, config: DictConfig) -> Job:
-        """Resolve and check a composed config."""
-        HydraConfig.instance().cfg = cast(Any, config)  # for interpolations such as ${hydra:runtime.choices.algo}
-        with explained(self.options):
-            plain = {str(name): _typed(config, str(name)) for name in config if name != "hydra"}
+    def lacking(self, overrides: Sequence[Override]) -> list[Override]:
+        """The overrides that change a key which the chosen options do not have, and which no other override adds."""
+        config, values = self._files(overrides).config, self._split(overrides)[1]
+        added = [each.key_or_group for each in values if each.is_add() or each.is_force_add()]
+        return [
+            each
+            for each in values
+            if each.type == OverrideType.CHANGE
+            and not (each.package or hydra_keys.is_within(each.key_or_group, "hydra", *added))
+            and not has_key(config, each.key_or_group)
+        ]
+
+    def no_such_key(self, overrides: Sequence[Override], key: str) -> InputError:
+        """The error for an override of a key that the chosen options do not have."""
+        base, group = self._files(overrides).config, key.partition(".")[0]
+        chosen = base.hydra.runtime.choices.get(group)
+        if owners := [option for option in schemas.options_with(key) if option != chosen]:
+            return InputError(f"{group}={chosen} has no key '{key}'. It belongs to {group}={' or '.join(owners)}.")
+        config = as_plain(base, resolve=False)
+        if group != "hydra":
+            del config["hydra"]
+        known = [*config, "experiment", *(each for each, _ in leaves(config) if "_target_" not in each)]
+        near = [each for each in known if each.startswith(f"{group}.") or each.endswith(f".{key}")]
+        add = f" To add a key, write +{key}=VALUE." if group == "hydra" else ""
+        return InputError(f"There is no key '{key}'. {suggest(key, near or known)}{add}")
+
+    def job(self, config: DictConfig, overrides: Sequence[Override] | None = None) -> Job:
+        """Resolve and check a composed config. Given the overrides that composed it, the job has its notes."""
+        notes = [] if overrides is None else list(self.notes(overrides))
+        with explained(self.options), hydra_keys.current(config):
+            plain = {str(name): typed_value(config, str(name)) for name in config if name != "hydra"}
+            own = as_plain(config.hydra, resolve=False)
+            if (subfolder := config.hydra.output_subdir) is not None:
+                own["output_subdir"] = hydra_keys.inner_folder("hydra.output_subdir", subfolder, "the run's folder")
         checks.check(plain)
-        return Job.described_by(plain, _plain(config.hydra, resolve=False))
+        job = Job.described_by(plain, own)
+        for key, reason in ({} if overrides is None else self._changed_in_vain(job, overrides)).items():
+            if _meant_for_other_algorithms(key, reason, overrides or ()):
+                notes.append(f"Left out {key}: {reason}")
+        return replace(job, notes=tuple(notes))
+
+    def notes(self, overrides: Sequence[Override]) -> tuple[str, ...]:
+        """What the log must say about the files: those that replace built-in ones, and the settings left out."""
+        config, findings, picked = self._files(overrides)
+        choices = {key.rpartition("@")[2]: option for key, option in config.hydra.runtime.choices.items()}
+        notes = [f"Using {self.user_dir}/{name} in place of the built-in {name}" for name in findings.replaced]
+        for key, file, owners in findings.left_out:
+            slot = key.rpartition(".")[0]
+            # An option that nobody picked hints at a forgotten line, as with privacy.epsilon under privacy=none.
+            if slot != "algo" and slot not in picked:
+                raise InputError(
+                    f"'{key}' in {file} belongs to {slot}={' or '.join(owners)}, but no {slot} is chosen. Choose one "
+                    f"on the command line or, under defaults in that file: - override /{slot}: {owners[0]}"
+                )
+            notes.append(f"Left out {key} of {file}: {slot}={choices.get(slot)} has no such key")
+        return tuple(notes)
+
+    def hydra_keys_set(self, overrides: Sequence[Override]) -> set[str]:
+        """The keys under `hydra` that the overrides or the user's files set."""
+        given = {each.key_or_group for each in overrides if each.key_or_group.startswith("hydra.")}
+        return given | self._files(overrides).findings.hydra_keys
+
+    def resolved(self, config: DictConfig, key: str) -> Any:
+        """The value at a dotted key, with its interpolations resolved."""
+        with explained(self.options), hydra_keys.current(config):
+            return OmegaConf.select(config, key, throw_on_missing=True)
 
     def destination(self, config: DictConfig, kind: str) -> Destination:
         """Where Hydra's `run` or `sweep` goes."""
-        default = str(_plain(config.hydra[kind], resolve=False)["dir"]).startswith("outputs/${now:")
-        with explained(self.options):
-            return Destination(Path(config.hydra[kind].dir).expanduser(), chosen=not default)
+        default = str(as_plain(config.hydra[kind], resolve=False)["dir"]).startswith("outputs/${now:")
+        return Destination(Path(self.resolved(config, f"hydra.{kind}.dir")).expanduser(), chosen=not default)
 
     def idle_settings(self, job: Job, overrides: Sequence[Override]) -> dict[str, str]:
         """The settings that someone changed although they have no effect, with the reasons."""
+        idle = self._changed_in_vain(job, overrides).items()
+        return {key: reason for key, reason in idle if not _meant_for_other_algorithms(key, reason, overrides)}
+
+    def _changed_in_vain(self, job: Job, overrides: Sequence[Override]) -> dict[str, str]:
         unused, given = checks.unused_keys(job.config), {target_key(each) for each in overrides}
         idle = {}
         for key, setting in job.settings.items():
@@ -159,41 +191,51 @@ class Composer:
         """What the config's files say, without experiment or overrides."""
         filled = max((each for each in choices if key.startswith(f"{each}.")), key=len, default="")
         file = (filled.removeprefix("replay."), choices[filled]) if filled else ("", "config")
-        if file not in self.values:
-            self.values[file] = file_values(self.folders, *file)
-        return self.values[file].get(key.removeprefix(f"{filled}."))
+        if file not in self._values:
+            self._values[file] = file_values(self.folders, *file)
+        return self._values[file].get(key.removeprefix(f"{filled}."))
+
+    def _repository(self, overrides: Sequence[Override]) -> IConfigRepository:
+        """All the places that Hydra searches, `hydra.searchpath` among them."""
+        if (lines := _search_lines(overrides)) not in self._repositories:
+            with explained(self.options):
+                self._repositories[lines] = self.loader._parse_overrides_and_create_caching_repo(self.name, [*lines])[1]
+        return self._repositories[lines]
+
+    def _split(self, overrides: Sequence[Override]) -> tuple[list[Override], list[Override]]:
+        """The overrides that decide which files are read, and those that set values."""
+        options, values, search = list[Override](), list[Override](), _search_lines(overrides)
+        for override in overrides:
+            if (place := (key := override.key_or_group, *search)) not in self._is_group:
+                self._is_group[place] = self._repository(overrides).group_exists(key)
+            picks = self._is_group[place] and not isinstance(override.value(), dict)
+            (options if picks or key == "hydra.searchpath" else values).append(override)
+        return options, values
+
+    def _files(self, overrides: Sequence[Override]) -> _Composed:
+        """Hydra's composition for the overrides' choice of options. It is shared, so it must not be changed."""
+        lines = [as_line(override) for override in self._split(overrides)[0]]
+        if self._composed is _BUILT_IN_COMPOSED and _search_lines(overrides):
+            self._composed = {}  # those are a user's files too
+        if (known := self._composed.get(tuple(lines))) is not None:
+            return known
+        with explained(self.options):
+            config, picked = self.loader.load_configuration(self.name, lines, RunMode.RUN), set()
+            if self.loader.findings.left_out:
+                named = self.loader.compute_defaults_list(self.name, lines, RunMode.RUN).overrides.override_choices
+                picked = {key.rpartition("@")[2] for key in named}
+        if "trainer" not in config:
+            raise InputError(
+                f"{self.name}.yaml must extend the built-in config. Begin it with: defaults: [config, _self_]"
+            )
+        return self._composed.setdefault(tuple(lines), _Composed(config, self.loader.findings, picked))
 
 
-def target_key(override: Override) -> str:
-    """The key that an override fills: for `optimizer@replay.optimizer=adam`, the part after the @."""
-    return override.package or override.key_or_group
+def _meant_for_other_algorithms(key: str, reason: str, overrides: Sequence[Override]) -> bool:
+    """Whether a file set up the server, and the command line then chose an algorithm that has none."""
+    given = [target_key(each) for each in overrides]
+    return reason == checks.NO_SERVER and "algo" in given and not hydra_keys.is_within(key, *given)
 
 
-def _plain(node: Any, resolve: bool = True) -> Any:
-    return OmegaConf.to_container(node, resolve=resolve, throw_on_missing=resolve, enum_to_str=True)
-
-
-def _typed(config: DictConfig, name: str) -> Any:
-    """A user's file that names a built-in `_target_` is held to its schema, whether or not it extends it."""
-    node = config[name]
-    if not OmegaConf.is_config(node):
-        return node
-    plain = with_current_targets(_plain(node))
-    schema = schemas.BY_TARGET.get(plain.get("_target_", "")) if isinstance(plain, dict) else None
-    if schema is not None and OmegaConf.get_type(node) is dict:
-        typed = OmegaConf.merge(OmegaConf.structured(schema), plain)
-        return {key: each for key, each in _plain(typed, resolve=False).items() if each != "???"}
-    return plain
-
-
-@contextmanager
-def _own_hydra(folder: Path) -> Iterator[None]:
-    """A notebook may have initialised Hydra for itself."""
-    shared = GlobalHydra.instance()
-    theirs = shared.hydra
-    shared.clear()
-    try:
-        with hydra.initialize_config_dir(str(folder), version_base="1.3"):
-            yield
-    finally:
-        GlobalHydra.instance().hydra = theirs
+def _search_lines(overrides: Sequence[Override]) -> tuple[str, ...]:
+    return tuple(as_line(each) for each in overrides if each.key_or_group == "hydra.searchpath")

@@ -18,6 +18,7 @@ Options = Callable[[str], list[str]]
 
 @contextmanager
 def explained(options: Options, line: str | None = None) -> Iterator[None]:
+    """Turn an error of Hydra's or OmegaConf's into an InputError. `line` is the override that is being applied."""
     try:
         yield
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, OSError, ValueError) as error:
@@ -45,12 +46,16 @@ def _explanation(error: BaseException, options: Options, line: str | None) -> st
         cause = cause.__cause__ or cause.__context__
     if isinstance(cause, ConfigKeyError | ConfigAttributeError) and hasattr(cause.object_type, "__dataclass_fields__"):
         known = [name for name in getattr(cause.object_type, "__dataclass_fields__", ()) if name != "_target_"]
-        if owners := schemas.options_with(str(cause.full_key)):
+        if owners := schemas.options_with(key := str(cause.full_key)):
             return (
-                f"'{cause.full_key}'{place} belongs to {owners}, and another option is chosen. To use it with some "
-                "options only, move it to the command line or to hydra.sweeper.params."
+                f"'{key}'{place} belongs to {key.partition('.')[0]}={' or '.join(owners)}. Choose that, or remove it."
             )
         return f"There is no key '{cause.full_key}'{place}. {suggest(str(cause.key), known)}"
+    if cause is not None and (number := re.search(r"hydra[.:](job\.(num|id))\b", str(cause).splitlines()[0])):
+        return (
+            f"{cause.full_key} uses hydra.{number[1]}, which it cannot have here. Only the jobs of a sweep have a "
+            "number, and only their settings and hydra.sweep.subdir can use it."
+        )
     if isinstance(cause, MissingMandatoryValue):
         return f"{cause.full_key} has no value. Set it."
     if cause is not None and "is not a ListConfig" in str(cause):

@@ -1,7 +1,6 @@
 """The YAML files, ours and the user's, as far as they are read without Hydra."""
 
 import atexit
-import codecs
 import re
 import shutil
 import tempfile
@@ -14,42 +13,45 @@ from omegaconf import OmegaConf
 
 from fl_experiments.app.config import schemas
 from fl_experiments.app.config.job import leaves
+from fl_experiments.app.config.reserved import RESERVED
 from fl_experiments.errors import InputError
 
 _PACKAGE = Path(__file__).parents[2]
 BUILT_IN = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
-_FILES = ("*.yaml", "*/*.yaml", "hydra/*/*.yaml")
+_FILES = ("*.yaml", "*/*.yaml", "hydra/*/*.yaml", "experiment/*/*.yaml")
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 
 
-def readable(folder: Path) -> Path:
-    """The user's folder, or a copy in UTF-8 if a file was saved in a form that Hydra cannot read."""
-    contents = {file.relative_to(folder): file.read_bytes() for pattern in _FILES for file in folder.glob(pattern)}
-    for name in contents:
-        if (BUILT_IN / name).exists():
-            raise InputError(f"{folder / name} has the name of a built-in config, so Hydra would ignore it. Rename it.")
-    recoded = {name: _header_first(_decoded(content)).encode() for name, content in contents.items()}
-    if recoded == contents:
-        return folder
-    atexit.register(shutil.rmtree, copy := Path(tempfile.mkdtemp()), ignore_errors=True)
-    for name, content in recoded.items():
-        (copy / name).parent.mkdir(parents=True, exist_ok=True)
-        (copy / name).write_bytes(content)
-    return copy
+def searched_folders(folder: Path) -> list[Path]:
+    """The folders in which Hydra finds a user's files: first, UTF-8 copies of any that it could not read as saved."""
+    changed = {}
+    for file in (file for pattern in _FILES for file in folder.glob(pattern) if file.is_file()):
+        if (name := file.relative_to(folder).as_posix()) in RESERVED:
+            raise InputError(f"{file} has the name of a built-in config. Rename it.")
+        content = file.read_bytes()
+        if (recoded := _header_first(_text(content, file)).encode()) != content:
+            changed[name] = recoded
+    if not changed:
+        return [folder]
+    atexit.register(shutil.rmtree, copies := Path(tempfile.mkdtemp()), ignore_errors=True)
+    for name, content in changed.items():
+        (copies / name).parent.mkdir(parents=True, exist_ok=True)
+        (copies / name).write_bytes(content)
+    return [copies, folder]
 
 
 def _header_first(text: str) -> str:
-    """Hydra sees `# @package` only above `---` and other comments. Emptying those keeps the lines' numbers."""
+    """Blank any `---` and comments above `# @package`, which would hide it from Hydra. Line numbers stay the same."""
     above = re.match(r"(\s*(---[ \t]*|#(?! *@).*)\r?\n)+(?=\s*# *@package)", text)
     return text if above is None else "\n" * above[0].count("\n") + text[above.end() :]
 
 
-def _decoded(content: bytes) -> str:
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return content.decode("utf-16", "replace")
-    try:
-        return content.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return content.decode("cp1252", "replace")
+def _text(content: bytes, file: Path) -> str:
+    from charset_normalizer import from_bytes  # late, since most commands read no file of the user's
+
+    if (match := from_bytes(content, cp_isolation=_ENCODINGS, threshold=1.0).best()) is None:
+        raise InputError(f"{file} is not text in a known encoding. Save it as UTF-8.")
+    return str(match)
 
 
 class Defaults(NamedTuple):

@@ -1,5 +1,6 @@
 """One run's config as plain values, once Hydra has composed it."""
 
+import logging
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -10,6 +11,8 @@ import yaml
 
 from fl_experiments.records import claims
 from fl_experiments.records.storage import write_atomically
+
+log = logging.getLogger(__name__)
 
 Config = dict[str, Any]
 _NOT_SETTINGS = ("resume", "trust", "allow_changed", "report", "client_state")
@@ -22,16 +25,23 @@ def is_setting(key: str) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class Job:
+    """A run's resolved config, and how it came about."""
+
     config: Config
     choices: Mapping[str, str]
     """The option of each group, by the key that the group fills."""
     overrides: list[str] = field(default_factory=list)
+    """The command line's overrides, without those of Hydra's own keys."""
     hydra: Config = field(default_factory=dict)
+    """The config's `hydra` section."""
     sweep: Config | None = None
     """Its `index` in a sweep, and the sweep's `keys`."""
+    notes: tuple[str, ...] = ()
+    """What the run's log must say about the config, such as the settings of a file that were left out."""
 
     @classmethod
     def described_by(cls, config: Config, hydra: Config) -> "Job":
+        """The job with this config, whose choices and overrides are read from its `hydra` section."""
         picked = hydra["runtime"]["choices"].items()
         choices = {
             key.rpartition("@")[2].removeprefix("_global_."): name for key, name in picked if name and "/" not in key
@@ -49,12 +59,19 @@ class Job:
         return flat
 
     def write_hydra_files(self, folder: Path) -> None:
-        files = {"config": self.config, "hydra": {"hydra": self.hydra}, "overrides": self.overrides}
-        for name, content in files.items():
-            write_atomically(folder / ".hydra" / f"{name}.yaml", to_yaml(content).encode())
+        """Record a new run's config: the notes in its log, and Hydra's three files in `hydra.output_subdir`."""
+        for note in self.notes:
+            log.info("%s", note)
+        if (subfolder := self.hydra.get("output_subdir", ".hydra")) is None:
+            return
+        runtime = self.hydra.get("runtime", {}) | {"output_dir": str(folder.absolute())}
+        files = {"config": self.config, "hydra": {"hydra": self.hydra | {"runtime": runtime}}}
+        for name, content in (*files.items(), ("overrides", self.overrides)):
+            write_atomically(folder / subfolder / f"{name}.yaml", to_yaml(content).encode())
 
 
 def leaves(node: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each value of a nested config, with its dotted key."""
     for name, item in node.items():
         if isinstance(item, Mapping):
             yield from leaves(item, f"{prefix}{name}.")
@@ -63,18 +80,23 @@ def leaves(node: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any
 
 
 def to_yaml(content: Any) -> str:
+    """Plain values as YAML text, with the keys in their order."""
     return yaml.dump(content, Dumper=getattr(yaml, "CSafeDumper", yaml.SafeDumper), sort_keys=False, allow_unicode=True)
 
 
 @dataclass(frozen=True)
 class Destination:
+    """The folder that a run or a sweep is to write to."""
+
     path: Path
     chosen: bool
     """Whether the user named it. A default folder that exists already gets a number instead."""
 
     def folder(self) -> Path:
+        """The folder to use. A default one is created here, so call this once."""
         return self.path if self.chosen else claims.new_folder(self.path)
 
     def require_unused(self) -> None:
+        """Refuse a chosen folder that holds a run."""
         if self.chosen:
             claims.require_unused(self.path)

@@ -1,26 +1,24 @@
-"""A sweep's overrides as named jobs."""
+"""From a sweep's overrides to its jobs, each with the name of its folder."""
 
-import hashlib
 import itertools
 import json
 import logging
 import math
-import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
-from hydra.core.override_parser.types import Override
-
-from fl_experiments.app.config import checks
-from fl_experiments.app.config.composer import Composer, as_line, parse, target_key
+from fl_experiments.app.config import checks, hydra_keys
+from fl_experiments.app.config.composer import Composer, DictConfig, Override, as_line, target_key
 from fl_experiments.app.config.job import Job
+from fl_experiments.app.config.overrides import count_values, each_value, without_glob, without_swept
+from fl_experiments.app.sweep.folders import JobFolders
 from fl_experiments.errors import InputError, no_effect
 
 log = logging.getLogger(__name__)
 
-LONGEST_NAME = 80
 MOST_JOBS = 100_000
 
 
@@ -32,49 +30,115 @@ class _Point(NamedTuple):
     """What a file set to no effect, with the reasons."""
 
 
-def sweep_jobs(composer: Composer, overrides: Sequence[Override]) -> dict[str, Job]:
-    """Every distinct config once, by its folder's name. A key applies only to the jobs in which it has an effect."""
-    by_key = {override.get_key_element(): override for override in overrides}
-    swept = [target_key(override) for override in by_key.values() if override.is_sweep_override()]
-    points, left_out = _points(composer, [_values(override) for override in by_key.values()])
-    _require_some_effect(points, left_out)
-    named: dict[str, Job] = {}
-    for index, (job, kept, _) in enumerate(points):
-        values = swept_values(kept, swept)
-        name = folder_name(values, swept)
-        taken = name.lower() in map(str.lower, named)  # some file systems ignore case
-        named[f"{name}-{_digest(values)}" if taken else name] = replace(job, sweep={"index": index, "keys": swept})
-    return named
+def sweep_root(composer: Composer, overrides: Sequence[Override]) -> DictConfig:
+    """The config without the swept values. Its `hydra` section says how and where the sweep runs."""
+    for override in overrides:
+        if override.is_sweep_override() and override.is_hydra_override():
+            raise InputError(f"{as_line(override)} cannot be swept, since Hydra's keys hold for the whole sweep.")
+    fixed = without_swept(overrides)
+    lacking = composer.lacking(fixed)
+    root = composer.compose([each for each in fixed if each not in lacking])
+    hydra_keys.describe_job(root, overrides)
+    root.hydra.mode = "MULTIRUN"
+    for key in ("num", "id"):
+        if key in root.hydra.job:
+            raise no_effect(f"hydra.job.{key}", "a sweep numbers its jobs")
+    return root
 
 
-def _points(composer: Composer, axes: Sequence[Sequence[Override]]) -> tuple[list[_Point], dict[str, InputError]]:
-    """The grid's distinct points, and for each key that some of them left out, why."""
-    if (count := math.prod(map(len, axes))) > MOST_JOBS:
-        raise InputError(f"This sweep has {count:,} combinations, and the limit is {MOST_JOBS:,}. Sweep fewer values.")
-    found: dict[tuple[str, ...], _Point] = {}
-    left_out: dict[str, InputError] = {}
-    for combination in itertools.product(*axes):
-        kept = list(combination)
-        for override in combination:
-            if not composer.shapes(override) and not composer.has_key(combination, override.key_or_group):
-                kept.remove(override)
-                if target_key(override) not in left_out:
-                    left_out[target_key(override)] = composer.no_such_key(combination, override.key_or_group)
-        while (lines := tuple(map(as_line, kept))) not in found:
-            job = composer.job(composer.compose(kept))
+def without_globs(composer: Composer, overrides: Sequence[Override]) -> list[Override]:
+    """The overrides, with each glob() replaced by the options that it matches."""
+    return [without_glob(each, partial(composer.options, overrides=overrides)) for each in overrides]
+
+
+def sweep_jobs(composer: Composer, overrides: Sequence[Override], root: DictConfig | None = None) -> dict[str, Job]:
+    """Every distinct config once, by its folder's name. A key applies only to the jobs in which it has an effect.
+
+    `root` is the `sweep_root` of these overrides, if the caller has it.
+    """
+    axes = _axes(without_globs(composer, overrides))
+    require_few_jobs(axes)
+    grid = _Grid(composer, sweep_root(composer, overrides) if root is None else root, axes)
+    for combination in itertools.product(*map(each_value, axes)):
+        grid.add(combination)
+    _require_some_effect(list(grid.points.values()), grid.left_out)
+    for note, count in Counter(note for point in grid.points.values() for note in point.job.notes).items():
+        log.info("%s (%d of the %d jobs)", note, count, len(grid.points))
+    return {name: point.job for name, point in grid.points.items()}
+
+
+def _axes(overrides: Sequence[Override]) -> list[Override]:
+    """As in Hydra's sweeper, a key that is given twice keeps its first place and takes its last values."""
+    return list({each.get_key_element(): each for each in overrides}.values())
+
+
+def require_few_jobs(overrides: Sequence[Override]) -> None:
+    """Refuse a grid of more than MOST_JOBS combinations, without listing them."""
+    axes = _axes(overrides)
+    counts = [count_values(each) for each in axes]
+    if (total := math.prod(counts)) > MOST_JOBS:
+        sizes = ", ".join(f"{target_key(axis)} has {n:,} values" for axis, n in zip(axes, counts, strict=True) if n > 1)
+        raise InputError(
+            f"This sweep has {total:,} combinations ({sizes}), and the limit is {MOST_JOBS:,}. Sweep fewer values."
+        )
+
+
+class _Grid:
+    """Collects the distinct jobs among a sweep's combinations of values."""
+
+    def __init__(self, composer: Composer, root: DictConfig, axes: Sequence[Override]) -> None:
+        self.composer, self.root = composer, root
+        self.swept = list(dict.fromkeys(target_key(each) for each in axes if each.is_sweep_override()))
+        self.folders, self.folder = JobFolders(composer, self.swept), composer.destination(root, "sweep").path
+        self.shared = hydra_keys.whole_sweep_settings(root)
+        self.points: dict[str, _Point] = {}
+        self.left_out: dict[str, InputError] = {}
+        """For each key that some jobs leave out, the error to raise if all of them do."""
+        self._seen_overrides: set[tuple[str, ...]] = set()
+        self._seen_configs: set[str] = set()
+
+    def add(self, combination: Sequence[Override]) -> None:
+        """Add the job of one value for each key, without the keys that it lacks or that have no effect in it."""
+        lacking = self.composer.lacking(combination)
+        for key in {each.key_or_group: None for each in lacking if each.key_or_group not in self.left_out}:
+            self.left_out[key] = self.composer.no_such_key(combination, key)
+        kept = [each for each in combination if each not in lacking]
+        while (lines := tuple(map(as_line, kept))) not in self._seen_overrides:
+            self._seen_overrides.add(lines)
+            name, job = self._job(kept)
             unused = checks.unused_keys(job.config)
             idle = {target_key(each): why for each in kept if (why := checks.reason_unused(target_key(each), unused))}
-            if not idle:
-                found[lines] = _Point(job, kept, composer.idle_settings(job, kept))
-            left_out |= {key: no_effect(key, why) for key, why in idle.items()}
+            self.left_out |= {key: no_effect(key, why) for key, why in idle.items()}
             kept = [each for each in kept if target_key(each) not in idle]
-    distinct: dict[str, _Point] = {}
-    for point in found.values():
-        distinct.setdefault(json.dumps(point.job.config, sort_keys=True), point)
-    return list(distinct.values()), left_out
+            config = json.dumps(job.config, sort_keys=True)
+            if not idle and config not in self._seen_configs:
+                self._seen_configs.add(config)
+                self.folders.take(name, kept)
+                self.points[name] = _Point(job, kept, self.composer.idle_settings(job, kept))
+
+    def _job(self, overrides: Sequence[Override]) -> tuple[str, Job]:
+        """The job that these overrides give as the next of the sweep, and its folder's name."""
+        composer, number = self.composer, len(self.points)
+        config = composer.compose(overrides)
+        hydra_keys.number_job(config, self.root, number)
+        for key, setting in hydra_keys.whole_sweep_settings(config).items():
+            if setting != self.shared[key]:
+                raise InputError(
+                    f"A swept option sets {key}, which holds for the whole sweep. Set it outside that file."
+                )
+        if composer.destination(config, "sweep").path != self.folder:
+            raise InputError("hydra.sweep.dir differs between the jobs. Move what differs to hydra.sweep.subdir.")
+        asked = hydra_keys.run_by_hydra(config, composer.hydra_keys_set(overrides))
+        if asked and hydra_keys.is_packed(self.root):
+            raise InputError(f"{asked[0]} needs one of Hydra's own launchers. Add hydra/launcher=basic.")
+        name = self.folders.name(config, overrides)
+        config.hydra.sweep.subdir = hydra_keys.literal(name)
+        config.hydra.runtime.output_dir = hydra_keys.literal(str((self.folder / name).absolute()))
+        return name, replace(composer.job(config, overrides), sweep={"index": number, "keys": self.swept})
 
 
 def _require_some_effect(points: Sequence[_Point], left_out: Mapping[str, InputError]) -> None:
+    """Refuse a key that applies to no job, and log those that apply to only some."""
     uses = Counter(target_key(override) for point in points for override in point.overrides)
     for key, error in left_out.items():
         if not uses[key]:
@@ -84,34 +148,3 @@ def _require_some_effect(points: Sequence[_Point], left_out: Mapping[str, InputE
         if idle_in == len(points):
             raise no_effect(key, points[0].idle[key])
         log.info("%s applies to %d of the %d jobs", key, len(points) - idle_in, len(points))
-
-
-def swept_values(overrides: Sequence[Override], swept: Sequence[str]) -> dict[str, str]:
-    return {target_key(each): each.get_value_element_as_str() for each in overrides if target_key(each) in swept}
-
-
-def folder_name(values: Mapping[str, str], swept: Sequence[str]) -> str:
-    """Such as `algo-fedprox_mu-0.1_seed-0`. What does not fit is cut, and a hash keeps the name distinct."""
-    endings = Counter(key.rpartition(".")[2] for key in swept)
-    short = {key: ending if endings[ending := key.rpartition(".")[2]] == 1 else key for key in values}
-    whole = "_".join(f"{short[key]}-{value}" for key, value in values.items()) or "job"
-    parts = (
-        f"{short[key]}-{re.sub(r'[^A-Za-z0-9._-]+', '-', value).strip('-.')[:40]}" for key, value in values.items()
-    )
-    name = re.sub(r"[^A-Za-z0-9._-]", "-", "_".join(parts))[:LONGEST_NAME] or "job"
-    return name if name == whole else f"{name.rstrip('-_')}-{_digest(values)}"
-
-
-def _digest(values: Mapping[str, str]) -> str:
-    return hashlib.sha256(json.dumps(values).encode()).hexdigest()[:8]
-
-
-def _values(override: Override) -> list[Override]:
-    if not override.is_sweep_override():
-        return [override]
-    if override.is_hydra_override() or not override.is_discrete_sweep():
-        raise InputError(
-            f"{as_line(override)} cannot be swept on a grid. List the values of a config key, or search an interval "
-            "with hydra/sweeper=optuna."
-        )
-    return parse([f"{override.get_key_element()}={value}" for value in override.sweep_string_iterator()])

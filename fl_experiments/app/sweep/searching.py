@@ -1,19 +1,18 @@
 """A sweep whose jobs a sweeper such as Optuna's proposes."""
 
+import copy
 import logging
 import math
 from dataclasses import replace
 from pathlib import Path
 
-from hydra.core.hydra_config import HydraConfig
-from omegaconf import DictConfig
-
-from fl_experiments.app.config.composer import Composer, as_line, parse, quoted, target_key
-from fl_experiments.app.planning import PlannedSweep, is_packed, plan_run, without_swept
+from fl_experiments.app.config import hydra_keys, runtime
+from fl_experiments.app.config.composer import Composer, DictConfig, Override, as_line, parse, target_key
+from fl_experiments.app.planning import PlannedSweep, checked_job, is_packed, without_swept
 from fl_experiments.app.run.execution import Execution
-from fl_experiments.app.sweep.grid import folder_name, swept_values
+from fl_experiments.app.sweep.folders import chosen_folder, folder_name, swept_values
 from fl_experiments.app.sweep.jobs import run_launched
-from fl_experiments.app.sweep.launchers import call_hydra
+from fl_experiments.app.sweep.launchers import as_task
 from fl_experiments.app.terminal import logged
 from fl_experiments.errors import InputError
 from fl_experiments.records.claims import new_folder
@@ -21,43 +20,69 @@ from fl_experiments.records.run_folder import write_result
 
 
 def search(sweep: PlannedSweep, composer: Composer, folder: Path) -> None:
+    """Run the trials that the sweeper proposes, each in a subfolder of `folder`."""
     swept = [target_key(each) for each in sweep.overrides if each.is_sweep_override()]
-    direction, folder = _direction(sweep, composer), folder.absolute()
-    worst, user_dir, name = -math.inf if direction == "maximize" else math.inf, composer.user_dir, composer.name
+    for_hydra = [each for each in sweep.overrides if each.is_hydra_override()]
+    direction, root = _direction(sweep, composer), copy.deepcopy(sweep.root)
+    worst = -math.inf if direction == "maximize" else math.inf
+    if "direction" in root.hydra.sweeper:
+        root.hydra.sweeper.direction = direction
+    if is_packed(root):  # the sweeper waits for each batch's scores, which only Hydra's launchers give it
+        root.hydra.launcher = composer.base(parse(["hydra/launcher=basic"])).hydra.launcher
 
-    def trial(_: DictConfig) -> float:
-        own = HydraConfig.get()
-        number, proposed = int(own.job.num), parse(list(own.overrides.task))
-        values, position = swept_values(proposed, swept), {"index": number, "keys": swept}
-        place = new_folder(folder / f"{number}_{folder_name(values, swept)}")
+    def trial_config(lines: list[str], number: int = 0) -> DictConfig:
+        config = composer.compose([*for_hydra, *(proposed := parse(lines))])
+        hydra_keys.number_job(config, root, number)
+        if chosen_folder(composer, config) is None:
+            config.hydra.sweep.subdir = "${hydra.job.num}_" + folder_name(swept_values(proposed, swept), swept)
+        return config
+
+    def trial(own: DictConfig) -> float:
+        lines, number, place = runtime.overrides_of(own), int(own.job.num), Path(own.runtime.output_dir)
+        if (place / "result.json").exists():  # of an earlier search in the same folder
+            place = new_folder(place)
+        config, proposed = trial_config(lines, number), parse(lines)
+        config.hydra.runtime.output_dir = hydra_keys.literal(str(place))
+        position = {"index": number, "keys": swept}
         try:
-            job = plan_run(Composer(user_dir, name), proposed).job
+            job = checked_job(composer, config, [*for_hydra, *proposed])
         except InputError as error:
+            values = swept_values(proposed, swept)
             write_result(place, {"status": "failed", "error": str(error), "settings": values, "sweep": position})
             return worst
         score = run_launched(replace(job, sweep=position), place)
         return worst if math.isnan(score) else score
 
-    lines = [as_line(each) for each in sweep.given if each.key_or_group != "hydra.sweep.dir"]
-    lines += [f"hydra.sweep.dir={quoted(str(folder))}", "hydra.sweep.subdir=.", "hydra.output_subdir=null"]
-    lines += [f"hydra.sweeper.direction={direction}"] * ("direction" in sweep.root.hydra.sweeper)
-    lines += ["hydra/launcher=basic"] * is_packed(sweep.root)
-    call_hydra(trial, composer, name, ["-m", *lines])
+    space = [as_line(each) for each in sweep.overrides if not each.is_hydra_override()]
+    runtime.run_search(root, folder, composer, trial_config, as_task(trial), space)
 
 
 def _direction(sweep: PlannedSweep, composer: Composer) -> str:
-    """That of the score which a run returns. Building one run also checks the keys that are not searched."""
-    fixed = [each for each in without_swept(sweep.overrides) if each.key_or_group != "hydra.sweep.dir"]
-    for each in sweep.overrides:
-        if not composer.shapes(each) and not composer.has_key(fixed, each.key_or_group):
-            raise composer.no_such_key(fixed, each.key_or_group)
+    """Whether to maximize or minimize a run's score. Building one run also checks the keys that are not searched."""
+    fixed = without_swept(sweep.overrides)
+    for each in composer.lacking([*fixed, *(each for each in sweep.overrides if _is_swept_value(each, composer))]):
+        raise composer.no_such_key(fixed, each.key_or_group)
+    config, folders = composer.compose(fixed), []
+    for number in (1, 0):
+        hydra_keys.number_job(config, sweep.root, number)
+        folders.append(chosen_folder(composer, config))
+    if folders[0] is not None and folders[0] == folders[1]:
+        raise InputError("A search may propose the same values twice, so put '${hydra.job.num}' in hydra.sweep.subdir.")
+    config.hydra.runtime.output_dir = hydra_keys.literal(str(sweep.destination.path.absolute()))
+    hydra_keys.run_by_hydra(config, composer.hydra_keys_set(fixed))  # refuses what would have no effect
     with logged(logging.ERROR):
-        loop = Execution(plan_run(composer, fixed).job).loop
+        loop = Execution(checked_job(composer, config, fixed)).loop
     if loop.metric is None:
         raise InputError("A search needs a validation score. Raise data.val_fraction.")
     direction = {"max": "maximize", "min": "minimize"}[loop.mode]
-    if any(each.key_or_group == "hydra.sweeper.direction" and each.value() != direction for each in sweep.given):
-        raise InputError(
-            f"A run returns {loop.metric}, which a search must {direction}. Remove hydra.sweeper.direction."
-        )
+    if "hydra.sweeper.direction" in composer.hydra_keys_set(fixed):
+        wanted = sweep.root.hydra.sweeper.direction
+        if str(wanted).rpartition(".")[2] != direction:
+            raise InputError(
+                f"A run returns {loop.metric}, which a search must {direction}. Remove hydra.sweeper.direction."
+            )
     return direction
+
+
+def _is_swept_value(override: Override, composer: Composer) -> bool:
+    return override.is_sweep_override() and not composer.options(override.key_or_group)

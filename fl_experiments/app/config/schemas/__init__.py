@@ -11,6 +11,7 @@ BY_TARGET: dict[str, type] = {vars(schema)["_target_"]: schema for schema in OPT
 
 
 def register() -> None:
+    """Give Hydra the schemas, once in a process."""
     store = ConfigStore.instance()
     if "config_schema.yaml" not in store.repo:
         store.store(name="config_schema", node=root.Config)
@@ -18,12 +19,11 @@ def register() -> None:
             store.store(group=group, name=f"{name}_schema", node=schema)
 
 
-def options_with(key: str) -> str:
-    """The options that have a key such as `algo.mu`, in words; empty if there are none."""
+def options_with(key: str) -> list[str]:
+    """The built-in options that have a key: for `algo.mu`, fedprox and moon."""
     group, _, name = key.partition(".")
-    owners = [
+    return [
         option
         for (each, option), schema in OPTIONS.items()
         if each == group and name in vars(schema)["__dataclass_fields__"]
     ]
-    return f"{group}={' or '.join(owners)}" if owners else ""
