@@ -15,56 +15,73 @@ Target = Literal["class", "multilabel", "regression", "tokens"]
 
 @dataclass(frozen=True)
 class Spec:
-    """What a model and a task must know about the data. It is saved with the model, as JSON."""
+    """What a model and a task must know about the data. A model gets it by taking an argument named `spec`.
+
+    It is saved with the run as JSON, so that the model can be built again without the data.
+
+    Attributes:
+        target: What is predicted. With `"class"`, `y` is one int64 for each row. With `"multilabel"` (0 or 1) and
+            `"regression"`, it is rows × `outputs` floats. With `"tokens"` there is no `y`: the text is its own target.
+        shape: The shape of one row's `x`, or of one step's in a sequence: (features,), (channels, height, width), or
+            () for a token.
+        outputs: The number of classes, labels or regression targets, or the size of the vocabulary.
+        names: The name of each output, or () if they have none.
+        sequential: Whether rows are sequences. A batch's `x` is then rows × time × `shape`, padded with zeros, and its
+            `length` holds each row's number of steps.
+        labels_per_step: Whether each step of a sequence has a label, so that `y` has a time axis too.
+        vocabulary: The number of distinct tokens if `x` holds tokens, else 0. A text includes its begin and end marks.
+        mirror: Whether an image keeps its label when flipped left to right.
+        target_scale: For standardised regression targets, each one's standard deviation; else ().
+        target_shift: Each one's mean, so that `y * target_scale + target_shift` is in the file's units.
+        encoding: How the source turned a file into tensors, so that prediction can read a new file in the same way.
+    """
 
     target: Target
-    """`y` is an int64 class, or `outputs` floats (0 or 1 if multi-label). With `tokens` there is no `y`."""
     shape: tuple[int, ...]
-    """Of one row's `x`, or of one step's: (features,), (channels, height, width), or () for a token."""
     outputs: int
-    """Classes, labels, regression targets, or the vocabulary's size."""
     names: tuple[str, ...] = ()
-    """Of the outputs, where they have names."""
     sequential: bool = False
     labels_per_step: bool = False
     vocabulary: int = 0
-    """The number of distinct tokens, where `x` holds tokens. A text includes its begin and end marks."""
     mirror: bool = False
-    """Whether an image keeps its label when flipped left to right."""
     target_scale: tuple[float, ...] = ()
     target_shift: tuple[float, ...] = ()
-    """Where regression targets are standardised, `y * target_scale + target_shift` is in the file's units."""
     encoding: dict[str, Any] = field(default_factory=dict)
-    """How a file became tensors, so that a new file can be read the same way."""
 
 
 Encode = Callable[[np.ndarray, np.ndarray], tuple[Rows, Spec]]
-"""From the training rows' numbers and every row's client (-1: none) to all rows, encoded."""
 
 
 @dataclass(frozen=True, eq=False)
 class Dataset:
-    """Examples before they are split. Every array has one entry per row.
+    """Examples before they are split among clients. A data source returns one, and `from_tensors` makes one.
 
     Scalers and vocabularies may be fitted on training rows only, so the tensors come from `encode`, after the split.
-    A sweep calls it once for each split; it must leave the dataset as it was.
+
+    Attributes:
+        size: The number of rows, test rows included.
+        encode: Takes the positions of the training rows, and each row's client as (size,) with -1 for none. Returns all
+            rows as tensors, and their `Spec`. A sweep calls it once for each split, so it must not change the dataset.
+        fingerprint: A hash that changes when the content does, but not when its file moves. Resuming checks it.
+        classes: Each row's class as (size,), for partitions to deal by; for a sequence, its commonest. None if the
+            labels are not classes.
+        client: Each row's client as (size,) positions in `client_names`, with -1 for a test row that belongs to none.
+            None if the data names no clients.
+        client_names: The names of the clients.
+        is_test: (size,) booleans that mark the source's own test rows. None if it has none.
     """
 
     size: int
     encode: Encode
     fingerprint: str
-    """Changes when the content does, but not when its file moves."""
     classes: np.ndarray | None = None
-    """The class to partition by; for a sequence, its commonest."""
     client: np.ndarray | None = None
-    """Positions in `client_names`. A test row that belongs to no client has -1."""
     client_names: Sequence[str] = ()
     is_test: np.ndarray | None = None
-    """Set where the source brings its own test rows."""
 
     @classmethod
     def of(cls, rows: Rows, spec: Spec, fingerprint: str, **per_row: Any) -> "Dataset":
-        """A dataset that needs nothing fitted."""
+        """A dataset of rows that are encoded already. `per_row` sets the fields from `classes` to `is_test`."""
         return cls(len(rows), lambda train, client: (rows, spec), fingerprint, **per_row)
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from fl_experiments.core import randomness
 from fl_experiments.core.groups import Groups, positions_within
 from fl_experiments.data.dataset import Dataset, Spec, fingerprint
+from fl_experiments.data.files.limits import check_limit
 from fl_experiments.data.partitions import Auto, Natural, Partition
 from fl_experiments.data.rows import Batch, Rows
 from fl_experiments.errors import InputError, suggest
@@ -22,6 +23,8 @@ HIDDEN_LABEL = "hidden_label"
 
 
 class Role(IntEnum):
+    """What a row is used for. HOLDOUT rows belong to a client that never trains, and SERVER rows are for replay."""
+
     TRAIN = 0
     UNLABELLED = 1
     VAL = 2
@@ -32,6 +35,8 @@ class Role(IntEnum):
 
 @dataclass(frozen=True)
 class Splitting:
+    """The shares of the rows that get each role: the `data` keys of these names, and `replay.fraction`."""
+
     val_fraction: float = 0.1
     test_fraction: float | None = None
     labelled_fraction: float | None = None
@@ -40,7 +45,7 @@ class Splitting:
 
 
 class Unlabelled(Rows):
-    """The same rows with `y` under a name that no loss reads. Diagnostics may."""
+    """The same rows with `y` renamed to `HIDDEN_LABEL`, so that no loss reads it but diagnostics can."""
 
     def __init__(self, rows: Rows) -> None:
         self.rows, self.lazy, self.lengths = rows, rows.lazy, rows.lengths
@@ -54,6 +59,20 @@ class Unlabelled(Rows):
 
 @dataclass(frozen=True, eq=False)
 class Federation:
+    """A dataset after the split.
+
+    Attributes:
+        rows: All examples, encoded.
+        spec: Describes them.
+        names: The name of each client.
+        natural: Whether the clients are those that the data names.
+        client: Each row's client, as a position in `names`, or -1.
+        role: Each row's `Role`.
+        classes: Each row's class, or None if the labels are not classes.
+        train: Each client's labelled training rows. `unlabelled`, `val`, `test` and `holdout` hold the other roles.
+        fingerprint: The hashes of the content and of the split, joined by a hyphen.
+    """
+
     rows: Rows
     spec: Spec
     names: Sequence[str]
@@ -79,7 +98,7 @@ class Federation:
 
     @cached_property
     def channel_means(self) -> tuple[float, ...]:
-        """Of the images or frames that are trained on."""
+        """The mean of each channel over the images or frames that are trained on."""
         rows, total, count = np.concatenate([self.train.rows, self.unlabelled.rows]), 0.0, 0
         for start in range(0, len(rows), 64):
             batch = self.rows.take(rows[start : start + 64])
@@ -112,8 +131,10 @@ class Federation:
         )
 
 
-def federate(dataset: Dataset, partition: Partition, splitting: Splitting, seed: int) -> Federation:
-    """Split a dataset. No label of a test row has a say in the role or client of any other row."""
+def federate(dataset: Dataset, partition: Auto | Natural | Partition, splitting: Splitting, seed: int) -> Federation:
+    """Split a dataset. The label of a test row never affects the role or the client of another row."""
+    if not isinstance(partition, Auto | Natural | Partition):
+        raise InputError("partition._target_ must be a subclass of fl_experiments.Partition.")
     if isinstance(partition, Auto):
         partition = partition.choose(dataset)
     seed = seed if partition.seed is None else partition.seed
@@ -121,7 +142,7 @@ def federate(dataset: Dataset, partition: Partition, splitting: Splitting, seed:
     role = np.full(dataset.size, Role.TRAIN, np.int8)
 
     if not natural:
-        client = np.zeros(dataset.size, np.int32)  # one pool, until the partition has dealt
+        client = np.zeros(dataset.size, np.int32)  # all rows count as one client's until they are dealt
     elif dataset.client is None:
         raise InputError("partition=natural needs data that names its clients. Set data.client, or use partition=iid.")
     else:
@@ -129,9 +150,8 @@ def federate(dataset: Dataset, partition: Partition, splitting: Splitting, seed:
 
     def set_aside(new_role: Role, fraction: float, keep: int = 1) -> None:
         if fraction > 0:
-            role[_share_of_each(role == Role.TRAIN, client, fraction, keep, randomness.key(seed, new_role.name))] = (
-                new_role
-            )
+            key = randomness.key(seed, new_role.name)
+            role[_share_of_each(role == Role.TRAIN, client, fraction, keep, key)] = new_role
 
     if dataset.is_test is None:
         set_aside(Role.TEST, DEFAULT_TEST_FRACTION if splitting.test_fraction is None else splitting.test_fraction)
@@ -143,10 +163,7 @@ def federate(dataset: Dataset, partition: Partition, splitting: Splitting, seed:
 
     names = dataset.client_names
     if not isinstance(partition, Natural):
-        pool = role == Role.TRAIN
-        classes = None if dataset.classes is None else dataset.classes[pool]
-        client[:] = -1
-        client[pool] = partition.deal(int(pool.sum()), classes, randomness.generator(seed, "partition"))
+        client = _dealt(partition, dataset, np.flatnonzero(role == Role.TRAIN), randomness.generator(seed, "partition"))
         names = [str(number) for number in range(partition.clients)]
 
     held_out = _held_out(splitting.holdout_clients, names, randomness.generator(seed, "holdout"))
@@ -172,8 +189,22 @@ def federate(dataset: Dataset, partition: Partition, splitting: Splitting, seed:
     )
 
 
+def _dealt(partition: Partition, dataset: Dataset, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """The client of each row of the dataset: the partition's choice for `rows`, and -1 for the others."""
+    check_limit(partition.clients, "clients", "partition.clients", "Lower it.")
+    dealt = np.asarray(partition.deal(rows.copy(), None if dataset.classes is None else dataset.classes[rows], rng))
+    if dealt.shape != rows.shape or dealt.dtype.kind not in "iu" or ((dealt < 0) | (dealt >= partition.clients)).any():
+        raise InputError(
+            f"{type(partition).__name__}.deal must return one integer from 0 to {partition.clients - 1} for each of "
+            f"its {len(rows):,} rows, but gave {np.array2string(dealt, threshold=8)} of the shape {dealt.shape}."
+        )
+    client = np.full(dataset.size, -1, np.int32)
+    client[rows] = dealt
+    return client
+
+
 def _share_of_each(chosen: np.ndarray, client: np.ndarray, fraction: float, keep: int, key: int) -> np.ndarray:
-    """A random share of each client's chosen rows, leaving it `keep`.
+    """A random `fraction` of each client's chosen rows, which leaves the client at least `keep` of them.
 
     Counts are rounded at random, so that many small clients give the right share between them.
     """

@@ -1,4 +1,4 @@
-"""The keys that several sources share, in groups."""
+"""Groups of `data` keys that several sources share. Their YAML files say what each key means."""
 
 import functools
 import inspect
@@ -7,22 +7,23 @@ from dataclasses import dataclass, fields, is_dataclass
 from typing import Any
 
 from fl_experiments.data.dataset import Dataset
-from fl_experiments.errors import InputError, no_effect
+from fl_experiments.errors import no_effect
 
 DECIMAL_MARKS = {None: None, "point": ".", "comma": ",", ".": ".", ",": ","}
 
 
 @dataclass(frozen=True)
-class Roles:
+class ColumnRoles:
+    """The columns that are not inputs, and the task. `label` is a column's name, or a list of names."""
+
     label: Any = None
-    """A column's name, or a list of names."""
     client: str | None = None
     task: str | None = None
 
 
 @dataclass(frozen=True)
-class Layout:
-    """What the user said about a file. What is None is detected."""
+class FileFormat:
+    """How a table's file is written. A field that is None is detected from the file."""
 
     delimiter: str | None = None
     decimal: str | None = None
@@ -30,14 +31,10 @@ class Layout:
     header_row: int | None = None
     sheet: str | None = None
 
-    def __post_init__(self) -> None:
-        if self.decimal not in DECIMAL_MARKS:
-            raise InputError(f"data.decimal must be point or comma, not '{self.decimal}'.")
-
 
 @dataclass(frozen=True)
-class Choices:
-    """What the user said about the columns. Each of the first four is None, a name, or a list of names."""
+class ColumnChoices:
+    """Which columns are inputs, and how to read them. Each of the first four is None, a name, or a list of names."""
 
     columns: Any = None
     drop: Any = None
@@ -47,32 +44,39 @@ class Choices:
 
 
 @dataclass(frozen=True)
-class Tokens:
+class TokenKeys:
+    """How texts become tokens."""
+
     tokenizer: str = "characters"
     max_length: int = 256
     max_vocabulary: int = 10_000
 
     def refuse(self, reason: str) -> None:
-        """Another tokenizer than these is the model's name, which the user did not set here."""
+        """Refuse these keys for data without text. Any tokenizer but `words` may be a default, the model's name."""
         refuse_set(self, reason, "max_length", "max_vocabulary", *["tokenizer"] * (self.tokenizer == "words"))
 
 
 @dataclass(frozen=True)
-class Pictures:
+class ImageKeys:
+    """The size and channels to which images are brought, and whether they may be mirrored."""
+
     size: Any = None
     channels: int | None = None
     mirror: bool = False
 
 
 def refuse_set(group: Any, reason: str, *keys: str) -> None:
-    """Refuse these keys of a group, or all of them, unless they have their defaults."""
+    """Refuse the named keys of a group, or all its keys, if they are set. `reason` says why they have no effect."""
     for each in fields(group):
         if (each.name in keys or not keys) and getattr(group, each.name) != each.default:
             raise no_effect(f"data.{each.name}", reason)
 
 
-def flat_keys(source: Callable[..., Dataset]) -> Callable[..., Dataset]:
-    """Lets a source take whole groups, as keyword-only arguments, while its callers give their keys one by one."""
+def key_groups(source: Callable[..., Dataset]) -> Callable[..., Dataset]:
+    """Decorates a source that takes groups of keys, such as `roles: ColumnRoles`, so that Hydra can pass single keys.
+
+    The decorated `table(path, label="y")` calls `table(path, roles=ColumnRoles(label="y"), ...)`.
+    """
     signature = inspect.signature(source)
     groups: dict[str, Any] = {
         name: each.annotation for name, each in signature.parameters.items() if is_dataclass(each.annotation)

@@ -1,5 +1,6 @@
-"""Ways to deal rows out to clients. Each gives every row one client, and none retries, so all end promptly."""
+"""Ways to deal rows out to clients. None draws again until a result fits, so all end promptly."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,22 +21,50 @@ class Natural:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Iid:
-    """Equal random shares. The other dealt partitions extend it."""
+class Partition(ABC):
+    """A way to deal the training rows out to clients. Subclass it as a frozen dataclass, and write `deal`.
+
+    The keys of the partition's YAML file are the fields. Test rows are set aside before `deal`, and each client's
+    validation rows after it.
+
+    Attributes:
+        clients: How many clients there are. One that gets no row is skipped, and counted in the log.
+        seed: The seed of the whole split. With None, it is the run's.
+    """
 
     clients: int = DEFAULT_CLIENTS
     seed: int | None = None
 
-    def deal(self, rows: int, classes: np.ndarray | None, rng: np.random.Generator) -> np.ndarray:
-        """The client of each row."""
-        self.require_rows(rows, each=1)
-        return rng.permutation(rows) % self.clients
+    @abstractmethod
+    def deal(self, rows: np.ndarray, classes: np.ndarray | None, rng: np.random.Generator) -> np.ndarray:
+        """Choose each row's client.
 
-    def require_rows(self, rows: int, each: int) -> None:
-        if self.clients * each > rows:
+        Args:
+            rows: The positions in the dataset of the rows to deal, ascending. Test rows are not among them.
+            classes: The class of each of these rows, from 0, or None if the labels are not classes.
+            rng: The only source of randomness to use, so that a resumed run gets the same split.
+
+        Returns:
+            One integer from 0 to `clients - 1` for each of `rows`.
+        """
+
+
+@dataclass(frozen=True, kw_only=True)
+class Iid(Partition):
+    """Equal random shares. The other built-in partitions extend it for its checks."""
+
+    def deal(self, rows: np.ndarray, classes: np.ndarray | None, rng: np.random.Generator) -> np.ndarray:
+        self.require_rows(len(rows))
+        return rng.permutation(len(rows)) % self.clients
+
+    def require_rows(self, count: int, key: str | None = None) -> None:
+        """Refuse unless each client can have one of `count` rows, or as many as the field `key` says."""
+        each = getattr(self, key) if key else 1
+        if self.clients * each > count:
+            fix = f"at most {count // each:,} clients" if each <= count else f"at most {count // self.clients:,} each"
             raise InputError(
-                f"partition.clients={self.clients} needs {self.clients * each:,} training rows ({each} each), "
-                f"but there are {rows:,}. Use at most {rows // each:,} clients."
+                f"partition.clients={self.clients}{f' with partition.{key}={each}' if key else ''} needs "
+                f"{self.clients * each:,} training rows, but there are {count:,}. Use {fix}."
             )
 
     def require_classes(self, classes: np.ndarray | None) -> np.ndarray:
@@ -52,14 +81,15 @@ class Quantity(Iid):
     alpha: float = DEFAULT_ALPHA
     min_rows: int = 2
 
-    def deal(self, rows: int, classes: np.ndarray | None, rng: np.random.Generator) -> np.ndarray:
-        self.require_rows(rows, self.min_rows)
-        return self.top_up(self.spread(rows, np.arange(self.clients), rng), rng)
+    def deal(self, rows: np.ndarray, classes: np.ndarray | None, rng: np.random.Generator) -> np.ndarray:
+        self.require_rows(len(rows), "min_rows")
+        return self.top_up(self.spread(len(rows), np.arange(self.clients), rng), rng)
 
-    def spread(self, rows: int, clients: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    def spread(self, count: int, clients: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """One of `clients` for each of `count` rows, in shares that follow Dirichlet(alpha)."""
         # Beyond these bounds the draw under- or overflows, and the shares no longer change.
         shares = rng.dirichlet(np.full(len(clients), np.clip(self.alpha, 1e-12, 1e12)))
-        owner = np.searchsorted(np.cumsum(shares), (rng.permutation(rows) + 0.5) / rows)
+        owner = np.searchsorted(np.cumsum(shares), (rng.permutation(count) + 0.5) / count)
         return clients[np.minimum(owner, len(clients) - 1)]
 
     def top_up(self, client: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -78,13 +108,13 @@ class Dirichlet(Quantity):
     balance: bool = False
     """A client that has its equal share of the rows gets no further class, as in NIID-Bench."""
 
-    def deal(self, rows: int, classes: np.ndarray | None, rng: np.random.Generator) -> np.ndarray:
-        self.require_rows(rows, self.min_rows)
-        by_class = Groups.by_client(np.ones(rows, bool), self.require_classes(classes), 0)
-        client = np.empty(rows, np.int64)
+    def deal(self, rows: np.ndarray, classes: np.ndarray | None, rng: np.random.Generator) -> np.ndarray:
+        self.require_rows(len(rows), "min_rows")
+        by_class = Groups.by_client(np.ones(len(rows), bool), self.require_classes(classes), 0)
+        client = np.empty(len(rows), np.int64)
         sizes = np.zeros(self.clients, np.int64)
         for label in np.flatnonzero(by_class.sizes).tolist():
-            takers = np.flatnonzero(sizes < (rows / self.clients if self.balance else np.inf))
+            takers = np.flatnonzero(sizes < (len(rows) / self.clients if self.balance else np.inf))
             client[by_class[label]] = self.spread(by_class.sizes[label], takers, rng)
             sizes += np.bincount(client[by_class[label]], minlength=self.clients)
         return self.top_up(client, rng)
@@ -96,12 +126,12 @@ class Shards(Iid):
 
     shards_per_client: int = 2
 
-    def deal(self, rows: int, classes: np.ndarray | None, rng: np.random.Generator) -> np.ndarray:
-        self.require_rows(rows, self.shards_per_client)
+    def deal(self, rows: np.ndarray, classes: np.ndarray | None, rng: np.random.Generator) -> np.ndarray:
+        self.require_rows(len(rows), "shards_per_client")
         shards = self.clients * self.shards_per_client
-        by_class = np.lexsort((rng.random(rows), self.require_classes(classes)))
-        client = np.empty(rows, np.int64)
-        client[by_class] = (rng.permutation(shards) % self.clients)[np.arange(rows) * shards // rows]
+        by_class = np.lexsort((rng.random(len(rows)), self.require_classes(classes)))
+        client = np.empty(len(rows), np.int64)
+        client[by_class] = (rng.permutation(shards) % self.clients)[np.arange(len(rows)) * shards // len(rows)]
         return client
 
 
@@ -113,7 +143,7 @@ class Auto:
     alpha: float | None = None
     seed: int | None = None
 
-    def choose(self, dataset: Dataset) -> Natural | Iid:
+    def choose(self, dataset: Dataset) -> Natural | Partition:
         if dataset.client is not None:
             if self.clients is not None or self.alpha is not None:
                 raise InputError(
@@ -125,6 +155,3 @@ class Auto:
         if dataset.classes is None and self.alpha is None:
             return Iid(clients=clients, seed=self.seed)
         return Dirichlet(clients=clients, alpha=self.alpha or DEFAULT_ALPHA, seed=self.seed)
-
-
-Partition = Auto | Natural | Iid

@@ -1,4 +1,4 @@
-"""Stores of examples. Everything above them addresses an example by its row number."""
+"""Stores of examples. The rest of the package refers to an example by its row number."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -12,13 +12,13 @@ Batch = dict[str, Tensor]
 
 
 class Rows(ABC):
-    """A table of examples. Floats may have any width; class labels and tokens are int64."""
+    """A store of examples. Floats may have any precision; class labels and tokens are int64."""
 
     lazy = False
     """Whether `take` reads from disk, so that batches are worth prefetching."""
 
     lengths: np.ndarray | None = None
-    """The steps of each row, where rows are sequences."""
+    """The number of steps in each row, if rows are sequences."""
 
     @abstractmethod
     def __len__(self) -> int: ...

@@ -1,15 +1,16 @@
 """A dataset from arrays that are already in memory."""
 
 from collections.abc import Sequence
-from typing import Any, get_args
+from typing import Any
 
 import numpy as np
 import torch
 
-from fl_experiments.data.dataset import Dataset, Spec, Target, fingerprint
+from fl_experiments.data.dataset import Dataset, Spec, fingerprint
 from fl_experiments.data.files.limits import check_limit
 from fl_experiments.data.rows import TensorRows
-from fl_experiments.errors import InputError, suggest
+from fl_experiments.data.targets import Origin, check_task, infer_task
+from fl_experiments.errors import InputError
 
 
 def from_tensors(
@@ -21,13 +22,27 @@ def from_tensors(
     task: str | None = None,
     mirror: bool = False,
 ) -> Dataset:
-    """A dataset of tensors or NumPy arrays, each with one entry per row. `test` is `(x, y)` or `(x, y, client)`.
+    """Make a dataset from tensors, NumPy arrays or lists that have one entry for each row. Nothing is scaled.
 
-    Integers or strings in `y` are classes. So is one column of 0.0 and 1.0, and several are multi-label. Other floats
-    are regression targets. `task` (class, multilabel, regression) overrides that. Nothing is scaled.
+    Args:
+        x: The inputs, as rows × features or rows × channels × height × width. Integers become float32.
+        y: The labels, as rows or rows × outputs. Integers or strings in one column are classes, and so are floats that
+            are all 0 or 1. Several columns of 0 and 1 are multi-label. All else is regression targets.
+        client: The name or number of each row's client. Without it, the partition deals out the rows.
+        test: Test rows, as `(x, y)` or `(x, y, client)`. Without them, `data.test_fraction` of the rows is held out.
+        task: `"class"`, `"multilabel"` or `"regression"`, to override what `y` implies. `"class"` takes one-hot rows.
+        mirror: Whether an image keeps its label when flipped left to right.
 
-    >>> from_tensors(torch.zeros(4, 3), [0, 1, 1, 0], client=["a", "a", "b", "b"]).client_names
-    ('a', 'b')
+    Returns:
+        The training rows followed by any test rows, for `run(data=...)` or for a data source to return.
+
+    Raises:
+        InputError: If the arrays differ in length, hold a value that is not finite, or a test label is of no class.
+
+    Example:
+        >>> data = from_tensors(torch.zeros(4, 3), ["ill", "well", "well", "ill"], client=["a", "a", "b", "b"])
+        >>> data.size, data.client_names, data.classes.tolist()
+        (4, ('a', 'b'), [0, 1, 1, 0])
     """
     given = {"the training data": (x, y, client)} | ({} if test is None else {"the test data": (*test, None)[:3]})
     places = list(given)
@@ -37,15 +52,12 @@ def from_tensors(
     check_shapes([part.shape[1:] for part in xs], places)
     inputs = np.concatenate([finite_floats(part, place) for part, place in zip(xs, places, strict=True)])
     inputs = inputs[:, None] if inputs.ndim == 1 else inputs
-    labels, about = read_targets(ys, places, task)
+    labels, label_spec = read_targets(ys, places, task, origin="tensor")
     per_row = membership([len(part) for part in xs], clients, places[0])
-    return Dataset.of(
-        TensorRows({"x": torch.from_numpy(inputs), "y": torch.from_numpy(labels)}),
-        Spec(shape=inputs.shape[1:], mirror=mirror, encoding={"source": "arrays"}, **about),
-        fingerprint(inputs, labels, *per_row.values()),
-        classes=labels if about["target"] == "class" else None,
-        **per_row,
-    )
+    rows = TensorRows({"x": torch.from_numpy(inputs), "y": torch.from_numpy(labels)})
+    spec = Spec(shape=inputs.shape[1:], mirror=mirror, encoding={"source": "arrays"}, **label_spec)
+    classes = labels if spec.target == "class" else None
+    return Dataset.of(rows, spec, fingerprint(inputs, labels, *per_row.values()), classes=classes, **per_row)
 
 
 def _as_array(values: Any) -> Any:
@@ -56,6 +68,7 @@ def _as_array(values: Any) -> Any:
 
 
 def check_sizes(place: object, **arrays: np.ndarray | None) -> None:
+    """Refuse arrays that are empty or differ in their number of rows. `place` names them in the message."""
     sizes = {name: len(array) if array.ndim else 0 for name, array in arrays.items() if array is not None}
     if len(set(sizes.values())) > 1 or not all(sizes.values()):
         found = ", ".join(f"{name} has {size:,}" for name, size in sizes.items())
@@ -64,13 +77,14 @@ def check_sizes(place: object, **arrays: np.ndarray | None) -> None:
 
 
 def check_shapes(shapes: Sequence[tuple[int, ...]], places: Sequence[object]) -> None:
+    """Refuse parts of the data whose rows differ in shape. `places` name the parts in the message."""
     for shape, place in zip(shapes, places, strict=True):
         if shape != shapes[0]:
             raise InputError(f"{place}: rows have the shape {shape}, but in {places[0]} {shapes[0]}. Make them agree.")
 
 
 def finite_floats(values: np.ndarray, place: object, name: str = "x", rows: np.ndarray | None = None) -> np.ndarray:
-    """The values as floats, which keep their width. `rows` are their positions, if they are a selection."""
+    """The values as floats of their own precision, refused unless finite. `rows` are their positions in the file."""
     if values.dtype.kind not in "biuf":
         raise InputError(f"{place}: {name} must hold numbers, not {values.dtype}.")
     if values.dtype.kind != "f":
@@ -84,27 +98,24 @@ def finite_floats(values: np.ndarray, place: object, name: str = "x", rows: np.n
     return values
 
 
-def check_task(task: str | None) -> None:
-    if task is not None and task not in (kinds := get_args(Target)[:3]):
-        raise InputError(f"data.task: '{task}' is unknown. {suggest(task, kinds)}")
-
-
 def read_targets(
-    parts: Sequence[np.ndarray], places: Sequence[object], task: str | None, classes: int | None = None
+    parts: Sequence[np.ndarray],
+    places: Sequence[object],
+    task: str | None,
+    classes: int | None = None,
+    origin: Origin = "array file",
 ) -> tuple[np.ndarray, dict[str, Any]]:
-    """The labels of training and test rows joined, and the fields of `Spec` that the training labels imply."""
+    """The labels of the training and any test part end to end, and the fields of `Spec` that describe them."""
     check_task(task)
     parts = [part.reshape(len(part), -1) for part in parts]
     check_shapes([part.shape[1:] for part in parts], places)
     train = parts[0]
-    if task is None and train.shape[1] == 1:
-        task = "regression" if train.dtype.kind == "f" and np.unique(train).tolist() != [0, 1] else "class"
+    task = task or infer_task(train, origin)
     if task == "class":
         return _read_classes(parts, places, classes)
     if classes is not None:
         raise InputError(f"data.classes has no effect, because {places[0]} has no class labels. Set data.task=class.")
     parts = [finite_floats(part, place, "y") for part, place in zip(parts, places, strict=True)]
-    task = task or ("multilabel" if np.isin(train, (0, 1)).all() else "regression")
     for part, place in zip(parts, places, strict=True):
         if task == "multilabel" and not (valid := np.isin(part, (0, 1)).all(axis=1)).all():
             raise InputError(f"{place}, row {valid.argmin() + 1}: multi-label targets must be 0 or 1. Check data.task.")
@@ -142,8 +153,8 @@ def _read_classes(
                 f"{place}, row {row + 1}: the label '{column[row]}' is outside the model's range, which is "
                 f"{len(known)} classes from '{known[0]}' to '{known[-1]}'. Correct it, or add such rows to training."
             )
-    about = {"target": "class", "outputs": len(known), "names": tuple(map(str, known))}
-    return np.searchsorted(known, np.concatenate(columns)), about
+    label_spec = {"target": "class", "outputs": len(known), "names": tuple(map(str, known))}
+    return np.searchsorted(known, np.concatenate(columns)), label_spec
 
 
 def membership(sizes: Sequence[int], clients: Sequence[np.ndarray | None], place: object) -> dict[str, Any]:

@@ -10,12 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from fl_experiments.data.dataset import Spec
-from fl_experiments.data.keys import Tokens
+from fl_experiments.data.keys import TokenKeys
 from fl_experiments.errors import InputError, import_extra
 from fl_experiments.models.export import export_pretrained
 
 log = logging.getLogger(__name__)
 
+LARGEST_RANK = 4096
 PROBLEM_TYPES = {
     "class": "single_label_classification",
     "multilabel": "multi_label_classification",
@@ -48,6 +49,8 @@ class Pretrained(nn.Module):
         resumed_frozen: Collection[str] = (),
         **config: Any,
     ) -> None:
+        if lora and lora["rank"] > LARGEST_RANK:
+            raise InputError(f"model.lora.rank must be at most {LARGEST_RANK:,}, not {lora['rank']}. Try 8 or 16.")
         import transformers
 
         super().__init__()
@@ -58,7 +61,7 @@ class Pretrained(nn.Module):
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
         self.tokenizer_name = spec.encoding.get("tokenizer", name)
-        self.max_length = spec.encoding.get("max_length", Tokens.max_length)
+        self.max_length = spec.encoding.get("max_length", TokenKeys.max_length)
         try:
             self.tokenizer = transformers.AutoTokenizer.from_pretrained(self.tokenizer_name, trust_remote_code=False)
             self.net, loading = getattr(transformers, self.auto_class).from_pretrained(

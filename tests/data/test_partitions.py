@@ -10,7 +10,7 @@ CLASSES = np.arange(600) % 10
 
 
 def counts(partition):
-    client = partition.deal(600, CLASSES, np.random.default_rng(0))
+    client = partition.deal(np.arange(600), CLASSES, np.random.default_rng(0))
     return np.histogram2d(client, CLASSES, [np.arange(partition.clients + 1), np.arange(11)])[0]
 
 
@@ -23,10 +23,10 @@ def test_every_row_gets_one_client_or_the_partition_refuses(rows, clients, alpha
         (Dirichlet(clients=clients, alpha=alpha, balance=balance), 2),
     ]:
         if clients * least > rows:
-            with pytest.raises(InputError, match=f"at most {rows // least} clients"):
-                partition.deal(rows, CLASSES[:rows], np.random.default_rng(0))
+            with pytest.raises(InputError, match=f"at most {rows // least} clients" if rows >= least else "each"):
+                partition.deal(np.arange(rows), CLASSES[:rows], np.random.default_rng(0))
         else:
-            sizes = np.bincount(partition.deal(rows, CLASSES[:rows], np.random.default_rng(0)))
+            sizes = np.bincount(partition.deal(np.arange(rows), CLASSES[:rows], np.random.default_rng(0)))
             assert (len(sizes), sizes.sum()) == (clients, rows) and sizes.min() >= least
 
 

@@ -82,6 +82,7 @@ def test_padding_counts_for_nothing(hub, verses, kind):
         ("model=hf_causal_lm", "Set model.name"),
         ("model=hf_causal_lm model.name={hub}/bert", "both directions"),
         ("model=hf_masked_lm model.name={hub}/gpt", "does not load as AutoModelForMaskedLM"),
+        ("model=hf_causal_lm model.name={hub}/gpt model.lora.rank=1000000000", "model.lora.rank must be at most 4,096"),
         ("model=hf_classifier model.name={hub}/bert", "labelled text"),
         ("model=hf_causal_lm model.name={hub}/gpt data.tokenizer=words", "its own tokenizer"),
         (

@@ -12,7 +12,7 @@ import torch
 
 from fl_experiments.data.dataset import fingerprint
 from fl_experiments.data.files.reading import PathLike, check_archive, given_paths, reading, suffix_of
-from fl_experiments.data.rows import Batch, Rows
+from fl_experiments.data.rows import Batch, Rows, TensorRows
 from fl_experiments.data.tensors import check_shapes, check_sizes, finite_floats
 from fl_experiments.errors import InputError
 
@@ -91,28 +91,26 @@ def channels_first(x: np.ndarray, leading: int) -> np.ndarray:
     return x
 
 
+@dataclass(eq=False)
 class ArrayRows(Rows):
     """Rows of several arrays in turn, read and converted only when they are taken.
 
-    With `lengths` they are sequences, whose steps beyond their length are ignored. Bytes are divided by `white`.
+    With `lengths` they are sequences, whose steps beyond their length are ignored, and `per_step` says that `y` has a
+    time axis too. Integers are divided by `white`, the value of a white pixel. `places` name the arrays in messages.
     """
 
-    def __init__(
-        self,
-        xs: Sequence[Any],
-        places: Sequence[str],
-        y: np.ndarray | None = None,
-        *,
-        lengths: np.ndarray | None = None,
-        per_step: bool = False,
-        white: float = 1,
-        lazy: bool = False,
-    ) -> None:
-        self.xs, self.places, self.y = xs, places, y
-        self.lengths, self.per_step, self.white, self.lazy = lengths, per_step, white, lazy
-        self.starts = np.cumsum([0, *map(len, xs)])
-        shapes = [x.shape[1 if lengths is None else 2 :] for x in xs]
-        check_shapes(shapes, places)
+    xs: Sequence[Any]
+    places: Sequence[str]
+    y: np.ndarray | None = None
+    lengths: np.ndarray | None = None
+    per_step: bool = False
+    white: float = 1
+    lazy: bool = False
+
+    def __post_init__(self) -> None:
+        self.starts = np.cumsum([0, *map(len, self.xs)])
+        shapes = [x.shape[1 if self.lengths is None else 2 :] for x in self.xs]
+        check_shapes(shapes, self.places)
         self.shape: tuple[int, ...] = shapes[0]
 
     def __len__(self) -> int:
@@ -141,8 +139,12 @@ class ArrayRows(Rows):
             batch["length"] = self.lengths[index]
         return {name: torch.from_numpy(np.ascontiguousarray(column)) for name, column in batch.items()}
 
+    def loaded(self) -> Rows:
+        """The same rows as tensors in memory, unless they are to stay on disk."""
+        return self if self.lazy else TensorRows(self.take(np.arange(len(self))))
+
     def fingerprint(self, *more: Any) -> str:
-        """Of every value, which this also checks. Of what stays on disk, only a sample is read."""
+        """A hash of the values, which this also checks, and of `more`. Of rows on disk, only a sample is read."""
         rows = np.unique(np.linspace(0, len(self) - 1, 64).astype(np.int64)) if self.lazy else np.arange(len(self))
         size = len(rows) * math.prod(self.shape) * (1 if self.lengths is None else int(self.lengths.max()))
         blocks = np.array_split(rows, min(len(rows), 1 + size // 10_000_000))

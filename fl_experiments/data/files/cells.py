@@ -9,11 +9,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fl_experiments.data.files.table import Table
+from fl_experiments.data.keys import DECIMAL_MARKS
 from fl_experiments.errors import InputError
 
 GAPS = ["", "NA", "na", "N/A", "n/a", "NaN", "nan", "NAN", "NULL", "?", "#N/A", "<NA>", "\\N"]
 NUMERIC_GAPS = [*GAPS, "null", "Null", "None", "none", "-", "--", "–", "—", "."]
-"""These more mean a gap among numbers only: "none" is a common category."""
+"""The further spellings mean a gap only among numbers, since "none" is a common category."""
 BOOLEANS = ["TRUE", "True", "FALSE", "False"]
 SPACERS = " '’\u00a0\u202f"
 NUMBER = {
@@ -21,7 +22,7 @@ NUMBER = {
     r"|^(?i:[+-]?inf(inity)?)$"
     for mark, other in (".,", ",.")
 }
-"""By decimal mark. The other mark, or a space, may group thousands."""
+"""The pattern of a number for each decimal mark. The other mark, or a space, may group thousands."""
 
 
 def is_text(kind: pa.DataType) -> bool:
@@ -33,6 +34,7 @@ def is_list(kind: pa.DataType) -> bool:
 
 
 def mask(flags: pa.Array) -> np.ndarray:
+    """Arrow's booleans as NumPy's, with False for a null."""
     return flags.fill_null(False).to_numpy(zero_copy_only=False)
 
 
@@ -50,7 +52,7 @@ def texts(table: Table, name: str) -> pa.Array:
         ) from None
 
 
-def words(table: Table, name: str) -> pa.Array:
+def categories(table: Table, name: str) -> pa.Array:
     """The cells as categories, with "" for every spelling of a gap. 1 and 1.0 are the same; 007 and 7 are not."""
     cells = texts(table, name).dictionary_encode()
     spellings = [_plain_spelling(cell) for cell in cells.dictionary.to_pylist()]
@@ -79,7 +81,8 @@ def numbers(table: Table, name: str) -> tuple[np.ndarray, np.ndarray]:
         return column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False), np.zeros(len(column), bool)
     cells = texts(table, name)
     cells = pc.if_else(pc.is_in(cells, pa.array(NUMERIC_GAPS, cells.type)), None, cells)
-    likely = table.decimal or table.likely_decimal
+    given = DECIMAL_MARKS[table.file_format.decimal]
+    likely = given or table.likely_decimal
     if likely == "." or not pc.match_substring(cells, ".").true_count:
         with suppress(pa.ArrowInvalid):
             bare = pc.replace_substring(cells, ",", ".") if likely == "," else cells
@@ -87,13 +90,9 @@ def numbers(table: Table, name: str) -> tuple[np.ndarray, np.ndarray]:
     coded = cells.dictionary_encode()  # Patterns are slow, so each spelling is parsed once.
     spellings = pc.replace_substring_regex(coded.dictionary, r"^(-?)[$€£¥]\s?|[ \x{a0}]?[$€£¥]$", r"\1")
     spellings = pc.replace_substring_regex(pc.replace_substring(spellings, "−", "-"), r"[ \x{a0}]%$", "%")
-    present = mask(cells.is_valid())
-    readings = {
-        mark: _parse(spellings, mark).take(coded.indices).to_numpy(zero_copy_only=False)
-        for mark in table.decimal or ".,"
-    }
-    values = _settle(table, name, readings)
-    return values, present & np.isnan(values)
+    parsed = {mark: _parse(spellings, mark).take(coded.indices) for mark in given or ".,"}
+    values = _choose_reading(table, name, {mark: each.to_numpy(zero_copy_only=False) for mark, each in parsed.items()})
+    return values, mask(cells.is_valid()) & np.isnan(values)
 
 
 def _parse(cells: pa.Array, mark: str) -> pa.Array:
@@ -103,7 +102,7 @@ def _parse(cells: pa.Array, mark: str) -> pa.Array:
     return pc.if_else(pc.ends_with(valid, "%"), pc.divide(values, 100.0), values)
 
 
-def _settle(table: Table, name: str, readings: dict[str, np.ndarray]) -> np.ndarray:
+def _choose_reading(table: Table, name: str, readings: dict[str, np.ndarray]) -> np.ndarray:
     """Choose between the readings with a decimal point and with a decimal comma."""
     unread = {mark: np.isnan(values).sum() for mark, values in readings.items()}
     if len(readings) == 1 or unread["."] != unread[","]:

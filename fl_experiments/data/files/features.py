@@ -1,46 +1,46 @@
 """The input columns of a table: which are numbers and which categories, and how they become one matrix."""
 
 import logging
-from collections.abc import Collection, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import torch
 
 from fl_experiments.data.files import cells
 from fl_experiments.data.files.limits import check_limit
 from fl_experiments.data.files.table import Table, as_names, brief, lookalikes
-from fl_experiments.data.keys import Choices
-from fl_experiments.errors import InputError, suggest
+from fl_experiments.data.keys import ColumnChoices, ColumnRoles
+from fl_experiments.errors import InputError
 
 log = logging.getLogger(__name__)
 
 MANY_CATEGORIES = 100
 Column = dict[str, Any]
 """How one column is encoded, as JSON: `name`, then `categories`, or `mean`, `shift` and `scale`."""
+Saved = dict[str, Any]
+"""How all columns are encoded, as JSON. It becomes part of `Spec.encoding`."""
 
 
 class Features:
     """The input columns of a training table and any test table, typed but not yet fitted."""
 
-    def __init__(self, tables: Sequence[Table], choices: Choices, reserved: Collection[str]) -> None:
-        if choices.scale not in (scales := ("pooled", "client", "none")):
-            raise InputError(f"data.scale: '{choices.scale}' is unknown. {suggest(str(choices.scale), scales)}")
-        self.scale, self.file = choices.scale, tables[0].file
+    def __init__(self, tables: Sequence[Table], roles: ColumnRoles, choices: ColumnChoices, *others: str) -> None:
+        """`others` are columns that are no inputs, beside those of `roles`."""
+        self.scale, self.file, self.file_format = choices.scale, tables[0].file, tables[0].file_format
+        self.client = None if roles.client is None else tables[0].find(roles.client, "data.client")
+        reserved = [self.client, *others, *(tables[0].find(name, "data.label") for name in as_names(roles.label))]
         chosen, dropped, numeric, categorical = (
             [tables[0].find(name, f"data.{key}") for name in as_names(getattr(choices, key))]
             for key in ("columns", "drop", "numeric", "categorical")
         )
         if both := sorted(set(numeric) & set(categorical)):
-            raise InputError(
-                f"The column '{both[0]}' is in both data.numeric and data.categorical. Remove it from one."
-            )
+            raise InputError(f"The column '{both[0]}' is in data.numeric and data.categorical. Remove it from one.")
         if both := [name for name in chosen if name in reserved]:
-            raise InputError(
-                f"data.columns: '{both[0]}' is the label, client or sequence column. Remove it from there."
-            )
+            raise InputError(f"data.columns: '{both[0]}' is the label, client or sequence column. Remove it.")
         self.columns: list[Column] = []
         self.values: list[Any] = []
         for whole in dict.fromkeys(chosen or tables[0].columns):
@@ -109,8 +109,11 @@ class Features:
             parts.append(np.nan_to_num(values + 0.0, nan=np.inf))  # Zero and NaN each have several bit patterns.
         return parts
 
-    def fit(self, train: np.ndarray, client: np.ndarray) -> list[Column]:
-        """Categories and moments of the training rows. A moment is a list: pooled first, then for each client."""
+    def encode(self, train: np.ndarray, client: np.ndarray, per_row: dict[str, Any]) -> tuple[torch.Tensor, Saved]:
+        """Rows × inputs, fitted on the rows `train`, and what a model must save to encode new rows alike.
+
+        `client` is each row's client after the split, and `per_row` the file's own clients, from `read_clients`.
+        """
         fitted = []
         for column, values in zip(self.columns, self.values, strict=True):
             if "categories" in column:
@@ -119,11 +122,14 @@ class Features:
             mean, spread = moments(values[train], client[train] if self.scale == "client" else None)
             shift, scale = ([0.0], [1.0]) if self.scale == "none" else (mean, spread)
             fitted.append(column | {"mean": mean, "shift": shift, "scale": scale})
-        return fitted
+        # A new file can name only the file's own clients. After another partition it gets the pooled moments.
+        named = self.scale == "client" and self.client and np.array_equal(client[train], per_row["client"][train])
+        saved = {"columns": fitted, "client": self.client, "clients": list(per_row["client_names"]) if named else []}
+        return to_matrix(fitted, self.values, client, self.file), saved | {"layout": asdict(self.file_format)}
 
 
 def moments(values: np.ndarray, client: np.ndarray | None = None) -> tuple[list[float], list[float]]:
-    """Means and standard deviations: pooled, then of each client. What a client cannot measure is the pooled value."""
+    """Means and standard deviations: pooled, then each client's. One with too few values gets the pooled ones."""
     known = ~np.isnan(values)
     values = values[known]
     mean = float(values.mean()) if len(values) else 0.0
@@ -155,14 +161,15 @@ def unpack(table: Table, name: str) -> Table:
 
 
 def read_column(table: Table, column: Column, parsed: Any = None) -> Any:
+    """The column's cells as categories or as numbers. `parsed` is the result of `cells.numbers`, if at hand."""
     name = table.find(column["name"], "an input of training")
     if "categories" in column:
-        return cells.words(table, name)
+        return cells.categories(table, name)
     fix = f"Correct it, or add '{name}' to data.numeric (words become gaps), data.categorical or data.drop."
     return cells.checked_numbers(table, name, None if column["words_are_gaps"] else fix, parsed)
 
 
-def to_matrix(columns: Sequence[Column], values: Sequence[Any], client: np.ndarray, place: str) -> np.ndarray:
+def to_matrix(columns: Sequence[Column], values: Sequence[Any], client: np.ndarray, place: str) -> torch.Tensor:
     """Rows × inputs, as float32. A category that training did not see is all zeros."""
     widths = [len(column["categories"]) if "categories" in column else 1 for column in columns]
     check_limit(len(client) * sum(widths), "values", place, "Leave out columns of many categories with data.drop.")
@@ -175,4 +182,4 @@ def to_matrix(columns: Sequence[Column], values: Sequence[Any], client: np.ndarr
             group = np.where(client + 1 < len(column["mean"]), client + 1, 0) if len(column["mean"]) > 1 else 0
             mean, shift, scale = (np.array(column[key])[group] for key in ("mean", "shift", "scale"))
             matrix[:, start] = (np.where(np.isnan(given), mean, given) - shift) / scale
-    return matrix
+    return torch.from_numpy(matrix)

@@ -11,12 +11,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fl_experiments.data.files.cells import is_list, is_text
-from fl_experiments.data.files.grids import read_delimited, read_spreadsheet
+from fl_experiments.data.files.delimited import read_delimited
+from fl_experiments.data.files.grids import read_spreadsheet
 from fl_experiments.data.files.json_rows import read_json
 from fl_experiments.data.files.limits import check_limit
 from fl_experiments.data.files.reading import plain, read_text, reading, suffix_of
 from fl_experiments.data.files.table import Table
-from fl_experiments.data.keys import DECIMAL_MARKS, Layout, refuse_set
+from fl_experiments.data.keys import FileFormat, refuse_set
 from fl_experiments.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -36,38 +37,39 @@ _KEYS_WITHOUT_EFFECT = {
 }
 
 
-def read_tables(files: Sequence[Path], layout: Layout, wanted: Sequence[str]) -> list[Table]:
-    """The training file and any test file. Each key of the layout must apply to one of them."""
+def read_tables(files: Sequence[Path], file_format: FileFormat, wanted: Sequence[str]) -> list[Table]:
+    """The training file and any test file. A key of `file_format` that applies to neither is refused."""
     forms = [_form(file) for file in files]
     if idle := set.intersection(*(_KEYS_WITHOUT_EFFECT[form] for form in forms)):
-        refuse_set(layout, f"{files[0]} is read as {forms[0]}", *idle)
-    return [read_table(file, layout, wanted) for file in files]
+        refuse_set(file_format, f"{files[0]} is read as {forms[0]}", *idle)
+    return [read_table(file, file_format, wanted) for file in files]
 
 
-def read_table(path: Path, layout: Layout, wanted: Sequence[str]) -> Table:
-    """`wanted` are names of columns that should exist. They show which row is the header."""
+def read_table(path: Path, file_format: FileFormat, wanted: Sequence[str]) -> Table:
+    """Read a file by its extension. `wanted` are names of columns, which show which row is the header."""
     if path.is_dir():
         raise InputError(f"{path} is a folder. Name a CSV, TSV, Parquet, JSON Lines or spreadsheet file.")
     if (form := _form(path)) == "Parquet":
         table = _read_parquet(path)
     elif form == "JSON":
-        table = read_json(path, layout.encoding)
+        table = read_json(path, file_format.encoding)
     else:
-        table = (read_spreadsheet if form == "a spreadsheet" else read_delimited)(path, layout, wanted)
-    return tidy(replace(table, decimal=DECIMAL_MARKS[layout.decimal]))
+        table = (read_spreadsheet if form == "a spreadsheet" else read_delimited)(path, file_format, wanted)
+    return tidy(replace(table, file_format=file_format))
 
 
 def _form(path: Path) -> str:
     return FORMS.get(suffix_of(path), "delimited text")
 
 
-def read_lines(path: Path, encoding: str | None) -> Table:
-    """One column, `text`. Empty lines are kept."""
-    lines = [plain(line) for line in read_text(path, encoding).removesuffix("\n").split("\n")]
-    return Table(str(path), {"text": pa.array(lines, pa.large_string())}, np.arange(1, len(lines) + 1))
+def read_lines(path: Path, file_format: FileFormat, column: str) -> Table:
+    """A file's lines, empty ones included, as a table with one column."""
+    lines = [plain(line) for line in read_text(path, file_format.encoding).removesuffix("\n").split("\n")]
+    return Table(str(path), {column: pa.array(lines, pa.large_string())}, np.arange(1, len(lines) + 1), file_format)
 
 
 def from_arrow(arrow: pa.Table, place: str) -> Table:
+    """An Arrow table as ours, with nested fields as columns named `outer.inner`."""
     depth = 0
     while any(pa.types.is_struct(field.type) for field in arrow.schema):
         check_limit(depth := depth + 1, "levels of nesting", place)

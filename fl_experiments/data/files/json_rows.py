@@ -52,21 +52,17 @@ def _flat_rows(path: Path, encoding: str | None) -> Iterator[tuple[int, dict[str
             yield number, record
 
 
-def _cells(cells: list[Any]) -> pa.Array:
-    if _PLAIN.issuperset(map(type, cells)):
+def _cells(cells: list[Any], as_lists: bool = False) -> pa.Array:
+    """In a column that holds lists, a single value is a list of one."""
+    if not as_lists and _PLAIN.issuperset(map(type, cells)):
         return pa.array(cells, TEXT)
     return pa.array([[cell] if isinstance(cell, str) else cell for cell in cells], pa.list_(TEXT))
 
 
 def _joined(blocks: list[pa.Array]) -> pa.Array:
-    """In a column that holds lists, a single value is a list of one."""
     if any(block.type != TEXT for block in blocks):
-        blocks = [_as_lists(block) if block.type == TEXT else block for block in blocks]
+        blocks = [_cells(block.to_pylist(), as_lists=True) if block.type == TEXT else block for block in blocks]
     return pa.concat_arrays(blocks)
-
-
-def _as_lists(block: pa.Array) -> pa.Array:
-    return pa.array([None if cell is None else [cell] for cell in block.to_pylist()], pa.list_(TEXT))
 
 
 def _flatten(record: dict[str, Any], path: Path, prefix: str = "", depth: int = 1) -> Iterator[tuple[str, Any]]:

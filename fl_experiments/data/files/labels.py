@@ -14,8 +14,8 @@ from fl_experiments.data.files import cells
 from fl_experiments.data.files.features import moments
 from fl_experiments.data.files.limits import check_limit
 from fl_experiments.data.files.table import Table, as_names, brief, lookalikes
-from fl_experiments.data.keys import Roles
-from fl_experiments.data.tensors import check_task
+from fl_experiments.data.keys import ColumnRoles
+from fl_experiments.data.targets import check_task, infer_task
 from fl_experiments.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -25,6 +25,8 @@ YES, NO = ["1", "true", "yes", "y"], ["0", "false", "no", "n"]
 
 @dataclass(frozen=True, eq=False)
 class Labels:
+    """The labels of all rows, with their task (`target`) and the names of the outputs."""
+
     target: str
     names: tuple[str, ...]
     values: np.ndarray
@@ -36,19 +38,19 @@ class Labels:
 
     def encode(self, train: np.ndarray) -> tuple[np.ndarray, dict[str, Any]]:
         """`y` and its fields of `Spec`. Regression targets are standardised by the training rows."""
-        about = {"target": self.target, "outputs": len(self.names), "names": self.names}
+        label_spec = {"target": self.target, "outputs": len(self.names), "names": self.names}
         if self.target != "regression":
-            return self.values, about
+            return self.values, label_spec
         shift, scale = np.array([moments(column[train]) for column in self.values.T])[:, :, 0].T
-        about |= {"target_shift": tuple(shift.tolist()), "target_scale": tuple(scale.tolist())}
-        return ((self.values - shift) / scale).astype(np.float32), about
+        label_spec |= {"target_shift": tuple(shift.tolist()), "target_scale": tuple(scale.tolist())}
+        return ((self.values - shift) / scale).astype(np.float32), label_spec
 
 
 def label_columns(table: Table, label: object) -> list[str]:
     return [table.find(name, "data.label") for name in as_names(label)] or [table.find(None, "data.label")]
 
 
-def labelled_rows(table: Table, roles: Roles, skip: bool = True) -> Table:
+def labelled_rows(table: Table, roles: ColumnRoles, skip: bool = True) -> Table:
     """The rows that have a label. The others are skipped with a count, or else refused."""
     names = label_columns(table, roles.label)
     if len(names) == 1 and (roles.task == "multilabel" or cells.is_list(table.columns[names[0]].type)):
@@ -63,50 +65,46 @@ def labelled_rows(table: Table, roles: Roles, skip: bool = True) -> Table:
     return table.take(np.flatnonzero(~lacking)) if lacking.any() else table
 
 
-def read_labels(tables: Sequence[Table], roles: Roles) -> Labels:
-    """Only the first table decides the kind of label and the classes."""
+def read_labels(tables: Sequence[Table], roles: ColumnRoles) -> Labels:
+    """The labels of all tables end to end. Only the first, the training table, decides the task and the classes."""
     check_task(roles.task)
     columns = [label_columns(table, roles.label) for table in tables]
     names = columns[0]
-    task = roles.task or _infer_task(tables[0], names)
+    task = roles.task or _task_of_columns(tables[0], names)
     if task == "class" and len(names) > 1:
         raise InputError(f"data.task=class takes one label column, but data.label names {len(names)}.")
     if task == "class":
         labels = _classes(tables, [found[0] for found in columns])
-    elif task == "multilabel" and len(names) == 1 and not _is_flag(tables[0], names[0]):
-        labels = _listed(tables, [found[0] for found in columns])
+    elif task == "multilabel" and len(names) == 1 and np.isnan(_as_flags(tables[0], names[0])).any():
+        labels = _label_lists(tables, [found[0] for found in columns])
     else:
-        read = _flags if task == "multilabel" else _amounts
+        read = _checked_flags if task == "multilabel" else _regression_targets
         parts = [[read(table, name) for name in found] for table, found in zip(tables, columns, strict=True)]
         labels = Labels(task, tuple(names), np.concatenate([np.stack(part, axis=1) for part in parts]))
     log.info("Label %s: task=%s, %d outputs (%s).", brief(names), task, len(labels.names), brief(labels.names))
     return labels
 
 
-def _infer_task(table: Table, names: list[str]) -> str:
+def _task_of_columns(table: Table, names: list[str]) -> str:
+    """Tells lists from words by how the cells are written. Numbers and yes-or-no columns go to `infer_task`."""
     if len(names) > 1:
-        return "multilabel" if all(_is_flag(table, name) for name in names) else "regression"
+        return infer_task(np.stack([_as_flags(table, name) for name in names], axis=1), "table")
     if cells.is_list(table.columns[names[0]].type):
         return "multilabel"
     values, stray = cells.numbers(table, names[0])
     if stray.sum() > (~np.isnan(values)).sum():
-        found = cells.distinct(cells.words(table, names[0]))
+        found = cells.distinct(cells.categories(table, names[0]))
         items = {item for cell in found for item in _split(cell)}
         # "a", "b" and "a|b" are lists. "Paris, France" is one class, as its parts never stand alone.
         alone = set(found)
         combined = any(len(parts := _split(cell)) > 1 and alone.intersection(parts) for cell in found)
         return "multilabel" if combined and len(items) < len(found) else "class"
     fix = "Correct it or, if it is a class, set data.task=class."
-    levels = np.unique(cells.checked_numbers(table, names[0], fix, (values, stray)))
-    levels = levels[~np.isnan(levels)]
-    if (levels % 1).any():
-        return "regression"
-    numbered = levels[0] in (0, 1) and levels[-1] - levels[0] + 1 == len(levels)
-    return "class" if numbered or len(levels) <= max(2, min(20, len(table) / 2)) else "regression"
+    return infer_task(cells.checked_numbers(table, names[0], fix, (values, stray))[:, None], "table")
 
 
 def _classes(tables: Sequence[Table], columns: list[str]) -> Labels:
-    parts = [cells.words(table, name) for table, name in zip(tables, columns, strict=True)]
+    parts = [cells.categories(table, name) for table, name in zip(tables, columns, strict=True)]
     names = _in_order(cells.distinct(parts[0]), tables[0])
     if len(names) < 2:
         raise InputError(f"{tables[0].file}: every label is '{names[0]}'. Training needs at least two classes.")
@@ -116,12 +114,12 @@ def _classes(tables: Sequence[Table], columns: list[str]) -> Labels:
     return Labels("class", names, np.concatenate(codes))
 
 
-def _listed(tables: Sequence[Table], columns: list[str]) -> Labels:
+def _label_lists(tables: Sequence[Table], columns: list[str]) -> Labels:
     parts: list[np.ndarray] = []
     for table, name in zip(tables, columns, strict=True):
         lists = table.columns[name]
         if not cells.is_list(lists.type):
-            lists = pa.array(map(_split, cells.words(table, name).to_pylist()), pa.list_(pa.large_string()))
+            lists = pa.array(map(_split, cells.categories(table, name).to_pylist()), pa.list_(pa.large_string()))
         items, rows = lists.flatten().cast(pa.large_string()).fill_null(""), pc.list_parent_indices(lists).to_numpy()
         if not parts:
             names = _in_order(cells.distinct(items), table)
@@ -153,21 +151,21 @@ def _known(table: Table, labels: pa.Array, names: Sequence[str], rows: np.ndarra
     return codes
 
 
-def _flag_codes(table: Table, name: str) -> np.ndarray:
-    return cells.positions(pc.utf8_lower(cells.words(table, name)), YES + NO)
+def _as_flags(table: Table, name: str) -> np.ndarray:
+    """1 for yes, 0 for no, and NaN for any other cell."""
+    if cells.is_list(table.columns[name].type):
+        return np.full(len(table), np.nan, np.float32)
+    codes = cells.positions(pc.utf8_lower(cells.categories(table, name)), YES + NO)
+    return np.where(codes < 0, np.nan, codes < len(YES)).astype(np.float32)
 
 
-def _is_flag(table: Table, name: str) -> bool:
-    return not cells.is_list(table.columns[name].type) and _flag_codes(table, name).min() >= 0
+def _checked_flags(table: Table, name: str) -> np.ndarray:
+    if (wrong := np.isnan(flags := _as_flags(table, name))).any():
+        raise table.error(wrong.argmax(), f"the label '{name}' must be 0 or 1. Correct it, or check data.task.")
+    return flags
 
 
-def _flags(table: Table, name: str) -> np.ndarray:
-    if (codes := _flag_codes(table, name)).min() < 0:
-        raise table.error(codes.argmin(), f"the label '{name}' must be 0 or 1. Correct it, or check data.task.")
-    return (codes < len(YES)).astype(np.float32)
-
-
-def _amounts(table: Table, name: str) -> np.ndarray:
+def _regression_targets(table: Table, name: str) -> np.ndarray:
     values = cells.checked_numbers(table, name, "Correct it, or check data.label and data.task.")
     if (lacking := np.isnan(values)).any():
         raise table.error(lacking.argmax(), f"the label '{name}' is missing. Fill it in, or remove the row.")

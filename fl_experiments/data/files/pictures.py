@@ -2,6 +2,7 @@
 
 import io
 import logging
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -21,9 +22,10 @@ log = logging.getLogger(__name__)
 FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 """Named, because Pillow would hand a PostScript file to an interpreter whatever its extension."""
 SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm", ".pbm")
+IMAGE_ENCODING = {"source": "images", "white": 255}
 
 Locate = Callable[[int], tuple[str, Path | bytes]]
-"""From a row to its name in messages, and its file or that file's content."""
+"""Takes a row's position. Gives its name for messages, and its file's path or content."""
 
 
 def find_images(folder: Path) -> list[Path]:
@@ -54,10 +56,9 @@ class ImageRows(Rows):
         sides = self._open(0).size[::-1] if size is None else list(size) if np.iterable(size) else [size, size]
         if len(sides) != 2 or not all(isinstance(side, int) and 0 < side <= 16384 for side in sides):
             raise InputError(f"data.size must be a side or [height, width], from 1 to 16384 pixels, not {size}.")
-        if channels not in (None, 1, 3):
-            raise InputError(f"data.channels must be 1 or 3, not {channels}.")
         channels = channels or (1 if all(self._open(row).mode == "L" for row in self.sample) else 3)
         self.shape = (channels, sides[0], sides[1])
+        check_limit(len(self.sample) * math.prod(self.shape), "values", "A batch of images", "Set a smaller data.size.")
 
     def __len__(self) -> int:
         return self.count

@@ -1,9 +1,9 @@
 """From a path to bytes, text or JSON, with one message for each way that can fail."""
 
-import codecs
 import gzip
 import json
 import logging
+import math
 import re
 import unicodedata
 import zipfile
@@ -11,6 +11,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+import charset_normalizer
 
 from fl_experiments.data.files.limits import check_limit
 from fl_experiments.errors import InputError, suggest
@@ -21,6 +23,7 @@ PathLike = str | Path
 
 
 def existing(path: PathLike | None, key: str = "data.path") -> Path:
+    """The path, which is refused under the name `key` if it is not set or does not exist."""
     if path is None:
         raise InputError(f"{key} is not set. Add {key}=FILE.")
     found = Path(path).expanduser()
@@ -36,12 +39,13 @@ def given_paths(path: PathLike | None, test_path: PathLike | None) -> list[Path]
 
 
 def suffix_of(path: Path) -> str:
+    """The extension in lower case, looking past any `.gz`."""
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
 @contextmanager
 def reading(path: object, form: str) -> Iterator[None]:
-    """Around a library's parser. On a damaged file, each raises its own wide choice of exceptions."""
+    """Turns whatever a library's parser raises into one message, that `path` cannot be read as `form`."""
     try:
         yield
     except InputError:
@@ -66,7 +70,7 @@ def read_bytes(path: Path) -> bytearray:
 
 
 def read_text(path: Path, encoding: str | None = None) -> str:
-    """Text with "\\n" for every line ending."""
+    """The file's text, with "\\n" for every line ending. Without an `encoding`, it is detected."""
     content = read_bytes(path)
     encoding = encoding or _detect_encoding(content, path)
     try:
@@ -86,28 +90,24 @@ def read_text(path: Path, encoding: str | None = None) -> str:
 
 
 def plain(text: str) -> str:
-    """With accents composed and ordinary spaces, so that texts that look the same are the same."""
+    """The text trimmed, with composed accents and ordinary spaces, so that texts that look the same are equal."""
     return unicodedata.normalize("NFC", text).replace("\u00a0", " ").replace("\u200b", "").strip()
 
 
 def check_archive(path: Path) -> None:
+    """Refuse a zip file whose content would be over the limit."""
     with zipfile.ZipFile(path) as archive:
         check_limit(sum(entry.file_size for entry in archive.infolist()), "bytes", f"{path}, once unpacked")
 
 
 def _detect_encoding(content: bytearray, path: Path) -> str:
-    if content.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if content[:200].count(0) > len(content[:200]) / 3:
-        return "utf-16-be" if content[:200:2].count(0) > content[1:200:2].count(0) else "utf-16-le"
-    # Windows-1252 text seldom holds a well-formed UTF-8 character. A file with mostly those is UTF-8, if damaged.
-    decoded = "" if content.isascii() else content.decode(errors="replace")
-    if 2 * decoded.count("\ufffd") <= len(decoded) - len(decoded.encode("ascii", "ignore")):
-        return "utf-8"
-    log.warning("%s is not UTF-8 and is read as Windows-1252. If that is wrong, set data.encoding.", path)
-    return "cp1252"
+    is_wide = 0 in content  # Almost any bytes are valid UTF-16, but only true UTF-16 or UTF-32 has zeros among them.
+    allowed = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32"] if is_wide else ["utf_8", "cp1252"]
+    # Tables of symbols and numbers look untidy to the library. That must not rule out an encoding, nor outrank UTF-8.
+    found = [each.encoding for each in charset_normalizer.from_bytes(content, cp_isolation=allowed, threshold=math.inf)]
+    if found == ["cp1252"]:
+        log.warning("%s is not valid UTF-8 and is read as Windows-1252. If that is wrong, set data.encoding.", path)
+    return found[0] if found and (is_wide or "utf_8" not in found) else "utf-8"
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import numpy as np
 from fl_experiments.data.dataset import Dataset, Spec
 from fl_experiments.data.files.arrays import ArrayRows, Part, channels_first, read_inputs, read_parts
 from fl_experiments.data.files.reading import PathLike
-from fl_experiments.data.rows import Rows, TensorRows
+from fl_experiments.data.rows import Rows
 from fl_experiments.data.tensors import membership, read_targets
 from fl_experiments.errors import InputError
 
@@ -22,29 +22,18 @@ def arrays(
     axes: Sequence[int] | None = None,
     mirror: bool = False,
 ) -> Dataset:
+    """The source `data=arrays`. Its arguments are the keys in conf/data/arrays.yaml."""
     parts = read_parts(path, test_path, axes)
     places = [part.place for part in parts]
-    y, about = read_targets([part.y for part in parts], places, task or implied_task(parts[0].y), classes)
+    y, label_spec = read_targets([part.y for part in parts], places, task, classes)
     xs = [channels_first(part.x, 1) for part in parts]
     white = _white(xs[0], 1)
     rows = ArrayRows(xs, places, y, white=white, lazy=isinstance(parts[0].x, np.memmap))
     per_row = membership([len(x) for x in xs], [part.client for part in parts], places[0])
-    mark = rows.fingerprint(*per_row.values())
     encoding = {"source": "arrays", "white": white, "axes": axes and list(axes)}
-    return Dataset.of(
-        rows if rows.lazy else TensorRows(rows.take(np.arange(len(rows)))),
-        Spec(shape=rows.shape, mirror=mirror, encoding=encoding, **about),
-        mark,
-        classes=y if about["target"] == "class" else None,
-        **per_row,
-    )
-
-
-def implied_task(y: np.ndarray) -> str | None:
-    """Files often hold class labels as floats. Whole numbers that count up from 0 or 1 with few holes are classes."""
-    if y.dtype.kind != "f" or y.size != len(y) or not np.isfinite(y).all() or (y % 1).any():
-        return None
-    return "class" if y.min() >= -1 and y.max() < max(20, 2 * len(np.unique(y))) else None
+    spec = Spec(shape=rows.shape, mirror=mirror, encoding=encoding, **label_spec)
+    row_classes = y if spec.target == "class" else None
+    return Dataset.of(rows.loaded(), spec, rows.fingerprint(*per_row.values()), classes=row_classes, **per_row)
 
 
 def _white(x: np.ndarray, leading: int) -> int:
@@ -62,8 +51,8 @@ def clips(
         raise InputError(f"{places[timed.index(False)]}: labels per step need a y of rows × time. Check data.per_step.")
     ys = [part.y[np.arange(part.x.shape[1]) < _lengths(part)[:, None]] if per_step else part.y for part in parts]
     labelled = [f"{place} (counting steps)" for place in places] if per_step else places
-    y, about = read_targets(ys, labelled, task or implied_task(ys[0]))
-    classes = None if about["target"] != "class" else commonest(y, lengths) if per_step else y
+    y, label_spec = read_targets(ys, labelled, task)
+    classes = None if label_spec["target"] != "class" else commonest(y, lengths) if per_step else y
     if per_step:
         y, flat = np.zeros((len(lengths), lengths.max(), *y.shape[1:]), y.dtype), y
         y[np.arange(lengths.max()) < lengths[:, None]] = flat
@@ -72,7 +61,8 @@ def clips(
     rows = ArrayRows(xs, places, y, lengths=lengths, per_step=per_step, white=white, lazy=lazy)
     per_row = membership([len(x) for x in xs], [part.client for part in parts], places[0])
     encoding = {"source": "arrays", "white": white, "axes": axes and list(axes)}
-    spec = Spec(shape=rows.shape, sequential=True, labels_per_step=per_step, mirror=mirror, encoding=encoding, **about)
+    label_spec["labels_per_step"] = per_step
+    spec = Spec(shape=rows.shape, sequential=True, mirror=mirror, encoding=encoding, **label_spec)
     return Dataset.of(rows, spec, rows.fingerprint(*per_row.values()), classes=classes, **per_row)
 
 
@@ -92,7 +82,7 @@ def _lengths(part: Part) -> np.ndarray:
 
 
 def commonest(labels: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """Of each sequence, given their labels end to end."""
+    """The commonest class of each sequence, given the labels of all steps end to end."""
     return np.array([np.bincount(steps).argmax() for steps in np.split(labels, np.cumsum(lengths)[:-1])])
 
 

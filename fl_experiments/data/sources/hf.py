@@ -13,10 +13,10 @@ import pyarrow.compute as pc
 from fl_experiments.data.dataset import Dataset, Spec
 from fl_experiments.data.files.formats import from_arrow, tidy
 from fl_experiments.data.files.labels import labelled_rows, read_clients, read_labels
-from fl_experiments.data.files.pictures import ImageRows
+from fl_experiments.data.files.pictures import IMAGE_ENCODING, ImageRows
 from fl_experiments.data.files.reading import PathLike, existing, reading
 from fl_experiments.data.files.table import Table
-from fl_experiments.data.keys import Choices, Layout, Pictures, Roles, Tokens, flat_keys, refuse_set
+from fl_experiments.data.keys import ColumnChoices, ColumnRoles, ImageKeys, TokenKeys, key_groups, refuse_set
 from fl_experiments.data.rows import Rows
 from fl_experiments.data.sources.table import from_tables
 from fl_experiments.data.sources.text import from_texts
@@ -25,7 +25,7 @@ from fl_experiments.errors import InputError, import_extra, suggest
 log = logging.getLogger(__name__)
 
 
-@flat_keys
+@key_groups
 def hf(
     path: PathLike | None = None,
     subset: str | None = None,
@@ -34,11 +34,12 @@ def hf(
     text: str | None = None,
     image: str | None = None,
     *,
-    roles: Roles,
-    choices: Choices,
-    tokens: Tokens,
-    look: Pictures,
+    roles: ColumnRoles,
+    choices: ColumnChoices,
+    tokens: TokenKeys,
+    image_keys: ImageKeys,
 ) -> Dataset:
+    """The source `data=hf`. Its arguments are the keys in conf/data/hf.yaml."""
     splits = _load(path, subset, split)
     if test_split is None and split != "test" and "test" in splits:
         test_split = "test"
@@ -50,12 +51,12 @@ def hf(
     pictures, classes = ([name for name in kinds if kinds[name] == kind] for kind in ("Image", "ClassLabel"))
     label = classes[0] if roles.label is None and len(classes) == 1 else roles.label
     roles = replace(roles, label=label, task="class" if roles.task is None and label in classes else roles.task)
-    if text is None and image is None and choices == Choices():
+    if text is None and image is None and choices == ColumnChoices():
         image, text = (pictures[0], None) if pictures else (None, "text" if "text" in kinds else None)
-    elif sum((text is not None, image is not None, choices != Choices())) > 1:
+    elif sum((text is not None, image is not None, choices != ColumnChoices())) > 1:
         raise InputError("The input is texts (data.text), images (data.image) or columns. Set the keys of only one.")
     if image is None:
-        refuse_set(look, f"{path} is not read as images")
+        refuse_set(image_keys, f"{path} is not read as images")
     if text is None:
         tokens.refuse(f"{path} is not read as texts")
     tables = [_as_table(splits[name], pictures, f"{path} ({name})") for name in names]
@@ -63,11 +64,11 @@ def hf(
         if image not in pictures:
             raise InputError(f"{path} has no column of images '{image}' (data.image). {suggest(image, pictures)}")
         files = [splits[name].with_format("arrow")[:][image] for name in names]
-        return _from_images(tables, files, roles, look)
+        return _from_images(tables, files, roles, image_keys)
     tables = [tidy(table) for table in tables]
     if text is not None:
-        return from_texts(tables, text, roles, tokens, Layout())
-    return from_tables(tables, roles, choices, Layout())
+        return from_texts(tables, text, roles, tokens, "text")
+    return from_tables(tables, roles, choices)
 
 
 def _load(path: PathLike | None, subset: str | None, split: str) -> dict[str, Any]:
@@ -102,7 +103,7 @@ def _as_table(split: Any, pictures: list[str], place: str) -> Table:
     return table
 
 
-def _from_images(tables: list[Table], files: list[Any], roles: Roles, look: Pictures) -> Dataset:
+def _from_images(tables: list[Table], files: list[Any], roles: ColumnRoles, image_keys: ImageKeys) -> Dataset:
     tables = [labelled_rows(table, roles) for table in tables]
     labels, per_row = read_labels(tables, roles), read_clients(tables, roles.client)
 
@@ -114,13 +115,13 @@ def _from_images(tables: list[Table], files: list[Any], roles: Roles, look: Pict
             raise InputError(f"{place}: the image is missing. Remove the row.")
         return place, cell["bytes"] or Path(cell["path"])
 
-    plain = ImageRows(len(labels.values), locate, None, look.size, look.channels)
+    plain = ImageRows(len(labels.values), locate, None, image_keys.size, image_keys.channels)
     log.info("%s: images are read as %s.", tables[0].file, plain.shape)
 
     def encode(train: np.ndarray, owner: np.ndarray) -> tuple[Rows, Spec]:
-        y, about = labels.encode(train)
+        y, label_spec = labels.encode(train)
         rows = ImageRows(len(y), locate, y, plain.shape[1:], plain.shape[0])
-        return rows, Spec(shape=rows.shape, mirror=look.mirror, encoding={"source": "images", "white": 255}, **about)
+        return rows, Spec(shape=rows.shape, mirror=image_keys.mirror, encoding=IMAGE_ENCODING, **label_spec)
 
     mark = plain.fingerprint(labels.values, *per_row.values())
     return Dataset(len(plain), encode, mark, labels.classes, **per_row)

@@ -7,33 +7,30 @@ from typing import Any
 import numpy as np
 
 from fl_experiments.data.dataset import Dataset, Spec
-from fl_experiments.data.files.pictures import ImageRows, find_images
+from fl_experiments.data.files.pictures import IMAGE_ENCODING, ImageRows, find_images
 from fl_experiments.data.files.reading import PathLike, given_paths
-from fl_experiments.data.keys import Pictures, flat_keys
+from fl_experiments.data.keys import ImageKeys, key_groups
 from fl_experiments.data.tensors import membership, read_targets
 from fl_experiments.errors import InputError
 
 log = logging.getLogger(__name__)
 
 
-@flat_keys
-def images(path: PathLike | None = None, test_path: PathLike | None = None, *, look: Pictures) -> Dataset:
+@key_groups
+def images(path: PathLike | None = None, test_path: PathLike | None = None, *, image_keys: ImageKeys) -> Dataset:
+    """The source `data=images`. Its arguments are the keys in conf/data/images.yaml."""
     folders = given_paths(path, test_path)
     found = [find_images(folder) for folder in folders]
     levels = [_levels(folder, files) for folder, files in zip(folders, found, strict=True)]
-    y, about = read_targets([names[:, -1] for names in levels], folders, "class")
+    y, label_spec = read_targets([names[:, -1] for names in levels], folders, "class")
     clients = [names[:, 0] if names.shape[1] == 2 else None for names in levels]
     per_row = membership([len(files) for files in found], clients, folders[0])
     files = [file for part in found for file in part]
-    rows = image_files(files, y, look.size, look.channels)
-    log.info("%s: %d images in %d classes, read as %s.", folders[0], len(found[0]), about["outputs"], rows.shape)
-    return Dataset.of(
-        rows,
-        Spec(shape=rows.shape, mirror=look.mirror, encoding={"source": "images", "white": 255}, **about),
-        rows.fingerprint(np.array([file.lstat().st_size for file in files]), y, *per_row.values()),
-        classes=y,
-        **per_row,
-    )
+    rows = image_files(files, y, image_keys.size, image_keys.channels)
+    log.info("%s: %d images in %d classes, read as %s.", folders[0], len(found[0]), label_spec["outputs"], rows.shape)
+    spec = Spec(shape=rows.shape, mirror=image_keys.mirror, encoding=IMAGE_ENCODING, **label_spec)
+    sizes = np.array([file.lstat().st_size for file in files])
+    return Dataset.of(rows, spec, rows.fingerprint(sizes, y, *per_row.values()), classes=y, **per_row)
 
 
 def image_files(files: list[Path], y: np.ndarray | None, size: Any, channels: int | None) -> ImageRows:

@@ -4,7 +4,7 @@ import logging
 import math
 import unicodedata
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +16,8 @@ from fl_experiments.data.files.arrays import ArrayRows, Part
 from fl_experiments.data.files.limits import check_limit
 from fl_experiments.data.files.reading import PathLike, given_paths, json_values, read_text, reading, suffix_of
 from fl_experiments.data.files.table import Table
-from fl_experiments.data.keys import Layout, Roles, Tokens, flat_keys
-from fl_experiments.data.rows import Rows, TensorRows
-from fl_experiments.data.sources.arrays import implied_task
+from fl_experiments.data.keys import ColumnRoles, TokenKeys, key_groups
+from fl_experiments.data.rows import Rows
 from fl_experiments.data.sources.text import encode_texts, from_texts
 from fl_experiments.data.tensors import check_shapes, check_sizes, membership, read_targets
 from fl_experiments.errors import InputError, import_extra
@@ -28,7 +27,7 @@ log = logging.getLogger(__name__)
 HDF5 = (".hdf5", ".h5", ".hdf")
 
 
-@flat_keys
+@key_groups
 def leaf(
     path: PathLike | None = None,
     test_path: PathLike | None = None,
@@ -36,8 +35,9 @@ def leaf(
     classes: int | None = None,
     shape: Sequence[int] | None = None,
     *,
-    tokens: Tokens,
+    tokens: TokenKeys,
 ) -> Dataset:
+    """The source `data=leaf`. Its arguments are the keys in conf/data/leaf.yaml."""
     places = given_paths(path, test_path)
     splits = [read_users(place) for place in places]
     if splits[0][0].x.dtype.kind == "U":
@@ -46,18 +46,13 @@ def leaf(
         return _from_texts(splits, places, task, tokens)
     tokens.refuse(f"{path} holds no texts")
     ys = [_labels(users) for users in splits]
-    y, about = read_targets(ys, places, task or implied_task(ys[0]), classes)
+    y, label_spec = read_targets(ys, places, task, classes)
     clients = [np.repeat([user.client for user in users], [len(user.x) for user in users]) for users in splits]
     per_row = membership([len(part) for part in ys], clients, places[0])
     rows = _rows([user for users in splits for user in users], y, shape)
-    mark = rows.fingerprint(*per_row.values())
-    return Dataset.of(
-        rows if rows.lazy else TensorRows(rows.take(np.arange(len(rows)))),
-        Spec(shape=rows.shape, encoding={"source": "arrays"}, **about),
-        mark,
-        classes=y if about["target"] == "class" else None,
-        **per_row,
-    )
+    spec = Spec(shape=rows.shape, encoding={"source": "arrays"}, **label_spec)
+    row_classes = y if spec.target == "class" else None
+    return Dataset.of(rows.loaded(), spec, rows.fingerprint(*per_row.values()), classes=row_classes, **per_row)
 
 
 def read_users(place: Path, labels: bool = True) -> list[Part]:
@@ -150,7 +145,7 @@ def _texts(users: list[Part]) -> list[str]:
     return [text for user in users for text in user.x.tolist()]
 
 
-def _from_texts(splits: list[list[Part]], places: list[Path], task: str | None, tokens: Tokens) -> Dataset:
+def _from_texts(splits: list[list[Part]], places: list[Path], task: str | None, tokens: TokenKeys) -> Dataset:
     label, tables = None if splits[0][0].y is None else "y", []
     for users, place in zip(splits, places, strict=True):
         columns = {"text": _texts(users), "user": [user.client for user in users for _ in range(len(user.x))]}
@@ -158,13 +153,7 @@ def _from_texts(splits: list[list[Part]], places: list[Path], task: str | None, 
             columns["y"] = [repr(y) if isinstance(y, str) else y for y in _labels(users).tolist()]
         arrays = {name: pa.array(column) for name, column in columns.items()}
         tables.append(Table(str(place), arrays, np.arange(1, len(columns["text"]) + 1)))
-    dataset = from_texts(tables, "text", Roles(label, "user", task), tokens, Layout())
-
-    def encode(train: np.ndarray, owner: np.ndarray) -> tuple[Rows, Spec]:
-        rows, spec = dataset.encode(train, owner)
-        return rows, replace(spec, encoding=spec.encoding | {"source": "leaf"})
-
-    return replace(dataset, encode=encode)
+    return from_texts(tables, "text", ColumnRoles(label, "user", task), tokens, "leaf")
 
 
 def read_new_users(path: Path, spec: Spec) -> Rows:

@@ -11,20 +11,21 @@ import torch
 
 from fl_experiments.data.dataset import Dataset, Spec, fingerprint
 from fl_experiments.data.files.arrays import holds_arrays, read_parts
+from fl_experiments.data.files.features import Features
 from fl_experiments.data.files.formats import read_tables
-from fl_experiments.data.files.labels import label_columns, labelled_rows, read_clients, read_ids, read_labels
+from fl_experiments.data.files.labels import labelled_rows, read_clients, read_ids, read_labels
 from fl_experiments.data.files.reading import PathLike, given_paths
 from fl_experiments.data.files.table import Table, as_names
-from fl_experiments.data.keys import Choices, Layout, Roles, flat_keys
+from fl_experiments.data.keys import ColumnChoices, ColumnRoles, FileFormat, key_groups
 from fl_experiments.data.rows import Rows, SequenceRows
 from fl_experiments.data.sources.arrays import clips, commonest
-from fl_experiments.data.sources.table import Inputs, encode_new, read_new_table
+from fl_experiments.data.sources.table import encode_new, read_new_table
 from fl_experiments.errors import InputError
 
 log = logging.getLogger(__name__)
 
 
-@flat_keys
+@key_groups
 def sequences(
     path: PathLike | None = None,
     test_path: PathLike | None = None,
@@ -33,13 +34,14 @@ def sequences(
     axes: Sequence[int] | None = None,
     mirror: bool = False,
     *,
-    roles: Roles,
-    choices: Choices,
-    layout: Layout,
+    roles: ColumnRoles,
+    choices: ColumnChoices,
+    file_format: FileFormat,
 ) -> Dataset:
+    """The source `data=sequences`. Its arguments are the keys in conf/data/sequences.yaml."""
     files, named = given_paths(path, test_path), as_names(sequence) + as_names(roles.label) + as_names(roles.client)
     if holds_arrays(files[0]):
-        if named or layout != Layout() or choices != Choices():
+        if named or file_format != FileFormat() or choices != ColumnChoices():
             raise InputError(
                 f"{path} holds arrays named x, y, length and client, so keys about a table's columns, "
                 "such as data.label and data.client, do not apply. Remove them."
@@ -47,18 +49,18 @@ def sequences(
         return clips(read_parts(path, test_path, axes), roles.task, per_step, axes, mirror)
     if axes is not None or mirror:
         raise InputError(f"data.axes and data.mirror apply to arrays, but {path} is a table. Remove them.")
-    tables = [labelled_rows(table, roles, skip=False) for table in read_tables(files, layout, named)]
-    return _from_steps(tables, tables[0].find(sequence, "data.sequence"), per_step, roles, choices, layout)
+    tables = [labelled_rows(table, roles, skip=False) for table in read_tables(files, file_format, named)]
+    return _from_steps(tables, tables[0].find(sequence, "data.sequence"), per_step, roles, choices)
 
 
 def _from_steps(
-    tables: Sequence[Table], sequence: str, per_step: bool | None, roles: Roles, choices: Choices, layout: Layout
+    tables: Sequence[Table], sequence: str, per_step: bool | None, roles: ColumnRoles, choices: ColumnChoices
 ) -> Dataset:
     tables, counts = zip(*(_grouped(table, sequence, roles.client) for table in tables), strict=True)
     lengths = np.concatenate(counts)
     ends = np.cumsum(lengths) - 1
     labels, per_row = read_labels(tables, roles), read_clients(tables, roles.client)
-    inputs = Inputs(tables, choices, layout, [sequence, *label_columns(tables[0], roles.label)], roles.client, per_row)
+    features = Features(tables, roles, choices, sequence)
     if per_step is None:
         per_step = bool((labels.values != labels.values[np.repeat(ends, lengths)])[: len(tables[0])].any())
     log.info(
@@ -70,14 +72,14 @@ def _from_steps(
 
     def encode(train: np.ndarray, owner: np.ndarray) -> tuple[Rows, Spec]:
         steps = np.flatnonzero(np.repeat(np.isin(np.arange(len(lengths)), train), lengths))
-        x, saved = inputs.encode(steps, np.repeat(owner, lengths))
-        y, about = labels.encode(steps if per_step else train)
+        x, saved = features.encode(steps, np.repeat(owner, lengths), per_row)
+        y, label_spec = labels.encode(steps if per_step else train)
         target = {"y": torch.from_numpy(y)}
         rows = SequenceRows(lengths, {"x": x} | target) if per_step else SequenceRows(lengths, {"x": x}, target)
         saved |= {"source": "sequences", "sequence": sequence}
-        return rows, Spec(shape=(x.shape[1],), sequential=True, labels_per_step=per_step, encoding=saved, **about)
+        return rows, Spec(shape=(x.shape[1],), sequential=True, labels_per_step=per_step, encoding=saved, **label_spec)
 
-    mark = fingerprint(*inputs.features.fingerprint_parts(), labels.values, lengths, *per_row.values())
+    mark = fingerprint(*features.fingerprint_parts(), labels.values, lengths, *per_row.values())
     classes = None if labels.target != "class" else commonest(labels.values, lengths) if per_step else labels.values
     per_sequence = {key: values if key == "client_names" else values[ends] for key, values in per_row.items()}
     return Dataset(len(lengths), encode, mark, classes, **per_sequence)

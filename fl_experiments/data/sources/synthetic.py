@@ -29,19 +29,20 @@ def synthetic(
     on_demand: bool = False,
     seed: int = 0,
 ) -> Dataset:
-    place = "data=synthetic"
-    check_limit(clients, "clients", place, "Lower data.clients.")
-    check_limit(features * classes, "values", place, "Lower data.features or data.classes.")
+    """Make each client's rows from its own random linear model. The arguments are the keys of `data=synthetic`."""
+    check_limit(features * classes, "values", "data.features × data.classes", "Lower one of them.")
     if rows is None:
         drawn = np.random.default_rng((seed, 0)).lognormal(4, 2, clients)
         sizes = np.minimum(drawn.astype(np.int64) + 50, LARGEST_DRAWN_CLIENT)
     else:
         sizes = np.full(clients, rows)
-    check_limit(int(sizes.sum()), "rows", place, "Lower data.clients, or set a small data.rows.")
+    check_limit(int(sizes.sum()), "rows", "data.clients × data.rows", "Lower data.clients, or set a small data.rows.")
+    check_limit(int(sizes.max()) * features, "values", "data.rows × data.features", "Lower one of them.")
+    check_limit(int(sizes.max()) * classes, "values", "data.rows × data.classes", "Lower one of them.")
     store: Rows = SyntheticRows(alpha, beta, iid, features, classes, seed, sizes, np.cumsum(sizes))
     labels = None
     if not on_demand:
-        check_limit(len(store) * features, "values", place, "Set data.on_demand=true.")
+        check_limit(len(store) * features, "values", "All rows × data.features", "Set data.on_demand=true.")
         columns = store.take(np.arange(len(store)))
         store, labels = TensorRows(columns), columns["y"].numpy()
     return Dataset.of(

@@ -1,14 +1,20 @@
 """A file as people save it gives the same tensors as the clean one, or a message that names the cause."""
 
+import csv
 import gzip
 import io
 import unicodedata
 
 import pandas as pd
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from fl_experiments.data.files import json_rows
+from fl_experiments.data.files.delimited import read_delimited
 from fl_experiments.data.files.limits import LIMITS
+from fl_experiments.data.files.reading import read_text
+from fl_experiments.data.keys import FileFormat
 from fl_experiments.data.sources.table import table
 from fl_experiments.errors import InputError
 from tests.data.sources.helpers import encoded, write
@@ -30,6 +36,10 @@ SAVED = {
     "utf-16 without a mark": CLEAN.encode("utf-16-be"),
     "windows-1252": CLEAN.encode("cp1252"),
     "decomposed accents": unicodedata.normalize("NFD", CLEAN[:-20]) + CLEAN[-20:],
+    "utf-32": CLEAN.encode("utf-32"),
+    "spaces before quotes": CLEAN.replace(",Zürich", ', "Zürich, old town"'),
+    "a stray quote among tabs": CLEAN.replace(",", "\t").replace("Zürich", '"Zürich').replace("Köln", '"Köln" Süd'),
+    "trailing delimiters in some rows": CLEAN.replace("ill", "ill,,").replace("2.5,Köln,well", "2.5,Köln,well,"),
     "crlf": CLEAN.replace("\n", "\r\n"),
     "empty rows": "\n" + CLEAN.replace("\n", "\n\n,,,,\n  \n"),
     "title": "Patients, by site\nExported today,,,,\n\n" + CLEAN,
@@ -121,7 +131,10 @@ def test_two_fitting_sheets_need_a_choice(tmp_path):
         ("t.csv", CLEAN[:-12], "row 4: 3 cells, but the header .* names 5"),
         ("t.csv", CLEAN.replace("Köln", "Köln, Süd", 1), "row 3: 6 cells"),
         ("t.csv", CLEAN.replace("Zürich", '"Zürich'), "row 2: a quoted cell"),
-        ("t.csv", CLEAN.encode()[:-9], "row 4: not valid utf-8"),
+        ("t.csv", CLEAN.encode()[:-9], "row 4: 4 cells.*cut short"),
+        ("t.csv", CLEAN.encode("cp1252") + b"\x81\n", "row 2: not valid utf-8.*data\\.encoding"),
+        ("t.csv", CLEAN.replace("Zürich", '"Zü"rich'), "row 2: a quoted cell"),
+        ("t.csv", CLEAN.replace("ill", "\0"), "zero bytes"),
         ("t.csv", CLEAN.replace("ill", "well"), "at least two classes"),
         ("t.csv", CLEAN.replace("2.5", "inf"), "row 3: .*'dose'.* infinite"),
         ("t.csv", CLEAN.replace("2.5", "1e39"), "row 3: .*'dose'.* infinite"),
@@ -160,3 +173,31 @@ def test_json_columns_may_appear_and_become_lists_in_later_blocks(tmp_path, monk
         "b": [None, None, "true", None, None],
         "c.d": [None, None, None, None, "x"],
     }
+
+
+CELLS = st.text('ab ,;\t"\n§ü', max_size=5).map(str.strip).filter(bool)
+
+
+@given(st.lists(st.tuples(CELLS, CELLS, st.integers(0, 2)), min_size=1, max_size=6), st.sampled_from(",;\t §^"))
+def test_cells_come_back_as_the_csv_module_wrote_them(tmp_path_factory, rows, delimiter):
+    text = io.StringIO()
+    padded = [[a, b, *[""] * (0 if delimiter == " " else surplus)] for a, b, surplus in rows]
+    csv.writer(text, delimiter=delimiter).writerows([["title"], ["x", "y"], *padded])
+    path = write(tmp_path_factory.getbasetemp() / "written.csv", text.getvalue())
+    found = read_delimited(path, FileFormat(delimiter=delimiter), ["x", "y"])
+    assert [found.columns[name].to_pylist() for name in "xy"] == [[row[at] for row in rows] for at in (0, 1)]
+    assert found.rows.tolist() == list(range(3, len(rows) + 3))
+
+
+def test_a_long_cell_is_read_and_the_csv_module_keeps_its_limit(tmp_path):
+    path = write(tmp_path / "t.csv", f"x,y\n{'a' * 2_000_000},1\n")
+    assert len(read_delimited(path, FileFormat(), ["y"]).columns["x"][0].as_py()) == 2_000_000
+    assert csv.field_size_limit() < 2_000_000
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+@pytest.mark.parametrize("cells", ["$$##,•,€\n", "\x1b[0m,\x07,©\n", "1,2,3\n" * 5000 + "4,5,é\n"], ids=len)
+def test_untidy_text_keeps_its_encoding(tmp_path, caplog, cells, encoding):
+    text = "a,b,c\n" + cells * 7
+    assert read_text(write(tmp_path / "t.csv", text.encode(encoding))) == text
+    assert ("Windows-1252" in caplog.text) == (encoding == "cp1252")

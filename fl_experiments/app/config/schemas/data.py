@@ -3,7 +3,22 @@
 from dataclasses import dataclass
 from typing import Any
 
-from fl_experiments.app.config.schemas.base import above, at_least, below_one, one_of, option, path, value, where
+from fl_experiments.app.config.schemas.base import (
+    at_least,
+    below_one,
+    between,
+    one_of,
+    option,
+    path,
+    value,
+    where,
+)
+from fl_experiments.data.files.limits import LIMITS
+
+
+def _count(low: int, unit: str) -> Any:
+    """A field that counts something for which data files have a limit too."""
+    return where(lambda count: low <= count <= LIMITS[unit], f"at least {low} and at most {LIMITS[unit]:,}")
 
 
 @dataclass
@@ -26,10 +41,10 @@ class Synthetic(Splitting):
     alpha: float = at_least(0)
     beta: float = at_least(0)
     iid: bool = value()
-    clients: int = at_least(1)
-    features: int = at_least(1)
-    classes: int = at_least(2)
-    rows: int | None = above(0)
+    clients: int = _count(1, "clients")
+    features: int = _count(1, "features")
+    classes: int = _count(2, "classes")
+    rows: int | None = _count(1, "rows")
     on_demand: bool = value()
     seed: int = at_least(0)
 
@@ -76,7 +91,7 @@ class FileFormat:
     delimiter: str | None = value()
     decimal: str | None = one_of("point", "comma", ".", ",")
     encoding: str | None = value()
-    header_row: int | None = at_least(0)
+    header_row: int | None = _count(0, "rows")
     sheet: str | None = value()
 
 
@@ -98,7 +113,7 @@ class Tokens:
 
 @dataclass
 class Pictures:
-    size: Any = value()
+    size: Any = between(1, 16384)
     channels: int | None = where(lambda count: count in (1, 3), "1 or 3")
     mirror: bool = value()
 
@@ -123,7 +138,7 @@ class Sequences(FileFormat, Columns, Roles, Files):
 
 @option("data", "arrays", ".data.sources.arrays.arrays")
 class Arrays(Task, Files):
-    classes: int | None = at_least(2)
+    classes: int | None = _count(2, "classes")
     axes: list[int] | None = at_least(0)
     mirror: bool = value()
 
@@ -135,7 +150,7 @@ class Images(Pictures, Files):
 
 @option("data", "leaf", ".data.sources.leaf.leaf")
 class Leaf(Tokens, Task, Files):
-    classes: int | None = at_least(2)
+    classes: int | None = _count(2, "classes")
     shape: list[int] | None = at_least(1)
 
 
