@@ -3,16 +3,21 @@
 import io
 import json
 import logging
+import math
 import struct
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import HistogramProto, Summary
+from tensorboard.compat.proto.tensor_pb2 import TensorProto
+from tensorboard.plugins.custom_scalar import layout_pb2
+from tensorboard.plugins.custom_scalar import metadata as custom_scalars
 from tensorboard.plugins.hparams import summary_v2 as hparams
 from tensorboard.plugins.text.summary_v2 import text_pb
 from tensorboard.summary.writer.record_writer import RecordWriter, masked_crc32c
@@ -22,6 +27,28 @@ from fl_experiments.records.storage import Journal
 log = logging.getLogger(__name__)
 
 _BINS = np.linspace(0, 1, 11)
+# TensorBoard orders tags by name. Its charts read the digits as numbers, and so open on groups 1 and 2. HParams
+# reads them as letters, and so shows group 10 in its first columns.
+LEADING_COPIES = {
+    "val/accuracy": "1_accuracy/val",
+    "test/accuracy": "1_accuracy/test",
+    "train/loss": "2_loss/train",
+    "val/loss": "2_loss/val",
+    "test/loss": "2_loss/test",
+}
+BEST_SELECTION, BEST_TEST = "10_best_round/selection", "10_best_round/test"
+CUSTOM_CHARTS = {
+    "Scores": {
+        "Validation accuracy": r"^val/(\w+/)?accuracy$",
+        "Test accuracy": r"^test/(\w+/)?accuracy$",
+        "Training and validation loss": "^(train|val)/loss$",
+    },
+    "Training": {
+        "Learning rates": "^train/(server_)?rate$",
+        "Drift and update norm": "^train/(drift|update_norm)$",
+        "Bytes sent": "^bytes/",
+    },
+}
 
 
 class Record(NamedTuple):
@@ -43,11 +70,18 @@ class Events:
         start = _framed(file_version="brain.Event:2") + _framed(step=0, session_log=SessionLog(status=SessionLog.START))
         content = start + b"".join(record for event, record in kept if event.step or not self.fresh)
         self.journal = Journal(folder / f"events.out.tfevents.{time.time_ns()}", content)
+        self.result_file = folder.parent / "result.json"
         for file in older:
             with suppress(OSError):
                 file.unlink()
 
+    @cached_property
+    def best(self) -> "_BestRound":
+        """By its first round, a run has written its selection and, if it is resumed, its best round to result.json."""
+        return _BestRound(json.loads(self.result_file.read_bytes()) if self.result_file.exists() else {})
+
     def introduce(self, config: str, settings: Mapping[str, Any], picture: bytes, name: str) -> None:
+        """Write what stands once: the config as text, the `settings` for HParams, the partition and the layout."""
         plain = {
             key: each if isinstance(each, int | float | str) else json.dumps(each) for key, each in settings.items()
         }
@@ -57,16 +91,50 @@ class Events:
             text_pb("config", "".join(f"    {line}\n" for line in config.splitlines())),
             hparams.hparams_pb(plain, trial_id=name),
             Summary(value=[Summary.Value(tag="partition", image=image)]),
+            _custom_layout(),
         ):
             self.journal.append(_framed(summary=summary))
 
     def record(self, records: Sequence[Record]) -> None:
-        self.journal.append(b"".join(_framed(each.time, step=each.round, summary=_summary(each)) for each in records))
+        """Write these rounds, which come in order."""
+        events = (_framed(each.time, step=each.round, summary=_summary(each, self.best)) for each in records)
+        self.journal.append(b"".join(events))
 
 
-def _summary(record: Record) -> Summary:
+class _BestRound:
+    """Follows the scores of the best validation round so far. HParams shows a tag's last value: the run's result."""
+
+    def __init__(self, result: Mapping[str, Any]) -> None:
+        select = result.get("select") or {}
+        self.metric, self.sign = select.get("metric") or "", -1 if select.get("mode") == "min" else 1
+        self.metrics = (result.get("best") or {}).get("metrics") or {}
+
+    def scores_after(self, metrics: Mapping[str, float]) -> dict[str, float]:
+        """Take note of a round. Gives the scores of the best, or nothing if this round was not validated."""
+        if self.metric not in metrics:
+            return {}
+        record = self.sign * self.metrics[self.metric] if self.metrics else -math.inf
+        if self.sign * metrics[self.metric] > record:
+            self.metrics = metrics
+        names = {BEST_SELECTION: self.metric, BEST_TEST: self.metric.replace("val/", "test/", 1)}
+        return {tag: self.metrics[name] for tag, name in names.items() if self.metrics.get(name) is not None}
+
+
+def _custom_layout() -> Summary:
+    layout = layout_pb2.Layout()
+    for title, charts in CUSTOM_CHARTS.items():
+        category = layout.category.add(title=title)
+        for name, pattern in charts.items():
+            category.chart.add(title=name).multiline.tag.append(pattern)
+    tensor = TensorProto(dtype="DT_STRING", string_val=[layout.SerializeToString()])
+    about = custom_scalars.create_summary_metadata()
+    return Summary(value=[Summary.Value(tag=custom_scalars.CONFIG_SUMMARY_TAG, tensor=tensor, metadata=about)])
+
+
+def _summary(record: Record, best: _BestRound) -> Summary:
     summary = Summary()
-    for name, value in record.metrics.items():
+    copies = {tag: record.metrics[name] for name, tag in LEADING_COPIES.items() if name in record.metrics}
+    for name, value in {**record.metrics, **copies, **best.scores_after(record.metrics)}.items():
         summary.value.add(tag=name, simple_value=value)
     for name, shares in record.spreads.items():
         if len(shares):

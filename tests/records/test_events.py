@@ -1,11 +1,14 @@
 import random
+import re
 import shutil
 
 import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.plugins.custom_scalar import layout_pb2
 
 from fl_experiments import run
 from fl_experiments.records.events import Events
-from tests.helpers import board_of, result_of
+from tests.helpers import board_of, metrics_of, result_of
 
 
 @pytest.fixture(scope="module")
@@ -48,3 +51,24 @@ def test_no_damage_raises_and_a_sound_file_gives_no_warning(original, tmp_path, 
         Events(folder, 6).journal.file.close()
         assert ("damaged" in caplog.text) == (number > 1)
         assert (board_of(folder.parent) == board_of(original)) == (number < 2)
+
+
+@pytest.mark.parametrize("selection", ["val/accuracy", "val/loss"])
+def test_hparams_leads_with_the_scores_of_the_best_round_also_after_a_resume(tmp_path, selection):
+    folder = run("rounds=8", "optimizer.lr=3", f"select.metric={selection}", folder=tmp_path / "r", quiet=True).folder
+    best = run(f"resume={folder}", "rounds=9", quiet=True).result["best"]
+    assert best["round"] < 9
+    board = EventAccumulator(str(folder / "tensorboard")).Reload()
+    assert [each.step for each in board.Scalars("10_best_round/test")] == list(range(1, 10))
+    selected, tested = (board.Scalars(tag)[-1].value for tag in sorted(board.Tags()["scalars"])[:2])
+    assert [selected, tested] == pytest.approx([best["metrics"][name] for name in (selection, f"test{selection[3:]}")])
+
+
+def test_accuracy_and_loss_have_copies_in_front_and_a_custom_layout(original):
+    board = EventAccumulator(str(original / "tensorboard")).Reload()
+    for name, copy in (("test/accuracy", "1_accuracy/test"), ("train/loss", "2_loss/train")):
+        expected = pytest.approx([row[name] for row in metrics_of(original)])
+        assert [each.value for each in board.Scalars(name)] == [each.value for each in board.Scalars(copy)] == expected
+    layout = layout_pb2.Layout.FromString(board.Tensors("custom_scalars__config__")[0].tensor_proto.string_val[0])
+    for chart in (chart for category in layout.category for chart in category.chart):
+        assert any(re.search(chart.multiline.tag[0], tag) for tag in board.Tags()["scalars"]), chart.title
