@@ -122,8 +122,8 @@ client_state:
 
 report:
   rows: null  # the swept keys that make the rows of a sweep's table; null: those that choose the method
-  columns: null  # the swept keys that make its columns; null: those that change the problem
-  baseline: null  # the row that the others are compared with, as [algo=fedavg]; null: the first
+  columns: null  # the swept keys that make its columns; null: those that change the problem. Other swept keys are tuned
+  baseline: null  # the row that the others are compared with, as fedavg or {algo:fedprox,algo.mu:0.1}; null: the first
 
 hydra:
   run:

@@ -11,19 +11,24 @@ from fl_experiments.errors import exit_code
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="python -m fl_experiments.report",
-        description="Compare runs: print a table, and write summary.csv and report.html.",
+        description="Compare runs: print a table of methods by conditions, and write it with figures and a page.",
     )
     parser.add_argument("folders", metavar="DIR", type=Path, nargs="+", help="a run, or a folder that holds runs")
     parser.add_argument("--output", metavar="DIR", type=Path, help="where to write (default: the first DIR)")
     parser.add_argument("--target", metavar="SCORE", type=float, help="count the rounds to this validation score")
+    for place, default in (("rows", "choose the method"), ("columns", "change the problem")):
+        about = f"the swept keys that make the {place}, with commas or repeated (default: those that {default})"
+        parser.add_argument(f"--{place}", metavar="KEYS", action="append", help=about)
+    about = "the row that the others are compared with (default: the first)"
+    parser.add_argument("--baseline", metavar="KEY=VALUE", action="append", help=about)
     options = parser.parse_intermixed_args(arguments)
     output = options.output or options.folders[0]
 
     def report() -> int:
         from fl_experiments.app.results import write_report
 
-        print(write_report(options.folders, output, options.target))
-        print(f"Wrote {output / 'summary.csv'} and {output / 'report.html'}")
+        print(write_report(options.folders, output, options.target, options.rows, options.columns, options.baseline))
+        print(f"Wrote {output / 'report.html'}, and beside it table.csv, table.md, table.tex, summary.csv and figures/")
         return 0
 
     return exit_code(report)

@@ -1,12 +1,18 @@
 """Stored runs as data frames and as a report, whichever release wrote them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from fl_experiments.app.config import checks
+from fl_experiments.app.config.schemas.root import role_of
 from fl_experiments.app.config.upgrade import upgrade
+from fl_experiments.errors import InputError
 from fl_experiments.records import results
-from fl_experiments.records.results import StoredRun
+from fl_experiments.records.report.layout import Request, find_baseline, place_keys, require_row_keys
+from fl_experiments.records.report.plain_text import table_rows
+from fl_experiments.records.report.table import Table, build_table
+from fl_experiments.records.results import StoredRun, as_typed
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -17,26 +23,127 @@ def read_runs(folders: Iterable[str | Path]) -> list[StoredRun]:
     return results.read_runs(folders, upgrade)
 
 
-def write_report(folders: Sequence[Path], output: Path, target: float | None = None) -> str:
-    """Compare the runs in `folders`, write the report's files into `output`, and return the terminal's table."""
-    from fl_experiments.records.report import page
-
-    return page.write_report(read_runs(folders), ", ".join(folder.resolve().name for folder in folders), output, target)
-
-
 def load_results(*folders: str | Path) -> "DataFrame":
-    """A row per run: its folder, status, settings, last metrics and, under `best/`, those of its best round."""
+    """Read the outcome of every run in some folders.
+
+    Args:
+        *folders: Folders of runs or sweeps, or folders that hold such at any depth.
+
+    Returns:
+        A data frame with a row for each run, and a sweep's jobs in their own order. Its columns are `folder`,
+        `status`, `rounds_done`, `engine_used` and `error`; each setting under its config name, such as `algo` and
+        `optimizer.lr`; the last round's metrics, such as `test/accuracy`; `best/round` and that round's metrics,
+        such as `best/test/accuracy`; and the timings, such as `seconds/total`. What a run lacks is NaN or None.
+
+    Raises:
+        InputError: If a folder holds no run, or a run's `result.json` is damaged or from a newer format.
+    """
     import pandas
 
     return pandas.DataFrame([_result_row(run) for run in read_runs(folders)])
 
 
 def load_metrics(*folders: str | Path) -> "DataFrame":
-    """A row per run and round. Merge with `load_results` on `folder` for the settings."""
+    """Read the metrics of every round of every run in some folders.
+
+    Args:
+        *folders: Folders of runs or sweeps, or folders that hold such at any depth.
+
+    Returns:
+        A data frame with a row for each run and round. Its columns are `folder`, `round` (from 1) and each metric,
+        such as `train/loss` and `val/accuracy`. A metric that a round did not measure is NaN. For the runs'
+        settings, merge it with the frame of `load_results` on `folder`.
+
+    Raises:
+        InputError: If a folder holds no run, or a run's `result.json` or `metrics.jsonl` is damaged.
+    """
     import pandas
 
     rows = [{"folder": str(run.folder), **metrics} for run in read_runs(folders) for metrics in run.history]
     return pandas.DataFrame(rows) if rows else pandas.DataFrame(columns=["folder", "round"])
+
+
+def write_report(
+    folders: Sequence[Path],
+    output: Path,
+    target: float | None = None,
+    rows: Any = None,
+    columns: Any = None,
+    baseline: Any = None,
+) -> str:
+    """Compare the runs in `folders`, write the report's files into `output`, and return the text for the terminal.
+
+    `target` is the validation score to which rounds are counted. The other arguments are those of `load_table`.
+    """
+    from fl_experiments.records.report.writing import write_files  # It loads the plotting libraries.
+
+    runs, title = read_runs(folders), ", ".join(folder.resolve().name for folder in folders)
+    return write_files(make_table(runs, Request.parse(rows, columns, baseline)), runs, title, output, target)
+
+
+def load_table(*folders: str | Path, rows: Any = None, columns: Any = None, baseline: Any = None) -> "DataFrame":
+    """Compare the runs in some folders, without writing anything.
+
+    Args:
+        *folders: Folders of runs or sweeps, or folders that hold such at any depth.
+        rows: The swept keys that make the rows, as a list or with commas. By default the runs' own `report.rows`,
+            and else the keys that choose the method.
+        columns: The same for the columns, which by default are the keys that change the problem.
+        baseline: The row that the others are compared with, as `"algo=fedavg"` or `{"algo": "fedavg"}`. By default
+            the runs' own `report.baseline`, and else the first row.
+
+    Returns:
+        The content of `table.csv`: a row for each cell of the table.
+
+    Raises:
+        InputError: If the runs cannot be read, or an argument names a key or a row that they lack.
+    """
+    import pandas
+
+    headings, *cells = table_rows(make_table(read_runs(folders), Request.parse(rows, columns, baseline)))
+    cells = [[float("nan") if each is None else each for each in cell] for cell in cells]
+    return pandas.DataFrame(cells, columns=headings)
+
+
+def check_report(
+    swept: Iterable[str],
+    rows: Any = None,
+    columns: Any = None,
+    baseline: Any = None,
+    jobs: Sequence[Mapping[str, Any]] = (),
+) -> None:
+    """Raise InputError, before a sweep starts, if its table could not have these rows, columns and baseline.
+
+    `jobs` holds each job's flat settings, where they are known. With them, the baseline's values are checked too.
+    """
+    request = Request.parse(rows, columns, baseline)
+    if request == Request():
+        return
+    known = dict.fromkeys(key for job in jobs for key in job)
+    keys = [key for key in swept if key != "seed" and (key in known or not jobs)]
+    varying = [key for key in known if any(job.get(key) != jobs[0].get(key) for job in jobs)]
+    layout = place_keys(keys, role_of, request, varying)
+    require_row_keys(layout.rows, request.baseline)
+    if labels := [tuple((key, as_typed(job[key])) for key in layout.rows if key in job) for job in jobs]:
+        find_baseline(list(dict.fromkeys(labels)), layout.rows, request.baseline)
+
+
+def make_table(runs: Sequence[StoredRun], request: Request) -> Table:
+    """The table of `runs`. What the request leaves open comes from the `report` keys of the latest run's config."""
+    configured = [run for run in runs if run.section("config")]
+    latest = max(configured, key=lambda run: (run.folder / "result.json").stat().st_mtime, default=None)
+    stored = Request.parse(**latest.section("config").get("report", {})) if latest else Request()
+    try:
+        return build_table(runs, role_of, _idle_keys, request.over(stored))
+    except InputError as error:  # The stored keys were meant for a whole sweep, and these may be other runs.
+        table = build_table(runs, role_of, _idle_keys, request)
+        table.warnings.append(f"The runs' own report keys do not fit here, and are not used: {error}")
+        return table
+
+
+def _idle_keys(run: StoredRun) -> set[str]:
+    unused = checks.unused_keys(config) if (config := run.section("config")) else {}
+    return {key for key in run.settings if checks.reason_unused(key, unused)}
 
 
 def _result_row(run: StoredRun) -> dict[str, Any]:

@@ -112,7 +112,10 @@ def _read_run(folder: Path, upgrade: Upgrade) -> StoredRun:
         raise InputError(f"{path} is damaged, or is not a run's result. Move its folder elsewhere.")
     described = folder / "config.json"
     config = (_json_object(_read(described)) or {}).get("config") if described.exists() else None
-    result = upgrade(result | {"config": config})
+    # A trial that a search refused records only its searched values, and defaults would misstate the others.
+    searched = (result.get("sweep") or {}).get("keys", ())
+    is_refused_trial = result["status"] == "failed" and set(result.get("settings") or ()) <= set(searched)
+    result = result if is_refused_trial else upgrade(result | {"config": config})
     return StoredRun(folder, result["status"], result.get("settings") or {}, result)
 
 

@@ -1,110 +1,195 @@
-import json
-import re
+"""The report's files: the command, the figures, LaTeX and Markdown, and the page in a browser."""
 
+import shutil
+import subprocess
+
+import pandas as pd
 import pytest
 
-from fl_experiments.app.results import read_runs, write_report
-from fl_experiments.records.report.charts import mean_curve
-from fl_experiments.records.report.summary import summarise
+from fl_experiments.app.results import make_table, read_runs, write_report
+from fl_experiments.records.report.latex import escape
+from fl_experiments.records.report.layout import Request
+from fl_experiments.records.report.writing import plan_figures
 from fl_experiments.report import main
+from tests.records.made_runs import write_run
+
+HOSTILE = r'_$\frac{$ "></script><img src=x onerror=alert(1)> <b>é中</b> %{x} & #1 | ^~`*' + "\n\\input{nowhere}"
+OFFLINE = "--disable-gpu --disable-quic --disable-background-networking --disable-component-update --disable-sync"
 
 
-def write_run(root, settings, scores=(0.5, 0.75), per_round=None, **result):
-    """A finished run with these accuracies; each metric in `per_round` grows by that much a round."""
-    index = len(list(root.glob("job*")))
-    history = [
-        {"round": number, "train/loss": 1 - score, "val/accuracy": score, "test/accuracy": score / 2}
-        | {name: step * number for name, step in (per_round or {}).items()}
-        for number, score in enumerate(scores, 1)
-    ]
-    last = history[-1] if history else {"test/accuracy": 0.1}
-    result = {
-        "format": 1,
-        "status": "finished",
-        "settings": settings,
-        "metrics": last,
-        "best": {"metrics": last},
-        "select": {"metric": "val/accuracy", "mode": "max"},
-        "sweep": {"index": index, "keys": list(settings)},
-    } | result
-    folder = root / f"job{index}"
-    folder.mkdir()
-    (folder / "result.json").write_text(json.dumps(result))
-    (folder / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in history))
+def figures_of(root):
+    return {figure.file: figure for figure in plan_figures(make_table(read_runs([root]), Request()))}
 
 
-def page(root):
-    write_report([root], root)
-    return (root / "report.html").read_text(encoding="utf-8")
+@pytest.fixture(scope="module")
+def hostile(tmp_path_factory):
+    """A report whose methods, conditions, tuned keys and messages all hold text that some format would act on."""
+    root = tmp_path_factory.mktemp("hostile")
+    for number, algo in enumerate(["[a]", HOSTILE[:50], HOSTILE[50:]]):
+        for data in ("=1+1", HOSTILE):
+            for rate in (1, 2):
+                scores = [0.1 * rate, 0.2 + 0.1 * number, 0.5 + 0.1 * number + 0.01 * rate]
+                settings = {"algo": algo, "data.name": data, "algo.$<i>_{": rate}
+                write_run(root, settings, scores, inactive=HOSTILE if number == 2 else None)
+    write_run(root, settings | {"seed": 1}, status="failed", error=HOSTILE, metrics=None, best=None)
+    assert "\x1b" not in write_report([root], root)
+    return root
 
 
-def captions(html):
-    return re.findall("<figcaption>(.*?)<", html)
-
-
-def test_the_command_writes_both_files_and_names_the_winner(tmp_path, capsys):
-    write_run(tmp_path, {"mu": 0}, [0.5], {"bytes/up": 8})
-    write_run(tmp_path, {"mu": 1}, [0.75], {"bytes/up": 8})
-    assert main([str(tmp_path)]) == 0
-    assert "Winner: #2 mu=1, with val/accuracy 0.7500 and test/accuracy 0.3750." in capsys.readouterr().out
-    html = (tmp_path / "report.html").read_text(encoding="utf-8")
-    assert captions(html) == ["Validation accuracy", "Test accuracy", "Training loss"]
-    assert "Heat map" not in html
-    assert (tmp_path / "summary.csv").read_text().startswith("setting,mu,finished,")
-
-
-def test_output_and_target_can_be_given(tmp_path):
-    write_run(tmp_path, {"mu": 0}, [])
-    write_run(tmp_path, {"mu": 1})
-    assert main([str(tmp_path / "job0"), "--output", str(tmp_path / "a/b"), "--target", "0.6", str(tmp_path)]) == 0
-    assert ",0.6,2.0,,1," in (tmp_path / "a/b/summary.csv").read_text()
+def test_the_command_writes_every_file_and_takes_its_flags(tmp_path, capsys):
+    for algo, mu, score in (("a", 0, 0.5), ("b", 0, 0.6), ("b", 1, 0.75)):
+        write_run(tmp_path, {"algo": algo, "algo.mu": mu}, [0.1, score], [0.1, score / 2])
+    output = tmp_path / "a/b"
+    flags = f"--output {output} --rows algo --rows algo.mu --baseline algo=b --target 0.6"
+    assert main([str(tmp_path / "job000"), *flags.split(), str(tmp_path)]) == 0
+    assert "Winner: #3 algo=b algo.mu=1, with val/accuracy 0.7500 and test/accuracy 0.3750." in capsys.readouterr().out
+    files = {str(path.relative_to(output)) for path in output.rglob("*.*")}
+    figures = {f"figures/{name}.pdf" for name in ("curves", "validation", "score_by_algo.mu")}
+    assert files == {"summary.csv", "table.csv", "table.md", "table.tex", "report.html", *figures}
+    assert pd.read_csv(output / "table.csv")["baseline"].tolist() == [False, True, False]
+    assert pd.read_csv(output / "summary.csv")["seeds_at_target"].tolist() == [0, 1, 1]
+    assert "| b | 1 | **0.3750** | +0.0750 |" in (output / "table.md").read_text()
+    assert r"b & 1 & \textbf{0.3750} \\" in (output / "table.tex").read_text()
 
 
 def test_errors_are_one_line(tmp_path, capsys):
     assert main([str(tmp_path / "missing")]) == 2
-    write_run(tmp_path, {"mu": 0}, [])
-    assert main([str(tmp_path), "--output", str(tmp_path / "job0" / "result.json")]) == 1
+    write_run(tmp_path, {"mu": 0})
+    assert main([str(tmp_path), "--output", str(tmp_path / "job000" / "result.json")]) == 1
     missing, unwritable = capsys.readouterr().err.splitlines()
-    assert "is not a folder" in missing
-    assert "Cannot write" in unwritable
+    assert "is not a folder" in missing and "Cannot write" in unwritable
+
+
+def test_a_report_replaces_its_own_files_and_no_others(tmp_path, capsys):
+    write_run(tmp_path, {"mu": 0})
+    second = write_run(tmp_path, {"mu": 1})
+    assert main([str(tmp_path)]) == 0
+    shutil.copy(tmp_path / "figures/score_by_mu.pdf", tmp_path / "figures/kept.pdf")
+    shutil.rmtree(second)
+    assert main([str(tmp_path)]) == 0
+    assert {path.stem for path in (tmp_path / "figures").iterdir()} == {"curves", "validation", "kept"}
+    (tmp_path / "table.csv").write_text("my,data\n")
+    assert main([str(tmp_path)]) == 2 and "not a report's table" in capsys.readouterr().err
+    assert (tmp_path / "table.csv").read_text() == "my,data\n"
+
+
+def test_a_run_with_no_result_still_gives_a_page(tmp_path):
+    (tmp_path / "metrics.jsonl").touch()
+    assert "No winner: no run finished" in write_report([tmp_path], tmp_path)
+    assert "No result.json" in (tmp_path / "report.html").read_text(encoding="utf-8")
 
 
 def test_a_curve_covers_the_rounds_that_all_finished_seeds_have(tmp_path):
     write_run(tmp_path, {"seed": 0}, [0.1, 0.5, 0.9])
     write_run(tmp_path, {"seed": 1}, [0.3, 0.5])
     write_run(tmp_path, {"seed": 2}, [0.0], status="diverged")
-    curve = mean_curve(summarise(read_runs([tmp_path])).settings[0], "round", "val/accuracy")
-    assert [*curve.x, *curve.mean, *curve.std] == pytest.approx([1, 2, 0.2, 0.5, 0.02**0.5, 0])
+    (curve,) = figures_of(tmp_path)["curves"].panels[""]
+    assert [*curve.x, *curve.y, *curve.std] == pytest.approx([1, 2, 0.2, 0.5, 0.02**0.5, 0])
 
 
-def test_costs_that_vary_get_a_chart(tmp_path):
-    write_run(tmp_path, {"noise": 0}, per_round={"bytes/up": 1000})
-    write_run(tmp_path, {"noise": 1}, per_round={"bytes/up": 10, "privacy/epsilon": 0.5})
-    assert captions(page(tmp_path))[3:] == ["Test accuracy against bytes sent", "Test accuracy against ε"]
+def test_each_condition_has_a_panel_of_the_tuned_methods(tmp_path):
+    for alpha, scores in ((0.1, (0.6, 0.5)), (1, (0.7, 0.8))):
+        for mu, score in zip((0.1, 1), scores, strict=True):
+            write_run(tmp_path, {"algo": "b", "algo.mu": mu, "partition.alpha": alpha}, [score], [1 - score])
+        write_run(
+            tmp_path, {"algo": "a", "partition.alpha": alpha}, [0.25], keys=["algo", "algo.mu", "partition.alpha"]
+        )
+    figures = figures_of(tmp_path)
+    found = {title: [each.y[0] for each in panel] for title, panel in figures["curves"].panels.items()}
+    assert found == {"partition.alpha=0.1": pytest.approx([0.4, 0.25]), "partition.alpha=1": pytest.approx([0.2, 0.25])}
+    by_mu = [(each.style, each.y) for each in figures["score_by_algo.mu"].panels["partition.alpha=0.1"]]
+    assert by_mu[:3] == [("points", [0.4, 0.5]), ("dotted", [0.6, 0.5]), ("level", [0.25, 0.25])]
+    assert figures["score_by_partition.alpha"].panels[""][0].y == pytest.approx([0.4, 0.2])
 
 
-def test_the_heat_map_takes_the_two_richest_keys_and_the_best_of_the_rest(tmp_path):
-    for a in range(3):
-        for b in range(2):
-            for c in range(3):
-                write_run(tmp_path, {"a": a, "b": b, "c": c}, [0.1 * a + 0.01 * c + 0.5 * b])
-    heat_map = page(tmp_path).split("Heat map: a by c")[1].split("</table>")[0]
-    assert "over b, a cell shows the best on validation data" in heat_map
-    assert re.findall(r">0\.(\d\d)00<small>", heat_map) == ["50", "51", "52", "60", "61", "62", "70", "71", "72"]
+@pytest.mark.parametrize(
+    ("values", "is_log", "places"),
+    [
+        ([0.5, 1, 2], True, None),
+        ([1, 2, 3, 4, 5], False, None),
+        ([-1, 1, 100], False, None),
+        ([0, 0.1, 0.2], False, None),
+        ([0, 0.01, 0.1, 1], True, [0.001, 0.01, 0.1, 1]),
+    ],
+)
+def test_an_axis_is_logarithmic_where_that_fits(tmp_path, values, is_log, places):
+    for value in values:
+        write_run(tmp_path, {"mu": value})
+    figure = figures_of(tmp_path)["score_by_mu"]
+    assert figure.log_x == is_log and figure.panels[""][0].x == pytest.approx(places or values)
+    assert [text for _, text in figure.ticks] == list(map(str, values))
 
 
-def test_the_page_keeps_text_as_text_and_loads_nothing(tmp_path):
-    text = '_$\\frac$ "><script>x</script>'
-    write_run(tmp_path, {text: text, "mu": 0})
-    write_run(tmp_path, {text: "y" * 300, "mu": 1})
-    write_run(tmp_path, {text: "z", "mu": 1}, status="failed", error="<img src=x>", metrics=None, best=None)
-    html = page(tmp_path)
-    assert "_$\\frac$ &quot;&gt;&lt;script&gt;" in html
-    assert "<pre>&lt;img src=x&gt;</pre>" in html
-    assert "y" * 300 in html
-    assert not re.search(r'<script|<img|<link|@import|href="[^#]|url\([^#]', html)
+def test_rates_costs_and_clients_get_figures_where_they_vary(tmp_path):
+    for algo, sent in (("a", [1, 2]), ("b", [2, 4])):
+        for scheduler, rates in (("steady", [0.1, 0.1]), ("drops", [0.3, 0.01])):
+            more = {"train/rate": rates, "train/server_rate": [1, 1], "bytes/up": sent}
+            folder = write_run(tmp_path, {"algo": algo, "scheduler": scheduler}, [0.1, 0.2], more=more)
+            (folder / "clients.csv").write_text("client,test/accuracy\nx,1.0\ny,\nz,0.2\nw,0.4\n")
+    figures = figures_of(tmp_path)
+    rates = {title: {each.label: each.y for each in panel} for title, panel in figures["rates"].panels.items()}
+    assert rates == {"clients": {"scheduler=steady": [0.1, 0.1], "scheduler=drops": [0.3, 0.01]}}
+    assert [each.x for each in figures["bytes"].panels[""]] == [[1, 2], [2, 4]] and "epsilon" not in figures
+    assert figures["clients"].panels[""][0].y[::5] == pytest.approx([0.2, 0.3, 0.4, 0.7, 1.0])
 
 
-def test_a_run_with_no_result_still_gives_a_page(tmp_path):
-    (tmp_path / "metrics.jsonl").touch()
-    assert "Because no run finished" in page(tmp_path)
+def test_text_stays_text_in_csv_markdown_and_latex(hostile):
+    assert pd.read_csv(hostile / "table.csv")["data.name"].tolist()[:2] == ["'=1+1", HOSTILE]
+    markdown = (hostile / "table.md").read_text(encoding="utf-8").partition("\n")[2]
+    first_table = markdown.split("\n\n")[1].splitlines()
+    assert "<" not in markdown and {line.replace(r"\|", "").count("|") for line in first_table} == {4}
+    assert escape(r"a_b--\x{é}中%") == r"a\_b-{}-$\backslash$x$\{$\'{e}$\}$(U+4E2D)\%"
+    assert (hostile / "figures/score_by_algo.__i___.pdf").read_bytes().startswith(b"%PDF")
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex with booktabs")
+@pytest.mark.parametrize("document", ["table.tex", "paper.tex"])
+def test_the_latex_table_compiles_alone_and_inside_a_paper(hostile, tmp_path, document):
+    shutil.copy(hostile / "table.tex", tmp_path)
+    paper = r"\documentclass{article}\usepackage{booktabs}\begin{document}\input{table}\typeout{Goes on}\end{document}"
+    (tmp_path / "paper.tex").write_text(paper)
+    command = ["pdflatex", "-interaction=nonstopmode", "-halt-on-error", "-no-shell-escape", document]
+    ended = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, errors="replace")
+    assert ended.returncode == 0 and "Output written" in ended.stdout, ended.stdout[-1500:]
+    assert ("Goes on" in ended.stdout) == (document == "paper.tex")
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
+def test_the_page_hides_zooms_and_reads_values_offline_and_runs_no_users_text(hostile):
+    from playwright.sync_api import expect, sync_playwright
+
+    expect.set_options(timeout=30_000)
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=OFFLINE.split())
+        page, surprises = browser.new_page(offline=True, viewport={"width": 1300, "height": 1600}), []
+        for event in ("pageerror", "dialog", "console", "request"):
+            page.on(event, surprises.append)
+        page.goto((hostile / "report.html").as_uri())
+        lines, plot = page.locator("#curves .js-line"), page.locator("#curves .plot").first
+        expect(lines).to_have_count(6)
+
+        area = plot.locator(".nsewdrag")
+        area.scroll_into_view_if_needed()
+        box = area.bounding_box()
+        left, middle = box["x"], box["y"] + box["height"] / 2
+        page.mouse.move(left + box["width"] / 2, middle)
+        expect(plot.locator(".hoverlayer")).to_contain_text(f"0.3000  algo={HOSTILE[:50]}")
+
+        def x_range():
+            return plot.evaluate("plot => plot.layout.xaxis.range")
+
+        whole = x_range()
+        page.mouse.down()
+        page.mouse.move(left + box["width"] * 0.9, middle + 2, steps=4)
+        page.mouse.up()
+        page.wait_for_function("() => document.querySelector('#curves .plot').layout.xaxis.range[0] > 1.9")
+        page.locator("#curves .legend input").first.uncheck()
+        expect(lines).to_have_count(4)
+        assert x_range()[0] > 1.9  # The zoom stays.
+        plot.locator("[data-title='Reset axes']").click()
+        page.wait_for_function("() => document.querySelector('#curves .plot').layout.xaxis.range[0] < 1.1")
+        assert x_range() == pytest.approx(whole)
+
+        expect(page.locator("#score_by_algo\\.__i___ .xtitle").first).to_have_text("algo.$<i>_{")
+        assert page.locator("pre").inner_text() == HOSTILE and page.locator("img").count() == 0
+        assert [getattr(each, "url", each) for each in surprises] == [page.url]

@@ -4,9 +4,11 @@ from pathlib import Path
 
 import pytest
 
+from fl_experiments.app.results import make_table
 from fl_experiments.errors import InputError
+from fl_experiments.records.report.layout import Request
+from fl_experiments.records.report.plain_text import csv_text, terminal_text
 from fl_experiments.records.report.summary import summarise
-from fl_experiments.records.report.tables import csv_text, terminal_table
 from fl_experiments.records.results import StoredRun
 
 
@@ -25,8 +27,17 @@ def run(settings, seed=0, val=(0.5,), test=None, *, status="finished", metric="a
     return made
 
 
+def table(runs, **wishes):
+    return make_table(runs, Request.parse(**wishes))
+
+
+def terminal(runs, **wishes):
+    made = table(runs, **wishes)
+    return terminal_text(made, summarise(made))
+
+
 def rows(*runs, target=None):
-    return list(csv.DictReader(io.StringIO(csv_text(summarise(runs, target)), newline="")))
+    return list(csv.DictReader(io.StringIO(csv_text(summarise(table(runs), target).rows()), newline="")))
 
 
 def column(name, *runs, target=None):
@@ -104,9 +115,7 @@ def test_the_target_is_the_argument_then_the_config_then_the_default():
     ],
 )
 def test_no_winner_comes_with_its_reason(runs, reason):
-    summary = summarise(runs)
-    assert summary.winner is None
-    assert reason in terminal_table(summary).splitlines()[-1]
+    assert "True" not in column("winner", *runs) and reason in terminal(runs).splitlines()[-1]
 
 
 def test_without_validation_the_last_test_scores_are_compared():
@@ -120,39 +129,48 @@ def test_personal_accuracy_competes_with_accuracy():
 
 
 def test_a_copy_of_a_run_counts_once_and_says_so():
-    summary = summarise([run(A, status="failed"), run(A), run(A, 0, [0.9])])
-    assert summary.settings[0].val == (0.5, None, 1)
-    assert sum("same settings and seed" in note for note in summary.notes) == 2
+    made = table([run(A, status="failed"), run(A), run(A, 0, [0.9])])
+    assert made.settings[0].val == (0.5, None, 1)
+    assert sum("same settings and seed" in note for note in made.warnings) == 2
 
 
 def test_swept_keys_grow_when_they_would_merge_different_settings():
     runs = [run(A | {"rounds": rounds}, seed, swept=["algo", "seed"]) for seed, rounds in enumerate([5, 9])]
-    assert summarise(runs).keys == ["algo", "rounds"]
+    assert table(runs).layout.keys == ["algo", "rounds"]
 
 
 def test_loose_runs_get_few_keys_with_a_group_before_its_own():
     configs = [A | {"lr": 1}, B | {"lr": 2}, B | {"algo.mu": 1.0, "lr": 2}]
-    summary = summarise([run(config | {"rounds": 5}) for config in configs])
-    assert summary.keys == ["algo", "algo.mu"]
-    assert "The settings also differ in lr." in summary.notes
+    made = table([run(config | {"rounds": 5}) for config in configs])
+    assert made.layout.keys == ["algo", "algo.mu"]
+    assert "The settings also differ in lr." in made.warnings
 
 
 def test_text_stays_text_in_the_csv_and_the_terminal():
     runs = [run({"name": value}) for value in ["=1+1", " @x", "-a", -0.5, 'a,"b"\n\x1b[2J', None]]
     assert column("name", *runs) == ["'=1+1", "' @x", "'-a", "-0.5", 'a,"b"\n\x1b[2J', "null"]
-    assert 'a,"b"??[2J' in terminal_table(summarise(runs))
+    assert 'a,"b"??[2J' in terminal(runs)
 
 
-def test_runs_on_different_data_have_no_winner_and_no_difference():
+def test_runs_on_different_data_are_never_compared():
     runs = run({"data": "digits"}, val=[0.9]), run({"data": "table"})
-    assert "different data" in summarise(runs).why_no_winner and column("test_diff_mean", *runs) == ["", ""]
+    assert column("test_diff_mean", *runs) == ["", ""]
+    assert "No winner: the settings learn from different data" in terminal(runs, rows="data")
+
+
+def test_winners_targets_and_differences_stay_within_a_condition():
+    scores = [(A, 0.1, 0.5), (A, 1, 0.875), (B, 0.1, 0.75), (B, 1, 0.75)]
+    found = rows(*(run(algo | {"partition.alpha": alpha}, 0, [score]) for algo, alpha, score in scores))
+    assert [row["winner"] for row in found] == ["False", "True", "True", "False"]
+    assert [row["test_diff_mean"] for row in found] == ["", "", "0.25", "-0.125"]
+    assert [float(row["target"]) for row in found] == pytest.approx([0.95 * 0.75, 0.95 * 0.875] * 2)
 
 
 def test_a_split_that_no_key_explains_is_pointed_out():
     first, second = run(A), run(B)
-    assert "different rows" not in terminal_table(summarise([first, second]))
+    assert "different rows" not in terminal([first, second])
     second.result["fingerprint"] = "another"
-    assert "different rows" in terminal_table(summarise([first, second]))
+    assert "different rows" in terminal([first, second])
 
 
 def test_the_fine_tuned_score_and_epsilon_are_tabulated():

@@ -1,0 +1,104 @@
+"""The table in LaTeX, with booktabs."""
+
+import re
+import unicodedata
+from collections.abc import Iterator
+
+from fl_experiments.records.report import notes
+from fl_experiments.records.report.grids import Grid, details, overview, printable
+from fl_experiments.records.report.plain_text import SIGNATURE
+from fl_experiments.records.report.table import Table
+
+MOST_CONDITIONS, MOST_LINES = 5, 40
+"""Beyond these, a table goes on in another, so that it fits a page."""
+
+# LaTeX empties \@nodocument at \begin{document}, so the file can tell whether another has read it in.
+OPENING = rf"""% {SIGNATURE}. Compile it as it is, or \input it after \usepackage{{booktabs}}.
+\expandafter\ifx\csname @nodocument\endcsname\relax \def\flreportend{{}}\else
+  \documentclass{{article}}\usepackage{{booktabs,graphicx}}\usepackage[margin=2cm]{{geometry}}
+  \def\flreportend{{\end{{document}}}}\begin{{document}}
+\fi
+% With graphicx, a table that is too wide shrinks to the line.
+\ifdefined\resizebox \def\flreportfit#1{{\resizebox{{\ifdim\width>\linewidth\linewidth\else\width\fi}}{{!}}{{#1}}}}
+\else \def\flreportfit#1{{#1}}\fi
+"""
+SYMBOLS = {letter: f"\\{letter}" for letter in "#%&_"} | {
+    "{": r"$\{$",
+    "}": r"$\}$",
+    "$": r"{\char36}",
+    "\\": r"$\backslash$",
+    "~": r"$\sim$",
+    "^": r"\^{}",
+    "<": "$<$",
+    ">": "$>$",
+    "|": "$|$",
+    '"': r"\texttt{\char34}",
+    "`": r"\`{}",
+    "[": "{[}",  # A line that began with [ or * would give an option to the \\ before it.
+    "]": "{]}",
+    "*": "{*}",
+    "±": r"$\pm$",
+    "†": r"$^\dagger$",
+    "‡": r"$^\ddagger$",
+    "ß": r"{\ss}",
+    "ø": r"{\o}",
+    "α": r"$\alpha$",
+    "ε": r"$\varepsilon$",
+    "μ": r"$\mu$",
+}
+ACCENTS = dict(zip("\u0300\u0301\u0302\u0303\u0307\u0308\u030a\u030c\u0327", "`'^~.\"rvc", strict=True))
+
+
+def latex_text(table: Table) -> str:
+    """The scores and the details as floats. The warnings are comments: they are for the author."""
+    remarks = notes.explanations(table, "Bold")
+    lines = [OPENING, *(f"% Warning: {ascii(printable(warning))[1:-1]}" for warning in notes.warnings(table))]
+    scores = [
+        overview(table, table.columns[start : start + MOST_CONDITIONS])
+        for start in range(0, len(table.columns), MOST_CONDITIONS)
+    ]
+    for grid in scores:
+        lines += _floats(grid, notes.caption(table), remarks)
+    if table.layout.tuned or any(cell.difference.seeds for cell in table.cells):
+        title = (
+            "Tuned values, and differences from the baseline."
+            if table.layout.tuned
+            else "Differences from the baseline."
+        )
+        lines += _floats(details(table, with_scores=False), title, [])
+    return "\n".join([*lines, *([] if scores else [escape(notes.caption(table))]), r"\flreportend", ""])
+
+
+def escape(text: str) -> str:
+    """Text that LaTeX sets as it reads, in its default fonts. A letter that those lack becomes its code, as U+4E2D."""
+    return re.sub("-(?=-)", "-{}", "".join(map(_letter, printable(text))))
+
+
+def _letter(letter: str) -> str:
+    if letter in SYMBOLS or letter.isascii():
+        return SYMBOLS.get(letter, letter)
+    parts = unicodedata.normalize("NFD", letter)
+    if len(parts) == 2 and parts[0].isascii() and parts[0].isalpha() and parts[1] in ACCENTS:
+        return f"\\{ACCENTS[parts[1]]}{{{parts[0]}}}"
+    return f"(U+{ord(letter):04X})"
+
+
+def _floats(grid: Grid, caption: str, remarks: list[str]) -> Iterator[str]:
+    def number(text: str, is_best: bool) -> str:
+        text = re.sub(r"(?<!e)-(?=\d)", "$-$", escape(text))
+        return rf"\textbf{{{text}}}" if is_best else text
+
+    for start in range(0, len(grid.rows), MOST_LINES):
+        alignment = "l" * grid.labels + "c" * (len(grid.headings) - grid.labels)
+        yield from ("", r"\begin{table}[htbp]", r"\centering", rf"\caption{{{escape(caption)}}}\smallskip")
+        yield from (rf"\flreportfit{{\begin{{tabular}}{{{alignment}}}", r"\toprule")
+        yield from (" & ".join(map(escape, grid.headings)) + r" \\", r"\midrule")
+        for row in grid.rows[start : start + MOST_LINES]:
+            entries = [escape(entry.text) for entry in row[: grid.labels]]
+            yield " & ".join([*entries, *(number(*entry) for entry in row[grid.labels :])]) + r" \\"
+        yield from (r"\bottomrule", r"\end{tabular}}")
+        if remarks:
+            yield r"\par\smallskip{\footnotesize\raggedright"
+            yield from map(escape, remarks)
+            yield r"\par}"
+        yield from (r"\end{table}", *[r"\clearpage"] * (len(grid.rows) > MOST_LINES))

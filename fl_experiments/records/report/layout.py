@@ -1,0 +1,149 @@
+"""Which keys make the table's rows, which its columns, and which are tuned."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from fl_experiments.errors import InputError, suggest
+from fl_experiments.records.report.grouping import outermost, telling_keys
+from fl_experiments.records.report.roles import Role
+from fl_experiments.records.report.settings import Label, Setting
+from fl_experiments.records.results import as_typed
+
+RoleOf = Callable[[str], Role]
+CONDITIONS = (Role.CONDITION, Role.RESOURCE)
+
+
+@dataclass(frozen=True)
+class Request:
+    """The user's wishes for the table. None leaves a choice to the keys' roles."""
+
+    rows: tuple[str, ...] | None = None
+    columns: tuple[str, ...] | None = None
+    baseline: Label | None = None
+    """The key is empty where only a value was given."""
+
+    @classmethod
+    def parse(cls, rows: Any = None, columns: Any = None, baseline: Any = None) -> "Request":
+        """From what a config, the command line or Python gives: text with commas, a list, or for the baseline a map."""
+        return cls(_keys(rows), _keys(columns), None if baseline is None else tuple(_pairs(baseline)) or None)
+
+    def over(self, other: "Request") -> "Request":
+        """This request, with `other` filling in what it leaves open."""
+        return replace(other, **{name: wish for name, wish in vars(self).items() if wish is not None})
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Each key that tells the settings apart, in its place."""
+
+    keys: list[str]
+    """All of them, in the sweep's order."""
+    rows: list[str]
+    columns: list[str]
+
+    @property
+    def tuned(self) -> list[str]:
+        return [key for key in self.keys if key not in (*self.rows, *self.columns)]
+
+
+def place_keys(keys: Sequence[str], role_of: RoleOf, request: Request, others: Sequence[str] = ()) -> Layout:
+    """The layout of these swept keys. The request may also name `others`, which vary without being swept."""
+    named = [*(request.rows or ()), *(request.columns or ())]
+    for place, wished in (("rows", request.rows), ("columns", request.columns)):
+        for key in wished or ():
+            if key == "seed":
+                raise InputError(f"The table's {place} cannot be seeds, since each cell is their mean. Remove seed.")
+            if key not in (*keys, *others):
+                raise InputError(f"The table's {place} name {key}, which is not swept. {suggest(key, keys)}")
+            if named.count(key) > 1:
+                raise InputError(f"{key} is named twice among the table's rows and columns. Remove one.")
+    free = [key for key in keys if key not in named]
+    kept_apart = CONDITIONS if request.columns is None else (Role.CONDITION,)
+    columns = [*(request.columns or ()), *(key for key in free if role_of(key) in kept_apart)]
+    free = [key for key in free if key not in columns]
+    if request.rows is not None:
+        rows = list(request.rows)
+    else:
+        rows = [key for key in free if role_of(key) is Role.METHOD] or free
+    return Layout(list(dict.fromkeys([*keys, *named])), rows, columns)
+
+
+def lay_out(settings: Sequence[Setting], role_of: RoleOf, request: Request) -> tuple[Layout, list[str]]:
+    """The layout for stored runs, and the keys that differ among them although it does not show them.
+
+    Runs that come from no single sweep can differ in any key. A condition or a method among those is never left out.
+    """
+    keys, others = telling_keys([setting.runs for setting in settings])
+    sweeps = {tuple(run.swept) for setting in settings for run in setting.runs}
+    # Within a sweep, a model or a length that goes with a method was chosen for it, and makes no column.
+    conditions = (Role.CONDITION,) if len(sweeps) == 1 and () not in sweeps else CONDITIONS
+    for roles, within in ((conditions, CONDITIONS), ((Role.METHOD,), (*CONDITIONS, Role.METHOD))):
+        candidates = [key for key in others if role_of(key) in roles]
+        while hidden := _varying(candidates, settings, [key for key in keys if role_of(key) in within]):
+            keys = [*keys, outermost(hidden)[0]]
+    layout = place_keys(keys, role_of, request, others)
+    differing = [*layout.keys, *_varying([key for key in others if key not in layout.keys], settings, layout.columns)]
+    return layout, [key for key in outermost(differing) if key not in layout.keys]
+
+
+def find_baseline(rows: Sequence[Label], row_keys: Sequence[str], baseline: Label | None) -> Label:
+    """The first row that has the baseline's values; by default the first of all."""
+    require_row_keys(row_keys, baseline)
+    for row in rows:
+        if all(any(key in ("", own) and _same(value, text) for own, text in row) for key, value in baseline or ()):
+            return row
+    known = "; ".join(words(row) for row in rows[:12]) + "; ..." * (len(rows) > 12)
+    raise InputError(f"No row of the table is the baseline {words(baseline or ())}. Choose from: {known}.")
+
+
+def require_row_keys(row_keys: Sequence[str], baseline: Label | None) -> None:
+    for key, _ in baseline or ():
+        if key and key not in row_keys:
+            raise InputError(f"The baseline names {key}, which is no key of the rows. {suggest(key, row_keys)}")
+
+
+def words(label: Label) -> str:
+    """Such as `algo=fedprox algo.mu=0.1`."""
+    return " ".join(f"{key}={value}" if key else value for key, value in label)
+
+
+def _varying(candidates: Iterable[str], settings: Sequence[Setting], within: Sequence[str]) -> list[str]:
+    """The candidates that differ between some settings which agree in the keys `within`."""
+    groups = [setting.label(within) for setting in settings]
+
+    def varies(key: str) -> bool:
+        found = {(group, each.text(key)) for group, each in zip(groups, settings, strict=True) if key not in each.idle}
+        return len(found) > len({group for group, _ in found})
+
+    return [key for key in candidates if varies(key)]
+
+
+def _keys(given: Any) -> tuple[str, ...] | None:
+    if given is None:
+        return None
+    items = given if isinstance(given, Sequence) and not isinstance(given, str) else [given]
+    return tuple(key for item in items for key in re.findall(r"[^\s,\[\]]+", str(item)))
+
+
+def _pairs(given: Any, prefix: str = "") -> Iterable[tuple[str, str]]:
+    if isinstance(given, Mapping):
+        for key, value in given.items():
+            nested = isinstance(value, Mapping)
+            yield from _pairs(value, f"{prefix}{key}.") if nested else [(f"{prefix}{key}", as_typed(value))]
+    elif isinstance(given, Sequence) and not isinstance(given, str):
+        for item in given:
+            yield from _pairs(item)
+    else:
+        for part in re.split(r"[,\s]\s*(?=[\w.]+=)", as_typed(given).strip()):
+            key, equals, value = part.partition("=")
+            yield (key, value) if equals else ("", part)
+
+
+def _same(typed: str, stored: str) -> bool:
+    """`1`, `1.0` and `1e0` are one number."""
+    try:
+        return float(typed) == float(stored)
+    except ValueError:
+        return typed == stored

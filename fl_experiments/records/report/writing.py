@@ -1,0 +1,75 @@
+"""Write all of a report's files."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from fl_experiments.errors import InputError
+from fl_experiments.records.report.figures import MOST_PANELS, Figure, colours, curve_figures, row_name
+from fl_experiments.records.report.latex import latex_text
+from fl_experiments.records.report.page import page_text
+from fl_experiments.records.report.pdf import pdf_bytes
+from fl_experiments.records.report.plain_text import SIGNATURE, csv_text, markdown_text, table_rows, terminal_text
+from fl_experiments.records.report.sensitivity import sensitivity_figures
+from fl_experiments.records.report.summary import summarise
+from fl_experiments.records.report.table import Table
+from fl_experiments.records.results import StoredRun
+from fl_experiments.records.storage import write_atomically
+
+MOST_PRINTED_SETTINGS = 12
+OUR_MARKS = {"table.csv": "p_holm", "table.md": SIGNATURE, "table.tex": SIGNATURE}
+"""A user's data or paper may well have such a name. A report's own file holds this text."""
+
+
+def write_files(table: Table, runs: Sequence[StoredRun], title: str, output: Path, target: float | None) -> str:
+    """Write the report into `output`, and return the text for the terminal."""
+    summary = summarise(table, target)
+    for name, mark in OUR_MARKS.items():
+        if (output / name).is_file() and not _holds(output / name, mark):
+            raise InputError(
+                f"{output / name} is not a report's table. Move it, or choose another folder with --output."
+            )
+    figures = plan_figures(table)
+    texts = {
+        "summary.csv": csv_text(summary.rows()),
+        "table.csv": csv_text(table_rows(table)),
+        "table.md": markdown_text(table),
+        "table.tex": latex_text(table),
+        "report.html": page_text(title, table, summary, figures, runs),
+    }
+    for name, text in texts.items():
+        write_atomically(output / name, text.encode(errors="replace"))
+    drawn = {output / "figures" / f"{figure.file}.pdf": figure for figure in figures}
+    for path, figure in drawn.items():
+        write_atomically(path, pdf_bytes(figure))
+    for path in (output / "figures").glob("*.pdf"):
+        if path not in drawn and _is_our_figure(path):
+            path.unlink()  # It would pass for a figure of these runs.
+    shows_settings = table.settings and (len(table.settings) <= MOST_PRINTED_SETTINGS or target is not None)
+    return terminal_text(table, summary if shows_settings else None)
+
+
+def plan_figures(table: Table) -> list[Figure]:
+    """Every figure that has something to show, the main ones first."""
+    curves, *others = curve_figures(table)
+    methods = dict.fromkeys(row_name(cell.row, cell.chosen) for cell in table.cells)
+    figures = []
+    for figure in (curves, *sensitivity_figures(table), *others):
+        if len(figure.panels) > MOST_PANELS:
+            note = f"{figure.note} The first {MOST_PANELS} of {len(figure.panels)} conditions."
+            figure = replace(figure, panels=dict(list(figure.panels.items())[:MOST_PANELS]), note=note)
+        if figure.panels:
+            figures.append(replace(figure, colours=colours(figure, methods)))
+    return figures
+
+
+def _is_our_figure(path: Path) -> bool:
+    """A copy that the user has renamed is theirs to keep, so a figure holds its file's name."""
+    return _holds(path, f"{SIGNATURE} as {path.name}")
+
+
+def _holds(path: Path, text: str) -> bool:
+    with suppress(OSError):
+        return text.encode() in path.read_bytes()
+    return False
