@@ -9,7 +9,7 @@ from fl_experiments.app.config import hydra_keys, runtime
 from fl_experiments.app.config.composer import Composer, DictConfig, Override, as_line, parse
 from fl_experiments.app.config.hydra_keys import is_multirun, is_packed, is_search
 from fl_experiments.app.config.job import Destination, Job
-from fl_experiments.app.config.overrides import without_swept
+from fl_experiments.app.config.overrides import keys_set, without_swept
 from fl_experiments.app.sweep.grid import MOST_JOBS, require_few_jobs, sweep_jobs, sweep_root, without_globs
 from fl_experiments.errors import InputError, no_effect
 
@@ -140,6 +140,6 @@ def _fixed_if_named(destination: Destination, jobs: Iterable[Job]) -> Destinatio
 
 
 def _refuse_keys(overrides: Sequence[Override], reason: str, *sections: str) -> None:
-    for override in overrides:
-        if hydra_keys.is_within(override.key_or_group, *sections):
-            raise InputError(f"{override.key_or_group} has no effect, because {reason}.")
+    for key in (key for override in overrides for key in keys_set(override)):
+        if hydra_keys.is_within(key, *sections):
+            raise InputError(f"{key} has no effect, because {reason}.")

@@ -116,6 +116,7 @@ def planned(line, config_dir=None):
         ("-m seed=0,1 +hydra.launcher.n_jobs=2", "takes only at_once"),
         ("-m seed=0,1 hydra.sweeper.max_batch_size=0", "at least 1"),
         ("hydra.sweep.subdir=a", "this is one run"),
+        ("hydra={sweep:{subdir:a}}", "hydra.sweep.subdir has no effect"),
         ("hydra.launcher.at_once=2", "Add -m"),
         ("hydra/sweeper=optuna", "Add -m"),
         ("seed=${hydra:job.num}", "Only the jobs of a sweep"),
@@ -246,6 +247,11 @@ def test_a_callback_gets_the_score_and_each_line_is_shown_once(hooked, logs, sho
     assert notes == [["run"], [3, str(folder), str(Path.cwd()), score(folder)]]
     assert output.count("Results are in") == shown and (folder / "run.log").read_text().count("Results are in") == 1
     assert (folder / "fl_experiments.log").exists() == (logs == "default")
+
+
+def test_a_mistake_in_the_logging_is_one_message(hooked, cli):
+    code, _, error = cli("hydra/job_logging=default hydra.job_logging.root.level=LOUD")
+    assert code == 2 and "Unknown level: 'LOUD'" in error and error.count("\n") == 1
 
 
 def test_a_launcher_gives_each_job_its_own_folder(hooked):

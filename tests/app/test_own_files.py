@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from fl_experiments import InputError, run
-from fl_experiments.app.config import files
+from fl_experiments.app.config import files, loader
 from fl_experiments.app.config.composer import Composer, parse
 from fl_experiments.app.config.reserved import RESERVED
 from fl_experiments.app.planning import plan_run
@@ -98,12 +98,15 @@ def test_mistakes_are_still_refused(own, text, overrides, message):
 
 
 def test_a_users_option_wins_over_a_later_built_in_one(own, cli, monkeypatch):
-    monkeypatch.setattr(files, "RESERVED", RESERVED - {"algo/moon.yaml"})  # as if it had come after the first release
+    for module in (files, loader):  # as if MOON had come after the first release
+        monkeypatch.setattr(module, "RESERVED", RESERVED - {"algo/moon.yaml"})
     Path("own/algo/moon.yaml").write_text("_target_: own_algorithm.Mine\nstrength: 2\n")
     code, output, _ = cli("--config-dir own algo=moon rounds=1 hydra.run.dir=run")
-    assert code == 0 and "in place of the built-in algo/moon.yaml" in output
+    assert code == 0 and "your algo/moon.yaml in place of the built-in one" in output
     assert result_of(Path("run"))["settings"]["algo.strength"] == 2
     assert cli("--config-dir own resume=run rounds=2")[0] == 0
+    found = plan_run(Composer(), parse(["hydra.searchpath=[file://own]", "algo=moon"])).job
+    assert found.config["algo"]["strength"] == 2 and len(found.notes) == 1
     assert own("", "algo=fedprox").notes == () and Composer("own").options("algo").count("moon") == 1
 
 

@@ -17,7 +17,8 @@ _FEDERATED = (
     *("server_optimizer", "server_scheduler", "server_clip_norm"),
     *("aggregator", "compression", "privacy", "token_privacy"),
 )
-_GROUPS = (*dict.fromkeys(group for group, _ in schemas.OPTIONS), "trainer", "replay.optimizer", "replay.scheduler")
+GROUPS = (*dict.fromkeys(group for group, _ in schemas.OPTIONS), "trainer", "replay.optimizer", "replay.scheduler")
+"""The keys that an option fills."""
 NO_SERVER = "algo=centralized has no server"
 _RATES = {"optimizer": "scheduler", "server_optimizer": "server_scheduler", "replay.optimizer": "replay.scheduler"}
 
@@ -25,7 +26,7 @@ _RATES = {"optimizer": "scheduler", "server_optimizer": "server_scheduler", "rep
 def check(config: Config) -> None:
     """Check names and ranges, and make paths absolute."""
     _check_node(config, schemas.root.Config, "")
-    for key in _GROUPS:
+    for key in GROUPS:
         if not isinstance(node := lookup(config, key), dict):
             raise InputError(
                 f"{key} must hold keys, but a file sets it to {'nothing' if node is None else node}. Remove that line. "

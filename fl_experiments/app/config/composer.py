@@ -22,7 +22,7 @@ from fl_experiments.app.config.files import BUILT_IN, file_values, searched_fold
 from fl_experiments.app.config.job import Destination, Job, leaves
 from fl_experiments.app.config.loader import Findings, Loader
 from fl_experiments.app.config.nodes import as_plain, has_key, typed_value
-from fl_experiments.app.config.overrides import as_line, parse, quoted, target_key, without_swept
+from fl_experiments.app.config.overrides import as_line, keys_set, parse, quoted, target_key, without_swept
 from fl_experiments.app.config.targets import own_folders
 from fl_experiments.errors import InputError, suggest
 
@@ -78,19 +78,22 @@ class Composer:
         return sorted(name for name in names if not name.startswith("_") and not name.endswith("_schema"))
 
     def base(self, overrides: Sequence[Override]) -> DictConfig:
-        """The config with only the options and Hydra's own keys set. Swept overrides are passed over."""
+        """The config with only the options and Hydra's own keys set, to be read only. Swept keys are passed over."""
         options, values = self._split(without_swept(overrides))
-        return self.compose([*options, *(each for each in values if each.is_hydra_override())])
+        own = [each for each in values if hydra_keys.is_within(each.key_or_group, "hydra")]
+        return self.compose([*options, *own]) if own else self._files(options).config
 
     def compose(self, overrides: Sequence[Override]) -> DictConfig:
         """The unresolved config that Hydra gives for these overrides, with its `hydra` section."""
         config, values = copy.deepcopy(self._files(overrides).config), self._split(overrides)[1]
         for override in values:
-            hydra_keys.require_settable(key := override.key_or_group)
+            for key in keys_set(override):
+                hydra_keys.require_settable(key)
             try:
                 with explained(self.options, as_line(override)):
                     Loader._apply_overrides_to_config([override], config)
             except InputError as error:
+                key = override.key_or_group
                 if override.type == OverrideType.CHANGE and not override.package and not has_key(config, key):
                     raise self.no_such_key(overrides, key) from error
                 raise
@@ -145,7 +148,7 @@ class Composer:
         """What the log must say about the files: those that replace built-in ones, and the settings left out."""
         config, findings, picked = self._files(overrides)
         choices = {key.rpartition("@")[2]: option for key, option in config.hydra.runtime.choices.items()}
-        notes = [f"Using {self.user_dir}/{name} in place of the built-in {name}" for name in findings.replaced]
+        notes = [f"Using your {name} in place of the built-in one" for name in findings.replaced]
         for key, file, owners in findings.left_out:
             slot = key.rpartition(".")[0]
             # An option that nobody picked hints at a forgotten line, as with privacy.epsilon under privacy=none.
@@ -159,7 +162,7 @@ class Composer:
 
     def hydra_keys_set(self, overrides: Sequence[Override]) -> set[str]:
         """The keys under `hydra` that the overrides or the user's files set."""
-        given = {each.key_or_group for each in overrides if each.key_or_group.startswith("hydra.")}
+        given = {key for each in overrides for key in keys_set(each) if key.startswith("hydra.")}
         return given | self._files(overrides).findings.hydra_keys
 
     def resolved(self, config: DictConfig, key: str) -> Any:
@@ -197,7 +200,9 @@ class Composer:
 
     def _repository(self, overrides: Sequence[Override]) -> IConfigRepository:
         """All the places that Hydra searches, `hydra.searchpath` among them."""
-        if (lines := _search_lines(overrides)) not in self._repositories:
+        if not (lines := _search_lines(overrides)) and self.name == "config":  # only a user's root config sets it
+            return self.loader.repository
+        if lines not in self._repositories:
             with explained(self.options):
                 self._repositories[lines] = self.loader._parse_overrides_and_create_caching_repo(self.name, [*lines])[1]
         return self._repositories[lines]

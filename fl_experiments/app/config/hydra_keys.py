@@ -123,13 +123,14 @@ def run_by_hydra(config: DictConfig, set_keys: Collection[str]) -> list[str]:
     for name, is_set in logs.items():
         if is_set and own[name].root is None and own.runtime.choices.get(f"hydra/{name}") == "none":
             raise InputError(f"hydra.{name} has no effect, because its root is null. Add hydra/{name}=default.")
+    usual = own.runtime.choices.get("hydra/hydra_logging") in ("default", "none", "disabled")
     asked = {
         "hydra.callbacks": own.callbacks,
         "hydra.job.chdir": own.job.chdir,
         "hydra.job.env_set": own.job.env_set,
         "hydra.verbose": own.verbose,
         "hydra.job_logging": own.job_logging.root is not None,
-        "hydra.hydra_logging": logs["hydra_logging"],
+        "hydra.hydra_logging": logs["hydra_logging"] or not usual,
     }
     return [key for key, value in asked.items() if value]
 

@@ -20,12 +20,15 @@ from hydra.core.utils import setup_globals
 from hydra.plugins.config_source import ConfigResult
 from omegaconf import MISSING, DictConfig, OmegaConf
 
-from fl_experiments.app.config import hydra_keys, schemas
-from fl_experiments.app.config.files import BUILT_IN, defaults_in
+from fl_experiments.app.config import checks, hydra_keys, schemas
+from fl_experiments.app.config.files import BUILT_IN
 from fl_experiments.app.config.job import leaves
+from fl_experiments.app.config.reserved import RESERVED
 from fl_experiments.app.config.targets import located
+from fl_experiments.errors import InputError
 
-_USER = "--config-dir"
+_USER = ("--config-dir", "hydra.searchpath")
+"""How the names of the user's sources begin."""
 File = tuple[ResultDefault, ConfigResult]
 """An entry of the defaults list, and its content."""
 
@@ -59,9 +62,13 @@ class Loader(ConfigLoaderImpl):
         schemas.register()
         search_path = create_config_search_path(str(BUILT_IN))
         for folder in reversed(folders):
-            search_path.prepend(_USER, f"file://{folder}")
+            search_path.prepend(_USER[0], f"file://{folder}")
         super().__init__(search_path)
         self.findings = Findings()
+
+    def _process_config_searchpath(self, config_name: str | None, parsed_overrides: Any, repo: Any) -> None:
+        super()._process_config_searchpath(config_name, parsed_overrides, repo)
+        repo.get_sources().sort(key=lambda source: not source.provider.startswith(_USER))
 
     def _compose_config_from_defaults_list(self, defaults: list[ResultDefault], repo: IConfigRepository) -> DictConfig:
         # The repository keeps what it loaded for this one composition, so Hydra merges the files as edited here.
@@ -69,14 +76,16 @@ class Loader(ConfigLoaderImpl):
         self.findings = Findings()
         for entry, file in files:
             name = f"{str(entry.config_path).removesuffix('.yaml')}.yaml"
-            if file.provider == _USER and (BUILT_IN / name).exists():
+            if file.provider.startswith(_USER) and (BUILT_IN / name).exists():
+                if name in RESERVED:
+                    raise InputError(f"{name} in {file.path} has the name of a built-in config. Rename it.")
                 self.findings.replaced.append(name)
             if file.provider == "hydra" and name == "hydra/output/default.yaml":
                 file.config["sweep"]["subdir"] = MISSING  # unless the user sets it, a job is named after its values
             elif file.provider not in ("hydra", "main") and not file.is_schema_source:
                 self.findings.hydra_keys |= _hydra_keys_in(file.config, entry.package or "", name)
-        for slot, (group, _) in defaults_in([BUILT_IN], "", "config").picks.items():
-            self.findings.left_out += _leave_out_foreign_keys(files, slot, group, repo)
+        for slot in checks.GROUPS:
+            self.findings.left_out += _leave_out_foreign_keys(files, slot, slot.removeprefix("replay."), repo)
         config = super()._compose_config_from_defaults_list(defaults, repo)
         hydra_keys.check_sections(config)
         hydra_keys.check_environment(config)

@@ -9,6 +9,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Glob, Override, Quote, QuotedString, RangeSweep
 from hydra.errors import HydraException, OverrideParseException
 
+from fl_experiments.app.config.job import leaves
 from fl_experiments.errors import InputError, suggest
 
 _PATH_KEYS = re.compile(r"(resume|init_from|data\.(test_)?path|model\.name|hydra\.(run|sweep)\.dir)=(?!['\"])(.+)")
@@ -52,6 +53,12 @@ def as_typed(override: Override) -> str:
 def target_key(override: Override) -> str:
     """The key that an override fills: for `optimizer@replay.optimizer=adam`, the part after the @."""
     return override.package or override.key_or_group
+
+
+def keys_set(override: Override) -> list[str]:
+    """The dotted keys that an override sets: for `local={steps:2}`, `local.steps`."""
+    key, value = override.key_or_group, override.value()
+    return [each for each, _ in leaves(value, f"{key}.")] if isinstance(value, dict) else [key]
 
 
 def without_swept(overrides: Sequence[Override]) -> list[Override]:

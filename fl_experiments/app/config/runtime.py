@@ -63,7 +63,7 @@ def run_one(config: DictConfig, folder: Path, composer: Composer, task: Task) ->
     """Run a single job in `folder` as `hydra.main` would, with its callbacks, logging and working folder."""
     config.hydra.run.dir, config.hydra.output_subdir = _literal(folder), None  # the run writes those files itself
     name = config.hydra.job.config_name
-    with _hydra_logging(config, composer):
+    with _hydra_logging(config):
         callbacks = _callbacks(config)
         callbacks.on_run_start(config=config, config_name=name)
         context = HydraContext(composer.loader, callbacks)
@@ -139,7 +139,7 @@ def _sweeping(root: DictConfig, folder: Path, composer: Composer, configs: JobCo
     """Call a sweep's callbacks around the block, and give it the arguments of a launcher or a sweeper."""
     config, name = copy.deepcopy(root), root.hydra.job.config_name
     config.hydra.sweep.dir = _literal(folder)
-    with _hydra_logging(config, composer):
+    with _hydra_logging(config):
         callbacks = _callbacks(config)
         callbacks.on_multirun_start(config=config, config_name=name)
         context = HydraContext(cast(Any, _JobLoader(composer, configs, folder)), callbacks)
@@ -159,11 +159,16 @@ def _callbacks(config: DictConfig) -> Callbacks:
 
 
 @contextmanager
-def _hydra_logging(config: DictConfig, composer: Composer) -> Iterator[None]:
+def _hydra_logging(config: DictConfig) -> Iterator[None]:
+    """Set up Hydra's own logging for the block, in which Hydra also sets up each job's."""
     with _logging_restored():
-        with explained(composer.options):
+        try:
             configure_log(config.hydra.hydra_logging, config.hydra.verbose)
-        yield
+            yield
+        except ValueError as error:
+            if not str(error).startswith("Unable to configure"):  # the words of logging.config
+                raise
+            raise InputError(f"hydra.job_logging or hydra_logging is not valid: {error}: {error.__cause__}.") from error
 
 
 @contextmanager
