@@ -16,6 +16,7 @@ from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.config_repository import IConfigRepository
 from hydra._internal.utils import create_config_search_path
 from hydra.core.default_element import ResultDefault
+from hydra.core.object_type import ObjectType
 from hydra.core.utils import setup_globals
 from hydra.plugins.config_source import ConfigResult
 from omegaconf import MISSING, DictConfig, OmegaConf
@@ -66,6 +67,18 @@ class Loader(ConfigLoaderImpl):
         super().__init__(search_path)
         self.findings = Findings()
 
+    def get_group_options(
+        self,
+        group_name: str,
+        results_filter: ObjectType | None = ObjectType.CONFIG,
+        config_name: str | None = None,
+        overrides: list[str] | None = None,
+    ) -> list[str]:
+        """A group's options. Hydra copies all schemas for each call, which makes its help take seconds."""
+        if config_name is None and not overrides:
+            return self.repository.get_group_options(group_name, results_filter)
+        return super().get_group_options(group_name, results_filter, config_name, overrides)
+
     def _process_config_searchpath(self, config_name: str | None, parsed_overrides: Any, repo: Any) -> None:
         super()._process_config_searchpath(config_name, parsed_overrides, repo)
         repo.get_sources().sort(key=lambda source: not source.provider.startswith(_USER))
@@ -101,7 +114,7 @@ def _hydra_keys_in(content: Any, package: str, name: str) -> set[str]:
                 last, 0
             ) is None:
                 del node[last]
-    plain = OmegaConf.to_container(content)
+    plain: Any = OmegaConf.to_container(content)
     values = leaves(plain, f"{package}." if package else "") if isinstance(plain, dict) else ()
     keys = {key for key, _ in values if key.startswith("hydra.")}
     for key in keys:
