@@ -16,9 +16,10 @@ from fl_experiments import run
 
 CONFIGS = {
     "fedprox": "algo=fedprox server_optimizer=adam",
-    "scaffold": "algo=scaffold",
+    "scaffold": "algo=scaffold client_state.memory_mb=0.1",  # most of its client state is spilled to disk
     "fedlabels": "algo=fedlabels algo.burn_in=3 algo.threshold=0.3 algo.student_steps=3",
     "private": "privacy=central privacy.noise=0.5",
+    "fedproto": "algo=fedproto compression=top_k client_state.memory_mb=0",
 }
 
 
@@ -36,12 +37,15 @@ def kill(arguments: list[str], folder: Path, round: int, delay: float) -> int:
     return lines.read_bytes().count(b"\n")
 
 
+def metrics(folder: Path) -> list[dict[str, float]]:
+    """Without the timings, which no two runs share."""
+    rounds = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+    return [{name: value for name, value in each.items() if not name.startswith("time/")} for each in rounds]
+
+
 def faults(folder: Path, unbroken: Path, rounds: int) -> list[str]:
-    found = [
-        name
-        for name in ("model.safetensors", "metrics.jsonl")
-        if (folder / name).read_bytes() != (unbroken / name).read_bytes()
-    ]
+    found = ["model"] * ((folder / "model.safetensors").read_bytes() != (unbroken / "model.safetensors").read_bytes())
+    found += ["metrics"] * (metrics(folder) != metrics(unbroken))
     records = [
         record
         for file in (folder / "tensorboard").glob("*tfevents*")

@@ -67,7 +67,7 @@ def export(overrides: list[str], rounds: int, file: Path) -> None:
             tensors[federation]
             | {"model": trainer.context.module, "language": federation.spec.target == "tokens"}
             | {
-                "cohorts": [trainer._cohort(round)[0] for round in range(1, rounds + 1)],
+                "cohorts": [trainer.select(round).ids for round in range(1, rounds + 1)],
                 "mu": config["algo"].get("mu", 0),
             }
             | {

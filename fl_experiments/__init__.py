@@ -13,7 +13,9 @@ _HOMES = {
     "records.weights": ("load_weights",),
     "data.tensors": ("from_tensors",),
     "data.dataset": ("Dataset", "Spec"),
-    "tasks.task": ("Task", "Loss"),
+    "data.partitions": ("Partition",),
+    "tasks.task": ("Task",),
+    "core.loss": ("Loss",),
     "tasks.supervised": ("Classification",),
     "errors": ("InputError", "StorageError"),
 }

@@ -17,6 +17,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("file", metavar="FILE", type=Path, help="data of the kind that the run trained on")
     parser.add_argument("--output", metavar="CSV", type=Path, help="a new file to write (default: standard output)")
     parser.add_argument("--best", action="store_true", help="use the best model on validation data, not the last")
+    parser.add_argument("--client", metavar="NAME", help="use this client's personal model, not the global one")
     parser.add_argument("--config-dir", metavar="DIR", help="the folder with the code of your own model or task")
     parser.add_argument("--trust", metavar="PACKAGE", action="append", default=[], help="code that the run may use")
     options = parser.parse_args(arguments)
@@ -26,7 +27,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             raise InputError(f"{options.output} exists already. Remove it, or choose another --output.")
         from fl_experiments.app.run.inference import predict_file
 
-        chosen = {name: getattr(options, name) for name in ("best", "config_dir", "trust")}
+        chosen = {name: getattr(options, name) for name in ("best", "client", "config_dir", "trust")}
         text = predict_file(options.run, options.file, **chosen).to_csv(index=False)
         if options.output:
             write_atomically(options.output, text.encode())

@@ -32,8 +32,18 @@ def trainer(overrides="", model=None, data=None, **nodes):
 
 def trained(overrides="", rounds=2, model=None, data=None, **nodes):
     made = trainer(overrides, model, data, **nodes)
-    made.history = [made.advance(round) for round in range(1, rounds + 1)]
+    made.history = [timeless(made.advance(round)) for round in range(1, rounds + 1)]
     return made
+
+
+def timeless(metrics):
+    """Without the seconds, which no two runs share."""
+    return {name: value for name, value in metrics.items() if name != "time/train_seconds"}
+
+
+def kept(made, name):
+    """What each client that has stored something keeps under this name."""
+    return {client: entry.read() for (each, client), entry in made.client_state._committed.items() if each == name}
 
 
 def assert_same_model(first, second, tolerance=1e-10):

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from fl_experiments.aggregation.privacy import gaussian
-from fl_experiments.aggregation.reducers import Uploads
+from fl_experiments.aggregation.uploads import Message
 from fl_experiments.core import randomness
 from fl_experiments.data.federation import Federation
 from fl_experiments.data.rows import Batch, Rows
@@ -35,18 +35,18 @@ class Faults:
             raise InputError("faults.kind=label_flip needs class labels. Use sign_flip or noise.")
         return _Flipped(federation.rows, np.isin(federation.client, faulty), federation.spec.outputs)
 
-    def corrupt(self, uploads: Uploads, faulty: np.ndarray, keys: np.ndarray) -> Uploads:
-        """Scale the faulty clients' uploads, flip them too, or add noise of standard deviation `scale`."""
-        changed = {name: values.clone() for name, values in uploads.items()}
-        for client in np.flatnonzero(faulty):
-            for name, values in changed.items():
-                if self.kind == "noise":
-                    values[client] += gaussian(
-                        values[client], self.scale, randomness.generator(keys[client], "fault", name)
-                    )
-                else:
-                    values[client] *= -self.scale if self.kind == "sign_flip" else self.scale
-        return changed
+    def corrupt(self, message: Message, faulty: np.ndarray) -> Message:
+        """Scale the faulty clients' values, flip them too, or add noise of standard deviation `scale`."""
+        if not len(positions := np.flatnonzero(np.isin(message.clients, faulty))):
+            return message
+        values = message.values.dense().clone()
+        for client in positions:
+            if self.kind == "noise":
+                rng = randomness.generator(message.keys[client], "fault", message.name)
+                values[client] += gaussian(values[client], self.scale, rng)
+            else:
+                values[client] *= -self.scale if self.kind == "sign_flip" else self.scale
+        return message.with_values(values)
 
 
 class _Flipped(Rows):

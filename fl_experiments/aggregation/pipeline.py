@@ -1,151 +1,140 @@
-"""The way of every upload: faults, compression and privacy at the client, then one reducer at the server."""
+"""The way of every upload: a list of stages at the clients, then one reducer at the server."""
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from fl_experiments.aggregation.client_state import ClientState
 from fl_experiments.aggregation.compression import Uncompressed
+from fl_experiments.aggregation.declarations import Declarations
 from fl_experiments.aggregation.faults import Faults
-from fl_experiments.aggregation.memory import ClientMemory
 from fl_experiments.aggregation.privacy import CentralPrivacy, gaussian
-from fl_experiments.aggregation.reducers import UPDATE, Mean, Reducer, RunningMean, Uploads
-from fl_experiments.core.layout import Segments
+from fl_experiments.aggregation.reducers import Reducer
+from fl_experiments.aggregation.stages import Accumulate, AddNoise, Clip, Compress, Corrupt, Stage, Traffic
+from fl_experiments.aggregation.uploads import BUFFERS, UPDATE, Message, Reduced, Upload, message_name
 from fl_experiments.core.requests import Trained
-from fl_experiments.errors import InputError
-
-BUFFERS = "buffers"
-
-
-class Sent:
-    """The part of a flat vector that travels: all but the tensors that stay with the clients."""
-
-    def __init__(self, segments: Segments, kept: Collection[str]) -> None:
-        self.kept = segments.mask(kept)
-        self.index = (~self.kept).nonzero()[:, 0] if self.kept.any() else None
-        sent = [tensor for name, tensor in zip(segments.names, segments.tensors, strict=True) if name not in kept]
-        self.sizes, self.bytes = [tensor.numel() for tensor in sent], sum(tensor.nbytes for tensor in sent)
-
-    def of(self, flat: Tensor) -> Tensor:
-        return flat if self.index is None else flat[..., self.index]
-
-    def into(self, flat: Tensor, values: Tensor) -> Tensor:
-        return values if self.index is None else flat.index_copy(0, self.index, values)
+from fl_experiments.core.trees import moved
+from fl_experiments.core.updates import DenseUpdates, Updates
 
 
-@dataclass
+def stages_for(
+    faults: Faults,
+    faulty: np.ndarray,
+    compression: Uncompressed,
+    privacy: CentralPrivacy | None,
+    state: ClientState,
+    seed: int,
+) -> list[Stage]:
+    """The stages that these settings need, in their order."""
+    stages: list[Stage] = [Corrupt(faults, faulty)] if len(faulty) else []
+    if privacy and not privacy.central:
+        stages += [Clip(privacy.clip), AddNoise(privacy, seed)]
+    if compression.lossy:
+        stages.append(Compress(compression, state))
+    if privacy and privacy.central:  # last, since compression after clipping would break the bound
+        stages.append(Clip(privacy.clip))
+    return [*stages, Accumulate(state)]
+
+
 class Pipeline:
-    """Buffers go straight to the reducer: compression or noise could make a running variance negative."""
+    """In each round, call `begin`, then `add` for each block of clients, then `finish`."""
 
-    weights: Sent
-    memory: ClientMemory
-    seed: int
-    reducer: Reducer = field(default_factory=Mean)
-    compression: Uncompressed = field(default_factory=Uncompressed)
-    privacy: CentralPrivacy | None = None
-    faults: Faults = field(default_factory=Faults)
-    faulty: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
-
-    def __post_init__(self) -> None:
-        self.late = RunningMean()
-        changes_uploads = self.privacy or self.compression.lossy or len(self.faulty) or self.weights.index is not None
-        self.only_sums = type(self.reducer) is Mean and not changes_uploads
-        """Whether an update may stay in factors."""
+    def __init__(
+        self,
+        declared: Declarations,
+        stages: Sequence[Stage],
+        reducer: Reducer,
+        compression: Uncompressed,
+        privacy: CentralPrivacy | None,
+        seed: int,
+    ) -> None:
+        self.declared, self.stages, self.reducer = declared, stages, reducer
+        self.compression, self.privacy, self.seed = compression, privacy, seed
+        self.late = reducer.start()
 
     def begin(self, round: int) -> None:
-        self.round, self.reduction = round, self.reducer.start()
-        self.clients = self.clipped = self.bytes = 0
-        if self.late.means:
-            self.reduction, self.late = self.late, RunningMean()
+        """The uploads that were late in the last round are the first of this one."""
+        self.traffic, self.reduction, self.late = Traffic(round), self.late, self.reducer.start()
 
     def add(
-        self, clients: np.ndarray, keys: np.ndarray, trained: Trained, uploads: Uploads, weights: np.ndarray
+        self, clients: np.ndarray, keys: np.ndarray, trained: Trained, update: Updates, weights: np.ndarray
     ) -> None:
-        """Take a block's uploads, each clients × coordinates, and its weights where the algorithm gives none."""
-        size, late = len(self.weights.kept), trained.late
-        sized = {name: each for name, each in uploads.items() if name != BUFFERS and each.shape[1] == size}
-        if self.privacy and (sized.keys() != uploads.keys() or trained.log_weights or late is not None):
-            raise InputError(
-                "Privacy covers uploads of the model's size and equal weight, and this algorithm sends others. "
-                "Use privacy=none."
-            )
-        vectors = {name: self.weights.of(each) for name, each in sized.items()}
-        # A difference from what the server holds corrects itself, and error feedback would correct it twice.
-        self.tracked = {upload for upload, _ in trained.accumulates.values()} - {UPDATE}
-        if len(self.faulty) and (faulty := np.isin(clients, self.faulty)).any():
-            vectors = self.faults.corrupt(vectors, faulty, keys)
-        if self.privacy is None:
-            vectors = self._compressed(vectors, clients, keys)
-        elif self.privacy.central:  # compression after clipping would break the bound
-            vectors = self._clipped(self.privacy, self._compressed(vectors, clients, keys))
-        else:
-            vectors = self._compressed(
-                self._noisy(self.privacy, self._clipped(self.privacy, vectors), clients), clients, keys
-            )
-        for name, values in uploads.items():
-            if name in vectors:
-                self.bytes += len(clients) * self.compression.bytes(self.weights.sizes, values.element_size())
-            elif name != BUFFERS:
-                self.bytes += values.nbytes
-        self.clients += len(clients)
-        for name, (upload, factor) in trained.accumulates.items():
-            before = self.memory.recall(name, clients, torch.zeros_like(vectors[upload][0]))
-            self.memory.store(name, clients, before + factor * vectors[upload])
+        """Take a block's uploads. `update` is the default one, and `weights` apply where the algorithm gives none."""
+        self.declared.check(trained, self.privacy, self.reducer)
+        messages = list(self._messages(clients, keys, trained, update, weights))
+        self.traffic.clients += len(clients)
+        self.traffic.accumulates = trained.accumulates
+        for stage in self.stages if messages else ():
+            messages = stage(messages, self.traffic)
+        for reduction, counted in ((self.reduction, np.logical_not), (self.late, np.asarray)):
+            reduction.add([replace(m, log_weights=np.where(counted(m.late), m.log_weights, -np.inf)) for m in messages])
 
+    def _messages(
+        self, clients: np.ndarray, keys: np.ndarray, trained: Trained, update: Updates, weights: np.ndarray
+    ) -> Iterator[Message]:
+        """A block's uploads as messages, whose bytes it counts."""
+        late = np.zeros(len(clients), bool) if trained.late is None else trained.late
         with np.errstate(divide="ignore"):
-            default = trained.log_weights.get(UPDATE, np.log(weights))
-        log_weights = {name: trained.log_weights.get(name, default) for name in uploads}
-        if late is not None and late.any():
-            self.late.add(
-                uploads | vectors, {name: np.where(late, each, -np.inf) for name, each in log_weights.items()}
+            for_means = trained.log_weights.get(UPDATE, np.log(weights))
+        for upload, values, senders in self.declared.sent_by(trained, update):
+            sizes = upload.sizes(self.declared.weights)
+            default = for_means if upload.reduce == "mean" else np.zeros(len(clients))
+            log_weights, each = trained.log_weights.get(upload.name, default), self._bytes(upload, sizes, trained)
+            whole = Message(upload, None, clients, keys, values, sizes, log_weights, late)
+            for message in [whole] if senders is None else _by_slot(whole, senders):
+                self.traffic.bytes += len(message.clients) * each
+                yield message
+
+    def _bytes(self, upload: Upload, sizes: list[int], trained: Trained) -> int:
+        if upload.name == BUFFERS:
+            return self.declared.buffers.bytes
+        value_bytes = trained.uploads.get(upload.name, trained.steps).element_size()
+        return (Uncompressed() if upload.exact else self.compression).bytes(sizes, value_bytes)
+
+    def finish(self, expected_clients: int, like: Tensor) -> Reduced:
+        """The reduced uploads. Under central privacy every declared one gets noise, also if nobody sent it."""
+        means, values, received = self.reduction.result(), {}, {}
+        for name, upload in self.declared.uploads.items():
+            names = [message_name(upload, slot) for slot in (range(upload.slots) if upload.slots else [None])]
+            size = sum(upload.sizes(self.declared.weights))
+            parts = [
+                self._reduced(upload, n, means[n] if n in means else like.new_zeros(size), expected_clients)
+                for n in names
+            ]
+            slots = (upload.slots,) if upload.slots else ()
+            values[name] = (torch.stack(parts) if slots else parts[0]).reshape(
+                *slots, *(size,) if upload.shape is None else upload.shape
             )
-            log_weights = {name: np.where(late, -np.inf, each) for name, each in log_weights.items()}
-        self.reduction.add(uploads | vectors, log_weights)
+            received[name] = torch.tensor([each in means for each in names], device=like.device).reshape(slots)
+        return Reduced(values, received)
 
-    def finish(self, expected_clients: int, names: Sequence[str], like: Tensor) -> Uploads:
-        """The reduced uploads. Under central privacy each of `names` gets noise, also if nobody sent it."""
-        reduced = self.reduction.result()
-        if self.privacy is not None and self.privacy.central:
-            for name in names:
-                total = reduced[name] * self.clients if name in reduced else torch.zeros_like(self.weights.of(like))
-                noise = gaussian(total, self.privacy.std, self.privacy.generator(self.seed, "noise", self.round, name))
-                reduced[name] = (total + noise) / expected_clients
-        return reduced
-
-    def _compressed(self, vectors: Uploads, clients: np.ndarray, keys: np.ndarray) -> Uploads:
-        if not self.compression.lossy:
-            return vectors
-        decoded = {}
-        for number, (name, values) in enumerate(vectors.items()):
-            if feedback := self.compression.remembers_error and name not in self.tracked:
-                values = values + self.memory.recall(f"lost {name}", clients, torch.zeros_like(values[0]))
-            own_keys = torch.from_numpy(keys.view(np.int64) ^ number).to(values.device)
-            decoded[name] = self.compression(values, self.weights.sizes, own_keys)
-            if feedback:
-                self.memory.store(f"lost {name}", clients, values - decoded[name])
-        return decoded
-
-    def _clipped(self, privacy: CentralPrivacy, vectors: Uploads) -> Uploads:
-        vectors, clipped = privacy.clipped(vectors)
-        self.clipped += int(clipped.sum())
-        return vectors
-
-    def _noisy(self, privacy: CentralPrivacy, vectors: Uploads, clients: np.ndarray) -> Uploads:
-        for position, client in enumerate(clients):
-            rng = privacy.generator(self.seed, "noise", self.round, client)
-            for values in vectors.values():
-                values[position] += gaussian(values[position], privacy.std, rng)
-        return vectors
+    def _reduced(self, upload: Upload, name: str, mean: Tensor, expected_clients: int) -> Tensor:
+        weight = (
+            math.exp(self.reduction.log_totals.get(name, -math.inf)) if self.privacy or upload.reduce == "sum" else 1
+        )
+        if self.privacy is None or not self.privacy.central:
+            return mean * weight if upload.reduce == "sum" else mean
+        rng = self.privacy.generator(self.seed, "noise", self.traffic.round, name)
+        total = mean * round(weight) + gaussian(mean, self.privacy.std, rng)
+        return total if upload.reduce == "sum" else total / expected_clients
 
     def state(self) -> dict[str, Any]:
-        late = {name: values.clone() for name, values in self.late.means.items()}  # the next round adds in place
-        return {"late": late, "late_log_weights": dict(self.late.log_totals)}
+        return {"late": dict(self.late.held), "late_log_weights": dict(self.late.log_totals)}
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        self.late.means = {
-            name: values.to(self.weights.kept.device, copy=True) for name, values in state["late"].items()
-        }
+        self.late.held = moved(dict(state["late"]), self.declared.weights.kept.device)
         self.late.log_totals = dict(state["late_log_weights"])
+
+
+def _by_slot(whole: Message, senders: np.ndarray) -> Iterator[Message]:
+    """A message for each slot that somebody sends. A client's value may stand for all of its slots."""
+    values = whole.values.dense().reshape(len(senders), -1, sum(whole.sizes)).expand(-1, senders.shape[1], -1)
+    for slot in np.flatnonzero(senders.any(0)).tolist():
+        rows = np.flatnonzero(senders[:, slot])
+        arrays = {name: getattr(whole, name)[rows] for name in ("clients", "keys", "log_weights", "late")}
+        yield replace(whole, slot=slot, values=DenseUpdates(values[torch.from_numpy(rows), slot]), **arrays)

@@ -1,48 +1,95 @@
 """Differential privacy for whole clients, accounted by Google's dp-accounting."""
 
 import logging
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fl_experiments.aggregation.reducers import Uploads
 from fl_experiments.core import randomness
-from fl_experiments.engines.distributed import from_all
+from fl_experiments.core.ranks import from_all
 from fl_experiments.errors import InputError, import_extra
 
 log = logging.getLogger(__name__)
 
 DEFAULT_NOISE = 1.0
+NOISE_RANGE, NOISE_LEVELS = (0.1, 1e5), 2**14
 
 
 def gaussian(like: Tensor, std: float, rng: np.random.Generator) -> Tensor:
     return torch.from_numpy(rng.standard_normal(like.shape)).to(like) * std
 
 
+@contextmanager
+def _accounting() -> Iterator[Any]:
+    """dp-accounting, which would warn of each Rényi order that it leaves out, and add a log handler to do so."""
+    tools, handlers = import_extra("dp_accounting", "privacy", "Privacy accounting"), list(logging.root.handlers)
+    logger = logging.getLogger("absl")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield tools
+    finally:
+        logger.setLevel(level)
+        logging.root.handlers[:] = handlers
+
+
+def _release(tools: Any, multiplier: float, rate: float) -> Any:
+    event = tools.GaussianDpEvent(multiplier)
+    return tools.PoissonSampledDpEvent(rate, event) if rate < 1 else event
+
+
 class Accountant:
     """ε after a number of Gaussian releases, each of which includes a client with the chance `rate`."""
 
     def __init__(self, multiplier: float, rate: float, delta: float, method: str = "rdp") -> None:
-        self.tools = tools = import_extra("dp_accounting", "privacy", "Privacy accounting")
-        self.delta, self.method = delta, method
-        self.event = tools.GaussianDpEvent(multiplier)
-        if rate < 1:
-            self.event = tools.PoissonSampledDpEvent(rate, self.event)
-        if method == "rdp":
-            logging.getLogger("absl").setLevel(logging.ERROR)  # it warns of each Rényi order that it leaves out
-            handlers = list(logging.root.handlers)
-            self.once = tools.rdp.RdpAccountant().compose(self.event)
-            logging.root.handlers[:] = handlers  # and adds a handler to do so, which would repeat all our lines
+        with _accounting() as tools:
+            self.tools, self.delta, self.event = tools, delta, _release(tools, multiplier, rate)
+            self.once = tools.rdp.RdpAccountant().compose(self.event) if method == "rdp" else None
 
     def epsilon(self, releases: int) -> float:
         if not releases:
             return 0.0
-        if self.method == "pld":
+        if self.once is None:
             return float(self.tools.pld.PLDAccountant().compose(self.event, releases).get_epsilon(self.delta))
         return float(self.tools.rdp.compute_epsilon(self.once.orders, self.once.rdp * releases, self.delta)[0])
+
+
+@cache
+def calibrated_noise(
+    epsilon: float, delta: float, rate: float, releases: int, sensitivity: float, method: str
+) -> float:
+    """The least noise that reaches ε, among `NOISE_LEVELS` values that rise by equal factors through `NOISE_RANGE`."""
+
+    def noise_at(level: float) -> float:
+        return NOISE_RANGE[0] * (NOISE_RANGE[1] / NOISE_RANGE[0]) ** (level / NOISE_LEVELS)
+
+    def enough(level: float) -> bool:
+        return Accountant(noise_at(level) / sensitivity, rate, delta, method).epsilon(releases) <= epsilon
+
+    if not enough(NOISE_LEVELS):
+        raise InputError(f"No amount of noise reaches privacy.epsilon={epsilon}. Raise it, or privacy.delta.")
+    # From above, in steps of a factor of about 2, since the PLD accountant is slow for little noise.
+    stride = NOISE_LEVELS // 16
+    low = next((level for level in range(NOISE_LEVELS - stride, -1, -stride) if not enough(level)), None)
+    if low is None:
+        return noise_at(1)
+    with _accounting() as tools:
+        level = tools.calibrate_dp_mechanism(
+            tools.rdp.RdpAccountant if method == "rdp" else tools.pld.PLDAccountant,
+            lambda level: tools.SelfComposedDpEvent(_release(tools, noise_at(level) / sensitivity, rate), releases),
+            epsilon,
+            delta,
+            tools.ExplicitBracketInterval(low, low + stride),
+            tol=0.01,
+        )
+    return noise_at(math.floor(level) if enough(math.floor(level)) else math.ceil(level))
 
 
 @dataclass
@@ -69,36 +116,24 @@ class CentralPrivacy:
 
     def calibrate(self, rate: float, releases: int) -> None:
         """Settle the noise, for so many releases that each include a client with the chance `rate`."""
-        noise = DEFAULT_NOISE if self.noise is None else self.noise
+        noise, self.rate = DEFAULT_NOISE if self.noise is None else self.noise, rate
         if self.epsilon is not None:
-            noise = self._noise_for(self.epsilon, rate, max(releases, 1))
+            noise = calibrated_noise(
+                self.epsilon, self.delta, rate, max(releases, 1), self.sensitivity, self.accountant
+            )
             log.info("Privacy: noise %.4f gives ε = %g at δ = %g", noise, self.epsilon, self.delta)
-        self.std = noise * self.clip
-        self.spent = Accountant(noise / self.sensitivity, rate, self.delta, self.accountant).epsilon
+        self.use(noise)
 
-    def _noise_for(self, epsilon: float, rate: float, releases: int) -> float:
-        def enough(noise: float) -> bool:
-            return Accountant(noise / self.sensitivity, rate, self.delta, self.accountant).epsilon(releases) <= epsilon
-
-        low, high = 0.1, 1e5
-        if not enough(high):
-            raise InputError(f"No amount of noise reaches privacy.epsilon={epsilon}. Raise it, or privacy.delta.")
-        while high > 1.001 * low:
-            middle = (low * high) ** 0.5
-            low, high = (low, middle) if enough(middle) else (middle, high)
-        return high
+    def use(self, noise: float) -> None:
+        """Add and account for noise of this standard deviation, in units of `clip`."""
+        self.multiplier, self.std = noise, noise * self.clip
+        self.spent = Accountant(noise / self.sensitivity, self.rate, self.delta, self.accountant).epsilon
 
     def generator(self, *parts: Any) -> np.random.Generator:
         """Keyed, or else from the system's entropy. Every rank must draw alike."""
         if self.seeded:
             return randomness.generator(*parts)
         return np.random.default_rng(from_all(np.random.SeedSequence().entropy)[0])
-
-    def clipped(self, uploads: Uploads) -> tuple[Uploads, Tensor]:
-        """Each client's uploads, scaled together to a norm of at most `clip`, and whether they had to be."""
-        norm = torch.stack([values.norm(dim=1) for values in uploads.values()]).norm(dim=0)
-        factor = self.clip / norm.clamp(min=self.clip)
-        return {name: values * factor[:, None] for name, values in uploads.items()}, norm > self.clip
 
 
 @dataclass

@@ -1,54 +1,54 @@
 """Reducers make one value from a cohort's uploads. The mean streams; the robust ones must hold them all."""
 
 import math
-from collections.abc import Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fl_experiments.core.factors import Factored
+from fl_experiments.aggregation.uploads import Message
 from fl_experiments.errors import InputError
 
-UPDATE = "update"
 Uploads = dict[str, Tensor]
 
 
-class Reduction(Protocol):
-    def add(self, uploads: Uploads, log_weights: Mapping[str, np.ndarray]) -> None: ...
-
-    def result(self) -> Uploads:
-        """An upload that nobody sent is absent."""
-
-
-class RunningMean:
-    """Weights come as logarithms, so that a softmax over the cohort can stream without overflow."""
+class Reduction(ABC):
+    """A reducer's work on one round. Weights come as logarithms, so that a softmax can stream without overflow."""
 
     def __init__(self) -> None:
-        self.means: Uploads = {}
+        self.held: dict[str, Any] = {}
         self.log_totals: dict[str, float] = {}
+        """The logarithm of the weight that each message's name has got so far."""
 
-    def add(self, uploads: Uploads, log_weights: Mapping[str, np.ndarray]) -> None:
-        for name, values in uploads.items():
-            before = self.log_totals.get(name, -math.inf)
-            total = float(np.logaddexp.reduce(log_weights[name], initial=before))
-            if total > -math.inf:
-                shares, kept = torch.from_numpy(np.exp(log_weights[name] - total)), math.exp(before - total)
-                self.means[name] = _added(self.means.get(name), kept, shares, values)
-                self.log_totals[name] = total
+    def add(self, messages: Sequence[Message]) -> None:
+        """Take a block's messages. A client with the log weight -inf does not count."""
+        for message in messages:
+            if message.log_weights.max() > -math.inf:
+                before = self.log_totals.get(message.name, -math.inf)
+                total = float(np.logaddexp.reduce(message.log_weights, initial=before))
+                self.held[message.name] = self._with(self.held.get(message.name), message, before, total)
+                self.log_totals[message.name] = total
+
+    @abstractmethod
+    def _with(self, held: Any, message: Message, log_before: float, log_total: float) -> Any:
+        """What to hold once the message is added. It must not change `held`, to which a checkpoint may refer."""
+
+    @abstractmethod
+    def result(self) -> Uploads:
+        """By the messages' names. What nobody sent is absent."""
+
+
+class RunningMean(Reduction):
+    def _with(self, held: Tensor | None, message: Message, log_before: float, log_total: float) -> Tensor:
+        part = message.values.weighted_sum(torch.from_numpy(np.exp(message.log_weights - log_total)))
+        return part if held is None else part.add_(held, alpha=math.exp(log_before - log_total))
 
     def result(self) -> Uploads:
-        return self.means
-
-
-def _added(mean: Tensor | None, kept: float, shares: Tensor, values: Tensor | Factored) -> Tensor:
-    """kept · mean + shares · values, in the mean's own memory."""
-    if isinstance(values, Factored):
-        part = values.weighted_sum(shares.to(values.start))
-        return part if mean is None else part.add_(mean, alpha=kept)
-    return shares.to(values) @ values if mean is None else mean.addmv_(values.T, shares.to(values), beta=kept)
+        return self.held
 
 
 class Reducer(Protocol):
@@ -87,7 +87,8 @@ class Median:
         return (clients - 1) // 2
 
     def reduce(self, uploads: Uploads) -> Uploads:
-        clients = len(uploads[UPDATE])
+        """From uploads of clients × coordinates, which the same clients sent, to one vector each."""
+        clients = len(next(iter(uploads.values())))
         kept = slice(self.trimmed(clients), clients - self.trimmed(clients))
         return {name: values.sort(0).values[kept].mean(0) for name, values in uploads.items()}
 
@@ -126,7 +127,7 @@ class Krum(Median):
             )
 
     def reduce(self, uploads: Uploads) -> Uploads:
-        updates, clients = uploads[UPDATE], len(uploads[UPDATE])
+        clients = len(updates := next(iter(uploads.values())))  # the first upload chooses for the others
         distances = torch.cdist(updates, updates, compute_mode="donot_use_mm_for_euclid_dist").square()
         neighbours = max(clients - self.faulty(clients) - 2, 1)
         scores = distances.sort(1).values[:, 1 : neighbours + 1].sum(1)
@@ -134,15 +135,20 @@ class Krum(Median):
         return {name: values[chosen].mean(0) for name, values in uploads.items()}
 
 
-class _Collected:
+class _Collected(Reduction):
     def __init__(self, reducer: Median) -> None:
+        super().__init__()
         self.reducer = reducer
-        self.blocks: list[Uploads] = []
 
-    def add(self, uploads: Uploads, log_weights: Mapping[str, np.ndarray]) -> None:
-        self.blocks.append(uploads)
+    def _with(self, held: list[Tensor] | None, message: Message, log_before: float, log_total: float) -> list[Tensor]:
+        rows = message.values.dense().unbind()
+        return [
+            *(held or ()),
+            *(row for row, weight in zip(rows, message.log_weights, strict=True) if weight > -math.inf),
+        ]
 
     def result(self) -> Uploads:
-        if not self.blocks:
-            return {}
-        return self.reducer.reduce({name: torch.cat([block[name] for block in self.blocks]) for name in self.blocks[0]})
+        together: dict[tuple[str, int], Uploads] = {}
+        for name, rows in self.held.items():
+            together.setdefault((name.partition("[")[2], len(rows)), {})[name] = torch.stack(rows)  # by slot
+        return {name: vector for uploads in together.values() for name, vector in self.reducer.reduce(uploads).items()}

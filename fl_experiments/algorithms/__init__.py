@@ -1,22 +1,41 @@
-"""One file per paper. The names here are all that an algorithm of your own needs."""
+"""One file for each paper. The names here are all that an algorithm or a sampler of your own needs."""
 
-from fl_experiments.algorithms.clients import Clients, Pull, ServerState
+from fl_experiments.aggregation.uploads import Reduced, Upload
+from fl_experiments.algorithms.clients import Clients
 from fl_experiments.algorithms.fedavg import Combined, FedAvg, Traits
-from fl_experiments.core.layout import Model
-from fl_experiments.core.requests import Objective, Trained
-from fl_experiments.engines.step import Pass
-from fl_experiments.tasks.task import Loss
+from fl_experiments.algorithms.local import Local
+from fl_experiments.core.layout import Layout, Model
+from fl_experiments.core.loss import Loss
+from fl_experiments.core.objective import Objective, Pass, Step, unit
+from fl_experiments.core.plan import Work
+from fl_experiments.core.requests import Trained
+from fl_experiments.core.values import Features, Pull, ServerState, Survey
+from fl_experiments.data.federation import Federation
+from fl_experiments.errors import InputError
+from fl_experiments.tasks.context import TrainingContext
 
 __all__ = [
     "Clients",
     "Combined",
+    "Features",
     "FedAvg",
+    "Federation",
+    "InputError",
+    "Layout",
+    "Local",
     "Loss",
     "Model",
     "Objective",
     "Pass",
     "Pull",
+    "Reduced",
     "ServerState",
+    "Step",
+    "Survey",
     "Trained",
+    "TrainingContext",
     "Traits",
+    "Upload",
+    "Work",
+    "unit",
 ]

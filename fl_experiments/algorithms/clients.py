@@ -1,47 +1,54 @@
-"""What an algorithm sees: the server's state, and a block of clients."""
+"""A block of clients, and all that an algorithm can ask of them."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+import logging
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fl_experiments.aggregation.memory import ClientMemory
+from fl_experiments.aggregation.client_state import ClientState
 from fl_experiments.core import randomness
-from fl_experiments.core.factors import norms
 from fl_experiments.core.layout import Model
-from fl_experiments.core.plan import Plan, Work
-from fl_experiments.core.requests import Engine, Fit, Objective, Trained
+from fl_experiments.core.loss import Columns
+from fl_experiments.core.objective import Objective, Step
+from fl_experiments.core.plan import Plan, Work, plan_scoring
+from fl_experiments.core.requests import (
+    CLIENT,
+    GRADIENT_MEAN,
+    GRADIENT_SQUARE,
+    Engine,
+    Fit,
+    Score,
+    Trained,
+    tables_of,
+    updates_from,
+)
+from fl_experiments.core.values import Features, Pull
 from fl_experiments.data.federation import Federation
 from fl_experiments.data.rows import Rows
-from fl_experiments.engines.feed import tables_of
-from fl_experiments.engines.step import GRADIENT_MEAN, GRADIENT_SQUARE
+from fl_experiments.errors import InputError, suggest
 from fl_experiments.tasks.context import TrainingContext
 
-
-@dataclass(frozen=True, eq=False)
-class ServerState(Model):
-    round: int = 0
-    memory: Mapping[str, Tensor] = field(default_factory=dict)
-
-    def recall(self, name: str) -> Tensor:
-        """A vector that the server keeps; zeros before `combine` first returns it."""
-        return self.memory[name] if name in self.memory else torch.zeros_like(self.weights)
-
-
-@dataclass(frozen=True, eq=False)
-class Pull:
-    """Adds `strength * (w - anchor)` to every gradient. The strength may differ by tensor."""
-
-    anchor: Tensor
-    strength: float | Sequence[float]
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, eq=False)
 class Clients:
-    """A block of a round's clients. Every tensor that concerns them has a leading client axis."""
+    """A block of a round's clients. Every tensor that concerns them has a leading client axis.
+
+    Where a method takes a model, it may be one for all clients or one for each, and either a `Model` or its weights
+    alone, which then go with the server's buffers.
+
+    Attributes:
+        ids: The clients' numbers, as an array.
+        rate: The clients' learning rate in this round.
+        context: The run's `TrainingContext`.
+        federation: The run's data. `federation.train.sizes[ids]` are the clients' numbers of training rows.
+    """
 
     ids: np.ndarray
     keys: np.ndarray
@@ -49,13 +56,15 @@ class Clients:
     rows: Rows
     context: TrainingContext
     engine: Engine
-    memory: ClientMemory
+    memory: ClientState
     buffers: Tensor
     rate: float
     weight_decay: float
     effort: np.ndarray | None = None
     sampling_rate: float = 0.0
-    only: Plan | None = None
+    scoring_rows: int = 256
+    paths: list[str] | None = None
+    _step: "_SingleStep | None" = None
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -67,8 +76,8 @@ class Clients:
 
     @cached_property
     def plan(self) -> Plan:
-        """The batches of an ordinary `fit`."""
-        return self.only or self._plan(self.context.work, self.keys, unlabelled=False)
+        """The batches of an ordinary `fit`. `plan.steps` has each client's number of them."""
+        return self._step.plan if self._step else self._plan(self.context.work, self.keys, unlabelled=False)
 
     def fit(
         self,
@@ -77,16 +86,30 @@ class Clients:
         pull: Pull | None = None,
         shift: Tensor | None = None,
         objective: Objective | None = None,
+        gradient: Callable[[Step], Tensor] | None = None,
+        only: Collection[str] | None = None,
         work: Work | None = None,
         rate: float | None = None,
         unlabelled: bool = False,
     ) -> Trained:
-        """Train each client from `start` with a fresh optimizer. Weights alone start with the server's buffers.
+        """Train each client on its own rows, with a fresh optimizer.
 
-        Tensors may be one for all clients or one for each. `shift` is added to every gradient.
+        Args:
+            start: The model to start from.
+            pull: A proximal term.
+            shift: A vector that is added to every gradient, of shape (weights,) or (clients, weights).
+            objective: What to minimise, in place of the task's loss.
+            gradient: A rule that gives each step's gradient. See `Step`.
+            only: The names of the tensors to train, such as `context.layout.head`. The others are frozen: no momentum
+                or weight decay moves them, and a BatchNorm among them keeps its statistics.
+            work: How much to train, in place of the config's. Make it with `dataclasses.replace(context.work, ...)`.
+            rate: The learning rate, in place of `clients.rate`.
+            unlabelled: Whether to train on the unlabelled rows instead. Their batches have no `y`.
+
+        Returns:
+            The clients' models, losses and steps.
         """
-        count, objective = len(self), objective or Objective()
-        model = (start if isinstance(start, Model) else Model(start, self.buffers)).for_clients(count)
+        count, model = len(self), self._for_each(start)
         keys = randomness.mix(self.keys, 1) if unlabelled else self.keys
         request = Fit(
             tables=tables_of(self.federation.without_labels if unlabelled else self.rows, count),
@@ -96,44 +119,159 @@ class Clients:
             work=work or self.context.work,
             rate=np.full(count, self.rate if rate is None else rate, float),
             weight_decay=np.full(count, self.weight_decay, float),
-            objective=replace(
-                objective,
-                numbers={name: np.full(count, number, float) for name, number in objective.numbers.items()},
-                teachers={name: teacher.for_clients(count) for name, teacher in objective.teachers.items()},
-            ),
+            objective=Objective() if objective is None else self._by_client(objective),
             anchor=pull.anchor.expand(count, -1) if pull else model.weights,
             strength=np.full((count, len(self.context.rate_scales)), pull.strength if pull else 0, float),
             shift=None if shift is None else shift.expand(count, -1),
             sampling_rate=self.sampling_rate,
+            gradient=gradient,
+            only=None if only is None else self._trainable(only),
         )
-        trained = self.engine.fit(request)
+        stateful = self._step is not None and not self.context.optimizer.plain_sgd
+        trained = self._step.continued(self.engine, request) if self._step and stateful else self.engine.fit(request)
+        if self.paths is not None and trained.path not in self.paths:
+            self.paths.append(trained.path)
+            log.info("Training: %s", trained.path)
         return trained if pull is None else trained.reporting("train/proximal_term", self._proximal_term(trained, pull))
 
+    def score(self, model: Tensor | Model, metric: str = "loss") -> Tensor:
+        """Measure a model on each client's own training rows, in eval mode.
+
+        Args:
+            model: The model.
+            metric: "loss" or "accuracy".
+
+        Returns:
+            Each client's mean, of shape (clients,). It is 0 for a client without labelled rows.
+        """
+        columns = self._measure(model, features=False)
+        sides = {"loss": ("loss", "denominator"), "accuracy": ("correct", "judged")}.get(metric, ("", ""))
+        if columns and sides[0] not in columns:
+            raise InputError(f"clients.score cannot give the metric '{metric}' for this task. Use 'loss'.")
+        sums = torch.zeros(2, len(self), dtype=torch.float64)
+        for total, side in zip(sums, sides, strict=True) if columns else ():
+            total.index_add_(0, columns[CLIENT], columns[side].double())
+        return (sums[0] / sums[1].where(sums[1] != 0, 1)).to(self.context.device, self.context.dtype)
+
+    def features(self, model: Tensor | Model) -> Features:
+        """The input of a model's head on each client's own training rows, in eval mode."""
+        head, spec, device = self.context.layout.head_layer, self.context.task.spec, self.context.device
+        if head is None or spec.sequential:
+            raise InputError("Features need plain rows, and a model with a last linear layer. Use model=mlp.")
+        nothing = torch.zeros(0, dtype=torch.long)
+        empty = {"features": torch.zeros(0, head.in_features, dtype=self.context.dtype), "y": nothing, CLIENT: nothing}
+        columns = self._measure(model, features=True) or empty
+        values, labels, client = (columns[name].to(device) for name in empty)
+        return Features(values, labels, client, (len(self), spec.outputs))
+
+    @cached_property
+    def class_counts(self) -> Tensor:
+        """Each client's training rows of each class, of shape (clients, classes). Hidden labels do not count."""
+        spec, groups = self.context.task.spec, self.federation.train.of(self.ids)
+        if spec.target != "class" or spec.labels_per_step:
+            raise InputError("Counts of classes need one class for each row, and this data has none. Use algo=fedavg.")
+        if self.rows is self.federation.rows and self.federation.classes is not None:
+            labels = self.federation.classes[groups.rows]
+        else:  # rows that are made on demand, or whose labels a faulty client has flipped
+            parts = (groups.rows[start : start + 1024] for start in range(0, len(groups.rows), 1024))
+            labels = np.concatenate([groups.rows[:0], *(self.rows.take(part)["y"].cpu().numpy() for part in parts)])
+        counts = np.zeros((len(self), spec.outputs))
+        np.add.at(counts, (np.repeat(np.arange(len(self)), groups.sizes), labels), 1)
+        return torch.from_numpy(counts).to(self.context.device, self.context.dtype)
+
     def recall(self, name: str, default: Tensor) -> Tensor:
-        """What each client last put in `Trained.memory` under this name, or else the default."""
+        """What each client put in `Trained.memory` under this name in an earlier round.
+
+        Args:
+            name: The memory's name.
+            default: One client's value, for those that have stored none.
+
+        Returns:
+            A tensor of shape (clients, *default.shape).
+        """
         return self.memory.recall(name, self.ids, default)
 
     def draw(self, purpose: str) -> np.ndarray:
-        """A number from [0, 1) for each client, keyed by the seed, the round and the purpose."""
+        """An array with a number from [0, 1) for each client, keyed by the seed, the round and the purpose."""
         return randomness.fractions(self.keys, randomness.key(purpose))
 
     def stepwise(self) -> Iterator["Clients"]:
-        """These clients once for each of their steps, with a `fit` that takes just that step."""
+        """These clients once for each of their steps, with a `fit` that takes just that step.
+
+        The first `fit` of each step continues the optimizer of the first in the step before, and so does the second.
+        Unless the optimizer is plain SGD, that needs the loop engine: `fit(gradient=...)` is faster.
+        """
+        states: list[Any] = []
         for step in range(max(self.plan.steps.max(), 1)):
-            yield replace(self, keys=randomness.mix(self.keys, step), only=self.plan.single_step(step))
+            yield replace(
+                self, keys=randomness.mix(self.keys, step), _step=_SingleStep(self.plan.single_step(step), states)
+            )
+
+    def _for_each(self, model: Tensor | Model) -> Model:
+        return (model if isinstance(model, Model) else Model(model, self.buffers)).for_clients(len(self))
+
+    def _by_client(self, objective: Objective) -> Objective:
+        """With a leading client axis on each of its constants, so that requests can be cut and joined."""
+        count, tensors = len(self), {}
+        for name, tensor in objective.tensors.items():
+            if tensor.shape[:1] not in ((1,), (count,)) or name in objective.numbers:
+                raise InputError(
+                    f"The objective's tensor '{name}' needs a name of its own, and a leading axis for the clients. "
+                    "If they share it, pass tensor[None]."
+                )
+            dtype = self.context.dtype if tensor.is_floating_point() else tensor.dtype
+            tensors[name] = tensor.detach().to(self.context.device, dtype).expand(count, *tensor.shape[1:])
+        return replace(
+            objective,
+            numbers={name: np.full(count, number, float) for name, number in objective.numbers.items()},
+            teachers={name: teacher.for_clients(count) for name, teacher in objective.teachers.items()},
+            tensors=tensors,
+        )
+
+    def _trainable(self, names: Collection[str]) -> frozenset[str]:
+        layout = self.context.layout
+        known = [*layout.weights.names, *layout.buffers.names, *layout.frozen]
+        for name in set(names).difference(known):
+            raise InputError(f"fit(only=...) names '{name}', which is no tensor of the model. {suggest(name, known)}")
+        if not (chosen := frozenset(names) & set(layout.weights.names)):
+            raise InputError(
+                "fit(only=...) names no tensor that trains. Use a model with such layers, and freeze fewer."
+            )
+        return chosen
 
     def _plan(self, work: Work, keys: np.ndarray, unlabelled: bool) -> Plan:
         groups = self.federation.unlabelled if unlabelled else self.federation.train
         return self.context.plan(self.rows, groups.of(self.ids), keys, work, self.effort)
 
+    def _measure(self, model: Tensor | Model, features: bool) -> Columns:
+        plan = plan_scoring(self.federation.train.of(self.ids), self.scoring_rows)
+        return self.engine.score(Score(tables_of(self.rows, len(self)), plan, self._for_each(model), features))
+
     def _proximal_term(self, trained: Trained, pull: Pull) -> Tensor:
         if isinstance(pull.strength, Sequence):
             return (trained.weights - pull.anchor).square_() @ self.context.layout.weights.spread(pull.strength) / 2
-        return norms(trained.update_from(pull.anchor)).square() * (pull.strength / 2)
+        return updates_from(pull.anchor, trained).norms().square() * (pull.strength / 2)
+
+
+@dataclass(eq=False)
+class _SingleStep:
+    """One step of `Clients.stepwise`, with the optimizer states that its fits hand on to those of the next."""
+
+    plan: Plan
+    states: list[Any]
+    fits: int = 0
+
+    def continued(self, engine: Engine, request: Fit) -> Trained:
+        number, self.fits = self.fits, self.fits + 1
+        if number == len(self.states):
+            self.states.append(np.full(len(request), None))
+        trained = engine.fit(replace(request, optimizer_state=self.states[number]))
+        self.states[number] = trained.optimizer_state
+        return trained
 
 
 def gradient_statistics(trained: Trained) -> dict[str, Tensor]:
-    """For each client, pooled over all coordinates and steps, after clipping."""
+    """The mean, magnitude, norm and variance of each client's gradients, over all coordinates and steps."""
     if GRADIENT_MEAN not in trained.shares:  # no client of the block took a step
         return dict.fromkeys(("mean", "magnitude", "norm", "variance"), torch.zeros_like(trained.steps))
     mean, square = trained.mean(GRADIENT_MEAN), trained.mean(GRADIENT_SQUARE)

@@ -1,62 +1,112 @@
 """FedAvg, which is also the interface that every other algorithm changes a part of."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
 
-from fl_experiments.algorithms.clients import Clients, ServerState
+from fl_experiments.aggregation.uploads import Reduced, Upload
+from fl_experiments.algorithms.clients import Clients
 from fl_experiments.core.layout import Layout, Model
 from fl_experiments.core.requests import Trained
+from fl_experiments.core.values import ServerState
 from fl_experiments.data.federation import Federation
 from fl_experiments.tasks.context import TrainingContext
 
 Combined = tuple[Tensor, Mapping[str, Tensor]]
-"""The pseudo-gradient for the server's optimizer, and the server's new memory."""
+"""What `combine` returns: the pseudo-gradient for the server's optimizer, and the server's new memory."""
 
 
 @dataclass(frozen=True)
 class Traits:
-    """What an algorithm needs. The trainer refuses the settings that conflict with it."""
+    """What an algorithm says about itself. Settings that conflict with it are refused.
+
+    Attributes:
+        uploads: The names of its uploads: a short form of `declared_uploads` for those with the weights' shape.
+        downloads: How many vectors of the model's size each client receives, for each of the server's models.
+        plain_sgd: Its formulas assume SGD without momentum.
+        tracks_population: The server keeps a mean over all clients, so their weights must be fixed and the
+            aggregator the mean.
+        own_weights: It weighs uploads by what the clients report, which only the mean honours and privacy forbids.
+        ignores_weighting: It counts all clients alike, or weighs them itself, so `weighting` does not apply.
+        personal: Each client has a model of its own, which `personal` gives and which is scored.
+        gradient_statistics: It needs the statistics of `gradients.statistics`.
+        labelled_fraction: What `data.labelled_fraction=null` means for it.
+        broadcast: The entries of the server's memory that each client receives too. They count as bytes sent down.
+        activity: A metric that is above 0 in a round in which its own part acts. If it never is, the run warns.
+        without_own_weights: For a refusal's message, how to switch `own_weights` off, such as "set algo.x=false".
+    """
 
     uploads: tuple[str, ...] = ("update",)
     downloads: int = 1
-    """Model-sized vectors that each client receives."""
     plain_sgd: bool = False
-    """Its formulas assume SGD without momentum."""
     tracks_population: bool = False
-    """The server keeps a mean over all clients, so their weights must be fixed and the reducer a mean."""
     own_weights: bool = False
-    """It weighs uploads by what the clients report, which only the mean honours, and no privacy guarantee covers."""
     ignores_weighting: bool = False
     personal: bool = False
     gradient_statistics: bool = False
     labelled_fraction: float | None = None
-    """What `data.labelled_fraction=null` means."""
+    broadcast: tuple[str, ...] = ()
+    activity: str | None = None
+    without_own_weights: str = ""
 
 
 @dataclass(frozen=True)
 class FedAvg:
-    """Clients train from the global model, and the server takes their mean (McMahan et al., AISTATS 2017)."""
+    """Clients train from the global model, and the server takes their mean (McMahan et al., AISTATS 2017).
+
+    An algorithm is a frozen dataclass that extends this one. Its fields are its config keys, and it overrides what
+    differs. It keeps no state on `self`, and changes no tensor in place.
+
+    Example:
+        >>> from dataclasses import dataclass
+        >>> import fl_experiments as fl
+        >>> from fl_experiments.algorithms import FedAvg
+        >>> @dataclass(frozen=True)
+        ... class HeadOnly(FedAvg):
+        ...     def train(self, clients, server):
+        ...         return clients.fit(server.weights, only=clients.context.layout.head)
+        >>> fl.run(f"algo._target_={__name__}.HeadOnly", "rounds=2", quiet=True).status
+        'finished'
+    """
 
     @property
     def traits(self) -> Traits:
+        """What the algorithm says about itself. A subclass may set `traits = Traits(...)` instead."""
         return Traits()
 
     def check(self, context: TrainingContext, federation: Federation) -> None:
-        """Raise an InputError if the model, optimizer or data does not suit."""
+        """Raise an `InputError` if the model, the optimizer or the data does not suit. It is called before the run."""
+
+    def initial_state(self, server: ServerState, context: TrainingContext) -> ServerState:
+        """The server's state before round 1. To start with `memory` or several `models`, replace them in `server`."""
+        return server
+
+    def declared_uploads(self, context: TrainingContext) -> Sequence[Upload]:
+        """What the clients send beside their update and buffers."""
+        return ()
 
     def train(self, clients: Clients, server: ServerState) -> Trained:
+        """The clients' part of a round. It is called once for each block of the cohort."""
         return clients.fit(server.weights)
 
-    def combine(self, server: ServerState, means: Mapping[str, Tensor], share: float) -> Combined:
-        """`means` holds the reduced uploads; `share` is the part of the population's weight that sent them."""
+    def combine(self, server: ServerState, means: Reduced, participation: float) -> Combined:
+        """The server's part of a round. It is left out if no client's work counted.
+
+        Args:
+            server: Its state at the start of the round.
+            means: The reduced uploads. `means["update"]` is the mean of the server's weights less the clients'.
+            participation: The part of all clients' weight that sent them, from 0 to 1.
+
+        Returns:
+            The pseudo-gradient, in the shape of `means["update"]`, and the server's whole new memory.
+        """
         return means["update"], server.memory
 
     def kept_by_clients(self, layout: Layout) -> set[str]:
-        """The names of the tensors that are never sent."""
+        """The names of the tensors that are never sent. `Local` also keeps them for each client between rounds."""
         return set()
 
     def personal(self, clients: Clients, server: ServerState) -> Model:
-        """Each client's own model, which is scored if the traits say `personal`."""
+        """Each client's own model, if the traits say `personal`. It is scored, and `load_model` can give it."""
         return server

@@ -3,9 +3,7 @@ from dataclasses import dataclass
 from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 
-from fl_experiments.algorithms.local import Local
-from fl_experiments.core.layout import Layout
-from fl_experiments.errors import InputError
+from fl_experiments.algorithms import InputError, Layout, Local
 
 
 @dataclass(frozen=True)

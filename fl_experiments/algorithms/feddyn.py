@@ -1,10 +1,8 @@
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor
 
-from fl_experiments.algorithms import Clients, Combined, FedAvg, Pull, ServerState, Trained, Traits
+from fl_experiments.algorithms import Clients, Combined, FedAvg, Pull, Reduced, ServerState, Trained, Traits
 
 
 @dataclass(frozen=True)
@@ -19,6 +17,6 @@ class FedDyn(FedAvg):
         trained = clients.fit(server.weights, pull=Pull(server.weights, self.alpha), shift=-gradient)
         return replace(trained, accumulates={"gradient": ("update", self.alpha)})
 
-    def combine(self, server: ServerState, means: Mapping[str, Tensor], share: float) -> Combined:
-        gradient = server.recall("gradient") + self.alpha * share * means["update"]
+    def combine(self, server: ServerState, means: Reduced, participation: float) -> Combined:
+        gradient = server.recall("gradient") + self.alpha * participation * means["update"]
         return means["update"] + gradient / self.alpha, {"gradient": gradient}

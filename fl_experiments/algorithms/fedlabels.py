@@ -1,18 +1,26 @@
 """FedLabels (Cho, Joshi and Dimitriadis, ICCV 2023): a student learns from the more confident of two teachers."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
-from torch import Tensor
 
-from fl_experiments.algorithms import Clients, Combined, FedAvg, Objective, Pull, ServerState, Trained, Traits
+from fl_experiments.algorithms import (
+    Clients,
+    Combined,
+    FedAvg,
+    Federation,
+    InputError,
+    Objective,
+    Pull,
+    Reduced,
+    ServerState,
+    Trained,
+    TrainingContext,
+    Traits,
+)
 from fl_experiments.algorithms.pseudo_labels import KEPT, StudentLoss
 from fl_experiments.core.requests import LOSS
 from fl_experiments.data.augment import Crop, Views
-from fl_experiments.data.federation import Federation
-from fl_experiments.errors import InputError
-from fl_experiments.tasks.context import TrainingContext
 
 
 @dataclass(frozen=True)
@@ -40,7 +48,13 @@ class FedLabels(FedAvg):
 
     @property
     def traits(self) -> Traits:
-        return Traits(uploads=("update", "student"), own_weights=self.weigh_by_kept, labelled_fraction=0.2)
+        return Traits(
+            uploads=("update", "student"),
+            own_weights=self.weigh_by_kept,
+            without_own_weights="set algo.weigh_by_kept=false",
+            labelled_fraction=0.2,
+            activity=KEPT,
+        )
 
     def check(self, context: TrainingContext, federation: Federation) -> None:
         if federation.spec.target != "class" or federation.spec.sequential:
@@ -74,7 +88,7 @@ class FedLabels(FedAvg):
             shares={**student.shares, "fedlabels/student_loss": student.shares[LOSS], **local.shares},
         )
 
-    def combine(self, server: ServerState, means: Mapping[str, Tensor], share: float) -> Combined:
+    def combine(self, server: ServerState, means: Reduced, participation: float) -> Combined:
         if server.round < self.burn_in:
             return means["update"], server.memory
         return (means["update"] + means["student"]) * (0.5 if self.server_rule == "half" else 1), server.memory

@@ -1,20 +1,30 @@
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor
 
-from fl_experiments.algorithms import Clients, Combined, FedAvg, ServerState, Trained, Traits
-from fl_experiments.data.federation import Federation
-from fl_experiments.errors import InputError
-from fl_experiments.tasks.context import TrainingContext
+from fl_experiments.algorithms import (
+    Clients,
+    Combined,
+    FedAvg,
+    Federation,
+    InputError,
+    Reduced,
+    ServerState,
+    Trained,
+    TrainingContext,
+    Traits,
+    Upload,
+)
 
 
 @dataclass(frozen=True)
 class FedNova(FedAvg):
     """Updates are averaged per step, so that busy clients do not count twice (Wang et al., NeurIPS 2020)."""
 
-    traits = Traits(uploads=("update", "steps"), own_weights=True)
+    traits = Traits(own_weights=True)
+
+    def declared_uploads(self, context: TrainingContext) -> list[Upload]:
+        return [Upload("steps", (1,), exact=True)]
 
     def check(self, context: TrainingContext, federation: Federation) -> None:
         if context.optimizer.make is not torch.optim.SGD or context.optimizer.settings.get("dampening"):
@@ -31,5 +41,5 @@ class FedNova(FedAvg):
         update = (server.weights - trained.weights) / effective.where(effective > 0, 1)
         return replace(trained, uploads={"update": update, "steps": effective})
 
-    def combine(self, server: ServerState, means: Mapping[str, Tensor], share: float) -> Combined:
+    def combine(self, server: ServerState, means: Reduced, participation: float) -> Combined:
         return means["update"] * means["steps"], server.memory

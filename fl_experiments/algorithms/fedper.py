@@ -1,8 +1,7 @@
 from dataclasses import dataclass
 
-from fl_experiments.algorithms.local import Local
-from fl_experiments.core.layout import Layout
-from fl_experiments.errors import InputError
+from fl_experiments.algorithms import InputError, Layout, Local
+from fl_experiments.models.structure import own_parameters
 
 
 @dataclass(frozen=True)
@@ -12,8 +11,7 @@ class FedPer(Local):
     personal_layers: int = 1
 
     def kept_by_clients(self, layout: Layout) -> set[str]:
-        modules = layout.module.modules()
-        layers = [layer for layer in modules if any(tensor.requires_grad for tensor in layer.parameters(recurse=False))]
+        layers = [layer for layer in layout.layers if any(tensor.requires_grad for tensor in own_parameters(layer))]
         if self.personal_layers >= len(layers):
             raise InputError(
                 f"algo.personal_layers={self.personal_layers} leaves none of the model's {len(layers)} trainable "

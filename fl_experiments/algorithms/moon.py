@@ -2,10 +2,19 @@ from dataclasses import dataclass, replace
 
 import torch.nn.functional as F
 
-from fl_experiments.algorithms import Clients, FedAvg, Loss, Model, Objective, Pass, ServerState, Trained
-from fl_experiments.data.federation import Federation
-from fl_experiments.errors import InputError
-from fl_experiments.tasks.context import TrainingContext
+from fl_experiments.algorithms import (
+    Clients,
+    FedAvg,
+    Federation,
+    InputError,
+    Loss,
+    Model,
+    Objective,
+    Pass,
+    ServerState,
+    Trained,
+    TrainingContext,
+)
 
 
 @dataclass(frozen=True)
@@ -19,12 +28,8 @@ class Moon(FedAvg):
     temperature: float
 
     def check(self, context: TrainingContext, federation: Federation) -> None:
-        last = context.last_linear
-        if (
-            federation.spec.sequential
-            or last is None
-            or context.layout.within([last]) >= set(context.layout.weights.names)
-        ):
+        layout = context.layout
+        if federation.spec.sequential or not layout.head_layer or layout.head >= set(layout.weights.names):
             raise InputError(
                 "MOON needs plain rows, and a model with trainable layers before a last linear one. Use model=mlp."
             )
@@ -43,7 +48,5 @@ def contrastive(step: Pass) -> Loss:
         F.cosine_similarity(features.flatten(1), step.teacher(name, features=True)[1].flatten(1))
         for name in ("global", "previous")
     )
-    loss = step.task.training_loss(output, step.batch)
-    term = -F.logsigmoid((near - far) / step.number("temperature")) * loss.denominator
-    shares = {**loss.shares, "train/contrastive_loss": (term, loss.denominator)}
-    return Loss(loss.total + step.number("mu") * term, loss.denominator, shares)
+    term = -F.logsigmoid((near - far) / step.number("temperature"))
+    return step.task.training_loss(output, step.batch).plus(term, step.number("mu"), "train/contrastive_loss")

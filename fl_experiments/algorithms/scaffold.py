@@ -1,10 +1,8 @@
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor
 
-from fl_experiments.algorithms import Clients, Combined, FedAvg, ServerState, Trained, Traits
+from fl_experiments.algorithms import Clients, Combined, FedAvg, Reduced, ServerState, Trained, Traits
 
 
 @dataclass(frozen=True)
@@ -23,5 +21,5 @@ class Scaffold(FedAvg):
         change = torch.where(travel > 0, (server.weights - trained.weights) / travel - control, 0)
         return replace(trained, uploads={"control": change}, accumulates={"control": ("control", 1)})
 
-    def combine(self, server: ServerState, means: Mapping[str, Tensor], share: float) -> Combined:
-        return means["update"], {"control": server.recall("control") + share * means["control"]}
+    def combine(self, server: ServerState, means: Reduced, participation: float) -> Combined:
+        return means["update"], {"control": server.recall("control") + participation * means["control"]}

@@ -1,13 +1,11 @@
 """Runs from Python, without the command line."""
 
 import signal
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
 
 from fl_experiments.app.config.composer import Composer, parse, quoted, target_key
@@ -17,6 +15,7 @@ from fl_experiments.app.run import single
 from fl_experiments.app.run.build import PythonParts
 from fl_experiments.app.run.build_data import SPLIT_KEYS
 from fl_experiments.data.dataset import Dataset
+from fl_experiments.engines.machine import as_guest
 from fl_experiments.errors import Diverged, InputError, closed_output_ignored
 
 _NO_SWEEPS = "run() trains one job, and takes no flags. For a sweep, call it in a loop or use the command line."
@@ -39,17 +38,6 @@ class Run:
     metrics: dict[str, float]
     result: dict[str, Any] = field(repr=False)
     model: nn.Module = field(repr=False)
-
-
-@contextmanager
-def _torch_left_as_found() -> Iterator[None]:
-    """A run sets torch's threads and seeds its generator, and the caller's own work should notice neither."""
-    threads = torch.get_num_threads()
-    try:
-        with torch.random.fork_rng(devices=[]):
-            yield
-    finally:
-        torch.set_num_threads(threads)
 
 
 def run(
@@ -90,7 +78,7 @@ def run(
     _check_arguments(overrides, model, data)
     composer, given = Composer(config_dir), PythonParts(model, data)
     parsed = parse([*overrides, *([] if folder is None else [f"hydra.run.dir={quoted(str(folder))}"])])
-    with _torch_left_as_found(), closed_output_ignored():
+    with as_guest(), closed_output_ignored():
         if (resumed := resumed_folder(parsed)) is not None:
             ended = single.resume(composer, parsed, resumed, given, shown=not quiet)
         else:
@@ -110,9 +98,8 @@ def run(
     if ended.signal or ended.result["status"] == "interrupted":
         raise KeyboardInterrupt
     trainer.context.layout.write(trainer.model)
-    return Run(
-        ended.folder, ended.result["status"], ended.result["metrics"], ended.result, trainer.context.module.eval()
-    )
+    trainer.context.module.eval()
+    return Run(ended.folder, ended.result["status"], ended.result["metrics"], ended.result, trainer.context.module)
 
 
 def _check_arguments(overrides: Sequence[object], model: object, data: object) -> None:

@@ -1,8 +1,9 @@
 """A model as two flat vectors, so that an algorithm's arithmetic reads as in its paper."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
@@ -10,22 +11,38 @@ from torch import Tensor, nn
 
 @dataclass(frozen=True, eq=False)
 class Model:
-    """One model's values, or with a leading axis those of a block of clients. They are never changed in place."""
+    """One model's values, or with a leading axis those of several. They are never changed in place.
+
+    Attributes:
+        weights: The trainable parameters as one vector. A tied one stands once; frozen ones stay in the module.
+        buffers: The saved buffers, such as BatchNorm's statistics, as one vector. It is in float64, which holds
+            integer counters exactly.
+    """
 
     weights: Tensor
-    """The trainable parameters. A tied one stands once; frozen ones stay in the module."""
     buffers: Tensor
-    """The persistent buffers, in float64, which holds integer counters exactly."""
 
     def is_finite(self) -> bool:
+        """Whether no value is NaN or infinite."""
         return math.isfinite(sum(flat.sum().item() for flat in (self.weights, self.buffers) if flat.numel()))
 
     def for_clients(self, clients: int) -> "Model":
+        """This model for each of so many clients, without a copy. One for each client already stays as it is."""
         return Model(self.weights.expand(clients, -1), self.buffers.expand(clients, -1))
+
+    def at(self, index: int | Tensor) -> "Model":
+        """Of several models, the one at an index, or for a tensor of indices one for each."""
+        return Model(self.weights[index], self.buffers[index])
 
 
 class Segments:
-    """Where named tensors lie in a flat vector."""
+    """Where named tensors lie in a flat vector.
+
+    Attributes:
+        names: The tensors' names, in the vector's order.
+        sizes: The number of values in each.
+        size: The vector's length.
+    """
 
     def __init__(self, tensors: Mapping[str, Tensor], dtype: torch.dtype, device: torch.device) -> None:
         self.names = list(tensors)
@@ -44,12 +61,13 @@ class Segments:
         return parts
 
     def join(self, tensors: Sequence[Tensor], *leading: int, out: Tensor | None = None) -> Tensor:
+        """The inverse of `split`. `leading` gives the lengths of the axes that stay in front."""
         parts = [tensor.detach().reshape(*leading, -1).to(self.dtype) for tensor in tensors]
         return torch.cat(parts or [torch.empty(*leading, 0, dtype=self.dtype, device=self.device)], -1, out=out)
 
     def rounded(self, flat: Tensor) -> Tensor:
         """With each value as its tensor's type would hold it, so that a checkpoint loses nothing."""
-        return self.join(self.split(flat))
+        return self.join(self.split(flat), *flat.shape[:-1])
 
     def spread(self, values: Sequence[float]) -> Tensor:
         """One value for each tensor, as one for each coordinate."""
@@ -57,12 +75,21 @@ class Segments:
         return each.repeat_interleave(torch.tensor(self.sizes, dtype=torch.long, device=self.device))
 
     def mask(self, names: Collection[str]) -> Tensor:
+        """Whether each coordinate belongs to one of the named tensors."""
         return self.spread([name in names for name in self.names]).bool()
 
 
 class Layout:
-    def __init__(self, module: nn.Module) -> None:
-        self.module = module
+    """How a module's tensors map to a `Model`'s two vectors.
+
+    Attributes:
+        module: The `nn.Module` itself.
+        weights: The `Segments` of the trainable parameters.
+        buffers: The `Segments` of the saved buffers.
+    """
+
+    def __init__(self, module: nn.Module, find_layers: Callable[[], list[nn.Module]]) -> None:
+        self.module, self._find_layers = module, find_layers
         trainable = {name: tensor for name, tensor in module.named_parameters() if tensor.requires_grad}
         first = next(iter(trainable.values()))
         saved = module.state_dict(keep_vars=True)
@@ -72,12 +99,41 @@ class Layout:
         self.buffers = Segments(buffers, exact, first.device)
         self.frozen = {name: tensor for name, tensor in module.named_parameters() if not tensor.requires_grad}
 
-    def read(self, out: Model | None = None) -> Model:
-        """A copy of what the module holds now."""
+    @cached_property
+    def layers(self) -> list[nn.Module]:
+        """The layers that have parameters, in the order in which the forward pass uses them."""
+        return self._find_layers()
+
+    @cached_property
+    def head_layer(self) -> nn.Linear | None:
+        """The last linear layer that the forward pass uses. Its input is the model's features."""
+        return next((layer for layer in reversed(self.layers) if isinstance(layer, nn.Linear)), None)
+
+    @property
+    def head(self) -> set[str]:
+        """The names of the tensors of `head_layer`."""
+        return self.within([self.head_layer] if self.head_layer else [])
+
+    @property
+    def head_shape(self) -> tuple[int, int]:
+        """The outputs and the input features of `head_layer`; zeros if there is none."""
+        return (self.head_layer.out_features, self.head_layer.in_features) if self.head_layer else (0, 0)
+
+    @property
+    def body(self) -> set[str]:
+        """The names of all other trainable tensors and buffers."""
+        return {*self.weights.names, *self.buffers.names} - self.head
+
+    def reclaim_buffers(self) -> None:
+        """Where `forward` has assigned a new tensor to a buffer, put its values back into the one that we hold."""
         for name, held in zip(self.buffers.names, self.buffers.tensors, strict=True):
-            if (current := self.module.get_buffer(name)) is not held:  # `forward` assigned a new tensor
+            if (current := self.module.get_buffer(name)) is not held:
                 owner, _, attribute = name.rpartition(".")
                 setattr(self.module.get_submodule(owner), attribute, held.copy_(current.detach()))
+
+    def read(self, out: Model | None = None) -> Model:
+        """A copy of what the module holds now."""
+        self.reclaim_buffers()
         return Model(
             self.weights.join(self.weights.tensors, out=out.weights if out else None),
             self.buffers.join(self.buffers.tensors, out=out.buffers if out else None),
@@ -85,19 +141,37 @@ class Layout:
 
     @torch.no_grad()
     def write(self, model: Model) -> None:
+        """Copy one model's values into the module."""
+        self.reclaim_buffers()
         for segments, flat in ((self.weights, model.weights), (self.buffers, model.buffers)):
             for tensor, values in zip(segments.tensors, segments.split(flat), strict=True):
                 tensor.copy_(values)
 
     def named(self, model: Model) -> dict[str, Tensor]:
+        """The model's tensors by name, each in its own shape after any client axis."""
         tensors = self.weights.split(model.weights) + self.buffers.split(model.buffers)
         return dict(zip(self.weights.names + self.buffers.names, tensors, strict=True))
 
     def from_named(self, tensors: Mapping[str, Tensor]) -> Model:
+        """The inverse of `named`, for one model."""
         weights, buffers = (
             part.join([tensors[name].to(part.device) for name in part.names]) for part in (self.weights, self.buffers)
         )
         return Model(weights, buffers)
+
+    def with_head(self, model: Model, weight: Tensor, bias: Tensor) -> Model:
+        """A copy of one or several models with another head.
+
+        Args:
+            model: The models.
+            weight: The head's new matrix, of shape (outputs, features), or with a leading axis one for each model.
+            bias: Its new bias, of shape (outputs,), or one for each model.
+        """
+        weights = model.weights.clone(memory_format=torch.contiguous_format)
+        parts = dict(zip(map(id, self.weights.tensors), self.weights.split(weights), strict=True))
+        for name, values in (("weight", weight), ("bias", bias)):
+            parts[id(getattr(self.head_layer, name))].copy_(values)
+        return Model(weights, model.buffers)
 
     def within(self, layers: Collection[nn.Module]) -> set[str]:
         """The names of these layers' trainable parameters and buffers."""

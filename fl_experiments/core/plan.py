@@ -10,11 +10,13 @@ from fl_experiments.core.groups import Groups, positions_within
 from fl_experiments.errors import InputError
 
 PADDING = -1
+MOST_STEPS, MOST_VISITS = 500_000, 50_000_000
+"""The steps, and the visits to rows, that one client may plan for one round beyond its first epoch."""
 
 
 @dataclass(frozen=True)
 class Work:
-    """A client's work in a round: the `local` keys."""
+    """How much a client trains in a fit. The config's `local` keys give the ordinary one, and describe the fields."""
 
     epochs: int | None = None
     steps: int | None = None
@@ -95,6 +97,9 @@ def plan_training(
         partial = unit * (1 + effort * (steps // unit - 1)).astype(np.int64)
         steps = np.where(effort < 1, np.minimum(partial, steps), steps)
 
+    if work.max_samples is not None:  # a batch has at least one sample, so later steps need no planning
+        steps = np.minimum(steps, work.max_samples)
+    require_plannable(steps, width, groups.sizes, "the epochs or steps of the fit")
     epochs = -(-steps // np.maximum(per_epoch, 1))
     client = np.repeat(np.arange(len(epochs)), epochs)  # of each epoch
     epoch = np.repeat(np.arange(len(client)), groups.sizes[client])  # of each visit to a row
@@ -104,6 +109,17 @@ def plan_training(
     planned = epochs * per_epoch
     plan = Plan(_table(rows, epoch, position, per_epoch[client], width), np.cumsum(planned) - planned, steps)
     return plan if work.max_samples is None else plan.capped(work.max_samples, units)
+
+
+def require_plannable(steps: np.ndarray, width: int, sizes: np.ndarray, name: str) -> None:
+    """Refuse steps of this width, for clients of these sizes, whose plan would fill the memory."""
+    beyond = int((steps + sizes // -width).max(initial=0))
+    if beyond > MOST_STEPS or beyond * width > MOST_VISITS:
+        raise InputError(
+            f"With {name}, one client would take {int(steps.max()):,} steps on {int(steps.max()) * width:,} rows in a "
+            f"round. Beyond one epoch, the limits are {MOST_STEPS:,} steps and {MOST_VISITS:,} rows. Lower it, and "
+            "raise rounds instead."
+        )
 
 
 def plan_scoring(groups: Groups, batch_size: int) -> Plan:

@@ -5,6 +5,7 @@ The hashes work on whole arrays, so that a block of clients draws at once what e
 
 import hashlib
 import math
+import random
 
 import numpy as np
 import torch
@@ -31,6 +32,30 @@ def seed_torch(seed: int, device: torch.device) -> None:
         torch.default_generator.manual_seed(seed)
     else:
         torch.manual_seed(seed)
+
+
+def seed_globals(seed: int, device: torch.device) -> None:
+    """Seed torch's, NumPy's and Python's global generators, from which a user's own code may draw."""
+    seed_torch(seed, device)
+    np.random.seed(seed & 0xFFFFFFFF)
+    random.seed(seed)
+
+
+class GlobalGenerators:
+    """The state that the global generators of Python, NumPy and torch's CPU had when this was made."""
+
+    def __init__(self) -> None:
+        self.python, self.numpy, self.torch = random.getstate(), np.random.get_state(), torch.get_rng_state()
+
+    def have_moved(self) -> bool:
+        now = GlobalGenerators()
+        same_numpy = all(map(np.array_equal, self.numpy, now.numpy))
+        return not (same_numpy and self.python == now.python and torch.equal(self.torch, now.torch))
+
+    def restore(self) -> None:
+        random.setstate(self.python)
+        np.random.set_state(self.numpy)
+        torch.set_rng_state(self.torch)
 
 
 def mix(keys: np.ndarray | int, numbers: np.ndarray | int) -> np.ndarray:

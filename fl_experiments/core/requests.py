@@ -1,48 +1,31 @@
-"""Requests and their results: plain data, in which every array has one entry for each client.
+"""Requests to an engine, and their results. They are plain data, in which every array has one entry for each client.
 
-So any of them can be cut into parts, for several processes, or joined with those of other jobs.
+So any of them can be cut into parts for several processes, or joined with those of other jobs (see `trees.py`).
 """
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field, is_dataclass, replace
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field, fields, replace
+from inspect import ismethod
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fl_experiments.core.factors import Factored
 from fl_experiments.core.layout import Model
+from fl_experiments.core.loss import Columns
+from fl_experiments.core.objective import Objective, Step
 from fl_experiments.core.plan import Plan, Work
-from fl_experiments.tasks.task import Columns, Loss
-
-if TYPE_CHECKING:
-    from fl_experiments.engines.step import Pass
+from fl_experiments.core.updates import DenseUpdates, LazyUpdates, Updates, WeightsField
 
 LOSS = "train/loss"
+GRADIENT_MEAN, GRADIENT_SQUARE = "gradient/mean", "gradient/square"
 CLIENT = "client"
 """The column of a score that says, for each row, which of the request's clients it belongs to."""
 
 
-def supervised(step: "Pass") -> Loss:
-    return step.task.training_loss(step.forward(), step.batch)
-
-
 @dataclass(frozen=True, eq=False)
-class Objective:
-    """What a client minimises. `loss` must be hashable; requests merge if it is equal, whatever their numbers."""
-
-    loss: Callable[["Pass"], Loss] = supervised
-    numbers: Mapping[str, Any] = field(default_factory=dict)
-    teachers: Mapping[str, Model] = field(default_factory=dict)
-    may_skip: bool = False
-    """Whether a batch's denominator can be 0, in which case it makes no step."""
-
-
-@dataclass(frozen=True, eq=False)
-class Score:
-    """Measure each client's model on its rows."""
-
+class Request:
     tables: np.ndarray
     """The `Rows` that each client's plan points into."""
     plan: Plan
@@ -53,11 +36,22 @@ class Score:
 
     def kind(self) -> Hashable:
         """Requests of one kind can be joined."""
-        return "score"
+        raise NotImplementedError
 
 
 @dataclass(frozen=True, eq=False)
-class Fit(Score):
+class Score(Request):
+    """Measure each client's model on its rows."""
+
+    features: bool = False
+    """Whether to add the columns `features`, the input of the model's head, and `y`."""
+
+    def kind(self) -> Hashable:
+        return "score", self.features
+
+
+@dataclass(frozen=True, eq=False)
+class Fit(Request):
     """Train each client, adding `strength * (w - anchor) + shift` to its gradients."""
 
     keys: np.ndarray
@@ -70,65 +64,110 @@ class Fit(Score):
     """Clients × tensors."""
     shift: Tensor | None = None
     sampling_rate: float = 0.0
+    gradient: Callable[[Step], Tensor] | None = None
+    only: frozenset[str] | None = None
+    """The names of the tensors that train; None for all."""
+    optimizer_state: np.ndarray | None = None
+    """For each client the state that its optimizer continues from. The result then has the new ones."""
 
     def kind(self) -> Hashable:
-        return self.work, self.objective.loss, self.shift is None, self.sampling_rate
+        functions = map(_by_value, (self.objective.loss, self.gradient))
+        return frozenset(self.fields_in_use()), self.work, self.sampling_rate, self.only, *functions
+
+    def fields_in_use(self) -> set[str]:
+        """The fields of the request, its work and its objective that are not at their default."""
+        used = set()
+        for prefix, part in (("", self), ("work.", self.work), ("objective.", self.objective)):
+            for each in fields(part):
+                value = getattr(part, each.name)
+                at_default = value is each.default or (isinstance(value, int | float) and value == each.default)
+                if not at_default and not (isinstance(value, dict) and not value):
+                    used.add(prefix + each.name)
+        return used
+
+
+def _by_value(function: Any) -> Any:
+    """The same method of two algorithms with equal plain settings, as in two seeds of a sweep, is one function."""
+    settings = getattr(function.__self__, "__dict__", None) if ismethod(function) else None
+    if settings is None or not all(isinstance(value, int | float | str | None) for value in settings.values()):
+        return function
+    return function.__func__, type(function.__self__), *settings.items()
 
 
 @dataclass(frozen=True, eq=False)
 class Trained(Model):
-    """What came of local training. An algorithm may return it as it is, or `replace` the fields that follow."""
+    """What came of a block's local training. Return it from `train` as it is, or `dataclasses.replace` its fields.
+
+    Attributes:
+        weights: The clients' weights afterwards, of shape (clients, weights).
+        buffers: Their buffers, of shape (clients, buffers).
+        steps: The optimizer steps that each client took, of shape (clients,).
+        samples: The examples, tokens or frames that each processed, as an array.
+        shares: The loss and the other diagnostics by name, each of shape (clients, 2): a numerator and a denominator.
+        uploads: What the clients send, by the names of `FedAvg.declared_uploads`, each with a leading client axis.
+            Unless it is given here, `update` is the server's weights less theirs.
+        log_weights: By upload, an array of the logarithm of each client's weight in the mean, in place of `weighting`.
+        memory: What the clients keep for `Clients.recall` in later rounds, by name, each with a leading client axis.
+        accumulates: Memory that starts at 0 and grows by (an upload's name, a factor). The upload counts as it was
+            sent, after clipping and compression, so the clients stay in step with a server that keeps their mean.
+        dropped: A boolean array of the clients whose work does not count.
+        late: A boolean array of the clients whose uploads count in the next round.
+        senders: For each upload with slots, which clients send which: booleans of shape (clients, slots).
+        model_index: Where the server keeps several `models`, the one that each client trained, of shape (clients,).
+    """
 
     steps: Tensor
     samples: np.ndarray
     shares: Mapping[str, Tensor]
-    """Clients × (numerator, denominator), for the loss and each diagnostic."""
     uploads: Mapping[str, Tensor] = field(default_factory=dict)
-    """What the clients send beside `update`, which is the server's weights less theirs unless it is given here."""
     log_weights: Mapping[str, np.ndarray] = field(default_factory=dict)
-    """The logarithm of each client's weight in an upload's mean, where `weighting` does not apply."""
     memory: Mapping[str, Tensor] = field(default_factory=dict)
-    """What the clients keep for their next round."""
     accumulates: Mapping[str, tuple[str, float]] = field(default_factory=dict)
-    """Memory that starts at 0 and grows by (an upload, a factor). The upload counts as it was sent, after clipping and
-    compression, so the clients stay in step with a server that keeps their mean."""
     dropped: np.ndarray | None = None
     late: np.ndarray | None = None
-    """Clients whose uploads count in the next round."""
-
-    @property  # type: ignore[misc]
-    def weights(self) -> Tensor:
-        """An engine may give factors, which are multiplied out only if they are read here."""
-        if isinstance(held := vars(self)["weights"], Factored):
-            held = vars(self)["weights"] = held.weights()
-        return held
-
-    @weights.setter
-    def weights(self, held: Tensor | Factored) -> None:
-        vars(self)["weights"] = held
-
-    def update_from(self, weights: Tensor) -> Tensor | Factored:
-        """`weights` less each client's, as factors where it has them."""
-        held = vars(self)["weights"]
-        return held if isinstance(held, Factored) and weights.is_set_to(held.start) else weights - self.weights
+    senders: Mapping[str, Tensor] = field(default_factory=dict)
+    model_index: Tensor | None = None
+    optimizer_state: np.ndarray | None = None
+    path: str = ""
 
     def mean(self, share: str = LOSS) -> Tensor:
-        """Each client's value of a diagnostic; 0 if it had nothing to measure."""
+        """Each client's value of a diagnostic, by default its training loss. It is 0 where nothing was measured."""
         top, bottom = self.shares[share].unbind(1)
         return top / bottom.where(bottom != 0, 1)
 
     def after(self, start: Model) -> "Trained":
-        """With the steps, samples and diagnostics of the fit that it continued, if `start` came of one."""
+        """This result with the steps, samples and diagnostics of `start` added, if that came of an earlier fit."""
         if not isinstance(start, Trained):
             return self
         shares = {**start.shares, **{name: share + start.shares.get(name, 0) for name, share in self.shares.items()}}
         return replace(self, steps=self.steps + start.steps, samples=self.samples + start.samples, shares=shares)
 
     def reporting(self, name: str, values: Tensor) -> "Trained":
-        """With one more diagnostic, which is recorded as the mean of `values` over the clients that took a step."""
+        """This result with one more metric: the mean of `values`, of shape (clients,), over those that took a step."""
         stepped = (self.steps > 0).to(values.dtype)
-        changed: dict[str, Any] = {"shares": {**self.shares, name: torch.stack([values * stepped, stepped], 1)}}
-        return Trained(**vars(self) | changed)  # `replace` would read the weights
+        return with_fields(self, shares={**self.shares, name: torch.stack([values * stepped, stepped], 1)})
+
+
+Trained.weights = WeightsField()  # type: ignore[misc, assignment]
+
+
+def tables_of(rows: object, clients: int) -> np.ndarray:
+    """A request's `tables` for clients whose rows all lie in one table."""
+    tables = np.empty(clients, object)
+    tables.fill(rows)
+    return tables
+
+
+def with_fields(trained: Trained, **changes: Any) -> Trained:
+    """As `dataclasses.replace`, which would compute lazy weights by reading them."""
+    return Trained(**vars(trained) | changes)
+
+
+def updates_from(start: Tensor, trained: Trained) -> Updates:
+    """`start` less each client's weights, in the engine's cheaper form if it has one."""
+    held = vars(trained)["weights"]
+    is_lazy = isinstance(held, LazyUpdates) and start.is_set_to(held.start)
+    return held if is_lazy else DenseUpdates(start - trained.weights)
 
 
 class Engine(Protocol):
@@ -136,55 +175,8 @@ class Engine(Protocol):
     block: int
     """The most clients that a request should hold."""
 
-    def fit(self, request: Fit) -> Trained: ...
+    def fit(self, request: Fit) -> Trained:
+        """Train the request's clients. The result's `path` says in words how that was done."""
 
     def score(self, request: Score) -> Columns:
         """The task's measurements, on the CPU, with `row`, `client`, `loss` and `denominator` for each row."""
-
-
-Tree = TypeVar("Tree")
-
-
-def select(tree: Tree, clients: np.ndarray | slice) -> Tree:
-    """The part of a request or result that belongs to some of its clients."""
-
-    def pick(leaf: Any) -> Any:
-        if isinstance(leaf, Plan):
-            return leaf.select(clients)
-        if isinstance(leaf, np.ndarray) or isinstance(clients, slice):
-            return leaf[clients]
-        shared = leaf.stride(0) == 0  # an expanded tensor stays one, and costs no copy
-        return leaf[:1].expand(len(clients), *leaf.shape[1:]) if shared else leaf[torch.from_numpy(clients)]
-
-    return _map(pick, tree)
-
-
-def join(trees: Sequence[Tree]) -> Tree:
-    def concatenate(*leaves: Any) -> Any:
-        if isinstance(leaves[0], Plan):
-            return Plan.join(leaves)
-        return np.concatenate(leaves) if isinstance(leaves[0], np.ndarray) else torch.cat(leaves)
-
-    return trees[0] if len(trees) == 1 else _map(concatenate, *trees)
-
-
-def moved(tree: Tree, device: torch.device | str) -> Tree:
-    return _map(lambda leaf: leaf.to(device) if isinstance(leaf, Tensor) else leaf, tree)
-
-
-def _map(function: Callable[..., Any], *trees: Any) -> Any:
-    first = trees[0]
-    if isinstance(first, Tensor | np.ndarray | Plan):
-        return function(*trees)
-    if isinstance(first, dict):
-        return {name: _map(function, *(tree[name] for tree in trees)) for name in first}
-    if isinstance(first, list):
-        return [_map(function, *items) for items in zip(*trees, strict=True)]
-    if is_dataclass(first) and not isinstance(first, type | Work) and not callable(first):
-        return type(first)(**{name: _map(function, *(getattr(tree, name) for tree in trees)) for name in vars(first)})
-    return first
-
-
-def join_columns(parts: Sequence[Columns]) -> Columns:
-    filled = [part for part in parts if part]
-    return {name: torch.cat([part[name] for part in filled]).cpu() for name in filled[0]} if filled else {}

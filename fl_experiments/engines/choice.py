@@ -1,6 +1,7 @@
 """Makes the engine that the config asks for, and sizes its blocks."""
 
 import logging
+from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
@@ -8,13 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from fl_experiments.core.requests import Engine
-from fl_experiments.data.rows import Batch, Rows
+from fl_experiments.data.rows import Rows
 from fl_experiments.engines.feed import sample_batch
 from fl_experiments.engines.loop.engine import LoopEngine
 from fl_experiments.engines.loop.threaded import ThreadedLoop
-from fl_experiments.engines.stacked import optimizers as stacked_optimizers
+from fl_experiments.engines.stacked import optimizers
 from fl_experiments.engines.stacked.engine import StackedEngine
-from fl_experiments.engines.stacked.trial import TRIAL_ROWS, Unstackable, proven_programs
+from fl_experiments.engines.stacked.safety import Unstackable
+from fl_experiments.engines.stacked.trial import proven_programs
 from fl_experiments.errors import InputError
 from fl_experiments.tasks.context import TrainingContext
 
@@ -31,59 +33,58 @@ THREADED_BYTES = 128 << 20
 """Weights and activations of a client up to which a few clients at once need little more memory than one."""
 
 
-def loop(context: TrainingContext, rows: Rows, sample: np.ndarray, block: int | None = None) -> Engine:
+@dataclass(frozen=True, eq=False)
+class Workload:
+    """What one client's step is like."""
+
+    rows: Rows
+    sample: np.ndarray
+    """The numbers of about one batch of training rows."""
+    products: int
+    """The multiply-adds of its forward pass."""
+    footprint: int
+    """The bytes of its weights and activations."""
+
+
+def loop(context: TrainingContext, workload: Workload, block: int | None = None) -> Engine:
     log.info("Engine: loop, as configured")
     return LoopEngine(context, block)
 
 
-def stacked(context: TrainingContext, rows: Rows, sample: np.ndarray, block: int | None = None) -> Engine:
+def stacked(context: TrainingContext, workload: Workload, block: int | None = None) -> Engine:
     try:
-        return _stacked(context, rows, sample, block, only_if_faster=False)
+        return _stacked(context, workload, block, only_if_faster=False)
     except Unstackable as reason:
         raise InputError(f"engine=stacked cannot run this: {reason}. Use engine=auto or engine=loop.") from reason
 
 
-def auto(context: TrainingContext, rows: Rows, sample: np.ndarray, block: int | None = None) -> Engine:
-    """`sample` holds the numbers of about one batch of training rows."""
+def auto(context: TrainingContext, workload: Workload, block: int | None = None) -> Engine:
     try:
-        return _stacked(context, rows, sample, block, only_if_faster=True)
+        return _stacked(context, workload, block, only_if_faster=True)
     except Unstackable as reason:
         log.info("Engine: loop, because %s", reason)
-    products, footprint = _step_cost(context, rows, sample)
-    threaded = context.device.type == "cpu" and products >= THREADED_PRODUCTS and footprint <= THREADED_BYTES
-    return ThreadedLoop(context, block) if threaded else LoopEngine(context, block)
+    middling = workload.products >= THREADED_PRODUCTS and workload.footprint <= THREADED_BYTES
+    return ThreadedLoop(context, block) if middling and context.device.type == "cpu" else LoopEngine(context, block)
 
 
-def _stacked(
-    context: TrainingContext, rows: Rows, sample: np.ndarray, block: int | None, only_if_faster: bool
-) -> Engine:
+def _stacked(context: TrainingContext, workload: Workload, block: int | None, only_if_faster: bool) -> Engine:
     if context.task.spec.sequential:
         raise Unstackable("sequence models have no stacked form")
-    if not stacked_optimizers.supports(context.optimizer):
+    if not optimizers.supports(context.optimizer):
         raise Unstackable("only SGD, Adam and AdamW (without maximize) are stacked")
-    if any(layer._backward_hooks or layer._backward_pre_hooks for layer in context.module.modules()):
-        raise Unstackable("the model has backward hooks")
-    products, footprint = _step_cost(context, rows, sample)
     if context.device.type == "cpu":
-        fitting = CPU_BLOCK_BYTES // footprint
-        if only_if_faster and (products > CPU_STACKING_LIMIT or fitting < 2):
+        fitting = CPU_BLOCK_BYTES // workload.footprint
+        if only_if_faster and (workload.products > CPU_STACKING_LIMIT or fitting < 2):
             raise Unstackable("one client's step is large enough to keep a CPU busy")
     else:  # with room for gradients, optimizer state, uploads and teachers
-        fitting = _free_bytes(context.device) // (16 * footprint)
+        fitting = _free_bytes(context.device) // (16 * workload.footprint)
         if only_if_faster and fitting < 2:
             raise Unstackable("two clients do not fit the device's memory")
 
-    training, scoring = proven_programs(context, sample_batch(context, rows, np.resize(sample, TRIAL_ROWS)))
+    training, scoring = proven_programs(context, workload.rows, workload.sample)
     engine = StackedEngine(context, training, scoring, block or int(np.clip(fitting, 2, LARGEST_BLOCK)))
-    path = f"the general step, because {engine.obstacle}" if engine.obstacle else "the fused SGD step"
-    log.info("Engine: stacked, up to %d clients at once, with %s", engine.block, path)
+    log.info("Engine: stacked, up to %d clients at once%s", engine.block, ", through vmap" * (training.path == "vmap"))
     return engine
-
-
-def _step_cost(context: TrainingContext, rows: Rows, sample: np.ndarray) -> tuple[int, int]:
-    """The multiply-adds of one client's forward pass, and the bytes of its weights and activations."""
-    products, activations = cost_per_row(context, sample_batch(context, rows, np.resize(sample, 2)))
-    return len(sample) * products, (context.layout.weights.size + len(sample) * activations) * context.dtype.itemsize
 
 
 @cache
@@ -93,8 +94,8 @@ def _free_bytes(device: torch.device) -> int:
 
 
 @torch.no_grad()
-def cost_per_row(context: TrainingContext, batch: Batch) -> tuple[int, int]:
-    """Roughly the multiply-adds of a row's forward pass, and the values that it leaves for the backward pass."""
+def measure_workload(context: TrainingContext, rows: Rows, sample: np.ndarray) -> Workload:
+    """Estimate a step on the sample from a forward pass on two of its rows."""
     products, activations = 0, 0
 
     def count(layer: nn.Module, _: object, output: object) -> None:
@@ -109,8 +110,10 @@ def cost_per_row(context: TrainingContext, batch: Batch) -> tuple[int, int]:
 
     hooks = [layer.register_forward_hook(count) for layer in context.module.modules() if not any(layer.children())]
     try:
-        context.task.forward(context.module.eval(), batch)
+        context.module.eval()
+        context.task.forward(context.module, sample_batch(context, rows, np.resize(sample, 2)))
     finally:
         for hook in hooks:
             hook.remove()
-    return products // len(batch["x"]), activations // len(batch["x"])
+    values = context.layout.weights.size + len(sample) * (activations // 2)
+    return Workload(rows, sample, len(sample) * (products // 2), values * context.dtype.itemsize)

@@ -4,53 +4,23 @@ Every rank runs the whole algorithm and holds all its state. Only the engine's r
 gets the whole answer. So client memory, reducers and noise need no code of their own.
 """
 
-import os
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from fl_experiments.core.loss import Columns
 from fl_experiments.core.plan import Plan
-from fl_experiments.core.requests import Engine, Fit, Score, Trained, join_columns, moved, select
+from fl_experiments.core.ranks import from_all, rank, ranks
+from fl_experiments.core.requests import Engine, Fit, Score, Trained
+from fl_experiments.core.trees import join_columns, moved, select
 from fl_experiments.engines.division import divided, reunited
-from fl_experiments.engines.loop.engine import ModuleLearner
+from fl_experiments.engines.loop.learner import ModuleLearner
 from fl_experiments.tasks.context import TrainingContext
-from fl_experiments.tasks.task import Columns
-
-Value = TypeVar("Value")
-
-
-def connect(device: torch.device) -> None:
-    """Join the other ranks, if `torchrun` started this process."""
-    if int(os.environ.get("WORLD_SIZE", "1")) > 1 and not dist.is_initialized():
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-
-
-def disconnect() -> None:
-    if ranks() > 1:
-        dist.destroy_process_group()
-
-
-def ranks() -> int:
-    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
-
-
-def rank() -> int:
-    return dist.get_rank() if ranks() > 1 else 0
-
-
-def from_all(value: Value) -> list[Value]:
-    """Every rank's value, in the order of the ranks."""
-    values = [value] * ranks()
-    if len(values) > 1:
-        dist.all_gather_object(values, value)
-    return values
 
 
 class AcrossRanks:

@@ -6,7 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from fl_experiments.core.requests import Fit, Trained, join, select
+from fl_experiments.core.requests import Fit, Trained
+from fl_experiments.core.trees import join, select
 from fl_experiments.tasks.context import TrainingContext
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fl_experiments.core import randomness
 from fl_experiments.core.plan import PADDING
-from fl_experiments.core.requests import Fit, Score
+from fl_experiments.core.requests import Fit, Request, tables_of
 from fl_experiments.data.rows import Batch, Rows
 from fl_experiments.tasks.context import TrainingContext
 
@@ -38,19 +38,19 @@ class Chunk:
         return self.rows.shape[1]
 
 
-def chunks(context: TrainingContext, request: Score, keyed: bool = False) -> Iterator[Chunk]:
+def chunks(context: TrainingContext, request: Request, keyed: bool = False) -> Iterator[Chunk]:
     """The request's steps in order. Its clients must be sorted by falling step count: the active ones come first."""
     return prefetched(request.tables[0], _chunks(context, request, keyed))
 
 
-def batches(context: TrainingContext, request: Score, keyed: bool = False) -> Iterator[tuple[Batch, np.ndarray]]:
+def batches(context: TrainingContext, request: Request, keyed: bool = False) -> Iterator[tuple[Batch, np.ndarray]]:
     """The batches of a request for one client, without padding rows, and their row numbers."""
     if request.tables[0].lengths is None:
         return (batch for chunk in chunks(context, request, keyed) for batch in _batches_of(chunk))
     return prefetched(request.tables[0], _sequence_batches(context, request, keyed))
 
 
-def _chunks(context: TrainingContext, request: Score, keyed: bool) -> Iterator[Chunk]:
+def _chunks(context: TrainingContext, request: Request, keyed: bool) -> Iterator[Chunk]:
     plan, step = request.plan, 0
     while step < plan.steps[0]:
         active = int(np.count_nonzero(plan.steps > step))
@@ -77,7 +77,7 @@ def _batches_of(chunk: Chunk) -> Iterator[tuple[Batch, np.ndarray]]:
         yield dict(zip(chunk.batch, values, strict=True)), rows
 
 
-def _sequence_batches(context: TrainingContext, request: Score, keyed: bool) -> Iterator[tuple[Batch, np.ndarray]]:
+def _sequence_batches(context: TrainingContext, request: Request, keyed: bool) -> Iterator[tuple[Batch, np.ndarray]]:
     """One at a time, so that each is padded only to its own longest sequence."""
     for step, planned in enumerate(request.plan.of(0)):
         rows = planned[planned != PADDING]
@@ -85,7 +85,7 @@ def _sequence_batches(context: TrainingContext, request: Score, keyed: bool) -> 
         yield prepared(context, request.tables[0].take(rows), keys, isinstance(request, Fit)), rows
 
 
-def _row_keys(request: Score, steps: np.ndarray | int, index: np.ndarray) -> np.ndarray:
+def _row_keys(request: Request, steps: np.ndarray | int, index: np.ndarray) -> np.ndarray:
     """For an index of steps × clients × width. In evaluation a row's key is its number, and so always the same."""
     if not isinstance(request, Fit):
         return randomness.mix(0, index)
@@ -109,7 +109,7 @@ def sample_batch(context: TrainingContext, rows: Rows, index: np.ndarray) -> Bat
     return prepared(context, rows.take(index), index.astype(np.uint64), training=True)
 
 
-def _steps_at_once(context: TrainingContext, request: Score, clients: int) -> int:
+def _steps_at_once(context: TrainingContext, request: Request, clients: int) -> int:
     rows = request.tables[0]
     if rows.lazy:  # prefetching should overlap each step
         return 1
@@ -129,12 +129,6 @@ def gathered(tables: np.ndarray, index: np.ndarray) -> Batch:
     parts = [table.take(index[:, using].reshape(-1)) for table, using in zip(distinct, users, strict=True)]
     order = torch.from_numpy(np.argsort(np.concatenate([places[:, using].reshape(-1) for using in users])))
     return {name: torch.cat([part[name] for part in parts])[order] for name in parts[0]}
-
-
-def tables_of(rows: Rows, clients: int) -> np.ndarray:
-    tables = np.empty(clients, object)
-    tables.fill(rows)
-    return tables
 
 
 def prefetched(source: Rows, items: Iterator[Item]) -> Iterator[Item]:

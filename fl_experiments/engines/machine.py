@@ -5,11 +5,14 @@ import math
 import os
 import platform
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import psutil
 import torch
 
+from fl_experiments.core.randomness import GlobalGenerators
 from fl_experiments.errors import InputError
 
 ALL_THREADS = torch.get_num_threads()
@@ -39,7 +42,7 @@ class Machine:
 
 
 class _IdleCores:
-    """A look is kept for a while, since the jobs of a sweep merge only if their threads are equal."""
+    """The count of idle cores. It is cached for 30 seconds, so that a sweep's jobs get equal threads and can merge."""
 
     count, expires = 0, -math.inf
 
@@ -56,12 +59,30 @@ class _IdleCores:
 _idle_cores = _IdleCores()
 
 
+_is_guest = False
+
+
+@contextmanager
+def as_guest() -> Iterator[None]:
+    """For a run in the caller's own process, which gets its threads, generators and settings back afterwards."""
+    global _is_guest
+    threads, deterministic, was_guest = torch.get_num_threads(), torch.backends.cudnn.deterministic, _is_guest
+    generators, _is_guest = GlobalGenerators(), True
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+        torch.backends.cudnn.deterministic, _is_guest = deterministic, was_guest
+        generators.restore()
+
+
 def keep_freed_memory(model_bytes: int) -> None:
     """glibc hands large freed blocks back to the system, and every round would fault them in again.
 
-    Beside a model of over 128 MB that time no longer counts, and the memory does.
+    Beside a model of over 128 MB that time no longer counts, and the memory does. The setting cannot be undone, so a
+    guest in another program's process does without.
     """
-    if platform.libc_ver()[0] == "glibc":
+    if platform.libc_ver()[0] == "glibc" and not _is_guest:
         largest, mallopt = 2 * model_bytes if model_bytes <= 128 << 20 else 0, ctypes.CDLL(None).mallopt
         for size in sorted({32 << 20, max(largest, 32 << 20)}):  # before 2.35, glibc refuses more than 32 MB
             if mallopt(_M_MMAP_THRESHOLD, size):

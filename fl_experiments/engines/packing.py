@@ -12,16 +12,17 @@ from typing import Any
 
 import numpy as np
 import torch
-from greenlet import getcurrent, greenlet
+from greenlet import getcurrent
 
-from fl_experiments.core.requests import CLIENT, Engine, Fit, Score, Trained, join, select
-from fl_experiments.tasks.task import Columns
+from fl_experiments.core.clock import TimedGreenlet
+from fl_experiments.core.loss import Columns
+from fl_experiments.core.requests import CLIENT, Engine, Fit, Request, Score, Trained
+from fl_experiments.core.trees import join, select
 
 
-class PackedJob(greenlet):
-    seconds = 0.0
-    """Its own running time, and its clients' share of the merged requests."""
-    resumed_at = 0.0
+class PackedJob(TimedGreenlet):
+    """One job of a sweep. Its time includes its clients' part of the merged requests."""
+
     waiting: "Waiting | None" = None
 
 
@@ -29,14 +30,8 @@ class PackedJob(greenlet):
 class Waiting:
     engine: Engine
     signature: Hashable
-    request: Score
+    request: Request
     threads: int = field(default_factory=torch.get_num_threads)
-
-
-def clock() -> float:
-    """Seconds for timing a job, which stand still while other jobs of its pack run."""
-    job = getcurrent()
-    return time.perf_counter() - job.resumed_at + job.seconds if isinstance(job, PackedJob) else time.perf_counter()
 
 
 class Packed:
@@ -51,7 +46,7 @@ class Packed:
     def score(self, request: Score) -> Columns:
         return self._wait_for(request)
 
-    def _wait_for(self, request: Score) -> Any:
+    def _wait_for(self, request: Request) -> Any:
         job = getcurrent()
         if not isinstance(job, PackedJob) or job.parent is None:
             return _serve(self.engine, [request])[0]
@@ -114,7 +109,7 @@ def _answer(group: Sequence[tuple[PackedJob, Waiting]]) -> None:
         _resume(job, answer)
 
 
-def _serve(engine: Engine, requests: Sequence[Score]) -> list[Any]:
+def _serve(engine: Engine, requests: Sequence[Any]) -> list[Any]:
     merged = join(requests)
     result = engine.fit(merged) if isinstance(merged, Fit) else engine.score(merged)
     if len(requests) == 1:

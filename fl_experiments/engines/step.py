@@ -7,20 +7,23 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from fl_experiments.core.objective import Objective, Pass, Step
 from fl_experiments.core.plan import Work
-from fl_experiments.core.requests import LOSS, Fit, Objective
+from fl_experiments.core.requests import GRADIENT_MEAN, GRADIENT_SQUARE, LOSS, Fit
 from fl_experiments.data.rows import Batch
+from fl_experiments.errors import InputError
 from fl_experiments.tasks.context import TrainingContext
 
 STEPS = "train/steps"
-GRADIENT_MEAN, GRADIENT_SQUARE = "gradient/mean", "gradient/square"
 Shares = dict[str, tuple[Tensor, Tensor]]
+"""The loss and other diagnostics by name, each as a numerator and a denominator for each client."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +42,8 @@ class Piece:
 class ClientConstants:
     """A request's constants for each client, in the shapes of the model's tensors."""
 
-    numbers: dict[str, Tensor]
+    named: dict[str, Tensor]
+    """The objective's numbers and tensors."""
     teachers: dict[str, dict[str, Tensor]]
     strength: Tensor | None
     anchor: list[Tensor]
@@ -49,7 +53,8 @@ class ClientConstants:
     def of(cls, context: TrainingContext, request: Fit) -> "ClientConstants":
         weights, pulled = context.layout.weights, request.strength.any()
         return cls(
-            {name: on_device(context, values) for name, values in request.objective.numbers.items()},
+            {name: on_device(context, values) for name, values in request.objective.numbers.items()}
+            | dict(request.objective.tensors),
             {name: context.layout.named(teacher) for name, teacher in request.objective.teachers.items()},
             on_device(context, request.strength) if pulled else None,
             weights.split(request.anchor) if pulled else [],
@@ -72,79 +77,88 @@ class Learner(ABC):
     context: TrainingContext
     clients: int
     constants: ClientConstants
-    weights: Sequence[Tensor]
-    buffers: Sequence[Tensor]
     pools_ranks = False
+    """Whether other processes hold the rest of each batch."""
+
+    @property
+    @abstractmethod
+    def weights(self) -> Sequence[Tensor]:
+        """The trainable tensors, to be changed in place."""
+
+    @property
+    @abstractmethod
+    def buffers(self) -> Sequence[Tensor]:
+        """The saved buffers, to be changed in place."""
 
     @abstractmethod
     def forward(self, piece: Piece, batch: Batch, teacher: str | None, features: bool) -> Any:
-        """The model's output on flat rows, and with `features` also the input of its last linear layer."""
+        """The model's output on flat rows, and with `features` also the input of its head."""
 
     @abstractmethod
     def gradients(self, fill: bool) -> dict[int, Tensor]:
-        """By tensor number, to be changed in place. With `fill`, a tensor that the loss did not reach gets zeros."""
+        """By tensor number, to be changed in place. With `fill`, one that trains but was not reached gets zeros."""
+
+    @abstractmethod
+    def clear_gradients(self) -> None: ...
 
     @abstractmethod
     def update(self, live: Tensor | None) -> None:
         """Step the optimizer, for all clients or the live ones, and clear the gradients."""
 
+    def save_state(self) -> Any:
+        """A copy of what a forward pass changes."""
+        return [buffer.clone() for buffer in self.buffers]
+
+    def load_state(self, state: Any) -> None:
+        _assign(self.buffers, state)
+
     def accumulating(self, last: bool) -> AbstractContextManager[Any]:
+        """A context for the forward and backward pass of a piece."""
         return nullcontext()
 
     def pooled(self, denominator: Tensor) -> Tensor:
+        """The denominator of the whole batch, given that of this process's part."""
         return denominator
 
-    def inspect(self, total: Tensor, denominator: Tensor, divided: bool) -> None:  # noqa: B027
+    def inspect(self, total: Tensor, denominator: Tensor) -> None:  # noqa: B027
         """Look at the loss and at the gradients, before they are corrected and clipped."""
 
 
-class Pass:
-    """What an objective sees of a piece: the rows of all its clients as one ordinary batch."""
+def step(learner: Learner, request: Fit, pieces: Sequence[Piece]) -> Shares:
+    """Take one step of the request on these pieces of a batch, and give its loss and diagnostics for each client."""
+    context, constants, work = learner.context, learner.constants, request.work
+    may_skip = request.objective.may_skip or context.task.may_skip
+    buffers_before = [buffer.clone() for buffer in learner.buffers] if may_skip else []
+    if request.gradient is None:
+        shares, denominator = _backward(learner, request.objective, pieces, may_skip)
+    else:
+        shares, denominator = _by_rule(learner, request, pieces, may_skip)
+    learner.inspect(*shares[LOSS])
 
-    def __init__(self, learner: Learner, piece: Piece) -> None:
-        self._learner, self._piece = learner, piece
-        self.task, self.batch = learner.context.task, piece.batch
-
-    def forward(self, x: Tensor | None = None, features: bool = False) -> Any:
-        """The training model's output for the batch, or for another view of its rows."""
-        return self._run(None, x, features)
-
-    @torch.no_grad()
-    def teacher(self, name: str, x: Tensor | None = None, features: bool = False) -> Any:
-        """The same for one of the objective's frozen models, in eval mode."""
-        return self._run(name, x, features)
-
-    def _run(self, teacher: str | None, x: Tensor | None, features: bool) -> Any:
-        context, batch = self._learner.context, self.batch if x is None else self.batch | {"x": x}
-        with context.autocast():
-            return context.full_precision(self._learner.forward(self._piece, batch, teacher, features))
-
-    def number(self, name: str) -> Tensor:
-        """One of the objective's numbers, for each row."""
-        return self._by_row(self._learner.constants.numbers[name])
-
-    def client_total(self, values: Tensor) -> Tensor:
-        """For each row, the sum of `values` over its client's rows."""
-        return self._by_row(self.sum_by_client(values))
-
-    def sum_by_client(self, values: Tensor) -> Tensor:
-        values = values.view(self._learner.clients, -1)
-        return (values if self._piece.real is None else values.where(self._piece.real, 0)).sum(1)
-
-    def _by_row(self, values: Tensor) -> Tensor:
-        return values.repeat_interleave(len(self.batch["x"]) // self._learner.clients)
+    live = denominator > 0 if may_skip else None
+    corrected = bool(constants.anchor or constants.shift)
+    if corrected or work.clip_norm or work.clip_value or context.gradient_statistics or context.layer_norms:
+        with torch.no_grad():
+            gradients = learner.gradients(fill=corrected)
+            _correct(gradients, learner.weights, constants)
+            _clip(list(gradients.values()), work)
+            for name, (top, bottom) in _statistics(context, gradients).items():
+                shares[name] = (top, bottom) if live is None else (top * live, bottom * live)
+    learner.update(live)
+    if live is not None:
+        restore_idle(learner.buffers, buffers_before, live)
+        shares[STEPS] = live, torch.ones_like(live)
+    return shares
 
 
-def step(learner: Learner, objective: Objective, work: Work, pieces: Sequence[Piece]) -> Shares:
-    context, constants = learner.context, learner.constants
-    may_skip = objective.may_skip or context.task.may_skip
+def _backward(learner: Learner, objective: Objective, pieces: Sequence[Piece], may_skip: bool) -> tuple[Shares, Tensor]:
+    """Leave the gradient of each client's mean loss in the learner. Gives the diagnostics and the denominator."""
+    context, shares = learner.context, Shares()
     averaged = context.task.criterion.reduction != "sum"
     at_once = averaged and len(pieces) == 1 and not learner.pools_ranks  # dividing the loss spares a pass
-    buffers_before = [buffer.clone() for buffer in learner.buffers] if may_skip else []
-
-    shares: Shares = {}
     for piece in pieces:
-        view = Pass(learner, piece)
+        run = partial(_forward, learner, piece)
+        view = Pass(context.task, piece.batch, run, learner.clients, piece.real, learner.constants.named)
         with learner.accumulating(last=piece is pieces[-1]):
             loss = objective.loss(view)
             total, denominator = view.sum_by_client(loss.total), view.sum_by_client(loss.denominator)
@@ -156,32 +170,58 @@ def step(learner: Learner, objective: Objective, work: Work, pieces: Sequence[Pi
         shares = {n: (t + shares[n][0], b + shares[n][1]) for n, (t, b) in found.items()} if shares else found
 
     denominator = learner.pooled(shares[LOSS][1])
-    learner.inspect(*shares[LOSS], divided=at_once)
-    live = denominator > 0 if may_skip else None
-    corrected = bool(constants.anchor or constants.shift)
-    late_division = averaged and not at_once
-    if (
-        late_division
-        or corrected
-        or work.clip_norm
-        or work.clip_value
-        or context.gradient_statistics
-        or context.layer_norms
-    ):
-        with torch.no_grad():
-            gradients = learner.gradients(fill=corrected)
-            if late_division:
-                for gradient in gradients.values():
-                    gradient.div_(by_client(denominator.where(denominator > 0, 1), gradient))
-            _correct(gradients, learner.weights, constants)
-            _clip(list(gradients.values()), work)
-            for name, (top, bottom) in _statistics(context, gradients).items():
-                shares[name] = (top, bottom) if live is None else (top * live, bottom * live)
-    learner.update(live)
-    if live is not None:
-        restore_idle(learner.buffers, buffers_before, live)
-        shares[STEPS] = live, torch.ones_like(live)
-    return shares
+    if averaged and not at_once:
+        for gradient in learner.gradients(fill=False).values():
+            gradient.div_(by_client(denominator.where(denominator > 0, 1), gradient))
+    return shares, denominator
+
+
+def _forward(learner: Learner, piece: Piece, batch: Batch, teacher: str | None, features: bool) -> Any:
+    context = learner.context
+    if features and context.layout.head_layer is None:
+        raise InputError("Features are the input of the last linear layer, and this model has none. Add one.")
+    with context.autocast():
+        return context.full_precision(learner.forward(piece, batch, teacher, features))
+
+
+def _by_rule(learner: Learner, request: Fit, pieces: Sequence[Piece], may_skip: bool) -> tuple[Shares, Tensor]:
+    """As `_backward`, but leave the gradient that the request's rule gives."""
+    segments, before = learner.context.layout.weights, learner.save_state()
+    weights = segments.join(learner.weights, learner.clients)
+    first: list[Any] = []
+
+    def gradient_at(point: Tensor) -> Tensor:
+        if first:
+            learner.load_state(before)
+        _assign(learner.weights, segments.split(point.expand_as(weights)))
+        with torch.enable_grad():
+            outcome = _backward(learner, request.objective, pieces, may_skip)
+        first[:] = first or [outcome, learner.save_state()]
+        found = learner.gradients(fill=False)
+        parts = [found.get(number, torch.zeros_like(tensor)) for number, tensor in enumerate(learner.weights)]
+        flat = segments.join(parts, learner.clients)
+        learner.clear_gradients()
+        return flat
+
+    with torch.no_grad():
+        ruled = request.gradient(Step(weights, gradient_at, learner.constants.named))  # type: ignore[misc]
+        if not isinstance(ruled, Tensor) or ruled.shape != weights.shape:
+            raise InputError(
+                f"A gradient rule must return a tensor of the shape {list(weights.shape)}, as step.weights."
+            )
+        if not first:  # the loss must be measured all the same
+            gradient_at(weights)
+    _assign(learner.weights, segments.split(weights))
+    learner.load_state(first[1])
+    parts, gradients = segments.split(ruled), learner.gradients(fill=True)
+    _assign(list(gradients.values()), [parts[number] for number in gradients])
+    return first[0]
+
+
+@torch.no_grad()
+def _assign(tensors: Sequence[Tensor], values: Sequence[Tensor]) -> None:
+    for tensor, value in zip(tensors, values, strict=True):
+        tensor.copy_(value)
 
 
 def _correct(gradients: Mapping[int, Tensor], weights: Sequence[Tensor], constants: ClientConstants) -> None:

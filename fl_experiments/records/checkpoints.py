@@ -2,8 +2,10 @@
 
 import json
 import logging
+import re
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +22,7 @@ log = logging.getLogger(__name__)
 LATEST, PREVIOUS, BEST, FROZEN = (
     f"checkpoints/{name}.safetensors" for name in ("latest", "previous", "best", "frozen")
 )
+SHARDS, CLIENT_NAMES = "checkpoints/clients", "checkpoints/client_names.json"
 
 
 class Damaged(InputError):
@@ -52,16 +55,22 @@ def read_weights(path: Path) -> dict[str, Tensor]:
     return tensors
 
 
-def encode(state: Mapping[str, Any]) -> bytes:
-    """The content of a checkpoint. `state` is a tree of dicts, lists, JSON values and tensors."""
+def encode(state: Mapping[str, Any], run: Path = Path()) -> bytes:
+    """The content of a checkpoint of the run in this folder.
+
+    `state` is a tree of dicts, lists, JSON values and tensors. A function in it stands for shards of client state: it
+    is given their folder, writes those that are missing, and returns all their names.
+    """
     tensors: dict[str, Tensor] = {}
 
     def stripped(node: Any) -> Any:
         if isinstance(node, Tensor):
             tensors[str(len(tensors))] = node.detach().cpu()
             return {"$tensor": str(len(tensors) - 1)}
-        if isinstance(node, list) and node and isinstance(node[0], Tensor):  # such as a vector for each client
+        if isinstance(node, list) and node and isinstance(node[0], Tensor):  # such as a shard's values
             return {"$rows": stripped(torch.stack(node))}
+        if callable(node):
+            return {"$shards": node(run / SHARDS)}
         if isinstance(node, dict):
             return {name: stripped(item) for name, item in node.items()}
         return [stripped(item) for item in node] if isinstance(node, list | tuple) else node
@@ -84,7 +93,7 @@ def is_checkpoint(path: Path) -> bool:
 
 
 def read(path: Path) -> dict[str, Any]:
-    """The state that `encode` was given."""
+    """The state that `encode` was given, with the paths of its shards in place of the function."""
     try:
         with safe_open(path, "pt") as file:
             header = file.metadata()
@@ -96,6 +105,8 @@ def read(path: Path) -> dict[str, Any]:
         raise Damaged(f"The checkpoint {path} is damaged ({error}).") from error
 
     def filled(node: dict[str, Any]) -> Any:
+        if "$shards" in node:
+            return [path.absolute().parent / Path(SHARDS).name / Path(name).name for name in node["$shards"]]
         return tensors[node["$tensor"]] if "$tensor" in node else list(node["$rows"]) if "$rows" in node else node
 
     return json.loads(header["state"], object_hook=filled)
@@ -103,8 +114,26 @@ def read(path: Path) -> dict[str, Any]:
 
 def read_latest(folder: Path) -> dict[str, Any] | None:
     """The newest checkpoint that is whole, with the run's `frozen` tensors; None if the run never wrote one."""
-    state = read_newest(folder)
+    state = read_newest(folder, _read_with_shards)
     return state and state | {"frozen": read_frozen(folder)}
+
+
+def _read_with_shards(path: Path) -> dict[str, Any]:
+    """As `read`, but damage to a shard counts as damage to the checkpoint."""
+    state = read(path)
+    for shard in state["trainer"].get("client_state", {}).get("shards", ()):
+        read(shard)
+    return state
+
+
+def remove_unused_shards(folder: Path) -> None:
+    """Delete the shards to which none of the run's checkpoints refers any more."""
+    if unused := {shard.name for shard in (folder / SHARDS).glob("*")}:
+        for checkpoint in (folder / SHARDS).parent.glob("*.safetensors"):
+            with suppress(Damaged):
+                unused -= set(re.findall(r"\w+\.safetensors", header_of(checkpoint).get("state", "")))
+    for name in unused:
+        (folder / SHARDS / name).unlink(missing_ok=True)
 
 
 def read_frozen(folder: Path) -> dict[str, Tensor]:
@@ -115,7 +144,7 @@ def read_frozen(folder: Path) -> dict[str, Tensor]:
         raise Damaged(f"{error} Restore it, or start a new run.") from error
 
 
-def read_newest(folder: Path) -> dict[str, Any] | None:
+def read_newest(folder: Path, read: Callable[[Path], dict[str, Any]] = read) -> dict[str, Any] | None:
     """The latest checkpoint or, if that is missing or damaged, the one before."""
     latest, previous = folder / LATEST, folder / PREVIOUS
     if not latest.exists():

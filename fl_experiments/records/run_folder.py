@@ -59,16 +59,19 @@ class RunFolder:
 
     def save_best(self, state: Mapping[str, Any] | None) -> None:
         if self.writes and state is not None:
-            write_atomically(self.path / checkpoints.BEST, checkpoints.encode({**self.header, **state}), durable=True)
+            write_atomically(
+                self.path / checkpoints.BEST, checkpoints.encode({**self.header, **state}, self.path), durable=True
+            )
 
     def checkpoint(self, state: Mapping[str, Any], keep: bool) -> None:
         if not self.writes:
             return
         self._flush()  # a resumed run does not record these rounds again
-        content = checkpoints.encode({**self.header, **state})
+        content = checkpoints.encode({**self.header, **state}, self.path)
         if keep:
             write_atomically(self.path / f"checkpoints/round_{state['round']:06}.safetensors", content)
         write_atomically(self.path / checkpoints.LATEST, content, self.path / checkpoints.PREVIOUS, durable=True)
+        retried(self.path, lambda: checkpoints.remove_unused_shards(self.path))
 
     def save_frozen(self, tensors: Mapping[str, Tensor]) -> None:
         """Frozen tensors never change, so all checkpoints share one file of them."""

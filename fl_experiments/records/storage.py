@@ -10,7 +10,7 @@ from typing import Any
 
 from fl_experiments.errors import InputError, StorageError
 
-FORMAT = 1
+FORMAT = 2
 """The version of everything in a run's folder."""
 PAUSES = (0.05, 0.5)
 

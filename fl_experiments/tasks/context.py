@@ -10,13 +10,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from fl_experiments.core import randomness
 from fl_experiments.core.groups import Groups
-from fl_experiments.core.layout import Layout
+from fl_experiments.core.layout import Layout, Model
 from fl_experiments.core.plan import Plan, Work, plan_training
 from fl_experiments.data.rows import Rows
 from fl_experiments.errors import InputError
+from fl_experiments.models.structure import layers_by_use
 from fl_experiments.optim.optimizers import OptimizerRecipe
-from fl_experiments.tasks.sequences import Sequences
 from fl_experiments.tasks.task import Task
 
 
@@ -26,10 +27,32 @@ class Bptt:
     length: int | None = None
 
 
+def run_on_zeros(module: nn.Module, task: Task, device: torch.device, dtype: torch.dtype) -> Any:
+    """The module's output, in eval mode, for two rows of zeros. It needs no data, so a saved model can do it too."""
+    spec, steps = task.spec, 4
+    shape = (2, steps, *spec.shape) if spec.sequential else (2, *spec.shape)
+    batch = {"x": torch.zeros(shape, dtype=torch.long if spec.vocabulary else dtype, device=device)}
+    batch["y"] = torch.zeros(2, dtype=torch.long, device=device)
+    module.eval()
+    return task.forward(module, batch | {"length": torch.full_like(batch["y"], steps)})
+
+
 @dataclass(eq=False)
 class TrainingContext:
+    """The model, task, optimizer settings and device that all of a run's requests use.
+
+    Attributes:
+        module: The `nn.Module`. Engines use it as scratch space, so its trainable values mean nothing in between.
+        layout: The module's `Layout`: where its tensors lie in the flat vectors, and which are its head and body.
+        task: The `Task`. `task.spec` is the data's `Spec`.
+        optimizer: The clients' optimizer: its class as `make`, its keys as `settings`, and whether it is `plain_sgd`.
+        work: The `Work` of an ordinary fit, which is the config's `local` keys.
+        rate_scales: The multiple of the rate for each trainable tensor.
+        device: Where the weights lie.
+        dtype: Their float type.
+    """
+
     module: nn.Module
-    """On its device. Engines use it as scratch space, so its trainable values mean nothing between requests."""
     task: Task
     optimizer: OptimizerRecipe = field(default_factory=OptimizerRecipe)
     work: Work = field(default_factory=Work)
@@ -39,15 +62,18 @@ class TrainingContext:
     gradient_statistics: bool = False
     layer_norms: bool = False
     bfloat16: bool = False
+    pretrained: bool = False
+    seed: int = 0
+    layers_as_declared: bool = False  # runs of format 1 chose their head so, and keep it when they resume
 
     def __post_init__(self) -> None:
-        self.layout = Layout(self.module)
+        self.layout = Layout(self.module, self._layers)
         self.device, self.dtype = self.layout.weights.device, self.layout.weights.dtype
         ones = [1.0] * len(self.layout.weights.names)
         self.rate_scales, self.decay_scales = self.rate_scales or ones, self.decay_scales or ones
         if (self.bptt.mode == "full") != (self.bptt.length is None):
             raise InputError("Truncated BPTT needs both bptt.mode (chunked or streaming) and bptt.length. Set both.")
-        if self.bptt.length and not (isinstance(self.task, Sequences) and self.task.recurrent):
+        if self.bptt.length and not self.task.recurrent:
             raise InputError(
                 f"bptt.mode={self.bptt.mode} needs sequences and a model with a state, such as lstm or lstm_lm. "
                 "Remove the bptt keys."
@@ -55,8 +81,42 @@ class TrainingContext:
 
     @property
     def last_linear(self) -> nn.Module | None:
-        """The layer whose input is the model's representation."""
-        return next((layer for layer in reversed(list(self.module.modules())) if isinstance(layer, nn.Linear)), None)
+        """The same as `layout.head_layer`."""
+        return self.layout.head_layer
+
+    def _layers(self) -> list[nn.Module]:
+        if self.layers_as_declared:
+            return [layer for layer in self.module.modules() if list(layer.parameters(recurse=False))]
+        modes = [(layer, layer.training) for layer in self.module.modules()]
+        try:
+            return layers_by_use(self.module, lambda: run_on_zeros(self.module, self.task, self.device, self.dtype))
+        finally:
+            for layer, training in modes:
+                layer.training = training
+
+    def fresh_models(self, first: Model, count: int) -> Model:
+        """Several initial models that differ from each other, keyed by the run's seed.
+
+        Args:
+            first: The first of them. In the others, each layer has called its `reset_parameters` again. If the run
+                starts from pretrained weights, only the head has.
+            count: How many.
+
+        Returns:
+            A `Model` whose vectors have a leading axis of this length.
+        """
+        layers, models = [self.layout.head_layer] if self.pretrained else self.layout.layers, [first]
+        for number in range(1, count):
+            self.layout.write(first)
+            randomness.seed_torch(randomness.key(self.seed, "initial weights", number), self.device)
+            frozen = {name: tensor.clone() for name, tensor in self.layout.frozen.items()}
+            for layer in layers:
+                getattr(layer, "reset_parameters", lambda: None)()
+            self.module.load_state_dict(frozen, strict=False)
+            models.append(Model(self.layout.read().weights, first.buffers))
+            if torch.equal(models[-1].weights, first.weights):
+                raise InputError("Several models need other initial weights each. Give a layer reset_parameters().")
+        return Model(torch.stack([each.weights for each in models]), first.buffers.repeat(count, 1))
 
     def plan(self, rows: Rows, groups: Groups, keys: np.ndarray, work: Work, effort: np.ndarray | None = None) -> Plan:
         if self.bptt.mode == "streaming":  # a step is then a chunk, so the samples are counted as they pass

@@ -9,9 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fl_experiments.core import randomness
+from fl_experiments.core.loss import Columns
 from fl_experiments.data.rows import Batch, Rows
 from fl_experiments.tasks.sequences import Sequences, sum_by_row
-from fl_experiments.tasks.task import Columns, Task
+from fl_experiments.tasks.task import Task
 
 
 class NextToken(Sequences):

@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fl_experiments.core.loss import Columns, Loss
 from fl_experiments.data.rows import Batch, Rows
 from fl_experiments.errors import InputError
-from fl_experiments.tasks.task import Columns, Loss, Task
+from fl_experiments.tasks.task import Task
 
 LAST = "last_step/"
 
@@ -49,6 +50,7 @@ class Sequences(Task):
         extras = {"lengths": batch["length"]} if self.takes_lengths else {}
         x = batch["x"].permute(self.permute)
         output, state = model(x, **extras, state=state) if self.recurrent else (model(x, **extras), None)
+        output = self._logits(output)
         time_first = output.dim() == 3 and self.permute.index(1) < self.permute.index(0)
         return output.transpose(0, 1) if time_first else output, state
 

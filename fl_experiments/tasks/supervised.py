@@ -4,14 +4,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fl_experiments.core.loss import Columns
 from fl_experiments.data.rows import Batch
 from fl_experiments.tasks.losses import NO_INDEX
 from fl_experiments.tasks.metrics import class_scores, mean_average_precision
-from fl_experiments.tasks.task import Columns, Task
+from fl_experiments.tasks.task import Task
 
 
 class Classification(Task):
-    """Accuracy, balanced accuracy and macro F1; on sequences also mAP."""
+    """The task for class labels. It gives accuracy, balanced accuracy and macro F1, and on sequences also mAP."""
 
     def measure(self, output: Tensor, batch: Batch) -> Columns:
         label, predicted = batch["y"], output.argmax(1)

@@ -1,39 +1,51 @@
 """A task says what is learned from a batch, and how the result is scored. It never sees clients or engines."""
 
-from collections.abc import Callable, Mapping
+import logging
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
+from fl_experiments.core.loss import Columns, Loss
 from fl_experiments.data.augment import Crop
 from fl_experiments.data.dataset import Spec
 from fl_experiments.data.rows import Batch, Rows
+from fl_experiments.errors import InputError
 from fl_experiments.tasks.losses import Criterion
 
-Columns = dict[str, Tensor]
-"""What a task measured, joined over batches along the first axis."""
+log = logging.getLogger(__name__)
+
+_LOSSES = ("loss", "training_loss", "auxiliary")
 
 
-@dataclass(frozen=True)
-class Loss:
-    """One value for each row. A step minimises the sum of `total` over the sum of `denominator`."""
-
-    total: Tensor
-    denominator: Tensor
-    shares: Mapping[str, tuple[Tensor, Tensor]] = field(default_factory=dict)
-    """Diagnostics. Each is recorded as the sum of its first tensor over the sum of its second."""
+def _parts(output: Any) -> Iterable[tuple[Any, Any]]:
+    """The items of a dict, a tuple, a named tuple or a dataclass, with their names or positions."""
+    if isinstance(output, tuple | list):
+        return zip(getattr(output, "_fields", range(len(output))), output, strict=True)
+    return (output if isinstance(output, Mapping) else getattr(output, "__dict__", {})).items()
 
 
 @dataclass(eq=False)
 class Task:
-    """The base of all tasks. A task of your own overrides what differs."""
+    """What is learned from a batch, and how the result is scored. A task of your own overrides what differs.
+
+    Its methods get a batch as a dict of columns, and treat each row by itself.
+
+    Attributes:
+        spec: The data's `Spec`.
+        criterion: The config's `loss`: from logits and labels to each row's loss and denominator.
+        auxiliary_weights: The factor on each of `auxiliary`'s losses, by name.
+    """
 
     spec: Spec
     criterion: Criterion
     auxiliary_weights: Mapping[str, float] = field(default_factory=dict)
     crop: Crop | None = None
+
+    recurrent = False  # whether the model takes and returns a state
 
     @property
     def random(self) -> bool:
@@ -50,14 +62,38 @@ class Task:
         return None
 
     def prepare(self, batch: Batch, training: bool) -> Batch:
+        """The batch as the model gets it, with the config's augmentation."""
         if self.crop is None:
             return batch
         return batch | {"x": self.crop(batch["x"], batch.get("key") if training else None)}
 
     def forward(self, model: Callable[..., Any], batch: Batch) -> Any:
-        return model(batch["x"])
+        """Call the model. The result is the `output` that the other methods get: by default, the logits."""
+        return self._logits(model(batch["x"]))
+
+    def _logits(self, output: Any) -> Any:
+        """The logits in a model's tuple or dict. A task with a loss of its own gets all of it."""
+        homes = (getattr(type(self), name).__module__ for name in _LOSSES)
+        if isinstance(output, Tensor) or not all(home.startswith("fl_experiments.") for home in homes):
+            return output
+        tensors = {name: part for name, part in _parts(output) if isinstance(part, Tensor)}
+        fitting = [name for name, part in tensors.items() if part.shape[-1:] == (self.spec.outputs,)]
+        if not (chosen := ["logits"] if "logits" in tensors else fitting or [*tensors] * (len(tensors) == 1)):
+            raise InputError(
+                f"The model returns a {type(output).__name__} in which no tensor has the data's {self.spec.outputs} "
+                "outputs. Return the logits alone, or in a dict under 'logits'."
+            )
+        if len(chosen) > 1 and tuple(chosen) not in self._warned:
+            log.warning("The model's outputs %s could each be the logits. The first of them is used.", chosen)
+            self._warned.add(tuple(chosen))
+        return tensors[chosen[0]]
+
+    @cached_property
+    def _warned(self) -> set[tuple[Any, ...]]:
+        return set()
 
     def loss(self, output: Any, batch: Batch) -> Loss:
+        """The loss of each row, in training and in scoring."""
         return Loss(*self.criterion(output, batch["y"]))
 
     def auxiliary(self, name: str, output: Any, batch: Batch) -> Tensor:
@@ -69,15 +105,13 @@ class Task:
         return {}
 
     def metrics(self, columns: Columns) -> dict[str, float]:
+        """Scores by name, from what `measure` gave for all rows of a validation or test set."""
         return {}
 
     def training_loss(self, output: Any, batch: Batch) -> Loss:
         """The loss with the weighted auxiliary losses, which are averaged over rows as it is."""
         loss = self.loss(output, batch)
-        total, shares = loss.total, dict(loss.shares)
         for name, weight in self.auxiliary_weights.items():
             if weight:
-                term = self.auxiliary(name, output, batch) * loss.denominator
-                total = total + weight * term
-                shares[f"train/{name}_loss"] = (term, loss.denominator)
-        return Loss(total, loss.denominator, shares)
+                loss = loss.plus(self.auxiliary(name, output, batch), weight, f"train/{name}_loss")
+        return loss

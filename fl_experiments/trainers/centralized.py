@@ -11,17 +11,19 @@ import numpy as np
 import torch
 
 from fl_experiments.core import randomness
+from fl_experiments.core.clock import clock
 from fl_experiments.core.layout import Model
-from fl_experiments.core.requests import LOSS, join_columns, moved
+from fl_experiments.core.loss import Columns
+from fl_experiments.core.ranks import from_all, rank, ranks
+from fl_experiments.core.requests import LOSS
+from fl_experiments.core.trees import join_columns, moved
 from fl_experiments.engines import distributed
 from fl_experiments.engines.feed import sample_batch
-from fl_experiments.engines.loop.engine import ModuleLearner
+from fl_experiments.engines.loop.learner import ModuleLearner
 from fl_experiments.engines.loop.pieces import RankPart
-from fl_experiments.engines.packing import clock
 from fl_experiments.engines.step import Piece
 from fl_experiments.errors import Diverged
 from fl_experiments.records.storage import write_atomically
-from fl_experiments.tasks.task import Columns
 from fl_experiments.trainers.evaluation import Evaluation, summarise
 from fl_experiments.trainers.pooled import Pooled, Training
 from fl_experiments.trainers.tally import RoundTally, with_gradient_statistics
@@ -36,10 +38,10 @@ class Centralized(Trainer):
     """A round is an epoch: a full pass, or `local.steps` batches."""
 
     def __init__(self, setup: Setup) -> None:
-        super().__init__(setup)
+        super().__init__(setup, setup.context.layout.read())
         context, federation = setup.context, setup.federation
         log.info("%s", context.module)
-        parallel = distributed.ranks() > 1
+        parallel = ranks() > 1
         learner = (
             distributed.ParallelLearner(context, self._has_unused_tensors()) if parallel else ModuleLearner(context)
         )
@@ -52,20 +54,20 @@ class Centralized(Trainer):
     def advance(self, round: int) -> Metrics:
         self.measured: list[Columns] = []
         began = self.shown_at = clock()
-        rank_part = RankPart(distributed.rank(), distributed.ranks())
+        rank_part = RankPart(rank(), ranks())
         key, sampling_rate = randomness.key(self.setup.seed, "batches", round), self.setup.sampling.rate(round)
         trained = self.pooled.train(self.model, key, round, sampling_rate, rank_part)
         seconds, self.rate = clock() - began, self.pooled.rate
 
         tally = RoundTally()
-        for shares in distributed.from_all(moved(with_gradient_statistics(trained).shares, "cpu")):
+        for shares in from_all(moved(with_gradient_statistics(trained).shares, "cpu")):
             tally.add(shares)
-        buffers = torch.stack(distributed.from_all(trained.buffers[0].cpu())).mean(0).to(trained.buffers)
+        buffers = torch.stack(from_all(trained.buffers[0].cpu())).mean(0).to(trained.buffers)
         model, metrics = Model(trained.weights[0], self.context.layout.buffers.rounded(buffers)), tally.metrics()
         if not model.is_finite() or not math.isfinite(metrics.get(LOSS, 0)):
             raise Diverged(f"Epoch {round}: the loss or the weights are no longer finite.")
         self.model, samples = model, int(trained.samples[0])
-        columns = join_columns(distributed.from_all(join_columns(self.measured)))
+        columns = join_columns(from_all(join_columns(self.measured)))
         metrics |= (
             {f"train/{name}": value for name, value in summarise(self.context.task, columns).items()} if columns else {}
         )
@@ -94,7 +96,8 @@ class Centralized(Trainer):
         context, federation = self.context, self.setup.federation
         batch = sample_batch(context, federation.rows, federation.train.rows[:1])
         with torch.backends.cudnn.flags(enabled=False):  # cuDNN's recurrent layers have no gradient in eval mode
-            loss = context.task.training_loss(context.task.forward(context.module.eval(), batch), batch).total.sum()
+            context.module.eval()
+            loss = context.task.training_loss(context.task.forward(context.module, batch), batch).total.sum()
         return any(
             found is None for found in torch.autograd.grad(loss, context.layout.weights.tensors, allow_unused=True)
         )
@@ -109,7 +112,7 @@ class Centralized(Trainer):
             for name in names
         }
         np.savez(packed := io.BytesIO(), **arrays)
-        write_atomically(folder / f"summaries_{distributed.rank()}.npz", packed.getvalue())
+        write_atomically(folder / f"summaries_{rank()}.npz", packed.getvalue())
 
     def state(self) -> dict[str, Any]:
         return super().state() | {"batches": self.pooled.batches, "history": list(self.history)}

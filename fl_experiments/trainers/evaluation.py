@@ -7,15 +7,16 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from fl_experiments.core import randomness
+from fl_experiments.core.clock import clock
 from fl_experiments.core.groups import Groups
 from fl_experiments.core.layout import Model
+from fl_experiments.core.loss import Columns
 from fl_experiments.core.plan import plan_scoring
-from fl_experiments.core.requests import Engine, Score, join_columns
+from fl_experiments.core.requests import Engine, Score, tables_of
+from fl_experiments.core.trees import join_columns
 from fl_experiments.data.federation import Federation
-from fl_experiments.engines.feed import tables_of
-from fl_experiments.engines.packing import clock
 from fl_experiments.tasks.context import TrainingContext
-from fl_experiments.tasks.task import Columns, Task
+from fl_experiments.tasks.task import Task
 
 log = logging.getLogger(__name__)
 
@@ -84,7 +85,7 @@ class Evaluator:
         names = [name.removeprefix("val/") for name in self._evaluation("val", self.engine.score(first)).metrics]
         return list(dict.fromkeys([*names, "loss"]))
 
-    def shared(self, model: Model) -> Evaluation:
+    def score_global(self, model: Model) -> Evaluation:
         """One model on all clients' rows."""
         found = Evaluation()
         for name, plan in self.plans.items():
@@ -96,7 +97,7 @@ class Evaluator:
                 found.metrics[f"time/{name}_ms_per_batch"] = 1000 * self.seconds[name] / int(plan.steps[0])
         return found
 
-    def each(self, kind: str, models: Callable[[np.ndarray], Model]) -> Evaluation:
+    def score_each(self, kind: str, models: Callable[[np.ndarray], Model]) -> Evaluation:
         """Every training client's own model on its own rows. `models` gives those of a block of clients."""
         clients = np.intersect1d(self.clients, self.federation.trainable, assume_unique=True)
         parts: dict[str, list[Columns]] = {name: [] for name in self.sets if name != "holdout"}

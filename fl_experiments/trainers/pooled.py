@@ -8,11 +8,11 @@ import numpy as np
 from fl_experiments.core import randomness
 from fl_experiments.core.groups import Groups
 from fl_experiments.core.layout import Model
+from fl_experiments.core.objective import Objective
 from fl_experiments.core.plan import Work
-from fl_experiments.core.requests import Fit, Objective, Trained
+from fl_experiments.core.requests import Fit, Trained, tables_of
 from fl_experiments.data.rows import Rows
-from fl_experiments.engines.feed import tables_of
-from fl_experiments.engines.loop.engine import ModuleLearner
+from fl_experiments.engines.loop.learner import ModuleLearner
 from fl_experiments.engines.loop.pieces import RankPart, Steps
 from fl_experiments.engines.tally import Tally
 from fl_experiments.errors import InputError
@@ -43,7 +43,7 @@ class Pooled:
             chosen = [number for number in chosen if id(tensors[number]) in matched]
             if not chosen:
                 raise InputError("replay.train matches frozen tensors only. Name one that trains.")
-        self.resting = [tensor for number, tensor in enumerate(tensors) if number not in chosen]
+        self.only = frozenset(self.context.layout.weights.names[number] for number in chosen)
         self.optimizer = Scheduled(
             training.recipe,
             training.schedule,
@@ -68,13 +68,7 @@ class Pooled:
         before_step: Callable[[], None] | None = self._next_batch if self.by_batch else None
         if not self.by_batch:
             self._tick(round)
-        try:
-            for tensor in self.resting:
-                tensor.requires_grad_(False)
-            tally.add(slice(1), self.learner.train(request, steps, before_step))
-        finally:
-            for tensor in self.resting:
-                tensor.requires_grad_(True)
+        tally.add(slice(1), self.learner.train(request, steps, before_step))
         return tally.trained(
             self.context.layout.read().for_clients(1), np.array([steps.count]), np.array([steps.samples])
         )
@@ -94,5 +88,5 @@ class Pooled:
         start = model.for_clients(1)
         return Fit(
             tables_of(self.rows, 1), plan, start, keys, self.work, unused, unused, Objective(), start.weights, unused,
-            sampling_rate=sampling_rate,
+            sampling_rate=sampling_rate, only=self.only,
         )  # fmt: skip

@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from fl_experiments.engines.distributed import from_all
-from fl_experiments.engines.packing import clock
+from fl_experiments.core.clock import clock
+from fl_experiments.core.ranks import from_all
 from fl_experiments.errors import Diverged, InputError, StorageError, suggest
 from fl_experiments.optim.schedules import Plateau
+from fl_experiments.records.checkpoints import SHARDS
 from fl_experiments.records.run_folder import RunFolder
 from fl_experiments.trainers.evaluation import Evaluation
 from fl_experiments.trainers.trainer import Metrics, Trainer
@@ -93,6 +94,8 @@ class RunLoop:
     ) -> str:
         """Train until the last round, early stopping or a request to stop, and give the status. Raises Diverged."""
         rounds, self.ticked_at = self.trainer.setup.rounds, clock()
+        if folder.writes:
+            self.trainer.client_state.folder.move_to(folder.path / SHARDS)
         self.unsaved_best: dict[str, Any] | None = None
         self.checkpoint_at = clock() + CHECKPOINT_SECONDS
         if self.round == 0:
@@ -116,6 +119,8 @@ class RunLoop:
                 return "interrupted"
         if self._out_of_patience():
             log.info("Stopped early: %s did not improve in %d evaluations", self.metric, self.since_best)
+        if self.round and (inactive := self.trainer.remarks().get("inactive")):
+            log.warning("%s So this run says nothing about the method, or about its settings.", inactive)
         if self.evaluation is None:  # a run that had nothing left to do
             self.evaluation = self.trainer.evaluate(self.round)
         return "finished"
@@ -143,7 +148,7 @@ class RunLoop:
         began = clock()
         self.evaluation = self.trainer.evaluate(self.round)
         self.seconds["evaluate"] += clock() - began
-        return dict(self.evaluation.metrics)
+        return self.evaluation.metrics | {"time/evaluate_seconds": clock() - began}
 
     def _select(self, metrics: Metrics) -> bool:
         """Act on a validation, and say whether it is the best so far."""
@@ -194,6 +199,7 @@ class RunLoop:
     def outcome(self) -> dict[str, Any]:
         """The loop's part of result.json."""
         found = {
+            **self.trainer.remarks(),
             "rounds": self.round,
             "metrics": self.metrics,
             "seconds": self.seconds,

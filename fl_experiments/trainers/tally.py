@@ -7,8 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from fl_experiments.algorithms.clients import gradient_statistics
-from fl_experiments.core.requests import LOSS, Trained
-from fl_experiments.engines.step import GRADIENT_MEAN, GRADIENT_SQUARE
+from fl_experiments.core.requests import GRADIENT_MEAN, GRADIENT_SQUARE, LOSS, Trained
 
 
 def with_gradient_statistics(trained: Trained) -> Trained:
@@ -23,8 +22,21 @@ def with_gradient_statistics(trained: Trained) -> Trained:
 
 
 class RoundTally:
-    def __init__(self) -> None:
+    """Sums over the blocks of a round."""
+
+    def __init__(self, models: int | None = None) -> None:
         self.sums: dict[str, tuple[float, float]] = {}
+        self.weight, self.batches = 0.0, 0
+        self.votes = np.zeros(models or 0, np.int64)
+        """The clients that trained each of the server's several models."""
+
+    def add_block(self, weights: np.ndarray, drift: Tensor | None, model_index: Tensor | None) -> None:
+        """Count clients with these weights in the mean, norms of their updates, and choices among the models."""
+        self.weight += float(weights.sum())
+        if drift is not None:
+            self.count("train/drift", float(drift.sum()), len(drift))
+        if model_index is not None:
+            self.votes += np.bincount(model_index.cpu().numpy(), minlength=len(self.votes))
 
     def count(self, name: str, top: float, bottom: float) -> None:
         before = self.sums.get(name, (0.0, 0.0))

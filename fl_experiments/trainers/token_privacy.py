@@ -9,9 +9,8 @@ from torch import Tensor, nn
 from fl_experiments.algorithms import Clients, Model, Trained
 from fl_experiments.core.groups import Groups
 from fl_experiments.core.plan import PADDING, plan_scoring
-from fl_experiments.core.requests import Score
+from fl_experiments.core.requests import Score, tables_of
 from fl_experiments.data.federation import Federation
-from fl_experiments.engines.feed import tables_of
 from fl_experiments.errors import InputError
 from fl_experiments.tasks.context import TrainingContext
 from fl_experiments.trainers.tally import RoundTally

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fl_experiments.aggregation.memory import ClientMemory
+from fl_experiments.aggregation.client_state import ClientState
 from fl_experiments.algorithms import Clients
 from fl_experiments.core import randomness
 from fl_experiments.core.layout import Model
@@ -26,6 +26,8 @@ Metrics = dict[str, float]
 
 @dataclass(frozen=True, eq=False)
 class Setup:
+    """The parts that every trainer is made from."""
+
     seed: int
     rounds: int
     horizon: int
@@ -36,22 +38,27 @@ class Setup:
     schedule: Schedule = field(default_factory=Schedule)
     sampling: ScheduledSampling = field(default_factory=ScheduledSampling)
     scoring: Scoring = field(default_factory=Scoring)
+    client_state_bytes: float = float("inf")
+    """How much of what clients keep may lie in memory."""
 
 
 class Trainer(ABC):
+    """Advances a global `model` round by round, scores it, and saves and restores all of its state."""
+
     model: Model
     optimizer: Scheduled
-    """The one that persists."""
+    """The optimizer whose state lasts across rounds: the server's, or the centralized one."""
     personal = False
     rate = 0.0
     """The clients' rate in the last round."""
     show: Callable[[Metrics], None] | None = None
     """Takes running values during a long round."""
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: Setup, model: Model) -> None:
         self.setup, self.context = setup, setup.context
-        self.model = setup.context.layout.read()
-        self.memory = ClientMemory()
+        self.model, self.client_state = model, ClientState(setup.client_state_bytes)
+        self.paths: list[str] = []
+        """The ways in which the engine has trained so far, in words."""
         self.evaluator = Evaluator(setup.federation, setup.context, setup.engine, setup.scoring, setup.seed)
         if setup.sampling and not hasattr(setup.context.module, "sampling_rate"):
             raise InputError("scheduled_sampling needs a model that can feed itself, such as lstm_lm. Remove it.")
@@ -61,9 +68,9 @@ class Trainer(ABC):
         """Train for one round or epoch. Raises Diverged."""
 
     def evaluate(self, round: int) -> Evaluation:
-        found = self.evaluator.shared(self.model)
+        found = self.evaluator.score_global(self.model)
         if steps := self.setup.scoring.finetune_steps:
-            found |= self.evaluator.each("finetuned", lambda ids: self._finetuned(ids, round, steps))
+            found |= self.evaluator.score_each("finetuned", lambda ids: self._finetuned(ids, round, steps))
         return found
 
     def _finetuned(self, ids: np.ndarray, round: int, steps: int) -> Model:
@@ -82,6 +89,7 @@ class Trainer(ABC):
         rows: Rows | None = None,
         effort: np.ndarray | None = None,
     ) -> Clients:
+        """A block of clients, whose random draws are keyed by the seed, the purpose and the round."""
         setup = self.setup
         return Clients(
             ids=ids,
@@ -90,16 +98,22 @@ class Trainer(ABC):
             rows=setup.federation.rows if rows is None else rows,
             context=setup.context,
             engine=setup.engine,
-            memory=self.memory,
+            memory=self.client_state,
             buffers=self.model.buffers,
             rate=rate,
             weight_decay=weight_decay,
             effort=effort,
             sampling_rate=setup.sampling.rate(round),
+            scoring_rows=self.evaluator.batch_size,
+            paths=self.paths,
         )
 
     def schedules(self) -> list[Schedule]:
         return [self.setup.schedule]
+
+    def remarks(self) -> dict[str, Any]:
+        """Its own entries for result.json."""
+        return {"paths": list(self.paths)} if self.paths else {}
 
     def state(self) -> dict[str, Any]:
         """Everything needed to continue. It must stay valid while training goes on."""

@@ -7,7 +7,9 @@ import torch
 from fl_experiments import InputError
 from fl_experiments.aggregation.compression import Quantize, TopK
 from fl_experiments.aggregation.reducers import Krum, Mean, Median, TrimmedMean
-from tests.helpers import ALL_TRAIN, COMPOSER, clients_of, trained, trainer
+from fl_experiments.aggregation.uploads import Message, Upload
+from fl_experiments.core.updates import DenseUpdates
+from tests.helpers import ALL_TRAIN, COMPOSER, clients_of, kept, trained, trainer
 
 UPDATES = torch.tensor([[1.0, 0], [2, 0], [4, 1], [5, 0], [100, -50]], dtype=torch.float64)
 
@@ -25,7 +27,10 @@ UPDATES = torch.tensor([[1.0, 0], [2, 0], [4, 1], [5, 0], [100, -50]], dtype=tor
 def test_reducers_by_hand_over_two_blocks(reducer, expected):
     reduction = reducer.start()
     for rows, weights in ((slice(3), [1, 1, 1]), (slice(3, 5), [1, 6])):
-        reduction.add({"update": UPDATES[rows]}, {"update": np.log(weights)})
+        ids = np.arange(5)[rows]
+        reduction.add(
+            [Message(Upload("update"), None, ids, ids, DenseUpdates(UPDATES[rows]), [2], np.log(weights), ids < 0)]
+        )
     assert reduction.result()["update"].tolist() == pytest.approx(expected)
 
 
@@ -49,7 +54,7 @@ def test_error_feedback_loses_nothing():
         alone = made.clients(np.arange(1), "batches", round, 0.1, 0.0).fit(made.model)
         wanted = wanted + made.model.weights - alone.weights[0]
         metrics = made.advance(round)
-    torch.testing.assert_close(start - made.model.weights + made.memory.held["lost update"][0], wanted)
+    torch.testing.assert_close(start - made.model.weights + kept(made, "lost update")[0], wanted)
     assert (metrics["bytes/up"], metrics["bytes/down"]) == (3 * 3 * 12, 3 * 15 * 8)
 
 
@@ -108,7 +113,8 @@ def test_every_pair_trains_or_is_refused_with_a_reason(first, second, norm):
     alone = {"centralized", "local"}
     expected = {
         ("algo", "privacy"): itertools.product(
-            algorithms - {"fedbn"} if norm == "batch" else {"dga", "fednova", "fedlabels", *alone}, ["central", "local"]
+            algorithms - {"fedbn"} if norm == "batch" else {"dga", "fednova", "fedlabels", "ifca", "fedproto", *alone},
+            ["central", "local"],
         ),
         ("algo", "compression"): itertools.product(alone, ["quantize", "top_k"]),
         ("algo", "aggregator"): itertools.product(
@@ -127,4 +133,4 @@ def test_every_pair_trains_or_is_refused_with_a_reason(first, second, norm):
 )
 def test_the_servers_state_stays_the_mean_of_the_clients(algo, name, lossy):
     made = trained(f"algo={algo} weighting=uniform model=linear {lossy}", 4)
-    torch.testing.assert_close(made.server_memory[name], sum(made.memory.held[name].values()) / 20)
+    torch.testing.assert_close(made.server.state.memory[name], sum(kept(made, name).values()) / 20)

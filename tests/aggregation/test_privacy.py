@@ -36,7 +36,7 @@ def test_central_noise_is_added_once_and_divided_by_the_expected_cohort(seeded):
         f"privacy=central privacy.noise=2 privacy.seeded={seeded} algo=scaffold optimizer.lr=0"
     )
     assert step.std().item() == pytest.approx(2 * 0.5 / 10, rel=0.03)
-    assert made.server_memory["control"].std().item() == pytest.approx(2 * 0.5 / 20, rel=0.03)
+    assert made.server.state.memory["control"].std().item() == pytest.approx(2 * 0.5 / 20, rel=0.03)
     assert metrics["privacy/epsilon"] == Accountant(2, 10 / 20, 1e-5).epsilon(1)
     assert (
         torch.equal(step, first_step(f"privacy=central privacy.noise=2 privacy.seeded={seeded} optimizer.lr=0")[2])
@@ -48,7 +48,7 @@ def test_local_noise_is_each_clients_own_and_accounted_for_twice_the_clip():
     made, _, step = first_step("privacy=local privacy.noise=8 optimizer.lr=0 clients_per_round=4")
     assert step.std().item() == pytest.approx(8 * 0.5 / 4**0.5, rel=0.03)
     last = [made.advance(round) for round in range(2, 9)][-1]
-    most = max(Counter(np.concatenate([made._cohort(round)[0] for round in range(1, 9)])).values())
+    most = max(Counter(np.concatenate([made.select(round).ids for round in range(1, 9)])).values())
     assert 1 < most < 8 and last["privacy/epsilon"] == Accountant(4, 1.0, 1e-5).epsilon(most)
 
 
@@ -56,7 +56,7 @@ def test_local_noise_is_each_clients_own_and_accounted_for_twice_the_clip():
 def test_all_of_a_clients_uploads_are_clipped_together_after_compression(compression):
     one = "partition.clients=1 clients_per_round=1"
     made, metrics, step = first_step(f"privacy=central privacy.noise=0 algo=scaffold {one} compression={compression}")
-    assert torch.cat([step, made.server_memory["control"]]).norm().item() == pytest.approx(0.5)
+    assert torch.cat([step, made.server.state.memory["control"]]).norm().item() == pytest.approx(0.5)
     assert metrics["privacy/clipped"] == 1
 
 
@@ -105,7 +105,7 @@ class Telling(FedAvg):
 
 
 def test_what_would_slip_past_the_noise_is_refused():
-    with pytest.raises(InputError, match="sends others"):
+    with pytest.raises(InputError, match="is not declared"):
         trained("privacy=central", algo={"_target_": f"{__name__}.Telling"})
     with pytest.raises(InputError, match="being dropped"):
         trainer("privacy=local drop_non_finite=true")

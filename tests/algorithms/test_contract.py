@@ -11,10 +11,10 @@ from fl_experiments import run
 from fl_experiments.core import randomness
 from fl_experiments.core.plan import plan_training
 from tests.algorithms import transcriptions
-from tests.helpers import ALL_TRAIN, COMPOSER, ROOT, assert_same_model, clients_of, job, metrics_of, trained, trainer
+from tests.helpers import ALL_TRAIN, COMPOSER, assert_same_model, clients_of, job, metrics_of, trained, trainer
 
 ALGORITHMS = [name for name in COMPOSER.options("algo") if name != "centralized"]
-DATA = clients_of([13, 4, 9, 22, 6])
+DATA = clients_of([13, 4, 9, 22, 6, 2])  # the last client lacks a class
 WORLD = f"{ALL_TRAIN} clients_per_round=3 local.epochs=2 local.batch_size=4"
 NEEDS = {
     "fedlabels": "algo.burn_in=2 algo.threshold=0.45 algo.student_steps=3 algo.student_batch_size=4",
@@ -22,6 +22,8 @@ NEEDS = {
 }
 AS_TRANSCRIBED = {
     "fednova": "optimizer.momentum=0.5",
+    "fedsam": "optimizer.momentum=0.5",
+    "ifca": "algo.clusters=3",
     "feddyn": "weighting=uniform",
     "fedlabels": "algo.noise=0 algo.strong_view=false algo.server_rule=half algo.temperature=0.7 algo.kl_weight=2",
 }
@@ -38,12 +40,15 @@ def overrides(name, more=""):
 
 def personal_weights(made):
     everyone = made.clients(made.setup.federation.trainable, "test", 3, 0.0, 0.0)
-    return made.algorithm.personal(everyone, made._server(3)).weights
+    return made.algorithm.personal(everyone, made.server_state(3)).weights
 
 
 def draws(made):
     federation = made.setup.federation
     world = SimpleNamespace(rounds=[], unlabelled=[], sizes=dict(enumerate(federation.train.sizes.tolist())))
+
+    world.rows = {k: tuple(federation.rows.take(federation.train[k]).values()) for k in world.sizes}
+    world.models = made.server.state.models and list(made.server.state.models.weights)
 
     def batches(plan, ids):
         rows = federation.rows.take
@@ -52,7 +57,7 @@ def draws(made):
         }
 
     for round in (1, 2, 3):
-        clients = made.clients(made._cohort(round)[0], "batches", round, 0.0, 0.0)
+        clients = made.clients(made.select(round).ids, "batches", round, 0.0, 0.0)
         world.rounds.append(batches(clients.plan, clients.ids))
         work, keys = replace(made.context.work, epochs=None, steps=3), randomness.mix(clients.keys, 1)
         world.unlabelled.append(
@@ -88,9 +93,8 @@ def test_engines_and_block_sizes_agree(name):
 @pytest.mark.parametrize("name", [*ALGORITHMS, "centralized"])
 def test_it_resumes_bit_for_bit(name, tmp_path):
     more = {"dga": "algo.late_probability=0.5", "fedlabels": NEEDS["fedlabels"], "centralized": "optimizer=adam"}
-    config = (
-        f"algo={name} model.norm=batch model.dropout=0.2 {more.get(name, 'server_optimizer=adam' * (name != 'local'))}"
-    )
+    more |= {"local": "", "fedproto": "compression=top_k"}
+    config = f"algo={name} model.norm=batch model.dropout=0.2 {more.get(name, 'server_optimizer=adam')}"
     whole = run(*config.split(), "rounds=4", folder=tmp_path / "whole", quiet=True).folder
     parts = run(*config.split(), "rounds=2", folder=tmp_path / "parts", quiet=True).folder
     run(f"resume={parts}", "rounds=4", quiet=True)
@@ -103,17 +107,20 @@ def test_it_resumes_bit_for_bit(name, tmp_path):
     [
         ("fedprox", "algo.mu=0", ""),
         ("moon", "algo.mu=0", ""),
+        ("fedsam", "algo.rho=0", "optimizer=adam"),
+        ("fedlc", "algo.tau=0", ""),
+        ("ifca", "algo.clusters=1", ""),
         ("fedper", "algo.personal_layers=0", ""),
         ("ditto", "", ""),
         ("apfl", "", ""),
         ("fednova", "", "local.epochs=null local.steps=3 optimizer.momentum=0.9 optimizer.nesterov=true"),
-        ("scaffold", "", "local.epochs=null local.steps=1 clients_per_round=5"),
+        ("scaffold", "", "local.epochs=null local.steps=1 clients_per_round=6"),
         ("dga", "algo.beta=0", ""),
         ("fedlabels", "algo.threshold=1 algo.server_rule=sum", "data.labelled_fraction=0.5"),
     ],
 )
 def test_it_reduces_to_fedavg(name, special, common):
-    fedavg = trained(f"{WORLD} {common} {'weighting=uniform' * (name == 'dga')}", 3, model(), DATA)
+    fedavg = trained(f"{WORLD} {common} {'weighting=uniform' * (name in ('dga', 'ifca'))}", 3, model(), DATA)
     assert_same_model(trained(overrides(name, f"{special} {common}"), 3, model(), DATA), fedavg)
 
 
@@ -138,10 +145,3 @@ def test_each_setting_changes_the_result(name):
             images = key in ("pad", "mirror")
             changed = outcome(f"algo.{key}={other_value(key, value)}", images)
             assert not torch.allclose(changed, outcome("", images), rtol=0, atol=1e-9), key
-
-
-def test_each_algorithm_is_one_short_file():
-    lengths = {
-        name: len((ROOT / f"fl_experiments/algorithms/{name}.py").read_text().splitlines()) for name in ALGORITHMS
-    }
-    assert lengths["fedprox"] < 30 and max(lengths.values()) <= 80

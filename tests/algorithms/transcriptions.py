@@ -203,3 +203,63 @@ def fedlabels(w, world, temperature, threshold, label_weight, kl_weight, anchor_
                     students[k], counts[k] = (student - RATE * student.grad).detach(), counts[k] + len(labelled)
         w = mean(supervised, world.sizes) / 2 + mean(students, {k: max(n, 1) for k, n in counts.items()}) / 2
     return w, None
+
+
+def fedsam(w, world, rho):
+    for cohort in world.rounds:
+        local = {}
+        for k, batches in cohort.items():
+            theta, velocity = w, 0
+            for batch in batches:
+                g = gradient(loss, theta, *batch)
+                velocity = 0.5 * velocity + gradient(loss, theta + rho * g / (g.norm() + 1e-12), *batch)
+                theta = theta - RATE * velocity
+            local[k] = theta
+        w = mean(local, world.sizes)
+    return w, None
+
+
+def fedlc(w, world, tau):
+    def calibrated(k):
+        counts = torch.tensor([(world.rows[k][1] == c).sum().item() or 1e-8 for c in range(3)], dtype=torch.float64)
+        return lambda theta, x, y: F.cross_entropy(logits(theta, x) - tau / counts**0.25, y)
+
+    for cohort in world.rounds:
+        w = mean({k: sgd(w, batches, calibrated(k)) for k, batches in cohort.items()}, world.sizes)
+    return w, None
+
+
+def ifca(w, world, clusters):
+    models = world.models
+
+    def best(k):
+        return min(range(clusters), key=lambda j: loss(models[j], *world.rows[k]))
+
+    for cohort in world.rounds:
+        members = [[sgd(models[j], batches) for k, batches in cohort.items() if best(k) == j] for j in range(clusters)]
+        models = [
+            sum(trained) / len(trained) if trained else model for trained, model in zip(members, models, strict=True)
+        ]
+    return models[max(range(clusters), key=lambda j: len(members[j]))], [models[best(k)] for k in world.sizes]
+
+
+def fedproto(w, world, lam):
+    own, prototypes = dict.fromkeys(world.sizes, w), {}
+    for cohort in world.rounds:
+
+        def regularised(theta, x, y, prototypes=prototypes):
+            found = features(theta, x)
+            targets = torch.stack(
+                [prototypes.get(label.item(), row.detach()) for row, label in zip(found, y, strict=True)]
+            )
+            return loss(theta, x, y) + lam * F.mse_loss(found, targets)
+
+        sent = {}
+        for k, batches in cohort.items():
+            own[k], (x, y) = sgd(own[k], batches, regularised), world.rows[k]
+            for c in y.unique().tolist():
+                sent.setdefault(c, []).append(features(own[k], x[y == c]).mean(0))
+        prototypes = prototypes | {c: sum(each) / len(each) for c, each in sent.items()}
+    table = torch.stack([prototypes[c] for c in range(3)])
+    nearest = torch.cat([2 * table.flatten(), -table.square().sum(1)])  # -‖f - P‖², less what all classes share
+    return w, [torch.cat([theta[:35], nearest]) for theta in own.values()]

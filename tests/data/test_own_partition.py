@@ -6,9 +6,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from fl_experiments import InputError, from_tensors, run
+from fl_experiments import InputError, Partition, from_tensors, run
 from fl_experiments.data.federation import Role, Splitting, federate
-from fl_experiments.data.partitions import Partition
 from tests.helpers import metrics_of
 
 CODE = '''
@@ -16,7 +15,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fl_experiments.data.partitions import Partition
+from fl_experiments import Partition
 
 
 @dataclass(frozen=True)

@@ -198,10 +198,6 @@ class Averaging(Branching):
         return super().forward(x)
 
 
-def test_a_trace_that_loses_no_grad_is_not_used():
-    assert both("", Halting()).setup.engine.engine.training.path == "vmap"
-
-
 def test_a_buffer_that_forward_replaces_is_still_each_clients_own():
     made = trained(f"{ALL_TRAIN} weighting=uniform", 2, Averaging(), clients_of(SIZES))
     assert made.model.buffers.item() == pytest.approx(2 * sum(SIZES) / len(SIZES))
@@ -223,7 +219,7 @@ def test_a_model_that_cannot_be_traced_goes_through_vmap(algo):
     assert both(f"algo={algo}", Branching()).setup.engine.engine.training.path == "vmap"
 
 
-@pytest.mark.parametrize("model", [Centring, Recurrent, Counting])
+@pytest.mark.parametrize("model", [Centring, Recurrent, Counting, Halting])
 def test_what_stacking_would_get_wrong_falls_back_to_the_loop(model):
     assert trained(ALL_TRAIN, 1, model(), clients_of(SIZES)).setup.engine.name == "loop"
     with pytest.raises(InputError, match="engine=stacked cannot run this"):

@@ -7,7 +7,8 @@ import pytest
 import torch
 from torch import nn
 
-from fl_experiments.core.factors import Factored
+from fl_experiments.core.requests import updates_from
+from fl_experiments.engines.stacked.kernels.factors import Factored
 from tests.helpers import ALL_TRAIN, assert_same_model, clients_of, trained, trainer
 
 SIZES = [11, 4, 1, 9, 5]
@@ -17,8 +18,8 @@ DATA = clients_of(SIZES, (1, 16, 16))
 
 def fitted(overrides="", model=None, data=DATA, **changes):
     made = trainer(f"{COMMON} engine=stacked {overrides}", model, data)
-    clients = replace(made.clients(made._cohort(1)[0], "test", 1, 0.1, 0.0), **changes)
-    return made.algorithm.train(clients, made._server(1)), made.model.weights
+    clients = replace(made.clients(made.select(1).ids, "test", 1, 0.1, 0.0), **changes)
+    return made.algorithm.train(clients, made.server_state(1)), made.model.weights
 
 
 @pytest.mark.parametrize(
@@ -54,9 +55,9 @@ class LastFirst(nn.Module):
 def test_norms_and_sums_of_factors_are_those_of_the_weights(dtype, tolerance):
     model, overrides = LastFirst(), f"algo=fedprox device.dtype={dtype}"
     result, start = fitted(overrides, model)
-    update, shares = result.update_from(start), torch.arange(5.0).to(start)
+    update, shares = updates_from(start, result), torch.arange(5.0).to(start)
     assert isinstance(update, Factored) and update.offset
-    torch.testing.assert_close(update.norms, (start - result.weights).norm(dim=1), rtol=0, atol=tolerance)
+    torch.testing.assert_close(update.norms(), (start - result.weights).norm(dim=1), rtol=0, atol=tolerance)
     torch.testing.assert_close(update.weighted_sum(shares), shares @ (start - result.weights), rtol=0, atol=tolerance)
     runs = (trained(f"{COMMON} {overrides} engine={name}", 2, model, DATA) for name in ("loop", "stacked"))
     assert_same_model(*runs, tolerance)
@@ -65,7 +66,7 @@ def test_norms_and_sums_of_factors_are_those_of_the_weights(dtype, tolerance):
 @pytest.mark.parametrize("overrides", ["local.epochs=6", "augment.pad=1", "algo=scaffold", "model.norm=batch"])
 def test_what_factors_cannot_hold_is_multiplied_out(overrides):
     result, start = fitted(overrides)
-    assert isinstance(result.update_from(start), torch.Tensor)
+    assert not isinstance(updates_from(start, result), Factored)
 
 
 def test_one_clients_nan_stays_out_of_the_others_factors():

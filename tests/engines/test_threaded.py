@@ -95,4 +95,4 @@ class Locking(Plain):
 @pytest.mark.parametrize("model", [Plain, Closing, Drawing, Remembering, Locking])
 def test_only_a_module_that_copies_can_stand_for_is_threaded(model):
     engine = both("optimizer=rmsprop", config={"_target_": f"{__name__}.{model.__name__}"})
-    assert bool(engine.workers) == (model is Plain)
+    assert bool(engine.workers) == (model in (Plain, Closing))

@@ -10,7 +10,7 @@ from fl_experiments import InputError, from_tensors, load_model, run
 from fl_experiments.algorithms import FedAvg
 from fl_experiments.errors import Diverged
 from fl_experiments.records import checkpoints
-from tests.helpers import ALL_TRAIN, assert_same_model, board_of, clients_of, metrics_of, trained, trainer
+from tests.helpers import ALL_TRAIN, assert_same_model, board_of, clients_of, kept, metrics_of, trained, trainer
 
 
 def with_a_wild_client():
@@ -45,7 +45,7 @@ def test_a_diverged_run_keeps_its_last_good_checkpoint(tmp_path):
 def test_a_round_without_updates_leaves_the_server_as_it_was_while_schedules_advance():
     made = trained("server_optimizer=adam scheduler=exponential scheduler.gamma=0.5", 1)
     before = made.state()
-    object.__setattr__(made.rules, "stragglers", type(made.rules.stragglers)(1.0, keep=False))
+    made.selector.stragglers = type(made.settings.stragglers)(1.0, keep=False)
     metrics = made.advance(2)
     torch.testing.assert_close(made.state()["model"], before["model"], rtol=0, atol=0)
     torch.testing.assert_close(made.state()["optimizer"], before["optimizer"], rtol=0, atol=0)
@@ -78,13 +78,13 @@ def test_one_seed_gives_every_algorithm_the_same_start_and_cohorts():
     for other in others:
         assert_same_model(first, other, 0)
         assert other.setup.federation.fingerprint == first.setup.federation.fingerprint
-        assert other._cohort(7)[0].tolist() == first._cohort(7)[0].tolist()
-    assert set(trainer("seed=1")._cohort(7)[0]) != set(first._cohort(7)[0])
+        assert other.select(7).ids.tolist() == first.select(7).ids.tolist()
+    assert set(trainer("seed=1").select(7).ids) != set(first.select(7).ids)
 
 
 def test_held_out_clients_are_scored_and_never_trained():
     made = trainer("data.holdout_clients=[0,5] clients_per_round=99")
-    assert sorted(made._cohort(1)[0]) == [client for client in range(20) if client not in (0, 5)]
+    assert sorted(made.select(1).ids) == [client for client in range(20) if client not in (0, 5)]
     assert np.flatnonzero(~np.isnan(made.evaluate(0).by_client["holdout/accuracy"])).tolist() == [0, 5]
 
 
@@ -151,7 +151,7 @@ def test_personal_and_fine_tuned_scores_stand_apart_from_the_global_ones():
 
 def test_client_memory_is_allocated_on_first_use():
     made = trained("algo=scaffold clients_per_round=3", 1)
-    assert sorted(made.memory.held["control"]) == sorted(made._cohort(1)[0])
+    assert sorted(kept(made, "control")) == sorted(made.select(1).ids)
 
 
 def test_evaluating_more_often_changes_nothing(tmp_path):
@@ -218,9 +218,10 @@ class Shaken(FedAvg):
         return means["update"] + 0.01 * torch.randn_like(server.weights), server.memory
 
 
-def test_an_algorithm_that_draws_from_torch_resumes_exactly():
+def test_an_algorithm_that_draws_from_torch_resumes_exactly(tmp_path):
     algo = {"_target_": f"{__name__}.Shaken"}
     state, resumed = trained("", 1, algo=algo).state(), trained("", 0, algo=algo)
-    resumed.restore(state)
+    (tmp_path / "state").write_bytes(checkpoints.encode(state))
+    resumed.restore(checkpoints.read(tmp_path / "state"))
     resumed.advance(2)
     assert_same_model(resumed, trained("", 2, algo=algo), 0)

@@ -60,13 +60,13 @@ def test_extraction_and_leakage_by_hand(verses):
     others = [token for token in range(federation.spec.vocabulary) if token not in own]
     result.weights[0] = made.model.weights
     made.context.layout.weights.split(result.weights)[0][0, [*own[1:], others[0]], 0] += 1  # all of its tokens but one
-    made.rules.token_privacy.exposed(clients, made.model, result, tally)
+    made.settings.token_privacy.exposed(clients, made.model, result, tally)
 
     losses = []
     for weights in (made.model.weights, result.weights[0]):
         made.context.layout.write(type(made.model)(weights, made.model.buffers))
         losses += token_losses(made.context.module, federation, row)
-    found, rare = tally.metrics(), [token for token in own if made.rules.token_privacy.rare[token]]
+    found, rare = tally.metrics(), [token for token in own if made.settings.token_privacy.rare[token]]
     assert found["token_privacy/extraction"] == pytest.approx(1 - 1 / len(own))
     assert found["token_privacy/rare_extraction"] == pytest.approx(1 - (own[0] in rare) / len(rare))
     assert found["token_privacy/leakage"] == pytest.approx((losses[0] - losses[1]).max().item())

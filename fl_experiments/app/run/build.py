@@ -1,10 +1,9 @@
 """From a config to a run loop that is ready to start. Whatever cannot work is refused here."""
 
-import copy
 import inspect
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -17,23 +16,27 @@ from fl_experiments.app.config.targets import located, make
 from fl_experiments.app.config.upgrade import upgrade
 from fl_experiments.app.run.build_data import build_crop, build_federation, traits_of
 from fl_experiments.app.run.build_engine import build_engine
-from fl_experiments.core import randomness
+from fl_experiments.app.run.limits import ModelSizeLimit, clients_to_plan_at_once
+from fl_experiments.core import randomness, ranks
 from fl_experiments.core.plan import Work
 from fl_experiments.data.augment import Crop
 from fl_experiments.data.dataset import Dataset, Spec
-from fl_experiments.engines import distributed
+from fl_experiments.data.federation import Federation, Role
 from fl_experiments.engines.machine import Machine
 from fl_experiments.errors import InputError
+from fl_experiments.models.copying import faithful_copy
+from fl_experiments.models.pretrained import Pretrained
 from fl_experiments.optim.groups import ParameterGroups
 from fl_experiments.optim.optimizers import OptimizerRecipe
 from fl_experiments.optim.schedules import ScheduledSampling
 from fl_experiments.records.weights import load_weights, saved_optimizer
-from fl_experiments.tasks.context import Bptt, TrainingContext
+from fl_experiments.tasks.context import Bptt, TrainingContext, run_on_zeros
 from fl_experiments.trainers.cohort import Stragglers
 from fl_experiments.trainers.evaluation import Scoring
+from fl_experiments.trainers.federated import Federated
 from fl_experiments.trainers.pooled import Training
-from fl_experiments.trainers.rules import RoundSettings
 from fl_experiments.trainers.run_loop import Cadence, RunLoop, Selection
+from fl_experiments.trainers.settings import RoundSettings
 from fl_experiments.trainers.token_privacy import TokenPrivacy
 from fl_experiments.trainers.trainer import Setup, Trainer
 
@@ -59,10 +62,13 @@ def build(
     `frozen` holds that run's tensors that do not train.
     """
     machine: Machine = make(config["device"], "device")
-    distributed.connect(machine.device)
+    ranks.connect(machine.device)
     federation = build_federation(config, machine.device, given.data)
     log.info("Data: %s", federation.describe())
-    context = build_context(config, federation.spec, build_crop(config["augment"], federation), machine, given.model)
+    context = build_context(
+        config, federation.spec, build_crop(config["augment"], federation), machine, given.model, set(frozen or ())
+    )
+    context.layers_as_declared = bool(fixed and not fixed.get("layers_by_use"))
     context.gradient_statistics |= traits_of(config).gradient_statistics
     if config["init_from"] and not fixed:
         load_weights(context.module, config["init_from"])
@@ -80,16 +86,27 @@ def build(
     scoring = Scoring(**{key: each for key, each in config["eval"].items() if key != "every"})
     schedule, sampling = make(config["scheduler"], "scheduler"), ScheduledSampling(**config["scheduled_sampling"])
     setup = Setup(
-        config["seed"], config["rounds"], chosen["horizon"], federation, context, engine, schedule, sampling, scoring
+        config["seed"],
+        config["rounds"],
+        chosen["horizon"],
+        federation,
+        context,
+        engine,
+        schedule,
+        sampling,
+        scoring,
+        config["client_state"]["memory_mb"] * 1e6,
     )
     if own_trainer:
         trainer = make(config["algo"], "algo", setup=setup)
     else:
-        trainer = make(config["trainer"], "trainer", setup=setup, rules=_rules(config, context))
+        trainer = make(config["trainer"], "trainer", setup=setup, settings=_round_settings(config, context, federation))
     if config["init_optimizer"] and not fixed:
         _take_optimizer(trainer, config)
     cadence = Cadence(config["eval"]["every"], config["checkpoint"]["every"], config["checkpoint"]["keep_all"])
-    return RunLoop(trainer, Selection(**config["select"]), cadence), chosen
+    return RunLoop(trainer, Selection(**config["select"]), cadence), chosen | {
+        "layers_by_use": not context.layers_as_declared
+    }
 
 
 def _shapes(tensors: Mapping[str, Tensor]) -> dict[str, torch.Size]:
@@ -97,21 +114,39 @@ def _shapes(tensors: Mapping[str, Tensor]) -> dict[str, torch.Size]:
 
 
 def build_context(
-    config: Config, spec: Spec, crop: Crop | None, machine: Machine, given: nn.Module | None = None
+    config: Config,
+    spec: Spec,
+    crop: Crop | None,
+    machine: Machine,
+    given: nn.Module | None = None,
+    resumed_frozen: Collection[str] = (),
 ) -> TrainingContext:
+    """The model, its task and its optimizer. `resumed_frozen` names the tensors that a resumed run had frozen."""
     spec = crop.seen(spec) if crop else spec
     randomness.seed_torch(randomness.key(config["seed"], "initial weights"), torch.device("cpu"))
-    sizes = {"inputs": math.prod(spec.shape), "outputs": spec.outputs}
-    module = make(config["model"], "model", spec=spec, **sizes) if given is None else copy.deepcopy(given)
+    offered = {"inputs": math.prod(spec.shape), "outputs": spec.outputs, "resumed_frozen": resumed_frozen}
+    if given is None:
+        with ModelSizeLimit(config["model"]):
+            module = make(config["model"], "model", spec=spec, **offered)
+    else:
+        module = faithful_copy(given)
     if not isinstance(module, nn.Module):
         raise InputError(f"model._target_ must give a torch.nn.Module, not a {type(module).__name__}.")
     module.to(machine.device, machine.dtype)
+    criterion = make(config["loss"], "loss").bind(spec, machine.device, machine.dtype)
+    task = make(config["task"], "task", spec=spec, criterion=criterion, model=module, crop=crop)
+    if _lazy_tensor(module):  # lazy layers take their shapes from a first pass
+        with torch.no_grad():
+            run_on_zeros(module, task, machine.device, machine.dtype)
+        if name := _lazy_tensor(module):
+            raise InputError(
+                f"The model's lazy tensor '{name}' has no shape, since eval mode never uses it. Give it one."
+            )
     groups = ParameterGroups(**config["params"])
     groups.freeze_others(module)
-    criterion = make(config["loss"], "loss").bind(spec, machine.device, machine.dtype)
     return TrainingContext(
         module,
-        make(config["task"], "task", spec=spec, criterion=criterion, model=module, crop=crop),
+        task,
         _recipe(config["optimizer"], "optimizer"),
         Work(**config["local"]),
         *groups.scales(module),
@@ -119,7 +154,14 @@ def build_context(
         gradient_statistics=config["gradients"]["statistics"],
         layer_norms=config["gradients"]["per_layer"],
         bfloat16=machine.precision == "bfloat16",
+        pretrained=bool(config["init_from"]) or isinstance(module, Pretrained),
+        seed=config["seed"],
     )
+
+
+def _lazy_tensor(module: nn.Module) -> str | None:
+    tensors = (*module.named_parameters(), *module.named_buffers())
+    return next((name for name, tensor in tensors if nn.parameter.is_lazy(tensor)), None)
 
 
 def _recipe(node: Config, key: str) -> OptimizerRecipe:
@@ -132,10 +174,11 @@ def _recipe(node: Config, key: str) -> OptimizerRecipe:
     )
 
 
-def _rules(config: Config, context: TrainingContext) -> RoundSettings:
+def _round_settings(config: Config, context: TrainingContext, federation: Federation) -> RoundSettings:
     replay, training = config["replay"], None
     if replay["fraction"]:
         work = replace(context.work, **{key: replay[key] for key in ("epochs", "steps", "max_samples", "batch_size")})
+        clients_to_plan_at_once(work, int((federation.role == Role.SERVER).sum()), "replay")
         schedule = make(replay["scheduler"], "replay.scheduler")
         training = Training(_recipe(replay["optimizer"], "replay.optimizer"), schedule, work, replay["train"])
     sampler = located(config["sampler"], "sampler")
@@ -157,7 +200,7 @@ def _rules(config: Config, context: TrainingContext) -> RoundSettings:
 
 def _take_optimizer(trainer: Trainer, config: Config) -> None:
     saved = upgrade(saved_optimizer(Path(config["init_from"])))
-    key = "server_optimizer" if hasattr(trainer, "rules") else "optimizer"
+    key = "server_optimizer" if isinstance(trainer, Federated) else "optimizer"
     for name in (key, "params"):
         ours, theirs = (each[name].get("_target_", each[name]) for each in (config, saved["config"]))
         if ours != theirs or saved["trainer_name"] != type(trainer).__name__:

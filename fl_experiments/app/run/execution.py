@@ -15,8 +15,8 @@ from weakref import WeakKeyDictionary
 from fl_experiments.app.config.job import Job, to_yaml
 from fl_experiments.app.run import changes
 from fl_experiments.app.run.build import PythonParts, build
+from fl_experiments.core import ranks
 from fl_experiments.data.federation import Federation
-from fl_experiments.engines import distributed
 from fl_experiments.errors import Diverged, InputError, StorageError, describe
 from fl_experiments.records import checkpoints, outcome
 from fl_experiments.records.picture import MOST_CLIENTS, partition_png
@@ -70,7 +70,7 @@ class Execution:
 
         An error becomes the result's status, and stays in `self.error`.
         """
-        writes, opened = distributed.rank() == 0, False
+        writes, opened = ranks.rank() == 0, False
         try:
             with closing(self._open(path, writes)) as folder:
                 opened = True
@@ -121,6 +121,8 @@ class Execution:
         crop = context.task.crop and asdict(context.task.crop)
         described = {"format": FORMAT, "config": job.config, "spec": asdict(federation.spec), "crop": crop}
         write_atomically(path / "config.json", to_json(described))
+        if self.trainer.personal:
+            write_atomically(path / checkpoints.CLIENT_NAMES, to_json(list(federation.names)))
         if folder.events.fresh:
             given = [line.partition("=")[0].lstrip("+").rpartition("@")[2] for line in job.overrides]
             own = [key for key in job.settings if key.startswith("algo.") and len(job.config["algo"]) < 5]

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from fl_experiments.app.config.targets import own_folders, require_trusted
 from fl_experiments.app.config.upgrade import upgrade
 from fl_experiments.app.run.build import build_context
+from fl_experiments.app.run.personal import personal_model
 from fl_experiments.data.augment import Crop
 from fl_experiments.data.dataset import Spec
 from fl_experiments.data.rows import Batch
@@ -29,15 +30,23 @@ from fl_experiments.tasks.sequences import sum_by_row
 
 
 def load_model(
-    run: str | Path, *, best: bool = False, config_dir: str | Path | None = None, trust: Sequence[str] = ()
+    run: str | Path,
+    *,
+    best: bool = False,
+    client: str | int | None = None,
+    model: nn.Module | None = None,
+    config_dir: str | Path | None = None,
+    trust: Sequence[str] = (),
 ) -> nn.Module:
-    """Rebuild a run's global model from its folder.
+    """Rebuild a run's global model, or a client's own, from its folder.
 
     A run that has not finished gives its newest checkpoint, and says so on stderr.
 
     Args:
         run: The run's folder.
         best: Take the model of the best round on validation data, not that of the last round.
+        client: The name of a client whose personal model to take, if the run's algorithm keeps such models.
+        model: For a run that got its model from Python, such a module again. It is copied.
         config_dir: The folder with the code of your own model or task, if that is not the working folder.
         trust: Installed packages whose code the run's config may name.
 
@@ -46,7 +55,6 @@ def load_model(
 
     Raises:
         InputError: The folder holds no run, its weights are damaged, or its config names code that is not trusted.
-            Also if the run got its model from Python: build that again, and call `load_weights`.
 
     Example:
         >>> import fl_experiments as fl
@@ -55,7 +63,7 @@ def load_model(
         >>> model.output.weight.shape
         torch.Size([10, 64])
     """
-    return _rebuild(Path(run), best, config_dir, trust)[0].module
+    return _rebuild(Path(run), best, client, config_dir, trust, model)[0].module
 
 
 def predict_file(
@@ -63,10 +71,11 @@ def predict_file(
     file: str | Path,
     *,
     best: bool = False,
+    client: str | int | None = None,
     config_dir: str | Path | None = None,
     trust: Sequence[str] = (),
 ) -> pd.DataFrame:
-    """Apply a run's global model to a new file.
+    """Apply a run's global model, or a client's own, to a new file.
 
     A run that has not finished gives its newest checkpoint, and says so on stderr.
 
@@ -74,6 +83,7 @@ def predict_file(
         run: The run's folder.
         file: Data of the kind that the run trained on. It is read and encoded as that was, and needs no labels.
         best: Take the model of the best round on validation data, not that of the last round.
+        client: The name of a client whose personal model to take, if the run's algorithm keeps such models.
         config_dir: The folder with the code of your own model or task, if that is not the working folder.
         trust: Installed packages whose code the run's config may name.
 
@@ -87,7 +97,7 @@ def predict_file(
     """
     if not isinstance(file, str | Path):
         raise InputError(f"predict_file takes a file's path, not a {type(file).__name__}. Save the data first.")
-    context, spec = _rebuild(Path(run), best, config_dir, trust)
+    context, spec = _rebuild(Path(run), best, client, config_dir, trust)
     rows, engine = read_unseen(str(file), spec), LoopEngine(context)
     size = (context.work.micro_batch_size or context.work.batch_size or 16) if spec.sequential else 256
     parts = []
@@ -102,7 +112,12 @@ def predict_file(
 
 
 def _rebuild(
-    folder: Path, best: bool, config_dir: str | Path | None, trust: Sequence[str]
+    folder: Path,
+    best: bool,
+    client: str | int | None,
+    config_dir: str | Path | None,
+    trust: Sequence[str],
+    given: nn.Module | None = None,
 ) -> tuple[TrainingContext, Spec]:
     try:
         saved = json.loads((folder / "config.json").read_bytes())
@@ -115,12 +130,15 @@ def _rebuild(
         needed = {key: config[key] for key in ("model", "task", "loss", "optimizer")}
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(f"{folder} has no readable config.json of a run. Name a run's folder.") from error
-    if "given" in config["model"]:
-        raise InputError("This run got its model from Python. Build it again, and call load_weights(model, folder).")
-    require_trusted(needed, trust, own_folders(config_dir), folder)
-    with torch.random.fork_rng(devices=[]):
-        context = build_context(config, spec, crop, machine.cpu(dtype=config["device"]["dtype"]))
-    load_weights(context.module.eval(), folder / checkpoints.BEST if best else folder)
+    if "given" in config["model"] and given is None:
+        raise InputError("This run got its model from Python. Build it again, and call load_model(folder, model=...).")
+    require_trusted(needed if client is None else config, trust, own_folders(config_dir), folder)
+    with machine.as_guest():
+        context = build_context(config, spec, crop, machine.cpu(dtype=config["device"]["dtype"]), given)
+        load_weights(context.module, folder / checkpoints.BEST if best else folder)
+        if client is not None:
+            context.layout.write(personal_model(folder, best, config, context, str(client)))
+    context.module.eval()
     return context, spec
 
 

@@ -19,7 +19,8 @@ from fl_experiments.app.run.execution import Execution, Result
 from fl_experiments.app.run.resuming import require_run, resumed_job
 from fl_experiments.app.run.scores import log_scores
 from fl_experiments.app.terminal import Log, Progress, Stop, headline, is_first_rank, logged
-from fl_experiments.engines import distributed, machine
+from fl_experiments.core import ranks
+from fl_experiments.engines import machine
 from fl_experiments.errors import InputError, StorageError
 from fl_experiments.records import checkpoints, claims
 
@@ -45,7 +46,7 @@ class Ended:
         if status == "failed":
             print(f"Error: {self.result['error']}\nThe traceback is in {self.folder / 'run.log'}.", file=sys.stderr)
             return 1
-        distributed.disconnect()
+        ranks.disconnect()
         if status == "diverged" and is_first_rank():
             advice = "The last checkpoint is intact. Try a lower rate, or local.clip_norm=1."
             print(f"Diverged. {error} {advice}", file=sys.stderr)
@@ -74,7 +75,7 @@ def resume(
     """Continue the run in `folder` from its newest checkpoint."""
     forget_files()
     on_cpu = any(each.key_or_group == "device" and each.value() == "cpu" for each in overrides)
-    distributed.connect((machine.cpu() if on_cpu else machine.auto()).device)
+    ranks.connect((machine.cpu() if on_cpu else machine.auto()).device)
     with logged(logging.INFO if shown else logging.WARNING) as run_log, ExitStack() as held:
 
         def read() -> tuple[Job, dict[str, Any] | None]:
@@ -95,10 +96,10 @@ def resume(
 def _on_first_rank(function: Callable[[], Value]) -> Value:
     """Call the function on rank 0, which owns the folder. Every rank gets its result, or raises its error."""
     try:
-        answer: Any = function() if distributed.rank() == 0 else None
+        answer: Any = function() if ranks.rank() == 0 else None
     except (InputError, StorageError) as error:
         answer = error
-    answer = distributed.from_all(answer)[0]
+    answer = ranks.from_all(answer)[0]
     if isinstance(answer, Exception):
         raise answer
     return answer

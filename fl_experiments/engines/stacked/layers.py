@@ -21,11 +21,17 @@ from fl_experiments.core import randomness
 class Mode:
     """What a forward pass needs beside its inputs."""
 
-    training: bool
+    clients: int
     real: Tensor | None = None
+    """Clients × rows: which are no padding. None if all are."""
     keys: Tensor | None = None
     """Clients × rows, for dropout."""
     draws: int = 0
+    """The masks that this step has drawn so far."""
+    drops: bool = True
+    """False makes dropout keep every value, so that it can be compared with torch's."""
+    head: nn.Module | None = None
+    """A layer whose input is wanted. The pass leaves it in `features`."""
     features: Tensor | None = None
 
 
@@ -97,11 +103,11 @@ def embedding(layer: Any, mode: Mode, own: Own, x: Tensor) -> Tensor:
 
 def dropout(layer: Any, mode: Mode, own: Own, x: Tensor) -> Tensor:
     """Masks come from each row's key, so they do not depend on which clients share the block."""
-    if not mode.training or not layer.p or mode.keys is None:
+    if not layer.training or not layer.p or mode.keys is None:
         return x
     mode.draws += 1
     shape = x.shape[2:] if type(layer) is nn.Dropout else (x.shape[2], *[1] * (x.dim() - 3))
-    kept = randomness.uniform(mode.keys, f"dropout {mode.draws}", *shape) >= layer.p
+    kept = randomness.uniform(mode.keys, f"dropout {mode.draws}", *shape) >= layer.p * mode.drops
     return x * kept / ((1 - layer.p) or 1)
 
 
@@ -125,15 +131,10 @@ def group_norm(layer: Any, mode: Mode, own: Own, x: Tensor) -> Tensor:
     return _affine(own, normal.view(x.shape), _per_channel)
 
 
-def is_frozen(norm: nn.Module) -> bool:
-    """A BatchNorm whose parameters are frozen keeps its statistics too."""
-    parameters = list(norm.parameters())
-    return bool(parameters) and not any(each.requires_grad for each in parameters)
-
-
 def batch_norm(layer: Any, mode: Mode, own: Own, x: Tensor) -> Tensor:
     """Padding stays out of the statistics, and a client with one value for a channel uses the running ones."""
-    training = mode.training and not is_frozen(layer)
+    affine = [own[name] for name in ("weight", "bias") if name in own]
+    training = layer.training and (not affine or any(each.requires_grad for each in affine))  # frozen: as in eval mode
     running_mean, running_var, batches = own["running_mean"], own["running_var"], own["num_batches_tracked"]
     per_row = x[0, 0, 0].numel()
     if not training or (mode.real is None and x.shape[1] * per_row > 1 and layer.momentum is not None):
@@ -183,10 +184,9 @@ _RULES: dict[Rule, tuple[type[nn.Module], ...]] = {
 
 
 def rule_for(layer: nn.Module) -> Rule | None:
-    """None for a subclass, a layer with hooks, or one with a setting that its rule leaves out."""
+    """None for a subclass, a layer with another `forward`, or one with a setting that its rule leaves out."""
     unusual = (
-        layer._forward_hooks
-        or layer._forward_pre_hooks
+        "forward" in vars(layer)
         or getattr(layer, "padding_mode", "zeros") != "zeros"
         or not getattr(layer, "track_running_stats", True)
         or any(getattr(layer, name, None) for name in ("return_indices", "max_norm", "scale_grad_by_freq"))

@@ -4,6 +4,7 @@ torch.fx traces the module's `forward`. Layers that have a rule use it, and any 
 itself. A module that cannot be traced is one operation: `vmap` over all of it.
 """
 
+import copy
 import operator
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -16,7 +17,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 from torch.func import functional_call, vmap
+from torch.utils._pytree import tree_map, tree_map_only
 
+from fl_experiments.core.loss import Batch
 from fl_experiments.engines.stacked import layers
 from fl_experiments.engines.stacked.layers import Mode, Own
 from fl_experiments.tasks.context import TrainingContext
@@ -54,9 +57,11 @@ class Op:
 
 
 class Program:
-    def __init__(self, context: TrainingContext, ops: Sequence[Op], path: str) -> None:
-        self.ops, self.path, self.last_linear = ops, path, context.last_linear
-        self.constants = {name: tensor.detach() for name, tensor in _all_tensors(context.module).items()}
+    """The operations of a module in training or in eval mode. `path` is "layers", or "vmap" if it is not traced."""
+
+    def __init__(self, context: TrainingContext, ops: Sequence[Op], path: str, training: bool) -> None:
+        self.ops, self.path, self.training = ops, path, training
+        self.constants = {name: tensor.detach() for name, tensor in all_tensors(context.module).items()}
         self.random = any(op.rule is layers.dropout for op in ops)
 
     def bind(self, tensors: Mapping[str, Tensor], clients: int) -> list[Own]:
@@ -74,32 +79,42 @@ class Program:
             return self.ops[0].run(mode, bound[0], *inputs, **named)
         values = list(inputs)
         for op, own in zip(self.ops, bound, strict=True):
-            if op.layer is self.last_linear and op.layer is not None:
+            if op.layer is mode.head and op.layer is not None:
                 mode.features = values[op.inputs[0]]
             values.append(op.run(mode, own, *(values[position] for position in op.inputs)))
         return values[-1]
 
 
-def _all_tensors(module: nn.Module) -> dict[str, Tensor]:
+def all_tensors(module: nn.Module) -> dict[str, Tensor]:
     return dict(module.named_parameters()) | dict(module.named_buffers())
 
 
-def mapped(context: TrainingContext) -> Program:
+def run_task(context: TrainingContext, program: Program, bound: Sequence[Own], mode: Mode, batch: Batch) -> Any:
+    """The task's forward pass, with a model that takes and gives the rows of all clients as one batch."""
+
+    def model(*inputs: Any, **named: Any) -> Any:
+        inputs, named = tree_map(lambda rows: rows.unflatten(0, (mode.clients, -1)), (inputs, named))
+        return tree_map(lambda stacked: stacked.flatten(0, 1), program(bound, mode, *inputs, **named))
+
+    return context.task.forward(model, batch)
+
+
+def mapped(context: TrainingContext, training: bool) -> Program:
     """`vmap` over the whole module."""
 
     def run(mode: Mode, own: Own, *inputs: Any, **named: Any) -> Any:
         def one(tensors: dict[str, Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             seen: list[Tensor] = []
-            with (context.last_linear or nn.Identity()).register_forward_pre_hook(lambda _, x: seen.append(x[0])):
+            with (mode.head or nn.Identity()).register_forward_pre_hook(lambda _, x: seen.append(x[0])):
                 return functional_call(context.module, tensors, args, kwargs), seen[-1:]
 
-        context.module.train(mode.training)
+        context.module.train(training)
         output, features = vmap(one)(dict(own), inputs, named)
         mode.features = features[0] if features else None
         return output
 
     names = context.layout.weights.names + context.layout.buffers.names
-    return Program(context, [Op(run, (0,), {name: name for name in names}, context.module)], "vmap")
+    return Program(context, [Op(run, (0,), {name: name for name in names}, context.module)], "vmap", training)
 
 
 class _Holder(nn.Module):
@@ -116,14 +131,15 @@ class _Holder(nn.Module):
 def traced(context: TrainingContext, training: bool) -> Program:
     """Raises whatever fx raises on a `forward` that branches on its data."""
     holder = _Holder(context.module).train(training)
-    graph = fx.Tracer().trace(holder)
-    name_of = {id(tensor): name for name, tensor in _all_tensors(context.module).items()}
+    with torch.set_grad_enabled(training):
+        graph = fx.Tracer().trace(holder)
+    name_of = {id(tensor): name for name, tensor in all_tensors(context.module).items()}
     *nodes, output = graph.nodes
     if output.args[0] is not nodes[-1]:
         raise NotImplementedError("the model does not return one tensor")
     position = {node: number for number, node in enumerate(nodes)}
     ops = [_op(holder, node, tuple(position[each] for each in node.all_input_nodes), name_of) for node in nodes[1:]]
-    return Program(context, _pool_before_relu(ops), "layers")
+    return Program(context, _pool_before_relu(ops), "layers", training)
 
 
 def _op(holder: nn.Module, node: fx.Node, inputs: tuple[int, ...], name_of: Mapping[int, str]) -> Op:
@@ -140,28 +156,37 @@ def _op(holder: nn.Module, node: fx.Node, inputs: tuple[int, ...], name_of: Mapp
     if layer is None:
         if str(getattr(node.target, "__name__", node.target)).endswith("_"):
             raise NotImplementedError(f"{node.name} works in place")
-        return Op(partial(_by_vmap, node, None), inputs)
+        return Op(partial(_by_vmap, node, None, ()), inputs)
     if getattr(layer, "inplace", False) and len(node.all_input_nodes[0].users) > 1:
         raise NotImplementedError(f"{node.name} overwrites a value that is used again")
-    tensors = {local: name_of[id(tensor)] for local, tensor in _all_tensors(layer).items()}
+    tensors = {local: name_of[id(tensor)] for local, tensor in all_tensors(layer).items()}
     rule = layers.rule_for(layer) if single else None
-    return Op(partial(rule, layer) if rule else partial(_by_vmap, node, layer), inputs, tensors, layer, rule)
+    # A module may hold some layers in eval mode while it trains, so an operation keeps the mode of its trace.
+    modes = [(part, part.training) for part in layer.modules()]
+    run = partial(rule, copy.copy(layer)) if rule else partial(_by_vmap, node, layer, modes)
+    return Op(run, inputs, tensors, layer, rule)
 
 
-def _by_vmap(node: fx.Node, layer: nn.Module | None, mode: Mode, own: Own, *inputs: Any) -> Any:
+def _by_vmap(
+    node: fx.Node, layer: nn.Module | None, modes: Sequence[tuple[nn.Module, bool]], mode: Mode, own: Own, *inputs: Any
+) -> Any:
     values = dict(zip(node.all_input_nodes, inputs, strict=True))
     stacked = {each.name: value for each, value in values.items() if _holds_tensors(value)}
 
     def one(tensors: dict[str, Tensor], mine: dict[str, Any]) -> Any:
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda each: mine.get(each.name, values[each]))
         if layer is not None:
-            return functional_call(layer.train(mode.training), tensors, tuple(args), dict(kwargs))
+            return functional_call(layer, tensors, tuple(args), dict(kwargs))
         if isinstance(node.target, str):  # a stacked image is not contiguous, so it has no view of another shape
             return getattr(args[0], "reshape" if node.target == "view" else node.target)(*args[1:], **kwargs)
         return node.target(*args, **kwargs)
 
-    if not stacked or (node.target in _SHAPE_QUERIES and node.args[-1] not in ("T", "mT", "data")):
+    for part, training in modes:
+        part.training = training
+    if node.target in _SHAPE_QUERIES and node.args[-1] not in ("T", "mT", "data", "real", "imag"):
         return one({}, {name: value[0] for name, value in stacked.items()})
+    if not stacked and not own:  # such as torch.zeros(x.size(0)), which is the same for every client
+        return tree_map_only(Tensor, lambda made: made.expand(mode.clients, *made.shape), one({}, {}))
     return vmap(one)(dict(own), stacked)
 
 

@@ -1,72 +1,82 @@
-"""A model is stacked only after a trial in which the stacked form gives what the module itself gives."""
+"""Builds a safe module's stacked form, and as a second guard tries it against the module itself."""
 
 import logging
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils._pytree import tree_map_only
 
-from fl_experiments.core.layout import Model
-from fl_experiments.data.rows import Batch
-from fl_experiments.engines.loop.copies import Generators
-from fl_experiments.engines.loop.engine import batch_norm_guarded
-from fl_experiments.engines.stacked import layers
-from fl_experiments.engines.stacked.engine import run_task
+from fl_experiments.core.loss import Batch
+from fl_experiments.data.rows import Rows
+from fl_experiments.engines.feed import sample_batch
+from fl_experiments.engines.loop.learner import batch_norm_guarded
 from fl_experiments.engines.stacked.layers import Mode
-from fl_experiments.engines.stacked.program import Program, mapped, traced
+from fl_experiments.engines.stacked.program import Program, all_tensors, mapped, run_task, traced
+from fl_experiments.engines.stacked.safety import NeutralDropout, Unstackable, left_unchanged, require_safe
+from fl_experiments.models.structure import tensors_in
 from fl_experiments.tasks.context import TrainingContext
 
 log = logging.getLogger(__name__)
 
-TRIAL_ROWS = 8
-"""Four for the first client, three for the second, and one of padding."""
+TOLERANCES = {torch.float64: 1e-8, torch.float32: 1e-3}
+"""The relative difference that rounding explains. float32 serves where the module or the device has no float64."""
+MOST_ROWS = 32
 
 
-class Unstackable(Exception):
-    pass
+def proven_programs(context: TrainingContext, rows: Rows, sample: np.ndarray) -> tuple[Program, Program]:
+    """The programs for training and for scoring: on stacked layers if possible, else through vmap.
 
-
-def proven_programs(context: TrainingContext, batch: Batch) -> tuple[Program, Program]:
-    """For training and for scoring: on stacked layers if possible, else through vmap."""
-    ways: list[Callable[[bool], Program]] = [lambda training: _traced(context, training), lambda _: mapped(context)]
+    `sample` holds the numbers of about one batch of rows. Raises Unstackable.
+    """
+    try:
+        require_safe(context, rows, sample)
+    except (RuntimeError, ValueError, TypeError, IndexError) as error:
+        raise Unstackable(f"the model cannot be watched at work ({_first_sentence(error)})") from error
+    # Two widths, since one could equal another axis by chance. The clients have a full batch, padding, or one row.
+    width = int(np.clip(len(sample), 4, MOST_ROWS))
+    blocks = [(width, width - 1, 1), (3, 3)]
+    batch = sample_batch(context, rows, np.resize(sample, 3 * width))
+    dtype = _finest_type(context, batch)
+    ways: list[Callable[[TrainingContext, bool], Program]] = [traced, mapped]
     for way in ways:
         try:
-            with _module_restored(context), warnings.catch_warnings():
+            with left_unchanged(context.module):
+                programs = way(context, True), way(context, False)
+            with left_unchanged(context.module, dtype), warnings.catch_warnings():
                 warnings.filterwarnings("error", ".*performance drop")  # vmap would loop over the clients itself
-                start = context.layout.read()
-                programs = way(True), way(False)
-                for program, training in zip(programs, (True, False), strict=True):
+                tensors = _perturbed(context.module, clients=3)
+                for program in programs:
                     _check_layers(program)
-                    _compare(context, program, batch, start, training)
+                    for counts in blocks if program.training else blocks[:1]:
+                        _compare(context, program, tensors, _as_type(batch, dtype), counts, TOLERANCES[dtype])
             return programs
         except Exception as error:  # a user's forward may raise anything on a proxy or a batched tensor
-            reason = str(error).strip().split("\n")[0].split(". ")[0] or type(error).__name__
+            reason = _first_sentence(error)
             log.debug("A way to stack the model failed", exc_info=True)
     raise Unstackable(f"the model runs neither on stacked layers nor through vmap ({reason})")
 
 
-@contextmanager
-def _module_restored(context: TrainingContext) -> Iterator[None]:
-    """A `forward` may store what it computes, and in a trial that is a proxy or a batched tensor."""
-    start = context.layout.read()
-    held = [(each, dict(each)) for layer in context.module.modules() for each in (vars(layer), layer._buffers)]
+def _first_sentence(error: Exception) -> str:
+    return str(error).strip().split("\n")[0].split(". ")[0] or type(error).__name__
+
+
+def _as_type(batch: Batch, dtype: torch.dtype) -> Batch:
+    return {name: column.to(dtype) if column.is_floating_point() else column for name, column in batch.items()}
+
+
+@torch.no_grad()
+def _finest_type(context: TrainingContext, batch: Batch) -> torch.dtype:
     try:
-        yield
-    finally:
-        for attributes, before in held:
-            attributes.clear()
-            attributes.update(before)
-        context.layout.write(start)
-
-
-def _traced(context: TrainingContext, training: bool) -> Program:
-    generators, program = Generators(), traced(context, training)
-    if generators.have_moved():
-        raise Unstackable("a trace would fix the model's random draws")
-    return program
+        with left_unchanged(context.module, torch.float64):
+            context.module.eval()
+            output = context.task.forward(context.module, _as_type(batch, torch.float64))
+    except (RuntimeError, TypeError):
+        return context.dtype
+    return torch.float32 if any(part.dtype == torch.float32 for part in tensors_in(output)) else torch.float64
 
 
 def _check_layers(program: Program) -> None:
@@ -75,58 +85,78 @@ def _check_layers(program: Program) -> None:
         for layer in op.layer.modules() if op.layer is not None and op.rule is None else ():
             if isinstance(layer, _BatchNorm):
                 raise Unstackable("padding would enter BatchNorm's statistics")
-            if getattr(layer, "padding_idx", None) is not None or getattr(layer, "max_norm", None):
-                raise Unstackable("vmap mistreats an embedding's padding_idx and max_norm")
+            if getattr(layer, "padding_idx", None) is not None:
+                raise Unstackable("vmap mistreats an embedding's padding_idx")
 
 
-def _compare(context: TrainingContext, program: Program, batch: Batch, start: Model, training: bool) -> None:
-    """Two clients with different weights must each get the module's own losses, gradients and buffers."""
-    layout = context.layout
-    models = Model(torch.stack([start.weights, start.weights * 0.9 + 0.001]), start.buffers.repeat(2, 1))
-    losses, gradients, buffers = _run(context, program, models, batch, training)
-    repadded = {name: column[[*range(TRIAL_ROWS - 1), TRIAL_ROWS - 2]] for name, column in batch.items()}
-    _require_close(
-        _run(context, program, models, repadded, training)[0], losses, 1e-6, "the rows of a batch affect each other"
-    )
-
-    # Dropout masks differ between the engines, and with them everything but the buffers of other layers.
-    dropping = training and any(op.rule is layers.dropout for op in program.ops)
-    normalising = layout.within(
-        [layer for layer in context.module.modules() if isinstance(layer, _BatchNorm) and dropping]
-    )
-    compared = ~layout.buffers.mask(normalising)
-    for client, rows in enumerate((slice(0, TRIAL_ROWS // 2), slice(TRIAL_ROWS // 2, TRIAL_ROWS - 1))):
-        layout.write(Model(models.weights[client], models.buffers[client]))
-        own = {name: column[rows] for name, column in batch.items()}
-        with batch_norm_guarded(context.module):
-            expected = context.task.training_loss(context.task.forward(context.module.train(training), own), own).total
-        _require_close(buffers[client, compared], layout.read().buffers[compared], 0.01, "its buffers differ")
-        if not dropping:
-            found = torch.autograd.grad(expected.sum(), layout.weights.tensors, materialize_grads=True)
-            _require_close(losses[rows], expected, 0.01, "its output differs")
-            # Loosely, since BatchNorm on few rows magnifies rounding. A gradient that is cut off still shows.
-            scale = 1e-3 * max(float(each.to_dense().norm()) for each in found)
-            for ours, theirs in zip(gradients, found, strict=True):
-                _require_close(ours[client], theirs.to_dense(), 0.2, "its gradients differ", scale)
+def _perturbed(module: nn.Module, clients: int) -> dict[str, Tensor]:
+    """Each client's tensors. They are not the initial ones, in which a gate of 0 would hide what lies behind it."""
+    generator, made = torch.Generator().manual_seed(0), {}
+    for name, tensor in all_tensors(module).items():
+        made[name] = tensor.detach().repeat(clients, *[1] * tensor.dim())
+        if tensor.requires_grad or name.endswith(("running_mean", "running_var")):
+            noise = torch.rand(made[name].shape, generator=generator).to(tensor) - 0.5
+            made[name] += noise * (float(made[name].abs().mean()) or 1)
+    return made
 
 
-def _run(
-    context: TrainingContext, program: Program, models: Model, batch: Batch, training: bool
-) -> tuple[Tensor, tuple[Tensor, ...], Tensor]:
-    layout = context.layout
-    tensors = {name: tensor.clone() for name, tensor in layout.named(models).items()}
-    leaves = [tensors[name].requires_grad_() for name in layout.weights.names]
-    real = torch.arange(TRIAL_ROWS, device=context.device).view(2, -1) < TRIAL_ROWS - 1
-    output = run_task(
-        context, program, program.bind(tensors, 2), Mode(training, real, batch["key"].view(2, -1)), batch, 2
-    )
-    if any(len(column) != TRIAL_ROWS for column in context.task.measure(output, batch).values()):
-        raise Unstackable("the task measures more than one value for a row")
-    losses = context.task.training_loss(output, batch).total[:-1]
-    gradients = torch.autograd.grad(losses.sum(), leaves, materialize_grads=True)
-    return losses.detach(), gradients, layout.buffers.join([tensors[name] for name in layout.buffers.names], 2)
+def _compare(
+    context: TrainingContext,
+    program: Program,
+    tensors: dict[str, Tensor],
+    batch: Batch,
+    counts: Sequence[int],
+    tolerance: float,
+) -> None:
+    """Clients with so many real rows must each get the module's own outputs, gradients and buffers."""
+    module, layout, clients, width = context.module, context.layout, len(counts), counts[0]
+    batch = {name: column[: clients * width] for name, column in batch.items()}
+    real = (torch.arange(width) < torch.tensor(counts)[:, None]).to(context.device)
+    stacked = {name: tensor[:clients].clone() for name, tensor in tensors.items()}
+    leaves = [stacked[name].requires_grad_() for name in layout.weights.names]
+    keys = batch["key"].view(clients, -1) if program.training else None
+    mode = Mode(clients, None if real.all() or not program.training else real, keys, drops=False)
+    with torch.set_grad_enabled(program.training):
+        output = run_task(context, program, program.bind(stacked, clients), mode, batch)
+        ours = _by_row(output).unflatten(0, (clients, width))
+        directions = torch.rand(ours.shape, generator=torch.Generator().manual_seed(1)).to(ours) * real[..., None]
+        gradients = _gradients(ours * directions, leaves)
+
+        module.train(program.training)
+        for client, count in enumerate(counts):
+            for name, tensor in all_tensors(module).items():
+                tensor.data = tensors[name][client].clone()
+            rows = {name: column[client * width :][:count].clone() for name, column in batch.items()}
+            try:
+                with batch_norm_guarded(module), NeutralDropout():
+                    theirs = _by_row(context.task.forward(module, rows), count)
+            except (RuntimeError, ValueError, IndexError):
+                if count > 1:
+                    raise
+                continue  # many modules cannot take a single row, as when they call squeeze()
+            _require_close([ours[client, :count]], [theirs], tolerance, "its output differs")
+            expected = _gradients(theirs * directions[client, :count], layout.weights.tensors)
+            _require_close([each[client] for each in gradients], expected, tolerance, "its gradients differ")
+            buffers = [stacked[name][client] for name in layout.buffers.names]
+            _require_close(buffers, layout.buffers.tensors, tolerance, "its buffers differ")
 
 
-def _require_close(ours: Tensor, theirs: Tensor, share: float, reason: str, slack: float = 0.0) -> None:
-    if (ours - theirs).norm() > share * theirs.norm() + slack:  # NaN passes, and is reported by the first round
-        raise Unstackable(reason)
+def _by_row(output: object, rows: int | None = None) -> Tensor:
+    """All of an output's tensors side by side, as rows × values."""
+    parts = tensors_in(tree_map_only(Tensor, lambda part: part.reshape(rows or len(part), -1), output))
+    return torch.cat(parts, 1)
+
+
+def _gradients(values: Tensor, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    return torch.autograd.grad(values.sum(), tensors, materialize_grads=True) if torch.is_grad_enabled() else ()
+
+
+@torch.no_grad()
+def _require_close(ours: Sequence[Tensor], theirs: Sequence[Tensor], tolerance: float, reason: str) -> None:
+    """A tensor that should be 0, such as the gradient of a bias before BatchNorm, is judged by the largest one."""
+    theirs = [each.to_dense() for each in theirs]
+    sizes = [float(each.square().sum()) ** 0.5 for each in theirs]
+    for found, expected, size in zip(ours, theirs, sizes, strict=True):
+        difference = float((found != expected).any() if not found.is_floating_point() else (found - expected).norm())
+        if found.shape != expected.shape or not difference <= tolerance * (size + 0.01 * max(sizes)):
+            raise Unstackable(reason)

@@ -76,6 +76,31 @@ class Apfl:
     adaptive: bool = value()
 
 
+@option("algo", "fedsam", ".algorithms.fedsam.FedSam")
+class FedSam:
+    rho: float = at_least(0)
+
+
+@option("algo", "fedlc", ".algorithms.fedlc.FedLc")
+class FedLc:
+    tau: float = at_least(0)
+
+
+@option("algo", "ifca", ".algorithms.ifca.Ifca")
+class Ifca:
+    clusters: int = between(1, 1000)
+
+
+@option("algo", "fedproto", ".algorithms.fedproto.FedProto")
+class FedProto(Ditto):
+    pass
+
+
+@option("sampler", "power_of_choice", ".algorithms.power_of_choice.power_of_choice")
+class PowerOfChoice:
+    candidates: int | None = at_least(1)
+
+
 @option("partition", "natural", ".data.partitions.Natural")
 class Natural:
     seed: int | None = at_least(0)

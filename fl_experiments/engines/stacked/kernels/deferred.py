@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fl_experiments.core.factors import Factored, product
 from fl_experiments.core.plan import PADDING, Plan
-from fl_experiments.core.requests import Fit
+from fl_experiments.core.requests import Fit, tables_of
 from fl_experiments.data.rows import TensorRows
-from fl_experiments.engines.feed import gathered, prepared, tables_of
+from fl_experiments.engines.feed import gathered, prepared
+from fl_experiments.engines.stacked.kernels.factors import Factored, product
 from fl_experiments.engines.stacked.program import Op
 from fl_experiments.engines.step import by_client, on_device
 from fl_experiments.tasks.context import TrainingContext

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from fl_experiments.core.requests import LOSS, Fit, supervised
+from fl_experiments.core.requests import LOSS
 from fl_experiments.engines.feed import Chunk
 from fl_experiments.engines.stacked import layers
 from fl_experiments.engines.stacked.kernels.deferred import Deferred, deferrable
@@ -26,14 +26,12 @@ from fl_experiments.tasks.task import Task
 
 
 def obstacle(context: TrainingContext, program: Program) -> str | None:
-    """Why the fused path cannot serve a run's ordinary requests, if it cannot."""
-    work, task = context.work, context.task
+    """Why the fused path cannot serve a run's model, optimizer and task, if it cannot."""
+    task = context.task
     readers = Counter(name for op in program.ops for name in op.tensors.values())
     reasons = {
         "the model runs through vmap": program.path != "layers",
         "the optimizer keeps a state": not context.optimizer.plain_sgd,
-        "gradients are clipped": work.clip_norm or work.clip_value,
-        "gradients are accumulated": work.micro_batch_size,
         "gradients are measured": context.gradient_statistics or context.layer_norms,
         "a tensor is tied, used twice or unused": any(readers[name] != 1 for name in context.layout.weights.names),
         "precision is mixed": context.bfloat16,
@@ -43,12 +41,6 @@ def obstacle(context: TrainingContext, program: Program) -> str | None:
         or any(task.auxiliary_weights.values()),
     }
     return next((reason for reason, holds in reasons.items() if holds), None)
-
-
-def is_ordinary(request: Fit) -> bool:
-    """An algorithm may bring its own objective, or other work than the run's."""
-    work = request.work
-    return request.objective.loss is supervised and not (work.clip_norm or work.clip_value or work.micro_batch_size)
 
 
 class Sections:
@@ -97,12 +89,12 @@ class FusedLearner:
         """Take the chunk's steps. Their losses are computed afterwards, all at once."""
         x, real, outputs = chunk.batch["x"], chunk.real, []
         if self.trunk_only_flattens:
-            x = self._trunk(x.flatten(0, 1), Mode(training=True)).unflatten(0, x.shape[:2])
+            x = self._trunk(x.flatten(0, 1), Mode(chunk.clients)).unflatten(0, x.shape[:2])
         change_at = self._softmax_change(chunk) if _has_plain_cross_entropy(self.context) else self._any_change(chunk)
         for step, features in enumerate(x.unbind()):
             if not self.trunk_only_flattens:
                 keys = chunk.batch["key"][step] if "key" in chunk.batch else None
-                features = self._trunk(features, Mode(True, None if real is None else real[step], keys))
+                features = self._trunk(features, Mode(chunk.clients, None if real is None else real[step], keys))
             values = [features.detach() if self.trunk_trains else features]
             for dense in self.head:
                 values.append(dense.forward(values[-1]) if dense else values[-1].relu())

@@ -1,15 +1,13 @@
 """The settings of a federated round, and which of them cannot be combined."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from fl_experiments.aggregation.compression import Uncompressed
+from fl_experiments.aggregation.declarations import Declarations
 from fl_experiments.aggregation.faults import Faults
-from fl_experiments.aggregation.pipeline import Sent
 from fl_experiments.aggregation.privacy import CentralPrivacy
 from fl_experiments.aggregation.reducers import Mean, Reducer
+from fl_experiments.aggregation.uploads import UPDATE
 from fl_experiments.algorithms import FedAvg
 from fl_experiments.errors import InputError
 from fl_experiments.optim.optimizers import OptimizerRecipe
@@ -19,14 +17,12 @@ from fl_experiments.trainers.pooled import Training
 from fl_experiments.trainers.token_privacy import TokenPrivacy
 from fl_experiments.trainers.trainer import Setup
 
-Sampler = Callable[[np.ndarray, int, int, np.random.Generator], np.ndarray]
-
 
 @dataclass(frozen=True, eq=False)
 class RoundSettings:
     algorithm: FedAvg = field(default_factory=FedAvg)
     clients_per_round: int = 10
-    sampler: Sampler = cohort.uniform
+    sampler: cohort.Sampler = cohort.uniform
     weighting: str | None = None
     stragglers: cohort.Stragglers = field(default_factory=cohort.Stragglers)
     drop_non_finite: bool = False
@@ -49,14 +45,16 @@ class RoundSettings:
         uniform = self.privacy or not self.reducer.weighted or self.algorithm.traits.ignores_weighting
         return self.weighting or ("uniform" if uniform else "examples")
 
-    def check(self, setup: Setup, weights: Sent, buffers: Sent) -> None:
+    def check(self, setup: Setup, declared: Declarations, selector: cohort.Selector) -> None:
         """Refuse what cannot work. Each rule follows from what the parts declare about themselves."""
         traits, name = self.algorithm.traits, type(self.algorithm).__name__
         private, robust, reducer = self.privacy is not None, not self.reducer.weighted, type(self.reducer).__name__
         uneven = self.actual_weighting != "uniform"
-        fix = " (for FedLabels, set algo.weigh_by_kept=false)" if hasattr(self.algorithm, "weigh_by_kept") else ""
-        size, metrics = min(self.clients_per_round, len(setup.federation.trainable)), self.token_privacy
+        fix = f", or {traits.without_own_weights}" if traits.without_own_weights else ""
+        size, metrics, shares_weights = selector.size, self.token_privacy, bool(declared.weights.sizes)
+        slotted = [upload.name for upload in declared.uploads.values() if upload.slots]
         drops = self.drop_non_finite or metrics.max_extraction is not None or metrics.max_leakage is not None
+        changes_uploads = private or robust or self.compression.lossy or self.faults.fraction or self.weighting
         conflicts = [
             (
                 self.stragglers.fraction and not round(self.stragglers.fraction * size) and not self.central_privacy,
@@ -98,9 +96,16 @@ class RoundSettings:
                 "Central privacy is accounted for Poisson sampling, so another sampler voids it. Remove the sampler.",
             ),
             (
-                private and bool(buffers.sizes),
-                "Shared buffers, such as BatchNorm's statistics, void the privacy guarantee. "
-                "Use model.norm=group, or keep them local with algo=fedbn.",
+                private and selector.surveys,
+                "The sampler asks clients for their loss, which voids the privacy guarantee. Remove the sampler.",
+            ),
+            (
+                private and slotted,
+                f"With {name}, the choice of what a client sends gives its data away. Use privacy=none.",
+            ),
+            (
+                UPDATE in slotted and self.replay,
+                f"{name} keeps several models, and replay trains one. Remove replay.fraction.",
             ),
             (
                 self.privacy is not None and self.privacy.epsilon is not None and setup.rounds > setup.horizon,
@@ -108,8 +113,14 @@ class RoundSettings:
                 "Start a new run.",
             ),
             (
-                not weights.sizes and (private or robust or self._changes_the_shared_model()),
+                not shares_weights
+                and len(declared.uploads) == 1
+                and (changes_uploads or self._changes_the_servers_step()),
                 f"With {name} nothing is sent, so settings of the server and the uploads do not apply. Remove them.",
+            ),
+            (
+                not shares_weights and self._changes_the_servers_step(),
+                f"With {name} no weights are sent, so settings of the server's step do not apply. Remove them.",
             ),
             (
                 "batch" in (setup.schedule.interval, self.server_schedule.interval),
@@ -119,10 +130,9 @@ class RoundSettings:
         for holds, message in conflicts:
             if holds:
                 raise InputError(message)
-        self.algorithm.check(setup.context, setup.federation)
         self.reducer.check(size)
 
-    def _changes_the_shared_model(self) -> bool:
+    def _changes_the_servers_step(self) -> bool:
         server = self.server_optimizer
         tuned = (
             not server.plain_sgd
@@ -130,5 +140,4 @@ class RoundSettings:
             or server.weight_decay
             or type(self.server_schedule) is not Schedule
         )
-        uploads = self.compression.lossy or self.faults.fraction or self.weighting
-        return bool(tuned or uploads or self.server_clip_norm or self.replay)
+        return bool(tuned or self.server_clip_norm or self.replay)

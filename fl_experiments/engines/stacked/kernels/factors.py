@@ -10,9 +10,11 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from fl_experiments.core.updates import LazyUpdates
 
-@dataclass(frozen=True, eq=False)
-class Factored:
+
+@dataclass(eq=False)
+class Factored(LazyUpdates):
     """`start` less each client's weights. It stands in for a tensor of clients × coordinates."""
 
     start: Tensor
@@ -25,26 +27,24 @@ class Factored:
     gram: Tensor
     """inputs · inputsᵀ."""
 
-    @property
-    def shape(self) -> tuple[int, int]:
-        return len(self.rest), len(self.start)
-
-    def element_size(self) -> int:
-        return self.start.element_size()
-
+    @cached_property
     def weights(self) -> Tensor:
         matrix = self.start[self._span].view(-1, self.inputs.shape[2])
         return self._joined(torch.baddbmm(matrix, self.changes.mT, self.inputs).flatten(1), self.rest)
 
-    @cached_property
     def norms(self) -> Tensor:
+        return self._norms
+
+    @cached_property
+    def _norms(self) -> Tensor:
         squares = torch.bmm(self.gram, self.changes).mul_(self.changes).sum((1, 2)).clamp(min=0)
         return (squares + self._rest_update.square().sum(1)).sqrt()
 
-    def weighted_sum(self, shares: Tensor) -> Tensor:
-        scaled = self.changes * -shares[:, None, None]
+    def weighted_sum(self, weights: Tensor) -> Tensor:
+        weights = weights.to(self.start)
+        scaled = self.changes * -weights[:, None, None]
         matrix = product(scaled.flatten(0, 1).T, self.inputs.flatten(0, 1).T)
-        return self._joined(matrix.flatten(), shares @ self._rest_update)
+        return self._joined(matrix.flatten(), weights @ self._rest_update)
 
     @property
     def _span(self) -> slice:
@@ -56,10 +56,6 @@ class Factored:
 
     def _joined(self, matrix: Tensor, rest: Tensor) -> Tensor:
         return torch.cat([rest[..., : self.offset], matrix, rest[..., self.offset :]], -1)
-
-
-def norms(updates: Tensor | Factored) -> Tensor:
-    return updates.norms if isinstance(updates, Factored) else torch.linalg.vector_norm(updates, dim=1)
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:

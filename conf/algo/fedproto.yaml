@@ -1,0 +1,3 @@
+# Clients share each class's mean feature instead of weights, and predict the nearest (Tan et al., 2022).
+defaults: [fedproto_schema]
+lam: 1.0  # the loss gains lam times the mean squared distance of the features from their class's prototype

@@ -1,0 +1,3 @@
+# Clustered: each client trains the server's model that fits its rows best (Ghosh et al., 2020).
+defaults: [ifca_schema]
+clusters: 2  # the models that the server keeps

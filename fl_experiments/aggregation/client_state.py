@@ -1,0 +1,162 @@
+"""What clients keep from one round to the next. Beyond a budget of memory it lies on disk.
+
+Values are never changed, only superseded. So each is written once, to a shard that all later checkpoints refer to.
+"""
+
+from collections import OrderedDict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fl_experiments.core.ranks import from_all, rank
+from fl_experiments.records.shards import Shard, ShardFolder, read_shard
+
+SHARD_BYTES = 1 << 20
+_OVERHEAD_BYTES = 500
+"""Roughly what Python and torch need for a value in memory, however small it is."""
+
+
+@dataclass(eq=False, slots=True)
+class _Entry:
+    """One client's value under one name. It is in memory, in a shard, or both."""
+
+    name: str
+    client: int
+    version: int
+    """The number of the commit that stored it."""
+    value: Tensor | None
+    shard: Shard | None = None
+    position: int = 0
+    superseded: bool = False
+
+    def read(self) -> Tensor:
+        return self.value if self.value is not None else read_shard(self.shard.path)["values"][self.position]  # type: ignore[union-attr]
+
+
+class ClientState:
+    """Named tensors for each client. A client costs nothing until it first stores one.
+
+    What is stored can be recalled only after `commit`, so no client's result depends on which block came first.
+    """
+
+    def __init__(self, budget_bytes: float = float("inf")) -> None:
+        self.budget, self.folder, self.version = budget_bytes, ShardFolder(), 0
+        self._committed: dict[tuple[str, int], _Entry] = {}
+        self._pending: dict[tuple[str, int], _Entry] = {}
+        self._in_memory, self._bytes = OrderedDict[_Entry, None](), 0
+        self._unwritten: dict[_Entry, None] = {}
+        self._in_shards: dict[Shard, set[_Entry]] = {}
+
+    def recall(self, name: str, clients: np.ndarray, default: Tensor) -> Tensor:
+        """Each client's value, or else the default, stacked on the default's device."""
+        entries = (self._committed.get((name, client)) for client in clients.tolist())
+        return torch.stack([default if entry is None else entry.read().to(default.device) for entry in entries])
+
+    def store(self, name: str, clients: np.ndarray, values: Tensor) -> None:
+        """Keep a value for each client. `values` has a leading client axis."""
+        for client, value in zip(clients.tolist(), values.detach(), strict=True):
+            # A copy, since a view would keep its whole block alive.
+            self._add(self._pending, _Entry(name, client, self.version + 1, value.to("cpu", copy=True)))
+
+    def commit(self) -> None:
+        """End a round. A shard that is now mostly superseded gives up its other values, so that it can be deleted."""
+        pending, self._pending, self.version = self._pending, {}, self.version + 1
+        touched = {old.shard for key in pending if (old := self._committed.get(key)) and self._supersede(old).shard}
+        self._committed |= pending
+        for shard in touched:
+            if shard and 0 < 2 * len(rest := self._in_shards.get(shard, ())) < shard.count:
+                for old in list(rest):
+                    self._add(self._committed, _Entry(old.name, old.client, old.version, old.read().clone()))
+
+    def _add(self, entries: dict[tuple[str, int], _Entry], entry: _Entry) -> None:
+        if old := entries.get(key := (entry.name, entry.client)):
+            self._supersede(old)
+        entries[key], self._in_memory[entry] = entry, None
+        self._bytes += _size(entry)
+        if entry.shard is None:
+            self._unwritten[entry] = None
+        else:
+            self._in_shards.setdefault(entry.shard, set()).add(entry)
+        if self._bytes > self.budget:
+            self._spill()
+
+    def _supersede(self, entry: _Entry) -> _Entry:
+        entry.superseded = True
+        self._unwritten.pop(entry, None)
+        if entry in self._in_memory:
+            del self._in_memory[entry]
+            self._bytes -= _size(entry)
+        if entry.shard is not None:
+            self._in_shards[entry.shard].remove(entry)
+            if not self._in_shards[entry.shard]:
+                del self._in_shards[entry.shard]
+        return entry
+
+    def _spill(self) -> None:
+        """Drop the oldest values from memory, and a shard's worth more, so that shards are not tiny."""
+        oldest = []
+        while self._in_memory and self._bytes > self.budget - SHARD_BYTES:
+            oldest.append(entry := self._in_memory.popitem(last=False)[0])
+            self._bytes -= _size(entry)
+        self._write(oldest)
+        for entry in oldest:
+            entry.value = None
+
+    def _write(self, entries: Iterable[_Entry]) -> None:
+        """Put those that are in no shard yet into new ones."""
+        alike: dict[tuple[Any, ...], list[_Entry]] = {}
+        for entry in (each for each in entries if each.shard is None):
+            alike.setdefault((entry.name, entry.read().shape, entry.read().dtype), []).append(entry)
+        for group in alike.values():
+            count = max(1, SHARD_BYTES // _size(group[0]))
+            for part in (group[start : start + count] for start in range(0, len(group), count)):
+                ids = {"clients": [each.client for each in part], "versions": [each.version for each in part]}
+                shard = self.folder.write({"name": part[0].name, **ids, "values": [each.read() for each in part]})
+                for position, entry in enumerate(part):
+                    entry.shard, entry.position = shard, position
+                    if not entry.superseded:
+                        del self._unwritten[entry]
+                        self._in_shards.setdefault(shard, set()).add(entry)
+
+    def state(self) -> dict[str, Any]:
+        """For a checkpoint, which may be written later or never. Until it is, this costs no copy and no write."""
+        shards, unwritten = list(self._in_shards), list(self._unwritten)
+
+        def saved(folder: Path) -> list[str]:
+            self.folder.move_to(folder)
+            self._write(unwritten)
+            return [
+                self.folder.keep(each) for each in dict.fromkeys([*shards, *(e.shard for e in unwritten if e.shard)])
+            ]
+
+        return {"version": self.version, "shards": saved}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        """From a trainer's part of a checkpoint. Only rank 0 reads shards, since only it need see the run's folder."""
+        if "client_state" not in state:
+            return self._restore_format_1(state["client_memory"])
+        self.version = state["client_state"]["version"]
+        for path in state["client_state"]["shards"]:
+            content = from_all(read_shard(path) if rank() == 0 else None)[0] or {}
+            shard = Shard(path, len(content["clients"]), kept=True) if rank() == 0 else None
+            rows = zip(content["clients"], content["versions"], content["values"], strict=True)
+            for position, (client, version, value) in enumerate(rows):
+                old = self._committed.get((content["name"], client))
+                if (old.version if old else -1) < version <= self.version:  # a shard may hold others too
+                    self._add(self._committed, _Entry(content["name"], client, version, value.clone(), shard, position))
+
+    def _restore_format_1(self, state: Mapping[str, Any]) -> None:
+        """Format 1 held all values inside the checkpoint."""
+        for name, held in state.items():
+            for client, value in zip(held["clients"], held["values"], strict=True):
+                self.store(name, np.array([client]), value[None])
+        self.commit()
+
+
+def _size(entry: _Entry) -> int:
+    return entry.read().nbytes + _OVERHEAD_BYTES

@@ -1,0 +1,111 @@
+"""What happens to uploads between a client's training and the reducer. Every stage has the signature `Stage`."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from fl_experiments.aggregation.client_state import ClientState
+from fl_experiments.aggregation.compression import Uncompressed
+from fl_experiments.aggregation.faults import Faults
+from fl_experiments.aggregation.privacy import CentralPrivacy, gaussian
+from fl_experiments.aggregation.uploads import UPDATE, Message
+
+
+@dataclass
+class Traffic:
+    """What the stages know and count of one round."""
+
+    round: int
+    clients: int = 0
+    clipped: int = 0
+    bytes: int = 0
+    accumulates: Mapping[str, tuple[str, float]] = field(default_factory=dict)
+    """The present block's `Trained.accumulates`."""
+
+
+Stage = Callable[[list[Message], Traffic], list[Message]]
+
+
+@dataclass(frozen=True, eq=False)
+class Corrupt:
+    """Faulty clients spoil their uploads."""
+
+    faults: Faults
+    faulty: np.ndarray
+
+    def __call__(self, messages: list[Message], traffic: Traffic) -> list[Message]:
+        return [each if each.upload.exact else self.faults.corrupt(each, self.faulty) for each in messages]
+
+
+@dataclass(frozen=True, eq=False)
+class Compress:
+    """Uploads become what the server decodes. With error feedback, a client adds what was lost to its next one."""
+
+    compression: Uncompressed
+    state: ClientState
+
+    def __call__(self, messages: list[Message], traffic: Traffic) -> list[Message]:
+        # A difference from what the server holds corrects itself, and error feedback would correct it twice.
+        tracked = {upload for upload, _ in traffic.accumulates.values()} - {UPDATE}
+        names = list(dict.fromkeys(each.upload.name for each in messages if not each.upload.exact))
+        return [
+            each if each.upload.exact else self._decoded(each, names.index(each.upload.name), each.name not in tracked)
+            for each in messages
+        ]
+
+    def _decoded(self, message: Message, number: int, feedback: bool) -> Message:
+        values, lost = message.values.dense(), f"lost {message.name}"
+        if feedback := feedback and self.compression.remembers_error:
+            values = values + self.state.recall(lost, message.clients, torch.zeros_like(values[0]))
+        purpose = number if message.slot is None else (message.slot + 1) << 8
+        keys = torch.from_numpy(message.keys.view(np.int64) ^ purpose).to(values.device)
+        decoded = self.compression(values, message.sizes, keys)
+        if feedback:
+            self.state.store(lost, message.clients, values - decoded)
+        return message.with_values(decoded)
+
+
+@dataclass(frozen=True)
+class Clip:
+    """All of a client's uploads are scaled together, to a norm of at most `bound`."""
+
+    bound: float
+
+    def __call__(self, messages: list[Message], traffic: Traffic) -> list[Message]:
+        norms = torch.stack([each.values.norms() for each in messages]).norm(dim=0)
+        traffic.clipped += int((norms > self.bound).sum())
+        factors = self.bound / norms.clamp(min=self.bound)
+        return [each.with_values(each.values.dense() * factors[:, None]) for each in messages]
+
+
+@dataclass(frozen=True, eq=False)
+class AddNoise:
+    """Under local privacy, each client adds noise to its own uploads."""
+
+    privacy: CentralPrivacy
+    seed: int
+
+    def __call__(self, messages: list[Message], traffic: Traffic) -> list[Message]:
+        noisy = [each.values.dense().clone() for each in messages]
+        for position, client in enumerate(messages[0].clients):
+            rng = self.privacy.generator(self.seed, "noise", traffic.round, client)
+            for values in noisy:
+                values[position] += gaussian(values[position], self.privacy.std, rng)
+        return [each.with_values(values) for each, values in zip(messages, noisy, strict=True)]
+
+
+@dataclass(frozen=True, eq=False)
+class Accumulate:
+    """Clients add what they really sent to their memory, as `Trained.accumulates` asks."""
+
+    state: ClientState
+
+    def __call__(self, messages: list[Message], traffic: Traffic) -> list[Message]:
+        for name, (upload, factor) in traffic.accumulates.items():
+            message = next(each for each in messages if each.name == upload)
+            sent = message.values.dense().reshape(len(message.clients), *message.upload.shape or (-1,))
+            before = self.state.recall(name, message.clients, torch.zeros_like(sent[0]))
+            self.state.store(name, message.clients, before + factor * sent)
+        return messages

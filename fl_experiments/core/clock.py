@@ -1,0 +1,20 @@
+"""The clock that times a job, also while several jobs take turns on one thread."""
+
+import time
+
+from greenlet import getcurrent, greenlet
+
+
+class TimedGreenlet(greenlet):
+    """A coroutine with its own account of time, which whoever switches to it keeps."""
+
+    seconds = 0.0
+    """Its running time before the present turn."""
+    resumed_at = 0.0
+    """The value of `time.perf_counter` when the present turn began."""
+
+
+def clock() -> float:
+    """Seconds for timing a job. They stand still while other jobs of its sweep run."""
+    job = getcurrent()
+    return time.perf_counter() - job.resumed_at + job.seconds if isinstance(job, TimedGreenlet) else time.perf_counter()

@@ -1,0 +1,61 @@
+"""Cuts, joins and moves requests and results: trees of dataclasses whose arrays have a leading client axis."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import is_dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fl_experiments.core.loss import Columns
+from fl_experiments.core.plan import Plan, Work
+
+Tree = TypeVar("Tree")
+
+
+def select(tree: Tree, clients: np.ndarray | slice) -> Tree:
+    """The part of a request or result that belongs to some of its clients."""
+
+    def pick(leaf: Any) -> Any:
+        if isinstance(leaf, Plan):
+            return leaf.select(clients)
+        if isinstance(leaf, np.ndarray) or isinstance(clients, slice):
+            return leaf[clients]
+        shared = leaf.stride(0) == 0  # an expanded tensor stays one, and costs no copy
+        return leaf[:1].expand(len(clients), *leaf.shape[1:]) if shared else leaf[torch.from_numpy(clients)]
+
+    return _map(pick, tree)
+
+
+def join(trees: Sequence[Tree]) -> Tree:
+    """One request or result with the clients of all. What is no array comes from the first."""
+
+    def concatenate(*leaves: Any) -> Any:
+        if isinstance(leaves[0], Plan):
+            return Plan.join(leaves)
+        return np.concatenate(leaves) if isinstance(leaves[0], np.ndarray) else torch.cat(leaves)
+
+    return trees[0] if len(trees) == 1 else _map(concatenate, *trees)
+
+
+def moved(tree: Tree, device: torch.device | str) -> Tree:
+    return _map(lambda leaf: leaf.to(device) if isinstance(leaf, Tensor) else leaf, tree)
+
+
+def _map(function: Callable[..., Any], *trees: Any) -> Any:
+    first = trees[0]
+    if isinstance(first, Tensor | np.ndarray | Plan):
+        return function(*trees)
+    if isinstance(first, dict):
+        return {name: _map(function, *(tree[name] for tree in trees)) for name in first}
+    if isinstance(first, list):
+        return [_map(function, *items) for items in zip(*trees, strict=True)]
+    if is_dataclass(first) and not isinstance(first, type | Work) and not callable(first):
+        return type(first)(**{name: _map(function, *(getattr(tree, name) for tree in trees)) for name in vars(first)})
+    return first
+
+
+def join_columns(parts: Sequence[Columns]) -> Columns:
+    filled = [part for part in parts if part]
+    return {name: torch.cat([part[name] for part in filled]).cpu() for name in filled[0]} if filled else {}

@@ -1,0 +1,88 @@
+"""The plain values that pass between an algorithm and the framework, beside requests and their results."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fl_experiments.core.layout import Model
+
+
+@dataclass(frozen=True, eq=False)
+class ServerState(Model):
+    """The global model, and all else that the server holds.
+
+    Attributes:
+        weights: The global model's weights, as one vector.
+        buffers: Its buffers, as one vector.
+        round: The present round, from 1.
+        memory: The tensors that `initial_state` or the last `combine` gave.
+        models: Where `initial_state` sets it, several models with a leading axis. Each is then updated by the clients
+            that name it in `Trained.model_index`, and the global model is the one that most clients trained last.
+    """
+
+    round: int = 0
+    memory: Mapping[str, Tensor] = field(default_factory=dict)
+    models: Model | None = None
+
+    def model_at(self, index: int | Tensor) -> Model:
+        """One of `models`, or for a tensor of indices one for each."""
+        return (self.models or self.for_clients(1)).at(index)
+
+    def recall(self, name: str) -> Tensor:
+        """A tensor in the memory, or else zeros in the shape of the weights."""
+        return self.memory[name] if name in self.memory else torch.zeros_like(self.weights)
+
+
+@dataclass(frozen=True, eq=False)
+class Pull:
+    """A proximal term: it adds `strength * (w - anchor)` to every gradient.
+
+    Attributes:
+        anchor: Weights, of shape (weights,) or (clients, weights).
+        strength: A number, or one for each trainable tensor.
+    """
+
+    anchor: Tensor
+    strength: float | Sequence[float]
+
+
+@dataclass(frozen=True, eq=False)
+class Features:
+    """The input of a model's head on the training rows of a block of clients.
+
+    Attributes:
+        values: The features, of shape (rows, features).
+        labels: Each row's `y`.
+        client: The position of each row's client in the block, of shape (rows,).
+    """
+
+    values: Tensor
+    labels: Tensor
+    client: Tensor
+    _clients_and_classes: tuple[int, int]
+
+    def class_means(self) -> Tensor:
+        """Each client's mean feature of each class, of shape (clients, classes, features); 0 where it has none."""
+        clients, classes = self._clients_and_classes
+        group = self.client * classes + self.labels
+        sums = self.values.new_zeros(clients * classes, self.values.shape[1]).index_add_(0, group, self.values)
+        return (sums / group.bincount(minlength=len(sums)).clamp(min=1)[:, None]).unflatten(0, (clients, classes))
+
+
+@dataclass(frozen=True, eq=False)
+class Survey:
+    """What a sampler can learn about clients. It gets one if it has an argument named `survey`.
+
+    Attributes:
+        sizes: Every client's number of training rows, as an array by client number.
+    """
+
+    sizes: np.ndarray
+    _score: Callable[[np.ndarray], np.ndarray]
+
+    def score(self, clients: np.ndarray) -> np.ndarray:
+        """The global model's mean loss on the training rows of each of these clients. Asking them costs bytes."""
+        return self._score(clients)

@@ -1,0 +1,188 @@
+"""The step's learner for an ordinary module and a torch optimizer."""
+
+import logging
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.optim import Optimizer
+from torch.utils._pytree import tree_map
+
+from fl_experiments.core import randomness
+from fl_experiments.core.layout import Segments
+from fl_experiments.core.requests import Fit
+from fl_experiments.data.rows import Batch
+from fl_experiments.engines.loop.pieces import Steps
+from fl_experiments.engines.step import ClientConstants, Learner, Piece, Shares, step
+from fl_experiments.errors import InputError
+from fl_experiments.models.structure import is_frozen
+from fl_experiments.tasks.context import TrainingContext
+from fl_experiments.tasks.sequences import Sequences
+
+log = logging.getLogger(__name__)
+
+VANISHED, EXPLODED, SMALL_LOSS = 1e-6, 1e4, 0.1
+
+
+class ModuleLearner(Learner):
+    """Steps the context's own module."""
+
+    clients = 1
+    optimizer: Optimizer
+    seeds = True
+    """Whether the global generators are keyed for each client."""
+
+    def __init__(self, context: TrainingContext) -> None:
+        self.context = context
+        self.net: Callable[..., Any] = context.module
+        self.states: dict[tuple[str | None, int], Any] = {}
+        self.observer: Callable[[Any, Piece], None] | None = None
+        self.steps_taken, self.warned = 0, False
+
+    @property
+    def weights(self) -> list[Tensor]:
+        """Looked up anew each time, since a `forward` may assign to a parameter's `data`."""
+        return [tensor.detach()[None] for tensor in self.context.layout.weights.tensors]
+
+    @property
+    def buffers(self) -> list[Tensor]:
+        self.context.layout.reclaim_buffers()
+        return [tensor[None] for tensor in self.context.layout.buffers.tensors]
+
+    def save_state(self) -> Any:
+        return super().save_state(), dict(self.states)
+
+    def load_state(self, state: Any) -> None:
+        super().load_state(state[0])
+        self.states = dict(state[1])
+
+    def train(self, request: Fit, steps: Steps, before_step: Callable[[], None] | None = None) -> Iterator[Shares]:
+        """Take one client's steps, from the weights that the module holds, with `self.optimizer`."""
+        context = self.context
+        self.constants = ClientConstants.of(context, request)
+        if self.seeds:
+            randomness.seed_globals((int(request.keys[0]) >> 2) + steps.rank_part.rank, context.device)
+        context.module.train()
+        if getattr(context.module, "sampling_rate", request.sampling_rate) != request.sampling_rate:
+            context.module.sampling_rate = request.sampling_rate  # type: ignore[assignment]
+        with batch_norm_guarded(context.module), _training_only(context.layout.weights, request.only):
+            for pieces in steps:
+                if before_step:
+                    before_step()
+                yield step(self, request, pieces)
+
+    def forward(self, piece: Piece, batch: Batch, teacher: str | None, features: bool) -> Any:
+        net = self.net if teacher is None else self._teacher(teacher)
+        with inputs_of(self.context.layout.head_layer if features else None) as seen:
+            output = self.run(net, batch, (teacher, piece.part))
+        if self.observer and teacher is None:
+            self.observer(output, piece)
+        return (output, seen[-1]) if features else output
+
+    def run(self, net: Callable[..., Any], batch: Batch, lane: tuple[str | None, int] = (None, 0)) -> Any:
+        """The task's forward pass. For a chunk of time, the state comes from the chunk before, without gradient."""
+        task = self.context.task
+        if "fresh" not in batch or not isinstance(task, Sequences):
+            return task.forward(net, batch)
+        kept = ~batch["fresh"]
+        state = None
+        if kept.any():
+            state = tree_map(lambda part: part.where(kept.view(1, -1, *[1] * (part.dim() - 2)), 0), self.states[lane])
+        output, state = task.advance(net, batch, state)
+        self.states[lane] = tree_map(Tensor.detach, state)
+        return output
+
+    def _teacher(self, name: str) -> Callable[..., Any]:
+        module, tensors = self.context.module, {key: value[0] for key, value in self.constants.teachers[name].items()}
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            try:
+                module.eval()
+                return functional_call(module, tensors, args, kwargs)
+            finally:
+                module.train()
+
+        return call
+
+    def gradients(self, fill: bool) -> dict[int, Tensor]:
+        found = {}
+        for number, tensor in enumerate(self.context.layout.weights.tensors):
+            if tensor.grad is not None or (fill and tensor.requires_grad):
+                tensor.grad = torch.zeros_like(tensor) if tensor.grad is None else tensor.grad.to_dense()
+                found[number] = tensor.grad[None]
+        return found
+
+    def update(self, live: Tensor | None) -> None:
+        if live is None or live.item():
+            self.optimizer.step()
+        self.clear_gradients()
+
+    def clear_gradients(self) -> None:
+        for tensor in self.context.layout.weights.tensors:
+            tensor.grad = None
+
+    def inspect(self, total: Tensor, denominator: Tensor) -> None:
+        """Recurrent models fail quietly, so look at every sixteenth gradient until one has given cause to warn."""
+        self.steps_taken += 1
+        if self.warned or self.steps_taken % 16 != 1 or not self.context.task.spec.sequential or not denominator:
+            return
+        norm = float(nn.utils.get_total_norm(self.gradients(fill=False).values()))
+        if norm > EXPLODED:
+            log.warning("The gradient explodes (norm %.3g). Try local.clip_norm=1 or a lower rate.", norm)
+            self.warned = True
+        elif norm < VANISHED and (loss := float(total / denominator)) > SMALL_LOSS:
+            log.warning("The gradient vanishes (norm %.3g) at a loss of %.3g. Try a lower rate.", norm, loss)
+            self.warned = True
+
+
+@contextmanager
+def _training_only(weights: Segments, names: Collection[str] | None) -> Iterator[None]:
+    """Really freeze the other tensors: a gradient of 0 would still let momentum and weight decay move them."""
+    named = zip(weights.names, weights.tensors, strict=True)
+    resting = [] if names is None else [tensor for name, tensor in named if name not in names]
+    try:
+        for tensor in resting:
+            tensor.requires_grad_(False)
+        yield
+    finally:
+        for tensor in resting:
+            tensor.requires_grad_(True)
+
+
+@contextmanager
+def inputs_of(layer: nn.Module | None) -> Iterator[list[Tensor]]:
+    """A list that collects what the layer is called with."""
+    seen: list[Tensor] = []
+    with nullcontext() if layer is None else layer.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
+        yield seen
+    if layer is not None and not seen:
+        raise InputError(
+            "Features are the input of the last linear layer, but the model only uses that layer's weights. Call it."
+        )
+
+
+@contextmanager
+def batch_norm_guarded(module: nn.Module) -> Iterator[None]:
+    """BatchNorm uses its running statistics if it is frozen, or has one value for a channel and so no variance."""
+
+    def before(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        if layer.training and (inputs[0].numel() == inputs[0].shape[1] or is_frozen(layer)):
+            switched.append(layer.eval())
+
+    def after(*_: Any) -> None:
+        while switched:
+            switched.pop().train()
+
+    switched: list[nn.Module] = []
+    layers = [layer for layer in module.modules() if isinstance(layer, _BatchNorm)]
+    hooks = [layer.register_forward_pre_hook(before) for layer in layers]
+    hooks += [layer.register_forward_hook(after) for layer in layers]
+    try:
+        yield
+    finally:
+        for hook in hooks:
+            hook.remove()

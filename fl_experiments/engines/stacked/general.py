@@ -1,0 +1,100 @@
+"""The stacked engine's general path: the shared step, with autograd and stored gradients."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fl_experiments.core.plan import PADDING
+from fl_experiments.core.requests import Fit
+from fl_experiments.data.rows import Batch
+from fl_experiments.engines.feed import Chunk
+from fl_experiments.engines.stacked import optimizers
+from fl_experiments.engines.stacked.layers import Mode
+from fl_experiments.engines.stacked.optimizers import OptimizerState
+from fl_experiments.engines.stacked.program import Program, run_task
+from fl_experiments.engines.stacked.safety import Unstackable
+from fl_experiments.engines.step import ClientConstants, Learner, Piece, Shares, step
+from fl_experiments.tasks.context import TrainingContext
+
+
+class StackedLearner(Learner):
+    """Takes the general step for a fixed set of active clients."""
+
+    def __init__(
+        self,
+        programs: tuple[Program, Program],
+        context: TrainingContext,
+        request: Fit,
+        weights: Sequence[Tensor],
+        buffers: Mapping[str, Tensor],
+        constants: ClientConstants,
+        optimizer: OptimizerState,
+    ) -> None:
+        (self.training, self.scoring), self.context, self.request = programs, context, request
+        self.constants, self.optimizer = constants, optimizer
+        self._weights, self._buffers, self.clients = weights, list(buffers.values()), len(weights[0])
+        names, only = self.context.layout.weights.names, request.only
+        self.leaves = [
+            tensor.detach().requires_grad_(only is None or name in only)
+            for name, tensor in zip(names, weights, strict=True)
+        ]
+        self.bound = self.training.bind(dict(zip(names, self.leaves, strict=True)) | dict(buffers), self.clients)
+        self.teachers = {name: self.scoring.bind(each, self.clients) for name, each in constants.teachers.items()}
+        self.draws = 0
+
+    @property
+    def weights(self) -> Sequence[Tensor]:
+        return self._weights
+
+    @property
+    def buffers(self) -> Sequence[Tensor]:
+        return self._buffers
+
+    def train(self, chunk: Chunk) -> Iterator[Shares]:
+        width = chunk.rows.shape[2]
+        size = self.request.work.micro_batch_size or width
+        padded = (chunk.rows[..., -1] == PADDING).any(1)
+        for number in range(len(chunk.rows)):
+            self.draws = 0
+            real = chunk.real[number] if padded[number] and chunk.real is not None else None
+            pieces = [
+                Piece(
+                    {name: column[number, :, rows].flatten(0, 1) for name, column in chunk.batch.items()},
+                    None if real is None else real[:, rows],
+                )
+                for rows in (slice(start, start + size) for start in range(0, width, size))
+            ]
+            yield step(self, self.request, pieces)
+
+    def forward(self, piece: Piece, batch: Batch, teacher: str | None, features: bool) -> Any:
+        keys = batch["key"].view(self.clients, -1) if "key" in batch else None
+        mode = Mode(
+            self.clients, piece.real, keys, self.draws, head=self.context.layout.head_layer if features else None
+        )
+        program, bound = (self.scoring, self.teachers[teacher]) if teacher else (self.training, self.bound)
+        output = run_task(self.context, program, bound, mode, batch)
+        self.draws = mode.draws
+        return (output, features_of(mode)) if features else output
+
+    def gradients(self, fill: bool) -> dict[int, Tensor]:
+        for leaf in self.leaves:
+            if fill and leaf.requires_grad and leaf.grad is None:
+                leaf.grad = torch.zeros_like(leaf)
+        return {number: leaf.grad for number, leaf in enumerate(self.leaves) if leaf.grad is not None}
+
+    def update(self, live: Tensor | None) -> None:
+        optimizers.update(self.context, self.optimizer, self.weights, self.gradients(fill=False), live)
+        self.clear_gradients()
+
+    def clear_gradients(self) -> None:
+        for leaf in self.leaves:
+            leaf.grad = None
+
+
+def features_of(mode: Mode) -> Tensor:
+    """The head's input in the pass that had this mode, as rows × features."""
+    if mode.features is None:
+        raise Unstackable("the head lies inside another layer")
+    return mode.features.flatten(0, 1)

@@ -1,0 +1,28 @@
+"""The stacked engine's ways to train, fastest first. A request takes the first that supports all that it sets.
+
+So a new field of `Fit`, `Work` or `Objective` goes to the loop engine until a path lists it. It is never ignored.
+"""
+
+from dataclasses import dataclass
+
+_ALWAYS = {
+    *("tables", "plan", "start", "keys", "work", "rate", "weight_decay", "objective", "anchor", "strength", "shift"),
+    *("work.epochs", "work.steps", "work.max_samples", "work.batch_size"),
+}
+
+
+@dataclass(frozen=True)
+class Path:
+    name: str
+    supports: frozenset[str]
+    """Names as `Fit.fields_in_use` gives them."""
+
+
+FUSED = Path("the fused SGD step", frozenset(_ALWAYS))
+GENERAL = Path(
+    "the general step",
+    FUSED.supports
+    | {"work.micro_batch_size", "work.clip_norm", "work.clip_value", "gradient", "only"}
+    | {"objective.loss", "objective.numbers", "objective.teachers", "objective.may_skip", "objective.tensors"},
+)
+PATHS = FUSED, GENERAL

@@ -1,0 +1,183 @@
+"""Decides from a module's structure whether its stacked form can stand for it. Doubt counts as no.
+
+A stacked form repeats the module's operations, on padded batches and with other tensors in place of its own. So the
+module must be a plain function of its tensors that treats each row by itself. BatchNorm and dropout are the exceptions,
+since `layers.py` has exact rules for them.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
+
+from fl_experiments.core.loss import Batch
+from fl_experiments.core.randomness import GlobalGenerators
+from fl_experiments.data.rows import Rows
+from fl_experiments.engines.feed import sample_batch
+from fl_experiments.engines.stacked import layers
+from fl_experiments.models.state import HiddenState
+from fl_experiments.models.structure import backward_nodes, hooked_part, tensors_in
+from fl_experiments.tasks.context import TrainingContext
+
+_ROW_COUNTS = (7, 11, 13, 17, 19, 23)
+_MIXES_ROWS = "the rows of a batch affect each other"
+
+
+class Unstackable(Exception):
+    """The message gives the reason, as a clause that can follow "because"."""
+
+
+def require_safe(context: TrainingContext, rows: Rows, sample: np.ndarray) -> None:
+    """Watch the module at work on some of the sample's rows, and raise Unstackable unless it is safe to stack."""
+    module = context.module
+    if name := hooked_part(module):
+        raise Unstackable(f"'{name}' holds a hook")
+    if name := HiddenState(module).unknown:
+        raise Unstackable(f"the model holds '{name}', a random generator or another object whose state is hidden")
+    # An axis of this length can then only be that of the rows.
+    sizes = {size for tensor in module.parameters() for size in tensor.shape} | set(context.task.spec.shape)
+    batch = sample_batch(context, rows, np.resize(sample, next((n for n in _ROW_COUNTS if n not in sizes), 29)))
+    for training in (True, False):
+        with left_unchanged(module) as state, torch.set_grad_enabled(training):
+            module.train(training)
+            for layer in module.modules():
+                if layers.rule_for(layer) is layers.batch_norm and training:
+                    layer.eval()
+            _require_plain_function(context, batch, state)
+
+
+@contextmanager
+def left_unchanged(module: nn.Module, dtype: torch.dtype | None = None) -> Iterator[HiddenState]:
+    """Give the module scratch copies of its tensors, perhaps of another float type. Afterwards undo everything."""
+    state, generators = HiddenState(module), GlobalGenerators()
+    held = [(tensor, tensor.data) for tensor in (*module.parameters(), *module.buffers())]
+    try:
+        for tensor, values in held:
+            tensor.data = values.to(dtype if dtype and values.is_floating_point() else values.dtype, copy=True)
+        yield state
+    finally:
+        for tensor, values in held:
+            tensor.data = values
+        state.restore()
+        generators.restore()
+
+
+def _require_plain_function(context: TrainingContext, batch: Batch, state: HiddenState) -> None:
+    module, task, generators = context.module, context.task, GlobalGenerators()
+    buffers = {name: buffer.clone() for name, buffer in module.named_buffers()}
+    inputs = _cloned(batch)  # the model may change them in place
+    with _Watcher(context) as clean:
+        output = task.forward(module, inputs)
+    if any(isinstance(node, BackwardCFunction) for node in backward_nodes(output)):
+        raise Unstackable("the model defines a backward pass of its own")
+    moved = (name for name, before in buffers.items() if not _equal(before, module.get_buffer(name)).all())
+    if name := next(moved, None):
+        raise Unstackable(f"the model changes its buffer '{name}'")
+    if name := state.changed():
+        raise Unstackable(f"the model changes '{name}' (all clients share that, and no checkpoint holds it)")
+    if clean.reasons:
+        raise Unstackable(clean.reasons[0])
+    if generators.have_moved():
+        raise Unstackable("the model draws random numbers, other than for nn.Dropout and nn.Dropout2d")
+    _require_separate_rows(context, batch, clean.results)
+
+    count, losses = len(batch["x"]), task.training_loss(output, batch).total
+    if any(len(column) != count for column in task.measure(output, batch).values()):
+        raise Unstackable("the task measures more than one value for a row")
+    first_rows = tree_map_only(Tensor, lambda column: column[:2], (output, batch))
+    if not torch.allclose(task.training_loss(*first_rows).total, losses[:2], rtol=1e-4, equal_nan=True):
+        raise Unstackable(f"in the task's loss {_MIXES_ROWS}")
+
+
+def _require_separate_rows(context: TrainingContext, batch: Batch, clean: list[Tensor]) -> None:
+    """With NaN in one row, no value on the way may change in more than that row's part.
+
+    NaN passes a gate of 0, and looking at every value finds a batch statistic that has no effect yet.
+    """
+    count, spoilt = len(batch["x"]), _cloned(batch)
+    spoilt["x"][count // 2] = torch.nan if batch["x"].is_floating_point() else batch["x"][0]
+    for inputs in (spoilt, _cloned(batch)):  # a model that reads its input as indices fails on the first
+        with suppress(IndexError, RuntimeError, ValueError), _Watcher(context, rows=count) as poisoned:
+            output = context.task.forward(context.module, inputs)
+            break
+    else:
+        raise Unstackable("the model fails on a row of NaN")
+    others = torch.arange(count) != count // 2
+    if any(part[others].isnan().any() for part in tensors_in(output)) or len(clean) != len(poisoned.results):
+        raise Unstackable(_MIXES_ROWS)
+    for before, after in zip(clean, poisoned.results, strict=True):
+        if before.shape != after.shape or count * (~_equal(before, after)).sum() > before.numel():
+            raise Unstackable(_MIXES_ROWS)
+
+
+def _has_own_gradient(settings: dict[str, Any]) -> bool:
+    return settings.get("padding_idx") is not None or bool(settings.get("scale_grad_by_freq"))
+
+
+def _cloned(batch: Batch) -> Batch:
+    return {name: column.clone() for name, column in batch.items()}
+
+
+def _equal(first: Tensor, second: Tensor) -> Tensor:
+    return (first == second) | (first.isnan() & second.isnan())
+
+
+class NeutralDropout(TorchFunctionMode):
+    """Dropout that is switched on keeps every value, and only scales it."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (F.dropout, F.dropout2d):
+            return args[0] / ((1 - kwargs["p"]) or 1) if kwargs["training"] else args[0]
+        return func(*args, **kwargs or {})
+
+
+class _Watcher(NeutralDropout):
+    """Sees every torch call of a forward pass. It keeps their results, and notes what a stacked form would lose.
+
+    Given the number of `rows`, it puts NaN in the middle row after each layer, since the input's may have been cleaned.
+    """
+
+    def __init__(self, context: TrainingContext, rows: int | None = None) -> None:
+        super().__init__()
+        module, self.rows, self.device = context.module, rows, context.device.type
+        self.storages = {each.untyped_storage().data_ptr() for each in (*module.parameters(), *module.buffers())}
+        self.tables = {id(layer.weight) for layer in module.modules() if layers.rule_for(layer) is layers.embedding}
+        self.modes = self._modes()
+        self.reasons: list[str] = []
+        self.results: list[Tensor] = []
+
+    def _modes(self) -> tuple[bool, bool]:
+        return torch.is_grad_enabled(), torch.is_autocast_enabled(self.device)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        own = [each for each in tensors_in((args, kwargs)) if each.untyped_storage().data_ptr() in self.storages]
+        versions = [each._version for each in own]
+        if self._modes() != self.modes or func in (torch.autograd.grad, Tensor.backward):
+            self.reasons.append("the model changes grad mode or precision, as torch.no_grad does")
+        if func is Tensor.register_hook or getattr(func, "__self__", None) is Tensor.grad_fn:
+            self.reasons.append("the model puts a hook on a tensor")
+        if (
+            name in ("embedding", "embedding_bag")
+            and id(args[1]) not in self.tables
+            and _has_own_gradient(kwargs or {})
+        ):
+            self.reasons.append("vmap would lose an embedding's padding_idx or scale_grad_by_freq")
+        if name in ("dropout", "dropout2d") and (kwargs or {}).get("training") and not self.modes[0]:
+            self.reasons.append("the model keeps dropout on in eval mode")
+
+        result = super().__torch_function__(func, types, args, kwargs)
+        if (own and name == "__set__") or versions != [each._version for each in own]:
+            self.reasons.append("the model changes its own tensors")
+        if own and isinstance(result, Tensor) and result.is_floating_point() and result.shape[:1] == (self.rows,):
+            result = result.index_fill(0, torch.tensor(len(result) // 2, device=result.device), torch.nan)
+        if "empty" not in name:
+            self.results += [each.detach().clone() for each in tensors_in(result)]
+        return result
