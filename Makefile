@@ -24,6 +24,7 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 check-wheel: $(VENV)/.installed-dev
 	$(BIN)/python tests/check_install.py $(ARGS)
