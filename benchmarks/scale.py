@@ -13,6 +13,7 @@ from pathlib import Path
 
 import psutil
 
+import fl_experiments
 from fl_experiments import load_results
 
 SYNTHETIC = "data=synthetic data.on_demand=true data.rows=10 model=linear eval.every=10000 eval.max_clients=1000"
@@ -29,6 +30,8 @@ class Measured:
     megabytes: dict[int, float]
     """By round."""
     first_round: float
+    shards: float
+    """Megabytes of client state on disk at the end."""
 
 
 def measure(overrides: str) -> Measured:
@@ -47,6 +50,7 @@ def measure(overrides: str) -> Measured:
         if ended[1]:
             raise SystemExit(f"This failed: {overrides}")
         jobs = load_results(folder)
+        shards = sum(file.stat().st_size for file in Path(folder).glob("checkpoints/clients/*")) / 2**20
     results = jobs.sum(numeric_only=True)
     per_round = 1000 * (results["seconds/total"] - results["seconds/evaluate"]) / results["rounds_done"]
     outside = (seconds - results["seconds/train"] - results["seconds/evaluate"]) / len(jobs)
@@ -57,6 +61,7 @@ def measure(overrides: str) -> Measured:
         ended[2].ru_maxrss / (2**20 if sys.platform == "darwin" else 1024),
         megabytes,
         first_round,
+        shards,
     )
 
 
@@ -100,6 +105,27 @@ def sweep() -> None:
     )
 
 
+def client_state() -> None:
+    """SCAFFOLD with a control of 0.8 MB for each client. Needs 16 GB of disk."""
+    path = os.environ.get("FL_EXPERIMENTS_FASHION_MNIST")
+    common = "algo=scaffold data=fashion_mnist partition=iid model.hidden=[256] eval.every=1000"
+    common += f" data.path={path}" if path else ""
+    for clients in (1000, 10_000):  # five rounds' cohorts add up to the population, so nearly all clients come by
+        run = measure(f"{common} partition.clients={clients} clients_per_round={clients // 5} rounds=20")
+        print(
+            f"SCAFFOLD, {clients:,} clients: peak {run.peak:,.0f} MB, {run.shards:,.0f} MB on disk, {run.seconds:.0f} s"
+        )
+    for clients in (100, 1000):
+        with tempfile.TemporaryDirectory() as folder:
+            rounds = clients // 2  # until nearly every client has a control
+            config = [*common.split(), f"partition.clients={clients}", "data.val_fraction=0", "checkpoint.every=1"]
+            fl_experiments.run(*config, f"rounds={rounds}", folder=folder, quiet=True)
+            before = psutil.Process().io_counters().write_chars
+            fl_experiments.run(f"resume={folder}", f"rounds={rounds + 20}", quiet=True)
+            written = (psutil.Process().io_counters().write_chars - before) / 20 / 2**20
+        print(f"A round of 10 of {clients:,} clients, with its checkpoint, writes {written:.1f} MB")
+
+
 def lora() -> None:
     """Needs distilgpt2, and FL_EXPERIMENTS_DATA with shakespeare.csv."""
     path = Path(os.environ["FL_EXPERIMENTS_DATA"], "shakespeare.csv")
@@ -110,7 +136,7 @@ def lora() -> None:
 
 if __name__ == "__main__":
     parts: dict[str, Callable[[], None]] = {
-        each.__name__: each for each in (start, sweep, population, cohort, rounds, lora)
+        each.__name__: each for each in (start, sweep, population, cohort, rounds, client_state, lora)
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=list(parts), default=list(parts)[:-1])

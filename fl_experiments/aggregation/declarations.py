@@ -42,7 +42,7 @@ class Declarations:
                 self._adopt(name, tuple(values.shape[1:]), central=bool(privacy and privacy.central))
             upload = self.uploads[name]
             slots = (upload.slots,) if upload.slots and name != UPDATE else ()
-            shape = (len(trained.steps), *slots, *((len(self.weights.kept),) if upload.shape is None else upload.shape))
+            shape = (len(trained.steps), *slots, *upload.shape_of(len(self.weights.kept)))
             if values.shape != shape:
                 raise InputError(
                     f"The upload '{name}' has the shape {list(values.shape)}, but is declared as {list(shape)}."

@@ -99,18 +99,15 @@ class Pipeline:
     def finish(self, expected_clients: int, like: Tensor) -> Reduced:
         """The reduced uploads. Under central privacy every declared one gets noise, also if nobody sent it."""
         means, values, received = self.reduction.result(), {}, {}
-        for name, upload in self.declared.uploads.items():
-            names = [message_name(upload, slot) for slot in (range(upload.slots) if upload.slots else [None])]
-            size = sum(upload.sizes(self.declared.weights))
-            parts = [
-                self._reduced(upload, n, means[n] if n in means else like.new_zeros(size), expected_clients)
-                for n in names
-            ]
-            slots = (upload.slots,) if upload.slots else ()
-            values[name] = (torch.stack(parts) if slots else parts[0]).reshape(
-                *slots, *(size,) if upload.shape is None else upload.shape
-            )
-            received[name] = torch.tensor([each in means for each in names], device=like.device).reshape(slots)
+        for upload in self.declared.uploads.values():
+            size, slots = sum(upload.sizes(self.declared.weights)), (upload.slots,) if upload.slots else ()
+            names = [message_name(upload, slot) for slot in range(upload.slots)] if upload.slots else [upload.name]
+            parts = []
+            for name in names:
+                mean = means[name] if name in means else like.new_zeros(size)
+                parts.append(self._reduced(upload, name, mean, expected_clients))
+            values[upload.name] = (torch.stack(parts) if slots else parts[0]).reshape(slots + upload.shape_of(size))
+            received[upload.name] = torch.tensor([name in means for name in names], device=like.device).reshape(slots)
         return Reduced(values, received)
 
     def _reduced(self, upload: Upload, name: str, mean: Tensor, expected_clients: int) -> Tensor:

@@ -105,7 +105,7 @@ class Accumulate:
     def __call__(self, messages: list[Message], traffic: Traffic) -> list[Message]:
         for name, (upload, factor) in traffic.accumulates.items():
             message = next(each for each in messages if each.name == upload)
-            sent = message.values.dense().reshape(len(message.clients), *message.upload.shape or (-1,))
+            sent = message.values.dense().reshape(len(message.clients), *message.upload.shape_of(-1))
             before = self.state.recall(name, message.clients, torch.zeros_like(sent[0]))
             self.state.store(name, message.clients, before + factor * sent)
         return messages

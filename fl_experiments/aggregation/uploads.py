@@ -39,6 +39,10 @@ class Upload:
         if self.reduce not in ("mean", "sum"):
             raise InputError(f"The upload '{self.name}' has reduce={self.reduce!r}. Use 'mean' or 'sum'.")
 
+    def shape_of(self, size: int) -> tuple[int, ...]:
+        """The shape of one value, given its length if it is like the weights."""
+        return (size,) if self.shape is None else tuple(self.shape)
+
     def sizes(self, weights: "SentPart") -> list[int]:
         """The lengths of the tensors in one value."""
         return weights.sizes if self.shape is None else [math.prod(self.shape)]

@@ -164,6 +164,7 @@ def unit(vectors: Tensor) -> Tensor:
 
     Example:
         >>> import torch
+        >>> from fl_experiments.algorithms import unit
         >>> unit(torch.tensor([[3.0, 4.0], [0.0, 0.0]]))
         tensor([[0.6000, 0.8000],
                 [0.0000, 0.0000]])

@@ -148,7 +148,7 @@ class Trained(Model):
         return with_fields(self, shares={**self.shares, name: torch.stack([values * stepped, stepped], 1)})
 
 
-Trained.weights = WeightsField()  # type: ignore[misc, assignment]
+Trained.weights = WeightsField()  # type: ignore[assignment]
 
 
 def tables_of(rows: object, clients: int) -> np.ndarray:

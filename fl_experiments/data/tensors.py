@@ -40,6 +40,8 @@ def from_tensors(
         InputError: If the arrays differ in length, hold a value that is not finite, or a test label is of no class.
 
     Example:
+        >>> import torch
+        >>> from fl_experiments import from_tensors
         >>> data = from_tensors(torch.zeros(4, 3), ["ill", "well", "well", "ill"], client=["a", "a", "b", "b"])
         >>> data.size, data.client_names, data.classes.tolist()
         (4, ('a', 'b'), [0, 1, 1, 0])
