@@ -3,6 +3,7 @@
 Values are never changed, only superseded. So each is written once, to a shard that all later checkpoints refer to.
 """
 
+import mmap
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -17,8 +18,29 @@ from fl_experiments.core.ranks import from_all, rank
 from fl_experiments.records.shards import Shard, ShardFolder, read_shard
 
 SHARD_BYTES = 1 << 20
+_OWN_PAGES_BYTES = 1 << 16
 _OVERHEAD_BYTES = 500
 """Roughly what Python and torch need for a value in memory, however small it is."""
+
+
+class _Copy:
+    """A tensor's values on the CPU, as plain bytes. A large one gets its own pages.
+
+    Tensors that outlive a round would lie between the large, short-lived ones of training. The heap could then not
+    reuse those gaps, and the process would take three times the budget.
+    """
+
+    __slots__ = ("buffer", "dtype", "shape")
+
+    def __init__(self, value: Tensor) -> None:
+        size, self.shape, self.dtype = value.nbytes, tuple(value.shape), value.dtype
+        self.buffer = bytearray(size) if size < _OWN_PAGES_BYTES else mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+        self.tensor().copy_(value)
+
+    def tensor(self) -> Tensor:
+        if not len(self.buffer):
+            return torch.empty(self.shape, dtype=self.dtype)
+        return torch.frombuffer(self.buffer, dtype=self.dtype).view(self.shape)
 
 
 @dataclass(eq=False, slots=True)
@@ -29,13 +51,13 @@ class _Entry:
     client: int
     version: int
     """The number of the commit that stored it."""
-    value: Tensor | None
+    value: _Copy | None
     shard: Shard | None = None
     position: int = 0
     superseded: bool = False
 
     def read(self) -> Tensor:
-        return self.value if self.value is not None else read_shard(self.shard.path)["values"][self.position]  # type: ignore[union-attr]
+        return self.value.tensor() if self.value else read_shard(self.shard.path)["values"][self.position]  # type: ignore[union-attr]
 
 
 class ClientState:
@@ -60,8 +82,7 @@ class ClientState:
     def store(self, name: str, clients: np.ndarray, values: Tensor) -> None:
         """Keep a value for each client. `values` has a leading client axis."""
         for client, value in zip(clients.tolist(), values.detach(), strict=True):
-            # A copy, since a view would keep its whole block alive.
-            self._add(self._pending, _Entry(name, client, self.version + 1, value.to("cpu", copy=True)))
+            self._add(self._pending, _Entry(name, client, self.version + 1, _Copy(value)))
 
     def commit(self) -> None:
         """End a round. A shard that is now mostly superseded gives up its other values, so that it can be deleted."""
@@ -71,7 +92,7 @@ class ClientState:
         for shard in touched:
             if shard and 0 < 2 * len(rest := self._in_shards.get(shard, ())) < shard.count:
                 for old in list(rest):
-                    self._add(self._committed, _Entry(old.name, old.client, old.version, old.read().clone()))
+                    self._add(self._committed, _Entry(old.name, old.client, old.version, _Copy(old.read())))
 
     def _add(self, entries: dict[tuple[str, int], _Entry], entry: _Entry) -> None:
         if old := entries.get(key := (entry.name, entry.client)):
@@ -111,7 +132,7 @@ class ClientState:
         """Put those that are in no shard yet into new ones."""
         alike: dict[tuple[Any, ...], list[_Entry]] = {}
         for entry in (each for each in entries if each.shard is None):
-            alike.setdefault((entry.name, entry.read().shape, entry.read().dtype), []).append(entry)
+            alike.setdefault((entry.name, (value := entry.read()).shape, value.dtype), []).append(entry)
         for group in alike.values():
             count = max(1, SHARD_BYTES // _size(group[0]))
             for part in (group[start : start + count] for start in range(0, len(group), count)):
@@ -148,7 +169,7 @@ class ClientState:
             for position, (client, version, value) in enumerate(rows):
                 old = self._committed.get((content["name"], client))
                 if (old.version if old else -1) < version <= self.version:  # a shard may hold others too
-                    self._add(self._committed, _Entry(content["name"], client, version, value.clone(), shard, position))
+                    self._add(self._committed, _Entry(content["name"], client, version, _Copy(value), shard, position))
 
     def _restore_format_1(self, state: Mapping[str, Any]) -> None:
         """Format 1 held all values inside the checkpoint."""
@@ -159,4 +180,4 @@ class ClientState:
 
 
 def _size(entry: _Entry) -> int:
-    return entry.read().nbytes + _OVERHEAD_BYTES
+    return (len(entry.value.buffer) if entry.value else 0) + _OVERHEAD_BYTES
