@@ -71,8 +71,10 @@ class Pipeline:
         self.traffic.accumulates = trained.accumulates
         for stage in self.stages if messages else ():
             messages = stage(messages, self.traffic)
-        for reduction, counted in ((self.reduction, np.logical_not), (self.late, np.asarray)):
-            reduction.add([replace(m, log_weights=np.where(counted(m.late), m.log_weights, -np.inf)) for m in messages])
+        if trained.late is not None:
+            self.late.add([each.counting(each.late) for each in messages])
+            messages = [each.counting(~each.late) for each in messages]
+        self.reduction.add(messages)
 
     def _messages(
         self, clients: np.ndarray, keys: np.ndarray, trained: Trained, update: Updates, weights: np.ndarray
@@ -107,7 +109,7 @@ class Pipeline:
                 mean = means[name] if name in means else like.new_zeros(size)
                 parts.append(self._reduced(upload, name, mean, expected_clients))
             values[upload.name] = (torch.stack(parts) if slots else parts[0]).reshape(slots + upload.shape_of(size))
-            received[upload.name] = torch.tensor([name in means for name in names], device=like.device).reshape(slots)
+            received[upload.name] = [name in means for name in names] if slots else upload.name in means
         return Reduced(values, received)
 
     def _reduced(self, upload: Upload, name: str, mean: Tensor, expected_clients: int) -> Tensor:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from fl_experiments.core.layout import Segments
@@ -52,14 +53,15 @@ class Reduced(dict[str, Tensor]):
     """A round's reduced uploads by name, each in its declared shape, after an axis of slots if it has those.
 
     What nobody sent is 0.
-
-    Attributes:
-        received: For each upload, whether anybody sent it: a boolean tensor, of shape (slots,) or ().
     """
 
-    def __init__(self, values: Mapping[str, Tensor], received: Mapping[str, Tensor]) -> None:
+    def __init__(self, values: Mapping[str, Tensor], received: Mapping[str, bool | list[bool]]) -> None:
         super().__init__(values)
-        self.received = received
+        self._received = received
+
+    def received(self, name: str) -> Tensor:
+        """Whether anybody sent an upload: a boolean tensor, of shape (slots,) if it has those."""
+        return torch.tensor(self._received[name], device=self[UPDATE].device)
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,6 +83,10 @@ class Message:
     @property
     def name(self) -> str:
         return message_name(self.upload, self.slot)
+
+    def counting(self, counted: np.ndarray) -> "Message":
+        """With no weight for the other clients."""
+        return replace(self, log_weights=np.where(counted, self.log_weights, -np.inf))
 
     def with_values(self, values: Tensor) -> "Message":
         return replace(self, values=DenseUpdates(values))

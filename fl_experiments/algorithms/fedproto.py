@@ -50,7 +50,7 @@ class FedProto(Local):
         return replace(trained, uploads={"prototypes": means}, senders={"prototypes": clients.class_counts > 0})
 
     def combine(self, server: ServerState, means: Reduced, participation: float) -> Combined:
-        sent = means.received["prototypes"]
+        sent = means.received("prototypes")
         prototypes = torch.where(sent[:, None], means["prototypes"], server.memory["prototypes"])
         return means["update"], {"prototypes": prototypes, "known": server.memory["known"] | sent}
 

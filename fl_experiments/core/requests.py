@@ -4,7 +4,8 @@ So any of them can be cut into parts for several processes, or joined with those
 """
 
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import MISSING, dataclass, field, fields, replace
+from functools import cache
 from inspect import ismethod
 from typing import Any, Protocol
 
@@ -78,12 +79,22 @@ class Fit(Request):
         """The fields of the request, its work and its objective that are not at their default."""
         used = set()
         for prefix, part in (("", self), ("work.", self.work), ("objective.", self.objective)):
-            for each in fields(part):
-                value = getattr(part, each.name)
-                at_default = value is each.default or (isinstance(value, int | float) and value == each.default)
-                if not at_default and not (isinstance(value, dict) and not value):
-                    used.add(prefix + each.name)
+            for name, default in _defaults(type(part)):
+                value = getattr(part, name)
+                if value is not default and not (isinstance(value, _COMPARABLE) and value == default):
+                    used.add(prefix + name)
         return used
+
+
+_COMPARABLE = (int, float, dict)
+
+
+@cache
+def _defaults(kind: Any) -> list[tuple[str, Any]]:
+    return [
+        (each.name, each.default if each.default_factory is MISSING else each.default_factory())
+        for each in fields(kind)
+    ]
 
 
 def _by_value(function: Any) -> Any:

@@ -155,7 +155,7 @@ class Federated(Trainer):
         return metrics
 
     def server_state(self, round: int) -> ServerState:
-        return replace(self.server.state, round=round)
+        return self.server.state_in(round)
 
     def _blocks(self, ids: np.ndarray) -> list[slice]:
         return blocks(len(ids), self.setup.engine.block)

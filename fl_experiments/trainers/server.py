@@ -34,6 +34,10 @@ class Server:
         like = self.weights.of((self.state.models or self.state).weights)
         self.optimizer = ServerOptimizer(settings.server_optimizer, settings.server_schedule, like)
 
+    def state_in(self, round: int) -> ServerState:
+        state = self.state
+        return ServerState(state.weights, state.buffers, round, state.memory, state.models)
+
     def download_bytes(self) -> int:
         """What one client of the cohort receives."""
         traits, memory = self.settings.algorithm.traits, self.state.memory
@@ -48,8 +52,8 @@ class Server:
         rate, decay = self.optimizer.begin(round)
         if means is None:
             return {"train/server_rate": rate}
-        state, before = replace(self.state, round=round), self.state.models or self.state
-        sent_buffers = means.pop(BUFFERS, None)
+        state, before = self.state_in(round), self.state.models or self.state
+        sent_buffers = means.pop(BUFFERS, None)  # they are averaged outside the algorithm and the optimizer
         randomness.seed_torch(randomness.key(self.setup.seed, "server", round), before.weights.device)
         gradient, memory = self.settings.algorithm.combine(state, means, participation)
         if not self.weights.sizes:
@@ -67,14 +71,14 @@ class Server:
             before.buffers,
         )
         if sent_buffers is not None:
-            received = means.received[BUFFERS][..., None]
+            received = means.received(BUFFERS)[..., None]
             buffers = self.layout.buffers.rounded(
                 self.buffers.into(buffers, sent_buffers.to(buffers)).where(received, buffers)
             )
         metrics = {"train/server_rate": rate, "train/update_norm": norm}
         model = after = Model(weights, buffers)
         if self.model_count:  # one that nobody trained stays as it is, whatever the optimizer's momentum
-            after = Model(weights.where(means.received[UPDATE][:, None], before.weights), buffers)
+            after = Model(weights.where(means.received(UPDATE)[:, None], before.weights), buffers)
             model, metrics["train/models_trained"] = after.at(int(votes.argmax())), int(np.count_nonzero(votes))
         if not after.is_finite():
             raise Diverged(f"Round {round}: the global model is not finite after the server's step.")
