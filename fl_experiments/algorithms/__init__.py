@@ -4,6 +4,7 @@ from fl_experiments.aggregation.uploads import Reduced, Upload
 from fl_experiments.algorithms.clients import Clients
 from fl_experiments.algorithms.fedavg import Combined, FedAvg, Traits
 from fl_experiments.algorithms.local import Local
+from fl_experiments.algorithms.semi_supervised import SemiSupervised, Views
 from fl_experiments.core.layout import Layout, Model
 from fl_experiments.core.loss import Loss
 from fl_experiments.core.objective import Objective, Pass, Step, unit
@@ -29,6 +30,7 @@ __all__ = [
     "Pass",
     "Pull",
     "Reduced",
+    "SemiSupervised",
     "ServerState",
     "Step",
     "Survey",
@@ -36,6 +38,7 @@ __all__ = [
     "TrainingContext",
     "Traits",
     "Upload",
+    "Views",
     "Work",
     "unit",
 ]

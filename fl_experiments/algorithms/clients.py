@@ -1,7 +1,7 @@
 """A block of clients, and all that an algorithm can ask of them."""
 
 import logging
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -11,11 +11,18 @@ import torch
 from torch import Tensor
 
 from fl_experiments.aggregation.client_state import ClientState
+from fl_experiments.algorithms.fitting import (
+    SingleStep,
+    check_mixed_batches,
+    for_each_client,
+    proximal_term,
+    trainable_among,
+)
 from fl_experiments.core import randomness
 from fl_experiments.core.layout import Model
 from fl_experiments.core.loss import Columns
 from fl_experiments.core.objective import Objective, Step
-from fl_experiments.core.plan import Plan, Work, plan_scoring
+from fl_experiments.core.plan import Plan, Work, plan_scoring, with_further_rows
 from fl_experiments.core.requests import (
     CLIENT,
     GRADIENT_MEAN,
@@ -25,12 +32,11 @@ from fl_experiments.core.requests import (
     Score,
     Trained,
     tables_of,
-    updates_from,
 )
 from fl_experiments.core.values import Features, Pull
-from fl_experiments.data.federation import Federation
+from fl_experiments.data.federation import Federation, PartlyLabelled
 from fl_experiments.data.rows import Rows
-from fl_experiments.errors import InputError, suggest
+from fl_experiments.errors import InputError
 from fl_experiments.tasks.context import TrainingContext
 
 log = logging.getLogger(__name__)
@@ -64,7 +70,7 @@ class Clients:
     sampling_rate: float = 0.0
     scoring_rows: int = 256
     paths: list[str] | None = None
-    _step: "_SingleStep | None" = None
+    _step: SingleStep | None = None
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -91,6 +97,7 @@ class Clients:
         work: Work | None = None,
         rate: float | None = None,
         unlabelled: bool = False,
+        unlabelled_ratio: int = 0,
     ) -> Trained:
         """Train each client on its own rows, with a fresh optimizer.
 
@@ -105,34 +112,46 @@ class Clients:
             work: How much to train, in place of the config's. Make it with `dataclasses.replace(context.work, ...)`.
             rate: The learning rate, in place of `clients.rate`.
             unlabelled: Whether to train on the unlabelled rows instead. Their batches have no `y`.
+            unlabelled_ratio: Add so many unlabelled rows to each batch for each labelled row in it, if the client has
+                any. They repeat where it has too few. The batch's boolean column `unlabelled` marks them, and their
+                `y` is -100. The labelled rows and the number of steps stay as they are. With this or `unlabelled`,
+                the column `hidden_label` has the true labels, for diagnostics only.
 
         Returns:
             The clients' models, losses and steps.
         """
         count, model = len(self), self._for_each(start)
         keys = randomness.mix(self.keys, 1) if unlabelled else self.keys
+        rows = self.federation.without_labels if unlabelled else self.rows
+        plan = self._plan(work or self.context.work, keys, unlabelled) if work or unlabelled else self.plan
+        if unlabelled_ratio:
+            check_mixed_batches(unlabelled_ratio, unlabelled, objective, self.federation.spec)
+            rows, further = PartlyLabelled(rows, self.federation), self.federation.unlabelled.of(self.ids)
+            plan = with_further_rows(plan, further, randomness.mix(keys, 1), unlabelled_ratio)
         request = Fit(
-            tables=tables_of(self.federation.without_labels if unlabelled else self.rows, count),
-            plan=self._plan(work or self.context.work, keys, unlabelled) if work or unlabelled else self.plan,
+            tables=tables_of(rows, count),
+            plan=plan,
             start=model,
             keys=keys,
             work=work or self.context.work,
             rate=np.full(count, self.rate if rate is None else rate, float),
             weight_decay=np.full(count, self.weight_decay, float),
-            objective=Objective() if objective is None else self._by_client(objective),
+            objective=Objective() if objective is None else for_each_client(objective, count, self.context),
             anchor=pull.anchor.expand(count, -1) if pull else model.weights,
             strength=np.full((count, len(self.context.rate_scales)), pull.strength if pull else 0, float),
             shift=None if shift is None else shift.expand(count, -1),
             sampling_rate=self.sampling_rate,
             gradient=gradient,
-            only=None if only is None else self._trainable(only),
+            only=None if only is None else trainable_among(only, self.context.layout),
         )
         stateful = self._step is not None and not self.context.optimizer.plain_sgd
         trained = self._step.continued(self.engine, request) if self._step and stateful else self.engine.fit(request)
         if self.paths is not None and trained.path not in self.paths:
             self.paths.append(trained.path)
             log.info("Training: %s", trained.path)
-        return trained if pull is None else trained.reporting("train/proximal_term", self._proximal_term(trained, pull))
+        if pull is None:
+            return trained
+        return trained.reporting("train/proximal_term", proximal_term(trained, pull, self.context.layout))
 
     def score(self, model: Tensor | Model, metric: str = "loss") -> Tensor:
         """Measure a model on each client's own training rows, in eval mode.
@@ -204,40 +223,11 @@ class Clients:
         states: list[Any] = []
         for step in range(max(self.plan.steps.max(), 1)):
             yield replace(
-                self, keys=randomness.mix(self.keys, step), _step=_SingleStep(self.plan.single_step(step), states)
+                self, keys=randomness.mix(self.keys, step), _step=SingleStep(self.plan.single_step(step), states)
             )
 
     def _for_each(self, model: Tensor | Model) -> Model:
         return (model if isinstance(model, Model) else Model(model, self.buffers)).for_clients(len(self))
-
-    def _by_client(self, objective: Objective) -> Objective:
-        """With a leading client axis on each of its constants, so that requests can be cut and joined."""
-        count, tensors = len(self), {}
-        for name, tensor in objective.tensors.items():
-            if tensor.shape[:1] not in ((1,), (count,)) or name in objective.numbers:
-                raise InputError(
-                    f"The objective's tensor '{name}' needs a name of its own, and a leading axis for the clients. "
-                    "If they share it, pass tensor[None]."
-                )
-            dtype = self.context.dtype if tensor.is_floating_point() else tensor.dtype
-            tensors[name] = tensor.detach().to(self.context.device, dtype).expand(count, *tensor.shape[1:])
-        return replace(
-            objective,
-            numbers={name: np.full(count, number, float) for name, number in objective.numbers.items()},
-            teachers={name: teacher.for_clients(count) for name, teacher in objective.teachers.items()},
-            tensors=tensors,
-        )
-
-    def _trainable(self, names: Collection[str]) -> frozenset[str]:
-        layout = self.context.layout
-        known = [*layout.weights.names, *layout.buffers.names, *layout.frozen]
-        for name in set(names).difference(known):
-            raise InputError(f"fit(only=...) names '{name}', which is no tensor of the model. {suggest(name, known)}")
-        if not (chosen := frozenset(names) & set(layout.weights.names)):
-            raise InputError(
-                "fit(only=...) names no tensor that trains. Use a model with such layers, and freeze fewer."
-            )
-        return chosen
 
     def _plan(self, work: Work, keys: np.ndarray, unlabelled: bool) -> Plan:
         groups = self.federation.unlabelled if unlabelled else self.federation.train
@@ -246,28 +236,6 @@ class Clients:
     def _measure(self, model: Tensor | Model, features: bool) -> Columns:
         plan = plan_scoring(self.federation.train.of(self.ids), self.scoring_rows)
         return self.engine.score(Score(tables_of(self.rows, len(self)), plan, self._for_each(model), features))
-
-    def _proximal_term(self, trained: Trained, pull: Pull) -> Tensor:
-        if isinstance(pull.strength, Sequence):
-            return (trained.weights - pull.anchor).square_() @ self.context.layout.weights.spread(pull.strength) / 2
-        return updates_from(pull.anchor, trained).norms().square() * (pull.strength / 2)
-
-
-@dataclass(eq=False)
-class _SingleStep:
-    """One step of `Clients.stepwise`, with the optimizer states that its fits hand on to those of the next."""
-
-    plan: Plan
-    states: list[Any]
-    fits: int = 0
-
-    def continued(self, engine: Engine, request: Fit) -> Trained:
-        number, self.fits = self.fits, self.fits + 1
-        if number == len(self.states):
-            self.states.append(np.full(len(request), None))
-        trained = engine.fit(replace(request, optimizer_state=self.states[number]))
-        self.states[number] = trained.optimizer_state
-        return trained
 
 
 def gradient_statistics(trained: Trained) -> dict[str, Tensor]:

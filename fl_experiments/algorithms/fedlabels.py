@@ -7,24 +7,19 @@ import numpy as np
 from fl_experiments.algorithms import (
     Clients,
     Combined,
-    FedAvg,
-    Federation,
-    InputError,
     Objective,
     Pull,
     Reduced,
+    SemiSupervised,
     ServerState,
     Trained,
-    TrainingContext,
     Traits,
 )
 from fl_experiments.algorithms.pseudo_labels import KEPT, StudentLoss
-from fl_experiments.core.requests import LOSS
-from fl_experiments.data.augment import Crop, Views
 
 
 @dataclass(frozen=True)
-class FedLabels(FedAvg):
+class FedLabels(SemiSupervised):
     """The settings are explained in conf/algo/fedlabels.yaml."""
 
     temperature: float
@@ -41,36 +36,24 @@ class FedLabels(FedAvg):
     server_rule: str
     weigh_by_kept: bool
     strong_view: bool
-    pad: int | None
-    mirror: bool
-    noise: float
-    magnitude: float
 
     @property
     def traits(self) -> Traits:
-        return Traits(
+        return replace(
+            super().traits,
             uploads=("update", "student"),
             own_weights=self.weigh_by_kept,
             without_own_weights="set algo.weigh_by_kept=false",
-            labelled_fraction=0.2,
             activity=KEPT,
         )
-
-    def check(self, context: TrainingContext, federation: Federation) -> None:
-        if federation.spec.target != "class" or federation.spec.sequential:
-            raise InputError("FedLabels needs images or vectors with one class each. Use algo=fedavg for this data.")
-        if not len(federation.unlabelled.rows):
-            raise InputError("FedLabels needs unlabelled rows. Lower data.labelled_fraction.")
 
     def train(self, clients: Clients, server: ServerState) -> Trained:
         local = clients.fit(server.weights)
         if server.round < self.burn_in:
             return local
-        spec, sizes = clients.federation.spec, clients.context.layout.weights.sizes
-        pad = min(spec.shape[1:], default=0) // 14 if self.pad is None else self.pad
-        views = Views(Crop(pad=pad, mirror=self.mirror and spec.mirror), self.noise, self.magnitude)
-        numbers = {name: getattr(self, name) for name in ("temperature", "threshold", "label_weight", "kl_weight")}
-        loss = StudentLoss(views, self.confidence, self.kl_target, self.strong_view)
+        sizes = clients.context.layout.weights.sizes
+        numbers = self.numbers("temperature", "threshold", "label_weight", "kl_weight")
+        loss = StudentLoss(self.views(clients.federation), self.confidence, self.kl_target, self.strong_view)
         work = {"steps": self.student_steps, "batch_size": self.student_batch_size}
         student = clients.fit(
             server.weights,
@@ -85,7 +68,7 @@ class FedLabels(FedAvg):
             local,
             uploads={"student": server.weights - student.weights},
             log_weights={"student": np.log(np.maximum(kept, 1))} if self.weigh_by_kept else {},
-            shares={**student.shares, "fedlabels/student_loss": student.shares[LOSS], **local.shares},
+            shares={**student.shares, "fedlabels/student_loss": student.shares["train/loss"], **local.shares},
         )
 
     def combine(self, server: ServerState, means: Reduced, participation: float) -> Combined:

@@ -6,23 +6,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fl_experiments.algorithms import Loss, Pass
-from fl_experiments.data.augment import Views
-from fl_experiments.data.federation import HIDDEN_LABEL
+from fl_experiments.algorithms import Loss, Pass, Views
 
 KEPT = "fedlabels/kept"
 
 
 @dataclass(frozen=True)
 class StudentLoss:
+    """Cross entropy with the more confident teacher's label, and a KL term where both teachers agree."""
+
     views: Views
     confidence: str
     kl_target: str
     strong_view: bool
 
     def __call__(self, step: Pass) -> Loss:
-        keys, temperature = step.batch["key"], step.number("temperature")[:, None]
-        weak = self.views.weak(step.batch["x"], keys)
+        temperature, weak = step.number("temperature")[:, None], self.views.weak(step)
         p_global, p_local = ((step.teacher(name, weak) / temperature).softmax(1) for name in ("global", "local"))
         h_global, h_local = self._confidence(p_global), self._confidence(p_local)
         local_wins = h_local > h_global
@@ -32,7 +31,7 @@ class StudentLoss:
         ratio = torch.minimum(h_local, h_global) / torch.maximum(h_local, h_global).clamp(min=1e-30)
 
         on_weak = step.forward(weak)
-        on_strong = step.forward(self.views.strong(weak, keys)) if self.strong_view else on_weak
+        on_strong = step.forward(self.views.strong(step, weak)) if self.strong_view else on_weak
         target = p_local if self.kl_target == "local" else torch.where(local_wins[:, None], p_global, p_local)
         divergence = F.kl_div((on_weak / temperature).log_softmax(1), target, reduction="none").sum(1)
         # The step divides by the number kept, but the KL term is a mean over those on which the teachers agree.
@@ -43,8 +42,7 @@ class StudentLoss:
         every = torch.ones_like(kept)
         shares = {KEPT: (kept, every), "fedlabels/won_by_local": (kept * local_wins, kept)}
         shares["fedlabels/won_by_global"] = kept * ~local_wins, kept
-        if HIDDEN_LABEL in step.batch:
-            shares["fedlabels/pseudo_label_accuracy"] = kept * (label == step.batch[HIDDEN_LABEL]), kept
+        shares["fedlabels/pseudo_label_accuracy"] = kept * (label == step.batch["hidden_label"]), kept
         return Loss(total, kept, shares)
 
     def _confidence(self, p: Tensor) -> Tensor:

@@ -36,6 +36,8 @@ class Work:
 
 @dataclass(frozen=True, eq=False)
 class Plan:
+    """The batches of a block of clients, as row numbers."""
+
     batches: np.ndarray
     """A table of batches × width, holding row numbers, then PADDING."""
     first: np.ndarray
@@ -101,14 +103,44 @@ def plan_training(
         steps = np.minimum(steps, work.max_samples)
     require_plannable(steps, width, groups.sizes, "the epochs or steps of the fit")
     epochs = -(-steps // np.maximum(per_epoch, 1))
+    rows, epoch, position = _shuffled_epochs(groups, keys, epochs)
+    planned = epochs * per_epoch
+    plan = Plan(_table(rows, epoch, position, per_epoch.repeat(epochs), width), np.cumsum(planned) - planned, steps)
+    return plan if work.max_samples is None else plan.capped(work.max_samples, units)
+
+
+def with_further_rows(plan: Plan, groups: Groups, keys: np.ndarray, ratio: int) -> Plan:
+    """The plan's batches, each followed by `ratio` times as many of the client's rows in `groups`, if it has any.
+
+    These rows come in shuffled epochs, and a batch may span several of them.
+    """
+    width = plan.batches.shape[1] * (1 + ratio)
+    if (visits := int(plan.steps.max()) * width) > MOST_VISITS:
+        raise InputError(
+            f"With {ratio:,} unlabelled rows for each labelled one, a client would train on {visits:,} rows in a "
+            f"round. The limit is {MOST_VISITS:,}. Lower the ratio, or the local epochs or steps."
+        )
+    client = np.repeat(np.arange(len(plan.steps)), plan.steps)  # of each batch
+    batches = np.full((len(client), width), PADDING)
+    batches[:, : plan.batches.shape[1]] = plan.batches[plan.first[client] + positions_within(plan.steps)]
+    filled = (batches != PADDING).sum(1)
+
+    wanted = plan.samples(None) * ratio * (groups.sizes > 0)  # by each client
+    epochs = -(-wanted // np.maximum(groups.sizes, 1))
+    drawn = epochs * groups.sizes
+    rows = _shuffled_epochs(groups, keys, epochs)[0][positions_within(drawn) < wanted.repeat(drawn)]
+    added = filled * ratio * (groups.sizes[client] > 0)  # to each batch
+    batches[np.arange(len(client)).repeat(added), filled.repeat(added) + positions_within(added)] = rows
+    return Plan(batches, np.cumsum(plan.steps) - plan.steps, plan.steps)
+
+
+def _shuffled_epochs(groups: Groups, keys: np.ndarray, epochs: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """All clients' epochs end to end. For each visit: the row, the number of its epoch, and its position in that."""
     client = np.repeat(np.arange(len(epochs)), epochs)  # of each epoch
-    epoch = np.repeat(np.arange(len(client)), groups.sizes[client])  # of each visit to a row
+    epoch = np.repeat(np.arange(len(client)), groups.sizes[client])
     position = positions_within(groups.sizes[client])
     order = randomness.shuffled_within(epoch, position, randomness.mix(keys[client], positions_within(epochs)))
-    rows = groups.rows[groups.starts[client][epoch] + position[order]]
-    planned = epochs * per_epoch
-    plan = Plan(_table(rows, epoch, position, per_epoch[client], width), np.cumsum(planned) - planned, steps)
-    return plan if work.max_samples is None else plan.capped(work.max_samples, units)
+    return groups.rows[groups.starts[client][epoch] + position[order]], epoch, position
 
 
 def require_plannable(steps: np.ndarray, width: int, sizes: np.ndarray, name: str) -> None:

@@ -50,27 +50,26 @@ class Crop:
         return picked.view(*x.shape[:-2], height, width)
 
 
-@dataclass(frozen=True)
-class Views:
-    """The weak and the strong view of semi-supervised learning, for images and for vectors."""
-
-    crop: Crop
-    noise: float
-    magnitude: float
-
-    def weak(self, x: Tensor, keys: Tensor) -> Tensor:
-        if x.dim() == 4:
-            return self.crop(x, keys, "weak view")
-        return x + self.noise * randomness.normal(keys, "weak view", *x.shape[1:]).to(x.dtype)
-
-    def strong(self, weak: Tensor, keys: Tensor) -> Tensor:
-        """One RandAugment operation on top of the weak view; for vectors, masked features."""
-        if weak.dim() == 4:
-            return rand_augment(weak, keys, self.magnitude)
-        return weak * (randomness.uniform(keys, "strong view", *weak.shape[1:]) >= self.magnitude / 2)
+def weak_view(x: Tensor, keys: Tensor, crop: Crop, noise: Tensor) -> Tensor:
+    """A random crop of each image. Vectors get Gaussian noise, whose standard deviation is given for each row."""
+    if x.dim() == 4:
+        return crop(x, keys, "weak view")
+    return x + _by_row(noise, x) * randomness.normal(keys, "weak view", *x.shape[1:]).to(x.dtype)
 
 
-def rand_augment(images: Tensor, keys: Tensor, magnitude: float) -> Tensor:
+def strong_view(weak: Tensor, keys: Tensor, magnitude: Tensor) -> Tensor:
+    """One RandAugment operation on each image. Vectors have a share of half the row's magnitude set to 0."""
+    if weak.dim() == 4:
+        return rand_augment(weak, keys, _by_row(magnitude, weak))
+    draws = randomness.uniform(keys, "strong view", *weak.shape[1:])
+    return weak * (draws >= _by_row(magnitude, draws) / 2)
+
+
+def _by_row(values: Tensor, like: Tensor) -> Tensor:
+    return values.to(like.dtype).view(-1, *[1] * (like.dim() - 1))
+
+
+def rand_augment(images: Tensor, keys: Tensor, magnitude: Tensor | float) -> Tensor:
     """One random operation for each image, at a random strength up to `magnitude` (Cubuk et al., 2020)."""
     choice, strength = randomness.uniform(keys, "strong view", 2).to(images.dtype).view(-1, 2, 1, 1, 1).unbind(1)
     operation, amount = (choice * len(_OPERATIONS)).long(), (2 * strength - 1) * magnitude

@@ -7,6 +7,7 @@ from enum import IntEnum
 from functools import cached_property
 
 import numpy as np
+import torch
 
 from fl_experiments.core import randomness
 from fl_experiments.core.groups import Groups, positions_within
@@ -20,6 +21,8 @@ log = logging.getLogger(__name__)
 
 DEFAULT_TEST_FRACTION = 0.2
 HIDDEN_LABEL = "hidden_label"
+NO_LABEL = -100
+"""The `y` of an unlabelled row among labelled ones. It is no class, and torch's losses ignore it by default."""
 
 
 class Role(IntEnum):
@@ -55,6 +58,27 @@ class Unlabelled(Rows):
 
     def take(self, index: np.ndarray) -> Batch:
         return {HIDDEN_LABEL if name == "y" else name: column for name, column in self.rows.take(index).items()}
+
+
+class PartlyLabelled(Rows):
+    """Labelled and unlabelled rows together. The column `unlabelled` marks the latter, and their `y` is `NO_LABEL`.
+
+    `rows` are those of the federation, or a view in which faulty clients have flipped their labels. `HIDDEN_LABEL` is
+    the true label either way.
+    """
+
+    def __init__(self, rows: Rows, federation: "Federation") -> None:
+        self.rows, self.lazy, self.lengths = rows, rows.lazy, rows.lengths
+        self.true_rows, self.role = federation.rows, federation.role
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def take(self, index: np.ndarray) -> Batch:
+        batch = self.rows.take(index)
+        true = (batch if self.rows is self.true_rows else self.true_rows.take(index))["y"]
+        unlabelled = torch.from_numpy(self.role[index] == Role.UNLABELLED).to(true.device)
+        return batch | {"y": batch["y"].masked_fill(unlabelled, NO_LABEL), "unlabelled": unlabelled, HIDDEN_LABEL: true}
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from fl_experiments import InputError, from_tensors
+from fl_experiments.algorithms import Views
 from fl_experiments.algorithms.pseudo_labels import StudentLoss
-from fl_experiments.data.augment import Crop, Views
 from tests.helpers import ALL_TRAIN, assert_same_model, clients_of, trained, trainer
 
 # The loss is (w - y)², so a step at rate 1/4 moves w half way to y. Client a has a row with y = 4, b three with y = 8.
@@ -84,7 +84,7 @@ def test_fedlabels_selection_and_loss(confidence, kl_target):
     # Row 0: both say 0, the local one surer. 1: they disagree, the global one surer. 2: too unsure. 3: a tie, at odds.
     first = {"global": [0.8, 0.1, 0.6, 0.75], "local": [0.9, 0.7, 0.55, 0.25], None: [0.6, 0.3, 0.5, 0.2]}
     logits = {who: torch.tensor([[p, 1 - p] for p in each], dtype=torch.float64).log() for who, each in first.items()}
-    numbers = {"temperature": 1.0, "threshold": 0.7, "label_weight": 2.0, "kl_weight": 5.0}
+    numbers = {"temperature": 1.0, "threshold": 0.7, "label_weight": 2.0, "kl_weight": 5.0, "noise": 0.0}
     step = SimpleNamespace(
         batch={"x": torch.zeros(4, 1), "key": torch.arange(4), "hidden_label": torch.tensor([0, 0, 0, 0])},
         number=lambda name: torch.full((4,), numbers[name], dtype=torch.float64),
@@ -92,7 +92,7 @@ def test_fedlabels_selection_and_loss(confidence, kl_target):
         forward=lambda x: logits[None],
         client_total=lambda values: values.sum().expand(4),
     )
-    loss = StudentLoss(Views(Crop(), 0.0, 0.0), confidence, kl_target, strong_view=False)(step)
+    loss = StudentLoss(Views(), confidence, kl_target, strong_view=False)(step)
 
     def entropy(p):
         return -p * math.log(p) - (1 - p) * math.log(1 - p) + 1e-5
@@ -114,14 +114,27 @@ SEMI = "algo=fedlabels algo.burn_in=1 algo.threshold=0.3"
 
 
 @pytest.mark.parametrize("engine", ["loop", "stacked"])
-def test_hidden_labels_never_reach_training(engine):
+@pytest.mark.parametrize(
+    ("overrides", "accuracy"),
+    [
+        (SEMI, "fedlabels/pseudo_label_accuracy"),
+        ("algo=fixmatch algo.threshold=0.3", "fixmatch/pseudo_label_accuracy"),
+        (
+            "algo=fixmatch algo.threshold=0.3 faults.kind=label_flip faults.fraction=0.5",
+            "fixmatch/pseudo_label_accuracy",
+        ),
+        ("algo=strong_view", None),
+    ],
+)
+def test_hidden_labels_never_reach_training(overrides, accuracy, engine):
     data = clients_of([30, 20])
-    honest = trained(f"{SEMI} engine={engine}", data=data)
+    honest = trained(f"{overrides} engine={engine}", data=data)
     split = honest.setup.federation
     split.rows.columns["y"][split.unlabelled.rows] = 0
-    blind = trained(f"{SEMI} engine={engine}", data=data)
+    blind = trained(f"{overrides} engine={engine}", data=data)
     assert_same_model(honest, blind, 0)
-    assert honest.history[1]["fedlabels/pseudo_label_accuracy"] != blind.history[1]["fedlabels/pseudo_label_accuracy"]
+    first, second = honest.history[1], blind.history[1]
+    assert {name for name in first if first[name] != second[name]} == {accuracy} - {None}
 
 
 @pytest.mark.parametrize("engine", ["loop", "stacked"])
@@ -141,6 +154,7 @@ def test_clients_with_no_labels_or_less_than_a_batch_train_in_train_mode(engine)
         ("algo=fedbn", "model.norm=batch"),
         ("algo=fedper model=linear", "leaves none"),
         ("algo=fedlabels data.labelled_fraction=1", "needs unlabelled rows"),
+        ("algo=fixmatch data.labelled_fraction=1", "FixMatch needs unlabelled rows"),
         ("algo=dga weighting=uniform", "weighs the clients itself"),
         ("algo=local server_optimizer=adam", "nothing is sent"),
     ],

@@ -3,13 +3,14 @@
 from dataclasses import replace
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
 from fl_experiments import run
 from fl_experiments.core import randomness
-from fl_experiments.core.plan import plan_training
+from fl_experiments.core.plan import Work, plan_training
 from tests.algorithms import transcriptions
 from tests.helpers import ALL_TRAIN, COMPOSER, assert_same_model, clients_of, job, metrics_of, trained, trainer
 
@@ -19,6 +20,7 @@ WORLD = f"{ALL_TRAIN} clients_per_round=3 local.epochs=2 local.batch_size=4"
 NEEDS = {
     "fedlabels": "algo.burn_in=2 algo.threshold=0.45 algo.student_steps=3 algo.student_batch_size=4",
     "fedprox": "algo.mu=0.5",
+    "fixmatch": "algo.threshold=0.5",
 }
 AS_TRANSCRIBED = {
     "fednova": "optimizer.momentum=0.5",
@@ -26,6 +28,8 @@ AS_TRANSCRIBED = {
     "ifca": "algo.clusters=3",
     "feddyn": "weighting=uniform",
     "fedlabels": "algo.noise=0 algo.strong_view=false algo.server_rule=half algo.temperature=0.7 algo.kl_weight=2",
+    "fixmatch": "data.labelled_fraction=0.6 algo.weight=0.7 algo.unlabelled_ratio=3 algo.noise=0.3",
+    "strong_view": "data.labelled_fraction=0.6 algo.noise=0.3",
 }
 
 
@@ -45,8 +49,8 @@ def personal_weights(made):
 
 def draws(made):
     federation = made.setup.federation
-    world = SimpleNamespace(rounds=[], unlabelled=[], sizes=dict(enumerate(federation.train.sizes.tolist())))
-
+    world = SimpleNamespace(rounds=[], unlabelled=[], streams=[], keys=[])
+    world.sizes = dict(enumerate(federation.train.sizes.tolist()))
     world.rows = {k: tuple(federation.rows.take(federation.train[k]).values()) for k in world.sizes}
     world.models = made.server.state.models and list(made.server.state.models.weights)
 
@@ -63,7 +67,17 @@ def draws(made):
         world.unlabelled.append(
             batches(plan_training(federation.unlabelled.of(clients.ids), keys, work, None), clients.ids)
         )
+        one_by_one = plan_training(federation.unlabelled.of(clients.ids), keys, Work(steps=100, batch_size=1), None)
+        world.streams.append({k: [x[0] for x, _ in rows] for k, rows in batches(one_by_one, clients.ids).items()})
+        world.keys.append(dict(zip(clients.ids.tolist(), clients.keys, strict=True)))
+    world.view_draws = view_draws
     return world
+
+
+def view_draws(client_key, step, rows):
+    """The normal draws of the weak view and the uniform ones of the strong view, for a batch of so many rows."""
+    keys = torch.from_numpy(randomness.mix(randomness.mix(client_key, step), np.arange(rows)).view(np.int64))
+    return randomness.normal(keys, "weak view", 4).double(), randomness.uniform(keys, "strong view", 4)
 
 
 @pytest.mark.parametrize("name", ALGORITHMS)
@@ -93,7 +107,7 @@ def test_engines_and_block_sizes_agree(name):
 @pytest.mark.parametrize("name", [*ALGORITHMS, "centralized"])
 def test_it_resumes_bit_for_bit(name, tmp_path):
     more = {"dga": "algo.late_probability=0.5", "fedlabels": NEEDS["fedlabels"], "centralized": "optimizer=adam"}
-    more |= {"local": "", "fedproto": "compression=top_k"}
+    more |= {"local": "", "fedproto": "compression=top_k", "fixmatch": "algo.threshold=0.2"}
     config = f"algo={name} model.norm=batch model.dropout=0.2 {more.get(name, 'server_optimizer=adam')}"
     whole = run(*config.split(), "rounds=4", folder=tmp_path / "whole", quiet=True).folder
     parts = run(*config.split(), "rounds=2", folder=tmp_path / "parts", quiet=True).folder
@@ -117,6 +131,8 @@ def test_it_resumes_bit_for_bit(name, tmp_path):
         ("scaffold", "", "local.epochs=null local.steps=1 clients_per_round=6"),
         ("dga", "algo.beta=0", ""),
         ("fedlabels", "algo.threshold=1 algo.server_rule=sum", "data.labelled_fraction=0.5"),
+        ("fixmatch", "algo.weight=0 algo.noise=0", "data.labelled_fraction=0.5 stragglers.fraction=0.4"),
+        ("strong_view", "algo.magnitude=0 algo.noise=0", "data.labelled_fraction=1"),
     ],
 )
 def test_it_reduces_to_fedavg(name, special, common):

@@ -1,7 +1,10 @@
 """Each algorithm's equations once more, as its paper has them: one client and one step at a time, in float64.
 
-Only the random draws (cohorts and batches) come from the product. The model is 4-5-3 with a LayerNorm and ReLU.
+Only the random draws (cohorts, batches and the views' noise) come from the product.
+The model is 4-5-3 with a LayerNorm and ReLU.
 """
+
+from itertools import islice
 
 import torch
 import torch.nn.functional as F
@@ -202,6 +205,42 @@ def fedlabels(w, world, temperature, threshold, label_weight, kl_weight, anchor_
                     ).backward()
                     students[k], counts[k] = (student - RATE * student.grad).detach(), counts[k] + len(labelled)
         w = mean(supervised, world.sizes) / 2 + mean(students, {k: max(n, 1) for k, n in counts.items()}) / 2
+    return w, None
+
+
+def views(x, draws, noise, magnitude):
+    normal, uniform = draws
+    weak = x + noise * normal
+    return weak, weak.where(uniform >= magnitude / 2, 0)
+
+
+def strong_view(w, world, noise, magnitude, **_):
+    for cohort, keys in zip(world.rounds, world.keys, strict=True):
+        local = dict.fromkeys(cohort, w)
+        for k, batches in cohort.items():
+            for step, (x, y) in enumerate(batches):
+                _, strong = views(x, world.view_draws(keys[k], step, len(x)), noise, magnitude)
+                local[k] = sgd(local[k], [(strong, y)])
+        w = mean(local, world.sizes)
+    return w, None
+
+
+def fixmatch(w, world, threshold, weight, unlabelled_ratio, noise, magnitude, **_):
+    def both(theta, weak, strong, y):
+        n = len(y)
+        p = logits(theta, weak[n:]).detach().softmax(1)
+        terms = (p.amax(1) >= threshold) * F.cross_entropy(logits(theta, strong[n:]), p.argmax(1), reduction="none")
+        return loss(theta, weak[:n], y) + (weight * terms.mean() if len(terms) else 0)
+
+    for cohort, streams, keys in zip(world.rounds, world.streams, world.keys, strict=True):
+        local = dict.fromkeys(cohort, w)
+        for k, batches in cohort.items():
+            stream = iter(streams[k])
+            for step, (x, y) in enumerate(batches):
+                rows = torch.stack([*x, *islice(stream, unlabelled_ratio * len(x))])
+                weak, strong = views(rows, world.view_draws(keys[k], step, len(rows)), noise, magnitude)
+                local[k] = sgd(local[k], [(weak, strong, y)], both)
+        w = mean(local, world.sizes)
     return w, None
 
 

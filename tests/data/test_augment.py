@@ -1,7 +1,7 @@
 import torch
 
 from fl_experiments.core import randomness
-from fl_experiments.data.augment import Crop, Views
+from fl_experiments.data.augment import Crop, strong_view, weak_view
 
 KEYS = torch.arange(64) * 7919
 IMAGES = torch.arange(36.0).view(1, 1, 6, 6).repeat(64, 1, 1, 1)
@@ -25,17 +25,15 @@ def test_an_image_of_the_crops_size_passes_whole():
     assert torch.equal(Crop(size=6)(IMAGES, KEYS), IMAGES)
 
 
-def test_views_depend_on_the_rows_key_alone():
-    views = Views(Crop(pad=1, mirror=True), noise=0.1, magnitude=1.0)
+def test_views_depend_on_the_rows_key_and_strength_alone():
+    crop, strength, some = Crop(pad=1, mirror=True), torch.linspace(0.5, 1, 64), slice(5, 9)
     for x in (IMAGES / 36, torch.ones(64, 9)):
-        weak = views.weak(x, KEYS)
-        strong = views.strong(weak, KEYS)
-        assert (
-            not torch.equal(weak, x)
-            and not torch.equal(strong, weak)
-            and not torch.equal(views.weak(x, KEYS + 1), weak)
-        )
-        torch.testing.assert_close(views.strong(views.weak(x[5:9], KEYS[5:9]), KEYS[5:9]), strong[5:9])
+        weak = weak_view(x, KEYS, crop, strength)
+        strong = strong_view(weak, KEYS, strength)
+        assert not torch.equal(weak, x) and not torch.equal(strong, weak)
+        assert not torch.equal(weak_view(x, KEYS + 1, crop, strength), weak)
+        alone = weak_view(x[some], KEYS[some], crop, strength[some])
+        torch.testing.assert_close(strong_view(alone, KEYS[some], strength[some]), strong[some])
 
 
 def test_keyed_draws_have_the_right_moments_and_no_correlation():

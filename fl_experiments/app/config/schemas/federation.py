@@ -21,8 +21,16 @@ class FedProx:
     mu: float = at_least(0)
 
 
+@option("algo", "strong_view", ".algorithms.strong_view.StrongView")
+class StrongView:
+    pad: int | None = at_least(0)
+    mirror: bool = value()
+    noise: float = at_least(0)
+    magnitude: float = between(0, 1)
+
+
 @option("algo", "fedlabels", ".algorithms.fedlabels.FedLabels")
-class FedLabels:
+class FedLabels(StrongView):
     temperature: float = above(0)
     threshold: float = between(0, 1)
     burn_in: int = at_least(0)
@@ -37,10 +45,13 @@ class FedLabels:
     server_rule: str = one_of("sum", "half")
     weigh_by_kept: bool = value()
     strong_view: bool = value()
-    pad: int | None = at_least(0)
-    mirror: bool = value()
-    noise: float = at_least(0)
-    magnitude: float = between(0, 1)
+
+
+@option("algo", "fixmatch", ".algorithms.fixmatch.FixMatch")
+class FixMatch(StrongView):
+    threshold: float = between(0, 1)
+    weight: float = at_least(0)
+    unlabelled_ratio: int = between(1, 1000)
 
 
 @option("algo", "dga", ".algorithms.dga.Dga")

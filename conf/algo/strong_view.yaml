@@ -1,0 +1,6 @@
+# The control for semi-supervised methods: FedAvg on the strong view of the labelled rows alone.
+defaults: [strong_view_schema]
+pad: null  # pixels by which the weak view shifts an image; null: a fourteenth of its side
+mirror: true  # whether the weak view flips images, where that keeps their label (never digits)
+noise: 0.1  # standard deviation of the weak view's noise on vectors
+magnitude: 0.5  # the strong view's strength; on vectors, half of it is the share of features masked

@@ -1,0 +1,84 @@
+"""The parts of `Clients.fit`: checks of its arguments, and what it adds to an engine's request and result."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from fl_experiments.core.layout import Layout
+from fl_experiments.core.objective import Objective, supervised
+from fl_experiments.core.plan import Plan
+from fl_experiments.core.requests import Engine, Fit, Trained, updates_from
+from fl_experiments.core.values import Pull
+from fl_experiments.data.dataset import Spec
+from fl_experiments.errors import InputError, suggest
+from fl_experiments.tasks.context import TrainingContext
+
+
+def for_each_client(objective: Objective, count: int, context: TrainingContext) -> Objective:
+    """The objective with a leading client axis on each of its constants, so that requests can be cut and joined."""
+    tensors = {}
+    for name, tensor in objective.tensors.items():
+        if tensor.shape[:1] not in ((1,), (count,)) or name in objective.numbers:
+            raise InputError(
+                f"The objective's tensor '{name}' needs a name of its own, and a leading axis for the clients. "
+                "If they share it, pass tensor[None]."
+            )
+        dtype = context.dtype if tensor.is_floating_point() else tensor.dtype
+        tensors[name] = tensor.detach().to(context.device, dtype).expand(count, *tensor.shape[1:])
+    return replace(
+        objective,
+        numbers={name: np.full(count, number, float) for name, number in objective.numbers.items()},
+        teachers={name: teacher.for_clients(count) for name, teacher in objective.teachers.items()},
+        tensors=tensors,
+    )
+
+
+def trainable_among(names: Collection[str], layout: Layout) -> frozenset[str]:
+    """Those of the names that are trainable tensors. There must be one, and the model must know them all."""
+    known = [*layout.weights.names, *layout.buffers.names, *layout.frozen]
+    for name in set(names).difference(known):
+        raise InputError(f"fit(only=...) names '{name}', which is no tensor of the model. {suggest(name, known)}")
+    if not (chosen := frozenset(names) & set(layout.weights.names)):
+        raise InputError("fit(only=...) names no tensor that trains. Use a model with such layers, and freeze fewer.")
+    return chosen
+
+
+def check_mixed_batches(ratio: int, unlabelled: bool, objective: Objective | None, spec: Spec) -> None:
+    """Refuse a `fit(unlabelled_ratio=...)` that could not treat its unlabelled rows as such."""
+    if not isinstance(ratio, Integral) or ratio < 0:
+        raise InputError(f"fit(unlabelled_ratio={ratio!r}) counts rows. Use a whole number of at least 0.")
+    if unlabelled:
+        raise InputError("fit(unlabelled=True) has no labelled rows for unlabelled_ratio to add to. Remove one.")
+    if objective is None or objective.loss is supervised:
+        raise InputError("fit(unlabelled_ratio=...) needs a loss for unlabelled rows. Give an Objective that has one.")
+    if spec.target != "class" or spec.sequential:
+        raise InputError("fit(unlabelled_ratio=...) needs images or vectors with one class each. Use other data.")
+
+
+def proximal_term(trained: Trained, pull: Pull, layout: Layout) -> Tensor:
+    """For each client, the value at the end of the fit of the term whose gradient the pull is."""
+    if isinstance(pull.strength, Sequence):
+        return (trained.weights - pull.anchor).square_() @ layout.weights.spread(pull.strength) / 2
+    return updates_from(pull.anchor, trained).norms().square() * (pull.strength / 2)
+
+
+@dataclass(eq=False)
+class SingleStep:
+    """One step of `Clients.stepwise`, with the optimizer states that its fits hand on to those of the next."""
+
+    plan: Plan
+    states: list[Any]
+    fits: int = 0
+
+    def continued(self, engine: Engine, request: Fit) -> Trained:
+        """Serve the request with the optimizer state that the same fit of the step before has left."""
+        number, self.fits = self.fits, self.fits + 1
+        if number == len(self.states):
+            self.states.append(np.full(len(request), None))
+        trained = engine.fit(replace(request, optimizer_state=self.states[number]))
+        self.states[number] = trained.optimizer_state
+        return trained
