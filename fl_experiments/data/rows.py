@@ -7,8 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-Batch = dict[str, Tensor]
-"""Columns with one leading axis of rows: `x`, `y` where there are labels, and `length` for sequences."""
+from fl_experiments.core.loss import Batch
 
 
 class Rows(ABC):

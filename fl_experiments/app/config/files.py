@@ -14,12 +14,12 @@ from omegaconf import OmegaConf
 from fl_experiments.app.config import schemas
 from fl_experiments.app.config.job import leaves
 from fl_experiments.app.config.reserved import RESERVED
+from fl_experiments.core.encoding import detect_encoding
 from fl_experiments.errors import InputError
 
 _PACKAGE = Path(__file__).parents[2]
 BUILT_IN = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 _FILES = ("*.yaml", "*/*.yaml", "hydra/*/*.yaml", "experiment/*/*.yaml")
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 
 
 def searched_folders(folder: Path) -> list[Path]:
@@ -47,11 +47,10 @@ def _header_first(text: str) -> str:
 
 
 def _text(content: bytes, file: Path) -> str:
-    from charset_normalizer import from_bytes  # late, since most commands read no file of the user's
-
-    if (match := from_bytes(content, cp_isolation=_ENCODINGS, threshold=1.0).best()) is None:
-        raise InputError(f"{file} is not text in a known encoding. Save it as UTF-8.")
-    return str(match)
+    try:
+        return content.decode(detect_encoding(content)).removeprefix("\ufeff")
+    except UnicodeDecodeError:
+        raise InputError(f"{file} is not text in a known encoding. Save it as UTF-8.") from None
 
 
 class Defaults(NamedTuple):

@@ -3,7 +3,6 @@
 import gzip
 import json
 import logging
-import math
 import re
 import unicodedata
 import zipfile
@@ -12,8 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import charset_normalizer
-
+from fl_experiments.core.encoding import detect_encoding
 from fl_experiments.data.files.limits import check_limit
 from fl_experiments.errors import InputError, suggest
 
@@ -72,7 +70,8 @@ def read_bytes(path: Path) -> bytearray:
 def read_text(path: Path, encoding: str | None = None) -> str:
     """The file's text, with "\\n" for every line ending. Without an `encoding`, it is detected."""
     content = read_bytes(path)
-    encoding = encoding or _detect_encoding(content, path)
+    if not encoding and (encoding := detect_encoding(content)) == "cp1252":
+        log.warning("%s is not valid UTF-8 and is read as Windows-1252. If that is wrong, set data.encoding.", path)
     try:
         text = content.decode(encoding).lstrip("\ufeff").rstrip("\x1a")
     except LookupError:
@@ -98,16 +97,6 @@ def check_archive(path: Path) -> None:
     """Refuse a zip file whose content would be over the limit."""
     with zipfile.ZipFile(path) as archive:
         check_limit(sum(entry.file_size for entry in archive.infolist()), "bytes", f"{path}, once unpacked")
-
-
-def _detect_encoding(content: bytearray, path: Path) -> str:
-    is_wide = 0 in content  # Almost any bytes are valid UTF-16, but only true UTF-16 or UTF-32 has zeros among them.
-    allowed = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32"] if is_wide else ["utf_8", "cp1252"]
-    # Tables of symbols and numbers look untidy to the library. That must not rule out an encoding, nor outrank UTF-8.
-    found = [each.encoding for each in charset_normalizer.from_bytes(content, cp_isolation=allowed, threshold=math.inf)]
-    if found == ["cp1252"]:
-        log.warning("%s is not valid UTF-8 and is read as Windows-1252. If that is wrong, set data.encoding.", path)
-    return found[0] if found and (is_wide or "utf_8" not in found) else "utf-8"
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
