@@ -34,6 +34,7 @@ class Traits:
         labelled_fraction: What `data.labelled_fraction=null` means for it.
         broadcast: The entries of the server's memory that each client receives too. They count as bytes sent down.
         activity: A metric that is above 0 in a round in which its own part acts. If it never is, the run warns.
+        class_labels: It needs images or vectors with one class each.
         without_own_weights: For a refusal's message, how to switch `own_weights` off, such as "set algo.x=false".
     """
 
@@ -48,6 +49,7 @@ class Traits:
     labelled_fraction: float | None = None
     broadcast: tuple[str, ...] = ()
     activity: str | None = None
+    class_labels: bool = False
     without_own_weights: str = ""
 
 

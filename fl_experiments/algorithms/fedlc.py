@@ -1,17 +1,6 @@
 from dataclasses import dataclass
 
-from fl_experiments.algorithms import (
-    Clients,
-    FedAvg,
-    Federation,
-    InputError,
-    Loss,
-    Objective,
-    Pass,
-    ServerState,
-    Trained,
-    TrainingContext,
-)
+from fl_experiments.algorithms import Clients, FedAvg, Loss, Objective, Pass, ServerState, Trained, Traits
 
 ABSENT = 1e-8
 """The count of a class that a client lacks. Its margin is then so large that training ignores the class."""
@@ -22,10 +11,7 @@ class FedLc(FedAvg):
     """In training, each logit is lowered by tau / (the client's rows of its class)^(1/4) (Zhang et al., ICML 2022)."""
 
     tau: float
-
-    def check(self, context: TrainingContext, federation: Federation) -> None:
-        if federation.spec.target != "class" or federation.spec.sequential:
-            raise InputError("FedLC needs images or vectors with one class each. Use algo=fedavg for this data.")
+    traits = Traits(class_labels=True)
 
     def train(self, clients: Clients, server: ServerState) -> Trained:
         margins = self.tau * clients.class_counts.clamp(min=ABSENT) ** -0.25

@@ -5,7 +5,6 @@ import torch
 from fl_experiments.algorithms import (
     Clients,
     Combined,
-    Federation,
     InputError,
     Local,
     Loss,
@@ -26,25 +25,20 @@ class FedProto(Local):
     """Clients share only each class's mean feature, its prototype, and predict the nearest (Tan et al., AAAI 2022)."""
 
     lam: float
-    traits = Traits(personal=True, ignores_weighting=True, broadcast=("prototypes",))
-
-    def check(self, context: TrainingContext, federation: Federation) -> None:
-        spec, layout = federation.spec, context.layout
-        if spec.target != "class" or spec.sequential or len(layout.head) != 2 or layout.head_shape[0] != spec.outputs:
-            raise InputError("FedProto needs one class for each row, and a last linear layer with a trainable bias.")
+    traits = Traits(personal=True, ignores_weighting=True, class_labels=True, broadcast=("prototypes",))
 
     def declared_uploads(self, context: TrainingContext) -> list[Upload]:
-        classes, features = context.layout.head_shape
-        return [Upload("prototypes", (features,), slots=classes)]
+        return [Upload("prototypes", context.layout.head_shape[1:], slots=context.task.spec.outputs)]
 
     def initial_state(self, server: ServerState, context: TrainingContext) -> ServerState:
+        if len(context.layout.head) != 2 or context.layout.head_shape[0] != context.task.spec.outputs:
+            raise InputError("FedProto needs a last linear layer with a trainable bias and an output for each class.")
         prototypes = server.weights.new_zeros(context.layout.head_shape)
         return replace(server, memory={"prototypes": prototypes, "known": torch.zeros_like(prototypes[:, 0]).bool()})
 
     def train(self, clients: Clients, server: ServerState) -> Trained:
-        objective = Objective(
-            toward_prototypes, {"lam": self.lam}, tensors={n: t[None] for n, t in server.memory.items()}
-        )
+        tensors = {name: tensor[None] for name, tensor in server.memory.items()}
+        objective = Objective(toward_prototypes, {"lam": self.lam}, tensors=tensors)
         trained = self.keeping(clients, clients.fit(self.own_model(clients, server), objective=objective))
         means = clients.features(trained).class_means()
         return replace(trained, uploads={"prototypes": means}, senders={"prototypes": clients.class_counts > 0})

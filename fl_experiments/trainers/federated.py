@@ -35,6 +35,10 @@ class Federated(Trainer):
     def __init__(self, setup: Setup, settings: RoundSettings) -> None:
         context, federation, privacy = setup.context, setup.federation, settings.privacy
         self.settings, self.algorithm = settings, settings.algorithm
+        if self.algorithm.traits.class_labels and (federation.spec.target != "class" or federation.spec.sequential):
+            raise InputError(
+                f"{type(self.algorithm).__name__} needs images or vectors with one class each. Use algo=fedavg."
+            )
         self.algorithm.check(context, federation)
         self.server = server = Server(setup, settings, context.layout.read())
         super().__init__(setup, server.state)
