@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from tensorboard.backend.event_processing.event_file_loader import RawEventFileLoader
@@ -43,7 +44,8 @@ def timeless(metrics):
 
 def kept(made, name):
     """What each client that has stored something keeps under this name."""
-    return {client: entry.read() for (each, client), entry in made.client_state._committed.items() if each == name}
+    clients = [client for each, client in made.client_state._committed if each == name]
+    return dict(zip(clients, made.client_state.recall(name, np.array(clients), torch.zeros(0)), strict=True))
 
 
 def assert_same_model(first, second, tolerance=1e-10):

@@ -5,7 +5,7 @@ Values are never changed, only superseded. So each is written once, to a shard t
 
 import mmap
 from collections import OrderedDict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -56,8 +56,18 @@ class _Entry:
     position: int = 0
     superseded: bool = False
 
-    def read(self) -> Tensor:
-        return self.value.tensor() if self.value else read_shard(self.shard.path)["values"][self.position]  # type: ignore[union-attr]
+
+def _values(entries: Sequence[_Entry]) -> Iterator[tuple[_Entry, Tensor]]:
+    """Each entry with its value, in an order in which every shard is read only once."""
+    on_disk: dict[Shard, list[_Entry]] = {}
+    for entry in entries:
+        if entry.value:
+            yield entry, entry.value.tensor()
+        elif entry.shard:
+            on_disk.setdefault(entry.shard, []).append(entry)
+    for shard, wanted in on_disk.items():
+        values = read_shard(shard.path)["values"]
+        yield from ((entry, values[entry.position].clone()) for entry in wanted)
 
 
 class ClientState:
@@ -76,8 +86,9 @@ class ClientState:
 
     def recall(self, name: str, clients: np.ndarray, default: Tensor) -> Tensor:
         """Each client's value, or else the default, stacked on the default's device."""
-        entries = (self._committed.get((name, client)) for client in clients.tolist())
-        return torch.stack([default if entry is None else entry.read().to(default.device) for entry in entries])
+        entries = [self._committed.get((name, client)) for client in clients.tolist()]
+        values = dict(_values([entry for entry in entries if entry]))
+        return torch.stack([values[entry].to(default.device) if entry else default for entry in entries])
 
     def store(self, name: str, clients: np.ndarray, values: Tensor) -> None:
         """Keep a value for each client. `values` has a leading client axis."""
@@ -87,12 +98,14 @@ class ClientState:
     def commit(self) -> None:
         """End a round. A shard that is now mostly superseded gives up its other values, so that it can be deleted."""
         pending, self._pending, self.version = self._pending, {}, self.version + 1
-        touched = {old.shard for key in pending if (old := self._committed.get(key)) and self._supersede(old).shard}
+        outdated = [self._committed[key] for key in pending if key in self._committed]
+        for entry in outdated:
+            self._supersede(entry)
         self._committed |= pending
-        for shard in touched:
-            if shard and 0 < 2 * len(rest := self._in_shards.get(shard, ())) < shard.count:
-                for old in list(rest):
-                    self._add(self._committed, _Entry(old.name, old.client, old.version, _Copy(old.read())))
+        for shard in {entry.shard for entry in outdated if entry.shard}:
+            if 2 * len(rest := list(self._in_shards.get(shard, ()))) < shard.count:
+                for old, value in list(_values(rest)):
+                    self._add(self._committed, _Entry(old.name, old.client, old.version, _Copy(value)))
 
     def _add(self, entries: dict[tuple[str, int], _Entry], entry: _Entry) -> None:
         if old := entries.get(key := (entry.name, entry.client)):
@@ -106,7 +119,7 @@ class ClientState:
         if self._bytes > self.budget:
             self._spill()
 
-    def _supersede(self, entry: _Entry) -> _Entry:
+    def _supersede(self, entry: _Entry) -> None:
         entry.superseded = True
         self._unwritten.pop(entry, None)
         if entry in self._in_memory:
@@ -116,7 +129,6 @@ class ClientState:
             self._in_shards[entry.shard].remove(entry)
             if not self._in_shards[entry.shard]:
                 del self._in_shards[entry.shard]
-        return entry
 
     def _spill(self) -> None:
         """Drop the oldest values from memory, and a shard's worth more, so that shards are not tiny."""
@@ -131,13 +143,16 @@ class ClientState:
     def _write(self, entries: Iterable[_Entry]) -> None:
         """Put those that are in no shard yet into new ones."""
         alike: dict[tuple[Any, ...], list[_Entry]] = {}
-        for entry in (each for each in entries if each.shard is None):
-            alike.setdefault((entry.name, (value := entry.read()).shape, value.dtype), []).append(entry)
+        for entry in entries:
+            if entry.value and entry.shard is None:
+                alike.setdefault((entry.name, entry.value.shape, entry.value.dtype), []).append(entry)
         for group in alike.values():
             count = max(1, SHARD_BYTES // _size(group[0]))
             for part in (group[start : start + count] for start in range(0, len(group), count)):
                 ids = {"clients": [each.client for each in part], "versions": [each.version for each in part]}
-                shard = self.folder.write({"name": part[0].name, **ids, "values": [each.read() for each in part]})
+                shard = self.folder.write(
+                    {"name": part[0].name, **ids, "values": torch.stack([value for _, value in _values(part)])}
+                )
                 for position, entry in enumerate(part):
                     entry.shard, entry.position = shard, position
                     if not entry.superseded:

@@ -109,7 +109,8 @@ class Pipeline:
                 mean = means[name] if name in means else like.new_zeros(size)
                 parts.append(self._reduced(upload, name, mean, expected_clients))
             values[upload.name] = (torch.stack(parts) if slots else parts[0]).reshape(slots + upload.shape_of(size))
-            received[upload.name] = [name in means for name in names] if slots else upload.name in means
+            noisy = bool(self.privacy and self.privacy.central)  # whether anybody came is then a secret
+            received[upload.name] = [name in means for name in names] if slots else noisy or upload.name in means
         return Reduced(values, received)
 
     def _reduced(self, upload: Upload, name: str, mean: Tensor, expected_clients: int) -> Tensor:

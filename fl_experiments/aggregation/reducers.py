@@ -150,5 +150,7 @@ class _Collected(Reduction):
     def result(self) -> Uploads:
         together: dict[tuple[str, int], Uploads] = {}
         for name, rows in self.held.items():
-            together.setdefault((name.partition("[")[2], len(rows)), {})[name] = torch.stack(rows)  # by slot
+            together.setdefault((name.partition("[")[2], len(rows)), {})[name] = torch.stack(
+                rows
+            )  # a slot's name ends in [N]
         return {name: vector for uploads in together.values() for name, vector in self.reducer.reduce(uploads).items()}

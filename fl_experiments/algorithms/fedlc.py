@@ -1,6 +1,6 @@
 from dataclasses import dataclass
 
-from fl_experiments.algorithms import Clients, FedAvg, Loss, Objective, Pass, ServerState, Trained, Traits
+from fl_experiments.algorithms import Clients, FedAvg, InputError, Loss, Objective, Pass, ServerState, Trained, Traits
 
 ABSENT = 1e-8
 """The count of a class that a client lacks. Its margin is then so large that training ignores the class."""
@@ -14,6 +14,8 @@ class FedLc(FedAvg):
     traits = Traits(class_labels=True)
 
     def train(self, clients: Clients, server: ServerState) -> Trained:
+        if getattr(clients.context.task.criterion, "label_smoothing", 0):
+            raise InputError("FedLC masks absent classes, toward which smoothing pulls. Remove loss.label_smoothing.")
         margins = self.tau * clients.class_counts.clamp(min=ABSENT) ** -0.25
         return clients.fit(server.weights, objective=Objective(calibrated, tensors={"margins": margins}))
 

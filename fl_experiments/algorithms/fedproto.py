@@ -50,9 +50,11 @@ class FedProto(Local):
 
     def personal(self, clients: Clients, server: ServerState) -> Model:
         """The nearest prototype P has the largest 2·P·f - ‖P‖², so that is the personal model's head."""
-        prototypes = server.memory["prototypes"]
-        bias = torch.where(server.memory["known"], -prototypes.square().sum(1), -1e6)
-        return clients.context.layout.with_head(self.own_model(clients, server), 2 * prototypes, bias)
+        prototypes, known = server.memory["prototypes"], server.memory["known"][:, None]
+        head = torch.cat([2 * prototypes, -prototypes.square().sum(1, keepdim=True)], 1)
+        head = head.where(known, head.sum(0) / known.sum().clamp(min=1))  # an unknown class scores the others' mean
+        head[:, -1:] -= (~known).to(head)  # less 1, so it is never predicted
+        return clients.context.layout.with_head(self.own_model(clients, server), head[:, :-1], head[:, -1])
 
 
 def toward_prototypes(step: Pass) -> Loss:

@@ -11,7 +11,11 @@ class Ifca(FedAvg):
     """A client trains that one of the server's models which fits its rows best (Ghosh et al., NeurIPS 2020)."""
 
     clusters: int
-    traits = Traits(personal=True, ignores_weighting=True)
+
+    @property
+    def traits(self) -> Traits:
+        activity = "train/other_models_share" if self.clusters > 1 else None  # all clients may take one model
+        return Traits(personal=True, ignores_weighting=True, activity=activity)
 
     def initial_state(self, server: ServerState, context: TrainingContext) -> ServerState:
         return replace(server, models=context.fresh_models(server, self.clusters))

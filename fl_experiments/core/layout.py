@@ -23,8 +23,8 @@ class Model:
     buffers: Tensor
 
     def is_finite(self) -> bool:
-        """Whether no value is NaN or infinite."""
-        return math.isfinite(sum(flat.sum().item() for flat in (self.weights, self.buffers) if flat.numel()))
+        """Whether no weight is NaN or infinite, and no buffer NaN. An attention mask may hold -inf."""
+        return math.isfinite(self.weights.sum().item()) and not (self.buffers.numel() and self.buffers.isnan().any())
 
     def for_clients(self, clients: int) -> "Model":
         """This model for each of so many clients, without a copy. One for each client already stays as it is."""
@@ -106,7 +106,7 @@ class Layout:
 
     @cached_property
     def head_layer(self) -> nn.Linear | None:
-        """The last linear layer that the forward pass uses. Its input is the model's features."""
+        """The linear layer that gives the logits: as a rule, the last that is used. Its input is the features."""
         return next((layer for layer in reversed(self.layers) if isinstance(layer, nn.Linear)), None)
 
     @property

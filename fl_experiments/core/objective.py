@@ -16,7 +16,7 @@ class Pass:
     """What an objective's loss sees: the rows of all clients in a block, as one ordinary batch.
 
     Compute row by row. For anything over a client's batch, use `client_total` or `per_client`: the batch holds other
-    clients' rows and padding too. A loss that mixes rows in another way is trained one client at a time.
+    clients' rows and padding too. A loss that is found to mix rows otherwise is trained one client at a time.
 
     Attributes:
         task: The run's `Task`. `task.training_loss(output, batch)` is the ordinary loss.

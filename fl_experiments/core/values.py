@@ -84,5 +84,8 @@ class Survey:
     _score: Callable[[np.ndarray], np.ndarray]
 
     def score(self, clients: np.ndarray) -> np.ndarray:
-        """The global model's mean loss on the training rows of each of these clients. Asking them costs bytes."""
+        """Each of these clients' mean loss on its training rows, as an array. Asking them costs bytes.
+
+        It is the global model's loss, or the client's own model's where the algorithm shares no whole one.
+        """
         return self._score(clients)

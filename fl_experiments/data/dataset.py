@@ -91,6 +91,8 @@ def fingerprint(*parts: np.ndarray | Tensor | bytes | str | None) -> str:
     for part in parts:
         if isinstance(part, Tensor):
             part = part.detach().cpu().numpy()
+        if isinstance(part, np.ndarray) and part.dtype == object:
+            part = repr(part.tolist())
         if isinstance(part, np.ndarray):
             digest.update(f"{part.dtype}{part.shape}".encode())
             digest.update(np.ascontiguousarray(part).reshape(-1).view(np.uint8).data)

@@ -108,7 +108,8 @@ def measure_workload(context: TrainingContext, rows: Rows, sample: np.ndarray) -
             if isinstance(weight, Tensor) and weight.dim() > 1 and not isinstance(layer, nn.Embedding):
                 products += output.numel() * weight[0].numel()
 
-    hooks = [layer.register_forward_hook(count) for layer in context.module.modules() if not any(layer.children())]
+    innermost = [layer for layer in context.module.modules() if not any(layer.children())]
+    hooks = [layer.register_forward_hook(count) for layer in innermost if not isinstance(layer, torch.jit.ScriptModule)]
     try:
         context.module.eval()
         context.task.forward(context.module, sample_batch(context, rows, np.resize(sample, 2)))

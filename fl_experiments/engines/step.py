@@ -99,7 +99,8 @@ class Learner(ABC):
         """By tensor number, to be changed in place. With `fill`, one that trains but was not reached gets zeros."""
 
     @abstractmethod
-    def clear_gradients(self) -> None: ...
+    def set_gradients(self, gradients: Mapping[int, Tensor]) -> None:
+        """Replace all gradients by copies of these, as far as their tensors train."""
 
     @abstractmethod
     def update(self, live: Tensor | None) -> None:
@@ -188,19 +189,18 @@ def _by_rule(learner: Learner, request: Fit, pieces: Sequence[Piece], may_skip: 
     """As `_backward`, but leave the gradient that the request's rule gives."""
     segments, before = learner.context.layout.weights, learner.save_state()
     weights = segments.join(learner.weights, learner.clients)
-    first: list[Any] = []
+    passes: list[tuple[tuple[Shares, Tensor], Any]] = []  # each call's outcome, and the learner's state after it
+    reached: set[int] = set()
 
     def gradient_at(point: Tensor) -> Tensor:
-        if first:
-            learner.load_state(before)
+        learner.load_state(before)
         _assign(learner.weights, segments.split(point.expand_as(weights)))
         with torch.enable_grad():
-            outcome = _backward(learner, request.objective, pieces, may_skip)
-        first[:] = first or [outcome, learner.save_state()]
-        found = learner.gradients(fill=False)
-        parts = [found.get(number, torch.zeros_like(tensor)) for number, tensor in enumerate(learner.weights)]
+            passes.append((_backward(learner, request.objective, pieces, may_skip), learner.save_state()))
+        reached.update(found := learner.gradients(fill=False))
+        parts = [found[n] if n in found else torch.zeros_like(tensor) for n, tensor in enumerate(learner.weights)]
         flat = segments.join(parts, learner.clients)
-        learner.clear_gradients()
+        learner.set_gradients({})
         return flat
 
     with torch.no_grad():
@@ -209,13 +209,14 @@ def _by_rule(learner: Learner, request: Fit, pieces: Sequence[Piece], may_skip: 
             raise InputError(
                 f"A gradient rule must return a tensor of the shape {list(weights.shape)}, as step.weights."
             )
-        if not first:  # the loss must be measured all the same
+        if not passes:  # the loss must be measured all the same
             gradient_at(weights)
+    outcome, state = passes[0]
     _assign(learner.weights, segments.split(weights))
-    learner.load_state(first[1])
-    parts, gradients = segments.split(ruled), learner.gradients(fill=True)
-    _assign(list(gradients.values()), [parts[number] for number in gradients])
-    return first[0]
+    learner.load_state(state)
+    # As in an ordinary step, a tensor that has no gradient is spared momentum and weight decay.
+    learner.set_gradients({n: part for n, part in enumerate(segments.split(ruled)) if n in reached or part.any()})
+    return outcome
 
 
 @torch.no_grad()

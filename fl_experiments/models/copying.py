@@ -4,6 +4,7 @@ import copy
 import types
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from fl_experiments.errors import InputError
@@ -27,9 +28,12 @@ def faithful_copy(module: nn.Module, shared: tuple[Tensor, ...] = ()) -> nn.Modu
     ]
     twins |= {id(function): _with_new_cells(function) for function in closures}
     try:
-        copied = copy.deepcopy(module, twins)
+        with torch.no_grad():  # or TorchScript's copies would stay tied to the original's gradients
+            copied = copy.deepcopy(module, twins)
     except Exception as error:  # whatever an attribute's own way of copying raises
         raise InputError(f"The model cannot be copied: {str(error).splitlines()[0]}. {_OTHER_WAY}") from error
+    for new, old in zip(copied.parameters(), module.parameters(), strict=True):
+        new.requires_grad = old.requires_grad
 
     def twin(value: Any) -> Any:
         return twins.get(id(value), value)

@@ -67,7 +67,7 @@ def encode(state: Mapping[str, Any], run: Path = Path()) -> bytes:
         if isinstance(node, Tensor):
             tensors[str(len(tensors))] = node.detach().cpu()
             return {"$tensor": str(len(tensors) - 1)}
-        if isinstance(node, list) and node and isinstance(node[0], Tensor):  # such as a shard's values
+        if isinstance(node, list) and node and isinstance(node[0], Tensor):  # such as late uploads
             return {"$rows": stripped(torch.stack(node))}
         if callable(node):
             return {"$shards": node(run / SHARDS)}

@@ -89,10 +89,16 @@ class TrainingContext:
             return [layer for layer in self.module.modules() if list(layer.parameters(recurse=False))]
         modes = [(layer, layer.training) for layer in self.module.modules()]
         try:
-            return layers_by_use(self.module, lambda: run_on_zeros(self.module, self.task, self.device, self.dtype))
+            layers = layers_by_use(self.module, lambda: run_on_zeros(self.module, self.task, self.device, self.dtype))
         finally:
             for layer, training in modes:
                 layer.training = training
+        # A narrower layer after the one that gives the logits, such as a learned temperature, is not the head.
+        linear, outputs = [layer for layer in layers if isinstance(layer, nn.Linear)], self.task.spec.outputs
+        fitting = [layer for layer in linear if layer.out_features == outputs]
+        if fitting and linear[-1].out_features < outputs:
+            layers.sort(key=lambda layer: layer is fitting[-1])
+        return layers
 
     def fresh_models(self, first: Model, count: int) -> Model:
         """Several initial models that differ from each other, keyed by the run's seed.

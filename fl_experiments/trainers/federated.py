@@ -60,6 +60,7 @@ class Federated(Trainer):
         held, replay = np.flatnonzero(federation.role == Role.SERVER), settings.replay
         self.replay = replay and Pooled(ModuleLearner(context), federation.rows, held, replay, setup.horizon)
         self.bytes, self.has_acted = {"bytes/up": 0, "bytes/down": 0}, False
+        self.has_infinite_buffers = bool(self.model.buffers.isinf().any())  # as an attention mask has
         self.visits: Counter[int] = Counter()
         if privacy:
             self._try_buffers()
@@ -93,13 +94,17 @@ class Federated(Trainer):
         return metrics | {"time/train_seconds": clock() - began}
 
     def select(self, round: int) -> Cohort:
-        """Stage 1: who takes part. A sampler may ask clients for the global model's loss."""
+        """Stage 1: who takes part. A sampler may ask clients for the loss of the model that they would start from."""
 
         def score(ids: np.ndarray) -> np.ndarray:
-            parts = (
-                self.clients(ids[part], "survey", round, 0.0, 0.0, self.training_rows) for part in self._blocks(ids)
-            )
-            return np.concatenate([np.zeros(0), *(clients.score(self.model).cpu().numpy() for clients in parts)])
+            server, losses = self.server_state(round), [np.zeros(0)]
+            is_whole = server.models is None and self.server.weights.index is None
+            for block in self._blocks(ids):
+                clients = self.clients(ids[block], "survey", round, 0.0, 0.0, self.training_rows)
+                losses.append(
+                    clients.score(server if is_whole else self.algorithm.personal(clients, server)).cpu().numpy()
+                )
+            return np.concatenate(losses)
 
         return self.selector.draw(round, score)
 
@@ -121,6 +126,7 @@ class Federated(Trainer):
         drift = update.norms()
         checks = drift + trained.shares[LOSS][:, 0]
         for values in (trained.buffers, *trained.uploads.values(), *trained.memory.values()):
+            values = values.clamp(-1, 1) if self.has_infinite_buffers else values
             checks = checks + values.reshape(len(ids), -1).sum(1) if values.numel() else checks
         finite = np.isfinite(checks.cpu().numpy())
         counts = np.ones(len(ids), bool) if trained.dropped is None else ~trained.dropped

@@ -79,7 +79,8 @@ class Server:
         model = after = Model(weights, buffers)
         if self.model_count:  # one that nobody trained stays as it is, whatever the optimizer's momentum
             after = Model(weights.where(means.received(UPDATE)[:, None], before.weights), buffers)
-            model, metrics["train/models_trained"] = after.at(int(votes.argmax())), int(np.count_nonzero(votes))
+            model = after.at(int(votes.argmax()))
+            metrics["train/other_models_share"] = float(1 - votes.max() / max(votes.sum(), 1))
         if not after.is_finite():
             raise Diverged(f"Round {round}: the global model is not finite after the server's step.")
         self.state = ServerState(

@@ -90,3 +90,13 @@ def test_a_run_of_format_1_predicts_with_a_personal_model_without_its_data():
     saved = checkpoints.read(stored / checkpoints.LATEST)["trainer"]["client_memory"]["weights"]
     found = torch.nn.utils.parameters_to_vector(load_model(stored, client="a").parameters())
     assert torch.equal(found, saved["values"][saved["clients"].index(0)]) and not own.equals(common)
+
+
+def test_a_recall_reads_each_shard_once(monkeypatch):
+    store, ids, reads = ClientState(), np.arange(300), []
+    store.store("x", ids, values := torch.rand(300, 5))
+    store.budget = 0
+    store.store("y", ids[:1], values[:1])
+    store.commit()
+    monkeypatch.setattr(client_state, "read_shard", lambda path: reads.append(path) or checkpoints.read(path))
+    assert torch.equal(store.recall("x", ids, torch.zeros(5)), values) and len(reads) == 1

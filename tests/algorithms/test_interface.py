@@ -14,7 +14,7 @@ from fl_experiments.algorithms import FedAvg, Objective, Pull, Upload, Work
 from fl_experiments.core import randomness
 from tests.algorithms import transcriptions
 from tests.algorithms.test_contract import DATA, WORLD, draws, model
-from tests.helpers import ALL_TRAIN, assert_same_model, trained, trainer
+from tests.helpers import ALL_TRAIN, assert_same_model, kept, trained, trainer
 
 ENGINES = pytest.mark.parametrize("engine", ["engine=loop", "engine=stacked"])
 
@@ -108,6 +108,12 @@ def across_the_block(step):
     return step.task.training_loss(output, step.batch).plus(spread(features))
 
 
+def confident_share(step):
+    output = step.forward()
+    share = (output.softmax(1).amax(1) > 2).double().mean()  # 0, as it may be for the first rounds
+    return step.task.training_loss(output * (1 + share), step.batch)
+
+
 def by_labels_in_the_block(step):
     loss = step.task.training_loss(step.forward(), step.batch)
     return replace(loss, total=loss.total / step.batch["y"].bincount()[step.batch["y"]])
@@ -118,6 +124,7 @@ def by_labels_in_the_block(step):
     [
         ({"objective": Objective(by_client)}, True),
         ({"objective": Objective(across_the_block)}, False),
+        ({"objective": Objective(confident_share)}, False),
         ({"objective": Objective(by_labels_in_the_block)}, False),
         ({"gradient": lambda step: F.normalize(step.gradient(step.weights), dim=1)}, True),
         ({"gradient": lambda step: (found := step.gradient(step.weights)) / found.norm().clamp(min=1e3)}, False),
@@ -128,6 +135,54 @@ def test_a_loss_or_rule_that_mixes_clients_is_trained_one_client_at_a_time(argum
     expected, found = (clients.fit(made.model, **arguments) for made, clients in (loop, stacked))
     torch.testing.assert_close(found.weights, expected.weights)
     assert found.path.startswith("the general step" if stays_stacked else "one client at a time")
+
+
+@dataclass(frozen=True)
+class WarmingUp(FedAvg):
+    def train(self, clients, server):
+        return clients.fit(
+            server.weights,
+            objective=Objective(lambda step: (across_the_block if server.round > 1 else by_client)(step)),
+        )
+
+
+def test_a_loss_that_begins_to_mix_clients_later_is_found_then():
+    assert_same_model(
+        *(trained(f"{WORLD} engine={name}", 3, model(), DATA, algo=algo(WarmingUp)) for name in ("loop", "auto"))
+    )
+
+
+@ENGINES
+def test_a_gradient_rule_spares_an_unused_tensor_its_weight_decay(engine):
+    common = f"{WORLD} {engine} optimizer.weight_decay=0.1"
+    assert_same_model(
+        trained(f"{common} algo=fedsam algo.rho=0", 2, HeadFirst(), DATA), trained(common, 2, HeadFirst(), DATA)
+    )
+
+
+def test_a_learned_temperature_is_not_the_head():
+    class Tempered(HeadFirst):
+        def forward(self, x):
+            return self.head(hidden := self.body(x)) * self.spare(hidden).sigmoid()
+
+    (module := Tempered()).spare = nn.Linear(5, 1)
+    assert trainer(WORLD, module, DATA).context.layout.head == {"head.weight", "head.bias"}
+
+
+def test_power_of_choice_asks_for_the_loss_of_a_clients_own_model():
+    made = trained(
+        f"{WORLD} algo=local sampler=power_of_choice clients_per_round=2 sampler.candidates=6", 12, model(), DATA
+    )
+    assert len(kept(made, "weights")) > 2
+
+
+def test_a_class_without_a_prototype_is_never_predicted_and_costs_a_moderate_loss():
+    made = trained("algo=fedproto partition=shards clients_per_round=1", 1)
+    clients, server = made.clients(np.arange(1), "test", 1, 0.0, 0.0), made.server_state(1)
+    made.context.layout.write(made.algorithm.personal(clients, server).at(0))
+    predicted = made.context.module(torch.rand(200, 64).double()).argmax(1)
+    assert not server.memory["known"].all() and server.memory["known"][predicted].all()
+    assert made.evaluate(1).metrics["val/personal/loss"] < 10
 
 
 def test_a_new_field_of_work_takes_no_fast_path():

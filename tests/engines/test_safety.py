@@ -112,6 +112,10 @@ STACKED = {
     "an alias behind a gate": lambda: Net(aliasing),
     "lazy": lambda: Net(lambda net, h: net.norm(net.late(h)), late=nn.LazyLinear(6), norm=nn.LazyBatchNorm1d(0.1)),
     "a closure over itself": closing,
+    "a mask of -inf": lambda: Net(
+        lambda net, h: (h + net.mask).softmax(1), mask=torch.tensor([0.0] * 5 + [-torch.inf])
+    ),
+    "an array of names": lambda: Net(names=np.array(["a", "b"], object)),
 }
 REFUSED = {
     "changes grad mode": lambda: Net(without_gradient),
@@ -157,6 +161,17 @@ def test_any_other_takes_the_loop_engine_with_the_reason(reason):
     assert both(REFUSED[reason]).setup.engine.name == "loop"
     with pytest.raises(InputError, match=reason):
         trainer(f"{WORLD} engine=stacked", REFUSED[reason](), DATA)
+
+
+def test_a_branch_for_large_batches_is_seen_at_the_runs_batch_size():
+    ghost = Net(lambda net, h: h - h.mean(0) if len(h) >= 48 else h)
+    assert trainer(f"{ALL_TRAIN} local.batch_size=64", ghost, clients_of([70, 50])).setup.engine.name == "loop"
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_scripted_module_trains():
+    plain = nn.Sequential(nn.Linear(4, 3))
+    assert_same_model(trained(WORLD, 2, torch.jit.script(plain), DATA), trained(WORLD, 2, plain, DATA))
 
 
 def test_a_given_module_keeps_its_hooks_and_closures_and_stays_as_it_was():

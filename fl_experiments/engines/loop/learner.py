@@ -1,7 +1,7 @@
 """The step's learner for an ordinary module and a torch optimizer."""
 
 import logging
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -119,11 +119,11 @@ class ModuleLearner(Learner):
     def update(self, live: Tensor | None) -> None:
         if live is None or live.item():
             self.optimizer.step()
-        self.clear_gradients()
+        self.set_gradients({})
 
-    def clear_gradients(self) -> None:
-        for tensor in self.context.layout.weights.tensors:
-            tensor.grad = None
+    def set_gradients(self, gradients: Mapping[int, Tensor]) -> None:
+        for number, tensor in enumerate(self.context.layout.weights.tensors):
+            tensor.grad = gradients[number][0].clone() if number in gradients and tensor.requires_grad else None
 
     def inspect(self, total: Tensor, denominator: Tensor) -> None:
         """Recurrent models fail quietly, so look at every sixteenth gradient until one has given cause to warn."""

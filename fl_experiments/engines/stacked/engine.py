@@ -28,7 +28,8 @@ from fl_experiments.engines.stacked.layers import Mode
 from fl_experiments.engines.stacked.optimizers import OptimizerState
 from fl_experiments.engines.stacked.paths import FUSED, GENERAL, PATHS, Path
 from fl_experiments.engines.stacked.program import Program, run_task
-from fl_experiments.engines.stacked.separation import keeps_clients_apart
+from fl_experiments.engines.stacked.safety import Unstackable
+from fl_experiments.engines.stacked.separation import MIXES_CLIENTS, keeps_clients_apart
 from fl_experiments.engines.step import ClientConstants, on_device
 from fl_experiments.engines.tally import Tally
 from fl_experiments.optim.optimizers import OptimizerRecipe
@@ -46,7 +47,10 @@ class StackedEngine:
 
     def fit(self, request: Fit) -> Trained:
         path, reason = self._choose(request)
-        trained = self.loop.fit(request) if path is None else self._fit(request, path)
+        try:
+            trained = self.loop.fit(request) if path is None else self._fit(request, path)
+        except Unstackable as error:  # nothing is lost, since a request is never changed
+            trained, reason = self.loop.fit(request), str(error)
         return with_fields(trained, path=trained.path + f", because {reason}" * bool(reason))
 
     def _choose(self, request: Fit) -> tuple[Path | None, str]:
@@ -58,14 +62,17 @@ class StackedEngine:
             elif path is FUSED and self.obstacle:
                 reason = self.obstacle
             elif used & {"objective.loss", "gradient"} and not self._is_separable(request):
-                reason = "the algorithm's loss or gradient rule gives another result in a block of clients"
+                reason = MIXES_CLIENTS
             else:
                 return path, reason
         return None, reason
 
     def _is_separable(self, request: Fit) -> bool:
         """Tried once for each function, also if the algorithm makes a new closure of it in every round."""
-        key = tuple(getattr(each, "__code__", type(each)) for each in (request.objective.loss, request.gradient))
+        functions = (
+            each.func if isinstance(each, partial) else each for each in (request.objective.loss, request.gradient)
+        )
+        key = tuple(getattr(each, "__code__", type(each)) for each in functions)
         if key not in self.separable and request.plan.steps.any():
             plain = copy.copy(self)
             plain.context = copy.copy(self.context)

@@ -15,6 +15,7 @@ from fl_experiments.engines.stacked.layers import Mode
 from fl_experiments.engines.stacked.optimizers import OptimizerState
 from fl_experiments.engines.stacked.program import Program, run_task
 from fl_experiments.engines.stacked.safety import Unstackable
+from fl_experiments.engines.stacked.separation import watched
 from fl_experiments.engines.step import ClientConstants, Learner, Piece, Shares, step
 from fl_experiments.tasks.context import TrainingContext
 
@@ -42,7 +43,7 @@ class StackedLearner(Learner):
         ]
         self.bound = self.training.bind(dict(zip(names, self.leaves, strict=True)) | dict(buffers), self.clients)
         self.teachers = {name: self.scoring.bind(each, self.clients) for name, each in constants.teachers.items()}
-        self.draws = 0
+        self.draws, self.is_first_step = 0, self.clients == len(request)
 
     @property
     def weights(self) -> Sequence[Tensor]:
@@ -66,7 +67,8 @@ class StackedLearner(Learner):
                 )
                 for rows in (slice(start, start + size) for start in range(0, width, size))
             ]
-            yield step(self, self.request, pieces)
+            yield step(self, watched(self.request) if self.is_first_step else self.request, pieces)
+            self.is_first_step = False
 
     def forward(self, piece: Piece, batch: Batch, teacher: str | None, features: bool) -> Any:
         keys = batch["key"].view(self.clients, -1) if "key" in batch else None
@@ -86,11 +88,11 @@ class StackedLearner(Learner):
 
     def update(self, live: Tensor | None) -> None:
         optimizers.update(self.context, self.optimizer, self.weights, self.gradients(fill=False), live)
-        self.clear_gradients()
+        self.set_gradients({})
 
-    def clear_gradients(self) -> None:
-        for leaf in self.leaves:
-            leaf.grad = None
+    def set_gradients(self, gradients: Mapping[int, Tensor]) -> None:
+        for number, leaf in enumerate(self.leaves):
+            leaf.grad = gradients[number].clone() if number in gradients and leaf.requires_grad else None
 
 
 def features_of(mode: Mode) -> Tensor:

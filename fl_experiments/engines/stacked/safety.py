@@ -5,6 +5,7 @@ module must be a plain function of its tensors that treats each row by itself. B
 since `layers.py` has exact rules for them.
 """
 
+import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -26,7 +27,7 @@ from fl_experiments.models.state import HiddenState
 from fl_experiments.models.structure import backward_nodes, hooked_part, tensors_in
 from fl_experiments.tasks.context import TrainingContext
 
-_ROW_COUNTS = (7, 11, 13, 17, 19, 23)
+_MOST_ROWS = 256
 _MIXES_ROWS = "the rows of a batch affect each other"
 
 
@@ -35,7 +36,7 @@ class Unstackable(Exception):
 
 
 def require_safe(context: TrainingContext, rows: Rows, sample: np.ndarray) -> None:
-    """Watch the module at work on some of the sample's rows, and raise Unstackable unless it is safe to stack."""
+    """Watch the module at work on a batch of the sample's size, and raise Unstackable unless it is safe to stack."""
     module = context.module
     if name := hooked_part(module):
         raise Unstackable(f"'{name}' holds a hook")
@@ -43,7 +44,8 @@ def require_safe(context: TrainingContext, rows: Rows, sample: np.ndarray) -> No
         raise Unstackable(f"the model holds '{name}', a random generator or another object whose state is hidden")
     # An axis of this length can then only be that of the rows.
     sizes = {size for tensor in module.parameters() for size in tensor.shape} | set(context.task.spec.shape)
-    batch = sample_batch(context, rows, np.resize(sample, next((n for n in _ROW_COUNTS if n not in sizes), 29)))
+    free = (count for count in itertools.count(min(max(len(sample), 7), _MOST_ROWS)) if count not in sizes)
+    batch = sample_batch(context, rows, np.resize(sample, next(free)))
     for training in (True, False):
         with left_unchanged(module) as state, torch.set_grad_enabled(training):
             module.train(training)

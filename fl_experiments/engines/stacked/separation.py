@@ -1,16 +1,30 @@
-"""Checks that an algorithm's own loss or gradient rule keeps the clients of a block apart, and ignores padding."""
+"""Checks that an algorithm's own loss or gradient rule keeps the clients of a block apart, and ignores padding.
+
+Each function is tried once, on clients together and alone. Since it may act otherwise later, the first step of every
+request is also watched for operations that reduce over the block's rows.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from fl_experiments.core.layout import Model
+from fl_experiments.core.loss import Loss
+from fl_experiments.core.objective import Pass, Step, supervised
 from fl_experiments.core.plan import PADDING, Plan
 from fl_experiments.core.randomness import GlobalGenerators
 from fl_experiments.core.requests import Fit, Trained
 from fl_experiments.core.trees import select
+from fl_experiments.engines.stacked.safety import Unstackable
+from fl_experiments.models.structure import tensors_in
+
+MIXES_CLIENTS = "the algorithm's loss or gradient rule would mix the clients of a block"
 
 
 def keeps_clients_apart(plain_fit: Callable[[Fit], Trained], request: Fit) -> bool:
@@ -43,3 +57,65 @@ def keeps_clients_apart(plain_fit: Callable[[Fit], Trained], request: Fit) -> bo
     finally:
         generators.restore()
     return True
+
+
+def watched(request: Fit) -> Fit:
+    """The request with a loss and a rule that raise Unstackable if they reduce over their leading axis."""
+    objective, rule = request.objective, request.gradient
+    if objective.loss is not supervised:
+        objective = replace(objective, loss=partial(_watched_loss, objective.loss))
+    return replace(request, objective=objective, gradient=rule and partial(_watched_rule, rule))
+
+
+def _watched_loss(loss: Callable[[Pass], Loss], view: Pass) -> Loss:
+    mark = partial(_marked, rows=len(view.batch["x"]))
+    batch = view.batch | {name: mark(column) for name, column in view.batch.items() if name == "y"}
+    changes = {"batch": batch, "_run": lambda *arguments: mark(view._run(*_unmarked(arguments)))}
+    found = loss(_WatchedPass(**vars(view) | changes))
+    return Loss(*_unmarked((found.total, found.denominator, dict(found.shares))))
+
+
+def _watched_rule(rule: Callable[[Step], Tensor], step: Step) -> Tensor:
+    mark = partial(_marked, rows=len(step.weights))
+    return _unmarked(
+        rule(replace(step, weights=mark(step.weights), _gradient=lambda at: mark(step.gradient(_unmarked(at)))))
+    )
+
+
+class _WatchedPass(Pass):
+    """Its own ways to look at a client's batch as a whole are safe."""
+
+    def sum_by_client(self, values: Tensor) -> Tensor:
+        return super().sum_by_client(_unmarked(values))
+
+    def per_client(self, function: Callable[..., Tensor], *columns: Tensor) -> Tensor:
+        return super().per_client(function, *_unmarked(columns))
+
+
+class _ByRow(Tensor):
+    """A tensor with an axis of `rows`. What is computed from it must keep that axis, or only rearrange the values."""
+
+    rows: int
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            source = next(each for each in tensors_in((args, kwargs)) if isinstance(each, cls))
+            result = func(*args, **kwargs or {})
+            for part in tensors_in(result):
+                if source.rows not in part.shape and part.numel() != source.numel() and func is not torch.cat:
+                    raise Unstackable(MIXES_CLIENTS)
+            return _marked(result, source.rows) if tensors_in(result) else result
+
+
+def _marked(tree: Any, rows: int) -> Any:
+    def mark(tensor: Tensor) -> Tensor:
+        marked = tensor if isinstance(tensor, _ByRow) else tensor.as_subclass(_ByRow)
+        marked.rows = rows
+        return marked
+
+    return tree_map_only(Tensor, mark, tree)
+
+
+def _unmarked(tree: Any) -> Any:
+    return tree_map_only(_ByRow, lambda tensor: tensor.as_subclass(Tensor), tree)

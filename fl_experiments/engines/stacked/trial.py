@@ -25,6 +25,8 @@ log = logging.getLogger(__name__)
 TOLERANCES = {torch.float64: 1e-8, torch.float32: 1e-3}
 """The relative difference that rounding explains. float32 serves where the module or the device has no float64."""
 MOST_ROWS = 32
+_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+"""BatchNorm's buffers, the only ones that a safe module changes."""
 
 
 def proven_programs(context: TrainingContext, rows: Rows, sample: np.ndarray) -> tuple[Program, Program]:
@@ -94,7 +96,7 @@ def _perturbed(module: nn.Module, clients: int) -> dict[str, Tensor]:
     generator, made = torch.Generator().manual_seed(0), {}
     for name, tensor in all_tensors(module).items():
         made[name] = tensor.detach().repeat(clients, *[1] * tensor.dim())
-        if tensor.requires_grad or name.endswith(("running_mean", "running_var")):
+        if tensor.requires_grad or name.endswith(_STATISTICS[:2]):
             noise = torch.rand(made[name].shape, generator=generator).to(tensor) - 0.5
             made[name] += noise * (float(made[name].abs().mean()) or 1)
     return made
@@ -137,8 +139,9 @@ def _compare(
             _require_close([ours[client, :count]], [theirs], tolerance, "its output differs")
             expected = _gradients(theirs * directions[client, :count], layout.weights.tensors)
             _require_close([each[client] for each in gradients], expected, tolerance, "its gradients differ")
-            buffers = [stacked[name][client] for name in layout.buffers.names]
-            _require_close(buffers, layout.buffers.tensors, tolerance, "its buffers differ")
+            statistics = [name for name in layout.buffers.names if name.endswith(_STATISTICS)]
+            buffers = [stacked[name][client] for name in statistics]
+            _require_close(buffers, [*map(module.get_buffer, statistics)], tolerance, "its buffers differ")
 
 
 def _by_row(output: object, rows: int | None = None) -> Tensor:
