@@ -14,6 +14,8 @@ INDEX_BYTES = 4
 
 @dataclass(frozen=True)
 class Uncompressed:
+    """Sends every value as it is. The lossy forms extend it."""
+
     lossy = False
 
     @property

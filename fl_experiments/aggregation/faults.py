@@ -15,6 +15,8 @@ from fl_experiments.errors import InputError
 
 @dataclass(frozen=True)
 class Faults:
+    """The config's `faults` keys."""
+
     fraction: float = 0.0
     kind: str = "sign_flip"
     scale: float = 1.0

@@ -23,6 +23,7 @@ NOISE_RANGE, NOISE_LEVELS = (0.1, 1e5), 2**14
 
 
 def gaussian(like: Tensor, std: float, rng: np.random.Generator) -> Tensor:
+    """Normal noise with the shape, type and device of a tensor."""
     return torch.from_numpy(rng.standard_normal(like.shape)).to(like) * std
 
 

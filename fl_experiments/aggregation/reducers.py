@@ -43,6 +43,8 @@ class Reduction(ABC):
 
 
 class RunningMean(Reduction):
+    """A weighted mean that holds one vector for each upload, however large the cohort."""
+
     def _with(self, held: Tensor | None, message: Message, log_before: float, log_total: float) -> Tensor:
         part = message.values.weighted_sum(torch.from_numpy(np.exp(message.log_weights - log_total)))
         return part if held is None else part.add_(held, alpha=math.exp(log_before - log_total))
@@ -52,6 +54,8 @@ class RunningMean(Reduction):
 
 
 class Reducer(Protocol):
+    """An option of the config's `aggregator` group. `check` refuses a cohort's size that does not suit it."""
+
     @property
     def weighted(self) -> bool: ...
 
@@ -62,6 +66,8 @@ class Reducer(Protocol):
 
 @dataclass(frozen=True)
 class Mean:
+    """The weighted mean."""
+
     weighted = True
 
     def check(self, cohort: int) -> None:

@@ -13,6 +13,8 @@ def positions_within(sizes: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True, eq=False)
 class Groups:
+    """The row numbers of several clients. `sizes` says how many each has."""
+
     rows: np.ndarray
     """The first client's rows, then the second's, and so on."""
     sizes: np.ndarray

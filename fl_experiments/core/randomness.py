@@ -23,6 +23,7 @@ def key(*parts: int | str) -> int:
 
 
 def generator(*parts: int | str) -> np.random.Generator:
+    """A NumPy generator for one purpose, as `key` names it."""
     return np.random.default_rng(key(*parts))
 
 

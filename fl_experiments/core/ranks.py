@@ -23,10 +23,12 @@ def disconnect() -> None:
 
 
 def ranks() -> int:
+    """The number of processes of this run."""
     return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
 
 
 def rank() -> int:
+    """This process's number, from 0. Rank 0 writes the run's folder."""
     return dist.get_rank() if ranks() > 1 else 0
 
 

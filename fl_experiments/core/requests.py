@@ -27,6 +27,8 @@ CLIENT = "client"
 
 @dataclass(frozen=True, eq=False)
 class Request:
+    """Some clients, each with its planned batches and the model that it starts from."""
+
     tables: np.ndarray
     """The `Rows` that each client's plan points into."""
     plan: Plan
@@ -182,6 +184,8 @@ def updates_from(start: Tensor, trained: Trained) -> Updates:
 
 
 class Engine(Protocol):
+    """Carries out requests."""
+
     name: str
     block: int
     """The most clients that a request should hold."""

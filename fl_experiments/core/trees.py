@@ -40,6 +40,7 @@ def join(trees: Sequence[Tree]) -> Tree:
 
 
 def moved(tree: Tree, device: torch.device | str) -> Tree:
+    """The same tree with its tensors on this device."""
     return _map(lambda leaf: leaf.to(device) if isinstance(leaf, Tensor) else leaf, tree)
 
 
@@ -57,5 +58,6 @@ def _map(function: Callable[..., Any], *trees: Any) -> Any:
 
 
 def join_columns(parts: Sequence[Columns]) -> Columns:
+    """The measurements of several batches as one, on the CPU."""
     filled = [part for part in parts if part]
     return {name: torch.cat([part[name] for part in filled]).cpu() for name in filled[0]} if filled else {}

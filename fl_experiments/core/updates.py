@@ -26,6 +26,8 @@ class Updates(ABC):
 
 @dataclass(frozen=True, eq=False)
 class DenseUpdates(Updates):
+    """Updates that are held as the matrix itself."""
+
     values: Tensor
 
     def norms(self) -> Tensor:

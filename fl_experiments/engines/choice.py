@@ -47,11 +47,13 @@ class Workload:
 
 
 def loop(context: TrainingContext, workload: Workload, block: int | None = None) -> Engine:
+    """The reference engine."""
     log.info("Engine: loop, as configured")
     return LoopEngine(context, block)
 
 
 def stacked(context: TrainingContext, workload: Workload, block: int | None = None) -> Engine:
+    """The stacked engine, or a refusal with the reason."""
     try:
         return _stacked(context, workload, block, only_if_faster=False)
     except Unstackable as reason:
@@ -59,6 +61,7 @@ def stacked(context: TrainingContext, workload: Workload, block: int | None = No
 
 
 def auto(context: TrainingContext, workload: Workload, block: int | None = None) -> Engine:
+    """The stacked engine where that is safe and faster, and else the loop engine."""
     try:
         return _stacked(context, workload, block, only_if_faster=True)
     except Unstackable as reason:

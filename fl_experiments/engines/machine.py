@@ -24,6 +24,8 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 @dataclass(frozen=True)
 class Machine:
+    """What the config's `device` group gives. Without `threads`, they are chosen by the model's size."""
+
     device: torch.device
     threads: int | None = None
     precision: str = "float32"

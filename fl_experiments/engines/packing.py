@@ -28,6 +28,8 @@ class PackedJob(TimedGreenlet):
 
 @dataclass(frozen=True, eq=False)
 class Waiting:
+    """A job's request that has not been served yet."""
+
     engine: Engine
     signature: Hashable
     request: Request

@@ -268,5 +268,6 @@ def _statistics(context: TrainingContext, gradients: Mapping[int, Tensor]) -> Sh
 
 @torch.no_grad()
 def restore_idle(tensors: Sequence[Tensor], before: Sequence[Tensor], live: Tensor) -> None:
+    """Give the clients that are not `live` their earlier values back."""
     for tensor, old in zip(tensors, before, strict=True):
         torch.where(by_client(live, tensor), tensor, old, out=tensor)

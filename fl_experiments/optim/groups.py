@@ -26,6 +26,8 @@ def parameters_matching(model: nn.Module, patterns: Iterable[str], key: str) -> 
 
 @dataclass(frozen=True)
 class ParameterGroups:
+    """The config's `params` keys."""
+
     train: Sequence[str] | None = None
     freeze: Sequence[str] = ()
     lr_scale: Sequence[Mapping[str, str | float]] = field(default_factory=list)

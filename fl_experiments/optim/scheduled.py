@@ -23,6 +23,7 @@ def grouped(
 
 
 def set_rate(optimizer: Optimizer, rate: float, weight_decay: float) -> None:
+    """Set the rate and the weight decay of an optimizer that `grouped` made, each group at its multiple."""
     for group in optimizer.param_groups:
         group["lr"] = rate * group["scales"][0]
         if weight_decay or "weight_decay" in group:

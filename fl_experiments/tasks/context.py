@@ -23,6 +23,8 @@ from fl_experiments.tasks.task import Task
 
 @dataclass(frozen=True)
 class Bptt:
+    """The config's `bptt` keys, for truncated backpropagation through time."""
+
     mode: str = "full"
     length: int | None = None
 

@@ -96,4 +96,5 @@ class Sequences(Task):
 
 
 def sum_by_row(values: Tensor, counts: Tensor) -> Tensor:
+    """Sum values that stand at the marked places of a rows × time mask, for each row."""
     return values.new_zeros(counts.shape).masked_scatter(counts, values).sum(1)

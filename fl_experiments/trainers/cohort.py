@@ -34,6 +34,8 @@ def blocks(clients: int, most: int) -> list[slice]:
 
 @dataclass(frozen=True)
 class Stragglers:
+    """The config's `stragglers` keys."""
+
     fraction: float = 0.0
     keep: bool = True
 
@@ -52,6 +54,8 @@ class Stragglers:
 
 @dataclass(frozen=True, eq=False)
 class Cohort:
+    """The clients of one round."""
+
     ids: np.ndarray
     """The clients that train, the largest first, so that a block's clients take similar numbers of steps."""
     effort: np.ndarray | None

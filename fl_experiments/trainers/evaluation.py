@@ -25,6 +25,8 @@ ROWS_AT_ONCE = 256
 
 @dataclass(frozen=True)
 class Scoring:
+    """The config's `eval` keys."""
+
     batch_size: int | None = None
     max_clients: int = 10_000
     finetune_steps: int = 0
@@ -32,6 +34,8 @@ class Scoring:
 
 @dataclass(frozen=True)
 class Evaluation:
+    """The scores of one round, pooled and by client."""
+
     metrics: dict[str, float] = field(default_factory=dict)
     by_client: dict[str, np.ndarray] = field(default_factory=dict)
     """For each of `Evaluator.clients`; NaN where a client has no such rows."""
@@ -50,6 +54,8 @@ def summarise(task: Task, columns: Columns) -> dict[str, float]:
 
 
 class Evaluator:
+    """Scores models on the validation, test and holdout rows of a fixed set of clients."""
+
     def __init__(
         self, federation: Federation, context: TrainingContext, engine: Engine, scoring: Scoring, seed: int
     ) -> None:

@@ -25,6 +25,8 @@ from fl_experiments.tasks.context import TrainingContext
 
 @dataclass(frozen=True)
 class Training:
+    """How a pool of rows is trained on: the optimizer, its schedule, and the work of a round."""
+
     recipe: OptimizerRecipe
     schedule: Schedule = field(default_factory=Schedule)
     work: Work = field(default_factory=Work)
@@ -33,6 +35,8 @@ class Training:
 
 
 class Pooled:
+    """Trains one model on the rows in `index`, a round at a time."""
+
     def __init__(self, learner: ModuleLearner, rows: Rows, index: np.ndarray, training: Training, horizon: int) -> None:
         self.learner, self.rows, self.groups, self.work = learner, rows, Groups.single(index), training.work
         self.context: TrainingContext = learner.context

@@ -20,6 +20,8 @@ from fl_experiments.trainers.trainer import Setup
 
 @dataclass(frozen=True, eq=False)
 class RoundSettings:
+    """The parts of a federated round, as the config chose them."""
+
     algorithm: FedAvg = field(default_factory=FedAvg)
     clients_per_round: int = 10
     sampler: cohort.Sampler = cohort.uniform

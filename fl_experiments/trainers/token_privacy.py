@@ -18,6 +18,8 @@ from fl_experiments.trainers.tally import RoundTally
 
 @dataclass
 class TokenPrivacy:
+    """The config's `token_privacy` keys, and their measurement."""
+
     extraction: bool = False
     leakage: bool = False
     rare_share: float = 0.5

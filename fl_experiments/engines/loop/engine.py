@@ -25,6 +25,8 @@ BLOCK_BYTES = 32 << 20
 
 
 class LoopEngine:
+    """Writes each client's model into the one module in turn, and trains or scores that."""
+
     name = "loop"
 
     def __init__(self, context: TrainingContext, block: int | None = None) -> None:

@@ -27,6 +27,8 @@ MOST_WORKERS = 4
 
 
 class ThreadedLoop(LoopEngine):
+    """Falls back to one thread for good if copies of the module turn out not to train as it would."""
+
     def __init__(self, context: TrainingContext, block: int | None = None) -> None:
         super().__init__(context, block)
         self.workers: list[tuple[ThreadPoolExecutor, LoopEngine]] = []

@@ -26,7 +26,7 @@ from fl_experiments.engines.stacked.kernels import deferred, fused
 from fl_experiments.engines.stacked.kernels.dense import moving_tensors
 from fl_experiments.engines.stacked.layers import Mode
 from fl_experiments.engines.stacked.optimizers import OptimizerState
-from fl_experiments.engines.stacked.paths import FUSED, GENERAL, PATHS, Path
+from fl_experiments.engines.stacked.paths import FUSED, GENERAL, PATHS, TrainingPath
 from fl_experiments.engines.stacked.program import Program, run_task
 from fl_experiments.engines.stacked.safety import Unstackable
 from fl_experiments.engines.stacked.separation import MIXES_CLIENTS, keeps_clients_apart
@@ -37,6 +37,8 @@ from fl_experiments.tasks.context import TrainingContext
 
 
 class StackedEngine:
+    """Serves each request by the fastest of the `PATHS` that supports it, or else by the loop engine."""
+
     name = "stacked"
 
     def __init__(self, context: TrainingContext, training: Program, scoring: Program, block: int) -> None:
@@ -53,7 +55,7 @@ class StackedEngine:
             trained, reason = self.loop.fit(request), str(error)
         return with_fields(trained, path=trained.path + f", because {reason}" * bool(reason))
 
-    def _choose(self, request: Fit) -> tuple[Path | None, str]:
+    def _choose(self, request: Fit) -> tuple[TrainingPath | None, str]:
         """The first path that can serve the request, or None for the loop engine; and why the one before it cannot."""
         used, reason = request.fields_in_use(), ""
         for path in PATHS:
@@ -80,7 +82,7 @@ class StackedEngine:
             self.separable[key] = keeps_clients_apart(partial(plain._fit, path=GENERAL), request)
         return self.separable.get(key, True)
 
-    def _fit(self, request: Fit, path: Path) -> Trained:
+    def _fit(self, request: Fit, path: TrainingPath) -> Trained:
         if (order := _by_falling_steps(request)) is not None:
             return select(self._fit(select(request, order), path), np.argsort(order))
         context, layout, clients = self.context, self.context.layout, len(request)

@@ -19,12 +19,15 @@ _UNDERSTOOD = {
 
 
 def supports(recipe: OptimizerRecipe) -> bool:
+    """Whether this module has the optimizer, with all of its settings."""
     known = recipe.make is torch.optim.SGD or recipe.make in _ADAMS
     return known and all(name in _UNDERSTOOD or not value for name, value in recipe.settings.items())
 
 
 @dataclass(frozen=True, eq=False)
 class OptimizerState:
+    """Each client's rate, weight decay, steps so far and moments."""
+
     rate: Tensor
     decay: Tensor | None
     steps: Tensor
@@ -49,6 +52,7 @@ def update(
     gradients: Mapping[int, Tensor],
     live: Tensor | None,
 ) -> None:
+    """Step the weights in place, for all clients or the `live` ones. The gradients are overwritten."""
     recipe = context.optimizer
     changing = [] if live is None else [state.steps, *(slot for slots in state.slots for slot in slots)]
     before = [tensor.clone() for tensor in changing]

@@ -12,14 +12,16 @@ _ALWAYS = {
 
 
 @dataclass(frozen=True)
-class Path:
+class TrainingPath:
+    """One way to train a block of clients."""
+
     name: str
     supports: frozenset[str]
     """Names as `Fit.fields_in_use` gives them."""
 
 
-FUSED = Path("the fused SGD step", frozenset(_ALWAYS))
-GENERAL = Path(
+FUSED = TrainingPath("the fused SGD step", frozenset(_ALWAYS))
+GENERAL = TrainingPath(
     "the general step",
     FUSED.supports
     | {"work.micro_batch_size", "work.clip_norm", "work.clip_value", "gradient", "only"}

@@ -46,6 +46,8 @@ _SHAPE_QUERIES = ("size", "dim", "numel", getattr)
 
 @dataclass(frozen=True, eq=False)
 class Op:
+    """One operation of a program: a layer, a function or a method."""
+
     run: Callable[..., Any]
     """From a mode, its own tensors and its inputs to its value."""
     inputs: tuple[int, ...]
@@ -86,6 +88,7 @@ class Program:
 
 
 def all_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """The module's parameters and buffers by name, frozen and unsaved ones too."""
     return dict(module.named_parameters()) | dict(module.named_buffers())
 
 

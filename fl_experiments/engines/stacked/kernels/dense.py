@@ -34,6 +34,7 @@ class Moving:
 
 
 def moving_tensors(context: TrainingContext, request: Fit, weights: Mapping[int, Tensor]) -> dict[str, Moving]:
+    """The clients' trainable tensors by name, each with its pull, weight decay and shift."""
     segments, made = context.layout.weights, {}
     corrected = request.strength.any() or request.weight_decay.any()
     anchors = segments.split(request.anchor) if corrected else None
