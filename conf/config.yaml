@@ -20,6 +20,7 @@ defaults:
   - privacy: none
   - engine: auto
   - device: auto
+  - tracker: none
   - experiment: null
   - override hydra/launcher: packed
   - override hydra/job_logging: none

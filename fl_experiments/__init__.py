@@ -7,9 +7,10 @@ import importlib
 from typing import Any
 
 _HOMES = {
-    "app.api": ("run", "Run"),
+    "app.api": ("run", "Run", "sweep", "Sweep"),
+    "app.run.callbacks": ("Round",),
     "app.run.inference": ("load_model", "predict_file"),
-    "app.results": ("load_results", "load_metrics"),
+    "app.results": ("load_results", "load_metrics", "load_table"),
     "records.weights": ("load_weights",),
     "data.tensors": ("from_tensors",),
     "data.dataset": ("Dataset", "Spec"),

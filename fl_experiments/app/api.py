@@ -1,24 +1,34 @@
-"""Runs from Python, without the command line."""
+"""Runs and sweeps from Python, without the command line."""
 
+import logging
 import signal
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
+from fl_experiments.app.calling import as_guest_of_python, check_arguments, raise_for_signal, with_given
+from fl_experiments.app.config import hydra_keys
 from fl_experiments.app.config.composer import Composer, parse, quoted, target_key
-from fl_experiments.app.config.job import Job
-from fl_experiments.app.planning import is_multirun, plan_run, resumed_folder
+from fl_experiments.app.planning import is_multirun, is_packed, is_search, plan_run, plan_sweep, resumed_folder
+from fl_experiments.app.results import load_results, load_table
 from fl_experiments.app.run import single
+from fl_experiments.app.run.again import may_hold_the_same_run
 from fl_experiments.app.run.build import PythonParts
-from fl_experiments.app.run.build_data import SPLIT_KEYS
+from fl_experiments.app.run.callbacks import Callback
+from fl_experiments.app.sweep import sweeping
+from fl_experiments.app.sweep.jobs import Caller
+from fl_experiments.app.terminal import logged
 from fl_experiments.data.dataset import Dataset
-from fl_experiments.engines.machine import as_guest
-from fl_experiments.errors import Diverged, InputError, closed_output_ignored
+from fl_experiments.errors import Diverged, InputError, no_effect
+from fl_experiments.models.copying import faithful_copy
 
-_NO_SWEEPS = "run() trains one job, and takes no flags. For a sweep, call it in a loop or use the command line."
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+_NO_SWEEPS = "run() trains one job. For several values of a key, call fl_experiments.sweep() with the same arguments."
 
 
 @dataclass(frozen=True)
@@ -27,10 +37,16 @@ class Run:
 
     Attributes:
         folder: The folder with the run's files.
-        status: `finished` or `diverged`.
+        status: `finished` or `diverged`. A run that a callback stopped is finished, and `result["stopped"]` says why.
         metrics: The metrics of the last round, by name, such as `test/accuracy`.
         result: The whole content of result.json.
         model: The global model after the last good round, in eval mode.
+
+    Example:
+        >>> import fl_experiments as fl
+        >>> trained = fl.run("rounds=1", quiet=True)
+        >>> trained.status, (trained.folder / "result.json").exists(), trained.model.training
+        ('finished', True, False)
     """
 
     folder: Path
@@ -47,6 +63,7 @@ def run(
     folder: str | Path | None = None,
     config_dir: str | Path | None = None,
     quiet: bool = False,
+    callbacks: Sequence[Callback] = (),
 ) -> Run:
     """Train one run, as the command line would with the same overrides.
 
@@ -54,9 +71,11 @@ def run(
         *overrides: Hydra overrides, one in each string, such as `"algo=fedprox"`. `"resume=FOLDER"` continues a run.
         model: A model to train in place of the config's. It is copied, and its weights are the initial ones.
         data: A dataset to train on in place of the config's, as `from_tensors` makes it.
-        folder: Where to write the run. The default is a new folder under `outputs/`.
+        folder: Where to write the run. The default is a new folder under `outputs/`. If it holds this same run, with
+            the same settings, code, data and initial weights, that run is returned, or continued if it has not ended.
         config_dir: A folder with your own options and code, as for `--config-dir`.
         quiet: Print warnings only.
+        callbacks: Functions that get a `Round` after each round. One stops the run by returning True, or the reason.
 
     Returns:
         The run. One that diverges is returned too, with that status.
@@ -65,7 +84,7 @@ def run(
         InputError: The config or the data is bad, or the folder holds another run.
         StorageError: The run's files could not be written.
         KeyboardInterrupt: Ctrl-C was pressed. A checkpoint is written first.
-        Exception: Any other failure, such as an error in your own model. result.json records it too.
+        Exception: Any other failure, such as an error in your own model or callback. result.json records it too.
 
     Example:
         >>> import fl_experiments as fl
@@ -75,50 +94,117 @@ def run(
         >>> 0 < trained.metrics["test/accuracy"] < 1
         True
     """
-    _check_arguments(overrides, model, data)
+    check_arguments("run", overrides, model, data, callbacks)
+    if any(each.startswith("-") for each in overrides):
+        raise InputError("run() trains one job, and takes no flags. Use config_dir=, or fl_experiments.sweep().")
     composer, given = Composer(config_dir), PythonParts(model, data)
     parsed = parse([*overrides, *([] if folder is None else [f"hydra.run.dir={quoted(str(folder))}"])])
-    with as_guest(), closed_output_ignored():
+    with as_guest_of_python():
         if (resumed := resumed_folder(parsed)) is not None:
-            ended = single.resume(composer, parsed, resumed, given, shown=not quiet)
+            ended = single.resume(composer, parsed, resumed, given, not quiet, callbacks)
         else:
             if any(each.is_sweep_override() for each in parsed) or is_multirun(composer.base(parsed)):
                 raise InputError(_NO_SWEEPS)
             planned = plan_run(composer, parsed)
-            job = planned.job
-            for part, stand_in in (("model", model), ("data", data)):
-                if stand_in is not None:
-                    job = _standing_in(job, part, stand_in, [target_key(override) for override in parsed])
-            ended = single.start(composer, job, planned.destination, given, shown=not quiet)
+            job, place = with_given(planned.job, given, parsed), planned.destination
+            if place.chosen and may_hold_the_same_run(place.path):
+                ended = single.repeat(composer, job, place.path, given, not quiet, callbacks)
+            else:
+                ended = single.start(composer, job, place, given, not quiet, callbacks)
     error, trainer = ended.execution.error, ended.execution.trainer
     if error is not None and not isinstance(error, Diverged):
         raise error
-    if ended.signal == signal.SIGTERM:
-        raise SystemExit(128 + ended.signal)
-    if ended.signal or ended.result["status"] == "interrupted":
-        raise KeyboardInterrupt
+    raise_for_signal(ended.signal or signal.SIGINT * (ended.result["status"] == "interrupted"))
     trainer.context.layout.write(trainer.model)
     trainer.context.module.eval()
     return Run(ended.folder, ended.result["status"], ended.result["metrics"], ended.result, trainer.context.module)
 
 
-def _check_arguments(overrides: Sequence[object], model: object, data: object) -> None:
-    for override in overrides:
-        if not isinstance(override, str):
-            raise InputError('run() takes each override as a text of its own, as in run("algo=fedprox", "rounds=5").')
-        if override.startswith("-"):
-            raise InputError(_NO_SWEEPS)
-    if not isinstance(model, nn.Module | None):
-        raise InputError('model= takes a torch.nn.Module. Choose a built-in model with an override, as in "model=cnn".')
-    if not isinstance(data, Dataset | None):
-        raise InputError("data= takes a Dataset. Make one with fl_experiments.from_tensors(x, y).")
+@dataclass(frozen=True, eq=False)
+class Sweep:
+    """A sweep that has ended, as `sweep` returns it. Like the report, it covers every job in its folder.
+
+    Attributes:
+        folder: The folder with the report, and a subfolder for each job.
+        table: The comparison, as `load_table` gives it: a row for each method and condition.
+        runs: The jobs, as `load_results` gives them: a row for each, with its status, settings and metrics.
+
+    Example:
+        >>> import fl_experiments as fl
+        >>> study = fl.sweep("seed=0,1", "rounds=1", quiet=True)
+        >>> study.runs["seed"].tolist(), len(study.table), (study.folder / "report.html").exists()
+        ([0, 1], 1, True)
+    """
+
+    folder: Path
+    table: "DataFrame" = field(repr=False)
+    runs: "DataFrame" = field(repr=False)
 
 
-def _standing_in(job: Job, part: str, stand_in: object, given_keys: list[str]) -> Job:
-    """The job with its `model` or `data` group replaced by the given object's type. The keys of the split stay."""
-    kept = {key: job.config[part][key] for key in SPLIT_KEYS if key in job.config[part]}
-    for key in given_keys:
-        if key.partition(".")[0] == part and key.partition(".")[2] not in kept:
-            raise InputError(f"{key} has no effect, because {part}= is given. Remove one of them.")
-    choices = {group: name for group, name in job.choices.items() if group != part}
-    return replace(job, config=job.config | {part: {"given": type(stand_in).__name__, **kept}}, choices=choices)
+def sweep(
+    *overrides: str,
+    model: nn.Module | None = None,
+    data: Dataset | None = None,
+    folder: str | Path | None = None,
+    config_dir: str | Path | None = None,
+    quiet: bool = False,
+    callbacks: Sequence[Callback] = (),
+) -> Sweep:
+    """Train a grid of jobs side by side and compare them, as the command line would with `-m`.
+
+    Args:
+        *overrides: Hydra overrides, one in each string. Commas separate a key's values, as in `"seed=0,1,2"`.
+        model: A model to train in place of the config's. Every job, of every seed, starts from a copy of it.
+        data: A dataset to train on in place of the config's, as `from_tensors` makes it.
+        folder: Where to write the sweep. The default is a new folder under `outputs/`. In a folder that holds the
+            same sweep, the jobs that have ended are skipped and the others are continued.
+        config_dir: A folder with your own options and code, as for `--config-dir`.
+        quiet: Print warnings and failures only.
+        callbacks: Functions that get a `Round` after each round of each job. One stops that job by returning True, or
+            the reason. The jobs take turns, so keep any state by `Round.folder`.
+
+    Returns:
+        The sweep. Jobs that diverged or failed are in `runs` with that status, and failures are printed.
+
+    Raises:
+        InputError: The config or the data is bad, or the folder holds jobs of another config, model, code or data.
+        StorageError: The sweep's files could not be written.
+        KeyboardInterrupt: Ctrl-C was pressed. The running jobs write their checkpoints first.
+        Exception: Every job failed. This is the error of the first.
+
+    Example:
+        >>> import fl_experiments as fl
+        >>> study = fl.sweep("algo=fedavg,fedprox", "seed=0,1", "rounds=2", quiet=True)
+        >>> study.table["algo"].tolist(), len(study.runs)
+        (['fedavg', 'fedprox'], 4)
+    """
+    check_arguments("sweep", overrides, model, data, callbacks)
+    if any(each.startswith("-") for each in overrides):
+        raise InputError("sweep() takes no flags. Leave out -m, and give a --config-dir as config_dir=.")
+    composer, parsed = Composer(config_dir), parse(overrides, sweeping=True)
+    if resumed_folder(parsed) is not None:
+        raise InputError("resume= continues one run. To continue a sweep, repeat the call with the same folder=.")
+    if folder is not None:
+        if any(target_key(each) == "hydra.sweep.dir" for each in parsed):
+            raise no_effect("hydra.sweep.dir", "folder= is given")
+        parsed += parse([f"hydra.sweep.dir={quoted(str(folder))}"])
+    with as_guest_of_python(), logged(logging.WARNING if quiet else logging.INFO):
+        planned = plan_sweep(composer, parsed)
+        if (model is not None or data is not None or callbacks) and (
+            is_search(planned.root) or not is_packed(planned.root)
+        ):
+            raise InputError(
+                "model=, data= and callbacks= do not reach the jobs of Hydra's launchers and sweepers. Remove "
+                "hydra/launcher and hydra/sweeper, or name your parts by a _target_ in config_dir=."
+            )
+        # Later jobs copy the model later, and a callback may have changed the caller's by then.
+        given = PythonParts(None if model is None else faithful_copy(model), data)
+        jobs = {name: with_given(job, given, planned.overrides) for name, job in planned.jobs.items()}
+        caller = Caller(given, callbacks, shown=not quiet, folder_key="folder")
+        with hydra_keys.current(planned.root):
+            ended = sweeping.run_for(caller, replace(planned, jobs=jobs), composer)
+        raise_for_signal(ended.signal)
+        failed = [result["error"] for result in ended.results.values() if result.get("status") == "failed"]
+        if failed and len(failed) == len(jobs or ended.results):
+            raise caller.first_error or RuntimeError(f"Every job in {ended.folder} failed. The first: {failed[0]}")
+        return Sweep(ended.folder, load_table(ended.folder, **ended.report), load_results(ended.folder))

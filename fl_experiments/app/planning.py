@@ -65,6 +65,7 @@ def plan_run(composer: Composer, overrides: Sequence[Override], with_hydra: bool
     root = composer.compose(overrides)
     _refuse_keys(overrides, "this is one run. Use hydra.run.dir, or add -m", "hydra.sweep")
     _refuse_keys(overrides, "this is one run. Add -m", "hydra.launcher", "hydra.sweeper", "hydra/sweeper")
+    _refuse_keys(overrides, "one run has no table. Remove it, or add -m", "report")
     if not is_packed(root):
         raise InputError("hydra/launcher applies to sweeps only. Add -m.")
     if is_multirun(root):
@@ -105,6 +106,9 @@ def plan_sweep(composer: Composer, given: Sequence[Override]) -> PlannedSweep:
     params = base.hydra.sweeper.get("params") or {}
     from_file, keys = parse([f"{key}={value}" for key, value in params.items()]), {e.get_key_element() for e in given}
     overrides = without_globs(composer, [*(each for each in from_file if each.get_key_element() not in keys), *given])
+    for each in overrides:
+        if each.is_sweep_override() and hydra_keys.is_within(each.key_or_group, "report", "tracker"):
+            raise InputError(f"{as_line(each)} cannot be swept, since it does not change a run. Give it one value.")
     root = sweep_root(composer, overrides)
     _check_sizes(root)
     runtime.require_callbacks(root)

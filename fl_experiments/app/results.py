@@ -31,12 +31,19 @@ def load_results(*folders: str | Path) -> "DataFrame":
 
     Returns:
         A data frame with a row for each run, and a sweep's jobs in their own order. Its columns are `folder`,
-        `status`, `rounds_done`, `engine_used` and `error`; each setting under its config name, such as `algo` and
-        `optimizer.lr`; the last round's metrics, such as `test/accuracy`; `best/round` and that round's metrics,
-        such as `best/test/accuracy`; and the timings, such as `seconds/total`. What a run lacks is NaN or None.
+        `status`, `rounds_done`, `engine_used`, `error` and `stopped` (why a callback stopped it); each setting under
+        its config name, such as `algo` and `optimizer.lr`; the last round's metrics, such as `test/accuracy`;
+        `best/round` and that round's metrics, such as `best/test/accuracy`; and the timings, such as `seconds/total`.
+        What a run lacks is NaN or None.
 
     Raises:
         InputError: If a folder holds no run, or a run's `result.json` is damaged or from a newer format.
+
+    Example:
+        >>> import fl_experiments as fl
+        >>> trained = fl.run("algo=fedprox", "rounds=2", quiet=True)
+        >>> fl.load_results(trained.folder)[["algo", "status", "rounds_done"]].values.tolist()
+        [['fedprox', 'finished', 2]]
     """
     import pandas
 
@@ -55,7 +62,14 @@ def load_metrics(*folders: str | Path) -> "DataFrame":
         settings, merge it with the frame of `load_results` on `folder`.
 
     Raises:
-        InputError: If a folder holds no run, or a run's `result.json` or `metrics.jsonl` is damaged.
+        InputError: If a folder holds no run, or a run's `result.json` is damaged. A damaged line of
+            `metrics.jsonl` is left out, with a warning.
+
+    Example:
+        >>> import fl_experiments as fl
+        >>> trained = fl.run("rounds=3", quiet=True)
+        >>> fl.load_metrics(trained.folder)["round"].tolist()
+        [1, 2, 3]
     """
     import pandas
 
@@ -97,6 +111,12 @@ def load_table(*folders: str | Path, rows: Any = None, columns: Any = None, base
 
     Raises:
         InputError: If the runs cannot be read, or an argument names a key or a row that they lack.
+
+    Example:
+        >>> import fl_experiments as fl
+        >>> runs = [fl.run(f"algo={algo}", "rounds=1", quiet=True) for algo in ("fedavg", "scaffold")]
+        >>> sorted(fl.load_table(*(run.folder for run in runs))["algo"])
+        ['fedavg', 'scaffold']
     """
     import pandas
 
@@ -134,11 +154,13 @@ def make_table(runs: Sequence[StoredRun], request: Request) -> Table:
     latest = max(configured, key=lambda run: (run.folder / "result.json").stat().st_mtime, default=None)
     stored = Request.parse(**latest.section("config").get("report", {})) if latest else Request()
     try:
-        return build_table(runs, role_of, _idle_keys, request.over(stored))
+        table = build_table(runs, role_of, _idle_keys, request.over(stored))
     except InputError as error:  # The stored keys were meant for a whole sweep, and these may be other runs.
         table = build_table(runs, role_of, _idle_keys, request)
         table.warnings.append(f"The runs' own report keys do not fit here, and are not used: {error}")
-        return table
+    if stopped := sum(run.status == "finished" and "stopped" in run.result for run in runs):
+        table.warnings.append(f"A callback stopped {stopped} of the {len(runs)} runs. They count as far as they got.")
+    return table
 
 
 def _idle_keys(run: StoredRun) -> set[str]:
@@ -154,6 +176,7 @@ def _result_row(run: StoredRun) -> dict[str, Any]:
         "rounds_done": run.result.get("rounds"),  # `rounds` and `engine` are settings too.
         "engine_used": run.result.get("engine"),
         "error": run.result.get("error"),
+        "stopped": run.result.get("stopped"),
         **run.settings,
         **run.section("metrics"),
         "best/round": best.get("round"),

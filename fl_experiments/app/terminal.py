@@ -64,6 +64,8 @@ class _ToCurrentLog(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if (current := _current.get()) is not None:
             current.add(record)
+        elif record.levelno >= logging.WARNING and not logging.root.handlers:  # as Python would without this handler
+            print(record.getMessage(), file=sys.stderr)
 
 
 _HANDLER = _ToCurrentLog()
@@ -145,7 +147,8 @@ class Stop:
         if self.signal and number == signal.SIGINT and "TORCHELASTIC_RUN_ID" not in os.environ:  # torchrun repeats it
             raise KeyboardInterrupt
         if not self.signal and is_first_rank():
-            os.write(2, b"\nStopping after this round. Press Ctrl-C again to stop now, at the last checkpoint.\n")
+            with suppress(OSError):  # Ctrl-C also ends the reader of a pipe, such as `tee`
+                os.write(2, b"\nStopping after this round. Press Ctrl-C again to stop now, at the last checkpoint.\n")
         self.signal = number
 
     @contextmanager

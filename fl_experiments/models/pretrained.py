@@ -2,7 +2,8 @@
 
 import logging
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,27 @@ PROBLEM_TYPES = {
     "multilabel": "multi_label_classification",
     "regression": "regression",
 }
+
+
+@contextmanager
+def _quiet_transformers() -> Iterator[None]:
+    """Hide transformers' warnings and progress bars during the block. They are settings of the whole process."""
+    from huggingface_hub import utils as hub
+    from transformers import logging as settings
+
+    verbosity, had_bars = settings.get_verbosity(), settings.is_progress_bar_enabled()
+    hub_had_bars = not hub.are_progress_bars_disabled()
+    settings.set_verbosity_error()
+    if had_bars:
+        settings.disable_progress_bar()  # the hub's too
+    try:
+        yield
+    finally:
+        settings.set_verbosity(verbosity)
+        if had_bars:
+            settings.enable_progress_bar()
+            if not hub_had_bars:
+                hub.disable_progress_bars()
 
 
 class Pretrained(nn.Module):
@@ -58,15 +80,16 @@ class Pretrained(nn.Module):
             raise InputError("Set model.name to a model on the Hugging Face hub, or to a folder that holds one.")
         if spec.encoding.get("tokenizer") in ("characters", "words"):
             raise InputError(f"{name} needs its own tokenizer. Remove data.tokenizer.")
-        transformers.logging.set_verbosity_error()
-        transformers.logging.disable_progress_bar()
         self.tokenizer_name = spec.encoding.get("tokenizer", name)
         self.max_length = spec.encoding.get("max_length", TokenKeys.max_length)
         try:
-            self.tokenizer = transformers.AutoTokenizer.from_pretrained(self.tokenizer_name, trust_remote_code=False)
-            self.net, loading = getattr(transformers, self.auto_class).from_pretrained(
-                name, dtype=torch.float32, trust_remote_code=False, output_loading_info=True, **config
-            )
+            with _quiet_transformers():
+                self.tokenizer = transformers.AutoTokenizer.from_pretrained(
+                    self.tokenizer_name, trust_remote_code=False
+                )
+                self.net, loading = getattr(transformers, self.auto_class).from_pretrained(
+                    name, dtype=torch.float32, trust_remote_code=False, output_loading_info=True, **config
+                )
         except (OSError, ValueError) as error:
             reason = str(error).splitlines()[0]
             raise InputError(f"model.name={name} does not load as {self.auto_class}: {reason}") from error
@@ -103,6 +126,7 @@ class Pretrained(nn.Module):
         padded = tokens.masked_fill(~real, self.tokenizer.pad_token_id or 0)
         return self.net(input_ids=padded, attention_mask=real.long()).logits
 
+    @_quiet_transformers()
     def export(self, folder: Path) -> None:
         """Write the model and its tokenizer for transformers' Auto classes, with LoRA merged into the weights."""
         export_pretrained(self, folder)
@@ -153,6 +177,7 @@ class CausalLm(Pretrained):
             raise InputError(f"{name} reads in both directions, so it would see its targets. Use model=hf_masked_lm.")
 
     @torch.no_grad()
+    @_quiet_transformers()
     def _sees_ahead(self) -> bool:
         first, second = self.net.eval()(input_ids=torch.tensor([[5, 6], [5, 7]])).logits[:, 0]
         return not torch.allclose(first, second, rtol=1e-5, atol=1e-6)

@@ -1,14 +1,23 @@
-"""Recovers the rounds in metrics.jsonl that a resumed run keeps."""
+"""Reads metrics.jsonl, for a report or for a resumed run, also where some lines are damaged."""
 
 import codecs
 import itertools
 import json
 import logging
 from pathlib import Path
+from typing import Any
 
 from fl_experiments.records.storage import retried
 
 log = logging.getLogger(__name__)
+
+
+def read_rounds(path: Path) -> list[dict[str, Any]]:
+    """The metrics of each readable round, with its number under `round`. Damaged lines are warned of."""
+    rounds = [_parsed(line) for line in _lines(path)]
+    if damaged := rounds[:-1].count(None):  # a kill can tear the last line, which is no damage
+        log.warning("%s has %d damaged line%s. The curves lack those rounds.", path, damaged, "s" * (damaged > 1))
+    return [metrics for metrics in rounds if metrics]
 
 
 def rounds_up_to(path: Path, last: int) -> bytes:
@@ -16,7 +25,7 @@ def rounds_up_to(path: Path, last: int) -> bytes:
     if last == 0:
         return b""
     lines = _lines(path)
-    rounds = [_round_of(line) for line in lines]
+    rounds = [metrics["round"] if (metrics := _parsed(line)) else None for line in lines]
     kept = {round: line for round, line in zip(rounds, lines, strict=True) if round is not None and round <= last}
     lost = [round for round in range(1, last + 1) if round not in kept]
     problems = []
@@ -46,10 +55,10 @@ def _lines(path: Path) -> list[str]:
     return [line.strip() for line in content.decode(encoding, errors="replace").splitlines() if line.strip()]
 
 
-def _round_of(line: str) -> int | None:
-    """The round that a line records, or None if the line is damaged."""
+def _parsed(line: str) -> dict[str, Any] | None:
+    """The metrics on a line, or None if the line is damaged."""
     try:
-        round = json.loads(line)["round"]
+        round = (metrics := json.loads(line))["round"]
     except (ValueError, KeyError, TypeError):
         return None
-    return round if isinstance(round, int) and "\N{REPLACEMENT CHARACTER}" not in line else None
+    return metrics if isinstance(round, int) and "\N{REPLACEMENT CHARACTER}" not in line else None

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from fl_experiments.errors import InputError
+from fl_experiments.records.history import read_rounds
 from fl_experiments.records.storage import require_known_format
 
 Upgrade = Callable[[dict[str, Any]], dict[str, Any]]
@@ -56,14 +57,7 @@ class StoredRun:
     @cached_property
     def history(self) -> list[dict[str, Any]]:
         """The metrics of each round."""
-        path = self.folder / "metrics.jsonl"
-        lines = _read(path).splitlines() if path.exists() else []
-        rounds = [_json_object(line) for line in lines]
-        if rounds and rounds[-1] is None:  # A kill can tear the last line, but no other.
-            rounds.pop()
-        if None in rounds:
-            raise InputError(f"Line {rounds.index(None) + 1} of {path} is damaged. Delete that line.")
-        return [metrics for metrics in rounds if metrics]
+        return read_rounds(self.folder / "metrics.jsonl")
 
 
 def read_runs(folders: Iterable[str | Path], upgrade: Upgrade) -> list[StoredRun]:

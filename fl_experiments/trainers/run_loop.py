@@ -55,6 +55,8 @@ class RunLoop:
         self.seconds = {"train": 0.0, "evaluate": 0.0, "total": 0.0}
         self.best: dict[str, Any] | None = None
         self.evaluation: Evaluation | None = None
+        self.stopped: str | None = None
+        """Why a callback ended the run."""
         self.metric = self._choose_metric()
         name = (self.metric or "").rpartition("/")[2]
         self.mode = selection.mode or ("min" if any(word in name.split("_") for word in _LOWER_IS_BETTER) else "max")
@@ -90,9 +92,16 @@ class RunLoop:
         return selection.metric
 
     def run(
-        self, folder: RunFolder, stop_requested: Callable[[], bool], progress: Callable[[int, Metrics], None]
+        self,
+        folder: RunFolder,
+        stop_requested: Callable[[], bool],
+        progress: Callable[[int, Metrics], None],
+        reason_to_end: Callable[[int, Metrics], str | None] = lambda round, metrics: None,
     ) -> str:
-        """Train until the last round, early stopping or a request to stop, and give the status. Raises Diverged."""
+        """Train until the last round, early stopping or a request to stop, and give the status. Raises Diverged.
+
+        `stop_requested` interrupts the run. `reason_to_end` finishes it, by making the present round its last.
+        """
         rounds, self.ticked_at = self.trainer.setup.rounds, clock()
         if folder.writes:
             self.trainer.client_state.folder.move_to(folder.path / SHARDS)
@@ -102,14 +111,14 @@ class RunLoop:
             if rounds == 0:
                 self.metrics = self._evaluate()
             self._checkpoint(folder)
-        while self.round < rounds and not self._out_of_patience():
+        while not self._has_ended():
             try:
-                self._advance(folder, last=self.round + 1 == rounds)
+                self._advance(folder, reason_to_end)
             except BaseException:  # result.json will name the best round, so its checkpoint must be there
                 with suppress(StorageError):
                     folder.save_best(self.unsaved_best)
                 raise
-            last = self.round == rounds or self._out_of_patience()
+            last = self._has_ended()
             stops, dues = zip(*from_all((stop_requested(), self._checkpoint_due())), strict=True)
             stop = any(stops) and not last
             if last or stop or dues[0]:
@@ -117,7 +126,9 @@ class RunLoop:
             progress(self.round, self.metrics)
             if stop:
                 return "interrupted"
-        if self._out_of_patience():
+        if self.stopped:
+            log.info("Stopped after round %d: %s", self.round, self.stopped)
+        elif self._out_of_patience():
             log.info("Stopped early: %s did not improve in %d evaluations", self.metric, self.since_best)
         if self.round and (inactive := self.trainer.remarks().get("inactive")):
             log.warning("%s So this run says nothing about the method, or about its settings.", inactive)
@@ -125,24 +136,31 @@ class RunLoop:
             self.evaluation = self.trainer.evaluate(self.round)
         return "finished"
 
-    def _advance(self, folder: RunFolder, last: bool) -> None:
+    def _advance(self, folder: RunFolder, reason_to_end: Callable[[int, Metrics], str | None]) -> None:
         began = clock()
         metrics = self.trainer.advance(self.round + 1)
         self.round += 1
         self.seconds["train"] += clock() - began
-        spread, improved = {}, False
-        if last or self.round % self.cadence.evaluate_every == 0:
-            metrics |= self._evaluate()
-            improved = self._select(metrics)
-            by_client = self.evaluation.by_client if self.evaluation else {}
-            spread = {
-                f"{name}_by_client": each[~np.isnan(each)] for name, each in by_client.items() if "accuracy" in name
-            }
+        due = self.round == self.trainer.setup.rounds or self.round % self.cadence.evaluate_every == 0
+        spread = self._validate(metrics) if due else {}
         self.metrics = metrics
-        self.trainer.note(self.round, metrics)
-        folder.record(self.round, metrics, spread)
-        if improved:  # written with the next checkpoint, so that a rising curve does not cost a write each round
-            self.unsaved_best = self.state()
+        try:
+            self.stopped = reason_to_end(self.round, metrics)
+            if self.stopped and not due:  # the last round is always evaluated
+                spread = self._validate(metrics)
+        finally:  # the round was done, even if a callback then fails
+            self.trainer.note(self.round, metrics)
+            folder.record(self.round, metrics, spread)
+            # It is written with the next checkpoint, so that a rising curve does not cost a write each round.
+            if self.best and self.best["round"] == self.round:
+                self.unsaved_best = self.state()
+
+    def _validate(self, metrics: Metrics) -> dict[str, np.ndarray]:
+        """Evaluate, add the scores to `metrics` and act on them. Gives the clients' own accuracies."""
+        metrics |= self._evaluate()
+        self._select(metrics)
+        by_client = self.evaluation.by_client if self.evaluation else {}
+        return {f"{name}_by_client": each[~np.isnan(each)] for name, each in by_client.items() if "accuracy" in name}
 
     def _evaluate(self) -> Metrics:
         began = clock()
@@ -150,10 +168,10 @@ class RunLoop:
         self.seconds["evaluate"] += clock() - began
         return self.evaluation.metrics | {"time/evaluate_seconds": clock() - began}
 
-    def _select(self, metrics: Metrics) -> bool:
-        """Act on a validation, and say whether it is the best so far."""
+    def _select(self, metrics: Metrics) -> None:
+        """Act on a validation: note the best round so far, tell the schedules, and perhaps fall back."""
         if self.metric is None:
-            return False
+            return
         sign, score = 1 if self.mode == "max" else -1, metrics.get(self.metric, math.nan)
         if not math.isfinite(metrics.get("val/loss", 0)) and not self.selection.fall_back:
             raise Diverged(f"Round {self.round}: the validation loss is not finite.")
@@ -163,12 +181,14 @@ class RunLoop:
         if sign * score > record:
             model = self.trainer.context.layout.named(self.trainer.model) if self.selection.fall_back else None
             self.best, self.since_best = {"round": self.round, "metrics": dict(metrics), "model": model}, 0
-            return True
+            return
         self.since_best += 1
         if self.selection.fall_back and self.best is not None and not sign * score >= record:
             self.trainer.model = self.trainer.context.layout.from_named(self.best["model"])
             metrics |= self._evaluate() | {"fall_back/rejected_score": score}
-        return False
+
+    def _has_ended(self) -> bool:
+        return self.round >= self.trainer.setup.rounds or self._out_of_patience() or bool(self.stopped)
 
     def _out_of_patience(self) -> bool:
         return self.selection.patience is not None and self.since_best >= self.selection.patience
@@ -188,12 +208,13 @@ class RunLoop:
     def state(self) -> dict[str, Any]:
         self.seconds["total"] += clock() - self.ticked_at
         self.ticked_at = clock()
-        own = {name: getattr(self, name) for name in ("round", "since_best", "metrics", "best")}
+        own = {name: getattr(self, name) for name in ("round", "since_best", "metrics", "best", "stopped")}
         return own | {"seconds": dict(self.seconds), "trainer": self.trainer.state()}
 
     def restore(self, state: Mapping[str, Any]) -> None:
         for name in ("round", "since_best", "metrics", "best", "seconds"):
             setattr(self, name, state[name])
+        self.stopped = state.get("stopped")
         self.trainer.restore(state["trainer"])
 
     def outcome(self) -> dict[str, Any]:
@@ -205,6 +226,8 @@ class RunLoop:
             "seconds": self.seconds,
             "select": {"target": self.selection.target},
         }
+        if self.stopped:
+            found["stopped"] = self.stopped
         if self.metric is not None:
             found["select"] = {"metric": self.metric, "mode": self.mode, "target": self.selection.target}
         return found | ({"best": {"round": self.best["round"], "metrics": self.best["metrics"]}} if self.best else {})

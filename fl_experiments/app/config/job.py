@@ -15,7 +15,7 @@ from fl_experiments.records.storage import write_atomically
 log = logging.getLogger(__name__)
 
 Config = dict[str, Any]
-_NOT_SETTINGS = ("resume", "trust", "allow_changed", "report", "client_state")
+_NOT_SETTINGS = ("resume", "trust", "allow_changed", "report", "client_state", "tracker")
 
 
 def is_setting(key: str) -> bool:

@@ -30,7 +30,8 @@ def upgrade(stored: Mapping[str, Any]) -> dict[str, Any]:
     choices = dict(stored.get("choices") or {})
     root = _defaults("", "config")
     for slot, (_, option) in root.picks.items():
-        if option and _node(config, slot) is None and slot not in settings:  # the whole group is new
+        is_stored = _node(config, slot) is not None or any(f"{key}.".startswith(f"{slot}.") for key in settings)
+        if option and not is_stored:  # the whole group is new
             choices[slot] = option
     named = {**settings, **choices}
     for key, default, in_config in _all_defaults(root, config, named):

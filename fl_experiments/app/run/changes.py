@@ -10,16 +10,17 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from fl_experiments.app.config.job import Config
+from fl_experiments.app.config.job import Config, is_setting
 from fl_experiments.app.config.targets import targets_in
 from fl_experiments.app.run.build_data import forget_data
+from fl_experiments.app.run.given import forget_hashes, initial_weights_file
 from fl_experiments.app.run.own_code import code_hashes, own_source
 from fl_experiments.errors import InputError
 from fl_experiments.records.weights import weights_file
 
 log = logging.getLogger(__name__)
 
-ORIGIN = ("fingerprint", "code", "initial_weights")
+ORIGIN = ("fingerprint", "code", "initial_weights", "given")
 """The entries of result.json and of a checkpoint that say what the run came from. Older runs have only the first."""
 _imported: dict[str, tuple[object, str]] = {}
 """Each of the user's modules that a run has used: its import's spec, and the hash of the code that is in memory."""
@@ -29,11 +30,13 @@ class Change(NamedTuple):
     kind: str
     """`code` or `data`, as `allow_changed` names them."""
     what: str
+    advice: str = ""
 
 
 def forget_files() -> None:
     """Call it when a command starts: files may change between two commands of one process."""
     forget_data()
+    forget_hashes()
     own_source.cache_clear()
     _weights_hash.cache_clear()
 
@@ -41,7 +44,8 @@ def forget_files() -> None:
 def code_of(config: Config, model: nn.Module | None = None) -> dict[str, str]:
     """The hashes of the user's own modules behind a config, and behind a model that was given from Python."""
     layers = [] if model is None else model.modules()
-    hashes = code_hashes({*map(str, targets_in(config)), *(type(layer).__module__ for layer in layers)})
+    targets = targets_in({key: node for key, node in config.items() if is_setting(key)})
+    hashes = code_hashes({*map(str, targets), *(type(layer).__module__ for layer in layers)})
     for name in hashes.keys() & sys.modules.keys():
         spec = sys.modules[name].__spec__  # importing or reloading a module makes a new one
         if name not in _imported or _imported[name][0] is not spec:
@@ -81,11 +85,32 @@ def changed_weights(stored: Mapping[str, Any], config: Config) -> Iterator[Chang
             yield Change("data", f"The content of {key}={place}")
 
 
+def changed_given(stored: Mapping[str, Any], hashes: Mapping[str, str], folder: Path = Path()) -> Iterator[Change]:
+    """What differs between the `hashes` of a model or dataset from Python and those in a result or checkpoint.
+
+    `folder` is where the stored model's initial weights are kept.
+    """
+    before = stored.get("given", {})
+    changed = {name for name in hashes if before.get(name, hashes[name]) != hashes[name]}
+    if "structure" in changed:
+        yield Change("code", "The structure or code of the given model")
+    elif "trainable" in changed:
+        yield Change("code", "The choice of the given model's frozen tensors")
+    elif "weights" in changed:
+        advice = "A model that is created anew draws new weights, unless torch.manual_seed is called before."
+        if (file := initial_weights_file(folder, before)).exists():
+            advice += f" To give it the earlier ones, call fl_experiments.load_weights(model, {str(file)!r})."
+        yield Change("data", "The state of the given model's initial weights", advice)
+    if "data" in changed:
+        yield Change("data", "The content of the data")
+
+
 def require_allowed(changes: Sequence[Change], config: Config, since: str, otherwise: str) -> None:
     """Refuse the changes that the config's `allow_changed` does not cover, and warn of the others."""
+    changes = list(dict.fromkeys(changes))
     if refused := [change for change in changes if change.kind not in config["allow_changed"]]:
         kinds = ",".join(sorted({change.kind for change in changes}))
-        found = " ".join(f"{change.what} has changed since {since}." for change in refused[:5])
+        found = " ".join(f"{change.what} has changed since {since}. {change.advice}".strip() for change in refused[:5])
         raise InputError(f"{found} Restore it, or {otherwise}. To go on all the same, add allow_changed=[{kinds}].")
     for change in changes:
         log.warning("%s has changed since %s. Going on, as allow_changed says.", change.what, since)

@@ -3,18 +3,22 @@
 import logging
 import platform
 import subprocess
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import asdict
-from functools import cache
+from functools import cache, partial
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from fl_experiments.app.config.job import Job, to_yaml
+from fl_experiments.app.config.targets import make
 from fl_experiments.app.run import changes
 from fl_experiments.app.run.build import PythonParts, build
+from fl_experiments.app.run.callbacks import Callback, Callbacks, Round
+from fl_experiments.app.run.given import data_hashes, model_hashes
+from fl_experiments.app.run.trackers import Tracker
 from fl_experiments.core import ranks
 from fl_experiments.data.federation import Federation
 from fl_experiments.errors import Diverged, InputError, StorageError, describe
@@ -33,26 +37,43 @@ _HYPERPARAMETERS = ("algo", "model", "data", "optimizer", "optimizer.lr", "sched
 class Execution:
     """One job, built and ready to train."""
 
-    def __init__(self, job: Job, given: PythonParts | None = None, checkpoint: Mapping[str, Any] | None = None) -> None:
-        """Build the job, at its start or at a checkpoint. Nothing is written yet."""
+    def __init__(
+        self,
+        job: Job,
+        given: PythonParts | None = None,
+        checkpoint: Mapping[str, Any] | None = None,
+        callbacks: Sequence[Callback] = (),
+    ) -> None:
+        """Build the job, at its start or at a checkpoint. Nothing is written to its folder yet."""
         self.job, self.checkpoint = job, checkpoint
         given, saved = given or PythonParts(), checkpoint or {}
         self.loop, self.fixed = build(job.config, given, saved.get("fixed"), saved.get("frozen"))
         self.trainer, self.setup = self.loop.trainer, self.loop.trainer.setup
-        code = changes.code_of(job.config, given.model)
-        self.origin: Result = {"fingerprint": self.setup.federation.fingerprint, "code": code}
+        self.origin = self._origin(given, saved)
         self.error: BaseException | None = None
-        if job.sweep:  # only a repeated sweep reads the initial weights again
-            weights = saved.get("initial_weights", {}) if saved else changes.initial_weights_of(job.config)
-            self.origin["initial_weights"] = weights
         if checkpoint is not None:
             self._restore(checkpoint)
+        self.tracker, self.callbacks = _watchers(job, callbacks) if ranks.rank() == 0 else (None, Callbacks(()))
+
+    def _origin(self, given: PythonParts, saved: Mapping[str, Any]) -> Result:
+        """What the run comes from. One that continues keeps the record of its initial weights."""
+        config, federation = self.job.config, self.setup.federation
+        origin: Result = {"fingerprint": federation.fingerprint, "code": changes.code_of(config, given.model)}
+        if not saved:
+            origin["initial_weights"] = changes.initial_weights_of(config)
+        elif "initial_weights" in saved:
+            origin["initial_weights"] = saved["initial_weights"]
+        if hashes := model_hashes(given.model) | (data_hashes(federation) if given.data else {}):
+            at_start = {name: each for name, each in saved.get("given", {}).items() if name in ("weights", "trainable")}
+            origin["given"] = hashes | at_start
+        return origin
 
     def _restore(self, checkpoint: Mapping[str, Any]) -> None:
         """Continue from the checkpoint, if the code, the data and the model are still the run's."""
         config = self.job.config
         new_data = list(changes.changed_data(checkpoint, config, self.origin["fingerprint"]))
         found = [*changes.changed_code(checkpoint), *new_data]
+        found += changes.changed_given(checkpoint, self.origin.get("given", {}))
         changes.require_allowed(found, config, "the checkpoint", "start a new run with init_from")
         saved, own = checkpoint["trainer"]["model"], self.setup.context.layout.named(self.trainer.model)
         for name in {**saved, **own}:
@@ -61,7 +82,8 @@ class Execution:
                     f"The model's tensor '{name}' has changed since the checkpoint. "
                     "Restore the model's code and the data, or start a new run."
                 )
-        if new_data and checkpoint["round"] < config["rounds"]:  # scores on other data cannot compete for the best
+        goes_on = checkpoint["round"] < config["rounds"] and not checkpoint.get("stopped")
+        if goes_on and any(each.kind == "data" for each in found):  # scores on other data cannot compete for the best
             checkpoint = {**checkpoint, "best": None, "since_best": 0}
         self.loop.restore(checkpoint)
 
@@ -71,12 +93,26 @@ class Execution:
         An error becomes the result's status, and stays in `self.error`.
         """
         writes, opened = ranks.rank() == 0, False
+
+        def as_round(number: int, metrics: Metrics) -> Round:
+            return Round(number, dict(metrics), dict(self.job.settings), path)
+
+        def reason_to_end(number: int, metrics: Metrics) -> str | None:
+            return ranks.from_all(self.callbacks.reason_to_stop(partial(as_round, number, metrics)))[0]
+
+        def recorded(number: int, metrics: Metrics) -> None:
+            if self.tracker:  # after the others, so that it gets the evaluation which their stop may add
+                self.tracker(as_round(number, metrics))
+            progress(number, metrics)
+
         try:
+            if self.tracker:
+                self.tracker.open(self.job, path, self.loop.round)
             with closing(self._open(path, writes)) as folder:
                 opened = True
                 if writes:
                     outcome.set_final_files_aside(path)
-                status = self.loop.run(folder, stop, progress)
+                status = self.loop.run(folder, stop, recorded, reason_to_end)
                 if status == "finished" and writes:
                     self._save_model(folder)
         except KeyboardInterrupt:
@@ -84,7 +120,9 @@ class Execution:
         except Exception as error:
             status, self.error = "diverged" if isinstance(error, Diverged) else "failed", error
             log_failure(error)
-        result = self._result(status) | ({"error": describe(self.error)} if self.error else {})
+        result = self._result(status) | (
+            {"error": self.callbacks.failure or describe(self.error)} if self.error else {}
+        )
         if writes and not opened:
             write_failure_to_start(path, result)
         elif writes:
@@ -92,6 +130,8 @@ class Execution:
                 write_result(path, result)
             if status == "finished":
                 outcome.discard_set_aside(path)
+        if self.tracker:
+            self.tracker.close(result)
         return result
 
     def _open(self, path: Path, writes: bool) -> RunFolder:
@@ -149,6 +189,16 @@ class Execution:
         if self.checkpoint and self.checkpoint["round"] == self.loop.round:  # the present code and data had no part yet
             about |= {key: self.checkpoint[key] for key in changes.ORIGIN if key in self.checkpoint}
         return {"status": status, **self.loop.outcome(), **about, **provenance(), **identity(self.job)}
+
+
+def _watchers(job: Job, callbacks: Sequence[Callback]) -> tuple[Tracker | None, Callbacks]:
+    """The job's tracker and callbacks. A user's own option of the `tracker` group gives one more callback."""
+    made = make(job.config["tracker"], "tracker")
+    if made is None or isinstance(made, Tracker):
+        return made, Callbacks(callbacks)
+    if not callable(made):
+        raise InputError(f"tracker._target_ must give a function that takes a Round, not a {type(made).__name__}.")
+    return None, Callbacks([*callbacks, made])
 
 
 def identity(job: Job) -> Result:

@@ -10,11 +10,11 @@ import yaml
 
 from fl_experiments.app.config import checks
 from fl_experiments.app.config.comparison import DATA_PATHS, differences, settings_of
-from fl_experiments.app.config.composer import Composer, Override, as_line, target_key
-from fl_experiments.app.config.job import Job, leaves
+from fl_experiments.app.config.composer import Composer, Override, as_line, parse, target_key
+from fl_experiments.app.config.job import Config, Job, leaves
 from fl_experiments.app.config.targets import require_trusted
 from fl_experiments.app.config.upgrade import upgrade
-from fl_experiments.errors import InputError
+from fl_experiments.errors import InputError, no_effect
 from fl_experiments.records import checkpoints, outcome
 
 MAY_CHANGE = ("rounds", "device", "device.index", "device.threads", *DATA_PATHS, "client_state.memory_mb")
@@ -57,6 +57,10 @@ def resumed_job(
                 "dtype": config["device"]["dtype"]
             }
             choices["device"] = str(value)
+        elif key.partition(".")[0] == "tracker":
+            continue
+        elif key.partition(".")[0] == "report":
+            raise no_effect(key, "one run has no table")
         elif key in MAY_CHANGE:
             section, _, name = key.rpartition(".")
             (checks.lookup(config, section) if section else config)[name] = value
@@ -67,8 +71,11 @@ def resumed_job(
                 continue
             raise InputError(
                 f"A resumed run keeps its config and folder, but {as_line(override)} differs: it was {before}. "
-                f"Only {', '.join(MAY_CHANGE)} may change. To go on with other settings, use init_from={folder}."
+                f"Only {', '.join(MAY_CHANGE)} and the tracker may change. "
+                f"To go on with other settings, use init_from={folder}."
             )
+    if of_tracker := [each for each in overrides if target_key(each).partition(".")[0] == "tracker"]:
+        config["tracker"], choices["tracker"] = _changed_tracker(composer, of_tracker, stored)
     done = max(checkpoint["round"] if checkpoint else 0, result.get("rounds", 0))
     if not isinstance(config["rounds"], int) or config["rounds"] < done:
         raise InputError(
@@ -77,6 +84,20 @@ def resumed_job(
     checks.check(config)
     require_trusted(config, [str(each) for each in trusted], composer.own_folders, folder)
     return replace(stored, config=config, choices=choices)
+
+
+def _changed_tracker(composer: Composer, overrides: Sequence[Override], stored: Job) -> tuple[Config, str]:
+    """The tracker's keys and option after these overrides. The option that the run had keeps its other keys."""
+    before = stored.choices["tracker"]
+    keys = [target_key(each) for each in overrides]
+    asked = composer.job(
+        composer.compose(overrides if "tracker" in keys else [*parse([f"tracker={before}"]), *overrides])
+    )
+    node, option = asked.config["tracker"], asked.choices["tracker"]
+    if option == before:
+        named = {key.split(".")[1] for key in keys if key != "tracker"}
+        node = stored.config["tracker"] | {name: value for name, value in node.items() if name in named}
+    return node, option
 
 
 def _job_at_checkpoint(folder: Path, checkpoint: dict[str, Any]) -> Job:

@@ -10,19 +10,24 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+from fl_experiments.app.config.comparison import extends
 from fl_experiments.app.config.composer import Composer, Override
 from fl_experiments.app.config.job import Destination, Job
+from fl_experiments.app.config.targets import make
 from fl_experiments.app.config.upgrade import upgrade
+from fl_experiments.app.run.again import checkpoint_of_the_same_run
 from fl_experiments.app.run.build import PythonParts
+from fl_experiments.app.run.callbacks import Callback
 from fl_experiments.app.run.changes import forget_files
 from fl_experiments.app.run.execution import Execution, Result
+from fl_experiments.app.run.given import keep_initial_weights
 from fl_experiments.app.run.resuming import require_run, resumed_job
 from fl_experiments.app.run.scores import log_scores
 from fl_experiments.app.terminal import Log, Progress, Stop, headline, is_first_rank, logged
 from fl_experiments.core import ranks
 from fl_experiments.engines import machine
 from fl_experiments.errors import InputError, StorageError
-from fl_experiments.records import checkpoints, claims
+from fl_experiments.records import checkpoints, claims, outcome
 
 log = logging.getLogger(__name__)
 
@@ -53,26 +58,66 @@ class Ended:
         return {"finished": 0, "diverged": 1, "interrupted": 128 + (self.signal or 2)}[status]
 
 
-def start(composer: Composer, job: Job, destination: Destination, given: PythonParts, shown: bool = True) -> Ended:
+def start(
+    composer: Composer,
+    job: Job,
+    destination: Destination,
+    given: PythonParts,
+    shown: bool = True,
+    callbacks: Sequence[Callback] = (),
+) -> Ended:
     """Train a new run. Its folder is made only once the job has been built."""
     forget_files()
     with logged(logging.INFO if shown else logging.WARNING) as run_log, ExitStack() as held:
         destination.require_unused()  # at once, not after the data has loaded
-        execution = Execution(job, given)
+        execution = Execution(job, given, callbacks=callbacks)
 
         def claim() -> Path:
             folder = destination.folder()
             held.enter_context(claims.lock(folder))
             claims.require_unused(folder)
+            if destination.chosen:
+                keep_initial_weights(given.model, folder)
             return folder
 
         return _run(composer, execution, _on_first_rank(claim), run_log, shown)
 
 
-def resume(
-    composer: Composer, overrides: Sequence[Override], folder: Path, given: PythonParts, shown: bool = True
+def repeat(
+    composer: Composer, job: Job, folder: Path, given: PythonParts, shown: bool, callbacks: Sequence[Callback]
 ) -> Ended:
-    """Continue the run in `folder` from its newest checkpoint."""
+    """Give the run in `folder` if it is this job and has finished, and continue it if it has not."""
+    forget_files()
+    ranks.connect(make(job.config["device"], "device").device)
+    with logged(logging.INFO if shown else logging.WARNING) as run_log, ExitStack() as held:
+
+        def read() -> tuple[dict[str, Any] | None, Result]:
+            held.enter_context(claims.lock(folder))
+            if (checkpoint := checkpoint_of_the_same_run(job, given, folder)) is None:
+                keep_initial_weights(given.model, folder)
+            return checkpoint, upgrade(outcome.read_result(folder))
+
+        checkpoint, result = _on_first_rank(read)
+        execution = Execution(job, given, checkpoint, callbacks)
+        is_whole = result["status"] == "finished" and result["rounds"] == execution.loop.round
+        is_tracked = job.choices["tracker"] != "none"  # the tracker may still lack its rounds
+        if not is_whole or is_tracked or extends(job, result["settings"]):
+            log.info("Resuming %s after round %d", folder, execution.loop.round)
+            return _run(composer, execution, folder, run_log, shown)
+        log.info("%s holds this run already, so nothing is trained", folder)
+        log_scores(execution, result)
+        return Ended(folder, {key: each for key, each in result.items() if key != "format"}, execution, 0)
+
+
+def resume(
+    composer: Composer,
+    overrides: Sequence[Override],
+    folder: Path,
+    given: PythonParts,
+    shown: bool = True,
+    callbacks: Sequence[Callback] = (),
+) -> Ended:
+    """Continue the run in `folder` from its newest checkpoint, also if a callback has stopped it."""
     forget_files()
     on_cpu = any(each.key_or_group == "device" and each.value() == "cpu" for each in overrides)
     ranks.connect((machine.cpu() if on_cpu else machine.auto()).device)
@@ -82,7 +127,7 @@ def resume(
             require_run(folder)
             held.enter_context(claims.lock(folder))
             if checkpoint := checkpoints.read_latest(folder):
-                checkpoint = upgrade(checkpoint)
+                checkpoint = upgrade(checkpoint) | {"stopped": None}
             return resumed_job(composer, overrides, folder, checkpoint), checkpoint
 
         job, checkpoint = _on_first_rank(read)
@@ -90,7 +135,7 @@ def resume(
             if "given" in job.config[part] and getattr(given, part) is None:
                 raise InputError(f"This run got its {part} from Python. Resume it there, and pass {part}= again.")
         log.info("Resuming %s after round %d", folder, checkpoint["round"] if checkpoint else 0)
-        return _run(composer, Execution(job, given, checkpoint), folder, run_log, shown)
+        return _run(composer, Execution(job, given, checkpoint, callbacks), folder, run_log, shown)
 
 
 def _on_first_rank(function: Callable[[], Value]) -> Value:
@@ -115,6 +160,8 @@ def _run(composer: Composer, execution: Execution, folder: Path, run_log: Log, s
     elif result["status"] == "interrupted":
         own = ["--config-dir", os.path.relpath(composer.user_dir)] if composer.user_dir else []
         command = shlex.join(["python", "-m", "fl_experiments", *own, f"resume={folder}"])
+        if any("given" in execution.job.config[part] for part in ("model", "data")):
+            command = f"fl_experiments.run({f'resume={folder}'!r}, ...) with the same model and data"
         log.warning("Interrupted after round %d. Continue with:\n  %s", result["rounds"], command)
     if result["status"] != "failed":
         log.info(

@@ -4,42 +4,46 @@ import logging
 import math
 import os
 import platform
-from collections.abc import Callable, Iterator, Mapping
+import signal
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from filelock import FileLock, Timeout
+from greenlet import getcurrent, greenlet
 
 from fl_experiments.app.config.comparison import job_differences, settings_of
 from fl_experiments.app.config.job import Job
-from fl_experiments.app.config.upgrade import upgrade
+from fl_experiments.app.run.again import checkpoint_to_continue
+from fl_experiments.app.run.build import PythonParts
+from fl_experiments.app.run.callbacks import Callback
 from fl_experiments.app.run.execution import Execution, Result, identity, log_failure
 from fl_experiments.app.terminal import Progress, Stop, logged
 from fl_experiments.engines.packing import run_together
 from fl_experiments.errors import InputError, StorageError, closed_output_ignored, describe
-from fl_experiments.records import checkpoints, claims, outcome
+from fl_experiments.records import claims
 from fl_experiments.records.run_folder import write_failure_to_start
 
-ENDED = ("finished", "diverged")
+
+@dataclass
+class Caller:
+    """What `fl_experiments.sweep` adds to a sweep. The defaults are those of the command line."""
+
+    given: PythonParts = field(default_factory=PythonParts)
+    callbacks: Sequence[Callback] = ()
+    shown: bool = True
+    folder_key: str = "hydra.sweep.dir"
+    """How this caller names the sweep's folder."""
+    first_error: BaseException | None = None
+    """That of the first job that failed in this process."""
 
 
-def checkpoint_to_continue(folder: Path) -> dict[str, Any] | None:
-    """A job's newest checkpoint, upgraded, or None if the job starts at round 0.
-
-    A job that never got past its checkpoint of round 0 starts anew, so that the code which failed it may be mended.
-    """
-    checkpoint = checkpoints.read_latest(folder)
-    if checkpoint is None:
-        outcome.require_no_progress(folder)
-        return None
-    has_ended = outcome.read_result(folder).get("status") in ENDED or (folder / outcome.MODEL).exists()
-    return upgrade(checkpoint) if checkpoint["round"] or has_ended or (folder / outcome.SET_ASIDE).exists() else None
-
-
-def run_job(job: Job, folder: Path, stop: Stop, progress: Callable[[int], None] = lambda round: None) -> Result:
+def run_job(
+    job: Job, folder: Path, stop: Stop, caller: Caller, progress: Callable[[int], None] = lambda round: None
+) -> Result:
     """Start or resume a job. Whatever goes wrong stays in its folder."""
     if stop():
         return {"status": "interrupted"}
@@ -53,30 +57,42 @@ def run_job(job: Job, folder: Path, stop: Stop, progress: Callable[[int], None] 
             checkpoint = checkpoint_to_continue(folder)
             if checkpoint and (changed := job_differences(job, settings_of(checkpoint))):
                 raise InputError(f"Its checkpoint has another config: {'; '.join(changed[:5])}.")
-            execution = Execution(job, checkpoint=checkpoint)
+            execution = Execution(job, caller.given, checkpoint, caller.callbacks)
         except Exception as error:
             log_failure(error)
+            caller.first_error = caller.first_error or error
             write_failure_to_start(folder, result := {"status": "failed", "error": describe(error), **identity(job)})
             return result
-        return execution.run(folder, stop, lambda round, _: progress(round))
+        result = execution.run(folder, stop, lambda round, _: progress(round))
+        if result["status"] == "failed":
+            caller.first_error = caller.first_error or execution.error
+        if result["status"] == "interrupted":  # a KeyboardInterrupt in one job is meant for all
+            stop.signal = stop.signal or signal.SIGINT
+        return result
 
 
-def run_packed(jobs: Mapping[str, Job], folder: Path, at_once: int, stop: Stop) -> dict[str, Result]:
+def run_packed(jobs: Mapping[str, Job], folder: Path, at_once: int, stop: Stop, caller: Caller) -> dict[str, Result]:
     """Run the jobs side by side in this process, each in the subfolder of its name, and give their results."""
     results: dict[str, Result] = {}
-    done = dict.fromkeys(jobs, 0)
+    done, started = dict.fromkeys(jobs, 0), list[greenlet]()
 
     def reached(name: str, round: int) -> None:
         progress.advance(round - done[name], f"{len(results)} of {len(jobs)} jobs done")
         done[name] = round
 
     def run(name: str) -> None:
-        results[name] = run_job(jobs[name], folder / name, stop, partial(reached, name))
+        started.append(getcurrent())
+        results[name] = run_job(jobs[name], folder / name, stop, caller, partial(reached, name))
         if not stop():
             reached(name, jobs[name].config["rounds"])
 
-    with closing(Progress(sum(job.config["rounds"] for job in jobs.values()))) as progress:
-        run_together((partial(run, name) for name in jobs), at_once)
+    with closing(Progress(sum(job.config["rounds"] for job in jobs.values()), shown=caller.shown)) as progress:
+        try:
+            run_together((partial(run, name) for name in jobs), at_once)
+        finally:  # After a second Ctrl-C, jobs are still waiting. A notebook lives on, so they must free their folders.
+            for waiting in started:
+                if not waiting.dead:
+                    waiting.throw(KeyboardInterrupt)
     return results
 
 
@@ -85,7 +101,7 @@ def run_launched(job: Job, folder: Path, sweep_folder: Path | None = None) -> fl
     with closed_output_ignored(), Stop().listening() as stop, _free_gpu(job, sweep_folder or folder.parent) as index:
         if index is not None:
             os.environ["LOCAL_RANK"] = str(index)  # what device.index=null reads
-        result = run_job(job, folder, stop)
+        result = run_job(job, folder, stop, Caller())
     if stop():
         raise KeyboardInterrupt
     if result["status"] == "finished" and "best" in result:

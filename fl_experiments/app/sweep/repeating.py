@@ -14,9 +14,12 @@ from fl_experiments.app.config.job import Config, Job
 from fl_experiments.app.config.targets import require_trusted, targets_in
 from fl_experiments.app.results import read_runs
 from fl_experiments.app.run import changes
+from fl_experiments.app.run.again import ENDED, checkpoint_to_continue
 from fl_experiments.app.run.build_data import build_federation
-from fl_experiments.app.sweep.jobs import ENDED, checkpoint_to_continue
+from fl_experiments.app.run.given import data_hashes, model_hashes
+from fl_experiments.app.sweep.jobs import Caller
 from fl_experiments.app.terminal import logged
+from fl_experiments.data.dataset import Dataset
 from fl_experiments.errors import InputError
 from fl_experiments.records import claims
 
@@ -26,7 +29,9 @@ Stored = tuple[Mapping[str, Any], Config]
 """What a job's result or checkpoint records, and the config that says where its data is today."""
 
 
-def still_to_run(jobs: Mapping[str, Job], folder: Path, command: Config, own_folders: Sequence[Path]) -> dict[str, Job]:
+def still_to_run(
+    jobs: Mapping[str, Job], folder: Path, command: Config, own_folders: Sequence[Path], caller: Caller
+) -> dict[str, Job]:
     """The jobs that have not ended in this folder yet.
 
     Those that were started there must have the same config, code and data as now. The report compares every job in
@@ -45,7 +50,7 @@ def still_to_run(jobs: Mapping[str, Job], folder: Path, command: Config, own_fol
         if settings and (changed := job_differences(job, settings)):
             raise InputError(
                 f"{folder / name} holds a job with another config: {'; '.join(changed[:5])}. "
-                "Repeat the earlier command, or choose another hydra.sweep.dir."
+                f"Repeat the earlier command, or choose another {caller.folder_key}."
             )
         if result.get("status") in ENDED and not extends(job, settings or {}):
             stored.append((result, job.config))
@@ -59,23 +64,27 @@ def still_to_run(jobs: Mapping[str, Job], folder: Path, command: Config, own_fol
     others = [(each, each["config"]) for each in results.values() if each["status"] in ENDED and each.get("config")]
     found = [change for origin, _ in stored + others for change in changes.changed_code(origin)]
     found += [change for origin, config in stored + others for change in changes.changed_weights(origin, config)]
-    found += _changed_data(stored)
+    model = model_hashes(caller.given.model)
+    found += [change for origin, _ in stored + others for change in changes.changed_given(origin, model, folder)]
+    found += _changed_data(stored, caller.given.data)
     for other in _one_for_each_source(others):
         with suppress(InputError):  # its file is gone or its code is not trusted, so it cannot be checked
             require_trusted([other[1][key] for key in ("data", "partition", "algo")], trusted, own_folders, folder)
-            found += _changed_data([other])
+            found += _changed_data([other], caller.given.data)
     since = f"jobs in {folder} ran"
-    changes.require_allowed(list(dict.fromkeys(found)), command, since, "choose another hydra.sweep.dir")
+    changes.require_allowed(found, command, since, f"choose another {caller.folder_key}")
     if len(remaining) < len(jobs):
         log.info("Skipping %d jobs that have ended already", len(jobs) - len(remaining))
     return remaining
 
 
-def _changed_data(stored: Sequence[Stored]) -> Iterator[changes.Change]:
+def _changed_data(stored: Sequence[Stored], given: Dataset | None) -> Iterator[changes.Change]:
     for origin, config in _one_for_each_source(stored):
+        dataset = given if "given" in config["data"] else None
         with logged(logging.ERROR):
-            fingerprint = build_federation(config, torch.device("cpu")).fingerprint
-        yield from changes.changed_data(origin, config, fingerprint)
+            federation = build_federation(config, torch.device("cpu"), dataset)
+        yield from changes.changed_data(origin, config, federation.fingerprint)
+        yield from changes.changed_given(origin, data_hashes(federation) if dataset else {})
 
 
 def _one_for_each_source(stored: Sequence[Stored]) -> list[Stored]:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from fl_experiments.app.config import hydra_keys, runtime
 from fl_experiments.app.config.composer import Composer, DictConfig, Override, as_line, parse, target_key
+from fl_experiments.app.config.job import Config
 from fl_experiments.app.planning import PlannedSweep, checked_job, is_packed, without_swept
 from fl_experiments.app.run.execution import Execution
 from fl_experiments.app.sweep.folders import chosen_folder, folder_name, swept_values
@@ -19,8 +20,8 @@ from fl_experiments.records.claims import new_folder
 from fl_experiments.records.run_folder import write_result
 
 
-def search(sweep: PlannedSweep, composer: Composer, folder: Path) -> None:
-    """Run the trials that the sweeper proposes, each in a subfolder of `folder`."""
+def search(sweep: PlannedSweep, composer: Composer, folder: Path, report: Config) -> None:
+    """Run the trials that the sweeper proposes, each in a subfolder of `folder`. They store these `report` keys."""
     swept = [target_key(each) for each in sweep.overrides if each.is_sweep_override()]
     for_hydra = [each for each in sweep.overrides if each.is_hydra_override()]
     direction, root = _direction(sweep, composer), copy.deepcopy(sweep.root)
@@ -50,7 +51,7 @@ def search(sweep: PlannedSweep, composer: Composer, folder: Path) -> None:
             values = swept_values(proposed, swept)
             write_result(place, {"status": "failed", "error": str(error), "settings": values, "sweep": position})
             return worst
-        score = run_launched(replace(job, sweep=position), place)
+        score = run_launched(replace(job, config=job.config | {"report": report}, sweep=position), place)
         return worst if math.isnan(score) else score
 
     space = [as_line(each) for each in sweep.overrides if not each.is_hydra_override()]

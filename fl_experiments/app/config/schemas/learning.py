@@ -1,4 +1,4 @@
-"""Schemas of the models, tasks, losses, engines and devices."""
+"""Schemas of the models, tasks, losses, engines, devices and trackers."""
 
 from dataclasses import dataclass
 
@@ -159,3 +159,19 @@ class Cuda(Cpu):
 @option("device", "auto", ".engines.machine.auto")
 class AutoDevice(Cuda):
     pass
+
+
+keyless("tracker", "none", ".app.run.trackers.none")
+
+
+@option("tracker", "mlflow", ".app.run.trackers.Mlflow")
+class Mlflow:
+    uri: str | None = value()
+    experiment: str = value()
+
+
+@option("tracker", "wandb", ".app.run.trackers.Wandb")
+class Wandb:
+    project: str | None = value()
+    entity: str | None = value()
+    mode: str | None = one_of("online", "offline")

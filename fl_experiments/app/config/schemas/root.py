@@ -159,6 +159,7 @@ class Config:
     privacy: Any = condition(clip=Role.TUNED)  # noise is in units of clip, so clip does not change the budget
     engine: Any = role(Role.METHOD)
     device: Any = role(Role.METHOD)
+    tracker: Any = value()
     trainer: Any = method()
     seed: int = at_least(0)
     rounds: int = role(Role.RESOURCE, at_least(0))

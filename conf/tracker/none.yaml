@@ -1,0 +1,2 @@
+# Metrics go to the run's folder only.
+defaults: [none_schema]

@@ -1,0 +1,144 @@
+"""Hashes that tell a model or dataset from Python from any other, also in a later process.
+
+A notebook's classes have no source file, so their compiled code is hashed.
+"""
+
+import dis
+import re
+import types
+from collections import deque
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from enum import Enum
+from functools import partial
+from pathlib import Path, PurePath
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fl_experiments.app.run.own_code import code_hashes
+from fl_experiments.data.dataset import fingerprint
+from fl_experiments.data.federation import Federation
+from fl_experiments.data.rows import TensorRows
+from fl_experiments.models.state import _contents, _is_own
+from fl_experiments.records.checkpoints import encode_weights
+from fl_experiments.records.storage import write_atomically
+
+_PRINTABLE = (
+    *(int, float, complex, str, bytes, range, slice, types.NoneType, types.EllipsisType, Enum, PurePath, re.Pattern),
+    *(torch.dtype, torch.memory_format, np.generic, np.dtype, np.ufunc, types.MethodDescriptorType),
+)
+"""Their `repr` says all about them, and holds no address."""
+_NO_EFFECT = ("NOP", "EXTENDED_ARG")
+_hashes: WeakKeyDictionary[object, dict[str, str]] = WeakKeyDictionary()
+
+
+def forget_hashes() -> None:
+    """The caller may change a model between two commands."""
+    _hashes.clear()
+
+
+def model_hashes(model: nn.Module | None) -> dict[str, str]:
+    """Of its `structure`, which includes its code; of which tensors are `trainable`; and of its `weights`."""
+    if model is not None and model not in _hashes:
+        saved = model.state_dict(keep_vars=True)
+        _hashes[model] = {
+            "structure": fingerprint(*_describe(model, {id(each) for each in saved.values()})),
+            "trainable": fingerprint(repr([each.requires_grad for each in model.parameters()])),
+            "weights": fingerprint(*(part for each in saved.values() for part in _describe(each, set()))),
+        }
+    return {} if model is None else _hashes[model]
+
+
+def data_hashes(federation: Federation) -> dict[str, str]:
+    """Of the `data` as it trains. A dataset's own fingerprint is its maker's word, and leaves out the task."""
+    if federation not in _hashes:
+        columns = federation.rows.columns if isinstance(federation.rows, TensorRows) else {}
+        _hashes[federation] = {"data": fingerprint(repr(replace(federation.spec, encoding={})), *columns.values())}
+    return _hashes[federation]
+
+
+def initial_weights_file(folder: Path, hashes: Mapping[str, str]) -> Path:
+    """Where a sweep or run keeps the weights of the given model that has these hashes."""
+    return folder / f"initial-{hashes['weights']}.safetensors"
+
+
+def keep_initial_weights(model: nn.Module | None, folder: Path) -> None:
+    """Save a given model's weights, so that a model which is created anew can take them and go on in this folder."""
+    if model is not None and not (file := initial_weights_file(folder, model_hashes(model))).exists():
+        saved = model.state_dict(keep_vars=True)
+        if all(isinstance(each, Tensor) and not nn.parameter.is_lazy(each) for each in saved.values()):
+            write_atomically(file, encode_weights(saved))
+
+
+def _describe(root: Any, weights: set[int]) -> Iterator[Any]:
+    """Text and arrays for all that `root` holds or can call. Of the tensors in `weights`, only the shapes count."""
+    seen: dict[int, tuple[int, Any]] = {}
+    waiting = [root]
+    while waiting:
+        value = waiting.pop()
+        if isinstance(value, _PRINTABLE):
+            yield repr(value)
+        elif id(value) in seen:  # tied weights and shared layers differ from equal ones
+            yield f"the same as {seen[id(value)][0]}"
+        else:
+            if not isinstance(value, tuple | frozenset):  # Python may or may not share equal ones
+                seen[id(value)] = len(seen), value
+            parts = _parts(value)
+            yield f"{type(value).__name__} of {len(parts)}"
+            yield from _own_value(value, id(value) in weights)
+            waiting += parts
+
+
+def _own_value(value: Any, is_weight: bool) -> Iterator[Any]:
+    if isinstance(value, Tensor) and not nn.parameter.is_lazy(value) and value.is_leaf:
+        yield repr(value.shape)
+        if not is_weight:  # a run casts the model to its own float type, so only the numbers count
+            numbers = value.detach().to_dense().cpu()
+            yield fingerprint(numbers.double() if numbers.is_floating_point() else numbers)
+    elif isinstance(value, np.ndarray):
+        yield repr(value.tolist()) if value.dtype.hasobject else value
+    elif isinstance(value, types.ModuleType):
+        yield repr((value.__name__, code_hashes([value.__name__])))
+    elif isinstance(value, type | types.FunctionType) and _is_own(value):
+        yield value.__name__
+    elif isinstance(value, type | types.FunctionType | types.BuiltinFunctionType):
+        yield f"{value.__module__}.{value.__qualname__}"
+
+
+def _parts(value: Any) -> list[Any]:
+    """What an object refers to, in an order that is the same in every process."""
+    if isinstance(value, types.ModuleType) or (isinstance(value, type) and not _is_own(value)):
+        return []
+    if isinstance(value, types.CodeType):
+        return _instructions(value)
+    if isinstance(value, nn.Module):
+        own = {name: item for name, item in vars(value).items() if name != "training"}
+        # A hook's key counts all hooks of the process.
+        hooks = {name: [*item.values()] for name, item in own.items() if "_hooks" in name and isinstance(item, dict)}
+        return [type(value), {name: item for name, item in (own | hooks).items() if hooks.get(name) != []}]
+    if isinstance(value, dict):
+        return [part for pair in value.items() for part in pair]
+    if isinstance(value, set | frozenset):
+        return sorted(fingerprint(*_describe(each, set())) for each in value)
+    if isinstance(value, list | tuple | deque):
+        return list(value)
+    parts = [part for pair in _contents(value) or () for part in pair]
+    if isinstance(value, types.FunctionType):
+        return [*parts, value.__code__] if _is_own(value) else parts
+    if isinstance(value, type):  # such as __init__ and __getitem__, which `_contents` leaves out
+        return parts + [each for each in vars(value).values() if isinstance(each, types.FunctionType)]
+    return parts if isinstance(value, Tensor | partial) else [*parts, type(value)]
+
+
+def _instructions(code: types.CodeType) -> list[Any]:
+    """What the code does, without its place, comments, docstring or layout."""
+    steps = [each for each in dis.get_instructions(code) if each.opname not in _NO_EFFECT]
+
+    def argument(step: dis.Instruction) -> Any:
+        return sum(each.offset < step.argval for each in steps) if step.opcode in dis.hasjrel else step.argval
+
+    return [code.co_varnames, *(part for step in steps for part in (step.opname, argument(step)))]
