@@ -1,4 +1,3 @@
-import json
 import logging
 import os
 import signal
@@ -263,13 +262,6 @@ def test_a_skipped_sweep_takes_new_report_keys_and_a_single_run_refuses_them():
 def test_a_quiet_sweep_still_says_that_a_method_never_acted(capsys):
     fl.sweep("algo=fedavg,fedlabels", "rounds=1", quiet=True)
     assert "In 1 of the 2 jobs, FedLabels's own part never acted" in capsys.readouterr().out
-
-
-def test_a_damaged_line_of_metrics_is_left_out_with_a_warning(caplog):
-    file = run().folder / "metrics.jsonl"
-    first, _, third = file.read_text().splitlines()
-    file.write_text("\n".join([first, '{"round": 2, "tra', third, json.dumps({"round": 4})[:5]]))
-    assert fl.load_metrics("r")["round"].tolist() == [1, 3] and "has 1 damaged line." in caplog.text
 
 
 def test_ctrl_c_survives_a_closed_pipe():

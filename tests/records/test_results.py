@@ -43,10 +43,9 @@ def test_a_run_of_no_rounds_gives_an_empty_frame(tmp_path):
     assert load_metrics(tmp_path)["round"].tolist() == []
 
 
-def test_damage_before_the_last_line_is_refused(tmp_path):
-    write_run(tmp_path / "a", '{"round": 1}\n{"rou\n{"round": 3}\n')
-    with pytest.raises(InputError, match="Line 2 of"):
-        load_metrics(tmp_path)
+def test_damage_before_the_last_line_is_left_out_with_a_warning(tmp_path, caplog):
+    write_run(tmp_path / "a", '{"round": 1}\n{"round": 2, "tra\n{"round": 3}\n{"rou')
+    assert load_metrics(tmp_path)["round"].tolist() == [1, 3] and "has 1 damaged line." in caplog.text
 
 
 def test_jobs_come_once_each_in_the_order_of_their_sweep(tmp_path):
@@ -68,7 +67,7 @@ def test_a_run_without_a_result_is_interrupted(tmp_path):
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [('{"format": 2}', "has format 2.*Upgrade"), ('{"form', "damaged"), ("[]", "damaged"), (None, "holds no run")],
+    [('{"format": 99}', "has format 99.*Upgrade"), ('{"form', "damaged"), ("[]", "damaged"), (None, "holds no run")],
 )
 def test_what_cannot_be_read_is_refused(tmp_path, text, message):
     if text:
