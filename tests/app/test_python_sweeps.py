@@ -115,6 +115,15 @@ def test_any_change_of_a_notebooks_model_shows(old, new):
     assert model_hashes(from_cell()) != model_hashes(from_cell(CELL.replace(old, new)))
 
 
+def test_lazy_layers_kept_hook_handles_and_cycles_are_no_change():
+    def made():
+        model = nn.Sequential(nn.LazyLinear(2), nn.LazyBatchNorm1d())
+        model.handle, model.group = model.register_forward_hook(print), {model}
+        return model
+
+    assert model_hashes(made()) == model_hashes(made())
+
+
 def test_comments_layout_and_a_new_process_are_no_change():
     edited = "\n\n" + CELL.replace("        if x", '        """Docstring."""\n        # comment\n        if x')
     assert model_hashes(from_cell()) == model_hashes(from_cell(edited).eval())

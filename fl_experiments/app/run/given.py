@@ -18,6 +18,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from fl_experiments.app.run.own_code import code_hashes
 from fl_experiments.data.dataset import fingerprint
@@ -111,7 +112,7 @@ def _own_value(value: Any, is_weight: bool) -> Iterator[Any]:
 
 def _parts(value: Any) -> list[Any]:
     """What an object refers to, in an order that is the same in every process."""
-    if isinstance(value, types.ModuleType) or (isinstance(value, type) and not _is_own(value)):
+    if isinstance(value, types.ModuleType | RemovableHandle) or (isinstance(value, type) and not _is_own(value)):
         return []
     if isinstance(value, types.CodeType):
         return _instructions(value)
@@ -123,7 +124,7 @@ def _parts(value: Any) -> list[Any]:
     if isinstance(value, dict):
         return [part for pair in value.items() for part in pair]
     if isinstance(value, set | frozenset):
-        return sorted(fingerprint(*_describe(each, set())) for each in value)
+        return sorted(value, key=repr)
     if isinstance(value, list | tuple | deque):
         return list(value)
     parts = [part for pair in _contents(value) or () for part in pair]
