@@ -9,7 +9,7 @@ from fl_experiments.app.config.schemas.root import role_of
 from fl_experiments.app.config.upgrade import upgrade
 from fl_experiments.errors import InputError
 from fl_experiments.records import results
-from fl_experiments.records.report.layout import Request, find_baseline, place_keys, require_row_keys
+from fl_experiments.records.report.layout import TableRequest, find_baseline, place_keys, require_row_keys
 from fl_experiments.records.report.plain_text import table_rows
 from fl_experiments.records.report.table import Table, build_table
 from fl_experiments.records.results import StoredRun, as_typed
@@ -92,7 +92,7 @@ def write_report(
     from fl_experiments.records.report.writing import write_files  # It loads the plotting libraries.
 
     runs, title = read_runs(folders), ", ".join(folder.resolve().name for folder in folders)
-    return write_files(make_table(runs, Request.parse(rows, columns, baseline)), runs, title, output, target)
+    return write_files(make_table(runs, TableRequest.parse(rows, columns, baseline)), runs, title, output, target)
 
 
 def load_table(*folders: str | Path, rows: Any = None, columns: Any = None, baseline: Any = None) -> "DataFrame":
@@ -120,7 +120,7 @@ def load_table(*folders: str | Path, rows: Any = None, columns: Any = None, base
     """
     import pandas
 
-    headings, *cells = table_rows(make_table(read_runs(folders), Request.parse(rows, columns, baseline)))
+    headings, *cells = table_rows(make_table(read_runs(folders), TableRequest.parse(rows, columns, baseline)))
     cells = [[float("nan") if each is None else each for each in cell] for cell in cells]
     return pandas.DataFrame(cells, columns=headings)
 
@@ -136,8 +136,8 @@ def check_report(
 
     `jobs` holds each job's flat settings, where they are known. With them, the baseline's values are checked too.
     """
-    request = Request.parse(rows, columns, baseline)
-    if request == Request():
+    request = TableRequest.parse(rows, columns, baseline)
+    if request == TableRequest():
         return
     known = dict.fromkeys(key for job in jobs for key in job)
     keys = [key for key in swept if key != "seed" and (key in known or not jobs)]
@@ -148,11 +148,11 @@ def check_report(
         find_baseline(list(dict.fromkeys(labels)), layout.rows, request.baseline)
 
 
-def make_table(runs: Sequence[StoredRun], request: Request) -> Table:
+def make_table(runs: Sequence[StoredRun], request: TableRequest) -> Table:
     """The table of `runs`. What the request leaves open comes from the `report` keys of the latest run's config."""
     configured = [run for run in runs if run.section("config")]
     latest = max(configured, key=lambda run: (run.folder / "result.json").stat().st_mtime, default=None)
-    stored = Request.parse(**latest.section("config").get("report", {})) if latest else Request()
+    stored = TableRequest.parse(**latest.section("config").get("report", {})) if latest else TableRequest()
     try:
         table = build_table(runs, role_of, _idle_keys, request.over(stored))
     except InputError as error:  # The stored keys were meant for a whole sweep, and these may be other runs.

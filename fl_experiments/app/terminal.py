@@ -103,7 +103,8 @@ def beside_hydra(hydra_shows: bool) -> Iterator[None]:
 class Progress:
     """A bar on a terminal; a plain line for each tenth of the work anywhere else."""
 
-    def __init__(self, total: int, done: int = 0, shown: bool = True) -> None:
+    def __init__(self, total: int, done: int = 0, shown: bool = True, label: str = "Round") -> None:
+        self.label = label
         self.total, self.done, self.shown = total, done, shown and is_first_rank()
         live = self.shown and sys.stderr.isatty()
         self.bar = tqdm(total=total, initial=done, unit="round", leave=False, dynamic_ncols=True) if live else None
@@ -115,7 +116,7 @@ class Progress:
             self.bar.set_postfix_str(note, refresh=False)
             self.bar.update(rounds)
         elif self.shown and 10 * before // max(self.total, 1) < 10 * self.done // max(self.total, 1):
-            print(f"Round {self.done}/{self.total}  {note}", flush=True)
+            print(f"{self.label} {self.done}/{self.total}  {note}", flush=True)
 
     def running(self, metrics: Mapping[str, float]) -> None:
         """Show the scores of a round that is still running."""

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import MISSING, dataclass, field, fields, replace
 from functools import cache
 from inspect import ismethod
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import numpy as np
 import torch
@@ -81,7 +81,7 @@ class Fit(Request):
         """The fields of the request, its work and its objective that are not at their default."""
         used = set()
         for prefix, part in (("", self), ("work.", self.work), ("objective.", self.objective)):
-            for name, default in _defaults(type(part)):
+            for name, default in _defaults(cast(Hashable, type(part))):
                 value = getattr(part, name)
                 if value is not default and not (isinstance(value, _COMPARABLE) and value == default):
                     used.add(prefix + name)

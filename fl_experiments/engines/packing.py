@@ -61,9 +61,12 @@ class Packed:
         return answer
 
 
-def run_together(functions: Iterable[Callable[[], None]], at_once: int) -> None:
-    """Run the functions, at most `at_once` at a time. One that never uses a packed engine runs through by itself."""
-    pending, jobs = iter(functions), list[PackedJob]()
+def run_together(functions: Iterable[Callable[[], None]], at_once: int) -> int:
+    """Run the functions, at most `at_once` at a time. One that never uses a packed engine runs through by itself.
+
+    Returns the most jobs whose training was merged into one request.
+    """
+    pending, jobs, most = iter(functions), list[PackedJob](), 1
     while True:
         jobs = [job for job in jobs if not job.dead]
         if not jobs:  # whole waves stay in step with each other, so their requests keep merging
@@ -71,10 +74,11 @@ def run_together(functions: Iterable[Callable[[], None]], at_once: int) -> None:
                 _resume(job := PackedJob(function))
                 jobs += [] if job.dead else [job]
             if not jobs:
-                return
+                return most
         # Jobs that are evaluating go first, so that they meet the others again at their next fit.
         scoring = [job for job in jobs if job.waiting and not isinstance(job.waiting.request, Fit)]
         for group in _groups(scoring or jobs):
+            most = most if scoring else max(most, len(group))
             _answer(group)
 
 

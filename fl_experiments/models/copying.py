@@ -32,8 +32,8 @@ def faithful_copy(module: nn.Module, shared: tuple[Tensor, ...] = ()) -> nn.Modu
             copied = copy.deepcopy(module, twins)
     except Exception as error:  # whatever an attribute's own way of copying raises
         raise InputError(f"The model cannot be copied: {str(error).splitlines()[0]}. {_OTHER_WAY}") from error
-    for new, old in zip(copied.parameters(), module.parameters(), strict=True):
-        new.requires_grad = old.requires_grad
+    for new, original in zip(copied.parameters(), module.parameters(), strict=True):
+        new.requires_grad = original.requires_grad
 
     def twin(value: Any) -> Any:
         return twins.get(id(value), value)

@@ -46,11 +46,11 @@ def reachable(module: nn.Module, through_classes: bool = True) -> Iterator[tuple
             seen[id(value)] = value
             yield name, value
             if through_classes or not isinstance(value, type):
-                waiting += [(key or name, item) for key, item in _contents(value) or ()]
+                waiting += [(key or name, item) for key, item in contents_of(value) or ()]
                 waiting.append((name, type(value)))
 
 
-def _contents(value: Any) -> list[tuple[str, Any]] | None:
+def contents_of(value: Any) -> list[tuple[str, Any]] | None:
     """What an object refers to, with names where it has them. None if it cannot be looked into."""
     if isinstance(value, dict):
         return [(key if isinstance(key, str) else "", item) for key, item in value.items()]
@@ -59,7 +59,9 @@ def _contents(value: Any) -> list[tuple[str, Any]] | None:
     if isinstance(value, Tensor):
         return [("", hook) for hook in tensor_hooks(value)]
     if isinstance(value, type):
-        return [*_class_attributes(value), *(("", base) for base in value.__bases__)] if _is_own(value) else []
+        return (
+            [*_class_attributes(value), *(("", base) for base in value.__bases__)] if is_own_definition(value) else []
+        )
     if isinstance(value, types.FunctionType):
         return [*_variables(value), ("", value.__defaults__), ("", value.__kwdefaults__)]
     if isinstance(value, types.MethodType | types.BuiltinMethodType):
@@ -84,7 +86,7 @@ def _variables(function: types.FunctionType) -> list[tuple[str, Any]]:
     """Its closure's variables and, in the user's own code, the globals that it names."""
     cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
     found = [(name, cell.cell_contents) for name, cell in cells if cell != types.CellType()]
-    names = _global_names(function.__code__) if _is_own(function) else ()
+    names = _global_names(function.__code__) if is_own_definition(function) else ()
     return found + [(name, function.__globals__[name]) for name in names if name in function.__globals__]
 
 
@@ -94,7 +96,8 @@ def _global_names(code: types.CodeType) -> list[str]:
     return [each.argval for each in dis.get_instructions(code) if each.opname.endswith("_GLOBAL")] + nested
 
 
-def _is_own(definition: type | types.FunctionType) -> bool:
+def is_own_definition(definition: type | types.FunctionType) -> bool:
+    """Whether a class or function is the user's, in a file or a notebook, rather than a library's."""
     return _is_own_module(definition.__module__)
 
 
@@ -117,7 +120,7 @@ class HiddenState:
         self.unknown: str | None = None
         """The name of an object whose changes would not show, such as a random generator."""
         for name, value in reachable(module):
-            if _contents(value) is None or len(self.records) > _MOST_OBJECTS:
+            if contents_of(value) is None or len(self.records) > _MOST_OBJECTS:
                 self.unknown = name
                 break
             if id(value) not in saved:
@@ -149,7 +152,7 @@ def _record(value: Any) -> Any:
         return value.detach().to_dense().clone()
     if isinstance(value, np.ndarray):
         return value.copy()
-    return list(value.items()) if isinstance(value, dict) else _contents(value)
+    return list(value.items()) if isinstance(value, dict) else contents_of(value)
 
 
 def _restore(value: Any, before: Any) -> None:

@@ -8,7 +8,7 @@ import pytest
 
 from fl_experiments.app.results import make_table, read_runs, write_report
 from fl_experiments.records.report.latex import escape
-from fl_experiments.records.report.layout import Request
+from fl_experiments.records.report.layout import TableRequest
 from fl_experiments.records.report.writing import plan_figures
 from fl_experiments.report import main
 from tests.records.made_runs import write_run
@@ -18,7 +18,7 @@ OFFLINE = "--disable-gpu --disable-quic --disable-background-networking --disabl
 
 
 def figures_of(root):
-    return {figure.file: figure for figure in plan_figures(make_table(read_runs([root]), Request()))}
+    return {figure.file: figure for figure in plan_figures(make_table(read_runs([root]), TableRequest()))}
 
 
 @pytest.fixture(scope="module")

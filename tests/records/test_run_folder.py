@@ -42,7 +42,7 @@ def test_what_it_holds(original):
         *(f"checkpoints/{name}.safetensors" for name in ("latest", "previous", "best")),
     }
     result, board = result_of(original), board_of(original)
-    assert (result["format"], result["status"], result["rounds"], result["engine"]) == (1, "finished", 6, "stacked")
+    assert (result["format"], result["status"], result["rounds"], result["engine"]) == (2, "finished", 6, "stacked")
     assert {"round": 6, **result["metrics"]} == metrics_of(original)[-1] and result["versions"][
         "torch"
     ] == torch.__version__

@@ -6,7 +6,7 @@ import pytest
 
 from fl_experiments.app.results import make_table
 from fl_experiments.errors import InputError
-from fl_experiments.records.report.layout import Request
+from fl_experiments.records.report.layout import TableRequest
 from fl_experiments.records.report.plain_text import csv_text, terminal_text
 from fl_experiments.records.report.summary import summarise
 from fl_experiments.records.results import StoredRun
@@ -28,7 +28,7 @@ def run(settings, seed=0, val=(0.5,), test=None, *, status="finished", metric="a
 
 
 def table(runs, **wishes):
-    return make_table(runs, Request.parse(**wishes))
+    return make_table(runs, TableRequest.parse(**wishes))
 
 
 def terminal(runs, **wishes):

@@ -8,7 +8,7 @@ from scipy import stats
 from fl_experiments.app.results import check_report, load_results, load_table, make_table, read_runs
 from fl_experiments.errors import InputError
 from fl_experiments.records.report import notes
-from fl_experiments.records.report.layout import Request
+from fl_experiments.records.report.layout import TableRequest
 from fl_experiments.records.report.plain_text import terminal_text
 from fl_experiments.records.report.statistics import holm
 from fl_experiments.records.report.writing import plan_figures
@@ -19,7 +19,7 @@ AVG, PROX = {"algo": "fedavg"}, {"algo": "fedprox"}
 
 
 def table_of(root, **wishes):
-    return make_table(read_runs([root]), Request.parse(**wishes))
+    return make_table(read_runs([root]), TableRequest.parse(**wishes))
 
 
 def text_of(root, **wishes):

@@ -72,7 +72,8 @@ class Execution:
         """Continue from the checkpoint, if the code, the data and the model are still the run's."""
         config = self.job.config
         new_data = list(changes.changed_data(checkpoint, config, self.origin["fingerprint"]))
-        found = [*changes.changed_code(checkpoint), *new_data]
+        # Code that has trained no round yet, as after a typo, may be mended freely.
+        found = [*(changes.changed_code(checkpoint) if checkpoint["round"] else ()), *new_data]
         found += changes.changed_given(checkpoint, self.origin.get("given", {}))
         changes.require_allowed(found, config, "the checkpoint", "start a new run with init_from")
         saved, own = checkpoint["trainer"]["model"], self.setup.context.layout.named(self.trainer.model)

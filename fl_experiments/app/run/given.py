@@ -24,7 +24,7 @@ from fl_experiments.app.run.own_code import code_hashes
 from fl_experiments.data.dataset import fingerprint
 from fl_experiments.data.federation import Federation
 from fl_experiments.data.rows import TensorRows
-from fl_experiments.models.state import _contents, _is_own
+from fl_experiments.models.state import contents_of, is_own_definition
 from fl_experiments.records.checkpoints import encode_weights
 from fl_experiments.records.storage import write_atomically
 
@@ -104,7 +104,7 @@ def _own_value(value: Any, is_weight: bool) -> Iterator[Any]:
         yield repr(value.tolist()) if value.dtype.hasobject else value
     elif isinstance(value, types.ModuleType):
         yield repr((value.__name__, code_hashes([value.__name__])))
-    elif isinstance(value, type | types.FunctionType) and _is_own(value):
+    elif isinstance(value, type | types.FunctionType) and is_own_definition(value):
         yield value.__name__
     elif isinstance(value, type | types.FunctionType | types.BuiltinFunctionType):
         yield f"{value.__module__}.{value.__qualname__}"
@@ -112,7 +112,9 @@ def _own_value(value: Any, is_weight: bool) -> Iterator[Any]:
 
 def _parts(value: Any) -> list[Any]:
     """What an object refers to, in an order that is the same in every process."""
-    if isinstance(value, types.ModuleType | RemovableHandle) or (isinstance(value, type) and not _is_own(value)):
+    if isinstance(value, types.ModuleType | RemovableHandle) or (
+        isinstance(value, type) and not is_own_definition(value)
+    ):
         return []
     if isinstance(value, types.CodeType):
         return _instructions(value)
@@ -127,10 +129,10 @@ def _parts(value: Any) -> list[Any]:
         return sorted(value, key=repr)
     if isinstance(value, list | tuple | deque):
         return list(value)
-    parts = [part for pair in _contents(value) or () for part in pair]
+    parts = [part for pair in contents_of(value) or () for part in pair]
     if isinstance(value, types.FunctionType):
-        return [*parts, value.__code__] if _is_own(value) else parts
-    if isinstance(value, type):  # such as __init__ and __getitem__, which `_contents` leaves out
+        return [*parts, value.__code__] if is_own_definition(value) else parts
+    if isinstance(value, type):  # such as __init__ and __getitem__, which `contents_of` leaves out
         return parts + [each for each in vars(value).values() if isinstance(each, types.FunctionType)]
     return parts if isinstance(value, Tensor | partial) else [*parts, type(value)]
 

@@ -27,6 +27,8 @@ from fl_experiments.errors import InputError, StorageError, closed_output_ignore
 from fl_experiments.records import claims
 from fl_experiments.records.run_folder import write_failure_to_start
 
+log = logging.getLogger(__name__)
+
 
 @dataclass
 class Caller:
@@ -86,9 +88,11 @@ def run_packed(jobs: Mapping[str, Job], folder: Path, at_once: int, stop: Stop, 
         if not stop():
             reached(name, jobs[name].config["rounds"])
 
-    with closing(Progress(sum(job.config["rounds"] for job in jobs.values()), shown=caller.shown)) as progress:
+    rounds = sum(job.config["rounds"] for job in jobs.values())
+    with closing(Progress(rounds, shown=caller.shown, label="Rounds of all jobs:")) as progress:
         try:
-            run_together((partial(run, name) for name in jobs), at_once)
+            if (merged := run_together((partial(run, name) for name in jobs), at_once)) > 1:
+                log.info("Up to %d jobs trained as one computation", merged)
         finally:  # After a second Ctrl-C, jobs are still waiting. A notebook lives on, so they must free their folders.
             for waiting in started:
                 if not waiting.dead:

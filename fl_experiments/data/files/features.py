@@ -25,7 +25,7 @@ Saved = dict[str, Any]
 """How all columns are encoded, as JSON. It becomes part of `Spec.encoding`."""
 
 
-class Features:
+class InputColumns:
     """The input columns of a training table and any test table, typed but not yet fitted."""
 
     def __init__(self, tables: Sequence[Table], roles: ColumnRoles, choices: ColumnChoices, *others: str) -> None:

@@ -70,7 +70,8 @@ def read_bytes(path: Path) -> bytearray:
 def read_text(path: Path, encoding: str | None = None) -> str:
     """The file's text, with "\\n" for every line ending. Without an `encoding`, it is detected."""
     content = read_bytes(path)
-    if not encoding and (encoding := detect_encoding(content)) == "cp1252":
+    given, encoding = encoding, encoding or detect_encoding(content)
+    if encoding == "cp1252" and not given:
         log.warning("%s is not valid UTF-8 and is read as Windows-1252. If that is wrong, set data.encoding.", path)
     try:
         text = content.decode(encoding).lstrip("\ufeff").rstrip("\x1a")

@@ -11,7 +11,7 @@ import torch
 
 from fl_experiments.data.dataset import Dataset, Spec, fingerprint
 from fl_experiments.data.files.arrays import holds_arrays, read_parts
-from fl_experiments.data.files.features import Features
+from fl_experiments.data.files.features import InputColumns
 from fl_experiments.data.files.formats import read_tables
 from fl_experiments.data.files.labels import labelled_rows, read_clients, read_ids, read_labels
 from fl_experiments.data.files.reading import PathLike, given_paths
@@ -60,7 +60,7 @@ def _from_steps(
     lengths = np.concatenate(counts)
     ends = np.cumsum(lengths) - 1
     labels, per_row = read_labels(tables, roles), read_clients(tables, roles.client)
-    features = Features(tables, roles, choices, sequence)
+    features = InputColumns(tables, roles, choices, sequence)
     if per_step is None:
         per_step = bool((labels.values != labels.values[np.repeat(ends, lengths)])[: len(tables[0])].any())
     log.info(

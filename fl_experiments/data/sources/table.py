@@ -9,7 +9,7 @@ import torch
 
 from fl_experiments.data.dataset import Dataset, Spec, fingerprint
 from fl_experiments.data.files.cells import distinct
-from fl_experiments.data.files.features import Features, read_column, to_matrix, unpack
+from fl_experiments.data.files.features import InputColumns, read_column, to_matrix, unpack
 from fl_experiments.data.files.formats import read_table, read_tables
 from fl_experiments.data.files.labels import client_numbers, labelled_rows, read_clients, read_labels
 from fl_experiments.data.files.reading import PathLike, given_paths
@@ -38,7 +38,7 @@ def from_tables(tables: Sequence[Table], roles: ColumnRoles, choices: ColumnChoi
     """A dataset of the labelled rows of a training table and any test table."""
     tables = [labelled_rows(part, roles) for part in tables]
     labels, per_row = read_labels(tables, roles), read_clients(tables, roles.client)
-    features = Features(tables, roles, choices)
+    features = InputColumns(tables, roles, choices)
 
     def encode(train: np.ndarray, owner: np.ndarray) -> tuple[Rows, Spec]:
         x, saved = features.encode(train, owner, per_row)

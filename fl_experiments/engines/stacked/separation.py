@@ -70,7 +70,7 @@ def watched(request: Fit) -> Fit:
 def _watched_loss(loss: Callable[[Pass], Loss], view: Pass) -> Loss:
     mark = partial(_marked, rows=len(view.batch["x"]))
     batch = view.batch | {name: mark(column) for name, column in view.batch.items() if name == "y"}
-    changes = {"batch": batch, "_run": lambda *arguments: mark(view._run(*_unmarked(arguments)))}
+    changes: dict[str, Any] = {"batch": batch, "_run": lambda *arguments: mark(view._run(*_unmarked(arguments)))}
     found = loss(_WatchedPass(**vars(view) | changes))
     return Loss(*_unmarked((found.total, found.denominator, dict(found.shares))))
 

@@ -7,16 +7,16 @@ from typing import Any
 
 from fl_experiments.errors import InputError, suggest
 from fl_experiments.records.report.grouping import outermost, telling_keys
-from fl_experiments.records.report.roles import Role
+from fl_experiments.records.report.roles import KeyRole
 from fl_experiments.records.report.settings import Label, Setting
 from fl_experiments.records.results import as_typed
 
-RoleOf = Callable[[str], Role]
-CONDITIONS = (Role.CONDITION, Role.RESOURCE)
+RoleOf = Callable[[str], KeyRole]
+CONDITIONS = (KeyRole.CONDITION, KeyRole.RESOURCE)
 
 
 @dataclass(frozen=True)
-class Request:
+class TableRequest:
     """The user's wishes for the table. None leaves a choice to the keys' roles."""
 
     rows: tuple[str, ...] | None = None
@@ -25,17 +25,17 @@ class Request:
     """The key is empty where only a value was given."""
 
     @classmethod
-    def parse(cls, rows: Any = None, columns: Any = None, baseline: Any = None) -> "Request":
+    def parse(cls, rows: Any = None, columns: Any = None, baseline: Any = None) -> "TableRequest":
         """From what a config, the command line or Python gives: text with commas, a list, or for the baseline a map."""
         return cls(_keys(rows), _keys(columns), None if baseline is None else tuple(_pairs(baseline)) or None)
 
-    def over(self, other: "Request") -> "Request":
+    def over(self, other: "TableRequest") -> "TableRequest":
         """This request, with `other` filling in what it leaves open."""
         return replace(other, **{name: wish for name, wish in vars(self).items() if wish is not None})
 
 
 @dataclass(frozen=True)
-class Layout:
+class TableLayout:
     """Each key that tells the settings apart, in its place."""
 
     keys: list[str]
@@ -48,7 +48,7 @@ class Layout:
         return [key for key in self.keys if key not in (*self.rows, *self.columns)]
 
 
-def place_keys(keys: Sequence[str], role_of: RoleOf, request: Request, others: Sequence[str] = ()) -> Layout:
+def place_keys(keys: Sequence[str], role_of: RoleOf, request: TableRequest, others: Sequence[str] = ()) -> TableLayout:
     """The layout of these swept keys. The request may also name `others`, which vary without being swept."""
     named = [*(request.rows or ()), *(request.columns or ())]
     for place, wished in (("rows", request.rows), ("columns", request.columns)):
@@ -60,17 +60,17 @@ def place_keys(keys: Sequence[str], role_of: RoleOf, request: Request, others: S
             if named.count(key) > 1:
                 raise InputError(f"{key} is named twice among the table's rows and columns. Remove one.")
     free = [key for key in keys if key not in named]
-    kept_apart = CONDITIONS if request.columns is None else (Role.CONDITION,)
+    kept_apart = CONDITIONS if request.columns is None else (KeyRole.CONDITION,)
     columns = [*(request.columns or ()), *(key for key in free if role_of(key) in kept_apart)]
     free = [key for key in free if key not in columns]
     if request.rows is not None:
         rows = list(request.rows)
     else:
-        rows = [key for key in free if role_of(key) is Role.METHOD] or free
-    return Layout(list(dict.fromkeys([*keys, *named])), rows, columns)
+        rows = [key for key in free if role_of(key) is KeyRole.METHOD] or free
+    return TableLayout(list(dict.fromkeys([*keys, *named])), rows, columns)
 
 
-def lay_out(settings: Sequence[Setting], role_of: RoleOf, request: Request) -> tuple[Layout, list[str]]:
+def lay_out(settings: Sequence[Setting], role_of: RoleOf, request: TableRequest) -> tuple[TableLayout, list[str]]:
     """The layout for stored runs, and the keys that differ among them although it does not show them.
 
     Runs that come from no single sweep can differ in any key. A condition or a method among those is never left out.
@@ -78,8 +78,8 @@ def lay_out(settings: Sequence[Setting], role_of: RoleOf, request: Request) -> t
     keys, others = telling_keys([setting.runs for setting in settings])
     sweeps = {tuple(run.swept) for setting in settings for run in setting.runs}
     # Within a sweep, a model or a length that goes with a method was chosen for it, and makes no column.
-    conditions = (Role.CONDITION,) if len(sweeps) == 1 and () not in sweeps else CONDITIONS
-    for roles, within in ((conditions, CONDITIONS), ((Role.METHOD,), (*CONDITIONS, Role.METHOD))):
+    conditions = (KeyRole.CONDITION,) if len(sweeps) == 1 and () not in sweeps else CONDITIONS
+    for roles, within in ((conditions, CONDITIONS), ((KeyRole.METHOD,), (*CONDITIONS, KeyRole.METHOD))):
         candidates = [key for key in others if role_of(key) in roles]
         while hidden := _varying(candidates, settings, [key for key in keys if role_of(key) in within]):
             keys = [*keys, outermost(hidden)[0]]

@@ -35,6 +35,9 @@ def explanations(table: Table, best_mark: str) -> list[str]:
         notes.append(f"{best_mark} marks the best test mean{' of each condition' * (len(table.columns) > 1)}.")
     if any(column.winner and not column.winner.is_best and len(column.cells) > 1 for column in table.columns):
         notes.append("A winner is chosen on validation data, so it need not have the best test mean.")
+    for column in table.columns:
+        if column.winner and sum(cell.chosen.merit == column.winner.chosen.merit for cell in column.cells.values()) > 1:
+            notes.append(f"{column.winner.name} is tied on validation data, and wins only because it comes first.")
     if table.layout.tuned:
         notes.append(f"Tuned for each cell by the mean validation score: {', '.join(table.layout.tuned)}.")
     if any(cell.difference.seeds for cell in cells):
@@ -117,7 +120,7 @@ def _weak_evidence(table: Table) -> Iterator[str]:
     if doubtful:
         yield (
             f"Too few seeds support the lead of {_names(doubtful)} over the baseline: "
-            f"Holm's p is not below {SIGNIFICANCE}."
+            f"Holm's p is not below {SIGNIFICANCE}, so there may be no lead at all."
         )
 
 

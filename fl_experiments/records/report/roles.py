@@ -3,7 +3,7 @@
 from enum import Enum
 
 
-class Role(Enum):
+class KeyRole(Enum):
     """A key's default place in the table. The config's schemas declare it."""
 
     METHOD = "method"

@@ -5,8 +5,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from fl_experiments.records.report.grouping import group_seeds
-from fl_experiments.records.report.layout import CONDITIONS, Layout, Request, RoleOf, find_baseline, lay_out, words
-from fl_experiments.records.report.roles import Role
+from fl_experiments.records.report.layout import (
+    CONDITIONS,
+    RoleOf,
+    TableLayout,
+    TableRequest,
+    find_baseline,
+    lay_out,
+    words,
+)
+from fl_experiments.records.report.roles import KeyRole
 from fl_experiments.records.report.settings import Label, Setting
 from fl_experiments.records.report.statistics import PairedTest, Spread, holm, paired_test
 from fl_experiments.records.results import StoredRun
@@ -52,7 +60,7 @@ class Column:
 @dataclass(frozen=True)
 class Table:
     settings: list[Setting]
-    layout: Layout
+    layout: TableLayout
     rows: list[Label]
     columns: list[Column]
     baseline: Label
@@ -67,7 +75,7 @@ class Table:
         return [cell for column in self.columns for cell in column.cells.values()]
 
 
-def build_table(runs: Sequence[StoredRun], role_of: RoleOf, idle_keys: IdleKeys, request: Request) -> Table:
+def build_table(runs: Sequence[StoredRun], role_of: RoleOf, idle_keys: IdleKeys, request: TableRequest) -> Table:
     """Compare `runs`. Raises InputError if the request does not fit them."""
     groups, warnings = group_seeds(runs)
     settings = [Setting(number, group) for number, group in enumerate(groups, 1)]
@@ -95,13 +103,13 @@ def build_table(runs: Sequence[StoredRun], role_of: RoleOf, idle_keys: IdleKeys,
     warnings += [
         f"{key} is tuned, as asked, so the methods may be compared at different values of it."
         for key in layout.tuned
-        if role_of(key) is Role.RESOURCE
+        if role_of(key) is KeyRole.RESOURCE
     ]
     rows = list(dict.fromkeys(setting.label(layout.rows) for setting in settings))
     baseline = find_baseline(rows, layout.rows, request.baseline) if rows else ()
     for column in columns:
         _fill(column, rows, layout, baseline)
-    hyperparameters = [*layout.tuned, *(key for key in layout.rows if role_of(key) is Role.TUNED)]
+    hyperparameters = [*layout.tuned, *(key for key in layout.rows if role_of(key) is KeyRole.TUNED)]
     table = Table(settings, layout, rows, columns, baseline, hyperparameters, warnings)
     tested = {cell: cell.test.p_value for cell in table.cells if cell.test}
     for cell, adjusted in zip(tested, holm(list(tested.values())), strict=True):
@@ -125,14 +133,14 @@ def _columns(settings: Sequence[Setting], keys: Sequence[str], role_of: RoleOf) 
     ]
 
 
-def _by_row(column: Column, layout: Layout) -> dict[Label, list[Setting]]:
+def _by_row(column: Column, layout: TableLayout) -> dict[Label, list[Setting]]:
     found: dict[Label, list[Setting]] = {}
     for setting in column.settings:
         found.setdefault(setting.label(layout.rows), []).append(setting)
     return found
 
 
-def _why_no_tuning(columns: Sequence[Column], layout: Layout) -> str:
+def _why_no_tuning(columns: Sequence[Column], layout: TableLayout) -> str:
     for column in columns:
         for candidates in _by_row(column, layout).values():
             finished = [setting for setting in candidates if setting.finished]
@@ -143,7 +151,7 @@ def _why_no_tuning(columns: Sequence[Column], layout: Layout) -> str:
     return ""
 
 
-def _fill(column: Column, rows: Sequence[Label], layout: Layout, baseline: Label) -> None:
+def _fill(column: Column, rows: Sequence[Label], layout: TableLayout, baseline: Label) -> None:
     by_row = _by_row(column, layout)
     for row in filter(by_row.__contains__, rows):
         column.cells[row] = Cell(row, column.label, by_row[row], max(by_row[row], key=lambda setting: setting.merit))

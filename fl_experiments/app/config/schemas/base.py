@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from omegaconf import MISSING
 
-from fl_experiments.records.report.roles import Role
+from fl_experiments.records.report.roles import KeyRole
 
 Schema = TypeVar("Schema", bound=type)
 
@@ -68,7 +68,7 @@ def path() -> Any:
     return field(default=MISSING, metadata={"path": True})
 
 
-def role(own: Role, declared: Any = None, inside: Role | None = None, **exceptions: Role) -> Any:
+def role(own: KeyRole, declared: Any = None, inside: KeyRole | None = None, **exceptions: KeyRole) -> Any:
     """A field with a role in a sweep's table. A field without one has its section's role, or else is tuned.
 
     Args:
@@ -81,11 +81,11 @@ def role(own: Role, declared: Any = None, inside: Role | None = None, **exceptio
     return field(default=MISSING, metadata={**(declared or value()).metadata, **roles})
 
 
-def method(**exceptions: Role) -> Any:
+def method(**exceptions: KeyRole) -> Any:
     """A group whose options are methods to compare, and whose keys are tuned for each of them."""
-    return role(Role.METHOD, None, Role.TUNED, **exceptions)
+    return role(KeyRole.METHOD, None, KeyRole.TUNED, **exceptions)
 
 
-def condition(declared: Any = None, **exceptions: Role) -> Any:
+def condition(declared: Any = None, **exceptions: KeyRole) -> Any:
     """A key, section or group that changes the problem, so that its scores are never compared across its values."""
-    return role(Role.CONDITION, declared, None, **exceptions)
+    return role(KeyRole.CONDITION, declared, None, **exceptions)

@@ -14,7 +14,7 @@ from fl_experiments.app.config.schemas.base import (
     role,
     value,
 )
-from fl_experiments.records.report.roles import Role
+from fl_experiments.records.report.roles import KeyRole
 
 
 @dataclass
@@ -77,7 +77,7 @@ class Faults:
 
 @dataclass
 class Replay(Budget):
-    fraction: float = role(Role.METHOD, between(0, 0.9))
+    fraction: float = role(KeyRole.METHOD, between(0, 0.9))
     train: list[str] | None = value()
     optimizer: Any = value()
     scheduler: Any = value()
@@ -111,7 +111,7 @@ class Eval:
     every: int = at_least(1)
     batch_size: int | None = at_least(1)
     max_clients: int = at_least(1)
-    finetune_steps: int = role(Role.METHOD, at_least(0))
+    finetune_steps: int = role(KeyRole.METHOD, at_least(0))
 
 
 @dataclass
@@ -144,7 +144,7 @@ class Report:
 @dataclass
 class Config:
     algo: Any = method()
-    model: Any = role(Role.RESOURCE, dropout=Role.TUNED, alpha=Role.TUNED)  # alpha is LoRA's scale
+    model: Any = role(KeyRole.RESOURCE, dropout=KeyRole.TUNED, alpha=KeyRole.TUNED)  # alpha is LoRA's scale
     data: Any = condition()
     partition: Any = condition()
     task: Any = condition()
@@ -155,19 +155,19 @@ class Config:
     server_scheduler: Any = value()
     sampler: Any = method()
     aggregator: Any = method()
-    compression: Any = method(bits=Role.METHOD, fraction=Role.METHOD)  # tuning would pick the least compression
-    privacy: Any = condition(clip=Role.TUNED)  # noise is in units of clip, so clip does not change the budget
-    engine: Any = role(Role.METHOD)
-    device: Any = role(Role.METHOD)
+    compression: Any = method(bits=KeyRole.METHOD, fraction=KeyRole.METHOD)  # tuning would pick the least compression
+    privacy: Any = condition(clip=KeyRole.TUNED)  # noise is in units of clip, so clip does not change the budget
+    engine: Any = role(KeyRole.METHOD)
+    device: Any = role(KeyRole.METHOD)
     tracker: Any = value()
     trainer: Any = method()
     seed: int = at_least(0)
-    rounds: int = role(Role.RESOURCE, at_least(0))
-    clients_per_round: int = role(Role.RESOURCE, at_least(1))
-    weighting: str | None = role(Role.METHOD, one_of("examples", "uniform", "processed"))
+    rounds: int = role(KeyRole.RESOURCE, at_least(0))
+    clients_per_round: int = role(KeyRole.RESOURCE, at_least(1))
+    weighting: str | None = role(KeyRole.METHOD, one_of("examples", "uniform", "processed"))
     server_clip_norm: float | None = above(0)
     drop_non_finite: bool = value()
-    init_from: str | None = role(Role.RESOURCE, path())
+    init_from: str | None = role(KeyRole.RESOURCE, path())
     init_optimizer: bool = value()
     resume: str | None = path()
     trust: list[str] = value()
@@ -189,12 +189,12 @@ class Config:
     report: Report = value()
 
 
-def role_of(key: str) -> Role:
+def role_of(key: str) -> KeyRole:
     """The default role of a dotted key, such as `algo.mu`: the innermost one that is declared for it.
 
     A key of a user's own option has the role of the keys in its group.
     """
-    names, found = key.split("."), Role.TUNED
+    names, found = key.split("."), KeyRole.TUNED
     schema: Any = Config
     for depth, name in enumerate(names, 1):
         declared = {each.name: each for each in fields(schema)}.get(name) if is_dataclass(schema) else None
