@@ -113,6 +113,9 @@ class _Output:
             self._stream.write(text)
         return len(text)
 
+    def close(self) -> None:
+        """A log handler may close the stream that it was given, but the one behind this is not ours to close."""
+
     def flush(self) -> None:
         with self._pipe_may_break():
             self._stream.flush()

@@ -1,3 +1,4 @@
+import logging
 import os
 
 import pytest
@@ -18,6 +19,8 @@ def cli(tmp_path, monkeypatch, capsys):
     from fl_experiments.app.cli import main
 
     monkeypatch.chdir(tmp_path)
+    # Hydra's logging closes every handler of the process, and one of a library's would close pytest's stream.
+    monkeypatch.setattr(logging, "shutdown", lambda *_: None)
 
     def run(*arguments, main=main):
         capsys.readouterr()

@@ -1,4 +1,4 @@
 val_fraction: 0.1  # share of each client's training rows held out for validation; 0 turns it off
 test_fraction: null  # share of the rows held out for testing; null: 0.2, unless the source has a test set
-labelled_fraction: null  # share of each client's training rows that keep their label; null: all (fedlabels: 0.2)
+labelled_fraction: null  # share of each client's training rows that keep their label; null: all (semi-supervised methods: 0.2)
 holdout_clients: 0  # clients that are scored but never trained: a share, a count, or a list of names

@@ -9,7 +9,7 @@ from fl_experiments.aggregation.compression import Quantize, TopK
 from fl_experiments.aggregation.reducers import Krum, Mean, Median, TrimmedMean
 from fl_experiments.aggregation.uploads import Message, Upload
 from fl_experiments.core.updates import DenseUpdates
-from tests.helpers import ALL_TRAIN, COMPOSER, clients_of, kept, trained, trainer
+from tests.helpers import ALL_TRAIN, COMPOSER, EXACT, clients_of, job, kept, trained, trainer
 
 UPDATES = torch.tensor([[1.0, 0], [2, 0], [4, 1], [5, 0], [100, -50]], dtype=torch.float64)
 
@@ -86,15 +86,22 @@ GROUPS = ("algo", "privacy", "compression", "aggregator")
 SPECIAL = {"fedlabels": "algo.burn_in=1"}
 
 
+def node(group, option):
+    return job(f"{EXACT} {group}={option}").config[group]
+
+
 @pytest.mark.parametrize("norm", ["group", "batch"])
 @pytest.mark.parametrize(("first", "second"), list(itertools.combinations(GROUPS, 2)))
 def test_every_pair_trains_or_is_refused_with_a_reason(first, second, norm):
     data, refused = clients_of([9, 5, 12, 4, 7, 11, 6, 8]), set()
     for a, b in itertools.product(COMPOSER.options(first), COMPOSER.options(second)):
         try:
-            made = trainer(
-                f"{first}={a} {second}={b} {SPECIAL.get(a, '')} model.norm={norm} model.hidden=[6]", data=data
-            )
+            common = f"model.norm={norm} model.hidden=[6]"
+            if a == "centralized":  # the config's own checks refuse it
+                made = trainer(f"{first}={a} {second}={b} {common}", data=data)
+            else:  # composing each option once, rather than each pair, saves minutes
+                chosen = {first: node(first, f"{a} {SPECIAL.get(a, '')}"), second: node(second, b)}
+                made = trainer(common, data=data, **chosen)
         except InputError as error:
             assert any(word in str(error) for word in ("Use ", "Remove ")), error
             refused.add((a, b))

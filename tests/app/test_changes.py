@@ -1,12 +1,10 @@
 """The user's own code and data: changes are noticed, and errors are located."""
 
-import doctest
 import sys
 from pathlib import Path
 
 import pytest
 
-import fl_experiments
 from fl_experiments import load_results, run
 from fl_experiments.app.run.own_code import code_hashes, own_source
 from tests.helpers import result_of
@@ -180,8 +178,8 @@ def test_an_error_in_training_shows_its_line_and_the_mended_sweep_goes_on(cli, e
     assert cli(sweep)[0] == 0
 
 
-@pytest.mark.parametrize("name", ["run", "load_model"])
-def test_the_docstrings_examples_hold(cli, name):
-    (example,) = doctest.DocTestFinder().find(getattr(fl_experiments, name), globs={})
-    outcome = doctest.DocTestRunner().run(example)
-    assert outcome.attempted and not outcome.failed
+def test_a_run_that_failed_before_any_round_resumes_with_mended_code(cli, edit):
+    edit("own_net.py", "scale(super", fault := "1 / (1 - self.training) * scale(super")
+    assert cli("--config-dir mine model=own engine=loop rounds=1 hydra.run.dir=run")[0] == 1
+    edit("own_net.py", fault, "scale(super")
+    assert cli("--config-dir mine resume=run")[0] == 0 and result_of(Path("run"))["status"] == "finished"

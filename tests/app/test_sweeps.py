@@ -28,6 +28,7 @@ def test_keys_apply_where_they_exist_and_each_config_runs_once(cli):
     code, output, _ = cli("algo=fedavg,fedprox,fedlabels algo.mu=0.01,1 -m algo.temperature=0.5,2 seed=0,1 rounds=1")
     (sweep,) = Path("outputs").iterdir()
     assert code == 0 and "algo.mu applies to 4 of the 10 jobs" in output and len(load_results(sweep)) == 10
+    assert "Up to 10 jobs trained as one computation" in output
     assert result_of(sweep / "algo-fedprox_mu-1_seed-0")["settings"]["algo.mu"] == 1
     assert pd.read_csv(sweep / "summary.csv")["finished"].tolist() == [2] * 5 and (sweep / "report.html").exists()
     assert "algo.temperature=2" in (sweep / "algo-fedlabels_temperature-2_seed-1/.hydra/overrides.yaml").read_text()

@@ -136,7 +136,7 @@ def _unequal_footing(column: Column) -> Iterator[str]:
     if _trained_on_different_rows(finished):
         yield (
             "Runs with the same seed trained on different rows, and are compared all the same. "
-            "One cause: FedLabels hides labels that other algorithms see, unless data.labelled_fraction is set."
+            "One cause: semi-supervised methods hide labels that others see, unless data.labelled_fraction is set."
         )
 
 
