@@ -147,7 +147,7 @@ def test_python_runs_refuse_what_only_the_command_line_does():
 
 def test_glob_sweeps_over_the_options(cli):
     write("own/algo/fedprox_mine.yaml", "defaults: [fedprox]\nmu: 1")
-    assert list(planned("algo=glob(fedpro*,exclude=none)", "own").jobs) == ["algo-fedprox", "algo-fedprox_mine"]
+    assert list(planned("algo=glob(fedprox*,exclude=none)", "own").jobs) == ["algo-fedprox", "algo-fedprox_mine"]
     assert [each.choices["device"] for each in planned("device=glob(*,exclude=[auto,mps])").jobs.values()] == [
         "cpu",
         "cuda",
@@ -264,7 +264,7 @@ def test_a_launcher_gives_each_job_its_own_folder(hooked):
 @pytest.mark.parametrize(
     ("line", "expected"),
     [
-        ("algo=fedpro", ["algo=fedprox"]),
+        ("algo=fedpro", ["algo=fedproto", "algo=fedprox"]),
         ("-m algo=fedavg,sca", ["algo=fedavg,scaffold"]),
         ("algo=fedprox algo.m", ["algo.mu="]),
         ("optimize", ["optimizer.", "optimizer="]),
@@ -282,7 +282,7 @@ def test_completion_offers_options_and_keys(cli, monkeypatch, line, expected):
 
 @pytest.mark.skipif(os.name == "nt", reason="needs bash")
 def test_bash_completes_a_line(cli):
-    line = f"{sys.executable} -m fl_experiments algo=fedpro"
+    line = f"{sys.executable} -m fl_experiments algo=scaff"
     script = f"COMP_LINE='{line}'; COMP_POINT={len(line)}; _fl_experiments_completion; echo $COMPREPLY"
     ended = subprocess.run(["bash", "-c", cli("-sc install=bash")[1] + script], capture_output=True, text=True)
-    assert ended.stdout == "fedprox\n", ended.stderr
+    assert ended.stdout == "scaffold\n", ended.stderr

@@ -43,9 +43,9 @@ def test_what_it_holds(original):
     }
     result, board = result_of(original), board_of(original)
     assert (result["format"], result["status"], result["rounds"], result["engine"]) == (2, "finished", 6, "stacked")
-    assert {"round": 6, **result["metrics"]} == metrics_of(original)[-1] and result["versions"][
-        "torch"
-    ] == torch.__version__
+    assert result["metrics"].pop("time/train_seconds") > 0 and result["metrics"].pop("time/evaluate_seconds") > 0
+    assert {"round": 6, **result["metrics"]} == metrics_of(original)[-1]
+    assert result["versions"]["torch"] == torch.__version__
     assert 0 < result["seconds"]["train"] < result["seconds"]["total"]
     for tag in ("train/proximal_term", "train/drift", "train/update_norm", "test/accuracy_by_client", "val/loss"):
         assert board[tag] == [1, 2, 3, 4, 5, 6]

@@ -3,6 +3,7 @@
 It extends Hydra's own class, which has no public hook at that point. The pin to Hydra 1.3 covers this.
 """
 
+import copy
 import inspect
 from collections.abc import Sequence
 from contextlib import suppress
@@ -13,10 +14,9 @@ from typing import Any, NamedTuple
 import yaml
 from hydra import version
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra._internal.config_repository import IConfigRepository
+from hydra._internal.config_repository import ConfigRepository, IConfigRepository
 from hydra._internal.utils import create_config_search_path
 from hydra.core.default_element import ResultDefault
-from hydra.core.object_type import ObjectType
 from hydra.core.utils import setup_globals
 from hydra.plugins.config_source import ConfigResult
 from omegaconf import MISSING, DictConfig, OmegaConf
@@ -54,6 +54,15 @@ class Findings:
     """The keys under `hydra` that the user's files set."""
 
 
+class _Repository(ConfigRepository):
+    """Hydra copies its repository for each composition, but changes only the list of sources, not the schemas."""
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Repository":
+        copied = copy.copy(self)
+        copied.sources = list(self.sources)
+        return copied
+
+
 class Loader(ConfigLoaderImpl):
     """Finds files in the user's `folders` first. `findings` describes the config that was loaded last."""
 
@@ -65,19 +74,7 @@ class Loader(ConfigLoaderImpl):
         for folder in reversed(folders):
             search_path.prepend(_USER[0], f"file://{folder}")
         super().__init__(search_path)
-        self.findings = Findings()
-
-    def get_group_options(
-        self,
-        group_name: str,
-        results_filter: ObjectType | None = ObjectType.CONFIG,
-        config_name: str | None = None,
-        overrides: list[str] | None = None,
-    ) -> list[str]:
-        """A group's options. Hydra copies all schemas for each call, which makes its help take seconds."""
-        if config_name is None and not overrides:
-            return self.repository.get_group_options(group_name, results_filter)
-        return super().get_group_options(group_name, results_filter, config_name, overrides)
+        self.repository, self.findings = _Repository(search_path), Findings()
 
     def _process_config_searchpath(self, config_name: str | None, parsed_overrides: Any, repo: Any) -> None:
         super()._process_config_searchpath(config_name, parsed_overrides, repo)
