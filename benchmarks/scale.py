@@ -106,18 +106,18 @@ def sweep() -> None:
 
 
 def client_state() -> None:
-    """SCAFFOLD with a control of 0.8 MB for each client. Needs 16 GB of disk."""
+    """SCAFFOLD with a control of 0.8 MB for each client. Needs 17 GB of disk."""
     path = os.environ.get("FL_EXPERIMENTS_FASHION_MNIST")
     common = "algo=scaffold data=fashion_mnist partition=iid model.hidden=[256] eval.every=1000"
     common += f" data.path={path}" if path else ""
-    for clients in (1000, 10_000):  # five rounds' cohorts add up to the population, so nearly all clients come by
-        run = measure(f"{common} partition.clients={clients} clients_per_round={clients // 5} rounds=20")
+    for clients in (1000, 10_000):  # all take part, so round 1 writes the whole state and round 2 reads and replaces it
+        run = measure(f"{common} partition.clients={clients} clients_per_round={clients} rounds=2")
         print(
             f"SCAFFOLD, {clients:,} clients: peak {run.peak:,.0f} MB, {run.shards:,.0f} MB on disk, {run.seconds:.0f} s"
         )
-    for clients in (100, 1000):
+    for clients in (100, 500):
         with tempfile.TemporaryDirectory() as folder:
-            rounds = clients // 2  # until nearly every client has a control
+            rounds = clients // 4  # until nine clients in ten have a control
             config = [*common.split(), f"partition.clients={clients}", "data.val_fraction=0", "checkpoint.every=1"]
             fl_experiments.run(*config, f"rounds={rounds}", folder=folder, quiet=True)
             before = psutil.Process().io_counters().write_chars
