@@ -32,7 +32,8 @@ def kill(arguments: list[str], folder: Path, round: int, delay: float) -> int:
             time.sleep(0.002)
         time.sleep(delay)
         process.kill()
-    if json.loads((folder / "result.json").read_text())["status"] != "interrupted":
+    result = folder / "result.json"  # a kill before the first round can come before this is written
+    if result.exists() and json.loads(result.read_text())["status"] != "interrupted":
         raise SystemExit(f"{folder} ended before it was killed. Raise --rounds.")
     return lines.read_bytes().count(b"\n")
 
