@@ -19,7 +19,8 @@ from fl_experiments.app.run.build import PythonParts, build
 
 ROOT = Path(__file__).parents[1]
 COMPOSER = Composer()
-EXACT = "device=cpu device.dtype=float64 device.threads=1"
+DEVICE = os.environ.get("FL_EXPERIMENTS_TEST_DEVICE", "cpu")
+EXACT = f"device={DEVICE} device.dtype=float64 device.threads=1"
 
 
 def job(overrides):
