@@ -78,6 +78,16 @@ def as_guest() -> Iterator[None]:
         generators.restore()
 
 
+def limit_cores(count: int) -> None:
+    """Give this process `count` cores, as its share among a sweep's processes.
+
+    It changes `ALL_THREADS`, so read that as `machine.ALL_THREADS` when it is needed, and do not import the name.
+    """
+    global ALL_THREADS
+    ALL_THREADS = count
+    torch.set_num_threads(count)
+
+
 def keep_freed_memory(model_bytes: int) -> None:
     """glibc hands large freed blocks back to the system, and every round would fault them in again.
 
