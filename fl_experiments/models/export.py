@@ -12,6 +12,7 @@ from torch import nn
 
 from fl_experiments.data.files.tokens import marks_of, most_tokens, own_marks, tokenize
 from fl_experiments.data.rows import SequenceRows
+from fl_experiments.models.loading import load_net
 
 if TYPE_CHECKING:
     from fl_experiments.models.pretrained import Pretrained
@@ -40,15 +41,20 @@ def export_pretrained(model: "Pretrained", folder: Path) -> None:
 
 
 def _merged(net: Any) -> Any:
-    """The plain transformers model, with any LoRA adapters added to its weights."""
+    """The plain transformers model, with any LoRA adapters added to a copy of its weights on the CPU."""
     if not hasattr(net, "merge_and_unload"):
         return net
     from peft.tuners.lora import LoraLayer
 
-    net = copy.deepcopy(net)
     owners = [id(tensor) for _, tensor in net.named_parameters(remove_duplicate=False)]
-    adapted = [layer.get_base_layer() for layer in net.modules() if isinstance(layer, LoraLayer)]
-    if any(owners.count(id(tensor)) > 1 for layer in adapted for tensor in layer.parameters()):
+    adapted = {id(each) for layer in net.modules() if isinstance(layer, LoraLayer) for each in layer.parameters()}
+    # A GPU may have no room for a second model. On the CPU, only the tensors that merging changes need a copy.
+    on_cpu = {id(buffer): buffer.cpu() for buffer in net.buffers()} | {
+        id(each): nn.Parameter(each.detach().to("cpu", copy=id(each) in adapted), each.requires_grad)
+        for each in net.parameters()
+    }
+    net = copy.deepcopy(net, on_cpu)
+    if any(owners.count(tensor) > 1 for tensor in adapted):
         _untie(net)  # or the output layer's adapter would change the embedding too, and the other way round
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*tie_word_embeddings")
@@ -106,13 +112,13 @@ def _with_marks(tokenizer: Any, before: list[int], after: list[int]) -> Any:
 
 
 def _difference(model: "Pretrained", folder: Path) -> str | None:
-    """How the export differs from the model when it is opened as a user would, or None if it does not."""
+    """How the export differs from the model when it is opened on the CPU, or None if it does not."""
     import transformers
 
     device = next(model.parameters()).device
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-        net = getattr(transformers, model.auto_class).from_pretrained(folder).to(device)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        net, _ = load_net(model.auto_class, folder)
     except (OSError, ValueError, RuntimeError) as error:
         return f"transformers cannot open it ({' '.join(str(error).split())[:200]})"
 
@@ -126,8 +132,8 @@ def _difference(model: "Pretrained", folder: Path) -> str | None:
             return "its tokenizer does not add the begin and end marks of training, or cuts a long text elsewhere"
 
     batch = SequenceRows(lengths, {"x": ids}).take(np.arange(len(SHORT_TEXTS)))
-    expected = model(batch["x"].to(device), batch["length"].to(device))
-    logits = net(**tokenizer(SHORT_TEXTS, padding=True, truncation=True, return_tensors="pt").to(device)).logits
+    expected = model(batch["x"].to(device), batch["length"].to(device)).cpu()
+    logits = net(**tokenizer(SHORT_TEXTS, padding=True, truncation=True, return_tensors="pt")).logits
     if expected.dim() == 3:  # logits for each token, of which those of padding mean nothing
         expected, logits = (
             torch.cat([row[:count] for row, count in zip(each, compared, strict=False)]) for each in (expected, logits)

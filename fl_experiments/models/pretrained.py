@@ -2,8 +2,7 @@
 
 import logging
 import warnings
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ from fl_experiments.data.dataset import Spec
 from fl_experiments.data.keys import TokenKeys
 from fl_experiments.errors import InputError, import_extra
 from fl_experiments.models.export import export_pretrained
+from fl_experiments.models.loading import load_net, quiet_transformers
 
 log = logging.getLogger(__name__)
 
@@ -23,27 +23,6 @@ PROBLEM_TYPES = {
     "multilabel": "multi_label_classification",
     "regression": "regression",
 }
-
-
-@contextmanager
-def _quiet_transformers() -> Iterator[None]:
-    """Hide transformers' warnings and progress bars during the block. They are settings of the whole process."""
-    from huggingface_hub import utils as hub
-    from transformers import logging as settings
-
-    verbosity, had_bars = settings.get_verbosity(), settings.is_progress_bar_enabled()
-    hub_had_bars = not hub.are_progress_bars_disabled()
-    settings.set_verbosity_error()
-    if had_bars:
-        settings.disable_progress_bar()  # the hub's too
-    try:
-        yield
-    finally:
-        settings.set_verbosity(verbosity)
-        if had_bars:
-            settings.enable_progress_bar()
-            if not hub_had_bars:
-                hub.disable_progress_bars()
 
 
 class Pretrained(nn.Module):
@@ -83,17 +62,14 @@ class Pretrained(nn.Module):
         self.tokenizer_name = spec.encoding.get("tokenizer", name)
         self.max_length = spec.encoding.get("max_length", TokenKeys.max_length)
         try:
-            with _quiet_transformers():
+            with quiet_transformers():
                 self.tokenizer = transformers.AutoTokenizer.from_pretrained(
                     self.tokenizer_name, trust_remote_code=False
                 )
-                self.net, loading = getattr(transformers, self.auto_class).from_pretrained(
-                    name, dtype=torch.float32, trust_remote_code=False, output_loading_info=True, **config
-                )
+            self.net, fresh = load_net(self.auto_class, name, dtype=torch.float32, **config)
         except (OSError, ValueError) as error:
             reason = str(error).splitlines()[0]
             raise InputError(f"model.name={name} does not load as {self.auto_class}: {reason}") from error
-        fresh = {*loading["missing_keys"], *(entry[0] for entry in loading["mismatched_keys"])}
         if fresh:
             log.info("Not in %s, so newly initialised: %s", name, ", ".join(sorted(fresh)))
         if self.tokenizer.pad_token is None:  # GPT-2 has none, and the attention mask hides padding anyway
@@ -126,7 +102,7 @@ class Pretrained(nn.Module):
         padded = tokens.masked_fill(~real, self.tokenizer.pad_token_id or 0)
         return self.net(input_ids=padded, attention_mask=real.long()).logits
 
-    @_quiet_transformers()
+    @quiet_transformers()
     def export(self, folder: Path) -> None:
         """Write the model and its tokenizer for transformers' Auto classes, with LoRA merged into the weights."""
         export_pretrained(self, folder)
@@ -177,7 +153,7 @@ class CausalLm(Pretrained):
             raise InputError(f"{name} reads in both directions, so it would see its targets. Use model=hf_masked_lm.")
 
     @torch.no_grad()
-    @_quiet_transformers()
+    @quiet_transformers()
     def _sees_ahead(self) -> bool:
         first, second = self.net.eval()(input_ids=torch.tensor([[5, 6], [5, 7]])).logits[:, 0]
         return not torch.allclose(first, second, rtol=1e-5, atol=1e-6)

@@ -16,6 +16,7 @@ from fl_experiments.core.layout import Layout, Model
 from fl_experiments.core.plan import Plan, Work, plan_training
 from fl_experiments.data.rows import Rows
 from fl_experiments.errors import InputError
+from fl_experiments.models.accelerated import forward_settings
 from fl_experiments.models.structure import layers_by_use
 from fl_experiments.optim.optimizers import OptimizerRecipe
 from fl_experiments.tasks.task import Task
@@ -70,6 +71,7 @@ class TrainingContext:
 
     def __post_init__(self) -> None:
         self.layout = Layout(self.module, self._layers)
+        self._has_recurrent_layer = any(isinstance(layer, nn.RNNBase) for layer in self.module.modules())
         self.device, self.dtype = self.layout.weights.device, self.layout.weights.dtype
         ones = [1.0] * len(self.layout.weights.names)
         self.rate_scales, self.decay_scales = self.rate_scales or ones, self.decay_scales or ones
@@ -132,7 +134,9 @@ class TrainingContext:
         return plan_training(groups, keys, work, self.task.units(rows), effort)
 
     def autocast(self) -> AbstractContextManager[Any]:
-        return torch.autocast(self.device.type, torch.bfloat16) if self.bfloat16 else nullcontext()
+        if self.device.type == "cpu" and not self.bfloat16:
+            return nullcontext()
+        return forward_settings(self.device, self.bfloat16, self._has_recurrent_layer)
 
     def full_precision(self, output: Any) -> Any:
         return tree_map_only(Tensor, lambda part: part.float(), output) if self.bfloat16 else output

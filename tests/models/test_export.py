@@ -9,6 +9,7 @@ from fl_experiments import Spec, predict_file, run
 from fl_experiments.data.files.tokens import tokenize
 from fl_experiments.models import export
 from fl_experiments.models.pretrained import CausalLm, Classifier, MaskedLm
+from tests.helpers import DEVICE
 
 WORDS = "[UNK] [PAD] [BEGIN] [END] [MASK] to be or not that is the question a b c !".split()  # noqa: SIM905
 TEXTS = ["to be", "a", "that is the question a b c to be or not", "or not to be"]
@@ -104,8 +105,8 @@ def test_single_texts_and_a_padded_batch_give_the_models_logits(tmp_path, kind, 
     for tensor in model.parameters():
         if tensor.requires_grad:
             tensor.add_(torch.randn_like(tensor), alpha=0.1)
-    model.export(folder := tmp_path / "pretrained")
-    assert model.training and not (folder / export.WARNING_FILE).exists()
+    model.to(DEVICE).export(folder := tmp_path / "pretrained")
+    assert model.cpu().training and not (folder / export.WARNING_FILE).exists()
 
     net, tokenizer = getattr(tf, kind.auto_class).from_pretrained(folder), tf.AutoTokenizer.from_pretrained(folder)
     together = net(**tokenizer(TEXTS, padding=True, truncation=True, return_tensors="pt")).logits

@@ -6,7 +6,7 @@ import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from fl_experiments import InputError, load_model, run
-from tests.helpers import metrics_of, trainer
+from tests.helpers import DEVICE, metrics_of, trainer
 
 WORDS = "[PAD] [UNK] [BEGIN] [END] [MASK] to be or not that is the question a b c ! !!".split()  # noqa: SIM905
 
@@ -41,7 +41,7 @@ KINDS = {
 def test_it_learns_resumes_and_exports(hub, verses, tmp_path, kind, rank, algo):
     name, more, auto_class = KINDS[kind]
     config = f"{verses} model={kind} model.name={hub / name} {more} algo={algo} model.lora.rank={rank}".split()
-    config += ["optimizer=adam", "optimizer.lr=0.02"]
+    config += ["optimizer=adam", "optimizer.lr=0.02", f"device={DEVICE}"]
     start = run(*config, "rounds=0", folder=tmp_path / "parts", quiet=True)
     whole = run(*config, "rounds=5", folder=tmp_path / "whole", quiet=True)
     for rounds in (2, 5):
@@ -50,9 +50,9 @@ def test_it_learns_resumes_and_exports(hub, verses, tmp_path, kind, rank, algo):
     assert metrics_of(start.folder) == metrics_of(whole.folder)
 
     tokens = torch.tensor([[2, 5, 6, 3]])
-    expected = whole.model(tokens, torch.tensor([4]))
+    expected = whole.model.cpu()(tokens, torch.tensor([4]))
     torch.testing.assert_close(auto_class.from_pretrained(whole.folder / "pretrained")(tokens).logits, expected)
-    torch.testing.assert_close(load_model(whole.folder)(tokens, torch.tensor([4])), expected)
+    torch.testing.assert_close(load_model(whole.folder).cpu()(tokens, torch.tensor([4])), expected)
     marked = transformers.AutoTokenizer.from_pretrained(whole.folder / "pretrained")("to be")["input_ids"]
     assert marked == ([2, 5, 6] if kind == "hf_causal_lm" else [2, 5, 6, 3])
 
