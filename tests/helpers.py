@@ -20,6 +20,11 @@ from fl_experiments.app.run.build import PythonParts, build
 ROOT = Path(__file__).parents[1]
 COMPOSER = Composer()
 DEVICE = os.environ.get("FL_EXPERIMENTS_TEST_DEVICE", "cpu")
+if DEVICE == "standin":
+    from tests.devices.accelerator import use_the_standin
+
+    use_the_standin()
+    DEVICE = "cuda"
 EXACT = f"device={DEVICE} device.dtype=float64 device.threads=1"
 
 

@@ -1,0 +1,135 @@
+"""The accelerator under test, and measurements that work alike on the stand-in and on CUDA."""
+
+import gc
+import sys
+import warnings
+from collections import Counter
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from fl_experiments.engines import machine
+from tests.devices import standin
+
+is_standin = False
+
+
+def use_the_standin():
+    """From now on `device=cuda` and `device=auto` give the stand-in, and what is asked of CUDA is asked of it."""
+    global is_standin
+    if is_standin:
+        return
+    is_standin, device, memory = True, standin.install(), standin.memory
+
+    def chosen(index=None, threads=None, dtype="float32"):
+        return machine.Machine(device, threads, dtype)
+
+    machine.cuda = machine.auto = chosen
+    torch.cuda.mem_get_info = lambda device=None: (memory.capacity - memory.used, memory.capacity)
+    torch.mps.recommended_max_memory = lambda: memory.capacity - memory.used
+    torch.Tensor.pin_memory = torch.Tensor.clone
+
+
+@dataclass
+class Counts:
+    """What the host asked of the device."""
+
+    operations: int = 0
+    """Without views and allocations, which start no kernel."""
+    waits: Counter = field(default_factory=Counter)
+    """How often the host waited for the device, by the line of the package that caused it."""
+
+    def note(self, operation, result=None, waits=False):
+        self.operations += not operation.is_view and "empty" not in operation.name()
+        if waits:
+            self.waits[_caller()] += 1
+
+
+def _caller():
+    frame = sys._getframe()
+    while frame is not None:
+        module = frame.f_globals.get("__name__", "")
+        if module.startswith("fl_experiments.") and module != "fl_experiments.core.transfer":
+            return f"{module.removeprefix('fl_experiments.')}:{frame.f_lineno}"
+        frame = frame.f_back
+    return "elsewhere"
+
+
+@contextmanager
+def counting():
+    """Count the operations and the waits of a block. On CUDA, torch itself says which calls wait."""
+    counts = Counts()
+    if is_standin:
+        standin.listeners.append(counts.note)
+        try:
+            yield counts
+        finally:
+            standin.listeners.remove(counts.note)
+        return
+
+    def count_a_wait(message, *_):
+        if "called a synchronizing CUDA operation" in str(message):
+            counts.waits[_caller()] += 1
+
+    with warnings.catch_warnings(action="always"), _CudaOperations(counts):
+        warnings.showwarning = count_a_wait
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            yield counts
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+
+class _CudaOperations(TorchDispatchMode):
+    def __init__(self, counts):
+        super().__init__()
+        self.counts = counts
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        result = operation(*args, **kwargs or {})
+        if any(getattr(each, "is_cuda", False) for each in torch.utils._pytree.tree_leaves((args, result))):
+            self.counts.note(operation)
+        return result
+
+
+@contextmanager
+def memory_limit(size):
+    """Leave the device so many bytes beyond what it holds already. Gives a function for the peak of their use."""
+    gc.collect()
+    gc.freeze()  # so that the next collection is quick
+    _forget_free_memory()
+    if is_standin:
+        memory, capacity, held = standin.memory, standin.memory.capacity, standin.memory.used
+        memory.capacity, memory.peak = held + size, held
+        try:
+            yield lambda: memory.peak - held
+        finally:
+            memory.capacity = capacity
+            _forget_free_memory()
+        return
+    # The rest is really taken, so that the package also reads the limit when it asks how much is free.
+    torch.cuda.empty_cache()
+    ballast = [torch.empty(max(torch.cuda.mem_get_info()[0] - size, 0), dtype=torch.uint8, device="cuda")]
+    torch.cuda.reset_peak_memory_stats()
+    held = torch.cuda.memory_allocated()
+    try:
+        yield lambda: torch.cuda.max_memory_allocated() - held
+    finally:
+        ballast.clear()
+        torch.cuda.empty_cache()
+        _forget_free_memory()
+
+
+def _forget_free_memory():
+    """The package reads the free memory once for each device."""
+    for name, module in list(sys.modules.items()):
+        for function in vars(module).values() if name.startswith("fl_experiments.engines.") else ():
+            if hasattr(function, "cache_clear"):
+                function.cache_clear()
+
+
+def memory_only():
+    """A block of which only the memory matters. The stand-in then skips the arithmetic, which takes a CPU minutes."""
+    return standin.without_arithmetic() if is_standin else nullcontext()

@@ -1,0 +1,143 @@
+"""Every algorithm and every way to train gives the CPU's numbers on the accelerator, and resumes there to the bit."""
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch import nn
+
+from fl_experiments import load_model, run
+from fl_experiments.app.run.build import PythonParts, build
+from fl_experiments.records import checkpoints
+from tests.devices.accelerator import memory_limit
+from tests.helpers import COMPOSER, DEVICE, clients_of, job, metrics_of
+
+SMALL = "device.dtype=float64 device.threads=1 data.val_fraction=0.2 data.test_fraction=0.2 local.batch_size=4"
+SIZES = [13, 6, 9]
+OWN_SETTINGS = {
+    "fedbn": "model.norm=batch",
+    "fedlabels": "algo.burn_in=0 algo.student_steps=1 algo.threshold=0.3 data.labelled_fraction=0.5",
+    "fixmatch": "algo.threshold=0.3 data.labelled_fraction=0.5",
+    "dga": "algo.late_probability=0.5",
+}
+MEMORY = 1 << 30
+"""Far more than these models need. CUDA's libraries take a part of it for themselves."""
+
+
+def numbers(loop, round):
+    """Train and score a round, and give all that it measured but the time."""
+    metrics = loop.trainer.advance(round) | loop.trainer.evaluate(round).metrics
+    return {name: value for name, value in metrics.items() if not name.startswith("time/")}
+
+
+def assert_agrees_and_resumes(overrides, folder, model=None, data=None, tolerance=1e-8):
+    """Two rounds on the CPU, two on the device, and the second again from a checkpoint. Gives the device's trainer."""
+    given = PythonParts(model, data)
+    on_device = job(f"device={DEVICE} {SMALL} {overrides}").config
+    reference = build(on_device | {"device": job(f"device=cpu {SMALL}").config["device"]}, given)[0]
+    reference.trainer.advance(1)
+    expected = numbers(reference, 2)
+
+    with memory_limit(MEMORY):
+        whole, fixed = build(on_device, given)
+        whole.trainer.advance(1)
+        (path := folder / checkpoints.LATEST).parent.mkdir()
+        path.write_bytes(checkpoints.encode(whole.trainer.state(), folder))
+        found = numbers(whole, 2)
+        resumed = build(on_device, given, fixed, whole.trainer.context.layout.frozen)[0]
+        resumed.trainer.restore(checkpoints.read(path))
+        assert numbers(resumed, 2) == found
+
+    assert whole.trainer.model.weights.device.type != "cpu"
+    assert whole.trainer.setup.engine.name == reference.trainer.setup.engine.name
+    assert found == pytest.approx(expected, abs=100 * tolerance)
+    for part in ("weights", "buffers"):
+        ours, again, theirs = (getattr(each.trainer.model, part).cpu() for each in (whole, resumed, reference))
+        assert torch.equal(ours, again)
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=tolerance)
+    return whole.trainer
+
+
+@pytest.mark.parametrize("algo", COMPOSER.options("algo"))
+def test_every_algorithm(algo, tmp_path):
+    overrides = f"algo={algo} model.hidden=[5] {OWN_SETTINGS.get(algo, '')}"
+    assert_agrees_and_resumes(overrides, tmp_path, data=clients_of(SIZES))
+
+
+class Branching(nn.Module):
+    """It cannot be traced, so it is stacked through vmap."""
+
+    def __init__(self):
+        super().__init__()
+        self.hidden, self.output = nn.Linear(4, 4), nn.Linear(4, 3)
+
+    def forward(self, x):
+        return self.output(self.hidden(x.flatten(1) if x.dim() > 2 else x).tanh())
+
+
+@pytest.mark.parametrize(
+    ("overrides", "path"),
+    [
+        ("engine=loop algo=moon optimizer=adam optimizer.eps=0.01 model.norm=batch", "one client at a time"),
+        ("engine=loop algo=fedsam local.micro_batch_size=3 loss.weight=[0,1,2]", "one client at a time"),
+        ("algo=fedprox optimizer.weight_decay=0.1 engine.block=2 model.hidden=[5]", "the fused SGD step"),
+        ("optimizer=adamw optimizer.eps=0.01 local.clip_norm=0.5 gradients.statistics=true", "the general step"),
+    ],
+)
+def test_every_engine_path(overrides, path, tmp_path):
+    (taken,) = assert_agrees_and_resumes(overrides, tmp_path, data=clients_of(SIZES)).paths
+    assert taken.startswith(path)
+
+
+def test_a_first_layer_in_factors(tmp_path):
+    (taken,) = assert_agrees_and_resumes("model.hidden=[200]", tmp_path, data=clients_of(SIZES, (400,))).paths
+    assert "factors" in taken
+
+
+def test_a_model_through_vmap(tmp_path):
+    made = assert_agrees_and_resumes("engine=stacked", tmp_path, Branching(), clients_of(SIZES))
+    assert made.setup.engine.engine.training.path == "vmap"
+
+
+def test_augmented_images(tmp_path):
+    views = "algo=fixmatch algo.threshold=0.3 data.labelled_fraction=0.5 augment.pad=1 augment.subtract_mean=true"
+    overrides = f"model=cnn model.hidden=[4] model.norm=batch {views}"
+    assert_agrees_and_resumes(overrides, tmp_path, data=clients_of(SIZES, (2, 8, 8), mirror=True), tolerance=1e-6)
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        "privacy=central privacy.noise=0.1 compression=quantize compression.stochastic=true server_optimizer=fedadam",
+        "privacy=local privacy.noise=0.1 aggregator=median faults.fraction=0.4 faults.kind=noise",
+        "compression=top_k faults.fraction=0.4 faults.kind=label_flip client_state.memory_mb=0.001",
+        "sampler=power_of_choice clients_per_round=2 replay.fraction=0.2 eval.finetune_steps=1 server_clip_norm=0.01",
+        "aggregator=krum aggregator.fraction=0 stragglers.fraction=0.4 local.epochs=2",
+    ],
+)
+def test_the_way_of_an_upload(overrides, tmp_path):
+    assert_agrees_and_resumes(f"model=linear {overrides}", tmp_path, data=clients_of(SIZES))
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        "{sensors} bptt.mode=chunked bptt.length=6 local.steps=1",
+        "{sensors} algo=centralized bptt.mode=streaming bptt.length=4 local.steps=2",
+        "{verses} model=lstm_lm model.hidden=[4] model.embedding=4 local.steps=1 clients_per_round=1 "
+        "token_privacy.extraction=true token_privacy.leakage=true eval.batch_size=64",
+    ],
+    ids=["chunked", "streaming", "language"],
+)
+def test_sequences(overrides, tmp_path, sensors, verses):
+    assert_agrees_and_resumes(overrides.format(sensors=sensors, verses=verses), tmp_path)
+
+
+def test_a_whole_run_with_dropout_resumes_and_its_model_loads(tmp_path):
+    settings = f"device={DEVICE} algo=scaffold engine=loop model.dropout=0.3 clients_per_round=2 local.steps=2".split()
+    whole = run(*settings, "rounds=2", folder=tmp_path / "whole", quiet=True)
+    run(*settings, "rounds=1", folder=tmp_path / "parts", quiet=True)
+    parts = run(f"resume={tmp_path / 'parts'}", "rounds=2", quiet=True)
+    assert whole.status == parts.status == "finished" and metrics_of(whole.folder) == metrics_of(parts.folder)
+    saved = load_file(whole.folder / "model.safetensors")
+    loaded = {name: tensor.cpu() for name, tensor in load_model(parts.folder).state_dict().items()}
+    torch.testing.assert_close(loaded, saved, rtol=0, atol=0)

@@ -1,0 +1,246 @@
+"""A stand-in for a GPU: a second torch device that computes on the CPU.
+
+Like CUDA, it refuses an operation on tensors of two devices, and it has a limited memory. It also notes each operation,
+and whether CUDA would make the host wait for it. It knows nothing of CUDA's own kernels, streams or rounding.
+
+`install` cannot be undone, so the stand-in needs a process of its own.
+"""
+
+import math
+import weakref
+from contextlib import contextmanager
+from functools import partial
+
+import torch
+from torch.utils._python_dispatch import return_and_correct_aliasing
+from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
+
+aten = torch.ops.aten
+NAME, HOST = "standin", torch.device("cpu")
+
+# These need a value from the device, or the size of their result depends on one.
+READS = {
+    *(aten._local_scalar_dense, aten.equal, aten.allclose, aten.nonzero, aten.masked_select),
+    *(aten.masked_scatter_backward, aten.bincount, aten._unique2, aten.unique_dim, aten.unique_consecutive),
+}
+INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
+
+listeners = []
+"""Functions that are called with each operation, its results, and whether the host would have waited."""
+
+
+class Memory:
+    """The bytes of the storages that are alive on the device."""
+
+    capacity = 24 << 30
+    used = peak = 0
+
+    def __init__(self):
+        self._sizes = {}
+
+    def hold(self, storage):
+        address, size = storage._cdata, storage.nbytes()
+        if (more := size - self._sizes.get(address, 0)) <= 0:
+            return
+        if self.used + more > self.capacity:
+            raise torch.OutOfMemoryError(f"The stand-in is out of memory: {more:,} bytes on top of {self.used:,}.")
+        if address not in self._sizes:
+            weakref.finalize(storage, self._release, address)
+        self._sizes[address] = size
+        self.used += more
+        self.peak = max(self.peak, self.used)
+
+    def _release(self, address):
+        self.used -= self._sizes.pop(address)
+
+
+memory = Memory()
+
+
+class DeviceTensor(torch.Tensor):
+    """A tensor on the stand-in. Its `contents` are on the CPU or, if they were not computed, on torch's meta device."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    @staticmethod
+    def __new__(cls, values):
+        memory.hold(values.untyped_storage())
+        tensor = cls._make_wrapper_subclass(
+            cls, values.shape, values.stride(), values.storage_offset(), dtype=values.dtype, device=f"{NAME}:0"
+        )
+        tensor.contents = values
+        return tensor
+
+    @classmethod
+    def __torch_dispatch__(cls, operation, types, args=(), kwargs=None):
+        return _execute(operation, *args, **kwargs or {})
+
+    # torch implements the rest by reading a tensor's storage directly, and a wrapper has none.
+
+    def __repr__(self):
+        return f"{self.contents} on the stand-in"
+
+    def untyped_storage(self):
+        return self.contents.untyped_storage()
+
+    def data_ptr(self):
+        return self.contents.data_ptr()
+
+    def tolist(self):
+        return self.cpu().tolist()
+
+    def __deepcopy__(self, memo):
+        copy = self.detach().clone()
+        is_parameter = isinstance(self, torch.nn.Parameter)
+        return torch.nn.Parameter(copy, self.requires_grad) if is_parameter else copy.requires_grad_(self.requires_grad)
+
+    def __reduce_ex__(self, protocol):
+        raise TypeError("A tensor on the device was pickled.")
+
+    @property
+    def data(self):
+        return torch.Tensor.data.__get__(self)
+
+    @data.setter
+    def data(self, other):
+        torch.Tensor.data.__set__(self, other)
+        self.contents = other.contents
+
+
+def _mapped(function, tree):
+    if isinstance(tree, torch.Tensor):
+        return function(tree)
+    if isinstance(tree, list | tuple):
+        return type(tree)([_mapped(function, item) for item in tree])
+    return {name: _mapped(function, item) for name, item in tree.items()} if isinstance(tree, dict) else tree
+
+
+def _execute(operation, *args, **kwargs):
+    """Every operation that touches the device comes here."""
+    on_host, on_device = [], []
+
+    def unwrapped(tensor):
+        if isinstance(tensor, DeviceTensor):
+            on_device.append(tensor.contents)
+            return tensor.contents
+        on_host.append(tensor)
+        return tensor
+
+    plain, named = _mapped(unwrapped, args), _mapped(unwrapped, kwargs)
+    _require_one_device(operation, args, on_host)
+    stays = kwargs.get("device") != HOST
+    if "device" in named:
+        named["device"] = HOST
+    if _skips_arithmetic and (_is_costly(operation, args, kwargs) or any(tensor.is_meta for tensor in on_device)):
+        result = _without_values(operation, plain, named, stays)
+    else:
+        result = operation(*plain, **named)
+
+    if listeners:
+        waits = _waits(operation, args, kwargs, on_host) and all(tensor.numel() for tensor in on_host + on_device)
+        for listener in listeners:
+            listener(operation, result, waits)
+    if operation.overloadpacket is aten.copy_:
+        return args[0]
+    result = _mapped(DeviceTensor, result) if stays else result
+    return return_and_correct_aliasing(operation, args, kwargs, result) if operation._schema.is_mutable else result
+
+
+def _require_one_device(operation, args, on_host):
+    """CUDA takes from the host only a single number, the source of a copy, or indices into a tensor of its own."""
+    kind = operation.overloadpacket
+    allowed = args[1] if kind in INDEXING and isinstance(args[0], DeviceTensor) else ()
+    for tensor in on_host if kind is not aten.copy_ else ():
+        is_number = tensor.dim() == 0 and not (operation._schema.is_mutable and tensor is args[0])
+        if not is_number and not any(tensor is index for index in allowed):
+            raise RuntimeError(f"Expected all tensors to be on the same device, but {operation} got one on the CPU.")
+
+
+def _waits(operation, args, kwargs, on_host):
+    """Whether CUDA would hold the host until the device has done all earlier work."""
+    kind = operation.overloadpacket
+    if kind is aten.copy_:  # a download counts also if it does not block, since its reader must then wait
+        non_blocking = args[2] if len(args) > 2 else kwargs.get("non_blocking")
+        return bool(on_host) and not (isinstance(args[0], DeviceTensor) and non_blocking)
+    if kind in INDEXING:
+        indices = [index for index in args[1] if index is not None]
+        is_fill = kind is not aten.index and len(indices) == 1 and on_host and args[2].dim() == 0  # x[mask] = 0
+        from_host = any(not isinstance(index, DeviceTensor) for index in indices)
+        return from_host or (any(index.dtype == torch.bool for index in indices) and not is_fill)
+    if operation is aten.repeat_interleave.Tensor:
+        return kwargs.get("output_size") is None
+    return kind in READS or kwargs.get("device") == HOST
+
+
+_skips_arithmetic, _results = False, {}
+
+
+@contextmanager
+def without_arithmetic():
+    """Give large tensors, convolutions and all that follows from them shapes and memory, but no values.
+
+    The host reads zeros from them. This measures the memory of a large model in a moment.
+    """
+    global _skips_arithmetic
+    _skips_arithmetic = True
+    try:
+        yield
+    finally:
+        _skips_arithmetic = False
+
+
+def _is_costly(operation, args, kwargs):
+    if operation.overloadpacket in (aten.empty, aten.empty_strided):
+        return math.prod(args[0]) > 100_000 and (kwargs.get("dtype") or torch.float32).is_floating_point
+    return operation.overloadpacket is aten.convolution
+
+
+def _without_values(operation, args, kwargs, stays):
+    if operation.overloadpacket is aten.copy_ and args[0].is_cpu and args[1].is_meta:
+        return args[0].zero_()
+    if operation._schema.is_mutable and "out" not in kwargs and torch.Tag.inplace_view not in operation.tags:
+        return args[0] if operation._schema.returns else None
+    if not stays or operation.overloadpacket in READS:
+        zeros = _mapped(lambda tensor: torch.zeros_like(tensor, device=HOST) if tensor.is_meta else tensor, args)
+        return operation(*zeros, **kwargs)
+    shapes, kwargs = _mapped(lambda tensor: tensor.to("meta"), (list(args), kwargs))
+    kwargs |= {"device": "meta"} if "device" in kwargs else {}
+    if operation.overloadpacket in INDEXING:  # a mask's values decide the result's shape
+        return operation(shapes[0], args[1], *shapes[2:], **kwargs)
+    if operation.is_view or operation._schema.is_mutable or operation is aten._unsafe_view.default:
+        return operation(*shapes, **kwargs)
+    key = operation, str(_mapped(lambda tensor: (tensor.shape, tensor.stride(), tensor.dtype), (shapes, kwargs)))
+    if key not in _results:  # torch works out shapes in Python, which is slow
+        _results[key] = operation(*shapes, **kwargs)
+    return _mapped(lambda like: like.new_empty_strided(like.shape, like.stride()), _results[key])
+
+
+def _lstm_cell(input_gates, hidden_gates, cell, input_bias=None, hidden_bias=None):
+    """Away from the CPU, torch's LSTM asks for one fused step."""
+    gates = input_gates + hidden_gates if input_bias is None else input_gates + input_bias + hidden_gates + hidden_bias
+    admit, forget, candidate, emit = gates.chunk(4, dim=1)
+    cell = forget.sigmoid() * cell + admit.sigmoid() * candidate.tanh()
+    return emit.sigmoid() * cell.tanh(), cell, gates.detach()
+
+
+def _copy_from(source, target, non_blocking=False):
+    """`torch.tensor(..., device=...)` copies with Python's dispatch switched off, and so ends here."""
+    with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.Python, False):
+        return target.copy_(source, non_blocking)
+
+
+_kernels = torch.library.Library("aten", "IMPL")
+
+
+def install():
+    """Register the device with torch, and give it."""
+    _setup_privateuseone_for_python_backend(NAME)
+    torch.__future__.set_swap_module_params_on_conversion(True)  # or `module.to` would untie tied parameters
+    torch.autograd.set_multithreading_enabled(False)
+    # A new tensor has no argument through which an operation could reach `DeviceTensor`.
+    makers = aten.empty.memory_format, aten.empty_strided.default, aten.arange.default, aten.arange.start
+    for operation in (*makers, aten.arange.start_step, aten.eye.default):
+        _kernels.impl(operation, partial(_execute, operation), "PrivateUse1")
+    _kernels.impl("_copy_from", _copy_from, "PrivateUse1")
+    _kernels.impl("_thnn_fused_lstm_cell", _lstm_cell, "AutogradPrivateUse1")
+    return torch.device(NAME, 0)
