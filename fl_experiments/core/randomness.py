@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 # The constants of SplitMix64 (Steele, Lea and Flood, 2014).
-_GOLDEN = 0x9E3779B97F4A7C15
-_ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
+GOLDEN = 0x9E3779B97F4A7C15
+MIXING_ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
 
 
 def key(*parts: int | str) -> int:
@@ -61,8 +61,8 @@ class GlobalGenerators:
 
 def mix(keys: np.ndarray | int, numbers: np.ndarray | int) -> np.ndarray:
     """A new uint64 key for each key and number, broadcast together."""
-    state = np.atleast_1d(numbers).astype(np.uint64) * np.uint64(_GOLDEN) + np.asarray(keys, dtype=np.uint64)
-    for shift, factor in _ROUNDS:
+    state = np.atleast_1d(numbers).astype(np.uint64) * np.uint64(GOLDEN) + np.asarray(keys, dtype=np.uint64)
+    for shift, factor in MIXING_ROUNDS:
         state ^= state >> np.uint64(shift)
         state *= np.uint64(factor)
     return state ^ (state >> np.uint64(31))
@@ -91,14 +91,29 @@ def _signed(number: int) -> int:
     return number - (1 << 64) if number >> 63 else number
 
 
-def uniform(keys: Tensor, purpose: str, *shape: int) -> Tensor:
-    """Float32 draws from [0, 1) of the given shape for each int64 key, made on the keys' device."""
-    counters = torch.arange(math.prod(shape), device=keys.device) * _signed(_GOLDEN)
+def _hashes(keys: Tensor, purpose: str, count: int) -> Tensor:
+    counters = torch.arange(count, device=keys.device) * _signed(GOLDEN)
     state = (keys ^ key(purpose)).unsqueeze(-1) + counters
-    for shift, factor in _ROUNDS:
+    for shift, factor in MIXING_ROUNDS:
         state ^= (state >> shift) & ((1 << (64 - shift)) - 1)  # torch shifts the sign in
         state *= _signed(factor)
+    return state
+
+
+def uniform(keys: Tensor, purpose: str, *shape: int) -> Tensor:
+    """Float32 draws from [0, 1) of the given shape for each int64 key, made on the keys' device."""
+    state = _hashes(keys, purpose, math.prod(shape))
     return (((state >> 40) & 0xFFFFFF).float() * 2.0**-24).reshape(*keys.shape, *shape)
+
+
+def keeps(keys: Tensor, purpose: str, chance: float, count: int) -> Tensor:
+    """For each int64 key, which of `count` values a dropout of this chance keeps. One hash gives four 16-bit draws."""
+    return _hashes(keys, purpose, -(-count // 4)).view(torch.int16)[..., :count] >= lowest_kept(chance)
+
+
+def lowest_kept(chance: float) -> int:
+    """The signed 16-bit number below which a draw lies with this chance."""
+    return min(round(chance * 2**16), 2**16 - 1) - 2**15
 
 
 def normal(keys: Tensor, purpose: str, *shape: int) -> Tensor:

@@ -5,6 +5,7 @@ lie in memory as rows × height × width × clients × channels: the clients are
 convolution, and pass from layer to layer without a copy.
 """
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -95,20 +96,32 @@ def flatten(layer: Any, mode: Mode, own: Own, x: Tensor) -> Tensor:
     return x.flatten(*(axis + (axis >= 0) for axis in (layer.start_dim, layer.end_dim)))
 
 
+def softmax(layer: Any, mode: Mode, own: Own, x: Tensor) -> Tensor:
+    function = torch.log_softmax if type(layer) is nn.LogSoftmax else torch.softmax
+    return function(x, layer.dim + (layer.dim >= 0))
+
+
 def embedding(layer: Any, mode: Mode, own: Own, x: Tensor) -> Tensor:
     offsets = torch.arange(len(x), device=x.device).view(-1, *[1] * (x.dim() - 1)) * layer.num_embeddings
     y = F.embedding(x + offsets, own["weight"].flatten(0, 1))
     return y if layer.padding_idx is None else y.where((x != layer.padding_idx)[..., None], y.detach())
 
 
-def dropout(layer: Any, mode: Mode, own: Own, x: Tensor) -> Tensor:
+def _masks(keys: Tensor, purpose: str, chance: float, scale: float, count: int, dtype: torch.dtype) -> Tensor:
+    return randomness.keeps(keys, purpose, chance, count).to(dtype).mul_(scale)
+
+
+def dropout(layer: Any, mode: Mode, own: Own, x: Tensor, masks: Callable[..., Tensor] = _masks) -> Tensor:
     """Masks come from each row's key, so they do not depend on which clients share the block."""
     if not layer.training or not layer.p or mode.keys is None:
         return x
     mode.draws += 1
-    shape = x.shape[2:] if type(layer) is nn.Dropout else (x.shape[2], *[1] * (x.dim() - 3))
-    kept = randomness.uniform(mode.keys, f"dropout {mode.draws}", *shape) >= layer.p * mode.drops
-    return x * kept / ((1 - layer.p) or 1)
+    channels, *space = x.shape[2:] or (1,)
+    space = space if type(layer) is nn.Dropout else [1] * len(space)
+    scale = 1 / (1 - layer.p) if layer.p < 1 else float(not mode.drops)
+    mask = masks(mode.keys, f"dropout {mode.draws}", layer.p * mode.drops, scale, channels * math.prod(space), x.dtype)
+    mask = mask.view(*x.shape[:2], *space, channels).movedim(-1, 2)  # channels last, as images lie
+    return x * (mask if x.dim() > 2 else mask[..., 0])
 
 
 def _per_channel(values: Tensor, x: Tensor) -> Tensor:
@@ -175,6 +188,7 @@ _RULES: dict[Rule, tuple[type[nn.Module], ...]] = {
         *(nn.LeakyReLU, nn.ELU, nn.SELU, nn.ReLU6, nn.Hardswish, nn.Hardtanh),
     ),
     flatten: (nn.Flatten,),
+    softmax: (nn.Softmax, nn.LogSoftmax),
     embedding: (nn.Embedding,),
     dropout: (nn.Dropout, nn.Dropout2d),
     layer_norm: (nn.LayerNorm,),
@@ -188,6 +202,7 @@ def rule_for(layer: nn.Module) -> Rule | None:
     unusual = (
         "forward" in vars(layer)
         or getattr(layer, "padding_mode", "zeros") != "zeros"
+        or getattr(layer, "dim", 0) is None
         or not getattr(layer, "track_running_stats", True)
         or any(getattr(layer, name, None) for name in ("return_indices", "max_norm", "scale_grad_by_freq"))
     )
