@@ -1,10 +1,13 @@
 """The one place that calls Hydra's `instantiate`, and that decides which stored targets may be called."""
 
+import copy
 import importlib.util
 import inspect
+import pkgutil
 import sys
 import sysconfig
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -22,7 +25,7 @@ def located(node: Config, key: str) -> partial[Any]:
     if not isinstance(node, dict) or "_target_" not in node:
         raise InputError(f"{key} needs a _target_: the import path of a class or function.")
     try:
-        made = instantiate(node, _partial_=True, _convert_="all")
+        made = _as_partial(node)
     except InstantiationException as error:
         cause: BaseException = error
         while cause.__cause__ is not None:
@@ -41,6 +44,18 @@ def located(node: Config, key: str) -> partial[Any]:
         for name in made.keywords.keys() - parameters.keys():
             raise InputError(f"{node['_target_']} takes no '{name}' ({key}.{name}). {suggest(name, parameters)}")
     return partial(made.func, **made.keywords)
+
+
+def _as_partial(node: Config) -> partial[Any]:
+    """Hydra takes milliseconds to copy and resolve a node, which a built-in target with plain arguments can spare."""
+    arguments = {name: each for name, each in node.items() if name != "_target_"}
+    means_more = (
+        any(targets_in(arguments)) or "???" in str(arguments) or any(str(name)[:1] == "_" for name in arguments)
+    )
+    if str(node["_target_"]) in schemas.BY_TARGET and not means_more:
+        with suppress(ImportError, AttributeError):  # Hydra's error says more
+            return partial(pkgutil.resolve_name(node["_target_"]), **copy.deepcopy(arguments))
+    return instantiate(node, _partial_=True, _convert_="all")
 
 
 def make(node: Config, key: str, **offered: Any) -> Any:
