@@ -200,7 +200,7 @@ def sweep(
         # Later jobs copy the model later, and a callback may have changed the caller's by then.
         given = PythonParts(None if model is None else faithful_copy(model), data)
         jobs = {name: with_given(job, given, planned.overrides) for name, job in planned.jobs.items()}
-        caller = Caller(given, callbacks, shown=not quiet, folder_key="folder")
+        caller = Caller(given, callbacks, shown=not quiet, from_python=True)
         with hydra_keys.current(planned.root):
             ended = sweeping.run_for(caller, replace(planned, jobs=jobs), composer)
         raise_for_signal(ended.signal)

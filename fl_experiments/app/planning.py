@@ -7,7 +7,7 @@ from pathlib import Path
 
 from fl_experiments.app.config import hydra_keys, runtime
 from fl_experiments.app.config.composer import Composer, DictConfig, Override, as_line, parse
-from fl_experiments.app.config.hydra_keys import is_multirun, is_packed, is_search
+from fl_experiments.app.config.hydra_keys import is_multirun, is_packed, is_search, is_slurm
 from fl_experiments.app.config.job import Destination, Job
 from fl_experiments.app.config.overrides import keys_set, without_swept
 from fl_experiments.app.sweep.grid import MOST_JOBS, require_few_jobs, sweep_jobs, sweep_root, without_globs
@@ -20,11 +20,15 @@ __all__ = [
     "is_multirun",
     "is_packed",
     "is_search",
+    "is_slurm",
     "plan_run",
     "plan_sweep",
     "resumed_folder",
     "without_swept",
 ]
+
+REQUEUES = 10
+"""How often a job on Slurm is requeued at its time limit. Hydra's default is 0, as it cannot know that jobs resume."""
 
 
 @dataclass(frozen=True)
@@ -116,6 +120,8 @@ def plan_sweep(composer: Composer, given: Sequence[Override]) -> PlannedSweep:
     jobs = {} if is_search(root) else sweep_jobs(composer, overrides, root)
     if is_packed(root) and (batch := root.hydra.sweeper.get("max_batch_size")):
         root.hydra.launcher.at_once = min(root.hydra.launcher.at_once, batch)
+    if is_slurm(root) and "hydra.launcher.max_num_timeout" not in composer.hydra_keys_set(without_swept(overrides)):
+        root.hydra.launcher.max_num_timeout = REQUEUES
     return PlannedSweep(jobs, _fixed_if_named(destination, jobs.values()), root, given, overrides)
 
 
@@ -126,7 +132,18 @@ def _check_sizes(root: DictConfig) -> None:
     counts = {key: count for key, count in counts.items() if count is not None}
     own = {} if is_search(root) else {"sweeper": {"_target_", "max_batch_size", "params"}}
     if is_packed(root):
-        own["launcher"], counts["hydra.launcher.at_once"] = {"_target_", "at_once"}, launcher.get("at_once")
+        own["launcher"], counts["hydra.launcher.at_once"] = (
+            {"_target_", "at_once", "processes"},
+            launcher.get("at_once"),
+        )
+        counts |= {} if launcher.get("processes") is None else {"hydra.launcher.processes": launcher.processes}
+        if is_search(root) and launcher.get("processes") is not None:
+            raise no_effect("hydra.launcher.processes", "a search runs its trials through Hydra's launchers")
+    if is_slurm(root) and launcher.signal_delay_s >= 60 * launcher.timeout_min:
+        raise InputError(
+            f"Slurm would stop each job as it starts: hydra.launcher.signal_delay_s={launcher.signal_delay_s} seconds "
+            f"before a time limit of {launcher.timeout_min} min. Lower that, or raise hydra.launcher.timeout_min."
+        )
     for name, known in own.items():
         for key in sorted(set(root.hydra[name]) - known):
             raise no_effect(f"hydra.{name}.{key}", f"this {name} takes only {' and '.join(sorted(known)[1:])}")

@@ -139,7 +139,10 @@ def headline(metrics: Mapping[str, float]) -> str:
 class Stop:
     """The first SIGINT or SIGTERM asks for a stop at the end of the round. Another SIGINT stops at once."""
 
+    signals: tuple[int, ...] = (signal.SIGINT, signal.SIGTERM)
+    """Those that it listens for."""
     signal = 0
+    """The last that it received."""
 
     def __call__(self) -> bool:
         return bool(self.signal)
@@ -155,7 +158,7 @@ class Stop:
     @contextmanager
     def listening(self) -> Iterator["Stop"]:
         """Receive the signals during the block. Only the main thread can."""
-        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+        numbers = self.signals if threading.current_thread() is threading.main_thread() else ()
         before = {number: signal.signal(number, self._receive) for number in numbers}
         try:
             yield self

@@ -118,6 +118,7 @@ def planned(line, config_dir=None):
         ("hydra.sweep.subdir=a", "this is one run"),
         ("hydra={sweep:{subdir:a}}", "hydra.sweep.subdir has no effect"),
         ("hydra.launcher.at_once=2", "Add -m"),
+        ("-m seed=0,1 hydra.launcher.processes=0", "at least 1"),
         ("hydra/sweeper=optuna", "Add -m"),
         ("seed=${hydra:job.num}", "Only the jobs of a sweep"),
         ("hydra.output_subdir=../config", "outside the run's folder"),

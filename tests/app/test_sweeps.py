@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import psutil
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -12,7 +13,7 @@ from safetensors.torch import load_file
 from fl_experiments import load_results, run
 from fl_experiments.app.config.comparison import extends
 from fl_experiments.app.config.composer import parse
-from fl_experiments.app.sweep import jobs as sweep_runs
+from fl_experiments.app.sweep import launched as sweep_runs
 from fl_experiments.app.sweep.grid import sweep_jobs
 from fl_experiments.engines import packing
 from fl_experiments.engines.stacked.engine import StackedEngine
@@ -159,16 +160,20 @@ def test_a_failed_job_harms_no_other_and_is_tried_again(cli, monkeypatch):
 
 def test_a_killed_sweep_ends_with_the_same_summary(cli, tmp_path):
     arguments = f"-m {EXACT} algo=fedprox,scaffold seed=0,1,2 rounds=30 checkpoint.every=4 hydra.launcher.at_once=4"
-    with subprocess.Popen(command(*arguments.split(), "hydra.sweep.dir=killed"), stdout=subprocess.DEVNULL) as process:
+    spread = command(*arguments.split(), "hydra.launcher.processes=2", "hydra.sweep.dir=killed")
+    with subprocess.Popen(spread, stdout=subprocess.PIPE) as process:
         while not list(tmp_path.glob("killed/*/checkpoints/best.safetensors")) and process.poll() is None:
             time.sleep(0.01)
+        assert len(psutil.Process(process.pid).children()) == 2
         process.kill()
+        process.communicate(timeout=60)  # the pipe ends once the workers are gone too
+    assert "interrupted" in load_results("killed")["status"].tolist()
     assert not Path("killed/summary.csv").exists()
     assert cli(arguments, "hydra.sweep.dir=killed")[0] == cli(arguments, "hydra.sweep.dir=whole")[0] == 0
     pd.testing.assert_frame_equal(pd.read_csv("killed/summary.csv"), pd.read_csv("whole/summary.csv"))
 
 
-@pytest.mark.parametrize("launcher", ["basic", "joblib hydra.launcher.n_jobs=2", "submitit_local"])
+@pytest.mark.parametrize("launcher", ["basic", "joblib hydra.launcher.n_jobs=2"])
 def test_hydras_launchers_give_the_same_summary(cli, tmp_path, launcher):
     arguments = f"-m {EXACT} algo=fedavg,fedprox algo.mu=1 rounds=3"
     ended = spawned(*f"{arguments} hydra/launcher={launcher} hydra.sweep.dir=theirs".split(), cwd=tmp_path, timeout=240)

@@ -109,6 +109,18 @@ def is_packed(config: DictConfig) -> bool:
     return str(config.hydra.launcher._target_).startswith("fl_experiments.")
 
 
+def is_slurm(config: DictConfig) -> bool:
+    """Whether the jobs are submitted to Slurm, so that this machine may lack their devices, memory and data."""
+    return str(config.hydra.launcher._target_).endswith("submitit_launcher.SlurmLauncher")
+
+
+def submitit_notice() -> int | None:
+    """The seconds between the running job's warning and its time limit, or None if submitit did not launch it."""
+    launcher = HydraConfig.get().launcher if HydraConfig.initialized() else {}
+    is_submitit = "submitit_launcher" in launcher.get("_target_", "")
+    return launcher.get("signal_delay_s", 30) if is_submitit else None  # the local launcher's is fixed
+
+
 def is_search(config: DictConfig) -> bool:
     """Whether a sweeper such as Optuna's proposes the jobs, in place of a grid."""
     return not config.hydra.sweeper._target_.endswith(".BasicSweeper")
@@ -146,6 +158,13 @@ def inner_folder(key: str, value: str, outer: str) -> str:
             "Shorten it, for example with hydra.job.config.override_dirname.exclude_keys=[KEY]."
         )
     return path.as_posix()
+
+
+def portable(root: DictConfig, folder: Path) -> DictConfig:
+    """A sweep's config without its schemas, which cannot be pickled, and with its `folder` in place of the time."""
+    copy = OmegaConf.create(cast(dict[str, Any], OmegaConf.to_container(root)))
+    copy.hydra.sweep.dir = literal(str(folder))
+    return copy
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -14,7 +15,7 @@ from hydra._internal.hydra import Hydra
 from hydra._internal.utils import get_args_parser
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.plugins import Plugins
-from hydra.core.utils import configure_log, run_job
+from hydra.core.utils import JobReturn, JobStatus, configure_log, run_job
 from hydra.errors import HydraException
 from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf, open_dict
@@ -26,6 +27,8 @@ from fl_experiments.app.config.job import Job
 from fl_experiments.app.config.nodes import as_plain
 from fl_experiments.app.config.targets import located
 from fl_experiments.errors import InputError
+
+log = logging.getLogger(__name__)
 
 Task = Callable[[DictConfig], Any]
 """Runs a job, given its `hydra` section. Callbacks and the sweeper get what it returns."""
@@ -78,13 +81,38 @@ def run_many(
 ) -> None:
     """Give each of `jobs`, a list of overrides, to the launcher that `root` names."""
     size = root.hydra.sweeper.max_batch_size or len(jobs)
-    with _sweeping(root, folder, composer, configs, task) as arguments:
+    with _sweeping(root, folder, composer, configs, task) as arguments, _outliving_lost_jobs(root):
         with explained(composer.options):
             launcher = Plugins.instance().instantiate_launcher(**arguments)
         OmegaConf.save(arguments["config"], folder / "multirun.yaml")
         for first in range(0, len(jobs), size):
             for ended in launcher.launch(jobs[first : first + size], initial_job_idx=first):
                 _ = ended.return_value  # raises a job's error
+
+
+@contextmanager
+def _outliving_lost_jobs(root: DictConfig) -> Iterator[None]:
+    """Wait for all of submitit's jobs. Its launcher has no hook for that, and gives up at the first that was killed."""
+    if "submitit_launcher" not in root.hydra.launcher._target_:
+        yield
+        return
+    from unittest.mock import patch
+
+    from submitit import Job as Submitted
+    from submitit.core.utils import UncompletedJobError
+
+    def results(submitted: Submitted[Any]) -> list[Any]:
+        try:
+            return usual(submitted)
+        except UncompletedJobError:
+            log.error(
+                "The launcher's job %s died (%s). See %s", submitted.job_id, submitted.state, submitted.paths.stderr
+            )
+            return [JobReturn(status=JobStatus.COMPLETED, _return_value=math.nan)]
+
+    usual = Submitted.results
+    with patch.object(Submitted, "results", results):
+        yield
 
 
 def run_search(

@@ -13,7 +13,9 @@ LISTED_CLIENTS = 12
 
 def log_scores(execution: Execution, result: Result) -> None:
     """Log the last round's main metrics, the best round, and each client's score if the clients are few."""
-    log.info("Finished %d rounds in %.1f s", result["rounds"], result["seconds"]["total"])
+    log.info(
+        "Finished %d round%s in %.1f s", result["rounds"], "s" * (result["rounds"] != 1), result["seconds"]["total"]
+    )
     main = ("accuracy", "loss", "map", "perplexity", "loss_per_query", "rmse", "r2", "epsilon")
     lines: dict[str, list[str]] = {}
     for name, value in result["metrics"].items():

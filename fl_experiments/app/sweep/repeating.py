@@ -4,6 +4,7 @@ import json
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -29,14 +30,40 @@ Stored = tuple[Mapping[str, Any], Config]
 """What a job's result or checkpoint records, and the config that says where its data is today."""
 
 
+@dataclass(frozen=True)
+class StoredData:
+    """What the jobs in a sweep's folder recorded of their data. Comparing that with today's means loading the data."""
+
+    folder: Path
+    command: Config
+    own: Sequence[Stored] = ()
+    """Of the jobs in the present grid."""
+    others: Sequence[Stored] = ()
+    """Of other jobs in the folder, whose files may be gone."""
+
+    def compared(self, given: Dataset | None) -> list[changes.Change]:
+        """How today's data differs."""
+        found = list(_changed_data(self.own, given))
+        for other in self.others:
+            with suppress(InputError):
+                found += _changed_data([other], given)
+        return found
+
+    def require_same_for(self, job: Job, is_first: bool) -> None:
+        """In a launched job, refuse a change of the data that it reads anyway. The first job checks all the data."""
+        own = [each for each in self.own if is_first or each[1]["data"] == job.config["data"]]
+        found = replace(self, own=own, others=self.others if is_first else ()).compared(None)
+        _require_allowed(found, self.command, self.folder, Caller())
+
+
 def still_to_run(
-    jobs: Mapping[str, Job], folder: Path, command: Config, own_folders: Sequence[Path], caller: Caller
-) -> dict[str, Job]:
-    """The jobs that have not ended in this folder yet.
+    jobs: Mapping[str, Job], folder: Path, command: Config, own_folders: Sequence[Path], caller: Caller, remote: bool
+) -> tuple[dict[str, Job], StoredData]:
+    """The jobs that have not ended in this folder yet, and the data that they must check before they start.
 
     Those that were started there must have the same config, code and data as now. The report compares every job in
     the folder, so the code and data of jobs outside the present grid are checked too. `command` holds the present
-    `allow_changed` and `trust`.
+    `allow_changed` and `trust`. The data is checked here, unless there are jobs left that run on `remote` machines.
     """
     if (folder / "result.json").exists():
         claims.require_unused(folder)
@@ -66,20 +93,26 @@ def still_to_run(
     found += [change for origin, config in stored + others for change in changes.changed_weights(origin, config)]
     model = model_hashes(caller.given.model)
     found += [change for origin, _ in stored + others for change in changes.changed_given(origin, model, folder)]
-    found += _changed_data(stored, caller.given.data)
+    checkable = []
     for other in _one_for_each_source(others):
-        with suppress(InputError):  # its file is gone or its code is not trusted, so it cannot be checked
+        with suppress(InputError):  # its code is not trusted, so it cannot be checked
             require_trusted([other[1][key] for key in ("data", "partition", "algo")], trusted, own_folders, folder)
-            found += _changed_data([other], caller.given.data)
-    since = f"jobs in {folder} ran"
-    changes.require_allowed(found, command, since, f"choose another {caller.folder_key}")
+            checkable.append(other)
+    unchecked = StoredData(folder, command, _one_for_each_source(stored), checkable)
+    if not (remote and remaining):
+        found, unchecked = found + unchecked.compared(caller.given.data), StoredData(folder, command)
+    _require_allowed(found, command, folder, caller)
     if len(remaining) < len(jobs):
         log.info("Skipping %d jobs that have ended already", len(jobs) - len(remaining))
-    return remaining
+    return remaining, unchecked
+
+
+def _require_allowed(found: Sequence[changes.Change], command: Config, folder: Path, caller: Caller) -> None:
+    changes.require_allowed(found, command, f"jobs in {folder} ran", f"choose another {caller.folder_key}")
 
 
 def _changed_data(stored: Sequence[Stored], given: Dataset | None) -> Iterator[changes.Change]:
-    for origin, config in _one_for_each_source(stored):
+    for origin, config in stored:
         dataset = given if "given" in config["data"] else None
         with logged(logging.ERROR):
             federation = build_federation(config, torch.device("cpu"), dataset)

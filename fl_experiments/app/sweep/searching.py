@@ -9,10 +9,10 @@ from pathlib import Path
 from fl_experiments.app.config import hydra_keys, runtime
 from fl_experiments.app.config.composer import Composer, DictConfig, Override, as_line, parse, target_key
 from fl_experiments.app.config.job import Config
-from fl_experiments.app.planning import PlannedSweep, checked_job, is_packed, without_swept
+from fl_experiments.app.planning import PlannedSweep, checked_job, is_packed, is_slurm, without_swept
 from fl_experiments.app.run.execution import Execution
 from fl_experiments.app.sweep.folders import chosen_folder, folder_name, swept_values
-from fl_experiments.app.sweep.jobs import run_launched
+from fl_experiments.app.sweep.launched import run_launched
 from fl_experiments.app.sweep.launchers import as_task
 from fl_experiments.app.terminal import logged
 from fl_experiments.errors import InputError
@@ -71,8 +71,11 @@ def _direction(sweep: PlannedSweep, composer: Composer) -> str:
         raise InputError("A search may propose the same values twice, so put '${hydra.job.num}' in hydra.sweep.subdir.")
     config.hydra.runtime.output_dir = hydra_keys.literal(str(sweep.destination.path.absolute()))
     hydra_keys.run_by_hydra(config, composer.hydra_keys_set(fixed))  # refuses what would have no effect
+    job = checked_job(composer, config, fixed)
+    if is_slurm(sweep.root):  # a login node may have no GPU
+        job = replace(job, config=job.config | {"device": {"_target_": "fl_experiments.engines.machine.cpu"}})
     with logged(logging.ERROR):
-        loop = Execution(checked_job(composer, config, fixed)).loop
+        loop = Execution(job).loop
     if loop.metric is None:
         raise InputError("A search needs a validation score. Raise data.val_fraction.")
     direction = {"max": "maximize", "min": "minimize"}[loop.mode]

@@ -1,6 +1,5 @@
 """A sweep from start to end: what is left to run, running it, and the comparison."""
 
-import json
 import logging
 import shlex
 from collections import Counter
@@ -10,20 +9,23 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fl_experiments.app.config.comparison import extends
-from fl_experiments.app.config.composer import Composer, target_key
+from fl_experiments.app.config.composer import Composer, DictConfig, target_key
 from fl_experiments.app.config.job import Config, Job
 from fl_experiments.app.config.nodes import as_plain
-from fl_experiments.app.planning import PlannedSweep, is_packed, is_search, without_swept
+from fl_experiments.app.planning import PlannedSweep, is_packed, is_search, is_slurm, without_swept
 from fl_experiments.app.results import check_report, read_runs, write_report
 from fl_experiments.app.run.again import ENDED
 from fl_experiments.app.run.changes import forget_files
-from fl_experiments.app.run.execution import Execution, Result
+from fl_experiments.app.run.execution import Result
 from fl_experiments.app.run.given import keep_initial_weights
-from fl_experiments.app.sweep.jobs import Caller, run_launched, run_packed
+from fl_experiments.app.sweep.jobs import Caller
+from fl_experiments.app.sweep.launched import run_launched
 from fl_experiments.app.sweep.launchers import launch
-from fl_experiments.app.sweep.repeating import still_to_run
+from fl_experiments.app.sweep.packs import divide, try_building
+from fl_experiments.app.sweep.processes import run_divided
+from fl_experiments.app.sweep.repeating import StoredData, still_to_run
 from fl_experiments.app.sweep.searching import search
-from fl_experiments.app.terminal import Stop, logged
+from fl_experiments.app.terminal import Stop
 from fl_experiments.errors import InputError
 from fl_experiments.records import claims
 from fl_experiments.records.results import StoredRun
@@ -60,11 +62,15 @@ def run_for(caller: Caller, sweep: PlannedSweep, composer: Composer) -> EndedSwe
         report = report | {"columns": []}
     check_report(swept, **report, jobs=[job.settings for job in sweep.jobs.values()])
     forget_files()
-    remaining = sweep.jobs
+    remaining, unchecked = sweep.jobs, StoredData(place.path, command)
     if place.chosen:
-        remaining = still_to_run(sweep.jobs, place.path, command, composer.own_folders, caller)
-    _try_building(remaining, caller)
-    folder, own_loop = place.folder(), is_packed(root) and not is_search(root)
+        remaining, unchecked = still_to_run(
+            sweep.jobs, place.path, command, composer.own_folders, caller, is_slurm(root)
+        )
+    demands = {} if is_slurm(root) else try_building(remaining, caller)  # a login node has no GPU, and little memory
+    if own_loop := is_packed(root) and not is_search(root):
+        division = divide(remaining, demands, root.hydra.launcher.at_once, root.hydra.launcher.get("processes"), caller)
+    folder = place.folder()
     with claims.lock(folder), Stop().listening() if own_loop else nullcontext(Stop()) as stop:
         results = {}
         try:
@@ -72,34 +78,37 @@ def run_for(caller: Caller, sweep: PlannedSweep, composer: Composer) -> EndedSwe
                 search(sweep, composer, folder, report)
                 results = {run.folder.relative_to(folder).as_posix(): run.result for run in _runs_in(folder)}
             elif remaining and own_loop:
-                log.info("Running %d jobs in %s", len(remaining), folder)
+                spread = f", on {division.processes} processes" * (division.processes > 1)
+                log.info("Running %d job%s in %s%s", len(remaining), "s" * (len(remaining) > 1), folder, spread)
                 keep_initial_weights(caller.given.model, folder)
-                results = run_packed(remaining, folder, root.hydra.launcher.at_once, stop, caller)
+                results = run_divided(remaining, division, folder, root, stop, caller)
             elif remaining:
-                places = [(job, (folder / name).absolute(), folder.absolute()) for name, job in remaining.items()]
-                launch([*remaining.values()], root, folder, composer, lambda number: run_launched(*places[number]))
+                _launch(remaining, unchecked, root, folder, composer)
         except KeyboardInterrupt:
             stop.signal = stop.signal or 2
+            if is_slurm(root):
+                log.warning("The submitted jobs go on. To end them: scancel --me --name %s", root.hydra.launcher.name)
         results = results or {name: _result_of(job, folder / name) for name, job in remaining.items()}
         report = _conclude(folder, results, report, caller.shown)
-    if stop():
-        log.warning("Interrupted. To continue, repeat the command with %s=%s", caller.folder_key, folder)
+    unfinished = sum(result.get("status") not in (*ENDED, "failed") for result in results.values())
+    if stop() or unfinished:
+        why = "Interrupted" if stop() else f"{unfinished} of the {len(results)} jobs did not finish"
+        log.warning("%s. To continue, repeat the command with %s=%s", why, caller.folder_key, folder)
     return EndedSweep(folder, results, report, stop.signal)
 
 
-def _try_building(jobs: Mapping[str, Job], caller: Caller) -> None:
-    """Refuse the sweep if any job would be refused. One seed stands for the others."""
-    first_of_its_kind: dict[str, tuple[str, Job]] = {}
-    for name, job in jobs.items():
-        first_of_its_kind.setdefault(json.dumps(job.config | {"seed": 0}), (name, job))
-    for name, job in first_of_its_kind.values():
-        try:
-            with logged(logging.ERROR):
-                Execution(job, caller.given)
-        except InputError as error:
-            raise InputError(f"Job {name}: {error}") from error
-        except Exception:  # not the config's fault: the job will fail by itself, with the traceback in its log
-            log.debug("Job %s cannot be built", name, exc_info=True)
+def _launch(jobs: Mapping[str, Job], unchecked: StoredData, root: DictConfig, folder: Path, composer: Composer) -> None:
+    """Run the jobs through Hydra's launcher, and wait for them."""
+    places = [(job, (folder / name).absolute(), folder.absolute()) for name, job in jobs.items()]
+
+    def run_one(number: int) -> float:
+        unchecked.require_same_for(places[number][0], is_first=number == 0)
+        return run_launched(*places[number])
+
+    if is_slurm(root):
+        limit = root.hydra.launcher.max_num_timeout
+        log.info("A job that reaches its time limit is requeued up to %d times (hydra.launcher.max_num_timeout)", limit)
+    launch([*jobs.values()], root, folder, composer, run_one)
 
 
 def _command(sweep: PlannedSweep, composer: Composer) -> Config:

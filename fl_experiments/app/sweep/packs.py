@@ -1,0 +1,147 @@
+"""Divides a sweep's jobs among processes. A pack is the jobs that one process runs side by side."""
+
+import json
+import logging
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import psutil
+import torch
+from torch import nn
+
+from fl_experiments.app.config.job import Job
+from fl_experiments.app.run.execution import Execution
+from fl_experiments.app.sweep.jobs import Caller
+from fl_experiments.app.terminal import logged
+from fl_experiments.engines import machine
+from fl_experiments.engines.choice import measure_workload
+from fl_experiments.engines.packing import Packed
+from fl_experiments.errors import InputError
+
+log = logging.getLogger(__name__)
+
+LARGE_STEP = 10_000_000
+"""Multiply-adds in a client's forward pass from which threads speed a job up. Smaller steps are bound by Python."""
+ROUNDS_FOR_A_NEW_PYTHON = 5_000
+"""Rounds of all jobs that repay the seconds which a new interpreter takes to import torch, even if they are tiny."""
+MODEL_COPIES = 16
+"""An allowance for a job's memory: its weights, gradients, optimizer state, uploads and checkpoints."""
+_DECIDE_THE_WORK = ("model", "data", "partition", "local", "rounds", "clients_per_round")
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What a job needs of the machine. The defaults are for one that could not be built, and will fail at once."""
+
+    merges: bool = False
+    """Whether its training can merge with that of other jobs."""
+    cores: int = 1
+    """The cores that it keeps busy by itself."""
+    memory: int = 0
+    """The bytes that it needs beside its data."""
+    on_cpu: bool = True
+
+
+@dataclass(frozen=True)
+class Division:
+    """How a sweep's jobs are run: in so many processes, which take the `packs` of job names in turn."""
+
+    processes: int
+    packs: Sequence[Sequence[str]]
+    fork: bool
+    """Whether the processes are copies of this one. Otherwise each is a new interpreter."""
+
+
+def try_building(jobs: Mapping[str, Job], caller: Caller) -> dict[str, Demand]:
+    """Refuse the sweep if any job would be refused, and give each job's demand. One seed stands for the others."""
+    kinds = {name: json.dumps(job.config | {"seed": 0}) for name, job in jobs.items()}
+    demands: dict[str, Demand] = {}
+    for name, kind in kinds.items():
+        if kind in demands:
+            continue
+        try:
+            with logged(logging.ERROR):
+                demands[kind] = _demand(Execution(jobs[name], caller.given))
+        except InputError as error:
+            raise InputError(f"Job {name}: {error}") from error
+        except Exception:  # not the config's fault: the job will fail by itself, with the traceback in its log
+            log.debug("Job %s cannot be built", name, exc_info=True)
+            demands[kind] = Demand()
+    return {name: demands[kind] for name, kind in kinds.items()}
+
+
+def _demand(execution: Execution) -> Demand:
+    context, federation = execution.setup.context, execution.setup.federation
+    batch = np.resize(federation.train.rows, context.work.batch_size or federation.train.sizes.max())
+    workload = measure_workload(context, federation.rows, batch)
+    uses_threads = workload.products >= LARGE_STEP or execution.job.config["device"].get("threads")
+    return Demand(
+        merges=isinstance(execution.setup.engine, Packed),
+        cores=execution.fixed["threads"] if uses_threads else 1,
+        memory=workload.footprint + MODEL_COPIES * sum(each.nbytes for each in context.module.parameters()),
+        on_cpu=context.device.type == "cpu",
+    )
+
+
+def divide(
+    jobs: Mapping[str, Job], demands: Mapping[str, Demand], at_once: int, wanted: int | None, caller: Caller
+) -> Division:
+    """Choose the number of processes, unless it is `wanted`, and make the packs. Memory holds `at_once` jobs in all."""
+    tracked = any(job.choices.get("tracker", "none") != "none" for job in jobs.values())
+    fork = can_fork() and not tracked  # a tracker's connections must not be shared
+    if wanted is None:
+        rounds = sum(job.config["rounds"] for job in jobs.values())
+        pays = fork or (rounds >= ROUNDS_FOR_A_NEW_PYTHON and not caller.from_python)
+        # Callbacks, trackers and hooks may keep what they see, and compare jobs with each other.
+        watched = tracked or caller.callbacks or _has_hooks(caller.given.model)
+        wanted = _fitting([*demands.values()]) if pays and not watched and jobs else 1
+    elif wanted > 1 and caller.callbacks:
+        raise InputError("callbacks= are called in this process. Remove them, or hydra.launcher.processes.")
+    elif wanted > 1 and not fork and (caller.given.model is not None or caller.given.data is not None):
+        raise InputError(
+            "model= and data= reach other processes only on Linux, without a GPU or a tracker. Remove "
+            "hydra.launcher.processes, or name your parts by a _target_ in config_dir=."
+        )
+    processes = min(wanted, at_once, len(jobs))
+    if processes <= 1:
+        return Division(1, [[*jobs]], fork)
+    merging, wave = [name for name in jobs if demands[name].merges], at_once // processes * processes
+    packs = []
+    for first in range(0, len(merging), wave):
+        packs += _balanced({name: jobs[name] for name in merging[first : first + wave]}, processes)
+    return Division(processes, packs + [[name] for name in jobs if not demands[name].merges], fork)
+
+
+def can_fork() -> bool:
+    """A copy of this process starts in milliseconds. GPU drivers and macOS's libraries do not work in one."""
+    return sys.platform == "linux" and not torch.accelerator.is_available()
+
+
+def _has_hooks(model: nn.Module | None) -> bool:
+    layers = () if model is None else model.modules()
+    return any(hooks for layer in layers for name, hooks in vars(layer).items() if name.endswith("_hooks"))
+
+
+def _fitting(demands: Sequence[Demand]) -> int:
+    """The processes for which there are cores and memory. Each may load data of its own, and grow as large as this."""
+    if not all(each.on_cpu for each in demands):
+        return 1
+    memory = psutil.Process().memory_info().rss + max(each.memory for each in demands)
+    return min(machine.ALL_THREADS // max(each.cores for each in demands), psutil.virtual_memory().available // memory)
+
+
+def _balanced(jobs: Mapping[str, Job], count: int) -> list[list[str]]:
+    """Up to `count` packs that take about equally long, since each gets its part of every size of job.
+
+    Jobs of one seed stay together. They share a split and their cohorts, so their steps merge best.
+    """
+    alike: dict[str, list[str]] = {}
+    for name in sorted(jobs, key=lambda name: jobs[name].config["seed"]):
+        alike.setdefault(json.dumps([jobs[name].config[key] for key in _DECIDE_THE_WORK]), []).append(name)
+    packs: list[list[str]] = [[] for _ in range(count)]
+    for names in alike.values():
+        for pack, part in zip(sorted(packs, key=len), np.array_split(names, count), strict=True):
+            pack += part.tolist()
+    return [pack for pack in packs if pack]

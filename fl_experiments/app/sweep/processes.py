@@ -1,0 +1,177 @@
+"""Runs a sweep's packs of jobs, in this process or in several workers, under one progress display."""
+
+import importlib
+import logging
+import pickle
+import signal
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Mapping, Sequence
+from contextlib import closing, suppress
+from pathlib import Path
+from queue import Empty, SimpleQueue
+from typing import Any
+
+from tqdm import tqdm
+
+from fl_experiments.app.config.composer import DictConfig
+from fl_experiments.app.config.job import Job
+from fl_experiments.app.run.execution import Result
+from fl_experiments.app.sweep import worker
+from fl_experiments.app.sweep.jobs import Caller, record_lost_job, run_pack
+from fl_experiments.app.sweep.packs import Division
+from fl_experiments.app.terminal import Progress, Stop
+from fl_experiments.engines import machine
+
+log = logging.getLogger(__name__)
+
+POLL_SECONDS = 0.05
+"""How soon a signal is passed on to the workers."""
+PATIENCE_SECONDS = 5.0
+"""How long workers may take to end when they are told to, before they are killed."""
+
+
+class Tracking:
+    """The results and the progress of all jobs."""
+
+    def __init__(self, jobs: Mapping[str, Job], stop: Stop, shown: bool) -> None:
+        self.jobs, self.stop, self.done = jobs, stop, dict.fromkeys(jobs, 0)
+        self.results: dict[str, Result] = {}
+        rounds = sum(job.config["rounds"] for job in jobs.values())
+        self.progress = Progress(rounds, shown=shown, label="Rounds of all jobs:")
+
+    def reached(self, name: str, round: int) -> None:
+        """A job has done so many rounds."""
+        self.progress.advance(round - self.done[name], f"{len(self.results)} of {len(self.jobs)} jobs done")
+        self.done[name] = round
+
+    def ended(self, name: str, result: Result) -> None:
+        """A job has ended, perhaps before its last round."""
+        self.results[name] = result
+        if not self.stop():
+            self.reached(name, self.jobs[name].config["rounds"])
+
+
+def run_divided(
+    jobs: Mapping[str, Job], division: Division, folder: Path, root: DictConfig, stop: Stop, caller: Caller
+) -> dict[str, Result]:
+    """Run the jobs, each in the subfolder of its name, and give their results. `root` is the sweep's config."""
+    tracking = Tracking(jobs, stop, caller.shown)
+    with closing(tracking.progress):
+        if division.processes == 1:
+            at_once = root.hydra.launcher.at_once
+            merged = run_pack(jobs, folder, at_once, stop, caller, tracking.reached, tracking.ended)
+        else:
+            with closing(_Workers(division, tracking, folder, root, caller)) as workers:
+                merged = workers.run()
+    if merged > 1:
+        log.info("Up to %d jobs trained as one computation", merged)
+    return {name: tracking.results.get(name, {"status": "interrupted"}) for name in jobs}
+
+
+class _Workers:
+    """The parent's side: it hands packs to idle workers, takes in their reports, and replaces those that die."""
+
+    def __init__(self, division: Division, tracking: Tracking, folder: Path, root: DictConfig, caller: Caller) -> None:
+        self.division, self.tracking, self.stop = division, tracking, tracking.stop
+        self.folder, self.root, self.caller = folder, root, caller
+        self.pending, self.merged = deque(division.packs), 1
+        self.alive: dict[int, worker.Started] = {}
+        self.busy: dict[int, Sequence[str]] = {}
+        """The pack of each worker that has one, by the worker's number."""
+        self.reports: SimpleQueue[tuple[int, Any]] = SimpleQueue()
+
+    def run(self) -> int:
+        """Run the packs until all have ended or a signal has come. Gives the most jobs that trained as one."""
+        # The report's libraries take a second to import, which this process has to spare once it forks no more.
+        importing = threading.Thread(target=importlib.import_module, args=["fl_experiments.records.report.writing"])
+        told_to_stop = False
+        while self.busy or (self.pending and not self.stop()):
+            if not self.stop():
+                self._hand_out()
+            elif not told_to_stop:
+                told_to_stop = True
+                for each in self.alive.values():
+                    worker.send(each.orders, ("stop", self.stop.signal))
+            if not self.pending and importing.ident is None:
+                importing.start()
+            self._take_report()
+        if importing.ident is not None:
+            importing.join()
+        return self.merged
+
+    def _hand_out(self) -> None:
+        idle = [number for number in range(self.division.processes) if number not in self.busy][: len(self.pending)]
+        for number in idle:  # all are started first, since sending waits for a new interpreter's imports
+            if number not in self.alive:
+                self._start(number)
+        for number in idle:
+            self.busy[number] = pack = self.pending.popleft()
+            worker.send(self.alive[number].orders, ("run", {name: self.tracking.jobs[name] for name in pack}))
+
+    def _start(self, number: int) -> None:
+        cores = max(machine.ALL_THREADS // self.division.processes, 1)
+        assignment = worker.Assignment(number, cores, self.folder, self.root, self.caller)
+        self.alive[number] = started = (worker.fork if self.division.fork else worker.spawn)(assignment)
+
+        def read() -> None:
+            with suppress(Exception), started.reports:  # a kill can tear the last report
+                while True:
+                    self.reports.put((number, pickle.load(started.reports)))
+            self.reports.put((number, ("gone",)))
+
+        threading.Thread(target=read, daemon=True).start()
+
+    def _take_report(self) -> None:
+        try:
+            number, report = self.reports.get(timeout=POLL_SECONDS)
+        except Empty:
+            return
+        match report:
+            case ("rounds", rounds):
+                for name, round in rounds.items():
+                    self.tracking.reached(name, round)
+            case ("print", stream, text):
+                tqdm.write(text, getattr(sys, stream), end="")
+            case ("ended", name, result, error):
+                self.caller.first_error = self.caller.first_error or error
+                self.tracking.ended(name, result)
+            case ("idle", merged, received):
+                del self.busy[number]
+                self.merged = max(self.merged, merged)
+                self.stop.signal = self.stop.signal or received  # a signal to one worker is meant for all
+            case ("gone",):
+                code, pack = self._release(number), self.busy.pop(number, ())
+                for name in (name for name in pack if name not in self.tracking.results and not self.stop()):
+                    result = record_lost_job(self.tracking.jobs[name], self.folder / name, _cause_of_death(code))
+                    self.tracking.ended(name, result)
+
+    def _release(self, number: int) -> int:
+        """Wait for a worker's end, and give its exit code."""
+        ended = self.alive.pop(number)
+        with suppress(OSError):
+            ended.orders.close()
+        return ended.wait()
+
+    def close(self) -> None:
+        """End all workers. After a second Ctrl-C, some are busy, and their jobs stop at their last checkpoints."""
+        self.stop.signal = self.stop.signal or signal.SIGINT * bool(self.busy)
+        try:
+            for number, each in self.alive.items():
+                worker.send(each.orders, ("end", number in self.busy))
+            deadline = time.monotonic() + PATIENCE_SECONDS
+            while self.alive and time.monotonic() < deadline:
+                self._take_report()
+        finally:
+            for number, each in list(self.alive.items()):
+                each.kill()
+                self._release(number)
+
+
+def _cause_of_death(code: int) -> str:
+    if code >= 0:
+        return f"Its process ended with the exit code {code}."
+    advice = " If memory ran out, lower hydra.launcher.processes or hydra.launcher.at_once." * (code == -9)
+    return f"Its process was ended by signal {-code} ({signal.strsignal(-code)}).{advice}"

@@ -1,0 +1,215 @@
+"""A process that runs packs of a sweep's jobs: how it is started, and what it does.
+
+The sweep's own process, the parent, sends it orders through one pipe and gets its reports through another. Both are
+pickled tuples that begin with their kind. Only the parent writes to the terminal, and only it answers Ctrl-C.
+"""
+
+import _thread
+import gc
+import io
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+import time
+import traceback
+import warnings
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from queue import SimpleQueue
+from typing import IO, Any, NamedTuple, NoReturn
+
+import torch
+
+from fl_experiments.app.config import hydra_keys
+from fl_experiments.app.config.composer import DictConfig
+from fl_experiments.app.config.job import Job
+from fl_experiments.app.run.execution import Result
+from fl_experiments.app.sweep.jobs import Caller, run_pack
+from fl_experiments.app.terminal import Stop
+from fl_experiments.engines import machine
+
+REPORT_SECONDS = 0.1
+"""Rounds that are shorter than this are reported several at a time."""
+_NEW_PYTHON = (
+    "import pickle, signal, sys; signal.signal(signal.SIGINT, signal.SIG_IGN); "
+    f"sys.path[:] = pickle.load(sys.stdin.buffer); from {__name__} import main; main()"
+)
+"""It never imports the caller's script, which therefore needs no guard for `__main__`."""
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """What holds for all packs of one worker."""
+
+    number: int
+    cores: int
+    folder: Path
+    root: DictConfig
+    """The sweep's config, for code that calls `HydraConfig.get()`."""
+    caller: Caller
+
+
+class Started(NamedTuple):
+    """A running worker, as its parent sees it."""
+
+    orders: IO[bytes]
+    reports: IO[bytes]
+    wait: Callable[[], int]
+    """Waits for its end, and gives its exit code, or the negative number of the signal that killed it."""
+    kill: Callable[[], None]
+
+
+def send(pipe: IO[bytes], message: Any) -> None:
+    """Write one message. If its reader is gone, that shows as the end of the other pipe."""
+    with suppress(OSError):
+        pipe.write(pickle.dumps(message))
+        pipe.flush()
+
+
+def fork(assignment: Assignment) -> Started:
+    """Start a worker as a copy of this process, with its imports, its data and the caller's objects."""
+    (orders_in, orders_out), (reports_in, reports_out) = os.pipe(), os.pipe()
+
+    def split() -> int:
+        if pid := os.fork():
+            return pid
+        try:
+            os.close(orders_out)  # so that the pipe ends when the parent does
+            _Worker(assignment, os.fdopen(orders_in, "rb"), os.fdopen(reports_out, "wb")).serve()
+        finally:
+            os._exit(1)  # a copy must never return to the caller's code
+
+    # OpenMP keeps a team of threads for each thread that has computed. A copy of such a thread would wait for its team
+    # for ever, so a new thread does the forking.
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning), ThreadPoolExecutor(1) as thread:
+        pid = thread.submit(split).result()
+    os.close(orders_in)
+    os.close(reports_out)
+    return Started(
+        os.fdopen(orders_out, "wb"),
+        os.fdopen(reports_in, "rb"),
+        wait=lambda: os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]),
+        kill=lambda: os.kill(pid, signal.SIGKILL),
+    )
+
+
+def spawn(assignment: Assignment) -> Started:
+    """Start a worker as a new interpreter. The workers take turns among the GPUs, unless `device.index` is set."""
+    gpu = {"LOCAL_RANK": str(assignment.number % count)} if (count := torch.cuda.device_count()) else {}
+    process = subprocess.Popen(
+        [sys.executable, "-P", "-c", _NEW_PYTHON], stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=os.environ | gpu
+    )
+    assert process.stdin and process.stdout
+    send(process.stdin, sys.path)
+    send(process.stdin, replace(assignment, root=hydra_keys.portable(assignment.root, assignment.folder)))
+    return Started(process.stdin, process.stdout, process.wait, process.kill)
+
+
+def main() -> NoReturn:
+    """The program of a spawned worker."""
+    reports = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # what a library prints must not get among the reports
+    _Worker(pickle.load(sys.stdin.buffer), sys.stdin.buffer, reports).serve()
+
+
+class _Worker:
+    def __init__(self, assignment: Assignment, orders: IO[bytes], reports: IO[bytes]) -> None:
+        self.assignment, self.orders, self.reports = assignment, orders, reports
+        self.packs: SimpleQueue[Mapping[str, Job] | None] = SimpleQueue()
+        self.stop, self.stop_now, self.sending = Stop(), False, threading.RLock()
+        self.rounds: dict[str, int] = {}
+        """The progress that is not reported yet."""
+        self.reported_at = 0.0
+
+    def serve(self) -> NoReturn:
+        """Run packs until the parent has no more."""
+        gc.freeze()  # collecting would write to, and so copy, all the memory that is shared with the parent
+        signal.signal(signal.SIGINT, self._on_interrupt)
+        signal.signal(signal.SIGTERM, lambda number, _: setattr(self.stop, "signal", number))
+        signal.set_wakeup_fd(-1)  # that of a notebook's event loop is the parent's
+        sys.stdout, sys.stderr = _Relay("stdout", self._report), _Relay("stderr", self._report)
+        threading.Thread(target=self._listen, daemon=True).start()
+        own, code = self.assignment, 1
+        try:
+            machine.limit_cores(own.cores)
+            with hydra_keys.current(own.root), suppress(KeyboardInterrupt):
+                while (pack := self.packs.get()) is not None:
+                    merged = run_pack(pack, own.folder, len(pack), self.stop, own.caller, self._reached, self._ended)
+                    self._report("idle", merged, self.stop.signal)
+            code = 0
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            sys.stdout.flush()
+            sys.stderr.flush()
+            os._exit(code)
+
+    def _listen(self) -> None:
+        try:
+            while True:
+                match pickle.load(self.orders):
+                    case ("run", pack):
+                        self.packs.put(pack)
+                    case ("stop", number):
+                        self.stop.signal = number
+                    case ("end", is_busy):
+                        self.packs.put(None)
+                        if is_busy:
+                            self.stop.signal, self.stop_now = signal.SIGINT, True
+                            _thread.interrupt_main()
+        finally:  # The parent was killed. Its jobs end with it, and free their folders for the repeated command.
+            os._exit(1)
+
+    def _on_interrupt(self, *_: object) -> None:
+        """A terminal sends Ctrl-C to the parent too, which decides what it means."""
+        if self.stop_now:
+            self.stop_now = False
+            raise KeyboardInterrupt
+
+    def _report(self, *message: Any) -> None:
+        with self.sending:
+            send(self.reports, message)
+
+    def _reached(self, name: str, round: int) -> None:
+        self.rounds[name] = round
+        if time.monotonic() - self.reported_at > REPORT_SECONDS:
+            self._report("rounds", self.rounds)
+            self.rounds, self.reported_at = {}, time.monotonic()
+
+    def _ended(self, name: str, result: Result) -> None:
+        self.rounds.pop(name, None)
+        self._report("ended", name, result, _portable(self.assignment.caller.first_error))
+        self.assignment.caller.first_error = None
+
+
+def _portable(error: BaseException | None) -> BaseException | None:
+    """A copy of an error that can be sent, with its traceback as a note; or None if it cannot be pickled."""
+    with suppress(Exception):
+        copy = pickle.loads(pickle.dumps(error))
+        copy.add_note("In the job's process:\n" + "".join(traceback.format_exception(error)))
+        return copy
+    return None
+
+
+class _Relay(io.TextIOBase):
+    """A stream whose lines the parent prints, so that they reach a notebook too and leave the progress bar whole."""
+
+    def __init__(self, name: str, report: Callable[..., None]) -> None:
+        self.name, self.report, self.waiting = name, report, ""
+
+    def write(self, text: str) -> int:
+        self.waiting += text
+        if self.waiting.endswith("\n"):
+            self.flush()
+        return len(text)
+
+    def flush(self) -> None:
+        text, self.waiting = self.waiting, ""
+        if text:
+            self.report("print", self.name, text)
