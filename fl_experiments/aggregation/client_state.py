@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from fl_experiments.core.ranks import from_all, rank
+from fl_experiments.core.transfer import uploaded
 from fl_experiments.records.shards import Shard, ShardFolder, read_shard
 
 SHARD_BYTES = 1 << 20
@@ -88,11 +89,11 @@ class ClientState:
         """Each client's value, or else the default, stacked on the default's device."""
         entries = [self._committed.get((name, client)) for client in clients.tolist()]
         values = dict(_values([entry for entry in entries if entry]))
-        return torch.stack([values[entry].to(default.device) if entry else default for entry in entries])
+        return torch.stack([uploaded(values[entry], default.device) if entry else default for entry in entries])
 
     def store(self, name: str, clients: np.ndarray, values: Tensor) -> None:
         """Keep a value for each client. `values` has a leading client axis."""
-        for client, value in zip(clients.tolist(), values.detach(), strict=True):
+        for client, value in zip(clients.tolist(), values.detach().cpu(), strict=True):
             self._add(self._pending, _Entry(name, client, self.version + 1, _Copy(value)))
 
     def commit(self) -> None:

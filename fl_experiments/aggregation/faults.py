@@ -8,6 +8,7 @@ import torch
 from fl_experiments.aggregation.privacy import gaussian
 from fl_experiments.aggregation.uploads import Message
 from fl_experiments.core import randomness
+from fl_experiments.core.transfer import uploaded
 from fl_experiments.data.federation import Federation
 from fl_experiments.data.rows import Batch, Rows
 from fl_experiments.errors import InputError
@@ -63,5 +64,5 @@ class _Flipped(Rows):
     def take(self, index: np.ndarray) -> Batch:
         batch = self.rows.take(index)
         label = batch["y"]
-        marked = torch.from_numpy(self.marked[index]).to(label.device).view(-1, *[1] * (label.dim() - 1))
+        marked = uploaded(self.marked[index], label.device).view(-1, *[1] * (label.dim() - 1))
         return batch | {"y": torch.where(marked, self.classes - 1 - label, label)}

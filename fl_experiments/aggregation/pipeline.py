@@ -18,6 +18,7 @@ from fl_experiments.aggregation.reducers import Reducer
 from fl_experiments.aggregation.stages import Accumulate, AddNoise, Clip, Compress, Corrupt, Stage, Traffic
 from fl_experiments.aggregation.uploads import BUFFERS, UPDATE, Message, Reduced, Upload, message_name
 from fl_experiments.core.requests import Trained
+from fl_experiments.core.transfer import uploaded
 from fl_experiments.core.trees import moved
 from fl_experiments.core.updates import DenseUpdates, Updates
 
@@ -137,4 +138,4 @@ def _by_slot(whole: Message, senders: np.ndarray) -> Iterator[Message]:
     for slot in np.flatnonzero(senders.any(0)).tolist():
         rows = np.flatnonzero(senders[:, slot])
         arrays = {name: getattr(whole, name)[rows] for name in ("clients", "keys", "log_weights", "late")}
-        yield replace(whole, slot=slot, values=DenseUpdates(values[torch.from_numpy(rows), slot]), **arrays)
+        yield replace(whole, slot=slot, values=DenseUpdates(values[uploaded(rows, values.device), slot]), **arrays)

@@ -9,11 +9,11 @@ from functools import cache
 from typing import Any, ClassVar
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from fl_experiments.core import randomness
 from fl_experiments.core.ranks import from_all
+from fl_experiments.core.transfer import uploaded
 from fl_experiments.errors import InputError, import_extra
 
 log = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ NOISE_RANGE, NOISE_LEVELS = (0.1, 1e5), 2**14
 
 def gaussian(like: Tensor, std: float, rng: np.random.Generator) -> Tensor:
     """Normal noise with the shape, type and device of a tensor."""
-    return torch.from_numpy(rng.standard_normal(like.shape)).to(like) * std
+    return uploaded(rng.standard_normal(like.shape), like.device, like.dtype) * std
 
 
 @contextmanager

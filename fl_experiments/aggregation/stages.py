@@ -5,12 +5,14 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from fl_experiments.aggregation.client_state import ClientState
 from fl_experiments.aggregation.compression import Uncompressed
 from fl_experiments.aggregation.faults import Faults
 from fl_experiments.aggregation.privacy import CentralPrivacy, gaussian
 from fl_experiments.aggregation.uploads import UPDATE, Message
+from fl_experiments.core.transfer import uploaded
 
 
 @dataclass
@@ -19,7 +21,8 @@ class Traffic:
 
     round: int
     clients: int = 0
-    clipped: int = 0
+    clipped: Tensor | int = 0
+    """It stays on the device until the round ends."""
     bytes: int = 0
     accumulates: Mapping[str, tuple[str, float]] = field(default_factory=dict)
     """The present block's `Trained.accumulates`."""
@@ -60,7 +63,7 @@ class Compress:
         if feedback := feedback and self.compression.remembers_error:
             values = values + self.state.recall(lost, message.clients, torch.zeros_like(values[0]))
         purpose = number if message.slot is None else (message.slot + 1) << 8
-        keys = torch.from_numpy(message.keys.view(np.int64) ^ purpose).to(values.device)
+        keys = uploaded(message.keys.view(np.int64) ^ purpose, values.device)
         decoded = self.compression(values, message.sizes, keys)
         if feedback:
             self.state.store(lost, message.clients, values - decoded)
@@ -75,7 +78,7 @@ class Clip:
 
     def __call__(self, messages: list[Message], traffic: Traffic) -> list[Message]:
         norms = torch.stack([each.values.norms() for each in messages]).norm(dim=0)
-        traffic.clipped += int((norms > self.bound).sum())
+        traffic.clipped += (norms > self.bound).sum()
         factors = self.bound / norms.clamp(min=self.bound)
         return [each.with_values(each.values.dense() * factors[:, None]) for each in messages]
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from fl_experiments.core.layout import Segments
+from fl_experiments.core.transfer import uploaded
 from fl_experiments.core.updates import DenseUpdates, Updates
 from fl_experiments.errors import InputError
 
@@ -61,7 +61,7 @@ class Reduced(dict[str, Tensor]):
 
     def received(self, name: str) -> Tensor:
         """Whether anybody sent an upload: a boolean tensor, of shape (slots,) if it has those."""
-        return torch.tensor(self._received[name], device=self[UPDATE].device)
+        return uploaded(np.array(self._received[name]), self[UPDATE].device)
 
 
 @dataclass(frozen=True, eq=False)

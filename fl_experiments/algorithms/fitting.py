@@ -12,6 +12,7 @@ from fl_experiments.core.layout import Layout
 from fl_experiments.core.objective import Objective, supervised
 from fl_experiments.core.plan import Plan
 from fl_experiments.core.requests import Engine, Fit, Trained, updates_from
+from fl_experiments.core.transfer import uploaded
 from fl_experiments.core.values import Pull
 from fl_experiments.data.dataset import Spec
 from fl_experiments.errors import InputError, suggest
@@ -28,7 +29,7 @@ def for_each_client(objective: Objective, count: int, context: TrainingContext) 
                 "If they share it, pass tensor[None]."
             )
         dtype = context.dtype if tensor.is_floating_point() else tensor.dtype
-        tensors[name] = tensor.detach().to(context.device, dtype).expand(count, *tensor.shape[1:])
+        tensors[name] = uploaded(tensor.detach(), context.device, dtype).expand(count, *tensor.shape[1:])
     return replace(
         objective,
         numbers={name: np.full(count, number, float) for name, number in objective.numbers.items()},

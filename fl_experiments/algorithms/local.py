@@ -1,8 +1,13 @@
+from collections.abc import Collection
 from dataclasses import dataclass, replace
+from itertools import accumulate
+
+import torch
+from torch import Tensor
 
 from fl_experiments.algorithms.clients import Clients
 from fl_experiments.algorithms.fedavg import FedAvg, Traits
-from fl_experiments.core.layout import Layout, Model
+from fl_experiments.core.layout import Layout, Model, Segments
 from fl_experiments.core.requests import Trained
 from fl_experiments.core.values import ServerState
 
@@ -24,18 +29,37 @@ class Local(FedAvg):
 
     def own_model(self, clients: Clients, server: ServerState) -> Model:
         """For each client, the global model with the tensors that the client has kept."""
-        kept = self._kept(clients.context.layout)
-        model = Model(server.weights.repeat(len(clients), 1), server.buffers.repeat(len(clients), 1))
-        model.weights[:, kept.weights] = clients.recall("weights", server.weights[kept.weights])
-        model.buffers[:, kept.buffers] = clients.recall("buffers", server.buffers[kept.buffers])
-        return model
+        layout, vectors = clients.context.layout, []
+        kept = self.kept_by_clients(layout)
+        for name, segments, flat in (
+            ("weights", layout.weights, server.weights),
+            ("buffers", layout.buffers, server.buffers),
+        ):
+            spans, vector = _spans(segments, kept), flat.repeat(len(clients), 1)
+            own = clients.recall(name, _within(flat, spans))
+            for span, values in zip(spans, own.split([span.stop - span.start for span in spans], 1), strict=True):
+                vector[:, span] = values
+            vectors.append(vector)
+        return Model(*vectors)
 
     def keeping(self, clients: Clients, trained: Trained) -> Trained:
         """A fit's result with the kept tensors in its `memory`, where `own_model` finds them."""
-        kept = self._kept(clients.context.layout)
-        memory = {"weights": trained.weights[:, kept.weights], "buffers": trained.buffers[:, kept.buffers]}
-        return replace(trained, memory={**trained.memory, **memory})
+        layout = clients.context.layout
+        kept = self.kept_by_clients(layout)
+        weights = _within(trained.weights, _spans(layout.weights, kept))
+        buffers = _within(trained.buffers, _spans(layout.buffers, kept))
+        return replace(trained, memory={**trained.memory, "weights": weights, "buffers": buffers})
 
-    def _kept(self, layout: Layout) -> Model:
-        names = self.kept_by_clients(layout)
-        return Model(layout.weights.mask(names), layout.buffers.mask(names))
+
+def _spans(segments: Segments, names: Collection[str]) -> list[slice]:
+    """Where the named tensors lie in the flat vector. Indexing by a mask would make the host wait for the device."""
+    spans = [slice(0, 0)]
+    for name, size, stop in zip(segments.names, segments.sizes, accumulate(segments.sizes), strict=True):
+        if name in names:
+            adjoins = spans[-1].stop == stop - size
+            spans.append(slice(spans.pop().start if adjoins else stop - size, stop))
+    return spans
+
+
+def _within(flat: Tensor, spans: list[slice]) -> Tensor:
+    return torch.cat([flat[..., span] for span in spans], -1)

@@ -8,6 +8,8 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
+from fl_experiments.core.transfer import uploaded
+
 
 @dataclass(frozen=True, eq=False)
 class Model:
@@ -71,8 +73,9 @@ class Segments:
 
     def spread(self, values: Sequence[float]) -> Tensor:
         """One value for each tensor, as one for each coordinate."""
-        each = torch.tensor(values, dtype=self.dtype, device=self.device)
-        return each.repeat_interleave(torch.tensor(self.sizes, dtype=torch.long, device=self.device))
+        each = uploaded(torch.tensor(values, dtype=self.dtype), self.device)
+        sizes = uploaded(torch.tensor(self.sizes, dtype=torch.long), self.device)
+        return each.repeat_interleave(sizes, output_size=self.size)
 
     def mask(self, names: Collection[str]) -> Tensor:
         """Whether each coordinate belongs to one of the named tensors."""

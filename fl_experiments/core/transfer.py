@@ -1,8 +1,14 @@
-"""Copies to the device that do not wait for the work queued there."""
+"""Copies to and from the device that wait as seldom as they can for the work queued there."""
+
+import math
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
+
+Form = tuple[tuple[int, ...], torch.dtype]
+"""A tensor's shape and type."""
 
 
 def uploaded(values: np.ndarray | Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
@@ -17,3 +23,40 @@ def uploaded(values: np.ndarray | Tensor, device: torch.device, dtype: torch.dty
         return tensor.to(dtype or tensor.dtype).to(device)
     staged = torch.empty(tensor.shape, dtype=dtype or tensor.dtype, pin_memory=device.type == "cuda")
     return staged.copy_(tensor).to(device, non_blocking=True)
+
+
+def downloaded(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """The tensors on the CPU. Those on a device come in one copy, so the host waits only once."""
+    remote = [tensor for tensor in tensors if not tensor.is_cpu]
+    if len(remote) < 2:
+        return [tensor.cpu() for tensor in tensors]
+    forms = forms_of(remote)
+    arrived = iter(unpacked(packed(remote, remote[0].device).cpu(), forms))
+    return [tensor if tensor.is_cpu else next(arrived) for tensor in tensors]
+
+
+def forms_of(tensors: Sequence[Tensor]) -> list[Form]:
+    return [(tuple(tensor.shape), tensor.dtype) for tensor in tensors]
+
+
+def packed_size(forms: Sequence[Form]) -> int:
+    """The bytes that `packed` needs. Each tensor begins at a multiple of 16, so that it can be viewed in any type."""
+    return sum(-(-math.prod(shape) * dtype.itemsize // 16) * 16 for shape, dtype in forms)
+
+
+def packed(tensors: Sequence[Tensor], device: torch.device, size: int | None = None) -> Tensor:
+    """The tensors' values as one vector of bytes on the device, of at least `packed_size`."""
+    forms = forms_of(tensors)
+    vector = torch.zeros(packed_size(forms) if size is None else size, dtype=torch.uint8, device=device)
+    for place, tensor in zip(unpacked(vector, forms), tensors, strict=True):
+        place.copy_(tensor.detach())
+    return vector
+
+
+def unpacked(vector: Tensor, forms: Sequence[Form]) -> list[Tensor]:
+    """The tensors in a packed vector, as views of it."""
+    tensors, start = [], 0
+    for shape, dtype in forms:
+        tensors.append(vector[start : start + math.prod(shape) * dtype.itemsize].view(dtype).view(shape))
+        start += packed_size([(shape, dtype)])
+    return tensors

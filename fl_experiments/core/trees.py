@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fl_experiments.core.loss import Columns
 from fl_experiments.core.plan import Plan, Work
+from fl_experiments.core.transfer import downloaded, uploaded
 
 Tree = TypeVar("Tree")
 
@@ -23,7 +24,7 @@ def select(tree: Tree, clients: np.ndarray | slice) -> Tree:
         if isinstance(leaf, np.ndarray) or isinstance(clients, slice):
             return leaf[clients]
         shared = leaf.stride(0) == 0  # an expanded tensor stays one, and costs no copy
-        return leaf[:1].expand(len(clients), *leaf.shape[1:]) if shared else leaf[torch.from_numpy(clients)]
+        return leaf[:1].expand(len(clients), *leaf.shape[1:]) if shared else leaf[uploaded(clients, leaf.device)]
 
     return _map(pick, tree)
 
@@ -60,4 +61,5 @@ def _map(function: Callable[..., Any], *trees: Any) -> Any:
 def join_columns(parts: Sequence[Columns]) -> Columns:
     """The measurements of several batches as one, on the CPU."""
     filled = [part for part in parts if part]
-    return {name: torch.cat([part[name] for part in filled]).cpu() for name in filled[0]} if filled else {}
+    joined = {name: torch.cat([part[name] for part in filled]) for name in filled[0]} if filled else {}
+    return dict(zip(joined, downloaded(list(joined.values())), strict=True))

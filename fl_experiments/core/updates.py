@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fl_experiments.core.transfer import uploaded
+
 
 class Updates(ABC):
     """Stands for a matrix of clients × coordinates."""
@@ -34,7 +36,7 @@ class DenseUpdates(Updates):
         return torch.linalg.vector_norm(self.values, dim=1)
 
     def weighted_sum(self, weights: Tensor) -> Tensor:
-        return weights.to(self.values) @ self.values
+        return uploaded(weights, self.values.device, self.values.dtype) @ self.values
 
     def dense(self) -> Tensor:
         return self.values

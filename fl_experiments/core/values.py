@@ -68,8 +68,13 @@ class Features:
         """Each client's mean feature of each class, of shape (clients, classes, features); 0 where it has none."""
         clients, classes = self._clients_and_classes
         group = self.client * classes + self.labels
-        sums = self.values.new_zeros(clients * classes, self.values.shape[1]).index_add_(0, group, self.values)
-        return (sums / group.bincount(minlength=len(sums)).clamp(min=1)[:, None]).unflatten(0, (clients, classes))
+        sums = self.values.new_zeros(clients * classes, self.values.shape[1])
+        if sums.is_cpu:  # on each device, only one of the two ways adds in a fixed order
+            sums.index_add_(0, group, self.values)
+        else:
+            sums.index_put_((group,), self.values, accumulate=True)
+        counts = group.new_zeros(len(sums)).index_add_(0, group, torch.ones_like(group))
+        return (sums / counts.clamp(min=1)[:, None]).unflatten(0, (clients, classes))
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fl_experiments.core import randomness
+from fl_experiments.core.transfer import uploaded
 from fl_experiments.data.dataset import Spec
 
 
@@ -36,7 +37,7 @@ class Crop:
         else:
             top, left = (x.shape[-2] - height) // 2, (x.shape[-1] - width) // 2
             x = x[..., top : top + height, left : left + width]
-        return x - x.new_tensor(self.mean).view(-1, 1, 1) if self.mean else x
+        return x - uploaded(torch.tensor(self.mean, dtype=x.dtype), x.device).view(-1, 1, 1) if self.mean else x
 
     def _random_crop(self, x: Tensor, height: int, width: int, draws: Tensor) -> Tensor:
         top = (draws[:, :1] * (x.shape[-2] - height + 1)).long()

@@ -7,10 +7,10 @@ from enum import IntEnum
 from functools import cached_property
 
 import numpy as np
-import torch
 
 from fl_experiments.core import randomness
 from fl_experiments.core.groups import Groups, positions_within
+from fl_experiments.core.transfer import uploaded
 from fl_experiments.data.dataset import Dataset, Spec, fingerprint
 from fl_experiments.data.files.limits import check_limit
 from fl_experiments.data.partitions import Auto, Natural, Partition
@@ -77,7 +77,7 @@ class PartlyLabelled(Rows):
     def take(self, index: np.ndarray) -> Batch:
         batch = self.rows.take(index)
         true = (batch if self.rows is self.true_rows else self.true_rows.take(index))["y"]
-        unlabelled = torch.from_numpy(self.role[index] == Role.UNLABELLED).to(true.device)
+        unlabelled = uploaded(self.role[index] == Role.UNLABELLED, true.device)
         return batch | {"y": batch["y"].masked_fill(unlabelled, NO_LABEL), "unlabelled": unlabelled, HIDDEN_LABEL: true}
 
 

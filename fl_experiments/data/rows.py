@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fl_experiments.core.loss import Batch
+from fl_experiments.core.transfer import uploaded
 
 
 class Rows(ABC):
@@ -37,7 +38,7 @@ class TensorRows(Rows):
         return len(self.columns["x"])
 
     def take(self, index: np.ndarray) -> Batch:
-        chosen = torch.from_numpy(index).to(self.columns["x"].device)
+        chosen = uploaded(index, self.columns["x"].device)
         return {name: column.index_select(0, chosen) for name, column in self.columns.items()}
 
 

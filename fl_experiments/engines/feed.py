@@ -13,6 +13,7 @@ from torch import Tensor
 from fl_experiments.core import randomness
 from fl_experiments.core.plan import PADDING
 from fl_experiments.core.requests import Fit, Request, tables_of
+from fl_experiments.core.transfer import uploaded
 from fl_experiments.data.rows import Batch, Rows
 from fl_experiments.tasks.context import TrainingContext
 
@@ -61,7 +62,7 @@ def _chunks(context: TrainingContext, request: Request, keyed: bool) -> Iterator
         if rows[..., -1].min() == PADDING:
             rows = index = rows[..., : (rows != PADDING).sum(2).max()]
             if (padding := rows == PADDING).any():
-                index, real = np.where(padding, rows[..., :1], rows), torch.from_numpy(~padding).to(context.device)
+                index, real = np.where(padding, rows[..., :1], rows), uploaded(~padding, context.device)
         keys = _row_keys(request, steps, index) if keyed or context.task.random else None
         batch = prepared(context, gathered(request.tables[:active], index), keys, isinstance(request, Fit))
         yield Chunk({name: column.unflatten(0, rows.shape) for name, column in batch.items()}, rows, real)
@@ -96,11 +97,11 @@ def _row_keys(request: Request, steps: np.ndarray | int, index: np.ndarray) -> n
 def prepared(context: TrainingContext, batch: Batch, keys: np.ndarray | None, training: bool) -> Batch:
     """Rows on the model's device, in its float type, and augmented."""
     batch = {
-        name: column.to(context.device, context.dtype if column.is_floating_point() else None)
+        name: uploaded(column, context.device, context.dtype if column.is_floating_point() else None)
         for name, column in batch.items()
     }
     if keys is not None:
-        batch["key"] = torch.from_numpy(keys.reshape(-1).view(np.int64)).to(context.device)
+        batch["key"] = uploaded(keys.reshape(-1).view(np.int64), context.device)
     return context.task.prepare(batch, training)
 
 
@@ -127,8 +128,10 @@ def gathered(tables: np.ndarray, index: np.ndarray) -> Batch:
     places = np.arange(index.size).reshape(index.shape)
     users = [tables == tables_of(table, 1) for table in distinct]
     parts = [table.take(index[:, using].reshape(-1)) for table, using in zip(distinct, users, strict=True)]
-    order = torch.from_numpy(np.argsort(np.concatenate([places[:, using].reshape(-1) for using in users])))
-    return {name: torch.cat([part[name] for part in parts])[order] for name in parts[0]}
+    order = np.argsort(np.concatenate([places[:, using].reshape(-1) for using in users]))
+    return {
+        name: torch.cat([part[name] for part in parts])[uploaded(order, parts[0][name].device)] for name in parts[0]
+    }
 
 
 def prefetched(source: Rows, items: Iterator[Item]) -> Iterator[Item]:

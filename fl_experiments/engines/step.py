@@ -17,6 +17,7 @@ from torch import Tensor
 from fl_experiments.core.objective import Objective, Pass, Step
 from fl_experiments.core.plan import Work
 from fl_experiments.core.requests import GRADIENT_MEAN, GRADIENT_SQUARE, LOSS, Fit
+from fl_experiments.core.transfer import uploaded
 from fl_experiments.data.rows import Batch
 from fl_experiments.errors import InputError
 from fl_experiments.tasks.context import TrainingContext
@@ -63,7 +64,7 @@ class ClientConstants:
 
 
 def on_device(context: TrainingContext, values: np.ndarray) -> Tensor:
-    return torch.from_numpy(values).to(context.device, context.dtype)
+    return uploaded(values, context.device, context.dtype)
 
 
 def by_client(values: Tensor, like: Tensor) -> Tensor:

@@ -72,10 +72,14 @@ class Lstm(nn.Module):
         self.output = nn.Linear(hidden[-1], spec.outputs)
 
     def forward(self, x: Tensor, lengths: Tensor, state: State | None = None) -> tuple[Tensor, State]:
-        # Only real steps pass the front, or padding would enter BatchNorm's statistics.
-        real = torch.arange(len(x), device=x.device)[:, None] < lengths
-        seen = self.front(x[real])
-        features = seen.new_zeros(*real.shape, seen.shape[-1]).index_put((real,), seen)
+        real, steps = (torch.arange(len(x), device=x.device)[:, None] < lengths).flatten(), x.flatten(0, 1)
+        if isinstance(self.front, nn.Sequential):  # padding must not enter BatchNorm's statistics
+            places = real.nonzero()[:, 0]
+            seen = self.front(steps.index_select(0, places))
+            features = seen.new_zeros(len(real), seen.shape[-1]).index_copy(0, places, seen)
+        else:  # finding the real steps would make the host wait for the device
+            features = self.front(steps).where(real[:, None], 0)
+        features = features.unflatten(0, x.shape[:2])
         hidden, state = self.recurrent(features, state)
         return self.output(hidden), state
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from fl_experiments.core import randomness
 from fl_experiments.core.loss import Columns
 from fl_experiments.data.rows import Batch, Rows
-from fl_experiments.tasks.sequences import Sequences, sum_by_row
+from fl_experiments.tasks.sequences import Sequences, at_places, sum_by_row
 from fl_experiments.tasks.task import Task
 
 
@@ -72,5 +72,4 @@ class MaskedToken(NextToken):
         return batch | {"x": torch.where(chosen & (treatment < 0.9), swapped, tokens), "y": tokens, "chosen": chosen}
 
     def scored(self, output: Tensor, batch: Batch) -> tuple[Tensor, Batch, Tensor]:
-        chosen = batch["chosen"]
-        return output[chosen], {"y": batch["y"][chosen]}, chosen
+        return at_places(output, batch["y"], batch["chosen"])

@@ -59,14 +59,12 @@ class Sequences(Task):
         length, label = batch["length"], batch["y"]
         if output.dim() == 3 and self.labels_per_step:
             counts = torch.arange(output.shape[1], device=output.device) < length[:, None]
-            real = counts.flatten().nonzero()[:, 0]  # the mask would do as an index, but its gradient is slower
-            output, label = (each.flatten(0, 1).index_select(0, real) for each in (output, label))
-            return output, {"y": label}, counts
+            return at_places(output, label, counts)
         last = torch.arange(len(length), device=length.device), length - 1
         output = output[last] if output.dim() == 3 else output
         label = label[last] if self.labels_per_step else label
         ends = batch.get("ends", length > 0)
-        return output[ends], {"y": label[ends]}, ends[:, None]
+        return at_places(output[:, None], label[:, None], ends[:, None])
 
     def loss(self, output: Tensor, batch: Batch) -> Loss:
         outputs, labels, counts = self.scored(output, batch)
@@ -95,6 +93,17 @@ class Sequences(Task):
         return found
 
 
+def at_places(output: Tensor, label: Tensor, counts: Tensor) -> tuple[Tensor, Batch, Tensor]:
+    """What `scored` gives for the places that a rows × time mask marks."""
+    # As an index, the mask would make the host wait for the device at each use, and in the backward pass too.
+    places = counts.flatten().nonzero()[:, 0]
+    output, label = (each.flatten(0, 1).index_select(0, places) for each in (output, label))
+    return output, {"y": label}, counts
+
+
 def sum_by_row(values: Tensor, counts: Tensor) -> Tensor:
     """Sum values that stand at the marked places of a rows × time mask, for each row."""
-    return values.new_zeros(counts.shape).masked_scatter(counts, values).sum(1)
+    if values.is_cpu:  # on a device, the gradient of masked_scatter makes the host wait
+        return values.new_zeros(counts.shape).masked_scatter(counts, values).sum(1)
+    number = counts.flatten().cumsum(0) * counts.flatten()  # from 1, and 0 where the mask marks nothing
+    return torch.cat([values.new_zeros(1), values]).index_select(0, number).view(counts.shape).sum(1)

@@ -14,6 +14,7 @@ from fl_experiments.core import randomness
 from fl_experiments.core.clock import clock
 from fl_experiments.core.ranks import from_all, ranks
 from fl_experiments.core.requests import LOSS, updates_from
+from fl_experiments.core.transfer import downloaded
 from fl_experiments.core.trees import moved, select
 from fl_experiments.core.updates import Updates
 from fl_experiments.data.federation import Role
@@ -128,7 +129,9 @@ class Federated(Trainer):
         for values in (trained.buffers, *trained.uploads.values(), *trained.memory.values()):
             values = values.clamp(-1, 1) if self.has_infinite_buffers else values
             checks = checks + values.reshape(len(ids), -1).sum(1) if values.numel() else checks
-        finite = np.isfinite(checks.cpu().numpy())
+        shares = with_gradient_statistics(trained).shares
+        checks, drift, *measured = downloaded([checks, drift, *shares.values()])  # the block's one wait
+        shares, finite = dict(zip(shares, measured, strict=True)), np.isfinite(checks.numpy())
         counts = np.ones(len(ids), bool) if trained.dropped is None else ~trained.dropped
         if not finite[counts].all() and not self.settings.drop_non_finite:
             name = self.setup.federation.names[ids[counts & ~finite][0]]
@@ -140,13 +143,13 @@ class Federated(Trainer):
         if not counts.all():
             if not len(counted := np.flatnonzero(counts)):
                 return
-            ids, keys, trained = ids[counted], keys[counted], select(trained, counted)
-            update, drift = self._update(server, trained), drift[counted]
+            ids, keys, trained, shares, drift = select([ids, keys, trained, shares, drift], counted)
+            update = self._update(server, trained)
         if self.settings.privacy:
             self._require_constant_buffers(trained)
 
         weights = self._weights(ids, trained.samples)
-        tally.add(with_gradient_statistics(trained).shares, trained.samples)
+        tally.add(shares, trained.samples)
         tally.add_block(weights, drift if self.server.weights.sizes else None, trained.model_index)
         for name, values in trained.memory.items():
             self.client_state.store(name, ids, values)
@@ -215,7 +218,7 @@ class Federated(Trainer):
         if not privacy.central:
             self.visits.update(ids.tolist())
         traffic, releases = self.pipeline.traffic, round if privacy.central else max(self.visits.values(), default=0)
-        clipped = {"privacy/clipped": traffic.clipped / traffic.clients} if traffic.clients else {}
+        clipped = {"privacy/clipped": int(traffic.clipped) / traffic.clients} if traffic.clients else {}
         return {"privacy/epsilon": privacy.spent(releases)} | clipped
 
     def _replay(self, round: int) -> Metrics:

@@ -63,9 +63,9 @@ class Server:
             raise InputError(
                 f"combine gave a pseudo-gradient of the shape {list(gradient.shape)}, not {list(shared.shape)}."
             )
-        norm, limit = float(torch.linalg.vector_norm(gradient)), self.settings.server_clip_norm
-        if limit and norm > limit:
-            gradient = gradient * (limit / norm)
+        norm, limit = torch.linalg.vector_norm(gradient), self.settings.server_clip_norm
+        if limit and float(norm) > limit:
+            gradient = gradient * (limit / float(norm))
         weights, buffers = (
             self.weights.into(before.weights, self.optimizer.step(shared, gradient, rate, decay)),
             before.buffers,
@@ -75,7 +75,7 @@ class Server:
             buffers = self.layout.buffers.rounded(
                 self.buffers.into(buffers, sent_buffers.to(buffers)).where(received, buffers)
             )
-        metrics = {"train/server_rate": rate, "train/update_norm": norm}
+        metrics = {"train/server_rate": rate, "train/update_norm": float(norm)}
         model = after = Model(weights, buffers)
         if self.model_count:  # one that nobody trained stays as it is, whatever the optimizer's momentum
             after = Model(weights.where(means.received(UPDATE)[:, None], before.weights), buffers)

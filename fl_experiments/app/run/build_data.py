@@ -57,7 +57,7 @@ def _dataset(source: str) -> Dataset:
 @lru_cache(maxsize=16)
 def _federation(dataset: Dataset, partition: str, splitting: Splitting, seed: int, device: torch.device) -> Federation:
     federation = federate(dataset, make(json.loads(partition), "partition"), splitting, seed)
-    if device.type == "cuda" and isinstance(federation.rows, TensorRows):
+    if device.type not in ("cpu", "mps") and isinstance(federation.rows, TensorRows):
         return replace(federation, rows=_on_gpu(federation.rows, device))
     return federation
 

@@ -10,6 +10,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from fl_experiments.core.transfer import uploaded
 from fl_experiments.core.updates import LazyUpdates
 
 
@@ -41,7 +42,7 @@ class Factored(LazyUpdates):
         return (squares + self._rest_update.square().sum(1)).sqrt()
 
     def weighted_sum(self, weights: Tensor) -> Tensor:
-        weights = weights.to(self.start)
+        weights = uploaded(weights, self.start.device, self.start.dtype)
         scaled = self.changes * -weights[:, None, None]
         matrix = product(scaled.flatten(0, 1).T, self.inputs.flatten(0, 1).T)
         return self._joined(matrix.flatten(), weights @ self._rest_update)
