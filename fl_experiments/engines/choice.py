@@ -1,123 +1,151 @@
-"""Makes the engine that the config asks for, and sizes its blocks."""
+"""Makes the engine that the config asks for, sizes its blocks, and gives it its cores."""
 
 import logging
-from dataclasses import dataclass
+from contextlib import suppress
 from functools import cache
 
 import numpy as np
 import torch
-from torch import Tensor, nn
 
 from fl_experiments.core.requests import Engine
-from fl_experiments.data.rows import Rows
+from fl_experiments.engines.cores import AcrossCores
 from fl_experiments.engines.feed import sample_batch
+from fl_experiments.engines.loop.copies import CopyingLoop, copying_loop
 from fl_experiments.engines.loop.engine import LoopEngine
-from fl_experiments.engines.loop.threaded import ThreadedLoop
-from fl_experiments.engines.stacked import optimizers
+from fl_experiments.engines.machine import use_threads
+from fl_experiments.engines.stacked import layers, optimizers
 from fl_experiments.engines.stacked.engine import StackedEngine
+from fl_experiments.engines.stacked.front import front_length
+from fl_experiments.engines.stacked.kernels.availability import operations, takes_kernels
+from fl_experiments.engines.stacked.kernels.geometry import convolution_blocks
+from fl_experiments.engines.stacked.program import Program
 from fl_experiments.engines.stacked.safety import Unstackable
+from fl_experiments.engines.stacked.tracing import traced
 from fl_experiments.engines.stacked.trial import proven_programs
+from fl_experiments.engines.workload import Workload
 from fl_experiments.errors import InputError
+from fl_experiments.models.state import left_unchanged
 from fl_experiments.tasks.context import TrainingContext
 
 log = logging.getLogger(__name__)
 
 CPU_BLOCK_BYTES = 24 << 20
-"""Weights and activations of a block that still stay in the last cache, and in the memory that the allocator keeps."""
+"""Weights and activations of the clients at work that still stay in the last cache."""
 CPU_STACKING_LIMIT = 100_000_000
 """Multiply-adds in a client's forward pass beyond which a CPU is kept busy by one client alone."""
 LARGEST_BLOCK = 2048
-THREADED_PRODUCTS = 10_000_000
-"""Multiply-adds in a forward pass below which clients on several threads only wait for Python's lock."""
-THREADED_BYTES = 128 << 20
-"""Weights and activations of a client up to which a few clients at once need little more memory than one."""
+REQUEST_BYTES = 128 << 20
+"""The weights of a request on several cores. The more it holds, the less the cores wait for each other at its end."""
+COPIED_BYTES = 512 << 20
+"""Weights and activations of a client up to which each core may have a copy of the module."""
+PYTHON_PRODUCTS = {"stacked": 1_000_000, "loop": 5_000_000}
+"""The multiply-adds in a forward pass that take as long as Python's part of a step, which only one thread can run."""
 
 
-@dataclass(frozen=True, eq=False)
-class Workload:
-    """What one client's step is like."""
-
-    rows: Rows
-    sample: np.ndarray
-    """The numbers of about one batch of training rows."""
-    products: int
-    """The multiply-adds of its forward pass."""
-    footprint: int
-    """The bytes of its weights and activations."""
-
-
-def loop(context: TrainingContext, workload: Workload, block: int | None = None) -> Engine:
+def loop(context: TrainingContext, workload: Workload, block: int | None = None, kernels: bool | None = None) -> Engine:
     """The reference engine."""
     log.info("Engine: loop, as configured")
     return LoopEngine(context, block)
 
 
-def stacked(context: TrainingContext, workload: Workload, block: int | None = None) -> Engine:
+def stacked(
+    context: TrainingContext, workload: Workload, block: int | None = None, kernels: bool | None = None
+) -> Engine:
     """The stacked engine, or a refusal with the reason."""
     try:
-        return _stacked(context, workload, block, only_if_faster=False)
+        return _stacked(context, workload, block, kernels, only_if_faster=False)
     except Unstackable as reason:
         raise InputError(f"engine=stacked cannot run this: {reason}. Use engine=auto or engine=loop.") from reason
 
 
-def auto(context: TrainingContext, workload: Workload, block: int | None = None) -> Engine:
+def auto(context: TrainingContext, workload: Workload, block: int | None = None, kernels: bool | None = None) -> Engine:
     """The stacked engine where that is safe and faster, and else the loop engine."""
     try:
-        return _stacked(context, workload, block, only_if_faster=True)
+        return _stacked(context, workload, block, kernels, only_if_faster=True)
     except Unstackable as reason:
         log.info("Engine: loop, because %s", reason)
-    middling = workload.products >= THREADED_PRODUCTS and workload.footprint <= THREADED_BYTES
-    return ThreadedLoop(context, block) if middling and context.device.type == "cpu" else LoopEngine(context, block)
+    copying = None
+    if context.device.type == "cpu" and _most_workers("loop", workload.products) > 1:
+        batch = sample_batch(context, workload.rows, np.resize(workload.sample, 2))
+        copying = copying_loop(context, batch, block) if workload.footprint <= COPIED_BYTES else None
+    return copying or LoopEngine(context, block)
 
 
-def _stacked(context: TrainingContext, workload: Workload, block: int | None, only_if_faster: bool) -> Engine:
+def _stacked(
+    context: TrainingContext, workload: Workload, block: int | None, kernels: bool | None, only_if_faster: bool
+) -> Engine:
     if context.task.spec.sequential:
         raise Unstackable("sequence models have no stacked form")
     if not optimizers.supports(context.optimizer):
         raise Unstackable("only SGD, Adam and AdamW (without maximize) are stacked")
-    if context.device.type == "cpu":
-        fitting = CPU_BLOCK_BYTES // workload.footprint
-        if only_if_faster and (workload.products > CPU_STACKING_LIMIT or fitting < 2):
-            raise Unstackable("one client's step is large enough to keep a CPU busy")
-    else:  # with room for gradients, optimizer state, uploads and teachers
-        fitting = _free_bytes(context.device) // (16 * workload.footprint)
-        if only_if_faster and fitting < 2:
-            raise Unstackable("two clients do not fit the device's memory")
+    room = _room(context.device)
+    fitting, program = room // workload.footprint, _first_look(context)
+    kernels = program is not None and takes_kernels(context, workload, program, kernels)
+    if only_if_faster and context.device.type != "cpu" and fitting < 2:
+        raise Unstackable("two clients do not fit the device's memory")
+    is_large = context.device.type == "cpu" and (workload.products > CPU_STACKING_LIMIT or fitting < 2)
+    if only_if_faster and is_large and not (program and _gains_when_large(context, workload, program, kernels)):
+        raise Unstackable("one client's step is large enough to keep a CPU busy")
 
     training, scoring = proven_programs(context, workload.rows, workload.sample)
-    engine = StackedEngine(context, training, scoring, block or int(np.clip(fitting, 2, LARGEST_BLOCK)))
-    log.info("Engine: stacked, up to %d clients at once%s", engine.block, ", through vmap" * (training.path == "vmap"))
+    if kernels := kernels and training.path == "layers":
+        training, scoring = operations().with_kernels(training), operations().with_kernels(scoring)
+    block = block or int(np.clip(fitting, 1 if kernels else 2, LARGEST_BLOCK))
+    # Scoring keeps no gradient and frees each value after its last use, so four times the rows fit.
+    engine = StackedEngine(context, training, scoring, block, 4 * room // workload.row_bytes)
+    engine.has_kernels = kernels
+    log.info("Engine: stacked%s", ", through vmap" * (training.path == "vmap"))
     return engine
 
 
+def _first_look(context: TrainingContext) -> Program | None:
+    """The training program before it is proven, to judge what stacking would gain. None if there is none."""
+    with suppress(Exception), left_unchanged(context.module):  # a user's forward may raise anything on a proxy
+        return traced(context, training=True) if context.device.type == "cpu" else None
+    return None
+
+
+def _gains_when_large(context: TrainingContext, workload: Workload, program: Program, kernels: bool) -> bool:
+    """Whether kernels or a frozen front take over all large convolutions, which torch runs best for one client."""
+    taken = {*range(front_length(context, program)), *(convolution_blocks(program) if kernels else ())}
+    left = [op for number, op in enumerate(program.ops) if number not in taken and op.rule is not layers.linear]
+    products = sum(workload.layers.get(name, (0, 0))[0] for op in left for name in op.tensors.values())
+    return bool(taken) and products <= CPU_STACKING_LIMIT
+
+
+def _most_workers(engine: str, products: int) -> int:
+    return products // PYTHON_PRODUCTS[engine]
+
+
+def on_cores(engine: Engine, context: TrainingContext, workload: Workload, threads: int, cohort: int) -> Engine:
+    """The engine with a block of clients on each of the run's threads, as far as that pays. Sets torch's threads."""
+    use_threads(threads)
+    if context.device.type != "cpu" or not isinstance(engine, StackedEngine | CopyingLoop):
+        return engine
+    for workers in range(min(threads, cohort), 1, -1):
+        fitting = max(1, CPU_BLOCK_BYTES // min(workers, 4) // workload.footprint) if engine.name == "stacked" else 1
+        if workers <= _most_workers(engine.name, workload.products * min(fitting, -(-cohort // workers))):
+            use_threads(1)
+            return AcrossCores(engine, workers, threads, fitting)
+    return engine
+
+
+def request_size(context: TrainingContext, engine: AcrossCores) -> int:
+    """The clients in a request for several cores."""
+    by_memory = REQUEST_BYTES // (context.layout.weights.size * context.dtype.itemsize)
+    return min(engine.workers * max(engine.part, min(by_memory // engine.workers, 4 * engine.part + 8)), LARGEST_BLOCK)
+
+
 @cache
+def _room(device: torch.device) -> int:
+    """The bytes for the weights and activations of a block. Read once, since jobs merge only if their blocks are equal.
+
+    On an accelerator the rest is for gradients, optimizer state, uploads and teachers.
+    """
+    if device.type == "cpu":
+        return CPU_BLOCK_BYTES
+    return _free_bytes(device) // 16
+
+
 def _free_bytes(device: torch.device) -> int:
-    """Read once, since the jobs of a sweep merge only if their blocks are equal."""
     return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else torch.mps.recommended_max_memory()
-
-
-@torch.no_grad()
-def measure_workload(context: TrainingContext, rows: Rows, sample: np.ndarray) -> Workload:
-    """Estimate a step on the sample from a forward pass on two of its rows."""
-    products, activations = 0, 0
-
-    def count(layer: nn.Module, _: object, output: object) -> None:
-        nonlocal products, activations
-        weight = getattr(layer, "weight", None)
-        if isinstance(layer, nn.RNNBase) and isinstance(output, tuple) and isinstance(steps := output[0], Tensor):
-            products += steps[..., 0].numel() * sum(each.numel() for each in layer.parameters())
-        elif isinstance(output, Tensor):
-            activations += output.numel()
-            if isinstance(weight, Tensor) and weight.dim() > 1 and not isinstance(layer, nn.Embedding):
-                products += output.numel() * weight[0].numel()
-
-    innermost = [layer for layer in context.module.modules() if not any(layer.children())]
-    hooks = [layer.register_forward_hook(count) for layer in innermost if not isinstance(layer, torch.jit.ScriptModule)]
-    try:
-        context.module.eval()
-        context.task.forward(context.module, sample_batch(context, rows, np.resize(sample, 2)))
-    finally:
-        for hook in hooks:
-            hook.remove()
-    values = context.layout.weights.size + len(sample) * (activations // 2)
-    return Workload(rows, sample, len(sample) * (products // 2), values * context.dtype.itemsize)

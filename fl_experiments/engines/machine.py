@@ -88,6 +88,12 @@ def limit_cores(count: int) -> None:
     torch.set_num_threads(count)
 
 
+def use_threads(count: int) -> None:
+    """Set the threads that torch's operations get when the calling thread starts them."""
+    if torch.get_num_threads() != count:
+        torch.set_num_threads(count)
+
+
 def keep_freed_memory(model_bytes: int) -> None:
     """glibc hands large freed blocks back to the system, and every round would fault them in again.
 

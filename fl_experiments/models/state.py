@@ -9,6 +9,7 @@ import types
 import weakref
 from collections import deque
 from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import Enum
 from functools import cache, partial
 from pathlib import PurePath
@@ -18,6 +19,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fl_experiments.core.randomness import GlobalGenerators
 from fl_experiments.errors import is_own_code
 
 _CONSTANT = (
@@ -145,6 +147,22 @@ class HiddenState:
         """Undo every change since the record was made."""
         for _, value, before in self.records if self.changed() else ():
             _restore(value, before)
+
+
+@contextmanager
+def left_unchanged(module: nn.Module, dtype: torch.dtype | None = None) -> Iterator[HiddenState]:
+    """Give the module scratch copies of its tensors, perhaps of another float type. Afterwards undo everything."""
+    state, generators = HiddenState(module), GlobalGenerators()
+    held = [(tensor, tensor.data) for tensor in (*module.parameters(), *module.buffers())]
+    try:
+        for tensor, values in held:
+            tensor.data = values.to(dtype if dtype and values.is_floating_point() else values.dtype, copy=True)
+        yield state
+    finally:
+        for tensor, values in held:
+            tensor.data = values
+        state.restore()
+        generators.restore()
 
 
 def _record(value: Any) -> Any:

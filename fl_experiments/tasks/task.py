@@ -57,6 +57,11 @@ class Task:
         """Whether a batch's denominator can be 0, in which case it makes no step."""
         return self.criterion.may_ignore_rows
 
+    @property
+    def is_built_in(self) -> bool:
+        """Whether this is one of the package's own tasks, which keep no state and read `x` only to call the model."""
+        return type(self).__module__.startswith("fl_experiments.")
+
     def units(self, rows: Rows) -> np.ndarray | None:
         """The samples in each row, where that is not one."""
         return None

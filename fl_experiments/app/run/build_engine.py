@@ -13,15 +13,20 @@ from torch import Tensor
 from fl_experiments.app.config.job import Config
 from fl_experiments.app.config.targets import make
 from fl_experiments.app.run.limits import clients_to_plan_at_once
+from fl_experiments.core.plan import Work
 from fl_experiments.core.ranks import from_all, ranks
 from fl_experiments.core.requests import Engine
 from fl_experiments.data.dataset import fingerprint
 from fl_experiments.data.federation import Federation
 from fl_experiments.engines import distributed
-from fl_experiments.engines.choice import measure_workload
+from fl_experiments.engines.choice import on_cores, request_size
+from fl_experiments.engines.cores import AcrossCores
 from fl_experiments.engines.feed import sample_batch
+from fl_experiments.engines.loop.copies import CopyingLoop
 from fl_experiments.engines.machine import Machine, keep_freed_memory
 from fl_experiments.engines.packing import Packed
+from fl_experiments.engines.stacked.engine import StackedEngine
+from fl_experiments.engines.workload import measure_workload
 from fl_experiments.errors import InputError, place_in_own_code
 from fl_experiments.models.state import own_attributes
 from fl_experiments.tasks.context import TrainingContext
@@ -42,26 +47,38 @@ def build_engine(
     sample = federation.train.rows[: min(context.work.batch_size or largest, largest)]
     most_clients = clients_to_plan_at_once(context.work, int(largest), "local")
     _try_out(context, federation)
-    workload = measure_workload(context, federation.rows, sample)
-    products = workload.products
+    cohort = 1 if pooled else min(config["clients_per_round"], len(federation.trainable))
+    run_rows = config["rounds"] * cohort * _rows_in_a_fit(context.work, federation, len(sample))
+    workload = measure_workload(context, federation.rows, sample, run_rows)
     if pooled and config["engine"]["_target_"].endswith(".stacked"):
         raise InputError("engine=stacked trains many clients at once, and algo=centralized has none. Remove it.")
     node = config["engine"] | ({"_target_": "fl_experiments.engines.choice.loop"} if pooled else {})
-    engine: Engine = make(node, "engine", context=context, workload=workload, block=fixed.get("block"))
-    engine.block = min(engine.block, most_clients)
-    if engine.name == "stacked":
-        products *= min(engine.block, config["clients_per_round"], len(federation.trainable))
-    chosen = {"threads": machine.threads_for(products), "block": engine.block, "horizon": config["rounds"]}
-    chosen |= {name: value for name, value in fixed.items() if value}  # a run of 0 rounds had no horizon
-    chosen = from_all(chosen)[0]
-    torch.set_num_threads(machine.threads or chosen["threads"])
+    block = node["block"] or fixed.get("block")
+    block = min(block, fixed.get("block", block)) if block else None
+    node |= {"block": block} | ({"kernels": bool(fixed.get("kernels"))} if fixed else {})
+    engine: Engine = make(node, "engine", context=context, workload=workload)
+    has_kernels = isinstance(engine, StackedEngine) and engine.has_kernels
+    side_by_side = cohort if isinstance(engine, StackedEngine | CopyingLoop) else 1
+    threads = machine.threads or fixed.get("threads") or machine.threads_for(workload.products * side_by_side)
+    engine = on_cores(engine, context, workload, threads := from_all(threads)[0], min(cohort, block or cohort))
+    own_block = request_size(context, engine) if isinstance(engine, AcrossCores) else engine.block
+    engine.block = min(block or own_block, most_clients)
+    # A run of 0 rounds had no horizon.
+    chosen = {"threads": threads, "block": engine.block, "horizon": fixed.get("horizon") or config["rounds"]}
+    chosen = from_all(chosen | ({"kernels": True} if has_kernels else {}))[0]
     keep_freed_memory(context.layout.weights.size * context.dtype.itemsize)
     if ranks() > 1:
         engine.block = chosen["block"]
         engine = distributed.AcrossRanks(engine, context)
     elif engine.name == "stacked":
-        engine = Packed(engine, _signature(config, context, engine.block))
+        engine = Packed(engine, _signature(config, context, chosen))
     return engine, chosen
+
+
+def _rows_in_a_fit(work: Work, federation: Federation, batch_size: int) -> float:
+    """About how many rows a client visits."""
+    held = float(federation.train.sizes[federation.trainable].mean())
+    return min(work.steps * batch_size if work.steps else (work.epochs or 1) * held, work.max_samples or np.inf)
 
 
 @torch.no_grad()
@@ -85,14 +102,15 @@ def _try_out(context: TrainingContext, federation: Federation) -> None:
         log.warning("The model has %d outputs, but the data only %d.", output.shape[-1], spec.outputs)
 
 
-def _signature(config: Config, context: TrainingContext, block: int) -> str:
+def _signature(config: Config, context: TrainingContext, chosen: Mapping[str, int]) -> str:
     """Equal for jobs whose requests one engine can serve: they may differ in weights, data, rates and decay."""
     optimizer = {key: each for key, each in config["optimizer"].items() if key not in ("lr", "weight_decay")}
     same = [config[key] for key in ("model", "loss", "task", "params", "local", "device")]
     constants: list[Any] = list(context.layout.frozen.values())
     for layer in context.module.modules():  # whatever else the seed may have decided
         constants += own_attributes(layer)
-    flags = context.gradient_statistics, context.layer_norms, block, config["data"].get("_target_")
+    choices = [chosen.get(name) for name in ("block", "threads", "kernels")]
+    flags = context.gradient_statistics, context.layer_norms, choices, config["data"].get("_target_")
     return fingerprint(
         json.dumps([optimizer, same, flags]),
         repr((replace(context.task.spec, encoding={}), context.task.crop)),

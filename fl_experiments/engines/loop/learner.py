@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -33,8 +34,6 @@ class ModuleLearner(Learner):
 
     clients = 1
     optimizer: Optimizer
-    seeds = True
-    """Whether the global generators are keyed for each client."""
 
     def __init__(self, context: TrainingContext) -> None:
         self.context = context
@@ -42,6 +41,7 @@ class ModuleLearner(Learner):
         self.states: dict[tuple[str | None, int], Any] = {}
         self.observer: Callable[[Any, Piece], None] | None = None
         self.steps_taken, self.warned = 0, False
+        self.seed: Callable[[int], object] = partial(randomness.seed_globals, device=context.device)
 
     @property
     def weights(self) -> list[Tensor]:
@@ -64,8 +64,7 @@ class ModuleLearner(Learner):
         """Take one client's steps, from the weights that the module holds, with `self.optimizer`."""
         context = self.context
         self.constants = ClientConstants.of(context, request)
-        if self.seeds:
-            randomness.seed_globals((int(request.keys[0]) >> 2) + steps.rank_part.rank, context.device)
+        self.seed((int(request.keys[0]) >> 2) + steps.rank_part.rank)
         context.module.train()
         if getattr(context.module, "sampling_rate", request.sampling_rate) != request.sampling_rate:
             context.module.sampling_rate = request.sampling_rate  # type: ignore[assignment]

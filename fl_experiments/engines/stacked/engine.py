@@ -5,29 +5,30 @@ finished is simply left out of the later steps.
 """
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fl_experiments.core.layout import Model
 from fl_experiments.core.loss import Columns
 from fl_experiments.core.objective import supervised
 from fl_experiments.core.plan import PADDING
-from fl_experiments.core.requests import Fit, Request, Score, Trained, with_fields
+from fl_experiments.core.requests import Engine, Fit, Request, Score, Trained, with_fields
 from fl_experiments.core.trees import join_columns, select
 from fl_experiments.engines.feed import chunks
 from fl_experiments.engines.loop.engine import LoopEngine, measured
+from fl_experiments.engines.stacked.front import FrozenFront, front_length
 from fl_experiments.engines.stacked.general import StackedLearner, features_of
 from fl_experiments.engines.stacked.kernels import deferred, fused
 from fl_experiments.engines.stacked.kernels.dense import moving_tensors
 from fl_experiments.engines.stacked.layers import Mode
 from fl_experiments.engines.stacked.optimizers import OptimizerState
 from fl_experiments.engines.stacked.paths import FUSED, GENERAL, PATHS, TrainingPath
-from fl_experiments.engines.stacked.program import Program, run_task
+from fl_experiments.engines.stacked.program import Program, borrowing_module, run_task
 from fl_experiments.engines.stacked.safety import Unstackable
 from fl_experiments.engines.stacked.separation import MIXES_CLIENTS, keeps_clients_apart
 from fl_experiments.engines.step import ClientConstants, on_device
@@ -40,20 +41,48 @@ class StackedEngine:
     """Serves each request by the fastest of the `PATHS` that supports it, or else by the loop engine."""
 
     name = "stacked"
+    has_kernels = False
 
-    def __init__(self, context: TrainingContext, training: Program, scoring: Program, block: int) -> None:
-        self.context, self.training, self.scoring, self.block = context, training, scoring, block
+    def __init__(
+        self, context: TrainingContext, training: Program, scoring: Program, block: int, scored_rows: int
+    ) -> None:
+        """`scored_rows` is the most rows, of all clients together, that one pass of scoring should take."""
+        self.context, self.training, self.scoring = context, training, scoring
+        self.block, self.scored_rows = block, scored_rows
         self.obstacle, self.sections = fused.obstacle(context, training), fused.Sections(context, training)
         self.loop = LoopEngine(context, block)
         self.separable: dict[tuple[Any, ...], bool] = {}
+        self.training_front, self.scoring_front = (
+            FrozenFront(context, program, length) if (length := front_length(context, program)) else None
+            for program in (training, scoring)
+        )
+
+    def for_workers(self, count: int) -> list[Engine]:
+        """A request's state is its own, so all workers can use this engine."""
+        return [self] * count
+
+    def is_divisible(self, request: Request) -> bool:
+        return self.training.path == "layers" and (not isinstance(request, Fit) or bool(self._choose(request)[0]))
 
     def fit(self, request: Fit) -> Trained:
         path, reason = self._choose(request)
         try:
-            trained = self.loop.fit(request) if path is None else self._fit(request, path)
+            trained = None if path is None else self._fit_past_front(request, path)
         except Unstackable as error:  # nothing is lost, since a request is never changed
-            trained, reason = self.loop.fit(request), str(error)
+            trained, reason = None, str(error)
+        if trained is None:
+            with borrowing_module:
+                trained = self.loop.fit(request)
         return with_fields(trained, path=trained.path + f", because {reason}" * bool(reason))
+
+    def _fit_past_front(self, request: Fit, path: TrainingPath) -> Trained:
+        front = self.training_front if request.objective.loss is supervised else None  # another loss may read `x`
+        if front is None or (passed := front.passed(request)) is None:
+            return self._fit(request, path)
+        rest = copy.copy(self)
+        rest.training, rest.sections = front.rest, fused.Sections(self.context, front.rest, reads_rows=False)
+        trained = rest._fit(passed, path)
+        return with_fields(trained, path=f"{trained.path} behind the frozen front")
 
     def _choose(self, request: Fit) -> tuple[TrainingPath | None, str]:
         """The first path that can serve the request, or None for the loop engine; and why the one before it cannot."""
@@ -128,29 +157,32 @@ class StackedEngine:
 
     @torch.no_grad()
     def score(self, request: Score) -> Columns:
-        head = self.context.layout.head_layer if request.features else None
-        if head is not None and self.scoring.path == "layers" and all(op.layer is not head for op in self.scoring.ops):
-            return self.loop.score(request)  # the head lies inside another layer
-        order = _by_falling_steps(request)
-        if order is None:
-            order = np.arange(len(request))
-        else:
-            request = select(request, order)
-        context, parts = self.context, []
+        head, program = self.context.layout.head_layer if request.features else None, self.scoring
+        if head is not None and program.path == "layers" and all(op.layer is not head for op in program.ops):
+            with borrowing_module:
+                return self.loop.score(request)  # the head lies inside another layer
+        if self.scoring_front and head is None and (passed := self.scoring_front.passed(request)) is not None:
+            request, program = passed, self.scoring_front.rest
+        order = np.argsort(-request.plan.steps, kind="stable")
+        at_once = max(1, self.scored_rows // max(1, request.plan.batches.shape[1]))
+        blocks = [order[start : start + at_once] for start in range(0, len(order), at_once)]
+        columns = join_columns([part for block in blocks for part in self._score(request, block, program, head)])
+        real = columns and columns["row"] != PADDING
+        return {name: column[real] for name, column in columns.items()}
+
+    def _score(self, request: Score, block: np.ndarray, program: Program, head: nn.Module | None) -> Iterator[Columns]:
+        """The columns of each batch of some clients, which are sorted by falling steps."""
+        context, request = self.context, select(request, block) if len(request) > 1 else request
         tensors = {name: tensor.contiguous() for name, tensor in context.layout.named(request.start).items()}
         for chunk in chunks(context, request):
-            bound = self.scoring.bind(select(tensors, slice(chunk.clients)), chunk.clients)
+            bound = program.bind(select(tensors, slice(chunk.clients)), chunk.clients)
             for number, rows in enumerate(chunk.rows):
                 batch = {name: column[number].flatten(0, 1) for name, column in chunk.batch.items()}
                 mode = Mode(chunk.clients, head=head)
                 with context.autocast():
-                    output = run_task(context, self.scoring, bound, mode, batch)
-                owners = np.repeat(order[: chunk.clients], rows.shape[1])
-                parts.append(
-                    measured(context, output, batch, rows.reshape(-1), owners, features_of(mode) if head else None)
-                )
-        columns = join_columns(parts)
-        return {name: column[columns["row"] != PADDING] for name, column in columns.items()}
+                    output = run_task(context, program, bound, mode, batch)
+                owners = np.repeat(block[: chunk.clients], rows.shape[1])
+                yield measured(context, output, batch, rows.reshape(-1), owners, features_of(mode) if head else None)
 
 
 def _by_falling_steps(request: Request) -> np.ndarray | None:

@@ -6,14 +6,13 @@ since `layers.py` has exact rules for them.
 """
 
 import itertools
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
@@ -23,7 +22,7 @@ from fl_experiments.core.randomness import GlobalGenerators
 from fl_experiments.data.rows import Rows
 from fl_experiments.engines.feed import sample_batch
 from fl_experiments.engines.stacked import layers
-from fl_experiments.models.state import HiddenState
+from fl_experiments.models.state import HiddenState, left_unchanged
 from fl_experiments.models.structure import backward_nodes, hooked_part, tensors_in
 from fl_experiments.tasks.context import TrainingContext
 
@@ -53,22 +52,6 @@ def require_safe(context: TrainingContext, rows: Rows, sample: np.ndarray) -> No
                 if layers.rule_for(layer) is layers.batch_norm and training:
                     layer.eval()
             _require_plain_function(context, batch, state)
-
-
-@contextmanager
-def left_unchanged(module: nn.Module, dtype: torch.dtype | None = None) -> Iterator[HiddenState]:
-    """Give the module scratch copies of its tensors, perhaps of another float type. Afterwards undo everything."""
-    state, generators = HiddenState(module), GlobalGenerators()
-    held = [(tensor, tensor.data) for tensor in (*module.parameters(), *module.buffers())]
-    try:
-        for tensor, values in held:
-            tensor.data = values.to(dtype if dtype and values.is_floating_point() else values.dtype, copy=True)
-        yield state
-    finally:
-        for tensor, values in held:
-            tensor.data = values
-        state.restore()
-        generators.restore()
 
 
 def _require_plain_function(context: TrainingContext, batch: Batch, state: HiddenState) -> None:

@@ -15,8 +15,10 @@ from fl_experiments.data.rows import Rows
 from fl_experiments.engines.feed import sample_batch
 from fl_experiments.engines.loop.learner import batch_norm_guarded
 from fl_experiments.engines.stacked.layers import Mode
-from fl_experiments.engines.stacked.program import Program, all_tensors, mapped, run_task, traced
-from fl_experiments.engines.stacked.safety import NeutralDropout, Unstackable, left_unchanged, require_safe
+from fl_experiments.engines.stacked.program import Program, all_tensors, mapped, run_task
+from fl_experiments.engines.stacked.safety import NeutralDropout, Unstackable, require_safe
+from fl_experiments.engines.stacked.tracing import traced
+from fl_experiments.models.state import left_unchanged
 from fl_experiments.models.structure import tensors_in
 from fl_experiments.tasks.context import TrainingContext
 

@@ -128,11 +128,12 @@ class AutoLoss(BceWithLogits):
 @option("engine", "auto", ".engines.choice.auto")
 class AutoEngine:
     block: int | None = at_least(1)
+    kernels: bool | None = value()
 
 
 @option("engine", "loop", ".engines.choice.loop")
-class LoopEngine(AutoEngine):
-    pass
+class LoopEngine:
+    block: int | None = at_least(1)
 
 
 @option("engine", "stacked", ".engines.choice.stacked")

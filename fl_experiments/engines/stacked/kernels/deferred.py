@@ -34,7 +34,7 @@ def deferrable(context: TrainingContext, before: list[Op], op: Op) -> int | None
     )
     untouched = task.crop is None and type(task).prepare is Task.prepare and type(task).loss is Task.loss
     large = isinstance(op.layer, nn.Linear) and op.layer.weight.numel() >= SMALLEST_MATRIX
-    trains = large and op.tensors["weight"] in names
+    trains = large and op.tensors["weight"] in names and context.optimizer.plain_sgd
     return names.index(op.tensors["weight"]) if trains and (flat or flattened) and untouched else None
 
 

@@ -23,34 +23,79 @@ class Moving:
     tensor: Tensor
     scale: float
     target: Tensor | None
-    """The pull and the weight decay together move it toward this, by the share `toward`."""
+    """The pull and the weight decay together move it toward this, or toward 0 if it is None, by the share `toward`."""
     toward: Tensor | None
     shift: Tensor | None
+    velocity: Tensor | None = None
+    """SGD's momentum buffer times the negative rate, which does not change within a fit."""
+    momentum: float = 0.0
+    nesterov: bool = False
 
-    def correct(self) -> Tensor:
-        if self.target is not None and self.toward is not None:
-            self.tensor.lerp_(self.target, self.toward)
-        return self.tensor if self.shift is None else self.tensor.add_(self.shift)
+    @property
+    def gain(self) -> float:
+        """Nesterov's step is (1 + momentum) · the new velocity − momentum · the old one."""
+        return 1 + self.momentum * self.nesterov
+
+    def _correct(self) -> None:
+        """Begin a step. The loss's part then goes onto the tensor, or onto the velocity as it decays."""
+        if self.velocity is None:
+            if self.toward is not None:
+                self.tensor.lerp_(self.tensor.new_zeros(()) if self.target is None else self.target, self.toward)
+            if self.shift is not None:
+                self.tensor.add_(self.shift)
+            return
+        away = self.tensor if self.target is None else self.tensor - self.target
+        if self.nesterov:
+            away = away if self.toward is None else away.clone()
+            self.tensor.add_(self.velocity, alpha=-self.momentum)
+        if self.toward is not None:
+            self.velocity.addcmul_(away, self.toward, value=-1 / self.momentum)
+        if self.shift is not None:
+            self.velocity.add_(self.shift, alpha=1 / self.momentum)
+
+    def descend(self, change: Tensor) -> None:
+        """Take a step, given the gradient times the negative rate."""
+        self._correct()
+        if self.velocity is None:
+            self.tensor.add_(change, alpha=self.scale)
+        else:
+            scaled = change if self.scale == 1 else change * self.scale
+            torch.add(scaled, self.velocity, alpha=self.momentum, out=self.velocity)
+            self.tensor.add_(self.velocity, alpha=self.gain)
+
+    def descend_by_product(self, left: Tensor, right: Tensor) -> None:
+        """As `descend` with the batched product of two matrices, which is never stored."""
+        self._correct()
+        if self.velocity is None:
+            self.tensor.baddbmm_(left, right, alpha=self.scale)
+        else:
+            self.velocity.baddbmm_(left, right, beta=self.momentum, alpha=self.scale)
+            self.tensor.add_(self.velocity, alpha=self.gain)
 
 
 def moving_tensors(context: TrainingContext, request: Fit, weights: Mapping[int, Tensor]) -> dict[str, Moving]:
-    """The clients' trainable tensors by name, each with its pull, weight decay and shift."""
+    """The clients' trainable tensors by name, each with its pull, weight decay, shift and momentum."""
     segments, made = context.layout.weights, {}
     corrected = request.strength.any() or request.weight_decay.any()
     anchors = segments.split(request.anchor) if corrected else None
     shifts = None if request.shift is None else segments.split(request.shift)
+    momentum, nesterov = (context.optimizer.settings.get(name) for name in ("momentum", "nesterov"))
     for number, tensor in weights.items():
         scale = context.rate_scales[number]
         target = toward = shift = None
         if anchors is not None:
             pull = request.strength[:, number]
             both = pull + request.weight_decay * context.decay_scales[number]
-            toward, target = by_client(on_device(context, request.rate * scale * both), tensor), anchors[number]
-            if (both != pull).any():
+            toward = by_client(on_device(context, request.rate * scale * both), tensor)
+            target = anchors[number] if pull.any() else None
+            if target is not None and (both != pull).any():
                 target = target * by_client(on_device(context, pull / np.where(both, both, 1)), tensor)
         if shifts is not None:
             shift = shifts[number] * by_client(on_device(context, -request.rate * scale), tensor)
-        made[segments.names[number]] = Moving(tensor, scale, target, toward, shift)
+        velocity = torch.zeros_like(tensor) if momentum else None
+        made[segments.names[number]] = Moving(
+            tensor, scale, target, toward, shift, velocity, momentum or 0.0, bool(nesterov)
+        )
     return made
 
 
@@ -79,9 +124,9 @@ class Dense:
         if self.deferred:
             self.deferred.descend(change)
         if self.moving_weight:
-            self.moving_weight.correct().baddbmm_(change.mT, x, alpha=self.moving_weight.scale)
+            self.moving_weight.descend_by_product(change.mT, x)
         if self.moving_bias:
-            self.moving_bias.correct().add_(change.sum(1), alpha=self.moving_bias.scale)
+            self.moving_bias.descend(change.sum(1))
         return earlier
 
 

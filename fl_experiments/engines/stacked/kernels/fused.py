@@ -1,4 +1,4 @@
-"""Plain SGD without stored gradients: the fastest path of the stacked engine.
+"""SGD without stored gradients: the fastest path of the stacked engine.
 
 The gradient at the output is scaled by each client's negative rate. Everything behind it is linear in that gradient,
 so a linear layer adds its update straight onto its weights, in one batched product. The closing run of linear and
@@ -31,7 +31,8 @@ def obstacle(context: TrainingContext, program: Program) -> str | None:
     readers = Counter(name for op in program.ops for name in op.tensors.values())
     reasons = {
         "the model runs through vmap": program.path != "layers",
-        "the optimizer keeps a state": not context.optimizer.plain_sgd,
+        "the optimizer is not SGD": context.optimizer.make is not torch.optim.SGD,
+        "momentum is dampened": bool(context.optimizer.settings.get("dampening")),
         "gradients are measured": context.gradient_statistics or context.layer_norms,
         "a tensor is tied, used twice or unused": any(readers[name] != 1 for name in context.layout.weights.names),
         "precision is mixed": context.bfloat16,
@@ -46,7 +47,7 @@ def obstacle(context: TrainingContext, program: Program) -> str | None:
 class Sections:
     """A program as a trunk, and a head: the closing run of linear and ReLU layers."""
 
-    def __init__(self, context: TrainingContext, program: Program) -> None:
+    def __init__(self, context: TrainingContext, program: Program, reads_rows: bool = True) -> None:
         self.program, ops = program, list(program.ops)
         cut = len(ops)
         while cut and ops[cut - 1].rule in (layers.linear, layers.relu) and ops[cut - 1].inputs == (cut - 1,):
@@ -55,7 +56,7 @@ class Sections:
         self.in_dense = {name for op in ops if op.rule is layers.linear for name in op.tensors.values()}
         self.in_trunk = {name for op in ops[:cut] for name in op.tensors.values()}
         self.trunk_only_flattens = all(op.rule is layers.flatten for op in ops[:cut])
-        self.deferrable = deferrable(context, ops[:cut], ops[cut]) if cut < len(ops) else None
+        self.deferrable = deferrable(context, ops[:cut], ops[cut]) if cut < len(ops) and reads_rows else None
 
 
 class FusedLearner:
@@ -128,7 +129,7 @@ class FusedLearner:
             changes = torch.autograd.grad(features, leaves, change, allow_unused=True)
             for (moving, _), found in zip(self.others, changes[1:], strict=True):
                 if found is not None:
-                    moving.correct().add_(found, alpha=moving.scale)
+                    moving.descend(found)
 
     def _row_weights(self, denominator: Tensor, real: Tensor | None) -> Tensor:
         """What each row's loss counts in its client's step: the negative rate over the batch's denominator."""

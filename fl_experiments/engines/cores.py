@@ -1,0 +1,179 @@
+"""A block of clients on each core.
+
+torch's threads share out one operation and wait for each other at its end, so one busy core slows them all. Here each
+worker thread trains its own clients from start to end. How a request is cut depends only on the request and the run's
+settings, and the parts are put together in order, so the result does not depend on which worker was quicker.
+"""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager
+from contextvars import copy_context
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
+from itertools import pairwise
+from queue import SimpleQueue
+from typing import Any, Protocol, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fl_experiments.core.loss import Columns
+from fl_experiments.core.plan import Plan
+from fl_experiments.core.randomness import GlobalGenerators
+from fl_experiments.core.requests import CLIENT, Engine, Fit, Request, Score, Trained, updates_from, with_fields
+from fl_experiments.core.trees import join_columns, select
+from fl_experiments.core.updates import LazyUpdates, Updates
+from fl_experiments.engines.division import reunited
+from fl_experiments.engines.machine import use_threads
+
+Result = TypeVar("Result")
+
+
+class Divisible(Engine, Protocol):
+    """An engine of which several can work at once."""
+
+    def for_workers(self, count: int) -> Sequence[Engine]:
+        """An engine for each worker thread."""
+
+    def is_divisible(self, request: Request) -> bool:
+        """Whether those can serve the request side by side."""
+
+
+class AcrossCores:
+    """An engine that cuts each request into parts of at most `part` clients, for its workers to take in turn.
+
+    A request that cannot be cut gets all of the run's `threads` inside each operation.
+    """
+
+    def __init__(self, engine: Divisible, workers: int, threads: int, part: int) -> None:
+        self.engine, self.name, self.block = engine, engine.name, engine.block
+        self.workers, self.threads, self.part = workers, threads, part
+        self.idle: SimpleQueue[Engine] = SimpleQueue()
+        for each in engine.for_workers(workers):
+            self.idle.put(each)
+        self.draws = False
+        """Whether the user's code draws from a generator that all threads share, so that the order of parts counts."""
+
+    def fit(self, request: Fit) -> Trained:
+        if len(request) == 1 or not self.engine.is_divisible(request):
+            with self._all_threads():
+                return self.engine.fit(request)
+        spans = self._spans(request)
+        results = self._serve(lambda engine, part: engine.fit(part), [select(request, span) for span in spans])
+        start = request.start.weights
+        weights: Any = (
+            torch.cat([each.weights for each in results]) if start.stride(0) else _Parts(start[0], results, self._map)
+        )
+        others = [with_fields(each, weights=start[span, :0]) for each, span in zip(results, spans, strict=True)]
+        whole = reunited([np.arange(len(request))], others)
+        return with_fields(whole, weights=weights, path=f"{whole.path}, on {self.workers} cores")
+
+    def score(self, request: Score) -> Columns:
+        """One model's batches are cut into runs, and several models into parts."""
+        plan = request.plan
+        if plan.steps.sum() < 2 or not self.engine.is_divisible(request):
+            with self._all_threads():
+                return self.engine.score(request)
+        if len(request) == 1:
+            bounds = np.unique(plan.steps[0] * np.arange(2 * self.workers + 1) // (2 * self.workers))
+            runs = [
+                Plan(plan.batches, plan.first + start, np.array([stop - start])) for start, stop in pairwise(bounds)
+            ]
+            parts, firsts = [replace(request, plan=run) for run in runs], [0] * len(runs)
+        else:
+            spans = self._spans(request)
+            parts, firsts = [select(request, span) for span in spans], [span.start for span in spans]
+        found = self._serve(lambda engine, part: engine.score(part), parts)
+        return join_columns([each and each | {CLIENT: each[CLIENT] + n} for each, n in zip(found, firsts, strict=True)])
+
+    def _spans(self, request: Request) -> list[slice]:
+        """Runs of clients with about equal numbers of steps, as many for each worker."""
+        count = self.workers * -(-len(request) // (self.workers * self.part))
+        work = request.plan.steps + 0.01
+        middles = (work.cumsum() - work / 2) / work.sum()
+        bounds = np.unique(np.searchsorted(middles, np.arange(count + 1) / count)).tolist()
+        return [
+            slice(first, min(first + self.part, stop))
+            for start, stop in pairwise(bounds)
+            for first in range(start, stop, self.part)
+        ]
+
+    def _serve(self, call: Callable[[Engine, Any], Result], parts: Sequence[Request]) -> list[Result]:
+        def serve(part: Request) -> Result:
+            engine = self.idle.get()
+            try:
+                return call(engine, part)
+            finally:
+                self.idle.put(engine)
+
+        if not self.draws:
+            generators = GlobalGenerators()
+            results = self._map(serve, parts)
+            if not generators.have_moved():
+                return results
+            self.draws = True
+            generators.restore()
+        return [self._map(lambda part: call(self.engine, part), [part])[0] for part in parts]
+
+    def _map(self, function: Callable[[Any], Result], items: Sequence[Any]) -> list[Result]:
+        """The function of each item, computed by the workers. The first item's error is raised, once all have ended."""
+        with_gradients = torch.is_grad_enabled()
+
+        def work(item: Any) -> Result:
+            use_threads(self.threads // self.workers)
+            with torch.set_grad_enabled(with_gradients):
+                return function(item)
+
+        coming = [_pool(self.workers).submit(copy_context().run, work, item) for item in items]
+        try:
+            return [each.result() for each in coming]
+        finally:
+            wait([each for each in coming if not each.cancel()])
+
+    @contextmanager
+    def _all_threads(self) -> Iterator[None]:
+        before = torch.get_num_threads()
+        use_threads(self.threads)
+        try:
+            yield
+        finally:
+            use_threads(before)
+
+
+@cache
+def _pool(workers: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(workers, "fl_experiments")
+
+
+if hasattr(os, "register_at_fork"):  # a forked process has the pools, but not their threads
+    os.register_at_fork(after_in_child=_pool.cache_clear)
+
+
+@dataclass(eq=False)
+class _Parts(LazyUpdates):
+    """The updates of a request's parts, each left in its engine's form. The workers compute with them."""
+
+    start: Tensor
+    results: Sequence[Trained]
+    map: Callable[[Callable[[Any], Any], Sequence[Any]], list[Any]]
+
+    @cached_property
+    def weights(self) -> Tensor:
+        return torch.cat([each.weights for each in self.results])
+
+    @cached_property
+    def _measured(self) -> list[tuple[Updates, Tensor]]:
+        return self.map(lambda each: (updates := updates_from(self.start, each), updates.norms()), self.results)
+
+    def norms(self) -> Tensor:
+        return torch.cat([norms for _, norms in self._measured])
+
+    def weighted_sum(self, weights: Tensor) -> Tensor:
+        shares = weights.split([len(norms) for _, norms in self._measured])
+        first, *others = self.map(lambda n: self._measured[n][0].weighted_sum(shares[n]), range(len(shares)))
+        for part in others:
+            first += part
+        return first

@@ -1,0 +1,107 @@
+"""The loop engine for several cores: each worker has its own copy of the module, and its own random generator."""
+
+import threading
+from collections.abc import Collection
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from fl_experiments.core.loss import Batch
+from fl_experiments.core.randomness import GlobalGenerators
+from fl_experiments.core.requests import Engine, Fit, Request, Trained
+from fl_experiments.engines.loop.engine import LoopEngine
+from fl_experiments.engines.loop.learner import batch_norm_guarded
+from fl_experiments.errors import InputError
+from fl_experiments.models.copying import faithful_copy
+from fl_experiments.models.state import HiddenState, left_unchanged
+from fl_experiments.models.structure import hooked_part
+from fl_experiments.tasks.context import TrainingContext
+
+_drawing = threading.Lock()
+
+
+class CopyingLoop(LoopEngine):
+    """A loop engine whose module is known to train as its copies do."""
+
+    def __init__(self, context: TrainingContext, block: int | None, draws: Collection[Any]) -> None:
+        super().__init__(context, block)
+        self.draws = draws
+
+    def for_workers(self, count: int) -> list[Engine]:
+        return [_Worker(self.context, self.draws, warns=number == 0) for number in range(count)]
+
+    def is_divisible(self, request: Request) -> bool:
+        return not (isinstance(request, Fit) and request.sampling_rate)
+
+
+def copying_loop(context: TrainingContext, batch: Batch, block: int | None) -> CopyingLoop | None:
+    """Watch the module on a batch. None if it holds a hook, keeps a state of its own, or draws other than by torch."""
+    module, finder = context.module, _FindDraws()
+    if not context.task.is_built_in or hooked_part(module) or HiddenState(module).unknown:
+        return None
+    try:
+        faithful_copy(module, shared=(*module.parameters(), *module.buffers()))
+    except InputError:
+        return None
+    for training in (True, False):
+        with left_unchanged(module) as state, torch.no_grad():
+            module.train(training)
+            generators = GlobalGenerators()
+            with batch_norm_guarded(module), finder:
+                context.task.forward(module, {name: column.clone() for name, column in batch.items()})
+            if state.changed() or generators.have_moved():
+                return None
+    return CopyingLoop(context, block, finder.found)
+
+
+class _FindDraws(TorchFunctionMode):
+    """Notes the torch functions that draw, and undoes their draws."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.found: set[Any] = set()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        before = torch.get_rng_state()
+        result = func(*args, **kwargs or {})
+        if not torch.equal(before, torch.get_rng_state()):
+            self.found.add(func)
+            torch.set_rng_state(before)
+        return result
+
+
+class _OwnDraws(TorchFunctionMode):
+    """Lends torch's one global generator this thread's state while a function draws. So masks are the loop engine's."""
+
+    def __init__(self, functions: Collection[Any]) -> None:
+        super().__init__()
+        self.functions, self.generator = functions, torch.Generator()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func not in self.functions:
+            return func(*args, **kwargs or {})
+        with _drawing:
+            shared = torch.get_rng_state()
+            torch.set_rng_state(self.generator.get_state())
+            try:
+                return func(*args, **kwargs or {})
+            finally:
+                self.generator.set_state(torch.get_rng_state())
+                torch.set_rng_state(shared)
+
+
+class _Worker(LoopEngine):
+    def __init__(self, context: TrainingContext, draws: Collection[Any], warns: bool) -> None:
+        module: Any = faithful_copy(context.module, shared=tuple(context.layout.frozen.values()))
+        if hasattr(module, "sampling_rate"):  # as the workers' requests will have it
+            module.sampling_rate = 0.0
+        super().__init__(replace(context, module=module))
+        self.own_draws = _OwnDraws(draws)
+        self.learner.seed, self.learner.warned = self.own_draws.generator.manual_seed, not warns
+
+    def fit(self, request: Fit) -> Trained:
+        with self.own_draws if self.own_draws.functions else nullcontext():
+            return super().fit(request)

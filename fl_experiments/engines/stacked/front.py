@@ -1,0 +1,106 @@
+"""A model's frozen front gives each row the same value in every round, so that is computed once and kept."""
+
+import threading
+from dataclasses import replace
+from typing import TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fl_experiments.core.loss import Batch
+from fl_experiments.core.requests import Request
+from fl_experiments.core.transfer import uploaded
+from fl_experiments.data.rows import Rows, TensorRows
+from fl_experiments.engines.feed import prepared
+from fl_experiments.engines.stacked import layers
+from fl_experiments.engines.stacked.layers import Mode
+from fl_experiments.engines.stacked.program import Program
+from fl_experiments.tasks.context import TrainingContext
+from fl_experiments.tasks.task import Task
+
+MOST_BYTES = 2 << 30
+"""Of the values kept for one table of rows."""
+ROWS_AT_ONCE = 32
+"""Always this many, since another size could round otherwise, and a resumed run meets the rows in other groups."""
+SomeRequest = TypeVar("SomeRequest", bound=Request)
+
+
+def front_length(context: TrainingContext, program: Program) -> int:
+    """The number of operations up to the last place where all that came before is frozen, and has left one value."""
+    task, trainable = context.task, set(context.layout.weights.names)
+    as_they_are = type(task).prepare is Task.prepare and type(task).forward is Task.forward and task.crop is None
+    if program.path != "layers" or not (task.is_built_in and as_they_are):
+        return 0
+    length, has_weights = 0, False
+    for count, op in enumerate(program.ops[:-1], start=1):
+        moves = op.rule is layers.dropout or (op.rule is layers.batch_norm and "weight" not in op.tensors)
+        if (moves and program.training) or not trainable.isdisjoint(op.tensors.values()):
+            break
+        has_weights |= op.layer is not None and bool(op.tensors)
+        if has_weights and op.rule and all(min(later.inputs, default=count) >= count for later in program.ops[count:]):
+            length = count
+    return length
+
+
+class FrozenFront:
+    """Cuts a program after its first `length` operations. `rest` is the program that takes the front's value."""
+
+    def __init__(self, context: TrainingContext, program: Program, length: int) -> None:
+        self.context, self.program = context, program.with_ops(program.ops[:length])
+        later = [replace(op, inputs=tuple(each - length for each in op.inputs)) for op in program.ops[length:]]
+        self.rest = program.with_ops(later)
+        read = {name for op in self.program.ops for name in op.tensors.values()}
+        self.buffer_names = [name for name in context.layout.buffers.names if name in read]
+        self.buffers: dict[str, Tensor] = {}
+        self.tables: dict[Rows, _FrontRows] = {}
+        self.lock = threading.Lock()
+
+    def passed(self, request: SomeRequest) -> SomeRequest | None:
+        """The request with the front's values in place of `x`. None if its clients' fronts differ, or are too large."""
+        named = self.context.layout.named(request.start) if self.buffer_names else {}
+        with self.lock:
+            if named and not _all_have(named, self.buffers):
+                first = {name: named[name][:1].clone() for name in self.buffer_names}
+                if not _all_have(named, first):
+                    return None
+                self.buffers, self.tables = first, {}
+            for rows in set(request.tables) - self.tables.keys():
+                self.tables[rows] = _FrontRows(self, rows)
+            tables = np.array([self.tables[rows] for rows in request.tables], object)
+        return replace(request, tables=tables) if all(rows.fits for rows in tables) else None
+
+
+def _all_have(named: dict[str, Tensor], wanted: dict[str, Tensor]) -> bool:
+    return bool(wanted) and bool(torch.stack([(named[name] == each).all() for name, each in wanted.items()]).all())
+
+
+class _FrontRows(Rows):
+    """A table whose `x` is the front's value. A row is computed when it is first asked for."""
+
+    def __init__(self, front: FrozenFront, source: Rows) -> None:
+        self.context, self.program, self.source = front.context, front.program, source
+        self.bound, self.known = front.program.bind(front.buffers, 1), np.zeros(len(source), bool)
+        example = self._computed(np.zeros(1, np.int64))
+        self.fits = len(source) * example["x"][0].nbytes <= MOST_BYTES
+        count = len(source) * self.fits
+        self.kept = TensorRows({name: each.new_empty(count, *each.shape[1:]) for name, each in example.items()})
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def take(self, index: np.ndarray) -> Batch:
+        missing = np.unique(index[~self.known[index]])
+        for start in range(0, len(missing), ROWS_AT_ONCE):
+            rows = missing[start : start + ROWS_AT_ONCE]
+            places = uploaded(rows, self.context.device)
+            for name, column in self._computed(np.resize(rows, ROWS_AT_ONCE)).items():
+                self.kept.columns[name][places] = column[: len(rows)]
+            self.known[rows] = True
+        return self.kept.take(index)
+
+    @torch.no_grad()
+    def _computed(self, rows: np.ndarray) -> Batch:
+        batch = prepared(self.context, self.source.take(rows), None, training=False)
+        with self.context.autocast():
+            return batch | {"x": self.program(self.bound, Mode(1), batch["x"][None])[0]}

@@ -1,0 +1,169 @@
+"""The backward pass of convolution, max-pooling and ReLU as one block.
+
+Only a window's winner has a gradient, and only if ReLU lets it through. That is about one position in eight, and no
+other is visited.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from fl_experiments.engines.stacked.kernels.compiled.forward import pad
+from fl_experiments.engines.stacked.kernels.compiled.vectors import (
+    LANES,
+    PAIR,
+    Vector,
+    add_product,
+    get,
+    helper,
+    kernel,
+    load,
+    put,
+    scratch,
+    store,
+    zeros,
+)
+from fl_experiments.engines.stacked.kernels.geometry import PIECES_AT_ONCE, Geometry
+
+
+class _Winners(NamedTuple):
+    """Lists of patches, each by its corner and with the gradient that weighs it."""
+
+    corners: np.ndarray
+    factors: np.ndarray
+
+    @classmethod
+    def with_room(cls, entries: int) -> "_Winners":
+        return cls(np.empty(entries, np.intp), np.empty(entries, np.float32))
+
+
+def run(shape: Geometry, x: np.ndarray, weight: np.ndarray, winners: np.ndarray, *gradients: np.ndarray) -> None:
+    """The gradients are those at the output, which is given, and at the weight, the bias (zeros) and the input.
+
+    An empty one at the input is not computed.
+    """
+    filters = shape.channels * len(shape.pieces) * shape.piece_width
+    wins = len(shape.corners) * shape.channels * shape.most_wins if len(gradients[3]) else 0
+    room = tuple(map(scratch, (shape.image_size, shape.image_size, filters, filters)))
+    lists = _Winners.with_room(len(shape.windows)), _Winners.with_room(wins), np.zeros(len(shape.corners), np.intp)
+    _backward(shape, x, weight, winners, gradients, room, lists)
+
+
+@kernel
+def _backward(
+    shape: Geometry, x: np.ndarray, weight: np.ndarray, winners: np.ndarray, gradients: tuple, room: tuple, lists: tuple
+) -> None:
+    at_output, at_weight, at_bias, at_input = gradients
+    image, at_image, filters, at_filters = room
+    of_channel, by_position, counts = lists
+    channels, terms, windows = shape.channels, len(shape.offsets), len(shape.windows)
+    clients, length, most = len(at_bias) // channels, len(filters) // channels, len(by_position.corners) // len(counts)
+    rows = len(at_output) // (clients * windows * channels)
+    for client in range(clients):
+        for channel in range(channels if most else 0):
+            for term in range(terms):
+                value = get(weight, (client * channels + channel) * terms + term)
+                put(filters, channel * length + get(shape.places, term), value)
+
+        for row in range(client * rows, (client + 1) * rows):
+            pad(x, row, shape.lines, shape.line_length, image)
+            for channel in range(channels):
+                count = _list_winners(winners, at_output, row * windows * channels + channel, channels, of_channel)
+                total = np.float32(0)
+                for entry in range(count):
+                    position, factor = get(of_channel.corners, entry), get(of_channel.factors, entry)
+                    total += factor
+                    put(of_channel.corners, entry, get(shape.corners, position))
+                    if most:
+                        place = position * most + get(counts, position)
+                        put(by_position.corners, place, channel * length)
+                        put(by_position.factors, place, factor)
+                        put(counts, position, get(counts, position) + 1)
+                put(at_bias, client * channels + channel, get(at_bias, client * channels + channel) + total)
+                # A filter's gradient is the weighted sum of the patches where it won.
+                target = at_filters, shape.packed_pieces, channel * length
+                _add_patches(image, shape.pieces, of_channel, (0, count), target, shape.piece_width)
+            if most:
+                # A patch's gradient is the weighted sum of the filters that won there.
+                for position in range(len(counts)):
+                    target = at_image, shape.pieces, get(shape.corners, position)
+                    entries = position * most, get(counts, position)
+                    _add_patches(filters, shape.packed_pieces, by_position, entries, target, shape.piece_width)
+                    put(counts, position, 0)
+                _take_out(at_image, shape.lines, shape.line_length, row, at_input)
+
+        for channel in range(channels):
+            for term in range(terms):
+                value = get(at_filters, channel * length + get(shape.places, term))
+                put(at_weight, (client * channels + channel) * terms + term, value)
+        _clear(at_filters)
+
+
+@helper
+def _list_winners(winners: np.ndarray, at_output: np.ndarray, first: int, stride: int, found: _Winners) -> int:
+    """List the positions that have a gradient in one channel of one image, and give their number."""
+    count = 0
+    for window in range(len(found.corners)):  # no branch here, since it could not be predicted
+        position, factor = get(winners, first + window * stride), get(at_output, first + window * stride)
+        put(found.corners, count, position)
+        put(found.factors, count, factor)
+        count += (position >= 0) & (factor != 0)
+    return count
+
+
+@helper
+def _take_out(image: np.ndarray, lines: np.ndarray, length: int, row: int, out: np.ndarray) -> None:
+    """The inverse of `pad`. It leaves the image at zero."""
+    for line in range(len(lines)):
+        source, target = get(lines, line), (row * len(lines) + line) * length
+        for step in range(length):
+            put(out, target + step, get(image, source + step))
+    _clear(image)
+
+
+@helper
+def _clear(values: np.ndarray) -> None:
+    for place in range(len(values)):
+        put(values, place, 0)
+
+
+@helper
+def _add_patches(
+    source: np.ndarray, offsets: np.ndarray, winners: _Winners, entries: tuple, target: tuple, lanes: int
+) -> None:
+    """Add a weighted sum of the source's patches onto one patch. A patch is vectors at fixed offsets from its corner.
+
+    `entries` holds the first of the winners and their number, and `target` an array, its offsets and a corner.
+    """
+    if entries[1] and lanes == PAIR:
+        _add_vectors(source, offsets, winners, entries, target, zeros(PAIR))
+    elif entries[1]:
+        _add_vectors(source, offsets, winners, entries, target, zeros(LANES))
+
+
+@helper
+def _add_vectors(
+    source: np.ndarray, offsets: np.ndarray, winners: _Winners, entries: tuple, target: tuple, zero: Vector
+) -> None:
+    (first, count), (out, out_offsets, out_corner) = entries, target
+    for piece in range(0, len(offsets), PIECES_AT_ONCE):
+        at0, at1, at2 = get(offsets, piece), get(offsets, piece + 1), get(offsets, piece + 2)
+        at3, at4 = get(offsets, piece + 3), get(offsets, piece + 4)
+        sum0 = sum1 = sum2 = sum3 = sum4 = zero
+        for entry in range(first, first + count):
+            corner, factor = get(winners.corners, entry), get(winners.factors, entry)
+            sum0 = add_product(sum0, factor, load(source, corner + at0, zero))
+            sum1 = add_product(sum1, factor, load(source, corner + at1, zero))
+            sum2 = add_product(sum2, factor, load(source, corner + at2, zero))
+            sum3 = add_product(sum3, factor, load(source, corner + at3, zero))
+            sum4 = add_product(sum4, factor, load(source, corner + at4, zero))
+        place = out_corner + get(out_offsets, piece)
+        store(out, place, add_product(load(out, place, zero), 1, sum0))
+        place = out_corner + get(out_offsets, piece + 1)
+        store(out, place, add_product(load(out, place, zero), 1, sum1))
+        place = out_corner + get(out_offsets, piece + 2)
+        store(out, place, add_product(load(out, place, zero), 1, sum2))
+        place = out_corner + get(out_offsets, piece + 3)
+        store(out, place, add_product(load(out, place, zero), 1, sum3))
+        place = out_corner + get(out_offsets, piece + 4)
+        store(out, place, add_product(load(out, place, zero), 1, sum4))

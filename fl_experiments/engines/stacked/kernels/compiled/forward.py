@@ -1,0 +1,148 @@
+"""The forward pass of convolution, max-pooling and ReLU as one block, for images of height × width × channels.
+
+The convolution is a matrix product that reads its patches through offsets. Pooling notes each window's winner.
+"""
+
+import numpy as np
+
+from fl_experiments.engines.stacked.kernels.compiled.vectors import (
+    LANES,
+    PAIR,
+    Vector,
+    add_product,
+    filled,
+    get,
+    helper,
+    kernel,
+    load,
+    put,
+    scratch,
+    store,
+    where_larger,
+    width,
+    zeros,
+)
+from fl_experiments.engines.stacked.kernels.geometry import Geometry
+
+TILE = 6
+"""The rows of a product that are summed at once. With two registers for each, AVX2 has four left for the factors."""
+
+
+def run(
+    shape: Geometry, x: np.ndarray, weight: np.ndarray, bias: np.ndarray, y: np.ndarray, winners: np.ndarray
+) -> None:
+    """Fill `y` and `winners`, which need room for one vector more. The clients' images and tensors lie end to end."""
+    columns = -(-shape.channels // LANES) * LANES
+    sizes = shape.image_size, len(shape.corners) * columns, len(shape.offsets) * columns, columns
+    _forward(shape, x, weight, bias, y, winners, tuple(map(scratch, sizes)))
+
+
+@kernel
+def _forward(
+    shape: Geometry,
+    x: np.ndarray,
+    weight: np.ndarray,
+    bias: np.ndarray,
+    y: np.ndarray,
+    winners: np.ndarray,
+    room: tuple,
+) -> None:
+    (image, sums, panels, biases), clients, terms = room, len(bias) // shape.channels, len(shape.offsets)
+    rows = len(x) // (clients * len(shape.lines) * shape.line_length)
+    for client in range(clients):
+        _pack(weight, client * shape.channels * terms, shape.channels, terms, panels)
+        for channel in range(shape.channels):
+            put(biases, channel, get(bias, client * shape.channels + channel))
+        for row in range(client * rows, (client + 1) * rows):
+            pad(x, row, shape.lines, shape.line_length, image)
+            _multiply(image, shape.corners, shape.offsets, panels, sums)
+            _pool(sums, biases, shape.windows, shape.channels, row, y, winners)
+
+
+@helper
+def pad(x: np.ndarray, row: int, lines: np.ndarray, length: int, image: np.ndarray) -> None:
+    """Copy one row's image into the middle of the padded one."""
+    for line in range(len(lines)):
+        source, target = (row * len(lines) + line) * length, get(lines, line)
+        for step in range(length):
+            put(image, target + step, get(x, source + step))
+
+
+@helper
+def _pack(matrix: np.ndarray, first: int, rows: int, length: int, panels: np.ndarray) -> None:
+    """Transpose the matrix that begins at `first` into panels of two registers' width. The last may have one."""
+    padded = len(panels) // length
+    for row in range(rows):
+        column = row - row % PAIR
+        lanes, start = min(PAIR, padded - column), column * length + row % PAIR
+        for term in range(length):
+            put(panels, start + term * lanes, get(matrix, first + row * length + term))
+
+
+@helper
+def _multiply(source: np.ndarray, starts: np.ndarray, offsets: np.ndarray, panels: np.ndarray, out: np.ndarray) -> None:
+    """out[i, j] = Σ source[starts[i] + offsets[t]] · (the packed matrix)[j, t]. `starts` holds whole tiles."""
+    columns = len(panels) // len(offsets)
+    for column in range(0, columns, PAIR):
+        if columns - column > LANES:
+            _multiply_panel(source, starts, offsets, panels, out, column, zeros(PAIR))
+        else:
+            _multiply_panel(source, starts, offsets, panels, out, column, zeros(LANES))
+
+
+@helper
+def _multiply_panel(
+    source: np.ndarray,
+    starts: np.ndarray,
+    offsets: np.ndarray,
+    panels: np.ndarray,
+    out: np.ndarray,
+    column: int,
+    zero: Vector,
+) -> None:
+    columns = len(panels) // len(offsets)
+    for row in range(0, len(starts), TILE):
+        at0, at1, at2 = get(starts, row), get(starts, row + 1), get(starts, row + 2)
+        at3, at4, at5 = get(starts, row + 3), get(starts, row + 4), get(starts, row + 5)
+        sum0 = sum1 = sum2 = sum3 = sum4 = sum5 = zero
+        for term in range(len(offsets)):
+            offset, factors = get(offsets, term), load(panels, column * len(offsets) + term * width(zero), zero)
+            sum0 = add_product(sum0, get(source, at0 + offset), factors)
+            sum1 = add_product(sum1, get(source, at1 + offset), factors)
+            sum2 = add_product(sum2, get(source, at2 + offset), factors)
+            sum3 = add_product(sum3, get(source, at3 + offset), factors)
+            sum4 = add_product(sum4, get(source, at4 + offset), factors)
+            sum5 = add_product(sum5, get(source, at5 + offset), factors)
+        place = row * columns + column
+        store(out, place, sum0)
+        store(out, place + columns, sum1)
+        store(out, place + 2 * columns, sum2)
+        store(out, place + 3 * columns, sum3)
+        store(out, place + 4 * columns, sum4)
+        store(out, place + 5 * columns, sum5)
+
+
+@helper
+def _pool(
+    sums: np.ndarray,
+    biases: np.ndarray,
+    windows: np.ndarray,
+    channels: int,
+    row: int,
+    y: np.ndarray,
+    winners: np.ndarray,
+) -> None:
+    """A vector that runs past a window's channels is overwritten by the next window's. A winner of -1 is none."""
+    zero, (count, size) = zeros(LANES), windows.shape
+    for window in range(count):
+        for channel in range(0, channels, LANES):
+            best, winner = filled(-np.inf, zero), zero
+            for member in range(size):
+                position = get(windows, window * size + member)
+                value = load(sums, position * len(biases) + channel, zero)
+                winner = where_larger(value, best, filled(position, zero), winner)
+                best = where_larger(value, best, value, best)
+            best = add_product(best, 1, load(biases, channel, zero))
+            place = (row * count + window) * channels + channel
+            store(y, place, where_larger(best, zero, best, zero))
+            store(winners, place, where_larger(best, zero, winner, filled(-1, zero)))

@@ -1,0 +1,174 @@
+"""Vector registers for Numba, whose own vectorizer does not keep a tile of sums in registers.
+
+A vector's width is part of its type, so a function that is handed one is compiled for that width. LLVM spreads
+a wide vector over several registers. With NUMBA_BOUNDSCHECK=1 every access is checked.
+"""
+
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import binding, ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, register_model
+
+_FEATURES = binding.get_host_cpu_features()
+LANES = 16 if _FEATURES.get("avx512f") else 8 if _FEATURES.get("avx") else 4
+"""The floats in one of this processor's registers."""
+PAIR = 2 * LANES
+
+_STAMPS = [(path.name, path.stat().st_mtime) for path in sorted(Path(__file__).parents[1].rglob("*.py"))]
+_SETTING = _STAMPS, numba.__version__, numba.config.BOUNDSCHECK, _FEATURES.flatten()
+_VERSION = hashlib.blake2b(repr(_SETTING).encode(), digest_size=6).hexdigest()
+KERNELS: list[Any] = []
+_OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
+"""Without its runtime Numba cannot allocate. With it, counting references to arrays doubles a backward pass."""
+Typed = tuple[Any, Callable[..., Any]]
+"""What an intrinsic gives: its signature, and the function that writes its instructions."""
+
+
+def kernel(function: Callable[..., Any]) -> Any:
+    """Compile a function that Python calls, and cache it on disk."""
+    function.__qualname__ += f"_{_VERSION}"  # Numba would miss a change in another file, or in the checking of bounds
+    try:
+        KERNELS.append(numba.njit(function, nogil=True, cache=True, **_OPTIONS))
+    except RuntimeError:  # no folder for the cache can be written
+        KERNELS.append(numba.njit(function, nogil=True, **_OPTIONS))
+    return KERNELS[-1]
+
+
+def is_cached(compiled: Any) -> bool:
+    """Whether a kernel can be called without waiting for the compiler."""
+    folder = compiled.stats.cache_path
+    return bool(compiled.signatures or (folder and any(Path(folder).glob(f"*{compiled.__qualname__}*.nbc"))))
+
+
+def helper(function: Callable[..., Any]) -> Any:
+    """Compile a function that only kernels call."""
+    return numba.njit(function, no_cpython_wrapper=True, forceinline=True, **_OPTIONS)
+
+
+def scratch(size: int) -> np.ndarray:
+    """Zeros that begin on a cache line, so that no vector straddles two."""
+    values = np.zeros(size + 16, np.float32)
+    return values[-values.__array_interface__["data"][0] % 64 // 4 :][:size]
+
+
+class Vector(types.Type):
+    """So many float32 values."""
+
+    def __init__(self, lanes: int) -> None:
+        super().__init__(f"Vector({lanes})")
+        self.lanes = lanes
+
+
+@register_model(Vector)
+class _Registers(models.PrimitiveModel):
+    def __init__(self, manager: Any, vector: Vector) -> None:
+        super().__init__(manager, vector, _llvm(vector))
+
+
+def _llvm(vector: Vector) -> ir.VectorType:
+    return ir.VectorType(ir.FloatType(), vector.lanes)
+
+
+def _address(context: Any, builder: Any, signature: Any, values: Any, count: int) -> Any:
+    """Of `count` values in the array and at the index that are the first two arguments."""
+    array, index = context.make_array(signature.args[0])(context, builder, values[0]), values[1]
+    if context.enable_boundscheck:
+        for place in (index, builder.add(index, index.type(count - 1))):
+            cgutils.do_boundscheck(context, builder, place, array.nitems)
+    return builder.gep(array.data, [index])
+
+
+def _filled(builder: Any, value: Any, vector: Vector) -> Any:
+    first = builder.insert_element(_llvm(vector)(None), value, ir.IntType(32)(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), vector.lanes)(None))
+
+
+@intrinsic(prefer_literal=True)
+def zeros(_: Any, lanes: Any) -> Typed:
+    """A vector of a constant width."""
+    vector = Vector(lanes.literal_value)
+    return vector(lanes), lambda *_: _llvm(vector)(None)
+
+
+@intrinsic
+def width(_: Any, vector: Any) -> Typed:
+    """The number of values in a vector."""
+    return types.intp(vector), lambda context, *_: context.get_constant(types.intp, vector.lanes)
+
+
+@intrinsic
+def filled(_: Any, value: Any, like: Any) -> Typed:
+    """A vector with one value in every lane."""
+    return like(types.float32, like), lambda context, builder, signature, values: _filled(builder, values[0], like)
+
+
+@intrinsic
+def get(_: Any, array: Any, index: Any) -> Typed:
+    """`array[index]` without the test for a negative index."""
+
+    def write(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.load(_address(context, builder, signature, values, 1))
+
+    return array.dtype(array, types.intp), write
+
+
+@intrinsic
+def put(_: Any, array: Any, index: Any, value: Any) -> Typed:
+    """`array[index] = value` without the test for a negative index."""
+
+    def write(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        builder.store(values[2], _address(context, builder, signature, values, 1))
+
+    return types.none(array, types.intp, array.dtype), write
+
+
+@intrinsic
+def load(_: Any, array: Any, index: Any, like: Any) -> Typed:
+    """The vector that begins at an index."""
+
+    def write(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        address = _address(context, builder, signature, values, like.lanes)
+        return builder.load(builder.bitcast(address, _llvm(like).as_pointer()), align=4)
+
+    return like(array, types.intp, like), write
+
+
+@intrinsic
+def store(_: Any, array: Any, index: Any, vector: Any) -> Typed:
+    """Write a vector, beginning at an index."""
+
+    def write(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        address = _address(context, builder, signature, values, vector.lanes)
+        builder.store(values[2], builder.bitcast(address, _llvm(vector).as_pointer()), align=4)
+
+    return types.none(array, types.intp, vector), write
+
+
+@intrinsic
+def add_product(_: Any, total: Any, factor: Any, vector: Any) -> Typed:
+    """`total + factor * vector` for a scalar factor, as one instruction where the processor has it."""
+
+    def write(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        product = builder.fmul(_filled(builder, values[1], vector), values[2], flags=["contract"])
+        return builder.fadd(values[0], product, flags=["contract"])
+
+    return total(total, types.float32, vector), write
+
+
+@intrinsic
+def where_larger(_: Any, first: Any, second: Any, then: Any, otherwise: Any) -> Typed:
+    """`then` in the lanes where `first` is larger than `second` or is NaN, as torch's max-pooling decides."""
+
+    def write(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        larger = builder.fcmp_ordered(">", values[0], values[1])
+        is_nan = builder.fcmp_unordered("uno", values[0], values[0])
+        return builder.select(builder.or_(larger, is_nan), values[2], values[3])
+
+    return then(first, second, then, otherwise), write

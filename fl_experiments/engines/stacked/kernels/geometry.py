@@ -1,0 +1,114 @@
+"""Finds convolution blocks, and lists where each reads. With such tables one compiled kernel serves every shape."""
+
+from collections import Counter
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+
+from fl_experiments.engines.stacked import layers
+from fl_experiments.engines.stacked.program import Program
+
+PIECES_AT_ONCE = 5
+"""The vectors of a patch that the backward pass sums at once."""
+
+
+def convolution_blocks(program: Program) -> dict[int, int]:
+    """Where a 2-d convolution is followed by ReLU, perhaps after max-pooling: its number, and the block's length."""
+    ops, found = program.ops, {}
+    readers = Counter(position for op in ops for position in op.inputs)
+    for first, op in enumerate(ops):
+        if op.rule is layers.convolution and isinstance(op.layer, nn.Conv2d) and op.layer.groups == 1:
+            chain = [
+                type(each.layer) if each.rule and each.inputs == (value,) and readers[value] == 1 else None
+                for value, each in enumerate(ops[first + 1 : first + 3], start=first + 1)
+            ]
+            if chain[:1] == [nn.ReLU] or chain == [nn.MaxPool2d, nn.ReLU]:
+                found[first] = 2 + chain.index(nn.ReLU)
+    return found
+
+
+class Geometry(NamedTuple):
+    """Offsets count floats in one zero-padded image of height × width × channels. A position is one of the
+    convolution's outputs, a patch is what it reads, and its corner is where that begins."""
+
+    channels: int
+    """Of the output."""
+    height: int
+    width: int
+    image_size: int
+    lines: np.ndarray
+    """Where each line of the input lies in the padded image."""
+    line_length: int
+    corners: np.ndarray
+    """Of the positions that some window covers."""
+    offsets: np.ndarray
+    """From a corner to each value of its patch, in the order of a filter's weights."""
+    windows: np.ndarray
+    """For each pooled output, its positions. Without pooling a window has one."""
+    most_wins: int
+    """The most windows that one position lies in."""
+    pieces: np.ndarray
+    """From a corner to the vectors that cover its patch."""
+    piece_width: int
+    packed_pieces: np.ndarray
+    """Where those vectors lie when they are put end to end."""
+    places: np.ndarray
+    """Where each of a filter's weights then lies."""
+
+
+def geometry_of(convolution: Any, pooling: Any, size: tuple[int, int], lanes: int, tile: int) -> Geometry:
+    """For an nn.Conv2d and an nn.MaxPool2d or None, on images of a height and width, with vectors of so many lanes."""
+    inputs, (left, right, top, bottom) = convolution.in_channels, convolution._reversed_padding_repeated_twice
+    padded = np.arange((top + size[0] + bottom) * (left + size[1] + right)).reshape(top + size[0] + bottom, -1) * inputs
+    (down, across), (gap_down, gap_across) = convolution.kernel_size, convolution.dilation
+    patch = padded[: down * gap_down : gap_down, : across * gap_across : gap_across]
+    offsets = (np.arange(inputs)[:, None, None] + patch).reshape(-1)
+    fitting = padded[: len(padded) - (down - 1) * gap_down, : padded.shape[1] - (across - 1) * gap_across]
+    corners = fitting[:: convolution.stride[0], :: convolution.stride[1]]
+
+    windows = corners[..., None] if pooling is None else _windows(pooling, corners)
+    used, positions = np.unique(windows, return_inverse=True)
+    piece_width = lanes if across * inputs <= lanes else 2 * lanes
+    pieces = _covering(np.sort(offsets), piece_width)
+    piece_of = np.searchsorted(pieces, offsets, side="right") - 1
+    filled = np.pad(pieces, (0, -len(pieces) % PIECES_AT_ONCE))  # no weight has its place in the added ones
+    return Geometry(
+        convolution.out_channels,
+        *windows.shape[:2],
+        padded.size * inputs + piece_width,
+        np.ascontiguousarray(padded[top : top + size[0], left]),
+        size[1] * inputs,
+        np.pad(used, (0, -len(used) % tile)),
+        offsets,
+        positions.reshape(-1, windows.shape[2]),
+        int(np.bincount(positions.reshape(-1)).max()),
+        filled,
+        piece_width,
+        np.arange(len(filled)) * piece_width,
+        piece_of * piece_width + offsets - pieces[piece_of],
+    )
+
+
+def _windows(pooling: Any, corners: np.ndarray) -> np.ndarray:
+    """Height × width × members. A member that lies in the pooling's padding repeats the nearest that does not."""
+    settings = (pooling.kernel_size, pooling.stride or pooling.kernel_size, pooling.padding, pooling.dilation)
+    pairs = [np.broadcast_to(each, 2).tolist() for each in settings]
+    counts = nn.functional.max_pool2d(torch.zeros(1, *corners.shape), *pairs, pooling.ceil_mode).shape[1:]
+    sides = []
+    for length, count, members, stride, padding, gap in zip(corners.shape, counts, *pairs, strict=True):
+        places = np.arange(count)[:, None] * stride - padding + np.arange(members) * gap
+        inside = (places >= 0) & (places < length)
+        lowest, highest = np.where(inside, places, length - 1).min(1), np.where(inside, places, 0).max(1)
+        sides.append(places.clip(lowest[:, None], highest[:, None]))
+    return corners[sides[0][:, None, :, None], sides[1][None, :, None, :]].reshape(*counts, -1)
+
+
+def _covering(offsets: np.ndarray, width: int) -> np.ndarray:
+    """The starts of as few vectors as cover these rising offsets."""
+    starts = [0]
+    for offset in offsets.tolist():
+        if offset >= starts[-1] + width:
+            starts.append(offset)
+    return np.array(starts)

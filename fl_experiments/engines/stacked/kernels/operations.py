@@ -1,0 +1,87 @@
+"""The compiled kernels as operations on stacked tensors. Importing this needs Numba."""
+
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fl_experiments.core import randomness
+from fl_experiments.engines.stacked import layers
+from fl_experiments.engines.stacked.kernels.compiled import backward, dropout, forward, vectors
+from fl_experiments.engines.stacked.kernels.compiled.forward import TILE
+from fl_experiments.engines.stacked.kernels.compiled.vectors import LANES
+from fl_experiments.engines.stacked.kernels.geometry import Geometry, convolution_blocks, geometry_of
+from fl_experiments.engines.stacked.layers import Mode, Own
+from fl_experiments.engines.stacked.program import Program, passing_on
+from fl_experiments.engines.stacked.safety import Unstackable
+
+
+def with_kernels(program: Program) -> Program:
+    """The same program, with kernels for its convolution blocks and dropout."""
+    ops = list(program.ops)
+    for first, count in convolution_blocks(program).items():
+        pooling = ops[first + 1].layer if count == 3 else None
+        shapes = cache(partial(geometry_of, ops[first].layer, pooling, lanes=LANES, tile=TILE))
+        ops[first] = replace(ops[first], run=partial(_block, shapes))
+        ops[first + 1 : first + count] = [passing_on(*op.inputs) for op in ops[first + 1 : first + count]]
+    for number, op in enumerate(ops):
+        if op.rule is layers.dropout:
+            ops[number] = replace(op, run=partial(op.run, masks=_masks))
+    return program.with_ops(ops)
+
+
+def are_cached() -> bool:
+    """Whether the kernels lie compiled on disk, or in this process."""
+    return all(map(vectors.is_cached, vectors.KERNELS))
+
+
+def compile_all() -> None:
+    """Run each kernel once, which compiles it for every shape."""
+    layer, x = nn.Conv2d(1, 1, 1), torch.ones(1, 1, 1, 2, 2)
+    shape = geometry_of(layer, nn.MaxPool2d(2), (2, 2), LANES, TILE)
+    _Block.apply(x, layer.weight[None], torch.ones(1, 1), shape).sum().backward()
+    _masks(torch.ones(1, 1, dtype=torch.long), "", 0.5, 2.0, 4, torch.float32)
+
+
+def _array(tensor: Tensor) -> np.ndarray:
+    return tensor.detach().contiguous().numpy()
+
+
+def _block(shapes: Any, mode: Mode, own: Own, x: Tensor) -> Tensor:
+    bias = own["bias"] if "bias" in own else x.new_zeros(own["weight"].shape[:2])
+    return _Block.apply(x, own["weight"], bias, shapes(x.shape[3:]))
+
+
+class _Block(torch.autograd.Function):
+    """Convolution, max-pooling and ReLU, of clients × rows × channels × height × width."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, shape: Geometry) -> Tensor:
+        images, filters = _array(x.permute(0, 1, 3, 4, 2)), _array(weight)
+        sizes = (*x.shape[:2], shape.height, shape.width, shape.channels)
+        y, winners = np.empty((2, x.shape[0] * x.shape[1] * len(shape.windows) * shape.channels + LANES), np.float32)
+        forward.run(shape, images.ravel(), filters.ravel(), _array(bias).ravel(), y, winners)
+        ctx.saved = shape, images, filters, winners
+        return torch.from_numpy(y[:-LANES].reshape(sizes).transpose(0, 1, 4, 2, 3))
+
+    @staticmethod
+    def backward(ctx: Any, at_output: Tensor) -> tuple[Tensor | None, Tensor, Tensor, None]:
+        if torch.is_grad_enabled():
+            raise Unstackable("the loss holds a gradient, and the kernels have no second derivative")
+        (shape, images, filters, winners), wanted = ctx.saved, ctx.needs_input_grad[0]
+        at_weight, at_bias = np.empty_like(filters), np.zeros(filters.shape[:2], np.float32)
+        at_input = np.empty_like(images if wanted else images[:0])
+        arrays = images, filters, winners, _array(at_output.permute(0, 1, 3, 4, 2)), at_weight, at_bias, at_input
+        backward.run(shape, *(each.ravel() for each in arrays))
+        for_input = torch.from_numpy(at_input.transpose(0, 1, 4, 2, 3)) if wanted else None
+        return for_input, torch.from_numpy(at_weight), torch.from_numpy(at_bias), None
+
+
+def _masks(keys: Tensor, purpose: str, chance: float, scale: float, count: int, dtype: torch.dtype) -> Tensor:
+    mask = np.empty((keys.numel(), count), np.float32)
+    seeds = (_array(keys).ravel() ^ randomness.key(purpose)).view(np.uint64)
+    dropout.run(seeds, randomness.lowest_kept(chance), scale, mask)
+    return torch.from_numpy(mask.reshape(*keys.shape, count))
