@@ -41,31 +41,35 @@ class Chunk:
 
 def chunks(context: TrainingContext, request: Request, keyed: bool = False) -> Iterator[Chunk]:
     """The request's steps in order. Its clients must be sorted by falling step count: the active ones come first."""
-    return prefetched(request.tables[0], _chunks(context, request, keyed))
+    for steps, rows, index, read in prefetched(request.tables[0], _read_chunks(context, request)):
+        keys = _row_keys(request, steps, index) if keyed or context.task.random else None
+        batch = prepared(context, read, keys, isinstance(request, Fit))
+        real = None if index is rows else uploaded(rows != PADDING, context.device)
+        yield Chunk({name: column.unflatten(0, rows.shape) for name, column in batch.items()}, rows, real)
 
 
 def batches(context: TrainingContext, request: Request, keyed: bool = False) -> Iterator[tuple[Batch, np.ndarray]]:
     """The batches of a request for one client, without padding rows, and their row numbers."""
     if request.tables[0].lengths is None:
         return (batch for chunk in chunks(context, request, keyed) for batch in _batches_of(chunk))
-    return prefetched(request.tables[0], _sequence_batches(context, request, keyed))
+    return _sequence_batches(context, request, keyed)
 
 
-def _chunks(context: TrainingContext, request: Request, keyed: bool) -> Iterator[Chunk]:
+def _read_chunks(
+    context: TrainingContext, request: Request
+) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray, Batch]]:
+    """Each chunk's step numbers, its rows with PADDING, the same with padding replaced, and those rows as stored."""
     plan, step = request.plan, 0
     while step < plan.steps[0]:
         active = int(np.count_nonzero(plan.steps > step))
         stop = min(plan.steps[active - 1], step + _steps_at_once(context, request, active))
         steps = np.arange(step, stop)[:, None]
-        rows = plan.batches[plan.first[:active] + steps]
-        index, real = rows, None
+        rows = index = plan.batches[plan.first[:active] + steps]
         if rows[..., -1].min() == PADDING:
             rows = index = rows[..., : (rows != PADDING).sum(2).max()]
             if (padding := rows == PADDING).any():
-                index, real = np.where(padding, rows[..., :1], rows), uploaded(~padding, context.device)
-        keys = _row_keys(request, steps, index) if keyed or context.task.random else None
-        batch = prepared(context, gathered(request.tables[:active], index), keys, isinstance(request, Fit))
-        yield Chunk({name: column.unflatten(0, rows.shape) for name, column in batch.items()}, rows, real)
+                index = np.where(padding, rows[..., :1], rows)
+        yield steps, rows, index, gathered(request.tables[:active], index)
         step = stop
 
 
@@ -80,10 +84,10 @@ def _batches_of(chunk: Chunk) -> Iterator[tuple[Batch, np.ndarray]]:
 
 def _sequence_batches(context: TrainingContext, request: Request, keyed: bool) -> Iterator[tuple[Batch, np.ndarray]]:
     """One at a time, so that each is padded only to its own longest sequence."""
-    for step, planned in enumerate(request.plan.of(0)):
-        rows = planned[planned != PADDING]
+    table, planned = request.tables[0], (rows[rows != PADDING] for rows in request.plan.of(0))
+    for step, (rows, read) in enumerate(prefetched(table, ((rows, table.take(rows)) for rows in planned))):
         keys = _row_keys(request, step, rows[None, None]) if keyed or context.task.random else None
-        yield prepared(context, request.tables[0].take(rows), keys, isinstance(request, Fit)), rows
+        yield prepared(context, read, keys, isinstance(request, Fit)), rows
 
 
 def _row_keys(request: Request, steps: np.ndarray | int, index: np.ndarray) -> np.ndarray:
@@ -135,7 +139,10 @@ def gathered(tables: np.ndarray, index: np.ndarray) -> Batch:
 
 
 def prefetched(source: Rows, items: Iterator[Item]) -> Iterator[Item]:
-    """Where the source reads from disk, make the next item in a thread while this one is used."""
+    """Where the source reads from disk, make the next item in a thread while this one is used.
+
+    Making an item must not touch the device, since MPS cannot be used from two threads.
+    """
     if not source.lazy:
         yield from items
         return

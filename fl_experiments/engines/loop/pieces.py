@@ -64,7 +64,7 @@ class Steps:
         context, work, planned = self.context, self.request.work, self.request.plan.of(0)
         if not len(planned):
             return
-        sequences = prefetched(self.request.tables[0], self._sequences(planned[planned != PADDING]))
+        sequences = self._sequences(planned[planned != PADDING])
         lanes: list[Iterator[Piece]] = [iter(()) for _ in range(np.count_nonzero(planned[0] != PADDING))]
         while not (work.steps and self.count == len(planned)) and self.samples < (work.max_samples or np.inf):
             parts = []
@@ -82,9 +82,9 @@ class Steps:
             yield batch
 
     def _sequences(self, order: np.ndarray) -> Iterator[Batch]:
-        for visit, row in enumerate(order):
-            keys = randomness.mix(self.request.keys[0], visit)
-            yield prepared(self.context, self.request.tables[0].take(np.array([row])), keys, training=True)
+        table = self.request.tables[0]
+        for visit, read in enumerate(prefetched(table, map(table.take, order[:, None]))):
+            yield prepared(self.context, read, randomness.mix(self.request.keys[0], visit), training=True)
 
 
 def time_chunks(context: TrainingContext, piece: Piece) -> list[Piece]:
