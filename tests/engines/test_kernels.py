@@ -1,0 +1,204 @@
+"""The compiled kernels against torch. conftest.py has Numba check the bounds of every access."""
+
+import logging
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+from fl_experiments import run
+from fl_experiments.core import randomness
+from fl_experiments.engines import choice
+from fl_experiments.engines.stacked.kernels import availability
+from fl_experiments.engines.stacked.kernels.geometry import convolution_blocks, geometry_of
+from tests.helpers import assert_same_model, clients_of, metrics_of, trained, trainer
+
+pytest.importorskip("numba")
+operations = availability.operations()
+KERNELS = "device=cpu device.dtype=float32 engine.kernels=true"
+
+
+def pairs(lowest, highest):
+    return st.tuples(*[st.integers(lowest, highest)] * 2)
+
+
+@st.composite
+def blocks(draw):
+    """A convolution, perhaps a pooling, and an input size that they fit."""
+    channels = draw(st.sampled_from([1, 2, 3, 7, 17])), draw(st.sampled_from([1, 6, 8, 9, 16, 20, 33]))
+    stride, dilation = draw(st.sampled_from([(1, 1), (1, 1), (2, 1), (1, 2), ((1, 3), (2, 1))]))
+    padding = draw(st.one_of(pairs(0, 3), st.just("same" if stride == 1 else "valid")))
+    convolution = nn.Conv2d(*channels, draw(pairs(1, 6)), stride, padding, dilation, bias=draw(st.booleans()))
+    pools = [(2,), (2,), (3,), (3, 2), (3, 2, 1), ((2, 1),), (2, 1, 0, 2)]
+    pool = draw(st.sampled_from([None, *pools]))
+    pooling = pool and nn.MaxPool2d(*pool, ceil_mode=draw(st.booleans()))
+    size = draw(pairs(3, 13))
+    try:
+        (pooling or nn.Identity())(convolution(torch.zeros(channels[0], *size)))
+    except RuntimeError:
+        assume(False)
+    return convolution, pooling, size
+
+
+def ours_and_torchs(block, x, own):
+    """The output and the gradients of half its weighted square, whose gradient is NaN where the output is."""
+    convolution, pooling, size = block
+    shape = geometry_of(convolution, pooling, size, operations.LANES, operations.TILE)
+    leaves = [*own.values(), *[x] * x.requires_grad]
+
+    def with_gradients(y):
+        weights = torch.arange(y.numel()).view(y.shape) % 4 - 1  # with zeros, as padded rows have
+        return [y.detach(), *torch.autograd.grad((y.square() * weights).sum() / 2, leaves)]
+
+    theirs = [
+        torch.func.functional_call(convolution, {name: each[client] for name, each in own.items()}, x[client]).relu()
+        for client in range(len(x))
+    ]
+    theirs = torch.stack([each if pooling is None else pooling(each) for each in theirs])
+    return with_gradients(operations._block(lambda _: shape, None, own, x)), with_gradients(theirs)
+
+
+def small_integers(block, clients, rows, seed):
+    """They tie often, and their sums are exact in any order."""
+    generator, convolution = torch.Generator().manual_seed(seed), block[0]
+
+    def drawn(*shape):
+        return torch.randint(-1, 2, (clients, *shape), generator=generator).float()
+
+    own = {name: drawn(*each.shape).requires_grad_() for name, each in convolution.named_parameters()}
+    return drawn(rows, convolution.in_channels, *block[2]), own
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@settings(max_examples=150)
+@given(blocks(), st.integers(1, 3), st.integers(1, 3), st.integers(0, 99), st.booleans())
+def test_a_block_equals_torch_to_the_bit_with_ties(block, clients, rows, seed, is_first_layer):
+    x, own = small_integers(block, clients, rows, seed)
+    ours, theirs = ours_and_torchs(block, x.requires_grad_(not is_first_layer), own)
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@given(blocks(), st.integers(0, 10**6), st.sampled_from(["x", "weight"]), st.booleans())
+def test_nan_spreads_as_in_torch_and_reaches_no_other_client(block, seed, where, is_first_layer):
+    x, own = small_integers(block, 3, 2, seed)
+    spoilt = (x if where == "x" else own["weight"]).detach()[1].view(-1)
+    spoilt[seed % len(spoilt)] = torch.nan
+    assume(
+        where == "x" or not any(block[0]._reversed_padding_repeated_twice)
+    )  # torch's own paths differ on NaN · padding
+    ours, theirs = ours_and_torchs(block, x.requires_grad_(not is_first_layer), own)
+    torch.testing.assert_close(ours[0], theirs[0], rtol=0, atol=0, equal_nan=True)
+    torch.testing.assert_close([each[::2] for each in ours], [each[::2] for each in theirs], rtol=0, atol=0)
+    if ours[0].isnan().any():
+        assert ours[1][1].isnan().any()
+
+
+def test_an_access_out_of_bounds_would_be_noticed():
+    shape = geometry_of(nn.Conv2d(1, 1, 1), None, (2, 2), operations.LANES, operations.TILE)
+    x, one, y = (np.ones(size, np.float32) for size in (4, 1, 4))  # y lacks the room for one more vector
+    with pytest.raises(IndexError):
+        operations.forward.run(shape, x, one, one, y, y.copy())
+
+
+@pytest.mark.parametrize(("chance", "count"), [(0.25, 4001), (0.5, 4000), (0.9, 3999), (0.0, 7)])
+def test_dropouts_masks_are_those_without_kernels_and_have_its_chance(chance, count):
+    keys = torch.arange(20).view(4, 5) * 0x1234567890ABCDE
+    mask = operations._masks(keys, "dropout 1", chance, 3.0, count, torch.float32)
+    assert torch.equal(mask, 3.0 * randomness.keeps(keys, "dropout 1", chance, count))
+    dropped = (mask == 0).flatten().float()
+    assert float(dropped.mean()) == pytest.approx(chance, abs=0.006)
+    for gap in (1, 2, 3, 4, count):  # the draws of one hash, of the next, and of the next row
+        assert float((dropped[gap:] * dropped[:-gap]).mean()) == pytest.approx(chance**2, abs=0.01)
+
+
+class Functions(nn.Module):
+    """The pattern in both orders, with functions in place of layers."""
+
+    def __init__(self):
+        super().__init__()
+        self.filters, self.bias = nn.Parameter(torch.randn(5, 2, 3, 3) / 4), nn.Parameter(torch.zeros(5))
+        self.second, self.drop, self.output = nn.Conv2d(5, 9, 2), nn.Dropout2d(0), nn.Linear(36, 3)
+
+    def forward(self, x):
+        x = F.max_pool2d(torch.relu(F.conv2d(x, self.filters, self.bias, padding=1)), 2, 2)
+        x = F.relu(torch.max_pool2d(self.drop(self.second(x)), 2))
+        return F.log_softmax(self.output(x.view(x.size(0), -1)), dim=1)
+
+
+IMAGES = clients_of([13, 6, 9, 1], (2, 11, 10))
+
+
+@pytest.mark.parametrize(
+    ("overrides", "model", "path"),
+    [
+        ("model=lenet optimizer.momentum=0.9 algo=fedprox", None, "the fused SGD step"),
+        ("model=lenet algo=moon local.clip_norm=1", None, "the general step"),
+        ("algo=ditto", Functions, "the fused SGD step"),
+    ],
+)
+def test_the_engines_agree_with_kernels_and_padded_rows(overrides, model, path):
+    module, settings = model and model(), f"{overrides} local.batch_size=4 device.dtype=float32"
+    loop, stacked = (trained(f"{settings} {each}", 2, module, IMAGES) for each in ("engine=loop", KERNELS))
+    engine = stacked.setup.engine.engine
+    assert engine.has_kernels and path in stacked.paths
+    assert sum(op.rule is None and op.layer is None and bool(op.inputs) for op in engine.training.ops) >= 4
+    assert_same_model(loop, stacked, 1e-5)
+    assert stacked.evaluate(2).metrics == pytest.approx(loop.evaluate(2).metrics, abs=1e-4)
+
+
+def test_both_blocks_of_functions_are_found_and_one_with_a_second_reader_is_not():
+    class Skipping(Functions):
+        def forward(self, x):
+            x = self.second(F.conv2d(x, self.filters, self.bias))[..., :2, :2]
+            return self.output((x.relu() + x).flatten(1))
+
+    programs = (trainer("", model(), IMAGES).setup.engine.engine.training for model in (Functions, Skipping))
+    assert [list(convolution_blocks(program).values()) for program in programs] == [[3, 3], []]
+
+
+def test_a_run_with_kernels_dropout_and_cores_resumes_exactly_and_equals_one_without(tmp_path, monkeypatch):
+    monkeypatch.setattr(choice, "PYTHON_PRODUCTS", {"stacked": 1})
+    settings = f"{KERNELS} model=lenet model.dropout=0.3 device.threads=2 optimizer.momentum=0.9".split()
+    whole = run(*settings, "rounds=3", data=IMAGES, folder=tmp_path / "whole", quiet=True)
+    run(*settings, "rounds=1", data=IMAGES, folder=tmp_path / "parts", quiet=True)
+    parts = run(f"resume={tmp_path / 'parts'}", "rounds=3", data=IMAGES, quiet=True)
+    assert metrics_of(whole.folder) == metrics_of(parts.folder)
+    log = (parts.folder / "run.log").read_text()
+    assert "compiled kernels" in log and "on 2 cores" in log
+    plain = run(*settings, "rounds=3", "engine.kernels=false", data=IMAGES, folder=tmp_path / "plain", quiet=True)
+    assert metrics_of(plain.folder)[-1] == pytest.approx(metrics_of(whole.folder)[-1], abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "installed", "cached", "said"),
+    [
+        ("rounds=1", True, True, "too short to repay loading"),
+        ("rounds=5000", True, True, "compiled kernels"),
+        ("rounds=5000", True, False, "compile in the background"),
+        ("rounds=5000000", True, False, "compile now"),
+        ("rounds=5000000", False, False, 'pip install ".[kernels]"'),
+        ("rounds=5000000 device.dtype=float64", True, True, "for float32"),
+    ],
+)
+def test_the_log_says_whose_convolutions_run(overrides, installed, cached, said, monkeypatch, caplog):
+    started = []
+    monkeypatch.setattr(availability, "find_spec", lambda name: installed)
+    monkeypatch.setattr(availability, "_compile_in_background", lambda: started.append(True))
+    monkeypatch.setattr(operations, "are_cached", lambda: cached)
+    with caplog.at_level(logging.INFO, "fl_experiments"):
+        made = trainer(f"device=cpu device.dtype=float32 model=lenet {overrides}", data=IMAGES)
+    assert said in caplog.text and bool(started) == ("background" in said)
+    assert made.setup.engine.engine.has_kernels == (said in ("compiled kernels", "compile now"))
+
+
+def test_compiling_fills_the_cache_on_disk():
+    operations.compile_all()
+    for kernel in operations.vectors.KERNELS:
+        unloaded = type("Unloaded", (), {"signatures": [], "stats": kernel.stats})()
+        unloaded.__qualname__ = kernel.__qualname__
+        assert operations.vectors.is_cached(unloaded) and len(kernel.signatures) == 1
