@@ -53,7 +53,7 @@ class _Counter(TorchFunctionMode):
 
 
 @torch.no_grad()
-def measure_workload(context: TrainingContext, rows: Rows, sample: np.ndarray, run_rows: float) -> Workload:
+def measure_workload(context: TrainingContext, rows: Rows, sample: np.ndarray, run_rows: float = 0) -> Workload:
     """Estimate a step on the sample from a forward pass on two of its rows."""
     counter, activations = _Counter(), 0
 

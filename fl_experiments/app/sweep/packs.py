@@ -16,8 +16,8 @@ from fl_experiments.app.run.execution import Execution
 from fl_experiments.app.sweep.jobs import Caller
 from fl_experiments.app.terminal import logged
 from fl_experiments.engines import machine
-from fl_experiments.engines.choice import measure_workload
 from fl_experiments.engines.packing import Packed
+from fl_experiments.engines.workload import measure_workload
 from fl_experiments.errors import InputError
 
 log = logging.getLogger(__name__)
