@@ -32,29 +32,36 @@ class Diverged(Exception):
     """Training produced a value that is not finite."""
 
 
-def exit_code(command: Callable[[], int], shown: bool = True) -> int:
-    """Run a command. An error that the user can act on becomes one message, without a traceback."""
+class RankError(Exception):
+    """Another process of a run under torchrun has failed, or cannot be reached."""
+
+
+def print_error(message: str) -> None:
+    print(f"Error: {message}", file=sys.stderr)
+
+
+def exit_code(command: Callable[[], int], show: Callable[[str], None] = print_error) -> int:
+    """Run a command. An error that the user can act on becomes one message for `show`, without a traceback."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name that the terminal cannot show must not end a run
         sys.stdout.reconfigure(errors="backslashreplace")
     with closed_output_ignored():
         try:
             return command()
-        except (InputError, StorageError) as error:
-            if shown:
-                print(f"Error: {error}", file=sys.stderr)
+        except (InputError, StorageError, RankError) as error:
+            show("\n".join([str(error), *getattr(error, "__notes__", ())]))
             return 2 if isinstance(error, InputError) else 1
         except KeyboardInterrupt:
             return 130
         except Exception as error:
             if not (frames := _own_frames(error)):
                 raise
-            print(f"Error: {describe(error)}\n{''.join(traceback.format_list(frames))}", end="", file=sys.stderr)
+            show(f"{describe(error)}\n{''.join(traceback.format_list(frames)).rstrip()}")
             return 1
 
 
 def describe(error: BaseException) -> str:
     """An error's message. An unexpected one also gets its type and its place in the user's own code."""
-    if isinstance(error, InputError | StorageError | Diverged):
+    if isinstance(error, InputError | StorageError | Diverged | RankError):
         return str(error)
     place = place_in_own_code(error)
     return f"{type(error).__name__}: {error}" + (f" ({place})" if place else "")

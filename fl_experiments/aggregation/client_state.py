@@ -7,6 +7,7 @@ import mmap
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +15,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fl_experiments.core.ranks import from_all, rank
+from fl_experiments.core.ranks import from_all, from_first, rank
 from fl_experiments.core.transfer import uploaded
 from fl_experiments.records.shards import Shard, ShardFolder, read_shard
 
 SHARD_BYTES = 1 << 20
+_EXCHANGE_BYTES = 4 << 20
 _OWN_PAGES_BYTES = 1 << 16
 _OVERHEAD_BYTES = 500
 """Roughly what Python and torch need for a value in memory, however small it is."""
@@ -71,6 +73,17 @@ def _values(entries: Sequence[_Entry]) -> Iterator[tuple[_Entry, Tensor]]:
         yield from ((entry, values[entry.position].clone()) for entry in wanted)
 
 
+def _portions(entries: Sequence[_Entry]) -> Iterator[list[tuple[str, int, Tensor]]]:
+    """Each entry's name, client and value, in lists of about `_EXCHANGE_BYTES`."""
+    portion, size = [], 0
+    for entry, value in _values(entries):
+        portion.append((entry.name, entry.client, value))
+        if (size := size + value.nbytes + _OVERHEAD_BYTES) >= _EXCHANGE_BYTES:
+            yield portion
+            portion, size = [], 0
+    yield portion
+
+
 class ClientState:
     """Named tensors for each client. A client costs nothing until it first stores one.
 
@@ -95,6 +108,19 @@ class ClientState:
         """Keep a value for each client. `values` has a leading client axis."""
         for client, value in zip(clients.tolist(), values.detach().cpu(), strict=True):
             self._add(self._pending, _Entry(name, client, self.version + 1, _Copy(value)))
+
+    @property
+    def has_pending(self) -> bool:
+        """Whether anything has been stored since the last commit."""
+        return bool(self._pending)
+
+    def join_ranks(self) -> None:
+        """Get what the other ranks' clients have stored. It comes in portions, so that the budget of memory holds."""
+        mine = _portions(list(self._pending.values()))
+        while any(portions := from_all(next(mine, []))):
+            del portions[rank()]
+            for name, client, value in chain.from_iterable(portions):
+                self._add(self._pending, _Entry(name, client, self.version + 1, _Copy(value)))
 
     def commit(self) -> None:
         """End a round. A shard that is now mostly superseded gives up its other values, so that it can be deleted."""
@@ -179,7 +205,7 @@ class ClientState:
             return self._restore_format_1(state["client_memory"])
         self.version = state["client_state"]["version"]
         for path in state["client_state"]["shards"]:
-            content = from_all(read_shard(path) if rank() == 0 else None)[0] or {}
+            content = from_first(read_shard(path) if rank() == 0 else {})
             shard = Shard(path, len(content["clients"]), kept=True) if rank() == 0 else None
             rows = zip(content["clients"], content["versions"], content["values"], strict=True)
             for position, (client, version, value) in enumerate(rows):

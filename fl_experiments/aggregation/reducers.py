@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fl_experiments.aggregation.uploads import Message
+from fl_experiments.core.ranks import from_all, summed
 from fl_experiments.errors import InputError
 
 Uploads = dict[str, Tensor]
@@ -51,6 +52,24 @@ class RunningMean(Reduction):
 
     def result(self) -> Uploads:
         return self.held
+
+    def join_ranks(self, device: torch.device) -> None:
+        """Become the mean of all ranks' clients. A rank sends one vector for each upload, however many it has had."""
+        log_totals: dict[str, float] = {}
+        forms = {}
+        for theirs in from_all(
+            [(name, self.log_totals[name], each.shape, each.dtype) for name, each in self.held.items()]
+        ):
+            for name, log_total, shape, dtype in theirs:
+                log_totals[name] = float(np.logaddexp(log_totals.get(name, -math.inf), log_total))
+                forms[name] = shape, dtype
+        parts = [
+            self.held[name] * math.exp(self.log_totals[name] - log_totals[name])
+            if name in self.held
+            else torch.zeros(shape, dtype=dtype, device=device)
+            for name, (shape, dtype) in forms.items()
+        ]
+        self.held, self.log_totals = dict(zip(forms, summed(parts), strict=True)), log_totals
 
 
 class Reducer(Protocol):

@@ -27,6 +27,12 @@ class Traffic:
     accumulates: Mapping[str, tuple[str, float]] = field(default_factory=dict)
     """The present block's `Trained.accumulates`."""
 
+    def absorb(self, other: "Traffic") -> None:
+        """Add what another rank has counted."""
+        self.clients += other.clients
+        self.clipped += other.clipped
+        self.bytes += other.bytes
+
 
 Stage = Callable[[list[Message], Traffic], list[Message]]
 

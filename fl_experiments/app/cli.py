@@ -12,7 +12,7 @@ from fl_experiments.app.config.composer import Composer, Override, as_line, pars
 from fl_experiments.app.config.job import Destination
 from fl_experiments.app.planning import PlannedRun, is_multirun, plan_run, plan_sweep, resumed_folder
 from fl_experiments.app.sweep import launchers
-from fl_experiments.app.terminal import is_first_rank, logged
+from fl_experiments.app.terminal import logged, show_error
 from fl_experiments.errors import InputError, exit_code
 
 USAGE = """Federated-learning experiments.
@@ -57,7 +57,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     flags.add_argument("--package", "-p")
     for name in ("--resolve", "--hydra-help", "--version"):
         flags.add_argument(name, action="store_true")
-    return exit_code(partial(_dispatch, flags.parse_intermixed_args(arguments)), shown=is_first_rank())
+    return exit_code(partial(_dispatch, flags.parse_intermixed_args(arguments)), show_error)
 
 
 def _dispatch(options: argparse.Namespace) -> int:

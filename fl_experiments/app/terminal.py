@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import threading
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -13,6 +14,9 @@ from types import FrameType
 
 from tqdm import tqdm
 
+from fl_experiments.errors import print_error
+
+SECONDS_FOR_RANK_0 = 5.0
 _FILE_FORMAT = logging.Formatter("%(asctime)s %(levelname)s %(message)s")
 _HEADLINE = ("train/loss", "val/accuracy", "val/personal/accuracy", "val/perplexity", "val/rmse", "privacy/epsilon")
 
@@ -20,6 +24,18 @@ _HEADLINE = ("train/loss", "val/accuracy", "val/personal/accuracy", "val/perplex
 def is_first_rank() -> bool:
     """Whether this process speaks for the run. Under torchrun only rank 0 does."""
     return os.environ.get("RANK", "0") == "0" or "WORLD_SIZE" not in os.environ
+
+
+def show_error(message: str) -> None:
+    """Print the error that ends this process, on whichever rank.
+
+    A rank other than 0 waits first. If rank 0 has the same error, torchrun ends the others meanwhile, so it is shown
+    once. If they ended first, torchrun would end rank 0 before it had recorded the error.
+    """
+    if not is_first_rank():
+        time.sleep(SECONDS_FOR_RANK_0)
+        message = message if message.startswith("On rank ") else f"On rank {os.environ['RANK']}: {message}"
+    print_error(message)
 
 
 class Log:

@@ -1,13 +1,14 @@
-"""Work shared among the processes of `torchrun`.
+"""Requests divided among the processes of `torchrun`. Every rank makes the same request, and gets the whole answer.
 
-Every rank runs the whole algorithm and holds all its state. Only the engine's requests are divided, and every rank
-gets the whole answer. So client memory, reducers and noise need no code of their own.
+That serves evaluation, centralized training, and rounds whose reducer needs every upload. For the mean, the trainer
+divides the cohort itself (trainers/across_ranks.py), and each rank's requests are its own.
 """
 
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -15,9 +16,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from fl_experiments.core.loss import Columns
 from fl_experiments.core.plan import Plan
-from fl_experiments.core.ranks import from_all, rank, ranks
+from fl_experiments.core.ranks import is_connected, on_each, rank, ranks, reaching_others, summed, tensor_group
 from fl_experiments.core.requests import Engine, Fit, Score, Trained
-from fl_experiments.core.trees import join_columns, moved, select
+from fl_experiments.core.trees import join_columns, select
 from fl_experiments.engines.division import divided, reunited
 from fl_experiments.engines.loop.learner import ModuleLearner
 from fl_experiments.tasks.context import TrainingContext
@@ -30,16 +31,24 @@ class AcrossRanks:
         self.engine, self.context, self.name, self.block = engine, context, engine.name, engine.block * ranks()
 
     def fit(self, request: Fit) -> Trained:
+        if not is_connected():
+            return self.engine.fit(request)
         parts = divided(self.context, request, ranks())
-        mine = moved(self.engine.fit(select(request, parts[rank()])), "cpu") if len(parts[rank()]) else None
-        return moved(reunited(parts, [result for result in from_all(mine) if result is not None]), self.context.device)
+        mine = parts[rank()]
+        # `replace` turns updates in an engine's own form into plain weights.
+        results = on_each(lambda: replace(self.engine.fit(select(request, mine))) if len(mine) else None)
+        return reunited(parts, [result for result in results if result is not None])
 
     def score(self, request: Score) -> Columns:
-        """Each rank takes a run of every client's batches, so each row counts once."""
+        """Each rank takes a run of the batches, so each row counts once."""
+        if not is_connected():
+            return self.engine.score(request)
         plan = request.plan
-        start, stop = (plan.steps * number // ranks() for number in (rank(), rank() + 1))
-        mine = self.engine.score(replace(request, plan=Plan(plan.batches, plan.first + start, stop - start)))
-        return join_columns(from_all(mine))
+        # Clients begin at different ranks, or the last rank would get all of those that have a single batch.
+        turn = (rank() + np.arange(len(request))) % ranks()
+        start, stop = (plan.steps * number // ranks() for number in (turn, turn + 1))
+        mine = replace(request, plan=Plan(plan.batches, plan.first + start, stop - start))
+        return join_columns(on_each(lambda: self.engine.score(mine)))
 
 
 class ParallelLearner(ModuleLearner):
@@ -50,19 +59,22 @@ class ParallelLearner(ModuleLearner):
     def __init__(self, context: TrainingContext, unused_tensors: bool) -> None:
         super().__init__(context)
         self.parallel = DistributedDataParallel(
-            context.module, find_unused_parameters=unused_tensors, broadcast_buffers=False
+            context.module, process_group=tensor_group(), find_unused_parameters=unused_tensors, broadcast_buffers=False
         )
         self.net = self.parallel
         # DDP averages the ranks' gradients, and the step wants their sum.
-        self.parallel.register_comm_hook(None, _summed)
+        self.parallel.register_comm_hook(tensor_group(), _summed)
 
     def accumulating(self, last: bool) -> AbstractContextManager[Any]:
         return nullcontext() if last else self.parallel.no_sync()
 
     def pooled(self, denominator: Tensor) -> Tensor:
-        dist.all_reduce(total := denominator.clone())
-        return total
+        return summed([denominator])[0]
 
 
-def _summed(state: None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
-    return dist.all_reduce(bucket.buffer(), async_op=True).get_future().then(lambda done: done.value()[0])
+def _summed(group: Any, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    def total(done: torch.futures.Future[list[Tensor]]) -> Tensor:
+        with reaching_others():
+            return done.value()[0]
+
+    return dist.all_reduce(bucket.buffer(), group=group, async_op=True).get_future().then(total)

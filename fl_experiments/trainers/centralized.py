@@ -14,7 +14,7 @@ from fl_experiments.core import randomness
 from fl_experiments.core.clock import clock
 from fl_experiments.core.layout import Model
 from fl_experiments.core.loss import Columns
-from fl_experiments.core.ranks import from_all, rank, ranks
+from fl_experiments.core.ranks import from_all, is_connected, rank, ranks
 from fl_experiments.core.requests import LOSS
 from fl_experiments.core.trees import join_columns, moved
 from fl_experiments.engines import distributed
@@ -41,7 +41,7 @@ class Centralized(Trainer):
         super().__init__(setup, setup.context.layout.read())
         context, federation = setup.context, setup.federation
         log.info("%s", context.module)
-        parallel = ranks() > 1
+        parallel = is_connected()
         learner = (
             distributed.ParallelLearner(context, self._has_unused_tensors()) if parallel else ModuleLearner(context)
         )

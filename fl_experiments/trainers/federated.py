@@ -12,15 +12,17 @@ from fl_experiments.aggregation.pipeline import Pipeline, stages_for
 from fl_experiments.algorithms import Clients, Model, ServerState, Trained
 from fl_experiments.core import randomness
 from fl_experiments.core.clock import clock
-from fl_experiments.core.ranks import from_all, ranks
+from fl_experiments.core.ranks import from_first
 from fl_experiments.core.requests import LOSS, updates_from
 from fl_experiments.core.transfer import downloaded
-from fl_experiments.core.trees import moved, select
+from fl_experiments.core.trees import select
 from fl_experiments.core.updates import Updates
 from fl_experiments.data.federation import Role
 from fl_experiments.engines.loop.learner import ModuleLearner
+from fl_experiments.engines.loop.pieces import RankPart
 from fl_experiments.errors import Diverged, InputError
 from fl_experiments.optim.schedules import Schedule
+from fl_experiments.trainers.across_ranks import blocks_of, on_all_ranks
 from fl_experiments.trainers.cohort import Cohort, Selector, blocks
 from fl_experiments.trainers.evaluation import Evaluation
 from fl_experiments.trainers.pooled import Pooled
@@ -76,11 +78,17 @@ class Federated(Trainer):
         self.server.state = replace(self.server.state, weights=model.weights, buffers=model.buffers)
 
     def advance(self, round: int) -> Metrics:
-        began, tally, server = clock(), RoundTally(self.server.model_count), self.server_state(round)
+        began, server = clock(), self.server_state(round)
         cohort = self.select(round)
         self.pipeline.begin(round)
-        for clients, trained in self.train(cohort, server):
-            self.aggregate(clients, server, trained, tally)
+
+        def train_and_aggregate(part: RankPart) -> RoundTally:
+            tally = RoundTally(self.server.model_count)
+            for clients, trained in self.train(cohort, server, part):
+                self.aggregate(clients, server, trained, tally)
+            return tally
+
+        tally = on_all_ranks(train_and_aggregate, self.pipeline, self.client_state, self.paths)
         self._count_bytes(cohort)
         metrics = tally.metrics() | self.apply(round, tally)
 
@@ -109,16 +117,21 @@ class Federated(Trainer):
 
         return self.selector.draw(round, score)
 
-    def train(self, cohort: Cohort, server: ServerState) -> Iterator[tuple[Clients, Trained]]:
-        """Stage 2: the algorithm's local work, a block at a time, so that memory does not grow with the cohort."""
+    def train(
+        self, cohort: Cohort, server: ServerState, part: RankPart | None = None
+    ) -> Iterator[tuple[Clients, Trained]]:
+        """Stage 2: the algorithm's local work, a block at a time, so that memory does not grow with the cohort.
+
+        With a `part`, only this rank's clients train.
+        """
         schedule, round = self.setup.schedule, server.round
         self.rate, decay = schedule.rate(round), schedule.weight_decay(round)
         decay = self.context.optimizer.weight_decay if decay is None else decay
-        for block in self._blocks(cohort.ids):
+        for block in blocks_of(part or RankPart(), cohort, self.setup):
             effort = None if cohort.effort is None else cohort.effort[block]
             clients = self.clients(cohort.ids[block], "batches", round, self.rate, decay, self.training_rows, effort)
             # An algorithm of the user's may draw from torch's generator, which no checkpoint holds.
-            randomness.seed_torch(randomness.key(self.setup.seed, "clients", round, block.start), self.context.device)
+            randomness.seed_torch(randomness.key(self.setup.seed, "clients", round, block[0]), self.context.device)
             yield clients, self.algorithm.train(clients, server)
 
     def aggregate(self, clients: Clients, server: ServerState, trained: Trained, tally: RoundTally) -> None:
@@ -225,8 +238,7 @@ class Federated(Trainer):
         if not self.replay:
             return {}
         trained = self.replay.train(self.model, randomness.key(self.setup.seed, "replay", round), round)
-        if ranks() > 1:  # every rank replays, but a GPU may not repeat itself to the bit
-            trained = moved(from_all(moved(trained, "cpu"))[0], self.context.device)
+        trained = from_first(trained)  # every rank replays, but a GPU may not repeat itself to the bit
         if not trained.is_finite():
             raise Diverged(f"Round {round}: the global model is not finite after the server's replay.")
         self.model = trained.at(0)

@@ -50,6 +50,13 @@ class RoundTally:
                 top, bottom = top / np.where(bottom, bottom, 1) * samples, samples * (bottom != 0)
             self.count(name, top.sum(), bottom.sum())
 
+    def absorb(self, other: "RoundTally") -> None:
+        """Add what another rank has counted."""
+        self.weight, self.batches = self.weight + other.weight, self.batches + other.batches
+        self.votes += other.votes
+        for name, (top, bottom) in other.sums.items():
+            self.count(name, top, bottom)
+
     def metrics(self) -> dict[str, float]:
         """What had nothing to be measured on is absent."""
         return {name: top / bottom for name, (top, bottom) in self.sums.items() if bottom}

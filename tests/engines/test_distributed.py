@@ -1,9 +1,12 @@
 """Two processes on loopback. One start of them runs all the configs, since starting is what takes time."""
 
+import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
+import sys
 import time
 
 import numpy as np
@@ -13,24 +16,28 @@ import torch
 from safetensors.torch import load_file
 
 from fl_experiments import run
+from fl_experiments.app import terminal
+from fl_experiments.core.envelope import Envelope
+from fl_experiments.core.transfer import packed
 from fl_experiments.engines.division import by_work
-from tests.helpers import EXACT, command, metrics_of, result_of
+from tests.helpers import EXACT, ROOT, command, metrics_of, result_of
 
+OWN = "tests.engines.on_two_ranks"
 CONFIGS = {
-    "fedavg": "model.norm=batch clients_per_round=5 replay.fraction=0.1",
-    "one_client": "algo=ditto clients_per_round=1 engine=loop",
-    "scaffold": "algo=scaffold aggregator=mean compression=top_k",
-    "private": "privacy=central privacy.noise=0.1",
-    "centralized": "algo=centralized optimizer.momentum=0.9 local.batch_size=19 loss.weight=[1,2,3,4,5,6,7,8,9,10]",
+    "fedavg": "model.norm=batch clients_per_round=5 replay.fraction=0.1 stragglers.fraction=0.4 engine.block=2",
+    "one_client": f"algo._target_={OWN}.Undeclared clients_per_round=1 engine=loop eval.finetune_steps=1",
+    "scaffold": "algo=scaffold compression=top_k client_state.memory_mb=0.1",
+    "late": "algo=dga algo.late_probability=0.5",
+    "slots": "algo=ifca algo.clusters=3 clients_per_round=4",
+    "robust": "algo=ditto aggregator=median clients_per_round=3",
+    "private": "privacy=central privacy.noise=0.1 privacy.clip=0.5",
+    "centralized": "algo=centralized optimizer.momentum=0.9 local.batch_size=199 loss.weight=[1,2,3,4,5,6,7,8,9,10]",
     "streaming": "algo=centralized {sensors} bptt.mode=streaming bptt.length=4 local.batch_size=3 "
     "local.micro_batch_size=1",
 }
-SCRIPT = """
-import sys
-from fl_experiments import run
-for line in sys.argv[1:]:
-    run(*line.split(), quiet=True)
-"""
+RESUMED_ON_TWO = ("scaffold", "late")
+WIDE = "device=cpu model.hidden=[1000] rounds=1 local.steps=1 data.val_fraction=0 data.test_fraction=0"
+WIDE_BYTES = 4 * (64 * 1000 + 1000 + 1000 * 10 + 10)
 
 
 def torchrun(*arguments):
@@ -45,34 +52,92 @@ def torchrun(*arguments):
     }
 
 
-def test_two_ranks_equal_one_and_resume_on_one(tmp_path, sensors):
+@pytest.fixture(scope="module")
+def two_ranks(tmp_path_factory, sensors):
+    """The folder of all runs, their configs, and by command what each rank saw."""
+    folder = tmp_path_factory.mktemp("two_ranks")
     configs = {name: f"{EXACT} {each.format(sensors=sensors)}" for name, each in CONFIGS.items()}
-    (tmp_path / "all.py").write_text(SCRIPT)
-    lines = [f"{config} rounds=2 hydra.run.dir={tmp_path / name}" for name, config in configs.items()]
-    subprocess.run(**torchrun(tmp_path / "all.py", *lines), check=True, timeout=240)
-    assert (tmp_path / "centralized" / "summaries_1.npz").exists()
+    started = {name: f"{config} rounds={1 if name in RESUMED_ON_TWO else 2}" for name, config in configs.items()}
+    started |= {f"cohort_{size}": f"{WIDE} clients_per_round={size}" for size in (2, 16)}
+    started["fails"] = f"device=cpu algo._target_={OWN}.FailsOnRank1 checkpoint.every=1"
+    started["unseeded"] = "device=cpu privacy=local privacy.seeded=false clients_per_round=3 rounds=1"
+    commands = {name: f"{line} hydra.run.dir={folder / name}" for name, line in started.items()}
+    commands |= {f"resume {name}": f"resume={folder / name} rounds=2" for name in RESUMED_ON_TWO}
+    shutil.copytree(ROOT / "tests/fixtures/format_1/private_scaffold", folder / "format_1")
+    commands["format_1"] = f"resume={folder / 'format_1'} rounds=5 device=cpu"
+    subprocess.run(**torchrun("-m", OWN, folder, *commands.values()), cwd=ROOT, check=True, timeout=600)
+    seen = [json.loads((folder / f"rank_{rank}.json").read_text()) for rank in (0, 1)]
+    return folder, configs, dict(zip(commands, zip(*seen, strict=True), strict=True))
+
+
+def test_two_ranks(two_ranks):
+    """One test, so that a parallel run of the suite starts the ranks only once."""
+    folder, configs, seen = two_ranks
+    for name, (first, second) in seen.items():
+        if name != "fails":  # so no tensor was pickled, and a resumed run did not ask for the machine's GPU
+            assert first["outcome"] == second["outcome"] == "finished", name
+    assert (folder / "centralized" / "summaries_1.npz").exists()
     for name, config in configs.items():
-        run(f"resume={tmp_path / name}", "rounds=3", quiet=True)
-        alone = run(*config.split(), "rounds=3", folder=tmp_path / f"{name}-alone", quiet=True).folder
-        saved = [load_file(folder / "model.safetensors") for folder in (tmp_path / name, alone)]
-        torch.testing.assert_close(*saved, rtol=0, atol=1e-10)
-        for ours, expected in zip(metrics_of(tmp_path / name), metrics_of(alone), strict=True):
-            assert ours == pytest.approx(expected), name
+        assert_equals_one_process(folder / name, config)
+    assert_an_error_on_rank_1_is_recorded(folder / "fails", *seen["fails"])
+    if sys.platform == "linux":  # a rank sends one sum, whatever the cohort
+        for size in (2, 16):
+            assert WIDE_BYTES <= seen[f"cohort_{size}"][1]["bytes"] < 1.1 * WIDE_BYTES
 
 
-def test_a_dead_rank_ends_the_run(tmp_path):
-    arguments = torchrun("-m", "fl_experiments", "rounds=100000", "checkpoint.every=1")
-    with subprocess.Popen(**arguments, cwd=tmp_path, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as launcher:
+def assert_equals_one_process(folder, config):
+    """After one more round on one process."""
+    run(f"resume={folder}", "rounds=3", f"trust={OWN}.Undeclared", quiet=True)
+    alone = run(*config.split(), "rounds=3", folder=f"{folder}-alone", quiet=True).folder
+    torch.testing.assert_close(*(load_file(each / "model.safetensors") for each in (folder, alone)), rtol=0, atol=1e-10)
+    for ours, expected in zip(metrics_of(folder), metrics_of(alone), strict=True):
+        assert ours == pytest.approx(expected), config
+
+
+def assert_an_error_on_rank_1_is_recorded(folder, first, second):
+    assert second["outcome"] == "ValueError: a fault of this rank alone"
+    assert first["outcome"].startswith("RankError: On rank 1: ValueError: a fault of this rank alone")
+    assert result_of(folder)["error"].startswith("On rank 1: ValueError: a fault")
+    assert 'raise ValueError("a fault of this rank alone")' in (folder / "run.log").read_text()
+
+
+def test_a_refusal_is_shown_on_any_rank(cli, monkeypatch):
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setattr(terminal, "SECONDS_FOR_RANK_0", 0)
+    code, _, error = cli("rounds=-1")
+    assert code == 2 and error.startswith("Error: On rank 1: ") and "rounds" in error
+
+
+def test_a_view_travels_without_its_storage():
+    rows = torch.arange(100_000.0).view(1000, 100)
+    value = {
+        "rows": [rows[3], rows[:2, 7]],
+        "flags": torch.tensor([True]),
+        "none": torch.zeros(0, 2),
+        "one": rows[0, 1],
+    }
+    envelope, tensors = Envelope.around(value)
+    vector = packed(tensors, torch.device("cpu"))
+    assert len(envelope.pickled) + len(vector) < 1000
+    torch.testing.assert_close(envelope.opened(vector, torch.device("cpu")), value)
+
+
+def test_a_dead_rank_ends_the_run_with_a_message_and_a_sound_checkpoint(tmp_path):
+    arguments = torchrun("-m", "fl_experiments", "device=cpu", "rounds=100000", "checkpoint.every=1")
+    with subprocess.Popen(**arguments, cwd=tmp_path, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as launcher:
         try:
             while not list(tmp_path.glob("outputs/*/checkpoints/best.safetensors")) and launcher.poll() is None:
                 time.sleep(0.05)
             ranks = {each.environ().get("RANK"): each for each in psutil.Process(launcher.pid).children()}
             ranks["1"].send_signal(signal.SIGKILL)
-            assert launcher.wait(60) != 0
+            assert b"Error: Lost contact with another rank" in launcher.communicate(timeout=60)[1]
+            assert launcher.returncode != 0
         finally:
             launcher.terminate()
     (folder,) = (tmp_path / "outputs").iterdir()
-    assert result_of(folder)["status"] in ("failed", "interrupted")
+    assert result_of(folder)["status"] == "failed"
+    assert run(f"resume={folder}", f"rounds={result_of(folder)['rounds'] + 1}", quiet=True).status == "finished"
 
 
 def test_clients_are_shared_by_work():

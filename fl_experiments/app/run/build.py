@@ -61,8 +61,9 @@ def build(
 
     `frozen` holds that run's tensors that do not train.
     """
+    ranks.connect()
     machine: Machine = make(config["device"], "device")
-    ranks.connect(machine.device)
+    ranks.use_device(machine.device)
     federation = build_federation(config, machine.device, given.data)
     log.info("Data: %s", federation.describe())
     context = build_context(

@@ -14,7 +14,7 @@ from fl_experiments.app.config.job import Config
 from fl_experiments.app.config.targets import make
 from fl_experiments.app.run.limits import clients_to_plan_at_once
 from fl_experiments.core.plan import Work
-from fl_experiments.core.ranks import from_all, ranks
+from fl_experiments.core.ranks import from_first, is_connected
 from fl_experiments.core.requests import Engine
 from fl_experiments.data.dataset import fingerprint
 from fl_experiments.data.federation import Federation
@@ -60,14 +60,14 @@ def build_engine(
     has_kernels = isinstance(engine, StackedEngine) and engine.has_kernels
     side_by_side = cohort if isinstance(engine, StackedEngine | CopyingLoop) else 1
     threads = machine.threads or fixed.get("threads") or machine.threads_for(workload.products * side_by_side)
-    engine = on_cores(engine, context, workload, threads := from_all(threads)[0], min(cohort, block or cohort))
+    engine = on_cores(engine, context, workload, threads := from_first(threads), min(cohort, block or cohort))
     own_block = request_size(context, engine) if isinstance(engine, AcrossCores) else engine.block
     engine.block = min(block or own_block, most_clients)
     # A run of 0 rounds had no horizon.
     chosen = {"threads": threads, "block": engine.block, "horizon": fixed.get("horizon") or config["rounds"]}
-    chosen = from_all(chosen | ({"kernels": True} if has_kernels else {}))[0]
+    chosen = from_first(chosen | ({"kernels": True} if has_kernels else {}))
     keep_freed_memory(context.layout.weights.size * context.dtype.itemsize)
-    if ranks() > 1:
+    if is_connected():
         engine.block = chosen["block"]
         engine = distributed.AcrossRanks(engine, context)
     elif engine.name == "stacked":

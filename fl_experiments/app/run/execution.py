@@ -99,7 +99,7 @@ class Execution:
             return Round(number, dict(metrics), dict(self.job.settings), path)
 
         def reason_to_end(number: int, metrics: Metrics) -> str | None:
-            return ranks.from_all(self.callbacks.reason_to_stop(partial(as_round, number, metrics)))[0]
+            return ranks.from_first(self.callbacks.reason_to_stop(partial(as_round, number, metrics)))
 
         def recorded(number: int, metrics: Metrics) -> None:
             if self.tracker:  # after the others, so that it gets the evaluation which their stop may add

@@ -4,16 +4,16 @@ import logging
 import os
 import shlex
 import sys
-from collections.abc import Callable, Sequence
+import traceback
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from fl_experiments.app.config.comparison import extends
 from fl_experiments.app.config.composer import Composer, Override
 from fl_experiments.app.config.job import Destination, Job
-from fl_experiments.app.config.targets import make
 from fl_experiments.app.config.upgrade import upgrade
 from fl_experiments.app.run.again import checkpoint_of_the_same_run
 from fl_experiments.app.run.build import PythonParts
@@ -23,15 +23,12 @@ from fl_experiments.app.run.execution import Execution, Result
 from fl_experiments.app.run.given import keep_initial_weights
 from fl_experiments.app.run.resuming import require_run, resumed_job
 from fl_experiments.app.run.scores import log_scores
-from fl_experiments.app.terminal import Log, Progress, Stop, headline, is_first_rank, logged
+from fl_experiments.app.terminal import Log, Progress, Stop, headline, is_first_rank, logged, show_error
 from fl_experiments.core import ranks
-from fl_experiments.engines import machine
-from fl_experiments.errors import InputError, StorageError
+from fl_experiments.errors import InputError, RankError, StorageError
 from fl_experiments.records import checkpoints, claims, outcome
 
 log = logging.getLogger(__name__)
-
-Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
@@ -49,7 +46,10 @@ class Ended:
         if status == "failed" and isinstance(error, InputError | StorageError):
             raise error
         if status == "failed":
-            print(f"Error: {self.result['error']}\nThe traceback is in {self.folder / 'run.log'}.", file=sys.stderr)
+            where = f"The traceback is in {self.folder / 'run.log'}."
+            if not is_first_rank() and error:  # only rank 0 writes that file
+                where = "" if isinstance(error, RankError) else "".join(traceback.format_exception(error))
+            show_error(f"{self.result['error']}\n{where}".rstrip())
             return 1
         ranks.disconnect()
         if status == "diverged" and is_first_rank():
@@ -80,7 +80,7 @@ def start(
                 keep_initial_weights(given.model, folder)
             return folder
 
-        return _run(composer, execution, _on_first_rank(claim), run_log, shown)
+        return _run(composer, execution, ranks.on_first(claim), run_log, shown)
 
 
 def repeat(
@@ -88,7 +88,7 @@ def repeat(
 ) -> Ended:
     """Give the run in `folder` if it is this job and has finished, and continue it if it has not."""
     forget_files()
-    ranks.connect(make(job.config["device"], "device").device)
+    ranks.connect()
     with logged(logging.INFO if shown else logging.WARNING) as run_log, ExitStack() as held:
 
         def read() -> tuple[dict[str, Any] | None, Result]:
@@ -97,7 +97,7 @@ def repeat(
                 keep_initial_weights(given.model, folder)
             return checkpoint, upgrade(outcome.read_result(folder))
 
-        checkpoint, result = _on_first_rank(read)
+        checkpoint, result = ranks.on_first(read)
         execution = Execution(job, given, checkpoint, callbacks)
         is_whole = result["status"] == "finished" and result["rounds"] == execution.loop.round
         is_tracked = job.choices["tracker"] != "none"  # the tracker may still lack its rounds
@@ -119,8 +119,7 @@ def resume(
 ) -> Ended:
     """Continue the run in `folder` from its newest checkpoint, also if a callback has stopped it."""
     forget_files()
-    on_cpu = any(each.key_or_group == "device" and each.value() == "cpu" for each in overrides)
-    ranks.connect((machine.cpu() if on_cpu else machine.auto()).device)
+    ranks.connect()
     with logged(logging.INFO if shown else logging.WARNING) as run_log, ExitStack() as held:
 
         def read() -> tuple[Job, dict[str, Any] | None]:
@@ -130,24 +129,12 @@ def resume(
                 checkpoint = upgrade(checkpoint) | {"stopped": None}
             return resumed_job(composer, overrides, folder, checkpoint), checkpoint
 
-        job, checkpoint = _on_first_rank(read)
+        job, checkpoint = ranks.on_first(read)
         for part in ("model", "data"):
             if "given" in job.config[part] and getattr(given, part) is None:
                 raise InputError(f"This run got its {part} from Python. Resume it there, and pass {part}= again.")
         log.info("Resuming %s after round %d", folder, checkpoint["round"] if checkpoint else 0)
         return _run(composer, Execution(job, given, checkpoint, callbacks), folder, run_log, shown)
-
-
-def _on_first_rank(function: Callable[[], Value]) -> Value:
-    """Call the function on rank 0, which owns the folder. Every rank gets its result, or raises its error."""
-    try:
-        answer: Any = function() if ranks.rank() == 0 else None
-    except (InputError, StorageError) as error:
-        answer = error
-    answer = ranks.from_all(answer)[0]
-    if isinstance(answer, Exception):
-        raise answer
-    return answer
 
 
 def _run(composer: Composer, execution: Execution, folder: Path, run_log: Log, shown: bool) -> Ended:

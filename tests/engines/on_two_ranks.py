@@ -1,0 +1,66 @@
+"""What test_distributed.py has torchrun run: python on_two_ranks.py FOLDER COMMAND...
+
+Each command is one line of overrides. Each rank writes what it saw of each to FOLDER/rank_N.json.
+"""
+
+import json
+import os
+import sys
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import psutil
+import torch
+
+from fl_experiments import run
+from fl_experiments.algorithms import FedAvg
+from fl_experiments.engines import machine
+
+RANK = os.environ.get("RANK", "0")
+
+
+@dataclass(frozen=True)
+class FailsOnRank1(FedAvg):
+    def train(self, clients, server):
+        if RANK == "1" and server.round == 2:
+            raise ValueError("a fault of this rank alone")
+        return clients.fit(server.weights)
+
+
+@dataclass(frozen=True)
+class Undeclared(FedAvg):
+    """A rank without clients never sees this upload, but needs it in `combine`."""
+
+    def train(self, clients, server):
+        trained = clients.fit(server.weights)
+        return replace(trained, uploads={"loss": trained.mean()[:, None]})
+
+    def combine(self, server, means, participation):
+        return means["update"] / means["loss"], {}
+
+
+def never_pickled(tensor, protocol):
+    raise AssertionError("A tensor was pickled.")
+
+
+def written():
+    """The bytes that this process has written. Those of rank 1 all go to rank 0. Only Linux counts them."""
+    return psutil.Process().io_counters().write_chars if sys.platform == "linux" else 0
+
+
+def main(folder, *commands):
+    torch.Tensor.__reduce_ex__ = never_pickled
+    machine.auto = lambda **_: machine.Machine(torch.device("cuda"))  # a GPU that no run here has asked for
+    seen = []
+    for line in commands:
+        before = written()
+        try:
+            outcome = run(*line.split(), quiet=True).status
+        except Exception as error:
+            outcome = f"{type(error).__name__}: {error}"
+        seen.append({"outcome": outcome, "bytes": written() - before})
+    Path(folder, f"rank_{RANK}.json").write_text(json.dumps(seen))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
