@@ -11,7 +11,8 @@ from fl_experiments.errors import exit_code
 
 USAGE = """usage: python -m fl_experiments.preview [--config-dir DIR] [OVERRIDE ...]
 
-Takes the overrides of a run. Prints the clients' sizes and class balance, and writes clients.csv and partition.png."""
+Takes the overrides of a run. Prints the clients' sizes and class balance.
+Writes them to clients.csv and partition.png, and each row's client and role to split.csv."""
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

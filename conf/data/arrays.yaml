@@ -1,7 +1,11 @@
-# Your own NumPy arrays, named x, y and optionally client.
-defaults: [arrays_schema, _splitting]
-path: null  # an npz file, or a folder of npy files, which is read batch by batch; required
-test_path: null  # test arrays in the same form; null: any x_test and y_test beside x_train and y_train
+# Your own arrays, named x, y and optionally client: NumPy, MATLAB, HDF5 or text files of numbers.
+defaults: [arrays_schema, _splitting, _labels]
+path: null  # a file, a folder or a pattern; npy files are read batch by batch; required
+test_path: null  # test arrays in the same form; null: those that names mark, such as x_test
+val_path: null  # validation arrays in the same form; null: val_fraction, or those of a layout such as MedMNIST's
+input: null  # the name of the array of inputs; null: x, images, features or the like
+label: null  # the name of the array of labels; null: y, labels, targets or the like
+client: null  # the name of the array of clients; null: client, else each of several files is one
 task: null  # class, multilabel or regression; null: infer it from y
 classes: null  # how many, if y counts from 0; null: the largest training label plus one
 axes: null  # the order of x's axes that gives rows, then features or channels, height, width

@@ -1,13 +1,14 @@
 # A Hugging Face data set of columns, images or texts, from the hub or from a saved folder.
-defaults: [hf_schema, _splitting, _columns, _tokens]
+defaults: [hf_schema, _splitting, _labels, _columns, _tokens]
 path: null  # a hub name such as flwrlabs/femnist, or a folder from save_to_disk; required
 subset: null  # the hub data set's configuration, if it has several
 split: train  # the split to train on
 test_split: null  # the split to test on; null: "test" if there is one; "": none
+val_split: null  # the split to validate on; null: val_fraction of the training rows
 label: null  # the column to predict, or a list of columns; null: the one column of class labels, or none for texts
 client: null  # the column that names each row's client; null: the partition deals out the rows
 task: null  # class, multilabel or regression; null: infer it from the labels
-text: null  # the column of texts; null: "text" if there is one
+text: null  # the column of texts; null: "text", or the only input if that holds sentences
 image: null  # the column of images; null: the first, if there is one
 size: null  # scale and crop images to this side, or to [height, width]; null: the first image's size
 channels: null  # of images: 1 (grey) or 3 (colour); null: 1 if a sample of them is all grey

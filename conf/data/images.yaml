@@ -1,7 +1,13 @@
-# Your own images, in folders CLASS/IMAGE or CLIENT/CLASS/IMAGE. They are decoded batch by batch.
-defaults: [images_schema, _splitting]
-path: null  # the folder; required
-test_path: null  # a folder of test images, with or without folders of clients
+# Your own images, in folders CLASS/IMAGE or CLIENT/CLASS/IMAGE, or listed in a table. They are decoded batch by batch.
+defaults: [images_schema, _splitting, _labels, _layout]
+path: null  # the folder, which may hold folders train, val and test; or the table; required
+test_path: null  # test images in the same form, with or without clients
+val_path: null  # validation rows in the same form; null: those that names mark, else val_fraction
+image: null  # a table's column of files; null: the first that holds names of images
+image_dir: null  # the folder in which a table's files lie; null: the table's own
+label: null  # a table's column to predict, or a list of columns; null: the first with label, class or the like in its name
+client: null  # a table's column of clients; null: the first with client or user in its name, if any
+task: null  # of a table: class, multilabel or regression; null: infer it from the labels
 size: null  # scale and crop to this side, or to [height, width]; null: the first image's size
 channels: null  # 1 (grey) or 3 (colour); null: 1 if a sample of the images is all grey
 mirror: false  # whether an image keeps its label when flipped left to right

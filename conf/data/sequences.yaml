@@ -2,11 +2,13 @@
 defaults:
   - sequences_schema
   - _splitting
+  - _labels
   - _columns
   - _layout
   - override /model@_global_.model: lstm  # needs model before data in the defaults of config.yaml
-path: null  # a table; or an npz file or folder of npy files with x (rows × time × ...), y, and any length and client
+path: null  # tables or a .ts file; or arrays x (rows × time × ...), y, and any length and client
 test_path: null  # test sequences in the same form
+val_path: null  # validation rows in the same form; null: those that names mark, else val_fraction
 sequence: null  # the column that names each step's sequence; required for a table
 label: null  # the column to predict, or a list of columns; required for a table
 client: null  # the column that names each sequence's client; null: the partition deals out the sequences

@@ -1,7 +1,8 @@
-# Your own table, with one example in each row: CSV, TSV, Parquet, JSON Lines or a spreadsheet.
-defaults: [table_schema, _splitting, _columns, _layout]
-path: null  # the file; required
-test_path: null  # a file of test rows with the same columns
-label: null  # the column to predict, or a list of columns; required
-client: null  # the column that names each row's client; null: the partition deals out the rows
+# Your own table, with one example in each row: CSV, TSV, Parquet, JSON Lines, a spreadsheet, ARFF or LIBSVM.
+defaults: [table_schema, _splitting, _labels, _columns, _layout]
+path: null  # a file, a folder or a pattern; required
+test_path: null  # test rows with the same columns; null: those that names or a column mark
+val_path: null  # validation rows in the same form; null: those that names mark, else val_fraction
+label: null  # the column to predict, or a list of columns; required except for LIBSVM
+client: null  # the column that names each row's client; null: each of several files is one, else the partition deals out the rows
 task: null  # class, multilabel or regression; null: infer it from the labels

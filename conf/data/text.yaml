@@ -2,6 +2,7 @@
 defaults:
   - text_schema
   - _splitting
+  - _labels
   - _tokens
   - _layout
   - override /model@_global_.model: lstm_lm  # needs model before data in the defaults of config.yaml

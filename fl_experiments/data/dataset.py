@@ -11,6 +11,8 @@ from torch import Tensor
 from fl_experiments.data.rows import Rows
 
 Target = Literal["class", "multilabel", "regression", "tokens"]
+LEFT_OUT = -1
+"""The class of a row that is not to be used."""
 
 
 @dataclass(frozen=True)
@@ -63,12 +65,15 @@ class Dataset:
         encode: Takes the positions of the training rows, and each row's client as (size,) with -1 for none. Returns all
             rows as tensors, and their `Spec`. A sweep calls it once for each split, so it must not change the dataset.
         fingerprint: A hash that changes when the content does, but not when its file moves. Resuming checks it.
-        classes: Each row's class as (size,), for partitions to deal by; for a sequence, its commonest. None if the
-            labels are not classes.
-        client: Each row's client as (size,) positions in `client_names`, with -1 for a test row that belongs to none.
-            None if the data names no clients.
+        classes: Each row's class as (size,), for partitions to deal by; for a sequence, its commonest. A row of the
+            class -1 is not used. None if the labels are not classes.
+        client: Each row's client as (size,) positions in `client_names`, with -1 for a test or validation row that
+            has none. Such rows are dealt out, for scores by client. None if the data names no clients.
         client_names: The names of the clients.
         is_test: (size,) booleans that mark the source's own test rows. None if it has none.
+        is_val: The same for its own validation rows. With them, no training rows are held out for validation.
+        unknown_client: (size,) booleans that mark the rows which name a client that training lacks. They are not
+            dealt out, and count only in the pooled scores. None if there are none.
     """
 
     size: int
@@ -78,10 +83,12 @@ class Dataset:
     client: np.ndarray | None = None
     client_names: Sequence[str] = ()
     is_test: np.ndarray | None = None
+    is_val: np.ndarray | None = None
+    unknown_client: np.ndarray | None = None
 
     @classmethod
     def of(cls, rows: Rows, spec: Spec, fingerprint: str, **per_row: Any) -> "Dataset":
-        """A dataset of rows that are encoded already. `per_row` sets the fields from `classes` to `is_test`."""
+        """A dataset of rows that are encoded already. `per_row` sets the fields from `classes` on."""
         return cls(len(rows), lambda train, client: (rows, spec), fingerprint, **per_row)
 
 

@@ -3,19 +3,21 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
-from enum import IntEnum
 from functools import cached_property
 
 import numpy as np
 
 from fl_experiments.core import randomness
-from fl_experiments.core.groups import Groups, positions_within
+from fl_experiments.core.groups import Groups
 from fl_experiments.core.transfer import uploaded
-from fl_experiments.data.dataset import Dataset, Spec, fingerprint
+from fl_experiments.data.dataset import LEFT_OUT, Dataset, Spec, fingerprint
 from fl_experiments.data.files.limits import check_limit
 from fl_experiments.data.partitions import Auto, Natural, Partition
+from fl_experiments.data.repeats import warn_of_repeats
+from fl_experiments.data.roles import Role, Splitting, deal_held_rows, held_out_clients, share_of_each
 from fl_experiments.data.rows import Batch, Rows
-from fl_experiments.errors import InputError, suggest
+from fl_experiments.data.split_files import FromFile
+from fl_experiments.errors import InputError
 
 log = logging.getLogger(__name__)
 
@@ -23,28 +25,6 @@ DEFAULT_TEST_FRACTION = 0.2
 HIDDEN_LABEL = "hidden_label"
 NO_LABEL = -100
 """The `y` of an unlabelled row among labelled ones. It is no class, and torch's losses ignore it by default."""
-
-
-class Role(IntEnum):
-    """What a row is used for. HOLDOUT rows belong to a client that never trains, and SERVER rows are for replay."""
-
-    TRAIN = 0
-    UNLABELLED = 1
-    VAL = 2
-    TEST = 3
-    HOLDOUT = 4
-    SERVER = 5
-
-
-@dataclass(frozen=True)
-class Splitting:
-    """The shares of the rows that get each role: the `data` keys of these names, and `replay.fraction`."""
-
-    val_fraction: float = 0.1
-    test_fraction: float | None = None
-    labelled_fraction: float | None = None
-    holdout_clients: float | tuple[str, ...] = 0
-    server_fraction: float = 0.0
 
 
 class Unlabelled(Rows):
@@ -94,6 +74,7 @@ class Federation:
         role: Each row's `Role`.
         classes: Each row's class, or None if the labels are not classes.
         train: Each client's labelled training rows. `unlabelled`, `val`, `test` and `holdout` hold the other roles.
+            A validation or test row of no client is in none of them; `without_client` gives those.
         fingerprint: The hashes of the content and of the split, joined by a hyphen.
     """
 
@@ -115,6 +96,10 @@ class Federation:
     def trainable(self) -> np.ndarray:
         """The clients that cohorts are drawn from."""
         return np.flatnonzero(self.train.sizes + self.unlabelled.sizes)
+
+    def without_client(self, role: str) -> np.ndarray:
+        """The rows of a role, such as "test", that belong to no client. They count only in the pooled scores."""
+        return np.flatnonzero((self.role == Role[role.upper()]) & (self.client < 0))
 
     @cached_property
     def without_labels(self) -> Rows:
@@ -143,6 +128,7 @@ class Federation:
         return counts
 
     def describe(self) -> str:
+        """The numbers of clients, and of rows in each role."""
         counts = np.bincount(self.role, minlength=len(Role))
         parts = ", ".join(f"{count:,} {role.name.lower()}" for role, count in zip(Role, counts, strict=True) if count)
         held_out = np.count_nonzero(self.holdout.sizes)
@@ -155,46 +141,41 @@ class Federation:
         )
 
 
-def federate(dataset: Dataset, partition: Auto | Natural | Partition, splitting: Splitting, seed: int) -> Federation:
+def federate(
+    dataset: Dataset, partition: Auto | Natural | FromFile | Partition, splitting: Splitting, seed: int
+) -> Federation:
     """Split a dataset. The label of a test row never affects the role or the client of another row."""
-    if not isinstance(partition, Auto | Natural | Partition):
+    if not isinstance(partition, Auto | Natural | FromFile | Partition):
         raise InputError("partition._target_ must be a subclass of fl_experiments.Partition.")
+    auto = partition if isinstance(partition, Auto) else None
     if isinstance(partition, Auto):
         partition = partition.choose(dataset)
     seed = seed if partition.seed is None else partition.seed
-    natural = isinstance(partition, Natural)
-    role = np.full(dataset.size, Role.TRAIN, np.int8)
-
-    if not natural:
-        client = np.zeros(dataset.size, np.int32)  # all rows count as one client's until they are dealt
-    elif dataset.client is None:
-        raise InputError("partition=natural needs data that names its clients. Set data.client, or use partition=iid.")
-    else:
-        client = dataset.client.astype(np.int32)
+    client, role, names, settled, stay_loose = _given(dataset, partition, splitting)
 
     def set_aside(new_role: Role, fraction: float, keep: int = 1) -> None:
-        if fraction > 0:
+        if fraction > 0 and new_role not in settled:
             key = randomness.key(seed, new_role.name)
-            role[_share_of_each(role == Role.TRAIN, client, fraction, keep, key)] = new_role
+            role[share_of_each(role == Role.TRAIN, client, fraction, keep, key)] = new_role
 
-    if dataset.is_test is None:
-        set_aside(Role.TEST, DEFAULT_TEST_FRACTION if splitting.test_fraction is None else splitting.test_fraction)
-    elif splitting.test_fraction is None:
-        role[dataset.is_test] = Role.TEST
-    else:
-        raise InputError("data.test_fraction does not apply, because this data brings its own test set. Remove it.")
+    set_aside(Role.TEST, DEFAULT_TEST_FRACTION if splitting.test_fraction is None else splitting.test_fraction)
     set_aside(Role.SERVER, splitting.server_fraction)
-
-    names = dataset.client_names
-    if not isinstance(partition, Natural):
-        client = _dealt(partition, dataset, np.flatnonzero(role == Role.TRAIN), randomness.generator(seed, "partition"))
+    if isinstance(partition, Partition):
+        to_deal = np.flatnonzero(role == Role.TRAIN)
+        partition = auto.fitted(partition, len(to_deal)) if auto else partition
+        client = _dealt(partition, dataset, to_deal, randomness.generator(seed, "partition"))
         names = [str(number) for number in range(partition.clients)]
-
-    held_out = _held_out(splitting.holdout_clients, names, randomness.generator(seed, "holdout"))
-    role[np.isin(client, held_out) & (role != Role.SERVER)] = Role.HOLDOUT
+    if Role.HOLDOUT not in settled:
+        held_out = held_out_clients(splitting.holdout_clients, names, randomness.generator(seed, "holdout"))
+        role[np.isin(client, held_out) & (role != Role.SERVER) & (role != Role.UNUSED)] = Role.HOLDOUT
     if not (role == Role.TRAIN).any():
         raise InputError("No training rows are left. Lower data.holdout_clients, or give more data.")
-    _deal_test_rows(role, client, dataset.classes, randomness.generator(seed, "test rows"))
+    for held, purpose in ((Role.TEST, "test rows"), (Role.VAL, "validation rows")):
+        loose = (role == held) & (client < 0)
+        if count := np.count_nonzero(loose & stay_loose):
+            log.warning("%d %s belong to no client that trains. They count in the pooled scores only.", count, purpose)
+        dealt = np.flatnonzero(loose & ~stay_loose)
+        deal_held_rows(dealt, role, client, dataset.classes, randomness.generator(seed, purpose))
     set_aside(Role.VAL, splitting.val_fraction)
     set_aside(Role.UNLABELLED, 1 - (splitting.labelled_fraction or 1), keep=0)
     if not (role == Role.TRAIN).any():
@@ -203,14 +184,50 @@ def federate(dataset: Dataset, partition: Auto | Natural | Partition, splitting:
         raise InputError(f"replay.fraction={splitting.server_fraction} gives the server no row. Raise it.")
 
     rows, spec = dataset.encode(np.flatnonzero(np.isin(role, (Role.TRAIN, Role.UNLABELLED, Role.SERVER))), client)
+    warn_of_repeats(dataset, rows)
     train, unlabelled, val, test, holdout = (
-        Groups.by_client(role == each, client, len(names))
+        Groups.by_client((role == each) & (client >= 0), client, len(names))
         for each in (Role.TRAIN, Role.UNLABELLED, Role.VAL, Role.TEST, Role.HOLDOUT)
     )
-    mark = f"{dataset.fingerprint}-{fingerprint(client, role)}"
+    natural, mark = names is dataset.client_names, f"{dataset.fingerprint}-{fingerprint(client, role)}"
     return Federation(
         rows, spec, names, natural, client, role, dataset.classes, train, unlabelled, val, test, holdout, mark
     )
+
+
+def _given(
+    dataset: Dataset, partition: Natural | FromFile | Partition, splitting: Splitting
+) -> tuple[np.ndarray, np.ndarray, Sequence[str], set[Role], np.ndarray]:
+    """What the data and any file of the split settle before a draw.
+
+    Returns:
+        Each row's client and role; the clients' names; the roles that are not to be drawn; and a mask of the rows
+        that stay without a client if they have none.
+    """
+    role, settled = np.full(dataset.size, Role.TRAIN, np.int8), set()
+    for held, marks, key in ((Role.VAL, dataset.is_val, "val"), (Role.TEST, dataset.is_test, "test")):
+        if marks is not None:
+            if getattr(splitting, f"{key}_fraction") != getattr(Splitting, f"{key}_fraction"):
+                raise InputError(
+                    f"data.{key}_fraction does not apply, because this data brings its own {key} set. Remove it."
+                )
+            role[marks] = held
+            settled.add(held)
+    client, names, stay_loose = np.zeros(dataset.size, np.int32), dataset.client_names, np.zeros(dataset.size, bool)
+    if isinstance(partition, Natural):
+        if dataset.client is None:
+            raise InputError(
+                "partition=natural needs data that names its clients. Set data.client, or use partition=iid."
+            )
+        client = dataset.client.astype(np.int32)
+        stay_loose = stay_loose if dataset.unknown_client is None else dataset.unknown_client
+    elif isinstance(partition, FromFile):
+        given = partition.read(dataset)
+        client, role, stated = given.client, *given.roles_over(role, splitting)
+        names, settled, stay_loose = given.names, settled | stated, (given.role >= 0) & given.states_roles
+    if dataset.classes is not None:
+        role[dataset.classes == LEFT_OUT] = Role.UNUSED
+    return client, role, names, settled, stay_loose
 
 
 def _dealt(partition: Partition, dataset: Dataset, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -225,43 +242,3 @@ def _dealt(partition: Partition, dataset: Dataset, rows: np.ndarray, rng: np.ran
     client = np.full(dataset.size, -1, np.int32)
     client[rows] = dealt
     return client
-
-
-def _share_of_each(chosen: np.ndarray, client: np.ndarray, fraction: float, keep: int, key: int) -> np.ndarray:
-    """A random `fraction` of each client's chosen rows, which leaves the client at least `keep` of them.
-
-    Counts are rounded at random, so that many small clients give the right share between them.
-    """
-    groups = Groups.by_client(chosen, client, 0)
-    clients = np.arange(len(groups.sizes))
-    counts = np.floor(fraction * groups.sizes + randomness.fractions(key, -1 - clients))
-    counts = np.minimum(counts, groups.sizes - keep)
-    owner, position = np.repeat(clients, groups.sizes), positions_within(groups.sizes)
-    order = randomness.shuffled_within(owner, position, randomness.mix(key, clients))
-    return groups.rows[order[position < counts[owner]]]
-
-
-def _held_out(wanted: float | tuple[str, ...], names: Sequence[str], rng: np.random.Generator) -> np.ndarray:
-    if isinstance(wanted, tuple):
-        number = {name: position for position, name in enumerate(names)}
-        for name in wanted:
-            if name not in number:
-                raise InputError(f"data.holdout_clients names '{name}', which is no client. {suggest(name, number)}")
-        return np.array([number[name] for name in wanted], np.int64)
-    count = max(1, round(wanted * len(names))) if 0 < wanted < 1 else int(wanted)
-    if count >= len(names):
-        raise InputError(f"data.holdout_clients={wanted} leaves none of the {len(names)} clients to train. Lower it.")
-    return rng.choice(len(names), count, replace=False)
-
-
-def _deal_test_rows(role: np.ndarray, client: np.ndarray, classes: np.ndarray | None, rng: np.random.Generator) -> None:
-    """Give test rows without a client to the clients, class by class, in the shares of their training rows."""
-    loose = np.flatnonzero((role == Role.TEST) & (client < 0))
-    if not len(loose):
-        return
-    labels = np.zeros(len(role), np.int64) if classes is None else classes
-    train = Groups.by_client(role == Role.TRAIN, labels, labels.max() + 1)
-    for label in np.unique(labels[loose]):
-        rows = rng.permutation(loose[labels[loose] == label])
-        owners = np.sort(client[train[label] if train.sizes[label] else train.rows])
-        client[rows] = owners[((np.arange(len(rows)) + rng.random()) * len(owners) / len(rows)).astype(np.int64)]

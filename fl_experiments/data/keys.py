@@ -12,13 +12,21 @@ from fl_experiments.errors import no_effect
 DECIMAL_MARKS = {None: None, "point": ".", "comma": ",", ".": ".", ",": ","}
 
 
+@dataclass(frozen=True, kw_only=True)
+class LabelKeys:
+    """How labels are read: the task, new names for labels, and what becomes of a class that training lacks."""
+
+    task: str | None = None
+    label_map: Any = None
+    new_classes: str = "refuse"
+
+
 @dataclass(frozen=True)
-class ColumnRoles:
-    """The columns that are not inputs, and the task. `label` is a column's name, or a list of names."""
+class ColumnRoles(LabelKeys):
+    """The columns or arrays that are not inputs. `label` is a name, or a list of names."""
 
     label: Any = None
     client: str | None = None
-    task: str | None = None
 
 
 @dataclass(frozen=True)
@@ -30,6 +38,7 @@ class FileFormat:
     encoding: str | None = None
     header_row: int | None = None
     sheet: str | None = None
+    comment: str | None = None
 
 
 @dataclass(frozen=True)

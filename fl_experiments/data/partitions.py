@@ -1,13 +1,16 @@
 """Ways to deal rows out to clients. None draws again until a result fits, so all end promptly."""
 
+import logging
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from fl_experiments.core.groups import Groups, positions_within
 from fl_experiments.data.dataset import Dataset
 from fl_experiments.errors import InputError
+
+log = logging.getLogger(__name__)
 
 DEFAULT_CLIENTS = 20
 DEFAULT_ALPHA = 0.5
@@ -144,6 +147,7 @@ class Auto:
     seed: int | None = None
 
     def choose(self, dataset: Dataset) -> Natural | Partition:
+        """The partition for this data."""
         if dataset.client is not None:
             if self.clients is not None or self.alpha is not None:
                 raise InputError(
@@ -155,3 +159,11 @@ class Auto:
         if dataset.classes is None and self.alpha is None:
             return Iid(clients=clients, seed=self.seed)
         return Dirichlet(clients=clients, alpha=self.alpha or DEFAULT_ALPHA, seed=self.seed)
+
+    def fitted(self, chosen: Partition, rows: int) -> Partition:
+        """The chosen partition, with fewer than the default clients if `rows` training rows are too few for those."""
+        most = max(1, rows // chosen.min_rows if isinstance(chosen, Quantity) else rows)
+        if self.clients is not None or chosen.clients <= most:
+            return chosen
+        log.warning("The %d training rows are too few for %d clients, so there are %d.", rows, chosen.clients, most)
+        return replace(chosen, clients=most)

@@ -1,36 +1,162 @@
-"""The one rule that tells from labels whether the task is classification, multi-label or regression."""
+"""What labels mean: which task they imply, and which output each class gets."""
 
-from typing import Literal, get_args
+import logging
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, get_args
 
 import numpy as np
 
-from fl_experiments.data.dataset import Target
-from fl_experiments.errors import InputError, suggest
+from fl_experiments.data.dataset import LEFT_OUT, Target
+from fl_experiments.data.files.limits import check_limit
+from fl_experiments.data.files.table import brief, look_of
+from fl_experiments.data.keys import LabelKeys
+from fl_experiments.errors import InputError, no_effect, suggest
+
+log = logging.getLogger(__name__)
 
 Origin = Literal["tensor", "array file", "table"]
 """Where labels come from. It tells how far floats that are whole numbers may stand for classes."""
+Coded = tuple[list[str], np.ndarray]
+"""A column of labels: its distinct texts, and each row's position among them."""
+FEW_CLASSES = 20
 
 
-def check_task(task: str | None) -> None:
-    """Refuse a `data.task` that is set, but unknown."""
-    if task is not None and task not in (kinds := get_args(Target)[:3]):
-        raise InputError(f"data.task: '{task}' is unknown. {suggest(task, kinds)}")
+def given_task(keys: LabelKeys) -> str | None:
+    """The task that the user set, or that a map of labels implies; else None."""
+    if keys.task is not None and keys.task not in (kinds := get_args(Target)[:3]):
+        raise InputError(f"data.task: '{keys.task}' is unknown. {suggest(keys.task, kinds)}")
+    return keys.task or (None if keys.label_map is None else "class")
+
+
+def refuse_class_keys(keys: LabelKeys, task: str) -> None:
+    """Refuse the keys about classes for labels that are numbers to predict, or columns of flags."""
+    for key in ("label_map", "new_classes"):
+        if getattr(keys, key) != getattr(LabelKeys, key):
+            raise no_effect(f"data.{key}", f"the labels are read as {task} targets, not as names of classes")
+
+
+def is_one_hot(labels: np.ndarray) -> np.ndarray:
+    """Whether each row of rows × columns has a single 1 among zeros."""
+    return np.isin(labels, (0, 1)).all(axis=1) & ((labels == 1).sum(axis=1) == 1)
 
 
 def infer_task(labels: np.ndarray, origin: Origin) -> str:
     """The task that training labels of rows × columns imply: class, multilabel or regression."""
     if labels.shape[1] != 1:
-        return "multilabel" if np.isin(labels, (0, 1)).all() else "regression"
-    if labels.dtype.kind != "f":
+        return "class" if is_one_hot(labels).all() else "multilabel" if np.isin(labels, (0, 1)).all() else "regression"
+    if labels.dtype.kind not in "iuf":
         return "class"
-    levels = np.unique(labels[~np.isnan(labels)])
-    if not len(levels) or (levels != levels.round()).any():
-        return "regression"
-    if origin == "tensor":  # A program chose floats, so they are classes only as the targets of a binary loss.
+    levels, counts = np.unique(labels[~np.isnan(labels)], return_counts=True)
+    if labels.dtype.kind != "f":
+        are_classes = True
+    elif not len(levels) or (levels != levels.round()).any():
+        are_classes = False
+    elif origin == "tensor":  # A program chose floats, so they are classes only as the targets of a binary loss.
         are_classes = levels.tolist() == [0, 1]
     elif origin == "array file":  # Files often hold class numbers as floats. Each number up to the last is an output.
-        are_classes = levels[0] >= -1 and levels[-1] < max(20, 2 * len(levels))
+        are_classes = levels[0] >= -1 and levels[-1] < max(FEW_CLASSES, 2 * len(levels))
     else:  # A table has no types, and its classes may have any codes: they count up, or are few and repeat.
         count_up = levels[0] in (0, 1) and levels[-1] - levels[0] + 1 == len(levels)
-        are_classes = count_up or len(levels) <= max(2, min(20, len(labels) / 2))
+        are_classes = count_up or len(levels) <= max(2, min(FEW_CLASSES, len(labels) / 2))
+    # Only a table can have a count and many classes in the same form. In arrays, a count shows by its rare values.
+    if are_classes and len(levels) > FEW_CLASSES and (origin == "table" or counts.min() < 10):
+        log.warning(
+            "The labels are %d different whole numbers, and are read as classes. If they count or measure something, "
+            "set data.task=regression. If they are classes, data.task=class ends this warning.",
+            len(levels),
+        )
     return "class" if are_classes else "regression"
+
+
+def announce_labels(what: str, task: str, names: Sequence[str], outputs: int, keys: LabelKeys) -> None:
+    """Log how the labels were read."""
+    listed = f" ({brief(names)})" if names else ""
+    log.info("%s: task=%s%s, %d outputs%s.", what, task, "" if keys.task else " (inferred)", outputs, listed)
+
+
+def numbers_in_order(names: list[str]) -> list[str]:
+    """Whole numbers by their value; any other names as they are."""
+    return sorted(names, key=int) if all(re.fullmatch(r"-?\d{1,18}", name) for name in names) else names
+
+
+def number_classes(
+    parts: Sequence[Coded], keys: LabelKeys, order: Callable[[list[str]], list[str]], place: Callable[[int, int], str]
+) -> tuple[tuple[str, ...], list[np.ndarray]]:
+    """The names of the classes, and each part's labels as positions among them, or as `LEFT_OUT`.
+
+    Args:
+        parts: The training labels, which decide the classes, and then those of the validation and test rows.
+        keys: They may map labels, and say what becomes of a class that training lacks.
+        order: Takes the sorted training classes, and gives the names of the outputs.
+        place: Takes the number of a part and a position in it, and names the file and the row.
+    """
+    renamed = _label_map(keys.label_map, [label for labels, _ in parts for label in labels])
+    classes = [[renamed.get(label, label) for label in labels] for labels, _ in parts]
+    trained = sorted({name for name in classes[0] if name is not None})
+    check_limit(len(trained), "classes", place(0, 0), "Check data.label, or set data.task=regression.")
+    if not trained:
+        raise InputError(f"{place(0, 0)}: no label is left to train on. Check data.label and data.label_map.")
+    number = {name: position for position, name in enumerate(order(trained))}
+    looks = [look_of(name) for name in number] if len(parts) > 1 else []
+    numbered = []
+    for part, (names, (_, codes)) in enumerate(zip(classes, parts, strict=True)):
+        known: dict[str | None, int] = {None: LEFT_OUT}
+        for name in sorted({name for name in names if name is not None and name not in number}):
+            rows = np.flatnonzero(np.isin(codes, [code for code, each in enumerate(names) if each == name]))
+            if looks.count(look_of(name)) == 1:
+                known[name] = looks.index(look_of(name))
+                log.warning("%s: the label '%s' is read as '%s'.", place(part, rows[0]), name, [*number][known[name]])
+            else:
+                known[name] = _new_class(name, number, len(rows), place(part, rows[0]), keys.new_classes)
+        numbered.append(
+            np.array(
+                [number.get(name or "", LEFT_OUT) if name not in known else known[name] for name in names], np.int64
+            )[codes]
+        )
+    if dropped := [label for label, name in renamed.items() if name is None]:
+        log.info("The labels %s are left out, as data.label_map says.", brief(dropped))
+    return tuple(number), numbered
+
+
+def _new_class(name: str, number: dict[str, int], count: int, place: str, choice: str) -> int:
+    """The number of a class that the training rows lack. With `choice="add"`, it is added to `number`."""
+    if choice == "refuse":
+        raise InputError(
+            f"{place}: the label '{name}' is outside the model's range, since the training rows have only "
+            f"{brief([*number])}. Set data.new_classes=add to score such rows as mistakes, or data.new_classes=skip "
+            "to leave them out, or merge the label into a class with data.label_map."
+        )
+    fate = "are left out" if choice == "skip" else "get an output that no row trains"
+    log.warning("%s: training has no class '%s'. Its %d rows %s.", place, name, count, fate)
+    return LEFT_OUT if choice == "skip" else number.setdefault(name, len(number))
+
+
+def _label_map(given: Any, labels: list[str]) -> dict[str, str | None]:
+    """`data.label_map` as each label's new name, or None for a label whose rows are left out."""
+    if given is None:
+        return {}
+    if not isinstance(given, Mapping) or any(isinstance(each, Mapping) for each in given.values()):
+        raise InputError("data.label_map must be {OLD:NEW,...} or {NEW:[OLD,OLD],...}, such as {ill:[1,2,3,4]}.")
+    renamed: dict[str, str | None] = {}
+    for key, value in given.items():
+        for old, new in [(each, key) for each in value] if isinstance(value, list | tuple) else [(key, value)]:
+            if (label := _as_label(old)) not in labels:
+                raise InputError(
+                    f"data.label_map names '{label}', which is no label. {suggest(label, sorted({*labels}))}"
+                )
+            if label in renamed:
+                raise InputError(f"data.label_map names the label '{label}' twice. Remove one.")
+            renamed[label] = None if new is None else _as_label(new)
+    return renamed
+
+
+def _as_label(value: object) -> str:
+    """A value of the config, spelled as the readers spell a label."""
+    return str(value).lower() if isinstance(value, bool) else re.sub(r"^(-?\d+)\.0$", r"\1", str(value))
+
+
+def require_two_classes(names: Sequence[str], labels: np.ndarray, place: object) -> None:
+    """Refuse training labels that are all the same."""
+    if (kept := labels[labels != LEFT_OUT]).min() == kept.max():
+        raise InputError(f"{place}: every label is '{names[kept[0]]}'. Training needs at least two classes.")

@@ -1,16 +1,21 @@
 """A dataset from arrays that are already in memory."""
 
+import logging
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
+from fl_experiments.data import targets
 from fl_experiments.data.dataset import Dataset, Spec, fingerprint
 from fl_experiments.data.files.limits import check_limit
+from fl_experiments.data.files.table import brief
+from fl_experiments.data.keys import LabelKeys
 from fl_experiments.data.rows import TensorRows
-from fl_experiments.data.targets import Origin, check_task, infer_task
 from fl_experiments.errors import InputError
+
+log = logging.getLogger(__name__)
 
 
 def from_tensors(
@@ -27,10 +32,10 @@ def from_tensors(
     Args:
         x: The inputs, as rows × features or rows × channels × height × width. Integers become float32.
         y: The labels, as rows or rows × outputs. Integers or strings in one column are classes, and so are floats that
-            are all 0 or 1. Several columns of 0 and 1 are multi-label. All else is regression targets.
+            are all 0 or 1, and one-hot rows. Other columns of 0 and 1 are multi-label. All else is regression targets.
         client: The name or number of each row's client. Without it, the partition deals out the rows.
         test: Test rows, as `(x, y)` or `(x, y, client)`. Without them, `data.test_fraction` of the rows is held out.
-        task: `"class"`, `"multilabel"` or `"regression"`, to override what `y` implies. `"class"` takes one-hot rows.
+        task: `"class"`, `"multilabel"` or `"regression"`, to override what `y` implies.
         mirror: Whether an image keeps its label when flipped left to right.
 
     Returns:
@@ -54,7 +59,7 @@ def from_tensors(
     check_shapes([part.shape[1:] for part in xs], places)
     inputs = np.concatenate([finite_floats(part, place) for part, place in zip(xs, places, strict=True)])
     inputs = inputs[:, None] if inputs.ndim == 1 else inputs
-    labels, label_spec = read_targets(ys, places, task, origin="tensor")
+    labels, label_spec = read_targets(ys, places, LabelKeys(task=task), origin="tensor")
     per_row = membership([len(part) for part in xs], clients, places[0])
     rows = TensorRows({"x": torch.from_numpy(inputs), "y": torch.from_numpy(labels)})
     spec = Spec(shape=inputs.shape[1:], mirror=mirror, encoding={"source": "arrays"}, **label_spec)
@@ -103,72 +108,78 @@ def finite_floats(values: np.ndarray, place: object, name: str = "x", rows: np.n
 def read_targets(
     parts: Sequence[np.ndarray],
     places: Sequence[object],
-    task: str | None,
+    keys: LabelKeys,
     classes: int | None = None,
-    origin: Origin = "array file",
+    origin: targets.Origin = "array file",
 ) -> tuple[np.ndarray, dict[str, Any]]:
-    """The labels of the training and any test part end to end, and the fields of `Spec` that describe them."""
-    check_task(task)
+    """The labels of the training part and any others end to end, and the fields of `Spec` that describe them."""
     parts = [part.reshape(len(part), -1) for part in parts]
     check_shapes([part.shape[1:] for part in parts], places)
-    train = parts[0]
-    task = task or infer_task(train, origin)
+    task = targets.given_task(keys) or targets.infer_task(parts[0], origin)
     if task == "class":
-        return _read_classes(parts, places, classes)
+        names, labels = _read_classes(parts, places, keys, classes, origin)
+        what = "One-hot labels" if parts[0].shape[1] > 1 else "Labels"
+        targets.announce_labels(f"{what} of {places[0]}", task, names, len(names), keys)
+        return labels, {"target": "class", "outputs": len(names), "names": names}
     if classes is not None:
         raise InputError(f"data.classes has no effect, because {places[0]} has no class labels. Set data.task=class.")
+    targets.refuse_class_keys(keys, task)
     parts = [finite_floats(part, place, "y") for part, place in zip(parts, places, strict=True)]
     for part, place in zip(parts, places, strict=True):
         if task == "multilabel" and not (valid := np.isin(part, (0, 1)).all(axis=1)).all():
             raise InputError(f"{place}, row {valid.argmin() + 1}: multi-label targets must be 0 or 1. Check data.task.")
-    return np.concatenate(parts, dtype=np.float32), {"target": task, "outputs": train.shape[1]}
+    targets.announce_labels(f"Labels of {places[0]}", task, (), parts[0].shape[1], keys)
+    return np.concatenate(parts, dtype=np.float32), {"target": task, "outputs": parts[0].shape[1]}
 
 
 def _read_classes(
-    parts: Sequence[np.ndarray], places: Sequence[object], classes: int | None
-) -> tuple[np.ndarray, dict[str, Any]]:
-    columns = []
+    parts: Sequence[np.ndarray], places: Sequence[object], keys: LabelKeys, classes: int | None, origin: targets.Origin
+) -> tuple[tuple[str, ...], np.ndarray]:
+    coded, are_numbers = [], parts[0].dtype.kind in "biuf"
     for part, place in zip(parts, places, strict=True):
-        if part.shape[1] > 1:  # One-hot rows.
-            wrong = ~np.isin(part, (0, 1)).all(axis=1) | ((part == 1).sum(axis=1) != 1)
-            part, classes = part.argmax(axis=1), part.shape[1]
+        if part.shape[1] > 1:
+            wrong, classes = ~targets.is_one_hot(part), None if keys.label_map else part.shape[1]
+            part = part.argmax(axis=1)
         else:
             wrong = part.dtype.kind == "f" and (finite_floats(part, place, "y") % 1 != 0) | (abs(part) > 2**53)
         if np.any(wrong):
             raise InputError(f"{place}, row {np.argmax(wrong) + 1}: the label is not one class. Check data.task.")
-        columns.append(part.ravel().astype(np.int64 if part.dtype.kind in "biuf" else str))
-    known = np.unique(columns[0])
-    if len(known) < 2:
-        raise InputError(f"{places[0]}: every label is '{known[0]}'. Training needs at least two classes.")
-    if known.dtype.kind == "i" and known[0] >= 0:  # Class k stays output k, also where some class has no rows.
-        count = classes or int(known[-1]) + 1
-        check_limit(count, "classes", places[0], "Number the classes from 0, or set data.task=regression.")
-        known = np.arange(count)
-    elif classes not in (None, len(known)):
-        raise InputError(
-            f"data.classes={classes} needs labels that count from 0, and {places[0]} has others. Remove it."
-        )
-    for column, place in zip(columns, places, strict=True):
-        if column.dtype.kind != known.dtype.kind or not (valid := np.isin(column, known)).all():
-            row = valid.argmin() if column.dtype.kind == known.dtype.kind else 0
+        column = part.ravel().astype(np.int64 if part.dtype.kind in "biuf" else str)
+        distinct, codes = np.unique(column, return_inverse=True)
+        coded.append(([str(label) for label in distinct.tolist()], codes))
+
+    def order(names: list[str]) -> list[str]:
+        names = targets.numbers_in_order(names) if are_numbers else names
+        if are_numbers and all(map(str.isdigit, names)) and (classes or origin != "table"):
+            count = classes or int(names[-1]) + 1  # Class k stays output k, also where some class has no rows.
+            check_limit(count, "classes", places[0], "Number the classes from 0, or set data.task=regression.")
+            if count <= int(names[-1]):
+                raise InputError(
+                    f"{places[0]}: the label '{names[-1]}' is outside the model's range. Raise data.classes."
+                )
+            return [str(number) for number in range(count)]
+        if classes not in (None, len(names)):
             raise InputError(
-                f"{place}, row {row + 1}: the label '{column[row]}' is outside the model's range, which is "
-                f"{len(known)} classes from '{known[0]}' to '{known[-1]}'. Correct it, or add such rows to training."
+                f"data.classes={classes} needs labels that count from 0, and {places[0]} has others. Remove it."
             )
-    label_spec = {"target": "class", "outputs": len(known), "names": tuple(map(str, known))}
-    return np.searchsorted(known, np.concatenate(columns)), label_spec
+        return names
+
+    names, numbered = targets.number_classes(coded, keys, order, lambda part, row: f"{places[part]}, row {row + 1}")
+    targets.require_two_classes(names, numbered[0], places[0])
+    return names, np.concatenate(numbered)
 
 
-def membership(sizes: Sequence[int], clients: Sequence[np.ndarray | None], place: object) -> dict[str, Any]:
-    """`is_test`, `client` and `client_names` of a `Dataset`, from the training part and any test part."""
-    found: dict[str, Any] = {"is_test": np.arange(sum(sizes)) >= sizes[0]} if len(sizes) > 1 else {}
+def membership(
+    sizes: Sequence[int], clients: Sequence[np.ndarray | None], place: object, splits: Sequence[str] = ("train", "test")
+) -> dict[str, Any]:
+    """The fields of a `Dataset` from `client` on, given the size, any client ids and the split of each part."""
     if clients[0] is None:
-        return found
+        return per_row_fields(sizes, splits)
     positions: dict[str, int] = {}
-    numbered = []
+    numbered: list[np.ndarray | None] = []
     for size, ids in zip(sizes, clients, strict=True):
         if ids is None:
-            numbered.append(np.full(size, -1))
+            numbered.append(None)
             continue
         if ids.size != size or (ids.dtype.kind == "f" and not np.isfinite(ids).all()):
             raise InputError(f"{place}: client must hold one id for each row, and no gaps.")
@@ -177,4 +188,23 @@ def membership(sizes: Sequence[int], clients: Sequence[np.ndarray | None], place
         names = [name.decode(errors="replace") if isinstance(name, bytes) else str(name) for name in distinct.tolist()]
         positions = positions or {name: position for position, name in enumerate(names)}
         numbered.append(np.array([positions.get(name, -1) for name in names])[inverse])
-    return found | {"client": np.concatenate(numbered), "client_names": tuple(positions)}
+    log.info("%s: %d clients (%s).", place, len(positions), brief([*positions]))
+    return per_row_fields(sizes, splits, numbered, tuple(positions))
+
+
+def per_row_fields(
+    sizes: Sequence[int], splits: Sequence[str], clients: Sequence[np.ndarray | None] = (), names: tuple[str, ...] = ()
+) -> dict[str, Any]:
+    """The fields of a `Dataset` from `client` on. Those that do not apply are absent.
+
+    `clients` holds each part's positions in `names`, with -1 for an unknown client, or None if the part names none.
+    """
+    splits = splits[: len(sizes)]
+    found: dict[str, Any] = {
+        f"is_{split}": np.repeat(np.equal(splits, split), sizes) for split in ("test", "val") if split in splits
+    }
+    if not names:
+        return found
+    client = np.concatenate([np.full(n, -1) if ids is None else ids for n, ids in zip(sizes, clients, strict=True)])
+    unknown = (client < 0) & np.repeat([ids is not None for ids in clients], sizes)
+    return found | {"client": client, "client_names": names} | ({"unknown_client": unknown} if unknown.any() else {})

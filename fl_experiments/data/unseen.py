@@ -3,12 +3,14 @@
 from pathlib import Path
 
 from fl_experiments.data.dataset import Spec
+from fl_experiments.data.files.array_files import HDF5, TEXTS, holds_users
+from fl_experiments.data.files.folders import walk
 from fl_experiments.data.files.pictures import SUFFIXES, find_images
-from fl_experiments.data.files.reading import PathLike, existing, suffix_of
+from fl_experiments.data.files.reading import PathLike, existing, read_bytes, suffix_of
 from fl_experiments.data.rows import Rows, TensorRows
 from fl_experiments.data.sources.arrays import read_new_arrays
 from fl_experiments.data.sources.images import image_files
-from fl_experiments.data.sources.leaf import HDF5, read_new_users
+from fl_experiments.data.sources.leaf import read_new_users
 from fl_experiments.data.sources.sequences import read_new_sequences
 from fl_experiments.data.sources.table import encode_new, read_new_table
 from fl_experiments.data.sources.text import read_new_texts
@@ -25,8 +27,13 @@ def read_unseen(path: PathLike, spec: Spec) -> Rows:
     if source == "text":
         return read_new_texts(file, spec.encoding)
     if source == "leaf":
-        return read_new_users(file, spec) if _holds(file, (".json", *HDF5)) else read_new_texts(file, spec.encoding)
-    if _holds(file, (".npz", ".npy")) and not (file.is_dir() and source == "images"):
+        is_leaf = _holds(file, (".json", *HDF5)) or (file.is_file() and b'"user_data"' in read_bytes(file))
+        return read_new_users(file, spec) if is_leaf else read_new_texts(file, spec.encoding)
+    is_plain_hdf5 = _holds(file, HDF5) and file.is_file() and not holds_users(file)
+    is_text = _holds(file, TEXTS) and not _holds(file, (".json", *HDF5, *SUFFIXES)) and source != "images"
+    if (_holds(file, (".npz", ".npy", ".mat")) or is_plain_hdf5 or is_text) and not (
+        file.is_dir() and source == "images"
+    ):
         return read_new_arrays(file, spec)
     if not spec.sequential and source != "images" and _holds(file, (".json", *HDF5)):
         return read_new_users(file, spec)
@@ -39,4 +46,4 @@ def read_unseen(path: PathLike, spec: Spec) -> Rows:
 
 
 def _holds(path: Path, suffixes: tuple[str, ...]) -> bool:
-    return any(suffix_of(file) in suffixes for file in (path.iterdir() if path.is_dir() else [path]))
+    return any(suffix_of(file.path) in suffixes for file in walk(path))

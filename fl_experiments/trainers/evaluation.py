@@ -78,8 +78,9 @@ class Evaluator:
         sets = {"val": federation.val, "test": federation.test, "holdout": federation.holdout}
         self.sets = {name: groups for name, groups in sets.items() if groups.sizes[self.clients].any()}
         self.plans = {}
-        for name, groups in self.sets.items():
-            rows = groups.of(self.clients).rows
+        for name, groups in sets.items():
+            if not len(rows := np.concatenate([groups.of(self.clients).rows, federation.without_client(name)])):
+                continue
             if (lengths := federation.rows.lengths) is not None:
                 rows = rows[np.argsort(lengths[rows], kind="stable")]  # less padding
             self.plans[name] = plan_scoring(Groups.single(rows), self.batch_size)
@@ -122,12 +123,15 @@ class Evaluator:
 
     def _evaluation(self, prefix: str, columns: Columns) -> Evaluation:
         metrics, by_client = summarise(self.context.task, columns), {}
-        owner = np.searchsorted(self.clients, self.federation.client[columns["row"].numpy()])
+        client = self.federation.client[columns["row"].numpy()]
+        owner, owned = np.searchsorted(self.clients, client), client >= 0  # a row may belong to no client
         for name, top, bottom in (("loss", "loss", "denominator"), ("accuracy", "correct", "judged")):
             if top in columns:
-                total, count = (np.bincount(owner, columns[side].numpy(), len(self.clients)) for side in (top, bottom))
+                total, count = (
+                    np.bincount(owner[owned], columns[side].numpy()[owned], len(self.clients)) for side in (top, bottom)
+                )
                 by_client[name] = total / np.where(count > 0, count, np.nan)
-        if "accuracy" in metrics:
+        if "accuracy" in metrics and owned.any():
             scores = np.sort(by_client["accuracy"][~np.isnan(by_client["accuracy"])])
             metrics["client_accuracy_std"] = float(scores.std())
             metrics["client_accuracy_worst_tenth"] = float(scores[: -(-len(scores) // 10)].mean())

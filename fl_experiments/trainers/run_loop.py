@@ -69,14 +69,14 @@ class RunLoop:
             raise InputError(
                 "select.fall_back returns to a global model, so it does not suit personal ones. Remove it."
             )
-        if "val" not in trainer.evaluator.sets:
+        if "val" not in trainer.evaluator.plans:
             if selection != Selection() or any(isinstance(schedule, Plateau) for schedule in trainer.schedules()):
                 raise InputError(
                     "The select keys and the plateau schedule need validation rows. Raise data.val_fraction."
                 )
             return None
         kinds = (
-            ["val/personal"] * trainer.personal
+            ["val/personal"] * (trainer.personal and "val" in trainer.evaluator.sets)
             + ["val"]
             + ["val/finetuned"] * bool(trainer.setup.scoring.finetune_steps)
         )

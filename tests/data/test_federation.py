@@ -46,10 +46,10 @@ def test_a_client_of_one_row_keeps_it_for_training():
     assert (split.role[:30] == Role.TRAIN).all() and split.val.sizes[30] == 10
 
 
-def test_a_client_without_training_rows_is_skipped_and_counted():
+def test_test_rows_of_an_unknown_client_count_for_no_client():
     dataset = from_tensors(X[:8], Y[:8], client=["a"] * 8, test=(X[:4], Y[:4], ["a", "a", "b", "b"]))
     split = federate(dataset, Natural(), Splitting(), seed=0)
-    assert len(split.trainable) == 1 and split.test.sizes.sum() == 4
+    assert (split.names, split.test[0].tolist(), split.without_client("test").tolist()) == (("a",), [8, 9], [10, 11])
 
 
 @pytest.mark.parametrize(

@@ -116,8 +116,9 @@ def _check_node(node: Config, schema: type, prefix: str) -> None:
                 _check_node(item, nested, f"{key}.")
             else:
                 _check_value(key, item, rules)
-        if rules.get("path") and isinstance(value, str) and (path := Path(value).expanduser()).exists():
-            node[name] = str(path.absolute())
+        if rules.get("path") and isinstance(value, str):
+            path, is_pattern = Path(value).expanduser(), bool({"*", "?", "["} & set(value))
+            node[name] = str(path.absolute()) if is_pattern or path.exists() else value
 
 
 def _items(value: Any) -> Iterator[Any]:

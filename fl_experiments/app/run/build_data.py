@@ -4,6 +4,8 @@ import json
 import logging
 from dataclasses import fields, replace
 from functools import lru_cache
+from pathlib import Path
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -14,11 +16,16 @@ from fl_experiments.data.augment import Crop
 from fl_experiments.data.dataset import Dataset
 from fl_experiments.data.federation import Federation, Splitting, federate
 from fl_experiments.data.rows import TensorRows
+from fl_experiments.data.split_files import SPLIT_CSV, SPLIT_PARQUET, split_file
 from fl_experiments.errors import InputError
+from fl_experiments.records.storage import retried, write_atomically
 
 log = logging.getLogger(__name__)
 
 SPLIT_KEYS = [each.name for each in fields(Splitting)]
+MOST_CSV_ROWS = 10_000
+"""A run saves a longer split as Parquet, which takes about a byte for each row."""
+_split_files: WeakKeyDictionary[Federation, tuple[str, bytes]] = WeakKeyDictionary()
 
 
 def forget_data() -> None:
@@ -28,11 +35,12 @@ def forget_data() -> None:
 
 
 def traits_of(config: Config) -> Traits:
-    """`algo` may also name a trainer, which has none."""
+    """What the config's algorithm declares about itself. `algo` may also name a trainer, which declares nothing."""
     return make(config["algo"], "algo").traits if hasattr(located(config["algo"], "algo").func, "traits") else Traits()
 
 
 def build_federation(config: Config, device: torch.device, given: Dataset | None = None) -> Federation:
+    """Load the config's data, or take the `given` dataset, and split it among clients."""
     source = {key: each for key, each in config["data"].items() if key not in SPLIT_KEYS}
     split = {key: each for key, each in config["data"].items() if key in SPLIT_KEYS}
     if isinstance(split.get("holdout_clients"), list):
@@ -68,6 +76,16 @@ def _on_gpu(rows: TensorRows, device: torch.device) -> TensorRows:
     if sum(column.nbytes for column in rows.columns.values()) > torch.cuda.mem_get_info(device)[0] / 4:
         return rows
     return TensorRows({name: column.to(device) for name, column in rows.columns.items()})
+
+
+def save_split(federation: Federation, folder: Path) -> None:
+    """Write each row's client and role into a run's folder. The jobs of a sweep encode a split once."""
+    if federation not in _split_files:
+        _split_files[federation] = split_file(federation.client, federation.role, federation.names, MOST_CSV_ROWS)
+    name, content = _split_files[federation]
+    write_atomically(folder / name, content)
+    stale = folder / (SPLIT_PARQUET if name == SPLIT_CSV else SPLIT_CSV)  # from before the data changed
+    retried(stale, lambda: stale.unlink(missing_ok=True))
 
 
 def build_crop(augment: Config, federation: Federation) -> Crop | None:

@@ -16,6 +16,7 @@ from fl_experiments.app.config.job import Job, to_yaml
 from fl_experiments.app.config.targets import make
 from fl_experiments.app.run import changes
 from fl_experiments.app.run.build import PythonParts, build
+from fl_experiments.app.run.build_data import save_split
 from fl_experiments.app.run.callbacks import Callback, Callbacks, Round
 from fl_experiments.app.run.given import data_hashes, model_hashes
 from fl_experiments.app.run.trackers import Tracker
@@ -162,6 +163,7 @@ class Execution:
         crop = context.task.crop and asdict(context.task.crop)
         described = {"format": FORMAT, "config": job.config, "spec": asdict(federation.spec), "crop": crop}
         write_atomically(path / "config.json", to_json(described))
+        save_split(federation, path)
         if self.trainer.personal:
             write_atomically(path / checkpoints.CLIENT_NAMES, to_json(list(federation.names)))
         if folder.events.fresh:

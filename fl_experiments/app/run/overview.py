@@ -10,12 +10,16 @@ from fl_experiments.app.config.job import Destination, Job
 from fl_experiments.app.run.build_data import build_federation
 from fl_experiments.app.run.execution import picture
 from fl_experiments.app.terminal import logged
+from fl_experiments.data.split_files import split_file
 from fl_experiments.records.storage import inert, write_atomically
 
 PRINTED_CLIENTS, PRINTED_CLASSES = 30, 12
+SPREADSHEET_ROWS = 1_000_000
+"""A longer split is written as Parquet."""
 
 
 def show_clients(job: Job, destination: Destination) -> None:
+    """Print the clients of a job, and write them, their picture and the split into the destination."""
     with logged():
         federation = build_federation(job.config, torch.device("cpu"))
     names, sizes = federation.class_names, federation.train.sizes + federation.unlabelled.sizes
@@ -40,4 +44,7 @@ def show_clients(job: Job, destination: Destination) -> None:
     folder = destination.folder()
     write_atomically(folder / "clients.csv", table.rename(index=inert).to_csv().encode())
     write_atomically(folder / "partition.png", picture(federation))
+    name, content = split_file(federation.client, federation.role, federation.names, SPREADSHEET_ROWS)
+    write_atomically(folder / name, content)
     print(f"\nAll clients and classes are in {folder / 'clients.csv'}, and their picture in {folder / 'partition.png'}")
+    print(f"Each row's client and role are in {folder / name}, which partition=file reads")

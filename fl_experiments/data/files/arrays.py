@@ -1,83 +1,41 @@
-"""Named arrays, from an npz file or from a folder of npy files that are mapped instead of read."""
+"""Arrays as rows for training, in memory or mapped from their files."""
 
 import logging
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
 from fl_experiments.data.dataset import fingerprint
-from fl_experiments.data.files.reading import PathLike, check_archive, given_paths, reading, suffix_of
+from fl_experiments.data.files.reading import reading
 from fl_experiments.data.rows import Batch, Rows, TensorRows
-from fl_experiments.data.tensors import check_shapes, check_sizes, finite_floats
-from fl_experiments.errors import InputError
+from fl_experiments.data.tensors import check_shapes, finite_floats
 
 log = logging.getLogger(__name__)
-
-KEYS = ("x", "y", "client", "length")
 
 
 @dataclass(frozen=True, eq=False)
 class Part:
-    """The training or the test arrays. `x` may be anything that takes a sorted index, such as a dataset of HDF5."""
+    """The arrays of one split or one user. `x` may be anything that takes a sorted index, such as a dataset of HDF5."""
 
     place: str
     x: Any
     y: Any = None
     client: Any = None
     length: Any = None
+    marks: Any = None
+    """The split of each row, if the file has an array of them."""
+    split: str = "train"
+    is_typed: bool = True
+    """Whether the file tells integers from floats. If not, as in text and MATLAB, labels are read as a table's."""
 
 
-def holds_arrays(path: Path) -> bool:
-    return path.is_dir() or suffix_of(path) in (".npz", ".npy")
-
-
-def read_parts(path: PathLike | None, test_path: PathLike | None, axes: Sequence[int] | None) -> list[Part]:
-    """The training arrays, then any test arrays: those under `test_path`, or `x_test` and `y_test` beside `x_train`."""
-    files = [(file, _load(file)) for file in given_paths(path, test_path)]
-    parts = [_part(*files[0], axes, "train", ("x", "y"))]
-    if len(files) > 1 or "x_test" in files[0][1]:
-        parts.append(_part(*files[-1], axes, "test", ("x", "y")))
-    return parts
-
-
-def read_inputs(path: Path, axes: Sequence[int] | None) -> Part:
-    """Only `x` and any `length`, of a new file."""
-    arrays = {name: array for name, array in _load(path).items() if name.partition("_")[0] in ("x", "length")}
-    return _part(path, arrays, axes, "test", ("x",))
-
-
-def _load(path: Path) -> dict[str, np.ndarray]:
-    with reading(path, "NumPy arrays of numbers or strings"):
-        if path.is_dir():
-            return {file.stem.lower(): np.load(file, mmap_mode="r") for file in sorted(path.glob("*.npy"))}
-        if suffix_of(path) == ".npy":
-            return {"x": np.load(path, mmap_mode="r")}
-        check_archive(path)
-        with np.load(path, allow_pickle=False) as arrays:
-            return {name.lower(): arrays[name] for name in arrays}
-
-
-def _part(path: Path, arrays: dict[str, Any], axes: Sequence[int] | None, split: str, needed: Sequence[str]) -> Part:
-    ending = f"_{split}" if f"x_{split}" in arrays else ""
-    found = {key: arrays.get(key + ending) for key in KEYS}
-    for key in needed:
-        if found[key] is None:
-            raise InputError(
-                f"{path} has no array '{key}{ending}', only {list(arrays)}. Save it as numpy.savez(file, x=x, y=y)."
-            )
-    place = f"{path} ({split})" if ending else str(path)
-    check_sizes(place, **found)
-    x: Any = found.pop("x")
-    if axes is not None and sorted(axes) != list(range(x.ndim)):
-        raise InputError(
-            f"data.axes must hold each of 0 to {x.ndim - 1} once, as x in {place} has the shape {x.shape}."
-        )
-    return Part(place, x if axes is None else x.transpose(list(axes)), **found)
+def has_channels_last(shape: tuple[int, ...]) -> bool:
+    """Whether a row of this shape is height × width × channels."""
+    return len(shape) == 3 and shape[2] in (1, 3, 4) and shape[0] > 4
 
 
 def channels_first(x: np.ndarray, leading: int) -> np.ndarray:
@@ -85,7 +43,7 @@ def channels_first(x: np.ndarray, leading: int) -> np.ndarray:
     shape = x.shape[leading:]
     if len(shape) in (0, 2):
         return np.expand_dims(x, leading)
-    if len(shape) == 3 and shape[2] in (1, 3, 4) and shape[0] > 4:
+    if has_channels_last(shape):
         log.info("x has its channels last %s; they are moved to the front.", shape)
         return np.moveaxis(x, -1, leading)
     return x

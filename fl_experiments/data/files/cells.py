@@ -12,7 +12,8 @@ from fl_experiments.data.files.table import Table
 from fl_experiments.data.keys import DECIMAL_MARKS
 from fl_experiments.errors import InputError
 
-GAPS = ["", "NA", "na", "N/A", "n/a", "NaN", "nan", "NAN", "NULL", "?", "#N/A", "<NA>", "\\N"]
+SPREADSHEET_ERRORS = ["#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!", "#NULL!", "#SPILL!", "#CALC!"]
+GAPS = ["", "NA", "na", "N/A", "n/a", "NaN", "nan", "NAN", "NULL", "?", "<NA>", "\\N", *SPREADSHEET_ERRORS]
 NUMERIC_GAPS = [*GAPS, "null", "Null", "None", "none", "-", "--", "–", "—", "."]
 """The further spellings mean a gap only among numbers, since "none" is a common category."""
 BOOLEANS = ["TRUE", "True", "FALSE", "False"]
@@ -80,12 +81,14 @@ def numbers(table: Table, name: str) -> tuple[np.ndarray, np.ndarray]:
     if pa.types.is_integer(column.type) or pa.types.is_floating(column.type):
         return column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False), np.zeros(len(column), bool)
     cells = texts(table, name)
-    cells = pc.if_else(pc.is_in(cells, pa.array(NUMERIC_GAPS, cells.type)), None, cells)
     given = DECIMAL_MARKS[table.file_format.decimal]
     likely = given or table.likely_decimal
+    if (gaps := pc.is_in(cells, pa.array(NUMERIC_GAPS, cells.type))).true_count:
+        cells = pc.if_else(gaps, None, cells)
     if likely == "." or not pc.match_substring(cells, ".").true_count:
         with suppress(pa.ArrowInvalid):
             bare = pc.replace_substring(cells, ",", ".") if likely == "," else cells
+            bare[:100].cast(pa.float64())  # Arrow fails slowly on a whole column of words.
             return bare.cast(pa.float64()).to_numpy(zero_copy_only=False), np.zeros(len(cells), bool)
     coded = cells.dictionary_encode()  # Patterns are slow, so each spelling is parsed once.
     spellings = pc.replace_substring_regex(coded.dictionary, r"^(-?)[$€£¥]\s?|[ \x{a0}]?[$€£¥]$", r"\1")

@@ -4,7 +4,7 @@ import logging
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import chain, islice
 from pathlib import Path
 
@@ -13,10 +13,19 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv
 
-from fl_experiments.data.files.cells import decimal_mark
-from fl_experiments.data.files.grids import HEADER_WITHIN, Block, best_header, from_grid, usual_width
+from fl_experiments.data.files.grids import Block, from_grid
+from fl_experiments.data.files.headers import (
+    HEADER_WITHIN,
+    Head,
+    Header,
+    best_header,
+    data_rows,
+    find_header,
+    is_number,
+    usual_width,
+)
 from fl_experiments.data.files.limits import check_limit
-from fl_experiments.data.files.reading import read_text, reading
+from fl_experiments.data.files.reading import reading
 from fl_experiments.data.files.table import Table
 from fl_experiments.data.keys import FileFormat
 from fl_experiments.errors import InputError
@@ -30,19 +39,59 @@ QUOTED = '"[^"]*(?:""[^"]*)*"'
 """The pattern of a cell in quotes, inside which a quote is doubled."""
 
 
-def read_delimited(path: Path, file_format: FileFormat, wanted: Sequence[str]) -> Table:
-    """Read a file as a table of texts. `wanted` are names of columns, which show the delimiter and the header."""
-    given = DELIMITERS.get(file_format.delimiter or "", file_format.delimiter)
-    if given is not None and (len(given) != 1 or given in '"\r\n'):
-        raise InputError(f"data.delimiter must be one character, or tab, space, comma or semicolon, not '{given}'.")
-    text = read_text(path, file_format.encoding).removesuffix("\n") + "\n"
-    usual = "\t,;|" if ".tsv" in path.name.lower() else ",;\t|"
+@dataclass(frozen=True)
+class Dialect:
+    """How a file is written. `start` is its text up to the data: a file that starts the same is read alike."""
+
+    start: str
+    delimiter: str
+    header: Header
+
+
+def read_delimited(
+    text: str, path: Path, file_format: FileFormat, wanted: Sequence[str], known: list[Dialect] | None = None
+) -> Table:
+    """Read a file's text as a table of texts. `wanted` are names of columns, which show the delimiter and the header.
+
+    `known` holds the dialect of the file before, if any, and gets this one's. Finding it costs more than a small file.
+    """
+    text, known = text if text.endswith("\n") else text + "\n", [] if known is None else known
+    if file_format.comment and not file_format.header_row:  # They are emptied, so that the rows keep their numbers.
+        mark = re.escape(file_format.comment)
+        text = re.sub(f"\\A(?:(?:{mark}.*)?\n)+", lambda lines: "\n" * lines[0].count("\n"), text)
     with reading(path, "delimited text"):
-        delimiter = given or max(usual, key=lambda each: best_header(_head(text, each, HEADER_WITHIN, path), wanted))
-        text = _with_sound_quotes(_without_leading_spaces(text, delimiter), delimiter, path)
-        head = _head(text, delimiter, max(HEADER_WITHIN, file_format.header_row or 0), path)
-        table = from_grid(head, _blocks(text, delimiter, usual_width(head), path), path, file_format, wanted)
-    return replace(table, likely_decimal=decimal_mark(table) or (None if delimiter == ";" else "."))
+        is_known = bool(known) and text.startswith(known[0].start)
+        delimiter = known[0].delimiter if is_known else _delimiter(text, path, file_format, wanted)
+        parsed = _with_sound_quotes(_without_surplus_spaces(text, delimiter), delimiter, path)
+        if not is_known:
+            head = _head(parsed, delimiter, max(HEADER_WITHIN, file_format.header_row or 0), path)
+            header = find_header(head, path, file_format, wanted)
+            known[:] = [Dialect("".join(islice(_row_texts(text, delimiter), header.row)), delimiter, header)]
+        header = known[0].header
+        table = from_grid(header, _blocks(parsed, delimiter, len(header.names), path), path, file_format.comment)
+    return replace(table, likely_decimal=None if delimiter == ";" else ".")
+
+
+def _delimiter(text: str, path: Path, file_format: FileFormat, wanted: Sequence[str]) -> str:
+    """The one that the user set, or that shows the `wanted` names, or else that cuts the rows into most numbers."""
+    if (given := DELIMITERS.get(file_format.delimiter or "", file_format.delimiter)) is not None:
+        if len(given) != 1 or given in '"\r\n':
+            raise InputError(f"data.delimiter must be one character, or tab, space, comma or semicolon, not '{given}'.")
+        return given
+    words = [] if file_format.header_row == 0 else [name for name in wanted if not is_number(name)]
+
+    def fit(delimiter: str) -> tuple[float, ...]:
+        head = _head(text, delimiter, HEADER_WITHIN, path)
+        matches, _, is_full, is_plain, position = best_header(head, words)
+        rows, width = data_rows(head), usual_width(head)
+        cells = [cell for row in rows[:20] for cell in row[:50]]
+        is_table = width > 1 and 4 * sum(len(row) == width for row in rows) >= 3 * min(len(rows), len(rows) - 1)
+        # Spaces also part the words of a text. They must give a header as wide as the rows, and come last.
+        if matches and (delimiter != " " or (is_table and len(head[-position]) >= max(2, width - 1))):
+            return matches, is_plain, delimiter != " ", is_full
+        return 0, is_table, sum(map(is_number, cells)) / len(cells) if is_table else 0
+
+    return max("\t,;| " if ".tsv" in path.name.lower() else ",;\t| ", key=fit)
 
 
 def _row_texts(text: str, delimiter: str) -> Iterator[str]:
@@ -51,9 +100,14 @@ def _row_texts(text: str, delimiter: str) -> Iterator[str]:
     return (row[0] for row in re.finditer(f"{cell}(?:{re.escape(delimiter)}{cell})*\n", text))
 
 
-def _without_leading_spaces(text: str, delimiter: str) -> str:
+def _without_surplus_spaces(text: str, delimiter: str) -> str:
     """Arrow would not see a quote after a space, and would take a run of spaces for empty cells."""
-    if delimiter != " " and ' "' not in text:
+    if delimiter == " " and '"' not in text:
+        return "\n".join(" ".join(filter(None, line.split(" "))) for line in text.replace("\t", " ").split("\n"))
+    if delimiter == " ":
+        cells = f"(?<![^ \t\n])({QUOTED})|(?<![^\n])[ \t]+|[ \t]+(?=\n)|([ \t]+)"
+        return re.sub(cells, lambda found: found[1] or " " * bool(found[2]), text)
+    if ' "' not in text:
         return text
     return re.sub(f"(?<![^{re.escape(delimiter)}\n])(?: *({QUOTED})| +)", r"\1", text)
 
@@ -74,9 +128,9 @@ def _with_sound_quotes(text: str, delimiter: str, path: Path) -> str:
     )
 
 
-def _head(text: str, delimiter: str, count: int, path: Path) -> list[list[str]]:
+def _head(text: str, delimiter: str, count: int, path: Path) -> Head:
     """The cells of the first rows."""
-    first = _without_leading_spaces("".join(islice(_row_texts(text, delimiter), count)), delimiter)
+    first = _without_surplus_spaces("".join(islice(_row_texts(text, delimiter), count)), delimiter)
     rows: dict[int, list[str]] = {}
     for numbers, columns in _blocks(first, delimiter, 1, path):
         for number, *row in zip(numbers, *(column.to_pylist() for column in columns), strict=True):

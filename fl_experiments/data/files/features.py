@@ -46,12 +46,15 @@ class InputColumns:
         for whole in dict.fromkeys(chosen or tables[0].columns):
             if whole in reserved or whole in dropped:
                 continue
+            is_declared = whole in tables[0].categorical and whole not in numeric
             parts = [unpack(table, whole) for table in tables]
             for name in parts[0].columns if cells.is_list(tables[0].columns[whole].type) else [whole]:
-                self._add(parts, {"name": name, "within": whole}, whole in numeric, whole in categorical)
+                self._add(parts, {"name": name, "within": whole}, whole in numeric, whole in categorical or is_declared)
         if not self.columns:
             raise InputError(f"{self.file}: no column is left as an input. Check data.columns and data.drop.")
         self._announce()
+        for table in tables:
+            table.name_unused_columns([column["within"] for column in self.columns], reserved)
 
     def _add(self, tables: Sequence[Table], column: Column, numeric: bool, categorical: bool) -> None:
         name, train = column["name"], tables[0]
@@ -73,8 +76,9 @@ class InputColumns:
         if not categorical and kinds > max(20, len(train) / 2):
             log.warning(
                 "%s: the column '%s' is left out: most rows have their own text in it, such as %s. "
-                "To keep it, add it to data.categorical.",
-                *(self.file, name, brief(cells.texts(train, name)[:2].to_pylist())),
+                "To keep it as categories, add it to data.categorical. To learn from the texts, set data.text=%s, "
+                "with data=text or data=hf.",
+                *(self.file, name, brief(cells.texts(train, name)[:2].to_pylist()), name),
             )
             return
         check_limit(kinds, "categories", f"{self.file}, column '{name}'", "Leave the column out with data.drop.")
@@ -97,7 +101,8 @@ class InputColumns:
             else:
                 numeric[column["within"]] = numeric.get(column["within"], 0) + int(np.isnan(values).sum())
         if numeric:
-            listed = ", ".join(f"{name} ({gaps:,} gaps)" if gaps else name for name, gaps in numeric.items())
+            listed = ", ".join(f"{name} ({gaps:,} gaps)" if gaps else name for name, gaps in [*numeric.items()][:100])
+            listed += f" and {len(numeric) - 100:,} more" if len(numeric) > 100 else ""
             log.info("Numeric columns (scale: %s; gaps take the training mean): %s.", self.scale, listed)
 
     def fingerprint_parts(self) -> list[Any]:
@@ -106,7 +111,9 @@ class InputColumns:
             if not isinstance(values, np.ndarray):
                 parts.append(repr(known := cells.distinct(values)))
                 values = cells.positions(values, known)
-            parts.append(np.nan_to_num(values + 0.0, nan=np.inf))  # Zero and NaN each have several bit patterns.
+            parts.append(
+                np.where(np.isnan(values), np.inf, values + 0.0)
+            )  # Zero and NaN each have several bit patterns.
         return parts
 
     def encode(self, train: np.ndarray, client: np.ndarray, per_row: dict[str, Any]) -> tuple[torch.Tensor, Saved]:

@@ -1,4 +1,4 @@
-"""Read a table in any format."""
+"""Read tables in any format, from a file, a folder or a pattern."""
 
 import logging
 import re
@@ -10,13 +10,27 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fl_experiments.data.files.cells import is_list, is_text
-from fl_experiments.data.files.delimited import read_delimited
+from fl_experiments.data.files.array_names import meaning_of
+from fl_experiments.data.files.cells import decimal_mark, is_list, is_text
+from fl_experiments.data.files.delimited import Dialect, read_delimited
+from fl_experiments.data.files.folders import File, as_clients, files_by_split, walk, with_suffix, without_split
 from fl_experiments.data.files.grids import read_spreadsheet
+from fl_experiments.data.files.joining import by_split_column, joined, side_by_side
 from fl_experiments.data.files.json_rows import read_json
 from fl_experiments.data.files.limits import check_limit
-from fl_experiments.data.files.reading import plain, read_text, reading, suffix_of
-from fl_experiments.data.files.table import Table
+from fl_experiments.data.files.other_formats import refuse_other_format
+from fl_experiments.data.files.reading import (
+    PathLike,
+    is_pattern,
+    paths_by_split,
+    plain,
+    read_text,
+    reading,
+    stem_of,
+    suffix_of,
+)
+from fl_experiments.data.files.table import Table, from_arrow
+from fl_experiments.data.files.typed_text import is_libsvm, read_arff, read_libsvm, read_time_series
 from fl_experiments.data.keys import FileFormat, refuse_set
 from fl_experiments.errors import InputError
 
@@ -28,57 +42,104 @@ FORMS = {
     **dict.fromkeys((".parquet", ".pq"), "Parquet"),
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), "JSON"),
     **dict.fromkeys((".xlsx", ".xlsm", ".xls", ".ods"), "a spreadsheet"),
+    ".arff": "ARFF",
 }
+"""The extensions of tables that may have a column of texts."""
+_ALL_FORMS = FORMS | dict.fromkeys((".svm", ".libsvm", ".svmlight"), "LIBSVM") | {".ts": "time series"}
 _KEYS_WITHOUT_EFFECT = {
     "delimited text": {"sheet"},
-    "Parquet": {"delimiter", "encoding", "header_row", "sheet"},
-    "JSON": {"delimiter", "header_row", "sheet"},
+    "Parquet": {"delimiter", "encoding", "header_row", "sheet", "comment"},
+    "JSON": {"delimiter", "header_row", "sheet", "comment"},
     "a spreadsheet": {"delimiter", "encoding"},
+    "LIBSVM": {"sheet", "decimal", "comment"},
+    **{form: {"delimiter", "header_row", "sheet", "decimal", "comment"} for form in ("ARFF", "time series")},
 }
+_TABLES = with_suffix(
+    [suffix for suffix in _ALL_FORMS if suffix not in (".json", ".ts", ".arff")],
+    *([suffix] for suffix in (".ts", ".arff", ".json")),  # Often beside other tables, as a description or a copy.
+    (".data", ".dat", ".tab", ".train", ".val", ".test"),
+    (".txt",),
+)
 
 
-def read_tables(files: Sequence[Path], file_format: FileFormat, wanted: Sequence[str]) -> list[Table]:
-    """The training file and any test file. A key of `file_format` that applies to neither is refused."""
-    forms = [_form(file) for file in files]
+def read_tables(
+    files: Sequence[Path], file_format: FileFormat, wanted: Sequence[str], val_path: PathLike | None = None
+) -> list[Table]:
+    """The training table, then any validation table and any test table.
+
+    Args:
+        files: `data.path` and any `data.test_path`. Each is a file, a folder or a pattern.
+        file_format: What the user set about the files. A key that applies to none of them is refused.
+        wanted: Names of columns, which show which row is the header.
+        val_path: `data.val_path`.
+    """
+    paths = paths_by_split(files[0], files[1] if len(files) > 1 else None, val_path)
+    found = files_by_split(paths, _TABLES, "tables")
+    forms = [_form(file.path) for files in found.values() for file in files]
     if idle := set.intersection(*(_KEYS_WITHOUT_EFFECT[form] for form in forms)):
         refuse_set(file_format, f"{files[0]} is read as {forms[0]}", *idle)
-    return [read_table(file, file_format, wanted) for file in files]
+    tables = []
+    for (split, some), clients in zip(found.items(), as_clients(found).values(), strict=True):
+        if _hold_inputs_and_labels(some):
+            parts = {without_split(stem_of(file.path)): read_table(file.path, file_format, wanted) for file in some}
+            tables.append(replace(side_by_side(parts), split=split))
+        else:
+            table = _read_files(some, paths.get(split, files[0]), file_format, wanted)
+            tables.append(replace(table, split=split, clients=clients))
+    names = dict.fromkeys(name for table in tables for name in table.columns)
+    return by_split_column([table.padded(names) for table in tables], wanted)
 
 
 def read_table(path: Path, file_format: FileFormat, wanted: Sequence[str]) -> Table:
-    """Read a file by its extension. `wanted` are names of columns, which show which row is the header."""
-    if path.is_dir():
-        raise InputError(f"{path} is a folder. Name a CSV, TSV, Parquet, JSON Lines or spreadsheet file.")
+    """All rows of a file, a folder or a pattern as one table, whatever split their names mark."""
+    files = walk(path)
+    if not (files := _TABLES(files) if path.is_dir() else files):
+        raise InputError(f"{path} holds no tables. Name a CSV, TSV, Parquet, JSON Lines or spreadsheet file.")
+    return _read_files(files, path, file_format, wanted).padded(wanted)
+
+
+def _hold_inputs_and_labels(files: list[File]) -> bool:
+    """Whether the files are columns of the same rows, as X_train.csv and y_train.csv are."""
+    meanings = [meaning_of(stem_of(file.path)) for file in files] if 1 < len(files) < 5 else []
+    return {"x", "y"} <= {key for key, _, rest in meanings if not rest} and len(
+        {file.path.parent for file in files}
+    ) == 1
+
+
+def _read_files(files: list[File], place: Path, file_format: FileFormat, wanted: Sequence[str]) -> Table:
+    known: list[Dialect] = []
+    table = joined([_read_file(file.path, file_format, wanted, known) for file in files], str(place))
+    likely = (decimal_mark(table) if known else None) or table.likely_decimal
+    return tidy(replace(table, file_format=file_format, likely_decimal=likely))
+
+
+def _read_file(path: Path, file_format: FileFormat, wanted: Sequence[str], known: list[Dialect]) -> Table:
+    refuse_other_format(path, "table")
     if (form := _form(path)) == "Parquet":
-        table = _read_parquet(path)
-    elif form == "JSON":
-        table = read_json(path, file_format.encoding)
-    else:
-        table = (read_spreadsheet if form == "a spreadsheet" else read_delimited)(path, file_format, wanted)
-    return tidy(replace(table, file_format=file_format))
+        return _read_parquet(path)
+    if form == "JSON":
+        return read_json(path, file_format.encoding)
+    if form == "a spreadsheet":
+        return read_spreadsheet(path, file_format, wanted)
+    text = read_text(path, file_format.encoding)
+    if form in ("ARFF", "time series"):
+        return (read_arff if form == "ARFF" else read_time_series)(text, path)
+    if form == "LIBSVM" or (suffix_of(path) not in FORMS and is_libsvm(text)):
+        return read_libsvm(text, path, wanted)
+    return read_delimited(text, path, file_format, wanted, known)
 
 
 def _form(path: Path) -> str:
-    return FORMS.get(suffix_of(path), "delimited text")
+    return _ALL_FORMS.get(suffix_of(path), "delimited text")
 
 
 def read_lines(path: Path, file_format: FileFormat, column: str) -> Table:
     """A file's lines, empty ones included, as a table with one column."""
+    refuse_other_format(path, "table")
+    if path.is_dir() or is_pattern(path):
+        raise InputError(f"{path} stands for several files. Name one, or name a column of their tables in data.text.")
     lines = [plain(line) for line in read_text(path, file_format.encoding).removesuffix("\n").split("\n")]
     return Table(str(path), {column: pa.array(lines, pa.large_string())}, np.arange(1, len(lines) + 1), file_format)
-
-
-def from_arrow(arrow: pa.Table, place: str) -> Table:
-    """An Arrow table as ours, with nested fields as columns named `outer.inner`."""
-    depth = 0
-    while any(pa.types.is_struct(field.type) for field in arrow.schema):
-        check_limit(depth := depth + 1, "levels of nesting", place)
-        arrow = arrow.flatten()
-    columns = {}
-    for name, column in zip(arrow.column_names, arrow.columns, strict=True):
-        kind = column.type.value_type if pa.types.is_dictionary(column.type) else column.type
-        columns[name] = column.cast(pa.large_string() if is_text(kind) else kind).combine_chunks()
-    return Table(place, columns, np.arange(1, len(arrow) + 1))
 
 
 def tidy(table: Table) -> Table:
@@ -91,7 +152,7 @@ def tidy(table: Table) -> Table:
         if name.startswith("Unnamed: ") and not present.true_count:
             continue
         cells = pc.filter(column, present) if ROW_INDEX.fullmatch(name) and not is_list(column.type) else None
-        if cells is not None and len(pc.unique(cells)) == len(cells):
+        if cells is not None and _differ_within_each_file(cells, table.origin, present):
             log.info("%s: an unnamed column is a row index, and is left out.", table.file)
             continue
         columns[name] = column
@@ -102,7 +163,16 @@ def tidy(table: Table) -> Table:
     return table if filled.all() else table.take(np.flatnonzero(filled))
 
 
+def _differ_within_each_file(cells: pa.Array, origin: np.ndarray | None, present: pa.Array) -> bool:
+    codes = cells.dictionary_encode().indices.to_numpy().astype(np.int64)
+    codes += 0 if origin is None else origin[present.to_numpy(zero_copy_only=False)] * len(codes)
+    return len(np.unique(codes)) == len(codes)
+
+
 def _plain_cells(column: pa.Array) -> pa.Array:
+    codes = np.frombuffer(column.buffers()[2] or b"", np.uint8)
+    if codes.min(initial=127) > ord(" ") and codes.max(initial=0) < 128:  # Nothing to trim or to compose.
+        return column
     if not pc.string_is_ascii(column).false_count:
         return pc.utf8_trim_whitespace(column)
     coded = column.dictionary_encode()

@@ -1,4 +1,4 @@
-"""JSON Lines, or one array of objects, as a table. Numbers stay text, to be typed as in any other table."""
+"""JSON Lines, or one array of objects, as a table."""
 
 from collections.abc import Iterator
 from itertools import chain, islice
@@ -7,10 +7,13 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.json
 
+from fl_experiments.data.files.cells import is_list
 from fl_experiments.data.files.limits import check_limit
 from fl_experiments.data.files.reading import json_values, read_text
-from fl_experiments.data.files.table import Table
+from fl_experiments.data.files.table import Table, from_arrow
 from fl_experiments.errors import InputError
 
 ROWS_AT_ONCE = 2_000
@@ -20,9 +23,52 @@ _PLAIN = {str, type(None)}
 
 
 def read_json(path: Path, encoding: str | None) -> Table:
+    """A column for each key, with nested ones as `outer.inner`."""
+    text = read_text(path, encoding)
+    table = _with_arrow(text, path)
+    return _row_by_row(text, path) if table is None else table
+
+
+def _with_arrow(text: str, path: Path) -> Table | None:
+    """Arrow reads an object on each line, with one type for each key. For any other file this gives None."""
+    content = pa.py_buffer(text.rstrip().encode())
+    if not _has_shallow_lines(content):
+        return None
+    try:
+        arrow = pyarrow.json.read_json(pa.BufferReader(content))
+        if dates := [field.with_type(TEXT) for field in arrow.schema if pa.types.is_timestamp(field.type)]:
+            as_texts = pyarrow.json.ParseOptions(explicit_schema=pa.schema(dates))
+            arrow = pyarrow.json.read_json(pa.BufferReader(content), parse_options=as_texts).select(arrow.column_names)
+    except pa.ArrowException:
+        return None
+    table = from_arrow(arrow, str(path))
+    if any(name != name.strip() for name in table.columns):
+        return None
+    for name, column in table.columns.items():
+        is_rounded = pa.types.is_floating(column.type) and (pc.max(pc.abs(column)).as_py() or 0) >= 2**53
+        if is_rounded or is_list(column.type) or pa.types.is_timestamp(column.type):
+            return None
+        if pa.types.is_boolean(column.type) or pa.types.is_null(column.type):
+            table.columns[name] = column.cast(TEXT)
+    check_limit(len(table.columns), "columns", path)
+    check_limit(len(table.columns) * len(table), "values", path)
+    return table
+
+
+def _has_shallow_lines(content: pa.Buffer) -> bool:
+    """Whether each line is an object with few brackets. Arrow's stack overflows on deep nesting."""
+    codes = np.frombuffer(content, np.uint8)
+    ends = np.flatnonzero(codes[:-1] == ord("\n"))
+    brackets = np.concatenate([np.flatnonzero(codes == ord(bracket)) for bracket in "{["])
+    are_objects = codes[0] == ord("{") and (codes[ends - 1] == ord("}")).all() and (codes[ends + 1] == ord("{")).all()
+    return bool(are_objects and np.bincount(np.searchsorted(ends, brackets)).max() <= 100)
+
+
+def _row_by_row(text: str, path: Path) -> Table:
+    """Numbers stay text here, to be typed as in a CSV file."""
     blocks: dict[str, list[pa.Array]] = {}
     numbers: list[int] = []
-    rows = _flat_rows(path, encoding)
+    rows = _flat_rows(text, path)
     while some := list(islice(rows, ROWS_AT_ONCE)):
         records = [record for _, record in some]
         for name in dict.fromkeys(chain.from_iterable(records)):
@@ -36,9 +82,9 @@ def read_json(path: Path, encoding: str | None) -> Table:
     return Table(str(path), {name: _joined(blocks.pop(name)) for name in list(blocks)}, np.array(numbers))
 
 
-def _flat_rows(path: Path, encoding: str | None) -> Iterator[tuple[int, dict[str, Any]]]:
+def _flat_rows(text: str, path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
     names: set[str] = set()
-    for line, value in json_values(read_text(path, encoding), path, parse_int=str, parse_float=str, parse_constant=str):
+    for line, value in json_values(text, path, parse_int=str, parse_float=str, parse_constant=str):
         for number, record in enumerate(value, 1) if isinstance(value, list) else [(line, value)]:
             if not isinstance(record, dict):
                 raise InputError(f'{path}, row {line}: each row must be an object, such as {{"age": 63}}.')

@@ -1,4 +1,4 @@
-"""The label and client columns of a training table and any test table."""
+"""The label and client columns of a training table, and of any for validation and testing."""
 
 import logging
 import re
@@ -10,12 +10,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from fl_experiments.data import targets
 from fl_experiments.data.files import cells
 from fl_experiments.data.files.features import moments
 from fl_experiments.data.files.limits import check_limit
 from fl_experiments.data.files.table import Table, as_names, brief, lookalikes
 from fl_experiments.data.keys import ColumnRoles
-from fl_experiments.data.targets import check_task, infer_task
+from fl_experiments.data.targets import infer_task
+from fl_experiments.data.tensors import per_row_fields
 from fl_experiments.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -52,36 +54,46 @@ def label_columns(table: Table, label: object) -> list[str]:
 
 def labelled_rows(table: Table, roles: ColumnRoles, skip: bool = True) -> Table:
     """The rows that have a label. The others are skipped with a count, or else refused."""
+    if table.split in ("val", "test") and not all(map(table.lookup, as_names(roles.label))):
+        raise _unlabelled(table, as_names(roles.label))
     names = label_columns(table, roles.label)
     if len(names) == 1 and (roles.task == "multilabel" or cells.is_list(table.columns[names[0]].type)):
         return table  # An empty list of labels is a label.
     gaps = pa.array(cells.GAPS, pa.large_string())
     lacking = np.any([cells.mask(pc.is_in(cells.texts(table, name), gaps)) for name in names], axis=0)
+    if lacking.all() and table.split in ("val", "test"):
+        raise _unlabelled(table, names)
     if lacking.all() or (lacking.any() and not skip):
         raise table.error(lacking.argmax(), f"the label {brief(names)} is missing. Fill it in, or remove the row.")
     if lacking.any():
-        first = table.rows[lacking.argmax()]
-        log.warning("%s: %d rows without a label are skipped (first: row %d).", table.file, lacking.sum(), first)
+        log.warning("%d rows without a label are skipped (first: %s).", lacking.sum(), table.place(lacking.argmax()))
     return table.take(np.flatnonzero(~lacking)) if lacking.any() else table
+
+
+def _unlabelled(table: Table, names: list[str]) -> InputError:
+    return InputError(
+        f"{table.file} has no column {brief(names)} with labels, so its {table.split} rows cannot be scored. Add the "
+        "labels or, to hold out a share of the training rows, name only the training file in data.path."
+    )
 
 
 def read_labels(tables: Sequence[Table], roles: ColumnRoles) -> Labels:
     """The labels of all tables end to end. Only the first, the training table, decides the task and the classes."""
-    check_task(roles.task)
     columns = [label_columns(table, roles.label) for table in tables]
     names = columns[0]
-    task = roles.task or _task_of_columns(tables[0], names)
-    if task == "class" and len(names) > 1:
-        raise InputError(f"data.task=class takes one label column, but data.label names {len(names)}.")
+    holds_lists = cells.is_list(tables[0].columns[names[0]].type)
+    task = targets.given_task(roles) or _task_of_columns(tables[0], names)
+    task = "multilabel" if holds_lists and not roles.task and len(names) == 1 else task
     if task == "class":
-        labels = _classes(tables, [found[0] for found in columns])
+        labels = _classes(tables, columns, roles)
     elif task == "multilabel" and len(names) == 1 and np.isnan(_as_flags(tables[0], names[0])).any():
-        labels = _label_lists(tables, [found[0] for found in columns])
+        labels = _label_lists(tables, [found[0] for found in columns], roles)
     else:
+        targets.refuse_class_keys(roles, task)
         read = _checked_flags if task == "multilabel" else _regression_targets
         parts = [[read(table, name) for name in found] for table, found in zip(tables, columns, strict=True)]
         labels = Labels(task, tuple(names), np.concatenate([np.stack(part, axis=1) for part in parts]))
-    log.info("Label %s: task=%s, %d outputs (%s).", brief(names), task, len(labels.names), brief(labels.names))
+    targets.announce_labels(f"Label {brief(names)}", task, labels.names, len(labels.names), roles)
     return labels
 
 
@@ -91,6 +103,8 @@ def _task_of_columns(table: Table, names: list[str]) -> str:
         return infer_task(np.stack([_as_flags(table, name) for name in names], axis=1), "table")
     if cells.is_list(table.columns[names[0]].type):
         return "multilabel"
+    if names[0] in table.categorical:
+        return "class"
     values, stray = cells.numbers(table, names[0])
     if stray.sum() > (~np.isnan(values)).sum():
         found = cells.distinct(cells.categories(table, names[0]))
@@ -103,52 +117,60 @@ def _task_of_columns(table: Table, names: list[str]) -> str:
     return infer_task(cells.checked_numbers(table, names[0], fix, (values, stray))[:, None], "table")
 
 
-def _classes(tables: Sequence[Table], columns: list[str]) -> Labels:
-    parts = [cells.categories(table, name) for table, name in zip(tables, columns, strict=True)]
-    names = _in_order(cells.distinct(parts[0]), tables[0])
-    if len(names) < 2:
-        raise InputError(f"{tables[0].file}: every label is '{names[0]}'. Training needs at least two classes.")
+def _classes(tables: Sequence[Table], columns: list[list[str]], roles: ColumnRoles) -> Labels:
+    """From one column of classes, or from a one-hot column for each class."""
+    if is_one_hot := len(columns[0]) > 1:
+        parts = [(columns[0], _hot_column(table, found)) for table, found in zip(tables, columns, strict=True)]
+    else:
+        parts = [_coded(cells.categories(table, found[0])) for table, found in zip(tables, columns, strict=True)]
+    order = (lambda _: columns[0]) if is_one_hot and not roles.label_map else targets.numbers_in_order
+    names, numbered = targets.number_classes(parts, roles, order, lambda part, row: tables[part].place(row))
+    targets.require_two_classes(names, numbered[0], tables[0].file)
     if alike := lookalikes(names):
-        log.warning("%s: classes that look alike are kept apart: %s.", tables[0].file, brief(alike))
-    codes = [_known(table, part, names, np.arange(len(part))) for table, part in zip(tables, parts, strict=True)]
-    return Labels("class", names, np.concatenate(codes))
+        log.warning(
+            "%s: classes that look alike stay apart, unless data.label_map merges them: %s.",
+            tables[0].file,
+            brief(alike),
+        )
+    return Labels("class", names, np.concatenate(numbered))
 
 
-def _label_lists(tables: Sequence[Table], columns: list[str]) -> Labels:
-    parts: list[np.ndarray] = []
+def _coded(labels: pa.Array) -> targets.Coded:
+    coded = labels.dictionary_encode()
+    return coded.dictionary.to_pylist(), coded.indices.to_numpy()
+
+
+def _hot_column(table: Table, names: list[str]) -> np.ndarray:
+    flags = np.stack([_as_flags(table, name) for name in names], axis=1)
+    if not (valid := targets.is_one_hot(flags)).all():
+        raise table.error(
+            valid.argmin(), f"as classes, the columns {brief(names)} need a single 1 among zeros. Check data.task."
+        )
+    return flags.argmax(axis=1)
+
+
+def _label_lists(tables: Sequence[Table], columns: list[str], roles: ColumnRoles) -> Labels:
+    parts, rows = [], []
     for table, name in zip(tables, columns, strict=True):
         lists = table.columns[name]
         if not cells.is_list(lists.type):
             lists = pa.array(map(_split, cells.categories(table, name).to_pylist()), pa.list_(pa.large_string()))
-        items, rows = lists.flatten().cast(pa.large_string()).fill_null(""), pc.list_parent_indices(lists).to_numpy()
-        if not parts:
-            names = _in_order(cells.distinct(items), table)
-            if not names:
-                raise InputError(f"{table.file}: the column '{name}' lists no labels. Check data.label.")
-        check_limit(len(table) * len(names), "values", table.file)
-        parts.append(np.zeros((len(table), len(names)), np.float32))
-        parts[-1][rows, _known(table, items, names, rows)] = 1
-    return Labels("multilabel", names, np.concatenate(parts))
+        parts.append(_coded(lists.flatten().cast(pa.large_string()).fill_null("")))
+        rows.append(pc.list_parent_indices(lists).to_numpy())
+    if not len(rows[0]):
+        raise InputError(f"{tables[0].file}: the column '{columns[0]}' lists no labels. Check data.label.")
+    names, numbered = targets.number_classes(
+        parts, roles, targets.numbers_in_order, lambda part, item: tables[part].place(rows[part][item])
+    )
+    check_limit(sum(map(len, tables)) * len(names), "values", tables[0].file)
+    flags = [np.zeros((len(table), len(names)), np.float32) for table in tables]
+    for matrix, owners, items in zip(flags, rows, numbered, strict=True):
+        matrix[owners[items >= 0], items[items >= 0]] = 1
+    return Labels("multilabel", names, np.concatenate(flags))
 
 
 def _split(cell: str) -> list[str]:
     return [item for part in re.split("[|;,]", cell) if (item := part.strip(" []'\""))]
-
-
-def _in_order(names: list[str], table: Table) -> tuple[str, ...]:
-    check_limit(len(names), "classes", table.file, "Check data.label, or set data.task=regression.")
-    return tuple(sorted(names, key=int) if all(re.fullmatch(r"-?\d{1,18}", name) for name in names) else names)
-
-
-def _known(table: Table, labels: pa.Array, names: Sequence[str], rows: np.ndarray) -> np.ndarray:
-    codes = cells.positions(labels, names)
-    if codes.min(initial=0) < 0:
-        raise table.error(
-            rows[codes.argmin()],
-            f"the label '{labels[int(codes.argmin())]}' is outside the model's range, since the training file has "
-            f"only {brief(names)}. Correct it, or add such rows to training.",
-        )
-    return codes
 
 
 def _as_flags(table: Table, name: str) -> np.ndarray:
@@ -182,21 +204,25 @@ def read_ids(table: Table, name: object, key: str) -> pa.Array:
 
 
 def read_clients(tables: Sequence[Table], client: object) -> dict[str, Any]:
-    """`is_test`, `client` and `client_names` of a `Dataset`. A test table need not have the client column."""
-    found = {"is_test": np.repeat([False, True], [len(table) for table in tables])} if len(tables) > 1 else {}
-    if client is None:
-        return found
-    names = tuple(cells.distinct(read_ids(tables[0], client, "data.client")))
+    """The fields of a `Dataset` from `client` on. Without a `client` column, each of several files is a client."""
+    sizes, splits = [*map(len, tables)], ["train", *(table.split or "test" for table in tables[1:])]
+    if client is not None:
+        names = tuple(cells.distinct(read_ids(tables[0], client, "data.client")))
+        log.info("Column '%s': %d clients (%s).", tables[0].lookup(client), len(names), brief(names))
+    elif names := tuple(sorted(set(tables[0].clients or ()))):
+        log.info("%s: the files are %d clients (%s).", tables[0].file, len(names), brief(names))
     check_limit(len(names), "clients", tables[0].file)
-    log.info("Column '%s': %d clients (%s).", tables[0].lookup(client), len(names), brief(names))
     if alike := lookalikes(names):
         log.info("%s: clients that look alike are kept apart: %s.", tables[0].file, brief(alike))
-    numbered = np.concatenate([client_numbers(table, client, names) for table in tables])
-    if strangers := (numbered < 0).sum():
-        log.info("%s: %d rows belong to no client of the training file.", tables[-1].file, strangers)
-    return {**found, "client": numbered, "client_names": names}
+    return per_row_fields(sizes, splits, [client_numbers(table, client, names) for table in tables], names)
 
 
-def client_numbers(table: Table, client: object, names: Sequence[str]) -> np.ndarray:
-    column = None if client is None else table.lookup(client)
-    return np.full(len(table), -1) if column is None else cells.positions(cells.texts(table, column), names)
+def client_numbers(table: Table, client: object, names: Sequence[str]) -> np.ndarray | None:
+    """Each row's position in `names`, or -1; None if the table names no clients."""
+    if client is not None:
+        column = table.lookup(client)
+        return None if column is None else cells.positions(cells.texts(table, column), names)
+    if table.clients is None:
+        return None
+    numbers = cells.positions(pa.array(table.clients, pa.large_string()), names)
+    return numbers[np.zeros(len(table), np.int64) if table.origin is None else table.origin]

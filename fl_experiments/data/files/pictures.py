@@ -1,7 +1,6 @@
 """Image files, decoded when they are taken."""
 
 import io
-import logging
 import math
 from collections.abc import Callable
 from pathlib import Path
@@ -12,12 +11,11 @@ import torch
 from PIL import Image, ImageOps
 
 from fl_experiments.data.dataset import fingerprint
+from fl_experiments.data.files.folders import name_unused, walk
 from fl_experiments.data.files.limits import check_limit
 from fl_experiments.data.files.reading import reading
 from fl_experiments.data.rows import Batch, Rows
 from fl_experiments.errors import InputError
-
-log = logging.getLogger(__name__)
 
 FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 """Named, because Pillow would hand a PostScript file to an interpreter whatever its extension."""
@@ -31,15 +29,9 @@ Locate = Callable[[int], tuple[str, Path | bytes]]
 def find_images(folder: Path) -> list[Path]:
     """Every image under the folder, in the order of their paths. Hidden files and folders do not count."""
 
-    def walk(parent: Path, depth: int) -> list[Path]:
-        check_limit(depth, "levels of nesting", parent, "Remove the link that loops, or flatten the folders.")
-        entries = sorted(entry for entry in parent.iterdir() if not entry.name.startswith((".", "__MACOSX")))
-        return [file for entry in entries for file in (walk(entry, depth + 1) if entry.is_dir() else [entry])]
-
-    with reading(folder, "a folder of images"):
-        files = walk(folder, 1) if folder.is_dir() else [folder]
-    if others := [file for file in files if file.suffix.lower() not in SUFFIXES]:
-        log.info("%s: %d files that are not images are skipped, such as %s.", folder, len(others), others[0].name)
+    files = [file.path for file in walk(folder)]
+    others = [file for file in files if file.suffix.lower() not in SUFFIXES]
+    name_unused(folder, "files", [file.name for file in others])
     if len(others) == len(files):
         raise InputError(f"{folder} holds no images. Their names must end in {', '.join(SUFFIXES)}.")
     return [file for file in files if file.suffix.lower() in SUFFIXES]

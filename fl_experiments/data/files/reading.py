@@ -1,8 +1,11 @@
 """From a path to bytes, text or JSON, with one message for each way that can fail."""
 
+import bz2
+import glob
 import gzip
 import json
 import logging
+import lzma
 import re
 import unicodedata
 import zipfile
@@ -18,6 +21,13 @@ from fl_experiments.errors import InputError, suggest
 log = logging.getLogger(__name__)
 
 PathLike = str | Path
+_UNPACKERS: dict[bytes, Any] = {rb"\x1f\x8b": gzip.open, rb"BZh\d1AY&SY": bz2.open, rb"\xfd7zXZ": lzma.open}
+"""How a packed file starts, and what unpacks it."""
+
+
+def is_pattern(path: Path) -> bool:
+    """Whether the path stands for all the files that it matches, as `data/*.csv` does."""
+    return bool(re.search(r"[*?\[]", str(path))) and not path.exists()
 
 
 def existing(path: PathLike | None, key: str = "data.path") -> Path:
@@ -25,7 +35,10 @@ def existing(path: PathLike | None, key: str = "data.path") -> Path:
     if path is None:
         raise InputError(f"{key} is not set. Add {key}=FILE.")
     found = Path(path).expanduser()
-    if not found.exists():
+    if is_pattern(found):
+        if not any(glob.iglob(str(found), recursive=True)):  # noqa: PTH207 (the pattern may be absolute)
+            raise InputError(f"{key}: no file matches {found}. Check the pattern.")
+    elif not found.exists():
         beside = sorted(entry.name for entry in found.parent.iterdir()) if found.parent.is_dir() else []
         raise InputError(f"{key}: {found} does not exist. {suggest(found.name, beside) if beside else ''}".strip())
     return found
@@ -36,9 +49,25 @@ def given_paths(path: PathLike | None, test_path: PathLike | None) -> list[Path]
     return [existing(path)] + ([] if test_path is None else [existing(test_path, "data.test_path")])
 
 
+def paths_by_split(path: PathLike | None, test_path: PathLike | None, val_path: PathLike | None) -> dict[str, Path]:
+    """The path of train, and those of val and test that are set."""
+    given = {"val": val_path, "test": test_path}
+    others = {split: existing(each, f"data.{split}_path") for split, each in given.items() if each is not None}
+    return {"train": existing(path), **others}
+
+
+def _unpacked(path: Path) -> Path:
+    return path.with_suffix("") if path.suffix.lower() in (".gz", ".bz2", ".xz") else path
+
+
 def suffix_of(path: Path) -> str:
-    """The extension in lower case, looking past any `.gz`."""
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+    """The extension in lower case, looking past that of a packed file."""
+    return _unpacked(path).suffix.lower()
+
+
+def stem_of(path: Path) -> str:
+    """The name without the extension, and without that of a packed file."""
+    return _unpacked(path).stem
 
 
 @contextmanager
@@ -56,11 +85,11 @@ def reading(path: object, form: str) -> Iterator[None]:
 
 
 def read_bytes(path: Path) -> bytearray:
-    """The content of a file, unpacked if it is gzip."""
+    """The content of a file, unpacked if it is gzip, bzip2 or xz."""
     content = bytearray()
     with reading(path, "a file"), path.open("rb") as file:
         check_limit(path.stat().st_size, "bytes", path)
-        stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
+        stream = next((unpack(file) for start, unpack in _UNPACKERS.items() if re.match(start, file.peek(10))), file)
         while block := stream.read(1 << 24):
             content += block
             check_limit(len(content), "bytes", path)
@@ -70,7 +99,8 @@ def read_bytes(path: Path) -> bytearray:
 def read_text(path: Path, encoding: str | None = None) -> str:
     """The file's text, with "\\n" for every line ending. Without an `encoding`, it is detected."""
     content = read_bytes(path)
-    given, encoding = encoding, encoding or detect_encoding(content)
+    given, is_ascii = encoding, content.isascii() and 0 not in content
+    encoding = given or ("utf-8" if is_ascii else detect_encoding(content))
     if encoding == "cp1252" and not given:
         log.warning("%s is not valid UTF-8 and is read as Windows-1252. If that is wrong, set data.encoding.", path)
     try:
@@ -86,7 +116,7 @@ def read_text(path: Path, encoding: str | None = None) -> str:
         raise InputError(f"{path} is not text: it holds zero bytes. Check its extension, or set data.encoding.")
     if not text or text.isspace():
         raise InputError(f"{path} is empty. Name a file that holds data.")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
 
 
 def plain(text: str) -> str:

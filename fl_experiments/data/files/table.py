@@ -1,5 +1,6 @@
 """A table as it was read, before any column is given a meaning."""
 
+import logging
 import re
 import unicodedata
 from collections import defaultdict
@@ -10,8 +11,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from fl_experiments.data.files.limits import check_limit
 from fl_experiments.data.keys import FileFormat
 from fl_experiments.errors import InputError, suggest
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +30,19 @@ class Table:
     """What the user set about the file. It is saved with a model, to read new files in the same way."""
     likely_decimal: str | None = "."
     """The decimal mark to assume for a column that can be read with either, such as one of 1.234."""
+    split: str | None = None
+    """train, val or test. Without one, the first table of a source trains and any other is for testing."""
+    files: Sequence[str] = ()
+    """If the rows come from several files, their names. `origin` then holds each row's position among them."""
+    origin: np.ndarray | None = None
+    clients: Sequence[str] | None = None
+    """The client of each of `files`, for data that has no client column."""
+    label: str | None = None
+    """The label's column, if the file's format says which it is."""
+    categorical: frozenset[str] = frozenset()
+    """The columns that the file's format declares to hold categories."""
+    is_sparse: bool = False
+    """Whether the file's format leaves out zeros, so that a column which it lacks is 0."""
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -47,24 +64,64 @@ class Table:
             raise InputError(f"{self.file} has no column '{name}' ({key}). {suggest(str(name), self.columns)}")
         return found
 
+    def place(self, position: Any) -> str:
+        """The file and the row of a position in the table, for a message."""
+        return f"{self.file if self.origin is None else self.files[self.origin[position]]}, row {self.rows[position]}"
+
     def error(self, position: Any, message: str) -> InputError:
-        return InputError(f"{self.file}, row {self.rows[position]}: {message}")
+        return InputError(f"{self.place(position)}: {message}")
 
     def take(self, positions: np.ndarray) -> "Table":
+        """The rows at these positions, in their order."""
         columns = {name: column.take(positions) for name, column in self.columns.items()}
-        return replace(self, columns=columns, rows=self.rows[positions])
+        origin = None if self.origin is None else self.origin[positions]
+        return replace(self, columns=columns, rows=self.rows[positions], origin=origin)
+
+    def name_unused_columns(self, *used: object) -> None:
+        """Log the columns that are not among the `used`, each of which is None, a name or a list of names."""
+        taken = {self.lookup(name) for names in used for name in as_names(names)}
+        if unused := [name for name in self.columns if name not in taken]:
+            log.info("%s: columns that are not used: %s.", self.file, brief(unused, 30))
+
+    def padded(self, names: Iterable[str]) -> "Table":
+        """A sparse table with a column of zeros for each of `names` that it lacks; any other as it is."""
+        if not self.is_sparse:
+            return self
+        return replace(self, columns=dict.fromkeys(names, pa.array(np.zeros(len(self)))) | self.columns)
+
+
+def from_arrow(arrow: pa.Table, place: str) -> Table:
+    """An Arrow table as ours, with nested fields as columns named `outer.inner`."""
+    depth = 0
+    while any(pa.types.is_struct(field.type) for field in arrow.schema):
+        check_limit(depth := depth + 1, "levels of nesting", place)
+        arrow = arrow.flatten()
+    columns = {}
+    for name, column in zip(arrow.column_names, arrow.columns, strict=True):
+        kind = column.type.value_type if pa.types.is_dictionary(column.type) else column.type
+        if name in columns:
+            raise InputError(f"{place}: the column '{name}' appears twice. Rename one.")
+        columns[name] = column.cast(
+            pa.large_string() if kind in (pa.string(), pa.string_view()) else kind
+        ).combine_chunks()
+    return Table(place, columns, np.arange(1, len(arrow) + 1))
 
 
 def name_key(name: object) -> str:
-    """A column's name without letter case, spaces, hyphens and underscores, for matching."""
-    return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFKC", str(name))).casefold()
+    """A column's name for matching: without letter case, spaces, hyphens, underscores and a comment's mark."""
+    return re.sub(r"[\s_-]+|^#(?=.)", "", unicodedata.normalize("NFKC", str(name))).casefold()
+
+
+def look_of(name: str) -> str:
+    """A name without letter case, surplus spaces and a final full stop."""
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().rstrip(".").split())
 
 
 def lookalikes(names: Iterable[str]) -> list[str]:
     """Names that differ only in letter case, spacing or a full stop: likely one thing, typed in two ways."""
     groups = defaultdict(list)
     for name in names:
-        groups[" ".join(unicodedata.normalize("NFKC", name).casefold().rstrip(".").split())].append(name)
+        groups[look_of(name)].append(name)
     return [name for group in groups.values() if len(group) > 1 for name in group]
 
 
@@ -77,4 +134,4 @@ def as_names(names: object) -> list[str]:
 
 def brief(names: Sequence[object], count: int = 8) -> str:
     """The first few names in quotes, for a message."""
-    return ", ".join(f"'{str(name)[:40]}'" for name in names[:count]) + (", ..." if len(names) > count else "")
+    return ", ".join(f"'{str(name)[:60]}'" for name in names[:count]) + (", ..." if len(names) > count else "")

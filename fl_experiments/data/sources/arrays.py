@@ -1,4 +1,4 @@
-"""A user's NumPy arrays: examples of one shape, or clips."""
+"""A user's arrays: examples of one shape, or clips."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -6,34 +6,53 @@ from typing import Any
 
 import numpy as np
 
-from fl_experiments.data.dataset import Dataset, Spec
-from fl_experiments.data.files.arrays import ArrayRows, Part, channels_first, read_inputs, read_parts
-from fl_experiments.data.files.reading import PathLike
+from fl_experiments.data.dataset import LEFT_OUT, Dataset, Spec
+from fl_experiments.data.files.array_parts import read_inputs, read_parts
+from fl_experiments.data.files.arrays import ArrayRows, Part, channels_first
+from fl_experiments.data.files.reading import PathLike, paths_by_split
+from fl_experiments.data.keys import ColumnRoles, LabelKeys, key_groups
 from fl_experiments.data.rows import Rows
 from fl_experiments.data.tensors import membership, read_targets
 from fl_experiments.errors import InputError
 
 
+@key_groups
 def arrays(
     path: PathLike | None = None,
     test_path: PathLike | None = None,
-    task: str | None = None,
+    val_path: PathLike | None = None,
+    input: str | None = None,
     classes: int | None = None,
     axes: Sequence[int] | None = None,
     mirror: bool = False,
+    *,
+    roles: ColumnRoles,
 ) -> Dataset:
     """The source `data=arrays`. Its arguments are the keys in conf/data/arrays.yaml."""
-    parts = read_parts(path, test_path, axes)
+    parts = read_parts(paths_by_split(path, test_path, val_path), axes, x=input, y=roles.label, client=roles.client)
     places = [part.place for part in parts]
-    y, label_spec = read_targets([part.y for part in parts], places, task, classes)
+    y, label_spec = _targets([part.y for part in parts], places, parts[0], roles, classes)
     xs = [channels_first(part.x, 1) for part in parts]
     white = _white(xs[0], 1)
     rows = ArrayRows(xs, places, y, white=white, lazy=isinstance(parts[0].x, np.memmap))
-    per_row = membership([len(x) for x in xs], [part.client for part in parts], places[0])
-    encoding = {"source": "arrays", "white": white, "axes": axes and list(axes)}
+    per_row = _membership(parts)
+    encoding = {"source": "arrays", "white": white, "axes": axes and list(axes)} | ({"input": input} if input else {})
     spec = Spec(shape=rows.shape, mirror=mirror, encoding=encoding, **label_spec)
     row_classes = y if spec.target == "class" else None
     return Dataset.of(rows.loaded(), spec, rows.fingerprint(*per_row.values()), classes=row_classes, **per_row)
+
+
+def _targets(
+    ys: list[np.ndarray], places: list[str], train: Part, keys: LabelKeys, classes: int | None = None
+) -> tuple[np.ndarray, dict[str, Any]]:
+    if train.is_typed:
+        return read_targets(ys, places, keys, classes)
+    return read_targets([y.astype(float) if y.dtype.kind in "iu" else y for y in ys], places, keys, classes, "table")
+
+
+def _membership(parts: Sequence[Part]) -> dict[str, Any]:
+    sizes, clients, splits = zip(*((len(part.x), part.client, part.split) for part in parts), strict=True)
+    return membership(sizes, clients, parts[0].place, splits)
 
 
 def _white(x: np.ndarray, leading: int) -> int:
@@ -41,7 +60,7 @@ def _white(x: np.ndarray, leading: int) -> int:
 
 
 def clips(
-    parts: Sequence[Part], task: str | None, per_step: bool | None, axes: Sequence[int] | None, mirror: bool
+    parts: Sequence[Part], keys: LabelKeys, per_step: bool | None, axes: Sequence[int] | None, mirror: bool
 ) -> Dataset:
     """Sequences from `x` of rows × time × ..., with any `length`."""
     places, lengths = [part.place for part in parts], np.concatenate([_lengths(part) for part in parts])
@@ -51,7 +70,7 @@ def clips(
         raise InputError(f"{places[timed.index(False)]}: labels per step need a y of rows × time. Check data.per_step.")
     ys = [part.y[np.arange(part.x.shape[1]) < _lengths(part)[:, None]] if per_step else part.y for part in parts]
     labelled = [f"{place} (counting steps)" for place in places] if per_step else places
-    y, label_spec = read_targets(ys, labelled, task)
+    y, label_spec = _targets(ys, labelled, parts[0], keys)
     classes = None if label_spec["target"] != "class" else commonest(y, lengths) if per_step else y
     if per_step:
         y, flat = np.zeros((len(lengths), lengths.max(), *y.shape[1:]), y.dtype), y
@@ -59,7 +78,7 @@ def clips(
     xs = [channels_first(part.x, 2) for part in parts]
     white, lazy = _white(xs[0], 2), isinstance(parts[0].x, np.memmap)
     rows = ArrayRows(xs, places, y, lengths=lengths, per_step=per_step, white=white, lazy=lazy)
-    per_row = membership([len(x) for x in xs], [part.client for part in parts], places[0])
+    per_row = _membership(parts)
     encoding = {"source": "arrays", "white": white, "axes": axes and list(axes)}
     label_spec["labels_per_step"] = per_step
     spec = Spec(shape=rows.shape, sequential=True, mirror=mirror, encoding=encoding, **label_spec)
@@ -82,12 +101,13 @@ def _lengths(part: Part) -> np.ndarray:
 
 
 def commonest(labels: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """The commonest class of each sequence, given the labels of all steps end to end."""
-    return np.array([np.bincount(steps).argmax() for steps in np.split(labels, np.cumsum(lengths)[:-1])])
+    """The commonest class of each sequence, given all steps' labels end to end. A step left out takes its sequence."""
+    sequences = np.split(labels, np.cumsum(lengths)[:-1])
+    return np.array([LEFT_OUT if LEFT_OUT in steps else np.bincount(steps).argmax() for steps in sequences])
 
 
 def read_new_arrays(path: Path, spec: Spec) -> Rows:
-    part = read_inputs(path, spec.encoding.get("axes"))
+    part = read_inputs(path, spec.encoding.get("axes"), spec.encoding.get("input"))
     lengths, leading = (_lengths(part), 2) if spec.sequential else (None, 1)
     x: Any = part.x if part.x.shape[leading:] == spec.shape else channels_first(part.x, leading)
     if x.shape[leading:] == (np.prod(spec.shape),):

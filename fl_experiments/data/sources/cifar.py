@@ -1,17 +1,15 @@
 """CIFAR-10 and CIFAR-100, in their binary or Python form. Archives are read in memory, never unpacked to disk."""
 
-import io
-import pickle
 import re
 import tarfile
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from fl_experiments.data.dataset import Dataset
 from fl_experiments.data.files.download import fetch
 from fl_experiments.data.files.limits import check_limit
+from fl_experiments.data.files.pickles import unpickle
 from fl_experiments.data.files.reading import PathLike, existing, reading
 from fl_experiments.data.sources.mnist import image_set
 from fl_experiments.errors import InputError
@@ -44,7 +42,7 @@ def _cifar(path: PathLike | None, classes: int) -> Dataset:
             images.append(np.concatenate(pixels).reshape(-1, 3, 32, 32))
             labels.append(np.concatenate(numbers))
         if classes == 100 and "meta" in files:
-            names = tuple(name.decode() for name in _unpickle(files["meta"])[b"fine_label_names"])
+            names = tuple(name.decode() for name in unpickle(files["meta"], place)[b"fine_label_names"])
     return image_set(images, labels, [place, place], names, mirror=True)
 
 
@@ -71,27 +69,6 @@ def _read_batch(files: dict[str, bytes], name: str, classes: int, place: Path) -
         return records[:, label + 1 :], records[:, label]
     if name not in files:
         raise InputError(f"{place} lacks '{name}'. Set data.path to {min(ARCHIVES[classes])}, or to its folder.")
-    batch = _unpickle(files[name])
-    pixels = np.frombuffer(batch[b"data"].state[-1], np.uint8).reshape(-1, PIXELS)
+    batch = unpickle(files[name], place)
+    pixels = np.frombuffer(batch[b"data"].tobytes(), np.uint8).reshape(-1, PIXELS)
     return pixels, np.array(batch[b"labels" if classes == 10 else b"fine_labels"], np.int64)
-
-
-class _Inert:
-    """Stands in for each NumPy object in a pickle, and only keeps its state. An array's bytes come last in that."""
-
-    def __init__(self, *arguments: Any) -> None:
-        pass
-
-    def __setstate__(self, state: Any) -> None:
-        self.state = state
-
-
-class _DataOnly(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        if module.startswith("numpy") and name in ("_reconstruct", "ndarray", "dtype"):
-            return _Inert
-        raise pickle.UnpicklingError(f"it asks for {module}.{name}, and data files may not run code")
-
-
-def _unpickle(content: bytes) -> Any:
-    return _DataOnly(io.BytesIO(content), encoding="bytes").load()

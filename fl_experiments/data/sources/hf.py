@@ -10,14 +10,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fl_experiments.data.dataset import Dataset, Spec
-from fl_experiments.data.files.formats import from_arrow, tidy
-from fl_experiments.data.files.labels import labelled_rows, read_clients, read_labels
-from fl_experiments.data.files.pictures import IMAGE_ENCODING, ImageRows
+from fl_experiments.data.dataset import Dataset
+from fl_experiments.data.files import cells
+from fl_experiments.data.files.folders import name_unused, split_of
+from fl_experiments.data.files.formats import tidy
+from fl_experiments.data.files.joining import by_split_column
+from fl_experiments.data.files.labels import labelled_rows
 from fl_experiments.data.files.reading import PathLike, existing, reading
-from fl_experiments.data.files.table import Table
+from fl_experiments.data.files.table import Table, as_names, from_arrow
 from fl_experiments.data.keys import ColumnChoices, ColumnRoles, ImageKeys, TokenKeys, key_groups, refuse_set
-from fl_experiments.data.rows import Rows
+from fl_experiments.data.sources.images import from_images
 from fl_experiments.data.sources.table import from_tables
 from fl_experiments.data.sources.text import from_texts
 from fl_experiments.errors import InputError, import_extra, suggest
@@ -33,6 +35,7 @@ def hf(
     test_split: str | None = None,
     text: str | None = None,
     image: str | None = None,
+    val_split: str | None = None,
     *,
     roles: ColumnRoles,
     choices: ColumnChoices,
@@ -43,32 +46,65 @@ def hf(
     splits = _load(path, subset, split)
     if test_split is None and split != "test" and "test" in splits:
         test_split = "test"
-    names = [split, test_split] if test_split else [split]
-    for key, name in zip(("split", "test_split"), names, strict=False):
+    keys = {"train": ("split", split), "val": ("val_split", val_split), "test": ("test_split", test_split)}
+    names = {role: name for role, (_, name) in keys.items() if name}
+    for role, name in names.items():
         if name not in splits:
-            raise InputError(f"{path} has no split '{name}' (data.{key}). {suggest(name, splits)}")
+            raise InputError(f"{path} has no split '{name}' (data.{keys[role][0]}). {suggest(name, splits)}")
+    others = [name for name in splits if name not in names.values()]
     kinds = {name: type(feature).__name__ for name, feature in splits[split].features.items()}
     pictures, classes = ([name for name in kinds if kinds[name] == kind] for kind in ("Image", "ClassLabel"))
     label = classes[0] if roles.label is None and len(classes) == 1 else roles.label
     roles = replace(roles, label=label, task="class" if roles.task is None and label in classes else roles.task)
+    tables = [
+        replace(_as_table(splits[name], pictures, f"{path} ({name})"), split=role) for role, name in names.items()
+    ]
+    _require_test_labels(tables[-1], roles, others)
     if text is None and image is None and choices == ColumnChoices():
-        image, text = (pictures[0], None) if pictures else (None, "text" if "text" in kinds else None)
+        image, text = (pictures[0], None) if pictures else (None, _column_of_texts(tables[0], roles))
     elif sum((text is not None, image is not None, choices != ColumnChoices())) > 1:
         raise InputError("The input is texts (data.text), images (data.image) or columns. Set the keys of only one.")
     if image is None:
         refuse_set(image_keys, f"{path} is not read as images")
     if text is None:
         tokens.refuse(f"{path} is not read as texts")
-    tables = [_as_table(splits[name], pictures, f"{path} ({name})") for name in names]
+    name_unused(path, "splits", others, "data.val_split and data.test_split name the ones to score on.")
+    tables = by_split_column(tables, as_names(roles.label) + as_names(roles.client))
     if image is not None:
         if image not in pictures:
             raise InputError(f"{path} has no column of images '{image}' (data.image). {suggest(image, pictures)}")
-        files = [splits[name].with_format("arrow")[:][image] for name in names]
+        name_unused(path, "columns of images", [name for name in pictures if name != image])
+        files = {f"{path} ({name})": splits[name].with_format("arrow")[:][image] for name in names.values()}
         return _from_images(tables, files, roles, image_keys)
     tables = [tidy(table) for table in tables]
     if text is not None:
         return from_texts(tables, text, roles, tokens, "text")
     return from_tables(tables, roles, choices)
+
+
+def _require_test_labels(table: Table, roles: ColumnRoles, others: list[str]) -> None:
+    """Benchmarks such as GLUE hide the labels of their test split."""
+    names = [table.lookup(name) for name in as_names(roles.label)] if table.split == "test" else []
+    if any(name is None or table.columns[name].null_count == len(table) for name in names):
+        instead = next((name for name in others if split_of(name) == "val"), None)
+        fix = (
+            f"Set data.test_split={instead}" if instead else "To hold out training rows instead, set data.test_split=''"
+        )
+        raise InputError(f"{table.file} has no labels, so it cannot be scored. {fix}.")
+
+
+def _column_of_texts(table: Table, roles: ColumnRoles) -> str | None:
+    """The column `text`, or else the only column of sentences, if no other input is there but a row number."""
+    if "text" in table.columns:
+        return "text"
+    reserved = {table.lookup(name) for name in as_names(roles.label) + as_names(roles.client)}
+    inputs = [name for name in table.columns if name not in reserved and name.lower() not in ("idx", "id", "index")]
+    if not inputs or not all(cells.is_text(table.columns[name].type) for name in inputs):
+        return None
+    own = [name for name in inputs if len(pc.unique(table.columns[name])) > max(20, len(table) / 2)]
+    if own and len(inputs) > 1:
+        raise InputError(f"{table.file} has the texts {inputs}. Name the input, as in data.text={own[0]}.")
+    return own[0] if own else None
 
 
 def _load(path: PathLike | None, subset: str | None, split: str) -> dict[str, Any]:
@@ -103,25 +139,17 @@ def _as_table(split: Any, pictures: list[str], place: str) -> Table:
     return table
 
 
-def _from_images(tables: list[Table], files: list[Any], roles: ColumnRoles, image_keys: ImageKeys) -> Dataset:
+def _from_images(tables: list[Table], files: dict[str, Any], roles: ColumnRoles, image_keys: ImageKeys) -> Dataset:
     tables = [labelled_rows(table, roles) for table in tables]
-    labels, per_row = read_labels(tables, roles), read_clients(tables, roles.client)
+    starts = np.cumsum([0, *map(len, tables)])
+    tables[0].name_unused_columns(roles.label, roles.client)
 
     def locate(row: int) -> tuple[str, Path | bytes]:
-        part = int(row >= len(tables[0]))
-        number = int(tables[part].rows[row - part * len(tables[0])])
-        place, cell = f"{tables[part].file}, row {number}", files[part][number - 1].as_py()
+        part = int(np.searchsorted(starts, row, side="right")) - 1
+        table, position = tables[part], row - starts[part]
+        place, cell = table.place(position), files[table.file][int(table.rows[position]) - 1].as_py()
         if not cell or not (cell["bytes"] or cell["path"]):
             raise InputError(f"{place}: the image is missing. Remove the row.")
         return place, cell["bytes"] or Path(cell["path"])
 
-    plain = ImageRows(len(labels.values), locate, None, image_keys.size, image_keys.channels)
-    log.info("%s: images are read as %s.", tables[0].file, plain.shape)
-
-    def encode(train: np.ndarray, owner: np.ndarray) -> tuple[Rows, Spec]:
-        y, label_spec = labels.encode(train)
-        rows = ImageRows(len(y), locate, y, plain.shape[1:], plain.shape[0])
-        return rows, Spec(shape=rows.shape, mirror=image_keys.mirror, encoding=IMAGE_ENCODING, **label_spec)
-
-    mark = plain.fingerprint(labels.values, *per_row.values())
-    return Dataset(len(plain), encode, mark, labels.classes, **per_row)
+    return from_images(tables, locate, roles, image_keys)

@@ -1,48 +1,148 @@
-"""A user's images, in a folder for each class, and optionally for each client above those."""
+"""A user's images: in a folder for each class, optionally below one for each client, or listed in a table."""
 
 import logging
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from fl_experiments.data.dataset import Dataset, Spec
-from fl_experiments.data.files.pictures import IMAGE_ENCODING, ImageRows, find_images
-from fl_experiments.data.files.reading import PathLike, given_paths
-from fl_experiments.data.keys import ImageKeys, key_groups
+from fl_experiments.data.files import cells
+from fl_experiments.data.files.folders import walk, words_of
+from fl_experiments.data.files.formats import read_tables
+from fl_experiments.data.files.image_folders import read_image_folders
+from fl_experiments.data.files.labels import labelled_rows, read_clients, read_labels
+from fl_experiments.data.files.pictures import IMAGE_ENCODING, SUFFIXES, ImageRows
+from fl_experiments.data.files.reading import PathLike, existing, given_paths, paths_by_split
+from fl_experiments.data.files.table import Table, as_names
+from fl_experiments.data.keys import ColumnRoles, FileFormat, ImageKeys, key_groups, refuse_set
+from fl_experiments.data.rows import Rows
 from fl_experiments.data.tensors import membership, read_targets
-from fl_experiments.errors import InputError
+from fl_experiments.errors import InputError, no_effect
 
 log = logging.getLogger(__name__)
 
+_LABEL_WORDS, _CLIENT_WORDS = {"label", "class", "target", "category", "y"}, {"client", "user"}
+
 
 @key_groups
-def images(path: PathLike | None = None, test_path: PathLike | None = None, *, image_keys: ImageKeys) -> Dataset:
+def images(
+    path: PathLike | None = None,
+    test_path: PathLike | None = None,
+    val_path: PathLike | None = None,
+    image: str | None = None,
+    image_dir: PathLike | None = None,
+    *,
+    roles: ColumnRoles,
+    image_keys: ImageKeys,
+    file_format: FileFormat,
+) -> Dataset:
     """The source `data=images`. Its arguments are the keys in conf/data/images.yaml."""
-    folders = given_paths(path, test_path)
-    found = [find_images(folder) for folder in folders]
-    levels = [_levels(folder, files) for folder, files in zip(folders, found, strict=True)]
-    y, label_spec = read_targets([names[:, -1] for names in levels], folders, "class")
+    paths = paths_by_split(path, test_path, val_path)
+    if not paths["train"].is_dir() and not any(is_image_name(file.path.name) for file in walk(paths["train"])):
+        named = as_names(image) + as_names(roles.label) + as_names(roles.client)
+        tables = read_tables(given_paths(path, test_path), file_format, named, val_path)
+        return _from_list(tables, image, image_dir, roles, image_keys)
+    reason = f"{path} is a folder of images, not a table that lists them"
+    refuse_set(file_format, reason)
+    refuse_set(roles, reason, "label", "client", "task")
+    if image or image_dir:
+        raise no_effect("data.image" if image else "data.image_dir", reason)
+    return _from_folders(paths, roles, image_keys)
+
+
+def _from_folders(paths: dict[str, Path], roles: ColumnRoles, image_keys: ImageKeys) -> Dataset:
+    found = read_image_folders(paths)
+    places = [paths.get(split, f"{paths['train']} ({split})") for split in found]
+    levels = [np.array([picture.levels for picture in pictures]) for pictures in found.values()]
+    y, label_spec = read_targets([names[:, -1] for names in levels], places, replace(roles, task="class"))
     clients = [names[:, 0] if names.shape[1] == 2 else None for names in levels]
-    per_row = membership([len(files) for files in found], clients, folders[0])
-    files = [file for part in found for file in part]
+    per_row = membership([*map(len, levels)], clients, places[0], [*found])
+    files = [picture.path for pictures in found.values() for picture in pictures]
     rows = image_files(files, y, image_keys.size, image_keys.channels)
-    log.info("%s: %d images in %d classes, read as %s.", folders[0], len(found[0]), label_spec["outputs"], rows.shape)
+    counts = ", ".join(f"{len(pictures):,} {split}" for split, pictures in found.items())
+    log.info("%s: images are read as %s (%s).", places[0], rows.shape, counts)
     spec = Spec(shape=rows.shape, mirror=image_keys.mirror, encoding=IMAGE_ENCODING, **label_spec)
     sizes = np.array([file.lstat().st_size for file in files])
     return Dataset.of(rows, spec, rows.fingerprint(sizes, y, *per_row.values()), classes=y, **per_row)
 
 
 def image_files(files: list[Path], y: np.ndarray | None, size: Any, channels: int | None) -> ImageRows:
+    """Rows that open these files when they are taken."""
     return ImageRows(len(files), lambda row: (str(files[row]), files[row]), y, size, channels)
 
 
-def _levels(folder: Path, files: list[Path]) -> np.ndarray:
-    """The names of the folders between `folder` and each file."""
-    names = [file.relative_to(folder).parts[:-1] for file in files]
-    for file, parents in zip(files, names, strict=True):
-        if len(parents) not in (1, 2) or len(parents) != len(names[0]):
-            raise InputError(f"{file} is misplaced. Put all images in {folder}/CLASS, or all in {folder}/CLIENT/CLASS.")
-    if "train" in (tops := {parents[0].lower() for parents in names}) and tops & {"test", "val", "valid", "validation"}:
-        raise InputError(f"{folder} holds splits. Set data.path to its train folder, and data.test_path to another.")
-    return np.array(names)
+def is_image_name(name: str) -> bool:
+    """Whether a text ends as the name of an image file does."""
+    return name.lower().endswith(SUFFIXES)
+
+
+def _from_list(
+    tables: list[Table], image: str | None, image_dir: PathLike | None, roles: ColumnRoles, image_keys: ImageKeys
+) -> Dataset:
+    """A table with an image's file in each row. The columns that the user did not name are told by their names."""
+    first = tables[0]
+    if any(map(is_image_name, first.columns)):
+        raise InputError(f"{first.file} starts with an image, not with a header. Set data.header_row=0.")
+    texts = (name for name, column in first.columns.items() if cells.is_text(column.type))
+    image = image or next((name for name in texts if is_image_name(cells.texts(first, name)[0].as_py())), None)
+    image = first.find(image, "data.image")
+    client = roles.client or _named_like(first, _CLIENT_WORDS, image)
+    rest = [name for name in first.columns if name not in (image, client and first.lookup(client))]
+    label = roles.label or _named_like(first, _LABEL_WORDS, image) or (rest[0] if len(rest) == 1 else None)
+    roles = replace(roles, label=label, client=client)
+    return from_listed_images(tables, image, image_dir, lambda table: [Path(table).parent], roles, image_keys)
+
+
+def _named_like(table: Table, words: set[str], image: str) -> str | None:
+    return next((name for name in table.columns if name != image and words & {*words_of(name.lower())}), None)
+
+
+def from_listed_images(
+    tables: Sequence[Table],
+    column: str,
+    image_dir: PathLike | None,
+    usual_folders: Callable[[str], list[Path]],
+    roles: ColumnRoles,
+    image_keys: ImageKeys,
+) -> Dataset:
+    """A dataset of the image files that a column names: in `image_dir`, or else in the `usual_folders` of the list."""
+    tables = [labelled_rows(table, roles) for table in tables]
+    given = None if image_dir is None else [existing(image_dir, "data.image_dir")]
+    files = []
+    for table in tables:
+        table.name_unused_columns(column, roles.label, roles.client)
+        names = cells.texts(table, table.find(column, "data.image")).to_pylist()
+        for position, name in enumerate(names):
+            folders = given or usual_folders(
+                table.file if table.origin is None else table.files[table.origin[position]]
+            )
+            if (file := _image_file(name.replace("\\", "/"), folders)) is None:
+                fix = "Set data.image_dir to the folder that holds the images."
+                raise table.error(position, f"'{name}' names an image file, which is not in {folders[0]}. {fix}")
+            files.append(file)
+    sizes = np.array([file.stat().st_size for file in files])
+    return from_images(tables, lambda row: (str(files[row]), files[row]), roles, image_keys, sizes)
+
+
+def _image_file(name: str, folders: list[Path]) -> Path | None:
+    """Lists often leave out the extension."""
+    endings = [""] if is_image_name(name) else [*SUFFIXES, *map(str.upper, SUFFIXES), ""]
+    return next((file for folder in folders for end in endings if (file := folder / (name + end)).is_file()), None)
+
+
+def from_images(tables: Sequence[Table], locate: Any, roles: ColumnRoles, image_keys: ImageKeys, *more: Any) -> Dataset:
+    """A dataset of labelled tables, whose images `locate` finds as `ImageRows` asks. `more` joins the fingerprint."""
+    labels, per_row = read_labels(tables, roles), read_clients(tables, roles.client)
+    plain = ImageRows(len(labels.values), locate, None, image_keys.size, image_keys.channels)
+    log.info("%s: images are read as %s.", tables[0].file, plain.shape)
+
+    def encode(train: np.ndarray, owner: np.ndarray) -> tuple[Rows, Spec]:
+        y, label_spec = labels.encode(train)
+        rows = ImageRows(len(y), locate, y, plain.shape[1:], plain.shape[0])
+        return rows, Spec(shape=rows.shape, mirror=image_keys.mirror, encoding=IMAGE_ENCODING, **label_spec)
+
+    mark = plain.fingerprint(labels.values, *per_row.values(), *more)
+    return Dataset(len(plain), encode, mark, labels.classes, **per_row)

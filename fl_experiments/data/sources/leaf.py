@@ -1,10 +1,9 @@
-"""The JSON and HDF5 files of LEAF and FLUTE."""
+"""The files of LEAF, FLUTE and TensorFlow Federated, in which each user is a client."""
 
 import logging
 import math
-import unicodedata
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,104 +11,123 @@ import numpy as np
 import pyarrow as pa
 
 from fl_experiments.data.dataset import Dataset, Spec
-from fl_experiments.data.files.arrays import ArrayRows, Part
-from fl_experiments.data.files.limits import check_limit
-from fl_experiments.data.files.reading import PathLike, given_paths, json_values, read_text, reading, suffix_of
+from fl_experiments.data.files.arrays import ArrayRows, Part, has_channels_last
+from fl_experiments.data.files.folders import files_by_split, walk
+from fl_experiments.data.files.reading import PathLike, paths_by_split
 from fl_experiments.data.files.table import Table
-from fl_experiments.data.keys import ColumnRoles, TokenKeys, key_groups
+from fl_experiments.data.files.users import UserReader, user_files
+from fl_experiments.data.keys import ColumnRoles, ImageKeys, LabelKeys, TokenKeys, key_groups, refuse_set
 from fl_experiments.data.rows import Rows
+from fl_experiments.data.sources.images import from_listed_images, is_image_name
 from fl_experiments.data.sources.text import encode_texts, from_texts
-from fl_experiments.data.tensors import check_shapes, check_sizes, membership, read_targets
-from fl_experiments.errors import InputError, import_extra
+from fl_experiments.data.tensors import check_shapes, membership, read_targets
+from fl_experiments.errors import InputError, no_effect
 
 log = logging.getLogger(__name__)
-
-HDF5 = (".hdf5", ".h5", ".hdf")
 
 
 @key_groups
 def leaf(
     path: PathLike | None = None,
     test_path: PathLike | None = None,
-    task: str | None = None,
+    val_path: PathLike | None = None,
+    input: str | None = None,
+    label: str | None = None,
     classes: int | None = None,
     shape: Sequence[int] | None = None,
+    image_dir: PathLike | None = None,
     *,
+    label_keys: LabelKeys,
     tokens: TokenKeys,
+    image_keys: ImageKeys,
 ) -> Dataset:
     """The source `data=leaf`. Its arguments are the keys in conf/data/leaf.yaml."""
-    places = given_paths(path, test_path)
-    splits = [read_users(place) for place in places]
-    if splits[0][0].x.dtype.kind == "U":
-        if classes or shape:
-            raise InputError(f"{path} holds texts, to which data.classes and data.shape do not apply. Remove them.")
-        return _from_texts(splits, places, task, tokens)
-    tokens.refuse(f"{path} holds no texts")
-    ys = [_labels(users) for users in splits]
-    y, label_spec = read_targets(ys, places, task, classes)
-    clients = [np.repeat([user.client for user in users], [len(user.x) for user in users]) for users in splits]
-    per_row = membership([len(part) for part in ys], clients, places[0])
-    rows = _rows([user for users in splits for user in users], y, shape)
-    spec = Spec(shape=rows.shape, encoding={"source": "arrays"}, **label_spec)
+    paths, reader = paths_by_split(path, test_path, val_path), UserReader(input, label)
+    files = files_by_split(paths, user_files, "files of users")
+    places = {split: paths.get(split, paths["train"]) for split in files}
+    splits = {split: reader.read(files[split], places[split]) for split in files}
+    reader.announce(paths["train"])
+    first = splits["train"][0]
+    holds_texts = first.x.dtype == object
+    holds_images = holds_texts and all(map(is_image_name, first.x))
+    if not holds_images:
+        refuse_set(image_keys, f"{path} names no image files", "size", "channels", *["mirror"] * holds_texts)
+        if image_dir is not None:
+            raise no_effect("data.image_dir", f"{path} names no image files")
+    if holds_images or not holds_texts:
+        tokens.refuse(f"{path} holds no texts")
+    if not holds_texts:
+        return _from_numbers(splits, places, label_keys, classes, shape, image_keys.mirror, input)
+    if classes or shape:
+        raise InputError(f"{path} holds texts, to which data.classes and data.shape do not apply. Remove them.")
+    roles = ColumnRoles("y" if holds_images or first.y is not None else None, "user", **asdict(label_keys))
+    tables = [_as_table(splits[split], places[split], split, roles, not holds_images) for split in splits]
+    if holds_images:
+        return from_listed_images(tables, "text", image_dir, _image_folders, roles, image_keys)
+    return _remembering(from_texts(tables, "text", roles, tokens, "leaf"), input)
+
+
+def _remembering(dataset: Dataset, input: str | None) -> Dataset:
+    """The dataset with `data.input` in its encoding, so that prediction reads the same entry of a new file."""
+
+    def encode(train: np.ndarray, owner: np.ndarray) -> tuple[Rows, Spec]:
+        rows, spec = dataset.encode(train, owner)
+        return rows, replace(spec, encoding=spec.encoding | {"input": input})
+
+    return dataset if input is None else replace(dataset, encode=encode)
+
+
+def _image_folders(place: str) -> list[Path]:
+    """Beside the file, or where LEAF keeps CelebA: data/raw/img_align_celeba, for the files in data/train."""
+    folder = Path(place) if Path(place).is_dir() else Path(place).parent
+    return [folder, *(each / "raw/img_align_celeba" for each in (folder, folder.parent))]
+
+
+def _from_numbers(
+    splits: dict[str, list[Part]],
+    places: dict[str, Path],
+    keys: LabelKeys,
+    classes: int | None,
+    shape: Sequence[int] | None,
+    mirror: bool,
+    input: str | None,
+) -> Dataset:
+    ys = [_labels(users) for users in splits.values()]
+    y, label_spec = read_targets(ys, [*places.values()], keys, classes)
+    clients = [np.repeat([user.client for user in users], [len(user.x) for user in users]) for users in splits.values()]
+    per_row = membership([len(part) for part in ys], clients, places["train"], [*splits])
+    first = splits["train"][0]
+    encoding: dict[str, Any] = {"source": "arrays"}
+    if stored := _channels_last(first.x.shape[1:], shape, first.place):
+        encoding |= {"channels_last": list(stored), "white": 255 if first.x.dtype == np.uint8 else 1}
+        log.info("x has its channels last %s; they are moved to the front, and bytes are divided by 255.", stored)
+    rows = _rows([user for users in splits.values() for user in users], y, shape, encoding)
+    spec = Spec(shape=rows.shape, mirror=mirror, encoding=encoding, **label_spec)
     row_classes = y if spec.target == "class" else None
-    return Dataset.of(rows.loaded(), spec, rows.fingerprint(*per_row.values()), classes=row_classes, **per_row)
+    dataset = Dataset.of(rows.loaded(), spec, rows.fingerprint(*per_row.values()), classes=row_classes, **per_row)
+    return _remembering(dataset, input)
 
 
-def read_users(place: Path, labels: bool = True) -> list[Part]:
-    """The users that have rows, in the order of the files."""
-    files = sorted(place.glob("[!.]*")) if place.is_dir() else [place]
-    files = [file for file in files if file == place or suffix_of(file) in (".json", *HDF5)]
-    users = [user for file in files for user in _read_file(file, labels)]
-    check_limit(len(users), "clients", place)
-    filled = [user for user in users if len(user.x)]
-    if not filled:
-        raise InputError(f"{place} has no user with rows. Name a LEAF file in JSON or HDF5, or a folder of them.")
-    if len(filled) < len(users):
-        log.warning("%s: %d users without rows are skipped.", place, len(users) - len(filled))
-    return filled
-
-
-def _read_file(file: Path, labels: bool) -> Iterator[Part]:
-    if suffix_of(file) in HDF5:
-        with reading(file, "HDF5"):
-            roots = [import_extra("h5py", "hdf5", f"Reading {file.name}").File(file, "r")]
-    else:
-        roots = [root for _, root in json_values(unicodedata.normalize("NFC", read_text(file)), file)]
-    for root in roots:
-        if not hasattr(root, "keys") or not hasattr(root.get("user_data"), "keys"):
-            raise InputError(f"{file} is not in LEAF's form: it needs 'user_data', with an entry for each user.")
-        with reading(file, "LEAF data"):
-            data, apart = root["user_data"], root.get("user_data_label") or {}
-            listed = [name.decode() if isinstance(name, bytes) else str(name) for name in root.get("users", ())]
-        for name in dict.fromkeys([*listed, *data]):
-            place = f"{file}, user '{name}'"
-            if name not in data:
-                raise InputError(f"{place} is in 'users' but not in 'user_data'. Add the data, or remove the name.")
-            with reading(place, "numbers in rows of one shape, or one text for each row"):
-                entry = data[name] if hasattr(data[name], "keys") else {"x": data[name]}
-                if "x" not in entry:
-                    raise InputError(f"{place} has no 'x', only {list(entry)}. Store the inputs under 'x'.")
-                y = entry.get("y", apart.get(name)) if labels else None
-                x = entry["x"] if getattr(entry["x"], "dtype", np.dtype("O")).kind in "biuf" else _array(entry["x"])
-                user = Part(place, x, None if y is None else _array(y), name)
-                if len(x):
-                    check_sizes(place, x=x, y=user.y)
-            yield user
-
-
-def _array(values: Any) -> np.ndarray:
-    if getattr(values, "dtype", np.dtype(float)).kind in "OS":  # HDF5's strings.
-        values = values.asstr("utf-8")[()].tolist()
-    array = np.asarray(values)
-    if array.dtype.kind == "U" and array.ndim > 1:
-        return array.astype(float)  # Numbers in quotes. For any other word, NumPy's message names it.
-    return array.astype(float) if array.dtype == object else array  # A null becomes NaN, and is reported by its row.
+def _channels_last(stored: tuple[int, ...], wanted: Sequence[int] | None, place: str) -> tuple[int, ...] | None:
+    """Height × width × channels, if the rows are such pictures by their own shape or by the `wanted` one."""
+    shape = tuple(wanted or stored)
+    if len(stored) == 3 and shape != stored and shape == (stored[2], *stored[:2]):
+        return stored
+    sides = [[side for side in each if side > 1] for each in (stored, shape)]
+    if len(sides[0]) == 3 and len(shape) > 1 and sides[0] != sides[1]:
+        raise InputError(
+            f"{place}: pictures of {stored} cannot take the shape {shape}, which would mix their pixels. "
+            "Remove data.shape."
+        )
+    return shape if has_channels_last(shape) else None
 
 
 def _labels(users: list[Part]) -> np.ndarray:
     for user in users:
         if user.y is None:
-            raise InputError(f"{user.place} has no labels. Store them under 'y', or in 'user_data_label'.")
+            raise InputError(
+                f"{user.place} has no labels. Store them under 'y' or in 'user_data_label', or name them in data.label."
+            )
     check_shapes([user.y.shape[1:] for user in users], [user.place for user in users])
     return np.concatenate([user.y for user in users])
 
@@ -119,43 +137,57 @@ class _Shaped:
     """One user's rows, in memory or in HDF5, which reads a slice far faster than scattered rows."""
 
     x: Any
-    shape: tuple[int, ...]
+    row_shape: tuple[int, ...]
+    has_channels_last: bool
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        own = self.row_shape
+        return (len(self.x), *((own[2], *own[:2]) if self.has_channels_last else own))
 
     def __len__(self) -> int:
-        return self.shape[0]
+        return len(self.x)
 
     def __getitem__(self, rows: np.ndarray) -> np.ndarray:
-        return self.x[rows[0] : rows[-1] + 1][rows - rows[0]].reshape(-1, *self.shape[1:])
+        values = self.x[rows[0] : rows[-1] + 1][rows - rows[0]].reshape(-1, *self.row_shape)
+        return np.moveaxis(values, -1, 1) if self.has_channels_last else values
 
 
-def _rows(users: list[Part], y: np.ndarray | None, shape: Sequence[int] | None) -> ArrayRows:
+def _rows(users: list[Part], y: np.ndarray | None, shape: Sequence[int] | None, encoding: dict[str, Any]) -> ArrayRows:
     stored, places = users[0].x.shape[1:], [user.place for user in users]
     check_shapes([user.x.shape[1:] for user in users], places)
-    shape = tuple(shape or ((1, *stored) if len(stored) in (0, 2) else stored))
+    is_moved = "channels_last" in encoding
+    shape = tuple(encoding.get("channels_last") or shape or ((1, *stored) if len(stored) in (0, 2) else stored))
     if math.prod(shape) != math.prod(stored):
         raise InputError(f"{places[0]}: rows of {stored} cannot take the shape {shape}. Check the file and data.shape.")
-    lazy = not isinstance(users[0].x, np.ndarray)
-    return ArrayRows([_Shaped(user.x, (len(user.x), *shape)) for user in users], places, y, lazy=lazy)
+    xs, lazy = [_Shaped(user.x, shape, is_moved) for user in users], not isinstance(users[0].x, np.ndarray)
+    return ArrayRows(xs, places, y, white=encoding["white"] if is_moved else 1, lazy=lazy)
 
 
 def _texts(users: list[Part]) -> list[str]:
     for user in users:
-        if user.x.dtype.kind != "U" or user.x.ndim != 1:
+        if user.x.dtype != object:
             raise InputError(f"{user.place}: x must hold only numbers, or one text for each row. Remove the rest.")
     return [text for user in users for text in user.x.tolist()]
 
 
-def _from_texts(splits: list[list[Part]], places: list[Path], task: str | None, tokens: TokenKeys) -> Dataset:
-    label, tables = None if splits[0][0].y is None else "y", []
-    for users, place in zip(splits, places, strict=True):
-        columns = {"text": _texts(users), "user": [user.client for user in users for _ in range(len(user.x))]}
-        if label:  # Quoted, because a space or a question mark is a class where the next character is predicted.
-            columns["y"] = [repr(y) if isinstance(y, str) else y for y in _labels(users).tolist()]
-        arrays = {name: pa.array(column) for name, column in columns.items()}
-        tables.append(Table(str(place), arrays, np.arange(1, len(columns["text"]) + 1)))
-    return from_texts(tables, "text", ColumnRoles(label, "user", task), tokens, "leaf")
+def _as_table(users: list[Part], place: Path, split: str, roles: ColumnRoles, quoted: bool) -> Table:
+    """With `quoted`, labels are put in quotes, since a space or a question mark may be a class: the next letter."""
+    columns = {"text": _texts(users), "user": [user.client for user in users for _ in range(len(user.x))]}
+    if roles.label:
+        quoted = quoted and roles.label_map is None
+        columns["y"] = [repr(y) if quoted and isinstance(y, str) else y for y in _labels(users).tolist()]
+    arrays = {name: pa.array(column) for name, column in columns.items()}
+    return Table(str(place), arrays, np.arange(1, len(columns["text"]) + 1), split=split)
 
 
 def read_new_users(path: Path, spec: Spec) -> Rows:
-    users = read_users(path, labels=False)
-    return encode_texts(_texts(users), spec.encoding) if spec.vocabulary else _rows(users, None, spec.shape)
+    """The rows of all users in a file to predict on."""
+    files = user_files(walk(path)) if path.is_dir() else walk(path)
+    users = UserReader(spec.encoding.get("input"), with_labels=False).read(files, path)
+    if spec.vocabulary:
+        return encode_texts(_texts(users), spec.encoding)
+    encoding = spec.encoding
+    if "channels_last" not in encoding and (stored := _channels_last(users[0].x.shape[1:], spec.shape, str(path))):
+        encoding = encoding if stored == spec.shape else {"channels_last": stored, "white": encoding.get("white", 1)}
+    return _rows(users, None, spec.shape, encoding)

@@ -10,6 +10,7 @@ import torch
 from fl_experiments.data.dataset import Dataset, Spec, fingerprint
 from fl_experiments.data.files.download import fetch
 from fl_experiments.data.files.reading import PathLike, existing, read_bytes
+from fl_experiments.data.keys import LabelKeys
 from fl_experiments.data.rows import TensorRows
 from fl_experiments.data.tensors import check_shapes, check_sizes, read_targets
 from fl_experiments.errors import InputError
@@ -64,7 +65,7 @@ def image_set(
     for file, pixels, part in zip(files, images, labels, strict=True):
         check_sizes(file, images=pixels, labels=part)
     check_shapes([part.shape[1:] for part in images], files)
-    y, _ = read_targets(labels, files, "class", len(names))
+    y, _ = read_targets(labels, files, LabelKeys(task="class"), len(names))
     pixels = np.concatenate(images)
     rows = TensorRows({"x": torch.from_numpy(np.divide(pixels, 255, dtype=np.float32)), "y": torch.from_numpy(y)})
     encoding = {"source": "arrays", "white": 255}

@@ -10,11 +10,11 @@ import numpy as np
 import torch
 
 from fl_experiments.data.dataset import Dataset, Spec, fingerprint
-from fl_experiments.data.files.arrays import holds_arrays, read_parts
+from fl_experiments.data.files.array_parts import holds_arrays, read_parts
 from fl_experiments.data.files.features import InputColumns
 from fl_experiments.data.files.formats import read_tables
 from fl_experiments.data.files.labels import labelled_rows, read_clients, read_ids, read_labels
-from fl_experiments.data.files.reading import PathLike, given_paths
+from fl_experiments.data.files.reading import PathLike, given_paths, paths_by_split, suffix_of
 from fl_experiments.data.files.table import Table, as_names
 from fl_experiments.data.keys import ColumnChoices, ColumnRoles, FileFormat, key_groups
 from fl_experiments.data.rows import Rows, SequenceRows
@@ -33,6 +33,7 @@ def sequences(
     per_step: bool | None = None,
     axes: Sequence[int] | None = None,
     mirror: bool = False,
+    val_path: PathLike | None = None,
     *,
     roles: ColumnRoles,
     choices: ColumnChoices,
@@ -46,10 +47,13 @@ def sequences(
                 f"{path} holds arrays named x, y, length and client, so keys about a table's columns, "
                 "such as data.label and data.client, do not apply. Remove them."
             )
-        return clips(read_parts(path, test_path, axes), roles.task, per_step, axes, mirror)
+        return clips(read_parts(paths_by_split(path, test_path, val_path), axes), roles, per_step, axes, mirror)
     if axes is not None or mirror:
         raise InputError(f"data.axes and data.mirror apply to arrays, but {path} is a table. Remove them.")
-    tables = [labelled_rows(table, roles, skip=False) for table in read_tables(files, file_format, named)]
+    tables = read_tables(files, file_format, named, val_path)
+    if suffix_of(Path((tables[0].files or [tables[0].file])[0])) == ".ts":  # The format names both columns.
+        roles, sequence = replace(roles, label=roles.label or tables[0].label), sequence or "sequence"
+    tables = [labelled_rows(table, roles, skip=False) for table in tables]
     return _from_steps(tables, tables[0].find(sequence, "data.sequence"), per_step, roles, choices)
 
 
@@ -86,10 +90,12 @@ def _from_steps(
 
 
 def _grouped(table: Table, sequence: str, client: str | None) -> tuple[Table, np.ndarray]:
-    """Each sequence's rows together, in the file's order, and their counts. Two clients may use the same id."""
+    """Each sequence's rows together, in the file's order, and their counts. Clients or files may use the same id."""
     key = read_ids(table, sequence, "data.sequence").dictionary_encode().indices.to_numpy().astype(np.int64)
     if client is not None and table.lookup(client) is not None:
         key = key * len(table) + read_ids(table, client, "data.client").dictionary_encode().indices.to_numpy()
+    elif table.origin is not None:
+        key = key * len(table.files) + table.origin
     _, first, group, counts = np.unique(key, return_index=True, return_inverse=True, return_counts=True)
     return table.take(np.argsort(first[group], kind="stable")), counts[np.argsort(first)]
 

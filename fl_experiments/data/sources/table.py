@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,7 @@ log = logging.getLogger(__name__)
 def table(
     path: PathLike | None = None,
     test_path: PathLike | None = None,
+    val_path: PathLike | None = None,
     *,
     roles: ColumnRoles,
     choices: ColumnChoices,
@@ -31,11 +33,12 @@ def table(
 ) -> Dataset:
     """The source `data=table`. Its arguments are the keys in conf/data/table.yaml."""
     named = as_names(roles.label) + as_names(roles.client)
-    return from_tables(read_tables(given_paths(path, test_path), file_format, named), roles, choices)
+    tables = read_tables(given_paths(path, test_path), file_format, named, val_path)
+    return from_tables(tables, replace(roles, label=tables[0].label) if roles.label is None else roles, choices)
 
 
 def from_tables(tables: Sequence[Table], roles: ColumnRoles, choices: ColumnChoices) -> Dataset:
-    """A dataset of the labelled rows of a training table and any test table."""
+    """A dataset of the labelled rows of a training table, and of any for validation and testing."""
     tables = [labelled_rows(part, roles) for part in tables]
     labels, per_row = read_labels(tables, roles), read_clients(tables, roles.client)
     features = InputColumns(tables, roles, choices)
@@ -65,4 +68,4 @@ def encode_new(new: Table, encoding: dict[str, Any]) -> torch.Tensor:
         if "categories" in column and (unseen := sorted(set(distinct(found)) - set(column["categories"]))):
             log.warning("%s: training saw no %s in the column '%s'.", new.file, brief(unseen), column["name"])
     owner = client_numbers(new, encoding["client"], encoding["clients"])
-    return to_matrix(columns, values, owner, new.file)
+    return to_matrix(columns, values, np.full(len(new), -1) if owner is None else owner, new.file)

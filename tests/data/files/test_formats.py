@@ -184,14 +184,14 @@ def test_cells_come_back_as_the_csv_module_wrote_them(tmp_path_factory, rows, de
     padded = [[a, b, *[""] * (0 if delimiter == " " else surplus)] for a, b, surplus in rows]
     csv.writer(text, delimiter=delimiter).writerows([["title"], ["x", "y"], *padded])
     path = write(tmp_path_factory.getbasetemp() / "written.csv", text.getvalue())
-    found = read_delimited(path, FileFormat(delimiter=delimiter), ["x", "y"])
+    found = read_delimited(read_text(path), path, FileFormat(delimiter=delimiter), ["x", "y"])
     assert [found.columns[name].to_pylist() for name in "xy"] == [[row[at] for row in rows] for at in (0, 1)]
     assert found.rows.tolist() == list(range(3, len(rows) + 3))
 
 
 def test_a_long_cell_is_read_and_the_csv_module_keeps_its_limit(tmp_path):
     path = write(tmp_path / "t.csv", f"x,y\n{'a' * 2_000_000},1\n")
-    assert len(read_delimited(path, FileFormat(), ["y"]).columns["x"][0].as_py()) == 2_000_000
+    assert len(read_delimited(read_text(path), path, FileFormat(), ["y"]).columns["x"][0].as_py()) == 2_000_000
     assert csv.field_size_limit() < 2_000_000
 
 

@@ -37,3 +37,15 @@ def test_a_hub_name_is_handed_to_the_library(tmp_path, monkeypatch):
         hf("someone/set", subset="small", test_split="tset")
     with pytest.raises(InputError, match="the hub did not give it"):
         hf("someone/other")
+
+
+def test_sentences_are_read_and_hidden_test_labels_point_to_the_validation_split(tmp_path):
+    def split(labels):
+        columns = {"sentence": [f"line {n}" for n in range(30)], "label": labels * 15, "idx": [*range(30)]}
+        return datasets.Dataset.from_dict(columns).cast_column("label", datasets.ClassLabel(names=["bad", "good"]))
+
+    datasets.DatasetDict(train=split([0, 1]), validation=split([1, 0]), test=split([-1, -1])).save_to_disk(tmp_path)
+    with pytest.raises(InputError, match=r"data\.test_split=validation"):
+        hf(tmp_path)
+    assert encoded(hf(tmp_path, test_split="validation"))[1].encoding["text"] == "sentence"
+    assert hf(tmp_path, test_split="", val_split="validation").is_val.sum() == 30

@@ -3,6 +3,7 @@ import json
 import h5py
 import numpy as np
 import pytest
+from PIL import Image
 
 from fl_experiments.data.sources.leaf import leaf
 from fl_experiments.data.unseen import read_unseen
@@ -16,6 +17,7 @@ LAYOUTS = {
     "together": {"user_data": TOGETHER},
     "labels apart": {"user_data": {user: {"x": x} for user, x in X.items()}, "user_data_label": Y},
     "bare lists": {"user_data": X, "user_data_label": Y},
+    "labels under x": {"user_data": X, "user_data_label": {user: {"x": y} for user, y in Y.items()}},
 }
 
 
@@ -82,3 +84,57 @@ def test_the_files_of_the_fedprox_authors():
     dataset, content = leaf(path), json.loads(path.read_text())
     assert np.bincount(dataset.client).tolist() == content["num_samples"]
     assert encoded(dataset)[0]["x"][0].tolist() == pytest.approx(content["user_data"]["f_00000"]["x"][0])
+
+
+def texts_of(dataset):
+    batch, spec = encoded(dataset)
+    tokens = ["", "?", "", "", *spec.encoding["tokens"][4:]]
+    return ["".join(tokens[token] for token in row) for row in batch["x"].tolist()]
+
+
+def test_sent140s_text_is_its_fifth_field(tmp_path):
+    rows = [["14", "Mon Apr 06 22:19:45 PDT 2009", "NO_QUERY", "u", text, "training"] for text in ("so sad", "yay")]
+    path = save(tmp_path / "t.json", {"user_data": {"u": {"x": rows, "y": [0, 1]}}})
+    assert (texts_of(leaf(path)), texts_of(leaf(path, input="4"))) == (["so sad", "yay"], ["u", "u"])
+    batch, spec = encoded(leaf(path, input="4"))
+    assert whole(read_unseen(path, spec))["x"].equal(batch["x"])
+
+
+def test_reddits_words_are_joined_and_its_facts_are_no_labels(tmp_path, caplog):
+    x = [[["<BOS>", "a", "b"], ["c", "<EOS>", "<PAD>"]], [["<BOS>", "7", "<EOS>"]]]
+    y = [{"target_tokens": rows, "subreddit": name} for rows, name in zip(x, "pq", strict=True)]
+    path = save(tmp_path / "t.json", {"user_data": {"u": {"x": x, "y": y}}})
+    assert (texts_of(leaf(path)), encoded(leaf(path))[1].target) == (["a b c", "7"], "tokens")
+    assert "'y.subreddit'" in caplog.text
+    assert leaf(path, label="subreddit").classes.tolist() == [0, 1]
+
+
+def test_celebas_file_names_are_opened(tmp_path):
+    for folder in ("train", "raw/img_align_celeba"):
+        (tmp_path / folder).mkdir(parents=True)
+    save(tmp_path / "train/all.json", {"user_data": {"u": {"x": ["1.png", "2.png"], "y": [0, 1]}}})
+    with pytest.raises(InputError, match=r"'1\.png' names an image file.*data\.image_dir"):
+        leaf(tmp_path / "train")
+    for name, shade in (("1.png", 0), ("2.png", 255)):
+        Image.new("L", (1, 1), shade).save(tmp_path / "raw/img_align_celeba" / name)
+    for path in (tmp_path, tmp_path / "train", tmp_path / "train/all.json"):
+        assert encoded(leaf(path))[0]["x"].flatten().tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("shape", [None, [3, 6, 5], [6, 5, 3]])
+def test_tffs_pictures_have_their_channels_moved(tmp_path, caplog, shape):
+    pixels = np.random.default_rng(0).integers(256, size=(2, 6, 5, 3), dtype=np.uint8)
+    with h5py.File(path := tmp_path / "t.h5", "w") as file:
+        file["examples/a/image"], file["examples/a/label"], file["examples/a/coarse_label"] = pixels, [0, 1], [1, 0]
+    batch, spec = encoded(leaf(path, shape=shape))
+    assert batch["x"].numpy() == pytest.approx(pixels.transpose(0, 3, 1, 2) / 255)
+    assert whole(read_unseen(path, spec))["x"].equal(batch["x"])
+    assert "'coarse_label'" in caplog.text and leaf(path, label="coarse_label").classes.tolist() == [1, 0]
+    with pytest.raises(InputError, match="would mix their pixels"):
+        leaf(path, shape=[3, 5, 6])
+
+
+def test_a_folder_with_test_files_does_not_train_on_them(tmp_path):
+    for name in ("all_data_niid_0_train_9.json", "all_data_niid_0_test_9.json"):
+        save(tmp_path / name, LAYOUTS["together"])
+    assert leaf(tmp_path).is_test.tolist() == [False] * 3 + [True] * 3

@@ -76,8 +76,15 @@ class Files(Splitting):
 
 
 @dataclass
+class FilesWithValidation(Files):
+    val_path: str | None = path()
+
+
+@dataclass
 class Task:
     task: str | None = one_of("class", "multilabel", "regression")
+    label_map: Any = value()
+    new_classes: str = one_of("refuse", "skip", "add")
 
 
 @dataclass
@@ -93,6 +100,7 @@ class FileFormat:
     encoding: str | None = value()
     header_row: int | None = _count(0, "rows")
     sheet: str | None = value()
+    comment: str | None = value()
 
 
 @dataclass
@@ -119,7 +127,7 @@ class Pictures:
 
 
 @option("data", "table", ".data.sources.table.table")
-class Table(FileFormat, Columns, Roles, Files):
+class Table(FileFormat, Columns, Roles, FilesWithValidation):
     pass
 
 
@@ -129,7 +137,7 @@ class Text(FileFormat, Tokens, Roles, Files):
 
 
 @option("data", "sequences", ".data.sources.sequences.sequences")
-class Sequences(FileFormat, Columns, Roles, Files):
+class Sequences(FileFormat, Columns, Roles, FilesWithValidation):
     sequence: str | None = value()
     per_step: bool | None = value()
     axes: list[int] | None = at_least(0)
@@ -137,19 +145,26 @@ class Sequences(FileFormat, Columns, Roles, Files):
 
 
 @option("data", "arrays", ".data.sources.arrays.arrays")
-class Arrays(Task, Files):
+class Arrays(Task, FilesWithValidation):
+    input: str | None = value()
+    label: str | None = value()
+    client: str | None = value()
     classes: int | None = _count(2, "classes")
     axes: list[int] | None = at_least(0)
     mirror: bool = value()
 
 
 @option("data", "images", ".data.sources.images.images")
-class Images(Pictures, Files):
-    pass
+class Images(FileFormat, Pictures, Roles, FilesWithValidation):
+    image: str | None = value()
+    image_dir: str | None = path()
 
 
 @option("data", "leaf", ".data.sources.leaf.leaf")
-class Leaf(Tokens, Task, Files):
+class Leaf(Pictures, Tokens, Task, FilesWithValidation):
+    input: str | None = value()
+    label: str | None = value()
+    image_dir: str | None = path()
     classes: int | None = _count(2, "classes")
     shape: list[int] | None = at_least(1)
 
@@ -160,6 +175,7 @@ class HuggingFace(Pictures, Tokens, Columns, Roles, Splitting):
     subset: str | None = value()
     split: str = value()
     test_split: str | None = value()
+    val_split: str | None = value()
     text: str | None = value()
     image: str | None = value()
 

@@ -1,6 +1,6 @@
 """Schemas of the algorithms, the partitions and the upload pipeline."""
 
-from fl_experiments.app.config.schemas.base import above, at_least, between, keyless, one_of, option, value, where
+from fl_experiments.app.config.schemas.base import above, at_least, between, keyless, one_of, option, path, value, where
 
 keyless("algo", "fedavg", ".algorithms.fedavg.FedAvg")
 keyless("algo", "scaffold", ".algorithms.scaffold.Scaffold")
@@ -115,6 +115,11 @@ class PowerOfChoice:
 @option("partition", "natural", ".data.partitions.Natural")
 class Natural:
     seed: int | None = at_least(0)
+
+
+@option("partition", "file", ".data.split_files.FromFile")
+class FromFile(Natural):
+    path: str | None = path()
 
 
 @option("partition", "auto", ".data.partitions.Auto")

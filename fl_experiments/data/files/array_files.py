@@ -1,0 +1,134 @@
+"""The named arrays in a file of NumPy, MATLAB or HDF5, or in a text file of numbers."""
+
+import zipfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fl_experiments.data.files import cells
+from fl_experiments.data.files.formats import read_table
+from fl_experiments.data.files.limits import check_limit
+from fl_experiments.data.files.other_formats import refuse_other_format
+from fl_experiments.data.files.pickles import unpickle
+from fl_experiments.data.files.reading import check_archive, reading, stem_of, suffix_of
+from fl_experiments.data.keys import FileFormat
+from fl_experiments.errors import InputError, import_extra
+
+HDF5 = (".hdf5", ".h5", ".hdf")
+BUNDLES = (".npz", ".mat", *HDF5)
+"""Files that hold several arrays. In any other, the file's name is that of its array."""
+TEXTS = (".txt", ".csv", ".tsv", ".dat")
+
+
+def read_arrays(path: Path) -> dict[str, Any]:
+    """The arrays by name, with those in a dict, a struct or a group as `outer/inner`. An npy file is mapped."""
+    refuse_other_format(path, "arrays")
+    if (suffix := suffix_of(path)) in TEXTS:
+        return {stem_of(path): _read_text_array(path)}
+    if suffix in HDF5:
+        return _read_hdf5(path)
+    if suffix == ".mat":
+        return _read_matlab(path)
+    return dict(_flattened(read_numpy(path)))
+
+
+def read_numpy(path: Path) -> dict[str, Any]:
+    """The content of an npy or npz file by name. Python objects in it come as dicts and lists."""
+    with reading(path, "NumPy arrays"):
+        if suffix_of(path) == ".npy":
+            with path.open("rb") as file:
+                objects = _pickled(file, path)
+            return {stem_of(path): np.load(path, mmap_mode="r") if objects is None else objects}
+        check_archive(path)
+        found = {}
+        with zipfile.ZipFile(path) as archive:
+            for name in archive.namelist():
+                with archive.open(name) as member:
+                    objects = _pickled(member, path)
+                    member.seek(0)
+                    found[name.removesuffix(".npy")] = np.lib.format.read_array(member) if objects is None else objects
+        return found
+
+
+def _pickled(file: Any, path: Path) -> Any:
+    """The content of an open npy file if NumPy pickled it, else None."""
+    is_first_version = np.lib.format.read_magic(file) == (1, 0)
+    read_header = np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
+    return unpickle(file.read(), path) if read_header(file)[2].hasobject else None
+
+
+def _flattened(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in values.items():
+        if isinstance(value, Mapping):
+            yield from _flattened(value, f"{prefix}{name}/")
+        else:
+            yield f"{prefix}{name}", value
+
+
+def as_array(value: Any, place: str) -> np.ndarray:
+    """An array of numbers or texts, from a list, a sparse matrix or an array of objects too."""
+    if hasattr(value, "toarray"):
+        check_limit(value.shape[0] * value.shape[1], "values", place)
+        return value.toarray()
+    try:
+        array = value if isinstance(value, np.ndarray) else np.array(value)
+        array = np.array(array.tolist()) if array.dtype == object else array
+    except ValueError:
+        array = np.array(None)
+    if array.dtype == object:
+        raise InputError(
+            f"{place} cannot be read as an array. Object arrays must hold numbers or texts, in rows of one shape. "
+            "Pad sequences to one length, and give their lengths in an array 'length'."
+        )
+    return array
+
+
+def open_hdf5(path: Path) -> Any:
+    """The file, open for reading."""
+    with reading(path, "HDF5"):
+        return import_extra("h5py", "hdf5", f"Reading {path.name}").File(path, "r")
+
+
+def holds_users(path: Path) -> bool:
+    """Whether an HDF5 file has a group for each user."""
+    with open_hdf5(path) as file:
+        return isinstance(file.get("user_data", file.get("examples")), Mapping)
+
+
+def _read_hdf5(path: Path) -> dict[str, Any]:
+    if holds_users(path):
+        raise InputError(f"{path} holds the rows of each user, as LEAF, FLUTE and TFF save them. Use data=leaf.")
+    with open_hdf5(path) as file, reading(path, "HDF5"):
+        found = {name: each for name, each in _flattened(file) if not name.startswith("#")}  # MATLAB's own entries
+        check_limit(sum(each.nbytes for each in found.values()), "bytes", f"{path}, once unpacked")
+        return {name: (each.asstr() if each.dtype.kind in "OS" else each)[()] for name, each in found.items()}
+
+
+def _read_matlab(path: Path) -> dict[str, Any]:
+    from scipy.io import matlab
+
+    with reading(path, "a MATLAB file"):
+        if matlab.matfile_version(path)[0] == 2:  # Version 7.3 is HDF5, with the axes in reverse order.
+            return {name: np.squeeze(array.T) for name, array in _read_hdf5(path).items()}
+        found = matlab.loadmat(path, simplify_cells=True)
+    arrays = {name: array for name, array in _flattened(found) if not name.startswith("__")}
+    return {  # MATLAB pads texts to one length.
+        name: np.char.rstrip(array) if isinstance(array, np.ndarray) and array.dtype.kind == "U" else array
+        for name, array in arrays.items()
+    }
+
+
+def _read_text_array(path: Path) -> np.ndarray:
+    """A row on each line: numbers, or a single word."""
+    table = read_table(path, FileFormat(header_row=0), [])
+    first = [column[0].as_py() for column in table.columns.values()]
+    parsed = {name: cells.numbers(table, name) for name in table.columns}
+    has_header = any(words[0] and not words[1:].any() for _, words in parsed.values())
+    if has_header or (len(first) > 2 and first == [*map(str, range(len(first)))]):
+        raise InputError(f"{path} starts with names of columns. Use data=table, and name the label in data.label.")
+    if len(parsed) == 1 and parsed["1"][1].any():
+        return cells.texts(table, "1").to_numpy(zero_copy_only=False).astype(str)
+    fix = "Correct it, or use data=table, which reads categories."
+    return np.stack([cells.checked_numbers(table, name, fix, each) for name, each in parsed.items()], axis=1)

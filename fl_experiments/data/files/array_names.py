@@ -1,0 +1,29 @@
+"""What the name of an array or of its file says about it: `X_train` and `train_images` are training inputs."""
+
+from fl_experiments.data.files.folders import SPLIT_WORDS, words_of
+
+MEANINGS = {
+    "x": ("x", "images", "image", "imgs", "features", "inputs", "input", "pixels", "fea", "data"),
+    "y": ("y", "labels", "label", "targets", "target", "gnd"),
+    "client": ("client", "clients"),
+    "length": ("length",),
+}
+"""The names of each array, the most telling first."""
+
+
+def meaning_of(name: str, meanings: dict[str, tuple[str, ...]] = MEANINGS) -> tuple[str | None, int, str]:
+    """Which of the `meanings` the name has, if any; how far down that list it stands; and what else is in the name."""
+    words = [word for word in words_of(name) if word.lower() not in SPLIT_WORDS]
+    lower = [word.lower() for word in words]
+    found = []
+    for key, names in meanings.items():
+        for rank, each in enumerate(names):
+            own = [word.lower() for word in words_of(each) if word.lower() not in SPLIT_WORDS]
+            for start in range(len(words)):
+                if lower[start : start + len(own)] == own:
+                    rest = words[:start] + words[start + len(own) :]
+                    found.append((len(rest), key not in ("x", "y"), rank, key, "_".join(rest)))
+    if not found:
+        return None, 0, "_".join(words)
+    *_, rank, key, rest = min(found)
+    return key, rank, rest

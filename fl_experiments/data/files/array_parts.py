@@ -1,0 +1,242 @@
+"""Which arrays of a file or folder are the inputs, labels and clients of training, validation and testing."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fl_experiments.data.files.array_files import BUNDLES, TEXTS, as_array, read_arrays
+from fl_experiments.data.files.array_names import MEANINGS, meaning_of
+from fl_experiments.data.files.arrays import Part
+from fl_experiments.data.files.folders import (
+    PATH_KEYS,
+    SPLIT_WORDS,
+    File,
+    files_by_split,
+    name_unused,
+    split_of,
+    walk,
+    with_suffix,
+    without_split,
+)
+from fl_experiments.data.files.reading import stem_of, suffix_of
+from fl_experiments.data.files.table import brief
+from fl_experiments.data.tensors import check_shapes, check_sizes
+from fl_experiments.errors import InputError
+
+log = logging.getLogger(__name__)
+
+_BINARY = (".npy", *BUNDLES)
+_ADVICE = "data.input, data.label and data.client name the arrays to use."
+
+
+@dataclass(frozen=True, eq=False)
+class _Array:
+    """An array as it was found. `key` is its meaning, and `group` is what it shares with those of the same rows."""
+
+    file: File
+    name: str
+    value: Any
+    key: str | None
+    rank: int
+    group: str
+
+    def __str__(self) -> str:
+        inside = [self.name] if suffix_of(self.file.path) in BUNDLES or not self.file.names else []
+        return "/".join([*self.file.names, *inside])
+
+
+Groups = dict[str, dict[str, _Array]]
+"""The arrays of one split by their group, such as a client's file, and then by their meaning."""
+
+
+def holds_arrays(path: Path) -> bool:
+    """Whether the file, or a file of the folder or pattern, is in a binary format of arrays."""
+    return any(suffix_of(file.path) in _BINARY for file in walk(path))
+
+
+def read_parts(paths: dict[str, Path], axes: Sequence[int] | None, **names: str | None) -> list[Part]:
+    """The arrays of train, then any of val and test. `names` are the user's names for `x`, `y` and `client`."""
+    meanings = MEANINGS | {key: (name,) for key, name in names.items() if name is not None}
+
+    def readable(files: list[File]) -> list[File]:
+        named = (file for file in files if meaning_of(stem_of(file.path), _meanings_in(file, meanings))[0])
+        return with_suffix(_BINARY)(files) or with_suffix(TEXTS)(list(named))
+
+    found = files_by_split(paths, readable, "arrays")
+    content = {file: _arrays_in(file, meanings) for files in found.values() for file in files}
+    splits: dict[str, Groups] = {}
+    for split in PATH_KEYS:
+        own = [array for file in found.get(split, ()) for array in content[file]]
+        beside = [] if split in paths else [array for file in found["train"] for array in content[file]]
+        groups = _groups([array for array in own + beside if split_of(array.name) == split])
+        groups = groups or _groups([array for array in own if not split_of(array.name)])
+        groups = groups or (_groups(own) if len({split_of(array.name) for array in own}) == 1 else {})
+        if split in paths or groups:
+            splits[split] = _complete(groups, own or beside, paths, split, [key for key in names if names[key]])
+    advice = _ADVICE
+    if "val" not in paths and splits.get("val") and _has_plain_names(splits["train"]):
+        advice = (
+            f"To validate on the val arrays, not on a share of the training rows, set data.val_path={paths['train']}."
+        )
+        del splits["val"]
+    used = {str(array) for groups in splits.values() for group in groups.values() for array in group.values()}
+    unused = [str(array) for arrays in content.values() for array in arrays if str(array) not in used]
+    parts = [
+        _part(groups, paths.get(split, paths["train"]), split, axes, set(splits["train"]))
+        for split, groups in splits.items()
+        if groups
+    ]
+    name_unused(paths["train"], "arrays", list(dict.fromkeys(unused)), advice)
+    return _by_split_array(parts)
+
+
+def read_inputs(path: Path, axes: Sequence[int] | None, name: str | None = None) -> Part:
+    """Only `x` and any `length` of a new file: those for testing if it has such. `name` is the user's name for `x`."""
+    meanings = {"x": (*filter(None, [name]), *MEANINGS["x"]), "length": MEANINGS["length"]}
+    files = walk(path)
+    files = with_suffix(_BINARY, TEXTS)(files) if path.is_dir() else files
+    files = [file for file in files if suffix_of(file.path) not in TEXTS or _is_input(file, meanings)]
+    arrays = [array for file in files for array in _arrays_in(file, meanings)]
+    if len(arrays) == 1:
+        arrays = [replace(arrays[0], key="x")]
+    for split in ("test", None, "val", "train"):
+        groups = _groups([array for array in arrays if split_of(array.name, *array.file.names) == split])
+        if groups := {name: group for name, group in groups.items() if "x" in group}:
+            return _part({"": groups[""]} if "" in groups else groups, path, "test", axes, set())
+    raise InputError(f"{path} has no array 'x', only {[*map(str, arrays)]}. Save it as numpy.savez(file, x=x).")
+
+
+def _is_input(file: File, meanings: dict[str, tuple[str, ...]]) -> bool:
+    return not file.names or meaning_of(stem_of(file.path), meanings)[0] is not None
+
+
+def _meanings_in(file: File, meanings: dict[str, tuple[str, ...]]) -> dict[str, tuple[str, ...]]:
+    """Sets of sensor readings come as text files, and call their clients subjects."""
+    is_text = suffix_of(file.path) in TEXTS and meanings.get("client") == MEANINGS["client"]
+    return meanings | {"client": (*MEANINGS["client"], "subject", "subjects")} if is_text else meanings
+
+
+def _arrays_in(file: File, meanings: dict[str, tuple[str, ...]]) -> list[_Array]:
+    arrays, is_bundle = [], suffix_of(file.path) in BUNDLES
+    for name, value in read_arrays(file.path).items():
+        own = name.rpartition("/")[2]
+        key, rank, rest = meaning_of(own, _meanings_in(file, meanings))
+        if (name.lower(), value is not None) == ("split", True):
+            key, rest = "split", ""
+        if is_bundle or own != name:  # The file is the group. Only a file's name may hold one, as x_site1.npy does.
+            outer = [each for each in name.split("/")[:-1] if each not in ("data", "arr_0", stem_of(file.path))]
+            key, group = None if rest else key, [file.client, *map(without_split, outer)]
+        else:
+            group = [*map(without_split, file.names[:-1]), rest]
+        arrays.append(_Array(file, name, value, key, rank, "/".join(filter(None, group))))
+    return arrays
+
+
+def _groups(arrays: list[_Array]) -> Groups:
+    """The best fit for each meaning in each group, if any group has inputs."""
+    groups: Groups = defaultdict(dict)
+    for array in sorted(arrays, key=lambda array: array.rank):
+        if array.key:
+            groups[array.group].setdefault(array.key, array)
+    return dict(sorted(groups.items())) if any("x" in group for group in groups.values()) else {}
+
+
+def _complete(groups: Groups, arrays: list[_Array], paths: dict[str, Path], split: str, named: list[str]) -> Groups:
+    """The groups that have inputs, labels and all that the user named. A split that the user gave must have one."""
+    needed = {"x", "y", *(named if split == "train" else ())}
+    complete = {name: group for name, group in groups.items() if needed <= group.keys()}
+    if not complete and split in paths:
+        lacking = min(needed - {key for group in groups.values() for key in group} or {"y"}, key=[*MEANINGS].index)
+        key = {"x": "data.input", "y": "data.label", "client": "data.client"}[lacking]
+        raise InputError(
+            f"{paths[split]} has no array '{lacking}' for {split}, only {brief([*map(str, arrays)], 20)}. Name it in "
+            f"{key}, or save it as numpy.savez(file, x=x, y=y). For arrays in files of their own, name their folder."
+        )
+    return {"": complete[""]} if "" in complete and split == "train" else complete
+
+
+def _has_plain_names(train: Groups) -> bool:
+    """Whether these are `x` and `y` of one NumPy file or folder, whose validation rows `data.val_path` must ask for."""
+    return [*train] == [""] and all(
+        train[""][key].name.lower() in (key, f"{key}_train")
+        and suffix_of(train[""][key].file.path) in (".npz", ".npy")
+        and len(train[""][key].file.names) < 2
+        for key in "xy"
+    )
+
+
+def _part(groups: Groups, path: Path, split: str, axes: Sequence[int] | None, clients: set[str]) -> Part:
+    """The groups end to end. Each is a client if training has several, `clients`, and no array names the clients."""
+    parts = [_one_group(group, split, axes) for group in groups.values()]
+    check_shapes([part.x.shape[1:] for part in parts], [part.place for part in parts])
+    check_shapes([np.shape(part.y)[1:] for part in parts], [part.place for part in parts])
+    whole = parts[0]
+    if len(parts) > 1:
+        present = [key for key in ("x", "y", "client", "length", "marks") if getattr(whole, key) is not None]
+        if lacking := [(part.place, key) for part in parts for key in present if getattr(part, key) is None]:
+            raise InputError(f"{lacking[0][0]} has no array '{lacking[0][1]}', but {whole.place} has. Make them agree.")
+        joined = {key: np.concatenate([getattr(part, key) for part in parts]) for key in present}
+        whole = replace(whole, place=f"{path} ({split})", **joined)
+    names = list(groups)
+    if names == [""]:  # A single test file belongs to the client that it is named after, if there is one.
+        names = [without_split(stem_of(groups[""]["x"].file.path))]
+    if whole.client is None and len(clients) > 1 and (len(names) > 1 or names[0] in clients):
+        whole = replace(whole, client=np.repeat(names, [len(part.x) for part in parts]))
+    return whole
+
+
+def _one_group(group: dict[str, _Array], split: str, axes: Sequence[int] | None) -> Part:
+    file = group["x"].file.path
+    place = f"{file} ({split})" if split_of(group["x"].name) and suffix_of(file) in BUNDLES else str(file)
+    found = {key: as_array(array.value, f"{array.file.path}") for key, array in group.items()}
+    is_typed = suffix_of(group.get("y", group["x"]).file.path) not in (".mat", *TEXTS)
+    if not is_typed and "client" in found and found["client"].dtype.kind == "f" and not (found["client"] % 1).any():
+        found["client"] = found["client"].astype(np.int64)
+    x = found.pop("x")
+    if axes is not None and sorted(axes) != list(range(x.ndim)):
+        raise InputError(
+            f"data.axes must hold each of 0 to {x.ndim - 1} once, as x in {place} has the shape {x.shape}."
+        )
+    x = x if axes is None else x.transpose(list(axes))
+    if suffix_of(file) == ".mat" and "y" in found and x.ndim and found["y"].ndim and len(x) != len(found["y"]):
+        x, found["y"] = _rows_first(x, found["y"], place)
+    check_sizes(place, x=x, **found)
+    return Part(place, x, marks=found.pop("split", None), split=split, is_typed=is_typed, **found)
+
+
+def _rows_first(x: np.ndarray, y: np.ndarray, place: str) -> tuple[np.ndarray, np.ndarray]:
+    """MATLAB's programs often keep an example in each column."""
+    if len(x) == y.shape[-1]:
+        return x, y.T
+    if x.shape[-1] not in y.shape:
+        return x, y
+    log.info("%s: x has the shape %s, so its last axis is taken for the rows.", place, x.shape)
+    return np.moveaxis(x, -1, 0), y if len(y) == x.shape[-1] else y.T
+
+
+def _by_split_array(parts: list[Part]) -> list[Part]:
+    """Part the training arrays by an array `split` of words such as train and test, if there is one."""
+    train = parts[0]
+    if train.marks is None:
+        return parts
+    words, codes = np.unique(train.marks.astype(str), return_inverse=True)
+    marks = np.array([SPLIT_WORDS.get(word.lower(), "") for word in words])[codes.ravel()]
+    if "" in marks or "train" not in marks or len(marks) != len(train.x):
+        name_unused(train.place, "arrays", ["split"], "To mark rows, it must hold the words train, val and test.")
+        return parts
+    found = {}
+    for split in PATH_KEYS:
+        if (chosen := marks == split).any():
+            arrays = {key: getattr(train, key) for key in ("x", "y", "client", "length")}
+            found[split] = replace(train, split=split, **{k: a[chosen] for k, a in arrays.items() if a is not None})
+    for part in parts[1:]:
+        name_unused(
+            train.place, "rows", [f"split={part.split}"] * (part.split in found), f"{part.place} replaces them."
+        )
+        found[part.split] = part
+    return [found[split] for split in PATH_KEYS if split in found]

@@ -1,0 +1,179 @@
+"""The files behind a path, which may be a folder or a pattern, and what their names say about splits and clients."""
+
+import glob
+import logging
+import os
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from fl_experiments.data.files.limits import check_limit
+from fl_experiments.data.files.reading import is_pattern, reading, stem_of, suffix_of
+from fl_experiments.data.files.table import brief
+from fl_experiments.errors import InputError
+
+log = logging.getLogger(__name__)
+
+SPLIT_WORDS = {
+    **dict.fromkeys(("train", "training", "trainset", "traindata", "mytrain"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "valset", "validset", "dev", "devset"), "val"),
+    **dict.fromkeys(("test", "testing", "testset", "testdata", "mytest", "eval"), "test"),
+}
+PATH_KEYS = {"train": "data.path", "val": "data.val_path", "test": "data.test_path"}
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\dA-Z_]+|\d+")
+_NOTES = re.compile(r"readme|licen[cs]e|citation", re.IGNORECASE)
+
+
+def words_of(name: str) -> list[str]:
+    """The words and numbers in a name such as `X_train` or `trainImages2`, as they are written."""
+    return _WORD.findall(name)
+
+
+def split_of(*names: str) -> str | None:
+    """The split that these names mark: train, val, test or None.
+
+    A name of two splits, such as `train_test`, marks none. Where names disagree, the rows are kept out of training.
+    """
+    marks = [{SPLIT_WORDS.get(word.lower()) for word in words_of(name)} - {None} for name in names]
+    return next((split for split in ("test", "val", "train") if {split} in marks), None)
+
+
+def without_split(name: str) -> str:
+    """`A` of `A_train`, so that a client's training and test files have the same name."""
+    rest = _WORD.sub(lambda word: "\0" if word[0].lower() in SPLIT_WORDS else word[0], name)
+    return "_".join(filter(None, (piece.strip("_-. ") for piece in rest.split("\0")))) if "\0" in rest else name
+
+
+@dataclass(frozen=True)
+class File:
+    """A file, with the names that lead to it from the folder that the user gave. A file given by itself has none."""
+
+    path: Path
+    names: tuple[str, ...] = ()
+
+    @property
+    def client(self) -> str:
+        """The names without the extension and the split, or "" if nothing else is in them."""
+        names = [*self.names[:-1], stem_of(self.path)] if self.names else []
+        return "/".join(filter(None, map(without_split, names)))
+
+
+def walk(path: Path) -> list[File]:
+    """The file, or all files in the folder or pattern, in the order of their paths. Hidden ones do not count."""
+
+    def below(place: Path, names: tuple[str, ...]) -> list[File]:
+        if not place.is_dir():
+            return [File(place, names)]
+        check_limit(len(names) + 1, "levels of nesting", place, "Remove the link that loops, or flatten the folders.")
+        entries = sorted(entry for entry in place.iterdir() if not entry.name.startswith((".", "~$", "__MACOSX")))
+        return [file for entry in entries for file in below(entry, (*names, entry.name))]
+
+    with reading(path, "a folder"):
+        if not is_pattern(path):
+            return below(path, ())
+        matches = sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207 (the pattern is absolute)
+        root = next(parent for parent in path.parents if not is_pattern(parent))
+        found = (file for match in matches for file in below(match, match.relative_to(root).parts))
+        return list(dict.fromkeys(found))
+
+
+def name_unused(place: object, kind: str, names: Sequence[object], advice: str = "") -> None:
+    """Warn that these files, arrays or columns of the user's data are not used."""
+    if names:
+        log.warning("%s", f"{place}: {kind} that are not used ({len(names):,}): {brief(names)}. {advice}".strip())
+
+
+def with_suffix(*choices: Sequence[str]) -> Callable[[list[File]], list[File]]:
+    """A filter for `files_by_split`. It keeps the files of the first group of extensions that any file has."""
+
+    def readable(files: list[File]) -> list[File]:
+        data = [file for file in files if not _NOTES.fullmatch(stem_of(file.path))]
+        return next(filter(None, ([file for file in data if suffix_of(file.path) in each] for each in choices)), [])
+
+    return readable
+
+
+def files_by_split(
+    paths: dict[str, Path], readable: Callable[[list[File]], list[File]], kind: str
+) -> dict[str, list[File]]:
+    """The files of train, then of val and test if there are any. Every other file is named as unused.
+
+    Args:
+        paths: What the user gave for each split. The training path may hold all three, marked by their names.
+        readable: Picks the data files among the files of a folder.
+        kind: What such files are called in a message.
+    """
+    found: dict[str, list[File]] = {}
+    seen: list[File] = []
+    for split, path in paths.items():
+        seen += (files := walk(path))
+        chosen = readable(files) if path.is_dir() else (readable(files) or files)
+        if not chosen:
+            others = f", only {brief([file.path.name for file in files])}" if files else ""
+            raise InputError(f"{path} holds no {kind}{others}. Check {PATH_KEYS[split]}, and the source in data=.")
+        marked = _by_mark(chosen)
+        if split != "train":
+            found[split] = _nearest(marked.get(split) or [file for file in chosen if split_of(*file.names) != "train"])
+            found[split] = found[split] or chosen
+        elif "train" in marked or None in marked:
+            found = {each: _nearest(marked[each]) for each in ("val", "test") if each in marked}
+            is_labelled = "train" in marked and (found or _depth(marked["train"]) > _depth(marked.get(None, chosen)))
+            found["train"] = _nearest(
+                marked["train"] if is_labelled else marked.get("train", []) + marked.get(None, [])
+            )
+        elif len(marked) == 1:
+            log.warning(
+                "%s: the names mark all files as %s files. They train, as data.path has no others.", path, *marked
+            )
+            found["train"] = _nearest(chosen)
+        else:
+            raise InputError(f"{path} holds validation and test files, but none to train on. Check data.path.")
+    for split in paths.keys() - {"train"}:  # A file of a folder that another key names has that key's split.
+        taken = {os.path.abspath(file.path) for file in found[split]}  # noqa: PTH100 (resolving links is slow)
+        for other in found.keys() - {split}:
+            if other not in paths or (other == "train" and found[other][0].names):
+                rest = [file for file in found[other] if os.path.abspath(file.path) not in taken]  # noqa: PTH100
+                found[other] = rest or (found[other] if other == "train" else [])
+    found = {split: sorted(found[split], key=lambda file: file.path) for split in PATH_KEYS if found.get(split)}
+    _announce(paths["train"], found, seen)
+    return found
+
+
+def _by_mark(files: list[File]) -> dict[str | None, list[File]]:
+    marked: dict[str | None, list[File]] = {}
+    for file in files:
+        marked.setdefault(split_of(*file.names), []).append(file)
+    return marked
+
+
+def _depth(files: list[File]) -> int:
+    return min((len(file.names) for file in files), default=0)
+
+
+def _nearest(files: list[File]) -> list[File]:
+    """Files in deeper folders than the others are mostly raw or earlier forms of the same data."""
+    depth = _depth(files)
+    return [file for file in files if len(file.names) == depth]
+
+
+def _announce(path: Path, found: dict[str, list[File]], seen: list[File]) -> None:
+    used = {file.path for files in found.values() for file in files}
+    name_unused(path, "files", list(dict.fromkeys("/".join(file.names) for file in seen if file.path not in used)))
+    for split, files in found.items():
+        if files[0].names:
+            log.info("Files for %s (%d): %s.", split, len(files), brief(["/".join(file.names) for file in files], 4))
+    first = found["train"][0]
+    if not first.names and (mark := split_of(first.path.name)) in ("val", "test"):
+        log.warning("%s: the name marks this as a %s file. It trains, as data.path names it.", first.path, mark)
+
+
+def as_clients(found: dict[str, list[File]]) -> dict[str, list[str] | None]:
+    """For each split, the client of each file; None if its files name no clients, as a single file does."""
+    known = {file.client for file in found["train"]}
+    clients: dict[str, list[str] | None] = dict.fromkeys(found)
+    for split, files in found.items() if len(known) > 1 else ():
+        names = [(file if file.names else replace(file, names=(file.path.name,))).client for file in files]
+        if len(set(names)) > 1 or names[0] in known - {""}:
+            clients[split] = [name or stem_of(file.path) for name, file in zip(names, files, strict=True)]
+    return clients

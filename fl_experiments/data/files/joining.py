@@ -1,0 +1,125 @@
+"""Tables joined from several files, and parted by a column that marks each row's split."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fl_experiments.data.files import cells
+from fl_experiments.data.files.folders import PATH_KEYS, SPLIT_WORDS, name_unused
+from fl_experiments.data.files.limits import check_limit
+from fl_experiments.data.files.reading import reading
+from fl_experiments.data.files.table import Table, brief, name_key
+from fl_experiments.errors import InputError
+
+log = logging.getLogger(__name__)
+
+_SPLIT_COLUMNS = ("split", "set", "subset", "partition", "fold", "usage", "phase")
+_SPLIT_CELLS = SPLIT_WORDS | {"publictest": "val", "privatetest": "test"}
+
+
+def joined(tables: Sequence[Table], place: str) -> Table:
+    """The rows of all tables, end to end. They must have the same columns, in any order. `place` names the whole."""
+    if tables[0].is_sparse:
+        names = dict.fromkeys(name for table in tables for name in table.columns)
+        tables = [table.padded(names) for table in tables]
+    first, parts = tables[0], [_columns_like(tables[0], table) for table in tables]
+    check_limit(sum(map(len, tables)), "rows", place)
+    check_limit(sum(map(len, tables)) * len(first.columns), "values", place)
+    columns = {}
+    for name in list(first.columns):
+        pieces = [part.pop(name) for part in parts]  # One at a time, so that the table is never in memory twice.
+        with reading(f"{place}: the column '{name}'", "one kind of value in all files"):
+            if len({piece.type for piece in pieces}) > 1:
+                pieces = [piece.cast(pa.large_string()) for piece in pieces]
+            chunks = [chunk for piece in pieces for chunk in getattr(piece, "chunks", [piece])]
+            columns[name] = chunks[0] if len(chunks) == 1 else pa.chunked_array(chunks, pieces[0].type).combine_chunks()
+    if len(tables) == 1:
+        return replace(first, columns=columns)
+    files = list(dict.fromkeys(file for table in tables for file in table.files or [table.file]))
+    number = {file: position for position, file in enumerate(files)}
+    origins = [
+        np.full(len(table), number[table.file])
+        if table.origin is None
+        else np.array([number[file] for file in table.files])[table.origin]
+        for table in tables
+    ]
+    rows = np.concatenate([table.rows for table in tables])
+    return replace(first, file=place, columns=columns, rows=rows, files=files, origin=np.concatenate(origins))
+
+
+def _columns_like(first: Table, table: Table) -> dict[str, pa.Array]:
+    """The table's columns, under the names that they have in the first."""
+    if table.columns.keys() == first.columns.keys():
+        return table.columns
+    found = {name: table.lookup(name) for name in first.columns}
+    lacking = [name for name, own in found.items() if own is None and not name.startswith("Unnamed: ")]
+    surplus = [name for name in table.columns if name not in found.values() and not name.startswith("Unnamed: ")]
+    if lacking or surplus:
+        difference = f"lacks {brief(lacking)}" if lacking else f"also has {brief(surplus)}"
+        raise InputError(
+            f"{table.file} has other columns than {first.file}: it {difference}. Make them agree, or leave the file "
+            "out with a pattern, such as data.path='FOLDER/site_*.csv'."
+        )
+    blank = pa.nulls(len(table), pa.large_string())
+    return {name: blank if own is None else table.columns[own] for name, own in found.items()}
+
+
+def side_by_side(tables: dict[str, Table]) -> Table:
+    """The columns of tables that hold the same rows. A single column without a header is named by its table's key."""
+    first = max(tables.values(), key=lambda table: len(table.columns))
+    columns = dict(first.columns)
+    for key, table in tables.items():
+        if len(table) != len(first):
+            raise InputError(
+                f"{table.file} has {len(table):,} rows, but {first.file} has {len(first):,}. Make them agree. "
+                "If the files have no header, set data.header_row=0."
+            )
+        for name, column in table.columns.items() if table is not first else ():
+            name = key if [*table.columns] in (["0"], ["1"]) else name
+            if not columns.setdefault(name, column).equals(column):
+                raise InputError(f"{table.file} and {first.file} differ in the column '{name}'. Sort their rows alike.")
+    log.info("The columns of %s are joined row by row.", brief([table.file for table in tables.values()]))
+    return replace(first, columns=columns)
+
+
+def by_split_column(tables: list[Table], reserved: Sequence[str]) -> list[Table]:
+    """Part the first table by a column that marks rows as train, val or test, if it has one beside the `reserved`."""
+    table, keys = tables[0], {name_key(name) for name in reserved}
+    marked = ((name, _marks(table, name)) for name in table.columns if name_key(name) not in keys)
+    name, marks = next(((name, marks) for name, marks in marked if marks is not None), ("", None))
+    if marks is None:
+        return tables
+    table = replace(table, columns={each: column for each, column in table.columns.items() if each != name})
+    parts = {split: replace(table.take(np.flatnonzero(marks == split)), split=split) for split in PATH_KEYS}
+    log.info("Column '%s' marks the split: %s.", name, ", ".join(f"{len(parts[each]):,} {each}" for each in parts))
+    for other in tables[1:]:
+        if len(parts[split := other.split or "test"]):
+            name_unused(table.file, "rows", [f"{name}={split}"], f"The {split} rows are those of {other.file}.")
+        parts[split] = other
+    return [part for part in parts.values() if len(part)]
+
+
+def _marks(table: Table, name: str) -> np.ndarray | None:
+    """Each row's split if the column holds words such as train and test, or is a flag such as `is_test`."""
+    column, key = table.columns[name], name_key(name)
+    flagged = SPLIT_WORDS.get(key.removeprefix("is")) if key.startswith("is") else None
+    if flagged and not cells.is_list(column.type):
+        other = "test" if flagged == "train" else "train"
+        words = dict.fromkeys(("1", "true", "yes"), flagged) | dict.fromkeys(("0", "false", "no"), other)
+    elif cells.is_text(column.type) and (key in _SPLIT_COLUMNS or (column[0].as_py() or "").lower() in _SPLIT_CELLS):
+        words = _SPLIT_CELLS
+    else:
+        return None
+    coded = pc.utf8_lower(cells.categories(table, name)).dictionary_encode()
+    splits = np.array([words.get(cell, "") for cell in coded.dictionary.to_pylist()])
+    if "train" not in splits or not {"val", "test"} & set(splits):
+        return None
+    marks = splits[coded.indices.to_numpy()]
+    if "" in splits and (flagged or key in _SPLIT_COLUMNS):
+        row = (marks == "").argmax()
+        raise table.error(row, f"'{column[int(row)]}' in the column '{name}' is not train, val or test. Correct it.")
+    return None if "" in splits else marks

@@ -1,0 +1,82 @@
+"""Pickles read as plain data: lists, dicts, numbers, texts and NumPy arrays. No code of theirs runs, nor NumPy's."""
+
+import io
+import pickle
+from typing import Any
+
+import numpy as np
+
+from fl_experiments.data.files.limits import check_limit
+from fl_experiments.errors import InputError
+
+_NUMPY = ("_reconstruct", "_frombuffer", "ndarray", "dtype", "scalar")
+
+
+class _Inert:
+    """Stands in for a NumPy object, and only keeps what the pickle says about it."""
+
+    def __init__(self, *arguments: Any) -> None:
+        self.arguments, self.state = arguments, None
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+
+class _Dict(dict):
+    """Stands in for OrderedDict and defaultdict, whose argument is not called."""
+
+    def __init__(self, *arguments: Any) -> None:
+        pass
+
+
+class _DataOnly(pickle.Unpickler):
+    place: object
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module.partition(".")[0] == "numpy" and name in _NUMPY:
+            return type(name, (_Inert,), {})
+        if module == "collections" and name in ("OrderedDict", "defaultdict"):
+            return _Dict
+        if module in ("builtins", "__builtin__") and name in ("list", "set"):
+            return lambda items=(): [*items]
+        if (module, name) == ("_codecs", "encode"):  # How the oldest protocols write bytes.
+            return lambda text, encoding: text.encode("latin-1")
+        raise InputError(
+            f"{self.place} is a pickle that asks for {module}.{name}, and data files may not run code. "
+            "If you trust it, load it in Python, and save its arrays with numpy.savez."
+        )
+
+
+def unpickle(content: bytes | bytearray, place: object) -> Any:
+    """The value in a pickle. `place` names it in messages."""
+    unpickler = _DataOnly(io.BytesIO(content), encoding="bytes")
+    unpickler.place = place
+    return _plain(unpickler.load(), place, 1)
+
+
+def _plain(value: Any, place: object, depth: int) -> Any:
+    if not isinstance(value, dict | list | tuple | set | _Inert):
+        return value
+    check_limit(depth, "levels of nesting", place)
+    if isinstance(value, dict):
+        return {_plain(key, place, depth + 1): _plain(item, place, depth + 1) for key, item in value.items()}
+    if not isinstance(value, _Inert):
+        return [_plain(item, place, depth + 1) for item in value]
+    if type(value).__name__ == "scalar":
+        return np.frombuffer(value.arguments[1], _dtype(value.arguments[0])).item()
+    if type(value).__name__ == "_frombuffer":
+        content, kind, shape, order = value.arguments[:4]
+    else:
+        shape, kind, is_fortran, content = value.state[-4:]
+        order = "F" if is_fortran else "C"
+    if isinstance(content, list):  # An array of objects.
+        objects = np.fromiter(_plain(content, place, depth), object, len(content)).reshape(shape)
+        return objects.tolist()
+    return np.frombuffer(content, _dtype(kind)).reshape(shape, order=order)
+
+
+def _dtype(kind: Any) -> np.dtype:
+    code, byte_order = (
+        text.decode() if isinstance(text, bytes) else text for text in (kind.arguments[0], kind.state[1])
+    )
+    return np.dtype(byte_order + code)

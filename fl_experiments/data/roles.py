@@ -1,0 +1,76 @@
+"""What a row is used for, and the random draws that decide it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+
+import numpy as np
+
+from fl_experiments.core import randomness
+from fl_experiments.core.groups import Groups, positions_within
+from fl_experiments.errors import InputError, suggest
+
+
+class Role(IntEnum):
+    """What a row is used for. HOLDOUT rows belong to a client that never trains, and SERVER rows are for replay."""
+
+    TRAIN = 0
+    UNLABELLED = 1
+    VAL = 2
+    TEST = 3
+    HOLDOUT = 4
+    SERVER = 5
+    UNUSED = 6
+
+
+@dataclass(frozen=True)
+class Splitting:
+    """The shares of the rows that get each role: the `data` keys of these names, and `replay.fraction`."""
+
+    val_fraction: float = 0.1
+    test_fraction: float | None = None
+    labelled_fraction: float | None = None
+    holdout_clients: float | tuple[str, ...] = 0
+    server_fraction: float = 0.0
+
+
+def share_of_each(chosen: np.ndarray, client: np.ndarray, fraction: float, keep: int, key: int) -> np.ndarray:
+    """A random `fraction` of each client's chosen rows, which leaves the client at least `keep` of them.
+
+    Counts are rounded at random, so that many small clients give the right share between them.
+    """
+    groups = Groups.by_client(chosen, client, 0)
+    clients = np.arange(len(groups.sizes))
+    counts = np.floor(fraction * groups.sizes + randomness.fractions(key, -1 - clients))
+    counts = np.minimum(counts, groups.sizes - keep)
+    owner, position = np.repeat(clients, groups.sizes), positions_within(groups.sizes)
+    order = randomness.shuffled_within(owner, position, randomness.mix(key, clients))
+    return groups.rows[order[position < counts[owner]]]
+
+
+def held_out_clients(wanted: float | tuple[str, ...], names: Sequence[str], rng: np.random.Generator) -> np.ndarray:
+    """The positions of the clients that `data.holdout_clients` names, or of as many as it asks for."""
+    if isinstance(wanted, tuple):
+        number = {name: position for position, name in enumerate(names)}
+        for name in wanted:
+            if name not in number:
+                raise InputError(f"data.holdout_clients names '{name}', which is no client. {suggest(name, number)}")
+        return np.array([number[name] for name in wanted], np.int64)
+    count = max(1, round(wanted * len(names))) if 0 < wanted < 1 else int(wanted)
+    if count >= len(names):
+        raise InputError(f"data.holdout_clients={wanted} leaves none of the {len(names)} clients to train. Lower it.")
+    return rng.choice(len(names), count, replace=False)
+
+
+def deal_held_rows(
+    loose: np.ndarray, role: np.ndarray, client: np.ndarray, classes: np.ndarray | None, rng: np.random.Generator
+) -> None:
+    """Give the rows at the positions `loose` to the clients, class by class, in the shares of their training rows."""
+    if not len(loose):
+        return
+    labels = np.zeros(len(role), np.int64) if classes is None else classes
+    train = Groups.by_client(role == Role.TRAIN, labels, labels.max() + 1)
+    for label in np.unique(labels[loose]):
+        rows = rng.permutation(loose[labels[loose] == label])
+        owners = np.sort(client[train[label] if train.sizes[label] else train.rows])
+        client[rows] = owners[((np.arange(len(rows)) + rng.random()) * len(owners) / len(rows)).astype(np.int64)]

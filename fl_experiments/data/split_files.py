@@ -1,0 +1,199 @@
+"""A split as a file: which row has which client and role. `partition=file` reads it, or plain lists of indices."""
+
+import io
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+
+from fl_experiments.data.dataset import Dataset
+from fl_experiments.data.files import cells
+from fl_experiments.data.files.folders import SPLIT_WORDS, name_unused
+from fl_experiments.data.files.formats import read_table
+from fl_experiments.data.files.index_lists import COLUMNS, IndexList, is_table_of_rows, read_index_lists
+from fl_experiments.data.files.limits import check_limit
+from fl_experiments.data.files.reading import existing
+from fl_experiments.data.files.table import brief
+from fl_experiments.data.keys import FileFormat
+from fl_experiments.data.roles import Role, Splitting
+from fl_experiments.data.targets import numbers_in_order
+from fl_experiments.errors import InputError
+from fl_experiments.records.storage import inert
+
+log = logging.getLogger(__name__)
+
+SPLIT_CSV, SPLIT_PARQUET = "split.csv", "split.parquet"
+_ROLES = {role.name.lower(): role for role in Role}
+_ROLE_WORDS = {word: _ROLES[split] for word, split in SPLIT_WORDS.items()} | _ROLES
+_KEYS = {
+    Role.UNLABELLED: "labelled_fraction",
+    Role.VAL: "val_fraction",
+    Role.TEST: "test_fraction",
+    Role.HOLDOUT: "holdout_clients",
+    Role.SERVER: "server_fraction",
+}
+
+
+def split_file(client: np.ndarray, role: np.ndarray, names: Sequence[str], most_csv_rows: int) -> tuple[str, bytes]:
+    """The name and content of a file with the columns `row`, `client` and `role`: CSV, or Parquet if it is long.
+
+    A client without rows gets a last line without a row, so that the clients come back with the same numbers.
+    """
+    is_csv = len(client) <= most_csv_rows
+    idle = np.flatnonzero(np.bincount(client + 1, minlength=len(names) + 1)[1:] == 0).astype(client.dtype)
+    owners, is_idle = np.concatenate([client, idle]), np.arange(len(client) + len(idle)) >= len(client)
+    roles = pa.array(np.concatenate([role, np.zeros_like(idle, role.dtype)]), mask=is_idle)
+    texts = pa.array(map(inert, names) if is_csv else iter(names), pa.string())
+    table = pa.table(
+        {
+            "row": pa.array(np.arange(len(owners), dtype=np.int32), mask=is_idle),
+            "client": pa.DictionaryArray.from_arrays(pa.array(owners, mask=owners < 0), texts),
+            "role": pa.DictionaryArray.from_arrays(roles, list(_ROLES)),
+        }
+    )
+    content = io.BytesIO()
+    if is_csv:
+        pyarrow.csv.write_csv(table, content)
+    else:
+        from pyarrow import parquet
+
+        options = {"use_dictionary": ["client", "role"], "column_encoding": {"row": "DELTA_BINARY_PACKED"}}
+        parquet.write_table(table, content, len(table), compression="zstd", write_statistics=False, **options)
+    return SPLIT_CSV if is_csv else SPLIT_PARQUET, content.getvalue()
+
+
+@dataclass(frozen=True, eq=False)
+class GivenSplit:
+    """What a file says about each row of a dataset."""
+
+    client: np.ndarray
+    """A position in `names`, or -1."""
+    role: np.ndarray
+    """A `Role`, or -1 for a row that the file does not list."""
+    names: Sequence[str]
+    states_roles: bool
+    """Whether the file has a column of roles, so that no validation or test rows are to be drawn."""
+
+    def roles_over(self, own: np.ndarray, splitting: Splitting) -> tuple[np.ndarray, set[Role]]:
+        """Each row's role given the data's `own`, and the roles that the file settles.
+
+        A row that is not listed is unused, unless it is in the data's own test set and the file lists no test rows.
+        The same holds for validation.
+        """
+        listed = {Role(role) for role in np.unique(self.role[self.role >= 0])}
+        left_out = (self.role < 0) & np.isin(own, [Role.TRAIN, *listed])
+        if left_out.any():
+            log.warning("partition.path does not list %d of the %d rows, which are not used.", left_out.sum(), len(own))
+        settled = listed | ({Role.VAL, Role.TEST} if self.states_roles else set())
+        for role, key in _KEYS.items():
+            if role in settled and getattr(splitting, key) != getattr(Splitting, key):
+                shown = "replay.fraction" if role == Role.SERVER else f"data.{key}"
+                log.warning(
+                    "%s does not choose the %s rows, since partition.path gives them.", shown, role.name.lower()
+                )
+        if Role.SERVER in listed and not splitting.server_fraction:
+            log.warning("partition.path gives rows to the server, which uses them only if replay.fraction is set.")
+        return np.where(left_out, Role.UNUSED, np.where(self.role < 0, own, self.role)).astype(np.int8), settled
+
+
+@dataclass(frozen=True, kw_only=True)
+class FromFile:
+    """The split that a file gives: a table of rows and clients, or a list of indices for each client."""
+
+    path: str | None = None
+    seed: int | None = None
+
+    def read(self, dataset: Dataset) -> GivenSplit:
+        """Read the file, and check it against the dataset."""
+        path = existing(self.path, "partition.path")
+        path = next((path / name for name in (SPLIT_CSV, SPLIT_PARQUET) if (path / name).is_file()), path)
+        if is_table_of_rows(path):
+            rows, codes, roles, found, states_roles = _read_rows(path)
+        else:
+            rows, codes, roles, found = _end_to_end(read_index_lists(path))
+            rows, states_roles = _within_own_sets(rows, roles, dataset, path), False
+        _check(rows, codes, roles, dataset, path)
+        names = _in_order(found, dataset)
+        check_limit(len(names), "clients", path)
+        client, role = np.full(dataset.size, -1, np.int32), np.full(dataset.size, -1, np.int8)
+        client[rows] = np.append(cells.positions(pa.array(found, pa.large_string()), list(names)), -1)[codes]
+        role[rows] = roles
+        log.info("%s: %s rows for %s clients (%s).", path, f"{len(rows):,}", f"{len(names):,}", brief(names))
+        return GivenSplit(client, role, names, states_roles)
+
+
+def _read_rows(path: Path) -> tuple[np.ndarray, np.ndarray, np.ndarray, list[str], bool]:
+    """The rows of a table, their clients as positions among the names or -1, their roles, and the names."""
+    table = read_table(path, FileFormat(), ["row", "index", "client", "role", "split"])
+    column = {key: next(filter(None, map(table.lookup, names)), None) for key, names in COLUMNS.items()}
+    name_unused(path, "columns", [name for name in table.columns if name not in column.values()])
+    coded = cells.texts(table, table.find(column["client"] or "client", "partition.path")).dictionary_encode()
+    found = [name[1:] if name and inert(name[1:]) == name else name for name in coded.dictionary.to_pylist()]
+    number = np.cumsum([bool(name) for name in found]) - 1
+    codes = np.where([bool(name) for name in found], number, -1)[coded.indices.to_numpy()]
+    rows = np.arange(len(table), dtype=float)
+    if column["row"] is not None:
+        rows = cells.checked_numbers(table, column["row"], "Correct it.")
+    listed, roles = ~np.isnan(rows), np.zeros(len(table), np.int8)
+    if column["role"] is not None:
+        words = cells.texts(table, column["role"]).dictionary_encode()
+        roles = np.array([_ROLE_WORDS.get(word.lower(), -1) for word in words.dictionary.to_pylist()], np.int8)
+        roles = roles[words.indices.to_numpy()]
+        if (wrong := listed & (roles < 0)).any():
+            raise table.error(wrong.argmax(), f"the role '{words[wrong.argmax()]}' is none of {', '.join(_ROLES)}.")
+    if (wrong := listed & (rows != np.floor(rows))).any():
+        raise table.error(wrong.argmax(), f"the row {rows[wrong.argmax()]} is not a whole number. Correct it.")
+    rows = rows[listed].clip(-1, 2**62).astype(np.int64)
+    return rows, codes[listed], roles[listed], [*filter(None, found)], column["role"] is not None
+
+
+def _end_to_end(lists: list[IndexList]) -> tuple[np.ndarray, np.ndarray, np.ndarray, list[str]]:
+    number = {name: code for code, name in enumerate(dict.fromkeys(each.client for each in lists if each.client))}
+    sizes = [len(each.rows) for each in lists]
+    codes = np.repeat([number.get(each.client, -1) for each in lists], sizes)
+    roles = np.repeat([_ROLES[each.split] for each in lists], sizes).astype(np.int8)
+    return np.concatenate([each.rows for each in lists]), codes, roles, list(number)
+
+
+def _within_own_sets(rows: np.ndarray, roles: np.ndarray, dataset: Dataset, path: Path) -> np.ndarray:
+    """Test indices that repeat training indices count from the start of the data's own test set. So for validation."""
+    rows, trained = rows.copy(), rows[roles == Role.TRAIN]
+    for role, marks in ((Role.VAL, dataset.is_val), (Role.TEST, dataset.is_test)):
+        listed, own = rows[roles == role], np.flatnonzero([] if marks is None else marks)
+        if np.isin(listed, trained).any() and 0 <= listed.min() <= listed.max() < len(own):
+            log.info("%s: the %s indices count within the data's own %s rows.", path, *[role.name.lower()] * 2)
+            rows[roles == role] = own[listed]
+    return rows
+
+
+def _check(rows: np.ndarray, codes: np.ndarray, roles: np.ndarray, dataset: Dataset, path: Path) -> None:
+    if (outside := (rows < 0) | (rows >= dataset.size)).any():
+        fix = "Subtract 1 from each index." if (rows.min(), rows.max()) == (1, dataset.size) else "Check the data keys."
+        raise InputError(
+            f"{path} lists the row {rows[outside.argmax()]}, but the data's rows are 0 to {dataset.size - 1}. {fix}"
+        )
+    if (counts := np.bincount(rows, minlength=1)).max() > 1:
+        raise InputError(
+            f"{path} lists the row {(counts > 1).argmax()} more than once, but a row can have only one client and "
+            "one role. Remove the repeats."
+        )
+    trains = np.isin(roles, (Role.TRAIN, Role.UNLABELLED, Role.SERVER))
+    for kind, marks in (("validation", dataset.is_val), ("test", dataset.is_test)):
+        if marks is not None and (leaks := trains & marks[rows]).any():
+            raise InputError(
+                f"{path} would train on the row {rows[leaks.argmax()]}, which is one of the data's own {kind} rows. "
+                f"They start at {marks.argmax()}, counting from 0. To deal them out too, save all rows as one set."
+            )
+    if (ownerless := (codes < 0) & np.isin(roles, (Role.TRAIN, Role.UNLABELLED, Role.HOLDOUT))).any():
+        raise InputError(f"{path} gives the row {rows[ownerless.argmax()]} no client. Name one, or remove the row.")
+
+
+def _in_order(found: list[str], dataset: Dataset) -> Sequence[str]:
+    """The data's own order if these are its clients; else whole numbers by their value, and other names sorted."""
+    if len(found) == len(dataset.client_names) and set(found) == set(dataset.client_names):
+        return dataset.client_names
+    return numbers_in_order(sorted(found))

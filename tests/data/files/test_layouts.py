@@ -1,0 +1,205 @@
+"""Tables in folders, without headers, with comments, and in the formats of other tools."""
+
+import bz2
+import io
+import json
+import logging
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy.io import arff
+from sklearn.datasets import dump_svmlight_file
+
+from fl_experiments.data.files import json_rows
+from fl_experiments.data.sources.sequences import sequences
+from fl_experiments.data.sources.table import table
+from fl_experiments.data.sources.text import text
+from fl_experiments.data.unseen import read_unseen
+from fl_experiments.errors import InputError
+from tests.data.sources.helpers import encoded, whole, write
+
+X, Y = [[1.5, 20], [-2, 40], [3, 60], [4, 80]], [1, 0, 1, 0]
+ROWS = "1.5,20,up\n-2,40,down\n3,60,up\n4,80,down\n"
+SPACED = ROWS.replace(",", "   ")
+
+
+def values(dataset):
+    batch, _ = encoded(dataset)
+    return batch["x"].tolist(), batch["y"].tolist()
+
+
+def numbered(rows, pattern):
+    return "".join(pattern.format(number, row) for number, row in enumerate(rows.splitlines(), 1))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        '"a","b","y"\n' + numbered(ROWS, "{},{}\n"),
+        '"a" "b" "y"\n' + numbered(SPACED.replace("up", '"up up"'), '"r{}" {}\n'),
+        "a  b y\n" + numbered(SPACED, "  {1} \n"),
+        "a b y\n" + SPACED.replace("   u", "\tu"),
+        "# a b y\n" + SPACED,
+        "# a,b,y\n" + ROWS,
+        "# y is the label\n# y\na b y\n" + SPACED + "# the end\n",
+        "# made, by, me\n" * 9 + "a,b,y\n" + ROWS.replace("3,", "# a remark\n# with, two, commas\n% more\n3,"),
+    ],
+    ids=range(8),
+)
+def test_row_names_spaces_and_comments(tmp_path, content):
+    assert values(table(write(tmp_path / "t.txt", content), label="y", scale="none")) == (X, Y)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        ROWS,
+        SPACED,
+        "|a note\n" + ROWS,
+        "A title\n\n" + ROWS,
+        "# a,b,c,d\n" + ROWS,
+        ROWS.replace(",", ";").replace(".", ","),
+    ],
+    ids=range(6),
+)
+def test_a_file_without_a_header_is_refused_until_the_user_says_so(tmp_path, content):
+    path = write(tmp_path / "t.data", content)
+    for label in (3, "up"):
+        with pytest.raises(InputError, match=r"looks like data.*data\.header_row=0"):
+            table(path, label=label)
+    assert values(table(path, label=3, header_row=0, scale="none")) == (X, Y)
+
+
+def test_numbers_are_a_header_only_in_the_first_row_and_if_they_count_up(tmp_path):
+    rows = "7,8,0\n5,6,1\n0,1,2\n"
+    assert table(write(tmp_path / "t.csv", "0,1,2\n" + rows), label=2).size == 3
+    with pytest.raises(InputError, match="row 3 looks like data"):
+        table(write(tmp_path / "t.csv", rows), label=2)
+
+
+def test_only_the_key_skips_lines_that_could_be_data(tmp_path):
+    path = write(tmp_path / "t.csv", "tag,y\n#fun,0\nplain,1\nplain,0\n")
+    assert (table(path, label="y").size, table(path, label="y", comment="#").size) == (3, 2)
+
+
+def test_the_error_cells_of_a_spreadsheet_are_gaps(tmp_path):
+    path = write(tmp_path / "t.csv", "a,y\n1,0\n#DIV/0!,1\n3,0\n#VALUE!,1\n")
+    assert values(table(path, label="y", scale="none"))[0] == [[1], [2], [3], [2]]
+
+
+@pytest.mark.parametrize("form", ["{split}/{site}.csv", "{site}_{split}.csv", "{site}/{split}.csv"])
+def test_each_file_is_a_client_and_names_mark_the_splits(tmp_path, caplog, form):
+    files = {("train", "A"): 0, ("train", "B"): 1, ("valid", "A"): 2, ("test", "B"): 3, ("test", "Z"): 4}
+    for (split, site), number in files.items():
+        (path := tmp_path / form.format(split=split, site=site)).parent.mkdir(exist_ok=True)
+        write(path, f",x,y\n0,{number},0\n1,{number},1\n" if number else ",Y,x\n0,0,0\n1,1,0\n")
+    write(tmp_path / "submission.csv", "id\n1\n")
+    dataset = table(tmp_path, label="Y", scale="none")
+    assert values(dataset) == ([[number] for number in range(5) for _ in "xx"], [0, 1] * 5)
+    assert (dataset.client_names, dataset.client[::2].tolist()) == (("A", "B"), [0, 1, 0, 1, -1])
+    marks = dataset.is_val + 2 * dataset.is_test + 4 * dataset.unknown_client
+    assert marks[::2].tolist() == [0, 0, 1, 2, 6]
+    assert "not used (1): 'submission.csv'" in caplog.text
+
+
+def test_a_pattern_picks_files_and_a_fault_names_its_own_file(tmp_path):
+    for name, content in {"s1.csv": "x,y\n1,0\n", "s2.csv": "x,y\n2,1\n3,0\n", "sites.csv": "name\nA\n"}.items():
+        write(tmp_path / name, content)
+    with pytest.raises(InputError, match=r"sites\.csv has other columns.*a pattern"):
+        table(tmp_path, label="y")
+    pooled = write(tmp_path / "held.csv", "x,y\n4,1\n")
+    dataset = table(tmp_path / "s?.csv", pooled, label="y")
+    assert (dataset.client.tolist(), dataset.unknown_client) == ([0, 1, 1, -1], None)
+    write(tmp_path / "s2.csv", "x,y\n2,1\nmany,0\n")
+    with pytest.raises(InputError, match=r"s2\.csv, row 3: 'many'"):
+        table(tmp_path / "s?.csv", label="y")
+
+
+@pytest.mark.parametrize(
+    ("column", "marks"), [("split", ["train", "Test", "train", "val"]), ("is_test", ["0", "1", "0", "0"])]
+)
+def test_a_column_may_mark_the_split(tmp_path, column, marks):
+    lines = [f"{row},{row // 2},{mark}" for row, mark in enumerate(marks)]
+    path = write(tmp_path / "t.csv", "\n".join([f"x,y,{column}", *lines]))
+    dataset = table(path, label="y", scale="none")
+    assert (values(dataset)[0], dataset.is_test.tolist()) == ([[0], [2], [3], [1]], [False, False, False, True])
+    assert text(path, text="x").is_test.sum() == 1
+
+
+def test_labels_in_a_file_of_their_own(tmp_path):
+    for split in ("train", "test"):
+        pd.DataFrame(X, columns=["a", "b"]).to_csv(tmp_path / f"X_{split}.csv")
+        pd.DataFrame({"ill": Y}).to_csv(tmp_path / f"y_{split}.csv")
+    dataset = table(tmp_path, label="ill", scale="none")
+    assert (values(dataset), dataset.is_test.sum(), dataset.client) == ((X * 2, Y * 2), 4, None)
+    write(tmp_path / "y_test.csv", "ill\n1\n")
+    with pytest.raises(InputError, match=r"y_test\.csv has 1 rows"):
+        table(tmp_path, label="ill")
+
+
+@pytest.mark.parametrize(("name", "zero_based"), [("t.svm", True), ("a9a.bz2", False)])
+def test_libsvm_files_may_differ_in_their_last_index(tmp_path, name, zero_based):
+    x = np.array([[0.5, 0, 2], [0, 0, 0], [0, 3, 0]])
+    dump_svmlight_file(x, [1, -1, 1], content := io.BytesIO(), zero_based=zero_based, comment="made up")
+    path = write(tmp_path / name, content.getvalue() if zero_based else bz2.compress(content.getvalue()))
+    test = write(tmp_path / "held.t", f"-1 {1 - zero_based}:7\n")
+    dataset = table(path, test, scale="none")
+    assert values(dataset) == ([*x.tolist(), [7, 0, 0]], [1, 0, 1, 0])
+    assert whole(read_unseen(test, encoded(dataset)[1]))["x"].tolist() == [[7, 0, 0]]
+    assert values(table(path, label=1, header_row=0, delimiter="space", scale="none"))[1] == [1, 0, 1]
+
+
+ARFF = "% note\n@RELATION r\n@attribute 'a b' real\n@attribute code {1,2}\n@attribute y {no,'ye s'}\n@data\n"
+
+
+def test_arff_gives_scipys_values_and_keeps_nominal_numbers_as_categories(tmp_path):
+    content = ARFF + "1.5,2,no\n% between\n?,1,'ye s'\n2.5,2,no\n"
+    numbers = arff.loadarff(io.StringIO(content.replace("'ye s'", "yes")))[0]["a b"]
+    expected = [
+        [np.nan_to_num(number, nan=2), code == 1, code == 2] for number, code in zip(numbers, (2, 1, 2), strict=True)
+    ]
+    for saved in (content, content.replace(",", " , "), content.replace("no", "nö")):
+        dataset = table(write(tmp_path / "t.arff", saved), label="y", scale="none")
+        assert (values(dataset), encoded(dataset)[1].names[1]) == ((expected, [0, 1, 0]), "ye s")
+
+
+def test_time_series_of_uneven_length(tmp_path):
+    path = write(tmp_path / "t.ts", "#note\n@classLabel true a b\n@data\n1,2:3,4:b\n5,6,7:8,9,10:a\n")
+    batch, _ = encoded(sequences(path, scale="none"))
+    assert batch["x"].tolist() == [[[1, 3], [2, 4], [0, 0]], [[5, 8], [6, 9], [7, 10]]]
+    assert (batch["y"].tolist(), batch["length"].tolist()) == ([1, 0], [2, 3])
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("t.arff", ARFF + "{0 1.5}\n", "ARFF file with sparse rows"),
+        ("t.arff", ARFF + "1,1,no,5\n", "row 7: there are more cells"),
+        ("t.dta", "x", "a Stata file.*read_stata"),
+        ("t.npz", "x", "Use data=arrays"),
+        ("t.zip", "x", "an archive.*Unpack"),
+    ],
+)
+def test_what_is_not_supported_is_named_and_not_called_damaged(tmp_path, name, content, message):
+    with pytest.raises(InputError, match=message) as raised:
+        table(write(tmp_path / name, content), label="y")
+    assert "damaged" not in str(raised.value).replace(str(tmp_path), "")
+
+
+def test_arrow_and_python_read_json_lines_alike(tmp_path, monkeypatch):
+    rows = [
+        {"day": f"2020-01-0{n % 2 + 1}", "n": n / 3, "id": 10**n, "in": {"ok": n > 1}, "y": n % 2} for n in range(4)
+    ]
+    path = write(tmp_path / "t.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
+    assert json_rows._with_arrow(path.read_text(), path) is not None
+    fast = table(path, label="y", client="day")
+    monkeypatch.setattr(json_rows, "_with_arrow", lambda *_: None)
+    assert fast.fingerprint == table(path, label="y", client="day").fingerprint
+    assert fast.client_names == ("2020-01-01", "2020-01-02")
+
+
+def test_columns_that_are_not_inputs_are_named(tmp_path, caplog):
+    with caplog.at_level(logging.INFO):
+        table(write(tmp_path / "t.csv", "a,b,y\n" + ROWS), label="y", columns=["a"])
+    assert "not used: 'b'" in caplog.text

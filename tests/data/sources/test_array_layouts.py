@@ -1,0 +1,111 @@
+"""Arrays as other projects name and store them."""
+
+import os
+
+import h5py
+import numpy as np
+import pytest
+from scipy import io, sparse
+
+from fl_experiments.data.sources.arrays import arrays
+from fl_experiments.data.unseen import read_unseen
+from fl_experiments.errors import InputError
+from tests.data.sources.helpers import encoded, whole
+
+X, Y = np.arange(12.0).reshape(4, 3), np.array([0, 1, 1, 0])
+
+
+def values(dataset):
+    batch, _ = encoded(dataset)
+    return batch["x"].tolist(), batch["y"].tolist()
+
+
+def test_medmnists_names_give_all_three_splits(tmp_path):
+    content = {}
+    for split, shade in (("train", 255), ("val", 51), ("test", 0)):
+        content[f"{split}_images"] = np.full((2, 5, 5, 3), (shade, 0, 0), np.uint8)
+        content[f"{split}_labels"] = np.array([[0], [1]], np.uint8)
+    np.savez(path := tmp_path / "t.npz", **content)
+    batch, spec = encoded(dataset := arrays(path))
+    assert batch["x"][::2].mean((2, 3)).numpy() == pytest.approx(np.array([[1, 0, 0], [0.2, 0, 0], [0, 0, 0]]))
+    assert ((dataset.is_val + 2 * dataset.is_test).tolist(), spec.outputs) == ([0, 0, 1, 1, 2, 2], 2)
+    assert whole(read_unseen(path, spec))["x"].equal(batch["x"][4:])
+
+
+def test_every_array_is_used_or_named_and_the_advice_works(tmp_path, caplog):
+    np.savez(path := tmp_path / "t.npz", x=X, y=Y, x_val=X[:1], y_val=Y[:1], site=list("aabb"), x_mean=X.mean(0))
+    assert arrays(path).size == 4
+    assert "(4): 'x_val', 'y_val', 'site', 'x_mean'" in caplog.text and "data.val_path" in caplog.text
+    dataset = arrays(path, val_path=path, client="site")
+    assert (dataset.is_val.sum(), dataset.client.tolist()) == (1, [0, 0, 1, 1, -1])
+
+
+def test_arrays_of_any_name_and_an_array_of_splits(tmp_path):
+    np.savez(path := tmp_path / "t.npz", genes=X, tumour=Y, split=["train", "train", "test", "train"])
+    with pytest.raises(InputError, match=r"no array 'x'.*'genes'.*data\.input"):
+        arrays(path)
+    dataset = arrays(path, input="genes", label="tumour")
+    assert (values(dataset)[0], dataset.is_test.sum()) == (X[[0, 1, 3, 2]].tolist(), 1)
+
+
+@pytest.mark.parametrize("form", ["plain", "pickled", "npy"])
+def test_a_file_for_each_client(tmp_path, form):
+    for split, client, rows in (("train", 0, [0, 1]), ("train", 1, [2]), ("test", 1, [3])):
+        (folder := tmp_path / split).mkdir(exist_ok=True)
+        content = {"x": X[rows], "y": Y[rows]}
+        if form == "npy":
+            for name, array in content.items():
+                np.save(folder / f"{name}_{client}.npy", array)
+        else:
+            np.savez(folder / f"{client}.npz", **(content if form == "plain" else {"data": content}))
+    for dataset in (arrays(tmp_path), arrays(tmp_path / "train", tmp_path / "test")):
+        assert values(dataset) == (X.tolist(), Y.tolist())
+        assert (dataset.client.tolist(), dataset.is_test.tolist()) == ([0, 0, 1, 1], [False] * 3 + [True])
+
+
+def test_a_pickle_runs_no_code(tmp_path):
+    class Asks:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "made"),)
+
+    np.savez(path := tmp_path / "t.npz", data={"x": Asks()})
+    with pytest.raises(InputError, match="may not run code"):
+        arrays(path)
+    assert not (tmp_path / "made").exists()
+
+
+def test_text_files_of_inputs_labels_and_subjects(tmp_path, caplog):
+    for split, subjects in (("train", [1, 1, 30, 30]), ("test", [2] * 4)):
+        (tmp_path / split / "signals").mkdir(parents=True)
+        for name, array in {"X": X, "y": Y + 1, "subject": subjects, "signals/acc_x": X}.items():
+            np.savetxt(tmp_path / split / f"{name}_{split}.txt", array, fmt="%16.7e" if name == "X" else "%d")
+    (tmp_path / "activity_labels.txt").write_text("1 WALKING\n2 SITTING\n")
+    dataset = arrays(tmp_path)
+    assert values(dataset) == (X.tolist() * 2, Y.tolist() * 2)
+    assert (dataset.client_names, dataset.unknown_client.sum()) == (("1", "30"), 4)
+    assert "not used (3)" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        {"X": X, "Y": Y + 1.0},
+        {"fea": sparse.csc_matrix(X), "gnd": Y[:, None] + 1},
+        {"data": {"features": X.T, "labels": np.array(["no", "yes"], object)[Y]}},
+        {"X": X.T, "Y": np.eye(2)[Y].T},
+    ],
+)
+def test_matlab_files(tmp_path, content):
+    io.savemat(path := tmp_path / "t.mat", content)
+    assert values(arrays(path)) == (X.tolist(), Y.tolist())
+
+
+def test_hdf5_and_matlabs_own_hdf5(tmp_path):
+    with h5py.File(tmp_path / "t.h5", "w") as file:
+        file["train/x"], file["train/y"], file["test/x"], file["test/y"] = X[:3], Y[:3], X[3:], Y[3:]
+    with h5py.File(tmp_path / "t.mat", "w", userblock_size=512) as file:
+        file["X"], file["Y"] = X.T, Y[None]
+    with (tmp_path / "t.mat").open("r+b") as file:
+        file.write(b"MATLAB 7.3 MAT-file".ljust(124) + b"\x00\x02IM")
+    for name in ("t.h5", "t.mat"):
+        assert values(arrays(tmp_path / name)) == (X.tolist(), Y.tolist())

@@ -1,0 +1,87 @@
+"""How labels are read, mapped, and matched between training and test rows, in tables and in arrays alike."""
+
+import logging
+
+import numpy as np
+import pytest
+
+from fl_experiments import InputError, from_tensors
+from fl_experiments.data.federation import Role, Splitting, federate
+from fl_experiments.data.partitions import Iid
+from fl_experiments.data.sources.arrays import arrays
+from fl_experiments.data.sources.table import table
+from tests.data.sources.helpers import encoded, write
+
+
+@pytest.fixture(params=["table", "arrays"])
+def load(request, tmp_path):
+    def saved(name, labels, start):
+        x = np.arange(len(labels)) + start
+        if request.param == "table":
+            return write(
+                tmp_path / f"{name}.csv", "x,y\n" + "".join(f"{a},{b}\n" for a, b in zip(x, labels, strict=True))
+            )
+        np.savez(tmp_path / f"{name}.npz", x=x, y=labels)
+        return tmp_path / f"{name}.npz"
+
+    source = table if request.param == "table" else arrays
+    return lambda train, test=None, **keys: source(
+        saved("a", train, 0), test and saved("b", test, 999), label="y", **keys
+    )
+
+
+@pytest.mark.parametrize("label_map", [{2: 1, "3": 1}, {1: [2, 3]}])
+def test_labels_are_merged(load, label_map):
+    dataset = load([0, 1, 2, 3], [3], label_map=label_map)
+    assert (dataset.classes.tolist(), encoded(dataset)[1].names) == ([0, 1, 1, 1, 1], ("0", "1"))
+
+
+def test_a_map_may_leave_rows_out_but_may_not_name_an_unknown_label(load):
+    split = federate(load(list("abcabc"), label_map={"b": None}), Iid(clients=1), Splitting(0, 0), 0)
+    assert (split.train.rows.tolist(), split.spec.names) == ([0, 2, 3, 5], ("a", "c"))
+    with pytest.raises(InputError, match="names 'd', which is no label"):
+        load(list("abc"), label_map={"d": "a"})
+    with pytest.raises(InputError, match=r"data\.label_map has no effect"):
+        load([1, 2], label_map={1: 2}, task="regression")
+
+
+def test_a_test_label_that_differs_by_a_full_stop_is_the_same_class(load, caplog):
+    assert load(["<=50K", ">50K"], [">50K.", "<=50K."]).classes.tolist() == [0, 1, 1, 0]
+    assert "'>50K.' is read as '>50K'" in caplog.text
+
+
+def test_a_class_that_only_test_rows_have(load):
+    with pytest.raises(InputError, match=r"'a' is outside.*data\.new_classes=add"):
+        load(["b", "c"], ["a", "c"])
+    added, skipped = (
+        federate(load(["b", "c"], ["a", "c"], new_classes=choice), Iid(clients=1), Splitting(0), 0)
+        for choice in ("add", "skip")
+    )
+    assert (added.spec.names, added.classes[added.test.rows].tolist()) == (("b", "c", "a"), [2, 1])
+    assert (skipped.spec.names, skipped.role[2:].tolist()) == (("b", "c"), [Role.UNUSED, Role.TEST])
+
+
+def test_a_count_that_is_read_as_classes_warns_until_the_task_is_set(load, caplog):
+    for task in ("class", "regression"):
+        load([*range(60)] * 3, task=task)
+    assert not caplog.text
+    with caplog.at_level(logging.INFO):
+        load([*range(60)] * 3)
+    assert "set data.task=regression" in caplog.text and "task=class (inferred), 60 outputs" in caplog.text
+
+
+def test_one_hot_rows_are_classes(tmp_path):
+    path = write(tmp_path / "t.csv", "x,dog,cat\n1,0,1\n2,1,0\n")
+    for dataset in (table(path, label=["dog", "cat"]), from_tensors([1, 2], [[0.0, 1], [1, 0]])):
+        assert dataset.classes.tolist() == [1, 0]
+    assert encoded(table(path, label=["dog", "cat"]))[1].names == ("dog", "cat")
+    assert encoded(table(path, label=["dog", "cat"], task="multilabel"))[1].target == "multilabel"
+
+
+@pytest.mark.parametrize(
+    ("levels", "test", "warns"), [(200, slice(0, 30), True), (200, slice(100, 130), False), (3, slice(100, 130), False)]
+)
+def test_test_rows_that_repeat_training_rows_warn_unless_chance_explains_it(caplog, levels, test, warns):
+    x = np.arange(200) % levels
+    federate(from_tensors(x[:100], x[:100] % 2, test=(x[test], x[test] % 2)), Iid(), Splitting(), 0)
+    assert ("30 of 30 test rows repeat" in caplog.text) == warns
