@@ -102,3 +102,22 @@ def test_the_nodes_check_the_data_of_a_repeated_sweep(cli, submitted, monkeypatc
             submitted[0][1](number)
     code, _, error = cli(SLURM, grid, "seed=0,1")
     assert code == 2 and "has changed" in error and not Path("s/seed-2").exists()
+
+
+def test_a_requeued_trial_of_a_search_resumes_and_a_finished_job_is_left_alone(cli, monkeypatch):
+    def stopped(trainer, round):
+        if round == 2:
+            signal.raise_signal(signal.SIGTERM)
+        return advance(trainer, round)
+
+    search = "-m hydra/sweeper=optuna hydra.sweeper.n_trials=1 hydra.sweeper.sampler.seed=0 hydra.sweep.dir=s"
+    search, advance = f"{search} model=linear rounds=3 optimizer.lr=interval(0.01,0.1)", Federated.advance
+    with monkeypatch.context() as patch:
+        patch.setattr(Federated, "advance", stopped)
+        assert cli(search)[0] == 130
+    assert cli(search)[0] == 0
+    (log,) = Path("s").glob("*/run.log")
+    assert "Resuming after round 2" in (text := log.read_text())
+    monkeypatch.setattr(hydra_keys, "submitit_notice", lambda: 2)
+    rate = result_of(log.parent)["settings"]["optimizer.lr"]
+    assert run_launched(job(f"model=linear rounds=3 optimizer.lr={rate}"), log.parent) > 0 and log.read_text() == text

@@ -81,7 +81,7 @@ def run_many(
 ) -> None:
     """Give each of `jobs`, a list of overrides, to the launcher that `root` names."""
     size = root.hydra.sweeper.max_batch_size or len(jobs)
-    with _sweeping(root, folder, composer, configs, task) as arguments, _outliving_lost_jobs(root):
+    with _outliving_lost_jobs(root), _sweeping(root, folder, composer, configs, task) as arguments:
         with explained(composer.options):
             launcher = Plugins.instance().instantiate_launcher(**arguments)
         OmegaConf.save(arguments["config"], folder / "multirun.yaml")
@@ -105,14 +105,14 @@ def _outliving_lost_jobs(root: DictConfig) -> Iterator[None]:
         try:
             return usual(submitted)
         except UncompletedJobError:
-            log.error(
-                "The launcher's job %s died (%s). See %s", submitted.job_id, submitted.state, submitted.paths.stderr
-            )
+            lost.append(submitted)
             return [JobReturn(status=JobStatus.COMPLETED, _return_value=math.nan)]
 
-    usual = Submitted.results
+    usual, lost = Submitted.results, list[Any]()
     with patch.object(Submitted, "results", results):
         yield
+    for each in lost:
+        log.error("The launcher's job %s died (%s). See %s", each.job_id, each.state, each.paths.stderr)
 
 
 def run_search(

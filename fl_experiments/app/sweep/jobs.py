@@ -113,12 +113,16 @@ def run_pack(
                 waiting.throw(KeyboardInterrupt)
 
 
+def has_ended(job: Job, stored: Result) -> bool:
+    """Whether a stored result is that of the whole job, and not of an attempt or of fewer rounds."""
+    return stored.get("status") in ENDED and not extends(job, upgrade(stored)["settings"])
+
+
 def record_lost_job(job: Job, folder: Path, cause: str) -> Result:
     """Mark a job as failed whose process died, unless it had ended before that. Gives its result."""
     result = {"status": "failed", "error": f"{cause} Repeat the sweep to resume it.", **identity(job)}
     with suppress(InputError, StorageError), claims.lock(folder), logged(logging.CRITICAL) as job_log:
-        stored = outcome.read_result(folder)
-        if stored.get("status") in ENDED and not extends(job, upgrade(stored)["settings"]):
+        if has_ended(job, stored := outcome.read_result(folder)):
             return stored
         job_log.attach(folder / "run.log")
         log.error("%s", result["error"])

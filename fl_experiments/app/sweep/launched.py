@@ -15,9 +15,10 @@ from filelock import FileLock, Timeout
 from fl_experiments.app.config import hydra_keys
 from fl_experiments.app.config.job import Job
 from fl_experiments.app.run.execution import Result
-from fl_experiments.app.sweep.jobs import Caller, run_job
+from fl_experiments.app.sweep.jobs import Caller, has_ended, run_job
 from fl_experiments.app.terminal import Stop
 from fl_experiments.errors import closed_output_ignored
+from fl_experiments.records.outcome import read_result
 
 
 def run_launched(job: Job, folder: Path, sweep_folder: Path | None = None) -> float:
@@ -49,8 +50,9 @@ def _run_under_submitit(job: Job, folder: Path, notice: int) -> Result:
 
     warning = signal.Signals[f"SIG{JobEnvironment.USR_SIG}"]
     requeue = signal.getsignal(warning)
-    while True:
-        result: Result = {"status": "interrupted"}
+    # Slurm also requeues a pre-empted job that just managed to finish.
+    while not has_ended(job, result := read_result(folder)):
+        result = {"status": "interrupted"}
         # Half the notice is for ending the round, and half for requeueing.
         with suppress(KeyboardInterrupt), _Warned(warning, max(notice // 2, 1)).listening() as stop:
             result = run_job(job, folder, stop, Caller())
@@ -62,6 +64,7 @@ def _run_under_submitit(job: Job, folder: Path, notice: int) -> Result:
             return result
         if stop.signal != signal.SIGTERM:
             raise KeyboardInterrupt
+    return result
 
 
 class _Warned(Stop):

@@ -1,14 +1,19 @@
 """A sweep whose jobs a sweeper such as Optuna's proposes."""
 
 import copy
+import glob
 import logging
 import math
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from fl_experiments.app.config import hydra_keys, runtime
+from fl_experiments.app.config.comparison import differences
 from fl_experiments.app.config.composer import Composer, DictConfig, Override, as_line, parse, target_key
-from fl_experiments.app.config.job import Config
+from fl_experiments.app.config.job import Config, Job
+from fl_experiments.app.config.upgrade import upgrade
 from fl_experiments.app.planning import PlannedSweep, checked_job, is_packed, is_slurm, without_swept
 from fl_experiments.app.run.execution import Execution
 from fl_experiments.app.sweep.folders import chosen_folder, folder_name, swept_values
@@ -17,6 +22,7 @@ from fl_experiments.app.sweep.launchers import as_task
 from fl_experiments.app.terminal import logged
 from fl_experiments.errors import InputError
 from fl_experiments.records.claims import new_folder
+from fl_experiments.records.outcome import read_result
 from fl_experiments.records.run_folder import write_result
 
 
@@ -40,13 +46,17 @@ def search(sweep: PlannedSweep, composer: Composer, folder: Path, report: Config
 
     def trial(own: DictConfig) -> float:
         lines, number, place = runtime.overrides_of(own), int(own.job.num), Path(own.runtime.output_dir)
-        if (place / "result.json").exists():  # of an earlier search in the same folder
-            place = new_folder(place)
         config, proposed = trial_config(lines, number), parse(lines)
-        config.hydra.runtime.output_dir = hydra_keys.literal(str(place))
         position = {"index": number, "keys": swept}
+
+        def job_in(folder: Path) -> Job:
+            config.hydra.runtime.output_dir = hydra_keys.literal(str(folder))
+            return checked_job(composer, config, [*for_hydra, *proposed])
+
+        if (place / "result.json").exists():  # of an earlier search in the same folder, or of a requeued trial
+            place = _interrupted(place, job_in) or new_folder(place)
         try:
-            job = checked_job(composer, config, [*for_hydra, *proposed])
+            job = job_in(place)
         except InputError as error:
             values = swept_values(proposed, swept)
             write_result(place, {"status": "failed", "error": str(error), "settings": values, "sweep": position})
@@ -56,6 +66,16 @@ def search(sweep: PlannedSweep, composer: Composer, folder: Path, report: Config
 
     space = [as_line(each) for each in sweep.overrides if not each.is_hydra_override()]
     runtime.run_search(root, folder, composer, trial_config, as_task(trial), space)
+
+
+def _interrupted(wanted: Path, job_in: Callable[[Path], Job]) -> Path | None:
+    """The folder in which this same trial was interrupted: the `wanted` one, or one with a number added."""
+    for folder in (wanted, *sorted(wanted.parent.glob(f"{glob.escape(wanted.name)}-*"))):
+        with suppress(InputError):  # the trial reports what is wrong with its config
+            stored = read_result(folder)
+            if stored.get("status") == "interrupted" and not differences(job_in(folder), upgrade(stored)["settings"]):
+                return folder
+    return None
 
 
 def _direction(sweep: PlannedSweep, composer: Composer) -> str:
