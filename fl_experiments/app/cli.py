@@ -1,10 +1,12 @@
 """The command line. torch is imported only once the config has passed its checks."""
 
 import argparse
+import gc
 import math
 import os
-from collections.abc import Sequence
-from contextlib import suppress
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 
 from fl_experiments.app.config import completion, hydra_keys, runtime
@@ -80,22 +82,39 @@ def _dispatch(options: argparse.Namespace) -> int:
     if (folder := resumed_folder(overrides)) is not None:
         if options.multirun:
             raise InputError("resume= continues one run. To continue a sweep, repeat it with the same hydra.sweep.dir.")
-        from fl_experiments.app.run import single
+        with _loading_torch():
+            from fl_experiments.app.run import single
 
         return single.resume(composer, overrides, folder, single.PythonParts()).exit_code()
 
     if options.multirun or (is_multirun(composer.base(overrides)) and not options.run):
         with logged():
             sweep = plan_sweep(composer, overrides)
-            from fl_experiments.app.sweep import sweeping
+            with _loading_torch():
+                from fl_experiments.app.sweep import sweeping
 
             with hydra_keys.current(sweep.root):
                 return sweeping.run(sweep, composer)
     return _single(plan_run(composer, overrides, with_hydra=True), composer)
 
 
+@contextmanager
+def _loading_torch() -> Iterator[None]:
+    """torch's import makes objects that last. Searching them for garbage, now and at the exit, would take a second."""
+    if "torch" in sys.modules or not gc.isenabled():
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def _single(planned: PlannedRun, composer: Composer) -> int:
-    from fl_experiments.app.run import single
+    with _loading_torch():
+        from fl_experiments.app.run import single
 
     if not planned.for_hydra:
         with hydra_keys.current(planned.root):
