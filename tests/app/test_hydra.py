@@ -37,6 +37,7 @@ VALUES = {
     "hydra.job.config.override_dirname.exclude_keys": ["[seed]"],
 }
 OPTIONS = ["algo=fedprox", "algo=moon", "optimizer=adam", "optimizer@replay.optimizer=adam", "experiment=sweep_mu"]
+OURS = ("config_sources", "subdir")
 SETS = st.sampled_from([f"{key}={value}" for key, values in VALUES.items() for value in values])
 LINES = st.one_of(
     SETS,
@@ -54,11 +55,20 @@ LINES = st.one_of(
 @example(["+local.steps=4", "local.steps=3"])
 @example(["seed=1", "~seed=1", "++seed=2"])
 @example(["~seed", "seed=2"])
+@example(["algo=fedlabels", "data=table", "scheduler=regime", "hydra/launcher=submitit_slurm", "+model.hidden={a:1}"])
+@example(["experiment=fedprox_synthetic", "optimizer=adamw", "optimizer@replay.optimizer=adamw", "privacy=central"])
 def test_overrides_compose_as_in_hydra(lines):
+    def declared(node):
+        """The type and the flags of each node, which decide what later overrides may do."""
+        content = vars(node).get("_content")
+        items = content.items() if isinstance(content, dict) else enumerate(content) if type(content) is list else ()
+        own = vars(node._metadata) | {"resolver_cache": None, "node": type(node)}
+        return own, {key: (declared(item), item._parent is node) for key, item in items if key not in OURS}
+
     def comparable(config):
         plain = OmegaConf.to_container(config)
         del plain["hydra"]["runtime"]["config_sources"], plain["hydra"]["sweep"]["subdir"]  # ours are documented
-        return plain
+        return plain, declared(config)
 
     COMPOSER.compose([])  # registers the schemas
     try:

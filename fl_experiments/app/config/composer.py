@@ -1,10 +1,9 @@
 """From overrides to a config, and from a config to a job.
 
-Hydra takes a tenth of a second to compose. So it does that once for each choice of options, and the overrides of values
+Composing is slow. So it is done once for each choice of options, and the overrides of values
 are applied to a copy, in their order and by Hydra's own rules.
 """
 
-import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -23,6 +22,7 @@ from fl_experiments.app.config.job import Destination, Job, leaves
 from fl_experiments.app.config.loader import Findings, Loader
 from fl_experiments.app.config.nodes import as_plain, has_key, typed_value
 from fl_experiments.app.config.overrides import as_line, keys_set, parse, quoted, target_key, without_swept
+from fl_experiments.app.config.quick_loader import clone
 from fl_experiments.app.config.targets import own_folders
 from fl_experiments.errors import InputError, suggest
 
@@ -85,7 +85,7 @@ class Composer:
 
     def compose(self, overrides: Sequence[Override]) -> DictConfig:
         """The unresolved config that Hydra gives for these overrides, with its `hydra` section."""
-        config, values = copy.deepcopy(self._files(overrides).config), self._split(overrides)[1]
+        config, values = clone(self._files(overrides).config), self._split(overrides)[1]
         for override in values:
             for key in keys_set(override):
                 hydra_keys.require_settable(key)

@@ -3,7 +3,6 @@
 It extends Hydra's own class, which has no public hook at that point. The pin to Hydra 1.3 covers this.
 """
 
-import copy
 import inspect
 from collections.abc import Sequence
 from contextlib import suppress
@@ -13,8 +12,7 @@ from typing import Any, NamedTuple
 
 import yaml
 from hydra import version
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra._internal.config_repository import ConfigRepository, IConfigRepository
+from hydra._internal.config_repository import IConfigRepository
 from hydra._internal.utils import create_config_search_path
 from hydra.core.default_element import ResultDefault
 from hydra.core.utils import setup_globals
@@ -24,6 +22,7 @@ from omegaconf import MISSING, DictConfig, OmegaConf
 from fl_experiments.app.config import checks, hydra_keys, schemas
 from fl_experiments.app.config.files import BUILT_IN
 from fl_experiments.app.config.job import leaves
+from fl_experiments.app.config.quick_loader import QuickLoader
 from fl_experiments.app.config.reserved import RESERVED
 from fl_experiments.app.config.targets import located
 from fl_experiments.errors import InputError
@@ -54,16 +53,7 @@ class Findings:
     """The keys under `hydra` that the user's files set."""
 
 
-class _Repository(ConfigRepository):
-    """Hydra copies its repository for each composition, but changes only the list of sources, not the schemas."""
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "_Repository":
-        copied = copy.copy(self)
-        copied.sources = list(self.sources)
-        return copied
-
-
-class Loader(ConfigLoaderImpl):
+class Loader(QuickLoader):
     """Finds files in the user's `folders` first. `findings` describes the config that was loaded last."""
 
     def __init__(self, folders: Sequence[Path]) -> None:
@@ -74,7 +64,7 @@ class Loader(ConfigLoaderImpl):
         for folder in reversed(folders):
             search_path.prepend(_USER[0], f"file://{folder}")
         super().__init__(search_path)
-        self.repository, self.findings = _Repository(search_path), Findings()
+        self.findings = Findings()
 
     def _process_config_searchpath(self, config_name: str | None, parsed_overrides: Any, repo: Any) -> None:
         super()._process_config_searchpath(config_name, parsed_overrides, repo)
