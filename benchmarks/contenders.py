@@ -8,31 +8,45 @@ import copy
 import io
 import json
 import resource
+import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from plain import PlainLanguageLoop, PlainLoop
+from plain import PlainLanguageLoop, PlainLoop, accuracy_of
 
-Trial = tuple[float, float]
+Trial = tuple[float, float, int]
+"""Seconds, the final accuracy, and threads."""
 
 
 def product(workload: dict[str, Any], threads: int, rounds: int) -> Trial:
-    """The real command, with its default logging, checkpoints and threads. Start-up and evaluation are taken off."""
+    """The real command, with its default logging, checkpoints and threads.
+
+    Unless the workload says otherwise, start-up and evaluation are taken off. A sweep's jobs overlap, so its time is
+    that of the whole call, with its start and its report.
+    """
     from fl_experiments import load_results
     from fl_experiments.app.cli import main
 
+    is_sweep = "-m" in workload["words"]
     with tempfile.TemporaryDirectory() as folder:
-        place = f"hydra.{'sweep' if '-m' in workload['overrides'] else 'run'}.dir={folder}"
-        if main([*workload["overrides"], f"rounds={rounds}", place]):
+        words = [*workload["words"], f"rounds={rounds}", f"hydra.{'sweep' if is_sweep else 'run'}.dir={folder}"]
+        began = time.perf_counter()
+        if workload["whole_command"]:
+            subprocess.run([sys.executable, "-m", "fl_experiments", *words], check=True, capture_output=True)
+        elif main(words):
             raise SystemExit("The run failed.")
-        results = load_results(folder)
-    return (results["seconds/total"] - results["seconds/evaluate"]).sum(), results["test/accuracy"].mean()
+        seconds, results = time.perf_counter() - began, load_results(folder)
+        threads = json.loads(next(Path(folder).rglob("result.json")).read_text())["threads"]
+    if not is_sweep and not workload["whole_command"]:
+        seconds = (results["seconds/total"] - results["seconds/evaluate"] * (not workload["scored"])).sum()
+    return seconds, results["test/accuracy"].mean(), threads
 
 
 def plain(workload: dict[str, Any], threads: int, rounds: int) -> Trial:
@@ -40,13 +54,17 @@ def plain(workload: dict[str, Any], threads: int, rounds: int) -> Trial:
     seconds, accuracies = 0.0, []
     for job in workload["jobs"]:
         kind = PlainLanguageLoop if job["language"] else PlainLoop
-        loop = kind(copy.deepcopy(job["model"]), job["clients"], job["rate"], job["epochs"], job["batch"], job["mu"])
+        settings = (job[name] for name in ("clients", "rate", "momentum", "epochs", "batch", "mu"))
+        loop = kind(copy.deepcopy(job["model"]), *settings)
         began = time.perf_counter()
         for cohort in job["cohorts"][:rounds]:
             loop.round(cohort)
+            accuracy = loop.accuracy(*job["test"]) if workload["scored"] else None
+        float(next(iter(loop.state.values())).sum())  # waits for an accelerator
         seconds += time.perf_counter() - began
-        accuracies.append(loop.accuracy(*job["test"]))
-    return seconds, np.mean(accuracies)
+        is_whole_trial = rounds == len(job["cohorts"])
+        accuracies.append(accuracy or (loop.accuracy(*job["test"]) if is_whole_trial else 0))
+    return seconds, np.mean(accuracies), threads
 
 
 def pfl(workload: dict[str, Any], threads: int, rounds: int) -> Trial:
@@ -61,10 +79,13 @@ def pfl(workload: dict[str, Any], threads: int, rounds: int) -> Trial:
     from pfl.model.pytorch import PyTorchModel
 
     torch.set_num_threads(threads)
+    rounds = max(rounds, 2)
     (job,), ends = workload["jobs"], []
 
     class Clock(TrainingProcessCallback):
         def after_central_iteration(self, *_: Any, **__: Any) -> tuple[bool, Metrics]:
+            if workload["scored"]:
+                accuracy_of(net, *job["test"])
             ends.append(time.perf_counter())
             return False, Metrics()
 
@@ -78,7 +99,9 @@ def pfl(workload: dict[str, Any], threads: int, rounds: int) -> Trial:
     (FedProx() if job["mu"] else FederatedAveraging()).run(
         algorithm_params=FedProxParams(**common, mu=job["mu"]) if job["mu"] else NNAlgorithmParams(**common),
         backend=SimulatedBackend(clients, None, postprocessors=[WeightByDatapoints()]),
-        model=PyTorchModel(net, torch.optim.SGD, torch.optim.SGD(net.parameters(), 1.0)),
+        model=PyTorchModel(
+            net, partial(torch.optim.SGD, momentum=job["momentum"]), torch.optim.SGD(net.parameters(), 1.0)
+        ),
         model_train_params=NNTrainHyperParams(
             local_learning_rate=job["rate"], local_num_epochs=job["epochs"], local_batch_size=job["batch"]
         ),
@@ -86,9 +109,8 @@ def pfl(workload: dict[str, Any], threads: int, rounds: int) -> Trial:
         callbacks=[Clock()],
         send_metrics_to_platform=False,
     )
-    x, y = job["test"]
-    with torch.no_grad():  # pfl evaluates in its first round, so that one is not timed
-        return (ends[-1] - ends[0]) * rounds / (rounds - 1), float((net.eval()(x).argmax(1) == y).float().mean())
+    seconds = (ends[-1] - ends[0]) * rounds / (rounds - 1)  # pfl evaluates in its first round, so that is not timed
+    return seconds, accuracy_of(net, *job["test"]) if rounds == len(job["cohorts"]) else 0, threads
 
 
 def peak_megabytes() -> float:
@@ -100,11 +122,11 @@ def peak_megabytes() -> float:
 
 def main(name: str, source: str) -> None:
     # The file is the benchmark's own, and holds modules.
-    workload = {"overrides": json.loads(source)} if name == "product" else torch.load(source, weights_only=False)
+    workload = json.loads(source) if name == "product" else torch.load(source, weights_only=False)
     for line in sys.stdin:
         with contextlib.redirect_stdout(io.StringIO()):
-            seconds, accuracy = globals()[name](workload, *map(int, line.split()))
-        print(json.dumps([float(seconds), float(accuracy), torch.get_num_threads(), peak_megabytes()]), flush=True)
+            seconds, accuracy, threads = globals()[name](workload, *map(int, line.split()))
+        print(json.dumps([float(seconds), float(accuracy), threads, peak_megabytes()]), flush=True)
 
 
 if __name__ == "__main__":

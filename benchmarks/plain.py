@@ -10,12 +10,25 @@ from torch import Tensor, nn
 Client = tuple[Tensor, Tensor]
 
 
+@torch.no_grad()
+def accuracy_of(model: nn.Module, x: Tensor, y: Tensor) -> float:
+    model.eval()
+    return float((torch.cat([model(batch).argmax(1) for batch in x.split(256)]) == y).float().mean())
+
+
 class PlainLoop:
     def __init__(
-        self, model: nn.Module, clients: Sequence[Client], rate: float, epochs: int, batch: int, mu: float
+        self,
+        model: nn.Module,
+        clients: Sequence[Client],
+        rate: float,
+        momentum: float,
+        epochs: int,
+        batch: int,
+        mu: float,
     ) -> None:
         self.model, self.clients, self.epochs, self.batch, self.mu = model, clients, epochs, batch, mu
-        self.optimizer = torch.optim.SGD(model.parameters(), lr=rate)
+        self.optimizer = torch.optim.SGD(model.parameters(), lr=rate, momentum=momentum)
         self.state = {name: tensor.clone() for name, tensor in model.state_dict().items()}
 
     def loss(self, x: Tensor, y: Tensor) -> Tensor:
@@ -28,8 +41,9 @@ class PlainLoop:
         for client in cohort:
             x, y = self.clients[client]
             self.model.load_state_dict(self.state)
+            self.optimizer.state.clear()
             for _ in range(self.epochs):
-                for batch in torch.randperm(len(x)).split(self.batch):
+                for batch in torch.randperm(len(x), device=x.device).split(self.batch):
                     self.optimizer.zero_grad()
                     self.loss(x[batch], y[batch]).backward()
                     if self.mu:  # on the gradient, which is cheaper than through the loss
@@ -41,10 +55,9 @@ class PlainLoop:
                     total[name].add_(tensor, alpha=len(x) / rows)
         self.state |= total
 
-    @torch.no_grad()
     def accuracy(self, x: Tensor, y: Tensor) -> float:
         self.model.load_state_dict(self.state)
-        return float((self.model.eval()(x).argmax(1) == y).float().mean())
+        return accuracy_of(self.model, x, y)
 
 
 class PlainLanguageLoop(PlainLoop):

@@ -13,6 +13,7 @@ from torch import nn
 from fl_experiments import run
 from fl_experiments.core import randomness
 from fl_experiments.engines import choice
+from fl_experiments.engines.stacked import layers
 from fl_experiments.engines.stacked.kernels import availability
 from fl_experiments.engines.stacked.kernels.geometry import convolution_blocks, geometry_of
 from tests.helpers import assert_same_model, clients_of, metrics_of, trained, trainer
@@ -28,17 +29,16 @@ def pairs(lowest, highest):
 
 @st.composite
 def blocks(draw):
-    """A convolution, perhaps a pooling, and an input size that they fit."""
+    """A convolution, a pooling, and an input size that they fit."""
     channels = draw(st.sampled_from([1, 2, 3, 7, 17])), draw(st.sampled_from([1, 6, 8, 9, 16, 20, 33]))
     stride, dilation = draw(st.sampled_from([(1, 1), (1, 1), (2, 1), (1, 2), ((1, 3), (2, 1))]))
     padding = draw(st.one_of(pairs(0, 3), st.just("same" if stride == 1 else "valid")))
     convolution = nn.Conv2d(*channels, draw(pairs(1, 6)), stride, padding, dilation, bias=draw(st.booleans()))
     pools = [(2,), (2,), (3,), (3, 2), (3, 2, 1), ((2, 1),), (2, 1, 0, 2)]
-    pool = draw(st.sampled_from([None, *pools]))
-    pooling = pool and nn.MaxPool2d(*pool, ceil_mode=draw(st.booleans()))
+    pooling = nn.MaxPool2d(*draw(st.sampled_from(pools)), ceil_mode=draw(st.booleans()))
     size = draw(pairs(3, 13))
     try:
-        (pooling or nn.Identity())(convolution(torch.zeros(channels[0], *size)))
+        pooling(convolution(torch.zeros(channels[0], *size)))
     except RuntimeError:
         assume(False)
     return convolution, pooling, size
@@ -58,7 +58,7 @@ def ours_and_torchs(block, x, own):
         torch.func.functional_call(convolution, {name: each[client] for name, each in own.items()}, x[client]).relu()
         for client in range(len(x))
     ]
-    theirs = torch.stack([each if pooling is None else pooling(each) for each in theirs])
+    theirs = torch.stack([pooling(each) for each in theirs])
     return with_gradients(operations._block(lambda _: shape, None, own, x)), with_gradients(theirs)
 
 
@@ -98,8 +98,17 @@ def test_nan_spreads_as_in_torch_and_reaches_no_other_client(block, seed, where,
         assert ours[1][1].isnan().any()
 
 
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@given(blocks(), st.integers(0, 99))
+def test_a_convolution_by_patches_equals_torchs(block, seed):
+    x, own = small_integers(block, 2, 3, seed)
+    leaves = [x.requires_grad_(), *own.values()]
+    found = [rule(block[0], None, own, x) for rule in (layers.convolution_by_patches, layers.convolution)]
+    torch.testing.assert_close(*([y, *torch.autograd.grad(y.square().sum(), leaves)] for y in found), rtol=0, atol=0)
+
+
 def test_an_access_out_of_bounds_would_be_noticed():
-    shape = geometry_of(nn.Conv2d(1, 1, 1), None, (2, 2), operations.LANES, operations.TILE)
+    shape = geometry_of(nn.Conv2d(1, 1, 1), nn.MaxPool2d(1), (2, 2), operations.LANES, operations.TILE)
     x, one, y = (np.ones(size, np.float32) for size in (4, 1, 4))  # y lacks the room for one more vector
     with pytest.raises(IndexError):
         operations.forward.run(shape, x, one, one, y, y.copy())
@@ -145,7 +154,7 @@ def test_the_engines_agree_with_kernels_and_padded_rows(overrides, model, path):
     module, settings = model and model(), f"{overrides} local.batch_size=4 device.dtype=float32"
     loop, stacked = (trained(f"{settings} {each}", 2, module, IMAGES) for each in ("engine=loop", KERNELS))
     engine = stacked.setup.engine.engine
-    assert engine.has_kernels and path in stacked.paths
+    assert engine.has_kernels and next(iter(stacked.paths)).startswith(path)
     assert sum(op.rule is None and op.layer is None and bool(op.inputs) for op in engine.training.ops) >= 4
     assert_same_model(loop, stacked, 1e-5)
     assert stacked.evaluate(2).metrics == pytest.approx(loop.evaluate(2).metrics, abs=1e-4)
@@ -154,11 +163,11 @@ def test_the_engines_agree_with_kernels_and_padded_rows(overrides, model, path):
 def test_both_blocks_of_functions_are_found_and_one_with_a_second_reader_is_not():
     class Skipping(Functions):
         def forward(self, x):
-            x = self.second(F.conv2d(x, self.filters, self.bias))[..., :2, :2]
-            return self.output((x.relu() + x).flatten(1))
+            x = self.second(F.conv2d(x, self.filters, self.bias)[..., :3, :3])
+            return self.output((F.max_pool2d(x, 1).relu() + x).flatten(1))
 
     programs = (trainer("", model(), IMAGES).setup.engine.engine.training for model in (Functions, Skipping))
-    assert [list(convolution_blocks(program).values()) for program in programs] == [[3, 3], []]
+    assert [len(convolution_blocks(program)) for program in programs] == [2, 0]
 
 
 def test_a_run_with_kernels_dropout_and_cores_resumes_exactly_and_equals_one_without(tmp_path, monkeypatch):

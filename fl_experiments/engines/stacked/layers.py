@@ -80,6 +80,24 @@ def convolution(layer: Any, mode: Mode, own: Own, x: Tensor) -> Tensor:
     return as_groups(lambda grouped: convolve(grouped, weight, bias, *settings), x)
 
 
+def has_small_patches(layer: Any) -> bool:
+    """Whether a 2-d convolution reads so few values for an output, as a first layer does, that copying them is cheap."""
+    return layer.in_channels * math.prod(layer.kernel_size) <= 32
+
+
+def convolution_by_patches(layer: Any, mode: Mode, own: Own, x: Tensor) -> Tensor:
+    """A 2-d convolution without groups, as one matrix product for each client."""
+    patches = F.pad(x, layer._reversed_padding_repeated_twice)
+    for axis, size, stride, gap in zip((3, 4), layer.kernel_size, layer.stride, layer.dilation, strict=True):
+        patches = patches.unfold(axis, (size - 1) * gap + 1, stride)[..., ::gap]
+    clients, rows, _, height, width = patches.shape[:5]
+    patches = patches.permute(0, 2, 5, 6, 1, 3, 4).reshape(clients, -1, rows * height * width)
+    weight = own["weight"].flatten(2)
+    if "bias" in own:  # as one more weight, which spares a pass over the output in each direction
+        patches, weight = F.pad(patches, (0, 0, 0, 1), value=1), torch.cat([weight, own["bias"][..., None]], 2)
+    return _Product.apply(patches.mT, weight).view(clients, rows, height, width, -1).movedim(4, 2)
+
+
 def pooling(layer: Any, mode: Mode, own: Own, x: Tensor) -> Tensor:
     return as_groups(layer, x)
 

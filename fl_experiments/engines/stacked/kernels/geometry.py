@@ -8,25 +8,29 @@ import torch
 from torch import nn
 
 from fl_experiments.engines.stacked import layers
-from fl_experiments.engines.stacked.program import Program
+from fl_experiments.engines.stacked.program import Op, Program
 
 PIECES_AT_ONCE = 5
 """The vectors of a patch that the backward pass sums at once."""
 
 
-def convolution_blocks(program: Program) -> dict[int, int]:
-    """Where a 2-d convolution is followed by ReLU, perhaps after max-pooling: its number, and the block's length."""
-    ops, found = program.ops, {}
+def convolution_blocks(program: Program) -> list[int]:
+    """The numbers of the 2-d convolutions whose output goes only through max-pooling and then ReLU."""
+    ops, found = program.ops, []
     readers = Counter(position for op in ops for position in op.inputs)
     for first, op in enumerate(ops):
-        if op.rule is layers.convolution and isinstance(op.layer, nn.Conv2d) and op.layer.groups == 1:
-            chain = [
-                type(each.layer) if each.rule and each.inputs == (value,) and readers[value] == 1 else None
-                for value, each in enumerate(ops[first + 1 : first + 3], start=first + 1)
-            ]
-            if chain[:1] == [nn.ReLU] or chain == [nn.MaxPool2d, nn.ReLU]:
-                found[first] = 2 + chain.index(nn.ReLU)
+        chain = [
+            type(each.layer) if each.rule and each.inputs == (value,) and readers[value] == 1 else None
+            for value, each in enumerate(ops[first + 1 : first + 3], start=first + 1)
+        ]
+        if is_plain_convolution(op) and chain == [nn.MaxPool2d, nn.ReLU]:
+            found.append(first)
     return found
+
+
+def is_plain_convolution(op: Op) -> bool:
+    """Whether an operation is a 2-d convolution of all input channels."""
+    return op.rule is layers.convolution and isinstance(op.layer, nn.Conv2d) and op.layer.groups == 1
 
 
 class Geometry(NamedTuple):
@@ -46,7 +50,7 @@ class Geometry(NamedTuple):
     offsets: np.ndarray
     """From a corner to each value of its patch, in the order of a filter's weights."""
     windows: np.ndarray
-    """For each pooled output, its positions. Without pooling a window has one."""
+    """For each pooled output, its positions."""
     most_wins: int
     """The most windows that one position lies in."""
     pieces: np.ndarray
@@ -59,7 +63,7 @@ class Geometry(NamedTuple):
 
 
 def geometry_of(convolution: Any, pooling: Any, size: tuple[int, int], lanes: int, tile: int) -> Geometry:
-    """For an nn.Conv2d and an nn.MaxPool2d or None, on images of a height and width, with vectors of so many lanes."""
+    """For an nn.Conv2d and an nn.MaxPool2d, on images of a height and width, with vectors of so many lanes."""
     inputs, (left, right, top, bottom) = convolution.in_channels, convolution._reversed_padding_repeated_twice
     padded = np.arange((top + size[0] + bottom) * (left + size[1] + right)).reshape(top + size[0] + bottom, -1) * inputs
     (down, across), (gap_down, gap_across) = convolution.kernel_size, convolution.dilation
@@ -68,7 +72,7 @@ def geometry_of(convolution: Any, pooling: Any, size: tuple[int, int], lanes: in
     fitting = padded[: len(padded) - (down - 1) * gap_down, : padded.shape[1] - (across - 1) * gap_across]
     corners = fitting[:: convolution.stride[0], :: convolution.stride[1]]
 
-    windows = corners[..., None] if pooling is None else _windows(pooling, corners)
+    windows = _windows(pooling, corners)
     used, positions = np.unique(windows, return_inverse=True)
     piece_width = lanes if across * inputs <= lanes else 2 * lanes
     pieces = _covering(np.sort(offsets), piece_width)

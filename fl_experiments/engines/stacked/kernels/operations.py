@@ -13,7 +13,12 @@ from fl_experiments.engines.stacked import layers
 from fl_experiments.engines.stacked.kernels.compiled import backward, dropout, forward, vectors
 from fl_experiments.engines.stacked.kernels.compiled.forward import TILE
 from fl_experiments.engines.stacked.kernels.compiled.vectors import LANES
-from fl_experiments.engines.stacked.kernels.geometry import Geometry, convolution_blocks, geometry_of
+from fl_experiments.engines.stacked.kernels.geometry import (
+    Geometry,
+    convolution_blocks,
+    geometry_of,
+    is_plain_convolution,
+)
 from fl_experiments.engines.stacked.layers import Mode, Own
 from fl_experiments.engines.stacked.program import Program, passing_on
 from fl_experiments.engines.stacked.safety import Unstackable
@@ -22,14 +27,15 @@ from fl_experiments.engines.stacked.safety import Unstackable
 def with_kernels(program: Program) -> Program:
     """The same program, with kernels for its convolution blocks and dropout."""
     ops = list(program.ops)
-    for first, count in convolution_blocks(program).items():
-        pooling = ops[first + 1].layer if count == 3 else None
-        shapes = cache(partial(geometry_of, ops[first].layer, pooling, lanes=LANES, tile=TILE))
-        ops[first] = replace(ops[first], run=partial(_block, shapes))
-        ops[first + 1 : first + count] = [passing_on(*op.inputs) for op in ops[first + 1 : first + count]]
     for number, op in enumerate(ops):
         if op.rule is layers.dropout:
             ops[number] = replace(op, run=partial(op.run, masks=_masks))
+        elif is_plain_convolution(op) and layers.has_small_patches(op.layer):  # its output lies as a kernel reads it
+            ops[number] = replace(op, run=partial(layers.convolution_by_patches, op.layer))
+    for first in convolution_blocks(program):
+        shapes = cache(partial(geometry_of, ops[first].layer, ops[first + 1].layer, lanes=LANES, tile=TILE))
+        ops[first] = replace(ops[first], run=partial(_block, shapes))
+        ops[first + 1 : first + 3] = [passing_on(*op.inputs) for op in ops[first + 1 : first + 3]]
     return program.with_ops(ops)
 
 
