@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 FL_EXPERIMENTS_FASHION_MNIST ?= $(wildcard /usr/share/datasets/fashion-mnist)
 export FL_EXPERIMENTS_FASHION_MNIST
 
-.PHONY: run sweep tensorboard test lint check-wheel bench reproduce
+.PHONY: run sweep tensorboard test lint check-wheel bench gpu-check reproduce
 
 run: $(VENV)/.installed
 	$(BIN)/python -m fl_experiments algo=fedprox optimizer=sgd $(ARGS)
@@ -32,12 +32,15 @@ check-wheel: $(VENV)/.installed-dev
 bench: $(VENV)/.installed .venv-pfl/.installed
 	$(BIN)/python benchmarks/speed.py --pfl-python .venv-pfl/bin/python $(ARGS)
 
+gpu-check: $(VENV)/.installed-dev
+	$(BIN)/python benchmarks/gpu_check.py $(ARGS)
+
 reproduce: $(VENV)/.installed
 	$(BIN)/python benchmarks/reproduce.py $(ARGS)
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet '$(TORCH)' --editable .
+	$(BIN)/pip install --quiet '$(TORCH)' --editable '.[kernels]'
 	touch $@
 
 $(VENV)/.installed-dev: pyproject.toml

@@ -24,11 +24,10 @@ def slowdown(overrides: list[str]) -> float:
     rounds, ratios = count(1), []
 
     def seconds_a_round() -> float:
-        began = time.perf_counter()
-        for done in count(1):
+        began, done = time.perf_counter(), 0
+        while time.perf_counter() - began < 2:
             trainer.advance(next(rounds))
-            if time.perf_counter() - began > 2:
-                break
+            done += 1
         return (time.perf_counter() - began) / done
 
     trainer.advance(next(rounds))

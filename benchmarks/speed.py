@@ -73,7 +73,7 @@ def report(name: str, workload: Workload, trials: dict[str, list[Trial]]) -> boo
     accuracies = [each.accuracy for each in medians.values()]
     comparable = max(accuracies) - min(accuracies) <= ACCURACY_GAP and min(accuracies) >= workload.least_accuracy
     fast = ratios["product"] >= max(workload.target, ratios.get("pfl", 0))
-    verdict = f"target {workload.target}×: {'met' if fast else 'MISSED'}{'' if comparable else ', ACCURACY DIFFERS OR IS LOW'}"
+    verdict = f"target {workload.target}×: {'met' if fast else 'MISSED'}" + ", ACCURACY IS OFF" * (not comparable)
     for who, median in medians.items():
         print(
             f"{name:<14}{who:<9}{median.threads:>7g}{1000 * median.seconds / workload.rounds:>12.1f}"
@@ -90,7 +90,7 @@ def main() -> int:
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--pfl-python", help="a Python that has pfl installed")
     options = parser.parse_args()
-    operations().compile_all()  # as `make run` has done when it installed them
+    operations().compile_all()  # the cache is filled once for all runs
     print(f"{'workload':<14}{'who':<9}{'threads':>7}{'ms a round':>12}{'vs plain':>10}{'accuracy':>10}{'peak MB':>9}")
     with tempfile.TemporaryDirectory() as scratch:
         met = [report(name, WORKLOADS[name], measure(WORKLOADS[name], options, Path(scratch))) for name in options.only]

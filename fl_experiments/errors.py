@@ -63,8 +63,18 @@ def describe(error: BaseException) -> str:
     """An error's message. An unexpected one also gets its type and its place in the user's own code."""
     if isinstance(error, InputError | StorageError | Diverged | RankError):
         return str(error)
+    if is_out_of_memory(error):
+        return (
+            "The device is out of memory. Resume with a lower engine.block, or start anew with local.micro_batch_size "
+            f"or a lower eval.batch_size. torch says: {'. '.join(str(error).split('. ')[:3])}"
+        )
     place = place_in_own_code(error)
     return f"{type(error).__name__}: {error}" + (f" ({place})" if place else "")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether an accelerator has run out of memory. MPS and CUDA's libraries say so only in their messages."""
+    return isinstance(error, RuntimeError) and any(words in str(error) for words in ("out of memory", "ALLOC_FAILED"))
 
 
 def place_in_own_code(error: BaseException) -> str | None:

@@ -5,6 +5,7 @@ the others have asked too. All of it happens on one thread, so jobs need no lock
 """
 
 import time
+import traceback
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -18,6 +19,8 @@ from fl_experiments.core.clock import TimedGreenlet
 from fl_experiments.core.loss import Columns
 from fl_experiments.core.requests import CLIENT, Engine, Fit, Request, Score, Trained
 from fl_experiments.core.trees import join, select
+from fl_experiments.engines.machine import use_threads
+from fl_experiments.errors import is_out_of_memory
 
 
 class PackedJob(TimedGreenlet):
@@ -55,7 +58,7 @@ class Packed:
         job.waiting = waiting = Waiting(self.engine, self.signature, request)
         with torch.enable_grad():  # the mode belongs to the thread, and must not leak into other jobs
             answer = job.parent.switch()
-        _use_threads(waiting.threads)
+        use_threads(waiting.threads)
         if isinstance(answer, Exception):
             raise answer
         return answer
@@ -99,11 +102,15 @@ def _groups(jobs: Sequence[PackedJob]) -> Iterator[list[tuple[PackedJob, Waiting
 
 def _answer(group: Sequence[tuple[PackedJob, Waiting]]) -> None:
     first, requests = group[0][1], [waiting.request for _, waiting in group]
-    _use_threads(first.threads)
+    use_threads(first.threads)
     began = time.perf_counter()
     try:
         answers = _serve(first.engine, requests)
     except Exception as error:
+        if is_out_of_memory(error):
+            traceback.clear_frames(error.__traceback__)  # they hold the failed attempt's tensors
+            for _, waiting in group:
+                waiting.engine.block = -(-sum(map(len, requests)) // 2)
         if len(group) > 1:  # alone, only the job at fault fails
             for member in group:
                 _answer([member])
@@ -138,8 +145,3 @@ def _resume(job: PackedJob, *answer: Any) -> None:
     job.waiting, job.resumed_at = None, time.perf_counter()
     job.switch(*answer)
     job.seconds += time.perf_counter() - job.resumed_at
-
-
-def _use_threads(threads: int) -> None:
-    if torch.get_num_threads() != threads:
-        torch.set_num_threads(threads)

@@ -17,6 +17,7 @@ from fl_experiments.core.trees import join_columns
 from fl_experiments.data.federation import Federation
 from fl_experiments.tasks.context import TrainingContext
 from fl_experiments.tasks.task import Task
+from fl_experiments.trainers.memory import within_memory
 
 log = logging.getLogger(__name__)
 
@@ -108,13 +109,15 @@ class Evaluator:
         """Every training client's own model on its own rows. `models` gives those of a block of clients."""
         clients = np.intersect1d(self.clients, self.federation.trainable, assume_unique=True)
         parts: dict[str, list[Columns]] = {name: [] for name in self.sets if name != "holdout"}
-        for start in range(0, len(clients), self.engine.block):
-            ids = clients[start : start + self.engine.block]
+
+        def score(ids: np.ndarray) -> list[Columns]:
             block, tables = models(ids).for_clients(len(ids)), tables_of(self.federation.rows, len(ids))
-            for name in parts:
-                parts[name].append(
-                    self.engine.score(Score(tables, plan_scoring(self.sets[name].of(ids), self.batch_size), block))
-                )
+            plans = [plan_scoring(self.sets[name].of(ids), self.batch_size) for name in parts]
+            return [self.engine.score(Score(tables, plan, block)) for plan in plans]
+
+        for scored in within_memory([clients] if len(clients) else [], self.engine, score):
+            for name, columns_of_block in zip(parts, scored, strict=True):
+                parts[name].append(columns_of_block)
         found = Evaluation()
         for name, columns in parts.items():
             if joined := join_columns(columns):

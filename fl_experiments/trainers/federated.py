@@ -25,6 +25,7 @@ from fl_experiments.optim.schedules import Schedule
 from fl_experiments.trainers.across_ranks import blocks_of, on_all_ranks
 from fl_experiments.trainers.cohort import Cohort, Selector, blocks
 from fl_experiments.trainers.evaluation import Evaluation
+from fl_experiments.trainers.memory import within_memory
 from fl_experiments.trainers.pooled import Pooled
 from fl_experiments.trainers.server import Server
 from fl_experiments.trainers.settings import RoundSettings
@@ -127,12 +128,15 @@ class Federated(Trainer):
         schedule, round = self.setup.schedule, server.round
         self.rate, decay = schedule.rate(round), schedule.weight_decay(round)
         decay = self.context.optimizer.weight_decay if decay is None else decay
-        for block in blocks_of(part or RankPart(), cohort, self.setup):
+
+        def train_block(block: np.ndarray) -> tuple[Clients, Trained]:
             effort = None if cohort.effort is None else cohort.effort[block]
             clients = self.clients(cohort.ids[block], "batches", round, self.rate, decay, self.training_rows, effort)
             # An algorithm of the user's may draw from torch's generator, which no checkpoint holds.
             randomness.seed_torch(randomness.key(self.setup.seed, "clients", round, block[0]), self.context.device)
-            yield clients, self.algorithm.train(clients, server)
+            return clients, self.algorithm.train(clients, server)
+
+        return within_memory(blocks_of(part or RankPart(), cohort, self.setup), self.setup.engine, train_block)
 
     def aggregate(self, clients: Clients, server: ServerState, trained: Trained, tally: RoundTally) -> None:
         """Stage 3: leave out the clients whose work does not count, and pass the others' uploads to the pipeline."""

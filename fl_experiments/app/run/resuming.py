@@ -17,7 +17,15 @@ from fl_experiments.app.config.upgrade import upgrade
 from fl_experiments.errors import InputError, no_effect
 from fl_experiments.records import checkpoints, outcome
 
-MAY_CHANGE = ("rounds", "device", "device.index", "device.threads", *DATA_PATHS, "client_state.memory_mb")
+MAY_CHANGE = (
+    "rounds",
+    "device",
+    "device.index",
+    "device.threads",
+    "engine.block",
+    *DATA_PATHS,
+    "client_state.memory_mb",
+)
 _OUR_KEYS = {"algo", "clients_per_round", "device", "local", "partition", "rounds", "server_optimizer", "trainer"}
 """Every release's config has these, which tells it from that of another program that uses Hydra."""
 

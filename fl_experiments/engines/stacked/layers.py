@@ -81,7 +81,7 @@ def convolution(layer: Any, mode: Mode, own: Own, x: Tensor) -> Tensor:
 
 
 def has_small_patches(layer: Any) -> bool:
-    """Whether a 2-d convolution reads so few values for an output, as a first layer does, that copying them is cheap."""
+    """Whether a 2-d convolution reads so few values for an output, as a first layer does, that a copy is cheap."""
     return layer.in_channels * math.prod(layer.kernel_size) <= 32
 
 

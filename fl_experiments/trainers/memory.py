@@ -1,0 +1,46 @@
+"""Goes on with smaller blocks of clients when the device's memory runs out."""
+
+import gc
+import logging
+import traceback
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
+
+import numpy as np
+
+from fl_experiments.core.ranks import ranks
+from fl_experiments.core.requests import Engine
+from fl_experiments.errors import is_out_of_memory
+
+log = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
+
+
+def within_memory(
+    blocks: Iterable[np.ndarray], engine: Engine, work: Callable[[np.ndarray], Result]
+) -> Iterator[Result]:
+    """The work on each block. One that does not fit is done again in halves, and the engine's block is halved for good.
+
+    `work` must change nothing when it fails. Several ranks do not try again, since they would fall out of step.
+    """
+    waiting = deque(blocks)
+    while waiting:
+        if len(block := waiting.popleft()) > engine.block:
+            waiting.extendleft(np.array_split(block, -(-len(block) // engine.block))[::-1])
+            continue
+        try:
+            results = [work(block)]
+        except RuntimeError as error:
+            if not is_out_of_memory(error) or len(block) == 1 or ranks() > 1:
+                raise
+            traceback.clear_frames(error.__traceback__)  # they hold the failed attempt's tensors
+            results = []
+        if results:
+            yield results.pop()
+            continue
+        gc.collect()
+        engine.block = -(-len(block) // 2)
+        log.warning("Out of memory. Going on with engine.block=%d, which changes results by rounding.", engine.block)
+        waiting.appendleft(block)
