@@ -82,6 +82,13 @@ class Segments:
         return self.spread([name in names for name in self.names]).bool()
 
 
+def _widest_float(device: torch.device) -> torch.dtype:
+    try:
+        return torch.empty(0, dtype=torch.float64, device=device).dtype
+    except (TypeError, RuntimeError):  # Apple's MPS has no float64
+        return torch.float32
+
+
 class Layout:
     """How a module's tensors map to a `Model`'s two vectors.
 
@@ -97,9 +104,8 @@ class Layout:
         first = next(iter(trainable.values()))
         saved = module.state_dict(keep_vars=True)
         buffers = {name: tensor for name, tensor in module.named_buffers() if name in saved}
-        exact = torch.float32 if first.device.type == "mps" else torch.float64
         self.weights = Segments(trainable, first.dtype, first.device)
-        self.buffers = Segments(buffers, exact, first.device)
+        self.buffers = Segments(buffers, _widest_float(first.device), first.device)
         self.frozen = {name: tensor for name, tensor in module.named_parameters() if not tensor.requires_grad}
 
     @cached_property

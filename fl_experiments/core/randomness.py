@@ -6,10 +6,13 @@ The hashes work on whole arrays, so that a block of clients draws at once what e
 import hashlib
 import math
 import random
+from contextlib import nullcontext
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from fl_experiments.core.transfer import uploaded
 
 # The constants of SplitMix64 (Steele, Lea and Flood, 2014).
 GOLDEN = 0x9E3779B97F4A7C15
@@ -27,12 +30,23 @@ def generator(*parts: int | str) -> np.random.Generator:
     return np.random.default_rng(key(*parts))
 
 
+_states_at_first_use: dict[torch.device, Tensor] = {}
+"""For each accelerator that has been seeded, the state of its generator just before. No other one is ever touched."""
+
+
 def seed_torch(seed: int, device: torch.device) -> None:
-    """Seed the generators behind initialisation and dropout. `torch.manual_seed` is too slow to call per client."""
-    if device.type == "cpu":
-        torch.default_generator.manual_seed(seed)
-    else:
-        torch.manual_seed(seed)
+    """Seed torch's generators of the CPU and of this device, which are behind initialisation and dropout.
+
+    `torch.manual_seed` would seed every GPU of the machine, and is too slow to call for each client.
+    """
+    torch.default_generator.manual_seed(seed)
+    if device.type != "cpu":
+        backend = torch.get_device_module(device)
+        device = torch.device(device.type, device.index or 0)
+        if device not in _states_at_first_use:
+            _states_at_first_use[device] = backend.get_rng_state(device)
+        with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+            backend.manual_seed(seed)
 
 
 def seed_globals(seed: int, device: torch.device) -> None:
@@ -43,20 +57,29 @@ def seed_globals(seed: int, device: torch.device) -> None:
 
 
 class GlobalGenerators:
-    """The state that the global generators of Python, NumPy and torch's CPU had when this was made."""
+    """The state that the global generators of Python, NumPy and torch had when this was made.
+
+    An accelerator counts once it has been seeded, since asking for its state earlier would initialise it.
+    """
 
     def __init__(self) -> None:
         self.python, self.numpy, self.torch = random.getstate(), np.random.get_state(), torch.get_rng_state()
+        self.devices = {each: torch.get_device_module(each).get_rng_state(each) for each in _states_at_first_use}
 
     def have_moved(self) -> bool:
-        now = GlobalGenerators()
+        """Whether anything has been drawn from them since."""
+        now, devices = GlobalGenerators(), _states_at_first_use | self.devices
         same_numpy = all(map(np.array_equal, self.numpy, now.numpy))
-        return not (same_numpy and self.python == now.python and torch.equal(self.torch, now.torch))
+        same_devices = all(torch.equal(state, now.devices[device]) for device, state in devices.items())
+        return not (same_numpy and same_devices and self.python == now.python and torch.equal(self.torch, now.torch))
 
     def restore(self) -> None:
+        """Put them back."""
         random.setstate(self.python)
         np.random.set_state(self.numpy)
         torch.set_rng_state(self.torch)
+        for device, state in (_states_at_first_use | self.devices).items():
+            torch.get_device_module(device).set_rng_state(state, device)
 
 
 def mix(keys: np.ndarray | int, numbers: np.ndarray | int) -> np.ndarray:
@@ -118,4 +141,8 @@ def lowest_kept(chance: float) -> int:
 
 def normal(keys: Tensor, purpose: str, *shape: int) -> Tensor:
     """Standard normal draws, as `uniform` makes them."""
-    return torch.special.ndtri(uniform(keys, purpose, *shape).clamp_(min=2.0**-25))
+    draws = uniform(keys, purpose, *shape).clamp_(min=2.0**-25)
+    try:
+        return torch.special.ndtri(draws)
+    except NotImplementedError:  # Apple's MPS has no kernel for it, and another formula would give other values
+        return uploaded(torch.special.ndtri(draws.cpu()), draws.device)

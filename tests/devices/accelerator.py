@@ -11,16 +11,15 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fl_experiments.engines import machine
-from tests.devices import standin
 
 is_standin = False
 
 
 def use_the_standin():
     """From now on `device=cuda` and `device=auto` give the stand-in, and what is asked of CUDA is asked of it."""
-    global is_standin
-    if is_standin:
-        return
+    global is_standin, standin
+    from tests.devices import standin  # late, since an older torch cannot import it
+
     is_standin, device, memory = True, standin.install(), standin.memory
 
     def chosen(index=None, threads=None, dtype="float32"):

@@ -13,17 +13,12 @@ from functools import partial
 
 import torch
 from torch.utils._python_dispatch import return_and_correct_aliasing
-from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
+from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
 
-aten = torch.ops.aten
-NAME, HOST = "standin", torch.device("cpu")
+from tests.devices import rules
+from tests.devices.rules import HOST, INDEXING, READS, aten
 
-# These need a value from the device, or the size of their result depends on one.
-READS = {
-    *(aten._local_scalar_dense, aten.equal, aten.allclose, aten.nonzero, aten.masked_select),
-    *(aten.masked_scatter_backward, aten.bincount, aten._unique2, aten.unique_dim, aten.unique_consecutive),
-}
-INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
+NAME = "standin"
 
 listeners = []
 """Functions that are called with each operation, its results, and whether the host would have waited."""
@@ -55,6 +50,38 @@ class Memory:
 
 
 memory = Memory()
+
+
+class Backend(_DummyBackendModule):
+    """The device's counterpart of `torch.cuda`. Like a GPU, the stand-in has a generator of its own."""
+
+    def __init__(self):
+        self._generator = torch.Generator()
+
+    def manual_seed(self, seed):
+        self._generator.manual_seed(seed + 1)  # its draws are not the CPU's
+
+    manual_seed_all = manual_seed
+
+    def get_rng_state(self, device=None):
+        return self._generator.get_state()
+
+    def set_rng_state(self, state, device=None):
+        self._generator.set_state(state)
+
+    @contextmanager
+    def drawing(self):
+        """The CPU's kernels draw from the CPU's generator, so that takes on this one's state for a while."""
+        of_the_host = torch.get_rng_state()
+        torch.set_rng_state(self.get_rng_state())
+        try:
+            yield
+        finally:
+            self.set_rng_state(torch.get_rng_state())
+            torch.set_rng_state(of_the_host)
+
+
+backend = Backend()
 
 
 class DeviceTensor(torch.Tensor):
@@ -127,49 +154,26 @@ def _execute(operation, *args, **kwargs):
         return tensor
 
     plain, named = _mapped(unwrapped, args), _mapped(unwrapped, kwargs)
-    _require_one_device(operation, args, on_host)
+    rules.require_one_device(operation, args, on_host)
     stays = kwargs.get("device") != HOST
     if "device" in named:
         named["device"] = HOST
     if _skips_arithmetic and (_is_costly(operation, args, kwargs) or any(tensor.is_meta for tensor in on_device)):
         result = _without_values(operation, plain, named, stays)
+    elif torch.Tag.nondeterministic_seeded in operation.tags:
+        with backend.drawing():
+            result = operation(*plain, **named)
     else:
         result = operation(*plain, **named)
 
     if listeners:
-        waits = _waits(operation, args, kwargs, on_host) and all(tensor.numel() for tensor in on_host + on_device)
+        waits = rules.waits(operation, args, kwargs, on_host) and all(tensor.numel() for tensor in on_host + on_device)
         for listener in listeners:
             listener(operation, result, waits)
     if operation.overloadpacket is aten.copy_:
         return args[0]
     result = _mapped(DeviceTensor, result) if stays else result
     return return_and_correct_aliasing(operation, args, kwargs, result) if operation._schema.is_mutable else result
-
-
-def _require_one_device(operation, args, on_host):
-    """CUDA takes from the host only a single number, the source of a copy, or indices into a tensor of its own."""
-    kind = operation.overloadpacket
-    allowed = args[1] if kind in INDEXING and isinstance(args[0], DeviceTensor) else ()
-    for tensor in on_host if kind is not aten.copy_ else ():
-        is_number = tensor.dim() == 0 and not (operation._schema.is_mutable and tensor is args[0])
-        if not is_number and not any(tensor is index for index in allowed):
-            raise RuntimeError(f"Expected all tensors to be on the same device, but {operation} got one on the CPU.")
-
-
-def _waits(operation, args, kwargs, on_host):
-    """Whether CUDA would hold the host until the device has done all earlier work."""
-    kind = operation.overloadpacket
-    if kind is aten.copy_:  # a download counts also if it does not block, since its reader must then wait
-        non_blocking = args[2] if len(args) > 2 else kwargs.get("non_blocking")
-        return bool(on_host) and not (isinstance(args[0], DeviceTensor) and non_blocking)
-    if kind in INDEXING:
-        indices = [index for index in args[1] if index is not None]
-        is_fill = kind is not aten.index and len(indices) == 1 and on_host and args[2].dim() == 0  # x[mask] = 0
-        from_host = any(not isinstance(index, DeviceTensor) for index in indices)
-        return from_host or (any(index.dtype == torch.bool for index in indices) and not is_fill)
-    if operation is aten.repeat_interleave.Tensor:
-        return kwargs.get("output_size") is None
-    return kind in READS or kwargs.get("device") == HOST
 
 
 _skips_arithmetic, _results = False, {}
@@ -234,7 +238,7 @@ _kernels = torch.library.Library("aten", "IMPL")
 
 def install():
     """Register the device with torch, and give it."""
-    _setup_privateuseone_for_python_backend(NAME)
+    _setup_privateuseone_for_python_backend(NAME, backend)
     torch.__future__.set_swap_module_params_on_conversion(True)  # or `module.to` would untie tied parameters
     torch.autograd.set_multithreading_enabled(False)
     # A new tensor has no argument through which an operation could reach `DeviceTensor`.

@@ -2,10 +2,12 @@ import os
 import subprocess
 
 import pytest
+from torch.utils import backend_registration
 
 from tests.helpers import DEVICE, ROOT, command
 
 
+@pytest.mark.skipif(not hasattr(backend_registration, "_DummyBackendModule"), reason="this torch has no Python devices")
 @pytest.mark.skipif(DEVICE != "cpu", reason="the checks run in this process")
 def test_the_checks_pass_on_the_standin():
     arguments = command("-q", "-p", "no:cacheprovider", "--tb=short", "tests/devices", module="pytest")

@@ -1,5 +1,7 @@
 import pytest
+import torch
 
+from fl_experiments import run
 from fl_experiments.engines import machine
 
 
@@ -14,3 +16,11 @@ def test_threads_follow_the_work_and_the_idle_cores(monkeypatch, busy, work, thr
     monkeypatch.setattr(machine.psutil, "cpu_count", lambda: 8)
     monkeypatch.setattr(machine.psutil, "cpu_percent", lambda interval: next(looks))
     assert [machine.cpu().threads_for(work) for _ in range(2)] == [threads] * 2  # the second takes no new look
+
+
+def test_a_run_on_the_cpu_leaves_cuda_alone(tmp_path, monkeypatch):
+    """Initialising it would take memory on a GPU, and seeding it would change the caller's later draws."""
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    for name in ("_lazy_init", "manual_seed", "manual_seed_all", "get_rng_state", "set_rng_state"):
+        monkeypatch.setattr(torch.cuda, name, lambda *_, name=name: pytest.fail(f"torch.cuda.{name} was called"))
+    assert run("device=cpu", "model.dropout=0.1", "rounds=1", folder=tmp_path, quiet=True).status == "finished"

@@ -124,7 +124,7 @@ def build_context(
 ) -> TrainingContext:
     """The model, its task and its optimizer. `resumed_frozen` names the tensors that a resumed run had frozen."""
     spec = crop.seen(spec) if crop else spec
-    randomness.seed_torch(randomness.key(config["seed"], "initial weights"), torch.device("cpu"))
+    randomness.seed_torch(randomness.key(config["seed"], "initial weights"), machine.device)
     offered = {"inputs": math.prod(spec.shape), "outputs": spec.outputs, "resumed_frozen": resumed_frozen}
     if given is None:
         with ModelSizeLimit(config["model"]):
