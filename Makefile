@@ -1,10 +1,14 @@
 PYTHON ?= python3
-TORCH ?= torch==2.13.0
+TESTED_TORCH := torch==2.13.0
+TORCH ?= $(TESTED_TORCH)
 VENV ?= .venv
 BIN := $(VENV)/bin
 # Debian's package dataset-fashion-mnist puts the data here. Without it, the benchmarks download it.
 FL_EXPERIMENTS_FASHION_MNIST ?= $(wildcard /usr/share/datasets/fashion-mnist)
 export FL_EXPERIMENTS_FASHION_MNIST
+
+# The tested torch has no wheel for every platform. There the package takes the newest that has one.
+WITHOUT_TORCH := [ '$(TORCH)' = '$(TESTED_TORCH)' ] && echo 'Cannot install $(TORCH) here, so pip chooses a torch.'
 
 .PHONY: run sweep tensorboard test lint check-wheel bench gpu-check reproduce
 
@@ -40,15 +44,18 @@ reproduce: $(VENV)/.installed
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet '$(TORCH)' --editable '.[kernels]'
+	$(BIN)/pip install --quiet '$(TORCH)' || { $(WITHOUT_TORCH); }
+	$(BIN)/pip install --quiet --editable '.[kernels]'
 	touch $@
 
 $(VENV)/.installed-dev: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet '$(TORCH)' --editable '.[dev]'
+	$(BIN)/pip install --quiet '$(TORCH)' || { $(WITHOUT_TORCH); }
+	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $(VENV)/.installed $@
 
 .venv-pfl/.installed:
 	$(PYTHON) -m venv .venv-pfl
-	.venv-pfl/bin/pip install --quiet '$(TORCH)' pfl==0.6.0
+	.venv-pfl/bin/pip install --quiet '$(TORCH)' || { $(WITHOUT_TORCH); }
+	.venv-pfl/bin/pip install --quiet torch pfl==0.6.0
 	touch $@
