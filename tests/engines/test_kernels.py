@@ -107,6 +107,17 @@ def test_a_convolution_by_patches_equals_torchs(block, seed):
     torch.testing.assert_close(*([y, *torch.autograd.grad(y.square().sum(), leaves)] for y in found), rtol=0, atol=0)
 
 
+@given(st.tuples(st.integers(1, 3), st.integers(1, 32), st.integers(1, 900), st.integers(1, 9)), st.integers(0, 99))
+def test_a_linear_layers_step_equals_torchs(sizes, seed):
+    (clients, rows, inputs, outputs), generator = sizes, torch.Generator().manual_seed(seed)
+    shapes = (rows, inputs), (rows, outputs), (outputs, inputs)
+    x, change, weight = (torch.randint(-1, 2, (clients, *each), generator=generator).float() for each in shapes)
+    change[0, 0, 0] = torch.nan if seed % 2 else 0
+    expected = change @ weight, weight + 0.5 * change.mT @ x
+    earlier = operations.linear.run(x.numpy(), change.numpy(), weight.numpy(), 0.5)
+    torch.testing.assert_close((torch.from_numpy(earlier), weight), expected, rtol=0, atol=0, equal_nan=True)
+
+
 def test_an_access_out_of_bounds_would_be_noticed():
     shape = geometry_of(nn.Conv2d(1, 1, 1), nn.MaxPool2d(1), (2, 2), operations.LANES, operations.TILE)
     x, one, y = (np.ones(size, np.float32) for size in (4, 1, 4))  # y lacks the room for one more vector
@@ -147,6 +158,7 @@ IMAGES = clients_of([13, 6, 9, 1], (2, 11, 10))
     [
         ("model=lenet optimizer.momentum=0.9 algo=fedprox", None, "the fused SGD step"),
         ("model=lenet algo=moon local.clip_norm=1", None, "the general step"),
+        ("model=cnn model.hidden=[1100]", None, "the fused SGD step"),
         ("algo=ditto", Functions, "the fused SGD step"),
     ],
 )

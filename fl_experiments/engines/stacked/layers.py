@@ -95,7 +95,7 @@ def convolution_by_patches(layer: Any, mode: Mode, own: Own, x: Tensor) -> Tenso
     weight = own["weight"].flatten(2)
     if "bias" in own:  # as one more weight, which spares a pass over the output in each direction
         patches, weight = F.pad(patches, (0, 0, 0, 1), value=1), torch.cat([weight, own["bias"][..., None]], 2)
-    return _Product.apply(patches.mT, weight).view(clients, rows, height, width, -1).movedim(4, 2)
+    return torch.bmm(patches.mT, weight.mT).view(clients, rows, height, width, -1).movedim(4, 2)
 
 
 def pooling(layer: Any, mode: Mode, own: Own, x: Tensor) -> Tensor:

@@ -106,7 +106,7 @@ class Dense:
     """Stands in for the matrix."""
 
     def __init__(self, op: Op, own: layers.Own, moving: dict[str, Moving]) -> None:
-        self.weight, self.transposed = own["weight"], own["weight"].mT
+        self.weight, self.transposed, self.kernel = own["weight"], own["weight"].mT, op.descend
         self.bias = own["bias"][:, None] if "bias" in own else None
         self.moving_weight, self.moving_bias = (moving.get(op.tensors.get(name, "")) for name in ("weight", "bias"))
 
@@ -120,13 +120,16 @@ class Dense:
         """Take the step, and give the change at the input if it is wanted."""
         if x.dim() > 3:
             return self.descend(x.flatten(1, -2), change.flatten(1, -2), pass_on).unflatten(1, x.shape[1:-1])
+        if self.moving_bias:
+            self.moving_bias.descend(change.sum(1))
+        moving = self.moving_weight
+        if pass_on and self.kernel and moving and (found := self.kernel(x, change, moving)) is not None:
+            return found
         earlier = torch.bmm(change, self.weight) if pass_on else change
         if self.deferred:
             self.deferred.descend(change)
-        if self.moving_weight:
-            self.moving_weight.descend_by_product(change.mT, x)
-        if self.moving_bias:
-            self.moving_bias.descend(change.sum(1))
+        if moving:
+            moving.descend_by_product(change.mT, x)
         return earlier
 
 

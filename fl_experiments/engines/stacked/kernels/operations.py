@@ -10,9 +10,10 @@ from torch import Tensor, nn
 
 from fl_experiments.core import randomness
 from fl_experiments.engines.stacked import layers
-from fl_experiments.engines.stacked.kernels.compiled import backward, dropout, forward, vectors
+from fl_experiments.engines.stacked.kernels.compiled import backward, dropout, forward, linear, vectors
 from fl_experiments.engines.stacked.kernels.compiled.forward import TILE
 from fl_experiments.engines.stacked.kernels.compiled.vectors import LANES
+from fl_experiments.engines.stacked.kernels.dense import Moving
 from fl_experiments.engines.stacked.kernels.geometry import (
     Geometry,
     convolution_blocks,
@@ -25,11 +26,13 @@ from fl_experiments.engines.stacked.safety import Unstackable
 
 
 def with_kernels(program: Program) -> Program:
-    """The same program, with kernels for its convolution blocks and dropout."""
+    """The same program, with kernels for its convolution blocks, large linear layers and dropout."""
     ops = list(program.ops)
     for number, op in enumerate(ops):
         if op.rule is layers.dropout:
             ops[number] = replace(op, run=partial(op.run, masks=_masks))
+        elif op.rule is layers.linear:
+            ops[number] = replace(op, descend=_descend)
         elif is_plain_convolution(op) and layers.has_small_patches(op.layer):  # its output lies as a kernel reads it
             ops[number] = replace(op, run=partial(layers.convolution_by_patches, op.layer))
     for first in convolution_blocks(program):
@@ -49,6 +52,7 @@ def compile_all() -> None:
     layer, x = nn.Conv2d(1, 1, 1), torch.ones(1, 1, 1, 2, 2)
     shape = geometry_of(layer, nn.MaxPool2d(2), (2, 2), LANES, TILE)
     _Block.apply(x, layer.weight[None], torch.ones(1, 1), shape).sum().backward()
+    linear.run(*np.ones((3, 1, 1, 1), np.float32), 1.0)
     _masks(torch.ones(1, 1, dtype=torch.long), "", 0.5, 2.0, 4, torch.float32)
 
 
@@ -84,6 +88,13 @@ class _Block(torch.autograd.Function):
         backward.run(shape, *(each.ravel() for each in arrays))
         for_input = torch.from_numpy(at_input.transpose(0, 1, 4, 2, 3)) if wanted else None
         return for_input, torch.from_numpy(at_weight), torch.from_numpy(at_bias), None
+
+
+def _descend(x: Tensor, change: Tensor, weight: Moving) -> Tensor | None:
+    is_plain = weight.velocity is None and weight.toward is None and weight.shift is None
+    if is_plain and x.shape[1] <= linear.MOST_ROWS and weight.tensor[0].numel() >= linear.FEWEST_WEIGHTS:
+        return torch.from_numpy(linear.run(_array(x), _array(change), weight.tensor.numpy(), weight.scale))
+    return None
 
 
 def _masks(keys: Tensor, purpose: str, chance: float, scale: float, count: int, dtype: torch.dtype) -> Tensor:

@@ -44,7 +44,7 @@ def run(shape: Geometry, x: np.ndarray, weight: np.ndarray, winners: np.ndarray,
     """
     filters = shape.channels * len(shape.pieces) * shape.piece_width
     wins = len(shape.corners) * shape.channels * shape.most_wins if len(gradients[3]) else 0
-    room = tuple(map(scratch, (shape.image_size, shape.image_size, filters, filters)))
+    room = scratch(shape.image_size, shape.image_size, filters, filters)
     lists = _Winners.with_room(len(shape.windows)), _Winners.with_room(wins), np.zeros(len(shape.corners), np.intp)
     _backward(shape, x, weight, winners, gradients, room, lists)
 

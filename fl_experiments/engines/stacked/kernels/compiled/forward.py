@@ -34,7 +34,7 @@ def run(
     """Fill `y` and `winners`, which need room for one vector more. The clients' images and tensors lie end to end."""
     columns = -(-shape.channels // LANES) * LANES
     sizes = shape.image_size, len(shape.corners) * columns, len(shape.offsets) * columns, columns
-    _forward(shape, x, weight, bias, y, winners, tuple(map(scratch, sizes)))
+    _forward(shape, x, weight, bias, y, winners, scratch(*sizes))
 
 
 @kernel

@@ -52,10 +52,14 @@ def helper(function: Callable[..., Any]) -> Any:
     return numba.njit(function, no_cpython_wrapper=True, forceinline=True, **_OPTIONS)
 
 
-def scratch(size: int) -> np.ndarray:
-    """Zeros that begin on a cache line, so that no vector straddles two."""
-    values = np.zeros(size + 16, np.float32)
-    return values[-values.__array_interface__["data"][0] % 64 // 4 :][:size]
+def scratch(*sizes: int) -> tuple[np.ndarray, ...]:
+    """Arrays of zeros. Each begins on a cache line, so that no vector straddles two."""
+    values, made = np.zeros(sum(sizes) + 16 * len(sizes), np.float32), []
+    start = -values.ctypes.data // 4 % 16
+    for size in sizes:
+        made.append(values[start : start + size])
+        start += size + -size % 16
+    return tuple(made)
 
 
 class Vector(types.Type):

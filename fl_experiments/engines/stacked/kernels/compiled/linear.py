@@ -1,0 +1,83 @@
+"""The backward pass and the step of a large linear layer, in one pass over its matrix.
+
+With few rows, the time goes into moving the matrix, and torch's two products move it three times. After ReLU most of
+the gradient is zero, so only the rows whose factor is not are visited.
+"""
+
+import numpy as np
+
+from fl_experiments.engines.stacked.kernels.compiled.vectors import (
+    LANES,
+    add_product,
+    get,
+    helper,
+    kernel,
+    load,
+    put,
+    store,
+    zeros,
+)
+
+MOST_ROWS, FEWEST_WEIGHTS = 32, 1 << 18
+"""Beyond these, torch's products are as fast."""
+SPAN = 4 * LANES
+_CACHED_VALUES = 24_000
+"""Of the input, and again of its gradient, that stay in the second cache while the matrix passes."""
+
+
+def run(x: np.ndarray, change: np.ndarray, weight: np.ndarray, scale: float) -> np.ndarray:
+    """Give change · weight, and then add scale · changeᵀ · x onto the weight. All have a leading client axis."""
+    earlier, rows = np.zeros_like(x), x.shape[1]
+    columns = max(1, _CACHED_VALUES // (rows * SPAN)) * SPAN
+    _descend(
+        x, change, weight, earlier, np.float32(scale), columns, np.empty(rows, np.intp), np.empty(rows, np.float32)
+    )
+    return earlier
+
+
+@kernel
+def _descend(
+    x: np.ndarray,
+    change: np.ndarray,
+    weight: np.ndarray,
+    earlier: np.ndarray,
+    scale: float,
+    columns: int,
+    starts: np.ndarray,
+    factors: np.ndarray,
+) -> None:
+    (clients, rows, outputs), inputs = change.shape, weight.shape[2]
+    for client in range(clients):
+        for first in range(0, inputs, columns):
+            for output in range(outputs):
+                count = 0
+                for row in range(client * rows, (client + 1) * rows):  # no branch here, since it could not be predicted
+                    put(starts, count, row * inputs)
+                    put(factors, count, get(change, row * outputs + output))
+                    count += get(factors, count) != 0
+                if count:
+                    line, span = (client * outputs + output) * inputs, (first, min(first + columns, inputs))
+                    _descend_line(x, weight, earlier, scale, line, span, (starts, factors, count))
+
+
+@helper
+def _descend_line(
+    x: np.ndarray, weight: np.ndarray, earlier: np.ndarray, scale: float, line: int, span: tuple, rows: tuple
+) -> None:
+    """One output's weights in a span of the inputs. `rows` lists where the rows that count begin, and their factors."""
+    (first, stop), (starts, factors, count), zero = span, rows, zeros(SPAN)
+    whole = stop - (stop - first) % SPAN
+    for column in range(first, whole, SPAN):
+        before, step = load(weight, line + column, zero), zero
+        for entry in range(count):
+            place, factor = get(starts, entry) + column, get(factors, entry)
+            store(earlier, place, add_product(load(earlier, place, zero), factor, before))
+            step = add_product(step, factor, load(x, place, zero))
+        store(weight, line + column, add_product(before, scale, step))
+    for column in range(whole, stop):
+        value, total = get(weight, line + column), np.float32(0)
+        for entry in range(count):
+            place, factor = get(starts, entry) + column, get(factors, entry)
+            put(earlier, place, get(earlier, place) + factor * value)
+            total += factor * get(x, place)
+        put(weight, line + column, value + scale * total)
