@@ -9,13 +9,15 @@ import time
 from itertools import count
 from pathlib import Path
 
-from workloads import HERE, WORKLOADS
+from workloads import HERE, WORKLOADS, Workload
 
 from fl_experiments.app.config.composer import Composer, parse
 from fl_experiments.app.planning import plan_run
 from fl_experiments.app.run.build import PythonParts, build
 
 MOST = 1.7
+ROWS = {name: each for name, each in WORKLOADS.items() if name != "sweep"}
+ROWS["centralized"] = Workload("{images} algo=centralized model=cnn local.steps=20 local.batch_size=32", 1, 0)
 
 
 def slowdown(overrides: list[str]) -> float:
@@ -43,12 +45,12 @@ def slowdown(overrides: list[str]) -> float:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    usual = ["niid", "cnn", "dropout_cnn", "2nn_momentum", "mlp", "lstm_lm", "resnet18", "one_client"]
-    parser.add_argument("--only", nargs="+", choices=[name for name in WORKLOADS if name != "sweep"], default=usual)
+    usual = ["niid", "cnn", "dropout_cnn", "2nn_momentum", "mlp", "lstm_lm", "resnet18", "one_client", "centralized"]
+    parser.add_argument("--only", nargs="+", choices=list(ROWS), default=usual)
     worst = 0.0
     with tempfile.TemporaryDirectory() as scratch:
         for name in parser.parse_args().only:
-            worst = max(worst, ratio := slowdown(WORKLOADS[name].words(Path(scratch))))
+            worst = max(worst, ratio := slowdown(ROWS[name].words(Path(scratch))))
             print(f"{name:<14}{ratio:.2f}× as long", "MISSED" * (ratio > MOST), flush=True)
     return int(worst > MOST)
 

@@ -16,7 +16,7 @@ from fl_experiments.engines.machine import use_threads
 from fl_experiments.engines.stacked import layers, optimizers
 from fl_experiments.engines.stacked.engine import StackedEngine
 from fl_experiments.engines.stacked.front import front_length
-from fl_experiments.engines.stacked.kernels.availability import operations, takes_kernels
+from fl_experiments.engines.stacked.kernels.availability import choose_kernels, operations
 from fl_experiments.engines.stacked.kernels.geometry import convolution_blocks
 from fl_experiments.engines.stacked.program import Program
 from fl_experiments.engines.stacked.safety import Unstackable
@@ -80,20 +80,22 @@ def _stacked(
         raise Unstackable("only SGD, Adam and AdamW (without maximize) are stacked")
     room = _room(context.device)
     fitting, program = room // workload.footprint, _first_look(context)
-    kernels = program is not None and takes_kernels(context, workload, program, kernels)
+    chosen = choose_kernels(context, workload, program, kernels)
     if only_if_faster and context.device.type != "cpu" and fitting < 2:
         raise Unstackable("two clients do not fit the device's memory")
     is_large = context.device.type == "cpu" and (workload.products > CPU_STACKING_LIMIT or fitting < 2)
-    if only_if_faster and is_large and not (program and _gains_when_large(context, workload, program, kernels)):
+    if only_if_faster and is_large and not (program and _gains_when_large(context, workload, program, chosen.taken)):
         raise Unstackable("one client's step is large enough to keep a CPU busy")
 
     training, scoring = proven_programs(context, workload.rows, workload.sample)
-    if kernels := kernels and training.path == "layers":
+    if training.path == "layers":
+        chosen.announce()
+    if has_kernels := chosen.taken and training.path == "layers":
         training, scoring = operations().with_kernels(training), operations().with_kernels(scoring)
-    block = block or int(np.clip(fitting, 1 if kernels else 2, LARGEST_BLOCK))
+    block = block or int(np.clip(fitting, 1 if has_kernels else 2, LARGEST_BLOCK))
     # Scoring keeps no gradient and frees each value after its last use, so four times the rows fit.
     engine = StackedEngine(context, training, scoring, block, 4 * room // workload.row_bytes)
-    engine.has_kernels = kernels
+    engine.has_kernels = has_kernels
     log.info("Engine: stacked%s", ", through vmap" * (training.path == "vmap"))
     return engine
 
@@ -124,9 +126,11 @@ def on_cores(engine: Engine, context: TrainingContext, workload: Workload, threa
         return engine
     for workers in range(min(threads, cohort), 1, -1):
         fitting = max(1, CPU_BLOCK_BYTES // min(workers, 4) // workload.footprint) if engine.name == "stacked" else 1
-        if workers <= _most_workers(engine.name, workload.products * min(fitting, -(-cohort // workers))):
+        products = workload.products * min(fitting, -(-cohort // workers))
+        if workers <= _most_workers(engine.name, products):
+            inner = max(1, min(threads // workers, products // CPU_STACKING_LIMIT))
             use_threads(1)
-            return AcrossCores(engine, workers, threads, fitting)
+            return AcrossCores(engine, workers, threads, fitting, inner)
     return engine
 
 

@@ -45,12 +45,13 @@ class Divisible(Engine, Protocol):
 class AcrossCores:
     """An engine that cuts each request into parts of at most `part` clients, for its workers to take in turn.
 
-    A request that cannot be cut gets all of the run's `threads` inside each operation.
+    Each worker has `worker_threads` inside its operations. A request that cannot be cut gets all the run's `threads`.
     """
 
-    def __init__(self, engine: Divisible, workers: int, threads: int, part: int) -> None:
+    def __init__(self, engine: Divisible, workers: int, threads: int, part: int, worker_threads: int) -> None:
         self.engine, self.name, self.block = engine, engine.name, engine.block
         self.workers, self.threads, self.part = workers, threads, part
+        self.worker_threads = worker_threads
         self.idle: SimpleQueue[Engine] = SimpleQueue()
         for each in engine.for_workers(workers):
             self.idle.put(each)
@@ -123,7 +124,7 @@ class AcrossCores:
         with_gradients = torch.is_grad_enabled()
 
         def work(item: Any) -> Result:
-            use_threads(self.threads // self.workers)
+            use_threads(self.worker_threads)
             with torch.set_grad_enabled(with_gradients):
                 return function(item)
 

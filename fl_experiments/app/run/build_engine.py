@@ -54,7 +54,7 @@ def build_engine(
         raise InputError("engine=stacked trains many clients at once, and algo=centralized has none. Remove it.")
     node = config["engine"] | ({"_target_": "fl_experiments.engines.choice.loop"} if pooled else {})
     block = node["block"] or fixed.get("block")
-    if fixed and min(block, most_clients) != fixed["block"]:
+    if fixed and block and min(block, most_clients) != fixed["block"]:
         log.warning("The block was %d, so results agree with the unbroken run's only to rounding.", fixed["block"])
     node |= {"block": block} | ({"kernels": bool(fixed.get("kernels"))} if fixed else {})
     engine: Engine = make(node, "engine", context=context, workload=workload)

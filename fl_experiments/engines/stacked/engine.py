@@ -167,8 +167,7 @@ class StackedEngine:
         at_once = max(1, self.scored_rows // max(1, request.plan.batches.shape[1]))
         blocks = [order[start : start + at_once] for start in range(0, len(order), at_once)]
         columns = join_columns([part for block in blocks for part in self._score(request, block, program, head)])
-        real = columns and columns["row"] != PADDING
-        return {name: column[real] for name, column in columns.items()}
+        return {name: column[columns["row"] != PADDING] for name, column in columns.items()}
 
     def _score(self, request: Score, block: np.ndarray, program: Program, head: nn.Module | None) -> Iterator[Columns]:
         """The columns of each batch of some clients, which are sorted by falling steps."""

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -150,7 +150,7 @@ def _by_vmap(
     if node.target in _SHAPE_QUERIES and node.args[-1] not in ("T", "mT", "data", "real", "imag"):
         return one({}, {name: value[0] for name, value in stacked.items()})
     if node.target in ("view", "reshape") and len(stacked) == 1 and not node.kwargs:  # too common to pay for vmap
-        x, *shape = fx.node.map_arg(node.args, values.__getitem__)
+        x, *shape = cast(Any, fx.node.map_arg(node.args, values.__getitem__))
         if all(isinstance(size, int) for size in shape):
             return x.reshape(mode.clients, *shape)
     if not stacked and not own:  # such as torch.zeros(x.size(0)), which is the same for every client

@@ -1,14 +1,19 @@
 """Decides whether a run takes the compiled kernels. As a program, it compiles them into their cache on disk."""
 
+import getpass
 import logging
 import os
 import subprocess
 import sys
+import tempfile
+from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
+from pathlib import Path
 from types import ModuleType
 
 import torch
+from filelock import FileLock
 
 from fl_experiments.engines.stacked.kernels.geometry import convolution_blocks
 from fl_experiments.engines.stacked.program import Program
@@ -23,26 +28,39 @@ VALUES_TO_LOAD, VALUES_TO_COMPILE = 5e7, 1e9
 (a second) or compiling them (ten)."""
 
 
-def takes_kernels(context: TrainingContext, workload: Workload, program: Program, wanted: bool | None) -> bool:
+@dataclass(frozen=True)
+class KernelChoice:
+    """Whether a run takes the kernels, and what the log says of that once the run is stacked."""
+
+    taken: bool = False
+    words: str = ""
+    level: int = logging.INFO
+
+    def announce(self) -> None:
+        if self.words:
+            log.log(self.level, "Convolutions: %s", self.words)
+
+
+def choose_kernels(
+    context: TrainingContext, workload: Workload, program: Program | None, wanted: bool | None
+) -> KernelChoice:
     """`wanted` is the config's `engine.kernels`, or the choice that a resumed run made at its start."""
-    blocks = convolution_blocks(program)
-    if wanted is False or not blocks or context.device.type != "cpu":
-        return False
+    if wanted is False or program is None or not (blocks := convolution_blocks(program)):
+        reason = "the kernels serve convolution, ReLU and max-pooling in a traced model on a CPU"
+        return KernelChoice(words=f"torch's, because {reason}", level=logging.WARNING) if wanted else KernelChoice()
     values = workload.run_rows * sum(workload.layers.get(program.ops[n].tensors["weight"], (0, 0))[1] for n in blocks)
     if context.dtype != torch.float32 or context.bfloat16:
         reason = "the kernels are for float32"
     elif not find_spec("numba"):
-        reason = 'Numba is not installed. For faster convolutions, run: pip install ".[kernels]"'
+        reason = 'Numba is not installed. For faster ones, run: pip install ".[kernels]"'
     elif wanted or values >= VALUES_TO_COMPILE or (values >= VALUES_TO_LOAD and operations().are_cached()):
-        log.info("Convolutions: compiled kernels%s", "" if operations().are_cached() else ", which compile now, once")
-        return True
+        return KernelChoice(True, "compiled kernels" + ", which compile now, once" * (not operations().are_cached()))
     elif values >= VALUES_TO_LOAD:
         reason = "the run is too short to wait for the kernels. They compile in the background, for later runs"
         _compile_in_background()
     else:
         reason = "the run is too short to repay loading the kernels"
-    log.log(logging.WARNING if wanted else logging.INFO, "Convolutions: torch's, because %s", reason)
-    return False
+    return KernelChoice(False, f"torch's, because {reason}", logging.WARNING if wanted else logging.INFO)
 
 
 def operations() -> ModuleType:
@@ -59,4 +77,6 @@ def _compile_in_background() -> subprocess.Popen[bytes]:
 if __name__ == "__main__":
     if hasattr(os, "nice"):
         os.nice(19)
-    operations().compile_all()
+    # The processes of a sweep may all ask at once. The others then find the kernels in the cache.
+    with FileLock(Path(tempfile.gettempdir(), f"fl_experiments-kernels-{getpass.getuser()}.lock")):
+        operations().compile_all()

@@ -32,7 +32,7 @@ def obstacle(context: TrainingContext, program: Program) -> str | None:
     reasons = {
         "the model runs through vmap": program.path != "layers",
         "the optimizer is not SGD": context.optimizer.make is not torch.optim.SGD,
-        "momentum is dampened": bool(context.optimizer.settings.get("dampening")),
+        "momentum is dampened": all(context.optimizer.settings.get(name) for name in ("momentum", "dampening")),
         "gradients are measured": context.gradient_statistics or context.layer_norms,
         "a tensor is tied, used twice or unused": any(readers[name] != 1 for name in context.layout.weights.names),
         "precision is mixed": context.bfloat16,

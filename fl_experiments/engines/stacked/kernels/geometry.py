@@ -80,7 +80,8 @@ def geometry_of(convolution: Any, pooling: Any, size: tuple[int, int], lanes: in
     filled = np.pad(pieces, (0, -len(pieces) % PIECES_AT_ONCE))  # no weight has its place in the added ones
     return Geometry(
         convolution.out_channels,
-        *windows.shape[:2],
+        windows.shape[0],
+        windows.shape[1],
         padded.size * inputs + piece_width,
         np.ascontiguousarray(padded[top : top + size[0], left]),
         size[1] * inputs,
@@ -98,8 +99,8 @@ def geometry_of(convolution: Any, pooling: Any, size: tuple[int, int], lanes: in
 def _windows(pooling: Any, corners: np.ndarray) -> np.ndarray:
     """Height × width × members. A member that lies in the pooling's padding repeats the nearest that does not."""
     settings = (pooling.kernel_size, pooling.stride or pooling.kernel_size, pooling.padding, pooling.dilation)
-    pairs = [np.broadcast_to(each, 2).tolist() for each in settings]
-    counts = nn.functional.max_pool2d(torch.zeros(1, *corners.shape), *pairs, pooling.ceil_mode).shape[1:]
+    pairs: list[Any] = [np.broadcast_to(each, 2).tolist() for each in settings]
+    counts = pooling.forward(torch.zeros(1, *corners.shape)).shape[1:]
     sides = []
     for length, count, members, stride, padding, gap in zip(corners.shape, counts, *pairs, strict=True):
         places = np.arange(count)[:, None] * stride - padding + np.arange(members) * gap

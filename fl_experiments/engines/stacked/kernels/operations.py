@@ -52,7 +52,8 @@ def compile_all() -> None:
     layer, x = nn.Conv2d(1, 1, 1), torch.ones(1, 1, 1, 2, 2)
     shape = geometry_of(layer, nn.MaxPool2d(2), (2, 2), LANES, TILE)
     _Block.apply(x, layer.weight[None], torch.ones(1, 1), shape).sum().backward()
-    linear.run(*np.ones((3, 1, 1, 1), np.float32), 1.0)
+    one = np.ones((1, 1, 1), np.float32)
+    linear.run(one, one, one.copy(), 1.0)
     _masks(torch.ones(1, 1, dtype=torch.long), "", 0.5, 2.0, 4, torch.float32)
 
 
