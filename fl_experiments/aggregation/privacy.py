@@ -1,11 +1,11 @@
 """Differential privacy for whole clients, accounted by Google's dp-accounting."""
 
 import logging
-import math
-from collections.abc import Iterator
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache, partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -20,6 +20,8 @@ log = logging.getLogger(__name__)
 
 DEFAULT_NOISE = 1.0
 NOISE_RANGE, NOISE_LEVELS = (0.1, 1e5), 2**14
+FINE_GRID = 1e-4
+"""dp-accounting's default, on which every reported ε of the PLD accountant is computed."""
 
 
 def gaussian(like: Tensor, std: float, rng: np.random.Generator) -> Tensor:
@@ -46,20 +48,38 @@ def _release(tools: Any, multiplier: float, rate: float) -> Any:
     return tools.PoissonSampledDpEvent(rate, event) if rate < 1 else event
 
 
-class Accountant:
-    """ε after a number of Gaussian releases, each of which includes a client with the chance `rate`."""
+@lru_cache(maxsize=2)
+def _sampled_loss_distribution(multiplier: float, rate: float, grid: float) -> Any:
+    """The privacy loss distribution of one release. It takes seconds to make, and is the same in every round."""
+    with _accounting() as tools:
+        make = tools.pld.privacy_loss_distribution.from_gaussian_mechanism
+        return make(multiplier, sampling_prob=rate, value_discretization_interval=grid)
 
-    def __init__(self, multiplier: float, rate: float, delta: float, method: str = "rdp") -> None:
+
+class Accountant:
+    """ε after a number of Gaussian releases, each of which includes a client with the chance `rate`.
+
+    `method` is "rdp" or "pld". The latter rounds the privacy loss up to multiples of `grid`.
+    """
+
+    def __init__(
+        self, multiplier: float, rate: float, delta: float, method: str = "rdp", grid: float = FINE_GRID
+    ) -> None:
+        self.multiplier, self.rate, self.delta, self.grid = multiplier, rate, delta, grid
         with _accounting() as tools:
-            self.tools, self.delta, self.event = tools, delta, _release(tools, multiplier, rate)
+            self.tools, self.event = tools, _release(tools, multiplier, rate)
             self.once = tools.rdp.RdpAccountant().compose(self.event) if method == "rdp" else None
 
     def epsilon(self, releases: int) -> float:
         if not releases:
             return 0.0
-        if self.once is None:
-            return float(self.tools.pld.PLDAccountant().compose(self.event, releases).get_epsilon(self.delta))
-        return float(self.tools.rdp.compute_epsilon(self.once.orders, self.once.rdp * releases, self.delta)[0])
+        if self.once is not None:
+            return float(self.tools.rdp.compute_epsilon(self.once.orders, self.once.rdp * releases, self.delta)[0])
+        if 0 < self.rate < 1 and self.multiplier:
+            composed = _sampled_loss_distribution(self.multiplier, self.rate, self.grid).self_compose(releases)
+            return float(composed.get_epsilon_for_delta(self.delta))
+        accountant = self.tools.pld.PLDAccountant(value_discretization_interval=self.grid)
+        return float(accountant.compose(self.event, releases).get_epsilon(self.delta))
 
 
 @cache
@@ -68,29 +88,33 @@ def calibrated_noise(
 ) -> float:
     """The least noise that reaches ε, among `NOISE_LEVELS` values that rise by equal factors through `NOISE_RANGE`."""
 
-    def noise_at(level: float) -> float:
+    def noise_at(level: int) -> float:
         return NOISE_RANGE[0] * (NOISE_RANGE[1] / NOISE_RANGE[0]) ** (level / NOISE_LEVELS)
 
-    def enough(level: float) -> bool:
-        return Accountant(noise_at(level) / sensitivity, rate, delta, method).epsilon(releases) <= epsilon
+    def enough(level: int, grid: float = FINE_GRID) -> bool:
+        return Accountant(noise_at(level) / sensitivity, rate, delta, method, grid).epsilon(releases) <= epsilon
 
     if not enough(NOISE_LEVELS):
         raise InputError(f"No amount of noise reaches privacy.epsilon={epsilon}. Raise it, or privacy.delta.")
-    # From above, in steps of a factor of about 2, since the PLD accountant is slow for little noise.
-    stride = NOISE_LEVELS // 16
-    low = next((level for level in range(NOISE_LEVELS - stride, -1, -stride) if not enough(level)), None)
-    if low is None:
-        return noise_at(1)
-    with _accounting() as tools:
-        level = tools.calibrate_dp_mechanism(
-            tools.rdp.RdpAccountant if method == "rdp" else tools.pld.PLDAccountant,
-            lambda level: tools.SelfComposedDpEvent(_release(tools, noise_at(level) / sensitivity, rate), releases),
-            epsilon,
-            delta,
-            tools.ExplicitBracketInterval(low, low + stride),
-            tol=0.01,
-        )
-    return noise_at(math.floor(level) if enough(math.floor(level)) else math.ceil(level))
+    if method == "rdp":
+        return noise_at(1 + bisect_left(range(1, NOISE_LEVELS), True, key=enough))
+    # The fine grid takes seconds for each try at little noise, so coarser ones tell it where to look.
+    level = NOISE_LEVELS // 4
+    for grid in (100 * FINE_GRID, 10 * FINE_GRID, FINE_GRID):
+        level = _least_level(partial(enough, grid=grid), level)
+    return noise_at(level)
+
+
+def _least_level(enough: Callable[[int], bool], guess: int) -> int:
+    """The least level from 1 to `NOISE_LEVELS` that is enough. A right guess takes two tries."""
+    too_low, high_enough, level, stride = 0, NOISE_LEVELS, min(guess, NOISE_LEVELS - 1), 1
+    while too_low < level < high_enough:  # in growing strides, until the answer lies between two tries
+        if enough(level):
+            high_enough, level = level, level - stride
+        else:
+            too_low, level = level, level + stride
+        stride *= 2
+    return too_low + 1 + bisect_left(range(too_low + 1, high_enough), True, key=enough)
 
 
 @dataclass

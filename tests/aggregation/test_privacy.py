@@ -1,12 +1,13 @@
 from collections import Counter
 from dataclasses import replace
 
+import dp_accounting as dp
 import numpy as np
 import pytest
 import torch
 
 from fl_experiments import InputError, run
-from fl_experiments.aggregation.privacy import Accountant
+from fl_experiments.aggregation.privacy import Accountant, calibrated_noise
 from fl_experiments.algorithms import FedAvg
 from tests.helpers import metrics_of, trained, trainer
 
@@ -22,6 +23,17 @@ from tests.helpers import metrics_of, trained, trainer
 def test_epsilon_matches_the_published_values(noise, rate, steps, delta, rdp, pld):
     assert Accountant(noise, rate, delta).epsilon(steps) == pytest.approx(rdp, abs=1e-3)
     assert Accountant(noise, rate, delta, "pld").epsilon(steps) == pytest.approx(pld, abs=1e-3)
+
+
+@pytest.mark.parametrize("rate", [0.1, 1])
+def test_pld_finds_the_least_noise_with_few_tries_on_its_fine_grid(rate, monkeypatch):
+    grids, epsilon = [], Accountant.epsilon
+    monkeypatch.setattr(Accountant, "epsilon", lambda self, count: grids.append(self.grid) or epsilon(self, count))
+    noise = calibrated_noise.__wrapped__(0.5, 1e-5, rate, 3, 1.0, "pld")
+    assert grids.count(1e-4) <= 3
+    events = (dp.PoissonSampledDpEvent(rate, dp.GaussianDpEvent(each)) for each in (noise, noise / 1e6 ** (1 / 2**14)))
+    reached, one_level_less = (dp.pld.PLDAccountant().compose(each, 3).get_epsilon(1e-5) for each in events)
+    assert reached <= 0.5 < one_level_less
 
 
 def first_step(overrides):
