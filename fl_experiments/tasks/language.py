@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from fl_experiments.core import randomness
 from fl_experiments.core.loss import Columns
 from fl_experiments.data.rows import Batch, Rows
-from fl_experiments.tasks.sequences import Sequences, at_places, sum_by_row
+from fl_experiments.tasks.sequences import STEPS, Sequences, at_places, sum_by_row
 from fl_experiments.tasks.task import Task
 
 
@@ -35,7 +35,8 @@ class NextToken(Sequences):
             "token_nll": F.cross_entropy(logits, labels["y"], reduction="none"),
             "queries": batch.get("ends", batch["length"] > 0),
             "correct": sum_by_row((logits.argmax(1) == labels["y"]).long(), counts),
-            "judged": counts.sum(1),
+            "judged": (steps := counts.sum(1)),
+            STEPS: steps,
         }
 
     def metrics(self, columns: Columns) -> dict[str, float]:
@@ -45,6 +46,24 @@ class NextToken(Sequences):
         total = float(columns["token_nll"].double().sum())
         overflows = total / tokens > math.log(sys.float_info.max)
         return {"loss_per_query": total / queries, "perplexity": math.inf if overflows else math.exp(total / tokens)}
+
+
+class ResponseToken(NextToken):
+    """Instruction tuning: the loss and the metrics count only the tokens that a row marks as `in_response`."""
+
+    def __init__(self, step_task: Task, model: nn.Module) -> None:
+        super().__init__(step_task, model)
+        self.time_columns = ("x", "y", "in_response")
+
+    @property
+    def may_skip(self) -> bool:
+        return super().may_skip or self.recurrent  # a chunk of time may lie wholly in the prompt
+
+    def prepare(self, batch: Batch, training: bool) -> Batch:
+        return super().prepare(batch, training) | {"in_response": batch["in_response"][:, 1:]}
+
+    def counted_steps(self, output: Tensor, batch: Batch) -> Tensor:
+        return batch["in_response"]
 
 
 class MaskedToken(NextToken):

@@ -14,6 +14,22 @@ def class_scores(label: np.ndarray, predicted: np.ndarray) -> dict[str, float]:
     }
 
 
+def area_under_roc(positive: np.ndarray, scores: np.ndarray) -> dict[str, float]:
+    """The mean AUC of examples × classes, over the classes that have both a positive and a negative.
+
+    A class's AUC is the chance that a positive scores above a negative, where a tie counts half.
+    """
+    positives, areas = positive.sum(0), []
+    for column in np.flatnonzero((positives > 0) & (positives < len(positive))):
+        ranked, own = np.sort(scores[:, column]), scores[:, column][positive[:, column]]
+        if np.isnan(ranked[-1]):
+            return {"auc": np.nan}
+        below = (ranked.searchsorted(own).sum() + ranked.searchsorted(own, "right").sum()) / 2
+        # Among themselves, the positives make up len(own)² / 2 of that count.
+        areas.append((below - len(own) ** 2 / 2) / (len(own) * (len(ranked) - len(own))))
+    return {"auc": float(sum(areas) / len(areas))} if areas else {}
+
+
 def mean_average_precision(positive: np.ndarray, scores: np.ndarray) -> dict[str, float]:
     """The usual and the interpolated mAP of examples × classes, over the classes that have a positive."""
     precisions = [_average_precision(p, s) for p, s in zip(positive.T, scores.T, strict=True) if p.any()]

@@ -9,11 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from fl_experiments.core.loss import Columns, Loss
+from fl_experiments.core.requests import CLIENT
 from fl_experiments.data.rows import Batch, Rows
 from fl_experiments.errors import InputError
 from fl_experiments.tasks.task import Task
 
 LAST = "last_step/"
+STEPS = "scored_steps"
+"""The measured column that counts each row's scored steps, for which most other columns have an entry each."""
 
 
 class Sequences(Task):
@@ -54,12 +57,15 @@ class Sequences(Task):
         time_first = output.dim() == 3 and self.permute.index(1) < self.permute.index(0)
         return output.transpose(0, 1) if time_first else output, state
 
+    def counted_steps(self, output: Tensor, batch: Batch) -> Tensor:
+        """Where each step has a label: a rows × time mask of the steps that count, which are all but the padding."""
+        return torch.arange(output.shape[1], device=output.device) < batch["length"][:, None]
+
     def scored(self, output: Tensor, batch: Batch) -> tuple[Tensor, Batch, Tensor]:
         """The outputs that count and their labels as plain rows, and a rows × time mask of where they stood."""
         length, label = batch["length"], batch["y"]
         if output.dim() == 3 and self.labels_per_step:
-            counts = torch.arange(output.shape[1], device=output.device) < length[:, None]
-            return at_places(output, label, counts)
+            return at_places(output, label, self.counted_steps(output, batch))
         last = torch.arange(len(length), device=length.device), length - 1
         output = output[last] if output.dim() == 3 else output
         label = label[last] if self.labels_per_step else label
@@ -84,13 +90,27 @@ class Sequences(Task):
             last = counts.sum(1).cumsum(0) - 1
             at_end = self.step_task.measure(outputs[last], {"y": labels["y"][last]})
             columns |= {LAST + name: column for name, column in at_end.items()}
-        return columns
+        return columns | {STEPS: counts.sum(1)}
 
     def metrics(self, columns: Columns) -> dict[str, float]:
         found = self.step_task.metrics(columns)
         if at_end := {name.removeprefix(LAST): column for name, column in columns.items() if name.startswith(LAST)}:
             found |= {LAST + name: score for name, score in self.step_task.metrics(at_end).items()}
         return found
+
+
+def is_by_row(name: str) -> bool:
+    """Whether a measured column of sequences is known to have an entry for each row, not for each scored step."""
+    return name.startswith(LAST) or name in {
+        STEPS,
+        "correct",
+        "judged",
+        "queries",
+        "loss",
+        "denominator",
+        "row",
+        CLIENT,
+    }
 
 
 def at_places(output: Tensor, label: Tensor, counts: Tensor) -> tuple[Tensor, Batch, Tensor]:

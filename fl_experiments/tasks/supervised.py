@@ -7,12 +7,15 @@ from torch import Tensor
 from fl_experiments.core.loss import Columns
 from fl_experiments.data.rows import Batch
 from fl_experiments.tasks.losses import NO_INDEX
-from fl_experiments.tasks.metrics import class_scores, mean_average_precision
+from fl_experiments.tasks.metrics import area_under_roc, class_scores, mean_average_precision
 from fl_experiments.tasks.task import Task
+
+MOST_CLASSES_FOR_AUC = 1_000
+"""AUC needs every row's probability of every class at once."""
 
 
 class Classification(Task):
-    """The task for class labels. It gives accuracy, balanced accuracy and macro F1, and on sequences also mAP."""
+    """The task for class labels. It gives accuracy, balanced accuracy, macro F1 and AUC, and on sequences also mAP."""
 
     def measure(self, output: Tensor, batch: Batch) -> Columns:
         label, predicted = batch["y"], output.argmax(1)
@@ -23,7 +26,11 @@ class Classification(Task):
             "label": torch.where(judged, label, -1),
             "predicted": predicted,
         }
-        return columns | ({"scores": output.softmax(1)} if self.spec.sequential else {})
+        if self.spec.sequential:
+            columns["scores"] = output[:, : self.spec.outputs].softmax(1)
+        elif self.spec.outputs <= MOST_CLASSES_FOR_AUC:
+            columns["class_probabilities"] = output[:, : self.spec.outputs].softmax(1)
+        return columns
 
     def metrics(self, columns: Columns) -> dict[str, float]:
         counted = columns["label"].numpy() >= 0
@@ -31,14 +38,18 @@ class Classification(Task):
             return {}
         label = columns["label"].numpy()[counted]
         found = class_scores(label, columns["predicted"].numpy()[counted])
+        probabilities = columns.get("class_probabilities", columns.get("scores"))
+        if probabilities is None:
+            return found
+        positive = label[:, None] == np.arange(self.spec.outputs)
         if "scores" in columns:
-            positive = label[:, None] == np.arange(self.spec.outputs)
             found |= mean_average_precision(positive, columns["scores"].numpy()[counted])
-        return found
+        ranked = slice(1, None) if self.spec.outputs == 2 else slice(None)  # two classes have one curve
+        return found | area_under_roc(positive[:, ranked], probabilities.numpy()[counted][:, ranked])
 
 
 class MultiLabel(Task):
-    """Accuracy over all labels, macro F1 and mAP."""
+    """Accuracy over all labels, macro F1, mAP and AUC."""
 
     def measure(self, output: Tensor, batch: Batch) -> Columns:
         positive = batch["y"] > 0.5
@@ -54,7 +65,7 @@ class MultiLabel(Task):
         positive, scores = columns["positive"].numpy(), columns["scores"].numpy()
         hits, either = (positive & (scores > 0)).sum(0), positive.sum(0) + (scores > 0).sum(0)
         f1 = {"macro_f1": float((2 * hits[either > 0] / either[either > 0]).mean())} if either.any() else {}
-        return f1 | mean_average_precision(positive, scores)
+        return f1 | mean_average_precision(positive, scores) | area_under_roc(positive, scores)
 
 
 class Regression(Task):

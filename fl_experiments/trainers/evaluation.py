@@ -17,6 +17,7 @@ from fl_experiments.core.trees import join_columns
 from fl_experiments.data.federation import Federation
 from fl_experiments.tasks.context import TrainingContext
 from fl_experiments.tasks.task import Task
+from fl_experiments.trainers.client_metrics import metrics_by_client
 from fl_experiments.trainers.memory import within_memory
 
 log = logging.getLogger(__name__)
@@ -39,10 +40,14 @@ class Evaluation:
 
     metrics: dict[str, float] = field(default_factory=dict)
     by_client: dict[str, np.ndarray] = field(default_factory=dict)
-    """For each of `Evaluator.clients`; NaN where a client has no such rows."""
+    """The loss and accuracy of each of `Evaluator.clients`; NaN where a client has no such rows."""
+    measured: dict[str, Columns] = field(default_factory=dict)
+    """What the task measured, under the prefix of its metrics. The other metrics by client are made from it."""
 
     def __or__(self, other: "Evaluation") -> "Evaluation":
-        return Evaluation(self.metrics | other.metrics, self.by_client | other.by_client)
+        return Evaluation(
+            self.metrics | other.metrics, self.by_client | other.by_client, self.measured | other.measured
+        )
 
 
 def summarise(task: Task, columns: Columns) -> dict[str, float]:
@@ -87,11 +92,27 @@ class Evaluator:
             self.plans[name] = plan_scoring(Groups.single(rows), self.batch_size)
         self.seconds: dict[str, float] = {}
 
-    def metric_names(self, model: Model) -> list[str]:
-        """What a validation gives, found on its first batch."""
-        first = Score(tables_of(self.federation.rows, 1), self.plans["val"].single_step(0), model.for_clients(1))
-        names = [name.removeprefix("val/") for name in self._evaluation("val", self.engine.score(first)).metrics]
+    def metric_names(self, model: Model, wanted: str | None = None) -> list[str]:
+        """What a validation gives. The first batch shows it, unless that lacks the `wanted` metric, as it may AUC."""
+        for plan in (self.plans["val"].single_step(0), self.plans["val"]):
+            columns = self.engine.score(Score(tables_of(self.federation.rows, 1), plan, model.for_clients(1)))
+            names = [name.removeprefix("val/") for name in self._evaluation("val", columns).metrics]
+            if wanted is None or any(wanted.endswith(f"/{name}") for name in names):
+                break
         return list(dict.fromkeys([*names, "loss"]))
+
+    def all_by_client(self, evaluation: Evaluation) -> dict[str, np.ndarray]:
+        """Every metric for each of `clients`. That takes a call of the task for each, so it is not done each round."""
+        found = dict(evaluation.by_client)
+        for prefix, columns in evaluation.measured.items():
+            metrics = metrics_by_client(self.context.task, columns, self._owners(columns), len(self.clients))
+            found |= {f"{prefix}/{name}": values for name, values in metrics.items()}
+        return found
+
+    def _owners(self, columns: Columns) -> np.ndarray:
+        """Each measured row's client, as a position in `clients`. A row of no client gets the position after them."""
+        client = self.federation.client[columns["row"].numpy()]
+        return np.where(client >= 0, np.searchsorted(self.clients, client), len(self.clients))
 
     def score_global(self, model: Model) -> Evaluation:
         """One model on all clients' rows."""
@@ -126,8 +147,8 @@ class Evaluator:
 
     def _evaluation(self, prefix: str, columns: Columns) -> Evaluation:
         metrics, by_client = summarise(self.context.task, columns), {}
-        client = self.federation.client[columns["row"].numpy()]
-        owner, owned = np.searchsorted(self.clients, client), client >= 0  # a row may belong to no client
+        owner = self._owners(columns)
+        owned = owner < len(self.clients)
         for name, top, bottom in (("loss", "loss", "denominator"), ("accuracy", "correct", "judged")):
             if top in columns:
                 total, count = (
@@ -141,4 +162,5 @@ class Evaluator:
         return Evaluation(
             {f"{prefix}/{name}": value for name, value in metrics.items()},
             {f"{prefix}/{name}": values for name, values in by_client.items()},
+            {prefix: columns},
         )

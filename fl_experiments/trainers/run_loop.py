@@ -80,7 +80,7 @@ class RunLoop:
             + ["val"]
             + ["val/finetuned"] * bool(trainer.setup.scoring.finetune_steps)
         )
-        names = trainer.evaluator.metric_names(trainer.model)
+        names = trainer.evaluator.metric_names(trainer.model, selection.metric)
         if selection.metric is None:
             by_accuracy = "accuracy" in names and trainer.setup.federation.spec.target != "tokens"
             return f"{kinds[0]}/{'accuracy' if by_accuracy else 'loss'}"
