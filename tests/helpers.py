@@ -102,3 +102,21 @@ def real_data(name):
     if not (path := Path(os.environ.get("FL_EXPERIMENTS_DATA", "unset")) / name).exists():
         pytest.skip(f"FL_EXPERIMENTS_DATA does not hold {name}")
     return path
+
+
+NEED_LORA = ("ffa_lora", "fedsa_lora")
+
+
+class LoraNet(torch.nn.Module):
+    """A 4-5-3 model whose first layer is W + B·A, with W frozen and a rank of 2."""
+
+    def __init__(self, norm=torch.nn.LayerNorm):
+        super().__init__()
+        torch.manual_seed(0)
+        self.base = torch.nn.Linear(4, 5, bias=False).requires_grad_(False)
+        self.lora_A, self.lora_B = torch.nn.Linear(4, 2, bias=False), torch.nn.Linear(2, 5, bias=False)
+        torch.nn.init.zeros_(self.lora_B.weight)
+        self.norm, self.head = norm(5), torch.nn.Linear(5, 3)
+
+    def forward(self, x):
+        return self.head(self.norm(self.base(x) + self.lora_B(self.lora_A(x))).relu())

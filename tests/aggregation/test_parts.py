@@ -9,7 +9,7 @@ from fl_experiments.aggregation.compression import Quantize, TopK
 from fl_experiments.aggregation.reducers import Krum, Mean, Median, TrimmedMean
 from fl_experiments.aggregation.uploads import Message, Upload
 from fl_experiments.core.updates import DenseUpdates
-from tests.helpers import ALL_TRAIN, COMPOSER, EXACT, clients_of, job, kept, trained, trainer
+from tests.helpers import ALL_TRAIN, COMPOSER, EXACT, NEED_LORA, clients_of, job, kept, trained, trainer
 
 UPDATES = torch.tensor([[1.0, 0], [2, 0], [4, 1], [5, 0], [100, -50]], dtype=torch.float64)
 
@@ -94,7 +94,7 @@ def node(group, option):
 @pytest.mark.parametrize(("first", "second"), list(itertools.combinations(GROUPS, 2)))
 def test_every_pair_trains_or_is_refused_with_a_reason(first, second, norm):
     data, refused = clients_of([9, 5, 12, 4, 7, 11, 6, 8]), set()
-    for a, b in itertools.product(COMPOSER.options(first), COMPOSER.options(second)):
+    for a, b in itertools.product(sorted(set(COMPOSER.options(first)) - set(NEED_LORA)), COMPOSER.options(second)):
         try:
             common = f"model.norm={norm} model.hidden=[6]"
             if a == "centralized":  # the config's own checks refuse it
@@ -115,7 +115,7 @@ def test_every_pair_trains_or_is_refused_with_a_reason(first, second, norm):
                 "hidden1_norm.num_batches_tracked"
             ].dtype == torch.int64
 
-    robust, algorithms = ("krum", "median", "trimmed_mean"), set(COMPOSER.options("algo"))
+    robust, algorithms = ("krum", "median", "trimmed_mean"), set(COMPOSER.options("algo")) - set(NEED_LORA)
     private = set(itertools.product(["central", "local"], COMPOSER.options(second))) if norm == "batch" else set()
     alone = {"centralized", "local"}
     expected = {

@@ -12,7 +12,18 @@ from fl_experiments import run
 from fl_experiments.core import randomness
 from fl_experiments.core.plan import Work, plan_training
 from tests.algorithms import transcriptions
-from tests.helpers import ALL_TRAIN, COMPOSER, assert_same_model, clients_of, job, metrics_of, trained, trainer
+from tests.helpers import (
+    ALL_TRAIN,
+    COMPOSER,
+    NEED_LORA,
+    LoraNet,
+    assert_same_model,
+    clients_of,
+    job,
+    metrics_of,
+    trained,
+    trainer,
+)
 
 ALGORITHMS = [name for name in COMPOSER.options("algo") if name != "centralized"]
 DATA = clients_of([13, 4, 9, 22, 6, 2])  # the last client lacks a class
@@ -36,6 +47,10 @@ AS_TRANSCRIBED = {
 def model(norm=nn.LayerNorm):
     torch.manual_seed(0)
     return nn.Sequential(nn.Linear(4, 5), norm(5), nn.ReLU(), nn.Linear(5, 3))
+
+
+def model_for(name, norm=nn.LayerNorm):
+    return LoraNet(norm) if name in NEED_LORA else model(norm)
 
 
 def overrides(name, more=""):
@@ -70,6 +85,7 @@ def draws(made):
         one_by_one = plan_training(federation.unlabelled.of(clients.ids), keys, Work(steps=100, batch_size=1), None)
         world.streams.append({k: [x[0] for x, _ in rows] for k, rows in batches(one_by_one, clients.ids).items()})
         world.keys.append(dict(zip(clients.ids.tolist(), clients.keys, strict=True)))
+    world.frozen = list(made.context.layout.frozen.values())
     world.view_draws = view_draws
     return world
 
@@ -83,7 +99,7 @@ def view_draws(client_key, step, rows):
 @pytest.mark.parametrize("name", ALGORITHMS)
 def test_it_matches_its_equations(name):
     config = overrides(name, AS_TRANSCRIBED.get(name, ""))
-    start, made = trainer(config, model(), DATA), trained(config, 3, model(), DATA)
+    start, made = trainer(config, model_for(name), DATA), trained(config, 3, model_for(name), DATA)
     settings = {key: value for key, value in job(config).config["algo"].items() if key != "_target_"}
     weights, personal = getattr(transcriptions, name)(start.model.weights, draws(start), **settings)
     torch.testing.assert_close(made.model.weights, weights, rtol=0, atol=1e-11)
@@ -96,7 +112,7 @@ def test_it_matches_its_equations(name):
 def test_engines_and_block_sizes_agree(name):
     config = overrides(name, "data.val_fraction=0.2 stragglers.fraction=0.4")
     loop, *others = (
-        trained(f"{config} engine={engine}", 3, model(nn.BatchNorm1d), DATA)
+        trained(f"{config} engine={engine}", 3, model_for(name, nn.BatchNorm1d), DATA)
         for engine in ("loop", "stacked", "stacked engine.block=2")
     )
     for other in others:
@@ -108,10 +124,12 @@ def test_engines_and_block_sizes_agree(name):
 def test_it_resumes_bit_for_bit(name, tmp_path):
     more = {"dga": "algo.late_probability=0.5", "fedlabels": NEEDS["fedlabels"], "centralized": "optimizer=adam"}
     more |= {"local": "", "fedproto": "compression=top_k", "fixmatch": "algo.threshold=0.2"}
-    config = f"algo={name} model.norm=batch model.dropout=0.2 {more.get(name, 'server_optimizer=adam')}"
-    whole = run(*config.split(), "rounds=4", folder=tmp_path / "whole", quiet=True).folder
-    parts = run(*config.split(), "rounds=2", folder=tmp_path / "parts", quiet=True).folder
-    run(f"resume={parts}", "rounds=4", quiet=True)
+    given = {"model": LoraNet(nn.BatchNorm1d), "data": DATA} if name in NEED_LORA else {}
+    config = f"algo={name} {more.get(name, 'server_optimizer=adam')} "
+    config += WORLD if given else "model.norm=batch model.dropout=0.2"
+    whole = run(*config.split(), "rounds=4", folder=tmp_path / "whole", quiet=True, **given).folder
+    parts = run(*config.split(), "rounds=2", folder=tmp_path / "parts", quiet=True, **given).folder
+    run(f"resume={parts}", "rounds=4", quiet=True, **given)
     assert metrics_of(parts) == metrics_of(whole)
     assert (parts / "model.safetensors").read_bytes() == (whole / "model.safetensors").read_bytes()
 

@@ -4,6 +4,7 @@ Only the random draws (cohorts, batches and the views' noise) come from the prod
 The model is 4-5-3 with a LayerNorm and ReLU.
 """
 
+from functools import partial
 from itertools import islice
 
 import torch
@@ -302,3 +303,30 @@ def fedproto(w, world, lam):
     table = torch.stack([prototypes[c] for c in range(3)])
     nearest = torch.cat([2 * table.flatten(), -table.square().sum(1)])  # -‖f - P‖², less what all classes share
     return w, [torch.cat([theta[:35], nearest]) for theta in own.values()]
+
+
+def adapted_loss(frozen, a, rest, x, y):
+    """The model of the LoRA methods. `rest` holds B, the LayerNorm and the head."""
+    b, gain, offset, weight, bias = rest.split([10, 5, 5, 15, 3])
+    hidden = F.layer_norm(x @ (frozen + b.view(5, 2) @ a.view(2, 4)).T, (5,)) * gain + offset
+    return F.cross_entropy(hidden.relu() @ weight.view(3, 5).T + bias, y)
+
+
+def ffa_lora(w, world):
+    a, rest = w[:8], w[8:]
+    for cohort in world.rounds:
+        local = {k: sgd(rest, batches, partial(adapted_loss, *world.frozen, a)) for k, batches in cohort.items()}
+        rest = mean(local, world.sizes)
+    return torch.cat([a, rest]), None
+
+
+def fedsa_lora(w, world):
+    def both(theta, x, y):
+        return adapted_loss(*world.frozen, theta[:8], theta[8:], x, y)
+
+    a, own = w[:8], dict.fromkeys(world.sizes, w[8:])
+    for cohort in world.rounds:
+        local = {k: sgd(torch.cat([a, own[k]]), batches, both) for k, batches in cohort.items()}
+        own |= {k: theta[8:] for k, theta in local.items()}
+        a = mean({k: theta[:8] for k, theta in local.items()}, world.sizes)
+    return torch.cat([a, w[8:]]), [torch.cat([a, rest]) for rest in own.values()]

@@ -9,7 +9,7 @@ from fl_experiments import load_model, run
 from fl_experiments.app.run.build import PythonParts, build
 from fl_experiments.records import checkpoints
 from tests.devices.accelerator import memory_limit
-from tests.helpers import COMPOSER, DEVICE, clients_of, job, metrics_of
+from tests.helpers import COMPOSER, DEVICE, NEED_LORA, LoraNet, clients_of, job, metrics_of
 
 SMALL = "device.dtype=float64 device.threads=1 data.val_fraction=0.2 data.test_fraction=0.2 local.batch_size=4"
 SIZES = [13, 6, 9]
@@ -60,7 +60,7 @@ def assert_agrees_and_resumes(overrides, folder, model=None, data=None, toleranc
 @pytest.mark.parametrize("algo", COMPOSER.options("algo"))
 def test_every_algorithm(algo, tmp_path):
     overrides = f"algo={algo} model.hidden=[5] {OWN_SETTINGS.get(algo, '')}"
-    assert_agrees_and_resumes(overrides, tmp_path, data=clients_of(SIZES))
+    assert_agrees_and_resumes(overrides, tmp_path, LoraNet() if algo in NEED_LORA else None, data=clients_of(SIZES))
 
 
 class Branching(nn.Module):

@@ -71,6 +71,10 @@ class Moon(FedProx):
     temperature: float = above(0)
 
 
+keyless("algo", "ffa_lora", ".algorithms.ffa_lora.FfaLora")
+keyless("algo", "fedsa_lora", ".algorithms.fedsa_lora.FedSaLora")
+
+
 @option("algo", "fedper", ".algorithms.fedper.FedPer")
 class FedPer:
     personal_layers: int = at_least(0)

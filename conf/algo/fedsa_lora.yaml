@@ -1,0 +1,2 @@
+# Only LoRA's A is shared; B and the head stay with their client (Guo et al., 2025).
+defaults: [fedsa_lora_schema]

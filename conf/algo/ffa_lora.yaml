@@ -1,0 +1,2 @@
+# LoRA's A stays at its random start; only B and the head train and are sent (Sun et al., 2024).
+defaults: [ffa_lora_schema]
