@@ -1,12 +1,13 @@
 """Use a trained model: python -m fl_experiments.predict RUN FILE"""
 
 import argparse
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from fl_experiments.errors import InputError, exit_code
-from fl_experiments.records.storage import write_atomically
+from fl_experiments.records.storage import inert, write_atomically
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -18,6 +19,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--output", metavar="CSV", type=Path, help="a new file to write (default: standard output)")
     parser.add_argument("--best", action="store_true", help="use the best model on validation data, not the last")
     parser.add_argument("--client", metavar="NAME", help="use this client's personal model, not the global one")
+    parser.add_argument("--id-column", metavar="NAME", help="copy this column of FILE to the output; for images: file")
     parser.add_argument("--config-dir", metavar="DIR", help="the folder with the code of your own model or task")
     parser.add_argument("--trust", metavar="PACKAGE", action="append", default=[], help="code that the run may use")
     options = parser.parse_args(arguments)
@@ -27,8 +29,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
             raise InputError(f"{options.output} exists already. Remove it, or choose another --output.")
         from fl_experiments.app.run.inference import predict_file
 
-        chosen = {name: getattr(options, name) for name in ("best", "client", "config_dir", "trust")}
-        text = predict_file(options.run, options.file, **chosen).to_csv(index=False)
+        chosen = {name: getattr(options, name) for name in ("best", "client", "id_column", "config_dir", "trust")}
+        found = predict_file(options.run, options.file, **chosen)
+        if options.id_column is not None:
+            found.isetitem(0, found.iloc[:, 0].map(_as_cell))
+        text = found.to_csv(index=False)
         if options.output:
             write_atomically(options.output, text.encode())
         else:
@@ -36,6 +41,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 0
 
     return exit_code(predict)
+
+
+def _as_cell(name: str) -> str:
+    """An id that a spreadsheet will not run as a formula. A number is none, and stays as it is."""
+    return name if re.fullmatch(r"[+-]?[\d.]+", name) else inert(name)
 
 
 if __name__ == "__main__":

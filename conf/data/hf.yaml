@@ -1,5 +1,5 @@
 # A Hugging Face data set of columns, images or texts, from the hub or from a saved folder.
-defaults: [hf_schema, _splitting, _labels, _columns, _tokens]
+defaults: [hf_schema, _splitting, _labels, _columns, _tokens, _conversations]
 path: null  # a hub name such as flwrlabs/femnist, or a folder from save_to_disk; required
 subset: null  # the hub data set's configuration, if it has several
 split: train  # the split to train on

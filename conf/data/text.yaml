@@ -4,11 +4,13 @@ defaults:
   - _splitting
   - _labels
   - _tokens
+  - _conversations
   - _layout
   - override /model@_global_.model: lstm_lm  # needs model before data in the defaults of config.yaml
-path: null  # the file; required
+path: null  # the file, or a folder or pattern of tables; required
 test_path: null  # a file of test texts in the same form
-text: null  # the column of texts; null: the lines of a plain file, or a table's column "text"
+val_path: null  # a file of validation texts in the same form, in place of val_fraction
+text: null  # the column of texts, or a list to join; null: the lines of a plain file, or a table's column "text"
 label: null  # the column to predict, or a list of columns; null: model the language
 client: null  # the column that names each text's client; null: the partition deals out the texts
 task: null  # class, multilabel or regression; null: infer it from the labels

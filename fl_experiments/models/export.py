@@ -1,43 +1,111 @@
-"""Writes a trained Hugging Face model so that transformers' Auto classes reproduce it, and checks that they do."""
+"""Writes a trained Hugging Face model so that transformers or peft reproduce it, and checks that they do."""
 
 import copy
+import hashlib
+import json
 import logging
 import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
+import safetensors.torch
 import torch
 from torch import nn
 
-from fl_experiments.data.files.tokens import marks_of, most_tokens, own_marks, tokenize
-from fl_experiments.data.rows import SequenceRows
+from fl_experiments.errors import InputError
 from fl_experiments.models.loading import load_net
 
 if TYPE_CHECKING:
-    from fl_experiments.models.pretrained import Pretrained
+    from fl_experiments.models.backbone import Backbone
 
 log = logging.getLogger(__name__)
 
-SHORT_TEXTS = ["a b c d e f, and that is the question.", "to be"]
 TOLERANCE = 1e-3
 """As a share of the largest logit. Merging adapters into the weights changes the rounding."""
-WARNING_FILE = "WARNING.txt"
+WARNING_FILE, BASE_FILE, ADAPTER_WEIGHTS = "WARNING.txt", "base.json", "adapter_model.safetensors"
 
 
-def export_pretrained(model: "Pretrained", folder: Path) -> None:
-    """Write the weights and the tokenizer. If they do not reproduce the model, say so in the log and in the folder."""
-    was_training = model.training
-    with torch.no_grad(), torch.random.fork_rng(devices=[]):  # loading a model draws random numbers
+class Differs(Exception):
+    """An export does not reproduce the trained model. The text says how."""
+
+
+def export_pretrained(model: "Backbone", folder: Path) -> None:
+    """Write the whole model and its preprocessing."""
+    with _exporting(model):
         _merged(model.net).save_pretrained(folder)
-        _as_in_training(model).save_pretrained(folder)
-        difference = _difference(model.eval(), folder)
-    model.train(was_training)
+        model.save_preprocessing(folder)
+        _check(model, folder, lambda: load_net(model.auto_class, folder)[0])
+
+
+def export_adapter(model: "Backbone", folder: Path) -> None:
+    """Write the adapter in peft's format, the preprocessing, and what identifies the base model."""
+    import peft
+
+    def reopened() -> Any:
+        base, _ = load_net(model.auto_class, model.name, dtype=torch.float32, **model.settings)
+        return peft.PeftModel.from_pretrained(base, folder, torch_device="cpu")
+
+    with _exporting(model):
+        model.net.peft_config["default"].revision = model.revision
+        model.net.save_pretrained(folder, save_embedding_layers=False)
+        (folder / "README.md").unlink(missing_ok=True)  # a model card with nothing filled in
+        tensors = _beyond_the_adapter(model) | safetensors.torch.load((folder / ADAPTER_WEIGHTS).read_bytes())
+        (folder / ADAPTER_WEIGHTS).write_bytes(safetensors.torch.save(tensors, {"format": "pt"}))
+        model.save_preprocessing(folder)
+        whole = hashlib.sha256(b"".join(sorted(set(model.base_digests.values())))).hexdigest()
+        base = {"name": model.name, "revision": model.revision, "sha256": whole, "settings": model.settings}
+        (folder / BASE_FILE).write_text(json.dumps(base, indent=2) + "\n", encoding="utf-8")
+        _check(model, folder, reopened)
+
+
+def _beyond_the_adapter(model: "Backbone") -> dict[str, torch.Tensor]:
+    """The tensors that are not the base model's and that peft loads but does not save, such as a new pooler's."""
+    tensors = model.state_dict()
+    unchanged = model.unchanged(tensors)
+    return {
+        name.removeprefix("net."): tensor.to("cpu", copy=True).contiguous()
+        for name, tensor in tensors.items()
+        if name not in unchanged
+        and not any(part in name for part in (".lora_", ".modules_to_save.", ".original_module."))
+    }
+
+
+@contextmanager
+def _exporting(model: "Backbone") -> Iterator[None]:
+    was_training = model.training
+    try:
+        # Loading a model draws random numbers, and cuDNN rounds more than the check allows.
+        with (
+            torch.no_grad(),
+            torch.random.fork_rng(devices=[]),
+            torch.backends.cudnn.flags(enabled=False),
+            warnings.catch_warnings(),
+        ):
+            warnings.filterwarnings("ignore", ".*(tie_word_embeddings|fan_in_fan_out)")
+            model.eval()
+            yield
+    finally:
+        model.train(was_training)
+
+
+def _check(model: "Backbone", folder: Path, reopen: Callable[[], Any]) -> None:
+    """Open the export on the CPU. If it does not reproduce the model, say so in the log and in the folder."""
     (folder / WARNING_FILE).unlink(missing_ok=True)
-    if difference:
-        message = f"does not reproduce the trained model: {difference}. Use predict or load_model on the run's folder."
-        log.warning("%s %s", folder, message)
-        (folder / WARNING_FILE).write_text(f"This export {message}\n", encoding="utf-8")
+    try:
+        expected, logits = model.compare(reopen().to(next(model.parameters()).dtype), folder)
+        gap = (logits - expected).abs().max().item()
+        if not gap > TOLERANCE * expected.abs().max().item():
+            return
+        difference = f"its logits differ by up to {gap:.3g}"
+    except Differs as error:
+        difference = str(error)
+    except (OSError, ValueError, RuntimeError, InputError) as error:
+        difference = f"it does not open ({' '.join(str(error).split())[:200]})"
+    message = f"does not reproduce the trained model: {difference}. Use predict or load_model on the run's folder."
+    log.warning("%s %s", folder, message)
+    (folder / WARNING_FILE).write_text(f"This export {message}\n", encoding="utf-8")
 
 
 def _merged(net: Any) -> Any:
@@ -56,9 +124,7 @@ def _merged(net: Any) -> Any:
     net = copy.deepcopy(net, on_cpu)
     if any(owners.count(tensor) > 1 for tensor in adapted):
         _untie(net)  # or the output layer's adapter would change the embedding too, and the other way round
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*tie_word_embeddings")
-        return net.merge_and_unload()
+    return net.merge_and_unload()
 
 
 def _untie(net: nn.Module) -> None:
@@ -71,72 +137,3 @@ def _untie(net: nn.Module) -> None:
             seen.add(tensor)
         if getattr(config := getattr(layer, "config", None), "tie_word_embeddings", False):
             setattr(config, "tie_word_embeddings", False)  # noqa: B010
-
-
-def _as_in_training(model: "Pretrained") -> Any:
-    """A copy of the tokenizer that marks, cuts and pads texts as training did."""
-    tokenizer = copy.deepcopy(model.tokenizer)
-    before, after = marks_of(tokenizer)
-    if model.continues_text:
-        after = own_marks(tokenizer)[1]
-    if (before, after) != own_marks(tokenizer) and tokenizer.is_fast:
-        tokenizer = _with_marks(tokenizer, before, after)
-    limit = most_tokens(model.tokenizer)
-    settings = {"model_max_length": min(model.max_length, limit), "padding_side": "right", "truncation_side": "right"}
-    # Training gives no token types, which a model with an embedding for them takes as all 0.
-    types = tokenizer("a").get("token_type_ids", [])
-    if any(types) or not getattr(model.net.config, "type_vocab_size", 0):
-        settings["model_input_names"] = ["input_ids", "attention_mask"]
-    vars(tokenizer).update(settings)
-    tokenizer.init_kwargs.update(settings, base_max_length=limit)  # these are the settings that get saved
-    return tokenizer
-
-
-def _with_marks(tokenizer: Any, before: list[int], after: list[int]) -> Any:
-    """The tokenizer in transformers' generic class, because a model's own class may set its marks anew on loading."""
-    from tokenizers.processors import TemplateProcessing
-    from transformers import PreTrainedTokenizerFast
-
-    opening, closing = ([f"mark{token}" for token in side] for side in (before, after))
-    tokenizer.backend_tokenizer.post_processor = TemplateProcessing(
-        single=[*opening, "$A", *closing],
-        pair=[*opening, "$A", *closing, "$B", *closing],
-        special_tokens=[
-            {"id": f"mark{token}", "ids": [token], "tokens": [tokenizer.convert_ids_to_tokens(token)]}
-            for token in {*before, *after}
-        ],
-    )
-    kept = ("chat_template", "clean_up_tokenization_spaces", "extra_special_tokens", "split_special_tokens")
-    settings = tokenizer.special_tokens_map | {name: getattr(tokenizer, name) for name in kept}
-    return PreTrainedTokenizerFast(tokenizer_object=tokenizer.backend_tokenizer, **settings)
-
-
-def _difference(model: "Pretrained", folder: Path) -> str | None:
-    """How the export differs from the model when it is opened on the CPU, or None if it does not."""
-    import transformers
-
-    device = next(model.parameters()).device
-    try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        net, _ = load_net(model.auto_class, folder)
-    except (OSError, ValueError, RuntimeError) as error:
-        return f"transformers cannot open it ({' '.join(str(error).split())[:200]})"
-
-    texts = [*SHORT_TEXTS, "to be or not " * min(model.max_length, 10_000)]  # the last is too long, and gets cut
-    lengths, ids, _ = tokenize(texts, model.tokenizer_name, None, model.max_length, quiet=True)
-    # A prompt has no end mark. No earlier logit depends on that mark, so the rest can be compared.
-    compared = lengths - (len(marks_of(model.tokenizer)[1]) if model.continues_text else 0)
-    for trained, count, text in zip(ids.split(lengths.tolist()), compared, texts, strict=True):
-        found = tokenizer(text, truncation=True)["input_ids"]
-        if (found[:count] if model.continues_text else found) != trained[:count].tolist():
-            return "its tokenizer does not add the begin and end marks of training, or cuts a long text elsewhere"
-
-    batch = SequenceRows(lengths, {"x": ids}).take(np.arange(len(SHORT_TEXTS)))
-    expected = model(batch["x"].to(device), batch["length"].to(device)).cpu()
-    logits = net(**tokenizer(SHORT_TEXTS, padding=True, truncation=True, return_tensors="pt")).logits
-    if expected.dim() == 3:  # logits for each token, of which those of padding mean nothing
-        expected, logits = (
-            torch.cat([row[:count] for row, count in zip(each, compared, strict=False)]) for each in (expected, logits)
-        )
-    gap = (logits - expected).abs().max().item()
-    return f"its logits differ by up to {gap:.3g}" if gap > TOLERANCE * expected.abs().max().item() else None

@@ -6,7 +6,11 @@ from pathlib import Path
 from typing import Any, NoReturn
 from unittest.mock import patch
 
+import torch
+
 from fl_experiments.errors import InputError
+
+_ONLY_TORCH = {"attn_implementation": None, "experts_implementation": None}
 
 
 @contextmanager
@@ -37,16 +41,40 @@ def load_net(auto_class: str, name: str | Path, **settings: Any) -> tuple[Any, s
     model's config.json names one, and in the constructors of a few models, such as RWKV. All three are turned off.
     """
     import transformers
-    from transformers.integrations import hub_kernels
 
-    only_torch = {"use_kernels": False, "attn_implementation": None, "experts_implementation": None}
-    with quiet_transformers(), patch.object(hub_kernels, "get_kernel", _no_kernel, create=True):
+    with _without_hub_code():
         net, found = getattr(transformers, auto_class).from_pretrained(
-            name, trust_remote_code=False, output_loading_info=True, **only_torch, **settings
+            name, trust_remote_code=False, output_loading_info=True, use_kernels=False, **_ONLY_TORCH, **settings
         )
     if getattr(net, "is_quantized", False):
         raise InputError(f"{name} is quantised, so it cannot train here. Set model.name to its unquantised version.")
     return net, {*found["missing_keys"], *(entry[0] for entry in found["mismatched_keys"])}
+
+
+def random_net(auto_class: str, name: str, **settings: Any) -> Any:
+    """A model with the architecture of the named one, and random weights."""
+    import transformers
+
+    with _without_hub_code():
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False, **settings)
+        build = getattr(transformers, auto_class).from_config
+        return build(config, trust_remote_code=False, dtype=torch.float32, **_ONLY_TORCH)
+
+
+def revision_of(name: str) -> str | None:
+    """The commit on the hub of a model that has just been loaded, which names its folder in the cache."""
+    from huggingface_hub import try_to_load_from_cache
+
+    cached = None if Path(name).exists() else try_to_load_from_cache(name, "config.json")
+    return Path(cached).parent.name if isinstance(cached, str) else None
+
+
+@contextmanager
+def _without_hub_code() -> Iterator[None]:
+    from transformers.integrations import hub_kernels
+
+    with quiet_transformers(), patch.object(hub_kernels, "get_kernel", _no_kernel, create=True):
+        yield
 
 
 def _no_kernel(name: str, *_: Any, **__: Any) -> NoReturn:

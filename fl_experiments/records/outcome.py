@@ -9,7 +9,7 @@ from fl_experiments.errors import InputError
 from fl_experiments.records.storage import require_known_format, retried
 
 MODEL = "model.safetensors"
-FINAL_FILES = (MODEL, "clients.csv", "pretrained")
+FINAL_FILES = (MODEL, "clients.csv", "pretrained", "adapter")
 """What a run writes only when it finishes."""
 SET_ASIDE = "before_extension"
 """The subfolder that holds a finished run's final files while the run is being extended."""

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from fl_experiments.errors import InputError
 from fl_experiments.records import checkpoints
 from fl_experiments.records.outcome import MODEL, read_result
+from fl_experiments.records.references import resolved
 from fl_experiments.records.tensor_names import with_model_names
 
 _WRAPPER_KEYS = ("model", "model_state_dict", "state_dict")
@@ -35,7 +36,7 @@ def load_weights(module: nn.Module, path: str | Path) -> None:
             or fits it in more than one way. The module is then left as it was.
     """
     path, own = Path(path).expanduser(), module.state_dict(keep_vars=True)
-    saved = with_model_names(_read(weights_file(path), of_folder=path.is_dir()), own, path)
+    saved = with_model_names(resolved(_read(weights_file(path), of_folder=path.is_dir()), module), own, path)
     given = {id(own[name]) for name in saved if name in own}  # a tied tensor needs one of its names only
     faults = [f"'{name}' is missing" for name, tensor in own.items() if id(tensor) not in given]
     for name, tensor in saved.items():

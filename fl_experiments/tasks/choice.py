@@ -7,7 +7,7 @@ from torch import nn
 from fl_experiments.data.augment import Crop
 from fl_experiments.data.dataset import Spec
 from fl_experiments.errors import InputError
-from fl_experiments.tasks.language import MaskedToken, NextToken
+from fl_experiments.tasks.language import MaskedToken, NextToken, ResponseToken
 from fl_experiments.tasks.losses import Criterion
 from fl_experiments.tasks.sequences import Sequences
 from fl_experiments.tasks.supervised import Classification, MultiLabel, Regression
@@ -29,6 +29,11 @@ def choose_task(
         raise InputError("task.permute orders the axes of labelled sequences, and this data has none. Remove it.")
     if spec.target != "tokens":
         return Sequences(task, model, permute) if spec.sequential else task
-    if (mask_token := getattr(model, "mask_token", None)) is not None:
+    mask_token = getattr(model, "mask_token", None)
+    if "conversation" in spec.encoding:
+        if mask_token is not None:
+            raise InputError("A masked language model cannot learn responses. Use model=hf_causal_lm, or data.text.")
+        return ResponseToken(task, model)
+    if mask_token is not None:
         return MaskedToken(task, model, mask_token, getattr(model, "mask_probability", 0.15))
     return NextToken(task, model)

@@ -7,7 +7,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from fl_experiments import Spec, predict_file, run
 from fl_experiments.data.files.tokens import tokenize
-from fl_experiments.models import export
+from fl_experiments.models import export, text_export
 from fl_experiments.models.pretrained import CausalLm, Classifier, MaskedLm
 from tests.helpers import DEVICE
 
@@ -151,7 +151,7 @@ def test_an_export_that_differs_says_so(tmp_path, monkeypatch, caplog, step, cau
     for name, tensor in model.named_parameters():
         if "lora_" in name:
             torch.nn.init.normal_(tensor)
-    monkeypatch.setattr(export, step, lambda given, *_: given)
+    monkeypatch.setattr(export if step == "_untie" else text_export, step, lambda given, *_: given)
     model.export(folder := tmp_path / "pretrained")
     assert cause in caplog.text and cause in (folder / export.WARNING_FILE).read_text()
     monkeypatch.undo()

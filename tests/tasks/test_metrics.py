@@ -1,13 +1,16 @@
 import math
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from sklearn import metrics as sk
 
-from fl_experiments import from_tensors
-from fl_experiments.tasks.metrics import class_scores, mean_average_precision
-from tests.helpers import trained, trainer
+from fl_experiments import Classification, from_tensors, run
+from fl_experiments.core.plan import plan_scoring
+from fl_experiments.core.requests import Score, tables_of
+from fl_experiments.tasks.metrics import area_under_roc, class_scores, mean_average_precision
+from tests.helpers import clients_of, result_of, trained, trainer
 
 RNG = np.random.default_rng(0)
 
@@ -47,6 +50,7 @@ def test_other_tasks_equal_scikit_learn(target):
         expected = {"rmse": sk.mean_squared_error(y, output) ** 0.5, "r2": sk.r2_score(y, output)}
     else:
         expected = {
+            "auc": sk.roc_auc_score(y, output),
             "map": sk.average_precision_score(y, output),
             "macro_f1": sk.f1_score(y, output > 0, average="macro"),
         }
@@ -57,3 +61,62 @@ def test_perplexity_neither_divides_by_zero_nor_overflows(verses):
     task = trainer(verses).context.task
     assert task.metrics({"token_nll": torch.zeros(0), "queries": torch.zeros(0)}) == {}
     assert task.metrics({"token_nll": torch.tensor([1e6]), "queries": torch.ones(1)})["perplexity"] == math.inf
+
+
+@pytest.mark.parametrize("classes", [2, 4])
+def test_auc_equals_scikit_learns_with_ties(classes):
+    task = trainer(data=clients_of([9], classes=classes)).context.task
+    logits, label = torch.from_numpy(RNG.normal(size=(300, classes)).round()), RNG.integers(classes, size=300)
+    chances = logits.softmax(1).numpy()
+    expected = sk.roc_auc_score(label, chances[:, 1] if classes == 2 else chances, multi_class="ovr")
+    assert task.metrics(task.measure(logits, {"y": torch.from_numpy(label)}))["auc"] == pytest.approx(expected)
+
+
+def test_auc_leaves_out_the_classes_that_do_not_define_it():
+    positive, scores = np.array([[1, 0, 1], [0, 0, 1], [0, 0, 1]], bool), np.array([[2.0] * 3, [1.0] * 3, [2.0] * 3])
+    assert area_under_roc(positive, scores) == {"auc": 0.75}
+    assert area_under_roc(positive[:, 1:], scores[:, 1:]) == {}
+
+
+def test_auc_can_select_although_the_first_batch_has_one_class(tmp_path):
+    config = ["rounds=1", "select.metric=val/auc", "eval.batch_size=1", "data.val_fraction=0.4"]
+    done = run(*config, data=clients_of([20]), folder=tmp_path / "run", quiet=True)
+    assert result_of(done.folder)["select"] == {"metric": "val/auc", "mode": "max", "target": None}
+
+
+class Picky(Classification):
+    def measure(self, output, batch):
+        return super().measure(output, batch) | {"top": output.amax(1)}
+
+    def metrics(self, columns):
+        if len(columns["label"].unique()) < 2:
+            raise ValueError("one class")
+        return super().metrics(columns) | {"top": float(columns["top"].max())}
+
+
+def test_every_metric_reaches_clients_csv(tmp_path):
+    x, y, client = torch.randn(43, 4), torch.tensor([0, 1, 2, 2] * 10 + [0] * 3), np.array([*"abcab" * 8, *"ddd"])
+    np.savez(file := tmp_path / "d.npz", x=x, y=y, client=client)
+    config = f"data=arrays data.path={file} data.test_path={file} algo=ditto rounds=1 task=picky"
+    (tmp_path / "task").mkdir()
+    (tmp_path / "task/picky.yaml").write_text(f"_target_: {__name__}.Picky")
+    done = run(*config.split(), config_dir=tmp_path, folder=tmp_path / "run", quiet=True)
+    found = pd.read_csv(done.folder / "clients.csv", index_col="client")
+    pooled = {name for name in done.metrics if name.startswith(("val/", "test/")) and "client_" not in name}
+    assert pooled <= set(found) and "test/personal/top" in pooled
+    for name in "abc":
+        logits, label = done.model.cpu()(x[client == name]).detach(), y[client == name]
+        expected = [logits.max().item(), sk.roc_auc_score(label, logits.softmax(1), multi_class="ovr")]
+        assert found.loc[name, ["test/top", "test/auc"]].tolist() == pytest.approx(expected, abs=1e-5)
+    assert found.loc["d", ["test/top", "test/accuracy"]].isna().tolist() == [True, False]
+
+
+@pytest.mark.parametrize("data", ["{sensors}", "{sensors} bptt.mode=chunked bptt.length=3", "{verses}"])
+def test_a_clients_metrics_of_sequences_are_those_of_its_rows_alone(data, sensors, verses):
+    made = trainer(data.format(sensors=sensors, verses=verses) + " data.test_fraction=0.5")
+    found, federation = made.evaluator.all_by_client(made.evaluate(0)), made.setup.federation
+    for client in range(len(federation.names)):
+        plan = plan_scoring(federation.test.of(np.array([client])), 4)
+        alone = made.setup.engine.score(Score(tables_of(federation.rows, 1), plan, made.model.for_clients(1)))
+        expected = made.context.task.metrics(alone)
+        assert expected and {name: found[f"test/{name}"][client] for name in expected} == pytest.approx(expected)

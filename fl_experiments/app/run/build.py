@@ -22,13 +22,16 @@ from fl_experiments.core.plan import Work
 from fl_experiments.data.augment import Crop
 from fl_experiments.data.dataset import Dataset, Spec
 from fl_experiments.data.federation import Federation, Role
+from fl_experiments.engines.feed import sample_batch
 from fl_experiments.engines.machine import Machine
 from fl_experiments.errors import InputError
+from fl_experiments.models.backbone import Backbone
 from fl_experiments.models.copying import faithful_copy
-from fl_experiments.models.pretrained import Pretrained
+from fl_experiments.models.vision import ImageClassifier
 from fl_experiments.optim.groups import ParameterGroups
 from fl_experiments.optim.optimizers import OptimizerRecipe
 from fl_experiments.optim.schedules import ScheduledSampling
+from fl_experiments.records.references import resolved
 from fl_experiments.records.weights import load_weights, saved_optimizer
 from fl_experiments.tasks.context import Bptt, TrainingContext, run_on_zeros
 from fl_experiments.trainers.cohort import Stragglers
@@ -73,9 +76,12 @@ def build(
     context.gradient_statistics |= traits_of(config).gradient_statistics
     if config["init_from"] and not fixed:
         load_weights(context.module, config["init_from"])
-    if fixed and _shapes(frozen or {}) != _shapes(context.layout.frozen):
+    if isinstance(context.module, ImageClassifier):
+        context.module.require_pixels(sample_batch(context, federation.rows, federation.train.rows[:64])["x"])
+    frozen = resolved(frozen or {}, context.module)
+    if fixed and _shapes(frozen) != _shapes(context.layout.frozen):
         raise InputError("The run's frozen tensors are missing, or no longer fit the model. Start a new run.")
-    context.module.load_state_dict(frozen or {}, strict=False)
+    context.module.load_state_dict(frozen, strict=False)
     resting = sum(tensor.numel() for tensor in context.layout.frozen.values())
     more = f" and {resting:,} frozen ones" * bool(resting)
     log.info("Model: %s parameters%s, on %s", f"{context.layout.weights.size:,}", more, machine.device)
@@ -155,7 +161,7 @@ def build_context(
         gradient_statistics=config["gradients"]["statistics"],
         layer_norms=config["gradients"]["per_layer"],
         bfloat16=machine.precision == "bfloat16",
-        pretrained=bool(config["init_from"]) or isinstance(module, Pretrained),
+        pretrained=bool(config["init_from"]) or (isinstance(module, Backbone) and module.pretrained),
         seed=config["seed"],
     )
 

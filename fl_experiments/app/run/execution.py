@@ -23,6 +23,7 @@ from fl_experiments.app.run.trackers import Tracker
 from fl_experiments.core import ranks
 from fl_experiments.data.federation import Federation
 from fl_experiments.errors import Diverged, InputError, StorageError, describe
+from fl_experiments.models.backbone import exports_of, to_save
 from fl_experiments.records import checkpoints, outcome
 from fl_experiments.records.picture import MOST_CLIENTS, partition_png
 from fl_experiments.records.run_folder import RunFolder, write_failure_to_start, write_result
@@ -159,7 +160,7 @@ class Execution:
         """Write what does not change from round to round."""
         job, context, federation, path = self.job, self.setup.context, self.setup.federation, folder.path
         if self.checkpoint is None:
-            folder.save_frozen(context.layout.frozen)
+            folder.save_frozen(to_save(context.module, context.layout.frozen))
         crop = context.task.crop and asdict(context.task.crop)
         described = {"format": FORMAT, "config": job.config, "spec": asdict(federation.spec), "crop": crop}
         write_atomically(path / "config.json", to_json(described))
@@ -179,12 +180,15 @@ class Execution:
     def _save_model(self, folder: RunFolder) -> None:
         context, evaluation = self.setup.context, self.loop.evaluation
         context.layout.write(self.trainer.model)
-        folder.save_model(context.module.state_dict())
-        if export := getattr(context.module, "export", None):
-            retried(folder.path / "pretrained", lambda: export(folder.path / "pretrained"))
+        folder.save_model(to_save(context.module, context.module.state_dict()))
+        for name, export in exports_of(context.module).items():
+            retried(folder.path / name, partial(export, folder.path / name))
         if evaluation is not None:
             federation, clients = self.setup.federation, self.trainer.evaluator.clients
-            columns = {"train_rows": federation.train.sizes[clients], **evaluation.by_client}
+            columns = {
+                "train_rows": federation.train.sizes[clients],
+                **self.trainer.evaluator.all_by_client(evaluation),
+            }
             folder.save_clients([federation.names[client] for client in clients.tolist()], columns)
 
     def _result(self, status: str) -> Result:

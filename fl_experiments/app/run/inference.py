@@ -16,6 +16,7 @@ from fl_experiments.app.run.build import build_context
 from fl_experiments.app.run.personal import personal_model
 from fl_experiments.data.augment import Crop
 from fl_experiments.data.dataset import Spec
+from fl_experiments.data.row_ids import read_row_ids
 from fl_experiments.data.rows import Batch
 from fl_experiments.data.unseen import read_unseen
 from fl_experiments.engines import machine
@@ -72,6 +73,7 @@ def predict_file(
     *,
     best: bool = False,
     client: str | int | None = None,
+    id_column: str | None = None,
     config_dir: str | Path | None = None,
     trust: Sequence[str] = (),
 ) -> pd.DataFrame:
@@ -84,6 +86,8 @@ def predict_file(
         file: Data of the kind that the run trained on. It is read and encoded as that was, and needs no labels.
         best: Take the model of the best round on validation data, not that of the last round.
         client: The name of a client whose personal model to take, if the run's algorithm keeps such models.
+        id_column: A column of the file to put in front of the result, as text. For arrays it names an array, and for
+            images it is "file".
         config_dir: The folder with the code of your own model or task, if that is not the working folder.
         trust: Installed packages whose code the run's config may name.
 
@@ -99,6 +103,7 @@ def predict_file(
         raise InputError(f"predict_file takes a file's path, not a {type(file).__name__}. Save the data first.")
     context, spec = _rebuild(Path(run), best, client, config_dir, trust)
     rows, engine = read_unseen(str(file), spec), LoopEngine(context)
+    ids = None if id_column is None else read_row_ids(file, spec, rows, id_column)
     size = (context.work.micro_batch_size or context.work.batch_size or 16) if spec.sequential else 256
     parts = []
     with torch.no_grad():
@@ -108,7 +113,12 @@ def predict_file(
             if spec.labels_per_step:  # chunks of time carry their labels along
                 batch["y"] = torch.zeros(batch["x"].shape[:2])
             parts.append(pd.DataFrame(dict(_columns(context, engine.predict(batch), batch, index))))
-    return pd.concat(parts, ignore_index=True)
+    found = pd.concat(parts, ignore_index=True)
+    if ids is not None:
+        by_step = spec.labels_per_step and "step" in found
+        values = ids.of_steps() if by_step else ids.of_rows()
+        found.insert(0, f"{id_column} (id)" if id_column in found else id_column, values)
+    return found
 
 
 def _rebuild(

@@ -20,8 +20,9 @@ from fl_experiments.data.files.reading import PathLike, existing, reading
 from fl_experiments.data.files.table import Table, as_names, from_arrow
 from fl_experiments.data.keys import ColumnChoices, ColumnRoles, ImageKeys, TokenKeys, key_groups, refuse_set
 from fl_experiments.data.sources.images import from_images
+from fl_experiments.data.sources.instructions import ConversationKeys
 from fl_experiments.data.sources.table import from_tables
-from fl_experiments.data.sources.text import from_texts
+from fl_experiments.data.sources.text import from_text_columns
 from fl_experiments.errors import InputError, import_extra, suggest
 
 log = logging.getLogger(__name__)
@@ -40,6 +41,7 @@ def hf(
     roles: ColumnRoles,
     choices: ColumnChoices,
     tokens: TokenKeys,
+    conversation: ConversationKeys,
     image_keys: ImageKeys,
 ) -> Dataset:
     """The source `data=hf`. Its arguments are the keys in conf/data/hf.yaml."""
@@ -54,6 +56,8 @@ def hf(
     others = [name for name in splits if name not in names.values()]
     kinds = {name: type(feature).__name__ for name, feature in splits[split].features.items()}
     pictures, classes = ([name for name in kinds if kinds[name] == kind] for kind in ("Image", "ClassLabel"))
+    if named := conversation.columns(text):
+        text, classes = next(iter(named.values()))[0], []
     label = classes[0] if roles.label is None and len(classes) == 1 else roles.label
     roles = replace(roles, label=label, task="class" if roles.task is None and label in classes else roles.task)
     tables = [
@@ -68,6 +72,7 @@ def hf(
         refuse_set(image_keys, f"{path} is not read as images")
     if text is None:
         tokens.refuse(f"{path} is not read as texts")
+        refuse_set(conversation, f"{path} is not read as texts")
     name_unused(path, "splits", others, "data.val_split and data.test_split name the ones to score on.")
     tables = by_split_column(tables, as_names(roles.label) + as_names(roles.client))
     if image is not None:
@@ -78,7 +83,7 @@ def hf(
         return _from_images(tables, files, roles, image_keys)
     tables = [tidy(table) for table in tables]
     if text is not None:
-        return from_texts(tables, text, roles, tokens, "text")
+        return from_text_columns(tables, [text], roles, tokens, conversation)
     return from_tables(tables, roles, choices)
 
 

@@ -100,7 +100,11 @@ def _grouped(table: Table, sequence: str, client: str | None) -> tuple[Table, np
     return table.take(np.argsort(first[group], kind="stable")), counts[np.argsort(first)]
 
 
+def read_new_steps(path: Path, encoding: dict[str, Any]) -> tuple[Table, np.ndarray]:
+    """A new file's table with each sequence's rows together, and their counts."""
+    return _grouped(read_new_table(path, encoding, encoding["sequence"]), encoding["sequence"], encoding["client"])
+
+
 def read_new_sequences(path: Path, encoding: dict[str, Any]) -> Rows:
-    table = read_new_table(path, encoding, encoding["sequence"])
-    table, lengths = _grouped(table, encoding["sequence"], encoding["client"])
+    table, lengths = read_new_steps(path, encoding)
     return SequenceRows(lengths, {"x": encode_new(table, encoding)})

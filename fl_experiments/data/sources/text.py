@@ -2,24 +2,25 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cache
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow.compute as pc
 import torch
 
 from fl_experiments.data.dataset import Dataset, Spec, fingerprint
-from fl_experiments.data.files import cells
+from fl_experiments.data.files.conversations import holds_lists, joined_texts
 from fl_experiments.data.files.formats import FORMS, read_lines, read_table, read_tables
 from fl_experiments.data.files.labels import labelled_rows, read_clients, read_labels
-from fl_experiments.data.files.reading import PathLike, given_paths, suffix_of
-from fl_experiments.data.files.table import Table, as_names
+from fl_experiments.data.files.reading import PathLike, given_paths, paths_by_split, suffix_of
+from fl_experiments.data.files.table import Table, as_names, brief
 from fl_experiments.data.files.tokens import SPLITTERS, fit_tokens, tokenize
 from fl_experiments.data.keys import ColumnRoles, FileFormat, TokenKeys, key_groups, refuse_set
 from fl_experiments.data.rows import Rows, SequenceRows
+from fl_experiments.data.sources.instructions import ConversationKeys, encode_conversations, from_conversations
 from fl_experiments.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -29,30 +30,52 @@ log = logging.getLogger(__name__)
 def text(
     path: PathLike | None = None,
     test_path: PathLike | None = None,
-    text: str | None = None,
+    text: str | Sequence[str] | None = None,
+    val_path: PathLike | None = None,
     *,
     roles: ColumnRoles,
     tokens: TokenKeys,
+    conversation: ConversationKeys,
     file_format: FileFormat,
 ) -> Dataset:
     """The source `data=text`. Its arguments are the keys in conf/data/text.yaml."""
-    files, others = given_paths(path, test_path), as_names(roles.label) + as_names(roles.client)
-    if text or others or all(suffix_of(file) in FORMS for file in files):
-        tables = read_tables(files, file_format, [text or "text", *others])
+    paths, others = paths_by_split(path, test_path, val_path), as_names(roles.label) + as_names(roles.client)
+    named = [*chain.from_iterable(conversation.columns(text).values()), *as_names(text)]
+    columns, is_table = named or ["text"], [suffix_of(file) in FORMS or file.is_dir() for file in paths.values()]
+    if named or others or all(is_table):
+        tables = read_tables(given_paths(path, test_path), file_format, [*columns, *others], val_path)
     else:
-        if not any(suffix_of(file) in FORMS for file in files):
+        if not any(is_table):
             refuse_set(file_format, f"{path} is read line by line", "delimiter", "decimal", "header_row", "sheet")
-        tables = [_lines_or_table(file, file_format, "text") for file in files]
-    return from_texts(tables, text or "text", roles, tokens, "text")
+        tables = [replace(_lines_or_table(file, file_format, columns), split=split) for split, file in paths.items()]
+    return from_text_columns(tables, columns, roles, tokens, conversation)
 
 
-def _lines_or_table(path: Path, file_format: FileFormat, column: str, *table_suffixes: str | None) -> Table:
-    is_table = suffix_of(path) in (*FORMS, *table_suffixes)
-    return read_table(path, file_format, [column]) if is_table else read_lines(path, file_format, column)
+def from_text_columns(
+    tables: Sequence[Table], columns: list[str], roles: ColumnRoles, tokens: TokenKeys, conversation: ConversationKeys
+) -> Dataset:
+    """A dataset of the conversations that the keys name, or else of `columns`, which may hold chat messages too."""
+    named = conversation.columns()
+    if not named and holds_lists(tables[0], columns, "data.text"):
+        named = {"messages": columns}
+    if named:
+        return from_conversations(tables, named, roles, tokens, conversation.chat_template)
+    refuse_set(conversation, "only prompts and chat messages go through a template")
+    return from_texts(tables, columns[0] if len(columns) == 1 else columns, roles, tokens, "text")
 
 
-def from_texts(tables: Sequence[Table], column: str, roles: ColumnRoles, tokens: TokenKeys, source: str) -> Dataset:
-    """A dataset of the texts in `column`. `source` tells prediction which reader a new file needs."""
+def _lines_or_table(path: Path, file_format: FileFormat, columns: list[str], *table_suffixes: str | None) -> Table:
+    is_table = len(columns) > 1 or path.is_dir() or suffix_of(path) in (*FORMS, *table_suffixes)
+    return read_table(path, file_format, columns) if is_table else read_lines(path, file_format, columns[0])
+
+
+def from_texts(
+    tables: Sequence[Table], column: str | list[str], roles: ColumnRoles, tokens: TokenKeys, source: str
+) -> Dataset:
+    """A dataset of the texts in one column, or in several that are joined.
+
+    `source` tells prediction which reader a new file needs.
+    """
     tables, labels = [_with_text(table, column) for table in tables], None
     tokenizer, max_length = tokens.tokenizer, tokens.max_length
     if tokenizer not in SPLITTERS:
@@ -62,8 +85,13 @@ def from_texts(tables: Sequence[Table], column: str, roles: ColumnRoles, tokens:
         labels = read_labels(tables, roles)
     elif roles.task is not None:
         raise InputError(f"data.task={roles.task} needs labels. Set data.label, or remove data.task.")
+    else:
+        refuse_set(roles, "data.label is not set", "label_map", "new_classes")
+    tables[0].name_unused_columns(column, roles.label, roles.client)
     per_row = read_clients(tables, roles.client)
-    texts = [line for table in tables for line in _texts(table, column).to_pylist()]
+    texts = [line for table in tables for line in _texts(table, column)]
+    if texts[0].startswith(('[{"role":', "[{'role':", '[{"from":', '[{"content":')):
+        log.warning("The texts look like chat messages, but are read as written. To read messages, set data.messages.")
     saved = {"source": source, "text": column, "tokenizer": tokenizer, "max_length": max_length}
     file_format = asdict(tables[0].file_format)
     if len(tables[0].columns) > 1:  # A table may be called .txt, and then so may a new one.
@@ -86,22 +114,31 @@ def from_texts(tables: Sequence[Table], column: str, roles: ColumnRoles, tokens:
     return Dataset(len(texts), encode, mark, labels.classes if labels else None, **per_row)
 
 
-def _texts(table: Table, column: str) -> Any:
-    return cells.texts(table, table.find(column, "data.text"))
+def _texts(table: Table, column: str | list[str]) -> list[str]:
+    return joined_texts(table, as_names(column), "data.text")
 
 
-def _with_text(table: Table, column: str) -> Table:
-    filled = cells.mask(pc.not_equal(_texts(table, column), ""))
+def _with_text(table: Table, column: str | list[str]) -> Table:
+    filled = np.fromiter(map(bool, _texts(table, column)), bool)
     if not filled.any():
-        raise InputError(f"{table.file}: the column '{column}' is empty. Check data.text.")
+        raise InputError(f"{table.file}: the column {brief(as_names(column))} is empty. Check data.text.")
     if not filled.all():
         log.info("%s: %d rows without text are skipped.", table.file, (~filled).sum())
     return table.take(np.flatnonzero(filled))
 
 
+def read_new_text_table(path: Path, encoding: dict[str, Any]) -> Table:
+    """A new file as a table, read as the training file was."""
+    columns = [*chain.from_iterable(encoding.get("conversation", {}).values())] or as_names(encoding["text"])
+    return _lines_or_table(path, FileFormat(**encoding["layout"]), columns, encoding.get("suffix"))
+
+
 def read_new_texts(path: Path, encoding: dict[str, Any]) -> Rows:
-    table = _lines_or_table(path, FileFormat(**encoding["layout"]), encoding["text"], encoding.get("suffix"))
-    return encode_texts(_texts(table, encoding["text"]).to_pylist(), encoding)
+    """One row for each text or conversation of a new file."""
+    table = read_new_text_table(path, encoding)
+    if "conversation" in encoding:
+        return encode_conversations(table, encoding)
+    return encode_texts(_texts(table, encoding["text"]), encoding)
 
 
 def encode_texts(texts: Sequence[str], encoding: dict[str, Any]) -> Rows:

@@ -120,6 +120,14 @@ class Tokens:
 
 
 @dataclass
+class Conversations:
+    prompt: Any = value()
+    response: Any = value()
+    messages: str | None = value()
+    chat_template: bool = value()
+
+
+@dataclass
 class Pictures:
     size: Any = between(1, 16384)
     channels: int | None = where(lambda count: count in (1, 3), "1 or 3")
@@ -132,8 +140,8 @@ class Table(FileFormat, Columns, Roles, FilesWithValidation):
 
 
 @option("data", "text", ".data.sources.text.text")
-class Text(FileFormat, Tokens, Roles, Files):
-    text: str | None = value()
+class Text(FileFormat, Conversations, Tokens, Roles, FilesWithValidation):
+    text: Any = value()
 
 
 @option("data", "sequences", ".data.sources.sequences.sequences")
@@ -170,7 +178,7 @@ class Leaf(Pictures, Tokens, Task, FilesWithValidation):
 
 
 @option("data", "hf", ".data.sources.hf.hf")
-class HuggingFace(Pictures, Tokens, Columns, Roles, Splitting):
+class HuggingFace(Conversations, Pictures, Tokens, Columns, Roles, Splitting):
     path: str | None = path()
     subset: str | None = value()
     split: str = value()

@@ -67,6 +67,7 @@ class Lora:
 class Pretrained:
     name: str | None = path()
     lora: Lora = value()
+    save_base: bool = value()
 
 
 @option("model", "hf_causal_lm", ".models.pretrained.CausalLm")
@@ -77,6 +78,12 @@ class CausalLm(Pretrained):
 @option("model", "hf_masked_lm", ".models.pretrained.MaskedLm")
 class MaskedLm(Pretrained):
     mask_probability: float = where(lambda share: 0 < share <= 1, "above 0 and at most 1")
+
+
+@option("model", "hf_image_classifier", ".models.vision.ImageClassifier")
+class ImageClassifier(Pretrained):
+    size: int | None = between(8, 4096)
+    pretrained: bool = value()
 
 
 @option("task", "auto", ".tasks.choice.choose_task")

@@ -1,0 +1,121 @@
+"""A Hugging Face image processor as tensor operations, which run on the model's device for a whole batch."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from fl_experiments.errors import InputError
+
+TOLERANCE = 3 / 255
+"""In shares of the range of a pixel. A processor rounds to bytes after each direction of resizing."""
+WARPED_FROM = 384
+"""ConvNeXt's processor, which ResNets use too, does not crop from this side on."""
+
+
+def load_processor(name: str, size: int | None) -> Any:
+    """The image processor of a hub model or a folder. With a `size`, its sizes are scaled to give that side."""
+    # Some versions of transformers offer this class at their top level only where torchvision is installed.
+    from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
+    try:
+        processor = AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+        if size is None:
+            return processor
+        factor, scaled = size / min(_processed(processor, np.zeros((32, 32, 3), np.uint8)).shape[1:]), {}
+        for key in ("size", "crop_size"):
+            if sides := _sides(processor, key):
+                scaled[key] = {side: round(length * factor) for side, length in sides.items()}
+        return AutoImageProcessor.from_pretrained(name, trust_remote_code=False, **scaled)
+    except (OSError, ValueError, ImportError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise InputError(
+            f"The image processor of model.name={name} does not load ({reason}). "
+            "Name a transformers model for images, whose folder has a preprocessor_config.json."
+        ) from error
+
+
+class Preprocessing(nn.Module):
+    """Resizes, crops and normalises images of one height and width as a processor does, but without its rounding.
+
+    It takes pixels from 0 to 1, in one channel or three. A processor that does anything else is refused.
+    """
+
+    rows: Tensor
+    columns: Tensor
+    black: Tensor
+    colours: Tensor
+
+    def __init__(self, processor: Any, height: int, width: int) -> None:
+        super().__init__()
+        # Plain images of black, red, green and blue show what the processor does to colours.
+        plain = [np.full((height, width, 3), colour, np.uint8) for colour in 255 * np.eye(4, 3, -1)]
+        try:
+            found = torch.stack([_processed(processor, image) for image in plain])
+            _, _, out_height, out_width = found.shape
+            resized_height, resized_width = _resized(processor, height, width)
+        except (ValueError, KeyError) as error:
+            raise _unsupported(processor) from error
+        black, *primaries = found[:, :, out_height // 2, out_width // 2]
+        tensors = {
+            "rows": _resampling(height, resized_height, out_height, processor.resample),
+            "columns": _resampling(width, resized_width, out_width, processor.resample),
+            "black": black.view(-1, 1, 1),
+            "colours": torch.stack(primaries, 1) - black[:, None],
+        }
+        for name, tensor in tensors.items():
+            self.register_buffer(name, tensor.clone(), persistent=False)
+        if not self.agrees_with(processor):
+            raise _unsupported(processor)
+
+    def forward(self, images: Tensor) -> Tensor:
+        # Bicubic resizing overshoots at edges, which bytes cannot hold. Pillow takes the width first.
+        images = (self.rows @ (images @ self.columns.T).clamp(0, 1)).clamp(0, 1).expand(-1, 3, -1, -1)
+        return torch.einsum("oc,nchw->nohw", self.colours, images).contiguous() + self.black
+
+    def agrees_with(self, processor: Any) -> bool:
+        """Whether the processor gives the same for a picture of waves."""
+        y, x = np.mgrid[: self.rows.shape[1], : self.columns.shape[1]]
+        waves = [np.sin(turns * x / x.max()) * np.cos((20 - turns) * y / y.max()) for turns in (5, 9, 14)]
+        image = (128 + 100 * np.stack(waves, -1)).astype(np.uint8)
+        ours = self(torch.from_numpy(image).permute(2, 0, 1)[None].to(self.rows) / 255)[0].cpu()
+        theirs, limit = _processed(processor, image), TOLERANCE * self.colours.abs().max().item()
+        return ours.shape == theirs.shape and (ours - theirs).abs().max().item() <= limit
+
+
+def _processed(processor: Any, image: np.ndarray) -> Tensor:
+    return processor(Image.fromarray(image), return_tensors="pt")["pixel_values"][0].float()
+
+
+def _sides(processor: Any, key: str) -> dict[str, int]:
+    return {side: length for side, length in dict(getattr(processor, key, None) or {}).items() if length}
+
+
+def _resized(processor: Any, height: int, width: int) -> tuple[int, int]:
+    """The height and width to which the processor resizes, before it crops the centre."""
+    if not getattr(processor, "do_resize", False):
+        return height, width
+    sides, share = _sides(processor, "size"), getattr(processor, "crop_pct", None)
+    if "height" in sides:
+        return int(sides["height"] / (share or 1)), int(sides["width"] / (share or 1))
+    if share and sides["shortest_edge"] >= WARPED_FROM:
+        return sides["shortest_edge"], sides["shortest_edge"]
+    short = int(sides["shortest_edge"] / (share or 1))
+    long = int(short * max(height, width) / min(height, width))
+    return (short, long) if height <= width else (long, short)
+
+
+def _resampling(pixels: int, resized: int, kept: int, resample: int) -> Tensor:
+    """The kept × pixels matrix that resizes a line of pixels and crops its centre. Pillow gives the weights."""
+    weights = Image.fromarray(np.eye(pixels, dtype=np.float32)).resize((pixels, resized), Image.Resampling(resample))
+    start = (resized - kept) // 2
+    return torch.from_numpy(np.array(weights.crop((0, start, pixels, start + kept))))
+
+
+def _unsupported(processor: Any) -> InputError:
+    return InputError(
+        f"The model's {type(processor).__name__} does more than to resize, crop and normalise an image, and only "
+        "those are supported. Set model.name to another model, such as a ViT, DINOv2, ConvNeXt or ResNet."
+    )

@@ -1,0 +1,41 @@
+"""Saved weights may hold the hash of a pretrained model's tensor in place of its values."""
+
+import hashlib
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from fl_experiments.errors import InputError
+
+SUFFIX = "#sha256"
+"""Ends the name under which a tensor's hash is saved."""
+
+
+def digest(tensor: Tensor) -> bytes:
+    """The SHA-256 of a tensor's values. Floats count as float32 if that holds them, so a float64 copy has the same."""
+    values = tensor.detach().cpu()
+    if values.dtype != torch.float32 and values.is_floating_point() and torch.equal(values.float().to(values), values):
+        values = values.float()
+    return hashlib.sha256(values.reshape(-1).contiguous().view(torch.uint8).numpy().data).digest()
+
+
+def by_reference(tensors: Mapping[str, Tensor], digests: Mapping[str, bytes]) -> dict[str, Tensor]:
+    """The tensors, with those in `digests` replaced by their hashes."""
+    hashes = {name + SUFFIX: torch.tensor(list(value), dtype=torch.uint8) for name, value in digests.items()}
+    return {name: tensor for name, tensor in tensors.items() if name not in digests} | hashes
+
+
+def resolved(saved: Mapping[str, Tensor], module: nn.Module) -> dict[str, Tensor]:
+    """Saved tensors, with each hash replaced by the module's own tensor. Raises InputError if that has another."""
+    own, found = module.state_dict(), {}
+    for key, tensor in saved.items():
+        name = key.removesuffix(SUFFIX)
+        if name != key and (name not in own or digest(own[name]) != bytes(tensor.tolist())):
+            raise InputError(
+                f"The run saved only a hash of its base model's tensor '{name}' (model.save_base=false), and the "
+                f"present model {'has other values there' if name in own else 'lacks it'}. "
+                "Use the run's own model.name and model.lora.targets, with the files that the base model had then."
+            )
+        found[name] = tensor if name == key else own[name]
+    return found
