@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import is_dataclass
+from functools import lru_cache
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,6 +14,7 @@ from fl_experiments.core.plan import Plan, Work
 from fl_experiments.core.transfer import downloaded, uploaded
 
 Tree = TypeVar("Tree")
+_LEAVES = (Tensor, np.ndarray, Plan)
 
 
 def select(tree: Tree, clients: np.ndarray | slice) -> Tree:
@@ -37,7 +39,7 @@ def join(trees: Sequence[Tree]) -> Tree:
             return Plan.join(leaves)
         return np.concatenate(leaves) if isinstance(leaves[0], np.ndarray) else torch.cat(leaves)
 
-    return trees[0] if len(trees) == 1 else _map(concatenate, *trees)
+    return trees[0] if len(trees) == 1 else _zip(concatenate, trees)
 
 
 def moved(tree: Tree, device: torch.device | str) -> Tree:
@@ -45,17 +47,37 @@ def moved(tree: Tree, device: torch.device | str) -> Tree:
     return _map(lambda leaf: leaf.to(device) if isinstance(leaf, Tensor) else leaf, tree)
 
 
-def _map(function: Callable[..., Any], *trees: Any) -> Any:
+def _map(function: Callable[[Any], Any], tree: Any) -> Any:
+    """The tree with the function of each array in its place. It is quicker than `_zip` of one tree."""
+    if isinstance(tree, _LEAVES):
+        return function(tree)
+    if isinstance(tree, dict):
+        return {name: _map(function, item) for name, item in tree.items()}
+    if isinstance(tree, list):
+        return [_map(function, item) for item in tree]
+    if _has_branches(type(tree)):
+        return type(tree)(**{name: _map(function, getattr(tree, name)) for name in vars(tree)})
+    return tree
+
+
+def _zip(function: Callable[..., Any], trees: Sequence[Any]) -> Any:
+    """As `_map`, for a function of the arrays that stand at the same place in several trees."""
     first = trees[0]
-    if isinstance(first, Tensor | np.ndarray | Plan):
+    if isinstance(first, _LEAVES):
         return function(*trees)
     if isinstance(first, dict):
-        return {name: _map(function, *(tree[name] for tree in trees)) for name in first}
+        return {name: _zip(function, [tree[name] for tree in trees]) for name in first}
     if isinstance(first, list):
-        return [_map(function, *items) for items in zip(*trees, strict=True)]
-    if is_dataclass(first) and not isinstance(first, type | Work) and not callable(first):
-        return type(first)(**{name: _map(function, *(getattr(tree, name) for tree in trees)) for name in vars(first)})
+        return [_zip(function, items) for items in zip(*trees, strict=True)]
+    if _has_branches(type(first)):
+        return type(first)(**{name: _zip(function, [getattr(tree, name) for tree in trees]) for name in vars(first)})
     return first
+
+
+@lru_cache
+def _has_branches(kind: type) -> bool:
+    """A `Work` holds no array, and a dataclass that can be called is a loss."""
+    return is_dataclass(kind) and not issubclass(kind, Work) and not issubclass(kind, Callable)  # type: ignore[arg-type]
 
 
 def join_columns(parts: Sequence[Columns]) -> Columns:
