@@ -25,10 +25,10 @@ from fl_experiments.tasks.context import TrainingContext
 
 
 class AcrossRanks:
-    """An engine that divides each request among the ranks."""
+    """An engine that divides each request among the ranks. Its `block` counts the clients of one rank."""
 
     def __init__(self, engine: Engine, context: TrainingContext) -> None:
-        self.engine, self.context, self.name, self.block = engine, context, engine.name, engine.block * ranks()
+        self.engine, self.context, self.name, self.block = engine, context, engine.name, engine.block
 
     def fit(self, request: Fit) -> Trained:
         if not is_connected():

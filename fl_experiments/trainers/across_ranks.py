@@ -14,12 +14,18 @@ from fl_experiments.aggregation.pipeline import Pipeline
 from fl_experiments.aggregation.reducers import RunningMean
 from fl_experiments.aggregation.stages import Traffic
 from fl_experiments.aggregation.uploads import Upload
-from fl_experiments.core.ranks import is_connected, on_each, rank, ranks
+from fl_experiments.core.ranks import from_all, is_connected, on_each, rank, ranks
+from fl_experiments.core.requests import Engine
 from fl_experiments.engines.division import by_work
 from fl_experiments.engines.loop.pieces import RankPart
 from fl_experiments.trainers.cohort import Cohort, blocks
 from fl_experiments.trainers.tally import RoundTally
 from fl_experiments.trainers.trainer import Setup
+
+
+def clients_at_once(engine: Engine) -> int:
+    """The size of a block that all ranks go through together. One may have lowered its own, for lack of memory."""
+    return min(from_all(engine.block)) * ranks()
 
 
 def blocks_of(part: RankPart, cohort: Cohort, setup: Setup) -> list[np.ndarray]:
@@ -32,7 +38,7 @@ def blocks_of(part: RankPart, cohort: Cohort, setup: Setup) -> list[np.ndarray]:
         )
         rows = rows.clip(max=work.max_samples or np.inf) * (1 if cohort.effort is None else cohort.effort)
         mine = np.sort(by_work(np.ceil(rows), part.ranks)[part.rank])
-    return [mine[block] for block in blocks(len(mine), setup.engine.block // part.ranks)]
+    return [mine[block] for block in blocks(len(mine), clients_at_once(setup.engine))]
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import chain
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from fl_experiments.core.groups import Groups
 from fl_experiments.core.layout import Model
 from fl_experiments.core.loss import Columns
 from fl_experiments.core.plan import plan_scoring
+from fl_experiments.core.ranks import on_each, rank, ranks
 from fl_experiments.core.requests import Engine, Score, tables_of
 from fl_experiments.core.trees import join_columns
 from fl_experiments.data.federation import Federation
@@ -136,7 +138,8 @@ class Evaluator:
             plans = [plan_scoring(self.sets[name].of(ids), self.batch_size) for name in parts]
             return [self.engine.score(Score(tables, plan, block)) for plan in plans]
 
-        for scored in within_memory([clients] if len(clients) else [], self.engine, score):
+        mine = clients[rank() :: ranks()]
+        for scored in chain(*on_each(lambda: list(within_memory([mine] if len(mine) else [], self.engine, score)))):
             for name, columns_of_block in zip(parts, scored, strict=True):
                 parts[name].append(columns_of_block)
         found = Evaluation()

@@ -22,7 +22,7 @@ from fl_experiments.engines.loop.learner import ModuleLearner
 from fl_experiments.engines.loop.pieces import RankPart
 from fl_experiments.errors import Diverged, InputError
 from fl_experiments.optim.schedules import Schedule
-from fl_experiments.trainers.across_ranks import blocks_of, on_all_ranks
+from fl_experiments.trainers.across_ranks import blocks_of, clients_at_once, on_all_ranks
 from fl_experiments.trainers.cohort import Cohort, Selector, blocks
 from fl_experiments.trainers.evaluation import Evaluation
 from fl_experiments.trainers.memory import within_memory
@@ -188,7 +188,7 @@ class Federated(Trainer):
         return self.server.state_in(round)
 
     def _blocks(self, ids: np.ndarray) -> list[slice]:
-        return blocks(len(ids), self.setup.engine.block)
+        return blocks(len(ids), clients_at_once(self.setup.engine))
 
     def _update(self, server: ServerState, trained: Trained) -> Updates:
         """The shared part of the weights that the clients got from the server, less theirs."""

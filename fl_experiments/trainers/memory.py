@@ -23,11 +23,11 @@ def within_memory(
 ) -> Iterator[Result]:
     """The work on each block. One that does not fit is done again in halves, and the engine's block is halved for good.
 
-    `work` must change nothing when it fails. Several ranks do not try again, since they would fall out of step.
+    `work` must change nothing when it fails. Ranks that share each block do not try again: they would fall out of step.
     """
     waiting = deque(blocks)
     while waiting:
-        if len(block := waiting.popleft()) > engine.block:
+        if len(block := waiting.popleft()) > engine.block * ranks():
             waiting.extendleft(np.array_split(block, -(-len(block) // engine.block))[::-1])
             continue
         try:

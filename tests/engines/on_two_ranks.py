@@ -14,6 +14,7 @@ import torch
 
 from fl_experiments import run
 from fl_experiments.algorithms import FedAvg
+from fl_experiments.algorithms.ditto import Ditto
 from fl_experiments.engines import machine
 
 RANK = os.environ.get("RANK", "0")
@@ -37,6 +38,18 @@ class Undeclared(FedAvg):
 
     def combine(self, server, means, participation):
         return means["update"] / means["loss"], {}
+
+
+@dataclass(frozen=True)
+class ShortOfMemoryOnRank1(Ditto):
+    """Rank 1 lowers its block, and the ranks must stay in step, also while they score the personal models."""
+
+    lam: float = 0.1
+
+    def train(self, clients, server):
+        if RANK == "1" and len(clients) > 2:
+            raise torch.OutOfMemoryError("out of memory")
+        return super().train(clients, server)
 
 
 def never_pickled(tensor, protocol):

@@ -29,7 +29,8 @@ CONFIGS = {
     "scaffold": "algo=scaffold compression=top_k client_state.memory_mb=0.1",
     "late": "algo=dga algo.late_probability=0.5",
     "slots": "algo=ifca algo.clusters=3 clients_per_round=4",
-    "robust": "algo=ditto aggregator=median clients_per_round=3",
+    "memory": f"algo._target_={OWN}.ShortOfMemoryOnRank1 engine.block=8 local.steps=1",
+    "robust": "aggregator=median clients_per_round=3 engine.block=1 sampler=power_of_choice",
     "private": "privacy=central privacy.noise=0.1 privacy.clip=0.5",
     "centralized": "algo=centralized optimizer.momentum=0.9 local.batch_size=199 loss.weight=[1,2,3,4,5,6,7,8,9,10]",
     "streaming": "algo=centralized {sensors} bptt.mode=streaming bptt.length=4 local.batch_size=3 "
@@ -87,7 +88,7 @@ def test_two_ranks(two_ranks):
 
 def assert_equals_one_process(folder, config):
     """After one more round on one process."""
-    run(f"resume={folder}", "rounds=3", f"trust={OWN}.Undeclared", quiet=True)
+    run(f"resume={folder}", "rounds=3", f"trust=[{OWN}.Undeclared,{OWN}.ShortOfMemoryOnRank1]", quiet=True)
     alone = run(*config.split(), "rounds=3", folder=f"{folder}-alone", quiet=True).folder
     torch.testing.assert_close(*(load_file(each / "model.safetensors") for each in (folder, alone)), rtol=0, atol=1e-10)
     for ours, expected in zip(metrics_of(folder), metrics_of(alone), strict=True):
