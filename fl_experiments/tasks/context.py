@@ -121,7 +121,9 @@ class TrainingContext:
             randomness.seed_torch(randomness.key(self.seed, "initial weights", number), self.device)
             frozen = {name: tensor.clone() for name, tensor in self.layout.frozen.items()}
             for layer in layers:
+                layer.cpu()  # as for the first model, so that the draws are the same on every device
                 getattr(layer, "reset_parameters", lambda: None)()
+                layer.to(self.device)
             self.module.load_state_dict(frozen, strict=False)
             models.append(Model(self.layout.read().weights, first.buffers))
             if torch.equal(models[-1].weights, first.weights):
