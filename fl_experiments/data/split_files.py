@@ -2,6 +2,7 @@
 
 import io
 import logging
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +17,7 @@ from fl_experiments.data.files.folders import SPLIT_WORDS, name_unused
 from fl_experiments.data.files.formats import read_table
 from fl_experiments.data.files.index_lists import COLUMNS, IndexList, is_table_of_rows, read_index_lists
 from fl_experiments.data.files.limits import check_limit
-from fl_experiments.data.files.reading import existing
+from fl_experiments.data.files.reading import existing, read_text, suffix_of
 from fl_experiments.data.files.table import brief
 from fl_experiments.data.keys import FileFormat
 from fl_experiments.data.roles import Role, Splitting
@@ -130,7 +131,13 @@ def _read_rows(path: Path) -> tuple[np.ndarray, np.ndarray, np.ndarray, list[str
     """The rows of a table, their clients as positions among the names or -1, their roles, and the names."""
     table = read_table(path, FileFormat(), ["row", "index", "client", "role", "split"])
     column = {key: next(filter(None, map(table.lookup, names)), None) for key, names in COLUMNS.items()}
-    name_unused(path, "columns", [name for name in table.columns if name not in column.values()])
+    others = [name for name in table.columns if name not in column.values()]
+    is_indexed = suffix_of(path) in (".csv", ".tsv") and re.match(r'("")?[,;\t]', read_text(path))
+    if column["row"] is None and (others or is_indexed):  # Alone, the column of clients has a line for each row.
+        raise InputError(
+            f"{path} has no column 'row'. Give that name to the column of row indices, or remove the other columns."
+        )
+    name_unused(path, "columns", others)
     coded = cells.texts(table, table.find(column["client"] or "client", "partition.path")).dictionary_encode()
     found = [name[1:] if name and inert(name[1:]) == name else name for name in coded.dictionary.to_pylist()]
     number = np.cumsum([bool(name) for name in found]) - 1

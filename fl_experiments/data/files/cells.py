@@ -84,7 +84,7 @@ def numbers(table: Table, name: str) -> tuple[np.ndarray, np.ndarray]:
     given = DECIMAL_MARKS[table.file_format.decimal]
     likely = given or table.likely_decimal
     if (gaps := pc.is_in(cells, pa.array(NUMERIC_GAPS, cells.type))).true_count:
-        cells = pc.if_else(gaps, None, cells)
+        cells = _without(cells, gaps)
     if likely == "." or not pc.match_substring(cells, ".").true_count:
         with suppress(pa.ArrowInvalid):
             bare = pc.replace_substring(cells, ",", ".") if likely == "," else cells
@@ -96,6 +96,13 @@ def numbers(table: Table, name: str) -> tuple[np.ndarray, np.ndarray]:
     parsed = {mark: _parse(spellings, mark).take(coded.indices) for mark in given or ".,"}
     values = _choose_reading(table, name, {mark: each.to_numpy(zero_copy_only=False) for mark, each in parsed.items()})
     return values, mask(cells.is_valid()) & np.isnan(values)
+
+
+def _without(cells: pa.Array, gaps: pa.Array) -> pa.Array:
+    """The cells with a null for each gap. Where it can, this shares their memory."""
+    if cells.offset:
+        return pc.if_else(gaps, None, cells)
+    return pa.Array.from_buffers(cells.type, len(cells), [pc.invert(gaps).buffers()[1], *cells.buffers()[1:]])
 
 
 def _parse(cells: pa.Array, mark: str) -> pa.Array:
@@ -140,7 +147,8 @@ def checked_numbers(table: Table, name: str, fix: str | None, parsed: Any = None
     if fix and stray.any():
         cell = texts(table, name)[int(stray.argmax())]
         raise table.error(stray.argmax(), f"'{cell}' in the numeric column '{name}' is not a number. {fix}")
-    if (infinite := np.abs(values) > np.finfo(np.float32).max).any():
+    largest = np.finfo(np.float32).max
+    if (infinite := (values > largest) | (values < -largest)).any():
         raise table.error(
             infinite.argmax(),
             f"the column '{name}' holds {values[infinite.argmax()]}, which is infinite as a 32-bit number. "

@@ -4,9 +4,10 @@ import logging
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -17,7 +18,6 @@ from fl_experiments.data.files.grids import Block, from_grid
 from fl_experiments.data.files.headers import (
     HEADER_WITHIN,
     Head,
-    Header,
     best_header,
     data_rows,
     find_header,
@@ -34,42 +34,46 @@ log = logging.getLogger(__name__)
 
 DELIMITERS = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";"}
 LONGEST_ROW = 1 << 26
-"""In bytes. Arrow parses this much at a time."""
+"""In bytes."""
 QUOTED = '"[^"]*(?:""[^"]*)*"'
 """The pattern of a cell in quotes, inside which a quote is doubled."""
 
 
-@dataclass(frozen=True)
-class Dialect:
-    """How a file is written. `start` is its text up to the data: a file that starts the same is read alike."""
-
-    start: str
-    delimiter: str
-    header: Header
-
-
-def read_delimited(
-    text: str, path: Path, file_format: FileFormat, wanted: Sequence[str], known: list[Dialect] | None = None
-) -> Table:
-    """Read a file's text as a table of texts. `wanted` are names of columns, which show the delimiter and the header.
-
-    `known` holds the dialect of the file before, if any, and gets this one's. Finding it costs more than a small file.
-    """
-    text, known = text if text.endswith("\n") else text + "\n", [] if known is None else known
+def read_delimited(text: str, path: Path, file_format: FileFormat, wanted: Sequence[str]) -> Table:
+    """Read a file's text as a table of texts. The `wanted` names of columns show the delimiter and the header."""
+    text = text if text.endswith("\n") else text + "\n"
     if file_format.comment and not file_format.header_row:  # They are emptied, so that the rows keep their numbers.
         mark = re.escape(file_format.comment)
         text = re.sub(f"\\A(?:(?:{mark}.*)?\n)+", lambda lines: "\n" * lines[0].count("\n"), text)
     with reading(path, "delimited text"):
-        is_known = bool(known) and text.startswith(known[0].start)
-        delimiter = known[0].delimiter if is_known else _delimiter(text, path, file_format, wanted)
-        parsed = _with_sound_quotes(_without_surplus_spaces(text, delimiter), delimiter, path)
-        if not is_known:
-            head = _head(parsed, delimiter, max(HEADER_WITHIN, file_format.header_row or 0), path)
-            header = find_header(head, path, file_format, wanted)
-            known[:] = [Dialect("".join(islice(_row_texts(text, delimiter), header.row)), delimiter, header)]
-        header = known[0].header
-        table = from_grid(header, _blocks(parsed, delimiter, len(header.names), path), path, file_format.comment)
+        delimiter = _delimiter(text, path, file_format, wanted)
+        text = _with_sound_quotes(_without_surplus_spaces(text, delimiter), delimiter, path)
+        head = _head(text, delimiter, max(HEADER_WITHIN, file_format.header_row or 0), path)
+        header = find_header(head, path, file_format, wanted)
+        table = from_grid(header, _blocks(text, delimiter, len(header.names), path), path, file_format.comment)
     return replace(table, likely_decimal=None if delimiter == ";" else ".")
+
+
+def read_as_one(texts: dict[Path, str], place: Path, file_format: FileFormat, wanted: Sequence[str]) -> Table | None:
+    """Read files that start alike and have a row on each line in one pass, which is far quicker. Else give None."""
+    (path, first), *_ = texts.items()
+    alone = read_delimited(first, path, file_format, wanted)
+    rows = alone.rows
+    above = int(rows[0]) - 1 if len(rows) else 0
+    start = "".join(f"{line}\n" for line in first.split("\n", above)[:above])
+    if not len(rows) or not all(text.startswith(start) for text in texts.values()):
+        return None
+    bodies = [text[len(start) :].rstrip("\n") + "\n" for text in texts.values()]
+    starts = np.cumsum([above, *(body.count("\n") for body in bodies)])
+    try:
+        table = read_delimited("".join([start, *bodies]), place, file_format, wanted)
+    except InputError:  # Reading the files one by one finds the file and the row.
+        return None
+    if [*table.columns] != [*alone.columns] or (table.rows[0], table.rows[-1]) != (above + 1, starts[-1]):
+        return None
+    origin = np.searchsorted(starts, table.rows) - 1
+    files = [*map(str, texts)]
+    return replace(table, rows=table.rows - starts[origin] + above, files=files, origin=origin)
 
 
 def _delimiter(text: str, path: Path, file_format: FileFormat, wanted: Sequence[str]) -> str:
@@ -107,7 +111,7 @@ def _without_surplus_spaces(text: str, delimiter: str) -> str:
     if delimiter == " ":
         cells = f"(?<![^ \t\n])({QUOTED})|(?<![^\n])[ \t]+|[ \t]+(?=\n)|([ \t]+)"
         return re.sub(cells, lambda found: found[1] or " " * bool(found[2]), text)
-    if ' "' not in text:
+    if " " not in text or ' "' not in text:  # The first is far quicker to rule out.
         return text
     return re.sub(f"(?<![^{re.escape(delimiter)}\n])(?: *({QUOTED})| +)", r"\1", text)
 
@@ -116,7 +120,10 @@ def _with_sound_quotes(text: str, delimiter: str, path: Path) -> str:
     """Refuses a quote that does not end its cell, at which Arrow would merge rows without a sign."""
     ends = re.escape(delimiter) + "\n"
     sound = f'^(?:(?:{QUOTED}|[^"{ends}][^{ends}]*)?[{ends}])*$'
-    if '"' not in text or pc.match_substring_regex(pa.scalar(text, pa.large_string()), sound).as_py():
+    quoted = text[: text.find("\n", text.rfind('"')) + 1].encode() if '"' in text else b""
+    offsets = pa.py_buffer(np.array([0, len(quoted)], np.int64))
+    as_cell = pa.Array.from_buffers(pa.large_string(), 1, [None, offsets, pa.py_buffer(quoted)])  # without a copy
+    if pc.match_substring_regex(as_cell, sound)[0].as_py():
         return text
     if delimiter == "\t":  # TSV is often written without quoting, so each cell is put in quotes as it is.
         log.warning("%s: quotes do not pair up, so they are read as ordinary characters.", path)
@@ -151,14 +158,21 @@ def _blocks(text: str, delimiter: str, width: int, path: Path) -> Iterator[Block
         others[row.actual_columns][row.number] = row.text + "\n"
         return "skip"
 
-    table = csv.read_csv(
-        pa.BufferReader(text.encode()),
-        csv.ReadOptions(column_names=names, block_size=LONGEST_ROW, use_threads=False),  # threads lose row numbers
-        csv.ParseOptions(
-            delimiter=delimiter, newlines_in_values=True, ignore_empty_lines=False, invalid_row_handler=set_aside
-        ),
-        csv.ConvertOptions(column_types=dict.fromkeys(names, pa.large_string())),
-    )
+    def parse(options: csv.ReadOptions, handler: Any) -> pa.Table:
+        return csv.read_csv(
+            pa.BufferReader(content),
+            options,
+            csv.ParseOptions(
+                delimiter=delimiter, newlines_in_values=True, ignore_empty_lines=False, invalid_row_handler=handler
+            ),
+            csv.ConvertOptions(column_types=dict.fromkeys(names, pa.large_string()), check_utf8=False),
+        )
+
+    content = text.encode()
+    try:
+        table = parse(csv.ReadOptions(column_names=names), None)
+    except pa.ArrowInvalid:  # Some rows have another width, or are very long. Threads would lose their numbers.
+        table = parse(csv.ReadOptions(column_names=names, block_size=LONGEST_ROW, use_threads=False), set_aside)
     skipped = np.fromiter(chain.from_iterable(others.values()), np.int64)
     yield np.delete(np.arange(1, len(table) + len(skipped) + 1), skipped - 1), table.columns
     for other_width, rows in others.items():

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -43,23 +44,29 @@ class InputColumns:
             raise InputError(f"data.columns: '{both[0]}' is the label, client or sequence column. Remove it.")
         self.columns: list[Column] = []
         self.values: list[Any] = []
+        inputs = []
         for whole in dict.fromkeys(chosen or tables[0].columns):
             if whole in reserved or whole in dropped:
                 continue
-            is_declared = whole in tables[0].categorical and whole not in numeric
             parts = [unpack(table, whole) for table in tables]
-            for name in parts[0].columns if cells.is_list(tables[0].columns[whole].type) else [whole]:
-                self._add(parts, {"name": name, "within": whole}, whole in numeric, whole in categorical or is_declared)
+            as_categories = whole in categorical or (whole in tables[0].categorical and whole not in numeric)
+            names = parts[0].columns if cells.is_list(tables[0].columns[whole].type) else [whole]
+            inputs += [(parts, name, whole, as_categories) for name in names]
+        with ThreadPoolExecutor(pa.cpu_count()) as pool:  # Arrow parses without Python's lock.
+            parsed = pool.map(lambda each: None if each[3] else cells.numbers(each[0][0], each[1]), inputs)
+            for (parts, name, whole, _), numbers in zip(inputs, parsed, strict=True):
+                self._add(parts, {"name": name, "within": whole}, whole in numeric, numbers)
         if not self.columns:
             raise InputError(f"{self.file}: no column is left as an input. Check data.columns and data.drop.")
         self._announce()
         for table in tables:
             table.name_unused_columns([column["within"] for column in self.columns], reserved)
 
-    def _add(self, tables: Sequence[Table], column: Column, numeric: bool, categorical: bool) -> None:
-        name, train = column["name"], tables[0]
+    def _add(self, tables: Sequence[Table], column: Column, numeric: bool, parsed: Any) -> None:
+        """`parsed` is the training column as `cells.numbers` gives it, or None if it is to hold categories."""
+        name, train, categorical = column["name"], tables[0], parsed is None
         if not categorical:
-            values, stray = parsed = cells.numbers(train, name)
+            values, stray = parsed
             count = int((~np.isnan(values)).sum())
             if not count and not stray.any():
                 log.warning("%s: the column '%s' is empty, and is left out.", self.file, name)
@@ -70,7 +77,7 @@ class InputColumns:
                 column["words_are_gaps"] = numeric
                 parts = [read_column(table, column, parsed if table is train else None) for table in tables]
                 self.columns.append(column)
-                self.values.append(np.concatenate(parts))
+                self.values.append(np.concatenate(parts) if len(parts) > 1 else parts[0])
                 return
         kinds = len(pc.unique(cells.texts(train, name)))
         if not categorical and kinds > max(20, len(train) / 2):
@@ -106,14 +113,14 @@ class InputColumns:
             log.info("Numeric columns (scale: %s; gaps take the training mean): %s.", self.scale, listed)
 
     def fingerprint_parts(self) -> list[Any]:
+        """What `fingerprint` needs to tell these columns from any others."""
         parts: list[Any] = [self.scale]
         for values in self.values:
             if not isinstance(values, np.ndarray):
                 parts.append(repr(known := cells.distinct(values)))
                 values = cells.positions(values, known)
-            parts.append(
-                np.where(np.isnan(values), np.inf, values + 0.0)
-            )  # Zero and NaN each have several bit patterns.
+            parts.append(values := values + 0.0)  # Zero and NaN each have several bit patterns.
+            values[np.isnan(values)] = np.inf
         return parts
 
     def encode(self, train: np.ndarray, client: np.ndarray, per_row: dict[str, Any]) -> tuple[torch.Tensor, Saved]:
@@ -188,5 +195,6 @@ def to_matrix(columns: Sequence[Column], values: Sequence[Any], client: np.ndarr
         else:
             group = np.where(client + 1 < len(column["mean"]), client + 1, 0) if len(column["mean"]) > 1 else 0
             mean, shift, scale = (np.array(column[key])[group] for key in ("mean", "shift", "scale"))
-            matrix[:, start] = (np.where(np.isnan(given), mean, given) - shift) / scale
+            filled = np.where(np.isnan(given), mean, given)
+            matrix[:, start] = np.divide(np.subtract(filled, shift, out=filled), scale, out=filled)
     return torch.from_numpy(matrix)

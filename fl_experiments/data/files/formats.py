@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from fl_experiments.data.files.array_names import meaning_of
 from fl_experiments.data.files.cells import decimal_mark, is_list, is_text
-from fl_experiments.data.files.delimited import Dialect, read_delimited
+from fl_experiments.data.files.delimited import read_as_one, read_delimited
 from fl_experiments.data.files.folders import File, as_clients, files_by_split, walk, with_suffix, without_split
 from fl_experiments.data.files.grids import read_spreadsheet
 from fl_experiments.data.files.joining import by_split_column, joined, side_by_side
@@ -107,26 +107,36 @@ def _hold_inputs_and_labels(files: list[File]) -> bool:
 
 
 def _read_files(files: list[File], place: Path, file_format: FileFormat, wanted: Sequence[str]) -> Table:
-    known: list[Dialect] = []
-    table = joined([_read_file(file.path, file_format, wanted, known) for file in files], str(place))
-    likely = (decimal_mark(table) if known else None) or table.likely_decimal
+    forms = {file.path: _form(file.path) for file in files}
+    for path in forms:
+        refuse_other_format(path, "table")
+    texts = {path: read_text(path, file_format.encoding) for path, form in forms.items() if form == "delimited text"}
+    forms |= {path: "LIBSVM" for path, text in texts.items() if suffix_of(path) not in FORMS and is_libsvm(text)}
+    is_delimited = set(forms.values()) == {"delimited text"}
+    whole = read_as_one(texts, place, file_format, wanted) if is_delimited and len(files) > 1 else None
+    if whole is None:
+        tables = [_read_file(path, form, texts.pop(path, None), file_format, wanted) for path, form in forms.items()]
+    else:
+        tables, texts = [whole], {}
+    table = joined(tables, str(place), wanted)
+    likely = (decimal_mark(table) if is_delimited else None) or table.likely_decimal
     return tidy(replace(table, file_format=file_format, likely_decimal=likely))
 
 
-def _read_file(path: Path, file_format: FileFormat, wanted: Sequence[str], known: list[Dialect]) -> Table:
-    refuse_other_format(path, "table")
-    if (form := _form(path)) == "Parquet":
+def _read_file(path: Path, form: str, text: str | None, file_format: FileFormat, wanted: Sequence[str]) -> Table:
+    """`text` is the file's content, if that has been read."""
+    if form == "Parquet":
         return _read_parquet(path)
     if form == "JSON":
         return read_json(path, file_format.encoding)
     if form == "a spreadsheet":
         return read_spreadsheet(path, file_format, wanted)
-    text = read_text(path, file_format.encoding)
-    if form in ("ARFF", "time series"):
-        return (read_arff if form == "ARFF" else read_time_series)(text, path)
-    if form == "LIBSVM" or (suffix_of(path) not in FORMS and is_libsvm(text)):
+    text = text or read_text(path, file_format.encoding)
+    if form == "LIBSVM":
         return read_libsvm(text, path, wanted)
-    return read_delimited(text, path, file_format, wanted, known)
+    if form == "delimited text":
+        return read_delimited(text, path, file_format, wanted)
+    return read_arff(text, path) if form == "ARFF" else read_time_series(text, path)
 
 
 def _form(path: Path) -> str:

@@ -83,9 +83,10 @@ def find_header(head: Head, path: Path, file_format: FileFormat, wanted: Sequenc
     names = [plain(name) for name in head[row - 1]]
     if file_format.header_row is None:
         _require_header(names, data_rows(head[: row - 1]), below, f"{path}, row {row}", wanted)
-    names = _with_row_names(names[1:] if names[0] == "#" and len(names) > usual_width(below) > 1 else names, below)
+    names = names[1:] if names[0] == "#" and len(names) > usual_width(below) > 1 else names
     while names and not names[-1]:
         names.pop()
+    names = ["", *names] if _has_row_names(len(names), len(head[row - 1]), below) else names
     check_limit(len(names), "columns", path)
     if above := sum(map(any, head[: row - 1])):
         log.info("%s: the header is row %d; %d rows of text above it are skipped.", path, row, above)
@@ -95,12 +96,15 @@ def find_header(head: Head, path: Path, file_format: FileFormat, wanted: Sequenc
     return Header(row, names, 2 * numbers > len(below))
 
 
-def _with_row_names(names: list[str], below: Head) -> list[str]:
-    """R writes each row's name before its cells, and leaves that column out of the header."""
+def _has_row_names(named: int, width: int, below: Head) -> bool:
+    """R writes each row's name before its cells, and leaves that column out of the header.
+
+    The header has `width` cells, of which the first `named` are names.
+    """
     firsts = [row[0] for row in below]
-    is_shifted = all(len(row) == len(names) + 1 for row in below) and any(row[-1].strip() for row in below)
-    are_names = len(set(firsts)) == len(firsts) > 1 and all(cell.isdigit() or not is_number(cell) for cell in firsts)
-    return ["", *names] if is_shifted and are_names else names
+    is_shifted = all(len(row) > width for row in below) and any(row[named].strip() for row in below)
+    are_names = all(re.fullmatch(r"\d+(\.0)?", cell) or not is_number(cell) for cell in firsts)
+    return is_shifted and are_names and len(set(firsts)) == len(firsts) > 1
 
 
 def _require_header(names: list[str], above: Head, below: Head, place: str, wanted: Sequence[str]) -> None:

@@ -46,7 +46,7 @@ def is_table_of_rows(path: Path) -> bool:
     if suffix_of(path) in (".parquet", ".pq", ".xlsx", ".xls", ".ods"):
         return True
     names, lines = {*map(name_key, COLUMNS["client"])}, read_text(path)[:10_000].split("\n")[:10]
-    has_lists = any("[" in line for line in lines[:2])
+    has_lists = any(re.search(r"\[\s*\d+\s*,", line) for line in lines[:2])
     return not has_lists and any(
         names & {name_key(cell.strip(' "{')) for cell in re.split("[,;\t:]", line)} for line in lines
     )
@@ -151,7 +151,8 @@ def _leaves(value: Any, keys: tuple[str, ...], path: Path) -> Iterator[tuple[tup
     elif is_list:
         with reading(f"{path}: the entry '{'/'.join(keys)}'", "a list"):
             rows = np.asarray(value)
-        are_whole = rows.dtype.kind in "iuf" and (rows == np.floor(rows)).all()
+            rows = rows.astype(float) if rows.dtype.kind == "U" and np.char.isdecimal(rows).all() else rows
+        are_whole = rows.dtype.kind in "iuf" and (np.isfinite(rows) & (rows == np.floor(rows))).all()
         yield keys, rows.astype(float).clip(-1, 2**53).astype(np.int64) if are_whole else None
     else:
         yield keys, None

@@ -21,16 +21,16 @@ _SPLIT_COLUMNS = ("split", "set", "subset", "partition", "fold", "usage", "phase
 _SPLIT_CELLS = SPLIT_WORDS | {"publictest": "val", "privatetest": "test"}
 
 
-def joined(tables: Sequence[Table], place: str) -> Table:
-    """The rows of all tables, end to end. They must have the same columns, in any order. `place` names the whole."""
+def joined(tables: Sequence[Table], place: str, wanted: Sequence[str]) -> Table:
+    """The rows of all tables end to end, in the columns that all have. `place` names the whole."""
     if tables[0].is_sparse:
         names = dict.fromkeys(name for table in tables for name in table.columns)
         tables = [table.padded(names) for table in tables]
-    first, parts = tables[0], [_columns_like(tables[0], table) for table in tables]
+    first, parts = tables[0], _shared_columns(tables, place, wanted)
     check_limit(sum(map(len, tables)), "rows", place)
     check_limit(sum(map(len, tables)) * len(first.columns), "values", place)
     columns = {}
-    for name in list(first.columns):
+    for name in list(parts[0]):
         pieces = [part.pop(name) for part in parts]  # One at a time, so that the table is never in memory twice.
         with reading(f"{place}: the column '{name}'", "one kind of value in all files"):
             if len({piece.type for piece in pieces}) > 1:
@@ -51,21 +51,28 @@ def joined(tables: Sequence[Table], place: str) -> Table:
     return replace(first, file=place, columns=columns, rows=rows, files=files, origin=np.concatenate(origins))
 
 
-def _columns_like(first: Table, table: Table) -> dict[str, pa.Array]:
-    """The table's columns, under the names that they have in the first."""
-    if table.columns.keys() == first.columns.keys():
-        return table.columns
-    found = {name: table.lookup(name) for name in first.columns}
-    lacking = [name for name, own in found.items() if own is None and not name.startswith("Unnamed: ")]
-    surplus = [name for name in table.columns if name not in found.values() and not name.startswith("Unnamed: ")]
-    if lacking or surplus:
-        difference = f"lacks {brief(lacking)}" if lacking else f"also has {brief(surplus)}"
-        raise InputError(
-            f"{table.file} has other columns than {first.file}: it {difference}. Make them agree, or leave the file "
-            "out with a pattern, such as data.path='FOLDER/site_*.csv'."
-        )
-    blank = pa.nulls(len(table), pa.large_string())
-    return {name: blank if own is None else table.columns[own] for name, own in found.items()}
+def _shared_columns(tables: Sequence[Table], place: str, wanted: Sequence[str]) -> list[dict[str, pa.Array]]:
+    """Each table's columns under the first one's names. A file must have the `wanted` ones, and most of the others."""
+    first = tables[0]
+    if all(table.columns.keys() == first.columns.keys() for table in tables):
+        return [table.columns for table in tables]
+    own = [{name: table.lookup(name) for name in first.columns} for table in tables]
+    named = [name for name in first.columns if not name.startswith("Unnamed: ")]
+    for table, found in zip(tables, own, strict=True):
+        differing = [name for name in wanted if (table.lookup(name) is None) != (first.lookup(name) is None)]
+        lacking = [name for name in named if found[name] is None]
+        if differing or 2 * len(lacking) >= len(named):
+            raise InputError(
+                f"{table.file} has other columns than {first.file}: only one has {brief(differing or lacking)}. Make "
+                "them agree, or pick the files with a pattern, such as 'data.path=FOLDER/site_*.csv'."
+            )
+    shared = [name for name in first.columns if all(found[name] for found in own)]
+    keys = {name_key(name) for name in shared}
+    rest = (name for table in tables for name in table.columns if name_key(name) not in keys)
+    name_unused(place, "columns", [*dict.fromkeys(rest)], "Some of the files lack them.")
+    return [
+        {name: table.columns[found[name] or ""] for name in shared} for table, found in zip(tables, own, strict=True)
+    ]
 
 
 def side_by_side(tables: dict[str, Table]) -> Table:

@@ -31,7 +31,7 @@ def read_json(path: Path, encoding: str | None) -> Table:
 
 def _with_arrow(text: str, path: Path) -> Table | None:
     """Arrow reads an object on each line, with one type for each key. For any other file this gives None."""
-    content = pa.py_buffer(text.rstrip().encode())
+    content = pa.py_buffer((text.rstrip() if text.endswith("\n\n") else text).encode())
     if not _has_shallow_lines(content):
         return None
     try:

@@ -6,6 +6,7 @@ import gzip
 import json
 import logging
 import lzma
+import os
 import re
 import unicodedata
 import zipfile
@@ -56,18 +57,19 @@ def paths_by_split(path: PathLike | None, test_path: PathLike | None, val_path: 
     return {"train": existing(path), **others}
 
 
-def _unpacked(path: Path) -> Path:
-    return path.with_suffix("") if path.suffix.lower() in (".gz", ".bz2", ".xz") else path
+def _split_name(path: Path) -> tuple[str, str]:
+    stem, suffix = os.path.splitext(path.name)  # noqa: PTH122 (pathlib is slow for thousands of files)
+    return os.path.splitext(stem) if suffix.lower() in (".gz", ".bz2", ".xz") else (stem, suffix)  # noqa: PTH122
 
 
 def suffix_of(path: Path) -> str:
     """The extension in lower case, looking past that of a packed file."""
-    return _unpacked(path).suffix.lower()
+    return _split_name(path)[1].lower()
 
 
 def stem_of(path: Path) -> str:
     """The name without the extension, and without that of a packed file."""
-    return _unpacked(path).stem
+    return _split_name(path)[0]
 
 
 @contextmanager
@@ -84,12 +86,14 @@ def reading(path: object, form: str) -> Iterator[None]:
         ) from error
 
 
-def read_bytes(path: Path) -> bytearray:
+def read_bytes(path: Path) -> bytes | bytearray:
     """The content of a file, unpacked if it is gzip, bzip2 or xz."""
-    content = bytearray()
     with reading(path, "a file"), path.open("rb") as file:
         check_limit(path.stat().st_size, "bytes", path)
-        stream = next((unpack(file) for start, unpack in _UNPACKERS.items() if re.match(start, file.peek(10))), file)
+        unpack = next((unpack for start, unpack in _UNPACKERS.items() if re.match(start, file.peek(10))), None)
+        if unpack is None:
+            return file.read(path.stat().st_size) + file.read()  # A known size saves a copy, and a pipe has none.
+        content, stream = bytearray(), unpack(file)
         while block := stream.read(1 << 24):
             content += block
             check_limit(len(content), "bytes", path)

@@ -17,7 +17,7 @@ from fl_experiments.data.files.folders import File, name_unused, with_suffix
 from fl_experiments.data.files.headers import is_number
 from fl_experiments.data.files.limits import check_limit
 from fl_experiments.data.files.other_formats import refuse_other_format
-from fl_experiments.data.files.reading import json_values, read_text, reading, suffix_of
+from fl_experiments.data.files.reading import json_values, plain, read_text, reading, suffix_of
 from fl_experiments.data.tensors import check_sizes
 from fl_experiments.errors import InputError
 
@@ -39,6 +39,8 @@ class UserReader:
     with_labels: bool = True
     unused: dict[str, None] = field(default_factory=dict)
     notes: dict[str, None] = field(default_factory=dict)
+    text_field: int | None = None
+    """Which of a row's fields is its text, from 1; 0 if all are. The first row of several texts decides."""
 
     def read(self, files: list[File], place: Path) -> list[Part]:
         """The users that have rows, in the order of the files. Their `x` holds numbers, or one text for each row."""
@@ -126,11 +128,14 @@ class UserReader:
     def _text(self, row: Any, place: str) -> str:
         """One text from a row of fields, of sentences or of words."""
         items = list(_leaves(row))
-        is_tweet = len(items) in (5, 6) and items[0].isdigit() and (items[2] == "NO_QUERY" or " " in items[1])
-        if (self.input or "").isdigit() or is_tweet:  # Sent140's fields: id, date, query, user, text and origin.
-            number = int(self.input) if self.input and self.input.isdigit() else 5
+        if self.text_field is None:  # Sent140's fields are the id, date, query, user, text and perhaps origin.
+            has_tweets_form = len(items) in (5, 6) and items[0].isdigit()
+            is_tweet = has_tweets_form and (items[2] == "NO_QUERY" or items[-1] == "training" or " " in plain(items[1]))
+            self.text_field = 5 if is_tweet else 0
+        if (is_chosen := (self.input or "").isdigit()) or self.text_field:
+            number = int(self.input or 0) if is_chosen else self.text_field
             if not 0 < number <= len(items):
-                raise InputError(f"{place}: a row has {len(items)} fields, from 1, so data.input={number} is none.")
+                raise InputError(f"{place}: a row has no field {number}, only 1 to {len(items)}. Check data.input.")
             self.notes[f"field {number} of each row is the text, and the others are not used (data.input)."] = None
             return items[number - 1]
         self.notes["the texts in each row are joined by spaces. To read only one, set data.input to its number."] = None

@@ -4,6 +4,7 @@ import bz2
 import io
 import json
 import logging
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -12,6 +13,8 @@ from scipy.io import arff
 from sklearn.datasets import dump_svmlight_file
 
 from fl_experiments.data.files import json_rows
+from fl_experiments.data.files.formats import read_tables
+from fl_experiments.data.keys import FileFormat
 from fl_experiments.data.sources.sequences import sequences
 from fl_experiments.data.sources.table import table
 from fl_experiments.data.sources.text import text
@@ -38,6 +41,7 @@ def numbered(rows, pattern):
     [
         '"a","b","y"\n' + numbered(ROWS, "{},{}\n"),
         '"a" "b" "y"\n' + numbered(SPACED.replace("up", '"up up"'), '"r{}" {}\n'),
+        '"a","b","y",\n' + numbered(ROWS, "{},{},\n"),
         "a  b y\n" + numbered(SPACED, "  {1} \n"),
         "a b y\n" + SPACED.replace("   u", "\tu"),
         "# a b y\n" + SPACED,
@@ -45,7 +49,7 @@ def numbered(rows, pattern):
         "# y is the label\n# y\na b y\n" + SPACED + "# the end\n",
         "# made, by, me\n" * 9 + "a,b,y\n" + ROWS.replace("3,", "# a remark\n# with, two, commas\n% more\n3,"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_row_names_spaces_and_comments(tmp_path, content):
     assert values(table(write(tmp_path / "t.txt", content), label="y", scale="none")) == (X, Y)
@@ -101,6 +105,22 @@ def test_each_file_is_a_client_and_names_mark_the_splits(tmp_path, caplog, form)
     marks = dataset.is_val + 2 * dataset.is_test + 4 * dataset.unknown_client
     assert marks[::2].tolist() == [0, 0, 1, 2, 6]
     assert "not used (1): 'submission.csv'" in caplog.text
+
+
+def test_a_column_that_one_file_lacks_is_named_and_left_out(tmp_path, caplog):
+    write(tmp_path / "a.csv", "x,z,w,y\n1,2,3,0\n")
+    write(tmp_path / "b.csv", "x,z,y,note\n4,5,1,ok\n")
+    assert values(table(tmp_path, label="y", scale="none")) == ([[1, 2], [4, 5]], [0, 1])
+    assert "not used (2): 'w', 'note'" in caplog.text
+
+
+@pytest.mark.parametrize("note", ["plain", '"two\nlines"'])
+def test_files_that_start_alike_keep_their_own_rows(tmp_path, note):
+    for name, rows in {"a": f"1,{note},0\n\n", "b": "", "c": "2,x,1\n\n3,x,0", "d": "4,x,1\n"}.items():
+        write(tmp_path / f"{name}.csv", f"Title\nx,note,y\n{rows}")
+    [found] = read_tables([tmp_path], FileFormat(), ["y"])
+    places = [Path(found.place(position)).name for position in range(4)]
+    assert places == ["a.csv, row 3", "c.csv, row 3", "c.csv, row 5", "d.csv, row 3"]
 
 
 def test_a_pattern_picks_files_and_a_fault_names_its_own_file(tmp_path):
