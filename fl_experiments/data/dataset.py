@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -90,6 +90,16 @@ class Dataset:
     def of(cls, rows: Rows, spec: Spec, fingerprint: str, **per_row: Any) -> "Dataset":
         """A dataset of rows that are encoded already. `per_row` sets the fields from `classes` on."""
         return cls(len(rows), lambda train, client: (rows, spec), fingerprint, **per_row)
+
+
+def with_encoding(dataset: Dataset, **entries: Any) -> Dataset:
+    """The same dataset, with these entries added to its `Spec.encoding`."""
+
+    def encode(train: np.ndarray, client: np.ndarray) -> tuple[Rows, Spec]:
+        rows, spec = dataset.encode(train, client)
+        return rows, replace(spec, encoding=spec.encoding | entries)
+
+    return replace(dataset, encode=encode)
 
 
 def fingerprint(*parts: np.ndarray | Tensor | bytes | str | None) -> str:

@@ -48,7 +48,7 @@ def split_file(client: np.ndarray, role: np.ndarray, names: Sequence[str], most_
     idle = np.flatnonzero(np.bincount(client + 1, minlength=len(names) + 1)[1:] == 0).astype(client.dtype)
     owners, is_idle = np.concatenate([client, idle]), np.arange(len(client) + len(idle)) >= len(client)
     roles = pa.array(np.concatenate([role, np.zeros_like(idle, role.dtype)]), mask=is_idle)
-    texts = pa.array(map(inert, names) if is_csv else iter(names), pa.string())
+    texts = pa.array([*map(inert, names)] if is_csv else names[:], pa.string())
     table = pa.table(
         {
             "row": pa.array(np.arange(len(owners), dtype=np.int32), mask=is_idle),

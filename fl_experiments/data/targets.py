@@ -1,8 +1,10 @@
 """What labels mean: which task they imply, and which output each class gets."""
 
+import json
 import logging
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, Literal, get_args
 
 import numpy as np
@@ -109,11 +111,8 @@ def number_classes(
                 log.warning("%s: the label '%s' is read as '%s'.", place(part, rows[0]), name, [*number][known[name]])
             else:
                 known[name] = _new_class(name, number, len(rows), place(part, rows[0]), keys.new_classes)
-        numbered.append(
-            np.array(
-                [number.get(name or "", LEFT_OUT) if name not in known else known[name] for name in names], np.int64
-            )[codes]
-        )
+        numbers = [known[name] if name in known else number[name or ""] for name in names]
+        numbered.append(np.array(numbers, np.int64)[codes])
     if dropped := [label for label, name in renamed.items() if name is None]:
         log.info("The labels %s are left out, as data.label_map says.", brief(dropped))
     return tuple(number), numbered
@@ -136,6 +135,8 @@ def _label_map(given: Any, labels: list[str]) -> dict[str, str | None]:
     """`data.label_map` as each label's new name, or None for a label whose rows are left out."""
     if given is None:
         return {}
+    with suppress(TypeError, ValueError):
+        given = json.loads(given)  # A config holds it as JSON text.
     if not isinstance(given, Mapping) or any(isinstance(each, Mapping) for each in given.values()):
         raise InputError("data.label_map must be {OLD:NEW,...} or {NEW:[OLD,OLD],...}, such as {ill:[1,2,3,4]}.")
     renamed: dict[str, str | None] = {}

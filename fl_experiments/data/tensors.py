@@ -137,6 +137,7 @@ def _read_classes(
 ) -> tuple[tuple[str, ...], np.ndarray]:
     coded, are_numbers = [], parts[0].dtype.kind in "biuf"
     for part, place in zip(parts, places, strict=True):
+        wrong: Any
         if part.shape[1] > 1:
             wrong, classes = ~targets.is_one_hot(part), None if keys.label_map else part.shape[1]
             part = part.argmax(axis=1)

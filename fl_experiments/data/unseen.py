@@ -9,7 +9,7 @@ from fl_experiments.data.files.pictures import SUFFIXES, find_images
 from fl_experiments.data.files.reading import PathLike, existing, read_bytes, suffix_of
 from fl_experiments.data.rows import Rows, TensorRows
 from fl_experiments.data.sources.arrays import read_new_arrays
-from fl_experiments.data.sources.images import image_files
+from fl_experiments.data.sources.images import image_files, read_new_list
 from fl_experiments.data.sources.leaf import read_new_users
 from fl_experiments.data.sources.sequences import read_new_sequences
 from fl_experiments.data.sources.table import encode_new, read_new_table
@@ -29,11 +29,14 @@ def read_unseen(path: PathLike, spec: Spec) -> Rows:
     if source == "leaf":
         is_leaf = _holds(file, (".json", *HDF5)) or (file.is_file() and b'"user_data"' in read_bytes(file))
         return read_new_users(file, spec) if is_leaf else read_new_texts(file, spec.encoding)
-    is_plain_hdf5 = _holds(file, HDF5) and file.is_file() and not holds_users(file)
-    is_text = _holds(file, TEXTS) and not _holds(file, (".json", *HDF5, *SUFFIXES)) and source != "images"
-    if (_holds(file, (".npz", ".npy", ".mat")) or is_plain_hdf5 or is_text) and not (
-        file.is_dir() and source == "images"
+    if (
+        source == "images"
+        and "image" in spec.encoding
+        and file.is_file()
+        and not _holds(file, (".npz", ".npy", *SUFFIXES))
     ):
+        return read_new_list(file, spec)
+    if _holds_arrays(file) and (source != "images" or (_holds(file, (".npz", ".npy")) and not file.is_dir())):
         return read_new_arrays(file, spec)
     if not spec.sequential and source != "images" and _holds(file, (".json", *HDF5)):
         return read_new_users(file, spec)
@@ -43,6 +46,14 @@ def read_unseen(path: PathLike, spec: Spec) -> Rows:
         return image_files(find_images(file), None, spec.shape[1:], spec.shape[0])
     forms = "images, or an npz file" if pixels else "an npz file"
     raise InputError(f"{file} does not fit this model, which takes {forms} whose x has rows of {spec.shape}.")
+
+
+def _holds_arrays(path: Path) -> bool:
+    if path.is_file() and _holds(path, HDF5):
+        return not holds_users(path)
+    return _holds(path, (".npz", ".npy", ".mat")) or (
+        _holds(path, TEXTS) and not _holds(path, (".json", *HDF5, *SUFFIXES))
+    )
 
 
 def _holds(path: Path, suffixes: tuple[str, ...]) -> bool:

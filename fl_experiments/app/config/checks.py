@@ -1,5 +1,6 @@
 """What can be refused from the config alone, before torch is imported."""
 
+import json
 import math
 import typing
 from collections.abc import Iterator, Mapping
@@ -116,6 +117,8 @@ def _check_node(node: Config, schema: type, prefix: str) -> None:
                 _check_node(item, nested, f"{key}.")
             else:
                 _check_value(key, item, rules)
+        if rules.get("mapping") and isinstance(value, dict):
+            node[name] = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
         if rules.get("path") and isinstance(value, str):
             path, is_pattern = Path(value).expanduser(), bool({"*", "?", "["} & set(value))
             node[name] = str(path.absolute()) if is_pattern or path.exists() else value

@@ -25,6 +25,8 @@ log = logging.getLogger(__name__)
 SPLIT_KEYS = [each.name for each in fields(Splitting)]
 MOST_CSV_ROWS = 10_000
 """A run saves a longer split as Parquet, which takes about a byte for each row."""
+MOST_SAVED_ROWS = 5_000_000
+"""Only a preview saves a longer split. It would add seconds and megabytes to every job."""
 _split_files: WeakKeyDictionary[Federation, tuple[str, bytes]] = WeakKeyDictionary()
 
 
@@ -80,6 +82,9 @@ def _on_gpu(rows: TensorRows, device: torch.device) -> TensorRows:
 
 def save_split(federation: Federation, folder: Path) -> None:
     """Write each row's client and role into a run's folder. The jobs of a sweep encode a split once."""
+    if len(federation.role) > MOST_SAVED_ROWS:
+        log.info("The split is too long to save with each run. python -m fl_experiments.preview writes it.")
+        return
     if federation not in _split_files:
         _split_files[federation] = split_file(federation.client, federation.role, federation.names, MOST_CSV_ROWS)
     name, content = _split_files[federation]

@@ -1,7 +1,9 @@
 """The named arrays in a file of NumPy, MATLAB or HDF5, or in a text file of numbers."""
 
-import zipfile
-from collections.abc import Iterator, Mapping
+import math
+import pickle
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +14,7 @@ from fl_experiments.data.files.formats import read_table
 from fl_experiments.data.files.limits import check_limit
 from fl_experiments.data.files.other_formats import refuse_other_format
 from fl_experiments.data.files.pickles import unpickle
-from fl_experiments.data.files.reading import check_archive, reading, stem_of, suffix_of
+from fl_experiments.data.files.reading import read_bytes, reading, stem_of, suffix_of
 from fl_experiments.data.keys import FileFormat
 from fl_experiments.errors import InputError, import_extra
 
@@ -37,26 +39,33 @@ def read_arrays(path: Path) -> dict[str, Any]:
 def read_numpy(path: Path) -> dict[str, Any]:
     """The content of an npy or npz file by name. Python objects in it come as dicts and lists."""
     with reading(path, "NumPy arrays"):
+        with path.open("rb") as file:
+            is_pickle = file.read(1) == pickle.PROTO
+        if is_pickle:  # pickle.dump and ndarray.dump write such files, and np.load opens them.
+            return {stem_of(path): unpickle(read_bytes(path), path)}
         if suffix_of(path) == ".npy":
-            with path.open("rb") as file:
-                objects = _pickled(file, path)
-            return {stem_of(path): np.load(path, mmap_mode="r") if objects is None else objects}
-        check_archive(path)
-        found = {}
-        with zipfile.ZipFile(path) as archive:
-            for name in archive.namelist():
-                with archive.open(name) as member:
-                    objects = _pickled(member, path)
-                    member.seek(0)
-                    found[name.removesuffix(".npy")] = np.lib.format.read_array(member) if objects is None else objects
-        return found
+            return {
+                stem_of(path): _array_or_objects(partial(np.load, path, mmap_mode="r"), partial(path.open, "rb"), path)
+            }
+        with np.load(path, allow_pickle=False) as arrays:
+            check_limit(sum(entry.file_size for entry in arrays.zip.infolist()), "bytes", f"{path}, once unpacked")
+            return {
+                name: _array_or_objects(partial(arrays.get, name), partial(arrays.zip.open, f"{name}.npy"), path)
+                for name in arrays
+            }
 
 
-def _pickled(file: Any, path: Path) -> Any:
-    """The content of an open npy file if NumPy pickled it, else None."""
-    is_first_version = np.lib.format.read_magic(file) == (1, 0)
-    read_header = np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
-    return unpickle(file.read(), path) if read_header(file)[2].hasobject else None
+def _array_or_objects(load: Callable[[], Any], open_npy: Callable[[], Any], path: Path) -> Any:
+    """What NumPy loads or, where it refuses an array of Python objects, the plain data in their pickle."""
+    try:
+        return load()
+    except ValueError:
+        with open_npy() as file:
+            is_first_version = np.lib.format.read_magic(file) == (1, 0)
+            read = np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
+            if not read(file)[2].hasobject:
+                raise
+            return unpickle(file.read(), path)
 
 
 def _flattened(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -112,6 +121,8 @@ def _read_matlab(path: Path) -> dict[str, Any]:
     with reading(path, "a MATLAB file"):
         if matlab.matfile_version(path)[0] == 2:  # Version 7.3 is HDF5, with the axes in reverse order.
             return {name: np.squeeze(array.T) for name, array in _read_hdf5(path).items()}
+        shapes = [shape for _, shape, kind in matlab.whosmat(path) if kind != "sparse"]
+        check_limit(sum(map(math.prod, shapes)), "values", path)
         found = matlab.loadmat(path, simplify_cells=True)
     arrays = {name: array for name, array in _flattened(found) if not name.startswith("__")}
     return {  # MATLAB pads texts to one length.

@@ -1,5 +1,7 @@
 """What the name of an array or of its file says about it: `X_train` and `train_images` are training inputs."""
 
+from functools import lru_cache
+
 from fl_experiments.data.files.folders import SPLIT_WORDS, words_of
 
 MEANINGS = {
@@ -13,10 +15,15 @@ MEANINGS = {
 
 def meaning_of(name: str, meanings: dict[str, tuple[str, ...]] = MEANINGS) -> tuple[str | None, int, str]:
     """Which of the `meanings` the name has, if any; how far down that list it stands; and what else is in the name."""
+    return _meaning_of(name, tuple(meanings.items()))
+
+
+@lru_cache(maxsize=256)  # The files of all clients have the same names inside.
+def _meaning_of(name: str, meanings: tuple[tuple[str, tuple[str, ...]], ...]) -> tuple[str | None, int, str]:
     words = [word for word in words_of(name) if word.lower() not in SPLIT_WORDS]
     lower = [word.lower() for word in words]
     found = []
-    for key, names in meanings.items():
+    for key, names in meanings:
         for rank, each in enumerate(names):
             own = [word.lower() for word in words_of(each) if word.lower() not in SPLIT_WORDS]
             for start in range(len(words)):
@@ -25,5 +32,5 @@ def meaning_of(name: str, meanings: dict[str, tuple[str, ...]] = MEANINGS) -> tu
                     found.append((len(rest), key not in ("x", "y"), rank, key, "_".join(rest)))
     if not found:
         return None, 0, "_".join(words)
-    *_, rank, key, rest = min(found)
-    return key, rank, rest
+    *_, rank, key, remainder = min(found)
+    return key, rank, remainder

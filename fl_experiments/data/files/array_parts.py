@@ -126,7 +126,7 @@ def _arrays_in(file: File, meanings: dict[str, tuple[str, ...]]) -> list[_Array]
     for name, value in read_arrays(file.path).items():
         own = name.rpartition("/")[2]
         key, rank, rest = meaning_of(own, _meanings_in(file, meanings))
-        if (name.lower(), value is not None) == ("split", True):
+        if name.lower() == "split":
             key, rest = "split", ""
         if is_bundle or own != name:  # The file is the group. Only a file's name may hold one, as x_site1.npy does.
             outer = [each for each in name.split("/")[:-1] if each not in ("data", "arr_0", stem_of(file.path))]
@@ -180,7 +180,7 @@ def _part(groups: Groups, path: Path, split: str, axes: Sequence[int] | None, cl
         present = [key for key in ("x", "y", "client", "length", "marks") if getattr(whole, key) is not None]
         if lacking := [(part.place, key) for part in parts for key in present if getattr(part, key) is None]:
             raise InputError(f"{lacking[0][0]} has no array '{lacking[0][1]}', but {whole.place} has. Make them agree.")
-        joined = {key: np.concatenate([getattr(part, key) for part in parts]) for key in present}
+        joined: dict[str, Any] = {key: np.concatenate([getattr(part, key) for part in parts]) for key in present}
         whole = replace(whole, place=f"{path} ({split})", **joined)
     names = list(groups)
     if names == [""]:  # A single test file belongs to the client that it is named after, if there is one.

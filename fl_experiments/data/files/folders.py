@@ -2,10 +2,10 @@
 
 import glob
 import logging
-import os
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from pathlib import Path
 
 from fl_experiments.data.files.limits import check_limit
@@ -25,11 +25,13 @@ _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\dA-Z_]+|\d+")
 _NOTES = re.compile(r"readme|licen[cs]e|citation", re.IGNORECASE)
 
 
-def words_of(name: str) -> list[str]:
+@lru_cache(maxsize=1024)
+def words_of(name: str) -> tuple[str, ...]:
     """The words and numbers in a name such as `X_train` or `trainImages2`, as they are written."""
-    return _WORD.findall(name)
+    return tuple(_WORD.findall(name))
 
 
+@lru_cache(maxsize=1024)
 def split_of(*names: str) -> str | None:
     """The split that these names mark: train, val, test or None.
 
@@ -130,10 +132,10 @@ def files_by_split(
         else:
             raise InputError(f"{path} holds validation and test files, but none to train on. Check data.path.")
     for split in paths.keys() - {"train"}:  # A file of a folder that another key names has that key's split.
-        taken = {os.path.abspath(file.path) for file in found[split]}  # noqa: PTH100 (resolving links is slow)
+        taken = {file.path.absolute() for file in found.get(split, ())}
         for other in found.keys() - {split}:
             if other not in paths or (other == "train" and found[other][0].names):
-                rest = [file for file in found[other] if os.path.abspath(file.path) not in taken]  # noqa: PTH100
+                rest = [file for file in found[other] if file.path.absolute() not in taken]
                 found[other] = rest or (found[other] if other == "train" else [])
     found = {split: sorted(found[split], key=lambda file: file.path) for split in PATH_KEYS if found.get(split)}
     _announce(paths["train"], found, seen)

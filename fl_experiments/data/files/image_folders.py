@@ -61,7 +61,7 @@ def read_image_folders(paths: dict[str, Path]) -> dict[str, list[Picture]]:
 
 def _annotations(lists: list[Path]) -> dict[tuple[Path, str], str]:
     """The class of each image by its list's folder and its name. Tiny ImageNet's validation images have such a list."""
-    classes = {}
+    classes: dict[tuple[Path, str], str] = {}
     for path in lists:
         table = read_table(path, FileFormat(header_row=0), [])
         if len(table.columns) > 1:
@@ -88,8 +88,8 @@ def _by_split(files: list[File], listed: dict[tuple[Path, str], str]) -> dict[st
         folders = [file.names[: depth + 1] for depth in range(len(file.names) - 1)]
         split = split_of(*(marks[folder] for folder in folders if folder in marks)) if marks else None
         levels = tuple(folder[-1] for folder in folders if folder not in marks)
-        for parent in file.path.parents[:2] if listed else ():
-            levels = (listed[parent, file.path.name],) if (parent, file.path.name) in listed else levels
+        for above in file.path.parents[:2] if listed else ():
+            levels = (listed[above, file.path.name],) if (above, file.path.name) in listed else levels
         found[by_file[position] if files_mark else split].append(Picture(file.path, levels))
     return found
 

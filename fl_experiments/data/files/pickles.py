@@ -16,7 +16,8 @@ class _Inert:
     """Stands in for a NumPy object, and only keeps what the pickle says about it."""
 
     def __init__(self, *arguments: Any) -> None:
-        self.arguments, self.state = arguments, None
+        self.arguments = arguments
+        self.state: Any = None
 
     def __setstate__(self, state: Any) -> None:
         self.state = state

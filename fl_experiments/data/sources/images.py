@@ -2,16 +2,16 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from fl_experiments.data.dataset import Dataset, Spec
+from fl_experiments.data.dataset import Dataset, Spec, with_encoding
 from fl_experiments.data.files import cells
 from fl_experiments.data.files.folders import walk, words_of
-from fl_experiments.data.files.formats import read_tables
+from fl_experiments.data.files.formats import read_table, read_tables
 from fl_experiments.data.files.image_folders import read_image_folders
 from fl_experiments.data.files.labels import labelled_rows, read_clients, read_labels
 from fl_experiments.data.files.pictures import IMAGE_ENCODING, SUFFIXES, ImageRows
@@ -93,7 +93,21 @@ def _from_list(
     rest = [name for name in first.columns if name not in (image, client and first.lookup(client))]
     label = roles.label or _named_like(first, _LABEL_WORDS, image) or (rest[0] if len(rest) == 1 else None)
     roles = replace(roles, label=label, client=client)
-    return from_listed_images(tables, image, image_dir, lambda table: [Path(table).parent], roles, image_keys)
+    dataset = from_listed_images(tables, image, image_dir, _beside, roles, image_keys)
+    folder = image_dir and str(existing(image_dir).absolute())
+    return with_encoding(dataset, image=image, image_dir=folder, layout=asdict(first.file_format))
+
+
+def _beside(table: str) -> list[Path]:
+    return [Path(table).parent]
+
+
+def read_new_list(path: Path, spec: Spec) -> Rows:
+    """The images that a new table lists: beside it, or in the folder of the training images."""
+    column, folder = spec.encoding["image"], spec.encoding["image_dir"]
+    table = read_table(path, FileFormat(**spec.encoding["layout"]), [column])
+    files = _listed_files(table, column, lambda name: _beside(name) + ([Path(folder)] if folder else []))
+    return image_files(files, None, spec.shape[1:], spec.shape[0])
 
 
 def _named_like(table: Table, words: set[str], image: str) -> str | None:
@@ -111,20 +125,24 @@ def from_listed_images(
     """A dataset of the image files that a column names: in `image_dir`, or else in the `usual_folders` of the list."""
     tables = [labelled_rows(table, roles) for table in tables]
     given = None if image_dir is None else [existing(image_dir, "data.image_dir")]
-    files = []
-    for table in tables:
-        table.name_unused_columns(column, roles.label, roles.client)
-        names = cells.texts(table, table.find(column, "data.image")).to_pylist()
-        for position, name in enumerate(names):
-            folders = given or usual_folders(
-                table.file if table.origin is None else table.files[table.origin[position]]
-            )
-            if (file := _image_file(name.replace("\\", "/"), folders)) is None:
-                fix = "Set data.image_dir to the folder that holds the images."
-                raise table.error(position, f"'{name}' names an image file, which is not in {folders[0]}. {fix}")
-            files.append(file)
+    files = [
+        file for table in tables for file in _listed_files(table, column, lambda name: given or usual_folders(name))
+    ]
+    tables[0].name_unused_columns(column, roles.label, roles.client)
     sizes = np.array([file.stat().st_size for file in files])
     return from_images(tables, lambda row: (str(files[row]), files[row]), roles, image_keys, sizes)
+
+
+def _listed_files(table: Table, column: str, folders_of: Callable[[str], list[Path]]) -> list[Path]:
+    """The file of each row. `folders_of` takes the name of a list, and gives the folders to look in."""
+    files, folders = [], [folders_of(name) for name in table.files or [table.file]]
+    for position, name in enumerate(cells.texts(table, table.find(column, "data.image")).to_pylist()):
+        own = folders[0 if table.origin is None else table.origin[position]]
+        if (file := _image_file(name.replace("\\", "/"), own)) is None:
+            fix = "Put it there, or train with data.image_dir set to the folder that holds the images."
+            raise table.error(position, f"'{name}' names an image file, which is not in {own[0]}. {fix}")
+        files.append(file)
+    return files
 
 
 def _image_file(name: str, folders: list[Path]) -> Path | None:

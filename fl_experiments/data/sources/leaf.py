@@ -3,14 +3,14 @@
 import logging
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from fl_experiments.data.dataset import Dataset, Spec
+from fl_experiments.data.dataset import Dataset, Spec, with_encoding
 from fl_experiments.data.files.arrays import ArrayRows, Part, has_channels_last
 from fl_experiments.data.files.folders import files_by_split, walk
 from fl_experiments.data.files.reading import PathLike, paths_by_split
@@ -57,24 +57,14 @@ def leaf(
     if holds_images or not holds_texts:
         tokens.refuse(f"{path} holds no texts")
     if not holds_texts:
-        return _from_numbers(splits, places, label_keys, classes, shape, image_keys.mirror, input)
+        return with_encoding(_from_numbers(splits, places, label_keys, classes, shape, image_keys.mirror), input=input)
     if classes or shape:
         raise InputError(f"{path} holds texts, to which data.classes and data.shape do not apply. Remove them.")
     roles = ColumnRoles("y" if holds_images or first.y is not None else None, "user", **asdict(label_keys))
     tables = [_as_table(splits[split], places[split], split, roles, not holds_images) for split in splits]
     if holds_images:
         return from_listed_images(tables, "text", image_dir, _image_folders, roles, image_keys)
-    return _remembering(from_texts(tables, "text", roles, tokens, "leaf"), input)
-
-
-def _remembering(dataset: Dataset, input: str | None) -> Dataset:
-    """The dataset with `data.input` in its encoding, so that prediction reads the same entry of a new file."""
-
-    def encode(train: np.ndarray, owner: np.ndarray) -> tuple[Rows, Spec]:
-        rows, spec = dataset.encode(train, owner)
-        return rows, replace(spec, encoding=spec.encoding | {"input": input})
-
-    return dataset if input is None else replace(dataset, encode=encode)
+    return with_encoding(from_texts(tables, "text", roles, tokens, "leaf"), input=input)
 
 
 def _image_folders(place: str) -> list[Path]:
@@ -90,7 +80,6 @@ def _from_numbers(
     classes: int | None,
     shape: Sequence[int] | None,
     mirror: bool,
-    input: str | None,
 ) -> Dataset:
     ys = [_labels(users) for users in splits.values()]
     y, label_spec = read_targets(ys, [*places.values()], keys, classes)
@@ -104,8 +93,7 @@ def _from_numbers(
     rows = _rows([user for users in splits.values() for user in users], y, shape, encoding)
     spec = Spec(shape=rows.shape, mirror=mirror, encoding=encoding, **label_spec)
     row_classes = y if spec.target == "class" else None
-    dataset = Dataset.of(rows.loaded(), spec, rows.fingerprint(*per_row.values()), classes=row_classes, **per_row)
-    return _remembering(dataset, input)
+    return Dataset.of(rows.loaded(), spec, rows.fingerprint(*per_row.values()), classes=row_classes, **per_row)
 
 
 def _channels_last(stored: tuple[int, ...], wanted: Sequence[int] | None, place: str) -> tuple[int, ...] | None:

@@ -92,5 +92,6 @@ def test_a_table_that_lists_images(tmp_path, monkeypatch, content, keys, clients
     save(tmp_path, "p/a.png", (0, 0, 0))
     save(tmp_path, "p/b.png")
     dataset = images(write(tmp_path / "list.csv", content), **keys)
-    batch, _ = encoded(dataset)
+    batch, spec = encoded(dataset)
+    assert whole(read_unseen(tmp_path / "list.csv", spec))["x"].equal(batch["x"])
     assert (batch["x"][:, 0, 0, 0].tolist(), batch["y"].tolist(), dataset.client_names) == ([1, 0], [1, 0], clients)

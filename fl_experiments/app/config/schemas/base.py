@@ -68,6 +68,11 @@ def path() -> Any:
     return field(default=MISSING, metadata={"path": True})
 
 
+def mapping() -> Any:
+    """A dict whose keys are the user's own. It is kept as JSON text, so that it is one setting and not a section."""
+    return field(default=MISSING, metadata={"mapping": True})
+
+
 def role(own: KeyRole, declared: Any = None, inside: KeyRole | None = None, **exceptions: KeyRole) -> Any:
     """A field with a role in a sweep's table. A field without one has its section's role, or else is tuned.
 

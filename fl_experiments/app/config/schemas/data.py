@@ -7,6 +7,7 @@ from fl_experiments.app.config.schemas.base import (
     at_least,
     below_one,
     between,
+    mapping,
     one_of,
     option,
     path,
@@ -83,7 +84,7 @@ class FilesWithValidation(Files):
 @dataclass
 class Task:
     task: str | None = one_of("class", "multilabel", "regression")
-    label_map: Any = value()
+    label_map: Any = mapping()
     new_classes: str = one_of("refuse", "skip", "add")
 
 
