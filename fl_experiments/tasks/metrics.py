@@ -1,5 +1,7 @@
 """Metrics over a whole set. They agree with scikit-learn's, which take too long to import and to call each round."""
 
+import math
+
 import numpy as np
 
 
@@ -19,15 +21,19 @@ def area_under_roc(positive: np.ndarray, scores: np.ndarray) -> dict[str, float]
 
     A class's AUC is the chance that a positive scores above a negative, where a tie counts half.
     """
-    positives, areas = positive.sum(0), []
-    for column in np.flatnonzero((positives > 0) & (positives < len(positive))):
-        ranked, own = np.sort(scores[:, column]), scores[:, column][positive[:, column]]
-        if np.isnan(ranked[-1]):
-            return {"auc": np.nan}
-        below = (ranked.searchsorted(own).sum() + ranked.searchsorted(own, "right").sum()) / 2
-        # Among themselves, the positives make up len(own)² / 2 of that count.
-        areas.append((below - len(own) ** 2 / 2) / (len(own) * (len(ranked) - len(own))))
-    return {"auc": float(sum(areas) / len(areas))} if areas else {}
+    areas = []
+    # A copy with each class's scores side by side, which can be sorted in place and quickly.
+    for ranked, is_positive in zip(scores.T.copy(), positive.T, strict=True):
+        own = ranked[is_positive]
+        if 0 < (count := len(own)) < len(ranked):
+            ranked.sort()
+            own.sort()
+            if math.isnan(ranked[-1]):
+                return {"auc": math.nan}
+            below = int((ranked.searchsorted(own) + ranked.searchsorted(own, "right")).sum()) / 2
+            # Among themselves, the positives make up count² / 2 of that.
+            areas.append((below - count**2 / 2) / (count * (len(ranked) - count)))
+    return {"auc": sum(areas) / len(areas)} if areas else {}
 
 
 def mean_average_precision(positive: np.ndarray, scores: np.ndarray) -> dict[str, float]:

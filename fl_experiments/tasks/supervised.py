@@ -33,15 +33,16 @@ class Classification(Task):
         return columns
 
     def metrics(self, columns: Columns) -> dict[str, float]:
-        counted = columns["label"].numpy() >= 0
-        if not counted.any():
+        judged = columns["label"].numpy() >= 0
+        if not judged.any():
             return {}
+        counted = slice(None) if judged.all() else judged  # a slice copies nothing
         label = columns["label"].numpy()[counted]
         found = class_scores(label, columns["predicted"].numpy()[counted])
         probabilities = columns.get("class_probabilities", columns.get("scores"))
         if probabilities is None:
             return found
-        positive = label[:, None] == np.arange(self.spec.outputs)
+        positive = (np.arange(self.spec.outputs)[:, None] == label).T
         if "scores" in columns:
             found |= mean_average_precision(positive, columns["scores"].numpy()[counted])
         ranked = slice(1, None) if self.spec.outputs == 2 else slice(None)  # two classes have one curve
