@@ -45,7 +45,7 @@ class Pretrained(Backbone):
 
         if spec.encoding.get("tokenizer") in ("characters", "words"):
             raise InputError(f"{name} needs its own tokenizer. Remove data.tokenizer.")
-        self.tokenizer_name = spec.encoding.get("tokenizer", name)
+        self.tokenizer_name: str = spec.encoding.get("tokenizer", self.name)
         self.max_length = spec.encoding.get("max_length", TokenKeys.max_length)
         self.by_template = spec.encoding.get("form") == "template"
         try:

@@ -36,7 +36,7 @@ class Sequences(Task):
         parameters = inspect.signature(model.forward).parameters
         self.takes_lengths, self.recurrent = "lengths" in parameters, "state" in parameters
         self.labels_per_step = self.spec.labels_per_step
-        self.time_columns = ("x", "y") if self.labels_per_step else ("x",)
+        self.time_columns: tuple[str, ...] = ("x", "y") if self.labels_per_step else ("x",)
 
     @property
     def may_skip(self) -> bool:

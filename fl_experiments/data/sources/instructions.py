@@ -12,7 +12,7 @@ import torch
 
 from fl_experiments.data.dataset import Dataset, Spec, fingerprint
 from fl_experiments.data.files import chat_tokens
-from fl_experiments.data.files.chat_tokens import Tokens
+from fl_experiments.data.files.chat_tokens import Form, Tokens
 from fl_experiments.data.files.conversations import Message, read_messages, read_pairs
 from fl_experiments.data.files.labels import read_clients
 from fl_experiments.data.files.reading import suffix_of
@@ -65,11 +65,17 @@ def from_conversations(
     if loaded is not None:
         refuse_set(tokens, f"the tokenizer {tokens.tokenizer} has its own vocabulary", "max_vocabulary")
     chat_template = template and loaded is not None and loaded.chat_template
-    form = "template" if chat_template else "roles" if "messages" in columns else "pair"
+    form: Form = "template" if chat_template else "roles" if "messages" in columns else "pair"
     max_length = tokens.max_length if loaded is None else min(tokens.max_length, most_tokens(loaded))
-    saved = {"source": "text", "conversation": dict(columns), "form": form, "tokenizer": tokens.tokenizer}
-    saved |= {"max_length": max_length, "layout": asdict(tables[0].file_format)}
-    saved["suffix"] = suffix_of(Path(tables[0].file))
+    saved: dict[str, Any] = {
+        "source": "text",
+        "conversation": dict(columns),
+        "form": form,
+        "tokenizer": tokens.tokenizer,
+        "max_length": max_length,
+        "layout": asdict(tables[0].file_format),
+        "suffix": suffix_of(Path(tables[0].file)),
+    }
 
     usable, conversations, encoded = [], list[list[Message]](), list[Tokens]()
     for table in tables:
