@@ -114,7 +114,7 @@ def reaching_others() -> Iterator[None]:
         cause = str(error).strip().partition("\n")[0].partition(". ")[0].rpartition("] ")[2]
         raise RankError(
             f"Lost contact with another rank ({cause}). If that one failed, its own output says why. "
-            "The last checkpoint is intact: start all ranks again with resume= and the run's folder."
+            "To go on from the last checkpoint, start all ranks again with resume= and the run's folder."
         ) from error
 
 

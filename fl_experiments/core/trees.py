@@ -55,7 +55,7 @@ def _map(function: Callable[[Any], Any], tree: Any) -> Any:
         return {name: _map(function, item) for name, item in tree.items()}
     if isinstance(tree, list):
         return [_map(function, item) for item in tree]
-    if _has_branches(type(tree)):
+    if _has_branches(tree.__class__):
         return type(tree)(**{name: _map(function, getattr(tree, name)) for name in vars(tree)})
     return tree
 
@@ -69,13 +69,13 @@ def _zip(function: Callable[..., Any], trees: Sequence[Any]) -> Any:
         return {name: _zip(function, [tree[name] for tree in trees]) for name in first}
     if isinstance(first, list):
         return [_zip(function, items) for items in zip(*trees, strict=True)]
-    if _has_branches(type(first)):
+    if _has_branches(first.__class__):
         return type(first)(**{name: _zip(function, [getattr(tree, name) for tree in trees]) for name in vars(first)})
     return first
 
 
 @lru_cache
-def _has_branches(kind: type) -> bool:
+def _has_branches(kind: Any) -> bool:
     """A `Work` holds no array, and a dataclass that can be called is a loss."""
     return is_dataclass(kind) and not issubclass(kind, Work) and not issubclass(kind, Callable)  # type: ignore[arg-type]
 

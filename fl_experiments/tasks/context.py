@@ -120,7 +120,7 @@ class TrainingContext:
             self.layout.write(first)
             randomness.seed_torch(randomness.key(self.seed, "initial weights", number), self.device)
             frozen = {name: tensor.clone() for name, tensor in self.layout.frozen.items()}
-            for layer in layers:
+            for layer in (each for each in layers if each is not None):
                 layer.cpu()  # as for the first model, so that the draws are the same on every device
                 getattr(layer, "reset_parameters", lambda: None)()
                 layer.to(self.device)

@@ -160,7 +160,8 @@ class Federated(Trainer):
         if not counts.all():
             if not len(counted := np.flatnonzero(counts)):
                 return
-            ids, keys, trained, shares, drift = select([ids, keys, trained, shares, drift], counted)
+            ids, keys, drift = ids[counted], keys[counted], drift[counted]
+            trained, shares = select(trained, counted), select(shares, counted)
             update = self._update(server, trained)
         if self.settings.privacy:
             self._require_constant_buffers(trained)

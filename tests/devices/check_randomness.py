@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from fl_experiments import run
+from fl_experiments import InputError, run
 from fl_experiments.core import randomness
 from fl_experiments.engines import machine
 from tests.helpers import DEVICE, clients_of, trainer
@@ -29,6 +29,6 @@ class Noisy(nn.Linear):
         return super().forward(x + 1e-30 * torch.rand(4, device=x.device))
 
 
-def test_a_model_that_draws_on_the_device_is_not_stacked():
-    """Its clients would all get the same draw."""
-    assert trainer("", Noisy(4, 3), clients_of([9, 9])).setup.engine.name == "loop"
+def test_a_model_that_draws_on_the_device_is_seen_to_draw():
+    with pytest.raises(InputError, match="draws random numbers"):
+        trainer("engine=stacked", Noisy(4, 3), clients_of([9, 9]))
