@@ -2,6 +2,7 @@
 
 import math
 import pickle
+import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
@@ -27,13 +28,13 @@ TEXTS = (".txt", ".csv", ".tsv", ".dat")
 def read_arrays(path: Path) -> dict[str, Any]:
     """The arrays by name, with those in a dict, a struct or a group as `outer/inner`. An npy file is mapped."""
     refuse_other_format(path, "arrays")
-    if (suffix := suffix_of(path)) in TEXTS:
-        return {stem_of(path): _read_text_array(path)}
-    if suffix in HDF5:
+    if (suffix := suffix_of(path)) in HDF5:
         return _read_hdf5(path)
     if suffix == ".mat":
         return _read_matlab(path)
-    return dict(_flattened(read_numpy(path)))
+    if suffix in (".npy", ".npz") or zipfile.is_zipfile(path):
+        return dict(_flattened(read_numpy(path)))
+    return {stem_of(path): _read_text_array(path)}
 
 
 def read_numpy(path: Path) -> dict[str, Any]:
@@ -134,6 +135,8 @@ def _read_matlab(path: Path) -> dict[str, Any]:
 def _read_text_array(path: Path) -> np.ndarray:
     """A row on each line: numbers, or a single word."""
     table = read_table(path, FileFormat(header_row=0), [])
+    if table.is_sparse:
+        raise InputError(f"{path} is a LIBSVM file, which this source does not read. Use data=table.")
     first = [column[0].as_py() for column in table.columns.values()]
     parsed = {name: cells.numbers(table, name) for name in table.columns}
     has_header = any(words[0] and not words[1:].any() for _, words in parsed.values())

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from fl_experiments.data.files.array_files import BUNDLES, TEXTS, as_array, read_arrays
+from fl_experiments.data.files.array_marks import by_marks, marks_of_rows, with_marks_joined
 from fl_experiments.data.files.array_names import MEANINGS, meaning_of
 from fl_experiments.data.files.arrays import Part
 from fl_experiments.data.files.folders import (
     PATH_KEYS,
-    SPLIT_WORDS,
     File,
     files_by_split,
     name_unused,
@@ -75,7 +75,8 @@ def read_parts(paths: dict[str, Path], axes: Sequence[int] | None, **names: str 
         beside = [] if split in paths else [array for file in found["train"] for array in content[file]]
         groups = _groups([array for array in own + beside if split_of(array.name) == split])
         groups = groups or _groups([array for array in own if not split_of(array.name)])
-        groups = groups or (_groups(own) if len({split_of(array.name) for array in own}) == 1 else {})
+        if not groups and split != "train" and len({split_of(array.name) for array in own}) == 1:
+            groups = _groups(own)  # The key says what they are for, whatever their names do.
         if split in paths or groups:
             splits[split] = _complete(groups, own or beside, paths, split, [key for key in names if names[key]])
     advice = _ADVICE
@@ -92,7 +93,7 @@ def read_parts(paths: dict[str, Path], axes: Sequence[int] | None, **names: str 
         if groups
     ]
     name_unused(paths["train"], "arrays", list(dict.fromkeys(unused)), advice)
-    return _by_split_array(parts)
+    return by_marks(parts)
 
 
 def read_inputs(path: Path, axes: Sequence[int] | None, name: str | None = None) -> Part:
@@ -122,8 +123,8 @@ def _meanings_in(file: File, meanings: dict[str, tuple[str, ...]]) -> dict[str, 
 
 
 def _arrays_in(file: File, meanings: dict[str, tuple[str, ...]]) -> list[_Array]:
-    arrays, is_bundle = [], suffix_of(file.path) in BUNDLES
-    for name, value in read_arrays(file.path).items():
+    arrays, is_bundle, content = [], suffix_of(file.path) in BUNDLES, read_arrays(file.path)
+    for name, value in (with_marks_joined(content) if is_bundle else content).items():
         own = name.rpartition("/")[2]
         key, rank, rest = meaning_of(own, _meanings_in(file, meanings))
         if name.lower() == "split":
@@ -150,6 +151,11 @@ def _complete(groups: Groups, arrays: list[_Array], paths: dict[str, Path], spli
     """The groups that have inputs, labels and all that the user named. A split that the user gave must have one."""
     needed = {"x", "y", *(named if split == "train" else ())}
     complete = {name: group for name, group in groups.items() if needed <= group.keys()}
+    if not groups and split == "train" and any(array.key == "x" for array in arrays):
+        raise InputError(
+            f"{paths[split]} has inputs for testing or validation only. Name it in data.test_path or data.val_path, "
+            "and the training arrays in data.path."
+        )
     if not complete and split in paths:
         lacking = min(needed - {key for group in groups.values() for key in group} or {"y"}, key=[*MEANINGS].index)
         key = {"x": "data.input", "y": "data.label", "client": "data.client"}[lacking]
@@ -193,7 +199,7 @@ def _part(groups: Groups, path: Path, split: str, axes: Sequence[int] | None, cl
 def _one_group(group: dict[str, _Array], split: str, axes: Sequence[int] | None) -> Part:
     file = group["x"].file.path
     place = f"{file} ({split})" if split_of(group["x"].name) and suffix_of(file) in BUNDLES else str(file)
-    found = {key: as_array(array.value, f"{array.file.path}") for key, array in group.items()}
+    found = {key: as_array(array.value, f"{array.file.path}") for key, array in group.items() if key != "split"}
     is_typed = suffix_of(group.get("y", group["x"]).file.path) not in (".mat", *TEXTS)
     if not is_typed and "client" in found and found["client"].dtype.kind == "f" and not (found["client"] % 1).any():
         found["client"] = found["client"].astype(np.int64)
@@ -206,7 +212,8 @@ def _one_group(group: dict[str, _Array], split: str, axes: Sequence[int] | None)
     if suffix_of(file) == ".mat" and "y" in found and x.ndim and found["y"].ndim and len(x) != len(found["y"]):
         x, found["y"] = _rows_first(x, found["y"], place)
     check_sizes(place, x=x, **found)
-    return Part(place, x, marks=found.pop("split", None), split=split, is_typed=is_typed, **found)
+    marks = marks_of_rows(group["split"].value, len(x), file) if "split" in group else None
+    return Part(place, x, marks=marks, split=split, is_typed=is_typed, **found)
 
 
 def _rows_first(x: np.ndarray, y: np.ndarray, place: str) -> tuple[np.ndarray, np.ndarray]:
@@ -217,26 +224,3 @@ def _rows_first(x: np.ndarray, y: np.ndarray, place: str) -> tuple[np.ndarray, n
         return x, y
     log.info("%s: x has the shape %s, so its last axis is taken for the rows.", place, x.shape)
     return np.moveaxis(x, -1, 0), y if len(y) == x.shape[-1] else y.T
-
-
-def _by_split_array(parts: list[Part]) -> list[Part]:
-    """Part the training arrays by an array `split` of words such as train and test, if there is one."""
-    train = parts[0]
-    if train.marks is None:
-        return parts
-    words, codes = np.unique(train.marks.astype(str), return_inverse=True)
-    marks = np.array([SPLIT_WORDS.get(word.lower(), "") for word in words])[codes.ravel()]
-    if "" in marks or "train" not in marks or len(marks) != len(train.x):
-        name_unused(train.place, "arrays", ["split"], "To mark rows, it must hold the words train, val and test.")
-        return parts
-    found = {}
-    for split in PATH_KEYS:
-        if (chosen := marks == split).any():
-            arrays = {key: getattr(train, key) for key in ("x", "y", "client", "length")}
-            found[split] = replace(train, split=split, **{k: a[chosen] for k, a in arrays.items() if a is not None})
-    for part in parts[1:]:
-        name_unused(
-            train.place, "rows", [f"split={part.split}"] * (part.split in found), f"{part.place} replaces them."
-        )
-        found[part.split] = part
-    return [found[split] for split in PATH_KEYS if split in found]

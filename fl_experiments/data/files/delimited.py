@@ -93,7 +93,10 @@ def _delimiter(text: str, path: Path, file_format: FileFormat, wanted: Sequence[
         # Spaces also part the words of a text. They must give a header as wide as the rows, and come last.
         if matches and (delimiter != " " or (is_table and len(head[-position]) >= max(2, width - 1))):
             return matches, is_plain, delimiter != " ", is_full
-        return 0, is_table, sum(map(is_number, cells)) / len(cells) if is_table else 0
+        numbers = sum(map(is_number, cells)) / len(cells) if is_table else 0
+        if delimiter == " " and numbers < 0.5:  # Lines of text may happen to have equally many words.
+            return 0, is_table and [*wanted] != ["1"], -1
+        return 0, is_table, numbers
 
     return max("\t,;| " if ".tsv" in path.name.lower() else ",;\t| ", key=fit)
 

@@ -22,13 +22,14 @@ SPLIT_WORDS = {
 }
 PATH_KEYS = {"train": "data.path", "val": "data.val_path", "test": "data.test_path"}
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\dA-Z_]+|\d+")
+_JOINED = re.compile(r"^(?:([xy])(train|val|test)|(train|val|test)([xy]|labels?|images?))(?![a-z])", re.IGNORECASE)
 _NOTES = re.compile(r"readme|licen[cs]e|citation", re.IGNORECASE)
 
 
 @lru_cache(maxsize=1024)
 def words_of(name: str) -> tuple[str, ...]:
-    """The words and numbers in a name such as `X_train` or `trainImages2`, as they are written."""
-    return tuple(_WORD.findall(name))
+    """The words and numbers in a name such as `X_train`, `ytest` or `trainImages2`, as they are written."""
+    return tuple(_WORD.findall(_JOINED.sub(r"\1\3_\2\4", name)))
 
 
 @lru_cache(maxsize=1024)

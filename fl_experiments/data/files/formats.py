@@ -143,11 +143,27 @@ def _form(path: Path) -> str:
     return _ALL_FORMS.get(suffix_of(path), "delimited text")
 
 
+def holds_tables(path: Path) -> bool:
+    """Whether the file, or a file of the folder or pattern, has the extension of a table."""
+    return any(suffix_of(file.path) in FORMS for file in walk(path))
+
+
+def read_lines_by_split(paths: dict[str, Path], file_format: FileFormat, column: str) -> list[Table]:
+    """The lines of the text files of train, then of any of val and test. Each of several files is a client."""
+    found = files_by_split(paths, with_suffix((".txt",)), "text files")
+    tables = []
+    for (split, files), clients in zip(found.items(), as_clients(found).values(), strict=True):
+        parts = [read_lines(file.path, file_format, column) for file in files]
+        table = joined(parts, str(paths.get(split, paths["train"])), [column])
+        tables.append(replace(table, split=split, clients=clients))
+    return tables
+
+
 def read_lines(path: Path, file_format: FileFormat, column: str) -> Table:
     """A file's lines, empty ones included, as a table with one column."""
     refuse_other_format(path, "table")
     if path.is_dir() or is_pattern(path):
-        raise InputError(f"{path} stands for several files. Name one, or name a column of their tables in data.text.")
+        raise InputError(f"{path} stands for several files, but only one file of lines can be read here. Name one.")
     lines = [plain(line) for line in read_text(path, file_format.encoding).removesuffix("\n").split("\n")]
     return Table(str(path), {column: pa.array(lines, pa.large_string())}, np.arange(1, len(lines) + 1), file_format)
 

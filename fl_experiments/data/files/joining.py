@@ -104,9 +104,10 @@ def by_split_column(tables: list[Table], reserved: Sequence[str]) -> list[Table]
     parts = {split: replace(table.take(np.flatnonzero(marks == split)), split=split) for split in PATH_KEYS}
     log.info("Column '%s' marks the split: %s.", name, ", ".join(f"{len(parts[each]):,} {each}" for each in parts))
     for other in tables[1:]:
-        if len(parts[split := other.split or "test"]):
+        if len(parts[split := other.split or "test"]) and other.file != table.file:
             name_unused(table.file, "rows", [f"{name}={split}"], f"The {split} rows are those of {other.file}.")
-        parts[split] = other
+        own = _marks(other, name) if name in other.columns else None  # The same file may be given again.
+        parts[split] = other.take(np.flatnonzero(own == split)) if own is not None and split in own else other
     return [part for part in parts.values() if len(part)]
 
 

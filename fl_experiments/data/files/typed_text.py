@@ -52,6 +52,7 @@ def read_arff(text: str, path: Path) -> Table:
     """A column for each attribute. A nominal one holds categories, also if they are written as numbers."""
     from scipy.io import arff
 
+    text = re.sub(r"""('(?:[^'\\\n]|\\.)*'|"[^"\n]*")|(?<!\S)%.*""", r"\1", text)  # Comments may follow a row.
     lines = [line.strip() for line in text.split("\n")]
     text, rows = "\n".join(lines), _rows_of_data(text, "%@")
     if re.search(r"^(?:\{|@attribute\s.*\s(?:string|relational)$)", text, re.IGNORECASE | re.MULTILINE):

@@ -108,6 +108,11 @@ class UserReader:
         if isinstance(y, list) and y and isinstance(y[0], dict):  # Reddit's y holds facts about each comment.
             self.unused |= dict.fromkeys(f"y.{each}" for each in y[0] if each != self.label)
             y, key = ([row[self.label] for row in y], self.label) if self.label in y[0] else (None, None)
+        elif isinstance(y, list) and y and isinstance(y[0], list) and self.text_field == 0 and _has_words(y):
+            self.unused[key or "user_data_label"], y = (
+                None,
+                None,
+            )  # The next words, which a language model finds itself.
         if self.label not in (None, key):
             raise InputError(f"{place} has no '{self.label}' (data.label). Correct the name, or remove the key.")
         return None if y is None else _array(_values(y), place, "y")

@@ -57,6 +57,11 @@ def _from_folders(paths: dict[str, Path], roles: ColumnRoles, image_keys: ImageK
     found = read_image_folders(paths)
     places = [paths.get(split, f"{paths['train']} ({split})") for split in found]
     levels = [np.array([picture.levels for picture in pictures]) for pictures in found.values()]
+    if len(classes := set(levels[0][:, -1])) == 1:
+        raise InputError(
+            f"{places[0]}: all images lie in '{classes.pop()}', but training needs at least two classes. Put each "
+            "class in a folder of its own or, if a table lists the images and their labels, name that in data.path."
+        )
     y, label_spec = read_targets([names[:, -1] for names in levels], places, replace(roles, task="class"))
     clients = [names[:, 0] if names.shape[1] == 2 else None for names in levels]
     per_row = membership([*map(len, levels)], clients, places[0], [*found])

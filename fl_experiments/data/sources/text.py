@@ -13,7 +13,13 @@ import torch
 
 from fl_experiments.data.dataset import Dataset, Spec, fingerprint
 from fl_experiments.data.files.conversations import holds_lists, joined_texts
-from fl_experiments.data.files.formats import FORMS, read_lines, read_table, read_tables
+from fl_experiments.data.files.formats import (
+    holds_tables,
+    read_lines,
+    read_lines_by_split,
+    read_table,
+    read_tables,
+)
 from fl_experiments.data.files.labels import labelled_rows, read_clients, read_labels
 from fl_experiments.data.files.reading import PathLike, given_paths, paths_by_split, suffix_of
 from fl_experiments.data.files.table import Table, as_names, brief
@@ -41,13 +47,16 @@ def text(
     """The source `data=text`. Its arguments are the keys in conf/data/text.yaml."""
     paths, others = paths_by_split(path, test_path, val_path), as_names(roles.label) + as_names(roles.client)
     named = [*chain.from_iterable(conversation.columns(text).values()), *as_names(text)]
-    columns, is_table = named or ["text"], [suffix_of(file) in FORMS or file.is_dir() for file in paths.values()]
+    columns, is_table = named or ["text"], [*map(holds_tables, paths.values())]
     if named or others or all(is_table):
         tables = read_tables(given_paths(path, test_path), file_format, [*columns, *others], val_path)
-    else:
-        if not any(is_table):
-            refuse_set(file_format, f"{path} is read line by line", "delimiter", "decimal", "header_row", "sheet")
+    elif any(is_table):
         tables = [replace(_lines_or_table(file, file_format, columns), split=split) for split, file in paths.items()]
+    else:
+        refuse_set(
+            file_format, f"{path} is read line by line", "delimiter", "decimal", "header_row", "sheet", "comment"
+        )
+        tables = read_lines_by_split(paths, file_format, columns[0])
     return from_text_columns(tables, columns, roles, tokens, conversation)
 
 
@@ -65,7 +74,7 @@ def from_text_columns(
 
 
 def _lines_or_table(path: Path, file_format: FileFormat, columns: list[str], *table_suffixes: str | None) -> Table:
-    is_table = len(columns) > 1 or path.is_dir() or suffix_of(path) in (*FORMS, *table_suffixes)
+    is_table = len(columns) > 1 or holds_tables(path) or suffix_of(path) in table_suffixes
     return read_table(path, file_format, columns) if is_table else read_lines(path, file_format, columns[0])
 
 

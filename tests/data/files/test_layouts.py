@@ -147,6 +147,18 @@ def test_a_column_may_mark_the_split(tmp_path, column, marks):
     assert text(path, text="x").is_test.sum() == 1
 
 
+def test_each_file_of_lines_is_a_client(tmp_path):
+    for name, content in {"ann.txt": "a b\n\nc, d\n", "bob.txt": "e\n", "bob_test.txt": "f\n"}.items():
+        write(tmp_path / name, content)
+    dataset = text(tmp_path)
+    assert (dataset.client.tolist(), dataset.is_test.tolist()) == ([0, 0, 1, 1], [False, False, False, True])
+
+
+def test_lines_of_equally_many_words_are_not_cut_at_spaces(tmp_path):
+    [found] = read_tables([write(tmp_path / "t.txt", "a b 1\nc d 2\n")], FileFormat(header_row=0), ["1"])
+    assert found.columns["1"].to_pylist() == ["a b 1", "c d 2"]
+
+
 def test_labels_in_a_file_of_their_own(tmp_path):
     for split in ("train", "test"):
         pd.DataFrame(X, columns=["a", "b"]).to_csv(tmp_path / f"X_{split}.csv")

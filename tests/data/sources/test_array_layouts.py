@@ -48,6 +48,18 @@ def test_arrays_of_any_name_and_an_array_of_splits(tmp_path):
     assert (values(dataset)[0], dataset.is_test.sum()) == (X[[0, 1, 3, 2]].tolist(), 1)
 
 
+@pytest.mark.parametrize("marks", [{"is_test": [0, 0, 1, 0]}, {"train_mask": [1, 1, 0, 1]}, {"test_idx": [2]}])
+def test_flags_and_indices_keep_test_rows_out_of_training(tmp_path, marks):
+    np.savez(path := tmp_path / "t.npz", x=X, y=Y, **marks)
+    assert (values(arrays(path))[0], arrays(path).is_test.sum()) == (X[[0, 1, 3, 2]].tolist(), 1)
+
+
+def test_test_arrays_alone_do_not_train(tmp_path):
+    np.savez(path := tmp_path / "t.npz", x_test=X, y_test=Y)
+    with pytest.raises(InputError, match="for testing or validation only"):
+        arrays(path)
+
+
 @pytest.mark.parametrize("form", ["plain", "pickled", "npy"])
 def test_a_file_for_each_client(tmp_path, form):
     for split, client, rows in (("train", 0, [0, 1]), ("train", 1, [2]), ("test", 1, [3])):
@@ -92,6 +104,7 @@ def test_text_files_of_inputs_labels_and_subjects(tmp_path, caplog):
         {"X": X, "Y": Y + 1.0},
         {"fea": sparse.csc_matrix(X), "gnd": Y[:, None] + 1},
         {"data": {"features": X.T, "labels": np.array(["no", "yes"], object)[Y]}},
+        {"Xtrain": X[:2], "ytrain": Y[:2], "Xtest": X[2:], "ytest": Y[2:]},
         {"X": X.T, "Y": np.eye(2)[Y].T},
     ],
 )
