@@ -16,12 +16,12 @@ from fl_experiments.engines.machine import use_threads
 from fl_experiments.engines.stacked import layers, optimizers
 from fl_experiments.engines.stacked.engine import StackedEngine
 from fl_experiments.engines.stacked.front import front_length
-from fl_experiments.engines.stacked.kernels.availability import choose_kernels, operations
+from fl_experiments.engines.stacked.kernels.availability import KernelChoice, choose_kernels, operations
 from fl_experiments.engines.stacked.kernels.geometry import convolution_blocks
 from fl_experiments.engines.stacked.program import Program
 from fl_experiments.engines.stacked.safety import Unstackable
 from fl_experiments.engines.stacked.tracing import traced
-from fl_experiments.engines.stacked.trial import proven_programs
+from fl_experiments.engines.stacked.trial import agree, proven_programs
 from fl_experiments.engines.workload import Workload
 from fl_experiments.errors import InputError
 from fl_experiments.models.state import left_unchanged
@@ -36,6 +36,8 @@ CPU_STACKING_LIMIT = 100_000_000
 LARGEST_BLOCK = 2048
 REQUEST_BYTES = 128 << 20
 """The weights of a request on several cores. The more it holds, the less the cores wait for each other at its end."""
+MOST_TURNS = 8
+"""The parts of such a request for each core. More gain nothing."""
 COPIED_BYTES = 512 << 20
 """Weights and activations of a client up to which each core may have a copy of the module."""
 PYTHON_PRODUCTS = {"stacked": 1_000_000, "loop": 5_000_000}
@@ -84,14 +86,22 @@ def _stacked(
     if only_if_faster and context.device.type != "cpu" and fitting < 2:
         raise Unstackable("two clients do not fit the device's memory")
     is_large = context.device.type == "cpu" and (workload.products > CPU_STACKING_LIMIT or fitting < 2)
-    if only_if_faster and is_large and not (program and _gains_when_large(context, workload, program, chosen.taken)):
-        raise Unstackable("one client's step is large enough to keep a CPU busy")
 
+    def require_gain(program: Program | None, has_kernels: bool) -> None:
+        if only_if_faster and is_large and not (program and _gains_when_large(context, workload, program, has_kernels)):
+            raise Unstackable("one client's step is large enough to keep a CPU busy")
+
+    require_gain(program, chosen.taken)
     training, scoring = proven_programs(context, workload.rows, workload.sample)
+    if has_kernels := chosen.taken and training.path == "layers":
+        compiled = operations().with_kernels(training), operations().with_kernels(scoring)
+        if has_kernels := agree(context, (scoring, compiled[1]), workload.rows, workload.sample):
+            training, scoring = compiled
+        else:
+            chosen = KernelChoice(words="torch's, because the kernels gave this model other outputs")
+    require_gain(training, has_kernels)
     if training.path == "layers":
         chosen.announce()
-    if has_kernels := chosen.taken and training.path == "layers":
-        training, scoring = operations().with_kernels(training), operations().with_kernels(scoring)
     block = block or int(np.clip(fitting, 1 if has_kernels else 2, LARGEST_BLOCK))
     # Scoring keeps no gradient and frees each value after its last use, so four times the rows fit.
     engine = StackedEngine(context, training, scoring, block, 4 * room // workload.row_bytes)
@@ -137,7 +147,8 @@ def on_cores(engine: Engine, context: TrainingContext, workload: Workload, threa
 def request_size(context: TrainingContext, engine: AcrossCores) -> int:
     """The clients in a request for several cores."""
     by_memory = REQUEST_BYTES // (context.layout.weights.size * context.dtype.itemsize)
-    return min(engine.workers * max(engine.part, min(by_memory // engine.workers, 4 * engine.part + 8)), LARGEST_BLOCK)
+    for_a_worker = int(np.clip(by_memory // engine.workers, engine.part, MOST_TURNS * engine.part))
+    return min(engine.workers * for_a_worker, LARGEST_BLOCK)
 
 
 @cache

@@ -6,9 +6,8 @@ settings, and the parts are put together in order, so the result does not depend
 """
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import contextmanager
 from contextvars import copy_context
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
@@ -27,7 +26,7 @@ from fl_experiments.core.requests import CLIENT, Engine, Fit, Request, Score, Tr
 from fl_experiments.core.trees import join_columns, select
 from fl_experiments.core.updates import LazyUpdates, Updates
 from fl_experiments.engines.division import reunited
-from fl_experiments.engines.machine import use_threads
+from fl_experiments.engines.machine import use_threads, with_threads
 
 Result = TypeVar("Result")
 
@@ -55,28 +54,29 @@ class AcrossCores:
         self.idle: SimpleQueue[Engine] = SimpleQueue()
         for each in engine.for_workers(workers):
             self.idle.put(each)
-        self.draws = False
-        """Whether the user's code draws from a generator that all threads share, so that the order of parts counts."""
+        self.in_turn = False
+        """Whether parts are served one after another, since the user's code draws from a generator that all share."""
 
     def fit(self, request: Fit) -> Trained:
         if len(request) == 1 or not self.engine.is_divisible(request):
-            with self._all_threads():
+            with with_threads(self.threads):
                 return self.engine.fit(request)
         spans = self._spans(request)
         results = self._serve(lambda engine, part: engine.fit(part), [select(request, span) for span in spans])
         start = request.start.weights
-        weights: Any = (
-            torch.cat([each.weights for each in results]) if start.stride(0) else _Parts(start[0], results, self._map)
+        is_one_model = start.stride(0) == 0  # expanded for all clients
+        weights = (
+            _Parts(start[0], results, self._map) if is_one_model else torch.cat([each.weights for each in results])
         )
         others = [with_fields(each, weights=start[span, :0]) for each, span in zip(results, spans, strict=True)]
         whole = reunited([np.arange(len(request))], others)
-        return with_fields(whole, weights=weights, path=f"{whole.path}, on {self.workers} cores")
+        return with_fields(whole, weights=weights, path=whole.path + f", on {self.workers} cores" * (not self.in_turn))
 
     def score(self, request: Score) -> Columns:
         """One model's batches are cut into runs, and several models into parts."""
         plan = request.plan
         if plan.steps.sum() < 2 or not self.engine.is_divisible(request):
-            with self._all_threads():
+            with with_threads(self.threads):
                 return self.engine.score(request)
         if len(request) == 1:
             bounds = np.unique(plan.steps[0] * np.arange(2 * self.workers + 1) // (2 * self.workers))
@@ -88,7 +88,8 @@ class AcrossCores:
             spans = self._spans(request)
             parts, firsts = [select(request, span) for span in spans], [span.start for span in spans]
         found = self._serve(lambda engine, part: engine.score(part), parts)
-        return join_columns([each and each | {CLIENT: each[CLIENT] + n} for each, n in zip(found, firsts, strict=True)])
+        pairs = zip(found, firsts, strict=True)
+        return join_columns([columns | {CLIENT: columns[CLIENT] + first} for columns, first in pairs if columns])
 
     def _spans(self, request: Request) -> list[slice]:
         """Runs of clients with about equal numbers of steps, as many for each worker."""
@@ -110,14 +111,17 @@ class AcrossCores:
             finally:
                 self.idle.put(engine)
 
-        if not self.draws:
-            generators = GlobalGenerators()
+        generators = GlobalGenerators()
+        if not self.in_turn:
             results = self._map(serve, parts)
             if not generators.have_moved():
                 return results
-            self.draws = True
+            self.in_turn = True
             generators.restore()
-        return [self._map(lambda part: call(self.engine, part), [part])[0] for part in parts]
+        results = [self._map(lambda part: call(self.engine, part), [part])[0] for part in parts]
+        if self.name == "loop":  # it seeds them for each client, which its workers do not
+            generators.restore()
+        return results
 
     def _map(self, function: Callable[[Any], Result], items: Sequence[Any]) -> list[Result]:
         """The function of each item, computed by the workers. The first item's error is raised, once all have ended."""
@@ -133,15 +137,6 @@ class AcrossCores:
             return [each.result() for each in coming]
         finally:
             wait([each for each in coming if not each.cancel()])
-
-    @contextmanager
-    def _all_threads(self) -> Iterator[None]:
-        before = torch.get_num_threads()
-        use_threads(self.threads)
-        try:
-            yield
-        finally:
-            use_threads(before)
 
 
 @cache

@@ -94,6 +94,17 @@ def use_threads(count: int) -> None:
         torch.set_num_threads(count)
 
 
+@contextmanager
+def with_threads(count: int) -> Iterator[None]:
+    """`use_threads` for a while."""
+    before = torch.get_num_threads()
+    use_threads(count)
+    try:
+        yield
+    finally:
+        use_threads(before)
+
+
 def keep_freed_memory(model_bytes: int) -> None:
     """glibc hands large freed blocks back to the system, and every round would fault them in again.
 

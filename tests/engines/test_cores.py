@@ -6,7 +6,9 @@ import threading
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from fl_experiments.algorithms import FedAvg, Objective
 from fl_experiments.app.run.build import PythonParts, build
@@ -85,7 +87,7 @@ def test_a_request_is_cut_into_runs_of_even_work():
     "overrides", ["algo=fedprox optimizer=adam", "bptt.mode=streaming bptt.length=4", "model.dropout=0.5"]
 )
 def test_copies_of_a_sequence_model_give_the_loops_numbers_and_masks(verses, overrides):
-    assert not cores_of(both(f"{verses} model.hidden=[6] {overrides}")).draws
+    assert not cores_of(both(f"{verses} model.hidden=[6] {overrides}")).in_turn
 
 
 def test_scheduled_sampling_stays_on_one_core(verses):
@@ -128,6 +130,16 @@ class SometimesNoisy(Plain):
         return x + torch.randn_like(x) if self.training and len(x) > 5 else x
 
 
+class Recomputing(Plain):
+    def between(self, x):
+        return checkpoint(lambda x: F.dropout(x, 0.5, self.training).tanh(), x, use_reentrant=False)
+
+
+class AlwaysDropping(Plain):
+    def between(self, x):
+        return F.dropout(x, 0.5)
+
+
 class Drawing(Plain):
     def between(self, x):
         return x * random.random() if self.training else x
@@ -148,11 +160,13 @@ class Locking(Plain):
         self.lock = threading.Lock()
 
 
-@pytest.mark.parametrize("model", [Plain, Closing, Noisy, SometimesNoisy, Drawing, Remembering, Locking])
+@pytest.mark.parametrize(
+    "model", [Plain, Closing, Noisy, SometimesNoisy, Recomputing, AlwaysDropping, Drawing, Remembering, Locking]
+)
 def test_only_a_module_that_copies_can_stand_for_takes_several_cores(model):
     made = both("optimizer=rmsprop", data=clients_of(SIZES), model={"_target_": f"{__name__}.{model.__name__}"})
     assert bool(cores_of(made)) == (model in (Plain, Closing, Noisy, SometimesNoisy))
-    assert bool(cores_of(made) and cores_of(made).draws) == (model is SometimesNoisy)
+    assert bool(cores_of(made) and cores_of(made).in_turn) == (model is SometimesNoisy)
 
 
 class Failing(FedAvg):

@@ -28,6 +28,25 @@ def test_the_numbers_are_the_loops(overrides, is_kept):
     assert any("frozen front" in path for path in stacked.paths) == is_kept
 
 
+class Reshaping(nn.Module):
+    def __init__(self, way):
+        super().__init__()
+        self.way, self.front, self.head = way, nn.Conv2d(1 if way == "frames" else 2, 3, 3), nn.LazyLinear(3)
+        self(torch.zeros(2, 2, 8, 8))
+
+    def forward(self, x):
+        if self.way == "frames":
+            return self.head(self.front(x.view(-1, 1, 8, 8)).relu().view(-1, 216))
+        return self.head(nn.functional.adaptive_avg_pool2d(self.front(x), 1).squeeze().relu())
+
+
+@pytest.mark.parametrize("way", ["frames", "squeezed"])
+def test_a_front_whose_first_axis_is_not_always_the_rows(way):
+    module, data = Reshaping(way), clients_of([20, 10], (2, 8, 8))
+    settings = "params.freeze=[front.*] data.val_fraction=0 data.test_fraction=0"
+    assert_same_model(*(trained(f"{settings} engine={each}", 1, module, data) for each in ("loop", "stacked")))
+
+
 def test_later_rounds_do_not_run_the_front(monkeypatch):
     made = trained(f"{FROZEN} device.dtype=float32", 1, data=IMAGES)
     made.evaluate(1)

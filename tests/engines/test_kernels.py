@@ -172,6 +172,25 @@ def test_the_engines_agree_with_kernels_and_padded_rows(overrides, model, path):
     assert stacked.evaluate(2).metrics == pytest.approx(loop.evaluate(2).metrics, abs=1e-4)
 
 
+@pytest.mark.parametrize(
+    "change",
+    [{"padding": (1, 1)}, {"stride": 2}, {"padding": (1,)}, {"weight": nn.Parameter(torch.ones(4, 2, 2, 3) / 9)}],
+)
+def test_a_convolution_that_was_edited_after_it_was_made(change):
+    layer = nn.Conv2d(1 if "weight" in change else 2, 4, 3)
+    for name, value in change.items():
+        setattr(layer, name, value)
+    module = nn.Sequential(layer, nn.ReLU(), nn.MaxPool2d(2), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, 3))
+    loop, stacked = (trained(each, 1, module, IMAGES) for each in ("engine=loop device.dtype=float32", KERNELS))
+    assert stacked.setup.engine.engine.has_kernels
+    assert_same_model(loop, stacked, 1e-5)
+
+
+def test_kernels_that_give_other_outputs_are_not_taken(monkeypatch):
+    monkeypatch.setattr(operations.forward, "run", lambda shape, x, weight, bias, y, winners: y.fill(1))
+    assert not trainer(f"{KERNELS} model=lenet", data=IMAGES).setup.engine.engine.has_kernels
+
+
 def test_both_blocks_of_functions_are_found_and_one_with_a_second_reader_is_not():
     class Skipping(Functions):
         def forward(self, x):
@@ -180,6 +199,27 @@ def test_both_blocks_of_functions_are_found_and_one_with_a_second_reader_is_not(
 
     programs = (trainer("", model(), IMAGES).setup.engine.engine.training for model in (Functions, Skipping))
     assert [len(convolution_blocks(program)) for program in programs] == [2, 0]
+
+
+class InPlace(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.weight, self.bias = nn.Linear(4, 5), nn.Parameter(torch.eye(3, 5)), nn.Parameter(torch.ones(1))
+
+    def forward(self, x):
+        F.dropout(x := self.first(x), 1.0, self.training, inplace=True)
+        return F.linear(x, self.weight, self.bias)
+
+
+class OneBias(InPlace):
+    def forward(self, x):
+        return F.linear(self.first(x), self.weight, self.bias)
+
+
+@pytest.mark.parametrize("model", [InPlace, OneBias])
+def test_functions_that_are_not_quite_a_layer(model):
+    module, data = model(), clients_of([5, 12])
+    assert_same_model(*(trained(f"engine={engine}", 1, module, data) for engine in ("loop", "auto")))
 
 
 def test_a_run_with_kernels_dropout_and_cores_resumes_exactly_and_equals_one_without(tmp_path, monkeypatch):

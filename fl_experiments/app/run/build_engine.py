@@ -61,7 +61,9 @@ def build_engine(
     has_kernels = isinstance(engine, StackedEngine) and engine.has_kernels
     side_by_side = cohort if isinstance(engine, StackedEngine | CopyingLoop) else 1
     threads = machine.threads or fixed.get("threads") or machine.threads_for(workload.products * side_by_side)
-    engine = on_cores(engine, context, workload, threads := from_first(threads), min(cohort, block or cohort))
+    engine = on_cores(
+        engine, context, workload, threads := from_first(threads), min(cohort, block or cohort, most_clients)
+    )
     own_block = request_size(context, engine) if isinstance(engine, AcrossCores) else engine.block
     engine.block = min(block or own_block, most_clients)
     # A run of 0 rounds had no horizon.

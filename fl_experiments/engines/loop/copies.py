@@ -2,11 +2,12 @@
 
 import threading
 from collections.abc import Collection
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from fl_experiments.core.loss import Batch
@@ -26,19 +27,19 @@ _drawing = threading.Lock()
 class CopyingLoop(LoopEngine):
     """A loop engine whose module is known to train as its copies do."""
 
-    def __init__(self, context: TrainingContext, block: int | None, draws: Collection[Any]) -> None:
+    def __init__(self, context: TrainingContext, block: int | None, random_functions: Collection[Any]) -> None:
         super().__init__(context, block)
-        self.draws = draws
+        self.random_functions = random_functions
 
     def for_workers(self, count: int) -> list[Engine]:
-        return [_Worker(self.context, self.draws, warns=number == 0) for number in range(count)]
+        return [_Worker(self.context, self.random_functions, warns=number == 0) for number in range(count)]
 
     def is_divisible(self, request: Request) -> bool:
         return not (isinstance(request, Fit) and request.sampling_rate)
 
 
 def copying_loop(context: TrainingContext, batch: Batch, block: int | None) -> CopyingLoop | None:
-    """Watch the module on a batch. None if it holds a hook, keeps a state of its own, or draws other than by torch."""
+    """Watch the module on a batch. None if it holds a hook, keeps a state of its own, or draws as no worker can."""
     module, finder = context.module, _FindDraws()
     if not context.task.is_built_in or hooked_part(module) or HiddenState(module).unknown:
         return None
@@ -46,15 +47,39 @@ def copying_loop(context: TrainingContext, batch: Batch, block: int | None) -> C
         faithful_copy(module, shared=(*module.parameters(), *module.buffers()))
     except InputError:
         return None
-    for training in (True, False):
+    for training in (False, True):
         with left_unchanged(module) as state, torch.no_grad():
             module.train(training)
             generators = GlobalGenerators()
             with batch_norm_guarded(module), finder:
-                context.task.forward(module, {name: column.clone() for name, column in batch.items()})
-            if state.changed() or generators.have_moved():
+                context.task.forward(module, _cloned(batch))
+            if state.changed() or generators.have_moved() or (finder.found and not training):
                 return None
+    if finder.found:  # activation checkpointing, for one, draws again from the global generator in the backward pass
+        own = _OwnDraws(finder.found)
+        expected = _gradients(context, batch, torch.default_generator, nullcontext())
+        if not all(map(torch.equal, expected, _gradients(context, batch, own.generator, own))):
+            return None
     return CopyingLoop(context, block, finder.found)
+
+
+def _cloned(batch: Batch) -> Batch:
+    return {name: column.clone() for name, column in batch.items()}
+
+
+def _gradients(
+    context: TrainingContext, batch: Batch, generator: torch.Generator, draws: AbstractContextManager[Any]
+) -> list[Tensor]:
+    """Of a training step whose draws come from this generator."""
+    module, tensors = context.module, context.layout.weights.tensors
+    with left_unchanged(module), batch_norm_guarded(module.train()), torch.enable_grad():
+        torch.default_generator.manual_seed(0)
+        generator.manual_seed(1)
+        with draws:
+            context.task.training_loss(context.task.forward(module, _cloned(batch)), batch).total.sum().backward()
+        found = [tensor.grad.to_dense() for tensor in tensors if tensor.grad is not None]
+        module.zero_grad()
+    return found
 
 
 class _FindDraws(TorchFunctionMode):
@@ -94,12 +119,12 @@ class _OwnDraws(TorchFunctionMode):
 
 
 class _Worker(LoopEngine):
-    def __init__(self, context: TrainingContext, draws: Collection[Any], warns: bool) -> None:
+    def __init__(self, context: TrainingContext, random_functions: Collection[Any], warns: bool) -> None:
         module: Any = faithful_copy(context.module, shared=tuple(context.layout.frozen.values()))
         if hasattr(module, "sampling_rate"):  # as the workers' requests will have it
             module.sampling_rate = 0.0
         super().__init__(replace(context, module=module))
-        self.own_draws = _OwnDraws(draws)
+        self.own_draws = _OwnDraws(random_functions)
         self.learner.seed, self.learner.warned = self.own_draws.generator.manual_seed, not warns
 
     def fit(self, request: Fit) -> Trained:

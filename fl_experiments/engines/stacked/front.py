@@ -13,6 +13,7 @@ from fl_experiments.core.requests import Request
 from fl_experiments.core.transfer import uploaded
 from fl_experiments.data.rows import Rows, TensorRows
 from fl_experiments.engines.feed import prepared
+from fl_experiments.engines.machine import with_threads
 from fl_experiments.engines.stacked import layers
 from fl_experiments.engines.stacked.layers import Mode
 from fl_experiments.engines.stacked.program import Program
@@ -32,15 +33,31 @@ def front_length(context: TrainingContext, program: Program) -> int:
     as_they_are = type(task).prepare is Task.prepare and type(task).forward is Task.forward and task.crop is None
     if program.path != "layers" or not (task.is_built_in and as_they_are):
         return 0
-    length, has_weights = 0, False
+    cuts, has_weights = [], False
     for count, op in enumerate(program.ops[:-1], start=1):
         moves = op.rule is layers.dropout or (op.rule is layers.batch_norm and "weight" not in op.tensors)
         if (moves and program.training) or not trainable.isdisjoint(op.tensors.values()):
             break
         has_weights |= op.layer is not None and bool(op.tensors)
         if has_weights and op.rule and all(min(later.inputs, default=count) >= count for later in program.ops[count:]):
-            length = count
-    return length
+            cuts.append(count)
+    return next((cut for cut in reversed(cuts) if _gives_rows(context, program.with_ops(program.ops[:cut]))), 0)
+
+
+@torch.no_grad()
+def _gives_rows(context: TrainingContext, front: Program) -> bool:
+    """Whether the value has one entry for each row. A model may fold time or frames into that axis on the way."""
+    spec, shapes = context.task.spec, set()
+    for rows in (3, 5):
+        x = torch.zeros(
+            1, rows, *spec.shape, dtype=torch.long if spec.vocabulary else context.dtype, device=context.device
+        )
+        try:
+            value = front(front.bind({}, 1), Mode(1), x)
+        except (RuntimeError, ValueError, IndexError):
+            return False
+        shapes.add(value.shape[2:] if value.shape[:2] == (1, rows) else None)
+    return len(shapes) == 1 and None not in shapes
 
 
 class FrozenFront:
@@ -81,7 +98,7 @@ class _FrontRows(Rows):
     def __init__(self, front: FrozenFront, source: Rows) -> None:
         self.context, self.program, self.source = front.context, front.program, source
         self.bound, self.known = front.program.bind(front.buffers, 1), np.zeros(len(source), bool)
-        example = self._computed(np.zeros(1, np.int64))
+        example = self._computed(np.zeros(ROWS_AT_ONCE, np.int64))
         self.fits = len(source) * example["x"][0].nbytes <= MOST_BYTES
         count = len(source) * self.fits
         self.kept = TensorRows({name: each.new_empty(count, *each.shape[1:]) for name, each in example.items()})
@@ -102,5 +119,5 @@ class _FrontRows(Rows):
     @torch.no_grad()
     def _computed(self, rows: np.ndarray) -> Batch:
         batch = prepared(self.context, self.source.take(rows), None, training=False)
-        with self.context.autocast():
+        with self.context.autocast(), with_threads(1):  # several would round a row by its place in the batch
             return batch | {"x": self.program(self.bound, Mode(1), batch["x"][None])[0]}

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -78,6 +79,17 @@ def convolution(layer: Any, mode: Mode, own: Own, x: Tensor) -> Tensor:
     weight, bias = own["weight"].flatten(0, 1), own["bias"].flatten() if "bias" in own else None
     settings = layer.stride, layer.padding, layer.dilation, layer.groups * len(x)
     return as_groups(lambda grouped: convolve(grouped, weight, bias, *settings), x)
+
+
+def as_it_runs(layer: Any) -> nn.Conv2d:
+    """A 2-d convolution without weights whose attributes all say what `layer` does.
+
+    torch reads only a layer's weight, stride, padding and dilation. If a user has replaced one, the others are stale.
+    """
+    stride, dilation = (tuple(np.broadcast_to(each, 2).tolist()) for each in (layer.stride, layer.dilation))
+    padding = layer.padding if isinstance(layer.padding, str) else tuple(np.broadcast_to(layer.padding, 2).tolist())
+    outputs, inputs, *size = layer.weight.shape
+    return nn.Conv2d(inputs, outputs, tuple(size), stride, padding, dilation, device="meta")
 
 
 def has_small_patches(layer: Any) -> bool:

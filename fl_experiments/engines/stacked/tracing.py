@@ -37,8 +37,8 @@ _AS_LAYER: dict[Any, Callable[..., nn.Module]] = {
     ),
     F.avg_pool2d: nn.AvgPool2d,
     F.adaptive_avg_pool2d: nn.AdaptiveAvgPool2d,
-    F.dropout: lambda p=0.5, training=True, inplace=False: nn.Dropout(p if training else 0),
-    F.dropout2d: lambda p=0.5, training=True, inplace=False: nn.Dropout2d(p if training else 0),
+    F.dropout: lambda p=0.5, training=True, inplace=False: nn.Dropout(p if training else 0, inplace),
+    F.dropout2d: lambda p=0.5, training=True, inplace=False: nn.Dropout2d(p if training else 0, inplace),
 }
 """Functions and methods that are a layer under another name."""
 
@@ -117,6 +117,8 @@ def _with_own_tensors(
     if tensors["weight"].dim() != (2 if node.target is F.linear else 4):
         return None
     outputs, reads, *size = tensors["weight"].shape
+    if "bias" in tensors and tensors["bias"].shape != (outputs,):
+        return None
     layer: nn.Module = (
         nn.Conv2d(reads * settings.get("groups", 1), outputs, size, **settings, device="meta")
         if size
@@ -165,7 +167,7 @@ def _holds_tensors(value: Any) -> bool:
 def _pooling_first(ops: list[Op]) -> list[Op]:
     """Max-pooling, ReLU and the dropout of whole channels commute. In this order the last two have the least to do."""
     readers, order = Counter(position for op in ops for position in op.inputs), [nn.MaxPool2d, nn.ReLU, nn.Dropout2d]
-    for value in [*range(1, len(ops))] * 2:
+    for value in [*range(1, len(ops))] * 2:  # two passes of swapping neighbours sort any three
         first, second = ops[value - 1], ops[value]
         ranks = [order.index(type(op.layer)) for op in (first, second) if op.rule and type(op.layer) in order]
         if len(ranks) == 2 and ranks[0] > ranks[1] and second.inputs == (value,) and readers[value] == 1:

@@ -64,6 +64,15 @@ def proven_programs(context: TrainingContext, rows: Rows, sample: np.ndarray) ->
     raise Unstackable(f"the model runs neither on stacked layers nor through vmap ({reason})")
 
 
+@torch.no_grad()
+def agree(context: TrainingContext, programs: tuple[Program, Program], rows: Rows, sample: np.ndarray) -> bool:
+    """Whether two scoring programs give the same outputs, as one with kernels and the proven one must."""
+    tensors, batch = _perturbed(context.module, clients=2), sample_batch(context, rows, np.resize(sample, 6))
+    outputs = (run_task(context, each, each.bind(tensors, 2), Mode(2), batch) for each in programs)
+    first, second = map(_by_row, outputs)
+    return first.shape == second.shape and bool((first - second).norm() <= TOLERANCES[torch.float32] * first.norm())
+
+
 def _first_sentence(error: Exception) -> str:
     return str(error).strip().split("\n")[0].split(". ")[0] or type(error).__name__
 

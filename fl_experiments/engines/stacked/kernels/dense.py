@@ -48,6 +48,7 @@ class Moving:
         if self.nesterov:
             away = away if self.toward is None else away.clone()
             self.tensor.add_(self.velocity, alpha=-self.momentum)
+        # The velocity is multiplied by the momentum next, so what joins it now is divided by that.
         if self.toward is not None:
             self.velocity.addcmul_(away, self.toward, value=-1 / self.momentum)
         if self.shift is not None:

@@ -33,10 +33,11 @@ def with_kernels(program: Program) -> Program:
             ops[number] = replace(op, run=partial(op.run, masks=_masks))
         elif op.rule is layers.linear:
             ops[number] = replace(op, descend=_descend)
-        elif is_plain_convolution(op) and layers.has_small_patches(op.layer):  # its output lies as a kernel reads it
-            ops[number] = replace(op, run=partial(layers.convolution_by_patches, op.layer))
+        elif is_plain_convolution(op) and layers.has_small_patches(layer := layers.as_it_runs(op.layer)):
+            ops[number] = replace(op, run=partial(layers.convolution_by_patches, layer))  # it lies as a kernel reads it
     for first in convolution_blocks(program):
-        shapes = cache(partial(geometry_of, ops[first].layer, ops[first + 1].layer, lanes=LANES, tile=TILE))
+        layer, pooling = layers.as_it_runs(ops[first].layer), ops[first + 1].layer
+        shapes = cache(partial(geometry_of, layer, pooling, lanes=LANES, tile=TILE))
         ops[first] = replace(ops[first], run=partial(_block, shapes))
         ops[first + 1 : first + 3] = [passing_on(*op.inputs) for op in ops[first + 1 : first + 3]]
     return program.with_ops(ops)
@@ -57,11 +58,15 @@ def compile_all() -> None:
     _masks(torch.ones(1, 1, dtype=torch.long), "", 0.5, 2.0, 4, torch.float32)
 
 
-def _array(tensor: Tensor) -> np.ndarray:
-    return tensor.detach().contiguous().numpy()
+def _array(tensor: Tensor, *axes: int) -> np.ndarray:
+    """Contiguous, perhaps with its axes in another order. By NumPy, since each torch call hands over Python's lock."""
+    values = (tensor.detach() if tensor.requires_grad and torch.is_grad_enabled() else tensor).numpy()
+    return np.ascontiguousarray(values.transpose(axes) if axes else values)
 
 
 def _block(shapes: Any, mode: Mode, own: Own, x: Tensor) -> Tensor:
+    if x.shape[2] != own["weight"].shape[2]:  # the kernels do not check their bounds
+        raise RuntimeError(f"A convolution of {own['weight'].shape[2]} channels was given {x.shape[2]}.")
     bias = own["bias"] if "bias" in own else x.new_zeros(own["weight"].shape[:2])
     return _Block.apply(x, own["weight"], bias, shapes(x.shape[3:]))
 
@@ -71,7 +76,7 @@ class _Block(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, shape: Geometry) -> Tensor:
-        images, filters = _array(x.permute(0, 1, 3, 4, 2)), _array(weight)
+        images, filters = _array(x, 0, 1, 3, 4, 2), _array(weight)
         sizes = (*x.shape[:2], shape.height, shape.width, shape.channels)
         y, winners = np.empty((2, x.shape[0] * x.shape[1] * len(shape.windows) * shape.channels + LANES), np.float32)
         forward.run(shape, images.ravel(), filters.ravel(), _array(bias).ravel(), y, winners)
@@ -85,7 +90,7 @@ class _Block(torch.autograd.Function):
         (shape, images, filters, winners), wanted = ctx.saved, ctx.needs_input_grad[0]
         at_weight, at_bias = np.empty_like(filters), np.zeros(filters.shape[:2], np.float32)
         at_input = np.empty_like(images if wanted else images[:0])
-        arrays = images, filters, winners, _array(at_output.permute(0, 1, 3, 4, 2)), at_weight, at_bias, at_input
+        arrays = images, filters, winners, _array(at_output, 0, 1, 3, 4, 2), at_weight, at_bias, at_input
         backward.run(shape, *(each.ravel() for each in arrays))
         for_input = torch.from_numpy(at_input.transpose(0, 1, 4, 2, 3)) if wanted else None
         return for_input, torch.from_numpy(at_weight), torch.from_numpy(at_bias), None
