@@ -37,6 +37,7 @@ def test_what_it_holds(original):
         if path.is_file() and "tfevents" not in path.name
     }
     assert files - {".lock"} == {
+        "split.csv",
         *("result.json", "metrics.jsonl", "model.safetensors", "config.json", "clients.csv", "run.log"),
         *(f".hydra/{name}.yaml" for name in ("config", "hydra", "overrides")),
         *(f"checkpoints/{name}.safetensors" for name in ("latest", "previous", "best")),

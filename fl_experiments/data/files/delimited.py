@@ -4,6 +4,7 @@ import logging
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
@@ -35,6 +36,8 @@ log = logging.getLogger(__name__)
 DELIMITERS = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";"}
 LONGEST_ROW = 1 << 26
 """In bytes."""
+QUICK_BLOCK = 1 << 22
+"""The bytes that one thread parses at a time."""
 QUOTED = '"[^"]*(?:""[^"]*)*"'
 """The pattern of a cell in quotes, inside which a quote is doubled."""
 
@@ -166,15 +169,19 @@ def _blocks(text: str, delimiter: str, width: int, path: Path) -> Iterator[Block
             pa.BufferReader(content),
             options,
             csv.ParseOptions(
-                delimiter=delimiter, newlines_in_values=True, ignore_empty_lines=False, invalid_row_handler=handler
+                delimiter=delimiter,
+                newlines_in_values=bool(handler),
+                ignore_empty_lines=False,
+                invalid_row_handler=handler,
             ),
             csv.ConvertOptions(column_types=dict.fromkeys(names, pa.large_string()), check_utf8=False),
         )
 
     content = text.encode()
-    try:
-        table = parse(csv.ReadOptions(column_names=names), None)
-    except pa.ArrowInvalid:  # Some rows have another width, or are very long. Threads would lose their numbers.
+    table = None
+    with suppress(pa.ArrowInvalid):  # Threads need rows of one width, each on a line of its own.
+        table = parse(csv.ReadOptions(column_names=names, block_size=QUICK_BLOCK), None)
+    if table is None or len(table) != content.count(b"\n"):
         table = parse(csv.ReadOptions(column_names=names, block_size=LONGEST_ROW, use_threads=False), set_aside)
     skipped = np.fromiter(chain.from_iterable(others.values()), np.int64)
     yield np.delete(np.arange(1, len(table) + len(skipped) + 1), skipped - 1), table.columns
