@@ -28,9 +28,16 @@ Trial = tuple[float, float, int]
 def product(workload: dict[str, Any], threads: int, rounds: int) -> Trial:
     """The real command, with its default logging, checkpoints and threads.
 
-    Unless the workload says otherwise, start-up and evaluation are taken off. A sweep's jobs overlap, so its time is
-    that of the whole call, with its start and its report.
+    Unless the workload says otherwise, start-up and evaluation are taken off. A sweep's jobs overlap, so there that is
+    done by the clock: the time of the same sweep with one round stands for them.
     """
+    seconds, accuracy, threads = _command(workload, rounds)
+    if "-m" in workload["words"] and rounds > 1:
+        seconds = (seconds - _command(workload, 1)[0]) * rounds / (rounds - 1)
+    return seconds, accuracy, threads
+
+
+def _command(workload: dict[str, Any], rounds: int) -> Trial:
     from fl_experiments import load_results
     from fl_experiments.app.cli import main
 

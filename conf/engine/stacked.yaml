@@ -1,4 +1,4 @@
 # Many clients as one computation.
 defaults: [stacked_schema]
 block: null  # the most clients in one request; null: by the model's size and the device
-kernels: null  # compiled convolutions on a CPU, with the extra `kernels`; null: if the run is long enough to gain
+kernels: null  # compiled convolutions and softmax regression on a CPU, with the extra `kernels`; null: if the run is long enough to gain

@@ -98,7 +98,7 @@ def _stacked(
         if has_kernels := agree(context, (scoring, compiled[1]), workload.rows, workload.sample):
             training, scoring = compiled
         else:
-            chosen = KernelChoice(words="torch's, because the kernels gave this model other outputs")
+            chosen = KernelChoice(words="torch's, because Numba's gave this model other outputs")
     require_gain(training, has_kernels)
     if training.path == "layers":
         chosen.announce()

@@ -31,7 +31,9 @@ class Workload:
     """Of one row's activations."""
     footprint: int
     """The bytes of a client's weights and activations."""
-    run_rows: float = 0
+    cohort: int = 1
+    client_rows: float = 0
+    """The rows that one place in the cohort trains on in all rounds."""
 
 
 class _Counter(TorchFunctionMode):
@@ -53,7 +55,7 @@ class _Counter(TorchFunctionMode):
 
 
 @torch.no_grad()
-def measure_workload(context: TrainingContext, rows: Rows, sample: np.ndarray, run_rows: float = 0) -> Workload:
+def measure_workload(context: TrainingContext, rows: Rows, sample: np.ndarray) -> Workload:
     """Estimate a step on the sample from a forward pass on two of its rows."""
     counter, activations = _Counter(), 0
 
@@ -80,4 +82,4 @@ def measure_workload(context: TrainingContext, rows: Rows, sample: np.ndarray, r
     }
     row_bytes = max(activations, counter.outputs.total(), 2) // 2 * context.dtype.itemsize
     footprint = context.layout.weights.size * context.dtype.itemsize + len(sample) * row_bytes
-    return Workload(rows, sample, len(sample) * (counter.products.total() // 2), layers, row_bytes, footprint, run_rows)
+    return Workload(rows, sample, len(sample) * (counter.products.total() // 2), layers, row_bytes, footprint)

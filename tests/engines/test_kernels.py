@@ -16,6 +16,7 @@ from fl_experiments.engines import choice
 from fl_experiments.engines.stacked import layers
 from fl_experiments.engines.stacked.kernels import availability
 from fl_experiments.engines.stacked.kernels.geometry import convolution_blocks, geometry_of
+from fl_experiments.errors import Diverged
 from tests.helpers import assert_same_model, clients_of, metrics_of, trained, trainer
 
 pytest.importorskip("numba")
@@ -186,6 +187,24 @@ def test_a_convolution_that_was_edited_after_it_was_made(change):
     assert_same_model(loop, stacked, 1e-5)
 
 
+@pytest.mark.parametrize(
+    "overrides",
+    ["", "algo=fedprox algo.mu=1 optimizer.weight_decay=0.1", "algo=scaffold loss.reduction=sum", "algo=ditto"],
+)
+def test_softmax_regression_equals_the_loops(overrides, monkeypatch):
+    calls, run = [], operations.regression.run
+    monkeypatch.setattr(operations.regression, "run", lambda *given: calls.append(1) or run(*given))
+    settings, data = f"model=linear local.batch_size=4 local.epochs=2 {overrides}", clients_of([13, 6, 9, 1], (19,))
+    loop, stacked = (trained(f"{settings} {each}", data=data) for each in ("engine=loop device.dtype=float32", KERNELS))
+    assert_same_model(loop, stacked, 1e-5)
+    assert calls and stacked.history[1] == pytest.approx(loop.history[1], abs=1e-5)
+
+
+def test_softmax_regression_that_diverges_is_noticed():
+    with pytest.raises(Diverged):
+        trained(f"{KERNELS} model=linear optimizer.lr=3e38 local.batch_size=1", data=clients_of([13, 6], (19,)))
+
+
 def test_kernels_that_give_other_outputs_are_not_taken(monkeypatch):
     monkeypatch.setattr(operations.forward, "run", lambda shape, x, weight, bias, y, winners: y.fill(1))
     assert not trainer(f"{KERNELS} model=lenet", data=IMAGES).setup.engine.engine.has_kernels
@@ -230,7 +249,7 @@ def test_a_run_with_kernels_dropout_and_cores_resumes_exactly_and_equals_one_wit
     parts = run(f"resume={tmp_path / 'parts'}", "rounds=3", data=IMAGES, quiet=True)
     assert metrics_of(whole.folder) == metrics_of(parts.folder)
     log = (parts.folder / "run.log").read_text()
-    assert "compiled kernels" in log and "on 2 cores" in log
+    assert "Kernels: Numba's" in log and "on 2 cores" in log
     plain = run(*settings, "rounds=3", "engine.kernels=false", data=IMAGES, folder=tmp_path / "plain", quiet=True)
     assert metrics_of(plain.folder)[-1] == pytest.approx(metrics_of(whole.folder)[-1], abs=1e-4)
 
@@ -239,7 +258,7 @@ def test_a_run_with_kernels_dropout_and_cores_resumes_exactly_and_equals_one_wit
     ("overrides", "installed", "cached", "said"),
     [
         ("rounds=1", True, True, "too short to repay loading"),
-        ("rounds=5000", True, True, "compiled kernels"),
+        ("rounds=5000", True, True, "Kernels: Numba's"),
         ("rounds=5000", True, False, "compile in the background"),
         ("rounds=5000000", True, False, "compile now"),
         ("rounds=5000000", False, False, 'pip install ".[kernels]"'),
@@ -254,7 +273,7 @@ def test_the_log_says_whose_convolutions_run(overrides, installed, cached, said,
     with caplog.at_level(logging.INFO, "fl_experiments"):
         made = trainer(f"device=cpu device.dtype=float32 model=lenet {overrides}", data=IMAGES)
     assert said in caplog.text and bool(started) == ("background" in said)
-    assert made.setup.engine.engine.has_kernels == (said in ("compiled kernels", "compile now"))
+    assert made.setup.engine.engine.has_kernels == (said in ("Kernels: Numba's", "compile now"))
 
 
 def test_compiling_fills_the_cache_on_disk():

@@ -48,8 +48,8 @@ def build_engine(
     most_clients = clients_to_plan_at_once(context.work, int(largest), "local")
     _try_out(context, federation)
     cohort = 1 if pooled else min(config["clients_per_round"], len(federation.trainable))
-    run_rows = config["rounds"] * cohort * _rows_in_a_fit(context.work, federation, len(sample))
-    workload = measure_workload(context, federation.rows, sample, run_rows)
+    client_rows = config["rounds"] * _rows_in_a_fit(context.work, federation, len(sample))
+    workload = replace(measure_workload(context, federation.rows, sample), cohort=cohort, client_rows=client_rows)
     if pooled and config["engine"]["_target_"].endswith(".stacked"):
         raise InputError("engine=stacked trains many clients at once, and algo=centralized has none. Remove it.")
     node = config["engine"] | ({"_target_": "fl_experiments.engines.choice.loop"} if pooled else {})

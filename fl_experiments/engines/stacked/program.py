@@ -34,8 +34,8 @@ class Op:
     """The model's name for each of its own tensors."""
     layer: nn.Module | None = None
     rule: layers.Rule | None = None
-    descend: Callable[..., Tensor | None] | None = None
-    """A kernel for a linear layer's step on the fused path. It gives the change at the input, or None to decline."""
+    kernels: Any = None
+    """For a linear layer on the fused path: its `dense.LinearKernels`, if the run takes them."""
 
 
 class Program:

@@ -15,6 +15,7 @@ from types import ModuleType
 import torch
 from filelock import FileLock
 
+from fl_experiments.engines.stacked.kernels.fused import Sections
 from fl_experiments.engines.stacked.kernels.geometry import convolution_blocks
 from fl_experiments.engines.stacked.program import Program
 from fl_experiments.engines.workload import Workload
@@ -23,9 +24,10 @@ from fl_experiments.tasks.context import TrainingContext
 
 log = logging.getLogger(__name__)
 
-VALUES_TO_LOAD, VALUES_TO_COMPILE = 5e7, 1e9
-"""The convolutions' output values in a run from which the time saved, about 20 ns on each, repays loading the kernels
-(a second) or compiling them (ten)."""
+SECONDS_TO_LOAD, SECONDS_TO_COMPILE = 1, 20
+"""The time that the kernels must save a run, to repay loading them or compiling them."""
+SAVED_ON_A_VALUE, SAVED_ON_A_STEP = 20e-9, 150e-6
+"""Roughly, in seconds: on each output value of a convolution, and on each step of softmax regression."""
 
 
 @dataclass(frozen=True)
@@ -38,29 +40,38 @@ class KernelChoice:
 
     def announce(self) -> None:
         if self.words:
-            log.log(self.level, "Convolutions: %s", self.words)
+            log.log(self.level, "Kernels: %s", self.words)
 
 
 def choose_kernels(
     context: TrainingContext, workload: Workload, program: Program | None, wanted: bool | None
 ) -> KernelChoice:
     """`wanted` is the config's `engine.kernels`, or the choice that a resumed run made at its start."""
-    if wanted is False or program is None or not (blocks := convolution_blocks(program)):
-        reason = "the kernels serve convolution, ReLU and max-pooling in a traced model on a CPU"
+    saved = _seconds_saved(context, workload, program) if program and wanted is not False else None
+    if saved is None:
+        reason = "Numba's serve pooled convolutions and softmax regression, in a traced model on a CPU"
         return KernelChoice(words=f"torch's, because {reason}", level=logging.WARNING) if wanted else KernelChoice()
-    values = workload.run_rows * sum(workload.layers.get(program.ops[n].tensors["weight"], (0, 0))[1] for n in blocks)
     if context.dtype != torch.float32 or context.bfloat16:
-        reason = "the kernels are for float32"
+        reason = "Numba's are for float32"
     elif not find_spec("numba"):
         reason = 'Numba is not installed. For faster ones, run: pip install ".[kernels]"'
-    elif wanted or values >= VALUES_TO_COMPILE or (values >= VALUES_TO_LOAD and operations().are_cached()):
-        return KernelChoice(True, "compiled kernels" + ", which compile now, once" * (not operations().are_cached()))
-    elif values >= VALUES_TO_LOAD:
-        reason = "the run is too short to wait for the kernels. They compile in the background, for later runs"
+    elif wanted or saved >= SECONDS_TO_COMPILE or (saved >= SECONDS_TO_LOAD and operations().are_cached()):
+        return KernelChoice(True, "Numba's" + ", which compile now, once" * (not operations().are_cached()))
+    elif saved >= SECONDS_TO_LOAD:
+        reason = "the run is too short to wait for Numba's. They compile in the background, for later runs"
         _compile_in_background()
     else:
-        reason = "the run is too short to repay loading the kernels"
+        reason = "the run is too short to repay loading Numba's"
     return KernelChoice(False, f"torch's, because {reason}", logging.WARNING if wanted else logging.INFO)
+
+
+def _seconds_saved(context: TrainingContext, workload: Workload, program: Program) -> float | None:
+    """None if the kernels have nothing to do in this program."""
+    if blocks := convolution_blocks(program):
+        values = sum(workload.layers.get(program.ops[number].tensors["weight"], (0, 0))[1] for number in blocks)
+        return SAVED_ON_A_VALUE * values * workload.client_rows * workload.cohort
+    is_regression = Sections(context, program).is_regression
+    return SAVED_ON_A_STEP * workload.client_rows / len(workload.sample) if is_regression else None
 
 
 def operations() -> ModuleType:

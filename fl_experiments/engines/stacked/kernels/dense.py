@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -100,6 +100,16 @@ def moving_tensors(context: TrainingContext, request: Fit, weights: Mapping[int,
     return made
 
 
+class LinearKernels(Protocol):
+    """Compiled steps of a linear layer."""
+
+    def descend(self, x: Tensor, change: Tensor, weight: Moving) -> Tensor | None:
+        """Step the matrix, and give the change at the input. None declines, and leaves it to torch."""
+
+    def regress(self, x: Tensor, labels: Tensor, counts: Tensor, weight: Moving, bias: Moving) -> Tensor:
+        """Take a chunk's steps of softmax regression without momentum, and give each step's logits."""
+
+
 class Dense:
     """A linear layer that steps itself."""
 
@@ -107,7 +117,8 @@ class Dense:
     """Stands in for the matrix."""
 
     def __init__(self, op: Op, own: layers.Own, moving: dict[str, Moving]) -> None:
-        self.weight, self.transposed, self.kernel = own["weight"], own["weight"].mT, op.descend
+        self.weight, self.transposed = own["weight"], own["weight"].mT
+        self.kernels: LinearKernels | None = op.kernels
         self.bias = own["bias"][:, None] if "bias" in own else None
         self.moving_weight, self.moving_bias = (moving.get(op.tensors.get(name, "")) for name in ("weight", "bias"))
 
@@ -124,7 +135,7 @@ class Dense:
         if self.moving_bias:
             self.moving_bias.descend(change.sum(1))
         moving = self.moving_weight
-        if pass_on and self.kernel and moving and (found := self.kernel(x, change, moving)) is not None:
+        if pass_on and self.kernels and moving and (found := self.kernels.descend(x, change, moving)) is not None:
             return found
         earlier = torch.bmm(change, self.weight) if pass_on else change
         if self.deferred:

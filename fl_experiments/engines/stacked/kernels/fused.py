@@ -24,6 +24,8 @@ from fl_experiments.tasks.losses import FEW_CLASSES, CrossEntropy, Nll
 from fl_experiments.tasks.supervised import Classification
 from fl_experiments.tasks.task import Task
 
+SMALL_REGRESSION = 10_000
+
 
 def obstacle(context: TrainingContext, program: Program) -> str | None:
     """Why the fused path cannot serve a run's model, optimizer and task, if it cannot."""
@@ -56,6 +58,10 @@ class Sections:
         self.in_dense = {name for op in ops if op.rule is layers.linear for name in op.tensors.values()}
         self.in_trunk = {name for op in ops[:cut] for name in op.tensors.values()}
         self.trunk_only_flattens = all(op.rule is layers.flatten for op in ops[:cut])
+        is_one_layer = self.trunk_only_flattens and [op.rule for op in ops[cut:]] == [layers.linear]
+        is_small = context.layout.weights.size <= SMALL_REGRESSION and context.optimizer.plain_sgd
+        self.is_regression = is_one_layer and is_small and _has_plain_cross_entropy(context)
+        """Whether this is softmax regression by plain SGD, with steps so small that their time is Python's."""
         self.deferrable = deferrable(context, ops[:cut], ops[cut]) if cut < len(ops) and reads_rows else None
 
 
@@ -83,33 +89,43 @@ class FusedLearner:
         if self.head and (first := self.head[0]):
             first.deferred = deferred
         self.trunk_trains = not sections.in_trunk.isdisjoint(moving)
-        self.trunk_only_flattens = sections.trunk_only_flattens
+        self.trunk_only_flattens, self.is_regression = sections.trunk_only_flattens, sections.is_regression
         self.token = rate.new_zeros(()).requires_grad_()
 
     def train(self, chunk: Chunk) -> Iterator[Shares]:
         """Take the chunk's steps. Their losses are computed afterwards, all at once."""
-        x, real, outputs = chunk.batch["x"], chunk.real, []
+        x, real = chunk.batch["x"], chunk.real
         if self.trunk_only_flattens:
             x = self._trunk(x.flatten(0, 1), Mode(chunk.clients)).unflatten(0, x.shape[:2])
-        change_at = self._softmax_change(chunk) if _has_plain_cross_entropy(self.context) else self._any_change(chunk)
-        for step, features in enumerate(x.unbind()):
-            if not self.trunk_only_flattens:
-                keys = chunk.batch["key"][step] if "key" in chunk.batch else None
-                features = self._trunk(features, Mode(chunk.clients, None if real is None else real[step], keys))
-            values = [features.detach() if self.trunk_trains else features]
-            for dense in self.head:
-                values.append(dense.forward(values[-1]) if dense else values[-1].relu())
-            outputs.append(values[-1])
-            self._descend(features, values, change_at(step, values[-1]))
+        only = self.head[0] if self.is_regression else None
+        if only and only.kernels and only.moving_weight and only.moving_bias and not only.deferred and x.dim() == 4:
+            counts = self._row_counts(chunk)
+            outputs = only.kernels.regress(x, chunk.batch["y"], counts, only.moving_weight, only.moving_bias)
+        else:
+            outputs = torch.stack([*self._steps(chunk, x)])
 
         def summed(values: Tensor) -> Tensor:
             values = values.view(chunk.rows.shape)
             return (values if real is None else values.where(real, 0)).sum((0, 2))
 
         rows = {name: column.flatten(0, 2) for name, column in chunk.batch.items()}
-        loss = self.context.task.loss(torch.stack(outputs).flatten(0, 2), rows)
+        loss = self.context.task.loss(outputs.flatten(0, 2), rows)
         sides = {LOSS: (loss.total, loss.denominator), **loss.shares}
         yield {name: (summed(top), summed(bottom)) for name, (top, bottom) in sides.items()}
+
+    def _steps(self, chunk: Chunk, x: Tensor) -> Iterator[Tensor]:
+        """Take each step, and give its output."""
+        change_at = self._softmax_change(chunk) if _has_plain_cross_entropy(self.context) else self._any_change(chunk)
+        for step, features in enumerate(x.unbind()):
+            if not self.trunk_only_flattens:
+                keys = chunk.batch["key"][step] if "key" in chunk.batch else None
+                real = None if chunk.real is None else chunk.real[step]
+                features = self._trunk(features, Mode(chunk.clients, real, keys))
+            values = [features.detach() if self.trunk_trains else features]
+            for dense in self.head:
+                values.append(dense.forward(values[-1]) if dense else values[-1].relu())
+            self._descend(features, values, change_at(step, values[-1]))
+            yield values[-1]
 
     def _trunk(self, x: Tensor, mode: Mode) -> Tensor:
         values = [x]
@@ -138,13 +154,16 @@ class FusedLearner:
             counted = counted / (denominator * counted).sum(-1, keepdim=True)
         return counted * -self.rate[:, None]
 
+    def _row_counts(self, chunk: Chunk) -> Tensor:
+        """`_row_weights` of all steps, for a loss in which every row has the denominator 1."""
+        if chunk.real is not None:
+            return self._row_weights(self.rate.new_ones(chunk.rows.shape), chunk.real)
+        rows = 1 if self.context.task.criterion.reduction == "sum" else chunk.rows.shape[2]
+        return (self.rate / -rows).view(-1, 1).expand(chunk.rows.shape)
+
     def _softmax_change(self, chunk: Chunk) -> Callable[[int, Tensor], Tensor]:
         """Cross entropy's gradient is the softmax less the one-hot label."""
-        if chunk.real is None:
-            rows = 1 if self.context.task.criterion.reduction == "sum" else chunk.rows.shape[2]
-            weight = (self.rate / -rows).view(-1, 1, 1).expand(*chunk.rows.shape, 1)
-        else:
-            weight = self._row_weights(self.rate.new_ones(chunk.rows.shape), chunk.real)[..., None]
+        weight = self._row_counts(chunk)[..., None]
         weights, offsets = weight.unbind(), list[Tensor]()
 
         def change(step: int, output: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from fl_experiments.core import randomness
 from fl_experiments.engines.stacked import layers
-from fl_experiments.engines.stacked.kernels.compiled import backward, dropout, forward, linear, vectors
+from fl_experiments.engines.stacked.kernels.compiled import backward, dropout, forward, linear, regression, vectors
 from fl_experiments.engines.stacked.kernels.compiled.forward import TILE
 from fl_experiments.engines.stacked.kernels.compiled.vectors import LANES
 from fl_experiments.engines.stacked.kernels.dense import Moving
@@ -26,13 +26,13 @@ from fl_experiments.engines.stacked.safety import Unstackable
 
 
 def with_kernels(program: Program) -> Program:
-    """The same program, with kernels for its convolution blocks, large linear layers and dropout."""
+    """The same program, with kernels for its convolution blocks, linear layers and dropout."""
     ops = list(program.ops)
     for number, op in enumerate(ops):
         if op.rule is layers.dropout:
             ops[number] = replace(op, run=partial(op.run, masks=_masks))
         elif op.rule is layers.linear:
-            ops[number] = replace(op, descend=_descend)
+            ops[number] = replace(op, kernels=_Linear())
         elif is_plain_convolution(op) and layers.has_small_patches(layer := layers.as_it_runs(op.layer)):
             ops[number] = replace(op, run=partial(layers.convolution_by_patches, layer))  # it lies as a kernel reads it
     for first in convolution_blocks(program):
@@ -55,6 +55,10 @@ def compile_all() -> None:
     _Block.apply(x, layer.weight[None], torch.ones(1, 1), shape).sum().backward()
     one = np.ones((1, 1, 1), np.float32)
     linear.run(one, one, one.copy(), 1.0)
+    moving = Moving(torch.ones(1, 1), 1.0, None, None, None)
+    _Linear().regress(
+        torch.ones(1, 1, 1, 1), torch.zeros(1, 1, 1, dtype=torch.long), torch.ones(1, 1, 1), moving, moving
+    )
     _masks(torch.ones(1, 1, dtype=torch.long), "", 0.5, 2.0, 4, torch.float32)
 
 
@@ -96,11 +100,30 @@ class _Block(torch.autograd.Function):
         return for_input, torch.from_numpy(at_weight), torch.from_numpy(at_bias), None
 
 
-def _descend(x: Tensor, change: Tensor, weight: Moving) -> Tensor | None:
-    is_plain = weight.velocity is None and weight.toward is None and weight.shift is None
-    if is_plain and x.shape[1] <= linear.MOST_ROWS and weight.tensor[0].numel() >= linear.FEWEST_WEIGHTS:
-        return torch.from_numpy(linear.run(_array(x), _array(change), weight.tensor.numpy(), weight.scale))
-    return None
+class _Linear:
+    """The compiled `dense.LinearKernels`."""
+
+    def descend(self, x: Tensor, change: Tensor, weight: Moving) -> Tensor | None:
+        is_plain = weight.velocity is None and weight.toward is None and weight.shift is None
+        if is_plain and x.shape[1] <= linear.MOST_ROWS and weight.tensor[0].numel() >= linear.FEWEST_WEIGHTS:
+            return torch.from_numpy(linear.run(_array(x), _array(change), weight.tensor.numpy(), weight.scale))
+        return None
+
+    def regress(self, x: Tensor, labels: Tensor, counts: Tensor, weight: Moving, bias: Moving) -> Tensor:
+        return torch.from_numpy(
+            regression.run(_array(x), _array(labels), _array(counts), *map(_fields, (weight, bias)))
+        )
+
+
+def _fields(moving: Moving) -> tuple[Any, ...]:
+    """With zeros for what it lacks."""
+    values = moving.tensor.numpy().reshape(len(moving.tensor), -1)
+    target, shift = (
+        np.zeros_like(values) if each is None else np.array(each.numpy(), order="C").reshape(values.shape)
+        for each in (moving.target, moving.shift)
+    )
+    toward = np.zeros(len(values), np.float32) if moving.toward is None else _array(moving.toward).ravel()
+    return values, np.float32(moving.scale), target, toward, shift
 
 
 def _masks(keys: Tensor, purpose: str, chance: float, scale: float, count: int, dtype: torch.dtype) -> Tensor:

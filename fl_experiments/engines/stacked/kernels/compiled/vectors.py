@@ -157,13 +157,26 @@ def store(_: Any, array: Any, index: Any, vector: Any) -> Typed:
 
 @intrinsic
 def add_product(_: Any, total: Any, factor: Any, vector: Any) -> Typed:
-    """`total + factor * vector` for a scalar factor, as one instruction where the processor has it."""
+    """`total + factor * vector` for a number or a vector as the factor, in one instruction if the processor has it."""
+    is_vector = isinstance(factor, Vector)
 
     def write(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        product = builder.fmul(_filled(builder, values[1], vector), values[2], flags=["contract"])
-        return builder.fadd(values[0], product, flags=["contract"])
+        factors = values[1] if is_vector else _filled(builder, values[1], vector)
+        return builder.fadd(values[0], builder.fmul(factors, values[2], flags=["contract"]), flags=["contract"])
 
-    return total(total, types.float32, vector), write
+    return total(total, factor if is_vector else types.float32, vector), write
+
+
+@intrinsic
+def sum_of(_: Any, vector: Any) -> Typed:
+    """The sum of a vector's lanes."""
+
+    def write(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        kind = ir.FunctionType(ir.FloatType(), [ir.FloatType(), _llvm(vector)])
+        add = cgutils.get_or_insert_function(builder.module, kind, f"llvm.vector.reduce.fadd.v{vector.lanes}f32")
+        return builder.call(add, [ir.FloatType()(-0.0), values[0]], fastmath=["reassoc"])
+
+    return types.float32(vector), write
 
 
 @intrinsic
