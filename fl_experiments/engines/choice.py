@@ -40,7 +40,7 @@ MOST_TURNS = 8
 """The parts of such a request for each core. More gain nothing."""
 COPIED_BYTES = 512 << 20
 """Weights and activations of a client up to which each core may have a copy of the module."""
-PYTHON_PRODUCTS = {"stacked": 1_000_000, "loop": 5_000_000}
+PYTHON_PRODUCTS = {"stacked": 8_000_000, "loop": 5_000_000}
 """The multiply-adds in a forward pass that take as long as Python's part of a step, which only one thread can run."""
 
 
@@ -89,6 +89,8 @@ def _stacked(
 
     def require_gain(program: Program | None, has_kernels: bool) -> None:
         if only_if_faster and is_large and not (program and _gains_when_large(context, workload, program, has_kernels)):
+            if not has_kernels:
+                chosen.announce()
             raise Unstackable("one client's step is large enough to keep a CPU busy")
 
     require_gain(program, chosen.taken)
@@ -99,9 +101,10 @@ def _stacked(
             training, scoring = compiled
         else:
             chosen = KernelChoice(words="torch's, because Numba's gave this model other outputs")
-    require_gain(training, has_kernels)
-    if training.path == "layers":
-        chosen.announce()
+    if training.path != "layers":
+        chosen, program = KernelChoice(), None
+    require_gain(program, has_kernels)
+    chosen.announce()
     block = block or int(np.clip(fitting, 1 if has_kernels else 2, LARGEST_BLOCK))
     # Scoring keeps no gradient and frees each value after its last use, so four times the rows fit.
     engine = StackedEngine(context, training, scoring, block, 4 * room // workload.row_bytes)

@@ -269,11 +269,18 @@ def test_the_log_says_whose_convolutions_run(overrides, installed, cached, said,
     started = []
     monkeypatch.setattr(availability, "find_spec", lambda name: installed)
     monkeypatch.setattr(availability, "_compile_in_background", lambda: started.append(True))
-    monkeypatch.setattr(operations, "are_cached", lambda: cached)
+    monkeypatch.setattr(operations, "are_cached", lambda program: cached)
     with caplog.at_level(logging.INFO, "fl_experiments"):
         made = trainer(f"device=cpu device.dtype=float32 model=lenet {overrides}", data=IMAGES)
     assert said in caplog.text and bool(started) == ("background" in said)
     assert made.setup.engine.engine.has_kernels == (said in ("Kernels: Numba's", "compile now"))
+
+
+@pytest.mark.parametrize("kernels", [True, False])
+def test_a_large_model_is_stacked_only_for_its_kernels(kernels, monkeypatch):
+    monkeypatch.setattr(choice, "CPU_STACKING_LIMIT", 1)
+    made = trainer(f"{KERNELS} engine.kernels={kernels} model=lenet", data=IMAGES)
+    assert made.setup.engine.name == ("stacked" if kernels else "loop")
 
 
 def test_compiling_fills_the_cache_on_disk():

@@ -24,7 +24,7 @@ from fl_experiments.tasks.context import TrainingContext
 
 log = logging.getLogger(__name__)
 
-SECONDS_TO_LOAD, SECONDS_TO_COMPILE = 1, 20
+SECONDS_TO_LOAD, SECONDS_TO_COMPILE = 1, 10
 """The time that the kernels must save a run, to repay loading them or compiling them."""
 SAVED_ON_A_VALUE, SAVED_ON_A_STEP = 20e-9, 150e-6
 """Roughly, in seconds: on each output value of a convolution, and on each step of softmax regression."""
@@ -48,15 +48,15 @@ def choose_kernels(
 ) -> KernelChoice:
     """`wanted` is the config's `engine.kernels`, or the choice that a resumed run made at its start."""
     saved = _seconds_saved(context, workload, program) if program and wanted is not False else None
-    if saved is None:
+    if program is None or saved is None:
         reason = "Numba's serve pooled convolutions and softmax regression, in a traced model on a CPU"
         return KernelChoice(words=f"torch's, because {reason}", level=logging.WARNING) if wanted else KernelChoice()
     if context.dtype != torch.float32 or context.bfloat16:
         reason = "Numba's are for float32"
     elif not find_spec("numba"):
         reason = 'Numba is not installed. For faster ones, run: pip install ".[kernels]"'
-    elif wanted or saved >= SECONDS_TO_COMPILE or (saved >= SECONDS_TO_LOAD and operations().are_cached()):
-        return KernelChoice(True, "Numba's" + ", which compile now, once" * (not operations().are_cached()))
+    elif wanted or saved >= SECONDS_TO_COMPILE or (saved >= SECONDS_TO_LOAD and operations().are_cached(program)):
+        return KernelChoice(True, "Numba's" + ", which compile now, once" * (not operations().are_cached(program)))
     elif saved >= SECONDS_TO_LOAD:
         reason = "the run is too short to wait for Numba's. They compile in the background, for later runs"
         _compile_in_background()
@@ -87,7 +87,7 @@ def _compile_in_background() -> subprocess.Popen[bytes]:
 
 if __name__ == "__main__":
     if hasattr(os, "nice"):
-        os.nice(19)
+        os.nice(10)
     # The processes of a sweep may all ask at once. The others then find the kernels in the cache.
     with FileLock(Path(tempfile.gettempdir(), f"fl_experiments-kernels-{getpass.getuser()}.lock")):
         operations().compile_all()

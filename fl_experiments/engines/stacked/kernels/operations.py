@@ -43,9 +43,10 @@ def with_kernels(program: Program) -> Program:
     return program.with_ops(ops)
 
 
-def are_cached() -> bool:
-    """Whether the kernels lie compiled on disk, or in this process."""
-    return all(map(vectors.is_cached, vectors.KERNELS))
+def are_cached(program: Program) -> bool:
+    """Whether the program's large kernels lie compiled on disk. The others take a moment."""
+    homes = [each.__name__ for each in ((forward, backward) if convolution_blocks(program) else (regression,))]
+    return all(vectors.is_cached(kernel) for kernel in vectors.KERNELS if kernel.__module__ in homes)
 
 
 def compile_all() -> None:
