@@ -1,6 +1,7 @@
 """How much longer a run's rounds take once another program starts and keeps one core busy."""
 
 import argparse
+import os
 import statistics
 import subprocess
 import sys
@@ -11,6 +12,7 @@ from pathlib import Path
 
 from workloads import HERE, WORKLOADS, Workload
 
+from fl_experiments.app.cli import thread_settings
 from fl_experiments.app.config.composer import Composer, parse
 from fl_experiments.app.planning import plan_run
 from fl_experiments.app.run.build import PythonParts, build
@@ -45,8 +47,21 @@ def slowdown(overrides: list[str]) -> float:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    usual = ["niid", "cnn", "dropout_cnn", "2nn_momentum", "mlp", "lstm_lm", "resnet18", "one_client", "centralized"]
+    usual = [
+        "niid",
+        "cnn",
+        "dropout_cnn",
+        "2nn_momentum",
+        "linear",
+        "mlp",
+        "lstm_lm",
+        "resnet18",
+        "one_client",
+        "centralized",
+    ]
     parser.add_argument("--only", nargs="+", choices=list(ROWS), default=usual)
+    if settings := thread_settings():  # the command sets them before it imports torch
+        return subprocess.call([sys.executable, *sys.argv], env=os.environ | settings)
     worst = 0.0
     with tempfile.TemporaryDirectory() as scratch:
         for name in parser.parse_args().only:

@@ -15,6 +15,7 @@ from typing import NamedTuple
 import torch
 from workloads import WORKLOADS, Workload, command, exported
 
+from fl_experiments.app.cli import thread_settings
 from fl_experiments.engines.stacked.kernels.availability import operations
 
 ACCURACY_GAP = 0.05
@@ -50,8 +51,9 @@ def measure(workload: Workload, options: argparse.Namespace, scratch: Path) -> d
         for who, python in pythons.items():
             source = json.dumps(command(workload, overrides)) if who == "product" else scratch / "workload.pt"
             words = [python, Path(__file__).with_name("contenders.py"), who, source]
+            environment = os.environ | (thread_settings() if who == "product" else {})  # it imports torch early
             workers[who] = worker = stack.enter_context(
-                subprocess.Popen(words, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+                subprocess.Popen(words, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment)
             )
             # The product chooses its own threads, and needs only the warm-up.
             warm_up = workload.rounds if workload.rounds <= 10 else 1  # a shorter run would not load the kernels

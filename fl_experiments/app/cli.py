@@ -98,12 +98,21 @@ def _dispatch(options: argparse.Namespace) -> int:
     return _single(plan_run(composer, overrides, with_hydra=True), composer)
 
 
+def thread_settings() -> dict[str, str]:
+    """Variables that torch's threads read at its import, unless the user has chosen.
+
+    By default a thread that waits for another spins for milliseconds, on a core that the other may need.
+    """
+    return {} if {"GOMP_SPINCOUNT", "OMP_WAIT_POLICY"} & os.environ.keys() else {"GOMP_SPINCOUNT": "500"}
+
+
 @contextmanager
 def _loading_torch() -> Iterator[None]:
     """torch's import makes objects that last. Searching them for garbage, now and at the exit, would take a second."""
     if "torch" in sys.modules or not gc.isenabled():
         yield
         return
+    os.environ.update(thread_settings())
     gc.disable()
     try:
         yield
