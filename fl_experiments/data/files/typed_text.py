@@ -1,8 +1,10 @@
 """Text formats that say what their columns are: LIBSVM, Weka's ARFF, and the .ts files of time series."""
 
+import csv
 import io
 import re
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from urllib.parse import quote, unquote
 
@@ -63,7 +65,8 @@ def read_arff(text: str, path: Path) -> Table:
     # SciPy reads only ASCII, and takes the delimiter and the spaces around it from the first row.
     text = re.sub(r"[^\0-\x7f]+|(?<=.)%(?=[0-9A-Fa-f]{2})", lambda found: quote(found[0]), text)
     text = re.sub(r"""('(?:[^'\\\n]|\\.)*'|"[^"\n]*")|[ \t]*,[ \t]*""", lambda found: _quoted(found[1]), text)
-    with reading(path, "ARFF"):
+    with reading(path, "ARFF"), ExitStack() as afterwards:
+        afterwards.callback(csv.field_size_limit, csv.field_size_limit())  # SciPy lifts it for the whole process
         records, about = arff.loadarff(io.StringIO(text))
     check_limit(len(about.names()), "columns", path)
     columns, nominal = {}, set()
