@@ -102,6 +102,11 @@ def with_encoding(dataset: Dataset, **entries: Any) -> Dataset:
     return replace(dataset, encode=encode)
 
 
+def content_of(per_row: dict[str, Any]) -> list[Any]:
+    """The fields from `client` on that a fingerprint covers. `unknown_client` counts only through the split's hash."""
+    return [value for name, value in per_row.items() if name != "unknown_client"]
+
+
 def fingerprint(*parts: np.ndarray | Tensor | bytes | str | None) -> str:
     """A short hash of arrays and text."""
     digest = hashlib.sha256()

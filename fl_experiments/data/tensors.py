@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from fl_experiments.data import targets
-from fl_experiments.data.dataset import Dataset, Spec, fingerprint
+from fl_experiments.data.dataset import Dataset, Spec, content_of, fingerprint
 from fl_experiments.data.files.limits import check_limit
 from fl_experiments.data.files.table import brief
 from fl_experiments.data.keys import LabelKeys
@@ -64,7 +64,7 @@ def from_tensors(
     rows = TensorRows({"x": torch.from_numpy(inputs), "y": torch.from_numpy(labels)})
     spec = Spec(shape=inputs.shape[1:], mirror=mirror, encoding={"source": "arrays"}, **label_spec)
     classes = labels if spec.target == "class" else None
-    return Dataset.of(rows, spec, fingerprint(inputs, labels, *per_row.values()), classes=classes, **per_row)
+    return Dataset.of(rows, spec, fingerprint(inputs, labels, *content_of(per_row)), classes=classes, **per_row)
 
 
 def _as_array(values: Any) -> Any:

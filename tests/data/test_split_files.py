@@ -120,3 +120,9 @@ def test_a_preview_and_a_run_export_the_split_that_repeats_the_run(cli):
     assert (own[0], metrics["test/accuracy"]) in [(1, pytest.approx(1 / 3)), (0, pytest.approx(2 / 3))] and own.isna()[
         1
     ]
+
+
+def test_sets_of_lists_without_a_split_are_refused(tmp_path):
+    path = write(tmp_path / "s.json", json.dumps({"0": [[0, 1], [2]], "1": [[3, 4], [5]]}))
+    with pytest.raises(InputError, match="does not say which are for training"):
+        FromFile(path=str(path)).read(OWN_TEST)

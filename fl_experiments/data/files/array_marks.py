@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 
 from fl_experiments.data.files.array_files import as_array
+from fl_experiments.data.files.array_names import meaning_of
 from fl_experiments.data.files.arrays import Part
+from fl_experiments.data.files.column_marks import combined_flags
 from fl_experiments.data.files.folders import PATH_KEYS, SPLIT_WORDS, name_unused, split_of, without_split
 from fl_experiments.data.files.reading import suffix_of
 from fl_experiments.errors import InputError
@@ -17,8 +19,12 @@ _FLAGS, _INDICES = re.compile("is|mask", re.IGNORECASE), re.compile("idxs?|index
 
 
 def with_marks_joined(arrays: dict[str, Any]) -> dict[str, Any]:
-    """A file's arrays, with any flags and indices of splits as one dict under `split`."""
-    names = [name for name in arrays if split_of(name) and _kind(name)]
+    """A file's arrays, with any flags and indices of splits as one dict under `split`.
+
+    Beside `x_test`, an array `test_idx` tells where the test rows came from, and marks nothing.
+    """
+    apart = {split_of(name) for name in arrays if meaning_of(name)[::2] == ("x", "")}
+    names = [name for name in arrays if split_of(name) not in {None, *apart} and _kind(name)]
     if not names or "split" in arrays:
         return arrays
     return {name: arrays[name] for name in arrays if name not in names} | {"split": {n: arrays[n] for n in names}}
@@ -33,22 +39,25 @@ def marks_of_rows(given: Any, count: int, file: Path) -> np.ndarray | None:
     if not isinstance(given, dict):
         words, codes = np.unique(as_array(given, str(file)).astype(str), return_inverse=True)
         marks = np.array([SPLIT_WORDS.get(word.lower(), "") for word in words])[codes.ravel()]
+        if "" in marks and {"val", "test"} & set(marks) and len(marks) == count:
+            stray = words[codes.ravel()[(marks == "").argmax()]]
+            raise InputError(f"{file}: '{stray}' in the array 'split' is not train, val or test. Correct or rename it.")
         if "" in marks or "train" not in marks or len(marks) != count:
             name_unused(file, "arrays", ["split"], "To mark rows, it must hold the words train, val and test.")
             return None
         return marks
-    # Rows without a mark are for the split that the file leaves unsaid.
-    marks = np.full(count, "test" if {*map(split_of, given)} == {"train"} else "train", "U5")
-    for name in sorted(given, key=lambda name: split_of(name) != "train"):  # A row with two marks does not train.
-        values = as_array(given[name], str(file)).ravel()
+    flags, rows = [], np.arange(count) + (suffix_of(file) == ".mat")  # MATLAB counts from 1.
+    for name in given:
+        values, split = as_array(given[name], str(file)).ravel(), split_of(name) or ""
         if _kind(name) is _FLAGS and len(values) == count and np.isin(values, (0, 1)).all():
-            marks[values.astype(bool)] = split_of(name)
-        elif _kind(name) is _INDICES and np.isin(values, np.arange(count) + (suffix_of(file) == ".mat")).all():
-            marks[values.astype(np.int64) - (suffix_of(file) == ".mat")] = split_of(name)  # MATLAB counts from 1.
+            flags.append((split, values.astype(bool)))
+        elif _kind(name) is _INDICES and np.isin(values, rows).all():
+            flags.append((split, np.isin(rows, values)))
         else:
             raise InputError(f"{file}: '{name}' does not mark rows of the {count:,} that x has. Correct or rename it.")
-    if "train" not in marks:
+    if "train" not in (marks := combined_flags(flags)):
         raise InputError(f"{file}: {', '.join(given)} leave no row to train on. Correct them.")
+    name_unused(file, "rows", rows[marks == ""].tolist(), f"None of {', '.join(given)} marks them.")
     return marks
 
 

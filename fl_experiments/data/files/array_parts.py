@@ -75,6 +75,9 @@ def read_parts(paths: dict[str, Path], axes: Sequence[int] | None, **names: str 
         beside = [] if split in paths else [array for file in found["train"] for array in content[file]]
         groups = _groups([array for array in own + beside if split_of(array.name) == split])
         groups = groups or _groups([array for array in own if not split_of(array.name)])
+        for array in own if split == "train" else ():  # Marks may divide x_train too.
+            if array.key == "split" and isinstance(array.value, dict) and array.group in groups:
+                groups[array.group].setdefault("split", array)
         if not groups and split != "train" and len({split_of(array.name) for array in own}) == 1:
             groups = _groups(own)  # The key says what they are for, whatever their names do.
         if split in paths or groups:
@@ -183,9 +186,12 @@ def _part(groups: Groups, path: Path, split: str, axes: Sequence[int] | None, cl
     check_shapes([np.shape(part.y)[1:] for part in parts], [part.place for part in parts])
     whole = parts[0]
     if len(parts) > 1:
-        present = [key for key in ("x", "y", "client", "length", "marks") if getattr(whole, key) is not None]
+        if any(part.marks is not None for part in parts):  # A file without marks holds training rows only.
+            parts = [replace(p, marks=np.full(len(p.x), "train")) if p.marks is None else p for p in parts]
+        keys = ("x", "y", "client", "length", "marks")
+        present = [key for key in keys if any(getattr(part, key) is not None for part in parts)]
         if lacking := [(part.place, key) for part in parts for key in present if getattr(part, key) is None]:
-            raise InputError(f"{lacking[0][0]} has no array '{lacking[0][1]}', but {whole.place} has. Make them agree.")
+            raise InputError(f"{lacking[0][0]} has no array '{lacking[0][1]}', but other files have. Make them agree.")
         joined: dict[str, Any] = {key: np.concatenate([getattr(part, key) for part in parts]) for key in present}
         whole = replace(whole, place=f"{path} ({split})", **joined)
     names = list(groups)

@@ -142,6 +142,12 @@ class InputColumns:
         return to_matrix(fitted, self.values, client, self.file), saved | {"layout": asdict(self.file_format)}
 
 
+def named_columns(choices: ColumnChoices) -> list[str]:
+    """The columns that the user named as inputs or dropped."""
+    keys = (choices.columns, choices.drop, choices.numeric, choices.categorical)
+    return [name for names in keys for name in as_names(names)]
+
+
 def moments(values: np.ndarray, client: np.ndarray | None = None) -> tuple[list[float], list[float]]:
     """Means and standard deviations: pooled, then each client's. One with too few values gets the pooled ones."""
     known = ~np.isnan(values)

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import takewhile
 from pathlib import Path
 
 from fl_experiments.data.files.limits import check_limit
@@ -88,11 +89,18 @@ def name_unused(place: object, kind: str, names: Sequence[object], advice: str =
 
 
 def with_suffix(*choices: Sequence[str]) -> Callable[[list[File]], list[File]]:
-    """A filter for `files_by_split`. It keeps the files of the first group of extensions that any file has."""
+    """A filter for `files_by_split`. It keeps the files of the first group of extensions that any file has.
+
+    Of files that differ only in their format, as `data.csv` and `data.parquet` do, it keeps the first.
+    """
 
     def readable(files: list[File]) -> list[File]:
         data = [file for file in files if not _NOTES.fullmatch(stem_of(file.path))]
-        return next(filter(None, ([file for file in data if suffix_of(file.path) in each] for each in choices)), [])
+        chosen = next(filter(None, ([file for file in data if suffix_of(file.path) in each] for each in choices)), [])
+        firsts: dict[tuple[object, ...], File] = {}
+        for file in chosen:
+            firsts.setdefault((file.names[:-1], stem_of(file.path), split_of(suffix_of(file.path))), file)
+        return [*firsts.values()]
 
     return readable
 
@@ -144,9 +152,13 @@ def files_by_split(
 
 
 def _by_mark(files: list[File]) -> dict[str | None, list[File]]:
+    """A folder that holds all the files, such as `test_run`, marks them only if no name below it does."""
+    levels = zip(*(file.names[:-1] for file in files), strict=False)
+    shared = len([*takewhile(lambda names: len(set(names)) == 1, levels)])
+    start = shared if any(split_of(*file.names[shared:]) for file in files) else 0
     marked: dict[str | None, list[File]] = {}
     for file in files:
-        marked.setdefault(split_of(*file.names), []).append(file)
+        marked.setdefault(split_of(*file.names[start:]), []).append(file)
     return marked
 
 

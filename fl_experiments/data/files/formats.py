@@ -12,10 +12,11 @@ import pyarrow.compute as pc
 
 from fl_experiments.data.files.array_names import meaning_of
 from fl_experiments.data.files.cells import decimal_mark, is_list, is_text
+from fl_experiments.data.files.column_marks import by_split_column
 from fl_experiments.data.files.delimited import read_as_one, read_delimited
 from fl_experiments.data.files.folders import File, as_clients, files_by_split, walk, with_suffix, without_split
 from fl_experiments.data.files.grids import read_spreadsheet
-from fl_experiments.data.files.joining import by_split_column, joined, side_by_side
+from fl_experiments.data.files.joining import joined, side_by_side
 from fl_experiments.data.files.json_rows import read_json
 from fl_experiments.data.files.limits import check_limit
 from fl_experiments.data.files.other_formats import refuse_other_format
@@ -63,7 +64,11 @@ _TABLES = with_suffix(
 
 
 def read_tables(
-    files: Sequence[Path], file_format: FileFormat, wanted: Sequence[str], val_path: PathLike | None = None
+    files: Sequence[Path],
+    file_format: FileFormat,
+    wanted: Sequence[str],
+    val_path: PathLike | None = None,
+    ordinary: Sequence[str] = (),
 ) -> list[Table]:
     """The training table, then any validation table and any test table.
 
@@ -72,6 +77,7 @@ def read_tables(
         file_format: What the user set about the files. A key that applies to none of them is refused.
         wanted: Names of columns, which show which row is the header.
         val_path: `data.val_path`.
+        ordinary: Names of columns that do not mark the split, whatever they hold.
     """
     paths = paths_by_split(files[0], files[1] if len(files) > 1 else None, val_path)
     found = files_by_split(paths, _TABLES, "tables")
@@ -80,14 +86,15 @@ def read_tables(
         refuse_set(file_format, f"{files[0]} is read as {forms[0]}", *idle)
     tables = []
     for (split, some), clients in zip(found.items(), as_clients(found).values(), strict=True):
-        if _hold_inputs_and_labels(some):
-            parts = {without_split(stem_of(file.path)): read_table(file.path, file_format, wanted) for file in some}
-            tables.append(replace(side_by_side(parts), split=split))
+        place, folders = paths.get(split, files[0]), _by_folder(some)
+        if all(map(_hold_inputs_and_labels, folders.values())):
+            table = joined([_read_side_by_side(each, file_format, wanted) for each in folders.values()], str(place), ())
+            clients = [*folders] if len(_by_folder(found["train"])) > 1 and [*folders] != [""] else None
         else:
-            table = _read_files(some, paths.get(split, files[0]), file_format, wanted)
-            tables.append(replace(table, split=split, clients=clients))
+            table = _read_files(some, place, file_format, wanted)
+        tables.append(replace(table, split=split, clients=clients))
     names = dict.fromkeys(name for table in tables for name in table.columns)
-    return by_split_column([table.padded(names) for table in tables], wanted)
+    return by_split_column([table.padded(names) for table in tables], wanted, ordinary)
 
 
 def read_table(path: Path, file_format: FileFormat, wanted: Sequence[str]) -> Table:
@@ -96,6 +103,20 @@ def read_table(path: Path, file_format: FileFormat, wanted: Sequence[str]) -> Ta
     if not (files := _TABLES(files) if path.is_dir() else files):
         raise InputError(f"{path} holds no tables. Name a CSV, TSV, Parquet, JSON Lines or spreadsheet file.")
     return _read_files(files, path, file_format, wanted).padded(wanted)
+
+
+def _by_folder(files: list[File]) -> dict[str, list[File]]:
+    """The files by the name of their folder, without its split."""
+    folders: dict[str, list[File]] = {}
+    for file in files:
+        folders.setdefault("/".join(filter(None, map(without_split, file.names[:-1]))), []).append(file)
+    return folders
+
+
+def _read_side_by_side(files: list[File], file_format: FileFormat, wanted: Sequence[str]) -> Table:
+    return side_by_side(
+        {without_split(stem_of(each.path)): read_table(each.path, file_format, wanted) for each in files}
+    )
 
 
 def _hold_inputs_and_labels(files: list[File]) -> bool:

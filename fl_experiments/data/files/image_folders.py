@@ -81,13 +81,18 @@ def _by_split(files: list[File], listed: dict[tuple[Path, str], str]) -> dict[st
     for parent, names in inside.items():  # CLASS/train may lack its sister CLASS/test.
         if len(parent) + 1 in depths and all(name.lower() in SPLIT_WORDS for name in names):
             marks |= {(*parent, name): SPLIT_WORDS[name.lower()] for name in names}
+    # Archives leave folders that say nothing: one around all the splits, or seg_train inside seg_train.
+    wrappers = {(*folder, folder[-1]) for folder in marks if inside[folder] == {folder[-1]}}
+    above_all: tuple[str, ...] = ()
+    while len(inside[above_all]) == 1 and len(above_all) + 1 < min(depths, default=0):
+        wrappers.add(above_all := (*above_all, *inside[above_all]))
     by_file = [] if marks else [split_of(file.path.stem) for file in files]
     files_mark = "train" in by_file and bool({"val", "test"} & set(by_file))
     found: dict[str | None, list[Picture]] = defaultdict(list)
     for position, file in enumerate(files):
         folders = [file.names[: depth + 1] for depth in range(len(file.names) - 1)]
         split = split_of(*(marks[folder] for folder in folders if folder in marks)) if marks else None
-        levels = tuple(folder[-1] for folder in folders if folder not in marks)
+        levels = tuple(folder[-1] for folder in folders if folder not in marks and folder not in wrappers)
         for above in file.path.parents[:2] if listed else ():
             levels = (listed[above, file.path.name],) if (above, file.path.name) in listed else levels
         found[by_file[position] if files_mark else split].append(Picture(file.path, levels))

@@ -85,6 +85,11 @@ def _main_entry(found: Lists, path: Path) -> dict[tuple[str, ...], np.ndarray]:
     def size(entry: Lists) -> int:
         return len(np.unique(np.concatenate([[], *(rows for rows in entry.values() if rows is not None)])))
 
+    if sum(size(entry) > 0 for keys, entry in entries.items() if keys and keys[-1].isdigit()) > 1:
+        raise InputError(
+            f"{path} holds several sets of lists, and does not say which are for training. Name their splits, as in "
+            '{"train": {"CLIENT": [0, 5], ...}, "test": {"CLIENT": [7], ...}}.'
+        )
     entry = max(entries.values(), key=size, default={})
     for keys, rows in entry.items():
         if rows is None and any(name.isdigit() for name in _owner(keys)[-1:]):

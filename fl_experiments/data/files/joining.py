@@ -1,4 +1,4 @@
-"""Tables joined from several files, and parted by a column that marks each row's split."""
+"""Tables joined from several files."""
 
 import logging
 from collections.abc import Sequence
@@ -6,19 +6,14 @@ from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from fl_experiments.data.files import cells
-from fl_experiments.data.files.folders import PATH_KEYS, SPLIT_WORDS, name_unused
+from fl_experiments.data.files.folders import name_unused
 from fl_experiments.data.files.limits import check_limit
 from fl_experiments.data.files.reading import reading
 from fl_experiments.data.files.table import Table, brief, name_key
 from fl_experiments.errors import InputError
 
 log = logging.getLogger(__name__)
-
-_SPLIT_COLUMNS = ("split", "set", "subset", "partition", "fold", "usage", "phase")
-_SPLIT_CELLS = SPLIT_WORDS | {"publictest": "val", "privatetest": "test"}
 
 
 def joined(tables: Sequence[Table], place: str, wanted: Sequence[str]) -> Table:
@@ -91,43 +86,3 @@ def side_by_side(tables: dict[str, Table]) -> Table:
                 raise InputError(f"{table.file} and {first.file} differ in the column '{name}'. Sort their rows alike.")
     log.info("The columns of %s are joined row by row.", brief([table.file for table in tables.values()]))
     return replace(first, columns=columns)
-
-
-def by_split_column(tables: list[Table], reserved: Sequence[str]) -> list[Table]:
-    """Part the first table by a column that marks rows as train, val or test, if it has one beside the `reserved`."""
-    table, keys = tables[0], {name_key(name) for name in reserved}
-    marked = ((name, _marks(table, name)) for name in table.columns if name_key(name) not in keys)
-    name, marks = next(((name, marks) for name, marks in marked if marks is not None), ("", None))
-    if marks is None:
-        return tables
-    table = replace(table, columns={each: column for each, column in table.columns.items() if each != name})
-    parts = {split: replace(table.take(np.flatnonzero(marks == split)), split=split) for split in PATH_KEYS}
-    log.info("Column '%s' marks the split: %s.", name, ", ".join(f"{len(parts[each]):,} {each}" for each in parts))
-    for other in tables[1:]:
-        if len(parts[split := other.split or "test"]) and other.file != table.file:
-            name_unused(table.file, "rows", [f"{name}={split}"], f"The {split} rows are those of {other.file}.")
-        own = _marks(other, name) if name in other.columns else None  # The same file may be given again.
-        parts[split] = other.take(np.flatnonzero(own == split)) if own is not None and split in own else other
-    return [part for part in parts.values() if len(part)]
-
-
-def _marks(table: Table, name: str) -> np.ndarray | None:
-    """Each row's split if the column holds words such as train and test, or is a flag such as `is_test`."""
-    column, key = table.columns[name], name_key(name)
-    flagged = SPLIT_WORDS.get(key.removeprefix("is")) if key.startswith("is") else None
-    if flagged and not cells.is_list(column.type):
-        other = "test" if flagged == "train" else "train"
-        words = dict.fromkeys(("1", "true", "yes"), flagged) | dict.fromkeys(("0", "false", "no"), other)
-    elif cells.is_text(column.type) and (key in _SPLIT_COLUMNS or (column[0].as_py() or "").lower() in _SPLIT_CELLS):
-        words = _SPLIT_CELLS
-    else:
-        return None
-    coded = pc.utf8_lower(cells.categories(table, name)).dictionary_encode()
-    splits = np.array([words.get(cell, "") for cell in coded.dictionary.to_pylist()])
-    if "train" not in splits or not {"val", "test"} & set(splits):
-        return None
-    marks = splits[coded.indices.to_numpy()]
-    if "" in splits and (flagged or key in _SPLIT_COLUMNS):
-        row = (marks == "").argmax()
-        raise table.error(row, f"'{column[int(row)]}' in the column '{name}' is not train, val or test. Correct it.")
-    return None if "" in splits else marks

@@ -84,7 +84,9 @@ def read_arff(text: str, path: Path) -> Table:
 
 def _quoted(cell: str | None) -> str:
     """A quoted name or value as one word that `unquote` restores; for None, a bare comma."""
-    return "," if cell is None else quote(unquote(re.sub(r"\\(.)", r"\1", cell[1:-1])), safe="?:-/") or "?"
+    return (
+        "," if cell is None else quote(unquote(re.sub(r"\\(.)", r"\1", cell[1:-1])), safe="?:-/<>=+()[]*&!#$;^|") or "?"
+    )
 
 
 def read_time_series(text: str, path: Path) -> Table:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fl_experiments.data.dataset import LEFT_OUT, Dataset, Spec
+from fl_experiments.data.dataset import LEFT_OUT, Dataset, Spec, content_of
 from fl_experiments.data.files.array_parts import read_inputs, read_parts
 from fl_experiments.data.files.arrays import ArrayRows, Part, channels_first
 from fl_experiments.data.files.reading import PathLike, paths_by_split
@@ -39,7 +39,7 @@ def arrays(
     encoding = {"source": "arrays", "white": white, "axes": axes and list(axes)} | ({"input": input} if input else {})
     spec = Spec(shape=rows.shape, mirror=mirror, encoding=encoding, **label_spec)
     row_classes = y if spec.target == "class" else None
-    return Dataset.of(rows.loaded(), spec, rows.fingerprint(*per_row.values()), classes=row_classes, **per_row)
+    return Dataset.of(rows.loaded(), spec, rows.fingerprint(*content_of(per_row)), classes=row_classes, **per_row)
 
 
 def _targets(
@@ -82,7 +82,7 @@ def clips(
     encoding = {"source": "arrays", "white": white, "axes": axes and list(axes)}
     label_spec["labels_per_step"] = per_step
     spec = Spec(shape=rows.shape, sequential=True, mirror=mirror, encoding=encoding, **label_spec)
-    return Dataset.of(rows, spec, rows.fingerprint(*per_row.values()), classes=classes, **per_row)
+    return Dataset.of(rows, spec, rows.fingerprint(*content_of(per_row)), classes=classes, **per_row)
 
 
 def _lengths(part: Part) -> np.ndarray:

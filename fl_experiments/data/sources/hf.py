@@ -12,9 +12,10 @@ import pyarrow.compute as pc
 
 from fl_experiments.data.dataset import Dataset
 from fl_experiments.data.files import cells
+from fl_experiments.data.files.column_marks import by_split_column
+from fl_experiments.data.files.features import named_columns
 from fl_experiments.data.files.folders import name_unused, split_of
 from fl_experiments.data.files.formats import tidy
-from fl_experiments.data.files.joining import by_split_column
 from fl_experiments.data.files.labels import labelled_rows
 from fl_experiments.data.files.reading import PathLike, existing, reading
 from fl_experiments.data.files.table import Table, as_names, from_arrow
@@ -74,7 +75,7 @@ def hf(
         tokens.refuse(f"{path} is not read as texts")
         refuse_set(conversation, f"{path} is not read as texts")
     name_unused(path, "splits", others, "data.val_split and data.test_split name the ones to score on.")
-    tables = by_split_column(tables, as_names(roles.label) + as_names(roles.client))
+    tables = by_split_column(tables, as_names(roles.label) + as_names(roles.client), named_columns(choices))
     if image is not None:
         if image not in pictures:
             raise InputError(f"{path} has no column of images '{image}' (data.image). {suggest(image, pictures)}")

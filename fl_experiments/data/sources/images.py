@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fl_experiments.data.dataset import Dataset, Spec, with_encoding
+from fl_experiments.data.dataset import Dataset, Spec, content_of, with_encoding
 from fl_experiments.data.files import cells
 from fl_experiments.data.files.folders import walk, words_of
 from fl_experiments.data.files.formats import read_table, read_tables
@@ -71,7 +71,7 @@ def _from_folders(paths: dict[str, Path], roles: ColumnRoles, image_keys: ImageK
     log.info("%s: images are read as %s (%s).", places[0], rows.shape, counts)
     spec = Spec(shape=rows.shape, mirror=image_keys.mirror, encoding=IMAGE_ENCODING, **label_spec)
     sizes = np.array([file.lstat().st_size for file in files])
-    return Dataset.of(rows, spec, rows.fingerprint(sizes, y, *per_row.values()), classes=y, **per_row)
+    return Dataset.of(rows, spec, rows.fingerprint(sizes, y, *content_of(per_row)), classes=y, **per_row)
 
 
 def image_files(files: list[Path], y: np.ndarray | None, size: Any, channels: int | None) -> ImageRows:
@@ -167,5 +167,5 @@ def from_images(tables: Sequence[Table], locate: Any, roles: ColumnRoles, image_
         rows = ImageRows(len(y), locate, y, plain.shape[1:], plain.shape[0])
         return rows, Spec(shape=rows.shape, mirror=image_keys.mirror, encoding=IMAGE_ENCODING, **label_spec)
 
-    mark = plain.fingerprint(labels.values, *per_row.values(), *more)
+    mark = plain.fingerprint(labels.values, *content_of(per_row), *more)
     return Dataset(len(plain), encode, mark, labels.classes, **per_row)

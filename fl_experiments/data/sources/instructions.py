@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from fl_experiments.data.dataset import Dataset, Spec, fingerprint
+from fl_experiments.data.dataset import Dataset, Spec, content_of, fingerprint
 from fl_experiments.data.files import chat_tokens
 from fl_experiments.data.files.chat_tokens import Form, Tokens
 from fl_experiments.data.files.conversations import Message, read_messages, read_pairs
@@ -104,7 +104,7 @@ def from_conversations(
         )
         return rows, Spec("tokens", (), size, sequential=True, vocabulary=size, encoding=encoding)
 
-    mark = fingerprint(repr(conversations).encode(), tokens.tokenizer, repr(chat_template), *per_row.values())
+    mark = fingerprint(repr(conversations).encode(), tokens.tokenizer, repr(chat_template), *content_of(per_row))
     return Dataset(len(conversations), encode, mark, **per_row)
 
 

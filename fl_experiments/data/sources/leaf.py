@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from fl_experiments.data.dataset import Dataset, Spec, with_encoding
+from fl_experiments.data.dataset import Dataset, Spec, content_of, with_encoding
 from fl_experiments.data.files.arrays import ArrayRows, Part, has_channels_last
 from fl_experiments.data.files.folders import files_by_split, walk
 from fl_experiments.data.files.reading import PathLike, paths_by_split
@@ -93,7 +93,7 @@ def _from_numbers(
     rows = _rows([user for users in splits.values() for user in users], y, shape, encoding)
     spec = Spec(shape=rows.shape, mirror=mirror, encoding=encoding, **label_spec)
     row_classes = y if spec.target == "class" else None
-    return Dataset.of(rows.loaded(), spec, rows.fingerprint(*per_row.values()), classes=row_classes, **per_row)
+    return Dataset.of(rows.loaded(), spec, rows.fingerprint(*content_of(per_row)), classes=row_classes, **per_row)
 
 
 def _channels_last(stored: tuple[int, ...], wanted: Sequence[int] | None, place: str) -> tuple[int, ...] | None:

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from fl_experiments.data.dataset import Dataset, Spec, fingerprint
+from fl_experiments.data.dataset import Dataset, Spec, content_of, fingerprint
 from fl_experiments.data.files.array_parts import holds_arrays, read_parts
-from fl_experiments.data.files.features import InputColumns
+from fl_experiments.data.files.features import InputColumns, named_columns
 from fl_experiments.data.files.formats import read_tables
 from fl_experiments.data.files.labels import labelled_rows, read_clients, read_ids, read_labels
 from fl_experiments.data.files.reading import PathLike, given_paths, paths_by_split, suffix_of
@@ -50,7 +50,7 @@ def sequences(
         return clips(read_parts(paths_by_split(path, test_path, val_path), axes), roles, per_step, axes, mirror)
     if axes is not None or mirror:
         raise InputError(f"data.axes and data.mirror apply to arrays, but {path} is a table. Remove them.")
-    tables = read_tables(files, file_format, named, val_path)
+    tables = read_tables(files, file_format, named, val_path, named_columns(choices))
     if suffix_of(Path((tables[0].files or [tables[0].file])[0])) == ".ts":  # The format names both columns.
         roles, sequence = replace(roles, label=roles.label or tables[0].label), sequence or "sequence"
     tables = [labelled_rows(table, roles, skip=False) for table in tables]
@@ -83,7 +83,7 @@ def _from_steps(
         saved |= {"source": "sequences", "sequence": sequence}
         return rows, Spec(shape=(x.shape[1],), sequential=True, labels_per_step=per_step, encoding=saved, **label_spec)
 
-    mark = fingerprint(*features.fingerprint_parts(), labels.values, lengths, *per_row.values())
+    mark = fingerprint(*features.fingerprint_parts(), labels.values, lengths, *content_of(per_row))
     classes = None if labels.target != "class" else commonest(labels.values, lengths) if per_step else labels.values
     per_sequence = {key: values if key == "client_names" else values[ends] for key, values in per_row.items()}
     return Dataset(len(lengths), encode, mark, classes, **per_sequence)

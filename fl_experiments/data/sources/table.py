@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from fl_experiments.data.dataset import Dataset, Spec, fingerprint
+from fl_experiments.data.dataset import Dataset, Spec, content_of, fingerprint
 from fl_experiments.data.files.cells import distinct
-from fl_experiments.data.files.features import InputColumns, read_column, to_matrix, unpack
+from fl_experiments.data.files.features import InputColumns, named_columns, read_column, to_matrix, unpack
 from fl_experiments.data.files.formats import read_table, read_tables
 from fl_experiments.data.files.labels import client_numbers, labelled_rows, read_clients, read_labels
 from fl_experiments.data.files.reading import PathLike, given_paths
@@ -33,7 +33,7 @@ def table(
 ) -> Dataset:
     """The source `data=table`. Its arguments are the keys in conf/data/table.yaml."""
     named = as_names(roles.label) + as_names(roles.client)
-    tables = read_tables(given_paths(path, test_path), file_format, named, val_path)
+    tables = read_tables(given_paths(path, test_path), file_format, named, val_path, named_columns(choices))
     return from_tables(tables, replace(roles, label=tables[0].label) if roles.label is None else roles, choices)
 
 
@@ -49,7 +49,7 @@ def from_tables(tables: Sequence[Table], roles: ColumnRoles, choices: ColumnChoi
         spec = Spec(shape=(x.shape[1],), encoding={"source": "table", **saved}, **label_spec)
         return TensorRows({"x": x, "y": torch.from_numpy(y)}), spec
 
-    mark = fingerprint(*features.fingerprint_parts(), labels.values, *per_row.values())
+    mark = fingerprint(*features.fingerprint_parts(), labels.values, *content_of(per_row))
     return Dataset(len(labels.values), encode, mark, labels.classes, **per_row)
 
 

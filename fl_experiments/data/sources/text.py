@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from fl_experiments.data.dataset import Dataset, Spec, fingerprint
+from fl_experiments.data.dataset import Dataset, Spec, content_of, fingerprint
 from fl_experiments.data.files.conversations import holds_lists, joined_texts
 from fl_experiments.data.files.formats import (
     holds_tables,
@@ -119,7 +119,7 @@ def from_texts(
         rows = SequenceRows(lengths, {"x": ids}, {} if y is None else {"y": torch.from_numpy(y)})
         return rows, Spec(shape=(), sequential=True, vocabulary=size, encoding=encoding, **label_spec)
 
-    mark = fingerprint("\0".join(texts).encode(), tokenizer, labels.values if labels else None, *per_row.values())
+    mark = fingerprint("\0".join(texts).encode(), tokenizer, labels.values if labels else None, *content_of(per_row))
     return Dataset(len(texts), encode, mark, labels.classes if labels else None, **per_row)
 
 

@@ -235,3 +235,65 @@ def test_columns_that_are_not_inputs_are_named(tmp_path, caplog):
     with caplog.at_level(logging.INFO):
         table(write(tmp_path / "t.csv", "a,b,y\n" + ROWS), label="y", columns=["a"])
     assert "not used: 'b'" in caplog.text
+
+
+def six_rows(path, **columns):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pd.DataFrame({"x": range(6), "y": [0, 1] * 3, **columns}).to_csv(path, index=False)
+    return path
+
+
+def test_a_folder_around_all_files_does_not_hide_their_marks(tmp_path):
+    for split in ("train", "test"):
+        six_rows(tmp_path / "test_run" / f"{split}.csv")
+    assert table(tmp_path, label="y").is_test.tolist() == [False] * 6 + [True] * 6
+
+
+def test_a_copy_in_another_format_is_not_read_again(tmp_path, caplog):
+    pd.read_csv(six_rows(tmp_path / "data.csv")).to_parquet(tmp_path / "data.parquet")
+    assert table(tmp_path, label="y").size == 6
+    assert "not used (1): 'data.parquet'" in caplog.text
+
+
+@pytest.mark.parametrize("more", [{}, {"is_train": [0, 0, 1, 1, 1, 1]}])
+def test_all_columns_of_flags_count(tmp_path, more):
+    path = six_rows(tmp_path / "t.csv", **more, is_test=[1, 0, 0, 0, 0, 0], is_val=[0, 1, 0, 0, 0, 0])
+    dataset = table(path, label="y", scale="none")
+    assert values(dataset)[0] == [[2], [3], [4], [5], [1], [0]]
+    assert (dataset.is_val + 2 * dataset.is_test).tolist() == [0, 0, 0, 0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("column", "keys"),
+    [
+        ({"split": ["train", "test"] * 3}, {"drop": ["split"]}),
+        ({"phase": ["training", "test", "transfer"] * 2}, {"categorical": ["phase"]}),
+        ({"train": ["T", "F"] * 3}, {}),
+        ({"split": ["trainval", "test"] * 3}, {}),
+        ({"partition": [0, 1, 2] * 2}, {}),
+    ],
+)
+def test_marks_that_are_not_honoured_give_a_warning(tmp_path, caplog, column, keys):
+    assert table(six_rows(tmp_path / "t.csv", **column), label="y", **keys).is_test is None
+    assert f"the column '{next(iter(column))}' may mark test rows" in caplog.text
+
+
+def test_each_folder_of_inputs_and_labels_is_a_client(tmp_path):
+    for client, split, first in (("A", "train", 0), ("B", "train", 2), ("B", "test", 4)):
+        (tmp_path / client).mkdir(exist_ok=True)
+        write(tmp_path / client / f"X_{split}.csv", f"a\n{first}\n{first + 1}\n")
+        write(tmp_path / client / f"y_{split}.csv", "ill\n0\n1\n")
+    dataset = table(tmp_path, label="ill", scale="none")
+    assert values(dataset) == ([[row] for row in range(6)], [0, 1] * 3)
+    assert (dataset.client_names, dataset.client.tolist(), dataset.is_test.sum()) == (("A", "B"), [0, 0, 1, 1, 1, 1], 2)
+
+
+def test_an_arff_value_is_the_same_with_and_without_quotes(tmp_path):
+    content = "@relation r\n@attribute a real\n@attribute y {'<=50K',>50K}\n@data\n1,<=50K\n2,'>50K'\n"
+    assert encoded(table(write(tmp_path / "t.arff", content), label="y"))[1].names == ("<=50K", ">50K")
+
+
+def test_unknown_test_clients_keep_the_fingerprint_of_stored_runs(tmp_path):
+    train, test = six_rows(tmp_path / "a.csv", site=[*"ABABAB"]), six_rows(tmp_path / "b.csv", site=[*"CCCCCC"])
+    unnamed = table(train, six_rows(tmp_path / "c.csv"), label="y", client="site")
+    assert table(train, test, label="y", client="site").fingerprint == unnamed.fingerprint

@@ -122,3 +122,25 @@ def test_hdf5_and_matlabs_own_hdf5(tmp_path):
         file.write(b"MATLAB 7.3 MAT-file".ljust(124) + b"\x00\x02IM")
     for name in ("t.h5", "t.mat"):
         assert values(arrays(tmp_path / name)) == (X.tolist(), Y.tolist())
+
+
+def test_rows_that_the_training_indices_leave_out_do_not_train(tmp_path, caplog):
+    np.savez(path := tmp_path / "t.npz", x=X, y=Y, train_idx=[0, 1], val_idx=[3])
+    assert (values(arrays(path))[0], arrays(path).is_test.tolist()) == (X[[0, 1, 3, 2]].tolist(), [0, 0, 0, 1])
+    np.savez(path, x=X, y=Y, train_idx=[0, 1], test_idx=[3])
+    assert values(arrays(path))[0] == X[[0, 1, 3]].tolist()
+    assert "rows that are not used (1): '2'" in caplog.text
+
+
+def test_indices_beside_arrays_of_their_split_mark_nothing(tmp_path):
+    np.savez(path := tmp_path / "t.npz", x_train=X, y_train=Y, x_test=X[:1], y_test=Y[:1], test_idx=[9], val_idx=[3])
+    assert (arrays(path).is_val + 2 * arrays(path).is_test).tolist() == [0, 0, 0, 1, 2]
+
+
+def test_the_marks_of_a_later_file_count(tmp_path):
+    np.savez(tmp_path / "a.npz", x=X, y=Y)
+    np.savez(tmp_path / "b.npz", x=X, y=Y, is_test=[0, 0, 0, 1])
+    assert arrays(tmp_path).is_test.tolist() == [False] * 7 + [True]
+    np.savez(tmp_path / "b.npz", x=X, y=Y, split=["train", "train", "test", "extra"])
+    with pytest.raises(InputError, match="'extra' in the array 'split'"):
+        arrays(tmp_path)

@@ -95,3 +95,12 @@ def test_a_table_that_lists_images(tmp_path, monkeypatch, content, keys, clients
     batch, spec = encoded(dataset)
     assert whole(read_unseen(tmp_path / "list.csv", spec))["x"].equal(batch["x"])
     assert (batch["x"][:, 0, 0, 0].tolist(), batch["y"].tolist(), dataset.client_names) == ([1, 0], [1, 0], clients)
+
+
+@pytest.mark.parametrize("form", ["test_run/{0}", "seg_{0}/seg_{0}"])
+def test_a_folder_that_an_archive_leaves_is_no_client(tmp_path, form):
+    for split in ("train", "test"):
+        for label in ("sea", "street"):
+            save(tmp_path, f"{form.format(split)}/{label}/1.png")
+    dataset = images(tmp_path)
+    assert (dataset.client, dataset.classes.tolist(), dataset.is_test.sum()) == (None, [0, 1, 0, 1], 2)

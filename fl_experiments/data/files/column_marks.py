@@ -1,0 +1,122 @@
+"""Columns that mark the split of each row: words such as train and test, or flags such as `is_test`."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fl_experiments.data.files import cells
+from fl_experiments.data.files.folders import PATH_KEYS, SPLIT_WORDS, name_unused, words_of
+from fl_experiments.data.files.table import Table, brief, name_key
+
+log = logging.getLogger(__name__)
+
+_SPLIT_COLUMNS = ("split", "set", "subset", "partition", "fold", "usage", "phase")
+_SPLIT_CELLS = SPLIT_WORDS | {"publictest": "val", "privatetest": "test"}
+_YES, _NO = ("1", "true", "yes", "t"), ("0", "false", "no", "f")
+
+
+def by_split_column(tables: list[Table], reserved: Sequence[str], ordinary: Sequence[str] = ()) -> list[Table]:
+    """Part the first table by the columns that mark its rows as train, val or test, if it has any.
+
+    Args:
+        tables: The training table, and any others.
+        reserved: The columns with another role, such as the label's.
+        ordinary: The columns that the user named as inputs or dropped. They mark nothing, with a warning if they could.
+    """
+    table, taken, named = tables[0], {*map(name_key, reserved)}, {*map(name_key, ordinary)}
+    free = [name for name, column in table.columns.items() if not cells.is_list(column.type)]
+    free = [name for name in free if name_key(name) not in taken]
+    names, marks = _marks(table, [name for name in free if name_key(name) not in named])
+    if marks is None:
+        if len(tables) == 1 and (alike := [name for name in free if _resembles_marks(table, name)]):
+            log.warning(
+                "%s: the column %s may mark test rows, but is not read so, and any row may train. To honour it, make "
+                "it a column 'split' of the words train, val and test, and name it in no key.",
+                *(table.file, brief(alike)),
+            )
+        return tables
+    table = replace(table, columns={each: column for each, column in table.columns.items() if each not in names})
+    parts = {split: replace(table.take(np.flatnonzero(marks == split)), split=split) for split in PATH_KEYS}
+    log.info("Column %s marks the split: %s.", brief(names), ", ".join(f"{len(parts[s]):,} {s}" for s in parts))
+    for other in tables[1:]:
+        if len(parts[split := other.split or "test"]) and other.file != table.file:
+            name_unused(table.file, "rows", [f"{names[0]}={split}"], f"The {split} rows are those of {other.file}.")
+        own = _marks(other, [name for name in names if name in other.columns])[1]  # The same file may be given again.
+        parts[split] = other.take(np.flatnonzero(own == split)) if own is not None and split in own else other
+    return [part for part in parts.values() if len(part)]
+
+
+def combined_flags(flags: Sequence[tuple[str, np.ndarray]]) -> np.ndarray:
+    """Each row's split, given the rows that are flagged for some splits. A row with two flags does not train.
+
+    Rows without a flag train. If flags say which rows train, the others test, or get "" if flags say that too.
+    """
+    splits = {split for split, _ in flags}
+    marks = np.full(len(flags[0][1]), "train" if "train" not in splits else "" if "test" in splits else "test", "U5")
+    for split, chosen in sorted(flags, key=lambda flag: [*PATH_KEYS].index(flag[0])):
+        marks[chosen] = split
+    return marks
+
+
+def _marks(table: Table, names: list[str]) -> tuple[list[str], np.ndarray | None]:
+    """The columns among `names` that mark the split, and each row's split; None if none do."""
+    for name in names:
+        column = table.columns[name]
+        if cells.is_text(column.type) and (_is_split_name(name) or (column[0].as_py() or "").lower() in _SPLIT_CELLS):
+            found, codes = _words(table, name)
+            marks = np.array([_SPLIT_CELLS.get(word, "") for word in found])[codes]
+            if _divides(marks) and "" not in marks:
+                return [name], marks
+            if _divides(marks) and _is_split_name(name):
+                raise _stray(table, name, marks == "", "train, val or test")
+    flags = {}
+    for name in names:
+        if name_key(name).startswith("is") and (split := SPLIT_WORDS.get(name_key(name)[2:])):
+            found, codes = _words(table, name)
+            is_yes, is_no = (np.isin(found, words)[codes] for words in (_YES, _NO))
+            if (is_yes | is_no).all():
+                flags[name] = split, is_yes
+            elif is_yes.any() and is_no.any():
+                raise _stray(table, name, ~(is_yes | is_no), "1 or 0")
+    if not flags or not _divides(marks := combined_flags([*flags.values()])):
+        return [], None
+    name_unused(table.file, "rows", table.rows[marks == ""].tolist(), f"None of {brief([*flags])} marks them.")
+    return [*flags], marks
+
+
+def _words(table: Table, name: str) -> tuple[list[str], np.ndarray]:
+    """The column's distinct cells in lower case, and each row's position among them."""
+    coded = pc.utf8_lower(cells.categories(table, name)).dictionary_encode()
+    return coded.dictionary.to_pylist(), coded.indices.to_numpy()
+
+
+def _divides(marks: np.ndarray) -> bool:
+    return "train" in marks and ("val" in marks or "test" in marks)
+
+
+def _is_split_name(name: str) -> bool:
+    return name_key(name) in _SPLIT_COLUMNS or "split" in words_of(name.lower())
+
+
+def _stray(table: Table, name: str, wrong: np.ndarray, allowed: str) -> Exception:
+    row = int(wrong.argmax())
+    return table.error(
+        row,
+        f"'{table.columns[name][row]}' in the column '{name}' is not {allowed}. Correct it. If the column does not "
+        "mark the split, rename it or, with data=table, name it in data.categorical or data.drop.",
+    )
+
+
+def _resembles_marks(table: Table, name: str) -> bool:
+    """Whether the column looks meant to mark the split: `split` of a few codes, or `train` of true and false."""
+    key, column = name_key(name), table.columns[name]
+    is_flag = key.removeprefix("is") in SPLIT_WORDS
+    if not (is_flag or _is_split_name(name)) or pa.types.is_nested(column.type) or len(pc.unique(column)) > 8:
+        return False
+    found = set(_words(table, name)[0])
+    is_marked = found <= {*_YES, *_NO} if is_flag else key in ("split", "partition") or found & _SPLIT_CELLS.keys()
+    return len(found) > 1 and bool(is_marked)
