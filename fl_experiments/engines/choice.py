@@ -139,6 +139,7 @@ def on_cores(engine: Engine, context: TrainingContext, workload: Workload, threa
         return engine
     for workers in range(min(threads, cohort), 1, -1):
         fitting = max(1, CPU_BLOCK_BYTES // min(workers, 4) // workload.footprint) if engine.name == "stacked" else 1
+        fitting += fitting // 2  # parts come out smaller than that, and fewer parts need less of Python
         products = workload.products * min(fitting, -(-cohort // workers))
         if workers <= _most_workers(engine.name, products):
             inner = max(1, min(threads // workers, products // CPU_STACKING_LIMIT))

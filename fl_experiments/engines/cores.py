@@ -113,7 +113,9 @@ class AcrossCores:
 
         generators = GlobalGenerators()
         if not self.in_turn:
-            results = self._map(serve, parts)
+            longest_first = np.argsort([-part.plan.steps.sum() for part in parts], kind="stable")
+            served = self._map(serve, [parts[number] for number in longest_first])
+            results = [served[place] for place in np.argsort(longest_first)]
             if not generators.have_moved():
                 return results
             self.in_turn = True
@@ -124,7 +126,7 @@ class AcrossCores:
         return results
 
     def _map(self, function: Callable[[Any], Result], items: Sequence[Any]) -> list[Result]:
-        """The function of each item, computed by the workers. The first item's error is raised, once all have ended."""
+        """The function of each item, computed by the workers. An error is raised once all have ended."""
         with_gradients = torch.is_grad_enabled()
 
         def work(item: Any) -> Result:

@@ -19,6 +19,8 @@ from fl_experiments.tasks.context import TrainingContext
 
 CPU_CHUNK_BYTES = 8 << 20
 ACCELERATOR_CHUNK_BYTES = 256 << 20
+ROWS_WORTH_A_CHUNK = 128
+"""A step that is this many rows narrower or wider, as at the end of an epoch, begins a new chunk to spare the padding."""
 _row_bytes: WeakKeyDictionary[Rows, int] = WeakKeyDictionary()
 Item = TypeVar("Item")
 
@@ -66,7 +68,10 @@ def _read_chunks(
         steps = np.arange(step, stop)[:, None]
         rows = index = plan.batches[plan.first[:active] + steps]
         if rows[..., -1].min() == PADDING:
-            rows = index = rows[..., : (rows != PADDING).sum(2).max()]
+            widths = (rows != PADDING).sum(2).max(1)
+            if len(far := np.flatnonzero(abs(widths - widths[0]) * active >= ROWS_WORTH_A_CHUNK)):
+                stop, steps, rows, widths = step + far[0], steps[: far[0]], rows[: far[0]], widths[: far[0]]
+            rows = index = rows[..., : widths.max()]
             if (padding := rows == PADDING).any():
                 index = np.where(padding, rows[..., :1], rows)
         yield steps, rows, index, gathered(request.tables[:active], index)

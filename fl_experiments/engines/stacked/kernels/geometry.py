@@ -73,7 +73,11 @@ def geometry_of(convolution: Any, pooling: Any, size: tuple[int, int], lanes: in
     corners = fitting[:: convolution.stride[0], :: convolution.stride[1]]
 
     windows = _windows(pooling, corners)
-    used, positions = np.unique(windows, return_inverse=True)
+    # Positions go down each column. Patches side by side overlap within a vector, and adding onto them in turn stalls.
+    line = padded.shape[1] * inputs
+    by_column, positions = np.unique(windows % line * len(padded) + windows // line, return_inverse=True)
+    used = by_column % len(padded) * line + by_column // len(padded)
+    lines = np.ascontiguousarray(padded[top : top + size[0] if left or right else top + 1, left])  # else one copy does
     piece_width = lanes if across * inputs <= lanes else 2 * lanes
     pieces = _covering(np.sort(offsets), piece_width)
     piece_of = np.searchsorted(pieces, offsets, side="right") - 1
@@ -83,8 +87,8 @@ def geometry_of(convolution: Any, pooling: Any, size: tuple[int, int], lanes: in
         windows.shape[0],
         windows.shape[1],
         padded.size * inputs + piece_width,
-        np.ascontiguousarray(padded[top : top + size[0], left]),
-        size[1] * inputs,
+        lines,
+        size[0] * size[1] * inputs // len(lines),
         np.pad(used, (0, -len(used) % tile)),
         offsets,
         positions.reshape(-1, windows.shape[2]),

@@ -136,8 +136,9 @@ def _pool(
     zero, (count, size) = zeros(LANES), windows.shape
     for window in range(count):
         for channel in range(0, channels, LANES):
-            best, winner = filled(-np.inf, zero), zero
-            for member in range(size):
+            position = get(windows, window * size)
+            best, winner = load(sums, position * len(biases) + channel, zero), filled(position, zero)
+            for member in range(1, size):
                 position = get(windows, window * size + member)
                 value = load(sums, position * len(biases) + channel, zero)
                 winner = where_larger(value, best, filled(position, zero), winner)
