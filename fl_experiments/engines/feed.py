@@ -20,7 +20,7 @@ from fl_experiments.tasks.context import TrainingContext
 CPU_CHUNK_BYTES = 8 << 20
 ACCELERATOR_CHUNK_BYTES = 256 << 20
 ROWS_WORTH_A_CHUNK = 128
-"""A step that is this many rows narrower or wider, as at the end of an epoch, begins a new chunk to spare the padding."""
+"""A step that is this many rows narrower or wider, as at the end of an epoch, begins a new chunk to spare padding."""
 _row_bytes: WeakKeyDictionary[Rows, int] = WeakKeyDictionary()
 Item = TypeVar("Item")
 

@@ -73,7 +73,8 @@ def changed_data(stored: Mapping[str, Any], config: Config, fingerprint: str) ->
     """The data, if its present fingerprint is not the stored one. The part after the last dash is of the split."""
     if stored["fingerprint"].rpartition("-")[0] != fingerprint.rpartition("-")[0]:
         files = [str(config["data"][key]) for key in ("path", "test_path") if config["data"].get(key)]
-        yield Change("data", f"The content of {' or '.join(files) or 'the data'}")
+        advice = "Or this version reads it otherwise: compare the data's lines in the old and the new log."
+        yield Change("data", f"The content of {' or '.join(files) or 'the data'}", advice * ("code" not in stored))
     elif stored["fingerprint"] != fingerprint:
         yield Change("data", "The split of the data")
 

@@ -1,7 +1,9 @@
 """The job of a run that is continued."""
 
 import copy
+import json
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -52,6 +54,8 @@ def resumed_job(
     config, choices = copy.deepcopy(stored.config), dict(stored.choices)
     # An extension may have stopped before its first checkpoint, and then only result.json knows its length.
     config["rounds"] = result.get("settings", {}).get("rounds", config["rounds"])
+    if config["data"].get("task", "") is None and _read_one_hot_rows_as_label_sets(folder):
+        config["data"]["task"] = "multilabel"
     config["allow_changed"] = []  # it holds for one command
     trusted: list[Any] = []
     for override in overrides:
@@ -94,6 +98,14 @@ def resumed_job(
     return replace(stored, config=config, choices=choices)
 
 
+def _read_one_hot_rows_as_label_sets(folder: Path) -> bool:
+    """Before `data.label_map` came, such rows made a multi-label task. A run that began so goes on so."""
+    with suppress(OSError, ValueError, KeyError):  # a resume needs only the checkpoint, and writes this file anew
+        described = json.loads((folder / "config.json").read_bytes())
+        return described["spec"]["target"] == "multilabel" and "label_map" not in described["config"]["data"]
+    return False
+
+
 def _changed_tracker(composer: Composer, overrides: Sequence[Override], stored: Job) -> tuple[Config, str]:
     """The tracker's keys and option after these overrides. The option that the run had keeps its other keys."""
     before = stored.choices["tracker"]
@@ -112,8 +124,9 @@ def _job_at_checkpoint(folder: Path, checkpoint: dict[str, Any]) -> Job:
     """The checkpoint's job. An edit of .hydra/config.yaml would have no effect, so it is refused."""
     stored = Job(checkpoint["config"], checkpoint["choices"], sweep=checkpoint["sweep"])
     written = _read_yaml(folder / ".hydra" / "config.yaml") or stored.config
+    migrated = ["data.task"] * (written.get("data", {}).get("task") is None)
     changed = differences(replace(stored, config=written), settings_of(checkpoint))
-    if edits := [edit for key, edit in changed.items() if key not in MAY_CHANGE]:
+    if edits := [edit for key, edit in changed.items() if key not in (*MAY_CHANGE, *migrated)]:
         raise InputError(f".hydra/config.yaml no longer matches the checkpoint: {'; '.join(edits[:5])}. Undo the edit.")
     return stored
 

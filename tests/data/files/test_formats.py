@@ -190,6 +190,7 @@ def test_cells_come_back_as_the_csv_module_wrote_them(tmp_path_factory, rows, de
 
 
 def test_a_long_cell_is_read_and_the_csv_module_keeps_its_limit(tmp_path):
+    csv.field_size_limit(131_072)  # its default, which another test's call of SciPy may have lifted
     path = write(tmp_path / "t.csv", f"x,y\n{'a' * 2_000_000},1\n")
     assert len(read_delimited(read_text(path), path, FileFormat(), ["y"]).columns["x"][0].as_py()) == 2_000_000
     assert csv.field_size_limit() < 2_000_000

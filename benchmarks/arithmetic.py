@@ -1,0 +1,41 @@
+"""The time of a round's dense products alone, if every core ran them at the rate of its best matrix product."""
+
+import tempfile
+import timeit
+from pathlib import Path
+
+import torch
+from workloads import HERE, WORKLOADS
+
+from fl_experiments.app.config.composer import Composer, parse
+from fl_experiments.app.planning import plan_run
+from fl_experiments.app.run.build import PythonParts, build
+from fl_experiments.engines.workload import measure_workload
+
+ROWS = ["niid", "cnn", "dropout_cnn", "2nn_momentum", "linear", "mlp", "lenet"]
+
+
+def products_in_a_round(overrides: list[str]) -> float:
+    """A layer multiplies once forward and twice backward. The first needs no gradient at its input."""
+    config = plan_run(Composer(HERE), parse([*overrides, "engine=loop"])).job.config
+    setup = build(config, PythonParts())[0].trainer.setup
+    train = setup.federation.train
+    one_row = measure_workload(setup.context, setup.federation.rows, train.rows[:1])
+    first_layer, _ = next(iter(one_row.layers.values()))
+    rows = config["clients_per_round"] * train.sizes.mean() * (config["local"]["epochs"] or 1)
+    return rows * (3 * one_row.products - first_layer)
+
+
+def main() -> None:
+    cores, matrix = torch.get_num_threads(), torch.randn(1024, 1024)
+    torch.set_num_threads(1)
+    rate = 1024**3 / min(timeit.repeat(lambda: matrix @ matrix, number=1, repeat=30))
+    print(f"{cores} cores of {2 * rate / 1e9:.0f} GFLOP/s")
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in ROWS:
+            seconds = products_in_a_round(WORKLOADS[name].words(Path(scratch))) / (cores * rate)
+            print(f"{name:<14}{1000 * seconds:>8.1f} ms a round")
+
+
+if __name__ == "__main__":
+    main()
