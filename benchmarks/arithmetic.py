@@ -10,6 +10,7 @@ from workloads import HERE, WORKLOADS
 from fl_experiments.app.config.composer import Composer, parse
 from fl_experiments.app.planning import plan_run
 from fl_experiments.app.run.build import PythonParts, build
+from fl_experiments.engines.stacked.kernels.factors import product
 from fl_experiments.engines.workload import measure_workload
 
 ROWS = ["niid", "cnn", "dropout_cnn", "2nn_momentum", "linear", "mlp", "lenet"]
@@ -29,7 +30,8 @@ def products_in_a_round(overrides: list[str]) -> float:
 def main() -> None:
     cores, matrix = torch.get_num_threads(), torch.randn(1024, 1024)
     torch.set_num_threads(1)
-    rate = 1024**3 / min(timeit.repeat(lambda: matrix @ matrix, number=1, repeat=30))
+    ways = (lambda: matrix @ matrix, lambda: product(matrix, matrix))  # torch's two libraries
+    rate = 1024**3 / min(min(timeit.repeat(way, number=1, repeat=30)) for way in ways)
     print(f"{cores} cores of {2 * rate / 1e9:.0f} GFLOP/s")
     with tempfile.TemporaryDirectory() as scratch:
         for name in ROWS:

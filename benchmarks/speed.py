@@ -18,8 +18,6 @@ from workloads import WORKLOADS, Workload, command, exported
 from fl_experiments.app.cli import thread_settings
 from fl_experiments.engines.stacked.kernels.availability import operations
 
-ACCURACY_GAP = 0.05
-
 
 class Trial(NamedTuple):
     seconds: float
@@ -56,7 +54,9 @@ def measure(workload: Workload, options: argparse.Namespace, scratch: Path) -> d
                 subprocess.Popen(words, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment)
             )
             # The product chooses its own threads, and needs only the warm-up.
-            warm_up = workload.rounds if workload.rounds <= 10 else 1  # a shorter run would not load the kernels
+            warm_up = (
+                workload.rounds if workload.with_pfl and workload.rounds <= 10 else 1
+            )  # long enough for the kernels
             threads[who] = trial(worker, 0, warm_up).threads if who == "product" else best_threads(worker, workload)
         for repeat in range(options.repeats):
             for who, worker in workers.items():
@@ -73,7 +73,9 @@ def report(name: str, workload: Workload, trials: dict[str, list[Trial]]) -> boo
         for who, found in trials.items()
     }
     accuracies = [each.accuracy for each in medians.values()]
-    comparable = max(accuracies) - min(accuracies) <= ACCURACY_GAP and min(accuracies) >= workload.least_accuracy
+    comparable = (
+        max(accuracies) - min(accuracies) <= workload.accuracy_gap and min(accuracies) >= workload.least_accuracy
+    )
     fast = ratios["product"] >= max(workload.target, ratios.get("pfl", 0))
     verdict = f"target {workload.target}×: {'met' if fast else 'MISSED'}" + ", ACCURACY IS OFF" * (not comparable)
     for who, median in medians.items():

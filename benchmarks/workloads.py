@@ -28,6 +28,8 @@ class Workload:
     with_pfl: bool = True
     plain_repeats: int | None = None
     least_accuracy: float = 0.4
+    accuracy_gap: float = 0.05
+    """The most by which the contenders' final accuracies may differ."""
     scored: bool = False
     """Whether all contenders score the test set after every round, and that counts as their time."""
     whole_command: bool = False
@@ -69,10 +71,17 @@ WORKLOADS = {
     "sweep": Workload(
         "-m experiment=fedprox_synthetic algo=fedprox algo.mu=0,0.01,0.1,1 seed=0,1,2", 20, 50, False, 1, 0.2
     ),
+    # After so few steps, BatchNorm's statistics make the accuracy depend much on the order of the batches.
     "resnet18": Workload(
-        f"{SMALL} model=resnet18 clients_per_round=2 optimizer.lr=0.005 eval.max_clients=50", 5, 0.9, False, 1, 0.3
+        f"{SMALL} model=resnet18 clients_per_round=2 local.epochs=2 optimizer.lr=0.001 eval.max_clients=40",
+        rounds=7,
+        target=0.9,
+        with_pfl=False,
+        plain_repeats=1,
+        least_accuracy=0.3,
+        accuracy_gap=0.15,
     ),
-    "lstm_lm": Workload("data=text data.path={text} partition.clients=100 optimizer.lr=1", 10, 0.9, False, None, 0.1),
+    "lstm_lm": Workload("data=text data.path={text} partition.clients=100 optimizer.lr=0.5", 20, 0.9, False, None, 0.2),
     "one_client": Workload(f"{IMAGES} partition.clients=1 optimizer.lr=0.01", 1, 0.9, False),
 }
 

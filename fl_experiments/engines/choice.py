@@ -3,12 +3,13 @@
 import logging
 from contextlib import suppress
 from functools import cache
+from typing import cast
 
 import numpy as np
 import torch
 
 from fl_experiments.core.requests import Engine
-from fl_experiments.engines.cores import AcrossCores
+from fl_experiments.engines.cores import AcrossCores, Divisible
 from fl_experiments.engines.feed import sample_batch
 from fl_experiments.engines.loop.copies import CopyingLoop, copying_loop
 from fl_experiments.engines.loop.engine import LoopEngine
@@ -132,20 +133,32 @@ def _most_workers(engine: str, products: int) -> int:
     return products // PYTHON_PRODUCTS[engine]
 
 
+def _part_size(engine: Engine, workload: Workload, workers: int) -> int:
+    """The most clients that one of so many workers trains at once."""
+    fitting = max(1, CPU_BLOCK_BYTES // min(workers, 4) // workload.footprint) if engine.name == "stacked" else 1
+    return fitting + fitting // 2  # parts come out smaller than that, and fewer parts need less of Python
+
+
+def _part_products(engine: Engine, workload: Workload, workers: int, cohort: int) -> int:
+    return workload.products * min(_part_size(engine, workload, workers), -(-cohort // workers))
+
+
+def workers_for(engine: Engine, context: TrainingContext, workload: Workload, threads: int, cohort: int) -> int:
+    """How many of the threads it pays to give clients of their own."""
+    if context.device.type != "cpu" or not isinstance(engine, StackedEngine | CopyingLoop):
+        return 1
+    counts = range(min(threads, cohort), 1, -1)
+    return next((n for n in counts if n <= _most_workers(engine.name, _part_products(engine, workload, n, cohort))), 1)
+
+
 def on_cores(engine: Engine, context: TrainingContext, workload: Workload, threads: int, cohort: int) -> Engine:
     """The engine with a block of clients on each of the run's threads, as far as that pays. Sets torch's threads."""
-    use_threads(threads)
-    if context.device.type != "cpu" or not isinstance(engine, StackedEngine | CopyingLoop):
+    workers = workers_for(engine, context, workload, threads, cohort)
+    use_threads(threads if workers == 1 else 1)
+    if workers == 1:
         return engine
-    for workers in range(min(threads, cohort), 1, -1):
-        fitting = max(1, CPU_BLOCK_BYTES // min(workers, 4) // workload.footprint) if engine.name == "stacked" else 1
-        fitting += fitting // 2  # parts come out smaller than that, and fewer parts need less of Python
-        products = workload.products * min(fitting, -(-cohort // workers))
-        if workers <= _most_workers(engine.name, products):
-            inner = max(1, min(threads // workers, products // CPU_STACKING_LIMIT))
-            use_threads(1)
-            return AcrossCores(engine, workers, threads, fitting, inner)
-    return engine
+    inner = max(1, min(threads // workers, _part_products(engine, workload, workers, cohort) // CPU_STACKING_LIMIT))
+    return AcrossCores(cast(Divisible, engine), workers, threads, _part_size(engine, workload, workers), inner)
 
 
 def request_size(context: TrainingContext, engine: AcrossCores) -> int:

@@ -5,7 +5,7 @@ import math
 import os
 import platform
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -35,12 +35,15 @@ class Machine:
         """Of the weights, which mixed precision keeps in float32."""
         return torch.float64 if self.precision == "float64" else torch.float32
 
-    def threads_for(self, work: int) -> int:
-        """Threads wait for each other, so one that shares its core with another process slows all of them."""
+    def threads_for(self, work: int, workers: Callable[[int], int] = lambda threads: 1) -> int:
+        """For a step of so many multiply-adds. `workers` says how many of some threads would get their own clients.
+
+        Those do not wait for each other, so they take all cores. Threads that share an operation take only idle ones.
+        """
         if self.threads is not None:
             return self.threads
         useful = min(ALL_THREADS, work // WORK_FOR_A_THREAD) if self.device.type == "cpu" else 1
-        return max(1, min(useful, _idle_cores())) if useful > 1 else 1
+        return max(1, min(useful, _idle_cores()) if useful > 1 and workers(useful) == 1 else useful)
 
 
 class _IdleCores:

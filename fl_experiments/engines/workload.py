@@ -31,9 +31,10 @@ class Workload:
     """Of one row's activations."""
     footprint: int
     """The bytes of a client's weights and activations."""
-    cohort: int = 1
-    client_rows: float = 0
-    """The rows that one place in the cohort trains on in all rounds."""
+    run_rows: float = 0
+    """About how many rows all clients visit in all rounds."""
+    run_steps: float = 0
+    """About how many steps each round's largest client takes, over all rounds."""
 
 
 class _Counter(TorchFunctionMode):

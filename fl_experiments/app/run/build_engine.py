@@ -4,6 +4,7 @@ import json
 import logging
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ from fl_experiments.core.requests import Engine
 from fl_experiments.data.dataset import fingerprint
 from fl_experiments.data.federation import Federation
 from fl_experiments.engines import distributed
-from fl_experiments.engines.choice import on_cores, request_size
+from fl_experiments.engines.choice import on_cores, request_size, workers_for
 from fl_experiments.engines.cores import AcrossCores
 from fl_experiments.engines.feed import sample_batch
 from fl_experiments.engines.loop.copies import CopyingLoop
@@ -48,8 +49,14 @@ def build_engine(
     most_clients = clients_to_plan_at_once(context.work, int(largest), "local")
     _try_out(context, federation)
     cohort = 1 if pooled else min(config["clients_per_round"], len(federation.trainable))
-    client_rows = config["rounds"] * _rows_in_a_fit(context.work, federation, len(sample))
-    workload = replace(measure_workload(context, federation.rows, sample), cohort=cohort, client_rows=client_rows)
+    sizes = federation.train.sizes[federation.trainable]
+    usual, longest = (
+        config["rounds"] * _rows_in_a_fit(context.work, float(held), len(sample))
+        for held in (sizes.mean(), np.quantile(sizes, cohort / (cohort + 1)))
+    )
+    workload = replace(
+        measure_workload(context, federation.rows, sample), run_rows=usual * cohort, run_steps=longest / len(sample)
+    )
     if pooled and config["engine"]["_target_"].endswith(".stacked"):
         raise InputError("engine=stacked trains many clients at once, and algo=centralized has none. Remove it.")
     node = config["engine"] | ({"_target_": "fl_experiments.engines.choice.loop"} if pooled else {})
@@ -60,10 +67,10 @@ def build_engine(
     engine: Engine = make(node, "engine", context=context, workload=workload)
     has_kernels = isinstance(engine, StackedEngine) and engine.has_kernels
     side_by_side = cohort if isinstance(engine, StackedEngine | CopyingLoop) else 1
-    threads = machine.threads or fixed.get("threads") or machine.threads_for(workload.products * side_by_side)
-    engine = on_cores(
-        engine, context, workload, threads := from_first(threads), min(cohort, block or cohort, most_clients)
-    )
+    in_a_request = min(cohort, block or cohort, most_clients)
+    workers = partial(workers_for, engine, context, workload, cohort=in_a_request)
+    threads = machine.threads or fixed.get("threads") or machine.threads_for(workload.products * side_by_side, workers)
+    engine = on_cores(engine, context, workload, threads := from_first(threads), in_a_request)
     own_block = request_size(context, engine) if isinstance(engine, AcrossCores) else engine.block
     engine.block = min(block or own_block, most_clients)
     # A run of 0 rounds had no horizon.
@@ -78,9 +85,8 @@ def build_engine(
     return engine, chosen
 
 
-def _rows_in_a_fit(work: Work, federation: Federation, batch_size: int) -> float:
-    """About how many rows a client visits."""
-    held = float(federation.train.sizes[federation.trainable].mean())
+def _rows_in_a_fit(work: Work, held: float, batch_size: int) -> float:
+    """About how many rows a client visits that holds so many."""
     return min(work.steps * batch_size if work.steps else (work.epochs or 1) * held, work.max_samples or np.inf)
 
 

@@ -69,9 +69,9 @@ def _seconds_saved(context: TrainingContext, workload: Workload, program: Progra
     """None if the kernels have nothing to do in this program."""
     if blocks := convolution_blocks(program):
         values = sum(workload.layers.get(program.ops[number].tensors["weight"], (0, 0))[1] for number in blocks)
-        return SAVED_ON_A_VALUE * values * workload.client_rows * workload.cohort
+        return SAVED_ON_A_VALUE * values * workload.run_rows
     is_regression = Sections(context, program).is_regression
-    return SAVED_ON_A_STEP * workload.client_rows / len(workload.sample) if is_regression else None
+    return SAVED_ON_A_STEP * workload.run_steps if is_regression else None
 
 
 def operations() -> ModuleType:
