@@ -46,7 +46,7 @@ PYTHON_PRODUCTS = {"stacked": 8_000_000, "loop": 5_000_000}
 
 
 def loop(context: TrainingContext, workload: Workload, block: int | None = None, kernels: bool | None = None) -> Engine:
-    """The reference engine."""
+    """The reference engine. It has no kernels, but centralized training hands it the keys of `engine=auto`."""
     log.info("Engine: loop, as configured")
     return LoopEngine(context, block)
 
@@ -67,11 +67,11 @@ def auto(context: TrainingContext, workload: Workload, block: int | None = None,
         return _stacked(context, workload, block, kernels, only_if_faster=True)
     except Unstackable as reason:
         log.info("Engine: loop, because %s", reason)
-    copying = None
-    if context.device.type == "cpu" and _most_workers("loop", workload.products) > 1:
-        batch = sample_batch(context, workload.rows, np.resize(workload.sample, 2))
-        copying = copying_loop(context, batch, block) if workload.footprint <= COPIED_BYTES else None
-    return copying or LoopEngine(context, block)
+    copies_pay = _most_workers("loop", workload.products) > 1 and workload.footprint <= COPIED_BYTES
+    if context.device.type != "cpu" or not copies_pay:
+        return LoopEngine(context, block)
+    batch = sample_batch(context, workload.rows, np.resize(workload.sample, 2))
+    return copying_loop(context, batch, block) or LoopEngine(context, block)
 
 
 def _stacked(
@@ -116,8 +116,9 @@ def _stacked(
 
 def _first_look(context: TrainingContext) -> Program | None:
     """The training program before it is proven, to judge what stacking would gain. None if there is none."""
-    with suppress(Exception), left_unchanged(context.module):  # a user's forward may raise anything on a proxy
-        return traced(context, training=True) if context.device.type == "cpu" else None
+    if context.device.type == "cpu":
+        with suppress(Exception), left_unchanged(context.module):  # a user's forward may raise anything on a proxy
+            return traced(context, training=True)
     return None
 
 

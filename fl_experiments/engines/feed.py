@@ -119,6 +119,11 @@ def sample_batch(context: TrainingContext, rows: Rows, index: np.ndarray) -> Bat
     return prepared(context, rows.take(index), index.astype(np.uint64), training=True)
 
 
+def cloned(batch: Batch) -> Batch:
+    """A copy for a model that may change its input in place."""
+    return {name: column.clone() for name, column in batch.items()}
+
+
 def _steps_at_once(context: TrainingContext, request: Request, clients: int) -> int:
     rows = request.tables[0]
     if rows.lazy:  # prefetching should overlap each step

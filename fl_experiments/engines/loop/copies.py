@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from fl_experiments.core.loss import Batch
 from fl_experiments.core.randomness import GlobalGenerators
 from fl_experiments.core.requests import Engine, Fit, Request, Trained
+from fl_experiments.engines.feed import cloned
 from fl_experiments.engines.loop.engine import LoopEngine
 from fl_experiments.engines.loop.learner import batch_norm_guarded
 from fl_experiments.errors import InputError
@@ -52,7 +53,7 @@ def copying_loop(context: TrainingContext, batch: Batch, block: int | None) -> C
             module.train(training)
             generators = GlobalGenerators()
             with batch_norm_guarded(module), finder:
-                context.task.forward(module, _cloned(batch))
+                context.task.forward(module, cloned(batch))
             if state.changed() or generators.have_moved() or (finder.found and not training):
                 return None
     if finder.found:  # activation checkpointing, for one, draws again from the global generator in the backward pass
@@ -61,10 +62,6 @@ def copying_loop(context: TrainingContext, batch: Batch, block: int | None) -> C
         if not all(map(torch.equal, expected, _gradients(context, batch, own.generator, own))):
             return None
     return CopyingLoop(context, block, finder.found)
-
-
-def _cloned(batch: Batch) -> Batch:
-    return {name: column.clone() for name, column in batch.items()}
 
 
 def _gradients(
@@ -76,7 +73,7 @@ def _gradients(
         torch.default_generator.manual_seed(0)
         generator.manual_seed(1)
         with draws:
-            context.task.training_loss(context.task.forward(module, _cloned(batch)), batch).total.sum().backward()
+            context.task.training_loss(context.task.forward(module, cloned(batch)), batch).total.sum().backward()
         found = [tensor.grad.to_dense() for tensor in tensors if tensor.grad is not None]
         module.zero_grad()
     return found

@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_map_only
 from fl_experiments.core.loss import Batch
 from fl_experiments.core.randomness import GlobalGenerators
 from fl_experiments.data.rows import Rows
-from fl_experiments.engines.feed import sample_batch
+from fl_experiments.engines.feed import cloned, sample_batch
 from fl_experiments.engines.stacked import layers
 from fl_experiments.models.state import HiddenState, left_unchanged
 from fl_experiments.models.structure import backward_nodes, hooked_part, tensors_in
@@ -57,7 +57,7 @@ def require_safe(context: TrainingContext, rows: Rows, sample: np.ndarray) -> No
 def _require_plain_function(context: TrainingContext, batch: Batch, state: HiddenState) -> None:
     module, task, generators = context.module, context.task, GlobalGenerators()
     buffers = {name: buffer.clone() for name, buffer in module.named_buffers()}
-    inputs = _cloned(batch)  # the model may change them in place
+    inputs = cloned(batch)
     with _Watcher(context) as clean:
         output = task.forward(module, inputs)
     if any(isinstance(node, BackwardCFunction) for node in backward_nodes(output)):
@@ -86,9 +86,9 @@ def _require_separate_rows(context: TrainingContext, batch: Batch, clean: list[T
 
     NaN passes a gate of 0, and looking at every value finds a batch statistic that has no effect yet.
     """
-    count, spoilt = len(batch["x"]), _cloned(batch)
+    count, spoilt = len(batch["x"]), cloned(batch)
     spoilt["x"][count // 2] = torch.nan if batch["x"].is_floating_point() else batch["x"][0]
-    for inputs in (spoilt, _cloned(batch)):  # a model that reads its input as indices fails on the first
+    for inputs in (spoilt, cloned(batch)):  # a model that reads its input as indices fails on the first
         with suppress(IndexError, RuntimeError, ValueError), _Watcher(context, rows=count) as poisoned:
             output = context.task.forward(context.module, inputs)
             break
@@ -104,10 +104,6 @@ def _require_separate_rows(context: TrainingContext, batch: Batch, clean: list[T
 
 def _has_own_gradient(settings: dict[str, Any]) -> bool:
     return settings.get("padding_idx") is not None or bool(settings.get("scale_grad_by_freq"))
-
-
-def _cloned(batch: Batch) -> Batch:
-    return {name: column.clone() for name, column in batch.items()}
 
 
 def _equal(first: Tensor, second: Tensor) -> Tensor:
