@@ -1,6 +1,5 @@
 """The federated round, in four stages: select a cohort, train it block by block, aggregate, and apply."""
 
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -22,6 +21,7 @@ from fl_experiments.engines.loop.learner import ModuleLearner
 from fl_experiments.engines.loop.pieces import RankPart
 from fl_experiments.errors import Diverged, InputError
 from fl_experiments.optim.schedules import Schedule
+from fl_experiments.trainers.accounts import ClientAccounts
 from fl_experiments.trainers.across_ranks import blocks_of, clients_at_once, on_all_ranks
 from fl_experiments.trainers.cohort import Cohort, Selector, blocks
 from fl_experiments.trainers.evaluation import Evaluation
@@ -65,10 +65,8 @@ class Federated(Trainer):
         self.replay = replay and Pooled(ModuleLearner(context), federation.rows, held, replay, setup.horizon)
         self.bytes, self.has_acted = {"bytes/up": 0, "bytes/down": 0}, False
         self.has_infinite_buffers = bool(self.model.buffers.isinf().any())  # as an attention mask has
-        self.visits: Counter[int] = Counter()
-        if privacy:
-            self._try_buffers()
-            privacy.calibrate(*self.selector.exposure(setup.horizon))
+        self.accounts = ClientAccounts(privacy, server)
+        self.accounts.open(self, self.selector)
 
     @property
     def model(self) -> Model:
@@ -100,7 +98,7 @@ class Federated(Trainer):
             metrics["time/train_ms_per_batch"] = 1000 * (clock() - began) / tally.batches
         if self.setup.sampling:
             metrics["train/sampling_rate"] = self.setup.sampling.rate(round)
-        metrics |= self.bytes | self._privacy_spent(round, cohort.ids) | self._replay(round)
+        metrics |= self.bytes | self.accounts.charge(round, cohort.ids, self.pipeline.traffic) | self._replay(round)
         return metrics | {"time/train_seconds": clock() - began}
 
     def select(self, round: int) -> Cohort:
@@ -163,8 +161,7 @@ class Federated(Trainer):
             ids, keys, drift = ids[counted], keys[counted], drift[counted]
             trained, shares = select(trained, counted), select(shares, counted)
             update = self._update(server, trained)
-        if self.settings.privacy:
-            self._require_constant_buffers(trained)
+        self.accounts.require_constant_buffers(trained)
 
         weights = self._weights(ids, trained.samples)
         tally.add(shares, trained.samples)
@@ -210,35 +207,6 @@ class Federated(Trainer):
         self.bytes["bytes/up"] += self.pipeline.traffic.bytes + cohort.asked * self.context.dtype.itemsize
         self.bytes["bytes/down"] += cohort.drawn * self.server.download_bytes() + cohort.passed_over * model
 
-    def _try_buffers(self) -> None:
-        """Find before the run starts whether training changes a shared buffer."""
-        if self.server.buffers.sizes:
-            largest = np.array([self.setup.federation.train.sizes.argmax()])
-            work = replace(self.context.work, epochs=None, steps=1)
-            clients = replace(self.clients(largest, "trial", 0, 0.0, 0.0), paths=None)
-            self._require_constant_buffers(clients.fit(self.model, work=work))
-
-    def _require_constant_buffers(self, trained: Trained) -> None:
-        """Under privacy no buffer is sent, which is right only for those that training leaves as they are."""
-        part = self.server.buffers
-        changed = (
-            (part.of(trained.buffers) != part.of(self.model.buffers)).any(0).split(part.sizes) if part.sizes else ()
-        )
-        if name := next((name for name, values in zip(part.names, changed, strict=True) if values.any()), None):
-            raise InputError(
-                f"Training changes the buffer '{name}', and sharing it would void the privacy guarantee. Use "
-                "model.norm=group in place of BatchNorm, or keep its statistics local with algo=fedbn."
-            )
-
-    def _privacy_spent(self, round: int, ids: np.ndarray) -> Metrics:
-        if (privacy := self.settings.privacy) is None:
-            return {}
-        if not privacy.central:
-            self.visits.update(ids.tolist())
-        traffic, releases = self.pipeline.traffic, round if privacy.central else max(self.visits.values(), default=0)
-        clipped = {"privacy/clipped": int(traffic.clipped) / traffic.clients} if traffic.clients else {}
-        return {"privacy/epsilon": privacy.spent(releases)} | clipped
-
     def _replay(self, round: int) -> Metrics:
         if not self.replay:
             return {}
@@ -269,21 +237,20 @@ class Federated(Trainer):
         found, activity = super().remarks(), self.algorithm.traits.activity
         if activity and not self.has_acted:
             found["inactive"] = f"{type(self.algorithm).__name__}'s own part never acted: {activity} was never above 0."
-        return found | ({"noise": self.settings.privacy.multiplier} if self.settings.privacy else {})
+        return found | self.accounts.remarks()
 
     def state(self) -> dict[str, Any]:
         return (
             super().state()
             | self.server.saved()
+            | self.accounts.state()
             | {
                 "schedule": self.setup.schedule.state(),
                 "client_state": self.client_state.state(),
                 "pipeline": self.pipeline.state(),
                 "replay": self.replay and {"optimizer": self.replay.optimizer.state(), "batches": self.replay.batches},
                 "bytes": dict(self.bytes),
-                "visits": list(self.visits.items()),
                 "has_acted": self.has_acted,
-                "noise": self.settings.privacy and self.settings.privacy.multiplier,
             }
         )
 
@@ -296,7 +263,6 @@ class Federated(Trainer):
         if self.replay:
             self.replay.optimizer.restore(state["replay"]["optimizer"])
             self.replay.batches = state["replay"]["batches"]
-        self.bytes, self.visits = dict(state["bytes"]), Counter(dict(state["visits"]))
+        self.accounts.restore(state)
+        self.bytes = dict(state["bytes"])
         self.has_acted = state.get("has_acted", True)  # format 1 does not say, so nothing is claimed
-        if self.settings.privacy and state.get("noise") is not None:  # another version of the accountant may differ
-            self.settings.privacy.use(state["noise"])

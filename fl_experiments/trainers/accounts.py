@@ -1,0 +1,71 @@
+"""A federated run's account of the privacy that it has spent, and the check that no buffer escapes the noise."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from fl_experiments.aggregation.privacy import CentralPrivacy
+from fl_experiments.aggregation.stages import Traffic
+from fl_experiments.core.requests import Trained
+from fl_experiments.errors import InputError
+from fl_experiments.trainers.cohort import Selector
+from fl_experiments.trainers.server import Server
+from fl_experiments.trainers.trainer import Metrics, Trainer
+
+
+class ClientAccounts:
+    """Counts the releases of central or local privacy. Without either, every method does nothing."""
+
+    def __init__(self, privacy: CentralPrivacy | None, server: Server) -> None:
+        self.privacy, self.server = privacy, server
+        self.visits: Counter[int] = Counter()
+        """The rounds that each client has taken part in, under local privacy."""
+
+    def open(self, trainer: Trainer, selector: Selector) -> None:
+        """Before the first round: settle the noise, and try whether training changes a shared buffer."""
+        if self.privacy is None:
+            return
+        if self.server.buffers.sizes:
+            largest = np.array([trainer.setup.federation.train.sizes.argmax()])
+            work = replace(trainer.context.work, epochs=None, steps=1)
+            clients = replace(trainer.clients(largest, "trial", 0, 0.0, 0.0), paths=None)
+            self.require_constant_buffers(clients.fit(self.server.state, work=work))
+        self.privacy.calibrate(*selector.exposure(trainer.setup.horizon))
+
+    def require_constant_buffers(self, trained: Trained) -> None:
+        """Under privacy no buffer is sent, which is right only for those that training leaves as they are."""
+        part = self.server.buffers
+        if self.privacy is None or not part.sizes:
+            return
+        changed = (part.of(trained.buffers) != part.of(self.server.state.buffers)).any(0).split(part.sizes)
+        if name := next((name for name, values in zip(part.names, changed, strict=True) if values.any()), None):
+            raise InputError(
+                f"Training changes the buffer '{name}', and sharing it would void the privacy guarantee. Use "
+                "model.norm=group in place of BatchNorm, or keep its statistics local with algo=fedbn."
+            )
+
+    def charge(self, round: int, ids: np.ndarray, traffic: Traffic) -> Metrics:
+        """Count a round in which these clients trained, and give its metrics of privacy."""
+        if self.privacy is None:
+            return {}
+        if not self.privacy.central:
+            self.visits.update(ids.tolist())
+        releases = round if self.privacy.central else max(self.visits.values(), default=0)
+        clipped = {"privacy/clipped": int(traffic.clipped) / traffic.clients} if traffic.clients else {}
+        return {"privacy/epsilon": self.privacy.spent(releases)} | clipped
+
+    def remarks(self) -> dict[str, Any]:
+        """Its entries for result.json."""
+        return {"noise": self.privacy.multiplier} if self.privacy else {}
+
+    def state(self) -> dict[str, Any]:
+        """Its entries in the trainer's state."""
+        return {"visits": list(self.visits.items()), "noise": self.privacy and self.privacy.multiplier}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self.visits = Counter(dict(state["visits"]))
+        if self.privacy and state.get("noise") is not None:  # another version of the accountant may differ
+            self.privacy.use(state["noise"])
