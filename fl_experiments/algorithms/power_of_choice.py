@@ -1,6 +1,7 @@
 import numpy as np
 
 from fl_experiments.algorithms import InputError, Survey
+from fl_experiments.algorithms.by_size import by_size
 
 
 def power_of_choice(
@@ -14,6 +15,5 @@ def power_of_choice(
     """Of candidates drawn by their number of rows, those with the highest loss train (Cho et al., AISTATS 2022)."""
     if (candidates := candidates or 2 * size) < size:
         raise InputError(f"sampler.candidates={candidates} is fewer than the {size} clients of a round. Raise it.")
-    rows = survey.sizes[population]
-    asked = rng.choice(population, min(candidates, int((rows > 0).sum())), replace=False, p=rows / rows.sum())
+    asked = by_size(population, candidates, round, rng, survey)
     return asked[np.argsort(-survey.score(asked), kind="stable")[:size]]

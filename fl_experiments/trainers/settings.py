@@ -99,7 +99,7 @@ class RoundSettings:
             ),
             (
                 private and selector.surveys,
-                "The sampler asks clients for their loss, which voids the privacy guarantee. Remove the sampler.",
+                "The sampler chooses by sizes or losses, which voids the privacy guarantee. Remove the sampler.",
             ),
             (
                 private and slotted,
