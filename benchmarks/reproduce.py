@@ -1,85 +1,136 @@
-"""Runs the published protocols whose data is at hand, and prints our figures beside the published ones.
+"""Runs published protocols, and prints our figures beside the published ones.
 
-Runs that have finished in the output folder are reused, and unfinished ones resumed.
+Each cell is a sweep in OUTPUT/STUDY/CELL. Ctrl-C writes checkpoints, and the same command then goes on from them.
 """
 
 import argparse
 import os
-import subprocess
 import sys
 from collections.abc import Iterator
+from contextlib import redirect_stdout
+from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import NamedTuple
 
 import pandas as pd
+from protocols import ACCOUNTS, STUDIES, Cell, Study
 
-from fl_experiments import load_metrics, load_results
+import fl_experiments as fl
+from fl_experiments.aggregation.privacy import Accountant
+from fl_experiments.app.config.overrides import quoted
 
-Row = tuple[str, pd.Series, str]
-
-
-def accuracies(folder: Path, *overrides: str) -> pd.DataFrame:
-    """Test accuracy in percent, as rounds × jobs."""
-    command = [sys.executable, "-m", "fl_experiments", "-m", *overrides, f"hydra.sweep.dir={folder}"]
-    subprocess.run(command, check=True, stdout=sys.stderr)
-    if set(load_results(folder)["status"]) != {"finished"}:
-        raise SystemExit(f"Not all jobs in {folder} finished.")
-    return 100 * load_metrics(folder).pivot(index="round", columns="folder", values="test/accuracy")
+ACCOUNTING = "accounting"
+"""The one study that trains nothing."""
 
 
-def fedprox(folder: Path) -> Iterator[Row]:
-    protocol = "experiment=fedprox_synthetic", "stragglers.fraction=0.9", "seed=0,1,2"
-    for place, (name, *overrides) in enumerate(
-        [
-            ("FedProx, mu 1", "algo=fedprox", "algo.mu=1"),
-            ("FedProx, mu 0", "algo=fedprox", "algo.mu=0"),
-            ("FedAvg, stragglers dropped", "stragglers.keep=false"),
-        ],
-        start=1,
-    ):
-        yield name, accuracies(folder / str(place), *protocol, *overrides).tail(20).mean(), f"place {place}"
+class Line(NamedTuple):
+    cell: str
+    figure: str
+    ours: str
+    published: str
+    remark: str
 
 
-def heart(folder: Path, path: Path) -> Iterator[Row]:
-    protocol = "experiment=flamby_heart", f"data.path={path}", "seed=0,1,2,3,4"
-    fedadam = "server_optimizer=fedadam", "server_optimizer.tau=1e-8", "server_optimizer.betas=[0.9,0.999]"
-    centralized = "algo=centralized", "optimizer=adam", "rounds=50", "local.steps=null", "data.scale=pooled"
-    for name, published, *overrides in [
-        ("FedAvg", "74.8 ± 2.7"),
-        ("FedProx", "74.8 ± 2.7", "algo=fedprox", "algo.mu=0.01"),
-        ("SCAFFOLD", "74.8 ± 2.7", "algo=scaffold"),
-        ("FedAdam", "77.9 ± 1.5", *fedadam, "server_optimizer.lr=0.01", "optimizer.lr=0.01"),
-        ("Centralized", "79.5 ± 0.3", *centralized),
-    ]:
-        yield name, accuracies(folder / name.lower(), *protocol, *overrides).iloc[-1], published
+def stored_runs(folder: Path) -> pd.DataFrame:
+    """A row for each run in a cell's folder."""
+    if not any(folder.glob("*/result.json")):
+        return pd.DataFrame(columns=["folder", "status", "seed", "rounds", "rounds_done"])
+    return fl.load_results(folder)
 
 
-def niid_bench(folder: Path, path: Path) -> Iterator[Row]:
-    best = accuracies(folder, "experiment=niid_bench", f"data.path={path}", "seed=0").max()
-    yield "FedAvg, Dirichlet(0.5)", best, "88.09 ± 0.29"
+def train(study: Study, cell: Cell, folder: Path, options: argparse.Namespace) -> bool:
+    """Run the cell's missing seeds and rounds, and tell whether a job failed. A folder of other settings is refused."""
+    rounds = cell.rounds if options.full else cell.shortened_to or cell.rounds
+    rounds = int(max([rounds, *stored_runs(folder)["rounds"]]))  # What --full began is never cut short.
+    seeds = options.seeds or cell.seeds
+    overrides = [*cell.overrides.split(), f"rounds={rounds}", f"seed=range({seeds})", "device.threads=1"]
+    if study.data_variable:
+        if not (data := os.environ.get(study.data_variable)):
+            wanted = study.data_file or "Fashion-MNIST"
+            print(f"{folder} is skipped. Set {study.data_variable} to the folder of {wanted}.", file=sys.stderr)
+            return False
+        overrides.append(f"data.path={quoted(str(Path(data, study.data_file)))}")
+    with redirect_stdout(sys.stderr):  # The standard output is for the figures.
+        return "failed" in set(fl.sweep(*overrides, folder=folder).runs["status"])
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=["fedprox", "heart", "niid_bench"])
-    parser.add_argument("--output", type=Path, default=Path("outputs/reproduce"))
-    options = parser.parse_args()
-    studies = {
-        "fedprox": (fedprox, None, ""),
-        "heart": (heart, "FL_EXPERIMENTS_DATA", "heart.csv"),
-        "niid_bench": (niid_bench, "FL_EXPERIMENTS_FASHION_MNIST", ""),
-    }
-    lines = [f"{'Study':<12}{'Method':<28}{'Ours':<16}{'Published':<16}Seeds"]
-    for name in options.only or studies:
-        study, variable, file = studies[name]
-        data = [Path(os.environ.get(variable, "unset")) / file] if variable else []
-        if not all(path.exists() for path in data):
-            lines.append(f"{name:<12}skipped: set {variable} to the folder that holds {file or 'the data'}")
+def cell_lines(name: str, cell: Cell, folder: Path) -> Iterator[Line]:
+    """The figures of the seeds that have finished. Of several lengths, only the longest counts."""
+    runs = stored_runs(folder)
+    finished = runs[runs["status"] == "finished"]
+    rounds = finished["rounds_done"].max()
+    finished = finished[finished["rounds_done"] == rounds].sort_values("seed")
+    metrics = [fl.load_metrics(each).set_index("round") for each in finished["folder"]]
+    remarks = [f"SHORTENED to {rounds:.0f} of {cell.rounds} rounds"] if rounds < cell.rounds else []
+    remarks += [
+        f"seed {run.seed} left out ({run.status}, of {run.rounds} rounds)"
+        for run in runs.drop(finished.index).itertuples()
+    ]
+    for figure in cell.figures:
+        if not metrics:
+            yield Line(name, figure.name, "-", figure.published, "; ".join(remarks) or "not run")
             continue
-        for method, scores, published in study(options.output / name, *data):
-            ours = f"{scores.mean():.2f}" + (f" ± {scores.std():.2f}" if len(scores) > 1 else "")
-            lines.append(f"{name:<12}{method:<28}{ours:<16}{published:<16}{' '.join(f'{each:.1f}' for each in scores)}")
-    print(*lines, sep="\n")
+        scores = pd.Series([figure.score(each) for each in metrics], finished["seed"], dtype=float)
+        ours = f"{scores.mean(skipna=False):.2f}" + (f" ± {scores.std(skipna=False):.2f}" if len(scores) > 1 else "")
+        by_seed = ", ".join(f"{seed}: {score:.2f}" for seed, score in scores.items())
+        yield Line(name, figure.name, ours, figure.published, "; ".join([f"seed {by_seed}", *remarks]))
+
+
+def accounting_lines() -> Iterator[Line]:
+    for noise, rate, steps, delta, published in ACCOUNTS:
+        for method, theirs in published.items():
+            figure = f"Noise {noise}, rate {rate}, {steps} steps: {method} epsilon"
+            try:
+                ours, remark = f"{Accountant(noise, rate, delta, method).epsilon(steps):.4f}", ""
+            except fl.InputError as missing_extra:
+                ours, remark = "-", str(missing_extra)
+            yield Line(ACCOUNTING, figure, ours, theirs, remark)
+
+
+def print_table(lines: list[Line]) -> None:
+    rows = [Line("Cell", "Figure", "Ours", "Published", "By seed"), *lines]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(text.ljust(width) for text, width in zip(row, widths, strict=True)).rstrip())
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    about = f"studies ({', '.join([ACCOUNTING, *STUDIES])}), or cells such as niid_bench/iid_fedavg; * is a wildcard"
+    parser.add_argument("--only", nargs="+", metavar="NAME", default=["*"], help=about)
+    parser.add_argument("--output", type=Path, default=Path("outputs/reproduce"), help="where the runs lie")
+    parser.add_argument("--show", action="store_true", help="print what has finished, and train nothing")
+    parser.add_argument("--full", action="store_true", help="carry the shortened protocols on to their full length")
+    parser.add_argument("--seeds", type=int, metavar="N", help="run the seeds 0 to N - 1 in every cell")
+    options = parser.parse_args()
+    if options.seeds is not None and options.seeds < 1:
+        parser.error("--seeds must be at least 1")
+
+    def matches(name: str, pattern: str) -> bool:
+        return fnmatchcase(name, pattern) or name.partition("/")[0] == pattern
+
+    cells = {f"{name}/{cell.folder}": (study, cell) for name, study in STUDIES.items() for cell in study.cells}
+    for pattern in options.only:
+        if not any(matches(name, pattern) for name in (ACCOUNTING, *cells)):
+            parser.error(f"{pattern} is no study or cell. --show lists them.")
+    chosen = [name for name in (ACCOUNTING, *cells) if any(matches(name, pattern) for pattern in options.only)]
+
+    code, trained = 0, [name for name in chosen if name in cells]
+    for name in [] if options.show else trained:
+        try:
+            if train(*cells[name], options.output / name, options):
+                code = 1
+        except fl.InputError as error:
+            print(f"{name} is skipped: {error}", file=sys.stderr)
+            code = 2
+        except KeyboardInterrupt:
+            print("Stopped. Repeat the command to go on.", file=sys.stderr)
+            code = 130
+            break
+    lines = list(accounting_lines()) if ACCOUNTING in chosen else []
+    print_table(lines + [line for name in trained for line in cell_lines(name, cells[name][1], options.output / name)])
+    return code
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -62,6 +62,8 @@ augment:
   crop: null  # crop to a square of this side: at random in training, at the centre in evaluation
   mirror: false  # flip half the images or clips in training
   subtract_mean: false  # subtract the channel means of the training rows
+  mean: []  # or subtract these, as [0.5] for all channels or one number for each
+  std: []  # then divide by these, in the same form
 
 bptt:
   mode: full  # full, chunked (one update for a batch) or streaming (one for a chunk)
@@ -125,6 +127,7 @@ report:
   rows: null  # the swept keys that make the rows of a sweep's table; null: those that choose the method
   columns: null  # the swept keys that make its columns; null: those that change the problem. Other swept keys are tuned
   baseline: null  # the row that the others are compared with, as fedavg or {algo:fedprox,algo.mu:0.1}; null: the first
+  personal_apart: false  # give personal models columns of their own, beside those of the global models
 
 hydra:
   run:

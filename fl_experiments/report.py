@@ -21,13 +21,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
         parser.add_argument(f"--{place}", metavar="KEYS", action="append", help=about)
     about = "the row that the others are compared with (default: the first)"
     parser.add_argument("--baseline", metavar="KEY=VALUE", action="append", help=about)
+    about = "give personal models columns of their own (default: as report.personal_apart says)"
+    parser.add_argument("--personal-apart", action=argparse.BooleanOptionalAction, help=about)
     options = parser.parse_intermixed_args(arguments)
     output = options.output or options.folders[0]
 
     def report() -> int:
         from fl_experiments.app.results import write_report
 
-        print(write_report(options.folders, output, options.target, options.rows, options.columns, options.baseline))
+        layout = options.rows, options.columns, options.baseline, options.personal_apart
+        print(write_report(options.folders, output, options.target, *layout))
         print(f"Wrote {output / 'report.html'}, and beside it table.csv, table.md, table.tex, summary.csv and figures/")
         return 0
 

@@ -84,6 +84,7 @@ def write_report(
     rows: Any = None,
     columns: Any = None,
     baseline: Any = None,
+    personal_apart: bool | None = None,
 ) -> str:
     """Compare the runs in `folders`, write the report's files into `output`, and return the text for the terminal.
 
@@ -92,10 +93,17 @@ def write_report(
     from fl_experiments.records.report.writing import write_files  # It loads the plotting libraries.
 
     runs, title = read_runs(folders), ", ".join(folder.resolve().name for folder in folders)
-    return write_files(make_table(runs, TableRequest.parse(rows, columns, baseline)), runs, title, output, target)
+    request = TableRequest.parse(rows, columns, baseline, personal_apart)
+    return write_files(make_table(runs, request), runs, title, output, target)
 
 
-def load_table(*folders: str | Path, rows: Any = None, columns: Any = None, baseline: Any = None) -> "DataFrame":
+def load_table(
+    *folders: str | Path,
+    rows: Any = None,
+    columns: Any = None,
+    baseline: Any = None,
+    personal_apart: bool | None = None,
+) -> "DataFrame":
     """Compare the runs in some folders, without writing anything.
 
     Args:
@@ -105,6 +113,8 @@ def load_table(*folders: str | Path, rows: Any = None, columns: Any = None, base
         columns: The same for the columns, which by default are the keys that change the problem.
         baseline: The row that the others are compared with, as `"algo=fedavg"` or `{"algo": "fedavg"}`. By default
             the runs' own `report.baseline`, and else the first row.
+        personal_apart: Whether personal models get columns of their own, in which `scored` is `personal`. By default
+            the runs' own `report.personal_apart`.
 
     Returns:
         The content of `table.csv`: a row for each cell of the table.
@@ -120,7 +130,8 @@ def load_table(*folders: str | Path, rows: Any = None, columns: Any = None, base
     """
     import pandas
 
-    headings, *cells = table_rows(make_table(read_runs(folders), TableRequest.parse(rows, columns, baseline)))
+    request = TableRequest.parse(rows, columns, baseline, personal_apart)
+    headings, *cells = table_rows(make_table(read_runs(folders), request))
     cells = [[float("nan") if each is None else each for each in cell] for cell in cells]
     return pandas.DataFrame(cells, columns=headings)
 
@@ -130,14 +141,15 @@ def check_report(
     rows: Any = None,
     columns: Any = None,
     baseline: Any = None,
+    personal_apart: bool | None = None,
     jobs: Sequence[Mapping[str, Any]] = (),
 ) -> None:
     """Raise InputError, before a sweep starts, if its table could not have these rows, columns and baseline.
 
     `jobs` holds each job's flat settings, where they are known. With them, the baseline's values are checked too.
     """
-    request = TableRequest.parse(rows, columns, baseline)
-    if request == TableRequest():
+    request = TableRequest.parse(rows, columns, baseline, personal_apart)
+    if not (request.rows or request.columns or request.baseline):
         return
     known = dict.fromkeys(key for job in jobs for key in job)
     keys = [key for key in swept if key != "seed" and (key in known or not jobs)]

@@ -20,6 +20,7 @@ class Crop:
     size: int | None = None
     mirror: bool = False
     mean: tuple[float, ...] = ()
+    std: tuple[float, ...] = ()
 
     @property
     def random(self) -> bool:
@@ -37,7 +38,8 @@ class Crop:
         else:
             top, left = (x.shape[-2] - height) // 2, (x.shape[-1] - width) // 2
             x = x[..., top : top + height, left : left + width]
-        return x - uploaded(torch.tensor(self.mean, dtype=x.dtype), x.device).view(-1, 1, 1) if self.mean else x
+        x = x - _by_channel(self.mean, x) if self.mean else x
+        return x / _by_channel(self.std, x) if self.std else x
 
     def _random_crop(self, x: Tensor, height: int, width: int, draws: Tensor) -> Tensor:
         top = (draws[:, :1] * (x.shape[-2] - height + 1)).long()
@@ -64,6 +66,10 @@ def strong_view(weak: Tensor, keys: Tensor, magnitude: Tensor) -> Tensor:
         return rand_augment(weak, keys, _by_row(magnitude, weak))
     draws = randomness.uniform(keys, "strong view", *weak.shape[1:])
     return weak * (draws >= _by_row(magnitude, draws) / 2)
+
+
+def _by_channel(values: tuple[float, ...], like: Tensor) -> Tensor:
+    return uploaded(torch.tensor(values, dtype=like.dtype), like.device).view(-1, 1, 1)
 
 
 def _by_row(values: Tensor, like: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Ways to deal rows out to clients. None draws again until a result fits, so all end promptly."""
 
 import logging
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 
@@ -135,6 +136,38 @@ class Shards(Iid):
         by_class = np.lexsort((rng.random(len(rows)), self.require_classes(classes)))
         client = np.empty(len(rows), np.int64)
         client[by_class] = (rng.permutation(shards) % self.clients)[np.arange(len(rows)) * shards // len(rows)]
+        return client
+
+
+@dataclass(frozen=True, kw_only=True)
+class Classes(Iid):
+    """Each client gets a few classes, and shares each equally with its other owners (Li et al., ICDE 2022).
+
+    The clients take their first class in turn, and draw the others at random. With fewer clients than classes, the
+    turns go on until every class has an owner, so that no row is left out.
+    """
+
+    classes_per_client: int = 2
+
+    def deal(self, rows: np.ndarray, classes: np.ndarray | None, rng: np.random.Generator) -> np.ndarray:
+        self.require_rows(len(rows), "classes_per_client")
+        by_class = Groups.by_client(np.ones(len(rows), bool), self.require_classes(classes), 0)
+        labels = np.flatnonzero(by_class.sizes)
+        fewest = math.ceil(len(labels) / self.clients)
+        if not fewest <= self.classes_per_client <= len(labels):
+            raise InputError(
+                f"partition.classes_per_client={self.classes_per_client} cannot spread {len(labels):,} classes over "
+                f"{self.clients:,} clients. Use a value from {fewest:,} to {len(labels):,}."
+            )
+        owners: list[list[int]] = [[] for _ in labels]
+        for number in range(self.clients):
+            in_turn = np.arange(number, max(self.clients, len(labels)), self.clients) % len(labels)
+            drawn = rng.choice(len(labels), self.classes_per_client, replace=False)
+            for place in [*in_turn, *drawn[~np.isin(drawn, in_turn)]][: self.classes_per_client]:
+                owners[place].append(number)
+        client = np.empty(len(rows), np.int64)
+        for label, sharing in zip(labels.tolist(), owners, strict=True):
+            client[by_class[label]] = rng.permutation(sharing)[rng.permutation(by_class.sizes[label]) % len(sharing)]
         return client
 
 

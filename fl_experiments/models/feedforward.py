@@ -15,9 +15,11 @@ def linear(spec: Spec) -> nn.Module:
     return nn.Sequential(_dense(math.prod(spec.shape), (), spec.outputs))
 
 
-def mlp(spec: Spec, hidden: Sequence[int] = (64,), norm: str = "none", dropout: float = 0.0) -> nn.Module:
+def mlp(
+    spec: Spec, hidden: Sequence[int] = (64,), norm: str = "none", dropout: float = 0.0, dropout_last_only: bool = False
+) -> nn.Module:
     require_plain_rows(spec, "mlp")
-    return nn.Sequential(_dense(math.prod(spec.shape), hidden, spec.outputs, norm, dropout))
+    return nn.Sequential(_dense(math.prod(spec.shape), hidden, spec.outputs, norm, dropout, dropout_last_only))
 
 
 def lenet(spec: Spec, hidden: Sequence[int] = (120, 84), norm: str = "none", dropout: float = 0.0) -> nn.Module:
@@ -27,9 +29,12 @@ def lenet(spec: Spec, hidden: Sequence[int] = (120, 84), norm: str = "none", dro
     return nn.Sequential(layers | _dense(features, hidden, spec.outputs, dropout=dropout))
 
 
-def cnn(spec: Spec, hidden: Sequence[int] = (512,), norm: str = "none", dropout: float = 0.0) -> nn.Module:
+def cnn(
+    spec: Spec, hidden: Sequence[int] = (512,), norm: str = "none", dropout: float = 0.0, padded: bool = True
+) -> nn.Module:
     """The convolutional network of McMahan et al. 2017."""
-    layers, features = convolutions(require_images(spec, "cnn", smallest=4), (32, 64), norm, padded=True)
+    name, smallest = ("cnn", 4) if padded else ("cnn with model.padded=false", 16)
+    layers, features = convolutions(require_images(spec, name, smallest=smallest), (32, 64), norm, padded)
     return nn.Sequential(layers | _dense(features, hidden, spec.outputs, dropout=dropout))
 
 
@@ -49,12 +54,17 @@ def convolutions(
 
 
 def _dense(
-    features: int, hidden: Sequence[int], outputs: int, norm: str = "none", dropout: float = 0.0
+    features: int,
+    hidden: Sequence[int],
+    outputs: int,
+    norm: str = "none",
+    dropout: float = 0.0,
+    last_only: bool = False,
 ) -> OrderedDict[str, nn.Module]:
     layers: OrderedDict[str, nn.Module] = OrderedDict(flatten=nn.Flatten())
     for number, width in enumerate(hidden, start=1):
         after = {**normalisation(norm, width, images=False), "relu": nn.ReLU()}
-        if dropout:
+        if dropout and (number == len(hidden) or not last_only):
             after["dropout"] = nn.Dropout(dropout)
         layers[f"hidden{number}"] = nn.Linear(features, width)
         layers |= {f"hidden{number}_{name}": layer for name, layer in after.items()}

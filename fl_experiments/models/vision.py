@@ -94,7 +94,7 @@ class ImageClassifier(Backbone):
         if low < -1e-3 or high > 1 + 1e-3:
             raise InputError(
                 f"model=hf_image_classifier normalises pixels itself, and needs them from 0 to 1, not from {low:.3g} "
-                f"to {high:.3g}. Save the images as bytes or in that range, and leave augment.subtract_mean off."
+                f"to {high:.3g}. Save the images as bytes or in that range, and let no augment key normalise them."
             )
 
     def save_preprocessing(self, folder: Path) -> None:

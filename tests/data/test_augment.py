@@ -1,7 +1,10 @@
+import pytest
 import torch
 
+from fl_experiments import InputError
 from fl_experiments.core import randomness
 from fl_experiments.data.augment import Crop, strong_view, weak_view
+from tests.helpers import ALL_TRAIN, clients_of, trainer
 
 KEYS = torch.arange(64) * 7919
 IMAGES = torch.arange(36.0).view(1, 1, 6, 6).repeat(64, 1, 1, 1)
@@ -15,6 +18,16 @@ def test_a_clip_keeps_one_crop_and_mirror_throughout():
     allowed = {tuple(view.flatten().tolist()) for window in windows for view in (window, window.flip(1))}
     seen = {tuple(clip[0].flatten().tolist()) for clip in cropped}
     assert seen <= allowed and len(seen) > 12
+
+
+def test_channels_are_normalised_by_the_given_numbers():
+    images = clients_of([4], shape=(2, 4, 4))
+    task = trainer(f"{ALL_TRAIN} augment.mean=[0.5] augment.std=[2,4]", data=images).context.task
+    seen = task.prepare({"x": torch.full((1, 2, 4, 4), 4.5)}, training=False)["x"]
+    assert [channel.unique().tolist() for channel in seen[0]] == [[2.0], [1.0]]
+    for overrides, message in (("std=[1,2,3]", "one for each channel"), ("mean=[0] augment.subtract_mean=true", "one")):
+        with pytest.raises(InputError, match=message):
+            trainer(f"{ALL_TRAIN} augment.{overrides}", data=images)
 
 
 def test_evaluation_takes_the_centre_and_subtracts_the_mean():

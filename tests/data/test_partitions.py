@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fl_experiments import InputError
-from fl_experiments.data.partitions import Dirichlet, Iid, Quantity, Shards
+from fl_experiments.data.partitions import Classes, Dirichlet, Iid, Quantity, Shards
 
 CLASSES = np.arange(600) % 10
 
@@ -36,6 +36,27 @@ def test_iid_shares_are_equal():
 
 def test_a_shard_client_sees_two_classes_at_most():
     assert (counts(Shards(clients=10)) > 0).sum(1).max() == 2
+
+
+@pytest.mark.parametrize(("clients", "each"), [(10, 2), (25, 3), (4, 3), (5, 2), (1, 10), (20, 1)])
+def test_each_client_gets_its_number_of_classes_and_owners_share_a_class_equally(clients, each):
+    held = counts(Classes(clients=clients, classes_per_client=each))
+    assert held.sum() == 600 and ((held > 0).sum(1) == each).all()
+    assert all(held[client, client % 10] for client in range(clients))
+    assert all(np.ptp(shares[shares > 0]) <= 1 for shares in held.T)
+
+
+def test_the_further_classes_of_a_client_are_drawn_evenly():
+    classes = np.arange(40_000) % 4
+    client = Classes(clients=1200).deal(np.arange(40_000), classes, np.random.default_rng(0))
+    owned = np.histogram2d(client, classes, [np.arange(1201), np.arange(5)])[0] > 0
+    assert owned[::4].mean(0) == pytest.approx([1, 1 / 3, 1 / 3, 1 / 3], abs=0.08)
+
+
+@pytest.mark.parametrize("each", [2, 11])
+def test_classes_that_cannot_be_spread_are_refused(each):
+    with pytest.raises(InputError, match="from 3 to 10"):
+        counts(Classes(clients=4, classes_per_client=each))
 
 
 def test_alpha_sets_how_uneven_the_classes_are():

@@ -168,6 +168,24 @@ def test_personal_models_meet_the_fine_tuned_score(tmp_path):
     assert "Set eval.finetune_steps" in text_of(tmp_path)
 
 
+def test_personal_models_can_be_set_apart(tmp_path):
+    tuning = {"eval.finetune_steps": 5}
+    for rate, val, tuned_val, tuned_test in ((1, 0.6, 0.7, 0.71), (2, 0.5, 0.8, 0.85)):
+        more = {"val/finetuned/accuracy": [tuned_val], "test/finetuned/accuracy": [tuned_test]}
+        write_run(tmp_path, AVG | tuning | {"optimizer.lr": rate}, [val], more=more, keys=["algo", "optimizer.lr"])
+    assert "scored" not in load_table(tmp_path, personal_apart=True)
+    for rate, result in ((1, {"metric": "personal/accuracy"}), (2, {"status": "diverged"})):
+        settings = {"algo": "ditto", "optimizer.lr": rate} | tuning
+        write_run(tmp_path, settings, [0.9], keys=["algo", "optimizer.lr"], **result)
+    text, table = report(tmp_path, personal_apart=True)
+    assert table[["algo", "scored", "optimizer.lr", "test_mean", "winner"]].to_numpy().tolist() == [
+        ["fedavg", "global", 1, 0.6, True],
+        ["fedavg", "personal", 2, 0.85, False],
+        ["ditto", "personal", 1, 0.9, True],
+    ]
+    assert table["diff_mean"][2] == pytest.approx(0.05) and "left out" not in text
+
+
 def test_without_validation_nothing_is_tuned(tmp_path):
     for algo in (AVG, PROX):
         for rate in (1, 2):

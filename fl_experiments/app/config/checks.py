@@ -73,6 +73,11 @@ def unused_keys(config: Config) -> dict[str, str]:
     add(not metrics["leakage"], "token_privacy.leakage is off", "token_privacy.max_leakage")
     adapters = "model.lora.alpha", "model.lora.dropout", "model.lora.targets"
     add(lora and not lora.get("rank"), "model.lora.rank is 0", *adapters)
+    add(
+        config["model"].get("dropout_last_only") and not config["model"].get("dropout"),
+        "model.dropout is 0",
+        "model.dropout_last_only",
+    )
     add(config["init_from"] is None, "init_from is not set", "init_optimizer")
     return found
 

@@ -101,5 +101,13 @@ def build_crop(augment: Config, federation: Federation) -> Crop | None:
         raise InputError("The augment keys apply to images and clips, and this data has neither. Remove them.")
     if (augment["crop"] or 0) > min(shape[1:]):
         raise InputError(f"augment.crop={augment['crop']} exceeds the images' {shape[1]} × {shape[2]}. Lower it.")
-    mean = federation.channel_means if augment["subtract_mean"] else ()
-    return Crop(augment["pad"], augment["crop"], augment["mirror"], mean)
+    for key in ("mean", "std"):
+        if len(augment[key]) not in (0, 1, shape[0]):
+            raise InputError(
+                f"augment.{key} has {len(augment[key])} numbers, and the images' channels are {shape[0]}. "
+                "Give one number, or one for each channel."
+            )
+    if augment["subtract_mean"] and augment["mean"]:
+        raise InputError("augment.subtract_mean and augment.mean each give the mean to subtract. Remove one.")
+    mean = federation.channel_means if augment["subtract_mean"] else tuple(augment["mean"])
+    return Crop(augment["pad"], augment["crop"], augment["mirror"], mean, tuple(augment["std"]))

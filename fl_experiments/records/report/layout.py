@@ -23,11 +23,16 @@ class TableRequest:
     columns: tuple[str, ...] | None = None
     baseline: Label | None = None
     """The key is empty where only a value was given."""
+    personal_apart: bool | None = None
+    """Whether personal models get columns of their own."""
 
     @classmethod
-    def parse(cls, rows: Any = None, columns: Any = None, baseline: Any = None) -> "TableRequest":
+    def parse(
+        cls, rows: Any = None, columns: Any = None, baseline: Any = None, personal_apart: bool | None = None
+    ) -> "TableRequest":
         """From what a config, the command line or Python gives: text with commas, a list, or for the baseline a map."""
-        return cls(_keys(rows), _keys(columns), None if baseline is None else tuple(_pairs(baseline)) or None)
+        label = None if baseline is None else tuple(_pairs(baseline)) or None
+        return cls(_keys(rows), _keys(columns), label, personal_apart)
 
     def over(self, other: "TableRequest") -> "TableRequest":
         """This request, with `other` filling in what it leaves open."""

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from fl_experiments.records.report.grouping import group_seeds
 from fl_experiments.records.report.layout import (
@@ -14,6 +15,7 @@ from fl_experiments.records.report.layout import (
     lay_out,
     words,
 )
+from fl_experiments.records.report.personal import SCORED, set_apart
 from fl_experiments.records.report.roles import KeyRole
 from fl_experiments.records.report.settings import Label, Setting
 from fl_experiments.records.report.statistics import PairedTest, Spread, holm, paired_test
@@ -77,6 +79,8 @@ class Table:
 
 def build_table(runs: Sequence[StoredRun], role_of: RoleOf, idle_keys: IdleKeys, request: TableRequest) -> Table:
     """Compare `runs`. Raises InputError if the request does not fit them."""
+    if request.personal_apart:
+        runs, role_of = set_apart(runs), partial(_role_with_scored, role_of)
     groups, warnings = group_seeds(runs)
     settings = [Setting(number, group) for number, group in enumerate(groups, 1)]
     known = frozenset(key for setting in settings for key in setting.values)
@@ -98,7 +102,7 @@ def build_table(runs: Sequence[StoredRun], role_of: RoleOf, idle_keys: IdleKeys,
     warnings += [
         f"{key} stays a column: it changes the problem, so it cannot be tuned."
         for key in layout.columns
-        if request.columns is not None and key not in request.columns
+        if request.columns is not None and key not in (*request.columns, SCORED)
     ]
     warnings += [
         f"{key} is tuned, as asked, so the methods may be compared at different values of it."
@@ -115,6 +119,10 @@ def build_table(runs: Sequence[StoredRun], role_of: RoleOf, idle_keys: IdleKeys,
     for cell, adjusted in zip(tested, holm(list(tested.values())), strict=True):
         cell.p_holm = adjusted
     return table
+
+
+def _role_with_scored(role_of: RoleOf, key: str) -> KeyRole:
+    return KeyRole.CONDITION if key == SCORED else role_of(key)
 
 
 def _columns(settings: Sequence[Setting], keys: Sequence[str], role_of: RoleOf) -> list[Column]:

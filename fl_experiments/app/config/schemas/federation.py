@@ -143,6 +143,11 @@ class Shards(Iid):
     shards_per_client: int = at_least(1)
 
 
+@option("partition", "classes", ".data.partitions.Classes")
+class Classes(Iid):
+    classes_per_client: int = at_least(1)
+
+
 @option("partition", "quantity", ".data.partitions.Quantity")
 class Quantity(Iid):
     alpha: float = above(0)

@@ -31,21 +31,21 @@ class Layered:
 
 @option("model", "mlp", ".models.feedforward.mlp")
 class Mlp(Normalised, Layered):
-    pass
+    dropout_last_only: bool = value()
 
 
 @option("model", "lenet", ".models.feedforward.lenet")
-class LeNet(Mlp):
+class LeNet(Normalised, Layered):
     pass
 
 
 @option("model", "cnn", ".models.feedforward.cnn")
-class Cnn(Mlp):
-    pass
+class Cnn(Normalised, Layered):
+    padded: bool = value()
 
 
 @option("model", "lstm", ".models.recurrent.Lstm")
-class Lstm(Mlp):
+class Lstm(Normalised, Layered):
     channels: list[int] | None = at_least(1)
     embedding: int | None = at_least(1)
 

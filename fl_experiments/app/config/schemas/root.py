@@ -54,6 +54,8 @@ class Augment:
     crop: int | None = at_least(1)
     mirror: bool = value()
     subtract_mean: bool = value()
+    mean: list[float] = value()
+    std: list[float] = above(0)
 
 
 @dataclass
@@ -139,6 +141,7 @@ class Report:
     rows: Any = value()
     columns: Any = value()
     baseline: Any = value()
+    personal_apart: bool = value()
 
 
 @dataclass
