@@ -18,6 +18,7 @@ defaults:
   - aggregator: mean
   - compression: none
   - privacy: none
+  - system: none
   - engine: auto
   - device: auto
   - tracker: none

@@ -93,6 +93,15 @@ class Pipeline:
                 self.traffic.bytes += len(message.clients) * each
                 yield message
 
+    def bytes_of(self, trained: Trained, update: Updates) -> np.ndarray:
+        """What each client of a block would send."""
+        self.declared.check(trained, self.privacy, self.reducer)
+        total = np.zeros(len(trained.steps), np.int64)
+        for upload, _, senders in self.declared.sent_by(trained, update):
+            each = self._bytes(upload, upload.sizes(self.declared.weights), trained)
+            total += each if senders is None else each * senders.sum(1)
+        return total
+
     def _bytes(self, upload: Upload, sizes: list[int], trained: Trained) -> int:
         if upload.name == BUFFERS:
             return self.declared.buffers.bytes

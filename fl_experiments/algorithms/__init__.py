@@ -1,6 +1,7 @@
 """One file for each paper. The names here are all that an algorithm or a sampler of your own needs."""
 
 from fl_experiments.aggregation.uploads import Reduced, Upload
+from fl_experiments.algorithms.asynchronous import Asynchronous
 from fl_experiments.algorithms.clients import Clients
 from fl_experiments.algorithms.fedavg import Combined, FedAvg, Traits
 from fl_experiments.algorithms.local import Local
@@ -16,6 +17,7 @@ from fl_experiments.errors import InputError
 from fl_experiments.tasks.context import TrainingContext
 
 __all__ = [
+    "Asynchronous",
     "Clients",
     "Combined",
     "Features",

@@ -2,9 +2,10 @@
 
 import copy
 import inspect
+import math
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -14,6 +15,8 @@ from fl_experiments.core.values import Survey
 from fl_experiments.data.federation import Federation
 
 Sampler = Callable[..., np.ndarray]
+ScoreClients = Callable[[np.ndarray], np.ndarray]
+"""Gives the global model's loss for some clients."""
 
 
 def uniform(population: np.ndarray, size: int, round: int, rng: np.random.Generator) -> np.ndarray:
@@ -43,6 +46,7 @@ class Stragglers:
         """1 for a client that does all its work, and a draw from [0, 1) for a straggler.
 
         Central privacy needs `independent` draws: one client's presence must not decide whether another straggles.
+        So does asynchronous training, where a fraction of its few clients would be rounded away.
         """
         straggles = (
             rng.random(cohort) < self.fraction
@@ -68,8 +72,23 @@ class Cohort:
     """The clients that it asked but did not draw."""
 
 
+@dataclass(eq=False)
+class Attendance:
+    """Who took part in a round, for the accounts of bytes and of privacy."""
+
+    trained: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
+    """The clients that were trained."""
+    started: int = 0
+    """The jobs that began, each with a download."""
+    ended: int = 0
+    """The jobs that ended, with an upload or without."""
+    asked: int = 0
+    passed_over: int = 0
+    """These two are as in `Cohort`."""
+
+
 class Selector:
-    """Draws each round's cohort, of `size` clients or on average so many."""
+    """Draws each round's cohort, of `size` clients or on average so many, and with over-selection `spare` more."""
 
     def __init__(
         self,
@@ -79,35 +98,46 @@ class Selector:
         sampler: Sampler,
         stragglers: Stragglers,
         privacy: CentralPrivacy | None,
+        over_selection: float = 0.0,
     ) -> None:
         self.federation, self.seed, self.sampler, self.stragglers = federation, seed, sampler, stragglers
-        self.size, self.central = (
-            min(clients_per_round, len(federation.trainable)),
-            privacy if privacy and privacy.central else None,
-        )
+        self.size = min(clients_per_round, len(federation.trainable))
+        self.spare = min(math.ceil(over_selection * self.size - 1e-9), len(federation.trainable) - self.size)
+        self.central = privacy if privacy and privacy.central else None
         survey = inspect.signature(sampler).parameters.get("survey")
         self.surveys = survey is not None and survey.default is survey.empty
         if self.surveys:  # so that it refuses its settings before the run starts
             self.draw(1)
 
-    def draw(self, round: int, score: Callable[[np.ndarray], np.ndarray] = np.zeros_like) -> Cohort:
-        """`score` gives the global model's loss for some clients."""
-        sizes, asked, parts = self.federation.train.sizes, list[int](), (self.seed, "cohort", round)
+    def draw(
+        self,
+        round: int,
+        score: ScoreClients = np.zeros_like,
+        population: np.ndarray | None = None,
+        size: int | None = None,
+        again: tuple[int, ...] = (),
+    ) -> Cohort:
+        """A cohort from the `population`, by default all clients.
+
+        Asynchronous training draws several in a round. It gives their `size`, and `again` tells their draws apart.
+        """
+        sizes, asked, parts = self.federation.train.sizes, list[int](), (self.seed, "cohort", round, *again)
+        population = self.federation.trainable if population is None else population
+        wanted = min(size or self.size + self.spare, len(population))
 
         def counted(ids: np.ndarray) -> np.ndarray:
             asked.extend(ids := np.asarray(ids))
             return score(ids)
 
         sampler: Sampler = poisson if self.central else self.sampler
-        rng = (
-            self.central.generator(*parts) if self.central else randomness.generator(*parts)
-        )  # it is part of the secret
+        # Under central privacy, who takes part is a secret too.
+        rng = self.central.generator(*parts) if self.central else randomness.generator(*parts)
         more = {"survey": Survey(sizes, counted)} if self.surveys and not self.central else {}
-        drawn = np.sort(sampler(self.federation.trainable, self.size, round, rng, **more))
+        drawn = np.sort(sampler(population, wanted, round, rng, **more))
         order = np.argsort(-sizes[drawn], kind="stable")
         ids, effort = drawn[order], None
         if self.stragglers.fraction:
-            effort = self.stragglers.effort(len(ids), rng, independent=bool(self.central))[order]
+            effort = self.stragglers.effort(len(ids), rng, independent=bool(self.central or size))[order]
             if not self.stragglers.keep:
                 ids, effort = ids[effort == 1], None
         return Cohort(ids, effort, len(drawn), len(asked), len(np.setdiff1d(asked, drawn)) if asked else 0)

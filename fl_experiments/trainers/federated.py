@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from fl_experiments.aggregation.declarations import Declarations
 from fl_experiments.aggregation.pipeline import Pipeline, stages_for
-from fl_experiments.algorithms import Clients, Model, ServerState, Trained
+from fl_experiments.algorithms import Model, ServerState, Trained
 from fl_experiments.core import randomness
 from fl_experiments.core.clock import clock
 from fl_experiments.core.ranks import from_first
@@ -23,13 +24,16 @@ from fl_experiments.errors import Diverged, InputError
 from fl_experiments.optim.schedules import Schedule
 from fl_experiments.trainers.accounts import ClientAccounts
 from fl_experiments.trainers.across_ranks import blocks_of, clients_at_once, on_all_ranks
-from fl_experiments.trainers.cohort import Cohort, Selector, blocks
+from fl_experiments.trainers.blocks import TrainedBlock, train_block
+from fl_experiments.trainers.cohort import Attendance, Cohort, blocks
 from fl_experiments.trainers.evaluation import Evaluation
 from fl_experiments.trainers.memory import within_memory
 from fl_experiments.trainers.pooled import Pooled
 from fl_experiments.trainers.server import Server
 from fl_experiments.trainers.settings import RoundSettings
 from fl_experiments.trainers.tally import RoundTally, with_gradient_statistics
+from fl_experiments.trainers.timing.barrier import with_arrivals
+from fl_experiments.trainers.timing.system import Fleet
 from fl_experiments.trainers.trainer import Metrics, Setup, Trainer
 
 
@@ -50,10 +54,9 @@ class Federated(Trainer):
         setup.schedule.bind(context.optimizer.rate, setup.horizon)
         own, names = self.algorithm.declared_uploads(context), self.algorithm.traits.uploads
         declared = Declarations(own, names, server.weights, server.buffers, not privacy, server.model_count)
-        self.selector = Selector(
-            federation, setup.seed, settings.clients_per_round, settings.sampler, settings.stragglers, privacy
-        )
-        settings.check(setup, declared, self.selector)
+        self.fleet = settings.system and Fleet(settings.system, federation, setup.seed)
+        self.selector = settings.selector(setup)
+        settings.check(setup, declared, self.selector, self.fleet)
         settings.token_privacy.bind(context, federation)
 
         faulty = settings.faults.choose(federation, setup.seed)
@@ -64,6 +67,8 @@ class Federated(Trainer):
         held, replay = np.flatnonzero(federation.role == Role.SERVER), settings.replay
         self.replay = replay and Pooled(ModuleLearner(context), federation.rows, held, replay, setup.horizon)
         self.bytes, self.has_acted = {"bytes/up": 0, "bytes/down": 0}, False
+        self.seconds = 0.0
+        """The simulated time since the start of the run."""
         self.has_infinite_buffers = bool(self.model.buffers.isinf().any())  # as an attention mask has
         self.accounts = ClientAccounts(privacy, server)
         self.accounts.open(self, self.selector)
@@ -77,67 +82,82 @@ class Federated(Trainer):
         self.server.state = replace(self.server.state, weights=model.weights, buffers=model.buffers)
 
     def advance(self, round: int) -> Metrics:
-        began, server = clock(), self.server_state(round)
-        cohort = self.select(round)
+        began = clock()
         self.pipeline.begin(round)
-
-        def train_and_aggregate(part: RankPart) -> RoundTally:
-            tally = RoundTally(self.server.model_count)
-            for clients, trained in self.train(cohort, server, part):
-                self.aggregate(clients, server, trained, tally)
-            return tally
-
-        tally = on_all_ranks(train_and_aggregate, self.pipeline, self.client_state, self.paths)
-        self._count_bytes(cohort)
+        tally, attendance = self.gather(round)
         metrics = tally.metrics() | self.apply(round, tally)
+        self._count_bytes(attendance)
 
-        counted = self.pipeline.traffic.clients
-        metrics |= {"train/rate": self.rate, "train/clients": counted, "train/clients_dropped": cohort.drawn - counted}
+        traffic = self.pipeline.traffic
+        metrics |= {"train/rate": self.rate, "train/clients": traffic.clients}
+        metrics["train/clients_dropped"] = attendance.ended - traffic.clients
         self.has_acted |= metrics.get(self.algorithm.traits.activity or "", 0) > 0
         if tally.batches:
             metrics["time/train_ms_per_batch"] = 1000 * (clock() - began) / tally.batches
         if self.setup.sampling:
             metrics["train/sampling_rate"] = self.setup.sampling.rate(round)
-        metrics |= self.bytes | self.accounts.charge(round, cohort.ids, self.pipeline.traffic) | self._replay(round)
+        if self.fleet:
+            metrics["simulated/seconds"] = self.seconds
+        metrics |= self.bytes | self.accounts.charge(round, attendance.trained, traffic) | self._replay(round)
         return metrics | {"time/train_seconds": clock() - began}
 
+    def gather(self, round: int) -> tuple[RoundTally, Attendance]:
+        """The first three stages, which leave the round's uploads in the pipeline."""
+        server, cohort = self.server_state(round), self.select(round)
+
+        def train_and_aggregate(part: RankPart) -> RoundTally:
+            tally, trained = RoundTally(self.server.model_count), self.train(cohort, server, part)
+            if self.fleet:
+                bytes_down = self.server.download_bytes()
+                trained = with_arrivals(trained, self.fleet, self.selector.size, self.bytes_sent, bytes_down, tally)
+            for block in trained:
+                self.aggregate(round, block, tally)
+            return tally
+
+        if self.selector.spare:  # every rank must see every arrival to know the first ones
+            tally = train_and_aggregate(RankPart())
+        else:
+            tally = on_all_ranks(train_and_aggregate, self.pipeline, self.client_state, self.paths)
+        self.seconds += tally.seconds
+        return tally, Attendance(cohort.ids, cohort.drawn, cohort.drawn, cohort.asked, cohort.passed_over)
+
     def select(self, round: int) -> Cohort:
-        """Stage 1: who takes part. A sampler may ask clients for the loss of the model that they would start from."""
+        """Stage 1: who takes part. If nobody is online, the server waits."""
+        if self.fleet:
+            self.seconds = self.fleet.first_online(self.seconds)
+        return self.selector.draw(round, partial(self.score, round), self.fleet and self.fleet.online(self.seconds))
 
-        def score(ids: np.ndarray) -> np.ndarray:
-            server, losses = self.server_state(round), [np.zeros(0)]
-            is_whole = server.models is None and self.server.weights.index is None
-            for block in self._blocks(ids):
-                clients = self.clients(ids[block], "survey", round, 0.0, 0.0, self.training_rows)
-                losses.append(
-                    clients.score(server if is_whole else self.algorithm.personal(clients, server)).cpu().numpy()
-                )
-            return np.concatenate(losses)
+    def score(self, round: int, ids: np.ndarray) -> np.ndarray:
+        """For a sampler that asks: each client's loss at the model that it would start from."""
+        server, losses = self.server_state(round), [np.zeros(0)]
+        is_whole = server.models is None and self.server.weights.index is None
+        for block in self.blocks(len(ids)):
+            clients = self.clients(ids[block], "survey", round, 0.0, 0.0, self.training_rows)
+            model = server if is_whole else self.algorithm.personal(clients, server)
+            losses.append(clients.score(model).cpu().numpy())
+        return np.concatenate(losses)
 
-        return self.selector.draw(round, score)
+    def train(self, cohort: Cohort, server: ServerState, part: RankPart) -> Iterator[TrainedBlock]:
+        """Stage 2: the local work of this rank's clients, a block at a time, so that memory stays bounded."""
+        round, (rate, decay) = server.round, self.rates(server.round)
 
-    def train(
-        self, cohort: Cohort, server: ServerState, part: RankPart | None = None
-    ) -> Iterator[tuple[Clients, Trained]]:
-        """Stage 2: the algorithm's local work, a block at a time, so that memory does not grow with the cohort.
-
-        With a `part`, only this rank's clients train.
-        """
-        schedule, round = self.setup.schedule, server.round
-        self.rate, decay = schedule.rate(round), schedule.weight_decay(round)
-        decay = self.context.optimizer.weight_decay if decay is None else decay
-
-        def train_block(block: np.ndarray) -> tuple[Clients, Trained]:
+        def train(block: np.ndarray) -> TrainedBlock:
             effort = None if cohort.effort is None else cohort.effort[block]
-            clients = self.clients(cohort.ids[block], "batches", round, self.rate, decay, self.training_rows, effort)
-            # An algorithm of the user's may draw from torch's generator, which no checkpoint holds.
-            randomness.seed_torch(randomness.key(self.setup.seed, "clients", round, block[0]), self.context.device)
-            return clients, self.algorithm.train(clients, server)
+            clients = self.clients(cohort.ids[block], "batches", round, rate, decay, self.training_rows, effort)
+            return train_block(
+                self.algorithm, clients, server, randomness.key(self.setup.seed, "clients", round, block[0])
+            )
 
-        return within_memory(blocks_of(part or RankPart(), cohort, self.setup), self.setup.engine, train_block)
+        return within_memory(blocks_of(part, cohort, self.setup), self.setup.engine, train)
 
-    def aggregate(self, clients: Clients, server: ServerState, trained: Trained, tally: RoundTally) -> None:
+    def rates(self, round: int) -> tuple[float, float]:
+        """The learning rate and the weight decay of the clients that start in this round."""
+        self.rate, decay = self.setup.schedule.rate(round), self.setup.schedule.weight_decay(round)
+        return self.rate, self.context.optimizer.weight_decay if decay is None else decay
+
+    def aggregate(self, round: int, block: TrainedBlock, tally: RoundTally) -> None:
         """Stage 3: leave out the clients whose work does not count, and pass the others' uploads to the pipeline."""
+        clients, server, trained = block.clients, block.start, block.trained
         ids, keys, update = clients.ids, clients.keys, self._update(server, trained)
         drift = update.norms()
         checks = drift + trained.shares[LOSS][:, 0]
@@ -148,9 +168,10 @@ class Federated(Trainer):
         checks, drift, *measured = downloaded([checks, drift, *shares.values()])  # the block's one wait
         shares, finite = dict(zip(shares, measured, strict=True)), np.isfinite(checks.numpy())
         counts = np.ones(len(ids), bool) if trained.dropped is None else ~trained.dropped
+        counts &= True if block.arrived is None else block.arrived
         if not finite[counts].all() and not self.settings.drop_non_finite:
             name = self.setup.federation.names[ids[counts & ~finite][0]]
-            raise Diverged(f"Round {server.round}: the update of client {name} is not finite.")
+            raise Diverged(f"Round {round}: the update of client {name} is not finite.")
         counts &= finite
         if self.settings.token_privacy:
             counts &= ~self.settings.token_privacy.exposed(clients, server, trained, tally)
@@ -160,7 +181,7 @@ class Federated(Trainer):
                 return
             ids, keys, drift = ids[counted], keys[counted], drift[counted]
             trained, shares = select(trained, counted), select(shares, counted)
-            update = self._update(server, trained)
+            update = self._update(select(server, counted) if server.weights.dim() > 1 else server, trained)
         self.accounts.require_constant_buffers(trained)
 
         weights = self._weights(ids, trained.samples)
@@ -185,8 +206,13 @@ class Federated(Trainer):
     def server_state(self, round: int) -> ServerState:
         return self.server.state_in(round)
 
-    def _blocks(self, ids: np.ndarray) -> list[slice]:
-        return blocks(len(ids), clients_at_once(self.setup.engine))
+    def blocks(self, clients: int) -> list[slice]:
+        """The blocks in which all ranks together go through so many clients."""
+        return blocks(clients, clients_at_once(self.setup.engine))
+
+    def bytes_sent(self, block: TrainedBlock) -> np.ndarray:
+        """The size of each client's uploads."""
+        return self.pipeline.bytes_of(block.trained, self._update(block.start, block.trained))
 
     def _update(self, server: ServerState, trained: Trained) -> Updates:
         """The shared part of the weights that the clients got from the server, less theirs."""
@@ -201,11 +227,11 @@ class Federated(Trainer):
             return samples
         return np.ones(len(ids)) if weighting == "uniform" else self.setup.federation.train.sizes[ids]
 
-    def _count_bytes(self, cohort: Cohort) -> None:
+    def _count_bytes(self, attendance: Attendance) -> None:
         """A client that the sampler asks gets the model, which it keeps if it is chosen, and sends one number."""
         model = self.server.weights.bytes + self.server.buffers.bytes
-        self.bytes["bytes/up"] += self.pipeline.traffic.bytes + cohort.asked * self.context.dtype.itemsize
-        self.bytes["bytes/down"] += cohort.drawn * self.server.download_bytes() + cohort.passed_over * model
+        self.bytes["bytes/up"] += self.pipeline.traffic.bytes + attendance.asked * self.context.dtype.itemsize
+        self.bytes["bytes/down"] += attendance.started * self.server.download_bytes() + attendance.passed_over * model
 
     def _replay(self, round: int) -> Metrics:
         if not self.replay:
@@ -251,6 +277,7 @@ class Federated(Trainer):
                 "replay": self.replay and {"optimizer": self.replay.optimizer.state(), "batches": self.replay.batches},
                 "bytes": dict(self.bytes),
                 "has_acted": self.has_acted,
+                "simulated_seconds": self.seconds,
             }
         )
 
@@ -264,5 +291,5 @@ class Federated(Trainer):
             self.replay.optimizer.restore(state["replay"]["optimizer"])
             self.replay.batches = state["replay"]["batches"]
         self.accounts.restore(state)
-        self.bytes = dict(state["bytes"])
+        self.bytes, self.seconds = dict(state["bytes"]), state.get("simulated_seconds", 0.0)
         self.has_acted = state.get("has_acted", True)  # format 1 does not say, so nothing is claimed

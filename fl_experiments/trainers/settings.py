@@ -5,15 +5,16 @@ from dataclasses import dataclass, field
 from fl_experiments.aggregation.compression import Uncompressed
 from fl_experiments.aggregation.declarations import Declarations
 from fl_experiments.aggregation.faults import Faults
-from fl_experiments.aggregation.privacy import CentralPrivacy
+from fl_experiments.aggregation.privacy import CentralPrivacy, LocalPrivacy
 from fl_experiments.aggregation.reducers import Mean, Reducer
 from fl_experiments.aggregation.uploads import UPDATE
-from fl_experiments.algorithms import FedAvg
+from fl_experiments.algorithms import Asynchronous, FedAvg
 from fl_experiments.errors import InputError
 from fl_experiments.optim.optimizers import OptimizerRecipe
 from fl_experiments.optim.schedules import Schedule
 from fl_experiments.trainers import cohort
 from fl_experiments.trainers.pooled import Training
+from fl_experiments.trainers.timing.system import Fleet, System
 from fl_experiments.trainers.token_privacy import TokenPrivacy
 from fl_experiments.trainers.trainer import Setup
 
@@ -37,6 +38,12 @@ class RoundSettings:
     faults: Faults = field(default_factory=Faults)
     replay: Training | None = None
     token_privacy: TokenPrivacy = field(default_factory=TokenPrivacy)
+    system: System | None = None
+
+    @property
+    def buffer(self) -> int | None:
+        """The uploads in one round of an asynchronous algorithm."""
+        return self.algorithm.buffer if isinstance(self.algorithm, Asynchronous) else None
 
     @property
     def central_privacy(self) -> bool:
@@ -44,10 +51,15 @@ class RoundSettings:
 
     @property
     def actual_weighting(self) -> str:
-        uniform = self.privacy or not self.reducer.weighted or self.algorithm.traits.ignores_weighting
+        uniform = self.privacy or not self.reducer.weighted or self.algorithm.traits.ignores_weighting or self.buffer
         return self.weighting or ("uniform" if uniform else "examples")
 
-    def check(self, setup: Setup, declared: Declarations, selector: cohort.Selector) -> None:
+    def selector(self, setup: Setup) -> cohort.Selector:
+        """What draws the cohorts."""
+        drawn = self.clients_per_round, self.sampler, self.stragglers, self.privacy
+        return cohort.Selector(setup.federation, setup.seed, *drawn, self.system.over_selection if self.system else 0)
+
+    def check(self, setup: Setup, declared: Declarations, selector: cohort.Selector, fleet: Fleet | None) -> None:
         """Refuse what cannot work. Each rule follows from what the parts declare about themselves."""
         traits, name = self.algorithm.traits, type(self.algorithm).__name__
         private, robust, reducer = self.privacy is not None, not self.reducer.weighted, type(self.reducer).__name__
@@ -59,7 +71,9 @@ class RoundSettings:
         changes_uploads = private or robust or self.compression.lossy or self.faults.fraction or self.weighting
         conflicts = [
             (
-                self.stragglers.fraction and not round(self.stragglers.fraction * size) and not self.central_privacy,
+                self.stragglers.fraction
+                and not round(self.stragglers.fraction * size)
+                and not (self.central_privacy or self.buffer),
                 f"stragglers.fraction={self.stragglers.fraction} is none of a cohort of {size}. Raise it.",
             ),
             (
@@ -129,10 +143,56 @@ class RoundSettings:
                 "A federated schedule steps by round. Remove interval=batch, or use algo=centralized.",
             ),
         ]
-        for holds, message in conflicts:
+        for holds, message in (*self._conflicts_of_time(selector, fleet), *conflicts):
             if holds:
                 raise InputError(message)
-        self.reducer.check(size)
+        self.reducer.check(self.buffer or size)
+
+    def _conflicts_of_time(self, selector: cohort.Selector, fleet: Fleet | None) -> list[tuple[object, str]]:
+        """Of simulated time and asynchronous training with the other settings."""
+        name, system = type(self.algorithm).__name__, self.system
+        over_selects = system is not None and system.over_selection
+        races = system is not None and (over_selects or system.deadline or self.buffer)
+        return [
+            (
+                self.buffer and over_selects,
+                f"{name} waits for no cohort, so system.over_selection does not apply. Remove it.",
+            ),
+            (
+                over_selects and not selector.spare,
+                f"system.over_selection needs spare clients, but all {selector.size} take part in every round. "
+                "Lower clients_per_round, or remove it.",
+            ),
+            (
+                self.buffer and self.stragglers.fraction and not self.stragglers.keep,
+                f"{name} waits for nobody, so it has no reason to drop stragglers. Remove stragglers.keep=false, and "
+                "use system.dropout or system.deadline to lose jobs.",
+            ),
+            (
+                self.buffer == 1 and (not self.reducer.weighted or self.weighting not in (None, "uniform")),
+                f"Here {name} applies each upload alone, so there is nothing to weigh or compare. Use aggregator=mean "
+                "without weighting, or algo=fedbuff with a larger algo.buffer.",
+            ),
+            (
+                self.buffer and (self.algorithm.traits.own_weights or self.algorithm.traits.tracks_population),
+                f"{name} weighs uploads by their age, so its clients' part cannot weigh them too. Change algo.client.",
+            ),
+            (
+                self.central_privacy and self.buffer,
+                f"Central privacy is accounted for Poisson sampling, but with {name} the fast clients come first. "
+                "Use privacy=example, or a synchronous algorithm.",
+            ),
+            (
+                self.central_privacy and (over_selects or (fleet and not fleet.is_always_online)),
+                "Central privacy needs each client to take part independently of the others. "
+                "Remove system.over_selection, and set every availability to 1.",
+            ),
+            (
+                isinstance(self.privacy, LocalPrivacy) and races,
+                "Under local privacy, the time of an upload would give away how many rows its client has. "
+                "Use privacy=example, or a synchronous algorithm without system.deadline and system.over_selection.",
+            ),
+        ]
 
     def _changes_the_servers_step(self) -> bool:
         server = self.server_optimizer

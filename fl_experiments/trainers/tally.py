@@ -27,6 +27,8 @@ class RoundTally:
     def __init__(self, models: int | None = None) -> None:
         self.sums: dict[str, tuple[float, float]] = {}
         self.weight, self.batches = 0.0, 0
+        self.seconds = 0.0
+        """The simulated length of a synchronous round: that of its longest job."""
         self.votes = np.zeros(models or 0, np.int64)
         """The clients that trained each of the server's several models."""
 
@@ -54,6 +56,7 @@ class RoundTally:
         """Add what another rank has counted."""
         self.weight, self.batches = self.weight + other.weight, self.batches + other.batches
         self.votes += other.votes
+        self.seconds = max(self.seconds, other.seconds)
         for name, (top, bottom) in other.sums.items():
             self.count(name, top, bottom)
 

@@ -60,10 +60,11 @@ class TokenPrivacy:
         for client in np.flatnonzero(trained.samples).tolist():
             batches = clients.plan.of(client)
             rows, own = np.unique(batches[batches != PADDING]), Model(trained.weights[client], trained.buffers[client])
+            start = server.for_clients(len(clients)).at(client)
             if self.extraction:
-                above[client] |= self._extraction(clients, rows, server, own, tally) > _limit(self.max_extraction)
+                above[client] |= self._extraction(clients, rows, start, own, tally) > _limit(self.max_extraction)
             if self.leakage:
-                above[client] |= self._leakage(clients, rows, server, own, tally) > _limit(self.max_leakage)
+                above[client] |= self._leakage(clients, rows, start, own, tally) > _limit(self.max_leakage)
         return above
 
     def _extraction(self, clients: Clients, rows: np.ndarray, server: Model, own: Model, tally: RoundTally) -> float:

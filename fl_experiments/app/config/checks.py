@@ -16,7 +16,7 @@ from fl_experiments.errors import InputError, suggest
 _FEDERATED = (
     *("clients_per_round", "sampler", "weighting", "stragglers", "drop_non_finite", "faults", "replay", "trainer"),
     *("server_optimizer", "server_scheduler", "server_clip_norm"),
-    *("aggregator", "compression", "privacy", "token_privacy"),
+    *("aggregator", "compression", "privacy", "token_privacy", "system"),
 )
 GROUPS = (*dict.fromkeys(group for group, _ in schemas.OPTIONS), "trainer", "replay.optimizer", "replay.scheduler")
 """The keys that an option fills."""
@@ -78,6 +78,14 @@ def unused_keys(config: Config) -> dict[str, str]:
         "model.dropout is 0",
         "model.dropout_last_only",
     )
+    algo, system = config["algo"], config["system"]
+    if issubclass(_schema(algo) or object, schemas.timing.Asynchronous):
+        form = f"algo.staleness is {algo.get('staleness')}"
+        add(True, "an asynchronous server waits for no cohort", "system.over_selection")
+        add(algo.get("staleness") != "polynomial", form, "algo.exponent")
+        add(algo.get("staleness") != "hinge", form, "algo.hinge_after", "algo.hinge_slope")
+        add(algo.get("client"), "algo.client trains the clients", "algo.mu")
+    add(system.get("availability") == 1 and "path" not in system, "system.availability is 1", "system.period")
     add(config["init_from"] is None, "init_from is not set", "init_optimizer")
     return found
 

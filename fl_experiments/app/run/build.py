@@ -34,6 +34,7 @@ from fl_experiments.optim.schedules import ScheduledSampling
 from fl_experiments.records.references import resolved
 from fl_experiments.records.weights import load_weights, saved_optimizer
 from fl_experiments.tasks.context import Bptt, TrainingContext, run_on_zeros
+from fl_experiments.trainers.buffered import Buffered
 from fl_experiments.trainers.cohort import Stragglers
 from fl_experiments.trainers.evaluation import Scoring
 from fl_experiments.trainers.federated import Federated
@@ -107,13 +108,25 @@ def build(
     if own_trainer:
         trainer = make(config["algo"], "algo", setup=setup)
     else:
-        trainer = make(config["trainer"], "trainer", setup=setup, settings=_round_settings(config, context, federation))
+        trainer = _federated_trainer(config, setup, _round_settings(config, context, federation))
     if config["init_optimizer"] and not fixed:
         _take_optimizer(trainer, config)
     cadence = Cadence(config["eval"]["every"], config["checkpoint"]["every"], config["checkpoint"]["keep_all"])
     return RunLoop(trainer, Selection(**config["select"]), cadence), chosen | {
         "layers_by_use": not context.layers_as_declared
     }
+
+
+def _federated_trainer(config: Config, setup: Setup, settings: RoundSettings) -> Trainer:
+    """An asynchronous algorithm takes the buffered trainer in place of the default one."""
+    if settings.buffer and located(config["trainer"], "trainer").func is Federated:
+        return Buffered(setup, settings)
+    trainer = make(config["trainer"], "trainer", setup=setup, settings=settings)
+    if settings.buffer and not isinstance(trainer, Buffered):
+        raise InputError(
+            f"{type(settings.algorithm).__name__} is asynchronous, and trainer._target_ is not. Remove it."
+        )
+    return trainer
 
 
 def _shapes(tensors: Mapping[str, Tensor]) -> dict[str, torch.Size]:
@@ -200,6 +213,7 @@ def _round_settings(config: Config, context: TrainingContext, federation: Federa
         privacy=make(config["privacy"], "privacy"),
         faults=Faults(**config["faults"]),
         replay=training,
+        system=make(config["system"], "system"),
         token_privacy=TokenPrivacy(**config["token_privacy"]),
         **{key: config[key] for key in ("clients_per_round", "weighting", "drop_non_finite", "server_clip_norm")},
     )

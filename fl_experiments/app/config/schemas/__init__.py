@@ -2,10 +2,21 @@
 
 from hydra.core.config_store import ConfigStore
 
-from fl_experiments.app.config.schemas import data, federation, learning, optimization, root
+from fl_experiments.app.config.schemas import data, federation, learning, optimization, root, timing
 from fl_experiments.app.config.schemas.base import OPTIONS
 
-__all__ = ["BY_TARGET", "OPTIONS", "data", "federation", "learning", "optimization", "options_with", "register", "root"]
+__all__ = [
+    "BY_TARGET",
+    "OPTIONS",
+    "data",
+    "federation",
+    "learning",
+    "optimization",
+    "options_with",
+    "register",
+    "root",
+    "timing",
+]
 
 BY_TARGET: dict[str, type] = {vars(schema)["_target_"]: schema for schema in OPTIONS.values()}
 

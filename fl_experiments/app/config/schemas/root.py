@@ -160,6 +160,7 @@ class Config:
     aggregator: Any = method()
     compression: Any = method(bits=KeyRole.METHOD, fraction=KeyRole.METHOD)  # tuning would pick the least compression
     privacy: Any = condition(clip=KeyRole.TUNED)  # noise is in units of clip, so clip does not change the budget
+    system: Any = condition(deadline=KeyRole.METHOD, over_selection=KeyRole.METHOD)  # the server chooses these
     engine: Any = role(KeyRole.METHOD)
     device: Any = role(KeyRole.METHOD)
     tracker: Any = value()

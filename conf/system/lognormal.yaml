@@ -1,0 +1,3 @@
+# Simulated time, with heavy-tailed speeds and bandwidths.
+defaults: [lognormal_schema, _system]
+sigma: 1.0  # the standard deviation of their logarithms; at 1, one client in ten is over 3.6 times slower than the median

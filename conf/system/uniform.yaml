@@ -1,0 +1,3 @@
+# Simulated time, with speeds and bandwidths that are drawn from a uniform distribution.
+defaults: [uniform_schema, _system]
+spread: 0.5  # they lie between 1 − spread and 1 + spread times the typical ones; 0 makes them equal

@@ -1,0 +1,16 @@
+from dataclasses import dataclass
+
+import numpy as np
+
+from fl_experiments.algorithms import Asynchronous
+
+
+@dataclass(frozen=True, kw_only=True)
+class FedAsync(Asynchronous):
+    """On each arrival, w becomes (1 - a) * w + a * w_k, where a is alpha times the weight (Xie et al., 2019)."""
+
+    alpha: float = 0.6
+    mixes_models = True
+
+    def weight(self, staleness: np.ndarray) -> np.ndarray:
+        return self.alpha * super().weight(staleness)

@@ -1,0 +1,70 @@
+"""Schemas of simulated time and of the asynchronous algorithms."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from fl_experiments.app.config.schemas.base import (
+    above,
+    at_least,
+    below_one,
+    between,
+    keyless,
+    one_of,
+    option,
+    path,
+    value,
+    where,
+)
+
+keyless("system", "none", ".trainers.timing.system.none")
+
+
+def _share() -> Any:
+    return where(lambda share: 0 < share <= 1, "above 0 and at most 1")
+
+
+@dataclass
+class System:
+    speed: float = above(0)
+    bandwidth: float = above(0)
+    download_bandwidth: float | None = above(0)
+    availability: float = _share()
+    period: float = above(0)
+    dropout: float = below_one()
+    deadline: float | None = above(0)
+    over_selection: float = at_least(0)
+
+
+@option("system", "uniform", ".trainers.timing.system.Uniform")
+class Uniform(System):
+    spread: float = below_one()
+
+
+@option("system", "lognormal", ".trainers.timing.system.LogNormal")
+class LogNormal(System):
+    sigma: float = between(0, 10)
+
+
+@option("system", "trace", ".trainers.timing.trace.Trace")
+class Trace(System):
+    path: str | None = path()
+
+
+@dataclass
+class Asynchronous:
+    staleness: str = one_of("polynomial", "hinge", "constant")
+    exponent: float = at_least(0)
+    hinge_after: int = at_least(0)
+    hinge_slope: float = at_least(0)
+    mu: float = at_least(0)
+    client: Any = value()
+
+
+@option("algo", "fedbuff", ".algorithms.fedbuff.FedBuff")
+class FedBuff(Asynchronous):
+    buffer: int = between(1, 1_000_000)
+
+
+@option("algo", "fedasync", ".algorithms.fedasync.FedAsync")
+class FedAsync(Asynchronous):
+    alpha: float = _share()

@@ -1,0 +1,75 @@
+"""A block of clients after its local training, on its way to the server."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from fl_experiments.algorithms import Clients, FedAvg, ServerState, Trained
+from fl_experiments.core import randomness
+from fl_experiments.core.loss import Columns
+from fl_experiments.core.requests import Engine, Fit, Score
+from fl_experiments.core.trees import join
+
+
+@dataclass(frozen=True, eq=False)
+class TrainedBlock:
+    """What `FedAvg.train` was given and what it returned. Each array has an entry for each client."""
+
+    clients: Clients
+    start: ServerState
+    """What the clients downloaded. Where those are several versions, it has a leading client axis."""
+    trained: Trained
+    samples: np.ndarray
+    """What each client processed in all of its fits, also in those whose result the algorithm did not return."""
+    arrived: np.ndarray | None = None
+    """Under simulated time, whose upload reached the server in time."""
+
+
+def train_block(
+    algorithm: FedAvg, clients: Clients, server: ServerState, seed: int, engine: Engine | None = None
+) -> TrainedBlock:
+    """Let the algorithm train the clients, on their own engine or this one, and count their work.
+
+    `seed` is for torch's generator, from which a user's algorithm may draw, and which no checkpoint holds.
+    """
+    meter = _Meter(engine or clients.engine, len(clients))
+    clients = replace(clients, engine=meter)
+    randomness.seed_torch(seed, clients.context.device)
+    return TrainedBlock(clients, server, algorithm.train(clients, server), meter.samples)
+
+
+def joined(blocks: Sequence[TrainedBlock]) -> list[TrainedBlock]:
+    """One block for all whose results have the same parts, so that they pass through the pipeline at once."""
+    alike: dict[Hashable, list[TrainedBlock]] = {}
+    for block in blocks:
+        parts = tuple(tuple(each) if isinstance(each, dict) else each is None for each in vars(block.trained).values())
+        alike.setdefault(parts, []).append(block)
+    return [_as_one(group) if len(group) > 1 else group[0] for group in alike.values()]
+
+
+def _as_one(blocks: Sequence[TrainedBlock]) -> TrainedBlock:
+    arrays = join([{name: getattr(each.clients, name) for name in ("ids", "keys", "effort")} for each in blocks])
+    start = join([each.start.for_clients(len(each.clients)) for each in blocks])
+    return TrainedBlock(
+        replace(blocks[0].clients, **arrays),
+        ServerState(start.weights, start.buffers),
+        join([each.trained for each in blocks]),
+        np.concatenate([each.samples for each in blocks]),
+    )
+
+
+class _Meter:
+    """An engine that passes requests on, and adds up the samples of its fits."""
+
+    def __init__(self, engine: Engine, clients: int) -> None:
+        self.engine, self.name, self.block = engine, engine.name, engine.block
+        self.samples = np.zeros(clients)
+
+    def fit(self, request: Fit) -> Trained:
+        trained = self.engine.fit(request)
+        self.samples += trained.samples
+        return trained
+
+    def score(self, request: Score) -> Columns:
+        return self.engine.score(request)

@@ -1,0 +1,132 @@
+"""Asynchronous training: the stages of a round, with an event queue in place of the barrier."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from fl_experiments.aggregation.staleness import Discount, StaleUpload
+from fl_experiments.algorithms import Asynchronous, Clients, ServerState
+from fl_experiments.core.trees import moved
+from fl_experiments.engines.packing import Packed, run_together
+from fl_experiments.trainers.blocks import TrainedBlock, joined, train_block
+from fl_experiments.trainers.cohort import Attendance
+from fl_experiments.trainers.federated import Federated
+from fl_experiments.trainers.memory import within_memory
+from fl_experiments.trainers.settings import RoundSettings
+from fl_experiments.trainers.tally import RoundTally
+from fl_experiments.trainers.timing.estimate import JobTimer
+from fl_experiments.trainers.timing.events import EventQueue, Job
+from fl_experiments.trainers.timing.system import Fleet
+from fl_experiments.trainers.trainer import Setup
+
+
+@dataclass(frozen=True, eq=False)
+class Version:
+    """What the clients that start in one round download."""
+
+    server: ServerState
+    rate: float
+    weight_decay: float
+
+
+class Buffered(Federated):
+    """A round is one step of the server, after a buffer of uploads has arrived.
+
+    A job is only trained once it has arrived, from the version of the model that it downloaded.
+    """
+
+    algorithm: Asynchronous
+
+    def __init__(self, setup: Setup, settings: RoundSettings) -> None:
+        super().__init__(setup, settings)
+        self.discount = Discount(self.server.weights, self.server.buffers, self.algorithm.mixes_models)
+        self.pipeline.stages = [*self.pipeline.stages, self.discount]
+        self.queue = EventQueue(self.selector, self.algorithm.buffer, self.fleet, self._time_jobs)
+        self.versions: dict[int, Version] = {}
+        """By round. A version is kept as long as a job that started from it is under way."""
+        self.timer = self.fleet and self._try_a_job(self.fleet)
+
+    def gather(self, round: int) -> tuple[RoundTally, Attendance]:
+        server, tally = self.server_state(round), RoundTally()
+        self.versions[round] = Version(server, *self.rates(round))
+        jobs, attendance = self.queue.fill_buffer(round, partial(self.score, round))
+        self.seconds = self.queue.now
+
+        staleness = round - np.array([job.round for job in jobs])
+        tally.count("train/staleness", staleness.sum(), len(jobs))
+        weights = np.broadcast_to(self.algorithm.weight(staleness), len(jobs)).tolist()
+        self.discount.present = server
+        self.discount.uploads = {
+            job.key: StaleUpload(weight, self.versions[job.round].server)
+            for job, weight in zip(jobs, weights, strict=True)
+        }
+        for number, turn in enumerate(_turns(jobs)):
+            if number:  # a client's second job needs what it stored in its first
+                self.client_state.commit()
+            positions = [np.arange(len(turn))[block] for block in self.blocks(len(turn))]
+            for blocks in within_memory(positions, self.setup.engine, partial(self._train_together, turn)):
+                for block in blocks:
+                    self.aggregate(round, block, tally)
+                    if self.timer:
+                        self.timer.compare(block)
+        self.versions = {kept: self.versions[kept] for kept in sorted({job.round for job in self.queue.jobs})}
+        return tally, attendance
+
+    def _train_together(self, turn: Sequence[Job], positions: np.ndarray) -> list[TrainedBlock]:
+        """The algorithm trains each version's clients as in a synchronous round, and their requests are joined."""
+        by_version: dict[int, list[Job]] = {}
+        for position in positions:
+            by_version.setdefault(turn[position].round, []).append(turn[position])
+        engine, done = Packed(self.setup.engine, signature=None), dict[int, TrainedBlock]()
+
+        def train_version(round: int, jobs: list[Job]) -> None:
+            version = self.versions[round]
+            ids, keys = np.array([job.client for job in jobs]), np.array([job.key for job in jobs], np.uint64)
+            clients = self._clients(version, ids, keys, np.array([job.effort for job in jobs]))
+            done[round] = train_block(self.algorithm, clients, version.server, jobs[0].key >> 1, engine)
+
+        run_together((partial(train_version, *each) for each in by_version.items()), at_once=len(by_version))
+        return joined([done[round] for round in by_version])
+
+    def _clients(self, version: Version, ids: np.ndarray, keys: np.ndarray, effort: np.ndarray) -> Clients:
+        round, straggles = version.server.round, self.settings.stragglers.fraction
+        clients = self.clients(ids, "batches", round, version.rate, version.weight_decay, self.training_rows)
+        return replace(clients, keys=keys, effort=effort if straggles else None, buffers=version.server.buffers)
+
+    def _time_jobs(self, ids: np.ndarray, keys: np.ndarray, effort: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Without a system, every job takes equally long."""
+        if self.timer is None:
+            return np.ones(len(ids)), np.ones(len(ids), bool)
+        return self.timer(self._clients(Version(self.server.state, 0.0, 0.0), ids, keys, effort))
+
+    def _try_a_job(self, fleet: Fleet) -> JobTimer:
+        sizes, trainable = self.setup.federation.train.sizes, self.setup.federation.trainable
+        largest = trainable[[sizes[trainable].argmax()]]
+        clients = replace(self.clients(largest, "trial", 0, self.context.optimizer.rate, 0.0), paths=None)
+        trial = train_block(self.algorithm, clients, self.server_state(1), seed=0)
+        return JobTimer.from_trial(fleet, trial, int(self.bytes_sent(trial)[0]), self.server.download_bytes())
+
+    def state(self) -> dict[str, Any]:
+        versions = [vars(each) | {"server": vars(each.server)} for each in self.versions.values()]
+        return super().state() | {"queue": self.queue.state(), "versions": versions}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        super().restore(state)
+        self.queue.restore(state["queue"])
+        self.versions = {
+            each["server"]["round"]: Version(**each | {"server": ServerState(**each["server"])})
+            for each in moved(state["versions"], self.context.device)
+        }
+
+
+def _turns(jobs: Sequence[Job]) -> Iterator[list[Job]]:
+    """The jobs in lists in which no client stands twice. A fast client may have several uploads in one buffer."""
+    seen, turns = Counter[int](), dict[int, list[Job]]()
+    for job in jobs:
+        turns.setdefault(seen[job.client], []).append(job)
+        seen[job.client] += 1
+    yield from turns.values()

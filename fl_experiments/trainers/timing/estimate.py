@@ -1,0 +1,53 @@
+"""The length of an asynchronous job, which must be known at its start, before its client has been trained."""
+
+import logging
+from dataclasses import dataclass
+
+import numpy as np
+
+from fl_experiments.algorithms import Clients
+from fl_experiments.trainers.blocks import TrainedBlock
+from fl_experiments.trainers.timing.system import Fleet
+
+log = logging.getLogger(__name__)
+
+TOLERANCE = 0.05
+
+
+@dataclass(eq=False)
+class JobTimer:
+    """Times a job by its planned batches, and by what the algorithm did in one job that was tried before the run."""
+
+    fleet: Fleet
+    fits: float
+    """The samples that the algorithm processes for each one of an ordinary fit: 1 for FedProx, 2 for Ditto."""
+    bytes_up: int
+    bytes_down: int
+    has_warned: bool = False
+
+    @staticmethod
+    def from_trial(fleet: Fleet, trial: TrainedBlock, bytes_up: int, bytes_down: int) -> "JobTimer":
+        """`trial` holds one client, who sent and received so many bytes."""
+        planned = _planned_samples(trial.clients)[0]
+        return JobTimer(fleet, float(trial.samples[0] / planned) if planned else 1.0, bytes_up, bytes_down)
+
+    def __call__(self, clients: Clients) -> tuple[np.ndarray, np.ndarray]:
+        """As `Fleet.jobs`."""
+        samples = self.fits * _planned_samples(clients)
+        return self.fleet.jobs(clients.ids, clients.keys, samples, self.bytes_up, self.bytes_down)
+
+    def compare(self, block: TrainedBlock) -> None:
+        """Warn once if jobs have turned out other than they were timed."""
+        assumed = self.fits * _planned_samples(block.clients)
+        is_off = abs(block.samples - assumed) > TOLERANCE * assumed
+        if is_off.any() and not self.has_warned:
+            self.has_warned, first = True, is_off.argmax()
+            log.warning(
+                "simulated/seconds is only an estimate: a job was timed for %d samples, but processed %d. An "
+                "asynchronous job is timed at its start, as %.3g times the work of the local keys.",
+                *(assumed[first], block.samples[first], self.fits),
+            )
+
+
+def _planned_samples(clients: Clients) -> np.ndarray:
+    return clients.plan.samples(clients.context.task.units(clients.rows))
