@@ -14,7 +14,9 @@ from fl_experiments.aggregation.client_state import ClientState
 from fl_experiments.algorithms.fitting import (
     SingleStep,
     check_mixed_batches,
+    check_several_batches,
     for_each_client,
+    interleaved,
     proximal_term,
     trainable_among,
 )
@@ -99,6 +101,7 @@ class Clients:
         rate: float | None = None,
         unlabelled: bool = False,
         unlabelled_ratio: int = 0,
+        batches_per_step: int = 1,
     ) -> Trained:
         """Train each client on its own rows, with a fresh optimizer.
 
@@ -117,6 +120,8 @@ class Clients:
                 any. They repeat where it has too few. The batch's boolean column `unlabelled` marks them, and their
                 `y` is -100. The labelled rows and the number of steps stay as they are. With this or `unlabelled`,
                 the column `hidden_label` has the true labels, for diagnostics only.
+            batches_per_step: How many batches a gradient rule can ask for in each step. The first is the ordinary
+                one, and each other comes from a shuffle of its own. The number of steps stays as it is.
 
         Returns:
             The clients' models, losses and steps.
@@ -129,12 +134,21 @@ class Clients:
             check_mixed_batches(unlabelled_ratio, unlabelled, objective, self.federation.spec)
             rows, further = PartlyLabelled(rows, self.federation), self.federation.unlabelled.of(self.ids)
             plan = with_further_rows(plan, further, randomness.mix(keys, 1), unlabelled_ratio)
+        work = work or self.context.work
+        if batches_per_step != 1:
+            check_several_batches(batches_per_step, gradient, self.context)
+            if self._step or unlabelled_ratio:
+                raise InputError("fit(batches_per_step=...) goes with neither stepwise nor unlabelled_ratio.")
+            uncapped, purposes = replace(work, max_samples=None), range(1, batches_per_step)
+            shuffles = [randomness.mix(keys, randomness.key("batch", number)) for number in purposes]
+            plan = interleaved(plan, [self._plan(uncapped, each, unlabelled) for each in shuffles])
+            work = replace(work, micro_batch_size=work.micro_batch_size and work.micro_batch_size * batches_per_step)
         request = Fit(
             tables=tables_of(rows, count),
             plan=plan,
             start=model,
             keys=keys,
-            work=work or self.context.work,
+            work=work,
             rate=np.full(count, self.rate if rate is None else rate, float),
             weight_decay=np.full(count, self.weight_decay, float),
             objective=Objective() if objective is None else for_each_client(objective, count, self.context),
@@ -143,6 +157,7 @@ class Clients:
             shift=None if shift is None else shift.expand(count, -1),
             sampling_rate=self.sampling_rate,
             gradient=gradient,
+            batches_per_step=batches_per_step,
             only=None if only is None else trainable_among(only, self.context.layout),
         )
         stateful = self._step is not None and not self.context.optimizer.plain_sgd

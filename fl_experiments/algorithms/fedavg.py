@@ -36,6 +36,11 @@ class Traits:
         activity: A metric that is above 0 in a round in which its own part acts. If it never is, the run warns.
         class_labels: It needs images or vectors with one class each.
         without_own_weights: For a refusal's message, how to switch `own_weights` off, such as "set algo.x=false".
+        exact_updates: Its formulas need the mean of the updates as the clients computed them, so privacy, lossy
+            compression and robust aggregators do not apply.
+        own_server_step: `combine` decides the whole step, so the server's optimizer, its clipping and replay do not
+            apply.
+        adapts: `personal` trains the global model on each client's rows whenever it is scored.
     """
 
     uploads: tuple[str, ...] = ("update",)
@@ -51,6 +56,9 @@ class Traits:
     activity: str | None = None
     class_labels: bool = False
     without_own_weights: str = ""
+    exact_updates: bool = False
+    own_server_step: bool = False
+    adapts: bool = False
 
 
 @dataclass(frozen=True)
@@ -88,6 +96,13 @@ class FedAvg:
         """What the clients send beside their update and buffers."""
         return ()
 
+    def sent_weights(self, server: ServerState) -> Tensor:
+        """The weights that a round's clients receive, if they are not those of the global model that is scored.
+
+        `train` finds them in `server.weights`, and the clients' updates are measured from them.
+        """
+        return server.weights
+
     def train(self, clients: Clients, server: ServerState) -> Trained:
         """The clients' part of a round. It is called once for each block of the cohort."""
         return clients.fit(server.weights)
@@ -97,7 +112,7 @@ class FedAvg:
 
         Args:
             server: Its state at the start of the round.
-            means: The reduced uploads. `means["update"]` is the mean of the server's weights less the clients'.
+            means: The reduced uploads. `means["update"]` is the mean of the sent weights less the clients'.
             participation: The part of all clients' weight that sent them, from 0 to 1.
 
         Returns:
@@ -110,5 +125,8 @@ class FedAvg:
         return set()
 
     def personal(self, clients: Clients, server: ServerState) -> Model:
-        """Each client's own model, if the traits say `personal`. It is scored, and `load_model` can give it."""
+        """Each client's own model, if the traits say `personal`. It is scored, and `load_model` can give it.
+
+        If it calls `clients.fit`, the rate is `optimizer.lr` without its schedule, and the traits must say `adapts`.
+        """
         return server

@@ -1,7 +1,6 @@
 from dataclasses import dataclass
 
 from fl_experiments.algorithms import InputError, Layout, Local
-from fl_experiments.models.structure import own_parameters
 
 
 @dataclass(frozen=True)
@@ -11,7 +10,7 @@ class FedPer(Local):
     personal_layers: int = 1
 
     def kept_by_clients(self, layout: Layout) -> set[str]:
-        layers = [layer for layer in layout.layers if any(tensor.requires_grad for tensor in own_parameters(layer))]
+        layers = layout.trainable_layers
         if self.personal_layers >= len(layers):
             raise InputError(
                 f"algo.personal_layers={self.personal_layers} leaves none of the model's {len(layers)} trainable "

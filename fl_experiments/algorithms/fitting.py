@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from fl_experiments.core.groups import positions_within
 from fl_experiments.core.layout import Layout
 from fl_experiments.core.objective import Objective, supervised
 from fl_experiments.core.plan import Plan
@@ -21,20 +22,23 @@ from fl_experiments.tasks.context import TrainingContext
 
 def for_each_client(objective: Objective, count: int, context: TrainingContext) -> Objective:
     """The objective with a leading client axis on each of its constants, so that requests can be cut and joined."""
-    tensors = {}
-    for name, tensor in objective.tensors.items():
-        if tensor.shape[:1] not in ((1,), (count,)) or name in objective.numbers:
+    names = [*objective.numbers, *objective.tensors, *objective.variables]
+
+    def expanded(name: str, tensor: Tensor) -> Tensor:
+        if tensor.shape[:1] not in ((1,), (count,)) or names.count(name) > 1:
             raise InputError(
                 f"The objective's tensor '{name}' needs a name of its own, and a leading axis for the clients. "
                 "If they share it, pass tensor[None]."
             )
         dtype = context.dtype if tensor.is_floating_point() else tensor.dtype
-        tensors[name] = uploaded(tensor.detach(), context.device, dtype).expand(count, *tensor.shape[1:])
+        return uploaded(tensor.detach(), context.device, dtype).expand(count, *tensor.shape[1:])
+
     return replace(
         objective,
         numbers={name: np.full(count, number, float) for name, number in objective.numbers.items()},
         teachers={name: teacher.for_clients(count) for name, teacher in objective.teachers.items()},
-        tensors=tensors,
+        tensors={name: expanded(name, tensor) for name, tensor in objective.tensors.items()},
+        variables={name: expanded(name, tensor) for name, tensor in objective.variables.items()},
     )
 
 
@@ -58,6 +62,27 @@ def check_mixed_batches(ratio: int, unlabelled: bool, objective: Objective | Non
         raise InputError("fit(unlabelled_ratio=...) needs a loss for unlabelled rows. Give an Objective that has one.")
     if spec.target != "class" or spec.sequential:
         raise InputError("fit(unlabelled_ratio=...) needs images or vectors with one class each. Use other data.")
+
+
+def check_several_batches(count: int, rule: object, context: TrainingContext) -> None:
+    """Refuse a `fit(batches_per_step=...)` in which nothing could tell the batches apart."""
+    if not isinstance(count, Integral) or count < 1:
+        raise InputError(f"fit(batches_per_step={count!r}) counts batches. Use a whole number of at least 1.")
+    if rule is None:
+        raise InputError("fit(batches_per_step=...) needs a rule that uses the batches. Give fit(gradient=...).")
+    if context.bptt.mode == "streaming":
+        raise InputError("This algorithm takes several batches in a step, and a stream has one. Use bptt.mode=chunked.")
+
+
+def interleaved(first: Plan, others: Sequence[Plan]) -> Plan:
+    """A plan whose batches take their rows in turn from the same step of each of these plans.
+
+    Those batches must be equally long, so that padding stays at the end. The steps are those of the first plan.
+    """
+    steps = first.steps
+    tables = [plan.batches[plan.first.repeat(steps) + positions_within(steps)] for plan in (first, *others)]
+    width = first.batches.shape[1] * len(tables)
+    return Plan(np.stack(tables, -1).reshape(-1, width), np.cumsum(steps) - steps, steps)
 
 
 def proximal_term(trained: Trained, pull: Pull, layout: Layout) -> Tensor:

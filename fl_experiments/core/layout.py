@@ -82,6 +82,12 @@ class Segments:
         return self.spread([name in names for name in self.names]).bool()
 
 
+def own_parameters(layer: nn.Module) -> list[nn.Parameter]:
+    """A layer's parameters, without its sublayers', but with those that a parametrization such as weight_norm holds."""
+    parametrized = dict(layer.named_children()).get("parametrizations", nn.Module())
+    return [*layer.parameters(recurse=False), *parametrized.parameters()]
+
+
 def _widest_float(device: torch.device) -> torch.dtype:
     try:
         return torch.empty(0, dtype=torch.float64, device=device).dtype
@@ -113,6 +119,11 @@ class Layout:
         """The layers that have parameters, in the order in which the forward pass uses them."""
         return self._find_layers()
 
+    @property
+    def trainable_layers(self) -> list[nn.Module]:
+        """Those of `layers` that have a trainable parameter of their own."""
+        return [layer for layer in self.layers if any(tensor.requires_grad for tensor in own_parameters(layer))]
+
     @cached_property
     def head_layer(self) -> nn.Linear | None:
         """The linear layer that gives the logits: as a rule, the last that is used. Its input is the features."""
@@ -132,6 +143,11 @@ class Layout:
     def body(self) -> set[str]:
         """The names of all other trainable tensors and buffers."""
         return {*self.weights.names, *self.buffers.names} - self.head
+
+    @property
+    def has_head_and_body(self) -> bool:
+        """Whether the head has trainable tensors, and the rest of the model too."""
+        return bool(self.head) and not self.head >= set(self.weights.names)
 
     def reclaim_buffers(self) -> None:
         """Where `forward` has assigned a new tensor to a buffer, put its values back into the one that we hold."""
@@ -168,6 +184,12 @@ class Layout:
         )
         return Model(weights, buffers)
 
+    def head_of(self, model: Model) -> tuple[Tensor, Tensor]:
+        """The matrix and the bias of a model's head, after any client axis. Both must be trainable."""
+        parts = dict(zip(map(id, self.weights.tensors), self.weights.split(model.weights), strict=True))
+        weight, bias = (parts[id(getattr(self.head_layer, name))] for name in ("weight", "bias"))
+        return weight, bias
+
     def with_head(self, model: Model, weight: Tensor, bias: Tensor) -> Model:
         """A copy of one or several models with another head.
 
@@ -176,11 +198,10 @@ class Layout:
             weight: The head's new matrix, of shape (outputs, features), or with a leading axis one for each model.
             bias: Its new bias, of shape (outputs,), or one for each model.
         """
-        weights = model.weights.clone(memory_format=torch.contiguous_format)
-        parts = dict(zip(map(id, self.weights.tensors), self.weights.split(weights), strict=True))
-        for name, values in (("weight", weight), ("bias", bias)):
-            parts[id(getattr(self.head_layer, name))].copy_(values)
-        return Model(weights, model.buffers)
+        copy = Model(model.weights.clone(memory_format=torch.contiguous_format), model.buffers)
+        for part, values in zip(self.head_of(copy), (weight, bias), strict=True):
+            part.copy_(values)
+        return copy
 
     def within(self, layers: Collection[nn.Module]) -> set[str]:
         """The names of these layers' trainable parameters and buffers."""

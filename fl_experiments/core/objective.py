@@ -52,7 +52,7 @@ class Pass:
         return self._for_rows(self._constants[name])
 
     def tensor(self, name: str, index: Tensor | None = None) -> Tensor:
-        """Give each row its client's part of `Objective.tensors[name]`.
+        """Give each row its client's part of one of the objective's `tensors` or `variables`.
 
         Args:
             name: The name of a tensor of shape (clients, n, ...).
@@ -110,6 +110,9 @@ class Objective:
         teachers: Frozen models by name, each one model or one for each client. See `Pass.teacher`.
         may_skip: Whether a batch's denominator can be 0, in which case that client makes no step.
         tensors: Constants by name, of shape (clients, ...), or (1, ...) if all clients share one. See `Pass.tensor`.
+        variables: Start values, shaped and read as `tensors` are, of what changes in the fit beside the model. The
+            optimizer trains those that the loss uses, without a pull or clipping. Under a gradient rule, only
+            `Step.assign` changes them. Their last values come back in `Trained.variables`.
     """
 
     loss: Callable[[Pass], Loss] = supervised
@@ -117,6 +120,7 @@ class Objective:
     teachers: Mapping[str, Model] = field(default_factory=dict)
     may_skip: bool = False
     tensors: Mapping[str, Tensor] = field(default_factory=dict)
+    variables: Mapping[str, Tensor] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, eq=False)
@@ -131,29 +135,36 @@ class Step:
     """
 
     weights: Tensor
-    _gradient: Callable[[Tensor], Tensor]
+    _gradient: Callable[[Tensor, int], Tensor]
     _constants: Mapping[str, Tensor]
+    _variables: Mapping[str, Tensor]
 
-    def gradient(self, weights: Tensor) -> Tensor:
+    def gradient(self, weights: Tensor, batch: int = 0) -> Tensor:
         """The gradient of the objective on this step's batch.
 
         Only the first call of a step moves buffers such as BatchNorm's statistics, and gives the recorded loss.
+        All calls on one batch use the same dropout masks, so they differentiate the same function.
 
         Args:
             weights: Where to take it, of shape (clients, weights).
+            batch: Which of the step's batches to use, after `fit(batches_per_step=...)`. 0 is the ordinary one.
 
         Returns:
             A tensor of the same shape. It is 0 for tensors that this fit does not train.
         """
-        return self._gradient(weights)
+        return self._gradient(weights, batch)
 
     def number(self, name: str) -> Tensor:
         """`Objective.numbers[name]`, of shape (clients, 1)."""
         return self._constants[name][:, None]
 
     def tensor(self, name: str) -> Tensor:
-        """`Objective.tensors[name]`, of shape (clients, ...)."""
-        return self._constants[name]
+        """One of the objective's `tensors` or `variables`, of shape (clients, ...)."""
+        return self._variables[name].clone() if name in self._variables else self._constants[name]
+
+    def assign(self, name: str, value: Tensor) -> None:
+        """Give one of the objective's `variables` a new value, of shape (clients, ...), for the steps to come."""
+        self._variables[name].copy_(value)
 
 
 def unit(vectors: Tensor) -> Tensor:

@@ -68,14 +68,16 @@ class Fit(Request):
     shift: Tensor | None = None
     sampling_rate: float = 0.0
     gradient: Callable[[Step], Tensor] | None = None
+    batches_per_step: int = 1
+    """With n of them, every n-th row of a planned batch belongs to the same one."""
     only: frozenset[str] | None = None
     """The names of the tensors that train; None for all."""
     optimizer_state: np.ndarray | None = None
     """For each client the state that its optimizer continues from. The result then has the new ones."""
 
     def kind(self) -> Hashable:
-        functions = map(_by_value, (self.objective.loss, self.gradient))
-        return frozenset(self.fields_in_use()), self.work, self.sampling_rate, self.only, *functions
+        rule = _by_value(self.objective.loss), _by_value(self.gradient), self.batches_per_step
+        return frozenset(self.fields_in_use()), self.work, self.sampling_rate, self.only, *rule
 
     def fields_in_use(self) -> set[str]:
         """The fields of the request, its work and its objective that are not at their default."""
@@ -127,6 +129,7 @@ class Trained(Model):
         late: A boolean array of the clients whose uploads count in the next round.
         senders: For each upload with slots, which clients send which: booleans of shape (clients, slots).
         model_index: Where the server keeps several `models`, the one that each client trained, of shape (clients,).
+        variables: The last values of `Objective.variables`, each with a leading client axis.
     """
 
     steps: Tensor
@@ -142,6 +145,7 @@ class Trained(Model):
     model_index: Tensor | None = None
     optimizer_state: np.ndarray | None = None
     path: str = ""
+    variables: Mapping[str, Tensor] = field(default_factory=dict)
 
     def mean(self, share: str = LOSS) -> Tensor:
         """Each client's value of a diagnostic, by default its training loss. It is 0 where nothing was measured."""

@@ -4,10 +4,11 @@ It works on a block of clients. The loop engine and centralized training hand it
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -78,6 +79,8 @@ class Learner(ABC):
     context: TrainingContext
     clients: int
     constants: ClientConstants
+    variables: Mapping[str, Tensor] = MappingProxyType({})
+    """The objective's variables, as leaves of autograd. `update` steps those that have a gradient."""
     pools_ranks = False
     """Whether other processes hold the rest of each batch."""
 
@@ -101,11 +104,15 @@ class Learner(ABC):
 
     @abstractmethod
     def set_gradients(self, gradients: Mapping[int, Tensor]) -> None:
-        """Replace all gradients by copies of these, as far as their tensors train."""
+        """Replace all gradients by copies of these, as far as their tensors train. Variables lose theirs."""
 
     @abstractmethod
     def update(self, live: Tensor | None) -> None:
         """Step the optimizer, for all clients or the live ones, and clear the gradients."""
+
+    @abstractmethod
+    def mark_draws(self) -> Callable[[], object]:
+        """A function that takes the model's random draws, such as dropout's, back to where they stand now."""
 
     def save_state(self) -> Any:
         """A copy of what a forward pass changes."""
@@ -130,7 +137,7 @@ def step(learner: Learner, request: Fit, pieces: Sequence[Piece]) -> Shares:
     """Take one step of the request on these pieces of a batch, and give its loss and diagnostics for each client."""
     context, constants, work = learner.context, learner.constants, request.work
     may_skip = request.objective.may_skip or context.task.may_skip
-    buffers_before = [buffer.clone() for buffer in learner.buffers] if may_skip else []
+    before = [tensor.detach().clone() for tensor in (*learner.buffers, *learner.variables.values())] if may_skip else []
     if request.gradient is None:
         shares, denominator = _backward(learner, request.objective, pieces, may_skip)
     else:
@@ -148,7 +155,7 @@ def step(learner: Learner, request: Fit, pieces: Sequence[Piece]) -> Shares:
                 shares[name] = (top, bottom) if live is None else (top * live, bottom * live)
     learner.update(live)
     if live is not None:
-        restore_idle(learner.buffers, buffers_before, live)
+        restore_idle([*learner.buffers, *learner.variables.values()], before, live)
         shares[STEPS] = live, torch.ones_like(live)
     return shares
 
@@ -158,9 +165,10 @@ def _backward(learner: Learner, objective: Objective, pieces: Sequence[Piece], m
     context, shares = learner.context, Shares()
     averaged = context.task.criterion.reduction != "sum"
     at_once = averaged and len(pieces) == 1 and not learner.pools_ranks  # dividing the loss spares a pass
+    named = {**learner.constants.named, **learner.variables}
     for piece in pieces:
         run = partial(_forward, learner, piece)
-        view = Pass(context.task, piece.batch, run, learner.clients, piece.real, learner.constants.named)
+        view = Pass(context.task, piece.batch, run, learner.clients, piece.real, named)
         with learner.accumulating(last=piece is pieces[-1]):
             loss = objective.loss(view)
             total, denominator = view.sum_by_client(loss.total), view.sum_by_client(loss.denominator)
@@ -173,7 +181,8 @@ def _backward(learner: Learner, objective: Objective, pieces: Sequence[Piece], m
 
     denominator = learner.pooled(shares[LOSS][1])
     if averaged and not at_once:
-        for gradient in learner.gradients(fill=False).values():
+        of_variables = [each.grad for each in learner.variables.values() if each.grad is not None]
+        for gradient in (*learner.gradients(fill=False).values(), *of_variables):
             gradient.div_(by_client(denominator.where(denominator > 0, 1), gradient))
     return shares, denominator
 
@@ -192,12 +201,20 @@ def _by_rule(learner: Learner, request: Fit, pieces: Sequence[Piece], may_skip: 
     weights = segments.join(learner.weights, learner.clients)
     passes: list[tuple[tuple[Shares, Tensor], Any]] = []  # each call's outcome, and the learner's state after it
     reached: set[int] = set()
+    rewinds: dict[int, Callable[[], object]] = {}  # by batch, to the random draws of the first pass over it
 
-    def gradient_at(point: Tensor) -> Tensor:
+    def gradient_at(point: Tensor, batch: int) -> Tensor:
         learner.load_state(before)
         _assign(learner.weights, segments.split(point.expand_as(weights)))
+        own = [_one_batch(piece, batch, request.batches_per_step, learner.clients) for piece in pieces]
+        back_to_now = learner.mark_draws()
+        if is_repeat := batch in rewinds:
+            rewinds[batch]()
         with torch.enable_grad():
-            passes.append((_backward(learner, request.objective, pieces, may_skip), learner.save_state()))
+            passes.append((_backward(learner, request.objective, own, may_skip), learner.save_state()))
+        if is_repeat:
+            back_to_now()
+        rewinds.setdefault(batch, back_to_now)
         reached.update(found := learner.gradients(fill=False))
         parts = [found[n] if n in found else torch.zeros_like(tensor) for n, tensor in enumerate(learner.weights)]
         flat = segments.join(parts, learner.clients)
@@ -205,19 +222,31 @@ def _by_rule(learner: Learner, request: Fit, pieces: Sequence[Piece], may_skip: 
         return flat
 
     with torch.no_grad():
-        ruled = request.gradient(Step(weights, gradient_at, learner.constants.named))  # type: ignore[misc]
+        view = Step(weights, gradient_at, learner.constants.named, learner.variables)
+        ruled = request.gradient(view)  # type: ignore[misc]
         if not isinstance(ruled, Tensor) or ruled.shape != weights.shape:
             raise InputError(
                 f"A gradient rule must return a tensor of the shape {list(weights.shape)}, as step.weights."
             )
         if not passes:  # the loss must be measured all the same
-            gradient_at(weights)
+            gradient_at(weights, 0)
     outcome, state = passes[0]
     _assign(learner.weights, segments.split(weights))
     learner.load_state(state)
     # As in an ordinary step, a tensor that has no gradient is spared momentum and weight decay.
     learner.set_gradients({n: part for n, part in enumerate(segments.split(ruled)) if n in reached or part.any()})
     return outcome
+
+
+def _one_batch(piece: Piece, number: int, count: int, clients: int) -> Piece:
+    """The rows of a piece that belong to one of its step's `count` batches."""
+    if not 0 <= number < count:
+        raise InputError(f"A gradient rule asks for batch {number} of a step's {count}. Set fit(batches_per_step=...).")
+    if count == 1:
+        return piece
+    rows = slice(number, None, count)
+    batch = {name: column.unflatten(0, (clients, -1))[:, rows].flatten(0, 1) for name, column in piece.batch.items()}
+    return Piece(batch, None if piece.real is None else piece.real[:, rows].contiguous(), piece.part)
 
 
 @torch.no_grad()

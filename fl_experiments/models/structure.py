@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+from fl_experiments.core.layout import own_parameters
 from fl_experiments.models.state import tensor_hooks
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
@@ -70,12 +71,6 @@ def layers_by_use(module: nn.Module, forward: Callable[[], Any]) -> list[nn.Modu
     return sorted(
         (layer for layer in module.modules() if own_parameters(layer) and id(layer) not in inner), key=position
     )
-
-
-def own_parameters(layer: nn.Module) -> list[nn.Parameter]:
-    """A layer's parameters, without its sublayers', but with those that a parametrization such as weight_norm holds."""
-    parametrized = dict(layer.named_children()).get("parametrizations", nn.Module())
-    return [*layer.parameters(recurse=False), *parametrized.parameters()]
 
 
 class _Uses(TorchFunctionMode):

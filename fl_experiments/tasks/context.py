@@ -91,18 +91,40 @@ class TrainingContext:
     def _layers(self) -> list[nn.Module]:
         if self.layers_as_declared:
             return [layer for layer in self.module.modules() if list(layer.parameters(recurse=False))]
-        modes = [(layer, layer.training) for layer in self.module.modules()]
-        try:
-            layers = layers_by_use(self.module, lambda: run_on_zeros(self.module, self.task, self.device, self.dtype))
-        finally:
-            for layer, training in modes:
-                layer.training = training
+        layers = layers_by_use(self.module, self._run_on_zeros)
         # A narrower layer after the one that gives the logits, such as a learned temperature, is not the head.
         linear, outputs = [layer for layer in layers if isinstance(layer, nn.Linear)], self.task.spec.outputs
         fitting = [layer for layer in linear if layer.out_features == outputs]
         if fitting and linear[-1].out_features < outputs:
             layers.sort(key=lambda layer: layer is fitting[-1])
         return layers
+
+    def _run_on_zeros(self) -> Any:
+        modes = [(layer, layer.training) for layer in self.module.modules()]
+        try:
+            return run_on_zeros(self.module, self.task, self.device, self.dtype)
+        finally:
+            for layer, training in modes:
+                layer.training = training
+
+    def head_gives_logits(self) -> bool:
+        """Whether the model's output is that of its head, with one logit for each of the data's outputs.
+
+        A softmax after the head does no harm if it gives log-probabilities, since the losses normalise again.
+        """
+        head, seen = self.layout.head_layer, list[Tensor]()
+        if head is None or head.out_features != self.task.spec.outputs:
+            return False
+
+        def replaced(layer: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+            seen.append(torch.linspace(-3, 3, output.numel()).to(output).view_as(output))
+            return seen[-1]
+
+        with torch.no_grad(), head.register_forward_hook(replaced):
+            output = self._run_on_zeros()
+        if not isinstance(output, Tensor) or len(seen) != 1 or output.shape != seen[0].shape:
+            return False
+        return torch.allclose(output.log_softmax(1), seen[0].log_softmax(1), atol=1e-4)
 
     def fresh_models(self, first: Model, count: int) -> Model:
         """Several initial models that differ from each other, keyed by the run's seed.

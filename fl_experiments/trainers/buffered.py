@@ -52,7 +52,7 @@ class Buffered(Federated):
 
     def gather(self, round: int) -> tuple[RoundTally, Attendance]:
         server, tally = self.server_state(round), RoundTally()
-        self.versions[round] = Version(server, *self.rates(round))
+        self.versions[round] = Version(self.sent_state(round), *self.rates(round))
         jobs, attendance = self.queue.fill_buffer(round, partial(self.score, round))
         self.seconds = self.queue.now
 

@@ -103,7 +103,7 @@ class Federated(Trainer):
 
     def gather(self, round: int) -> tuple[RoundTally, Attendance]:
         """The first three stages, which leave the round's uploads in the pipeline."""
-        server, cohort = self.server_state(round), self.select(round)
+        server, cohort = self.sent_state(round), self.select(round)
 
         def train_and_aggregate(part: RankPart) -> RoundTally:
             tally, trained = RoundTally(self.server.model_count), self.train(cohort, server, part)
@@ -130,7 +130,7 @@ class Federated(Trainer):
     def score(self, round: int, ids: np.ndarray) -> np.ndarray:
         """For a sampler that asks: each client's loss at the model that it would start from."""
         server, losses = self.server_state(round), [np.zeros(0)]
-        is_whole = server.models is None and self.server.weights.index is None
+        is_whole = server.models is None and (self.server.weights.index is None or self.algorithm.traits.adapts)
         for block in self.blocks(len(ids)):
             clients = self.clients(ids[block], "survey", round, 0.0, 0.0, self.training_rows)
             model = server if is_whole else self.algorithm.personal(clients, server)
@@ -206,6 +206,11 @@ class Federated(Trainer):
     def server_state(self, round: int) -> ServerState:
         return self.server.state_in(round)
 
+    def sent_state(self, round: int) -> ServerState:
+        """The server's state as the clients of a round receive it."""
+        server = self.server_state(round)
+        return replace(server, weights=self.algorithm.sent_weights(server))
+
     def blocks(self, clients: int) -> list[slice]:
         """The blocks in which all ranks together go through so many clients."""
         return blocks(clients, clients_at_once(self.setup.engine))
@@ -251,7 +256,7 @@ class Federated(Trainer):
         found, server = super().evaluate(round), self.server_state(round)
         if self.personal:
             found |= self.evaluator.score_each(
-                "personal", lambda ids: self.algorithm.personal(self.clients(ids, "scoring", round, 0.0, 0.0), server)
+                "personal", lambda ids: self.algorithm.personal(self.scored_clients(ids, round), server)
             )
         return found
 

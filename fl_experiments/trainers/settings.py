@@ -97,6 +97,16 @@ class RoundSettings:
                 robust and (traits.tracks_population or traits.own_weights),
                 f"{name} relies on a weighted mean, which {reducer} is not. Use aggregator=mean{fix}.",
             ),
+            (
+                traits.exact_updates and (private or robust or self.compression.lossy),
+                f"{name}'s step needs the exact mean of the clients' updates. "
+                "Use privacy=none, aggregator=mean and compression=none.",
+            ),
+            (
+                traits.own_server_step and self._changes_the_servers_step(),
+                f"{name} takes the server's step by its own rule. "
+                "Remove the server_optimizer, server_scheduler, server_clip_norm and replay settings.",
+            ),
             (robust and uneven, f"{reducer} gives every client the same say. Remove weighting."),
             (
                 private and traits.own_weights,

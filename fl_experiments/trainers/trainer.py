@@ -108,6 +108,12 @@ class Trainer(ABC):
             paths=self.paths,
         )
 
+    def scored_clients(self, ids: np.ndarray, round: int) -> Clients:
+        """The clients as an algorithm's `personal` gets them. `load_model` makes the same from a checkpoint."""
+        optimizer = self.context.optimizer  # its rate is 0 where a schedule owns the rate
+        clients = self.clients(ids, "scoring", round, optimizer.rate or self.rate, optimizer.weight_decay)
+        return replace(clients, sampling_rate=0.0)
+
     def schedules(self) -> list[Schedule]:
         return [self.setup.schedule]
 

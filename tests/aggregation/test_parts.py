@@ -117,16 +117,14 @@ def test_every_pair_trains_or_is_refused_with_a_reason(first, second, norm):
 
     robust, algorithms = ("krum", "median", "trimmed_mean"), set(COMPOSER.options("algo")) - set(NEED_LORA)
     private = set(itertools.product(["central", "local"], COMPOSER.options(second))) if norm == "batch" else set()
-    alone = {"centralized", "local"}
+    alone, weighing = {"centralized", "local"}, {"dga", "fednova", "fedlabels", "qffl"}
     expected = {
         ("algo", "privacy"): itertools.product(
-            algorithms - {"fedbn"} if norm == "batch" else {"dga", "fednova", "fedlabels", "ifca", "fedproto", *alone},
+            algorithms - {"fedbn"} if norm == "batch" else {*weighing, "fedexp", "ifca", "fedproto", *alone},
             ["central", "local"],
         ),
-        ("algo", "compression"): itertools.product(alone, ["quantize", "top_k"]),
-        ("algo", "aggregator"): itertools.product(
-            {"dga", "fednova", "fedlabels", "scaffold", "feddyn", *alone}, robust
-        ),
+        ("algo", "compression"): itertools.product({"fedexp", *alone}, ["quantize", "top_k"]),
+        ("algo", "aggregator"): itertools.product({*weighing, "fedexp", "scaffold", "feddyn", *alone}, robust),
         ("privacy", "compression"): private,
         ("privacy", "aggregator"): private | set(itertools.product(["central"], robust)),
         ("compression", "aggregator"): [],

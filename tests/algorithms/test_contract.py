@@ -32,16 +32,31 @@ NEEDS = {
     "fedlabels": "algo.burn_in=2 algo.threshold=0.45 algo.student_steps=3 algo.student_batch_size=4",
     "fedprox": "algo.mu=0.5",
     "fixmatch": "algo.threshold=0.5",
+    "fedrep": "algo.head_epochs=3",
+    "fedbabu": "algo.finetune_epochs=3",
+    "per_fedavg": "algo.alpha=0.2 algo.hessian_free=true",
+    "pfedme": "algo.lam=2 algo.personal_lr=0.1 algo.personal_steps=2",
 }
 AS_TRANSCRIBED = {
     "fednova": "optimizer.momentum=0.5",
     "fedsam": "optimizer.momentum=0.5",
+    "fedrod": "optimizer.momentum=0.5",
     "ifca": "algo.clusters=3",
+    "fedexp": "weighting=uniform",
+    "fedacg": "weighting=uniform algo.mu=0.3",
+    "fedntd": "algo.beta=3 algo.temperature=2",
+    "qffl": "algo.q=2.5",
+    "pfedme": "server_optimizer.lr=1.5",
     "feddyn": "weighting=uniform",
     "fedlabels": "algo.noise=0 algo.strong_view=false algo.server_rule=half algo.temperature=0.7 algo.kl_weight=2",
     "fixmatch": "data.labelled_fraction=0.6 algo.weight=0.7 algo.unlabelled_ratio=3 algo.noise=0.3",
     "strong_view": "data.labelled_fraction=0.6 algo.noise=0.3",
 }
+VARIANTS = [
+    ("per_fedavg", "algo.hessian_free=false"),
+    ("lg_fedavg", "algo.shared_layers=2"),
+    ("fedexp", "algo.epsilon=1"),
+]
 
 
 def model(norm=nn.LayerNorm):
@@ -58,7 +73,7 @@ def overrides(name, more=""):
 
 
 def personal_weights(made):
-    everyone = made.clients(made.setup.federation.trainable, "test", 3, 0.0, 0.0)
+    everyone = made.scored_clients(made.setup.federation.trainable, 3)
     return made.algorithm.personal(everyone, made.server_state(3)).weights
 
 
@@ -85,6 +100,14 @@ def draws(made):
         one_by_one = plan_training(federation.unlabelled.of(clients.ids), keys, Work(steps=100, batch_size=1), None)
         world.streams.append({k: [x[0] for x, _ in rows] for k, rows in batches(one_by_one, clients.ids).items()})
         world.keys.append(dict(zip(clients.ids.tolist(), clients.keys, strict=True)))
+
+    def batches_of_one(k, round, purpose="batches", epochs=2, shuffle=0):
+        ids = np.array([k])
+        keys = made.clients(ids, purpose, round, 0.0, 0.0).keys
+        keys = randomness.mix(keys, randomness.key("batch", shuffle)) if shuffle else keys
+        return batches(plan_training(federation.train.of(ids), keys, Work(epochs, batch_size=4), None), ids)[k]
+
+    world.batches = batches_of_one
     world.frozen = list(made.context.layout.frozen.values())
     world.view_draws = view_draws
     return world
@@ -96,9 +119,9 @@ def view_draws(client_key, step, rows):
     return randomness.normal(keys, "weak view", 4).double(), randomness.uniform(keys, "strong view", 4)
 
 
-@pytest.mark.parametrize("name", ALGORITHMS)
-def test_it_matches_its_equations(name):
-    config = overrides(name, AS_TRANSCRIBED.get(name, ""))
+@pytest.mark.parametrize(("name", "variant"), [(name, "") for name in ALGORITHMS] + VARIANTS)
+def test_it_matches_its_equations(name, variant):
+    config = overrides(name, f"{AS_TRANSCRIBED.get(name, '')} {variant}")
     start, made = trainer(config, model_for(name), DATA), trained(config, 3, model_for(name), DATA)
     settings = {key: value for key, value in job(config).config["algo"].items() if key != "_target_"}
     weights, personal = getattr(transcriptions, name)(start.model.weights, draws(start), **settings)
@@ -123,7 +146,7 @@ def test_engines_and_block_sizes_agree(name):
 @pytest.mark.parametrize("name", [*ALGORITHMS, "centralized"])
 def test_it_resumes_bit_for_bit(name, tmp_path):
     more = {"dga": "algo.late_probability=0.5", "fedlabels": NEEDS["fedlabels"], "centralized": "optimizer=adam"}
-    more |= {"local": "", "fedproto": "compression=top_k", "fixmatch": "algo.threshold=0.2"}
+    more |= {"local": "", "fedexp": "", "fedacg": "", "fedproto": "compression=top_k", "fixmatch": "algo.threshold=0.2"}
     given = {"model": LoraNet(nn.BatchNorm1d), "data": DATA} if name in NEED_LORA else {}
     config = f"algo={name} {more.get(name, 'server_optimizer=adam')} "
     config += WORLD if given else "model.norm=batch model.dropout=0.2"
@@ -144,6 +167,10 @@ def test_it_resumes_bit_for_bit(name, tmp_path):
         ("ifca", "algo.clusters=1", ""),
         ("fedper", "algo.personal_layers=0", ""),
         ("ditto", "", ""),
+        ("fedntd", "algo.beta=0", ""),
+        ("fedacg", "algo.mu=0 algo.lam=0", ""),
+        ("qffl", "algo.q=0", ""),
+        ("per_fedavg", "algo.alpha=0", "optimizer=adam stragglers.fraction=0.4 local.micro_batch_size=3"),
         ("apfl", "", ""),
         ("fednova", "", "local.epochs=null local.steps=3 optimizer.momentum=0.9 optimizer.nesterov=true"),
         ("scaffold", "", "local.epochs=null local.steps=1 clients_per_round=6"),
@@ -154,12 +181,13 @@ def test_it_resumes_bit_for_bit(name, tmp_path):
     ],
 )
 def test_it_reduces_to_fedavg(name, special, common):
-    fedavg = trained(f"{WORLD} {common} {'weighting=uniform' * (name in ('dga', 'ifca'))}", 3, model(), DATA)
+    fedavg = trained(f"{WORLD} {common} {'weighting=uniform' * (name in ('dga', 'ifca', 'qffl'))}", 3, model(), DATA)
     assert_same_model(trained(overrides(name, f"{special} {common}"), 3, model(), DATA), fedavg)
 
 
 def other_value(key, value):
     choices = {"confidence": "entropy", "kl_target": "loser", "statistic": "variance", "student_lr": 0.01, "pad": 1}
+    choices |= {"finetune_lr": 0.01}
     if key == "server_rule":
         return {"half": "sum", "sum": "half"}[value]
     if isinstance(value, bool):

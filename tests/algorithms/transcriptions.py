@@ -13,7 +13,7 @@ import torch.nn.functional as F
 RATE = 0.1
 SHAPES = [(5, 4), (5,), (5,), (5,), (3, 5), (3,)]
 SIZES = [20, 5, 5, 5, 15, 3]
-NORM, HEAD = slice(25, 35), slice(35, 53)
+BODY, NORM, HEAD = slice(35), slice(25, 35), slice(35, 53)
 
 
 def features(w, x):
@@ -330,3 +330,137 @@ def fedsa_lora(w, world):
         own |= {k: theta[8:] for k, theta in local.items()}
         a = mean({k: theta[:8] for k, theta in local.items()}, world.sizes)
     return torch.cat([a, w[8:]]), [torch.cat([a, rest]) for rest in own.values()]
+
+
+def fedntd(w, world, beta, temperature):
+    def distilling(theta, x, y, teacher):
+        terms = []
+        for own, taught, label in zip(logits(theta, x), logits(teacher, x), y, strict=True):
+            others = [c for c in range(3) if c != label]
+            p, q = (taught[others] / temperature).softmax(0), (own[others] / temperature).softmax(0)
+            terms.append((p * (p / q).log()).sum())
+        return loss(theta, x, y) + beta * temperature**2 * sum(terms) / len(terms)
+
+    for cohort in world.rounds:
+        w = mean({k: sgd(w, batches, partial(distilling, teacher=w)) for k, batches in cohort.items()}, world.sizes)
+    return w, None
+
+
+def fedexp(w, world, epsilon):
+    for cohort in world.rounds:
+        updates = [w - sgd(w, batches) for batches in cohort.values()]
+        average, m = sum(updates) / len(updates), len(updates)
+        rate = max(1, sum(each @ each for each in updates) / (2 * m * (average @ average + epsilon)))
+        previous, w = w, w - rate * average
+    return (previous + w) / 2, None
+
+
+def fedacg(w, world, mu, lam):
+    m = 0
+    for cohort in world.rounds:
+        u = w + lam * m
+
+        def regularised(theta, x, y, u=u):
+            return loss(theta, x, y) + mu / 2 * (theta - u).square().sum()
+
+        local = [sgd(u, batches, regularised) for batches in cohort.values()]
+        w = sum(local) / len(local)
+        m = lam * m + w - u
+    return w, None
+
+
+def qffl(w, world, q):
+    for cohort in world.rounds:
+        deltas, h = [], []
+        for k, batches in cohort.items():
+            f, change = loss(w, *world.rows[k]) + 1e-10, (w - sgd(w, batches)) / RATE
+            deltas.append(f**q * change)
+            h.append(q * f ** (q - 1) * (change @ change) + f**q / RATE)
+        w = w - sum(deltas) / sum(h)
+    return w, None
+
+
+def joined_loss(body, head, x, y):
+    return loss(torch.cat([body, head]), x, y)
+
+
+def fedrep(w, world, head_epochs):
+    body, heads = w[BODY], dict.fromkeys(world.sizes, w[HEAD])
+    for round, cohort in enumerate(world.rounds, start=1):
+        local = {}
+        for k, batches in cohort.items():
+            heads[k] = sgd(heads[k], world.batches(k, round, epochs=head_epochs), partial(joined_loss, body))
+            local[k] = sgd(body, batches, lambda body, x, y, k=k: joined_loss(body, heads[k], x, y))
+        body = mean(local, world.sizes)
+    return torch.cat([body, w[HEAD]]), [torch.cat([body, head]) for head in heads.values()]
+
+
+def fedbabu(w, world, finetune_epochs, finetune_lr):
+    body, head = w[BODY], w[HEAD]
+    for cohort in world.rounds:
+        local = {k: sgd(body, each, lambda body, x, y: joined_loss(body, head, x, y)) for k, each in cohort.items()}
+        body = mean(local, world.sizes)
+    w = torch.cat([body, head])
+    return w, [sgd(w, world.batches(k, 3, "scoring", epochs=finetune_epochs)) for k in world.sizes]
+
+
+def lg_fedavg(w, world, shared_layers):
+    return partly_personal(w, world, {1: BODY, 2: slice(25)}[shared_layers])
+
+
+def per_fedavg(w, world, alpha, hessian_free, delta):
+    for round, cohort in enumerate(world.rounds, start=1):
+        local = {}
+        for k, batches in cohort.items():
+            theta = w
+            inner, third = (world.batches(k, round, shuffle=number) for number in (1, 2))
+            for first, second, last in zip(inner, batches, third, strict=True):
+                v = gradient(loss, theta - alpha * gradient(loss, theta, *first), *second)
+                if hessian_free:
+                    difference = gradient(loss, theta + delta * v, *last) - gradient(loss, theta - delta * v, *last)
+                    v = v - alpha * difference / (2 * delta)
+                theta = theta - RATE * v
+            local[k] = theta
+        w = mean(local, world.sizes)
+    return w, [w - alpha * gradient(loss, w, *world.batches(k, 3, "scoring")[0]) for k in world.sizes]
+
+
+def pfedme(w, world, lam, personal_steps, personal_lr, personal_decay):
+    def envelope(theta, v, x, y):
+        return loss(theta, x, y) + lam / 2 * (theta - v).square().sum() + personal_decay / 2 * theta.square().sum()
+
+    personal, beta = {}, 1.5
+    for cohort in world.rounds:
+        local = {}
+        for k, batches in cohort.items():
+            theta = v = w
+            for batch in batches:
+                for _ in range(personal_steps):
+                    theta = theta - personal_lr * gradient(envelope, theta, v, *batch)
+                v = v - RATE * lam * (v - theta)
+            local[k], personal[k] = v, theta
+        w = (1 - beta) * w + beta * mean(local, world.sizes)
+    return w, [personal.get(k, w) for k in world.sizes]
+
+
+def fedrod(w, world):
+    def balanced(theta, x, y, counts):
+        weighted = counts * logits(theta, x).exp()
+        return -(weighted[range(len(y)), y] / weighted.sum(1)).log().mean()
+
+    def personal(head, theta, x, y):
+        return F.cross_entropy(logits(theta, x) + features(theta, x) @ head[:15].view(3, 5).T + head[15:], y)
+
+    heads = dict.fromkeys(world.sizes, torch.zeros_like(w[HEAD]))
+    for cohort in world.rounds:
+        local = {}
+        for k, batches in cohort.items():
+            counts = torch.bincount(world.rows[k][1], minlength=3).double().clamp(min=1e-8)
+            theta, velocity, own_velocity = w, 0, 0
+            for batch in batches:
+                own_velocity = 0.5 * own_velocity + gradient(personal, heads[k], theta, *batch)
+                velocity = 0.5 * velocity + gradient(balanced, theta, *batch, counts)
+                theta, heads[k] = theta - RATE * velocity, heads[k] - RATE * own_velocity
+            local[k] = theta
+        w = mean(local, world.sizes)
+    return w, [torch.cat([w[BODY], w[HEAD] + head]) for head in heads.values()]

@@ -14,7 +14,10 @@ from fl_experiments.algorithms import Clients, Federation, Model, TrainingContex
 from fl_experiments.app.config.job import Config
 from fl_experiments.app.config.targets import make
 from fl_experiments.app.run.build_data import build_federation, forget_data, traits_of
+from fl_experiments.app.run.build_engine import build_engine
 from fl_experiments.core import randomness
+from fl_experiments.core.requests import Engine
+from fl_experiments.engines import machine
 from fl_experiments.engines.loop.engine import LoopEngine
 from fl_experiments.errors import InputError, suggest
 from fl_experiments.records import checkpoints
@@ -58,7 +61,12 @@ def personal_model(folder: Path, best: bool, config: Config, context: TrainingCo
     ids = np.array([names.index(inert(client))])
     keys = randomness.mix(randomness.key(config["seed"], "scoring", round), ids)
     data: tuple[Any, Any] = _OnDemand(federation), _OnDemand(lambda: federation().rows)
-    clients = Clients(ids, keys, *data, context, LoopEngine(context), state, server.buffers, rate=0.0, weight_decay=0.0)
+    engine: Engine = LoopEngine(context)
+    if traits_of(config).adapts:  # only the run's own engine repeats its dropout masks
+        cpu = machine.cpu(dtype=config["device"]["dtype"])
+        engine = build_engine(config, context, federation(), cpu, False, checkpoint["fixed"])[0]
+    rate, decay = context.optimizer.rate or saved["rate"], context.optimizer.weight_decay
+    clients = Clients(ids, keys, *data, context, engine, state, server.buffers, rate, decay)
     return make(config["algo"], "algo").personal(clients, server).for_clients(1).at(0)
 
 

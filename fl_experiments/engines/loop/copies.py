@@ -122,7 +122,7 @@ class _Worker(LoopEngine):
             module.sampling_rate = 0.0
         super().__init__(replace(context, module=module))
         self.own_draws = _OwnDraws(random_functions)
-        self.learner.seed, self.learner.warned = self.own_draws.generator.manual_seed, not warns
+        self.learner.generator, self.learner.warned = self.own_draws.generator, not warns
 
     def fit(self, request: Fit) -> Trained:
         with self.own_draws if self.own_draws.functions else nullcontext():

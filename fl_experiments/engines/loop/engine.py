@@ -38,22 +38,33 @@ class LoopEngine:
         result = Model(*(flat.new_empty(flat.shape) for flat in (request.start.weights, request.start.buffers)))
         tally, steps, samples = Tally(context, clients), np.zeros(clients), np.zeros(clients, np.int64)
         states = None if request.optimizer_state is None else np.empty(clients, object)
+        variables = {name: each.new_empty(each.shape) for name, each in request.objective.variables.items()}
         for client in range(clients):
             one = select(request, slice(client, client + 1))
             layout.write(Model(one.start.weights[0], one.start.buffers[0]))
-            self.learner.optimizer = grouped(
-                context.optimizer, layout.weights.tensors, context.rate_scales, context.decay_scales
-            )
-            if one.optimizer_state is not None and (state := one.optimizer_state[0]):
-                self.learner.optimizer.load_state_dict(copy.deepcopy(state))
-            set_rate(self.learner.optimizer, float(one.rate[0]), float(one.weight_decay[0]))
+            self._prepare_learner(one)
             planned = Steps(context, one, keyed=one.objective.loss is not supervised)
             tally.add(slice(client, client + 1), self.learner.train(one, planned))
             steps[client], samples[client] = planned.count, planned.samples
             layout.read(out=Model(result.weights[client], result.buffers[client]))
+            for name, variable in self.learner.variables.items():
+                variables[name][client] = variable.detach()[0]
             if states is not None:
                 states[client] = self.learner.optimizer.state_dict()
-        return with_fields(tally.trained(result, steps, samples), optimizer_state=states, path="one client at a time")
+        trained = tally.trained(result, steps, samples)
+        return with_fields(trained, optimizer_state=states, variables=variables, path="one client at a time")
+
+    def _prepare_learner(self, one: Fit) -> None:
+        """Give the learner the variables and the optimizer of a request for one client."""
+        context, learner = self.context, self.learner
+        learner.variables = {name: each.clone().requires_grad_() for name, each in one.objective.variables.items()}
+        tensors, plain = [*context.layout.weights.tensors, *learner.variables.values()], [1.0] * len(learner.variables)
+        learner.optimizer = grouped(
+            context.optimizer, tensors, [*context.rate_scales, *plain], [*context.decay_scales, *plain]
+        )
+        if one.optimizer_state is not None and (state := one.optimizer_state[0]):
+            learner.optimizer.load_state_dict(copy.deepcopy(state))
+        set_rate(learner.optimizer, float(one.rate[0]), float(one.weight_decay[0]))
 
     @torch.no_grad()
     def score(self, request: Score) -> Columns:

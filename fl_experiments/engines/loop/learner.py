@@ -41,7 +41,8 @@ class ModuleLearner(Learner):
         self.states: dict[tuple[str | None, int], Any] = {}
         self.observer: Callable[[Any, Piece], None] | None = None
         self.steps_taken, self.warned = 0, False
-        self.seed: Callable[[int], object] = partial(randomness.seed_globals, device=context.device)
+        self.generator: torch.Generator | None = None
+        """Where the module draws from, if that is not the global generators."""
 
     @property
     def weights(self) -> list[Tensor]:
@@ -64,7 +65,11 @@ class ModuleLearner(Learner):
         """Take one client's steps, from the weights that the module holds, with `self.optimizer`."""
         context = self.context
         self.constants = ClientConstants.of(context, request)
-        self.seed((int(request.keys[0]) >> 2) + steps.rank_part.rank)
+        seed = (int(request.keys[0]) >> 2) + steps.rank_part.rank
+        if self.generator is None:
+            randomness.seed_globals(seed, context.device)
+        else:
+            self.generator.manual_seed(seed)
         context.module.train()
         if getattr(context.module, "sampling_rate", request.sampling_rate) != request.sampling_rate:
             context.module.sampling_rate = request.sampling_rate  # type: ignore[assignment]
@@ -123,6 +128,13 @@ class ModuleLearner(Learner):
     def set_gradients(self, gradients: Mapping[int, Tensor]) -> None:
         for number, tensor in enumerate(self.context.layout.weights.tensors):
             tensor.grad = gradients[number][0].clone() if number in gradients and tensor.requires_grad else None
+        for variable in self.variables.values():
+            variable.grad = None
+
+    def mark_draws(self) -> Callable[[], object]:
+        if self.generator is None:
+            return randomness.GlobalGenerators().restore
+        return partial(self.generator.set_state, self.generator.get_state())
 
     def inspect(self, total: Tensor, denominator: Tensor) -> None:
         """Recurrent models fail quietly, so look at every sixteenth gradient until one has given cause to warn."""

@@ -125,13 +125,14 @@ class StackedEngine:
         )
         rate, samples = on_device(context, request.rate), request.plan.samples(None)
         matrix, request = (None, request) if first is None else deferred.Deferred.of(context, first, request)
+        variables = {name: _own_copy(tensor) for name, tensor in request.objective.variables.items()}
         if path is FUSED:
             parts = [moving_tensors(context, request, weights), buffers, rate, matrix]
             tally = self._train(request, partial(fused.FusedLearner, context, self.sections), parts)
         else:
             decay = on_device(context, request.weight_decay) if request.weight_decay.any() else None
-            state = OptimizerState.fresh(context.optimizer, tensors := list(weights.values()), rate, decay)
-            parts = [tensors, buffers, ClientConstants.of(context, request), state]
+            state = OptimizerState.fresh(context.optimizer, [*weights.values(), *variables.values()], rate, decay)
+            parts = [list(weights.values()), buffers, variables, ClientConstants.of(context, request), state]
             tally = self._train(
                 request, partial(StackedLearner, (self.training, self.scoring), context, request), parts
             )
@@ -140,7 +141,7 @@ class StackedEngine:
             flat = matrix.result(request.start.weights[0], sum(layout.weights.sizes[:first]), flat)
         result = Model(flat, layout.buffers.join(list(buffers.values()), clients))
         name = path.name + " with the first layer in factors" * (matrix is not None)
-        return with_fields(tally.trained(result, request.plan.steps, samples), path=name)
+        return with_fields(tally.trained(result, request.plan.steps, samples), path=name, variables=variables)
 
     def _train(
         self, request: Fit, learner_for: Callable[..., fused.FusedLearner | StackedLearner], parts: list[Any]

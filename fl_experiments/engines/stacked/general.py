@@ -1,6 +1,7 @@
 """The stacked engine's general path: the shared step, with autograd and stored gradients."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -30,6 +31,7 @@ class StackedLearner(Learner):
         request: Fit,
         weights: Sequence[Tensor],
         buffers: Mapping[str, Tensor],
+        variables: Mapping[str, Tensor],
         constants: ClientConstants,
         optimizer: OptimizerState,
     ) -> None:
@@ -41,6 +43,7 @@ class StackedLearner(Learner):
             tensor.detach().requires_grad_(only is None or name in only)
             for name, tensor in zip(names, weights, strict=True)
         ]
+        self.variables = {name: tensor.detach().requires_grad_() for name, tensor in variables.items()}
         self.bound = self.training.bind(dict(zip(names, self.leaves, strict=True)) | dict(buffers), self.clients)
         self.teachers = {name: self.scoring.bind(each, self.clients) for name, each in constants.teachers.items()}
         self.draws, self.is_first_step = 0, self.clients == len(request)
@@ -87,12 +90,20 @@ class StackedLearner(Learner):
         return {number: leaf.grad for number, leaf in enumerate(self.leaves) if leaf.grad is not None}
 
     def update(self, live: Tensor | None) -> None:
-        optimizers.update(self.context, self.optimizer, self.weights, self.gradients(fill=False), live)
+        tensors, gradients = [*self.weights, *self.variables.values()], self.gradients(fill=False)
+        variables = enumerate(self.variables.values(), start=len(self.weights))
+        gradients |= {number: variable.grad for number, variable in variables if variable.grad is not None}
+        optimizers.update(self.context, self.optimizer, tensors, gradients, live)
         self.set_gradients({})
 
     def set_gradients(self, gradients: Mapping[int, Tensor]) -> None:
         for number, leaf in enumerate(self.leaves):
             leaf.grad = gradients[number].clone() if number in gradients and leaf.requires_grad else None
+        for variable in self.variables.values():
+            variable.grad = None
+
+    def mark_draws(self) -> Callable[[], object]:
+        return partial(setattr, self, "draws", self.draws)
 
 
 def features_of(mode: Mode) -> Tensor:

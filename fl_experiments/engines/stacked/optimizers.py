@@ -52,17 +52,21 @@ def update(
     gradients: Mapping[int, Tensor],
     live: Tensor | None,
 ) -> None:
-    """Step the weights in place, for all clients or the `live` ones. The gradients are overwritten."""
-    recipe = context.optimizer
+    """Step the weights in place, for all clients or the `live` ones. The gradients are overwritten.
+
+    Any tensors after the model's own, which are the objective's variables, take the plain rate and decay.
+    """
+    recipe, plain = context.optimizer, [1.0] * (len(weights) - len(context.rate_scales))
+    rate_scales, decay_scales = [*context.rate_scales, *plain], [*context.decay_scales, *plain]
     changing = [] if live is None else [state.steps, *(slot for slots in state.slots for slot in slots)]
     before = [tensor.clone() for tensor in changing]
     rates = state.rate if live is None else state.rate * live
     state.steps.add_(1)
     decoupled = recipe.make in _ADAMS[1:] or recipe.settings.get("decoupled_weight_decay")
     for number, gradient in gradients.items():
-        tensor, rate = weights[number], by_client(rates * context.rate_scales[number], gradient)
+        tensor, rate = weights[number], by_client(rates * rate_scales[number], gradient)
         if state.decay is not None:
-            decay = by_client(state.decay * context.decay_scales[number], gradient)
+            decay = by_client(state.decay * decay_scales[number], gradient)
             if decoupled:
                 tensor.mul_(1 - rate * decay)
             else:

@@ -25,6 +25,7 @@ GENERAL = TrainingPath(
     "the general step",
     FUSED.supports
     | {"work.micro_batch_size", "work.clip_norm", "work.clip_value", "gradient", "only"}
-    | {"objective.loss", "objective.numbers", "objective.teachers", "objective.may_skip", "objective.tensors"},
+    | {"objective.loss", "objective.numbers", "objective.teachers", "objective.may_skip", "objective.tensors"}
+    | {"objective.variables", "batches_per_step"},
 )
 PATHS = FUSED, GENERAL

@@ -37,7 +37,8 @@ def keeps_clients_apart(plain_fit: Callable[[Fit], Trained], request: Fit) -> bo
     firsts = request.plan.batches[request.plan.first[stepping]]
     fullest = np.resize(np.argsort((firsts == PADDING).sum(1), kind="stable"), 3)
     batches, probe = firsts[fullest], select(request, stepping[fullest])
-    batches[1, max(np.count_nonzero(batches[0] != PADDING) - 1, 1) :] = PADDING
+    least = request.batches_per_step  # a row for each of the step's batches
+    batches[1, max(np.count_nonzero(batches[0] != PADDING) - least, least) :] = PADDING
     weights = torch.cat([probe.start.weights[:2], probe.start.weights[2:] * torch.nan])
     start, plan = Model(weights, probe.start.buffers), Plan(batches, np.arange(3), np.ones(3, np.int64))
     probe = replace(probe, start=start, plan=plan, rate=np.ones(3))
@@ -77,9 +78,11 @@ def _watched_loss(loss: Callable[[Pass], Loss], view: Pass) -> Loss:
 
 def _watched_rule(rule: Callable[[Step], Tensor], step: Step) -> Tensor:
     mark = partial(_marked, rows=len(step.weights))
-    return _unmarked(
-        rule(replace(step, weights=mark(step.weights), _gradient=lambda at: mark(step.gradient(_unmarked(at)))))
-    )
+
+    def gradient(weights: Tensor, batch: int) -> Tensor:
+        return mark(step.gradient(_unmarked(weights), batch))
+
+    return _unmarked(rule(replace(step, weights=mark(step.weights), _gradient=gradient)))
 
 
 class _WatchedPass(Pass):

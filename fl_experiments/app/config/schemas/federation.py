@@ -1,6 +1,17 @@
 """Schemas of the algorithms, the partitions and the upload pipeline."""
 
-from fl_experiments.app.config.schemas.base import above, at_least, between, keyless, one_of, option, path, value, where
+from fl_experiments.app.config.schemas.base import (
+    above,
+    at_least,
+    below_one,
+    between,
+    keyless,
+    one_of,
+    option,
+    path,
+    value,
+    where,
+)
 
 keyless("algo", "fedavg", ".algorithms.fedavg.FedAvg")
 keyless("algo", "scaffold", ".algorithms.scaffold.Scaffold")
@@ -110,6 +121,61 @@ class Ifca:
 @option("algo", "fedproto", ".algorithms.fedproto.FedProto")
 class FedProto(Ditto):
     pass
+
+
+@option("algo", "fedntd", ".algorithms.fedntd.FedNtd")
+class FedNtd:
+    beta: float = at_least(0)
+    temperature: float = above(0)
+
+
+@option("algo", "fedexp", ".algorithms.fedexp.FedExp")
+class FedExp:
+    epsilon: float = above(0)
+
+
+@option("algo", "fedacg", ".algorithms.fedacg.FedAcg")
+class FedAcg(FedProx):
+    lam: float = below_one()
+
+
+@option("algo", "qffl", ".algorithms.qffl.QFfl")
+class QFfl:
+    q: float = at_least(0)
+
+
+@option("algo", "fedrep", ".algorithms.fedrep.FedRep")
+class FedRep:
+    head_epochs: int = at_least(1)
+
+
+@option("algo", "fedbabu", ".algorithms.fedbabu.FedBabu")
+class FedBabu:
+    finetune_epochs: int = at_least(1)
+    finetune_lr: float | None = above(0)
+
+
+@option("algo", "lg_fedavg", ".algorithms.lg_fedavg.LgFedAvg")
+class LgFedAvg:
+    shared_layers: int = at_least(1)
+
+
+@option("algo", "per_fedavg", ".algorithms.per_fedavg.PerFedAvg")
+class PerFedAvg:
+    alpha: float = at_least(0)
+    hessian_free: bool = value()
+    delta: float = above(0)
+
+
+@option("algo", "pfedme", ".algorithms.pfedme.PFedMe")
+class PFedMe:
+    lam: float = above(0)
+    personal_steps: int = between(1, 1000)
+    personal_lr: float = above(0)
+    personal_decay: float = at_least(0)
+
+
+keyless("algo", "fedrod", ".algorithms.fedrod.FedRod")
 
 
 @option("sampler", "power_of_choice", ".algorithms.power_of_choice.power_of_choice")

@@ -1,0 +1,4 @@
+# Clients distil the global model's view of the classes that are not the true one (Lee et al., 2022).
+defaults: [fedntd_schema]
+beta: 1.0  # the weight of the distillation loss
+temperature: 1.0  # divides the logits of both models in that loss

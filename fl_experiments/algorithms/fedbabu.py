@@ -1,0 +1,26 @@
+from dataclasses import dataclass, replace
+
+from fl_experiments.algorithms import Clients, FedAvg, InputError, Layout, Model, ServerState, Trained, Traits
+
+
+@dataclass(frozen=True)
+class FedBabu(FedAvg):
+    """Only the body trains, under one fixed random head. Clients then fine-tune all layers (Oh et al., ICLR 2022)."""
+
+    finetune_epochs: int
+    finetune_lr: float | None = None
+    traits = Traits(personal=True, adapts=True)
+
+    def kept_by_clients(self, layout: Layout) -> set[str]:
+        if layout.has_head_and_body:
+            return layout.head
+        raise InputError(
+            "FedBABU needs a model with trainable layers before a trainable last linear one. Use model=mlp."
+        )
+
+    def train(self, clients: Clients, server: ServerState) -> Trained:
+        return clients.fit(server.weights, only=clients.context.layout.body)
+
+    def personal(self, clients: Clients, server: ServerState) -> Model:
+        work = replace(clients.context.work, epochs=self.finetune_epochs, steps=None, max_samples=None)
+        return clients.fit(server.weights, work=work, rate=self.finetune_lr)

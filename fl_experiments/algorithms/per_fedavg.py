@@ -1,0 +1,63 @@
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from fl_experiments.algorithms import (
+    Clients,
+    FedAvg,
+    Federation,
+    InputError,
+    Model,
+    Objective,
+    ServerState,
+    Step,
+    Trained,
+    TrainingContext,
+    Traits,
+)
+
+OUTER, INNER, HESSIAN = range(3)
+"""The independent batches of a step."""
+
+
+@dataclass(frozen=True)
+class PerFedAvg(FedAvg):
+    """The global model learns to be good after one gradient step on a client's rows (Fallah et al., NeurIPS 2020)."""
+
+    alpha: float
+    hessian_free: bool = False
+    delta: float = 1e-3
+    traits = Traits(personal=True, adapts=True)
+
+    def check(self, context: TrainingContext, federation: Federation) -> None:
+        if self.hessian_free and context.bfloat16:
+            raise InputError("algo.hessian_free subtracts close gradients, which bfloat16 cannot. Use float32.")
+
+    def train(self, clients: Clients, server: ServerState) -> Trained:
+        rule, batches = (hessian_free, 3) if self.hessian_free else (first_order, 2)
+        objective = Objective(numbers={"alpha": self.alpha, "delta": self.delta})
+        return clients.fit(server.weights, objective=objective, gradient=rule, batches_per_step=batches)
+
+    def personal(self, clients: Clients, server: ServerState) -> Model:
+        """The step is the one that training prepares for, and so a plain one, whatever the config's optimizer is."""
+        objective = Objective(numbers={"alpha": self.alpha}, variables={"adapted": server.weights[None]})
+        work = replace(clients.context.work, epochs=None, steps=1)
+        fitted = clients.fit(server.weights, objective=objective, gradient=adapt, work=work)
+        return Model(fitted.variables["adapted"], fitted.buffers)
+
+
+def first_order(step: Step) -> Tensor:
+    adapted = step.weights - step.number("alpha") * step.gradient(step.weights, INNER)
+    return step.gradient(adapted, OUTER)
+
+
+def hessian_free(step: Step) -> Tensor:
+    gradient, delta = first_order(step), step.number("delta")
+    ahead, behind = (step.gradient(step.weights + sign * delta * gradient, HESSIAN) for sign in (1, -1))
+    return gradient - step.number("alpha") * (ahead - behind) / (2 * delta)
+
+
+def adapt(step: Step) -> Tensor:
+    step.assign("adapted", step.weights - step.number("alpha") * step.gradient(step.weights))
+    return torch.zeros_like(step.weights)
