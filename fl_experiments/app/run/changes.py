@@ -20,7 +20,7 @@ from fl_experiments.records.weights import weights_file
 
 log = logging.getLogger(__name__)
 
-ORIGIN = ("fingerprint", "code", "initial_weights", "given")
+ORIGIN = ("fingerprint", "code", "initial_weights", "given", "trace")
 """The entries of result.json and of a checkpoint that say what the run came from. Older runs have only the first."""
 _imported: dict[str, tuple[object, str]] = {}
 """Each of the user's modules that a run has used: its import's spec, and the hash of the code that is in memory."""
@@ -62,6 +62,12 @@ def initial_weights_of(config: Config) -> dict[str, str]:
     return {key: value for key, value in hashes.items() if value}
 
 
+def trace_of(config: Config) -> dict[str, str]:
+    """The entry of a run's origin for the table of `system=trace`, if it has one."""
+    path = Path(config["system"].get("path") or "")
+    return {"trace": hashlib.sha256(path.read_bytes()).hexdigest()[:16]} if path.is_file() else {}
+
+
 def changed_code(stored: Mapping[str, Any]) -> Iterator[Change]:
     """The user's files that differ from those which a result or checkpoint records."""
     for module, before in stored.get("code", {}).items():
@@ -77,6 +83,8 @@ def changed_data(stored: Mapping[str, Any], config: Config, fingerprint: str) ->
         yield Change("data", f"The content of {' or '.join(files) or 'the data'}", advice * ("code" not in stored))
     elif stored["fingerprint"] != fingerprint:
         yield Change("data", "The split of the data")
+    if stored.get("trace") not in (None, trace_of(config).get("trace")):
+        yield Change("data", f"The content of system.path={config['system'].get('path')}")
 
 
 def changed_weights(stored: Mapping[str, Any], config: Config) -> Iterator[Change]:

@@ -61,6 +61,7 @@ class Execution:
         """What the run comes from. One that continues keeps the record of its initial weights."""
         config, federation = self.job.config, self.setup.federation
         origin: Result = {"fingerprint": federation.fingerprint, "code": changes.code_of(config, given.model)}
+        origin |= changes.trace_of(config)
         if not saved:
             origin["initial_weights"] = changes.initial_weights_of(config)
         elif "initial_weights" in saved:

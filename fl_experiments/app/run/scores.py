@@ -24,6 +24,8 @@ def log_scores(execution: Execution, result: Result) -> None:
             lines.setdefault(section, []).append(f"{metric} {value:.4f}")
     for section, values in lines.items():
         log.info("  %-14s %s", section, "  ".join(values))
+    if "simulated/seconds" in result["metrics"]:
+        log.info("  %-14s %.1f s", "simulated time", result["metrics"]["simulated/seconds"])
     if "best" in result:
         metric, best = result["select"]["metric"], result["best"]
         scores = [(name, best["metrics"].get(name)) for name in (metric, metric.replace("val/", "test/", 1))]

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import cycle
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from fl_experiments.records.report.grids import name
 from fl_experiments.records.report.settings import Label, Setting
 from fl_experiments.records.report.table import Table
+from fl_experiments.records.report.targets import SECONDS, is_timed, target_of
 
 PALETTE = ("#0072b2", "#e69f00", "#009e73", "#d55e00", "#cc79a7", "#56b4e9", "#6f4bb8", "#8c6d31", "#a6b800", "#222b38")
 DASHES = dict(zip(PALETTE, cycle([(), (5, 1.5), (), (2.5, 1.2), (6, 1.5, 1.5, 1.5)])))
@@ -69,7 +70,7 @@ def curve_figures(table: Table) -> Iterator[Figure]:
     def figure(file: str, title: str, axes: tuple[str, str], lines: Lines, note: str, curve: _CurveOf) -> Figure:
         panels = _panels(lines, curve)
         every = [series for panel in panels.values() for series in panel]
-        log_x = file in COSTS and is_wide([series.x[-1] for series in every], 10)
+        log_x = file in (*COSTS, "seconds", "time_to_target") and is_wide([series.x[-1] for series in every], 10)
         log_y = is_wide([y for series in every for y in series.y], 100) and "accuracy" not in axes[1]
         return Figure(file, title, note, *axes, panels, log_x, log_y)
 
@@ -94,10 +95,26 @@ def curve_figures(table: Table) -> Iterator[Figure]:
         totals = [cell.chosen.spread(metric, "last").mean for cell in table.cells]
         if len({None if total is None else f"{total:.3g}" for total in totals}) > 1:
             yield figure(file, f"Test {measure} against {cost}", (cost, test), tuned, note, over(metric, "test"))
+    seconds = "simulated seconds"
+    yield figure("seconds", f"Test {measure} against {seconds}", (seconds, test), tuned, note, over(SECONDS, "test"))
+    timed = figure("time_to_target", "Time to the target", (seconds, validation), tuned, note, over(SECONDS, "val"))
+    yield _with_targets(timed, table)
     kind = "accuracy" if "accuracy" in measure or any(_has_accuracy(cell.chosen) for cell in table.cells) else "loss"
     axes, note = ("percentile of the clients", f"a client's test {kind}"), f"After the last round. {note}"
     yield figure("clients", "The spread over clients", axes, tuned, note, lambda each: _client_curve(each, kind))
     yield _rates(table)
+
+
+def _with_targets(figure: Figure, table: Table) -> Figure:
+    """With a level line in each panel, at the target of its condition."""
+    panels = dict(figure.panels)
+    for column in table.columns:
+        targets = {target_of(table, column, cell.chosen) for cell in column.cells.values() if is_timed(cell.chosen)}
+        if panel := panels.get(name(column.label)):
+            ends = [min(series.x[0] for series in panel), max(series.x[-1] for series in panel)]
+            levels = [Series("target", ends, [each] * 2, [0.0] * 2, "level") for each in targets if each is not None]
+            panels[name(column.label)] = [*panel, *levels]
+    return replace(figure, panels=panels)
 
 
 def measure_name(table: Table) -> str:

@@ -8,6 +8,7 @@ from fl_experiments.records.report.notes import INACTIVE_MARK, LOST_SEEDS_MARK
 from fl_experiments.records.report.settings import Label, Setting
 from fl_experiments.records.report.statistics import CONFIDENCE, Spread
 from fl_experiments.records.report.table import Cell, Column, Table
+from fl_experiments.records.report.targets import SECONDS, cost_text, cost_to_target, is_timed
 
 LONGEST_VALUE = 60
 
@@ -54,6 +55,10 @@ def details(table: Table, with_scores: bool) -> Grid:
         (f"{CONFIDENCE:.0%} interval", intervals),
         ("p", [_p_text(cell.test.p_value) if cell.test else "" for cell in cells]),
         ("Holm's p", ["" if cell.p_holm is None else _p_text(cell.p_holm) for cell in cells]),
+        (
+            "seconds to target",
+            [_time(table, column, cell) for column in table.columns for cell in column.cells.values()],
+        ),
     ]
     return Grid.of(_labels([*layout.columns, *layout.rows, *layout.tuned], labels), numbers)
 
@@ -62,8 +67,12 @@ def grids(table: Table) -> list[Grid]:
     """The overview and the details; with one condition, the details say it all."""
     if len(table.columns) < 2:
         return [details(table, with_scores=True)] if table.columns else []
-    says_more = table.layout.tuned or any(cell.difference.seeds for cell in table.cells)
-    return [overview(table), details(table, with_scores=False)] if says_more else [overview(table)]
+    return [overview(table), details(table, with_scores=False)] if has_details(table) else [overview(table)]
+
+
+def has_details(table: Table) -> bool:
+    """Whether the details say more than the overview."""
+    return bool(table.layout.tuned) or any(cell.difference.seeds or is_timed(cell.chosen) for cell in table.cells)
 
 
 def marks(setting: Setting) -> str:
@@ -117,6 +126,10 @@ def _score(cell: Cell | None) -> Entry:
     if cell is None:
         return Entry("-")
     return Entry((spread_text(cell.chosen.test) or "-") + marks(cell.chosen), cell.is_best)
+
+
+def _time(table: Table, column: Column, cell: Cell) -> str:
+    return cost_text(cost_to_target(table, column, cell.chosen, SECONDS), cell.chosen) if is_timed(cell.chosen) else ""
 
 
 def _p_text(p_value: float) -> str:

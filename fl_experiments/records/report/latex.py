@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Iterator
 
 from fl_experiments.records.report import notes
-from fl_experiments.records.report.grids import Grid, details, overview, printable
+from fl_experiments.records.report.grids import Grid, details, has_details, overview, printable
 from fl_experiments.records.report.plain_text import SIGNATURE
 from fl_experiments.records.report.table import Table
 
@@ -59,7 +59,7 @@ def latex_text(table: Table) -> str:
     ]
     for grid in scores:
         lines += _floats(grid, notes.caption(table), remarks)
-    if table.layout.tuned or any(cell.difference.seeds for cell in table.cells):
+    if has_details(table):
         title = (
             "Tuned values, and differences from the baseline."
             if table.layout.tuned

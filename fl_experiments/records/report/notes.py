@@ -7,6 +7,7 @@ from fl_experiments.records.report.layout import words
 from fl_experiments.records.report.settings import Setting
 from fl_experiments.records.report.statistics import CONFIDENCE
 from fl_experiments.records.report.table import Cell, Column, Table
+from fl_experiments.records.report.targets import is_timed, target_notes
 
 INACTIVE_MARK, LOST_SEEDS_MARK = "†", "‡"
 FEWEST_SEEDS = 3
@@ -45,6 +46,9 @@ def explanations(table: Table, best_mark: str) -> list[str]:
     if tests := sum(cell.test is not None for cell in cells):
         family = f"the table's {tests} tests" if tests > 1 else "the table's one test"
         notes.append(f"The {CONFIDENCE:.0%} interval and p are a paired t-test's; Holm's p corrects for {family}.")
+    if any(is_timed(cell.chosen) for cell in cells):
+        notes.append("Seconds to target are simulated: the mean over the seeds that reached it, which are in brackets.")
+        notes += target_notes(table)
     kinds = {cell.chosen.model_kind for cell in cells}
     if "personal" in kinds:
         notes.append("(personal) is the score of each client's own model on its own rows.")

@@ -10,13 +10,15 @@ from fl_experiments.records.report import notes
 from fl_experiments.records.report.grids import Grid, details, grids, printable
 from fl_experiments.records.report.summary import Summary, stored_value, verdicts
 from fl_experiments.records.report.table import Table
+from fl_experiments.records.report.targets import SECONDS, cost_to_target, is_timed, target_of
 from fl_experiments.records.storage import inert
 
 SIGNATURE = "Written by fl_experiments.report"
 """Stands in a comment at the top of a document, and tells it from a user's own file of that name."""
 CSV_COLUMNS = (
     "metric,seeds,lost_seeds,val_mean,val_std,test_mean,test_std,"
-    "diff_mean,diff_low,diff_high,p_value,p_holm,paired_seeds,baseline,best,winner,inactive"
+    "diff_mean,diff_low,diff_high,p_value,p_holm,paired_seeds,baseline,best,winner,inactive,"
+    "target,seconds_to_target_mean,seconds_to_target_std,seeds_at_target"
 )
 WIDEST_OVERVIEW = 160
 
@@ -41,7 +43,9 @@ def table_rows(table: Table) -> list[list[Any]]:
             values += [chosen.metric or None, len(chosen.finished), len(chosen.runs) - len(chosen.finished)]
             values += [*chosen.val[:2], *chosen.test[:2], cell.difference.mean, *(cell.test or [None] * 3), cell.p_holm]
             values += [cell.difference.seeds or None, row == table.baseline, cell.is_best, cell is column.winner]
-            rows.append([*values, next(iter(chosen.inactive), None)])
+            values.append(next(iter(chosen.inactive), None))
+            timing = target_of(table, column, chosen), *cost_to_target(table, column, chosen, SECONDS)
+            rows.append([*values, *(timing if is_timed(chosen) else [None] * 4)])
     return rows
 
 

@@ -146,14 +146,6 @@ class Setting:
         scores = {seed: (record.get("metrics") or {}).get(metric) for seed, record in records.items()}
         return {seed: score for seed, score in scores.items() if score is not None}
 
-    def rounds_to(self, target: float) -> Spread:
-        """The first evaluated round whose validation score reaches `target`, over the seeds that get there."""
-        firsts, name, sign = [], f"val/{self.metric}", self.sign
-        for run in self.finished:
-            scores = [(row["round"], row.get(name)) for row in run.history]
-            firsts += [at for at, score in scores if score is not None and sign * (score - target) >= 0][:1]
-        return Spread.of(firsts)
-
     def difference_from(self, other: "Setting") -> Spread:
         """This test score less that of `other`, over the seeds that both finished."""
         if self is other or (self.scale, self.subject) != (other.scale, other.subject):

@@ -1,21 +1,20 @@
 """Every setting, whether tuning chose it or not: summary.csv, and the same for the eye."""
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
-from fl_experiments.errors import InputError
 from fl_experiments.records.report.grids import Entry, Grid, name, shorten, spread_text
 from fl_experiments.records.report.settings import Setting
 from fl_experiments.records.report.statistics import Spread
-from fl_experiments.records.report.table import Column, Table
+from fl_experiments.records.report.table import Table
+from fl_experiments.records.report.targets import SECONDS, cost_text, cost_to_target, is_timed, target_notes, target_of
 from fl_experiments.records.results import as_typed
 
-DEFAULT_TARGET_MARGIN = 0.05
 CSV_COLUMNS = (
     "finished,diverged,failed,interrupted,metric,val_mean,val_std,test_mean,test_std,last_test_mean,last_test_std,"
     "finetuned_test_mean,finetuned_test_std,epsilon,"
-    "target,rounds_to_target_mean,rounds_to_target_std,seeds_at_target,test_diff_mean,test_diff_std,paired_seeds,winner"
+    "target,rounds_to_target_mean,rounds_to_target_std,seeds_at_target,test_diff_mean,test_diff_std,paired_seeds,winner,"
+    "seconds_to_target_mean,seconds_to_target_std"
 )
 
 
@@ -27,6 +26,8 @@ class Line:
     target: float | None
     rounds: Spread
     """The rounds that its seeds took to reach the target."""
+    seconds: Spread
+    """And the simulated time."""
     difference: Spread
     """From the first setting of its condition."""
     is_winner: bool
@@ -65,7 +66,8 @@ class Summary:
             row += [*setting.counts.values(), line.metric]
             row += [each for spread in line.scores().values() for each in spread[:2]]
             row += [line.epsilon, line.target, *([None] * 3 if line.target is None else line.rounds)]
-            rows.append([*row, *(line.difference if line.difference.seeds else [None] * 3), line.is_winner])
+            row += line.difference if line.difference.seeds else [None] * 3
+            rows.append([*row, line.is_winner, *line.seconds[:2]])
         return rows
 
     def grid(self) -> Grid:
@@ -82,32 +84,23 @@ class Summary:
         for line in lines:
             texts = {heading: spread_text(spread) for heading, spread in line.scores().items()}
             texts["epsilon"] = "" if line.epsilon is None else f"{line.epsilon:.3g}"
-            reached = "never" if line.rounds.mean is None else f"{line.rounds.mean:.1f}"
-            share = f"{line.rounds.seeds}/{len(line.setting.runs)}"
-            texts["rounds to target"] = "" if line.target is None else f"{reached} ({share})"
+            texts["rounds to target"] = "" if line.target is None else cost_text(line.rounds, line.setting)
+            texts["seconds to target"] = cost_text(line.seconds, line.setting) if is_timed(line.setting) else ""
             for heading, text in texts.items():
                 columns.setdefault(heading, []).append(text)
         return Grid.of(labels, list(columns.items()))
 
 
-def summarise(table: Table, target: float | None = None) -> Summary:
-    """`target` is the validation score to which rounds are counted; by default each condition has its own."""
-    if target is not None and not math.isfinite(target):
-        raise InputError(f"The target must be a finite validation score, not {target}.")
+def summarise(table: Table) -> Summary:
+    """A line for each of the table's settings."""
     winners = {column.winner.chosen for column in table.columns if column.winner}
     lines: dict[Setting, Line] = {}
-    sources: dict[str, list[str]] = {}
     for column in table.columns:
         for setting in column.settings:
-            own, rounds = None, Spread.of([])
-            if setting.val.seeds:
-                own, source = _target(setting, column, target)
-                rounds = setting.rounds_to(own)
-                place = f" for {name(column.label)}" if column.label and target is None else ""
-                sources.setdefault(source, []).append(f"a validation {setting.measure} of {own:.4g}{place}")
-            difference = setting.difference_from(column.settings[0])
-            lines.setdefault(setting, Line(setting, own, rounds, difference, setting in winners))
-    notes = [f"The target is {'; '.join(dict.fromkeys(found))} ({source})." for source, found in sources.items()]
+            rounds, seconds = (cost_to_target(table, column, setting, cost) for cost in ("round", SECONDS))
+            target, difference = target_of(table, column, setting), setting.difference_from(column.settings[0])
+            lines.setdefault(setting, Line(setting, target, rounds, seconds, difference, setting in winners))
+    notes = [*target_notes(table)]
     if inactive := [f"#{setting.number}" for setting in table.settings if setting.inactive]:
         notes.append(f"Inactive: in {', '.join(inactive)}, the method's own part never acted in some or all seeds.")
     return Summary(table.layout.keys, [lines[setting] for setting in table.settings], notes)
@@ -135,14 +128,3 @@ def stored_value(setting: Setting, key: str) -> Any:
     """A key's value for a CSV file: a number as it is, anything else as it is typed, and None if it is absent."""
     value = setting.values.get(key)
     return None if key not in setting.values else value if type(value) in (int, float) else as_typed(value)
-
-
-def _target(setting: Setting, column: Column, given: float | None) -> tuple[float, str]:
-    if given is not None:
-        return given, "as requested"
-    if setting.select.get("target") is not None:
-        return setting.select["target"], "select.target"
-    rivals = (each for each in column.settings if (each.scale, each.subject) == (setting.scale, setting.subject))
-    best = max(rival.merit for rival in rivals)[-1]
-    source = f"within {DEFAULT_TARGET_MARGIN:.0%} of the best mean; set select.target to change it"
-    return setting.sign * (best - DEFAULT_TARGET_MARGIN * abs(best)), source

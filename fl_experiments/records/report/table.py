@@ -70,6 +70,8 @@ class Table:
     """The keys whose best value is sought: the tuned ones, and those that make rows although their role is tuned."""
     warnings: list[str]
     """What came up in building it. `notes.warnings` has these and more."""
+    target: float | None = None
+    """The validation score to which rounds and time are counted; by default each condition has its own."""
 
     @property
     def cells(self) -> list[Cell]:

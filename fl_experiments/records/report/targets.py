@@ -1,0 +1,65 @@
+"""The validation score that counts as reached, and how long each setting took to reach it."""
+
+from collections.abc import Iterator
+
+from fl_experiments.records.report.layout import words
+from fl_experiments.records.report.settings import Setting
+from fl_experiments.records.report.statistics import Spread
+from fl_experiments.records.report.table import Column, Table
+
+DEFAULT_MARGIN = 0.05
+SECONDS = "simulated/seconds"
+
+
+def target_of(table: Table, column: Column, setting: Setting) -> float | None:
+    """The report's target, else the runs' `select.target`, else one near the condition's best. None without scores."""
+    return _with_source(table, column, setting)[0] if setting.val.seeds else None
+
+
+def cost_to_target(table: Table, column: Column, setting: Setting, cost: str) -> Spread:
+    """`cost`, which is "round" or a metric, when validation first reached the target, over the seeds that got there."""
+    target, name, firsts = target_of(table, column, setting), f"val/{setting.metric}", []
+    for run in setting.finished if target is not None else ():
+        scored = (row for row in run.history if row.get(name) is not None and cost in row)
+        firsts += [row[cost] for row in scored if setting.sign * (row[name] - target) >= 0][:1]
+    return Spread.of(firsts)
+
+
+def is_timed(setting: Setting) -> bool:
+    """Whether its runs simulated time, and have a validation score to reach a target with."""
+    return bool(setting.val.seeds and setting.by_seed(SECONDS, "last"))
+
+
+def cost_text(cost: Spread, setting: Setting) -> str:
+    """The mean, with the number of seeds that reached the target among all."""
+    mean = (
+        "never"
+        if cost.mean is None
+        else f"{cost.mean:.1f}"
+        if cost.mean >= 10 or cost.mean % 1 == 0
+        else f"{cost.mean:.3g}"
+    )
+    return f"{mean} ({cost.seeds}/{len(setting.runs)})"
+
+
+def target_notes(table: Table) -> Iterator[str]:
+    """Sentences that say what the targets are, and where they come from."""
+    sources: dict[str, list[str]] = {}
+    for column in table.columns:
+        for setting in (each for each in column.settings if each.val.seeds):
+            target, source = _with_source(table, column, setting)
+            place = f" for {words(column.label)}" if column.label and table.target is None else ""
+            sources.setdefault(source, []).append(f"a validation {setting.measure} of {target:.4g}{place}")
+    for source, found in sources.items():
+        yield f"The target is {'; '.join(dict.fromkeys(found))} ({source})."
+
+
+def _with_source(table: Table, column: Column, setting: Setting) -> tuple[float, str]:
+    if table.target is not None:
+        return table.target, "as requested"
+    if setting.select.get("target") is not None:
+        return setting.select["target"], "select.target"
+    rivals = (each for each in column.settings if (each.scale, each.subject) == (setting.scale, setting.subject))
+    best = max(rival.merit for rival in rivals)[-1]
+    source = f"within {DEFAULT_MARGIN:.0%} of the best mean; set select.target to change it"
+    return setting.sign * (best - DEFAULT_MARGIN * abs(best)), source
