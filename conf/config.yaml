@@ -6,6 +6,7 @@ defaults:
   - model: mlp  # before data, which may choose another
   - data: digits
   - partition: auto
+  - shift: none
   - task: auto
   - loss: auto
   - optimizer: sgd
@@ -16,6 +17,7 @@ defaults:
   - scheduler@replay.scheduler: none
   - sampler: uniform
   - aggregator: mean
+  - mixing: none
   - compression: none
   - privacy: none
   - system: none
@@ -76,8 +78,12 @@ stragglers:
 
 faults:
   fraction: 0.0  # the share of all clients that are faulty
-  kind: sign_flip  # sign_flip, label_flip or noise
-  scale: 1.0  # the factor on a faulty update, or the standard deviation of the noise
+  kind: sign_flip  # sign_flip, label_flip, noise, alie, ipm or backdoor
+  scale: 1.0  # the factor on a faulty update, on alie's z or on the mean that ipm reverses; the noise's standard deviation
+  z: null  # alie stays so many standard deviations below the honest mean; null: by its paper's formula
+  target: 0  # the number of the class that the backdoor leads to
+  patch: 3  # the side of the backdoor's square in an image, or its number of features in a vector
+  poisoned: 0.5  # the share of a faulty client's training rows that carry the backdoor
 
 replay:
   fraction: 0.0  # the share of the training rows that the server holds, and trains on after each round

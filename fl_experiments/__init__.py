@@ -15,6 +15,7 @@ _HOMES = {
     "data.tensors": ("from_tensors",),
     "data.dataset": ("Dataset", "Spec"),
     "data.partitions": ("Partition",),
+    "data.shifts": ("Shift", "ShiftBatch"),
     "tasks.task": ("Task",),
     "core.loss": ("Loss",),
     "tasks.supervised": ("Classification",),

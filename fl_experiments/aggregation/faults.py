@@ -1,17 +1,21 @@
-"""Simulated faulty clients, to try the robust reducers against."""
+"""Simulated faulty clients, to try the robust aggregators against."""
 
+import logging
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 
+from fl_experiments.aggregation.collusion import Collusion, InnerProductManipulation, LittleIsEnough, papers_z
 from fl_experiments.aggregation.privacy import gaussian
 from fl_experiments.aggregation.uploads import Message
 from fl_experiments.core import randomness
-from fl_experiments.core.transfer import uploaded
-from fl_experiments.data.federation import Federation
-from fl_experiments.data.rows import Batch, Rows
+from fl_experiments.data.augment import Crop
+from fl_experiments.data.federation import Federation, ScoredSet
+from fl_experiments.data.poisoning import Backdoor, FlippedLabels
+from fl_experiments.data.rows import Rows
 from fl_experiments.errors import InputError
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,38 @@ class Faults:
     fraction: float = 0.0
     kind: str = "sign_flip"
     scale: float = 1.0
+    z: float | None = None
+    target: int = 0
+    patch: int = 3
+    poisoned: float = 0.5
+
+    @property
+    def colludes(self) -> bool:
+        """Whether the faulty clients forge their uploads from the honest ones, instead of each spoiling its own."""
+        return bool(self.fraction) and self.kind in ("alie", "ipm")
+
+    def check(self, cohort: int, central_privacy: bool) -> None:
+        """Refuse an attack that cannot work with so many uploads in a round, and warn of one that would mislead."""
+        if self.colludes and central_privacy:
+            log.warning(
+                "faults.kind=%s reads the honest uploads before the server adds its noise. privacy/epsilon does not "
+                "cover what the attackers pass on of them.",
+                self.kind,
+            )
+        if not self.fraction or self.kind != "alie":
+            return
+        if cohort < 3:
+            raise InputError(
+                f"faults.kind=alie needs the deviation of two honest uploads beside its own, but a round has {cohort}. "
+                "Raise that number, or use faults.kind=ipm."
+            )
+        attackers = max(round(self.fraction * cohort), 1)
+        if self.z is None and attackers < cohort and (z := papers_z(cohort - attackers, attackers)) <= 0:
+            log.warning(
+                "With %d attackers among %d clients, ALIE's formula gives z = %.2f, which is hardly an attack. "
+                "Set faults.z=1.5, or raise clients_per_round.",
+                *(attackers, cohort, z),
+            )
 
     def choose(self, federation: Federation, seed: int) -> np.ndarray:
         """The faulty clients, which stay the same for the whole run."""
@@ -31,38 +67,33 @@ class Faults:
             )
         return randomness.generator(seed, "faults").choice(federation.trainable, count, replace=False)
 
-    def training_rows(self, federation: Federation, faulty: np.ndarray) -> Rows:
-        if self.kind != "label_flip" or not len(faulty):
-            return federation.rows
-        if federation.spec.target != "class":
-            raise InputError("faults.kind=label_flip needs class labels. Use sign_flip or noise.")
-        return _Flipped(federation.rows, np.isin(federation.client, faulty), federation.spec.outputs)
+    def poison(
+        self, federation: Federation, faulty: np.ndarray, seed: int, crop: Crop | None
+    ) -> tuple[Rows, dict[str, ScoredSet]]:
+        """The rows as the clients train on them, and any test set that measures the attack, for `Evaluator.add`."""
+        if len(faulty) and self.kind == "label_flip":
+            return FlippedLabels(federation, faulty), {}
+        if len(faulty) and self.kind == "backdoor":
+            backdoor = Backdoor(federation, self.target, self.patch, crop)
+            return backdoor.training_rows(faulty, self.poisoned, seed), backdoor.test_sets()
+        return federation.rows, {}
+
+    def collusion(self, faulty: np.ndarray) -> Collusion | None:
+        """What the pipeline needs for an attack that `colludes`."""
+        if not self.colludes:
+            return None
+        attack = LittleIsEnough(self.scale, self.z) if self.kind == "alie" else InnerProductManipulation(self.scale)
+        return Collusion(attack, faulty)
 
     def corrupt(self, message: Message, faulty: np.ndarray) -> Message:
         """Scale the faulty clients' values, flip them too, or add noise of standard deviation `scale`."""
         if not len(positions := np.flatnonzero(np.isin(message.clients, faulty))):
             return message
         values = message.values.dense().clone()
-        for client in positions:
+        for position in positions:
             if self.kind == "noise":
-                rng = randomness.generator(message.keys[client], "fault", message.name)
-                values[client] += gaussian(values[client], self.scale, rng)
+                rng = randomness.generator(message.keys[position], "fault", message.name)
+                values[position] += gaussian(values[position], self.scale, rng)
             else:
-                values[client] *= -self.scale if self.kind == "sign_flip" else self.scale
+                values[position] *= -self.scale if self.kind == "sign_flip" else self.scale
         return message.with_values(values)
-
-
-class _Flipped(Rows):
-    """Class c becomes class C - 1 - c in the marked rows."""
-
-    def __init__(self, rows: Rows, marked: np.ndarray, classes: int) -> None:
-        self.rows, self.marked, self.classes, self.lazy, self.lengths = rows, marked, classes, rows.lazy, rows.lengths
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def take(self, index: np.ndarray) -> Batch:
-        batch = self.rows.take(index)
-        label = batch["y"]
-        marked = uploaded(self.marked[index], label.device).view(-1, *[1] * (label.dim() - 1))
-        return batch | {"y": torch.where(marked, self.classes - 1 - label, label)}

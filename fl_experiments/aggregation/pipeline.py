@@ -10,17 +10,19 @@ import torch
 from torch import Tensor
 
 from fl_experiments.aggregation.client_state import ClientState
+from fl_experiments.aggregation.collusion import Collusion
 from fl_experiments.aggregation.compression import Uncompressed
 from fl_experiments.aggregation.declarations import Declarations
 from fl_experiments.aggregation.faults import Faults
 from fl_experiments.aggregation.privacy import CentralPrivacy, gaussian
 from fl_experiments.aggregation.reducers import Reducer
+from fl_experiments.aggregation.reductions import ReducerState, RunningMean, Vectors
 from fl_experiments.aggregation.stages import Accumulate, AddNoise, Clip, Compress, Corrupt, Stage, Traffic
 from fl_experiments.aggregation.uploads import BUFFERS, UPDATE, Message, Reduced, Upload, message_name
+from fl_experiments.core import randomness
 from fl_experiments.core.requests import Trained
-from fl_experiments.core.transfer import uploaded
 from fl_experiments.core.trees import moved
-from fl_experiments.core.updates import DenseUpdates, Updates
+from fl_experiments.core.updates import Updates
 
 
 def stages_for(
@@ -32,7 +34,7 @@ def stages_for(
     seed: int,
 ) -> list[Stage]:
     """The stages that these settings need, in their order."""
-    stages: list[Stage] = [Corrupt(faults, faulty)] if len(faulty) else []
+    stages: list[Stage] = [Corrupt(faults, faulty)] if len(faulty) and not faults.colludes else []
     if privacy and not privacy.central:
         stages += [Clip(privacy.clip), AddNoise(privacy, seed)]
     if compression.lossy:
@@ -43,7 +45,13 @@ def stages_for(
 
 
 class Pipeline:
-    """In each round, call `begin`, then `add` for each block of clients, then `finish`."""
+    """In each round, call `begin`, then `add` for each block of clients, then `finish`.
+
+    Attributes:
+        traffic: What this round's clients have sent.
+        reduction: Holds this round's uploads.
+        late: Holds those that will arrive only in the next round.
+    """
 
     def __init__(
         self,
@@ -53,10 +61,22 @@ class Pipeline:
         compression: Uncompressed,
         privacy: CentralPrivacy | None,
         seed: int,
+        collusion: Collusion | None = None,
     ) -> None:
         self.declared, self.stages, self.reducer = declared, stages, reducer
         self.compression, self.privacy, self.seed = compression, privacy, seed
-        self.late = reducer.start()
+        self.collusion, self.late = collusion, reducer.start()
+        self.reducer_memory: Vectors = {}
+
+    @property
+    def is_divisible(self) -> bool:
+        """Whether each rank may pass only its own clients through. A robust rule or a collusion needs all of them."""
+        return isinstance(self.late, RunningMean) and self.collusion is None
+
+    @property
+    def has_uploads(self) -> bool:
+        """Whether any upload has come in this round."""
+        return bool(self.reduction.log_totals or (self.collusion and self.collusion.waiting))
 
     def begin(self, round: int) -> None:
         """The uploads that were late in the last round are the first of this one."""
@@ -69,18 +89,25 @@ class Pipeline:
         self.declared.check(trained, self.privacy, self.reducer)
         messages = list(self._messages(clients, keys, trained, update, weights))
         self.traffic.clients += len(clients)
-        self.traffic.accumulates = trained.accumulates
+        if self.collusion:
+            honest = self.collusion.hold_back(messages, trained.accumulates)
+            self.collusion.observe(self._send(honest, trained.accumulates))
+        else:
+            self._send(messages, trained.accumulates)
+
+    def _send(self, messages: list[Message], accumulates: Mapping[str, tuple[str, float]]) -> list[Message]:
+        """Pass a block's messages through the stages to the reducer. Returns them as the server gets them."""
+        self.traffic.accumulates = accumulates
         for stage in self.stages if messages else ():
             messages = stage(messages, self.traffic)
-        if trained.late is not None:
-            self.late.add([each.counting(each.late) for each in messages])
-            messages = [each.counting(~each.late) for each in messages]
-        self.reduction.add(messages)
+        self.late.add([each.counting(each.late) for each in messages if each.late.any()])
+        self.reduction.add([each.counting(~each.late) if each.late.any() else each for each in messages])
+        return messages
 
     def _messages(
         self, clients: np.ndarray, keys: np.ndarray, trained: Trained, update: Updates, weights: np.ndarray
     ) -> Iterator[Message]:
-        """A block's uploads as messages, whose bytes it counts."""
+        """Turn a block's uploads into messages, and count their bytes."""
         late = np.zeros(len(clients), bool) if trained.late is None else trained.late
         with np.errstate(divide="ignore"):
             for_means = trained.log_weights.get(UPDATE, np.log(weights))
@@ -103,6 +130,7 @@ class Pipeline:
         return total
 
     def _bytes(self, upload: Upload, sizes: list[int], trained: Trained) -> int:
+        """The size of one client's message."""
         if upload.name == BUFFERS:
             return self.declared.buffers.bytes
         value_bytes = trained.uploads.get(upload.name, trained.steps).element_size()
@@ -110,7 +138,10 @@ class Pipeline:
 
     def finish(self, expected_clients: int, like: Tensor) -> Reduced:
         """The reduced uploads. Under central privacy every declared one gets noise, also if nobody sent it."""
-        means, values, received = self.reduction.result(), {}, {}
+        for forged, accumulates in self.collusion.release() if self.collusion else ():
+            self._send(forged, accumulates)
+        state = ReducerState(randomness.key(self.seed, "reducer", self.traffic.round), self.reducer_memory)
+        means, values, received = self.reduction.result(state), {}, {}
         for upload in self.declared.uploads.values():
             size, slots = sum(upload.sizes(self.declared.weights)), (upload.slots,) if upload.slots else ()
             names = [message_name(upload, slot) for slot in range(upload.slots)] if upload.slots else [upload.name]
@@ -134,10 +165,17 @@ class Pipeline:
         return total if upload.reduce == "sum" else total / expected_clients
 
     def state(self) -> dict[str, Any]:
-        return {"late": dict(self.late.held), "late_log_weights": dict(self.late.log_totals)}
+        """For a checkpoint: the late uploads, and what the reducer remembers."""
+        return {
+            "late": dict(self.late.held),
+            "late_log_weights": dict(self.late.log_totals),
+            "reducer_memory": dict(self.reducer_memory),
+        }
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        self.late.held = moved(dict(state["late"]), self.declared.weights.kept.device)
+        device = self.declared.weights.kept.device
+        self.reducer_memory = moved(dict(state.get("reducer_memory", {})), device)
+        self.late.held = moved(dict(state["late"]), device)
         self.late.log_totals = dict(state["late_log_weights"])
 
 
@@ -145,6 +183,4 @@ def _by_slot(whole: Message, senders: np.ndarray) -> Iterator[Message]:
     """A message for each slot that somebody sends. A client's value may stand for all of its slots."""
     values = whole.values.dense().reshape(len(senders), -1, sum(whole.sizes)).expand(-1, senders.shape[1], -1)
     for slot in np.flatnonzero(senders.any(0)).tolist():
-        rows = np.flatnonzero(senders[:, slot])
-        arrays = {name: getattr(whole, name)[rows] for name in ("clients", "keys", "log_weights", "late")}
-        yield replace(whole, slot=slot, values=DenseUpdates(values[uploaded(rows, values.device), slot]), **arrays)
+        yield replace(whole, slot=slot).with_values(values[:, slot]).sent_by(np.flatnonzero(senders[:, slot]))

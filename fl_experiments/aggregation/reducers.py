@@ -1,181 +1,202 @@
-"""Reducers make one value from a cohort's uploads. The mean streams; the robust ones must hold them all."""
+"""The options of the config's `aggregator` group. Each makes one value from a cohort's uploads."""
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fl_experiments.aggregation.uploads import Message
-from fl_experiments.core.ranks import from_all, summed
+from fl_experiments.aggregation.geometry import SafeRows, distances_to, squared_distances
+from fl_experiments.aggregation.reductions import Collection, Reduction, RunningMean, Uploads, Vectors
+from fl_experiments.core.transfer import uploaded
 from fl_experiments.errors import InputError
 
-Uploads = dict[str, Tensor]
 
+class Reducer(ABC):
+    """A rule for combining uploads. Unless it overrides `start`, it holds them all until the round ends."""
 
-class Reduction(ABC):
-    """A reducer's work on one round. Weights come as logarithms, so that a softmax can stream without overflow."""
+    weighted = False
+    """Whether it honours the clients' weights. A robust rule does not, since a client could lie about its weight."""
 
-    def __init__(self) -> None:
-        self.held: dict[str, Any] = {}
-        self.log_totals: dict[str, float] = {}
-        """The logarithm of the weight that each message's name has got so far."""
+    def check(self, cohort: int, buckets: int | None = None) -> None:  # noqa: B027
+        """Refuse a cohort that is too small. With bucketing, `reduce` will get only `buckets` rows.
 
-    def add(self, messages: Sequence[Message]) -> None:
-        """Take a block's messages. A client with the log weight -inf does not count."""
-        for message in messages:
-            if message.log_weights.max() > -math.inf:
-                before = self.log_totals.get(message.name, -math.inf)
-                total = float(np.logaddexp.reduce(message.log_weights, initial=before))
-                self.held[message.name] = self._with(self.held.get(message.name), message, before, total)
-                self.log_totals[message.name] = total
+        A single round may still bring fewer uploads than planned, so `reduce` must work with any number from 1.
+        """
+
+    def start(self) -> Reduction:
+        """An empty reduction, for one round."""
+        return Collection(self.reduce)
 
     @abstractmethod
-    def _with(self, held: Any, message: Message, log_before: float, log_total: float) -> Any:
-        """What to hold once the message is added. It must not change `held`, to which a checkpoint may refer."""
-
-    @abstractmethod
-    def result(self) -> Uploads:
-        """By the messages' names. What nobody sent is absent."""
-
-
-class RunningMean(Reduction):
-    """A weighted mean that holds one vector for each upload, however large the cohort."""
-
-    def _with(self, held: Tensor | None, message: Message, log_before: float, log_total: float) -> Tensor:
-        part = message.values.weighted_sum(torch.from_numpy(np.exp(message.log_weights - log_total)))
-        return part if held is None else part.add_(held, alpha=math.exp(log_before - log_total))
-
-    def result(self) -> Uploads:
-        return self.held
-
-    def join_ranks(self, device: torch.device) -> None:
-        """Become the mean of all ranks' clients. A rank sends one vector for each upload, however many it has had."""
-        log_totals: dict[str, float] = {}
-        forms = {}
-        for theirs in from_all(
-            [(name, self.log_totals[name], each.shape, each.dtype) for name, each in self.held.items()]
-        ):
-            for name, log_total, shape, dtype in theirs:
-                log_totals[name] = float(np.logaddexp(log_totals.get(name, -math.inf), log_total))
-                forms[name] = shape, dtype
-        parts = [
-            self.held[name] * math.exp(self.log_totals[name] - log_totals[name])
-            if name in self.held
-            else torch.zeros(shape, dtype=dtype, device=device)
-            for name, (shape, dtype) in forms.items()
-        ]
-        self.held, self.log_totals = dict(zip(forms, summed(parts), strict=True)), log_totals
-
-
-class Reducer(Protocol):
-    """An option of the config's `aggregator` group. `check` refuses a cohort's size that does not suit it."""
-
-    @property
-    def weighted(self) -> bool: ...
-
-    def check(self, cohort: int) -> None: ...
-
-    def start(self) -> Reduction: ...
+    def reduce(self, uploads: Uploads) -> Vectors:
+        """One vector for each upload, with an equal say for each row."""
 
 
 @dataclass(frozen=True)
-class Mean:
-    """The weighted mean."""
+class Mean(Reducer):
+    """The weighted mean. It streams, unless a mixing rule comes before it."""
 
     weighted = True
-
-    def check(self, cohort: int) -> None:
-        pass
 
     def start(self) -> Reduction:
         return RunningMean()
 
-
-@dataclass(frozen=True)
-class Median:
-    """The coordinate-wise median (Yin et al., 2018). Robust reducers ignore weights, which a client could lie about."""
-
-    weighted = False
-
-    def check(self, cohort: int) -> None:
-        pass
-
-    def start(self) -> Reduction:
-        return _Collected(self)
-
-    def trimmed(self, clients: int) -> int:
-        return (clients - 1) // 2
-
-    def reduce(self, uploads: Uploads) -> Uploads:
-        """From uploads of clients × coordinates, which the same clients sent, to one vector each."""
-        clients = len(next(iter(uploads.values())))
-        kept = slice(self.trimmed(clients), clients - self.trimmed(clients))
-        return {name: values.sort(0).values[kept].mean(0) for name, values in uploads.items()}
+    def reduce(self, uploads: Uploads) -> Vectors:
+        return {name: rows.mean(0) for name, rows in uploads.items()}
 
 
 @dataclass(frozen=True)
-class TrimmedMean(Median):
+class Median(Reducer):
+    """The coordinate-wise median (Yin et al., 2018)."""
+
+    def reduce(self, uploads: Uploads) -> Vectors:
+        return {name: _median(rows) for name, rows in uploads.items()}
+
+
+@dataclass(frozen=True)
+class TrimmedMean(Reducer):
     """The mean of each coordinate without its largest and smallest `fraction` (Yin et al., 2018)."""
 
     fraction: float = 0.2
 
-    def check(self, cohort: int) -> None:
-        if self.fraction and not self.trimmed(cohort):
+    def trimmed(self, clients: int) -> int:
+        return int(self.fraction * clients + 1e-9)
+
+    def check(self, cohort: int, buckets: int | None = None) -> None:
+        if self.fraction and not min(self.trimmed(cohort), ((buckets or cohort) - 1) // 2):
             raise InputError(
-                f"aggregator.fraction={self.fraction} trims none of {cohort} clients. Raise it, or the cohort."
+                f"aggregator.fraction={self.fraction} trims none of {_in_words(cohort, buckets)}. "
+                "Raise it, or the cohort."
             )
 
-    def trimmed(self, clients: int) -> int:
-        return min(int(self.fraction * clients + 1e-9), (clients - 1) // 2)
+    def reduce(self, uploads: Uploads) -> Vectors:
+        return {name: _trimmed_mean(rows, self.trimmed(uploads.clients)) for name, rows in uploads.items()}
 
 
 @dataclass(frozen=True)
-class Krum(Median):
-    """The mean of the clients whose updates lie closest to their neighbours' (multi-Krum, Blanchard et al., 2017)."""
+class Krum(Reducer):
+    """The mean of the updates that lie closest to their neighbours (multi-Krum, Blanchard et al., 2017)."""
 
     fraction: float = 0.2
     keep: int | None = None
 
-    def faulty(self, clients: int) -> int:
-        return math.ceil(self.fraction * clients - 1e-9)
+    def check(self, cohort: int, buckets: int | None = None) -> None:
+        needed = max(2 * assumed_faulty(self.fraction, cohort) + 3, self.keep or 0)
+        _require("Krum", needed, cohort, buckets, "aggregator.fraction or aggregator.keep")
 
-    def check(self, cohort: int) -> None:
-        if cohort < 2 * self.faulty(cohort) + 3 or (self.keep or 0) > cohort:
-            raise InputError(
-                f"Krum needs at least {max(2 * self.faulty(cohort) + 3, self.keep or 0)} clients in a round, but there "
-                f"are {cohort}. Raise clients_per_round, or lower aggregator.fraction or aggregator.keep."
-            )
-
-    def reduce(self, uploads: Uploads) -> Uploads:
-        clients = len(updates := next(iter(uploads.values())))  # the first upload chooses for the others
-        distances = torch.cdist(updates, updates, compute_mode="donot_use_mm_for_euclid_dist").square()
-        neighbours = max(clients - self.faulty(clients) - 2, 1)
-        scores = distances.sort(1).values[:, 1 : neighbours + 1].sum(1)
-        chosen = scores.argsort(stable=True)[: self.keep or max(clients - self.faulty(clients), 1)]
-        return {name: values[chosen].mean(0) for name, values in uploads.items()}
+    def reduce(self, uploads: Uploads) -> Vectors:
+        faulty = assumed_faulty(self.fraction, uploads.clients)
+        scores = _krum_scores(squared_distances(uploads.leading), faulty)
+        honest = max(len(scores) - faulty, 1)
+        # A round with fewer uploads than `keep` would else take them all, the faulty ones too.
+        keep = self.keep if self.keep and self.keep <= len(scores) else honest
+        chosen = scores.argsort(stable=True)[:keep]
+        return {name: rows[chosen].mean(0) for name, rows in uploads.items()}
 
 
-class _Collected(Reduction):
-    def __init__(self, reducer: Median) -> None:
-        super().__init__()
-        self.reducer = reducer
+@dataclass(frozen=True)
+class Bulyan(Reducer):
+    """Krum chooses n - 2f updates, one by one. Each coordinate is the mean of their n - 4f values nearest its median.
 
-    def _with(self, held: list[Tensor] | None, message: Message, log_before: float, log_total: float) -> list[Tensor]:
-        rows = message.values.dense().unbind()
-        return [
-            *(held or ()),
-            *(row for row, weight in zip(rows, message.log_weights, strict=True) if weight > -math.inf),
-        ]
+    From El Mhamdi et al., 2018. A round with fewer than the 4f + 3 uploads that this needs takes their median.
+    """
 
-    def result(self) -> Uploads:
-        together: dict[tuple[str, int], Uploads] = {}
-        for name, rows in self.held.items():
-            together.setdefault((name.partition("[")[2], len(rows)), {})[name] = torch.stack(
-                rows
-            )  # a slot's name ends in [N]
-        return {name: vector for uploads in together.values() for name, vector in self.reducer.reduce(uploads).items()}
+    fraction: float = 0.1
+
+    def check(self, cohort: int, buckets: int | None = None) -> None:
+        _require("Bulyan", 4 * assumed_faulty(self.fraction, cohort) + 3, cohort, buckets, "aggregator.fraction")
+
+    def reduce(self, uploads: Uploads) -> Vectors:
+        count, faulty = len(uploads.leading), assumed_faulty(self.fraction, uploads.clients)
+        if count < 4 * faulty + 3:
+            return Median().reduce(uploads)
+        distances, left, winners = squared_distances(uploads.leading).cpu(), list(range(count)), []
+        while len(left) > 2 * faulty:
+            winners.append(left.pop(int(_krum_scores(distances[left][:, left], faulty).argmin())))
+        chosen = uploaded(np.array(winners), uploads.leading.device)
+        return {name: _mean_around_median(rows[chosen], count - 4 * faulty) for name, rows in uploads.items()}
+
+
+@dataclass(frozen=True)
+class GeometricMedian(Reducer):
+    """The point with the least sum of distances to the updates, by Weiszfeld's steps from 0 (Pillutla et al., 2022)."""
+
+    iterations: int = 8
+    smoothing: float = 1e-6
+
+    def reduce(self, uploads: Uploads) -> Vectors:
+        rows, safe = uploads.leading, SafeRows(uploads.leading)
+        point = torch.zeros_like(rows[0])
+        for _ in range(self.iterations):
+            weights = 1 / distances_to(point, rows).clamp(min=self.smoothing)
+            point = safe.weighted_sum(weights / weights.sum())
+        return _with_the_others(point, uploads, weights)
+
+
+@dataclass(frozen=True)
+class CenteredClip(Reducer):
+    """Moves the last round's result by the mean of the updates' clipped differences from it (Karimireddy et al., 2021).
+
+    Without a `radius`, each step clips to the median of those differences' lengths, which suits updates of any size.
+    """
+
+    radius: float | None = None
+    iterations: int = 3
+
+    def reduce(self, uploads: Uploads) -> Vectors:
+        name, rows, safe = next(iter(uploads)), uploads.leading, SafeRows(uploads.leading)
+        centre = uploads.state.memory.get(name, torch.zeros_like(rows[0]))
+        for _ in range(self.iterations):
+            distances = distances_to(centre, rows)
+            radius = _median(distances) if self.radius is None else self.radius
+            factors = torch.where(distances > radius, radius / distances, 1)
+            centre = centre * (1 - factors.mean()) + safe.weighted_sum(factors / len(rows))
+        uploads.state.memory[name] = centre.clone()  # an algorithm's `combine` gets the original
+        return _with_the_others(centre, uploads, factors)
+
+
+def assumed_faulty(fraction: float, clients: int) -> int:
+    """How many of these clients a rule is to withstand."""
+    return math.ceil(fraction * clients - 1e-9)
+
+
+def _require(rule: str, needed: int, cohort: int, buckets: int | None, keys: str) -> None:
+    if (buckets or cohort) < needed:
+        raise InputError(
+            f"{rule} needs at least {needed} {'buckets' if buckets else 'clients'} in a round, but there are "
+            f"{_in_words(cohort, buckets)}. Raise clients_per_round, or lower {'mixing.size, ' * bool(buckets)}{keys}."
+        )
+
+
+def _in_words(cohort: int, buckets: int | None) -> str:
+    return f"{cohort} clients" + (f" in {buckets} buckets" if buckets else "")
+
+
+def _trimmed_mean(rows: Tensor, trimmed: int) -> Tensor:
+    """At least the median is left. NaN counts as the largest value."""
+    trimmed = min(trimmed, (len(rows) - 1) // 2)
+    return rows.sort(0).values[trimmed : len(rows) - trimmed].mean(0)
+
+
+def _median(rows: Tensor) -> Tensor:
+    return _trimmed_mean(rows, len(rows))
+
+
+def _mean_around_median(rows: Tensor, count: int) -> Tensor:
+    nearest = (rows - _median(rows)).abs().argsort(dim=0, stable=True)[:count]
+    return rows.gather(0, nearest).mean(0)
+
+
+def _krum_scores(distances: Tensor, faulty: int) -> Tensor:
+    """Each row's sum of squared distances to its n - f - 2 nearest others, or at least to the nearest."""
+    neighbours = max(len(distances) - faulty - 2, 1)
+    return distances.sort(1).values[:, 1 : neighbours + 1].sum(1)
+
+
+def _with_the_others(leading: Tensor, uploads: Uploads, weights: Tensor) -> Vectors:
+    """The leading upload's result, and the other uploads' weighted means. So a running variance stays positive."""
+    first, *others = uploads
+    return {first: leading} | {name: SafeRows(uploads[name]).weighted_sum(weights / weights.sum()) for name in others}

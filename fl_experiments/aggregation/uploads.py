@@ -1,6 +1,7 @@
 """What clients send: how an algorithm declares it, and the form in which it passes through the pipeline."""
 
 import math
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -79,21 +80,36 @@ class Message:
     """The lengths of the tensors in that vector."""
     log_weights: np.ndarray
     late: np.ndarray
+    """Whether a client's value reaches the server only in the next round."""
 
     @property
     def name(self) -> str:
         return message_name(self.upload, self.slot)
 
     def counting(self, counted: np.ndarray) -> "Message":
-        """With no weight for the other clients."""
+        """The same message, in which only the clients of this mask keep their weight."""
         return replace(self, log_weights=np.where(counted, self.log_weights, -np.inf))
 
     def with_values(self, values: Tensor) -> "Message":
         return replace(self, values=DenseUpdates(values))
 
+    def sent_by(self, positions: np.ndarray) -> "Message":
+        """The part of it that the clients at these ascending positions send."""
+        if len(positions) == len(self.clients):
+            return self
+        values = self.values.dense()
+        arrays = {name: getattr(self, name)[positions] for name in ("clients", "keys", "log_weights", "late")}
+        return replace(self, values=DenseUpdates(values[uploaded(positions, values.device)]), **arrays)
+
 
 def message_name(upload: Upload, slot: int | None) -> str:
+    """The key of an upload, or of one of its slots, in a reduction and in a checkpoint."""
     return upload.name if slot is None else f"{upload.name}[{slot}]"
+
+
+def slot_in(name: str) -> int | None:
+    """The slot that a `message_name` was made from."""
+    return int(found[1]) if (found := re.search(r"\[(\d+)\]$", name)) else None
 
 
 class SentPart:

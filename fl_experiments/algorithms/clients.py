@@ -37,7 +37,7 @@ from fl_experiments.core.requests import (
 )
 from fl_experiments.core.transfer import uploaded
 from fl_experiments.core.values import Features, Pull
-from fl_experiments.data.federation import Federation, PartlyLabelled
+from fl_experiments.data.federation import Federation
 from fl_experiments.data.rows import Rows
 from fl_experiments.errors import InputError
 from fl_experiments.tasks.context import TrainingContext
@@ -132,7 +132,7 @@ class Clients:
         plan = self._plan(work or self.context.work, keys, unlabelled) if work or unlabelled else self.plan
         if unlabelled_ratio:
             check_mixed_batches(unlabelled_ratio, unlabelled, objective, self.federation.spec)
-            rows, further = PartlyLabelled(rows, self.federation), self.federation.unlabelled.of(self.ids)
+            rows, further = self.federation.partly_labelled(rows), self.federation.unlabelled.of(self.ids)
             plan = with_further_rows(plan, further, randomness.mix(keys, 1), unlabelled_ratio)
         work = work or self.context.work
         if batches_per_step != 1:

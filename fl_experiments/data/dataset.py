@@ -1,7 +1,8 @@
 """What a data source returns."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -9,6 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from fl_experiments.data.rows import Rows
+from fl_experiments.errors import InputError
 
 Target = Literal["class", "multilabel", "regression", "tokens"]
 LEFT_OUT = -1
@@ -74,6 +76,8 @@ class Dataset:
         is_val: The same for its own validation rows. With them, no training rows are held out for validation.
         unknown_client: (size,) booleans that mark the rows which name a client that training lacks. They are not
             dealt out, and count only in the pooled scores. None if there are none.
+        test_sets: Further test rows by name, encoded already. `size` does not count them. The global model is scored
+            on each as `test/NAME/accuracy` and so on. Nothing is trained on them, or selected by them.
     """
 
     size: int
@@ -85,6 +89,15 @@ class Dataset:
     is_test: np.ndarray | None = None
     is_val: np.ndarray | None = None
     unknown_client: np.ndarray | None = None
+    test_sets: Mapping[str, Rows] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        for name in self.test_sets:
+            if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]*", name) or name in ("personal", "finetuned"):
+                raise InputError(
+                    f"A test set cannot be named {name!r}, since the name goes into those of its metrics. Use letters, "
+                    "digits and _ . -, and neither 'personal' nor 'finetuned'."
+                )
 
     @classmethod
     def of(cls, rows: Rows, spec: Spec, fingerprint: str, **per_row: Any) -> "Dataset":

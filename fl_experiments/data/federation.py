@@ -1,64 +1,44 @@
 """A dataset split among clients, and within each client into training, validation and test rows."""
 
 import logging
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 
 from fl_experiments.core import randomness
 from fl_experiments.core.groups import Groups
-from fl_experiments.core.transfer import uploaded
 from fl_experiments.data.dataset import LEFT_OUT, Dataset, Spec, fingerprint
 from fl_experiments.data.files.limits import check_limit
 from fl_experiments.data.partitions import Auto, Natural, Partition
 from fl_experiments.data.repeats import warn_of_repeats
 from fl_experiments.data.roles import Role, Splitting, deal_held_rows, held_out_clients, share_of_each
-from fl_experiments.data.rows import Batch, Rows
+from fl_experiments.data.rows import Rows
 from fl_experiments.data.split_files import FromFile
+from fl_experiments.data.unlabelled import PartlyLabelled, Unlabelled
 from fl_experiments.errors import InputError
 
 log = logging.getLogger(__name__)
 
 DEFAULT_TEST_FRACTION = 0.2
-HIDDEN_LABEL = "hidden_label"
-NO_LABEL = -100
-"""The `y` of an unlabelled row among labelled ones. It is no class, and torch's losses ignore it by default."""
 
 
-class Unlabelled(Rows):
-    """The same rows with `y` renamed to `HIDDEN_LABEL`, so that no loss reads it but diagnostics can."""
+@dataclass(frozen=True, eq=False)
+class ScoredSet:
+    """Held-out rows that are scored together.
 
-    def __init__(self, rows: Rows) -> None:
-        self.rows, self.lazy, self.lengths = rows, rows.lazy, rows.lengths
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def take(self, index: np.ndarray) -> Batch:
-        return {HIDDEN_LABEL if name == "y" else name: column for name, column in self.rows.take(index).items()}
-
-
-class PartlyLabelled(Rows):
-    """Labelled and unlabelled rows together. The column `unlabelled` marks the latter, and their `y` is `NO_LABEL`.
-
-    `rows` are those of the federation, or a view in which faulty clients have flipped their labels. `HIDDEN_LABEL` is
-    the true label either way.
+    Attributes:
+        rows: The store that the row numbers point into.
+        by_client: Each client's row numbers. None if the store is not the federation's, so that no client has any.
+        without_client: The other row numbers. They count only in the pooled scores.
+        accuracy_as: Makes the accuracy the set's only metric, under this name.
     """
 
-    def __init__(self, rows: Rows, federation: "Federation") -> None:
-        self.rows, self.lazy, self.lengths = rows, rows.lazy, rows.lengths
-        self.true_rows, self.role = federation.rows, federation.role
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def take(self, index: np.ndarray) -> Batch:
-        batch = self.rows.take(index)
-        true = (batch if self.rows is self.true_rows else self.true_rows.take(index))["y"]
-        unlabelled = uploaded(self.role[index] == Role.UNLABELLED, true.device)
-        return batch | {"y": batch["y"].masked_fill(unlabelled, NO_LABEL), "unlabelled": unlabelled, HIDDEN_LABEL: true}
+    rows: Rows
+    by_client: Groups | None
+    without_client: np.ndarray
+    accuracy_as: str | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,6 +56,8 @@ class Federation:
         train: Each client's labelled training rows. `unlabelled`, `val`, `test` and `holdout` hold the other roles.
             A validation or test row of no client is in none of them; `without_client` gives those.
         fingerprint: The hashes of the content and of the split, joined by a hyphen.
+        test_sets: The data's further test rows, by name.
+        shift: Each client's level of the config's `shift`, such as its angle. None without a shift.
     """
 
     rows: Rows
@@ -91,6 +73,8 @@ class Federation:
     test: Groups
     holdout: Groups
     fingerprint: str
+    test_sets: Mapping[str, Rows] = field(default_factory=dict)
+    shift: np.ndarray | None = None
 
     @cached_property
     def trainable(self) -> np.ndarray:
@@ -101,9 +85,28 @@ class Federation:
         """The rows of a role, such as "test", that belong to no client. They count only in the pooled scores."""
         return np.flatnonzero((self.role == Role[role.upper()]) & (self.client < 0))
 
+    def scored_sets(self) -> dict[str, ScoredSet]:
+        """The held-out rows, under the prefixes of their metrics. Some sets may be empty."""
+        roles = {"val": self.val, "test": self.test, "holdout": self.holdout}
+        sets = {role: ScoredSet(self.rows, groups, self.without_client(role)) for role, groups in roles.items()}
+        named = self.test_sets.items()
+        return sets | {f"test/{name}": ScoredSet(rows, None, np.arange(len(rows))) for name, rows in named}
+
+    def labels(self, index: np.ndarray) -> np.ndarray:
+        """The classes of these rows, for data with one class each. The rows are read only if the source gave none."""
+        if self.classes is not None:
+            return self.classes[index]
+        parts = (index[start : start + 1024] for start in range(0, len(index), 1024))
+        return np.concatenate([index[:0], *(self.rows.take(part)["y"].cpu().numpy() for part in parts)])
+
     @cached_property
     def without_labels(self) -> Rows:
+        """The rows with their labels hidden."""
         return Unlabelled(self.rows)
+
+    def partly_labelled(self, rows: Rows) -> Rows:
+        """The federation's rows, or a view of them, with the labels of the unlabelled ones hidden."""
+        return PartlyLabelled(rows, self.rows, self.role)
 
     @cached_property
     def channel_means(self) -> tuple[float, ...]:
@@ -189,9 +192,21 @@ def federate(
         Groups.by_client((role == each) & (client >= 0), client, len(names))
         for each in (Role.TRAIN, Role.UNLABELLED, Role.VAL, Role.TEST, Role.HOLDOUT)
     )
-    natural, mark = names is dataset.client_names, f"{dataset.fingerprint}-{fingerprint(client, role)}"
     return Federation(
-        rows, spec, names, natural, client, role, dataset.classes, train, unlabelled, val, test, holdout, mark
+        rows=rows,
+        spec=spec,
+        names=names,
+        natural=names is dataset.client_names,
+        client=client,
+        role=role,
+        classes=dataset.classes,
+        train=train,
+        unlabelled=unlabelled,
+        val=val,
+        test=test,
+        holdout=holdout,
+        fingerprint=f"{dataset.fingerprint}-{fingerprint(client, role)}",
+        test_sets=dataset.test_sets,
     )
 
 

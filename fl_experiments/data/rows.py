@@ -28,6 +28,21 @@ class Rows(ABC):
         """The rows of a non-empty int64 index, in its order. It may repeat rows."""
 
 
+class RowsView(Rows):
+    """The rows of another store under the same numbers, which a subclass changes as they are taken."""
+
+    def __init__(self, rows: Rows) -> None:
+        self.rows, self.lazy, self.lengths = rows, rows.lazy, rows.lengths
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+
+def per_row(values: np.ndarray, column: Tensor) -> Tensor:
+    """One value for each row of a batch's column, on its device and in a shape that broadcasts against it."""
+    return uploaded(values, column.device).view(-1, *[1] * (column.dim() - 1))
+
+
 class TensorRows(Rows):
     """Rows of one shape, held in memory."""
 

@@ -1,7 +1,7 @@
 """A dataset from arrays that are already in memory."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,7 @@ def from_tensors(
     test: tuple[Any, ...] | None = None,
     task: str | None = None,
     mirror: bool = False,
+    test_sets: Mapping[str, tuple[Any, Any]] | None = None,
 ) -> Dataset:
     """Make a dataset from tensors, NumPy arrays or lists that have one entry for each row. Nothing is scaled.
 
@@ -37,6 +38,7 @@ def from_tensors(
         test: Test rows, as `(x, y)` or `(x, y, client)`. Without them, `data.test_fraction` of the rows is held out.
         task: `"class"`, `"multilabel"` or `"regression"`, to override what `y` implies.
         mirror: Whether an image keeps its label when flipped left to right.
+        test_sets: Further test rows, as `{name: (x, y)}`. Each set is scored as `test/NAME/accuracy` and so on.
 
     Returns:
         The training rows followed by any test rows, for `run(data=...)` or for a data source to return.
@@ -52,6 +54,12 @@ def from_tensors(
         (4, ('a', 'b'), [0, 1, 1, 0])
     """
     given = {"the training data": (x, y, client)} | ({} if test is None else {"the test data": (*test, None)[:3]})
+    parts_to_split, test_sets = len(given), test_sets or {}
+    if not isinstance(test_sets, Mapping) or any(
+        not isinstance(each, tuple | list) or len(each) != 2 for each in test_sets.values()
+    ):
+        raise InputError("test_sets must be a dict that holds a pair (x, y) under each name.")
+    given |= {f"the test set {name!r}": (*pair, None) for name, pair in test_sets.items()}
     places = list(given)
     xs, ys, clients = ([_as_array(part) for part in column] for column in zip(*given.values(), strict=True))
     for place, *arrays in zip(places, xs, ys, clients, strict=True):
@@ -60,11 +68,16 @@ def from_tensors(
     inputs = np.concatenate([finite_floats(part, place) for part, place in zip(xs, places, strict=True)])
     inputs = inputs[:, None] if inputs.ndim == 1 else inputs
     labels, label_spec = read_targets(ys, places, LabelKeys(task=task), origin="tensor")
-    per_row = membership([len(part) for part in xs], clients, places[0])
-    rows = TensorRows({"x": torch.from_numpy(inputs), "y": torch.from_numpy(labels)})
+    sizes = [len(part) for part in xs]
+    per_row = membership(sizes[:parts_to_split], clients[:parts_to_split], places[0])
+    sizes = [sum(sizes[:parts_to_split]), *sizes[parts_to_split:]]
+    columns = zip(torch.from_numpy(inputs).split(sizes), torch.from_numpy(labels).split(sizes), strict=True)
+    rows, *further = (TensorRows({"x": x, "y": y}) for x, y in columns)
+    named = dict(zip(test_sets, further, strict=True))
     spec = Spec(shape=inputs.shape[1:], mirror=mirror, encoding={"source": "arrays"}, **label_spec)
-    classes = labels if spec.target == "class" else None
-    return Dataset.of(rows, spec, fingerprint(inputs, labels, *content_of(per_row)), classes=classes, **per_row)
+    classes = labels[: len(rows)] if spec.target == "class" else None
+    content = fingerprint(inputs, labels, *content_of(per_row), *(f"{name} {len(named[name])}" for name in named))
+    return Dataset.of(rows, spec, content, classes=classes, test_sets=named, **per_row)
 
 
 def _as_array(values: Any) -> Any:

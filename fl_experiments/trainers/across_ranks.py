@@ -11,7 +11,7 @@ import numpy as np
 
 from fl_experiments.aggregation.client_state import ClientState
 from fl_experiments.aggregation.pipeline import Pipeline
-from fl_experiments.aggregation.reducers import RunningMean
+from fl_experiments.aggregation.reductions import RunningMean
 from fl_experiments.aggregation.stages import Traffic
 from fl_experiments.aggregation.uploads import Upload
 from fl_experiments.core.ranks import from_all, is_connected, on_each, rank, ranks
@@ -58,8 +58,8 @@ def on_all_ranks(
     train_and_aggregate: Callable[[RankPart], RoundTally], pipeline: Pipeline, state: ClientState, paths: list[str]
 ) -> RoundTally:
     """Let each rank do its part, and leave the whole cohort's outcome in the pipeline, the state and the paths."""
-    if not (is_connected() and isinstance(pipeline.reduction, RunningMean) and isinstance(pipeline.late, RunningMean)):
-        # Any other reducer needs every upload. So each rank goes through the whole cohort, and the engine divides.
+    if not (is_connected() and pipeline.is_divisible):
+        # The pipeline needs every upload. So each rank goes through the whole cohort, and the engine divides.
         return train_and_aggregate(RankPart())
     part, device = RankPart(rank(), ranks()), pipeline.declared.weights.kept.device
     if part.rank:  # the last round's late uploads count once, on rank 0
@@ -79,6 +79,7 @@ def on_all_ranks(
         pipeline.declared.uploads |= each.uploads if each.traffic.clients else {}
     paths[:] = dict.fromkeys(path for each in reports for path in each.paths)
 
+    assert isinstance(pipeline.reduction, RunningMean) and isinstance(pipeline.late, RunningMean)
     pipeline.reduction.join_ranks(device)
     if any(each.has_late for each in reports):
         pipeline.late.join_ranks(device)

@@ -60,9 +60,18 @@ class Federated(Trainer):
         settings.token_privacy.bind(context, federation)
 
         faulty = settings.faults.choose(federation, setup.seed)
-        self.training_rows = settings.faults.training_rows(federation, faulty)
+        self.training_rows, attack_sets = settings.faults.poison(federation, faulty, setup.seed, context.task.crop)
+        self.evaluator.add(attack_sets)
         stages = stages_for(settings.faults, faulty, settings.compression, privacy, self.client_state, setup.seed)
-        self.pipeline = Pipeline(declared, stages, settings.reducer, settings.compression, privacy, setup.seed)
+        self.pipeline = Pipeline(
+            declared,
+            stages,
+            settings.reducer,
+            settings.compression,
+            privacy,
+            setup.seed,
+            settings.faults.collusion(faulty),
+        )
         self.population_weight = self._weights(federation.trainable, None).sum()
         held, replay = np.flatnonzero(federation.role == Role.SERVER), settings.replay
         self.replay = replay and Pooled(ModuleLearner(context), federation.rows, held, replay, setup.horizon)
@@ -194,9 +203,7 @@ class Federated(Trainer):
     def apply(self, round: int, tally: RoundTally) -> Metrics:
         """Stage 4: the server's step. Only now does what the clients have stored take effect."""
         central, pipeline = self.settings.central_privacy, self.pipeline
-        anything = (
-            central or pipeline.reduction.log_totals or (pipeline.traffic.clients and not self.server.weights.sizes)
-        )
+        anything = central or pipeline.has_uploads or (pipeline.traffic.clients and not self.server.weights.sizes)
         means = pipeline.finish(self.selector.size, self.model.weights) if anything else None
         participation = (self.selector.size if central else tally.weight) / self.population_weight
         metrics = self.server.apply(round, means, participation, tally.votes)

@@ -95,12 +95,12 @@ class RoundSettings:
             ),
             (
                 robust and (traits.tracks_population or traits.own_weights),
-                f"{name} relies on a weighted mean, which {reducer} is not. Use aggregator=mean{fix}.",
+                f"{name} relies on a weighted mean, which {reducer} is not. Use aggregator=mean with mixing=none{fix}.",
             ),
             (
                 traits.exact_updates and (private or robust or self.compression.lossy),
                 f"{name}'s step needs the exact mean of the clients' updates. "
-                "Use privacy=none, aggregator=mean and compression=none.",
+                "Use privacy=none, aggregator=mean, mixing=none and compression=none.",
             ),
             (
                 traits.own_server_step and self._changes_the_servers_step(),
@@ -115,7 +115,8 @@ class RoundSettings:
             (private and uneven, f"weighting={self.weighting} voids the privacy guarantee. Remove it."),
             (
                 self.central_privacy and robust,
-                f"Central privacy bounds a sum, so {reducer} voids it. Use aggregator=mean or privacy=local.",
+                f"Central privacy bounds a sum, so {reducer} voids it. "
+                "Use aggregator=mean with mixing=none, or privacy=local.",
             ),
             (
                 self.central_privacy and self.sampler not in (cohort.uniform, cohort.poisson),
@@ -157,6 +158,7 @@ class RoundSettings:
             if holds:
                 raise InputError(message)
         self.reducer.check(self.buffer or size)
+        self.faults.check(self.buffer or size, self.central_privacy)
 
     def _conflicts_of_time(self, selector: cohort.Selector, fleet: Fleet | None) -> list[tuple[object, str]]:
         """Of simulated time and asynchronous training with the other settings."""
@@ -181,7 +183,7 @@ class RoundSettings:
             (
                 self.buffer == 1 and (not self.reducer.weighted or self.weighting not in (None, "uniform")),
                 f"Here {name} applies each upload alone, so there is nothing to weigh or compare. Use aggregator=mean "
-                "without weighting, or algo=fedbuff with a larger algo.buffer.",
+                "without weighting or mixing, or algo=fedbuff with a larger algo.buffer.",
             ),
             (
                 self.buffer and (self.algorithm.traits.own_weights or self.algorithm.traits.tracks_population),

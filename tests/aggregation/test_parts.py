@@ -7,6 +7,7 @@ import torch
 from fl_experiments import InputError
 from fl_experiments.aggregation.compression import Quantize, TopK
 from fl_experiments.aggregation.reducers import Krum, Mean, Median, TrimmedMean
+from fl_experiments.aggregation.reductions import ReducerState
 from fl_experiments.aggregation.uploads import Message, Upload
 from fl_experiments.core.updates import DenseUpdates
 from tests.helpers import ALL_TRAIN, COMPOSER, EXACT, NEED_LORA, clients_of, job, kept, trained, trainer
@@ -31,7 +32,7 @@ def test_reducers_by_hand_over_two_blocks(reducer, expected):
         reduction.add(
             [Message(Upload("update"), None, ids, ids, DenseUpdates(UPDATES[rows]), [2], np.log(weights), ids < 0)]
         )
-    assert reduction.result()["update"].tolist() == pytest.approx(expected)
+    assert reduction.result(ReducerState())["update"].tolist() == pytest.approx(expected)
 
 
 def test_quantization_by_hand():
@@ -115,7 +116,7 @@ def test_every_pair_trains_or_is_refused_with_a_reason(first, second, norm):
                 "hidden1_norm.num_batches_tracked"
             ].dtype == torch.int64
 
-    robust, algorithms = ("krum", "median", "trimmed_mean"), set(COMPOSER.options("algo")) - set(NEED_LORA)
+    robust, algorithms = set(COMPOSER.options("aggregator")) - {"mean"}, set(COMPOSER.options("algo")) - set(NEED_LORA)
     private = set(itertools.product(["central", "local"], COMPOSER.options(second))) if norm == "batch" else set()
     alone, weighing = {"centralized", "local"}, {"dga", "fednova", "fedlabels", "qffl"}
     expected = {

@@ -10,7 +10,6 @@ from fl_experiments.algorithms.fixmatch import FixMatchLoss
 from fl_experiments.core import randomness
 from fl_experiments.core.groups import Groups
 from fl_experiments.core.plan import PADDING, Work, plan_training, with_further_rows
-from fl_experiments.data.federation import PartlyLabelled
 from tests.helpers import ALL_TRAIN, assert_same_model, clients_of, job, trained, trainer
 
 DATA = clients_of([30, 1, 2, 1, 14, 1, 1, 1, 1])
@@ -44,7 +43,7 @@ def test_a_plan_that_would_fill_the_memory_is_refused():
 def test_only_labelled_rows_show_a_label():
     split = trainer(FIXMATCH, data=DATA).setup.federation
     index = np.array([split.train.rows[0], split.unlabelled.rows[0], split.train.rows[1]])
-    true, batch = split.classes[index].tolist(), PartlyLabelled(split.rows, split).take(index)
+    true, batch = split.classes[index].tolist(), split.partly_labelled(split.rows).take(index)
     assert batch["y"].tolist() == [true[0], -100, true[2]] and batch["hidden_label"].tolist() == true
     assert batch["unlabelled"].tolist() == [False, True, False]
 

@@ -17,6 +17,7 @@ SUPPLIED = {
     "setup",
     "context",
     "rows",
+    "reducer",
     "sample",
     "criterion",
     "model",

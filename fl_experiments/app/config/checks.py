@@ -16,7 +16,7 @@ from fl_experiments.errors import InputError, suggest
 _FEDERATED = (
     *("clients_per_round", "sampler", "weighting", "stragglers", "drop_non_finite", "faults", "replay", "trainer"),
     *("server_optimizer", "server_scheduler", "server_clip_norm"),
-    *("aggregator", "compression", "privacy", "token_privacy", "system"),
+    *("aggregator", "mixing", "compression", "privacy", "token_privacy", "system"),
 )
 GROUPS = (*dict.fromkeys(group for group, _ in schemas.OPTIONS), "trainer", "replay.optimizer", "replay.scheduler")
 """The keys that an option fills."""
@@ -62,6 +62,8 @@ def unused_keys(config: Config) -> dict[str, str]:
     for section in ("stragglers", "faults", "replay"):
         others = (f"{section}.{name}" for name in config[section] if name != "fraction")
         add(not config[section]["fraction"], f"{section}.fraction is 0", *others)
+    for kind, names in (("alie", ["z"]), ("backdoor", ["target", "patch", "poisoned"])):
+        add(config["faults"]["kind"] != kind, f"faults.kind is not {kind}", *(f"faults.{name}" for name in names))
     for optimizer, scheduler in _RATES.items():
         owns = _schema(lookup(config, scheduler)) in schemas.optimization.OWN_THE_RATE
         add(owns, f"the {scheduler} sets the rate itself", f"{optimizer}.lr")

@@ -208,7 +208,7 @@ def _round_settings(config: Config, context: TrainingContext, federation: Federa
         stragglers=Stragglers(**config["stragglers"]),
         server_optimizer=_recipe(config["server_optimizer"], "server_optimizer"),
         server_schedule=make(config["server_scheduler"], "server_scheduler"),
-        reducer=make(config["aggregator"], "aggregator"),
+        reducer=make(config["mixing"], "mixing", reducer=make(config["aggregator"], "aggregator")),
         compression=make(config["compression"], "compression"),
         privacy=make(config["privacy"], "privacy"),
         faults=Faults(**config["faults"]),

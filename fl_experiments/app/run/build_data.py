@@ -16,6 +16,7 @@ from fl_experiments.data.augment import Crop
 from fl_experiments.data.dataset import Dataset
 from fl_experiments.data.federation import Federation, Splitting, federate
 from fl_experiments.data.rows import TensorRows
+from fl_experiments.data.shifting import shifted
 from fl_experiments.data.split_files import SPLIT_CSV, SPLIT_PARQUET, split_file
 from fl_experiments.errors import InputError
 from fl_experiments.records.storage import retried, write_atomically
@@ -31,7 +32,7 @@ _split_files: WeakKeyDictionary[Federation, tuple[str, bytes]] = WeakKeyDictiona
 
 
 def forget_data() -> None:
-    """Files may change between two commands of one process."""
+    """Empty the caches, since files may change between two commands of one process."""
     _dataset.cache_clear()
     _federation.cache_clear()
 
@@ -42,7 +43,7 @@ def traits_of(config: Config) -> Traits:
 
 
 def build_federation(config: Config, device: torch.device, given: Dataset | None = None) -> Federation:
-    """Load the config's data, or take the `given` dataset, and split it among clients."""
+    """Load the config's data, or take the `given` dataset, split it among clients, and shift their rows."""
     source = {key: each for key, each in config["data"].items() if key not in SPLIT_KEYS}
     split = {key: each for key, each in config["data"].items() if key in SPLIT_KEYS}
     if isinstance(split.get("holdout_clients"), list):
@@ -53,7 +54,7 @@ def build_federation(config: Config, device: torch.device, given: Dataset | None
         splitting = replace(splitting, labelled_fraction=fraction)
     dataset = given or _dataset(json.dumps(source))
     seed = config["seed"] if config["partition"].get("seed") is None else config["partition"]["seed"]
-    return _federation(dataset, json.dumps(config["partition"]), splitting, seed, device)
+    return _federation(dataset, json.dumps([config["partition"], config["shift"]]), splitting, seed, device)
 
 
 @lru_cache(maxsize=2)
@@ -65,8 +66,11 @@ def _dataset(source: str) -> Dataset:
 
 
 @lru_cache(maxsize=16)
-def _federation(dataset: Dataset, partition: str, splitting: Splitting, seed: int, device: torch.device) -> Federation:
-    federation = federate(dataset, make(json.loads(partition), "partition"), splitting, seed)
+def _federation(dataset: Dataset, nodes: str, splitting: Splitting, seed: int, device: torch.device) -> Federation:
+    """`nodes` holds the config's partition and shift as JSON, which can be a key of the cache."""
+    partition, shift = json.loads(nodes)
+    federation = federate(dataset, make(partition, "partition"), splitting, seed)
+    federation = shifted(federation, make(shift, "shift"), seed)
     if device.type not in ("cpu", "mps") and isinstance(federation.rows, TensorRows):
         return replace(federation, rows=_on_gpu(federation.rows, device))
     return federation
@@ -94,6 +98,7 @@ def save_split(federation: Federation, folder: Path) -> None:
 
 
 def build_crop(augment: Config, federation: Federation) -> Crop | None:
+    """The augmentation that the config's `augment` keys ask for, if any."""
     if not any(augment.values()):
         return None
     shape = federation.spec.shape

@@ -188,6 +188,7 @@ class Execution:
             federation, clients = self.setup.federation, self.trainer.evaluator.clients
             columns = {
                 "train_rows": federation.train.sizes[clients],
+                **({} if federation.shift is None else {"shift": federation.shift[clients]}),
                 **self.trainer.evaluator.all_by_client(evaluation),
             }
             folder.save_clients([federation.names[client] for client in clients.tolist()], columns)

@@ -36,8 +36,11 @@ def show_clients(job: Job, destination: Destination) -> None:
     print(f"Data: {federation.describe()}")
     smallest, median, largest = np.quantile(sizes[federation.trainable], [0, 0.5, 1])
     print(f"Training rows of a client: {smallest:,.0f} to {largest:,.0f}, median {median:,.0f}\n")
-    shown = pd.concat([table.head(PRINTED_CLIENTS), table.sum().to_frame("all").T])
-    print(shown.iloc[:, : sized + PRINTED_CLASSES].to_string())
+    shown = pd.concat([table.head(PRINTED_CLIENTS), table.sum().to_frame("all").T]).iloc[:, : sized + PRINTED_CLASSES]
+    if federation.shift is not None:
+        table.insert(sized, "shift", federation.shift)
+        shown.insert(sized, "shift", [*(f"{level:.3g}" for level in federation.shift[:PRINTED_CLIENTS].tolist()), ""])
+    print(shown.to_string())
     destination.require_unused()
     if not destination.chosen:
         destination = replace(destination, path=destination.path.with_name(f"{destination.path.name}_preview"))

@@ -16,7 +16,7 @@ def log_scores(execution: Execution, result: Result) -> None:
     log.info(
         "Finished %d round%s in %.1f s", result["rounds"], "s" * (result["rounds"] != 1), result["seconds"]["total"]
     )
-    main = ("accuracy", "loss", "auc", "map", "perplexity", "loss_per_query", "rmse", "r2", "epsilon")
+    main = ("accuracy", "loss", "auc", "map", "perplexity", "loss_per_query", "rmse", "r2", "epsilon", "success_rate")
     lines: dict[str, list[str]] = {}
     for name, value in result["metrics"].items():
         section, _, metric = name.rpartition("/")

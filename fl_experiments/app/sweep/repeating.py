@@ -96,7 +96,9 @@ def still_to_run(
     checkable = []
     for other in _one_for_each_source(others):
         with suppress(InputError):  # its code is not trusted, so it cannot be checked
-            require_trusted([other[1][key] for key in ("data", "partition", "algo")], trusted, own_folders, folder)
+            require_trusted(
+                [other[1][key] for key in ("data", "partition", "shift", "algo")], trusted, own_folders, folder
+            )
             checkable.append(other)
     unchecked = StoredData(folder, command, _one_for_each_source(stored), checkable)
     if not (remote and remaining):

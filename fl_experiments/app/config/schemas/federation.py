@@ -235,6 +235,56 @@ class Krum(TrimmedMean):
     keep: int | None = at_least(1)
 
 
+@option("aggregator", "bulyan", ".aggregation.reducers.Bulyan")
+class Bulyan:
+    fraction: float = where(lambda share: 0 <= share < 0.25, "at least 0 and below 0.25")
+
+
+@option("aggregator", "geometric_median", ".aggregation.reducers.GeometricMedian")
+class GeometricMedian:
+    iterations: int = between(1, 10_000)
+    smoothing: float = at_least(1e-30)
+
+
+@option("aggregator", "centered_clip", ".aggregation.reducers.CenteredClip")
+class CenteredClip:
+    radius: float | None = above(0)
+    iterations: int = between(1, 10_000)
+
+
+keyless("mixing", "none", ".aggregation.mixing.none")
+
+
+@option("mixing", "nnm", ".aggregation.mixing.NearestNeighbourMixing")
+class NearestNeighbourMixing(TrimmedMean):
+    pass
+
+
+@option("mixing", "bucketing", ".aggregation.mixing.Bucketing")
+class Bucketing:
+    size: int = at_least(1)
+
+
+keyless("shift", "none", ".data.shifts.none")
+
+
+@option("shift", "rotation", ".data.shifts.Rotation")
+class Rotation:
+    groups: int = at_least(1)
+    degrees: float | None = between(-360, 360)
+
+
+@option("shift", "noise", ".data.shifts.Noise")
+class Noise:
+    std: float = at_least(0)
+
+
+@option("shift", "label_noise", ".data.shifts.LabelNoise")
+class LabelNoise:
+    fraction: float = between(0, 1)
+    rate: float = between(0, 1)
+
+
 @option("compression", "quantize", ".aggregation.compression.Quantize")
 class Quantize:
     bits: int = between(1, 16)

@@ -73,8 +73,12 @@ class Stragglers:
 @dataclass
 class Faults:
     fraction: float = between(0, 1)
-    kind: str = one_of("sign_flip", "label_flip", "noise")
+    kind: str = one_of("sign_flip", "label_flip", "noise", "alie", "ipm", "backdoor")
     scale: float = at_least(0)
+    z: float | None = value()
+    target: int = at_least(0)
+    patch: int = at_least(1)
+    poisoned: float = between(0, 1)
 
 
 @dataclass
@@ -150,6 +154,7 @@ class Config:
     model: Any = role(KeyRole.RESOURCE, dropout=KeyRole.TUNED, alpha=KeyRole.TUNED)  # alpha is LoRA's scale
     data: Any = condition()
     partition: Any = condition()
+    shift: Any = condition()
     task: Any = condition()
     loss: Any = method()
     optimizer: Any = method()
@@ -158,6 +163,7 @@ class Config:
     server_scheduler: Any = value()
     sampler: Any = method()
     aggregator: Any = method()
+    mixing: Any = method()
     compression: Any = method(bits=KeyRole.METHOD, fraction=KeyRole.METHOD)  # tuning would pick the least compression
     privacy: Any = condition(clip=KeyRole.TUNED)  # noise is in units of clip, so clip does not change the budget
     system: Any = condition(deadline=KeyRole.METHOD, over_selection=KeyRole.METHOD)  # the server chooses these

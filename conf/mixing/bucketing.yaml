@@ -1,0 +1,3 @@
+# Before the aggregator, the uploads are averaged in random buckets (Karimireddy et al., 2022).
+defaults: [bucketing_schema]
+size: 2  # uploads in a bucket

@@ -1,0 +1,2 @@
+# The aggregator gets the uploads as they are.
+defaults: [none_schema]

@@ -1,0 +1,49 @@
+"""Distances and weighted sums of uploads, which a huge or non-finite upload cannot spoil for the others."""
+
+import math
+
+import torch
+from torch import Tensor
+
+VALUES_AT_ONCE = 1 << 22
+"""The uploads are converted to float64 in pieces of this many values, to spare memory."""
+
+
+def squared_distances(rows: Tensor) -> Tensor:
+    """The symmetric matrix of squared Euclidean distances. A row that is not finite is infinitely far from the others.
+
+    They come from one matrix product, as |a|² + |b|² - 2 a·b. That cancels where rows are long and close together,
+    so it is taken in float64, and around a typical row: the one of median length, which no minority can make huge.
+    """
+    wide = torch.float32 if rows.device.type == "mps" else torch.float64  # Apple's GPUs have no float64
+    by_length = torch.linalg.vector_norm(rows, dim=1).argsort(stable=True)  # NaN comes last
+    middle = (len(rows) - 1) // 2
+    typical = by_length[middle : middle + 1]
+    products = rows.new_zeros(len(rows), len(rows), dtype=wide)
+    for piece in rows.split(max(1, VALUES_AT_ONCE // len(rows)), dim=1):
+        centred = piece.to(wide) - _finite(piece[typical]).to(wide)
+        products.addmm_(centred, centred.T)
+    squares = products.diagonal()
+    distances = (squares[:, None] + squares) - (products + products.T)
+    return distances.nan_to_num(math.inf, math.inf, math.inf).clamp(min=0).fill_diagonal_(0)
+
+
+def distances_to(point: Tensor, rows: Tensor) -> Tensor:
+    """Each row's Euclidean distance from a point. It is infinite if the row is not finite, or its square overflows."""
+    return torch.linalg.vector_norm(rows - point, dim=1).nan_to_num(math.inf, math.inf)
+
+
+class SafeRows:
+    """A matrix for weighted sums in which a row of weight 0 plays no part, although 0 × inf is NaN."""
+
+    def __init__(self, rows: Tensor) -> None:
+        self.finite, self.spoilt = _finite(rows), ~rows.abs().amax(1).isfinite()
+
+    def weighted_sum(self, weights: Tensor) -> Tensor:
+        """`weights @ rows`, for a vector or a matrix of weights. A sum that includes a non-finite row is NaN."""
+        weights = weights.to(self.finite.dtype)
+        return weights.masked_fill(self.spoilt & (weights != 0), math.nan) @ self.finite
+
+
+def _finite(values: Tensor) -> Tensor:
+    return values.nan_to_num(0, 0, 0)
