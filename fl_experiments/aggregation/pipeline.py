@@ -48,6 +48,7 @@ class Pipeline:
     """In each round, call `begin`, then `add` for each block of clients, then `finish`.
 
     Attributes:
+        server_stages: What the server does to uploads before the reducer, such as discounting stale ones.
         traffic: What this round's clients have sent.
         reduction: Holds this round's uploads.
         late: Holds those that will arrive only in the next round.
@@ -66,6 +67,7 @@ class Pipeline:
         self.declared, self.stages, self.reducer = declared, stages, reducer
         self.compression, self.privacy, self.seed = compression, privacy, seed
         self.collusion, self.late = collusion, reducer.start()
+        self.server_stages: list[Stage] = []
         self.reducer_memory: Vectors = {}
 
     @property
@@ -96,12 +98,17 @@ class Pipeline:
             self._send(messages, trained.accumulates)
 
     def _send(self, messages: list[Message], accumulates: Mapping[str, tuple[str, float]]) -> list[Message]:
-        """Pass a block's messages through the stages to the reducer. Returns them as the server gets them."""
+        """Pass a block's messages through the stages to the reducer. Returns them as the clients sent them."""
         self.traffic.accumulates = accumulates
-        for stage in self.stages if messages else ():
+        sent = self._through(self.stages, messages)
+        arrived = self._through(self.server_stages, sent)
+        self.late.add([each.counting(each.late) for each in arrived if each.late.any()])
+        self.reduction.add([each.counting(~each.late) if each.late.any() else each for each in arrived])
+        return sent
+
+    def _through(self, stages: Sequence[Stage], messages: list[Message]) -> list[Message]:
+        for stage in stages if messages else ():
             messages = stage(messages, self.traffic)
-        self.late.add([each.counting(each.late) for each in messages if each.late.any()])
-        self.reduction.add([each.counting(~each.late) if each.late.any() else each for each in messages])
         return messages
 
     def _messages(

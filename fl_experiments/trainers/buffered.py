@@ -44,7 +44,7 @@ class Buffered(Federated):
     def __init__(self, setup: Setup, settings: RoundSettings) -> None:
         super().__init__(setup, settings)
         self.discount = Discount(self.server.weights, self.server.buffers, self.algorithm.mixes_models)
-        self.pipeline.stages = [*self.pipeline.stages, self.discount]
+        self.pipeline.server_stages.append(self.discount)
         self.queue = EventQueue(self.selector, self.algorithm.buffer, self.fleet, self._time_jobs)
         self.versions: dict[int, Version] = {}
         """By round. A version is kept as long as a job that started from it is under way."""
@@ -129,4 +129,5 @@ def _turns(jobs: Sequence[Job]) -> Iterator[list[Job]]:
     for job in jobs:
         turns.setdefault(seen[job.client], []).append(job)
         seen[job.client] += 1
-    yield from turns.values()
+    # By version, so that the uploads' order, and with it a mixing's buckets, does not depend on the block size.
+    yield from (sorted(turn, key=lambda job: job.round) for turn in turns.values())

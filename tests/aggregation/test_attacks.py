@@ -66,8 +66,15 @@ def test_without_honest_clients_the_attackers_use_their_own_updates():
     assert step == pytest.approx(-updates.mean(0))
 
 
-@pytest.mark.parametrize("more", ["algo=ifca aggregator=median mixing=bucketing", "algo=dga algo.late_probability=0.5"])
-def test_blocks_change_nothing_with_slots_or_late_uploads(more):
+@pytest.mark.parametrize(
+    "more",
+    [
+        "algo=ifca aggregator=median mixing=bucketing",
+        "algo=dga algo.late_probability=0.5",
+        "algo=fedbuff algo.buffer=7 system=lognormal aggregator=median mixing=bucketing",
+    ],
+)
+def test_blocks_change_nothing_with_slots_or_late_or_stale_uploads(more):
     overrides = f"model.hidden=[4] model.norm=batch faults.fraction=0.4 faults.kind=alie faults.z=1 {more} engine=loop"
     assert_same_model(*(trained(f"{overrides} engine.block={block}", 3, data=DATA) for block in (2, 10)))
 
@@ -160,11 +167,11 @@ def test_bad_test_sets(sets, message):
 
 def test_the_report_has_the_success_rate_and_the_named_sets(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    common = "partition=iid rounds=2 data.val_fraction=0 faults.kind=backdoor model=linear".split()
-    data = from_tensors(X, Y, test_sets=SETS)
-    runs = [fl.run(*common[:3], data=data, quiet=True), fl.run(*common, "faults.fraction=0.2", data=data, quiet=True)]
-    table = fl.load_table(runs[1].folder)
+    overrides = ["rounds=1", "data.val_fraction=0", "faults.kind=backdoor", "faults.fraction=0,0.2"]
+    swept = fl.sweep(*overrides, "hydra.launcher.processes=1", data=from_tensors(X, Y, test_sets=SETS), quiet=True)
+    table, runs = fl.load_table(swept.folder), fl.load_results(swept.folder).sort_values("faults.fraction")
     for name in ("test/backdoor/success_rate", "test/mirrored/accuracy"):
-        assert table[f"{name}_mean"].tolist() == [pytest.approx(runs[1].metrics[name])]
-    assert "test/backdoor/success_rate_mean" not in fl.load_table(runs[0].folder)
-    assert pd.read_csv(runs[1].folder / "clients.csv")["test/backdoor/success_rate"].max() <= 1
+        assert table[f"{name}_mean"].tolist() == pytest.approx(runs[name].tolist(), nan_ok=True)
+    assert table["test/backdoor/success_rate_mean"].isna().tolist() == [True, False]
+    assert "backdoor/success_rate" in (swept.folder / "table.md").read_text()
+    assert pd.read_csv(f"{runs['folder'].iloc[1]}/clients.csv")["test/backdoor/success_rate"].notna().any()

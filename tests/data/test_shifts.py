@@ -13,7 +13,7 @@ from fl_experiments.data.roles import Role, Splitting
 from fl_experiments.data.rows import RowsView, SequenceRows
 from fl_experiments.data.shifting import shifted
 from fl_experiments.data.shifts import LabelNoise, Noise, Rotation
-from tests.helpers import trained, trainer
+from tests.helpers import trainer
 
 
 def images(shape=(2, 5, 5), rows=400):

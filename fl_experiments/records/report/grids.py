@@ -34,10 +34,11 @@ class Grid(NamedTuple):
 
 def overview(table: Table, columns: Sequence[Column] | None = None) -> Grid:
     """Methods by conditions, with each cell's test score."""
-    numbers = [
-        (name(column.label) or "test", [_score(column.cells.get(row)) for row in table.rows])
-        for column in columns or table.columns
-    ]
+    numbers: list[tuple[str, Sequence[str | Entry]]] = []
+    for column in columns or table.columns:
+        cells = [column.cells.get(row) for row in table.rows]
+        numbers.append((name(column.label) or "test", [_score(cell) for cell in cells]))
+        numbers += _named_tests(cells)
     return Grid.of(_labels(table.layout.rows, table.rows), numbers)
 
 
@@ -51,6 +52,7 @@ def details(table: Table, with_scores: bool) -> Grid:
     differences = ["" if cell.difference.mean is None else number(cell.difference.mean, "+") for cell in cells]
     numbers: list[tuple[str, Sequence[str | Entry]]] = [
         ("test", [_score(cell) for cell in cells] if with_scores else []),
+        *(_named_tests(cells) if with_scores else []),
         ("difference", differences),
         (f"{CONFIDENCE:.0%} interval", intervals),
         ("p", [_p_text(cell.test.p_value) if cell.test else "" for cell in cells]),
@@ -120,6 +122,15 @@ def _labels(keys: Sequence[str], labels: Sequence[Label]) -> dict[str, list[str]
         short = [shorten(value) for value in values]
         columns[key] = short if len(set(short)) == len(set(values)) else values  # Cut values must still differ.
     return columns
+
+
+def _named_tests(cells: Sequence[Cell | None]) -> list[tuple[str, list[str]]]:
+    """A column of numbers for each score on a named test set."""
+    scores = [cell.chosen.named_tests if cell else {} for cell in cells]
+    return [
+        (metric.removeprefix("test/"), [spread_text(each[metric]) if metric in each else "" for each in scores])
+        for metric in dict.fromkeys(metric for each in scores for metric in each)
+    ]
 
 
 def _score(cell: Cell | None) -> Entry:

@@ -27,6 +27,8 @@ def table_rows(table: Table) -> list[list[Any]]:
     """The content of table.csv, headings first. What was not measured is None."""
     layout = table.layout
     rows: list[list[Any]] = [[*layout.rows, *layout.columns, *layout.tuned, *CSV_COLUMNS.split(",")]]
+    named = list(dict.fromkeys(name for cell in table.cells for name in cell.chosen.named_tests))
+    rows[0] += [f"{name}_{statistic}" for name in named for statistic in ("mean", "std")]
     for row in table.rows:
         for column in table.columns:
             if (cell := column.cells.get(row)) is None:
@@ -45,7 +47,8 @@ def table_rows(table: Table) -> list[list[Any]]:
             values += [cell.difference.seeds or None, row == table.baseline, cell.is_best, cell is column.winner]
             values.append(next(iter(chosen.inactive), None))
             timing = target_of(table, column, chosen), *cost_to_target(table, column, chosen, SECONDS)
-            rows.append([*values, *(timing if is_timed(chosen) else [None] * 4)])
+            values += timing if is_timed(chosen) else [None] * 4
+            rows.append(values + [each for name in named for each in chosen.named_tests.get(name, [None] * 2)[:2]])
     return rows
 
 

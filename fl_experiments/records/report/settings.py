@@ -1,6 +1,7 @@
 """A setting is the runs that differ in their seed alone. This file scores it over those seeds."""
 
 import math
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -131,6 +132,14 @@ class Setting:
     @property
     def test(self) -> Spread:
         return self.spread(f"test/{self.metric}", self.moment)
+
+    @cached_property
+    def named_tests(self) -> dict[str, Spread]:
+        """Its scores on any named test sets, by the metric's name, from the same round as `test`."""
+        kind = re.escape(self.metric[: self.metric.rfind("/") + 1])
+        wanted = rf"test/(?!personal/|finetuned/)[^/]+/({kind}success_rate|{re.escape(self.metric.rpartition('/')[2])})"
+        names = dict.fromkeys(name for run in self.finished for name in run.section("metrics"))
+        return {name: self.spread(name, self.moment) for name in names if re.fullmatch(wanted, name)}
 
     @property
     def merit(self) -> tuple[float, bool, float]:
