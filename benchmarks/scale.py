@@ -80,6 +80,22 @@ def cohort() -> None:
     print(f"A cohort of 10,000 against 1,000: {slower:.1f}× the time, {larger:.2f}× the peak memory")
 
 
+def asynchronous() -> None:
+    """Fails if a buffer costs more than three synchronous rounds of as many updates."""
+    common = f"{SYNTHETIC} data.clients=1000000 system=lognormal"
+    for updates, rounds in ((10, 1500), (100, 300), (1000, 60)):
+        synchronous, buffered = (
+            measure(f"{common} rounds={rounds} {each}").per_round
+            for each in (f"clients_per_round={updates}", f"algo=fedbuff clients_per_round=1000 algo.buffer={updates}")
+        )
+        print(
+            f"{updates:,} updates a round among 1,000,000 clients: {synchronous:.1f} ms if synchronous, "
+            f"{buffered:.1f} ms with 1,000 at work ({buffered / synchronous:.2f}×)"
+        )
+        if buffered > 3 * synchronous:
+            raise SystemExit("That is more than the target of 3×.")
+
+
 def rounds() -> None:
     seen = measure("rounds=2000").megabytes
     early, late = (seen[min(seen, key=lambda done: abs(done - wanted))] for wanted in (200, 1900))
@@ -136,7 +152,7 @@ def lora() -> None:
 
 if __name__ == "__main__":
     parts: dict[str, Callable[[], None]] = {
-        each.__name__: each for each in (start, sweep, population, cohort, rounds, client_state, lora)
+        each.__name__: each for each in (start, sweep, population, cohort, asynchronous, rounds, client_state, lora)
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=list(parts), default=list(parts)[:-1])
