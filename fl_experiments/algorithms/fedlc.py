@@ -1,6 +1,18 @@
 from dataclasses import dataclass
 
-from fl_experiments.algorithms import Clients, FedAvg, InputError, Loss, Objective, Pass, ServerState, Trained, Traits
+from fl_experiments.algorithms import (
+    Clients,
+    FedAvg,
+    Federation,
+    InputError,
+    Loss,
+    Objective,
+    Pass,
+    ServerState,
+    Trained,
+    TrainingContext,
+    Traits,
+)
 
 ABSENT = 1e-8
 """The count of a class that a client lacks. Its margin is then so large that training ignores the class."""
@@ -13,9 +25,11 @@ class FedLc(FedAvg):
     tau: float
     traits = Traits(class_labels=True)
 
-    def train(self, clients: Clients, server: ServerState) -> Trained:
-        if getattr(clients.context.task.criterion, "label_smoothing", 0):
+    def check(self, context: TrainingContext, federation: Federation) -> None:
+        if getattr(context.task.criterion, "label_smoothing", 0):
             raise InputError("FedLC masks absent classes, toward which smoothing pulls. Remove loss.label_smoothing.")
+
+    def train(self, clients: Clients, server: ServerState) -> Trained:
         margins = self.tau * clients.class_counts.clamp(min=ABSENT) ** -0.25
         return clients.fit(server.weights, objective=Objective(calibrated, tensors={"margins": margins}))
 

@@ -1,6 +1,7 @@
 """What every algorithm promises. A new file in conf/algo is tested here at once, and needs a transcription."""
 
 from dataclasses import replace
+from functools import cache
 from types import SimpleNamespace
 
 import numpy as np
@@ -64,6 +65,10 @@ def model(norm=nn.LayerNorm):
     return nn.Sequential(nn.Linear(4, 5), norm(5), nn.ReLU(), nn.Linear(5, 3))
 
 
+def norm_and_dropout(width):
+    return nn.Sequential(nn.BatchNorm1d(width), nn.Dropout(0.2))
+
+
 def model_for(name, norm=nn.LayerNorm):
     return LoraNet(norm) if name in NEED_LORA else model(norm)
 
@@ -122,9 +127,11 @@ def view_draws(client_key, step, rows):
 @pytest.mark.parametrize(("name", "variant"), [(name, "") for name in ALGORITHMS] + VARIANTS)
 def test_it_matches_its_equations(name, variant):
     config = overrides(name, f"{AS_TRANSCRIBED.get(name, '')} {variant}")
-    start, made = trainer(config, model_for(name), DATA), trained(config, 3, model_for(name), DATA)
+    made = trainer(config, model_for(name), DATA)
     settings = {key: value for key, value in job(config).config["algo"].items() if key != "_target_"}
-    weights, personal = getattr(transcriptions, name)(start.model.weights, draws(start), **settings)
+    weights, personal = getattr(transcriptions, name)(made.model.weights, draws(made), **settings)
+    for round in (1, 2, 3):
+        made.advance(round)
     torch.testing.assert_close(made.model.weights, weights, rtol=0, atol=1e-11)
     assert made.personal == (personal is not None)
     if personal:
@@ -138,23 +145,30 @@ def test_engines_and_block_sizes_agree(name):
         trained(f"{config} engine={engine}", 3, model_for(name, nn.BatchNorm1d), DATA)
         for engine in ("loop", "stacked", "stacked engine.block=2")
     )
+    expected = loop.evaluate(3).metrics
     for other in others:
         assert_same_model(loop, other, 1e-9)
-        assert other.evaluate(3).metrics == pytest.approx(loop.evaluate(3).metrics)
+        assert other.evaluate(3).metrics == pytest.approx(expected)
+        assert not any("one client" in path for path in other.paths)
 
 
 @pytest.mark.parametrize("name", [*ALGORITHMS, "centralized"])
 def test_it_resumes_bit_for_bit(name, tmp_path):
-    more = {"dga": "algo.late_probability=0.5", "fedlabels": NEEDS["fedlabels"], "centralized": "optimizer=adam"}
+    more = {"dga": "algo.late_probability=0.5", "fedlabels": "", "centralized": "optimizer=adam"}
     more |= {"local": "", "fedexp": "", "fedacg": "", "fedproto": "compression=top_k", "fixmatch": "algo.threshold=0.2"}
-    given = {"model": LoraNet(nn.BatchNorm1d), "data": DATA} if name in NEED_LORA else {}
-    config = f"algo={name} {more.get(name, 'server_optimizer=adam')} "
-    config += WORLD if given else "model.norm=batch model.dropout=0.2"
+    given = {"model": LoraNet(nn.BatchNorm1d) if name in NEED_LORA else model(norm_and_dropout), "data": DATA}
+    config = f"algo={name} {NEEDS.get(name, '')} {more.get(name, 'server_optimizer=adam')} eval.every=2 "
+    config += "" if name == "centralized" else "clients_per_round=3"
     whole = run(*config.split(), "rounds=4", folder=tmp_path / "whole", quiet=True, **given).folder
     parts = run(*config.split(), "rounds=2", folder=tmp_path / "parts", quiet=True, **given).folder
     run(f"resume={parts}", "rounds=4", quiet=True, **given)
     assert metrics_of(parts) == metrics_of(whole)
     assert (parts / "model.safetensors").read_bytes() == (whole / "model.safetensors").read_bytes()
+
+
+@cache
+def fedavg_with(settings):
+    return trained(f"{WORLD} {settings}", 3, model(), DATA)
 
 
 @pytest.mark.parametrize(
@@ -181,7 +195,7 @@ def test_it_resumes_bit_for_bit(name, tmp_path):
     ],
 )
 def test_it_reduces_to_fedavg(name, special, common):
-    fedavg = trained(f"{WORLD} {common} {'weighting=uniform' * (name in ('dga', 'ifca', 'qffl'))}", 3, model(), DATA)
+    fedavg = fedavg_with(common + " weighting=uniform" * (name in ("dga", "ifca", "qffl")))
     assert_same_model(trained(overrides(name, f"{special} {common}"), 3, model(), DATA), fedavg)
 
 
@@ -197,6 +211,7 @@ def other_value(key, value):
 
 @pytest.mark.parametrize("name", ALGORITHMS)
 def test_each_setting_changes_the_result(name):
+    @cache
     def outcome(more, images):
         data = clients_of([13, 9, 22], (1, 2, 2), mirror=True) if images else DATA
         made = trained(overrides(name, more), 3, nn.Sequential(nn.Flatten(), model()), data)

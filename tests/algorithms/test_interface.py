@@ -94,6 +94,38 @@ def test_single_steps_keep_their_momentum(engine, optimizer):
     torch.testing.assert_close(second.weights, clients.fit(made.model.weights * 2).weights)
 
 
+def with_own_offset(step):
+    return step.task.training_loss(step.forward() + step.tensor("offset"), step.batch)
+
+
+@ENGINES
+def test_a_variable_is_trained_as_a_parameter_would_be(engine):
+    common = f"{engine} optimizer=adam optimizer.weight_decay=0.1 local.micro_batch_size=3 loss.weight=[0,0,1]"
+    (without_bias := model())[3].bias.requires_grad_(False).zero_()
+    (with_bias := model())[3].bias.data.zero_()
+    (made, clients), (reference, others) = everyone(common, without_bias), everyone(common, with_bias)
+    found = clients.fit(made.model, objective=Objective(with_own_offset, variables={"offset": torch.zeros(1, 3)}))
+    together = torch.cat([found.weights, found.variables["offset"]], 1)
+    torch.testing.assert_close(together, others.fit(reference.model).weights)
+
+
+@ENGINES
+def test_gradients_on_one_batch_share_their_dropout_masks_and_other_batches_differ(engine):
+    def compare(step):
+        first, other, again = (step.gradient(step.weights, batch) for batch in (0, 1, 0))
+        gaps = torch.stack([(first - again).abs().sum(1), (first - other).abs().sum(1)], 1)
+        step.assign("gaps", step.tensor("gaps") + gaps)
+        return first
+
+    made, clients = everyone(engine, model(lambda _: nn.Dropout(0.3)))
+    objective = Objective(variables={"gaps": torch.zeros(1, 2)})
+    found = clients.fit(made.model, objective=objective, gradient=compare, batches_per_step=2)
+    assert not found.variables["gaps"][:, 0].any() and found.variables["gaps"][:, 1].all()
+    assert found.samples.tolist() == [2 * 2 * size for size in (13, 4, 9, 22, 6, 2)]
+    with pytest.raises(InputError, match="batch 1 of a step's 1"):
+        clients.fit(made.model, objective=objective, gradient=compare)
+
+
 def spread(features):
     return (features - features.mean(0)).square().mean()
 
@@ -346,6 +378,12 @@ def test_privacy_takes_a_constant_buffer_and_names_one_that_changes():
     [
         ("algo=fedsam", 6 * 53, 6 * 53),
         ("algo=fedlc", 6 * 53, 6 * 53),
+        ("algo=fedacg", 6 * 53, 6 * 53),
+        ("algo=fedexp", 6 * 54, 6 * 53),
+        ("algo=fedbabu", 6 * 35, 6 * 35),
+        ("algo=lg_fedavg", 6 * 18, 6 * 18),
+        ("algo=fedrod", 6 * 53, 6 * 53),
+        ("sampler=by_size clients_per_round=2", 2 * 53, 2 * 53),
         ("algo=ifca algo.clusters=3", 6 * 53, 6 * 3 * 53),
         ("algo=fedproto", (5 * 3 + 2) * 5, 6 * 3 * 5),
         ("sampler=power_of_choice sampler.candidates=5 clients_per_round=2", 2 * 53 + 5, 5 * 53),
@@ -404,9 +442,10 @@ def test_ifca_finds_two_groups_whose_labels_disagree():
     assert found["test/personal/accuracy"] > 0.9 and found["test/accuracy"] < 0.6
 
 
-@pytest.mark.parametrize("name", ["ditto", "fedper", "ifca", "fedproto"])
+@pytest.mark.parametrize("name", ["ditto", "fedper", "ifca", "fedproto", "fedrod", "fedbabu", "per_fedavg"])
 def test_a_personal_model_loads_as_the_run_scored_it(name, tmp_path):
-    folder = run(f"algo={name}", "rounds=3", "client_state.memory_mb=0", folder=tmp_path, quiet=True).folder
+    config = f"algo={name} rounds=3 eval.every=3 client_state.memory_mb=0 model.dropout=0.2 optimizer.weight_decay=0.1"
+    folder = run(*config.split(), folder=tmp_path, quiet=True).folder
     federation, scored = trainer().setup.federation, pd.read_csv(folder / "clients.csv")
     for client in (1, 7):
         batch = federation.rows.take(federation.test[client])
