@@ -17,7 +17,7 @@ from fl_experiments.app.planning import plan_run
 from fl_experiments.app.run.build import PythonParts, build
 from fl_experiments.app.sweep.grid import sweep_jobs
 from tests import api_reference, config_reference
-from tests.examples import PAGES, ROOT, blocks, commands, write_files
+from tests.examples import PAGES, ROOT, blocks, commands, prose, write_files
 from tests.helpers import COMPOSER, assert_same_model, job, trained
 
 
@@ -54,8 +54,12 @@ def test_a_docstrings_example_runs(name, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
-        assert (page.parent / target).exists(), target
+    for target, section in re.findall(r"\]\((?!http)([^)#\s]*)#?([^)\s]*)\)", prose(page)):
+        linked = page.parent / target if target else page
+        assert linked.exists(), target
+        if section:
+            headings = re.findall(r"^#+ (.*)", prose(linked), re.MULTILINE)
+            assert section in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], section
 
 
 @pytest.mark.parametrize(
