@@ -68,8 +68,22 @@ def describe(error: BaseException) -> str:
             "The device is out of memory. Resume with a lower engine.block, or start anew with local.micro_batch_size "
             f"or a lower eval.batch_size. torch says: {'. '.join(str(error).split('. ')[:3])}"
         )
-    place = place_in_own_code(error)
-    return f"{type(error).__name__}: {error}" + (f" ({place})" if place else "")
+    return with_place(f"{type(error).__name__}: {error}", place_in_own_code(error))
+
+
+def first_line(error: BaseException) -> str:
+    """The first line of an error's message, or the name of its type if it has no message."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def as_one_line(error: BaseException) -> str:
+    """An error's whole message on one line, or the name of its type if it has no message."""
+    return " ".join(str(error).split()) or type(error).__name__
+
+
+def with_place(message: str, place: str | None) -> str:
+    """The message, followed in brackets by the place in the user's code if there is one."""
+    return f"{message} ({place})" if place else message
 
 
 def is_out_of_memory(error: BaseException) -> bool:

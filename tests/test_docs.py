@@ -12,10 +12,10 @@ import pytest
 
 from fl_experiments import load_model, load_results
 from fl_experiments.app.config.composer import Composer, parse
-from fl_experiments.app.config.job import leaves
 from fl_experiments.app.planning import plan_run
 from fl_experiments.app.run.build import PythonParts, build
 from fl_experiments.app.sweep.grid import sweep_jobs
+from fl_experiments.core.nested import leaves
 from tests import api_reference, config_reference
 from tests.examples import PAGES, ROOT, blocks, commands, prose, write_files
 from tests.helpers import COMPOSER, assert_same_model, job, trained

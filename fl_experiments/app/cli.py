@@ -15,6 +15,7 @@ from fl_experiments.app.config.job import Destination
 from fl_experiments.app.planning import PlannedRun, is_multirun, plan_run, plan_sweep, resumed_folder
 from fl_experiments.app.sweep import launchers
 from fl_experiments.app.terminal import logged, show_error
+from fl_experiments.core.nested import is_within
 from fl_experiments.errors import InputError, exit_code
 
 USAGE = """Federated-learning experiments.
@@ -153,7 +154,7 @@ def _help(composer: Composer, options: argparse.Namespace) -> int:
         if options.overrides or options.config_name:
             overrides = parse(options.overrides)
             chosen = composer.base(overrides).hydra.runtime.choices["hydra/help"] != "default"
-            if chosen or any(hydra_keys.is_within(key, "hydra.help") for key in composer.hydra_keys_set(overrides)):
+            if chosen or any(is_within(key, "hydra.help") for key in composer.hydra_keys_set(overrides)):
                 return _show(composer, overrides, options)
     print(USAGE, *(f"  {group}: {', '.join(composer.options(group))}" for group in composer.groups()), sep="\n")
     return 0

@@ -11,6 +11,7 @@ from fl_experiments.app.config.hydra_keys import is_multirun, is_packed, is_sear
 from fl_experiments.app.config.job import Destination, Job
 from fl_experiments.app.config.overrides import keys_set, without_swept
 from fl_experiments.app.sweep.grid import MOST_JOBS, require_few_jobs, sweep_jobs, sweep_root, without_globs
+from fl_experiments.core.nested import is_within
 from fl_experiments.errors import InputError, no_effect
 
 __all__ = [
@@ -111,7 +112,7 @@ def plan_sweep(composer: Composer, given: Sequence[Override]) -> PlannedSweep:
     from_file, keys = parse([f"{key}={value}" for key, value in params.items()]), {e.get_key_element() for e in given}
     overrides = without_globs(composer, [*(each for each in from_file if each.get_key_element() not in keys), *given])
     for each in overrides:
-        if each.is_sweep_override() and hydra_keys.is_within(each.key_or_group, "report", "tracker"):
+        if each.is_sweep_override() and is_within(each.key_or_group, "report", "tracker"):
             raise InputError(f"{as_line(each)} cannot be swept, since it does not change a run. Give it one value.")
     root = sweep_root(composer, overrides)
     _check_sizes(root)
@@ -162,5 +163,5 @@ def _fixed_if_named(destination: Destination, jobs: Iterable[Job]) -> Destinatio
 
 def _refuse_keys(overrides: Sequence[Override], reason: str, *sections: str) -> None:
     for key in (key for override in overrides for key in keys_set(override)):
-        if hydra_keys.is_within(key, *sections):
+        if is_within(key, *sections):
             raise InputError(f"{key} has no effect, because {reason}.")

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from fl_experiments.core.envelope import Envelope
 from fl_experiments.core.transfer import packed, packed_size
-from fl_experiments.errors import Diverged, InputError, RankError, StorageError, describe
+from fl_experiments.errors import Diverged, InputError, RankError, StorageError, describe, first_line
 
 Value = TypeVar("Value")
 _CPU = torch.device("cpu")
@@ -111,7 +111,7 @@ def reaching_others() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        cause = str(error).strip().partition("\n")[0].partition(". ")[0].rpartition("] ")[2]
+        cause = first_line(error).partition(". ")[0].rpartition("] ")[2]
         raise RankError(
             f"Lost contact with another rank ({cause}). If that one failed, its own output says why. "
             "To go on from the last checkpoint, start all ranks again with resume= and the run's folder."

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from fl_experiments.data.dataset import Spec
-from fl_experiments.errors import InputError, import_extra
+from fl_experiments.errors import InputError, first_line, import_extra
 from fl_experiments.models import export
 from fl_experiments.models.loading import load_net, quiet_transformers, revision_of
 from fl_experiments.records.references import by_reference, digest
@@ -79,8 +79,7 @@ class Backbone(nn.Module):
             self.base_digests = {key: digest(tensor) for key, tensor in named if id(tensor) in from_base}
 
     def load_failure(self, error: Exception) -> InputError:
-        reason = str(error).strip().partition("\n")[0]
-        return InputError(f"model.name={self.name} does not load as {self.auto_class}: {reason}")
+        return InputError(f"model.name={self.name} does not load as {self.auto_class}: {first_line(error)}")
 
     def lora_settings(self, targets: list[str] | None) -> dict[str, Any]:
         """Which layers peft adapts, and which it trains in full."""

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fl_experiments.errors import InputError
+from fl_experiments.errors import InputError, first_line
 from fl_experiments.models.state import reachable
 
 _OTHER_WAY = "Let a config's _target_ build the model instead of passing it as model=, so that no copy is needed."
@@ -31,7 +31,7 @@ def faithful_copy(module: nn.Module, shared: tuple[Tensor, ...] = ()) -> nn.Modu
         with torch.no_grad():  # or TorchScript's copies would stay tied to the original's gradients
             copied = copy.deepcopy(module, twins)
     except Exception as error:  # whatever an attribute's own way of copying raises
-        raise InputError(f"The model cannot be copied: {str(error).splitlines()[0]}. {_OTHER_WAY}") from error
+        raise InputError(f"The model cannot be copied: {first_line(error)}. {_OTHER_WAY}") from error
     for new, original in zip(copied.parameters(), module.parameters(), strict=True):
         new.requires_grad = original.requires_grad
 

@@ -14,7 +14,7 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from fl_experiments.errors import InputError
+from fl_experiments.errors import InputError, as_one_line
 from fl_experiments.models.loading import load_net
 
 if TYPE_CHECKING:
@@ -102,7 +102,7 @@ def _check(model: "Backbone", folder: Path, reopen: Callable[[], Any]) -> None:
     except Differs as error:
         difference = str(error)
     except (OSError, ValueError, RuntimeError, InputError) as error:
-        difference = f"it does not open ({' '.join(str(error).split())[:200]})"
+        difference = f"it does not open ({as_one_line(error)[:200]})"
     message = f"does not reproduce the trained model: {difference}. Use predict or load_model on the run's folder."
     log.warning("%s %s", folder, message)
     (folder / WARNING_FILE).write_text(f"This export {message}\n", encoding="utf-8")

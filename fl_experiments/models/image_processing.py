@@ -7,7 +7,7 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from fl_experiments.errors import InputError
+from fl_experiments.errors import InputError, first_line
 
 TOLERANCE = 3 / 255
 """In shares of the range of a pixel. A processor rounds to bytes after each direction of resizing."""
@@ -30,9 +30,8 @@ def load_processor(name: str, size: int | None) -> Any:
                 scaled[key] = {side: round(length * factor) for side, length in sides.items()}
         return AutoImageProcessor.from_pretrained(name, trust_remote_code=False, **scaled)
     except (OSError, ValueError, ImportError) as error:
-        reason = str(error).strip().partition("\n")[0]
         raise InputError(
-            f"The image processor of model.name={name} does not load ({reason}). "
+            f"The image processor of model.name={name} does not load ({first_line(error)}). "
             "Name a transformers model for images, whose folder has a preprocessor_config.json."
         ) from error
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fl_experiments.data.dataset import Spec
-from fl_experiments.errors import InputError
+from fl_experiments.errors import InputError, first_line
 from fl_experiments.models.backbone import Backbone, describe_head, head_settings
 from fl_experiments.models.export import Differs
 from fl_experiments.models.image_processing import Preprocessing, load_processor
@@ -72,7 +72,7 @@ class ImageClassifier(Backbone):
         try:
             self.eval()(torch.zeros(1, *self.shape))
         except (ValueError, RuntimeError) as error:
-            reason = str(error).partition("\n")[0]
+            reason = first_line(error)
             raise InputError(f"{self.name} does not take model.size={size} ({reason}). Remove the key.") from error
 
     def lora_settings(self, targets: list[str] | None) -> dict[str, Any]:

@@ -18,12 +18,13 @@ from omegaconf import DictConfig, OmegaConf
 from fl_experiments.app.config import checks, hydra_keys, schemas
 from fl_experiments.app.config.explanations import explained
 from fl_experiments.app.config.files import BUILT_IN, file_values, searched_folders
-from fl_experiments.app.config.job import Destination, Job, leaves
+from fl_experiments.app.config.job import Destination, Job
 from fl_experiments.app.config.loader import Findings, Loader
 from fl_experiments.app.config.nodes import as_plain, has_key, typed_value
 from fl_experiments.app.config.overrides import as_line, keys_set, parse, quoted, target_key, without_swept
 from fl_experiments.app.config.quick_loader import clone
 from fl_experiments.app.config.targets import own_folders
+from fl_experiments.core.nested import is_within, leaves
 from fl_experiments.errors import InputError, suggest
 
 __all__ = ["Composer", "DictConfig", "Override", "as_line", "parse", "quoted", "target_key"]
@@ -80,7 +81,7 @@ class Composer:
     def base(self, overrides: Sequence[Override]) -> DictConfig:
         """The config with only the options and Hydra's own keys set, to be read only. Swept keys are passed over."""
         options, values = self._split(without_swept(overrides))
-        own = [each for each in values if hydra_keys.is_within(each.key_or_group, "hydra")]
+        own = [each for each in values if is_within(each.key_or_group, "hydra")]
         return self.compose([*options, *own]) if own else self._files(options).config
 
     def compose(self, overrides: Sequence[Override]) -> DictConfig:
@@ -98,7 +99,7 @@ class Composer:
                     raise self.no_such_key(overrides, key) from error
                 raise
         with explained(self.options):
-            if any(hydra_keys.is_within(each.key_or_group, "hydra") for each in values):
+            if any(is_within(each.key_or_group, "hydra") for each in values):
                 hydra_keys.check_sections(config)
             hydra_keys.describe_job(config, overrides)
         return config
@@ -111,7 +112,7 @@ class Composer:
             each
             for each in values
             if each.type == OverrideType.CHANGE
-            and not (each.package or hydra_keys.is_within(each.key_or_group, "hydra", *added))
+            and not (each.package or is_within(each.key_or_group, "hydra", *added))
             and not has_key(config, each.key_or_group)
         ]
 
@@ -239,7 +240,7 @@ class Composer:
 def _meant_for_other_algorithms(key: str, reason: str, overrides: Sequence[Override]) -> bool:
     """Whether a file set up the server, and the command line then chose an algorithm that has none."""
     given = [target_key(each) for each in overrides]
-    return reason == checks.NO_SERVER and "algo" in given and not hydra_keys.is_within(key, *given)
+    return reason == checks.NO_SERVER and "algo" in given and not is_within(key, *given)
 
 
 def _search_lines(overrides: Sequence[Override]) -> tuple[str, ...]:

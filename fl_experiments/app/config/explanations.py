@@ -9,7 +9,7 @@ from hydra.errors import HydraException, MissingConfigException
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, MissingMandatoryValue, OmegaConfBaseException
 
 from fl_experiments.app.config import schemas
-from fl_experiments.errors import InputError, suggest
+from fl_experiments.errors import InputError, as_one_line, first_line, suggest
 
 _EXTRAS = {"joblib": "launchers", "submitit_local": "launchers", "submitit_slurm": "launchers", "optuna": "optuna"}
 Options = Callable[[str], list[str]]
@@ -51,7 +51,7 @@ def _explanation(error: BaseException, options: Options, line: str | None) -> st
                 f"'{key}'{place} belongs to {key.partition('.')[0]}={' or '.join(owners)}. Choose that, or remove it."
             )
         return f"There is no key '{cause.full_key}'{place}. {suggest(str(cause.key), known)}"
-    if cause is not None and (number := re.search(r"hydra[.:](job\.(num|id))\b", str(cause).splitlines()[0])):
+    if cause is not None and (number := re.search(r"hydra[.:](job\.(num|id))\b", first_line(cause))):
         return (
             f"{cause.full_key} uses hydra.{number[1]}, which it cannot have here. Only the jobs of a sweep have a "
             "number, and only their settings and hydra.sweep.subdir can use it."
@@ -61,5 +61,5 @@ def _explanation(error: BaseException, options: Options, line: str | None) -> st
     if cause is not None and "is not a ListConfig" in str(cause):
         return f"{cause.full_key}{place} takes a list. Put the value in square brackets."
     if cause is not None:
-        return f"{cause.full_key or 'The config'} is not valid{place}: {str(cause).splitlines()[0]}."
-    return f"The config is not valid{place}: {' '.join(str(error).split())}"
+        return f"{cause.full_key or 'The config'} is not valid{place}: {first_line(cause)}."
+    return f"The config is not valid{place}: {as_one_line(error)}"

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 from omegaconf import OmegaConf
 
 from fl_experiments.app.config import schemas
-from fl_experiments.app.config.job import leaves
 from fl_experiments.app.config.reserved import RESERVED
 from fl_experiments.core.encoding import detect_encoding
+from fl_experiments.core.nested import leaves
 from fl_experiments.errors import InputError
 
 _PACKAGE = Path(__file__).parents[2]

@@ -13,6 +13,7 @@ from hydra.core.override_parser.types import Override
 from omegaconf import DictConfig, ListConfig, OmegaConf
 
 from fl_experiments.app.config.overrides import as_line, as_typed
+from fl_experiments.core.nested import is_within
 from fl_experiments.errors import InputError, suggest
 
 SECTIONS = (
@@ -22,11 +23,6 @@ SECTIONS = (
 """The keys that hold other keys, inner ones first."""
 _FILLED_IN = ("hydra.runtime", "hydra.overrides", "hydra.job.override_dirname", "hydra.job.config_name")
 _LONGEST_NAME = 255  # bytes in a folder's name, on common file systems
-
-
-def is_within(key: str, *sections: str) -> bool:
-    """Whether a dotted key is one of the sections, or lies in one."""
-    return any(f"{key}.".startswith(f"{section}.") for section in sections)
 
 
 def require_settable(key: str, place: str = "") -> None:

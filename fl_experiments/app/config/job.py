@@ -1,7 +1,7 @@
 """One run's config as plain values, once Hydra has composed it."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -9,6 +9,7 @@ from typing import Any
 
 import yaml
 
+from fl_experiments.core.nested import leaves
 from fl_experiments.records import claims
 from fl_experiments.records.storage import write_atomically
 
@@ -68,15 +69,6 @@ class Job:
         files = {"config": self.config, "hydra": {"hydra": self.hydra | {"runtime": runtime}}}
         for name, content in (*files.items(), ("overrides", self.overrides)):
             write_atomically(folder / subfolder / f"{name}.yaml", to_yaml(content).encode())
-
-
-def leaves(node: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Each value of a nested config, with its dotted key."""
-    for name, item in node.items():
-        if isinstance(item, Mapping):
-            yield from leaves(item, f"{prefix}{name}.")
-        else:
-            yield f"{prefix}{name}", item
 
 
 def to_yaml(content: Any) -> str:

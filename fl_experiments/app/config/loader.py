@@ -21,10 +21,10 @@ from omegaconf import MISSING, DictConfig, OmegaConf
 
 from fl_experiments.app.config import checks, hydra_keys, schemas
 from fl_experiments.app.config.files import BUILT_IN
-from fl_experiments.app.config.job import leaves
 from fl_experiments.app.config.quick_loader import QuickLoader
 from fl_experiments.app.config.reserved import RESERVED
 from fl_experiments.app.config.targets import located
+from fl_experiments.core.nested import leaves
 from fl_experiments.errors import InputError
 
 _USER = ("--config-dir", "hydra.searchpath")

@@ -9,8 +9,8 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Glob, Override, Quote, QuotedString, RangeSweep
 from hydra.errors import HydraException, OverrideParseException
 
-from fl_experiments.app.config.job import leaves
-from fl_experiments.errors import InputError, suggest
+from fl_experiments.core.nested import leaves
+from fl_experiments.errors import InputError, first_line, suggest
 
 _PATH_KEYS = re.compile(r"(resume|init_from|data\.(test_)?path|model\.name|hydra\.(run|sweep)\.dir)=(?!['\"])(.+)")
 
@@ -32,7 +32,7 @@ def parse(lines: Sequence[str], sweeping: bool = False) -> list[Override]:
             overrides += parser.parse_overrides([line])
         except (OverrideParseException, HydraException) as error:
             raise InputError(
-                f"Cannot read '{line}' ({str(error).splitlines()[0]}). Write KEY=VALUE, and put a value with special "
+                f"Cannot read '{line}' ({first_line(error)}). Write KEY=VALUE, and put a value with special "
                 "characters in quotes within quotes, as in \"data.label='price (€)'\"."
             ) from error
     return overrides

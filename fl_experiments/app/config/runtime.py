@@ -26,7 +26,7 @@ from fl_experiments.app.config.hydra_keys import literal
 from fl_experiments.app.config.job import Job
 from fl_experiments.app.config.nodes import as_plain
 from fl_experiments.app.config.targets import located
-from fl_experiments.errors import InputError
+from fl_experiments.errors import InputError, as_one_line
 
 log = logging.getLogger(__name__)
 
@@ -183,7 +183,7 @@ def _callbacks(config: DictConfig) -> Callbacks:
     try:
         return Callbacks(config)
     except HydraException as error:
-        raise InputError(f"hydra.callbacks cannot be built: {' '.join(str(error).split())}") from error
+        raise InputError(f"hydra.callbacks cannot be built: {as_one_line(error)}") from error
 
 
 @contextmanager

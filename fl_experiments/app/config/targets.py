@@ -17,7 +17,8 @@ from hydra.utils import instantiate
 
 from fl_experiments.app.config import schemas
 from fl_experiments.app.config.job import Config
-from fl_experiments.errors import InputError, describe, place_in_own_code, suggest
+from fl_experiments.core.nested import is_within
+from fl_experiments.errors import InputError, describe, first_line, place_in_own_code, suggest, with_place
 
 
 def located(node: Config, key: str) -> partial[Any]:
@@ -33,10 +34,8 @@ def located(node: Config, key: str) -> partial[Any]:
         problem = f"{key}._target_={node['_target_']} cannot be loaded"
         if place_in_own_code(cause):
             raise InputError(f"{problem}: {describe(cause)}.") from error
-        reason = str(cause).partition("\n")[0] or type(cause).__name__
-        place = place_in_own_code(error)
         raise InputError(
-            f"{problem}: {reason}{f' ({place})' if place else ''}. "
+            f"{problem}: {with_place(first_line(cause), place_in_own_code(error))}. "
             "Its module must be installed, or lie in the working folder or in --config-dir."
         ) from error
     parameters = inspect.signature(made.func).parameters
@@ -89,7 +88,7 @@ def require_trusted(config: Any, trusted: Sequence[str], folders: Sequence[Path]
     for target in targets_in(config):
         if target in schemas.BY_TARGET or target == "fl_experiments.trainers.federated.Federated":
             continue
-        if any(f"{target}.".startswith(f"{package}.") for package in trusted):
+        if is_within(str(target), *trusted):
             continue
         package = str(target).partition(".")[0]
         is_own = partial(_is_own, folders=folders, run=run)

@@ -12,6 +12,7 @@ from typing import Any
 from fl_experiments.app.config import schemas
 from fl_experiments.app.config.files import BUILT_IN, Defaults, defaults_in
 from fl_experiments.app.config.job import Config, is_setting
+from fl_experiments.core.nested import is_within
 
 MOVED_TARGETS = {
     "fl_experiments.aggregation.privacy.Central": "fl_experiments.aggregation.privacy.CentralPrivacy",
@@ -30,7 +31,7 @@ def upgrade(stored: Mapping[str, Any]) -> dict[str, Any]:
     choices = dict(stored.get("choices") or {})
     root = _defaults("", "config")
     for slot, (_, option) in root.picks.items():
-        is_stored = _node(config, slot) is not None or any(f"{key}.".startswith(f"{slot}.") for key in settings)
+        is_stored = _node(config, slot) is not None or any(is_within(key, slot) for key in settings)
         if option and not is_stored:  # the whole group is new
             choices[slot] = option
     named = {**settings, **choices}

@@ -28,7 +28,7 @@ from fl_experiments.engines.machine import Machine, keep_freed_memory
 from fl_experiments.engines.packing import Packed
 from fl_experiments.engines.stacked.engine import StackedEngine
 from fl_experiments.engines.workload import measure_workload
-from fl_experiments.errors import InputError, place_in_own_code
+from fl_experiments.errors import InputError, first_line, place_in_own_code, with_place
 from fl_experiments.models.state import own_attributes
 from fl_experiments.tasks.context import TrainingContext
 
@@ -103,8 +103,7 @@ def _try_out(context: TrainingContext, federation: Federation) -> None:
             raise ValueError(f"its output has the shape {list(output.shape)}, but the data has {spec.outputs} outputs")
         context.task.training_loss(output, batch)
     except (RuntimeError, IndexError, ValueError, TypeError) as error:
-        place = place_in_own_code(error)
-        cause = str(error).strip().partition("\n")[0] + f" ({place})" * bool(place)
+        cause = with_place(first_line(error), place_in_own_code(error))
         fix = "lower data.max_length" if spec.vocabulary else f"make it take rows of the shape {list(spec.shape)}"
         raise InputError(f"The model does not fit the data: {cause}. Choose another model, or {fix}.") from error
     if isinstance(output, Tensor) and output.shape[-1] > spec.outputs and spec.target != "tokens":

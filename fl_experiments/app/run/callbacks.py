@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from fl_experiments.errors import place_in_own_code
+from fl_experiments.errors import place_in_own_code, with_place
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Callbacks:
             _, *frames = traceback.extract_tb(error.__traceback__)
             # Code that was typed at a prompt has no file, so it is not known as the user's own.
             place = place_in_own_code(error) or next((f"{each.filename}, line {each.lineno}" for each in frames), None)
-            cause = f"{type(error).__name__}: {error}" + (f" ({place})" if place else "")
+            cause = with_place(f"{type(error).__name__}: {error}", place)
             self.failure = f"The callback {name} failed after round {round.number}: {cause}"
             raise
         if isinstance(answer, str):

@@ -8,7 +8,8 @@ import psutil
 import torch
 from torch.overrides import TorchFunctionMode
 
-from fl_experiments.app.config.job import Config, leaves
+from fl_experiments.app.config.job import Config
+from fl_experiments.core.nested import leaves
 from fl_experiments.core.plan import MOST_VISITS, Work, require_plannable
 from fl_experiments.errors import InputError
 

@@ -13,9 +13,10 @@ import yaml
 from fl_experiments.app.config import checks
 from fl_experiments.app.config.comparison import DATA_PATHS, differences, settings_of
 from fl_experiments.app.config.composer import Composer, Override, as_line, parse, target_key
-from fl_experiments.app.config.job import Config, Job, leaves
+from fl_experiments.app.config.job import Config, Job
 from fl_experiments.app.config.targets import require_trusted
 from fl_experiments.app.config.upgrade import upgrade
+from fl_experiments.core.nested import leaves
 from fl_experiments.errors import InputError, no_effect
 from fl_experiments.records import checkpoints, outcome
 

@@ -14,7 +14,7 @@ from typing import Any
 
 from fl_experiments.app.config.job import Job
 from fl_experiments.app.run.callbacks import Round
-from fl_experiments.errors import InputError, import_extra
+from fl_experiments.errors import InputError, first_line, import_extra
 from fl_experiments.records.history import read_rounds
 from fl_experiments.records.results import as_typed
 from fl_experiments.records.storage import to_json, write_atomically
@@ -92,7 +92,7 @@ class Tracker(ABC):
             yield
         except Exception as error:  # each library has its own kinds
             raise InputError(
-                f"tracker={type(self).__name__.lower()} cannot start: {_first_line(error)} "
+                f"tracker={type(self).__name__.lower()} cannot start: {_as_sentence(error)} "
                 "Check the tracker's keys and your login, or use tracker=none."
             ) from error
 
@@ -103,7 +103,7 @@ class Tracker(ABC):
         except Exception as error:
             self.is_open = False
             advice = f"The run goes on without it. To send the rest afterwards, use resume={self.folder}."
-            log.error("The tracker failed after round %d: %s %s", self.sent, _first_line(error), advice)
+            log.error("The tracker failed after round %d: %s %s", self.sent, _as_sentence(error), advice)
 
     @abstractmethod
     def _start(self, earlier_id: str | None, job: Job) -> str:
@@ -208,5 +208,5 @@ def _mlflow_name(name: str) -> str:
     return "".join(each if each.isalnum() or each in "_-./ " else "_" for each in name)
 
 
-def _first_line(error: Exception) -> str:
-    return (str(error).strip().partition("\n")[0] or type(error).__name__).rstrip(".") + "."
+def _as_sentence(error: Exception) -> str:
+    return first_line(error).rstrip(".") + "."

@@ -3,13 +3,14 @@
 import math
 import pickle
 import zipfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from fl_experiments.core.nested import leaves
 from fl_experiments.data.files import cells
 from fl_experiments.data.files.formats import read_table
 from fl_experiments.data.files.limits import check_limit
@@ -33,7 +34,7 @@ def read_arrays(path: Path) -> dict[str, Any]:
     if suffix == ".mat":
         return _read_matlab(path)
     if suffix in (".npy", ".npz") or zipfile.is_zipfile(path):
-        return dict(_flattened(read_numpy(path)))
+        return dict(leaves(read_numpy(path), separator="/"))
     return {stem_of(path): _read_text_array(path)}
 
 
@@ -67,14 +68,6 @@ def _array_or_objects(load: Callable[[], Any], open_npy: Callable[[], Any], path
             if not read(file)[2].hasobject:
                 raise
             return unpickle(file.read(), path)
-
-
-def _flattened(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in values.items():
-        if isinstance(value, Mapping):
-            yield from _flattened(value, f"{prefix}{name}/")
-        else:
-            yield f"{prefix}{name}", value
 
 
 def as_array(value: Any, place: str) -> np.ndarray:
@@ -111,7 +104,9 @@ def _read_hdf5(path: Path) -> dict[str, Any]:
     if holds_users(path):
         raise InputError(f"{path} holds the rows of each user, as LEAF, FLUTE and TFF save them. Use data=leaf.")
     with open_hdf5(path) as file, reading(path, "HDF5"):
-        found = {name: each for name, each in _flattened(file) if not name.startswith("#")}  # MATLAB's own entries
+        found = {
+            name: each for name, each in leaves(file, separator="/") if not name.startswith("#")
+        }  # MATLAB's own entries
         check_limit(sum(each.nbytes for each in found.values()), "bytes", f"{path}, once unpacked")
         return {name: (each.asstr() if each.dtype.kind in "OS" else each)[()] for name, each in found.items()}
 
@@ -125,7 +120,7 @@ def _read_matlab(path: Path) -> dict[str, Any]:
         shapes = [shape for _, shape, kind in matlab.whosmat(path) if kind != "sparse"]
         check_limit(sum(map(math.prod, shapes)), "values", path)
         found = matlab.loadmat(path, simplify_cells=True)
-    arrays = {name: array for name, array in _flattened(found) if not name.startswith("__")}
+    arrays = {name: array for name, array in leaves(found, separator="/") if not name.startswith("__")}
     return {  # MATLAB pads texts to one length.
         name: np.char.rstrip(array) if isinstance(array, np.ndarray) and array.dtype.kind == "U" else array
         for name, array in arrays.items()

@@ -17,7 +17,7 @@ from typing import Any
 
 from fl_experiments.core.encoding import detect_encoding
 from fl_experiments.data.files.limits import check_limit
-from fl_experiments.errors import InputError, suggest
+from fl_experiments.errors import InputError, as_one_line, suggest
 
 log = logging.getLogger(__name__)
 
@@ -80,9 +80,8 @@ def reading(path: object, form: str) -> Iterator[None]:
     except InputError:
         raise
     except Exception as error:
-        cause = " ".join(str(error).split())[:300] or type(error).__name__
         raise InputError(
-            f"{path} cannot be read as {form} ({cause}). If it is cut short or damaged, save it again."
+            f"{path} cannot be read as {form} ({as_one_line(error)[:300]}). If it is cut short or damaged, save it again."
         ) from error
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from fl_experiments.errors import InputError, suggest
+from fl_experiments.errors import InputError, first_line, suggest
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +61,7 @@ def load_tokenizer(name: str) -> Any:
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except Exception as error:  # The hub, the file system and the tokenizers library each have their own.
         raise InputError(
-            f"data.tokenizer: '{name}' cannot be loaded ({str(error).strip().partition(chr(10))[0][:200]}). "
+            f"data.tokenizer: '{name}' cannot be loaded ({first_line(error)[:200]}). "
             f"Name a hub model or a folder with a tokenizer, or a built-in one. {suggest(name, SPLITTERS)}"
         ) from error
     if len(tokenizer) <= len(set(tokenizer.all_special_ids)):

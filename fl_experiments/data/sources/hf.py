@@ -24,7 +24,7 @@ from fl_experiments.data.sources.images import from_images
 from fl_experiments.data.sources.instructions import ConversationKeys
 from fl_experiments.data.sources.table import from_tables
 from fl_experiments.data.sources.text import from_text_columns
-from fl_experiments.errors import InputError, import_extra, suggest
+from fl_experiments.errors import InputError, as_one_line, import_extra, suggest
 
 log = logging.getLogger(__name__)
 
@@ -127,7 +127,7 @@ def _load(path: PathLike | None, subset: str | None, split: str) -> dict[str, An
         return datasets.load_dataset(str(path), subset)
     except Exception as error:  # The hub's client and each file format have their own.
         raise InputError(
-            f"data.path: '{path}' is not a folder here, and the hub did not give it ({' '.join(str(error).split())}). "
+            f"data.path: '{path}' is not a folder here, and the hub did not give it ({as_one_line(error)}). "
             "Check the name and data.subset or, without a network, name a folder from save_to_disk."
         ) from error
 

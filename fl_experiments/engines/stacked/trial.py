@@ -18,6 +18,7 @@ from fl_experiments.engines.stacked.layers import Mode
 from fl_experiments.engines.stacked.program import Program, all_tensors, mapped, run_task
 from fl_experiments.engines.stacked.safety import NeutralDropout, Unstackable, require_safe
 from fl_experiments.engines.stacked.tracing import traced
+from fl_experiments.errors import first_line
 from fl_experiments.models.state import left_unchanged
 from fl_experiments.models.structure import tensors_in
 from fl_experiments.tasks.context import TrainingContext
@@ -74,7 +75,7 @@ def agree(context: TrainingContext, programs: tuple[Program, Program], rows: Row
 
 
 def _first_sentence(error: Exception) -> str:
-    return str(error).strip().split("\n")[0].split(". ")[0] or type(error).__name__
+    return first_line(error).partition(". ")[0]
 
 
 def _as_type(batch: Batch, dtype: torch.dtype) -> Batch:

@@ -1,0 +1,18 @@
+"""Nested mappings, such as configs, and the dotted keys that lead into them."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+
+def leaves(node: Mapping[Any, Any], prefix: str = "", separator: str = ".") -> Iterator[tuple[str, Any]]:
+    """Each value that is not itself a mapping, with the keys that lead to it joined by the separator."""
+    for name, item in node.items():
+        if isinstance(item, Mapping):
+            yield from leaves(item, f"{prefix}{name}{separator}", separator)
+        else:
+            yield f"{prefix}{name}", item
+
+
+def is_within(key: str, *sections: str) -> bool:
+    """Whether a dotted key is one of the sections, or lies in one."""
+    return any(f"{key}.".startswith(f"{section}.") for section in sections)
