@@ -18,7 +18,7 @@ from fl_experiments.engines.stacked import layers, optimizers
 from fl_experiments.engines.stacked.engine import StackedEngine
 from fl_experiments.engines.stacked.front import front_length
 from fl_experiments.engines.stacked.kernels.availability import KernelChoice, choose_kernels, operations
-from fl_experiments.engines.stacked.kernels.geometry import convolution_blocks
+from fl_experiments.engines.stacked.kernels.geometry import pooled_convolutions
 from fl_experiments.engines.stacked.program import Program
 from fl_experiments.engines.stacked.safety import Unstackable
 from fl_experiments.engines.stacked.tracing import traced
@@ -124,7 +124,7 @@ def _first_look(context: TrainingContext) -> Program | None:
 
 def _gains_when_large(context: TrainingContext, workload: Workload, program: Program, kernels: bool) -> bool:
     """Whether kernels or a frozen front take over all large convolutions, which torch runs best for one client."""
-    taken = {*range(front_length(context, program)), *(convolution_blocks(program) if kernels else ())}
+    taken = {*range(front_length(context, program)), *(pooled_convolutions(program) if kernels else ())}
     left = [op for number, op in enumerate(program.ops) if number not in taken and op.rule is not layers.linear]
     products = sum(workload.layers.get(name, (0, 0))[0] for op in left for name in op.tensors.values())
     return bool(taken) and products <= CPU_STACKING_LIMIT

@@ -109,7 +109,7 @@ def with_threads(count: int) -> Iterator[None]:
 
 
 def keep_freed_memory(model_bytes: int) -> None:
-    """glibc hands large freed blocks back to the system, and every round would fault them in again.
+    """glibc hands large pieces of freed memory back to the system, and every round would fault them in again.
 
     Beside a model of over 128 MB that time no longer counts, and the memory does. The setting cannot be undone, so a
     guest in another program's process does without.

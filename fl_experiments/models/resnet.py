@@ -25,7 +25,7 @@ def resnet18(spec: Spec, norm: str = "batch") -> nn.Module:
 
 
 class Residual(nn.Module):
-    """Two convolutions beside a shortcut. A block that widens also halves the image."""
+    """Two convolutions beside a shortcut. If they add channels, they also halve the height and the width."""
 
     def __init__(self, inputs: int, outputs: int, norm: str) -> None:
         super().__init__()

@@ -15,7 +15,7 @@ from fl_experiments.core import randomness
 from fl_experiments.engines import choice
 from fl_experiments.engines.stacked import layers
 from fl_experiments.engines.stacked.kernels import availability
-from fl_experiments.engines.stacked.kernels.geometry import convolution_blocks, geometry_of
+from fl_experiments.engines.stacked.kernels.geometry import geometry_of, pooled_convolutions
 from fl_experiments.errors import Diverged
 from tests.helpers import assert_same_model, clients_of, metrics_of, trained, trainer
 
@@ -60,7 +60,7 @@ def ours_and_torchs(block, x, own):
         for client in range(len(x))
     ]
     theirs = torch.stack([pooling(each) for each in theirs])
-    return with_gradients(operations._block(lambda _: shape, None, own, x)), with_gradients(theirs)
+    return with_gradients(operations._pooled_convolution(lambda _: shape, None, own, x)), with_gradients(theirs)
 
 
 def small_integers(block, clients, rows, seed):
@@ -217,7 +217,7 @@ def test_both_blocks_of_functions_are_found_and_one_with_a_second_reader_is_not(
             return self.output((F.max_pool2d(x, 1).relu() + x).flatten(1))
 
     programs = (trainer("", model(), IMAGES).setup.engine.engine.training for model in (Functions, Skipping))
-    assert [len(convolution_blocks(program)) for program in programs] == [2, 0]
+    assert [len(pooled_convolutions(program)) for program in programs] == [2, 0]
 
 
 class InPlace(nn.Module):

@@ -105,5 +105,5 @@ class ArrayRows(Rows):
         """A hash of the values, which this also checks, and of `more`. Of rows on disk, only a sample is read."""
         rows = np.unique(np.linspace(0, len(self) - 1, 64).astype(np.int64)) if self.lazy else np.arange(len(self))
         size = len(rows) * math.prod(self.shape) * (1 if self.lengths is None else int(self.lengths.max()))
-        blocks = np.array_split(rows, min(len(rows), 1 + size // 10_000_000))
-        return fingerprint(*(fingerprint(self.take(block)["x"]) for block in blocks), self.y, self.lengths, *more)
+        chunks = np.array_split(rows, min(len(rows), 1 + size // 10_000_000))
+        return fingerprint(*(fingerprint(self.take(chunk)["x"]) for chunk in chunks), self.y, self.lengths, *more)

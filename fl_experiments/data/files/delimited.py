@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv
 
-from fl_experiments.data.files.grids import Block, from_grid
+from fl_experiments.data.files.grids import RowGroup, from_grid
 from fl_experiments.data.files.headers import (
     HEADER_WITHIN,
     Head,
@@ -36,7 +36,7 @@ log = logging.getLogger(__name__)
 DELIMITERS = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";"}
 LONGEST_ROW = 1 << 26
 """In bytes."""
-QUICK_BLOCK = 1 << 22
+BYTES_AT_ONCE = 1 << 22
 """The bytes that one thread parses at a time."""
 QUOTED = '"[^"]*(?:""[^"]*)*"'
 """The pattern of a cell in quotes, inside which a quote is doubled."""
@@ -53,7 +53,7 @@ def read_delimited(text: str, path: Path, file_format: FileFormat, wanted: Seque
         text = _with_sound_quotes(_without_surplus_spaces(text, delimiter), delimiter, path)
         head = _head(text, delimiter, max(HEADER_WITHIN, file_format.header_row or 0), path)
         header = find_header(head, path, file_format, wanted)
-        table = from_grid(header, _blocks(text, delimiter, len(header.names), path), path, file_format.comment)
+        table = from_grid(header, _row_groups(text, delimiter, len(header.names), path), path, file_format.comment)
     return replace(table, likely_decimal=None if delimiter == ";" else ".")
 
 
@@ -145,13 +145,13 @@ def _head(text: str, delimiter: str, count: int, path: Path) -> Head:
     """The cells of the first rows."""
     first = _without_surplus_spaces("".join(islice(_row_texts(text, delimiter), count)), delimiter)
     rows: dict[int, list[str]] = {}
-    for numbers, columns in _blocks(first, delimiter, 1, path):
+    for numbers, columns in _row_groups(first, delimiter, 1, path):
         for number, *row in zip(numbers, *(column.to_pylist() for column in columns), strict=True):
             rows[number] = [cell.lstrip(" ") for cell in row]
     return [rows[number] for number in sorted(rows)]
 
 
-def _blocks(text: str, delimiter: str, width: int, path: Path) -> Iterator[Block]:
+def _row_groups(text: str, delimiter: str, width: int, path: Path) -> Iterator[RowGroup]:
     """The rows of `width` cells, then those of each other width. Arrow parses rows of one width at a time."""
     if not delimiter.isascii():  # Arrow's delimiter is one byte.
         text = re.sub(f"((?<![^{delimiter}\n]){QUOTED})|{delimiter}", lambda found: found[1] or "\x1f", text)
@@ -180,10 +180,10 @@ def _blocks(text: str, delimiter: str, width: int, path: Path) -> Iterator[Block
     content = text.encode()
     table = None
     with suppress(pa.ArrowInvalid):  # Threads need rows of one width, each on a line of its own.
-        table = parse(csv.ReadOptions(column_names=names, block_size=QUICK_BLOCK), None)
+        table = parse(csv.ReadOptions(column_names=names, block_size=BYTES_AT_ONCE), None)
     if table is None or len(table) != content.count(b"\n"):
         table = parse(csv.ReadOptions(column_names=names, block_size=LONGEST_ROW, use_threads=False), set_aside)
     skipped = np.fromiter(chain.from_iterable(others.values()), np.int64)
     yield np.delete(np.arange(1, len(table) + len(skipped) + 1), skipped - 1), table.columns
     for other_width, rows in others.items():
-        yield np.array(list(rows)), next(_blocks("".join(rows.values()), delimiter, other_width, path))[1]
+        yield np.array(list(rows)), next(_row_groups("".join(rows.values()), delimiter, other_width, path))[1]

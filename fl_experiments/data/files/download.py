@@ -39,9 +39,9 @@ def _download(address: str, target: Path, checksum: str) -> None:
             partial.open("wb") as file,
             tqdm(desc=target.name, total=reply.length, unit="B", unit_scale=True, disable=None) as bar,
         ):
-            while block := reply.read(1 << 16):
-                digest.update(block)
-                bar.update(file.write(block))
+            while chunk := reply.read(1 << 16):
+                digest.update(chunk)
+                bar.update(file.write(chunk))
                 check_limit(file.tell(), "bytes", address)
         if digest.hexdigest() != checksum:
             raise OSError(f"its checksum is {digest.hexdigest()}, not {checksum}")

@@ -20,7 +20,7 @@ from fl_experiments.errors import InputError, import_extra, suggest
 
 log = logging.getLogger(__name__)
 
-Block = tuple[np.ndarray, list[pa.ChunkedArray]]
+RowGroup = tuple[np.ndarray, list[pa.ChunkedArray]]
 """Rows that have the same number of cells: their numbers in the file, from 1, and their columns of texts."""
 
 
@@ -57,10 +57,10 @@ def _cell_text(cell: object) -> str:
     return repr(cell).removesuffix(".0") if isinstance(cell, float) else str(cell)
 
 
-def from_grid(header: Header, blocks: Iterable[Block], path: Path, comment: str | None) -> Table:
-    """The table below the header. `blocks` hold all rows of the file. Those that start with `comment` are skipped."""
+def from_grid(header: Header, groups: Iterable[RowGroup], path: Path, comment: str | None) -> Table:
+    """The table below the header. `groups` hold all rows of the file. Those that start with `comment` are skipped."""
     names, kept, faults, comments = header.names, [], [], []
-    for numbers, columns in blocks:
+    for numbers, columns in groups:
         check_limit(numbers.max(initial=0), "rows", path)
         first = np.searchsorted(numbers, header.row, side="right")
         numbers, columns = numbers[first:], [column[first:] for column in columns]

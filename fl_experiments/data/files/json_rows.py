@@ -66,20 +66,20 @@ def _has_shallow_lines(content: pa.Buffer) -> bool:
 
 def _row_by_row(text: str, path: Path) -> Table:
     """Numbers stay text here, to be typed as in a CSV file."""
-    blocks: dict[str, list[pa.Array]] = {}
+    chunks: dict[str, list[pa.Array]] = {}
     numbers: list[int] = []
     rows = _flat_rows(text, path)
     while some := list(islice(rows, ROWS_AT_ONCE)):
         records = [record for _, record in some]
         for name in dict.fromkeys(chain.from_iterable(records)):
-            if name not in blocks:
-                blocks[name] = [pa.nulls(len(numbers), TEXT)]
-                check_limit(len(blocks), "columns", path)
-                check_limit(len(blocks) * (len(numbers) + len(some)), "values", path)
-        for name, column in blocks.items():
+            if name not in chunks:
+                chunks[name] = [pa.nulls(len(numbers), TEXT)]
+                check_limit(len(chunks), "columns", path)
+                check_limit(len(chunks) * (len(numbers) + len(some)), "values", path)
+        for name, column in chunks.items():
             column.append(_cells([record.get(name) for record in records]))
         numbers += [number for number, _ in some]
-    return Table(str(path), {name: _joined(blocks.pop(name)) for name in list(blocks)}, np.array(numbers))
+    return Table(str(path), {name: _joined(chunks.pop(name)) for name in list(chunks)}, np.array(numbers))
 
 
 def _flat_rows(text: str, path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
@@ -105,10 +105,10 @@ def _cells(cells: list[Any], as_lists: bool = False) -> pa.Array:
     return pa.array([[cell] if isinstance(cell, str) else cell for cell in cells], pa.list_(TEXT))
 
 
-def _joined(blocks: list[pa.Array]) -> pa.Array:
-    if any(block.type != TEXT for block in blocks):
-        blocks = [_cells(block.to_pylist(), as_lists=True) if block.type == TEXT else block for block in blocks]
-    return pa.concat_arrays(blocks)
+def _joined(chunks: list[pa.Array]) -> pa.Array:
+    if any(chunk.type != TEXT for chunk in chunks):
+        chunks = [_cells(chunk.to_pylist(), as_lists=True) if chunk.type == TEXT else chunk for chunk in chunks]
+    return pa.concat_arrays(chunks)
 
 
 def _flatten(record: dict[str, Any], path: Path, prefix: str = "", depth: int = 1) -> Iterator[tuple[str, Any]]:

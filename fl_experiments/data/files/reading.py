@@ -93,8 +93,8 @@ def read_bytes(path: Path) -> bytes | bytearray:
         if unpack is None:
             return file.read(path.stat().st_size) + file.read()  # A known size saves a copy, and a pipe has none.
         content, stream = bytearray(), unpack(file)
-        while block := stream.read(1 << 24):
-            content += block
+        while chunk := stream.read(1 << 24):
+            content += chunk
             check_limit(len(content), "bytes", path)
     return content
 

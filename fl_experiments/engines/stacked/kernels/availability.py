@@ -16,7 +16,7 @@ import torch
 from filelock import FileLock
 
 from fl_experiments.engines.stacked.kernels.fused import Sections
-from fl_experiments.engines.stacked.kernels.geometry import convolution_blocks
+from fl_experiments.engines.stacked.kernels.geometry import pooled_convolutions
 from fl_experiments.engines.stacked.program import Program
 from fl_experiments.engines.workload import Workload
 from fl_experiments.errors import import_extra
@@ -67,8 +67,8 @@ def choose_kernels(
 
 def _seconds_saved(context: TrainingContext, workload: Workload, program: Program) -> float | None:
     """None if the kernels have nothing to do in this program."""
-    if blocks := convolution_blocks(program):
-        values = sum(workload.layers.get(program.ops[number].tensors["weight"], (0, 0))[1] for number in blocks)
+    if numbers := pooled_convolutions(program):
+        values = sum(workload.layers.get(program.ops[number].tensors["weight"], (0, 0))[1] for number in numbers)
         return SAVED_ON_A_VALUE * values * workload.run_rows
     is_regression = Sections(context, program).is_regression
     return SAVED_ON_A_STEP * workload.run_steps if is_regression else None

@@ -1,4 +1,4 @@
-"""Finds convolution blocks, and lists where each reads. With such tables one compiled kernel serves every shape."""
+"""Finds pooled convolutions, and lists where each reads. With such tables one compiled kernel serves every shape."""
 
 from collections import Counter
 from typing import Any, NamedTuple
@@ -14,7 +14,7 @@ PIECES_AT_ONCE = 5
 """The vectors of a patch that the backward pass sums at once."""
 
 
-def convolution_blocks(program: Program) -> list[int]:
+def pooled_convolutions(program: Program) -> list[int]:
     """The numbers of the 2-d convolutions whose output goes only through max-pooling and then ReLU."""
     ops, found = program.ops, []
     readers = Counter(position for op in ops for position in op.inputs)

@@ -16,9 +16,9 @@ from fl_experiments.engines.stacked.kernels.compiled.vectors import LANES
 from fl_experiments.engines.stacked.kernels.dense import Moving
 from fl_experiments.engines.stacked.kernels.geometry import (
     Geometry,
-    convolution_blocks,
     geometry_of,
     is_plain_convolution,
+    pooled_convolutions,
 )
 from fl_experiments.engines.stacked.layers import Mode, Own
 from fl_experiments.engines.stacked.program import Program, passing_on
@@ -26,7 +26,7 @@ from fl_experiments.engines.stacked.safety import Unstackable
 
 
 def with_kernels(program: Program) -> Program:
-    """The same program, with kernels for its convolution blocks, linear layers and dropout."""
+    """The same program, with kernels for its pooled convolutions, linear layers and dropout."""
     ops = list(program.ops)
     for number, op in enumerate(ops):
         if op.rule is layers.dropout:
@@ -35,17 +35,17 @@ def with_kernels(program: Program) -> Program:
             ops[number] = replace(op, kernels=_Linear())
         elif is_plain_convolution(op) and layers.has_small_patches(layer := layers.as_it_runs(op.layer)):
             ops[number] = replace(op, run=partial(layers.convolution_by_patches, layer))  # it lies as a kernel reads it
-    for first in convolution_blocks(program):
+    for first in pooled_convolutions(program):
         layer, pooling = layers.as_it_runs(ops[first].layer), ops[first + 1].layer
         shapes = cache(partial(geometry_of, layer, pooling, lanes=LANES, tile=TILE))
-        ops[first] = replace(ops[first], run=partial(_block, shapes))
+        ops[first] = replace(ops[first], run=partial(_pooled_convolution, shapes))
         ops[first + 1 : first + 3] = [passing_on(*op.inputs) for op in ops[first + 1 : first + 3]]
     return program.with_ops(ops)
 
 
 def are_cached(program: Program) -> bool:
     """Whether the program's large kernels lie compiled on disk. The others take a moment."""
-    homes = [each.__name__ for each in ((forward, backward) if convolution_blocks(program) else (regression,))]
+    homes = [each.__name__ for each in ((forward, backward) if pooled_convolutions(program) else (regression,))]
     return all(vectors.is_cached(kernel) for kernel in vectors.KERNELS if kernel.__module__ in homes)
 
 
@@ -53,7 +53,7 @@ def compile_all() -> None:
     """Run each kernel once, which compiles it for every shape."""
     layer, x = nn.Conv2d(1, 1, 1), torch.ones(1, 1, 1, 2, 2)
     shape = geometry_of(layer, nn.MaxPool2d(2), (2, 2), LANES, TILE)
-    _Block.apply(x, layer.weight[None], torch.ones(1, 1), shape).sum().backward()
+    _PooledConvolution.apply(x, layer.weight[None], torch.ones(1, 1), shape).sum().backward()
     one = np.ones((1, 1, 1), np.float32)
     linear.run(one, one, one.copy(), 1.0)
     moving = Moving(torch.ones(1, 1), 1.0, None, None, None)
@@ -69,14 +69,14 @@ def _array(tensor: Tensor, *axes: int) -> np.ndarray:
     return np.ascontiguousarray(values.transpose(axes) if axes else values)
 
 
-def _block(shapes: Any, mode: Mode, own: Own, x: Tensor) -> Tensor:
+def _pooled_convolution(shapes: Any, mode: Mode, own: Own, x: Tensor) -> Tensor:
     if x.shape[2] != own["weight"].shape[2]:  # the kernels do not check their bounds
         raise RuntimeError(f"A convolution of {own['weight'].shape[2]} channels was given {x.shape[2]}.")
     bias = own["bias"] if "bias" in own else x.new_zeros(own["weight"].shape[:2])
-    return _Block.apply(x, own["weight"], bias, shapes(x.shape[3:]))
+    return _PooledConvolution.apply(x, own["weight"], bias, shapes(x.shape[3:]))
 
 
-class _Block(torch.autograd.Function):
+class _PooledConvolution(torch.autograd.Function):
     """Convolution, max-pooling and ReLU, of clients × rows × channels × height × width."""
 
     @staticmethod

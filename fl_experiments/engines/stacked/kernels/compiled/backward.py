@@ -1,4 +1,4 @@
-"""The backward pass of convolution, max-pooling and ReLU as one block.
+"""The backward pass of convolution, max-pooling and ReLU in one kernel.
 
 Only a window's winner has a gradient, and only if ReLU lets it through. That is about one position in eight, and no
 other is visited.

@@ -1,4 +1,4 @@
-"""The forward pass of convolution, max-pooling and ReLU as one block, for images of height × width × channels.
+"""The forward pass of convolution, max-pooling and ReLU in one kernel, for images of height × width × channels.
 
 The convolution is a matrix product that reads its patches through offsets. Pooling notes each window's winner.
 """
