@@ -77,49 +77,60 @@ def auto(context: TrainingContext, workload: Workload, block: int | None = None,
 def _stacked(
     context: TrainingContext, workload: Workload, block: int | None, kernels: bool | None, only_if_faster: bool
 ) -> Engine:
+    """The stacked engine, with the kernels if they are chosen. Raises Unstackable."""
     if context.task.spec.sequential:
         raise Unstackable("sequence models have no stacked form")
     if not optimizers.supports(context.optimizer):
         raise Unstackable("only SGD, Adam and AdamW (without maximize) are stacked")
     room = _room(context.device)
-    fitting, program = room // workload.footprint, _first_look(context)
-    chosen = choose_kernels(context, workload, program, kernels)
+    fitting = room // workload.footprint
     if only_if_faster and context.device.type != "cpu" and fitting < 2:
         raise Unstackable("two clients do not fit the device's memory")
-    is_large = context.device.type == "cpu" and (workload.products > CPU_STACKING_LIMIT or fitting < 2)
-
-    def require_gain(program: Program | None, has_kernels: bool) -> None:
-        if only_if_faster and is_large and not (program and _gains_when_large(context, workload, program, has_kernels)):
-            if not has_kernels:
-                chosen.announce()
-            raise Unstackable("one client's step is large enough to keep a CPU busy")
-
-    require_gain(program, chosen.taken)
-    training, scoring = proven_programs(context, workload.rows, workload.sample)
-    if has_kernels := chosen.taken and training.path == "layers":
-        compiled = operations().with_kernels(training), operations().with_kernels(scoring)
-        if has_kernels := agree(context, (scoring, compiled[1]), workload.rows, workload.sample):
-            training, scoring = compiled
-        else:
-            chosen = KernelChoice(words="torch's, because Numba's gave this model other outputs")
-    if training.path != "layers":
-        chosen, program = KernelChoice(), None
-    require_gain(program, has_kernels)
+    must_gain = only_if_faster and context.device.type == "cpu"
+    must_gain &= workload.products > CPU_STACKING_LIMIT or fitting < 2
+    if must_gain:  # proving a large model is slow, so first see whether stacking it could pay
+        unproven = _unproven_program(context)
+        _require_gain(context, workload, unproven, choose_kernels(context, workload, unproven, kernels))
+    training, scoring, chosen = _programs(context, workload, kernels)
+    if must_gain:
+        _require_gain(context, workload, training, chosen)
     chosen.announce()
-    block = block or int(np.clip(fitting, 1 if has_kernels else 2, LARGEST_BLOCK))
+    block = block or int(np.clip(fitting, 1 if chosen.taken else 2, LARGEST_BLOCK))
     # Scoring keeps no gradient and frees each value after its last use, so four times the rows fit.
     engine = StackedEngine(context, training, scoring, block, 4 * room // workload.row_bytes)
-    engine.has_kernels = has_kernels
+    engine.has_kernels = chosen.taken
     log.info("Engine: stacked%s", ", through vmap" * (training.path == "vmap"))
     return engine
 
 
-def _first_look(context: TrainingContext) -> Program | None:
-    """The training program before it is proven, to judge what stacking would gain. None if there is none."""
-    if context.device.type == "cpu":
-        with suppress(Exception), left_unchanged(context.module):  # a user's forward may raise anything on a proxy
-            return traced(context, training=True)
+def _programs(
+    context: TrainingContext, workload: Workload, kernels: bool | None
+) -> tuple[Program, Program, KernelChoice]:
+    """The proven programs for training and for scoring. They use the kernels if the returned choice takes those."""
+    training, scoring = proven_programs(context, workload.rows, workload.sample)
+    can_take_kernels = context.device.type == "cpu" and training.path == "layers"
+    chosen = choose_kernels(context, workload, training if can_take_kernels else None, kernels)
+    if not chosen.taken:
+        return training, scoring, chosen
+    compiled = operations().with_kernels(scoring)
+    if not agree(context, (scoring, compiled), workload.rows, workload.sample):
+        return training, scoring, KernelChoice(words="torch's, because Numba's gave this model other outputs")
+    return operations().with_kernels(training), compiled, chosen
+
+
+def _unproven_program(context: TrainingContext) -> Program | None:
+    """The training program as it is traced, or None if the model cannot be traced."""
+    with suppress(Exception), left_unchanged(context.module):  # a user's forward may raise anything on a proxy
+        return traced(context, training=True)
     return None
+
+
+def _require_gain(context: TrainingContext, workload: Workload, program: Program | None, chosen: KernelChoice) -> None:
+    """Raise Unstackable unless this program of a large model would be faster on a CPU than the loop engine."""
+    if program is None or program.path != "layers" or not _gains_when_large(context, workload, program, chosen.taken):
+        if not chosen.taken:
+            chosen.announce()
+        raise Unstackable("one client's step is large enough to keep a CPU busy")
 
 
 def _gains_when_large(context: TrainingContext, workload: Workload, program: Program, kernels: bool) -> bool:
