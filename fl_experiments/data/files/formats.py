@@ -20,16 +20,7 @@ from fl_experiments.data.files.joining import joined, side_by_side
 from fl_experiments.data.files.json_rows import read_json
 from fl_experiments.data.files.limits import check_limit
 from fl_experiments.data.files.other_formats import refuse_other_format
-from fl_experiments.data.files.reading import (
-    PathLike,
-    is_pattern,
-    paths_by_split,
-    plain,
-    read_text,
-    reading,
-    stem_of,
-    suffix_of,
-)
+from fl_experiments.data.files.reading import is_pattern, plain, read_text, reading, stem_of, suffix_of
 from fl_experiments.data.files.table import Table, from_arrow
 from fl_experiments.data.files.typed_text import is_libsvm, read_arff, read_libsvm, read_time_series
 from fl_experiments.data.keys import FileFormat, refuse_set
@@ -64,29 +55,23 @@ _TABLES = with_suffix(
 
 
 def read_tables(
-    files: Sequence[Path],
-    file_format: FileFormat,
-    wanted: Sequence[str],
-    val_path: PathLike | None = None,
-    ordinary: Sequence[str] = (),
+    paths: dict[str, Path], file_format: FileFormat, wanted: Sequence[str], ordinary: Sequence[str] = ()
 ) -> list[Table]:
     """The training table, then any validation table and any test table.
 
     Args:
-        files: `data.path` and any `data.test_path`. Each is a file, a folder or a pattern.
+        paths: What the user gave for each split. Each is a file, a folder or a pattern.
         file_format: What the user set about the files. A key that applies to none of them is refused.
         wanted: Names of columns, which show which row is the header.
-        val_path: `data.val_path`.
         ordinary: Names of columns that do not mark the split, whatever they hold.
     """
-    paths = paths_by_split(files[0], files[1] if len(files) > 1 else None, val_path)
     found = files_by_split(paths, _TABLES, "tables")
     forms = [_form(file.path) for files in found.values() for file in files]
     if idle := set.intersection(*(_KEYS_WITHOUT_EFFECT[form] for form in forms)):
-        refuse_set(file_format, f"{files[0]} is read as {forms[0]}", *idle)
+        refuse_set(file_format, f"{paths['train']} is read as {forms[0]}", *idle)
     tables = []
     for (split, some), clients in zip(found.items(), as_clients(found).values(), strict=True):
-        place, folders = paths.get(split, files[0]), _by_folder(some)
+        place, folders = paths.get(split, paths["train"]), _by_folder(some)
         if all(map(_hold_inputs_and_labels, folders.values())):
             table = joined([_read_side_by_side(each, file_format, wanted) for each in folders.values()], str(place), ())
             clients = [*folders] if len(_by_folder(found["train"])) > 1 and [*folders] != [""] else None
@@ -122,9 +107,8 @@ def _read_side_by_side(files: list[File], file_format: FileFormat, wanted: Seque
 def _hold_inputs_and_labels(files: list[File]) -> bool:
     """Whether the files are columns of the same rows, as X_train.csv and y_train.csv are."""
     meanings = [meaning_of(stem_of(file.path)) for file in files] if 1 < len(files) < 5 else []
-    return {"x", "y"} <= {key for key, _, rest in meanings if not rest} and len(
-        {file.path.parent for file in files}
-    ) == 1
+    in_one_folder = len({file.path.parent for file in files}) == 1
+    return in_one_folder and {"x", "y"} <= {key for key, _, rest in meanings if not rest}
 
 
 def _read_files(files: list[File], place: Path, file_format: FileFormat, wanted: Sequence[str]) -> Table:

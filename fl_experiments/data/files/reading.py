@@ -45,11 +45,6 @@ def existing(path: PathLike | None, key: str = "data.path") -> Path:
     return found
 
 
-def given_paths(path: PathLike | None, test_path: PathLike | None) -> list[Path]:
-    """The training path, then the test path if there is one."""
-    return [existing(path)] + ([] if test_path is None else [existing(test_path, "data.test_path")])
-
-
 def paths_by_split(path: PathLike | None, test_path: PathLike | None, val_path: PathLike | None) -> dict[str, Path]:
     """The path of train, and those of val and test that are set."""
     given = {"val": val_path, "test": test_path}
@@ -81,7 +76,8 @@ def reading(path: object, form: str) -> Iterator[None]:
         raise
     except Exception as error:
         raise InputError(
-            f"{path} cannot be read as {form} ({as_one_line(error)[:300]}). If it is cut short or damaged, save it again."
+            f"{path} cannot be read as {form} ({as_one_line(error)[:300]}). "
+            "If it is cut short or damaged, save it again."
         ) from error
 
 

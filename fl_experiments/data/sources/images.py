@@ -15,7 +15,7 @@ from fl_experiments.data.files.formats import read_table, read_tables
 from fl_experiments.data.files.image_folders import read_image_folders
 from fl_experiments.data.files.labels import labelled_rows, read_clients, read_labels
 from fl_experiments.data.files.pictures import IMAGE_ENCODING, SUFFIXES, ImageRows
-from fl_experiments.data.files.reading import PathLike, existing, given_paths, paths_by_split
+from fl_experiments.data.files.reading import PathLike, existing, paths_by_split
 from fl_experiments.data.files.table import Table, as_names
 from fl_experiments.data.keys import ColumnRoles, FileFormat, ImageKeys, key_groups, refuse_set
 from fl_experiments.data.rows import Rows
@@ -43,7 +43,7 @@ def images(
     paths = paths_by_split(path, test_path, val_path)
     if not paths["train"].is_dir() and not any(is_image_name(file.path.name) for file in walk(paths["train"])):
         named = as_names(image) + as_names(roles.label) + as_names(roles.client)
-        tables = read_tables(given_paths(path, test_path), file_format, named, val_path)
+        tables = read_tables(paths, file_format, named)
         return _from_list(tables, image, image_dir, roles, image_keys)
     reason = f"{path} is a folder of images, not a table that lists them"
     refuse_set(file_format, reason)

@@ -14,7 +14,7 @@ from fl_experiments.data.files.array_parts import holds_arrays, read_parts
 from fl_experiments.data.files.features import InputColumns, named_columns
 from fl_experiments.data.files.formats import read_tables
 from fl_experiments.data.files.labels import labelled_rows, read_clients, read_ids, read_labels
-from fl_experiments.data.files.reading import PathLike, given_paths, paths_by_split, suffix_of
+from fl_experiments.data.files.reading import PathLike, paths_by_split, suffix_of
 from fl_experiments.data.files.table import Table, as_names
 from fl_experiments.data.keys import ColumnChoices, ColumnRoles, FileFormat, key_groups
 from fl_experiments.data.rows import Rows, SequenceRows
@@ -40,17 +40,18 @@ def sequences(
     file_format: FileFormat,
 ) -> Dataset:
     """The source `data=sequences`. Its arguments are the keys in conf/data/sequences.yaml."""
-    files, named = given_paths(path, test_path), as_names(sequence) + as_names(roles.label) + as_names(roles.client)
-    if holds_arrays(files[0]):
+    paths = paths_by_split(path, test_path, val_path)
+    named = as_names(sequence) + as_names(roles.label) + as_names(roles.client)
+    if holds_arrays(paths["train"]):
         if named or file_format != FileFormat() or choices != ColumnChoices():
             raise InputError(
                 f"{path} holds arrays named x, y, length and client, so keys about a table's columns, "
                 "such as data.label and data.client, do not apply. Remove them."
             )
-        return clips(read_parts(paths_by_split(path, test_path, val_path), axes), roles, per_step, axes, mirror)
+        return clips(read_parts(paths, axes), roles, per_step, axes, mirror)
     if axes is not None or mirror:
         raise InputError(f"data.axes and data.mirror apply to arrays, but {path} is a table. Remove them.")
-    tables = read_tables(files, file_format, named, val_path, named_columns(choices))
+    tables = read_tables(paths, file_format, named, named_columns(choices))
     if suffix_of(Path((tables[0].files or [tables[0].file])[0])) == ".ts":  # The format names both columns.
         roles, sequence = replace(roles, label=roles.label or tables[0].label), sequence or "sequence"
     tables = [labelled_rows(table, roles, skip=False) for table in tables]

@@ -13,7 +13,7 @@ from fl_experiments.data.files.cells import distinct
 from fl_experiments.data.files.features import InputColumns, named_columns, read_column, to_matrix, unpack
 from fl_experiments.data.files.formats import read_table, read_tables
 from fl_experiments.data.files.labels import client_numbers, labelled_rows, read_clients, read_labels
-from fl_experiments.data.files.reading import PathLike, given_paths
+from fl_experiments.data.files.reading import PathLike, paths_by_split
 from fl_experiments.data.files.table import Table, as_names, brief
 from fl_experiments.data.keys import ColumnChoices, ColumnRoles, FileFormat, key_groups
 from fl_experiments.data.rows import Rows, TensorRows
@@ -33,7 +33,7 @@ def table(
 ) -> Dataset:
     """The source `data=table`. Its arguments are the keys in conf/data/table.yaml."""
     named = as_names(roles.label) + as_names(roles.client)
-    tables = read_tables(given_paths(path, test_path), file_format, named, val_path, named_columns(choices))
+    tables = read_tables(paths_by_split(path, test_path, val_path), file_format, named, named_columns(choices))
     return from_tables(tables, replace(roles, label=tables[0].label) if roles.label is None else roles, choices)
 
 

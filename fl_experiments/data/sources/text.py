@@ -21,7 +21,7 @@ from fl_experiments.data.files.formats import (
     read_tables,
 )
 from fl_experiments.data.files.labels import labelled_rows, read_clients, read_labels
-from fl_experiments.data.files.reading import PathLike, given_paths, paths_by_split, suffix_of
+from fl_experiments.data.files.reading import PathLike, paths_by_split, suffix_of
 from fl_experiments.data.files.table import Table, as_names, brief
 from fl_experiments.data.files.tokens import SPLITTERS, fit_tokens, tokenize
 from fl_experiments.data.keys import ColumnRoles, FileFormat, TokenKeys, key_groups, refuse_set
@@ -49,7 +49,7 @@ def text(
     named = [*chain.from_iterable(conversation.columns(text).values()), *as_names(text)]
     columns, is_table = named or ["text"], [*map(holds_tables, paths.values())]
     if named or others or all(is_table):
-        tables = read_tables(given_paths(path, test_path), file_format, [*columns, *others], val_path)
+        tables = read_tables(paths, file_format, [*columns, *others])
     elif any(is_table):
         tables = [replace(_lines_or_table(file, file_format, columns), split=split) for split, file in paths.items()]
     else:

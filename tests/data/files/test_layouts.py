@@ -118,7 +118,7 @@ def test_a_column_that_one_file_lacks_is_named_and_left_out(tmp_path, caplog):
 def test_files_that_start_alike_keep_their_own_rows(tmp_path, note):
     for name, rows in {"a": f"1,{note},0\n\n", "b": "", "c": "2,x,1\n\n3,x,0", "d": "4,x,1\n"}.items():
         write(tmp_path / f"{name}.csv", f"Title\nx,note,y\n{rows}")
-    [found] = read_tables([tmp_path], FileFormat(), ["y"])
+    [found] = read_tables({"train": tmp_path}, FileFormat(), ["y"])
     places = [Path(found.place(position)).name for position in range(4)]
     assert places == ["a.csv, row 3", "c.csv, row 3", "c.csv, row 5", "d.csv, row 3"]
 
@@ -155,7 +155,7 @@ def test_each_file_of_lines_is_a_client(tmp_path):
 
 
 def test_lines_of_equally_many_words_are_not_cut_at_spaces(tmp_path):
-    [found] = read_tables([write(tmp_path / "t.txt", "a b 1\nc d 2\n")], FileFormat(header_row=0), ["1"])
+    [found] = read_tables({"train": write(tmp_path / "t.txt", "a b 1\nc d 2\n")}, FileFormat(header_row=0), ["1"])
     assert found.columns["1"].to_pylist() == ["a b 1", "c d 2"]
 
 
