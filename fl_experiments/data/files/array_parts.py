@@ -1,6 +1,5 @@
 """Which arrays of a file or folder are the inputs, labels and clients of training, validation and testing."""
 
-import logging
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -9,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from fl_experiments.data.files.array_axes import examples_first, shown_axis
 from fl_experiments.data.files.array_files import BUNDLES, TEXTS, as_array, read_arrays
 from fl_experiments.data.files.array_marks import by_marks, marks_of_rows, with_marks_joined
 from fl_experiments.data.files.array_names import MEANINGS, meaning_of
@@ -28,8 +28,6 @@ from fl_experiments.data.files.table import brief
 from fl_experiments.data.tensors import check_shapes, check_sizes
 from fl_experiments.errors import InputError
 
-log = logging.getLogger(__name__)
-
 _BINARY = (".npy", *BUNDLES)
 _ADVICE = "data.input, data.label and data.client name the arrays to use."
 
@@ -44,6 +42,10 @@ class _Array:
     key: str | None
     rank: int
     group: str
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return as_array(self.value, str(self.file.path)).shape
 
     def __str__(self) -> str:
         inside = [self.name] if suffix_of(self.file.path) in BUNDLES or not self.file.names else []
@@ -90,8 +92,9 @@ def read_parts(paths: dict[str, Path], axes: Sequence[int] | None, **names: str 
         del splits["val"]
     used = {str(array) for groups in splits.values() for group in groups.values() for array in group.values()}
     unused = [str(array) for arrays in content.values() for array in arrays if str(array) not in used]
+    matlab_axis = _matlab_axis(splits)
     parts = [
-        _part(groups, paths.get(split, paths["train"]), split, axes, set(splits["train"]))
+        _part(groups, paths.get(split, paths["train"]), split, axes, matlab_axis, set(splits["train"]))
         for split, groups in splits.items()
         if groups
     ]
@@ -99,8 +102,8 @@ def read_parts(paths: dict[str, Path], axes: Sequence[int] | None, **names: str 
     return by_marks(parts)
 
 
-def read_inputs(path: Path, axes: Sequence[int] | None, name: str | None = None) -> Part:
-    """Only `x` and any `length` of a new file: those for testing if it has such. `name` is the user's name for `x`."""
+def read_inputs(path: Path, axes: Sequence[int] | None, name: str | None, matlab_axis: int | None) -> Part:
+    """Only `x` and any `length` of a new file: those for testing if it has such. The other arguments are training's."""
     meanings = {"x": (*filter(None, [name]), *MEANINGS["x"]), "length": MEANINGS["length"]}
     files = walk(path)
     files = with_suffix(_BINARY, TEXTS)(files) if path.is_dir() else files
@@ -111,7 +114,7 @@ def read_inputs(path: Path, axes: Sequence[int] | None, name: str | None = None)
     for split in ("test", None, "val", "train"):
         groups = _groups([array for array in arrays if split_of(array.name, *array.file.names) == split])
         if groups := {name: group for name, group in groups.items() if "x" in group}:
-            return _part({"": groups[""]} if "" in groups else groups, path, "test", axes, set())
+            return _part({"": groups[""]} if "" in groups else groups, path, "test", axes, matlab_axis, set())
     raise InputError(f"{path} has no array 'x', only {[*map(str, arrays)]}. Save it as numpy.savez(file, x=x).")
 
 
@@ -179,9 +182,11 @@ def _has_plain_names(train: Groups) -> bool:
     )
 
 
-def _part(groups: Groups, path: Path, split: str, axes: Sequence[int] | None, clients: set[str]) -> Part:
-    """The groups end to end. Each is a client if training has several, `clients`, and no array names the clients."""
-    parts = [_one_group(group, split, axes) for group in groups.values()]
+def _part(
+    groups: Groups, path: Path, split: str, axes: Sequence[int] | None, matlab_axis: int | None, clients: set[str]
+) -> Part:
+    """The groups end to end. If training has several groups (`clients`) and no array of clients, each is a client."""
+    parts = [_one_group(group, split, axes, matlab_axis) for group in groups.values()]
     check_shapes([part.x.shape[1:] for part in parts], [part.place for part in parts])
     check_shapes([np.shape(part.y)[1:] for part in parts], [part.place for part in parts])
     whole = parts[0]
@@ -202,7 +207,14 @@ def _part(groups: Groups, path: Path, split: str, axes: Sequence[int] | None, cl
     return whole
 
 
-def _one_group(group: dict[str, _Array], split: str, axes: Sequence[int] | None) -> Part:
+def _matlab_axis(splits: dict[str, Groups]) -> int | None:
+    """The axis that counts the examples in the data's MATLAB files, if their shapes show it."""
+    groups = (group for groups in splits.values() for group in groups.values())
+    pairs = ((group["x"], group["y"]) for group in groups if suffix_of(group["x"].file.path) == ".mat")
+    return shown_axis((x.shape, y.shape) for x, y in pairs)
+
+
+def _one_group(group: dict[str, _Array], split: str, axes: Sequence[int] | None, matlab_axis: int | None) -> Part:
     file = group["x"].file.path
     place = f"{file} ({split})" if split_of(group["x"].name) and suffix_of(file) in BUNDLES else str(file)
     found = {key: as_array(array.value, f"{array.file.path}") for key, array in group.items() if key != "split"}
@@ -214,19 +226,12 @@ def _one_group(group: dict[str, _Array], split: str, axes: Sequence[int] | None)
         raise InputError(
             f"data.axes must hold each of 0 to {x.ndim - 1} once, as x in {place} has the shape {x.shape}."
         )
-    x = x if axes is None else x.transpose(list(axes))
-    if suffix_of(file) == ".mat" and "y" in found and x.ndim and found["y"].ndim and len(x) != len(found["y"]):
-        x, found["y"] = _rows_first(x, found["y"], place)
+    if axes is not None:
+        x = x.transpose(list(axes))
+    elif suffix_of(file) == ".mat":
+        x = examples_first(x, found.get("y"), matlab_axis, place)
+    if suffix_of(file) == ".mat" and "y" in found and found["y"].shape[:1] != x.shape[:1] == found["y"].shape[-1:]:
+        found["y"] = found["y"].T
     check_sizes(place, x=x, **found)
     marks = marks_of_rows(group["split"].value, len(x), file) if "split" in group else None
-    return Part(place, x, marks=marks, split=split, is_typed=is_typed, **found)
-
-
-def _rows_first(x: np.ndarray, y: np.ndarray, place: str) -> tuple[np.ndarray, np.ndarray]:
-    """MATLAB's programs often keep an example in each column."""
-    if len(x) == y.shape[-1]:
-        return x, y.T
-    if x.shape[-1] not in y.shape:
-        return x, y
-    log.info("%s: x has the shape %s, so its last axis is taken for the rows.", place, x.shape)
-    return np.moveaxis(x, -1, 0), y if len(y) == x.shape[-1] else y.T
+    return Part(place, x, marks=marks, split=split, is_typed=is_typed, matlab_axis=matlab_axis, **found)

@@ -31,6 +31,8 @@ class Part:
     split: str = "train"
     is_typed: bool = True
     """Whether the file tells integers from floats. If not, as in text and MATLAB, labels are read as a table's."""
+    matlab_axis: int | None = None
+    """The axis that counts the examples in the data's MATLAB files, 0 or -1. In `x` they are on the first."""
 
 
 def has_channels_last(shape: tuple[int, ...]) -> bool:

@@ -36,10 +36,16 @@ def arrays(
     white = _white(xs[0], 1)
     rows = ArrayRows(xs, places, y, white=white, lazy=isinstance(parts[0].x, np.memmap))
     per_row = _membership(parts)
-    encoding = {"source": "arrays", "white": white, "axes": axes and list(axes)} | ({"input": input} if input else {})
+    encoding = _encoding(parts[0], white, axes) | ({"input": input} if input else {})
     spec = Spec(shape=rows.shape, mirror=mirror, encoding=encoding, **label_spec)
     row_classes = y if spec.target == "class" else None
     return Dataset.of(rows.loaded(), spec, rows.fingerprint(*content_of(per_row)), classes=row_classes, **per_row)
+
+
+def _encoding(train: Part, white: int, axes: Sequence[int] | None) -> dict[str, Any]:
+    """What a model saves, so that a new file is read as the training arrays were."""
+    encoding = {"source": "arrays", "white": white, "axes": axes and list(axes)}
+    return encoding | ({"matlab_axis": train.matlab_axis} if train.matlab_axis else {})
 
 
 def _targets(
@@ -79,7 +85,7 @@ def clips(
     white, lazy = _white(xs[0], 2), isinstance(parts[0].x, np.memmap)
     rows = ArrayRows(xs, places, y, lengths=lengths, per_step=per_step, white=white, lazy=lazy)
     per_row = _membership(parts)
-    encoding = {"source": "arrays", "white": white, "axes": axes and list(axes)}
+    encoding = _encoding(parts[0], white, axes)
     label_spec["labels_per_step"] = per_step
     spec = Spec(shape=rows.shape, sequential=True, mirror=mirror, encoding=encoding, **label_spec)
     return Dataset.of(rows, spec, rows.fingerprint(*content_of(per_row)), classes=classes, **per_row)
@@ -107,7 +113,8 @@ def commonest(labels: np.ndarray, lengths: np.ndarray) -> np.ndarray:
 
 
 def read_new_arrays(path: Path, spec: Spec) -> Rows:
-    part = read_inputs(path, spec.encoding.get("axes"), spec.encoding.get("input"))
+    """The rows of a file to predict on, in the shape that the model takes."""
+    part = read_inputs(path, spec.encoding.get("axes"), spec.encoding.get("input"), spec.encoding.get("matlab_axis"))
     lengths, leading = (_lengths(part), 2) if spec.sequential else (None, 1)
     x: Any = part.x if part.x.shape[leading:] == spec.shape else channels_first(part.x, leading)
     if x.shape[leading:] == (np.prod(spec.shape),):

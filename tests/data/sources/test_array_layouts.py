@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from scipy import io, sparse
 
-from fl_experiments.data.sources.arrays import arrays
+from fl_experiments.data.sources.arrays import arrays, read_new_arrays
 from fl_experiments.data.unseen import read_unseen
 from fl_experiments.errors import InputError
 from tests.data.sources.helpers import encoded, whole
@@ -111,6 +111,22 @@ def test_text_files_of_inputs_labels_and_subjects(tmp_path, caplog):
 def test_matlab_files(tmp_path, content):
     io.savemat(path := tmp_path / "t.mat", content)
     assert values(arrays(path)) == (X.tolist(), Y.tolist())
+
+
+def test_a_matlab_file_whose_first_axis_is_as_long_as_its_labels(tmp_path):
+    x, y, path = np.arange(21.0).reshape(7, 3), np.arange(7) % 2, tmp_path / "t.mat"
+    io.savemat(path, {"X": x[:3].T, "Y": y[:3]})
+    with pytest.raises(InputError, match=r"For the last, set data\.axes=\[1,0\]"):
+        arrays(path)
+    assert values(arrays(path, axes=[1, 0]))[0] == x[:3].tolist()
+    assert values(arrays(path, axes=[0, 1]))[0] == x[:3].T.tolist()
+
+    io.savemat(path, {"Xtrain": x[:4].T, "ytrain": y[:4], "Xtest": x[4:].T, "ytest": y[4:]})
+    dataset = arrays(path)
+    assert values(dataset) == (x.tolist(), y.tolist())
+    io.savemat(path, {"X": x[4:].T})
+    new = read_new_arrays(path, dataset.encode(np.arange(4), np.zeros(7, int))[1])
+    assert new.take(np.arange(3))["x"].tolist() == x[4:].tolist()
 
 
 def test_hdf5_and_matlabs_own_hdf5(tmp_path):
