@@ -167,13 +167,26 @@ def _end_to_end(lists: list[IndexList]) -> tuple[np.ndarray, np.ndarray, np.ndar
 
 
 def _within_own_sets(rows: np.ndarray, roles: np.ndarray, dataset: Dataset, path: Path) -> np.ndarray:
-    """Test indices that repeat training indices count from the start of the data's own test set. So for validation."""
+    """The indices as rows of the whole data. Test indices may count from the start of the data's own test set.
+
+    They do if they repeat training indices. If they could also name training rows, the file is refused. The same holds
+    for validation.
+    """
     rows, trained = rows.copy(), rows[roles == Role.TRAIN]
     for role, marks in ((Role.VAL, dataset.is_val), (Role.TEST, dataset.is_test)):
-        listed, own = rows[roles == role], np.flatnonzero([] if marks is None else marks)
-        if np.isin(listed, trained).any() and 0 <= listed.min() <= listed.max() < len(own):
-            log.info("%s: the %s indices count within the data's own %s rows.", path, *[role.name.lower()] * 2)
+        listed, kind = rows[roles == role], role.name.lower()
+        if marks is None or not len(listed) or not 0 <= listed.min() <= listed.max() < marks.sum():
+            continue
+        own = np.flatnonzero(marks)
+        if np.isin(listed, trained).any():
+            log.info("%s: the %s indices count within the data's own %s rows.", path, kind, kind)
             rows[roles == role] = own[listed]
+        elif not marks[listed].all():
+            raise InputError(
+                f"{path}: the {kind} indices may count within the data's own {kind} rows, or within all rows. Save the "
+                f"split as a table with the columns row, client and role. Its rows count within all rows, among which "
+                f"the data's own {kind} rows start at {own[0]}."
+            )
     return rows
 
 

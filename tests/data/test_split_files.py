@@ -85,6 +85,7 @@ def test_test_indices_count_in_the_whole_data_or_in_its_test_set(tmp_path, caplo
         ("s.json", "[[1, 2], [9]]", "0 to 8. Subtract 1"),
         ("s.json", "[[0], [-1]]", "row -1"),
         ("s.json", "[[0], [6]]", "own test rows"),
+        ("s.json", '{"train": [[3, 4], [5]], "test": [[0], [1, 2]]}', "own test rows start at 6"),
         ("s.json", '{"seed": 1}', "no list of row indices"),
         ("s.json", "[[0, 1], [2.5]]", "whole number"),
         ("s.txt", "0 1\n2 x\n", "row 2"),
@@ -95,6 +96,12 @@ def test_test_indices_count_in_the_whole_data_or_in_its_test_set(tmp_path, caplo
 def test_a_list_that_does_not_fit_is_refused(tmp_path, name, content, message):
     with pytest.raises(InputError, match=message):
         federate(OWN_TEST, FromFile(path=str(write(tmp_path / name, content))), Splitting(), 0)
+
+
+def test_indices_as_numpy_writes_them_as_text(tmp_path):
+    np.savetxt(tmp_path / "s.txt", np.arange(60).reshape(2, 30))
+    split = federate(from_tensors(X, Y), FromFile(path=str(tmp_path / "s.txt")), Splitting(0, 0), 0)
+    assert split.train[1].tolist() == [*range(30, 60)]
 
 
 def test_the_datas_own_validation_rows_replace_the_drawn_ones():

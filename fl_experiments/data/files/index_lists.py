@@ -26,6 +26,8 @@ _PICKLES = (".pkl", ".pickle", ".p")
 _SUFFIXES = (".json", ".jsonl", ".npy", ".npz", ".txt", ".csv", *_PICKLES)
 _CONTAINER = re.compile(r"(data|all|sample)?_?(indices|indexes|index|idxs?|idcs|ids|rows|samples|data|arr_0|)", re.I)
 """The keys that say what a list is, not whose."""
+_NUMBER = re.compile(r"-?\d{1,18}(\.\d*(e\+0\d)?)?")
+"""As typed, or as numpy.savetxt writes it."""
 Lists = dict[tuple[str, ...], np.ndarray | None]
 """What a file holds, by the keys that lead to it. None stands for anything but a list of whole numbers."""
 
@@ -59,7 +61,7 @@ def read_index_lists(path: Path) -> list[IndexList]:
     found: Lists = {}
     for file in files:
         names = (*file.names[:-1], stem_of(file.path)) if len(files) > 1 else ()
-        found |= dict(_leaves(_content(file.path), names, file.path))
+        found |= dict(_lists_in(_content(file.path), names, file.path))
     lists = _main_entry(found, path)
     shared = {keys: rows for keys, rows in found.items() if rows is not None and _is_shared(keys)}
     unused = ["/".join(keys[:2]) for keys in found if keys not in lists and keys not in shared]
@@ -137,22 +139,23 @@ def _lines(text: str, path: Path) -> Any:
     lists: dict[str, list[int]] = {}
     for number, line in enumerate(text.split("\n"), 1):
         name, _, rest = line.partition("#")[0].rpartition(":")
-        if not re.fullmatch(r"[\s,;\[\]]*+(-?\d{1,18}(\.0*(e\+00)?)?([\s,;\[\]]++|$))*+", rest):
+        words = re.findall(r"[^\s,;\[\]]+", rest)
+        if not all(_NUMBER.fullmatch(word) and float(word).is_integer() for word in words):
             raise InputError(f"{path}, row {number}: '{line[:40]}' is not a list of whole numbers. Correct it.")
         if name or rest.strip():
-            indices = [int(index) for index in re.findall(r"(?<![\d.+])-?\d+", rest)]
+            indices = [int(float(word)) for word in words]
             lists.setdefault(name.strip(" \"'") or str(len(lists)), []).extend(indices)
     is_column = ":" not in text and (len(lists) == 1 or all(len(rows) == 1 for rows in lists.values()))
     return [row for rows in lists.values() for row in rows] if is_column else lists
 
 
-def _leaves(value: Any, keys: tuple[str, ...], path: Path) -> Iterator[tuple[tuple[str, ...], np.ndarray | None]]:
+def _lists_in(value: Any, keys: tuple[str, ...], path: Path) -> Iterator[tuple[tuple[str, ...], np.ndarray | None]]:
     """Each list of whole numbers with the keys or positions that lead to it; None for any other value."""
     check_limit(len(keys), "levels of nesting", path)
     is_list = isinstance(value, list) or (isinstance(value, np.ndarray) and value.ndim > 0)
     if isinstance(value, Mapping) or (is_list and len(value) and isinstance(value[0], Mapping | list | np.ndarray)):
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _leaves(item, (*keys, str(key)), path)
+            yield from _lists_in(item, (*keys, str(key)), path)
     elif is_list:
         with reading(f"{path}: the entry '{'/'.join(keys)}'", "a list"):
             rows = np.asarray(value)

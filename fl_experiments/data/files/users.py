@@ -132,7 +132,7 @@ class UserReader:
 
     def _text(self, row: Any, place: str) -> str:
         """One text from a row of fields, of sentences or of words."""
-        items = list(_leaves(row))
+        items = list(_items_of(row))
         if self.text_field is None:  # Sent140's fields are the id, date, query, user, text and perhaps origin.
             has_tweets_form = len(items) in (5, 6) and items[0].isdigit()
             is_tweet = has_tweets_form and (items[2] == "NO_QUERY" or items[-1] == "training" or " " in plain(items[1]))
@@ -156,9 +156,9 @@ def _values(values: Any) -> Any:
     return values.asstr("utf-8")[()].tolist()
 
 
-def _leaves(row: Any) -> Iterator[str]:
+def _items_of(row: Any) -> Iterator[str]:
     for item in row if isinstance(row, list) else [row]:
-        yield from _leaves(item) if isinstance(item, list) else [str(item)]
+        yield from _items_of(item) if isinstance(item, list) else [str(item)]
 
 
 def _has_words(rows: list[Any]) -> bool:
@@ -168,7 +168,7 @@ def _has_words(rows: list[Any]) -> bool:
         first = first[0]
     if first and not any(isinstance(item, str) for item in first):
         return False
-    items = [item for row in rows[:20] for item in _leaves(row)]
+    items = [item for row in rows[:20] for item in _items_of(row)]
     words = sum(not is_number(item) and item not in NUMERIC_GAPS for item in items)
     return words > 0 and 2 * words >= len(items)
 
