@@ -274,3 +274,15 @@ def test_engines_agree_on_spare_outputs_and_on_a_tasks_own_training_loss():
 def test_a_frozen_batch_norm_keeps_its_statistics():
     made = both("model.norm=batch params.freeze=[hidden1_norm]")
     assert made.context.layout.named(made.model)["hidden1_norm.running_var"].unique().tolist() == [1]
+
+
+@pytest.mark.parametrize("overrides", ["", "optimizer.weight_decay=0.1", "optimizer=adam", "engine=auto"])
+def test_a_sparse_embedding_trains_as_a_dense_one(overrides):
+    class Lookup(nn.Embedding):
+        def forward(self, x):
+            return super().forward(x.argmax(1))
+
+    dense = Lookup(4, 3)
+    sparse = Lookup.from_pretrained(dense.weight.detach(), freeze=False, sparse=True)
+    common = f"{ALL_TRAIN} engine=loop {overrides}"
+    assert_same_model(*(trained(common, 1, model, clients_of(SIZES)) for model in (dense, sparse)))

@@ -122,8 +122,17 @@ class ModuleLearner(Learner):
 
     def update(self, live: Tensor | None) -> None:
         if live is None or live.item():
+            if any(each.grad is not None and each.grad.is_sparse for each in self.context.layout.weights.tensors):
+                self._fit_sparse_gradients_to_optimizer()
             self.optimizer.step()
         self.set_gradients({})
+
+    def _fit_sparse_gradients_to_optimizer(self) -> None:
+        """Make them dense, unless the optimizer is SparseAdam or plain SGD without decay. Most others refuse them."""
+        is_plain = self.context.optimizer.plain_sgd and isinstance(self.optimizer, torch.optim.SGD)
+        decays = any(group.get("weight_decay") for group in self.optimizer.param_groups)
+        if not isinstance(self.optimizer, torch.optim.SparseAdam) and (decays or not is_plain):
+            self.gradients(fill=False)
 
     def set_gradients(self, gradients: Mapping[int, Tensor]) -> None:
         for number, tensor in enumerate(self.context.layout.weights.tensors):
