@@ -108,6 +108,11 @@ def test_help_and_the_shown_config(cli):
     assert "algo: apfl, centralized" in cli("--help")[1] and "mu: 0.5" in cli("algo=fedprox --cfg job algo.mu=0.5")[1]
 
 
+def test_a_resume_keeps_a_key_of_the_device_that_is_given_before_the_device(cli):
+    assert cli("rounds=0 hydra.run.dir=run")[0] == cli("resume=run device.threads=1 device=cpu")[0] == 0
+    assert result_of(Path("run"))["settings"]["device.threads"] == 1
+
+
 def test_a_path_needs_no_quotes(cli):
     assert cli(["rounds=1", "hydra.run.dir=a=b,c (1)"])[0] == 0 and cli(["resume=a=b,c (1)", "rounds=2"])[0] == 0
 

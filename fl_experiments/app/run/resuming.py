@@ -59,7 +59,7 @@ def resumed_job(
         config["data"]["task"] = "multilabel"
     config["allow_changed"] = []  # it holds for one command
     trusted: list[Any] = []
-    for override in overrides:
+    for override in sorted(overrides, key=lambda each: target_key(each) != "device"):  # an option before its keys
         key, value = target_key(override), override.value()
         if key == "trust":
             trusted = value if isinstance(value, list) else [value]
