@@ -20,6 +20,37 @@ def pytest_collection_finish():
     gc.freeze()  # the libraries are imported by now, and each full collection would search them again
 
 
+PROVEN = set()
+
+
+@pytest.fixture(autouse=True)
+def each_model_proven_once(monkeypatch):
+    """Proving that a model may be stacked takes longer than most tests train, so a built-in one is proven only once."""
+    from fl_experiments.engines import choice
+    from fl_experiments.engines.stacked.tracing import traced
+    from fl_experiments.models.state import left_unchanged
+    from fl_experiments.models.structure import hooked_part
+
+    prove = choice.proven_programs
+
+    def proven_once(context, rows, sample):
+        module, task = context.module, context.task
+        is_torchs = all(type(layer).__module__.startswith("torch.nn.modules.") for layer in module.modules())
+        if not is_torchs or hooked_part(module) or not task.is_built_in:
+            return prove(context, rows, sample)
+        tensors = [(name, each.requires_grad) for name, each in module.named_parameters()]
+        kind = repr((module, tensors, type(task), task.spec, context.device, context.dtype, context.bfloat16))
+        if kind in PROVEN:
+            with left_unchanged(module):
+                return traced(context, True), traced(context, False)
+        programs = prove(context, rows, sample)
+        if programs[0].path == "layers":
+            PROVEN.add(kind)
+        return programs
+
+    monkeypatch.setattr(choice, "proven_programs", proven_once)
+
+
 @pytest.fixture
 def cli(tmp_path, monkeypatch, capsys):
     """Runs the command line in an empty working folder, and gives its exit code, output and error output."""

@@ -1,9 +1,14 @@
 """Ways to run the product that all tests share."""
 
 import json
+import multiprocessing
 import os
+import pickle
+import re
 import subprocess
 import sys
+from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -29,7 +34,14 @@ EXACT = f"device={DEVICE} device.dtype=float64 device.threads=1"
 
 
 def job(overrides):
-    return plan_run(COMPOSER, parse(overrides.split())).job
+    """A new copy of the job. It is composed only once, unless it may depend on files or on the environment."""
+    is_fixed = not re.search(r"path|name|init_from|hydra|[$/]", overrides)
+    return pickle.loads((_pickled_job if is_fixed else _pickled_job.__wrapped__)(*overrides.split()))
+
+
+@cache
+def _pickled_job(*overrides):
+    return pickle.dumps(plan_run(COMPOSER, parse(overrides)).job)
 
 
 def trainer(overrides="", model=None, data=None, **nodes):
@@ -76,6 +88,36 @@ def command(*arguments, module="fl_experiments"):
 
 def spawned(*arguments, cwd, module="fl_experiments", **options):
     return subprocess.run(command(*arguments, module=module), cwd=cwd, capture_output=True, text=True, **options)
+
+
+@contextmanager
+def forked(function, *arguments, cwd):
+    """Call a function in a copy of this process, which spares the seconds that a new Python needs for its imports.
+
+    Gives the process, whose exit code is what the function returns. Its output goes to the file `output` in `cwd`.
+    """
+    start_method = "fork" if sys.platform == "linux" else "spawn"
+    process = multiprocessing.get_context(start_method).Process(target=_call_in, args=(cwd, function, *arguments))
+    process.start()
+    try:
+        yield process
+    finally:
+        process.kill()
+        process.join()
+
+
+def _call_in(folder, function, *arguments):
+    os.chdir(folder)
+    with Path("output").open("w") as output:
+        os.dup2(output.fileno(), 1), os.dup2(output.fileno(), 2)
+    sys.stdout, sys.stderr = (open(number, "w", buffering=1, closefd=False) for number in (1, 2))  # noqa: SIM115
+    sys.exit(function(*arguments))
+
+
+def wait_until(condition, process):
+    """Wait until the condition holds, or the process from `forked` has ended."""
+    while not condition() and process.is_alive():
+        process.join(0.002)
 
 
 def result_of(folder):

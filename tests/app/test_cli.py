@@ -1,8 +1,8 @@
+import os
 import re
+import runpy
 import signal
-import subprocess
-import sys
-import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pandas as pd
@@ -11,7 +11,9 @@ import torch
 from torch import nn
 
 from fl_experiments import InputError, from_tensors, load_metrics, predict, predict_file, preview, run
-from tests.helpers import ROOT, command, metrics_of, real_data, result_of, spawned
+from fl_experiments.app.cli import main
+from fl_experiments.records.claims import new_folder
+from tests.helpers import ROOT, forked, metrics_of, real_data, result_of, spawned, wait_until
 
 
 def test_the_main_job(tmp_path):
@@ -119,37 +121,41 @@ def test_a_path_needs_no_quotes(cli):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_writes_a_checkpoint_and_the_command_to_resume(tmp_path, number):
-    arguments = command("rounds=100000", "checkpoint.every=100000", "hydra.run.dir=run")
-    with subprocess.Popen(
-        arguments, cwd=tmp_path, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
-    ) as process:
-        while not (tmp_path / "run/checkpoints/latest.safetensors").exists() and process.poll() is None:
-            time.sleep(0.02)
-        process.send_signal(number)
-        output = process.communicate(timeout=60)[0]
+    with forked(main, ["rounds=100000", "checkpoint.every=100000", "hydra.run.dir=run"], cwd=tmp_path) as process:
+        wait_until((tmp_path / "run/checkpoints/latest.safetensors").exists, process)
+        os.kill(process.pid, number)
+        process.join(60)
+    output = (tmp_path / "output").read_text()
     result = result_of(tmp_path / "run")
-    assert process.returncode == 128 + number and "python -m fl_experiments resume=run" in output
+    assert process.exitcode == 128 + number and "python -m fl_experiments resume=run" in output
     assert result["status"] == "interrupted" and result["rounds"] == len(metrics_of(tmp_path / "run")) > 0
     run(f"resume={tmp_path / 'run'}", f"rounds={result['rounds'] + 1}", quiet=True)
     assert f"after round {result['rounds']}\n" in (tmp_path / "run/run.log").read_text()
 
 
-def test_killed_runs_resume_exactly(tmp_path):
-    script = [
-        sys.executable,
-        ROOT / "benchmarks/kill_and_resume.py",
-        "--kills=4",
-        "--rounds=40",
-        f"--output={tmp_path}",
-    ]
-    ended = subprocess.run(script, capture_output=True, text=True)
-    assert ended.returncode == 0 and ended.stdout.count("identical") == 4, ended.stdout + ended.stderr
+KILLS = runpy.run_path(ROOT / "benchmarks/kill_and_resume.py")
+
+
+@pytest.mark.parametrize(("number", "name"), [*enumerate(KILLS["CONFIGS"])])
+def test_a_killed_run_resumes_exactly(tmp_path, number, name):
+    arguments = [*KILLS["CONFIGS"][name].split(), "rounds=12", "checkpoint.every=2", "device.threads=1"]
+    unbroken, killed = run(*arguments, folder=tmp_path / "unbroken", quiet=True).folder, tmp_path / "killed"
+    lines = killed / "metrics.jsonl"
+    with forked(run_without_ending, [*arguments, "hydra.run.dir=killed"], cwd=tmp_path) as process:
+        wait_until(lambda: lines.exists() and lines.read_bytes().count(b"\n") >= 2 * number, process)
+    assert process.exitcode == -signal.SIGKILL
+    run(f"resume={killed}", quiet=True)
+    assert KILLS["faults"](killed, unbroken, 12) == []
+
+
+def run_without_ending(arguments):
+    run(*arguments, callbacks=[lambda round: round.number == 12 and signal.pause()])
 
 
 def test_runs_started_at_once_get_a_folder_each(tmp_path):
-    script = "from fl_experiments.records.claims import new_folder, Path; print(new_folder(Path('o/same')))"
-    started = [subprocess.Popen([sys.executable, "-c", script], cwd=tmp_path, stdout=subprocess.PIPE) for _ in range(8)]
-    assert len({process.communicate()[0] for process in started}) == len(list((tmp_path / "o").iterdir())) == 8
+    with ThreadPoolExecutor(8) as threads:
+        folders = set(threads.map(new_folder, [tmp_path / "o/same"] * 32))
+    assert len(folders) == len(list((tmp_path / "o").iterdir())) == 32
 
 
 def test_the_heart_table_trains_and_reports_each_hospital(cli):

@@ -20,7 +20,6 @@ from fl_experiments.app.sweep.jobs import Caller
 from fl_experiments.app.sweep.packs import Demand, divide, try_building
 from fl_experiments.engines import machine
 from fl_experiments.records import checkpoints
-from fl_experiments.records.report import writing
 from fl_experiments.trainers.federated import Federated
 from tests.helpers import COMPOSER, EXACT, metrics_of, result_of
 
@@ -30,8 +29,7 @@ needs_fork = pytest.mark.skipif(not packs.can_fork(), reason="workers are not fo
 
 
 @pytest.fixture(autouse=True)
-def without_figures_or_leftover_processes(monkeypatch):
-    monkeypatch.setattr(writing, "plan_figures", lambda table: [])
+def without_leftover_processes():
     before = psutil.Process().children()
     yield
     assert psutil.Process().children() == before

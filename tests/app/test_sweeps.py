@@ -1,6 +1,5 @@
 import re
-import subprocess
-import time
+from multiprocessing.connection import wait
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 from fl_experiments import load_results, run
+from fl_experiments.app.cli import main
 from fl_experiments.app.config.comparison import extends
 from fl_experiments.app.config.composer import parse
 from fl_experiments.app.sweep import launched as sweep_runs
@@ -18,7 +18,7 @@ from fl_experiments.app.sweep.grid import sweep_jobs
 from fl_experiments.engines import packing
 from fl_experiments.engines.stacked.engine import StackedEngine
 from fl_experiments.records import checkpoints
-from tests.helpers import COMPOSER, EXACT, command, job, metrics_of, result_of, spawned
+from tests.helpers import COMPOSER, EXACT, forked, job, metrics_of, result_of, wait_until
 
 
 def names(*overrides):
@@ -159,14 +159,14 @@ def test_a_failed_job_harms_no_other_and_is_tried_again(cli, monkeypatch):
 
 
 def test_a_killed_sweep_ends_with_the_same_summary(cli, tmp_path):
-    arguments = f"-m {EXACT} algo=fedprox,scaffold seed=0,1,2 rounds=30 checkpoint.every=4 hydra.launcher.at_once=4"
-    spread = command(*arguments.split(), "hydra.launcher.processes=2", "hydra.sweep.dir=killed")
-    with subprocess.Popen(spread, stdout=subprocess.PIPE) as process:
-        while not list(tmp_path.glob("killed/*/checkpoints/best.safetensors")) and process.poll() is None:
-            time.sleep(0.01)
-        assert len(psutil.Process(process.pid).children()) == 2
+    arguments = f"-m {EXACT} algo=fedprox,scaffold seed=0,1,2 rounds=10 checkpoint.every=2 hydra.launcher.at_once=4"
+    spread = [*arguments.split(), "hydra.launcher.processes=2", "hydra.sweep.dir=killed"]
+    with forked(main, spread, cwd=tmp_path) as process:
+        wait_until(lambda: any(tmp_path.glob("killed/*/checkpoints/best.safetensors")), process)
+        workers = psutil.Process(process.pid).children()
         process.kill()
-        process.communicate(timeout=60)  # the pipe ends once the workers are gone too
+        assert len(workers) == 2 and wait([process.sentinel], 60)  # this pipe ends once the workers are gone too
+        psutil.wait_procs(workers, timeout=0.5)
     assert "interrupted" in load_results("killed")["status"].tolist()
     assert not Path("killed/summary.csv").exists()
     assert cli(arguments, "hydra.sweep.dir=killed")[0] == cli(arguments, "hydra.sweep.dir=whole")[0] == 0
@@ -174,18 +174,17 @@ def test_a_killed_sweep_ends_with_the_same_summary(cli, tmp_path):
 
 
 @pytest.mark.parametrize("launcher", ["basic", "joblib hydra.launcher.n_jobs=2"])
-def test_hydras_launchers_give_the_same_summary(cli, tmp_path, launcher):
+def test_hydras_launchers_give_the_same_summary(cli, launcher):
     arguments = f"-m {EXACT} algo=fedavg,fedprox algo.mu=1 rounds=3"
-    ended = spawned(*f"{arguments} hydra/launcher={launcher} hydra.sweep.dir=theirs".split(), cwd=tmp_path, timeout=240)
-    assert ended.returncode == 0 and "Winner" in ended.stdout, ended.stderr
+    code, output, _ = cli(arguments, f"hydra/launcher={launcher} hydra.sweep.dir=theirs")
+    assert code == 0 and "Winner" in output
     cli(arguments, "hydra.sweep.dir=ours")
     pd.testing.assert_frame_equal(pd.read_csv("theirs/summary.csv"), pd.read_csv("ours/summary.csv"))
 
 
-def test_optuna_maximises_the_validation_score(tmp_path):
+def test_optuna_maximises_the_validation_score(cli, tmp_path):
     search = "-m hydra/sweeper=optuna hydra.sweeper.n_trials=4 hydra.sweeper.n_jobs=1 optimizer.lr=interval(0.001,0.5)"
-    ended = spawned(*search.split(), "rounds=3", "hydra.sweep.dir=s", cwd=tmp_path, timeout=240)
-    assert ended.returncode == 0, ended.stderr
+    assert cli(search, "rounds=3 hydra.sweep.dir=s")[0] == 0
     summary = pd.read_csv(tmp_path / "s/summary.csv")
     best = float(re.search(r"best_value: (.*)", (tmp_path / "s/optimization_results.yaml").read_text())[1])
     assert len(summary) == 4 and best == pytest.approx(summary["val_mean"].max(), abs=1e-5) != summary["val_mean"].min()
