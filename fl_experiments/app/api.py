@@ -12,14 +12,15 @@ from torch import nn
 from fl_experiments.app.calling import as_guest_of_python, check_arguments, raise_for_signal, with_given
 from fl_experiments.app.config import hydra_keys
 from fl_experiments.app.config.composer import Composer, parse, quoted, target_key
-from fl_experiments.app.planning import is_multirun, is_packed, is_search, plan_run, plan_sweep, resumed_folder
+from fl_experiments.app.config.hydra_keys import is_multirun, is_packed, is_search
+from fl_experiments.app.planning import plan_run, plan_sweep, resumed_folder
 from fl_experiments.app.results import load_results, load_table
 from fl_experiments.app.run import single
 from fl_experiments.app.run.again import may_hold_the_same_run
 from fl_experiments.app.run.build import PythonParts
 from fl_experiments.app.run.callbacks import Callback
+from fl_experiments.app.run.caller import Caller
 from fl_experiments.app.sweep import sweeping
-from fl_experiments.app.sweep.jobs import Caller
 from fl_experiments.app.terminal import logged
 from fl_experiments.data.dataset import Dataset
 from fl_experiments.errors import Diverged, InputError, no_effect
@@ -97,20 +98,21 @@ def run(
     check_arguments("run", overrides, model, data, callbacks)
     if any(each.startswith("-") for each in overrides):
         raise InputError("run() trains one job, and takes no flags. Use config_dir=, or fl_experiments.sweep().")
-    composer, given = Composer(config_dir), PythonParts(model, data)
+    composer = Composer(config_dir)
+    caller = Caller(PythonParts(model, data), callbacks, shown=not quiet, from_python=True)
     parsed = parse([*overrides, *([] if folder is None else [f"hydra.run.dir={quoted(str(folder))}"])])
     with as_guest_of_python():
         if (resumed := resumed_folder(parsed)) is not None:
-            ended = single.resume(composer, parsed, resumed, given, not quiet, callbacks)
+            ended = single.resume(composer, parsed, resumed, caller)
         else:
             if any(each.is_sweep_override() for each in parsed) or is_multirun(composer.base(parsed)):
                 raise InputError(_NO_SWEEPS)
             planned = plan_run(composer, parsed)
-            job, place = with_given(planned.job, given, parsed), planned.destination
+            job, place = with_given(planned.job, caller.given, parsed), planned.destination
             if place.chosen and may_hold_the_same_run(place.path):
-                ended = single.repeat(composer, job, place.path, given, not quiet, callbacks)
+                ended = single.repeat(composer, job, place.path, caller)
             else:
-                ended = single.start(composer, job, place, given, not quiet, callbacks)
+                ended = single.start(composer, job, place, caller)
     error, trainer = ended.execution.error, ended.execution.trainer
     if error is not None and not isinstance(error, Diverged):
         raise error

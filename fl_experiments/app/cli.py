@@ -2,7 +2,6 @@
 
 import argparse
 import gc
-import math
 import os
 import sys
 from collections.abc import Iterator, Sequence
@@ -11,12 +10,14 @@ from functools import partial
 
 from fl_experiments.app.config import completion, hydra_keys, runtime
 from fl_experiments.app.config.composer import Composer, Override, as_line, parse
+from fl_experiments.app.config.hydra_keys import is_multirun
 from fl_experiments.app.config.job import Destination
-from fl_experiments.app.planning import PlannedRun, is_multirun, plan_run, plan_sweep, resumed_folder
+from fl_experiments.app.planning import PlannedRun, plan_run, plan_sweep, resumed_folder
 from fl_experiments.app.sweep import launchers
 from fl_experiments.app.terminal import logged, show_error
 from fl_experiments.core.nested import is_within
 from fl_experiments.errors import InputError, exit_code
+from fl_experiments.records.outcome import best_score
 
 USAGE = """Federated-learning experiments.
 
@@ -86,7 +87,7 @@ def _dispatch(options: argparse.Namespace) -> int:
         with _loading_torch():
             from fl_experiments.app.run import single
 
-        return single.resume(composer, overrides, folder, single.PythonParts()).exit_code()
+        return single.resume(composer, overrides, folder, single.Caller()).exit_code()
 
     if options.multirun or (is_multirun(composer.base(overrides)) and not options.run):
         with logged():
@@ -128,17 +129,16 @@ def _single(planned: PlannedRun, composer: Composer) -> int:
 
     if not planned.for_hydra:
         with hydra_keys.current(planned.root):
-            return single.start(composer, planned.job, planned.destination, single.PythonParts()).exit_code()
+            return single.start(composer, planned.job, planned.destination, single.Caller()).exit_code()
     planned.destination.require_unused()  # before Hydra's logging writes there
     place, codes = Destination(planned.destination.folder().absolute(), chosen=True), []
 
     def run() -> float:
-        ended = single.start(composer, planned.job, place, single.PythonParts())
+        ended = single.start(composer, planned.job, place, single.Caller())
         codes.append(ended.exit_code())
         if (result := ended.result)["status"] == "failed":
             raise ended.execution.error or RuntimeError(result["error"])  # so that callbacks see a failed job
-        has_score = result["status"] == "finished" and "best" in result
-        return result["best"]["metrics"][result["select"]["metric"]] if has_score else math.nan
+        return best_score(result)
 
     try:
         launchers.launch_one(planned.job, planned.root, place.path, composer, run)

@@ -14,20 +14,6 @@ from fl_experiments.app.sweep.grid import MOST_JOBS, require_few_jobs, sweep_job
 from fl_experiments.core.nested import is_within
 from fl_experiments.errors import InputError, no_effect
 
-__all__ = [
-    "PlannedRun",
-    "PlannedSweep",
-    "checked_job",
-    "is_multirun",
-    "is_packed",
-    "is_search",
-    "is_slurm",
-    "plan_run",
-    "plan_sweep",
-    "resumed_folder",
-    "without_swept",
-]
-
 REQUEUES = 10
 """How often a job on Slurm is requeued at its time limit. Hydra's default is 0, as it cannot know that jobs resume."""
 
@@ -115,7 +101,7 @@ def plan_sweep(composer: Composer, given: Sequence[Override]) -> PlannedSweep:
         if each.is_sweep_override() and is_within(each.key_or_group, "report", "tracker"):
             raise InputError(f"{as_line(each)} cannot be swept, since it does not change a run. Give it one value.")
     root = sweep_root(composer, overrides)
-    _check_sizes(root)
+    _check_launcher_and_sweeper(root)
     runtime.require_callbacks(root)
     destination = composer.destination(root, "sweep")
     jobs = {} if is_search(root) else sweep_jobs(composer, overrides, root)
@@ -126,33 +112,33 @@ def plan_sweep(composer: Composer, given: Sequence[Override]) -> PlannedSweep:
     return PlannedSweep(jobs, _fixed_if_named(destination, jobs.values()), root, given, overrides)
 
 
-def _check_sizes(root: DictConfig) -> None:
-    """Check the launcher's and the sweeper's counts. Those that Hydra builds refuse unknown keys themselves."""
+def _check_launcher_and_sweeper(root: DictConfig) -> None:
+    """Refuse unknown keys and impossible counts. The plugins that Hydra builds refuse unknown keys themselves."""
     launcher, sweeper = root.hydra.launcher, root.hydra.sweeper
     counts = {f"hydra.sweeper.{name}": sweeper.get(name) for name in ("max_batch_size", "n_trials", "n_jobs")}
-    counts = {key: count for key, count in counts.items() if count is not None}
-    own = {} if is_search(root) else {"sweeper": {"_target_", "max_batch_size", "params"}}
+    if not is_search(root):
+        _require_known_keys(root, "sweeper", "max_batch_size", "params")
     if is_packed(root):
-        own["launcher"], counts["hydra.launcher.at_once"] = (
-            {"_target_", "at_once", "processes"},
-            launcher.get("at_once"),
-        )
-        counts |= {} if launcher.get("processes") is None else {"hydra.launcher.processes": launcher.processes}
+        _require_known_keys(root, "launcher", "at_once", "processes")
         if is_search(root) and launcher.get("processes") is not None:
             raise no_effect("hydra.launcher.processes", "a search runs its trials through Hydra's launchers")
+        counts["hydra.launcher.at_once"] = launcher.get("at_once") or 0  # the only one that may not be null
+        counts["hydra.launcher.processes"] = launcher.get("processes")
     if is_slurm(root) and launcher.signal_delay_s >= 60 * launcher.timeout_min:
         raise InputError(
             f"Slurm would stop each job as it starts: hydra.launcher.signal_delay_s={launcher.signal_delay_s} seconds "
             f"before a time limit of {launcher.timeout_min} min. Lower that, or raise hydra.launcher.timeout_min."
         )
-    for name, known in own.items():
-        for key in sorted(set(root.hydra[name]) - known):
-            raise no_effect(f"hydra.{name}.{key}", f"this {name} takes only {' and '.join(sorted(known)[1:])}")
     for key, count in counts.items():
-        if type(count) is not int or count < 1:
+        if count is not None and (type(count) is not int or count < 1):
             raise InputError(f"{key} must be a whole number of at least 1.")
-    if counts.get("hydra.sweeper.n_trials", 0) > MOST_JOBS:
+    if (counts["hydra.sweeper.n_trials"] or 0) > MOST_JOBS:
         raise InputError(f"hydra.sweeper.n_trials is {sweeper.n_trials:,}, and the limit is {MOST_JOBS:,}. Lower it.")
+
+
+def _require_known_keys(root: DictConfig, section: str, *known: str) -> None:
+    if unknown := sorted(set(root.hydra[section]) - {"_target_", *known}):
+        raise no_effect(f"hydra.{section}.{unknown[0]}", f"this {section} takes only {' and '.join(known)}")
 
 
 def _fixed_if_named(destination: Destination, jobs: Iterable[Job]) -> Destination:

@@ -23,6 +23,11 @@ def read_runs(folders: Iterable[str | Path]) -> list[StoredRun]:
     return results.read_runs(folders, upgrade)
 
 
+def runs_in(folder: Path) -> list[StoredRun]:
+    """The runs at any depth in a sweep's folder, which may have none yet."""
+    return read_runs([folder]) if any(folder.glob("**/result.json")) else []
+
+
 def load_results(*folders: str | Path) -> "DataFrame":
     """Read the outcome of every run in some folders.
 

@@ -64,10 +64,8 @@ class Log:
 
     def _write(self) -> None:
         if self.file is not None and is_first_rank():
-            with (
-                suppress(OSError),
-                self.file.open("a", encoding="utf-8") as file,
-            ):  # the next checkpoint reports a full disk
+            # A full disk is reported by the next checkpoint.
+            with suppress(OSError), self.file.open("a", encoding="utf-8") as file:
                 file.writelines(self.waiting)
                 self.waiting = []
 

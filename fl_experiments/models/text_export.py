@@ -67,12 +67,12 @@ def compare(model: "Pretrained", net: Any, folder: Path) -> tuple[Tensor, Tensor
 
 def _on_a_conversation(model: "Pretrained", net: Any, tokenizer: Any) -> tuple[Tensor, Tensor]:
     device = next(model.parameters()).device
-    ours, theirs = (
-        each.apply_chat_template(CONVERSATION, return_dict=True, return_tensors="pt")["input_ids"][
-            :, : model.max_length
-        ]
-        for each in (model.tokenizer, tokenizer)
-    )
+
+    def ids_by(tokenizer: Any) -> Tensor:
+        encoded = tokenizer.apply_chat_template(CONVERSATION, return_dict=True, return_tensors="pt")
+        return encoded["input_ids"][:, : model.max_length]
+
+    ours, theirs = ids_by(model.tokenizer), ids_by(tokenizer)
     if not torch.equal(ours, theirs):
         raise Differs("its chat template does not give the tokens of training")
     return model(ours.to(device), torch.tensor([ours.shape[1]], device=device)).cpu(), net(input_ids=theirs).logits

@@ -20,15 +20,15 @@ def new_folder(wanted: Path) -> Path:
 
 
 def _made(folder: Path) -> bool:
-    made: list[Path] = []
+    """Make the folder, and say whether it is new."""
 
-    def make() -> None:
+    def make() -> bool:
         with contextlib.suppress(FileExistsError):
             folder.mkdir()
-            made.append(folder)
+            return True
+        return False
 
-    retried(folder, make)
-    return bool(made)
+    return retried(folder, make)
 
 
 def lock(folder: Path) -> BaseFileLock:

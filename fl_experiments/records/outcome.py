@@ -1,6 +1,7 @@
 """A run's result and its final files: whether they exist, and how they outlast an extension of the run."""
 
 import json
+import math
 import shutil
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,8 @@ from typing import Any
 from fl_experiments.errors import InputError
 from fl_experiments.records.storage import require_known_format, retried
 
+ENDED = ("finished", "diverged")
+"""The statuses of a run that a repeated command does not train again."""
 MODEL = "model.safetensors"
 FINAL_FILES = (MODEL, "clients.csv", "pretrained", "adapter")
 """What a run writes only when it finishes."""
@@ -23,6 +26,12 @@ def read_result(folder: Path) -> dict[str, Any]:
     except (OSError, ValueError, KeyError, TypeError):
         return {}
     return result
+
+
+def best_score(result: dict[str, Any]) -> float:
+    """A finished run's validation score in its best round, or NaN if it has none."""
+    has_score = result["status"] == "finished" and "best" in result
+    return result["best"]["metrics"][result["select"]["metric"]] if has_score else math.nan
 
 
 def require_no_progress(folder: Path) -> None:

@@ -6,13 +6,15 @@ import os
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from fl_experiments.errors import InputError, StorageError
 
 FORMAT = 2
 """The version of everything in a run's folder."""
 PAUSES = (0.05, 0.5)
+"""The seconds between the tries of a write."""
+Returned = TypeVar("Returned")
 
 
 def require_known_format(version: int, path: Path) -> None:
@@ -24,19 +26,20 @@ def require_known_format(version: int, path: Path) -> None:
         )
 
 
-def retried(path: Path, write: Callable[[], object]) -> None:
-    """Network file systems fail now and then, so a write gets three tries."""
-    for pause in (*PAUSES, None):
+def retried(path: Path, write: Callable[[], Returned]) -> Returned:
+    """Call `write` up to three times, since network file systems fail now and then. Raises StorageError."""
+    for pause in PAUSES:
         try:
-            write()
-            return
-        except OSError as error:
-            if pause is None:
-                raise StorageError(
-                    f"Cannot write {path}: {error.strerror or error}. Free some space or make the folder writable. "
-                    "What was written before is intact."
-                ) from error
+            return write()
+        except OSError:
             time.sleep(pause)
+    try:
+        return write()
+    except OSError as error:
+        raise StorageError(
+            f"Cannot write {path}: {error.strerror or error}. Free some space or make the folder writable. "
+            "What was written before is intact."
+        ) from error
 
 
 def write_atomically(path: Path, content: bytes, keep_old_as: Path | None = None, durable: bool = False) -> None:

@@ -6,5 +6,5 @@ from fl_experiments.records.report import writing
 @pytest.fixture(autouse=True)
 def without_drawing(monkeypatch):
     """Drawing a sweep's figures and its page takes longer than its jobs do here. tests/records checks both."""
-    monkeypatch.setattr(writing, "pdf_bytes", lambda figure: b"")
+    monkeypatch.setattr(writing, "plan_figures", lambda table: [])
     monkeypatch.setattr(writing, "page_text", lambda *_: "")

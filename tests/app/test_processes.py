@@ -14,9 +14,9 @@ from torch import nn
 import fl_experiments as fl
 from fl_experiments.app.config.composer import parse
 from fl_experiments.app.run.build import PythonParts
+from fl_experiments.app.run.caller import Caller
 from fl_experiments.app.sweep import packs
 from fl_experiments.app.sweep.grid import sweep_jobs
-from fl_experiments.app.sweep.jobs import Caller
 from fl_experiments.app.sweep.packs import Demand, divide, try_building
 from fl_experiments.engines import machine
 from fl_experiments.records import checkpoints

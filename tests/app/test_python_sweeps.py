@@ -14,7 +14,6 @@ import fl_experiments as fl
 from fl_experiments.app.run.given import model_hashes
 from fl_experiments.app.terminal import Stop
 from fl_experiments.engines import packing
-from fl_experiments.records.report import writing
 from tests.helpers import EXACT, ROOT, metrics_of, result_of
 
 SMALL = (*EXACT.split(), "engine=stacked", "partition.clients=4", "clients_per_round=2")
@@ -68,9 +67,8 @@ def files(folder):
 
 
 @pytest.fixture(autouse=True)
-def in_an_empty_folder_without_figures(tmp_path, monkeypatch):
+def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(writing, "plan_figures", lambda table: [])
 
 
 def test_jobs_with_a_given_model_merge_and_equal_single_runs(monkeypatch, capsys):

@@ -9,14 +9,12 @@ import pytest
 
 import fl_experiments as fl
 from fl_experiments.app.run import trackers
-from fl_experiments.records.report import writing
 from tests.helpers import ROOT, metrics_of, result_of
 
 
 @pytest.fixture(autouse=True)
-def in_an_empty_folder_without_figures(tmp_path, monkeypatch):
+def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(writing, "plan_figures", lambda table: [])
 
 
 @pytest.fixture(scope="module")

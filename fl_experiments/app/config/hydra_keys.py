@@ -12,7 +12,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.types import Override
 from omegaconf import DictConfig, ListConfig, OmegaConf
 
-from fl_experiments.app.config.overrides import as_line, as_typed
+from fl_experiments.app.config.overrides import as_line, as_written
 from fl_experiments.core.nested import is_within
 from fl_experiments.errors import InputError, suggest
 
@@ -63,7 +63,7 @@ def describe_job(config: DictConfig, overrides: Sequence[Override]) -> None:
     own.overrides.task = [as_line(each) for each in task]
     own.runtime.cwd = str(Path.cwd())
     style = own.job.config.override_dirname
-    named = sorted(as_typed(each) for each in task if each.key_or_group not in style.exclude_keys)
+    named = sorted(as_written(each) for each in task if each.key_or_group not in style.exclude_keys)
     own.job.override_dirname = style.item_sep.join(named).replace("=", style.kv_sep)
     check_environment(config)
     for name in own.job.env_copy:

@@ -97,9 +97,8 @@ def _hydra_keys_in(content: Any, package: str, name: str) -> set[str]:
     if not package:
         for key in hydra_keys.SECTIONS:
             parent, _, last = key.rpartition(".")
-            if (node := _section(content, parent)) is not None and dict(node.items_ex(resolve=False)).get(
-                last, 0
-            ) is None:
+            node = _section(content, parent)
+            if node is not None and (last, None) in node.items_ex(resolve=False):
                 del node[last]
     plain: Any = OmegaConf.to_container(content)
     values = leaves(plain, f"{package}." if package else "") if isinstance(plain, dict) else ()

@@ -43,7 +43,7 @@ def as_line(override: Override) -> str:
     return str(override.input_line)
 
 
-def as_typed(override: Override) -> str:
+def as_written(override: Override) -> str:
     """The override as text, without the quotes that `parse` puts around a path."""
     key, _, value = as_line(override).partition("=")
     bare = f"{key}={override.value()}"

@@ -30,7 +30,7 @@ from fl_experiments.errors import InputError, as_one_line
 
 log = logging.getLogger(__name__)
 
-Task = Callable[[DictConfig], Any]
+JobFunction = Callable[[DictConfig], Any]
 """Runs a job, given its `hydra` section. Callbacks and the sweeper get what it returns."""
 JobConfig = Callable[[list[str]], DictConfig]
 """From a job's overrides to its config."""
@@ -62,7 +62,7 @@ def overrides_of(own: DictConfig) -> list[str]:
     return as_plain(own.overrides.task, resolve=False)
 
 
-def run_one(config: DictConfig, folder: Path, composer: Composer, task: Task) -> None:
+def run_one(config: DictConfig, folder: Path, composer: Composer, task: JobFunction) -> None:
     """Run a single job in `folder` as `hydra.main` would, with its callbacks, logging and working folder."""
     config.hydra.run.dir, config.hydra.output_subdir = _literal(folder), None  # the run writes those files itself
     name = config.hydra.job.config_name
@@ -77,7 +77,7 @@ def run_one(config: DictConfig, folder: Path, composer: Composer, task: Task) ->
 
 
 def run_many(
-    root: DictConfig, folder: Path, composer: Composer, configs: JobConfig, task: Task, jobs: Sequence[list[str]]
+    root: DictConfig, folder: Path, composer: Composer, configs: JobConfig, task: JobFunction, jobs: Sequence[list[str]]
 ) -> None:
     """Give each of `jobs`, a list of overrides, to the launcher that `root` names."""
     size = root.hydra.sweeper.max_batch_size or len(jobs)
@@ -116,7 +116,7 @@ def _outliving_lost_jobs(root: DictConfig) -> Iterator[None]:
 
 
 def run_search(
-    root: DictConfig, folder: Path, composer: Composer, configs: JobConfig, task: Task, space: list[str]
+    root: DictConfig, folder: Path, composer: Composer, configs: JobConfig, task: JobFunction, space: list[str]
 ) -> None:
     """Let the sweeper that `root` names propose and launch jobs. `space` holds the overrides, swept and fixed."""
     with _sweeping(root, folder, composer, configs, task) as arguments:
@@ -163,7 +163,9 @@ class _JobLoader:
 
 
 @contextmanager
-def _sweeping(root: DictConfig, folder: Path, composer: Composer, configs: JobConfig, task: Task) -> Iterator[Any]:
+def _sweeping(
+    root: DictConfig, folder: Path, composer: Composer, configs: JobConfig, task: JobFunction
+) -> Iterator[Any]:
     """Call a sweep's callbacks around the block, and give it the arguments of a launcher or a sweeper."""
     config, name = copy.deepcopy(root), root.hydra.job.config_name
     config.hydra.sweep.dir = _literal(folder)
@@ -175,7 +177,7 @@ def _sweeping(root: DictConfig, folder: Path, composer: Composer, configs: JobCo
         callbacks.on_multirun_end(config=config, config_name=name)
 
 
-def _call(task: Task, _: DictConfig) -> Any:
+def _call(task: JobFunction, _: DictConfig) -> Any:
     return task(cast(DictConfig, HydraConfig.get()))
 
 

@@ -12,8 +12,6 @@ from fl_experiments.app.run.given import model_hashes
 from fl_experiments.errors import InputError
 from fl_experiments.records import checkpoints, outcome
 
-ENDED = ("finished", "diverged")
-
 
 def checkpoint_to_continue(folder: Path) -> dict[str, Any] | None:
     """A job's newest checkpoint, upgraded, or None if the job starts at round 0.
@@ -24,7 +22,7 @@ def checkpoint_to_continue(folder: Path) -> dict[str, Any] | None:
     if checkpoint is None:
         outcome.require_no_progress(folder)
         return None
-    has_ended = outcome.read_result(folder).get("status") in ENDED or (folder / outcome.MODEL).exists()
+    has_ended = outcome.read_result(folder).get("status") in outcome.ENDED or (folder / outcome.MODEL).exists()
     return upgrade(checkpoint) if checkpoint["round"] or has_ended or (folder / outcome.SET_ASIDE).exists() else None
 
 

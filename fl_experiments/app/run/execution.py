@@ -4,7 +4,7 @@ import logging
 import platform
 import subprocess
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing, nullcontext, suppress
 from dataclasses import asdict
 from functools import cache, partial
 from importlib import metadata
@@ -124,13 +124,14 @@ class Execution:
         except Exception as error:
             status, self.error = "diverged" if isinstance(error, Diverged) else "failed", error
             log_failure(error)
-        result = self._result(status) | (
-            {"error": self.callbacks.failure or describe(self.error)} if self.error else {}
-        )
+        result = self._result(status)
+        if self.error:
+            result["error"] = self.callbacks.failure or describe(self.error)
         if writes and not opened:
             write_failure_to_start(path, result)
         elif writes:
-            with suppress(*[StorageError] * isinstance(self.error, StorageError)):  # the first failure says it all
+            # If the run failed because it could not write, that first error is the one to report.
+            with suppress(StorageError) if isinstance(self.error, StorageError) else nullcontext():
                 write_result(path, result)
             if status == "finished":
                 outcome.discard_set_aside(path)

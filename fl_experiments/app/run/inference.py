@@ -132,11 +132,9 @@ def _rebuild(
     try:
         saved = json.loads((folder / "config.json").read_bytes())
         require_known_format(saved["format"], folder)
-        config, spec, crop = (
-            upgrade(saved)["config"],
-            Spec(**_tuples(saved["spec"])),
-            saved["crop"] and Crop(**_tuples(saved["crop"])),
-        )
+        config = upgrade(saved)["config"]
+        spec = Spec(**_tuples(saved["spec"]))
+        crop = saved["crop"] and Crop(**_tuples(saved["crop"]))
         needed = {key: config[key] for key in ("model", "task", "loss", "optimizer")}
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(f"{folder} has no readable config.json of a run. Name a run's folder.") from error

@@ -36,11 +36,8 @@ def personal_model(folder: Path, best: bool, config: Config, context: TrainingCo
     checkpoint = checkpoints.read(folder / checkpoints.BEST) if best else checkpoints.read_newest(folder)
     if checkpoint is None:
         raise InputError(f"{folder} has no checkpoint, and only those hold the personal models. Restore checkpoints/.")
-    saved, round, state = (
-        checkpoint["trainer"],
-        checkpoint["round"],
-        ClientState(config["client_state"]["memory_mb"] * 1e6),
-    )
+    saved, round = checkpoint["trainer"], checkpoint["round"]
+    state = ClientState(config["client_state"]["memory_mb"] * 1e6)
     context.layers_as_declared = not checkpoint["fixed"].get("layers_by_use")
     state.restore(saved)
     server = restored_state(context.layout.from_named(saved["model"]), saved, round)

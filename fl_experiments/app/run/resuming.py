@@ -16,7 +16,7 @@ from fl_experiments.app.config.composer import Composer, Override, as_line, pars
 from fl_experiments.app.config.job import Config, Job
 from fl_experiments.app.config.targets import require_trusted
 from fl_experiments.app.config.upgrade import upgrade
-from fl_experiments.core.nested import leaves
+from fl_experiments.core.nested import is_within, leaves
 from fl_experiments.errors import InputError, no_effect
 from fl_experiments.records import checkpoints, outcome
 
@@ -59,35 +59,23 @@ def resumed_job(
         config["data"]["task"] = "multilabel"
     config["allow_changed"] = []  # it holds for one command
     trusted: list[Any] = []
-    for override in sorted(overrides, key=lambda each: target_key(each) != "device"):  # an option before its keys
+    of_tracker = [each for each in overrides if is_within(target_key(each), "tracker")]
+    others = [each for each in overrides if each not in of_tracker]
+    for override in sorted(others, key=lambda each: target_key(each) != "device"):  # an option before its keys
         key, value = target_key(override), override.value()
         if key == "trust":
             trusted = value if isinstance(value, list) else [value]
         elif key == "allow_changed":
             config[key] = value if isinstance(value, list) else [value]
         elif key == "device":
-            config["device"] = composer.job(composer.compose([override])).config["device"] | {
-                "dtype": config["device"]["dtype"]
-            }
-            choices["device"] = str(value)
-        elif key.partition(".")[0] == "tracker":
-            continue
-        elif key.partition(".")[0] == "report":
-            raise no_effect(key, "one run has no table")
+            device = composer.job(composer.compose([override])).config["device"]
+            config["device"], choices["device"] = device | {"dtype": config["device"]["dtype"]}, str(value)
         elif key in MAY_CHANGE:
             section, _, name = key.rpartition(".")
             (checks.lookup(config, section) if section else config)[name] = value
-        elif key != "resume" and not _same(
-            value, (before := {**stored.settings, **stored.choices}.get(key, "not set"))
-        ):
-            if key == "hydra.run.dir" and Path(str(value)).resolve() == folder.resolve():
-                continue
-            raise InputError(
-                f"A resumed run keeps its config and folder, but {as_line(override)} differs: it was {before}. "
-                f"Only {', '.join(MAY_CHANGE)} and the tracker may change. "
-                f"To go on with other settings, use init_from={folder}."
-            )
-    if of_tracker := [each for each in overrides if target_key(each).partition(".")[0] == "tracker"]:
+        elif key != "resume":
+            _require_no_change(override, stored, folder)
+    if of_tracker:
         config["tracker"], choices["tracker"] = _changed_tracker(composer, of_tracker, stored)
     done = max(checkpoint["round"] if checkpoint else 0, result.get("rounds", 0))
     if not isinstance(config["rounds"], int) or config["rounds"] < done:
@@ -99,8 +87,26 @@ def resumed_job(
     return replace(stored, config=config, choices=choices)
 
 
+def _require_no_change(override: Override, stored: Job, folder: Path) -> None:
+    """Refuse an override unless it repeats what the run has already."""
+    key, value = target_key(override), override.value()
+    if is_within(key, "report"):
+        raise no_effect(key, "one run has no table")
+    before = {**stored.settings, **stored.choices}.get(key, "not set")
+    is_own_folder = key == "hydra.run.dir" and Path(str(value)).resolve() == folder.resolve()
+    if not (_same(value, before) or is_own_folder):
+        raise InputError(
+            f"A resumed run keeps its config and folder, but {as_line(override)} differs: it was {before}. "
+            f"Only {', '.join(MAY_CHANGE)} and the tracker may change. "
+            f"To go on with other settings, use init_from={folder}."
+        )
+
+
 def _read_one_hot_rows_as_label_sets(folder: Path) -> bool:
-    """Before `data.label_map` came, such rows made a multi-label task. A run that began so goes on so."""
+    """Whether the run is from a release that read one-hot labels as a multi-label task, and must go on with that.
+
+    The configs of those releases have no `data.label_map`.
+    """
     with suppress(OSError, ValueError, KeyError):  # a resume needs only the checkpoint, and writes this file anew
         described = json.loads((folder / "config.json").read_bytes())
         return described["spec"]["target"] == "multilabel" and "label_map" not in described["config"]["data"]

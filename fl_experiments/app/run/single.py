@@ -5,8 +5,8 @@ import os
 import shlex
 import sys
 import traceback
-from collections.abc import Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,8 +16,7 @@ from fl_experiments.app.config.composer import Composer, Override
 from fl_experiments.app.config.job import Destination, Job
 from fl_experiments.app.config.upgrade import upgrade
 from fl_experiments.app.run.again import checkpoint_of_the_same_run
-from fl_experiments.app.run.build import PythonParts
-from fl_experiments.app.run.callbacks import Callback
+from fl_experiments.app.run.caller import Caller
 from fl_experiments.app.run.changes import forget_files
 from fl_experiments.app.run.execution import Execution, Result
 from fl_experiments.app.run.given import keep_initial_weights
@@ -58,69 +57,58 @@ class Ended:
         return {"finished": 0, "diverged": 1, "interrupted": 128 + (self.signal or 2)}[status]
 
 
-def start(
-    composer: Composer,
-    job: Job,
-    destination: Destination,
-    given: PythonParts,
-    shown: bool = True,
-    callbacks: Sequence[Callback] = (),
-) -> Ended:
-    """Train a new run. Its folder is made only once the job has been built."""
+@contextmanager
+def _starting(caller: Caller) -> Iterator[tuple[Log, ExitStack]]:
+    """Begin a command. Gives the run's log, and a stack that holds the folder's lock until the command ends."""
     forget_files()
-    with logged(logging.INFO if shown else logging.WARNING) as run_log, ExitStack() as held:
+    with logged(caller.log_level) as run_log, ExitStack() as held:
+        yield run_log, held
+
+
+def start(composer: Composer, job: Job, destination: Destination, caller: Caller) -> Ended:
+    """Train a new run. Its folder is made only once the job has been built."""
+    with _starting(caller) as (run_log, held):
         destination.require_unused()  # at once, not after the data has loaded
-        execution = Execution(job, given, callbacks=callbacks)
+        execution = Execution(job, caller.given, callbacks=caller.callbacks)
 
         def claim() -> Path:
             folder = destination.folder()
             held.enter_context(claims.lock(folder))
             claims.require_unused(folder)
             if destination.chosen:
-                keep_initial_weights(given.model, folder)
+                keep_initial_weights(caller.given.model, folder)
             return folder
 
-        return _run(composer, execution, ranks.on_first(claim), run_log, shown)
+        return _run(composer, execution, ranks.on_first(claim), run_log, caller.shown)
 
 
-def repeat(
-    composer: Composer, job: Job, folder: Path, given: PythonParts, shown: bool, callbacks: Sequence[Callback]
-) -> Ended:
+def repeat(composer: Composer, job: Job, folder: Path, caller: Caller) -> Ended:
     """Give the run in `folder` if it is this job and has finished, and continue it if it has not."""
-    forget_files()
     ranks.connect()
-    with logged(logging.INFO if shown else logging.WARNING) as run_log, ExitStack() as held:
+    with _starting(caller) as (run_log, held):
 
         def read() -> tuple[dict[str, Any] | None, Result]:
             held.enter_context(claims.lock(folder))
-            if (checkpoint := checkpoint_of_the_same_run(job, given, folder)) is None:
-                keep_initial_weights(given.model, folder)
+            if (checkpoint := checkpoint_of_the_same_run(job, caller.given, folder)) is None:
+                keep_initial_weights(caller.given.model, folder)
             return checkpoint, upgrade(outcome.read_result(folder))
 
         checkpoint, result = ranks.on_first(read)
-        execution = Execution(job, given, checkpoint, callbacks)
+        execution = Execution(job, caller.given, checkpoint, caller.callbacks)
         is_whole = result["status"] == "finished" and result["rounds"] == execution.loop.round
         is_tracked = job.choices["tracker"] != "none"  # the tracker may still lack its rounds
         if not is_whole or is_tracked or extends(job, result["settings"]):
             log.info("Resuming %s after round %d", folder, execution.loop.round)
-            return _run(composer, execution, folder, run_log, shown)
+            return _run(composer, execution, folder, run_log, caller.shown)
         log.info("%s holds this run already, so nothing is trained", folder)
         log_scores(execution, result)
         return Ended(folder, {key: each for key, each in result.items() if key != "format"}, execution, 0)
 
 
-def resume(
-    composer: Composer,
-    overrides: Sequence[Override],
-    folder: Path,
-    given: PythonParts,
-    shown: bool = True,
-    callbacks: Sequence[Callback] = (),
-) -> Ended:
+def resume(composer: Composer, overrides: Sequence[Override], folder: Path, caller: Caller) -> Ended:
     """Continue the run in `folder` from its newest checkpoint, also if a callback has stopped it."""
-    forget_files()
     ranks.connect()
-    with logged(logging.INFO if shown else logging.WARNING) as run_log, ExitStack() as held:
+    with _starting(caller) as (run_log, held):
 
         def read() -> tuple[Job, dict[str, Any] | None]:
             require_run(folder)
@@ -131,10 +119,10 @@ def resume(
 
         job, checkpoint = ranks.on_first(read)
         for part in ("model", "data"):
-            if "given" in job.config[part] and getattr(given, part) is None:
+            if "given" in job.config[part] and getattr(caller.given, part) is None:
                 raise InputError(f"This run got its {part} from Python. Resume it there, and pass {part}= again.")
         log.info("Resuming %s after round %d", folder, checkpoint["round"] if checkpoint else 0)
-        return _run(composer, Execution(job, given, checkpoint, callbacks), folder, run_log, shown)
+        return _run(composer, Execution(job, caller.given, checkpoint, caller.callbacks), folder, run_log, caller.shown)
 
 
 def _run(composer: Composer, execution: Execution, folder: Path, run_log: Log, shown: bool) -> Ended:

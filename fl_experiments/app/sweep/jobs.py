@@ -2,9 +2,8 @@
 
 import logging
 import signal
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -13,9 +12,8 @@ from greenlet import getcurrent, greenlet
 from fl_experiments.app.config.comparison import extends, job_differences, settings_of
 from fl_experiments.app.config.job import Job
 from fl_experiments.app.config.upgrade import upgrade
-from fl_experiments.app.run.again import ENDED, checkpoint_to_continue
-from fl_experiments.app.run.build import PythonParts
-from fl_experiments.app.run.callbacks import Callback
+from fl_experiments.app.run.again import checkpoint_to_continue
+from fl_experiments.app.run.caller import Caller
 from fl_experiments.app.run.execution import Execution, Result, identity, log_failure
 from fl_experiments.app.run.scores import log_scores
 from fl_experiments.app.terminal import Stop, logged
@@ -23,26 +21,10 @@ from fl_experiments.engines import machine
 from fl_experiments.engines.packing import run_together
 from fl_experiments.errors import InputError, StorageError, describe
 from fl_experiments.records import claims, outcome
+from fl_experiments.records.outcome import ENDED
 from fl_experiments.records.run_folder import write_failure_to_start, write_result
 
 log = logging.getLogger(__name__)
-
-
-@dataclass
-class Caller:
-    """What `fl_experiments.sweep` adds to a sweep. The defaults are those of the command line."""
-
-    given: PythonParts = field(default_factory=PythonParts)
-    callbacks: Sequence[Callback] = ()
-    shown: bool = True
-    from_python: bool = False
-    first_error: BaseException | None = None
-    """That of the first job that failed."""
-
-    @property
-    def folder_key(self) -> str:
-        """How this caller names the sweep's folder."""
-        return "folder" if self.from_python else "hydra.sweep.dir"
 
 
 def run_job(

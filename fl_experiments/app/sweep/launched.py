@@ -1,6 +1,5 @@
 """A job in the process of one of Hydra's launchers, which a cluster may stop and start again."""
 
-import math
 import os
 import platform
 import signal
@@ -14,11 +13,12 @@ from filelock import FileLock, Timeout
 
 from fl_experiments.app.config import hydra_keys
 from fl_experiments.app.config.job import Job
+from fl_experiments.app.run.caller import Caller
 from fl_experiments.app.run.execution import Result
-from fl_experiments.app.sweep.jobs import Caller, has_ended, run_job
+from fl_experiments.app.sweep.jobs import has_ended, run_job
 from fl_experiments.app.terminal import Stop
 from fl_experiments.errors import closed_output_ignored
-from fl_experiments.records.outcome import read_result
+from fl_experiments.records.outcome import best_score, read_result
 
 
 def run_launched(job: Job, folder: Path, sweep_folder: Path | None = None) -> float:
@@ -33,9 +33,7 @@ def run_launched(job: Job, folder: Path, sweep_folder: Path | None = None) -> fl
                 result = run_job(job, folder, stop, Caller())
             if stop():
                 raise KeyboardInterrupt
-    if result["status"] == "finished" and "best" in result:
-        return result["best"]["metrics"][result["select"]["metric"]]
-    return math.nan
+    return best_score(result)
 
 
 def _run_under_submitit(job: Job, folder: Path, notice: int) -> Result:

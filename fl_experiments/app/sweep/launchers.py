@@ -31,7 +31,7 @@ def launch_one(job: Job, root: DictConfig, folder: Path, composer: Composer, run
     runtime.run_one(runtime.job_config(job, root), folder, composer, as_task(lambda _: run()))
 
 
-def as_task(run: runtime.Task) -> runtime.Task:
+def as_task(run: runtime.JobFunction) -> runtime.JobFunction:
     """`run`, with each of its log lines shown once although Hydra has set up logging too."""
 
     def task(own: DictConfig) -> Any:

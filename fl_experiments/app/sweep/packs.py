@@ -12,8 +12,8 @@ import torch
 from torch import nn
 
 from fl_experiments.app.config.job import Job
+from fl_experiments.app.run.caller import Caller
 from fl_experiments.app.run.execution import Execution
-from fl_experiments.app.sweep.jobs import Caller
 from fl_experiments.app.terminal import logged
 from fl_experiments.engines import machine
 from fl_experiments.engines.packing import Packed

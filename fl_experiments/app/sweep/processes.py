@@ -18,9 +18,10 @@ from tqdm import tqdm
 
 from fl_experiments.app.config.composer import DictConfig
 from fl_experiments.app.config.job import Job
+from fl_experiments.app.run.caller import Caller
 from fl_experiments.app.run.execution import Result
 from fl_experiments.app.sweep import worker
-from fl_experiments.app.sweep.jobs import Caller, record_lost_job, run_pack
+from fl_experiments.app.sweep.jobs import record_lost_job, run_pack
 from fl_experiments.app.sweep.packs import Division
 from fl_experiments.app.terminal import Progress, Stop
 from fl_experiments.engines import machine
@@ -33,7 +34,7 @@ PATIENCE_SECONDS = 5.0
 """How long workers may take to end when they are told to, before they are killed."""
 
 
-class Tracking:
+class _Outcomes:
     """The results and the progress of all jobs."""
 
     def __init__(self, jobs: Mapping[str, Job], stop: Stop, shown: bool) -> None:
@@ -58,24 +59,24 @@ def run_divided(
     jobs: Mapping[str, Job], division: Division, folder: Path, root: DictConfig, stop: Stop, caller: Caller
 ) -> dict[str, Result]:
     """Run the jobs, each in the subfolder of its name, and give their results. `root` is the sweep's config."""
-    tracking = Tracking(jobs, stop, caller.shown)
-    with closing(tracking.progress):
+    outcomes = _Outcomes(jobs, stop, caller.shown)
+    with closing(outcomes.progress):
         if division.processes == 1:
             at_once = root.hydra.launcher.at_once
-            merged = run_pack(jobs, folder, at_once, stop, caller, tracking.reached, tracking.ended)
+            merged = run_pack(jobs, folder, at_once, stop, caller, outcomes.reached, outcomes.ended)
         else:
-            with closing(_Workers(division, tracking, folder, root, caller)) as workers:
+            with closing(_Workers(division, outcomes, folder, root, caller)) as workers:
                 merged = workers.run()
     if merged > 1:
         log.info("Up to %d jobs trained as one computation", merged)
-    return {name: tracking.results.get(name, {"status": "interrupted"}) for name in jobs}
+    return {name: outcomes.results.get(name, {"status": "interrupted"}) for name in jobs}
 
 
 class _Workers:
     """The parent's side: it hands packs to idle workers, takes in their reports, and replaces those that die."""
 
-    def __init__(self, division: Division, tracking: Tracking, folder: Path, root: DictConfig, caller: Caller) -> None:
-        self.division, self.tracking, self.stop = division, tracking, tracking.stop
+    def __init__(self, division: Division, outcomes: _Outcomes, folder: Path, root: DictConfig, caller: Caller) -> None:
+        self.division, self.outcomes, self.stop = division, outcomes, outcomes.stop
         self.folder, self.root, self.caller = folder, root, caller
         self.pending, self.merged = deque(division.packs), 1
         self.alive: dict[int, worker.Started] = {}
@@ -109,7 +110,7 @@ class _Workers:
                 self._start(number)
         for number in idle:
             self.busy[number] = pack = self.pending.popleft()
-            worker.send(self.alive[number].orders, ("run", {name: self.tracking.jobs[name] for name in pack}))
+            worker.send(self.alive[number].orders, ("run", {name: self.outcomes.jobs[name] for name in pack}))
 
     def _start(self, number: int) -> None:
         cores = max(machine.ALL_THREADS // self.division.processes, 1)
@@ -132,21 +133,21 @@ class _Workers:
         match report:
             case ("rounds", rounds):
                 for name, round in rounds.items():
-                    self.tracking.reached(name, round)
+                    self.outcomes.reached(name, round)
             case ("print", stream, text):
                 tqdm.write(text, getattr(sys, stream), end="")
             case ("ended", name, result, error):
                 self.caller.first_error = self.caller.first_error or error
-                self.tracking.ended(name, result)
+                self.outcomes.ended(name, result)
             case ("idle", merged, received):
                 del self.busy[number]
                 self.merged = max(self.merged, merged)
                 self.stop.signal = self.stop.signal or received  # a signal to one worker is meant for all
             case ("gone",):
                 code, pack = self._release(number), self.busy.pop(number, ())
-                for name in (name for name in pack if name not in self.tracking.results and not self.stop()):
-                    result = record_lost_job(self.tracking.jobs[name], self.folder / name, _cause_of_death(code))
-                    self.tracking.ended(name, result)
+                for name in (name for name in pack if name not in self.outcomes.results and not self.stop()):
+                    result = record_lost_job(self.outcomes.jobs[name], self.folder / name, _cause_of_death(code))
+                    self.outcomes.ended(name, result)
 
     def _release(self, number: int) -> int:
         """Wait for a worker's end, and give its exit code."""

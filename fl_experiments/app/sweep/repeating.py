@@ -13,16 +13,17 @@ import torch
 from fl_experiments.app.config.comparison import extends, job_differences
 from fl_experiments.app.config.job import Config, Job
 from fl_experiments.app.config.targets import require_trusted, targets_in
-from fl_experiments.app.results import read_runs
+from fl_experiments.app.results import runs_in
 from fl_experiments.app.run import changes
-from fl_experiments.app.run.again import ENDED, checkpoint_to_continue
+from fl_experiments.app.run.again import checkpoint_to_continue
 from fl_experiments.app.run.build_data import build_federation
+from fl_experiments.app.run.caller import Caller
 from fl_experiments.app.run.given import data_hashes, model_hashes
-from fl_experiments.app.sweep.jobs import Caller
 from fl_experiments.app.terminal import logged
 from fl_experiments.data.dataset import Dataset
 from fl_experiments.errors import InputError
 from fl_experiments.records import claims
+from fl_experiments.records.outcome import ENDED
 
 log = logging.getLogger(__name__)
 
@@ -67,8 +68,7 @@ def still_to_run(
     """
     if (folder / "result.json").exists():
         claims.require_unused(folder)
-    runs = read_runs([folder]) if any(folder.glob("**/result.json")) else []
-    results = {run.folder: run.result for run in runs}
+    results = {run.folder: run.result for run in runs_in(folder)}
     remaining: dict[str, Job] = {}
     stored: list[Stored] = []
     for name, job in jobs.items():

@@ -12,9 +12,11 @@ from pathlib import Path
 from fl_experiments.app.config import hydra_keys, runtime
 from fl_experiments.app.config.comparison import differences
 from fl_experiments.app.config.composer import Composer, DictConfig, Override, as_line, parse, target_key
+from fl_experiments.app.config.hydra_keys import is_packed, is_slurm
 from fl_experiments.app.config.job import Config, Job
+from fl_experiments.app.config.overrides import without_swept
 from fl_experiments.app.config.upgrade import upgrade
-from fl_experiments.app.planning import PlannedSweep, checked_job, is_packed, is_slurm, without_swept
+from fl_experiments.app.planning import PlannedSweep, checked_job
 from fl_experiments.app.run.execution import Execution
 from fl_experiments.app.sweep.folders import chosen_folder, folder_name, swept_values
 from fl_experiments.app.sweep.launched import run_launched

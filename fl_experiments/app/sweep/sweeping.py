@@ -2,6 +2,7 @@
 
 import logging
 import shlex
+import signal
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import nullcontext
@@ -10,15 +11,16 @@ from pathlib import Path
 
 from fl_experiments.app.config.comparison import extends
 from fl_experiments.app.config.composer import Composer, DictConfig, target_key
+from fl_experiments.app.config.hydra_keys import is_packed, is_search, is_slurm
 from fl_experiments.app.config.job import Config, Job
 from fl_experiments.app.config.nodes import as_plain
-from fl_experiments.app.planning import PlannedSweep, is_packed, is_search, is_slurm, without_swept
-from fl_experiments.app.results import check_report, read_runs, write_report
-from fl_experiments.app.run.again import ENDED
+from fl_experiments.app.config.overrides import without_swept
+from fl_experiments.app.planning import PlannedSweep
+from fl_experiments.app.results import check_report, read_runs, runs_in, write_report
+from fl_experiments.app.run.caller import Caller
 from fl_experiments.app.run.changes import forget_files
 from fl_experiments.app.run.execution import Result
 from fl_experiments.app.run.given import keep_initial_weights
-from fl_experiments.app.sweep.jobs import Caller
 from fl_experiments.app.sweep.launched import run_launched
 from fl_experiments.app.sweep.launchers import launch
 from fl_experiments.app.sweep.packs import divide, try_building
@@ -28,7 +30,7 @@ from fl_experiments.app.sweep.searching import search
 from fl_experiments.app.terminal import Stop
 from fl_experiments.errors import InputError
 from fl_experiments.records import claims
-from fl_experiments.records.results import StoredRun
+from fl_experiments.records.outcome import ENDED
 
 log = logging.getLogger(__name__)
 
@@ -68,16 +70,16 @@ def run_for(caller: Caller, sweep: PlannedSweep, composer: Composer) -> EndedSwe
             sweep.jobs, place.path, command, composer.own_folders, caller, is_slurm(root)
         )
     demands = {} if is_slurm(root) else try_building(remaining, caller)  # a login node has no GPU, and little memory
-    if own_loop := is_packed(root) and not is_search(root):
+    if in_packs := is_packed(root) and not is_search(root):
         division = divide(remaining, demands, root.hydra.launcher.at_once, root.hydra.launcher.get("processes"), caller)
     folder = place.folder()
-    with claims.lock(folder), Stop().listening() if own_loop else nullcontext(Stop()) as stop:
+    with claims.lock(folder), Stop().listening() if in_packs else nullcontext(Stop()) as stop:
         results = {}
         try:
             if is_search(root):
                 search(sweep, composer, folder, report)
-                results = {run.folder.relative_to(folder).as_posix(): run.result for run in _runs_in(folder)}
-            elif remaining and own_loop:
+                results = {run.folder.relative_to(folder).as_posix(): run.result for run in runs_in(folder)}
+            elif remaining and in_packs:
                 spread = f", on {division.processes} processes" * (division.processes > 1)
                 log.info("Running %d job%s in %s%s", len(remaining), "s" * (len(remaining) > 1), folder, spread)
                 keep_initial_weights(caller.given.model, folder)
@@ -85,7 +87,7 @@ def run_for(caller: Caller, sweep: PlannedSweep, composer: Composer) -> EndedSwe
             elif remaining:
                 _launch(remaining, unchecked, root, folder, composer)
         except KeyboardInterrupt:
-            stop.signal = stop.signal or 2
+            stop.signal = stop.signal or signal.SIGINT
             if is_slurm(root):
                 log.warning("The submitted jobs go on. To end them: scancel --me --name %s", root.hydra.launcher.name)
         results = results or {name: _result_of(job, folder / name) for name, job in remaining.items()}
@@ -121,25 +123,16 @@ def _command(sweep: PlannedSweep, composer: Composer) -> Config:
 
 def _result_of(job: Job, folder: Path) -> Result:
     """The result that a launcher's process left. A job that could not be extended still has its earlier one."""
-    result = _read_result(folder)
+    result = read_runs([folder])[0].result if (folder / "result.json").exists() else {}
     if extends(job, result.get("settings", {})):
         return {"status": "failed", "error": "It was not extended. See its run.log."}
     return result
 
 
-def _read_result(folder: Path) -> Result:
-    return read_runs([folder])[0].result if (folder / "result.json").exists() else {}
-
-
-def _runs_in(folder: Path) -> list[StoredRun]:
-    """The runs at any depth, since `hydra.sweep.subdir` may nest them."""
-    return read_runs([folder]) if any(folder.glob("**/result.json")) else []
-
-
 def _conclude(folder: Path, results: Mapping[str, Result], report: Config, shown: bool) -> Config:
     """Write and print the comparison, list what went wrong, and give the `report` keys that were used."""
     text = ""
-    if runs := _runs_in(folder):
+    if runs := runs_in(folder):
         try:
             text = write_report([folder], folder, **report)
         except InputError as error:  # such as a baseline whose jobs an interrupted sweep has not reached

@@ -29,8 +29,9 @@ import torch
 from fl_experiments.app.config import hydra_keys
 from fl_experiments.app.config.composer import DictConfig
 from fl_experiments.app.config.job import Job
+from fl_experiments.app.run.caller import Caller
 from fl_experiments.app.run.execution import Result
-from fl_experiments.app.sweep.jobs import Caller, run_pack
+from fl_experiments.app.sweep.jobs import run_pack
 from fl_experiments.app.terminal import Stop
 from fl_experiments.engines import machine
 

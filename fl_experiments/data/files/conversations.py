@@ -33,9 +33,9 @@ def joined_texts(table: Table, columns: Sequence[str], key: str) -> list[str]:
         if cells.is_list(table.columns[name].type):
             raise table.error(0, f"the column '{name}' holds lists, not texts. For chat messages, set data.messages.")
     texts = [cells.texts(table, name).to_pylist() for name in found]
-    return (
-        texts[0] if len(texts) == 1 else [BETWEEN_COLUMNS.join(filter(None, row)) for row in zip(*texts, strict=True)]
-    )
+    if len(texts) == 1:
+        return texts[0]
+    return [BETWEEN_COLUMNS.join(filter(None, row)) for row in zip(*texts, strict=True)]
 
 
 def holds_lists(table: Table, columns: Sequence[str], key: str) -> bool:

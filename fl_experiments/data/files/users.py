@@ -93,13 +93,10 @@ class UserReader:
         y_key = next((key for key in ([self.label] if self.label else []) + [*MEANINGS["y"]] if key in keys), None)
         self.unused |= dict.fromkeys(key for key in keys if key not in (x_key, y_key))
         x = self._inputs(entry[x_key], place)
-        y = (
-            self._labels(apart if y_key is None else entry[y_key], y_key, place)
-            if self.with_labels and len(x)
-            else None
-        )
-        if len(x):
-            check_sizes(place, x=x, y=y)
+        if not len(x):
+            return Part(place, x, None, name)
+        y = self._labels(apart if y_key is None else entry[y_key], y_key, place) if self.with_labels else None
+        check_sizes(place, x=x, y=y)
         return Part(place, x, y, name)
 
     def _labels(self, y: Any, key: str | None, place: str) -> np.ndarray | None:
@@ -109,10 +106,9 @@ class UserReader:
             self.unused |= dict.fromkeys(f"y.{each}" for each in y[0] if each != self.label)
             y, key = ([row[self.label] for row in y], self.label) if self.label in y[0] else (None, None)
         elif isinstance(y, list) and y and isinstance(y[0], list) and self.text_field == 0 and _has_words(y):
-            self.unused[key or "user_data_label"], y = (
-                None,
-                None,
-            )  # The next words, which a language model finds itself.
+            # These are the next words, which a language model takes from the text itself.
+            self.unused[key or "user_data_label"] = None
+            y = None
         if self.label not in (None, key):
             raise InputError(f"{place} has no '{self.label}' (data.label). Correct the name, or remove the key.")
         return None if y is None else _array(_values(y), place, "y")
