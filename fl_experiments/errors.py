@@ -131,7 +131,7 @@ def closed_output_ignored() -> Iterator[None]:
 
 
 class _Output:
-    """A text stream that turns to the null device once its pipe has broken."""
+    """A text stream that discards what is written to it once its pipe has broken."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
@@ -145,7 +145,7 @@ class _Output:
         return len(text)
 
     def close(self) -> None:
-        """A log handler may close the stream that it was given, but the one behind this is not ours to close."""
+        """Do nothing. A log handler may close its stream, but the process's own stdout and stderr must stay open."""
 
     def flush(self) -> None:
         with self._pipe_may_break():
@@ -174,6 +174,7 @@ def suggest(name: str, known: Iterable[str]) -> str:
 
 
 def no_effect(key: str, reason: str) -> InputError:
+    """The error for a key that was set although it changes nothing. `reason` is a clause that follows "because"."""
     return InputError(f"{key} has no effect, because {reason}. Remove it{', or set it to null' * key.endswith('.lr')}.")
 
 

@@ -1,4 +1,4 @@
-"""What `run` and `sweep` share: their arguments, and their manners in the caller's process."""
+"""What `run` and `sweep` share: checking their arguments, and leaving the caller's process as they found it."""
 
 import inspect
 import logging
@@ -57,7 +57,7 @@ def with_given(job: Job, given: PythonParts, overrides: Sequence[Override]) -> J
 
 @contextmanager
 def as_guest_of_python() -> Iterator[None]:
-    """Give the caller's process its threads, generators, streams and log level back after the block."""
+    """Afterwards, restore the thread count, random generators, streams and log level of the caller's process."""
     logger = logging.getLogger("fl_experiments")
     level = logger.level
     try:

@@ -101,7 +101,7 @@ def _dispatch(options: argparse.Namespace) -> int:
 
 
 def thread_settings() -> dict[str, str]:
-    """Variables that torch's threads read at its import, unless the user has chosen.
+    """The environment variables to set before torch is imported, unless the user has set such variables.
 
     By default a thread that waits for another spins for milliseconds, on a core that the other may need.
     """
@@ -110,7 +110,7 @@ def thread_settings() -> dict[str, str]:
 
 @contextmanager
 def _loading_torch() -> Iterator[None]:
-    """torch's import makes objects that last. Searching them for garbage, now and at the exit, would take a second."""
+    """Import torch inside this. The garbage collector then skips the objects of that import, which saves a second."""
     if "torch" in sys.modules or not gc.isenabled():
         yield
         return
@@ -124,6 +124,7 @@ def _loading_torch() -> Iterator[None]:
 
 
 def _single(planned: PlannedRun, composer: Composer) -> int:
+    """Start one run, through Hydra's own code if a setting needs that, and return the exit code."""
     with _loading_torch():
         from fl_experiments.app.run import single
 

@@ -34,12 +34,12 @@ class PlannedSweep:
     """A sweep that is ready to start. `root` is its config without the swept values, with the `hydra` section."""
 
     jobs: dict[str, Job]
-    """By their folders, relative to the sweep's; none in a search, whose sweeper proposes them."""
+    """The jobs by their folders, relative to the sweep's. A search has none yet, since its sweeper proposes them."""
     destination: Destination
     root: DictConfig
     given: Sequence[Override]
     overrides: Sequence[Override]
-    """The given ones, and the sweeper's `params`."""
+    """The `given` overrides, together with those in `hydra.sweeper.params`."""
 
 
 def resumed_folder(overrides: Sequence[Override]) -> Path | None:
@@ -49,7 +49,7 @@ def resumed_folder(overrides: Sequence[Override]) -> Path | None:
 
 
 def plan_run(composer: Composer, overrides: Sequence[Override], with_hydra: bool = False) -> PlannedRun:
-    """Compose and check one run. Unless the caller takes care of them `with_hydra`, callbacks and such are refused."""
+    """Compose and check one run. Settings that need Hydra to start the job are refused, unless `with_hydra` is set."""
     for override in overrides:
         if override.is_sweep_override():
             raise InputError(f"{as_line(override)} lists several values. Add -m to sweep, or write a list as [a,b].")
@@ -74,7 +74,7 @@ def plan_run(composer: Composer, overrides: Sequence[Override], with_hydra: bool
 
 
 def checked_job(composer: Composer, config: DictConfig, overrides: Sequence[Override]) -> Job:
-    """The job of a config that stands alone, so that a setting without effect in it is refused."""
+    """The job of a config that is no part of a grid. A setting that has no effect in it is refused."""
     job = composer.job(config, overrides)
     for key, reason in composer.idle_settings(job, overrides).items():
         raise no_effect(key, reason)
@@ -142,7 +142,7 @@ def _require_known_keys(root: DictConfig, section: str, *known: str) -> None:
 
 
 def _fixed_if_named(destination: Destination, jobs: Iterable[Job]) -> Destination:
-    """A default folder cannot take a number once a setting names it, as by `${hydra:runtime.output_dir}`."""
+    """Treat a default folder as chosen if a setting holds its name, so that no number is added to it later."""
     named = destination.chosen or any(destination.path.name in str(job.config) for job in jobs)
     return replace(destination, chosen=named)
 

@@ -22,7 +22,7 @@ _HEADLINE = ("train/loss", "val/accuracy", "val/personal/accuracy", "val/perplex
 
 
 def is_first_rank() -> bool:
-    """Whether this process speaks for the run. Under torchrun only rank 0 does."""
+    """Whether this process prints and logs for the run. Under torchrun only rank 0 does."""
     return os.environ.get("RANK", "0") == "0" or "WORLD_SIZE" not in os.environ
 
 
@@ -87,7 +87,7 @@ _HANDLER = _ToCurrentLog()
 
 @contextmanager
 def logged(shown_from: int = logging.INFO) -> Iterator[Log]:
-    """Collect the package's log lines of this block in a new Log."""
+    """While this is open, collect the package's log lines in a new Log."""
     logger = logging.getLogger("fl_experiments")
     logger.setLevel(min(logger.level or logging.INFO, logging.INFO))  # hydra.verbose may have asked for more
     logger.addHandler(_HANDLER)
@@ -154,9 +154,9 @@ class Stop:
     """The first SIGINT or SIGTERM asks for a stop at the end of the round. Another SIGINT stops at once."""
 
     signals: tuple[int, ...] = (signal.SIGINT, signal.SIGTERM)
-    """Those that it listens for."""
+    """The signals that it listens for."""
     signal = 0
-    """The last that it received."""
+    """The last signal that it received, or 0."""
 
     def __call__(self) -> bool:
         return bool(self.signal)
@@ -171,7 +171,7 @@ class Stop:
 
     @contextmanager
     def listening(self) -> Iterator["Stop"]:
-        """Receive the signals during the block. Only the main thread can."""
+        """Receive the signals while this is open. Only the main thread can receive signals."""
         numbers = self.signals if threading.current_thread() is threading.main_thread() else ()
         before = {number: signal.signal(number, self._receive) for number in numbers}
         try:

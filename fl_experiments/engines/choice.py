@@ -31,16 +31,16 @@ from fl_experiments.tasks.context import TrainingContext
 log = logging.getLogger(__name__)
 
 CPU_BLOCK_BYTES = 24 << 20
-"""Weights and activations of the clients at work that still stay in the last cache."""
+"""The bytes of a block's weights and activations that still fit a CPU's last-level cache."""
 CPU_STACKING_LIMIT = 100_000_000
 """Multiply-adds in a client's forward pass beyond which a CPU is kept busy by one client alone."""
 LARGEST_BLOCK = 2048
 REQUEST_BYTES = 128 << 20
-"""The weights of a request on several cores. The more it holds, the less the cores wait for each other at its end."""
+"""The bytes of weights in a request for several cores. They wait for each other at its end, so it should be large."""
 MOST_TURNS = 8
-"""The parts of such a request for each core. More gain nothing."""
+"""The most parts of such a request for each core. More would gain nothing."""
 COPIED_BYTES = 512 << 20
-"""Weights and activations of a client up to which each core may have a copy of the module."""
+"""Each core gets a copy of the module only if a client's weights and activations take at most this many bytes."""
 PYTHON_PRODUCTS = {"stacked": 8_000_000, "loop": 5_000_000}
 """The multiply-adds in a forward pass that take as long as Python's part of a step, which only one thread can run."""
 
@@ -142,6 +142,7 @@ def _gains_when_large(context: TrainingContext, workload: Workload, program: Pro
 
 
 def _most_workers(engine: str, products: int) -> int:
+    """How many threads a step of so many multiply-adds can keep busy, given that only one at a time runs Python."""
     return products // PYTHON_PRODUCTS[engine]
 
 
@@ -152,11 +153,12 @@ def _part_size(engine: Engine, workload: Workload, workers: int) -> int:
 
 
 def _part_products(engine: Engine, workload: Workload, workers: int, cohort: int) -> int:
+    """The multiply-adds of one worker's forward pass."""
     return workload.products * min(_part_size(engine, workload, workers), -(-cohort // workers))
 
 
 def workers_for(engine: Engine, context: TrainingContext, workload: Workload, threads: int, cohort: int) -> int:
-    """How many of the threads it pays to give clients of their own."""
+    """The number of worker threads that each train their own clients. It is 1 where several would not be faster."""
     if context.device.type != "cpu" or not isinstance(engine, StackedEngine | CopyingLoop):
         return 1
     counts = range(min(threads, cohort), 1, -1)

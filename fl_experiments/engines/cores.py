@@ -38,7 +38,7 @@ class Divisible(Engine, Protocol):
         """An engine for each worker thread."""
 
     def is_divisible(self, request: Request) -> bool:
-        """Whether those can serve the request side by side."""
+        """Whether the workers' engines can serve this request side by side."""
 
 
 class AcrossCores:
@@ -73,7 +73,7 @@ class AcrossCores:
         return with_fields(whole, weights=weights, path=whole.path + f", on {self.workers} cores" * (not self.in_turn))
 
     def score(self, request: Score) -> Columns:
-        """One model's batches are cut into runs, and several models into parts."""
+        """The workers divide the clients or, if the request has only one model, its batches."""
         plan = request.plan
         if plan.steps.sum() < 2 or not self.engine.is_divisible(request):
             with with_threads(self.threads):
@@ -92,7 +92,7 @@ class AcrossCores:
         return join_columns([columns | {CLIENT: columns[CLIENT] + first} for columns, first in pairs if columns])
 
     def _spans(self, request: Request) -> list[slice]:
-        """Runs of clients with about equal numbers of steps, as many for each worker."""
+        """Slices of the clients with about equal numbers of steps. Each worker gets equally many."""
         count = self.workers * -(-len(request) // (self.workers * self.part))
         work = request.plan.steps + 0.01
         middles = (work.cumsum() - work / 2) / work.sum()
@@ -121,7 +121,7 @@ class AcrossCores:
             self.in_turn = True
             generators.restore()
         results = [self._map(lambda part: call(self.engine, part), [part])[0] for part in parts]
-        if self.name == "loop":  # it seeds them for each client, which its workers do not
+        if self.name == "loop":  # this engine seeds them for each client, and the workers' engines do not
             generators.restore()
         return results
 

@@ -40,7 +40,7 @@ class AcrossRanks:
         return reunited(parts, [result for result in results if result is not None])
 
     def score(self, request: Score) -> Columns:
-        """Each rank takes a run of the batches, so each row counts once."""
+        """Each rank scores a slice of every client's batches, so each row counts once."""
         if not is_connected():
             return self.engine.score(request)
         plan = request.plan

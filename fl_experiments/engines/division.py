@@ -23,7 +23,7 @@ def by_work(work: np.ndarray, parts: int) -> list[np.ndarray]:
 
 
 def divided(context: TrainingContext, request: Fit, workers: int) -> list[np.ndarray]:
-    """Each worker's clients. Some may have none."""
+    """The clients of each worker, with about equal work for all. A worker may get none."""
     return by_work(request.plan.samples(context.task.units(request.tables[0])), workers)
 
 

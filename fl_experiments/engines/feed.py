@@ -88,7 +88,7 @@ def _batches_of(chunk: Chunk) -> Iterator[tuple[Batch, np.ndarray]]:
 
 
 def _sequence_batches(context: TrainingContext, request: Request, keyed: bool) -> Iterator[tuple[Batch, np.ndarray]]:
-    """One at a time, so that each is padded only to its own longest sequence."""
+    """Batches of sequences are read one at a time, so that each is padded only to its own longest sequence."""
     table, planned = request.tables[0], (rows[rows != PADDING] for rows in request.plan.of(0))
     for step, (rows, read) in enumerate(prefetched(table, ((rows, table.take(rows)) for rows in planned))):
         keys = _row_keys(request, step, rows[None, None]) if keyed or context.task.random else None
@@ -96,7 +96,7 @@ def _sequence_batches(context: TrainingContext, request: Request, keyed: bool) -
 
 
 def _row_keys(request: Request, steps: np.ndarray | int, index: np.ndarray) -> np.ndarray:
-    """For an index of steps × clients × width. In evaluation a row's key is its number, and so always the same."""
+    """Each row's random key, for an index of steps × clients × width. In scoring it depends only on the row."""
     if not isinstance(request, Fit):
         return randomness.mix(0, index)
     step_keys = randomness.mix(request.keys[: index.shape[1]], steps)

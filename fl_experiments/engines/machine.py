@@ -32,13 +32,14 @@ class Machine:
 
     @property
     def dtype(self) -> torch.dtype:
-        """Of the weights, which mixed precision keeps in float32."""
+        """The float type of the weights. Mixed precision keeps them in float32."""
         return torch.float64 if self.precision == "float64" else torch.float32
 
     def threads_for(self, work: int, workers: Callable[[int], int] = lambda threads: 1) -> int:
-        """For a step of so many multiply-adds. `workers` says how many of some threads would get their own clients.
+        """The number of threads for a step of `work` multiply-adds.
 
-        Those do not wait for each other, so they take all cores. Threads that share an operation take only idle ones.
+        `workers` says how many of a number of threads would train their own clients. Such threads do not wait for each
+        other, so they may take all cores. Threads that share an operation take only idle ones.
         """
         if self.threads is not None:
             return self.threads
@@ -69,7 +70,7 @@ _is_guest = False
 
 @contextmanager
 def as_guest() -> Iterator[None]:
-    """For a run in the caller's own process, which gets its threads, generators and settings back afterwards."""
+    """Run inside another program's process. Its threads, generators and settings are restored afterwards."""
     global _is_guest
     threads, deterministic, was_guest = torch.get_num_threads(), torch.backends.cudnn.deterministic, _is_guest
     generators, _is_guest = GlobalGenerators(), True
@@ -109,10 +110,10 @@ def with_threads(count: int) -> Iterator[None]:
 
 
 def keep_freed_memory(model_bytes: int) -> None:
-    """glibc hands large pieces of freed memory back to the system, and every round would fault them in again.
+    """Tell glibc to keep freed memory, which it would otherwise return to the system and fetch again in every round.
 
-    Beside a model of over 128 MB that time no longer counts, and the memory does. The setting cannot be undone, so a
-    guest in another program's process does without.
+    For a model of over 128 MB the memory matters more than that time, so little is kept. The setting cannot be undone,
+    so it is not made inside `as_guest`.
     """
     if platform.libc_ver()[0] == "glibc" and not _is_guest:
         largest, mallopt = 2 * model_bytes if model_bytes <= 128 << 20 else 0, ctypes.CDLL(None).mallopt
@@ -122,10 +123,12 @@ def keep_freed_memory(model_bytes: int) -> None:
 
 
 def cpu(threads: int | None = None, dtype: str = "float32") -> Machine:
+    """The option `device=cpu`."""
     return Machine(torch.device("cpu"), threads, dtype)
 
 
 def cuda(index: int | None = None, threads: int | None = None, dtype: str = "float32") -> Machine:
+    """The option `device=cuda`. Without an `index`, each rank takes the GPU of its local rank."""
     if not torch.cuda.is_available():
         cause = "this build of torch has no CUDA" if torch.version.cuda is None else "torch finds no GPU"
         raise InputError(f"device=cuda needs a GPU, but {cause}. Use device=cpu.")
@@ -137,6 +140,7 @@ def cuda(index: int | None = None, threads: int | None = None, dtype: str = "flo
 
 
 def mps(threads: int | None = None, dtype: str = "float32") -> Machine:
+    """The option `device=mps`, an Apple GPU."""
     if not torch.backends.mps.is_available():
         raise InputError("device=mps needs an Apple GPU, but torch finds none. Use device=cpu.")
     if dtype == "float64":
@@ -145,6 +149,7 @@ def mps(threads: int | None = None, dtype: str = "float32") -> Machine:
 
 
 def auto(index: int | None = None, threads: int | None = None, dtype: str = "float32") -> Machine:
+    """The option `device=auto`: CUDA if there is a GPU, else an Apple GPU, else the CPU."""
     if torch.cuda.is_available() or index is not None:
         return cuda(index, threads, dtype)
     return mps(threads, dtype) if torch.backends.mps.is_available() and dtype != "float64" else cpu(threads, dtype)

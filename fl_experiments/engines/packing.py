@@ -72,7 +72,7 @@ def run_together(functions: Iterable[Callable[[], None]], at_once: int) -> int:
     pending, jobs, most = iter(functions), list[PackedJob](), 1
     while True:
         jobs = [job for job in jobs if not job.dead]
-        if not jobs:  # whole waves stay in step with each other, so their requests keep merging
+        if not jobs:  # new jobs start only together, so that they stay in step and their requests merge
             while len(jobs) < at_once and (function := next(pending, None)):
                 _resume(job := PackedJob(function))
                 jobs += [] if job.dead else [job]
@@ -86,6 +86,7 @@ def run_together(functions: Iterable[Callable[[], None]], at_once: int) -> int:
 
 
 def _groups(jobs: Sequence[PackedJob]) -> Iterator[list[tuple[PackedJob, Waiting]]]:
+    """The waiting jobs in groups whose requests can be merged, each with no more clients than a block."""
     alike: dict[Hashable, list[tuple[PackedJob, Waiting]]] = {}
     for job in jobs:
         if waiting := job.waiting:
@@ -101,6 +102,7 @@ def _groups(jobs: Sequence[PackedJob]) -> Iterator[list[tuple[PackedJob, Waiting
 
 
 def _answer(group: Sequence[tuple[PackedJob, Waiting]]) -> None:
+    """Serve the group's requests as one, and let each job go on with its answer or its error."""
     first, requests = group[0][1], [waiting.request for _, waiting in group]
     use_threads(first.threads)
     began = time.perf_counter()
@@ -111,7 +113,7 @@ def _answer(group: Sequence[tuple[PackedJob, Waiting]]) -> None:
             traceback.clear_frames(error.__traceback__)  # they hold the failed attempt's tensors
             for _, waiting in group:
                 waiting.engine.block = -(-sum(map(len, requests)) // 2)
-        if len(group) > 1:  # alone, only the job at fault fails
+        if len(group) > 1:  # each is tried alone, so that only the job at fault fails
             for member in group:
                 _answer([member])
             return

@@ -26,9 +26,9 @@ class Workload:
     products: int
     """The multiply-adds of its forward pass."""
     layers: Mapping[str, tuple[int, int]]
-    """By the name of a convolution's or linear layer's weight: its part of those, and its output values for a row."""
+    """By the name of a convolution's or linear layer's weight: its multiply-adds, and its outputs for a row."""
     row_bytes: int
-    """Of one row's activations."""
+    """The bytes of one row's activations."""
     footprint: int
     """The bytes of a client's weights and activations."""
     run_rows: float = 0

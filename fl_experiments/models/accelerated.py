@@ -15,7 +15,7 @@ _RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 
 @contextmanager
 def forward_settings(device: torch.device, bfloat16: bool, recurrent: bool) -> Iterator[None]:
-    """The block in which a model runs. `recurrent` says whether it has one of torch's recurrent layers."""
+    """Run a model inside this. `recurrent` says whether it has one of torch's recurrent layers."""
     with ExitStack() as stack:
         if bfloat16:
             stack.enter_context(torch.autocast(device.type, torch.bfloat16))

@@ -14,7 +14,7 @@ _OTHER_WAY = "Let a config's _target_ build the model instead of passing it as m
 
 
 def faithful_copy(module: nn.Module, shared: tuple[Tensor, ...] = ()) -> nn.Module:
-    """A copy that trains as the module would. It holds the `shared` tensors themselves. Raises InputError."""
+    """A copy that trains as the module would, or an InputError. The `shared` tensors are not copied."""
     parts = {id(part) for part in (*module.modules(), *module.parameters(), *module.buffers())} - set(map(id, shared))
     found = [value for _, value in reachable(module, through_classes=False)]
     twins: dict[int, Any] = {id(tensor): tensor for tensor in shared}

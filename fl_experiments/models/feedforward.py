@@ -11,6 +11,7 @@ from fl_experiments.models.parts import normalisation, require_images, require_p
 
 
 def linear(spec: Spec) -> nn.Module:
+    """One linear layer on the flattened input: softmax regression, or linear regression."""
     require_plain_rows(spec, "linear")
     return nn.Sequential(_dense(math.prod(spec.shape), (), spec.outputs))
 
@@ -18,6 +19,7 @@ def linear(spec: Spec) -> nn.Module:
 def mlp(
     spec: Spec, hidden: Sequence[int] = (64,), norm: str = "none", dropout: float = 0.0, dropout_last_only: bool = False
 ) -> nn.Module:
+    """A multi-layer perceptron with ReLU, whose hidden layers have these widths."""
     require_plain_rows(spec, "mlp")
     return nn.Sequential(_dense(math.prod(spec.shape), hidden, spec.outputs, norm, dropout, dropout_last_only))
 

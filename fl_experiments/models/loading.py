@@ -15,7 +15,7 @@ _ONLY_TORCH = {"attn_implementation": None, "experts_implementation": None}
 
 @contextmanager
 def quiet_transformers() -> Iterator[None]:
-    """Hide transformers' warnings and progress bars during the block. They are settings of the whole process."""
+    """Hide transformers' warnings and progress bars while this is open, and restore those settings afterwards."""
     from huggingface_hub import utils as hub
     from transformers import logging as settings
 

@@ -19,6 +19,7 @@ def normalisation(norm: str, channels: int, images: bool = True) -> dict[str, nn
 
 
 def require_plain_rows(spec: Spec, model: str) -> None:
+    """Refuse texts and sequences for the named model."""
     if spec.target == "tokens":
         raise InputError(f"model={model} cannot predict text. Use model=lstm_lm, hf_causal_lm or hf_masked_lm.")
     if spec.sequential:
@@ -26,6 +27,7 @@ def require_plain_rows(spec: Spec, model: str) -> None:
 
 
 def require_images(spec: Spec, model: str, smallest: int) -> tuple[int, int, int]:
+    """The channels, height and width of the data's images. Other data, or a side below `smallest`, is refused."""
     require_plain_rows(spec, model)
     if len(spec.shape) != 3 or min(spec.shape[1:]) < smallest:
         raise InputError(

@@ -96,7 +96,7 @@ class LstmLanguageModel(nn.Module):
             instead = "lstm" if spec.sequential else "mlp"
             raise InputError(f"model=lstm_lm needs text without labels (data=text). For this data use model={instead}.")
         self.embedding = nn.Embedding(spec.vocabulary, embedding)
-        nn.init.normal_(self.embedding.weight, std=embedding**-0.5)  # as decoder, unit variance would saturate
+        nn.init.normal_(self.embedding.weight, std=embedding**-0.5)  # a variance of 1 would saturate the decoder
         self.recurrent = Recurrent(embedding, hidden, dropout)
         self.projection = nn.Linear(hidden[-1], embedding)
         self.decoder = nn.Linear(embedding, spec.vocabulary)

@@ -110,6 +110,7 @@ def _is_own_module(name: str) -> bool:
 
 
 def tensor_hooks(tensor: Tensor) -> list[Any]:
+    """The functions that autograd calls with this tensor's gradient."""
     return [*(tensor._backward_hooks or {}).values(), *(tensor._post_accumulate_grad_hooks or {}).values()]
 
 

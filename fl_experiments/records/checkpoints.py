@@ -89,6 +89,7 @@ def header_of(path: Path) -> dict[str, str]:
 
 
 def is_checkpoint(path: Path) -> bool:
+    """Whether a file is one of this program's checkpoints, and not only weights."""
     return path.suffix == ".safetensors" and header_of(path).keys() >= {"fl_experiments", "state"}
 
 

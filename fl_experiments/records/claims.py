@@ -32,7 +32,7 @@ def _made(folder: Path) -> bool:
 
 
 def lock(folder: Path) -> BaseFileLock:
-    """The system releases the lock when its process dies, however it dies."""
+    """Lock the folder, or refuse it if another process has. The system releases the lock when its process dies."""
     held = FileLock(folder / ".lock", timeout=0)
 
     def acquire() -> None:
@@ -47,5 +47,6 @@ def lock(folder: Path) -> BaseFileLock:
 
 
 def require_unused(folder: Path) -> None:
+    """Refuse a folder that holds a run or a sweep."""
     if any((folder / name).exists() for name in _SIGNS_OF_A_RUN):
         raise InputError(f"{folder} already holds a run. Continue it with resume={folder}, or choose another folder.")

@@ -52,16 +52,20 @@ CUSTOM_CHARTS = {
 
 
 class Record(NamedTuple):
+    """What one round measured, and when it ended."""
+
     round: int
     time: float
     metrics: Mapping[str, float]
     spreads: Mapping[str, np.ndarray]
-    """Shares from 0 to 1, for histograms."""
+    """Each client's value from 0 to 1, such as its accuracy, by the name of the histogram."""
 
 
 class Events:
+    """Writes a run's event file."""
+
     def __init__(self, folder: Path, from_round: int) -> None:
-        """Start a new file with the older one's events up to `from_round`, so that every round stands once."""
+        """Start a new file with the older one's events up to `from_round`, so that no round appears twice."""
         older = sorted(folder.glob("events.out.tfevents.*"))
         kept = _readable_events(older[-1], from_round) if older and from_round else []
         self.fresh = not any(value.tag == "config" for event, _ in kept for value in event.summary.value)
@@ -77,11 +81,11 @@ class Events:
 
     @cached_property
     def best(self) -> "_BestRound":
-        """By its first round, a run has written its selection and, if it is resumed, its best round to result.json."""
+        """The best round so far. It starts from result.json, which a run writes before its first round."""
         return _BestRound(json.loads(self.result_file.read_bytes()) if self.result_file.exists() else {})
 
     def introduce(self, config: str, settings: Mapping[str, Any], picture: bytes, name: str) -> None:
-        """Write what stands once: the config as text, the `settings` for HParams, the partition and the layout."""
+        """Write what belongs to no round: the config, the `settings` for HParams, the partition and the layout."""
         plain = {
             key: each if isinstance(each, int | float | str) else json.dumps(each) for key, each in settings.items()
         }

@@ -24,6 +24,7 @@ FLUSH_SECONDS = 0.1
 
 
 def write_result(folder: Path, result: Mapping[str, Any]) -> None:
+    """Write result.json, with the format's version."""
     write_atomically(folder / "result.json", to_json({"format": FORMAT, **result}, indent=2))
 
 
@@ -47,6 +48,7 @@ class RunFolder:
             self.waiting, self.flushed_at = list[Record](), -math.inf
 
     def record(self, round: int, metrics: Mapping[str, float], spreads: Mapping[str, np.ndarray]) -> None:
+        """Add a round to metrics.jsonl and to TensorBoard. `spreads` holds the clients' values for histograms."""
         if self.writes:
             self.waiting.append(Record(round, time.time(), metrics, spreads))
             if time.monotonic() - self.flushed_at > FLUSH_SECONDS:
@@ -58,12 +60,14 @@ class RunFolder:
         self.events.record(records)
 
     def save_best(self, state: Mapping[str, Any] | None) -> None:
+        """Write the checkpoint of the best round, if there is one."""
         if self.writes and state is not None:
             write_atomically(
                 self.path / checkpoints.BEST, checkpoints.encode({**self.header, **state}, self.path), durable=True
             )
 
     def checkpoint(self, state: Mapping[str, Any], keep: bool) -> None:
+        """Write the latest checkpoint, and keep the one before. With `keep`, also write one under its round's name."""
         if not self.writes:
             return
         self._flush()  # a resumed run does not record these rounds again
@@ -74,16 +78,18 @@ class RunFolder:
         retried(self.path, lambda: checkpoints.remove_unused_shards(self.path))
 
     def save_frozen(self, tensors: Mapping[str, Tensor]) -> None:
-        """Frozen tensors never change, so all checkpoints share one file of them."""
+        """Write the tensors that do not train. They never change, so all checkpoints share this one file."""
         if self.writes and tensors:
             write_atomically(self.path / checkpoints.FROZEN, checkpoints.encode_weights(tensors), durable=True)
         elif self.writes:  # an earlier attempt at this job may have frozen some
             retried(self.path, lambda: (self.path / checkpoints.FROZEN).unlink(missing_ok=True))
 
     def save_model(self, tensors: Mapping[str, Tensor]) -> None:
+        """Write the final model."""
         write_atomically(self.path / MODEL, checkpoints.encode_weights(tensors), durable=True)
 
     def save_clients(self, names: Sequence[str], columns: Mapping[str, np.ndarray]) -> None:
+        """Write clients.csv. NaN becomes an empty cell."""
         writer = csv.writer(text := io.StringIO())
         writer.writerow(["client", *columns])
         for name, *values in zip(names, *(column.tolist() for column in columns.values()), strict=True):

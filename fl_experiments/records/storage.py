@@ -43,6 +43,7 @@ def retried(path: Path, write: Callable[[], Returned]) -> Returned:
 
 
 def write_atomically(path: Path, content: bytes, keep_old_as: Path | None = None, durable: bool = False) -> None:
+    """Replace a file in one step, perhaps keeping the old one. A `durable` file is on the disk before it counts."""
     partial = path.with_name(f".{path.name}.partial")
 
     def write() -> None:
@@ -82,7 +83,7 @@ class Journal:
 
 
 def to_json(value: Any, indent: int | None = None) -> bytes:
-    """A value that is not finite becomes null."""
+    """A value as JSON with a line ending. A number that is not finite becomes null."""
     return json.dumps(_finite(value), indent=indent, allow_nan=False).encode() + b"\n"
 
 

@@ -86,7 +86,7 @@ def saved_optimizer(path: Path) -> Mapping[str, Any]:
 
 
 def _read(path: Path, of_folder: bool) -> dict[str, Tensor]:
-    """`of_folder` says that the user named a run's folder, and may expect its final model."""
+    """The tensors in a file. `of_folder` says that the user named a run's folder, and may expect its final model."""
     if not path.is_file():
         raise InputError(f"There are no weights at {path}. Name a run's folder, a checkpoint or a saved state dict.")
     if path.suffix != ".safetensors":

@@ -20,7 +20,7 @@ _FEDERATED = (
     *("aggregator", "mixing", "compression", "privacy", "token_privacy", "system"),
 )
 GROUPS = (*dict.fromkeys(group for group, _ in schemas.OPTIONS), "trainer", "replay.optimizer", "replay.scheduler")
-"""The keys that an option fills."""
+"""The keys whose content is chosen by naming an option, as in `algo=fedprox`."""
 NO_SERVER = "algo=centralized has no server"
 _RATES = {"optimizer": "scheduler", "server_optimizer": "server_scheduler", "replay.optimizer": "replay.scheduler"}
 
@@ -106,6 +106,7 @@ def lookup(config: Config, key: str) -> Any:
 
 
 def _schema(node: Any) -> type | None:
+    """The schema of a section that names a built-in `_target_`, or else None."""
     return schemas.BY_TARGET.get(node.get("_target_", "")) if isinstance(node, dict) else None
 
 

@@ -27,6 +27,7 @@ def job_differences(job: Job, stored: Mapping[str, Any]) -> list[str]:
 
 
 def _differences_but_moves(job: Job, stored: Mapping[str, Any]) -> dict[str, str]:
+    """The `differences`, except that the data may now lie at another path."""
     moved = [key for key in DATA_PATHS if stored.get(key) and job.settings.get(key)]
     return {key: words for key, words in differences(job, stored).items() if key not in moved}
 

@@ -40,7 +40,7 @@ class _Composed(NamedTuple):
 
 
 _BUILT_IN_COMPOSED: dict[tuple[str, ...], _Composed] = {}
-"""Kept for the whole process. A user's files are read anew, since a notebook's may change."""
+"""The built-in files are composed once in a process. A user's are not cached, since they may change between runs."""
 
 
 class Composer:
@@ -182,6 +182,7 @@ class Composer:
         return {key: reason for key, reason in idle if not _meant_for_other_algorithms(key, reason, overrides)}
 
     def _changed_in_vain(self, job: Job, overrides: Sequence[Override]) -> dict[str, str]:
+        """The settings that differ from their defaults but have no effect in this job, with the reasons."""
         unused, given = checks.unused_keys(job.config), {target_key(each) for each in overrides}
         idle = {}
         for key, setting in job.settings.items():
@@ -222,7 +223,7 @@ class Composer:
         """Hydra's composition for the overrides' choice of options. It is shared, so it must not be changed."""
         lines = [as_line(override) for override in self._split(overrides)[0]]
         if self._composed is _BUILT_IN_COMPOSED and _search_lines(overrides):
-            self._composed = {}  # those are a user's files too
+            self._composed = {}  # hydra.searchpath adds a user's files, which must not enter the shared cache
         if (known := self._composed.get(tuple(lines))) is not None:
             return known
         with explained(self.options):

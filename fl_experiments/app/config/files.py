@@ -23,7 +23,7 @@ _FILES = ("*.yaml", "*/*.yaml", "hydra/*/*.yaml", "experiment/*/*.yaml")
 
 
 def searched_folders(folder: Path) -> list[Path]:
-    """The folders in which Hydra finds a user's files: first, UTF-8 copies of any that it could not read as saved."""
+    """The folders to search for a user's files. If Hydra could not read some, a folder of mended copies comes first."""
     changed = {}
     for file in (file for pattern in _FILES for file in folder.glob(pattern) if file.is_file()):
         if (name := file.relative_to(folder).as_posix()) in RESERVED:
@@ -57,7 +57,7 @@ class Defaults(NamedTuple):
     """What a YAML file says, together with the files that it extends."""
 
     values: dict[str, Any]
-    """By dotted key. A built-in option's `_target_` is among them."""
+    """The values by their dotted keys. A built-in option's `_target_` is among them."""
     picks: dict[str, tuple[str, str | None]]
     """The group and the option of each entry in its defaults list, by the key that the option fills."""
 
@@ -90,4 +90,5 @@ def file_values(folders: Sequence[Path], group: str, option: str) -> dict[str, A
 
 @cache
 def _loaded(file: Path, modified: int) -> Any:
+    """The file's content. `modified` is its time of change, so that an edited file is not taken from the cache."""
     return OmegaConf.to_container(OmegaConf.load(file))

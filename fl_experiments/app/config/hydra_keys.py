@@ -114,7 +114,7 @@ def submitit_notice() -> int | None:
     """The seconds between the running job's warning and its time limit, or None if submitit did not launch it."""
     launcher = HydraConfig.get().launcher if HydraConfig.initialized() else {}
     is_submitit = "submitit_launcher" in launcher.get("_target_", "")
-    return launcher.get("signal_delay_s", 30) if is_submitit else None  # the local launcher's is fixed
+    return launcher.get("signal_delay_s", 30) if is_submitit else None  # submitit's local launcher always gives 30
 
 
 def is_search(config: DictConfig) -> bool:
@@ -157,7 +157,7 @@ def inner_folder(key: str, value: str, outer: str) -> str:
 
 
 def portable(root: DictConfig, folder: Path) -> DictConfig:
-    """A sweep's config without its schemas, which cannot be pickled, and with its `folder` in place of the time."""
+    """A sweep's config for another process. It has no schemas, which cannot be pickled, and names `folder`."""
     copy = OmegaConf.create(cast(dict[str, Any], OmegaConf.to_container(root)))
     copy.hydra.sweep.dir = literal(str(folder))
     return copy
@@ -165,7 +165,7 @@ def portable(root: DictConfig, folder: Path) -> DictConfig:
 
 @contextmanager
 def current(config: DictConfig) -> Iterator[None]:
-    """Make this the config that `${hydra:...}` and `HydraConfig.get()` read. A caller's own is put back after."""
+    """While this is open, `${hydra:...}` and `HydraConfig.get()` read this config."""
     shared = HydraConfig.instance()
     before, shared.cfg = shared.cfg, cast(Any, config)
     try:

@@ -36,7 +36,7 @@ class Job:
     hydra: Config = field(default_factory=dict)
     """The config's `hydra` section."""
     sweep: Config | None = None
-    """Its `index` in a sweep, and the sweep's `keys`."""
+    """For a job of a sweep: its `index` among the jobs, and the `keys` that are swept."""
     notes: tuple[str, ...] = ()
     """What the run's log must say about the config, such as the settings of a file that were left out."""
 

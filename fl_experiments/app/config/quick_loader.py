@@ -26,7 +26,7 @@ _OUR_SCHEMAS = {"config_schema", *(f"{group}/{name}_schema" for group, name in s
 _read: dict[tuple[str, str], ConfigResult] = {}
 """The built-in files, by their source and their path in it."""
 _merged: dict[tuple[tuple[str | None, ...], ...], DictConfig] = {}
-"""What the files up to the root config give together. The options of all groups come after those."""
+"""The merged content of the files up to and including the root config. The groups' options are merged onto it."""
 
 
 def clone(node: SomeNode, parent: Node | None = None) -> SomeNode:
@@ -116,7 +116,7 @@ class QuickLoader(ConfigLoaderImpl):
 
 @contextmanager
 def _only_needed_interpolation_maps() -> Iterator[None]:
-    """For each file, Hydra builds a config of all choices so far. Only `${...}` among that file's defaults reads it."""
+    """Skip the config of all choices that Hydra builds for each file, unless the file's defaults list has `${...}`."""
     usual = defaults_list._create_interpolation_map
 
     def if_needed(overrides: Any, entries: Any, self_added: bool) -> Any:

@@ -1,4 +1,4 @@
-"""Hands finished jobs to Hydra's own code: its callbacks, launchers and sweepers, and its flags that print."""
+"""Hands composed jobs to Hydra's own code: its callbacks, launchers and sweepers, and flags such as --cfg."""
 
 import copy
 import logging
@@ -38,7 +38,7 @@ VERSION = hydra.__version__
 
 
 def job_config(job: Job, root: DictConfig) -> DictConfig:
-    """A job's config as Hydra's code takes it. `root` lends the types of the `hydra` section."""
+    """A job's config as Hydra's code takes it. The typed `hydra` section is taken from `root`."""
     config = OmegaConf.create(job.config)
     config.hydra = root.hydra
     with open_dict(config.hydra):
@@ -166,7 +166,7 @@ class _JobLoader:
 def _sweeping(
     root: DictConfig, folder: Path, composer: Composer, configs: JobConfig, task: JobFunction
 ) -> Iterator[Any]:
-    """Call a sweep's callbacks around the block, and give it the arguments of a launcher or a sweeper."""
+    """Call a sweep's callbacks at its start and end. In between, give the arguments for its launcher or sweeper."""
     config, name = copy.deepcopy(root), root.hydra.job.config_name
     config.hydra.sweep.dir = _literal(folder)
     with _hydra_logging(config):
@@ -190,7 +190,7 @@ def _callbacks(config: DictConfig) -> Callbacks:
 
 @contextmanager
 def _hydra_logging(config: DictConfig) -> Iterator[None]:
-    """Set up Hydra's own logging for the block, in which Hydra also sets up each job's."""
+    """Use Hydra's logging while this is open. An invalid logging config, also a job's, becomes an InputError."""
     with _logging_restored():
         try:
             configure_log(config.hydra.hydra_logging, config.hydra.verbose)
@@ -203,7 +203,7 @@ def _hydra_logging(config: DictConfig) -> Iterator[None]:
 
 @contextmanager
 def _logging_restored() -> Iterator[None]:
-    """Hydra's handlers would repeat this program's later lines, and its `disabled` option would silence them."""
+    """Afterwards, undo what Hydra did to the loggers. It would repeat or silence this program's later lines."""
     root = logging.root
     handlers, level = list(root.handlers), root.level
     enabled = [

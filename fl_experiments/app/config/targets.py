@@ -46,7 +46,7 @@ def located(node: Config, key: str) -> partial[Any]:
 
 
 def _as_partial(node: Config) -> partial[Any]:
-    """Hydra takes milliseconds to copy and resolve a node, which a built-in target with plain arguments can spare."""
+    """The target with its arguments bound. A built-in one with plain arguments skips Hydra's slow `instantiate`."""
     arguments = {name: each for name, each in node.items() if name != "_target_"}
     means_more = (
         any(targets_in(arguments)) or "???" in str(arguments) or any(str(name)[:1] == "_" for name in arguments)
@@ -70,7 +70,7 @@ def make(node: Config, key: str, **offered: Any) -> Any:
 
 
 def own_folders(config_dir: str | Path | None) -> list[Path]:
-    """Where the user's code lies. A `_target_` beside its config becomes importable."""
+    """The folders that may hold the user's code. `config_dir` is added to the import path."""
     if config_dir is None:
         return [Path.cwd()]
     if not (folder := Path(config_dir).resolve()).is_dir():
@@ -81,7 +81,7 @@ def own_folders(config_dir: str | Path | None) -> list[Path]:
 
 
 def require_trusted(config: Any, trusted: Sequence[str], folders: Sequence[Path], run: Path) -> None:
-    """A stored config could name any function, so loading it would run code of its author's choice.
+    """Refuse a stored config that names code which the user does not trust, since loading it would run that code.
 
     Allowed are the built-in options, what the user's own folders define, and the packages that the user names.
     """
@@ -94,7 +94,7 @@ def require_trusted(config: Any, trusted: Sequence[str], folders: Sequence[Path]
         is_own = partial(_is_own, folders=folders, run=run)
         spec = importlib.util.find_spec(package) if package.isidentifier() and package != "__main__" else None
         places = [spec.origin, *(spec.submodule_search_locations or ())] if spec else []
-        # The second test stops a detour through what one of the user's modules imports.
+        # The target itself must be the user's too, or `own_module.os.system` would pass.
         if not (
             any(map(is_own, places)) and is_own(_source_file(located({"_target_": target}, "The run's config").func))
         ):
@@ -122,6 +122,7 @@ def _source_file(target: Callable[..., Any]) -> str | None:
 
 
 def _is_own(place: str | None, folders: Sequence[Path], run: Path) -> bool:
+    """Whether a path lies in the user's folders, and not in the run's folder or in an installed library."""
     if place is None or not (path := Path(place).resolve()).exists():
         return False
     libraries = [Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib")]

@@ -27,13 +27,13 @@ def checkpoint_to_continue(folder: Path) -> dict[str, Any] | None:
 
 
 def may_hold_the_same_run(folder: Path) -> bool:
-    """Whether the folder holds a single run that has recorded all that it came from. Older ones have not."""
+    """Whether the folder holds a single run that recorded its code and initial weights, as format 1 did not."""
     result = outcome.read_result(folder)
     return "initial_weights" in result and "sweep" not in result
 
 
 def checkpoint_of_the_same_run(job: Job, given: PythonParts, folder: Path) -> dict[str, Any] | None:
-    """Where `job` goes on in the folder. It is refused if the stored run has other settings or initial weights."""
+    """The checkpoint from which `job` continues, or None. A run with other settings or initial weights is refused."""
     if changed := job_differences(job, upgrade(outcome.read_result(folder))["settings"]):
         raise InputError(
             f"{folder} already holds a run with another config: {'; '.join(changed[:5])}. "

@@ -43,7 +43,10 @@ def build_engine(
     pooled: bool,
     fixed: Mapping[str, int],
 ) -> tuple[Engine, dict[str, int]]:
-    """Also sets torch's threads. `pooled` says that all rows train together, with no clients."""
+    """The engine, and the choices that a resumed run passes back as `fixed`. This also sets torch's threads.
+
+    `pooled` says that all rows train together, with no clients.
+    """
     largest = len(federation.train.rows) if pooled else federation.train.sizes.max()
     sample = federation.train.rows[: min(context.work.batch_size or largest, largest)]
     most_clients = clients_to_plan_at_once(context.work, int(largest), "local")
@@ -73,7 +76,7 @@ def build_engine(
     engine = on_cores(engine, context, workload, threads := from_first(threads), in_a_request)
     own_block = request_size(context, engine) if isinstance(engine, AcrossCores) else engine.block
     engine.block = min(block or own_block, most_clients)
-    # A run of 0 rounds had no horizon.
+    # The horizon is the number of rounds that schedules are fitted to. A run of 0 rounds gets one when it is extended.
     chosen = {"threads": threads, "block": engine.block, "horizon": fixed.get("horizon") or config["rounds"]}
     chosen = from_first(chosen | ({"kernels": True} if has_kernels else {}))
     keep_freed_memory(context.layout.weights.size * context.dtype.itemsize)
@@ -86,7 +89,7 @@ def build_engine(
 
 
 def _rows_in_a_fit(work: Work, held: float, batch_size: int) -> float:
-    """About how many rows a client visits that holds so many."""
+    """About how many rows a client visits in one fit, if it has `held` rows."""
     return min(work.steps * batch_size if work.steps else (work.epochs or 1) * held, work.max_samples or np.inf)
 
 
@@ -111,7 +114,7 @@ def _try_out(context: TrainingContext, federation: Federation) -> None:
 
 
 def _signature(config: Config, context: TrainingContext, chosen: Mapping[str, int]) -> str:
-    """Equal for jobs whose requests one engine can serve: they may differ in weights, data, rates and decay."""
+    """A hash that is equal for jobs that one engine can train together. Weights, data, rates and decay may differ."""
     optimizer = {key: each for key, each in config["optimizer"].items() if key not in ("lr", "weight_decay")}
     same = [config[key] for key in ("model", "loss", "task", "params", "local", "device")]
     constants: list[Any] = list(context.layout.frozen.values())

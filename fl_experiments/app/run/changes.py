@@ -27,6 +27,8 @@ _imported: dict[str, tuple[object, str]] = {}
 
 
 class Change(NamedTuple):
+    """Something that differs from what a stored run recorded."""
+
     kind: str
     """`code` or `data`, as `allow_changed` names them."""
     what: str
@@ -34,7 +36,7 @@ class Change(NamedTuple):
 
 
 def forget_files() -> None:
-    """Call it when a command starts: files may change between two commands of one process."""
+    """Clear all that is cached about files. Each command begins with this, since files may have changed meanwhile."""
     forget_data()
     forget_hashes()
     own_source.cache_clear()
@@ -76,7 +78,7 @@ def changed_code(stored: Mapping[str, Any]) -> Iterator[Change]:
 
 
 def changed_data(stored: Mapping[str, Any], config: Config, fingerprint: str) -> Iterator[Change]:
-    """The data, if its present fingerprint is not the stored one. The part after the last dash is of the split."""
+    """The change of the data or its split, if any. A fingerprint is their two hashes, joined by a dash."""
     if stored["fingerprint"].rpartition("-")[0] != fingerprint.rpartition("-")[0]:
         files = [str(config["data"][key]) for key in ("path", "test_path") if config["data"].get(key)]
         advice = "Or this version reads it otherwise: compare the data's lines in the old and the new log."
@@ -132,7 +134,7 @@ def _weight_places(config: Config) -> dict[str, str]:
 
 @cache
 def _weights_hash(key: str, place: str) -> str | None:
-    """None if there is nothing to read at that place, as for a model on the hub."""
+    """A hash of the files of weights at this place, or None if there are none, as for a model on the hub."""
     path, digest = Path(place).expanduser(), hashlib.sha256()
     try:
         files = [weights_file(path)] if key == "init_from" else sorted(filter(Path.is_file, path.glob("[!.]*")))

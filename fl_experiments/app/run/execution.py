@@ -58,7 +58,7 @@ class Execution:
         self.tracker, self.callbacks = _watchers(job, callbacks) if ranks.rank() == 0 else (None, Callbacks(()))
 
     def _origin(self, given: PythonParts, saved: Mapping[str, Any]) -> Result:
-        """What the run comes from. One that continues keeps the record of its initial weights."""
+        """The hashes of the run's data, code and initial weights. A resumed run keeps those of its initial weights."""
         config, federation = self.job.config, self.setup.federation
         origin: Result = {"fingerprint": federation.fingerprint, "code": changes.code_of(config, given.model)}
         origin |= changes.trace_of(config)
@@ -105,7 +105,7 @@ class Execution:
             return ranks.from_first(self.callbacks.reason_to_stop(partial(as_round, number, metrics)))
 
         def recorded(number: int, metrics: Metrics) -> None:
-            if self.tracker:  # after the others, so that it gets the evaluation which their stop may add
+            if self.tracker:  # it comes after the callbacks, since a round in which they stop is evaluated first
                 self.tracker(as_round(number, metrics))
             progress(number, metrics)
 
@@ -148,7 +148,7 @@ class Execution:
             return RunFolder(path, header, writes=False)
         if self.checkpoint is None:
             job.write_hydra_files(path)
-        elif self.checkpoint.get("latest_is_damaged"):  # or it would displace the sound one
+        elif self.checkpoint.get("latest_is_damaged"):  # or the next checkpoint would keep it as the previous
             retried(path, (path / checkpoints.LATEST).unlink)
         with ExitStack() as on_failure:
             folder = on_failure.enter_context(closing(RunFolder(path, header, self.loop.round)))
@@ -196,7 +196,9 @@ class Execution:
 
     def _result(self, status: str) -> Result:
         about = {"engine": self.setup.engine.name, **self.origin, **self.fixed}
-        if self.checkpoint and self.checkpoint["round"] == self.loop.round:  # the present code and data had no part yet
+        if (
+            self.checkpoint and self.checkpoint["round"] == self.loop.round
+        ):  # today's code and data have not trained yet
             about |= {key: self.checkpoint[key] for key in changes.ORIGIN if key in self.checkpoint}
         return {"status": status, **self.loop.outcome(), **about, **provenance(), **identity(self.job)}
 

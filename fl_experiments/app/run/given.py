@@ -32,18 +32,18 @@ _PRINTABLE = (
     *(int, float, complex, str, bytes, range, slice, types.NoneType, types.EllipsisType, Enum, PurePath, re.Pattern),
     *(torch.dtype, torch.memory_format, np.generic, np.dtype, np.ufunc, types.MethodDescriptorType),
 )
-"""Their `repr` says all about them, and holds no address."""
+"""Types whose `repr` describes a value fully, and holds no memory address."""
 _NO_EFFECT = ("NOP", "EXTENDED_ARG")
 _hashes: WeakKeyDictionary[object, dict[str, str]] = WeakKeyDictionary()
 
 
 def forget_hashes() -> None:
-    """The caller may change a model between two commands."""
+    """Clear the cached hashes, since the caller may change a model between two commands."""
     _hashes.clear()
 
 
 def model_hashes(model: nn.Module | None) -> dict[str, str]:
-    """Of its `structure`, which includes its code; of which tensors are `trainable`; and of its `weights`."""
+    """The hashes of a model's `structure` with its code, of which tensors are `trainable`, and of its `weights`."""
     if model is not None and model not in _hashes:
         saved = model.state_dict(keep_vars=True)
         _hashes[model] = {
@@ -55,7 +55,7 @@ def model_hashes(model: nn.Module | None) -> dict[str, str]:
 
 
 def data_hashes(federation: Federation) -> dict[str, str]:
-    """Of the `data` as it trains. A dataset's own fingerprint is its maker's word, and leaves out the task."""
+    """The hash of the encoded rows and their task. A user's Dataset may have any fingerprint, so that is not enough."""
     if federation not in _hashes:
         columns = federation.rows.columns if isinstance(federation.rows, TensorRows) else {}
         _hashes[federation] = {"data": fingerprint(repr(replace(federation.spec, encoding={})), *columns.values())}
@@ -86,7 +86,7 @@ def _describe(root: Any, weights: set[int]) -> Iterator[Any]:
         elif id(value) in seen:  # tied weights and shared layers differ from equal ones
             yield f"the same as {seen[id(value)][0]}"
         else:
-            if not isinstance(value, tuple | frozenset):  # Python may or may not share equal ones
+            if not isinstance(value, tuple | frozenset):  # whether equal tuples are one object is up to Python
                 seen[id(value)] = len(seen), value
             parts = _parts(value)
             yield f"{type(value).__name__} of {len(parts)}"
@@ -120,7 +120,7 @@ def _parts(value: Any) -> list[Any]:
         return _instructions(value)
     if isinstance(value, nn.Module):
         own = {name: item for name, item in vars(value).items() if name != "training"}
-        # A hook's key counts all hooks of the process.
+        # The keys of hooks come from a counter of the whole process, so only the hooks themselves count.
         hooks = {name: [*item.values()] for name, item in own.items() if "_hooks" in name and isinstance(item, dict)}
         return [type(value), {name: item for name, item in (own | hooks).items() if hooks.get(name) != []}]
     if isinstance(value, dict):

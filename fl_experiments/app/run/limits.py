@@ -18,7 +18,7 @@ COPIES_OF_A_MODEL = 4
 
 
 def clients_to_plan_at_once(work: Work, rows: int, section: str) -> int:
-    """Refuse work that is absurd for a client with so many rows. Else say how many such clients' plans fit together."""
+    """How many clients with this many rows can be planned at once. Work too large for even one is refused."""
     width = max(min(work.batch_size or rows, rows), 1)
     steps = min(work.steps or -(-rows // width) * (work.epochs or 1), work.max_samples or math.inf, 2**62)
     key = f"{section}.steps={work.steps}" if work.steps else f"{section}.epochs={work.epochs}"
@@ -27,7 +27,7 @@ def clients_to_plan_at_once(work: Work, rows: int, section: str) -> int:
 
 
 class ModelSizeLimit(TorchFunctionMode):
-    """While a model is built, adds up its new tensors, and refuses one too many before it is allocated."""
+    """Adds up the tensors of a model while it is built, and refuses the first that would pass the limit."""
 
     def __init__(self, node: Config) -> None:
         super().__init__()

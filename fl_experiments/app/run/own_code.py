@@ -15,7 +15,7 @@ from fl_experiments.errors import is_own_code
 class Source(NamedTuple):
     file: Path
     hash: str
-    """Of the code alone: comments, docstrings, layout and line endings do not count."""
+    """A hash of the code alone. Comments, docstrings, layout and line endings do not count."""
     imports: tuple[str, ...]
 
 

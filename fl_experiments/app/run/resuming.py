@@ -158,7 +158,7 @@ def _same(given: Any, stored: Any) -> bool:
 
 
 def _read_yaml(file: Path) -> dict[str, Any]:
-    """Empty if the file is missing or damaged."""
+    """The mapping in a YAML file, or an empty one if the file is missing or damaged."""
     try:
         content = yaml.safe_load(file.read_bytes())
     except (OSError, yaml.YAMLError):

@@ -31,7 +31,7 @@ Rounds = Mapping[int, Mapping[str, float]]
 
 
 class Tracker(ABC):
-    """A callback with a beginning and an end. It uses no global run, so a sweep can have many open at once.
+    """A callback that is opened before a run and closed after it. Many can be open at once, as in a sweep.
 
     A tracker that fails once it has started does not end the training. A later resume sends what is missing.
     """
@@ -90,7 +90,7 @@ class Tracker(ABC):
     def _refusing(self) -> Iterator[None]:
         try:
             yield
-        except Exception as error:  # each library has its own kinds
+        except Exception as error:  # each library raises its own types of error
             raise InputError(
                 f"tracker={type(self).__name__.lower()} cannot start: {_as_sentence(error)} "
                 "Check the tracker's keys and your login, or use tracker=none."

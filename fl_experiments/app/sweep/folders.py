@@ -23,7 +23,7 @@ class JobFolders:
         self.jobs: dict[str, str] = {}
         """The swept values of the job in each folder, in words."""
         self.parents: dict[str, str] = {}
-        """For each folder that holds job folders, the same for one of those jobs."""
+        """For each folder that holds job folders, the swept values of one of those jobs."""
 
     def name(self, config: DictConfig, overrides: Sequence[Override]) -> str:
         """The folder, relative to the sweep's, that the job with this config would get."""
@@ -65,7 +65,7 @@ def swept_values(overrides: Sequence[Override], swept: Sequence[str]) -> dict[st
 
 
 def folder_name(values: Mapping[str, str], swept: Sequence[str]) -> str:
-    """Such as `algo-fedprox_mu-0.1_seed-0`. What does not fit is cut, and a hash keeps the name distinct."""
+    """A name such as `algo-fedprox_mu-0.1_seed-0`. If a value is changed or cut, a hash keeps the name distinct."""
     endings = Counter(key.rpartition(".")[2] for key in swept)
     short = {key: ending if endings[ending := key.rpartition(".")[2]] == 1 else key for key in values}
     whole = "_".join(f"{short[key]}-{value}" for key, value in values.items()) or "job"

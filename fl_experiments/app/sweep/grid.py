@@ -23,11 +23,13 @@ MOST_JOBS = 100_000
 
 
 class _Point(NamedTuple):
+    """One distinct job of the grid."""
+
     job: Job
     overrides: list[Override]
-    """Those that have an effect in it."""
+    """The overrides that have an effect in this job."""
     idle: dict[str, str]
-    """What a file set to no effect, with the reasons."""
+    """The keys that a config file set although they have no effect in this job, with the reasons."""
 
 
 def sweep_root(composer: Composer, overrides: Sequence[Override]) -> DictConfig:
@@ -68,7 +70,7 @@ def sweep_jobs(composer: Composer, overrides: Sequence[Override], root: DictConf
 
 
 def _axes(overrides: Sequence[Override]) -> list[Override]:
-    """As in Hydra's sweeper, a key that is given twice keeps its first place and takes its last values."""
+    """One override for each key. As in Hydra, a key given twice keeps its first place and takes its last values."""
     return list({each.get_key_element(): each for each in overrides}.values())
 
 

@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 def run_job(
     job: Job, folder: Path, stop: Stop, caller: Caller, progress: Callable[[int], None] = lambda round: None
 ) -> Result:
-    """Start or resume a job. Whatever goes wrong stays in its folder."""
+    """Start or resume a job, and give its result. An error is recorded in the job's folder, and is not raised."""
     if stop():
         return {"status": "interrupted"}
     with logged(logging.ERROR) as job_log, ExitStack() as held:

@@ -25,9 +25,9 @@ log = logging.getLogger(__name__)
 LARGE_STEP = 10_000_000
 """Multiply-adds in a client's forward pass from which threads speed a job up. Smaller steps are bound by Python."""
 ROUNDS_FOR_A_NEW_PYTHON = 5_000
-"""Rounds of all jobs that repay the seconds which a new interpreter takes to import torch, even if they are tiny."""
+"""From this many rounds of all jobs together, workers pay even if each is a new interpreter that must import torch."""
 MODEL_COPIES = 16
-"""An allowance for a job's memory: its weights, gradients, optimizer state, uploads and checkpoints."""
+"""A job's memory, in copies of its model: weights, gradients, optimizer state, uploads and checkpoints."""
 _DECIDE_THE_WORK = ("model", "data", "partition", "local", "rounds", "clients_per_round")
 
 
@@ -115,7 +115,7 @@ def divide(
 
 
 def can_fork() -> bool:
-    """A copy of this process starts in milliseconds. GPU drivers and macOS's libraries do not work in one."""
+    """Whether workers may be forked, which takes milliseconds. GPU drivers and macOS's libraries do not survive it."""
     return sys.platform == "linux" and not torch.accelerator.is_available()
 
 
@@ -125,7 +125,7 @@ def _has_hooks(model: nn.Module | None) -> bool:
 
 
 def _fitting(demands: Sequence[Demand]) -> int:
-    """The processes for which there are cores and memory. Each may load data of its own, and grow as large as this."""
+    """How many workers the cores and memory allow. Each may grow as large as this process, with its own data."""
     if not all(each.on_cpu for each in demands):
         return 1
     memory = psutil.Process().memory_info().rss + max(each.memory for each in demands)

@@ -44,12 +44,12 @@ class _Outcomes:
         self.progress = Progress(rounds, shown=shown, label="Rounds of all jobs:")
 
     def reached(self, name: str, round: int) -> None:
-        """A job has done so many rounds."""
+        """Note that a job has completed this round."""
         self.progress.advance(round - self.done[name], f"{len(self.results)} of {len(self.jobs)} jobs done")
         self.done[name] = round
 
     def ended(self, name: str, result: Result) -> None:
-        """A job has ended, perhaps before its last round."""
+        """Note a job's result. It may have ended before its last round."""
         self.results[name] = result
         if not self.stop():
             self.reached(name, self.jobs[name].config["rounds"])
@@ -86,7 +86,7 @@ class _Workers:
 
     def run(self) -> int:
         """Run the packs until all have ended or a signal has come. Gives the most jobs that trained as one."""
-        # The report's libraries take a second to import, which this process has to spare once it forks no more.
+        # The report's libraries take a second to import. That is done during the last packs, when no more forks follow.
         importing = threading.Thread(target=importlib.import_module, args=["fl_experiments.records.report.writing"])
         told_to_stop = False
         while self.busy or (self.pending and not self.stop()):

@@ -38,12 +38,12 @@ class StoredData:
     folder: Path
     command: Config
     own: Sequence[Stored] = ()
-    """Of the jobs in the present grid."""
+    """The records of the jobs in the present grid."""
     others: Sequence[Stored] = ()
-    """Of other jobs in the folder, whose files may be gone."""
+    """The records of other jobs in the folder, whose data files may be gone."""
 
     def compared(self, given: Dataset | None) -> list[changes.Change]:
-        """How today's data differs."""
+        """The differences between the data as it is now and the records."""
         found = list(_changed_data(self.own, given))
         for other in self.others:
             with suppress(InputError):

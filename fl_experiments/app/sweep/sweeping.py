@@ -41,7 +41,7 @@ class EndedSweep:
 
     folder: Path
     results: Mapping[str, Result]
-    """Of the jobs that were left to run, by their folders relative to the sweep's."""
+    """The results of the jobs that were left to run, by their folders relative to the sweep's."""
     report: Config
     """The rows, columns and baseline of its table."""
     signal: int

@@ -41,7 +41,7 @@ _NEW_PYTHON = (
     "import pickle, signal, sys; signal.signal(signal.SIGINT, signal.SIG_IGN); "
     f"sys.path[:] = pickle.load(sys.stdin.buffer); from {__name__} import main; main()"
 )
-"""It never imports the caller's script, which therefore needs no guard for `__main__`."""
+"""The program that starts a spawned worker. It never imports the caller's script, so that needs no `__main__` guard."""
 
 
 @dataclass(frozen=True)
@@ -133,7 +133,7 @@ class _Worker:
         gc.freeze()  # collecting would write to, and so copy, all the memory that is shared with the parent
         signal.signal(signal.SIGINT, self._on_interrupt)
         signal.signal(signal.SIGTERM, lambda number, _: setattr(self.stop, "signal", number))
-        signal.set_wakeup_fd(-1)  # that of a notebook's event loop is the parent's
+        signal.set_wakeup_fd(-1)  # signals must not wake the event loop of the parent's notebook
         sys.stdout, sys.stderr = _Relay("stdout", self._report), _Relay("stderr", self._report)
         threading.Thread(target=self._listen, daemon=True).start()
         own, code = self.assignment, 1

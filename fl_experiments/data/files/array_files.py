@@ -128,7 +128,7 @@ def _read_matlab(path: Path) -> dict[str, Any]:
 
 
 def _read_text_array(path: Path) -> np.ndarray:
-    """A row on each line: numbers, or a single word."""
+    """The array in a text file, each line of which holds a row of numbers or a single word."""
     table = read_table(path, FileFormat(header_row=0), [])
     if table.is_sparse:
         raise InputError(f"{path} is a LIBSVM file, which this source does not read. Use data=table.")

@@ -10,7 +10,7 @@ MEANINGS = {
     "client": ("client", "clients"),
     "length": ("length",),
 }
-"""The names of each array, the most telling first."""
+"""The names that each kind of array may have. If several arrays match, the earlier name wins."""
 
 
 def meaning_of(name: str, meanings: dict[str, tuple[str, ...]] = MEANINGS) -> tuple[str | None, int, str]:

@@ -34,7 +34,7 @@ _ADVICE = "data.input, data.label and data.client name the arrays to use."
 
 @dataclass(frozen=True, eq=False)
 class _Array:
-    """An array as it was found. `key` is its meaning, and `group` is what it shares with those of the same rows."""
+    """An array as it was found. `key` is its meaning, such as "x". Arrays of the same rows have the same `group`."""
 
     file: File
     name: str
@@ -81,7 +81,7 @@ def read_parts(paths: dict[str, Path], axes: Sequence[int] | None, **names: str 
             if array.key == "split" and isinstance(array.value, dict) and array.group in groups:
                 groups[array.group].setdefault("split", array)
         if not groups and split != "train" and len({split_of(array.name) for array in own}) == 1:
-            groups = _groups(own)  # The key says what they are for, whatever their names do.
+            groups = _groups(own)  # data.val_path or data.test_path names them, so the split in their names is ignored.
         if split in paths or groups:
             splits[split] = _complete(groups, own or beside, paths, split, [key for key in names if names[key]])
     advice = _ADVICE
@@ -123,7 +123,7 @@ def _is_input(file: File, meanings: dict[str, tuple[str, ...]]) -> bool:
 
 
 def _meanings_in(file: File, meanings: dict[str, tuple[str, ...]]) -> dict[str, tuple[str, ...]]:
-    """Sets of sensor readings come as text files, and call their clients subjects."""
+    """The `meanings`, with "subject" as a name for the clients in text files, as sets of sensor readings have it."""
     is_text = suffix_of(file.path) in TEXTS and meanings.get("client") == MEANINGS["client"]
     return meanings | {"client": (*MEANINGS["client"], "subject", "subjects")} if is_text else meanings
 

@@ -15,7 +15,7 @@ from fl_experiments.errors import InputError
 SPREADSHEET_ERRORS = ["#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!", "#NULL!", "#SPILL!", "#CALC!"]
 GAPS = ["", "NA", "na", "N/A", "n/a", "NaN", "nan", "NAN", "NULL", "?", "<NA>", "\\N", *SPREADSHEET_ERRORS]
 NUMERIC_GAPS = [*GAPS, "null", "Null", "None", "none", "-", "--", "–", "—", "."]
-"""The further spellings mean a gap only among numbers, since "none" is a common category."""
+"""The spellings of a missing value among numbers. They are more than GAPS, since "none" is a common category."""
 BOOLEANS = ["TRUE", "True", "FALSE", "False"]
 SPACERS = " '’\u00a0\u202f"
 NUMBER = {
@@ -72,6 +72,7 @@ def positions(cells: pa.Array, known: Any) -> np.ndarray:
 
 
 def distinct(cells: pa.Array) -> list[str]:
+    """The different cells, sorted."""
     return sorted(pc.unique(cells).to_pylist())
 
 
@@ -142,7 +143,11 @@ def decimal_mark(table: Table) -> str | None:
 
 
 def checked_numbers(table: Table, name: str, fix: str | None, parsed: Any = None) -> np.ndarray:
-    """Numbers that fit float32, with NaN for gaps. A word is an error that ends with `fix`, or without one a gap."""
+    """The cells as numbers that fit float32, with NaN for gaps.
+
+    A word is refused with the advice `fix` or, if that is None, read as a gap. `parsed` is the result of `numbers`, if
+    the caller has it.
+    """
     values, stray = parsed or numbers(table, name)
     if fix and stray.any():
         cell = texts(table, name)[int(stray.argmax())]

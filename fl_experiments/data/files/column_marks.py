@@ -20,7 +20,7 @@ _YES, _NO = ("1", "true", "yes", "t"), ("0", "false", "no", "f")
 
 
 def by_split_column(tables: list[Table], reserved: Sequence[str], ordinary: Sequence[str] = ()) -> list[Table]:
-    """Part the first table by the columns that mark its rows as train, val or test, if it has any.
+    """Divide the first table by the columns that mark its rows as train, val or test, if it has any.
 
     Args:
         tables: The training table, and any others.
@@ -95,6 +95,7 @@ def _words(table: Table, name: str) -> tuple[list[str], np.ndarray]:
 
 
 def _divides(marks: np.ndarray) -> bool:
+    """Whether some rows are marked for training, and some for validation or testing."""
     return "train" in marks and ("val" in marks or "test" in marks)
 
 

@@ -80,7 +80,7 @@ def _parsed(value: Any) -> Any:
 
 
 def _message(item: Any, unused: set[str]) -> Message:
-    """Raises ValueError. The names of fields that are not read are added to `unused`."""
+    """One chat message, or a ValueError. The names of fields that are not read are added to `unused`."""
     given = {name: value for name, value in item.items() if value is not None} if isinstance(item, dict) else {}
     if given.get("tool_calls"):
         raise ValueError("has a tool call, and only text is supported")

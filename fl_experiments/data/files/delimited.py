@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 
 DELIMITERS = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";"}
 LONGEST_ROW = 1 << 26
-"""In bytes."""
+"""The most bytes that a row may have."""
 BYTES_AT_ONCE = 1 << 22
 """The bytes that one thread parses at a time."""
 QUOTED = '"[^"]*(?:""[^"]*)*"'
@@ -80,7 +80,7 @@ def read_as_one(texts: dict[Path, str], place: Path, file_format: FileFormat, wa
 
 
 def _delimiter(text: str, path: Path, file_format: FileFormat, wanted: Sequence[str]) -> str:
-    """The one that the user set, or that shows the `wanted` names, or else that cuts the rows into most numbers."""
+    """The user's delimiter, or the one that finds the `wanted` names in a row, or the one that finds most numbers."""
     if (given := DELIMITERS.get(file_format.delimiter or "", file_format.delimiter)) is not None:
         if len(given) != 1 or given in '"\r\n':
             raise InputError(f"data.delimiter must be one character, or tab, space, comma or semicolon, not '{given}'.")
@@ -93,7 +93,7 @@ def _delimiter(text: str, path: Path, file_format: FileFormat, wanted: Sequence[
         rows, width = data_rows(head), usual_width(head)
         cells = [cell for row in rows[:20] for cell in row[:50]]
         is_table = width > 1 and 4 * sum(len(row) == width for row in rows) >= 3 * min(len(rows), len(rows) - 1)
-        # Spaces also part the words of a text. They must give a header as wide as the rows, and come last.
+        # Spaces also separate words. So a space must give a header as wide as the rows, and loses any tie.
         if matches and (delimiter != " " or (is_table and len(head[-position]) >= max(2, width - 1))):
             return matches, is_plain, delimiter != " ", is_full
         numbers = sum(map(is_number, cells)) / len(cells) if is_table else 0
@@ -111,7 +111,7 @@ def _row_texts(text: str, delimiter: str) -> Iterator[str]:
 
 
 def _without_surplus_spaces(text: str, delimiter: str) -> str:
-    """Arrow would not see a quote after a space, and would take a run of spaces for empty cells."""
+    """Remove the spaces that would hide a quote from Arrow, or that it would take for empty cells."""
     if delimiter == " " and '"' not in text:
         return "\n".join(" ".join(filter(None, line.split(" "))) for line in text.replace("\t", " ").split("\n"))
     if delimiter == " ":
@@ -123,7 +123,7 @@ def _without_surplus_spaces(text: str, delimiter: str) -> str:
 
 
 def _with_sound_quotes(text: str, delimiter: str, path: Path) -> str:
-    """Refuses a quote that does not end its cell, at which Arrow would merge rows without a sign."""
+    """The text, if each quoted cell ends properly. Arrow would silently merge rows at one that does not."""
     ends = re.escape(delimiter) + "\n"
     sound = f'^(?:(?:{QUOTED}|[^"{ends}][^{ends}]*)?[{ends}])*$'
     quoted = text[: text.find("\n", text.rfind('"')) + 1].encode() if '"' in text else b""

@@ -152,7 +152,10 @@ def files_by_split(
 
 
 def _by_mark(files: list[File]) -> dict[str | None, list[File]]:
-    """A folder that holds all the files, such as `test_run`, marks them only if no name below it does."""
+    """The files by the split that their names mark.
+
+    A folder that holds all the files, such as `test_run`, marks them only if no name below it does.
+    """
     levels = zip(*(file.names[:-1] for file in files), strict=False)
     shared = len([*takewhile(lambda names: len(set(names)) == 1, levels)])
     start = shared if any(split_of(*file.names[shared:]) for file in files) else 0
@@ -167,7 +170,7 @@ def _depth(files: list[File]) -> int:
 
 
 def _nearest(files: list[File]) -> list[File]:
-    """Files in deeper folders than the others are mostly raw or earlier forms of the same data."""
+    """The files at the least depth. Those in deeper folders are mostly raw or earlier forms of the same data."""
     depth = _depth(files)
     return [file for file in files if len(file.names) == depth]
 

@@ -129,7 +129,7 @@ def _read_files(files: list[File], place: Path, file_format: FileFormat, wanted:
 
 
 def _read_file(path: Path, form: str, text: str | None, file_format: FileFormat, wanted: Sequence[str]) -> Table:
-    """`text` is the file's content, if that has been read."""
+    """Read one file in the given form. `text` is its content, if that has been read already."""
     if form == "Parquet":
         return _read_parquet(path)
     if form == "JSON":
@@ -195,6 +195,7 @@ def tidy(table: Table) -> Table:
 
 
 def _differ_within_each_file(cells: pa.Array, origin: np.ndarray | None, present: pa.Array) -> bool:
+    """Whether no file repeats a cell, as in a row index. `cells` are those of the rows that are `present`."""
     codes = cells.dictionary_encode().indices.to_numpy().astype(np.int64)
     codes += 0 if origin is None else origin[present.to_numpy(zero_copy_only=False)] * len(codes)
     return len(np.unique(codes)) == len(codes)

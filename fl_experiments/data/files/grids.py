@@ -70,7 +70,7 @@ def from_grid(header: Header, groups: Iterable[RowGroup], path: Path, comment: s
             numbers, columns = numbers[~is_comment], [column.filter(~is_comment) for column in columns]
         if is_whole:
             kept.append(pa.table([numbers, *columns[: len(names)]], ["", *names]))
-        for column in columns[len(names) if is_whole else 0 :]:  # A short row must be blank, like any surplus cell.
+        for column in columns[len(names) if is_whole else 0 :]:  # Short rows and surplus cells must be blank.
             filled = numbers[mask(pc.not_equal(pc.utf8_trim_whitespace(column), ""))]
             faults += [(row, len(columns)) for row in filled[:1]]
     if faults:

@@ -25,7 +25,7 @@ COLUMNS = {
 _PICKLES = (".pkl", ".pickle", ".p")
 _SUFFIXES = (".json", ".jsonl", ".npy", ".npz", ".txt", ".csv", *_PICKLES)
 _CONTAINER = re.compile(r"(data|all|sample)?_?(indices|indexes|index|idxs?|idcs|ids|rows|samples|data|arr_0|)", re.I)
-"""The keys that say what a list is, not whose."""
+"""Keys such as "indices", which name no client."""
 _NUMBER = re.compile(r"-?\d{1,18}(\.\d*(e\+0\d)?)?")
 """As typed, or as numpy.savetxt writes it."""
 Lists = dict[tuple[str, ...], np.ndarray | None]
@@ -110,7 +110,7 @@ def _is_shared(keys: tuple[str, ...]) -> bool:
 
 
 def _one_client_for_each_row(owners: np.ndarray) -> dict[tuple[str, ...], np.ndarray]:
-    """A single list gives each row's client, with -1 for none."""
+    """Each client's rows, from a single list that gives each row's client, with -1 for none."""
     if len(np.unique(owners)) == len(owners):
         return {}
     return {(str(owner),): np.flatnonzero(owners == owner) for owner in np.unique(owners[owners >= 0]).tolist()}

@@ -23,14 +23,14 @@ _PLAIN = {str, type(None)}
 
 
 def read_json(path: Path, encoding: str | None) -> Table:
-    """A column for each key, with nested ones as `outer.inner`."""
+    """Read a JSON file as a table with a column for each key. Nested keys are named `outer.inner`."""
     text = read_text(path, encoding)
     table = _with_arrow(text, path)
     return _row_by_row(text, path) if table is None else table
 
 
 def _with_arrow(text: str, path: Path) -> Table | None:
-    """Arrow reads an object on each line, with one type for each key. For any other file this gives None."""
+    """Read quickly with Arrow, if each line holds one object and each key has one type. Otherwise give None."""
     content = pa.py_buffer((text.rstrip() if text.endswith("\n\n") else text).encode())
     if not _has_shallow_lines(content):
         return None
@@ -65,7 +65,7 @@ def _has_shallow_lines(content: pa.Buffer) -> bool:
 
 
 def _row_by_row(text: str, path: Path) -> Table:
-    """Numbers stay text here, to be typed as in a CSV file."""
+    """Read with Python's parser. Numbers stay text here, and are later parsed like those of a CSV file."""
     chunks: dict[str, list[pa.Array]] = {}
     numbers: list[int] = []
     rows = _flat_rows(text, path)
@@ -88,7 +88,7 @@ def _flat_rows(text: str, path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
         for number, record in enumerate(value, 1) if isinstance(value, list) else [(line, value)]:
             if not isinstance(record, dict):
                 raise InputError(f'{path}, row {line}: each row must be an object, such as {{"age": 63}}.')
-            if not (names.issuperset(record) and _PLAIN.issuperset(map(type, record.values()))):  # or it is flat
+            if not (names.issuperset(record) and _PLAIN.issuperset(map(type, record.values()))):  # else it is flat
                 pairs, record = _flatten(record, path), {}
                 for name, cell in pairs:
                     if name in record:
@@ -99,7 +99,7 @@ def _flat_rows(text: str, path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
 
 
 def _cells(cells: list[Any], as_lists: bool = False) -> pa.Array:
-    """In a column that holds lists, a single value is a list of one."""
+    """The cells as texts or, if any is a list, as lists. A single value then becomes a list of one."""
     if not as_lists and _PLAIN.issuperset(map(type, cells)):
         return pa.array(cells, TEXT)
     return pa.array([[cell] if isinstance(cell, str) else cell for cell in cells], pa.list_(TEXT))

@@ -49,6 +49,7 @@ class Labels:
 
 
 def label_columns(table: Table, label: object) -> list[str]:
+    """The table's names for the columns in `data.label`, which is refused if it is not set."""
     return [table.find(name, "data.label") for name in as_names(label)] or [table.find(None, "data.label")]
 
 
@@ -98,7 +99,7 @@ def read_labels(tables: Sequence[Table], roles: ColumnRoles) -> Labels:
 
 
 def _task_of_columns(table: Table, names: list[str]) -> str:
-    """Tells lists from words by how the cells are written. Numbers and yes-or-no columns go to `infer_task`."""
+    """The task that the label columns suggest. Words are classes or lists of labels, and numbers go to `infer_task`."""
     if len(names) > 1:
         return infer_task(np.stack([_as_flags(table, name) for name in names], axis=1), "table")
     if cells.is_list(table.columns[names[0]].type):
@@ -118,7 +119,7 @@ def _task_of_columns(table: Table, names: list[str]) -> str:
 
 
 def _classes(tables: Sequence[Table], columns: list[list[str]], roles: ColumnRoles) -> Labels:
-    """From one column of classes, or from a one-hot column for each class."""
+    """The labels of a classification, from one column of classes or from a one-hot column for each class."""
     if is_one_hot := len(columns[0]) > 1:
         parts = [(columns[0], _hot_column(table, found)) for table, found in zip(tables, columns, strict=True)]
     else:
@@ -195,7 +196,7 @@ def _regression_targets(table: Table, name: str) -> np.ndarray:
 
 
 def read_ids(table: Table, name: object, key: str) -> pa.Array:
-    """Ids are text as written, so that 007 and 7 stay apart and NA can be a place."""
+    """A column of ids as they are written, so that 007 and 7 differ, and NA can be a name. No cell may be empty."""
     found = table.find(name, key)
     ids = cells.texts(table, found)
     if (empty := cells.mask(pc.equal(ids, ""))).any():
@@ -204,7 +205,7 @@ def read_ids(table: Table, name: object, key: str) -> pa.Array:
 
 
 def read_clients(tables: Sequence[Table], client: object) -> dict[str, Any]:
-    """The fields of a `Dataset` from `client` on. Without a `client` column, each of several files is a client."""
+    """The fields of a `Dataset` that give each row's client and split. Without a `client` column, files are clients."""
     sizes, splits = [*map(len, tables)], ["train", *(table.split or "test" for table in tables[1:])]
     if client is not None:
         names = tuple(cells.distinct(read_ids(tables[0], client, "data.client")))

@@ -1,4 +1,4 @@
-"""Pickles read as plain data: lists, dicts, numbers, texts and NumPy arrays. No code of theirs runs, nor NumPy's."""
+"""Reads pickles as plain data: lists, dicts, numbers, texts and NumPy arrays. No function that they name is called."""
 
 import io
 import pickle

@@ -18,7 +18,7 @@ from fl_experiments.data.rows import Batch, Rows
 from fl_experiments.errors import InputError
 
 FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
-"""Named, because Pillow would hand a PostScript file to an interpreter whatever its extension."""
+"""Pillow may open only these. Otherwise it would hand a PostScript file to an interpreter, whatever its extension."""
 SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm", ".pbm")
 IMAGE_ENCODING = {"source": "images", "white": 255}
 

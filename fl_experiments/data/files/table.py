@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, eq=False)
 class Table:
-    """Named columns of cells. `file` names their origin in messages."""
+    """Named columns of cells. `file` says in messages where they came from."""
 
     file: str
     columns: dict[str, pa.Array]

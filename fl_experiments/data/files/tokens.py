@@ -59,7 +59,7 @@ def load_tokenizer(name: str) -> Any:
 
     try:
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    except Exception as error:  # The hub, the file system and the tokenizers library each have their own.
+    except Exception as error:  # The hub, the file system and tokenizers each raise their own types of error.
         raise InputError(
             f"data.tokenizer: '{name}' cannot be loaded ({first_line(error)[:200]}). "
             f"Name a hub model or a folder with a tokenizer, or a built-in one. {suggest(name, SPLITTERS)}"

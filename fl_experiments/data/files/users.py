@@ -102,7 +102,7 @@ class UserReader:
     def _labels(self, y: Any, key: str | None, place: str) -> np.ndarray | None:
         if isinstance(y, Mapping):  # FLUTE keeps the labels of `user_data_label` under x.
             y = y.get("x", y.get("y"))
-        if isinstance(y, list) and y and isinstance(y[0], dict):  # Reddit's y holds facts about each comment.
+        if isinstance(y, list) and y and isinstance(y[0], dict):  # Reddit's y holds each comment's metadata.
             self.unused |= dict.fromkeys(f"y.{each}" for each in y[0] if each != self.label)
             y, key = ([row[self.label] for row in y], self.label) if self.label in y[0] else (None, None)
         elif isinstance(y, list) and y and isinstance(y[0], list) and self.text_field == 0 and _has_words(y):

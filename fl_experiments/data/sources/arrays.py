@@ -62,6 +62,7 @@ def _membership(parts: Sequence[Part]) -> dict[str, Any]:
 
 
 def _white(x: np.ndarray, leading: int) -> int:
+    """The value of a white pixel: 255 for images of bytes. Other inputs get 1, and so are not scaled."""
     return 255 if x.dtype == np.uint8 and x.ndim - leading == 3 else 1
 
 
@@ -107,7 +108,7 @@ def _lengths(part: Part) -> np.ndarray:
 
 
 def commonest(labels: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """The commonest class of each sequence, given all steps' labels end to end. A step left out takes its sequence."""
+    """The commonest class of each sequence, given all steps' labels end to end; LEFT_OUT if any of its steps is."""
     sequences = np.split(labels, np.cumsum(lengths)[:-1])
     return np.array([LEFT_OUT if LEFT_OUT in steps else np.bincount(steps).argmax() for steps in sequences])
 

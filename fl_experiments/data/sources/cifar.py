@@ -25,10 +25,12 @@ PIXELS = 3 * 32 * 32
 
 
 def cifar10(path: PathLike | None = None) -> Dataset:
+    """The source `data=cifar10`. Without a `path` it is downloaded once."""
     return _cifar(path, 10)
 
 
 def cifar100(path: PathLike | None = None) -> Dataset:
+    """The source `data=cifar100`. Without a `path` it is downloaded once."""
     return _cifar(path, 100)
 
 

@@ -11,6 +11,7 @@ from fl_experiments.data.rows import TensorRows
 
 
 def digits() -> Dataset:
+    """The source `data=digits`: 1,797 images of 8 × 8 pixels."""
     pixels, y = _load()
     x = (pixels / 16).astype(np.float32).reshape(-1, 1, 8, 8)
     y = y.astype(np.int64)

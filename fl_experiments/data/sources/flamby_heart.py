@@ -11,7 +11,11 @@ _COLUMNS = ["hospital", "age", "sex", "cp", "trestbps", "chol", "fbs", "restecg"
 
 
 def flamby_heart(path: str | None = None, scale: str = "client", test_scale: str = "pooled") -> Dataset:
-    """FLamby scales a hospital's rows by its own statistics, but its pooled sets by the pooled training rows'."""
+    """The source `data=flamby_heart`.
+
+    `scale` and `test_scale` say whose statistics standardise the training and the test rows: each hospital's own
+    ("client"), or those of all training rows ("pooled").
+    """
     from sklearn.model_selection import train_test_split
 
     try:

@@ -89,7 +89,7 @@ def hf(
 
 
 def _require_test_labels(table: Table, roles: ColumnRoles, others: list[str]) -> None:
-    """Benchmarks such as GLUE hide the labels of their test split."""
+    """Refuse a test split without labels, as benchmarks such as GLUE have."""
     names = [table.lookup(name) for name in as_names(roles.label)] if table.split == "test" else []
     if any(name is None or table.columns[name].null_count == len(table) for name in names):
         instead = next((name for name in others if split_of(name) == "val"), None)
@@ -125,7 +125,7 @@ def _load(path: PathLike | None, subset: str | None, split: str) -> dict[str, An
         return loaded if isinstance(loaded, dict) else {split: loaded}
     try:
         return datasets.load_dataset(str(path), subset)
-    except Exception as error:  # The hub's client and each file format have their own.
+    except Exception as error:  # The hub's client and each file format raise their own types of error.
         raise InputError(
             f"data.path: '{path}' is not a folder here, and the hub did not give it ({as_one_line(error)}). "
             "Check the name and data.subset or, without a network, name a folder from save_to_disk."
@@ -133,7 +133,7 @@ def _load(path: PathLike | None, subset: str | None, split: str) -> dict[str, An
 
 
 def _as_table(split: Any, pictures: list[str], place: str) -> Table:
-    """Without the images, and with class labels by name. The library marks a missing label with -1."""
+    """A split as a table, without its images and with class labels by name. The library's -1 is a missing label."""
     arrow = split.with_format("arrow")[:]
     table = from_arrow(arrow.drop_columns([name for name in pictures if name in arrow.column_names]), place)
     for name, feature in split.features.items():

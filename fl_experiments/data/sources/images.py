@@ -151,7 +151,7 @@ def _listed_files(table: Table, column: str, folders_of: Callable[[str], list[Pa
 
 
 def _image_file(name: str, folders: list[Path]) -> Path | None:
-    """Lists often leave out the extension."""
+    """The file of that name in the first folder that has one. The name may lack its extension."""
     endings = [""] if is_image_name(name) else [*SUFFIXES, *map(str.upper, SUFFIXES), ""]
     return next((file for folder in folders for end in endings if (file := folder / (name + end)).is_file()), None)
 

@@ -125,7 +125,7 @@ def _conversations(table: Table, columns: Mapping[str, list[str]]) -> list[list[
 def _tokenized(
     table: Table, conversations: Sequence[Sequence[Message]], encoding: Mapping[str, Any], loaded: Any
 ) -> list[Tokens]:
-    """`loaded` is the transformers tokenizer, or None for a built-in one. `table` names the rows in a message."""
+    """Each conversation's tokens. `loaded` is the transformers tokenizer, or None for a built-in one."""
     form, found = encoding["form"], list[Tokens]()
     if loaded is None:
         return list(chat_tokens.by_vocabulary(conversations, form, encoding["tokenizer"], encoding.get("tokens", ())))
@@ -157,7 +157,7 @@ def _with_response(table: Table, found: Sequence[Tokens], max_length: int) -> np
 
 
 def _rows(found: Sequence[Tokens], max_length: int) -> SequenceRows:
-    """A conversation that is cut gets no end mark, which would teach the model to stop in mid-sentence."""
+    """The tokens as rows. One that is cut gets no end mark, since the model would learn to stop in mid-sentence."""
     ids = np.fromiter(chain.from_iterable(each.ids[:max_length] for each in found), np.int64)
     in_response = np.fromiter(chain.from_iterable(each.in_response[:max_length] for each in found), bool)
     lengths = np.array([min(len(each.ids), max_length) for each in found])

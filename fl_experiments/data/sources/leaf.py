@@ -68,7 +68,7 @@ def leaf(
 
 
 def _image_folders(place: str) -> list[Path]:
-    """Beside the file, or where LEAF keeps CelebA: data/raw/img_align_celeba, for the files in data/train."""
+    """Where to look for images: beside the file, and in raw/img_align_celeba, where LEAF keeps CelebA's."""
     folder = Path(place) if Path(place).is_dir() else Path(place).parent
     return [folder, *(each / "raw/img_align_celeba" for each in (folder, folder.parent))]
 
@@ -160,7 +160,7 @@ def _texts(users: list[Part]) -> list[str]:
 
 
 def _as_table(users: list[Part], place: Path, split: str, roles: ColumnRoles, quoted: bool) -> Table:
-    """With `quoted`, labels are put in quotes, since a space or a question mark may be a class: the next letter."""
+    """The users' texts as a table. With `quoted`, labels get quotes, so that a space or "?" is a class and no gap."""
     columns = {"text": _texts(users), "user": [user.client for user in users for _ in range(len(user.x))]}
     if roles.label:
         quoted = quoted and roles.label_map is None

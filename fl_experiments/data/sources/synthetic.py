@@ -12,7 +12,7 @@ from fl_experiments.data.files.limits import check_limit
 from fl_experiments.data.rows import Batch, Rows, TensorRows
 
 LARGEST_DRAWN_CLIENT = 50_000
-"""Rows. The lognormal's tail reaches a million among as many clients; this cuts one client in 3,000."""
+"""The most rows that a client gets. The lognormal has a long tail, and one client in 3,000 is cut to this."""
 DRAWS_AT_ONCE = 1 << 18
 JUMP = 0x9E3779B97F4A7C15F39CC0605CEDC835
 """The stride of NumPy's `jumped`. Advancing one generator by it is several times as fast as seeding a new one."""

@@ -1,4 +1,4 @@
-"""A model's frozen front gives each row the same value in every round, so that is computed once and kept."""
+"""A model's front is its first layers. If they are frozen, their value for each row is computed once and kept."""
 
 import threading
 from dataclasses import replace
@@ -21,14 +21,14 @@ from fl_experiments.tasks.context import TrainingContext
 from fl_experiments.tasks.task import Task
 
 MOST_BYTES = 2 << 30
-"""Of the values kept for one table of rows."""
+"""The most bytes of values that are kept for one table of rows."""
 ROWS_AT_ONCE = 32
-"""Always this many, since another size could round otherwise, and a resumed run meets the rows in other groups."""
+"""The front always computes this many rows at once. Other sizes could round differently, and change a resumed run."""
 SomeRequest = TypeVar("SomeRequest", bound=Request)
 
 
 def front_length(context: TrainingContext, program: Program) -> int:
-    """The number of operations up to the last place where all that came before is frozen, and has left one value."""
+    """The number of operations in the longest front that is frozen and hands on a single value, or 0."""
     task, trainable = context.task, set(context.layout.weights.names)
     as_they_are = type(task).prepare is Task.prepare and type(task).forward is Task.forward and task.crop is None
     if program.path != "layers" or not (task.is_built_in and as_they_are):

@@ -41,7 +41,7 @@ def require_safe(context: TrainingContext, rows: Rows, sample: np.ndarray) -> No
         raise Unstackable(f"'{name}' holds a hook")
     if name := HiddenState(module).unknown:
         raise Unstackable(f"the model holds '{name}', a random generator or another object whose state is hidden")
-    # An axis of this length can then only be that of the rows.
+    # The batch gets a size that no other axis has, so that the axis of the rows can be told by its length.
     sizes = {size for tensor in module.parameters() for size in tensor.shape} | set(context.task.spec.shape)
     free = (count for count in itertools.count(min(max(len(sample), 7), _MOST_ROWS)) if count not in sizes)
     batch = sample_batch(context, rows, np.resize(sample, next(free)))
@@ -82,9 +82,9 @@ def _require_plain_function(context: TrainingContext, batch: Batch, state: Hidde
 
 
 def _require_separate_rows(context: TrainingContext, batch: Batch, clean: list[Tensor]) -> None:
-    """With NaN in one row, no value on the way may change in more than that row's part.
+    """Put NaN into one row, and require that no intermediate value changes in more than that row's share of entries.
 
-    NaN passes a gate of 0, and looking at every value finds a batch statistic that has no effect yet.
+    NaN spreads even through a factor of 0. Intermediate values show a batch statistic that the output does not use yet.
     """
     count, spoilt = len(batch["x"]), cloned(batch)
     spoilt["x"][count // 2] = torch.nan if batch["x"].is_floating_point() else batch["x"][0]

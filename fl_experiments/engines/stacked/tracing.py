@@ -58,7 +58,7 @@ class _Holder(nn.Module):
 
 
 def traced(context: TrainingContext, training: bool) -> Program:
-    """Raises whatever fx raises on a `forward` that branches on its data."""
+    """The module's program in training or in eval mode. fx may raise any error, as on a `forward` that branches."""
     holder = _Holder(context.module).train(training)
     with torch.set_grad_enabled(training):
         graph = fx.Tracer().trace(holder)
@@ -165,7 +165,7 @@ def _holds_tensors(value: Any) -> bool:
 
 
 def _pooling_first(ops: list[Op]) -> list[Op]:
-    """Max-pooling, ReLU and the dropout of whole channels commute. In this order the last two have the least to do."""
+    """Put max-pooling before ReLU and the dropout of channels. They commute, and after pooling there is less to do."""
     readers, order = Counter(position for op in ops for position in op.inputs), [nn.MaxPool2d, nn.ReLU, nn.Dropout2d]
     for value in [*range(1, len(ops))] * 2:  # two passes of swapping neighbours sort any three
         first, second = ops[value - 1], ops[value]

@@ -84,6 +84,7 @@ def _as_type(batch: Batch, dtype: torch.dtype) -> Batch:
 
 @torch.no_grad()
 def _finest_type(context: TrainingContext, batch: Batch) -> torch.dtype:
+    """float64 if the module can compute in it, and else the type that it does compute in."""
     try:
         with left_unchanged(context.module, torch.float64):
             context.module.eval()
@@ -94,7 +95,7 @@ def _finest_type(context: TrainingContext, batch: Batch) -> torch.dtype:
 
 
 def _check_layers(program: Program) -> None:
-    """These could pass a trial by luck, and go wrong later under `vmap`."""
+    """Refuse the layers that could pass a trial by luck, and go wrong later under `vmap`."""
     for op in program.ops:
         for layer in op.layer.modules() if op.layer is not None and op.rule is None else ():
             if isinstance(layer, _BatchNorm):
@@ -104,7 +105,7 @@ def _check_layers(program: Program) -> None:
 
 
 def _perturbed(module: nn.Module, clients: int) -> dict[str, Tensor]:
-    """Each client's tensors. They are not the initial ones, in which a gate of 0 would hide what lies behind it."""
+    """Each client's tensors, with noise added. Initial weights may hold a factor of 0 that hides other layers."""
     generator, made = torch.Generator().manual_seed(0), {}
     for name, tensor in all_tensors(module).items():
         made[name] = tensor.detach().repeat(clients, *[1] * tensor.dim())
@@ -168,7 +169,7 @@ def _gradients(values: Tensor, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
 
 @torch.no_grad()
 def _require_close(ours: Sequence[Tensor], theirs: Sequence[Tensor], tolerance: float, reason: str) -> None:
-    """A tensor that should be 0, such as the gradient of a bias before BatchNorm, is judged by the largest one."""
+    """Raise Unstackable unless the tensors agree. The tolerance of one that is nearly 0 comes from the largest one."""
     theirs = [each.to_dense() for each in theirs]
     sizes = [float(each.square().sum()) ** 0.5 for each in theirs]
     for found, expected, size in zip(ours, theirs, sizes, strict=True):
