@@ -152,6 +152,8 @@ def _read_rows(path: Path) -> tuple[np.ndarray, np.ndarray, np.ndarray, list[str
         roles = roles[words.indices.to_numpy()]
         if (wrong := listed & (roles < 0)).any():
             raise table.error(wrong.argmax(), f"the role '{words[wrong.argmax()]}' is none of {', '.join(_ROLES)}.")
+        if (wrong := ~listed & (roles >= 0)).any():
+            raise table.error(wrong.argmax(), "there is a role, but no row index. Fill it in, or remove the line.")
     if (wrong := listed & (rows != np.floor(rows))).any():
         raise table.error(wrong.argmax(), f"the row {rows[wrong.argmax()]} is not a whole number. Correct it.")
     rows = rows[listed].clip(-1, 2**62).astype(np.int64)

@@ -88,6 +88,8 @@ def test_test_indices_count_in_the_whole_data_or_in_its_test_set(tmp_path, caplo
         ("s.json", '{"train": [[3, 4], [5]], "test": [[0], [1, 2]]}', "own test rows start at 6"),
         ("s.json", '{"seed": 1}', "no list of row indices"),
         ("s.json", "[[0, 1], [2.5]]", "whole number"),
+        ("s.json", '{"a": [0, null, 1], "b": [2]}', "'a' has a gap"),
+        ("s.csv", "row,client,role\n0,a,train\n#N/A,a,test\n", "row 3: there is a role, but no row index"),
         ("s.txt", "0 1\n2 x\n", "row 2"),
         ("s.csv", "row,client,role\n0,a,trian\n", "row 2: the role 'trian'"),
         ("s.csv", "row,client\n0,a\n1,\n", "no client"),

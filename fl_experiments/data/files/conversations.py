@@ -3,6 +3,7 @@
 import ast
 import json
 import logging
+import unicodedata
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -93,5 +94,5 @@ def _message(item: Any, unused: set[str]) -> Message:
         if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
             raise ValueError("has a message whose content is not all text")
         content = "".join(part["text"] for part in content)
-    role, content = ROLES.get(role, role), str(content)
+    role, content = ROLES.get(role, role), unicodedata.normalize("NFC", str(content))
     return Message(role, content, role == "assistant" and bool(content.strip()))

@@ -161,6 +161,14 @@ def _lists_in(value: Any, keys: tuple[str, ...], path: Path) -> Iterator[tuple[t
             rows = np.asarray(value)
             rows = rows.astype(float) if rows.dtype.kind == "U" and np.char.isdecimal(rows).all() else rows
         are_whole = rows.dtype.kind in "iuf" and (np.isfinite(rows) & (rows == np.floor(rows))).all()
+        if not are_whole and _has_gaps(value):
+            raise InputError(f"{path}: the entry '{'/'.join(keys)}' has a gap among its whole numbers. Correct it.")
         yield keys, rows.astype(float).clip(-1, 2**53).astype(np.int64) if are_whole else None
     else:
         yield keys, None
+
+
+def _has_gaps(items: Any) -> bool:
+    """Whether a list holds whole numbers but for a few nulls, NaNs or words. A list of settings has fractions."""
+    numbers = [item for item in items if isinstance(item, int | float | np.number) and np.isfinite(float(item))]
+    return len(items) > len(numbers) >= len(items) / 2 and all(number % 1 == 0 for number in numbers)

@@ -167,3 +167,8 @@ def test_a_hugging_face_data_set_of_prompts(tmp_path):
     pytest.importorskip("datasets").Dataset.from_list([{"p": "a", "r": "b", "m": CHAT[3:]}]).save_to_disk(tmp_path)
     assert shown(hf(tmp_path, prompt="p", response="r", tokenizer="words")) == ["<begin> a b* <end>*"]
     assert shown(hf(tmp_path, text="m", tokenizer="words")) == ["<begin> user : b assistant : or* not* <end>*"]
+
+
+def test_accents_in_messages_are_composed(tmp_path):
+    path = written(tmp_path / "t.jsonl", [{"chat": [{"role": "assistant", "content": "cafe\u0301"}]}])
+    assert "f* \u00e9*" in shown(text(path, messages="chat"))[0]
