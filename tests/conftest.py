@@ -20,6 +20,12 @@ def pytest_collection_finish():
     gc.freeze()  # the libraries are imported by now, and each full collection would search them again
 
 
+@pytest.fixture(autouse=True)
+def default_log_level():
+    """A command lowers the level for the rest of its process, which would change what a later test's caplog sees."""
+    logging.getLogger("fl_experiments").setLevel(logging.NOTSET)
+
+
 PROVEN = set()
 
 

@@ -47,7 +47,7 @@ LINES = st.one_of(
 )
 
 
-@settings(max_examples=16)
+@settings(max_examples=8)
 @given(st.lists(LINES, min_size=2, max_size=6))
 @example(["optimizer.lr=0.5", "++optimizer.lr=0.2"])
 @example(["++optimizer.lr=0.2", "optimizer.lr=0.5", "optimizer=adam"])

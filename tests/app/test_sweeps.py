@@ -76,7 +76,10 @@ def test_a_bad_job_stops_the_sweep_before_any_starts(cli, arguments, message):
             "model.dropout=0.2 model.norm=batch",
             40,
         ),
-        ("algo=scaffold,feddyn,ditto,moon,apfl,fedper,dga,fednova scheduler=regime_drops,regime_warm", 40),
+        (
+            "algo=scaffold,feddyn,ditto,moon,apfl,fedper,dga,fednova local.steps=2 scheduler=regime_drops,regime_warm",
+            40,
+        ),
         ("optimizer=adamw optimizer.weight_decay=0,1 data=synthetic data.rows=20 data.seed=0,1", 40),
         ("params.freeze=[hidden1] seed=0,1", 10),
     ],
