@@ -92,8 +92,8 @@ def _stacked(
         unproven = _unproven_program(context)
         _require_gain(context, workload, unproven, choose_kernels(context, workload, unproven, kernels))
     training, scoring, chosen = _programs(context, workload, kernels)
-    if must_gain:
-        _require_gain(context, workload, training, chosen)
+    if must_gain:  # the proof may have ruled out the layers or the kernels
+        _require_gain(context, workload, unproven if training.path == "layers" else None, chosen)
     chosen.announce()
     block = block or int(np.clip(fitting, 1 if chosen.taken else 2, LARGEST_BLOCK))
     # Scoring keeps no gradient and frees each value after its last use, so four times the rows fit.
@@ -127,7 +127,7 @@ def _unproven_program(context: TrainingContext) -> Program | None:
 
 def _require_gain(context: TrainingContext, workload: Workload, program: Program | None, chosen: KernelChoice) -> None:
     """Raise Unstackable unless this program of a large model would be faster on a CPU than the loop engine."""
-    if program is None or program.path != "layers" or not _gains_when_large(context, workload, program, chosen.taken):
+    if program is None or not _gains_when_large(context, workload, program, chosen.taken):
         if not chosen.taken:
             chosen.announce()
         raise Unstackable("one client's step is large enough to keep a CPU busy")

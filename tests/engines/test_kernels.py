@@ -77,7 +77,7 @@ def small_integers(block, clients, rows, seed):
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 @settings(max_examples=150)
 @given(blocks(), st.integers(1, 3), st.integers(1, 3), st.integers(0, 99), st.booleans())
-def test_a_block_equals_torch_to_the_bit_with_ties(block, clients, rows, seed, is_first_layer):
+def test_a_pooled_convolution_equals_torch_to_the_bit_with_ties(block, clients, rows, seed, is_first_layer):
     x, own = small_integers(block, clients, rows, seed)
     ours, theirs = ours_and_torchs(block, x.requires_grad_(not is_first_layer), own)
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
@@ -210,7 +210,7 @@ def test_kernels_that_give_other_outputs_are_not_taken(monkeypatch):
     assert not trainer(f"{KERNELS} model=lenet", data=IMAGES).setup.engine.engine.has_kernels
 
 
-def test_both_blocks_of_functions_are_found_and_one_with_a_second_reader_is_not():
+def test_both_pooled_convolutions_of_functions_are_found_and_one_with_a_second_reader_is_not():
     class Skipping(Functions):
         def forward(self, x):
             x = self.second(F.conv2d(x, self.filters, self.bias)[..., :3, :3])
