@@ -28,7 +28,7 @@ class Apfl(FedAvg):
             alpha_change = ((own - shared.weights) * change).sum(1, keepdim=True)
             own = own + alpha * change
             alpha = (alpha + alpha_change).clamp(0, 1) if self.adaptive else alpha
-            shared = trained = step.fit(shared).after(shared)
+            shared = trained = step.fit(shared).after(shared)  # `after` adds up the steps and losses so far
         trained = trained.reporting("train/alpha", alpha[:, 0])
         return replace(trained, memory={"weights": own, "buffers": buffers, "alpha": alpha})
 

@@ -7,7 +7,7 @@ from fl_experiments.algorithms import Clients, Combined, FedAvg, Pull, Reduced, 
 
 @dataclass(frozen=True)
 class FedDyn(FedAvg):
-    """A regulariser that moves, so that the clients' optima meet at the global one (Acar et al., ICLR 2021)."""
+    """A linear term, renewed each round, aligns the clients' optima with the global one (Acar et al., ICLR 2021)."""
 
     alpha: float
     traits = Traits(tracks_population=True)

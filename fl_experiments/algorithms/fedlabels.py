@@ -20,7 +20,10 @@ from fl_experiments.algorithms.pseudo_labels import KEPT, StudentLoss
 
 @dataclass(frozen=True)
 class FedLabels(SemiSupervised):
-    """The settings are explained in conf/algo/fedlabels.yaml."""
+    """Each client trains a local model on its labels, and then a student on its other rows. Both changes are sent.
+
+    conf/algo/fedlabels.yaml explains the settings.
+    """
 
     temperature: float
     threshold: float

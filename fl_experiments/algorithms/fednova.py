@@ -19,7 +19,7 @@ from fl_experiments.algorithms import (
 
 @dataclass(frozen=True)
 class FedNova(FedAvg):
-    """Updates are averaged per step, so that busy clients do not count twice (Wang et al., NeurIPS 2020)."""
+    """Updates are divided by their steps, so that more steps give no more weight (Wang et al., NeurIPS 2020)."""
 
     traits = Traits(own_weights=True)
 
@@ -35,7 +35,7 @@ class FedNova(FedAvg):
     def train(self, clients: Clients, server: ServerState) -> Trained:
         trained, settings = clients.fit(server.weights), clients.context.optimizer.settings
         steps, momentum = trained.steps[:, None], settings.get("momentum", 0)
-        # The sum of the factors with which each gradient ends up in the update.
+        # With momentum m, a gradient would count 1 / (1 - m) times in all. `lag` is what the last ones still lack.
         lag = momentum ** (2 if settings.get("nesterov") else 1) * (1 - momentum**steps) / (1 - momentum)
         effective = (steps - lag) / (1 - momentum)
         update = (server.weights - trained.weights) / effective.where(effective > 0, 1)

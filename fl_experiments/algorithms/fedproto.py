@@ -49,15 +49,17 @@ class FedProto(Local):
         return means["update"], {"prototypes": prototypes, "known": server.memory["known"] | sent}
 
     def personal(self, clients: Clients, server: ServerState) -> Model:
-        """The nearest prototype P has the largest 2·P·f - ‖P‖², so that is the personal model's head."""
+        """The prototype P nearest to the features f has the largest 2·P·f - ‖P‖², which a linear head can compute."""
         prototypes, known = server.memory["prototypes"], server.memory["known"][:, None]
         head = torch.cat([2 * prototypes, -prototypes.square().sum(1, keepdim=True)], 1)
-        head = head.where(known, head.sum(0) / known.sum().clamp(min=1))  # an unknown class scores the others' mean
-        head[:, -1:] -= (~known).to(head)  # less 1, so it is never predicted
+        # A class without a prototype scores 1 below the mean of the others, so it is never predicted.
+        head = head.where(known, head.sum(0) / known.sum().clamp(min=1))
+        head[:, -1:] -= (~known).to(head)
         return clients.context.layout.with_head(self.own_model(clients, server), head[:, :-1], head[:, -1])
 
 
 def toward_prototypes(step: Pass) -> Loss:
-    (output, features), label = step.forward(features=True), step.batch["y"]
+    output, features = step.forward(features=True)
+    label = step.batch["y"]
     distance = (features.flatten(1) - step.tensor("prototypes", label)).square().mean(1) * step.tensor("known", label)
     return step.task.training_loss(output, step.batch).plus(distance, step.number("lam"), "train/prototype_loss")

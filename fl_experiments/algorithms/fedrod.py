@@ -33,6 +33,8 @@ class FedRod(FedAvg):
                 "FedRoD needs a model whose logits come straight from a trainable linear layer with a bias. "
                 "Use model=mlp."
             )
+        if getattr(context.task.criterion, "name", "") in ("bce", "bce_with_logits"):
+            raise InputError("FedRoD balances a softmax, and a binary loss has none. Use loss=cross_entropy.")
         if getattr(context.task.criterion, "label_smoothing", 0):
             raise InputError("FedRoD masks absent classes, toward which smoothing pulls. Remove loss.label_smoothing.")
 

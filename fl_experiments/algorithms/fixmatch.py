@@ -1,4 +1,4 @@
-"""FedAvg with FixMatch (Sohn et al., NeurIPS 2020): sure predictions on a weak view are labels for a strong one."""
+"""FedAvg with FixMatch (Sohn et al., NeurIPS 2020): confident predictions on a weak view label a strong one."""
 
 from dataclasses import dataclass, replace
 

@@ -62,4 +62,5 @@ def _spans(segments: Segments, names: Collection[str]) -> list[slice]:
 
 
 def _within(flat: Tensor, spans: list[slice]) -> Tensor:
+    """The values in these spans of the last axis, end to end."""
     return torch.cat([flat[..., span] for span in spans], -1)

@@ -28,7 +28,7 @@ class Moon(FedAvg):
     temperature: float
 
     def check(self, context: TrainingContext, federation: Federation) -> None:
-        layout = context.layout
+        layout = context.layout  # its head may be frozen, since only the head's input is compared
         if federation.spec.sequential or not layout.head_layer or layout.head >= set(layout.weights.names):
             raise InputError(
                 "MOON needs plain rows, and a model with trainable layers before a last linear one. Use model=mlp."

@@ -37,7 +37,8 @@ class EnvelopeGradient:
     def __call__(self, step: Step) -> Tensor:
         personal, lam = step.tensor("personal"), step.number("lam")
         for _ in range(self.steps):
-            gradient = step.gradient(personal) + lam * (personal - step.weights) + step.number("decay") * personal
-            personal = personal - step.number("rate") * gradient
+            gradient = step.gradient(personal)  # a new tensor, so the other terms can be added in place
+            gradient.addcmul_(lam, personal - step.weights).addcmul_(step.number("decay"), personal)
+            personal.addcmul_(step.number("rate"), gradient, value=-1)
         step.assign("personal", personal)
         return lam * (step.weights - personal)

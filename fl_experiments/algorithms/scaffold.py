@@ -15,10 +15,9 @@ class Scaffold(FedAvg):
         control = server.recall("control")
         own = clients.recall("control", torch.zeros_like(control))
         trained = clients.fit(server.weights, shift=control - own)
-        travel = (
-            trained.steps[:, None] * clients.rate * clients.context.layout.weights.spread(clients.context.rate_scales)
-        )
-        change = torch.where(travel > 0, (server.weights - trained.weights) / travel - control, 0)
+        rate_scales = clients.context.layout.weights.spread(clients.context.rate_scales)
+        summed_rates = trained.steps[:, None] * clients.rate * rate_scales
+        change = torch.where(summed_rates > 0, (server.weights - trained.weights) / summed_rates - control, 0)
         return replace(trained, uploads={"control": change}, accumulates={"control": ("control", 1)})
 
     def combine(self, server: ServerState, means: Reduced, participation: float) -> Combined:

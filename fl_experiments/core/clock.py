@@ -6,7 +6,7 @@ from greenlet import getcurrent, greenlet
 
 
 class TimedGreenlet(greenlet):
-    """A coroutine with its own account of time, which whoever switches to it keeps."""
+    """A coroutine that knows how long it has run. The code that switches to it updates both attributes."""
 
     seconds = 0.0
     """Its running time before the present turn."""

@@ -21,20 +21,23 @@ class Groups:
 
     @classmethod
     def by_client(cls, chosen: np.ndarray, client: np.ndarray, clients: int) -> "Groups":
-        """The rows of a mask, ascending within each client."""
+        """Group the rows that the mask `chosen` marks by their `client`, in ascending order within each."""
         rows = np.flatnonzero(chosen)
         owners = client[rows]
         return cls(rows[np.argsort(owners, kind="stable")], np.bincount(owners, minlength=clients))
 
     @classmethod
     def single(cls, rows: np.ndarray) -> "Groups":
+        """All of these rows as one group."""
         return cls(rows, np.array([len(rows)]))
 
     @cached_property
     def starts(self) -> np.ndarray:
+        """Where each client's part of `rows` begins."""
         return np.cumsum(self.sizes) - self.sizes
 
     def of(self, clients: np.ndarray) -> "Groups":
+        """The groups of these clients, in this order."""
         sizes = self.sizes[clients]
         return Groups(self.rows[np.repeat(self.starts[clients], sizes) + positions_within(sizes)], sizes)
 

@@ -29,7 +29,7 @@ class Model:
         return math.isfinite(self.weights.sum().item()) and not (self.buffers.numel() and self.buffers.isnan().any())
 
     def for_clients(self, clients: int) -> "Model":
-        """This model for each of so many clients, without a copy. One for each client already stays as it is."""
+        """This model with a leading axis for so many clients, without a copy. If it has that axis, nothing changes."""
         return Model(self.weights.expand(clients, -1), self.buffers.expand(clients, -1))
 
     def at(self, index: int | Tensor) -> "Model":
@@ -68,7 +68,7 @@ class Segments:
         return torch.cat(parts or [torch.empty(*leading, 0, dtype=self.dtype, device=self.device)], -1, out=out)
 
     def rounded(self, flat: Tensor) -> Tensor:
-        """With each value as its tensor's type would hold it, so that a checkpoint loses nothing."""
+        """The vector with each value rounded to its tensor's type, so that a checkpoint holds it exactly."""
         return self.join(self.split(flat), *flat.shape[:-1])
 
     def spread(self, values: Sequence[float]) -> Tensor:

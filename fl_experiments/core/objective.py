@@ -159,7 +159,7 @@ class Step:
         return self._constants[name][:, None]
 
     def tensor(self, name: str) -> Tensor:
-        """One of the objective's `tensors` or `variables`, of shape (clients, ...)."""
+        """One of the objective's `tensors`, or a copy of one of its `variables`, of shape (clients, ...)."""
         return self._variables[name].clone() if name in self._variables else self._constants[name]
 
     def assign(self, name: str, value: Tensor) -> None:

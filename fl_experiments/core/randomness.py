@@ -111,10 +111,12 @@ def shuffled_within(groups: np.ndarray, positions: np.ndarray, keys: np.ndarray)
 
 
 def _signed(number: int) -> int:
+    """The int64 with the bits of this unsigned number, since torch has no arithmetic on uint64."""
     return number - (1 << 64) if number >> 63 else number
 
 
 def _hashes(keys: Tensor, purpose: str, count: int) -> Tensor:
+    """So many 64-bit hashes of each key and the purpose, along a new last axis."""
     counters = torch.arange(count, device=keys.device) * _signed(GOLDEN)
     state = (keys ^ key(purpose)).unsqueeze(-1) + counters
     for shift, factor in MIXING_ROUNDS:

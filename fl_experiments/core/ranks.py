@@ -31,11 +31,12 @@ class _Connection:
     groups: dict[str, Any] = field(default_factory=dict)
     """The process groups by their backend."""
     device: torch.device = _CPU
-    """Of the present run."""
+    """The device of the present run."""
     is_paused: bool = False
+    """True within `on_each` and `on_first`, where a rank acts as if it were the only process."""
 
     def group(self, backend: str) -> Any:
-        """Every rank must ask for a new one at the same point."""
+        """The process group of a backend. The first call for one creates it, so all ranks must make that together."""
         if backend not in self.groups:
             self.groups[backend] = self.world if dist.get_backend() == backend else dist.new_group(backend=backend)
         return self.groups[backend]
@@ -74,6 +75,7 @@ def use_device(device: torch.device) -> None:
 
 
 def disconnect() -> None:
+    """Leave the other ranks, and free the process groups."""
     global _connection
     if is_connected():
         _connection = None
@@ -107,7 +109,7 @@ def tensor_group() -> Any:
 
 @contextmanager
 def reaching_others() -> Iterator[None]:
-    """Around a collective, whose backend reports a dead or silent rank in its own words."""
+    """Wraps a collective, and turns the backend's error about a dead or silent rank into a `RankError`."""
     try:
         yield
     except RuntimeError as error:
@@ -150,7 +152,7 @@ def from_first(value: Value) -> Value:
 
 
 def summed(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Each tensor's sum over the ranks, all of which give the same shapes and types. One collective serves a type."""
+    """Each tensor's sum over the ranks, which must all give the same shapes and types. Each type travels once."""
     sums = list(tensors)
     for dtype in dict.fromkeys(tensor.dtype for tensor in tensors) if is_connected() else ():
         (device, group), alike = _link().wire, [n for n, tensor in enumerate(tensors) if tensor.dtype == dtype]
@@ -189,6 +191,7 @@ def on_first(function: Callable[[], Value]) -> Value:
 
 
 def _attempt(function: Callable[[], Value]) -> tuple[Value | None, Exception | None]:
+    """Call the function with the link paused, and give its result or its error."""
     _link().is_paused = True
     try:
         return function(), None

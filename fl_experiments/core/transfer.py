@@ -1,4 +1,4 @@
-"""Copies to and from the device that wait as seldom as they can for the work queued there."""
+"""Copying to and from the device, so that the host waits as seldom as possible for the work queued there."""
 
 import math
 from collections.abc import Sequence
@@ -36,6 +36,7 @@ def downloaded(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 
 def forms_of(tensors: Sequence[Tensor]) -> list[Form]:
+    """Each tensor's shape and type."""
     return [(tuple(tensor.shape), tensor.dtype) for tensor in tensors]
 
 

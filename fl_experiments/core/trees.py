@@ -76,7 +76,7 @@ def _zip(function: Callable[..., Any], trees: Sequence[Any]) -> Any:
 
 @lru_cache
 def _has_branches(kind: Any) -> bool:
-    """A `Work` holds no array, and a dataclass that can be called is a loss."""
+    """Whether to look into a type for arrays: any dataclass but `Work` and those that are a loss or a rule."""
     return is_dataclass(kind) and not issubclass(kind, Work) and not issubclass(kind, Callable)  # type: ignore[arg-type]
 
 

@@ -11,7 +11,7 @@ from fl_experiments.core.transfer import uploaded
 
 
 class Updates(ABC):
-    """Stands for a matrix of clients × coordinates."""
+    """A matrix of clients × coordinates, which need not exist in memory until `dense` is called."""
 
     @abstractmethod
     def norms(self) -> Tensor:
@@ -57,7 +57,10 @@ class LazyUpdates(Updates):
 
 
 class WeightsField:
-    """The descriptor behind `Trained.weights`. It takes a tensor or `LazyUpdates`, and always gives a tensor."""
+    """The descriptor behind `Trained.weights`. It holds a tensor or `LazyUpdates`, and always gives a tensor.
+
+    So the clients' weights are computed only if an algorithm reads them.
+    """
 
     def __get__(self, owner: object, kind: type) -> Tensor:
         if owner is None:  # asked of the class, where a field without a default is absent

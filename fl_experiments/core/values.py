@@ -28,7 +28,7 @@ class ServerState(Model):
     models: Model | None = None
 
     def model_at(self, index: int | Tensor) -> Model:
-        """One of `models`, or for a tensor of indices one for each."""
+        """The model at an index of `models`, or for a tensor of indices one model for each."""
         return (self.models or self.for_clients(1)).at(index)
 
     def recall(self, name: str) -> Tensor:

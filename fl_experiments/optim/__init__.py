@@ -1,1 +1,1 @@
-"""What torch and transformers lack: regimes, parameter groups, server optimizers."""
+"""Learning-rate schedules, parameter groups, and the optimizers that torch lacks."""

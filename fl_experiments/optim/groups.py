@@ -36,6 +36,7 @@ class ParameterGroups:
     decay_biases: bool = True
 
     def freeze_others(self, model: nn.Module) -> None:
+        """Leave only those parameters trainable that `train` matches and `freeze` does not."""
         chosen = None if self.train is None else parameters_matching(model, self.train, "params.train")
         frozen = parameters_matching(model, self.freeze, "params.freeze")
         for parameter in model.parameters():
@@ -45,7 +46,7 @@ class ParameterGroups:
             raise InputError("No tensor of the model is left to train. Change params.train or params.freeze.")
 
     def scales(self, model: nn.Module) -> tuple[list[float], list[float]]:
-        """The multiples of the rate and of the decay for each trainable tensor. RoundSettings that overlap multiply."""
+        """The multiples of the rate and of the decay for each trainable tensor. Rules that overlap multiply."""
         rate = {id(parameter): 1.0 for parameter in model.parameters()}
         decay = dict(rate)
         for key, rules, scales in (("lr_scale", self.lr_scale, rate), ("decay_scale", self.decay_scale, decay)):

@@ -21,7 +21,7 @@ class OptimizerRecipe:
 
     @property
     def rate(self) -> float:
-        """0 where a schedule owns the rate."""
+        """The config's `lr`. It is 0 where that is unset, because the schedule gives rates of its own."""
         return self.settings.get("lr") or 0.0
 
     @property
@@ -35,6 +35,7 @@ class OptimizerRecipe:
 
 
 def adamw(parameters: Iterable[Any], correct_bias: bool = True, **settings: Any) -> Optimizer:
+    """torch's AdamW, or without `correct_bias` the form that has no bias correction."""
     return torch.optim.AdamW(parameters, **settings) if correct_bias else UncorrectedAdamW(parameters, **settings)
 
 
@@ -90,11 +91,15 @@ class FedAdam(_Adaptive):
 
 
 class FedYogi(FedAdam):
+    """v moves toward the squared gradient by a step whose size does not depend on v."""
+
     def move_variance(self, variance: Tensor, squared: Tensor, beta: float) -> None:
         variance.addcmul_(squared, (variance - squared).sign(), value=beta - 1)
 
 
 class FedAdagrad(FedAdam):
+    """v is the sum of all squared gradients so far."""
+
     def __init__(self, parameters: Iterable[Any], lr: float = 0.01, beta: float = 0.0, tau: float = 1e-3) -> None:
         super().__init__(parameters, lr, (beta, 0.0), tau)
 

@@ -1,4 +1,4 @@
-"""An optimizer that persists from round to round, under its schedule."""
+"""An optimizer whose state lasts across rounds, together with its schedule."""
 
 import copy
 from collections.abc import Mapping, Sequence
@@ -15,7 +15,7 @@ from fl_experiments.optim.schedules import Schedule
 def grouped(
     recipe: OptimizerRecipe, tensors: Sequence[Tensor], rates: Sequence[float], decays: Sequence[float]
 ) -> Optimizer:
-    """A fresh optimizer with one group for each pair of multiples. `set_rate` makes them count."""
+    """A fresh optimizer, given each tensor's multiples of the rate and of the decay. `set_rate` applies them."""
     groups: dict[tuple[float, float], list[Tensor]] = {}
     for tensor, rate, decay in zip(tensors, rates, decays, strict=True):
         groups.setdefault((rate, decay), []).append(tensor)
@@ -31,7 +31,7 @@ def set_rate(optimizer: Optimizer, rate: float, weight_decay: float) -> None:
 
 
 class Scheduled:
-    """For the server, its replay and centralized training."""
+    """The optimizer of the server, of its replay or of centralized training, with its schedule."""
 
     def __init__(
         self,
@@ -53,7 +53,7 @@ class Scheduled:
         return self._optimizer
 
     def begin(self, tick: int) -> tuple[float, float]:
-        """Move the clock, and give the rate and the weight decay."""
+        """Give this tick's rate and weight decay. If the schedule starts afresh here, the optimizer loses its state."""
         if self.schedule.wipes_state(tick):
             self._optimizer = None
         decay = self.schedule.weight_decay(tick)
@@ -69,6 +69,7 @@ class Scheduled:
         self.schedule.restore(state["schedule"])
 
     def restore_optimizer(self, state: Mapping[str, Any]) -> None:
+        """Take the moments of each tensor, as `state` gives them under "slots", but leave the schedule as it is."""
         self._optimizer = None
         if state:
             held = {int(number): copy.deepcopy(entry) for number, entry in state.items()}

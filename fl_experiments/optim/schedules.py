@@ -1,4 +1,4 @@
-"""Learning-rate schedules as functions of a clock that counts from 1: the round, the epoch or the batch.
+"""Learning-rate schedules as functions of the tick, which is the round, the epoch or the batch, counted from 1.
 
 Only the plateau schedule has a state, so a resumed run cannot restart a schedule.
 """
@@ -27,6 +27,7 @@ class Schedule:
         self.base, self.length = base, length
 
     def rate(self, tick: int) -> float:
+        """The learning rate in this tick."""
         return self.base
 
     def weight_decay(self, tick: int) -> float | None:
@@ -34,12 +35,14 @@ class Schedule:
         return None
 
     def wipes_state(self, tick: int) -> bool:
+        """Whether a lasting optimizer starts afresh in this tick."""
         return False
 
     def observe(self, score: float, higher_is_better: bool) -> None:
-        """Take note of a validation."""
+        """Take note of a validation's score."""
 
     def state(self) -> dict[str, Any]:
+        """What a checkpoint must hold of it."""
         return {}
 
     def restore(self, state: Mapping[str, Any]) -> None:
@@ -48,6 +51,8 @@ class Schedule:
 
 @dataclass(kw_only=True)
 class Step(Schedule):
+    """Multiplies the rate by `gamma` after every `step_size` ticks."""
+
     step_size: int
     gamma: float
 
@@ -68,6 +73,8 @@ class MultiStep(Schedule):
 
 @dataclass(kw_only=True)
 class Exponential(Schedule):
+    """Multiplies the rate by `gamma` after every tick."""
+
     gamma: float
 
     def rate(self, tick: int) -> float:
@@ -75,7 +82,7 @@ class Exponential(Schedule):
 
 
 def _stand_in(rate: float) -> torch.optim.Optimizer:
-    """The libraries' schedulers want an optimizer, but the clients' ones last for one round only."""
+    """An optimizer that only holds a rate. A library's scheduler needs one, and a client's lasts for one round."""
     return torch.optim.SGD([torch.zeros(1)], lr=rate)
 
 
@@ -118,6 +125,8 @@ class Plateau(Schedule):
 
 @dataclass(kw_only=True)
 class Regime(Schedule):
+    """Phases that each set the rate, and perhaps the weight decay, from their `start` on."""
+
     regimes: Sequence[Mapping[str, Any]]
 
     def __post_init__(self) -> None:
@@ -160,13 +169,14 @@ class RampDecay(Schedule):
 class WarmupConstant(Schedule):
     """One of transformers' schedules, at its peak in tick `warmup`.
 
-    They are 0 at step 0 and at their last step. Ticks use the steps between those, so that none is wasted.
+    That library's rate is 0 at step 0 and at the last step. Ticks lie between those, so none trains at a rate of 0.
     """
 
     function: ClassVar[str] = "get_constant_schedule_with_warmup"
     warmup: int
 
     def options(self) -> dict[str, Any]:
+        """The further arguments of the library's `function`."""
         return {}
 
     def bind(self, base: float, length: int) -> None:

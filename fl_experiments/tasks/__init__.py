@@ -1,1 +1,1 @@
-"""Losses and metrics."""
+"""Tasks with their losses and metrics, and the `TrainingContext` that all requests share."""

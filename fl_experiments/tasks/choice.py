@@ -24,6 +24,7 @@ def choose_task(
     auxiliary_weights: Mapping[str, float] | None = None,
     permute: Sequence[int] | None = None,
 ) -> Task:
+    """What `task=auto` builds. The data's target decides, and for text also whether the model has a mask token."""
     task = _BY_TARGET[spec.target](spec, criterion, auxiliary_weights or {}, crop)
     if permute is not None and (not spec.sequential or spec.target == "tokens"):
         raise InputError("task.permute orders the axes of labelled sequences, and this data has none. Remove it.")

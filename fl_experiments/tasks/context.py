@@ -31,7 +31,7 @@ class Bptt:
 
 
 def run_on_zeros(module: nn.Module, task: Task, device: torch.device, dtype: torch.dtype) -> Any:
-    """The module's output, in eval mode, for two rows of zeros. It needs no data, so a saved model can do it too."""
+    """The module's output, in eval mode, for two rows of zeros. It needs no data, so it works on a loaded model too."""
     spec, steps = task.spec, 4
     shape = (2, steps, *spec.shape) if spec.sequential else (2, *spec.shape)
     batch = {"x": torch.zeros(shape, dtype=torch.long if spec.vocabulary else dtype, device=device)}
@@ -89,6 +89,7 @@ class TrainingContext:
         return self.layout.head_layer
 
     def _layers(self) -> list[nn.Module]:
+        """The layers that have parameters, with the head last among the linear ones."""
         if self.layers_as_declared:
             return [layer for layer in self.module.modules() if list(layer.parameters(recurse=False))]
         layers = layers_by_use(self.module, self._run_on_zeros)
@@ -153,14 +154,17 @@ class TrainingContext:
         return Model(torch.stack([each.weights for each in models]), first.buffers.repeat(count, 1))
 
     def plan(self, rows: Rows, groups: Groups, keys: np.ndarray, work: Work, effort: np.ndarray | None = None) -> Plan:
+        """The batches in which clients with these `groups` of rows do this work. See `plan_training`."""
         if self.bptt.mode == "streaming":  # a step is then a chunk, so the samples are counted as they pass
             work = replace(work, max_samples=None)
         return plan_training(groups, keys, work, self.task.units(rows), effort)
 
     def autocast(self) -> AbstractContextManager[Any]:
+        """The context for a forward pass, with the precision that the device and the config ask for."""
         if self.device.type == "cpu" and not self.bfloat16:
             return nullcontext()
         return forward_settings(self.device, self.bfloat16, self._has_recurrent_layer)
 
     def full_precision(self, output: Any) -> Any:
+        """A forward pass's output in float32, if the pass was in bfloat16."""
         return tree_map_only(Tensor, lambda part: part.float(), output) if self.bfloat16 else output

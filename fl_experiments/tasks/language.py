@@ -16,7 +16,10 @@ from fl_experiments.tasks.task import Task
 
 
 class NextToken(Sequences):
-    """Reports loss per query and token perplexity, from the plain log-likelihood whatever the training loss."""
+    """Predicts each token from those before it.
+
+    The loss per query and the perplexity come from the plain log-likelihood, whatever the training loss is.
+    """
 
     def __init__(self, step_task: Task, model: nn.Module) -> None:
         super().__init__(step_task, model)
@@ -30,12 +33,12 @@ class NextToken(Sequences):
         return batch | {"x": batch["x"][:, :-1], "y": batch["x"][:, 1:], "length": batch["length"] - 1}
 
     def measure(self, output: Tensor, batch: Batch) -> Columns:
-        logits, labels, counts = self.scored(output, batch)
+        logits, labels, mask = self.scored(output, batch)
         return {
             "token_nll": F.cross_entropy(logits, labels["y"], reduction="none"),
             "queries": batch.get("ends", batch["length"] > 0),
-            "correct": sum_by_row((logits.argmax(1) == labels["y"]).long(), counts),
-            "judged": (steps := counts.sum(1)),
+            "correct": sum_by_row((logits.argmax(1) == labels["y"]).long(), mask),
+            "judged": (steps := mask.sum(1)),
             STEPS: steps,
         }
 

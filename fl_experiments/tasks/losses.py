@@ -18,17 +18,19 @@ FEW_CLASSES = 16
 
 @dataclass(kw_only=True)
 class Criterion:
-    """Gives each row's loss and its part of the denominator, whose sums divide to torch's mean."""
+    """A loss, row by row. The sum of the rows' losses over the sum of their denominators is torch's mean."""
 
     name: ClassVar[str]
     fits: ClassVar[tuple[Target, ...]]
     reduction: str = "mean"
 
     def __call__(self, logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        """Each row's loss, and what the row counts in the mean."""
         raise NotImplementedError
 
     @property
     def may_ignore_rows(self) -> bool:
+        """Whether a row's denominator can be 0."""
         return False
 
     def bind(self, spec: Spec, device: torch.device, dtype: torch.dtype) -> "Criterion":
@@ -56,11 +58,14 @@ def _dense(logits: Tensor, target: Tensor) -> Tensor:
 
 
 def _per_element(losses: Tensor) -> tuple[Tensor, Tensor]:
+    """The rows' losses and denominators for a loss whose mean is over all outputs of all rows."""
     return losses.sum(1), losses.new_full((len(losses),), losses.shape[1])
 
 
 @dataclass(kw_only=True)
 class Nll(Criterion):
+    """The negative log-likelihood. It normalises first, so a model may give logits or log-probabilities."""
+
     name = "nll"
     fits = ("class", "tokens")
     weight: Sequence[float] | None = None
@@ -134,7 +139,7 @@ class BceWithLogits(Bce):
 
 @dataclass(kw_only=True)
 class Mse(Criterion):
-    """On labels, it compares probabilities with the one-hot target."""
+    """The squared error. For classes and label sets, it compares the probabilities with a target of ones and zeros."""
 
     name = "mse"
     fits = ("regression", "class", "multilabel")

@@ -15,8 +15,10 @@ from fl_experiments.errors import InputError
 from fl_experiments.tasks.task import Task
 
 LAST = "last_step/"
+"""The prefix of the columns and metrics that look only at each sequence's last step."""
 STEPS = "scored_steps"
-"""The measured column that counts each row's scored steps, for which most other columns have an entry each."""
+"""The measured column with each row's number of scored steps. Most other columns have an entry for each such step."""
+_BY_ROW = {STEPS, CLIENT, "correct", "judged", "queries", "loss", "denominator", "row"}
 
 
 class Sequences(Task):
@@ -58,11 +60,11 @@ class Sequences(Task):
         return output.transpose(0, 1) if time_first else output, state
 
     def counted_steps(self, output: Tensor, batch: Batch) -> Tensor:
-        """Where each step has a label: a rows × time mask of the steps that count, which are all but the padding."""
+        """For data with a label at each step, a rows × time mask of the steps that are scored: all but the padding."""
         return torch.arange(output.shape[1], device=output.device) < batch["length"][:, None]
 
     def scored(self, output: Tensor, batch: Batch) -> tuple[Tensor, Batch, Tensor]:
-        """The outputs that count and their labels as plain rows, and a rows × time mask of where they stood."""
+        """The scored outputs and their labels as a batch of plain rows, and a rows × time mask of where they stood."""
         length, label = batch["length"], batch["y"]
         if output.dim() == 3 and self.labels_per_step:
             return at_places(output, label, self.counted_steps(output, batch))
@@ -73,24 +75,24 @@ class Sequences(Task):
         return at_places(output[:, None], label[:, None], ends[:, None])
 
     def loss(self, output: Tensor, batch: Batch) -> Loss:
-        outputs, labels, counts = self.scored(output, batch)
+        outputs, labels, mask = self.scored(output, batch)
         loss = self.step_task.loss(outputs, labels)
-        return Loss(sum_by_row(loss.total, counts), sum_by_row(loss.denominator, counts))
+        return Loss(sum_by_row(loss.total, mask), sum_by_row(loss.denominator, mask))
 
     def auxiliary(self, name: str, output: Tensor, batch: Batch) -> Tensor:
-        outputs, labels, counts = self.scored(output, batch)
-        return sum_by_row(self.step_task.auxiliary(name, outputs, labels), counts) / counts.sum(1).clamp(min=1)
+        outputs, labels, mask = self.scored(output, batch)
+        return sum_by_row(self.step_task.auxiliary(name, outputs, labels), mask) / mask.sum(1).clamp(min=1)
 
     def measure(self, output: Tensor, batch: Batch) -> Columns:
-        outputs, labels, counts = self.scored(output, batch)
+        outputs, labels, mask = self.scored(output, batch)
         columns = self.step_task.measure(outputs, labels)
         for name in columns.keys() & {"correct", "judged"}:
-            columns[name] = sum_by_row(columns[name].long(), counts)
+            columns[name] = sum_by_row(columns[name].long(), mask)
         if output.dim() == 3 and self.labels_per_step and "ends" not in batch:
-            last = counts.sum(1).cumsum(0) - 1
+            last = mask.sum(1).cumsum(0) - 1
             at_end = self.step_task.measure(outputs[last], {"y": labels["y"][last]})
             columns |= {LAST + name: column for name, column in at_end.items()}
-        return columns | {STEPS: counts.sum(1)}
+        return columns | {STEPS: mask.sum(1)}
 
     def metrics(self, columns: Columns) -> dict[str, float]:
         found = self.step_task.metrics(columns)
@@ -101,29 +103,20 @@ class Sequences(Task):
 
 def is_by_row(name: str) -> bool:
     """Whether a measured column of sequences is known to have an entry for each row, not for each scored step."""
-    return name.startswith(LAST) or name in {
-        STEPS,
-        "correct",
-        "judged",
-        "queries",
-        "loss",
-        "denominator",
-        "row",
-        CLIENT,
-    }
+    return name.startswith(LAST) or name in _BY_ROW
 
 
-def at_places(output: Tensor, label: Tensor, counts: Tensor) -> tuple[Tensor, Batch, Tensor]:
-    """What `scored` gives for the places that a rows × time mask marks."""
+def at_places(output: Tensor, label: Tensor, mask: Tensor) -> tuple[Tensor, Batch, Tensor]:
+    """The outputs and labels at the places that a rows × time mask marks, in the form that `Sequences.scored` gives."""
     # As an index, the mask would make the host wait for the device at each use, and in the backward pass too.
-    places = counts.flatten().nonzero()[:, 0]
+    places = mask.flatten().nonzero()[:, 0]
     output, label = (each.flatten(0, 1).index_select(0, places) for each in (output, label))
-    return output, {"y": label}, counts
+    return output, {"y": label}, mask
 
 
-def sum_by_row(values: Tensor, counts: Tensor) -> Tensor:
+def sum_by_row(values: Tensor, mask: Tensor) -> Tensor:
     """Sum values that stand at the marked places of a rows × time mask, for each row."""
     if values.is_cpu:  # on a device, the gradient of masked_scatter makes the host wait
-        return values.new_zeros(counts.shape).masked_scatter(counts, values).sum(1)
-    number = counts.flatten().cumsum(0) * counts.flatten()  # from 1, and 0 where the mask marks nothing
-    return torch.cat([values.new_zeros(1), values]).index_select(0, number).view(counts.shape).sum(1)
+        return values.new_zeros(mask.shape).masked_scatter(mask, values).sum(1)
+    number = mask.flatten().cumsum(0) * mask.flatten()  # from 1, and 0 where the mask marks nothing
+    return torch.cat([values.new_zeros(1), values]).index_select(0, number).view(mask.shape).sum(1)

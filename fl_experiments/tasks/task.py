@@ -49,7 +49,7 @@ class Task:
 
     @property
     def random(self) -> bool:
-        """Whether `prepare` draws. It then finds one int64 for each row in `batch["key"]`."""
+        """Whether `prepare` draws random numbers. It then finds one int64 for each row in `batch["key"]`."""
         return self.crop is not None and self.crop.random
 
     @property
@@ -63,7 +63,7 @@ class Task:
         return type(self).__module__.startswith("fl_experiments.")
 
     def units(self, rows: Rows) -> np.ndarray | None:
-        """The samples in each row, where that is not one."""
+        """How many samples, such as tokens or frames, each of these rows holds. None means one each."""
         return None
 
     def prepare(self, batch: Batch, training: bool) -> Batch:
@@ -106,7 +106,7 @@ class Task:
         raise KeyError(name)
 
     def measure(self, output: Any, batch: Batch) -> Columns:
-        """What `metrics` needs. `correct` and `judged`, one of each for a row, give accuracy, also by client."""
+        """The columns that `metrics` needs. Accuracy is the sum of the column `correct` over that of `judged`."""
         return {}
 
     def metrics(self, columns: Columns) -> dict[str, float]:

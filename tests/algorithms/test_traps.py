@@ -171,6 +171,7 @@ def test_packed_jobs_merge_and_equal_the_jobs_alone(name, settings):
         ("algo=fedbabu params.freeze=[output]", "trainable last linear"),
         ("algo=lg_fedavg algo.shared_layers=2", "leaves none"),
         ("algo=fedrod loss.label_smoothing=0.1", "masks absent classes"),
+        ("algo=fedrod loss=bce_with_logits", "balances a softmax"),
         ("algo=fedlc loss.label_smoothing=0.1", "masks absent classes"),
         ("algo=fedrod params.freeze=[output]", "come straight from"),
         ("algo=per_fedavg algo.hessian_free=true device.dtype=bfloat16", "bfloat16 cannot"),
