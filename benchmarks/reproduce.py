@@ -16,7 +16,7 @@ import pandas as pd
 from protocols import ACCOUNTS, STUDIES, Cell, Study
 
 import fl_experiments as fl
-from fl_experiments.aggregation.privacy import Accountant
+from fl_experiments.aggregation.accountant import Accountant
 from fl_experiments.app.config.overrides import quoted
 
 ACCOUNTING = "accounting"

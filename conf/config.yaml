@@ -31,7 +31,7 @@ defaults:
 seed: 0  # decides the split, the initial weights, the cohorts and the batches
 rounds: 100  # rounds, or epochs when centralized; 0 evaluates and saves the initial model
 clients_per_round: 10  # drawn without replacement; more than there are means all
-weighting: null  # examples, uniform or processed; null: examples, but uniform under privacy or a robust aggregator
+weighting: null  # examples, uniform or processed; null: examples, but uniform under central or local privacy or a robust aggregator
 server_clip_norm: null  # the largest norm of the pseudo-gradient
 drop_non_finite: false  # drop and count an update that is not finite, instead of stopping the run
 init_from: null  # start from the weights in a run folder, a checkpoint or a saved state dict

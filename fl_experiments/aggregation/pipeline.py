@@ -36,11 +36,11 @@ def stages_for(
     """The stages that these settings need, in their order."""
     stages: list[Stage] = [Corrupt(faults, faulty)] if len(faulty) and not faults.colludes else []
     if privacy and not privacy.central:
-        stages += [Clip(privacy.clip), AddNoise(privacy, seed)]
+        stages += [Clip(privacy), AddNoise(privacy, seed)]
     if compression.lossy:
         stages.append(Compress(compression, state))
     if privacy and privacy.central:  # last, since compression after clipping would break the bound
-        stages.append(Clip(privacy.clip))
+        stages.append(Clip(privacy))
     return [*stages, Accumulate(state)]
 
 

@@ -1,16 +1,15 @@
-"""Differential privacy for whole clients, accounted by Google's dp-accounting."""
+"""The three forms of differential privacy: their settings, their noise and their ε."""
 
 import logging
-from bisect import bisect_left
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import math
+from collections.abc import Collection
 from dataclasses import dataclass
-from functools import cache, lru_cache, partial
 from typing import Any, ClassVar
 
 import numpy as np
 from torch import Tensor
 
+from fl_experiments.aggregation.accountant import History, calibrated_noise, worst_of
 from fl_experiments.core import randomness
 from fl_experiments.core.ranks import from_all
 from fl_experiments.core.transfer import uploaded
@@ -19,9 +18,8 @@ from fl_experiments.errors import InputError, import_extra
 log = logging.getLogger(__name__)
 
 DEFAULT_NOISE = 1.0
-NOISE_RANGE, NOISE_LEVELS = (0.1, 1e5), 2**14
-FINE_GRID = 1e-4
-"""dp-accounting's default, on which every reported ε of the PLD accountant is computed."""
+TINY_CLIP = 1e-30
+"""An adaptive clip stays above this, since updates of 0 would shrink it until it underflows."""
 
 
 def gaussian(like: Tensor, std: float, rng: np.random.Generator) -> Tensor:
@@ -29,102 +27,12 @@ def gaussian(like: Tensor, std: float, rng: np.random.Generator) -> Tensor:
     return uploaded(rng.standard_normal(like.shape), like.device, like.dtype) * std
 
 
-@contextmanager
-def _accounting() -> Iterator[Any]:
-    """dp-accounting, which would warn of each Rényi order that it leaves out, and add a log handler to do so."""
-    tools, handlers = import_extra("dp_accounting", "privacy", "Privacy accounting"), list(logging.root.handlers)
-    logger = logging.getLogger("absl")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        yield tools
-    finally:
-        logger.setLevel(level)
-        logging.root.handlers[:] = handlers
-
-
-def _release(tools: Any, multiplier: float, rate: float) -> Any:
-    event = tools.GaussianDpEvent(multiplier)
-    return tools.PoissonSampledDpEvent(rate, event) if rate < 1 else event
-
-
-@lru_cache(maxsize=2)
-def _sampled_loss_distribution(multiplier: float, rate: float, grid: float) -> Any:
-    """The privacy loss distribution of one release. It takes seconds to make, and is the same in every round."""
-    with _accounting() as tools:
-        make = tools.pld.privacy_loss_distribution.from_gaussian_mechanism
-        return make(multiplier, sampling_prob=rate, value_discretization_interval=grid)
-
-
-class Accountant:
-    """ε after a number of Gaussian releases, each of which includes a client with the chance `rate`.
-
-    `method` is "rdp" or "pld". The latter rounds the privacy loss up to multiples of `grid`.
-    """
-
-    def __init__(
-        self, multiplier: float, rate: float, delta: float, method: str = "rdp", grid: float = FINE_GRID
-    ) -> None:
-        self.multiplier, self.rate, self.delta, self.grid = multiplier, rate, delta, grid
-        with _accounting() as tools:
-            self.tools, self.event = tools, _release(tools, multiplier, rate)
-            self.once = tools.rdp.RdpAccountant().compose(self.event) if method == "rdp" else None
-
-    def epsilon(self, releases: int) -> float:
-        if not releases:
-            return 0.0
-        if self.once is not None:
-            return float(self.tools.rdp.compute_epsilon(self.once.orders, self.once.rdp * releases, self.delta)[0])
-        if 0 < self.rate < 1 and self.multiplier:
-            composed = _sampled_loss_distribution(self.multiplier, self.rate, self.grid).self_compose(releases)
-            return float(composed.get_epsilon_for_delta(self.delta))
-        accountant = self.tools.pld.PLDAccountant(value_discretization_interval=self.grid)
-        return float(accountant.compose(self.event, releases).get_epsilon(self.delta))
-
-
-@cache
-def calibrated_noise(
-    epsilon: float, delta: float, rate: float, releases: int, sensitivity: float, method: str
-) -> float:
-    """The least noise that reaches ε, among `NOISE_LEVELS` values that rise by equal factors through `NOISE_RANGE`."""
-
-    def noise_at(level: int) -> float:
-        return NOISE_RANGE[0] * (NOISE_RANGE[1] / NOISE_RANGE[0]) ** (level / NOISE_LEVELS)
-
-    def enough(level: int, grid: float = FINE_GRID) -> bool:
-        return Accountant(noise_at(level) / sensitivity, rate, delta, method, grid).epsilon(releases) <= epsilon
-
-    if not enough(NOISE_LEVELS):
-        raise InputError(f"No amount of noise reaches privacy.epsilon={epsilon}. Raise it, or privacy.delta.")
-    if method == "rdp":
-        return noise_at(1 + bisect_left(range(1, NOISE_LEVELS), True, key=enough))
-    # The fine grid takes seconds for each try at little noise, so coarser ones tell it where to look.
-    level = NOISE_LEVELS // 4
-    for grid in (100 * FINE_GRID, 10 * FINE_GRID, FINE_GRID):
-        level = _least_level(partial(enough, grid=grid), level)
-    return noise_at(level)
-
-
-def _least_level(enough: Callable[[int], bool], guess: int) -> int:
-    """The least level from 1 to `NOISE_LEVELS` that is enough. A right guess takes two tries."""
-    too_low, high_enough, level, stride = 0, NOISE_LEVELS, min(guess, NOISE_LEVELS - 1), 1
-    while too_low < level < high_enough:  # in growing strides, until the answer lies between two tries
-        if enough(level):
-            high_enough, level = level, level - stride
-        else:
-            too_low, level = level, level + stride
-        stride *= 2
-    return too_low + 1 + bisect_left(range(too_low + 1, high_enough), True, key=enough)
-
-
 @dataclass
-class CentralPrivacy:
-    """The server adds noise once to the sum of clipped uploads (McMahan et al., 2018).
+class GaussianPrivacy:
+    """What all forms share: values are clipped to a norm of `clip`, and get noise of the deviation `noise` × `clip`."""
 
-    `noise` is the standard deviation in units of `clip`.
-    """
-
-    central: ClassVar[bool] = True
+    unit: ClassVar[str]
+    """What ε protects: two data sets are neighbours if they differ in one of these."""
     sensitivity: ClassVar[float] = 1.0
     """In units of `clip`."""
 
@@ -138,27 +46,88 @@ class CentralPrivacy:
     def __post_init__(self) -> None:
         if self.noise is not None and self.epsilon is not None:
             raise InputError("privacy.noise and privacy.epsilon are both set, but each decides the other. Remove one.")
+        import_extra("dp_accounting", "privacy", "Privacy accounting")
 
-    def calibrate(self, rate: float, releases: int) -> None:
-        """Settle the noise, for so many releases that each include a client with the chance `rate`."""
-        noise, self.rate = DEFAULT_NOISE if self.noise is None else self.noise, rate
+    def calibrate(self, histories: Collection[History]) -> None:
+        """Settle the noise. With `epsilon`, it is the least with which none of these histories exceeds that."""
+        noise, settled = DEFAULT_NOISE if self.noise is None else self.noise, ""
         if self.epsilon is not None:
-            noise = calibrated_noise(
-                self.epsilon, self.delta, rate, max(releases, 1), self.sensitivity, self.accountant
-            )
-            log.info("Privacy: noise %.4f gives ε = %g at δ = %g", noise, self.epsilon, self.delta)
+            histories = [history for history in histories if any(count for _, count in history)] or [((1.0, 1),)]
+            noise = calibrated_noise(self.epsilon, self.delta, histories, self.sensitivity, self.accountant)
+            settled = f"gives ε = {self.epsilon:g}"
+        log.info("Privacy: noise %.4f %s per %s at δ = %g", noise, settled or "with ε", self.unit, self.delta)
         self.use(noise)
 
     def use(self, noise: float) -> None:
         """Add and account for noise of this standard deviation, in units of `clip`."""
-        self.multiplier, self.std = noise, noise * self.clip
-        self.spent = Accountant(noise / self.sensitivity, self.rate, self.delta, self.accountant).epsilon
+        self.multiplier = noise
+
+    def worst_epsilon(self, histories: Collection[History]) -> float:
+        """The largest ε of any of these histories."""
+        return worst_of(histories, self.multiplier / self.sensitivity, self.delta, self.accountant)[0]
 
     def generator(self, *parts: Any) -> np.random.Generator:
         """Keyed, or else from the system's entropy. Every rank must draw alike."""
         if self.seeded:
             return randomness.generator(*parts)
         return np.random.default_rng(from_all(np.random.SeedSequence().entropy)[0])
+
+    def remarks(self) -> dict[str, Any]:
+        """Its entries for result.json."""
+        return {"noise": self.multiplier, "epsilon_unit": self.unit}
+
+
+@dataclass
+class ExamplePrivacy(GaussianPrivacy):
+    """DP-SGD (Abadi et al., CCS 2016): each step adds noise to the sum of its rows' clipped gradients."""
+
+    unit = "example"
+
+
+@dataclass
+class CentralPrivacy(GaussianPrivacy):
+    """The server adds noise once to the sum of clipped uploads (McMahan et al., 2018).
+
+    With `clip_quantile`, the clip moves toward that quantile of the uploads' norms (Andrew et al., NeurIPS 2021).
+    """
+
+    unit = "client"
+    central: ClassVar[bool] = True
+
+    clip_quantile: float | None = None
+    clip_rate: float = 0.2
+    count_noise: float | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.bound = self.clip
+        """The clip of the present round."""
+
+    @property
+    def std(self) -> float:
+        """The deviation of the noise on the uploads. An adaptive clip's count takes a part of the budget."""
+        if self.clip_quantile is None or not self.multiplier:
+            return self.multiplier * self.bound
+        assert self.count_noise
+        return self.bound / math.sqrt(self.multiplier**-2 - (2 * self.count_noise) ** -2)
+
+    def expect(self, cohort: int) -> None:
+        """Once the noise is settled: take note of the cohort's expected size, which an adaptive clip needs."""
+        self.cohort = cohort
+        self.count_noise = cohort / 20 if self.count_noise is None else self.count_noise
+        if self.clip_quantile is not None and self.multiplier and self.multiplier >= 2 * self.count_noise:
+            raise InputError(
+                f"With noise of {self.count_noise:g} on it, the count of an adaptive clip would alone use up the "
+                f"privacy of noise={self.multiplier:.4g}. Set privacy.count_noise above {self.multiplier / 2:.4g}, "
+                "or raise clients_per_round."
+            )
+
+    def adapt(self, clients: int, clipped: int, generator: np.random.Generator) -> None:
+        """Move the clip after a round, once its noise has been added. Each client counts ±½, which halves the noise."""
+        assert self.clip_quantile is not None and self.count_noise is not None
+        votes = (clients - 2 * clipped) / 2 + self.count_noise * generator.standard_normal()
+        unclipped = votes / self.cohort + 0.5
+        self.bound = max(self.bound * math.exp(-self.clip_rate * (unclipped - self.clip_quantile)), TINY_CLIP)
 
 
 @dataclass
@@ -170,4 +139,5 @@ class LocalPrivacy(CentralPrivacy):
 
 
 def none() -> None:
+    """The option `privacy=none`."""
     return None

@@ -76,16 +76,16 @@ class Compress:
         return message.with_values(decoded)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Clip:
-    """All of a client's uploads are scaled together, to a norm of at most `bound`."""
+    """All of a client's uploads are scaled together, to a norm of at most the round's clip."""
 
-    bound: float
+    privacy: CentralPrivacy
 
     def __call__(self, messages: list[Message], traffic: Traffic) -> list[Message]:
         norms = torch.stack([each.values.norms() for each in messages]).norm(dim=0)
-        traffic.clipped += (norms > self.bound).sum()
-        factors = self.bound / norms.clamp(min=self.bound)
+        traffic.clipped += (norms > (bound := self.privacy.bound)).sum()
+        factors = bound / norms.clamp(min=bound)
         return [each.with_values(each.values.dense() * factors[:, None]) for each in messages]
 
 

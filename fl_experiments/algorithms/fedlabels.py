@@ -66,7 +66,8 @@ class FedLabels(SemiSupervised):
             rate=self.student_lr,
             unlabelled=True,
         )
-        kept = student.shares[KEPT][:, 0].cpu().double().numpy() if KEPT in student.shares else np.zeros(len(clients))
+        weighs = self.weigh_by_kept and KEPT in student.shares
+        kept = student.shares[KEPT][:, 0].cpu().double().numpy() if weighs else np.zeros(len(clients))
         return replace(
             local,
             uploads={"student": server.weights - student.weights},

@@ -43,22 +43,27 @@ class Plan:
     first: np.ndarray
     """Where each client's batches begin in the table."""
     steps: np.ndarray
+    """How many batches each client has."""
 
     def of(self, client: int) -> np.ndarray:
+        """One client's batches."""
         return self.batches[self.first[client] : self.first[client] + self.steps[client]]
 
     def select(self, clients: np.ndarray | slice) -> "Plan":
+        """The plan of some of the clients."""
         return Plan(self.batches, self.first[clients], self.steps[clients])
 
     def single_step(self, step: int) -> "Plan":
+        """The plan of one step, for the clients that take it."""
         return Plan(self.batches, self.first + step, (self.steps > step).astype(np.int64))
 
     def samples(self, units: np.ndarray | None) -> np.ndarray:
-        """What each client processes, given the units of each row."""
+        """What each client processes, given the samples in each row. None counts 1 for a row."""
         done = self._running_samples(units)
         return done.take(self.first + self.steps, mode="clip") - done.take(self.first, mode="clip")
 
     def samples_of(self, client: int, units: np.ndarray | None) -> int:
+        """As `samples`, for one client."""
         rows = self.of(client)
         rows = rows[rows != PADDING]
         return len(rows) if units is None else int(units[rows].sum())
@@ -76,6 +81,7 @@ class Plan:
 
     @staticmethod
     def join(plans: Sequence["Plan"]) -> "Plan":
+        """One plan with the clients of all."""
         starts = np.cumsum([0] + [len(plan.batches) for plan in plans])
         batches = np.full((starts[-1], max(plan.batches.shape[1] for plan in plans)), PADDING)
         for start, plan in zip(starts, plans, strict=False):
@@ -107,6 +113,32 @@ def plan_training(
     planned = epochs * per_epoch
     plan = Plan(_table(rows, epoch, position, per_epoch.repeat(epochs), width), np.cumsum(planned) - planned, steps)
     return plan if work.max_samples is None else plan.capped(work.max_samples, units)
+
+
+def plan_poisson(groups: Groups, keys: np.ndarray, steps: np.ndarray, rates: np.ndarray) -> Plan:
+    """Batches for DP-SGD. Each of a client's rows joins each of its `steps` by itself, with the chance in `rates`.
+
+    So their sizes vary, and a batch may be empty.
+    """
+    first, rows, batch = np.cumsum(steps) - steps, [groups.rows[:0]], [steps[:0]]
+    for client in np.flatnonzero(steps).tolist():
+        size, generator = groups.sizes[client], randomness.generator(keys[client], "batches")
+        step, position = np.divmod(_successes(steps[client] * size, rates[client], generator), size)
+        rows.append(groups[client][position])
+        batch.append(first[client] + step)
+    sizes = np.bincount(np.concatenate(batch), minlength=steps.sum())
+    batches = np.full((len(sizes), sizes.max(initial=1)), PADDING)
+    batches[np.concatenate(batch), positions_within(sizes)] = np.concatenate(rows)
+    return Plan(batches, first, steps)
+
+
+def _successes(trials: int, chance: float, generator: np.random.Generator) -> np.ndarray:
+    """Which of so many independent trials succeed. Drawing the gaps between them costs nothing for the failures."""
+    found = np.array([-1])
+    while found[-1] < trials:
+        gaps = generator.geometric(chance, int(1.1 * trials * chance) + 16)
+        found = np.concatenate([found, found[-1] + gaps.cumsum()])
+    return found[1 : np.searchsorted(found, trials)]
 
 
 def with_further_rows(plan: Plan, groups: Groups, keys: np.ndarray, ratio: int) -> Plan:

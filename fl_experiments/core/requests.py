@@ -54,6 +54,25 @@ class Score(Request):
 
 
 @dataclass(frozen=True, eq=False)
+class PrivateSteps:
+    """What makes a fit DP-SGD: a step's gradient is (the sum of its rows' clipped gradients + noise) / divisor.
+
+    Attributes:
+        clip: For each client, the largest norm of a row's gradient.
+        deviation: For each client, the standard deviation of the noise, which is drawn from the request's keys.
+        divisor: For each client, the expected size of a batch.
+        gradients: The most gradients that a rule may ask for in a step. Each gets its own noise.
+        rows_at_once: How many rows' gradients are computed together.
+    """
+
+    clip: np.ndarray
+    deviation: np.ndarray
+    divisor: np.ndarray
+    gradients: int
+    rows_at_once: int
+
+
+@dataclass(frozen=True, eq=False)
 class Fit(Request):
     """Train each client, adding `strength * (w - anchor) + shift` to its gradients."""
 
@@ -74,10 +93,12 @@ class Fit(Request):
     """The names of the tensors that train; None for all."""
     optimizer_state: np.ndarray | None = None
     """For each client the state that its optimizer continues from. The result then has the new ones."""
+    privacy: PrivateSteps | None = None
 
     def kind(self) -> Hashable:
         rule = _by_value(self.objective.loss), _by_value(self.gradient), self.batches_per_step
-        return frozenset(self.fields_in_use()), self.work, self.sampling_rate, self.only, *rule
+        private = self.privacy and (self.privacy.gradients, self.privacy.rows_at_once)
+        return frozenset(self.fields_in_use()), self.work, self.sampling_rate, self.only, private, *rule
 
     def fields_in_use(self) -> set[str]:
         """The fields of the request, its work and its objective that are not at their default."""

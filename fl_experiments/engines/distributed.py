@@ -51,10 +51,17 @@ class AcrossRanks:
         return join_columns(on_each(lambda: self.engine.score(mine)))
 
 
-class ParallelLearner(ModuleLearner):
-    """Centralized training under DistributedDataParallel: each rank takes a part of every batch."""
+class PoolingLearner(ModuleLearner):
+    """Centralized training in which each rank takes a part of every batch. DP-SGD needs no more than this."""
 
     pools_ranks = True
+
+    def pooled(self, tensors: list[Tensor]) -> list[Tensor]:
+        return summed(tensors)
+
+
+class ParallelLearner(PoolingLearner):
+    """The same under DistributedDataParallel, which sums ordinary gradients during the backward pass."""
 
     def __init__(self, context: TrainingContext, unused_tensors: bool) -> None:
         super().__init__(context)
@@ -67,9 +74,6 @@ class ParallelLearner(ModuleLearner):
 
     def accumulating(self, last: bool) -> AbstractContextManager[Any]:
         return nullcontext() if last else self.parallel.no_sync()
-
-    def pooled(self, denominator: Tensor) -> Tensor:
-        return summed([denominator])[0]
 
 
 def _summed(group: Any, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:

@@ -71,9 +71,9 @@ def _read_chunks(
             widths = (rows != PADDING).sum(2).max(1)
             if len(far := np.flatnonzero(abs(widths - widths[0]) * active >= ROWS_WORTH_A_CHUNK)):
                 stop, steps, rows, widths = step + far[0], steps[: far[0]], rows[: far[0]], widths[: far[0]]
-            rows = index = rows[..., : widths.max()]
+            rows = index = rows[..., : max(widths.max(), 1)]
             if (padding := rows == PADDING).any():
-                index = np.where(padding, rows[..., :1], rows)
+                index = np.where(padding, rows[..., :1].clip(min=0), rows)  # a Poisson batch may be empty
         yield steps, rows, index, gathered(request.tables[:active], index)
         step = stop
 

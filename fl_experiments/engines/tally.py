@@ -9,7 +9,8 @@ from torch import Tensor
 
 from fl_experiments.core.layout import Model
 from fl_experiments.core.requests import LOSS, Trained
-from fl_experiments.engines.step import STEPS, Shares, on_device
+from fl_experiments.engines.learner import Shares, on_device
+from fl_experiments.engines.step import STEPS
 from fl_experiments.tasks.context import TrainingContext
 
 

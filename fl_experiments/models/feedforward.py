@@ -40,6 +40,17 @@ def cnn(
     return nn.Sequential(layers | _dense(features, hidden, spec.outputs, dropout=dropout))
 
 
+def tanh_cnn(spec: Spec, hidden: Sequence[int] = (32,)) -> nn.Module:
+    """The network of Papernot et al. (AAAI 2021) for DP-SGD, whose bounded activations keep the gradients small."""
+    channels, *sides = require_images(spec, "tanh_cnn", smallest=16)
+    layers: OrderedDict[str, nn.Module] = OrderedDict()
+    for number, (out, kernel, padding) in enumerate([(16, 8, 2), (32, 4, 0)], start=1):
+        layers[f"conv{number}"] = nn.Conv2d(channels, out, kernel, stride=2, padding=padding)
+        layers |= {f"conv{number}_tanh": nn.Tanh(), f"conv{number}_pool": nn.MaxPool2d(2, stride=1)}
+        channels, sides = out, [(side + 2 * padding - kernel) // 2 for side in sides]
+    return nn.Sequential(layers | _dense(channels * math.prod(sides), hidden, spec.outputs, activation=nn.Tanh))
+
+
 def convolutions(
     shape: Sequence[int], widths: Sequence[int], norm: str, padded: bool
 ) -> tuple[OrderedDict[str, nn.Module], int]:
@@ -62,10 +73,11 @@ def _dense(
     norm: str = "none",
     dropout: float = 0.0,
     last_only: bool = False,
+    activation: type[nn.Module] = nn.ReLU,
 ) -> OrderedDict[str, nn.Module]:
     layers: OrderedDict[str, nn.Module] = OrderedDict(flatten=nn.Flatten())
     for number, width in enumerate(hidden, start=1):
-        after = {**normalisation(norm, width, images=False), "relu": nn.ReLU()}
+        after = {**normalisation(norm, width, images=False), activation.__name__.lower(): activation()}
         if dropout and (number == len(hidden) or not last_only):
             after["dropout"] = nn.Dropout(dropout)
         layers[f"hidden{number}"] = nn.Linear(features, width)

@@ -33,7 +33,13 @@ class ClientAccounts:
             work = replace(trainer.context.work, epochs=None, steps=1)
             clients = replace(trainer.clients(largest, "trial", 0, 0.0, 0.0), paths=None)
             self.require_constant_buffers(clients.fit(self.server.state, work=work))
-        self.privacy.calibrate(*selector.exposure(trainer.setup.horizon))
+        self.seed, self.rate = trainer.setup.seed, selector.chance
+        # Cohorts are keyed, so the most frequent participant is known in advance.
+        releases = horizon = trainer.setup.horizon
+        if not self.privacy.central and self.privacy.epsilon is not None:
+            releases = max(selector.participations(horizon).values(), default=0)
+        self.privacy.calibrate([((self.rate, max(releases, 1)),)])
+        self.privacy.expect(selector.size)
 
     def require_constant_buffers(self, trained: Trained) -> None:
         """Under privacy no buffer is sent, which is right only for those that training leaves as they are."""
@@ -48,24 +54,31 @@ class ClientAccounts:
             )
 
     def charge(self, round: int, ids: np.ndarray, traffic: Traffic) -> Metrics:
-        """Count a round in which these clients trained, and give its metrics of privacy."""
+        """Count a round in which these clients trained, give its metrics of privacy, and move an adaptive clip."""
         if self.privacy is None:
             return {}
         if not self.privacy.central:
             self.visits.update(ids.tolist())
         releases = round if self.privacy.central else max(self.visits.values(), default=0)
-        clipped = {"privacy/clipped": int(traffic.clipped) / traffic.clients} if traffic.clients else {}
-        return {"privacy/epsilon": self.privacy.spent(releases)} | clipped
+        metrics = {"privacy/epsilon": self.privacy.worst_epsilon([((self.rate, releases),)])}
+        if traffic.clients:
+            metrics["privacy/clipped"] = int(traffic.clipped) / traffic.clients
+        if self.privacy.clip_quantile is not None:
+            metrics["privacy/clip"] = self.privacy.bound
+            self.privacy.adapt(traffic.clients, int(traffic.clipped), self.privacy.generator(self.seed, "count", round))
+        return metrics
 
     def remarks(self) -> dict[str, Any]:
         """Its entries for result.json."""
-        return {"noise": self.privacy.multiplier} if self.privacy else {}
+        return self.privacy.remarks() if self.privacy else {}
 
     def state(self) -> dict[str, Any]:
         """Its entries in the trainer's state."""
-        return {"visits": list(self.visits.items()), "noise": self.privacy and self.privacy.multiplier}
+        settled = {"noise": self.privacy.multiplier, "clip": self.privacy.bound} if self.privacy else {}
+        return {"visits": list(self.visits.items())} | settled
 
     def restore(self, state: Mapping[str, Any]) -> None:
         self.visits = Counter(dict(state["visits"]))
         if self.privacy and state.get("noise") is not None:  # another version of the accountant may differ
             self.privacy.use(state["noise"])
+            self.privacy.bound = state.get("clip", self.privacy.clip)

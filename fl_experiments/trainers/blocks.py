@@ -10,6 +10,7 @@ from fl_experiments.core import randomness
 from fl_experiments.core.loss import Columns
 from fl_experiments.core.requests import Engine, Fit, Score
 from fl_experiments.core.trees import join
+from fl_experiments.trainers.dp_sgd.sealing import SealedRows, unmarked
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,10 +34,11 @@ def train_block(
 
     `seed` is for torch's generator, from which a user's algorithm may draw, and which no checkpoint holds.
     """
-    meter = _Meter(engine or clients.engine, len(clients))
+    meter, is_private = _Meter(engine or clients.engine, len(clients)), isinstance(clients.rows, SealedRows)
     clients = replace(clients, engine=meter)
     randomness.seed_torch(seed, clients.context.device)
-    return TrainedBlock(clients, server, algorithm.train(clients, server), meter.samples)
+    trained = algorithm.train(clients, server)
+    return TrainedBlock(clients, server, unmarked(trained) if is_private else trained, meter.samples)
 
 
 def joined(blocks: Sequence[TrainedBlock]) -> list[TrainedBlock]:

@@ -15,7 +15,6 @@ from fl_experiments.engines.packing import Packed, run_together
 from fl_experiments.trainers.blocks import TrainedBlock, joined, train_block
 from fl_experiments.trainers.cohort import Attendance
 from fl_experiments.trainers.federated import Federated
-from fl_experiments.trainers.memory import within_memory
 from fl_experiments.trainers.settings import RoundSettings
 from fl_experiments.trainers.tally import RoundTally
 from fl_experiments.trainers.timing.estimate import JobTimer
@@ -68,7 +67,7 @@ class Buffered(Federated):
             if number:  # a client's second job needs what it stored in its first
                 self.client_state.commit()
             positions = [np.arange(len(turn))[block] for block in self.blocks(len(turn))]
-            for blocks in within_memory(positions, self.setup.engine, partial(self._train_together, turn)):
+            for blocks in self.in_memory(positions, partial(self._train_together, turn)):
                 for block in blocks:
                     self.aggregate(round, block, tally)
                     if self.timer:
@@ -76,12 +75,17 @@ class Buffered(Federated):
         self.versions = {kept: self.versions[kept] for kept in sorted({job.round for job in self.queue.jobs})}
         return tally, attendance
 
+    def participations(self) -> Counter[int]:
+        """The order of events needs no result of training, so it can be played through in advance."""
+        queue = EventQueue(self.selector, self.algorithm.buffer, self.fleet, self._time_jobs)
+        return Counter(job.client for round in range(self.setup.horizon) for job in queue.fill_buffer(round + 1)[0])
+
     def _train_together(self, turn: Sequence[Job], positions: np.ndarray) -> list[TrainedBlock]:
         """The algorithm trains each version's clients as in a synchronous round, and their requests are joined."""
         by_version: dict[int, list[Job]] = {}
         for position in positions:
             by_version.setdefault(turn[position].round, []).append(turn[position])
-        engine, done = Packed(self.setup.engine, signature=None), dict[int, TrainedBlock]()
+        engine, done = Packed(self.engine_for("batches"), signature=None), dict[int, TrainedBlock]()
 
         def train_version(round: int, jobs: list[Job]) -> None:
             version = self.versions[round]

@@ -3,13 +3,15 @@
 import io
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
+from fl_experiments.aggregation.accountant import History
 from fl_experiments.core import randomness
 from fl_experiments.core.clock import clock
 from fl_experiments.core.layout import Model
@@ -19,19 +21,21 @@ from fl_experiments.core.requests import LOSS
 from fl_experiments.core.trees import join_columns, moved
 from fl_experiments.engines import distributed
 from fl_experiments.engines.feed import sample_batch
+from fl_experiments.engines.learner import Piece
 from fl_experiments.engines.loop.learner import ModuleLearner
 from fl_experiments.engines.loop.pieces import RankPart
-from fl_experiments.engines.step import Piece
 from fl_experiments.errors import Diverged
 from fl_experiments.records.storage import write_atomically
+from fl_experiments.trainers.dp_sgd.ledger import Ledger
 from fl_experiments.trainers.evaluation import Evaluation, summarise
 from fl_experiments.trainers.pooled import Pooled, Training
 from fl_experiments.trainers.tally import RoundTally, with_gradient_statistics
-from fl_experiments.trainers.trainer import Metrics, Setup, Trainer
+from fl_experiments.trainers.trainer import EPSILON, Metrics, Setup, Trainer
 
 log = logging.getLogger(__name__)
 
 SECONDS_BETWEEN_RUNNING_VALUES = 10.0
+ONE_ACCOUNT = np.zeros(1, np.int64)
 
 
 class Centralized(Trainer):
@@ -41,10 +45,11 @@ class Centralized(Trainer):
         super().__init__(setup, setup.context.layout.read())
         context, federation = setup.context, setup.federation
         log.info("%s", context.module)
-        parallel = is_connected()
-        learner = (
-            distributed.ParallelLearner(context, self._has_unused_tensors()) if parallel else ModuleLearner(context)
-        )
+        learner = ModuleLearner(context)
+        if is_connected() and self.dp_sgd:
+            learner = distributed.PoolingLearner(context)
+        elif is_connected():
+            learner = distributed.ParallelLearner(context, self._has_unused_tensors())
         learner.observer = self._observe
         training = Training(context.optimizer, setup.schedule, context.work)
         self.pooled = Pooled(learner, federation.rows, np.sort(federation.train.rows), training, setup.horizon)
@@ -54,9 +59,10 @@ class Centralized(Trainer):
     def advance(self, round: int) -> Metrics:
         self.measured: list[Columns] = []
         began = self.shown_at = clock()
-        rank_part = RankPart(rank(), ranks())
         key, sampling_rate = randomness.key(self.setup.seed, "batches", round), self.setup.sampling.rate(round)
-        trained = self.pooled.train(self.model, key, round, sampling_rate, rank_part)
+        request = self.pooled.request(self.model, key, sampling_rate)
+        fit = partial(self.pooled.fit, round=round, rank_part=RankPart(rank(), ranks()))
+        trained = self.dp_sgd.fit(fit, request, ONE_ACCOUNT, self.pooled.groups) if self.dp_sgd else fit(request)
         seconds, self.rate = clock() - began, self.pooled.rate
 
         tally = RoundTally()
@@ -68,13 +74,27 @@ class Centralized(Trainer):
             raise Diverged(f"Epoch {round}: the loss or the weights are no longer finite.")
         self.model, samples = model, int(trained.samples[0])
         columns = join_columns(from_all(join_columns(self.measured)))
-        metrics |= (
-            {f"train/{name}": value for name, value in summarise(self.context.task, columns).items()} if columns else {}
-        )
+        if columns:
+            metrics |= {f"train/{name}": value for name, value in summarise(self.context.task, columns).items()}
+        if self.dp_sgd:
+            metrics[EPSILON] = self.dp_sgd.ledger.settle()
         metrics |= {"train/rate": self.rate, "train/weight_sum": float(model.weights.sum())}
         metrics |= {"train/sampling_rate": sampling_rate} if self.setup.sampling else {}
         metrics["time/train_ms_per_batch"] = 1000 * seconds / max(float(trained.steps[0]), 1)
         return metrics | _throughput("train", samples, seconds)
+
+    def foreseen_histories(self) -> Collection[History]:
+        assert self.dp_sgd
+        trial = Ledger(self.dp_sgd.privacy)
+        self.dp_sgd.fit(
+            self.setup.engine.fit, self.pooled.request(self.model, 0), ONE_ACCOUNT, self.pooled.groups, trial
+        )
+        return [((charge.rate, charge.steps * self.setup.horizon),) for charge in trial.pending]
+
+    def by_client(self, ids: np.ndarray) -> dict[str, np.ndarray]:
+        """All training rows share one account."""
+        has_rows = self.setup.federation.train.sizes[ids] > 0
+        return {name: np.where(has_rows, value, 0.0) for name, value in super().by_client(ONE_ACCOUNT).items()}
 
     def evaluate(self, round: int) -> Evaluation:
         found, federation = super().evaluate(round), self.setup.federation
@@ -85,6 +105,7 @@ class Centralized(Trainer):
 
     @torch.no_grad()
     def _observe(self, output: Any, piece: Piece) -> None:
+        """Measure the output of a training pass, and now and then show the epoch's scores so far."""
         if piece.real is None:
             columns = self.context.task.measure(self.context.full_precision(output), piece.batch)
             self.measured.append({name: column.detach() for name, column in columns.items()})
@@ -93,6 +114,7 @@ class Centralized(Trainer):
             self.shown_at = clock()
 
     def _has_unused_tensors(self) -> bool:
+        """Whether some weights get no gradient, which DistributedDataParallel must be told."""
         context, federation = self.context, self.setup.federation
         batch = sample_batch(context, federation.rows, federation.train.rows[:1])
         with torch.backends.cudnn.flags(enabled=False):  # cuDNN's recurrent layers have no gradient in eval mode

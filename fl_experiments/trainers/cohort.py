@@ -142,12 +142,13 @@ class Selector:
                 ids, effort = ids[effort == 1], None
         return Cohort(ids, effort, len(drawn), len(asked), len(np.setdiff1d(asked, drawn)) if asked else 0)
 
-    def exposure(self, rounds: int) -> tuple[float, int]:
-        """For privacy: the chance that a release includes a client, and the most releases that may."""
-        if self.central:
-            return self.size / len(self.federation.trainable), rounds
-        # Cohorts are keyed, so the most frequent participant is known in advance.
+    @property
+    def chance(self) -> float:
+        """For privacy: the chance that a release includes a client. Only a secret cohort makes it less than 1."""
+        return self.size / len(self.federation.trainable) if self.central else 1.0
+
+    def participations(self, rounds: int) -> Counter[int]:
+        """For privacy: how often each client is drawn in so many synchronous rounds, if all are online."""
         everyone = copy.copy(self)
         everyone.stragglers = Stragglers()
-        visits = Counter(client for round in range(1, rounds + 1) for client in everyone.draw(round).ids.tolist())
-        return 1.0, max(visits.values(), default=0)
+        return Counter(client for round in range(1, rounds + 1) for client in everyone.draw(round).ids.tolist())

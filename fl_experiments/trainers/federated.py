@@ -1,12 +1,14 @@
 """The federated round, in four stages: select a cohort, train it block by block, aggregate, and apply."""
 
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
+from fl_experiments.aggregation.accountant import History
 from fl_experiments.aggregation.declarations import Declarations
 from fl_experiments.aggregation.pipeline import Pipeline, stages_for
 from fl_experiments.algorithms import Model, ServerState, Trained
@@ -26,6 +28,7 @@ from fl_experiments.trainers.accounts import ClientAccounts
 from fl_experiments.trainers.across_ranks import blocks_of, clients_at_once, on_all_ranks
 from fl_experiments.trainers.blocks import TrainedBlock, train_block
 from fl_experiments.trainers.cohort import Attendance, Cohort, blocks
+from fl_experiments.trainers.dp_sgd.rehearsal import foreseen_histories
 from fl_experiments.trainers.evaluation import Evaluation
 from fl_experiments.trainers.memory import within_memory
 from fl_experiments.trainers.pooled import Pooled
@@ -34,7 +37,9 @@ from fl_experiments.trainers.settings import RoundSettings
 from fl_experiments.trainers.tally import RoundTally, with_gradient_statistics
 from fl_experiments.trainers.timing.barrier import with_arrivals
 from fl_experiments.trainers.timing.system import Fleet
-from fl_experiments.trainers.trainer import Metrics, Setup, Trainer
+from fl_experiments.trainers.trainer import EPSILON, Metrics, Setup, Trainer
+
+Result = TypeVar("Result")
 
 
 class Federated(Trainer):
@@ -107,6 +112,8 @@ class Federated(Trainer):
             metrics["train/sampling_rate"] = self.setup.sampling.rate(round)
         if self.fleet:
             metrics["simulated/seconds"] = self.seconds
+        if self.dp_sgd:
+            metrics[EPSILON] = self.dp_sgd.ledger.settle()
         metrics |= self.bytes | self.accounts.charge(round, attendance.trained, traffic) | self._replay(round)
         return metrics | {"time/train_seconds": clock() - began}
 
@@ -157,7 +164,12 @@ class Federated(Trainer):
                 self.algorithm, clients, server, randomness.key(self.setup.seed, "clients", round, block[0])
             )
 
-        return within_memory(blocks_of(part, cohort, self.setup), self.setup.engine, train)
+        return self.in_memory(blocks_of(part, cohort, self.setup), train)
+
+    def in_memory(self, blocks: Sequence[np.ndarray], train: Callable[[np.ndarray], Result]) -> Iterator[Result]:
+        """Train each block, in halves if it does not fit the memory. An attempt that fails costs no privacy."""
+        train = self.dp_sgd.ledger.undone_on_error(train) if self.dp_sgd else train
+        return within_memory(blocks, self.setup.engine, train)
 
     def rates(self, round: int) -> tuple[float, float]:
         """The learning rate and the weight decay of the clients that start in this round."""
@@ -209,6 +221,15 @@ class Federated(Trainer):
         metrics = self.server.apply(round, means, participation, tally.votes)
         self.client_state.commit()
         return metrics
+
+    def foreseen_histories(self) -> Collection[History]:
+        return foreseen_histories(self)
+
+    def participations(self) -> Counter[int]:
+        """The most times that each client trains up to the horizon. Who is online when is not known in advance."""
+        if self.fleet and not self.fleet.is_always_online:
+            return Counter(dict.fromkeys(self.setup.federation.trainable.tolist(), self.setup.horizon))
+        return self.selector.participations(self.setup.horizon)
 
     def server_state(self, round: int) -> ServerState:
         return self.server.state_in(round)

@@ -56,19 +56,18 @@ class Pooled:
             [self.context.decay_scales[number] for number in chosen],
         )
         self.by_batch = training.schedule.interval == "batch"
-        per_round = (
-            Steps(self.context, self._request(self.context.layout.read(), 0, 0.0)).total() if self.by_batch else 1
-        )
+        per_round = Steps(self.context, self.request(self.context.layout.read(), 0)).total() if self.by_batch else 1
         training.schedule.bind(training.recipe.rate, horizon * per_round)
         self.batches, self.rate = 0, 0.0
 
-    def train(
-        self, model: Model, key: int, round: int, sampling_rate: float = 0.0, rank_part: RankPart | None = None
-    ) -> Trained:
-        """The result has one client. With the key of a federated round, it gets client 0's batches."""
-        request = self._request(model, key, sampling_rate)
+    def train(self, model: Model, key: int, round: int) -> Trained:
+        """A round's ordinary training. The result has one client."""
+        return self.fit(self.request(model, key), round)
+
+    def fit(self, request: Fit, round: int, rank_part: RankPart | None = None) -> Trained:
+        """Serve a request that `request` has made, with the lasting optimizer at the schedule's rate."""
         steps, tally = Steps(self.context, request, rank_part=rank_part), Tally(self.context, 1)
-        self.context.layout.write(model)
+        self.context.layout.write(request.start.at(0))
         before_step: Callable[[], None] | None = self._next_batch if self.by_batch else None
         if not self.by_batch:
             self._tick(round)
@@ -86,11 +85,22 @@ class Pooled:
         self.learner.optimizer = self.optimizer.optimizer
         set_rate(self.learner.optimizer, self.rate, decay)
 
-    def _request(self, model: Model, key: int, sampling_rate: float) -> Fit:
+    def request(self, model: Model, key: int, sampling_rate: float = 0.0) -> Fit:
+        """A round's work. With the key of a federated round, it has the batches that client 0 would get."""
         keys, unused = randomness.mix(key, 0), np.zeros(1)
         plan = self.context.plan(self.rows, self.groups, keys, self.work)
         start = model.for_clients(1)
         return Fit(
-            tables_of(self.rows, 1), plan, start, keys, self.work, unused, unused, Objective(), start.weights, unused,
-            sampling_rate=sampling_rate, only=self.only,
-        )  # fmt: skip
+            tables=tables_of(self.rows, 1),
+            plan=plan,
+            start=start,
+            keys=keys,
+            work=self.work,
+            rate=unused,  # the optimizer has its own
+            weight_decay=unused,
+            objective=Objective(),
+            anchor=start.weights,
+            strength=unused,
+            sampling_rate=sampling_rate,
+            only=self.only,
+        )

@@ -135,11 +135,6 @@ class RoundSettings:
                 f"{name} keeps several models, and replay trains one. Remove replay.fraction.",
             ),
             (
-                self.privacy is not None and self.privacy.epsilon is not None and setup.rounds > setup.horizon,
-                f"The noise was calibrated to privacy.epsilon for {setup.horizon} rounds, and more would exceed it. "
-                "Start a new run.",
-            ),
-            (
                 not shares_weights
                 and len(declared.uploads) == 1
                 and (changes_uploads or self._changes_the_servers_step()),

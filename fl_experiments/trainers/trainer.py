@@ -1,14 +1,16 @@
 """What the run loop needs of a trainer, and the parts that every trainer is made from."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from fl_experiments.aggregation.accountant import History
 from fl_experiments.aggregation.client_state import ClientState
+from fl_experiments.aggregation.privacy import ExamplePrivacy
 from fl_experiments.algorithms import Clients
 from fl_experiments.core import randomness
 from fl_experiments.core.layout import Model
@@ -19,9 +21,11 @@ from fl_experiments.errors import InputError
 from fl_experiments.optim.scheduled import Scheduled
 from fl_experiments.optim.schedules import Schedule, ScheduledSampling
 from fl_experiments.tasks.context import TrainingContext
+from fl_experiments.trainers.dp_sgd.fits import DpSgd, PrivateEngine
 from fl_experiments.trainers.evaluation import Evaluation, Evaluator, Scoring
 
 Metrics = dict[str, float]
+EPSILON = "privacy/epsilon"
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +44,8 @@ class Setup:
     scoring: Scoring = field(default_factory=Scoring)
     client_state_bytes: float = float("inf")
     """How much of what clients keep may lie in memory."""
+    privacy: ExamplePrivacy | None = None
+    """With it, all training is DP-SGD. The other forms of privacy concern uploads, and are a round's settings."""
 
 
 class Trainer(ABC):
@@ -62,6 +68,23 @@ class Trainer(ABC):
         self.evaluator = Evaluator(setup.federation, setup.context, setup.engine, setup.scoring, setup.seed)
         if setup.sampling and not hasattr(setup.context.module, "sampling_rate"):
             raise InputError("scheduled_sampling needs a model that can feed itself, such as lstm_lm. Remove it.")
+        self.dp_sgd = setup.privacy and DpSgd(setup.privacy, setup.context, setup.federation, setup.seed)
+        if setup.privacy and setup.scoring.finetune_steps:
+            raise InputError(
+                "Under privacy=example, eval.finetune_steps would train outside of the account. Remove it."
+            )
+
+    def foreseen_histories(self) -> Collection[History]:
+        """Under `privacy=example`: try the training out, and give what each account will hold at the horizon."""
+        raise InputError(f"{type(self).__name__} trains in its own way, so privacy=example cannot apply. Remove it.")
+
+    def engine_for(self, purpose: str) -> Engine:
+        """The engine that algorithms get. Under `privacy=example` it serves private fits only."""
+        return PrivateEngine(self.dp_sgd, self.setup.engine, purpose) if self.dp_sgd else self.setup.engine
+
+    def by_client(self, ids: np.ndarray) -> dict[str, np.ndarray]:
+        """Its own columns of clients.csv."""
+        return {EPSILON: self.dp_sgd.ledger.epsilons(ids)} if self.dp_sgd else {}
 
     @abstractmethod
     def advance(self, round: int) -> Metrics:
@@ -90,14 +113,14 @@ class Trainer(ABC):
         effort: np.ndarray | None = None,
     ) -> Clients:
         """A block of clients, whose random draws are keyed by the seed, the purpose and the round."""
-        setup = self.setup
+        setup, rows = self.setup, self.setup.federation.rows if rows is None else rows
         return Clients(
             ids=ids,
             keys=randomness.mix(randomness.key(setup.seed, purpose, round), ids),
-            federation=setup.federation,
-            rows=setup.federation.rows if rows is None else rows,
+            federation=self.dp_sgd.federation if self.dp_sgd else setup.federation,
+            rows=self.dp_sgd.sealed(rows) if self.dp_sgd else rows,
             context=setup.context,
-            engine=setup.engine,
+            engine=self.engine_for(purpose),
             memory=self.client_state,
             buffers=self.model.buffers,
             rate=rate,
@@ -119,15 +142,19 @@ class Trainer(ABC):
 
     def remarks(self) -> dict[str, Any]:
         """Its own entries for result.json."""
-        return {"paths": list(self.paths)} if self.paths else {}
+        privacy = self.setup.privacy.remarks() if self.setup.privacy else {}
+        return privacy | ({"paths": list(self.paths)} if self.paths else {})
 
     def state(self) -> dict[str, Any]:
         """Everything needed to continue. It must stay valid while training goes on."""
-        return {"model": self.context.layout.named(self.model), "optimizer": self.optimizer.state(), "rate": self.rate}
+        own = {"model": self.context.layout.named(self.model), "optimizer": self.optimizer.state(), "rate": self.rate}
+        return own | ({"ledger": self.dp_sgd.ledger.state()} if self.dp_sgd else {})
 
     def restore(self, state: Mapping[str, Any]) -> None:
         self.model, self.rate = self.context.layout.from_named(state["model"]), state["rate"]
         self.optimizer.restore(state["optimizer"])
+        if self.dp_sgd:
+            self.dp_sgd.ledger.restore(state["ledger"])
 
     def note(self, round: int, metrics: Metrics) -> None:  # noqa: B027
         """See all of a round's metrics."""

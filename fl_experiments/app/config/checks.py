@@ -59,7 +59,10 @@ def unused_keys(config: Config) -> dict[str, str]:
         found.update({key: reason for key in keys if holds and key not in found})
 
     centralized = _schema(config["algo"]) is schemas.OPTIONS["algo", "centralized"]
-    add(centralized, NO_SERVER, *_FEDERATED)
+    by_example = _schema(config["privacy"]) is schemas.OPTIONS["privacy", "example"]
+    add(centralized, NO_SERVER, *(key for key in _FEDERATED if key != "privacy" or not by_example))
+    adaptive = "privacy.clip_rate", "privacy.count_noise"
+    add(config["privacy"].get("clip_quantile", 0) is None, "privacy.clip_quantile is not set", *adaptive)
     for section in ("stragglers", "faults", "replay"):
         others = (f"{section}.{name}" for name in config[section] if name != "fraction")
         add(not config[section]["fraction"], f"{section}.fraction is 0", *others)

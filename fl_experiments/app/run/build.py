@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fl_experiments.aggregation.faults import Faults
+from fl_experiments.aggregation.privacy import ExamplePrivacy
 from fl_experiments.app.config.job import Config
 from fl_experiments.app.config.targets import located, make
 from fl_experiments.app.config.upgrade import upgrade
@@ -89,7 +90,14 @@ def build(
 
     algo = located(config["algo"], "algo").func
     own_trainer = inspect.isclass(algo) and issubclass(algo, Trainer)
+    privacy = make(config["privacy"], "privacy")
+    by_example = privacy if isinstance(privacy, ExamplePrivacy) else None
     engine, chosen = build_engine(config, context, federation, machine, own_trainer, fixed or {})
+    if privacy and privacy.epsilon is not None and config["rounds"] > chosen["horizon"]:
+        raise InputError(
+            f"The noise was calibrated to privacy.epsilon for {chosen['horizon']} rounds, and more would exceed it. "
+            "Start a new run."
+        )
 
     scoring = Scoring(**{key: each for key, each in config["eval"].items() if key != "every"})
     schedule, sampling = make(config["scheduler"], "scheduler"), ScheduledSampling(**config["scheduled_sampling"])
@@ -104,11 +112,15 @@ def build(
         sampling,
         scoring,
         config["client_state"]["memory_mb"] * 1e6,
+        by_example,
     )
     if own_trainer:
         trainer = make(config["algo"], "algo", setup=setup)
     else:
-        trainer = _federated_trainer(config, setup, _round_settings(config, context, federation))
+        settings = _round_settings(config, context, federation)
+        trainer = _federated_trainer(config, setup, replace(settings, privacy=None if by_example else privacy))
+    if by_example:
+        by_example.calibrate(trainer.foreseen_histories())
     if config["init_optimizer"] and not fixed:
         _take_optimizer(trainer, config)
     cadence = Cadence(config["eval"]["every"], config["checkpoint"]["every"], config["checkpoint"]["keep_all"])
@@ -210,7 +222,6 @@ def _round_settings(config: Config, context: TrainingContext, federation: Federa
         server_schedule=make(config["server_scheduler"], "server_scheduler"),
         reducer=make(config["mixing"], "mixing", reducer=make(config["aggregator"], "aggregator")),
         compression=make(config["compression"], "compression"),
-        privacy=make(config["privacy"], "privacy"),
         faults=Faults(**config["faults"]),
         replay=training,
         system=make(config["system"], "system"),

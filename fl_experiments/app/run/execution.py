@@ -191,6 +191,7 @@ class Execution:
                 "train_rows": federation.train.sizes[clients],
                 **({} if federation.shift is None else {"shift": federation.shift[clients]}),
                 **self.trainer.evaluator.all_by_client(evaluation),
+                **self.trainer.by_client(clients),
             }
             folder.save_clients([federation.names[client] for client in clients.tolist()], columns)
 

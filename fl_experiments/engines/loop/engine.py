@@ -14,9 +14,9 @@ from fl_experiments.core.requests import CLIENT, Fit, Score, Trained, with_field
 from fl_experiments.core.trees import join_columns, select
 from fl_experiments.data.rows import Batch
 from fl_experiments.engines.feed import batches
+from fl_experiments.engines.learner import Piece
 from fl_experiments.engines.loop.learner import ModuleLearner, inputs_of
 from fl_experiments.engines.loop.pieces import Steps, time_chunks
-from fl_experiments.engines.step import Piece
 from fl_experiments.engines.tally import Tally
 from fl_experiments.optim.scheduled import grouped, set_rate
 from fl_experiments.tasks.context import TrainingContext
@@ -52,7 +52,8 @@ class LoopEngine:
             if states is not None:
                 states[client] = self.learner.optimizer.state_dict()
         trained = tally.trained(result, steps, samples)
-        return with_fields(trained, optimizer_state=states, variables=variables, path="one client at a time")
+        path = f"one {'row' if request.privacy and request.privacy.rows_at_once == 1 else 'client'} at a time"
+        return with_fields(trained, optimizer_state=states, variables=variables, path=path)
 
     def _prepare_learner(self, one: Fit) -> None:
         """Give the learner the variables and the optimizer of a request for one client."""

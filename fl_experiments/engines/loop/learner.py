@@ -1,7 +1,7 @@
 """The step's learner for an ordinary module and a torch optimizer."""
 
 import logging
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
@@ -15,10 +15,13 @@ from torch.utils._pytree import tree_map
 
 from fl_experiments.core import randomness
 from fl_experiments.core.layout import Segments
+from fl_experiments.core.objective import Objective
 from fl_experiments.core.requests import Fit
 from fl_experiments.data.rows import Batch
+from fl_experiments.engines.learner import ClientConstants, Learner, Piece, RowsOfPiece, Shares
+from fl_experiments.engines.loop.by_row import row_gradients
 from fl_experiments.engines.loop.pieces import Steps
-from fl_experiments.engines.step import ClientConstants, Learner, Piece, Shares, step
+from fl_experiments.engines.step import step
 from fl_experiments.errors import InputError
 from fl_experiments.models.structure import is_frozen
 from fl_experiments.tasks.context import TrainingContext
@@ -39,7 +42,7 @@ class ModuleLearner(Learner):
         self.context = context
         self.net: Callable[..., Any] = context.module
         self.states: dict[tuple[str | None, int], Any] = {}
-        self.observer: Callable[[Any, Piece], None] | None = None
+        """The recurrent state after the last chunk of time, by teacher and by `Piece.part`."""
         self.steps_taken, self.warned = 0, False
         self.generator: torch.Generator | None = None
         """Where the module draws from, if that is not the global generators."""
@@ -119,6 +122,12 @@ class ModuleLearner(Learner):
                 tensor.grad = torch.zeros_like(tensor) if tensor.grad is None else tensor.grad.to_dense()
                 found[number] = tensor.grad[None]
         return found
+
+    def trainable(self) -> list[int]:
+        return [number for number, tensor in enumerate(self.context.layout.weights.tensors) if tensor.requires_grad]
+
+    def row_gradients(self, objective: Objective, pieces: Sequence[Piece]) -> Iterator[RowsOfPiece]:
+        return row_gradients(self, objective, pieces)
 
     def update(self, live: Tensor | None) -> None:
         if live is None or live.item():

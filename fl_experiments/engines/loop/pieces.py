@@ -12,7 +12,7 @@ from fl_experiments.core.plan import PADDING
 from fl_experiments.core.requests import Fit
 from fl_experiments.data.rows import Batch
 from fl_experiments.engines.feed import batches, prefetched, prepared
-from fl_experiments.engines.step import Piece
+from fl_experiments.engines.learner import Piece
 from fl_experiments.tasks.context import TrainingContext
 from fl_experiments.tasks.sequences import Sequences
 
@@ -37,6 +37,8 @@ class Steps:
         self.samples = 0 if streaming else request.plan.samples_of(0, context.task.units(request.tables[0]))
 
     def __iter__(self) -> Iterator[list[Piece]]:
+        if self.request.privacy:
+            return self._private(self.request.privacy.rows_at_once)
         if self.context.bptt.mode == "streaming":
             return map(self._micro_batches, self._stream())
         return (
@@ -47,6 +49,23 @@ class Steps:
     def total(self) -> int:
         """The number of steps. When streaming, that takes a pass through the data."""
         return sum(1 for _ in self._stream()) if self.context.bptt.mode == "streaming" else self.count
+
+    def _private(self, rows_at_once: int) -> Iterator[list[Piece]]:
+        """Poisson batches, which may be empty. A sequence is read alone, so no other row decides its padding."""
+        context, request, table = self.context, self.request, self.request.tables[0]
+        size = min(rows_at_once, request.work.micro_batch_size or rows_at_once)
+
+        def read(rows: np.ndarray) -> list[tuple[np.ndarray, Batch]]:
+            mine = np.flatnonzero(rows != PADDING)[self.rank_part.rank :: self.rank_part.ranks]
+            parts = (mine[start : start + size] for start in range(0, len(mine), size))
+            return [(positions, table.take(rows[positions])) for positions in parts]
+
+        for step, parts in enumerate(prefetched(table, map(read, request.plan.of(0)))):
+            key, pieces = randomness.mix(request.keys[0], step), []
+            for part, (positions, batch) in enumerate(parts):
+                batch = prepared(context, batch, randomness.mix(key, positions), training=True)
+                pieces += time_chunks(context, Piece(batch, part=part))
+            yield pieces
 
     def _micro_batches(self, batch: Batch) -> list[Piece]:
         if self.rank_part.ranks == 1 and not self.request.work.micro_batch_size:

@@ -20,6 +20,7 @@ from fl_experiments.core.plan import PADDING
 from fl_experiments.core.requests import Engine, Fit, Request, Score, Trained, with_fields
 from fl_experiments.core.trees import join_columns, select
 from fl_experiments.engines.feed import chunks
+from fl_experiments.engines.learner import ClientConstants, on_device
 from fl_experiments.engines.loop.engine import LoopEngine, measured
 from fl_experiments.engines.stacked.front import FrozenFront, front_length
 from fl_experiments.engines.stacked.general import StackedLearner, features_of
@@ -31,7 +32,6 @@ from fl_experiments.engines.stacked.paths import FUSED, GENERAL, PATHS, Training
 from fl_experiments.engines.stacked.program import Program, borrowing_module, run_task
 from fl_experiments.engines.stacked.safety import Unstackable
 from fl_experiments.engines.stacked.separation import MIXES_CLIENTS, keeps_clients_apart
-from fl_experiments.engines.step import ClientConstants, on_device
 from fl_experiments.engines.tally import Tally
 from fl_experiments.optim.optimizers import OptimizerRecipe
 from fl_experiments.tasks.context import TrainingContext
@@ -49,6 +49,8 @@ class StackedEngine:
         """`scored_rows` is the most rows, of all clients together, that one pass of scoring should take."""
         self.context, self.training, self.scoring = context, training, scoring
         self.block, self.scored_rows = block, scored_rows
+        self.without_kernels = training
+        """The training program for DP-SGD, which must see each layer's input and output."""
         self.obstacle, self.sections = fused.obstacle(context, training), fused.Sections(context, training)
         self.loop = LoopEngine(context, block)
         self.separable: dict[tuple[Any, ...], bool] = {}
@@ -76,6 +78,8 @@ class StackedEngine:
         return with_fields(trained, path=trained.path + f", because {reason}" * bool(reason))
 
     def _fit_past_front(self, request: Fit, path: TrainingPath) -> Trained:
+        if request.privacy:
+            return self._fit(request, path)
         front = self.training_front if request.objective.loss is supervised else None  # another loss may read `x`
         if front is None or (passed := front.passed(request)) is None:
             return self._fit(request, path)
@@ -92,11 +96,19 @@ class StackedEngine:
                 reason = f"the fit sets {', '.join(sorted(missing))}"
             elif path is FUSED and self.obstacle:
                 reason = self.obstacle
+            elif request.privacy and (obstacle := self._obstacle_to_privacy(request)):
+                reason = obstacle
             elif used & {"objective.loss", "gradient"} and not self._is_separable(request):
                 reason = MIXES_CLIENTS
             else:
                 return path, reason
         return None, reason
+
+    def _obstacle_to_privacy(self, request: Fit) -> str:
+        """Here only the model sees each row alone. The loop engine does that for an algorithm's own code too."""
+        if request.objective.loss is not supervised or request.gradient or not self.context.task.is_built_in:
+            return "DP-SGD keeps the rows of another loss or gradient rule apart in the loop engine"
+        return "" if self.training.path == "layers" else "DP-SGD needs the model's single layers"
 
     def _is_separable(self, request: Fit) -> bool:
         """Tried once for each function, also if the algorithm makes a new closure of it in every round."""
@@ -133,9 +145,8 @@ class StackedEngine:
             decay = on_device(context, request.weight_decay) if request.weight_decay.any() else None
             state = OptimizerState.fresh(context.optimizer, [*weights.values(), *variables.values()], rate, decay)
             parts = [list(weights.values()), buffers, variables, ClientConstants.of(context, request), state]
-            tally = self._train(
-                request, partial(StackedLearner, (self.training, self.scoring), context, request), parts
-            )
+            programs = self.without_kernels if request.privacy else self.training, self.scoring
+            tally = self._train(request, partial(StackedLearner, programs, context, request), parts)
         flat: Any = layout.weights.join(list(weights.values()), clients)
         if matrix is not None:
             flat = matrix.result(request.start.weights[0], sum(layout.weights.sizes[:first]), flat)

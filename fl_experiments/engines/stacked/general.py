@@ -7,18 +7,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fl_experiments.core.objective import Objective
 from fl_experiments.core.plan import PADDING
 from fl_experiments.core.requests import Fit
 from fl_experiments.data.rows import Batch
 from fl_experiments.engines.feed import Chunk
+from fl_experiments.engines.learner import ClientConstants, Learner, Piece, RowsOfPiece, Shares
+from fl_experiments.engines.row_gradients import RowGradients
 from fl_experiments.engines.stacked import optimizers
+from fl_experiments.engines.stacked.by_row import program_by_row
 from fl_experiments.engines.stacked.layers import Mode
 from fl_experiments.engines.stacked.optimizers import OptimizerState
 from fl_experiments.engines.stacked.program import Program, run_task
 from fl_experiments.engines.stacked.safety import Unstackable
 from fl_experiments.engines.stacked.separation import watched
-from fl_experiments.engines.step import ClientConstants, Learner, Piece, Shares, step
+from fl_experiments.engines.step import step
 from fl_experiments.tasks.context import TrainingContext
+
+FEWEST_PRIVATE_ROWS = 4
+"""Of each client in one pass of DP-SGD. Every pass reads all of the block's weights, so fewer would be slow."""
 
 
 class StackedLearner(Learner):
@@ -59,6 +66,8 @@ class StackedLearner(Learner):
     def train(self, chunk: Chunk) -> Iterator[Shares]:
         width = chunk.rows.shape[2]
         size = self.request.work.micro_batch_size or width
+        if self.request.privacy:
+            size = min(size, max(self.request.privacy.rows_at_once // self.clients, FEWEST_PRIVATE_ROWS))
         padded = (chunk.rows[..., -1] == PADDING).any(1)
         for number in range(len(chunk.rows)):
             self.draws = 0
@@ -88,6 +97,24 @@ class StackedLearner(Learner):
             if fill and leaf.requires_grad and leaf.grad is None:
                 leaf.grad = torch.zeros_like(leaf)
         return {number: leaf.grad for number, leaf in enumerate(self.leaves) if leaf.grad is not None}
+
+    def trainable(self) -> list[int]:
+        return [number for number, leaf in enumerate(self.leaves) if leaf.requires_grad]
+
+    def row_gradients(self, objective: Objective, pieces: Sequence[Piece]) -> Iterator[RowsOfPiece]:
+        """For the ordinary loss of a built-in task, which is known to treat each row by itself."""
+        context, names = self.context, self.context.layout.weights.names
+        numbers = {names[number]: number for number in self.trainable()}
+        bound = [{local: tensor.detach() for local, tensor in own.items()} for own in self.bound]
+        for piece in pieces:
+            rows, gradients = len(piece.batch["x"]), RowGradients(context.dtype)
+            program, tensors = program_by_row(self.training, bound, numbers, rows // self.clients, gradients)
+            mode = Mode(rows, keys=piece.batch["key"][:, None] if "key" in piece.batch else None)
+            with context.autocast():
+                output = context.full_precision(run_task(context, program, tensors, mode, piece.batch))
+            loss = context.task.training_loss(output, piece.batch)
+            gradients.backward(loss.total)
+            yield gradients, loss, piece.real
 
     def update(self, live: Tensor | None) -> None:
         tensors, gradients = [*self.weights, *self.variables.values()], self.gradients(fill=False)

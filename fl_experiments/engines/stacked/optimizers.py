@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fl_experiments.engines.step import by_client, restore_idle
+from fl_experiments.engines.learner import by_client
+from fl_experiments.engines.step import restore_idle
 from fl_experiments.optim.optimizers import OptimizerRecipe, adamw
 from fl_experiments.tasks.context import TrainingContext
 

@@ -24,7 +24,7 @@ FUSED = TrainingPath("the fused SGD step", frozenset(_ALWAYS))
 GENERAL = TrainingPath(
     "the general step",
     FUSED.supports
-    | {"work.micro_batch_size", "work.clip_norm", "work.clip_value", "gradient", "only"}
+    | {"work.micro_batch_size", "work.clip_norm", "work.clip_value", "gradient", "only", "privacy"}
     | {"objective.loss", "objective.numbers", "objective.teachers", "objective.may_skip", "objective.tensors"}
     | {"objective.variables", "batches_per_step"},
 )

@@ -297,8 +297,8 @@ class TopK:
     error_feedback: bool = value()
 
 
-@option("privacy", "central", ".aggregation.privacy.CentralPrivacy")
-class CentralPrivacy:
+@option("privacy", "local", ".aggregation.privacy.LocalPrivacy")
+class LocalPrivacy:
     clip: float = above(0)
     noise: float | None = at_least(0)
     epsilon: float | None = above(0)
@@ -307,6 +307,13 @@ class CentralPrivacy:
     seeded: bool = value()
 
 
-@option("privacy", "local", ".aggregation.privacy.LocalPrivacy")
-class LocalPrivacy(CentralPrivacy):
+@option("privacy", "central", ".aggregation.privacy.CentralPrivacy")
+class CentralPrivacy(LocalPrivacy):
+    clip_quantile: float | None = where(lambda share: 0 < share < 1, "above 0 and below 1")
+    clip_rate: float = where(lambda rate: 0 < rate <= 1, "above 0 and at most 1")
+    count_noise: float | None = at_least(0)
+
+
+@option("privacy", "example", ".aggregation.privacy.ExamplePrivacy")
+class ExamplePrivacy(LocalPrivacy):
     pass

@@ -44,6 +44,11 @@ class Cnn(Normalised, Layered):
     padded: bool = value()
 
 
+@option("model", "tanh_cnn", ".models.feedforward.tanh_cnn")
+class TanhCnn:
+    hidden: list[int] = at_least(1)
+
+
 @option("model", "lstm", ".models.recurrent.Lstm")
 class Lstm(Normalised, Layered):
     channels: list[int] | None = at_least(1)

@@ -165,7 +165,8 @@ class Config:
     aggregator: Any = method()
     mixing: Any = method()
     compression: Any = method(bits=KeyRole.METHOD, fraction=KeyRole.METHOD)  # tuning would pick the least compression
-    privacy: Any = condition(clip=KeyRole.TUNED)  # noise is in units of clip, so clip does not change the budget
+    # Noise is in units of the clip, so how that is chosen does not change the budget.
+    privacy: Any = condition(**dict.fromkeys(("clip", "clip_quantile", "clip_rate", "count_noise"), KeyRole.TUNED))
     system: Any = condition(deadline=KeyRole.METHOD, over_selection=KeyRole.METHOD)  # the server chooses these
     engine: Any = role(KeyRole.METHOD)
     device: Any = role(KeyRole.METHOD)

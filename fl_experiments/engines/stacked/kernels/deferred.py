@@ -15,9 +15,9 @@ from fl_experiments.core.plan import PADDING, Plan
 from fl_experiments.core.requests import Fit, tables_of
 from fl_experiments.data.rows import TensorRows
 from fl_experiments.engines.feed import gathered, prepared
+from fl_experiments.engines.learner import by_client, on_device
 from fl_experiments.engines.stacked.kernels.factors import Factored, product
 from fl_experiments.engines.stacked.program import Op
-from fl_experiments.engines.step import by_client, on_device
 from fl_experiments.tasks.context import TrainingContext
 from fl_experiments.tasks.task import Task
 

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from fl_experiments.core.requests import Fit
+from fl_experiments.engines.learner import by_client, on_device
 from fl_experiments.engines.stacked import layers
 from fl_experiments.engines.stacked.kernels.deferred import Deferred
 from fl_experiments.engines.stacked.program import Op
-from fl_experiments.engines.step import by_client, on_device
 from fl_experiments.tasks.context import TrainingContext
 
 

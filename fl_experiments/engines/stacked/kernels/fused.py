@@ -13,12 +13,12 @@ from torch import Tensor
 
 from fl_experiments.core.requests import LOSS
 from fl_experiments.engines.feed import Chunk
+from fl_experiments.engines.learner import Shares
 from fl_experiments.engines.stacked import layers
 from fl_experiments.engines.stacked.kernels.deferred import Deferred, deferrable
 from fl_experiments.engines.stacked.kernels.dense import Dense, DescendInBackward, Moving
 from fl_experiments.engines.stacked.layers import Mode
 from fl_experiments.engines.stacked.program import Program
-from fl_experiments.engines.step import Shares
 from fl_experiments.tasks.context import TrainingContext
 from fl_experiments.tasks.losses import FEW_CLASSES, CrossEntropy, Nll
 from fl_experiments.tasks.supervised import Classification

@@ -1,0 +1,3 @@
+# The small tanh network of the DP-SGD papers: strided 8 × 8 and 4 × 4 convolutions of 16 and 32 channels, then linear layers.
+defaults: [tanh_cnn_schema]
+hidden: [32]  # the widths of the hidden linear layers

@@ -1,0 +1,147 @@
+"""ε of sampled Gaussian releases, and the noise that reaches an ε, by Google's dp-accounting."""
+
+import logging
+from bisect import bisect_left
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache, lru_cache, partial, reduce
+from typing import Any
+
+from fl_experiments.errors import InputError, import_extra
+
+History = tuple[tuple[float, int], ...]
+"""The releases that may have included a client or a row: pairs of the chance that one did, and their number."""
+
+NOISE_RANGE, NOISE_LEVELS = (0.1, 1e5), 2**14
+FINE_GRID = 1e-4
+"""dp-accounting's default, on which every reported ε of the PLD accountant is computed."""
+
+
+@contextmanager
+def _accounting() -> Iterator[Any]:
+    """dp-accounting, which would warn of each Rényi order that it leaves out, and add a log handler to do so."""
+    tools, handlers = import_extra("dp_accounting", "privacy", "Privacy accounting"), list(logging.root.handlers)
+    logger = logging.getLogger("absl")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield tools
+    finally:
+        logger.setLevel(level)
+        logging.root.handlers[:] = handlers
+
+
+def _release(tools: Any, multiplier: float, rate: float) -> Any:
+    event = tools.GaussianDpEvent(multiplier)
+    return tools.PoissonSampledDpEvent(rate, event) if rate < 1 else event
+
+
+@cache
+def _divergences(multiplier: float, rate: float) -> Any:
+    """The Rényi divergences of one release. They take a tenth of a second, and are the same in every round."""
+    with _accounting() as tools:
+        return tools.rdp.RdpAccountant().compose(_release(tools, multiplier, rate))
+
+
+@lru_cache(maxsize=8)
+def _sampled_loss_distribution(multiplier: float, rate: float, grid: float) -> Any:
+    """The privacy loss distribution of one release, which takes seconds."""
+    with _accounting() as tools:
+        make = tools.pld.privacy_loss_distribution.from_gaussian_mechanism
+        return make(multiplier, sampling_prob=rate, value_discretization_interval=grid)
+
+
+@lru_cache(maxsize=2**16)
+def epsilon_after(history: History, multiplier: float, delta: float, method: str, grid: float = FINE_GRID) -> float:
+    """ε of releases whose noise is `multiplier` times their sensitivity.
+
+    `method` is "rdp" or "pld". The latter rounds the privacy loss up to multiples of `grid`.
+    """
+    if not (history := tuple((rate, count) for rate, count in history if count)):
+        return 0.0
+    with _accounting() as tools:
+        if method == "rdp":
+            total = sum(_divergences(multiplier, rate).rdp * count for rate, count in history)
+            return float(tools.rdp.compute_epsilon(_divergences(multiplier, history[0][0]).orders, total, delta)[0])
+        if multiplier and all(0 < rate < 1 for rate, _ in history):
+            parts = (_sampled_loss_distribution(multiplier, rate, grid).self_compose(count) for rate, count in history)
+            return float(reduce(lambda first, second: first.compose(second), parts).get_epsilon_for_delta(delta))
+        accountant = tools.pld.PLDAccountant(value_discretization_interval=grid)
+        for rate, count in history:
+            accountant.compose(_release(tools, multiplier, rate), count)
+        return float(accountant.get_epsilon(delta))
+
+
+@dataclass(frozen=True)
+class Accountant:
+    """ε after a number of releases, each of which includes a client or a row with the chance `rate`."""
+
+    multiplier: float
+    rate: float
+    delta: float
+    method: str = "rdp"
+
+    def epsilon(self, releases: int) -> float:
+        return epsilon_after(((self.rate, releases),), self.multiplier, self.delta, self.method)
+
+
+def worst_of(histories: Collection[History], multiplier: float, delta: float, method: str) -> tuple[float, History]:
+    """The largest ε of any of the histories, and that history."""
+    candidates, most_releases = sorted(history for history in histories if len(history) > 1), 0
+    for history in sorted((history for history in histories if len(history) == 1), reverse=True):
+        if history[0][1] > most_releases:  # else another has a higher rate and as many releases
+            candidates.append(history)
+            most_releases = history[0][1]
+    worst: tuple[float, History] = 0.0, ()
+    # The Rényi accountant is the looser and much the quicker, so it says which the other can leave out.
+    bounds = {history: epsilon_after(history, multiplier, delta, "rdp") for history in candidates}
+    for history in sorted(bounds, key=bounds.__getitem__, reverse=True):
+        if bounds[history] > worst[0]:
+            worst = max(worst, (epsilon_after(history, multiplier, delta, method), history))
+    return worst
+
+
+def calibrated_noise(
+    epsilon: float, delta: float, histories: Collection[History], sensitivity: float, method: str
+) -> float:
+    """The least noise with which none of the histories exceeds ε, in the units of `sensitivity`."""
+    history = max(sorted(histories), key=lambda each: sum(rate**2 * count for rate, count in each))  # a good guess
+    while True:
+        noise = _least_noise(epsilon, delta, history, sensitivity, method)
+        spent, history = worst_of(histories, noise / sensitivity, delta, method)
+        if spent <= epsilon:
+            return noise
+
+
+@cache
+def _least_noise(epsilon: float, delta: float, history: History, sensitivity: float, method: str) -> float:
+    """The least noise that reaches ε, among `NOISE_LEVELS` values that rise by equal factors through `NOISE_RANGE`."""
+
+    def noise_at(level: int) -> float:
+        return NOISE_RANGE[0] * (NOISE_RANGE[1] / NOISE_RANGE[0]) ** (level / NOISE_LEVELS)
+
+    def enough(level: int, grid: float = FINE_GRID) -> bool:
+        return epsilon_after(history, noise_at(level) / sensitivity, delta, method, grid) <= epsilon
+
+    if not enough(NOISE_LEVELS):
+        raise InputError(f"No amount of noise reaches privacy.epsilon={epsilon}. Raise it, or privacy.delta.")
+    if method == "rdp":
+        return noise_at(1 + bisect_left(range(1, NOISE_LEVELS), True, key=enough))
+    # The fine grid takes seconds for each try at little noise, so coarser ones tell it where to look.
+    level = NOISE_LEVELS // 4
+    for grid in (100 * FINE_GRID, 10 * FINE_GRID, FINE_GRID):
+        level = _least_level(partial(enough, grid=grid), level)
+    return noise_at(level)
+
+
+def _least_level(enough: Callable[[int], bool], guess: int) -> int:
+    """The least level from 1 to `NOISE_LEVELS` that is enough. A right guess takes two tries."""
+    too_low, high_enough, level, stride = 0, NOISE_LEVELS, min(guess, NOISE_LEVELS - 1), 1
+    while too_low < level < high_enough:  # in growing strides, until the answer lies between two tries
+        if enough(level):
+            high_enough, level = level, level - stride
+        else:
+            too_low, level = level, level + stride
+        stride *= 2
+    return too_low + 1 + bisect_left(range(too_low + 1, high_enough), True, key=enough)

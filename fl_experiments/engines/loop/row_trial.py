@@ -1,0 +1,94 @@
+"""Before a private fit: refuse a model or loss that mixes rows, and find how many rows can be taken at once."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from fl_experiments.core import randomness
+from fl_experiments.core.loss import Batch
+from fl_experiments.core.requests import Fit
+from fl_experiments.engines.feed import cloned
+from fl_experiments.engines.learner import ClientConstants, Piece
+from fl_experiments.engines.loop.by_row import many_rows, one_row, single_rows
+from fl_experiments.engines.loop.learner import ModuleLearner, batch_norm_guarded
+from fl_experiments.errors import InputError, is_out_of_memory
+from fl_experiments.models.state import left_unchanged
+from fl_experiments.models.structure import hooked_part, is_frozen
+from fl_experiments.tasks.context import TrainingContext
+
+TRIAL_ROWS = 6
+CPU_BYTES, ACCELERATOR_BYTES = 8 << 20, 256 << 20
+"""What the gradients of the rows that are taken at once may hold."""
+MOST_ROWS_AT_ONCE = 4096
+
+
+def require_layers_for_single_rows(module: nn.Module) -> None:
+    """Refuse torch's layers that are known to let one row act on the others."""
+    for name, layer in module.named_modules():
+        if isinstance(layer, _BatchNorm) and not (is_frozen(layer) and layer.track_running_stats):
+            raise InputError(
+                f"privacy=example clips each row's gradient, but the BatchNorm '{name}' mixes the rows of a batch. "
+                "Use model.norm=group, or freeze that layer."
+            )
+        if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.max_norm is not None:
+            raise InputError(
+                f"The embedding '{name}' rescales the vectors that a row reads, without noise, which voids "
+                "privacy=example. Remove its max_norm."
+            )
+
+
+def rows_at_once(context: TrainingContext, request: Fit, batch: Batch) -> int:
+    """Try the objective of a request for one client on a batch of `TRIAL_ROWS` rows. 1 means one row after another."""
+    learner = ModuleLearner(context)
+    learner.constants = ClientConstants.of(context, request)
+    learner.variables = request.objective.variables
+    context.layout.write(request.start.at(0))
+    with batch_norm_guarded(context.module), torch.enable_grad():
+        if _mixes_rows(learner, request, batch):
+            raise InputError(
+                "privacy=example clips each row's gradient, but with this model and loss a row's result depends on "
+                "other rows, in its batch or before it. Compute each row by itself, or use privacy=local."
+            )
+        # A sequence goes alone so that it is not padded: the padding would come from the other rows' lengths.
+        if context.task.spec.sequential or hooked_part(context.module):
+            return 1
+        with left_unchanged(context.module) as state:
+            context.module.train()
+            try:
+                gradients = many_rows(learner, request.objective, Piece(cloned(batch)))[0]
+            except Exception as error:  # a user's code may raise anything under vmap
+                if is_out_of_memory(error):
+                    raise
+                return 1
+            if state.changed():  # it would keep a value that means nothing outside of vmap
+                return 1
+    room = CPU_BYTES if context.device.type == "cpu" else ACCELERATOR_BYTES
+    return max(1, min(room * TRIAL_ROWS // max(gradients.values() * context.dtype.itemsize, 1), MOST_ROWS_AT_ONCE))
+
+
+def _mixes_rows(learner: ModuleLearner, request: Fit, batch: Batch) -> bool:
+    """Whether the loss of some rows changes with the rows beside them, or with those of the pass before."""
+    context, half = learner.context, TRIAL_ROWS // 2
+    rounding = 0.1 if context.bfloat16 else 1e-8 if context.dtype == torch.float64 else 1e-2
+
+    def losses(*batches: Batch, seed: int = 0) -> Tensor:
+        """Those of the last batch, after a pass on each of the others."""
+        with left_unchanged(context.module), torch.no_grad():
+            context.module.train()
+            randomness.seed_globals(seed, context.device)
+            return [request.objective.loss(learner.view(Piece(cloned(each)))).total for each in batches][-1]
+
+    def differ(first: Tensor, second: Tensor, tolerance: float) -> bool:
+        return bool((first - second).abs().max() > tolerance * first.abs().max())
+
+    # Batches of one shape get the same dropout masks and the same kernels, so these must agree closely.
+    other = {name: column[[*range(half), *[0] * half]] for name, column in batch.items()}
+    if differ(losses(batch, batch)[:half], losses(other, other)[:half], min(rounding, 1e-5)):
+        return True
+    together = losses(batch)
+    if differ(together, losses(batch, seed=1), 0):  # with dropout, a row alone cannot be compared
+        return False
+    with left_unchanged(context.module):
+        context.module.train()
+        alone = one_row(learner, request.objective, single_rows(cloned(batch))[:1])[1].total
+    return differ(together, torch.cat([alone, together[1:]]), rounding)

@@ -1,0 +1,61 @@
+"""The gradient of DP-SGD (Abadi et al., CCS 2016): clip each row's, add them up, add noise, and divide."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fl_experiments.core.loss import Loss
+from fl_experiments.core.objective import Objective
+from fl_experiments.core.requests import LOSS
+from fl_experiments.core.transfer import uploaded
+from fl_experiments.engines.learner import Learner, Piece, Shares, by_client
+from fl_experiments.tasks.losses import Nll
+from fl_experiments.tasks.sequences import Sequences
+from fl_experiments.tasks.task import Task
+
+CLIPPED = "privacy/clipped"
+
+
+def private_backward(learner: Learner, objective: Objective, pieces: Sequence[Piece]) -> tuple[Shares, Tensor]:
+    """Leave each client's noisy gradient in the learner. Gives the diagnostics and the loss's denominator.
+
+    Every tensor that trains gets noise, also if no row has reached it or the batch is empty.
+    """
+    context, privacy = learner.context, learner.constants.privacy
+    assert privacy is not None
+    weights, nothing = learner.weights, torch.zeros_like(privacy.clip)
+    sums = {number: weights[number].new_zeros(weights[number].shape) for number in learner.trainable()}
+    shares: Shares = {LOSS: (nothing, nothing), CLIPPED: (nothing, nothing)}
+    for gradients, loss, real in learner.row_gradients(objective, pieces):
+        with torch.no_grad():
+            scales = _scales(context.task, loss).view(learner.clients, -1).to(context.dtype)
+            counts = torch.ones_like(scales) if real is None else real.to(scales.dtype)
+            clipped = gradients.add_clipped(sums, scales * counts, privacy.clip)
+            found = {LOSS: (loss.total, loss.denominator), CLIPPED: (clipped, counts), **loss.shares}
+            for name, sides in found.items():
+                top, bottom = ((side.reshape(counts.shape) * counts).sum(1) for side in sides)
+                before = shares.get(name, (nothing, nothing))
+                shares[name] = before[0] + top, before[1] + bottom
+
+    sizes = [total[0].numel() for total in sums.values()]
+    noise = np.empty((learner.clients, sum(sizes)), np.float32)
+    for generator, values in zip(privacy.generators, noise, strict=True):
+        generator.standard_normal(dtype=np.float32, out=values)
+    parts = uploaded(noise, context.device).split(sizes, 1)
+    for total, part in zip(totals := learner.pooled(list(sums.values())), parts, strict=True):
+        total.addcmul_(part.view_as(total), by_client(privacy.deviation, total)).div_(by_client(privacy.divisor, total))
+    learner.set_gradients(dict(zip(sums, totals, strict=True)))
+    return shares, shares[LOSS][1]
+
+
+def _scales(task: Task, loss: Loss) -> Tensor:
+    """The factor that makes a row's total its own loss. It cannot be the batch's denominator, which other rows decide.
+
+    So a row's loss is the mean over its tokens, steps or outputs. A class weight stays a factor on its row.
+    """
+    is_one_class = isinstance(task.criterion, Nll) and not (isinstance(task, Sequences) and task.labels_per_step)
+    if is_one_class or task.criterion.reduction == "sum":
+        return torch.ones_like(loss.total)
+    return 1 / loss.denominator.where(loss.denominator > 0, 1)

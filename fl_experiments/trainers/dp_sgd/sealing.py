@@ -1,0 +1,73 @@
+"""What an algorithm sees of the data under DP-SGD: rows that it cannot read, and losses that it can only report."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from fl_experiments.core.requests import Trained, with_fields
+from fl_experiments.data.rows import Batch, Rows
+from fl_experiments.errors import InputError
+from fl_experiments.models.structure import tensors_in
+
+_READ_VALUES = {
+    *("item", "tolist", "numpy", "equal", "allclose", "is_nonzero"),
+    *("__array__", "__bool__", "__float__", "__int__", "__index__", "__contains__"),
+}
+_IN_PLACE = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__", "__ipow__"}
+
+
+def outside_the_account(what: str) -> InputError:
+    """The refusal of an algorithm or sampler that does `what`."""
+    return InputError(
+        f"Under privacy=example, only the noisy steps of a round's training may depend on a client's rows, but this "
+        f"algorithm or sampler {what}. Choose another, or use privacy=none."
+    )
+
+
+class SealedRows(Rows):
+    """Stands for a table that only private steps may read."""
+
+    def __init__(self, rows: Rows) -> None:
+        self._rows = rows
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def take(self, index: np.ndarray) -> Batch:
+        raise outside_the_account("reads the rows or counts their labels")
+
+
+class Unnoised(Tensor):
+    """A loss or another diagnostic, which has had no noise. Whatever is computed from it is of this class too."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        in_place = name in _IN_PLACE or (name.endswith("_") and not name.endswith("__"))
+        changed = args[0] if in_place else (kwargs or {}).get("out")
+        if name in _READ_VALUES or (changed is not None and not isinstance(changed, cls)):
+            raise _acts_on_a_loss()
+        return super().__torch_function__(func, types, args, kwargs)
+
+
+def _acts_on_a_loss() -> InputError:
+    return outside_the_account("acts on the clients' training loss or another diagnostic, which gets no noise")
+
+
+def marked(trained: Trained) -> Trained:
+    """A private fit's result, as the algorithm gets it."""
+    return with_fields(trained, shares={name: share.as_subclass(Unnoised) for name, share in trained.shares.items()})
+
+
+def require_unmarked(values: Iterable[Any]) -> None:
+    """Refuse tensors, also in dicts and lists, that were computed from a `marked` result's diagnostics."""
+    if any(isinstance(tensor, Unnoised) for tensor in tensors_in(list(values))):
+        raise _acts_on_a_loss()
+
+
+def unmarked(trained: Trained) -> Trained:
+    """An algorithm's result with plain diagnostics. It is refused if anything else depends on them."""
+    require_unmarked(value for name, value in vars(trained).items() if name != "shares")
+    return with_fields(trained, shares={name: share.as_subclass(Tensor) for name, share in trained.shares.items()})
