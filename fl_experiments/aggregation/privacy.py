@@ -56,6 +56,7 @@ class GaussianPrivacy:
             noise = calibrated_noise(self.epsilon, self.delta, histories, self.sensitivity, self.accountant)
             settled = f"gives ε = {self.epsilon:g}"
         log.info("Privacy: noise %.4f %s per %s at δ = %g", noise, settled or "with ε", self.unit, self.delta)
+        log.info("ε covers the trained weights, but not the recorded metrics or any scaler or vocabulary of the data")
         self.use(noise)
 
     def use(self, noise: float) -> None:

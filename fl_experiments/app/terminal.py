@@ -18,7 +18,7 @@ from fl_experiments.errors import print_error
 
 SECONDS_FOR_RANK_0 = 5.0
 _FILE_FORMAT = logging.Formatter("%(asctime)s %(levelname)s %(message)s")
-_HEADLINE = ("train/loss", "val/accuracy", "val/personal/accuracy", "val/perplexity", "val/rmse", "privacy/epsilon")
+_HEADLINE = ("train/loss", "val/accuracy", "val/personal/accuracy", "val/perplexity", "val/rmse")
 
 
 def is_first_rank() -> bool:
@@ -145,9 +145,12 @@ class Progress:
             self.bar.close()
 
 
-def headline(metrics: Mapping[str, float]) -> str:
+def headline(metrics: Mapping[str, float], epsilon_unit: str | None = None) -> str:
     """The few metrics of a round that the progress line shows."""
-    return "  ".join(f"{name} {metrics[name]:.4g}" for name in _HEADLINE if name in metrics)
+    shown = [f"{name} {metrics[name]:.4g}" for name in _HEADLINE if name in metrics]
+    if "privacy/epsilon" in metrics:
+        shown.append(f"privacy/epsilon {metrics['privacy/epsilon']:.4g} per {epsilon_unit}")
+    return "  ".join(shown)
 
 
 class Stop:

@@ -7,9 +7,11 @@ import pytest
 import torch
 
 from fl_experiments import InputError, run
-from fl_experiments.aggregation.privacy import Accountant, calibrated_noise
+from fl_experiments.aggregation import accountant
+from fl_experiments.aggregation.accountant import Accountant, calibrated_noise
 from fl_experiments.algorithms import FedAvg
-from tests.helpers import metrics_of, trained, trainer
+from fl_experiments.core import randomness
+from tests.helpers import ALL_TRAIN, clients_of, metrics_of, trained, trainer
 
 
 @pytest.mark.parametrize(
@@ -27,10 +29,15 @@ def test_epsilon_matches_the_published_values(noise, rate, steps, delta, rdp, pl
 
 @pytest.mark.parametrize("rate", [0.1, 1])
 def test_pld_finds_the_least_noise_with_few_tries_on_its_fine_grid(rate, monkeypatch):
-    grids, epsilon = [], Accountant.epsilon
-    monkeypatch.setattr(Accountant, "epsilon", lambda self, count: grids.append(self.grid) or epsilon(self, count))
-    noise = calibrated_noise.__wrapped__(0.5, 1e-5, rate, 3, 1.0, "pld")
-    assert grids.count(1e-4) <= 3
+    tries, epsilon = set(), accountant.epsilon_after
+
+    def counted(history, noise, delta, method, grid=1e-4):
+        tries.add((noise, method, grid))
+        return epsilon(history, noise, delta, method, grid)
+
+    monkeypatch.setattr(accountant, "epsilon_after", counted)
+    noise = calibrated_noise(0.5, 1e-5, [((rate, 3),)], 1.0, "pld")
+    assert 1 <= sum(each[1:] == ("pld", 1e-4) for each in tries) <= 3
     events = (dp.PoissonSampledDpEvent(rate, dp.GaussianDpEvent(each)) for each in (noise, noise / 1e6 ** (1 / 2**14)))
     reached, one_level_less = (dp.pld.PLDAccountant().compose(each, 3).get_epsilon(1e-5) for each in events)
     assert reached <= 0.5 < one_level_less
@@ -88,9 +95,9 @@ def test_calibration_reaches_the_target_and_bars_more_rounds(kind, tmp_path):
         run(f"resume={tmp_path}", "rounds=7")
 
 
-@pytest.mark.parametrize("kind", ["central", "local"])
+@pytest.mark.parametrize("kind", ["central", "local", "central privacy.clip_quantile=0.3 privacy.count_noise=1"])
 def test_epsilon_and_noise_survive_a_resume(kind, tmp_path):
-    config = f"privacy={kind}", "algo=scaffold", "compression=top_k"
+    config = *f"privacy={kind}".split(), "algo=scaffold", "compression=top_k"
     run(*config, "rounds=5", folder=tmp_path / "whole", quiet=True)
     run(*config, "rounds=2", folder=tmp_path / "parts", quiet=True)
     run(f"resume={tmp_path / 'parts'}", "rounds=5", quiet=True)
@@ -103,11 +110,43 @@ def test_epsilon_and_noise_survive_a_resume(kind, tmp_path):
         ("weighting=examples", "voids"),
         ("privacy.noise=1 privacy.epsilon=1", "Remove one"),
         ("model.norm=batch", "BatchNorm"),
+        ("privacy.clip_quantile=0.5", "privacy.count_noise above 0.5"),
     ],
 )
 def test_refusals(overrides, message):
     with pytest.raises(InputError, match=message):
         trainer(f"privacy=central {overrides}")
+
+
+def test_an_adaptive_clip_follows_a_transcription_of_its_paper():
+    """Algorithm 1 of Andrew et al. 2021, for one full-batch step of softmax regression. Only the draws are shared."""
+    z, count_noise, quantile, rate, expected, bound = 0.3, 0.4, 0.6, 0.5, 4, 0.05
+    keys = f"noise={z} count_noise={count_noise} clip_quantile={quantile} clip_rate={rate} clip={bound}"
+    made = trainer(
+        f"{ALL_TRAIN} model=linear local.batch_size=null optimizer.lr=0.2 clients_per_round={expected} privacy=central "
+        + " ".join(f"privacy.{key}" for key in keys.split()),
+        data=clients_of([2, 3, 5, 8, 9, 14, 20]),
+    )
+    federation, weights, shares = made.setup.federation, made.model.weights, []
+    for round in range(1, 9):
+        total, votes = torch.zeros(15, dtype=torch.float64), 0
+        for client in made.select(round).ids:
+            rows, w = federation.rows.take(federation.train[client]), weights.clone().requires_grad_()
+            torch.nn.functional.cross_entropy(rows["x"].double() @ w[:12].view(3, 4).T + w[12:], rows["y"]).backward()
+            update = 0.2 * w.grad
+            total += update * min(1, bound / update.norm())
+            votes += 0.5 if update.norm() <= bound else -0.5
+        on_updates = (z**-2 - (2 * count_noise) ** -2) ** -0.5 * bound
+        total += on_updates * torch.from_numpy(randomness.generator(0, "noise", round, "update").standard_normal(15))
+        weights, metrics = weights - total / expected, made.advance(round)
+        assert metrics["privacy/clip"] == pytest.approx(bound)
+        torch.testing.assert_close(made.model.weights, weights)
+        votes += count_noise * randomness.generator(0, "count", round).standard_normal()
+        bound *= np.exp(-rate * (votes / expected + 0.5 - quantile))
+        shares.append(metrics["privacy/clipped"])
+    assert bound > 0.07 and shares[0] == 1 and min(shares) < 1
+    event = dp.PoissonSampledDpEvent(expected / 7, dp.GaussianDpEvent(z))
+    assert metrics["privacy/epsilon"] == pytest.approx(dp.rdp.RdpAccountant().compose(event, 8).get_epsilon(1e-5))
 
 
 class Telling(FedAvg):

@@ -109,6 +109,9 @@ def test_augmented_images(tmp_path):
     [
         "privacy=central privacy.noise=0.1 compression=quantize compression.stochastic=true server_optimizer=fedadam",
         "privacy=local privacy.noise=0.1 aggregator=median faults.fraction=0.4 faults.kind=noise",
+        "privacy=example local.batch_size=2 engine=stacked",
+        "privacy=example local.batch_size=2 engine=loop",
+        "privacy=central privacy.noise=0.1 privacy.clip_quantile=0.5",
         "compression=top_k faults.fraction=0.4 faults.kind=label_flip client_state.memory_mb=0.001",
         "sampler=power_of_choice clients_per_round=2 replay.fraction=0.2 eval.finetune_steps=1 server_clip_norm=0.01",
         "aggregator=krum aggregator.fraction=0 stragglers.fraction=0.4 local.epochs=2",

@@ -32,6 +32,8 @@ CONFIGS = {
     "memory": f"algo._target_={OWN}.ShortOfMemoryOnRank1 engine.block=8 local.steps=1",
     "robust": "aggregator=median clients_per_round=3 engine.block=1 sampler=power_of_choice",
     "private": "privacy=central privacy.noise=0.1 privacy.clip=0.5",
+    "dp_sgd": "privacy=example algo=ditto clients_per_round=3 local.steps=2",
+    "dp_sgd_centralized": "privacy=example algo=centralized local.steps=4 local.batch_size=2",
     "centralized": "algo=centralized optimizer.momentum=0.9 local.batch_size=199 loss.weight=[1,2,3,4,5,6,7,8,9,10]",
     "streaming": "algo=centralized {sensors} bptt.mode=streaming bptt.length=4 local.batch_size=3 "
     "local.micro_batch_size=1",

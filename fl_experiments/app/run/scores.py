@@ -21,7 +21,8 @@ def log_scores(execution: Execution, result: Result) -> None:
     for name, value in result["metrics"].items():
         section, _, metric = name.rpartition("/")
         if metric in main and not section.startswith(("train", "replay")):
-            lines.setdefault(section, []).append(f"{metric} {value:.4f}")
+            unit = f" per {result['epsilon_unit']}" if name == "privacy/epsilon" else ""
+            lines.setdefault(section, []).append(f"{metric} {value:.4f}{unit}")
     for section, values in lines.items():
         log.info("  %-14s %s", section, "  ".join(values))
     if "simulated/seconds" in result["metrics"]:

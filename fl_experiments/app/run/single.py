@@ -129,7 +129,8 @@ def _run(composer: Composer, execution: Execution, folder: Path, run_log: Log, s
     run_log.attach(folder / "run.log")
     with Stop().listening() as stop, closing(Progress(execution.setup.rounds, execution.loop.round, shown)) as progress:
         execution.trainer.show = progress.running
-        result = execution.run(folder, stop, lambda _, metrics: progress.advance(1, headline(metrics)))
+        unit = execution.trainer.remarks().get("epsilon_unit")
+        result = execution.run(folder, stop, lambda _, metrics: progress.advance(1, headline(metrics, unit)))
     if result["status"] == "finished":
         log_scores(execution, result)
     elif result["status"] == "interrupted":

@@ -110,9 +110,15 @@ class _SharedWeights(TorchFunctionMode):
         if func is F.max_pool2d and args[0].is_cpu and not kwargs.get("return_indices"):
             channels_last = args[0].movedim(-3, -1).contiguous().movedim(-1, -3)  # several times faster on a CPU
             return func(channels_last, *args[1:], **kwargs).contiguous()
+        if func is F.embedding and (padding := kwargs.get("padding_idx")) is not None:
+            y = func(*args, **kwargs | {"padding_idx": None})  # vmap would honour it for the first row only
+            return y.where((args[0] != padding % len(args[1]))[..., None], y.detach())
         is_layer = func in (F.linear, F.conv1d, F.conv2d, F.conv3d) and len(args) > 1 and args[1].dim() > 1
-        if not is_layer or id(args[1]) not in self.weights:
-            return func(*args, **kwargs)
+        if is_layer and id(args[1]) in self.weights:
+            return self._layer(func, args, kwargs)
+        return func(*args, **kwargs)
+
+    def _layer(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
         (x, copy), (number, weight) = args[:2], self.weights[id(args[1])]
         bias, settings = args[2] if len(args) > 2 else kwargs.get("bias"), kwargs.copy()
         settings.pop("bias", None)

@@ -1,14 +1,18 @@
 """Before a private fit: refuse a model or loss that mixes rows, and find how many rows can be taken at once."""
 
+from collections.abc import Iterable
+
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from fl_experiments.core import randomness
 from fl_experiments.core.loss import Batch
+from fl_experiments.core.objective import Objective
 from fl_experiments.core.requests import Fit
 from fl_experiments.engines.feed import cloned
-from fl_experiments.engines.learner import ClientConstants, Piece
+from fl_experiments.engines.learner import ClientConstants, Piece, RowsOfPiece
 from fl_experiments.engines.loop.by_row import many_rows, one_row, single_rows
 from fl_experiments.engines.loop.learner import ModuleLearner, batch_norm_guarded
 from fl_experiments.errors import InputError, is_out_of_memory
@@ -52,24 +56,46 @@ def rows_at_once(context: TrainingContext, request: Fit, batch: Batch) -> int:
         # A sequence goes alone so that it is not padded: the padding would come from the other rows' lengths.
         if context.task.spec.sequential or hooked_part(context.module):
             return 1
-        with left_unchanged(context.module) as state:
-            context.module.train()
-            try:
-                gradients = many_rows(learner, request.objective, Piece(cloned(batch)))[0]
-            except Exception as error:  # a user's code may raise anything under vmap
-                if is_out_of_memory(error):
-                    raise
-                return 1
-            if state.changed():  # it would keep a value that means nothing outside of vmap
-                return 1
-    room = CPU_BYTES if context.device.type == "cpu" else ACCELERATOR_BYTES
-    return max(1, min(room * TRIAL_ROWS // max(gradients.values() * context.dtype.itemsize, 1), MOST_ROWS_AT_ONCE))
+        try:
+            values = _values_under_vmap(learner, request.objective, batch)
+        except Exception as error:  # a user's code may raise anything under vmap
+            if is_out_of_memory(error):
+                raise
+            values = None
+    room = (CPU_BYTES if context.device.type == "cpu" else ACCELERATOR_BYTES) // context.dtype.itemsize
+    return 1 if values is None else int(np.clip(room * TRIAL_ROWS // max(values, 1), 1, MOST_ROWS_AT_ONCE))
+
+
+def _values_under_vmap(learner: ModuleLearner, objective: Objective, batch: Batch) -> int | None:
+    """How many values the batch's gradients hold. None if `vmap` gives other gradients than single rows do."""
+    context = learner.context
+
+    def total(passes: Iterable[RowsOfPiece]) -> Tensor:
+        sums = {number: weight.new_zeros(weight.shape) for number, weight in enumerate(learner.weights)}
+        for gradients, loss, _ in passes:
+            ones = torch.ones(1, len(loss.total), dtype=context.dtype, device=context.device)
+            gradients.add_clipped(sums, ones, clip=ones[:, 0])
+        return context.layout.weights.join(list(sums.values()))
+
+    with left_unchanged(context.module) as state:
+        context.module.train()
+        values = many_rows(learner, objective, Piece(cloned(batch)))[0].values()
+        if state.changed():  # it would keep a value that means nothing outside of vmap
+            return None
+        context.module.eval()  # dropout's masks would differ
+        together = total([many_rows(learner, objective, Piece(cloned(batch)))])
+        alone = total(one_row(learner, objective, [row]) for row in single_rows(cloned(batch)))
+    return values if (together - alone).norm() <= _rounding(context) * alone.norm() else None
+
+
+def _rounding(context: TrainingContext) -> float:
+    """How far two ways to compute the same thing may differ, relative to its size. A GPU may convolve in TF32."""
+    return 0.1 if context.bfloat16 else 1e-8 if context.dtype == torch.float64 else 1e-2
 
 
 def _mixes_rows(learner: ModuleLearner, request: Fit, batch: Batch) -> bool:
     """Whether the loss of some rows changes with the rows beside them, or with those of the pass before."""
-    context, half = learner.context, TRIAL_ROWS // 2
-    rounding = 0.1 if context.bfloat16 else 1e-8 if context.dtype == torch.float64 else 1e-2
+    context, half, rounding = learner.context, TRIAL_ROWS // 2, _rounding(learner.context)
 
     def losses(*batches: Batch, seed: int = 0) -> Tensor:
         """Those of the last batch, after a pass on each of the others."""
@@ -83,6 +109,7 @@ def _mixes_rows(learner: ModuleLearner, request: Fit, batch: Batch) -> bool:
 
     # Batches of one shape get the same dropout masks and the same kernels, so these must agree closely.
     other = {name: column[[*range(half), *[0] * half]] for name, column in batch.items()}
+    other |= {"length": batch["length"]} if "length" in batch else {}  # the shape of packed sequences
     if differ(losses(batch, batch)[:half], losses(other, other)[:half], min(rounding, 1e-5)):
         return True
     together = losses(batch)

@@ -92,6 +92,9 @@ def curve_figures(table: Table) -> Iterator[Figure]:
     axes = ("round", "training loss")
     yield figure("loss", "Training loss", axes, tuned, note, lambda each: mean_curve(each, "round", "train/loss"))
     for file, (metric, cost) in COSTS.items():
+        if metric == "privacy/epsilon":
+            units = sorted({cell.chosen.epsilon_unit or "" for cell in table.cells} - {""})
+            cost += " per " + " or per ".join(units) + ", as its privacy says" * (len(units) > 1)
         totals = [cell.chosen.spread(metric, "last").mean for cell in table.cells]
         if len({None if total is None else f"{total:.3g}" for total in totals}) > 1:
             yield figure(file, f"Test {measure} against {cost}", (cost, test), tuned, note, over(metric, "test"))

@@ -63,6 +63,12 @@ class Setting:
         return [str(run.result["inactive"]) for run in self.finished if run.result.get("inactive")]
 
     @property
+    def epsilon_unit(self) -> str | None:
+        """What its ε protects: "client" or "example". Runs that do not say are from before there were two."""
+        private = (run for run in self.finished if "privacy/epsilon" in run.section("metrics"))
+        return next((str(run.result.get("epsilon_unit", "client")) for run in private), None)
+
+    @property
     def is_sound(self) -> bool:
         """Whether all of its seeds finished, with the method at work. Only such a setting can win."""
         return len(self.finished) == len(self.runs) and not self.inactive

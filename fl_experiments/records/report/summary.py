@@ -83,7 +83,7 @@ class Summary:
         columns: dict[str, list[str | Entry]] = {}
         for line in lines:
             texts = {heading: spread_text(spread) for heading, spread in line.scores().items()}
-            texts["epsilon"] = "" if line.epsilon is None else f"{line.epsilon:.3g}"
+            texts["epsilon"] = "" if line.epsilon is None else f"{line.epsilon:.3g} per {line.setting.epsilon_unit}"
             texts["rounds to target"] = "" if line.target is None else cost_text(line.rounds, line.setting)
             texts["seconds to target"] = cost_text(line.seconds, line.setting) if is_timed(line.setting) else ""
             for heading, text in texts.items():
