@@ -176,5 +176,5 @@ def test_a_split_that_no_key_explains_is_pointed_out():
 def test_the_fine_tuned_score_and_epsilon_are_tabulated():
     tuned = run(A)
     tuned.result["metrics"].update({"test/finetuned/accuracy": 0.75, "privacy/epsilon": 2.5})
-    found = [(row["finetuned_test_mean"], row["epsilon"]) for row in rows(tuned, run(B))]
-    assert found == [("0.75", "2.5"), ("", "")]
+    found = [(row["finetuned_test_mean"], row["epsilon"], row["epsilon_unit"]) for row in rows(tuned, run(B))]
+    assert found == [("0.75", "2.5", "client"), ("", "", "")]

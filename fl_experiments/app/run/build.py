@@ -92,7 +92,11 @@ def build(
     own_trainer = inspect.isclass(algo) and issubclass(algo, Trainer)
     privacy = make(config["privacy"], "privacy")
     by_example = privacy if isinstance(privacy, ExamplePrivacy) else None
-    if by_example and config["engine"].get("kernels", False) is None:  # DP-SGD cannot train with them
+    if by_example and "kernels" in config["engine"]:
+        if config["engine"]["kernels"]:
+            raise InputError(
+                "The compiled kernels give no gradient for each row, as DP-SGD needs. Remove engine.kernels."
+            )
         config = config | {"engine": config["engine"] | {"kernels": False}}
     engine, chosen = build_engine(config, context, federation, machine, own_trainer, fixed or {})
     if privacy and privacy.epsilon is not None and config["rounds"] > chosen["horizon"]:

@@ -49,8 +49,6 @@ class StackedEngine:
         """`scored_rows` is the most rows, of all clients together, that one pass of scoring should take."""
         self.context, self.training, self.scoring = context, training, scoring
         self.block, self.scored_rows = block, scored_rows
-        self.without_kernels = training
-        """The training program for DP-SGD, which must see each layer's input and output."""
         self.obstacle, self.sections = fused.obstacle(context, training), fused.Sections(context, training)
         self.loop = LoopEngine(context, block)
         self.separable: dict[tuple[Any, ...], bool] = {}
@@ -108,7 +106,8 @@ class StackedEngine:
         """Here only the model sees each row alone. The loop engine does that for an algorithm's own code too."""
         if request.objective.loss is not supervised or request.gradient or not self.context.task.is_built_in:
             return "DP-SGD keeps the rows of another loss or gradient rule apart in the loop engine"
-        return "" if self.training.path == "layers" else "DP-SGD needs the model's single layers"
+        has_layers = self.training.path == "layers" and not self.has_kernels
+        return "" if has_layers else "DP-SGD needs the model's single layers"
 
     def _is_separable(self, request: Fit) -> bool:
         """Tried once for each function, also if the algorithm makes a new closure of it in every round."""
@@ -145,7 +144,7 @@ class StackedEngine:
             decay = on_device(context, request.weight_decay) if request.weight_decay.any() else None
             state = OptimizerState.fresh(context.optimizer, [*weights.values(), *variables.values()], rate, decay)
             parts = [list(weights.values()), buffers, variables, ClientConstants.of(context, request), state]
-            programs = self.without_kernels if request.privacy else self.training, self.scoring
+            programs = self.training, self.scoring
             tally = self._train(request, partial(StackedLearner, programs, context, request), parts)
         flat: Any = layout.weights.join(list(weights.values()), clients)
         if matrix is not None:

@@ -68,7 +68,8 @@ class Summary:
             row += [line.epsilon, line.target, *([None] * 3 if line.target is None else line.rounds)]
             row += line.difference if line.difference.seeds else [None] * 3
             rows.append([*row, line.is_winner, *line.seconds[:2]])
-        return rows
+        units = [line.setting.epsilon_unit for line in self.lines]
+        return [[*row, unit] for row, unit in zip(rows, ["epsilon_unit", *units], strict=True)] if any(units) else rows
 
     def grid(self) -> Grid:
         lines, settings = self.lines, [line.setting for line in self.lines]
