@@ -175,10 +175,15 @@ def _in_words(cohort: int, buckets: int | None) -> str:
     return f"{cohort} clients" + (f" in {buckets} buckets" if buckets else "")
 
 
+def _sorted(rows: Tensor) -> Tensor:
+    """Each coordinate in rising order, with NaN last. On a CPU, NumPy sorts several times as fast as torch."""
+    return torch.from_numpy(np.sort(rows.detach().numpy(), axis=0)) if rows.is_cpu else rows.sort(0).values
+
+
 def _trimmed_mean(rows: Tensor, trimmed: int) -> Tensor:
-    """At least the median is left. NaN counts as the largest value."""
+    """Each coordinate's mean without so many values at each end. At least the median is left."""
     trimmed = min(trimmed, (len(rows) - 1) // 2)
-    return rows.sort(0).values[trimmed : len(rows) - trimmed].mean(0)
+    return _sorted(rows)[trimmed : len(rows) - trimmed].mean(0)
 
 
 def _median(rows: Tensor) -> Tensor:
@@ -186,8 +191,12 @@ def _median(rows: Tensor) -> Tensor:
 
 
 def _mean_around_median(rows: Tensor, count: int) -> Tensor:
-    nearest = (rows - _median(rows)).abs().argsort(dim=0, stable=True)[:count]
-    return rows.gather(0, nearest).mean(0)
+    """Each coordinate's mean of the `count` values nearest its median. Once sorted, those stand together."""
+    rows = _sorted(rows)
+    median = (rows[(len(rows) - 1) // 2] + rows[len(rows) // 2]) / 2
+    # The window moves up as long as the value that it drops is farther away than the one that it gains.
+    first = (median - rows[:-count] > rows[count:] - median).sum(0)
+    return rows.gather(0, first + torch.arange(count, device=rows.device)[:, None]).mean(0)
 
 
 def _krum_scores(distances: Tensor, faulty: int) -> Tensor:
