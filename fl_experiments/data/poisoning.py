@@ -70,7 +70,8 @@ class Backdoor:
         if "backdoor" in federation.test_sets:
             raise InputError("faults.kind=backdoor adds the test set 'backdoor', and the data has one. Rename that.")
         chosen = federation.role == Role.TEST
-        chosen[chosen] = federation.labels(np.flatnonzero(chosen)) != self.target
+        test_rows = np.flatnonzero(chosen)
+        chosen[test_rows] = federation.labels(test_rows) != self.target
         if not chosen.any():
             raise InputError(
                 f"The backdoor's success is measured on test rows outside class {self.target}, and there are none. "

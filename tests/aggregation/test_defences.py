@@ -8,12 +8,12 @@ import torch
 from scipy.optimize import minimize
 from scipy.spatial.distance import cdist
 
-from fl_experiments import InputError
+from fl_experiments import InputError, run
 from fl_experiments.aggregation.geometry import squared_distances
 from fl_experiments.aggregation.mixing import Bucketing, NearestNeighbourMixing
 from fl_experiments.aggregation.reducers import Bulyan, CenteredClip, GeometricMedian, Krum, Mean, Median, TrimmedMean
 from fl_experiments.aggregation.reductions import ReducerState, Uploads
-from tests.helpers import ALL_TRAIN, assert_same_model, clients_of, trained, trainer
+from tests.helpers import EXACT, clients_of, metrics_of, trainer
 
 ROWS = np.random.default_rng(0).normal(1, 1, (16, 6))
 ROWS[[2, 7, 11]] *= -4
@@ -119,21 +119,14 @@ def test_other_uploads_follow_the_updates_weights():
 DATA = clients_of([9, 5, 12, 4, 7, 11, 6, 8])
 
 
-@pytest.mark.parametrize("algo", ["fedavg model.norm=batch", "ifca", "fedproto"])
-def test_the_centre_and_the_buckets_resume(algo):
-    overrides = f"{ALL_TRAIN} model.hidden=[4] aggregator=centered_clip aggregator.iterations=1 mixing=bucketing"
-    whole, resumed = trained(f"{overrides} algo={algo}", 2, data=DATA), trainer(f"{overrides} algo={algo}", data=DATA)
-    state = whole.state()
-    whole.advance(3)
-    if algo == "fedproto":  # client state is restored from files
-        resumed.advance(1), resumed.advance(2)
-        resumed.pipeline.reducer_memory = {}
-        resumed.pipeline.restore(state["pipeline"])
-    else:
-        resumed.restore(state | {"client_state": {"version": 0, "shards": []}})
-    resumed.advance(3)
-    assert_same_model(whole, resumed, 0)
-    torch.testing.assert_close(whole.server.state.memory, resumed.server.state.memory, rtol=0, atol=0)
+@pytest.mark.parametrize("more", ["model.norm=batch faults.kind=backdoor", "algo=fedproto faults.kind=alie faults.z=1"])
+def test_the_centre_and_the_buckets_resume(more, tmp_path):
+    defence = "aggregator=centered_clip aggregator.iterations=1 mixing=bucketing"
+    overrides = f"{EXACT} model.hidden=[4] shift=noise faults.fraction=0.25 {defence} {more}".split()
+    for name, rounds in (("whole", 3), ("resumed", 1)):
+        run(*overrides, f"rounds={rounds}", data=DATA, folder=tmp_path / name, quiet=True)
+    run(f"resume={tmp_path / 'resumed'}", "rounds=3", data=DATA, quiet=True)
+    assert metrics_of(tmp_path / "resumed") == metrics_of(tmp_path / "whole")
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 import torch
 from scipy import ndimage
+from sklearn.metrics import adjusted_rand_score
 
 from fl_experiments import Dataset, InputError, Shift, Spec, from_tensors, preview
 from fl_experiments.data.federation import federate
@@ -13,7 +14,7 @@ from fl_experiments.data.roles import Role, Splitting
 from fl_experiments.data.rows import RowsView, SequenceRows
 from fl_experiments.data.shifting import shifted
 from fl_experiments.data.shifts import LabelNoise, Noise, Rotation
-from tests.helpers import trainer
+from tests.helpers import trained, trainer
 
 
 def images(shape=(2, 5, 5), rows=400):
@@ -132,3 +133,10 @@ def test_a_run_and_a_preview_show_the_levels(cli):
     levels = pd.read_csv("run/clients.csv")["shift"]
     assert levels.value_counts().to_dict() == dict.fromkeys([0, 90, 180, 270], 5)
     assert levels.equals(pd.read_csv("look/clients.csv")["shift"])
+
+
+def test_ifca_recovers_four_rotation_groups():
+    made = trained("partition=iid shift=rotation algo=ifca algo.clusters=4 clients_per_round=20 optimizer.lr=0.3", 15)
+    chosen = made.algorithm.best_fitting(made.clients(np.arange(20), "scoring", 15, 0.0, 0.0), made.server_state(15))
+    assert adjusted_rand_score(made.setup.federation.shift, chosen) == 1
+    assert made.evaluate(15).metrics["test/personal/accuracy"] > 0.85

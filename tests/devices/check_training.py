@@ -115,6 +115,9 @@ def test_augmented_images(tmp_path):
         "compression=top_k faults.fraction=0.4 faults.kind=label_flip client_state.memory_mb=0.001",
         "sampler=power_of_choice clients_per_round=2 replay.fraction=0.2 eval.finetune_steps=1 server_clip_norm=0.01",
         "aggregator=krum aggregator.fraction=0 stragglers.fraction=0.4 local.epochs=2",
+        "aggregator=centered_clip mixing=bucketing faults.fraction=0.4 faults.kind=alie faults.z=1 shift=noise",
+        "aggregator=geometric_median mixing=nnm faults.fraction=0.4 faults.kind=backdoor shift=label_noise",
+        "aggregator=bulyan aggregator.fraction=0 faults.fraction=0.4 faults.kind=ipm",
     ],
 )
 def test_the_way_of_an_upload(overrides, tmp_path):
