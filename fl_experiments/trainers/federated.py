@@ -64,7 +64,7 @@ class Federated(Trainer):
         settings.check(setup, declared, self.selector, self.fleet)
         settings.token_privacy.bind(context, federation)
 
-        faulty = settings.faults.choose(federation, setup.seed)
+        self.faulty = faulty = settings.faults.choose(federation, setup.seed)
         self.training_rows, attack_sets = settings.faults.poison(federation, faulty, setup.seed, context.task.crop)
         self.evaluator.add(attack_sets)
         stages = stages_for(settings.faults, faulty, settings.compression, privacy, self.client_state, setup.seed)
@@ -291,6 +291,9 @@ class Federated(Trainer):
     def schedules(self) -> list[Schedule]:
         replay = [self.replay.optimizer.schedule] if self.replay else []
         return [self.setup.schedule, self.settings.server_schedule, *replay]
+
+    def by_client(self, ids: np.ndarray) -> dict[str, np.ndarray]:
+        return super().by_client(ids) | ({"faulty": np.isin(ids, self.faulty)} if len(self.faulty) else {})
 
     def remarks(self) -> dict[str, Any]:
         found, activity = super().remarks(), self.algorithm.traits.activity

@@ -16,8 +16,7 @@ PLAIN = f"{ALL_TRAIN} model=linear clients_per_round=11 weighting=uniform"
 
 
 def faulty_of(made):
-    federation = made.setup.federation
-    return np.isin(np.arange(len(federation.names)), made.settings.faults.choose(federation, made.setup.seed))
+    return made.by_client(np.arange(len(made.setup.federation.names)))["faulty"]
 
 
 def first_round(overrides):
@@ -174,4 +173,5 @@ def test_the_report_has_the_success_rate_and_the_named_sets(tmp_path, monkeypatc
         assert table[f"{name}_mean"].tolist() == pytest.approx(runs[name].tolist(), nan_ok=True)
     assert table["test/backdoor/success_rate_mean"].isna().tolist() == [True, False]
     assert "backdoor/success_rate" in (swept.folder / "table.md").read_text()
-    assert pd.read_csv(f"{runs['folder'].iloc[1]}/clients.csv")["test/backdoor/success_rate"].notna().any()
+    clients = pd.read_csv(f"{runs['folder'].iloc[1]}/clients.csv")
+    assert clients["test/backdoor/success_rate"].notna().any() and clients["faulty"].sum() == 4

@@ -116,7 +116,7 @@ def test_augmented_images(tmp_path):
         "sampler=power_of_choice clients_per_round=2 replay.fraction=0.2 eval.finetune_steps=1 server_clip_norm=0.01",
         "aggregator=krum aggregator.fraction=0 stragglers.fraction=0.4 local.epochs=2",
         "aggregator=centered_clip mixing=bucketing faults.fraction=0.4 faults.kind=alie faults.z=1 shift=noise",
-        "aggregator=geometric_median mixing=nnm faults.fraction=0.4 faults.kind=backdoor shift=label_noise",
+        "aggregator=geometric_median mixing=nnm faults.fraction=0.4 faults.kind=backdoor faults.target=1",
         "aggregator=bulyan aggregator.fraction=0 faults.fraction=0.4 faults.kind=ipm",
     ],
 )
