@@ -7,6 +7,7 @@ import pandas as pd
 import psutil
 import pytest
 import torch
+from joblib.externals.loky import get_reusable_executor
 from safetensors.torch import load_file
 
 from fl_experiments import load_results, run
@@ -180,6 +181,7 @@ def test_a_killed_sweep_ends_with_the_same_summary(cli, tmp_path):
 def test_hydras_launchers_give_the_same_summary(cli, launcher):
     arguments = f"-m {EXACT} algo=fedavg,fedprox algo.mu=1 rounds=3"
     code, output, _ = cli(arguments, f"hydra/launcher={launcher} hydra.sweep.dir=theirs")
+    get_reusable_executor().shutdown()  # or joblib's workers would outlive the test
     assert code == 0 and "Winner" in output
     cli(arguments, "hydra.sweep.dir=ours")
     pd.testing.assert_frame_equal(pd.read_csv("theirs/summary.csv"), pd.read_csv("ours/summary.csv"))

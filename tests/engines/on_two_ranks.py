@@ -1,7 +1,4 @@
-"""What test_distributed.py has torchrun run: python on_two_ranks.py FOLDER COMMAND...
-
-Each command is one line of overrides. Each rank writes what it saw of each to FOLDER/rank_N.json.
-"""
+"""What test_distributed.py runs on each of two ranks."""
 
 import json
 import os
@@ -17,13 +14,11 @@ from fl_experiments.algorithms import FedAvg
 from fl_experiments.algorithms.ditto import Ditto
 from fl_experiments.engines import machine
 
-RANK = os.environ.get("RANK", "0")
-
 
 @dataclass(frozen=True)
 class FailsOnRank1(FedAvg):
     def train(self, clients, server):
-        if RANK == "1" and server.round == 2:
+        if os.environ.get("RANK") == "1" and server.round == 2:
             raise ValueError("a fault of this rank alone")
         return clients.fit(server.weights)
 
@@ -47,7 +42,7 @@ class ShortOfMemoryOnRank1(Ditto):
     lam: float = 0.1
 
     def train(self, clients, server):
-        if RANK == "1" and len(clients) > 2:
+        if os.environ.get("RANK") == "1" and len(clients) > 2:
             raise torch.OutOfMemoryError("out of memory")
         return super().train(clients, server)
 
@@ -61,7 +56,9 @@ def written():
     return psutil.Process().io_counters().write_chars if sys.platform == "linux" else 0
 
 
-def main(folder, *commands):
+def main(environment, commands):
+    """Run each command, which is one line of overrides, and write what this rank saw of them to seen.json."""
+    os.environ.update(environment)
     torch.Tensor.__reduce_ex__ = never_pickled
     machine.auto = lambda **_: machine.Machine(torch.device("cuda"))  # a GPU that no run here has asked for
     seen = []
@@ -72,8 +69,4 @@ def main(folder, *commands):
         except Exception as error:
             outcome = f"{type(error).__name__}: {error}"
         seen.append({"outcome": outcome, "bytes": written() - before})
-    Path(folder, f"rank_{RANK}.json").write_text(json.dumps(seen))
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+    Path("seen.json").write_text(json.dumps(seen))

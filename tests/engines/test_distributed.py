@@ -20,7 +20,8 @@ from fl_experiments.app import terminal
 from fl_experiments.core.envelope import Envelope
 from fl_experiments.core.transfer import packed
 from fl_experiments.engines.division import by_work
-from tests.helpers import EXACT, ROOT, command, metrics_of, result_of
+from tests.engines import on_two_ranks
+from tests.helpers import EXACT, ROOT, command, forked, metrics_of, result_of
 
 OWN = "tests.engines.on_two_ranks"
 CONFIGS = {
@@ -44,15 +45,21 @@ WIDE = "device=cpu model.hidden=[1000] rounds=1 local.steps=1 data.val_fraction=
 WIDE_BYTES = 4 * (64 * 1000 + 1000 + 1000 * 10 + 10)
 
 
-def torchrun(*arguments):
+def loopback():
+    """The environment in which two ranks find each other on a free port of this machine."""
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
-    flags = "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"
-    loopback = next(name for name in psutil.net_if_addrs() if name.startswith("lo"))
+    interface = next(name for name in psutil.net_if_addrs() if name.startswith("lo"))
+    return {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": "2", "GLOO_SOCKET_IFNAME": interface}
+
+
+def torchrun(*arguments):
+    world = loopback()
+    flags = "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={world['MASTER_PORT']}"
     return {
         "args": command(*flags, *arguments, module="torch.distributed.run"),
-        "env": os.environ | {"GLOO_SOCKET_IFNAME": loopback},
+        "env": os.environ | {"GLOO_SOCKET_IFNAME": world["GLOO_SOCKET_IFNAME"]},
     }
 
 
@@ -69,8 +76,14 @@ def two_ranks(tmp_path_factory, sensors):
     commands |= {f"resume {name}": f"resume={folder / name} rounds=2" for name in RESUMED_ON_TWO}
     shutil.copytree(ROOT / "tests/fixtures/format_1/private_scaffold", folder / "format_1")
     commands["format_1"] = f"resume={folder / 'format_1'} rounds=5 device=cpu"
-    subprocess.run(**torchrun("-m", OWN, folder, *commands.values()), cwd=ROOT, check=True, timeout=600)
-    seen = [json.loads((folder / f"rank_{rank}.json").read_text()) for rank in (0, 1)]
+    world, homes = loopback(), [tmp_path_factory.mktemp(f"rank_{rank}") for rank in (0, 1)]
+    with (
+        forked(on_two_ranks.main, world | {"RANK": "0"}, [*commands.values()], cwd=homes[0]) as first,
+        forked(on_two_ranks.main, world | {"RANK": "1"}, [*commands.values()], cwd=homes[1]) as second,
+    ):
+        first.join(600), second.join(60)
+    assert first.exitcode == second.exitcode == 0, [(home / "output").read_text() for home in homes]
+    seen = [json.loads((home / "seen.json").read_text()) for home in homes]
     return folder, configs, dict(zip(commands, zip(*seen, strict=True), strict=True))
 
 
