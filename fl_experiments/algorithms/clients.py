@@ -27,8 +27,6 @@ from fl_experiments.core.objective import Objective, Step
 from fl_experiments.core.plan import Plan, Work, plan_scoring, with_further_rows
 from fl_experiments.core.requests import (
     CLIENT,
-    GRADIENT_MEAN,
-    GRADIENT_SQUARE,
     Engine,
     Fit,
     Score,
@@ -160,8 +158,10 @@ class Clients:
             batches_per_step=batches_per_step,
             only=None if only is None else trainable_among(only, self.context.layout),
         )
-        stateful = self._step is not None and not self.context.optimizer.plain_sgd
-        trained = self._step.continued(self.engine, request) if self._step and stateful else self.engine.fit(request)
+        if self._step and not self.context.optimizer.plain_sgd:
+            trained = self._step.continued(self.engine, request)
+        else:
+            trained = self.engine.fit(request)
         if self.paths is not None and trained.path not in self.paths:
             self.paths.append(trained.path)
             log.info("Training: %s", trained.path)
@@ -252,12 +252,3 @@ class Clients:
     def _measure(self, model: Tensor | Model, features: bool) -> Columns:
         plan = plan_scoring(self.federation.train.of(self.ids), self.scoring_rows)
         return self.engine.score(Score(tables_of(self.rows, len(self)), plan, self._for_each(model), features))
-
-
-def gradient_statistics(trained: Trained) -> dict[str, Tensor]:
-    """The mean, magnitude, norm and variance of each client's gradients, over all coordinates and steps."""
-    if GRADIENT_MEAN not in trained.shares:  # no client of the block took a step
-        return dict.fromkeys(("mean", "magnitude", "norm", "variance"), torch.zeros_like(trained.steps))
-    mean, square = trained.mean(GRADIENT_MEAN), trained.mean(GRADIENT_SQUARE)
-    norm = trained.shares[GRADIENT_SQUARE][:, 0].sqrt()
-    return {"mean": mean, "magnitude": square.sqrt(), "norm": norm, "variance": square - mean.square()}

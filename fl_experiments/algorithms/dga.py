@@ -3,7 +3,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from fl_experiments.algorithms import Clients, FedAvg, ServerState, Trained, Traits
-from fl_experiments.algorithms.clients import gradient_statistics
+from fl_experiments.algorithms.fitting import gradient_statistics
 
 
 @dataclass(frozen=True)

@@ -6,13 +6,14 @@ from numbers import Integral
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from fl_experiments.core.groups import positions_within
 from fl_experiments.core.layout import Layout
 from fl_experiments.core.objective import Objective, supervised
 from fl_experiments.core.plan import Plan
-from fl_experiments.core.requests import Engine, Fit, Trained, updates_from
+from fl_experiments.core.requests import GRADIENT_MEAN, GRADIENT_SQUARE, Engine, Fit, Trained, updates_from
 from fl_experiments.core.transfer import uploaded
 from fl_experiments.core.values import Pull
 from fl_experiments.data.dataset import Spec
@@ -90,6 +91,15 @@ def proximal_term(trained: Trained, pull: Pull, layout: Layout) -> Tensor:
     if isinstance(pull.strength, Sequence):
         return (trained.weights - pull.anchor).square_() @ layout.weights.spread(pull.strength) / 2
     return updates_from(pull.anchor, trained).norms().square() * (pull.strength / 2)
+
+
+def gradient_statistics(trained: Trained) -> dict[str, Tensor]:
+    """The mean, magnitude, norm and variance of each client's gradients, over all coordinates and steps."""
+    if GRADIENT_MEAN not in trained.shares:  # no client of the block took a step
+        return dict.fromkeys(("mean", "magnitude", "norm", "variance"), torch.zeros_like(trained.steps))
+    mean, square = trained.mean(GRADIENT_MEAN), trained.mean(GRADIENT_SQUARE)
+    norm = trained.shares[GRADIENT_SQUARE][:, 0].sqrt()
+    return {"mean": mean, "magnitude": square.sqrt(), "norm": norm, "variance": square - mean.square()}
 
 
 @dataclass(eq=False)

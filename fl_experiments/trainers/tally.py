@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 from torch import Tensor
 
-from fl_experiments.algorithms.clients import gradient_statistics
+from fl_experiments.algorithms.fitting import gradient_statistics
 from fl_experiments.core.requests import GRADIENT_MEAN, GRADIENT_SQUARE, LOSS, Trained
 
 

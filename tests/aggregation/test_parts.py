@@ -121,7 +121,9 @@ def test_every_pair_trains_or_is_refused_with_a_reason(first, second, norm):
     alone, weighing = {"centralized", "local"}, {"dga", "fednova", "fedlabels", "qffl"}
     expected = {
         ("algo", "privacy"): itertools.product(
-            algorithms - {"fedbn"} if norm == "batch" else {*weighing, "fedexp", "ifca", "fedproto", *alone},
+            algorithms - {"fedbn", "lg_fedavg"}
+            if norm == "batch"
+            else {*weighing, "fedexp", "ifca", "fedproto", *alone},
             ["central", "local"],
         ),
         ("algo", "compression"): itertools.product({"fedexp", *alone}, ["quantize", "top_k"]),
