@@ -1,5 +1,6 @@
 """What happens to uploads between a client's training and the reducer. Every stage has the signature `Stage`."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
@@ -95,11 +96,17 @@ class AddNoise:
 
     privacy: CentralPrivacy
     seed: int
+    sent: Counter[tuple[int, int]] = field(default_factory=Counter)
+    """This round's uploads, by round and client. In asynchronous training a client may send several."""
 
     def __call__(self, messages: list[Message], traffic: Traffic) -> list[Message]:
+        if self.sent and next(iter(self.sent))[0] != traffic.round:
+            self.sent.clear()
         noisy = [each.values.dense().clone() for each in messages]
         for position, client in enumerate(messages[0].clients):
-            rng = self.privacy.generator(self.seed, "noise", traffic.round, client)
+            earlier = self.sent[traffic.round, client]  # the same noise twice could be subtracted away
+            self.sent[traffic.round, client] += 1
+            rng = self.privacy.generator(self.seed, "noise", traffic.round, client, *[earlier] * bool(earlier))
             for values in noisy:
                 values[position] += gaussian(values[position], self.privacy.std, rng)
         return [each.with_values(values) for each, values in zip(messages, noisy, strict=True)]

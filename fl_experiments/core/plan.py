@@ -82,12 +82,15 @@ class Plan:
     @staticmethod
     def join(plans: Sequence["Plan"]) -> "Plan":
         """One plan with the clients of all."""
+        steps = np.concatenate([plan.steps for plan in plans])
+        if all(plan.batches is plans[0].batches for plan in plans):  # parts of one plan
+            return Plan(plans[0].batches, np.concatenate([plan.first for plan in plans]), steps)
         starts = np.cumsum([0] + [len(plan.batches) for plan in plans])
         batches = np.full((starts[-1], max(plan.batches.shape[1] for plan in plans)), PADDING)
         for start, plan in zip(starts, plans, strict=False):
             batches[start : start + len(plan.batches), : plan.batches.shape[1]] = plan.batches
         first = np.concatenate([plan.first + start for start, plan in zip(starts, plans, strict=False)])
-        return Plan(batches, first, np.concatenate([plan.steps for plan in plans]))
+        return Plan(batches, first, steps)
 
 
 def plan_training(

@@ -1,7 +1,7 @@
 """A federated run's account of the privacy that it has spent, and the check that no buffer escapes the noise."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -22,10 +22,13 @@ class ClientAccounts:
     def __init__(self, privacy: CentralPrivacy | None, server: Server) -> None:
         self.privacy, self.server = privacy, server
         self.visits: Counter[int] = Counter()
-        """The rounds that each client has taken part in, under local privacy."""
+        """The times that each client has trained, under local privacy."""
 
-    def open(self, trainer: Trainer, selector: Selector) -> None:
-        """Before the first round: settle the noise, and try whether training changes a shared buffer."""
+    def open(self, trainer: Trainer, selector: Selector, participations: Callable[[], Counter[int]]) -> None:
+        """Before the first round: settle the noise, and try whether training changes a shared buffer.
+
+        `participations` gives the most times that each client will train.
+        """
         if self.privacy is None:
             return
         if self.server.buffers.sizes:
@@ -34,10 +37,9 @@ class ClientAccounts:
             clients = replace(trainer.clients(largest, "trial", 0, 0.0, 0.0), paths=None)
             self.require_constant_buffers(clients.fit(self.server.state, work=work))
         self.seed, self.rate = trainer.setup.seed, selector.chance
-        # Cohorts are keyed, so the most frequent participant is known in advance.
-        releases = horizon = trainer.setup.horizon
+        releases = trainer.setup.horizon
         if not self.privacy.central and self.privacy.epsilon is not None:
-            releases = max(selector.participations(horizon).values(), default=0)
+            releases = max(participations().values(), default=0)
         self.privacy.calibrate([((self.rate, max(releases, 1)),)])
         self.privacy.expect(selector.size)
 

@@ -8,6 +8,7 @@ import numpy as np
 from fl_experiments.algorithms import Clients, FedAvg, ServerState, Trained
 from fl_experiments.core import randomness
 from fl_experiments.core.loss import Columns
+from fl_experiments.core.plan import Plan
 from fl_experiments.core.requests import Engine, Fit, Score
 from fl_experiments.core.trees import join
 from fl_experiments.trainers.dp_sgd.sealing import SealedRows, unmarked
@@ -28,14 +29,17 @@ class TrainedBlock:
 
 
 def train_block(
-    algorithm: FedAvg, clients: Clients, server: ServerState, seed: int, engine: Engine | None = None
+    algorithm: FedAvg, clients: Clients, server: ServerState, seed: int, plan: Plan | None = None
 ) -> TrainedBlock:
-    """Let the algorithm train the clients, on their own engine or this one, and count their work.
+    """Let the algorithm train the clients, and count their work.
 
     `seed` is for torch's generator, from which a user's algorithm may draw, and which no checkpoint holds.
+    `plan` is the clients' own, if it is known already.
     """
-    meter, is_private = _Meter(engine or clients.engine, len(clients)), isinstance(clients.rows, SealedRows)
+    meter, is_private = _Meter(clients.engine, len(clients)), isinstance(clients.rows, SealedRows)
     clients = replace(clients, engine=meter)
+    if plan is not None:
+        vars(clients)["plan"] = plan  # where the cached property keeps it
     randomness.seed_torch(seed, clients.context.device)
     trained = algorithm.train(clients, server)
     return TrainedBlock(clients, server, unmarked(trained) if is_private else trained, meter.samples)

@@ -4,13 +4,14 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 
 from fl_experiments.aggregation.staleness import Discount, StaleUpload
 from fl_experiments.algorithms import Asynchronous, Clients, ServerState
-from fl_experiments.core.trees import moved
+from fl_experiments.core.trees import moved, select
 from fl_experiments.engines.packing import Packed, run_together
 from fl_experiments.trainers.blocks import TrainedBlock, joined, train_block
 from fl_experiments.trainers.cohort import Attendance
@@ -69,9 +70,7 @@ class Buffered(Federated):
             positions = [np.arange(len(turn))[block] for block in self.blocks(len(turn))]
             for blocks in self.in_memory(positions, partial(self._train_together, turn)):
                 for block in blocks:
-                    self.aggregate(round, block, tally)
-                    if self.timer:
-                        self.timer.compare(block)
+                    self.receiver.aggregate(round, block, tally)
         self.versions = {kept: self.versions[kept] for kept in sorted({job.round for job in self.queue.jobs})}
         return tally, attendance
 
@@ -82,37 +81,50 @@ class Buffered(Federated):
 
     def _train_together(self, turn: Sequence[Job], positions: np.ndarray) -> list[TrainedBlock]:
         """The algorithm trains each version's clients as in a synchronous round, and their requests are joined."""
-        by_version: dict[int, list[Job]] = {}
-        for position in positions:
-            by_version.setdefault(turn[position].round, []).append(turn[position])
-        engine, done = Packed(self.engine_for("batches"), signature=None), dict[int, TrainedBlock]()
+        jobs = [turn[position] for position in positions]
+        ids, keys = np.array([job.client for job in jobs]), np.array([job.key for job in jobs], np.uint64)
+        everyone = self._clients(ids, keys, np.array([job.effort for job in jobs]))
+        engine, done = Packed(everyone.engine, signature=None), dict[int, TrainedBlock]()
 
-        def train_version(round: int, jobs: list[Job]) -> None:
+        def train_version(round: int, own: slice) -> None:
             version = self.versions[round]
-            ids, keys = np.array([job.client for job in jobs]), np.array([job.key for job in jobs], np.uint64)
-            clients = self._clients(version, ids, keys, np.array([job.effort for job in jobs]))
-            done[round] = train_block(self.algorithm, clients, version.server, jobs[0].key >> 1, engine)
+            clients = replace(
+                everyone,
+                **select({"ids": ids, "keys": keys, "effort": everyone.effort}, own),
+                engine=engine,
+                buffers=version.server.buffers,
+                rate=version.rate,
+                weight_decay=version.weight_decay,
+                sampling_rate=self.setup.sampling.rate(round),
+            )
+            seed = jobs[own.start].key >> 1
+            done[round] = train_block(self.algorithm, clients, version.server, seed, everyone.plan.select(own))
 
-        run_together((partial(train_version, *each) for each in by_version.items()), at_once=len(by_version))
-        return joined([done[round] for round in by_version])
+        counts = Counter(job.round for job in jobs)  # the jobs of a version stand together
+        spans = [slice(*span) for span in pairwise(accumulate(counts.values(), initial=0))]
+        run_together([partial(train_version, *each) for each in zip(counts, spans, strict=True)], len(counts))
+        blocks = [done[round] for round in counts]
+        if self.timer:
+            self.timer.compare(everyone, np.concatenate([block.samples for block in blocks]))
+        return joined(blocks)
 
-    def _clients(self, version: Version, ids: np.ndarray, keys: np.ndarray, effort: np.ndarray) -> Clients:
-        round, straggles = version.server.round, self.settings.stragglers.fraction
-        clients = self.clients(ids, "batches", round, version.rate, version.weight_decay, self.training_rows)
-        return replace(clients, keys=keys, effort=effort if straggles else None, buffers=version.server.buffers)
+    def _clients(self, ids: np.ndarray, keys: np.ndarray, effort: np.ndarray) -> Clients:
+        """The clients of some jobs, as far as that does not depend on the version."""
+        clients = self.clients(ids, "batches", 1, 0.0, 0.0, self.training_rows)
+        return replace(clients, keys=keys, effort=effort if self.settings.stragglers.fraction else None)
 
     def _time_jobs(self, ids: np.ndarray, keys: np.ndarray, effort: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Without a system, every job takes equally long."""
-        if self.timer is None:
+        if self.fleet is None or self.timer is None:
             return np.ones(len(ids)), np.ones(len(ids), bool)
-        return self.timer(self._clients(Version(self.server.state, 0.0, 0.0), ids, keys, effort))
+        return self.timer(self._clients(ids, keys, effort))
 
     def _try_a_job(self, fleet: Fleet) -> JobTimer:
         sizes, trainable = self.setup.federation.train.sizes, self.setup.federation.trainable
         largest = trainable[[sizes[trainable].argmax()]]
         clients = replace(self.clients(largest, "trial", 0, self.context.optimizer.rate, 0.0), paths=None)
         trial = train_block(self.algorithm, clients, self.server_state(1), seed=0)
-        return JobTimer.from_trial(fleet, trial, int(self.bytes_sent(trial)[0]), self.server.download_bytes())
+        return JobTimer.from_trial(fleet, trial, int(self.receiver.bytes_sent(trial)[0]), self.server.download_bytes())
 
     def state(self) -> dict[str, Any]:
         versions = [vars(each) | {"server": vars(each.server)} for each in self.versions.values()]
@@ -128,10 +140,12 @@ class Buffered(Federated):
 
 
 def _turns(jobs: Sequence[Job]) -> Iterator[list[Job]]:
-    """The jobs in lists in which no client stands twice. A fast client may have several uploads in one buffer."""
+    """The jobs in lists in which no client stands twice. A fast client may have several uploads in one buffer.
+
+    Each list is sorted by version, so that the order of the uploads does not depend on the size of a block.
+    """
     seen, turns = Counter[int](), dict[int, list[Job]]()
     for job in jobs:
         turns.setdefault(seen[job.client], []).append(job)
         seen[job.client] += 1
-    # By version, so that the uploads' order, and with it a mixing's buckets, does not depend on the block size.
     yield from (sorted(turn, key=lambda job: job.round) for turn in turns.values())

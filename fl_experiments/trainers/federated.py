@@ -11,18 +11,11 @@ import numpy as np
 from fl_experiments.aggregation.accountant import History
 from fl_experiments.aggregation.declarations import Declarations
 from fl_experiments.aggregation.pipeline import Pipeline, stages_for
-from fl_experiments.algorithms import Model, ServerState, Trained
+from fl_experiments.algorithms import Model, ServerState
 from fl_experiments.core import randomness
 from fl_experiments.core.clock import clock
-from fl_experiments.core.ranks import from_first
-from fl_experiments.core.requests import LOSS, updates_from
-from fl_experiments.core.transfer import downloaded
-from fl_experiments.core.trees import select
-from fl_experiments.core.updates import Updates
-from fl_experiments.data.federation import Role
-from fl_experiments.engines.loop.learner import ModuleLearner
 from fl_experiments.engines.loop.pieces import RankPart
-from fl_experiments.errors import Diverged, InputError
+from fl_experiments.errors import InputError
 from fl_experiments.optim.schedules import Schedule
 from fl_experiments.trainers.accounts import ClientAccounts
 from fl_experiments.trainers.across_ranks import blocks_of, clients_at_once, on_all_ranks
@@ -31,10 +24,11 @@ from fl_experiments.trainers.cohort import Attendance, Cohort, blocks
 from fl_experiments.trainers.dp_sgd.rehearsal import foreseen_histories
 from fl_experiments.trainers.evaluation import Evaluation
 from fl_experiments.trainers.memory import within_memory
-from fl_experiments.trainers.pooled import Pooled
+from fl_experiments.trainers.receiver import Receiver
+from fl_experiments.trainers.replay import Replay
 from fl_experiments.trainers.server import Server
 from fl_experiments.trainers.settings import RoundSettings
-from fl_experiments.trainers.tally import RoundTally, with_gradient_statistics
+from fl_experiments.trainers.tally import RoundTally
 from fl_experiments.trainers.timing.barrier import with_arrivals
 from fl_experiments.trainers.timing.system import Fleet
 from fl_experiments.trainers.trainer import EPSILON, Metrics, Setup, Trainer
@@ -68,24 +62,17 @@ class Federated(Trainer):
         self.training_rows, attack_sets = settings.faults.poison(federation, faulty, setup.seed, context.task.crop)
         self.evaluator.add(attack_sets)
         stages = stages_for(settings.faults, faulty, settings.compression, privacy, self.client_state, setup.seed)
+        collusion = settings.faults.collusion(faulty)
         self.pipeline = Pipeline(
-            declared,
-            stages,
-            settings.reducer,
-            settings.compression,
-            privacy,
-            setup.seed,
-            settings.faults.collusion(faulty),
+            declared, stages, settings.reducer, settings.compression, privacy, setup.seed, collusion
         )
-        self.population_weight = self._weights(federation.trainable, None).sum()
-        held, replay = np.flatnonzero(federation.role == Role.SERVER), settings.replay
-        self.replay = replay and Pooled(ModuleLearner(context), federation.rows, held, replay, setup.horizon)
+        self.accounts = ClientAccounts(privacy, server)
+        self.receiver = Receiver(settings, federation, self.pipeline, self.client_state, self.accounts)
+        self.replay = settings.replay and Replay(setup, settings.replay)
         self.bytes, self.has_acted = {"bytes/up": 0, "bytes/down": 0}, False
         self.seconds = 0.0
         """The simulated time since the start of the run."""
-        self.has_infinite_buffers = bool(self.model.buffers.isinf().any())  # as an attention mask has
-        self.accounts = ClientAccounts(privacy, server)
-        self.accounts.open(self, self.selector)
+        self.accounts.open(self, self.selector, self.participations)
 
     @property
     def model(self) -> Model:
@@ -114,7 +101,10 @@ class Federated(Trainer):
             metrics["simulated/seconds"] = self.seconds
         if self.dp_sgd:
             metrics[EPSILON] = self.dp_sgd.ledger.settle()
-        metrics |= self.bytes | self.accounts.charge(round, attendance.trained, traffic) | self._replay(round)
+        metrics |= self.bytes | self.accounts.charge(round, attendance.trained, traffic)
+        if self.replay:
+            self.model, replayed = self.replay.after(round, self.model)
+            metrics |= replayed
         return metrics | {"time/train_seconds": clock() - began}
 
     def gather(self, round: int) -> tuple[RoundTally, Attendance]:
@@ -124,10 +114,10 @@ class Federated(Trainer):
         def train_and_aggregate(part: RankPart) -> RoundTally:
             tally, trained = RoundTally(self.server.model_count), self.train(cohort, server, part)
             if self.fleet:
-                bytes_down = self.server.download_bytes()
-                trained = with_arrivals(trained, self.fleet, self.selector.size, self.bytes_sent, bytes_down, tally)
+                up, down = self.receiver.bytes_sent, self.server.download_bytes()
+                trained = with_arrivals(trained, self.fleet, self.selector.size, up, down, tally)
             for block in trained:
-                self.aggregate(round, block, tally)
+                self.receiver.aggregate(round, block, tally)  # stage 3
             return tally
 
         if self.selector.spare:  # every rank must see every arrival to know the first ones
@@ -160,9 +150,8 @@ class Federated(Trainer):
         def train(block: np.ndarray) -> TrainedBlock:
             effort = None if cohort.effort is None else cohort.effort[block]
             clients = self.clients(cohort.ids[block], "batches", round, rate, decay, self.training_rows, effort)
-            return train_block(
-                self.algorithm, clients, server, randomness.key(self.setup.seed, "clients", round, block[0])
-            )
+            seed = randomness.key(self.setup.seed, "clients", round, block[0])
+            return train_block(self.algorithm, clients, server, seed)
 
         return self.in_memory(blocks_of(part, cohort, self.setup), train)
 
@@ -176,48 +165,12 @@ class Federated(Trainer):
         self.rate, decay = self.setup.schedule.rate(round), self.setup.schedule.weight_decay(round)
         return self.rate, self.context.optimizer.weight_decay if decay is None else decay
 
-    def aggregate(self, round: int, block: TrainedBlock, tally: RoundTally) -> None:
-        """Stage 3: leave out the clients whose work does not count, and pass the others' uploads to the pipeline."""
-        clients, server, trained = block.clients, block.start, block.trained
-        ids, keys, update = clients.ids, clients.keys, self._update(server, trained)
-        drift = update.norms()
-        checks = drift + trained.shares[LOSS][:, 0]
-        for values in (trained.buffers, *trained.uploads.values(), *trained.memory.values()):
-            values = values.clamp(-1, 1) if self.has_infinite_buffers else values
-            checks = checks + values.reshape(len(ids), -1).sum(1) if values.numel() else checks
-        shares = with_gradient_statistics(trained).shares
-        checks, drift, *measured = downloaded([checks, drift, *shares.values()])  # the block's one wait
-        shares, finite = dict(zip(shares, measured, strict=True)), np.isfinite(checks.numpy())
-        counts = np.ones(len(ids), bool) if trained.dropped is None else ~trained.dropped
-        counts &= True if block.arrived is None else block.arrived
-        if not finite[counts].all() and not self.settings.drop_non_finite:
-            name = self.setup.federation.names[ids[counts & ~finite][0]]
-            raise Diverged(f"Round {round}: the update of client {name} is not finite.")
-        counts &= finite
-        if self.settings.token_privacy:
-            counts &= ~self.settings.token_privacy.exposed(clients, server, trained, tally)
-        tally.batches += int(clients.plan.steps.sum()) if self.setup.federation.spec.target == "tokens" else 0
-        if not counts.all():
-            if not len(counted := np.flatnonzero(counts)):
-                return
-            ids, keys, drift = ids[counted], keys[counted], drift[counted]
-            trained, shares = select(trained, counted), select(shares, counted)
-            update = self._update(select(server, counted) if server.weights.dim() > 1 else server, trained)
-        self.accounts.require_constant_buffers(trained)
-
-        weights = self._weights(ids, trained.samples)
-        tally.add(shares, trained.samples)
-        tally.add_block(weights, drift if self.server.weights.sizes else None, trained.model_index)
-        for name, values in trained.memory.items():
-            self.client_state.store(name, ids, values)
-        self.pipeline.add(ids, keys, trained, update, weights)
-
     def apply(self, round: int, tally: RoundTally) -> Metrics:
         """Stage 4: the server's step. Only now does what the clients have stored take effect."""
         central, pipeline = self.settings.central_privacy, self.pipeline
         anything = central or pipeline.has_uploads or (pipeline.traffic.clients and not self.server.weights.sizes)
         means = pipeline.finish(self.selector.size, self.model.weights) if anything else None
-        participation = (self.selector.size if central else tally.weight) / self.population_weight
+        participation = (self.selector.size if central else tally.weight) / self.receiver.population_weight
         metrics = self.server.apply(round, means, participation, tally.votes)
         self.client_state.commit()
         return metrics
@@ -243,42 +196,11 @@ class Federated(Trainer):
         """The blocks in which all ranks together go through so many clients."""
         return blocks(clients, clients_at_once(self.setup.engine))
 
-    def bytes_sent(self, block: TrainedBlock) -> np.ndarray:
-        """The size of each client's uploads."""
-        return self.pipeline.bytes_of(block.trained, self._update(block.start, block.trained))
-
-    def _update(self, server: ServerState, trained: Trained) -> Updates:
-        """The shared part of the weights that the clients got from the server, less theirs."""
-        if (server.models is None) != (trained.model_index is None):
-            raise InputError("Trained.model_index goes with several models on the server. Give both, or neither.")
-        start = server if trained.model_index is None else server.model_at(trained.model_index)
-        return self.server.weights.of_updates(updates_from(start.weights, trained))
-
-    def _weights(self, ids: np.ndarray, samples: np.ndarray | None) -> np.ndarray:
-        weighting = self.settings.actual_weighting
-        if weighting == "processed" and samples is not None:
-            return samples
-        return np.ones(len(ids)) if weighting == "uniform" else self.setup.federation.train.sizes[ids]
-
     def _count_bytes(self, attendance: Attendance) -> None:
         """A client that the sampler asks gets the model, which it keeps if it is chosen, and sends one number."""
         model = self.server.weights.bytes + self.server.buffers.bytes
         self.bytes["bytes/up"] += self.pipeline.traffic.bytes + attendance.asked * self.context.dtype.itemsize
         self.bytes["bytes/down"] += attendance.started * self.server.download_bytes() + attendance.passed_over * model
-
-    def _replay(self, round: int) -> Metrics:
-        if not self.replay:
-            return {}
-        trained = self.replay.train(self.model, randomness.key(self.setup.seed, "replay", round), round)
-        trained = from_first(trained)  # every rank replays, but a GPU may not repeat itself to the bit
-        if not trained.is_finite():
-            raise Diverged(f"Round {round}: the global model is not finite after the server's replay.")
-        self.model = trained.at(0)
-        return {
-            "replay/loss": float(trained.mean()),
-            "replay/rate": self.replay.rate,
-            "replay/samples": int(trained.samples[0]),
-        }
 
     def evaluate(self, round: int) -> Evaluation:
         found, server = super().evaluate(round), self.server_state(round)
@@ -310,7 +232,7 @@ class Federated(Trainer):
                 "schedule": self.setup.schedule.state(),
                 "client_state": self.client_state.state(),
                 "pipeline": self.pipeline.state(),
-                "replay": self.replay and {"optimizer": self.replay.optimizer.state(), "batches": self.replay.batches},
+                "replay": self.replay and self.replay.state(),
                 "bytes": dict(self.bytes),
                 "has_acted": self.has_acted,
                 "simulated_seconds": self.seconds,
@@ -324,8 +246,7 @@ class Federated(Trainer):
         self.client_state.restore(state)
         self.pipeline.restore(state["pipeline"])
         if self.replay:
-            self.replay.optimizer.restore(state["replay"]["optimizer"])
-            self.replay.batches = state["replay"]["batches"]
+            self.replay.restore(state["replay"])
         self.accounts.restore(state)
         self.bytes, self.seconds = dict(state["bytes"]), state.get("simulated_seconds", 0.0)
         self.has_acted = state.get("has_acted", True)  # format 1 does not say, so nothing is claimed

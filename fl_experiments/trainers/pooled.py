@@ -60,10 +60,6 @@ class Pooled:
         training.schedule.bind(training.recipe.rate, horizon * per_round)
         self.batches, self.rate = 0, 0.0
 
-    def train(self, model: Model, key: int, round: int) -> Trained:
-        """A round's ordinary training. The result has one client."""
-        return self.fit(self.request(model, key), round)
-
     def fit(self, request: Fit, round: int, rank_part: RankPart | None = None) -> Trained:
         """Serve a request that `request` has made, with the lasting optimizer at the schedule's rate."""
         steps, tally = Steps(self.context, request, rank_part=rank_part), Tally(self.context, 1)

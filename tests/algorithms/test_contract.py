@@ -32,6 +32,7 @@ WORLD = f"{ALL_TRAIN} clients_per_round=3 local.epochs=2 local.batch_size=4"
 NEEDS = {
     "fedlabels": "algo.burn_in=2 algo.threshold=0.45 algo.student_steps=3 algo.student_batch_size=4",
     "fedprox": "algo.mu=0.5",
+    "fedbuff": "algo.buffer=2",
     "fixmatch": "algo.threshold=0.5",
     "fedrep": "algo.head_epochs=3",
     "fedbabu": "algo.finetune_epochs=3",
@@ -47,6 +48,7 @@ AS_TRANSCRIBED = {
     "fedacg": "weighting=uniform algo.mu=0.3",
     "fedntd": "algo.beta=3 algo.temperature=2",
     "qffl": "algo.q=2.5",
+    "fedbuff": "algo.buffer=1 algo.mu=0.4",
     "pfedme": "server_optimizer.lr=1.5",
     "feddyn": "weighting=uniform",
     "fedlabels": "algo.noise=0 algo.strong_view=false algo.server_rule=half algo.temperature=0.7 algo.kl_weight=2",
@@ -201,12 +203,12 @@ def test_it_reduces_to_fedavg(name, special, common):
 
 def other_value(key, value):
     choices = {"confidence": "entropy", "kl_target": "loser", "statistic": "variance", "student_lr": 0.01, "pad": 1}
-    choices |= {"finetune_lr": 0.01}
+    choices |= {"finetune_lr": 0.01, "staleness": "constant"}
     if key == "server_rule":
         return {"half": "sum", "sum": "half"}[value]
     if isinstance(value, bool):
         return not value
-    return choices.get(key) or (value + 1 if isinstance(value, int) else value * 0.5 + 0.3)
+    return choices.get(key) or (value + 1 if isinstance(value, int) else value * 0.5 + 0.31)
 
 
 @pytest.mark.parametrize("name", ALGORITHMS)
@@ -219,6 +221,8 @@ def test_each_setting_changes_the_result(name):
 
     for key, value in job(overrides(name)).config["algo"].items():
         if key != "_target_":
-            images = key in ("pad", "mirror")
-            changed = outcome(f"algo.{key}={other_value(key, value)}", images)
-            assert not torch.allclose(changed, outcome("", images), rtol=0, atol=1e-9), key
+            images, usual = key in ("pad", "mirror"), "algo.staleness=hinge algo.hinge_after=0" * ("hinge" in key)
+            other = "+algo@algo.client=fedsam" if key == "client" else f"algo.{key}={other_value(key, value)}"
+            assert not torch.allclose(outcome(f"{usual} {other}", images), outcome(usual, images), rtol=0, atol=1e-9), (
+                key
+            )

@@ -62,6 +62,26 @@ def fedprox(w, world, mu):
     return w, None
 
 
+def first_arrivals(w, world, mu, exponent):
+    """The weights s(τ) and results of the first cohort, one for each round. tests/trainers has longer runs."""
+
+    def proximal(theta, x, y):
+        return loss(theta, x, y) + mu / 2 * (theta - w).square().sum()
+
+    in_order = sorted(world.rounds[0], key=world.keys[0].get, reverse=True)
+    return [((1 + age) ** -exponent, sgd(w, world.rounds[0][k], proximal)) for age, k in enumerate(in_order)]
+
+
+def fedbuff(w, world, mu, exponent, **_):
+    return w - sum(s * (w - result) for s, result in first_arrivals(w, world, mu, exponent)), None
+
+
+def fedasync(w, world, alpha, mu, exponent, **_):
+    for s, result in first_arrivals(w, world, mu, exponent):
+        w = (1 - alpha * s) * w + alpha * s * result
+    return w, None
+
+
 def scaffold(w, world):
     controls = {k: torch.zeros_like(w) for k in world.sizes}
     for cohort in world.rounds:

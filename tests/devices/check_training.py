@@ -18,6 +18,7 @@ OWN_SETTINGS = {
     "fedlabels": "algo.burn_in=0 algo.student_steps=1 algo.threshold=0.3 data.labelled_fraction=0.5",
     "fixmatch": "algo.threshold=0.3 data.labelled_fraction=0.5",
     "dga": "algo.late_probability=0.5",
+    "fedbuff": "algo.buffer=4 system=lognormal model.norm=batch",
 }
 MEMORY = 1 << 30
 """Far more than these models need. CUDA's libraries take a part of it for themselves."""

@@ -36,11 +36,14 @@ CONFIGS = {
     "private": "privacy=central privacy.noise=0.1 privacy.clip=0.5",
     "dp_sgd": "privacy=example algo=ditto clients_per_round=3 local.steps=2",
     "dp_sgd_centralized": "privacy=example algo=centralized local.steps=4 local.batch_size=2",
+    "deadline": "system=lognormal system.deadline=1 system.dropout=0.2 clients_per_round=5",
+    "over_selected": "system=lognormal system.over_selection=0.5 clients_per_round=4",
+    "buffered": "algo=fedbuff algo.buffer=5 clients_per_round=4 system=lognormal compression=top_k",
     "centralized": "algo=centralized optimizer.momentum=0.9 local.batch_size=199 loss.weight=[1,2,3,4,5,6,7,8,9,10]",
     "streaming": "algo=centralized {sensors} bptt.mode=streaming bptt.length=4 local.batch_size=3 "
     "local.micro_batch_size=1",
 }
-RESUMED_ON_TWO = ("scaffold", "late")
+RESUMED_ON_TWO = ("scaffold", "late", "buffered")
 WIDE = "device=cpu model.hidden=[1000] rounds=1 local.steps=1 data.val_fraction=0 data.test_fraction=0"
 WIDE_BYTES = 4 * (64 * 1000 + 1000 + 1000 * 10 + 10)
 

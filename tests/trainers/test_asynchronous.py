@@ -209,6 +209,16 @@ def test_time_counts_every_fit_or_warns_that_it_cannot(timed, caplog):
     assert caplog.text.count("only an estimate") == 1
 
 
+def test_under_local_privacy_each_upload_has_its_own_noise_and_is_accounted():
+    config = f"{WORLD} algo=fedbuff algo.staleness=constant privacy=local optimizer.lr=1e-30 model.hidden=[300]"
+    made = trainer(f"{config} algo.buffer=20", data=DATA)
+    before = made.model.weights
+    made.advance(1)  # each of the five clients sends four times
+    assert float((made.model.weights - before).std()) == pytest.approx(20**-0.5, rel=0.05)
+    calibrated = trained(f"{config} algo.buffer=7 clients_per_round=2 privacy.epsilon=3 rounds=4", 4, data=DATA)
+    assert 2.99 < calibrated.history[-1]["privacy/epsilon"] <= 3
+
+
 def test_batch_statistics_move_by_the_weight_of_their_upload():
     fedasync, alone = (
         trained(f"{WORLD} clients_per_round=1 {each}", 1, model(nn.BatchNorm1d), DATA)

@@ -36,16 +36,16 @@ class JobTimer:
         samples = self.fits * _planned_samples(clients)
         return self.fleet.jobs(clients.ids, clients.keys, samples, self.bytes_up, self.bytes_down)
 
-    def compare(self, block: TrainedBlock) -> None:
-        """Warn once if jobs have turned out other than they were timed."""
-        assumed = self.fits * _planned_samples(block.clients)
-        is_off = abs(block.samples - assumed) > TOLERANCE * assumed
+    def compare(self, clients: Clients, samples: np.ndarray) -> None:
+        """Warn once if the samples that clients have processed are not those that their jobs were timed for."""
+        assumed = self.fits * _planned_samples(clients)
+        is_off = abs(samples - assumed) > TOLERANCE * assumed
         if is_off.any() and not self.has_warned:
             self.has_warned, first = True, is_off.argmax()
             log.warning(
                 "simulated/seconds is only an estimate: a job was timed for %d samples, but processed %d. An "
                 "asynchronous job is timed at its start, as %.3g times the work of the local keys.",
-                *(assumed[first], block.samples[first], self.fits),
+                *(assumed[first], samples[first], self.fits),
             )
 
 
