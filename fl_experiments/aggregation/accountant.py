@@ -89,10 +89,10 @@ class Accountant:
 def worst_of(histories: Collection[History], multiplier: float, delta: float, method: str) -> tuple[float, History]:
     """The largest ε of any of the histories, and that history."""
     candidates, most_releases = sorted(history for history in histories if len(history) > 1), 0
-    for history in sorted((history for history in histories if len(history) == 1), reverse=True):
-        if history[0][1] > most_releases:  # else another has a higher rate and as many releases
-            candidates.append(history)
-            most_releases = history[0][1]
+    for rate, releases in sorted((history[0] for history in histories if len(history) == 1), reverse=True):
+        if releases > most_releases:  # else another has a higher rate and as many releases
+            candidates.append(((rate, releases),))
+            most_releases = releases
     worst: tuple[float, History] = 0.0, ()
     # The Rényi accountant is the looser and much the quicker, so it says which the other can leave out.
     bounds = {history: epsilon_after(history, multiplier, delta, "rdp") for history in candidates}

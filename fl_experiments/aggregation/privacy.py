@@ -50,12 +50,12 @@ class GaussianPrivacy:
 
     def calibrate(self, histories: Collection[History]) -> None:
         """Settle the noise. With `epsilon`, it is the least with which none of these histories exceeds that."""
-        noise, settled = DEFAULT_NOISE if self.noise is None else self.noise, ""
+        noise, outcome = DEFAULT_NOISE if self.noise is None else self.noise, "; ε is counted"
         if self.epsilon is not None:
             histories = [history for history in histories if any(count for _, count in history)] or [((1.0, 1),)]
             noise = calibrated_noise(self.epsilon, self.delta, histories, self.sensitivity, self.accountant)
-            settled = f"gives ε = {self.epsilon:g}"
-        log.info("Privacy: noise %.4f %s per %s at δ = %g", noise, settled or "with ε", self.unit, self.delta)
+            outcome = f" gives ε = {self.epsilon:g}"
+        log.info("Privacy: noise %.4f%s per %s at δ = %g", noise, outcome, self.unit, self.delta)
         log.info("ε covers the trained weights, but not the recorded metrics or any scaler or vocabulary of the data")
         self.use(noise)
 

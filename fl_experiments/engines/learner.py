@@ -72,14 +72,14 @@ class ClientConstants:
             on_device(context, request.strength) if pulled else None,
             weights.split(request.anchor) if pulled else [],
             [] if request.shift is None else weights.split(request.shift),
-            request.privacy and _privacy_constants(context, request.privacy, request.keys),
+            None if request.privacy is None else _privacy_constants(context, request.privacy, request.keys),
         )
 
 
 def _privacy_constants(context: TrainingContext, steps: PrivateSteps, keys: np.ndarray) -> PrivacyConstants:
-    numbers = (on_device(context, values) for values in (steps.clip, steps.deviation, steps.divisor))
+    clip, deviation, divisor = (on_device(context, values) for values in (steps.clip, steps.deviation, steps.divisor))
     generators = np.array([randomness.generator(key, "noise") for key in keys.tolist()], object)
-    return PrivacyConstants(*numbers, generators=generators)  # type: ignore[misc]
+    return PrivacyConstants(clip, deviation, divisor, generators)
 
 
 def on_device(context: TrainingContext, values: np.ndarray) -> Tensor:

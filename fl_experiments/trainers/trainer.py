@@ -68,7 +68,7 @@ class Trainer(ABC):
         self.evaluator = Evaluator(setup.federation, setup.context, setup.engine, setup.scoring, setup.seed)
         if setup.sampling and not hasattr(setup.context.module, "sampling_rate"):
             raise InputError("scheduled_sampling needs a model that can feed itself, such as lstm_lm. Remove it.")
-        self.dp_sgd = setup.privacy and DpSgd(setup.privacy, setup.context, setup.federation, setup.seed)
+        self.dp_sgd = DpSgd(setup.privacy, setup.context, setup.federation, setup.seed) if setup.privacy else None
         if setup.privacy and setup.scoring.finetune_steps:
             raise InputError(
                 "Under privacy=example, eval.finetune_steps would train outside of the account. Remove it."

@@ -1,6 +1,6 @@
 """The stacked engine's gradients for each row. Every row passes through the program as a client of its own."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -13,7 +13,7 @@ from fl_experiments.engines.stacked.program import Op, Program
 
 
 def program_by_row(
-    program: Program, bound: list[Own], numbers: Mapping[str, int], width: int, gradients: RowGradients
+    program: Program, bound: Sequence[Own], numbers: Mapping[str, int], width: int, gradients: RowGradients
 ) -> tuple[Program, list[Own]]:
     """The program and its tensors for a pass in which each row counts as a client.
 

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -45,7 +45,7 @@ class DpSgd:
         self.privacy, self.context, self.seed, self.ledger = privacy, context, seed, Ledger(privacy)
         self._sealed: dict[Rows, SealedRows] = {}
         self._tables: dict[Rows, tuple[Rows, Groups]] = {}
-        self._rows_at_once: dict[Hashable, int] = {}
+        self._rows_at_once: dict[Any, int] = {}
         self._real = federation
         self.federation = replace(federation, rows=self.sealed(federation.rows), classes=None)
         self._tables[self.federation.without_labels] = federation.without_labels, federation.unlabelled

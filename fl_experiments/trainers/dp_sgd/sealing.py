@@ -4,7 +4,9 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from fl_experiments.core.requests import Trained, with_fields
 from fl_experiments.data.rows import Batch, Rows
@@ -40,7 +42,19 @@ class SealedRows(Rows):
 
 
 class Unnoised(Tensor):
-    """A loss or another diagnostic, which has had no noise. Whatever is computed from it is of this class too."""
+    """A loss or another diagnostic, which has had no noise. Whatever is computed from it is of this class too.
+
+    It is an empty tensor that stands in for `held`, which may be of a device's own subclass.
+    """
+
+    held: Tensor
+
+    @classmethod
+    def around(cls, held: Tensor) -> "Unnoised":
+        """The marked form of a tensor."""
+        marked = torch.empty(0).as_subclass(cls)
+        marked.held = held
+        return marked
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -49,7 +63,13 @@ class Unnoised(Tensor):
         changed = args[0] if in_place else (kwargs or {}).get("out")
         if name in _READ_VALUES or (changed is not None and not isinstance(changed, cls)):
             raise _acts_on_a_loss()
-        return super().__torch_function__(func, types, args, kwargs)
+        args, kwargs = _plain((args, kwargs or {}))
+        result = func(*args, **kwargs)
+        return tree_map_only(Tensor, cls.around, result) if tensors_in(result) else result
+
+
+def _plain(tree: Any) -> Any:
+    return tree_map_only(Unnoised, lambda each: each.held, tree)
 
 
 def _acts_on_a_loss() -> InputError:
@@ -58,7 +78,7 @@ def _acts_on_a_loss() -> InputError:
 
 def marked(trained: Trained) -> Trained:
     """A private fit's result, as the algorithm gets it."""
-    return with_fields(trained, shares={name: share.as_subclass(Unnoised) for name, share in trained.shares.items()})
+    return with_fields(trained, shares={name: Unnoised.around(share) for name, share in trained.shares.items()})
 
 
 def require_unmarked(values: Iterable[Any]) -> None:
@@ -70,4 +90,4 @@ def require_unmarked(values: Iterable[Any]) -> None:
 def unmarked(trained: Trained) -> Trained:
     """An algorithm's result with plain diagnostics. It is refused if anything else depends on them."""
     require_unmarked(value for name, value in vars(trained).items() if name != "shares")
-    return with_fields(trained, shares={name: share.as_subclass(Tensor) for name, share in trained.shares.items()})
+    return with_fields(trained, shares=_plain(dict(trained.shares)))
