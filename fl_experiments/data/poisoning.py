@@ -50,7 +50,8 @@ class Backdoor:
             raise InputError(f"faults.patch={patch} exceeds the inputs' {' × '.join(map(str, seen))}. Lower it.")
         ends = [(side + visible) // 2 for side, visible in zip(sides, seen, strict=True)]
         self.federation, self.target, self.trigger = federation, target, np.zeros(spec.shape, bool)
-        self.trigger[(..., *(slice(end - patch, end) for end in ends))] = True
+        channels = [slice(None)] * (len(spec.shape) - len(sides))
+        self.trigger[tuple(channels + [slice(end - patch, end) for end in ends])] = True
         train = federation.train.rows
         sample = train[:: -(-len(train) // SAMPLED_ROWS)]
         self.value = federation.rows.take(sample)["x"].max().item()
