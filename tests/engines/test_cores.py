@@ -55,6 +55,7 @@ def both(overrides, reference="engine=loop", data=None, **nodes):
         "algo=ditto engine.block=4 eval.batch_size=2",
         "algo=moon model.norm=batch aggregator=median",
         "algo=scaffold privacy=central privacy.noise=0.1",
+        "privacy=example local.batch_size=null",
     ],
 )
 def test_stacked_blocks_on_cores_give_the_loops_numbers(overrides):
@@ -88,6 +89,12 @@ def test_a_request_is_cut_into_runs_of_even_work():
 )
 def test_copies_of_a_sequence_model_give_the_loops_numbers_and_masks(verses, overrides):
     assert not cores_of(both(f"{verses} model.hidden=[6] {overrides}")).in_turn
+
+
+def test_copies_take_private_steps_with_the_loops_masks():
+    assert cores_of(
+        both("privacy=example local.batch_size=null optimizer=rmsprop model.dropout=0.3", data=clients_of(SIZES))
+    )
 
 
 def test_scheduled_sampling_stays_on_one_core(verses):

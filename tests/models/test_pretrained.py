@@ -57,6 +57,15 @@ def test_it_learns_resumes_and_exports(hub, verses, tmp_path, kind, rank, algo):
     assert marked == ([2, 5, 6] if kind == "hf_causal_lm" else [2, 5, 6, 3])
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_dp_sgd_gives_noise_to_every_adapter(hub, verses, kind):
+    name, more, _ = KINDS[kind]
+    private = "privacy=example local.batch_size=null clients_per_round=1"
+    made = trainer(f"{verses} model={kind} model.name={hub / name} {more} model.lora.rank=2 {private}")
+    start = made.model.weights
+    assert made.advance(1)["privacy/epsilon"] > 0 and (made.model.weights != start).all()
+
+
 def test_lora_sends_only_its_adapters_and_trains_in_train_mode(hub, verses):
     made = trainer(f"{verses} model=hf_causal_lm model.name={hub / 'gpt'} model.lora.rank=2")
     modes = []

@@ -131,6 +131,8 @@ def test_a_packed_sweep_equals_its_runs_alone_and_its_report_names_the_unit(tmp_
     run(*config, "privacy.noise=4", folder=tmp_path / "alone", quiet=True)
     assert metrics_of(tmp_path / "alone")[0] == pytest.approx(metrics_of(next((tmp_path / "sweep").glob("*4")))[0])
     assert "per example" in (tmp_path / "sweep/report.html").read_text()
+    with (tmp_path / "sweep/summary.csv").open() as file:
+        assert [row["epsilon_unit"] for row in csv.DictReader(file)] == ["example"] * 2
 
 
 @pytest.mark.parametrize(

@@ -67,7 +67,7 @@ def copying_loop(context: TrainingContext, batch: Batch, block: int | None) -> C
 def _gradients(
     context: TrainingContext, batch: Batch, generator: torch.Generator, draws: AbstractContextManager[Any]
 ) -> list[Tensor]:
-    """Of a training step whose draws come from this generator."""
+    """The gradients of a training step whose draws come from this generator."""
     module, tensors = context.module, context.layout.weights.tensors
     with left_unchanged(module), batch_norm_guarded(module.train()), torch.enable_grad():
         torch.default_generator.manual_seed(0)
@@ -116,6 +116,8 @@ class _OwnDraws(TorchFunctionMode):
 
 
 class _Worker(LoopEngine):
+    """A loop engine on its own copy of the module, which shares the frozen tensors."""
+
     def __init__(self, context: TrainingContext, random_functions: Collection[Any], warns: bool) -> None:
         module: Any = faithful_copy(context.module, shared=tuple(context.layout.frozen.values()))
         if hasattr(module, "sampling_rate"):  # as the workers' requests will have it

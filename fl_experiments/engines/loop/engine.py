@@ -34,6 +34,7 @@ class LoopEngine:
         self.block = block or int(np.clip(BLOCK_BYTES // (context.layout.weights.size * context.dtype.itemsize), 1, 64))
 
     def fit(self, request: Fit) -> Trained:
+        """Train each client of the request in turn."""
         context, layout, clients = self.context, self.context.layout, len(request)
         result = Model(*(flat.new_empty(flat.shape) for flat in (request.start.weights, request.start.buffers)))
         tally, steps, samples = Tally(context, clients), np.zeros(clients), np.zeros(clients, np.int64)
@@ -69,6 +70,7 @@ class LoopEngine:
 
     @torch.no_grad()
     def score(self, request: Score) -> Columns:
+        """Measure each client's model on its planned rows, in eval mode."""
         context, parts = self.context, []
         context.module.eval()
         for client in range(len(request)):

@@ -33,7 +33,7 @@ VANISHED, EXPLODED, SMALL_LOSS = 1e-6, 1e4, 0.1
 
 
 class ModuleLearner(Learner):
-    """Steps the context's own module."""
+    """Takes the steps of one client on the context's own module."""
 
     clients = 1
     optimizer: Optimizer
@@ -49,7 +49,7 @@ class ModuleLearner(Learner):
 
     @property
     def weights(self) -> list[Tensor]:
-        """Looked up anew each time, since a `forward` may assign to a parameter's `data`."""
+        """The module's trainable tensors. They are looked up each time, since a `forward` may assign to a parameter's `data`."""
         return [tensor.detach()[None] for tensor in self.context.layout.weights.tensors]
 
     @property
@@ -104,6 +104,7 @@ class ModuleLearner(Learner):
         return output
 
     def _teacher(self, name: str) -> Callable[..., Any]:
+        """The module in eval mode, with the tensors of one of the objective's teachers."""
         module, tensors = self.context.module, {key: value[0] for key, value in self.constants.teachers[name].items()}
 
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -170,7 +171,7 @@ class ModuleLearner(Learner):
 
 @contextmanager
 def _training_only(weights: Segments, names: Collection[str] | None) -> Iterator[None]:
-    """Really freeze the other tensors: a gradient of 0 would still let momentum and weight decay move them."""
+    """Freeze all tensors but the named ones. A gradient of 0 would still let momentum and weight decay move them."""
     named = zip(weights.names, weights.tensors, strict=True)
     resting = [] if names is None else [tensor for name, tensor in named if name not in names]
     try:

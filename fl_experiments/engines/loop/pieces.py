@@ -68,6 +68,7 @@ class Steps:
             yield pieces
 
     def _micro_batches(self, batch: Batch) -> list[Piece]:
+        """This rank's rows of a batch, in pieces of at most `micro_batch_size`."""
         if self.rank_part.ranks == 1 and not self.request.work.micro_batch_size:
             return [Piece(batch)]
         if len(batch["x"]) <= self.rank_part.rank:  # no row for this rank, but it must join the others' reduction
@@ -101,6 +102,7 @@ class Steps:
             yield batch
 
     def _sequences(self, order: np.ndarray) -> Iterator[Batch]:
+        """Each of these rows as a batch of its own."""
         table = self.request.tables[0]
         for visit, read in enumerate(prefetched(table, map(table.take, order[:, None]))):
             yield prepared(self.context, read, randomness.mix(self.request.keys[0], visit), training=True)
@@ -126,7 +128,7 @@ def _rows(batch: Batch, rows: slice) -> Batch:
 
 
 def _alone(batch: Batch) -> Batch:
-    """Makes a borrowed row start afresh, since this rank has no state for it."""
+    """The column that makes a stand-in row start a new sequence, since this rank has no recurrent state for it."""
     return {"fresh": torch.ones_like(batch["fresh"][:1])} if "fresh" in batch else {}
 
 

@@ -120,6 +120,8 @@ class DpSgd:
             pool = (real.unlabelled if table is real.without_labels else real.train).rows
             batch = sample_batch(self.context, table, pool[np.linspace(0, len(pool) - 1, TRIAL_ROWS).astype(int)])
             self._rows_at_once[key] = rows_at_once(self.context, select(request, slice(1)), batch)
+            if self._rows_at_once[key] == 1:
+                log.info("DP-SGD takes one row at a time with this model and loss, which is slower")
         return self._rows_at_once[key]
 
     def _require_constant_buffers(self, before: Tensor, after: Tensor) -> None:
