@@ -198,6 +198,13 @@ def test_without_clip_and_noise_it_is_ordinary_training(overrides):
     assert_same_model(private, trained(common, data=data))
 
 
+def test_a_sequences_chunks_of_time_make_one_gradient(sensors):
+    one_row = f"{sensors} {ALL_TRAIN} partition=iid partition.clients=16 bptt.mode=chunked bptt.length=3"
+    assert_same_model(trained(f"{one_row} privacy=example privacy.noise=0 privacy.clip=1e9", 1), trained(one_row, 1))
+    made = trainer(f"{one_row} {ONE_STEP} privacy.clip=1e-4")
+    torch.testing.assert_close(private_gradients(made).norm(dim=1), torch.full((16,), 1e-4, dtype=torch.float64))
+
+
 @pytest.mark.parametrize(("overrides", "factor"), [("engine=stacked", 1), ("engine=loop", 1), ("algo=fedsam", 2**0.5)])
 def test_the_noise_is_what_the_accountant_assumes_also_for_empty_batches(overrides, factor):
     """The clip is so small beside the noise that the steps are noise alone. FedSAM takes two gradients of a batch."""

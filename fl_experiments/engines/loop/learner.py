@@ -49,7 +49,7 @@ class ModuleLearner(Learner):
 
     @property
     def weights(self) -> list[Tensor]:
-        """The module's trainable tensors. They are looked up each time, since a `forward` may assign to a parameter's `data`."""
+        """They are looked up anew each time, since a `forward` may assign to a parameter's `data`."""
         return [tensor.detach()[None] for tensor in self.context.layout.weights.tensors]
 
     @property
