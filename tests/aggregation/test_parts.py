@@ -1,16 +1,13 @@
-import itertools
-
 import numpy as np
 import pytest
 import torch
 
-from fl_experiments import InputError
 from fl_experiments.aggregation.compression import Quantize, TopK
 from fl_experiments.aggregation.reducers import Krum, Mean, Median, TrimmedMean
 from fl_experiments.aggregation.reductions import ReducerState
 from fl_experiments.aggregation.uploads import Message, Upload
 from fl_experiments.core.updates import DenseUpdates
-from tests.helpers import ALL_TRAIN, COMPOSER, EXACT, NEED_LORA, clients_of, job, kept, trained, trainer
+from tests.helpers import ALL_TRAIN, clients_of, kept, trained, trainer
 
 UPDATES = torch.tensor([[1.0, 0], [2, 0], [4, 1], [5, 0], [100, -50]], dtype=torch.float64)
 
@@ -81,58 +78,6 @@ def test_robust_reducers_withstand_a_fifth_of_flipped_and_scaled_updates(reducer
 @pytest.mark.parametrize("kind", ["sign_flip", "label_flip", "noise"])
 def test_the_mean_fails_under_each_fault(kind):
     assert accuracy(f"faults.fraction=0.2 faults.scale=10 faults.kind={kind}") < 0.6
-
-
-GROUPS = ("algo", "privacy", "compression", "aggregator")
-SPECIAL = {"fedlabels": "algo.burn_in=1"}
-
-
-def node(group, option):
-    return job(f"{EXACT} {group}={option}").config[group]
-
-
-@pytest.mark.parametrize("norm", ["group", "batch"])
-@pytest.mark.parametrize(("first", "second"), list(itertools.combinations(GROUPS, 2)))
-def test_every_pair_trains_or_is_refused_with_a_reason(first, second, norm):
-    data, refused = clients_of([9, 5, 12, 4, 7, 11, 6, 8]), set()
-    for a, b in itertools.product(sorted(set(COMPOSER.options(first)) - set(NEED_LORA)), COMPOSER.options(second)):
-        try:
-            common = f"model.norm={norm} model.hidden=[6]"
-            if a == "centralized":  # the config's own checks refuse it
-                made = trainer(f"{first}={a} {second}={b} {common}", data=data)
-            else:  # composing each option once, rather than each pair, saves minutes
-                chosen = {first: node(first, f"{a} {SPECIAL.get(a, '')}"), second: node(second, b)}
-                made = trainer(common, data=data, **chosen)
-        except InputError as error:
-            assert any(word in str(error) for word in ("Use ", "Remove ")), error
-            refused.add((a, b))
-            continue
-        for round in (1, 2):
-            made.advance(round)
-        assert np.isfinite(made.evaluate(2).metrics["test/loss"]), (a, b)
-        if norm == "batch":
-            state = made.context.layout.named(made.model)
-            assert (state["hidden1_norm.running_var"] > 0).all() and state[
-                "hidden1_norm.num_batches_tracked"
-            ].dtype == torch.int64
-
-    robust, algorithms = set(COMPOSER.options("aggregator")) - {"mean"}, set(COMPOSER.options("algo")) - set(NEED_LORA)
-    private = set(itertools.product(["central", "local"], COMPOSER.options(second))) if norm == "batch" else set()
-    alone, weighing = {"centralized", "local"}, {"dga", "fednova", "fedlabels", "qffl"}
-    expected = {
-        ("algo", "privacy"): itertools.product(
-            algorithms - {"fedbn", "lg_fedavg"}
-            if norm == "batch"
-            else {*weighing, "fedexp", "ifca", "fedproto", *alone},
-            ["central", "local"],
-        ),
-        ("algo", "compression"): itertools.product({"fedexp", *alone}, ["quantize", "top_k"]),
-        ("algo", "aggregator"): itertools.product({*weighing, "fedexp", "scaffold", "feddyn", *alone}, robust),
-        ("privacy", "compression"): private,
-        ("privacy", "aggregator"): private | set(itertools.product(["central"], robust)),
-        ("compression", "aggregator"): [],
-    }
-    assert refused == set(expected[first, second])
 
 
 @pytest.mark.parametrize(("algo", "name"), [("scaffold", "control"), ("feddyn", "gradient")])

@@ -1,0 +1,179 @@
+"""Options combine, or are refused with the reason: every pair of them, and random configs of many."""
+
+import itertools
+import random
+from functools import cache
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from fl_experiments import InputError, run, sweep
+from tests.helpers import COMPOSER, EXACT, NEED_LORA, clients_of, job, metrics_of, trainer
+
+MORE = {
+    "algo=fedlabels": "algo.burn_in=1 algo.student_steps=1",
+    "algo=fedbuff": "algo.buffer=7",
+    "algo=pfedme": "algo.personal_steps=2",
+    "algo=fedrep": "algo.head_epochs=1",
+    "algo=fedbabu": "algo.finetune_epochs=1",
+    "system=uniform": "system.dropout=0.2 system.availability=0.8 system.period=0.3",
+    "system=lognormal": "system.deadline=0.3",
+}
+
+
+def options(group, without=()):
+    names = [f"{group}={name}" for name in COMPOSER.options(group) if name not in (*without, "none")]
+    return [f"{name} {MORE.get(name, '')}".strip() for name in names]
+
+
+CHOICES = {
+    "algo": options("algo", without=(*NEED_LORA, "fedavg")),
+    "privacy": options("privacy"),
+    "compression": options("compression"),
+    "aggregator": options("aggregator", without=["mean"]),
+    "mixing": options("mixing"),
+    "sampler": options("sampler", without=["uniform"]),
+    "system": [*options("system", without=["trace"]), "system=lognormal system.over_selection=0.2"],
+    "shift": options("shift"),
+    "faults": [
+        f"faults.kind={kind} faults.fraction=0.2"
+        for kind in ("sign_flip", "label_flip", "noise", "alie", "ipm", "backdoor")
+    ],
+}
+DATA = clients_of([9, 5, 12, 4, 7, 11, 6, 8, 5, 6], shape=(1, 4, 4))
+SMALL = "model.hidden=[4] clients_per_round=7"
+
+
+@cache
+def changes(choice):
+    """The parts of the config that a choice changes. Composing each choice once, not each pair, saves minutes."""
+    plain, chosen = job(EXACT).config, job(f"{EXACT} {choice}").config
+    return {key: node for key, node in chosen.items() if node != plain[key]}
+
+
+def short(choice):
+    return "over_selection" if "over_selection" in choice else choice.split()[0].partition("=")[2]
+
+
+def every(group):
+    return {short(choice) for choice in CHOICES[group]}
+
+
+ALONE, WEIGHING = {"centralized", "local"}, {"dga", "fednova", "fedlabels", "qffl"}
+NEED_THE_MEAN = {*ALONE, *WEIGHING, "fedexp", "scaffold", "feddyn", "fedasync"}
+ASYNCHRONOUS = {"fedbuff", "fedasync"}
+READ_THEIR_ROWS = {
+    "ifca",
+    "fedproto",
+    "qffl",
+    "dga",
+    "fedlabels",
+    "fixmatch",
+    "fedlc",
+    "fedrod",
+    "fedbabu",
+    "per_fedavg",
+}
+REFUSED = {
+    ("algo", "privacy"): [
+        ({*ALONE, *WEIGHING, "fedexp", "ifca", "fedproto"}, {"central", "local"}),
+        (ASYNCHRONOUS, {"central"}),
+        (READ_THEIR_ROWS, {"example"}),
+    ],
+    ("algo", "compression"): [({*ALONE, "fedexp"}, every("compression"))],
+    ("algo", "aggregator"): [(NEED_THE_MEAN, every("aggregator"))],
+    ("algo", "mixing"): [(NEED_THE_MEAN, every("mixing"))],
+    ("algo", "sampler"): [({"centralized"}, every("sampler"))],
+    ("algo", "system"): [({"centralized"}, every("system")), (ASYNCHRONOUS, {"over_selection"})],
+    ("algo", "faults"): [(ALONE, every("faults")), ({"fedasync"}, {"alie"})],
+    ("privacy", "aggregator"): [({"central"}, every("aggregator"))],
+    ("privacy", "mixing"): [({"central"}, every("mixing"))],
+    ("privacy", "sampler"): [({"central", "local"}, {"by_size"}), (every("privacy"), {"power_of_choice"})],
+    # Here `uniform` has clients that are offline, and `lognormal` has a deadline.
+    ("privacy", "system"): [({"central"}, {"uniform", "over_selection"}), ({"local"}, {"lognormal", "over_selection"})],
+    ("aggregator", "mixing"): [({"krum", "bulyan"}, {"bucketing"})],  # seven clients make too few buckets
+}
+"""For two groups, pairs of sets: each option of the one is refused with each of the other."""
+
+
+@pytest.mark.parametrize(("first", "second"), list(itertools.combinations(CHOICES, 2)))
+def test_every_pair_trains_or_is_refused_with_a_reason(first, second):
+    refused, norm = set(), "group" if "privacy" in (first, second) else "batch"
+    for a, b in itertools.product(CHOICES[first], CHOICES[second]):
+        try:
+            if a == "algo=centralized":  # the config's own checks refuse it
+                made = trainer(f"{a} {b} model.hidden=[4] model.norm={norm}", data=DATA)
+            else:
+                made = trainer(f"{SMALL} model.norm={norm}", data=DATA, **changes(a), **changes(b))
+        except InputError as error:
+            assert any(word in str(error).lower() for word in ("use ", "remove ", "raise ")), error
+            refused.add((short(a), short(b)))
+            continue
+        for round in (1, 2):
+            made.advance(round)
+        assert np.isfinite(made.evaluate(2).metrics["test/loss"]), (a, b)
+        if norm == "batch":
+            state = made.context.layout.named(made.model)
+            assert (state["hidden1_norm.running_var"] > 0).all(), (a, b)
+            assert state["hidden1_norm.num_batches_tracked"].dtype == torch.int64
+    assert refused == {pair for sides in REFUSED.get((first, second), ()) for pair in itertools.product(*sides)}
+
+
+@pytest.mark.parametrize("privacy", ["central", "local"])
+def test_privacy_refuses_batch_statistics_unless_the_clients_keep_them(privacy):
+    for algo in ("fedbn", "lg_fedavg"):
+        trainer(f"{SMALL} model.norm=batch privacy={privacy} algo={algo}", data=DATA).advance(1)
+    for algo in ("fedavg", "fedper", "ditto"):
+        with pytest.raises(InputError, match="running_mean"):
+            trainer(f"{SMALL} model.norm=batch privacy={privacy} algo={algo}", data=DATA)
+
+
+OTHER_CHOICES = {
+    "optimizer": ["optimizer.momentum=0.5", "optimizer=adam optimizer.eps=0.01", "optimizer.weight_decay=0.01"],
+    "server": ["server_optimizer=fedadam", "server_clip_norm=0.1", "replay.fraction=0.1"],
+    "scheduler": ["scheduler=exponential", "scheduler=plateau scheduler.patience=0"],
+    "stragglers": ["stragglers.fraction=0.4 local.epochs=2", "stragglers.fraction=0.3 stragglers.keep=false"],
+    "model": ["model.norm=batch", "model.norm=group", "model.dropout=0.2"],
+    "work": ["local.clip_norm=0.5", "local.micro_batch_size=2", "local.max_samples=5"],
+    "engine": ["engine=loop", "engine.block=3"],
+    "select": ["select.fall_back=true", "eval.finetune_steps=1", "weighting=processed"],
+}
+
+
+def random_config(rng):
+    """Asynchronous training has a trainer of its own, so it gets a third of the draws."""
+    algorithms = [each for each in CHOICES["algo"] if ("fedbuff" in each or "fedasync" in each) or rng.random() < 0.13]
+    groups = [choices for group, choices in (CHOICES | OTHER_CHOICES).items() if group != "algo"]
+    chosen = [rng.choice(algorithms), *(rng.choice(choices) for choices in groups if rng.random() < 0.3)]
+    if "fedbuff" in chosen[0] and rng.random() < 0.5:
+        chosen.append(f"+algo@algo.client={rng.choice(['fedsam', 'ditto', 'fedper', 'moon', 'fedrep', 'fedbn'])}")
+    return " ".join([EXACT, SMALL, "local.batch_size=3", *chosen]).split()
+
+
+def weights_of(folder):
+    return load_file(folder / "model.safetensors")
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_random_config_resumes_exactly_and_packed_equals_alone(seed, tmp_path):
+    rng, given = random.Random(seed), {"data": DATA, "quiet": True}
+    for attempt in itertools.count():
+        config = random_config(rng)
+        try:
+            whole = run(*config, "rounds=4", folder=tmp_path / f"whole{attempt}", **given)
+            break
+        except InputError:  # any other error would reach the user as a traceback
+            assert attempt < 30
+    assert whole.status == "finished", config
+
+    parts = run(*config, "rounds=2", folder=tmp_path / "parts", **given).folder
+    run(f"resume={parts}", "rounds=4", **given)
+    assert metrics_of(parts) == metrics_of(whole.folder)
+    assert (parts / "model.safetensors").read_bytes() == (whole.folder / "model.safetensors").read_bytes()
+
+    sweep(*config, "rounds=4", "seed=1,0", "hydra.launcher.processes=1", folder=tmp_path / "sweep", **given)
+    packed = tmp_path / "sweep" / "seed-0"
+    torch.testing.assert_close(weights_of(packed), weights_of(whole.folder), rtol=0, atol=1e-8)
+    assert metrics_of(packed)[-1] == pytest.approx(metrics_of(whole.folder)[-1], abs=1e-7)
