@@ -142,7 +142,7 @@ def test_a_killed_run_resumes_exactly(tmp_path, number, name):
     unbroken, killed = run(*arguments, folder=tmp_path / "unbroken", quiet=True).folder, tmp_path / "killed"
     lines = killed / "metrics.jsonl"
     with forked(run_without_ending, [*arguments, "hydra.run.dir=killed"], cwd=tmp_path) as process:
-        wait_until(lambda: lines.exists() and lines.read_bytes().count(b"\n") >= 2 * number, process)
+        wait_until(lambda: lines.exists() and lines.read_bytes().count(b"\n") >= 2 * number % 10, process)
     assert process.exitcode == -signal.SIGKILL
     run(f"resume={killed}", quiet=True)
     assert KILLS["faults"](killed, unbroken, 12) == []

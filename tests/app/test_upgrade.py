@@ -20,7 +20,7 @@ NEW_KEYS = [
     ("conf/config.yaml", "\nlocal:", "\nsection:\n  inner: true\nlocal:"),
     ("conf/config.yaml", "  - sampler: uniform", "  - sampler: uniform\n  - sampler@second_sampler: poisson"),
     ("conf/model/mlp.yaml", "\nhidden:", "\ngain: 1.0\nhidden:"),
-    ("fl_experiments/models/feedforward.py", "def mlp(spec: Spec,", "def mlp(spec: Spec, gain: float,"),
+    ("fl_experiments/models/feedforward.py", "def mlp(", "def mlp(gain: float, "),
     (
         "fl_experiments/app/config/schemas/learning.py",
         "class Mlp(Normalised, Layered):",

@@ -170,5 +170,5 @@ def _lists_in(value: Any, keys: tuple[str, ...], path: Path) -> Iterator[tuple[t
 
 def _has_gaps(items: Any) -> bool:
     """Whether a list holds whole numbers but for a few nulls, NaNs or words. A list of settings has fractions."""
-    numbers = [item for item in items if isinstance(item, int | float | np.number) and np.isfinite(float(item))]
-    return len(items) > len(numbers) >= len(items) / 2 and all(number % 1 == 0 for number in numbers)
+    numbers = [float(item) for item in items if isinstance(item, int | float | np.number) and np.isfinite(float(item))]
+    return len(items) > len(numbers) >= len(items) / 2 and all(number.is_integer() for number in numbers)
