@@ -215,7 +215,9 @@ class Federated(Trainer):
         return [self.setup.schedule, self.settings.server_schedule, *replay]
 
     def by_client(self, ids: np.ndarray) -> dict[str, np.ndarray]:
-        return super().by_client(ids) | ({"faulty": np.isin(ids, self.faulty)} if len(self.faulty) else {})
+        faulty = {"faulty": np.isin(ids, self.faulty)} if len(self.faulty) else {}
+        profiles = {name: values[ids] for name, values in vars(self.fleet.profiles).items()} if self.fleet else {}
+        return super().by_client(ids) | faulty | profiles
 
     def remarks(self) -> dict[str, Any]:
         found, activity = super().remarks(), self.algorithm.traits.activity

@@ -126,6 +126,13 @@ def test_a_trace_is_matched_by_name_or_else_by_order(trace, text):
     assert trainer(f"{WORLD} {trace(text)}", data=DATA).fleet.profiles.speed.tolist() == [4, 12, 2, 1]
 
 
+def test_a_runs_clients_csv_is_a_trace_of_it(tmp_path):
+    config, given = f"{WORLD} rounds=3".split(), {"data": DATA, "quiet": True}
+    drawn = run(*config, "system=lognormal", "system.availability=0.6", folder=tmp_path / "drawn", **given).folder
+    read = run(*config, "system=trace", f"system.path={drawn}/clients.csv", folder=tmp_path / "read", **given).folder
+    assert metrics_of(read)[-1] == pytest.approx(metrics_of(drawn)[-1], rel=1e-5)
+
+
 def test_clients_draw_among_other_numbers_of_rows_and_unused_parts_are_named(trace, caplog):
     with caplog.at_level(logging.WARNING):
         made = trainer(trace("speed,phone\n1,a\n2,b\n3,c\n"))
