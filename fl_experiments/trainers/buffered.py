@@ -11,7 +11,7 @@ import numpy as np
 
 from fl_experiments.aggregation.staleness import Discount, StaleUpload
 from fl_experiments.algorithms import Asynchronous, Clients, ServerState
-from fl_experiments.core.trees import moved, select
+from fl_experiments.core.trees import moved
 from fl_experiments.engines.packing import Packed, run_together
 from fl_experiments.trainers.blocks import TrainedBlock, joined, train_block
 from fl_experiments.trainers.cohort import Attendance
@@ -48,7 +48,7 @@ class Buffered(Federated):
         self.queue = EventQueue(self.selector, self.algorithm.buffer, self.fleet, self._time_jobs)
         self.versions: dict[int, Version] = {}
         """By round. A version is kept as long as a job that started from it is under way."""
-        self.timer = self.fleet and self._try_a_job(self.fleet)
+        self.timer = self._try_a_job(self.fleet) if self.fleet else None
 
     def gather(self, round: int) -> tuple[RoundTally, Attendance]:
         server, tally = self.server_state(round), RoundTally()
@@ -90,7 +90,9 @@ class Buffered(Federated):
             version = self.versions[round]
             clients = replace(
                 everyone,
-                **select({"ids": ids, "keys": keys, "effort": everyone.effort}, own),
+                ids=ids[own],
+                keys=keys[own],
+                effort=None if everyone.effort is None else everyone.effort[own],
                 engine=engine,
                 buffers=version.server.buffers,
                 rate=version.rate,

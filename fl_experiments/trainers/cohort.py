@@ -121,7 +121,8 @@ class Selector:
 
         Asynchronous training draws several in a round. It gives their `size`, and `again` tells their draws apart.
         """
-        sizes, asked, parts = self.federation.train.sizes, list[int](), (self.seed, "cohort", round, *again)
+        sizes, asked = self.federation.train.sizes, list[int]()
+        parts: tuple[int | str, ...] = self.seed, "cohort", round, *again
         population = self.federation.trainable if population is None else population
         wanted = min(size or self.size + self.spare, len(population))
 

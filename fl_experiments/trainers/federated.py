@@ -53,7 +53,7 @@ class Federated(Trainer):
         setup.schedule.bind(context.optimizer.rate, setup.horizon)
         own, names = self.algorithm.declared_uploads(context), self.algorithm.traits.uploads
         declared = Declarations(own, names, server.weights, server.buffers, not privacy, server.model_count)
-        self.fleet = settings.system and Fleet(settings.system, federation, setup.seed)
+        self.fleet = Fleet(settings.system, federation, setup.seed) if settings.system else None
         self.selector = settings.selector(setup)
         settings.check(setup, declared, self.selector, self.fleet)
         settings.token_privacy.bind(context, federation)
@@ -129,9 +129,10 @@ class Federated(Trainer):
 
     def select(self, round: int) -> Cohort:
         """Stage 1: who takes part. If nobody is online, the server waits."""
-        if self.fleet:
-            self.seconds = self.fleet.first_online(self.seconds)
-        return self.selector.draw(round, partial(self.score, round), self.fleet and self.fleet.online(self.seconds))
+        if self.fleet is None:
+            return self.selector.draw(round, partial(self.score, round))
+        self.seconds = self.fleet.first_online(self.seconds)
+        return self.selector.draw(round, partial(self.score, round), self.fleet.online(self.seconds))
 
     def score(self, round: int, ids: np.ndarray) -> np.ndarray:
         """For a sampler that asks: each client's loss at the model that it would start from."""

@@ -1,5 +1,6 @@
 import csv
 import io
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -37,7 +38,9 @@ def terminal(runs, **wishes):
 
 
 def rows(*runs, target=None):
-    return list(csv.DictReader(io.StringIO(csv_text(summarise(table(runs), target).rows()), newline="")))
+    return list(
+        csv.DictReader(io.StringIO(csv_text(summarise(replace(table(runs), target=target)).rows()), newline=""))
+    )
 
 
 def column(name, *runs, target=None):

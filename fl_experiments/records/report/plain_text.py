@@ -17,9 +17,9 @@ SIGNATURE = "Written by fl_experiments.report"
 """Stands in a comment at the top of a document, and tells it from a user's own file of that name."""
 CSV_COLUMNS = (
     "metric,seeds,lost_seeds,val_mean,val_std,test_mean,test_std,"
-    "diff_mean,diff_low,diff_high,p_value,p_holm,paired_seeds,baseline,best,winner,inactive,"
-    "target,seconds_to_target_mean,seconds_to_target_std,seeds_at_target"
+    "diff_mean,diff_low,diff_high,p_value,p_holm,paired_seeds,baseline,best,winner,inactive"
 )
+TIME_COLUMNS = ["target", "seconds_to_target_mean", "seconds_to_target_std", "seeds_at_target"]
 WIDEST_OVERVIEW = 160
 
 
@@ -27,6 +27,8 @@ def table_rows(table: Table) -> list[list[Any]]:
     """The content of table.csv, headings first. What was not measured is None."""
     layout = table.layout
     rows: list[list[Any]] = [[*layout.rows, *layout.columns, *layout.tuned, *CSV_COLUMNS.split(",")]]
+    has_time = any(is_timed(cell.chosen) for cell in table.cells)
+    rows[0] += TIME_COLUMNS * has_time
     named = list(dict.fromkeys(name for cell in table.cells for name in cell.chosen.named_tests))
     rows[0] += [f"{name}_{statistic}" for name in named for statistic in ("mean", "std")]
     for row in table.rows:
@@ -46,8 +48,10 @@ def table_rows(table: Table) -> list[list[Any]]:
             values += [*chosen.val[:2], *chosen.test[:2], cell.difference.mean, *(cell.test or [None] * 3), cell.p_holm]
             values += [cell.difference.seeds or None, row == table.baseline, cell.is_best, cell is column.winner]
             values.append(next(iter(chosen.inactive), None))
-            timing = target_of(table, column, chosen), *cost_to_target(table, column, chosen, SECONDS)
-            values += timing if is_timed(chosen) else [None] * 4
+            if is_timed(chosen):
+                values += target_of(table, column, chosen), *cost_to_target(table, column, chosen, SECONDS)
+            elif has_time:
+                values += [None] * len(TIME_COLUMNS)
             rows.append(values + [each for name in named for each in chosen.named_tests.get(name, [None] * 2)[:2]])
     return rows
 

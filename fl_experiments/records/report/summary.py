@@ -1,8 +1,10 @@
 """Every setting, whether tuning chose it or not: summary.csv, and the same for the eye."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
+from fl_experiments.errors import InputError
 from fl_experiments.records.report.grids import Entry, Grid, name, shorten, spread_text
 from fl_experiments.records.report.settings import Setting
 from fl_experiments.records.report.statistics import Spread
@@ -13,8 +15,7 @@ from fl_experiments.records.results import as_typed
 CSV_COLUMNS = (
     "finished,diverged,failed,interrupted,metric,val_mean,val_std,test_mean,test_std,last_test_mean,last_test_std,"
     "finetuned_test_mean,finetuned_test_std,epsilon,"
-    "target,rounds_to_target_mean,rounds_to_target_std,seeds_at_target,test_diff_mean,test_diff_std,paired_seeds,winner,"
-    "seconds_to_target_mean,seconds_to_target_std"
+    "target,rounds_to_target_mean,rounds_to_target_std,seeds_at_target,test_diff_mean,test_diff_std,paired_seeds,winner"
 )
 
 
@@ -60,6 +61,9 @@ class Summary:
     def rows(self) -> list[list[Any]]:
         """The content of summary.csv, headings first. What was not measured is None."""
         rows: list[list[Any]] = [["setting", *self.keys, *CSV_COLUMNS.split(",")]]
+        has_time = any(is_timed(line.setting) for line in self.lines)
+        has_units = any(line.setting.epsilon_unit for line in self.lines)
+        rows[0] += ["seconds_to_target_mean", "seconds_to_target_std"] * has_time + ["epsilon_unit"] * has_units
         for line in self.lines:
             setting = line.setting
             row = [setting.number, *(stored_value(setting, key) for key in self.keys)]
@@ -67,9 +71,8 @@ class Summary:
             row += [each for spread in line.scores().values() for each in spread[:2]]
             row += [line.epsilon, line.target, *([None] * 3 if line.target is None else line.rounds)]
             row += line.difference if line.difference.seeds else [None] * 3
-            rows.append([*row, line.is_winner, *line.seconds[:2]])
-        units = [line.setting.epsilon_unit for line in self.lines]
-        return [[*row, unit] for row, unit in zip(rows, ["epsilon_unit", *units], strict=True)] if any(units) else rows
+            rows.append([*row, line.is_winner, *line.seconds[:2] * has_time, *[setting.epsilon_unit] * has_units])
+        return rows
 
     def grid(self) -> Grid:
         lines, settings = self.lines, [line.setting for line in self.lines]
@@ -94,6 +97,8 @@ class Summary:
 
 def summarise(table: Table) -> Summary:
     """A line for each of the table's settings."""
+    if table.target is not None and not math.isfinite(table.target):
+        raise InputError(f"The target must be a finite validation score, not {table.target}.")
     winners = {column.winner.chosen for column in table.columns if column.winner}
     lines: dict[Setting, Line] = {}
     for column in table.columns:

@@ -1,6 +1,5 @@
 """Write all of a report's files."""
 
-import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -25,8 +24,6 @@ OUR_MARKS = {"table.csv": "p_holm", "table.md": SIGNATURE, "table.tex": SIGNATUR
 
 def write_files(table: Table, runs: Sequence[StoredRun], title: str, output: Path, target: float | None) -> str:
     """Write the report into `output`, and return the text for the terminal."""
-    if target is not None and not math.isfinite(target):
-        raise InputError(f"The target must be a finite validation score, not {target}.")
     table = replace(table, target=target)
     summary = summarise(table)
     for name, mark in OUR_MARKS.items():
