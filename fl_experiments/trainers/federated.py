@@ -21,6 +21,7 @@ from fl_experiments.trainers.accounts import ClientAccounts
 from fl_experiments.trainers.across_ranks import blocks_of, clients_at_once, on_all_ranks
 from fl_experiments.trainers.blocks import TrainedBlock, train_block
 from fl_experiments.trainers.cohort import Attendance, Cohort, blocks
+from fl_experiments.trainers.conflicts import refuse_conflicts
 from fl_experiments.trainers.dp_sgd.rehearsal import foreseen_histories
 from fl_experiments.trainers.evaluation import Evaluation
 from fl_experiments.trainers.memory import within_memory
@@ -55,7 +56,7 @@ class Federated(Trainer):
         declared = Declarations(own, names, server.weights, server.buffers, not privacy, server.model_count)
         self.fleet = Fleet(settings.system, federation, setup.seed) if settings.system else None
         self.selector = settings.selector(setup)
-        settings.check(setup, declared, self.selector, self.fleet)
+        refuse_conflicts(settings, setup, declared, self.selector, self.fleet)
         settings.token_privacy.bind(context, federation)
 
         self.faulty = faulty = settings.faults.choose(federation, setup.seed)
