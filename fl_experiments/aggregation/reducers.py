@@ -90,10 +90,7 @@ class Krum(Reducer):
     def reduce(self, uploads: Uploads) -> Vectors:
         faulty = assumed_faulty(self.fraction, uploads.clients)
         scores = _krum_scores(squared_distances(uploads.leading), faulty)
-        honest = max(len(scores) - faulty, 1)
-        # A round with fewer uploads than `keep` would else take them all, the faulty ones too.
-        keep = self.keep if self.keep and self.keep <= len(scores) else honest
-        chosen = scores.argsort(stable=True)[:keep]
+        chosen = scores.argsort(stable=True)[: self.keep or max(len(scores) - faulty, 1)]
         return {name: rows[chosen].mean(0) for name, rows in uploads.items()}
 
 
