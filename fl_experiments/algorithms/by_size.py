@@ -6,4 +6,6 @@ from fl_experiments.algorithms import Survey
 def by_size(population: np.ndarray, size: int, round: int, rng: np.random.Generator, survey: Survey) -> np.ndarray:
     """Draw clients one after another, each with a chance in proportion to its training rows, and none twice."""
     rows = survey.sizes[population]
+    if not rows.any():  # those that are idle or online may all lack labelled rows
+        return population[:0]
     return rng.choice(population, min(size, int((rows > 0).sum())), replace=False, p=rows / rows.sum())

@@ -13,6 +13,7 @@ from fl_experiments.aggregation.privacy import CentralPrivacy
 from fl_experiments.core import randomness
 from fl_experiments.core.values import Survey
 from fl_experiments.data.federation import Federation
+from fl_experiments.errors import InputError
 
 Sampler = Callable[..., np.ndarray]
 ScoreClients = Callable[[np.ndarray], np.ndarray]
@@ -135,6 +136,8 @@ class Selector:
         rng = self.central.generator(*parts) if self.central else randomness.generator(*parts)
         more = {"survey": Survey(sizes, counted)} if self.surveys and not self.central else {}
         drawn = np.sort(sampler(population, wanted, round, rng, **more))
+        if len(population) < len(self.federation.trainable):
+            self._require_among(drawn, population)
         order = np.argsort(-sizes[drawn], kind="stable")
         ids, effort = drawn[order], None
         if self.stragglers.fraction:
@@ -142,6 +145,14 @@ class Selector:
             if not self.stragglers.keep:
                 ids, effort = ids[effort == 1], None
         return Cohort(ids, effort, len(drawn), len(asked), len(np.setdiff1d(asked, drawn)) if asked else 0)
+
+    def _require_among(self, drawn: np.ndarray, population: np.ndarray) -> None:
+        """The population is sorted, and may be too large to go through for each draw."""
+        if len(absent := drawn[population.take(population.searchsorted(drawn), mode="clip") != drawn]):
+            raise InputError(
+                f"The sampler chose client number {absent[0]}, which is offline or at work. "
+                "Let it choose among the numbers in its argument population."
+            )
 
     @property
     def chance(self) -> float:

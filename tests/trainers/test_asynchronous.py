@@ -273,3 +273,18 @@ def test_it_resumes_exactly_after_sigkill(algo, tmp_path):
     whole = run(*config, rounds, folder=tmp_path / "whole", quiet=True).folder
     assert job.returncode == -signal.SIGKILL and metrics_of(killed) == metrics_of(whole)
     assert (killed / "model.safetensors").read_bytes() == (whole / "model.safetensors").read_bytes()
+
+
+def test_a_sampler_that_repeats_itself_fills_every_place_in_a_large_population():
+    config = "data=synthetic data.on_demand=true data.rows=5 data.clients=500 model=linear system=lognormal"
+    made = trainer(f"{config} algo=fedasync clients_per_round=8", sampler={"_target_": f"{__name__}.highest_numbers"})
+    for round in range(1, 20):
+        made.queue.fill_buffer(round)
+        assert len(made.queue.jobs) == 7
+
+
+def test_drawing_by_size_leaves_places_free_while_only_clients_without_labels_are_idle():
+    config = "data.labelled_fraction=0.02 partition.clients=30 clients_per_round=30 model=linear"
+    made = trained(f"{config} algo=fedbuff algo.buffer=3 sampler=by_size system=lognormal")
+    sizes = made.setup.federation.train.sizes
+    assert not sizes.all() and len(made.queue.jobs) == np.count_nonzero(sizes) - 1

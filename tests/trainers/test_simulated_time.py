@@ -186,3 +186,9 @@ def test_the_report_gives_the_time_to_the_target(tmp_path):
         assert row.seconds_to_target_mean == pytest.approx(np.mean(firsts))
     assert all("seconds to target" in (tmp_path / name).read_text() for name in ("table.md", "table.tex"))
     assert {"seconds.pdf", "time_to_target.pdf"} <= {path.name for path in (tmp_path / "figures").iterdir()}
+
+
+def test_a_sampler_cannot_put_an_offline_client_to_work(trace):
+    config = f"{WORLD} " + trace("availability\n1\n1\n1\n0\n")
+    with pytest.raises(InputError, match="client number 3, which is offline"):
+        trained(config, data=DATA, sampler=only(0, 3))

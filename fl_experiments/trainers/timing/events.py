@@ -100,15 +100,17 @@ class EventQueue:
                 heapq.heappush(self.jobs, job._replace(end=self.now + job.end, number=self.started))
                 self.started, self.is_busy[job.client] = self.started + 1, True
                 shortlist.attendance.started += 1
-            elif len(population := self._population()):
+            elif len(population := self._population(idle_only=empty_draws > 0)):
                 shortlist.jobs = self._draw(shortlist, population)
                 empty_draws += not shortlist.jobs
             else:
                 return
 
-    def _population(self) -> np.ndarray:
+    def _population(self, idle_only: bool) -> np.ndarray:
+        """`idle_only` is for a sampler that has drawn only busy clients: it might choose the same ones again."""
         online = self.fleet.online(self.now) if self.fleet else self.selector.federation.trainable
-        return online if len(online) > LARGE_POPULATION * self.places else online[~self.is_busy[online]]
+        is_large = len(online) > LARGE_POPULATION * self.places
+        return online if is_large and not idle_only else online[~self.is_busy[online]]
 
     def _draw(self, shortlist: _Shortlist, population: np.ndarray) -> list[Job]:
         """Jobs for a buffer's worth of idle clients, in random order. One call for all is cheaper than one for each."""
