@@ -12,7 +12,7 @@ from torch import Tensor
 from fl_experiments.core.groups import positions_within
 from fl_experiments.core.layout import Layout
 from fl_experiments.core.objective import Objective, supervised
-from fl_experiments.core.plan import Plan
+from fl_experiments.core.plan import PADDING, Plan
 from fl_experiments.core.requests import GRADIENT_MEAN, GRADIENT_SQUARE, Engine, Fit, Trained, updates_from
 from fl_experiments.core.transfer import uploaded
 from fl_experiments.core.values import Pull
@@ -82,8 +82,9 @@ def interleaved(first: Plan, others: Sequence[Plan]) -> Plan:
     """
     steps = first.steps
     tables = [plan.batches[plan.first.repeat(steps) + positions_within(steps)] for plan in (first, *others)]
-    width = first.batches.shape[1] * len(tables)
-    return Plan(np.stack(tables, -1).reshape(-1, width), np.cumsum(steps) - steps, steps)
+    width = first.batches.shape[1]  # more than the others' if it was planned together with larger clients
+    tables = [np.pad(each, ((0, 0), (0, width - each.shape[1])), constant_values=PADDING) for each in tables]
+    return Plan(np.stack(tables, -1).reshape(-1, width * len(tables)), np.cumsum(steps) - steps, steps)
 
 
 def proximal_term(trained: Trained, pull: Pull, layout: Layout) -> Tensor:

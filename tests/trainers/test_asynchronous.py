@@ -288,3 +288,8 @@ def test_drawing_by_size_leaves_places_free_while_only_clients_without_labels_ar
     made = trained(f"{config} algo=fedbuff algo.buffer=3 sampler=by_size system=lognormal")
     sizes = made.setup.federation.train.sizes
     assert not sizes.all() and len(made.queue.jobs) == np.count_nonzero(sizes) - 1
+
+
+def test_several_batches_a_step_do_not_depend_on_the_other_clients_of_a_buffer(timed):
+    config = f"{timed} algo=fedbuff algo.buffer=3 +algo@algo.client=per_fedavg"
+    assert_same_model(*(trained(f"{config} {each}", 4, model(), DATA) for each in ("", "engine.block=1")))
