@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
-from fl_experiments import InputError, run
+from fl_experiments import InputError, load_table, run, sweep
 from fl_experiments.algorithms import Asynchronous, FedAvg
 from tests.helpers import ALL_TRAIN, assert_same_model, clients_of, command, kept, metrics_of, trained, trainer
 
@@ -293,3 +293,9 @@ def test_drawing_by_size_leaves_places_free_while_only_clients_without_labels_ar
 def test_several_batches_a_step_do_not_depend_on_the_other_clients_of_a_buffer(timed):
     config = f"{timed} algo=fedbuff algo.buffer=3 +algo@algo.client=per_fedavg"
     assert_same_model(*(trained(f"{config} {each}", 4, model(), DATA) for each in ("", "engine.block=1")))
+
+
+def test_each_clients_part_has_a_row_in_the_table(tmp_path):
+    config = "algo=fedbuff,fedasync +algo@algo.client=fedprox,fedsam rounds=1 model=linear hydra.launcher.processes=1"
+    sweep(*config.split(), data=DATA, folder=tmp_path, quiet=True)
+    assert len(load_table(tmp_path)) == 4

@@ -150,7 +150,7 @@ class Report:
 
 @dataclass
 class Config:
-    algo: Any = method()
+    algo: Any = method(client=KeyRole.METHOD)
     model: Any = role(KeyRole.RESOURCE, dropout=KeyRole.TUNED, alpha=KeyRole.TUNED)  # alpha is LoRA's scale
     data: Any = condition()
     partition: Any = condition()
