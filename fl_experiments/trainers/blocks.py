@@ -9,7 +9,7 @@ from fl_experiments.algorithms import Clients, FedAvg, ServerState, Trained
 from fl_experiments.core import randomness
 from fl_experiments.core.loss import Columns
 from fl_experiments.core.plan import Plan
-from fl_experiments.core.requests import Engine, Fit, Score
+from fl_experiments.core.requests import Fit, Score
 from fl_experiments.core.trees import join
 from fl_experiments.trainers.dp_sgd.sealing import SealedRows, unmarked
 
@@ -36,7 +36,7 @@ def train_block(
     `seed` is for torch's generator, from which a user's algorithm may draw, and which no checkpoint holds.
     `plan` is the clients' own, if it is known already.
     """
-    meter, is_private = _Meter(clients.engine, len(clients)), isinstance(clients.rows, SealedRows)
+    meter, is_private = _Meter(clients), isinstance(clients.rows, SealedRows)
     clients = replace(clients, engine=meter)
     if plan is not None:
         vars(clients)["plan"] = plan  # where the cached property keeps it
@@ -68,13 +68,18 @@ def _as_one(blocks: Sequence[TrainedBlock]) -> TrainedBlock:
 class _Meter:
     """An engine that passes requests on, and adds up the samples of its fits."""
 
-    def __init__(self, engine: Engine, clients: int) -> None:
-        self.engine, self.name, self.block = engine, engine.name, engine.block
-        self.samples = np.zeros(clients)
+    def __init__(self, clients: Clients) -> None:
+        self.engine, self.name, self.block = clients.engine, clients.engine.name, clients.engine.block
+        self.ids, self.client_of_row, self.samples = clients.ids, clients.federation.client, np.zeros(len(clients))
 
     def fit(self, request: Fit) -> Trained:
         trained = self.engine.fit(request)
-        self.samples += trained.samples
+        if len(request) == len(self.ids):
+            self.samples += trained.samples
+        else:  # the algorithm has taken some clients apart, and their rows say which
+            stepping, plan = np.flatnonzero(request.plan.steps), request.plan
+            owners = self.client_of_row[plan.batches[plan.first[stepping], 0]]
+            self.samples += (self.ids[:, None] == owners) @ trained.samples[stepping]
         return trained
 
     def score(self, request: Score) -> Columns:

@@ -1,12 +1,14 @@
 """Synchronous rounds under `system`, against times worked out by hand."""
 
 import logging
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from scipy import stats
 
 from fl_experiments import InputError, load_table, run, sweep
+from fl_experiments.algorithms import FedAvg
 from tests.helpers import ALL_TRAIN, assert_same_model, clients_of, metrics_of, trained, trainer
 
 DATA = clients_of([12, 6, 8, 4])
@@ -192,3 +194,16 @@ def test_a_sampler_cannot_put_an_offline_client_to_work(trace):
     config = f"{WORLD} " + trace("availability\n1\n1\n1\n0\n")
     with pytest.raises(InputError, match="client number 3, which is offline"):
         trained(config, data=DATA, sampler=only(0, 3))
+
+
+class MoreForTheSmall(FedAvg):
+    def train(self, clients, server):
+        small = clients.federation.train.sizes[clients.ids] < 7
+        replace(clients, ids=clients.ids[small], keys=clients.keys[small]).fit(server.weights)
+        return clients.fit(server.weights)
+
+
+def test_a_fit_of_some_clients_takes_only_their_time(trace):
+    algo = {"_target_": f"{__name__}.MoreForTheSmall"}
+    assert seconds_of(trained(f"{WORLD} {trace()}", 1, data=DATA, algo=algo)) == [16 + 8]
+    assert seconds_of(trained(f"{WORLD} {trace()}", 1, data=DATA, algo=algo, sampler=only(1, 2))) == [9]
