@@ -44,6 +44,8 @@ class Discount:
         if message.upload.name == BUFFERS:  # they are sent whole, and move that part of the way
             present = self.buffers.of(self.present.buffers)
             return values.where(values == present, present.lerp(values, factors))  # equal infinities stay
+        if message.upload.exact:  # a count or a loss is no step, and does not shrink with age
+            return values
         if self.mixes_models and message.upload.name == UPDATE:
             values = values + self.weights.of(
                 self.present.weights - torch.stack([each.start.weights for each in uploads])

@@ -46,6 +46,10 @@ class Asynchronous(FedAvg):
     mixes_models: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
+        if self.staleness not in ("polynomial", "hinge", "constant"):
+            raise InputError(f"algo.staleness must be polynomial, hinge or constant, not '{self.staleness}'.")
+        if self.buffer < 1:
+            raise InputError(f"algo.buffer must be at least 1, not {self.buffer}.")
         if self.client is None:
             return
         if not isinstance(self.client, FedAvg) or isinstance(self.client, Asynchronous):
@@ -58,7 +62,7 @@ class Asynchronous(FedAvg):
             )
 
     def weight(self, staleness: np.ndarray) -> np.ndarray:
-        """The factor on each upload, from an array of their stalenesses."""
+        """The factor on each client's uploads, from an array of stalenesses. `exact` uploads are spared."""
         if self.staleness == "hinge":
             return 1 / (1 + self.hinge_slope * (staleness - self.hinge_after).clip(min=0))
         return (1.0 + staleness) ** -(self.exponent if self.staleness == "polynomial" else 0)

@@ -50,7 +50,8 @@ def joined(blocks: Sequence[TrainedBlock]) -> list[TrainedBlock]:
     alike: dict[Hashable, list[TrainedBlock]] = {}
     for block in blocks:
         parts = tuple(tuple(each) if isinstance(each, dict) else each is None for each in vars(block.trained).values())
-        alike.setdefault(parts, []).append(block)
+        factors = tuple(block.trained.accumulates.values())  # one for a whole block, and it may follow the rate
+        alike.setdefault((parts, factors), []).append(block)
     return [_as_one(group) if len(group) > 1 else group[0] for group in alike.values()]
 
 

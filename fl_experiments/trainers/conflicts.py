@@ -143,6 +143,8 @@ def _without_effect(settings: RoundSettings, setup: Setup, declared: Declaration
     straggle_independently = settings.central_privacy or settings.buffer
     if fraction and not round(fraction * selector.size) and not straggle_independently:
         yield f"stragglers.fraction={fraction} is none of a cohort of {selector.size}. Raise it."
+    if declared.uploads[UPDATE].slots and settings.buffer:
+        yield f"{name} keeps several models, and asynchronous training has one. Extend FedAvg instead."
     if declared.uploads[UPDATE].slots and settings.replay:
         yield f"{name} keeps several models, and replay trains one. Remove replay.fraction."
     if not declared.weights.sizes:

@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 from fl_experiments import InputError, load_table, run, sweep
-from fl_experiments.algorithms import Asynchronous, FedAvg
+from fl_experiments.algorithms import Asynchronous, FedAvg, Upload
 from tests.helpers import ALL_TRAIN, assert_same_model, clients_of, command, kept, metrics_of, trained, trainer
 
 SIZES, SPEEDS = [12, 6, 8, 4, 9], [7.1, 19.3, 2.3, 5.9, 4.7]
@@ -299,3 +299,41 @@ def test_each_clients_part_has_a_row_in_the_table(tmp_path):
     config = "algo=fedbuff,fedasync +algo@algo.client=fedprox,fedsam rounds=1 model=linear hydra.launcher.processes=1"
     sweep(*config.split(), data=DATA, folder=tmp_path, quiet=True)
     assert len(load_table(tmp_path)) == 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reporting(Asynchronous):
+    """Each upload is counted, and a client adds up the rates of its jobs."""
+
+    def declared_uploads(self, context):
+        return [Upload("count", (1,), reduce="sum", exact=True)]
+
+    def train(self, clients, server):
+        trained, ones = clients.fit(server.weights), torch.ones(len(clients), 1, dtype=torch.float64)
+        rates = clients.recall("rates", ones[0] * 0) + clients.rate
+        return replace(
+            trained, uploads={"count": ones}, memory={"rates": rates}, accumulates={"sum": ("count", clients.rate)}
+        )
+
+    def combine(self, server, means, participation):
+        return means["update"], {"count": means["count"]}
+
+
+def test_a_subclass_gets_exact_uploads_undiscounted_and_each_versions_own_factor(timed):
+    algo = {"_target_": f"{__name__}.Reporting", "buffer": 3}
+    made = trained(f"{timed} scheduler=exponential scheduler.gamma=0.5", 5, model(), DATA, algo=algo)
+    assert made.history[-1]["train/staleness"] and float(made.server.state.memory["count"]) == pytest.approx(3)
+    torch.testing.assert_close(kept(made, "sum"), kept(made, "rates"))
+
+
+class Clustered(Asynchronous):
+    def initial_state(self, server, context):
+        return replace(server, models=server.for_clients(2))
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"), [({}, "several models"), ({"staleness": "hing"}, "not 'hing'"), ({"buffer": 0}, "at least 1")]
+)
+def test_a_subclass_that_cannot_work_is_refused(keys, message):
+    with pytest.raises(InputError, match=message):
+        trainer(WORLD, model(), DATA, algo={"_target_": f"{__name__}.Clustered", **keys})
