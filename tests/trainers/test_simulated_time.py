@@ -207,3 +207,15 @@ def test_a_fit_of_some_clients_takes_only_their_time(trace):
     algo = {"_target_": f"{__name__}.MoreForTheSmall"}
     assert seconds_of(trained(f"{WORLD} {trace()}", 1, data=DATA, algo=algo)) == [16 + 8]
     assert seconds_of(trained(f"{WORLD} {trace()}", 1, data=DATA, algo=algo, sampler=only(1, 2))) == [9]
+
+
+def test_a_late_period_still_ends():
+    fleet = trainer(f"{WORLD} system=uniform system.availability=0.5 system.period=0.007", data=DATA).fleet
+    for now in np.linspace(1e6, 1e7, 100):
+        assert fleet.period_at(fleet.next_period(now)) == fleet.period_at(now) + 1
+
+
+@pytest.mark.parametrize("key", ["speed=1e-320", "period=1e-320", "over_selection=1e308"])
+def test_values_that_would_overflow_are_refused(key):
+    with pytest.raises(InputError, match=key.partition("=")[0]):
+        trained(f"{WORLD} system=uniform system.availability=0.5 system.{key}", data=DATA)

@@ -16,6 +16,8 @@ from fl_experiments.errors import InputError
 
 MOST_WAITS = 10_000
 """After so many periods or lost jobs in a row, a run stops waiting for an upload."""
+MOST_SECONDS = 1e100
+"""The longest job. Sums of longer ones could overflow the clock."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,7 +109,8 @@ class Fleet:
 
     def period_at(self, now: float) -> int:
         """The number of the period that a time lies in. Within one, nobody comes online or goes offline."""
-        return 0 if self.is_always_online else math.floor(now / self.system.period + 1e-9)
+        # The margin is relative, so that rounding never puts a period's start into the one before, however late.
+        return 0 if self.is_always_online else math.floor(now / self.system.period * (1 + 1e-12))
 
     def next_period(self, now: float) -> float:
         """When others may be online than now."""
@@ -136,11 +139,14 @@ class Fleet:
         A client that drops out does so at a random moment of its job, and the server notices at once.
         """
         profiles, deadline = self.profiles, self.system.deadline or math.inf
-        seconds = (
-            bytes_down / profiles.download_bandwidth[clients]
-            + samples / profiles.speed[clients]
-            + bytes_up / profiles.bandwidth[clients]
-        )
+        with np.errstate(all="ignore"):
+            seconds = (
+                bytes_down / profiles.download_bandwidth[clients]
+                + samples / profiles.speed[clients]
+                + bytes_up / profiles.bandwidth[clients]
+            )
+        if not (seconds <= MOST_SECONDS).all():
+            raise InputError(f"A job would take over {MOST_SECONDS:g} seconds. Raise the system's speed or bandwidth.")
         stays = np.ones(len(clients), bool)
         if (chance := profiles.dropout[clients]).any():
             stays = randomness.fractions(keys, randomness.key("dropout")) >= chance

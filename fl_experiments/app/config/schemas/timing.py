@@ -29,10 +29,10 @@ class System:
     bandwidth: float = above(0)
     download_bandwidth: float | None = above(0)
     availability: float = _share()
-    period: float = above(0)
+    period: float = at_least(1e-6)
     dropout: float = below_one()
     deadline: float | None = above(0)
-    over_selection: float = at_least(0)
+    over_selection: float = between(0, 1_000_000)
 
 
 @option("system", "uniform", ".trainers.timing.system.Uniform")
