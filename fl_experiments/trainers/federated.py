@@ -71,6 +71,7 @@ class Federated(Trainer):
         self.receiver = Receiver(settings, federation, self.pipeline, self.client_state, self.accounts)
         self.replay = settings.replay and Replay(setup, settings.replay)
         self.bytes, self.has_acted = {"bytes/up": 0, "bytes/down": 0}, False
+        self.has_arrivals = False
         self.seconds = 0.0
         """The simulated time since the start of the run."""
         self.accounts.open(self, self.selector, self.participations)
@@ -94,6 +95,7 @@ class Federated(Trainer):
         metrics |= {"train/rate": self.rate, "train/clients": traffic.clients}
         metrics["train/clients_dropped"] = attendance.ended - traffic.clients
         self.has_acted |= metrics.get(self.algorithm.traits.activity or "", 0) > 0
+        self.has_arrivals |= traffic.clients > 0
         if tally.batches:
             metrics["time/train_ms_per_batch"] = 1000 * (clock() - began) / tally.batches
         if self.setup.sampling:
@@ -225,6 +227,8 @@ class Federated(Trainer):
         found, activity = super().remarks(), self.algorithm.traits.activity
         if activity and not self.has_acted:
             found["inactive"] = f"{type(self.algorithm).__name__}'s own part never acted: {activity} was never above 0."
+        if self.seconds and not self.has_arrivals:
+            found["inactive"] = "No upload ever arrived, as happens when system.deadline is too short."
         return found | self.accounts.remarks()
 
     def state(self) -> dict[str, Any]:
@@ -239,6 +243,7 @@ class Federated(Trainer):
                 "replay": self.replay and self.replay.state(),
                 "bytes": dict(self.bytes),
                 "has_acted": self.has_acted,
+                "has_arrivals": self.has_arrivals,
                 "simulated_seconds": self.seconds,
             }
         )
@@ -254,3 +259,4 @@ class Federated(Trainer):
         self.accounts.restore(state)
         self.bytes, self.seconds = dict(state["bytes"]), state.get("simulated_seconds", 0.0)
         self.has_acted = state.get("has_acted", True)  # format 1 does not say, so nothing is claimed
+        self.has_arrivals = state.get("has_arrivals", True)
