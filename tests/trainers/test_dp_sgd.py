@@ -234,3 +234,21 @@ def test_a_model_that_mixes_or_remembers_rows_is_refused(kind):
 def test_a_frozen_batch_norm_is_fine():
     common = f"{NOISY} model.norm=batch params.freeze=[*norm*]"
     assert_same_model(*(trained(f"{common} engine={each}", data=clients_of(SIZES)) for each in ("loop", "stacked")))
+
+
+def test_a_buffer_that_is_served_again_in_parts_is_charged_once(monkeypatch):
+    config = f"{NOISY} algo=fedbuff algo.buffer=3 system=lognormal"
+    plain, again = trained(config, 4, data=clients_of(SIZES)), trainer(config, data=clients_of(SIZES))
+    fit, failures = again.setup.engine.fit, []
+
+    def short_of_memory(request):
+        if len(request.start.weights.unique(dim=0)) > 1:
+            failures.append(request)
+            raise torch.OutOfMemoryError("out of memory")
+        return fit(request)
+
+    monkeypatch.setattr(again.setup.engine, "fit", short_of_memory)
+    for round in range(1, 5):
+        again.advance(round)
+    assert failures and again.dp_sgd.ledger.histories == plain.dp_sgd.ledger.histories
+    assert_same_model(again, plain)

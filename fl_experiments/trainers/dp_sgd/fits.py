@@ -170,7 +170,12 @@ class PrivateEngine:
         objective = request.objective
         models = [vars(model) for model in (request.start, *objective.teachers.values())]
         require_unmarked([*models, request.anchor, request.shift, dict(objective.tensors), dict(objective.variables)])
-        return marked(self.dp_sgd.fit(self.engine.fit, *self.dp_sgd.opened(request), self.trial))
+        request, ids, groups = self.dp_sgd.opened(request)
+        # A buffer's joined request that fails is served again in parts, which must not pay twice.
+        fit = self.dp_sgd.ledger.undone_on_error(
+            lambda ids: self.dp_sgd.fit(self.engine.fit, request, ids, groups, self.trial)
+        )
+        return marked(fit(ids))
 
     def score(self, request: Score) -> Columns:
         """Always refused: a score has no noise."""
