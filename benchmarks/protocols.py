@@ -127,20 +127,21 @@ def pfl_moe() -> Study:
 
 def pfllib() -> Study:
     cells = []
-    for name, algo, published in [
-        ("FedAvg", "fedavg", "85.85"),
-        ("FedPer", "fedper", "97.44"),
-        ("FedProto", "fedproto", "97.40"),
-        ("Ditto", "ditto", "97.47"),
-        ("APFL", "apfl", "97.25"),
-        ("FedRep", "fedrep", "97.56"),
-        ("FedRoD", "fedrod", "97.52"),
-        ("FedBABU", "fedbabu", "97.46"),
-        ("Per-FedAvg", "per_fedavg", "95.10"),
-        ("pFedMe", "pfedme", "97.25"),
+    for name, algo, published, own in [
+        ("FedAvg", "fedavg", "85.85", ""),
+        ("FedPer", "fedper", "97.44", ""),
+        ("FedRoD", "fedrod", "97.52", ""),
+        ("FedProto", "fedproto", "97.40", ""),
+        ("FedRep", "fedrep", "97.56", "algo.head_epochs=1"),
+        ("Ditto", "ditto", "97.47", ""),
+        ("APFL", "apfl", "97.25", ""),
+        ("Per-FedAvg", "per_fedavg", "95.10", ""),
+        ("FedBABU", "fedbabu", "97.46", "eval.every=2000"),  # Each evaluation fine-tunes for ten epochs.
+        ("pFedMe", "pfedme", "97.25", ""),
     ]:
         figure = Figure(name, published, best("test/accuracy" if algo == "fedavg" else "test/personal/accuracy"))
-        cells.append(Cell(algo, f"experiment=pfllib algo={algo}", (figure,), seeds=1, rounds=2000, shortened_to=2))
+        overrides = f"experiment=pfllib algo={algo} {own}"
+        cells.append(Cell(algo, overrides, (figure,), seeds=1, rounds=2000, shortened_to=2))
     return Study(cells)
 
 
