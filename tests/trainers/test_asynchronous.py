@@ -337,3 +337,12 @@ class Clustered(Asynchronous):
 def test_a_subclass_that_cannot_work_is_refused(keys, message):
     with pytest.raises(InputError, match=message):
         trainer(WORLD, model(), DATA, algo={"_target_": f"{__name__}.Clustered", **keys})
+
+
+@pytest.mark.parametrize("limit", ["local.steps=2", "local.max_samples=2"])
+def test_a_stream_is_timed_for_the_chunks_that_it_takes(sensors, limit, caplog):
+    config = f"{sensors} {ALL_TRAIN} partition=iid bptt.mode=streaming bptt.length=1 local.batch_size=1 {limit}"
+    system = "system=uniform system.spread=0 system.speed=1 system.bandwidth=1e30"
+    made = trained(f"{config} {system} algo=fedbuff algo.buffer=2", 3)
+    assert [each["simulated/seconds"] for each in made.history] == pytest.approx([2, 4, 6])
+    assert "only an estimate" not in caplog.text

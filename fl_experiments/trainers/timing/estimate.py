@@ -50,4 +50,12 @@ class JobTimer:
 
 
 def _planned_samples(clients: Clients) -> np.ndarray:
-    return clients.plan.samples(clients.context.task.units(clients.rows))
+    context, plan, work = clients.context, clients.plan, clients.context.work
+    samples = plan.samples(context.task.units(clients.rows))
+    if context.bptt.mode != "streaming":
+        return samples
+    # A stream's plan holds whole sequences, and the stream ends once it has done its steps or its samples.
+    if work.steps and context.bptt.length:
+        sizes = clients.federation.train.sizes[clients.ids]
+        samples = np.minimum(samples, plan.steps * sizes.clip(max=work.batch_size) * context.bptt.length)
+    return samples.clip(max=work.max_samples)
