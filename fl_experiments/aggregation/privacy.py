@@ -18,8 +18,8 @@ from fl_experiments.errors import InputError, import_extra
 log = logging.getLogger(__name__)
 
 DEFAULT_NOISE = 1.0
-TINY_CLIP = 1e-30
-"""An adaptive clip stays above this, since updates of 0 would shrink it until it underflows."""
+TINY_CLIP, HUGE_CLIP = 1e-30, 1e30
+"""An adaptive clip stays between these. Updates of 0 would make it underflow, and a very noisy count overflow."""
 
 
 def gaussian(like: Tensor, std: float, rng: np.random.Generator) -> Tensor:
@@ -128,7 +128,8 @@ class CentralPrivacy(GaussianPrivacy):
         assert self.clip_quantile is not None and self.count_noise is not None
         votes = (clients - 2 * clipped) / 2 + self.count_noise * generator.standard_normal()
         unclipped = votes / self.cohort + 0.5
-        self.bound = max(self.bound * math.exp(-self.clip_rate * (unclipped - self.clip_quantile)), TINY_CLIP)
+        step = min(-self.clip_rate * (unclipped - self.clip_quantile), math.log(HUGE_CLIP))
+        self.bound = min(max(self.bound * math.exp(step), TINY_CLIP), HUGE_CLIP)
 
 
 @dataclass

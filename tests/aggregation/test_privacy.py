@@ -9,6 +9,7 @@ import torch
 from fl_experiments import InputError, run
 from fl_experiments.aggregation import accountant
 from fl_experiments.aggregation.accountant import Accountant, calibrated_noise
+from fl_experiments.aggregation.privacy import CentralPrivacy
 from fl_experiments.algorithms import FedAvg
 from fl_experiments.core import randomness
 from tests.helpers import ALL_TRAIN, clients_of, metrics_of, trained, trainer
@@ -160,3 +161,12 @@ def test_what_would_slip_past_the_noise_is_refused():
         trained("privacy=central", algo={"_target_": f"{__name__}.Telling"})
     with pytest.raises(InputError, match="being dropped"):
         trainer("privacy=local drop_non_finite=true")
+
+
+def test_a_very_noisy_count_leaves_the_clip_finite():
+    privacy, generator = CentralPrivacy(clip_quantile=0.5, count_noise=1e6), np.random.default_rng(0)
+    privacy.use(1.0)
+    privacy.expect(10)
+    for _ in range(20):
+        privacy.adapt(10, 5, generator)
+        assert 0 < np.float32(privacy.std) < np.inf
