@@ -228,7 +228,7 @@ class Federated(Trainer):
         if activity and not self.has_acted:
             found["inactive"] = f"{type(self.algorithm).__name__}'s own part never acted: {activity} was never above 0."
         if self.seconds and not self.has_arrivals:
-            found["inactive"] = "No upload ever arrived, as happens when system.deadline is too short."
+            found["inactive"] = "No upload ever counted: all were late, lost or dropped. See system.deadline."
         return found | self.accounts.remarks()
 
     def state(self) -> dict[str, Any]:

@@ -81,7 +81,7 @@ def test_only_uploads_that_arrive_in_time_count(trace, engine, overrides, second
 
 def test_a_round_without_arrivals_takes_its_time_and_leaves_the_model(trace):
     made = trained(f"{WORLD} {trace()} system.deadline=1", data=DATA)
-    assert seconds_of(made) == [1, 2] and "No upload ever arrived" in made.remarks()["inactive"]
+    assert seconds_of(made) == [1, 2] and "No upload ever counted" in made.remarks()["inactive"]
     assert "inactive" not in trained(f"{WORLD} {trace()} system.deadline=5", data=DATA).remarks()
     assert_same_model(made, trainer(WORLD, data=DATA), 0)
 
