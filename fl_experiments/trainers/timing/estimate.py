@@ -57,5 +57,5 @@ def _planned_samples(clients: Clients) -> np.ndarray:
     # A stream's plan holds whole sequences, and the stream ends once it has done its steps or its samples.
     if work.steps and context.bptt.length:
         sizes = clients.federation.train.sizes[clients.ids]
-        samples = np.minimum(samples, plan.steps * sizes.clip(max=work.batch_size) * context.bptt.length)
-    return samples.clip(max=work.max_samples)
+        samples = np.minimum(samples, plan.steps * sizes.clip(max=work.batch_size or np.inf) * context.bptt.length)
+    return samples.clip(max=work.max_samples or np.inf)
