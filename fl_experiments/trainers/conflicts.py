@@ -29,7 +29,7 @@ def refuse_conflicts(
 
 
 def _of_time(settings: RoundSettings, selector: Selector) -> Iterator[str]:
-    name, traits = type(settings.algorithm).__name__, settings.algorithm.traits
+    name, traits = settings.algorithm_name, settings.algorithm.traits
     over_selects = settings.system is not None and settings.system.over_selection
     if settings.buffer and over_selects:
         yield f"{name} waits for no cohort, so system.over_selection does not apply. Remove it."
@@ -53,7 +53,7 @@ def _of_time(settings: RoundSettings, selector: Selector) -> Iterator[str]:
 
 
 def _of_the_algorithm(settings: RoundSettings, setup: Setup) -> Iterator[str]:
-    name, traits = type(settings.algorithm).__name__, settings.algorithm.traits
+    name, traits = settings.algorithm_name, settings.algorithm.traits
     reducer, is_robust = type(settings.reducer).__name__, not settings.reducer.weighted
     if traits.plain_sgd and not setup.context.optimizer.plain_sgd:
         yield f"{name}'s formulas hold for plain SGD only. Use optimizer=sgd with optimizer.momentum=0."
@@ -86,7 +86,7 @@ def _of_privacy(
     """Of privacy for each client. `dp_sgd/rehearsal.py` has those of privacy for each example."""
     if settings.privacy is None:
         return
-    name = type(settings.algorithm).__name__
+    name = settings.algorithm_name
     if settings.algorithm.traits.own_weights:
         yield (
             f"{name} weighs updates by what clients report, which voids privacy. "
@@ -107,7 +107,7 @@ def _of_privacy(
 def _of_central_privacy(settings: RoundSettings, selector: Selector, fleet: Fleet | None) -> Iterator[str]:
     if settings.buffer:
         yield (
-            f"Central privacy is accounted for Poisson sampling, but with {type(settings.algorithm).__name__} the fast "
+            f"Central privacy is accounted for Poisson sampling, but with {settings.algorithm_name} the fast "
             "clients come first. Use privacy=example, or a synchronous algorithm."
         )
     if selector.spare or (fleet and not fleet.is_always_online):
@@ -139,7 +139,7 @@ def _of_local_privacy(settings: RoundSettings) -> Iterator[str]:
 
 
 def _without_effect(settings: RoundSettings, setup: Setup, declared: Declarations, selector: Selector) -> Iterator[str]:
-    name, fraction = type(settings.algorithm).__name__, settings.stragglers.fraction
+    name, fraction = settings.algorithm_name, settings.stragglers.fraction
     straggle_independently = settings.central_privacy or settings.buffer
     if fraction and not round(fraction * selector.size) and not straggle_independently:
         yield f"stragglers.fraction={fraction} is none of a cohort of {selector.size}. Raise it."

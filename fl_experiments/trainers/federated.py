@@ -44,9 +44,7 @@ class Federated(Trainer):
         context, federation, privacy = setup.context, setup.federation, settings.privacy
         self.settings, self.algorithm = settings, settings.algorithm
         if self.algorithm.traits.class_labels and (federation.spec.target != "class" or federation.spec.sequential):
-            raise InputError(
-                f"{type(self.algorithm).__name__} needs images or vectors with one class each. Use algo=fedavg."
-            )
+            raise InputError(f"{settings.algorithm_name} needs images or vectors with one class each. Use algo=fedavg.")
         self.algorithm.check(context, federation)
         self.server = server = Server(setup, settings, context.layout.read())
         super().__init__(setup, server.state)
@@ -226,7 +224,7 @@ class Federated(Trainer):
     def remarks(self) -> dict[str, Any]:
         found, activity = super().remarks(), self.algorithm.traits.activity
         if activity and not self.has_acted:
-            found["inactive"] = f"{type(self.algorithm).__name__}'s own part never acted: {activity} was never above 0."
+            found["inactive"] = f"{self.settings.algorithm_name}'s own part never acted: {activity} was never above 0."
         if self.seconds and not self.has_arrivals:
             found["inactive"] = "No upload ever counted: all were late, lost or dropped. See system.deadline."
         return found | self.accounts.remarks()

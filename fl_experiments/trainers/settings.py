@@ -38,6 +38,12 @@ class RoundSettings:
     system: System | None = None
 
     @property
+    def algorithm_name(self) -> str:
+        """For messages. An asynchronous algorithm's traits are those of its clients' part, so that is named too."""
+        client = self.algorithm.client if isinstance(self.algorithm, Asynchronous) else None
+        return " with ".join(type(each).__name__ for each in (self.algorithm, client) if each)
+
+    @property
     def buffer(self) -> int | None:
         """The uploads in one round of an asynchronous algorithm."""
         return self.algorithm.buffer if isinstance(self.algorithm, Asynchronous) else None

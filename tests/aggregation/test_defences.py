@@ -103,7 +103,7 @@ def test_huge_and_non_finite_uploads_do_no_harm(reducer, bad):
     assert abs(reduced(reducer, rows) - 1).max() < 0.5
 
 
-@pytest.mark.parametrize("reducer", [*DEFENCES, Bucketing(Krum()), Bucketing(Bulyan())], ids=repr)
+@pytest.mark.parametrize("reducer", [*DEFENCES, Krum(keep=9), Bucketing(Krum()), Bucketing(Bulyan())], ids=repr)
 def test_any_number_of_uploads_will_do(reducer):
     for count in range(1, 8):
         assert reduced(reducer, np.full((count, 3), 0.25)) == pytest.approx(0.25)

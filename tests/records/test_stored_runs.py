@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from fl_experiments import load_model, load_results, predict_file, run
+from fl_experiments import load_model, load_results, load_table, predict_file, run
 from fl_experiments.records.storage import FORMAT
 from tests.helpers import ROOT, board_of, metrics_of, result_of
 
@@ -31,6 +31,14 @@ def test_it_opens_and_resumes_to_the_stored_result(stored, tmp_path):
     for ours, theirs in zip(metrics_of(folder)[:4], metrics_of(stored), strict=True):
         assert {name: ours[name] for name in theirs} == pytest.approx(theirs)
     assert board_of(folder)["train/rate"] == list(range(1, rounds + 1))
+
+
+@pytest.mark.parametrize(
+    "stored", [each for each in SWEEPS if (each / "table.csv").exists()], ids=lambda path: path.parent.name
+)
+def test_a_sweep_gives_its_stored_table(stored):
+    expected = pd.read_csv(stored / "table.csv").dropna(axis=1, how="all")
+    pd.testing.assert_frame_equal(load_table(stored)[expected.columns], expected, check_dtype=False)
 
 
 @pytest.mark.parametrize("stored", [run for run in RUNS if (run / "data.csv").exists()], ids=lambda path: path.name)

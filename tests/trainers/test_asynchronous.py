@@ -233,6 +233,8 @@ def test_batch_statistics_move_by_the_weight_of_their_upload():
     [
         ("algo=fedbuff +algo@algo.client=scaffold", "Scaffold has its own combine"),
         ("algo=fedbuff +algo@algo.client=fedasync", "must be a synchronous algorithm"),
+        ("algo=fedbuff +algo@algo.client=centralized", "centralized training has none"),
+        ("algo=fedbuff +algo@algo.client=apfl optimizer=adam", "FedBuff with Apfl's formulas"),
         ("algo=fedbuff algo.client=fedprox", "must be a synchronous algorithm"),
         ("algo=fedbuff +algo@algo.client=fedsam algo.mu=1", "algo.client trains the clients"),
         ("algo=fedbuff algo.hinge_after=1", "algo.staleness is polynomial"),

@@ -45,6 +45,10 @@ def check(config: Config) -> None:
             raise InputError(f"{key}.betas takes two values, as in [0.9,0.999].")
     if config["data"].get("tokenizer", "") is None:
         raise InputError("There is no tokenizer. Set model.name to a hub model or a folder, or set data.tokenizer.")
+    if _schema(config["algo"].get("client")) is schemas.OPTIONS["algo", "centralized"]:
+        raise InputError(
+            "algo.client trains a client, and centralized training has none. Choose another, such as fedprox."
+        )
     holdout = config["data"].get("holdout_clients", 0)
     is_amount = type(holdout) in (int, float) and 0 <= holdout < math.inf and (holdout < 1 or holdout % 1 == 0)
     if not is_amount and not isinstance(holdout, list):
