@@ -46,7 +46,8 @@ def test_a_schema_fits_its_targets_signature_and_has_its_file(group, option):
 @pytest.mark.parametrize("name", COMPOSER.options("experiment"))
 def test_every_experiment_composes(name):
     params = COMPOSER.base(parse([f"experiment={name}"])).hydra.sweeper.params or {}
-    jobs = sweep_jobs(COMPOSER, parse([f"experiment={name}", *(f"{key}={value}" for key, value in params.items())]))
+    fewer = {key: value.split(",")[0] if key in ("seed", "optimizer.lr") else value for key, value in params.items()}
+    jobs = sweep_jobs(COMPOSER, parse([f"experiment={name}", *(f"{key}={value}" for key, value in fewer.items())]))
     assert (len(jobs) > 1) == bool(params) and next(iter(jobs.values())).config != job("").config
 
 

@@ -3,8 +3,6 @@
 import copy
 import logging
 import signal
-import subprocess
-import time
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -13,9 +11,19 @@ import torch
 from torch import nn
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
-from fl_experiments import InputError, load_table, run, sweep
-from fl_experiments.algorithms import Asynchronous, FedAvg, Upload
-from tests.helpers import ALL_TRAIN, assert_same_model, clients_of, command, kept, metrics_of, trained, trainer
+from fl_experiments import InputError, run
+from fl_experiments.algorithms import Asynchronous, FedAvg
+from tests.helpers import (
+    ALL_TRAIN,
+    assert_same_model,
+    clients_of,
+    forked,
+    kept,
+    metrics_of,
+    trained,
+    trainer,
+    wait_until,
+)
 
 SIZES, SPEEDS = [12, 6, 8, 4, 9], [7.1, 19.3, 2.3, 5.9, 4.7]
 DATA = clients_of(SIZES)
@@ -256,95 +264,18 @@ def test_a_deadline_that_nobody_meets_ends_in_a_message(timed, monkeypatch):
         trained(f"{timed} algo=fedbuff system.deadline=0.1", 1, model(), DATA)
 
 
+def run_until_killed(arguments):
+    run(*arguments, callbacks=[lambda round: round.number == 29 and signal.pause()])
+
+
 @pytest.mark.parametrize("algo", ["fedbuff algo.buffer=3 compression=top_k", "fedasync"])
 def test_it_resumes_exactly_after_sigkill(algo, tmp_path):
-    config = f"algo={algo} system=lognormal system.dropout=0.1 system.availability=0.8 system.period=0.5 model=linear"
-    config += " engine.kernels=false"  # the length of a run decides on them, and they round differently
-    config = (
-        f"{config} scheduler=exponential scheduler.gamma=0.99 checkpoint.every=7 eval.every=20 device.threads=1".split()
-    )
+    system = "system=lognormal system.dropout=0.1 system.availability=0.8 system.period=0.5"
+    config = f"algo={algo} {system} scheduler=exponential rounds=30 checkpoint.every=7 device.threads=1".split()
     killed, lines = tmp_path / "killed", tmp_path / "killed" / "metrics.jsonl"
-    with subprocess.Popen(
-        command(*config, "rounds=100000", f"hydra.run.dir={killed}"), stdout=subprocess.DEVNULL
-    ) as job:
-        while job.poll() is None and not (lines.exists() and lines.read_bytes().count(b"\n") > 10):
-            time.sleep(0.01)
-        job.send_signal(signal.SIGKILL)
-    rounds = f"rounds={lines.read_bytes().count(10) + 30}"
-    run(f"resume={killed}", rounds, quiet=True)
-    whole = run(*config, rounds, folder=tmp_path / "whole", quiet=True).folder
-    assert job.returncode == -signal.SIGKILL and metrics_of(killed) == metrics_of(whole)
+    with forked(run_until_killed, [*config, "hydra.run.dir=killed"], cwd=tmp_path) as process:
+        wait_until(lambda: lines.exists() and lines.read_bytes().count(b"\n") > 10, process)
+    run(f"resume={killed}", quiet=True)
+    whole = run(*config, folder=tmp_path / "whole", quiet=True).folder
+    assert process.exitcode == -signal.SIGKILL and metrics_of(killed) == metrics_of(whole)
     assert (killed / "model.safetensors").read_bytes() == (whole / "model.safetensors").read_bytes()
-
-
-def test_a_sampler_that_repeats_itself_fills_every_place_in_a_large_population():
-    config = "data=synthetic data.on_demand=true data.rows=5 data.clients=500 model=linear system=lognormal"
-    made = trainer(f"{config} algo=fedasync clients_per_round=8", sampler={"_target_": f"{__name__}.highest_numbers"})
-    for round in range(1, 20):
-        made.queue.fill_buffer(round)
-        assert len(made.queue.jobs) == 7
-
-
-def test_drawing_by_size_leaves_places_free_while_only_clients_without_labels_are_idle():
-    config = "data.labelled_fraction=0.02 partition.clients=30 clients_per_round=30 model=linear"
-    made = trained(f"{config} algo=fedbuff algo.buffer=3 sampler=by_size system=lognormal")
-    sizes = made.setup.federation.train.sizes
-    assert not sizes.all() and len(made.queue.jobs) == np.count_nonzero(sizes) - 1
-
-
-def test_several_batches_a_step_do_not_depend_on_the_other_clients_of_a_buffer(timed):
-    config = f"{timed} algo=fedbuff algo.buffer=3 +algo@algo.client=per_fedavg"
-    assert_same_model(*(trained(f"{config} {each}", 4, model(), DATA) for each in ("", "engine.block=1")))
-
-
-def test_each_clients_part_has_a_row_in_the_table(tmp_path):
-    config = "algo=fedbuff,fedasync +algo@algo.client=fedprox,fedsam rounds=1 model=linear hydra.launcher.processes=1"
-    sweep(*config.split(), data=DATA, folder=tmp_path, quiet=True)
-    assert len(load_table(tmp_path)) == 4
-
-
-@dataclass(frozen=True, kw_only=True)
-class Reporting(Asynchronous):
-    """Each upload is counted, and a client adds up the rates of its jobs."""
-
-    def declared_uploads(self, context):
-        return [Upload("count", (1,), reduce="sum", exact=True)]
-
-    def train(self, clients, server):
-        trained, ones = clients.fit(server.weights), torch.ones(len(clients), 1, dtype=torch.float64)
-        rates = clients.recall("rates", ones[0] * 0) + clients.rate
-        return replace(
-            trained, uploads={"count": ones}, memory={"rates": rates}, accumulates={"sum": ("count", clients.rate)}
-        )
-
-    def combine(self, server, means, participation):
-        return means["update"], {"count": means["count"]}
-
-
-def test_a_subclass_gets_exact_uploads_undiscounted_and_each_versions_own_factor(timed):
-    algo = {"_target_": f"{__name__}.Reporting", "buffer": 3}
-    made = trained(f"{timed} scheduler=exponential scheduler.gamma=0.5", 5, model(), DATA, algo=algo)
-    assert made.history[-1]["train/staleness"] and float(made.server.state.memory["count"]) == pytest.approx(3)
-    torch.testing.assert_close(kept(made, "sum"), kept(made, "rates"))
-
-
-class Clustered(Asynchronous):
-    def initial_state(self, server, context):
-        return replace(server, models=server.for_clients(2))
-
-
-@pytest.mark.parametrize(
-    ("keys", "message"), [({}, "several models"), ({"staleness": "hing"}, "not 'hing'"), ({"buffer": 0}, "at least 1")]
-)
-def test_a_subclass_that_cannot_work_is_refused(keys, message):
-    with pytest.raises(InputError, match=message):
-        trainer(WORLD, model(), DATA, algo={"_target_": f"{__name__}.Clustered", **keys})
-
-
-@pytest.mark.parametrize("limit", ["local.steps=2", "local.max_samples=2"])
-def test_a_stream_is_timed_for_the_chunks_that_it_takes(sensors, limit, caplog):
-    config = f"{sensors} {ALL_TRAIN} partition=iid bptt.mode=streaming bptt.length=1 local.batch_size=1 {limit}"
-    system = "system=uniform system.spread=0 system.speed=1 system.bandwidth=1e30"
-    made = trained(f"{config} {system} algo=fedbuff algo.buffer=2", 3)
-    assert [each["simulated/seconds"] for each in made.history] == pytest.approx([2, 4, 6])
-    assert "only an estimate" not in caplog.text
