@@ -11,8 +11,8 @@ import torch
 from torch import nn
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
-from fl_experiments import InputError, run
-from fl_experiments.algorithms import Asynchronous, FedAvg
+from fl_experiments import InputError, load_table, run, sweep
+from fl_experiments.algorithms import Asynchronous, FedAvg, Upload
 from tests.helpers import (
     ALL_TRAIN,
     assert_same_model,
@@ -279,3 +279,76 @@ def test_it_resumes_exactly_after_sigkill(algo, tmp_path):
     whole = run(*config, folder=tmp_path / "whole", quiet=True).folder
     assert process.exitcode == -signal.SIGKILL and metrics_of(killed) == metrics_of(whole)
     assert (killed / "model.safetensors").read_bytes() == (whole / "model.safetensors").read_bytes()
+
+
+def test_a_sampler_that_repeats_itself_fills_every_place_in_a_large_population():
+    config = "data=synthetic data.on_demand=true data.rows=5 data.clients=500 model=linear system=lognormal"
+    made = trainer(f"{config} algo=fedasync clients_per_round=8", sampler={"_target_": f"{__name__}.highest_numbers"})
+    for round in range(1, 20):
+        made.queue.fill_buffer(round)
+        assert len(made.queue.jobs) == 7
+
+
+def test_drawing_by_size_leaves_places_free_while_only_clients_without_labels_are_idle():
+    config = "data.labelled_fraction=0.02 partition.clients=30 clients_per_round=30 model=linear"
+    made = trained(f"{config} algo=fedbuff algo.buffer=3 sampler=by_size system=lognormal")
+    sizes = made.setup.federation.train.sizes
+    assert not sizes.all() and len(made.queue.jobs) == np.count_nonzero(sizes) - 1
+
+
+def test_several_batches_a_step_do_not_depend_on_the_other_clients_of_a_buffer(timed):
+    config = f"{timed} algo=fedbuff algo.buffer=3 +algo@algo.client=per_fedavg"
+    assert_same_model(*(trained(f"{config} {each}", 4, model(), DATA) for each in ("", "engine.block=1")))
+
+
+def test_each_clients_part_has_a_row_in_the_table(tmp_path):
+    config = "algo=fedbuff,fedasync +algo@algo.client=fedprox,fedsam rounds=1 model=linear hydra.launcher.processes=1"
+    sweep(*config.split(), data=DATA, folder=tmp_path, quiet=True)
+    assert len(load_table(tmp_path)) == 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reporting(Asynchronous):
+    """Each upload is counted, and a client adds up the rates of its jobs."""
+
+    def declared_uploads(self, context):
+        return [Upload("count", (1,), reduce="sum", exact=True)]
+
+    def train(self, clients, server):
+        trained, ones = clients.fit(server.weights), torch.ones(len(clients), 1, dtype=torch.float64)
+        rates = clients.recall("rates", ones[0] * 0) + clients.rate
+        return replace(
+            trained, uploads={"count": ones}, memory={"rates": rates}, accumulates={"sum": ("count", clients.rate)}
+        )
+
+    def combine(self, server, means, participation):
+        return means["update"], {"count": means["count"]}
+
+
+def test_a_subclass_gets_exact_uploads_undiscounted_and_each_versions_own_factor(timed):
+    algo = {"_target_": f"{__name__}.Reporting", "buffer": 3}
+    made = trained(f"{timed} scheduler=exponential scheduler.gamma=0.5", 5, model(), DATA, algo=algo)
+    assert made.history[-1]["train/staleness"] and float(made.server.state.memory["count"]) == pytest.approx(3)
+    torch.testing.assert_close(kept(made, "sum"), kept(made, "rates"))
+
+
+class Clustered(Asynchronous):
+    def initial_state(self, server, context):
+        return replace(server, models=server.for_clients(2))
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"), [({}, "several models"), ({"staleness": "hing"}, "not 'hing'"), ({"buffer": 0}, "at least 1")]
+)
+def test_a_subclass_that_cannot_work_is_refused(keys, message):
+    with pytest.raises(InputError, match=message):
+        trainer(WORLD, model(), DATA, algo={"_target_": f"{__name__}.Clustered", **keys})
+
+
+@pytest.mark.parametrize("limit", ["local.steps=2", "local.max_samples=2"])
+def test_a_stream_is_timed_for_the_chunks_that_it_takes(sensors, limit, caplog):
+    config = f"{sensors} {ALL_TRAIN} partition=iid bptt.mode=streaming bptt.length=1 local.batch_size=1 {limit}"
+    system = "system=uniform system.spread=0 system.speed=1 system.bandwidth=1e30"
+    made = trained(f"{config} {system} algo=fedbuff algo.buffer=2", 3)
+    assert [each["simulated/seconds"] for each in made.history] == pytest.approx([2, 4, 6])
+    assert "only an estimate" not in caplog.text
