@@ -2,12 +2,13 @@
 
 from hydra.core.config_store import ConfigStore
 
-from fl_experiments.app.config.schemas import data, federation, learning, optimization, root, timing
+from fl_experiments.app.config.schemas import algorithms, data, federation, learning, optimization, root, timing
 from fl_experiments.app.config.schemas.base import OPTIONS
 
 __all__ = [
     "BY_TARGET",
     "OPTIONS",
+    "algorithms",
     "data",
     "federation",
     "learning",

@@ -1,9 +1,8 @@
-"""Schemas of the algorithms, the partitions and the upload pipeline."""
+"""Schemas of the partitions, the shifts and the upload pipeline."""
 
 from fl_experiments.app.config.schemas.base import (
     above,
     at_least,
-    below_one,
     between,
     keyless,
     one_of,
@@ -13,174 +12,10 @@ from fl_experiments.app.config.schemas.base import (
     where,
 )
 
-keyless("algo", "fedavg", ".algorithms.fedavg.FedAvg")
-keyless("algo", "scaffold", ".algorithms.scaffold.Scaffold")
-keyless("algo", "fednova", ".algorithms.fednova.FedNova")
-keyless("algo", "fedbn", ".algorithms.fedbn.FedBn")
-keyless("algo", "local", ".algorithms.local.Local")
-keyless("algo", "centralized", ".trainers.centralized.Centralized")
-keyless("sampler", "uniform", ".trainers.cohort.uniform")
-keyless("sampler", "poisson", ".trainers.cohort.poisson")
-keyless("sampler", "by_size", ".algorithms.by_size.by_size")
 keyless("aggregator", "mean", ".aggregation.reducers.Mean")
 keyless("aggregator", "median", ".aggregation.reducers.Median")
 keyless("compression", "none", ".aggregation.compression.Uncompressed")
 keyless("privacy", "none", ".aggregation.privacy.none")
-
-
-@option("algo", "fedprox", ".algorithms.fedprox.FedProx")
-class FedProx:
-    mu: float = at_least(0)
-
-
-@option("algo", "strong_view", ".algorithms.strong_view.StrongView")
-class StrongView:
-    pad: int | None = at_least(0)
-    mirror: bool = value()
-    noise: float = at_least(0)
-    magnitude: float = between(0, 1)
-
-
-@option("algo", "fedlabels", ".algorithms.fedlabels.FedLabels")
-class FedLabels(StrongView):
-    temperature: float = above(0)
-    threshold: float = between(0, 1)
-    burn_in: int = at_least(0)
-    student_steps: int = at_least(1)
-    student_batch_size: int = at_least(1)
-    student_lr: float | None = above(0)
-    label_weight: float = at_least(0)
-    kl_weight: float = at_least(0)
-    anchor_weight: float = at_least(0)
-    confidence: str = one_of("variance", "entropy")
-    kl_target: str = one_of("local", "loser")
-    server_rule: str = one_of("sum", "half")
-    weigh_by_kept: bool = value()
-    strong_view: bool = value()
-
-
-@option("algo", "fixmatch", ".algorithms.fixmatch.FixMatch")
-class FixMatch(StrongView):
-    threshold: float = between(0, 1)
-    weight: float = at_least(0)
-    unlabelled_ratio: int = between(1, 1000)
-
-
-@option("algo", "dga", ".algorithms.dga.Dga")
-class Dga:
-    beta: float = value()
-    statistic: str = one_of("loss", "mean", "magnitude", "norm", "variance")
-    late_probability: float = between(0, 1)
-
-
-@option("algo", "feddyn", ".algorithms.feddyn.FedDyn")
-class FedDyn:
-    alpha: float = above(0)
-
-
-@option("algo", "moon", ".algorithms.moon.Moon")
-class Moon(FedProx):
-    temperature: float = above(0)
-
-
-keyless("algo", "ffa_lora", ".algorithms.ffa_lora.FfaLora")
-keyless("algo", "fedsa_lora", ".algorithms.fedsa_lora.FedSaLora")
-
-
-@option("algo", "fedper", ".algorithms.fedper.FedPer")
-class FedPer:
-    personal_layers: int = at_least(0)
-
-
-@option("algo", "ditto", ".algorithms.ditto.Ditto")
-class Ditto:
-    lam: float = at_least(0)
-
-
-@option("algo", "apfl", ".algorithms.apfl.Apfl")
-class Apfl:
-    alpha: float = between(0, 1)
-    adaptive: bool = value()
-
-
-@option("algo", "fedsam", ".algorithms.fedsam.FedSam")
-class FedSam:
-    rho: float = at_least(0)
-
-
-@option("algo", "fedlc", ".algorithms.fedlc.FedLc")
-class FedLc:
-    tau: float = at_least(0)
-
-
-@option("algo", "ifca", ".algorithms.ifca.Ifca")
-class Ifca:
-    clusters: int = between(1, 1000)
-
-
-@option("algo", "fedproto", ".algorithms.fedproto.FedProto")
-class FedProto(Ditto):
-    pass
-
-
-@option("algo", "fedntd", ".algorithms.fedntd.FedNtd")
-class FedNtd:
-    beta: float = at_least(0)
-    temperature: float = above(0)
-
-
-@option("algo", "fedexp", ".algorithms.fedexp.FedExp")
-class FedExp:
-    epsilon: float = above(0)
-
-
-@option("algo", "fedacg", ".algorithms.fedacg.FedAcg")
-class FedAcg(FedProx):
-    lam: float = below_one()
-
-
-@option("algo", "qffl", ".algorithms.qffl.QFfl")
-class QFfl:
-    q: float = at_least(0)
-
-
-@option("algo", "fedrep", ".algorithms.fedrep.FedRep")
-class FedRep:
-    head_epochs: int = at_least(1)
-
-
-@option("algo", "fedbabu", ".algorithms.fedbabu.FedBabu")
-class FedBabu:
-    finetune_epochs: int = at_least(1)
-    finetune_lr: float | None = above(0)
-
-
-@option("algo", "lg_fedavg", ".algorithms.lg_fedavg.LgFedAvg")
-class LgFedAvg:
-    shared_layers: int = at_least(1)
-
-
-@option("algo", "per_fedavg", ".algorithms.per_fedavg.PerFedAvg")
-class PerFedAvg:
-    alpha: float = at_least(0)
-    hessian_free: bool = value()
-    delta: float = above(0)
-
-
-@option("algo", "pfedme", ".algorithms.pfedme.PFedMe")
-class PFedMe:
-    lam: float = above(0)
-    personal_steps: int = between(1, 1000)
-    personal_lr: float = above(0)
-    personal_decay: float = at_least(0)
-
-
-keyless("algo", "fedrod", ".algorithms.fedrod.FedRod")
-
-
-@option("sampler", "power_of_choice", ".algorithms.power_of_choice.power_of_choice")
-class PowerOfChoice:
-    candidates: int | None = at_least(1)
 
 
 @option("partition", "natural", ".data.partitions.Natural")
