@@ -8,6 +8,7 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
+import torch
 
 from fl_experiments.aggregation.staleness import Discount, StaleUpload
 from fl_experiments.algorithms import Asynchronous, Clients, ServerState
@@ -80,18 +81,38 @@ class Buffered(Federated):
         return Counter(job.client for round in range(self.setup.horizon) for job in queue.fill_buffer(round + 1)[0])
 
     def _train_together(self, turn: Sequence[Job], positions: np.ndarray) -> list[TrainedBlock]:
-        """The algorithm trains each version's clients as in a synchronous round, and their requests are joined."""
+        """Train a block of jobs as one stack."""
         jobs = [turn[position] for position in positions]
         ids, keys = np.array([job.client for job in jobs]), np.array([job.key for job in jobs], np.uint64)
         everyone = self._clients(ids, keys, np.array([job.effort for job in jobs]))
+        is_built_in = type(self.algorithm).train is Asynchronous.train and self.algorithm.client is None
+        if is_built_in and not self.setup.sampling:
+            blocks = [self._in_one_call(jobs, everyone)]
+        else:
+            blocks = self._by_version(jobs, everyone)
+        if self.timer:
+            self.timer.compare(everyone, np.concatenate([block.samples for block in blocks]))
+        return joined(blocks)
+
+    def _in_one_call(self, jobs: Sequence[Job], everyone: Clients) -> TrainedBlock:
+        """The built-in training takes a model and a rate for each client. That spares a call for each version."""
+        versions = [self.versions[job.round] for job in jobs]
+        weights = torch.stack([each.server.weights for each in versions])
+        buffers = torch.stack([each.server.buffers for each in versions])
+        rates: Any = np.array([(each.rate, each.weight_decay) for each in versions]).T
+        clients = replace(everyone, buffers=buffers, rate=rates[0], weight_decay=rates[1])
+        return train_block(self.algorithm, clients, ServerState(weights, buffers), jobs[0].key >> 1, everyone.plan)
+
+    def _by_version(self, jobs: Sequence[Job], everyone: Clients) -> list[TrainedBlock]:
+        """Any other training gets each version's clients as in a synchronous round, and their requests are joined."""
         engine, done = Packed(everyone.engine, signature=None), dict[int, TrainedBlock]()
 
         def train_version(round: int, own: slice) -> None:
             version = self.versions[round]
             clients = replace(
                 everyone,
-                ids=ids[own],
-                keys=keys[own],
+                ids=everyone.ids[own],
+                keys=everyone.keys[own],
                 effort=None if everyone.effort is None else everyone.effort[own],
                 engine=engine,
                 buffers=version.server.buffers,
@@ -105,10 +126,7 @@ class Buffered(Federated):
         counts = Counter(job.round for job in jobs)  # the jobs of a version stand together
         spans = [slice(*span) for span in pairwise(accumulate(counts.values(), initial=0))]
         run_together([partial(train_version, *each) for each in zip(counts, spans, strict=True)], len(counts))
-        blocks = [done[round] for round in counts]
-        if self.timer:
-            self.timer.compare(everyone, np.concatenate([block.samples for block in blocks]))
-        return joined(blocks)
+        return [done[round] for round in counts]
 
     def _clients(self, ids: np.ndarray, keys: np.ndarray, effort: np.ndarray) -> Clients:
         """The clients of some jobs, as far as that does not depend on the version."""
