@@ -59,6 +59,11 @@ def below_one() -> Any:
     return where(lambda number: 0 <= number < 1, "at least 0 and below 1")
 
 
+def up_to_one() -> Any:
+    """A share or a chance that cannot be 0."""
+    return where(lambda share: 0 < share <= 1, "above 0 and at most 1")
+
+
 def one_of(*choices: str) -> Any:
     return field(default=MISSING, metadata={"choices": choices})
 

@@ -11,6 +11,7 @@ from fl_experiments.app.config.schemas.base import (
     one_of,
     option,
     path,
+    up_to_one,
     value,
     where,
 )
@@ -28,7 +29,7 @@ class Splitting:
 
     val_fraction: float = below_one()
     test_fraction: float | None = below_one()
-    labelled_fraction: float | None = where(lambda share: 0 < share <= 1, "above 0 and at most 1")
+    labelled_fraction: float | None = up_to_one()
     holdout_clients: Any = value()
 
 

@@ -8,6 +8,7 @@ from fl_experiments.app.config.schemas.base import (
     one_of,
     option,
     path,
+    up_to_one,
     value,
     where,
 )
@@ -128,7 +129,7 @@ class Quantize:
 
 @option("compression", "top_k", ".aggregation.compression.TopK")
 class TopK:
-    fraction: float = where(lambda share: 0 < share <= 1, "above 0 and at most 1")
+    fraction: float = up_to_one()
     error_feedback: bool = value()
 
 

@@ -11,8 +11,8 @@ from fl_experiments.app.config.schemas.base import (
     one_of,
     option,
     path,
+    up_to_one,
     value,
-    where,
 )
 
 keyless("model", "linear", ".models.feedforward.linear")
@@ -82,7 +82,7 @@ class CausalLm(Pretrained):
 
 @option("model", "hf_masked_lm", ".models.pretrained.MaskedLm")
 class MaskedLm(Pretrained):
-    mask_probability: float = where(lambda share: 0 < share <= 1, "above 0 and at most 1")
+    mask_probability: float = up_to_one()
 
 
 @option("model", "hf_image_classifier", ".models.vision.ImageClassifier")

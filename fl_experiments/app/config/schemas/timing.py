@@ -12,15 +12,11 @@ from fl_experiments.app.config.schemas.base import (
     one_of,
     option,
     path,
+    up_to_one,
     value,
-    where,
 )
 
 keyless("system", "none", ".trainers.timing.system.none")
-
-
-def _share() -> Any:
-    return where(lambda share: 0 < share <= 1, "above 0 and at most 1")
 
 
 @dataclass
@@ -28,7 +24,7 @@ class System:
     speed: float = above(0)
     bandwidth: float = above(0)
     download_bandwidth: float | None = above(0)
-    availability: float = _share()
+    availability: float = up_to_one()
     period: float = at_least(1e-6)
     dropout: float = below_one()
     deadline: float | None = above(0)
@@ -67,4 +63,4 @@ class FedBuff(Asynchronous):
 
 @option("algo", "fedasync", ".algorithms.fedasync.FedAsync")
 class FedAsync(Asynchronous):
-    alpha: float = _share()
+    alpha: float = up_to_one()
