@@ -53,6 +53,10 @@ class Plan:
         """The plan of some of the clients."""
         return Plan(self.batches, self.first[clients], self.steps[clients])
 
+    def first_batches(self) -> np.ndarray:
+        """The first batch of each client that takes a step. Its rows tell which client that is."""
+        return self.batches[self.first[self.steps > 0]]
+
     def single_step(self, step: int) -> "Plan":
         """The plan of one step, for the clients that take it."""
         return Plan(self.batches, self.first + step, (self.steps > step).astype(np.int64))

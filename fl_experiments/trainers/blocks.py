@@ -78,9 +78,8 @@ class _Meter:
         if len(request) == len(self.ids):
             self.samples += trained.samples
         else:  # the algorithm has taken some clients apart, and their rows say which
-            stepping, plan = np.flatnonzero(request.plan.steps), request.plan
-            owners = self.client_of_row[plan.batches[plan.first[stepping], 0]]
-            self.samples += (self.ids[:, None] == owners) @ trained.samples[stepping]
+            owners = self.client_of_row[request.plan.first_batches()[:, 0]]
+            self.samples += (self.ids[:, None] == owners) @ trained.samples[request.plan.steps > 0]
         return trained
 
     def score(self, request: Score) -> Columns:

@@ -34,7 +34,7 @@ def keeps_clients_apart(plain_fit: Callable[[Fit], Trained], request: Fit) -> bo
     Some client of the request must have a step to take.
     """
     stepping = np.flatnonzero(request.plan.steps)
-    firsts = request.plan.batches[request.plan.first[stepping]]
+    firsts = request.plan.first_batches()
     fullest = np.resize(np.argsort((firsts == PADDING).sum(1), kind="stable"), 3)
     batches, probe = firsts[fullest], select(request, stepping[fullest])
     least = request.batches_per_step  # a row for each of the step's batches

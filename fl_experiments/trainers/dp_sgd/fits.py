@@ -65,8 +65,8 @@ class DpSgd:
         if request.objective.variables and request.gradient is None:
             raise outside_the_account("trains variables beside the model, whose gradients get no noise")
         rows, groups = self._tables[table]
-        ids, stepping = np.zeros(len(request), np.int64), np.flatnonzero(request.plan.steps)
-        ids[stepping] = self._real.client[request.plan.batches[request.plan.first[stepping], 0]]
+        ids = np.zeros(len(request), np.int64)
+        ids[request.plan.steps > 0] = self._real.client[request.plan.first_batches()[:, 0]]
         return replace(request, tables=tables_of(rows, len(request))), ids, groups.of(ids)
 
     def fit(
