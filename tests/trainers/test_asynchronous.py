@@ -152,8 +152,10 @@ def test_all_arrivals_of_an_instant_are_taken_before_anybody_starts():
     assert [each["train/staleness"] for each in made.history] == [0, 1, 0, 1, 0, 1]
 
 
-def test_a_buffer_of_several_versions_trains_as_one_stack(monkeypatch):
-    made = trained("algo=fedbuff algo.buffer=4 partition.clients=100 clients_per_round=40 system=lognormal", 12)
+@pytest.mark.parametrize("client", ["", "+algo@algo.client=fedprox"])
+def test_a_buffer_of_several_versions_trains_as_one_stack(monkeypatch, client):
+    config = "algo=fedbuff algo.buffer=4 partition.clients=100 clients_per_round=40 system=lognormal"
+    made = trained(f"{config} {client}", 12)
     requests, fit = [], made.setup.engine.fit
     monkeypatch.setattr(made.setup.engine, "fit", lambda request: requests.append(request) or fit(request))
     made.advance(13)
