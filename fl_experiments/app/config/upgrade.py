@@ -1,7 +1,7 @@
 """Brings what an earlier release stored about a run up to date. Every reader of stored configs comes through here.
 
-A default never changes, and a new key's default keeps the behaviour from before the key. So a key that a stored
-config lacks takes the value in its YAML file, and a new key needs no code here. A moved `_target_` needs one line.
+A stored config holds every key that its release had. A key that it lacks takes the default in its YAML file, unless
+`BEFORE_THE_KEY` says that earlier runs behaved otherwise. A moved `_target_` needs a line in `MOVED_TARGETS`.
 """
 
 import copy
@@ -18,6 +18,8 @@ MOVED_TARGETS = {
     "fl_experiments.aggregation.privacy.Central": "fl_experiments.aggregation.privacy.CentralPrivacy",
     "fl_experiments.aggregation.privacy.Local": "fl_experiments.aggregation.privacy.LocalPrivacy",
 }
+BEFORE_THE_KEY: dict[tuple[str, str], dict[str, Any]] = {}
+"""For each (group, option), the values with which its newer keys do what runs did before those keys existed."""
 
 
 def upgrade(stored: Mapping[str, Any]) -> dict[str, Any]:
@@ -96,4 +98,6 @@ _OPTION_OF = {vars(schema)["_target_"]: place for place, schema in schemas.OPTIO
 
 @cache
 def _defaults(group: str, option: str) -> Defaults:
-    return defaults_in([BUILT_IN], group, option)
+    """A built-in file's values, as they apply to a stored config that lacks them."""
+    values, picks = defaults_in([BUILT_IN], group, option)
+    return Defaults(values | BEFORE_THE_KEY.get((group, option), {}), picks)
