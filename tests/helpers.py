@@ -79,7 +79,7 @@ def clients_of(sizes, shape=(4,), classes=3, mirror=False):
     return from_tensors(x, torch.arange(sum(sizes)) % classes, client=client, mirror=mirror)
 
 
-ALL_TRAIN = "data.val_fraction=0 data.test_fraction=0"
+ALL_TRAIN = "data.val_fraction=0 data.test_fraction=0 data.public=true"
 
 
 def command(*arguments, module="fl_experiments"):

@@ -3,3 +3,4 @@ drop: null  # columns to leave out
 numeric: null  # columns to read as numbers, in which words become gaps
 categorical: null  # columns to read as categories, even if they hold numbers
 scale: pooled  # standardise numbers by the training rows of all clients (pooled), of each (client), or not (none)
+fit_path: null  # a public table with the same columns, which gives the scales and categories; null: the training rows

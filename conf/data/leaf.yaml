@@ -2,7 +2,8 @@
 defaults: [leaf_schema, _splitting, _labels, _tokens]
 path: null  # a JSON or HDF5 file, or a folder or pattern of them; required
 test_path: null  # test rows in the same form; null: those that names mark
-val_path: null  # validation rows in the same form; null: those that names mark, else val_fraction
+val_path: null  # validation rows in the same form; null: those that are marked, else val_fraction; "": always val_fraction
+marks: null  # whether words such as test in names and columns mark the split; null: yes, but refuse in doubt
 input: null  # each user's entry of inputs, or the number of the text among a row's fields; null: x, pixels or the like
 label: null  # each user's entry of labels; null: y, label or the like
 task: null  # class, multilabel or regression; null: infer it from the labels

@@ -8,10 +8,16 @@ from dataclasses import dataclass
 from functools import cache, lru_cache, partial, reduce
 from typing import Any
 
+import numpy as np
+
 from fl_experiments.errors import InputError, import_extra
 
 History = tuple[tuple[float, int], ...]
 """The releases that may have included a client or a row: pairs of the chance that one did, and their number."""
+Account = tuple[float, tuple[History, ...]]
+"""What a finished run has spent: its noise in units of the sensitivity, and the histories of its clients."""
+Spent = tuple[Account, ...]
+"""The accounts of the runs that a model has passed through before."""
 
 NOISE_RANGE, NOISE_LEVELS = (0.1, 1e5), 2**14
 FINE_GRID = 1e-4
@@ -44,6 +50,18 @@ def _divergences(multiplier: float, rate: float) -> Any:
         return tools.rdp.RdpAccountant().compose(_release(tools, multiplier, rate))
 
 
+def _total(history: History, multiplier: float) -> Any:
+    nothing = np.zeros_like(_divergences(1.0, 1.0).rdp)
+    return sum((_divergences(multiplier, rate).rdp * count for rate, count in history if count), nothing)
+
+
+@lru_cache(maxsize=8)
+def _spent_total(spent: Spent) -> Any:
+    return sum(
+        np.max([_total(each, noise) for each in ((), *_undominated(histories))], 0) for noise, histories in spent
+    )
+
+
 @lru_cache(maxsize=8)
 def _sampled_loss_distribution(multiplier: float, rate: float, grid: float) -> Any:
     """The privacy loss distribution of one release, which takes seconds."""
@@ -53,17 +71,21 @@ def _sampled_loss_distribution(multiplier: float, rate: float, grid: float) -> A
 
 
 @lru_cache(maxsize=2**16)
-def epsilon_after(history: History, multiplier: float, delta: float, method: str, grid: float = FINE_GRID) -> float:
+def epsilon_after(
+    history: History, multiplier: float, delta: float, method: str, grid: float = FINE_GRID, spent: Spent = ()
+) -> float:
     """ε of releases whose noise is `multiplier` times their sensitivity.
 
-    `method` is "rdp" or "pld". The latter rounds the privacy loss up to multiples of `grid`.
+    `method` is "rdp" or "pld". The latter rounds the privacy loss up to multiples of `grid`. What was `spent` before is
+    always added by the former, as if the same client had spent most in each run.
     """
-    if not (history := tuple((rate, count) for rate, count in history if count)):
+    history = tuple((rate, count) for rate, count in history if count)
+    if not history and not spent:
         return 0.0
     with _accounting() as tools:
-        if method == "rdp":
-            total = sum(_divergences(multiplier, rate).rdp * count for rate, count in history)
-            return float(tools.rdp.compute_epsilon(_divergences(multiplier, history[0][0]).orders, total, delta)[0])
+        if method == "rdp" or spent:
+            total = _total(history, multiplier) + _spent_total(spent)
+            return float(tools.rdp.compute_epsilon(_divergences(1.0, 1.0).orders, total, delta)[0])
         if multiplier and all(0 < rate < 1 for rate, _ in history):
             parts = (_sampled_loss_distribution(multiplier, rate, grid).self_compose(count) for rate, count in history)
             return float(reduce(lambda first, second: first.compose(second), parts).get_epsilon_for_delta(delta))
@@ -86,43 +108,53 @@ class Accountant:
         return epsilon_after(((self.rate, releases),), self.multiplier, self.delta, self.method)
 
 
-def worst_of(histories: Collection[History], multiplier: float, delta: float, method: str) -> tuple[float, History]:
-    """The largest ε of any of the histories, and that history."""
+def _undominated(histories: Collection[History]) -> list[History]:
+    """Those of the histories that may have the largest ε."""
     candidates, most_releases = sorted(history for history in histories if len(history) > 1), 0
     for rate, releases in sorted((history[0] for history in histories if len(history) == 1), reverse=True):
         if releases > most_releases:  # else another has a higher rate and as many releases
             candidates.append(((rate, releases),))
             most_releases = releases
-    worst: tuple[float, History] = 0.0, ()
+    return candidates
+
+
+def worst_of(
+    histories: Collection[History], multiplier: float, delta: float, method: str, spent: Spent = ()
+) -> tuple[float, History]:
+    """The largest ε of any of the histories, and that history."""
+    epsilon = partial(epsilon_after, multiplier=multiplier, delta=delta, spent=spent)
+    worst: tuple[float, History] = epsilon((), method="rdp"), ()
     # The Rényi accountant is the looser and much the quicker, so it says which the other can leave out.
-    bounds = {history: epsilon_after(history, multiplier, delta, "rdp") for history in candidates}
+    bounds = {history: epsilon(history, method="rdp") for history in _undominated(histories)}
     for history in sorted(bounds, key=bounds.__getitem__, reverse=True):
         if bounds[history] > worst[0]:
-            worst = max(worst, (epsilon_after(history, multiplier, delta, method), history))
+            worst = max(worst, (epsilon(history, method=method), history))
     return worst
 
 
 def calibrated_noise(
-    epsilon: float, delta: float, histories: Collection[History], sensitivity: float, method: str
+    epsilon: float, delta: float, histories: Collection[History], sensitivity: float, method: str, spent: Spent = ()
 ) -> float:
     """The least noise with which none of the histories exceeds ε, in the units of `sensitivity`."""
     history = max(sorted(histories), key=lambda each: sum(rate**2 * count for rate, count in each))  # a good guess
     while True:
-        noise = _least_noise(epsilon, delta, history, sensitivity, method)
-        spent, history = worst_of(histories, noise / sensitivity, delta, method)
-        if spent <= epsilon:
+        noise = _least_noise(epsilon, delta, history, sensitivity, "rdp" if spent else method, spent)
+        reached, history = worst_of(histories, noise / sensitivity, delta, method, spent)
+        if reached <= epsilon:
             return noise
 
 
 @cache
-def _least_noise(epsilon: float, delta: float, history: History, sensitivity: float, method: str) -> float:
+def _least_noise(
+    epsilon: float, delta: float, history: History, sensitivity: float, method: str, spent: Spent
+) -> float:
     """The least noise that reaches ε, among `NOISE_LEVELS` values that rise by equal factors through `NOISE_RANGE`."""
 
     def noise_at(level: int) -> float:
         return NOISE_RANGE[0] * (NOISE_RANGE[1] / NOISE_RANGE[0]) ** (level / NOISE_LEVELS)
 
     def enough(level: int, grid: float = FINE_GRID) -> bool:
-        return epsilon_after(history, noise_at(level) / sensitivity, delta, method, grid) <= epsilon
+        return epsilon_after(history, noise_at(level) / sensitivity, delta, method, grid, spent) <= epsilon
 
     if not enough(NOISE_LEVELS):
         raise InputError(f"No amount of noise reaches privacy.epsilon={epsilon}. Raise it, or privacy.delta.")

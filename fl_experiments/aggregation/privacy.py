@@ -1,5 +1,6 @@
 """The three forms of differential privacy: their settings, their noise and their ε."""
 
+import hashlib
 import logging
 import math
 from collections.abc import Collection
@@ -9,15 +10,15 @@ from typing import Any, ClassVar
 import numpy as np
 from torch import Tensor
 
-from fl_experiments.aggregation.accountant import History, calibrated_noise, worst_of
+from fl_experiments.aggregation.accountant import History, Spent, calibrated_noise, worst_of
 from fl_experiments.core import randomness
-from fl_experiments.core.ranks import from_all
 from fl_experiments.core.transfer import uploaded
 from fl_experiments.errors import InputError, import_extra
 
 log = logging.getLogger(__name__)
 
 DEFAULT_NOISE = 1.0
+DEFAULT_DELTA = 1e-5
 TINY_CLIP, HUGE_CLIP = 1e-30, 1e30
 """An adaptive clip stays between these. Updates of 0 would make it underflow, and a very noisy count overflow."""
 
@@ -39,7 +40,7 @@ class GaussianPrivacy:
     clip: float = 1.0
     noise: float | None = None
     epsilon: float | None = None
-    delta: float = 1e-5
+    delta: float = DEFAULT_DELTA
     accountant: str = "rdp"
     seeded: bool = True
 
@@ -47,16 +48,28 @@ class GaussianPrivacy:
         if self.noise is not None and self.epsilon is not None:
             raise InputError("privacy.noise and privacy.epsilon are both set, but each decides the other. Remove one.")
         import_extra("dp_accounting", "privacy", "Privacy accounting")
+        self.secret: bytes | None = None
+        """The key of all its draws. Without one they follow the seed, which only simulates privacy."""
+        self.spent: Spent = ()
+        """What the first weights have cost."""
 
     def calibrate(self, histories: Collection[History]) -> None:
         """Settle the noise. With `epsilon`, it is the least with which none of these histories exceeds that."""
         noise, outcome = DEFAULT_NOISE if self.noise is None else self.noise, "; ε is counted"
         if self.epsilon is not None:
+            if self.spent and (before := worst_of([], 1.0, self.delta, "rdp", self.spent)[0]) >= self.epsilon:
+                raise InputError(
+                    f"init_from has spent ε = {before:.4g} on these rows, and privacy.epsilon={self.epsilon:g} is for "
+                    "both runs together. Raise it."
+                )
             histories = [history for history in histories if any(count for _, count in history)] or [((1.0, 1),)]
-            noise = calibrated_noise(self.epsilon, self.delta, histories, self.sensitivity, self.accountant)
+            noise = calibrated_noise(self.epsilon, self.delta, histories, self.sensitivity, self.accountant, self.spent)
             outcome = f" gives ε = {self.epsilon:g}"
         log.info("Privacy: noise %.4f%s per %s at δ = %g", noise, outcome, self.unit, self.delta)
-        log.info("ε covers the trained weights, but not the recorded metrics or any scaler or vocabulary of the data")
+        if self.secret is None:
+            log.info("The data counts as public, so the noise follows the seed. This run only simulates privacy.")
+        else:
+            log.info("ε covers model.safetensors, config.json and the exports. Keep the rest of the folder private.")
         self.use(noise)
 
     def use(self, noise: float) -> None:
@@ -65,17 +78,23 @@ class GaussianPrivacy:
 
     def worst_epsilon(self, histories: Collection[History]) -> float:
         """The largest ε of any of these histories."""
-        return worst_of(histories, self.multiplier / self.sensitivity, self.delta, self.accountant)[0]
+        return worst_of(histories, self.multiplier / self.sensitivity, self.delta, self.accountant, self.spent)[0]
 
     def generator(self, *parts: Any) -> np.random.Generator:
-        """Keyed, or else from the system's entropy. Every rank must draw alike."""
-        if self.seeded:
+        """A generator for one purpose. With a secret, nobody can make it again from the seed."""
+        if self.secret is None:
             return randomness.generator(*parts)
-        return np.random.default_rng(from_all(np.random.SeedSequence().entropy)[0])
+        digest = hashlib.blake2b("/".join(map(str, parts)).encode(), key=self.secret).digest()
+        return np.random.default_rng(int.from_bytes(digest))
 
     def remarks(self) -> dict[str, Any]:
         """Its entries for result.json."""
-        return {"noise": self.multiplier, "epsilon_unit": self.unit}
+        return {
+            "noise": self.multiplier,
+            "delta": self.delta,
+            "epsilon_unit": self.unit,
+            "has_secret": bool(self.secret),
+        }
 
 
 @dataclass

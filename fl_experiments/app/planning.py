@@ -6,9 +6,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fl_experiments.app.config import hydra_keys, runtime
+from fl_experiments.app.config.checks import refuse_passwords
 from fl_experiments.app.config.composer import Composer, DictConfig, Override, as_line, parse
 from fl_experiments.app.config.hydra_keys import is_multirun, is_packed, is_search, is_slurm
 from fl_experiments.app.config.job import Destination, Job
+from fl_experiments.app.config.nodes import as_plain
 from fl_experiments.app.config.overrides import keys_set, without_swept
 from fl_experiments.app.sweep.grid import MOST_JOBS, require_few_jobs, sweep_jobs, sweep_root, without_globs
 from fl_experiments.core.nested import is_within
@@ -101,6 +103,7 @@ def plan_sweep(composer: Composer, given: Sequence[Override]) -> PlannedSweep:
         if each.is_sweep_override() and is_within(each.key_or_group, "report", "tracker"):
             raise InputError(f"{as_line(each)} cannot be swept, since it does not change a run. Give it one value.")
     root = sweep_root(composer, overrides)
+    refuse_passwords(as_plain(root, resolve=False))
     _check_launcher_and_sweeper(root)
     runtime.require_callbacks(root)
     destination = composer.destination(root, "sweep")

@@ -16,3 +16,8 @@ def leaves(node: Mapping[Any, Any], prefix: str = "", separator: str = ".") -> I
 def is_within(key: str, *sections: str) -> bool:
     """Whether a dotted key is one of the sections, or lies in one."""
     return any(f"{key}.".startswith(f"{section}.") for section in sections)
+
+
+def as_tuples(value: Any) -> Any:
+    """A value from JSON with tuples for its lists, at any depth."""
+    return tuple(map(as_tuples, value)) if isinstance(value, list | tuple) else value

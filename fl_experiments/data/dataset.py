@@ -9,6 +9,7 @@ from typing import Any, Literal
 import numpy as np
 from torch import Tensor
 
+from fl_experiments.data.contents import Contents
 from fl_experiments.data.rows import Rows
 from fl_experiments.errors import InputError
 
@@ -54,6 +55,7 @@ class Spec:
 
 
 Encode = Callable[[np.ndarray, np.ndarray], tuple[Rows, Spec]]
+Doubt = Callable[[np.ndarray], str | None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,6 +68,7 @@ class Dataset:
         size: The number of rows, test rows included.
         encode: Takes the positions of the training rows, and each row's client as (size,) with -1 for none. Returns all
             rows as tensors, and their `Spec`. A sweep calls it once for each split, so it must not change the dataset.
+            Under privacy it gets no training rows, unless the data is public, since nothing may be fitted to them.
         fingerprint: A hash that changes when the content does, but not when its file moves. Resuming checks it.
         classes: Each row's class as (size,), for partitions to deal by; for a sequence, its commonest. A row of the
             class -1 is not used. None if the labels are not classes.
@@ -78,6 +81,13 @@ class Dataset:
             dealt out, and count only in the pooled scores. None if there are none.
         test_sets: Further test rows by name, encoded already. `size` does not count them. The global model is scored
             on each as `test/NAME/accuracy` and so on. Nothing is trained on them, or selected by them.
+        group: Each row's group, such as its patient, as (size,) numbers from 0. A group's rows share a role and a
+            drawn client. None if every row stands alone.
+        indices: Each row's index in the source's files, which lists of indices refer to. None if it is its position.
+        rows_in_files: With `indices`, the number of rows in those files, also those that are skipped.
+        contents: Gives hashes of the rows' inputs, by which copies are found. With None, the encoded rows are hashed.
+        doubt: Takes one row of each group, and gives a message if the rows seem to form further groups.
+        is_published: Whether this is a built-in set. It is public, and is used with any copies that it has.
     """
 
     size: int
@@ -90,6 +100,12 @@ class Dataset:
     is_val: np.ndarray | None = None
     unknown_client: np.ndarray | None = None
     test_sets: Mapping[str, Rows] = field(default_factory=dict)
+    group: np.ndarray | None = None
+    indices: np.ndarray | None = None
+    rows_in_files: int = 0
+    contents: Callable[[], Contents] | None = None
+    doubt: Doubt | None = None
+    is_published: bool = False
 
     def __post_init__(self) -> None:
         for name in self.test_sets:
@@ -116,8 +132,8 @@ def with_encoding(dataset: Dataset, **entries: Any) -> Dataset:
 
 
 def content_of(per_row: dict[str, Any]) -> list[Any]:
-    """The fields from `client` on that a fingerprint covers. `unknown_client` counts only through the split's hash."""
-    return [value for name, value in per_row.items() if name != "unknown_client"]
+    """The fields from `client` on that a fingerprint covers. The others count only through the split's hash."""
+    return [value for name, value in per_row.items() if name not in ("unknown_client", "indices", "rows_in_files")]
 
 
 def fingerprint(*parts: np.ndarray | Tensor | bytes | str | None) -> str:

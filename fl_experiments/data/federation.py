@@ -11,9 +11,10 @@ from fl_experiments.core import randomness
 from fl_experiments.core.groups import Groups
 from fl_experiments.data.dataset import LEFT_OUT, Dataset, Spec, fingerprint
 from fl_experiments.data.files.limits import check_limit
+from fl_experiments.data.magnitude import with_magnitude
 from fl_experiments.data.partitions import Auto, Natural, Partition
-from fl_experiments.data.repeats import warn_of_repeats
-from fl_experiments.data.roles import Role, Splitting, deal_held_rows, held_out_clients, share_of_each
+from fl_experiments.data.repeats import Repeats, firsts, repeats_in
+from fl_experiments.data.roles import TRAINING_ROLES, Role, Splitting, deal_held_rows, held_out_clients, share_of_each
 from fl_experiments.data.rows import Rows
 from fl_experiments.data.split_files import FromFile
 from fl_experiments.data.unlabelled import PartlyLabelled, Unlabelled
@@ -58,6 +59,9 @@ class Federation:
         fingerprint: The hashes of the content and of the split, joined by a hyphen.
         test_sets: The data's further test rows, by name.
         shift: Each client's level of the config's `shift`, such as its angle. None without a shift.
+        indices: Each row's index in the data's files, or None if that is its position.
+        repeats: Which rows repeat others, or None if the rows were not compared.
+        is_protected: Whether the run is private and the data is not public, so that nothing was fitted to it.
     """
 
     rows: Rows
@@ -75,6 +79,14 @@ class Federation:
     fingerprint: str
     test_sets: Mapping[str, Rows] = field(default_factory=dict)
     shift: np.ndarray | None = None
+    indices: np.ndarray | None = None
+    repeats: Repeats | None = None
+    is_protected: bool = False
+
+    @property
+    def content(self) -> str:
+        """The fingerprint of the data alone."""
+        return self.fingerprint.rpartition("-")[0]
 
     @cached_property
     def trainable(self) -> np.ndarray:
@@ -145,28 +157,43 @@ class Federation:
 
 
 def federate(
-    dataset: Dataset, partition: Auto | Natural | FromFile | Partition, splitting: Splitting, seed: int
+    dataset: Dataset,
+    partition: Auto | Natural | FromFile | Partition,
+    splitting: Splitting,
+    seed: int,
+    is_protected: bool = False,
 ) -> Federation:
-    """Split a dataset. The label of a test row never affects the role or the client of another row."""
+    """Split a dataset. The label of a test row never affects the role or the client of another row.
+
+    Copies, and the rows of a group, stay together: the draws see only the first of them, and the others follow it.
+    If the data `is_protected` by differential privacy, no scaler or vocabulary sees any row.
+    """
     if not isinstance(partition, Auto | Natural | FromFile | Partition):
         raise InputError("partition._target_ must be a subclass of fl_experiments.Partition.")
     auto = partition if isinstance(partition, Auto) else None
     if isinstance(partition, Auto):
         partition = partition.choose(dataset)
     seed = seed if partition.seed is None else partition.seed
+    repeats = None if dataset.is_published or splitting.allow_repeats else repeats_in(dataset)
+    if repeats and repeats.doubt:
+        raise InputError(repeats.doubt)
+    units = repeats.units if repeats else dataset.group
     client, role, names, settled, stay_loose = _given(dataset, partition, splitting)
 
-    def set_aside(new_role: Role, fraction: float, keep: int = 1) -> None:
+    def set_aside(new_role: Role, fraction: float) -> None:
         if fraction > 0 and new_role not in settled:
-            key = randomness.key(seed, new_role.name)
-            role[share_of_each(role == Role.TRAIN, client, fraction, keep, key)] = new_role
+            leads, rows, leaders = _with_leaders(role == Role.TRAIN, units)
+            role[share_of_each(leads, client, fraction, 1, randomness.key(seed, new_role.name))] = new_role
+            role[rows] = role[leaders]
 
     set_aside(Role.TEST, DEFAULT_TEST_FRACTION if splitting.test_fraction is None else splitting.test_fraction)
     set_aside(Role.SERVER, splitting.server_fraction)
     if isinstance(partition, Partition):
-        to_deal = np.flatnonzero(role == Role.TRAIN)
+        leads, followers, leaders = _with_leaders(role == Role.TRAIN, units)
+        to_deal = np.flatnonzero(leads)
         partition = auto.fitted(partition, len(to_deal)) if auto else partition
         client = _dealt(partition, dataset, to_deal, randomness.generator(seed, "partition"))
+        client[followers] = client[leaders]
         names = [str(number) for number in range(partition.clients)]
     if Role.HOLDOUT not in settled:
         held_out = held_out_clients(splitting.holdout_clients, names, randomness.generator(seed, "holdout"))
@@ -180,21 +207,28 @@ def federate(
         dealt = np.flatnonzero(loose & ~stay_loose)
         deal_held_rows(dealt, role, client, dataset.classes, randomness.generator(seed, purpose))
     set_aside(Role.VAL, splitting.val_fraction)
-    set_aside(Role.UNLABELLED, 1 - (splitting.labelled_fraction or 1), keep=0)
+    if (unlabelled_fraction := 1 - (splitting.labelled_fraction or 1)) and Role.UNLABELLED not in settled:
+        key = randomness.key(seed, Role.UNLABELLED.name)
+        role[share_of_each(role == Role.TRAIN, client, unlabelled_fraction, 0, key)] = Role.UNLABELLED
     if not (role == Role.TRAIN).any():
         raise InputError(f"data.labelled_fraction={splitting.labelled_fraction} leaves no labelled row. Raise it.")
     if splitting.server_fraction and not (role == Role.SERVER).any():
         raise InputError(f"replay.fraction={splitting.server_fraction} gives the server no row. Raise it.")
 
-    rows, spec = dataset.encode(np.flatnonzero(np.isin(role, (Role.TRAIN, Role.UNLABELLED, Role.SERVER))), client)
-    warn_of_repeats(dataset, rows)
+    _require_held_rows(role, settled, splitting, dataset)
+    trains = np.isin(role, TRAINING_ROLES)
+    if repeats:
+        repeats.require_unseen(_not_drawn(role, trains, settled), trains)
+
+    fitted_on = np.flatnonzero(trains & (not is_protected))
+    rows, spec = dataset.encode(fitted_on, client)
     train, unlabelled, val, test, holdout = (
         Groups.by_client((role == each) & (client >= 0), client, len(names))
         for each in (Role.TRAIN, Role.UNLABELLED, Role.VAL, Role.TEST, Role.HOLDOUT)
     )
     return Federation(
         rows=rows,
-        spec=spec,
+        spec=with_magnitude(spec, rows, fitted_on),
         names=names,
         natural=names is dataset.client_names,
         client=client,
@@ -207,7 +241,43 @@ def federate(
         holdout=holdout,
         fingerprint=f"{dataset.fingerprint}-{fingerprint(client, role)}",
         test_sets=dataset.test_sets,
+        indices=dataset.indices,
+        repeats=repeats,
+        is_protected=is_protected,
     )
+
+
+def _with_leaders(chosen: np.ndarray, units: np.ndarray | None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The mask of the first chosen row in each unit; the other chosen rows; and for each of those, that first row."""
+    if units is None:
+        return chosen, np.zeros(0, np.int64), np.zeros(0, np.int64)
+    first = firsts(units, chosen)
+    leads = first == np.arange(len(chosen))
+    followers = np.flatnonzero(chosen & ~leads)
+    return leads, followers, first[followers]
+
+
+def _require_held_rows(role: np.ndarray, settled: set[Role], splitting: Splitting, dataset: Dataset) -> None:
+    """Refuse a split that was meant to hold rows out, and holds out none."""
+    shares = {Role.VAL: splitting.val_fraction, Role.TEST: splitting.test_fraction}
+    is_wanted = any(share != 0 and held not in settled for held, share in shares.items())
+    if is_wanted and not dataset.test_sets and not np.isin(role, (Role.VAL, Role.TEST, Role.HOLDOUT)).any():
+        raise InputError(
+            "No row is left to validate or test on: each client has too few rows, sequences or groups to spare one. "
+            "Give more data, or score whole clients with data.holdout_clients=0.2. To train without any score, set "
+            "data.val_fraction=0 data.test_fraction=0."
+        )
+
+
+def _not_drawn(role: np.ndarray, trains: np.ndarray, settled: set[Role]) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    """The held-out rows that the data, a file or the choice of clients gives, and those that they must not repeat."""
+    validates = role == Role.VAL
+    held = {"held-out clients'": (role == Role.HOLDOUT, trains | validates)}
+    if Role.TEST in settled:
+        held["test"] = role == Role.TEST, trains | validates
+    if Role.VAL in settled:
+        held["validation"] = validates, trains | (role == Role.TEST)
+    return {kind: masks for kind, masks in held.items() if masks[0].any()}
 
 
 def _given(

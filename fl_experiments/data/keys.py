@@ -14,11 +14,14 @@ DECIMAL_MARKS = {None: None, "point": ".", "comma": ",", ".": ".", ",": ","}
 
 @dataclass(frozen=True, kw_only=True)
 class LabelKeys:
-    """How labels are read: the task, new names for labels, and what becomes of a class that training lacks."""
+    """How labels are read: the task, the names of classes, and the scale of regression targets."""
 
     task: str | None = None
     label_map: Any = None
     new_classes: str = "refuse"
+    missing_labels: Any = None
+    lookalikes: str = "refuse"
+    scale_targets: bool = True
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,13 @@ class ColumnRoles(LabelKeys):
 
     label: Any = None
     client: str | None = None
+    group: str | None = None
+
+    @property
+    def names(self) -> list[str]:
+        """All the columns that these keys name."""
+        labels = self.label if isinstance(self.label, list | tuple) else [self.label]
+        return [str(name) for name in (*labels, self.client, self.group) if name is not None]
 
 
 @dataclass(frozen=True)
@@ -39,6 +49,7 @@ class FileFormat:
     header_row: int | None = None
     sheet: str | None = None
     comment: str | None = None
+    quotes: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -50,6 +61,7 @@ class ColumnChoices:
     numeric: Any = None
     categorical: Any = None
     scale: str = "pooled"
+    fit_path: str | None = None
 
 
 @dataclass(frozen=True)

@@ -1,46 +1,143 @@
-"""Notices test and validation rows that repeat training rows."""
+"""Rows that must stay on one side of a split: copies of each other, and the rows of one `data.group`."""
 
-import logging
 import math
-from collections import Counter
+from collections.abc import Mapping
+from functools import cached_property
+from weakref import WeakKeyDictionary
 
 import numpy as np
+import pandas as pd
 
-from fl_experiments.data.dataset import Dataset
-from fl_experiments.data.rows import Rows
+from fl_experiments.data import contents
+from fl_experiments.data.contents import Contents
+from fl_experiments.data.dataset import Dataset, fingerprint
+from fl_experiments.errors import InputError
 
-log = logging.getLogger(__name__)
+RARE = 0.1
+"""A row is detailed if fewer others than this are expected to have its inputs by chance."""
+ALLOW = "If that is meant, set data.allow_repeats=true."
+_found: WeakKeyDictionary[Dataset, "Repeats"] = WeakKeyDictionary()
 
-MOST_ROWS, MOST_ROWS_ON_DISK, MOST_VALUES = 50_000, 128, 4_000_000
-"""Only so much of the start of each set is compared, so that the check costs a fraction of a second."""
+
+def repeats_in(dataset: Dataset) -> "Repeats":
+    """The dataset's repeats. They are found once, however many splits a sweep makes."""
+    if dataset not in _found:
+        _found[dataset] = Repeats(dataset)
+    return _found[dataset]
 
 
-def warn_of_repeats(dataset: Dataset, rows: Rows) -> None:
-    """Warn if the data's own held-out rows repeat its training rows more often than those repeat each other."""
-    held = {"test": dataset.is_test, "validation": dataset.is_val}
-    sets = {name: np.flatnonzero(marks) for name, marks in held.items() if marks is not None and marks.any()}
-    if not sets:
-        return
-    training = np.setdiff1d(np.arange(dataset.size), np.concatenate([*sets.values()]), assume_unique=True)
-    width = rows.take(training[:1])["x"].numel()
-    if rows.lengths is not None:
-        width = width // int(rows.lengths[training[0]]) * int(rows.lengths.max())
-    most = max(1, min(MOST_ROWS_ON_DISK if rows.lazy else MOST_ROWS, MOST_VALUES // max(width, 1)))
-    trained = Counter(_contents(rows, training[:most]))
-    by_chance = sum(count for count in trained.values() if count > 1) / trained.total()
-    for name, positions in sets.items():
-        found = _contents(rows, positions[:most])
-        repeats = sum(row in trained for row in found)
-        usual = len(found) * by_chance + 3 * math.sqrt(len(found) * by_chance * (1 - by_chance))
-        if repeats > usual or Counter(found) == trained:
-            log.warning(
-                "%d of %s%d %s rows repeat a training row, so the %s scores may be too good. Check the data's paths.",
-                *(repeats, "the first " * (len(positions) > most), len(found), name, name),
+def firsts(units: np.ndarray, among: np.ndarray) -> np.ndarray:
+    """For each row, the first row of its unit within the mask `among`, or -1 if that holds none."""
+    first, rows = np.full(units.max() + 1, -1), np.flatnonzero(among)
+    first[units[rows[::-1]]] = rows[::-1]
+    return first[units]
+
+
+class Repeats:
+    """Which rows of a dataset repeat others. The rows of its named test sets follow its own."""
+
+    def __init__(self, dataset: Dataset) -> None:
+        self.size, self.group = dataset.size, dataset.group
+        named = {name: contents.of_rows(rows) for name, rows in dataset.test_sets.items() if len(rows)}
+        self.named_sizes = {name: len(each.bits) for name, each in named.items()}
+        self.contents = contents.joined([_contents_of(dataset), *named.values()]) if named else _contents_of(dataset)
+        self.has_copies = bool((np.diff(np.sort(self.contents.hashes)) == 0).any())
+        self.units = self._units()
+        """A number for each row, the same for rows that stay together. None if every row stands alone."""
+        alone = np.arange(self.size)
+        leading = alone if self.units is None else np.unique(firsts(self.units, alone >= 0))
+        self.doubt = dataset.doubt(leading) if dataset.doubt else None
+        """The message about a column that seems to name groups which the user has not declared."""
+
+    @cached_property
+    def is_detailed(self) -> np.ndarray:
+        """Which rows are too detailed to coincide with another by chance."""
+        return self.contents.chance.coincidences < RARE
+
+    @cached_property
+    def digest(self) -> str:
+        """A hash of all rows' inputs, in their order."""
+        return fingerprint(self.contents.hashes[: self.size])
+
+    def _units(self) -> np.ndarray | None:
+        if not self.has_copies:
+            return self.group
+        alone = np.arange(self.size)
+        copies = np.where(self.is_detailed[: self.size], firsts(self.contents.codes[: self.size], alone >= 0), alone)
+        if self.group is None:
+            return copies
+        from scipy.sparse import coo_array, csgraph
+
+        links = np.tile(alone, 2), np.concatenate([copies, firsts(self.group, alone >= 0)])
+        graph = coo_array((np.ones(2 * self.size, bool), links), shape=(self.size, self.size))
+        return csgraph.connected_components(graph, directed=False)[1]
+
+    def require_unseen(self, held: Mapping[str, tuple[np.ndarray, np.ndarray]], trained: np.ndarray) -> None:
+        """Refuse held-out rows that repeat rows which a model learns from, or is chosen on.
+
+        Args:
+            held: For each kind of row that no draw has chosen, its mask and that of the rows which it must not repeat.
+            trained: The mask of the training rows, which the named test sets must not repeat.
+        """
+        for kind, (rows, seen) in held.items():
+            if self.group is not None and (shared := np.isin(self.group[rows], self.group[seen]).sum()):
+                raise InputError(
+                    f"{shared:,} of the {rows.sum():,} {kind} rows belong to a data.group that also trains or "
+                    f"validates, so their score would be too good. Keep each group on one side. {ALLOW}"
+                )
+            self._require_no_copies(kind, np.flatnonzero(rows), np.flatnonzero(seen))
+        start = self.size
+        for name, size in self.named_sizes.items():
+            self._require_no_copies(f"'{name}' test", np.arange(start, start + size), np.flatnonzero(trained))
+            start += size
+
+    def hashes_of(self, rows: np.ndarray) -> np.ndarray:
+        """The hashes of the rows in a mask."""
+        return self.contents.hashes[: self.size][rows]
+
+    def overlap(self, rows: np.ndarray, sample: np.ndarray) -> bool:
+        """Whether the rows in a mask are, beyond chance, among other rows whose smallest hashes are the `sample`."""
+        hashes = self.contents.hashes[: self.size]
+        compared = np.flatnonzero(rows & (hashes <= sample.max(initial=0)))
+        is_copy = np.isin(hashes[compared], sample)
+        return bool(is_copy.any()) and self._detailed_copies(compared, is_copy)
+
+    def _require_no_copies(self, kind: str, held: np.ndarray, seen: np.ndarray) -> None:
+        if not self.has_copies:
+            return
+        codes = self.contents.codes
+        times_seen = np.bincount(codes[seen], minlength=codes.max() + 1)
+        is_copy = times_seen[codes[held]] > 0
+        if is_copy.any() and (self._detailed_copies(held, is_copy) or _too_few_new(codes[held], times_seen)):
+            raise InputError(
+                f"{is_copy.sum():,} of the {len(held):,} {kind} rows are copies of rows that train or validate. That "
+                f"is beyond chance, so their score would be too good. Check the data's paths, or remove the copies. "
+                + ALLOW
             )
 
+    def _detailed_copies(self, held: np.ndarray, is_copy: np.ndarray) -> bool:
+        """Whether more of the detailed rows are copies than chance explains, with room for skewed columns."""
+        from scipy.special import pdtrc
 
-def _contents(rows: Rows, index: np.ndarray) -> list[tuple[bytes, ...]]:
-    """Each row's inputs and labels as bytes, without the padding of a sequence."""
-    batch = rows.take(index)
-    columns = [batch[name].cpu().float().numpy() for name in ("x", "y") if name in batch]
-    return list(zip(*([row.tobytes().rstrip(b"\0") for row in column] for column in columns), strict=True))
+        detailed = held[self.is_detailed[held]]
+        cautious = len(self.contents.bits) * np.exp2(-0.75 * self.contents.bits[detailed])
+        coincidences, has_near_miss = self.contents.chance
+        expected = 3 * np.maximum(coincidences[detailed], cautious).clip(max=1).sum() + has_near_miss[held].sum()
+        # Copies of one row count once, since one common row may be common in both sets.
+        found = len(pd.unique(self.contents.codes[held[self.is_detailed[held] & is_copy]]))
+        return bool(found and pdtrc(found - 1, expected) < 1e-4)
+
+
+def _too_few_new(held: np.ndarray, times_seen: np.ndarray) -> bool:
+    """Whether the held-out rows are new far less often than a training row is new to the other training rows."""
+    expected = len(held) * (times_seen == 1).sum() / times_seen.sum()
+    new = np.count_nonzero(times_seen[held] == 0)
+    is_the_same_set = len(held) > 20 and np.array_equal(np.bincount(held, minlength=len(times_seen)), times_seen)
+    return is_the_same_set or new < min(expected / 2, expected - 5 * math.sqrt(expected))
+
+
+def _contents_of(dataset: Dataset) -> Contents:
+    if dataset.contents is not None:
+        return dataset.contents()
+    # A user's own source. What is fitted here serves only to compare rows.
+    return contents.of_rows(dataset.encode(np.arange(dataset.size), np.zeros(dataset.size, np.int32))[0])

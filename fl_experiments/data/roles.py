@@ -8,7 +8,8 @@ import numpy as np
 
 from fl_experiments.core import randomness
 from fl_experiments.core.groups import Groups, positions_within
-from fl_experiments.errors import InputError, suggest
+from fl_experiments.data.files.quoting import suggest_cell
+from fl_experiments.errors import InputError
 
 
 class Role(IntEnum):
@@ -23,15 +24,19 @@ class Role(IntEnum):
     UNUSED = 6
 
 
+TRAINING_ROLES = (Role.TRAIN, Role.UNLABELLED, Role.SERVER)
+
+
 @dataclass(frozen=True)
 class Splitting:
-    """The shares of the rows that get each role: the `data` keys of these names, and `replay.fraction`."""
+    """How the rows get their roles: the `data` keys of these names, and `replay.fraction`."""
 
     val_fraction: float = 0.1
     test_fraction: float | None = None
     labelled_fraction: float | None = None
     holdout_clients: float | tuple[str, ...] = 0
     server_fraction: float = 0.0
+    allow_repeats: bool = False
 
 
 def share_of_each(chosen: np.ndarray, client: np.ndarray, fraction: float, keep: int, key: int) -> np.ndarray:
@@ -54,7 +59,9 @@ def held_out_clients(wanted: float | tuple[str, ...], names: Sequence[str], rng:
         number = {name: position for position, name in enumerate(names)}
         for name in wanted:
             if name not in number:
-                raise InputError(f"data.holdout_clients names '{name}', which is no client. {suggest(name, number)}")
+                raise InputError(
+                    f"data.holdout_clients names '{name}', which is no client. {suggest_cell(name, number)}"
+                )
         return np.array([number[name] for name in wanted], np.int64)
     count = max(1, round(wanted * len(names))) if 0 < wanted < 1 else int(wanted)
     if count >= len(names):

@@ -1,6 +1,7 @@
 """A split as a file: which row has which client and role. `partition=file` reads it, or plain lists of indices."""
 
 import io
+import json
 import logging
 import re
 from collections.abc import Sequence
@@ -17,17 +18,19 @@ from fl_experiments.data.files.folders import SPLIT_WORDS, name_unused
 from fl_experiments.data.files.formats import read_table
 from fl_experiments.data.files.index_lists import COLUMNS, IndexList, is_table_of_rows, read_index_lists
 from fl_experiments.data.files.limits import check_limit
+from fl_experiments.data.files.quoting import brief, quoted
 from fl_experiments.data.files.reading import existing, read_text, suffix_of
-from fl_experiments.data.files.table import brief
 from fl_experiments.data.keys import FileFormat
-from fl_experiments.data.roles import Role, Splitting
+from fl_experiments.data.repeats import Repeats, repeats_in
+from fl_experiments.data.roles import TRAINING_ROLES, Role, Splitting
 from fl_experiments.data.targets import numbers_in_order
 from fl_experiments.errors import InputError
+from fl_experiments.records.outcome import read_result
 from fl_experiments.records.storage import inert
 
 log = logging.getLogger(__name__)
 
-SPLIT_CSV, SPLIT_PARQUET = "split.csv", "split.parquet"
+SPLIT_CSV, SPLIT_PARQUET, SPLIT_JSON = "split.csv", "split.parquet", "split.json"
 _ROLES = {role.name.lower(): role for role in Role}
 _ROLE_WORDS = {word: _ROLES[split] for word, split in SPLIT_WORDS.items()} | _ROLES
 _KEYS = {
@@ -39,19 +42,22 @@ _KEYS = {
 }
 
 
-def split_file(client: np.ndarray, role: np.ndarray, names: Sequence[str], most_csv_rows: int) -> tuple[str, bytes]:
+def split_file(
+    client: np.ndarray, role: np.ndarray, names: Sequence[str], most_csv_rows: int, indices: np.ndarray | None = None
+) -> tuple[str, bytes]:
     """The name and content of a file with the columns `row`, `client` and `role`: CSV, or Parquet if it is long.
 
     A client without rows gets a last line without a row, so that the clients come back with the same numbers.
     """
     is_csv = len(client) <= most_csv_rows
+    rows = np.arange(len(client)) if indices is None else indices
     idle = np.flatnonzero(np.bincount(client + 1, minlength=len(names) + 1)[1:] == 0).astype(client.dtype)
     owners, is_idle = np.concatenate([client, idle]), np.arange(len(client) + len(idle)) >= len(client)
     roles = pa.array(np.concatenate([role, np.zeros_like(idle, role.dtype)]), mask=is_idle)
     texts = pa.array([*map(inert, names)] if is_csv else names[:], pa.string())
     table = pa.table(
         {
-            "row": pa.array(np.arange(len(owners), dtype=np.int32), mask=is_idle),
+            "row": pa.array(np.concatenate([rows, np.zeros_like(idle)]).astype(np.int32), mask=is_idle),
             "client": pa.DictionaryArray.from_arrays(pa.array(owners, mask=owners < 0), texts),
             "role": pa.DictionaryArray.from_arrays(roles, list(_ROLES)),
         }
@@ -65,6 +71,26 @@ def split_file(client: np.ndarray, role: np.ndarray, names: Sequence[str], most_
         options = {"use_dictionary": ["client", "role"], "column_encoding": {"row": "DELTA_BINARY_PACKED"}}
         parquet.write_table(table, content, len(table), compression="zstd", write_statistics=False, **options)
     return SPLIT_CSV if is_csv else SPLIT_PARQUET, content.getvalue()
+
+
+def identity_of(content: str, repeats: Repeats | None) -> dict[str, str]:
+    """What `split.json` says about the data that a split is for: its fingerprint, and a hash of its inputs alone."""
+    return {"content": content} | ({"inputs": repeats.digest} if repeats else {})
+
+
+def _require_same_data(folder: Path, dataset: Dataset) -> None:
+    """Refuse the split of a run or a preview on other rows. Other labels, clients or scales do not matter."""
+    try:
+        stored = json.loads((folder / SPLIT_JSON).read_bytes())
+    except (OSError, ValueError):
+        stored = {"content": read_result(folder).get("fingerprint", "").rpartition("-")[0]}
+    if stored.get("content") in ("", dataset.fingerprint):
+        return
+    if "inputs" not in stored or stored["inputs"] != identity_of("", repeats_in(dataset))["inputs"]:
+        raise InputError(
+            f"The split in {folder} was made for other data, so its indices would name other rows. Check data.path. If "
+            "these are the same rows in the same order, copy the split's file to another folder, and name that copy."
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,12 +138,19 @@ class FromFile:
         """Read the file, and check it against the dataset."""
         path = existing(self.path, "partition.path")
         path = next((path / name for name in (SPLIT_CSV, SPLIT_PARQUET) if (path / name).is_file()), path)
+        if path.name in (SPLIT_CSV, SPLIT_PARQUET):
+            _require_same_data(path.parent, dataset)
+        indices = np.arange(dataset.size) if dataset.indices is None else dataset.indices
         if is_table_of_rows(path):
             rows, codes, roles, found, states_roles = _read_rows(path)
+            if states_roles and _counts_positions(rows, roles, dataset):
+                indices = np.arange(dataset.size)
         else:
             rows, codes, roles, found = _end_to_end(read_index_lists(path))
-            rows, states_roles = _within_own_sets(rows, roles, dataset, path), False
-        _check(rows, codes, roles, dataset, path)
+            rows, states_roles = _within_own_sets(rows, roles, indices, dataset, path), False
+        _check(rows, codes, roles, indices, dataset, path)
+        rows = _positions(rows, indices)
+        rows, codes, roles = (each[rows >= 0] for each in (rows, codes, roles))  # without those that have no label
         names = _in_order(found, dataset)
         check_limit(len(names), "clients", path)
         client, role = np.full(dataset.size, -1, np.int32), np.full(dataset.size, -1, np.int8)
@@ -151,13 +184,30 @@ def _read_rows(path: Path) -> tuple[np.ndarray, np.ndarray, np.ndarray, list[str
         roles = np.array([_ROLE_WORDS.get(word.lower(), -1) for word in words.dictionary.to_pylist()], np.int8)
         roles = roles[words.indices.to_numpy()]
         if (wrong := listed & (roles < 0)).any():
-            raise table.error(wrong.argmax(), f"the role '{words[wrong.argmax()]}' is none of {', '.join(_ROLES)}.")
+            raise table.error(
+                wrong.argmax(), f"the role {quoted(words[wrong.argmax()])} is none of {', '.join(_ROLES)}."
+            )
         if (wrong := ~listed & (roles >= 0)).any():
             raise table.error(wrong.argmax(), "there is a role, but no row index. Fill it in, or remove the line.")
     if (wrong := listed & (rows != np.floor(rows))).any():
         raise table.error(wrong.argmax(), f"the row {rows[wrong.argmax()]} is not a whole number. Correct it.")
     rows = rows[listed].clip(-1, 2**62).astype(np.int64)
     return rows, codes[listed], roles[listed], [*filter(None, found)], column["role"] is not None
+
+
+def _positions(rows: np.ndarray, indices: np.ndarray) -> np.ndarray:
+    """Where the rows of these indices stand in the dataset, or -1 for one that was skipped."""
+    position = np.full(max(rows.max(initial=0), indices.max()) + 1, -1)
+    position[indices] = np.arange(len(indices))
+    return position[rows]
+
+
+def _counts_positions(rows: np.ndarray, roles: np.ndarray, dataset: Dataset) -> bool:
+    """Whether this is a split of format 2, which counts the dataset's rows and not those of the files."""
+    if not np.array_equal(rows, np.arange(dataset.size)):
+        return False
+    trains = np.isin(roles, TRAINING_ROLES)
+    return not any(marks is not None and trains[marks].any() for marks in (dataset.is_val, dataset.is_test))
 
 
 def _end_to_end(lists: list[IndexList]) -> tuple[np.ndarray, np.ndarray, np.ndarray, list[str]]:
@@ -168,7 +218,9 @@ def _end_to_end(lists: list[IndexList]) -> tuple[np.ndarray, np.ndarray, np.ndar
     return np.concatenate([each.rows for each in lists]), codes, roles, list(number)
 
 
-def _within_own_sets(rows: np.ndarray, roles: np.ndarray, dataset: Dataset, path: Path) -> np.ndarray:
+def _within_own_sets(
+    rows: np.ndarray, roles: np.ndarray, indices: np.ndarray, dataset: Dataset, path: Path
+) -> np.ndarray:
     """The indices as rows of the whole data. Test indices may count from the start of the data's own test set.
 
     They do if they repeat training indices. If they could also name training rows, the file is refused. The same holds
@@ -177,13 +229,17 @@ def _within_own_sets(rows: np.ndarray, roles: np.ndarray, dataset: Dataset, path
     rows, trained = rows.copy(), rows[roles == Role.TRAIN]
     for role, marks in ((Role.VAL, dataset.is_val), (Role.TEST, dataset.is_test)):
         listed, kind = rows[roles == role], role.name.lower()
-        if marks is None or not len(listed) or not 0 <= listed.min() <= listed.max() < marks.sum():
+        if marks is None or not len(listed):
             continue
-        own = np.flatnonzero(marks)
+        own = indices[marks]
+        if not ((indices[~marks] > own.min()) & (indices[~marks] < own.max())).any():  # a file, with skipped rows
+            own = np.arange(own.min(), own.max() + 1)
+        if not 0 <= listed.min() <= listed.max() < len(own):
+            continue
         if np.isin(listed, trained).any():
             log.info("%s: the %s indices count within the data's own %s rows.", path, kind, kind)
             rows[roles == role] = own[listed]
-        elif not marks[listed].all():
+        elif not np.isin(listed, own).all():
             raise InputError(
                 f"{path}: the {kind} indices may count within the data's own {kind} rows, or within all rows. Save the "
                 f"split as a table with the columns row, client and role. Its rows count within all rows, among which "
@@ -192,23 +248,26 @@ def _within_own_sets(rows: np.ndarray, roles: np.ndarray, dataset: Dataset, path
     return rows
 
 
-def _check(rows: np.ndarray, codes: np.ndarray, roles: np.ndarray, dataset: Dataset, path: Path) -> None:
-    if (outside := (rows < 0) | (rows >= dataset.size)).any():
-        fix = "Subtract 1 from each index." if (rows.min(), rows.max()) == (1, dataset.size) else "Check the data keys."
+def _check(
+    rows: np.ndarray, codes: np.ndarray, roles: np.ndarray, indices: np.ndarray, dataset: Dataset, path: Path
+) -> None:
+    count = max(int(indices.max()) + 1, dataset.rows_in_files)
+    if (outside := (rows < 0) | (rows >= count)).any():
+        fix = "Subtract 1 from each index." if (rows.min(), rows.max()) == (1, count) else "Check the data keys."
         raise InputError(
-            f"{path} lists the row {rows[outside.argmax()]}, but the data's rows are 0 to {dataset.size - 1}. {fix}"
+            f"{path} lists the row {rows[outside.argmax()]}, but the data's rows are 0 to {count - 1}. {fix}"
         )
     if (counts := np.bincount(rows, minlength=1)).max() > 1:
         raise InputError(
             f"{path} lists the row {(counts > 1).argmax()} more than once, but a row can have only one client and "
             "one role. Remove the repeats."
         )
-    trains = np.isin(roles, (Role.TRAIN, Role.UNLABELLED, Role.SERVER))
+    trains = np.isin(roles, TRAINING_ROLES)
     for kind, marks in (("validation", dataset.is_val), ("test", dataset.is_test)):
-        if marks is not None and (leaks := trains & marks[rows]).any():
+        if marks is not None and (leaks := trains & np.isin(rows, indices[marks])).any():
             raise InputError(
                 f"{path} would train on the row {rows[leaks.argmax()]}, which is one of the data's own {kind} rows. "
-                f"They start at {marks.argmax()}, counting from 0. To deal them out too, save all rows as one set."
+                f"They start at {indices[marks].min()}, counting from 0. To deal them out too, save all as one set."
             )
     if (ownerless := (codes < 0) & np.isin(roles, (Role.TRAIN, Role.UNLABELLED, Role.HOLDOUT))).any():
         raise InputError(f"{path} gives the row {rows[ownerless.argmax()]} no client. Name one, or remove the row.")

@@ -5,20 +5,20 @@ import logging
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, Literal, get_args
+from typing import Any, get_args
 
 import numpy as np
 
 from fl_experiments.data.dataset import LEFT_OUT, Target
 from fl_experiments.data.files.limits import check_limit
-from fl_experiments.data.files.table import brief, look_of
+from fl_experiments.data.files.quoting import brief, listed, quoted, suggest_cell
+from fl_experiments.data.files.table import look_of, lookalikes
 from fl_experiments.data.keys import LabelKeys
+from fl_experiments.data.private import not_private
 from fl_experiments.errors import InputError, no_effect, suggest
 
 log = logging.getLogger(__name__)
 
-Origin = Literal["tensor", "array file", "table"]
-"""Where labels come from. It tells how far floats that are whole numbers may stand for classes."""
 Coded = tuple[list[str], np.ndarray]
 """A column of labels: its distinct texts, and each row's position among them."""
 FEW_CLASSES = 20
@@ -43,32 +43,39 @@ def is_one_hot(labels: np.ndarray) -> np.ndarray:
     return np.isin(labels, (0, 1)).all(axis=1) & ((labels == 1).sum(axis=1) == 1)
 
 
-def infer_task(labels: np.ndarray, origin: Origin) -> str:
-    """The task that training labels of rows × columns imply: class, multilabel or regression."""
+def infer_task(labels: np.ndarray, place: object, key: str = "data.task") -> str:
+    """The task that training labels of rows × columns imply: class, multilabel or regression.
+
+    The rule is the same for every source, so it ignores whether whole numbers are stored as integers or as floats.
+    `place` and `key` are for the message about labels that could be either classes or counts.
+    """
     if labels.shape[1] != 1:
         return "class" if is_one_hot(labels).all() else "multilabel" if np.isin(labels, (0, 1)).all() else "regression"
     if labels.dtype.kind not in "iuf":
         return "class"
-    levels, counts = np.unique(labels[~np.isnan(labels)], return_counts=True)
-    if labels.dtype.kind != "f":
-        are_classes = True
-    elif not len(levels) or (levels != levels.round()).any():
-        are_classes = False
-    elif origin == "tensor":  # A program chose floats, so they are classes only as the targets of a binary loss.
-        are_classes = levels.tolist() == [0, 1]
-    elif origin == "array file":  # Files often hold class numbers as floats. Each number up to the last is an output.
-        are_classes = levels[0] >= -1 and levels[-1] < max(FEW_CLASSES, 2 * len(levels))
-    else:  # A table has no types, and its classes may have any codes: they count up, or are few and repeat.
-        count_up = levels[0] in (0, 1) and levels[-1] - levels[0] + 1 == len(levels)
-        are_classes = count_up or len(levels) <= max(2, min(FEW_CLASSES, len(labels) / 2))
-    # Only a table can have a count and many classes in the same form. In arrays, a count shows by its rare values.
-    if are_classes and len(levels) > FEW_CLASSES and (origin == "table" or counts.min() < 10):
-        log.warning(
-            "The labels are %d different whole numbers, and are read as classes. If they count or measure something, "
-            "set data.task=regression. If they are classes, data.task=class ends this warning.",
-            len(levels),
+    levels = np.unique(labels[np.isfinite(labels)])
+    if not len(levels) or (levels != levels.round()).any():
+        return "regression"
+    look_like_codes = np.abs(levels).max() <= FEW_CLASSES or len(levels) <= max(2, len(labels) / 2)
+    if len(levels) <= FEW_CLASSES and look_like_codes:
+        return "class"
+    raise InputError(
+        f"{place}: the labels are {len(levels):,} different whole numbers. If they are classes, set {key}=class. If "
+        f"they count or measure something, set {key}=regression."
+    )
+
+
+def spellings(names: Sequence[str], keys: LabelKeys, kind: str, place: object) -> dict[str, str]:
+    """What becomes of names that differ only in letter case, spacing or a full stop: each one's merged spelling."""
+    if keys.lookalikes == "keep" or not (alike := lookalikes(sorted(set(names)))):
+        return {}
+    if keys.lookalikes == "refuse":
+        raise InputError(
+            f"{place}: the {kind} {brief(alike)} differ only in letter case, spacing or a full stop. If they mean the "
+            "same, set data.lookalikes=merge. If they do not, set data.lookalikes=keep."
         )
-    return "class" if are_classes else "regression"
+    merged = {look_of(name): name for name in alike}  # the last one has the fewest capitals
+    return {name: merged[look_of(name)] for name in alike}
 
 
 def announce_labels(what: str, task: str, names: Sequence[str], outputs: int, keys: LabelKeys) -> None:
@@ -95,6 +102,8 @@ def number_classes(
     """
     renamed = _label_map(keys.label_map, [label for labels, _ in parts for label in labels])
     classes = [[renamed.get(label, label) for label in labels] for labels, _ in parts]
+    merged = spellings([name for name in classes[0] if name is not None], keys, "labels", place(0, 0))
+    classes = [[name and merged.get(name, name) for name in names] for names in classes]
     trained = sorted({name for name in classes[0] if name is not None})
     check_limit(len(trained), "classes", place(0, 0), "Check data.label, or set data.task=regression.")
     if not trained:
@@ -108,13 +117,14 @@ def number_classes(
             rows = np.flatnonzero(np.isin(codes, [code for code, each in enumerate(names) if each == name]))
             if looks.count(look_of(name)) == 1:
                 known[name] = looks.index(look_of(name))
-                log.warning("%s: the label '%s' is read as '%s'.", place(part, rows[0]), name, [*number][known[name]])
+                meant = quoted([*number][known[name]])
+                log.warning("%s: the label %s is read as %s.", place(part, rows[0]), quoted(name), meant)
             else:
                 known[name] = _new_class(name, number, len(rows), place(part, rows[0]), keys.new_classes)
         numbers = [known[name] if name in known else number[name or ""] for name in names]
         numbered.append(np.array(numbers, np.int64)[codes])
     if dropped := [label for label, name in renamed.items() if name is None]:
-        log.info("The labels %s are left out, as data.label_map says.", brief(dropped))
+        log.info("The labels %s are left out, as data.label_map says.", listed(dropped))
     return tuple(number), numbered
 
 
@@ -122,12 +132,12 @@ def _new_class(name: str, number: dict[str, int], count: int, place: str, choice
     """The number of a class that the training rows lack. With `choice="add"`, it is added to `number`."""
     if choice == "refuse":
         raise InputError(
-            f"{place}: the label '{name}' is outside the model's range, since the training rows have only "
+            f"{place}: the label {quoted(name)} is outside the model's range, since the training rows have only "
             f"{brief([*number])}. Set data.new_classes=add to score such rows as mistakes, or data.new_classes=skip "
             "to leave them out, or merge the label into a class with data.label_map."
         )
     fate = "are left out" if choice == "skip" else "get an output that no row trains"
-    log.warning("%s: training has no class '%s'. Its %d rows %s.", place, name, count, fate)
+    log.warning("%s: training has no class %s. Its %d rows %s.", place, quoted(name), count, fate)
     return LEFT_OUT if choice == "skip" else number.setdefault(name, len(number))
 
 
@@ -144,7 +154,7 @@ def _label_map(given: Any, labels: list[str]) -> dict[str, str | None]:
         for old, new in [(each, key) for each in value] if isinstance(value, list | tuple) else [(key, value)]:
             if (label := _as_label(old)) not in labels:
                 raise InputError(
-                    f"data.label_map names '{label}', which is no label. {suggest(label, sorted({*labels}))}"
+                    f"data.label_map names '{label}', which is no label. {suggest_cell(label, sorted({*labels}))}"
                 )
             if label in renamed:
                 raise InputError(f"data.label_map names the label '{label}' twice. Remove one.")
@@ -160,4 +170,18 @@ def _as_label(value: object) -> str:
 def require_two_classes(names: Sequence[str], labels: np.ndarray, place: object) -> None:
     """Refuse training labels that are all the same."""
     if (kept := labels[labels != LEFT_OUT]).min() == kept.max():
-        raise InputError(f"{place}: every label is '{names[kept[0]]}'. Training needs at least two classes.")
+        raise InputError(f"{place}: every label is {quoted(names[kept[0]])}. Training needs at least two classes.")
+
+
+def standardised(y: np.ndarray, fitted_on: np.ndarray) -> tuple[np.ndarray, dict[str, Any]]:
+    """Regression targets, scaled by the rows × outputs in `fitted_on`; and the fields of `Spec` that undo it."""
+    if not len(fitted_on):
+        raise not_private(
+            "the mean and deviation of the regression targets",
+            "Scale the targets yourself by public values, and set data.scale_targets=false",
+        )
+    columns = [column.astype(np.float64) for column in fitted_on.T]
+    shift = np.array([column.mean() for column in columns])
+    scale = np.array([column.std() if np.ptp(column) > 0 else 1.0 for column in columns])
+    undo = {"target_shift": tuple(shift.tolist()), "target_scale": tuple(scale.tolist())}
+    return ((y - shift) / scale).astype(np.float32), undo

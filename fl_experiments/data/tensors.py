@@ -10,7 +10,7 @@ import torch
 from fl_experiments.data import targets
 from fl_experiments.data.dataset import Dataset, Spec, content_of, fingerprint
 from fl_experiments.data.files.limits import check_limit
-from fl_experiments.data.files.table import brief
+from fl_experiments.data.files.quoting import brief, quoted
 from fl_experiments.data.keys import LabelKeys
 from fl_experiments.data.rows import TensorRows
 from fl_experiments.errors import InputError
@@ -27,21 +27,25 @@ def from_tensors(
     task: str | None = None,
     mirror: bool = False,
     test_sets: Mapping[str, tuple[Any, Any]] | None = None,
+    val: tuple[Any, ...] | None = None,
+    group: Any = None,
 ) -> Dataset:
     """Make a dataset from tensors, NumPy arrays or lists that have one entry for each row. Nothing is scaled.
 
     Args:
         x: The inputs, as rows × features or rows × channels × height × width. Integers become float32.
-        y: The labels, as rows or rows × outputs. Integers or strings in one column are classes, and so are floats that
-            are all 0 or 1, and one-hot rows. Other columns of 0 and 1 are multi-label. All else is regression targets.
+        y: The labels, as rows or rows × outputs. Strings, up to 20 different whole numbers, and one-hot rows are
+            classes. More whole numbers need `task`. Other columns of 0 and 1 are multi-label. All else is regression.
         client: The name or number of each row's client. Without it, the partition deals out the rows.
         test: Test rows, as `(x, y)` or `(x, y, client)`. Without them, `data.test_fraction` of the rows is held out.
         task: `"class"`, `"multilabel"` or `"regression"`, to override what `y` implies.
         mirror: Whether an image keeps its label when flipped left to right.
         test_sets: Further test rows, as `{name: (x, y)}`. Each set is scored as `test/NAME/accuracy` and so on.
+        val: Validation rows, in the form of `test`. Without them, each client holds out `data.val_fraction`.
+        group: The name or number of each training row's group, such as its patient. A group stays on one side.
 
     Returns:
-        The training rows followed by any test rows, for `run(data=...)` or for a data source to return.
+        The training rows followed by any validation and test rows, for `run(data=...)` or a data source to return.
 
     Raises:
         InputError: If the arrays differ in length, hold a value that is not finite, or a test label is of no class.
@@ -53,8 +57,10 @@ def from_tensors(
         >>> data.size, data.client_names, data.classes.tolist()
         (4, ('a', 'b'), [0, 1, 1, 0])
     """
-    given = {"the training data": (x, y, client)} | ({} if test is None else {"the test data": (*test, None)[:3]})
+    held = {split: (*part, None)[:3] for split, part in (("val", val), ("test", test)) if part is not None}
+    given = {"the training data": (x, y, client)} | {f"the {split} data": part for split, part in held.items()}
     parts_to_split, test_sets = len(given), test_sets or {}
+    keys = LabelKeys(task=task, lookalikes="keep")  # a program does not mistype
     if not isinstance(test_sets, Mapping) or any(
         not isinstance(each, tuple | list) or len(each) != 2 for each in test_sets.values()
     ):
@@ -67,9 +73,12 @@ def from_tensors(
     check_shapes([part.shape[1:] for part in xs], places)
     inputs = np.concatenate([finite_floats(part, place) for part, place in zip(xs, places, strict=True)])
     inputs = inputs[:, None] if inputs.ndim == 1 else inputs
-    labels, label_spec = read_targets(ys, places, LabelKeys(task=task), origin="tensor")
+    labels, label_spec = read_targets(ys, places, keys, task_key="task")
     sizes = [len(part) for part in xs]
-    per_row = membership(sizes[:parts_to_split], clients[:parts_to_split], places[0])
+    per_row = membership(sizes[:parts_to_split], clients[:parts_to_split], places[0], keys, ["train", *held])
+    if group is not None:
+        check_sizes(places[0], x=xs[0], group=_as_array(group))
+        per_row["group"] = numbered_groups([_as_array(group), *[None] * len(held)], sizes)
     sizes = [sum(sizes[:parts_to_split]), *sizes[parts_to_split:]]
     columns = zip(torch.from_numpy(inputs).split(sizes), torch.from_numpy(labels).split(sizes), strict=True)
     rows, *further = (TensorRows({"x": x, "y": y}) for x, y in columns)
@@ -123,19 +132,23 @@ def read_targets(
     places: Sequence[object],
     keys: LabelKeys,
     classes: int | None = None,
-    origin: targets.Origin = "array file",
+    is_typed: bool = True,
+    task_key: str = "data.task",
 ) -> tuple[np.ndarray, dict[str, Any]]:
-    """The labels of the training part and any others end to end, and the fields of `Spec` that describe them."""
+    """The labels of the training part and any others end to end, and the fields of `Spec` that describe them.
+
+    With `is_typed`, the file has integers, so that class k can be output k. `task_key` is how the user sets the task.
+    """
     parts = [part.reshape(len(part), -1) for part in parts]
     check_shapes([part.shape[1:] for part in parts], places)
-    task = targets.given_task(keys) or targets.infer_task(parts[0], origin)
+    task = targets.given_task(keys) or ("class" if classes else targets.infer_task(parts[0], places[0], task_key))
     if task == "class":
-        names, labels = _read_classes(parts, places, keys, classes, origin)
+        names, labels = _read_classes(parts, places, keys, classes, is_typed)
         what = "One-hot labels" if parts[0].shape[1] > 1 else "Labels"
         targets.announce_labels(f"{what} of {places[0]}", task, names, len(names), keys)
         return labels, {"target": "class", "outputs": len(names), "names": names}
     if classes is not None:
-        raise InputError(f"data.classes has no effect, because {places[0]} has no class labels. Set data.task=class.")
+        raise InputError(f"data.classes has no effect, because data.task={task}. Remove one.")
     targets.refuse_class_keys(keys, task)
     parts = [finite_floats(part, place, "y") for part, place in zip(parts, places, strict=True)]
     for part, place in zip(parts, places, strict=True):
@@ -146,7 +159,7 @@ def read_targets(
 
 
 def _read_classes(
-    parts: Sequence[np.ndarray], places: Sequence[object], keys: LabelKeys, classes: int | None, origin: targets.Origin
+    parts: Sequence[np.ndarray], places: Sequence[object], keys: LabelKeys, classes: int | None, is_typed: bool
 ) -> tuple[tuple[str, ...], np.ndarray]:
     coded, are_numbers = [], parts[0].dtype.kind in "biuf"
     for part, place in zip(parts, places, strict=True):
@@ -164,12 +177,12 @@ def _read_classes(
 
     def order(names: list[str]) -> list[str]:
         names = targets.numbers_in_order(names) if are_numbers else names
-        if are_numbers and all(map(str.isdigit, names)) and (classes or origin != "table"):
+        if are_numbers and all(map(str.isdigit, names)) and (classes or is_typed):
             count = classes or int(names[-1]) + 1  # Class k stays output k, also where some class has no rows.
             check_limit(count, "classes", places[0], "Number the classes from 0, or set data.task=regression.")
             if count <= int(names[-1]):
                 raise InputError(
-                    f"{places[0]}: the label '{names[-1]}' is outside the model's range. Raise data.classes."
+                    f"{places[0]}: the label {quoted(names[-1])} is outside the model's range. Raise data.classes."
                 )
             return [str(number) for number in range(count)]
         if classes not in (None, len(names)):
@@ -184,7 +197,7 @@ def _read_classes(
 
 
 def membership(
-    sizes: Sequence[int], clients: Sequence[np.ndarray | None], place: object, splits: Sequence[str] = ("train", "test")
+    sizes: Sequence[int], clients: Sequence[np.ndarray | None], place: object, keys: LabelKeys, splits: Sequence[str]
 ) -> dict[str, Any]:
     """The fields of a `Dataset` from `client` on, given the size, any client ids and the split of each part."""
     if clients[0] is None:
@@ -200,10 +213,24 @@ def membership(
         distinct, inverse = np.unique(ids.ravel(), return_inverse=True)
         check_limit(len(distinct), "clients", place)
         names = [name.decode(errors="replace") if isinstance(name, bytes) else str(name) for name in distinct.tolist()]
-        positions = positions or {name: position for position, name in enumerate(names)}
+        merged = targets.spellings([*names, *positions], keys, "clients", place)
+        known = {merged.get(name, name): name for name in positions}
+        names = [known.get(new := merged.get(name, name), new) for name in names]
+        positions = positions or {name: position for position, name in enumerate(dict.fromkeys(names))}
         numbered.append(np.array([positions.get(name, -1) for name in names])[inverse])
     log.info("%s: %d clients (%s).", place, len(positions), brief([*positions]))
     return per_row_fields(sizes, splits, numbered, tuple(positions))
+
+
+def numbered_groups(groups: Sequence[np.ndarray | None], sizes: Sequence[int]) -> np.ndarray:
+    """A number for each row's group, from each part's ids. In a part without ids, every row stands alone."""
+    named = np.concatenate([ids.ravel().astype(str) for ids in groups if ids is not None])
+    is_named = np.repeat([ids is not None for ids in groups], sizes[: len(groups)])
+    if len(named) != is_named.sum():
+        raise InputError("The array of groups must hold one id for each row. Name another.")
+    numbers = np.arange(len(is_named)) + len(named)
+    numbers[is_named] = np.unique(named, return_inverse=True)[1]
+    return np.unique(numbers, return_inverse=True)[1]
 
 
 def per_row_fields(

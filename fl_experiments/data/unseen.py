@@ -3,10 +3,11 @@
 from pathlib import Path
 
 from fl_experiments.data.dataset import Spec
-from fl_experiments.data.files.array_files import HDF5, TEXTS, holds_users
+from fl_experiments.data.files.array_files import HDF5, IDX, TEXTS, holds_users
 from fl_experiments.data.files.folders import walk
 from fl_experiments.data.files.pictures import SUFFIXES, find_images
 from fl_experiments.data.files.reading import PathLike, existing, read_bytes, suffix_of
+from fl_experiments.data.magnitude import require_same_magnitude
 from fl_experiments.data.rows import Rows, TensorRows
 from fl_experiments.data.sources.arrays import read_new_arrays
 from fl_experiments.data.sources.images import image_files, read_new_list
@@ -19,6 +20,12 @@ from fl_experiments.errors import InputError
 
 def read_unseen(path: PathLike, spec: Spec) -> Rows:
     """One row without `y` for each row, sequence, line or image, in order. Any labels in the file are ignored."""
+    rows = _read(path, spec)
+    require_same_magnitude(spec, rows, path)
+    return rows
+
+
+def _read(path: PathLike, spec: Spec) -> Rows:
     file, source = existing(path, "The file to predict on"), spec.encoding.get("source", "arrays")
     if source == "table":
         return TensorRows({"x": encode_new(read_new_table(file, spec.encoding), spec.encoding)})
@@ -51,7 +58,7 @@ def read_unseen(path: PathLike, spec: Spec) -> Rows:
 def _holds_arrays(path: Path) -> bool:
     if path.is_file() and _holds(path, HDF5):
         return not holds_users(path)
-    return _holds(path, (".npz", ".npy", ".mat")) or (
+    return _holds(path, (".npz", ".npy", ".mat", IDX)) or (
         _holds(path, TEXTS) and not _holds(path, (".json", *HDF5, *SUFFIXES))
     )
 

@@ -15,14 +15,14 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from fl_experiments.errors import InputError
+from fl_experiments.records.outcome import LATEST, PREVIOUS
 from fl_experiments.records.storage import FORMAT, require_known_format
 
 log = logging.getLogger(__name__)
 
-LATEST, PREVIOUS, BEST, FROZEN = (
-    f"checkpoints/{name}.safetensors" for name in ("latest", "previous", "best", "frozen")
-)
+BEST, FROZEN = "checkpoints/best.safetensors", "checkpoints/frozen.safetensors"
 SHARDS, CLIENT_NAMES = "checkpoints/clients", "checkpoints/client_names.json"
+SECRET, TRAINED_ROWS = "checkpoints/secret.key", "checkpoints/trained_rows.npy"
 
 
 class Damaged(InputError):
@@ -114,9 +114,9 @@ def read(path: Path) -> dict[str, Any]:
 
 
 def read_latest(folder: Path) -> dict[str, Any] | None:
-    """The newest checkpoint that is whole, with the run's `frozen` tensors; None if the run never wrote one."""
+    """The newest checkpoint that is whole, with the run's `frozen` tensors and `folder`; None if it never wrote one."""
     state = read_newest(folder, _read_with_shards)
-    return state and state | {"frozen": read_frozen(folder)}
+    return state and state | {"frozen": read_frozen(folder), "folder": folder}
 
 
 def _read_with_shards(path: Path) -> dict[str, Any]:

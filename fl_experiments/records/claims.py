@@ -1,15 +1,25 @@
-"""Taking a folder for one run, so that no other run writes to it."""
+"""Taking a folder for one run, so that no other run writes to it and no file of the user's is replaced."""
 
 import contextlib
+import hashlib
 import itertools
+import json
+import os
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from filelock import BaseFileLock, FileLock, Timeout
 
 from fl_experiments.errors import InputError
-from fl_experiments.records.storage import retried
+from fl_experiments.records import outcome
+from fl_experiments.records.storage import retried, to_json, write_atomically
 
-_SIGNS_OF_A_RUN = ("result.json", "metrics.jsonl", "checkpoints", "model.safetensors", ".hydra", "summary.csv")
+_FILES_OF_A_RUN = (
+    *(".hydra", "run.log", "config.json", "result.json", "metrics.jsonl", "tensorboard", "tracker.json", "checkpoints"),
+    *("split.csv", "split.parquet", "split.json", *outcome.FINAL_FILES, outcome.SET_ASIDE),
+)
+PREVIEW_RECORD = ".preview.json"
+"""The hashes of the files that a preview wrote. A run or another preview may replace them."""
 
 
 def new_folder(wanted: Path) -> Path:
@@ -46,7 +56,50 @@ def lock(folder: Path) -> BaseFileLock:
     return held
 
 
+def holds_run(folder: Path) -> bool:
+    """Whether a run has trained in the folder, or could be resumed there. One that never started does not count."""
+    result, metrics = outcome.read_result(folder), folder / "metrics.jsonl"
+    has_rounds = result.get("rounds") or result.get("status") == "finished" or (result and _size(metrics))
+    return bool(has_rounds) or any((folder / name).exists() for name in (outcome.LATEST, outcome.PREVIOUS))
+
+
+def _size(file: Path) -> int:
+    return file.stat().st_size if file.is_file() else 0
+
+
 def require_unused(folder: Path) -> None:
-    """Refuse a folder that holds a run or a sweep."""
-    if any((folder / name).exists() for name in _SIGNS_OF_A_RUN):
+    """Refuse a folder that holds a run or a sweep, or a file of the user's that a run would replace."""
+    if holds_run(folder):
         raise InputError(f"{folder} already holds a run. Continue it with resume={folder}, or choose another folder.")
+    if (folder / "summary.csv").exists() and any(folder.glob("*/**/result.json")):
+        raise InputError(f"{folder} already holds a sweep. Choose another folder.")
+    names = [*_FILES_OF_A_RUN, *(file.name for file in folder.glob("summaries_*.npz"))]
+    if (folder / ".lock").exists() and (folder / "run.log").exists():  # a run failed here before it could start
+        names = [*outcome.FINAL_FILES]
+    require_replaceable(folder, names)
+
+
+def require_replaceable(folder: Path, names: Iterable[str]) -> None:
+    """Refuse a folder that has a file of one of these names, unless a preview wrote it and it is unchanged."""
+    try:
+        previewed = json.loads((folder / PREVIEW_RECORD).read_bytes())
+    except (OSError, ValueError):
+        previewed = {}
+    for name in names:
+        path = folder / name
+        if os.path.lexists(path) and not (name in previewed and _hash(path.read_bytes()) == previewed[name]):
+            raise InputError(
+                f"{path} would be replaced, and may be a file of yours. Move it, or choose another folder."
+            )
+
+
+def write_preview(folder: Path, files: Mapping[str, bytes]) -> None:
+    """Write a preview's files, and note them as replaceable."""
+    require_replaceable(folder, files)
+    for name, content in files.items():
+        write_atomically(folder / name, content)
+    write_atomically(folder / PREVIEW_RECORD, to_json({name: _hash(content) for name, content in files.items()}))
+
+
+def _hash(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()

@@ -12,6 +12,7 @@ from fl_experiments.records.storage import require_known_format, retried
 ENDED = ("finished", "diverged")
 """The statuses of a run that a repeated command does not train again."""
 MODEL = "model.safetensors"
+LATEST, PREVIOUS = "checkpoints/latest.safetensors", "checkpoints/previous.safetensors"
 FINAL_FILES = (MODEL, "clients.csv", "pretrained", "adapter")
 """What a run writes only when it finishes."""
 SET_ASIDE = "before_extension"

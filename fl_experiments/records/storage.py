@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from fl_experiments.errors import InputError, StorageError
 
-FORMAT = 2
+FORMAT = 3
 """The version of everything in a run's folder."""
 PAUSES = (0.05, 0.5)
 """The seconds between the tries of a write."""
@@ -42,14 +42,16 @@ def retried(path: Path, write: Callable[[], Returned]) -> Returned:
         ) from error
 
 
-def write_atomically(path: Path, content: bytes, keep_old_as: Path | None = None, durable: bool = False) -> None:
+def write_atomically(
+    path: Path, content: bytes, keep_old_as: Path | None = None, durable: bool = False, mode: int = 0o666
+) -> None:
     """Replace a file in one step, perhaps keeping the old one. A `durable` file is on the disk before it counts."""
     partial = path.with_name(f".{path.name}.partial")
 
     def write() -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            with partial.open("wb") as file:
+            with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
                 file.write(content)
                 if durable:
                     file.flush()

@@ -7,11 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from fl_experiments.aggregation.privacy import CentralPrivacy
+from fl_experiments.aggregation.accountant import Account, History
+from fl_experiments.aggregation.privacy import CentralPrivacy, LocalPrivacy
 from fl_experiments.aggregation.stages import Traffic
 from fl_experiments.core.requests import Trained
 from fl_experiments.errors import InputError
 from fl_experiments.trainers.cohort import Selector
+from fl_experiments.trainers.dp_sgd.ledger import with_steps
 from fl_experiments.trainers.server import Server
 from fl_experiments.trainers.trainer import Metrics, Trainer
 
@@ -84,3 +86,21 @@ class ClientAccounts:
         if self.privacy and state.get("noise") is not None:  # another version of the accountant may differ
             self.privacy.use(state["noise"])
             self.privacy.bound = state.get("clip", self.privacy.clip)
+
+
+def stored_account(checkpoint: Mapping[str, Any], clients: int) -> Account:
+    """What the private run of a checkpoint has spent by itself. `clients` is the number of its clients that train."""
+    state = checkpoint["trainer"]
+    if "ledger" in state:
+        histories: dict[int, History] = {}
+        for client, rate, steps in state["ledger"]["entries"]:
+            histories[client] = with_steps(histories.get(client, ()), [(rate, steps)])
+        return state["ledger"]["noise"], tuple(set(histories.values()))
+    config = checkpoint["config"]
+    noise = state.get("noise", config["privacy"]["noise"])
+    if noise is None:
+        raise InputError("The checkpoint of init_from does not record its noise. Resume that run once, to add it.")
+    if config["privacy"]["_target_"].endswith(LocalPrivacy.__name__):
+        visits = max((count for _, count in state["visits"]), default=0)
+        return noise / LocalPrivacy.sensitivity, (((1.0, visits),),)
+    return noise, (((min(config["clients_per_round"] / clients, 1.0), checkpoint["round"]),),)

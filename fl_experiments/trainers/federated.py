@@ -48,6 +48,7 @@ class Federated(Trainer):
         self.algorithm.check(context, federation)
         self.server = server = Server(setup, settings, context.layout.read())
         super().__init__(setup, server.state)
+        self.privacy = privacy or setup.privacy
         self.personal, self.optimizer = self.algorithm.traits.personal, server.optimizer
         setup.schedule.bind(context.optimizer.rate, setup.horizon)
         own, names = self.algorithm.declared_uploads(context), self.algorithm.traits.uploads

@@ -10,7 +10,7 @@ import numpy as np
 
 from fl_experiments.aggregation.accountant import History
 from fl_experiments.aggregation.client_state import ClientState
-from fl_experiments.aggregation.privacy import ExamplePrivacy
+from fl_experiments.aggregation.privacy import ExamplePrivacy, GaussianPrivacy
 from fl_experiments.algorithms import Clients
 from fl_experiments.core import randomness
 from fl_experiments.core.layout import Model
@@ -63,6 +63,7 @@ class Trainer(ABC):
     def __init__(self, setup: Setup, model: Model) -> None:
         self.setup, self.context = setup, setup.context
         self.model, self.client_state = model, ClientState(setup.client_state_bytes)
+        self.privacy: GaussianPrivacy | None = setup.privacy
         self.paths: list[str] = []
         """The ways in which the engine has trained so far, in words."""
         self.evaluator = Evaluator(setup.federation, setup.context, setup.engine, setup.scoring, setup.seed)

@@ -32,9 +32,9 @@ def test_epsilon_matches_the_published_values(noise, rate, steps, delta, rdp, pl
 def test_pld_finds_the_least_noise_with_few_tries_on_its_fine_grid(rate, monkeypatch):
     tries, epsilon = set(), accountant.epsilon_after
 
-    def counted(history, noise, delta, method, grid=1e-4):
-        tries.add((noise, method, grid))
-        return epsilon(history, noise, delta, method, grid)
+    def counted(history, multiplier, delta, method, grid=1e-4, spent=()):
+        tries.add((multiplier, method, grid))
+        return epsilon(history, multiplier, delta, method, grid, spent)
 
     monkeypatch.setattr(accountant, "epsilon_after", counted)
     noise = calibrated_noise(0.5, 1e-5, [((rate, 3),)], 1.0, "pld")

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import typing
 from collections.abc import Iterator, Mapping
 from dataclasses import fields, is_dataclass
@@ -11,7 +12,7 @@ from typing import Any
 
 from fl_experiments.app.config import schemas
 from fl_experiments.app.config.job import Config
-from fl_experiments.core.nested import is_within
+from fl_experiments.core.nested import is_within, leaves
 from fl_experiments.errors import InputError, suggest
 
 _FEDERATED = (
@@ -21,6 +22,9 @@ _FEDERATED = (
 )
 GROUPS = (*dict.fromkeys(group for group, _ in schemas.OPTIONS), "trainer", "replay.optimizer", "replay.scheduler")
 """The keys whose content is chosen by naming an option, as in `algo=fedprox`."""
+PASSWORD_IN_ADDRESS = re.compile(
+    r"(?<=://)[^/\s:@]*:[^\s]+(?=@)|(?<=[?&;])(?:password|passwd|pwd|token)=[^&;\s]+", re.I
+)
 NO_SERVER = "algo=centralized has no server"
 _RATES = {"optimizer": "scheduler", "server_optimizer": "server_scheduler", "replay.optimizer": "replay.scheduler"}
 
@@ -53,6 +57,19 @@ def check(config: Config) -> None:
     is_amount = type(holdout) in (int, float) and 0 <= holdout < math.inf and (holdout < 1 or holdout % 1 == 0)
     if not is_amount and not isinstance(holdout, list):
         raise InputError(f"data.holdout_clients={holdout} must be a share below 1, a count, or a list of names.")
+
+
+def refuse_passwords(config: Config) -> None:
+    """Refuse a password among the settings, since they are stored with the run and shown in reports."""
+    for key, value in leaves(config):
+        is_named = key.rpartition(".")[2] in ("password", "api_key") and isinstance(value, str) and value
+        if is_named or PASSWORD_IN_ADDRESS.search(str(value)):
+            ways = {
+                "tracker.uri": "Put the address in the environment variable MLFLOW_TRACKING_URI instead",
+                "hydra.sweeper.storage": "Take it from the environment, as in '${oc.env:OPTUNA_STORAGE}'",
+            }
+            fix = ways.get(key, "Let the code that needs it read an environment variable")
+            raise InputError(f"{key} holds a password, which would be stored with the run. {fix}.")
 
 
 def unused_keys(config: Config) -> dict[str, str]:
@@ -143,7 +160,7 @@ def _check_node(node: Config, schema: type, prefix: str) -> None:
                 _check_value(key, item, rules)
         if rules.get("mapping") and isinstance(value, dict):
             node[name] = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
-        if rules.get("path") and isinstance(value, str):
+        if rules.get("path") and value and isinstance(value, str):
             path, is_pattern = Path(value).expanduser(), bool({"*", "?", "["} & set(value))
             node[name] = str(path.absolute()) if is_pattern or path.exists() else value
 

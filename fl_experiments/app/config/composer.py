@@ -138,6 +138,7 @@ class Composer:
             own = as_plain(config.hydra, resolve=False)
             if (subfolder := config.hydra.output_subdir) is not None:
                 own["output_subdir"] = hydra_keys.inner_folder("hydra.output_subdir", subfolder, "the run's folder")
+        checks.refuse_passwords({**plain, "hydra": own})
         checks.check(plain)
         job = Job.described_by(plain, own)
         for key, reason in ({} if overrides is None else self._changed_in_vain(job, overrides)).items():
@@ -146,10 +147,10 @@ class Composer:
         return replace(job, notes=tuple(notes))
 
     def notes(self, overrides: Sequence[Override]) -> tuple[str, ...]:
-        """What the log must say about the files: those that replace built-in ones, and the settings left out."""
+        """What the log must say about the settings of the files that are left out."""
         config, findings, picked = self._files(overrides)
         choices = {key.rpartition("@")[2]: option for key, option in config.hydra.runtime.choices.items()}
-        notes = [f"Using your {name} in place of the built-in one" for name in findings.replaced]
+        notes = []
         for key, file, owners in findings.left_out:
             slot = key.rpartition(".")[0]
             # An option that nobody picked hints at a forgotten line, as with privacy.epsilon under privacy=none.

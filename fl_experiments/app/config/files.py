@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 from omegaconf import OmegaConf
 
 from fl_experiments.app.config import schemas
-from fl_experiments.app.config.reserved import RESERVED
 from fl_experiments.core.encoding import detect_encoding
 from fl_experiments.core.nested import leaves
 from fl_experiments.errors import InputError
@@ -26,7 +25,7 @@ def searched_folders(folder: Path) -> list[Path]:
     """The folders to search for a user's files. If Hydra could not read some, a folder of mended copies comes first."""
     changed = {}
     for file in (file for pattern in _FILES for file in folder.glob(pattern) if file.is_file()):
-        if (name := file.relative_to(folder).as_posix()) in RESERVED:
+        if (BUILT_IN / (name := file.relative_to(folder).as_posix())).exists():
             raise InputError(f"{file} has the name of a built-in config. Rename it.")
         content = file.read_bytes()
         if (recoded := _header_first(_text(content, file)).encode()) != content:

@@ -22,7 +22,6 @@ from omegaconf import MISSING, DictConfig, OmegaConf
 from fl_experiments.app.config import checks, hydra_keys, schemas
 from fl_experiments.app.config.files import BUILT_IN
 from fl_experiments.app.config.quick_loader import QuickLoader
-from fl_experiments.app.config.reserved import RESERVED
 from fl_experiments.app.config.targets import located
 from fl_experiments.core.nested import leaves
 from fl_experiments.errors import InputError
@@ -47,8 +46,6 @@ class Findings:
     """What the loader noticed in the files of one config."""
 
     left_out: list[LeftOut] = field(default_factory=list)
-    replaced: list[str] = field(default_factory=list)
-    """The user's files that were read in place of built-in ones of the same name."""
     hydra_keys: set[str] = field(default_factory=set)
     """The keys under `hydra` that the user's files set."""
 
@@ -77,9 +74,7 @@ class Loader(QuickLoader):
         for entry, file in files:
             name = f"{str(entry.config_path).removesuffix('.yaml')}.yaml"
             if file.provider.startswith(_USER) and (BUILT_IN / name).exists():
-                if name in RESERVED:
-                    raise InputError(f"{name} in {file.path} has the name of a built-in config. Rename it.")
-                self.findings.replaced.append(name)
+                raise InputError(f"{name} in {file.path} has the name of a built-in config. Rename it.")
             if file.provider == "hydra" and name == "hydra/output/default.yaml":
                 file.config["sweep"]["subdir"] = MISSING  # unless the user sets it, a job is named after its values
             elif file.provider not in ("hydra", "main") and not file.is_schema_source:

@@ -46,15 +46,21 @@ def located(node: Config, key: str) -> partial[Any]:
 
 
 def _as_partial(node: Config) -> partial[Any]:
-    """The target with its arguments bound. A built-in one with plain arguments skips Hydra's slow `instantiate`."""
-    arguments = {name: each for name, each in node.items() if name != "_target_"}
-    means_more = (
-        any(targets_in(arguments)) or "???" in str(arguments) or any(str(name)[:1] == "_" for name in arguments)
-    )
-    if str(node["_target_"]) in schemas.BY_TARGET and not means_more:
+    """The target with its arguments bound. A built-in one with plain arguments skips Hydra's slow `instantiate`.
+
+    The config is resolved already, so a `${` in it is a user's text, which Hydra must not see again.
+    """
+    special = {
+        name: each for name, each in node.items() if str(name)[:1] == "_" or any(targets_in(each)) or "???" in str(each)
+    }
+    plain = copy.deepcopy({name: each for name, each in node.items() if name not in special})
+    if "${" in str(special):
+        raise InputError(f"A _target_, or an object with one, holds '${{' in {node['_target_']}. Remove it.")
+    if str(node["_target_"]) in schemas.BY_TARGET and len(special) == 1:
         with suppress(ImportError, AttributeError):  # Hydra's error says more
-            return partial(pkgutil.resolve_name(node["_target_"]), **copy.deepcopy(arguments))
-    return instantiate(node, _partial_=True, _convert_="all")
+            return partial(pkgutil.resolve_name(node["_target_"]), **plain)
+    made = instantiate(special, _partial_=True, _convert_="all")
+    return partial(made.func, **made.keywords, **plain)
 
 
 def make(node: Config, key: str, **offered: Any) -> Any:
@@ -106,15 +112,13 @@ def require_trusted(config: Any, trusted: Sequence[str], folders: Sequence[Path]
 
 
 def targets_in(node: Any) -> Iterator[str]:
-    """Every `_target_` in a config, and every interpolation that could resolve to one."""
+    """Every `_target_` in a config."""
     if isinstance(node, dict):
         yield from [node["_target_"]] if "_target_" in node else []
         node = list(node.values())
     if isinstance(node, list):
         for item in node:
             yield from targets_in(item)
-    elif isinstance(node, str) and "${" in node:  # instantiate would resolve it, perhaps to a node with a target
-        yield node
 
 
 def _source_file(target: Callable[..., Any]) -> str | None:

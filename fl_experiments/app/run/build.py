@@ -6,6 +6,7 @@ import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,10 +16,13 @@ from fl_experiments.aggregation.privacy import ExamplePrivacy
 from fl_experiments.app.config.job import Config
 from fl_experiments.app.config.targets import located, make
 from fl_experiments.app.config.upgrade import upgrade
-from fl_experiments.app.run.build_data import build_crop, build_federation, traits_of
+from fl_experiments.app.run.build_data import build_crop, build_federation, load_dataset, split_seed, traits_of
 from fl_experiments.app.run.build_engine import build_engine
+from fl_experiments.app.run.inheritance import Source
 from fl_experiments.app.run.limits import ModelSizeLimit, clients_to_plan_at_once
+from fl_experiments.app.run.protection import lower_delta, protect
 from fl_experiments.core import randomness, ranks
+from fl_experiments.core.nested import as_tuples
 from fl_experiments.core.plan import Work
 from fl_experiments.data.augment import Crop
 from fl_experiments.data.dataset import Dataset, Spec
@@ -33,6 +37,7 @@ from fl_experiments.optim.groups import ParameterGroups
 from fl_experiments.optim.optimizers import OptimizerRecipe
 from fl_experiments.optim.schedules import ScheduledSampling
 from fl_experiments.records.references import resolved
+from fl_experiments.records.storage import FORMAT
 from fl_experiments.records.weights import load_weights, saved_optimizer
 from fl_experiments.tasks.context import Bptt, TrainingContext, run_on_zeros
 from fl_experiments.trainers.buffered import Buffered
@@ -59,16 +64,25 @@ class PythonParts:
 def build(
     config: Config,
     given: PythonParts,
-    fixed: Mapping[str, int] | None = None,
+    fixed: Mapping[str, Any] | None = None,
     frozen: Mapping[str, Tensor] | None = None,
-) -> tuple[RunLoop, dict[str, int]]:
-    """`fixed` holds what a resumed run chose at its start: `threads`, `block` and `horizon`. It is returned too.
+    secret: bytes | None = None,
+) -> tuple[RunLoop, dict[str, Any]]:
+    """`fixed` holds what a resumed run chose at its start, such as `threads` and `horizon`. It is returned too.
 
-    `frozen` holds that run's tensors that do not train.
+    `frozen` holds that run's tensors that do not train, and `secret` the key of its noise.
     """
     ranks.connect()
     machine: Machine = make(config["device"], "device")
     ranks.use_device(machine.device)
+    source = None if fixed else Source.of(config)
+    if (
+        source
+        and config["partition"].get("seed") is None
+        and source.has_data(load_dataset(config, given.data).fingerprint)
+    ):
+        log.info("init_from trained on this data, so its split is taken")
+        config = config | {"partition": config["partition"] | {"seed": source.split_seed}}
     federation = build_federation(config, machine.device, given.data)
     log.info("Data: %s", federation.describe())
     context = build_context(
@@ -78,6 +92,8 @@ def build(
     context.gradient_statistics |= traits_of(config).gradient_statistics
     if config["init_from"] and not fixed:
         load_weights(context.module, config["init_from"])
+    if source:
+        source.require_unseen(load_dataset(config, given.data), federation)
     if isinstance(context.module, ImageClassifier):
         context.module.require_pixels(sample_batch(context, federation.rows, federation.train.rows[:64])["x"])
     frozen = resolved(frozen or {}, context.module)
@@ -91,6 +107,16 @@ def build(
     algo = located(config["algo"], "algo").func
     own_trainer = inspect.isclass(algo) and issubclass(algo, Trainer)
     privacy = make(config["privacy"], "privacy")
+    began: dict[str, Any] = {"began_in_format": FORMAT, "split_seed": split_seed(config)}
+    if fixed:
+        began = {key: fixed[key] for key in (*began, "spent") if key in fixed}
+    elif source and privacy:
+        began["spent"] = source.spent_privacy(config, federation)
+    if privacy:
+        privacy.spent = as_tuples(began.get("spent", ()))
+        protect(privacy, config, federation, secret)
+        if "began_in_format" in began:
+            lower_delta(privacy, federation)
     by_example = privacy if isinstance(privacy, ExamplePrivacy) else None
     if by_example and "kernels" in config["engine"]:
         if config["engine"]["kernels"]:
@@ -130,7 +156,7 @@ def build(
     if config["init_optimizer"] and not fixed:
         _take_optimizer(trainer, config)
     cadence = Cadence(config["eval"]["every"], config["checkpoint"]["every"], config["checkpoint"]["keep_all"])
-    return RunLoop(trainer, Selection(**config["select"]), cadence), chosen | {
+    return RunLoop(trainer, Selection(**config["select"]), cadence), chosen | began | {
         "layers_by_use": not context.layers_as_declared
     }
 

@@ -15,15 +15,17 @@ from fl_experiments.app.config.targets import located, make
 from fl_experiments.data.augment import Crop
 from fl_experiments.data.dataset import Dataset
 from fl_experiments.data.federation import Federation, Splitting, federate
+from fl_experiments.data.files.quoting import cells_hidden
 from fl_experiments.data.rows import TensorRows
 from fl_experiments.data.shifting import shifted
-from fl_experiments.data.split_files import SPLIT_CSV, SPLIT_PARQUET, split_file
+from fl_experiments.data.split_files import SPLIT_CSV, SPLIT_JSON, SPLIT_PARQUET, identity_of, split_file
 from fl_experiments.errors import InputError
-from fl_experiments.records.storage import retried, write_atomically
+from fl_experiments.records.storage import retried, to_json, write_atomically
 
 log = logging.getLogger(__name__)
 
-SPLIT_KEYS = [each.name for each in fields(Splitting)]
+SPLIT_KEYS = [*(each.name for each in fields(Splitting)), "public"]
+"""The `data` keys that every source has. They do not go to its `_target_`."""
 MOST_CSV_ROWS = 10_000
 """A run saves a longer split as Parquet, which takes about a byte for each row."""
 MOST_SAVED_ROWS = 5_000_000
@@ -42,19 +44,38 @@ def traits_of(config: Config) -> Traits:
     return make(config["algo"], "algo").traits if hasattr(located(config["algo"], "algo").func, "traits") else Traits()
 
 
+def _is_private(config: Config) -> bool:
+    """Whether the run has differential privacy, and the user has not said that the data is public."""
+    return not config["privacy"]["_target_"].endswith(".none") and not config["data"].get("public")
+
+
+def load_dataset(config: Config, given: Dataset | None = None) -> Dataset:
+    """The `given` dataset, or else the config's."""
+    source = {key: each for key, each in config["data"].items() if key not in SPLIT_KEYS}
+    with cells_hidden(_is_private(config)):
+        return given or _dataset(json.dumps(source))
+
+
+def split_seed(config: Config) -> int:
+    """The seed of the split."""
+    return int(config["seed"] if config["partition"].get("seed") is None else config["partition"]["seed"])
+
+
 def build_federation(config: Config, device: torch.device, given: Dataset | None = None) -> Federation:
     """Load the config's data, or take the `given` dataset, split it among clients, and shift their rows."""
-    source = {key: each for key, each in config["data"].items() if key not in SPLIT_KEYS}
     split = {key: each for key, each in config["data"].items() if key in SPLIT_KEYS}
+    is_public = split.pop("public", None)
     if isinstance(split.get("holdout_clients"), list):
         split["holdout_clients"] = tuple(map(str, split["holdout_clients"]))
     splitting = Splitting(**split, server_fraction=config["replay"]["fraction"])
     if splitting.labelled_fraction is None and (fraction := traits_of(config).labelled_fraction):
         log.info("data.labelled_fraction is not set, so this algorithm's %g applies", fraction)
         splitting = replace(splitting, labelled_fraction=fraction)
-    dataset = given or _dataset(json.dumps(source))
-    seed = config["seed"] if config["partition"].get("seed") is None else config["partition"]["seed"]
-    return _federation(dataset, json.dumps([config["partition"], config["shift"]]), splitting, seed, device)
+    dataset = load_dataset(config, given)
+    is_protected = _is_private(config) and not (dataset.is_published and is_public is None)
+    nodes = json.dumps([config["partition"], config["shift"]])
+    with cells_hidden(is_protected):
+        return _federation(dataset, nodes, splitting, split_seed(config), is_protected, device)
 
 
 @lru_cache(maxsize=2)
@@ -66,10 +87,12 @@ def _dataset(source: str) -> Dataset:
 
 
 @lru_cache(maxsize=16)
-def _federation(dataset: Dataset, nodes: str, splitting: Splitting, seed: int, device: torch.device) -> Federation:
+def _federation(
+    dataset: Dataset, nodes: str, splitting: Splitting, seed: int, is_protected: bool, device: torch.device
+) -> Federation:
     """`nodes` holds the config's partition and shift as JSON, which can be a key of the cache."""
     partition, shift = json.loads(nodes)
-    federation = federate(dataset, make(partition, "partition"), splitting, seed)
+    federation = federate(dataset, make(partition, "partition"), splitting, seed, is_protected)
     federation = shifted(federation, make(shift, "shift"), seed)
     if device.type not in ("cpu", "mps") and isinstance(federation.rows, TensorRows):
         return replace(federation, rows=_on_gpu(federation.rows, device))
@@ -90,9 +113,12 @@ def save_split(federation: Federation, folder: Path) -> None:
         log.info("The split is too long to save with each run. python -m fl_experiments.preview writes it.")
         return
     if federation not in _split_files:
-        _split_files[federation] = split_file(federation.client, federation.role, federation.names, MOST_CSV_ROWS)
+        _split_files[federation] = split_file(
+            federation.client, federation.role, federation.names, MOST_CSV_ROWS, federation.indices
+        )
     name, content = _split_files[federation]
     write_atomically(folder / name, content)
+    write_atomically(folder / SPLIT_JSON, to_json(identity_of(federation.content, federation.repeats)))
     stale = folder / (SPLIT_PARQUET if name == SPLIT_CSV else SPLIT_CSV)  # from before the data changed
     retried(stale, lambda: stale.unlink(missing_ok=True))
 

@@ -18,7 +18,10 @@ from fl_experiments.app.run import changes
 from fl_experiments.app.run.build import PythonParts, build
 from fl_experiments.app.run.build_data import save_split
 from fl_experiments.app.run.callbacks import Callback, Callbacks, Round
+from fl_experiments.app.run.earlier_data import as_it_began
 from fl_experiments.app.run.given import data_hashes, model_hashes
+from fl_experiments.app.run.inheritance import save_sample
+from fl_experiments.app.run.protection import save_secret, stored_secret
 from fl_experiments.app.run.trackers import Tracker
 from fl_experiments.core import ranks
 from fl_experiments.data.federation import Federation
@@ -49,7 +52,11 @@ class Execution:
         """Build the job, at its start or at a checkpoint. Nothing is written to its folder yet."""
         self.job, self.checkpoint = job, checkpoint
         given, saved = given or PythonParts(), checkpoint or {}
-        self.loop, self.fixed = build(job.config, given, saved.get("fixed"), saved.get("frozen"))
+        config, secret = job.config, None
+        if checkpoint is not None:
+            config = as_it_began(config, {**saved, **saved["fixed"]}, saved["folder"], given.data)
+            secret = stored_secret(config, saved["folder"])
+        self.loop, self.fixed = build(config, given, saved.get("fixed"), saved.get("frozen"), secret)
         self.trainer, self.setup = self.loop.trainer, self.loop.trainer.setup
         self.origin = self._origin(given, saved)
         self.error: BaseException | None = None
@@ -163,6 +170,8 @@ class Execution:
         job, context, federation, path = self.job, self.setup.context, self.setup.federation, folder.path
         if self.checkpoint is None:
             folder.save_frozen(to_save(context.module, context.layout.frozen))
+            save_sample(federation, job.config, path)
+        save_secret(self.trainer.privacy, path)
         crop = context.task.crop and asdict(context.task.crop)
         described = {"format": FORMAT, "config": job.config, "spec": asdict(federation.spec), "crop": crop}
         write_atomically(path / "config.json", to_json(described))
@@ -197,6 +206,7 @@ class Execution:
 
     def _result(self, status: str) -> Result:
         about = {"engine": self.setup.engine.name, **self.origin, **self.fixed}
+        about.pop("spent", None)
         if (
             self.checkpoint and self.checkpoint["round"] == self.loop.round
         ):  # today's code and data have not trained yet

@@ -10,8 +10,9 @@ from fl_experiments.app.config.job import Destination, Job
 from fl_experiments.app.run.build_data import build_federation
 from fl_experiments.app.run.execution import picture
 from fl_experiments.app.terminal import logged
-from fl_experiments.data.split_files import split_file
-from fl_experiments.records.storage import inert, write_atomically
+from fl_experiments.data.split_files import SPLIT_JSON, identity_of, split_file
+from fl_experiments.records import claims
+from fl_experiments.records.storage import inert, to_json
 
 PRINTED_CLIENTS, PRINTED_CLASSES = 30, 12
 SPREADSHEET_ROWS = 1_000_000
@@ -41,13 +42,18 @@ def show_clients(job: Job, destination: Destination) -> None:
         table.insert(sized, "shift", federation.shift)
         shown.insert(sized, "shift", [*(f"{level:.3g}" for level in federation.shift[:PRINTED_CLIENTS].tolist()), ""])
     print(shown.to_string())
-    destination.require_unused()
+    if destination.chosen and claims.holds_run(destination.path):
+        destination.require_unused()
     if not destination.chosen:
         destination = replace(destination, path=destination.path.with_name(f"{destination.path.name}_preview"))
     folder = destination.folder()
-    write_atomically(folder / "clients.csv", table.rename(index=inert).to_csv().encode())
-    write_atomically(folder / "partition.png", picture(federation))
-    name, content = split_file(federation.client, federation.role, federation.names, SPREADSHEET_ROWS)
-    write_atomically(folder / name, content)
+    name, split = split_file(federation.client, federation.role, federation.names, SPREADSHEET_ROWS, federation.indices)
+    files = {
+        "clients.csv": table.rename(index=inert).to_csv().encode(),
+        "partition.png": picture(federation),
+        name: split,
+        SPLIT_JSON: to_json(identity_of(federation.content, federation.repeats)),
+    }
+    claims.write_preview(folder, files)
     print(f"\nAll clients and classes are in {folder / 'clients.csv'}, and their picture in {folder / 'partition.png'}")
     print(f"Each row's client and role are in {folder / name}, which partition=file reads")

@@ -15,6 +15,7 @@ from fl_experiments.app.config.job import Config
 from fl_experiments.app.config.targets import make
 from fl_experiments.app.run.build_data import build_federation, forget_data, traits_of
 from fl_experiments.app.run.build_engine import build_engine
+from fl_experiments.app.run.earlier_data import as_it_began
 from fl_experiments.core import randomness
 from fl_experiments.core.requests import Engine
 from fl_experiments.engines import machine
@@ -45,7 +46,9 @@ def personal_model(folder: Path, best: bool, config: Config, context: TrainingCo
     @cache
     def federation() -> Federation:
         forget_data()
-        found = None if "given" in config["data"] else build_federation(config, context.device)
+        found = None
+        if "given" not in config["data"]:
+            found = build_federation(as_it_began(config, checkpoint | checkpoint["fixed"], folder), context.device)
         if found is None or found.fingerprint != checkpoint["fingerprint"]:
             raise InputError(
                 "This personal model needs the run's training data, which came from Python or has changed."

@@ -1,9 +1,7 @@
 """The job of a run that is continued."""
 
 import copy
-import json
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -55,8 +53,6 @@ def resumed_job(
     config, choices = copy.deepcopy(stored.config), dict(stored.choices)
     # An extension may have stopped before its first checkpoint, and then only result.json knows its length.
     config["rounds"] = result.get("settings", {}).get("rounds", config["rounds"])
-    if config["data"].get("task", "") is None and _read_one_hot_rows_as_label_sets(folder):
-        config["data"]["task"] = "multilabel"
     config["allow_changed"] = []  # it holds for one command
     trusted: list[Any] = []
     of_tracker = [each for each in overrides if is_within(target_key(each), "tracker")]
@@ -102,17 +98,6 @@ def _require_no_change(override: Override, stored: Job, folder: Path) -> None:
         )
 
 
-def _read_one_hot_rows_as_label_sets(folder: Path) -> bool:
-    """Whether the run is from a release that read one-hot labels as a multi-label task, and must go on with that.
-
-    The configs of those releases have no `data.label_map`.
-    """
-    with suppress(OSError, ValueError, KeyError):  # a resume needs only the checkpoint, and writes this file anew
-        described = json.loads((folder / "config.json").read_bytes())
-        return described["spec"]["target"] == "multilabel" and "label_map" not in described["config"]["data"]
-    return False
-
-
 def _changed_tracker(composer: Composer, overrides: Sequence[Override], stored: Job) -> tuple[Config, str]:
     """The tracker's keys and option after these overrides. The option that the run had keeps its other keys."""
     before = stored.choices["tracker"]
@@ -131,7 +116,7 @@ def _job_at_checkpoint(folder: Path, checkpoint: dict[str, Any]) -> Job:
     """The checkpoint's job. An edit of .hydra/config.yaml would have no effect, so it is refused."""
     stored = Job(checkpoint["config"], checkpoint["choices"], sweep=checkpoint["sweep"])
     written = _read_yaml(folder / ".hydra" / "config.yaml") or stored.config
-    migrated = ["data.task"] * (written.get("data", {}).get("task") is None)
+    migrated = ["data.task"] * (written.get("data", {}).get("task") is None)  # format 2 filled it in on resume
     changed = differences(replace(stored, config=written), settings_of(checkpoint))
     if edits := [edit for key, edit in changed.items() if key not in (*MAY_CHANGE, *migrated)]:
         raise InputError(f".hydra/config.yaml no longer matches the checkpoint: {'; '.join(edits[:5])}. Undo the edit.")

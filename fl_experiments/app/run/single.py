@@ -74,7 +74,7 @@ def start(composer: Composer, job: Job, destination: Destination, caller: Caller
         def claim() -> Path:
             folder = destination.folder()
             held.enter_context(claims.lock(folder))
-            claims.require_unused(folder)
+            claims.require_unused(folder)  # another run may have come and gone while the data loaded
             if destination.chosen:
                 keep_initial_weights(caller.given.model, folder)
             return folder

@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from fl_experiments.app.config.checks import PASSWORD_IN_ADDRESS
 from fl_experiments.app.config.job import Job
 from fl_experiments.app.run.callbacks import Round
 from fl_experiments.errors import InputError, first_line, import_extra
@@ -209,4 +210,4 @@ def _mlflow_name(name: str) -> str:
 
 
 def _as_sentence(error: Exception) -> str:
-    return first_line(error).rstrip(".") + "."
+    return PASSWORD_IN_ADDRESS.sub("***", first_line(error)).rstrip(".") + "."

@@ -18,6 +18,7 @@ from fl_experiments.app.run import changes
 from fl_experiments.app.run.again import checkpoint_to_continue
 from fl_experiments.app.run.build_data import build_federation
 from fl_experiments.app.run.caller import Caller
+from fl_experiments.app.run.earlier_data import as_it_began
 from fl_experiments.app.run.given import data_hashes, model_hashes
 from fl_experiments.app.terminal import logged
 from fl_experiments.data.dataset import Dataset
@@ -68,12 +69,14 @@ def still_to_run(
     """
     if (folder / "result.json").exists():
         claims.require_unused(folder)
-    results = {run.folder: run.result for run in runs_in(folder)}
+    results = {run.folder: run.result | {"folder": run.folder} for run in runs_in(folder)}
     remaining: dict[str, Job] = {}
     stored: list[Stored] = []
     for name, job in jobs.items():
         result = results.pop(folder / name, {})
         settings = result.get("settings")
+        if not result and (folder / name).exists() and not claims.holds_run(folder / name):
+            claims.require_unused(folder / name)
         if settings and (changed := job_differences(job, settings)):
             raise InputError(
                 f"{folder / name} holds a job with another config: {'; '.join(changed[:5])}. "
@@ -85,7 +88,8 @@ def still_to_run(
         remaining[name] = job
         with logged(logging.ERROR):  # the job's own log will tell of a damaged checkpoint
             if checkpoint := checkpoint_to_continue(folder / name):
-                stored.append(({key: checkpoint[key] for key in changes.ORIGIN if key in checkpoint}, job.config))
+                origin = {key: checkpoint[key] for key in (*changes.ORIGIN, "folder") if key in checkpoint}
+                stored.append((origin | checkpoint["fixed"], job.config))
 
     trusted = [*command["trust"], *(target for job in jobs.values() for target in targets_in(job.config))]
     others = [(each, each["config"]) for each in results.values() if each["status"] in ENDED and each.get("config")]
@@ -117,7 +121,9 @@ def _changed_data(stored: Sequence[Stored], given: Dataset | None) -> Iterator[c
     for origin, config in stored:
         dataset = given if "given" in config["data"] else None
         with logged(logging.ERROR):
-            federation = build_federation(config, torch.device("cpu"), dataset)
+            federation = build_federation(
+                as_it_began(config, origin, origin["folder"], dataset), torch.device("cpu"), dataset
+            )
         yield from changes.changed_data(origin, config, federation.fingerprint)
         yield from changes.changed_given(origin, data_hashes(federation) if dataset else {})
 

@@ -31,6 +31,7 @@ from fl_experiments.app.terminal import Stop
 from fl_experiments.errors import InputError
 from fl_experiments.records import claims
 from fl_experiments.records.outcome import ENDED
+from fl_experiments.records.report.ownership import require_own_report
 
 log = logging.getLogger(__name__)
 
@@ -66,6 +67,7 @@ def run_for(caller: Caller, sweep: PlannedSweep, composer: Composer) -> EndedSwe
     forget_files()
     remaining, unchecked = sweep.jobs, StoredData(place.path, command)
     if place.chosen:
+        require_own_report(place.path)
         remaining, unchecked = still_to_run(
             sweep.jobs, place.path, command, composer.own_folders, caller, is_slurm(root)
         )

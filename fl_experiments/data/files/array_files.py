@@ -23,6 +23,7 @@ from fl_experiments.errors import InputError, import_extra
 HDF5 = (".hdf5", ".h5", ".hdf")
 BUNDLES = (".npz", ".mat", *HDF5)
 """Files that hold several arrays. In any other, the file's name is that of its array."""
+IDX = ".idx"
 TEXTS = (".txt", ".csv", ".tsv", ".dat")
 
 
@@ -31,11 +32,23 @@ def read_arrays(path: Path) -> dict[str, Any]:
     refuse_other_format(path, "arrays")
     if (suffix := suffix_of(path)) in HDF5:
         return _read_hdf5(path)
+    if suffix == IDX:
+        return {stem_of(path): read_idx(path)}
     if suffix == ".mat":
         return _read_matlab(path)
     if suffix in (".npy", ".npz") or zipfile.is_zipfile(path):
         return dict(leaves(read_numpy(path), separator="/"))
     return {stem_of(path): _read_text_array(path)}
+
+
+def read_idx(path: Path) -> np.ndarray:
+    """The bytes in a file of MNIST's format."""
+    content = read_bytes(path)
+    start = 4 + 4 * int.from_bytes(content[3:4])
+    shape = [int.from_bytes(content[at : at + 4]) for at in range(4, start, 4)]
+    if content[:3] != bytes((0, 0, 8)) or len(content) != start + math.prod(shape):
+        raise InputError(f"{path} is cut short, or is not an idx file of bytes. Fetch it again.")
+    return np.frombuffer(content, np.uint8, offset=start).reshape(shape)
 
 
 def read_numpy(path: Path) -> dict[str, Any]:
@@ -83,7 +96,8 @@ def as_array(value: Any, place: str) -> np.ndarray:
     if array.dtype == object:
         raise InputError(
             f"{place} cannot be read as an array. Object arrays must hold numbers or texts, in rows of one shape. "
-            "Pad sequences to one length, and give their lengths in an array 'length'."
+            "If it has a cell for each client, save each client's x and y in a file of its own, and name their folder. "
+            "If it holds sequences, pad them to one length, and give their lengths in an array 'length'."
         )
     return array
 
@@ -108,7 +122,18 @@ def _read_hdf5(path: Path) -> dict[str, Any]:
             name: each for name, each in leaves(file, separator="/") if not name.startswith("#")
         }  # MATLAB's own entries
         check_limit(sum(each.nbytes for each in found.values()), "bytes", f"{path}, once unpacked")
-        return {name: (each.asstr() if each.dtype.kind in "OS" else each)[()] for name, each in found.items()}
+        return {name: _hdf5_values(each) for name, each in found.items()}
+
+
+def _hdf5_values(stored: Any) -> Any:
+    """The values of an HDF5 dataset. MATLAB stores texts as columns of character codes, and cells as references."""
+    kind = stored.attrs.get("MATLAB_class")
+    if kind in (b"char", "char"):
+        columns = np.atleast_2d(stored[()]).T.astype("<u2")
+        return np.array([column.tobytes().decode("utf-16-le").rstrip() for column in columns])
+    if kind in (b"cell", "cell"):
+        return np.array([np.squeeze(_hdf5_values(stored.file[each]).T) for each in stored[()].ravel()], object)
+    return (stored.asstr() if stored.dtype.kind in "OS" else stored)[()]
 
 
 def _read_matlab(path: Path) -> dict[str, Any]:

@@ -12,10 +12,11 @@ from fl_experiments.data.files.array_names import meaning_of
 from fl_experiments.data.files.arrays import Part
 from fl_experiments.data.files.column_marks import combined_flags
 from fl_experiments.data.files.folders import PATH_KEYS, SPLIT_WORDS, name_unused, split_of, without_split
+from fl_experiments.data.files.quoting import quoted
 from fl_experiments.data.files.reading import suffix_of
 from fl_experiments.errors import InputError
 
-_FLAGS, _INDICES = re.compile("is|mask", re.IGNORECASE), re.compile("idxs?|index|indices|ind", re.IGNORECASE)
+_FLAGS, _INDICES = re.compile("is|mask|flags?|", re.IGNORECASE), re.compile("idxs?|index|indices|ind", re.IGNORECASE)
 
 
 def with_marks_joined(arrays: dict[str, Any]) -> dict[str, Any]:
@@ -25,6 +26,7 @@ def with_marks_joined(arrays: dict[str, Any]) -> dict[str, Any]:
     """
     apart = {split_of(name) for name in arrays if meaning_of(name)[::2] == ("x", "")}
     names = [name for name in arrays if split_of(name) not in {None, *apart} and _kind(name)]
+    names = [name for name in names if without_split(name) or np.ndim(arrays[name]) == 1]  # a bare `train` of flags
     if not names or "split" in arrays:
         return arrays
     return {name: arrays[name] for name in arrays if name not in names} | {"split": {n: arrays[n] for n in names}}
@@ -34,15 +36,27 @@ def _kind(name: str) -> re.Pattern[str] | None:
     return next((kind for kind in (_FLAGS, _INDICES) if kind.fullmatch(without_split(name))), None)
 
 
-def marks_of_rows(given: Any, count: int, file: Path) -> np.ndarray | None:
-    """The split of each of `count` rows, from words or from the dict of `with_marks_joined`; None for other values."""
+def marks_of_rows(given: Any, count: int, file: Path, trusted: bool | None) -> np.ndarray | None:
+    """The split of each of `count` rows, from words or from the dict of `with_marks_joined`; None for other values.
+
+    `trusted` is `data.marks`. With None, an array that only might mark rows is refused.
+    """
+    if trusted is False:
+        return None
     if not isinstance(given, dict):
         words, codes = np.unique(as_array(given, str(file)).astype(str), return_inverse=True)
         marks = np.array([SPLIT_WORDS.get(word.lower(), "") for word in words])[codes.ravel()]
         if "" in marks and {"val", "test"} & set(marks) and len(marks) == count:
             stray = words[codes.ravel()[(marks == "").argmax()]]
-            raise InputError(f"{file}: '{stray}' in the array 'split' is not train, val or test. Correct or rename it.")
+            raise InputError(
+                f"{file}: {quoted(stray)} in the array 'split' is not train, val or test. Correct or rename it."
+            )
         if "" in marks or "train" not in marks or len(marks) != count:
+            if trusted is None and len(marks) == count and len(words) > 1:
+                raise InputError(
+                    f"{file}: the array 'split' may mark test rows. If it does, write the words train, val and test in "
+                    "it. If it does not, set data.marks=false."
+                )
             name_unused(file, "arrays", ["split"], "To mark rows, it must hold the words train, val and test.")
             return None
         return marks
@@ -69,11 +83,14 @@ def by_marks(parts: list[Part]) -> list[Part]:
     found = {}
     for split in PATH_KEYS:
         if (chosen := marks == split).any():
-            arrays = {key: getattr(train, key) for key in ("x", "y", "client", "length")}
-            found[split] = replace(train, split=split, **{k: a[chosen] for k, a in arrays.items() if a is not None})
+            arrays = {key: getattr(train, key) for key in ("x", "y", "client", "length", "group")}
+            own = {key: array[chosen] for key, array in arrays.items() if array is not None}
+            found[split] = replace(train, split=split, indices=np.flatnonzero(chosen), **own)
+    start = len(marks)
     for part in parts[1:]:
         name_unused(
             train.place, "rows", [f"split={part.split}"] * (part.split in found), f"{part.place} replaces them."
         )
-        found[part.split] = part
+        found[part.split] = replace(part, indices=start + np.arange(len(part.x)))
+        start += len(part.x)
     return [found[split] for split in PATH_KEYS if split in found]

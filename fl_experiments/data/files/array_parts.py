@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fl_experiments.data.files.array_axes import examples_first, shown_axis
-from fl_experiments.data.files.array_files import BUNDLES, TEXTS, as_array, read_arrays
+from fl_experiments.data.files.array_files import BUNDLES, IDX, TEXTS, as_array, read_arrays
 from fl_experiments.data.files.array_marks import by_marks, marks_of_rows, with_marks_joined
 from fl_experiments.data.files.array_names import MEANINGS, meaning_of
 from fl_experiments.data.files.arrays import Part
@@ -23,12 +23,13 @@ from fl_experiments.data.files.folders import (
     with_suffix,
     without_split,
 )
-from fl_experiments.data.files.reading import stem_of, suffix_of
-from fl_experiments.data.files.table import brief
+from fl_experiments.data.files.quoting import listed
+from fl_experiments.data.files.reading import Paths, stem_of, suffix_of
 from fl_experiments.data.tensors import check_shapes, check_sizes
 from fl_experiments.errors import InputError
 
-_BINARY = (".npy", *BUNDLES)
+_BINARY = (".npy", IDX, *BUNDLES)
+_KEYS = {"x": "data.input", "y": "data.label", "client": "data.client", "group": "data.group"}
 _ADVICE = "data.input, data.label and data.client name the arrays to use."
 
 
@@ -61,8 +62,8 @@ def holds_arrays(path: Path) -> bool:
     return any(suffix_of(file.path) in _BINARY for file in walk(path))
 
 
-def read_parts(paths: dict[str, Path], axes: Sequence[int] | None, **names: str | None) -> list[Part]:
-    """The arrays of train, then any of val and test. `names` are the user's names for `x`, `y` and `client`."""
+def read_parts(paths: Paths, axes: Sequence[int] | None, **names: str | None) -> list[Part]:
+    """The arrays of train, then any of val and test. `names` are the user's names for `x`, `y`, `client`, `group`."""
     meanings = MEANINGS | {key: (name,) for key, name in names.items() if name is not None}
 
     def readable(files: list[File]) -> list[File]:
@@ -77,29 +78,28 @@ def read_parts(paths: dict[str, Path], axes: Sequence[int] | None, **names: str 
         beside = [] if split in paths else [array for file in found["train"] for array in content[file]]
         groups = _groups([array for array in own + beside if split_of(array.name) == split])
         groups = groups or _groups([array for array in own if not split_of(array.name)])
-        for array in own if split == "train" else ():  # Marks may divide x_train too.
-            if array.key == "split" and isinstance(array.value, dict) and array.group in groups:
-                groups[array.group].setdefault("split", array)
+        for array in own if split == "train" else ():  # Marks, clients and groups may go with x_train too.
+            if array.group in groups and not split_of(array.name) and _goes_with(array, groups[array.group]):
+                groups[array.group].setdefault(array.key or "", array)
         if not groups and split != "train" and len({split_of(array.name) for array in own}) == 1:
             groups = _groups(own)  # data.val_path or data.test_path names them, so the split in their names is ignored.
         if split in paths or groups:
             splits[split] = _complete(groups, own or beside, paths, split, [key for key in names if names[key]])
-    advice = _ADVICE
-    if "val" not in paths and splits.get("val") and _has_plain_names(splits["train"]):
-        advice = (
-            f"To validate on the val arrays, not on a share of the training rows, set data.val_path={paths['train']}."
-        )
-        del splits["val"]
+    if len(splits["train"]) > 1 and all(suffix_of(file.path) == IDX for file in found["train"]):
+        first = next(iter(splits["train"].values()))["x"].file.path
+        pattern = first.with_name(f"{first.name.partition('train')[0]}*")
+        raise InputError(f"{paths['train']} holds several data sets. Choose one, as in 'data.path={pattern}'.")
+    splits = {split: groups for split, groups in splits.items() if split not in paths.unwanted}
     used = {str(array) for groups in splits.values() for group in groups.values() for array in group.values()}
     unused = [str(array) for arrays in content.values() for array in arrays if str(array) not in used]
     matlab_axis = _matlab_axis(splits)
     parts = [
-        _part(groups, paths.get(split, paths["train"]), split, axes, matlab_axis, set(splits["train"]))
+        _part(groups, paths.get(split, paths["train"]), split, axes, matlab_axis, set(splits["train"]), paths.marks)
         for split, groups in splits.items()
         if groups
     ]
-    name_unused(paths["train"], "arrays", list(dict.fromkeys(unused)), advice)
-    return by_marks(parts)
+    name_unused(paths["train"], "arrays", list(dict.fromkeys(unused)), _ADVICE)
+    return [part for part in by_marks(parts) if part.split not in paths.unwanted]
 
 
 def read_inputs(path: Path, axes: Sequence[int] | None, name: str | None, matlab_axis: int | None) -> Part:
@@ -114,7 +114,7 @@ def read_inputs(path: Path, axes: Sequence[int] | None, name: str | None, matlab
     for split in ("test", None, "val", "train"):
         groups = _groups([array for array in arrays if split_of(array.name, *array.file.names) == split])
         if groups := {name: group for name, group in groups.items() if "x" in group}:
-            return _part({"": groups[""]} if "" in groups else groups, path, "test", axes, matlab_axis, set())
+            return _part({"": groups[""]} if "" in groups else groups, path, "test", axes, matlab_axis, set(), False)
     raise InputError(f"{path} has no array 'x', only {[*map(str, arrays)]}. Save it as numpy.savez(file, x=x).")
 
 
@@ -153,6 +153,13 @@ def _groups(arrays: list[_Array]) -> Groups:
     return dict(sorted(groups.items())) if any("x" in group for group in groups.values()) else {}
 
 
+def _goes_with(array: _Array, group: dict[str, _Array]) -> bool:
+    """Whether an array whose name marks no split describes the rows of a group of training arrays."""
+    if array.key == "split":
+        return isinstance(array.value, dict)
+    return array.key in ("client", "group") and "y" in group and array.shape[:1] == group["y"].shape[:1]
+
+
 def _complete(groups: Groups, arrays: list[_Array], paths: dict[str, Path], split: str, named: list[str]) -> Groups:
     """The groups that have inputs, labels and all that the user named. A split that the user gave must have one."""
     needed = {"x", "y", *(named if split == "train" else ())}
@@ -163,37 +170,33 @@ def _complete(groups: Groups, arrays: list[_Array], paths: dict[str, Path], spli
             "and the training arrays in data.path."
         )
     if not complete and split in paths:
-        lacking = min(needed - {key for group in groups.values() for key in group} or {"y"}, key=[*MEANINGS].index)
-        key = {"x": "data.input", "y": "data.label", "client": "data.client"}[lacking]
+        lacking = min(needed - {key for group in groups.values() for key in group} or {"y"}, key=[*_KEYS].index)
+        key = _KEYS[lacking]
         raise InputError(
-            f"{paths[split]} has no array '{lacking}' for {split}, only {brief([*map(str, arrays)], 20)}. Name it in "
+            f"{paths[split]} has no array '{lacking}' for {split}, only {listed([*map(str, arrays)], 20)}. Name it in "
             f"{key}, or save it as numpy.savez(file, x=x, y=y). For arrays in files of their own, name their folder."
         )
     return {"": complete[""]} if "" in complete and split == "train" else complete
 
 
-def _has_plain_names(train: Groups) -> bool:
-    """Whether these are `x` and `y` of one NumPy file or folder, whose validation rows `data.val_path` must ask for."""
-    return [*train] == [""] and all(
-        train[""][key].name.lower() in (key, f"{key}_train")
-        and suffix_of(train[""][key].file.path) in (".npz", ".npy")
-        and len(train[""][key].file.names) < 2
-        for key in "xy"
-    )
-
-
 def _part(
-    groups: Groups, path: Path, split: str, axes: Sequence[int] | None, matlab_axis: int | None, clients: set[str]
+    groups: Groups,
+    path: Path,
+    split: str,
+    axes: Sequence[int] | None,
+    matlab_axis: int | None,
+    clients: set[str],
+    trusted: bool | None,
 ) -> Part:
     """The groups end to end. If training has several groups (`clients`) and no array of clients, each is a client."""
-    parts = [_one_group(group, split, axes, matlab_axis) for group in groups.values()]
+    parts = [_one_group(group, split, axes, matlab_axis, trusted) for group in groups.values()]
     check_shapes([part.x.shape[1:] for part in parts], [part.place for part in parts])
     check_shapes([np.shape(part.y)[1:] for part in parts], [part.place for part in parts])
     whole = parts[0]
     if len(parts) > 1:
         if any(part.marks is not None for part in parts):  # A file without marks holds training rows only.
             parts = [replace(p, marks=np.full(len(p.x), "train")) if p.marks is None else p for p in parts]
-        keys = ("x", "y", "client", "length", "marks")
+        keys = ("x", "y", "client", "length", "group", "marks")
         present = [key for key in keys if any(getattr(part, key) is not None for part in parts)]
         if lacking := [(part.place, key) for part in parts for key in present if getattr(part, key) is None]:
             raise InputError(f"{lacking[0][0]} has no array '{lacking[0][1]}', but other files have. Make them agree.")
@@ -214,7 +217,9 @@ def _matlab_axis(splits: dict[str, Groups]) -> int | None:
     return shown_axis((x.shape, y.shape) for x, y in pairs)
 
 
-def _one_group(group: dict[str, _Array], split: str, axes: Sequence[int] | None, matlab_axis: int | None) -> Part:
+def _one_group(
+    group: dict[str, _Array], split: str, axes: Sequence[int] | None, matlab_axis: int | None, trusted: bool | None
+) -> Part:
     file = group["x"].file.path
     place = f"{file} ({split})" if split_of(group["x"].name) and suffix_of(file) in BUNDLES else str(file)
     found = {key: as_array(array.value, f"{array.file.path}") for key, array in group.items() if key != "split"}
@@ -233,5 +238,5 @@ def _one_group(group: dict[str, _Array], split: str, axes: Sequence[int] | None,
     if suffix_of(file) == ".mat" and "y" in found and found["y"].shape[:1] != x.shape[:1] == found["y"].shape[-1:]:
         found["y"] = found["y"].T
     check_sizes(place, x=x, **found)
-    marks = marks_of_rows(group["split"].value, len(x), file) if "split" in group else None
+    marks = marks_of_rows(group["split"].value, len(x), file, trusted) if "split" in group else None
     return Part(place, x, marks=marks, split=split, is_typed=is_typed, matlab_axis=matlab_axis, **found)

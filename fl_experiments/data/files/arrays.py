@@ -26,11 +26,14 @@ class Part:
     y: Any = None
     client: Any = None
     length: Any = None
+    group: Any = None
     marks: Any = None
     """The split of each row, if the file has an array of them."""
+    indices: Any = None
+    """Each row's index among all rows of the files, if marks have reordered them."""
     split: str = "train"
     is_typed: bool = True
-    """Whether the file tells integers from floats. If not, as in text and MATLAB, labels are read as a table's."""
+    """Whether the file tells integers from floats. If not, as in text and MATLAB, classes are numbered in order."""
     matlab_axis: int | None = None
     """The axis that counts the examples in the data's MATLAB files, 0 or -1. In `x` they are on the first."""
 

@@ -1,6 +1,7 @@
 """The cells of one column as text, categories or numbers."""
 
 import re
+from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from fl_experiments.data.files.quoting import quoted
 from fl_experiments.data.files.table import Table
 from fl_experiments.data.keys import DECIMAL_MARKS
 from fl_experiments.errors import InputError
@@ -53,17 +55,17 @@ def texts(table: Table, name: str) -> pa.Array:
         ) from None
 
 
-def categories(table: Table, name: str) -> pa.Array:
-    """The cells as categories, with "" for every spelling of a gap. 1 and 1.0 are the same; 007 and 7 are not."""
+def categories(table: Table, name: str, gaps: Collection[str] = GAPS) -> pa.Array:
+    """The cells as categories, with "" for each of the `gaps`. 1 and 1.0 are the same; 007 and 7 are not."""
     cells = texts(table, name).dictionary_encode()
-    spellings = [_plain_spelling(cell) for cell in cells.dictionary.to_pylist()]
+    spellings = ["" if cell in gaps else _plain_spelling(cell) for cell in cells.dictionary.to_pylist()]
     return pa.array(spellings, pa.large_string()).take(cells.indices)
 
 
 def _plain_spelling(cell: str) -> str:
     if whole := re.fullmatch(r"(-?\d+)[.,]0{1,2}", cell):
         return whole[1]
-    return "" if cell in GAPS else cell.lower() if cell in BOOLEANS else cell
+    return cell.lower() if cell in BOOLEANS else cell
 
 
 def positions(cells: pa.Array, known: Any) -> np.ndarray:
@@ -127,23 +129,21 @@ def _choose_reading(table: Table, name: str, readings: dict[str, np.ndarray]) ->
         return readings[mark]
     raise table.error(
         differs.argmax(),
-        f"'{cell}' in the column '{name}' may have decimals or thousands. Set data.decimal to point or comma.",
+        f"{quoted(cell)} in the column '{name}' may have decimals or thousands. Set data.decimal to point or comma.",
     )
 
 
 def decimal_mark(table: Table) -> str | None:
     """The mark that the first rows prove, by numbers such as 2.5 or 2,5 that can be read in one way only."""
-    proven = set()
-    for column in table.columns.values():
-        if is_text(column.type):
-            cells = pc.utf8_trim_whitespace(column[:1000])
-            point, comma = (mask(pc.match_substring_regex(cells, NUMBER[mark])) for mark in ".,")
-            proven |= {mark for mark, only in ((".", point & ~comma), (",", comma & ~point)) if only.any()}
-    return proven.pop() if len(proven) == 1 else None
+    starts = [column[:1000].cast(pa.large_string()) for column in table.columns.values() if is_text(column.type)]
+    cells = pc.utf8_trim_whitespace(pc.unique(pa.concat_arrays([pa.array([], pa.large_string()), *starts])))
+    point, comma = (mask(pc.match_substring_regex(cells, NUMBER[mark])) for mark in ".,")
+    proven = [mark for mark, only in ((".", point & ~comma), (",", comma & ~point)) if only.any()]
+    return proven[0] if len(proven) == 1 else None
 
 
 def checked_numbers(table: Table, name: str, fix: str | None, parsed: Any = None) -> np.ndarray:
-    """The cells as numbers that fit float32, with NaN for gaps.
+    """The cells as numbers that fit float32, with NaN for gaps and for infinite cells.
 
     A word is refused with the advice `fix` or, if that is None, read as a gap. `parsed` is the result of `numbers`, if
     the caller has it.
@@ -151,12 +151,14 @@ def checked_numbers(table: Table, name: str, fix: str | None, parsed: Any = None
     values, stray = parsed or numbers(table, name)
     if fix and stray.any():
         cell = texts(table, name)[int(stray.argmax())]
-        raise table.error(stray.argmax(), f"'{cell}' in the numeric column '{name}' is not a number. {fix}")
+        raise table.error(stray.argmax(), f"{quoted(cell)} in the numeric column '{name}' is not a number. {fix}")
     largest = np.finfo(np.float32).max
-    if (infinite := (values > largest) | (values < -largest)).any():
-        raise table.error(
-            infinite.argmax(),
-            f"the column '{name}' holds {values[infinite.argmax()]}, which is infinite as a 32-bit number. "
-            "Correct the cell, or leave it empty.",
-        )
+    if (outside := (values > largest) | (values < -largest)).any():
+        if (huge := outside & np.isfinite(values)).any():
+            raise table.error(
+                huge.argmax(),
+                f"the column '{name}' holds {quoted(values[huge.argmax()])}, which is infinite as a 32-bit number. "
+                "Correct the cell, or leave it empty.",
+            )
+        return np.where(outside, np.nan, values)
     return values

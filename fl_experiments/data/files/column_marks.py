@@ -10,7 +10,9 @@ import pyarrow.compute as pc
 
 from fl_experiments.data.files import cells
 from fl_experiments.data.files.folders import PATH_KEYS, SPLIT_WORDS, name_unused, words_of
-from fl_experiments.data.files.table import Table, brief, name_key
+from fl_experiments.data.files.quoting import listed, quoted
+from fl_experiments.data.files.table import Table, name_key
+from fl_experiments.errors import InputError
 
 log = logging.getLogger(__name__)
 
@@ -19,33 +21,37 @@ _SPLIT_CELLS = SPLIT_WORDS | {"publictest": "val", "privatetest": "test"}
 _YES, _NO = ("1", "true", "yes", "t"), ("0", "false", "no", "f")
 
 
-def by_split_column(tables: list[Table], reserved: Sequence[str], ordinary: Sequence[str] = ()) -> list[Table]:
+def by_split_column(
+    tables: list[Table], reserved: Sequence[str], ordinary: Sequence[str] = (), trusted: bool | None = None
+) -> list[Table]:
     """Divide the first table by the columns that mark its rows as train, val or test, if it has any.
 
     Args:
         tables: The training table, and any others.
         reserved: The columns with another role, such as the label's.
-        ordinary: The columns that the user named as inputs or dropped. They mark nothing, with a warning if they could.
+        ordinary: The columns that the user named as inputs or dropped, which mark nothing.
+        trusted: `data.marks`. With None, a column that only might mark rows is refused.
     """
-    table, taken, named = tables[0], {*map(name_key, reserved)}, {*map(name_key, ordinary)}
+    if trusted is False:
+        return tables
+    table, taken = tables[0], {*map(name_key, [*reserved, *ordinary])}
     free = [name for name, column in table.columns.items() if not cells.is_list(column.type)]
     free = [name for name in free if name_key(name) not in taken]
-    names, marks = _marks(table, [name for name in free if name_key(name) not in named])
+    names, marks = _marks(table, free, trusted)
     if marks is None:
-        if len(tables) == 1 and (alike := [name for name in free if _resembles_marks(table, name)]):
-            log.warning(
-                "%s: the column %s may mark test rows, but is not read so, and any row may train. To honour it, make "
-                "it a column 'split' of the words train, val and test, and name it in no key.",
-                *(table.file, brief(alike)),
+        if trusted is None and len(tables) == 1 and (alike := [name for name in free if _resembles_marks(table, name)]):
+            raise InputError(
+                f"{table.file}: the column {listed(alike)} may mark test rows. If it does not, set data.marks=false. "
+                "If it does, set data.marks=true for flags, or else write the words train, val and test in it."
             )
         return tables
     table = replace(table, columns={each: column for each, column in table.columns.items() if each not in names})
     parts = {split: replace(table.take(np.flatnonzero(marks == split)), split=split) for split in PATH_KEYS}
-    log.info("Column %s marks the split: %s.", brief(names), ", ".join(f"{len(parts[s]):,} {s}" for s in parts))
+    log.info("Column %s marks the split: %s.", listed(names), ", ".join(f"{len(parts[s]):,} {s}" for s in parts))
     for other in tables[1:]:
         if len(parts[split := other.split or "test"]) and other.file != table.file:
             name_unused(table.file, "rows", [f"{names[0]}={split}"], f"The {split} rows are those of {other.file}.")
-        own = _marks(other, [name for name in names if name in other.columns])[1]  # The same file may be given again.
+        own = _marks(other, [name for name in names if name in other.columns], trusted)[1]  # It may be the same file.
         parts[split] = other.take(np.flatnonzero(own == split)) if own is not None and split in own else other
     return [part for part in parts.values() if len(part)]
 
@@ -62,7 +68,7 @@ def combined_flags(flags: Sequence[tuple[str, np.ndarray]]) -> np.ndarray:
     return marks
 
 
-def _marks(table: Table, names: list[str]) -> tuple[list[str], np.ndarray | None]:
+def _marks(table: Table, names: list[str], trusted: bool | None) -> tuple[list[str], np.ndarray | None]:
     """The columns among `names` that mark the split, and each row's split; None if none do."""
     for name in names:
         column = table.columns[name]
@@ -75,16 +81,18 @@ def _marks(table: Table, names: list[str]) -> tuple[list[str], np.ndarray | None
                 raise _stray(table, name, marks == "", "train, val or test")
     flags = {}
     for name in names:
-        if name_key(name).startswith("is") and (split := SPLIT_WORDS.get(name_key(name)[2:])):
+        # A column such as "test" or "training" may as well say who had a test, or who was trained.
+        is_clear = name_key(name).startswith("is") or name_key(name) == "train"
+        if (is_clear or trusted) and (split := SPLIT_WORDS.get(name_key(name).removeprefix("is"))):
             found, codes = _words(table, name)
             is_yes, is_no = (np.isin(found, words)[codes] for words in (_YES, _NO))
             if (is_yes | is_no).all():
                 flags[name] = split, is_yes
-            elif is_yes.any() and is_no.any():
+            elif is_yes.any() and is_no.any() and (is_yes | is_no).mean() > 0.5:
                 raise _stray(table, name, ~(is_yes | is_no), "1 or 0")
     if not flags or not _divides(marks := combined_flags([*flags.values()])):
         return [], None
-    name_unused(table.file, "rows", table.rows[marks == ""].tolist(), f"None of {brief([*flags])} marks them.")
+    name_unused(table.file, "rows", table.rows[marks == ""].tolist(), f"None of {listed([*flags])} marks them.")
     return [*flags], marks
 
 
@@ -107,8 +115,8 @@ def _stray(table: Table, name: str, wrong: np.ndarray, allowed: str) -> Exceptio
     row = int(wrong.argmax())
     return table.error(
         row,
-        f"'{table.columns[name][row]}' in the column '{name}' is not {allowed}. Correct it. If the column does not "
-        "mark the split, rename it or, with data=table, name it in data.categorical or data.drop.",
+        f"{quoted(table.columns[name][row])} in the column '{name}' is not {allowed}. Correct it. If the column "
+        "does not mark the split, set data.marks=false.",
     )
 
 

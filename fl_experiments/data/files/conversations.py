@@ -9,7 +9,8 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from fl_experiments.data.files import cells
-from fl_experiments.data.files.table import Table, brief
+from fl_experiments.data.files.quoting import brief
+from fl_experiments.data.files.table import Table
 
 log = logging.getLogger(__name__)
 

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -38,6 +38,8 @@ LONGEST_ROW = 1 << 26
 """The most bytes that a row may have."""
 BYTES_AT_ONCE = 1 << 22
 """The bytes that one thread parses at a time."""
+HEAD_CHARACTERS = 1 << 19
+"""The delimiter and the header are looked for in about so much of a file."""
 QUOTED = '"[^"]*(?:""[^"]*)*"'
 """The pattern of a cell in quotes, inside which a quote is doubled."""
 
@@ -48,9 +50,17 @@ def read_delimited(text: str, path: Path, file_format: FileFormat, wanted: Seque
     if file_format.comment and not file_format.header_row:  # They are emptied, so that the rows keep their numbers.
         mark = re.escape(file_format.comment)
         text = re.sub(f"\\A(?:(?:{mark}.*)?\n)+", lambda lines: "\n" * lines[0].count("\n"), text)
+    _require_short_lines(text, path)
     with reading(path, "delimited text"):
-        delimiter = _delimiter(text, path, file_format, wanted)
-        text = _with_sound_quotes(_without_surplus_spaces(text, delimiter), delimiter, path)
+        plain = text.replace('"', "'") if file_format.quotes is False else text
+        delimiter = _delimiter(plain, path, file_format, wanted)
+        first = text[: text.find("\n")]
+        if first.count("::") > first.count(delimiter) and set(wanted) - {"1", first}:
+            raise InputError(
+                f"{path} has '::' between its cells, as MovieLens has, which is not supported. Replace each by a tab. "
+                "If the file has no header, also set data.header_row=0, and name columns by their number, from 1."
+            )
+        text = _with_sound_quotes(text, delimiter, file_format.quotes, path)
         head = _head(text, delimiter, max(HEADER_WITHIN, file_format.header_row or 0), path)
         header = find_header(head, path, file_format, wanted)
         table = from_grid(header, _row_groups(text, delimiter, len(header.names), path), path, file_format.comment)
@@ -83,7 +93,10 @@ def _delimiter(text: str, path: Path, file_format: FileFormat, wanted: Sequence[
     """The user's delimiter, or the one that finds the `wanted` names in a row, or the one that finds most numbers."""
     if (given := DELIMITERS.get(file_format.delimiter or "", file_format.delimiter)) is not None:
         if len(given) != 1 or given in '"\r\n':
-            raise InputError(f"data.delimiter must be one character, or tab, space, comma or semicolon, not '{given}'.")
+            raise InputError(
+                f"data.delimiter must be one character, or tab, space, comma or semicolon, not '{given}'. Replace a "
+                "longer delimiter in the file by a comma or a tab."
+            )
         return given
     words = [] if file_format.header_row == 0 else [name for name in wanted if not is_number(name)]
 
@@ -122,27 +135,72 @@ def _without_surplus_spaces(text: str, delimiter: str) -> str:
     return re.sub(f"(?<![^{re.escape(delimiter)}\n])(?: *({QUOTED})| +)", r"\1", text)
 
 
-def _with_sound_quotes(text: str, delimiter: str, path: Path) -> str:
-    """The text, if each quoted cell ends properly. Arrow would silently merge rows at one that does not."""
+def _require_short_lines(text: str, path: Path) -> None:
+    """Refuse a line beyond the limit. It looks at one line in each stretch of half that length."""
+    for place in range(0, len(text), LONGEST_ROW // 2):
+        start = text.rfind("\n", 0, place) + 1
+        if text.find("\n", place) - start > LONGEST_ROW:
+            row = text.count("\n", 0, start) + 1
+            raise InputError(f"{path}, row {row}: the row is over the limit of 64 MB. Shorten it, or save JSON Lines.")
+
+
+def _with_sound_quotes(text: str, delimiter: str, quotes: bool | None, path: Path) -> str:
+    """The text as Arrow needs it. It would silently merge rows at a quote that opens no cell."""
+    if quotes is False:
+        return _quoted_as_it_is(text, delimiter)
+    tidied = _without_surplus_spaces(text, delimiter)
+    if '"' not in tidied:
+        return tidied
     ends = re.escape(delimiter) + "\n"
     sound = f'^(?:(?:{QUOTED}|[^"{ends}][^{ends}]*)?[{ends}])*$'
-    quoted = text[: text.find("\n", text.rfind('"')) + 1].encode() if '"' in text else b""
-    offsets = pa.py_buffer(np.array([0, len(quoted)], np.int64))
-    as_cell = pa.Array.from_buffers(pa.large_string(), 1, [None, offsets, pa.py_buffer(quoted)])  # without a copy
+    content = tidied[: tidied.find("\n", tidied.rfind('"')) + 1].encode()
+    offsets = pa.py_buffer(np.array([0, len(content)], np.int64))
+    as_cell = pa.Array.from_buffers(pa.large_string(), 1, [None, offsets, pa.py_buffer(content)])  # without a copy
+    if pc.match_substring_regex(as_cell, sound.replace(QUOTED, QUOTED.replace('[^"]', '[^"\n]')))[0].as_py():
+        return tidied  # No quoted cell spans lines.
     if pc.match_substring_regex(as_cell, sound)[0].as_py():
-        return text
-    if delimiter == "\t":  # TSV is often written without quoting, so each cell is put in quotes as it is.
-        log.warning("%s: quotes do not pair up, so they are read as ordinary characters.", path)
-        return '"' + text[:-1].replace('"', '""').replace("\t", '"\t"').replace("\n", '"\n"') + '"\n'
-    row = next(number for number, row in enumerate(_row_texts(text, delimiter), 1) if not re.match(sound, row))
+        if quotes is None:
+            _refuse_merged_lines(tidied, delimiter, path)
+        return tidied
+    if delimiter == "\t" and quotes is None:  # TSV is often written without quoting.
+        log.info("%s: quotes do not pair up, so they are read as ordinary characters.", path)
+        return _quoted_as_it_is(text, delimiter)
+    row = next(number for number, row in enumerate(_row_texts(tidied, delimiter), 1) if not re.match(sound, row))
     raise InputError(
-        f"{path}, row {row}: a quoted cell does not end properly. "
-        'The file is cut short, or a quote inside a cell must be doubled ("").'
+        f"{path}, row {row}: a quoted cell does not end properly. The file is cut short, or a quote inside a cell "
+        'must be doubled (""). If its quotes are ordinary characters, set data.quotes=false.'
     )
 
 
+def _quoted_as_it_is(text: str, delimiter: str) -> str:
+    """The text with each cell put in quotes, so that its own quotes are ordinary characters."""
+    if delimiter == " ":
+        text = "\n".join(" ".join(line.split()) for line in text.split("\n"))
+    return '"' + text[:-1].replace('"', '""').replace(delimiter, f'"{delimiter}"').replace("\n", '"\n"') + '"\n'
+
+
+def _refuse_merged_lines(text: str, delimiter: str, path: Path) -> None:
+    """Refuse a quoted cell that spans several lines, each of which could be a whole row by itself."""
+    rows = list(_row_texts(text, delimiter))
+    on_one_line = [row for row in rows if row.count("\n") == 1 and row.strip()]
+    usual = Counter(row.count(delimiter) for row in on_one_line or rows[0].split("\n")).most_common(1)[0][0]
+    merged = [(number, row) for number, row in enumerate(rows, 1) if row.count("\n") > 1]
+    lines = [line for _, row in merged for line in row.split("\n") if line]
+    # Files with commas or semicolons do quote their cells. There, only a quote that could be a whole cell is in doubt.
+    opening = '"' if delimiter in "\t " else f'(?:^|{re.escape(delimiter)})"[{re.escape(delimiter)}\n]'
+    merged = merged if all(re.search(opening, row) for _, row in merged) else []
+    if usual and merged and all(line.count(delimiter) == usual for line in lines):
+        raise InputError(
+            f"{path}, row {merged[0][0]}: a quote may open a cell of several lines, or be an ordinary character in a "
+            "row of its own. For the first, set data.quotes=true. For the second, set data.quotes=false."
+        )
+
+
 def _head(text: str, delimiter: str, count: int, path: Path) -> Head:
-    """The cells of the first rows."""
+    """The cells of the first rows. Of very long ones, a few are enough."""
+    if count == HEADER_WITHIN:
+        few_lines = re.match(r"(?:[^\n]*\n){0,5}", text)
+        text = text[: max(text.rfind("\n", 0, HEAD_CHARACTERS) + 1, few_lines.end() if few_lines else 0)]
     first = _without_surplus_spaces("".join(islice(_row_texts(text, delimiter), count)), delimiter)
     rows: dict[int, list[str]] = {}
     for numbers, columns in _row_groups(first, delimiter, 1, path):

@@ -4,17 +4,25 @@ import logging
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 
+from fl_experiments.data.contents import Contents, of_columns
 from fl_experiments.data.files import cells
+from fl_experiments.data.files.formats import read_table
+from fl_experiments.data.files.ids import is_running_number, undeclared_group
 from fl_experiments.data.files.limits import check_limit
-from fl_experiments.data.files.table import Table, as_names, brief, lookalikes
+from fl_experiments.data.files.quoting import brief, listed
+from fl_experiments.data.files.reading import existing
+from fl_experiments.data.files.table import Table, as_names, lookalikes
 from fl_experiments.data.keys import ColumnChoices, ColumnRoles
+from fl_experiments.data.private import not_private
 from fl_experiments.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -33,7 +41,7 @@ class InputColumns:
         """`others` are columns that are no inputs, beside those of `roles`."""
         self.scale, self.file, self.file_format = choices.scale, tables[0].file, tables[0].file_format
         self.client = None if roles.client is None else tables[0].find(roles.client, "data.client")
-        reserved = [self.client, *others, *(tables[0].find(name, "data.label") for name in as_names(roles.label))]
+        reserved = [*others, *(tables[0].find(name, "data.label") for name in roles.names)]
         chosen, dropped, numeric, categorical = (
             [tables[0].find(name, f"data.{key}") for name in as_names(getattr(choices, key))]
             for key in ("columns", "drop", "numeric", "categorical")
@@ -41,12 +49,14 @@ class InputColumns:
         if both := sorted(set(numeric) & set(categorical)):
             raise InputError(f"The column '{both[0]}' is in data.numeric and data.categorical. Remove it from one.")
         if both := [name for name in chosen if name in reserved]:
-            raise InputError(f"data.columns: '{both[0]}' is the label, client or sequence column. Remove it.")
+            raise InputError(f"data.columns: '{both[0]}' is the label, client, group or sequence column. Remove it.")
+        self.table, self.reserved, self.declared = tables[0], {*reserved}, {*numeric, *categorical}
+        self.named = {*chosen, *self.declared}
         self.columns: list[Column] = []
         self.values: list[Any] = []
-        inputs = []
+        inputs, no_inputs = [], {*reserved, *dropped}
         for whole in dict.fromkeys(chosen or tables[0].columns):
-            if whole in reserved or whole in dropped:
+            if whole in no_inputs:
                 continue
             parts = [unpack(table, whole) for table in tables]
             as_categories = whole in categorical or (whole in tables[0].categorical and whole not in numeric)
@@ -57,10 +67,25 @@ class InputColumns:
             for (parts, name, whole, _), numbers in zip(inputs, parsed, strict=True):
                 self._add(parts, {"name": name, "within": whole}, whole in numeric, numbers)
         if not self.columns:
-            raise InputError(f"{self.file}: no column is left as an input. Check data.columns and data.drop.")
+            raise InputError(
+                f"{self.file}: no column is left as an input. Check data.columns, data.drop and any warning."
+            )
         self._announce()
+        self.public = None if choices.fit_path is None else self._read_public(choices.fit_path)
+        """A table on which to fit, in place of the training rows."""
         for table in tables:
             table.name_unused_columns([column["within"] for column in self.columns], reserved)
+
+    def _read_public(self, path: str) -> Table:
+        wanted = [column["within"] for column in self.columns]
+        return read_table(existing(path, "data.fit_path"), self.file_format, wanted)
+
+    @cached_property
+    def _sites(self) -> np.ndarray | None:
+        """Each training row's client, or else its file."""
+        if self.client is None:
+            return self.table.origin
+        return cells.texts(self.table, self.client).dictionary_encode().indices.to_numpy()
 
     def _add(self, tables: Sequence[Table], column: Column, numeric: bool, parsed: Any) -> None:
         """`parsed` is the training column as `cells.numbers` gives it, or None if it is to hold categories."""
@@ -70,6 +95,12 @@ class InputColumns:
             count = int((~np.isnan(values)).sum())
             if not count and not stray.any():
                 log.warning("%s: the column '%s' is empty, and is left out.", self.file, name)
+                return
+            if name not in self.named and not stray.any() and is_running_number(name, values, self._sites):
+                log.warning(
+                    "%s: the column '%s' is left out: it numbers the rows. To keep it, add it to data.numeric.",
+                    *(self.file, name),
+                )
                 return
             if numeric or count >= stray.sum():
                 if numeric and stray.any():
@@ -112,9 +143,21 @@ class InputColumns:
             listed += f" and {len(numeric) - 100:,} more" if len(numeric) > 100 else ""
             log.info("Numeric columns (scale: %s; gaps take the training mean): %s.", self.scale, listed)
 
+    def contents(self) -> Contents:
+        """The hashes of the rows' inputs, before any scaling."""
+        return of_columns([_comparable(values) for values in self.values])
+
+    def doubt(self, rows: np.ndarray, labels: np.ndarray) -> str | None:
+        """The message about a column that seems to name patients or the like, judged by these rows; or None."""
+        pairs = zip(self.columns, self.values, strict=True)
+        numbers = {column["name"]: values for column, values in pairs if "categories" not in column}
+        inputs = {column["name"] for column in self.columns}
+        settled = self.reserved | self.declared
+        return undeclared_group(self.table, rows[rows < len(self.table)], labels, numbers, inputs, settled)
+
     def fingerprint_parts(self) -> list[Any]:
         """What `fingerprint` needs to tell these columns from any others."""
-        parts: list[Any] = [self.scale]
+        parts: list[Any] = [self.scale] if self.public is None else [self.scale, repr(self._fitted_in_public)]
         for values in self.values:
             if not isinstance(values, np.ndarray):
                 parts.append(repr(known := cells.distinct(values)))
@@ -128,18 +171,55 @@ class InputColumns:
 
         `client` is each row's client after the split, and `per_row` the file's own clients, from `read_clients`.
         """
-        fitted = []
-        for column, values in zip(self.columns, self.values, strict=True):
-            if "categories" in column:
-                fitted.append(column | {"categories": cells.distinct(values.take(train))})
-                continue
-            mean, spread = moments(values[train], client[train] if self.scale == "client" else None)
-            shift, scale = ([0.0], [1.0]) if self.scale == "none" else (mean, spread)
-            fitted.append(column | {"mean": mean, "shift": shift, "scale": scale})
+        if self.public is not None:
+            fitted = self._fitted_in_public
+        else:
+            if not len(train):
+                self._require_nothing_to_fit()
+            owners = client[train] if self.scale == "client" else None
+            pairs = zip(self.columns, self.values, strict=True)
+            fitted = [self._fitted(column, values.take(train), owners) for column, values in pairs]
         # A new file can name only the file's own clients. After another partition it gets the pooled moments.
         named = self.scale == "client" and self.client and np.array_equal(client[train], per_row["client"][train])
         saved = {"columns": fitted, "client": self.client, "clients": list(per_row["client_names"]) if named else []}
         return to_matrix(fitted, self.values, client, self.file), saved | {"layout": asdict(self.file_format)}
+
+    def _fitted(self, column: Column, values: Any, client: np.ndarray | None) -> Column:
+        if "categories" in column:
+            return column | {"categories": cells.distinct(values)}
+        mean, spread = moments(values, client)
+        shift, scale = ([0.0], [1.0]) if self.scale == "none" else (mean, spread)
+        return column | {"mean": mean, "shift": shift, "scale": scale}
+
+    @cached_property
+    def _fitted_in_public(self) -> list[Column]:
+        assert self.public is not None
+        if self.scale == "client":
+            raise InputError("data.fit_path gives one scale for all clients. Remove it, or data.scale=client.")
+        found = read_columns(self.public, self.columns)
+        return [self._fitted(column, values, None) for column, values in zip(self.columns, found, strict=True)]
+
+    def _require_nothing_to_fit(self) -> None:
+        """A private run has no rows to fit on. Unscaled numbers do without, and their gaps are then 0."""
+        public = "Set data.fit_path to a public table with the same columns; a few invented rows will do"
+        if named := [column["name"] for column in self.columns if "categories" in column]:
+            raise not_private(f"the categories in {listed(named)}", f"{public}, if they hold every category")
+        if self.scale != "none":
+            raise not_private("the columns' means and deviations", f"{public}. Or set data.scale=none")
+
+
+def _comparable(values: Any) -> np.ndarray:
+    """A column as 64-bit numbers that are equal where its cells are, in this table and in any other."""
+    if isinstance(values, np.ndarray):
+        return np.where(np.isnan(values), np.inf, values + 0.0)  # Zero and NaN each have several bit patterns.
+    coded = values.dictionary_encode()
+    return pd.util.hash_array(np.array(coded.dictionary.to_pylist(), object))[coded.indices.to_numpy()]
+
+
+def read_columns(table: Table, columns: Sequence[Column]) -> list[Any]:
+    """The cells of another table, in the columns that training reads and as it reads them."""
+    unpacked = {name: unpack(table, name) for name in dict.fromkeys(column["within"] for column in columns)}
+    return [read_column(unpacked[column["within"]], column) for column in columns]
 
 
 def named_columns(choices: ColumnChoices) -> list[str]:

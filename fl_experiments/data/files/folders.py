@@ -4,14 +4,14 @@ import glob
 import logging
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from itertools import takewhile
 from pathlib import Path
 
 from fl_experiments.data.files.limits import check_limit
-from fl_experiments.data.files.reading import is_pattern, reading, stem_of, suffix_of
-from fl_experiments.data.files.table import brief
+from fl_experiments.data.files.quoting import listed
+from fl_experiments.data.files.reading import Paths, is_pattern, reading, stem_of, suffix_of
 from fl_experiments.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ _NOTES = re.compile(r"readme|licen[cs]e|citation", re.IGNORECASE)
 @lru_cache(maxsize=1024)
 def words_of(name: str) -> tuple[str, ...]:
     """The words and numbers in a name such as `X_train`, `ytest` or `trainImages2`, as they are written."""
-    return tuple(_WORD.findall(_JOINED.sub(r"\1\3_\2\4", name)))
+    return tuple(_WORD.findall(_JOINED.sub(r"\1\3_\2\4", name.replace("t10k-", "test-"))))
 
 
 @lru_cache(maxsize=1024)
@@ -55,12 +55,14 @@ class File:
 
     path: Path
     names: tuple[str, ...] = ()
+    has_marks: bool = field(default=True, compare=False)
+    """Whether words such as "test" in its names mark a split, and so are no part of its client's name."""
 
     @property
     def client(self) -> str:
         """The names without the extension and the split, or "" if nothing else is in them."""
         names = [*self.names[:-1], stem_of(self.path)] if self.names else []
-        return "/".join(filter(None, map(without_split, names)))
+        return "/".join(filter(None, map(without_split, names) if self.has_marks else names))
 
 
 def walk(path: Path) -> list[File]:
@@ -85,7 +87,7 @@ def walk(path: Path) -> list[File]:
 def name_unused(place: object, kind: str, names: Sequence[object], advice: str = "") -> None:
     """Warn that these files, arrays or columns of the user's data are not used."""
     if names:
-        log.warning("%s", f"{place}: {kind} that are not used ({len(names):,}): {brief(names)}. {advice}".strip())
+        log.warning("%s", f"{place}: {kind} that are not used ({len(names):,}): {listed(names)}. {advice}".strip())
 
 
 def with_suffix(*choices: Sequence[str]) -> Callable[[list[File]], list[File]]:
@@ -105,9 +107,7 @@ def with_suffix(*choices: Sequence[str]) -> Callable[[list[File]], list[File]]:
     return readable
 
 
-def files_by_split(
-    paths: dict[str, Path], readable: Callable[[list[File]], list[File]], kind: str
-) -> dict[str, list[File]]:
+def files_by_split(paths: Paths, readable: Callable[[list[File]], list[File]], kind: str) -> dict[str, list[File]]:
     """The files of train, then of val and test if there are any. Every other file is named as unused.
 
     Args:
@@ -121,9 +121,14 @@ def files_by_split(
         seen += (files := walk(path))
         chosen = readable(files) if path.is_dir() else (readable(files) or files)
         if not chosen:
-            others = f", only {brief([file.path.name for file in files])}" if files else ""
+            others = f", only {listed([file.path.name for file in files])}" if files else ""
             raise InputError(f"{path} holds no {kind}{others}. Check {PATH_KEYS[split]}, and the source in data=.")
+        if paths.marks is False:
+            found[split] = _nearest([replace(file, has_marks=False) for file in chosen])
+            continue
         marked = _by_mark(chosen)
+        if split == "train" and paths.marks is None:
+            _refuse_doubtful_marks(path, marked)
         if split != "train":
             found[split] = _nearest(marked.get(split) or [file for file in chosen if split_of(*file.names) != "train"])
             found[split] = found[split] or chosen
@@ -134,9 +139,6 @@ def files_by_split(
                 marked["train"] if is_labelled else marked.get("train", []) + marked.get(None, [])
             )
         elif len(marked) == 1:
-            log.warning(
-                "%s: the names mark all files as %s files. They train, as data.path has no others.", path, *marked
-            )
             found["train"] = _nearest(chosen)
         else:
             raise InputError(f"{path} holds validation and test files, but none to train on. Check data.path.")
@@ -146,7 +148,8 @@ def files_by_split(
             if other not in paths or (other == "train" and found[other][0].names):
                 rest = [file for file in found[other] if file.path.absolute() not in taken]
                 found[other] = rest or (found[other] if other == "train" else [])
-    found = {split: sorted(found[split], key=lambda file: file.path) for split in PATH_KEYS if found.get(split)}
+    splits = [split for split in PATH_KEYS if found.get(split) and split not in paths.unwanted]
+    found = {split: sorted(found[split], key=lambda file: file.path) for split in splits}
     _announce(paths["train"], found, seen)
     return found
 
@@ -165,6 +168,35 @@ def _by_mark(files: list[File]) -> dict[str | None, list[File]]:
     return marked
 
 
+def _refuse_doubtful_marks(path: Path, marked: dict[str | None, list[File]]) -> None:
+    """Refuse names in which a word such as "val" may mark a split, or be part of a site's name."""
+    training = marked.get("train", []) + marked.get(None, [])
+    held = marked.get("val", []) + marked.get("test", [])
+    if not training and len(marked) == 1 and held[0].names:
+        raise InputError(
+            f"{path} holds no training files, by their names: {listed([file.path.name for file in held], 4)}. Name the "
+            "training files in data.path. To train on these all the same, set data.marks=false."
+        )
+    known = {"", *(file.client for file in training)}
+    is_paired = {file.client for file in marked.get("train", [])} & {file.client for file in held}
+    strangers = [file for file in held if file.client not in known] if None in marked and not is_paired else []
+    strangers = [file for file in strangers if not any(stem_of(Path(n)).lower() in SPLIT_WORDS for n in file.names)]
+    for file in strangers + [file for file in training + held if _has_two_marks(file)]:
+        raise InputError(
+            f"{file.path}: a word in the name may mark test or validation rows, or belong to the name of a site. If "
+            "the names mark splits, set data.marks=true. If none does, set data.marks=false. Or else rename the file."
+        )
+
+
+def _has_two_marks(file: File) -> bool:
+    """Whether a site's name and its mark may both be there, as in train/val_d_aosta.csv or val_d_aosta_test.csv."""
+    names = [*file.names[-2:-1], file.path.name] if file.names else []
+    if names[:1] and names[0].lower() not in SPLIT_WORDS:  # a folder such as test_run
+        names = names[-1:]
+    splits = {SPLIT_WORDS.get(word.lower()) for name in names for word in words_of(name)} - {None}
+    return len(splits) > 1 and bool(without_split(stem_of(file.path)))
+
+
 def _depth(files: list[File]) -> int:
     return min((len(file.names) for file in files), default=0)
 
@@ -180,7 +212,7 @@ def _announce(path: Path, found: dict[str, list[File]], seen: list[File]) -> Non
     name_unused(path, "files", list(dict.fromkeys("/".join(file.names) for file in seen if file.path not in used)))
     for split, files in found.items():
         if files[0].names:
-            log.info("Files for %s (%d): %s.", split, len(files), brief(["/".join(file.names) for file in files], 4))
+            log.info("Files for %s (%d): %s.", split, len(files), listed(["/".join(file.names) for file in files], 4))
     first = found["train"][0]
     if not first.names and (mark := split_of(first.path.name)) in ("val", "test"):
         log.warning("%s: the name marks this as a %s file. It trains, as data.path names it.", first.path, mark)

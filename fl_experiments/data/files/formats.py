@@ -20,8 +20,8 @@ from fl_experiments.data.files.joining import joined, side_by_side
 from fl_experiments.data.files.json_rows import read_json
 from fl_experiments.data.files.limits import check_limit
 from fl_experiments.data.files.other_formats import refuse_other_format
-from fl_experiments.data.files.reading import is_pattern, plain, read_text, reading, stem_of, suffix_of
-from fl_experiments.data.files.table import Table, from_arrow
+from fl_experiments.data.files.reading import Paths, is_pattern, plain, read_text, reading, stem_of, suffix_of
+from fl_experiments.data.files.table import Table, from_arrow, with_indices
 from fl_experiments.data.files.typed_text import is_libsvm, read_arff, read_libsvm, read_time_series
 from fl_experiments.data.keys import FileFormat, refuse_set
 from fl_experiments.errors import InputError
@@ -40,11 +40,11 @@ FORMS = {
 _ALL_FORMS = FORMS | dict.fromkeys((".svm", ".libsvm", ".svmlight"), "LIBSVM") | {".ts": "time series"}
 _KEYS_WITHOUT_EFFECT = {
     "delimited text": {"sheet"},
-    "Parquet": {"delimiter", "encoding", "header_row", "sheet", "comment"},
-    "JSON": {"delimiter", "header_row", "sheet", "comment"},
-    "a spreadsheet": {"delimiter", "encoding"},
+    "Parquet": {"quotes", "delimiter", "encoding", "header_row", "sheet", "comment"},
+    "JSON": {"quotes", "delimiter", "header_row", "sheet", "comment"},
+    "a spreadsheet": {"quotes", "delimiter", "encoding"},
     "LIBSVM": {"sheet", "decimal", "comment"},
-    **{form: {"delimiter", "header_row", "sheet", "decimal", "comment"} for form in ("ARFF", "time series")},
+    **{form: {"quotes", "delimiter", "header_row", "sheet", "decimal", "comment"} for form in ("ARFF", "time series")},
 }
 _TABLES = with_suffix(
     [suffix for suffix in _ALL_FORMS if suffix not in (".json", ".ts", ".arff")],
@@ -55,7 +55,7 @@ _TABLES = with_suffix(
 
 
 def read_tables(
-    paths: dict[str, Path], file_format: FileFormat, wanted: Sequence[str], ordinary: Sequence[str] = ()
+    paths: Paths, file_format: FileFormat, wanted: Sequence[str], ordinary: Sequence[str] = ()
 ) -> list[Table]:
     """The training table, then any validation table and any test table.
 
@@ -79,7 +79,8 @@ def read_tables(
             table = _read_files(some, place, file_format, wanted)
         tables.append(replace(table, split=split, clients=clients))
     names = dict.fromkeys(name for table in tables for name in table.columns)
-    return by_split_column([table.padded(names) for table in tables], wanted, ordinary)
+    tables = by_split_column(with_indices([table.padded(names) for table in tables]), wanted, ordinary, paths.marks)
+    return [table for table in tables if table.split not in paths.unwanted]
 
 
 def read_table(path: Path, file_format: FileFormat, wanted: Sequence[str]) -> Table:
@@ -153,7 +154,7 @@ def holds_tables(path: Path) -> bool:
     return any(suffix_of(file.path) in FORMS for file in walk(path))
 
 
-def read_lines_by_split(paths: dict[str, Path], file_format: FileFormat, column: str) -> list[Table]:
+def read_lines_by_split(paths: Paths, file_format: FileFormat, column: str) -> list[Table]:
     """The lines of the text files of train, then of any of val and test. Each of several files is a client."""
     found = files_by_split(paths, with_suffix((".txt",)), "text files")
     tables = []
@@ -161,7 +162,7 @@ def read_lines_by_split(paths: dict[str, Path], file_format: FileFormat, column:
         parts = [read_lines(file.path, file_format, column) for file in files]
         table = joined(parts, str(paths.get(split, paths["train"])), [column])
         tables.append(replace(table, split=split, clients=clients))
-    return tables
+    return with_indices(tables)
 
 
 def read_lines(path: Path, file_format: FileFormat, column: str) -> Table:

@@ -9,8 +9,9 @@ from pathlib import Path
 
 from fl_experiments.data.files.cells import NUMBER, NUMERIC_GAPS
 from fl_experiments.data.files.limits import check_limit
+from fl_experiments.data.files.quoting import unless_hidden
 from fl_experiments.data.files.reading import plain
-from fl_experiments.data.files.table import name_key
+from fl_experiments.data.files.table import name_key, name_keys
 from fl_experiments.data.keys import FileFormat
 from fl_experiments.errors import InputError
 
@@ -57,7 +58,7 @@ def best_header(head: Head, wanted: Sequence[str]) -> tuple[int, ...]:
     fullest = max((sum(map(bool, row)) for row in data_rows(head)), default=0)
 
     def score(position: int, row: list[str]) -> tuple[int, ...]:
-        matches = len(names & set(map(name_key, row)))
+        matches = len(names & name_keys(row)) if names else 0
         is_plain = not "".join(row[:1]).startswith(COMMENT_MARKS)
         is_table = len(row) == usual > 1 and is_plain
         is_full = 2 * sum(map(bool, row)) > fullest
@@ -91,9 +92,24 @@ def find_header(head: Head, path: Path, file_format: FileFormat, wanted: Sequenc
     if above := sum(map(any, head[: row - 1])):
         log.info("%s: the header is row %d; %d rows of text above it are skipped.", path, row, above)
     names = [name or f"Unnamed: {position}" for position, name in enumerate(names)]
-    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+    keys = {name_key(name) for name in wanted}
+    if repeated := [name for name, count in Counter(names).items() if count > 1 and name_key(name) in keys]:
         raise InputError(f"{path}, row {row}: the column '{repeated[0]}' appears twice. Rename one. {_NO_HEADER}")
-    return Header(row, names, 2 * numbers > len(below))
+    return Header(row, _numbered(names), 2 * numbers > len(below))
+
+
+def _numbered(names: list[str]) -> list[str]:
+    """The names, with the repeats of `size` as `size.1`, `size.2` and so on, as pandas has them."""
+    taken, seen, found = set(names), Counter[str](), []
+    for name in names:
+        new = name
+        while seen[name] and new in taken:
+            new = f"{name}.{seen[name]}"
+            seen[name] += new in taken
+        seen[name] += 1
+        taken.add(new)
+        found.append(new)
+    return found
 
 
 def _has_row_names(named: int, width: int, below: Head) -> bool:
@@ -129,7 +145,7 @@ def _require_header(names: list[str], above: Head, below: Head, place: str, want
     are_years = bool(found) and all(name.isdigit() and int(name) > len(names) for name in found)
     if repeats or not (counts_up or are_years) or any(len(row) == len(names) for row in above):
         raise InputError(
-            f"{place} looks like data, not like a header: {', '.join(names)[:80]}. {_NO_HEADER} "
+            f"{place} looks like data, not like a header: {unless_hidden(', '.join(names)[:80])}. {_NO_HEADER} "
             "Otherwise, set data.header_row to the header's row."
         )
     log.warning("%s is taken for the header, although it holds numbers. %s", place, _NO_HEADER)

@@ -128,6 +128,11 @@ def _content(path: Path) -> Any:
             f"{path} is a PyTorch file, which is not supported. Load it, and save its lists with json.dump."
         )
     text = read_text(path)
+    if re.match(r"\s*\{\s*(\d|')", text):
+        raise InputError(
+            f"{path} holds a Python dict as text, which is not supported. Read it with ast.literal_eval, and save it "
+            "with json.dump as a .json file."
+        )
     if suffix in (".json", ".jsonl"):
         values = [value for _, value in json_values(text, path)]
         return values[0] if len(values) == 1 else values

@@ -9,8 +9,9 @@ import pyarrow as pa
 
 from fl_experiments.data.files.folders import name_unused
 from fl_experiments.data.files.limits import check_limit
+from fl_experiments.data.files.quoting import listed
 from fl_experiments.data.files.reading import reading
-from fl_experiments.data.files.table import Table, brief, name_key
+from fl_experiments.data.files.table import Table, name_key
 from fl_experiments.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -58,7 +59,7 @@ def _shared_columns(tables: Sequence[Table], place: str, wanted: Sequence[str]) 
         lacking = [name for name in named if found[name] is None]
         if differing or 2 * len(lacking) >= len(named):
             raise InputError(
-                f"{table.file} has other columns than {first.file}: only one has {brief(differing or lacking)}. Make "
+                f"{table.file} has other columns than {first.file}: only one has {listed(differing or lacking)}. Make "
                 "them agree, or pick the files with a pattern, such as 'data.path=FOLDER/site_*.csv'."
             )
     shared = [name for name in first.columns if all(found[name] for found in own)]
@@ -84,5 +85,5 @@ def side_by_side(tables: dict[str, Table]) -> Table:
             name = key if [*table.columns] in (["0"], ["1"]) else name
             if not columns.setdefault(name, column).equals(column):
                 raise InputError(f"{table.file} and {first.file} differ in the column '{name}'. Sort their rows alike.")
-    log.info("The columns of %s are joined row by row.", brief([table.file for table in tables.values()]))
+    log.info("The columns of %s are joined row by row.", listed([table.file for table in tables.values()]))
     return replace(first, columns=columns)

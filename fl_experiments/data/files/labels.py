@@ -2,8 +2,9 @@
 
 import logging
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fl_experiments.data import targets
+from fl_experiments.data.dataset import Doubt
 from fl_experiments.data.files import cells
-from fl_experiments.data.files.features import moments
+from fl_experiments.data.files.ids import is_named_as_id, undeclared_group
 from fl_experiments.data.files.limits import check_limit
-from fl_experiments.data.files.table import Table, as_names, brief, lookalikes
+from fl_experiments.data.files.quoting import brief, listed
+from fl_experiments.data.files.table import Table, as_names, indices_of
 from fl_experiments.data.keys import ColumnRoles
 from fl_experiments.data.targets import infer_task
 from fl_experiments.data.tensors import per_row_fields
@@ -23,6 +26,8 @@ from fl_experiments.errors import InputError
 log = logging.getLogger(__name__)
 
 YES, NO = ["1", "true", "yes", "y"], ["0", "false", "no", "n"]
+GAPS_OR_CLASSES = ["NA", "na", "N/A", "n/a", "NULL"]
+"""Among labels that are words, these may be North America or "not applicable" as well as a missing label."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,19 +38,20 @@ class Labels:
     names: tuple[str, ...]
     values: np.ndarray
     """One class for each row, or rows × names."""
+    is_scaled: bool = False
+    """Whether these are regression targets that `encode` standardises."""
 
     @property
     def classes(self) -> np.ndarray | None:
         return self.values if self.target == "class" else None
 
-    def encode(self, train: np.ndarray) -> tuple[np.ndarray, dict[str, Any]]:
-        """`y` and its fields of `Spec`. Regression targets are standardised by the training rows."""
+    def encode(self, train: np.ndarray, public: np.ndarray | None = None) -> tuple[np.ndarray, dict[str, Any]]:
+        """`y` and its fields of `Spec`. Targets are standardised by the `public` ones, or else the training rows'."""
         label_spec = {"target": self.target, "outputs": len(self.names), "names": self.names}
-        if self.target != "regression":
-            return self.values, label_spec
-        shift, scale = np.array([moments(column[train]) for column in self.values.T])[:, :, 0].T
-        label_spec |= {"target_shift": tuple(shift.tolist()), "target_scale": tuple(scale.tolist())}
-        return ((self.values - shift) / scale).astype(np.float32), label_spec
+        if not self.is_scaled:
+            return (self.values if self.target == "class" else self.values.astype(np.float32)), label_spec
+        y, undo = targets.standardised(self.values, self.values[train] if public is None else public)
+        return y, label_spec | undo
 
 
 def label_columns(table: Table, label: object) -> list[str]:
@@ -60,20 +66,41 @@ def labelled_rows(table: Table, roles: ColumnRoles, skip: bool = True) -> Table:
     names = label_columns(table, roles.label)
     if len(names) == 1 and (roles.task == "multilabel" or cells.is_list(table.columns[names[0]].type)):
         return table  # An empty list of labels is a label.
-    gaps = pa.array(cells.GAPS, pa.large_string())
-    lacking = np.any([cells.mask(pc.is_in(cells.texts(table, name), gaps)) for name in names], axis=0)
+    lacking = np.any([_lacks_label(table, name, roles) for name in names], axis=0)
     if lacking.all() and table.split in ("val", "test"):
         raise _unlabelled(table, names)
     if lacking.all() or (lacking.any() and not skip):
-        raise table.error(lacking.argmax(), f"the label {brief(names)} is missing. Fill it in, or remove the row.")
+        raise table.error(lacking.argmax(), f"the label {listed(names)} is missing. Fill it in, or remove the row.")
     if lacking.any():
         log.warning("%d rows without a label are skipped (first: %s).", lacking.sum(), table.place(lacking.argmax()))
     return table.take(np.flatnonzero(~lacking)) if lacking.any() else table
 
 
+def _gaps(roles: ColumnRoles) -> list[str]:
+    """The cells that are no class. Those that may be either are classes here, unless the user says otherwise."""
+    return [gap for gap in cells.GAPS if gap not in GAPS_OR_CLASSES] + as_names(roles.missing_labels)
+
+
+def _lacks_label(table: Table, name: str, roles: ColumnRoles) -> np.ndarray:
+    found = cells.texts(table, name)
+    lacking = cells.positions(found, _gaps(roles)) >= 0
+    doubtful = cells.positions(found, GAPS_OR_CLASSES) >= 0
+    if roles.missing_labels is not None or name in table.categorical or not doubtful.any():
+        return lacking
+    numbers, words = cells.numbers(table, name)
+    if words.sum() > (~np.isnan(numbers)).sum():
+        spelled = ",".join(f"'{each}'" for each in cells.distinct(found.filter(doubtful)))
+        raise table.error(
+            doubtful.argmax(),
+            f"the label {found[int(doubtful.argmax())]} may be a class, or say that the label is missing. For a class, "
+            f"set 'data.missing_labels=[]'. To skip such rows, set \"data.missing_labels=[{spelled}]\".",
+        )
+    return lacking | doubtful
+
+
 def _unlabelled(table: Table, names: list[str]) -> InputError:
     return InputError(
-        f"{table.file} has no column {brief(names)} with labels, so its {table.split} rows cannot be scored. Add the "
+        f"{table.file} has no column {listed(names)} with labels, so its {table.split} rows cannot be scored. Add the "
         "labels or, to hold out a share of the training rows, name only the training file in data.path."
     )
 
@@ -93,15 +120,16 @@ def read_labels(tables: Sequence[Table], roles: ColumnRoles) -> Labels:
         targets.refuse_class_keys(roles, task)
         read = _checked_flags if task == "multilabel" else _regression_targets
         parts = [[read(table, name) for name in found] for table, found in zip(tables, columns, strict=True)]
-        labels = Labels(task, tuple(names), np.concatenate([np.stack(part, axis=1) for part in parts]))
-    targets.announce_labels(f"Label {brief(names)}", task, labels.names, len(labels.names), roles)
+        values = np.concatenate([np.stack(part, axis=1) for part in parts])
+        labels = Labels(task, tuple(names), values, task == "regression" and roles.scale_targets)
+    targets.announce_labels(f"Label {listed(names)}", task, labels.names, len(labels.names), roles)
     return labels
 
 
 def _task_of_columns(table: Table, names: list[str]) -> str:
     """The task that the label columns suggest. Words are classes or lists of labels, and numbers go to `infer_task`."""
     if len(names) > 1:
-        return infer_task(np.stack([_as_flags(table, name) for name in names], axis=1), "table")
+        return infer_task(np.stack([_as_flags(table, name) for name in names], axis=1), table.file)
     if cells.is_list(table.columns[names[0]].type):
         return "multilabel"
     if names[0] in table.categorical:
@@ -115,7 +143,7 @@ def _task_of_columns(table: Table, names: list[str]) -> str:
         combined = any(len(parts := _split(cell)) > 1 and alone.intersection(parts) for cell in found)
         return "multilabel" if combined and len(items) < len(found) else "class"
     fix = "Correct it or, if it is a class, set data.task=class."
-    return infer_task(cells.checked_numbers(table, names[0], fix, (values, stray))[:, None], "table")
+    return infer_task(cells.checked_numbers(table, names[0], fix, (values, stray))[:, None], table.file)
 
 
 def _classes(tables: Sequence[Table], columns: list[list[str]], roles: ColumnRoles) -> Labels:
@@ -123,16 +151,12 @@ def _classes(tables: Sequence[Table], columns: list[list[str]], roles: ColumnRol
     if is_one_hot := len(columns[0]) > 1:
         parts = [(columns[0], _hot_column(table, found)) for table, found in zip(tables, columns, strict=True)]
     else:
-        parts = [_coded(cells.categories(table, found[0])) for table, found in zip(tables, columns, strict=True)]
+        parts = [_coded(cells.categories(table, found[0], ())) for table, found in zip(tables, columns, strict=True)]
     order = (lambda _: columns[0]) if is_one_hot and not roles.label_map else targets.numbers_in_order
+    if columns[0][0] in tables[0].categorical:  # the format itself lists them as different classes
+        roles = replace(roles, lookalikes="keep") if roles.lookalikes == "refuse" else roles
     names, numbered = targets.number_classes(parts, roles, order, lambda part, row: tables[part].place(row))
     targets.require_two_classes(names, numbered[0], tables[0].file)
-    if alike := lookalikes(names):
-        log.warning(
-            "%s: classes that look alike stay apart, unless data.label_map merges them: %s.",
-            tables[0].file,
-            brief(alike),
-        )
     return Labels("class", names, np.concatenate(numbered))
 
 
@@ -145,7 +169,7 @@ def _hot_column(table: Table, names: list[str]) -> np.ndarray:
     flags = np.stack([_as_flags(table, name) for name in names], axis=1)
     if not (valid := targets.is_one_hot(flags)).all():
         raise table.error(
-            valid.argmin(), f"as classes, the columns {brief(names)} need a single 1 among zeros. Check data.task."
+            valid.argmin(), f"as classes, the columns {listed(names)} need a single 1 among zeros. Check data.task."
         )
     return flags.argmax(axis=1)
 
@@ -195,6 +219,13 @@ def _regression_targets(table: Table, name: str) -> np.ndarray:
     return values
 
 
+def public_targets(public: Table | None, roles: ColumnRoles, labels: Labels) -> np.ndarray | None:
+    """The regression targets in the table of `data.fit_path`, if there is one and they are to be standardised."""
+    if public is None or not labels.is_scaled:
+        return None
+    return np.stack([_regression_targets(public, name) for name in label_columns(public, roles.label)], axis=1)
+
+
 def read_ids(table: Table, name: object, key: str) -> pa.Array:
     """A column of ids as they are written, so that 007 and 7 differ, and NA can be a name. No cell may be empty."""
     found = table.find(name, key)
@@ -204,26 +235,52 @@ def read_ids(table: Table, name: object, key: str) -> pa.Array:
     return ids
 
 
-def read_clients(tables: Sequence[Table], client: object) -> dict[str, Any]:
-    """The fields of a `Dataset` that give each row's client and split. Without a `client` column, files are clients."""
+def read_clients(tables: Sequence[Table], roles: ColumnRoles) -> dict[str, Any]:
+    """The fields of a `Dataset` that give each row's client, group, split and index.
+
+    Without a column of clients, the files are the clients.
+    """
     sizes, splits = [*map(len, tables)], ["train", *(table.split or "test" for table in tables[1:])]
+    client, merged = roles.client, {}
     if client is not None:
-        names = tuple(cells.distinct(read_ids(tables[0], client, "data.client")))
+        trained = cells.distinct(read_ids(tables[0], client, "data.client"))
+        held = [cells.distinct(cells.texts(table, name)) for table in tables[1:] if (name := table.lookup(client))]
+        merged = targets.spellings([*trained, *chain.from_iterable(held)], roles, "clients", tables[0].file)
+        names = tuple(sorted({merged.get(name, name) for name in trained}))
         log.info("Column '%s': %d clients (%s).", tables[0].lookup(client), len(names), brief(names))
     elif names := tuple(sorted(set(tables[0].clients or ()))):
-        log.info("%s: the files are %d clients (%s).", tables[0].file, len(names), brief(names))
+        log.info("%s: the files are %d clients (%s).", tables[0].file, len(names), listed(names))
     check_limit(len(names), "clients", tables[0].file)
-    if alike := lookalikes(names):
-        log.info("%s: clients that look alike are kept apart: %s.", tables[0].file, brief(alike))
-    return per_row_fields(sizes, splits, [client_numbers(table, client, names) for table in tables], names)
+    found = per_row_fields(sizes, splits, [client_numbers(table, client, names, merged) for table in tables], names)
+    if roles.group is not None:
+        groups = pa.concat_arrays([read_ids(table, roles.group, "data.group") for table in tables])
+        found["group"] = groups.dictionary_encode().indices.to_numpy().astype(np.int64)
+        log.info("Column '%s': %d groups, whose rows stay together.", roles.group, found["group"].max() + 1)
+    return found | {"indices": indices_of(tables), "rows_in_files": tables[0].rows_in_files}
 
 
-def client_numbers(table: Table, client: object, names: Sequence[str]) -> np.ndarray | None:
-    """Each row's position in `names`, or -1; None if the table names no clients."""
+def client_numbers(
+    table: Table, client: object, names: Sequence[str], merged: Mapping[str, str] | None = None
+) -> np.ndarray | None:
+    """Each row's position in `names`, or -1; None if the table names no clients. `merged` respells some names."""
     if client is not None:
-        column = table.lookup(client)
-        return None if column is None else cells.positions(cells.texts(table, column), names)
+        if (column := table.lookup(client)) is None:
+            return None
+        found, codes = _coded(cells.texts(table, column))
+        return cells.positions(pa.array([(merged or {}).get(name, name) for name in found], pa.large_string()), names)[
+            codes
+        ]
     if table.clients is None:
         return None
     numbers = cells.positions(pa.array(table.clients, pa.large_string()), names)
     return numbers[np.zeros(len(table), np.int64) if table.origin is None else table.origin]
+
+
+def doubt_about(tables: Sequence[Table], roles: ColumnRoles, labels: Labels | None) -> Doubt | None:
+    """The `Dataset.doubt` of texts or images, whose table may have a column of patients that nothing uses."""
+    if labels is None:
+        return None
+    table = tables[0]
+    named = [name for name in table.columns if is_named_as_id(name) and name not in map(table.lookup, roles.names)]
+    table = replace(table, columns={name: table.columns[name] for name in named})
+    return lambda rows: undeclared_group(table, rows[rows < len(table)], labels.values, {}, (), ())

@@ -17,6 +17,7 @@ from typing import Any
 
 from fl_experiments.core.encoding import detect_encoding
 from fl_experiments.data.files.limits import check_limit
+from fl_experiments.data.files.quoting import quoted, unless_hidden
 from fl_experiments.errors import InputError, as_one_line, suggest
 
 log = logging.getLogger(__name__)
@@ -45,14 +46,32 @@ def existing(path: PathLike | None, key: str = "data.path") -> Path:
     return found
 
 
-def paths_by_split(path: PathLike | None, test_path: PathLike | None, val_path: PathLike | None) -> dict[str, Path]:
-    """The path of train, and those of val and test that are set."""
-    given = {"val": val_path, "test": test_path}
-    others = {split: existing(each, f"data.{split}_path") for split, each in given.items() if each is not None}
-    return {"train": existing(path), **others}
+class Paths(dict[str, Path]):
+    """The path of train, and those of val and test that the user set."""
+
+    marks: bool | None = None
+    """Whether names and columns mark rows as train, val or test. With None they do, but doubtful ones are refused."""
+    unwanted: tuple[str, ...] = ()
+    """The splits whose marked rows are not to be used."""
+
+
+def paths_by_split(
+    path: PathLike | None, test_path: PathLike | None, val_path: PathLike | None, marks: bool | None = None
+) -> Paths:
+    """The `data` keys of these names, checked."""
+    paths = Paths(train=existing(path))
+    paths.marks = marks
+    for split, given in (("val", val_path), ("test", test_path)):
+        if given == "":
+            paths.unwanted += (split,)
+        elif given is not None:
+            paths[split] = existing(given, f"data.{split}_path")
+    return paths
 
 
 def _split_name(path: Path) -> tuple[str, str]:
+    if idx := re.fullmatch(r"(.*)[-.]idx\d-ubyte(?:\.gz)?", path.name):  # as MNIST's files are named
+        return idx[1], ".idx"
     stem, suffix = os.path.splitext(path.name)  # noqa: PTH122 (pathlib is slow for thousands of files)
     return os.path.splitext(stem) if suffix.lower() in (".gz", ".bz2", ".xz") else (stem, suffix)  # noqa: PTH122
 
@@ -76,7 +95,7 @@ def reading(path: object, form: str) -> Iterator[None]:
         raise
     except Exception as error:
         raise InputError(
-            f"{path} cannot be read as {form} ({as_one_line(error)[:300]}). "
+            f"{path} cannot be read as {form} ({unless_hidden(as_one_line(error)[:300])}). "
             "If it is cut short or damaged, save it again."
         ) from error
 
@@ -100,6 +119,8 @@ def read_text(path: Path, encoding: str | None = None) -> str:
     content = read_bytes(path)
     given, is_ascii = encoding, content.isascii() and 0 not in content
     encoding = given or ("utf-8" if is_ascii else detect_encoding(content))
+    if encoding == "cp1252" and not given and not content.decode(errors="ignore").isascii():
+        encoding = "utf-8"  # Some of it is UTF-8, so it is damaged, and another encoding would garble the rest.
     if encoding == "cp1252" and not given:
         log.warning("%s is not valid UTF-8 and is read as Windows-1252. If that is wrong, set data.encoding.", path)
     try:
@@ -109,7 +130,8 @@ def read_text(path: Path, encoding: str | None = None) -> str:
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise InputError(
-            f"{path}, row {line}: not valid {encoding}. The file is cut short, or data.encoding must name its encoding."
+            f"{path}, row {line}: not valid {encoding}, at byte {error.start + 1:,}. If the file is cut short or "
+            "damaged, correct it there. If it has another encoding, name that in data.encoding."
         ) from None
     if "\0" in text:
         raise InputError(f"{path} is not text: it holds zero bytes. Check its extension, or set data.encoding.")
@@ -133,7 +155,8 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found = dict(pairs)
     if len(found) < len(pairs):
         keys = [key for key, _ in pairs]
-        raise ValueError(f"the key '{next(key for key in keys if keys.count(key) > 1)}' appears twice in one object")
+        repeated = next(key for key in keys if keys.count(key) > 1)
+        raise ValueError(f"the key {quoted(repeated)} appears twice in one object")
     return found
 
 

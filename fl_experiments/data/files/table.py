@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from fl_experiments.data.files.limits import check_limit
+from fl_experiments.data.files.quoting import listed, unless_hidden
 from fl_experiments.data.keys import FileFormat
 from fl_experiments.errors import InputError, suggest
 
@@ -43,6 +44,10 @@ class Table:
     """The columns that the file's format declares to hold categories."""
     is_sparse: bool = False
     """Whether the file's format leaves out zeros, so that a column which it lacks is 0."""
+    indices: np.ndarray | None = None
+    """Each row's index from 0 among all rows of the source's files, also those that are skipped or marked."""
+    rows_in_files: int = 0
+    """The number of those rows."""
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -59,7 +64,9 @@ class Table:
     def find(self, name: object, key: str) -> str:
         """Like `lookup`, but a missing column is refused. `key` is the config key that named it."""
         if name is None:
-            raise InputError(f"{key} is not set. It names a column of {self.file}: {', '.join([*self.columns][:30])}.")
+            raise InputError(
+                f"{key} is not set. It names a column of {self.file}: {unless_hidden(', '.join([*self.columns][:30])[:2000])}."
+            )
         if (found := self.lookup(name)) is None:
             raise InputError(f"{self.file} has no column '{name}' ({key}). {suggest(str(name), self.columns)}")
         return found
@@ -75,19 +82,35 @@ class Table:
         """The rows at these positions, in their order."""
         columns = {name: column.take(positions) for name, column in self.columns.items()}
         origin = None if self.origin is None else self.origin[positions]
-        return replace(self, columns=columns, rows=self.rows[positions], origin=origin)
+        indices = None if self.indices is None else self.indices[positions]
+        return replace(self, columns=columns, rows=self.rows[positions], origin=origin, indices=indices)
 
     def name_unused_columns(self, *used: object) -> None:
         """Log the columns that are not among the `used`, each of which is None, a name or a list of names."""
         taken = {self.lookup(name) for names in used for name in as_names(names)}
         if unused := [name for name in self.columns if name not in taken]:
-            log.info("%s: columns that are not used: %s.", self.file, brief(unused, 30))
+            log.info("%s: columns that are not used: %s.", self.file, listed(unused, 30))
 
     def padded(self, names: Iterable[str]) -> "Table":
         """A sparse table with a column of zeros for each of `names` that it lacks; any other as it is."""
         if not self.is_sparse:
             return self
         return replace(self, columns=dict.fromkeys(names, pa.array(np.zeros(len(self)))) | self.columns)
+
+
+def with_indices(tables: Sequence[Table]) -> list[Table]:
+    """The tables of one source as they were read, with their rows counted through."""
+    ends = np.cumsum([len(table) for table in tables]).tolist()
+    return [
+        replace(table, indices=np.arange(end - len(table), end), rows_in_files=ends[-1])
+        for table, end in zip(tables, ends, strict=True)
+    ]
+
+
+def indices_of(tables: Sequence[Table]) -> np.ndarray | None:
+    """The `indices` of the tables' rows, end to end."""
+    parts = [table.indices for table in tables if table.indices is not None]
+    return np.concatenate(parts) if len(parts) == len(tables) else None
 
 
 def from_arrow(arrow: pa.Table, place: str) -> Table:
@@ -112,6 +135,11 @@ def name_key(name: object) -> str:
     return re.sub(r"[\s_-]+|^#(?=.)", "", unicodedata.normalize("NFKC", str(name))).casefold()
 
 
+def name_keys(names: Sequence[str]) -> set[str]:
+    """The `name_key` of each name, in one pass, since a row may have thousands."""
+    return {key.removeprefix("#") or key for key in name_key("\0" + "\0".join(names)).split("\0")[1:]}
+
+
 def look_of(name: str) -> str:
     """A name without letter case, surplus spaces and a final full stop."""
     return " ".join(unicodedata.normalize("NFKC", name).casefold().rstrip(".").split())
@@ -130,8 +158,3 @@ def as_names(names: object) -> list[str]:
     if isinstance(names, Iterable) and not isinstance(names, str):
         return [str(name) for name in names if name is not None]
     return [] if names is None else [str(names)]
-
-
-def brief(names: Sequence[object], count: int = 8) -> str:
-    """The first few names in quotes, for a message."""
-    return ", ".join(f"'{str(name)[:60]}'" for name in names[:count]) + (", ..." if len(names) > count else "")

@@ -37,7 +37,7 @@ def read_libsvm(text: str, path: Path, wanted: Sequence[str]) -> Table:
     check_limit(x.shape[1] - 1, "columns", path)
     check_limit(x.shape[0] * x.shape[1], "values", path)
     label = next((name for name in wanted if name in _LABEL_NAMES), "label")
-    columns = {label: pa.array([[f"{each:g}" for each in row] for row in y] if has_lists else y)}
+    columns = {label: pa.array([[f"{each:.17g}" for each in row] for row in y] if has_lists else y)}
     columns |= {"qid": pa.array(ids)} if len(ids) else {}
     first, values = 0 if (x.indices == 0).any() else 1, x.toarray(order="F")
     columns |= {f"x{index}": pa.array(values[:, index]) for index in range(first, x.shape[1])}
@@ -66,13 +66,14 @@ def read_arff(text: str, path: Path) -> Table:
     text = re.sub(r"[^\0-\x7f]+|(?<=.)%(?=[0-9A-Fa-f]{2})", lambda found: quote(found[0]), text)
     text = re.sub(r"""('(?:[^'\\\n]|\\.)*'|"[^"\n]*")|[ \t]*,[ \t]*""", lambda found: _quoted(found[1]), text)
     with reading(path, "ARFF"), ExitStack() as afterwards:
+        text, dates = _without_dates(text, rows)
         afterwards.callback(csv.field_size_limit, csv.field_size_limit())  # SciPy lifts it for the whole process
         records, about = arff.loadarff(io.StringIO(text))
     check_limit(len(about.names()), "columns", path)
     columns, nominal = {}, set()
-    for name, kind in zip(about.names(), about.types(), strict=True):
-        column = pa.array(records[name].astype(float if kind == "numeric" else str))
-        if kind != "numeric":
+    for place, (name, kind) in enumerate(zip(about.names(), about.types(), strict=True)):
+        column = pa.array(dates[place] if place in dates else records[name].astype(float if kind == "numeric" else str))
+        if kind != "numeric" or place in dates:
             coded = column.dictionary_encode()
             column = pa.array(map(unquote, coded.dictionary.to_pylist()), pa.large_string()).take(coded.indices)
         columns[unquote(name)] = column
@@ -80,6 +81,23 @@ def read_arff(text: str, path: Path) -> Table:
     if long := [row for row in rows if re.sub(r"'.*?'|\".*?\"|,\s*$", "", lines[row - 1]).count(",") >= len(columns)]:
         raise InputError(f"{path}, row {long[0]}: there are more cells than the {len(columns)} attributes. Correct it.")
     return Table(str(path), columns, rows, categorical=frozenset(nominal))
+
+
+def _without_dates(text: str, rows: np.ndarray) -> tuple[str, dict[int, list[str]]]:
+    """The text with numbers in place of its dates, of which SciPy reads few forms; and the dates, by their column."""
+    lines = text.split("\n")
+    declared = [number for number, line in enumerate(lines) if line.lower().startswith("@attribute")]
+    dates: dict[int, list[str]] = {}
+    for place, number in enumerate(declared):
+        if found := re.match(r"(\S+\s+\S+\s+)date\b", lines[number], re.IGNORECASE):
+            lines[number], dates[place] = f"{found[1]}numeric", []
+    for row in rows if dates else ():
+        values = lines[row - 1].split("," if "," in lines[row - 1] else None)
+        for place, column in dates.items():
+            column.append(values[place])
+            values[place] = "0"
+        lines[row - 1] = ",".join(values)
+    return "\n".join(lines), dates
 
 
 def _quoted(cell: str | None) -> str:

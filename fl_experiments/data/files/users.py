@@ -17,6 +17,7 @@ from fl_experiments.data.files.folders import File, name_unused, with_suffix
 from fl_experiments.data.files.headers import is_number
 from fl_experiments.data.files.limits import check_limit
 from fl_experiments.data.files.other_formats import refuse_other_format
+from fl_experiments.data.files.quoting import quoted, unless_hidden
 from fl_experiments.data.files.reading import json_values, plain, read_text, reading, suffix_of
 from fl_experiments.data.tensors import check_sizes
 from fl_experiments.errors import InputError
@@ -77,7 +78,7 @@ class UserReader:
                 apart = root.get("user_data_label") or {}
                 listed = [name.decode() if isinstance(name, bytes) else str(name) for name in root.get("users", ())]
             for name in dict.fromkeys([*listed, *data]):
-                place = f"{file}, user '{name}'"
+                place = f"{file}, user {quoted(name)}"
                 if name not in data:
                     raise InputError(f"{place} is in 'users' but not in 'user_data'. Add the data, or remove the name.")
                 with reading(place, "LEAF data"):
@@ -177,7 +178,7 @@ def _array(values: Any, place: str, name: str) -> np.ndarray:
         return array
     except (ValueError, TypeError) as error:
         is_uneven = "inhomogeneous" in str(error)
-        found = "rows of different lengths" if is_uneven else f"something else ({error})"
+        found = "rows of different lengths" if is_uneven else f"something else ({unless_hidden(str(error)[:300])})"
         raise InputError(
             f"{place}: {name} must hold numbers in rows of one shape, or texts, but has {found}. "
             + ("Pad the rows to one length, or save sequences for data=sequences." if is_uneven else "Correct it.")

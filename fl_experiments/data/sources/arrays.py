@@ -1,18 +1,21 @@
 """A user's arrays: examples of one shape, or clips."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
-from fl_experiments.data.dataset import LEFT_OUT, Dataset, Spec, content_of
+from fl_experiments.data.dataset import LEFT_OUT, Dataset, Spec, content_of, fingerprint
 from fl_experiments.data.files.array_parts import read_inputs, read_parts
 from fl_experiments.data.files.arrays import ArrayRows, Part, channels_first
 from fl_experiments.data.files.reading import PathLike, paths_by_split
 from fl_experiments.data.keys import ColumnRoles, LabelKeys, key_groups
-from fl_experiments.data.rows import Rows
-from fl_experiments.data.tensors import membership, read_targets
+from fl_experiments.data.rows import Rows, TensorRows
+from fl_experiments.data.targets import standardised
+from fl_experiments.data.tensors import membership, numbered_groups, read_targets
 from fl_experiments.errors import InputError
 
 
@@ -25,21 +28,48 @@ def arrays(
     classes: int | None = None,
     axes: Sequence[int] | None = None,
     mirror: bool = False,
+    marks: bool | None = None,
     *,
     roles: ColumnRoles,
 ) -> Dataset:
     """The source `data=arrays`. Its arguments are the keys in conf/data/arrays.yaml."""
-    parts = read_parts(paths_by_split(path, test_path, val_path), axes, x=input, y=roles.label, client=roles.client)
+    paths = paths_by_split(path, test_path, val_path, marks)
+    parts = read_parts(paths, axes, x=input, y=roles.label, client=roles.client, group=roles.group)
     places = [part.place for part in parts]
-    y, label_spec = _targets([part.y for part in parts], places, parts[0], roles, classes)
+    y, label_spec = read_targets([part.y for part in parts], places, roles, classes, parts[0].is_typed)
     xs = [channels_first(part.x, 1) for part in parts]
     white = _white(xs[0], 1)
     rows = ArrayRows(xs, places, y, white=white, lazy=isinstance(parts[0].x, np.memmap))
-    per_row = _membership(parts)
+    per_row = _membership(parts, roles)
     encoding = _encoding(parts[0], white, axes) | ({"input": input} if input else {})
     spec = Spec(shape=rows.shape, mirror=mirror, encoding=encoding, **label_spec)
-    row_classes = y if spec.target == "class" else None
-    return Dataset.of(rows.loaded(), spec, rows.fingerprint(*content_of(per_row)), classes=row_classes, **per_row)
+    is_vector = sum(side > 1 for side in parts[0].y.shape[1:]) <= 1  # a mask or a picture keeps its values
+    return from_array_rows(rows, spec, roles.scale_targets and is_vector, per_row)
+
+
+def from_array_rows(
+    rows: ArrayRows, spec: Spec, scale_targets: bool, per_row: dict[str, Any], classes: np.ndarray | None = None
+) -> Dataset:
+    """A dataset of rows that hold their labels. `classes` are needed only where a row has several labels."""
+    mark, y, lengths = rows.fingerprint(*content_of(per_row)), rows.y, rows.lengths
+    assert y is not None
+    stored = rows if spec.sequential else rows.loaded()
+    if spec.target != "regression" or not scale_targets:
+        classes = y if spec.target == "class" and not rows.per_step else classes
+        return Dataset.of(stored, spec, mark, classes=classes, **per_row)
+
+    def encode(train: np.ndarray, owner: np.ndarray) -> tuple[Rows, Spec]:
+        if rows.per_step and lengths is not None:
+            is_step = np.arange(y.shape[1]) < lengths[:, None]
+            scaled, undo = standardised(y, y[train][is_step[train]])
+            scaled[~is_step] = 0
+        else:
+            scaled, undo = standardised(y, y[train])
+        if isinstance(stored, TensorRows):
+            return TensorRows(stored.columns | {"y": torch.from_numpy(scaled)}), replace(spec, **undo)
+        return replace(rows, y=scaled), replace(spec, **undo)
+
+    return Dataset(len(rows), encode, fingerprint(mark, "standardised"), **per_row)
 
 
 def _encoding(train: Part, white: int, axes: Sequence[int] | None) -> dict[str, Any]:
@@ -48,17 +78,14 @@ def _encoding(train: Part, white: int, axes: Sequence[int] | None) -> dict[str, 
     return encoding | ({"matlab_axis": train.matlab_axis} if train.matlab_axis else {})
 
 
-def _targets(
-    ys: list[np.ndarray], places: list[str], train: Part, keys: LabelKeys, classes: int | None = None
-) -> tuple[np.ndarray, dict[str, Any]]:
-    if train.is_typed:
-        return read_targets(ys, places, keys, classes)
-    return read_targets([y.astype(float) if y.dtype.kind in "iu" else y for y in ys], places, keys, classes, "table")
-
-
-def _membership(parts: Sequence[Part]) -> dict[str, Any]:
+def _membership(parts: Sequence[Part], keys: LabelKeys) -> dict[str, Any]:
     sizes, clients, splits = zip(*((len(part.x), part.client, part.split) for part in parts), strict=True)
-    return membership(sizes, clients, parts[0].place, splits)
+    found = membership(sizes, clients, parts[0].place, keys, splits)
+    if parts[0].group is not None:
+        found["group"] = numbered_groups([part.group for part in parts], sizes)
+    if parts[0].indices is not None:
+        found["indices"] = np.concatenate([part.indices for part in parts])
+    return found
 
 
 def _white(x: np.ndarray, leading: int) -> int:
@@ -77,7 +104,7 @@ def clips(
         raise InputError(f"{places[timed.index(False)]}: labels per step need a y of rows × time. Check data.per_step.")
     ys = [part.y[np.arange(part.x.shape[1]) < _lengths(part)[:, None]] if per_step else part.y for part in parts]
     labelled = [f"{place} (counting steps)" for place in places] if per_step else places
-    y, label_spec = _targets(ys, labelled, parts[0], keys)
+    y, label_spec = read_targets(ys, labelled, keys, None, parts[0].is_typed)
     classes = None if label_spec["target"] != "class" else commonest(y, lengths) if per_step else y
     if per_step:
         y, flat = np.zeros((len(lengths), lengths.max(), *y.shape[1:]), y.dtype), y
@@ -85,11 +112,11 @@ def clips(
     xs = [channels_first(part.x, 2) for part in parts]
     white, lazy = _white(xs[0], 2), isinstance(parts[0].x, np.memmap)
     rows = ArrayRows(xs, places, y, lengths=lengths, per_step=per_step, white=white, lazy=lazy)
-    per_row = _membership(parts)
+    per_row = _membership(parts, keys)
     encoding = _encoding(parts[0], white, axes)
     label_spec["labels_per_step"] = per_step
     spec = Spec(shape=rows.shape, sequential=True, mirror=mirror, encoding=encoding, **label_spec)
-    return Dataset.of(rows, spec, rows.fingerprint(*content_of(per_row)), classes=classes, **per_row)
+    return from_array_rows(rows, spec, keys.scale_targets, per_row, classes)
 
 
 def _lengths(part: Part) -> np.ndarray:

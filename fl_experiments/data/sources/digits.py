@@ -17,7 +17,7 @@ def digits() -> Dataset:
     y = y.astype(np.int64)
     spec = Spec("class", (1, 8, 8), 10, tuple("0123456789"), encoding={"source": "arrays", "white": 16})
     rows = TensorRows({"x": torch.from_numpy(x), "y": torch.from_numpy(y)})
-    return Dataset.of(rows, spec, fingerprint(x, y), classes=y)
+    return Dataset.of(rows, spec, fingerprint(x, y), classes=y, is_published=True)
 
 
 def _load() -> tuple[np.ndarray, np.ndarray]:

@@ -1,5 +1,7 @@
 """UCI Heart Disease, prepared as FLamby's Fed-Heart-Disease (Ogier du Terrail et al., 2022)."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 
@@ -38,7 +40,8 @@ def flamby_heart(path: str | None = None, scale: str = "client", test_scale: str
         scaled["client"][hospital == name] = _standardised(x[hospital == name], x[(hospital == name) & ~test])
     y = ill[:, None].astype(np.float32)
     held = scaled[test_scale][test], y[test], hospital[test]
-    return from_tensors(scaled[scale][~test], y[~test], client=hospital[~test], test=held, task="multilabel")
+    dataset = from_tensors(scaled[scale][~test], y[~test], client=hospital[~test], test=held, task="multilabel")
+    return replace(dataset, is_published=True)
 
 
 def _standardised(x: np.ndarray, train: np.ndarray) -> np.ndarray:

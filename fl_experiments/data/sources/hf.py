@@ -2,6 +2,8 @@
 
 import logging
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,11 +16,11 @@ from fl_experiments.data.dataset import Dataset
 from fl_experiments.data.files import cells
 from fl_experiments.data.files.column_marks import by_split_column
 from fl_experiments.data.files.features import named_columns
-from fl_experiments.data.files.folders import name_unused, split_of
+from fl_experiments.data.files.folders import SPLIT_WORDS, name_unused, split_of
 from fl_experiments.data.files.formats import tidy
 from fl_experiments.data.files.labels import labelled_rows
 from fl_experiments.data.files.reading import PathLike, existing, reading
-from fl_experiments.data.files.table import Table, as_names, from_arrow
+from fl_experiments.data.files.table import Table, as_names, from_arrow, with_indices
 from fl_experiments.data.keys import ColumnChoices, ColumnRoles, ImageKeys, TokenKeys, key_groups, refuse_set
 from fl_experiments.data.sources.images import from_images
 from fl_experiments.data.sources.instructions import ConversationKeys
@@ -27,6 +29,8 @@ from fl_experiments.data.sources.text import from_text_columns
 from fl_experiments.errors import InputError, as_one_line, import_extra, suggest
 
 log = logging.getLogger(__name__)
+
+VAL_SPLITS = [word for word, split in SPLIT_WORDS.items() if split == "val"]
 
 
 @key_groups
@@ -38,6 +42,7 @@ def hf(
     text: str | None = None,
     image: str | None = None,
     val_split: str | None = None,
+    marks: bool | None = None,
     *,
     roles: ColumnRoles,
     choices: ColumnChoices,
@@ -49,6 +54,8 @@ def hf(
     splits = _load(path, subset, split)
     if test_split is None and split != "test" and "test" in splits:
         test_split = "test"
+    if val_split is None:
+        val_split = next((name for name in splits if name in VAL_SPLITS and name not in (split, test_split)), None)
     keys = {"train": ("split", split), "val": ("val_split", val_split), "test": ("test_split", test_split)}
     names = {role: name for role, (_, name) in keys.items() if name}
     for role, name in names.items():
@@ -64,7 +71,7 @@ def hf(
     tables = [
         replace(_as_table(splits[name], pictures, f"{path} ({name})"), split=role) for role, name in names.items()
     ]
-    _require_test_labels(tables[-1], roles, others)
+    _require_test_labels(tables[-1], roles, [*splits])
     if text is None and image is None and choices == ColumnChoices():
         image, text = (pictures[0], None) if pictures else (None, _column_of_texts(tables[0], roles))
     elif sum((text is not None, image is not None, choices != ColumnChoices())) > 1:
@@ -75,7 +82,7 @@ def hf(
         tokens.refuse(f"{path} is not read as texts")
         refuse_set(conversation, f"{path} is not read as texts")
     name_unused(path, "splits", others, "data.val_split and data.test_split name the ones to score on.")
-    tables = by_split_column(tables, as_names(roles.label) + as_names(roles.client), named_columns(choices))
+    tables = by_split_column(with_indices(tables), roles.names, named_columns(choices), marks)
     if image is not None:
         if image not in pictures:
             raise InputError(f"{path} has no column of images '{image}' (data.image). {suggest(image, pictures)}")
@@ -103,7 +110,7 @@ def _column_of_texts(table: Table, roles: ColumnRoles) -> str | None:
     """The column `text`, or else the only column of sentences, if no other input is there but a row number."""
     if "text" in table.columns:
         return "text"
-    reserved = {table.lookup(name) for name in as_names(roles.label) + as_names(roles.client)}
+    reserved = {table.lookup(name) for name in roles.names}
     inputs = [name for name in table.columns if name not in reserved and name.lower() not in ("idx", "id", "index")]
     if not inputs or not all(cells.is_text(table.columns[name].type) for name in inputs):
         return None
@@ -117,9 +124,12 @@ def _load(path: PathLike | None, subset: str | None, split: str) -> dict[str, An
     on_hub = path is not None and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", str(path)) and not Path(path).exists()
     folder = None if on_hub else existing(path)
     datasets = import_extra("datasets", "datasets", "data=hf")
+    if folder is not None and not any((folder / name).exists() for name in ("dataset_dict.json", "state.json")):
+        with reading(folder, "a folder from the hub or from save_to_disk"), _not_counted(datasets):
+            return datasets.load_dataset(str(folder.resolve()), subset)
     if folder is not None:
         if subset is not None:
-            raise InputError(f"data.subset applies to the hub, but {path} is on this machine. Remove it.")
+            raise InputError(f"data.subset applies to the hub, but save_to_disk wrote {path}. Remove it.")
         with reading(folder, "a folder from save_to_disk"):
             loaded = datasets.load_from_disk(str(folder.resolve()))
         return loaded if isinstance(loaded, dict) else {split: loaded}
@@ -132,6 +142,16 @@ def _load(path: PathLike | None, subset: str | None, split: str) -> dict[str, An
         ) from error
 
 
+@contextmanager
+def _not_counted(datasets: Any) -> Iterator[None]:
+    """The library would tell its server of every load, also from a local folder."""
+    before, datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = datasets.config.HF_UPDATE_DOWNLOAD_COUNTS, False
+    try:
+        yield
+    finally:
+        datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = before
+
+
 def _as_table(split: Any, pictures: list[str], place: str) -> Table:
     """A split as a table, without its images and with class labels by name. The library's -1 is a missing label."""
     arrow = split.with_format("arrow")[:]
@@ -142,13 +162,14 @@ def _as_table(split: Any, pictures: list[str], place: str) -> Table:
             with reading(place, "class labels"):
                 known = pc.if_else(pc.less(codes, 0), None, codes)
                 table.columns[name] = pa.array(feature.names, pa.large_string()).take(known)
+            table = replace(table, categorical=table.categorical | {name})
     return table
 
 
 def _from_images(tables: list[Table], files: dict[str, Any], roles: ColumnRoles, image_keys: ImageKeys) -> Dataset:
     tables = [labelled_rows(table, roles) for table in tables]
     starts = np.cumsum([0, *map(len, tables)])
-    tables[0].name_unused_columns(roles.label, roles.client)
+    tables[0].name_unused_columns(roles.names)
 
     def locate(row: int) -> tuple[str, Path | bytes]:
         part = int(np.searchsorted(starts, row, side="right")) - 1

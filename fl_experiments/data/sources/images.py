@@ -3,19 +3,22 @@
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from fl_experiments.data.contents import of_rows
 from fl_experiments.data.dataset import Dataset, Spec, content_of, with_encoding
 from fl_experiments.data.files import cells
 from fl_experiments.data.files.folders import walk, words_of
 from fl_experiments.data.files.formats import read_table, read_tables
 from fl_experiments.data.files.image_folders import read_image_folders
-from fl_experiments.data.files.labels import labelled_rows, read_clients, read_labels
+from fl_experiments.data.files.labels import doubt_about, labelled_rows, read_clients, read_labels
 from fl_experiments.data.files.pictures import IMAGE_ENCODING, SUFFIXES, ImageRows
-from fl_experiments.data.files.reading import PathLike, existing, paths_by_split
+from fl_experiments.data.files.quoting import quoted
+from fl_experiments.data.files.reading import PathLike, Paths, existing, paths_by_split
 from fl_experiments.data.files.table import Table, as_names
 from fl_experiments.data.keys import ColumnRoles, FileFormat, ImageKeys, key_groups, refuse_set
 from fl_experiments.data.rows import Rows
@@ -34,37 +37,38 @@ def images(
     val_path: PathLike | None = None,
     image: str | None = None,
     image_dir: PathLike | None = None,
+    marks: bool | None = None,
     *,
     roles: ColumnRoles,
     image_keys: ImageKeys,
     file_format: FileFormat,
 ) -> Dataset:
     """The source `data=images`. Its arguments are the keys in conf/data/images.yaml."""
-    paths = paths_by_split(path, test_path, val_path)
+    paths = paths_by_split(path, test_path, val_path, marks)
     if not paths["train"].is_dir() and not any(is_image_name(file.path.name) for file in walk(paths["train"])):
-        named = as_names(image) + as_names(roles.label) + as_names(roles.client)
+        named = as_names(image) + roles.names
         tables = read_tables(paths, file_format, named)
         return _from_list(tables, image, image_dir, roles, image_keys)
     reason = f"{path} is a folder of images, not a table that lists them"
     refuse_set(file_format, reason)
-    refuse_set(roles, reason, "label", "client", "task")
+    refuse_set(roles, reason, "label", "client", "group", "task", "missing_labels")
     if image or image_dir:
         raise no_effect("data.image" if image else "data.image_dir", reason)
     return _from_folders(paths, roles, image_keys)
 
 
-def _from_folders(paths: dict[str, Path], roles: ColumnRoles, image_keys: ImageKeys) -> Dataset:
+def _from_folders(paths: Paths, roles: ColumnRoles, image_keys: ImageKeys) -> Dataset:
     found = read_image_folders(paths)
     places = [paths.get(split, f"{paths['train']} ({split})") for split in found]
     levels = [np.array([picture.levels for picture in pictures]) for pictures in found.values()]
     if len(classes := set(levels[0][:, -1])) == 1:
         raise InputError(
-            f"{places[0]}: all images lie in '{classes.pop()}', but training needs at least two classes. Put each "
-            "class in a folder of its own or, if a table lists the images and their labels, name that in data.path."
+            f"{places[0]}: all images lie in {quoted(classes.pop())}, but training needs at least two classes. Put "
+            "each class in a folder of its own or, if a table lists the images and labels, name that in data.path."
         )
     y, label_spec = read_targets([names[:, -1] for names in levels], places, replace(roles, task="class"))
     clients = [names[:, 0] if names.shape[1] == 2 else None for names in levels]
-    per_row = membership([*map(len, levels)], clients, places[0], [*found])
+    per_row = membership([*map(len, levels)], clients, places[0], roles, [*found])
     files = [picture.path for pictures in found.values() for picture in pictures]
     rows = image_files(files, y, image_keys.size, image_keys.channels)
     counts = ", ".join(f"{len(pictures):,} {split}" for split, pictures in found.items())
@@ -95,7 +99,7 @@ def _from_list(
     image = image or next((name for name in texts if is_image_name(cells.texts(first, name)[0].as_py())), None)
     image = first.find(image, "data.image")
     client = roles.client or _named_like(first, _CLIENT_WORDS, image)
-    rest = [name for name in first.columns if name not in (image, client and first.lookup(client))]
+    rest = [name for name in first.columns if name not in (image, *map(first.lookup, as_names([client, roles.group])))]
     label = roles.label or _named_like(first, _LABEL_WORDS, image) or (rest[0] if len(rest) == 1 else None)
     roles = replace(roles, label=label, client=client)
     dataset = from_listed_images(tables, image, image_dir, _beside, roles, image_keys)
@@ -133,7 +137,7 @@ def from_listed_images(
     files = [
         file for table in tables for file in _listed_files(table, column, lambda name: given or usual_folders(name))
     ]
-    tables[0].name_unused_columns(column, roles.label, roles.client)
+    tables[0].name_unused_columns(column, roles.names)
     sizes = np.array([file.stat().st_size for file in files])
     return from_images(tables, lambda row: (str(files[row]), files[row]), roles, image_keys, sizes)
 
@@ -145,7 +149,7 @@ def _listed_files(table: Table, column: str, folders_of: Callable[[str], list[Pa
         own = folders[0 if table.origin is None else table.origin[position]]
         if (file := _image_file(name.replace("\\", "/"), own)) is None:
             fix = "Put it there, or train with data.image_dir set to the folder that holds the images."
-            raise table.error(position, f"'{name}' names an image file, which is not in {own[0]}. {fix}")
+            raise table.error(position, f"{quoted(name)} names an image file, which is not in {own[0]}. {fix}")
         files.append(file)
     return files
 
@@ -158,7 +162,7 @@ def _image_file(name: str, folders: list[Path]) -> Path | None:
 
 def from_images(tables: Sequence[Table], locate: Any, roles: ColumnRoles, image_keys: ImageKeys, *more: Any) -> Dataset:
     """A dataset of labelled tables, whose images `locate` finds as `ImageRows` asks. `more` joins the fingerprint."""
-    labels, per_row = read_labels(tables, roles), read_clients(tables, roles.client)
+    labels, per_row = read_labels(tables, roles), read_clients(tables, roles)
     plain = ImageRows(len(labels.values), locate, None, image_keys.size, image_keys.channels)
     log.info("%s: images are read as %s.", tables[0].file, plain.shape)
 
@@ -168,4 +172,5 @@ def from_images(tables: Sequence[Table], locate: Any, roles: ColumnRoles, image_
         return rows, Spec(shape=rows.shape, mirror=image_keys.mirror, encoding=IMAGE_ENCODING, **label_spec)
 
     mark = plain.fingerprint(labels.values, *content_of(per_row), *more)
+    per_row |= {"contents": partial(of_rows, plain), "doubt": doubt_about(tables, roles, labels)}
     return Dataset(len(plain), encode, mark, labels.classes, **per_row)

@@ -85,8 +85,8 @@ def from_conversations(
         usable.append(table.take(kept))
         conversations += [read[row] for row in kept]
         encoded += [found[row] for row in kept]
-    tables[0].name_unused_columns(*columns.values(), roles.client)
-    per_row = read_clients(usable, roles.client)
+    tables[0].name_unused_columns(*columns.values(), roles.names)
+    per_row = read_clients(usable, roles)
 
     def encode(train: np.ndarray, owner: np.ndarray) -> tuple[Rows, Spec]:
         encoding: dict[str, Any] = dict(saved)

@@ -3,14 +3,14 @@
 import logging
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from fl_experiments.data.dataset import Dataset, Spec, content_of, with_encoding
+from fl_experiments.data.dataset import Dataset, Spec, with_encoding
 from fl_experiments.data.files.arrays import ArrayRows, Part, has_channels_last
 from fl_experiments.data.files.folders import files_by_split, walk
 from fl_experiments.data.files.reading import PathLike, paths_by_split
@@ -18,6 +18,7 @@ from fl_experiments.data.files.table import Table
 from fl_experiments.data.files.users import UserReader, user_files
 from fl_experiments.data.keys import ColumnRoles, ImageKeys, LabelKeys, TokenKeys, key_groups, refuse_set
 from fl_experiments.data.rows import Rows
+from fl_experiments.data.sources.arrays import from_array_rows
 from fl_experiments.data.sources.images import from_listed_images, is_image_name
 from fl_experiments.data.sources.text import encode_texts, from_texts
 from fl_experiments.data.tensors import check_shapes, membership, read_targets
@@ -36,13 +37,16 @@ def leaf(
     classes: int | None = None,
     shape: Sequence[int] | None = None,
     image_dir: PathLike | None = None,
+    marks: bool | None = None,
     *,
     label_keys: LabelKeys,
     tokens: TokenKeys,
     image_keys: ImageKeys,
 ) -> Dataset:
     """The source `data=leaf`. Its arguments are the keys in conf/data/leaf.yaml."""
-    paths, reader = paths_by_split(path, test_path, val_path), UserReader(input, label)
+    paths, reader = paths_by_split(path, test_path, val_path, marks), UserReader(input, label)
+    if label_keys.lookalikes == "refuse":  # Programs write these files, and a next letter may be 'a' or 'A'.
+        label_keys = replace(label_keys, lookalikes="keep")
     files = files_by_split(paths, user_files, "files of users")
     places = {split: paths.get(split, paths["train"]) for split in files}
     splits = {split: reader.read(files[split], places[split]) for split in files}
@@ -84,7 +88,7 @@ def _from_numbers(
     ys = [_labels(users) for users in splits.values()]
     y, label_spec = read_targets(ys, [*places.values()], keys, classes)
     clients = [np.repeat([user.client for user in users], [len(user.x) for user in users]) for users in splits.values()]
-    per_row = membership([len(part) for part in ys], clients, places["train"], [*splits])
+    per_row = membership([len(part) for part in ys], clients, places["train"], keys, [*splits])
     first = splits["train"][0]
     encoding: dict[str, Any] = {"source": "arrays"}
     if stored := _channels_last(first.x.shape[1:], shape, first.place):
@@ -92,8 +96,7 @@ def _from_numbers(
         log.info("x has its channels last %s; they are moved to the front, and bytes are divided by 255.", stored)
     rows = _rows([user for users in splits.values() for user in users], y, shape, encoding)
     spec = Spec(shape=rows.shape, mirror=mirror, encoding=encoding, **label_spec)
-    row_classes = y if spec.target == "class" else None
-    return Dataset.of(rows.loaded(), spec, rows.fingerprint(*content_of(per_row)), classes=row_classes, **per_row)
+    return from_array_rows(rows, spec, keys.scale_targets, per_row)
 
 
 def _channels_last(stored: tuple[int, ...], wanted: Sequence[int] | None, place: str) -> tuple[int, ...] | None:

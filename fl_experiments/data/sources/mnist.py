@@ -1,6 +1,5 @@
 """MNIST and Fashion-MNIST, from their idx files."""
 
-import math
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -8,8 +7,9 @@ import numpy as np
 import torch
 
 from fl_experiments.data.dataset import Dataset, Spec, fingerprint
+from fl_experiments.data.files.array_files import read_idx
 from fl_experiments.data.files.download import fetch
-from fl_experiments.data.files.reading import PathLike, existing, read_bytes
+from fl_experiments.data.files.reading import PathLike, existing
 from fl_experiments.data.keys import LabelKeys
 from fl_experiments.data.rows import TensorRows
 from fl_experiments.data.tensors import check_shapes, check_sizes, read_targets
@@ -53,11 +53,9 @@ def _find(folder: Path, name: str) -> Path:
 
 
 def _read_idx(file: Path, axes: int) -> np.ndarray:
-    content, start = read_bytes(file), 4 + 4 * axes
-    shape = [int.from_bytes(content[at : at + 4]) for at in range(4, start, 4)]
-    if content[:4] != bytes((0, 0, 8, axes)) or len(content) != start + math.prod(shape):
-        raise InputError(f"{file} is cut short, or is not an idx file of bytes with {axes} axes. Fetch it again.")
-    return np.frombuffer(content, np.uint8, offset=start).reshape(shape)
+    if (array := read_idx(file)).ndim != axes:
+        raise InputError(f"{file} is not an idx file with {axes} axes. Fetch it again.")
+    return array
 
 
 def image_set(
@@ -72,4 +70,5 @@ def image_set(
     rows = TensorRows({"x": torch.from_numpy(np.divide(pixels, 255, dtype=np.float32)), "y": torch.from_numpy(y)})
     encoding = {"source": "arrays", "white": 255}
     spec = Spec("class", pixels.shape[1:], len(names), tuple(names), mirror=mirror, encoding=encoding)
-    return Dataset.of(rows, spec, fingerprint(pixels, y), classes=y, is_test=np.arange(len(y)) >= len(labels[0]))
+    is_test = np.arange(len(y)) >= len(labels[0])
+    return Dataset.of(rows, spec, fingerprint(pixels, y), classes=y, is_test=is_test, is_published=True)

@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from fl_experiments.data.contents import Contents, of_sequences
 from fl_experiments.data.dataset import Dataset, Spec, content_of, fingerprint
 from fl_experiments.data.files.array_parts import holds_arrays, read_parts
 from fl_experiments.data.files.features import InputColumns, named_columns
+from fl_experiments.data.files.folders import walk
 from fl_experiments.data.files.formats import read_tables
-from fl_experiments.data.files.labels import labelled_rows, read_clients, read_ids, read_labels
+from fl_experiments.data.files.labels import labelled_rows, public_targets, read_clients, read_ids, read_labels
 from fl_experiments.data.files.reading import PathLike, paths_by_split, suffix_of
 from fl_experiments.data.files.table import Table, as_names
 from fl_experiments.data.keys import ColumnChoices, ColumnRoles, FileFormat, key_groups
@@ -34,23 +36,31 @@ def sequences(
     axes: Sequence[int] | None = None,
     mirror: bool = False,
     val_path: PathLike | None = None,
+    marks: bool | None = None,
     *,
     roles: ColumnRoles,
     choices: ColumnChoices,
     file_format: FileFormat,
 ) -> Dataset:
     """The source `data=sequences`. Its arguments are the keys in conf/data/sequences.yaml."""
-    paths = paths_by_split(path, test_path, val_path)
-    named = as_names(sequence) + as_names(roles.label) + as_names(roles.client)
+    paths = paths_by_split(path, test_path, val_path, marks)
+    named = as_names(sequence) + roles.names
     if holds_arrays(paths["train"]):
-        if named or file_format != FileFormat() or choices != ColumnChoices():
+        if named != as_names(roles.group) or file_format != FileFormat() or choices != ColumnChoices():
             raise InputError(
                 f"{path} holds arrays named x, y, length and client, so keys about a table's columns, "
                 "such as data.label and data.client, do not apply. Remove them."
             )
-        return clips(read_parts(paths, axes), roles, per_step, axes, mirror)
+        return clips(read_parts(paths, axes, group=roles.group), roles, per_step, axes, mirror)
     if axes is not None or mirror:
         raise InputError(f"data.axes and data.mirror apply to arrays, but {path} is a table. Remove them.")
+    if sequence is None and not any(suffix_of(file.path) == ".ts" for file in walk(paths["train"])):
+        raise InputError(
+            "data.sequence is not set. A table of sequences has a row for each step, and data.sequence names the "
+            "column that tells the sequences apart. If each file is one sequence, join the files into one table, with "
+            "a column of their names and one of their labels. If each row is a whole series after its label, as in the "
+            "UCR archive's .tsv files, use data=table data.header_row=0 data.label=1."
+        )
     tables = read_tables(paths, file_format, named, named_columns(choices))
     if suffix_of(Path((tables[0].files or [tables[0].file])[0])) == ".ts":  # The format names both columns.
         roles, sequence = replace(roles, label=roles.label or tables[0].label), sequence or "sequence"
@@ -64,7 +74,8 @@ def _from_steps(
     tables, counts = zip(*(_grouped(table, sequence, roles.client) for table in tables), strict=True)
     lengths = np.concatenate(counts)
     ends = np.cumsum(lengths) - 1
-    labels, per_row = read_labels(tables, roles), read_clients(tables, roles.client)
+    labels, per_row = read_labels(tables, roles), read_clients(tables, roles)
+    del per_row["indices"], per_row["rows_in_files"]  # lists of indices count sequences
     features = InputColumns(tables, roles, choices, sequence)
     if per_step is None:
         per_step = bool((labels.values != labels.values[np.repeat(ends, lengths)])[: len(tables[0])].any())
@@ -72,13 +83,14 @@ def _from_steps(
         "Column '%s': %d sequences of %d to %d steps, labelled per %s.",
         *(sequence, len(lengths), lengths.min(), lengths.max(), "step" if per_step else "sequence"),
     )
+    of_steps = labels.values
     if not per_step:
         labels = replace(labels, values=labels.values[ends])
 
     def encode(train: np.ndarray, owner: np.ndarray) -> tuple[Rows, Spec]:
         steps = np.flatnonzero(np.repeat(np.isin(np.arange(len(lengths)), train), lengths))
         x, saved = features.encode(steps, np.repeat(owner, lengths), per_row)
-        y, label_spec = labels.encode(steps if per_step else train)
+        y, label_spec = labels.encode(steps if per_step else train, public_targets(features.public, roles, labels))
         target = {"y": torch.from_numpy(y)}
         rows = SequenceRows(lengths, {"x": x} | target) if per_step else SequenceRows(lengths, {"x": x}, target)
         saved |= {"source": "sequences", "sequence": sequence}
@@ -87,7 +99,14 @@ def _from_steps(
     mark = fingerprint(*features.fingerprint_parts(), labels.values, lengths, *content_of(per_row))
     classes = None if labels.target != "class" else commonest(labels.values, lengths) if per_step else labels.values
     per_sequence = {key: values if key == "client_names" else values[ends] for key, values in per_row.items()}
-    return Dataset(len(lengths), encode, mark, classes, **per_sequence)
+
+    def contents() -> Contents:
+        return of_sequences(features.contents(), lengths)
+
+    def doubt(rows: np.ndarray) -> str | None:
+        return features.doubt(ends[rows], of_steps)
+
+    return Dataset(len(lengths), encode, mark, classes, contents=contents, doubt=doubt, **per_sequence)
 
 
 def _grouped(table: Table, sequence: str, client: str | None) -> tuple[Table, np.ndarray]:

@@ -52,6 +52,7 @@ def synthetic(
         classes=labels,
         client=np.repeat(np.arange(clients, dtype=np.int32), sizes),
         client_names=Numbered(clients),
+        is_published=True,
     )
 
 

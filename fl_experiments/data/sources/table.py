@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,12 @@ import torch
 
 from fl_experiments.data.dataset import Dataset, Spec, content_of, fingerprint
 from fl_experiments.data.files.cells import distinct
-from fl_experiments.data.files.features import InputColumns, named_columns, read_column, to_matrix, unpack
+from fl_experiments.data.files.features import InputColumns, named_columns, read_columns, to_matrix
 from fl_experiments.data.files.formats import read_table, read_tables
-from fl_experiments.data.files.labels import client_numbers, labelled_rows, read_clients, read_labels
+from fl_experiments.data.files.labels import client_numbers, labelled_rows, public_targets, read_clients, read_labels
+from fl_experiments.data.files.quoting import brief
 from fl_experiments.data.files.reading import PathLike, paths_by_split
-from fl_experiments.data.files.table import Table, as_names, brief
+from fl_experiments.data.files.table import Table
 from fl_experiments.data.keys import ColumnChoices, ColumnRoles, FileFormat, key_groups
 from fl_experiments.data.rows import Rows, TensorRows
 
@@ -26,31 +28,33 @@ def table(
     path: PathLike | None = None,
     test_path: PathLike | None = None,
     val_path: PathLike | None = None,
+    marks: bool | None = None,
     *,
     roles: ColumnRoles,
     choices: ColumnChoices,
     file_format: FileFormat,
 ) -> Dataset:
     """The source `data=table`. Its arguments are the keys in conf/data/table.yaml."""
-    named = as_names(roles.label) + as_names(roles.client)
-    tables = read_tables(paths_by_split(path, test_path, val_path), file_format, named, named_columns(choices))
+    paths = paths_by_split(path, test_path, val_path, marks)
+    tables = read_tables(paths, file_format, roles.names, named_columns(choices))
     return from_tables(tables, replace(roles, label=tables[0].label) if roles.label is None else roles, choices)
 
 
 def from_tables(tables: Sequence[Table], roles: ColumnRoles, choices: ColumnChoices) -> Dataset:
     """A dataset of the labelled rows of a training table, and of any for validation and testing."""
     tables = [labelled_rows(part, roles) for part in tables]
-    labels, per_row = read_labels(tables, roles), read_clients(tables, roles.client)
+    labels, per_row = read_labels(tables, roles), read_clients(tables, roles)
     features = InputColumns(tables, roles, choices)
 
     def encode(train: np.ndarray, owner: np.ndarray) -> tuple[Rows, Spec]:
         x, saved = features.encode(train, owner, per_row)
-        y, label_spec = labels.encode(train)
+        y, label_spec = labels.encode(train, public_targets(features.public, roles, labels))
         spec = Spec(shape=(x.shape[1],), encoding={"source": "table", **saved}, **label_spec)
         return TensorRows({"x": x, "y": torch.from_numpy(y)}), spec
 
     mark = fingerprint(*features.fingerprint_parts(), labels.values, *content_of(per_row))
-    return Dataset(len(labels.values), encode, mark, labels.classes, **per_row)
+    doubt = partial(features.doubt, labels=labels.values)
+    return Dataset(len(labels.values), encode, mark, labels.classes, contents=features.contents, doubt=doubt, **per_row)
 
 
 def read_new_table(path: Any, encoding: dict[str, Any], *also_wanted: str) -> Table:
@@ -62,8 +66,7 @@ def read_new_table(path: Any, encoding: dict[str, Any], *also_wanted: str) -> Ta
 def encode_new(new: Table, encoding: dict[str, Any]) -> torch.Tensor:
     """Rows × inputs of a new table, with the categories and scales of training."""
     columns = encoding["columns"]
-    unpacked = {name: unpack(new, name) for name in dict.fromkeys(column["within"] for column in columns)}
-    values = [read_column(unpacked[column["within"]], column) for column in columns]
+    values = read_columns(new, columns)
     for column, found in zip(columns, values, strict=True):
         if "categories" in column and (unseen := sorted(set(distinct(found)) - set(column["categories"]))):
             log.warning("%s: training saw no %s in the column '%s'.", new.file, brief(unseen), column["name"])

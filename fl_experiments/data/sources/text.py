@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import asdict, replace
-from functools import cache
+from functools import cache, partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from fl_experiments.data.contents import of_texts
 from fl_experiments.data.dataset import Dataset, Spec, content_of, fingerprint
 from fl_experiments.data.files.conversations import holds_lists, joined_texts
 from fl_experiments.data.files.formats import (
@@ -20,11 +21,13 @@ from fl_experiments.data.files.formats import (
     read_table,
     read_tables,
 )
-from fl_experiments.data.files.labels import labelled_rows, read_clients, read_labels
+from fl_experiments.data.files.labels import doubt_about, labelled_rows, read_clients, read_labels
+from fl_experiments.data.files.quoting import listed
 from fl_experiments.data.files.reading import PathLike, paths_by_split, suffix_of
-from fl_experiments.data.files.table import Table, as_names, brief
+from fl_experiments.data.files.table import Table, as_names
 from fl_experiments.data.files.tokens import SPLITTERS, fit_tokens, tokenize
 from fl_experiments.data.keys import ColumnRoles, FileFormat, TokenKeys, key_groups, refuse_set
+from fl_experiments.data.private import not_private
 from fl_experiments.data.rows import Rows, SequenceRows
 from fl_experiments.data.sources.instructions import ConversationKeys, encode_conversations, from_conversations
 from fl_experiments.errors import InputError
@@ -38,6 +41,7 @@ def text(
     test_path: PathLike | None = None,
     text: str | Sequence[str] | None = None,
     val_path: PathLike | None = None,
+    marks: bool | None = None,
     *,
     roles: ColumnRoles,
     tokens: TokenKeys,
@@ -45,7 +49,7 @@ def text(
     file_format: FileFormat,
 ) -> Dataset:
     """The source `data=text`. Its arguments are the keys in conf/data/text.yaml."""
-    paths, others = paths_by_split(path, test_path, val_path), as_names(roles.label) + as_names(roles.client)
+    paths, others = paths_by_split(path, test_path, val_path, marks), roles.names
     named = [*chain.from_iterable(conversation.columns(text).values()), *as_names(text)]
     columns, is_table = named or ["text"], [*map(holds_tables, paths.values())]
     if named or others or all(is_table):
@@ -54,7 +58,14 @@ def text(
         tables = [replace(_lines_or_table(file, file_format, columns), split=split) for split, file in paths.items()]
     else:
         refuse_set(
-            file_format, f"{path} is read line by line", "delimiter", "decimal", "header_row", "sheet", "comment"
+            file_format,
+            f"{path} is read line by line",
+            "delimiter",
+            "decimal",
+            "header_row",
+            "sheet",
+            "comment",
+            "quotes",
         )
         tables = read_lines_by_split(paths, file_format, columns[0])
     return from_text_columns(tables, columns, roles, tokens, conversation)
@@ -95,9 +106,9 @@ def from_texts(
     elif roles.task is not None:
         raise InputError(f"data.task={roles.task} needs labels. Set data.label, or remove data.task.")
     else:
-        refuse_set(roles, "data.label is not set", "label_map", "new_classes")
-    tables[0].name_unused_columns(column, roles.label, roles.client)
-    per_row = read_clients(tables, roles.client)
+        refuse_set(roles, "data.label is not set", "label_map", "new_classes", "missing_labels")
+    tables[0].name_unused_columns(column, roles.names)
+    per_row = read_clients(tables, roles)
     texts = [line for table in tables for line in _texts(table, column)]
     if texts[0].startswith(('[{"role":', "[{'role':", '[{"from":', '[{"content":')):
         log.warning("The texts look like chat messages, but are read as written. To read messages, set data.messages.")
@@ -110,6 +121,8 @@ def from_texts(
     def encode(train: np.ndarray, owner: np.ndarray) -> tuple[Rows, Spec]:
         encoding: dict[str, Any] = saved | {"layout": file_format}
         if tokenizer in SPLITTERS:
+            if not len(train):
+                raise not_private(f"the vocabulary of {tokenizer}", "Set data.tokenizer to bytes, or to a hub model")
             encoding["tokens"] = fit_tokens((texts[row] for row in train), tokenizer, tokens.max_vocabulary)
             lengths, ids, size = tokenize(texts, tokenizer, encoding["tokens"], max_length)
         else:
@@ -120,6 +133,7 @@ def from_texts(
         return rows, Spec(shape=(), sequential=True, vocabulary=size, encoding=encoding, **label_spec)
 
     mark = fingerprint("\0".join(texts).encode(), tokenizer, labels.values if labels else None, *content_of(per_row))
+    per_row |= {"contents": partial(of_texts, texts), "doubt": doubt_about(tables, roles, labels)}
     return Dataset(len(texts), encode, mark, labels.classes if labels else None, **per_row)
 
 
@@ -130,7 +144,7 @@ def _texts(table: Table, column: str | list[str]) -> list[str]:
 def _with_text(table: Table, column: str | list[str]) -> Table:
     filled = np.fromiter(map(bool, _texts(table, column)), bool)
     if not filled.any():
-        raise InputError(f"{table.file}: the column {brief(as_names(column))} is empty. Check data.text.")
+        raise InputError(f"{table.file}: the column {listed(as_names(column))} is empty. Check data.text.")
     if not filled.all():
         log.info("%s: %d rows without text are skipped.", table.file, (~filled).sum())
     return table.take(np.flatnonzero(filled))

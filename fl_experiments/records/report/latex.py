@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from fl_experiments.records.report import notes
 from fl_experiments.records.report.grids import Grid, details, has_details, overview, printable
-from fl_experiments.records.report.plain_text import SIGNATURE
+from fl_experiments.records.report.ownership import SIGNATURE
 from fl_experiments.records.report.table import Table
 
 MOST_CONDITIONS, MOST_LINES = 5, 40

@@ -14,7 +14,7 @@ from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullLocator
 
 from fl_experiments.records.report.figures import DASHES, Figure, Series, is_wide
 from fl_experiments.records.report.grids import printable
-from fl_experiments.records.report.plain_text import SIGNATURE
+from fl_experiments.records.report.ownership import SIGNATURE
 
 STYLE = {
     "pdf.fonttype": 42,  # Publishers refuse the default, Type 3.

@@ -8,12 +8,12 @@ from typing import Any
 
 from fl_experiments.records.report import notes
 from fl_experiments.records.report.grids import Grid, details, grids, printable
+from fl_experiments.records.report.ownership import SIGNATURE
 from fl_experiments.records.report.summary import Summary, stored_value, verdicts
 from fl_experiments.records.report.table import Table
 from fl_experiments.records.report.targets import SECONDS, cost_to_target, is_timed, target_of
 from fl_experiments.records.storage import inert
 
-SIGNATURE = "Written by fl_experiments.report"
 """Stands in a comment at the top of a document, and tells it from a user's own file of that name."""
 CSV_COLUMNS = (
     "metric,seeds,lost_seeds,val_mean,val_std,test_mean,test_std,"

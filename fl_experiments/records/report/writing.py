@@ -1,16 +1,15 @@
 """Write all of a report's files."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from fl_experiments.errors import InputError
 from fl_experiments.records.report.figures import MOST_PANELS, Figure, colours, curve_figures, row_name
 from fl_experiments.records.report.latex import latex_text
+from fl_experiments.records.report.ownership import is_own_figure, require_own_report
 from fl_experiments.records.report.page import page_text
 from fl_experiments.records.report.pdf import pdf_bytes
-from fl_experiments.records.report.plain_text import SIGNATURE, csv_text, markdown_text, table_rows, terminal_text
+from fl_experiments.records.report.plain_text import csv_text, markdown_text, table_rows, terminal_text
 from fl_experiments.records.report.sensitivity import sensitivity_figures
 from fl_experiments.records.report.summary import summarise
 from fl_experiments.records.report.table import Table
@@ -18,20 +17,15 @@ from fl_experiments.records.results import StoredRun
 from fl_experiments.records.storage import write_atomically
 
 MOST_PRINTED_SETTINGS = 12
-OUR_MARKS = {"table.csv": "p_holm", "table.md": SIGNATURE, "table.tex": SIGNATURE}
-"""A user's data or paper may well have such a name. A report's own file holds this text."""
 
 
 def write_files(table: Table, runs: Sequence[StoredRun], title: str, output: Path, target: float | None) -> str:
     """Write the report into `output`, and return the text for the terminal."""
     table = replace(table, target=target)
     summary = summarise(table)
-    for name, mark in OUR_MARKS.items():
-        if (output / name).is_file() and not _holds(output / name, mark):
-            raise InputError(
-                f"{output / name} is not a report's table. Move it, or choose another folder with --output."
-            )
     figures = plan_figures(table)
+    drawn = {output / "figures" / f"{figure.file}.pdf": figure for figure in figures}
+    require_own_report(output, drawn)
     texts = {
         "summary.csv": csv_text(summary.rows()),
         "table.csv": csv_text(table_rows(table)),
@@ -41,11 +35,10 @@ def write_files(table: Table, runs: Sequence[StoredRun], title: str, output: Pat
     }
     for name, text in texts.items():
         write_atomically(output / name, text.encode(errors="replace"))
-    drawn = {output / "figures" / f"{figure.file}.pdf": figure for figure in figures}
     for path, figure in drawn.items():
         write_atomically(path, pdf_bytes(figure))
     for path in (output / "figures").glob("*.pdf"):
-        if path not in drawn and _is_our_figure(path):
+        if path not in drawn and is_own_figure(path):
             path.unlink()  # It would pass for a figure of these runs.
     shows_settings = table.settings and (len(table.settings) <= MOST_PRINTED_SETTINGS or target is not None)
     return terminal_text(table, summary if shows_settings else None)
@@ -63,14 +56,3 @@ def plan_figures(table: Table) -> list[Figure]:
         if figure.panels:
             figures.append(replace(figure, colours=colours(figure, methods)))
     return figures
-
-
-def _is_our_figure(path: Path) -> bool:
-    """A copy that the user has renamed is theirs to keep, so a figure holds its file's name."""
-    return _holds(path, f"{SIGNATURE} as {path.name}")
-
-
-def _holds(path: Path, text: str) -> bool:
-    with suppress(OSError):
-        return text.encode() in path.read_bytes()
-    return False

@@ -11,8 +11,9 @@ from fl_experiments.data.federation import Federation
 from fl_experiments.data.files import cells
 from fl_experiments.data.files.folders import name_unused
 from fl_experiments.data.files.formats import read_table
+from fl_experiments.data.files.quoting import brief
 from fl_experiments.data.files.reading import existing
-from fl_experiments.data.files.table import Table, brief
+from fl_experiments.data.files.table import Table
 from fl_experiments.data.keys import FileFormat
 from fl_experiments.errors import InputError
 from fl_experiments.records.storage import inert

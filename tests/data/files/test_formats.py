@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fl_experiments.data.files import json_rows
+from fl_experiments.data.files import delimited, json_rows
 from fl_experiments.data.files.delimited import read_delimited
 from fl_experiments.data.files.limits import LIMITS
 from fl_experiments.data.files.reading import read_text
@@ -131,16 +131,18 @@ def test_two_fitting_sheets_need_a_choice(tmp_path):
         ("t.csv", CLEAN[:-12], "row 4: 3 cells, but the header .* names 5"),
         ("t.csv", CLEAN.replace("Köln", "Köln, Süd", 1), "row 3: 6 cells"),
         ("t.csv", CLEAN.replace("Zürich", '"Zürich'), "row 2: a quoted cell"),
-        ("t.csv", CLEAN.encode()[:-9], "row 4: 4 cells.*cut short"),
+        ("t.csv", CLEAN.encode()[:-9], "row 4: .*cut short"),
         ("t.csv", CLEAN.encode("cp1252") + b"\x81\n", "row 2: not valid utf-8.*data\\.encoding"),
         ("t.csv", CLEAN.replace("Zürich", '"Zü"rich'), "row 2: a quoted cell"),
         ("t.csv", CLEAN.replace("ill", "\0"), "zero bytes"),
         ("t.csv", CLEAN.replace("ill", "well"), "at least two classes"),
-        ("t.csv", CLEAN.replace("2.5", "inf"), "row 3: .*'dose'.* infinite"),
+        ("t.csv", CLEAN.encode().replace(b"2.5", b"2\xe9"), r"row 3: not valid utf-8, at byte \d+.*data\.encoding"),
+        ("t.tsv", 'x\tlabel\tsite\n"\ta\t1\nb\tb\t1\n"\ta\t1\n', r"row 2: a quote may.*data\.quotes=false"),
+        ("t.dat", "1::2::3\n4::5::6\n", "has '::' between its cells"),
         ("t.csv", CLEAN.replace("2.5", "1e39"), "row 3: .*'dose'.* infinite"),
         ("t.csv", CLEAN.replace("2.5", "high"), r"row 3: 'high' in the numeric column 'dose'.*data\.numeric"),
         ("t.csv", CLEAN.replace("\n7,", "\n,"), "row 3: the column 'site'.* is empty"),
-        ("t.csv", CLEAN.replace("dose", "city"), "'city' appears twice"),
+        ("t.csv", CLEAN.replace("dose", "label"), "'label' appears twice"),
         ("t.csv.gz", gzip.compress(CLEAN.encode(), mtime=0)[:-9], "cut short"),
         ("t.jsonl", '{"label": 1}\n{"label": ', "row 2: not valid JSON"),
         ("t.jsonl", '{"label": 1, "label": 2}', "row 1: .*'label' appears twice"),
@@ -184,7 +186,7 @@ def test_cells_come_back_as_the_csv_module_wrote_them(tmp_path_factory, rows, de
     padded = [[a, b, *[""] * (0 if delimiter == " " else surplus)] for a, b, surplus in rows]
     csv.writer(text, delimiter=delimiter).writerows([["title"], ["x", "y"], *padded])
     path = write(tmp_path_factory.getbasetemp() / "written.csv", text.getvalue())
-    found = read_delimited(read_text(path), path, FileFormat(delimiter=delimiter), ["x", "y"])
+    found = read_delimited(read_text(path), path, FileFormat(delimiter=delimiter, quotes=True), ["x", "y"])
     assert [found.columns[name].to_pylist() for name in "xy"] == [[row[at] for row in rows] for at in (0, 1)]
     assert found.rows.tolist() == list(range(3, len(rows) + 3))
 
@@ -202,3 +204,41 @@ def test_untidy_text_keeps_its_encoding(tmp_path, caplog, cells, encoding):
     text = "a,b,c\n" + cells * 7
     assert read_text(write(tmp_path / "t.csv", text.encode(encoding))) == text
     assert ("Windows-1252" in caplog.text) == (encoding == "cp1252")
+
+
+def test_repeated_names_are_numbered_as_pandas_does_and_infinite_cells_are_gaps(tmp_path):
+    path = write(tmp_path / "t.csv", "a,b,a,a.1,a,y\n1,inf,2,3,4,p\n5,6,7,8,9,q\n1,-Infinity,2,3,5,q\n1,8,2,3,6,p\n")
+    batch, spec = encoded(table(path, label="y", scale="none"))
+    assert [column["name"] for column in spec.encoding["columns"]] == list(pd.read_csv(path).columns[:-1])
+    assert batch["x"][:, 1].tolist() == [7, 6, 7, 8]
+
+
+@pytest.mark.parametrize("delimiter", ["\t", " ", ","])
+def test_lone_quotes_are_cells_if_the_user_says_so(tmp_path, delimiter):
+    words = ["a", '"', "b", '"', 'c"']
+    path = write(tmp_path / "t.txt", "".join(f"{word}{delimiter}t\n" for word in ["word", *words]))
+    found = read_delimited(read_text(path), path, FileFormat(quotes=False, header_row=1), ["word", "t"])
+    assert found.columns["word"].to_pylist() == words
+
+
+def test_a_row_over_the_limit_is_refused_briefly(tmp_path, monkeypatch):
+    monkeypatch.setattr(delimited, "LONGEST_ROW", 1000)
+    with pytest.raises(InputError, match="row 3: the row is over the limit"):
+        load(write(tmp_path / "t.csv", CLEAN.replace("2.5", "x" * 1001)))
+    with pytest.raises(InputError, match="not a number") as raised:
+        load(write(tmp_path / "t.csv", CLEAN.replace("2.5", "x" * 900)))
+    assert "x" * 100 not in str(raised.value)
+
+
+@pytest.mark.parametrize("form", ['"yyyy-MM-dd HH:mm:ss"', "", "'dd MMM yyyy, HH:mm Z'"])
+def test_arff_dates_are_texts_in_any_form(tmp_path, form):
+    head = f"@relation r\n@attribute 'the day' date {form}\n@attribute x numeric\n@attribute y {{a,b}}\n@data\n"
+    path = write(tmp_path / "t.arff", head + '"2020-01-02 10:00:00",1,a\n"2020-01-03 11:30:00",2,b\n')
+    batch, spec = encoded(table(path, label="y", scale="none"))
+    assert spec.encoding["columns"][0]["categories"] == ["2020-01-02 10:00:00", "2020-01-03 11:30:00"]
+    assert batch["x"][:, -1].tolist() == [1, 2]
+
+
+def test_long_libsvm_labels_stay_apart(tmp_path):
+    path = write(tmp_path / "t.svm", "1234567,1234568 1:1\n1234568 1:2\n")
+    assert encoded(table(path))[1].names == ("1234567", "1234568")

@@ -14,6 +14,7 @@ from sklearn.datasets import dump_svmlight_file
 
 from fl_experiments.data.files import json_rows
 from fl_experiments.data.files.formats import read_tables
+from fl_experiments.data.files.reading import Paths
 from fl_experiments.data.keys import FileFormat
 from fl_experiments.data.sources.sequences import sequences
 from fl_experiments.data.sources.table import table
@@ -118,7 +119,7 @@ def test_a_column_that_one_file_lacks_is_named_and_left_out(tmp_path, caplog):
 def test_files_that_start_alike_keep_their_own_rows(tmp_path, note):
     for name, rows in {"a": f"1,{note},0\n\n", "b": "", "c": "2,x,1\n\n3,x,0", "d": "4,x,1\n"}.items():
         write(tmp_path / f"{name}.csv", f"Title\nx,note,y\n{rows}")
-    [found] = read_tables({"train": tmp_path}, FileFormat(), ["y"])
+    [found] = read_tables(Paths(train=tmp_path), FileFormat(), ["y"])
     places = [Path(found.place(position)).name for position in range(4)]
     assert places == ["a.csv, row 3", "c.csv, row 3", "c.csv, row 5", "d.csv, row 3"]
 
@@ -155,7 +156,7 @@ def test_each_file_of_lines_is_a_client(tmp_path):
 
 
 def test_lines_of_equally_many_words_are_not_cut_at_spaces(tmp_path):
-    [found] = read_tables({"train": write(tmp_path / "t.txt", "a b 1\nc d 2\n")}, FileFormat(header_row=0), ["1"])
+    [found] = read_tables(Paths(train=write(tmp_path / "t.txt", "a b 1\nc d 2\n")), FileFormat(header_row=0), ["1"])
     assert found.columns["1"].to_pylist() == ["a b 1", "c d 2"]
 
 
@@ -264,18 +265,44 @@ def test_all_columns_of_flags_count(tmp_path, more):
 
 
 @pytest.mark.parametrize(
-    ("column", "keys"),
+    "column", [{"split": ["trainval", "test"] * 3}, {"partition": [0, 1, 2] * 2}, {"test": [0, 0, 0, 0, 1, 1]}]
+)
+def test_a_column_that_may_mark_rows_is_refused_until_the_user_says(tmp_path, column):
+    path, name = six_rows(tmp_path / "t.csv", **column), next(iter(column))
+    with pytest.raises(InputError, match=rf"the column '{name}' may mark test rows.*data\.marks=false"):
+        table(path, label="y")
+    for keys in ({"marks": False}, {"drop": [name]}, {"categorical": [name]}):
+        assert table(path, label="y", **keys).is_test is None
+
+
+@pytest.mark.parametrize(
+    ("column", "marks"),
+    [({"train": [*"FTTTTF"]}, None), ({"Train": [0, 1, 1, 1, 1, 0]}, None), ({"test": [*"100001"]}, True)],
+)
+def test_flags_are_honoured_and_are_no_input(tmp_path, column, marks):
+    dataset = table(six_rows(tmp_path / "t.csv", **column), label="y", marks=marks, scale="none")
+    assert values(dataset)[0] == [[1], [2], [3], [4], [0], [5]] and dataset.is_test.tolist() == [0, 0, 0, 0, 1, 1]
+
+
+@pytest.mark.parametrize(
+    "names",
     [
-        ({"split": ["train", "test"] * 3}, {"drop": ["split"]}),
-        ({"phase": ["training", "test", "transfer"] * 2}, {"categorical": ["phase"]}),
-        ({"train": ["T", "F"] * 3}, {}),
-        ({"split": ["trainval", "test"] * 3}, {}),
-        ({"partition": [0, 1, 2] * 2}, {}),
+        ["rome.csv", "paris.csv", "val_d_aosta.csv"],
+        ["rome.csv", "train_station.csv", "test_lab.csv"],
+        ["train/rome.csv", "train/val_d_aosta.csv"],
+        ["rome_train.csv", "val_d_aosta_train.csv"],
+        ["a_test.csv", "b_test.csv"],
     ],
 )
-def test_marks_that_are_not_honoured_give_a_warning(tmp_path, caplog, column, keys):
-    assert table(six_rows(tmp_path / "t.csv", **column), label="y", **keys).is_test is None
-    assert f"the column '{next(iter(column))}' may mark test rows" in caplog.text
+def test_a_sites_name_that_holds_a_mark_is_refused_until_the_user_says(tmp_path, names):
+    for name in names:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        six_rows(tmp_path / name)
+    with pytest.raises(InputError, match=r"data\.marks=false"):
+        table(tmp_path, label="y")
+    dataset = table(tmp_path, label="y", marks=False)
+    assert dataset.client_names == tuple(sorted(name.removesuffix(".csv") for name in names))
+    assert dataset.is_test is None and dataset.is_val is None
 
 
 def test_each_folder_of_inputs_and_labels_is_a_client(tmp_path):

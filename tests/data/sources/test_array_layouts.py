@@ -34,10 +34,56 @@ def test_medmnists_names_give_all_three_splits(tmp_path):
 
 def test_every_array_is_used_or_named_and_the_advice_works(tmp_path, caplog):
     np.savez(path := tmp_path / "t.npz", x=X, y=Y, x_val=X[:1], y_val=Y[:1], site=list("aabb"), x_mean=X.mean(0))
-    assert arrays(path).size == 4
-    assert "(4): 'x_val', 'y_val', 'site', 'x_mean'" in caplog.text and "data.val_path" in caplog.text
-    dataset = arrays(path, val_path=path, client="site")
+    assert arrays(path, val_path="").size == 4
+    assert "(4): 'x_val', 'y_val', 'site', 'x_mean'" in caplog.text
+    dataset = arrays(path, client="site")
     assert (dataset.is_val.sum(), dataset.client.tolist()) == (1, [0, 0, 1, 1, -1])
+
+
+def test_clients_and_groups_go_with_x_train(tmp_path):
+    np.savez(
+        path := tmp_path / "t.npz", x_train=X, y_train=Y, x_test=X[:1], y_test=Y[:1], client=[*"aabb"], p=[7, 8, 7, 9]
+    )
+    dataset = arrays(path, group="p")
+    assert (dataset.client.tolist(), dataset.group.tolist()) == ([0, 0, 1, 1, -1], [0, 1, 0, 2, 3])
+
+
+def test_idx_files_of_any_name(tmp_path):
+    pixels = np.arange(4 * 25, dtype=np.uint8).reshape(4, 5, 5)
+    for split, rows in (("train", slice(3)), ("t10k", slice(3, 4))):
+        for kind, array in (("images", pixels[rows]), ("labels", np.uint8([0, 1, 1, 0])[rows])):
+            head = bytes([0, 0, 8, array.ndim]) + np.array(array.shape, ">u4").tobytes()
+            (tmp_path / f"mine-{split}-{kind}-idx{array.ndim}-ubyte").write_bytes(head + array.tobytes())
+    batch, _ = encoded(dataset := arrays(tmp_path))
+    assert batch["x"][:, 0].numpy() == pytest.approx(pixels / 255) and dataset.is_test.tolist() == [0, 0, 0, 1]
+
+
+@pytest.mark.parametrize("as_cells", [False, True])
+def test_texts_of_matlab_7_3_are_texts(tmp_path, as_cells):
+    import h5py
+
+    def codes(words):
+        return np.array([[*map(ord, word.ljust(max(map(len, words))))] for word in words], np.uint16).T
+
+    words, path = ["ill", "well", "well", "ill"], tmp_path / "t.mat"
+    with h5py.File(path, "w", userblock_size=512) as file:
+        file["x"] = X.T
+        for number, word in enumerate(words):
+            file.create_dataset(f"#refs#/{number}", data=codes([word])).attrs["MATLAB_class"] = np.bytes_("char")
+        cells = np.array([[file[f"#refs#/{number}"].ref for number in range(4)]], h5py.ref_dtype)
+        y = file.create_dataset("y", data=cells if as_cells else codes(words))
+        y.attrs["MATLAB_class"] = np.bytes_("cell" if as_cells else "char")
+    with path.open("r+b") as file:
+        file.write(b"MATLAB 7.3 MAT-file".ljust(124) + b"\x00\x02IM")
+    batch, spec = encoded(arrays(path))
+    assert (spec.names, batch["y"].tolist()) == (("ill", "well"), [0, 1, 1, 0])
+
+
+def test_regression_targets_are_standardised_by_the_training_rows(tmp_path):
+    np.savez(path := tmp_path / "t.npz", x=X, y=[100.5, 300.5, 900.5, 0.5])
+    batch, spec = encoded(arrays(path), train=[0, 1])
+    assert (batch["y"].ravel().tolist(), spec.target_shift, spec.target_scale) == ([-1, 1, 7, -2], (200.5,), (100,))
+    assert encoded(arrays(path, scale_targets=False))[0]["y"][0] == 100.5
 
 
 def test_arrays_of_any_name_and_an_array_of_splits(tmp_path):

@@ -1,6 +1,6 @@
 """How labels are read, mapped, and matched between training and test rows, in tables and in arrays alike."""
 
-import logging
+from functools import partial
 
 import numpy as np
 import pytest
@@ -19,7 +19,7 @@ def load(request, tmp_path):
         x = np.arange(len(labels)) + start
         if request.param == "table":
             return write(
-                tmp_path / f"{name}.csv", "x,y\n" + "".join(f"{a},{b}\n" for a, b in zip(x, labels, strict=True))
+                tmp_path / f"{name}.csv", "x,y\n" + "".join(f"{a}.5,{b}\n" for a, b in zip(x, labels, strict=True))
             )
         np.savez(tmp_path / f"{name}.npz", x=x, y=labels)
         return tmp_path / f"{name}.npz"
@@ -61,13 +61,39 @@ def test_a_class_that_only_test_rows_have(load):
     assert (skipped.spec.names, skipped.role[2:].tolist()) == (("b", "c"), [Role.UNUSED, Role.TEST])
 
 
-def test_a_count_that_is_read_as_classes_warns_until_the_task_is_set(load, caplog):
-    for task in ("class", "regression"):
-        load([*range(60)] * 3, task=task)
-    assert not caplog.text
-    with caplog.at_level(logging.INFO):
-        load([*range(60)] * 3)
-    assert "set data.task=regression" in caplog.text and "task=class (inferred), 60 outputs" in caplog.text
+@pytest.mark.parametrize("kind", [int, float])
+def test_many_whole_numbers_need_a_task(load, kind):
+    labels = [kind(number) for number in [*range(11), *range(12, 22)]] * 3
+    with pytest.raises(InputError, match=r"21 different whole numbers.*data\.task=class.*data\.task=regression"):
+        load(labels)
+    assert [encoded(load(labels, task=task))[1].target for task in ("class", "regression")] == ["class", "regression"]
+    assert encoded(load(labels[:20] * 2))[1].target == "class"
+
+
+def test_labels_that_look_alike_need_a_word_from_the_user(load):
+    labels = ["Yes", "yes", "no", "yes"]
+    with pytest.raises(InputError, match=r"'Yes', 'yes' differ only.*data\.lookalikes=merge"):
+        load(labels)
+    assert load(labels, lookalikes="merge").classes.tolist() == [1, 1, 0, 1]
+    assert load(labels, lookalikes="keep").classes.tolist() == [0, 2, 1, 2]
+
+
+def test_so_do_clients(tmp_path):
+    path = write(tmp_path / "t.csv", "site,x,y\nrome,1,0\nROME,2,1\noslo,3,0\n")
+    np.savez(tmp_path / "t.npz", x=[1, 2, 3], y=[0, 1, 0], site=["rome", "ROME", "oslo"])
+    for load in (partial(table, path, label="y"), partial(arrays, tmp_path / "t.npz")):
+        with pytest.raises(InputError, match=r"clients 'ROME', 'rome' differ only"):
+            load(client="site")
+        merged = load(client="site", lookalikes="merge")
+        assert [merged.client_names[each] for each in merged.client] == ["rome", "rome", "oslo"]
+
+
+def test_na_among_words_may_be_a_class(tmp_path):
+    path = write(tmp_path / "t.csv", "x,y,n\n1,EU,1\n2,NA,NA\n3,AS,0\n4,?,1\n")
+    with pytest.raises(InputError, match=r"row 3: the label NA may be a class.*data\.missing_labels"):
+        table(path, label="y")
+    assert encoded(table(path, label="y", missing_labels=[]))[1].names == ("AS", "EU", "NA")
+    assert table(path, label="y", missing_labels=["NA"]).size == 2 and table(path, label="n").size == 3
 
 
 def test_one_hot_rows_are_classes(tmp_path):
@@ -76,12 +102,3 @@ def test_one_hot_rows_are_classes(tmp_path):
         assert dataset.classes.tolist() == [1, 0]
     assert encoded(table(path, label=["dog", "cat"]))[1].names == ("dog", "cat")
     assert encoded(table(path, label=["dog", "cat"], task="multilabel"))[1].target == "multilabel"
-
-
-@pytest.mark.parametrize(
-    ("levels", "test", "warns"), [(200, slice(0, 30), True), (200, slice(100, 130), False), (3, slice(100, 130), False)]
-)
-def test_test_rows_that_repeat_training_rows_warn_unless_chance_explains_it(caplog, levels, test, warns):
-    x = np.arange(200) % levels
-    federate(from_tensors(x[:100], x[:100] % 2, test=(x[test], x[test] % 2)), Iid(), Splitting(), 0)
-    assert ("30 of 30 test rows repeat" in caplog.text) == warns

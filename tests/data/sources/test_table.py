@@ -70,8 +70,8 @@ def test_multi_label_forms(tmp_path, name, content, label):
 @pytest.mark.parametrize(
     ("labels", "task", "expected"),
     [
-        (range(100), None, ("class", 100)),
-        (range(1000, 4000, 30), None, ("regression", 1)),
+        (range(100), "class", ("class", 100)),
+        (np.arange(100) + 0.5, None, ("regression", 1)),
         ([-1, 1], None, ("class", 2)),
         ([0, 1, 2], "regression", ("regression", 1)),
         ([0.5, 1.5], "class", ("class", 2)),
@@ -79,7 +79,7 @@ def test_multi_label_forms(tmp_path, name, content, label):
     ],
 )
 def test_the_kind_of_label_is_inferred_or_set(tmp_path, labels, task, expected):
-    content = "x,y\n" + "".join(f"{row},{label}\n" for row, label in enumerate(labels))
+    content = "x,y\n" + "".join(f"{row}.5,{label}\n" for row, label in enumerate(labels))
     _, spec = encoded(table(write(tmp_path / "t.csv", content), label="y", task=task))
     assert (spec.target, spec.outputs) == expected
 
@@ -91,7 +91,7 @@ def test_column_types_can_be_forced(tmp_path):
 
 
 def test_the_log_tells_how_columns_were_read_and_what_was_left_out(tmp_path, caplog):
-    lines = [f"p{row},{row},{'red' if row else 'Red'},{row % 2}" for row in range(30)]
+    lines = [f"p{row},{row}.5,{'red' if row else 'Red'},{row % 2}" for row in range(30)]
     with caplog.at_level(logging.INFO):
         dataset = table(write(tmp_path / "t.csv", "\n".join(["id,x,colour,y", *lines, "p,1,red,?"])), label="y")
     assert dataset.size == 30

@@ -31,6 +31,8 @@ class Splitting:
     test_fraction: float | None = below_one()
     labelled_fraction: float | None = up_to_one()
     holdout_clients: Any = value()
+    allow_repeats: bool = value()
+    public: bool | None = value()
 
 
 @option("data", "digits", ".data.sources.digits.digits")
@@ -80,6 +82,7 @@ class Files(Splitting):
 @dataclass
 class FilesWithValidation(Files):
     val_path: str | None = path()
+    marks: bool | None = value()
 
 
 @dataclass
@@ -87,12 +90,16 @@ class Task:
     task: str | None = one_of("class", "multilabel", "regression")
     label_map: Any = mapping()
     new_classes: str = one_of("refuse", "skip", "add")
+    missing_labels: Any = value()
+    lookalikes: str = one_of("refuse", "merge", "keep")
+    scale_targets: bool = value()
 
 
 @dataclass
 class Roles(Task):
     label: Any = value()
     client: str | None = value()
+    group: str | None = value()
 
 
 @dataclass
@@ -103,6 +110,7 @@ class FileFormat:
     header_row: int | None = _count(0, "rows")
     sheet: str | None = value()
     comment: str | None = value()
+    quotes: bool | None = value()
 
 
 @dataclass
@@ -112,6 +120,7 @@ class Columns:
     numeric: Any = value()
     categorical: Any = value()
     scale: str = one_of("pooled", "client", "none")
+    fit_path: str | None = path()
 
 
 @dataclass
@@ -159,6 +168,7 @@ class Arrays(Task, FilesWithValidation):
     input: str | None = value()
     label: str | None = value()
     client: str | None = value()
+    group: str | None = value()
     classes: int | None = _count(2, "classes")
     axes: list[int] | None = at_least(0)
     mirror: bool = value()
@@ -186,6 +196,7 @@ class HuggingFace(Conversations, Pictures, Tokens, Columns, Roles, Splitting):
     split: str = value()
     test_split: str | None = value()
     val_split: str | None = value()
+    marks: bool | None = value()
     text: str | None = value()
     image: str | None = value()
 

@@ -1,0 +1,78 @@
+"""A stored run reads its data as it did when it began.
+
+Before format 3, the readers guessed where they now refuse or choose otherwise. Each such guess can be stated by a key,
+so the migration sets those keys. The run's own config stays as it was stored.
+"""
+
+import json
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fl_experiments.app.config.job import Config
+from fl_experiments.app.run.build_data import build_federation
+from fl_experiments.app.terminal import logged
+from fl_experiments.data.dataset import Dataset
+from fl_experiments.data.files.labels import GAPS_OR_CLASSES
+from fl_experiments.data.split_files import SPLIT_CSV, SPLIT_PARQUET
+from fl_experiments.errors import InputError
+
+STRICT_FROM = 3
+"""The first format whose runs keep copies and groups together, and whose privacy has a secret key."""
+_ALWAYS = {"lookalikes": "keep", "marks": True, "scale_targets": False}
+_PERHAPS: list[Config] = [
+    {"val_path": ""},  # arrays such as x_val were thrown away
+    {"marks": False},  # a column of flags named train was not honoured
+    {"encoding": "cp1252"},  # one bad byte made a file Windows-1252
+    {"quotes": True},
+    {"val_fraction": 0.0, "test_fraction": 0.0},  # nothing could be held out
+]
+"""Guesses that a run did not record. Its fingerprint shows whether it made one."""
+
+
+def as_it_began(config: Config, stored: Mapping[str, Any], folder: Path, given: Dataset | None = None) -> Config:
+    """The config with which the run in `folder` gets its own rows and split again.
+
+    `stored` is its result.json, or the `fixed` entries and the `fingerprint` of a checkpoint.
+    """
+    if stored.get("began_in_format", 0) >= STRICT_FROM:
+        is_inherited = stored["split_seed"] != config["seed"]
+        return config | {"partition": config["partition"] | {"seed": stored["split_seed"]}} if is_inherited else config
+    readings = list(_readings(config, folder))
+    with logged(logging.ERROR):
+        for reading in readings:
+            with suppress(InputError):
+                if build_federation(reading, torch.device("cpu"), given).fingerprint == stored["fingerprint"]:
+                    return reading
+    return readings[0]  # The data has changed, which the caller will find and say.
+
+
+def _readings(config: Config, folder: Path) -> Iterator[Config]:
+    """The configs under which an earlier release may have read the data, the likeliest first."""
+    data = config["data"]
+    stated = {key: value for key, value in (_ALWAYS | _recorded(data, folder)).items() if key in data}
+    first = config | {"data": data | stated | {"allow_repeats": True, "public": True}}
+    yield first
+    for keys in _PERHAPS:
+        if all(key in data for key in keys):
+            yield first | {"data": first["data"] | keys}
+    if "path" in config["partition"] and any((folder / name).exists() for name in (SPLIT_CSV, SPLIT_PARQUET)):
+        yield first | {"partition": config["partition"] | {"path": str(folder)}}  # indices skipped unlabelled rows
+
+
+def _recorded(data: Config, folder: Path) -> Config:
+    """The keys that state what the run's config.json says about its labels and columns."""
+    keys: Config = {"val_split": data.get("val_split") or ""}
+    with suppress(OSError, ValueError, KeyError, TypeError):  # a resume writes a lost config.json anew
+        spec = json.loads((folder / "config.json").read_bytes())["spec"]
+        keys["scale_targets"] = bool(spec["target_scale"])
+        is_folder_of_images = data["_target_"].endswith(".images") and "image" not in spec["encoding"]
+        if spec["target"] != "tokens" and not is_folder_of_images:
+            keys |= {"task": spec["target"], "missing_labels": GAPS_OR_CLASSES}
+        if columns := spec["encoding"].get("columns"):
+            keys["columns"] = list(dict.fromkeys(column["within"] for column in columns))
+    return keys

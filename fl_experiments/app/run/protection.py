@@ -1,0 +1,90 @@
+"""Readies a run's differential privacy: its secret key, its δ, and the refusal of what ε would not cover."""
+
+import logging
+import math
+import secrets
+from pathlib import Path
+
+import numpy as np
+
+from fl_experiments.aggregation.privacy import DEFAULT_DELTA, GaussianPrivacy
+from fl_experiments.app.config.job import Config
+from fl_experiments.core import ranks
+from fl_experiments.data.federation import Federation
+from fl_experiments.data.files.table import as_names, name_key
+from fl_experiments.data.private import not_private, require_public_classes
+from fl_experiments.data.roles import TRAINING_ROLES
+from fl_experiments.errors import InputError
+from fl_experiments.records import checkpoints
+from fl_experiments.records.storage import write_atomically
+
+log = logging.getLogger(__name__)
+
+KEY_BYTES = 32
+
+
+def protect(privacy: GaussianPrivacy, config: Config, federation: Federation, secret: bytes | None) -> None:
+    """Make ε hold for the model's files. `secret` is the key of a run that is resumed."""
+    if federation.is_protected:
+        _refuse_uses_without_noise(privacy, config, federation)
+    if federation.is_protected or not privacy.seeded:
+        privacy.secret = ranks.from_first(secret or secrets.token_bytes(KEY_BYTES))
+
+
+def lower_delta(privacy: GaussianPrivacy, federation: Federation) -> None:
+    """Keep δ below one over the number of units. At that δ, a run that published one of them whole would pass."""
+    by_client = privacy.unit == "client"
+    units = len(federation.trainable) if by_client else int(np.isin(federation.role, TRAINING_ROLES).sum())
+    if privacy.delta * units < 1:
+        return
+    below = 10.0 ** -(math.floor(math.log10(units)) + 1)
+    if privacy.delta != DEFAULT_DELTA:
+        raise InputError(
+            f"privacy.delta={privacy.delta:g} protects nobody among {units:,} {privacy.unit}s, since it would allow "
+            f"publishing one of them. Set privacy.delta={below:g}, or lower."
+        )
+    log.info("Privacy: δ is lowered to %g, below one over the %s %ss", below, f"{units:,}", privacy.unit)
+    privacy.delta = below
+
+
+def _refuse_uses_without_noise(privacy: GaussianPrivacy, config: Config, federation: Federation) -> None:
+    schedules = config["scheduler"], config["server_scheduler"]
+    uses = [
+        (config["augment"]["subtract_mean"], "the channels' means", "Give public ones in augment.mean"),
+        (config["replay"]["fraction"], "the server's gradients", "Remove replay.fraction"),
+        (config["select"]["patience"], "the round at which to stop", "Remove select.patience"),
+        (config["select"]["fall_back"], "the choice of the model to return to", "Remove select.fall_back"),
+        (
+            any(each["_target_"].endswith(".Plateau") for each in schedules),
+            "the rate",
+            "Use another schedule than plateau",
+        ),
+        (config["faults"]["kind"] == "backdoor", "the backdoor's trigger", "Choose another faults.kind"),
+    ]
+    for applies, what, fix in uses:
+        if applies:
+            raise not_private(what, fix)
+    are_columns = {*map(name_key, federation.spec.names)} <= {*map(name_key, as_names(config["data"].get("label")))}
+    if federation.spec.target == "regression" or are_columns:  # the config holds those names anyway
+        return
+    rows = np.flatnonzero(np.isin(federation.role, TRAINING_ROLES))
+    clients = federation.client if privacy.unit == "client" and federation.natural else None
+    require_public_classes(federation.spec, federation.rows, rows, clients)
+
+
+def stored_secret(config: Config, folder: Path) -> bytes | None:
+    """The key with which a run goes on, or None if it needs none or a new one.
+
+    After a change of code or data, rounds that are done again must not get the same noise, which would cancel.
+    """
+    try:
+        secret = (folder / checkpoints.SECRET).read_bytes()
+    except OSError:
+        return None
+    return secret if len(secret) == KEY_BYTES and not config["allow_changed"] else None
+
+
+def save_secret(privacy: GaussianPrivacy | None, folder: Path) -> None:
+    """Write the run's key, if it has one, so that only its owner can read it."""
+    if privacy is not None and privacy.secret is not None:
+        write_atomically(folder / checkpoints.SECRET, privacy.secret, durable=True, mode=0o600)
