@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
+from fl_experiments.data.files.chat_templates import ChatTemplate, Turn
 from fl_experiments.data.files.conversations import Message
 from fl_experiments.data.files.tokens import BEGIN, END, SPLITTERS, UNKNOWN, marks_of
 from fl_experiments.errors import InputError
@@ -11,17 +12,14 @@ Form = Literal["template", "pair", "roles"]
 """How messages are written: by the chat template, as bare lines, or as lines that start with their role."""
 Spans = list[tuple[int, int]]
 
-_STAND_IN = "\ue000"  # a private-use character, which no template treats specially
-_FIXED_DATE = (
-    "{% macro strftime_now(form) %}{{ form | replace('%Y', '2025') | replace('%m', '01') | replace('%d', '01')"
-    " | replace('%B', 'January') | replace('%b', 'Jan') }}{% endmacro %}"
-)
-"""Goes in front of a template. Some write today's date, but a run must get the same text on any day."""
-
 
 class Tokens(NamedTuple):
     ids: list[int]
     in_response: list[bool]
+    stop_marks: tuple[int, ...] = ()
+    """From a transformers tokenizer: the ids that end the responses."""
+    amended: bool = False
+    """Whether `whole_turns` made a difference."""
 
 
 def plain_pieces(messages: Sequence[Message], form: Form) -> Iterator[tuple[str, bool]]:
@@ -45,28 +43,48 @@ def by_vocabulary(
         yield _marked(Tokens([each[0] for each in found], [each[1] for each in found]), [BEGIN], [END], messages)
 
 
-def by_tokenizer(conversations: Sequence[Sequence[Message]], form: Form, tokenizer: Any) -> Iterator[Tokens]:
-    """The tokens of a transformers tokenizer. A chat template brings its own marks."""
+def by_tokenizer(
+    conversations: Sequence[Sequence[Message]], form: Form, tokenizer: Any, whole_turns: bool = True
+) -> Iterator[Tokens]:
+    """The tokens of a transformers tokenizer. A chat template brings its own marks.
+
+    With `whole_turns`, a response is all that the model must write: from the template's generation prompt to a mark
+    at which to stop. Runs that did not record their stop marks learnt only its text, and a mark that came next.
+    """
     if not tokenizer.is_fast:
         raise InputError(
             f"data.tokenizer: '{tokenizer.name_or_path}' does not say where its tokens lie in a text, so the "
             "responses cannot be told from the prompts. Name a model whose folder has a tokenizer.json."
         )
-    before, after = ([], []) if form == "template" else marks_of(tokenizer)
-    special = set(tokenizer.added_tokens_decoder)
+    if form == "template":
+        encoder = _TemplateEncoder(tokenizer)
+        for messages in conversations:
+            yield encoder.encode(messages, whole_turns)
+        return
+    before, after = marks_of(tokenizer)
+    end_mark = tokenizer.convert_ids_to_tokens(after[0])
     for messages in conversations:
-        text, spans = _by_template(messages, tokenizer) if form == "template" else _plain(messages, form)
-        # The text is tokenised whole, since a tokenizer may treat the start of a text differently.
-        found = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-        ids, places = found["input_ids"], found["offset_mapping"]
-        in_response = [any(first < end and last > start for start, end in spans) for first, last in places]
-        for _, end in spans if form == "template" else ():
-            # The mark that ends the turn belongs to the response, or the model would never learn to stop.
-            following = [at for at, (first, _) in enumerate(places) if first >= end]
-            mark = next((at for at in following if text[slice(*places[at])].strip()), None)
-            if mark is not None and ids[mark] in special:
-                in_response[following[0] : mark + 1] = [True] * (mark + 1 - following[0])
-        yield _marked(Tokens(ids, in_response), before, after, messages)
+        ended = _with_end_marks(messages, end_mark) if whole_turns else list(messages)
+        text, spans = _plain(ended, form)
+        ids, places = _located(text, tokenizer)
+        tokens = _marked(Tokens(ids, _within(places, spans)), before, after, messages)
+        yield tokens._replace(stop_marks=(after[0],), amended=ended != list(messages))
+
+
+def _with_end_marks(messages: Sequence[Message], mark: str) -> list[Message]:
+    """The messages with a mark after each response. The last message is followed by that of the whole text."""
+    earlier = [each._replace(content=each.content + mark) if each.is_response else each for each in messages[:-1]]
+    return [*earlier, *messages[-1:]]
+
+
+def _located(text: str, tokenizer: Any) -> tuple[list[int], Spans]:
+    """A text's ids and their places. It is tokenised whole, since a tokenizer may treat its start differently."""
+    found = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+    return found["input_ids"], found["offset_mapping"]
+
+
+def _within(places: Spans, spans: Spans) -> list[bool]:
+    return [any(first < end and last > start for start, end in spans) for first, last in places]
 
 
 def _marked(tokens: Tokens, before: list[int], after: list[int], messages: Sequence[Message]) -> Tokens:
@@ -83,38 +101,76 @@ def _plain(messages: Sequence[Message], form: Form) -> tuple[str, Spans]:
     return text, spans
 
 
-def _by_template(messages: Sequence[Message], tokenizer: Any) -> tuple[str, Spans]:
-    """The text, and where each response lies: it is the part that changes when the response is replaced.
+class _TemplateEncoder:
+    """Turns conversations into tokens through a tokenizer's chat template."""
 
-    Few templates mark their responses, and many write a conversation's start differently once more messages follow.
-    """
-    from jinja2 import TemplateError
+    def __init__(self, tokenizer: Any) -> None:
+        self.tokenizer = tokenizer
+        self.template = ChatTemplate(tokenizer)
+        added = tokenizer.added_tokens_decoder
+        self.added = set(added)
+        self.special = {number for number, token in added.items() if token.special}
+        self.unknown = {tokenizer.unk_token_id} - {tokenizer.eos_token_id}
 
-    template = _FIXED_DATE + tokenizer.get_chat_template()
+    def encode(self, messages: Sequence[Message], whole_turns: bool) -> Tokens:
+        text, turns = self.template.write(messages, require_all=whole_turns)
+        ids, places = _located(text, self.tokenizer)
+        gaps = [_Gap.after(turn, text, places) for turn in turns]
+        next_marks = [next((at for at in gap.visible[:1] if ids[at] in self.added), None) for gap in gaps]
+        texts_only = self._marked(ids, _within(places, [(turn.start, turn.end) for turn in turns]), gaps, next_marks)
+        if not whole_turns:
+            return texts_only
 
-    def written(replaced: int | None) -> str:
-        turns = [
-            {"role": each.role, "content": _STAND_IN if number == replaced else each.content}
-            for number, each in enumerate(messages)
-        ]
-        try:
-            return tokenizer.apply_chat_template(turns, chat_template=template, tokenize=False) if turns else ""
-        except (TemplateError, ValueError, TypeError) as error:
-            raise TemplateRefusal(str(error)) from error
+        stops = [self._stop_among(gap.visible, ids) for gap in gaps]
+        if turns and messages[-1].is_response and stops[-1] is None:
+            stops = [None] * len(turns)  # the template ends no turn, so any mark after a response opens the next one
+        in_response = _within(places, [(turn.after_prompt, turn.end) for turn in turns])
+        whole = self._with_ends(self._marked(ids, in_response, gaps, stops), gaps, stops)
+        return whole._replace(amended=(whole.ids, whole.in_response) != (texts_only.ids, texts_only.in_response))
 
-    text, spans = written(None), []
-    for number, message in enumerate(messages):
-        if message.is_response and (other := written(number)) != text:
-            start = _shared_start(text, other)
-            spans.append((start, len(text) - _shared_start(text[start:][::-1], other[start:][::-1])))
-    return text, spans
+    def _stop_among(self, positions: list[int], ids: list[int]) -> int | None:
+        """The first special token, or else an added one that comes at once."""
+        special = [at for at in positions if ids[at] in self.special]
+        added = [at for at in positions[:1] if ids[at] in self.added]
+        return next((at for at in special + added if ids[at] not in self.unknown), None)
+
+    @staticmethod
+    def _marked(ids: list[int], in_response: list[bool], gaps: list["_Gap"], stops: list[int | None]) -> Tokens:
+        """Extend each response up to the position of its stop mark, or the model would never learn to stop."""
+        for gap, stop in zip(gaps, stops, strict=True):
+            if stop is not None:
+                in_response[gap.first : stop + 1] = [True] * (stop + 1 - gap.first)
+        return Tokens(ids, in_response, tuple(ids[stop] for stop in stops if stop is not None))
+
+    def _with_ends(self, tokens: Tokens, gaps: list["_Gap"], stops: list[int | None]) -> Tokens:
+        """Put the tokenizer's end mark after each response that has no stop mark."""
+        unended = [gap.first for gap, stop in zip(gaps, stops, strict=True) if stop is None]
+        if not unended:
+            return tokens
+        end = self.tokenizer.eos_token_id
+        if end is None:
+            raise InputError(
+                f"data.tokenizer: neither '{self.tokenizer.name_or_path}' nor its chat template has a mark to end a "
+                "response with, so the model could not learn to stop. Give the tokenizer an eos_token."
+            )
+        ids = list(tokens.ids)
+        in_response = list(tokens.in_response)
+        for position in sorted(unended, reverse=True):
+            ids.insert(position, end)
+            in_response.insert(position, True)
+        return Tokens(ids, in_response, (*tokens.stop_marks, end))
 
 
-def _shared_start(first: str, second: str) -> int:
-    """The number of characters with which both texts begin."""
-    differing = (at for at, (ours, theirs) in enumerate(zip(first, second, strict=False)) if ours != theirs)
-    return next(differing, min(len(first), len(second)))
+class _Gap(NamedTuple):
+    """The tokens between a response and the next message."""
 
+    first: int
+    """The position at which they begin."""
+    visible: list[int]
+    """The positions of those that are more than white space."""
 
-class TemplateRefusal(Exception):
-    """A chat template does not take a conversation, such as one whose roles do not alternate."""
+    @classmethod
+    def after(cls, turn: Turn, text: str, places: Spans) -> "_Gap":
+        following = [at for at, (first, _) in enumerate(places) if first >= turn.end]
+        visible = [at for at in following if places[at][0] < turn.next_message and text[slice(*places[at])].strip()]
+        return cls(following[0] if following else len(places), visible)

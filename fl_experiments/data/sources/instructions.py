@@ -12,6 +12,7 @@ import torch
 
 from fl_experiments.data.dataset import Dataset, Spec, content_of, fingerprint
 from fl_experiments.data.files import chat_tokens
+from fl_experiments.data.files.chat_templates import TemplateRefusal
 from fl_experiments.data.files.chat_tokens import Form, Tokens
 from fl_experiments.data.files.conversations import Message, read_messages, read_pairs
 from fl_experiments.data.files.labels import read_clients
@@ -76,6 +77,8 @@ def from_conversations(
         "layout": asdict(tables[0].file_format),
         "suffix": suffix_of(Path(tables[0].file)),
     }
+    if loaded is not None:
+        saved["stop_marks"] = []  # they are known once the conversations have been encoded
 
     usable, conversations, encoded = [], list[list[Message]](), list[Tokens]()
     for table in tables:
@@ -85,6 +88,8 @@ def from_conversations(
         usable.append(table.take(kept))
         conversations += [read[row] for row in kept]
         encoded += [found[row] for row in kept]
+    if loaded is not None:
+        saved["stop_marks"] = sorted({mark for each in encoded for mark in each.stop_marks})
     tables[0].name_unused_columns(*columns.values(), roles.client)
     per_row = read_clients(usable, roles.client)
 
@@ -104,7 +109,10 @@ def from_conversations(
         )
         return rows, Spec("tokens", (), size, sequential=True, vocabulary=size, encoding=encoding)
 
-    mark = fingerprint(repr(conversations).encode(), tokens.tokenizer, repr(chat_template), *content_of(per_row))
+    content: list[Any] = [repr(conversations).encode(), tokens.tokenizer, repr(chat_template), *content_of(per_row)]
+    if any(each.amended for each in encoded):  # a run that learnt other tokens must not resume unawares
+        content.append("whole turns")
+    mark = fingerprint(*content)
     return Dataset(len(conversations), encode, mark, **per_row)
 
 
@@ -130,11 +138,12 @@ def _tokenized(
     if loaded is None:
         return list(chat_tokens.by_vocabulary(conversations, form, encoding["tokenizer"], encoding.get("tokens", ())))
     try:
-        for each in chat_tokens.by_tokenizer(conversations, form, loaded):
+        for each in chat_tokens.by_tokenizer(conversations, form, loaded, whole_turns="stop_marks" in encoding):
             found.append(each)
-    except chat_tokens.TemplateRefusal as error:
-        reason = f"the chat template of {encoding['tokenizer']} refuses the conversation ({error})"
-        raise table.error(len(found), f"{reason}. Correct the row, or set data.chat_template=false.") from error
+    except TemplateRefusal as error:
+        reason = f"the chat template of {encoding['tokenizer']} {error}"
+        fix = "Use roles that the template takes, in an order that it takes, or set data.chat_template=false."
+        raise table.error(len(found), f"{reason}. {fix}") from error
     return found
 
 

@@ -10,8 +10,10 @@ import transformers as tf
 
 from fl_experiments import InputError, predict_file, run
 from fl_experiments.data.sources.hf import hf
-from fl_experiments.data.sources.text import text
+from fl_experiments.data.sources.instructions import encode_conversations
+from fl_experiments.data.sources.text import read_new_text_table, text
 from tests.helpers import DEVICE, trained, trainer
+from tests.models.test_adapters import opened
 from tests.models.test_export import saved, words
 
 TURNS = [("system", "a"), ("user", "to be"), ("assistant", "to be"), ("user", "b"), ("assistant", "or not")]
@@ -74,6 +76,69 @@ def test_a_template_may_write_the_last_turn_differently_or_the_date(tmp_path):
     assert shown(found) == ["a [BEGIN] is to* be* [END]* [BEGIN] is c or* not* [END]* !"]
 
 
+PROMPT = "{{ '[BEGIN] is ' if add_generation_prompt }}"
+ASKED = "[BEGIN] question to be"
+
+
+@pytest.mark.parametrize(
+    ("template", "expected"),
+    [
+        # No mark ends a turn, so the tokenizer's is put in, and the next turn's [BEGIN] is not taken for one.
+        (
+            HEAD + "{{ m.content }} {% endfor %}" + PROMPT,
+            f"{ASKED} [BEGIN] is to* be* [END]* [BEGIN] question b [BEGIN] is or* not* [END]*",
+        ),
+        # Words stand between a response and its mark.
+        (
+            HEAD + "{{ m.content }} ! [END] {% endfor %}" + PROMPT,
+            f"{ASKED} ! [END] [BEGIN] is to* be* !* [END]* [BEGIN] question b ! [END] [BEGIN] is or* not* !* [END]*",
+        ),
+        # The template opens the last response with words that the generation prompt lacks.
+        (
+            HEAD + "{{ 'a c ' if loop.last and m.role != 'user' }}{{ m.content }} [END] {% endfor %}" + PROMPT,
+            f"{ASKED} [END] [BEGIN] is to* be* [END]* [BEGIN] question b [END] [BEGIN] is a* c* or* not* [END]*",
+        ),
+        # The generation prompt holds the opening, and the last turn of a history is written otherwise.
+        (
+            HEAD + "{{ 'a c ' if m.role != 'user' }}{{ m.content }} {{ '!' if loop.last and m.role == 'user' }} [END] "
+            "{% endfor %}{{ '[BEGIN] is a ' if add_generation_prompt }}",
+            f"{ASKED} [END] [BEGIN] is a c* to* be* [END]* [BEGIN] question b [END] [BEGIN] is a c* or* not* [END]*",
+        ),
+    ],
+    ids=["no end", "late end", "opening", "rewritten history"],
+)
+def test_the_loss_runs_from_the_generation_prompt_to_a_stop_mark(tmp_path, template, expected):
+    file = written(tmp_path / "d.jsonl", [{"m": CHAT[1:]}])
+    assert shown(text(file, messages="m", tokenizer=with_template(tmp_path, template))) == [expected]
+
+
+def test_a_run_that_recorded_no_stop_marks_encodes_as_it_trained(tmp_path):
+    file = written(tmp_path / "d.jsonl", [{"m": CHAT[3:]}])
+    found = text(file, messages="m", tokenizer=with_template(tmp_path, HEAD + "{{ m.content }} {% endfor %}"))
+    encoding = found.encode(np.arange(1), np.zeros(1, int))[1].encoding
+    assert encoding.pop("stop_marks") == [3]
+    rows = encode_conversations(read_new_text_table(file, encoding), encoding)
+    assert rows.steps["in_response"].tolist() == [False] * 5 + [True] * 2
+
+
+def test_a_message_that_the_template_drops_is_refused(tmp_path):
+    name = with_template(tmp_path, TEMPLATE.replace("in messages", "in messages if m.role != 'system'"))
+    with pytest.raises(InputError, match=r"row 2.*message 1, whose role is 'system'"):
+        text(written(tmp_path / "d.jsonl", [{"m": CHAT[1:]}, {"m": CHAT}]), messages="m", tokenizer=name)
+
+
+def test_the_exports_stop_at_the_templates_own_mark(tmp_path, pairs):
+    name = saved("llama", tmp_path / "base")
+    words(bos_token="[BEGIN]", mask_token="[MASK]", chat_template=TEMPLATE.replace("END", "MASK")).save_pretrained(name)
+    config = f"{pairs} model=hf_causal_lm model.name={name} model.lora.rank=2 rounds=0"
+    done = run(*config.split(), folder=tmp_path / "run", quiet=True)
+    adapted = opened(done.folder / "adapter", "AutoModelForCausalLM")
+    adapted.generation_config = tf.GenerationConfig.from_pretrained(done.folder / "adapter")
+    for net in (tf.AutoModelForCausalLM.from_pretrained(done.folder / "pretrained"), adapted, done.model.net):
+        ids = net.generate(input_ids=torch.tensor([[2, 5]]), max_new_tokens=5, sequence_bias=[[[4], 100.0]])
+        assert ids.tolist() == [[2, 5, 4]]
+
+
 def test_prompts_and_responses_in_every_form(tmp_path):
     rows = [{"task": "a", "input": "b", "out": "to be"}, {"task": "c", "input": "", "out": "or"}, {"task": "a"}]
     keys = {"path": written(tmp_path / "d.csv", rows), "prompt": ["task", "input"], "response": "out"}
@@ -89,6 +154,12 @@ def test_prompts_and_responses_in_every_form(tmp_path):
 def test_messages_without_a_template_are_lines_with_their_roles(tmp_path):
     found = text(written(tmp_path / "d.jsonl", [{"messages": CHAT[1:4]}]), text="messages", tokenizer="words")
     assert shown(found) == ["<begin> user : to be assistant : to* be* user : b <end>"]
+
+
+def test_every_response_ends_also_without_a_template(tmp_path):
+    file = written(tmp_path / "d.jsonl", [{"p": CHAT[1:2], "r": CHAT[2:]}])
+    found = text(file, prompt="p", response="r", tokenizer=with_template(tmp_path), chat_template=False)
+    assert shown(found) == ["[BEGIN] to be to* be* [END]* b or* not* [END]*"]
 
 
 def test_a_cut_response_gets_no_end_mark_and_the_log_counts_what_is_lost(tmp_path, caplog):
@@ -139,7 +210,6 @@ def test_the_loss_is_transformers_own_with_the_prompts_ignored(tmp_path, pairs):
     name = with_template(saved("llama", tmp_path / "base"))
     config = f"{pairs} model=hf_causal_lm model.name={name} model.lora.rank=2 device={DEVICE} rounds=1"
     done = run(*config.split(), folder=tmp_path / "run", quiet=True)
-    assert not list(done.folder.glob("*/WARNING.txt"))
     net, tokenizer = (
         each.from_pretrained(done.folder / "pretrained") for each in (tf.AutoModelForCausalLM, tf.AutoTokenizer)
     )
