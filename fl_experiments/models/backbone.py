@@ -3,6 +3,7 @@
 import logging
 import warnings
 from collections.abc import Callable, Collection, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,8 @@ from torch import Tensor, nn
 from fl_experiments.data.dataset import Spec
 from fl_experiments.errors import InputError, first_line, import_extra
 from fl_experiments.models import export
-from fl_experiments.models.loading import load_net, quiet_transformers, revision_of
+from fl_experiments.models.heads import Head
+from fl_experiments.models.loading import labels_of, load_net, quiet_transformers, revision_of
 from fl_experiments.records.references import by_reference, digest
 
 log = logging.getLogger(__name__)
@@ -52,22 +54,28 @@ class Backbone(nn.Module):
         self.base_digests: dict[str, bytes] = {}
         """For LoRA and `save_base=False`: the hash of each tensor that came from the base model, as it came."""
 
-    def load(self, resumed_frozen: Collection[str], **settings: Any) -> None:
+    def load(self, resumed_frozen: Collection[str], head: Head | None = None, **settings: Any) -> None:
         """Load the base model, with `settings` for its config, and add any adapters.
 
-        `resumed_frozen` names the tensors that a resumed run froze at its start. They stay frozen.
+        `resumed_frozen` names the tensors that a resumed run froze at its start. They stay frozen. `head` describes
+        a classifier's outputs.
         """
+        if head is not None:
+            settings |= head.settings()
         self.settings = settings
         try:
             self.net, fresh = load_net(self.auto_class, self.name, dtype=torch.float32, **settings)
         except (OSError, ValueError, ImportError) as error:
             raise self.load_failure(error) from error
         self.revision = revision_of(self.name)
+        reordered: set[str] = set()
+        if head is not None:
+            fresh, reordered = head.adapt(self.net, fresh, labels_of(self.name), self.name)
         if fresh:
             log.info("Not in %s, so newly initialised: %s", self.name, ", ".join(sorted(fresh)))
         tensors = self.net.state_dict(keep_vars=True)
         new_tensors = {id(tensors[key]) for key in fresh if key in tensors}
-        from_base = {id(tensor) for tensor in tensors.values()} - new_tensors
+        from_base = {id(tensor) for key, tensor in tensors.items() if key not in reordered} - new_tensors
         if self.lora:
             self.net = self._with_lora(**self.lora)
             # peft freezes all but the heads that it knows by name. Of those it trains a copy, beside `original_module`.
@@ -104,7 +112,11 @@ class Backbone(nn.Module):
 
     @quiet_transformers()
     def export(self, folder: Path) -> None:
-        """Write the model and its preprocessing for transformers' Auto classes, with LoRA merged into the weights."""
+        """Write the model and its preprocessing for transformers' Auto classes, with LoRA merged into the weights.
+
+        Raises:
+            InputError: The export would not reproduce the model. Nothing is written then.
+        """
         export.export_pretrained(self, Path(folder))
 
     @quiet_transformers()
@@ -115,7 +127,7 @@ class Backbone(nn.Module):
         export.export_adapter(self, Path(folder))
 
     def save_preprocessing(self, folder: Path) -> None:
-        """Write the tokenizer or the image processor."""
+        """Write the tokenizer or the image processor, and any settings for generating text."""
         raise NotImplementedError
 
     def compare(self, net: Any, folder: Path) -> tuple[Tensor, Tensor]:
@@ -125,13 +137,6 @@ class Backbone(nn.Module):
             export.Differs: The preprocessing in the folder is not that of training.
         """
         raise NotImplementedError
-
-
-def head_settings(spec: Spec) -> dict[str, Any]:
-    """The settings that give a transformers model a head with the data's outputs."""
-    labels = dict(enumerate(spec.names or map(str, range(spec.outputs))))
-    numbers = {label: number for number, label in labels.items()}
-    return {"id2label": labels, "label2id": numbers, "ignore_mismatched_sizes": True}
 
 
 def describe_head(model: Backbone, spec: Spec) -> None:
@@ -154,4 +159,13 @@ def exports_of(module: nn.Module) -> dict[str, Callable[[Path], None]]:
     wanted = {"pretrained": "export"} if not isinstance(module, Backbone) or module.save_base else {}
     if isinstance(module, Backbone) and module.lora:
         wanted["adapter"] = "export_adapter"
-    return {folder: write for folder, method in wanted.items() if (write := getattr(module, method, None))}
+    writers = {folder: getattr(module, method, None) for folder, method in wanted.items()}
+    return {folder: partial(_unless_it_differs, write) for folder, write in writers.items() if write}
+
+
+def _unless_it_differs(write: Callable[[Path], None], folder: Path) -> None:
+    """The run has trained and saved its model by now, so it finishes without such an export."""
+    try:
+        write(folder)
+    except export.Differs as error:
+        log.warning("%s", error)

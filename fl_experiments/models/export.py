@@ -1,9 +1,10 @@
-"""Writes a trained Hugging Face model so that transformers or peft reproduce it, and checks that they do."""
+"""Writes a trained Hugging Face model so that transformers or peft reproduce it, and only if they do."""
 
 import copy
 import hashlib
 import json
-import logging
+import shutil
+import tempfile
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -20,26 +21,25 @@ from fl_experiments.models.loading import load_net
 if TYPE_CHECKING:
     from fl_experiments.models.backbone import Backbone
 
-log = logging.getLogger(__name__)
-
 TOLERANCE = 1e-3
 """As a share of the largest logit. Merging adapters into the weights changes the rounding."""
-WARNING_FILE, BASE_FILE, ADAPTER_WEIGHTS = "WARNING.txt", "base.json", "adapter_model.safetensors"
+BASE_FILE = "base.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
 
-class Differs(Exception):
+class Differs(InputError):
     """An export does not reproduce the trained model. The text says how."""
 
 
-def export_pretrained(model: "Backbone", folder: Path) -> None:
+def export_pretrained(model: "Backbone", destination: Path) -> None:
     """Write the whole model and its preprocessing."""
-    with _exporting(model):
+    with _exporting(model), _draft_of(destination) as folder:
         _merged(model.net).save_pretrained(folder)
         model.save_preprocessing(folder)
         _check(model, folder, lambda: load_net(model.auto_class, folder)[0])
 
 
-def export_adapter(model: "Backbone", folder: Path) -> None:
+def export_adapter(model: "Backbone", destination: Path) -> None:
     """Write the adapter in peft's format, the preprocessing, and what identifies the base model."""
     import peft
 
@@ -47,7 +47,7 @@ def export_adapter(model: "Backbone", folder: Path) -> None:
         base, _ = load_net(model.auto_class, model.name, dtype=torch.float32, **model.settings)
         return peft.PeftModel.from_pretrained(base, folder, torch_device="cpu")
 
-    with _exporting(model):
+    with _exporting(model), _draft_of(destination) as folder:
         model.net.peft_config["default"].revision = model.revision
         model.net.save_pretrained(folder, save_embedding_layers=False)
         (folder / "README.md").unlink(missing_ok=True)  # a model card with nothing filled in
@@ -90,22 +90,39 @@ def _exporting(model: "Backbone") -> Iterator[None]:
         model.train(was_training)
 
 
+@contextmanager
+def _draft_of(destination: Path) -> Iterator[Path]:
+    """A folder whose files go to the destination at the end, so that a faulty export is never there to be used."""
+    destination.mkdir(parents=True, exist_ok=True)
+    try:
+        with tempfile.TemporaryDirectory(prefix=".draft-", dir=destination) as draft:
+            yield Path(draft)
+            for file in Path(draft).iterdir():
+                if file.is_dir():  # such as a tokenizer's further chat templates
+                    shutil.copytree(file, destination / file.name, dirs_exist_ok=True)
+                else:
+                    file.replace(destination / file.name)
+    except Differs as error:
+        raise Differs(
+            f"{destination} is not written, since it would not reproduce the trained model: {error}. "
+            "Use predict or load_model on the run's folder."
+        ) from error
+    finally:
+        if not any(destination.iterdir()):
+            destination.rmdir()
+
+
 def _check(model: "Backbone", folder: Path, reopen: Callable[[], Any]) -> None:
-    """Open the export on the CPU. If it does not reproduce the model, say so in the log and in the folder."""
-    (folder / WARNING_FILE).unlink(missing_ok=True)
+    """Open the export on the CPU, and raise Differs if it does not reproduce the model."""
     try:
         expected, logits = model.compare(reopen().to(next(model.parameters()).dtype), folder)
-        gap = (logits - expected).abs().max().item()
-        if not gap > TOLERANCE * expected.abs().max().item():
-            return
-        difference = f"its logits differ by up to {gap:.3g}"
-    except Differs as error:
-        difference = str(error)
+    except Differs:
+        raise
     except (OSError, ValueError, RuntimeError, InputError) as error:
-        difference = f"it does not open ({as_one_line(error)[:200]})"
-    message = f"does not reproduce the trained model: {difference}. Use predict or load_model on the run's folder."
-    log.warning("%s %s", folder, message)
-    (folder / WARNING_FILE).write_text(f"This export {message}\n", encoding="utf-8")
+        raise Differs(f"it does not open ({as_one_line(error)[:200]})") from error
+    gap = (logits - expected).abs().max().item()
+    if gap > TOLERANCE * expected.abs().max().item():
+        raise Differs(f"its logits differ by up to {gap:.3g}")
 
 
 def _merged(net: Any) -> Any:

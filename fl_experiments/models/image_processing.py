@@ -1,5 +1,6 @@
 """A Hugging Face image processor as tensor operations, which run on the model's device for a whole batch."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,7 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from fl_experiments.data.augment import Crop
 from fl_experiments.errors import InputError, first_line
 
 TOLERANCE = 3 / 255
@@ -34,6 +36,45 @@ def load_processor(name: str, size: int | None) -> Any:
             f"The image processor of model.name={name} does not load ({first_line(error)}). "
             "Name a transformers model for images, whose folder has a preprocessor_config.json."
         ) from error
+
+
+def warps(processor: Any) -> bool:
+    """Whether the processor stretches an oblong image to a square."""
+    height, width = _resized(processor, 100, 200)
+    return height == width
+
+
+def cropping_processor(processor: Any, height: int, width: int, side: int) -> Any:
+    """A processor for whole images that keeps what `processor` keeps of their central square with this side.
+
+    Processors resize to whole pixels, and crop only afterwards. So the square is met to about a pixel, and the least
+    size is taken at which nothing outside of it is read. A square of a few pixels may have none, which gives None.
+    """
+    import transformers
+
+    on_square = Preprocessing(processor, side, side)
+    kept = {"height": len(on_square.rows), "width": len(on_square.columns)}
+    nearest = round(min(height, width) * max(_resized(processor, side, side)) / side)
+
+    def stays_inside(shortest_edge: int) -> bool:
+        axes = zip((height, width), _scaled(height, width, shortest_edge), kept.values(), strict=True)
+        for pixels, resized, count in axes:
+            weights = _resampling(pixels, resized, count, processor.resample)
+            if weights.count_nonzero() > _centre(weights, side).count_nonzero():
+                return False
+        return True
+
+    shortest_edge = next(filter(stays_inside, range(nearest, 4 * nearest)), None)
+    if shortest_edge is None:
+        return None
+    framing = {"do_resize": True, "size": {"shortest_edge": shortest_edge}, "do_center_crop": True, "crop_size": kept}
+    gains = on_square.colours.diagonal()
+    if not torch.equal(on_square.colours, gains.diag()):  # only its own class exchanges the channels
+        return type(processor).from_dict(processor.to_dict() | framing)
+    mean = -on_square.black.flatten() / gains
+    colours = {"image_mean": mean.tolist(), "image_std": (1 / gains).tolist()}
+    # This class does nothing but resize, crop and normalise, while a model's own may ignore the keys for cropping.
+    return transformers.BitImageProcessor(resample=processor.resample, **framing, **colours)
 
 
 class Preprocessing(nn.Module):
@@ -66,7 +107,7 @@ class Preprocessing(nn.Module):
         }
         for name, tensor in tensors.items():
             self.register_buffer(name, tensor.clone(), persistent=False)
-        if not self.agrees_with(processor):
+        if not self.agrees_with(processor, (height, width), Crop()):
             raise _unsupported(processor)
 
     def forward(self, images: Tensor) -> Tensor:
@@ -74,12 +115,18 @@ class Preprocessing(nn.Module):
         images = (self.rows @ (images @ self.columns.T).clamp(0, 1)).clamp(0, 1).expand(-1, 3, -1, -1)
         return torch.einsum("oc,nchw->nohw", self.colours, images).contiguous() + self.black
 
-    def agrees_with(self, processor: Any) -> bool:
-        """Whether the processor gives the same for a picture of waves."""
-        y, x = np.mgrid[: self.rows.shape[1], : self.columns.shape[1]]
+    def within(self, side: int) -> "Preprocessing":
+        """Make it take only the central square of its images, which must hold all the pixels that it reads."""
+        self.rows = _centre(self.rows, side).clone()
+        self.columns = _centre(self.columns, side).clone()
+        return self
+
+    def agrees_with(self, processor: Any, sides: Sequence[int], crop: Crop) -> bool:
+        """Whether the processor gives for a picture of waves what this gives for the picture after the crop."""
+        y, x = np.mgrid[: sides[0], : sides[1]]
         waves = [np.sin(turns * x / x.max()) * np.cos((20 - turns) * y / y.max()) for turns in (5, 9, 14)]
         image = (128 + 100 * np.stack(waves, -1)).astype(np.uint8)
-        ours = self(torch.from_numpy(image).permute(2, 0, 1)[None].to(self.rows) / 255)[0].cpu()
+        ours = self(crop(torch.from_numpy(image).permute(2, 0, 1)[None].to(self.rows) / 255, None))[0].cpu()
         theirs, limit = _processed(processor, image), TOLERANCE * self.colours.abs().max().item()
         return ours.shape == theirs.shape and (ours - theirs).abs().max().item() <= limit
 
@@ -101,7 +148,11 @@ def _resized(processor: Any, height: int, width: int) -> tuple[int, int]:
         return int(sides["height"] / (share or 1)), int(sides["width"] / (share or 1))
     if share and sides["shortest_edge"] >= WARPED_FROM:
         return sides["shortest_edge"], sides["shortest_edge"]
-    short = int(sides["shortest_edge"] / (share or 1))
+    return _scaled(height, width, int(sides["shortest_edge"] / (share or 1)))
+
+
+def _scaled(height: int, width: int, short: int) -> tuple[int, int]:
+    """The height and width of an image whose shorter side is resized to `short`."""
     long = int(short * max(height, width) / min(height, width))
     return (short, long) if height <= width else (long, short)
 
@@ -111,6 +162,12 @@ def _resampling(pixels: int, resized: int, kept: int, resample: int) -> Tensor:
     weights = Image.fromarray(np.eye(pixels, dtype=np.float32)).resize((pixels, resized), Image.Resampling(resample))
     start = (resized - kept) // 2
     return torch.from_numpy(np.array(weights.crop((0, start, pixels, start + kept))))
+
+
+def _centre(weights: Tensor, side: int) -> Tensor:
+    """The part of a resampling matrix that reads so many central pixels."""
+    start = (weights.shape[1] - side) // 2
+    return weights[:, start : start + side]
 
 
 def _unsupported(processor: Any) -> InputError:

@@ -61,6 +61,15 @@ def random_net(auto_class: str, name: str, **settings: Any) -> Any:
         return build(config, trust_remote_code=False, dtype=torch.float32, **_ONLY_TORCH)
 
 
+def labels_of(name: str) -> list[str]:
+    """The names of the outputs of a model's own head, as its config has them."""
+    import transformers
+
+    with quiet_transformers():
+        labels = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False).id2label or {}
+    return [str(labels[number]) for number in sorted(labels)]
+
+
 def revision_of(name: str) -> str | None:
     """The commit on the hub of a model that has just been loaded, which names its folder in the cache."""
     from huggingface_hub import try_to_load_from_cache

@@ -11,7 +11,8 @@ from fl_experiments.data.dataset import Spec
 from fl_experiments.data.keys import TokenKeys
 from fl_experiments.errors import InputError
 from fl_experiments.models import text_export
-from fl_experiments.models.backbone import Backbone, describe_head, head_settings
+from fl_experiments.models.backbone import Backbone, describe_head
+from fl_experiments.models.heads import Head
 from fl_experiments.models.loading import quiet_transformers
 
 
@@ -24,7 +25,7 @@ class Pretrained(Backbone):
         lora: The keys under `model.lora`. With a rank, only the adapters and newly initialised tensors train.
         resumed_frozen: The tensors that a resumed run froze at its start. They stay frozen.
         save_base: Whether a run saves the tensors that are still the base model's, or only refers to them.
-        **config: Settings for the model's transformers config.
+        head: A classifier's outputs.
     """
 
     batch_first = True
@@ -38,7 +39,7 @@ class Pretrained(Backbone):
         lora: Mapping[str, Any] | None = None,
         resumed_frozen: Collection[str] = (),
         save_base: bool = True,
-        **config: Any,
+        head: Head | None = None,
     ) -> None:
         super().__init__(name, lora, save_base)
         import transformers
@@ -57,7 +58,7 @@ class Pretrained(Backbone):
             raise self.load_failure(error) from error
         if self.tokenizer.pad_token is None:  # GPT-2 has none, and the attention mask hides padding anyway
             self.tokenizer.pad_token = self.tokenizer.eos_token
-        self.load(resumed_frozen, **config)
+        self.load(resumed_frozen, head)
         self.net.config.pad_token_id = self.tokenizer.pad_token_id
         self.settings["pad_token_id"] = self.tokenizer.pad_token_id
 
@@ -75,7 +76,7 @@ class Pretrained(Backbone):
 
 
 class Classifier(Pretrained):
-    """Gives batch × outputs logits, or standardised values for regression."""
+    """Gives batch × outputs logits, or standardised values for regression. `head` is a choice of `Head`."""
 
     auto_class = "AutoModelForSequenceClassification"
     peft_task = "SEQ_CLS"
@@ -87,10 +88,11 @@ class Classifier(Pretrained):
         lora: Mapping[str, Any] | None = None,
         resumed_frozen: Collection[str] = (),
         save_base: bool = True,
+        head: str = "by_name",
     ) -> None:
         if not spec.vocabulary or spec.target == "tokens":
             raise InputError("model=hf_classifier needs labelled text. Use data=text, and set data.label.")
-        super().__init__(spec, name, lora, resumed_frozen, save_base, **head_settings(spec))
+        super().__init__(spec, name, lora, resumed_frozen, save_base, Head.of(spec, head))
         describe_head(self, spec)
 
 
@@ -113,6 +115,19 @@ class CausalLm(Pretrained):
         super().__init__(spec, name, lora, resumed_frozen, save_base)
         if self._sees_ahead():
             raise InputError(f"{name} reads in both directions, so it would see its targets. Use model=hf_masked_lm.")
+        self._stop_at(text_export.stop_marks(self.tokenizer, spec.encoding))
+
+    def _stop_at(self, marks: list[int]) -> None:
+        """Let generation end at these tokens too. A base model's config often lacks the mark of a chat template."""
+        generation = self.net.generation_config
+        own = generation.eos_token_id
+        known = [] if own is None else [own] if isinstance(own, int) else list(own)
+        if missing := [mark for mark in marks if mark not in known]:
+            generation.eos_token_id = missing + known
+
+    def save_preprocessing(self, folder: Path) -> None:
+        super().save_preprocessing(folder)
+        self.net.generation_config.to_json_file(folder / "generation_config.json")  # peft writes none for an adapter
 
     @torch.no_grad()
     @quiet_transformers()

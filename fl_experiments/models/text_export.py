@@ -1,6 +1,7 @@
-"""The tokenizer that is exported with a model, and the texts on which the export is checked."""
+"""The tokenizer that is exported with a model, where its texts stop, and the texts on which the export is checked."""
 
 import copy
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -8,6 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fl_experiments.data.files.chat_templates import TemplateRefusal
+from fl_experiments.data.files.chat_tokens import by_tokenizer
+from fl_experiments.data.files.conversations import Message
 from fl_experiments.data.files.tokens import marks_of, most_tokens, own_marks, tokenize
 from fl_experiments.data.rows import SequenceRows
 from fl_experiments.models.export import Differs
@@ -17,6 +21,19 @@ if TYPE_CHECKING:
 
 SHORT_TEXTS = ["a b c d e f, and that is the question.", "to be"]
 CONVERSATION = [{"role": "user", "content": SHORT_TEXTS[1]}, {"role": "assistant", "content": SHORT_TEXTS[0]}]
+
+
+def stop_marks(tokenizer: Any, encoding: Mapping[str, Any]) -> list[int]:
+    """The ids with which training ends a text or a response."""
+    if encoding.get("form") != "template":
+        return marks_of(tokenizer)[1][:1]
+    if "stop_marks" in encoding:
+        return encoding["stop_marks"]
+    messages = [Message(**each, is_response=each["role"] == "assistant") for each in CONVERSATION]
+    try:  # the run is from a release that did not record them
+        return list(next(by_tokenizer([messages], "template", tokenizer, whole_turns=False)).stop_marks)
+    except TemplateRefusal:
+        return []
 
 
 def as_in_training(model: "Pretrained") -> Any:
@@ -66,14 +83,19 @@ def compare(model: "Pretrained", net: Any, folder: Path) -> tuple[Tensor, Tensor
 
 
 def _on_a_conversation(model: "Pretrained", net: Any, tokenizer: Any) -> tuple[Tensor, Tensor]:
+    from jinja2 import TemplateError
+
     device = next(model.parameters()).device
 
     def ids_by(tokenizer: Any) -> Tensor:
-        encoded = tokenizer.apply_chat_template(CONVERSATION, return_dict=True, return_tensors="pt")
-        return encoded["input_ids"][:, : model.max_length]
+        try:
+            text = tokenizer.apply_chat_template(CONVERSATION, tokenize=False)
+        except TemplateError:  # it may insist on a system message, say
+            text = SHORT_TEXTS[0]
+        return tokenizer(text, add_special_tokens=False, return_tensors="pt")["input_ids"][:, : model.max_length]
 
     ours, theirs = ids_by(model.tokenizer), ids_by(tokenizer)
-    if not torch.equal(ours, theirs):
+    if tokenizer.chat_template != model.tokenizer.chat_template or not torch.equal(ours, theirs):
         raise Differs("its chat template does not give the tokens of training")
     return model(ours.to(device), torch.tensor([ours.shape[1]], device=device)).cpu(), net(input_ids=theirs).logits
 

@@ -7,11 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fl_experiments.data.augment import Crop
 from fl_experiments.data.dataset import Spec
 from fl_experiments.errors import InputError, first_line
-from fl_experiments.models.backbone import Backbone, describe_head, head_settings
+from fl_experiments.models.backbone import Backbone, describe_head
 from fl_experiments.models.export import Differs
-from fl_experiments.models.image_processing import Preprocessing, load_processor
+from fl_experiments.models.heads import Head
+from fl_experiments.models.image_processing import Preprocessing, cropping_processor, load_processor, warps
 from fl_experiments.models.loading import quiet_transformers, random_net
 from fl_experiments.models.parts import require_images
 
@@ -30,6 +32,8 @@ class ImageClassifier(Backbone):
         pretrained: If false, the model's architecture starts from random weights.
         save_base: Whether a run saves the tensors that are still the base model's, or only refers to them.
         resumed_frozen: The tensors that a resumed run froze at its start. They stay frozen.
+        head: What becomes of the model's own head: a choice of `Head`.
+        align_crop: Whether cropped images are framed exactly as an exported image processor can frame them.
     """
 
     auto_class = "AutoModelForImageClassification"
@@ -43,6 +47,8 @@ class ImageClassifier(Backbone):
         pretrained: bool = True,
         save_base: bool = True,
         resumed_frozen: Collection[str] = (),
+        head: str = "by_name",
+        align_crop: bool = False,  # a config without the key must mean the same when it is stored
     ) -> None:
         self.shape = require_images(spec, "hf_image_classifier", smallest=2)
         if self.shape[0] not in (1, 3):
@@ -51,21 +57,43 @@ class ImageClassifier(Backbone):
             )
         super().__init__(name, lora, save_base)
         if pretrained:
-            self.load(resumed_frozen, **head_settings(spec))
+            self.load(resumed_frozen, Head.of(spec, head))
         elif self.lora or not save_base:
             raise InputError("model.pretrained=false leaves no base for model.lora or model.save_base. Remove one.")
         else:
             try:
-                self.net = random_net(self.auto_class, self.name, **head_settings(spec))
+                self.net = random_net(self.auto_class, self.name, **Head.of(spec, head).settings())
             except (OSError, ValueError, ImportError) as error:
                 raise self.load_failure(error) from error
         self.pretrained = pretrained
+        self.align_crop = align_crop
+        self.crop = Crop()
         describe_head(self, spec)
         with quiet_transformers():
-            self.processor = load_processor(self.name, size)
+            self.base_processor = load_processor(self.name, size)
+            self.processor = self.base_processor
             self.preprocessing = Preprocessing(self.processor, *self.shape[1:])
         if size is not None:
             self._require_size(size)
+
+    @quiet_transformers()
+    def follow(self, uncropped: Spec, crop: Crop) -> None:
+        """Take into the exported processor what a run does to an image before the model gets it.
+
+        That is the centre crop of `augment.crop`, and the one with which `data=images` brings a file to its size.
+        """
+        self.shape = require_images(uncropped, "hf_image_classifier", smallest=2)
+        self.crop = crop
+        _, height, width = self.shape
+        squares_files = uncropped.encoding.get("source") == "images" and height == width
+        self.processor = self.base_processor
+        self.preprocessing = Preprocessing(self.base_processor, *crop.seen(uncropped).shape[1:])
+        if not (crop.size or (squares_files and warps(self.base_processor))):
+            return
+        if cropping := cropping_processor(self.base_processor, height, width, crop.size or height):
+            self.processor = cropping
+            if crop.size and self.align_crop:
+                self.preprocessing = Preprocessing(cropping, height, width).within(crop.size)
 
     @torch.no_grad()
     def _require_size(self, size: int) -> None:
@@ -90,18 +118,24 @@ class ImageClassifier(Backbone):
 
     def require_pixels(self, images: Tensor) -> None:
         """Refuse a sample of the data if it is not from 0 to 1, since the preprocessing would clip it."""
+        if self.crop.mean or self.crop.std:
+            raise InputError(
+                "model=hf_image_classifier takes pixels from 0 to 1, and normalises them itself. "
+                "Remove augment.mean, augment.std and augment.subtract_mean."
+            )
         low, high = images.min().item(), images.max().item()
         if low < -1e-3 or high > 1 + 1e-3:
             raise InputError(
                 f"model=hf_image_classifier normalises pixels itself, and needs them from 0 to 1, not from {low:.3g} "
-                f"to {high:.3g}. Save the images as bytes or in that range, and let no augment key normalise them."
+                f"to {high:.3g}. Save the images as bytes or in that range."
             )
 
     def save_preprocessing(self, folder: Path) -> None:
         self.processor.save_pretrained(folder)
 
     def compare(self, net: Any, folder: Path) -> tuple[Tensor, Tensor]:
-        if not self.preprocessing.agrees_with(load_processor(str(folder), None)):
+        if not self.preprocessing.agrees_with(load_processor(str(folder), None), self.shape[1:], self.crop):
             raise Differs("its image processor is not that of training")
-        images = torch.rand(2, *self.shape).to(next(self.parameters()))
-        return self(images).cpu(), net(pixel_values=self.preprocessing(images).cpu()).logits
+        images = self.crop(torch.rand(2, *self.shape).to(next(self.parameters())), None)
+        pixels = self.preprocessing(images)
+        return self.net(pixel_values=pixels).logits.cpu(), net(pixel_values=pixels.cpu()).logits

@@ -42,16 +42,16 @@ def test_peft_gives_the_models_logits(tmp_path, kind, base, targets):
     for tensor in (of_base, *(each for each in model.parameters() if each.requires_grad)):
         tensor.add_(torch.randn_like(tensor), alpha=0.1)
     model.to(DEVICE).export_adapter(folder := tmp_path / "adapter")
-    assert not (folder / export.WARNING_FILE).exists()
     found = opened(folder, kind.auto_class)(input_ids=TOKENS).logits
     torch.testing.assert_close(found, model.cpu().eval()(TOKENS, LENGTH), atol=1e-5, rtol=1e-5)
 
 
-def test_an_adapter_that_differs_says_so(tmp_path, monkeypatch):
+def test_an_adapter_that_differs_is_not_written(tmp_path, monkeypatch):
     model = built(Classifier, saved("bert", tmp_path / "base"), ["query"])
     monkeypatch.setattr(export, "_beyond_the_adapter", lambda _: {})
-    model.export_adapter(tmp_path / "adapter")
-    assert "logits differ" in (tmp_path / "adapter" / export.WARNING_FILE).read_text()
+    with pytest.raises(InputError, match="logits differ"):
+        model.export_adapter(tmp_path / "adapter")
+    assert not (tmp_path / "adapter").exists()
 
 
 def test_a_run_without_its_base_resumes_loads_and_notices_another_base(tmp_path, verses):

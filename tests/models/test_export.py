@@ -5,7 +5,7 @@ import torch
 import transformers as tf
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
-from fl_experiments import Spec, predict_file, run
+from fl_experiments import InputError, Spec, predict_file, run
 from fl_experiments.data.files.tokens import tokenize
 from fl_experiments.models import export, text_export
 from fl_experiments.models.pretrained import CausalLm, Classifier, MaskedLm
@@ -106,7 +106,7 @@ def test_single_texts_and_a_padded_batch_give_the_models_logits(tmp_path, kind, 
         if tensor.requires_grad:
             tensor.add_(torch.randn_like(tensor), alpha=0.1)
     model.to(DEVICE).export(folder := tmp_path / "pretrained")
-    assert model.cpu().training and not (folder / export.WARNING_FILE).exists()
+    assert model.cpu().training
 
     net, tokenizer = getattr(tf, kind.auto_class).from_pretrained(folder), tf.AutoTokenizer.from_pretrained(folder)
     together = net(**tokenizer(TEXTS, padding=True, truncation=True, return_tensors="pt")).logits
@@ -146,17 +146,27 @@ def test_a_resumed_run_keeps_frozen_what_it_froze(tmp_path):
 
 
 @pytest.mark.parametrize(("step", "cause"), [("_untie", "logits differ"), ("_with_marks", "end marks")])
-def test_an_export_that_differs_says_so(tmp_path, monkeypatch, caplog, step, cause):
+def test_an_export_that_differs_is_not_written(tmp_path, monkeypatch, step, cause):
     model = built(CausalLm, saved("gpt", tmp_path / "base"), ["wte"])
     for name, tensor in model.named_parameters():
         if "lora_" in name:
             torch.nn.init.normal_(tensor)
     monkeypatch.setattr(export if step == "_untie" else text_export, step, lambda given, *_: given)
-    model.export(folder := tmp_path / "pretrained")
-    assert cause in caplog.text and cause in (folder / export.WARNING_FILE).read_text()
-    monkeypatch.undo()
-    model.export(folder)
-    assert not (folder / export.WARNING_FILE).exists()
+    (tmp_path / "own").mkdir()
+    (tmp_path / "own/notes.txt").write_text("mine")
+    for folder in ("pretrained", "own"):
+        with pytest.raises(InputError, match=f"is not written.*{cause}"):
+            model.export(tmp_path / folder)
+    assert not (tmp_path / "pretrained").exists()
+    assert [file.name for file in (tmp_path / "own").iterdir()] == ["notes.txt"]
+
+
+def test_a_run_finishes_without_an_export_that_differs(tmp_path, monkeypatch, verses):
+    monkeypatch.setattr(text_export, "_with_marks", lambda given, *_: given)
+    config = f"{verses} model=hf_causal_lm model.name={saved('gpt', tmp_path / 'base')} rounds=0"
+    done = run(*config.split(), folder=tmp_path / "run", quiet=True)
+    assert done.status == "finished" and not (done.folder / "pretrained").exists()
+    assert "pretrained is not written" in (done.folder / "run.log").read_text()
 
 
 def test_training_on_from_an_export_marks_once_and_may_take_longer_texts(tmp_path):

@@ -68,11 +68,16 @@ class Lora:
     targets: list[str] | None = value()
 
 
-@option("model", "hf_classifier", ".models.pretrained.Classifier")
+@dataclass
 class Pretrained:
     name: str | None = path()
     lora: Lora = value()
     save_base: bool = value()
+
+
+@option("model", "hf_classifier", ".models.pretrained.Classifier")
+class Classifier(Pretrained):
+    head: str = one_of("by_name", "by_position", "new")
 
 
 @option("model", "hf_causal_lm", ".models.pretrained.CausalLm")
@@ -86,9 +91,10 @@ class MaskedLm(Pretrained):
 
 
 @option("model", "hf_image_classifier", ".models.vision.ImageClassifier")
-class ImageClassifier(Pretrained):
+class ImageClassifier(Classifier):
     size: int | None = between(8, 4096)
     pretrained: bool = value()
+    align_crop: bool = value()
 
 
 @option("task", "auto", ".tasks.choice.choose_task")
