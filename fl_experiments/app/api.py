@@ -20,6 +20,8 @@ from fl_experiments.app.run.again import may_hold_the_same_run
 from fl_experiments.app.run.build import PythonParts
 from fl_experiments.app.run.callbacks import Callback
 from fl_experiments.app.run.caller import Caller
+from fl_experiments.app.run.preparation import with_preparation
+from fl_experiments.app.run.stored import no_global_model
 from fl_experiments.app.sweep import sweeping
 from fl_experiments.app.terminal import logged
 from fl_experiments.data.dataset import Dataset
@@ -41,7 +43,6 @@ class Run:
         status: `finished` or `diverged`. A run that a callback stopped is finished, and `result["stopped"]` says why.
         metrics: The metrics of the last round, by name, such as `test/accuracy`.
         result: The whole content of result.json.
-        model: The global model after the last good round, in eval mode.
 
     Example:
         >>> import fl_experiments as fl
@@ -54,7 +55,19 @@ class Run:
     status: str
     metrics: dict[str, float]
     result: dict[str, Any] = field(repr=False)
-    model: nn.Module = field(repr=False)
+    _model: nn.Module | None = field(repr=False)
+
+    @property
+    def model(self) -> nn.Module:
+        """The global model after the last good round, as `load_model` gives it but on the run's device.
+
+        Raises:
+            InputError: The run has only personal models. `load_model` gives those.
+        """
+        if self._model is None:
+            call = f"fl_experiments.load_model({str(self.folder)!r}, client=NAME)"
+            raise no_global_model(self.folder, f"Load a client's own with {call}.")
+        return self._model
 
 
 def run(
@@ -117,9 +130,10 @@ def run(
     if error is not None and not isinstance(error, Diverged):
         raise error
     raise_for_signal(ended.signal or signal.SIGINT * (ended.result["status"] == "interrupted"))
-    trainer.context.layout.write(trainer.model)
-    trainer.context.module.eval()
-    return Run(ended.folder, ended.result["status"], ended.result["metrics"], ended.result, trainer.context.module)
+    context = trainer.context
+    context.layout.write(trainer.model)
+    trained = with_preparation(context.module, context.task) if trainer.has_global_model else None
+    return Run(ended.folder, ended.result["status"], ended.result["metrics"], ended.result, trained)
 
 
 @dataclass(frozen=True, eq=False)

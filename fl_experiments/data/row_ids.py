@@ -1,16 +1,21 @@
-"""The ids that a file to predict on gives its rows, in the order in which `read_unseen` gives those."""
+"""The ids and clients that a file to predict on gives its rows, in the order in which `read_unseen` gives those."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from fl_experiments.data.dataset import Spec
 from fl_experiments.data.files import cells
 from fl_experiments.data.files.array_files import read_arrays
+from fl_experiments.data.files.array_names import MEANINGS
+from fl_experiments.data.files.formats import holds_tables, read_table
 from fl_experiments.data.files.pictures import ImageRows
 from fl_experiments.data.files.reading import PathLike, existing
 from fl_experiments.data.files.table import Table
+from fl_experiments.data.keys import FileFormat
 from fl_experiments.data.rows import Rows
 from fl_experiments.data.sources.sequences import read_new_steps
 from fl_experiments.data.sources.table import read_new_table
@@ -18,6 +23,7 @@ from fl_experiments.data.sources.text import read_new_text_table
 from fl_experiments.errors import InputError, suggest
 
 _KEY = "the id column"
+_ARRAY_FILES = (".npz", ".mat", ".h5", ".hdf5")
 
 
 @dataclass(frozen=True)
@@ -42,31 +48,63 @@ class RowIds:
 
 def read_row_ids(path: PathLike, spec: Spec, rows: Rows, name: str) -> RowIds:
     """The column or the array of this name, or the images' files. `rows` is what `read_unseen` gave for the file."""
-    file, source = existing(path, "The file to predict on"), spec.encoding.get("source")
+    file = existing(path, "The file to predict on")
     if isinstance(rows, ImageRows):
         if name != "file":
             raise InputError(f"{file} holds images, which have no column '{name}'. Their id column is called 'file'.")
         values = [rows.locate(row)[0] for row in range(len(rows))]
-    elif source == "table":
-        values = _column(read_new_table(file, spec.encoding, name), name)
-    elif source == "sequences":
-        values = _column(read_new_steps(file, spec.encoding)[0], name)
-    elif source == "text":
-        values = _column(read_new_text_table(file, spec.encoding), name)
+    elif (table := _table(file, spec, name)) is not None:
+        values = _column(table, name)
+    elif _is_array_file(file):
+        values = _array(file, read_arrays(file), name, len(rows))
     else:
-        values = _array(file, name, len(rows))
+        raise InputError(f"{file} has no ids. They can come from a table, or from one npz, HDF5 or MATLAB file.")
+    return _row_ids(name, values, rows)
+
+
+def read_row_clients(path: PathLike, spec: Spec, rows: Rows, column: str | None) -> np.ndarray | None:
+    """The name of each row's client, or None if the file does not say. `column` is the run's `data.client`."""
+    file = existing(path, "The file to predict on")
+    if spec.encoding.get("source") == "arrays" and _is_array_file(file):
+        arrays = read_arrays(file)
+        name = next((name for name in ([column] if column else MEANINGS["client"]) if name in arrays), None)
+        return None if name is None else np.array(_array(file, arrays, name, len(rows)), object)
+    table = None if column is None else _table(file, spec, column)
+    if column is None or table is None or table.lookup(column) is None:
+        return None
+    return _row_ids(column, _column(table, column), rows).of_rows()
+
+
+def _row_ids(name: str, values: list[str], rows: Rows) -> RowIds:
     lengths = np.ones(len(rows), np.int64) if rows.lengths is None else rows.lengths
     return RowIds(name, np.array(values, object), lengths)
+
+
+def _table(file: Path, spec: Spec, column: str) -> Table | None:
+    """The file as the table from which the model's rows are read, or None if they come from no table."""
+    encoding = spec.encoding
+    source = encoding.get("source")
+    if source == "table":
+        return read_new_table(file, encoding, column)
+    if source == "sequences":
+        return read_new_steps(file, encoding)[0]
+    if source == "text":
+        return read_new_text_table(file, encoding)
+    if "image" in encoding and file.is_file() and holds_tables(file):
+        return read_table(file, FileFormat(**encoding["layout"]), [encoding["image"]])
+    return None
 
 
 def _column(table: Table, name: str) -> list[str]:
     return cells.texts(table, table.find(name, _KEY)).to_pylist()
 
 
-def _array(file: Path, name: str, count: int) -> list[str]:
-    if not file.is_file() or file.suffix.lower() not in (".npz", ".mat", ".h5", ".hdf5"):
-        raise InputError(f"{file} has no ids. They can come from a table, or from one npz, HDF5 or MATLAB file.")
-    if name not in (arrays := read_arrays(file)):
+def _is_array_file(file: Path) -> bool:
+    return file.is_file() and file.suffix.lower() in _ARRAY_FILES
+
+
+def _array(file: Path, arrays: Mapping[str, Any], name: str, count: int) -> list[str]:
+    if name not in arrays:
         raise InputError(f"{file} has no array '{name}' ({_KEY}). {suggest(name, arrays)}")
     values = np.asarray(arrays[name])
     if values.size != count:

@@ -132,6 +132,10 @@ class Evaluator:
                 found.metrics[f"time/{name}_ms_per_batch"] = 1000 * self.seconds[name] / int(plan.steps[0])
         return found
 
+    def sets_without_personal_scores(self) -> list[str]:
+        """The sets that only a global model can be scored on, since their rows belong to no client that trains."""
+        return [name for name in self.plans if name == "holdout" or name not in self.sets]
+
     def score_each(self, kind: str, models: Callable[[np.ndarray], Model]) -> Evaluation:
         """Score every training client's own model on its own rows. `models` gives those of a block of clients."""
         clients = np.intersect1d(self.clients, self.federation.trainable, assume_unique=True)

@@ -1,5 +1,6 @@
 """Run folders of each released format. They stay as they are, and every later version must open and resume them."""
 
+import re
 import shutil
 
 import pandas as pd
@@ -7,12 +8,13 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from fl_experiments import load_model, load_results, load_table, predict_file, run
+from fl_experiments import InputError, load_model, load_results, load_table, load_weights, predict_file, run
 from fl_experiments.records.storage import FORMAT
-from tests.helpers import ROOT, board_of, metrics_of, result_of
+from tests.helpers import ROOT, board_of, metrics_of, result_of, trainer
 
 STORED = ROOT / "tests/fixtures"
 RUNS = sorted(path.parent for path in STORED.glob("format_*/*/result.json"))
+WITHOUT_GLOBAL_MODEL = [STORED / "format_1/calibrated", STORED / "format_2/fedproto"]
 SWEEPS = sorted(STORED.glob("format_*/sweep"))
 
 
@@ -22,15 +24,30 @@ def test_the_current_format_has_its_fixtures():
 
 @pytest.mark.parametrize("stored", RUNS, ids=lambda path: f"{path.parent.name}/{path.name}")
 def test_it_opens_and_resumes_to_the_stored_result(stored, tmp_path):
-    torch.testing.assert_close(load_model(stored).state_dict(), load_file(stored / "model.safetensors"))
+    if stored not in WITHOUT_GLOBAL_MODEL:
+        torch.testing.assert_close(load_model(stored).state_dict(), load_file(stored / "model.safetensors"))
     folder = shutil.copytree(stored, tmp_path / "run")
     (folder / "checkpoints/latest.safetensors").unlink()  # so that it redoes the last rounds
     moved = [f"data.path={file}" for file in folder.glob("data.csv")]
     rounds = 4 if result_of(stored)["settings"].get("privacy.epsilon") else 5  # calibrated noise allows no more
     assert run(f"resume={folder}", f"rounds={rounds}", *moved, quiet=True).status == "finished"
     for ours, theirs in zip(metrics_of(folder)[:4], metrics_of(stored), strict=True):
+        if stored in WITHOUT_GLOBAL_MODEL:  # its release also scored the untrained model
+            theirs = {name: each for name, each in theirs.items() if not re.fullmatch(r"(val|test)/\w+", name)}
         assert {name: ours[name] for name in theirs} == pytest.approx(theirs)
     assert board_of(folder)["train/rate"] == list(range(1, rounds + 1))
+
+
+@pytest.mark.parametrize("stored", WITHOUT_GLOBAL_MODEL, ids=lambda path: path.name)
+def test_a_run_without_a_global_model_opens_by_client(stored):
+    for use in (lambda: load_model(stored), lambda: trainer(f"init_from={stored}", model=load_model(stored, client=0))):
+        with pytest.raises(InputError, match="no global model"):
+            use()
+    saved = load_file(stored / "model.safetensors")
+    model = load_model(stored, client=0)
+    assert not model.output.weight.equal(saved["output.weight"])
+    load_weights(model, stored)
+    torch.testing.assert_close(model.state_dict(), saved)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 """Rebuilds a trained model from its folder, and applies it to a new file."""
 
-import json
+import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,21 +10,20 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from fl_experiments.app.config.targets import own_folders, require_trusted
-from fl_experiments.app.config.upgrade import upgrade
+from fl_experiments.app.config.targets import located, own_folders, require_trusted
 from fl_experiments.app.run.build import build_context
-from fl_experiments.app.run.personal import personal_model
-from fl_experiments.data.augment import Crop
-from fl_experiments.data.dataset import Spec
-from fl_experiments.data.row_ids import read_row_ids
-from fl_experiments.data.rows import Batch
+from fl_experiments.app.run.personal import PersonalModels
+from fl_experiments.app.run.preparation import with_preparation
+from fl_experiments.app.run.stored import Description, no_global_model
+from fl_experiments.data.partitions import Auto, Natural
+from fl_experiments.data.row_ids import read_row_clients, read_row_ids
+from fl_experiments.data.rows import Batch, Rows
 from fl_experiments.data.unseen import read_unseen
 from fl_experiments.engines import machine
 from fl_experiments.engines.feed import prepared
 from fl_experiments.engines.loop.engine import LoopEngine
 from fl_experiments.errors import InputError
 from fl_experiments.records import checkpoints
-from fl_experiments.records.storage import require_known_format
 from fl_experiments.records.weights import load_weights
 from fl_experiments.tasks.context import TrainingContext
 from fl_experiments.tasks.sequences import sum_by_row
@@ -52,10 +51,12 @@ def load_model(
         trust: Installed packages whose code the run's config may name.
 
     Returns:
-        The model, on the CPU and in eval mode.
+        The model, on the CPU and in eval mode. It crops and normalises its inputs as evaluation does. For a table it
+        takes encoded rows, so use `predict_file` on the table's own cells.
 
     Raises:
         InputError: The folder holds no run, its weights are damaged, or its config names code that is not trusted.
+            Or no client is named, and the run has no global model.
 
     Example:
         >>> import fl_experiments as fl
@@ -64,7 +65,16 @@ def load_model(
         >>> model.output.weight.shape
         torch.Size([10, 64])
     """
-    return _rebuild(Path(run), best, client, config_dir, trust, model)[0].module
+    stored = Description.read(Path(run))
+    context, personal = _rebuild(stored, best, client is not None, config_dir, trust, model)
+    if personal is not None:
+        if client is None:
+            raise no_global_model(stored.folder, f"Name a client, as in client={next(iter(personal.numbers))!r}.")
+        if personal.is_untrained(str(client)):
+            print(f"Warning: {_untrained(str(client), personal)}", file=sys.stderr)
+        with machine.as_guest():
+            context.layout.write(personal.of(str(client)))
+    return with_preparation(context.module, context.task)
 
 
 def predict_file(
@@ -79,7 +89,8 @@ def predict_file(
 ) -> pd.DataFrame:
     """Apply a run's global model, or a client's own, to a new file.
 
-    A run that has not finished gives its newest checkpoint, and says so on stderr.
+    If the run has no global model and no client is named, each row gets the model of the client that it names. A run
+    that has not finished gives its newest checkpoint, and says so on stderr.
 
     Args:
         run: The run's folder.
@@ -97,61 +108,101 @@ def predict_file(
         `tokens`, `loss` and `perplexity`.
 
     Raises:
-        InputError: The file does not match the run's data, or `load_model` would refuse the run.
+        InputError: The file does not match the run's data, the run cannot be loaded, or a row has no trained model.
     """
     if not isinstance(file, str | Path):
         raise InputError(f"predict_file takes a file's path, not a {type(file).__name__}. Save the data first.")
-    context, spec = _rebuild(Path(run), best, client, config_dir, trust)
-    rows, engine = read_unseen(str(file), spec), LoopEngine(context)
-    ids = None if id_column is None else read_row_ids(file, spec, rows, id_column)
-    size = (context.work.micro_batch_size or context.work.batch_size or 16) if spec.sequential else 256
-    parts = []
-    with torch.no_grad():
-        for start in range(0, len(rows), size):
-            index = np.arange(start, min(start + size, len(rows)))
-            batch = prepared(context, rows.take(index), index.astype(np.uint64), training=False)
-            if spec.labels_per_step:  # chunks of time carry their labels along
-                batch["y"] = torch.zeros(batch["x"].shape[:2])
-            parts.append(pd.DataFrame(dict(_columns(context, engine.predict(batch), batch, index))))
-    found = pd.concat(parts, ignore_index=True)
+    stored = Description.read(Path(run))
+    context, personal = _rebuild(stored, best, client is not None, config_dir, trust)
+    rows = read_unseen(str(file), stored.spec)
+    ids = None if id_column is None else read_row_ids(file, stored.spec, rows, id_column)
+    if personal is None:
+        found = _predictions(context, rows, np.arange(len(rows)))
+    else:
+        clients = _clients_of_rows(stored, file, rows) if client is None else np.full(len(rows), str(client), object)
+        found = _personal_predictions(context, personal, rows, clients)
+    found = found.reset_index(drop=True)
     if ids is not None:
-        by_step = spec.labels_per_step and "step" in found
+        by_step = stored.spec.labels_per_step and "step" in found
         values = ids.of_steps() if by_step else ids.of_rows()
         found.insert(0, f"{id_column} (id)" if id_column in found else id_column, values)
     return found
 
 
 def _rebuild(
-    folder: Path,
+    stored: Description,
     best: bool,
-    client: str | int | None,
+    wants_personal: bool,
     config_dir: str | Path | None,
     trust: Sequence[str],
     given: nn.Module | None = None,
-) -> tuple[TrainingContext, Spec]:
-    try:
-        saved = json.loads((folder / "config.json").read_bytes())
-        require_known_format(saved["format"], folder)
-        config = upgrade(saved)["config"]
-        spec = Spec(**_tuples(saved["spec"]))
-        crop = saved["crop"] and Crop(**_tuples(saved["crop"]))
-        needed = {key: config[key] for key in ("model", "task", "loss", "optimizer")}
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise InputError(f"{folder} has no readable config.json of a run. Name a run's folder.") from error
+) -> tuple[TrainingContext, PersonalModels | None]:
+    """The run's module with the server's weights. The clients' models come too, if they are wanted or the only ones."""
+    config, folder = stored.config, stored.folder
     if "given" in config["model"] and given is None:
         raise InputError("This run got its model from Python. Build it again, and call load_model(folder, model=...).")
-    require_trusted(needed if client is None else config, trust, own_folders(config_dir), folder)
+    code_folders = own_folders(config_dir)
+    require_trusted({key: config[key] for key in ("model", "task", "loss", "optimizer")}, trust, code_folders, folder)
     with machine.as_guest():
-        context = build_context(config, spec, crop, machine.cpu(dtype=config["device"]["dtype"]), given)
+        context = build_context(config, stored.spec, stored.crop, machine.cpu(dtype=config["device"]["dtype"]), given)
         load_weights(context.module, folder / checkpoints.BEST if best else folder)
-        if client is not None:
-            context.layout.write(personal_model(folder, best, config, context, str(client)))
+        if not wants_personal and stored.has_global_model(context.layout, trust, code_folders):
+            return context, None
+        require_trusted(config, trust, code_folders, folder)
+        return context, PersonalModels(folder, best, config, context)
+
+
+def _clients_of_rows(stored: Description, file: str | Path, rows: Rows) -> np.ndarray:
+    """The name of each row's client. A partition that dealt the rows out anew has other clients than the file."""
+    config = stored.config
+    by_name = "Name the client whose model to use, with --client NAME or client=NAME."
+    if located(config["partition"], "partition").func not in (Auto, Natural):
+        raise no_global_model(stored.folder, by_name)
+    column = config["data"].get("client")
+    clients = read_row_clients(file, stored.spec, rows, column)
+    if clients is None:
+        by_column = f" Or give {file} the column '{column}', with each row's client." if column else ""
+        raise no_global_model(stored.folder, by_name + by_column)
+    return clients
+
+
+def _personal_predictions(
+    context: TrainingContext, personal: PersonalModels, rows: Rows, clients: np.ndarray
+) -> pd.DataFrame:
+    """The predictions of each row's own client, in the order of the rows."""
+    rows_by_client = pd.Series(clients).groupby(clients, sort=False).indices
+    for client in rows_by_client:
+        if personal.is_untrained(client):
+            raise InputError(f"{_untrained(client, personal)} Leave out its rows, or name another client's model.")
+    parts = []
+    for client, index in rows_by_client.items():
+        with machine.as_guest():
+            context.layout.write(personal.of(client))
+        parts.append(_predictions(context, rows, index))
+    return pd.concat(parts).sort_index(kind="stable")
+
+
+def _untrained(client: str, personal: PersonalModels) -> str:
+    return f"The client '{client}' had not trained by round {personal.round}, so its own layers are still random."
+
+
+@torch.no_grad()
+def _predictions(context: TrainingContext, rows: Rows, index: np.ndarray) -> pd.DataFrame:
+    """What the module predicts for these rows, in evaluation's own way. The frame's index holds their numbers."""
+    spec = context.task.spec
+    engine = LoopEngine(context)
+    size = (context.work.micro_batch_size or context.work.batch_size or 16) if spec.sequential else 256
     context.module.eval()
-    return context, spec
-
-
-def _tuples(fields: dict[str, Any]) -> dict[str, Any]:
-    return {name: tuple(each) if isinstance(each, list) else each for name, each in fields.items()}
+    parts = []
+    for start in range(0, len(index), size):
+        chosen = index[start : start + size]
+        batch = prepared(context, rows.take(chosen), chosen.astype(np.uint64), training=False)
+        if spec.labels_per_step:  # chunks of time carry their labels along
+            batch["y"] = torch.zeros(batch["x"].shape[:2])
+        columns = dict(_columns(context, engine.predict(batch), batch, chosen))
+        by_step = spec.labels_per_step and "step" in columns
+        parts.append(pd.DataFrame(columns, index=columns["sequence"] if by_step else chosen))
+    return pd.concat(parts)
 
 
 def _columns(context: TrainingContext, output: Any, batch: Batch, index: np.ndarray) -> Iterator[tuple[str, Any]]:

@@ -1,9 +1,9 @@
-"""A client's personal model, rebuilt from a run's checkpoint by the run's own algorithm."""
+"""The clients' personal models, rebuilt from a run's checkpoint by the run's own algorithm."""
 
 import csv
 import json
 from collections.abc import Callable
-from functools import cache
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from fl_experiments.app.config.job import Config
 from fl_experiments.app.config.targets import make
 from fl_experiments.app.run.build_data import build_federation, forget_data, traits_of
 from fl_experiments.app.run.build_engine import build_engine
+from fl_experiments.app.run.stored import trains_global_model
 from fl_experiments.core import randomness
 from fl_experiments.core.requests import Engine
 from fl_experiments.engines import machine
@@ -26,45 +27,85 @@ from fl_experiments.records.storage import inert
 from fl_experiments.trainers.server import restored_state
 
 
-def personal_model(folder: Path, best: bool, config: Config, context: TrainingContext, client: str) -> Model:
-    """The model that the run scored as this client's own, in its best round or its last.
+class PersonalModels:
+    """The models that a run scored as its clients' own, in its best round or its last.
 
-    The training data is read only if that is needed: by the algorithm, or to find the client's number.
+    The training data is read only if that is needed: by the algorithm, or to find a client's number.
     """
-    if not traits_of(config).personal:
-        raise InputError(f"The algorithm of {folder} keeps no personal models. Leave the client out.")
-    checkpoint = checkpoints.read(folder / checkpoints.BEST) if best else checkpoints.read_newest(folder)
-    if checkpoint is None:
-        raise InputError(f"{folder} has no checkpoint, and only those hold the personal models. Restore checkpoints/.")
-    saved, round = checkpoint["trainer"], checkpoint["round"]
-    state = ClientState(config["client_state"]["memory_mb"] * 1e6)
-    context.layers_as_declared = not checkpoint["fixed"].get("layers_by_use")
-    state.restore(saved)
-    server = restored_state(context.layout.from_named(saved["model"]), saved, round)
 
-    @cache
-    def federation() -> Federation:
+    def __init__(self, folder: Path, best: bool, config: Config, context: TrainingContext) -> None:
+        checkpoint = checkpoints.read(folder / checkpoints.BEST) if best else checkpoints.read_newest(folder)
+        if checkpoint is None:
+            raise InputError(
+                f"{folder} has no checkpoint, and only those hold the personal models. Restore checkpoints/."
+            )
+        context.layers_as_declared = not checkpoint["fixed"].get("layers_by_use")
+        self.has_global_model = trains_global_model(config, context.layout)
+        if self.has_global_model and not traits_of(config).personal:
+            raise InputError(f"The algorithm of {folder} keeps no personal models. Leave the client out.")
+        self.config = config
+        self.context = context
+        self.checkpoint = checkpoint
+        self.round: int = checkpoint["round"]
+        self.algorithm = make(config["algo"], "algo")
+
+        saved = checkpoint["trainer"]
+        self.state = ClientState(config["client_state"]["memory_mb"] * 1e6)
+        self.state.restore(saved)
+        self.server = restored_state(context.layout.from_named(saved["model"]), saved, self.round)
+        names = _stored_names(folder, config) or [inert(name) for name in self._federation.names]
+        self.numbers = {name: number for number, name in enumerate(names)}
+
+    def of(self, client: str) -> Model:
+        """The model of the client with this name."""
+        ids = np.array([self._number(client)])
+        optimizer = self.context.optimizer
+        clients = Clients(
+            ids=ids,
+            keys=randomness.mix(randomness.key(self.config["seed"], "scoring", self.round), ids),
+            federation=_on_demand(lambda: self._federation),
+            rows=_on_demand(lambda: self._federation.rows),
+            context=self.context,
+            engine=self._engine,
+            memory=self.state,
+            buffers=self.server.buffers,
+            rate=optimizer.rate or self.checkpoint["trainer"]["rate"],
+            weight_decay=optimizer.weight_decay,
+        )
+        return self.algorithm.personal(clients, self.server).for_clients(1).at(0)
+
+    def is_untrained(self, client: str) -> bool:
+        """Whether the client has never trained, so that its own tensors still have their random initial values."""
+        number = self._number(client)
+        starts_trained = self.has_global_model or self.config["init_from"]
+        return not starts_trained and number not in self._clients_with_state
+
+    def _number(self, client: str) -> int:
+        if inert(client) not in self.numbers:
+            raise InputError(f"The run has no client '{client}'. {suggest(client, self.numbers)}")
+        return self.numbers[inert(client)]
+
+    @cached_property
+    def _clients_with_state(self) -> set[int]:
+        return self.state.clients()
+
+    @cached_property
+    def _federation(self) -> Federation:
         forget_data()
-        found = None if "given" in config["data"] else build_federation(config, context.device)
-        if found is None or found.fingerprint != checkpoint["fingerprint"]:
+        found = None if "given" in self.config["data"] else build_federation(self.config, self.context.device)
+        if found is None or found.fingerprint != self.checkpoint["fingerprint"]:
             raise InputError(
                 "This personal model needs the run's training data, which came from Python or has changed."
             )
         return found
 
-    names = _stored_names(folder, config) or [inert(name) for name in federation().names]
-    if inert(client) not in names:
-        raise InputError(f"The run has no client '{client}'. {suggest(client, names)}")
-    ids = np.array([names.index(inert(client))])
-    keys = randomness.mix(randomness.key(config["seed"], "scoring", round), ids)
-    data: tuple[Any, Any] = _OnDemand(federation), _OnDemand(lambda: federation().rows)
-    engine: Engine = LoopEngine(context)
-    if traits_of(config).adapts:  # only the run's own engine repeats its dropout masks
-        cpu = machine.cpu(dtype=config["device"]["dtype"])
-        engine = build_engine(config, context, federation(), cpu, False, checkpoint["fixed"])[0]
-    rate, decay = context.optimizer.rate or saved["rate"], context.optimizer.weight_decay
-    clients = Clients(ids, keys, *data, context, engine, state, server.buffers, rate, decay)
-    return make(config["algo"], "algo").personal(clients, server).for_clients(1).at(0)
+    @cached_property
+    def _engine(self) -> Engine:
+        if not self.algorithm.traits.adapts:
+            return LoopEngine(self.context)
+        # Only the run's own engine repeats its dropout masks.
+        cpu = machine.cpu(dtype=self.config["device"]["dtype"])
+        return build_engine(self.config, self.context, self._federation, cpu, False, self.checkpoint["fixed"])[0]
 
 
 def _stored_names(folder: Path, config: Config) -> list[str]:
@@ -78,11 +119,11 @@ def _stored_names(folder: Path, config: Config) -> list[str]:
     return [row[0] for row in rows] if len(rows) < config["eval"]["max_clients"] else []
 
 
-class _OnDemand:
-    """Stands for an object that is made only when one of its attributes is read."""
+def _on_demand(make: Callable[[], Any]) -> Any:
+    """A stand-in for an object that is made only when one of its attributes is read."""
 
-    def __init__(self, make: Callable[[], Any]) -> None:
-        self._make = make
+    class OnDemand:
+        def __getattr__(self, name: str) -> Any:
+            return getattr(make(), name)
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._make(), name)
+    return OnDemand()

@@ -25,6 +25,10 @@ def log_scores(execution: Execution, result: Result) -> None:
             lines.setdefault(section, []).append(f"{metric} {value:.4f}{unit}")
     for section, values in lines.items():
         log.info("  %-14s %s", section, "  ".join(values))
+    if not execution.trainer.has_global_model:
+        log.info("  There is no global model to score or export, since the clients keep layers to themselves.")
+        if unscored := execution.trainer.evaluator.sets_without_personal_scores():
+            log.warning("The rows of %s belong to no client's model, so they are not scored.", " and ".join(unscored))
     if "simulated/seconds" in result["metrics"]:
         log.info("  %-14s %.1f s", "simulated time", result["metrics"]["simulated/seconds"])
     if "best" in result:
