@@ -1,6 +1,7 @@
 """Use a trained model: python -m fl_experiments.predict RUN FILE"""
 
 import argparse
+import os
 import re
 import sys
 from collections.abc import Sequence
@@ -18,23 +19,23 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("file", metavar="FILE", type=Path, help="data of the kind that the run trained on")
     parser.add_argument("--output", metavar="CSV", type=Path, help="a new file to write (default: standard output)")
     parser.add_argument("--best", action="store_true", help="use the best model on validation data, not the last")
-    parser.add_argument("--client", metavar="NAME", help="use this client's personal model, not the global one")
+    parser.add_argument("--client", metavar="NAME", help="use this client's personal model for all rows")
     parser.add_argument("--id-column", metavar="NAME", help="copy this column of FILE to the output; for images: file")
     parser.add_argument("--config-dir", metavar="DIR", help="the folder with the code of your own model or task")
     parser.add_argument("--trust", metavar="PACKAGE", action="append", default=[], help="code that the run may use")
     options = parser.parse_args(arguments)
 
     def predict() -> int:
-        if options.output and options.output.exists():
-            raise InputError(f"{options.output} exists already. Remove it, or choose another --output.")
+        _require_new(options.output)
         from fl_experiments.app.run.inference import predict_file
 
         chosen = {name: getattr(options, name) for name in ("best", "client", "id_column", "config_dir", "trust")}
         found = predict_file(options.run, options.file, **chosen)
-        if options.id_column is not None:
-            found.isetitem(0, found.iloc[:, 0].map(_as_cell))
-        text = found.to_csv(index=False)
+        for name in found.select_dtypes(exclude="number"):
+            found[name] = found[name].map(_as_cell)
+        text = found.to_csv(index=False, header=[_as_cell(name) for name in found.columns])
         if options.output:
+            _require_new(options.output)  # again, since predicting may take long
             write_atomically(options.output, text.encode())
         else:
             sys.stdout.write(text)
@@ -43,8 +44,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return exit_code(predict)
 
 
+def _require_new(output: Path | None) -> None:
+    if output is not None and os.path.lexists(output):
+        raise InputError(f"{output} exists already. Remove it, or choose another --output.")
+
+
 def _as_cell(name: str) -> str:
-    """An id that a spreadsheet will not run as a formula. A number is none, and stays as it is."""
+    """A text that a spreadsheet will not run as a formula. A number is none, and stays as it is."""
     return name if re.fullmatch(r"[+-]?[\d.]+", name) else inert(name)
 
 

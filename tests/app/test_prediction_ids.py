@@ -7,6 +7,7 @@ from PIL import Image
 
 from fl_experiments import InputError, predict_file, run
 from fl_experiments.predict import main
+from tests.helpers import ROOT
 
 
 def trained(folder, keys):
@@ -41,6 +42,33 @@ def test_ids_follow_sequences_whose_rows_are_interleaved(tmp_path, per_step):
         assert predict_file(folder, file, id_column="trial")["trial"].tolist() == [f"t{n}" for n in range(10)]
         with pytest.raises(InputError, match="changes within a sequence"):
             predict_file(folder, file, id_column="step")
+
+
+@pytest.mark.parametrize(
+    ("label", "values", "header", "cells"),
+    [
+        ("y", ["=1+1", "@a"], "prediction,p(=1+1),p(@a)", {"'=1+1", "'@a"}),
+        ("y", [-1, -2], "prediction,p(-2),p(-1)", {"-1", "-2"}),
+        ("=2+2", [-0.5, -1.5], "'=2+2", None),
+    ],
+)
+def test_names_stay_text_in_the_file(tmp_path, capsys, label, values, header, cells):
+    pd.DataFrame({"a": [0.5, 1.5] * 10, label: values * 10}).to_csv(file := tmp_path / "d.csv", index=False)
+    folder = trained(tmp_path, f"data=table data.path={file} data.label='{label}'")
+    capsys.readouterr()
+    assert main([str(folder), str(file)]) == 0
+    first, *lines = capsys.readouterr().out.splitlines()
+    found = {line.split(",")[0] for line in lines}
+    assert first == header
+    assert found <= cells if cells else all(float(each) < 0 for each in found)
+
+
+def test_the_output_replaces_no_file(tmp_path):
+    (file := tmp_path / "d.csv").write_text("mine")
+    (tmp_path / "link.csv").symlink_to(tmp_path / "elsewhere.csv")
+    for output in (file, tmp_path / "link.csv"):
+        assert main([str(ROOT / "tests/fixtures/format_1/text"), str(file), "--output", str(output)]) == 2
+    assert file.read_text() == "mine" and (tmp_path / "link.csv").is_symlink()
 
 
 def test_ids_of_arrays_and_images(tmp_path):
