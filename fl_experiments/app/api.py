@@ -20,7 +20,7 @@ from fl_experiments.app.run.again import may_hold_the_same_run
 from fl_experiments.app.run.build import PythonParts
 from fl_experiments.app.run.callbacks import Callback
 from fl_experiments.app.run.caller import Caller
-from fl_experiments.app.run.preparation import with_preparation
+from fl_experiments.app.run.preparation import refusing, with_preparation
 from fl_experiments.app.run.stored import no_global_model
 from fl_experiments.app.sweep import sweeping
 from fl_experiments.app.terminal import logged
@@ -43,6 +43,8 @@ class Run:
         status: `finished` or `diverged`. A run that a callback stopped is finished, and `result["stopped"]` says why.
         metrics: The metrics of the last round, by name, such as `test/accuracy`.
         result: The whole content of result.json.
+        model: The global model after the last good round, as `load_model` gives it but on the run's device. If the run
+            has only personal models, it holds the server's tensors, and calling it raises an `InputError`.
 
     Example:
         >>> import fl_experiments as fl
@@ -55,19 +57,7 @@ class Run:
     status: str
     metrics: dict[str, float]
     result: dict[str, Any] = field(repr=False)
-    _model: nn.Module | None = field(repr=False)
-
-    @property
-    def model(self) -> nn.Module:
-        """The global model after the last good round, as `load_model` gives it but on the run's device.
-
-        Raises:
-            InputError: The run has only personal models. `load_model` gives those.
-        """
-        if self._model is None:
-            call = f"fl_experiments.load_model({str(self.folder)!r}, client=NAME)"
-            raise no_global_model(self.folder, f"Load a client's own with {call}.")
-        return self._model
+    model: nn.Module = field(repr=False)
 
 
 def run(
@@ -132,7 +122,11 @@ def run(
     raise_for_signal(ended.signal or signal.SIGINT * (ended.result["status"] == "interrupted"))
     context = trainer.context
     context.layout.write(trainer.model)
-    trained = with_preparation(context.module, context.task) if trainer.has_global_model else None
+    if trainer.has_global_model:
+        trained = with_preparation(context.module, context.task)
+    else:
+        way_out = f"Load a client's own with fl_experiments.load_model({str(ended.folder)!r}, client=NAME)."
+        trained = refusing(context.module, str(no_global_model(ended.folder, way_out)))
     return Run(ended.folder, ended.result["status"], ended.result["metrics"], ended.result, trained)
 
 

@@ -23,9 +23,9 @@ def table(tmp_path_factory):
     return file
 
 
-def trained(folder, file, keys):
+def trained(folder, file, keys, **given):
     config = f"data=table data.path={file} data.label=y data.client=site rounds=3 optimizer.lr=0.5 engine=loop {keys}"
-    return run(*config.split(), folder=folder, quiet=True)
+    return run(*config.split(), **given, folder=folder, quiet=True)
 
 
 @pytest.fixture(scope="module")
@@ -100,7 +100,8 @@ def test_a_sweep_compares_by_the_personal_scores(tmp_path, table):
 def test_every_other_way_to_the_model_is_refused(alone, table, tmp_path):
     pd.read_csv(table).drop(columns="site").to_csv(tmp_path / "new.csv", index=False)
     uses = [
-        lambda: alone.model,
+        lambda: alone.model(torch.zeros(1, 1)),
+        lambda: trained(tmp_path / "given", table, "", model=alone.model),
         lambda: load_model(alone.folder),
         lambda: load_model(alone.folder, best=True),
         lambda: predict_file(alone.folder, tmp_path / "new.csv"),
@@ -137,7 +138,10 @@ def test_a_files_clients_are_not_those_of_another_partition(table, tmp_path):
 
 def test_only_a_clients_adapter_is_exported(tmp_path, verses):
     config = f"{verses} model=hf_causal_lm model.name={saved('llama', tmp_path / 'base')} model.lora.rank=2"
-    folder = run(*config.split(), "algo=fedsa_lora", "rounds=1", folder=tmp_path / "run", quiet=True).folder
+    done = run(*config.split(), "algo=fedsa_lora", "rounds=1", folder=tmp_path / "run", quiet=True)
+    folder = done.folder
+    with pytest.raises(InputError, match="no global model"):
+        done.model.export_adapter(folder / "adapter")
     assert not (folder / "pretrained").exists() and not (folder / "adapter").exists()
     load_model(folder, client="r0").export_adapter(tmp_path / "own")
     assert (tmp_path / "own/adapter_model.safetensors").exists()

@@ -1,4 +1,4 @@
-"""Makes a trained module prepare its inputs as evaluation does, and undoes that when the module trains again.
+"""Makes a run's module ready to be handed out: it prepares its inputs as evaluation does, or refuses if untrained.
 
 A hook does the work, so the module keeps its class, its attributes and the names in its state dict.
 """
@@ -6,7 +6,8 @@ A hook does the work, so the module keeps its class, its attributes and the name
 import inspect
 import math
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -106,6 +107,20 @@ def with_preparation(module: nn.Module, task: Task) -> nn.Module:
         module = Scripted(module)
     module.register_forward_pre_hook(hook, prepend=True, with_kwargs=True)
     return module.eval()
+
+
+def refusing(module: nn.Module, reason: str) -> nn.Module:
+    """The module with its tensors, but raising an InputError when it is called. So do its parts, as for `generate`."""
+    if isinstance(module, torch.jit.ScriptModule):
+        module = Scripted(module)
+    for part in module.modules():
+        if not isinstance(part, torch.jit.ScriptModule):
+            part.register_forward_pre_hook(partial(_refuse, reason), prepend=True)
+    return module.eval()
+
+
+def _refuse(reason: str, *_: Any) -> NoReturn:
+    raise InputError(reason)
 
 
 def without_preparation(module: nn.Module) -> nn.Module:
