@@ -53,7 +53,7 @@ def faults(folder: Path, unbroken: Path, rounds: int) -> list[str]:
         for record in RawEventFileLoader(str(file)).Load()
     ]
     events = map(Event.FromString, records)
-    steps = [event.step for event in events if any(value.tag == "test/accuracy" for value in event.summary.value)]
+    steps = [event.step for event in events if any(value.tag == "1_accuracy/test" for value in event.summary.value)]
     return found + ["tensorboard"] * (steps != list(range(1, rounds + 1)))
 
 

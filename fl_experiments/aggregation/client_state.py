@@ -104,6 +104,10 @@ class ClientState:
         values = dict(_values([entry for entry in entries if entry]))
         return torch.stack([uploaded(values[entry], default.device) if entry else default for entry in entries])
 
+    def clients(self) -> set[int]:
+        """The clients that have stored anything."""
+        return {client for _, client in self._committed}
+
     def store(self, name: str, clients: np.ndarray, values: Tensor) -> None:
         """Keep a value for each client. `values` has a leading client axis."""
         for client, value in zip(clients.tolist(), values.detach().cpu(), strict=True):

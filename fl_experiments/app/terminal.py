@@ -18,7 +18,10 @@ from fl_experiments.errors import print_error
 
 SECONDS_FOR_RANK_0 = 5.0
 _FILE_FORMAT = logging.Formatter("%(asctime)s %(levelname)s %(message)s")
-_HEADLINE = ("train/loss", "val/accuracy", "val/personal/accuracy", "val/perplexity", "val/rmse")
+_HEADLINE = (
+    "train/loss",
+    *(f"{rows}/{name}" for name in ("accuracy", "perplexity", "rmse") for rows in ("val", "val/personal")),
+)
 
 
 def is_first_rank() -> bool:

@@ -137,7 +137,9 @@ def _custom_layout() -> Summary:
 
 def _summary(record: Record, best: _BestRound) -> Summary:
     summary = Summary()
-    copies = {tag: record.metrics[name] for name, tag in LEADING_COPIES.items() if name in record.metrics}
+    # The personal scores lead where there is no global model.
+    scores = {name.replace("/personal/", "/"): value for name, value in record.metrics.items()} | dict(record.metrics)
+    copies = {tag: scores[name] for name, tag in LEADING_COPIES.items() if name in scores}
     for name, value in {**record.metrics, **copies, **best.scores_after(record.metrics)}.items():
         summary.value.add(tag=name, simple_value=value)
     for name, shares in record.spreads.items():

@@ -24,6 +24,7 @@ from fl_experiments.trainers.cohort import Attendance, Cohort, blocks
 from fl_experiments.trainers.conflicts import refuse_conflicts
 from fl_experiments.trainers.dp_sgd.rehearsal import foreseen_histories
 from fl_experiments.trainers.evaluation import Evaluation
+from fl_experiments.trainers.global_model import has_global_model
 from fl_experiments.trainers.memory import within_memory
 from fl_experiments.trainers.receiver import Receiver
 from fl_experiments.trainers.replay import Replay
@@ -48,7 +49,9 @@ class Federated(Trainer):
         self.algorithm.check(context, federation)
         self.server = server = Server(setup, settings, context.layout.read())
         super().__init__(setup, server.state)
-        self.personal, self.optimizer = self.algorithm.traits.personal, server.optimizer
+        self.optimizer = server.optimizer
+        self.has_global_model = has_global_model(self.algorithm, context.layout)
+        self.personal = self.algorithm.traits.personal or not self.has_global_model
         setup.schedule.bind(context.optimizer.rate, setup.horizon)
         own, names = self.algorithm.declared_uploads(context), self.algorithm.traits.uploads
         declared = Declarations(own, names, server.weights, server.buffers, not privacy, server.model_count)

@@ -69,7 +69,7 @@ class RunLoop:
             raise InputError(
                 "select.fall_back returns to a global model, so it does not suit personal ones. Remove it."
             )
-        if "val" not in trainer.evaluator.plans:
+        if "val" not in (trainer.evaluator.plans if trainer.has_global_model else trainer.evaluator.sets):
             if selection != Selection() or any(isinstance(schedule, Plateau) for schedule in trainer.schedules()):
                 raise InputError(
                     "The select keys and the plateau schedule need validation rows. Raise data.val_fraction."
@@ -77,7 +77,7 @@ class RunLoop:
             return None
         kinds = (
             ["val/personal"] * (trainer.personal and "val" in trainer.evaluator.sets)
-            + ["val"]
+            + ["val"] * trainer.has_global_model
             + ["val/finetuned"] * bool(trainer.setup.scoring.finetune_steps)
         )
         names = trainer.evaluator.metric_names(trainer.model, selection.metric)
@@ -85,6 +85,9 @@ class RunLoop:
             by_accuracy = "accuracy" in names and trainer.setup.federation.spec.target != "tokens"
             return f"{kinds[0]}/{'accuracy' if by_accuracy else 'loss'}"
         known = [f"{kind}/{name}" for kind in kinds for name in names]
+        personal = selection.metric.replace("val/", "val/personal/", 1)
+        if not trainer.has_global_model and personal in known:  # one key then serves all methods of a sweep
+            return personal
         if selection.metric not in known:
             raise InputError(
                 f"select.metric={selection.metric} is no validation metric. {suggest(selection.metric, known)}"
@@ -173,7 +176,8 @@ class RunLoop:
         if self.metric is None:
             return
         sign, score = 1 if self.mode == "max" else -1, metrics.get(self.metric, math.nan)
-        if not math.isfinite(metrics.get("val/loss", 0)) and not self.selection.fall_back:
+        loss = metrics.get("val/loss", metrics.get("val/personal/loss", 0))
+        if not math.isfinite(loss) and not self.selection.fall_back:
             raise Diverged(f"Round {self.round}: the validation loss is not finite.")
         for schedule in self.trainer.schedules():
             schedule.observe(score, self.mode == "max")

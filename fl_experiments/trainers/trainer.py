@@ -55,6 +55,8 @@ class Trainer(ABC):
     optimizer: Scheduled
     """The optimizer whose state lasts across rounds: the server's, or the centralized one."""
     personal = False
+    has_global_model = True
+    """If not, `model` holds initial values for what the clients keep, and is neither scored nor handed out."""
     rate = 0.0
     """The clients' rate in the last round."""
     show: Callable[[Metrics], None] | None = None
@@ -91,7 +93,7 @@ class Trainer(ABC):
         """Train for one round or epoch. Raises Diverged."""
 
     def evaluate(self, round: int) -> Evaluation:
-        found = self.evaluator.score_global(self.model)
+        found = self.evaluator.score_global(self.model) if self.has_global_model else Evaluation()
         if steps := self.setup.scoring.finetune_steps:
             found |= self.evaluator.score_each("finetuned", lambda ids: self._finetuned(ids, round, steps))
         return found

@@ -52,7 +52,7 @@ def test_later_rounds_do_not_run_the_front(monkeypatch):
     made.evaluate(1)
     monkeypatch.setattr(torch.nn.functional, "conv2d", None)
     made.advance(2)
-    assert made.evaluate(2).metrics["val/loss"] > 0
+    assert made.evaluate(2).metrics["val/loss" if made.has_global_model else "val/personal/loss"] > 0
 
 
 def test_a_rows_value_does_not_depend_on_when_it_is_met():

@@ -113,7 +113,8 @@ def test_every_pair_trains_or_is_refused_with_a_reason(first, second):
             continue
         for round in (1, 2):
             made.advance(round)
-        assert np.isfinite(made.evaluate(2).metrics["test/loss"]), (a, b)
+        scored = "test/loss" if made.has_global_model else "test/personal/loss"
+        assert np.isfinite(made.evaluate(2).metrics[scored]), (a, b)
         if norm == "batch":
             state = made.context.layout.named(made.model)
             assert (state["hidden1_norm.running_var"] > 0).all(), (a, b)

@@ -18,7 +18,10 @@ MOVED_TARGETS = {
     "fl_experiments.aggregation.privacy.Central": "fl_experiments.aggregation.privacy.CentralPrivacy",
     "fl_experiments.aggregation.privacy.Local": "fl_experiments.aggregation.privacy.LocalPrivacy",
 }
-BEFORE_THE_KEY: dict[tuple[str, str], dict[str, Any]] = {}
+BEFORE_THE_KEY: dict[tuple[str, str], dict[str, Any]] = {
+    ("model", "hf_classifier"): {"head": "by_position"},
+    ("model", "hf_image_classifier"): {"head": "by_position", "align_crop": False},
+}
 """For each (group, option), the values with which its newer keys do what runs did before those keys existed."""
 
 
@@ -73,10 +76,12 @@ def _all_defaults(root: Defaults, config: Config, named: Mapping[str, Any]) -> I
         values = _defaults(group, option).values if isinstance(option, str) else {}
         # The name alone does not tell: a user's own option may be older than a built-in one of the same name.
         is_built_in = "_target_" in values and (node is None or node.get("_target_") == values["_target_"])
+        before = {}
         if not is_built_in:
             place = _OPTION_OF.get((node or {}).get("_target_"))
             values = _defaults(*place).values if place else {}
-        yield from ((f"{slot}.{key}", default, is_built_in) for key, default in values.items())
+            before = BEFORE_THE_KEY.get(place, {}) if place else {}  # config.json names no options, but needs these
+        yield from ((f"{slot}.{key}", default, is_built_in or key in before) for key, default in values.items())
 
 
 def _node(config: Config, key: str) -> Config | None:

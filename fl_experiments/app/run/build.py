@@ -18,6 +18,8 @@ from fl_experiments.app.config.upgrade import upgrade
 from fl_experiments.app.run.build_data import build_crop, build_federation, traits_of
 from fl_experiments.app.run.build_engine import build_engine
 from fl_experiments.app.run.limits import ModelSizeLimit, clients_to_plan_at_once
+from fl_experiments.app.run.preparation import crop_for, require_one_normalisation, without_preparation
+from fl_experiments.app.run.stored import require_trained_source
 from fl_experiments.core import randomness, ranks
 from fl_experiments.core.plan import Work
 from fl_experiments.data.augment import Crop
@@ -71,14 +73,14 @@ def build(
     ranks.use_device(machine.device)
     federation = build_federation(config, machine.device, given.data)
     log.info("Data: %s", federation.describe())
-    context = build_context(
-        config, federation.spec, build_crop(config["augment"], federation), machine, given.model, set(frozen or ())
-    )
+    crop = crop_for(given.model, build_crop(config["augment"], federation), federation.spec)
+    context = build_context(config, federation.spec, crop, machine, given.model, set(frozen or ()))
     context.layers_as_declared = bool(fixed and not fixed.get("layers_by_use"))
     context.gradient_statistics |= traits_of(config).gradient_statistics
     if config["init_from"] and not fixed:
+        require_trained_source(config, context.layout)
         load_weights(context.module, config["init_from"])
-    if isinstance(context.module, ImageClassifier):
+    if isinstance(context.module, ImageClassifier) and not fixed:
         context.module.require_pixels(sample_batch(context, federation.rows, federation.train.rows[:64])["x"])
     frozen = resolved(frozen or {}, context.module)
     if fixed and _shapes(frozen) != _shapes(context.layout.frozen):
@@ -160,6 +162,7 @@ def build_context(
     resumed_frozen: Collection[str] = (),
 ) -> TrainingContext:
     """The model, its task and its optimizer. `resumed_frozen` names the tensors that a resumed run had frozen."""
+    uncropped = spec
     spec = crop.seen(spec) if crop else spec
     randomness.seed_torch(randomness.key(config["seed"], "initial weights"), machine.device)
     offered = {"inputs": math.prod(spec.shape), "outputs": spec.outputs, "resumed_frozen": resumed_frozen}
@@ -167,9 +170,12 @@ def build_context(
         with ModelSizeLimit(config["model"]):
             module = make(config["model"], "model", spec=spec, **offered)
     else:
-        module = faithful_copy(given)
+        module = without_preparation(faithful_copy(given))
     if not isinstance(module, nn.Module):
         raise InputError(f"model._target_ must give a torch.nn.Module, not a {type(module).__name__}.")
+    require_one_normalisation(module, crop)
+    if isinstance(module, ImageClassifier):
+        module.follow(uncropped, crop or Crop())
     module.to(machine.device, machine.dtype)
     criterion = make(config["loss"], "loss").bind(spec, machine.device, machine.dtype)
     task = make(config["task"], "task", spec=spec, criterion=criterion, model=module, crop=crop)

@@ -165,6 +165,7 @@ class Execution:
             folder.save_frozen(to_save(context.module, context.layout.frozen))
         crop = context.task.crop and asdict(context.task.crop)
         described = {"format": FORMAT, "config": job.config, "spec": asdict(federation.spec), "crop": crop}
+        described["global_model"] = self.trainer.has_global_model
         write_atomically(path / "config.json", to_json(described))
         save_split(federation, path)
         if self.trainer.personal:
@@ -183,7 +184,7 @@ class Execution:
         context, evaluation = self.setup.context, self.loop.evaluation
         context.layout.write(self.trainer.model)
         folder.save_model(to_save(context.module, context.module.state_dict()))
-        for name, export in exports_of(context.module).items():
+        for name, export in exports_of(context.module).items() if self.trainer.has_global_model else ():
             retried(folder.path / name, partial(export, folder.path / name))
         if evaluation is not None:
             federation, clients = self.setup.federation, self.trainer.evaluator.clients
