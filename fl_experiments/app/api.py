@@ -20,6 +20,8 @@ from fl_experiments.app.run.again import may_hold_the_same_run
 from fl_experiments.app.run.build import PythonParts
 from fl_experiments.app.run.callbacks import Callback
 from fl_experiments.app.run.caller import Caller
+from fl_experiments.app.run.preparation import refusing, with_preparation
+from fl_experiments.app.run.stored import no_global_model
 from fl_experiments.app.sweep import sweeping
 from fl_experiments.app.terminal import logged
 from fl_experiments.data.dataset import Dataset
@@ -41,7 +43,8 @@ class Run:
         status: `finished` or `diverged`. A run that a callback stopped is finished, and `result["stopped"]` says why.
         metrics: The metrics of the last round, by name, such as `test/accuracy`.
         result: The whole content of result.json.
-        model: The global model after the last good round, in eval mode.
+        model: The global model after the last good round, as `load_model` gives it but on the run's device. If the run
+            has only personal models, it holds the server's tensors, and calling it raises an `InputError`.
 
     Example:
         >>> import fl_experiments as fl
@@ -117,9 +120,14 @@ def run(
     if error is not None and not isinstance(error, Diverged):
         raise error
     raise_for_signal(ended.signal or signal.SIGINT * (ended.result["status"] == "interrupted"))
-    trainer.context.layout.write(trainer.model)
-    trainer.context.module.eval()
-    return Run(ended.folder, ended.result["status"], ended.result["metrics"], ended.result, trainer.context.module)
+    context = trainer.context
+    context.layout.write(trainer.model)
+    if trainer.has_global_model:
+        trained = with_preparation(context.module, context.task)
+    else:
+        way_out = f"Load a client's own with fl_experiments.load_model({str(ended.folder)!r}, client=NAME)."
+        trained = refusing(context.module, str(no_global_model(ended.folder, way_out)))
+    return Run(ended.folder, ended.result["status"], ended.result["metrics"], ended.result, trained)
 
 
 @dataclass(frozen=True, eq=False)

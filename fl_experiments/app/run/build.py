@@ -21,6 +21,8 @@ from fl_experiments.app.run.build_engine import build_engine
 from fl_experiments.app.run.inheritance import Source
 from fl_experiments.app.run.limits import ModelSizeLimit, clients_to_plan_at_once
 from fl_experiments.app.run.protection import lower_delta, protect
+from fl_experiments.app.run.preparation import crop_for, require_one_normalisation, without_preparation
+from fl_experiments.app.run.stored import require_trained_source
 from fl_experiments.core import randomness, ranks
 from fl_experiments.core.nested import as_tuples
 from fl_experiments.core.plan import Work
@@ -85,16 +87,16 @@ def build(
         config = config | {"partition": config["partition"] | {"seed": source.split_seed}}
     federation = build_federation(config, machine.device, given.data)
     log.info("Data: %s", federation.describe())
-    context = build_context(
-        config, federation.spec, build_crop(config["augment"], federation), machine, given.model, set(frozen or ())
-    )
+    crop = crop_for(given.model, build_crop(config["augment"], federation), federation.spec)
+    context = build_context(config, federation.spec, crop, machine, given.model, set(frozen or ()))
     context.layers_as_declared = bool(fixed and not fixed.get("layers_by_use"))
     context.gradient_statistics |= traits_of(config).gradient_statistics
     if config["init_from"] and not fixed:
+        require_trained_source(config, context.layout)
         load_weights(context.module, config["init_from"])
     if source:
         source.require_unseen(load_dataset(config, given.data), federation)
-    if isinstance(context.module, ImageClassifier):
+    if isinstance(context.module, ImageClassifier) and not fixed:
         context.module.require_pixels(sample_batch(context, federation.rows, federation.train.rows[:64])["x"])
     frozen = resolved(frozen or {}, context.module)
     if fixed and _shapes(frozen) != _shapes(context.layout.frozen):
@@ -186,6 +188,7 @@ def build_context(
     resumed_frozen: Collection[str] = (),
 ) -> TrainingContext:
     """The model, its task and its optimizer. `resumed_frozen` names the tensors that a resumed run had frozen."""
+    uncropped = spec
     spec = crop.seen(spec) if crop else spec
     randomness.seed_torch(randomness.key(config["seed"], "initial weights"), machine.device)
     offered = {"inputs": math.prod(spec.shape), "outputs": spec.outputs, "resumed_frozen": resumed_frozen}
@@ -193,9 +196,12 @@ def build_context(
         with ModelSizeLimit(config["model"]):
             module = make(config["model"], "model", spec=spec, **offered)
     else:
-        module = faithful_copy(given)
+        module = without_preparation(faithful_copy(given))
     if not isinstance(module, nn.Module):
         raise InputError(f"model._target_ must give a torch.nn.Module, not a {type(module).__name__}.")
+    require_one_normalisation(module, crop)
+    if isinstance(module, ImageClassifier):
+        module.follow(uncropped, crop or Crop())
     module.to(machine.device, machine.dtype)
     criterion = make(config["loss"], "loss").bind(spec, machine.device, machine.dtype)
     task = make(config["task"], "task", spec=spec, criterion=criterion, model=module, crop=crop)
