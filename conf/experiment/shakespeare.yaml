@@ -4,7 +4,7 @@
 defaults:
   - override /data: text
 rounds: 100
-data: {text: text, client: role}
+data: {text: text, client: role, lookalikes: keep}
 local: {batch_size: 16, max_samples: 4000, clip_norm: 1.0}
 weighting: processed
 optimizer: {lr: 1.0}

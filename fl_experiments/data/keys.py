@@ -73,8 +73,10 @@ class TokenKeys:
     max_vocabulary: int = 10_000
 
     def refuse(self, reason: str) -> None:
-        """Refuse these keys for data without text. Any tokenizer but `words` may be a default, the model's name."""
-        refuse_set(self, reason, "max_length", "max_vocabulary", *["tokenizer"] * (self.tokenizer == "words"))
+        """Refuse these keys for data without text. Any other tokenizer may be a default, the model's name."""
+        refuse_set(
+            self, reason, "max_length", "max_vocabulary", *["tokenizer"] * (self.tokenizer in ("words", "bytes"))
+        )
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ from fl_experiments.data.keys import FileFormat
 from fl_experiments.data.repeats import Repeats, repeats_in
 from fl_experiments.data.roles import TRAINING_ROLES, Role, Splitting
 from fl_experiments.data.targets import numbers_in_order
-from fl_experiments.errors import InputError
+from fl_experiments.errors import InputError, no_effect
 from fl_experiments.records.outcome import read_result
 from fl_experiments.records.storage import inert
 
@@ -118,6 +118,7 @@ class GivenSplit:
         settled = listed | ({Role.VAL, Role.TEST} if self.states_roles else set())
         for role, key in _KEYS.items():
             if role in settled and getattr(splitting, key) != getattr(Splitting, key):
+                self._require_agreement(role, splitting)
                 shown = "replay.fraction" if role == Role.SERVER else f"data.{key}"
                 log.warning(
                     "%s does not choose the %s rows, since partition.path gives them.", shown, role.name.lower()
@@ -125,6 +126,20 @@ class GivenSplit:
         if Role.SERVER in listed and not splitting.server_fraction:
             log.warning("partition.path gives rows to the server, which uses them only if replay.fraction is set.")
         return np.where(left_out, Role.UNUSED, np.where(self.role < 0, own, self.role)).astype(np.int8), settled
+
+    def _require_agreement(self, role: Role, splitting: Splitting) -> None:
+        """Refuse a key that would put its name on the results of another problem."""
+        count = np.bincount(self.role[self.role >= 0], minlength=len(Role))
+        if role == Role.UNLABELLED:
+            labelled = count[Role.TRAIN] / (count[Role.TRAIN] + count[role])
+            if abs(labelled - (splitting.labelled_fraction or 1)) > 0.05:
+                raise InputError(
+                    f"partition.path labels its own share of the rows. Set data.labelled_fraction={labelled:.2f}."
+                )
+        if role == Role.HOLDOUT and isinstance(splitting.holdout_clients, tuple):
+            held = {self.names[client] for client in np.unique(self.client[self.role == role]) if client >= 0}
+            if held != set(splitting.holdout_clients):
+                raise no_effect("data.holdout_clients", "partition.path holds out other clients")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from fl_experiments.data.dataset import Spec
-from fl_experiments.data.files.table import brief
+from fl_experiments.data.files.quoting import brief
 from fl_experiments.errors import InputError
 
 log = logging.getLogger(__name__)

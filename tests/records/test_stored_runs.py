@@ -28,13 +28,16 @@ def test_it_opens_and_resumes_to_the_stored_result(stored, tmp_path):
         torch.testing.assert_close(load_model(stored).state_dict(), load_file(stored / "model.safetensors"))
     folder = shutil.copytree(stored, tmp_path / "run")
     (folder / "checkpoints/latest.safetensors").unlink()  # so that it redoes the last rounds
-    moved = [f"data.path={file}" for file in folder.glob("data.csv")]
+    moved = [f"data.path={file}" for file in folder.glob("data.*")]
     rounds = 4 if result_of(stored)["settings"].get("privacy.epsilon") else 5  # calibrated noise allows no more
     assert run(f"resume={folder}", f"rounds={rounds}", *moved, quiet=True).status == "finished"
     for ours, theirs in zip(metrics_of(folder)[:4], metrics_of(stored), strict=True):
         if stored in WITHOUT_GLOBAL_MODEL:  # its release also scored the untrained model
             theirs = {name: each for name, each in theirs.items() if not re.fullmatch(r"(val|test)/\w+", name)}
         assert {name: ours[name] for name in theirs} == pytest.approx(theirs)
+    if (stored / "split.csv").exists():
+        assert pd.read_csv(folder / "split.csv").iloc[:, 1:].equals(pd.read_csv(stored / "split.csv").iloc[:, 1:])
+    assert run(f"resume={folder}", quiet=True).status == "finished"  # now from a checkpoint of today's format
     assert board_of(folder)["train/rate"] == list(range(1, rounds + 1))
 
 
@@ -58,7 +61,7 @@ def test_a_sweep_gives_its_stored_table(stored):
     pd.testing.assert_frame_equal(load_table(stored)[expected.columns], expected, check_dtype=False)
 
 
-@pytest.mark.parametrize("stored", [run for run in RUNS if (run / "data.csv").exists()], ids=lambda path: path.name)
+@pytest.mark.parametrize("stored", [run for run in RUNS if any(run.glob("data.*"))], ids=lambda path: path.name)
 def test_it_reads_a_file_and_predicts_as_it_did(stored):
     expected = pd.read_csv(stored / "predictions.csv")
-    pd.testing.assert_frame_equal(predict_file(stored, stored / "data.csv"), expected, check_dtype=False)
+    pd.testing.assert_frame_equal(predict_file(stored, next(stored.glob("data.*"))), expected, check_dtype=False)

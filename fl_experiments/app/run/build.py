@@ -20,8 +20,8 @@ from fl_experiments.app.run.build_data import build_crop, build_federation, load
 from fl_experiments.app.run.build_engine import build_engine
 from fl_experiments.app.run.inheritance import Source
 from fl_experiments.app.run.limits import ModelSizeLimit, clients_to_plan_at_once
-from fl_experiments.app.run.protection import lower_delta, protect
 from fl_experiments.app.run.preparation import crop_for, require_one_normalisation, without_preparation
+from fl_experiments.app.run.protection import lower_delta, protect
 from fl_experiments.app.run.stored import require_trained_source
 from fl_experiments.core import randomness, ranks
 from fl_experiments.core.nested import as_tuples
@@ -77,14 +77,8 @@ def build(
     ranks.connect()
     machine: Machine = make(config["device"], "device")
     ranks.use_device(machine.device)
-    source = None if fixed else Source.of(config)
-    if (
-        source
-        and config["partition"].get("seed") is None
-        and source.has_data(load_dataset(config, given.data).fingerprint)
-    ):
-        log.info("init_from trained on this data, so its split is taken")
-        config = config | {"partition": config["partition"] | {"seed": source.split_seed}}
+    if source := None if fixed else Source.of(config):
+        config = source.with_its_split(config, load_dataset(config, given.data))
     federation = build_federation(config, machine.device, given.data)
     log.info("Data: %s", federation.describe())
     crop = crop_for(given.model, build_crop(config["augment"], federation), federation.spec)
@@ -117,7 +111,7 @@ def build(
     if privacy:
         privacy.spent = as_tuples(began.get("spent", ()))
         protect(privacy, config, federation, secret)
-        if "began_in_format" in began:
+        if "began_in_format" in began:  # an earlier run keeps the δ of the ε that it has recorded
             lower_delta(privacy, federation)
     by_example = privacy if isinstance(privacy, ExamplePrivacy) else None
     if by_example and "kernels" in config["engine"]:

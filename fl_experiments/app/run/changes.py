@@ -53,8 +53,10 @@ def code_of(config: Config, model: nn.Module | None = None) -> dict[str, str]:
         if name not in _imported or _imported[name][0] is not spec:
             _imported[name] = spec, hashes[name]
         elif _imported[name][1] != hashes[name]:
-            log.warning("%s was edited after Python imported it, so its old code runs. Restart Python.", name)
-            hashes[name] = _imported[name][1]
+            raise InputError(
+                f"{name} was edited after Python imported it, so its old code would run. Restart Python, or call "
+                f"importlib.reload({name})."
+            )
     return hashes
 
 
@@ -82,7 +84,11 @@ def changed_data(stored: Mapping[str, Any], config: Config, fingerprint: str) ->
     if stored["fingerprint"].rpartition("-")[0] != fingerprint.rpartition("-")[0]:
         files = [str(config["data"][key]) for key in ("path", "test_path") if config["data"].get(key)]
         advice = "Or this version reads it otherwise: compare the data's lines in the old and the new log."
-        yield Change("data", f"The content of {' or '.join(files) or 'the data'}", advice * ("code" not in stored))
+        yield Change(
+            "data",
+            f"The content of {' or '.join(files) or 'the data'}",
+            advice * ("began_in_format" not in stored.get("fixed", stored)),
+        )
     elif stored["fingerprint"] != fingerprint:
         yield Change("data", "The split of the data")
     if stored.get("trace") not in (None, trace_of(config).get("trace")):

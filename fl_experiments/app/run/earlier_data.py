@@ -30,6 +30,7 @@ _PERHAPS: list[Config] = [
     {"encoding": "cp1252"},  # one bad byte made a file Windows-1252
     {"quotes": True},
     {"val_fraction": 0.0, "test_fraction": 0.0},  # nothing could be held out
+    {"labelled_fraction": None, "holdout_clients": 0},  # partition.path overruled them
 ]
 """Guesses that a run did not record. Its fingerprint shows whether it made one."""
 
@@ -60,6 +61,8 @@ def _readings(config: Config, folder: Path) -> Iterator[Config]:
     for keys in _PERHAPS:
         if all(key in data for key in keys):
             yield first | {"data": first["data"] | keys}
+    if "chat_template" in data:
+        yield first | {"data": first["data"] | {"whole_turns": False}}  # some responses lacked a stop mark
     if "path" in config["partition"] and any((folder / name).exists() for name in (SPLIT_CSV, SPLIT_PARQUET)):
         yield first | {"partition": config["partition"] | {"path": str(folder)}}  # indices skipped unlabelled rows
 

@@ -1,6 +1,5 @@
 """Rebuilds a trained model from its folder, and applies it to a new file."""
 
-import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ from torch import Tensor, nn
 from fl_experiments.app.config.targets import located, own_folders, require_trusted
 from fl_experiments.app.run.build import build_context
 from fl_experiments.app.run.personal import PersonalModels
-from fl_experiments.app.run.preparation import with_preparation
+from fl_experiments.app.run.preparation import refusing, with_preparation
 from fl_experiments.app.run.stored import Description, no_global_model
 from fl_experiments.data.partitions import Auto, Natural
 from fl_experiments.data.row_ids import read_row_clients, read_row_ids
@@ -70,10 +69,10 @@ def load_model(
     if personal is not None:
         if client is None:
             raise no_global_model(stored.folder, f"Name a client, as in client={next(iter(personal.numbers))!r}.")
-        if personal.is_untrained(str(client)):
-            print(f"Warning: {_untrained(str(client), personal)}", file=sys.stderr)
         with machine.as_guest():
             context.layout.write(personal.of(str(client)))
+        if personal.is_untrained(str(client)):
+            return refusing(context.module, f"{_untrained(str(client), personal)} Name another client.")
     return with_preparation(context.module, context.task)
 
 

@@ -4,6 +4,7 @@ The first weights have seen that run's training rows. So those rows must not sco
 """
 
 import io
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,8 @@ from fl_experiments.errors import InputError
 from fl_experiments.records import checkpoints, outcome
 from fl_experiments.records.storage import write_atomically
 from fl_experiments.trainers.accounts import stored_account
+
+log = logging.getLogger(__name__)
 
 SAMPLE_ROWS = 1024
 """A run keeps the smallest hashes of so many of its training rows. They show an overlap with other data."""
@@ -53,11 +56,15 @@ class Source:
         """Whether it trained on the data of this fingerprint."""
         return bool(self.result["fingerprint"].rpartition("-")[0] == content)
 
-    @property
-    def split_seed(self) -> int:
+    def with_its_split(self, config: Config, dataset: Dataset) -> Config:
+        """The config with the seed of the source's split, if the data is the same and the user has set no other."""
+        if config["partition"].get("seed") is not None or not self.has_data(dataset.fingerprint):
+            return config
+        log.info("init_from trained on this data, so the split follows its seed")
         settings = self.result["settings"]
         own = settings.get("partition.seed")
-        return int(self.result.get("split_seed", settings["seed"] if own is None else own))
+        seed = self.result.get("split_seed", settings["seed"] if own is None else own)
+        return config | {"partition": config["partition"] | {"seed": seed}}
 
     def sample(self) -> np.ndarray:
         """The hashes that it kept of its training rows, and of those of the runs before it."""

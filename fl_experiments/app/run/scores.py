@@ -36,7 +36,12 @@ def log_scores(execution: Execution, result: Result) -> None:
         scores = [(name, best["metrics"].get(name)) for name in (metric, metric.replace("val/", "test/", 1))]
         log.info("  best round %d: %s", best["round"], "  ".join(f"{n} {v:.4f}" for n, v in scores if v is not None))
     federation, evaluation = execution.setup.federation, execution.loop.evaluation
-    if federation.natural and len(federation.names) <= LISTED_CLIENTS and evaluation is not None:
+    if (
+        federation.natural
+        and not federation.is_protected
+        and len(federation.names) <= LISTED_CLIENTS
+        and evaluation is not None
+    ):
         measured = evaluation.by_client.items()
         kind = "accuracy" if any(name.endswith("accuracy") for name, _ in measured) else "loss"
         for position, client in enumerate(execution.trainer.evaluator.clients.tolist()):

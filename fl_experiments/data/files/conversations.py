@@ -88,7 +88,11 @@ def _message(item: Any, unused: set[str]) -> Message:
         raise ValueError("has a tool call, and only text is supported")
     fields = next((pair for pair in FIELDS if given.keys() >= set(pair)), None)
     if fields is None:
-        raise ValueError("has an item that lacks a role or a content")
+        raise ValueError(
+            "has an item that lacks a role or a content. If the items are examples, save a row for each, as "
+            "pandas.json_normalize(rows, COLUMN, OTHER_COLUMNS) gives them, and name their fields in data.prompt and "
+            "data.response. If they are a chat, each needs both"
+        )
     unused.update(given.keys() - set(fields))
     role, content = str(given[fields[0]]).strip().lower(), given[fields[1]]
     if isinstance(content, list | dict):

@@ -64,9 +64,8 @@ class Table:
     def find(self, name: object, key: str) -> str:
         """Like `lookup`, but a missing column is refused. `key` is the config key that named it."""
         if name is None:
-            raise InputError(
-                f"{key} is not set. It names a column of {self.file}: {unless_hidden(', '.join([*self.columns][:30])[:2000])}."
-            )
+            names = unless_hidden(", ".join([*self.columns][:30])[:2000])  # a wrong header holds cells
+            raise InputError(f"{key} is not set. It names a column of {self.file}: {names}.")
         if (found := self.lookup(name)) is None:
             raise InputError(f"{self.file} has no column '{name}' ({key}). {suggest(str(name), self.columns)}")
         return found

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from fl_experiments.data.private import not_private
 from fl_experiments.errors import InputError, first_line, suggest
 
 log = logging.getLogger(__name__)
@@ -20,12 +21,17 @@ WORD = re.compile(r"\w+(?:['’]\w+)*|[^\w\s]")
 SPLITTERS: dict[str, Callable[[str], Sequence[str]]] = {
     "characters": lambda text: text,
     "words": lambda text: WORD.findall(text.lower()),
+    "bytes": lambda text: text.encode(errors="replace").decode("latin-1"),  # a character for each byte of UTF-8
 }
 
 
 def fit_tokens(texts: Iterable[str], tokenizer: str, size: int) -> list[str]:
     """The special tokens, then the commonest. Ties go by spelling, so that the order of rows does not matter."""
+    if tokenizer == "bytes":
+        return [*SPECIAL, *map(chr, range(256))][:size]
     counts = Counter(chain.from_iterable(map(SPLITTERS[tokenizer], texts)))
+    if not counts:  # a private run has no rows to fit on
+        raise not_private(f"the vocabulary of {tokenizer}", "Set data.tokenizer to bytes, or to a hub model")
     return [*SPECIAL, *sorted(counts, key=lambda token: (-counts[token], token))][:size]
 
 

@@ -34,6 +34,8 @@ class ConversationKeys:
     response: Any = None
     messages: str | None = None
     chat_template: bool = True
+    whole_turns: bool = True
+    """Whether a response is learnt up to its stop mark. Only the migration of a stored run turns this off."""
 
     def columns(self, text: object = None) -> dict[str, list[str]]:
         """The names under each of the keys that are set. They must go together, and not with `data.text`."""
@@ -48,7 +50,11 @@ class ConversationKeys:
 
 
 def from_conversations(
-    tables: Sequence[Table], columns: Mapping[str, list[str]], roles: ColumnRoles, tokens: TokenKeys, template: bool
+    tables: Sequence[Table],
+    columns: Mapping[str, list[str]],
+    roles: ColumnRoles,
+    tokens: TokenKeys,
+    keys: ConversationKeys,
 ) -> Dataset:
     """A dataset of conversations, whose rows have a column `in_response` beside their tokens.
 
@@ -57,7 +63,7 @@ def from_conversations(
         columns: The names of the columns, either under `messages`, or under `prompt` and `response`.
         roles: The client's column. There are no labels.
         tokens: How texts become tokens.
-        template: Whether to use the tokenizer's chat template, if it has one.
+        keys: They say whether to use the tokenizer's chat template, if it has one.
     """
     refuse_set(
         roles, "the responses of a conversation are what is predicted", "label", "task", "label_map", "new_classes"
@@ -65,7 +71,7 @@ def from_conversations(
     loaded = None if tokens.tokenizer in SPLITTERS else load_tokenizer(tokens.tokenizer)
     if loaded is not None:
         refuse_set(tokens, f"the tokenizer {tokens.tokenizer} has its own vocabulary", "max_vocabulary")
-    chat_template = template and loaded is not None and loaded.chat_template
+    chat_template = keys.chat_template and loaded is not None and loaded.chat_template
     form: Form = "template" if chat_template else "roles" if "messages" in columns else "pair"
     max_length = tokens.max_length if loaded is None else min(tokens.max_length, most_tokens(loaded))
     saved: dict[str, Any] = {
@@ -77,7 +83,7 @@ def from_conversations(
         "layout": asdict(tables[0].file_format),
         "suffix": suffix_of(Path(tables[0].file)),
     }
-    if loaded is not None:
+    if loaded is not None and keys.whole_turns:
         saved["stop_marks"] = []  # they are known once the conversations have been encoded
 
     usable, conversations, encoded = [], list[list[Message]](), list[Tokens]()
@@ -88,7 +94,7 @@ def from_conversations(
         usable.append(table.take(kept))
         conversations += [read[row] for row in kept]
         encoded += [found[row] for row in kept]
-    if loaded is not None:
+    if "stop_marks" in saved:
         saved["stop_marks"] = sorted({mark for each in encoded for mark in each.stop_marks})
     tables[0].name_unused_columns(*columns.values(), roles.names)
     per_row = read_clients(usable, roles)

@@ -27,7 +27,6 @@ from fl_experiments.data.files.reading import PathLike, paths_by_split, suffix_o
 from fl_experiments.data.files.table import Table, as_names
 from fl_experiments.data.files.tokens import SPLITTERS, fit_tokens, tokenize
 from fl_experiments.data.keys import ColumnRoles, FileFormat, TokenKeys, key_groups, refuse_set
-from fl_experiments.data.private import not_private
 from fl_experiments.data.rows import Rows, SequenceRows
 from fl_experiments.data.sources.instructions import ConversationKeys, encode_conversations, from_conversations
 from fl_experiments.errors import InputError
@@ -79,7 +78,7 @@ def from_text_columns(
     if not named and holds_lists(tables[0], columns, "data.text"):
         named = {"messages": columns}
     if named:
-        return from_conversations(tables, named, roles, tokens, conversation.chat_template)
+        return from_conversations(tables, named, roles, tokens, conversation)
     refuse_set(conversation, "only prompts and chat messages go through a template")
     return from_texts(tables, columns[0] if len(columns) == 1 else columns, roles, tokens, "text")
 
@@ -121,8 +120,6 @@ def from_texts(
     def encode(train: np.ndarray, owner: np.ndarray) -> tuple[Rows, Spec]:
         encoding: dict[str, Any] = saved | {"layout": file_format}
         if tokenizer in SPLITTERS:
-            if not len(train):
-                raise not_private(f"the vocabulary of {tokenizer}", "Set data.tokenizer to bytes, or to a hub model")
             encoding["tokens"] = fit_tokens((texts[row] for row in train), tokenizer, tokens.max_vocabulary)
             lengths, ids, size = tokenize(texts, tokenizer, encoding["tokens"], max_length)
         else:

@@ -203,7 +203,8 @@ def test_a_templates_refusal_names_the_row(tmp_path):
 def pairs(tmp_path):
     rows = [{"p": "to be " * (n % 3 + 1), "r": "a b c"[: 1 + 2 * (n % 2)]} for n in range(12)]
     file = written(tmp_path / "d.csv", rows)
-    return f"data=text data.path={file} data.test_path={file} data.prompt=p data.response=r partition.clients=2"
+    paths = f"data.path={file} data.test_path={file} data.allow_repeats=true"
+    return f"data=text {paths} data.prompt=p data.response=r partition.clients=2"
 
 
 def test_the_loss_is_transformers_own_with_the_prompts_ignored(tmp_path, pairs):
