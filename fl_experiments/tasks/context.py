@@ -83,11 +83,6 @@ class TrainingContext:
                 "Remove the bptt keys."
             )
 
-    @property
-    def last_linear(self) -> nn.Module | None:
-        """The same as `layout.head_layer`."""
-        return self.layout.head_layer
-
     def _layers(self) -> list[nn.Module]:
         """The layers that have parameters, with the head last among the linear ones."""
         if self.layers_as_declared:
