@@ -6,6 +6,7 @@ a wide vector over several registers. With NUMBA_BOUNDSCHECK=1 every access is c
 
 import hashlib
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ import numpy as np
 from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
+from numba.core.caching import FunctionCache
 from numba.extending import intrinsic, models, register_model
 
 _FEATURES = binding.get_host_cpu_features()
@@ -31,14 +33,30 @@ Typed = tuple[Any, Callable[..., Any]]
 """What an intrinsic gives: its signature, and the function that writes its instructions."""
 
 
+class _OptionalCache(FunctionCache):
+    """Numba's cache on disk. If its files are damaged or cannot be written, that costs only the time to compile."""
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        try:
+            return super().load_overload(signature, context)
+        except Exception:  # unpickling a damaged file may raise anything
+            with suppress(OSError):
+                self.flush()  # saving reads the index first, so a damaged one would never be replaced
+            return None
+
+    def save_overload(self, signature: Any, compiled: Any) -> None:
+        with suppress(Exception):  # a full disk, or a damaged index that could not be replaced
+            super().save_overload(signature, compiled)
+
+
 def kernel(function: Callable[..., Any]) -> Any:
     """Compile a function that Python calls, and cache it on disk."""
     function.__qualname__ += f"_{_VERSION}"  # Numba would miss a change in another file, or in the checking of bounds
-    try:
-        KERNELS.append(numba.njit(function, nogil=True, cache=True, **_OPTIONS))
-    except RuntimeError:  # no folder for the cache can be written
-        KERNELS.append(numba.njit(function, nogil=True, **_OPTIONS))
-    return KERNELS[-1]
+    compiled = numba.njit(function, nogil=True, **_OPTIONS)
+    with suppress(RuntimeError):  # no folder for the cache can be written
+        compiled._cache = _OptionalCache(function)  # where cache=True would put Numba's own
+    KERNELS.append(compiled)
+    return compiled
 
 
 def is_cached(compiled: Any) -> bool:
