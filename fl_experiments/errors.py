@@ -4,14 +4,18 @@ import difflib
 import importlib
 import io
 import os
+import signal
 import sys
 import sysconfig
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any, TextIO
+
+_INTERRUPTED = 128 + signal.SIGINT
+"""The exit code after Ctrl-C, as shells give it."""
 
 
 class InputError(Exception):
@@ -46,17 +50,42 @@ def exit_code(command: Callable[[], int], show: Callable[[str], None] = print_er
         sys.stdout.reconfigure(errors="backslashreplace")
     with closed_output_ignored():
         try:
-            return command()
+            with _imports_interruptible():
+                return command()
         except (InputError, StorageError, RankError) as error:
             show("\n".join([str(error), *getattr(error, "__notes__", ())]))
             return 2 if isinstance(error, InputError) else 1
         except KeyboardInterrupt:
-            return 130
+            return _INTERRUPTED
         except Exception as error:
             if not (frames := _own_frames(error)):
                 raise
             show(f"{describe(error)}\n{''.join(traceback.format_list(frames)).rstrip()}")
             return 1
+
+
+@contextmanager
+def _imports_interruptible() -> Iterator[None]:
+    """Let Ctrl-C end the process at once while a module is being imported.
+
+    Libraries turn a KeyboardInterrupt in their import into another error, swallow it, or abort.
+    """
+
+    def interrupt(number: int, frame: FrameType | None) -> None:
+        while frame is not None and frame.f_code is not exit_code.__code__:
+            if frame.f_code.co_filename.startswith("<frozen importlib"):
+                os._exit(_INTERRUPTED)
+            frame = frame.f_back
+        raise KeyboardInterrupt
+
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:  # a caller's own handler stays
+        with suppress(ValueError):  # only the main thread can have one
+            signal.signal(signal.SIGINT, interrupt)
+    try:
+        yield
+    finally:
+        if signal.getsignal(signal.SIGINT) is interrupt:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def describe(error: BaseException) -> str:
