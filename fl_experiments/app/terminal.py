@@ -145,9 +145,12 @@ class Progress:
             self.bar.close()
 
 
-def headline(metrics: Mapping[str, float], epsilon_unit: str | None = None) -> str:
-    """The few metrics of a round that the progress line shows."""
-    shown = [f"{name} {metrics[name]:.4g}" for name in _HEADLINE if name in metrics]
+def headline(metrics: Mapping[str, float], epsilon_unit: str | None = None, selected: str | None = None) -> str:
+    """The few metrics of a round that the progress line shows. `selected` is the one that decides the best round."""
+    names = [*_HEADLINE, selected or ""]
+    if selected and selected.endswith("/map"):  # beside it, the accuracy over rare labels would mislead
+        names = [name.replace("accuracy", "map") for name in names]
+    shown = [f"{name} {metrics[name]:.4g}" for name in dict.fromkeys(names) if name in metrics]
     if "privacy/epsilon" in metrics:
         shown.append(f"privacy/epsilon {metrics['privacy/epsilon']:.4g} per {epsilon_unit}")
     return "  ".join(shown)

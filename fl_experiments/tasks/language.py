@@ -21,6 +21,8 @@ class NextToken(Sequences):
     The loss per query and the perplexity come from the plain log-likelihood, whatever the training loss is.
     """
 
+    directions = dict.fromkeys(("loss_per_query", "perplexity"), "min")
+
     def __init__(self, step_task: Task, model: nn.Module) -> None:
         super().__init__(step_task, model)
         self.labels_per_step = True

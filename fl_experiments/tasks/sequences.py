@@ -31,6 +31,9 @@ class Sequences(Task):
     def __init__(self, step_task: Task, model: nn.Module, permute: Sequence[int] | None = None) -> None:
         super().__init__(step_task.spec, step_task.criterion, step_task.auxiliary_weights, step_task.crop)
         self.step_task = step_task
+        self.directions = {  # type: ignore[misc]
+            prefix + name: direction for name, direction in step_task.directions.items() for prefix in ("", LAST)
+        }
         axes = list(range(2 + len(self.spec.shape)))
         self.permute = list(permute or (axes if getattr(model, "batch_first", False) else [1, 0, *axes[2:]]))
         if sorted(self.permute) != axes:

@@ -1,5 +1,7 @@
 """Classification, multi-label classification and regression."""
 
+from typing import ClassVar
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -16,6 +18,8 @@ MOST_CLASSES_FOR_AUC = 1_000
 
 class Classification(Task):
     """The task for class labels. It gives accuracy, balanced accuracy, macro F1 and AUC, and on sequences also mAP."""
+
+    directions = dict.fromkeys(("balanced_accuracy", "macro_f1", "auc", "map", "map_interpolated"), "max")
 
     def measure(self, output: Tensor, batch: Batch) -> Columns:
         label, predicted = batch["y"], output.argmax(1)
@@ -52,6 +56,8 @@ class Classification(Task):
 class MultiLabel(Task):
     """Accuracy over all labels, macro F1, mAP and AUC."""
 
+    directions = dict.fromkeys(("macro_f1", "auc", "map", "map_interpolated"), "max")
+
     def measure(self, output: Tensor, batch: Batch) -> Columns:
         positive = batch["y"] > 0.5
         right = (output > 0) == positive
@@ -71,6 +77,8 @@ class MultiLabel(Task):
 
 class Regression(Task):
     """RMSE and MAE in the file's units, and R² averaged over the targets."""
+
+    directions: ClassVar[dict[str, str]] = {"rmse": "min", "mae": "min", "r2": "max"}
 
     def measure(self, output: Tensor, batch: Batch) -> Columns:
         return {"error": output - batch["y"], "target": batch["y"]}

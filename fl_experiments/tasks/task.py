@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from torch import Tensor
@@ -38,6 +38,8 @@ class Task:
         spec: The data's `Spec`.
         criterion: The config's `loss`: from logits and labels to each row's loss and denominator.
         auxiliary_weights: The factor on each of `auxiliary`'s losses, by name.
+        directions: A class attribute that says for each name in `metrics` whether `"max"` or `"min"` is better, as in
+            `{"mse": "min"}`. It adds to that of the base class. `select.metric` needs it.
     """
 
     spec: Spec
@@ -46,6 +48,12 @@ class Task:
     crop: Crop | None = None
 
     recurrent = False  # whether the model takes and returns a state
+    directions: ClassVar[dict[str, str]] = {
+        "loss": "min",
+        "accuracy": "max",
+        "client_accuracy_std": "min",
+        "client_accuracy_worst_tenth": "max",
+    }
 
     @property
     def random(self) -> bool:

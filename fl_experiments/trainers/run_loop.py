@@ -15,6 +15,7 @@ from fl_experiments.errors import Diverged, InputError, StorageError, suggest
 from fl_experiments.optim.schedules import Plateau
 from fl_experiments.records.checkpoints import SHARDS
 from fl_experiments.records.run_folder import RunFolder
+from fl_experiments.trainers.directions import Directions, direction_before_declarations
 from fl_experiments.trainers.evaluation import Evaluation
 from fl_experiments.trainers.trainer import Metrics, Trainer
 
@@ -22,7 +23,10 @@ log = logging.getLogger(__name__)
 
 CHECKPOINT_SECONDS, CHECKPOINT_SHARE = 2.0, 0.02
 """Without `checkpoint.every`: the least time between checkpoints, and the largest share of the time that they take."""
-_LOWER_IS_BETTER = ("loss", "perplexity", "rmse", "mae", "error", "std")
+_MAIN_SCORES = {"tokens": "loss", "multilabel": "map"}
+"""By the data's target, where accuracy would mislead. Where labels are rare, predicting none is nearly always right."""
+_SHARES = ("accuracy", "balanced_accuracy", "client_accuracy_std", "client_accuracy_worst_tenth", "map")
+"""The scores from 0 to 1 that papers give in percent."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +52,8 @@ class Cadence:
 
 
 class RunLoop:
-    def __init__(self, trainer: Trainer, selection: Selection, cadence: Cadence) -> None:
+    def __init__(self, trainer: Trainer, selection: Selection, cadence: Cadence, resumed: bool = False) -> None:
+        """A `resumed` loop takes its metric and direction from the state that `restore` is about to get."""
         self.trainer, self.selection, self.cadence = trainer, selection, cadence
         self.round = self.since_best = 0
         self.metrics: Metrics = {}
@@ -57,13 +62,26 @@ class RunLoop:
         self.evaluation: Evaluation | None = None
         self.stopped: str | None = None
         """Why a callback ended the run."""
-        self.metric = self._choose_metric()
-        name = (self.metric or "").rpartition("/")[2]
-        self.mode = selection.mode or ("min" if any(word in name.split("_") for word in _LOWER_IS_BETTER) else "max")
-        if "accuracy" in name and (selection.target or 0) > 1:
-            raise InputError(f"select.target={selection.target:g} is out of reach: {name} is a share from 0 to 1.")
+        self.directions = Directions(trainer.context.task, trainer.evaluator.plans)
+        self.main_score = _MAIN_SCORES.get(trainer.setup.federation.spec.target, "accuracy")
+        self.metric = self._choose_metric(self.main_score)
+        self.mode = "max" if self.metric is None or resumed else self._choose_mode(self.metric)
 
-    def _choose_metric(self) -> str | None:
+    def _choose_mode(self, metric: str) -> str:
+        """Whether the metric is maximised or minimised."""
+        selection, name = self.selection, self.directions.name_in_task(metric) or metric
+        if name.removeprefix("last_step/") in _SHARES and (selection.target or 0) > 1:
+            raise InputError(f"select.target={selection.target:g} is out of reach: {name} is a share from 0 to 1.")
+        if mode := selection.mode or self.directions.of(metric):
+            return mode
+        raise InputError(
+            f"select.metric={metric}: the task does not say whether a higher or a lower '{name}' is better. Give "
+            f'{type(self.trainer.context.task).__name__} the class attribute directions = {{"{name}": "min"}} '
+            '(or "max"), or set select.mode=min (or max).'
+        )
+
+    def _choose_metric(self, main_score: str) -> str | None:
+        """`select.metric`, or else the main score if the task has it, or else the loss. None without validation."""
         selection, trainer = self.selection, self.trainer
         if selection.fall_back and trainer.personal:
             raise InputError(
@@ -80,10 +98,11 @@ class RunLoop:
             + ["val"]
             + ["val/finetuned"] * bool(trainer.setup.scoring.finetune_steps)
         )
-        names = trainer.evaluator.metric_names(trainer.model, selection.metric)
+        wanted = "val/map" if main_score == "map" else None  # the first batch may have no positive label
+        names = trainer.evaluator.metric_names(trainer.model, selection.metric or wanted)
         if selection.metric is None:
-            by_accuracy = "accuracy" in names and trainer.setup.federation.spec.target != "tokens"
-            return f"{kinds[0]}/{'accuracy' if by_accuracy else 'loss'}"
+            has_main_score = main_score in names and main_score in self.directions.by_name
+            return f"{kinds[0]}/{main_score if has_main_score else 'loss'}"
         known = [f"{kind}/{name}" for kind in kinds for name in names]
         if selection.metric not in known:
             raise InputError(
@@ -209,6 +228,7 @@ class RunLoop:
         self.seconds["total"] += clock() - self.ticked_at
         self.ticked_at = clock()
         own = {name: getattr(self, name) for name in ("round", "since_best", "metrics", "best", "stopped")}
+        own["select"] = {"metric": self.metric, "mode": self.mode}
         return own | {"seconds": dict(self.seconds), "trainer": self.trainer.state()}
 
     def restore(self, state: Mapping[str, Any]) -> None:
@@ -216,6 +236,15 @@ class RunLoop:
             setattr(self, name, state[name])
         self.stopped = state.get("stopped")
         self.trainer.restore(state["trainer"])
+        if self.metric is not None:
+            stored = state.get("select") or self._selection_before_it_was_stored()
+            self.metric = stored["metric"] or self.metric  # changed data may have brought validation rows
+            self.mode = stored["mode"] if stored["metric"] else self._choose_mode(self.metric)
+
+    def _selection_before_it_was_stored(self) -> dict[str, Any]:
+        """The metric and direction of a run whose checkpoints hold neither. Multi-label data selected by accuracy."""
+        metric = self._choose_metric("accuracy") if self.main_score == "map" else self.metric
+        return {"metric": metric, "mode": self.selection.mode or direction_before_declarations(metric or "")}
 
     def outcome(self) -> dict[str, Any]:
         """The loop's part of result.json."""
@@ -224,10 +253,21 @@ class RunLoop:
             "rounds": self.round,
             "metrics": self.metrics,
             "seconds": self.seconds,
-            "select": {"target": self.selection.target},
+            "select": {"score": self.main_score, "target": self.selection.target},
+            "directions": self._recorded_directions(),
         }
         if self.stopped:
             found["stopped"] = self.stopped
         if self.metric is not None:
             found["select"] = {"metric": self.metric, "mode": self.mode, "target": self.selection.target}
         return found | ({"best": {"round": self.best["round"], "metrics": self.best["metrics"]}} if self.best else {})
+
+    def _recorded_directions(self) -> dict[str, str]:
+        """The direction of each of the result's metrics that has one. `select.mode` stands in for a declaration."""
+        found = {}
+        selected = self.metric and self.directions.name_in_task(self.metric)
+        for metric in (*self.metrics, *(self.best["metrics"] if self.best else ())):
+            by_config = self.selection.mode if self.directions.name_in_task(metric) == selected else None
+            if direction := self.directions.of(metric) or by_config:
+                found[metric] = direction
+        return found
