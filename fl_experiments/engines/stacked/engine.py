@@ -94,6 +94,8 @@ class StackedEngine:
                 reason = f"the fit sets {', '.join(sorted(missing))}"
             elif path is FUSED and self.obstacle:
                 reason = self.obstacle
+            elif path is FUSED and self.training.may_squeeze and _has_single_rows(request):
+                reason = "the model calls squeeze(), and a batch has a single row"
             elif request.privacy and (obstacle := self._obstacle_to_privacy(request)):
                 reason = obstacle
             elif used & {"objective.loss", "gradient"} and not self._is_separable(request):
@@ -198,6 +200,10 @@ class StackedEngine:
 def _by_falling_steps(request: Request) -> np.ndarray | None:
     steps = request.plan.steps
     return None if (steps[:-1] >= steps[1:]).all() else np.argsort(-steps, kind="stable")
+
+
+def _has_single_rows(request: Request) -> bool:
+    return bool(((request.plan.batches != PADDING).sum(1) == 1).any())
 
 
 def _own_copy(tensor: Tensor) -> Tensor:

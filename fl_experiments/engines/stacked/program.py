@@ -6,9 +6,11 @@
 import copy
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.func import functional_call, vmap
 from torch.utils._pytree import tree_map
@@ -16,6 +18,7 @@ from torch.utils._pytree import tree_map
 from fl_experiments.core.loss import Batch
 from fl_experiments.engines.stacked import layers
 from fl_experiments.engines.stacked.layers import Mode, Own
+from fl_experiments.models.structure import tensors_in
 from fl_experiments.tasks.context import TrainingContext
 
 borrowing_module = threading.RLock()
@@ -36,6 +39,8 @@ class Op:
     rule: layers.Rule | None = None
     kernels: Any = None
     """For a linear layer on the fused path: its `dense.LinearKernels`, if the run takes them."""
+    may_squeeze: bool = False
+    """Whether it may call `squeeze`, which drops the axis of a client's rows if there is only one."""
 
 
 class Program:
@@ -49,6 +54,7 @@ class Program:
     def _take(self, ops: Sequence[Op]) -> None:
         self.ops = ops
         self.random = any(op.rule is layers.dropout for op in ops)
+        self.may_squeeze = any(op.may_squeeze for op in ops)
         last_reader = {position: number for number, op in enumerate(ops) for position in op.inputs}
         self.spent = [[position for position in op.inputs if last_reader[position] == n] for n, op in enumerate(ops)]
         """For each operation, the values that no later one reads."""
@@ -97,9 +103,26 @@ def run_task(context: TrainingContext, program: Program, bound: Sequence[Own], m
 
     def model(*inputs: Any, **named: Any) -> Any:
         inputs, named = tree_map(lambda rows: rows.unflatten(0, (mode.clients, -1)), (inputs, named))
-        return tree_map(lambda stacked: stacked.flatten(0, 1), program(bound, mode, *inputs, **named))
+        if program.may_squeeze and tensors_in((inputs, named))[0].shape[1] == 1:
+            output = _with_a_row_of_padding(program, bound, mode, inputs, named)
+        else:
+            output = program(bound, mode, *inputs, **named)
+        return tree_map(lambda stacked: stacked.flatten(0, 1), output)
 
     return context.task.forward(model, batch)
+
+
+def _with_a_row_of_padding(program: Program, bound: Sequence[Own], mode: Mode, inputs: Any, named: Any) -> Any:
+    """Run the program on one row for each client, beside a copy that counts as padding."""
+    inputs, named = tree_map(lambda rows: torch.cat([rows, rows], 1), (inputs, named))
+    device = tensors_in((inputs, named))[0].device
+    real = torch.ones(mode.clients, 1, dtype=torch.bool, device=device) if mode.real is None else mode.real
+    keys = None if mode.keys is None else mode.keys.expand(-1, 2)
+    padded = replace(mode, real=F.pad(real, (0, 1)), keys=keys)
+    output = program(bound, padded, *inputs, **named)
+    mode.draws = padded.draws
+    mode.features = None if padded.features is None else padded.features[:, :1]
+    return tree_map(lambda stacked: stacked[:, :1], output)
 
 
 def mapped(context: TrainingContext, training: bool) -> Program:
@@ -118,4 +141,5 @@ def mapped(context: TrainingContext, training: bool) -> Program:
         return output
 
     names = context.layout.weights.names + context.layout.buffers.names
-    return Program(context, [Op(run, (0,), {name: name for name in names}, context.module)], "vmap", training)
+    whole = Op(run, (0,), {name: name for name in names}, context.module, may_squeeze=True)
+    return Program(context, [whole], "vmap", training)

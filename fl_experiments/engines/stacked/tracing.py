@@ -93,7 +93,7 @@ def _op(holder: nn.Module, node: fx.Node, inputs: tuple[int, ...], name_of: Mapp
     if layer is None:
         if str(getattr(node.target, "__name__", node.target)).endswith("_"):
             raise NotImplementedError(f"{node.name} works in place")
-        return Op(partial(_by_vmap, node, None, ()), inputs)
+        return Op(partial(_by_vmap, node, None, ()), inputs, may_squeeze=node.target in ("squeeze", torch.squeeze))
     if getattr(layer, "inplace", False) and len(node.all_input_nodes[0].users) > 1:
         raise NotImplementedError(f"{node.name} overwrites a value that is used again")
     tensors = {local: name_of[id(tensor)] for local, tensor in all_tensors(layer).items()}
