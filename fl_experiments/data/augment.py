@@ -1,7 +1,10 @@
 """Augmentation of whole batches. Each row draws from its own key, so its view does not depend on its neighbours."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -10,36 +13,97 @@ from torch import Tensor
 from fl_experiments.core import randomness
 from fl_experiments.core.transfer import uploaded
 from fl_experiments.data.dataset import Spec
+from fl_experiments.data.rows import Batch
+from fl_experiments.errors import InputError
 
 
 @dataclass(frozen=True)
 class Crop:
-    """Pad, crop and mirror images (rows × C × H × W) or clips (rows × time × C × H × W), one draw for a whole row."""
+    """Pad, crop and mirror images (rows × C × H × W) or clips (rows × time × C × H × W), one draw for a whole row.
+
+    Attributes:
+        masks: The columns of a batch that have a value for each pixel. They move with their image.
+        target_scale: If `y` is such a column and is standardised, the data's `Spec.target_scale`.
+        target_shift: Likewise its `Spec.target_shift`.
+    """
 
     pad: int = 0
     size: int | None = None
     mirror: bool = False
     mean: tuple[float, ...] = ()
     std: tuple[float, ...] = ()
+    masks: tuple[str, ...] = ()
+    target_scale: tuple[float, ...] = ()
+    target_shift: tuple[float, ...] = ()
 
     @property
     def random(self) -> bool:
         return bool(self.pad or self.size or self.mirror)
 
+    def for_data(self, spec: Spec, example: Batch) -> "Crop":
+        """This crop with the masks of the data, of which `example` is a batch. Refuses targets that it cannot move."""
+        if not self.random:
+            return self
+        sides = spec.shape[-2:]
+        masks = [name for name, column in example.items() if name not in ("x", "y") and column.shape[1:][-2:] == sides]
+        if "y" in example and _is_mask(spec, example["y"], self.size):
+            return replace(self, masks=("y", *masks), target_scale=spec.target_scale, target_shift=spec.target_shift)
+        return replace(self, masks=tuple(masks))
+
     def seen(self, spec: Spec) -> Spec:
         """The data as a model gets it."""
-        return replace(spec, shape=(spec.shape[0], self.size, self.size)) if self.size else spec
+        if not self.size:
+            return spec
+        cropped = replace(spec, shape=(spec.shape[0], self.size, self.size))
+        if "y" not in self.masks or spec.outputs % math.prod(spec.shape[-2:]):  # the outputs may be a pixel's classes
+            return cropped
+        kept = self._moved_mask(torch.arange(spec.outputs)[None], spec.shape[-2:], None)[0].tolist()
+        by_output: dict[str, Any] = {
+            name: tuple(values[output] for output in kept)
+            for name in ("names", "target_scale", "target_shift")
+            if (values := getattr(spec, name))
+        }
+        if shape := spec.encoding.get("target_shape"):
+            by_output["encoding"] = spec.encoding | {"target_shape": [*shape[:-2], self.size, self.size]}
+        return replace(cropped, outputs=len(kept), **by_output)
+
+    def on_batch(self, batch: Batch, keys: Tensor | None) -> Batch:
+        """The batch with a view of its images, and the same view of their masks. Prediction has no masks."""
+        sides = tuple(batch["x"].shape[-2:])
+        changed = {name: self._moved_column(name, batch[name], sides, keys) for name in self.masks if name in batch}
+        return batch | changed | {"x": self(batch["x"], keys)}
 
     def __call__(self, x: Tensor, keys: Tensor | None, purpose: str = "crop") -> Tensor:
         """A random view, or without keys the centre crop."""
-        height, width = (self.size, self.size) if self.size else x.shape[-2:]
-        if keys is not None and self.random:
-            x = self._random_crop(F.pad(x, (self.pad,) * 4), height, width, randomness.uniform(keys, purpose, 3))
-        else:
-            top, left = (x.shape[-2] - height) // 2, (x.shape[-1] - width) // 2
-            x = x[..., top : top + height, left : left + width]
+        x = self._moved(x, keys, purpose)
         x = x - _by_channel(self.mean, x) if self.mean else x
         return x / _by_channel(self.std, x) if self.std else x
+
+    def _moved(self, x: Tensor, keys: Tensor | None, purpose: str = "crop") -> Tensor:
+        """Padded with zeros, cropped and mirrored, but not normalised."""
+        height, width = (self.size, self.size) if self.size else x.shape[-2:]
+        if keys is not None and self.random:
+            return self._random_crop(F.pad(x, (self.pad,) * 4), height, width, randomness.uniform(keys, purpose, 3))
+        top, left = (x.shape[-2] - height) // 2, (x.shape[-1] - width) // 2
+        return x[..., top : top + height, left : left + width]
+
+    def _moved_column(self, name: str, mask: Tensor, sides: tuple[int, ...], keys: Tensor | None) -> Tensor:
+        """A standardised target moves in its own units, since each pixel may have another scale."""
+        if name != "y" or not self.target_scale:
+            return self._moved_mask(mask, sides, keys)
+        before = uploaded(self._scale_and_shift, mask.device, mask.dtype).view(2, *mask.shape[1:])
+        after = self._moved_mask(before, sides, None)
+        return (self._moved_mask(mask * before[0] + before[1], sides, keys) - after[1]) / after[0]
+
+    @cached_property
+    def _scale_and_shift(self) -> Tensor:
+        return torch.tensor([self.target_scale, self.target_shift], dtype=torch.float64)
+
+    def _moved_mask(self, mask: Tensor, sides: tuple[int, ...], keys: Tensor | None) -> Tensor:
+        """A mask stays as it comes: with the image's two axes last, or flattened."""
+        if mask.shape[1:][-2:] == sides:
+            return self._moved(mask, keys).contiguous()
+        return self._moved(mask.unflatten(-1, (-1, *sides)), keys).flatten(-3)
 
     def _random_crop(self, x: Tensor, height: int, width: int, draws: Tensor) -> Tensor:
         top = (draws[:, :1] * (x.shape[-2] - height + 1)).long()
@@ -51,6 +115,27 @@ class Crop:
         planes = x.reshape(len(x), -1, x.shape[-2] * x.shape[-1])
         picked = planes.gather(2, pixels.view(len(x), 1, -1).expand(-1, planes.shape[1], -1))
         return picked.view(*x.shape[:-2], height, width)
+
+
+def _is_mask(spec: Spec, y: Tensor, size: int | None) -> bool:
+    """Whether the targets have a value for each pixel. Those that might have one, in an unknown order, are refused."""
+    sides = spec.shape[-2:]
+    shape = tuple(spec.encoding.get("target_shape") or y.shape[2 if spec.labels_per_step else 1 :])
+    values = math.prod(shape)
+    if shape[-2:] == sides:
+        if y.dim() == 1:
+            raise InputError("Each mask marks one pixel, so y was read as classes. Set the data's task=multilabel.")
+        return True
+    has_several_axes = sum(length > 1 for length in shape) > 1
+    fills_an_image = values > 1 and (values % math.prod(sides) == 0 or values == (size or 0) ** 2)
+    if has_several_axes or fills_an_image:
+        image = f"{sides[0]} × {sides[1]}"
+        raise InputError(
+            f"augment.pad, augment.crop and augment.mirror move the images' {image} pixels, and nothing says how "
+            f"targets of the shape {list(shape)} move with them. Give masks as rows × {image}, or as rows × channels "
+            f"× {image}. {'Flatten targets that stay as they are. ' * has_several_axes}Or remove these keys."
+        )
+    return False
 
 
 def weak_view(x: Tensor, keys: Tensor, crop: Crop, noise: Tensor) -> Tensor:
