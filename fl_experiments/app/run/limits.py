@@ -1,6 +1,7 @@
 """Sizes that no machine could train, refused before they fill its memory."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from fl_experiments.app.config.job import Config
 from fl_experiments.core.nested import leaves
 from fl_experiments.core.plan import MOST_VISITS, Work, require_plannable
+from fl_experiments.data.federation import Federation
 from fl_experiments.errors import InputError
 
 COPIES_OF_A_MODEL = 4
@@ -19,11 +21,58 @@ COPIES_OF_A_MODEL = 4
 
 def clients_to_plan_at_once(work: Work, rows: int, section: str) -> int:
     """How many clients with this many rows can be planned at once. Work too large for even one is refused."""
-    width = max(min(work.batch_size or rows, rows), 1)
-    steps = min(work.steps or -(-rows // width) * (work.epochs or 1), work.max_samples or math.inf, 2**62)
     key = f"{section}.steps={work.steps}" if work.steps else f"{section}.epochs={work.epochs}"
+    return _clients_at_once(work, rows, key)
+
+
+def clients_for_other_fits(config: Config, work: Work, federation: Federation) -> int:
+    """As `clients_to_plan_at_once`, for the fits beside the ordinary one. Some of them come only after many rounds."""
+    rows = int(federation.train.sizes.max())
+    uncapped = replace(work, epochs=None, steps=None, max_samples=None)
+    found = [MOST_VISITS]
+    if steps := config["eval"]["finetune_steps"]:
+        found.append(_clients_at_once(replace(uncapped, steps=steps), rows, f"eval.finetune_steps={steps}"))
+    for section, algo in (("algo", config["algo"]), ("algo.client", config["algo"].get("client"))):
+        if not isinstance(algo, dict) or not algo.get("_target_", "").startswith("fl_experiments."):
+            continue  # a user's own keys may mean anything
+        if epochs := algo.get("finetune_epochs"):
+            own = replace(uncapped, epochs=epochs)
+            found.append(_clients_at_once(own, rows, f"{section}.finetune_epochs={epochs}"))
+        if epochs := algo.get("head_epochs"):
+            own = replace(work, epochs=epochs, steps=None)
+            found.append(_clients_at_once(own, rows, f"{section}.head_epochs={epochs}"))
+        if steps := algo.get("student_steps"):
+            own = replace(uncapped, steps=steps, batch_size=algo["student_batch_size"])
+            unlabelled = int(federation.unlabelled.sizes.max())
+            found.append(_clients_at_once(own, unlabelled, f"{section}.student_steps={steps}"))
+        if ratio := algo.get("unlabelled_ratio"):
+            found.append(_clients_with_unlabelled_rows(work, rows, ratio, f"{section}.unlabelled_ratio={ratio}"))
+    return min(found)
+
+
+def _clients_at_once(work: Work, rows: int, key: str) -> int:
+    """`key` is what a refusal names."""
+    steps, width = _steps_and_width(work, rows)
     require_plannable(np.array([steps], np.int64), width, np.array([rows]), key)
-    return max(MOST_VISITS // max(int(steps) * width, 1), 1)
+    return max(MOST_VISITS // max(steps * width, 1), 1)
+
+
+def _clients_with_unlabelled_rows(work: Work, rows: int, ratio: int, key: str) -> int:
+    steps, width = _steps_and_width(work, rows)
+    visits = max(steps * width * (1 + ratio), 1)
+    if visits > MOST_VISITS:
+        raise InputError(
+            f"With {key}, one client would train on {visits:,} rows in a round. The limit is {MOST_VISITS:,}. "
+            "Lower the ratio, or the local epochs or steps."
+        )
+    return MOST_VISITS // visits
+
+
+def _steps_and_width(work: Work, rows: int) -> tuple[int, int]:
+    """The steps of a client with this many rows, and the rows in each."""
+    width = max(min(work.batch_size or rows, rows), 1)
+    steps = work.steps or -(-rows // width) * (work.epochs or 1)
+    return int(min(steps, work.max_samples or math.inf, 2**62)), width
 
 
 class ModelSizeLimit(TorchFunctionMode):
