@@ -15,7 +15,10 @@ from fl_experiments.core.plan import PADDING
 from fl_experiments.core.requests import Fit, Request, tables_of
 from fl_experiments.core.transfer import uploaded
 from fl_experiments.data.rows import Batch, Rows
+from fl_experiments.errors import InputError
 from fl_experiments.tasks.context import TrainingContext
+from fl_experiments.tasks.draws import keyed_draws
+from fl_experiments.tasks.task import Task
 
 CPU_CHUNK_BYTES = 8 << 20
 ACCELERATOR_CHUNK_BYTES = 256 << 20
@@ -42,19 +45,22 @@ class Chunk:
 
 
 def chunks(context: TrainingContext, request: Request, keyed: bool = False) -> Iterator[Chunk]:
-    """The request's steps in order. Its clients must be sorted by falling step count: the active ones come first."""
+    """The request's steps in order. Its clients must be sorted by falling step count: the active ones come first.
+
+    The task prepares a whole chunk at once, so it must be known to treat each row by itself and to draw nothing.
+    """
     for steps, rows, index, read in prefetched(request.tables[0], _read_chunks(context, request)):
         keys = _row_keys(request, steps, index) if keyed or context.task.random else None
-        batch = prepared(context, read, keys, isinstance(request, Fit))
+        batch = prepared_by_task(context.task, to_device(context, read, keys), isinstance(request, Fit))
         real = None if index is rows else uploaded(rows != PADDING, context.device)
         yield Chunk({name: column.unflatten(0, rows.shape) for name, column in batch.items()}, rows, real)
 
 
 def batches(context: TrainingContext, request: Request, keyed: bool = False) -> Iterator[tuple[Batch, np.ndarray]]:
     """The batches of a request for one client, without padding rows, and their row numbers."""
-    if request.tables[0].lengths is None:
+    if request.tables[0].lengths is None and context.task.is_built_in:
         return (batch for chunk in chunks(context, request, keyed) for batch in _batches_of(chunk))
-    return _sequence_batches(context, request, keyed)
+    return _single_batches(context, request, keyed)
 
 
 def _read_chunks(
@@ -87,12 +93,13 @@ def _batches_of(chunk: Chunk) -> Iterator[tuple[Batch, np.ndarray]]:
         yield dict(zip(chunk.batch, values, strict=True)), rows
 
 
-def _sequence_batches(context: TrainingContext, request: Request, keyed: bool) -> Iterator[tuple[Batch, np.ndarray]]:
-    """Batches of sequences are read one at a time, so that each is padded only to its own longest sequence."""
+def _single_batches(context: TrainingContext, request: Request, keyed: bool) -> Iterator[tuple[Batch, np.ndarray]]:
+    """One batch at a time: sequences are padded only to their own longest, and a user's task may mix the rows."""
+    in_a_step = request.batches_per_step if isinstance(request, Fit) else 1
     table, planned = request.tables[0], (rows[rows != PADDING] for rows in request.plan.of(0))
     for step, (rows, read) in enumerate(prefetched(table, ((rows, table.take(rows)) for rows in planned))):
         keys = _row_keys(request, step, rows[None, None]) if keyed or context.task.random else None
-        yield prepared(context, read, keys, isinstance(request, Fit)), rows
+        yield prepared(context, read, keys, isinstance(request, Fit), in_a_step), rows
 
 
 def _row_keys(request: Request, steps: np.ndarray | int, index: np.ndarray) -> np.ndarray:
@@ -103,15 +110,59 @@ def _row_keys(request: Request, steps: np.ndarray | int, index: np.ndarray) -> n
     return randomness.mix(step_keys[..., None], np.arange(index.shape[2]))
 
 
-def prepared(context: TrainingContext, batch: Batch, keys: np.ndarray | None, training: bool) -> Batch:
-    """Rows on the model's device, in its float type, and augmented."""
+def prepared(context: TrainingContext, batch: Batch, keys: np.ndarray | None, training: bool, parts: int = 1) -> Batch:
+    """Rows on the model's device, in its float type, and augmented.
+
+    With n `parts`, every n-th row belongs to the same one. A user's own `prepare` gets each part by itself, and its
+    draws are keyed by the part's first row.
+    """
+    task = context.task
+    batch = to_device(context, batch, keys)
+    if task.is_built_in or keys is None:
+        return task.prepare(batch, training)
+    parts = parts if task.overrides("prepare") else 1
+    made = []
+    for number, key in enumerate(keys.reshape(-1)[:parts].tolist()):
+        part = {name: column[number::parts].contiguous() for name, column in batch.items()}
+        with keyed_draws(task, context.device, context.seed, "prepare", key):
+            made.append(prepared_by_task(task, part, training))
+    if len(made) == 1:
+        return made[0]
+    if len({frozenset((name, column.shape) for name, column in part.items()) for part in made}) > 1:
+        raise InputError(
+            f"This run joins several results of {type(task).__name__}.prepare in a step, but they differ in their "
+            "columns or shapes. Return the same ones for every batch."
+        )
+    return {name: torch.stack([part[name] for part in made], 1).flatten(0, 1) for name in made[0]}
+
+
+def to_device(context: TrainingContext, batch: Batch, keys: np.ndarray | None) -> Batch:
+    """Rows on the model's device and in its float type, with any keys as the column `key`."""
     batch = {
         name: uploaded(column, context.device, context.dtype if column.is_floating_point() else None)
         for name, column in batch.items()
     }
     if keys is not None:
         batch["key"] = uploaded(keys.reshape(-1).view(np.int64), context.device)
-    return context.task.prepare(batch, training)
+    return batch
+
+
+def prepared_by_task(task: Task, batch: Batch, training: bool) -> Batch:
+    """`task.prepare`. A user's own must keep the rows, since they are counted, scored and clipped one by one."""
+    if task.is_built_in:
+        return task.prepare(batch, training)
+    rows = len(batch["x"])
+    keys = {"key": batch["key"]} if "key" in batch else {}  # dropout and the algorithms draw from them too
+    result = task.prepare(batch, training)
+    if not isinstance(result, dict) or "x" not in result:
+        raise InputError(f"{type(task).__name__}.prepare must return the batch: a dict with the column 'x'.")
+    for name, column in result.items():
+        if not isinstance(column, Tensor) or column.shape[:1] != (rows,):
+            raise InputError(
+                f"{type(task).__name__}.prepare got {rows} rows, but its '{name}' is no tensor with an entry for "
+                "each. Keep the number of rows, and repeat a single value for all of them, as with torch.full."
+            )
+    return keys | result
 
 
 def sample_batch(context: TrainingContext, rows: Rows, index: np.ndarray) -> Batch:

@@ -87,6 +87,11 @@ class TrainingContext:
         """The layers that have parameters, with the head last among the linear ones."""
         if self.layers_as_declared:
             return [layer for layer in self.module.modules() if list(layer.parameters(recurse=False))]
+        if isinstance(self.module, torch.jit.ScriptModule):
+            raise InputError(
+                "The algorithm needs the model's layers, and TorchScript hides them. Give the module as it was before "
+                "torch.jit.script or torch.jit.trace."
+            )
         layers = layers_by_use(self.module, self._run_on_zeros)
         # A narrower layer after the one that gives the logits, such as a learned temperature, is not the head.
         linear, outputs = [layer for layer in layers if isinstance(layer, nn.Linear)], self.task.spec.outputs

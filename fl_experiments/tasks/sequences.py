@@ -12,6 +12,7 @@ from fl_experiments.core.loss import Columns, Loss
 from fl_experiments.core.requests import CLIENT
 from fl_experiments.data.rows import Batch, Rows
 from fl_experiments.errors import InputError
+from fl_experiments.tasks.outputs import with_row_axis
 from fl_experiments.tasks.task import Task
 
 LAST = "last_step/"
@@ -38,7 +39,7 @@ class Sequences(Task):
         self.permute = list(permute or (axes if getattr(model, "batch_first", False) else [1, 0, *axes[2:]]))
         if sorted(self.permute) != axes:
             raise InputError(f"task.permute must be an order of the axes {axes} (batch, time, and those of a step).")
-        parameters = inspect.signature(model.forward).parameters
+        parameters = _arguments_of(model)
         self.takes_lengths, self.recurrent = "lengths" in parameters, "state" in parameters
         self.labels_per_step = self.spec.labels_per_step
         self.time_columns: tuple[str, ...] = ("x", "y") if self.labels_per_step else ("x",)
@@ -46,6 +47,10 @@ class Sequences(Task):
     @property
     def may_skip(self) -> bool:
         return super().may_skip or not self.labels_per_step
+
+    @property
+    def is_built_in(self) -> bool:
+        return super().is_built_in and self.step_task.is_built_in
 
     def units(self, rows: Rows) -> np.ndarray | None:
         return rows.lengths
@@ -60,7 +65,7 @@ class Sequences(Task):
         output, state = model(x, **extras, state=state) if self.recurrent else (model(x, **extras), None)
         output = self._logits(output)
         time_first = output.dim() == 3 and self.permute.index(1) < self.permute.index(0)
-        return output.transpose(0, 1) if time_first else output, state
+        return with_row_axis(output.transpose(0, 1) if time_first else output, batch["x"].shape[0]), state
 
     def counted_steps(self, output: Tensor, batch: Batch) -> Tensor:
         """For data with a label at each step, a rows × time mask of the steps that are scored: all but the padding."""
@@ -102,6 +107,13 @@ class Sequences(Task):
         if at_end := {name.removeprefix(LAST): column for name, column in columns.items() if name.startswith(LAST)}:
             found |= {LAST + name: score for name, score in self.step_task.metrics(at_end).items()}
         return found
+
+
+def _arguments_of(model: nn.Module) -> list[str]:
+    """The names that the model's `forward` takes. TorchScript has a schema in place of a signature."""
+    if schema := getattr(model.forward, "schema", None):
+        return [argument.name for argument in schema.arguments]
+    return list(inspect.signature(model.forward).parameters)
 
 
 def is_by_row(name: str) -> bool:

@@ -1,38 +1,33 @@
 """A task says what is learned from a batch, and how the result is scored. It never sees clients or engines."""
 
-import logging
-from collections.abc import Callable, Iterable, Mapping
+import random
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from fl_experiments.core.loss import Columns, Loss
 from fl_experiments.data.augment import Crop
 from fl_experiments.data.dataset import Spec
 from fl_experiments.data.rows import Batch, Rows
-from fl_experiments.errors import InputError
+from fl_experiments.models.state import reachable
 from fl_experiments.tasks.losses import Criterion
+from fl_experiments.tasks.outputs import possible_logits, with_row_axis
 
-log = logging.getLogger(__name__)
-
-_LOSSES = ("loss", "training_loss", "auxiliary")
-
-
-def _parts(output: Any) -> Iterable[tuple[Any, Any]]:
-    """The items of a dict, a tuple, a named tuple or a dataclass, with their names or positions."""
-    if isinstance(output, tuple | list):
-        return zip(getattr(output, "_fields", range(len(output))), output, strict=True)
-    return (output if isinstance(output, Mapping) else getattr(output, "__dict__", {})).items()
+_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 
 
 @dataclass(eq=False)
 class Task:
     """What is learned from a batch, and how the result is scored. A task of your own overrides what differs.
 
-    Its methods get a batch as a dict of columns, and treat each row by itself.
+    Its methods get a batch as a dict of columns, and give an entry for each row. They may mix the rows, as mixup does,
+    and draw from the global generators of torch, NumPy and Python. A batch then holds one client's rows for one step,
+    and the draws are keyed. A task must keep no state from one batch to the next.
 
     Attributes:
         spec: The data's `Spec`.
@@ -57,8 +52,8 @@ class Task:
 
     @property
     def random(self) -> bool:
-        """Whether `prepare` draws random numbers. It then finds one int64 for each row in `batch["key"]`."""
-        return self.crop is not None and self.crop.random
+        """Whether `prepare` may draw random numbers. It then finds one int64 for each row in `batch["key"]`."""
+        return not self.is_built_in or (self.crop is not None and self.crop.random)
 
     @property
     def may_skip(self) -> bool:
@@ -67,43 +62,53 @@ class Task:
 
     @property
     def is_built_in(self) -> bool:
-        """Whether this is one of the package's own tasks, which keep no state and read `x` only to call the model."""
-        return type(self).__module__.startswith("fl_experiments.")
+        """Whether the task and its loss are the package's own, which treat each row by itself and keep no state."""
+        return _is_ours(type(self)) and _is_ours(type(self.criterion))
+
+    def overrides(self, method: str) -> bool:
+        """Whether the method of this name is the user's."""
+        return not _is_ours(getattr(type(self), method))
+
+    @property
+    def has_own_loss(self) -> bool:
+        """Whether the user's code turns the model's output into a loss."""
+        return any(map(self.overrides, ("loss", "training_loss", "auxiliary")))
+
+    def as_module(self) -> nn.Module:
+        """An empty module that holds the task, for the tools that look into modules."""
+        holder = nn.Module()
+        holder.task = self  # type: ignore[assignment]
+        return holder
+
+    @cached_property
+    def generators(self) -> list[Any]:
+        """The random generators that the task holds, or whose global names its code uses."""
+        return [value for _, value in reachable(self.as_module()) if isinstance(value, _GENERATORS)]
 
     def units(self, rows: Rows) -> np.ndarray | None:
         """How many samples, such as tokens or frames, each of these rows holds. None means one each."""
         return None
 
     def prepare(self, batch: Batch, training: bool) -> Batch:
-        """The batch as the model gets it, with the config's augmentation."""
+        """The batch as the model gets it, with the config's augmentation. It must keep the number of rows."""
         if self.crop is None:
             return batch
-        return batch | {"x": self.crop(batch["x"], batch.get("key") if training else None)}
+        return self.crop.on_batch(batch, batch.get("key") if training else None)
 
     def forward(self, model: Callable[..., Any], batch: Batch) -> Any:
         """Call the model. The result is the `output` that the other methods get: by default, the logits."""
-        return self._logits(model(batch["x"]))
+        return self.with_output_axis(with_row_axis(self._logits(model(batch["x"])), batch["x"].shape[0]))
+
+    def with_output_axis(self, output: Any) -> Any:
+        """One number for each row as rows × 1, since a built-in loss would broadcast it against the targets."""
+        lacks_it = isinstance(output, Tensor) and output.dim() == 1 and not self.has_own_loss
+        return output[:, None] if lacks_it else output
 
     def _logits(self, output: Any) -> Any:
         """The logits in a model's tuple or dict. A task with a loss of its own gets all of it."""
-        homes = (getattr(type(self), name).__module__ for name in _LOSSES)
-        if isinstance(output, Tensor) or not all(home.startswith("fl_experiments.") for home in homes):
+        if isinstance(output, Tensor) or self.has_own_loss:
             return output
-        tensors = {name: part for name, part in _parts(output) if isinstance(part, Tensor)}
-        fitting = [name for name, part in tensors.items() if part.shape[-1:] == (self.spec.outputs,)]
-        if not (chosen := ["logits"] if "logits" in tensors else fitting or [*tensors] * (len(tensors) == 1)):
-            raise InputError(
-                f"The model returns a {type(output).__name__} in which no tensor has the data's {self.spec.outputs} "
-                "outputs. Return the logits alone, or in a dict under 'logits'."
-            )
-        if len(chosen) > 1 and tuple(chosen) not in self._warned:
-            log.warning("The model's outputs %s could each be the logits. The first of them is used.", chosen)
-            self._warned.add(tuple(chosen))
-        return tensors[chosen[0]]
-
-    @cached_property
-    def _warned(self) -> set[tuple[Any, ...]]:
-        return set()
+        return next(iter(possible_logits(output, self.spec.outputs).values()))
 
     def loss(self, output: Any, batch: Batch) -> Loss:
         """The loss of each row, in training and in scoring."""
@@ -128,3 +133,7 @@ class Task:
             if weight:
                 loss = loss.plus(self.auxiliary(name, output, batch), weight, f"train/{name}_loss")
         return loss
+
+
+def _is_ours(definition: Any) -> bool:
+    return definition.__module__.startswith("fl_experiments.")

@@ -15,12 +15,12 @@ from fl_experiments.aggregation.accountant import History
 from fl_experiments.core import randomness
 from fl_experiments.core.clock import clock
 from fl_experiments.core.layout import Model
-from fl_experiments.core.loss import Columns
+from fl_experiments.core.loss import Batch, Columns
 from fl_experiments.core.ranks import from_all, is_connected, rank, ranks
 from fl_experiments.core.requests import LOSS
 from fl_experiments.core.trees import join_columns, moved
 from fl_experiments.engines import distributed
-from fl_experiments.engines.feed import sample_batch
+from fl_experiments.engines.feed import prepared, sample_batch
 from fl_experiments.engines.learner import Piece
 from fl_experiments.engines.loop.learner import ModuleLearner
 from fl_experiments.engines.loop.pieces import RankPart
@@ -51,6 +51,7 @@ class Centralized(Trainer):
         elif is_connected():
             learner = distributed.ParallelLearner(context, self._has_unused_tensors())
         learner.observer = self._observe
+        self.scored_form = set() if context.task.is_built_in else self._form_in_evaluation()
         training = Training(context.optimizer, setup.schedule, context.work)
         self.pooled = Pooled(learner, federation.rows, np.sort(federation.train.rows), training, setup.horizon)
         self.optimizer = self.pooled.optimizer
@@ -106,12 +107,20 @@ class Centralized(Trainer):
     @torch.no_grad()
     def _observe(self, output: Any, piece: Piece) -> None:
         """Measure the output of a training pass, and now and then show the epoch's scores so far."""
-        if piece.real is None:
+        # A task's `measure` is written for evaluation, and cannot take, say, the soft labels of its mixup.
+        if piece.real is None and (not self.scored_form or self.scored_form <= _form(piece.batch)):
             columns = self.context.task.measure(self.context.full_precision(output), piece.batch)
             self.measured.append({name: column.detach() for name, column in columns.items()})
-        if self.show and self.measured and clock() - self.shown_at > SECONDS_BETWEEN_RUNNING_VALUES:
+        is_due = clock() - self.shown_at > SECONDS_BETWEEN_RUNNING_VALUES
+        # Computing metrics seeds the task's own generators, so the clock would decide the rest of this step's draws.
+        if self.show and self.measured and is_due and not self.context.task.generators:
             self.show(summarise(self.context.task, join_columns(self.measured)))
             self.shown_at = clock()
+
+    def _form_in_evaluation(self) -> set[tuple[str, int, torch.dtype]]:
+        federation = self.setup.federation
+        index = federation.train.rows[:1].repeat(2)
+        return _form(prepared(self.context, federation.rows.take(index), index.astype(np.uint64), training=False))
 
     def _has_unused_tensors(self) -> bool:
         """Whether some weights get no gradient, which DistributedDataParallel must be told."""
@@ -142,6 +151,11 @@ class Centralized(Trainer):
     def restore(self, state: Mapping[str, Any]) -> None:
         super().restore(state)
         self.pooled.batches, self.history = state["batches"], list(state["history"])
+
+
+def _form(batch: Batch) -> set[tuple[str, int, torch.dtype]]:
+    """Each column's name, number of axes and type."""
+    return {(name, column.dim(), column.dtype) for name, column in batch.items()}
 
 
 def _throughput(phase: str, samples: int, seconds: float) -> Metrics:

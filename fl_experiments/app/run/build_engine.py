@@ -8,12 +8,12 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from fl_experiments.app.config.job import Config
 from fl_experiments.app.config.targets import make
-from fl_experiments.app.run.limits import clients_to_plan_at_once
+from fl_experiments.app.run.limits import clients_for_other_fits, clients_to_plan_at_once
+from fl_experiments.app.run.try_out import try_out
 from fl_experiments.core.plan import Work
 from fl_experiments.core.ranks import from_first, is_connected
 from fl_experiments.core.requests import Engine
@@ -22,14 +22,13 @@ from fl_experiments.data.federation import Federation
 from fl_experiments.engines import distributed
 from fl_experiments.engines.choice import on_cores, request_size, workers_for
 from fl_experiments.engines.cores import AcrossCores
-from fl_experiments.engines.feed import sample_batch
 from fl_experiments.engines.loop.copies import CopyingLoop
 from fl_experiments.engines.machine import Machine, keep_freed_memory
 from fl_experiments.engines.packing import Packed
 from fl_experiments.engines.stacked.engine import StackedEngine
 from fl_experiments.engines.workload import measure_workload
-from fl_experiments.errors import InputError, first_line, place_in_own_code, with_place
-from fl_experiments.models.state import own_attributes
+from fl_experiments.errors import InputError
+from fl_experiments.models.state import own_attributes, reachable
 from fl_experiments.tasks.context import TrainingContext
 
 log = logging.getLogger(__name__)
@@ -48,9 +47,14 @@ def build_engine(
     `pooled` says that all rows train together, with no clients.
     """
     largest = len(federation.train.rows) if pooled else federation.train.sizes.max()
-    sample = federation.train.rows[: min(context.work.batch_size or largest, largest)]
-    most_clients = clients_to_plan_at_once(context.work, int(largest), "local")
-    _try_out(context, federation)
+    # The rows are one client's, so that not even a trial shows a task the rows of two as a batch.
+    one_client = federation.train[int(federation.train.sizes.argmax())]
+    sample = np.resize(one_client, min(context.work.batch_size or largest, largest))
+    most_clients = min(
+        clients_to_plan_at_once(context.work, int(largest), "local"),
+        clients_for_other_fits(config, context.work, federation),
+    )
+    try_out(config, context, federation.rows, sample)
     cohort = 1 if pooled else min(config["clients_per_round"], len(federation.trainable))
     sizes = federation.train.sizes[federation.trainable]
     usual, longest = (
@@ -93,26 +97,6 @@ def _rows_in_a_fit(work: Work, held: float, batch_size: int) -> float:
     return min(work.steps * batch_size if work.steps else (work.epochs or 1) * held, work.max_samples or np.inf)
 
 
-@torch.no_grad()
-def _try_out(context: TrainingContext, federation: Federation) -> None:
-    """Refuse a model that does not fit the data."""
-    spec, rows = context.task.spec, federation.rows
-    longest = rows.lengths.argmax() if spec.vocabulary and rows.lengths is not None else federation.train.rows[-1]
-    batch = sample_batch(context, rows, np.array([federation.train.rows[0], longest]))
-    try:
-        context.module.eval()
-        output = context.task.forward(context.module, batch)
-        if isinstance(output, Tensor) and (output.dim() < 2 or output.shape[-1] < spec.outputs):
-            raise ValueError(f"its output has the shape {list(output.shape)}, but the data has {spec.outputs} outputs")
-        context.task.training_loss(output, batch)
-    except (RuntimeError, IndexError, ValueError, TypeError) as error:
-        cause = with_place(first_line(error), place_in_own_code(error))
-        fix = "lower data.max_length" if spec.vocabulary else f"make it take rows of the shape {list(spec.shape)}"
-        raise InputError(f"The model does not fit the data: {cause}. Choose another model, or {fix}.") from error
-    if isinstance(output, Tensor) and output.shape[-1] > spec.outputs and spec.target != "tokens":
-        log.warning("The model has %d outputs, but the data only %d.", output.shape[-1], spec.outputs)
-
-
 def _signature(config: Config, context: TrainingContext, chosen: Mapping[str, int]) -> str:
     """A hash that is equal for jobs that one engine can train together. Weights, data, rates and decay may differ."""
     optimizer = {key: each for key, each in config["optimizer"].items() if key not in ("lr", "weight_decay")}
@@ -120,6 +104,9 @@ def _signature(config: Config, context: TrainingContext, chosen: Mapping[str, in
     constants: list[Any] = list(context.layout.frozen.values())
     for layer in context.module.modules():  # whatever else the seed may have decided
         constants += own_attributes(layer)
+    if not context.task.is_built_in:  # one job's task serves them all
+        constants += [each for name, each in vars(context.task).items() if name != "spec"]
+        constants += [each for _, each in reachable(context.task.as_module()) if isinstance(each, Tensor | np.ndarray)]
     choices = [chosen.get(name) for name in ("block", "threads", "kernels")]
     flags = context.gradient_statistics, context.layer_norms, choices, config["data"].get("_target_")
     return fingerprint(

@@ -20,7 +20,7 @@ from fl_experiments.core.loss import Batch, Loss
 from fl_experiments.core.objective import Objective
 from fl_experiments.engines.learner import Learner, Piece, RowsOfPiece
 from fl_experiments.engines.row_gradients import Convolution, RowGradients
-from fl_experiments.errors import is_out_of_memory
+from fl_experiments.errors import InputError, is_out_of_memory
 
 
 def row_gradients(learner: Learner, objective: Objective, pieces: Sequence[Piece]) -> Iterator[RowsOfPiece]:
@@ -32,7 +32,7 @@ def row_gradients(learner: Learner, objective: Objective, pieces: Sequence[Piece
             continue
         try:
             found = [many_rows(learner, objective, first)]
-        except RuntimeError as error:  # the model has taken a branch that its trial did not show
+        except (RuntimeError, InputError) as error:  # the model has taken a branch that its trial did not show
             if is_out_of_memory(error):
                 raise
             found = []

@@ -1,6 +1,7 @@
 """The reference engine: any module and any torch optimizer, one client at a time."""
 
 import copy
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from fl_experiments.engines.loop.pieces import Steps, time_chunks
 from fl_experiments.engines.tally import Tally
 from fl_experiments.optim.scheduled import grouped, set_rate
 from fl_experiments.tasks.context import TrainingContext
+from fl_experiments.tasks.draws import keyed_draws
 
 BLOCK_BYTES = 32 << 20
 
@@ -79,12 +81,13 @@ class LoopEngine:
             for batch, rows in batches(context, one):
                 with inputs_of(context.layout.head_layer if request.features else None) as seen:
                     output = self.predict(batch)
-                parts.append(measured(context, output, batch, rows, np.full(len(rows), client), *seen[-1:]))
+                with self._keyed_draws("measure", batch):
+                    parts.append(measured(context, output, batch, rows, np.full(len(rows), client), *seen[-1:]))
         return join_columns(parts)
 
     def predict(self, batch: Batch) -> Any:
         """The module's output. Under truncated BPTT it passes through time in chunks, as in training."""
-        with self.context.autocast():
+        with self.context.autocast(), self._keyed_draws("forward", batch):
             pieces = time_chunks(self.context, Piece(batch))
             outputs = [self.learner.run(self.context.module, piece.batch) for piece in pieces]
         if len(outputs) == 1:
@@ -92,6 +95,13 @@ class LoopEngine:
         if outputs[0].dim() == 3:
             return torch.cat(outputs, 1)
         return sum(output * piece.batch["ends"][:, None] for output, piece in zip(outputs, pieces, strict=True))
+
+    def _keyed_draws(self, purpose: str, batch: Batch) -> AbstractContextManager[None]:
+        """In evaluation a user's task draws by the batch's first row, so it draws the same in every round."""
+        context = self.context
+        if context.task.is_built_in:
+            return nullcontext()
+        return keyed_draws(context.task, context.device, context.seed, purpose, int(batch["key"][0]))
 
 
 def measured(

@@ -22,9 +22,10 @@ from fl_experiments.engines.learner import ClientConstants, Learner, Piece, Rows
 from fl_experiments.engines.loop.by_row import row_gradients
 from fl_experiments.engines.loop.pieces import Steps
 from fl_experiments.engines.step import step
-from fl_experiments.errors import InputError
+from fl_experiments.errors import InputError, first_line, is_out_of_memory, place_in_own_code, with_place
 from fl_experiments.models.structure import is_frozen
 from fl_experiments.tasks.context import TrainingContext
+from fl_experiments.tasks.outputs import with_row_axis
 from fl_experiments.tasks.sequences import Sequences
 
 log = logging.getLogger(__name__)
@@ -92,9 +93,21 @@ class ModuleLearner(Learner):
 
     def run(self, net: Callable[..., Any], batch: Batch, lane: tuple[str | None, int] = (None, 0)) -> Any:
         """The task's forward pass. For a chunk of time, the state comes from the chunk before, without gradient."""
+        try:
+            return self._forward_pass(net, batch, lane)
+        except (RuntimeError, IndexError, ValueError) as error:
+            if len(batch["x"]) > 1 or is_out_of_memory(error):
+                raise
+            cause = with_place(first_line(error), place_in_own_code(error))
+            raise InputError(
+                f"The model fails on a batch of one row: {cause}. If it calls squeeze(), name the axis to drop, "
+                "or use flatten(1)."
+            ) from error
+
+    def _forward_pass(self, net: Callable[..., Any], batch: Batch, lane: tuple[str | None, int]) -> Any:
         task = self.context.task
         if "fresh" not in batch or not isinstance(task, Sequences):
-            return task.forward(net, batch)
+            return with_row_axis(task.forward(net, batch), batch["x"].shape[0])
         kept = ~batch["fresh"]
         state = None
         if kept.any():
@@ -110,7 +123,10 @@ class ModuleLearner(Learner):
         def call(*args: Any, **kwargs: Any) -> Any:
             try:
                 module.eval()
-                return functional_call(module, tensors, args, kwargs)
+                if not isinstance(module, torch.jit.ScriptModule):
+                    return functional_call(module, tensors, args, kwargs)
+                with _holding(module, tensors):  # functional_call refuses TorchScript
+                    return module(*args, **kwargs)
             finally:
                 module.train()
 
@@ -170,6 +186,20 @@ class ModuleLearner(Learner):
 
 
 @contextmanager
+def _holding(module: nn.Module, tensors: Mapping[str, Tensor]) -> Iterator[None]:
+    """Give the module's tensors of these names other values for a while."""
+    own = module.state_dict(keep_vars=True)
+    before = {name: own[name].data for name in tensors}
+    try:
+        for name, values in tensors.items():
+            own[name].data = values
+        yield
+    finally:
+        for name, values in before.items():
+            own[name].data = values
+
+
+@contextmanager
 def _training_only(weights: Segments, names: Collection[str] | None) -> Iterator[None]:
     """Freeze all tensors but the named ones. A gradient of 0 would still let momentum and weight decay move them."""
     named = zip(weights.names, weights.tensors, strict=True)
@@ -187,7 +217,11 @@ def _training_only(weights: Segments, names: Collection[str] | None) -> Iterator
 def inputs_of(layer: nn.Module | None) -> Iterator[list[Tensor]]:
     """A list that collects what the layer is called with."""
     seen: list[Tensor] = []
-    with nullcontext() if layer is None else layer.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
+
+    def collect(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        seen.append(torch.atleast_2d(inputs[0]))  # a model's squeeze() drops the axis of a single row
+
+    with nullcontext() if layer is None else layer.register_forward_pre_hook(collect):
         yield seen
     if layer is not None and not seen:
         raise InputError(

@@ -51,7 +51,10 @@ class Steps:
         return sum(1 for _ in self._stream()) if self.context.bptt.mode == "streaming" else self.count
 
     def _private(self, rows_at_once: int) -> Iterator[list[Piece]]:
-        """Poisson batches, which may be empty. A sequence is read alone, so no other row decides its padding."""
+        """Poisson batches, which may be empty. No row may act on another, so each is prepared by itself.
+
+        A sequence is also read alone, so that no other row decides its padding.
+        """
         context, request, table = self.context, self.request, self.request.tables[0]
         size = min(rows_at_once, request.work.micro_batch_size or rows_at_once)
 
@@ -63,7 +66,7 @@ class Steps:
         for step, parts in enumerate(prefetched(table, map(read, request.plan.of(0)))):
             key, pieces = randomness.mix(request.keys[0], step), []
             for part, (positions, batch) in enumerate(parts):
-                batch = prepared(context, batch, randomness.mix(key, positions), training=True)
+                batch = prepared(context, batch, randomness.mix(key, positions), training=True, parts=len(positions))
                 pieces += time_chunks(context, Piece(batch, part=part))
             yield pieces
 

@@ -15,7 +15,6 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
 
 from fl_experiments.core.loss import Batch
 from fl_experiments.core.randomness import GlobalGenerators
@@ -26,7 +25,7 @@ from fl_experiments.models.state import HiddenState, left_unchanged
 from fl_experiments.models.structure import backward_nodes, hooked_part, tensors_in
 from fl_experiments.tasks.context import TrainingContext
 
-_MOST_ROWS = 256
+MOST_ROWS = 256
 _MIXES_ROWS = "the rows of a batch affect each other"
 
 
@@ -39,11 +38,13 @@ def require_safe(context: TrainingContext, rows: Rows, sample: np.ndarray) -> No
     module = context.module
     if name := hooked_part(module):
         raise Unstackable(f"'{name}' holds a hook")
+    if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
+        raise Unstackable("the model is TorchScript, or holds some")
     if name := HiddenState(module).unknown:
         raise Unstackable(f"the model holds '{name}', a random generator or another object whose state is hidden")
     # The batch gets a size that no other axis has, so that the axis of the rows can be told by its length.
     sizes = {size for tensor in module.parameters() for size in tensor.shape} | set(context.task.spec.shape)
-    free = (count for count in itertools.count(min(max(len(sample), 7), _MOST_ROWS)) if count not in sizes)
+    free = (count for count in itertools.count(min(max(len(sample), 7), MOST_ROWS)) if count not in sizes)
     batch = sample_batch(context, rows, np.resize(sample, next(free)))
     for training in (True, False):
         with left_unchanged(module) as state, torch.set_grad_enabled(training):
@@ -72,13 +73,6 @@ def _require_plain_function(context: TrainingContext, batch: Batch, state: Hidde
     if generators.have_moved():
         raise Unstackable("the model draws random numbers, other than for nn.Dropout and nn.Dropout2d")
     _require_separate_rows(context, batch, clean.results)
-
-    count, losses = len(batch["x"]), task.training_loss(output, batch).total
-    if any(len(column) != count for column in task.measure(output, batch).values()):
-        raise Unstackable("the task measures more than one value for a row")
-    first_rows = tree_map_only(Tensor, lambda column: column[:2], (output, batch))
-    if not torch.allclose(task.training_loss(*first_rows).total, losses[:2], rtol=1e-4, equal_nan=True):
-        raise Unstackable(f"in the task's loss {_MIXES_ROWS}")
 
 
 def _require_separate_rows(context: TrainingContext, batch: Batch, clean: list[Tensor]) -> None:

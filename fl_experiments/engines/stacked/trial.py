@@ -17,6 +17,7 @@ from fl_experiments.engines.loop.learner import batch_norm_guarded
 from fl_experiments.engines.stacked.layers import Mode
 from fl_experiments.engines.stacked.program import Program, all_tensors, mapped, run_task
 from fl_experiments.engines.stacked.safety import NeutralDropout, Unstackable, require_safe
+from fl_experiments.engines.stacked.task_safety import require_safe_task
 from fl_experiments.engines.stacked.tracing import traced
 from fl_experiments.errors import first_line
 from fl_experiments.models.state import left_unchanged
@@ -37,6 +38,13 @@ def proven_programs(context: TrainingContext, rows: Rows, sample: np.ndarray) ->
 
     `sample` holds the numbers of about one batch of rows. Raises Unstackable.
     """
+    if not context.task.is_built_in:
+        try:
+            require_safe_task(context, rows, sample)
+        except Unstackable:
+            raise
+        except Exception as error:  # a user's task may raise anything on a batch that it does not expect
+            raise Unstackable(f"the task cannot be watched at work ({_first_sentence(error)})") from error
     try:
         require_safe(context, rows, sample)
     except (RuntimeError, ValueError, TypeError, IndexError) as error:
@@ -148,7 +156,7 @@ def _compare(
             except (RuntimeError, ValueError, IndexError):
                 if count > 1:
                     raise
-                continue  # many modules cannot take a single row, as when they call squeeze()
+                continue  # not every module can take a single row
             _require_close([ours[client, :count]], [theirs], tolerance, "its output differs")
             expected = _gradients(theirs * directions[client, :count], layout.weights.tensors)
             _require_close([each[client] for each in gradients], expected, tolerance, "its gradients differ")

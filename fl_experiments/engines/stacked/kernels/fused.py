@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
+from fl_experiments.core.loss import Batch, Loss
 from fl_experiments.core.requests import LOSS
 from fl_experiments.engines.feed import Chunk
 from fl_experiments.engines.learner import Shares
@@ -109,9 +110,13 @@ class FusedLearner:
             return (values if real is None else values.where(real, 0)).sum((0, 2))
 
         rows = {name: column.flatten(0, 2) for name, column in chunk.batch.items()}
-        loss = self.context.task.loss(outputs.flatten(0, 2), rows)
+        loss = self._loss(outputs.flatten(0, 2), rows)
         sides = {LOSS: (loss.total, loss.denominator), **loss.shares}
         yield {name: (summed(top), summed(bottom)) for name, (top, bottom) in sides.items()}
+
+    def _loss(self, output: Tensor, rows: Batch) -> Loss:
+        task = self.context.task
+        return task.loss(task.with_output_axis(output), rows)
 
     def _steps(self, chunk: Chunk, x: Tensor) -> Iterator[Tensor]:
         """Take each step, and give its output."""
@@ -178,7 +183,7 @@ class FusedLearner:
         def change(step: int, output: Tensor) -> Tensor:
             output, real = output.detach().requires_grad_(), None if chunk.real is None else chunk.real[step]
             rows = {name: column[step].flatten(0, 1) for name, column in chunk.batch.items()}
-            loss = self.context.task.loss(output.flatten(0, 1), rows)
+            loss = self._loss(output.flatten(0, 1), rows)
             weight = self._row_weights(loss.denominator.view(output.shape[:2]), real)
             return torch.autograd.grad(loss.total, output, weight.flatten())[0]
 

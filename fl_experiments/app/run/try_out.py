@@ -1,0 +1,127 @@
+"""Tries the model and the task on a few rows, so that what cannot work is refused before the first round."""
+
+import logging
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fl_experiments.aggregation.privacy import ExamplePrivacy
+from fl_experiments.app.config.job import Config
+from fl_experiments.app.config.targets import located
+from fl_experiments.core.randomness import GlobalGenerators
+from fl_experiments.data.rows import Batch, Rows
+from fl_experiments.engines import task_trial
+from fl_experiments.engines.feed import cloned, sample_batch
+from fl_experiments.errors import InputError, first_line, place_in_own_code, with_place
+from fl_experiments.models.structure import backward_nodes
+from fl_experiments.tasks.context import TrainingContext
+from fl_experiments.tasks.outputs import possible_logits
+
+log = logging.getLogger(__name__)
+
+TASK_TRIAL_ROWS = 6
+_UNSCRIPTED = "Give the module as it was before torch.jit.script or torch.jit.trace."
+
+
+def try_out(config: Config, context: TrainingContext, rows: Rows, sample: np.ndarray) -> None:
+    """Refuse a model or task that does not fit the data or the config. `sample` holds rows of one client."""
+    task = context.task
+    index = sample[[0, -1]]
+    if task.spec.vocabulary and rows.lengths is not None:  # the longest text must fit the model's positions
+        index = np.full(2, rows.lengths.argmax())
+    batch = sample_batch(context, rows, index)
+    context.module.eval()
+    _require_fitting_model(context, cloned(batch))
+    _require_plain_modes(context, cloned(batch))
+    if task.is_built_in:
+        return
+    raw = task_trial.raw_batch(context, rows, np.resize(sample, TASK_TRIAL_ROWS))
+    task_trial.require_repeatable(context, raw)
+    if any(config["augment"].values()):
+        task_trial.require_augmentation_used(context, raw)
+    if located(config["privacy"], "privacy").func is ExamplePrivacy:
+        task_trial.require_rows_prepared_apart(context, raw)
+    if config["faults"]["fraction"] and config["faults"]["kind"] == "backdoor":
+        _require_accuracy(context, raw)
+
+
+@torch.no_grad()
+def _require_accuracy(context: TrainingContext, raw: Batch) -> None:
+    """A backdoor's success rate is an accuracy, which would otherwise be missed only at the first evaluation."""
+    task = context.task
+    batch = task.prepare(cloned(raw), False)
+    context.module.eval()
+    if "correct" not in task.measure(task.forward(context.module, batch), batch):
+        raise InputError("faults.kind=backdoor needs a task that measures accuracy. Use task=auto.")
+
+
+@torch.no_grad()
+def _require_fitting_model(context: TrainingContext, batch: Batch) -> None:
+    """Refuse a model whose output the task cannot use."""
+    task, spec = context.task, context.task.spec
+    try:
+        output = task.forward(context.module, cloned(batch))
+        if isinstance(output, Tensor) and not task.has_own_loss:
+            _require_outputs(context, output)
+        loss = task.training_loss(output, batch)
+    except (RuntimeError, IndexError, ValueError, TypeError) as error:
+        cause = with_place(first_line(error), place_in_own_code(error))
+        fix = "lower data.max_length" if spec.vocabulary else f"make it take rows of the shape {list(spec.shape)}"
+        raise InputError(f"The model does not fit the data: {cause}. Choose another model, or {fix}.") from error
+    sides = [getattr(loss, name, None) for name in ("total", "denominator")]
+    if any(getattr(side, "shape", None) != (len(batch["x"]),) for side in sides):
+        raise InputError(
+            f"{type(task).__name__}.loss must return Loss(total, denominator), each with one value for each row. "
+            "Use reduction='none', and do not average over the rows."
+        )
+    if not task.overrides("forward") and not task.has_own_loss and not spec.sequential:
+        _require_clear_logits(context, batch)
+
+
+def _require_outputs(context: TrainingContext, output: Tensor) -> None:
+    """A classifier may have spare outputs, which no row is labelled with. Other targets would be broadcast."""
+    spec = context.task.spec
+    width = output.shape[-1] if output.dim() > 1 else 0
+    if width < spec.outputs or (width > spec.outputs and spec.target in ("regression", "multilabel")):
+        raise InputError(
+            f"The model does not fit the data: its output has the shape {list(output.shape)}, but the data has "
+            f"{spec.outputs} outputs. Choose another model, or let it return rows × {spec.outputs} values."
+        )
+    if width > spec.outputs and spec.target == "class":
+        log.warning("The model has %d outputs, but the data only %d.", width, spec.outputs)
+
+
+def _require_clear_logits(context: TrainingContext, batch: Batch) -> None:
+    """Of several tensors that could be the logits the first is used, unless later layers show that it is not."""
+    output = context.module(batch["x"].clone())
+    if isinstance(output, Tensor) or len(possible_logits(output, context.task.spec.outputs)) == 1:
+        return
+    with torch.enable_grad():
+        found = possible_logits(context.module(batch["x"]), context.task.spec.outputs)
+    first, *others = (_weights_behind(each) for each in found.values())
+    if any(first < other for other in others):
+        raise InputError(
+            f"The model's outputs {list(found)} could each be the logits, and the first comes from an earlier layer "
+            "than another. Return the logits alone, or in a dict under 'logits'."
+        )
+    log.warning("The model's outputs %s could each be the logits. The first of them is used.", list(found))
+
+
+def _weights_behind(output: Tensor) -> set[int]:
+    return {id(node.variable) for node in backward_nodes(output) if hasattr(node, "variable")}
+
+
+@torch.no_grad()
+def _require_plain_modes(context: TrainingContext, batch: Batch) -> None:
+    """Refuse the TorchScript that would train or be scored otherwise than the module that it was made from."""
+    scripts = [part for part in context.module.modules() if isinstance(part, torch.jit.ScriptModule)]
+    if any("aten::batch_norm" in str(getattr(part, "inlined_graph", "")) for part in scripts):
+        raise InputError(
+            f"The model has BatchNorm inside TorchScript, where its statistics are out of reach. {_UNSCRIPTED}"
+        )
+    if scripts and not context.task.overrides("forward"):
+        generators = GlobalGenerators()
+        context.task.forward(context.module, batch)
+        if generators.have_moved():
+            raise InputError(f"The model's TorchScript keeps dropout on in evaluation, as a trace does. {_UNSCRIPTED}")
