@@ -117,8 +117,8 @@ eval:
   finetune_steps: 0  # also score the global model after so many local steps on each client
 
 select:
-  metric: null  # what "best" means; null: validation accuracy (personal, if there is one), else validation loss
-  mode: null  # max or min; null: by the metric's name
+  metric: null  # what "best" means; null: validation accuracy, or map for multi-label data (personal, if there is one), else validation loss
+  mode: null  # max or min; null: as the task declares for the metric
   patience: null  # stop after so many evaluations without a better score
   fall_back: false  # return to the best model after a worse validation
   target: null  # a sweep's summary counts the rounds to this score

@@ -26,7 +26,7 @@ INTERNAL = {
     "Layout": {"read", "write", "reclaim_buffers"},
     "Local": {"traits"},
     "Segments": {"rounded"},
-    "Task": {"random", "may_skip", "units"},
+    "Task": {"random", "may_skip", "units", "overrides", "has_own_loss", "as_module", "generators", "with_output_axis"},
     "Upload": {"shape_of", "sizes"},
     "TrainingContext": {"plan", "autocast", "full_precision"},
 }

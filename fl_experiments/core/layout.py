@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from operator import attrgetter
 
 import torch
 from torch import Tensor, nn
@@ -152,9 +153,13 @@ class Layout:
     def reclaim_buffers(self) -> None:
         """Where `forward` has assigned a new tensor to a buffer, put its values back into the one that we hold."""
         for name, held in zip(self.buffers.names, self.buffers.tensors, strict=True):
-            if (current := self.module.get_buffer(name)) is not held:
+            if (current := attrgetter(name)(self.module)) is not held:  # TorchScript has no get_buffer
                 owner, _, attribute = name.rpartition(".")
-                setattr(self.module.get_submodule(owner), attribute, held.copy_(current.detach()))
+                setattr(
+                    dict(self.module.named_modules(remove_duplicate=False))[owner],
+                    attribute,
+                    held.copy_(current.detach()),
+                )
 
     def read(self, out: Model | None = None) -> Model:
         """A copy of what the module holds now."""

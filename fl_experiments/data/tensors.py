@@ -74,10 +74,16 @@ def from_tensors(
     columns = zip(torch.from_numpy(inputs).split(sizes), torch.from_numpy(labels).split(sizes), strict=True)
     rows, *further = (TensorRows({"x": x, "y": y}) for x, y in columns)
     named = dict(zip(test_sets, further, strict=True))
-    spec = Spec(shape=inputs.shape[1:], mirror=mirror, encoding={"source": "arrays"}, **label_spec)
+    encoding = {"source": "arrays"} | target_shape(ys)
+    spec = Spec(shape=inputs.shape[1:], mirror=mirror, encoding=encoding, **label_spec)
     classes = labels[: len(rows)] if spec.target == "class" else None
     content = fingerprint(inputs, labels, *content_of(per_row), *(f"{name} {len(named[name])}" for name in named))
     return Dataset.of(rows, spec, content, classes=classes, test_sets=named, **per_row)
+
+
+def target_shape(parts: Sequence[np.ndarray]) -> dict[str, Any]:
+    """The entry of `Spec.encoding` with the axes that flattening takes from a row's labels, such as a mask's."""
+    return {"target_shape": list(parts[0].shape[1:])} if parts[0].ndim > 2 else {}
 
 
 def _as_array(values: Any) -> Any:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from fl_experiments.core.loss import Columns
+from fl_experiments.tasks.draws import keyed_metrics
 from fl_experiments.tasks.sequences import STEPS, is_by_row
 from fl_experiments.tasks.task import Task
 
@@ -33,12 +34,12 @@ def metrics_by_client(task: Task, columns: Columns, owner: np.ndarray, clients: 
         in_order = column[torch.from_numpy(np.argsort(whose, kind="stable"))]
         parts[name] = in_order.split(np.bincount(whose, minlength=clients).tolist())
 
-    found = {name: np.full(clients, np.nan) for name in task.metrics(columns)}
+    found = {name: np.full(clients, np.nan) for name in keyed_metrics(task, columns)}
     failures = []
     with warnings.catch_warnings(action="ignore"):  # a few rows often leave a metric undefined
         for client in np.unique(owner[owner < clients]).tolist():
             try:
-                metrics = task.metrics({name: part[client] for name, part in parts.items()})
+                metrics = keyed_metrics(task, {name: part[client] for name, part in parts.items()})
             except Exception as error:  # a user's metric may refuse, say, rows that are all of one class
                 failures.append(error)
                 continue

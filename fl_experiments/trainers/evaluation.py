@@ -21,6 +21,7 @@ from fl_experiments.core.trees import join_columns
 from fl_experiments.data.federation import Federation, ScoredSet
 from fl_experiments.errors import InputError
 from fl_experiments.tasks.context import TrainingContext
+from fl_experiments.tasks.draws import keyed_metrics
 from fl_experiments.tasks.task import Task
 from fl_experiments.trainers.client_metrics import metrics_by_client
 from fl_experiments.trainers.memory import within_memory
@@ -64,7 +65,7 @@ def summarise(task: Task, columns: Columns) -> dict[str, float]:
     for name, (top, bottom) in RATIOS.items():
         if top in columns and (count := columns[bottom].numpy().sum(dtype=float)):
             found[name] = float(columns[top].numpy().sum(dtype=float) / count)
-    return found | task.metrics(columns)
+    return found | keyed_metrics(task, columns)
 
 
 class Evaluator:
@@ -89,6 +90,7 @@ class Evaluator:
         self.sets: dict[str, Groups] = {}
         self.seconds: dict[str, float] = {}
         self._scored: dict[str, ScoredSet] = {}
+        self._treats_rows_apart = context.task.is_built_in or engine.name == "stacked"  # which has proven it
         self.add(federation.scored_sets())
 
     def add(self, sets: dict[str, ScoredSet]) -> None:
@@ -101,11 +103,20 @@ class Evaluator:
             if scored.rows.lengths is not None:
                 rows = rows[np.argsort(scored.rows.lengths[rows], kind="stable")]  # less padding
             if len(rows):
-                self._scored[name], self.plans[name] = scored, plan_scoring(Groups.single(rows), self.batch_size)
+                self._scored[name], self.plans[name] = scored, self._plan(scored, rows)
+
+    def _plan(self, scored: ScoredSet, rows: np.ndarray) -> Plan:
+        """One model's batches. Unless the task is known to treat rows apart, each holds the rows of one client."""
+        if self._treats_rows_apart or scored.by_client is None:
+            return plan_scoring(Groups.single(rows), self.batch_size)
+        owner = self.federation.client[rows] + 1  # the rows of no client come first
+        plan = plan_scoring(Groups(rows[np.argsort(owner, kind="stable")], np.bincount(owner)), self.batch_size)
+        return Plan(plan.batches, plan.first[:1], plan.steps.sum(keepdims=True))
 
     def metric_names(self, model: Model, wanted: str | None = None) -> list[str]:
         """The names of the validation metrics. They come from the first batch, or from all if it lacks the `wanted`."""
-        for plan in (self.plans["val"].single_step(0), self.plans["val"]):
+        first = [self.plans["val"].single_step(0)] if self._treats_rows_apart else []  # one client's may be too few
+        for plan in (*first, self.plans["val"]):
             metrics = self._evaluation("val", "val", self._measure("val", plan, model.for_clients(1))).metrics
             names = [name.removeprefix("val/") for name in metrics]
             if wanted is None or any(wanted.endswith(f"/{name}") for name in names):

@@ -130,7 +130,7 @@ def build(
     if config["init_optimizer"] and not fixed:
         _take_optimizer(trainer, config)
     cadence = Cadence(config["eval"]["every"], config["checkpoint"]["every"], config["checkpoint"]["keep_all"])
-    return RunLoop(trainer, Selection(**config["select"]), cadence), chosen | {
+    return RunLoop(trainer, Selection(**config["select"]), cadence, resumed=bool(fixed)), chosen | {
         "layers_by_use": not context.layers_as_declared
     }
 
@@ -161,7 +161,7 @@ def build_context(
 ) -> TrainingContext:
     """The model, its task and its optimizer. `resumed_frozen` names the tensors that a resumed run had frozen."""
     spec = crop.seen(spec) if crop else spec
-    randomness.seed_torch(randomness.key(config["seed"], "initial weights"), machine.device)
+    randomness.seed_globals(randomness.key(config["seed"], "initial weights"), machine.device)
     offered = {"inputs": math.prod(spec.shape), "outputs": spec.outputs, "resumed_frozen": resumed_frozen}
     if given is None:
         with ModelSizeLimit(config["model"]):

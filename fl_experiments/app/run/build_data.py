@@ -115,4 +115,5 @@ def build_crop(augment: Config, federation: Federation) -> Crop | None:
     if augment["subtract_mean"] and augment["mean"]:
         raise InputError("augment.subtract_mean and augment.mean each give the mean to subtract. Remove one.")
     mean = federation.channel_means if augment["subtract_mean"] else tuple(augment["mean"])
-    return Crop(augment["pad"], augment["crop"], augment["mirror"], mean, tuple(augment["std"]))
+    crop = Crop(augment["pad"], augment["crop"], augment["mirror"], mean, tuple(augment["std"]))
+    return crop.for_data(federation.spec, federation.rows.take(federation.train.rows[:1]))

@@ -33,8 +33,10 @@ def log_scores(execution: Execution, result: Result) -> None:
         log.info("  best round %d: %s", best["round"], "  ".join(f"{n} {v:.4f}" for n, v in scores if v is not None))
     federation, evaluation = execution.setup.federation, execution.loop.evaluation
     if federation.natural and len(federation.names) <= LISTED_CLIENTS and evaluation is not None:
-        measured = evaluation.by_client.items()
-        kind = "accuracy" if any(name.endswith("accuracy") for name, _ in measured) else "loss"
+        kind = "map" if execution.loop.main_score == "map" else "accuracy"
+        every = execution.trainer.evaluator.all_by_client(evaluation) if kind == "map" else evaluation.by_client
+        measured = every.items()
+        kind = kind if any(name.endswith(kind) for name in every) else "loss"
         for position, client in enumerate(execution.trainer.evaluator.clients.tolist()):
             found = [f"{n} {v[position]:.4f}" for n, v in measured if n.endswith(kind) and not np.isnan(v[position])]
             log.info(

@@ -130,7 +130,8 @@ def _run(composer: Composer, execution: Execution, folder: Path, run_log: Log, s
     with Stop().listening() as stop, closing(Progress(execution.setup.rounds, execution.loop.round, shown)) as progress:
         execution.trainer.show = progress.running
         unit = execution.trainer.remarks().get("epsilon_unit")
-        result = execution.run(folder, stop, lambda _, metrics: progress.advance(1, headline(metrics, unit)))
+        selected = execution.loop.metric
+        result = execution.run(folder, stop, lambda _, metrics: progress.advance(1, headline(metrics, unit, selected)))
     if result["status"] == "finished":
         log_scores(execution, result)
     elif result["status"] == "interrupted":

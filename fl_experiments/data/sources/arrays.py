@@ -12,7 +12,7 @@ from fl_experiments.data.files.arrays import ArrayRows, Part, channels_first
 from fl_experiments.data.files.reading import PathLike, paths_by_split
 from fl_experiments.data.keys import ColumnRoles, LabelKeys, key_groups
 from fl_experiments.data.rows import Rows
-from fl_experiments.data.tensors import membership, read_targets
+from fl_experiments.data.tensors import membership, read_targets, target_shape
 from fl_experiments.errors import InputError
 
 
@@ -37,6 +37,7 @@ def arrays(
     rows = ArrayRows(xs, places, y, white=white, lazy=isinstance(parts[0].x, np.memmap))
     per_row = _membership(parts)
     encoding = _encoding(parts[0], white, axes) | ({"input": input} if input else {})
+    encoding |= target_shape([part.y for part in parts])
     spec = Spec(shape=rows.shape, mirror=mirror, encoding=encoding, **label_spec)
     row_classes = y if spec.target == "class" else None
     return Dataset.of(rows.loaded(), spec, rows.fingerprint(*content_of(per_row)), classes=row_classes, **per_row)
@@ -86,7 +87,7 @@ def clips(
     white, lazy = _white(xs[0], 2), isinstance(parts[0].x, np.memmap)
     rows = ArrayRows(xs, places, y, lengths=lengths, per_step=per_step, white=white, lazy=lazy)
     per_row = _membership(parts)
-    encoding = _encoding(parts[0], white, axes)
+    encoding = _encoding(parts[0], white, axes) | target_shape(ys)
     label_spec["labels_per_step"] = per_step
     spec = Spec(shape=rows.shape, sequential=True, mirror=mirror, encoding=encoding, **label_spec)
     return Dataset.of(rows, spec, rows.fingerprint(*content_of(per_row)), classes=classes, **per_row)

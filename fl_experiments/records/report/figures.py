@@ -103,6 +103,7 @@ def curve_figures(table: Table) -> Iterator[Figure]:
     timed = figure("time_to_target", "Time to the target", (seconds, validation), tuned, note, over(SECONDS, "val"))
     yield _with_targets(timed, table)
     kind = "accuracy" if "accuracy" in measure or any(_has_accuracy(cell.chosen) for cell in table.cells) else "loss"
+    kind = "map" if measure == "map" else kind
     axes, note = ("percentile of the clients", f"a client's test {kind}"), f"After the last round. {note}"
     yield figure("clients", "The spread over clients", axes, tuned, note, lambda each: _client_curve(each, kind))
     yield _rates(table)

@@ -11,8 +11,8 @@ from fl_experiments.records.report.grouping import CONTENT, PATHS
 from fl_experiments.records.report.statistics import Spread
 from fl_experiments.records.results import StoredRun, as_typed
 
-UNSELECTED_METRICS = ("test/personal/accuracy", "test/accuracy", "test/personal/loss", "test/loss")
-"""Without validation data, a setting is scored by the first of these that it has."""
+UNSELECTED_METRICS = ("test/personal/{}", "test/{}", "test/personal/loss", "test/loss")
+"""Without validation data, a setting is scored by the first of these that it has. The gap is for its main score."""
 
 Moment = Literal["best", "last"]
 Label = tuple[tuple[str, str], ...]
@@ -82,7 +82,8 @@ class Setting:
         """The metric that its runs selected by, without `val/`: `accuracy`, `personal/loss` and so on."""
         if (metric := self.select.get("metric") or "").startswith("val/"):
             return metric.removeprefix("val/")
-        recorded = (name for name in UNSELECTED_METRICS for run in self.finished if name in run.section("metrics"))
+        names = [name.format(self.select.get("score", "accuracy")) for name in UNSELECTED_METRICS]
+        recorded = (name for name in names for run in self.finished if name in run.section("metrics"))
         return next(recorded, "").removeprefix("test/")
 
     @cached_property
