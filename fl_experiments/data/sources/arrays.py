@@ -15,7 +15,7 @@ from fl_experiments.data.files.reading import PathLike, paths_by_split
 from fl_experiments.data.keys import ColumnRoles, LabelKeys, key_groups
 from fl_experiments.data.rows import Rows, TensorRows
 from fl_experiments.data.targets import standardised
-from fl_experiments.data.tensors import membership, numbered_groups, read_targets
+from fl_experiments.data.tensors import membership, numbered_groups, read_targets, target_shape
 from fl_experiments.errors import InputError
 
 
@@ -42,9 +42,9 @@ def arrays(
     rows = ArrayRows(xs, places, y, white=white, lazy=isinstance(parts[0].x, np.memmap))
     per_row = _membership(parts, roles)
     encoding = _encoding(parts[0], white, axes) | ({"input": input} if input else {})
+    encoding |= target_shape([part.y for part in parts])
     spec = Spec(shape=rows.shape, mirror=mirror, encoding=encoding, **label_spec)
-    is_vector = sum(side > 1 for side in parts[0].y.shape[1:]) <= 1  # a mask or a picture keeps its values
-    return from_array_rows(rows, spec, roles.scale_targets and is_vector, per_row)
+    return from_array_rows(rows, spec, roles.scale_targets, per_row)
 
 
 def from_array_rows(
@@ -54,7 +54,8 @@ def from_array_rows(
     mark, y, lengths = rows.fingerprint(*content_of(per_row)), rows.y, rows.lengths
     assert y is not None
     stored = rows if spec.sequential else rows.loaded()
-    if spec.target != "regression" or not scale_targets:
+    is_picture = sum(side > 1 for side in spec.encoding.get("target_shape", ())) > 1  # such as a mask
+    if spec.target != "regression" or not scale_targets or is_picture:
         classes = y if spec.target == "class" and not rows.per_step else classes
         return Dataset.of(stored, spec, mark, classes=classes, **per_row)
 
@@ -113,7 +114,7 @@ def clips(
     white, lazy = _white(xs[0], 2), isinstance(parts[0].x, np.memmap)
     rows = ArrayRows(xs, places, y, lengths=lengths, per_step=per_step, white=white, lazy=lazy)
     per_row = _membership(parts, keys)
-    encoding = _encoding(parts[0], white, axes)
+    encoding = _encoding(parts[0], white, axes) | target_shape(ys)
     label_spec["labels_per_step"] = per_step
     spec = Spec(shape=rows.shape, sequential=True, mirror=mirror, encoding=encoding, **label_spec)
     return from_array_rows(rows, spec, keys.scale_targets, per_row, classes)
