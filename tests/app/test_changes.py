@@ -1,11 +1,12 @@
 """The user's own code and data: changes are noticed, and errors are located."""
 
+import importlib
 import sys
 from pathlib import Path
 
 import pytest
 
-from fl_experiments import load_results, run
+from fl_experiments import InputError, load_results, run
 from fl_experiments.app.run.own_code import code_hashes, own_source
 from tests.helpers import result_of
 
@@ -27,7 +28,7 @@ FILES = {
     "lab/constants.py": "GAIN = 1\n",
     "lab/unused.py": "",
 }
-ROWS = "a,y\n" + "".join(f"{n},{n % 2}\n" for n in range(60))
+ROWS = "a,y\n" + "".join(f"{n}.5,{n % 2}\n" for n in range(60))
 TABLE = "data=table data.label=y partition.clients=2"
 
 
@@ -79,11 +80,13 @@ def test_resume_refuses_edited_code_unless_this_command_allows_it(cli, edit):
     assert cli("--config-dir mine resume=run rounds=3")[0] == 0
 
 
-def test_a_module_that_was_edited_after_its_import_keeps_the_hash_of_the_code_that_runs(cli, edit, capsys):
+def test_a_module_that_was_edited_after_its_import_is_refused_until_it_is_reloaded(cli, edit):
     first = run("model=own", "rounds=0", config_dir="mine", quiet=True)
     Path("mine/lab/constants.py").write_text("GAIN = 2")
-    assert run("model=own", "rounds=0", config_dir="mine", quiet=True).result["code"] == first.result["code"]
-    assert "lab.constants was edited after" in capsys.readouterr().out
+    with pytest.raises(InputError, match=r"importlib\.reload\(lab\.constants\)"):
+        run("model=own", "rounds=0", config_dir="mine", quiet=True)
+    importlib.reload(sys.modules["lab.constants"])
+    assert run("model=own", "rounds=0", config_dir="mine", quiet=True).result["code"] != first.result["code"]
 
 
 @pytest.mark.parametrize("grid", ["model=own,linear", "model=own,linear,mlp", "model=linear,mlp"])

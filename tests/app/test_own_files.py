@@ -6,9 +6,7 @@ from pathlib import Path
 import pytest
 
 from fl_experiments import InputError, run
-from fl_experiments.app.config import files, loader
 from fl_experiments.app.config.composer import Composer, parse
-from fl_experiments.app.config.reserved import RESERVED
 from fl_experiments.app.planning import plan_run
 from tests.helpers import result_of
 
@@ -97,21 +95,17 @@ def test_mistakes_are_still_refused(own, text, overrides, message):
     assert message in str(refusal.value)
 
 
-def test_a_users_option_wins_over_a_later_built_in_one(own, cli, monkeypatch):
-    for module in (files, loader):  # as if MOON had come after the first release
-        monkeypatch.setattr(module, "RESERVED", RESERVED - {"algo/moon.yaml"})
-    Path("own/algo/moon.yaml").write_text("_target_: own_algorithm.Mine\nstrength: 2\n")
-    code, output, _ = cli("--config-dir own algo=moon rounds=1 hydra.run.dir=run")
-    assert code == 0 and "your algo/moon.yaml in place of the built-in one" in output
-    assert result_of(Path("run"))["settings"]["algo.strength"] == 2
-    assert cli("--config-dir own resume=run rounds=2")[0] == 0
-    found = plan_run(Composer(), parse(["hydra.searchpath=[file://own]", "algo=moon"])).job
-    assert found.config["algo"]["strength"] == 2 and len(found.notes) == 1
-    assert own("", "algo=fedprox").notes == () and Composer("own").options("algo").count("moon") == 1
-
-
-def test_every_reserved_name_is_built_in():
-    assert len(RESERVED) == 139 and all((files.BUILT_IN / name).exists() for name in RESERVED)
+@pytest.mark.parametrize("name", ["algo/moon.yaml", "algo/fedsam.yaml", "tracker/mlflow.yaml"])
+def test_a_file_with_the_name_of_a_built_in_one_is_refused(own, name):
+    Path("own", name).parent.mkdir(exist_ok=True)
+    Path("own", name).write_text("_target_: own_algorithm.Mine\n")
+    chosen = name.removesuffix(".yaml").replace("/", "=")
+    for plan in (
+        lambda: Composer("own"),
+        lambda: plan_run(Composer(), parse(["hydra.searchpath=[file://own]", chosen])),
+    ):
+        with pytest.raises(InputError, match="has the name of a built-in config"):
+            plan()
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32", "cp1252"])
