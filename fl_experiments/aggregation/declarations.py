@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch.nn.functional as F
+from torch import Tensor
 
 from fl_experiments.aggregation.privacy import CentralPrivacy
 from fl_experiments.aggregation.reducers import Reducer
@@ -11,8 +12,6 @@ from fl_experiments.aggregation.uploads import BUFFERS, UPDATE, SentPart, Upload
 from fl_experiments.core.requests import Trained
 from fl_experiments.core.updates import DenseUpdates, Updates
 from fl_experiments.errors import InputError
-
-_DECLARE = "Declare it with an Upload in the algorithm's declared_uploads."
 
 
 class Declarations:
@@ -30,7 +29,6 @@ class Declarations:
         """`named_only` are the names in `Traits.uploads`. With several `models`, the update has a slot for each."""
         self.weights, self.buffers = weights, buffers
         self.uploads = {UPDATE: Upload(UPDATE, slots=models)} | {upload.name: upload for upload in own}
-        self.shaped = set(self.uploads)
         self.uploads |= {name: Upload(name) for name in named_only if name not in self.uploads}
         if sends_buffers and buffers.sizes:  # exact, since compression could make a running variance negative
             self.uploads[BUFFERS] = Upload(BUFFERS, (sum(buffers.sizes),), models, exact=True)
@@ -38,8 +36,11 @@ class Declarations:
     def check(self, trained: Trained, privacy: CentralPrivacy | None, reducer: Reducer) -> None:
         """Refuse a block's result if it does something that the algorithm has not declared and the settings forbid."""
         for name, values in trained.uploads.items():
-            if name not in self.shaped:
-                self._adopt(name, tuple(values.shape[1:]), central=bool(privacy and privacy.central))
+            if name not in self.uploads:
+                raise InputError(
+                    f"The algorithm sends the upload '{name}', but does not declare it. "
+                    f"Let its declared_uploads(context) return [{self._declaration(name, values)}]."
+                )
             upload = self.uploads[name]
             slots = (upload.slots,) if upload.slots and name != UPDATE else ()
             shape = (len(trained.steps), *slots, *upload.shape_of(len(self.weights.kept)))
@@ -58,14 +59,11 @@ class Declarations:
         if trained.log_weights and not reducer.weighted:
             raise InputError("This algorithm weighs its clients, which only the mean honours. Use aggregator=mean.")
 
-    def _adopt(self, name: str, shape: tuple[int, ...], central: bool) -> None:
-        """Version 0.1 let an algorithm send an upload without saying its shape, and so that stays possible."""
-        like_weights = shape == (len(self.weights.kept),)
-        if central and not (like_weights and name in self.uploads):
-            raise InputError(
-                f"The upload '{name}' is not declared, so central privacy cannot add its noise. {_DECLARE}"
-            )
-        self.uploads[name] = Upload(name) if like_weights else Upload(name, shape, exact=True)
+    def _declaration(self, name: str, values: Tensor) -> str:
+        """The code that declares an upload of these values."""
+        shape = tuple(values.shape[1:])
+        is_like_weights = shape == (len(self.weights.kept),)
+        return f"Upload({name!r})" if is_like_weights else f"Upload({name!r}, shape={shape})"
 
     def sent_by(self, trained: Trained, update: Updates) -> Iterator[tuple[Upload, Updates, np.ndarray | None]]:
         """Each upload of a block that is not empty, with its flat values and, if it has slots, who sends which."""

@@ -76,11 +76,6 @@ class Clients:
     def __len__(self) -> int:
         return len(self.ids)
 
-    @property
-    def kit(self) -> TrainingContext:
-        """The same as `context`, under its earlier name."""
-        return self.context
-
     @cached_property
     def plan(self) -> Plan:
         """The batches of an ordinary `fit`. `plan.steps` has each client's number of them."""

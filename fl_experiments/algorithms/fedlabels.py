@@ -13,7 +13,9 @@ from fl_experiments.algorithms import (
     SemiSupervised,
     ServerState,
     Trained,
+    TrainingContext,
     Traits,
+    Upload,
 )
 from fl_experiments.algorithms.pseudo_labels import KEPT, StudentLoss
 
@@ -44,11 +46,13 @@ class FedLabels(SemiSupervised):
     def traits(self) -> Traits:
         return replace(
             super().traits,
-            uploads=("update", "student"),
             own_weights=self.weigh_by_kept,
             without_own_weights="set algo.weigh_by_kept=false",
             activity=KEPT,
         )
+
+    def declared_uploads(self, context: TrainingContext) -> list[Upload]:
+        return [Upload("student")]
 
     def train(self, clients: Clients, server: ServerState) -> Trained:
         local = clients.fit(server.weights)

@@ -2,14 +2,27 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from fl_experiments.algorithms import Clients, Combined, FedAvg, Reduced, ServerState, Trained, Traits
+from fl_experiments.algorithms import (
+    Clients,
+    Combined,
+    FedAvg,
+    Reduced,
+    ServerState,
+    Trained,
+    TrainingContext,
+    Traits,
+    Upload,
+)
 
 
 @dataclass(frozen=True)
 class Scaffold(FedAvg):
     """Control variates cancel each client's drift (Karimireddy et al., ICML 2020, option II)."""
 
-    traits = Traits(uploads=("update", "control"), downloads=2, plain_sgd=True, tracks_population=True)
+    traits = Traits(downloads=2, plain_sgd=True, tracks_population=True)
+
+    def declared_uploads(self, context: TrainingContext) -> list[Upload]:
+        return [Upload("control")]
 
     def train(self, clients: Clients, server: ServerState) -> Trained:
         control = server.recall("control")

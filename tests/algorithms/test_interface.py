@@ -266,11 +266,10 @@ def test_the_head_is_the_layer_that_is_used_last(name, engine):
 class Counting(FedAvg):
     """Sends each client's label counts, and keeps what the server makes of them."""
 
-    declared: bool = True
     reduce: str = "sum"
 
     def declared_uploads(self, context):
-        return [Upload("counts", (3,), reduce=self.reduce, exact=True)] * self.declared
+        return [Upload("counts", (3,), reduce=self.reduce, exact=True)]
 
     def train(self, clients, server):
         return replace(clients.fit(server.weights), uploads={"counts": clients.class_counts.int()})
@@ -285,7 +284,7 @@ def test_an_exact_upload_is_summed_whatever_happens_to_the_update():
     assert made.history[0]["bytes/up"] == 6 * (3 * 4 + round(0.1 * 53) * (8 + 4))
 
 
-def test_a_declared_upload_of_any_shape_gets_central_noise_and_an_undeclared_one_is_refused():
+def test_a_declared_upload_of_any_shape_gets_central_noise():
     common = f"{ALL_TRAIN} privacy=central privacy.clip=1e-6 privacy.noise=1e6"
     found = torch.cat(
         [
@@ -294,33 +293,34 @@ def test_a_declared_upload_of_any_shape_gets_central_noise_and_an_undeclared_one
         ]
     )
     assert found.std().item() == pytest.approx(1, rel=0.35)
-    with pytest.raises(InputError, match="'counts' is not declared"):
-        trained(common, 1, model(), DATA, algo=algo(Counting, declared=False))
 
 
 @dataclass(frozen=True)
-class Released(FedAvg):
-    """Written as for the first release: its names, and uploads that are not declared."""
+class Halving(FedAvg):
+    """Sends half its update, and the factor that makes it whole again. `declares` is the code of its declarations."""
 
-    def check(self, kit, federation):
-        assert kit.last_linear is kit.module[3] and federation.spec.target == "class"
+    declares: str = ""
+
+    def declared_uploads(self, context):
+        return eval(f"[{self.declares}]")
 
     def train(self, clients, server):
-        result = clients.fit(server.weights, work=replace(clients.kit.work, epochs=2))
+        result = clients.fit(server.weights)
         halves = (server.weights - result.weights) / 2
         return replace(result, uploads={"half": halves, "two": torch.full_like(result.steps[:, None], 2)})
 
-    def combine(self, server, means, share):
+    def combine(self, server, means, participation):
         return means["half"] * means["two"], server.memory
 
 
-def test_an_algorithm_for_the_first_release_works():
-    from fl_experiments.engines import kit, layout, requests
-
-    assert_same_model(trained(WORLD, 2, model(), DATA, algo=algo(Released)), trained(WORLD, 2, model(), DATA))
-    assert kit.Kit and layout.Layout and layout.Model and requests.LOSS
-    with pytest.raises(InputError, match="'half' is not declared"):
-        trained(f"{WORLD} privacy=central", 2, model(), DATA, algo=algo(Released))
+def test_an_undeclared_upload_is_refused_with_a_declaration_that_works():
+    declares = ""
+    for name in ("half", "two"):
+        with pytest.raises(InputError, match=f"'{name}', but does not declare it") as refusal:
+            trained(WORLD, 1, model(), DATA, algo=algo(Halving, declares=declares))
+        declares += str(refusal.value).partition("return [")[2].removesuffix("].") + ","
+    found = trained(WORLD, 2, model(), DATA, algo=algo(Halving, declares=declares))
+    assert_same_model(found, trained(WORLD, 2, model(), DATA))
 
 
 @dataclass(frozen=True)
