@@ -8,11 +8,13 @@ from abc import abstractmethod
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from fl_experiments.aggregation.geometry import SafeRows, squared_distances
 from fl_experiments.aggregation.reducers import Reducer, assumed_faulty
 from fl_experiments.aggregation.reductions import Uploads, Vectors
+from fl_experiments.aggregation.selection import TIE_TOLERANCE, nearest, typical_length
 from fl_experiments.core import randomness
 from fl_experiments.core.transfer import uploaded
 from fl_experiments.errors import InputError
@@ -45,6 +47,7 @@ class NearestNeighbourMixing(Mixing):
     """Each upload becomes the mean of the n - f that are nearest to it, itself included (Allouah et al., 2023)."""
 
     fraction: float = 0.2
+    tie_tolerance: float = TIE_TOLERANCE
 
     def check(self, cohort: int, buckets: int | None = None) -> None:
         if cohort - assumed_faulty(self.fraction, cohort) < 2:
@@ -57,7 +60,8 @@ class NearestNeighbourMixing(Mixing):
     def members(self, uploads: Uploads) -> Tensor:
         distances = squared_distances(uploads.leading).fill_diagonal_(-math.inf)
         neighbours = max(uploads.clients - assumed_faulty(self.fraction, uploads.clients), 1)
-        return distances.argsort(dim=1, stable=True).argsort(dim=1) < neighbours
+        chosen = nearest(distances, neighbours, typical_length(uploads.leading), self.tie_tolerance)
+        return torch.zeros_like(distances, dtype=torch.bool).scatter_(1, chosen, True)
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,14 @@ from torch import Tensor
 
 from fl_experiments.aggregation.geometry import SafeRows, distances_to, squared_distances
 from fl_experiments.aggregation.reductions import Collection, Reduction, RunningMean, Uploads, Vectors
-from fl_experiments.core.transfer import uploaded
+from fl_experiments.aggregation.selection import (
+    TIE_TOLERANCE,
+    best_by_krum,
+    chosen_by_bulyan,
+    krum_scores,
+    typical_length,
+)
+from fl_experiments.core.transfer import downloaded, uploaded
 from fl_experiments.errors import InputError
 
 
@@ -82,6 +89,7 @@ class Krum(Reducer):
 
     fraction: float = 0.2
     keep: int | None = None
+    tie_tolerance: float = TIE_TOLERANCE
 
     def check(self, cohort: int, buckets: int | None = None) -> None:
         needed = max(2 * assumed_faulty(self.fraction, cohort) + 3, self.keep or 0)
@@ -89,8 +97,9 @@ class Krum(Reducer):
 
     def reduce(self, uploads: Uploads) -> Vectors:
         faulty = assumed_faulty(self.fraction, uploads.clients)
-        scores = _krum_scores(squared_distances(uploads.leading), faulty)
-        chosen = scores.argsort(stable=True)[: self.keep or max(len(scores) - faulty, 1)]
+        scores = krum_scores(squared_distances(uploads.leading), faulty)
+        count = min(self.keep or max(len(scores) - faulty, 1), len(scores))
+        chosen = best_by_krum(scores, count, faulty, typical_length(uploads.leading), self.tie_tolerance)
         return {name: rows[chosen].mean(0) for name, rows in uploads.items()}
 
 
@@ -102,6 +111,7 @@ class Bulyan(Reducer):
     """
 
     fraction: float = 0.1
+    tie_tolerance: float = TIE_TOLERANCE
 
     def check(self, cohort: int, buckets: int | None = None) -> None:
         _require("Bulyan", 4 * assumed_faulty(self.fraction, cohort) + 3, cohort, buckets, "aggregator.fraction")
@@ -110,11 +120,10 @@ class Bulyan(Reducer):
         count, faulty = len(uploads.leading), assumed_faulty(self.fraction, uploads.clients)
         if count < 4 * faulty + 3:
             return Median().reduce(uploads)
-        distances, left, winners = squared_distances(uploads.leading).cpu(), list(range(count)), []
-        while len(left) > 2 * faulty:
-            winners.append(left.pop(int(_krum_scores(distances[left][:, left], faulty).argmin())))
-        chosen = uploaded(np.array(winners), uploads.leading.device)
-        return {name: _mean_around_median(rows[chosen], count - 4 * faulty) for name, rows in uploads.items()}
+        distances, length = downloaded([squared_distances(uploads.leading), typical_length(uploads.leading)])
+        chosen = uploaded(chosen_by_bulyan(distances, faulty, length, self.tie_tolerance), uploads.leading.device)
+        kept = count - 4 * faulty
+        return {name: _mean_around_median(rows[chosen], kept, self.tie_tolerance) for name, rows in uploads.items()}
 
 
 @dataclass(frozen=True)
@@ -187,19 +196,15 @@ def _median(rows: Tensor) -> Tensor:
     return _trimmed_mean(rows, len(rows))
 
 
-def _mean_around_median(rows: Tensor, count: int) -> Tensor:
-    """Each coordinate's mean of the `count` values nearest its median. Once sorted, those stand together."""
+def _mean_around_median(rows: Tensor, count: int, tolerance: float) -> Tensor:
+    """Each coordinate's mean of the `count` values nearest its median. The lower value wins a tie."""
     rows = _sorted(rows)
     median = (rows[(len(rows) - 1) // 2] + rows[len(rows) // 2]) / 2
-    # The window moves up as long as the value that it drops is farther away than the one that it gains.
-    first = (median - rows[:-count] > rows[count:] - median).sum(0)
+    size = median.abs().nan_to_num(0, 0, 0)
+    margin = tolerance * (size + size.mean())  # a value near 0 carries the rounding of the larger ones that it mixes
+    # Once sorted, those values stand together. Their window moves up while it drops a farther value than it gains.
+    first = (median - rows[:-count] > rows[count:] - median + margin).sum(0)
     return rows.gather(0, first + torch.arange(count, device=rows.device)[:, None]).mean(0)
-
-
-def _krum_scores(distances: Tensor, faulty: int) -> Tensor:
-    """Each row's sum of squared distances to its n - f - 2 nearest others, or at least to the nearest."""
-    neighbours = max(len(distances) - faulty - 2, 1)
-    return distances.sort(1).values[:, 1 : neighbours + 1].sum(1)
 
 
 def _with_the_others(leading: Tensor, uploads: Uploads, weights: Tensor) -> Vectors:

@@ -13,7 +13,8 @@ from fl_experiments.aggregation.geometry import squared_distances
 from fl_experiments.aggregation.mixing import Bucketing, NearestNeighbourMixing
 from fl_experiments.aggregation.reducers import Bulyan, CenteredClip, GeometricMedian, Krum, Mean, Median, TrimmedMean
 from fl_experiments.aggregation.reductions import ReducerState, Uploads
-from tests.helpers import EXACT, clients_of, metrics_of, trainer
+from fl_experiments.aggregation.selection import TIE_TOLERANCE, RunningScores, chosen_by_bulyan
+from tests.helpers import EXACT, assert_same_model, clients_of, metrics_of, trained, trainer
 
 ROWS = np.random.default_rng(0).normal(1, 1, (16, 6))
 ROWS[[2, 7, 11]] *= -4
@@ -43,6 +44,59 @@ def test_bulyan():
     columns = [sorted(each, key=lambda x, each=each: abs(x - np.median(each))) for each in np.transpose(chosen)]
     assert reduced(Bulyan(0.18), ROWS) == pytest.approx([np.mean(each[: 16 - 4 * 3]) for each in columns])
     assert reduced(Bulyan(0.18), ROWS[:10]) == pytest.approx(np.median(ROWS[:10], 0))  # two faulty ones need 11
+
+
+def chosen_one_by_one(distances, faulty):
+    """Bulyan's choice from whole numbers, in which a tie is exact and goes to the earlier row."""
+    left = list(range(len(distances)))
+    while len(left) > 2 * faulty:
+        neighbours = max(len(left) - faulty - 2, 1)
+        scores = [sum(sorted(distances[row][other] for other in left)[1 : neighbours + 1]) for row in left]
+        left.pop(scores.index(min(scores)))
+    return sorted(set(range(len(distances))) - set(left))
+
+
+@pytest.mark.parametrize("faulty", [0, 1, 2, 9])
+@pytest.mark.parametrize("spread", [2, 100])
+def test_bulyan_chooses_as_it_would_in_whole_numbers(faulty, spread):
+    points = np.random.default_rng(faulty).integers(spread, size=(40, 2))
+    exact = ((points[:, None] - points) ** 2).sum(2)
+    found = chosen_by_bulyan(torch.from_numpy(exact / 7), faulty, torch.tensor(1.0), TIE_TOLERANCE)
+    assert sorted(found) == chosen_one_by_one(exact.tolist(), faulty)
+
+
+@pytest.mark.parametrize("huge", [1e30, math.inf])
+def test_a_huge_distance_leaves_no_trace_in_the_running_scores(huge):
+    distances = cdist(ROWS, ROWS, "sqeuclidean")
+    distances[:5, 5:] = distances[5:, :5] = huge  # five are too many for the scores to leave out
+    running = RunningScores(distances, 2)
+    for leaving in range(9):
+        running.remove(leaving)
+    assert running.scores[9:] == pytest.approx(krum_scores(ROWS[9:], 2), rel=1e-12)
+
+
+def test_bulyan_takes_the_lower_of_two_values_that_are_equally_near_the_median():
+    # Krum leaves out the last two. Of the eight others, six count. Rounding puts the median of the first column nearer
+    # to its upper value, and that of the second nearer to its lower one.
+    rows = np.array([[0.1, 0.1]] * 4 + [[0.2, 0.7]] * 4 + [[9, 9], [-9, -9]])
+    assert reduced(Bulyan(), rows) == pytest.approx([(4 * 0.1 + 2 * 0.2) / 6, (4 * 0.1 + 2 * 0.7) / 6])
+
+
+CHOOSING = [Krum(), Krum(keep=1), Bulyan(), NearestNeighbourMixing(Median()), NearestNeighbourMixing(Bulyan())]
+
+
+@pytest.mark.parametrize("reducer", CHOOSING, ids=repr)
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_rounding_decides_no_tie(reducer, dtype):
+    rng = np.random.default_rng(0)
+    for _ in range(10):
+        rows = (rng.integers(1, 4, (10, 3)) / 10).astype(dtype)  # on a grid, many distances are equal
+        rounded = np.nextafter(rows, rng.choice([0, 1], rows.shape).astype(dtype))
+        assert reduced(reducer, rounded) == pytest.approx(reduced(reducer, rows), abs=1e-6)
+
+
+def test_the_engines_agree_under_bulyan_with_mixing():
+    assert_same_model(*(trained(f"aggregator=bulyan mixing=nnm engine={name}", 3) for name in ("loop", "stacked")))
 
 
 def test_the_geometric_median():
