@@ -1,6 +1,7 @@
 """Simulated faulty clients, to try the robust aggregators against."""
 
 import logging
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,7 +21,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Faults:
-    """The config's `faults` keys."""
+    """The config's `faults` keys, and whether they come from a run that is being `resumed`."""
 
     fraction: float = 0.0
     kind: str = "sign_flip"
@@ -29,33 +30,40 @@ class Faults:
     target: int = 0
     patch: int = 3
     poisoned: float = 0.5
+    resumed: bool = False
 
     @property
     def colludes(self) -> bool:
         """Whether the faulty clients forge their uploads from the honest ones, instead of each spoiling its own."""
         return bool(self.fraction) and self.kind in ("alie", "ipm")
 
-    def check(self, cohort: int, central_privacy: bool) -> None:
-        """Refuse an attack that cannot work with so many uploads in a round, and warn of one that would mislead."""
-        if self.colludes and central_privacy:
-            log.warning(
-                "faults.kind=%s reads the honest uploads before the server adds its noise. privacy/epsilon does not "
-                "cover what the attackers pass on of them.",
-                self.kind,
+    def check(self, cohort: int, central_noise: bool) -> None:
+        """Refuse an attack that cannot work with so many uploads in a round, or whose run would mislead."""
+        for problem in self._problems(cohort, central_noise):
+            if not self.resumed:
+                raise InputError(problem)
+            log.warning("This run goes on as it began, but a new one would be refused: %s", problem)
+
+    def _problems(self, cohort: int, central_noise: bool) -> Iterator[str]:
+        if self.colludes and central_noise:
+            yield (
+                f"With faults.kind={self.kind}, the attackers pass on honest uploads before the server adds its noise, "
+                "so ε would not hold. Use privacy=local or another faults.kind, or privacy.noise=0 to clip only."
             )
         if not self.fraction or self.kind != "alie":
             return
         if cohort < 3:
-            raise InputError(
+            yield (
                 f"faults.kind=alie needs the deviation of two honest uploads beside its own, but a round has {cohort}. "
                 "Raise that number, or use faults.kind=ipm."
             )
+        if self.z is not None and self.z <= 0:
+            yield f"ALIE needs a faults.z above 0, not {self.z:g}. Use faults.z=1.5, or faults.fraction=0."
         attackers = max(round(self.fraction * cohort), 1)
         if self.z is None and attackers < cohort and (z := papers_z(cohort - attackers, attackers)) <= 0:
-            log.warning(
-                "With %d attackers among %d clients, ALIE's formula gives z = %.2f, which is hardly an attack. "
-                "Set faults.z=1.5, or raise clients_per_round.",
-                *(attackers, cohort, z),
+            yield (
+                f"With {attackers} of a round's {cohort} clients attacking, ALIE's formula gives z = {z:.2f}, "
+                "which is no attack. Use faults.z=1.5, or raise faults.fraction."
             )
 
     def choose(self, federation: Federation, seed: int) -> np.ndarray:

@@ -25,7 +25,9 @@ def refuse_conflicts(
     ):
         raise InputError(message)
     settings.reducer.check(settings.buffer or selector.size)
-    settings.faults.check(settings.buffer or selector.size, settings.central_privacy)
+    privacy = settings.privacy
+    central_noise = privacy is not None and privacy.central and privacy.noise != 0
+    settings.faults.check(settings.buffer or selector.size, central_noise)
 
 
 def _of_time(settings: RoundSettings, selector: Selector) -> Iterator[str]:

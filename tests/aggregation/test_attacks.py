@@ -9,6 +9,7 @@ from scipy.stats import norm
 import fl_experiments as fl
 from fl_experiments import InputError, from_tensors
 from fl_experiments.aggregation.collusion import papers_z
+from fl_experiments.aggregation.faults import Faults
 from tests.helpers import ALL_TRAIN, assert_same_model, clients_of, kept, trained, trainer
 
 DATA = clients_of([9, 5, 12, 4, 7, 11, 6, 8, 10, 3, 6])
@@ -83,9 +84,9 @@ def test_client_state_follows_what_the_attackers_sent():
     torch.testing.assert_close(made.server.state.memory["control"], sum(kept(made, "control").values()) / 11)
 
 
-def test_a_misleading_attack_is_warned_of(caplog):
-    trainer("faults.fraction=0.2 faults.kind=alie privacy=central", data=DATA)
-    assert "z = 0.00" in caplog.text and "privacy/epsilon does not cover" in caplog.text
+def test_a_resumed_run_goes_on_with_an_attack_that_is_refused_now(caplog):
+    Faults(fraction=0.2, kind="alie", resumed=True).check(10, central_noise=True)
+    assert "z = 0.00" in caplog.text and "ε would not hold" in caplog.text
 
 
 BACKDOOR = "partition=iid faults.fraction=0.2 faults.kind=backdoor faults.target=3 faults.patch=2"
@@ -122,6 +123,11 @@ def test_the_success_rate_is_of_stamped_test_rows_outside_the_target_class():
         ("faults.kind=backdoor faults.poisoned=0", "none of the faulty clients' "),
         ("faults.kind=backdoor data.test_fraction=0", "Raise data.test_fraction"),
         ("faults.kind=alie clients_per_round=2", "two honest uploads"),
+        ("faults.kind=alie faults.fraction=0.2", r"z = 0\.00.* faults\.z="),  # Φ⁻¹(4 / 8)
+        ("faults.kind=alie faults.fraction=0.1", r"z = -0\.14.* faults\.z="),  # Φ⁻¹(4 / 9)
+        ("faults.kind=alie faults.z=0", "faults.z above 0"),
+        ("faults.kind=alie privacy=central", "ε would not hold"),
+        ("faults.kind=ipm privacy=central privacy.epsilon=3", "ε would not hold"),
         ("faults.kind=ipm faults.z=1", "faults.kind is not alie"),
         ("faults.patch=2", "faults.kind is not backdoor"),
     ],
