@@ -126,16 +126,17 @@ def pfl_moe() -> Study:
 
 
 def pfllib() -> Study:
+    """Where PFLlib's code differs from a method's defaults here, the cell has PFLlib's settings."""
     cells = []
     for name, algo, published, own in [
         ("FedAvg", "fedavg", "85.85", ""),
         ("FedPer", "fedper", "97.44", ""),
         ("FedRoD", "fedrod", "97.52", ""),
-        ("FedProto", "fedproto", "97.40", ""),
+        ("FedProto", "fedproto", "97.40", "algo.predict=all_prototypes"),
         ("FedRep", "fedrep", "97.56", "algo.head_epochs=1"),
         ("Ditto", "ditto", "97.47", ""),
-        ("APFL", "apfl", "97.25", ""),
-        ("Per-FedAvg", "per_fedavg", "95.10", ""),
+        ("APFL", "apfl", "97.25", "algo.alpha=1 algo.adaptive=true algo.alpha_steps=null"),
+        ("Per-FedAvg", "per_fedavg", "95.10", "algo.alpha=0.005"),
         ("FedBABU", "fedbabu", "97.46", "eval.every=2000"),  # Each evaluation fine-tunes for ten epochs.
         ("pFedMe", "pfedme", "97.25", ""),
     ]:

@@ -1,4 +1,5 @@
 # A personal mixture of own and global weights; plain SGD only (Deng et al., 2020).
 defaults: [apfl_schema]
-alpha: 0.25  # the share of the own weights
-adaptive: true  # whether each client learns its alpha
+alpha: 0.5  # the share of the own weights
+adaptive: false  # whether each client learns its alpha
+alpha_steps: 1  # with adaptive, alpha moves in so many of a round's first steps; null: in all, which takes it to 0 for many clients

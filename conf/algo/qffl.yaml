@@ -1,3 +1,3 @@
 # Fairness: clients with a higher loss count more (Li et al., 2020). The paper has sampler=by_size.
 defaults: [qffl_schema]
-q: 1.0  # a client counts as its loss to this power; 0 is FedAvg with weighting=uniform
+q: 0.1  # a client counts as its loss to this power, and a larger q shortens the server's step; 0 is FedAvg with weighting=uniform

@@ -6,6 +6,7 @@ defaults:
 rounds: 200
 clients_per_round: 20
 partition: {clients: 100}
+algo: {buffer: 10}  # FedBuff's
 select: {target: 0.9}
 eval: {every: 2}
 hydra:

@@ -12,22 +12,29 @@ class Apfl(FedAvg):
 
     Both move in every step, so the steps are taken one at a time. A step of SGD from the mixture is -rate × its
     gradient, from which the chain rule gives the steps of the own weights and of alpha.
+
+    As in the authors' code, an adaptive alpha moves in a round's first step only. Later steps compare the own weights
+    with a copy of the global ones that has been fitted to the client too, which drives many an alpha to 0.
     """
 
     alpha: float
-    adaptive: bool = True
+    adaptive: bool
+    alpha_steps: int | None
     traits = Traits(personal=True, plain_sgd=True)
 
     def train(self, clients: Clients, server: ServerState) -> Trained:
         own, buffers, alpha = self._recall(clients, server)
         shared: Model = server
-        for step in clients.stepwise():
+        for number, step in enumerate(clients.stepwise()):
             mixture = alpha * own + (1 - alpha) * shared.weights
             mixed = step.fit(Model(mixture, buffers))
-            change, buffers = mixed.weights - mixture, mixed.buffers
-            alpha_change = ((own - shared.weights) * change).sum(1, keepdim=True)
-            own = own + alpha * change
-            alpha = (alpha + alpha_change).clamp(0, 1) if self.adaptive else alpha
+            buffers = mixed.buffers
+            change = mixed.weights - mixture
+            own_change = alpha * change
+            if self.adaptive and (self.alpha_steps is None or number < self.alpha_steps):
+                alpha_change = ((own - shared.weights) * change).sum(1, keepdim=True)
+                alpha = (alpha + alpha_change).clamp(0, 1)
+            own = own + own_change
             shared = trained = step.fit(shared).after(shared)  # `after` adds up the steps and losses so far
         trained = trained.reporting("train/alpha", alpha[:, 0])
         return replace(trained, memory={"weights": own, "buffers": buffers, "alpha": alpha})

@@ -30,6 +30,7 @@ ALGORITHMS = [name for name in COMPOSER.options("algo") if name != "centralized"
 DATA = clients_of([13, 4, 9, 22, 6, 2])  # the last client lacks a class
 WORLD = f"{ALL_TRAIN} clients_per_round=3 local.epochs=2 local.batch_size=4"
 NEEDS = {
+    "apfl": "algo.adaptive=true",
     "fedlabels": "algo.burn_in=2 algo.threshold=0.45 algo.student_steps=3 algo.student_batch_size=4",
     "fedprox": "algo.mu=0.5",
     "fedbuff": "algo.buffer=2",
@@ -56,6 +57,13 @@ AS_TRANSCRIBED = {
     "strong_view": "data.labelled_fraction=0.6 algo.noise=0.3",
 }
 VARIANTS = [
+    ("apfl", "algo.adaptive=false"),
+    ("apfl", "algo.alpha_steps=null"),
+    ("fedproto", "clients_per_round=6"),
+    ("fedproto", "clients_per_round=6 algo.predict=all_prototypes"),
+    ("fedproto", "algo.predict=trained_head"),
+    ("ifca", "algo.clusters=4"),
+    ("ifca", "algo.start=reinitialised"),
     ("per_fedavg", "algo.hessian_free=false"),
     ("lg_fedavg", "algo.shared_layers=2"),
     ("fedexp", "algo.epsilon=1"),
@@ -90,6 +98,7 @@ def draws(made):
     world.sizes = dict(enumerate(federation.train.sizes.tolist()))
     world.rows = {k: tuple(federation.rows.take(federation.train[k]).values()) for k in world.sizes}
     world.models = made.server.state.models and list(made.server.state.models.weights)
+    world.shuffled = np.random.default_rng(0).permutation(len(world.sizes))
 
     def batches(plan, ids):
         rows = federation.rows.take
@@ -203,7 +212,7 @@ def test_it_reduces_to_fedavg(name, special, common):
 
 def other_value(key, value):
     choices = {"confidence": "entropy", "kl_target": "loser", "statistic": "variance", "student_lr": 0.01, "pad": 1}
-    choices |= {"finetune_lr": 0.01, "staleness": "constant"}
+    choices |= {"finetune_lr": 0.01, "staleness": "constant", "predict": "trained_head", "start": "reinitialised"}
     if key == "server_rule":
         return {"half": "sum", "sum": "half"}[value]
     if isinstance(value, bool):

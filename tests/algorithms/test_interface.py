@@ -427,12 +427,14 @@ def test_what_cannot_work_is_refused_at_the_start(overrides, message):
         trainer(overrides)
 
 
-def test_fedproto_predicts_the_nearest_prototype():
+@pytest.mark.parametrize(("client", "classes"), [(0, [0, 1, 2]), (5, [0, 1])])
+def test_fedproto_predicts_the_nearest_prototype_of_a_clients_own_classes(client, classes):
     made = trained(f"{ALL_TRAIN} algo=fedproto", 2, model(), DATA)
     clients, server = made.clients(np.arange(6), "test", 2, 0.0, 0.0), made.server_state(2)
-    x, weights = torch.randn(50, 4).double(), made.algorithm.personal(clients, server).weights[0]
-    nearest = torch.cdist(transcriptions.features(weights, x), server.memory["prototypes"]).argmin(1)
-    assert torch.equal(transcriptions.logits(weights, x).argmax(1), nearest) and len(nearest.unique()) > 1
+    x, weights = torch.randn(200, 4).double(), made.algorithm.personal(clients, server).weights[client]
+    distances = torch.cdist(transcriptions.features(weights, x), server.memory["prototypes"])
+    assert distances.argmin(1).unique().tolist() == [0, 1, 2]
+    assert torch.equal(transcriptions.logits(weights, x).argmax(1), distances[:, classes].argmin(1))
 
 
 def test_ifca_finds_two_groups_whose_labels_disagree():
@@ -440,6 +442,26 @@ def test_ifca_finds_two_groups_whose_labels_disagree():
     data = from_tensors(x, ((x[:, 0] > 0) ^ (client < 4)).long(), client=client)
     found = trained("algo=ifca model=linear", 10, data=data).evaluate(10).metrics
     assert found["test/personal/accuracy"] > 0.9 and found["test/accuracy"] < 0.6
+
+
+@pytest.mark.parametrize("source", ["init_from", "python"])
+def test_ifca_keeps_trained_weights_and_still_finds_the_groups(source, tmp_path):
+    # The groups disagree on one row in six. The given model suits both far better than a new one would.
+    x, client = torch.randn(1600, 2, generator=torch.Generator().manual_seed(0)), torch.arange(1600) % 8
+    group = client < 4
+    data = from_tensors(x, (x[:, 0] + torch.where(group, 0.27, -0.27) * x[:, 1] > 0).long(), client=client)
+    given = nn.Linear(2, 2)
+    given.load_state_dict({"weight": torch.tensor([[-2.0, 0], [2, 0]]), "bias": torch.zeros(2)})
+    if source == "init_from":
+        torch.save(given.state_dict(), tmp_path / "given.pt")
+        made = trainer(f"algo=ifca init_from={tmp_path / 'given.pt'}", nn.Linear(2, 2), data)
+    else:
+        made = trainer("algo=ifca", given, data)
+    assert made.server.state.models.weights.tolist() == [[-2, 0, 2, 0, 0, 0]] * 2
+    for round in (1, 2, 3, 4):
+        made.advance(round)
+    chosen = made.algorithm.best_fitting(made.scored_clients(np.arange(8), 4), made.server_state(4))
+    assert chosen.tolist() in ([0] * 4 + [1] * 4, [1] * 4 + [0] * 4)
 
 
 @pytest.mark.parametrize("name", ["ditto", "fedper", "ifca", "fedproto", "fedrod", "fedbabu", "per_fedavg"])

@@ -1,5 +1,7 @@
 """Mistakes that other implementations of these methods make, and settings that the methods cannot take."""
 
+from functools import cache
+
 import numpy as np
 import pytest
 import torch
@@ -187,3 +189,27 @@ def test_what_cannot_work_is_refused_at_the_start(config, message):
 def test_methods_for_classes_refuse_regression(name):
     with pytest.raises(InputError, match="one class each"):
         trainer(f"{ALL_TRAIN} algo={name}", data=POINTS)
+
+
+SKEWED = "partition=dirichlet partition.alpha=0.1 clients_per_round=20 local.steps=5 model.hidden=[16]"
+
+
+@cache
+def validation_after_five_rounds(name):
+    return trained(f"{SKEWED} algo={name}", 5).evaluate(5).metrics
+
+
+@pytest.mark.parametrize("name", ["apfl", "per_fedavg"])
+def test_on_its_defaults_a_personal_model_is_far_above_fedavg_under_label_skew(name):
+    fedavg = validation_after_five_rounds("fedavg")["val/accuracy"]
+    assert validation_after_five_rounds(name)["val/personal/accuracy"] > fedavg + 0.2
+
+
+def test_on_its_defaults_qffl_takes_most_of_fedavgs_step():
+    qffl, fedavg = (trained(f"{SKEWED} {each}", 1).history[0] for each in ("algo=qffl", "weighting=uniform"))
+    assert qffl["train/update_norm"] > 0.7 * fedavg["train/update_norm"]
+
+
+def test_on_its_defaults_fedbuff_has_stale_uploads():
+    # Of ten clients that start together, five fill the first buffer. The others arrive one step of the server later.
+    assert [each["train/staleness"] for each in trained("algo=fedbuff").history] == [0, 1]

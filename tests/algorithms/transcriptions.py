@@ -185,15 +185,17 @@ def ditto(w, world, lam):
     return w, [v.get(k, w) for k in world.sizes]
 
 
-def apfl(w, world, alpha, adaptive):
+def apfl(w, world, alpha, adaptive, alpha_steps):
     v, alphas = {}, dict.fromkeys(world.sizes, torch.tensor(alpha, dtype=torch.float64))
     for cohort in world.rounds:
         local = dict.fromkeys(cohort, w)
         for k, batches in cohort.items():
-            for x, y in batches:
+            for step, (x, y) in enumerate(batches):
                 own, a = v.get(k, w).detach().requires_grad_(), alphas[k].detach().requires_grad_()
                 loss(a * own + (1 - a) * local[k], x, y).backward()
-                v[k], alphas[k] = (own - RATE * own.grad).detach(), (a - RATE * a.grad).clamp(0, 1).detach()
+                v[k] = (own - RATE * own.grad).detach()
+                if adaptive and step < (alpha_steps or len(batches)):
+                    alphas[k] = (a - RATE * a.grad).clamp(0, 1).detach()
                 local[k] = local[k] - RATE * gradient(loss, local[k], x, y)
         w = mean(local, world.sizes)
     return w, [alphas[k] * v.get(k, w) + (1 - alphas[k]) * w for k in world.sizes]
@@ -289,21 +291,24 @@ def fedlc(w, world, tau):
     return w, None
 
 
-def ifca(w, world, clusters):
-    models = world.models
+def ifca(w, world, clusters, start):
+    models = [w] * clusters if start == "copies" else world.models
+    untrained = list(range(clusters)) if start == "copies" else []
 
     def best(k):
         return min(range(clusters), key=lambda j: loss(models[j], *world.rows[k]))
 
     for cohort in world.rounds:
-        members = [[sgd(models[j], batches) for k, batches in cohort.items() if best(k) == j] for j in range(clusters)]
+        chosen = {k: untrained[world.shuffled[k] % len(untrained)] if untrained else best(k) for k in cohort}
+        untrained = [j for j in untrained if j not in chosen.values()]
+        members = [[sgd(models[j], cohort[k]) for k in cohort if chosen[k] == j] for j in range(clusters)]
         models = [
             sum(trained) / len(trained) if trained else model for trained, model in zip(members, models, strict=True)
         ]
     return models[max(range(clusters), key=lambda j: len(members[j]))], [models[best(k)] for k in world.sizes]
 
 
-def fedproto(w, world, lam):
+def fedproto(w, world, lam, predict):
     own, prototypes = dict.fromkeys(world.sizes, w), {}
     for cohort in world.rounds:
 
@@ -320,9 +325,19 @@ def fedproto(w, world, lam):
             for c in y.unique().tolist():
                 sent.setdefault(c, []).append(features(own[k], x[y == c]).mean(0))
         prototypes = prototypes | {c: sum(each) / len(each) for c, each in sent.items()}
-    table = torch.stack([prototypes[c] for c in range(3)])
-    nearest = torch.cat([2 * table.flatten(), -table.square().sum(1)])  # -‖f - P‖², less what all classes share
-    return w, [torch.cat([theta[:35], nearest]) for theta in own.values()]
+    if predict == "trained_head":
+        return w, list(own.values())
+
+    def nearest(k):
+        """A head that gives -‖f - P‖², less what all classes share. A class that is ruled out is 1 below the mean."""
+        has_trained = any(k in cohort for cohort in world.rounds)
+        classes = world.rows[k][1].unique().tolist() if predict == "own_prototypes" and has_trained else range(3)
+        weights = {c: 2 * prototypes[c] for c in classes}
+        biases = {c: -prototypes[c].square().sum()[None] for c in classes}
+        weight, bias = sum(weights.values()) / len(classes), sum(biases.values()) / len(classes) - 1
+        return torch.cat([weights.get(c, weight) for c in range(3)] + [biases.get(c, bias) for c in range(3)])
+
+    return w, [torch.cat([theta[BODY], nearest(k)]) for k, theta in own.items()]
 
 
 def adapted_loss(frozen, a, rest, x, y):

@@ -18,7 +18,11 @@ MOVED_TARGETS = {
     "fl_experiments.aggregation.privacy.Central": "fl_experiments.aggregation.privacy.CentralPrivacy",
     "fl_experiments.aggregation.privacy.Local": "fl_experiments.aggregation.privacy.LocalPrivacy",
 }
-BEFORE_THE_KEY: dict[tuple[str, str], dict[str, Any]] = {}
+BEFORE_THE_KEY: dict[tuple[str, str], dict[str, Any]] = {
+    ("algo", "apfl"): {"adaptive": True, "alpha_steps": None},
+    ("algo", "fedproto"): {"predict": "all_prototypes"},
+    ("algo", "ifca"): {"start": "reinitialised"},
+}
 """For each (group, option), the values with which its newer keys do what runs did before those keys existed."""
 
 
@@ -43,6 +47,7 @@ def upgrade(stored: Mapping[str, Any]) -> dict[str, Any]:
         if settings and is_setting(key):
             slot = key.removesuffix("._target_")
             settings.setdefault(slot, choices.get(slot, default))
+    _complete_algorithm(config.get("algo"))
     upgraded |= {"config": config} if config else {}
     upgraded |= {"settings": settings} if settings else {}
     return upgraded | ({"choices": choices} if "choices" in stored else {})
@@ -55,6 +60,19 @@ def with_current_targets(node: Any) -> Any:
             name: _current(item) if name == "_target_" else with_current_targets(item) for name, item in node.items()
         }
     return [with_current_targets(item) for item in node] if isinstance(node, list) else node
+
+
+def _complete_algorithm(node: Any) -> None:
+    """Give a built-in algorithm its newer keys, also where a user's file names it or it is another's `client`.
+
+    The algorithms' classes have no defaults for those keys, so only a config from before them can lack one.
+    """
+    if not isinstance(node, dict):
+        return
+    if place := _OPTION_OF.get(node.get("_target_")):
+        for key, value in BEFORE_THE_KEY.get(place, {}).items():
+            node.setdefault(key, value)
+    _complete_algorithm(node.get("client"))
 
 
 def _current(value: Any) -> Any:

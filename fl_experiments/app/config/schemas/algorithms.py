@@ -95,6 +95,7 @@ class Ditto:
 class Apfl:
     alpha: float = between(0, 1)
     adaptive: bool = value()
+    alpha_steps: int | None = at_least(1)
 
 
 @option("algo", "fedsam", ".algorithms.fedsam.FedSam")
@@ -110,11 +111,12 @@ class FedLc:
 @option("algo", "ifca", ".algorithms.ifca.Ifca")
 class Ifca:
     clusters: int = between(1, 1000)
+    start: str = one_of("copies", "reinitialised")
 
 
 @option("algo", "fedproto", ".algorithms.fedproto.FedProto")
 class FedProto(Ditto):
-    pass
+    predict: str = one_of("own_prototypes", "all_prototypes", "trained_head")
 
 
 @option("algo", "fedntd", ".algorithms.fedntd.FedNtd")
