@@ -10,12 +10,13 @@ from torch import nn
 from fl_experiments import InputError, from_tensors, run
 from fl_experiments.algorithms import Survey
 from fl_experiments.algorithms.by_size import by_size
+from fl_experiments.app.config.upgrade import upgrade
 from fl_experiments.engines.packing import run_together
 from tests.algorithms import transcriptions
 from tests.algorithms.test_by_hand import POINTS, one_weight
 from tests.algorithms.test_contract import DATA, WORLD, draws, model, overrides, personal_weights
 from tests.algorithms.transcriptions import BODY, HEAD
-from tests.helpers import ALL_TRAIN, assert_same_model, clients_of, kept, trained, trainer
+from tests.helpers import ALL_TRAIN, assert_same_model, clients_of, job, kept, trained, trainer
 
 MOVING = "optimizer.momentum=0.9 optimizer.weight_decay=0.1"
 
@@ -213,3 +214,12 @@ def test_on_its_defaults_qffl_takes_most_of_fedavgs_step():
 def test_on_its_defaults_fedbuff_has_stale_uploads():
     # Of ten clients that start together, five fill the first buffer. The others arrive one step of the server later.
     assert [each["train/staleness"] for each in trained("algo=fedbuff").history] == [0, 1]
+
+
+@pytest.mark.parametrize("as_client", [False, True])
+def test_a_stored_apfl_goes_on_moving_alpha_in_every_step_wherever_it_is_named(as_client):
+    apfl = {"_target_": "fl_experiments.algorithms.apfl.Apfl", "alpha": 0.25}
+    config = job("algo=fedbuff").config
+    config["algo"] = config["algo"] | {"client": apfl} if as_client else apfl
+    algo = upgrade({"config": config})["config"]["algo"]
+    assert algo.get("client", algo) == apfl | {"adaptive": True, "alpha_steps": None}
