@@ -2,3 +2,4 @@
 defaults: [krum_schema]
 fraction: 0.2  # the share of the cohort that may be faulty
 keep: null  # how many updates are averaged; null: all but the faulty share; 1 is plain Krum
+tie_tolerance: 1.0e-6  # distances that differ by less than this share of an upload's length tie; 0 lets rounding decide

@@ -20,16 +20,14 @@ class Declarations:
     def __init__(
         self,
         own: Sequence[Upload],
-        named_only: Sequence[str],
         weights: SentPart,
         buffers: SentPart,
         sends_buffers: bool,
         models: int | None,
     ) -> None:
-        """`named_only` are the names in `Traits.uploads`. With several `models`, the update has a slot for each."""
+        """With several `models`, the update has a slot for each."""
         self.weights, self.buffers = weights, buffers
         self.uploads = {UPDATE: Upload(UPDATE, slots=models)} | {upload.name: upload for upload in own}
-        self.uploads |= {name: Upload(name) for name in named_only if name not in self.uploads}
         if sends_buffers and buffers.sizes:  # exact, since compression could make a running variance negative
             self.uploads[BUFFERS] = Upload(BUFFERS, (sum(buffers.sizes),), models, exact=True)
 

@@ -22,7 +22,6 @@ class Traits:
     """What an algorithm says about itself. Settings that conflict with it are refused.
 
     Attributes:
-        uploads: The names of its uploads: a short form of `declared_uploads` for those with the weights' shape.
         downloads: How many vectors of the model's size each client receives, for each of the server's models.
         plain_sgd: Its formulas assume SGD without momentum.
         tracks_population: The server keeps a mean over all clients, so their weights must be fixed and the
@@ -43,7 +42,6 @@ class Traits:
         adapts: `personal` trains the global model on each client's rows whenever it is scored.
     """
 
-    uploads: tuple[str, ...] = ("update",)
     downloads: int = 1
     plain_sgd: bool = False
     tracks_population: bool = False

@@ -13,7 +13,6 @@ from fl_experiments.aggregation.client_state import ClientState
 from fl_experiments.aggregation.pipeline import Pipeline
 from fl_experiments.aggregation.reductions import RunningMean
 from fl_experiments.aggregation.stages import Traffic
-from fl_experiments.aggregation.uploads import Upload
 from fl_experiments.core.ranks import from_all, is_connected, on_each, rank, ranks
 from fl_experiments.core.requests import Engine
 from fl_experiments.engines.division import by_work
@@ -47,8 +46,6 @@ class _Report:
 
     tally: RoundTally
     traffic: Traffic
-    uploads: dict[str, Upload]
-    """Those that an algorithm has not declared are known only where a client has sent them."""
     paths: list[str]
     has_late: bool
     has_stored: bool
@@ -69,14 +66,13 @@ def on_all_ranks(
         tally = train_and_aggregate(part)
         pipeline.traffic.clipped = int(pipeline.traffic.clipped)
         has_late = bool(pipeline.late.held)
-        return _Report(tally, pipeline.traffic, pipeline.declared.uploads, paths, has_late, state.has_pending)
+        return _Report(tally, pipeline.traffic, paths, has_late, state.has_pending)
 
     reports = on_each(report)
     tally, pipeline.traffic = RoundTally(len(reports[0].tally.votes)), Traffic(pipeline.traffic.round)
     for each in reports:
         tally.absorb(each.tally)
         pipeline.traffic.absorb(each.traffic)
-        pipeline.declared.uploads |= each.uploads if each.traffic.clients else {}
     paths[:] = dict.fromkeys(path for each in reports for path in each.paths)
 
     assert isinstance(pipeline.reduction, RunningMean) and isinstance(pipeline.late, RunningMean)

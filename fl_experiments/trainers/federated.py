@@ -54,8 +54,8 @@ class Federated(Trainer):
         self.has_global_model = has_global_model(self.algorithm, context.layout)
         self.personal = self.algorithm.traits.personal or not self.has_global_model
         setup.schedule.bind(context.optimizer.rate, setup.horizon)
-        own, names = self.algorithm.declared_uploads(context), self.algorithm.traits.uploads
-        declared = Declarations(own, names, server.weights, server.buffers, not privacy, server.model_count)
+        own = self.algorithm.declared_uploads(context)
+        declared = Declarations(own, server.weights, server.buffers, not privacy, server.model_count)
         self.fleet = Fleet(settings.system, federation, setup.seed) if settings.system else None
         self.selector = settings.selector(setup)
         refuse_conflicts(settings, setup, declared, self.selector, self.fleet)

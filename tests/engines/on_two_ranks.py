@@ -10,7 +10,7 @@ import psutil
 import torch
 
 from fl_experiments import run
-from fl_experiments.algorithms import FedAvg
+from fl_experiments.algorithms import FedAvg, Upload
 from fl_experiments.algorithms.ditto import Ditto
 from fl_experiments.engines import machine
 
@@ -24,8 +24,11 @@ class FailsOnRank1(FedAvg):
 
 
 @dataclass(frozen=True)
-class Undeclared(FedAvg):
+class SendingItsLoss(FedAvg):
     """A rank without clients never sees this upload, but needs it in `combine`."""
+
+    def declared_uploads(self, context):
+        return [Upload("loss", (1,), exact=True)]
 
     def train(self, clients, server):
         trained = clients.fit(server.weights)

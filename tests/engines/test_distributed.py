@@ -26,7 +26,7 @@ from tests.helpers import EXACT, ROOT, command, forked, metrics_of, result_of
 OWN = "tests.engines.on_two_ranks"
 CONFIGS = {
     "fedavg": "model.norm=batch clients_per_round=5 replay.fraction=0.1 stragglers.fraction=0.4 engine.block=2",
-    "one_client": f"algo._target_={OWN}.Undeclared clients_per_round=1 engine=loop eval.finetune_steps=1",
+    "one_client": f"algo._target_={OWN}.SendingItsLoss clients_per_round=1 engine=loop eval.finetune_steps=1",
     "scaffold": "algo=scaffold compression=top_k client_state.memory_mb=0.1",
     "late": "algo=dga algo.late_probability=0.5",
     "slots": "algo=ifca algo.clusters=3 clients_per_round=4",
@@ -107,7 +107,7 @@ def test_two_ranks(two_ranks):
 
 def assert_equals_one_process(folder, config):
     """After one more round on one process."""
-    run(f"resume={folder}", "rounds=3", f"trust=[{OWN}.Undeclared,{OWN}.ShortOfMemoryOnRank1]", quiet=True)
+    run(f"resume={folder}", "rounds=3", f"trust=[{OWN}.SendingItsLoss,{OWN}.ShortOfMemoryOnRank1]", quiet=True)
     alone = run(*config.split(), "rounds=3", folder=f"{folder}-alone", quiet=True).folder
     torch.testing.assert_close(*(load_file(each / "model.safetensors") for each in (folder, alone)), rtol=0, atol=1e-10)
     for ours, expected in zip(metrics_of(folder), metrics_of(alone), strict=True):

@@ -166,6 +166,7 @@ def test_a_buffer_of_several_versions_trains_as_one_stack(monkeypatch, client):
 @pytest.mark.parametrize("population", [12, 500])
 def test_the_queue_keeps_its_places_filled_with_distinct_clients_that_are_online(population):
     common = f"data=synthetic data.on_demand=true data.rows=5 data.clients={population} model=linear algo=fedbuff"
+    common += " algo.buffer=10"
     made = trainer(f"{common} clients_per_round=8 system=lognormal system.dropout=0.3")
     ended = 0
     for round in range(1, 60):

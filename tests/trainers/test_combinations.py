@@ -38,7 +38,7 @@ CHOICES = {
     "system": [*options("system", without=["trace"]), "system=lognormal system.over_selection=0.2"],
     "shift": options("shift"),
     "faults": [
-        f"faults.kind={kind} faults.fraction=0.2"
+        f"faults.kind={kind} faults.fraction=0.2" + " faults.z=1" * (kind == "alie")
         for kind in ("sign_flip", "label_flip", "noise", "alie", "ipm", "backdoor")
     ],
 }
@@ -89,6 +89,7 @@ REFUSED = {
     ("algo", "system"): [({"centralized"}, every("system")), (ASYNCHRONOUS, {"over_selection"})],
     ("algo", "faults"): [(ALONE, every("faults")), ({"fedasync"}, {"alie"})],
     ("privacy", "aggregator"): [({"central"}, every("aggregator"))],
+    ("privacy", "faults"): [({"central"}, {"alie", "ipm"})],
     ("privacy", "mixing"): [({"central"}, every("mixing"))],
     ("privacy", "sampler"): [({"central", "local"}, {"by_size"}), (every("privacy"), {"power_of_choice"})],
     # Here `uniform` has clients that are offline, and `lognormal` has a deadline.

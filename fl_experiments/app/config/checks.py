@@ -106,6 +106,8 @@ def unused_keys(config: Config) -> dict[str, str]:
         "model.dropout_last_only",
     )
     algo, system = config["algo"], config["system"]
+    is_apfl = _schema(algo) is schemas.OPTIONS["algo", "apfl"]
+    add(is_apfl and not algo.get("adaptive"), "algo.adaptive is off", "algo.alpha_steps")
     if issubclass(_schema(algo) or object, schemas.timing.Asynchronous):
         form = f"algo.staleness is {algo.get('staleness')}"
         add(True, "an asynchronous server waits for no cohort", "system.over_selection")

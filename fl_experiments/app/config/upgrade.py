@@ -24,6 +24,9 @@ BEFORE_THE_KEY: dict[tuple[str, str], dict[str, Any]] = {
     ("algo", "apfl"): {"adaptive": True, "alpha_steps": None},
     ("algo", "fedproto"): {"predict": "all_prototypes"},
     ("algo", "ifca"): {"start": "reinitialised"},
+    ("aggregator", "krum"): {"tie_tolerance": 0.0},
+    ("aggregator", "bulyan"): {"tie_tolerance": 0.0},
+    ("mixing", "nnm"): {"tie_tolerance": 0.0},
 }
 """For each (group, option), the values with which its newer keys do what runs did before those keys existed."""
 

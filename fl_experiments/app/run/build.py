@@ -146,6 +146,7 @@ def build(
         trainer = make(config["algo"], "algo", setup=setup)
     else:
         settings = _round_settings(config, context, federation)
+        settings = replace(settings, faults=replace(settings.faults, resumed=bool(fixed)))
         trainer = _federated_trainer(config, setup, replace(settings, privacy=None if by_example else privacy))
     if by_example:
         by_example.calibrate(trainer.foreseen_histories())

@@ -69,11 +69,13 @@ class TrimmedMean:
 @option("aggregator", "krum", ".aggregation.reducers.Krum")
 class Krum(TrimmedMean):
     keep: int | None = at_least(1)
+    tie_tolerance: float = between(0, 0.01)
 
 
 @option("aggregator", "bulyan", ".aggregation.reducers.Bulyan")
 class Bulyan:
     fraction: float = where(lambda share: 0 <= share < 0.25, "at least 0 and below 0.25")
+    tie_tolerance: float = between(0, 0.01)
 
 
 @option("aggregator", "geometric_median", ".aggregation.reducers.GeometricMedian")
@@ -93,7 +95,7 @@ keyless("mixing", "none", ".aggregation.mixing.none")
 
 @option("mixing", "nnm", ".aggregation.mixing.NearestNeighbourMixing")
 class NearestNeighbourMixing(TrimmedMean):
-    pass
+    tie_tolerance: float = between(0, 0.01)
 
 
 @option("mixing", "bucketing", ".aggregation.mixing.Bucketing")
