@@ -139,7 +139,7 @@ def test_refusals(overrides, message):
 
 X = torch.randn(160, 4, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
 Y = np.where(X[:, 0] > 0, "yes", "no")
-SETS = {"mirrored": (-X, Y), "only_yes": (X[Y == "yes"], Y[Y == "yes"])}
+SETS = {"mirrored": (-X, Y), "only_yes": (2 * X[Y == "yes"], Y[Y == "yes"])}
 
 
 def test_named_test_sets_are_scored_and_change_nothing_else():

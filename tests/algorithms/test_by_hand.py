@@ -13,7 +13,7 @@ from fl_experiments.algorithms.pseudo_labels import StudentLoss
 from tests.helpers import ALL_TRAIN, assert_same_model, clients_of, trained, trainer
 
 # The loss is (w - y)², so a step at rate 1/4 moves w half way to y. Client a has a row with y = 4, b three with y = 8.
-POINTS = from_tensors(torch.ones(4, 1), torch.tensor([4.0, 8, 8, 8]), client=list("abbb"))
+POINTS = from_tensors(torch.ones(4, 1), torch.tensor([4.0, 8, 8, 8]), client=list("abbb"), task="regression")
 
 
 def one_weight(overrides, rounds=1, layers=1):

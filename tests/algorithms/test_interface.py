@@ -469,7 +469,7 @@ def test_a_personal_model_loads_as_the_run_scored_it(name, tmp_path):
     config = f"algo={name} rounds=3 eval.every=3 client_state.memory_mb=0 model.dropout=0.2 optimizer.weight_decay=0.1"
     folder = run(*config.split(), folder=tmp_path, quiet=True).folder
     federation, scored = trainer().setup.federation, pd.read_csv(folder / "clients.csv")
-    for client in (1, 7):
+    for client in (1, 6):
         batch = federation.rows.take(federation.test[client])
         loss = F.cross_entropy(load_model(folder, client=client)(batch["x"].float()), batch["y"]).item()
         assert loss == pytest.approx(scored["test/personal/loss"][client], rel=1e-4)

@@ -32,7 +32,7 @@ def test_by_size_draws_distinct_clients_in_proportion_to_their_rows():
 def test_fedexp_saves_the_mean_of_its_last_two_iterates(tmp_path):
     # Clients with y = 8 and -4 go 3/4 of the way. From 0 that is 6 and -3, so the rate is 22.5 / (2 · 1.5²) = 5, and
     # the iterate 7.5. From there, they move by 0.375 and -8.625: the rate is 37.27 / (2 · 4.125²) = 1.095.
-    data = from_tensors(torch.ones(2, 1), torch.tensor([8.0, -4]), client=list("ab"))
+    data = from_tensors(torch.ones(2, 1), torch.tensor([8.0, -4]), client=list("ab"), task="regression")
     nn.init.zeros_((module := nn.Linear(1, 1, bias=False)).weight)
     config = f"{ALL_TRAIN} algo=fedexp algo.epsilon=1e-12 optimizer.lr=0.25 local.epochs=2 rounds=2"
     saved = run(*config.split(), model=module, data=data, folder=tmp_path, quiet=True).model

@@ -46,6 +46,6 @@ def test_ctrl_c_leaves_a_checkpoint_and_ends_the_callers_loop_too(tmp_path, monk
     assert checkpoints.read_latest(tmp_path / "run")["round"] == 2 and "--config-dir" in capsys.readouterr().out
 
 
-def test_labels_of_zero_and_one_are_classes_also_as_floats():
-    kinds = [fl.from_tensors(torch.zeros(2, 1), y).encode(None, None)[1].target for y in ([0.0, 1.0], [0.0, 2.0])]
+def test_whole_labels_are_classes_also_as_floats():
+    kinds = [fl.from_tensors(torch.zeros(2, 1), y).encode(None, None)[1].target for y in ([0.0, 2.0], [0.0, 2.5])]
     assert kinds == ["class", "regression"]

@@ -105,7 +105,7 @@ def test_a_sweeps_data_may_move_but_not_change(cli, seeds):
     sweep = f"-m {TABLE} rounds=1 hydra.sweep.dir=s"
     Path("t.csv").write_text(ROWS)
     assert cli(sweep, "data.path=t.csv seed=0,1")[0] == 0
-    Path("t.csv").write_text(ROWS.replace("59,", "58,"))
+    Path("t.csv").write_text(ROWS.replace("59.5,", "59.7,"))
     code, _, error = cli(sweep, f"data.path=t.csv seed={seeds}")
     assert code == 2 and "t.csv has changed" in error and "allow_changed=[data]" in error
     Path("moved.csv").write_text(ROWS)
@@ -120,7 +120,7 @@ def test_a_killed_job_is_checked_by_its_checkpoint(cli):
     cli(sweep)
     for result in Path("s").glob("*/result.json"):
         result.unlink()
-    Path("t.csv").write_text(ROWS.replace("59,", "58,"))
+    Path("t.csv").write_text(ROWS.replace("59.5,", "59.7,"))
     assert cli(sweep)[0] == 2
 
 
@@ -128,7 +128,7 @@ def test_scores_on_the_old_data_do_not_compete_for_the_best_round(cli):
     Path("t.csv").write_text(ROWS)
     cli(f"{TABLE} data.path=t.csv rounds=2 optimizer.lr=0 hydra.run.dir=run")
     assert result_of(Path("run"))["best"]["round"] == 1
-    Path("t.csv").write_text(ROWS.replace("59,", "58,"))
+    Path("t.csv").write_text(ROWS.replace("59.5,", "59.7,"))
     assert cli("resume=run rounds=4 allow_changed=[data]")[0] == 0
     assert result_of(Path("run"))["best"]["round"] == 3
 

@@ -173,6 +173,8 @@ def test_preview_and_predict_on_a_table(cli):
     write("t.csv", "\n".join(["site,size,colour,level,price", *rows]))
     write("new.csv", "Colour;Size\nred;2,5\nblue;97,5\n")
     table = "data=table data.path=t.csv data.client=site data.columns=[size,colour] rounds=20"
+    assert "numbers the rows" in cli(f"{table} data.label=level")[2]
+    table += " data.numeric=[size]"
     code, output, _ = cli(f"{table} data.label=level hydra.run.dir=look", main=preview.main)
     clients = pd.read_csv("look/clients.csv", index_col="client")
     assert code == 0 and "class high" in output and Path("look/partition.png").read_bytes().startswith(b"\x89PNG")
@@ -180,7 +182,7 @@ def test_preview_and_predict_on_a_table(cli):
 
     (
         cli(f"{table} data.label=level hydra.run.dir=classes"),
-        cli(f"{table} data.label=price model=linear hydra.run.dir=prices"),
+        cli(f"{table} data.label=price data.task=regression model=linear hydra.run.dir=prices"),
     )
     assert cli("classes new.csv --output out.csv", main=predict.main)[0] == 0
     assert pd.read_csv("out.csv")["prediction"].tolist() == ["low", "high"]

@@ -1,19 +1,16 @@
 """A later release, simulated by a copy of the package with more config keys, opens what earlier ones stored."""
 
-import json
 import os
 import shutil
 import subprocess
 import sys
 
-import numpy as np
 import pandas as pd
 import pytest
 
 from fl_experiments import load_results
 from fl_experiments.app.config.upgrade import upgrade
-from fl_experiments.data import targets
-from tests.helpers import ROOT, job, metrics_of, result_of
+from tests.helpers import ROOT, job, result_of
 
 NEW_KEYS = [
     ("conf/config.yaml", "\nseed: 0", "\nnovel: 3\nseed: 0"),
@@ -88,17 +85,3 @@ def test_a_users_file_may_name_a_target_that_has_moved(cli, tmp_path):
     (tmp_path / "own/privacy/mine.yaml").write_text("_target_: fl_experiments.aggregation.privacy.Central\nclip: 2")
     assert cli("--config-dir own privacy=mine rounds=1 hydra.run.dir=run")[0] == 0
     assert result_of(tmp_path / "run")["metrics"]["privacy/epsilon"] > 0
-
-
-def test_a_run_that_read_one_hot_rows_as_label_sets_goes_on_so(cli, tmp_path):
-    rows = np.random.default_rng(0).normal(size=(400, 3))
-    np.savez("d.npz", x=rows, y=np.eye(3)[rows.argmax(1)])
-    assert cli("data=arrays data.path=d.npz data.task=multilabel rounds=3 hydra.run.dir=whole")[0] == 0
-    with pytest.MonkeyPatch.context() as earlier_release:
-        earlier_release.setattr(targets, "is_one_hot", lambda labels: np.zeros(len(labels), bool))
-        assert cli("data=arrays data.path=d.npz rounds=1 hydra.run.dir=old")[0] == 0
-    described = json.loads((tmp_path / "old/config.json").read_text())
-    del described["config"]["data"]["label_map"]
-    (tmp_path / "old/config.json").write_text(json.dumps(described))
-    assert cli("resume=old rounds=2")[0] == cli("resume=old rounds=3")[0] == 0
-    assert metrics_of(tmp_path / "old") == metrics_of(tmp_path / "whole")

@@ -35,7 +35,7 @@ def test_normal_draws_are_the_cpus():
     "overrides", ["algo=fixmatch algo.threshold=0.3 model.norm=batch", "algo=ditto privacy=local eval.finetune_steps=1"]
 )
 def test_training_needs_neither(overrides):
-    settings, data = f"device.dtype=float32 model.hidden=[4] {overrides}", clients_of([23, 16])
+    settings, data = f"device.dtype=float32 model.hidden=[4] data.public=true {overrides}", clients_of([23, 16])
     on_cpu = {"_target_": "fl_experiments.engines.machine.cpu"}
     ours, reference = trained(settings, 1, data=data), trained(settings, 1, data=data, device=on_cpu)
     assert ours.setup.engine.name == "stacked"

@@ -122,7 +122,7 @@ def test_augmented_images(tmp_path):
     ],
 )
 def test_the_way_of_an_upload(overrides, tmp_path):
-    assert_agrees_and_resumes(f"model=linear {overrides}", tmp_path, data=clients_of(SIZES))
+    assert_agrees_and_resumes(f"model=linear data.public=true {overrides}", tmp_path, data=clients_of(SIZES))
 
 
 @pytest.mark.parametrize(

@@ -59,7 +59,7 @@ def both(overrides, reference="engine=loop", data=None, **nodes):
     ],
 )
 def test_stacked_blocks_on_cores_give_the_loops_numbers(overrides):
-    made = both(f"{overrides} data.val_fraction=0.2", data=clients_of(SIZES))
+    made = both(f"{overrides} data.val_fraction=0.2 data.public=true", data=clients_of(SIZES))
     assert cores_of(made).workers == 3 and any(path.endswith("on 3 cores") for path in made.paths)
 
 
@@ -93,7 +93,10 @@ def test_copies_of_a_sequence_model_give_the_loops_numbers_and_masks(verses, ove
 
 def test_copies_take_private_steps_with_the_loops_masks():
     assert cores_of(
-        both("privacy=example local.batch_size=null optimizer=rmsprop model.dropout=0.3", data=clients_of(SIZES))
+        both(
+            "privacy=example local.batch_size=null optimizer=rmsprop model.dropout=0.3 data.public=true",
+            data=clients_of(SIZES),
+        )
     )
 
 

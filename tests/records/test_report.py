@@ -69,7 +69,7 @@ def test_a_report_replaces_its_own_files_and_no_others(tmp_path, capsys):
     assert main([str(tmp_path)]) == 0
     assert {path.stem for path in (tmp_path / "figures").iterdir()} == {"curves", "validation", "kept"}
     (tmp_path / "table.csv").write_text("my,data\n")
-    assert main([str(tmp_path)]) == 2 and "not a report's table" in capsys.readouterr().err
+    assert main([str(tmp_path)]) == 2 and "not written by a report" in capsys.readouterr().err
     assert (tmp_path / "table.csv").read_text() == "my,data\n"
 
 

@@ -37,13 +37,13 @@ def test_what_it_holds(original):
         if path.is_file() and "tfevents" not in path.name
     }
     assert files - {".lock"} == {
-        "split.csv",
+        *("split.csv", "split.json"),
         *("result.json", "metrics.jsonl", "model.safetensors", "config.json", "clients.csv", "run.log"),
         *(f".hydra/{name}.yaml" for name in ("config", "hydra", "overrides")),
         *(f"checkpoints/{name}.safetensors" for name in ("latest", "previous", "best")),
     }
     result, board = result_of(original), board_of(original)
-    assert (result["format"], result["status"], result["rounds"], result["engine"]) == (2, "finished", 6, "stacked")
+    assert (result["format"], result["status"], result["rounds"], result["engine"]) == (3, "finished", 6, "stacked")
     assert result["metrics"].pop("time/train_seconds") > 0 and result["metrics"].pop("time/evaluate_seconds") > 0
     assert {"round": 6, **result["metrics"]} == metrics_of(original)[-1]
     assert result["versions"]["torch"] == torch.__version__
@@ -127,11 +127,11 @@ def test_an_edited_config_is_refused(folder, cli):
 
 
 def test_data_may_move_but_not_change(cli):
-    rows = "a,y\n" + "".join(f"{n},{n % 2}\n" for n in range(60))
+    rows = "a,y\n" + "".join(f"{n}.5,{n % 2}\n" for n in range(60))
     Path("t.csv").write_text(rows)
     assert cli("data=table data.path=t.csv data.label=y partition.clients=2 rounds=1 hydra.run.dir=run")[0] == 0
     Path("moved.csv").write_text(rows)
-    Path("t.csv").write_text(rows.replace("59,", "58,"))
+    Path("t.csv").write_text(rows.replace("59.5,", "59.7,"))
     code, _, error = cli("resume=run rounds=2")
     assert code == 2 and "t.csv has changed" in error
     assert cli("resume=run rounds=2 data.path=moved.csv")[0] == 0

@@ -42,7 +42,7 @@ def test_interpolated_precision_takes_the_best_of_the_later_ranks():
 def test_other_tasks_equal_scikit_learn(target):
     x, y = torch.randn(80, 3, dtype=torch.float64), torch.randn(80, 2, dtype=torch.float64)
     y = y if target == "regression" else (y > 0).double()
-    made = trained("partition.clients=2", data=from_tensors(x, y, test=(x[:50], y[:50])))
+    made = trained("partition.clients=2 data.allow_repeats=true", data=from_tensors(x, y, test=(x[:50], y[:50])))
     found = made.evaluate(2).metrics
     made.context.layout.write(made.model)
     output, y = made.context.module(x[:50]).detach().numpy(), y[:50].numpy()
@@ -97,7 +97,9 @@ class Picky(Classification):
 def test_every_metric_reaches_clients_csv(tmp_path):
     x, y, client = torch.randn(43, 4), torch.tensor([0, 1, 2, 2] * 10 + [0] * 3), np.array([*"abcab" * 8, *"ddd"])
     np.savez(file := tmp_path / "d.npz", x=x, y=y, client=client)
-    config = f"data=arrays data.path={file} data.test_path={file} algo=ditto rounds=1 task=picky"
+    config = (
+        f"data=arrays data.path={file} data.test_path={file} data.allow_repeats=true algo=ditto rounds=1 task=picky"
+    )
     (tmp_path / "task").mkdir()
     (tmp_path / "task/picky.yaml").write_text(f"_target_: {__name__}.Picky")
     done = run(*config.split(), config_dir=tmp_path, folder=tmp_path / "run", quiet=True)

@@ -107,7 +107,7 @@ def test_every_pair_trains_or_is_refused_with_a_reason(first, second):
             if a == "algo=centralized":  # the config's own checks refuse it
                 made = trainer(f"{a} {b} model.hidden=[4] model.norm={norm}", data=DATA)
             else:
-                made = trainer(f"{SMALL} model.norm={norm}", data=DATA, **changes(a), **changes(b))
+                made = trainer(f"{SMALL} data.public=true model.norm={norm}", data=DATA, **changes(a), **changes(b))
         except InputError as error:
             assert any(word in str(error).lower() for word in ("use ", "remove ", "raise ")), error
             refused.add((short(a), short(b)))

@@ -167,7 +167,7 @@ def test_what_would_void_the_guarantee_is_refused_at_the_start(overrides, messag
 )
 def test_what_follows_the_lengths_of_sequences_is_refused(overrides, message, sensors):
     with pytest.raises(InputError, match=message):
-        trainer(f"{sensors} privacy=example {overrides}")
+        trainer(f"{sensors} data.public=true privacy=example {overrides}")
 
 
 def centred(step):

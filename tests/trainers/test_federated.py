@@ -16,7 +16,7 @@ from tests.helpers import ALL_TRAIN, assert_same_model, board_of, clients_of, ke
 def with_a_wild_client():
     x = torch.ones(12, 2, dtype=torch.float64)
     x[8:] = 1e200
-    return from_tensors(x, torch.ones(12, dtype=torch.float64), client=["tame"] * 8 + ["wild"] * 4)
+    return from_tensors(x, torch.ones(12, dtype=torch.float64), client=["tame"] * 8 + ["wild"] * 4, task="regression")
 
 
 def test_divergence_names_the_round_and_the_client():
@@ -27,7 +27,12 @@ def test_divergence_names_the_round_and_the_client():
 @pytest.mark.parametrize("how", ["drop_non_finite=true", "algo=dga"])
 def test_a_non_finite_update_can_be_dropped_and_counted(how):
     made = trained(f"{ALL_TRAIN} model=linear {how}", data=with_a_wild_client())
-    tame = from_tensors(torch.ones(8, 2, dtype=torch.float64), torch.ones(8, dtype=torch.float64), client=["tame"] * 8)
+    tame = from_tensors(
+        torch.ones(8, 2, dtype=torch.float64),
+        torch.ones(8, dtype=torch.float64),
+        client=["tame"] * 8,
+        task="regression",
+    )
     assert_same_model(made, trained(f"{ALL_TRAIN} model=linear", data=tame))
     assert made.history[1]["train/clients_dropped"] == 1
 

@@ -87,6 +87,11 @@ def undeclared_group(
             _inputs_agree(keys[chosen], others, labels[rows[chosen]]),
         )
         if name in inputs and _is_id_as_input(name, keys, *evidence, name in numbers):
+            if name in numbers and is_running_number(name, numbers[name]):
+                return (
+                    f"{table.file}: the column '{name}' numbers the rows, so a model would learn the file's order. "
+                    "Take it out of data.columns. If it is a measurement, add it to data.numeric."
+                )
             return (
                 f"{table.file}: the column '{name}' seems to name subjects, such as patients, that have several rows. "
                 f"Their rows would train and test at once. To keep each on one side, set data.group={name}. If they "

@@ -7,7 +7,7 @@ from pathlib import Path
 from fl_experiments.errors import InputError
 
 SIGNATURE = "Written by fl_experiments.report"
-_MARKS = {
+MARKS = {
     "summary.csv": ",finished,diverged,failed,",
     "table.csv": "p_holm",
     "table.md": SIGNATURE,
@@ -20,7 +20,7 @@ _MARKS = {
 
 def require_own_report(folder: Path, figures: Iterable[Path] = ()) -> None:
     """Refuse a folder in which a report, with these figures, would replace a file that no report wrote."""
-    foreign = [folder / name for name, mark in _MARKS.items() if not _holds(folder / name, mark)]
+    foreign = [folder / name for name, mark in MARKS.items() if not _holds(folder / name, mark)]
     foreign += [path for path in figures if not is_own_figure(path)]
     if found := next((path for path in foreign if path.exists()), None):
         raise InputError(

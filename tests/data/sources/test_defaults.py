@@ -24,7 +24,9 @@ def test_a_source_has_the_keys_and_defaults_of_its_config(name):
     schema = OPTIONS["data", name]
     own = {field.name for field in dataclasses.fields(schema)} - {"_target_", *Splitting.__annotations__}
     parameters = inspect.signature(pkgutil.resolve_name(schema._target_)).parameters
-    assert {key: parameter.default for key, parameter in parameters.items()} == values
+    defaults = {key: parameter.default for key, parameter in parameters.items()}
+    defaults.pop("whole_turns", None)  # only the migration of stored runs sets it
+    assert defaults == values
     assert own == set(values)
 
 
