@@ -55,6 +55,8 @@ class Contents:
         expected = rows * np.exp2(-self.bits)
         has_near_miss = np.zeros(rows, bool)
         for quarter in self.quarters:
+            if count_different(self.hashes - quarter) == self.codes.max() + 1:
+                continue  # No two rows differ only here. Sorting shows that far sooner than counting does.
             near, alike = (_times_seen(pd.factorize(each)[0]) for each in (self.hashes - quarter, quarter))
             expected = np.maximum(expected, (near - copies) * (alike - copies) / np.maximum(rows - alike, 1))
             has_near_miss |= (near > copies) & (near < rows)  # all rows agree if the other quarters are empty
@@ -66,6 +68,11 @@ class Chance(NamedTuple):
 
     coincidences: np.ndarray
     has_near_miss: np.ndarray
+
+
+def count_different(hashes: np.ndarray) -> int:
+    """How many different values there are among one or more hashes."""
+    return 1 + int(np.count_nonzero(np.diff(np.sort(hashes))))
 
 
 def _times_seen(codes: np.ndarray) -> np.ndarray:

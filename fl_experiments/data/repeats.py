@@ -41,11 +41,11 @@ class Repeats:
         named = {name: contents.of_rows(rows) for name, rows in dataset.test_sets.items() if len(rows)}
         self.named_sizes = {name: len(each.bits) for name, each in named.items()}
         self.contents = contents.joined([_contents_of(dataset), *named.values()]) if named else _contents_of(dataset)
-        self.has_copies = bool((np.diff(np.sort(self.contents.hashes)) == 0).any())
+        self.has_copies = contents.count_different(self.contents.hashes) < len(self.contents.hashes)
         self.units = self._units()
         """A number for each row, the same for rows that stay together. None if every row stands alone."""
         alone = np.arange(self.size)
-        leading = alone if self.units is None else np.unique(firsts(self.units, alone >= 0))
+        leading = alone if self.units is None else np.flatnonzero(firsts(self.units, alone >= 0) == alone)
         self.doubt = dataset.doubt(leading) if dataset.doubt else None
         """The message about a column that seems to name groups which the user has not declared."""
 

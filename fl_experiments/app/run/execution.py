@@ -173,7 +173,7 @@ class Execution:
             save_sample(federation, job.config, path)
         save_secret(self.trainer.privacy, path)
         crop = context.task.crop and asdict(context.task.crop)
-        described = {"format": FORMAT, "config": job.config, "spec": asdict(federation.spec), "crop": crop}
+        described = {"format": FORMAT, "config": job.config, "spec": vars(federation.spec), "crop": crop}
         described["global_model"] = self.trainer.has_global_model
         write_atomically(path / "config.json", to_json(described))
         save_split(federation, path)

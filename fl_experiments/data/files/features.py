@@ -16,7 +16,7 @@ import torch
 from fl_experiments.data.contents import Contents, of_columns
 from fl_experiments.data.files import cells
 from fl_experiments.data.files.formats import read_table
-from fl_experiments.data.files.ids import is_running_number, undeclared_group
+from fl_experiments.data.files.ids import is_named_as_id, is_running_number, undeclared_group
 from fl_experiments.data.files.limits import check_limit
 from fl_experiments.data.files.quoting import brief, listed
 from fl_experiments.data.files.reading import existing
@@ -27,6 +27,8 @@ from fl_experiments.errors import InputError
 
 log = logging.getLogger(__name__)
 
+ROWS_FOR_THREADS = 5000
+"""Shorter columns are parsed faster than they are handed to a thread."""
 MANY_CATEGORIES = 100
 Column = dict[str, Any]
 """How one column is encoded, as JSON: `name`, then `categories`, or `mean`, `shift` and `scale`."""
@@ -63,7 +65,8 @@ class InputColumns:
             names = parts[0].columns if cells.is_list(tables[0].columns[whole].type) else [whole]
             inputs += [(parts, name, whole, as_categories) for name in names]
         with ThreadPoolExecutor(pa.cpu_count()) as pool:  # Arrow parses without Python's lock.
-            parsed = pool.map(lambda each: None if each[3] else cells.numbers(each[0][0], each[1]), inputs)
+            each_of = pool.map if len(tables[0]) > ROWS_FOR_THREADS else map
+            parsed = each_of(lambda each: None if each[3] else cells.numbers(each[0][0], each[1]), inputs)
             for (parts, name, whole, _), numbers in zip(inputs, parsed, strict=True):
                 self._add(parts, {"name": name, "within": whole}, whole in numeric, numbers)
         if not self.columns:
@@ -101,6 +104,8 @@ class InputColumns:
                     "%s: the column '%s' is left out: it numbers the rows. To keep it, add it to data.numeric.",
                     *(self.file, name),
                 )
+                if not is_named_as_id(name):  # an id may still repeat for a few patients
+                    self.reserved.add(name)
                 return
             if numeric or count >= stray.sum():
                 if numeric and stray.any():

@@ -115,8 +115,9 @@ def _with_classes(found: dict[str, list[Picture]], paths: dict[str, Path]) -> di
     filler = lasts.pop() if len(lasts) == 1 and len(found["train"][0].levels) > 1 else None  # As in CLASS/images/.
     for split, pictures in found.items():
         levels = [each.levels[:-1] if each.levels[-1:] == filler else each.levels for each in pictures]
-        while len(levels[0]) > 2 and len({each[:1] for each in levels}) == 1:
-            levels = [each[1:] for each in levels]
+        for depth in reversed(range(len(levels[0]) - 1)):  # As in DOMAIN/images/CLASS/.
+            if len(levels[0]) > 2 and len({each[depth : depth + 1] for each in levels}) == 1:
+                levels = [each[:depth] + each[depth + 1 :] for each in levels]
         if split not in paths and set(levels) <= {(), ("images",), ("unknown",)}:
             continue
         folder = paths.get(split, paths["train"])

@@ -104,3 +104,11 @@ def test_a_folder_that_an_archive_leaves_is_no_client(tmp_path, form):
             save(tmp_path, f"{form.format(split)}/{label}/1.png")
     dataset = images(tmp_path)
     assert (dataset.client, dataset.classes.tolist(), dataset.is_test.sum()) == (None, [0, 1, 0, 1], 2)
+
+
+def test_a_folder_that_every_domain_has_is_no_class(tmp_path):
+    for domain in ("art", "photo"):
+        for label in ("sea", "street"):
+            save(tmp_path, f"{domain}/images/{label}/1.png")
+    dataset = images(tmp_path)
+    assert (list(dataset.client_names), dataset.classes.tolist()) == (["art", "photo"], [0, 1, 0, 1])
