@@ -1,4 +1,11 @@
 # The root config. Each group's options are the files in the folder of its name.
+# symbols: {algo: Method, aggregator: Aggregator, mixing: Mixing, compression: Compression, sampler: Sampler}
+# symbols: {optimizer: Optimizer, server_optimizer: Server optimizer, scheduler: Schedule, model: Model, data: Data}
+# symbols: {privacy: Privacy, partition: Split, optimizer.lr: η, server_optimizer.lr: server η, local.epochs: E}
+# symbols: {local.batch_size: B, faults.kind: Attack, data.holdout_clients: Left out, algo.client: Clients}
+# symbols: {macro_f1: macro F1, auc: AUC, map: mAP, rmse: RMSE, mae: MAE, r2: R², balanced_accuracy: balanced accuracy}
+# symbols: {bytes: traffic, bytes/up: upload, bytes/down: download, privacy/epsilon: ε}
+# symbols: {rounds_to_target: rounds to target, seconds_to_target: seconds to target}
 defaults:
   - config_schema
   - _self_
@@ -24,6 +31,7 @@ defaults:
   - engine: auto
   - device: auto
   - tracker: none
+  - tuning: grid
   - experiment: null
   - override hydra/launcher: packed
   - override hydra/job_logging: none
@@ -119,7 +127,7 @@ eval:
 select:
   metric: null  # what "best" means; null: validation accuracy, or map for multi-label data (personal, if there is one), else validation loss
   mode: null  # max or min; null: as the task declares for the metric
-  patience: null  # stop after so many evaluations without a better score
+  patience: null  # stop after so many evaluations without a better score, and save the best model
   fall_back: false  # return to the best model after a worse validation
   target: null  # a sweep's summary counts the rounds to this score
 
@@ -135,6 +143,11 @@ report:
   columns: null  # the swept keys that make its columns; null: those that change the problem. Other swept keys are tuned
   baseline: null  # the row that the others are compared with, as fedavg or {algo:fedprox,algo.mu:0.1}; null: the first
   personal_apart: false  # give personal models columns of their own, beside those of the global models
+  round: last  # the round that is scored and tuned on: last, best on validation data, or a number of last evaluations to average
+  metrics: null  # the metrics to show side by side, as [accuracy,macro_f1,bytes,rounds_to_target]; null: that of select.metric
+  names: null  # names to print for options, values, keys and metrics, as {fedprox:Ours,algo.mu:strength}
+  percent: true  # write accuracy and other shares in percent; the CSV files always have fractions
+  average: null  # add a column with each row's average over the others; null: only over clients that are left out
 
 hydra:
   run:

@@ -23,14 +23,22 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--baseline", metavar="KEY=VALUE", action="append", help=about)
     about = "give personal models columns of their own (default: as report.personal_apart says)"
     parser.add_argument("--personal-apart", action=argparse.BooleanOptionalAction, help=about)
-    options = parser.parse_intermixed_args(arguments)
-    output = options.output or options.folders[0]
+    about = "score and tune on the last round, the best on validation data, or the mean of the last N evaluations"
+    parser.add_argument("--round", metavar="last|best|N", help=about)
+    about = "the metrics to show side by side, with commas; also bytes, rounds_to_target and seconds_to_target"
+    parser.add_argument("--metrics", metavar="NAMES", action="append", help=about)
+    about = "the name to print for an option, a value, a key or a metric, as fedprox=Ours; may be repeated"
+    parser.add_argument("--names", metavar="OLD=NEW", action="append", help=about)
+    parser.add_argument("--percent", action=argparse.BooleanOptionalAction, help="write shares in percent")
+    parser.add_argument("--average", action=argparse.BooleanOptionalAction, help="add each row's average")
+    flags = vars(parser.parse_intermixed_args(arguments))
+    folders, chosen = flags.pop("folders"), flags.pop("output")
+    output = chosen or folders[0]
 
     def report() -> int:
-        from fl_experiments.app.results import write_report
+        from fl_experiments.app.results import reshape_report
 
-        layout = options.rows, options.columns, options.baseline, options.personal_apart
-        print(write_report(options.folders, output, options.target, *layout))
+        print(reshape_report(folders, output, **flags))
         print(f"Wrote {output / 'report.html'}, and beside it table.csv, table.md, table.tex, summary.csv and figures/")
         return 0
 

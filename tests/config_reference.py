@@ -33,7 +33,7 @@ def table(file, prefix):
 
 def about(file):
     lines = file.read_text().splitlines()
-    return " ".join(line[2:] for line in lines if line.startswith("# ") and "@package" not in line)
+    return " ".join(line[2:] for line in lines if line.startswith("# ") and not re.match("# (@|name:|symbols:)", line))
 
 
 def page():

@@ -1,4 +1,5 @@
 # Multi-Krum (Blanchard et al., 2017).
+# name: Krum
 defaults: [krum_schema]
 fraction: 0.2  # the share of the cohort that may be faulty
 keep: null  # how many updates are averaged; null: all but the faulty share; 1 is plain Krum

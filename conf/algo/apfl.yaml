@@ -1,4 +1,6 @@
 # A personal mixture of own and global weights; plain SGD only (Deng et al., 2020).
+# name: APFL
+# symbols: {alpha: α}
 defaults: [apfl_schema]
 alpha: 0.5  # the share of the own weights
 adaptive: false  # whether each client learns its alpha

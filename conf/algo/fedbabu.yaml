@@ -1,4 +1,5 @@
 # Only the body trains, and each client fine-tunes all layers to be scored (Oh et al., 2022).
+# name: FedBABU
 defaults: [fedbabu_schema]
 finetune_epochs: 10  # passes over a client's training rows, at every evaluation
 finetune_lr: null  # the rate of that fine-tuning; null: optimizer.lr

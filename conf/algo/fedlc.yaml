@@ -1,3 +1,5 @@
 # FedAvg with logits calibrated by each client's label counts (Zhang et al., 2022).
+# name: FedLC
+# symbols: {tau: τ}
 defaults: [fedlc_schema]
 tau: 1.0  # in training, a logit is lowered by tau / (the client's rows of its class)^(1/4)

@@ -1,2 +1,3 @@
 # Only LoRA's A is shared; B and the head stay with their client (Guo et al., 2025).
+# name: FedSA-LoRA
 defaults: [fedsa_lora_schema]

@@ -1,2 +1,3 @@
 # LoRA's A stays at its random start; only B and the head train and are sent (Sun et al., 2024).
+# name: FFA-LoRA
 defaults: [ffa_lora_schema]

@@ -1,3 +1,4 @@
 # The first layers stay with their client, and the last are averaged (Liang et al., 2020).
+# name: LG-FedAvg
 defaults: [lg_fedavg_schema]
 shared_layers: 1  # how many of the layers with trainable tensors, from the end

@@ -1,2 +1,3 @@
 # Every client trains alone.
+# name: Local
 defaults: [local_schema]

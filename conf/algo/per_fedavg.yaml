@@ -1,4 +1,6 @@
 # Meta-learning: the model is trained to be good after one step on a client's rows (Fallah et al., 2020).
+# name: Per-FedAvg
+# symbols: {alpha: α, delta: δ}
 defaults: [per_fedavg_schema]
 alpha: 0.05  # the rate of that step; optimizer.lr is the paper's β
 hessian_free: false  # estimate the second-order term from two more gradients, rather than leave it out

@@ -1,2 +1,3 @@
 # Uploads are sent whole.
+# name: Uncompressed
 defaults: [none_schema]

@@ -1,2 +1,3 @@
 # scikit-learn's 1,797 handwritten digits of 8 × 8 pixels. Needs no network.
+# name: Digits
 defaults: [digits_schema, _splitting]

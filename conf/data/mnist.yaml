@@ -1,3 +1,4 @@
 # MNIST: 70,000 handwritten digits of 28 × 28 pixels, with its own test set.
+# name: MNIST
 defaults: [mnist_schema, _splitting]
 path: null  # folder of the four idx files, gzipped or not; null: download once into the cache

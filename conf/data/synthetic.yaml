@@ -1,4 +1,6 @@
 # Synthetic(α, β) of the FedProx paper: each client has its own softmax model and its own inputs.
+# name: Synthetic
+# symbols: {alpha: α, beta: β}
 defaults: [synthetic_schema, _splitting]
 alpha: 1.0  # spread of the clients' model means; as in the paper, it shifts all logits alike
 beta: 1.0  # spread of the clients' input means

@@ -1,2 +1,3 @@
 # The aggregator gets the uploads as they are.
+# name: No mixing
 defaults: [none_schema]

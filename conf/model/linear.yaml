@@ -1,2 +1,3 @@
 # One weight matrix and one bias.
+# name: Linear
 defaults: [linear_schema]

@@ -1,4 +1,5 @@
 # LSTM layers on sequences of vectors, frames or tokens.
+# name: LSTM
 defaults: [lstm_schema]
 hidden: [64]  # the widths of the LSTM layers
 channels: null  # of the convolutions in front, for frames; null: [16, 32]

@@ -1,4 +1,5 @@
 # Linear layers with ReLU.
+# name: MLP
 defaults: [mlp_schema]
 hidden: [64]  # the widths of the hidden layers
 norm: none  # none, batch or group

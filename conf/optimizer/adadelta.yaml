@@ -1,4 +1,5 @@
 # torch's Adadelta, with its own names for the keys.
+# name: Adadelta
 defaults: [adadelta_schema]
 lr: 1.0
 rho: 0.9

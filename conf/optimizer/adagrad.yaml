@@ -1,4 +1,5 @@
 # torch's Adagrad, with its own names for the keys.
+# name: Adagrad
 defaults: [adagrad_schema]
 lr: 0.01
 lr_decay: 0.0

@@ -1,4 +1,5 @@
 # torch's Adam, with its own names for the keys.
+# name: Adam
 defaults: [adam_schema]
 lr: 0.001
 betas: [0.9, 0.999]

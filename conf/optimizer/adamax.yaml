@@ -1,4 +1,5 @@
 # torch's Adamax, with its own names for the keys.
+# name: Adamax
 defaults: [adamax_schema]
 lr: 0.002
 betas: [0.9, 0.999]

@@ -1,4 +1,5 @@
 # torch's AdamW, with its own names for the keys.
+# name: AdamW
 defaults: [adamw_schema]
 lr: 0.001
 betas: [0.9, 0.999]

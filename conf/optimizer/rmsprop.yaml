@@ -1,4 +1,5 @@
 # torch's RMSprop, with its own names for the keys.
+# name: RMSprop
 defaults: [rmsprop_schema]
 lr: 0.001
 alpha: 0.99

@@ -1,4 +1,5 @@
 # torch's SGD, with its own names for the keys.
+# name: SGD
 defaults: [sgd_schema]
 lr: 0.1
 momentum: 0.0

@@ -1,4 +1,6 @@
 # Each class is spread over the clients in shares that follow Dirichlet(alpha).
+# name: Dirichlet
+# symbols: {alpha: α}
 defaults: [dirichlet_schema]
 clients: 20  # how many
 alpha: 0.5  # the smaller, the more uneven

@@ -1,4 +1,5 @@
 # Random rows, in client sizes that follow Dirichlet(alpha).
+# symbols: {alpha: α}
 defaults: [quantity_schema]
 clients: 20  # how many
 alpha: 0.5  # the smaller, the more uneven

@@ -1,2 +1,3 @@
 # No clipping and no noise.
+# name: No privacy
 defaults: [none_schema]

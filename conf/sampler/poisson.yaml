@@ -1,2 +1,3 @@
 # Each client joins by itself, clients_per_round of them on average. Central privacy always samples so.
+# name: Poisson
 defaults: [poisson_schema]

@@ -1,2 +1,3 @@
 # Clients are drawn without replacement.
+# name: Uniform
 defaults: [uniform_schema]

@@ -1,4 +1,5 @@
 # FedAdagrad (Reddi et al., 2021).
+# name: FedAdagrad
 defaults: [fedadagrad_schema]
 lr: 0.03
 beta: 0.0  # the momentum

@@ -1,4 +1,5 @@
 # FedAdam (Reddi et al., 2021), without bias correction.
+# name: FedAdam
 defaults: [fedadam_schema]
 lr: 0.01
 betas: [0.9, 0.99]

@@ -1,4 +1,5 @@
 # FedYogi (Reddi et al., 2021), without bias correction.
+# name: FedYogi
 defaults: [fedyogi_schema]
 lr: 0.01
 betas: [0.9, 0.99]

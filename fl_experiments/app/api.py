@@ -16,7 +16,6 @@ from fl_experiments.app.config.hydra_keys import is_multirun, is_packed, is_sear
 from fl_experiments.app.planning import plan_run, plan_sweep, resumed_folder
 from fl_experiments.app.results import load_results, load_table
 from fl_experiments.app.run import single
-from fl_experiments.app.run.again import may_hold_the_same_run
 from fl_experiments.app.run.build import PythonParts
 from fl_experiments.app.run.callbacks import Callback
 from fl_experiments.app.run.caller import Caller
@@ -41,9 +40,10 @@ class Run:
     Attributes:
         folder: The folder with the run's files.
         status: `finished` or `diverged`. A run that a callback stopped is finished, and `result["stopped"]` says why.
-        metrics: The metrics of the last round, by name, such as `test/accuracy`.
+        metrics: The saved model's metrics by name, such as `test/accuracy`: those of the last round, or of the best
+            if `select.patience` stopped the run.
         result: The whole content of result.json.
-        model: The global model after the last good round, as `load_model` gives it but on the run's device. If the run
+        model: The global model of that round, as `load_model` gives it but on the run's device. If the run
             has only personal models, it holds the server's tensors, and calling it raises an `InputError`.
 
     Example:
@@ -111,11 +111,7 @@ def run(
             if any(each.is_sweep_override() for each in parsed) or is_multirun(composer.base(parsed)):
                 raise InputError(_NO_SWEEPS)
             planned = plan_run(composer, parsed)
-            job, place = with_given(planned.job, caller.given, parsed), planned.destination
-            if place.chosen and may_hold_the_same_run(place.path):
-                ended = single.repeat(composer, job, place.path, caller)
-            else:
-                ended = single.start(composer, job, place, caller)
+            ended = single.start(composer, with_given(planned.job, caller.given, parsed), planned.destination, caller)
     error, trainer = ended.execution.error, ended.execution.trainer
     if error is not None and not isinstance(error, Diverged):
         raise error
@@ -166,8 +162,8 @@ def sweep(
         *overrides: Hydra overrides, one in each string. Commas separate a key's values, as in `"seed=0,1,2"`.
         model: A model to train in place of the config's. Every job, of every seed, starts from a copy of it.
         data: A dataset to train on in place of the config's, as `from_tensors` makes it.
-        folder: Where to write the sweep. The default is a new folder under `outputs/`. In a folder that holds the
-            same sweep, the jobs that have ended are skipped and the others are continued.
+        folder: Where to write the sweep. The default is a new folder under `outputs/`. Jobs that it holds
+            already are skipped if they have ended, and else continued.
         config_dir: A folder with your own options and code, as for `--config-dir`.
         quiet: Print warnings and failures only.
         callbacks: Functions that get a `Round` after each round of each job. One stops that job by returning True, or
@@ -177,7 +173,7 @@ def sweep(
         The sweep. Jobs that diverged or failed are in `runs` with that status, and failures are printed.
 
     Raises:
-        InputError: The config or the data is bad, or the folder holds jobs of another config, model, code or data.
+        InputError: The config or the data is bad, or the folder holds jobs of another model, code or data.
         StorageError: The sweep's files could not be written.
         KeyboardInterrupt: Ctrl-C was pressed. The running jobs write their checkpoints first.
         Exception: Every job failed. This is the error of the first.
@@ -199,7 +195,7 @@ def sweep(
             raise no_effect("hydra.sweep.dir", "folder= is given")
         parsed += parse([f"hydra.sweep.dir={quoted(str(folder))}"])
     with as_guest_of_python(), logged(logging.WARNING if quiet else logging.INFO):
-        planned = plan_sweep(composer, parsed)
+        planned = plan_sweep(composer, parsed, data)
         if (model is not None or data is not None or callbacks) and (
             is_search(planned.root) or not is_packed(planned.root)
         ):
@@ -215,6 +211,8 @@ def sweep(
             ended = sweeping.run_for(caller, replace(planned, jobs=jobs), composer)
         raise_for_signal(ended.signal)
         failed = [result["error"] for result in ended.results.values() if result.get("status") == "failed"]
-        if failed and len(failed) == len(jobs or ended.results):
+        runs = load_results(ended.folder)
+        if failed and (len(failed) == len(jobs or ended.results) or set(runs["status"]) == {"failed"}):
             raise caller.first_error or RuntimeError(f"Every job in {ended.folder} failed. The first: {failed[0]}")
-        return Sweep(ended.folder, load_table(ended.folder, **ended.report), load_results(ended.folder))
+        shape = {key: each for key, each in ended.report.items() if key not in ("names", "percent")}
+        return Sweep(ended.folder, load_table(ended.folder, **shape), runs)

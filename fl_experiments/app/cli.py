@@ -17,7 +17,7 @@ from fl_experiments.app.sweep import launchers
 from fl_experiments.app.terminal import logged, show_error
 from fl_experiments.core.nested import is_within
 from fl_experiments.errors import InputError, exit_code
-from fl_experiments.records.outcome import best_score
+from fl_experiments.records.results import validation_score
 
 USAGE = """Federated-learning experiments.
 
@@ -28,6 +28,7 @@ USAGE = """Federated-learning experiments.
   python -m fl_experiments.preview data=digits partition=shards       look at the clients before training
   python -m fl_experiments.predict outputs/RUN FILE                   use a trained model
   python -m fl_experiments.report outputs/SWEEP                       compare runs again
+  python -m fl_experiments.rerun outputs/SWEEP/recipe --output DIR    make a sweep's table again from its recipe
 
 Flags, anywhere on the line:
   -m, --multirun       sweep over the values that are separated by commas
@@ -131,7 +132,8 @@ def _single(planned: PlannedRun, composer: Composer) -> int:
     if not planned.for_hydra:
         with hydra_keys.current(planned.root):
             return single.start(composer, planned.job, planned.destination, single.Caller()).exit_code()
-    planned.destination.require_unused()  # before Hydra's logging writes there
+    if planned.destination.chosen:  # it is refused before Hydra's logging writes there
+        single.standing(planned.job, planned.destination.path, single.Caller().given)
     place, codes = Destination(planned.destination.folder().absolute(), chosen=True), []
 
     def run() -> float:
@@ -139,7 +141,7 @@ def _single(planned: PlannedRun, composer: Composer) -> int:
         codes.append(ended.exit_code())
         if (result := ended.result)["status"] == "failed":
             raise ended.execution.error or RuntimeError(result["error"])  # so that callbacks see a failed job
-        return best_score(result)
+        return validation_score(ended.folder, "last")
 
     try:
         launchers.launch_one(planned.job, planned.root, place.path, composer, run)

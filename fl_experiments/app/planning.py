@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from fl_experiments.app.config import hydra_keys, runtime
 from fl_experiments.app.config.checks import refuse_passwords
@@ -13,8 +14,12 @@ from fl_experiments.app.config.job import Destination, Job
 from fl_experiments.app.config.nodes import as_plain
 from fl_experiments.app.config.overrides import keys_set, without_swept
 from fl_experiments.app.sweep.grid import MOST_JOBS, require_few_jobs, sweep_jobs, sweep_root, without_globs
+from fl_experiments.app.sweep.leaving_out import with_each_left_out
 from fl_experiments.core.nested import is_within
 from fl_experiments.errors import InputError, no_effect
+
+if TYPE_CHECKING:
+    from fl_experiments.data.dataset import Dataset
 
 REQUEUES = 10
 """How often a job on Slurm is requeued at its time limit. Hydra's default is 0, as it cannot know that jobs resume."""
@@ -59,6 +64,7 @@ def plan_run(composer: Composer, overrides: Sequence[Override], with_hydra: bool
     _refuse_keys(overrides, "this is one run. Use hydra.run.dir, or add -m", "hydra.sweep")
     _refuse_keys(overrides, "this is one run. Add -m", "hydra.launcher", "hydra.sweeper", "hydra/sweeper")
     _refuse_keys(overrides, "one run has no table. Remove it, or add -m", "report")
+    _refuse_keys(overrides, "one run has nothing to tune. Remove it, or add -m", "tuning")
     if not is_packed(root):
         raise InputError("hydra/launcher applies to sweeps only. Add -m.")
     if is_multirun(root):
@@ -85,8 +91,11 @@ def checked_job(composer: Composer, config: DictConfig, overrides: Sequence[Over
     return job
 
 
-def plan_sweep(composer: Composer, given: Sequence[Override]) -> PlannedSweep:
-    """Compose and check every job of a sweep, from the given overrides and those in `hydra.sweeper.params`."""
+def plan_sweep(composer: Composer, given: Sequence[Override], data: "Dataset | None" = None) -> PlannedSweep:
+    """Compose and check every job of a sweep, from the given overrides and those in `hydra.sweeper.params`.
+
+    `data` is a dataset from Python that stands in for the config's.
+    """
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
         raise InputError("torchrun shares one run among processes. To spread a sweep, use hydra/launcher=joblib.")
     _refuse_keys(given, "this is a sweep. Use hydra.sweep.dir", "hydra.run")
@@ -100,8 +109,9 @@ def plan_sweep(composer: Composer, given: Sequence[Override]) -> PlannedSweep:
     from_file, keys = parse([f"{key}={value}" for key, value in params.items()]), {e.get_key_element() for e in given}
     overrides = without_globs(composer, [*(each for each in from_file if each.get_key_element() not in keys), *given])
     for each in overrides:
-        if each.is_sweep_override() and is_within(each.key_or_group, "report", "tracker"):
+        if each.is_sweep_override() and is_within(each.key_or_group, "report", "tracker", "tuning"):
             raise InputError(f"{as_line(each)} cannot be swept, since it does not change a run. Give it one value.")
+    overrides = with_each_left_out(composer, overrides, data)
     root = sweep_root(composer, overrides)
     refuse_passwords(as_plain(root, resolve=False))
     _check_launcher_and_sweeper(root)

@@ -1,16 +1,22 @@
 """Stored runs as data frames and as a report, whichever release wrote them."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fl_experiments.app.config import checks
+from fl_experiments.app.config.comparison import FINETUNING
+from fl_experiments.app.config.files import BUILT_IN
+from fl_experiments.app.config.job import Job
+from fl_experiments.app.config.names import declared_names
 from fl_experiments.app.config.schemas.root import role_of
 from fl_experiments.app.config.upgrade import upgrade
 from fl_experiments.errors import InputError
-from fl_experiments.records import results
-from fl_experiments.records.report.layout import TableRequest, find_baseline, place_keys, require_row_keys
+from fl_experiments.records import recipe, results
+from fl_experiments.records.report.layout import find_baseline, place_keys, require_row_keys
 from fl_experiments.records.report.plain_text import table_rows
+from fl_experiments.records.report.request import TableRequest
 from fl_experiments.records.report.table import Table, build_table
 from fl_experiments.records.results import StoredRun, as_typed
 
@@ -25,7 +31,8 @@ def read_runs(folders: Iterable[str | Path]) -> list[StoredRun]:
 
 def runs_in(folder: Path) -> list[StoredRun]:
     """The runs at any depth in a sweep's folder, which may have none yet."""
-    return read_runs([folder]) if any(folder.glob("**/result.json")) else []
+    has_runs = any(folder.glob("**/result.json")) or any(folder.glob("**/metrics.jsonl"))
+    return read_runs([folder]) if has_runs else []
 
 
 def load_results(*folders: str | Path) -> "DataFrame":
@@ -82,24 +89,37 @@ def load_metrics(*folders: str | Path) -> "DataFrame":
     return pandas.DataFrame(rows) if rows else pandas.DataFrame(columns=["folder", "round"])
 
 
-def write_report(
-    folders: Sequence[Path],
-    output: Path,
-    target: float | None = None,
-    rows: Any = None,
-    columns: Any = None,
-    baseline: Any = None,
-    personal_apart: bool | None = None,
-) -> str:
+def write_report(folders: Sequence[Path], output: Path, target: float | None = None, **wishes: Any) -> str:
     """Compare the runs in `folders`, write the report's files into `output`, and return the text for the terminal.
 
-    `target` is the validation score to which rounds are counted. The other arguments are those of `load_table`.
+    `target` is the validation score to which rounds are counted. The `wishes` are the arguments of `load_table`.
     """
+    return write_report_of(read_runs(folders), folders, output, target, **wishes)
+
+
+def write_report_of(
+    runs: Sequence[StoredRun], folders: Sequence[Path], output: Path, target: float | None = None, **wishes: Any
+) -> str:
+    """As `write_report`, for the runs of `folders` that have been read already."""
     from fl_experiments.records.report.writing import write_files  # It loads the plotting libraries.
 
-    runs, title = read_runs(folders), ", ".join(folder.resolve().name for folder in folders)
-    request = TableRequest.parse(rows, columns, baseline, personal_apart)
-    return write_files(make_table(runs, request), runs, title, output, target)
+    title = ", ".join(folder.resolve().name for folder in folders)
+    table = make_table(runs, TableRequest.parse(**wishes))
+    return write_files(table, runs, title, output, target, _recipe_of(folders, output))
+
+
+def reshape_report(folders: Sequence[Path], output: Path, **flags: Any) -> str:
+    """As `write_report`. If this replaces a sweep's own table, its recipe notes the flags."""
+    text = write_report(folders, output, **flags)
+    given = {name: flag for name, flag in flags.items() if flag is not None}
+    if (found := _recipe_of(folders, output)) and found.table != given:
+        replace(found, table=given).write(output / recipe.FOLDER)
+    return text
+
+
+def _recipe_of(folders: Sequence[Path], output: Path) -> recipe.Recipe | None:
+    is_own = {folder.resolve() for folder in folders} == {output.resolve()}
+    return recipe.Recipe.read(output / recipe.FOLDER) if is_own else None
 
 
 def load_table(
@@ -108,18 +128,24 @@ def load_table(
     columns: Any = None,
     baseline: Any = None,
     personal_apart: bool | None = None,
+    round: str | int | None = None,
+    metrics: Any = None,
+    average: bool | None = None,
 ) -> "DataFrame":
     """Compare the runs in some folders, without writing anything.
 
+    An argument that is not given comes from the `report` key of its name in the runs' own config.
+
     Args:
         *folders: Folders of runs or sweeps, or folders that hold such at any depth.
-        rows: The swept keys that make the rows, as a list or with commas. By default the runs' own `report.rows`,
-            and else the keys that choose the method.
+        rows: The swept keys that make the rows, as a list or with commas. By default those that choose the method.
         columns: The same for the columns, which by default are the keys that change the problem.
         baseline: The row that the others are compared with, as `"algo=fedavg"` or `{"algo": "fedavg"}`. By default
-            the runs' own `report.baseline`, and else the first row.
-        personal_apart: Whether personal models get columns of their own, in which `scored` is `personal`. By default
-            the runs' own `report.personal_apart`.
+            the first row.
+        personal_apart: Whether personal models get columns of their own, in which `scored` is `personal`.
+        round: The round that is scored and tuned on: `"last"`, `"best"`, or a number of last evaluations to average.
+        metrics: Further metrics, each of which gets the columns `NAME_mean` and `NAME_std`.
+        average: Whether to add each row's average over the conditions.
 
     Returns:
         The content of `table.csv`: a row for each cell of the table.
@@ -135,25 +161,19 @@ def load_table(
     """
     import pandas
 
-    request = TableRequest.parse(rows, columns, baseline, personal_apart)
+    layout = {"rows": rows, "columns": columns, "baseline": baseline, "personal_apart": personal_apart}
+    request = TableRequest.parse(**layout, round=round, metrics=metrics, average=average)
     headings, *cells = table_rows(make_table(read_runs(folders), request))
     cells = [[float("nan") if each is None else each for each in cell] for cell in cells]
     return pandas.DataFrame(cells, columns=headings)
 
 
-def check_report(
-    swept: Iterable[str],
-    rows: Any = None,
-    columns: Any = None,
-    baseline: Any = None,
-    personal_apart: bool | None = None,
-    jobs: Sequence[Mapping[str, Any]] = (),
-) -> None:
-    """Raise InputError, before a sweep starts, if its table could not have these rows, columns and baseline.
+def check_report(swept: Iterable[str], jobs: Sequence[Mapping[str, Any]] = (), **wishes: Any) -> None:
+    """Raise InputError, before a sweep starts, if its table could not follow these `report` keys.
 
     `jobs` holds each job's flat settings, where they are known. With them, the baseline's values are checked too.
     """
-    request = TableRequest.parse(rows, columns, baseline, personal_apart)
+    request = TableRequest.parse(**wishes)
     if not (request.rows or request.columns or request.baseline):
         return
     known = dict.fromkeys(key for job in jobs for key in job)
@@ -170,19 +190,40 @@ def make_table(runs: Sequence[StoredRun], request: TableRequest) -> Table:
     configured = [run for run in runs if run.section("config")]
     latest = max(configured, key=lambda run: (run.folder / "result.json").stat().st_mtime, default=None)
     stored = TableRequest.parse(**latest.section("config").get("report", {})) if latest else TableRequest()
+    names = _declared_names(runs)
     try:
-        table = build_table(runs, role_of, _idle_keys, request.over(stored))
+        return build_table(runs, role_of, _idle_keys, request.over(stored), names)
     except InputError as error:  # The stored keys were meant for a whole sweep, and these may be other runs.
-        table = build_table(runs, role_of, _idle_keys, request)
-        table.warnings.append(f"The runs' own report keys do not fit here, and are not used: {error}")
-    if stopped := sum(run.status == "finished" and "stopped" in run.result for run in runs):
-        table.warnings.append(f"A callback stopped {stopped} of the {len(runs)} runs. They count as far as they got.")
-    return table
+        general = TableRequest(round=stored.round, names=stored.names, percent=stored.percent)
+        table = build_table(runs, role_of, _idle_keys, request.over(general), names)
+        table.advice.append(f"The runs' own report keys do not fit here, and are not used: {error}")
+        return table
+
+
+def planned_table(jobs: Mapping[str, Job], report: Mapping[str, Any]) -> Table:
+    """The cells that a sweep's jobs will fill. Each job stands in it as a run whose folder is the job's name."""
+    runs = [
+        StoredRun(Path(name), "planned", job.settings, {"config": job.config, "sweep": job.sweep})
+        for name, job in jobs.items()
+    ]
+    request = TableRequest.parse(rows=report["rows"], columns=report["columns"])
+    return build_table(runs, role_of, _idle_keys, request, {})
+
+
+def _declared_names(runs: Sequence[StoredRun]) -> dict[str, str]:
+    """The names that the runs' options declare. A run has recorded those of the user's own."""
+    names = declared_names([BUILT_IN], {"": "config"})
+    slots = (*checks.GROUPS, "algo.client")
+    for slot, option in dict.fromkeys((slot, str(run.settings.get(slot))) for run in runs for slot in slots):
+        names |= declared_names([BUILT_IN], {slot: option})
+    return names | {key: name for run in runs for key, name in run.section("names").items()}
 
 
 def _idle_keys(run: StoredRun) -> set[str]:
     unused = checks.unused_keys(config) if (config := run.section("config")) else {}
-    return {key for key in run.settings if checks.reason_unused(key, unused)}
+    idle = {key for key in run.settings if checks.reason_unused(key, unused)}
+    is_personal = "/personal/" in " ".join([run.section("select").get("metric") or "", *run.section("metrics")])
+    return idle | ({FINETUNING} if is_personal and not run.settings.get(FINETUNING) else set())
 
 
 def _result_row(run: StoredRun) -> dict[str, Any]:

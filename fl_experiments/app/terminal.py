@@ -1,16 +1,20 @@
 """Logs and progress. A job's log follows the job, also while several take turns on one thread."""
 
 import logging
+import math
 import os
 import signal
 import sys
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from functools import lru_cache
+from logging.handlers import BufferingHandler
 from pathlib import Path
 from types import FrameType
+from typing import Any
 
 from tqdm import tqdm
 
@@ -50,6 +54,8 @@ class Log:
     def __init__(self, shown_from: int) -> None:
         self.shown_from, self.waiting = shown_from, list[str]()
         self.file: Path | None = None
+        self.replayed: set[logging.LogRecord] = set()
+        """The lines of cached work that it has, which are not repeated if the run uses that work again."""
 
     def attach(self, file: Path) -> None:
         """Write the lines so far, and all later ones, to `file`."""
@@ -101,6 +107,36 @@ def logged(shown_from: int = logging.INFO) -> Iterator[Log]:
         _current.reset(token)
 
 
+def cached_with_log(maxsize: int) -> Callable[[Callable[..., Any]], Any]:
+    """As `lru_cache`, but each run that uses a cached value gets the log lines of its making, such as warnings."""
+
+    def decorate(function: Callable[..., Any]) -> Any:
+        @lru_cache(maxsize)
+        def with_records(*arguments: Any) -> tuple[Any, list[logging.LogRecord]]:
+            logger, recorder = logging.getLogger("fl_experiments"), BufferingHandler(sys.maxsize)
+            logger.addHandler(recorder)
+            try:
+                value = function(*arguments)
+            finally:
+                logger.removeHandler(recorder)
+            if current := _current.get():
+                current.replayed.update(recorder.buffer)
+            return value, list(recorder.buffer)
+
+        def call(*arguments: Any) -> Any:
+            value, records = with_records(*arguments)
+            if current := _current.get():
+                for record in (each for each in records if each not in current.replayed):
+                    current.add(record)
+                current.replayed.update(records)
+            return value
+
+        vars(call)["cache_clear"] = with_records.cache_clear
+        return call
+
+    return decorate
+
+
 @contextmanager
 def beside_hydra(hydra_shows: bool) -> Iterator[None]:
     """Show each line of a job once: by Hydra's job logging if the user chose one, else here. run.log gets them all."""
@@ -118,22 +154,28 @@ def beside_hydra(hydra_shows: bool) -> Iterator[None]:
 
 
 class Progress:
-    """A bar on a terminal; a plain line for each tenth of the work anywhere else."""
+    """A bar on a terminal. Anywhere else, a plain line for each tenth of the work, and after `seconds` without one."""
 
-    def __init__(self, total: int, done: int = 0, shown: bool = True, label: str = "Round") -> None:
-        self.label = label
+    def __init__(
+        self, total: int, done: int = 0, shown: bool = True, label: str = "Round", seconds: float = math.inf
+    ) -> None:
+        self.label, self.seconds, self.marked_at = label, seconds, time.monotonic()
         self.total, self.done, self.shown = total, done, shown and is_first_rank()
         live = self.shown and sys.stderr.isatty()
         self.bar = tqdm(total=total, initial=done, unit="round", leave=False, dynamic_ncols=True) if live else None
 
-    def advance(self, rounds: int, note: str) -> None:
-        """Count so many more rounds as done, and show `note` beside the count."""
+    def advance(self, rounds: int, note: str) -> bool:
+        """Count so many more rounds as done, and show `note` beside the count. Says whether a line was due."""
         before, self.done = self.done, self.done + rounds
+        is_new_tenth = 10 * before // max(self.total, 1) < 10 * self.done // max(self.total, 1)
+        if is_due := is_new_tenth or time.monotonic() - self.marked_at > self.seconds:
+            self.marked_at = time.monotonic()
         if self.bar is not None:
             self.bar.set_postfix_str(note, refresh=False)
             self.bar.update(rounds)
-        elif self.shown and 10 * before // max(self.total, 1) < 10 * self.done // max(self.total, 1):
+        elif self.shown and is_due:
             print(f"{self.label} {self.done}/{self.total}  {note}", flush=True)
+        return is_due
 
     def running(self, metrics: Mapping[str, float]) -> None:
         """Show the scores of a round that is still running."""

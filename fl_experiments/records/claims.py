@@ -18,6 +18,8 @@ _FILES_OF_A_RUN = (
     *(".hydra", "run.log", "config.json", "result.json", "metrics.jsonl", "tensorboard", "tracker.json", "checkpoints"),
     *("split.csv", "split.parquet", "split.json", *outcome.FINAL_FILES, outcome.SET_ASIDE),
 )
+LOCK_SECONDS = 0.5
+"""How long a run waits for its folder, which `is_locked` may hold for a moment."""
 PREVIEW_RECORD = ".preview.json"
 """The hashes of the files that a preview wrote. A run or another preview may replace them."""
 
@@ -43,7 +45,7 @@ def _made(folder: Path) -> bool:
 
 def lock(folder: Path) -> BaseFileLock:
     """Lock the folder, or refuse it if another process has. The system releases the lock when its process dies."""
-    held = FileLock(folder / ".lock", timeout=0)
+    held = FileLock(folder / ".lock", timeout=LOCK_SECONDS)
 
     def acquire() -> None:
         folder.mkdir(parents=True, exist_ok=True)
@@ -54,6 +56,17 @@ def lock(folder: Path) -> BaseFileLock:
 
     retried(folder, acquire)
     return held
+
+
+def is_locked(folder: Path) -> bool:
+    """Whether a process is writing to the folder."""
+    with contextlib.suppress(OSError):
+        try:
+            if (folder / ".lock").exists():
+                FileLock(folder / ".lock", timeout=0).acquire().lock.release()
+        except Timeout:
+            return True
+    return False
 
 
 def holds_run(folder: Path) -> bool:
@@ -74,7 +87,10 @@ def require_unused(folder: Path) -> None:
     if (folder / "summary.csv").exists() and any(folder.glob("*/**/result.json")):
         raise InputError(f"{folder} already holds a sweep. Choose another folder.")
     names = [*_FILES_OF_A_RUN, *(file.name for file in folder.glob("summaries_*.npz"))]
-    if (folder / ".lock").exists() and (folder / "run.log").exists():  # a run failed here before it could start
+    has_begun = ((folder / ".lock").exists() and (folder / "run.log").exists()) or "status" in outcome.read_result(
+        folder
+    )
+    if has_begun:  # a run failed here before it could start
         names = [*outcome.FINAL_FILES]
     require_replaceable(folder, names)
 

@@ -3,7 +3,6 @@
 import io
 import json
 import logging
-import math
 import struct
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -36,7 +35,7 @@ LEADING_COPIES = {
     "val/loss": "2_loss/val",
     "test/loss": "2_loss/test",
 }
-BEST_SELECTION, BEST_TEST = "10_best_round/selection", "10_best_round/test"
+LAST_SELECTION, LAST_TEST = "10_last_round/selection", "10_last_round/test"
 CUSTOM_CHARTS = {
     "Scores": {
         "Validation accuracy": r"^val/(\w+/)?accuracy$",
@@ -80,9 +79,11 @@ class Events:
                 file.unlink()
 
     @cached_property
-    def best(self) -> "_BestRound":
-        """The best round so far. It starts from result.json, which a run writes before its first round."""
-        return _BestRound(json.loads(self.result_file.read_bytes()) if self.result_file.exists() else {})
+    def selected(self) -> dict[str, str]:
+        """The tags of the selected metric and its test score. result.json names it before the first round."""
+        result = json.loads(self.result_file.read_bytes()) if self.result_file.exists() else {}
+        metric = (result.get("select") or {}).get("metric") or ""
+        return {metric: LAST_SELECTION, metric.replace("val/", "test/", 1): LAST_TEST}
 
     def introduce(self, config: str, settings: Mapping[str, Any], picture: bytes, name: str) -> None:
         """Write what belongs to no round: the config, the `settings` for HParams, the partition and the layout."""
@@ -101,27 +102,8 @@ class Events:
 
     def record(self, records: Sequence[Record]) -> None:
         """Write these rounds, which come in order."""
-        events = (_framed(each.time, step=each.round, summary=_summary(each, self.best)) for each in records)
+        events = (_framed(each.time, step=each.round, summary=_summary(each, self.selected)) for each in records)
         self.journal.append(b"".join(events))
-
-
-class _BestRound:
-    """Follows the scores of the best validation round so far. HParams shows a tag's last value: the run's result."""
-
-    def __init__(self, result: Mapping[str, Any]) -> None:
-        select = result.get("select") or {}
-        self.metric, self.sign = select.get("metric") or "", -1 if select.get("mode") == "min" else 1
-        self.metrics = (result.get("best") or {}).get("metrics") or {}
-
-    def scores_after(self, metrics: Mapping[str, float]) -> dict[str, float]:
-        """Take note of a round. Gives the scores of the best, or nothing if this round was not validated."""
-        if self.metric not in metrics:
-            return {}
-        record = self.sign * self.metrics[self.metric] if self.metrics else -math.inf
-        if self.sign * metrics[self.metric] > record:
-            self.metrics = metrics
-        names = {BEST_SELECTION: self.metric, BEST_TEST: self.metric.replace("val/", "test/", 1)}
-        return {tag: self.metrics[name] for tag, name in names.items() if self.metrics.get(name) is not None}
 
 
 def _custom_layout() -> Summary:
@@ -135,12 +117,12 @@ def _custom_layout() -> Summary:
     return Summary(value=[Summary.Value(tag=custom_scalars.CONFIG_SUMMARY_TAG, tensor=tensor, metadata=about)])
 
 
-def _summary(record: Record, best: _BestRound) -> Summary:
+def _summary(record: Record, selected: Mapping[str, str]) -> Summary:
     summary = Summary()
     # The personal scores lead where there is no global model.
     scores = {name.replace("/personal/", "/"): value for name, value in record.metrics.items()} | dict(record.metrics)
-    copies = {tag: scores[name] for name, tag in LEADING_COPIES.items() if name in scores}
-    for name, value in {**record.metrics, **copies, **best.scores_after(record.metrics)}.items():
+    copies = {tag: scores[name] for name, tag in (*LEADING_COPIES.items(), *selected.items()) if name in scores}
+    for name, value in {**record.metrics, **copies}.items():
         summary.value.add(tag=name, simple_value=value)
     for name, shares in record.spreads.items():
         if len(shares):

@@ -1,7 +1,6 @@
 """A run's result and its final files: whether they exist, and how they outlast an extension of the run."""
 
 import json
-import math
 import shutil
 from pathlib import Path
 from typing import Any
@@ -29,10 +28,14 @@ def read_result(folder: Path) -> dict[str, Any]:
     return result
 
 
-def best_score(result: dict[str, Any]) -> float:
-    """A finished run's validation score in its best round, or NaN if it has none."""
-    has_score = result["status"] == "finished" and "best" in result
-    return result["best"]["metrics"][result["select"]["metric"]] if has_score else math.nan
+def is_cost(metric: str) -> bool:
+    """Whether a metric is a total over the rounds so far, such as the bytes sent."""
+    return metric.startswith("bytes/") or metric in ("privacy/epsilon", "simulated/seconds")
+
+
+def saved_best(folder: Path) -> bool:
+    """Whether the run's saved model is that of its best round, as after a stop by `select.patience`."""
+    return "saved_round" in read_result(folder)
 
 
 def require_no_progress(folder: Path) -> None:

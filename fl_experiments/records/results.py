@@ -3,19 +3,25 @@
 import csv
 import io
 import json
+import math
 import os
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from statistics import fmean
+from typing import Any, Literal
 
 from fl_experiments.errors import InputError
+from fl_experiments.records import claims
 from fl_experiments.records.history import read_rounds
+from fl_experiments.records.outcome import is_cost
 from fl_experiments.records.storage import require_known_format
 
 Upgrade = Callable[[dict[str, Any]], dict[str, Any]]
 """Brings a stored result's `settings` and `config` up to date."""
+Moment = Literal["last", "best"] | int
+"""The round that a score is from, or the number of last evaluations whose mean it is."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +30,7 @@ class StoredRun:
 
     folder: Path
     status: str
+    """As in result.json, or `running` while a process is training it."""
     settings: dict[str, Any]
     result: dict[str, Any]
     """The content of result.json, and under `config` the whole config, if the run got far enough to store it."""
@@ -44,6 +51,37 @@ class StoredRun:
     @cached_property
     def seedless_settings(self) -> dict[str, Any]:
         return {key: value for key, value in self.settings.items() if key != "seed"}
+
+    def score(self, metric: str, at: Moment = "last") -> float | None:
+        """A metric's value, or None if it was not measured then. Costs are always those of the whole run."""
+        if at == "last" or is_cost(metric) or "saved_round" in self.result:
+            return self.section("metrics").get(metric)
+        if at == "best":
+            return (self.section("best").get("metrics") or self.section("metrics")).get(metric)
+        values: list[Any] = [row.get(metric) for row in self.evaluations[-at:] or [self.section("metrics")]]
+        return None if None in values else fmean(values)
+
+    def as_of(self, round: int) -> "StoredRun":
+        """The run as if it had finished after this round. If it has no evaluation of that round, the run itself."""
+        rows = [row for row in self.evaluations if row["round"] <= round]
+        has_ended = self.status == "finished" and self.result["rounds"] <= round
+        result = {key: each for key, each in self.result.items() if key != "inactive"}  # it tells of later rounds too
+        if has_ended or not rows or rows[-1]["round"] < round:
+            return replace(self, result=result)
+        select = self.section("select")
+        scored = [row for row in rows if row.get(select.get("metric", "")) is not None]
+        choose = min if select.get("mode") == "min" else max
+        best = choose(scored, key=lambda row: row[select["metric"]], default=None)
+        result |= {"rounds": round, "metrics": rows[-1], "best": best and {"round": best["round"], "metrics": best}}
+        result.pop("saved_round", None)
+        earlier = replace(self, status="finished", result=result)
+        vars(earlier)["history"] = rows
+        return earlier
+
+    @property
+    def evaluations(self) -> list[dict[str, Any]]:
+        """The metrics of the rounds in which the model was scored."""
+        return [row for row in self.history if any(name.startswith(("val/", "test/", "holdout/")) for name in row)]
 
     def client_scores(self, metric: str) -> list[float]:
         """A metric after the last round, for each client that has it."""
@@ -70,6 +108,13 @@ def read_runs(folders: Iterable[str | Path], upgrade: Upgrade) -> list[StoredRun
     indices = {_job_index(run) for run in runs.values()}
     is_one_sweep = len(indices) == len(runs) and -1 not in indices
     return sorted(runs.values(), key=_job_index) if is_one_sweep else list(runs.values())
+
+
+def validation_score(folder: Path, at: Moment) -> float:
+    """The score by which the run in a folder is tuned, or NaN if it did not finish or has none."""
+    run = _read_run(folder, lambda stored: stored)
+    score = run.score(run.section("select").get("metric", ""), at) if run.status == "finished" else None
+    return math.nan if score is None else score
 
 
 def as_typed(value: Any) -> str:
@@ -110,7 +155,8 @@ def _read_run(folder: Path, upgrade: Upgrade) -> StoredRun:
     searched = (result.get("sweep") or {}).get("keys", ())
     is_refused_trial = result["status"] == "failed" and set(result.get("settings") or ()) <= set(searched)
     result = result if is_refused_trial else upgrade(result | {"config": config})
-    return StoredRun(folder, result["status"], result.get("settings") or {}, result)
+    is_running = result["status"] == "interrupted" and claims.is_locked(folder)
+    return StoredRun(folder, "running" if is_running else result["status"], result.get("settings") or {}, result)
 
 
 def _job_index(run: StoredRun) -> int:

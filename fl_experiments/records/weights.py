@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from fl_experiments.errors import InputError
 from fl_experiments.records import checkpoints
-from fl_experiments.records.outcome import MODEL, read_result
+from fl_experiments.records.outcome import MODEL, read_result, saved_best
 from fl_experiments.records.references import resolved
 from fl_experiments.records.tensor_names import with_model_names
 
@@ -77,7 +77,7 @@ def saved_optimizer(path: Path) -> Mapping[str, Any]:
     """The checkpoint whose optimizer state goes with the weights at `path`, a checkpoint or a run's folder."""
     file = weights_file(path)
     if file == path / MODEL:
-        file = path / checkpoints.LATEST
+        file = path / (checkpoints.BEST if saved_best(path) else checkpoints.LATEST)
     if not file.exists() or not checkpoints.is_checkpoint(file):
         raise InputError(
             f"{path} holds no optimizer state. Name a run's folder or checkpoint, or remove init_optimizer."

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from fl_experiments.aggregation.accountant import History
+from fl_experiments.aggregation.client_state import ClientState
 from fl_experiments.aggregation.declarations import Declarations
 from fl_experiments.aggregation.pipeline import Pipeline, stages_for
 from fl_experiments.algorithms import Model, ServerState
@@ -216,6 +217,12 @@ class Federated(Trainer):
             )
         return found
 
+    def rewind(self, state: Mapping[str, Any]) -> None:
+        super().rewind(state)
+        self.server.restore(state)
+        self.client_state = ClientState(self.setup.client_state_bytes)
+        self.client_state.restore(state)
+
     def schedules(self) -> list[Schedule]:
         replay = [self.replay.optimizer.schedule] if self.replay else []
         return [self.setup.schedule, self.settings.server_schedule, *replay]
@@ -231,7 +238,7 @@ class Federated(Trainer):
             found["inactive"] = f"{self.settings.algorithm_name}'s own part never acted: {activity} was never above 0."
         if self.seconds and not self.has_arrivals:
             found["inactive"] = "No upload ever counted: all were late, lost or dropped. See system.deadline."
-        return found | self.accounts.remarks()
+        return found | self.accounts.remarks() | {"uploads_per_round": self.settings.buffer or self.selector.size}
 
     def state(self) -> dict[str, Any]:
         return (

@@ -5,15 +5,17 @@ import math
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from fl_experiments.core.clock import clock
-from fl_experiments.core.ranks import from_all
+from fl_experiments.core.ranks import from_all, on_first
 from fl_experiments.errors import Diverged, InputError, StorageError, suggest
 from fl_experiments.optim.schedules import Plateau
-from fl_experiments.records.checkpoints import SHARDS
+from fl_experiments.records import checkpoints
+from fl_experiments.records.outcome import is_cost
 from fl_experiments.records.run_folder import RunFolder
 from fl_experiments.trainers.directions import Directions, direction_before_declarations
 from fl_experiments.trainers.evaluation import Evaluation
@@ -62,8 +64,13 @@ class RunLoop:
         self.evaluation: Evaluation | None = None
         self.stopped: str | None = None
         """Why a callback ended the run."""
+        self.saved_round: int | None = None
+        """The best round, once a run that ran out of patience has returned to it."""
         self.directions = Directions(trainer.context.task, trainer.evaluator.plans)
-        self.main_score = _MAIN_SCORES.get(trainer.setup.federation.spec.target, "accuracy")
+        spec = trainer.setup.federation.spec
+        self.main_score = _MAIN_SCORES.get(spec.target, "accuracy")
+        if spec.target == "multilabel" and spec.outputs == 1:  # one label is a choice between two classes
+            self.main_score = "accuracy"
         self.metric = self._choose_metric(self.main_score)
         self.mode = "max" if self.metric is None or resumed else self._choose_mode(self.metric)
 
@@ -119,21 +126,29 @@ class RunLoop:
         stop_requested: Callable[[], bool],
         progress: Callable[[int, Metrics], None],
         reason_to_end: Callable[[int, Metrics], str | None] = lambda round, metrics: None,
+        until: int | None = None,
     ) -> str:
         """Train until the last round, early stopping or a request to stop, and give the status. Raises Diverged.
 
         `stop_requested` interrupts the run. `reason_to_end` finishes it, by making the present round its last.
+        After the round `until`, it is paused.
         """
         rounds, self.ticked_at = self.trainer.setup.rounds, clock()
         if folder.writes:
-            self.trainer.client_state.folder.move_to(folder.path / SHARDS)
+            self.trainer.client_state.folder.move_to(folder.path / checkpoints.SHARDS)
         self.unsaved_best: dict[str, Any] | None = None
         self.checkpoint_at = clock() + CHECKPOINT_SECONDS
         if self.round == 0:
             if rounds == 0:
                 self.metrics = self._evaluate()
             self._checkpoint(folder)
+        elif self.lacks_finetuned_scores():
+            self.metrics = self._evaluate() | self.metrics
+            folder.record(self.round, self.metrics, {})
+            self._checkpoint(folder)
         while not self._has_ended():
+            if until is not None and self.round >= until:
+                return "paused"
             try:
                 self._advance(folder, reason_to_end)
             except BaseException:  # result.json will name the best round, so its checkpoint must be there
@@ -142,8 +157,8 @@ class RunLoop:
                 raise
             last = self._has_ended()
             stops, dues = zip(*from_all((stop_requested(), self._checkpoint_due())), strict=True)
-            stop = any(stops) and not last
-            if last or stop or dues[0]:
+            stop = any(stops) and not last and self.round != until
+            if last or stop or dues[0] or self.round == until:
                 self._checkpoint(folder)
             progress(self.round, self.metrics)
             if stop:
@@ -152,11 +167,27 @@ class RunLoop:
             log.info("Stopped after round %d: %s", self.round, self.stopped)
         elif self._out_of_patience():
             log.info("Stopped early: %s did not improve in %d evaluations", self.metric, self.since_best)
+            self.return_to_best(folder.path)
         if self.round and (inactive := self.trainer.remarks().get("inactive")):
             log.warning("%s So this run says nothing about the method, or about its settings.", inactive)
         if self.evaluation is None:  # a run that had nothing left to do
             self.evaluation = self.trainer.evaluate(self.round)
         return "finished"
+
+    def lacks_finetuned_scores(self) -> bool:
+        """Whether the run has ended, and did so before `eval.finetune_steps` was set."""
+        is_wanted = self.trainer.setup.scoring.finetune_steps and self.round and self._has_ended()
+        return bool(is_wanted) and not any("/finetuned/" in name for name in self.metrics)
+
+    def return_to_best(self, folder: Path) -> None:
+        """Make the best round's models and scores the run's own. Its costs remain those of all its rounds."""
+        if self.best is None:
+            return
+        self.trainer.rewind(on_first(lambda: checkpoints.read(folder / checkpoints.BEST))["trainer"])
+        self.saved_round = self.best["round"]
+        self.evaluation = self.trainer.evaluate(self.best["round"])
+        costs = {name: value for name, value in self.metrics.items() if is_cost(name)}
+        self.metrics = self.evaluation.metrics | self.best["metrics"] | costs
 
     def _advance(self, folder: RunFolder, reason_to_end: Callable[[int, Metrics], str | None]) -> None:
         began = clock()
@@ -262,6 +293,8 @@ class RunLoop:
         }
         if self.stopped:
             found["stopped"] = self.stopped
+        if self.saved_round is not None:
+            found["saved_round"] = self.saved_round
         if self.metric is not None:
             found["select"] = {"metric": self.metric, "mode": self.mode, "target": self.selection.target}
         return found | ({"best": {"round": self.best["round"], "metrics": self.best["metrics"]}} if self.best else {})

@@ -159,6 +159,10 @@ class Trainer(ABC):
         if self.dp_sgd:
             self.dp_sgd.ledger.restore(state["ledger"])
 
+    def rewind(self, state: Mapping[str, Any]) -> None:
+        """Take the models of an earlier `state`, to score and save them. Privacy that was spent since stays spent."""
+        self.model, self.rate = self.context.layout.from_named(state["model"]), state["rate"]
+
     def note(self, round: int, metrics: Metrics) -> None:  # noqa: B027
         """See all of a round's metrics."""
 

@@ -248,7 +248,7 @@ def hooked(cli, monkeypatch):
 
 
 def score(folder):
-    return result_of(folder)["best"]["metrics"]["val/accuracy"]
+    return result_of(folder)["metrics"]["val/accuracy"]
 
 
 @pytest.mark.parametrize(("logs", "shown"), [("none", 1), ("default", 1), ("disabled", 0)])

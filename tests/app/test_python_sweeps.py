@@ -141,7 +141,7 @@ def test_a_cell_runs_again_but_nothing_else_passes_for_it(call, folder, grid):
         ({"model": relu}, "structure or code of the given model"),
         ({"data": fl.from_tensors(X + (torch.arange(80) == 41)[:, None], Y)}, "content of the data"),
         ({"data": fl.from_tensors(X, Y, mirror=True)}, "content of the data"),
-        ({"model": None}, "another config"),
+        *[({"model": None}, "another config")] * (call is run),  # in a sweep, that is a further job
         ({"model": (fresh := net(1))}, r"initial weights.*manual_seed.*load_weights.*another folder"),
     ]:
         with pytest.raises(fl.InputError, match=message) as refusal:

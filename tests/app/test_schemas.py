@@ -34,7 +34,7 @@ SUPPLIED = {
 
 @pytest.mark.parametrize(("group", "option"), schemas.OPTIONS)
 def test_a_schema_fits_its_targets_signature_and_has_its_file(group, option):
-    node = job(f"{group}={option}").config[group]
+    node = COMPOSER.job(COMPOSER.compose(parse([f"{group}={option}"]))).config[group]
     assert node.keys() == {field.name for field in dataclasses.fields(schemas.OPTIONS[group, option])}
     keys = node.keys() - {"_target_", *SPLIT_KEYS}
     parameters = inspect.signature(get_object(node["_target_"])).parameters

@@ -12,7 +12,6 @@ from safetensors.torch import load_file
 
 from fl_experiments import load_results, run
 from fl_experiments.app.cli import main
-from fl_experiments.app.config.comparison import extends
 from fl_experiments.app.config.composer import parse
 from fl_experiments.app.sweep import launched as sweep_runs
 from fl_experiments.app.sweep.grid import sweep_jobs
@@ -78,7 +77,8 @@ def test_a_bad_job_stops_the_sweep_before_any_starts(cli, arguments, message):
             40,
         ),
         (
-            "algo=scaffold,feddyn,ditto,moon,apfl,fedper,dga,fednova local.steps=2 scheduler=regime_drops,regime_warm",
+            "algo=scaffold,feddyn,ditto,moon,apfl,fedper,dga,fednova local.steps=2 scheduler=regime_drops,regime_warm "
+            "eval.finetune_steps=0",
             40,
         ),
         ("optimizer=adamw optimizer.weight_decay=0,1 data=synthetic data.rows=20 data.seed=0,1", 40),
@@ -158,8 +158,8 @@ def test_a_failed_job_harms_no_other_and_is_tried_again(cli, monkeypatch):
     before = result_of(Path("s/lr-0.1"))
     code, output, _ = cli("-m rounds=2 optimizer.lr=0.1,0.2,0.3 hydra.sweep.dir=s")
     assert code == 0 and "Skipping 2 jobs" in output
-    code, _, error = cli("-m rounds=2 optimizer.lr=0.1,0.2 seed=4 hydra.sweep.dir=s")
-    assert code == 2 and "seed was 0 and is now 4" in error and result_of(Path("s/lr-0.1")) == before
+    code, output, _ = cli("-m rounds=2 optimizer.lr=0.1,0.2 seed=4 hydra.sweep.dir=s")
+    assert code == 0 and "holds 3 jobs of other configs" in output and result_of(Path("s/lr-0.1")) == before
 
 
 def test_a_killed_sweep_ends_with_the_same_summary(cli, tmp_path):
@@ -221,5 +221,8 @@ def test_a_finished_sweep_takes_more_rounds_unless_its_schedule_was_fitted_to_th
     for folder, rounds in (("raised", 2), ("raised", 3), ("whole", 3)):
         assert cli(f"-m {EXACT} seed=0,1 rounds={rounds} hydra.sweep.dir={folder}")[0] == 0
     assert metrics_of(tmp_path / "raised/seed-1") == metrics_of(tmp_path / "whole/seed-1")
-    assert cli(f"-m {EXACT} seed=0,1 rounds=2 hydra.sweep.dir=whole")[0] == 2
-    assert not extends(job("scheduler=warmup_cosine rounds=200"), job("scheduler=warmup_cosine").settings)
+    assert cli(f"-m {EXACT} seed=0,1 rounds=2 hydra.sweep.dir=whole")[0] == 0
+    assert load_results("whole")["rounds_done"].tolist() == [3, 3, 2, 2]
+    for rounds in (12, 13):
+        assert cli(f"-m scheduler=warmup_cosine scheduler.warmup=2 rounds={rounds} hydra.sweep.dir=fitted")[0] == 0
+    assert load_results("fitted")["rounds_done"].tolist() == [12, 13]

@@ -67,7 +67,7 @@ def test_stored_runs_resume_predict_extend_and_report_after_keys_were_added(tmp_
     assert pd.read_csv(study / "again/summary.csv")["finished"].tolist() == [3, 3]  # two old seeds and a new one
 
 
-@pytest.mark.parametrize("overrides", ["", "algo=fedlabels server_optimizer=adam scheduler=regime_drops privacy=local"])
+@pytest.mark.parametrize("overrides", ["", "algo=fedprox server_optimizer=adam scheduler=regime_drops privacy=local"])
 def test_a_current_config_is_left_as_it_is(overrides):
     made = job(overrides)
     stored = {"config": made.config, "choices": dict(made.choices), "settings": made.settings}

@@ -54,14 +54,13 @@ def test_no_damage_raises_and_a_sound_file_gives_no_warning(original, tmp_path, 
 
 
 @pytest.mark.parametrize("selection", ["val/accuracy", "val/loss"])
-def test_hparams_leads_with_the_scores_of_the_best_round_also_after_a_resume(tmp_path, selection):
+def test_hparams_leads_with_the_scores_of_the_last_round_also_after_a_resume(tmp_path, selection):
     folder = run("rounds=8", "optimizer.lr=3", f"select.metric={selection}", folder=tmp_path / "r", quiet=True).folder
-    best = run(f"resume={folder}", "rounds=9", quiet=True).result["best"]
-    assert best["round"] < 9
+    last = run(f"resume={folder}", "rounds=9", quiet=True).metrics
     board = EventAccumulator(str(folder / "tensorboard")).Reload()
-    assert [each.step for each in board.Scalars("10_best_round/test")] == list(range(1, 10))
+    assert [each.step for each in board.Scalars("10_last_round/test")] == list(range(1, 10))
     selected, tested = (board.Scalars(tag)[-1].value for tag in sorted(board.Tags()["scalars"])[:2])
-    assert [selected, tested] == pytest.approx([best["metrics"][name] for name in (selection, f"test{selection[3:]}")])
+    assert [selected, tested] == pytest.approx([last[name] for name in (selection, f"test{selection[3:]}")])
 
 
 def test_accuracy_and_loss_have_copies_in_front_and_a_custom_layout(original):

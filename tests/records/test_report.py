@@ -42,14 +42,14 @@ def test_the_command_writes_every_file_and_takes_its_flags(tmp_path, capsys):
     output = tmp_path / "a/b"
     flags = f"--output {output} --rows algo --rows algo.mu --baseline algo=b --target 0.6"
     assert main([str(tmp_path / "job000"), *flags.split(), str(tmp_path)]) == 0
-    assert "Winner: #3 algo=b algo.mu=1, with val/accuracy 0.7500 and test/accuracy 0.3750." in capsys.readouterr().out
+    assert "Winner: b, algo.mu = 1." in capsys.readouterr().out
     files = {str(path.relative_to(output)) for path in output.rglob("*.*")}
     figures = {f"figures/{name}.pdf" for name in ("curves", "validation", "score_by_algo.mu")}
     assert files == {"summary.csv", "table.csv", "table.md", "table.tex", "report.html", *figures}
     assert pd.read_csv(output / "table.csv")["baseline"].tolist() == [False, True, False]
     assert pd.read_csv(output / "summary.csv")["seeds_at_target"].tolist() == [0, 1, 1]
-    assert "| b | 1 | **0.3750** | +0.0750 |" in (output / "table.md").read_text()
-    assert r"b & 1 & \textbf{0.3750} \\" in (output / "table.tex").read_text()
+    assert "| b | 1 | **37.50** | +7.50 |" in (output / "table.md").read_text()
+    assert r"b & 1 & \textbf{37.50} \\" in (output / "table.tex").read_text()
 
 
 def test_errors_are_one_line(tmp_path, capsys):
@@ -82,7 +82,7 @@ def test_a_run_with_no_result_still_gives_a_page(tmp_path):
 def test_a_curve_covers_the_rounds_that_all_finished_seeds_have(tmp_path):
     write_run(tmp_path, {"seed": 0}, [0.1, 0.5, 0.9])
     write_run(tmp_path, {"seed": 1}, [0.3, 0.5])
-    write_run(tmp_path, {"seed": 2}, [0.0], status="diverged")
+    write_run(tmp_path, {"seed": 2}, [0.0], status="failed")
     (curve,) = figures_of(tmp_path)["curves"].panels[""]
     assert [*curve.x, *curve.y, *curve.std] == pytest.approx([1, 2, 0.2, 0.5, 0.02**0.5, 0])
 
@@ -96,8 +96,11 @@ def test_each_condition_has_a_panel_of_the_tuned_methods(tmp_path):
         )
     figures = figures_of(tmp_path)
     found = {title: [each.y[0] for each in panel] for title, panel in figures["curves"].panels.items()}
-    assert found == {"partition.alpha=0.1": pytest.approx([0.4, 0.25]), "partition.alpha=1": pytest.approx([0.2, 0.25])}
-    by_mu = [(each.style, each.y) for each in figures["score_by_algo.mu"].panels["partition.alpha=0.1"]]
+    assert found == {
+        "partition.alpha = 0.1": pytest.approx([0.4, 0.25]),
+        "partition.alpha = 1": pytest.approx([0.2, 0.25]),
+    }
+    by_mu = [(each.style, each.y) for each in figures["score_by_algo.mu"].panels["partition.alpha = 0.1"]]
     assert by_mu[:3] == [("points", [0.4, 0.5]), ("dotted", [0.6, 0.5]), ("level", [0.25, 0.25])]
     assert figures["score_by_partition.alpha"].panels[""][0].y == pytest.approx([0.4, 0.2])
 
@@ -128,7 +131,7 @@ def test_rates_costs_and_clients_get_figures_where_they_vary(tmp_path):
             (folder / "clients.csv").write_text("client,test/accuracy\nx,1.0\ny,\nz,0.2\nw,0.4\n")
     figures = figures_of(tmp_path)
     rates = {title: {each.label: each.y for each in panel} for title, panel in figures["rates"].panels.items()}
-    assert rates == {"clients": {"scheduler=steady": [0.1, 0.1], "scheduler=drops": [0.3, 0.01]}}
+    assert rates == {"clients": {"Schedule = steady": [0.1, 0.1], "Schedule = drops": [0.3, 0.01]}}
     assert [each.x for each in figures["bytes"].panels[""]] == [[1, 2], [2, 4]] and "epsilon" not in figures
     assert figures["clients"].panels[""][0].y[::5] == pytest.approx([0.2, 0.3, 0.4, 0.7, 1.0])
 
@@ -173,7 +176,7 @@ def test_the_page_hides_zooms_and_reads_values_offline_and_runs_no_users_text(ho
         box = area.bounding_box()
         left, middle = box["x"], box["y"] + box["height"] / 2
         page.mouse.move(left + box["width"] / 2, middle)
-        expect(plot.locator(".hoverlayer")).to_contain_text(f"0.3000  algo={HOSTILE[:50]}")
+        expect(plot.locator(".hoverlayer")).to_contain_text(f"0.3000  {HOSTILE[:50]}")
 
         def x_range():
             return plot.evaluate("plot => plot.layout.xaxis.range")

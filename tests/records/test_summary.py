@@ -7,8 +7,8 @@ import pytest
 
 from fl_experiments.app.results import make_table
 from fl_experiments.errors import InputError
-from fl_experiments.records.report.layout import TableRequest
 from fl_experiments.records.report.plain_text import csv_text, terminal_text
+from fl_experiments.records.report.request import TableRequest
 from fl_experiments.records.report.summary import summarise
 from fl_experiments.records.results import StoredRun
 
@@ -37,9 +37,11 @@ def terminal(runs, **wishes):
     return terminal_text(made, summarise(made))
 
 
-def rows(*runs, target=None):
+def rows(*runs, target=None, **wishes):
     return list(
-        csv.DictReader(io.StringIO(csv_text(summarise(replace(table(runs), target=target)).rows()), newline=""))
+        csv.DictReader(
+            io.StringIO(csv_text(summarise(replace(table(runs, **wishes), target=target)).rows()), newline="")
+        )
     )
 
 
@@ -58,6 +60,7 @@ def test_statistics_match_values_worked_by_hand():
         run(B, 0, [0.6, 0.7], [0.2, 0.5]),
         run(B, 2, [0.2, 0.5], [0.2, 0.7]),
         target=0.7,
+        round="best",
     )
     expected = {
         "finished": 3,
@@ -80,15 +83,16 @@ def test_statistics_match_values_worked_by_hand():
 
 
 @pytest.mark.parametrize("test_scores", [(0.0, 1.0), (1.0, 0.0)])
-def test_test_scores_never_choose(test_scores):
-    assert column("winner", run(A, 0, [0.6], test_scores[:1]), run(B, 0, [0.5], test_scores[1:])) == ["True", "False"]
+def test_test_scores_never_choose_a_hyperparameter(test_scores):
+    runs = run(B, 0, [0.6], test_scores[:1]), run(B | {"algo.mu": 1}, 0, [0.5], test_scores[1:])
+    assert column("winner", *runs) == ["True", "False"]
 
 
 @pytest.mark.parametrize("status", ["diverged", "failed", "interrupted"])
 def test_a_lost_seed_is_counted_but_not_scored_and_costs_the_win(status):
     runs = run(A, 0, [0.9]), run(A, 1, [0.1], status=status), run(B, 0, [0.5]), run(B, 1, [0.5])
     assert [(row[status], row["val_mean"], row["winner"]) for row in rows(*runs)] == [
-        ("1", "0.9", "False"),
+        ("1", "" if status == "diverged" else "0.9", "False"),
         ("0", "0.5", "True"),
     ]
 
@@ -110,9 +114,9 @@ def test_the_target_is_the_argument_then_the_config_then_the_default():
 @pytest.mark.parametrize(
     ("runs", "reason"),
     [
-        ([run(A, val=None, test=[0.9])], "no validation score"),
-        ([run(A), run(B, metric="loss")], "cannot be compared (accuracy and loss)"),
-        ([run({"loss": "mse"}, metric="loss"), run({"loss": "l1"}, metric="loss")], "(l1 loss and mse loss)"),
+        ([run({"algo.mu": mu}, val=None, test=[mu]) for mu in (0.1, 0.9)], "no validation score"),
+        ([run(A), run(B, metric="loss")], "cannot be compared"),
+        ([run({"loss": "mse"}, metric="loss"), run({"loss": "l1"}, metric="loss")], "cannot be compared"),
         ([run(A), run(A, 1, status="diverged")], "a seed that diverged"),
         ([StoredRun(Path("a"), "failed", A, {})], "no run finished"),
     ],
@@ -123,12 +127,12 @@ def test_no_winner_comes_with_its_reason(runs, reason):
 
 def test_without_validation_the_last_test_scores_are_compared():
     _, second = rows(run(A, val=None, test=[0.9, 0.5]), run(B, val=None, test=[0.1, 0.75]))
-    assert [second[name] for name in ("test_mean", "last_test_mean", "test_diff_mean")] == ["", "0.75", "0.25"]
+    assert [second[name] for name in ("test_mean", "last_test_mean", "test_diff_mean")] == ["0.75", "0.75", "0.25"]
 
 
-def test_personal_accuracy_competes_with_accuracy():
+def test_personal_accuracy_does_not_compete_with_accuracy():
     _, second = rows(run(A), run(B, 0, [0.75], metric="personal/accuracy"))
-    assert (second["winner"], second["test_diff_mean"]) == ("True", "0.25")
+    assert (second["winner"], second["test_diff_mean"]) == ("False", "")
 
 
 def test_a_copy_of_a_run_counts_once_and_says_so():

@@ -1,3 +1,4 @@
+import re
 import shutil
 
 import numpy as np
@@ -7,9 +8,9 @@ from scipy import stats
 
 from fl_experiments.app.results import check_report, load_results, load_table, make_table, read_runs
 from fl_experiments.errors import InputError
-from fl_experiments.records.report import notes
-from fl_experiments.records.report.layout import TableRequest
+from fl_experiments.records.report.caveats import caveats
 from fl_experiments.records.report.plain_text import terminal_text
+from fl_experiments.records.report.request import TableRequest
 from fl_experiments.records.report.statistics import holm
 from fl_experiments.records.report.writing import plan_figures
 from tests.helpers import ROOT
@@ -37,11 +38,11 @@ def write_grid(root, keys=None, **levels):
 def test_a_sweep_ends_in_the_table_that_pandas_and_scipy_give(cli, tmp_path):
     grid = "algo=fedavg,scaffold partition.alpha=0.1,1 optimizer.lr=0.03,0.1,0.3 seed=0,1,2"
     code, output, _ = cli(f"-m {grid} rounds=3 hydra.sweep.dir=study")
-    assert code == 0 and "algo      partition.alpha=0.1  partition.alpha=1.0" in output
+    assert code == 0 and re.search("Method +α = 0.1 +α = 1\n", output)
     cell, runs = ["algo", "partition.alpha"], load_results("study")
-    means = runs.groupby([*cell, "optimizer.lr"], as_index=False)["best/val/accuracy"].mean()
-    tuned = means.loc[means.groupby(cell)["best/val/accuracy"].idxmax(), [*cell, "optimizer.lr"]]
-    scores = runs.merge(tuned).pivot(index="seed", columns=cell, values="best/test/accuracy")
+    means = runs.groupby([*cell, "optimizer.lr"], as_index=False)["val/accuracy"].mean()
+    tuned = means.loc[means.groupby(cell)["val/accuracy"].idxmax(), [*cell, "optimizer.lr"]]
+    scores = runs.merge(tuned).pivot(index="seed", columns=cell, values="test/accuracy")
 
     table = pd.read_csv("study/table.csv")
     pd.testing.assert_frame_equal(table, load_table("study"))
@@ -57,7 +58,9 @@ def test_a_sweep_ends_in_the_table_that_pandas_and_scipy_give(cli, tmp_path):
     smaller, larger = sorted(table["p_value"].dropna())
     assert sorted(table["p_holm"].dropna()) == pytest.approx([min(1, 2 * smaller), min(1, max(2 * smaller, larger))])
     assert table.loc["fedavg", ["diff_mean", "p_value"]].isna().all(axis=None)
-    assert pd.read_csv("study/summary.csv").groupby("partition.alpha")["winner"].sum().tolist() == [1, 1]
+    assert pd.read_csv("study/summary.csv")["winner"].sum() == table["winner"].sum()
+    assert table["best"].equals(table["winner"])
+    assert table["best"].equals(table["test_mean"] == table.groupby("partition.alpha")["test_mean"].transform("max"))
 
 
 def test_changing_the_test_labels_changes_no_tuned_value(cli):
@@ -68,7 +71,7 @@ def test_changing_the_test_labels_changes_no_tuned_value(cli):
         data = f"data=arrays data.path=train.npz data.test_path={name}.npz partition.clients=4"
         cli(f"-m {data} rounds=4 algo=fedavg,scaffold optimizer.lr=0.0001,0.3 hydra.sweep.dir={name}")
     true, wrong = load_table("true"), load_table("wrong")
-    chosen = ["optimizer.lr", "val_mean", "winner"]
+    chosen = ["optimizer.lr", "val_mean"]
     pd.testing.assert_frame_equal(true[chosen], wrong[chosen])
     assert true["optimizer.lr"].tolist() == [0.3, 0.3]
     by_test = pd.read_csv("wrong/summary.csv").sort_values("test_mean").groupby("algo")["optimizer.lr"].last()
@@ -85,13 +88,13 @@ def test_pairs_are_the_seeds_that_both_finished(tmp_path):
     write_seeds(tmp_path, AVG, 0.5, [0.5, 0.6, 0.7, 0.1])
     for seed, score in ((2, 0.9), (0, 0.6), (1, 0.65), (7, 0.0)):
         write_run(tmp_path, PROX | {"seed": seed}, [0.9], [score])
-    write_run(tmp_path, PROX | {"seed": 3}, [0.9], [0.0], status="diverged")
+    write_run(tmp_path, PROX | {"seed": 3}, [0.9], [0.0], status="failed")
     first, second = load_table(tmp_path).to_dict("records")
     test = stats.ttest_rel([0.6, 0.65, 0.9], [0.5, 0.6, 0.7])
     assert (second["paired_seeds"], second["seeds"], second["lost_seeds"]) == (3, 4, 1)
     assert [second["p_value"], second["diff_low"]] == pytest.approx([test.pvalue, test.confidence_interval().low])
     assert (first["winner"], first["best"], second["winner"], second["best"]) == (True, True, False, False)
-    assert "‡ algo=fedprox cannot win: 1 of 5 seeds diverged." in text_of(tmp_path)
+    assert "‡ FedProx cannot win: 1 of 5 seeds failed." in text_of(tmp_path)
     assert "not all run with the same seeds" in text_of(tmp_path)
 
 
@@ -111,15 +114,15 @@ def test_a_lead_is_doubted_only_without_significance(tmp_path):
     for name, ours in (("clear", [0.8, 0.81, 0.8]), ("noisy", [0.4, 0.9, 0.5])):
         write_seeds(tmp_path / name, AVG, 0.5, [0.5, 0.5, 0.5])
         write_seeds(tmp_path / name, PROX, 0.5, ours)
-    assert notes.warnings(table_of(tmp_path / "clear")) == []
-    assert "Too few seeds support the lead of algo=fedprox" in text_of(tmp_path / "noisy")
+    assert caveats(table_of(tmp_path / "clear")) == []
+    assert "The lead of FedProx over the baseline is not significant" in text_of(tmp_path / "noisy")
 
 
 def test_a_lower_loss_is_tuned_for_and_bold(tmp_path):
     for algo, rate, val, test in (("a", 1, 2.0, 1.0), ("a", 2, 1.0, 3.0), ("b", 1, 1.5, 2.0), ("b", 2, 4.0, 0.1)):
         write_run(tmp_path, {"algo": algo, "optimizer.lr": rate}, [val], [test], metric="loss")
     found = load_table(tmp_path)[["optimizer.lr", "best", "winner"]].to_numpy().tolist()
-    assert found == [[2, False, True], [1, True, False]] and load_table(tmp_path)["diff_mean"][1] == -1
+    assert found == [[2, False, False], [1, True, True]] and load_table(tmp_path)["diff_mean"][1] == -1
     assert "loss (lower is better)" in text_of(tmp_path)
 
 
@@ -129,7 +132,7 @@ def test_a_best_value_at_the_edge_of_its_grid_is_pointed_out(tmp_path, scores, s
     for method in methods:
         for rate, score in zip((0.01, 0.1, 1), scores, strict=True):
             write_run(tmp_path, method | {"optimizer.lr": rate}, [score / 10])
-    edges = [warning.split()[4] for warning in notes.warnings(table_of(tmp_path)) if "edge" in warning]
+    edges = [each.fact.split()[6] for each in caveats(table_of(tmp_path)) if "edge" in each.fact]
     assert edges == ([side] if side else [])
 
 
@@ -150,7 +153,7 @@ def test_an_inactive_cell_is_marked_in_every_format_and_not_crowned(tmp_path):
     assert table["inactive"].fillna("").tolist() == ["", "No pseudo-label was kept."]
     assert [text for _, text in plan_figures(table_of(tmp_path))[1].ticks] == ["1", "2†"]
     for content in (text, *((tmp_path / name).read_text() for name in ("table.md", "table.tex", "report.html"))):
-        assert "0.9000 †" in content.replace(r"$^\dagger$", "†") and "No pseudo-label was kept." in content
+        assert "90.00 †" in content.replace(r"$^\dagger$", "†") and "No pseudo-label was kept." in content
 
 
 def test_personal_models_meet_the_fine_tuned_score(tmp_path):
@@ -163,7 +166,7 @@ def test_personal_models_meet_the_fine_tuned_score(tmp_path):
     assert table["metric"].tolist() == ["finetuned/accuracy", "personal/accuracy"] and table["optimizer.lr"][0] == 2
     assert table["diff_mean"][1] == pytest.approx(-0.1) and table["winner"].tolist() == [True, False]
     text = text_of(tmp_path)
-    assert "0.8500 (fine-tuned)" in text and "0.7500 (personal)" in text and "eval.finetune_steps" not in text
+    assert "85.00 (fine-tuned)" in text and "75.00 (personal)" in text and "eval.finetune_steps" not in text
     write_run(tmp_path, PROX | {"optimizer.lr": 1})
     assert "Set eval.finetune_steps" in text_of(tmp_path)
 
@@ -244,7 +247,7 @@ def test_loose_runs_are_never_compared_across_conditions(tmp_path):
         write_run(tmp_path, {"algo": algo, "partition.alpha": alpha, "optimizer.lr": rate}, [rate / 10], keys=[])
     found = load_table(tmp_path)[["algo", "partition.alpha", "optimizer.lr", "paired_seeds"]].fillna(0)
     assert found.to_numpy().tolist() == [["a", 0.1, 2, 0], ["b", 0.1, 3, 1], ["b", 1.0, 4, 0]]
-    assert "The baseline algo=a has no run under partition.alpha=1.0." in text_of(tmp_path)
+    assert "The baseline a has no run under partition.alpha = 1." in text_of(tmp_path)
 
 
 def test_stored_report_keys_apply_and_an_idle_key_is_left_out(cli):
@@ -265,9 +268,10 @@ def test_stored_report_keys_apply_and_an_idle_key_is_left_out(cli):
 
 def test_the_stored_sweep_gets_a_table_and_keeps_its_summary(tmp_path):
     stored = ROOT / "tests/fixtures/format_1/sweep"
-    _, table = report(copy := shutil.copytree(stored, tmp_path / "sweep"))
+    _, table = report(copy := shutil.copytree(stored, tmp_path / "sweep"), round="best")
     assert table[["algo", "test_mean"]].to_numpy().tolist() == [["fedavg", 0.5], ["scaffold", 0.5]]
-    assert (copy / "summary.csv").read_bytes().splitlines() == (stored / "summary.csv").read_bytes().splitlines()
+    summaries = (pd.read_csv(each / "summary.csv").drop(columns="winner") for each in (copy, stored))
+    pd.testing.assert_frame_equal(*summaries)
 
 
 def test_a_search_with_a_refused_trial_has_one_column_and_one_line(tmp_path):

@@ -55,8 +55,10 @@ def check(config: Config) -> None:
         )
     holdout = config["data"].get("holdout_clients", 0)
     is_amount = type(holdout) in (int, float) and 0 <= holdout < math.inf and (holdout < 1 or holdout % 1 == 0)
+    if holdout == "each":
+        raise InputError("data.holdout_clients=each leaves out one client after another, so it is a sweep. Add -m.")
     if not is_amount and not isinstance(holdout, list):
-        raise InputError(f"data.holdout_clients={holdout} must be a share below 1, a count, or a list of names.")
+        raise InputError(f"data.holdout_clients={holdout} must be a share below 1, a count, a list of names, or each.")
 
 
 def refuse_passwords(config: Config) -> None:

@@ -1,19 +1,41 @@
-"""Whether a job is the one that a folder holds."""
+"""Whether a job is the one that a folder holds. A job is known by its settings."""
 
+import json
 import math
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from fl_experiments.app.config.job import Job
 from fl_experiments.app.config.upgrade import upgrade
+from fl_experiments.records.report.grouping import HARMLESS, MOVABLE, READING
 
-DATA_PATHS = ("data.path", "data.test_path")
-"""The data may move, since its content is checked by its fingerprint."""
+FINETUNING = "eval.finetune_steps"
+_MAY_DIFFER = {"rounds", FINETUNING, *HARMLESS, *MOVABLE, *READING}
+_settings: WeakKeyDictionary[Job, dict[str, Any]] = WeakKeyDictionary()
+
+
+def settings_of(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """The upgraded settings of a `config` and its `choices`, as a checkpoint holds them."""
+    return upgrade({**stored, "settings": Job(stored["config"], stored["choices"]).settings})["settings"]
+
+
+def comparable_settings(job: Job) -> dict[str, Any]:
+    """The job's settings as they would be read back from its folder."""
+    if job not in _settings:
+        _settings[job] = upgrade({"config": job.config, "choices": job.choices, "settings": job.settings})["settings"]
+    return _settings[job]
+
+
+def likeness(settings: Mapping[str, Any]) -> Hashable:
+    """Equal for a job and for any stored one that it might continue. `obstacles` has the last word."""
+    kept = ((key, value) for key, value in settings.items() if value is not None and key not in _MAY_DIFFER)
+    return frozenset((key, json.dumps(value) if isinstance(value, list) else value) for key, value in kept)
 
 
 def differences(job: Job, stored: Mapping[str, Any]) -> dict[str, str]:
     """Each key in which the upgraded, stored settings differ from the job's, with the difference in words."""
-    ours = settings_of({"config": job.config, "choices": job.choices})
+    ours = comparable_settings(job)
     return {
         key: f"{key} was {stored.get(key, 'absent')} and is now {ours.get(key, 'absent')}"
         for key in {**stored, **ours}
@@ -21,24 +43,23 @@ def differences(job: Job, stored: Mapping[str, Any]) -> dict[str, str]:
     }
 
 
-def job_differences(job: Job, stored: Mapping[str, Any]) -> list[str]:
-    """The differences, in words, that keep a sweep's job from continuing the stored one."""
-    return [] if extends(job, stored) else list(_differences_but_moves(job, stored).values())
+def obstacles(job: Job, stored: Mapping[str, Any]) -> dict[str, str]:
+    """The `differences` that make a stored run another job. `stored` is its upgraded result."""
+    before, now = stored["settings"], job.settings
+
+    def leaves_it_the_same(key: str) -> bool:
+        if key == "rounds":
+            is_fitted = now.get("privacy.epsilon") or any(each.endswith(".warmup") for each in now)
+            return before.get(key, math.inf) < now[key] and not is_fitted
+        if key == FINETUNING:  # it adds a score, and changes no training
+            return not (before.get(key) and now[key])
+        is_moved = key in MOVABLE and before.get(key) and now.get(key)
+        return bool(is_moved) or key in HARMLESS or (key in READING and "began_in_format" not in stored)
+
+    return {key: words for key, words in differences(job, before).items() if not leaves_it_the_same(key)}
 
 
-def _differences_but_moves(job: Job, stored: Mapping[str, Any]) -> dict[str, str]:
-    """The `differences`, except that the data may now lie at another path."""
-    moved = [key for key in DATA_PATHS if stored.get(key) and job.settings.get(key)]
-    return {key: words for key, words in differences(job, stored).items() if key not in moved}
-
-
-def extends(job: Job, stored: Mapping[str, Any]) -> bool:
-    """Whether it is the stored job with more rounds, and none of its parts was fitted to the run's length."""
-    fitted = job.settings.get("privacy.epsilon") or any(key.endswith(".warmup") for key in job.settings)
-    longer = stored.get("rounds", math.inf) < job.config["rounds"]
-    return longer and not fitted and _differences_but_moves(job, stored).keys() == {"rounds"}
-
-
-def settings_of(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """The upgraded settings of a `config` and its `choices`, as a checkpoint holds them."""
-    return upgrade({**stored, "settings": Job(stored["config"], stored["choices"]).settings})["settings"]
+def asks_for_more(job: Job, stored: Mapping[str, Any]) -> bool:
+    """Whether the job adds rounds or a fine-tuned score to the same, stored job."""
+    adds_score = job.settings[FINETUNING] and not stored["settings"].get(FINETUNING) and stored["status"] == "finished"
+    return bool(adds_score) or stored["settings"]["rounds"] < job.config["rounds"]

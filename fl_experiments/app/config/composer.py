@@ -20,6 +20,7 @@ from fl_experiments.app.config.explanations import explained
 from fl_experiments.app.config.files import BUILT_IN, file_values, searched_folders
 from fl_experiments.app.config.job import Destination, Job
 from fl_experiments.app.config.loader import Findings, Loader
+from fl_experiments.app.config.names import declared_names
 from fl_experiments.app.config.nodes import as_plain, has_key, typed_value
 from fl_experiments.app.config.overrides import as_line, keys_set, parse, quoted, target_key, without_swept
 from fl_experiments.app.config.quick_loader import clone
@@ -144,7 +145,7 @@ class Composer:
         for key, reason in ({} if overrides is None else self._changed_in_vain(job, overrides)).items():
             if _meant_for_other_algorithms(key, reason, overrides or ()):
                 notes.append(f"Left out {key}: {reason}")
-        return replace(job, notes=tuple(notes))
+        return replace(job, notes=tuple(notes), names=declared_names(self.folders[:-1], job.choices))
 
     def notes(self, overrides: Sequence[Override]) -> tuple[str, ...]:
         """What the log must say about the settings of the files that are left out."""

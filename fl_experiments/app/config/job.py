@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ from fl_experiments.records.storage import write_atomically
 log = logging.getLogger(__name__)
 
 Config = dict[str, Any]
-_NOT_SETTINGS = ("resume", "trust", "allow_changed", "report", "client_state", "tracker")
+_NOT_SETTINGS = ("resume", "trust", "allow_changed", "report", "tuning", "client_state", "tracker")
 
 
 def is_setting(key: str) -> bool:
@@ -36,9 +36,13 @@ class Job:
     hydra: Config = field(default_factory=dict)
     """The config's `hydra` section."""
     sweep: Config | None = None
-    """For a job of a sweep: its `index` among the jobs, and the `keys` that are swept."""
+    """For a job of a sweep: its `index` among the jobs, the `keys` that are swept, and a hash of what is `fixed`."""
     notes: tuple[str, ...] = ()
     """What the run's log must say about the config, such as the settings of a file that were left out."""
+    names: Mapping[str, str] = field(default_factory=dict)
+    """The names for a table that the files of the user's own options declare."""
+    until: int | None = None
+    """The round after which `tuning=halving` pauses it."""
 
     @classmethod
     def described_by(cls, config: Config, hydra: Config) -> "Job":
@@ -58,6 +62,25 @@ class Job:
             if is_setting(key):
                 flat[group] = self.choices.get(group, setting) if group != key else setting
         return flat
+
+    def with_values(self, values: Mapping[str, float]) -> "Job":
+        """The job as if its command had also set these keys, each of the form `section.name`."""
+        config = dict(self.config)
+        for key, value in values.items():
+            section, name = key.split(".")
+            config[section] = config[section] | {name: value}
+        overrides = [*self.overrides, *(f"{key}={value}" for key, value in values.items())]
+        hydra = self.hydra | {"overrides": self.hydra["overrides"] | {"task": overrides}}
+        return replace(self, config=config, overrides=overrides, hydra=hydra)
+
+    def in_folder(self, sweep: Path, name: str) -> "Job":
+        """The job of a sweep in another subfolder than was planned for it."""
+        subdir, path = (text.replace("${", r"\${") for text in (name, str((sweep / name).absolute())))
+        moved = {
+            "sweep": self.hydra["sweep"] | {"subdir": subdir},
+            "runtime": self.hydra["runtime"] | {"output_dir": path},
+        }
+        return replace(self, hydra=self.hydra | moved)
 
     def write_hydra_files(self, folder: Path) -> None:
         """Record a new run's config: the notes in its log, and Hydra's three files in `hydra.output_subdir`."""
@@ -87,8 +110,3 @@ class Destination:
     def folder(self) -> Path:
         """The folder to use. A default one is created here, so call this once."""
         return self.path if self.chosen else claims.new_folder(self.path)
-
-    def require_unused(self) -> None:
-        """Refuse a chosen folder that holds a run."""
-        if self.chosen:
-            claims.require_unused(self.path)

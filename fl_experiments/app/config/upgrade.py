@@ -29,6 +29,8 @@ BEFORE_THE_KEY: dict[tuple[str, str], dict[str, Any]] = {
     ("mixing", "nnm"): {"tie_tolerance": 0.0},
 }
 """For each (group, option), the values with which its newer keys do what runs did before those keys existed."""
+_HIDE_LABELS = {"fedlabels", "fixmatch"}
+"""For these, `data.labelled_fraction=null` has always meant a fifth."""
 
 
 def upgrade(stored: Mapping[str, Any]) -> dict[str, Any]:
@@ -53,6 +55,13 @@ def upgrade(stored: Mapping[str, Any]) -> dict[str, Any]:
             slot = key.removesuffix("._target_")
             settings.setdefault(slot, choices.get(slot, default))
     _complete_algorithm(config.get("algo"))
+    if settings.get("data.labelled_fraction", 1) is None and _HIDE_LABELS & {
+        settings.get("algo"),
+        settings.get("algo.client"),
+    }:
+        settings["data.labelled_fraction"] = 0.2  # so that it equals a job which states this
+    if settings and "uploads_per_round" not in stored and "train/clients" in (stored.get("metrics") or {}):
+        upgraded["uploads_per_round"] = _uploads_per_round(settings, stored["metrics"])
     upgraded |= {"config": config} if config else {}
     upgraded |= {"settings": settings} if settings else {}
     return upgraded | ({"choices": choices} if "choices" in stored else {})
@@ -78,6 +87,17 @@ def _complete_algorithm(node: Any) -> None:
         for key, value in BEFORE_THE_KEY.get(place, {}).items():
             node.setdefault(key, value)
     _complete_algorithm(node.get("client"))
+
+
+def _uploads_per_round(settings: Mapping[str, Any], metrics: Mapping[str, Any]) -> int | None:
+    """What a run before format 3 asked for: its last round's cohort, unless that varied. None if it cannot be told."""
+    if "algo.staleness" in settings:
+        return settings.get("algo.buffer") or 1
+    is_poisson = settings.get("sampler") == "poisson" or settings.get("privacy") == "central"
+    if is_poisson or settings.get("system.over_selection") or settings.get("system.availability", 1) != 1:
+        clients = settings.get("partition.clients")
+        return clients and min(clients, settings["clients_per_round"])
+    return round(metrics["train/clients"] + metrics.get("train/clients_dropped", 0))
 
 
 def _current(value: Any) -> Any:

@@ -1,16 +1,76 @@
-"""`run(folder=...)` for a folder that holds a run: the same run is returned or continued, and any other is refused."""
+"""Whether a job's folder is new, to be resumed, done or refused. Every entry point asks here."""
 
+import logging
+from collections.abc import Mapping
+from enum import Enum, auto
 from pathlib import Path
 from typing import Any
 
-from fl_experiments.app.config.comparison import job_differences
+import torch
+
+from fl_experiments.app.config.comparison import asks_for_more, differences, obstacles, settings_of
 from fl_experiments.app.config.job import Job
 from fl_experiments.app.config.upgrade import upgrade
-from fl_experiments.app.run import changes
 from fl_experiments.app.run.build import PythonParts
-from fl_experiments.app.run.given import model_hashes
+from fl_experiments.app.run.build_data import build_federation
+from fl_experiments.app.terminal import logged
 from fl_experiments.errors import InputError
-from fl_experiments.records import checkpoints, outcome
+from fl_experiments.records import checkpoints, claims, outcome
+from fl_experiments.records.report.grouping import READING
+
+
+class Standing(Enum):
+    """How far a job has come in a folder."""
+
+    NEW = auto()
+    RESUME = auto()
+    DONE = auto()
+
+
+def standing(job: Job, folder: Path, given: PythonParts, stored: Mapping[str, Any] | None = None) -> Standing:
+    """Raises InputError if the folder holds another job, or files of the user's that a run would replace.
+
+    `stored` is the folder's `record_of`, if the caller has it. Whether code and data are still the same is for
+    `changes` to say, once they are loaded.
+    """
+    stored = record_of(folder) if stored is None else stored
+    if not stored.get("settings") or not (stored.get("rounds") or claims.holds_run(folder)):
+        claims.require_unused(folder)
+        return Standing.NEW
+    if found := reasons_to_refuse(job, stored, given):
+        raise InputError(
+            f"{folder} already holds a run with another config: {'; '.join(found[:5])}. "
+            f"Continue it with resume={folder}, or choose another folder."
+        )
+    if job.until is not None and stored.get("rounds", 0) >= job.until:
+        return Standing.DONE
+    return Standing.DONE if stored["status"] in outcome.ENDED and not asks_for_more(job, stored) else Standing.RESUME
+
+
+def record_of(folder: Path) -> dict[str, Any]:
+    """A folder's upgraded result. If that is lost, what its checkpoint says; if there is none either, nothing."""
+    if (result := outcome.read_result(folder)).get("settings"):
+        return upgrade(result)
+    with logged(logging.ERROR):  # the job's own log will tell of a damaged checkpoint
+        checkpoint = checkpoints.read_newest(folder) if (folder / "config.json").exists() else None
+    if checkpoint is None:
+        return {}
+    origin = {"fingerprint": checkpoint["fingerprint"], "sweep": checkpoint["sweep"], **checkpoint["fixed"]}
+    return {"status": "interrupted", "settings": settings_of(checkpoint), **origin}
+
+
+def reasons_to_refuse(job: Job, stored: Mapping[str, Any], given: PythonParts) -> list[str]:
+    """In words, what makes the stored job another than this one."""
+    if found := obstacles(job, stored):
+        return list(found.values())
+    if given.model is not None and stored.get("format") == 1:
+        return ["its model came from Python, and its release kept no record of it"]
+    stated = [words for key, words in differences(job, stored["settings"]).items() if key in READING]
+    if stated and "fingerprint" in stored:  # these keys may say what an earlier release guessed, or something else
+        with logged(logging.ERROR):
+            today = build_federation(job.config, torch.device("cpu"), given.data).fingerprint
+        return stated if today.rpartition("-")[0] != stored["fingerprint"].rpartition("-")[0] else []
+    return []
 
 
 def checkpoint_to_continue(folder: Path) -> dict[str, Any] | None:
@@ -24,23 +84,3 @@ def checkpoint_to_continue(folder: Path) -> dict[str, Any] | None:
         return None
     has_ended = outcome.read_result(folder).get("status") in outcome.ENDED or (folder / outcome.MODEL).exists()
     return upgrade(checkpoint) if checkpoint["round"] or has_ended or (folder / outcome.SET_ASIDE).exists() else None
-
-
-def may_hold_the_same_run(folder: Path) -> bool:
-    """Whether the folder holds a single run that recorded its code and initial weights, as format 1 did not."""
-    result = outcome.read_result(folder)
-    return "initial_weights" in result and "sweep" not in result
-
-
-def checkpoint_of_the_same_run(job: Job, given: PythonParts, folder: Path) -> dict[str, Any] | None:
-    """The checkpoint from which `job` continues, or None. A run with other settings or initial weights is refused."""
-    if changed := job_differences(job, upgrade(outcome.read_result(folder))["settings"]):
-        raise InputError(
-            f"{folder} already holds a run with another config: {'; '.join(changed[:5])}. "
-            f"Continue it with resume={folder}, or choose another folder."
-        )
-    if checkpoint := checkpoint_to_continue(folder):
-        found = [*changes.changed_weights(checkpoint, job.config)]
-        found += changes.changed_given(checkpoint, model_hashes(given.model), folder)
-        changes.require_allowed(found, job.config, f"the run in {folder} began", "choose another folder")
-    return checkpoint

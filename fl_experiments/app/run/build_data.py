@@ -12,6 +12,7 @@ import torch
 from fl_experiments.algorithms import Traits
 from fl_experiments.app.config.job import Config
 from fl_experiments.app.config.targets import located, make
+from fl_experiments.app.terminal import cached_with_log
 from fl_experiments.data.augment import Crop
 from fl_experiments.data.dataset import Dataset
 from fl_experiments.data.federation import Federation, Splitting, federate
@@ -78,7 +79,7 @@ def build_federation(config: Config, device: torch.device, given: Dataset | None
         return _federation(dataset, nodes, splitting, split_seed(config), is_protected, device)
 
 
-@lru_cache(maxsize=2)
+@cached_with_log(maxsize=2)
 def _dataset(source: str) -> Dataset:
     dataset = make(json.loads(source), "data")
     if not isinstance(dataset, Dataset):
@@ -86,7 +87,7 @@ def _dataset(source: str) -> Dataset:
     return dataset
 
 
-@lru_cache(maxsize=16)
+@cached_with_log(maxsize=16)
 def _federation(
     dataset: Dataset, nodes: str, splitting: Splitting, seed: int, is_protected: bool, device: torch.device
 ) -> Federation:

@@ -98,7 +98,7 @@ class Execution:
             checkpoint = {**checkpoint, "best": None, "since_best": 0}
         self.loop.restore(checkpoint)
 
-    def run(self, path: Path, stop: Callable[[], bool], progress: Callable[[int, Metrics], None]) -> Result:
+    def run(self, path: Path, stop: Callable[[], bool], progress: Callable[[int, Metrics], object]) -> Result:
         """Train in the folder, whose lock the caller holds, and give the content of result.json.
 
         An error becomes the result's status, and stays in `self.error`.
@@ -123,7 +123,7 @@ class Execution:
                 opened = True
                 if writes:
                     outcome.set_final_files_aside(path)
-                status = self.loop.run(folder, stop, recorded, reason_to_end)
+                status = self.loop.run(folder, stop, recorded, reason_to_end, self.job.until)
                 if status == "finished" and writes:
                     self._save_model(folder)
         except KeyboardInterrupt:
@@ -158,7 +158,8 @@ class Execution:
         elif self.checkpoint.get("latest_is_damaged"):  # or the next checkpoint would keep it as the previous
             retried(path, (path / checkpoints.LATEST).unlink)
         with ExitStack() as on_failure:
-            folder = on_failure.enter_context(closing(RunFolder(path, header, self.loop.round)))
+            kept_rounds = self.loop.round - self.loop.lacks_finetuned_scores()  # that round is recorded again
+            folder = on_failure.enter_context(closing(RunFolder(path, header, kept_rounds)))
             outcome.copy_finished_result(path)
             self._describe_in(folder)
             write_result(path, self._result("interrupted"))  # stays true if the process is killed
@@ -227,7 +228,7 @@ def _watchers(job: Job, callbacks: Sequence[Callback]) -> tuple[Tracker | None, 
 
 def identity(job: Job) -> Result:
     """The part of result.json that says which job it belongs to."""
-    return {"settings": job.settings} | ({"sweep": job.sweep} if job.sweep else {})
+    return {"settings": job.settings} | {name: each for name in ("sweep", "names") if (each := getattr(job, name))}
 
 
 def log_failure(error: Exception) -> None:

@@ -43,7 +43,7 @@ def show_clients(job: Job, destination: Destination) -> None:
         shown.insert(sized, "shift", [*(f"{level:.3g}" for level in federation.shift[:PRINTED_CLIENTS].tolist()), ""])
     print(shown.to_string())
     if destination.chosen and claims.holds_run(destination.path):
-        destination.require_unused()
+        claims.require_unused(destination.path)
     if not destination.chosen:
         destination = replace(destination, path=destination.path.with_name(f"{destination.path.name}_preview"))
     folder = destination.folder()

@@ -24,6 +24,7 @@ from fl_experiments.engines.loop.engine import LoopEngine
 from fl_experiments.errors import InputError, suggest
 from fl_experiments.records import checkpoints
 from fl_experiments.records.checkpoints import CLIENT_NAMES
+from fl_experiments.records.outcome import saved_best
 from fl_experiments.records.storage import inert
 from fl_experiments.trainers.server import restored_state
 
@@ -35,6 +36,7 @@ class PersonalModels:
     """
 
     def __init__(self, folder: Path, best: bool, config: Config, context: TrainingContext) -> None:
+        best = best or saved_best(folder)
         checkpoint = checkpoints.read(folder / checkpoints.BEST) if best else checkpoints.read_newest(folder)
         if checkpoint is None:
             raise InputError(

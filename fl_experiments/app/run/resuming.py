@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from fl_experiments.app.config import checks
-from fl_experiments.app.config.comparison import DATA_PATHS, differences, settings_of
+from fl_experiments.app.config.comparison import FINETUNING, differences, settings_of
 from fl_experiments.app.config.composer import Composer, Override, as_line, parse, target_key
 from fl_experiments.app.config.job import Config, Job
 from fl_experiments.app.config.targets import require_trusted
@@ -17,16 +17,9 @@ from fl_experiments.app.config.upgrade import upgrade
 from fl_experiments.core.nested import is_within, leaves
 from fl_experiments.errors import InputError, no_effect
 from fl_experiments.records import checkpoints, outcome
+from fl_experiments.records.report.grouping import HARMLESS, MOVABLE, READING
 
-MAY_CHANGE = (
-    "rounds",
-    "device",
-    "device.index",
-    "device.threads",
-    "engine.block",
-    *DATA_PATHS,
-    "client_state.memory_mb",
-)
+MAY_CHANGE = ("rounds", "device", *HARMLESS, *MOVABLE, "client_state.memory_mb")
 _OUR_KEYS = {"algo", "clients_per_round", "device", "local", "partition", "rounds", "server_optimizer", "trainer"}
 """Every release's config has these, which tells it from that of another program that uses Hydra."""
 
@@ -116,7 +109,8 @@ def _job_at_checkpoint(folder: Path, checkpoint: dict[str, Any]) -> Job:
     """The checkpoint's job. An edit of .hydra/config.yaml would have no effect, so it is refused."""
     stored = Job(checkpoint["config"], checkpoint["choices"], sweep=checkpoint["sweep"])
     written = _read_yaml(folder / ".hydra" / "config.yaml") or stored.config
-    migrated = ["data.task"] * (written.get("data", {}).get("task") is None)  # format 2 filled it in on resume
+    # A repeated command may have added a fine-tuned score, or stated what an earlier release had guessed.
+    migrated = [FINETUNING, *READING * ("began_in_format" not in checkpoint["fixed"])]
     changed = differences(replace(stored, config=written), settings_of(checkpoint))
     if edits := [edit for key, edit in changed.items() if key not in (*MAY_CHANGE, *migrated)]:
         raise InputError(f".hydra/config.yaml no longer matches the checkpoint: {'; '.join(edits[:5])}. Undo the edit.")

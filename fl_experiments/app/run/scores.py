@@ -12,7 +12,7 @@ LISTED_CLIENTS = 12
 
 
 def log_scores(execution: Execution, result: Result) -> None:
-    """Log the last round's main metrics, the best round, and each client's score if the clients are few."""
+    """Log the saved model's main metrics, the best round, and each client's score if the clients are few."""
     log.info(
         "Finished %d round%s in %.1f s", result["rounds"], "s" * (result["rounds"] != 1), result["seconds"]["total"]
     )
@@ -31,7 +31,9 @@ def log_scores(execution: Execution, result: Result) -> None:
             log.warning("The rows of %s belong to no client's model, so they are not scored.", " and ".join(unscored))
     if "simulated/seconds" in result["metrics"]:
         log.info("  %-14s %.1f s", "simulated time", result["metrics"]["simulated/seconds"])
-    if "best" in result:
+    if "saved_round" in result:
+        log.info("  These are the scores of round %d, the best, whose model is saved.", result["saved_round"])
+    elif "best" in result and "privacy/epsilon" not in result["metrics"]:  # that choice would be outside of ε
         metric, best = result["select"]["metric"], result["best"]
         scores = [(name, best["metrics"].get(name)) for name in (metric, metric.replace("val/", "test/", 1))]
         log.info("  best round %d: %s", best["round"], "  ".join(f"{n} {v:.4f}" for n, v in scores if v is not None))

@@ -7,25 +7,26 @@ import sys
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from fl_experiments.app.config.comparison import extends
 from fl_experiments.app.config.composer import Composer, Override
 from fl_experiments.app.config.job import Destination, Job
 from fl_experiments.app.config.upgrade import upgrade
-from fl_experiments.app.run.again import checkpoint_of_the_same_run
+from fl_experiments.app.run import changes
+from fl_experiments.app.run.again import Standing, checkpoint_to_continue, record_of, standing
 from fl_experiments.app.run.caller import Caller
 from fl_experiments.app.run.changes import forget_files
 from fl_experiments.app.run.execution import Execution, Result
-from fl_experiments.app.run.given import keep_initial_weights
+from fl_experiments.app.run.given import keep_initial_weights, model_hashes
 from fl_experiments.app.run.resuming import require_run, resumed_job
 from fl_experiments.app.run.scores import log_scores
 from fl_experiments.app.terminal import Log, Progress, Stop, headline, is_first_rank, logged, show_error
 from fl_experiments.core import ranks
 from fl_experiments.errors import InputError, RankError, StorageError
-from fl_experiments.records import checkpoints, claims, outcome
+from fl_experiments.records import checkpoints, claims
 
 log = logging.getLogger(__name__)
 
@@ -66,9 +67,15 @@ def _starting(caller: Caller) -> Iterator[tuple[Log, ExitStack]]:
 
 
 def start(composer: Composer, job: Job, destination: Destination, caller: Caller) -> Ended:
-    """Train a new run. Its folder is made only once the job has been built."""
+    """Train a run. A new one gets its folder only once it has been built; a folder that holds this job is continued."""
+    ranks.connect()
     with _starting(caller) as (run_log, held):
-        destination.require_unused()  # at once, not after the data has loaded
+        # This is asked at once, so that a refusal does not wait for the data to load.
+        if (
+            destination.chosen
+            and ranks.on_first(partial(standing, job, destination.path, caller.given)) != Standing.NEW
+        ):
+            return _again(composer, job, destination.path, caller, run_log, held)
         execution = Execution(job, caller.given, callbacks=caller.callbacks)
 
         def claim() -> Path:
@@ -82,27 +89,33 @@ def start(composer: Composer, job: Job, destination: Destination, caller: Caller
         return _run(composer, execution, ranks.on_first(claim), run_log, caller.shown)
 
 
-def repeat(composer: Composer, job: Job, folder: Path, caller: Caller) -> Ended:
-    """Give the run in `folder` if it is this job and has finished, and continue it if it has not."""
-    ranks.connect()
-    with _starting(caller) as (run_log, held):
+def _again(composer: Composer, job: Job, folder: Path, caller: Caller, run_log: Log, held: ExitStack) -> Ended:
+    """Give the run in `folder`, which is this job, if it has finished. Otherwise continue it."""
 
-        def read() -> tuple[dict[str, Any] | None, Result]:
-            held.enter_context(claims.lock(folder))
-            if (checkpoint := checkpoint_of_the_same_run(job, caller.given, folder)) is None:
-                keep_initial_weights(caller.given.model, folder)
-            return checkpoint, upgrade(outcome.read_result(folder))
+    def read() -> tuple[dict[str, Any] | None, Result, Standing]:
+        held.enter_context(claims.lock(folder))
+        record = record_of(folder)
+        state = standing(job, folder, caller.given, record)
+        if checkpoint := checkpoint_to_continue(folder):
+            found = [*changes.changed_weights(checkpoint, job.config)]
+            found += changes.changed_given(checkpoint, model_hashes(caller.given.model), folder)
+            changes.require_allowed(found, job.config, f"the run in {folder} began", "choose another folder")
+        else:
+            keep_initial_weights(caller.given.model, folder)
+        return checkpoint, record, state
 
-        checkpoint, result = ranks.on_first(read)
-        execution = Execution(job, caller.given, checkpoint, caller.callbacks)
-        is_whole = result["status"] == "finished" and result["rounds"] == execution.loop.round
-        is_tracked = job.choices["tracker"] != "none"  # the tracker may still lack its rounds
-        if not is_whole or is_tracked or extends(job, result["settings"]):
-            log.info("Resuming %s after round %d", folder, execution.loop.round)
-            return _run(composer, execution, folder, run_log, caller.shown)
-        log.info("%s holds this run already, so nothing is trained", folder)
-        log_scores(execution, result)
-        return Ended(folder, {key: each for key, each in result.items() if key != "format"}, execution, 0)
+    checkpoint, result, state = ranks.on_first(read)
+    execution = Execution(replace(job, sweep=result.get("sweep")), caller.given, checkpoint, caller.callbacks)
+    is_whole = state is Standing.DONE and result["status"] == "finished" and result["rounds"] == execution.loop.round
+    is_tracked = job.choices["tracker"] != "none"  # the tracker may still lack its rounds
+    if not is_whole or is_tracked:
+        log.info("Resuming %s after round %d", folder, execution.loop.round)
+        return _run(composer, execution, folder, run_log, caller.shown)
+    log.info("%s holds this run already, so nothing is trained", folder)
+    if "saved_round" in result:
+        execution.loop.return_to_best(folder)
+    log_scores(execution, result)
+    return Ended(folder, {key: each for key, each in result.items() if key != "format"}, execution, 0)
 
 
 def resume(composer: Composer, overrides: Sequence[Override], folder: Path, caller: Caller) -> Ended:

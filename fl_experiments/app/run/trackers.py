@@ -163,7 +163,7 @@ class Mlflow(Tracker):
         self._send({self.sent: scores})
         for key, text in notes.items():
             self.client.set_tag(self.id, key, text)
-        status = {"finished": "FINISHED", "interrupted": "KILLED"}.get(notes["status"], "FAILED")
+        status = {"finished": "FINISHED", "interrupted": "KILLED", "paused": "KILLED"}.get(notes["status"], "FAILED")
         self.client.set_terminated(self.id, status)
 
 
@@ -197,7 +197,7 @@ class Wandb(Tracker):
 
     def _finish(self, scores: Mapping[str, float], notes: Mapping[str, str]) -> None:
         self.run.summary.update({"stopped": None, "error": None, **scores, **notes})
-        self.run.finish(exit_code=int(notes["status"] != "finished"))
+        self.run.finish(exit_code=int(notes["status"] not in ("finished", "paused")))
 
 
 def _measured(metrics: Mapping[str, float | None]) -> dict[str, float]:

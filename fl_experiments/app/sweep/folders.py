@@ -10,9 +10,11 @@ from pathlib import PurePosixPath
 from fl_experiments.app.config import hydra_keys
 from fl_experiments.app.config.composer import Composer, DictConfig, Override, target_key
 from fl_experiments.errors import InputError
+from fl_experiments.records import recipe
+from fl_experiments.records.report.ownership import MARKS
 
 LONGEST_NAME = 80
-_SWEEPS_OWN = ("summary.csv", "report.html", "multirun.yaml", "table.csv", "table.tex", "table.md", "figures", ".lock")
+_SWEEPS_OWN = (*MARKS, "figures", recipe.FOLDER, ".lock")
 
 
 class JobFolders:

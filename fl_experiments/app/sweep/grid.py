@@ -1,5 +1,6 @@
 """From a sweep's overrides to its jobs, each with the name of its folder."""
 
+import hashlib
 import itertools
 import json
 import logging
@@ -12,7 +13,7 @@ from typing import NamedTuple
 
 from fl_experiments.app.config import checks, hydra_keys
 from fl_experiments.app.config.composer import Composer, DictConfig, Override, as_line, target_key
-from fl_experiments.app.config.job import Job
+from fl_experiments.app.config.job import Job, is_setting
 from fl_experiments.app.config.overrides import count_values, each_value, without_glob, without_swept
 from fl_experiments.app.sweep.folders import JobFolders
 from fl_experiments.errors import InputError, no_effect
@@ -92,6 +93,9 @@ class _Grid:
         self.composer, self.root = composer, root
         self.swept = list(dict.fromkeys(target_key(each) for each in axes if each.is_sweep_override()))
         self.folders, self.folder = JobFolders(composer, self.swept), composer.destination(root, "sweep").path
+        fixed = [each for each in axes if not each.is_sweep_override() and not each.is_hydra_override()]
+        lines = sorted(as_line(each) for each in fixed if is_setting(target_key(each)))
+        self.about = {"keys": self.swept, "fixed": hashlib.sha256(json.dumps(lines).encode()).hexdigest()[:8]}
         self.shared = hydra_keys.whole_sweep_settings(root)
         self.points: dict[str, _Point] = {}
         self.left_out: dict[str, InputError] = {}
@@ -136,7 +140,7 @@ class _Grid:
         name = self.folders.name(config, overrides)
         config.hydra.sweep.subdir = hydra_keys.literal(name)
         config.hydra.runtime.output_dir = hydra_keys.literal(str((self.folder / name).absolute()))
-        return name, replace(composer.job(config, overrides), sweep={"index": number, "keys": self.swept})
+        return name, replace(composer.job(config, overrides), sweep={"index": number, **self.about})
 
 
 def _require_some_effect(points: Sequence[_Point], left_out: Mapping[str, InputError]) -> None:

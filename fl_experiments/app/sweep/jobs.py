@@ -9,26 +9,24 @@ from pathlib import Path
 
 from greenlet import getcurrent, greenlet
 
-from fl_experiments.app.config.comparison import extends, job_differences, settings_of
 from fl_experiments.app.config.job import Job
-from fl_experiments.app.config.upgrade import upgrade
-from fl_experiments.app.run.again import checkpoint_to_continue
+from fl_experiments.app.run.again import Standing, checkpoint_to_continue, standing
 from fl_experiments.app.run.caller import Caller
 from fl_experiments.app.run.execution import Execution, Result, identity, log_failure
 from fl_experiments.app.run.scores import log_scores
+from fl_experiments.app.sweep.watching import Reached
 from fl_experiments.app.terminal import Stop, logged
 from fl_experiments.engines import machine
 from fl_experiments.engines.packing import run_together
 from fl_experiments.errors import InputError, StorageError, describe
 from fl_experiments.records import claims, outcome
-from fl_experiments.records.outcome import ENDED
 from fl_experiments.records.run_folder import write_failure_to_start, write_result
 
 log = logging.getLogger(__name__)
 
 
 def run_job(
-    job: Job, folder: Path, stop: Stop, caller: Caller, progress: Callable[[int], None] = lambda round: None
+    job: Job, folder: Path, stop: Stop, caller: Caller, progress: Callable[[Reached], None] = lambda reached: None
 ) -> Result:
     """Start or resume a job, and give its result. An error is recorded in the job's folder, and is not raised."""
     if stop():
@@ -40,13 +38,22 @@ def run_job(
             return {"status": "failed", "error": str(error)}
         job_log.attach(folder / "run.log")
         try:
+            if standing(job, folder, caller.given) is Standing.DONE:  # a cluster may start a job that just finished
+                return outcome.read_result(folder)
             execution = _continued(job, folder, caller)
         except Exception as error:
             log_failure(error)
             caller.first_error = caller.first_error or error
             write_failure_to_start(folder, result := {"status": "failed", "error": describe(error), **identity(job)})
             return result
-        result = execution.run(folder, stop, lambda round, _: progress(round))
+        select = {"metric": execution.loop.metric, "mode": execution.loop.mode}
+        result = execution.run(
+            folder,
+            stop,
+            lambda round, scores: progress(Reached.of({"rounds": round, "metrics": scores, "select": select})),
+        )
+        if result["status"] == "paused":
+            log.info("Paused after round %d, for tuning=halving to decide whether it goes on", result["rounds"])
         if result["status"] == "finished":
             log_scores(execution, result)
         if result["status"] == "failed":
@@ -60,8 +67,6 @@ def run_job(
 def _continued(job: Job, folder: Path, caller: Caller) -> Execution:
     """The job, built at its newest checkpoint or else at its start."""
     if checkpoint := checkpoint_to_continue(folder):
-        if changed := job_differences(job, settings_of(checkpoint)):
-            raise InputError(f"Its checkpoint has another config: {'; '.join(changed[:5])}.")
         if not job.config["device"].get("threads"):  # it may have begun in a process with more cores
             checkpoint["fixed"]["threads"] = min(checkpoint["fixed"]["threads"], machine.ALL_THREADS)
         log.info("Resuming after round %d", checkpoint["round"])
@@ -74,12 +79,12 @@ def run_pack(
     at_once: int,
     stop: Stop,
     caller: Caller,
-    reached: Callable[[str, int], None],
+    reached: Callable[[str, Reached], None],
     ended: Callable[[str, Result], None],
 ) -> int:
     """Run the jobs side by side, each in the subfolder of its name, and give the most that trained as one.
 
-    `reached` gets a job's name and number of rounds after each round, and `ended` gets its name and result.
+    `reached` gets a job's name and progress after each round, and `ended` gets its name and result.
     """
     started = list[greenlet]()
 
@@ -95,18 +100,14 @@ def run_pack(
                 waiting.throw(KeyboardInterrupt)
 
 
-def has_ended(job: Job, stored: Result) -> bool:
-    """Whether a stored result is that of the whole job, and not of an attempt or of fewer rounds."""
-    return stored.get("status") in ENDED and not extends(job, upgrade(stored)["settings"])
-
-
-def record_lost_job(job: Job, folder: Path, cause: str) -> Result:
+def record_lost_job(job: Job, folder: Path, cause: str, caller: Caller) -> Result:
     """Mark a job as failed whose process died, unless it had ended before that. Gives its result."""
     result = {"status": "failed", "error": f"{cause} Repeat the sweep to resume it.", **identity(job)}
     with suppress(InputError, StorageError), claims.lock(folder), logged(logging.CRITICAL) as job_log:
-        if has_ended(job, stored := outcome.read_result(folder)):
-            return stored
         job_log.attach(folder / "run.log")
+        stored = outcome.read_result(folder)
+        if standing(job, folder, caller.given) is Standing.DONE:
+            return stored
         log.error("%s", result["error"])
         if stored.get("status") == "interrupted":
             write_result(folder, stored | result)

@@ -1,5 +1,6 @@
 """A job in the process of one of Hydra's launchers, which a cluster may stop and start again."""
 
+import math
 import os
 import platform
 import signal
@@ -15,14 +16,15 @@ from fl_experiments.app.config import hydra_keys
 from fl_experiments.app.config.job import Job
 from fl_experiments.app.run.caller import Caller
 from fl_experiments.app.run.execution import Result
-from fl_experiments.app.sweep.jobs import has_ended, run_job
+from fl_experiments.app.sweep.jobs import run_job
 from fl_experiments.app.terminal import Stop
 from fl_experiments.errors import closed_output_ignored
-from fl_experiments.records.outcome import best_score, read_result
+from fl_experiments.records.report.request import as_moment
+from fl_experiments.records.results import validation_score
 
 
 def run_launched(job: Job, folder: Path, sweep_folder: Path | None = None) -> float:
-    """Run a job, and give its best validation score, or NaN if it has none."""
+    """Run a job, and give its validation score, or NaN if it has none."""
     with closed_output_ignored(), _free_gpu(job, sweep_folder or folder.parent) as index:
         if index is not None:
             os.environ["LOCAL_RANK"] = str(index)  # what device.index=null reads
@@ -33,7 +35,11 @@ def run_launched(job: Job, folder: Path, sweep_folder: Path | None = None) -> fl
                 result = run_job(job, folder, stop, Caller())
             if stop():
                 raise KeyboardInterrupt
-    return best_score(result)
+    return (
+        validation_score(folder, as_moment(job.config["report"]["round"]))
+        if result["status"] == "finished"
+        else math.nan
+    )
 
 
 def _run_under_submitit(job: Job, folder: Path, notice: int) -> Result:
@@ -48,9 +54,8 @@ def _run_under_submitit(job: Job, folder: Path, notice: int) -> Result:
 
     warning = signal.Signals[f"SIG{JobEnvironment.USR_SIG}"]
     requeue = signal.getsignal(warning)
-    # Slurm also requeues a pre-empted job that just managed to finish.
-    while not has_ended(job, result := read_result(folder)):
-        result = {"status": "interrupted"}
+    while True:
+        result: Result = {"status": "interrupted"}
         # Half the notice is for ending the round, and half for requeueing.
         with suppress(KeyboardInterrupt), _Warned(warning, max(notice // 2, 1)).listening() as stop:
             result = run_job(job, folder, stop, Caller())
@@ -62,7 +67,6 @@ def _run_under_submitit(job: Job, folder: Path, notice: int) -> Result:
             return result
         if stop.signal != signal.SIGTERM:
             raise KeyboardInterrupt
-    return result
 
 
 class _Warned(Stop):

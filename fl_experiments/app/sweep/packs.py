@@ -42,6 +42,7 @@ class Demand:
     memory: int = 0
     """The bytes that it needs beside its data."""
     on_cpu: bool = True
+    validates: bool = True
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,7 @@ def _demand(execution: Execution) -> Demand:
         cores=execution.fixed["threads"] if uses_threads else 1,
         memory=workload.footprint + MODEL_COPIES * sum(each.nbytes for each in context.module.parameters()),
         on_cpu=context.device.type == "cpu",
+        validates=execution.loop.metric is not None,
     )
 
 
@@ -92,11 +94,11 @@ def divide(
     tracked = any(job.choices.get("tracker", "none") != "none" for job in jobs.values())
     fork = can_fork() and not tracked  # a tracker's connections must not be shared
     if wanted is None:
-        rounds = sum(job.config["rounds"] for job in jobs.values())
+        rounds = sum(job.until or job.config["rounds"] for job in jobs.values())
         pays = fork or (rounds >= ROUNDS_FOR_A_NEW_PYTHON and not caller.from_python)
         # Callbacks, trackers and hooks may keep what they see, and compare jobs with each other.
         watched = tracked or caller.callbacks or _has_hooks(caller.given.model)
-        wanted = _fitting([*demands.values()]) if pays and not watched and jobs else 1
+        wanted = _fitting([demands[name] for name in jobs]) if pays and not watched and jobs else 1
     elif wanted > 1 and caller.callbacks:
         raise InputError("callbacks= are called in this process. Remove them, or hydra.launcher.processes.")
     elif wanted > 1 and not fork and (caller.given.model is not None or caller.given.data is not None):

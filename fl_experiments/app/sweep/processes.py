@@ -23,7 +23,8 @@ from fl_experiments.app.run.execution import Result
 from fl_experiments.app.sweep import worker
 from fl_experiments.app.sweep.jobs import record_lost_job, run_pack
 from fl_experiments.app.sweep.packs import Division
-from fl_experiments.app.terminal import Progress, Stop
+from fl_experiments.app.sweep.watching import Watch
+from fl_experiments.app.terminal import Stop
 from fl_experiments.engines import machine
 
 log = logging.getLogger(__name__)
@@ -35,38 +36,34 @@ PATIENCE_SECONDS = 5.0
 
 
 class _Outcomes:
-    """The results and the progress of all jobs."""
+    """The results of the jobs, as they come in."""
 
-    def __init__(self, jobs: Mapping[str, Job], stop: Stop, shown: bool) -> None:
-        self.jobs, self.stop, self.done = jobs, stop, dict.fromkeys(jobs, 0)
+    def __init__(self, jobs: Mapping[str, Job], stop: Stop, watch: Watch) -> None:
+        self.jobs, self.stop, self.watch = jobs, stop, watch
         self.results: dict[str, Result] = {}
-        rounds = sum(job.config["rounds"] for job in jobs.values())
-        self.progress = Progress(rounds, shown=shown, label="Rounds of all jobs:")
-
-    def reached(self, name: str, round: int) -> None:
-        """Note that a job has completed this round."""
-        self.progress.advance(round - self.done[name], f"{len(self.results)} of {len(self.jobs)} jobs done")
-        self.done[name] = round
 
     def ended(self, name: str, result: Result) -> None:
-        """Note a job's result. It may have ended before its last round."""
         self.results[name] = result
         if not self.stop():
-            self.reached(name, self.jobs[name].config["rounds"])
+            self.watch.ended(name, self.jobs[name], result)
 
 
 def run_divided(
-    jobs: Mapping[str, Job], division: Division, folder: Path, root: DictConfig, stop: Stop, caller: Caller
+    jobs: Mapping[str, Job],
+    division: Division,
+    folder: Path,
+    root: DictConfig,
+    stop: Stop,
+    caller: Caller,
+    watch: Watch,
 ) -> dict[str, Result]:
     """Run the jobs, each in the subfolder of its name, and give their results. `root` is the sweep's config."""
-    outcomes = _Outcomes(jobs, stop, caller.shown)
-    with closing(outcomes.progress):
-        if division.processes == 1:
-            at_once = root.hydra.launcher.at_once
-            merged = run_pack(jobs, folder, at_once, stop, caller, outcomes.reached, outcomes.ended)
-        else:
-            with closing(_Workers(division, outcomes, folder, root, caller)) as workers:
-                merged = workers.run()
+    outcomes = _Outcomes(jobs, stop, watch)
+    if division.processes == 1:
+        merged = run_pack(jobs, folder, root.hydra.launcher.at_once, stop, caller, watch.reached, outcomes.ended)
+    else:
+        with closing(_Workers(division, outcomes, folder, root, caller)) as workers:
+            merged = workers.run()
     if merged > 1:
         log.info("Up to %d jobs trained as one computation", merged)
     return {name: outcomes.results.get(name, {"status": "interrupted"}) for name in jobs}
@@ -132,8 +129,8 @@ class _Workers:
             return
         match report:
             case ("rounds", rounds):
-                for name, round in rounds.items():
-                    self.outcomes.reached(name, round)
+                for name, reached in rounds.items():
+                    self.outcomes.watch.reached(name, reached)
             case ("print", stream, text):
                 tqdm.write(text, getattr(sys, stream), end="")
             case ("ended", name, result, error):
@@ -146,7 +143,8 @@ class _Workers:
             case ("gone",):
                 code, pack = self._release(number), self.busy.pop(number, ())
                 for name in (name for name in pack if name not in self.outcomes.results and not self.stop()):
-                    result = record_lost_job(self.outcomes.jobs[name], self.folder / name, _cause_of_death(code))
+                    job, cause = self.outcomes.jobs[name], _cause_of_death(code)
+                    result = record_lost_job(job, self.folder / name, cause, self.caller)
                     self.outcomes.ended(name, result)
 
     def _release(self, number: int) -> int:

@@ -10,13 +10,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from fl_experiments.app.config import hydra_keys, runtime
-from fl_experiments.app.config.comparison import differences
 from fl_experiments.app.config.composer import Composer, DictConfig, Override, as_line, parse, target_key
 from fl_experiments.app.config.hydra_keys import is_packed, is_slurm
 from fl_experiments.app.config.job import Config, Job
 from fl_experiments.app.config.overrides import without_swept
-from fl_experiments.app.config.upgrade import upgrade
 from fl_experiments.app.planning import PlannedSweep, checked_job
+from fl_experiments.app.run.again import Standing, standing
+from fl_experiments.app.run.build import PythonParts
 from fl_experiments.app.run.execution import Execution
 from fl_experiments.app.sweep.folders import chosen_folder, folder_name, swept_values
 from fl_experiments.app.sweep.launched import run_launched
@@ -74,8 +74,8 @@ def _interrupted(wanted: Path, job_in: Callable[[Path], Job]) -> Path | None:
     """The folder in which this same trial was interrupted: the `wanted` one, or one with a number added."""
     for folder in (wanted, *sorted(wanted.parent.glob(f"{glob.escape(wanted.name)}-*"))):
         with suppress(InputError):  # the trial reports what is wrong with its config
-            stored = read_result(folder)
-            if stored.get("status") == "interrupted" and not differences(job_in(folder), upgrade(stored)["settings"]):
+            is_interrupted = read_result(folder).get("status") == "interrupted"
+            if is_interrupted and standing(job_in(folder), folder, PythonParts()) is not Standing.DONE:
                 return folder
     return None
 

@@ -4,36 +4,49 @@ import logging
 import shlex
 import signal
 from collections import Counter
-from collections.abc import Mapping
-from contextlib import nullcontext
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import closing, nullcontext
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from fl_experiments.app.config.comparison import extends
-from fl_experiments.app.config.composer import Composer, DictConfig, target_key
+from fl_experiments.app.config.composer import Composer, target_key
 from fl_experiments.app.config.hydra_keys import is_packed, is_search, is_slurm
 from fl_experiments.app.config.job import Config, Job
 from fl_experiments.app.config.nodes import as_plain
-from fl_experiments.app.config.overrides import without_swept
+from fl_experiments.app.config.overrides import keys_set, without_swept
+from fl_experiments.app.config.schemas.root import role_of
+from fl_experiments.app.config.targets import make
 from fl_experiments.app.planning import PlannedSweep
-from fl_experiments.app.results import check_report, read_runs, runs_in, write_report
+from fl_experiments.app.results import check_report, make_table, planned_table, runs_in, write_report_of
+from fl_experiments.app.run.again import Standing, record_of, standing
 from fl_experiments.app.run.caller import Caller
 from fl_experiments.app.run.changes import forget_files
 from fl_experiments.app.run.execution import Result
 from fl_experiments.app.run.given import keep_initial_weights
+from fl_experiments.app.sweep.alike import made_alike
+from fl_experiments.app.sweep.halving import NEEDS_VALIDATION, Halving, Stage, Tournament
+from fl_experiments.app.sweep.handover import require_own_recipe, write_recipe
 from fl_experiments.app.sweep.launched import run_launched
 from fl_experiments.app.sweep.launchers import launch
-from fl_experiments.app.sweep.packs import divide, try_building
+from fl_experiments.app.sweep.matching import placed
+from fl_experiments.app.sweep.packs import Division, divide, try_building
 from fl_experiments.app.sweep.processes import run_divided
-from fl_experiments.app.sweep.repeating import StoredData, still_to_run
+from fl_experiments.app.sweep.repeating import StoredData, require_same_origin
 from fl_experiments.app.sweep.searching import search
+from fl_experiments.app.sweep.watching import Reached, Watch
 from fl_experiments.app.terminal import Stop
-from fl_experiments.errors import InputError
+from fl_experiments.errors import InputError, no_effect
 from fl_experiments.records import claims
 from fl_experiments.records.outcome import ENDED
+from fl_experiments.records.report.caveats import warnings_of_jobs
 from fl_experiments.records.report.ownership import require_own_report
+from fl_experiments.records.report.request import TableRequest
+from fl_experiments.records.report.roles import KeyRole
+from fl_experiments.records.results import StoredRun
 
 log = logging.getLogger(__name__)
+
+_AS_PLANNED = (*ENDED, "paused")
 
 
 @dataclass(frozen=True)
@@ -44,7 +57,7 @@ class EndedSweep:
     results: Mapping[str, Result]
     """The results of the jobs that were left to run, by their folders relative to the sweep's."""
     report: Config
-    """The rows, columns and baseline of its table."""
+    """The `report` keys of its table."""
     signal: int
     """The number of the signal that stopped it, or 0."""
 
@@ -54,99 +67,207 @@ def run(sweep: PlannedSweep, composer: Composer) -> int:
     ended = run_for(Caller(), sweep, composer)
     if ended.signal:
         return 128 + ended.signal
-    return int(any(result.get("status") not in ENDED for result in ended.results.values()))
+    return int(any(result.get("status") not in _AS_PLANNED for result in ended.results.values()))
 
 
 def run_for(caller: Caller, sweep: PlannedSweep, composer: Composer) -> EndedSweep:
     """Run the jobs that are left, and write the comparison."""
-    root, place, command = sweep.root, sweep.destination, _command(sweep, composer)
-    swept, report = [target_key(each) for each in sweep.overrides if each.is_sweep_override()], command["report"]
-    if is_search(root) and report["columns"] is None:  # a searched number would make a column for each trial
-        report = report | {"columns": []}
-    check_report(swept, **report, jobs=[job.settings for job in sweep.jobs.values()])
-    forget_files()
-    remaining, unchecked = sweep.jobs, StoredData(place.path, command)
-    if place.chosen:
-        require_own_report(place.path)
-        remaining, unchecked = still_to_run(
-            sweep.jobs, place.path, command, composer.own_folders, caller, is_slurm(root)
-        )
-    demands = {} if is_slurm(root) else try_building(remaining, caller)  # a login node has no GPU, and little memory
-    if in_packs := is_packed(root) and not is_search(root):
-        division = divide(remaining, demands, root.hydra.launcher.at_once, root.hydra.launcher.get("processes"), caller)
-    folder = place.folder()
-    with claims.lock(folder), Stop().listening() if in_packs else nullcontext(Stop()) as stop:
-        results = {}
+    study, root = _Study(sweep, composer, caller), sweep.root
+    folder = sweep.destination.folder()
+    with claims.lock(folder), Stop().listening() if study.in_packs else nullcontext(Stop()) as stop:
+        write_recipe(sweep, composer, caller.given, folder, bool(study.records.keys() - study.jobs.keys()))
         try:
             if is_search(root):
-                search(sweep, composer, folder, report)
-                results = {run.folder.relative_to(folder).as_posix(): run.result for run in runs_in(folder)}
-            elif remaining and in_packs:
-                spread = f", on {division.processes} processes" * (division.processes > 1)
-                log.info("Running %d job%s in %s%s", len(remaining), "s" * (len(remaining) > 1), folder, spread)
-                keep_initial_weights(caller.given.model, folder)
-                results = run_divided(remaining, division, folder, root, stop, caller)
-            elif remaining:
-                _launch(remaining, unchecked, root, folder, composer)
+                search(sweep, composer, folder, study.report)
+                study.results = {run.folder.relative_to(folder).as_posix(): run.result for run in runs_in(folder)}
+            elif study.remaining:
+                study.train(folder, stop)
         except KeyboardInterrupt:
             stop.signal = stop.signal or signal.SIGINT
             if is_slurm(root):
                 log.warning("The submitted jobs go on. To end them: scancel --me --name %s", root.hydra.launcher.name)
-        results = results or {name: _result_of(job, folder / name) for name, job in remaining.items()}
-        report = _conclude(folder, results, report, caller.shown)
-    unfinished = sum(result.get("status") not in (*ENDED, "failed") for result in results.values())
+        results = study.results
+        report = _conclude(folder, runs_in(folder) if results or stop() else study.stored, study.report, caller.shown)
+    for name, result in results.items():
+        if result.get("status") == "failed":
+            log.error("Failed: %s: %s", folder / name, result["error"])
+    unfinished = sum(result.get("status") not in (*_AS_PLANNED, "failed") for result in results.values())
     if stop() or unfinished:
         why = "Interrupted" if stop() else f"{unfinished} of the {len(results)} jobs did not finish"
         log.warning("%s. To continue, repeat the command with %s=%s", why, caller.folder_key, folder)
     return EndedSweep(folder, results, report, stop.signal)
 
 
-def _launch(jobs: Mapping[str, Job], unchecked: StoredData, root: DictConfig, folder: Path, composer: Composer) -> None:
-    """Run the jobs through Hydra's launcher, and wait for them."""
-    places = [(job, (folder / name).absolute(), folder.absolute()) for name, job in jobs.items()]
+class _Study:
+    """A sweep's jobs in their folders. Making it refuses all that can be refused, and writes nothing."""
 
-    def run_one(number: int) -> float:
-        unchecked.require_same_for(places[number][0], is_first=number == 0)
-        return run_launched(*places[number])
+    def __init__(self, sweep: PlannedSweep, composer: Composer, caller: Caller) -> None:
+        self.root, self.composer, self.caller = sweep.root, composer, caller
+        self.in_packs = is_packed(sweep.root) and not is_search(sweep.root)
+        command, folder = _command(sweep, composer), sweep.destination.path
+        halving = _halving(command, sweep)
+        self.report = _report_keys(command["report"], sweep, halving)
+        forget_files()
 
-    if is_slurm(root):
-        limit = root.hydra.launcher.max_num_timeout
-        log.info("A job that reaches its time limit is requeued up to %d times (hydra.launcher.max_num_timeout)", limit)
-    launch([*jobs.values()], root, folder, composer, run_one)
+        self.stored = _stored_runs(folder) if sweep.destination.chosen else []
+        by_name = {run.folder.relative_to(folder).as_posix(): run for run in self.stored}
+        self.records = {name: run.result if run.settings else record_of(run.folder) for name, run in by_name.items()}
+        jobs = made_alike(sweep.jobs, self.records, {key for each in sweep.overrides for key in keys_set(each)})
+        if halving:
+            seeds = len({job.config["seed"] for job in jobs.values()})
+            jobs = {name: _for_halving(job, self.report, seeds) for name, job in jobs.items()}
+        self.jobs = placed(jobs, self.records, folder, caller.given)
+        self.remaining = {
+            name: job
+            for name, job in self.jobs.items()
+            if not sweep.destination.chosen
+            or standing(job, folder / name, caller.given, self.records.get(name)) is not Standing.DONE
+        }
+        self.unchecked = StoredData(folder, command)
+        if self.records:
+            is_remote = is_slurm(self.root) and bool(self.remaining)
+            self.unchecked = require_same_origin(
+                self.jobs, self.remaining, self.records, self.unchecked, composer, caller, is_remote
+            )
+        if skipped := len(self.jobs) - len(self.remaining):
+            log.info("Skipping %d jobs that have ended already", skipped)
+        if self.jobs and (others := len(self.records.keys() - self.jobs.keys())):
+            log.warning("%s holds %d jobs of other configs too. They stay, and are in the table.", folder, others)
+
+        # A login node has no GPU, and little memory.
+        self.demands = {} if is_slurm(self.root) else try_building(self.remaining, caller)
+        if halving and not all(demand.validates for demand in self.demands.values()):
+            raise InputError(NEEDS_VALIDATION)
+        if self.remaining:
+            self.planned = planned_table(self.jobs, self.report)
+            self.tournament = halving and Tournament(halving, self.jobs, self.planned)
+        if self.in_packs:
+            self._divided(self.remaining)
+        self.results: dict[str, Result] = {}
+
+    def train(self, folder: Path, stop: Stop) -> None:
+        """Train what is left, stage by stage. A grid has one stage."""
+        stages: Iterable[Stage] = [self.remaining]
+        reached = {name: Reached.of(record) for name, record in self.records.items() if name in self.jobs}
+        total = sum(job.config["rounds"] for job in self.remaining.values())
+        done = sum(reached[name].round for name in self.remaining if name in reached)
+        if self.tournament:
+            request = TableRequest.parse(**self.report | {"baseline": None, "metrics": None})
+            stages = self.tournament.stages(folder, lambda runs: make_table(runs, request))
+            total, done = self.tournament.budget(), sum(each.round for each in reached.values())
+        keep_initial_weights(self.caller.given.model, folder)
+        with closing(Watch(self.planned, reached, total, done, self.caller.shown and self.in_packs)) as watch:
+            for stage in stages:
+                if self.tournament:
+                    watch.beaten = {name for name, own in self.tournament.siblings.items() if own[0] not in stage}
+                    stage = {name: job for name, job in stage.items() if not self._is_done(job, folder / name)}
+                if stage:
+                    self.results |= {name: {"status": "interrupted"} for name in stage}
+                    self.results |= (
+                        self._in_packs(stage, folder, stop, watch) if self.in_packs else self._launch(stage, folder)
+                    )
+                if stop():
+                    break
+
+    def _is_done(self, job: Job, folder: Path) -> bool:
+        return standing(job, folder, self.caller.given) is Standing.DONE
+
+    def _divided(self, jobs: Stage) -> Division:
+        launcher = self.root.hydra.launcher
+        return divide(jobs, self.demands, launcher.at_once, launcher.get("processes"), self.caller)
+
+    def _in_packs(self, jobs: Stage, folder: Path, stop: Stop, watch: Watch) -> dict[str, Result]:
+        division = self._divided(jobs)
+        pauses = {job.until for job in jobs.values()}
+        until = f" up to round {pauses.pop()}" if len(pauses) == 1 and None not in pauses else ""
+        spread = f", on {division.processes} processes" * (division.processes > 1)
+        log.info("Running %d job%s%s in %s%s", len(jobs), "s" * (len(jobs) > 1), until, folder, spread)
+        return run_divided(jobs, division, folder, self.root, stop, self.caller, watch)
+
+    def _launch(self, jobs: Stage, folder: Path) -> dict[str, Result]:
+        """Run the jobs through Hydra's launcher, and wait for them."""
+        places = [(job, (folder / name).absolute(), folder.absolute()) for name, job in jobs.items()]
+        unchecked = self.unchecked
+
+        def run_one(number: int) -> float:
+            unchecked.require_same_for(places[number][0], is_first=number == 0)
+            return run_launched(*places[number])
+
+        if is_slurm(self.root):
+            times = self.root.hydra.launcher.max_num_timeout
+            log.info(
+                "A job that reaches its time limit is requeued up to %d times (hydra.launcher.max_num_timeout)", times
+            )
+        launch([*jobs.values()], self.root, folder, self.composer, run_one)
+        results = {name: record_of(folder / name) for name in jobs}
+        for name, result in results.items():
+            if result.get("status") in _AS_PLANNED and not self._is_done(jobs[name], folder / name):
+                results[name] = {"status": "failed", "error": "It was not extended. See its run.log."}
+        return results
 
 
 def _command(sweep: PlannedSweep, composer: Composer) -> Config:
-    """The command's `allow_changed`, `trust` and `report`."""
+    """The keys that hold for the whole command."""
     if sweep.jobs:
         return next(iter(sweep.jobs.values())).config
     composed = composer.compose(without_swept(sweep.overrides))  # a search has no jobs yet
-    return {key: as_plain(composed[key], resolve=True) for key in ("allow_changed", "trust", "report")}
+    return {key: as_plain(composed[key], resolve=True) for key in ("allow_changed", "trust", "report", "tuning")}
 
 
-def _result_of(job: Job, folder: Path) -> Result:
-    """The result that a launcher's process left. A job that could not be extended still has its earlier one."""
-    result = read_runs([folder])[0].result if (folder / "result.json").exists() else {}
-    if extends(job, result.get("settings", {})):
-        return {"status": "failed", "error": "It was not extended. See its run.log."}
-    return result
+def _halving(command: Config, sweep: PlannedSweep) -> Halving | None:
+    tuning = make(command["tuning"], "tuning")
+    if not isinstance(tuning, Halving | None):
+        raise InputError("tuning takes no options of your own. Choose grid or halving.")
+    if tuning and is_search(sweep.root):
+        raise no_effect("tuning=halving", "the sweeper proposes the jobs")
+    return tuning
 
 
-def _conclude(folder: Path, results: Mapping[str, Result], report: Config, shown: bool) -> Config:
-    """Write and print the comparison, list what went wrong, and give the `report` keys that were used."""
+def _report_keys(report: Config, sweep: PlannedSweep, halving: Halving | None) -> Config:
+    """The command's `report` keys, checked, and completed where the way of tuning decides them."""
+    swept = [target_key(each) for each in sweep.overrides if each.is_sweep_override()]
+    if is_search(sweep.root) and report["columns"] is None:  # a searched number would make a column for each trial
+        report = report | {"columns": []}
+    if halving and report["rows"] is None and KeyRole.METHOD not in map(role_of, swept):
+        report = report | {"rows": []}  # or each setting would be a row, with nothing to compete against
+    check_report(swept, [job.settings for job in sweep.jobs.values()], **report)
+    return report
+
+
+def _for_halving(job: Job, report: Config, seeds: int) -> Job:
+    """The job with what a later report needs: the table's keys, and the `seeds` that the whole grid would have."""
+    return replace(job, config=job.config | {"report": report}, sweep=(job.sweep or {}) | {"grid_seeds": seeds})
+
+
+def _stored_runs(folder: Path) -> list[StoredRun]:
+    """The jobs in a folder that the user has chosen. One that holds a single run, or files to lose, is refused."""
+    if (folder / "result.json").exists():
+        claims.require_unused(folder)
+    require_own_report(folder)
+    require_own_recipe(folder)
+    return runs_in(folder)
+
+
+def _conclude(folder: Path, runs: Sequence[StoredRun], report: Config, shown: bool) -> Config:
+    """Write and print the comparison, and give the `report` keys that were used."""
     text = ""
-    if runs := runs_in(folder):
+    if runs:
         try:
-            text = write_report([folder], folder, **report)
+            text = write_report_of(runs, [folder], folder, **report)
         except InputError as error:  # such as a baseline whose jobs an interrupted sweep has not reached
-            text, report = write_report([folder], folder), {}
-            log.warning("The table does without the report keys: %s", error)
+            report = {key: each for key, each in report.items() if key in ("round", "names", "percent")}
+            text = write_report_of(runs, [folder], folder, **report)
+            log.warning("The table does without some of the report keys: %s", error)
         log.info("\n%s", text)
         log.info("Results are in %s: see report.html, table.csv, table.md, table.tex and figures/.", folder)
         log.info("For the curves:\n  %s", shlex.join(["tensorboard", "--logdir", str(folder)]))
-    for remark, count in Counter(run.result["inactive"] for run in runs if run.result.get("inactive")).items():
+    for warning in () if shown else warnings_of_jobs(runs):
+        log.warning("%s", warning)
+    for remark, count in Counter(run.result["inactive"] for run in runs if _was_inactive(run)).items():
         if not shown or remark not in " ".join(text.split()):  # the table marks only the settings that tuning chose
             log.warning("In %d of the %d jobs, %s They say nothing about the method.", count, len(runs), remark)
-    for name, result in results.items():
-        if result.get("status") == "failed":
-            log.error("Failed: %s: %s", folder / name, result["error"])
     return report
+
+
+def _was_inactive(run: StoredRun) -> bool:
+    return run.status == "finished" and bool(run.result.get("inactive"))

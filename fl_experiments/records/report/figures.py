@@ -7,8 +7,10 @@ from itertools import cycle
 
 import numpy as np
 
-from fl_experiments.records.report.grids import name
-from fl_experiments.records.report.settings import Label, Setting
+from fl_experiments.records.report import footing
+from fl_experiments.records.report.grids import measure_names
+from fl_experiments.records.report.request import Label
+from fl_experiments.records.report.settings import Setting
 from fl_experiments.records.report.table import Table
 from fl_experiments.records.report.targets import SECONDS, is_timed, target_of
 
@@ -61,10 +63,14 @@ Lines = Mapping[str, Mapping[str, Setting]]
 def curve_figures(table: Table) -> Iterator[Figure]:
     """The figures over rounds, costs and clients. Some may have no panel."""
     tuned = {
-        name(column.label): {row_name(cell.row, cell.chosen): cell.chosen for cell in column.cells.values()}
+        table.names.label(column.label): {
+            row_name(table, cell.row, cell.chosen): cell.chosen for cell in column.cells.values()
+        }
         for column in table.columns
     }
-    measure, bands = measure_name(table), "Means over the finished seeds, ± one standard deviation."
+    measure, bands = measure_names(table), "Means over the finished seeds, ± one standard deviation."
+    if any(setting.drawn and not setting.finished for setting in table.settings):
+        bands += " A setting that has none is drawn as far as all its seeds have come."
     note = f"Each method at its tuned values. {bands}" if table.layout.tuned else bands
 
     def figure(file: str, title: str, axes: tuple[str, str], lines: Lines, note: str, curve: _CurveOf) -> Figure:
@@ -75,7 +81,9 @@ def curve_figures(table: Table) -> Iterator[Figure]:
         return Figure(file, title, note, *axes, panels, log_x, log_y)
 
     def over(x_name: str, rows: str) -> _CurveOf:
-        return lambda setting: mean_curve(setting, x_name, f"{rows}/{setting.metric}")
+        return lambda setting: mean_curve(
+            setting, x_name, setting.test_metric if rows == "test" else f"val/{setting.metric}"
+        )
 
     test, validation = f"test {measure}", f"validation {measure}"
     yield figure("curves", f"Test {measure}", ("round", test), tuned, note, over("round", "test"))
@@ -83,7 +91,7 @@ def curve_figures(table: Table) -> Iterator[Figure]:
     if any(len(cell.candidates) > 1 for cell in table.cells):
         keys = [*table.layout.rows, *table.layout.tuned]
         every = {
-            name(column.label): {row_name(each.label(keys), each): each for each in column.settings}
+            table.names.label(column.label): {row_name(table, each.label(keys), each): each for each in column.settings}
             for column in table.columns
         }
         if len({label for lines in every.values() for label in lines}) <= len(PALETTE):
@@ -93,7 +101,7 @@ def curve_figures(table: Table) -> Iterator[Figure]:
     yield figure("loss", "Training loss", axes, tuned, note, lambda each: mean_curve(each, "round", "train/loss"))
     for file, (metric, cost) in COSTS.items():
         if metric == "privacy/epsilon":
-            units = sorted({cell.chosen.epsilon_unit or "" for cell in table.cells} - {""})
+            units = sorted({footing.epsilon_unit(cell.chosen) or "" for cell in table.cells} - {""})
             cost += " per " + " or per ".join(units) + ", as its privacy says" * (len(units) > 1)
         totals = [cell.chosen.spread(metric, "last").mean for cell in table.cells]
         if len({None if total is None else f"{total:.3g}" for total in totals}) > 1:
@@ -103,7 +111,7 @@ def curve_figures(table: Table) -> Iterator[Figure]:
     timed = figure("time_to_target", "Time to the target", (seconds, validation), tuned, note, over(SECONDS, "val"))
     yield _with_targets(timed, table)
     kind = "accuracy" if "accuracy" in measure or any(_has_accuracy(cell.chosen) for cell in table.cells) else "loss"
-    kind = "map" if measure == "map" else kind
+    kind = "map" if any(setting.measure == "map" for setting in table.settings) else kind
     axes, note = ("percentile of the clients", f"a client's test {kind}"), f"After the last round. {note}"
     yield figure("clients", "The spread over clients", axes, tuned, note, lambda each: _client_curve(each, kind))
     yield _rates(table)
@@ -114,27 +122,23 @@ def _with_targets(figure: Figure, table: Table) -> Figure:
     panels = dict(figure.panels)
     for column in table.columns:
         targets = {target_of(table, column, cell.chosen) for cell in column.cells.values() if is_timed(cell.chosen)}
-        if panel := panels.get(name(column.label)):
+        if panel := panels.get(table.names.label(column.label)):
             ends = [min(series.x[0] for series in panel), max(series.x[-1] for series in panel)]
             levels = [Series("target", ends, [each] * 2, [0.0] * 2, "level") for each in targets if each is not None]
-            panels[name(column.label)] = [*panel, *levels]
+            panels[table.names.label(column.label)] = [*panel, *levels]
     return replace(figure, panels=panels)
 
 
-def measure_name(table: Table) -> str:
-    return " or ".join(dict.fromkeys(setting.measure for setting in table.settings if setting.measure))
-
-
-def row_name(label: Label, setting: Setting) -> str:
+def row_name(table: Table, label: Label, setting: Setting) -> str:
     """A line's name in a legend."""
-    return (name(label) or "all runs") + f" ({setting.model_kind})" * bool(setting.model_kind)
+    return (table.names.label(label) or "all runs") + f" ({setting.model_kind})" * bool(setting.model_kind)
 
 
 def mean_curve(setting: Setting, x_name: str, y_name: str) -> Curve | None:
-    """Over the rounds that every finished seed recorded, so that a seed's early stop is no jump in the mean."""
+    """Over the rounds that every drawn seed recorded, so that a seed's early stop is no jump in the mean."""
     seeds = [
         {row["round"]: point for row in run.history if None not in (point := (row.get(x_name), row.get(y_name)))}
-        for run in setting.finished
+        for run in setting.drawn
     ]
     rounds = [number for number in (seeds[0] if seeds else ()) if all(number in seed for seed in seeds)]
     if not rounds:
@@ -185,8 +189,8 @@ def _has_accuracy(setting: Setting) -> bool:
 
 def _client_curve(setting: Setting, kind: str) -> Curve | None:
     """The score at each percentile of the clients, from the lowest score to the highest."""
-    metric = re.sub(r"[^/]*$", kind, f"test/{setting.metric}", count=1)
-    seeds = [scores for run in setting.finished if len(scores := run.client_scores(metric)) > 1]
+    metric = re.sub(r"[^/]*$", kind, setting.test_metric, count=1)
+    seeds = [scores for run in setting.scored if len(scores := run.client_scores(metric)) > 1]
     seeds = [scores for scores in seeds if np.isfinite(scores).all()]
     percentiles = np.linspace(0, 100, 21)
     return _over_seeds(percentiles, np.array([np.percentile(each, percentiles) for each in seeds])) if seeds else None
@@ -215,4 +219,8 @@ def _rates(table: Table) -> Figure:
 
 def _shared(settings: Sequence[Setting], table: Table) -> str:
     keys = [key for key in table.layout.keys if len({setting.text(key) for setting in settings}) == 1]
-    return name(settings[0].label(keys)) or "the other settings" * (len(settings) < len(table.settings)) or "all runs"
+    return (
+        table.names.label(settings[0].label(keys))
+        or "the other settings" * (len(settings) < len(table.settings))
+        or "all runs"
+    )

@@ -1,16 +1,21 @@
 """The table as text in rows and columns, which the terminal, Markdown, LaTeX and the page each set in their way."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from fl_experiments.records.report.layout import words
-from fl_experiments.records.report.notes import INACTIVE_MARK, LOST_SEEDS_MARK
-from fl_experiments.records.report.settings import Label, Setting
-from fl_experiments.records.report.statistics import CONFIDENCE, Spread
+from fl_experiments.records.report import footing, measures
+from fl_experiments.records.report.averages import Average, averages
+from fl_experiments.records.report.measures import BYTES, TO_TARGET, signed_text, spread_text
+from fl_experiments.records.report.names import shorten
+from fl_experiments.records.report.request import Label
+from fl_experiments.records.report.settings import Setting
+from fl_experiments.records.report.statistics import CONFIDENCE
 from fl_experiments.records.report.table import Cell, Column, Table
-from fl_experiments.records.report.targets import SECONDS, cost_text, cost_to_target, is_timed
+from fl_experiments.records.report.targets import cost_text, cost_to_target, is_timed
 
-LONGEST_VALUE = 60
+INACTIVE_MARK, LOST_SEEDS_MARK = "†", "‡"
+SCORE = ""
+"""Among the metrics to show, the score by which the cells are compared."""
 
 
 class Entry(NamedTuple):
@@ -18,51 +23,82 @@ class Entry(NamedTuple):
     is_best: bool = False
 
 
+class Numbers(NamedTuple):
+    """A column of a grid. Neighbours with one `group` share a heading above their own."""
+
+    heading: str
+    entries: Sequence[str | Entry]
+    group: str = ""
+
+
 class Grid(NamedTuple):
     headings: list[str]
     rows: list[list[Entry]]
     labels: int
     """How many of the first columns name a row. The others hold numbers."""
+    groups: list[str]
+    """The upper heading of each column. Mostly there is none."""
 
     @classmethod
-    def of(cls, labels: Mapping[str, Sequence[str]], numbers: Sequence[tuple[str, Sequence[str | Entry]]]) -> "Grid":
+    def of(cls, labels: Sequence[tuple[str, Sequence[str]]], numbers: Sequence[Numbers]) -> "Grid":
         """From headings, each with its column. A column of numbers with nothing in it is left out."""
-        kept = [*labels.items(), *((heading, column) for heading, column in numbers if any(column))]
-        columns = [[each if isinstance(each, Entry) else Entry(each or "-") for each in column] for _, column in kept]
-        return cls([heading for heading, _ in kept], [list(row) for row in zip(*columns, strict=True)], len(labels))
+        kept = [*(Numbers(*each) for each in labels), *(each for each in numbers if any(each.entries))]
+        columns = [[each if isinstance(each, Entry) else Entry(each or "-") for each in own.entries] for own in kept]
+        rows = [list(row) for row in zip(*columns, strict=True)]
+        return cls([each.heading for each in kept], rows, len(labels), [each.group for each in kept])
+
+    @property
+    def joined_headings(self) -> list[str]:
+        """For a format that has one line of headings."""
+        return [f"{group}: " * bool(group) + own for group, own in zip(self.groups, self.headings, strict=True)]
+
+    @property
+    def spans(self) -> list[tuple[str, int]]:
+        """The upper headings, each with the number of its columns; none if there are none."""
+        starts = [at for at, group in enumerate(self.groups) if not (at and group and group == self.groups[at - 1])]
+        widths = [end - start for start, end in zip(starts, [*starts[1:], len(self.groups)], strict=True)]
+        return [(self.groups[start], width) for start, width in zip(starts, widths, strict=True)] * any(self.groups)
 
 
 def overview(table: Table, columns: Sequence[Column] | None = None) -> Grid:
-    """Methods by conditions, with each cell's test score."""
-    numbers: list[tuple[str, Sequence[str | Entry]]] = []
-    for column in columns or table.columns:
-        cells = [column.cells.get(row) for row in table.rows]
-        numbers.append((name(column.label) or "test", [_score(cell) for cell in cells]))
-        numbers += _named_tests(cells)
-    return Grid.of(_labels(table.layout.rows, table.rows), numbers)
+    """Methods by conditions, with each cell's scores. The averages follow the table's last column."""
+    columns, shown, numbers = columns or table.columns, shown_metrics(table), list[Numbers]()
+    for column in columns:
+        title = table.names.label(column.label)
+        for metric in shown:
+            entries = [_entry(table, column, column.cells.get(row), metric) for row in table.rows]
+            alone = len(shown) == 1 and title
+            numbers.append(Numbers(title, entries) if alone else Numbers(_heading(table, metric), entries, title))
+    for label, by_row in averages(table).items() if columns[-1] is table.columns[-1] else ():
+        title = ", ".join(filter(None, (table.names.wished.get("average", "Average"), table.names.label(label))))
+        entries = [_average(table, by_row.get(row), len(by_row) > 1) for row in table.rows]
+        numbers.append(Numbers(title, entries) if len(shown) == 1 else Numbers(_heading(table, SCORE), entries, title))
+    return Grid.of(_labels(table, table.layout.rows, table.rows), numbers)
 
 
 def details(table: Table, with_scores: bool) -> Grid:
     """A line for each cell: its tuned values, and its difference from the baseline."""
-    cells, layout = table.cells, table.layout
+    cells, layout, percent = table.cells, table.layout, in_percent(table)
     labels = [(*cell.column, *cell.row, *cell.chosen.label(layout.tuned)) for cell in cells]
-    intervals = [
-        f"[{number(cell.test.low, '+')}, {number(cell.test.high, '+')}]" if cell.test else "" for cell in cells
+    places = [(column, cell) for column in table.columns for cell in column.cells.values()]
+    shown = shown_metrics(table)
+    timed = ["seconds_to_target"] if "seconds_to_target" not in shown and table.request.metrics is None else []
+
+    def of(metrics: Sequence[str]) -> Iterator[Numbers]:
+        for metric in metrics:
+            yield Numbers(_heading(table, metric), [_entry(table, *place, metric) for place in places])
+
+    means = [cell.difference.mean for cell in cells]
+    intervals = [", ".join(signed_text(end, percent) for end in cell.test[:2]) if cell.test else "" for cell in cells]
+    numbers = [
+        *of(shown if with_scores else ()),
+        Numbers("Difference", ["" if mean is None else signed_text(mean, percent) for mean in means]),
+        Numbers(f"{CONFIDENCE:.0%} interval", [interval and f"[{interval}]" for interval in intervals]),
+        Numbers("p", [_p_text(cell.test.p_value) if cell.test else "" for cell in cells]),
+        Numbers("Holm's p", ["" if cell.p_holm is None else _p_text(cell.p_holm) for cell in cells]),
+        *of(timed),
     ]
-    differences = ["" if cell.difference.mean is None else number(cell.difference.mean, "+") for cell in cells]
-    numbers: list[tuple[str, Sequence[str | Entry]]] = [
-        ("test", [_score(cell) for cell in cells] if with_scores else []),
-        *(_named_tests(cells) if with_scores else []),
-        ("difference", differences),
-        (f"{CONFIDENCE:.0%} interval", intervals),
-        ("p", [_p_text(cell.test.p_value) if cell.test else "" for cell in cells]),
-        ("Holm's p", ["" if cell.p_holm is None else _p_text(cell.p_holm) for cell in cells]),
-        (
-            "seconds to target",
-            [_time(table, column, cell) for column in table.columns for cell in column.cells.values()],
-        ),
-    ]
-    return Grid.of(_labels([*layout.columns, *layout.rows, *layout.tuned], labels), numbers)
+    return Grid.of(_labels(table, [*layout.columns, *layout.rows, *layout.tuned], labels), numbers)
 
 
 def grids(table: Table) -> list[Grid]:
@@ -77,31 +113,28 @@ def has_details(table: Table) -> bool:
     return bool(table.layout.tuned) or any(cell.difference.seeds or is_timed(cell.chosen) for cell in table.cells)
 
 
-def marks(setting: Setting) -> str:
-    """What follows a score: whose model it is, and the signs that the notes explain."""
-    signs = INACTIVE_MARK * bool(setting.inactive) + LOST_SEEDS_MARK * (len(setting.finished) < len(setting.runs))
-    return f" ({setting.model_kind})" * bool(setting.model_kind) + f" {signs}" * bool(signs)
+def shown_metrics(table: Table) -> list[str]:
+    """`report.metrics`, with SCORE in the place of the compared one; by default that and the named test sets."""
+    chosen = [cell.chosen for cell in table.cells]
+    if table.request.metrics is None:
+        return [SCORE, *dict.fromkeys(name for each in chosen for name in measures.scores_on_other_rows(each))]
+    wishes = [
+        SCORE if any(measures.full_name(wish, each) == each.test_metric for each in chosen) else wish
+        for wish in table.request.metrics
+    ]
+    return list(dict.fromkeys(wishes if SCORE in wishes else [SCORE, *wishes]))
 
 
-def name(label: Label) -> str:
-    """A label in words, with long values cut."""
-    return words(tuple((key, shorten(value)) for key, value in label))
+def in_percent(table: Table, metric: str = SCORE) -> bool:
+    """Whether a metric is written in percent."""
+    scored = [setting for setting in table.settings if setting.scored]
+    names = {metric or setting.test_metric for setting in scored}
+    return table.request.percent is not False and bool(names) and all(measures.is_share(n, scored) for n in names)
 
 
-def spread_text(spread: Spread, sign: str = "") -> str:
-    if spread.mean is None:
-        return ""
-    return number(spread.mean, sign) + ("" if spread.std is None else f" ± {spread.std:{_style(spread.mean, sign)}}")
-
-
-def number(value: float, sign: str = "") -> str:
-    return f"{value:{sign}{_style(value, sign)}}"
-
-
-def shorten(text: str, width: int = LONGEST_VALUE) -> str:
-    """Cut from the middle: long paths and lists tend to differ at their ends."""
-    kept = (width - 3) // 2
-    return text if len(text) <= width else f"{text[:kept]}...{text[-kept:]}"
+def measure_names(table: Table) -> str:
+    """What the cells' scores measure, as a paper would write it."""
+    return " or ".join(dict.fromkeys(table.names.of(each.measure) for each in table.settings if each.measure))
 
 
 def printable(text: str) -> str:
@@ -109,38 +142,70 @@ def printable(text: str) -> str:
     return "".join(letter if letter.isprintable() else "?" for letter in text)
 
 
-def _style(value: float, sign: str) -> str:
-    """Four decimals, unless they would hide a small number or swell a large one."""
-    smallest = 5e-5 if sign else 1e-3
-    return ".4f" if abs(value) < 1e-12 or smallest <= abs(value) < 100 else ".5g"
+def _heading(table: Table, metric: str) -> str:
+    bare = metric.removeprefix("test/")
+    name = table.names.wished.get(metric) or (table.names.of(bare) if metric else measure_names(table)) or "score"
+    is_named = {metric, bare} & table.names.wished.keys() or "/" in name or not name.partition(" ")[0].islower()
+    return (name if is_named else name[0].upper() + name[1:]) + " (%)" * in_percent(table, metric)
 
 
-def _labels(keys: Sequence[str], labels: Sequence[Label]) -> dict[str, list[str]]:
-    columns = {}
+def _labels(table: Table, keys: Sequence[str], labels: Sequence[Label]) -> list[tuple[str, list[str]]]:
+    columns = []
     for key in keys:
-        values = [dict(label).get(key, "") for label in labels]
+        values = [table.names.value(key, dict(label).get(key, "")) for label in labels]
         short = [shorten(value) for value in values]
-        columns[key] = short if len(set(short)) == len(set(values)) else values  # Cut values must still differ.
+        columns.append((table.names.of(key), short if len(set(short)) == len(set(values)) else values))
     return columns
 
 
-def _named_tests(cells: Sequence[Cell | None]) -> list[tuple[str, list[str]]]:
-    """A column of numbers for each score on a named test set."""
-    scores = [cell.chosen.named_tests if cell else {} for cell in cells]
-    return [
-        (metric.removeprefix("test/"), [spread_text(each[metric]) if metric in each else "" for each in scores])
-        for metric in dict.fromkeys(metric for each in scores for metric in each)
-    ]
-
-
-def _score(cell: Cell | None) -> Entry:
+def _entry(table: Table, column: Column, cell: Cell | None, metric: str) -> str | Entry:
     if cell is None:
+        return Entry("-") if metric == SCORE else ""
+    setting = cell.chosen
+    if metric == SCORE:
+        text = spread_text(setting.test, in_percent(table)) or _instead_of_a_score(setting)
+        return Entry(text + _marks([(setting, column)]), cell.is_best and len(column.cells) > 1)
+    if metric in TO_TARGET:
+        is_counted = is_timed(setting) if metric == "seconds_to_target" else setting.val.seeds
+        return cost_text(cost_to_target(table, column, setting, TO_TARGET[metric]), setting) if is_counted else ""
+    spread = measures.spread_of(metric, setting)
+    if spread.mean is not None and metric.partition("/")[0] == BYTES:
+        return measures.bytes_text(spread.mean)
+    return spread_text(spread, in_percent(table, metric))
+
+
+def _average(table: Table, average: Average | None, has_rivals: bool) -> Entry:
+    if average is None or average.spread.mean is None:
         return Entry("-")
-    return Entry((spread_text(cell.chosen.test) or "-") + marks(cell.chosen), cell.is_best)
+    columns: Mapping[Label, Column] = {column.label: column for column in table.columns}
+    marks = _marks([(cell.chosen, columns[cell.column]) for cell in average.cells])
+    return Entry(spread_text(average.spread, in_percent(table)) + marks, average.is_best and has_rivals)
 
 
-def _time(table: Table, column: Column, cell: Cell) -> str:
-    return cost_text(cost_to_target(table, column, cell.chosen, SECONDS), cell.chosen) if is_timed(cell.chosen) else ""
+def _instead_of_a_score(setting: Setting) -> str:
+    if diverged := setting.counts["diverged"]:
+        return f"diverged ({diverged}/{len(setting.runs)})"
+    if setting.finished or not setting.drawn:
+        return "running" if setting.counts["running"] else "-"
+    state = "running" if setting.counts["running"] else "stopped"
+    return f"{state} at round {min(run.history[-1]['round'] for run in setting.drawn)}"
+
+
+def _marks(places: Sequence[tuple[Setting, Column]]) -> str:
+    """What follows a score of these settings: what qualifies it, and the signs that the notes explain."""
+    scored = [(setting, column) for setting, column in places if setting.test.seeds]
+    words = list(
+        dict.fromkeys(word for setting, column in scored for word in footing.qualifiers(setting, column.chosen))
+    )
+    if spent := [each for setting, _ in scored if (each := footing.epsilon(setting)) is not None]:
+        budgets = {dict(column.label).get("privacy.epsilon") for _, column in scored}
+        if len(budgets) > 1 or budgets & {None, "null"}:  # otherwise the heading shows it
+            words.append(f"ε {'=' if len(scored) == 1 else '≤'} {footing.epsilon_text(max(spent))}")
+    elif any(footing.epsilon(other) is not None for _, column in scored for other in column.chosen):
+        words.append("not private")
+    signs = INACTIVE_MARK * any(setting.inactive for setting, _ in scored)
+    signs += LOST_SEEDS_MARK * any(len(setting.finished) < len(setting.runs) for setting, _ in scored)
+    return f" ({', '.join(words)})" * bool(words) + f" {signs}" * bool(signs)
 
 
 def _p_text(p_value: float) -> str:

@@ -8,6 +8,25 @@ from typing import Any
 from fl_experiments.records.results import StoredRun
 
 PATHS = ("data.path", "data.test_path")
+MOVABLE = (*PATHS, "data.val_path", "data.fit_path")
+"""The data may move, since a run's fingerprint shows whether it is still the same."""
+HARMLESS = ("device.index", "device.threads", "engine.block")
+"""They change a result by rounding at most."""
+READING = tuple(
+    f"data.{name}"
+    for name in [
+        "allow_repeats",
+        "public",
+        "lookalikes",
+        "marks",
+        "missing_labels",
+        "quotes",
+        "task",
+        "scale_targets",
+        "encoding",
+    ]
+)
+"""Keys that state what a reader guessed before format 3. A command for the same data may need them today."""
 CONTENT = "data.content"
 """Stands among the settings of runs that differ in nothing but what their data held."""
 
@@ -16,7 +35,7 @@ def group_seeds(runs: Iterable[StoredRun]) -> tuple[list[list[StoredRun]], list[
     """Groups of runs that differ in their seed alone, and warnings about what is left out or does not match."""
     runs = list(runs)
     warnings = [f"{run.folder} is left out: it has recorded no settings." for run in runs if not run.settings]
-    runs, data_warnings = _separate_changed_data(_join_moved_data([run for run in runs if run.settings]))
+    runs, data_warnings = _separate_changed_data(_join_alike([run for run in runs if run.settings]))
     groups: dict[str, dict[Any, StoredRun]] = {}
     for run in runs:
         by_seed = groups.setdefault(json.dumps(run.seedless_settings, sort_keys=True), {})
@@ -38,8 +57,9 @@ def telling_keys(groups: Sequence[Sequence[StoredRun]]) -> tuple[list[str], list
 
     known = dict.fromkeys(key for config in configs for key in config)
     varying = [key for key in known if told_apart(key) > 1]
-    sweeps = {tuple(run.swept) for group in groups for run in group}
-    chosen = [key for key in sweeps.pop() if key in known] if len(sweeps) == 1 else []
+    sweeps = sorted(dict.fromkeys(tuple(run.swept) for group in groups for run in group), key=len, reverse=True)
+    swept = dict.fromkeys(key for keys in sweeps for key in keys)
+    chosen = [key for key in swept if key in (known if len(sweeps) == 1 else varying)]
     while (so_far := told_apart(*chosen)) < len(groups):
         helpful = outermost([key for key in varying if told_apart(*chosen, key) > so_far])
         chosen.append(max(helpful, key=lambda key: (told_apart(*chosen, key), -key.count("."))))
@@ -57,22 +77,39 @@ def _content(run: StoredRun) -> str:
 
 
 def _paths(run: StoredRun) -> tuple[tuple[str, str], ...]:
-    return tuple((key, run.settings[key]) for key in PATHS if isinstance(run.settings.get(key), str))
+    return tuple((key, run.settings[key]) for key in MOVABLE if isinstance(run.settings.get(key), str))
 
 
 def _data_keys(run: StoredRun) -> str:
     return repr(sorted(item for item in run.settings.items() if item[0].partition(".")[0] in ("data", "task")))
 
 
+def _join_alike(runs: Sequence[StoredRun]) -> list[StoredRun]:
+    """Give runs the same value of a key whose values make no difference to them, unless a sweep compares its values."""
+    swept = {key for run in runs for key in run.swept}
+    first = {key: run.settings[key] for run in reversed(runs) for key in HARMLESS if key in run.settings}
+    stated = {_content(run): run.settings for run in runs if "began_in_format" in run.result and _content(run)}
+    joined = []
+    for run in _join_moved_data(runs):
+        same = {key: value for key, value in first.items() if key in run.settings}
+        if "began_in_format" not in run.result:
+            same |= {key: value for key, value in stated.get(_content(run), {}).items() if key in READING}
+        changed = {
+            key: value for key, value in same.items() if key not in swept and run.settings.get(key, ...) != value
+        }
+        joined.append(replace(run, settings=run.settings | changed) if changed else run)
+    return joined
+
+
 def _join_moved_data(runs: Sequence[StoredRun]) -> list[StoredRun]:
     """Give runs with equal data the path of the first of them, unless a sweep set out to compare the paths."""
-    movable = [run for run in runs if _paths(run) and not set(PATHS) & set(run.swept)]
+    movable = [run for run in runs if _paths(run) and not set(MOVABLE) & set(run.swept)]
     first_paths: dict[str, dict[str, str]] = {}
     moved_to = {}
     for run in filter(_content, movable):
         moved_to[_paths(run)] = first_paths.setdefault(_content(run), dict(_paths(run)))
     new_paths = {run: first_paths.get(_content(run)) or moved_to.get(_paths(run), {}) for run in movable}
-    return [replace(run, settings=run.settings | new_paths[run]) if run in new_paths else run for run in runs]
+    return [replace(run, settings=run.settings | new_paths[run]) if new_paths.get(run) else run for run in runs]
 
 
 def _separate_changed_data(runs: Sequence[StoredRun]) -> tuple[list[StoredRun], list[str]]:

@@ -3,8 +3,10 @@
 import re
 import unicodedata
 from collections.abc import Iterator
+from itertools import accumulate
 
 from fl_experiments.records.report import notes
+from fl_experiments.records.report.caveats import caveats
 from fl_experiments.records.report.grids import Grid, details, has_details, overview, printable
 from fl_experiments.records.report.ownership import SIGNATURE
 from fl_experiments.records.report.table import Table
@@ -42,17 +44,28 @@ SYMBOLS = {letter: f"\\{letter}" for letter in "#%&_"} | {
     "‡": r"$^\ddagger$",
     "ß": r"{\ss}",
     "ø": r"{\o}",
-    "α": r"$\alpha$",
-    "ε": r"$\varepsilon$",
-    "μ": r"$\mu$",
+    "≤": r"$\leq$",
+    "≥": r"$\geq$",
+    "²": "$^2$",
+    "×": r"$\times$",
+    "–": r"\textendash{}",
+    "µ": r"$\mu$",
+}
+_GREEK = (
+    "alpha beta gamma delta varepsilon zeta eta theta iota kappa lambda mu nu xi pi rho sigma tau upsilon varphi chi "
+    "psi omega Gamma Delta Theta Lambda Xi Pi Sigma Phi Psi Omega"
+)
+SYMBOLS |= {
+    letter: f"$\\{name}$" for letter, name in zip("αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΦΨΩ", _GREEK.split(), strict=True)
 }
 ACCENTS = dict(zip("\u0300\u0301\u0302\u0303\u0307\u0308\u030a\u030c\u0327", "`'^~.\"rvc", strict=True))
 
 
 def latex_text(table: Table) -> str:
-    """The scores and the details as floats. The warnings are comments: they are for the author."""
-    remarks = notes.explanations(table, "Bold")
-    lines = [OPENING, *(f"% Warning: {ascii(printable(warning))[1:-1]}" for warning in notes.warnings(table))]
+    """The scores and the details as floats, with all that qualifies them. Advice to the author is in comments."""
+    found = caveats(table)
+    remarks = [*notes.explanations(table, "Bold", with_tests=False), *(each.fact for each in found if each.fact)]
+    lines = [OPENING, *(f"% Warning: {ascii(printable(str(each)))[1:-1]}" for each in found if each.advice)]
     scores = [
         overview(table, table.columns[start : start + MOST_CONDITIONS])
         for start in range(0, len(table.columns), MOST_CONDITIONS)
@@ -60,12 +73,10 @@ def latex_text(table: Table) -> str:
     for grid in scores:
         lines += _floats(grid, notes.caption(table), remarks)
     if has_details(table):
-        title = (
-            "Tuned values, and differences from the baseline."
-            if table.layout.tuned
-            else "Differences from the baseline."
-        )
-        lines += _floats(details(table, with_scores=False), title, [])
+        parts = ["tuned values"] * bool(table.layout.tuned)
+        parts += ["differences from the baseline"] * any(cell.difference.seeds for cell in table.cells)
+        title = (" and ".join(parts) or "time to the target").capitalize()
+        lines += _floats(details(table, with_scores=False), f"{title}.", [*notes.test_notes(table)])
     return "\n".join([*lines, *([] if scores else [escape(notes.caption(table))]), r"\flreportend", ""])
 
 
@@ -83,6 +94,14 @@ def _letter(letter: str) -> str:
     return f"(U+{ord(letter):04X})"
 
 
+def _upper_headings(grid: Grid) -> Iterator[str]:
+    if grid.spans:
+        yield " & ".join(rf"\multicolumn{{{width}}}{{c}}{{{escape(text)}}}" for text, width in grid.spans) + r" \\"
+        ends = accumulate(width for _, width in grid.spans)
+        spans = zip(grid.spans, ends, strict=True)
+        yield "".join(rf"\cmidrule(lr){{{end - width + 1}-{end}}}" for (text, width), end in spans if text)
+
+
 def _floats(grid: Grid, caption: str, remarks: list[str]) -> Iterator[str]:
     def number(text: str, is_best: bool) -> str:
         text = re.sub(r"(?<!e)-(?=\d)", "$-$", escape(text))
@@ -92,6 +111,7 @@ def _floats(grid: Grid, caption: str, remarks: list[str]) -> Iterator[str]:
         alignment = "l" * grid.labels + "c" * (len(grid.headings) - grid.labels)
         yield from ("", r"\begin{table}[htbp]", r"\centering", rf"\caption{{{escape(caption)}}}\smallskip")
         yield from (rf"\flreportfit{{\begin{{tabular}}{{{alignment}}}", r"\toprule")
+        yield from _upper_headings(grid)
         yield from (" & ".join(map(escape, grid.headings)) + r" \\", r"\midrule")
         for row in grid.rows[start : start + MOST_LINES]:
             entries = [escape(entry.text) for entry in row[: grid.labels]]

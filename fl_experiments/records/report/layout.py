@@ -1,42 +1,16 @@
 """Which keys make the table's rows, which its columns, and which are tuned."""
 
-import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 
 from fl_experiments.errors import InputError, suggest
 from fl_experiments.records.report.grouping import outermost, telling_keys
+from fl_experiments.records.report.request import Label, TableRequest
 from fl_experiments.records.report.roles import KeyRole
-from fl_experiments.records.report.settings import Label, Setting
-from fl_experiments.records.results import as_typed
+from fl_experiments.records.report.settings import Setting
 
 RoleOf = Callable[[str], KeyRole]
 CONDITIONS = (KeyRole.CONDITION, KeyRole.RESOURCE)
-
-
-@dataclass(frozen=True)
-class TableRequest:
-    """The user's wishes for the table. None leaves a choice to the keys' roles."""
-
-    rows: tuple[str, ...] | None = None
-    columns: tuple[str, ...] | None = None
-    baseline: Label | None = None
-    """The key is empty where only a value was given."""
-    personal_apart: bool | None = None
-    """Whether personal models get columns of their own."""
-
-    @classmethod
-    def parse(
-        cls, rows: Any = None, columns: Any = None, baseline: Any = None, personal_apart: bool | None = None
-    ) -> "TableRequest":
-        """From what a config, the command line or Python gives: text with commas, a list, or for the baseline a map."""
-        label = None if baseline is None else tuple(_pairs(baseline)) or None
-        return cls(_keys(rows), _keys(columns), label, personal_apart)
-
-    def over(self, other: "TableRequest") -> "TableRequest":
-        """This request, with `other` filling in what it leaves open."""
-        return replace(other, **{name: wish for name, wish in vars(self).items() if wish is not None})
 
 
 @dataclass(frozen=True)
@@ -81,9 +55,10 @@ def lay_out(settings: Sequence[Setting], role_of: RoleOf, request: TableRequest)
     Runs that come from no single sweep can differ in any key. A condition or a method among those is never left out.
     """
     keys, others = telling_keys([setting.runs for setting in settings])
-    sweeps = {tuple(run.swept) for setting in settings for run in setting.runs}
-    # Within a sweep, a model or a length that goes with a method was chosen for it, and makes no column.
-    conditions = (KeyRole.CONDITION,) if len(sweeps) == 1 and () not in sweeps else CONDITIONS
+    runs = [run for setting in settings for run in setting.runs]
+    commands = {(frozenset(run.swept), run.section("sweep").get("fixed")) for run in runs}
+    # Within one command, a model or a length that goes with a method was chosen for it, and makes no column.
+    conditions = (KeyRole.CONDITION,) if len(commands) == 1 and runs[0].swept else CONDITIONS
     for roles, within in ((conditions, CONDITIONS), ((KeyRole.METHOD,), (*CONDITIONS, KeyRole.METHOD))):
         candidates = [key for key in others if role_of(key) in roles]
         while hidden := _varying(candidates, settings, [key for key in keys if role_of(key) in within]):
@@ -125,30 +100,9 @@ def _varying(candidates: Iterable[str], settings: Sequence[Setting], within: Seq
     return [key for key in candidates if varies(key)]
 
 
-def _keys(given: Any) -> tuple[str, ...] | None:
-    if given is None:
-        return None
-    items = given if isinstance(given, Sequence) and not isinstance(given, str) else [given]
-    return tuple(key for item in items for key in re.findall(r"[^\s,\[\]]+", str(item)))
-
-
-def _pairs(given: Any, prefix: str = "") -> Iterable[tuple[str, str]]:
-    if isinstance(given, Mapping):
-        for key, value in given.items():
-            nested = isinstance(value, Mapping)
-            yield from _pairs(value, f"{prefix}{key}.") if nested else [(f"{prefix}{key}", as_typed(value))]
-    elif isinstance(given, Sequence) and not isinstance(given, str):
-        for item in given:
-            yield from _pairs(item)
-    else:
-        for part in re.split(r"[,\s]\s*(?=[\w.]+=)", as_typed(given).strip()):
-            key, equals, value = part.partition("=")
-            yield (key, value) if equals else ("", part)
-
-
 def _same(typed: str, stored: str) -> bool:
     """`1`, `1.0` and `1e0` are one number."""
     try:
         return float(typed) == float(stored)
     except ValueError:
-        return typed == stored
+        return typed.lower() == stored.lower()  # FedAvg is fedavg

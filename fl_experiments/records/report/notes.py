@@ -1,17 +1,18 @@
-"""The sentences under the table: how to read it, and what would lead a reader to the wrong conclusion."""
+"""The sentences that say how to read a table: its caption, how it was made, and what its marks mean."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
-from fl_experiments.records.report.layout import words
-from fl_experiments.records.report.settings import Setting
+from fl_experiments.records.report import footing
+from fl_experiments.records.report.averages import averages
+from fl_experiments.records.report.grids import INACTIVE_MARK, LOST_SEEDS_MARK, in_percent, shown_metrics
+from fl_experiments.records.report.measures import TO_TARGET
 from fl_experiments.records.report.statistics import CONFIDENCE
-from fl_experiments.records.report.table import Cell, Column, Table
+from fl_experiments.records.report.table import Cell, Table
 from fl_experiments.records.report.targets import is_timed, target_notes
+from fl_experiments.records.results import Moment
 
-INACTIVE_MARK, LOST_SEEDS_MARK = "†", "‡"
-FEWEST_SEEDS = 3
-SIGNIFICANCE = 0.05
 MOST_NAMED = 4
 
 
@@ -19,144 +20,125 @@ def caption(table: Table) -> str:
     """What the cells hold."""
     scored = [cell.chosen for cell in table.cells if cell.chosen.test.seeds]
     if not scored:
-        return "There are no test scores."
-    measures = dict.fromkeys(each.measure + " (lower is better)" * (each.sign < 0) for each in scored)
-    moments = {"best": "the best validation round", "last": "the last round"}
-    when = " or ".join(dict.fromkeys(moments[each.moment] for each in scored))
+        return "There are no test scores" + " yet" * any(each.counts["running"] for each in table.settings) + "."
+    measures = dict.fromkeys(table.names.of(each.measure) + " (lower is better)" * (each.sign < 0) for each in scored)
+    what = " or ".join(measures) + " (%)" * in_percent(table)
+    left_out = {each.test_rows == "holdout" for each in scored}
+    where = " on the clients that were left out of training" * (True in left_out) + ", if any," * (len(left_out) > 1)
+    when = " or ".join(dict.fromkeys(_in_words(each.moment) for each in scored))
     fewest, most = min(each.test.seeds for each in scored), max(each.test.seeds for each in scored)
     seeds = f"{most}" if fewest == most else f"{fewest} to {most}"
     over = ", for one seed" if most == 1 else f": mean ± standard deviation over {seeds} seeds"
-    return f"Test {' or '.join(measures)} at {when}{over}."
+    return f"Test {what}{where} {when}{over}."
 
 
-def explanations(table: Table, best_mark: str) -> list[str]:
+def _in_words(moment: Moment) -> str:
+    known = {"best": "at the best validation round", "last": "after the last round"}
+    return known.get(str(moment), f"averaged over the last {moment} evaluations")
+
+
+def explanations(table: Table, best_mark: str, with_tests: bool = True) -> list[str]:
     """How the table was made, and the meaning of its marks. `best_mark` names the way a format shows the best."""
-    cells, notes = table.cells, []
-    if any(cell.is_best for cell in cells):
-        notes.append(f"{best_mark} marks the best test mean{' of each condition' * (len(table.columns) > 1)}.")
-    if any(column.winner and not column.winner.is_best and len(column.cells) > 1 for column in table.columns):
-        notes.append("A winner is chosen on validation data, so it need not have the best test mean.")
-    for column in table.columns:
-        if column.winner and sum(cell.chosen.merit == column.winner.chosen.merit for cell in column.cells.values()) > 1:
-            notes.append(f"{column.winner.name} is tied on validation data, and wins only because it comes first.")
+    notes = []
+    if any(column.winners and len(column.cells) > 1 for column in table.columns):
+        notes.append(f"{best_mark} marks the best test mean{' of each column' * (len(table.columns) > 1)}.")
+        if by_row := [key for key in table.hyperparameters if key in table.layout.rows]:
+            notes.append(f"Among the values of {_keys(table, by_row)}, only the best on validation data can have it.")
     if table.layout.tuned:
-        notes.append(f"Tuned for each cell by the mean validation score: {', '.join(table.layout.tuned)}.")
-    if any(cell.difference.seeds for cell in cells):
-        notes.append(f"Differences are from {words(table.baseline)}, seed by seed.")
-    if tests := sum(cell.test is not None for cell in cells):
+        notes.append(f"Tuned for each cell by the mean validation score: {_keys(table, table.layout.tuned)}.")
+        chosen = [cell.chosen for cell in table.cells]
+        if others := dict.fromkeys(each.own_metric for each in chosen if each.wished_score):
+            notes.append(f"That score is {' or '.join(map(table.names.of, others))}.")
+    notes += _budget(table)
+    if averages(table):
+        notes.append("The average is taken over the columns for each seed.")
+    return [*notes, *(test_notes(table) if with_tests else ()), *_scores(table), *_privacy(table), *_marks(table)]
+
+
+def test_notes(table: Table) -> Iterator[str]:
+    """What the differences and the p values are."""
+    if any(cell.difference.seeds for cell in table.cells):
+        yield f"Differences are from {table.names.label(table.baseline)}, seed by seed."
+    if tests := sum(cell.test is not None for cell in table.cells):
         family = f"the table's {tests} tests" if tests > 1 else "the table's one test"
-        notes.append(f"The {CONFIDENCE:.0%} interval and p are a paired t-test's; Holm's p corrects for {family}.")
-    if any(is_timed(cell.chosen) for cell in cells):
-        notes.append("Seconds to target are simulated: the mean over the seeds that reached it, which are in brackets.")
-        notes += target_notes(table)
-    kinds = {cell.chosen.model_kind for cell in cells}
+        yield f"The {CONFIDENCE:.0%} interval and p are a paired t-test's; Holm's p corrects for {family}."
+
+
+def _budget(table: Table) -> Iterator[str]:
+    """Under successive halving, the rounds that were trained against those of the whole grid."""
+    runs = table.runs
+    if seeds := max((run.section("sweep").get("grid_seeds", 0) for run in runs), default=0):
+        lengths = {each.runs[0].folder: each.values.get("rounds", 0) for each in table.settings}
+        trained, whole = sum(run.result.get("rounds", 0) for run in runs), seeds * sum(lengths.values())
+        if trained < whole:
+            yield (
+                "Successive halving stopped the worse settings early, so "
+                f"{trained:,} of the grid's {whole:,} rounds were trained ({trained / whole:.0%})."
+            )
+
+
+def _scores(table: Table) -> Iterator[str]:
+    cells = table.cells
+    if any("saved_round" in run.result for cell in cells for run in cell.chosen.scored):
+        yield "A run that stopped early for lack of progress is scored at its best validation round."
+    if {*shown_metrics(table)} & {*TO_TARGET} or any(is_timed(cell.chosen) for cell in cells):
+        simulated = " Seconds are simulated." * any(is_timed(cell.chosen) for cell in cells)
+        yield f"A cost to the target is the mean over the seeds that reached it, which are in brackets.{simulated}"
+        yield from target_notes(table)
+    kinds = {cell.chosen.model_kind for cell in cells if cell.chosen.test.seeds}
     if "personal" in kinds:
-        notes.append("(personal) is the score of each client's own model on its own rows.")
+        yield "(personal) is the score of each client's own model on its own rows."
     if "fine-tuned" in kinds:
-        notes.append("(fine-tuned) is the score of the global model after each client fine-tuned it.")
+        counts = {each.chosen.text("eval.finetune_steps") for each in cells if each.chosen.model_kind == "fine-tuned"}
+        steps = f" for {' or '.join(sorted(counts))} steps" * all(counts)
+        yield f"(fine-tuned) is the score of the global model after each client fine-tuned it{steps}."
     places = Counter(cell.chosen for cell in cells)
     for row in dict.fromkeys(cell.row for cell in cells if places[cell.chosen] > 1):
-        notes.append(f"The runs of {words(row)} stand in several columns, whose keys have no effect on them.")
-    return [*notes, *_marks(cells)]
+        yield f"The runs of {table.names.label(row)} stand in several columns, whose keys have no effect on them."
 
 
-def warnings(table: Table) -> list[str]:
-    """Each reason to doubt the table."""
-    found = [*table.warnings, *_edges(table), *_passed_over(table), *_weak_evidence(table)]
-    found += [warning for column in table.columns for warning in _unequal_footing(column)]
-    if without := [words(column.label) for column in table.columns if table.baseline not in column.cells]:
-        found.append(f"The baseline {words(table.baseline)} has no run under {_listed(without)}.")
-    return list(dict.fromkeys(found))
+def _privacy(table: Table) -> Iterator[str]:
+    private = [cell.chosen for cell in table.cells if footing.epsilon(cell.chosen) is not None]
+    if private:
+        units = " or per ".join(sorted({footing.epsilon_unit(each) or "" for each in private}))
+        deltas: set[Any] = {
+            run.result.get("delta", each.numeric("privacy.delta")) for each in private for run in each.scored
+        }
+        delta = f", at δ = {' or '.join(f'{each:.3g}' for each in sorted(deltas))}" if None not in deltas else ""
+        yield f"ε is per {units}{delta}, and is the most that one run spent."
+        outside = ["tuning"] * bool(table.layout.tuned)
+        outside += ["the choice of the best round"] * any(each.moment == "best" for each in private)
+        if outside:
+            yield f"It does not cover {' or '.join(outside)}."
 
 
-def _marks(cells: Sequence[Cell]) -> Iterator[str]:
+def _marks(table: Table) -> Iterator[str]:
     marked: dict[tuple[str, str], list[Cell]] = {}
-    for cell in cells:
+    for cell in (cell for cell in table.cells if cell.chosen.scored):
         chosen = cell.chosen
         if chosen.inactive:
             share = f"{len(chosen.inactive)} of {len(chosen.finished)} seeds"
             reason = f"the method's own part never acted in {share}. {chosen.inactive[0]}"
             marked.setdefault((INACTIVE_MARK, reason), []).append(cell)
-        lost = {status: n for status, n in chosen.counts.items() if n and status != "finished"}
-        if lost:
+        if lost := {status: n for status, n in chosen.counts.items() if n and status != "finished"}:
             reason = ", ".join(f"{n} of {len(chosen.runs)} seeds {status}" for status, n in lost.items())
             marked.setdefault((LOST_SEEDS_MARK, f"{reason}."), []).append(cell)
-    return (f"{mark} {_names(alike)} cannot win: {reason}" for (mark, reason), alike in marked.items())
+    yield from (f"{mark} {named(table, alike)} cannot win: {reason}" for (mark, reason), alike in marked.items())
+    if any(cell.chosen.counts["diverged"] for cell in table.cells):
+        yield "diverged (k/n): k of the n seeds diverged, so the setting has no score."
 
 
-def _edges(table: Table) -> Iterator[str]:
-    winners = {column.winner: column.settings for column in table.columns if column.winner}
-    for key in table.hyperparameters:
-        at_edge: dict[tuple[str, str], list[Cell]] = {}
-        choices = {cell: cell.candidates for cell in table.cells} if key in table.layout.tuned else winners
-        for cell, candidates in choices.items():
-            tried = {value for each in candidates if (value := each.numeric(key)) is not None}
-            chosen = cell.chosen.numeric(key)
-            if len(tried) > 1 and cell.chosen.val.seeds and chosen:  # Nothing lies beyond a strength of 0.
-                for side, edge in (("lower", min(tried)), ("upper", max(tried))):
-                    if chosen == edge:
-                        at_edge.setdefault((side, cell.chosen.text(key)), []).append(cell)
-        for (side, typed), cells in at_edge.items():
-            yield f"{key}={typed} is at the {side} edge of its grid for {_names(cells)}. Widen the grid."
+def named(table: Table, cells: Sequence[Cell]) -> str:
+    """Some cells, in a sentence."""
+    labels = [(table.names.label(cell.row), table.names.label(cell.column)) for cell in cells]
+    return listed(
+        [f"{row} ({column})" if row and column else row or column or "the only setting" for row, column in labels]
+    )
 
 
-def _passed_over(table: Table) -> Iterator[str]:
-    cells = [cell for cell in table.cells if any(each.merit[-1] > cell.chosen.merit[-1] for each in cell.candidates)]
-    if cells:
-        yield (
-            f"For {_names(cells)}, tuning passed over a better validation score, "
-            "because that setting lost a seed or its method's own part never acted."
-        )
-
-
-def _weak_evidence(table: Table) -> Iterator[str]:
-    compared = [cell for cell in table.cells if cell.difference.seeds]
-    if few := [cell for cell in compared if cell.difference.seeds < FEWEST_SEEDS]:
-        which = "" if len(few) == len(compared) else f" for {_names(few)}"
-        yield f"Too few seeds support a claim{which}. Run at least {FEWEST_SEEDS} that the baseline has too."
-    if equal := [cell for cell in compared if cell.difference.seeds > 1 and cell.test is None]:
-        yield f"Every seed gives the same difference for {_names(equal)}, so there is no t-test."
-    doubtful = [
-        cell
-        for cell in compared
-        if cell.is_best and cell not in few and cell.p_holm is not None and cell.p_holm >= SIGNIFICANCE
-    ]
-    if doubtful:
-        yield (
-            f"Too few seeds support the lead of {_names(doubtful)} over the baseline: "
-            f"Holm's p is not below {SIGNIFICANCE}, so there may be no lead at all."
-        )
-
-
-def _unequal_footing(column: Column) -> Iterator[str]:
-    settings = column.settings
-    if len({frozenset(run.seed for run in setting.runs) for setting in settings if setting.finished}) > 1:
-        yield "The settings were not all run with the same seeds."
-    finished = [setting for setting in settings if setting.finished]
-    if len({setting.moment for setting in finished}) > 1:
-        yield "Settings without validation data cannot win, and differences from them are those of the last round."
-    if {"personal", ""} <= {setting.model_kind for setting in finished}:
-        yield "Personal models are compared with a global one. Set eval.finetune_steps to compare like with like."
-    if _trained_on_different_rows(finished):
-        yield (
-            "Runs with the same seed trained on different rows, and are compared all the same. "
-            "One cause: semi-supervised methods hide labels that others see, unless data.labelled_fraction is set."
-        )
-
-
-def _trained_on_different_rows(settings: Iterable[Setting]) -> bool:
-    splits: dict[str, set[str | None]] = {}
-    for setting in settings:
-        for run in setting.finished:  # The server's share of the rows is a method's to choose.
-            splits.setdefault(repr((run.seed, setting.text("replay.fraction"))), set()).add(
-                run.result.get("fingerprint")
-            )
-    return any(len(found) > 1 for found in splits.values())
-
-
-def _names(cells: Sequence[Cell]) -> str:
-    return _listed([cell.name for cell in cells])
-
-
-def _listed(names: Sequence[str]) -> str:
+def listed(names: Sequence[str]) -> str:
     return "; ".join(names[:MOST_NAMED]) + f" and {len(names) - MOST_NAMED} more" * (len(names) > MOST_NAMED)
+
+
+def _keys(table: Table, keys: Sequence[str]) -> str:
+    return ", ".join(map(table.names.of, keys))

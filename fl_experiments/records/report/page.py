@@ -6,9 +6,12 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from plotly.offline import get_plotlyjs
 
+from fl_experiments.records.recipe import Recipe
 from fl_experiments.records.report import notes
+from fl_experiments.records.report.caveats import caveats
 from fl_experiments.records.report.figures import DASHES, Figure
-from fl_experiments.records.report.grids import grids, shorten
+from fl_experiments.records.report.grids import grids
+from fl_experiments.records.report.names import shorten
 from fl_experiments.records.report.summary import Summary, verdicts
 from fl_experiments.records.report.table import Table
 from fl_experiments.records.results import StoredRun
@@ -18,15 +21,23 @@ TEMPLATES = Environment(
 )
 
 
-def page_text(title: str, table: Table, summary: Summary, figures: Sequence[Figure], runs: Sequence[StoredRun]) -> str:
+def page_text(
+    title: str,
+    table: Table,
+    summary: Summary,
+    figures: Sequence[Figure],
+    runs: Sequence[StoredRun],
+    recipe: Recipe | None,
+) -> str:
     return TEMPLATES.get_template("page.html").render(
         title=shorten(title, 80),
         runs=runs,
+        recipe=recipe,
         table=table,
         caption=notes.caption(table),
         grids=grids(table),
         explanations=notes.explanations(table, "Bold"),
-        warnings=notes.warnings(table),
+        warnings=caveats(table),
         verdicts=verdicts(table),
         summary=summary,
         figures=figures,

@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 
-from fl_experiments.records.report.figures import PALETTE, Figure, Series, is_wide, measure_name, row_name
-from fl_experiments.records.report.grids import name
-from fl_experiments.records.report.notes import INACTIVE_MARK
-from fl_experiments.records.report.settings import Label, Setting
+from fl_experiments.records.report.figures import PALETTE, Figure, Series, is_wide, row_name
+from fl_experiments.records.report.grids import INACTIVE_MARK, measure_names
+from fl_experiments.records.report.request import Label
+from fl_experiments.records.report.settings import Setting
 from fl_experiments.records.report.statistics import Spread
 from fl_experiments.records.report.table import Table
 
@@ -38,25 +38,28 @@ def sensitivity_figures(table: Table) -> Iterator[Figure]:
             title: [each for label, points in lines.items() for each in _series(label, points, places)]
             for title, lines in panels.items()
         }
-        measure = measure_name(table)
+        measure = measure_names(table)
         note = "Solid: test, ± one standard deviation. Dotted: validation, which chose any other tuned value."
         file = PREFIX + re.sub(r"[^\w.-]", "_", key, flags=re.ASCII)[:100]
         drawn = {title: panel for title, panel in series.items() if panel}
-        x_label = key + f" ({INACTIVE_MARK} never acted)" * any(INACTIVE_MARK in text for _, text in ticks)
-        yield Figure(file, f"{measure.capitalize()} against {key}", note, x_label, measure, drawn, log_x, ticks=ticks)
+        x_label = table.names.of(key) + f" ({INACTIVE_MARK} never acted)" * any(
+            INACTIVE_MARK in text for _, text in ticks
+        )
+        title = f"{measure[:1].upper()}{measure[1:]} against {table.names.of(key)}"
+        yield Figure(file, title, note, x_label, measure, drawn, log_x, ticks=ticks)
 
 
 def _points(table: Table, key: str, row_keys: Sequence[str]) -> dict[str, dict[str, _Points]]:
     """By panel and line."""
     panels: dict[str, dict[str, _Points]] = {}
     for cell in table.cells:
-        lines = panels.setdefault(name(_without(cell.column, key)), {})
+        lines = panels.setdefault(table.names.label(_without(cell.column, key)), {})
         for setting in cell.candidates:
-            if setting.finished:
+            if setting.scored:
                 row = setting.label(row_keys if setting.numeric(key) is None else [k for k in row_keys if k != key])
                 if setting.numeric(key) is None and setting.has(key) and key not in row_keys:
                     row = (*row, *setting.label([key]))  # such as a batch size of null
-                points = lines.setdefault(row_name(row, setting), {})
+                points = lines.setdefault(row_name(table, row, setting), {})
                 rival = points.setdefault(setting.numeric(key), setting)
                 if setting.merit > rival.merit:
                     points[setting.numeric(key)] = setting
@@ -73,7 +76,7 @@ def _series(label: str, points: _Points, places: Mapping[float, float]) -> Itera
     across = [(place, points[None]) for place in (min(places.values()), max(places.values())) if None in points]
     for style, settings in (("points", along), ("level", across)):
         yield from line(style, [(place, setting.test) for place, setting in settings])
-        yield from line("dotted", [(place, setting.val) for place, setting in settings])
+        yield from line("dotted", [(place, setting.spread(f"val/{setting.metric}")) for place, setting in settings])
 
 
 def _axis(values: Sequence[float]) -> tuple[dict[float, float], bool]:

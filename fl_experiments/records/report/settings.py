@@ -2,26 +2,36 @@
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal
+from statistics import fmean
+from typing import Any, NamedTuple
 
 from fl_experiments.records.report.grouping import CONTENT, PATHS
+from fl_experiments.records.report.request import Label
 from fl_experiments.records.report.statistics import Spread
-from fl_experiments.records.results import StoredRun, as_typed
+from fl_experiments.records.results import Moment, StoredRun, as_typed
 
-UNSELECTED_METRICS = ("test/personal/{}", "test/{}", "test/personal/loss", "test/loss")
-"""Without validation data, a setting is scored by the first of these that it has. The gap is for its main score."""
+LEFT_OUT = "data.holdout_clients"
+STATUSES = ("finished", "diverged", "failed", "interrupted", "running", "paused")
+_LOWER_IS_BETTER = ("loss", "perplexity", "rmse", "mae")
+"""For runs that recorded no directions."""
 
-Moment = Literal["best", "last"]
-Label = tuple[tuple[str, str], ...]
-"""Config keys, each with its value as text."""
+
+class Merit(NamedTuple):
+    """Sorts the settings of one cell, from the worst to the best."""
+
+    finished_share: float
+    is_stable: bool
+    acted: bool
+    validation: float
+    """Signed so that more is better. For a setting that is still running, its score so far."""
 
 
 @dataclass(eq=False)
 class Setting:
-    """Runs that differ in their seed alone. Only the finished ones are scored."""
+    """Runs that differ in their seed alone. The finished ones are scored, unless one has diverged."""
 
     number: int
     runs: list[StoredRun]
@@ -29,6 +39,9 @@ class Setting:
     """The keys that have no effect in it, as `optimizer.lr` has none under a regime."""
     meets_personal: bool = False
     """Whether it is compared with personal models. Its fine-tuned score then stands for it, if it has one."""
+    wished_moment: Moment = "last"
+    wished_score: str | None = None
+    """The name of the score to compare, such as `macro_f1`, if that is not the one by which it is tuned."""
 
     @cached_property
     def values(self) -> dict[str, Any]:
@@ -49,24 +62,29 @@ class Setting:
         return tuple((key, self.text(key)) for key in keys if self.has(key))
 
     @cached_property
+    def counts(self) -> dict[str, int]:
+        """How many of its runs have each status."""
+        return {status: sum(run.status == status for run in self.runs) for status in STATUSES}
+
+    @cached_property
     def finished(self) -> list[StoredRun]:
         return [run for run in self.runs if run.status == "finished"]
 
     @cached_property
-    def counts(self) -> dict[str, int]:
-        counts = {name: sum(run.status == name for run in self.runs) for name in ("finished", "diverged", "failed")}
-        return counts | {"interrupted": len(self.runs) - sum(counts.values())}
+    def scored(self) -> list[StoredRun]:
+        """None count if one diverged, since the mean of the survivors would flatter the setting."""
+        return [] if self.counts["diverged"] else self.finished
+
+    @cached_property
+    def drawn(self) -> list[StoredRun]:
+        """The runs behind its curves: the scored ones, or until there are any, those that are under way."""
+        begun = [run for run in self.runs if run.status in ("running", "interrupted", "paused") and run.evaluations]
+        return [] if self.counts["diverged"] else self.finished or begun
 
     @cached_property
     def inactive(self) -> list[str]:
         """For each finished run in which the method's own part never acted, the sentence that says so."""
         return [str(run.result["inactive"]) for run in self.finished if run.result.get("inactive")]
-
-    @property
-    def epsilon_unit(self) -> str | None:
-        """What its ε protects: "client" or "example". Runs that do not say are from before there were two."""
-        private = (run for run in self.finished if "privacy/epsilon" in run.section("metrics"))
-        return next((str(run.result.get("epsilon_unit", "client")) for run in private), None)
 
     @property
     def is_sound(self) -> bool:
@@ -75,57 +93,94 @@ class Setting:
 
     @cached_property
     def select(self) -> dict[str, Any]:
-        return next((run.section("select") for run in self.finished), {})
+        return next((run.section("select") for run in (*self.finished, *self.runs) if run.section("select")), {})
+
+    @cached_property
+    def recorded(self) -> list[str]:
+        """The names of the metrics that its runs have."""
+        rows = (run.section("metrics") if run.status == "finished" else run.evaluations[-1] for run in self.drawn)
+        return list(dict.fromkeys(name for row in rows for name in row))
+
+    @cached_property
+    def test_rows(self) -> str:
+        """The rows that it is judged on: `test`, or `holdout` if it names the clients that are left out."""
+        return "holdout" if self.values.get(LEFT_OUT) and isinstance(self.values[LEFT_OUT], list) else "test"
 
     @cached_property
     def own_metric(self) -> str:
         """The metric that its runs selected by, without `val/`: `accuracy`, `personal/loss` and so on."""
         if (metric := self.select.get("metric") or "").startswith("val/"):
             return metric.removeprefix("val/")
-        names = [name.format(self.select.get("score", "accuracy")) for name in UNSELECTED_METRICS]
-        recorded = (name for name in names for run in self.finished if name in run.section("metrics"))
-        return next(recorded, "").removeprefix("test/")
+        names = [
+            f"{kind}{name}" for name in (self.select.get("score", "accuracy"), "loss") for kind in ("personal/", "")
+        ]
+        return next((name for name in names if {f"test/{name}", f"holdout/{name}"} & {*self.recorded}), "")
+
+    @property
+    def kind(self) -> str:
+        """Whose scores stand for it: `personal/`, `finetuned/`, or empty for the global model."""
+        own = re.match("(personal/|finetuned/)?", self.own_metric)
+        kind = own[0] if own else ""
+        if self.test_rows == "holdout" and any(name.startswith("holdout/") for name in self.recorded):
+            return ""  # a client that is left out has no model of its own
+        names = [f"{rows}/finetuned/{self.own_metric}" for rows in ("val", "test")] if self.meets_personal else []
+        return "finetuned/" if not kind and any(map(self._has_score, names)) else kind
+
+    def _has_score(self, metric: str) -> bool:
+        return bool(self.by_seed(metric)) if self.scored else metric in self.recorded
+
+    @property
+    def model_kind(self) -> str:
+        """`kind` in words."""
+        return self.kind.removesuffix("/").replace("finetuned", "fine-tuned")
+
+    @property
+    def tuning_metric(self) -> str:
+        """The metric by which it is tuned, without `val/`."""
+        return self.own_metric and self.kind + re.sub("^(personal|finetuned)/", "", self.own_metric)
+
+    @property
+    def metric(self) -> str:
+        """The metric by which it is compared, without `test/`."""
+        return self.kind + self.wished_score if self.wished_score else self.tuning_metric
+
+    @property
+    def test_metric(self) -> str:
+        return f"{self.test_rows}/{self.metric}"
 
     @cached_property
     def measure(self) -> str:
         """What the scores measure, whichever model they are of: `accuracy`, `mse loss` and so on."""
-        name, loss = self.own_metric.rpartition("/")[2], self.values.get("loss", "auto")
+        name, loss = self.metric.removeprefix(self.kind), self.values.get("loss", "auto")
         return f"{loss} loss" if name == "loss" and loss != "auto" else name
 
     @cached_property
-    def finetuned_metric(self) -> str:
-        return f"finetuned/{self.own_metric.rpartition('/')[2]}"
-
-    @property
-    def metric(self) -> str:
-        """The metric by which it is tuned and compared, without `val/` or `test/`."""
-        if self.meets_personal and "/" not in self.own_metric:
-            names = (f"{rows}/{self.finetuned_metric}" for rows in ("val", "test"))
-            if any(self.by_seed(name, self.moment) for name in names):
-                return self.finetuned_metric
-        return self.own_metric
-
-    @property
-    def model_kind(self) -> str:
-        """Whose score `metric` is: `personal`, `fine-tuned`, or empty for the global model."""
-        return self.metric.rpartition("/")[0].replace("finetuned", "fine-tuned")
-
-    @cached_property
     def moment(self) -> Moment:
-        """The round that its score is from: the best on validation data, or without such data the last."""
-        return "best" if any(run.section("best") for run in self.finished) else "last"
+        """The round that its scores are from. Without validation data, there is no best one."""
+        has_no_best = self.wished_moment == "best" and not any(run.section("best") for run in self.finished)
+        return "last" if has_no_best else self.wished_moment
+
+    @property
+    def tuning_sign(self) -> int:
+        """Multiplies a score of `tuning_metric` so that more is better."""
+        mode = self.select.get("mode") or ("min" if self.own_metric.endswith(_LOWER_IS_BETTER) else "max")
+        return -1 if mode == "min" else 1
 
     @property
     def sign(self) -> int:
-        """Multiplies a score so that more is better."""
-        mode = self.select.get("mode") or ("min" if self.measure.endswith("loss") else "max")
-        return -1 if mode == "min" else 1
+        """The same for `metric`. It is 0 if nothing says which direction is better."""
+        if self.metric == self.tuning_metric:
+            return self.tuning_sign
+        for run in (run for run in self.finished if "directions" in run.result):
+            return {"max": 1, "min": -1}.get(run.result["directions"].get(self.test_metric), 0)
+        return -1 if self.metric.endswith(_LOWER_IS_BETTER) else 1
 
     @cached_property
     def scale(self) -> str:
         """Equal for settings whose scores are the same quantity. A loss's own keys change what it measures."""
-        loss = [item for item in self.values.items() if item[0].startswith("loss.") and self.measure.endswith("loss")]
-        return repr((self.measure, self.sign, sorted(loss)))
+        names = [metric.removeprefix(self.kind) for metric in (self.metric, self.tuning_metric)]
+        loss = [item for item in self.values.items() if item[0].partition(".")[0] == "loss" and "loss" in names]
+        return repr((names, self.tuning_sign, sorted(loss)))
 
     @cached_property
     def subject(self) -> str:
@@ -134,38 +189,43 @@ class Setting:
 
     @property
     def val(self) -> Spread:
-        return self.spread(f"val/{self.metric}", "best")
+        return self.spread(f"val/{self.tuning_metric}")
 
     @property
     def test(self) -> Spread:
-        return self.spread(f"test/{self.metric}", self.moment)
-
-    @cached_property
-    def named_tests(self) -> dict[str, Spread]:
-        """Its scores on any named test sets, by the metric's name, from the same round as `test`."""
-        kind = re.escape(self.metric[: self.metric.rfind("/") + 1])
-        wanted = rf"test/(?!personal/|finetuned/)[^/]+/({kind}success_rate|{re.escape(self.metric.rpartition('/')[2])})"
-        names = dict.fromkeys(name for run in self.finished for name in run.section("metrics"))
-        return {name: self.spread(name, self.moment) for name in names if re.fullmatch(wanted, name)}
+        return self.spread(self.test_metric)
 
     @property
-    def merit(self) -> tuple[float, bool, float]:
-        """Sorts settings of one scale: by the share of seeds that finished, the method's acting, and validation."""
+    def merit(self) -> Merit:
         mean, _, seeds = self.val
-        return seeds / len(self.runs), not self.inactive, -math.inf if mean is None else self.sign * mean
+        mean = self._validation_so_far() if mean is None else mean
+        signed = -math.inf if mean is None else self.tuning_sign * mean
+        return Merit(seeds / len(self.runs), not self.counts["diverged"], not self.inactive, signed)
 
-    def spread(self, metric: str, at: Moment) -> Spread:
+    def _validation_so_far(self) -> float | None:
+        latest: list[Any] = [
+            run.evaluations[-1].get(f"val/{self.tuning_metric}") for run in self.drawn if not self.finished
+        ]
+        return fmean(latest) if latest and None not in latest else None
+
+    def spread(self, metric: str, at: Moment | None = None) -> Spread:
         return Spread.of(self.by_seed(metric, at).values())
 
-    def by_seed(self, metric: str, at: Moment) -> dict[Any, float]:
-        records = {run.seed: run.section("best") if at == "best" else run.result for run in self.finished}
-        scores = {seed: (record.get("metrics") or {}).get(metric) for seed, record in records.items()}
+    def by_seed(self, metric: str, at: Moment | None = None) -> dict[Any, float]:
+        """A metric of each scored run that has it, by default at the setting's `moment`."""
+        scores = {run.seed: run.score(metric, at or self.moment) for run in self.scored}
         return {seed: score for seed, score in scores.items() if score is not None}
 
-    def difference_from(self, other: "Setting") -> Spread:
-        """This test score less that of `other`, over the seeds that both finished."""
-        if self is other or (self.scale, self.subject) != (other.scale, other.subject):
-            return Spread.of([])
-        at: Moment = self.moment if self.moment == other.moment else "last"
-        ours, theirs = self.by_seed(f"test/{self.metric}", at), other.by_seed(f"test/{other.metric}", at)
-        return Spread.of(ours[seed] - theirs[seed] for seed in ours if seed in theirs)
+
+def best_on_validation(settings: Sequence[Setting]) -> Setting:
+    """The one to choose; of equal ones the first. They are judged on the seeds that all have, since seeds differ."""
+    top = max(setting.merit[:3] for setting in settings)
+    scores = {each: each.by_seed(f"val/{each.tuning_metric}") for each in settings if each.merit[:3] == top}
+    shared = [seed for seed in next(iter(scores.values())) if all(seed in found for found in scores.values())]
+    if not shared:
+        return max(scores, key=lambda setting: setting.merit)
+
+    def rank(setting: Setting) -> tuple[float, int]:
+        return setting.tuning_sign * fmean(scores[setting][seed] for seed in shared), len(scores[setting])
+
+    return max(scores, key=rank)

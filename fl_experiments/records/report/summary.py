@@ -5,7 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from fl_experiments.errors import InputError
-from fl_experiments.records.report.grids import Entry, Grid, name, shorten, spread_text
+from fl_experiments.records.report import footing
+from fl_experiments.records.report.grids import Entry, Grid, Numbers, in_percent
+from fl_experiments.records.report.layout import words
+from fl_experiments.records.report.measures import spread_text
+from fl_experiments.records.report.names import shorten
+from fl_experiments.records.report.notes import listed
 from fl_experiments.records.report.settings import Setting
 from fl_experiments.records.report.statistics import Spread
 from fl_experiments.records.report.table import Table
@@ -34,17 +39,14 @@ class Line:
     is_winner: bool
 
     def scores(self) -> dict[str, Spread]:
-        setting, metric = self.setting, self.setting.own_metric
+        setting = self.setting
+        metric = setting.tuning_metric if setting.test_rows == "holdout" else setting.own_metric
         return {
-            "best val": setting.spread(f"val/{metric}", "best"),
-            "test at best": setting.spread(f"test/{metric}", "best"),
-            "last test": setting.spread(f"test/{metric}", "last"),
-            "fine-tuned test": setting.spread(f"test/{setting.finetuned_metric}", setting.moment),
+            "val": setting.spread(f"val/{metric}"),
+            "test": setting.spread(f"{setting.test_rows}/{metric}"),
+            "last test": setting.spread(f"{setting.test_rows}/{metric}", "last"),
+            "fine-tuned test": setting.spread(f"test/finetuned/{metric.rpartition('/')[2]}"),
         }
-
-    @property
-    def epsilon(self) -> float | None:
-        return max(self.setting.by_seed("privacy/epsilon", "last").values(), default=None)
 
     @property
     def metric(self) -> str:
@@ -57,21 +59,26 @@ class Summary:
     keys: list[str]
     lines: list[Line]
     notes: list[str]
+    percent: bool
+    """Whether the grid gives the scores in percent."""
 
     def rows(self) -> list[list[Any]]:
         """The content of summary.csv, headings first. What was not measured is None."""
         rows: list[list[Any]] = [["setting", *self.keys, *CSV_COLUMNS.split(",")]]
         has_time = any(is_timed(line.setting) for line in self.lines)
-        has_units = any(line.setting.epsilon_unit for line in self.lines)
+        has_units = any(footing.epsilon_unit(line.setting) for line in self.lines)
+        more = [status for status in ("running", "paused") if any(line.setting.counts[status] for line in self.lines)]
         rows[0] += ["seconds_to_target_mean", "seconds_to_target_std"] * has_time + ["epsilon_unit"] * has_units
+        rows[0] += more
         for line in self.lines:
             setting = line.setting
             row = [setting.number, *(stored_value(setting, key) for key in self.keys)]
-            row += [*setting.counts.values(), line.metric]
+            row += [*(setting.counts[status] for status in CSV_COLUMNS.split(",")[:4]), line.metric]
             row += [each for spread in line.scores().values() for each in spread[:2]]
-            row += [line.epsilon, line.target, *([None] * 3 if line.target is None else line.rounds)]
+            row += [footing.epsilon(setting), line.target, *([None] * 3 if line.target is None else line.rounds)]
             row += line.difference if line.difference.seeds else [None] * 3
-            rows.append([*row, line.is_winner, *line.seconds[:2] * has_time, *[setting.epsilon_unit] * has_units])
+            row += [line.is_winner, *line.seconds[:2] * has_time, *[footing.epsilon_unit(setting)] * has_units]
+            rows.append([*row, *(setting.counts[status] for status in more)])
         return rows
 
     def grid(self) -> Grid:
@@ -86,30 +93,34 @@ class Summary:
             labels["metric"] = [line.metric for line in lines]
         columns: dict[str, list[str | Entry]] = {}
         for line in lines:
-            texts = {heading: spread_text(spread) for heading, spread in line.scores().items()}
-            texts["epsilon"] = "" if line.epsilon is None else f"{line.epsilon:.3g} per {line.setting.epsilon_unit}"
+            texts = {heading: spread_text(spread, self.percent) for heading, spread in line.scores().items()}
+            if line.setting.moment == "last":
+                texts["last test"] = ""
+            spent, unit = footing.epsilon(line.setting), footing.epsilon_unit(line.setting)
+            texts["epsilon"] = "" if spent is None else f"{footing.epsilon_text(spent)} per {unit}"
             texts["rounds to target"] = "" if line.target is None else cost_text(line.rounds, line.setting)
             texts["seconds to target"] = cost_text(line.seconds, line.setting) if is_timed(line.setting) else ""
             for heading, text in texts.items():
                 columns.setdefault(heading, []).append(text)
-        return Grid.of(labels, list(columns.items()))
+        return Grid.of(list(labels.items()), [Numbers(*each) for each in columns.items()])
 
 
 def summarise(table: Table) -> Summary:
     """A line for each of the table's settings."""
     if table.target is not None and not math.isfinite(table.target):
         raise InputError(f"The target must be a finite validation score, not {table.target}.")
-    winners = {column.winner.chosen for column in table.columns if column.winner}
+    winners = {cell.chosen for cell in table.cells if cell.is_best}
     lines: dict[Setting, Line] = {}
     for column in table.columns:
         for setting in column.settings:
             rounds, seconds = (cost_to_target(table, column, setting, cost) for cost in ("round", SECONDS))
-            target, difference = target_of(table, column, setting), setting.difference_from(column.settings[0])
+            target, difference = target_of(table, column, setting), footing.difference(setting, column.settings[0])
             lines.setdefault(setting, Line(setting, target, rounds, seconds, difference, setting in winners))
     notes = [*target_notes(table)]
     if inactive := [f"#{setting.number}" for setting in table.settings if setting.inactive]:
         notes.append(f"Inactive: in {', '.join(inactive)}, the method's own part never acted in some or all seeds.")
-    return Summary(table.layout.keys, [lines[setting] for setting in table.settings], notes)
+    percent = in_percent(table) and not any(setting.wished_score for setting in table.settings)
+    return Summary(table.layout.keys, [lines[setting] for setting in table.settings], notes, percent)
 
 
 def verdicts(table: Table) -> list[str]:
@@ -118,15 +129,15 @@ def verdicts(table: Table) -> list[str]:
         return ["No winner: no run finished."]
     found = []
     for column in table.columns:
-        place = f" for {name(column.label)}" if column.label else ""
-        if column.winner is None:
+        place = f" for {table.names.label(column.label)}" if column.label else ""
+        if not column.winners:
             found.append(f"No winner{place}: {column.why_no_winner}.")
-        elif len(column.settings) > 1 or len(table.columns) == 1:
-            winner = column.winner.chosen
-            which = f"#{winner.number} {name(winner.label([*table.layout.rows, *table.layout.tuned]))}".strip()
-            scores = [f"val/{winner.metric} {spread_text(winner.val)}"]
-            scores += [f"test/{winner.metric} {spread_text(winner.test)}"] if winner.test.seeds else []
-            found.append(f"Winner{place}: {which}, with {' and '.join(scores)}.")
+        elif len(column.settings) > 1:
+            names = []
+            for cell in column.winners:
+                tuned = words(cell.chosen.label(table.layout.tuned))
+                names.append(" with ".join(filter(None, (table.names.label(cell.row), tuned))))
+            found.append(f"Winner{place}: {listed(names)}{', which tie' * (len(names) > 1)}.")
     return found
 
 

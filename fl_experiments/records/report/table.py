@@ -1,28 +1,26 @@
 """The table: methods by conditions, each cell tuned on validation data and compared with the baseline's."""
 
-import math
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
+from itertools import combinations
 
+from fl_experiments.records.report import footing
 from fl_experiments.records.report.grouping import group_seeds
-from fl_experiments.records.report.layout import (
-    CONDITIONS,
-    RoleOf,
-    TableLayout,
-    TableRequest,
-    find_baseline,
-    lay_out,
-    words,
-)
+from fl_experiments.records.report.layout import CONDITIONS, RoleOf, TableLayout, find_baseline, lay_out, words
+from fl_experiments.records.report.measures import BYTES, TO_TARGET, compared_score, require_recorded, ties
+from fl_experiments.records.report.names import Names, spellings
 from fl_experiments.records.report.personal import SCORED, set_apart
+from fl_experiments.records.report.request import Label, TableRequest
 from fl_experiments.records.report.roles import KeyRole
-from fl_experiments.records.report.settings import Label, Setting
+from fl_experiments.records.report.settings import Setting, best_on_validation
 from fl_experiments.records.report.statistics import PairedTest, Spread, holm, paired_test
 from fl_experiments.records.results import StoredRun
 
 IdleKeys = Callable[[StoredRun], set[str]]
 """Gives the keys that have no effect in a run."""
+NO_VALIDATION = "there is no validation score, and test scores never choose"
 
 
 @dataclass(eq=False)
@@ -34,16 +32,19 @@ class Cell:
     candidates: list[Setting]
     """They differ in the tuned keys."""
     chosen: Setting
-    """The best of them on validation data; the first, if several are equal."""
+    """The best of them on validation data."""
     difference: Spread = field(default_factory=lambda: Spread.of([]))
     """Its test score less the baseline's, seed by seed."""
     test: PairedTest | None = None
     p_holm: float | None = None
+    is_rival: bool = False
+    """Whether it competes for the verdict."""
     is_best: bool = False
-    """Whether it has its column's best mean test score. That is for the eye only: it chooses nothing."""
+    """The column's one verdict, which bold and the word "winner" both show. Cells that tie share it."""
 
     @property
     def name(self) -> str:
+        """In the config's words."""
         return words((*self.row, *self.column)) or "the only setting"
 
 
@@ -54,9 +55,16 @@ class Column:
     label: Label
     settings: list[Setting]
     cells: dict[Label, Cell] = field(default_factory=dict)
-    winner: Cell | None = None
-    """The best cell on validation data."""
     why_no_winner: str = ""
+
+    @property
+    def winners(self) -> list[Cell]:
+        return [cell for cell in self.cells.values() if cell.is_best]
+
+    @cached_property
+    def chosen(self) -> list[Setting]:
+        """The setting of each cell."""
+        return [cell.chosen for cell in self.cells.values()]
 
 
 @dataclass(frozen=True)
@@ -69,62 +77,93 @@ class Table:
     hyperparameters: list[str]
     """The keys whose best value is sought: the tuned ones, and those that make rows although their role is tuned."""
     warnings: list[str]
-    """What came up in building it. `notes.warnings` has these and more."""
+    """What came up in building it. `caveats` has these and more."""
+    request: TableRequest
+    names: Names
     target: float | None = None
     """The validation score to which rounds and time are counted; by default each condition has its own."""
+    advice: list[str] = field(default_factory=list)
+    """Warnings that are for the author alone, such as those of the jobs."""
 
     @property
     def cells(self) -> list[Cell]:
         """Column by column."""
         return [cell for column in self.columns for cell in column.cells.values()]
 
+    @property
+    def runs(self) -> list[StoredRun]:
+        """Once each, also where personal models stand apart."""
+        return list({run.folder: run for setting in self.settings for run in setting.runs}.values())
 
-def build_table(runs: Sequence[StoredRun], role_of: RoleOf, idle_keys: IdleKeys, request: TableRequest) -> Table:
-    """Compare `runs`. Raises InputError if the request does not fit them."""
+
+def build_table(
+    runs: Sequence[StoredRun], role_of: RoleOf, idle_keys: IdleKeys, request: TableRequest, declared: Mapping[str, str]
+) -> Table:
+    """Compare `runs`, whose options have the `declared` names. Raises InputError if the request does not fit them."""
     if request.personal_apart:
         runs, role_of = set_apart(runs), partial(_role_with_scored, role_of)
     groups, warnings = group_seeds(runs)
-    settings = [Setting(number, group) for number, group in enumerate(groups, 1)]
+    settings = [Setting(number, group, wished_moment=request.round or "last") for number, group in enumerate(groups, 1)]
     known = frozenset(key for setting in settings for key in setting.values)
     for setting in settings:
-        setting.idle = frozenset(key for run in setting.runs for key in idle_keys(run))
+        setting.idle = frozenset(idle_keys(max(setting.runs, key=lambda run: len(run.result))))
         if not setting.finished:  # A trial that was refused records only its searched values.
             setting.idle |= known - setting.values.keys()
     layout, unshown = lay_out(settings, role_of, request)
     columns = _columns(settings, layout.columns, role_of)
     for column in columns:
-        if any(setting.own_metric.startswith("personal/") for setting in column.settings):
+        if any(setting.kind == "personal/" for setting in column.settings):
             for setting in column.settings:
                 setting.meets_personal = True
-    if reason := _why_no_tuning(columns, layout):
-        warnings.append(f"The values of {', '.join(layout.tuned)} are rows instead of tuned, because {reason}.")
-        layout = replace(layout, rows=[*layout.rows, *layout.tuned])
-    if unshown:
-        warnings.append(f"The settings also differ in {', '.join(unshown)}.")
-    warnings += [
-        f"{key} stays a column: it changes the problem, so it cannot be tuned."
-        for key in layout.columns
-        if request.columns is not None and key not in (*request.columns, SCORED)
-    ]
-    warnings += [
-        f"{key} is tuned, as asked, so the methods may be compared at different values of it."
-        for key in layout.tuned
-        if role_of(key) is KeyRole.RESOURCE
-    ]
+    require_recorded(request.metrics or (), settings)
+    for setting in settings:
+        setting.wished_score = compared_score(request.metrics or (), setting)
+    while untunable := _untunable(columns, layout, role_of):
+        keys, reason = untunable
+        warnings.append(f"The values of {', '.join(keys)} are rows instead of tuned, because {reason}.")
+        layout = replace(layout, rows=[*layout.rows, *keys])
+    warnings += _layout_warnings(layout, unshown, role_of, request)
     rows = list(dict.fromkeys(setting.label(layout.rows) for setting in settings))
     baseline = find_baseline(rows, layout.rows, request.baseline) if rows else ()
+    hyperparameters = [*layout.tuned, *(key for key in layout.rows if role_of(key) is KeyRole.TUNED)]
     for column in columns:
         _fill(column, rows, layout, baseline)
-    hyperparameters = [*layout.tuned, *(key for key in layout.rows if role_of(key) is KeyRole.TUNED)]
-    table = Table(settings, layout, rows, columns, baseline, hyperparameters, warnings)
+        column.why_no_winner = _judge(list(column.cells.values()), hyperparameters)
+    names = Names(declared, request.names or {}, layout.keys)
+    table = Table(settings, layout, rows, columns, baseline, hyperparameters, warnings, request, names)
+    table.advice.extend(_unused_names(request.names or {}, settings))
     tested = {cell: cell.test.p_value for cell in table.cells if cell.test}
     for cell, adjusted in zip(tested, holm(list(tested.values())), strict=True):
         cell.p_holm = adjusted
     return table
 
 
+def _unused_names(wished: Mapping[str, str], settings: Sequence[Setting]) -> list[str]:
+    known = {"average", BYTES, *TO_TARGET}
+    for setting in settings if wished else ():
+        known |= {*setting.recorded, *(re.sub("^(test|holdout)/(personal/)?", "", name) for name in setting.recorded)}
+        known |= {word for key in setting.values for word in spellings(key, setting.text(key))} | {*setting.values}
+    return [
+        f"report.names has '{key}', which is no key, value or metric of these runs." for key in wished.keys() - known
+    ]
+
+
 def _role_with_scored(role_of: RoleOf, key: str) -> KeyRole:
     return KeyRole.CONDITION if key == SCORED else role_of(key)
+
+
+def _layout_warnings(layout: TableLayout, unshown: Sequence[str], role_of: RoleOf, request: TableRequest) -> list[str]:
+    found = [f"The settings also differ in {', '.join(unshown)}."] if unshown else []
+    found += [
+        f"{key} stays a column: it changes the problem, so it cannot be tuned."
+        for key in layout.columns
+        if request.columns is not None and key not in (*request.columns, SCORED)
+    ]
+    return found + [
+        f"{key} is tuned, as asked, so the methods may be compared at different values of it."
+        for key in layout.tuned
+        if role_of(key) is KeyRole.RESOURCE
+    ]
 
 
 def _columns(settings: Sequence[Setting], keys: Sequence[str], role_of: RoleOf) -> list[Column]:
@@ -143,57 +182,81 @@ def _columns(settings: Sequence[Setting], keys: Sequence[str], role_of: RoleOf) 
     ]
 
 
-def _by_row(column: Column, layout: TableLayout) -> dict[Label, list[Setting]]:
+def _grouped(settings: Sequence[Setting], keys: Sequence[str]) -> dict[Label, list[Setting]]:
     found: dict[Label, list[Setting]] = {}
-    for setting in column.settings:
-        found.setdefault(setting.label(layout.rows), []).append(setting)
+    for setting in settings:
+        found.setdefault(setting.label(keys), []).append(setting)
     return found
 
 
-def _why_no_tuning(columns: Sequence[Column], layout: TableLayout) -> str:
-    for column in columns:
-        for candidates in _by_row(column, layout).values():
-            finished = [setting for setting in candidates if setting.finished]
-            if finished and len(candidates) > 1 and not any(setting.val.seeds for setting in finished):
-                return "there is no validation score, and test scores never choose"
-            if len({setting.scale for setting in finished}) > 1:
-                return "they change what the validation score measures"
-    return ""
+def _untunable(columns: Sequence[Column], layout: TableLayout, role_of: RoleOf) -> tuple[list[str], str] | None:
+    """Tuned keys whose values must not compete for a cell, with the reason."""
+    cells = [candidates for column in columns for candidates in _grouped(column.settings, layout.rows).values()]
+    for candidates in cells if layout.tuned else ():
+        scored = [setting for setting in candidates if setting.scored]
+        if scored and len(candidates) > 1 and not any(setting.val.seeds for setting in scored):
+            return layout.tuned, NO_VALIDATION
+        if len({setting.scale for setting in scored}) > 1:
+            return layout.tuned, "they change what the validation score measures"
+        if keys := _keys_that_change(scored, layout.tuned, footing.are_equally_private):
+            return keys, "they change ε"
+        keys = _keys_that_change(scored, layout.tuned, footing.have_equal_uploads)
+        if unasked := [key for key in keys if role_of(key) is not KeyRole.RESOURCE]:
+            return unasked, "they change the number of uploads"
+    return None
+
+
+def _keys_that_change(
+    settings: Sequence[Setting], keys: Sequence[str], are_alike: Callable[[Setting, Setting], bool]
+) -> list[str]:
+    """The keys that each make settings unlike by themselves. If only several do so together, all keys."""
+    if all(are_alike(settings[0], other) for other in settings[1:]):
+        return []
+    found = []
+    for key in keys:
+        groups = _grouped(settings, [other for other in keys if other != key]).values()
+        if not all(are_alike(*pair) for group in groups for pair in combinations(group, 2)):
+            found.append(key)
+    return found or list(keys)
 
 
 def _fill(column: Column, rows: Sequence[Label], layout: TableLayout, baseline: Label) -> None:
-    by_row = _by_row(column, layout)
+    by_row = _grouped(column.settings, layout.rows)
     for row in filter(by_row.__contains__, rows):
-        column.cells[row] = Cell(row, column.label, by_row[row], max(by_row[row], key=lambda setting: setting.merit))
-    cells = list(column.cells.values())
-    for cell in cells if baseline in column.cells else ():
-        cell.difference = cell.chosen.difference_from(column.cells[baseline].chosen)
+        column.cells[row] = Cell(row, column.label, by_row[row], best_on_validation(by_row[row]))
+    for cell in column.cells.values() if baseline in column.cells else ():
+        cell.difference = footing.difference(cell.chosen, column.cells[baseline].chosen)
         cell.test = paired_test(cell.difference)
 
-    scores = {cell: cell.chosen.sign * mean for cell in cells if (mean := cell.chosen.test.mean) is not None}
-    if len(cells) > 1 and len({(cell.chosen.scale, cell.chosen.subject) for cell in scores}) == 1:
-        sound = {cell: score for cell, score in scores.items() if cell.chosen.is_sound}
-        for cell, score in sound.items():
-            cell.is_best = math.isclose(score, max(sound.values()), rel_tol=1e-12)
 
-    column.why_no_winner = _why_no_winner([cell.chosen for cell in cells])
-    if not column.why_no_winner:
-        column.winner = max(cells, key=lambda cell: cell.chosen.merit)
+def _judge(cells: Sequence[Cell], hyperparameters: Sequence[str]) -> str:
+    """Mark the best of a column's cells, or say why there is none.
 
-
-def _why_no_winner(settings: Sequence[Setting]) -> str:
-    validated = [setting for setting in settings if setting.val.seeds]
-    if not any(setting.finished for setting in settings):
+    Methods are judged on test data. Rows that differ only in hyperparameters first compete on validation data.
+    """
+    sound = [cell for cell in cells if cell.chosen.is_sound]
+    if not any(cell.chosen.finished for cell in cells):
         return "no run finished"
-    if not validated:
-        return "there is no validation score, and test scores never choose"
-    if len({setting.scale for setting in validated}) > 1:
-        names = " and ".join(sorted({setting.measure for setting in validated}))
-        return f"the settings are selected by metrics that cannot be compared ({names})"
-    if len({setting.subject for setting in validated}) > 1:
-        return "the settings learn from different data"
-    if not any(setting.val.seeds == len(setting.runs) for setting in validated):
-        return "every setting with a validation score has a seed that diverged, failed or did not finish"
-    if not any(setting.is_sound for setting in validated):
+    if not any(len(cell.chosen.finished) == len(cell.chosen.runs) for cell in cells):
+        return "every setting has a seed that diverged, failed or did not finish"
+    if not sound:
         return "the method's own part never acted in the settings that could win"
-    return ""
+    # Beside private methods, one without privacy is a reference and no rival.
+    rivals = [cell for cell in sound if footing.epsilon(cell.chosen) is not None] or sound
+    if reason := footing.unlike_among([cell.chosen for cell in rivals]):
+        return f"the settings {reason.value[0]}"
+    methods: dict[Label, dict[Setting, Cell]] = {}
+    for cell in rivals:
+        cell.is_rival = True
+        method = tuple(item for item in cell.row if item[0] not in hyperparameters)
+        methods.setdefault(method, {})[cell.chosen] = cell
+    if any(len(own) > 1 and not all(setting.val.seeds for setting in own) for own in methods.values()):
+        return NO_VALIDATION
+    finalists = [own[best_on_validation([*own])] for own in methods.values()]
+    scores = {cell: cell.chosen.sign * mean for cell in finalists if (mean := cell.chosen.test.mean) is not None}
+    if scores and not finalists[0].chosen.sign:
+        return f"the task does not say whether a higher or a lower {finalists[0].chosen.measure} is better"
+    scores = scores or {cell: cell.chosen.merit.validation for cell in finalists if cell.chosen.val.seeds}
+    for cell, score in scores.items():
+        cell.is_best = ties(score, max(scores.values()))
+    return "" if scores else "there is no score"

@@ -1,13 +1,15 @@
 """The validation score that counts as reached, and how long each setting took to reach it."""
 
 from collections.abc import Iterator
+from functools import lru_cache
 
-from fl_experiments.records.report.layout import words
+from fl_experiments.records.report.measures import is_share
 from fl_experiments.records.report.settings import Setting
 from fl_experiments.records.report.statistics import Spread
 from fl_experiments.records.report.table import Column, Table
 
 DEFAULT_MARGIN = 0.05
+NEAR_THE_BEST = f", which is within {DEFAULT_MARGIN:.0%} of the best mean"
 SECONDS = "simulated/seconds"
 
 
@@ -18,16 +20,16 @@ def target_of(table: Table, column: Column, setting: Setting) -> float | None:
 
 def cost_to_target(table: Table, column: Column, setting: Setting, cost: str) -> Spread:
     """`cost`, which is "round" or a metric, when validation first reached the target, over the seeds that got there."""
-    target, name, firsts = target_of(table, column, setting), f"val/{setting.metric}", []
-    for run in setting.finished if target is not None else ():
+    target, name, firsts = target_of(table, column, setting), f"val/{setting.tuning_metric}", []
+    for run in setting.scored if target is not None else ():
         scored = (row for row in run.history if row.get(name) is not None and cost in row)
-        firsts += [row[cost] for row in scored if setting.sign * (row[name] - target) >= 0][:1]
+        firsts += [row[cost] for row in scored if setting.tuning_sign * (row[name] - target) >= 0][:1]
     return Spread.of(firsts)
 
 
 def is_timed(setting: Setting) -> bool:
     """Whether its runs simulated time, and have a validation score to reach a target with."""
-    return bool(setting.val.seeds and setting.by_seed(SECONDS, "last"))
+    return bool(setting.val.seeds and setting.by_seed(SECONDS))
 
 
 def cost_text(cost: Spread, setting: Setting) -> str:
@@ -48,18 +50,26 @@ def target_notes(table: Table) -> Iterator[str]:
     for column in table.columns:
         for setting in (each for each in column.settings if each.val.seeds):
             target, source = _with_source(table, column, setting)
-            place = f" for {words(column.label)}" if column.label and table.target is None else ""
-            sources.setdefault(source, []).append(f"a validation {setting.measure} of {target:.4g}{place}")
+            is_shared = source != NEAR_THE_BEST and "select.target" not in table.layout.columns
+            place = f" for {table.names.label(column.label)}" if column.label and not is_shared else ""
+            measure = setting.tuning_metric.removeprefix(setting.kind)
+            percent = table.request.percent is not False and is_share(measure, [setting])
+            value = f"{100 * target:.4g}%" if percent else f"{target:.4g}"
+            sources.setdefault(source, []).append(f"a validation {table.names.of(measure)} of {value}{place}")
     for source, found in sources.items():
-        yield f"The target is {'; '.join(dict.fromkeys(found))} ({source})."
+        yield f"The target is {'; '.join(dict.fromkeys(found))}{source}."
 
 
 def _with_source(table: Table, column: Column, setting: Setting) -> tuple[float, str]:
     if table.target is not None:
-        return table.target, "as requested"
+        return table.target, ""
     if setting.select.get("target") is not None:
-        return setting.select["target"], "select.target"
-    rivals = (each for each in column.settings if (each.scale, each.subject) == (setting.scale, setting.subject))
-    best = max(rival.merit for rival in rivals)[-1]
-    source = f"within {DEFAULT_MARGIN:.0%} of the best mean; set select.target to change it"
-    return setting.sign * (best - DEFAULT_MARGIN * abs(best)), source
+        return setting.select["target"], ""
+    best = _best_validation(column, setting.scale, setting.subject)
+    return setting.tuning_sign * (best - DEFAULT_MARGIN * abs(best)), NEAR_THE_BEST
+
+
+@lru_cache(maxsize=16)
+def _best_validation(column: Column, scale: str, subject: str) -> float:
+    """The signed mean of the best among a column's settings of this kind."""
+    return max(each.merit for each in column.settings if (each.scale, each.subject) == (scale, subject)).validation

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from fl_experiments.records.recipe import Recipe
+from fl_experiments.records.report.caveats import warnings_of_jobs
 from fl_experiments.records.report.figures import MOST_PANELS, Figure, colours, curve_figures, row_name
 from fl_experiments.records.report.latex import latex_text
 from fl_experiments.records.report.ownership import is_own_figure, require_own_report
@@ -19,9 +21,11 @@ from fl_experiments.records.storage import write_atomically
 MOST_PRINTED_SETTINGS = 12
 
 
-def write_files(table: Table, runs: Sequence[StoredRun], title: str, output: Path, target: float | None) -> str:
+def write_files(
+    table: Table, runs: Sequence[StoredRun], title: str, output: Path, target: float | None, recipe: Recipe | None
+) -> str:
     """Write the report into `output`, and return the text for the terminal."""
-    table = replace(table, target=target)
+    table = replace(table, target=target, advice=[*table.advice, *warnings_of_jobs(runs)])
     summary = summarise(table)
     figures = plan_figures(table)
     drawn = {output / "figures" / f"{figure.file}.pdf": figure for figure in figures}
@@ -31,7 +35,7 @@ def write_files(table: Table, runs: Sequence[StoredRun], title: str, output: Pat
         "table.csv": csv_text(table_rows(table)),
         "table.md": markdown_text(table),
         "table.tex": latex_text(table),
-        "report.html": page_text(title, table, summary, figures, runs),
+        "report.html": page_text(title, table, summary, figures, runs, recipe),
     }
     for name, text in texts.items():
         write_atomically(output / name, text.encode(errors="replace"))
@@ -47,7 +51,7 @@ def write_files(table: Table, runs: Sequence[StoredRun], title: str, output: Pat
 def plan_figures(table: Table) -> list[Figure]:
     """Every figure that has something to show, the main ones first."""
     curves, *others = curve_figures(table)
-    methods = dict.fromkeys(row_name(cell.row, cell.chosen) for cell in table.cells)
+    methods = dict.fromkeys(row_name(table, cell.row, cell.chosen) for cell in table.cells)
     figures = []
     for figure in (curves, *sensitivity_figures(table), *others):
         if len(figure.panels) > MOST_PANELS:

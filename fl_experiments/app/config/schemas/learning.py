@@ -1,4 +1,4 @@
-"""Schemas of the models, tasks, losses, engines, devices and trackers."""
+"""Schemas of the models, tasks, losses, engines, devices, ways of tuning and trackers."""
 
 from dataclasses import dataclass
 
@@ -178,6 +178,14 @@ class Cuda(Cpu):
 @option("device", "auto", ".engines.machine.auto")
 class AutoDevice(Cuda):
     pass
+
+
+keyless("tuning", "grid", ".app.sweep.halving.grid")
+
+
+@option("tuning", "halving", ".app.sweep.halving.Halving")
+class Halving:
+    seeds: int = at_least(1)
 
 
 keyless("tracker", "none", ".app.run.trackers.none")

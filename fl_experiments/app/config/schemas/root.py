@@ -8,6 +8,7 @@ from fl_experiments.app.config.schemas.base import (
     at_least,
     between,
     condition,
+    mapping,
     method,
     one_of,
     path,
@@ -146,6 +147,11 @@ class Report:
     columns: Any = value()
     baseline: Any = value()
     personal_apart: bool = value()
+    round: Any = value()
+    metrics: Any = value()
+    names: Any = mapping()
+    percent: bool = value()
+    average: bool | None = value()
 
 
 @dataclass
@@ -171,6 +177,7 @@ class Config:
     engine: Any = role(KeyRole.METHOD)
     device: Any = role(KeyRole.METHOD)
     tracker: Any = value()
+    tuning: Any = value()
     trainer: Any = method()
     seed: int = at_least(0)
     rounds: int = role(KeyRole.RESOURCE, at_least(0))

@@ -1,0 +1,108 @@
+"""Successive halving makes the decisions that pandas makes from the validation curves of the whole grid."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from fl_experiments import load_metrics, load_results, load_table, sweep
+from fl_experiments.errors import Diverged
+from fl_experiments.trainers.federated import Federated
+from tests.helpers import EXACT
+
+GRID = f"{EXACT} model=linear algo=fedavg,scaffold optimizer.lr=0.003,0.03,0.3,30 seed=0,1,2 rounds=6"
+JOB = ["algo", "optimizer.lr", "seed"]
+
+
+def rounds_of(folder, job=JOB):
+    return load_results(folder).set_index(job)["rounds_done"].sort_index()
+
+
+def test_it_keeps_the_better_half_and_states_its_budget(cli):
+    code, output, _ = cli(f"-m {GRID} tuning=halving hydra.sweep.dir=halved")
+    assert code == 0 and cli(f"-m {GRID} hydra.sweep.dir=grid")[0] == 0
+    curves = load_metrics("grid").merge(load_results("grid")[["folder", *JOB]]).query("seed < 2")
+    expected = {}
+    for algo, own in curves.groupby("algo"):
+        two = own.query("round == 2").groupby("optimizer.lr")["val/accuracy"].mean().nlargest(2).index
+        one = own[own["optimizer.lr"].isin(two)].query("2 < round <= 4").groupby("optimizer.lr")["val/accuracy"].mean()
+        expected |= {(algo, rate, seed): 4 if rate in two else 2 for rate in own["optimizer.lr"] for seed in (0, 1)}
+        expected |= {(algo, one.idxmax(), seed): 6 for seed in range(3)}
+    assert rounds_of("halved").to_dict() == expected
+    assert f"{sum(expected.values())} of the grid's 144 rounds" in output and "trained as one computation" in output
+    winners = load_results("halved").query("status == 'finished'").set_index(JOB)["test/loss"]
+    assert winners.to_dict() == pytest.approx(load_results("grid").set_index(JOB)["test/loss"][winners.index].to_dict())
+    assert load_table("halved")["seeds"].tolist() == [3, 3]
+    assert "Running" not in cli(f"-m {GRID} tuning=halving hydra.sweep.dir=halved")[1]
+    assert cli(f"-m {GRID} hydra.sweep.dir=halved")[0] == 0
+    pd.testing.assert_frame_equal(load_table("halved"), load_table("grid"))
+
+
+def test_test_labels_change_no_decision(cli):
+    x = np.random.default_rng(0).normal(size=(400, 3)).astype(np.float32)
+    np.savez("train.npz", x=x[:300], y=x[:300].argmax(1))
+    for name, y in (("true", x[300:].argmax(1)), ("wrong", x[300:].argmin(1))):
+        np.savez(f"{name}.npz", x=x[300:], y=y)
+        data = f"data=arrays data.path=train.npz data.test_path={name}.npz partition.clients=4"
+        cli(f"-m {data} rounds=6 optimizer.lr=0.0001,0.001,0.03,0.3 seed=0,1,2 tuning=halving hydra.sweep.dir={name}")
+    assert rounds_of("true").equals(rounds_of("wrong")) and rounds_of("true")["fedavg", 0.3].tolist() == [6] * 3
+    assert load_table("true")["test_mean"][0] > 0.5 > load_table("wrong")["test_mean"][0]
+
+
+@pytest.mark.parametrize("at", [1, 2, 3, 5])
+def test_an_interrupted_study_ends_as_an_unbroken_one(at, tmp_path):
+    keys = [*GRID.replace(",scaffold", "").split(), "tuning=halving"]
+
+    def interrupt(round):
+        if round.number == at:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        sweep(*keys, folder=tmp_path / "broken", callbacks=[interrupt], quiet=True)
+    broken, whole = (sweep(*keys, folder=tmp_path / name, quiet=True) for name in ("broken", "whole"))
+    assert rounds_of(broken.folder).equals(rounds_of(whole.folder))
+    pd.testing.assert_frame_equal(broken.table, whole.table)
+
+
+def test_the_runner_up_replaces_a_winner_that_diverges_and_a_failure_holds_its_cell(cli, monkeypatch):
+    advance, error = Federated.advance, Diverged("late")
+
+    def fragile(trainer, round):
+        if trainer.context.optimizer.rate == 0.3 and round == (4 if isinstance(error, Diverged) else 1):
+            raise error
+        return advance(trainer, round)
+
+    monkeypatch.setattr(Federated, "advance", fragile)
+    command = "-m optimizer.lr=0.01,0.3 seed=0,1,2 rounds=4 tuning=halving"
+    assert cli(command, "hydra.sweep.dir=s")[0] == 0
+    assert load_table("s")[["optimizer.lr", "seeds"]].to_numpy().tolist() == [[0.01, 3]]
+    error = RuntimeError("no memory")
+    assert cli(command, "hydra.sweep.dir=held")[0] == 1 and "finished" not in set(load_results("held")["status"])
+
+
+def test_a_launcher_runs_the_stages_too(cli):
+    keys = "-m optimizer.lr=0.01,0.3 seed=0,1,2 rounds=2 tuning=halving tuning.seeds=1"
+    assert cli(keys, "hydra/launcher=basic hydra.sweep.dir=s")[0] == 0
+    assert rounds_of("s", JOB[1:]).to_dict() == {(0.01, 0): 1, (0.3, 0): 2, (0.3, 1): 2, (0.3, 2): 2}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("", "one run has nothing to tune"),
+        ("-m algo=fedavg,scaffold seed=0,1", "no cell of the table has several settings"),
+        ("-m optimizer.lr=0.1,1 data.val_fraction=0", "Raise data.val_fraction"),
+        ("-m optimizer.lr=0.1,1 tuning.seeds=1,2", "cannot be swept"),
+    ],
+)
+def test_what_it_cannot_do_is_refused_at_once(cli, arguments, message):
+    code, _, error = cli(arguments, "tuning=halving")
+    assert code == 2 and message in error and not Path("outputs").exists()
+
+
+def test_a_redirected_log_has_the_time_left_and_the_leaders(cli):
+    output = cli("-m algo=fedavg,scaffold optimizer.lr=0.0001,0.3 rounds=10")[1]
+    assert re.search(r"Rounds of all jobs: \d+/40 .*about \d\d:\d\d left", output)
+    assert all(f"algo={algo}: optimizer.lr=0.3 leads, with val/accuracy" in output for algo in ("fedavg", "scaffold"))

@@ -1,0 +1,82 @@
+"""A job is known by its config, so a command trains only what its folder lacks."""
+
+import shutil
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+from fl_experiments import load_results, load_table, sweep
+from tests.helpers import EXACT, ROOT, metrics_of, result_of
+
+STORED_KEYS = "rounds=4 checkpoint.every=2 device=cpu device.dtype=float64 device.threads=1 local.steps=2"
+
+
+def trained_by(*keys, folder):
+    """The algorithm, seed and number of each round that a sweep trains."""
+    seen = []
+    sweep(*" ".join(keys).split(), folder=folder, callbacks=[seen.append], quiet=True)
+    return sorted((each.settings["algo"], each.settings["seed"], each.number) for each in seen)
+
+
+def test_only_what_is_new_is_trained(tmp_path):
+    folder = tmp_path / "s"
+    assert len(trained_by("algo=fedavg seed=0,1 rounds=1", folder=folder)) == 2
+    assert trained_by("algo=fedavg,scaffold seed=0,1 rounds=1", folder=folder) == [
+        ("scaffold", 0, 1),
+        ("scaffold", 1, 1),
+    ]
+    assert trained_by("seed=1,0 rounds=1 algo=scaffold,fedavg optimizer.lr=1e-1 device.threads=1", folder=folder) == []
+    assert trained_by("seed=0,1,2 rounds=1 device.threads=1", folder=folder) == [("fedavg", 2, 1)]
+    assert trained_by("optimizer.lr=0.1,0.2 algo=scaffold rounds=1", folder=folder) == [("scaffold", 0, 1)]
+    assert load_table(folder)["algo"].tolist() == ["fedavg", "scaffold"] and load_table(folder)["seeds"][0] == 3
+
+
+@pytest.mark.parametrize("more", ["", "hydra.sweep.subdir=${hydra.job.num} hydra/launcher=basic"])
+def test_a_new_job_never_takes_a_stored_jobs_folder(cli, more):
+    assert cli(f"-m seed=0,1 rounds=1 hydra.sweep.dir=s {more}")[0] == 0
+    before = {folder: result_of(Path(folder)) for folder in load_results("s")["folder"]}
+    assert cli(f"-m seed=0,1 rounds=1 algo=scaffold model=linear hydra.sweep.dir=s {more}")[0] == 0
+    assert {folder: result_of(Path(folder)) for folder in before} == before and len(load_results("s")) == 4
+    assert load_table("s")["diff_mean"].isna().all()  # the models differ, and make columns
+
+
+def test_a_personal_method_makes_finished_jobs_score_again_but_not_train(tmp_path):
+    keys = f"{EXACT} seed=0,1 rounds=2"
+    trained_by(keys, folder=tmp_path / "added")
+    assert {each[0] for each in trained_by(keys, "algo=fedavg,local", folder=tmp_path / "added")} == {"local"}
+    trained_by(keys, "algo=fedavg,local", folder=tmp_path / "whole")
+    pd.testing.assert_frame_equal(load_table(tmp_path / "added"), load_table(tmp_path / "whole"))
+    rounds = metrics_of(tmp_path / "added/seed-1")
+    assert len(rounds) == 2 and rounds[1] == pytest.approx(metrics_of(tmp_path / "whole/seed-1_algo-fedavg")[1])
+    assert trained_by(keys, folder=tmp_path / "added") == []
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_sweep_of_a_release_takes_a_further_method(version, tmp_path):
+    folder = shutil.copytree(ROOT / f"tests/fixtures/format_{version}/sweep", tmp_path / "sweep")
+    stored = load_results(folder)
+    lines = (Path(stored["folder"][0]) / ".hydra/overrides.yaml").read_text().replace("- ", "").split()
+    lines = [f"data.path={folder / 'data.csv'}" if line.startswith("data.path") else line for line in lines]
+    swept = [key for key in result_of(Path(stored["folder"][0]))["sweep"]["keys"] if key != "algo"]
+    keys = [line for line in lines if line.partition("=")[0] not in ("algo", *swept)]
+    keys += [f"{key}={','.join(map(str, stored[key].dropna().unique()))}" for key in swept]
+    found = trained_by(*keys, f"algo={','.join(stored['algo'].unique())},fednova", folder=folder)
+    assert {each[0] for each in found} == {"fednova"}
+    assert load_table(folder).set_index("algo").loc["fednova", "paired_seeds"].min() > 0
+
+
+def test_the_command_line_continues_its_own_run_and_refuses_another(cli):
+    assert cli("rounds=1 hydra.run.dir=r")[0] == 0
+    assert "holds this run already" in cli("rounds=1 hydra.run.dir=r")[1]
+    assert "Resuming r after round 1" in cli("rounds=2 hydra.run.dir=r")[1]
+    code, _, error = cli("rounds=2 seed=1 hydra.run.dir=r")
+    assert code == 2 and "seed was 0 and is now 1" in error
+
+
+def test_a_stored_run_is_the_same_job_under_the_keys_that_state_its_guesses(cli):
+    shutil.copytree(ROOT / "tests/fixtures/format_2/private_table", "r")
+    table = "data=table data.path=r/data.csv data.label=ill data.client=site privacy=example privacy.noise=2"
+    command = f"{STORED_KEYS} model.hidden=[3] {table} data.public=true hydra.run.dir=r"
+    assert "holds this run already" in cli(command)[1]
+    assert cli(command, "data.task=multilabel")[0] == 2
