@@ -5,7 +5,7 @@ defaults:
   - override /partition: dirichlet
 rounds: 40
 clients_per_round: 25
-data: {val_fraction: 0}  # so the score is the last round's: a best round would hide an attack that wins later
+data: {val_fraction: 0}  # nothing is tuned
 partition: {clients: 25, alpha: 1}
 model: {hidden: [32]}
 local: {steps: 4, batch_size: 32}

@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 from fl_experiments import load_results, run
 from fl_experiments.app.cli import main
 from fl_experiments.app.config.composer import parse
+from fl_experiments.app.sweep import grid
 from fl_experiments.app.sweep import launched as sweep_runs
 from fl_experiments.app.sweep.grid import sweep_jobs
 from fl_experiments.engines import packing
@@ -226,3 +227,16 @@ def test_a_finished_sweep_takes_more_rounds_unless_its_schedule_was_fitted_to_th
     for rounds in (12, 13):
         assert cli(f"-m scheduler=warmup_cosine scheduler.warmup=2 rounds={rounds} hydra.sweep.dir=fitted")[0] == 0
     assert load_results("fitted")["rounds_done"].tolist() == [12, 13]
+
+
+@pytest.mark.parametrize("more", ["", "partition.seed=${seed}", "hydra.sweep.subdir=n${hydra.job.num}"])
+def test_a_further_seed_gives_the_job_that_composing_gives(more, monkeypatch):
+    overrides = parse(f"seed=0,1,2,3 algo=fedavg,fedprox algo.mu=1,2 hydra.sweep.dir=s {more}".split(), sweeping=True)
+    copied = sweep_jobs(COMPOSER, overrides)
+    monkeypatch.setattr(grid, "_is_plain_seed", lambda override: False)
+    composed = sweep_jobs(COMPOSER, overrides)
+    assert len(copied) == 12 and [*copied] == [*composed]
+    assert [vars(each) for each in copied.values()] == [
+        {name: value for name, value in vars(theirs).items() if name in vars(ours)}
+        for ours, theirs in zip(copied.values(), composed.values(), strict=True)
+    ]

@@ -12,7 +12,7 @@ from typing import Any
 
 from fl_experiments.app.config import schemas
 from fl_experiments.app.config.job import Config
-from fl_experiments.core.nested import is_within, leaves
+from fl_experiments.core.nested import leaves
 from fl_experiments.errors import InputError, suggest
 
 _FEDERATED = (
@@ -123,7 +123,9 @@ def unused_keys(config: Config) -> dict[str, str]:
 
 def reason_unused(key: str, unused: Mapping[str, str]) -> str | None:
     """Why a key has no effect, if it or its section is among the `unused_keys`."""
-    return next((reason for section, reason in unused.items() if is_within(key, section)), None)
+    while key and key not in unused:
+        key = key.rpartition(".")[0]
+    return unused.get(key)
 
 
 def lookup(config: Config, key: str) -> Any:

@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Hashable, Mapping
+from functools import lru_cache
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -23,8 +24,14 @@ def settings_of(stored: Mapping[str, Any]) -> dict[str, Any]:
 def comparable_settings(job: Job) -> dict[str, Any]:
     """The job's settings as they would be read back from its folder."""
     if job not in _settings:
-        _settings[job] = upgrade({"config": job.config, "choices": job.choices, "settings": job.settings})["settings"]
+        seedless = json.dumps({"config": job.config | {"seed": 0}, "choices": dict(job.choices)})
+        _settings[job] = _upgraded_settings(seedless) | {"seed": job.config["seed"]}
     return _settings[job]
+
+
+@lru_cache(maxsize=256)
+def _upgraded_settings(stored: str) -> dict[str, Any]:
+    return settings_of(json.loads(stored))
 
 
 def likeness(settings: Mapping[str, Any]) -> Hashable:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path, PurePath
 from typing import Any, cast
@@ -62,12 +62,17 @@ def describe_job(config: DictConfig, overrides: Sequence[Override]) -> None:
     own.overrides.hydra = [as_line(each) for each in overrides if each.is_hydra_override()]
     own.overrides.task = [as_line(each) for each in task]
     own.runtime.cwd = str(Path.cwd())
-    style = own.job.config.override_dirname
-    named = sorted(as_written(each) for each in task if each.key_or_group not in style.exclude_keys)
-    own.job.override_dirname = style.item_sep.join(named).replace("=", style.kv_sep)
+    own.job.override_dirname = override_dirname(task, own.job.config.override_dirname)
     check_environment(config)
     for name in own.job.env_copy:
         OmegaConf.update(own.job.env_set, name, os.environ[name], force_add=True)
+
+
+def override_dirname(overrides: Sequence[Override], style: Mapping[str, Any]) -> str:
+    """`hydra.job.override_dirname`, in the `style` of `hydra.job.config.override_dirname`."""
+    excluded = list(style["exclude_keys"])
+    task = (each for each in overrides if not each.is_hydra_override() and each.key_or_group not in excluded)
+    return style["item_sep"].join(sorted(map(as_written, task))).replace("=", style["kv_sep"])
 
 
 def number_job(config: DictConfig, root: DictConfig, number: int) -> None:

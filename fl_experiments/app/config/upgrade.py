@@ -12,7 +12,7 @@ from typing import Any
 from fl_experiments.app.config import schemas
 from fl_experiments.app.config.files import BUILT_IN, Defaults, defaults_in
 from fl_experiments.app.config.job import Config, is_setting
-from fl_experiments.core.nested import is_within
+from fl_experiments.core.nested import is_within, leaves
 
 MOVED_TARGETS = {
     "fl_experiments.aggregation.privacy.Central": "fl_experiments.aggregation.privacy.CentralPrivacy",
@@ -39,7 +39,7 @@ def upgrade(stored: Mapping[str, Any]) -> dict[str, Any]:
     It changes those of `config` (nested), `choices` (each group's option) and `settings` (flat) that are there.
     """
     upgraded = dict(stored)
-    config = with_current_targets(copy.deepcopy(stored.get("config") or {}))
+    config = with_current_targets(stored.get("config") or {})
     settings = {key: _current(value) for key, value in (stored.get("settings") or {}).items()}
     choices = dict(stored.get("choices") or {})
     root = _defaults("", "config")
@@ -47,8 +47,10 @@ def upgrade(stored: Mapping[str, Any]) -> dict[str, Any]:
         is_stored = _node(config, slot) is not None or any(is_within(key, slot) for key in settings)
         if option and not is_stored:  # the whole group is new
             choices[slot] = option
-    named = {**settings, **choices}
+    named, present = {**settings, **choices}, dict(leaves(config))
     for key, default, in_config in _all_defaults(root, config, named):
+        if key in settings and (key in present or not config):
+            continue
         if config and in_config:
             _set_if_missing(config, key, default)
         if settings and is_setting(key):
@@ -68,7 +70,7 @@ def upgrade(stored: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def with_current_targets(node: Any) -> Any:
-    """A config, or a part of one, with each moved `_target_` at its present path."""
+    """A copy of a config, or of a part of one, with each moved `_target_` at its present path."""
     if isinstance(node, dict):
         return {
             name: _current(item) if name == "_target_" else with_current_targets(item) for name, item in node.items()

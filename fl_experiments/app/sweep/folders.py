@@ -31,6 +31,10 @@ class JobFolders:
         """The folder, relative to the sweep's, that the job with this config would get."""
         if (chosen := chosen_folder(self.composer, config)) is not None:
             return chosen
+        return self.usual_name(overrides)
+
+    def usual_name(self, overrides: Sequence[Override]) -> str:
+        """The folder of a job with these overrides, if `hydra.sweep.subdir` is not set."""
         values = swept_values(overrides, self.swept)
         name = folder_name(values, self.swept)
         return f"{name}-{_digest(values)}" if name.lower() in self.jobs else name

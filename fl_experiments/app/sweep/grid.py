@@ -102,9 +102,29 @@ class _Grid:
         """For each key that some jobs leave out, the error to raise if all of them do."""
         self._seen_overrides: set[tuple[str, ...]] = set()
         self._seen_configs: set[str] = set()
+        self._first_seeds: dict[tuple[str, ...], _Point] = {}
+        """The first job of each setting, by its overrides other than the seed."""
+        self._copyable: set[str] = set()
+        """The choices of options for which composing a further seed gave just what copying gives."""
 
     def add(self, combination: Sequence[Override]) -> None:
         """Add the job of one value for each key, without the keys that it lacks or that have no effect in it."""
+        seed = next((each for each in combination if _is_plain_seed(each)), None)
+        setting = tuple(as_line(each) for each in combination if each is not seed)
+        sibling = self._first_seeds.get(setting) if seed else None
+        copied = self._with_seed(sibling, seed) if sibling and seed else None
+        options = repr(sibling and sibling.job.choices)
+        if copied and options in self._copyable:
+            self._keep(*copied)
+        elif composed := self._composed(combination):
+            if copied and composed[0] == copied[0] and _content(composed[1].job) == _content(copied[1].job):
+                self._copyable.add(options)
+            if not any("${" in line for line in setting):
+                self._first_seeds.setdefault(setting, composed[1])
+            self._keep(*composed)
+
+    def _composed(self, combination: Sequence[Override]) -> tuple[str, _Point] | None:
+        """A job with its folder's name, or None if the same overrides have been composed before."""
         lacking = self.composer.lacking(combination)
         for key in {each.key_or_group: None for each in lacking if each.key_or_group not in self.left_out}:
             self.left_out[key] = self.composer.no_such_key(combination, key)
@@ -115,12 +135,32 @@ class _Grid:
             unused = checks.unused_keys(job.config)
             idle = {target_key(each): why for each in kept if (why := checks.reason_unused(target_key(each), unused))}
             self.left_out |= {key: no_effect(key, why) for key, why in idle.items()}
+            if not idle:
+                return name, _Point(job, kept, self.composer.idle_settings(job, kept))
             kept = [each for each in kept if target_key(each) not in idle]
-            config = json.dumps(job.config, sort_keys=True)
-            if not idle and config not in self._seen_configs:
-                self._seen_configs.add(config)
-                self.folders.take(name, kept)
-                self.points[name] = _Point(job, kept, self.composer.idle_settings(job, kept))
+        return None
+
+    def _with_seed(self, point: _Point, seed: Override) -> tuple[str, _Point]:
+        """The same setting under another seed. That takes a twentieth of the time that composing does."""
+        overrides = [seed if _is_plain_seed(each) else each for each in point.overrides]
+        name, number, own = self.folders.usual_name(overrides), len(self.points), point.job.hydra
+        lines = [as_line(each) for each in overrides if not each.is_hydra_override()]
+        dirname = hydra_keys.override_dirname(overrides, own["job"]["config"]["override_dirname"])
+        described = {"num": number, "id": str(number), "override_dirname": dirname}
+        job = replace(
+            point.job,
+            config=point.job.config | {"seed": seed.value()},
+            overrides=lines,
+            hydra=own | {"job": own["job"] | described, "overrides": own["overrides"] | {"task": lines}},
+            sweep={"index": number, **self.about},
+        )
+        return name, _Point(job.in_folder(self.folder, name), overrides, point.idle)
+
+    def _keep(self, name: str, point: _Point) -> None:
+        if (config := json.dumps(point.job.config, sort_keys=True)) not in self._seen_configs:
+            self._seen_configs.add(config)
+            self.folders.take(name, point.overrides)
+            self.points[name] = point
 
     def _job(self, overrides: Sequence[Override]) -> tuple[str, Job]:
         """The job that these overrides give as the next of the sweep, and its folder's name."""
@@ -141,6 +181,14 @@ class _Grid:
         config.hydra.sweep.subdir = hydra_keys.literal(name)
         config.hydra.runtime.output_dir = hydra_keys.literal(str((self.folder / name).absolute()))
         return name, replace(composer.job(config, overrides), sweep={"index": number, **self.about})
+
+
+def _is_plain_seed(override: Override) -> bool:
+    return override.get_key_element() == "seed" and type(seed := override.value()) is int and seed >= 0
+
+
+def _content(job: Job) -> tuple[object, ...]:
+    return job.config, job.overrides, job.hydra, job.sweep
 
 
 def _require_some_effect(points: Sequence[_Point], left_out: Mapping[str, InputError]) -> None:

@@ -67,7 +67,9 @@ def _experiments(place: Path, steps: Sequence[Sequence[str]]) -> list[Path]:
 def _experiment(sweep: PlannedSweep, composer: Composer) -> tuple[str, list[str]]:
     """The text of an experiment file that gives the sweep's jobs, and the few arguments that no file can hold."""
     inherited = sweep.root.hydra.sweeper.get("params") or {}
-    constants = _constants(list(sweep.jobs.values()), sweep.overrides)
+    # A swept experiment takes this file's place in each job, so the command line must then say it all.
+    is_replaced = any(each.key_or_group == "experiment" and each.is_sweep_override() for each in sweep.overrides)
+    constants = {} if is_replaced else _constants(list(sweep.jobs.values()), sweep.overrides)
     defaults, options, params, arguments = list[str](), list[dict[str, str]](), dict[str, str](), ["tracker=none"]
     for override in sweep.overrides:
         key, line = override.get_key_element(), as_line(override)
@@ -76,6 +78,8 @@ def _experiment(sweep: PlannedSweep, composer: Composer) -> tuple[str, list[str]
             arguments.append(line)
         elif is_within(override.key_or_group.replace("/", "."), *_NOT_THE_STUDY) or (is_plain and key in constants):
             continue
+        elif is_replaced:
+            arguments.append(line)
         elif is_plain and isinstance(override.value(), str) and composer.options(key, sweep.overrides):
             if key == "experiment":
                 defaults = [str(override.value())]

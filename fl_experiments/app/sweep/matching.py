@@ -32,7 +32,8 @@ def placed(jobs: Mapping[str, Job], records: Records, folder: Path, given: Pytho
             name = next(each for each in others if each.lower() not in taken and not os.path.lexists(folder / each))
             taken.add(name.lower())
         index = _index(records[name]) if planned in found else -1
-        job = replace(job, sweep=(job.sweep or {}) | {"index": next(numbers) if index < 0 else index})
+        sweep = (job.sweep or {}) | {"index": next(numbers) if index < 0 else index}
+        job = job if sweep == job.sweep else replace(job, sweep=sweep)
         result[name] = job if name == planned else job.in_folder(folder, name)
     return result
 

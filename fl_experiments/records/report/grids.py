@@ -65,10 +65,11 @@ def overview(table: Table, columns: Sequence[Column] | None = None) -> Grid:
     columns, shown, numbers = columns or table.columns, shown_metrics(table), list[Numbers]()
     for column in columns:
         title = table.names.label(column.label)
-        for metric in shown:
-            entries = [_entry(table, column, column.cells.get(row), metric) for row in table.rows]
-            alone = len(shown) == 1 and title
-            numbers.append(Numbers(title, entries) if alone else Numbers(_heading(table, metric), entries, title))
+        entries = {
+            metric: [_entry(table, column, column.cells.get(row), metric) for row in table.rows] for metric in shown
+        }
+        filled = [Numbers(_heading(table, metric), own, title) for metric, own in entries.items() if any(own)]
+        numbers += [Numbers(title, filled[0].entries)] if len(filled) == 1 and title else filled
     for label, by_row in averages(table).items() if columns[-1] is table.columns[-1] else ():
         title = ", ".join(filter(None, (table.names.wished.get("average", "Average"), table.names.label(label))))
         entries = [_average(table, by_row.get(row), len(by_row) > 1) for row in table.rows]
