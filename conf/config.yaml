@@ -1,8 +1,9 @@
 # The root config. Each group's options are the files in the folder of its name.
 # symbols: {algo: Method, aggregator: Aggregator, mixing: Mixing, compression: Compression, sampler: Sampler}
 # symbols: {optimizer: Optimizer, server_optimizer: Server optimizer, scheduler: Schedule, model: Model, data: Data}
-# symbols: {privacy: Privacy, partition: Split, optimizer.lr: η, server_optimizer.lr: server η, local.epochs: E}
-# symbols: {local.batch_size: B, faults.kind: Attack, data.holdout_clients: Left out, algo.client: Clients}
+# symbols: {privacy: Privacy, partition: Split, optimizer.lr: learning rate, server_optimizer.lr: server rate}
+# symbols: {local.epochs: local epochs, local.batch_size: batch size}
+# symbols: {faults.kind: Attack, data.holdout_clients: Left out, algo.client: Clients}
 # symbols: {macro_f1: macro F1, auc: AUC, map: mAP, rmse: RMSE, mae: MAE, r2: R², balanced_accuracy: balanced accuracy}
 # symbols: {bytes: traffic, bytes/up: upload, bytes/down: download, privacy/epsilon: ε}
 # symbols: {rounds_to_target: rounds to target, seconds_to_target: seconds to target}

@@ -73,7 +73,8 @@ def test_commands_pass_the_configs_checks(page):
         if module == "fl_experiments" and not any(
             word.startswith(("--", "resume=", "hydra/sweeper")) for word in words
         ):
-            assert sweep_jobs(COMPOSER, parse([word for word in words if word != "-m"], sweeping=True)), line
+            overrides = [word.replace("=each", "=[a],[b]") for word in words if word != "-m"]  # `each` reads the data
+            assert sweep_jobs(COMPOSER, parse(overrides, sweeping=True)), line
 
 
 def test_the_python_examples_run(tmp_path, monkeypatch):

@@ -143,7 +143,7 @@ def test_each_domain_is_left_out_in_turn_and_scored(cli):
     )
     expected = runs.groupby(["algo", "site"])["holdout/accuracy"].mean()
     assert code == 0 and len(table) == 6 and table["test_mean"].to_dict() == pytest.approx(expected.to_dict())
-    assert table.loc[("fedavg", "odd"), "test_mean"] < 0.2 and "left out of training" in output
+    assert table.loc[("fedavg", "odd"), "test_mean"] < 0.2 and "left-out clients" in output
     by_seed = runs.groupby(["algo", "seed"])["holdout/accuracy"].mean()["fedavg"]
     assert table.loc[("fedavg", "x"), ["average_mean", "average_std"]].tolist() == pytest.approx(
         [by_seed.mean(), by_seed.std()]

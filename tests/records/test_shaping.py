@@ -68,7 +68,7 @@ def test_an_options_file_declares_its_names_and_the_config_overrides_them(cli):
     assert cli("--config-dir mine -m", keys, "hydra.sweep.dir=s")[0] == 0
     Path("mine").rename("gone")
     output = cli("s", main=main)[1]
-    assert "FedÖurs" in output and "Plain" in output and "validation score: κ, rate." in output
+    assert "FedÖurs" in output and "Plain" in output and "validation data: κ, rate." in output
 
 
 def test_a_running_sweep_is_drawn_so_far_and_gives_no_score(tmp_path):

@@ -132,7 +132,7 @@ def test_a_best_value_at_the_edge_of_its_grid_is_pointed_out(tmp_path, scores, s
     for method in methods:
         for rate, score in zip((0.01, 0.1, 1), scores, strict=True):
             write_run(tmp_path, method | {"optimizer.lr": rate}, [score / 10])
-    edges = [each.fact.split()[6] for each in caveats(table_of(tmp_path)) if "edge" in each.fact]
+    edges = [each.fact.partition(" edge")[0].split()[-1] for each in caveats(table_of(tmp_path)) if "edge" in each.fact]
     assert edges == ([side] if side else [])
 
 

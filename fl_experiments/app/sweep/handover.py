@@ -94,7 +94,7 @@ def _experiment(sweep: PlannedSweep, composer: Composer) -> tuple[str, list[str]
         for section in sections:
             node = node.setdefault(section, {})
         node[last] = json.loads(json.dumps(value).replace("${", r"\\${"))
-    content["hydra"] = {"mode": "MULTIRUN", "sweeper": {"params": params}}
+    content["hydra"] = {"mode": "MULTIRUN"} | ({"sweeper": {"params": params}} if params else {})
     return "# @package _global_\n# A sweep, with every value that all of its jobs share.\n" + to_yaml(
         content
     ), arguments

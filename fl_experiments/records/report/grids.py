@@ -155,7 +155,10 @@ def _labels(table: Table, keys: Sequence[str], labels: Sequence[Label]) -> list[
     for key in keys:
         values = [table.names.value(key, dict(label).get(key, "")) for label in labels]
         short = [shorten(value) for value in values]
-        columns.append((table.names.of(key), short if len(set(short)) == len(set(values)) else values))
+        name = table.names.of(key)
+        is_phrase = " " in name and name.isascii() and key not in table.names.wished
+        heading = name[0].upper() + name[1:] if is_phrase else name
+        columns.append((heading, short if len(set(short)) == len(set(values)) else values))
     return columns
 
 

@@ -104,7 +104,7 @@ def _upper_headings(grid: Grid) -> Iterator[str]:
 
 def _floats(grid: Grid, caption: str, remarks: list[str]) -> Iterator[str]:
     def number(text: str, is_best: bool) -> str:
-        text = re.sub(r"(?<!e)-(?=\d)", "$-$", escape(text))
+        text = "--" if text == "-" else re.sub(r"(?<!e)-(?=\d)", "$-$", escape(text))
         return rf"\textbf{{{text}}}" if is_best else text
 
     for start in range(0, len(grid.rows), MOST_LINES):

@@ -76,7 +76,7 @@ def ties(first: float, second: float) -> bool:
 
 def signed_text(value: float, percent: bool = False) -> str:
     """A difference."""
-    return f"{100 * value:+.2f}" if percent else f"{value:+{_style(value, '+')}}"
+    return f"{100 * value:+z.2f}" if percent else f"{value:+{_style(value, '+')}}"
 
 
 def bytes_text(count: float) -> str:

@@ -24,7 +24,7 @@ def caption(table: Table) -> str:
     measures = dict.fromkeys(table.names.of(each.measure) + " (lower is better)" * (each.sign < 0) for each in scored)
     what = " or ".join(measures) + " (%)" * in_percent(table)
     left_out = {each.test_rows == "holdout" for each in scored}
-    where = " on the clients that were left out of training" * (True in left_out) + ", if any," * (len(left_out) > 1)
+    where = " on the left-out clients" * (True in left_out) + ", if any," * (len(left_out) > 1)
     when = " or ".join(dict.fromkeys(_in_words(each.moment) for each in scored))
     fewest, most = min(each.test.seeds for each in scored), max(each.test.seeds for each in scored)
     seeds = f"{most}" if fewest == most else f"{fewest} to {most}"
@@ -45,10 +45,10 @@ def explanations(table: Table, best_mark: str, with_tests: bool = True) -> list[
         if by_row := [key for key in table.hyperparameters if key in table.layout.rows]:
             notes.append(f"Among the values of {_keys(table, by_row)}, only the best on validation data can have it.")
     if table.layout.tuned:
-        notes.append(f"Tuned for each cell by the mean validation score: {_keys(table, table.layout.tuned)}.")
+        notes.append(f"Tuned for each cell on validation data: {_keys(table, table.layout.tuned)}.")
         chosen = [cell.chosen for cell in table.cells]
         if others := dict.fromkeys(each.own_metric for each in chosen if each.wished_score):
-            notes.append(f"That score is {' or '.join(map(table.names.of, others))}.")
+            notes.append(f"The tuning went by {' or '.join(map(table.names.of, others))}.")
     notes += _budget(table)
     if averages(table):
         notes.append("The average is taken over the columns for each seed.")
@@ -104,12 +104,12 @@ def _privacy(table: Table) -> Iterator[str]:
         deltas: set[Any] = {
             run.result.get("delta", each.numeric("privacy.delta")) for each in private for run in each.scored
         }
-        delta = f", at δ = {' or '.join(f'{each:.3g}' for each in sorted(deltas))}" if None not in deltas else ""
-        yield f"ε is per {units}{delta}, and is the most that one run spent."
+        known = [f"{each:.15f}".rstrip("0") for each in sorted(deltas - {None})]
+        delta = f", at δ = {' or '.join(known)}" * bool(known)
         outside = ["tuning"] * bool(table.layout.tuned)
         outside += ["the choice of the best round"] * any(each.moment == "best" for each in private)
-        if outside:
-            yield f"It does not cover {' or '.join(outside)}."
+        beyond = f", and not {' or '.join(outside)}" * bool(outside)
+        yield f"ε is per {units}{delta}. It covers one run{beyond}."
 
 
 def _marks(table: Table) -> Iterator[str]:
@@ -130,6 +130,8 @@ def _marks(table: Table) -> Iterator[str]:
 
 def named(table: Table, cells: Sequence[Cell]) -> str:
     """Some cells, in a sentence."""
+    if len(cells) == len(table.cells) > 2:
+        return "every cell"
     labels = [(table.names.label(cell.row), table.names.label(cell.column)) for cell in cells]
     return listed(
         [f"{row} ({column})" if row and column else row or column or "the only setting" for row, column in labels]
@@ -137,7 +139,10 @@ def named(table: Table, cells: Sequence[Cell]) -> str:
 
 
 def listed(names: Sequence[str]) -> str:
-    return "; ".join(names[:MOST_NAMED]) + f" and {len(names) - MOST_NAMED} more" * (len(names) > MOST_NAMED)
+    """Such as `A, B and C`. Of many, the first few."""
+    *first, last = [*names[:MOST_NAMED], f"{len(names) - MOST_NAMED} more"] if len(names) > MOST_NAMED + 1 else names
+    separator = "; " if any("," in name for name in names) else ", "
+    return f"{separator.join(first)} and {last}" if first else last
 
 
 def _keys(table: Table, keys: Sequence[str]) -> str:
