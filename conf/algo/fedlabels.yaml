@@ -1,6 +1,6 @@
 # Semi-supervised: a student learns unlabelled rows from the more confident of two teachers (Cho et al., 2023).
 # name: FedLabels
-# symbols: {temperature: T}
+# symbols: {temperature: T, threshold: τ}
 defaults: [fedlabels_schema]
 temperature: 1.0  # divides the logits of the teachers, and of the student in the KL term
 threshold: 0.8  # a row is kept if the winning teacher's largest probability exceeds this

@@ -1,5 +1,6 @@
 # Semi-supervised: each local step also learns the model's own sure predictions for unlabelled rows (Sohn et al., 2020).
 # name: FixMatch
+# symbols: {threshold: τ}
 defaults: [fixmatch_schema]
 threshold: 0.95  # an unlabelled row is kept if its largest probability on the weak view is at least this
 weight: 1.0  # λ, on the mean loss of the unlabelled rows; 0 is FedAvg on the weak view

@@ -1,5 +1,6 @@
 # Clustered: each client trains the server's model that fits its rows best (Ghosh et al., 2020).
 # name: IFCA
+# symbols: {clusters: k}
 defaults: [ifca_schema]
 clusters: 2  # the models that the server keeps
 start: copies  # of the run's first model, among which the first clients are dealt out; reinitialised: all but one are drawn anew, for untrained weights only

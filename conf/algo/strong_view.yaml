@@ -1,4 +1,5 @@
 # The control for semi-supervised methods: FedAvg on the strong view of the labelled rows alone.
+# name: Strong view
 defaults: [strong_view_schema]
 pad: null  # pixels by which the weak view shifts an image; null: a fourteenth of its side
 mirror: true  # whether the weak view flips images, where that keeps their label (never digits)

@@ -1,14 +1,16 @@
 # @package _global_
-# FedAvg against FedProx at three strengths, on clients that differ much and work long.
+# FedAvg against FedProx at four strengths, on the synthetic clients of its paper, which differ much and work long.
 defaults:
-  - override /partition: dirichlet
-partition: {alpha: 0.1}
-local: {epochs: 5}
+  - fedprox_synthetic
+  - _self_
 rounds: 50
+data: {val_fraction: 0.1}
+eval: {every: 5}
+report: {rows: [algo, algo.mu]}
 hydra:
   mode: MULTIRUN
   sweeper:
     params:
       algo: fedavg,fedprox
-      algo.mu: 0.01,0.1,1
-      seed: 0,1,2
+      algo.mu: 0.01,0.1,1,10
+      seed: 0,1,2,3,4

@@ -57,6 +57,8 @@ def _unfinished(table: Table) -> Iterator[Caveat]:
     if running := sum(run.status == "running" for run in runs):
         ended = sum(run.status in ("finished", "diverged") for run in runs)
         yield Caveat(f"This table is provisional: {running} jobs are running, and {ended} have ended.")
+    elif interrupted := sum(run.status == "interrupted" for run in runs):
+        yield Caveat(f"This table is provisional: {interrupted} jobs were interrupted.", "Repeat the sweep's command.")
     if stopped := sum(run.status == "finished" and "stopped" in run.result for run in runs):
         yield Caveat(f"A callback stopped {stopped} of the {len(runs)} runs. They count as far as they got.")
 
@@ -91,7 +93,8 @@ def _edges(table: Table) -> Iterator[Caveat]:
                         at_edge.setdefault((side, cell.chosen.text(key)), []).append(cell)
         for (side, typed), cells in at_edge.items():
             best = table.names.label(((key, typed),))
-            yield Caveat(f"{best} is at the {side} edge of its grid for {named(table, cells)}.", f"Widen {key}.")
+            where = f" for {named(table, cells)}" * (key in table.layout.tuned or len(table.columns) > 1)
+            yield Caveat(f"{best} is at the {side} edge of its grid{where}.", f"Widen {key}.")
 
 
 def _passed_over(table: Table) -> Iterator[Caveat]:

@@ -43,7 +43,9 @@ def explanations(table: Table, best_mark: str, with_tests: bool = True) -> list[
     if any(column.winners and len(column.cells) > 1 for column in table.columns):
         notes.append(f"{best_mark} marks the best test mean{' of each column' * (len(table.columns) > 1)}.")
         if by_row := [key for key in table.hyperparameters if key in table.layout.rows]:
-            notes.append(f"Among the values of {_keys(table, by_row)}, only the best on validation data can have it.")
+            notes.append(
+                f"Of rows that differ only in {_keys(table, by_row)}, only the best on validation data competes."
+            )
     if table.layout.tuned:
         notes.append(f"Tuned for each cell on validation data: {_keys(table, table.layout.tuned)}.")
         chosen = [cell.chosen for cell in table.cells]
