@@ -26,6 +26,7 @@ from fl_experiments.app.terminal import logged
 from fl_experiments.data.dataset import Dataset
 from fl_experiments.errors import Diverged, InputError, no_effect
 from fl_experiments.models.copying import faithful_copy
+from fl_experiments.records.weights import ORIGINS
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -118,6 +119,7 @@ def run(
     raise_for_signal(ended.signal or signal.SIGINT * (ended.result["status"] == "interrupted"))
     context = trainer.context
     context.layout.write(trainer.model)
+    ORIGINS[context.module] = ended.folder.absolute()
     if trainer.has_global_model:
         trained = with_preparation(context.module, context.task)
     else:
@@ -205,6 +207,9 @@ def sweep(
             )
         # Later jobs copy the model later, and a callback may have changed the caller's by then.
         given = PythonParts(None if model is None else faithful_copy(model), data)
+        if model is not None and given.model is not None:
+            copies = zip(model.modules(), given.model.modules(), strict=True)
+            ORIGINS.update({copy: ORIGINS[part] for part, copy in copies if part in ORIGINS})
         jobs = {name: with_given(job, given, planned.overrides) for name, job in planned.jobs.items()}
         caller = Caller(given, callbacks, shown=not quiet, from_python=True)
         with hydra_keys.current(planned.root):

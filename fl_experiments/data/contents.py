@@ -18,6 +18,8 @@ SAMPLE_ROWS = 1000
 """The rows from which the variety of each column is judged."""
 MEASURED = 20
 """A column with more different values is taken for a measurement, which could have many more than were seen."""
+MOST_NEAR_COPIES = 10
+"""More rows that agree on three quarters have something real in common, such as a site."""
 VALUES_AT_ONCE = 1 << 21
 
 
@@ -40,27 +42,59 @@ class Contents:
 
     @cached_property
     def codes(self) -> np.ndarray:
-        """A number from 0 for each row. Rows with the same inputs have the same."""
-        return pd.factorize(self.hashes)[0]
+        """A number from 0 for each row. Copies have the same, also if they differ in an incidental column."""
+        codes = pd.factorize(self.hashes)[0]
+        return codes if self._near_misses.links is None else connected(codes, codes[self._near_misses.links])
+
+    @cached_property
+    def has_copies(self) -> bool:
+        return self._different < len(self.bits) or self._near_misses.links is not None
 
     @cached_property
     def chance(self) -> "Chance":
-        """How readily each row coincides with another.
+        """How readily each row coincides with another."""
+        near = self._near_misses
+        return Chance(np.maximum(self._different * np.exp2(-self.bits), near.coincidences), near.exists)
+
+    @cached_property
+    def _different(self) -> int:
+        return _count_different(self.hashes)
+
+    @cached_property
+    def _near_misses(self) -> "_NearMisses":
+        """What the rows show that differ from another in one quarter only.
 
         Where rows coincide by chance, many more nearly do. So this counts the rows that agree on three quarters, times
         the odds that the last quarter agrees too. Unlike a product over columns, that holds for correlated columns.
+        But a few rows that agree on three quarters, each of which no other row has, are copies with one column changed.
         """
-        rows = len(self.bits)
-        copies = _times_seen(self.codes)
-        expected = rows * np.exp2(-self.bits)
-        has_near_miss = np.zeros(rows, bool)
-        for quarter in self.quarters:
-            if count_different(self.hashes - quarter) == self.codes.max() + 1:
-                continue  # No two rows differ only here. Sorting shows that far sooner than counting does.
-            near, alike = (_times_seen(pd.factorize(each)[0]) for each in (self.hashes - quarter, quarter))
-            expected = np.maximum(expected, (near - copies) * (alike - copies) / np.maximum(rows - alike, 1))
-            has_near_miss |= (near > copies) & (near < rows)  # all rows agree if the other quarters are empty
-        return Chance(expected, has_near_miss)
+        size = len(self.bits)
+        # Sorting shows that no two rows differ only in some quarter, and far sooner than counting does.
+        telling = [at for at in range(QUARTERS) if _count_different(self.hashes - self.quarters[at]) < self._different]
+        if not telling:
+            return _NearMisses(np.zeros(size), np.zeros(size, bool), None)
+        _, distinct, place = np.unique(self.hashes, return_index=True, return_inverse=True)
+        quarters, rows = self.quarters[:, distinct], len(distinct)
+        alike = np.stack([_times_seen(pd.factorize(quarter)[0]) for quarter in quarters])
+        coincidences, exists, links = np.zeros(rows), np.zeros(rows, bool), np.arange(rows)
+        for at in telling:
+            rest = pd.factorize(self.hashes[distinct] - quarters[at])[0]
+            near = _times_seen(rest)
+            is_own = (np.delete(alike, at, 0) == near).all(0) & (near <= MOST_NEAR_COPIES)
+            is_copy = is_own & (near > 1) & (self.bits[distinct] > 4 * math.log2(rows))
+            links = np.where(is_copy, np.unique(rest, return_index=True)[1][rest], links)
+            odds = (alike[at] - 1) / np.maximum(rows - alike[at], 1)
+            coincidences = np.maximum(coincidences, np.where(is_copy, 0, (near - 1) * odds))
+            exists |= (near > 1) & (near < rows) & ~is_copy  # all rows agree if the other quarters are empty
+        has_links = (links != np.arange(rows)).any()
+        return _NearMisses(coincidences[place], exists[place], distinct[links][place] if has_links else None)
+
+
+class _NearMisses(NamedTuple):
+    coincidences: np.ndarray
+    exists: np.ndarray
+    links: np.ndarray | None
+    """For each row, one that it copies but for a quarter, or itself. None if no row does."""
 
 
 class Chance(NamedTuple):
@@ -70,8 +104,16 @@ class Chance(NamedTuple):
     has_near_miss: np.ndarray
 
 
-def count_different(hashes: np.ndarray) -> int:
-    """How many different values there are among one or more hashes."""
+def connected(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """For each row, a number for all that is joined with its `first` code, where each row joins its two codes."""
+    from scipy.sparse import coo_array, csgraph
+
+    size = max(first.max(), second.max()) + 1
+    graph = coo_array((np.ones(len(first), bool), (first, second)), shape=(size, size))
+    return csgraph.connected_components(graph, directed=False)[1][first]
+
+
+def _count_different(hashes: np.ndarray) -> int:
     return 1 + int(np.count_nonzero(np.diff(np.sort(hashes))))
 
 
@@ -103,9 +145,10 @@ def of_sequences(steps: Contents, lengths: np.ndarray) -> Contents:
 
 
 def of_texts(texts: Sequence[str]) -> Contents:
-    """The contents of texts. A character of natural language holds about one bit."""
+    """The contents of texts, whatever their case and spacing. A character of natural language holds about one bit."""
     quarters = np.zeros((QUARTERS, len(texts)), np.uint64)
-    quarters[0] = pd.util.hash_array(np.array(texts, object), categorize=False)
+    plain = np.array([" ".join(text.lower().split()) for text in texts], object)
+    quarters[0] = pd.util.hash_array(plain, categorize=False)
     return Contents(quarters, np.fromiter(map(len, texts), float, len(texts)))
 
 

@@ -15,6 +15,8 @@ from fl_experiments.errors import InputError
 
 RARE = 0.1
 """A row is detailed if fewer others than this are expected to have its inputs by chance."""
+COMMON_SHARE = 0.1
+"""The share of held-out rows that may be rows which training has several times."""
 ALLOW = "If that is meant, set data.allow_repeats=true."
 _found: WeakKeyDictionary[Dataset, "Repeats"] = WeakKeyDictionary()
 
@@ -41,7 +43,7 @@ class Repeats:
         named = {name: contents.of_rows(rows) for name, rows in dataset.test_sets.items() if len(rows)}
         self.named_sizes = {name: len(each.bits) for name, each in named.items()}
         self.contents = contents.joined([_contents_of(dataset), *named.values()]) if named else _contents_of(dataset)
-        self.has_copies = contents.count_different(self.contents.hashes) < len(self.contents.hashes)
+        self.has_copies = self.contents.has_copies
         self.units = self._units()
         """A number for each row, the same for rows that stay together. None if every row stands alone."""
         alone = np.arange(self.size)
@@ -52,7 +54,9 @@ class Repeats:
     @cached_property
     def is_detailed(self) -> np.ndarray:
         """Which rows are too detailed to coincide with another by chance."""
-        return self.contents.chance.coincidences < RARE
+        coincidences = self.contents.chance.coincidences
+        most_repeat = (np.bincount(self.contents.codes) > 1).mean() > 0.5
+        return (coincidences < RARE) | (most_repeat and coincidences.mean() < RARE)  # the table was repeated as a whole
 
     @cached_property
     def digest(self) -> str:
@@ -66,11 +70,7 @@ class Repeats:
         copies = np.where(self.is_detailed[: self.size], firsts(self.contents.codes[: self.size], alone >= 0), alone)
         if self.group is None:
             return copies
-        from scipy.sparse import coo_array, csgraph
-
-        links = np.tile(alone, 2), np.concatenate([copies, firsts(self.group, alone >= 0)])
-        graph = coo_array((np.ones(2 * self.size, bool), links), shape=(self.size, self.size))
-        return csgraph.connected_components(graph, directed=False)[1]
+        return contents.connected(copies, copies[firsts(self.group, alone >= 0)])
 
     def require_unseen(self, held: Mapping[str, tuple[np.ndarray, np.ndarray]], trained: np.ndarray) -> None:
         """Refuse held-out rows that repeat rows which a model learns from, or is chosen on.
@@ -108,7 +108,10 @@ class Repeats:
         codes = self.contents.codes
         times_seen = np.bincount(codes[seen], minlength=codes.max() + 1)
         is_copy = times_seen[codes[held]] > 0
-        if is_copy.any() and (self._detailed_copies(held, is_copy) or _too_few_new(codes[held], times_seen)):
+        # A few stock answers, which repeat among the training rows too, are part of the problem.
+        is_common = times_seen[codes[held]] > 1
+        suspect = is_copy & ~is_common if is_common.mean() < COMMON_SHARE else is_copy
+        if is_copy.any() and (self._detailed_copies(held, suspect) or _too_few_new(codes[held], times_seen)):
             raise InputError(
                 f"{is_copy.sum():,} of the {len(held):,} {kind} rows are copies of rows that train or validate. That "
                 f"is beyond chance, so their score would be too good. Check the data's paths, or remove the copies. "

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -65,11 +67,14 @@ def copy_finished_result(folder: Path) -> None:
     retried(folder / SET_ASIDE, copy)
 
 
-def set_final_files_aside(folder: Path) -> None:
-    """Move the final files to where they cannot pass as those of the rounds that follow."""
+def set_final_files_aside(folder: Path, exports: Iterable[str]) -> None:
+    """Move the final files to where they cannot pass as those of the rounds that follow.
+
+    `exports` names the folders that this run writes. Any others of such names are the user's.
+    """
 
     def move() -> None:
-        for name in FINAL_FILES:
+        for name in (MODEL, "clients.csv", *exports):
             # If both exist, the run was killed as it finished, and is about to write the newer one again.
             if (folder / name).exists() and not (folder / SET_ASIDE / name).exists():
                 (folder / SET_ASIDE).mkdir(exist_ok=True)
@@ -80,4 +85,8 @@ def set_final_files_aside(folder: Path) -> None:
 
 def discard_set_aside(folder: Path) -> None:
     """Remove what was set aside, once the run has finished again."""
-    shutil.rmtree(folder / SET_ASIDE, ignore_errors=True)
+    aside = folder / SET_ASIDE
+    with suppress(OSError):  # it is absent, or holds files of the user's too
+        for path in (aside / name for name in (*FINAL_FILES, "result.json", "config.json")):
+            shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+        aside.rmdir()

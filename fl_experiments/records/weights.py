@@ -5,6 +5,7 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +18,9 @@ from fl_experiments.records.tensor_names import with_model_names
 
 _WRAPPER_KEYS = ("model", "model_state_dict", "state_dict")
 """Where other trainers' checkpoints hold the state dict."""
+
+ORIGINS: WeakKeyDictionary[nn.Module, Path] = WeakKeyDictionary()
+"""Where a module's weights came from. A run that is given that module must not score the rows that trained it."""
 
 
 def load_weights(module: nn.Module, path: str | Path) -> None:
@@ -50,6 +54,7 @@ def load_weights(module: nn.Module, path: str | Path) -> None:
             f"{path} does not fit the model: {'; '.join(faults[:4])}{more}. Use the model that it was saved from."
         )
     module.load_state_dict(saved, strict=False)
+    ORIGINS[module] = path.absolute()
 
 
 def weights_file(path: Path) -> Path:

@@ -173,7 +173,7 @@ def test_preview_and_predict_on_a_table(cli):
     write("t.csv", "\n".join(["site,size,colour,level,price", *rows]))
     write("new.csv", "Colour;Size\nred;2,5\nblue;97,5\n")
     table = "data=table data.path=t.csv data.client=site data.columns=[size,colour] rounds=20"
-    assert "numbers the rows" in cli(f"{table} data.label=level")[2]
+    assert "may number the rows" in cli(f"{table} data.label=level")[2]
     table += " data.numeric=[size]"
     code, output, _ = cli(f"{table} data.label=level hydra.run.dir=look", main=preview.main)
     clients = pd.read_csv("look/clients.csv", index_col="client")

@@ -1,5 +1,7 @@
 """Held-out rows stay unseen. Where the labels are noise, an honest score is chance."""
 
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -8,15 +10,16 @@ from hypothesis import strategies as st
 from PIL import Image
 from sklearn.ensemble import ExtraTreesClassifier
 
-from fl_experiments import InputError, from_tensors, run
+from fl_experiments import InputError, from_tensors, load_model, run, sweep
 from fl_experiments.data.federation import Role, Splitting, federate
 from fl_experiments.data.partitions import Auto, Iid, Natural
+from fl_experiments.data.sources.arrays import arrays
 from fl_experiments.data.sources.images import images
 from fl_experiments.data.sources.sequences import sequences
 from fl_experiments.data.sources.table import table
 from fl_experiments.data.sources.text import text
 from fl_experiments.data.split_files import FromFile
-from tests.helpers import result_of
+from tests.helpers import ROOT, result_of
 
 
 def split(dataset, partition=None, **keys):
@@ -231,3 +234,108 @@ def test_init_from_other_data_keeps_its_own_split(cli, trained, tmp_path):
     assert cli(trained, "data.path=b.csv init_from=first seed=1 hydra.run.dir=second")[0] == 0
     assert result_of(tmp_path / "second")["split_seed"] == 1
     assert run("init_from=first", "model=linear", "rounds=1", data=data, quiet=True).status == "finished"
+
+
+def written(frame, tmp_path, **keys):
+    frame.to_csv(tmp_path / "a.csv", index=False)
+    return table(tmp_path / "a.csv", label="y", **keys)
+
+
+@pytest.mark.parametrize("change", ["source", "clock", "float32", "coarse"])
+def test_copies_that_differ_in_something_incidental_stay_together(tmp_path, change):
+    rng = np.random.default_rng(0)
+    x = rng.choice([*"abcd"], (300, 7)) if change == "coarse" else rng.normal(size=(300, 12))
+    frame = pd.DataFrame(x).add_prefix("f")
+    changes = {
+        "source": lambda name: frame.assign(source=name),
+        "clock": lambda name: frame.assign(exported=rng.random(300)),
+        "float32": lambda name: frame.astype("float32").astype(float) if name == "b" else frame,
+    }
+    y = rng.integers(2, size=300)
+    copies = [changes.get(change, lambda _: frame)(name).assign(y=y) for name in "abc"]
+    assert memorised_accuracy(split(written(pd.concat(copies), tmp_path))) < 0.62
+
+
+@pytest.mark.parametrize("name", ["record", "encounter_number", "timestamp", "time", "index"])
+def test_counters_and_clocks_are_left_out(tmp_path, name):
+    rng = np.random.default_rng(0)
+    frame = noise(rng, by_label=True)
+    values = {"timestamp": 1700000000 + rng.integers(50, size=400).cumsum(), "time": np.arange(400) / 2}
+    frame[name] = (values | {"index": np.arange(400) % 200}).get(name, np.sort(rng.choice(10**6, 400, replace=False)))
+    frame = frame if name in (*values, "index") else frame.sample(frac=1, random_state=0)
+    assert memorised_accuracy(split(written(frame, tmp_path))) < 0.62
+
+
+def test_a_sorted_measurement_is_kept_or_asked_about(tmp_path):
+    rng = np.random.default_rng(0)
+    income, age = np.sort(rng.choice(10**6, 900, replace=False)), np.sort(rng.integers(18, 80, 900))
+    frame = pd.DataFrame({"income": income, "age": age, "born": 2020 - age, "y": rng.integers(2, size=900)})
+    assert split(written(frame, tmp_path)).spec.shape == (3,)
+    frame = frame[["income"]].assign(y=income > 400_000)
+    with pytest.raises(InputError, match=r"data\.numeric=\[income\]"):
+        split(written(frame, tmp_path))
+    assert memorised_accuracy(split(written(frame, tmp_path, numeric=["income"]))) > 0.95
+
+
+def test_patients_on_both_sides_of_given_marks_or_in_arrays_are_refused(tmp_path):
+    frame = noise(np.random.default_rng(0), 100, 2, subject="patient_id").assign(split=["train", "test"] * 100)
+    with pytest.raises(InputError, match=r"data\.group=patient_id"):
+        split(written(frame, tmp_path))
+    np.savez(tmp_path / "a.npz", x=frame.iloc[:, :6], y=frame["y"], patient_id=np.arange(200) // 2)
+    with pytest.raises(InputError, match=r"data\.group=patient_id"):
+        split(arrays(tmp_path / "a.npz"))
+    assert memorised_accuracy(split(arrays(tmp_path / "a.npz", group="patient_id"))) < 0.7
+
+
+def test_ids_that_start_anew_in_each_file_and_stock_answers_are_no_leak(tmp_path):
+    rng = np.random.default_rng(0)
+    for name, rows in (("a", 900), ("b", 300)):
+        frame = noise(rng, rows).assign(id=np.arange(rows))
+        frame.loc[rng.random(rows) < 0.05, "f0":"f5"] = 3.0
+        frame.to_csv(tmp_path / f"{name}.csv", index=False)
+    assert (split(table(tmp_path / "a.csv", tmp_path / "b.csv", label="y")).role == Role.TEST).sum() == 300
+
+
+@pytest.mark.parametrize(("name", "share"), [("is_holdout", 0.2), ("in_test", 0.2), ("is_valid", 0.9), ("train", 0.4)])
+def test_flags_in_doubt_are_refused_with_keys_that_work(tmp_path, name, share):
+    frame = noise(np.random.default_rng(0)).assign(**{name: (np.arange(400) < 400 * share).astype(int)})
+    with pytest.raises(InputError, match=r"data\.marks=false"):
+        written(frame, tmp_path)
+    assert [split(written(frame, tmp_path, marks=marks)).spec.shape for marks in (True, False)] == [(6,), (7,)]
+
+
+PRIVATE = "data.path=a.csv data.scale=none init_from=first privacy=example privacy.noise=5"
+
+
+@pytest.mark.parametrize("more", ["", "data.allow_repeats=true", "data.path=b.csv data.allow_repeats=true"])
+def test_no_key_lets_a_plain_source_pass_for_private(cli, trained, more):
+    pd.read_csv("a.csv")[:150].to_csv("b.csv", index=False)
+    code, _, error = cli(trained, PRIVATE, more)
+    assert code == 2 and "init_from=" in error
+
+
+def test_a_source_of_an_earlier_release_is_known_by_its_file(cli):
+    stored = ROOT / "tests/fixtures/format_2/x_val"
+    keys = f"data=arrays data.path={stored / 'data.npz'} partition.clients=3 model.hidden=[3] init_from={stored}"
+    assert "without privacy" in cli(keys, "privacy=example data.scale_targets=false")[2]
+    assert cli(keys, "seed=5 rounds=1 hydra.run.dir=on")[0] == 0 and result_of(Path("on"))["split_seed"] == 0
+
+
+def test_a_model_that_a_run_hands_out_keeps_its_history(tmp_path):
+    rng = np.random.default_rng(0)
+    data = from_tensors(rng.normal(size=(200, 6)), rng.integers(2, size=200))
+    first = run("rounds=1", data=data, folder=tmp_path / "first", quiet=True)
+    for number, model in enumerate((first.model, load_model(first.folder))):
+        again = run("rounds=1", "seed=3", model=model, data=data, folder=tmp_path / str(number), quiet=True)
+        assert again.result["fingerprint"] == first.result["fingerprint"]
+    with pytest.raises(InputError, match="without privacy"):
+        sweep("privacy=example", "seed=0,1", model=first.model, data=data, folder=tmp_path / "s", quiet=True)
+
+
+def test_the_private_rows_are_no_public_table(cli, trained):
+    pd.read_csv("a.csv")[:5].to_csv("some.csv", index=False)
+    noise(np.random.default_rng(1), 5).to_csv("other.csv", index=False)
+    found = [
+        cli(trained, f"data.path=a.csv privacy=example data.fit_path={name}.csv") for name in ("a", "some", "other")
+    ]
+    assert ["rows of the private data" in error for _, _, error in found] == [True, True, False] and found[2][0] == 0

@@ -114,11 +114,10 @@ def test_an_interrupted_extension_gives_its_newest_weights(original, folder, mon
 
 
 def test_an_extension_that_is_cut_off_twice_keeps_the_finished_model_and_its_length(original, folder, monkeypatch):
-    (folder / "pretrained").mkdir()
     for _ in range(2):
         extend_until_round(5, folder, monkeypatch)
     assert result_of(folder / "before_extension") == result_of(original)
-    assert (folder / "before_extension/pretrained").exists() and not (folder / "pretrained").exists()
+    assert (folder / "before_extension/clients.csv").exists() and not (folder / "clients.csv").exists()
     assert run(f"resume={folder}", quiet=True).result["rounds"] == 8
 
 

@@ -66,3 +66,12 @@ def test_after_a_full_disk_the_command_can_be_repeated_or_resumed(cli, monkeypat
         full.setattr(Path, "replace", until_full)
         assert cli(QUICK, "hydra.run.dir=run")[0] == 1
     assert cli(QUICK, "hydra.run.dir=run")[0] == 0
+
+
+def test_an_extension_keeps_folders_that_the_run_did_not_write(cli):
+    assert cli("rounds=1 hydra.run.dir=run")[0] == 0
+    mine = [Path("run", name, "mine.pt") for name in ("pretrained", "adapter", "before_extension")]
+    for file in mine:
+        file.parent.mkdir()
+        file.write_text("mine")
+    assert cli("resume=run rounds=2")[0] == 0 and all(file.read_text() == "mine" for file in mine)

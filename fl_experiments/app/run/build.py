@@ -77,7 +77,7 @@ def build(
     ranks.connect()
     machine: Machine = make(config["device"], "device")
     ranks.use_device(machine.device)
-    if source := None if fixed else Source.of(config):
+    if source := None if fixed else Source.of(config, given.model):
         config = source.with_its_split(config, load_dataset(config, given.data))
     federation = build_federation(config, machine.device, given.data)
     log.info("Data: %s", federation.describe())
@@ -89,7 +89,7 @@ def build(
         require_trained_source(config, context.layout)
         load_weights(context.module, config["init_from"])
     if source:
-        source.require_unseen(load_dataset(config, given.data), federation)
+        source.require_unseen(config, load_dataset(config, given.data), federation)
     if isinstance(context.module, ImageClassifier) and not fixed:
         context.module.require_pixels(sample_batch(context, federation.rows, federation.train.rows[:64])["x"])
     frozen = resolved(frozen or {}, context.module)
@@ -107,7 +107,7 @@ def build(
     if fixed:
         began = {key: fixed[key] for key in (*began, "spent") if key in fixed}
     elif source and privacy:
-        began["spent"] = source.spent_privacy(config, federation)
+        began["spent"] = source.spent_privacy(config, load_dataset(config, given.data), federation)
     if privacy:
         privacy.spent = as_tuples(began.get("spent", ()))
         protect(privacy, config, federation, secret)

@@ -79,7 +79,7 @@ def build_federation(config: Config, device: torch.device, given: Dataset | None
         return _federation(dataset, nodes, splitting, split_seed(config), is_protected, device)
 
 
-@cached_with_log(maxsize=2)
+@cached_with_log(maxsize=3)
 def _dataset(source: str) -> Dataset:
     dataset = make(json.loads(source), "data")
     if not isinstance(dataset, Dataset):

@@ -16,11 +16,11 @@ from fl_experiments.app.config.job import Job, to_yaml
 from fl_experiments.app.config.targets import make
 from fl_experiments.app.run import changes
 from fl_experiments.app.run.build import PythonParts, build
-from fl_experiments.app.run.build_data import save_split
+from fl_experiments.app.run.build_data import load_dataset, save_split
 from fl_experiments.app.run.callbacks import Callback, Callbacks, Round
 from fl_experiments.app.run.earlier_data import as_it_began
 from fl_experiments.app.run.given import data_hashes, model_hashes
-from fl_experiments.app.run.inheritance import save_sample
+from fl_experiments.app.run.inheritance import Source, save_sample
 from fl_experiments.app.run.protection import save_secret, stored_secret
 from fl_experiments.app.run.trackers import Tracker
 from fl_experiments.core import ranks
@@ -52,6 +52,7 @@ class Execution:
         """Build the job, at its start or at a checkpoint. Nothing is written to its folder yet."""
         self.job, self.checkpoint = job, checkpoint
         given, saved = given or PythonParts(), checkpoint or {}
+        self.given = given
         config, secret = job.config, None
         if checkpoint is not None:
             config = as_it_began(config, {**saved, **saved["fixed"]}, saved["folder"], given.data)
@@ -122,7 +123,7 @@ class Execution:
             with closing(self._open(path, writes)) as folder:
                 opened = True
                 if writes:
-                    outcome.set_final_files_aside(path)
+                    outcome.set_final_files_aside(path, exports_of(self.setup.context.module))
                 status = self.loop.run(folder, stop, recorded, reason_to_end, self.job.until)
                 if status == "finished" and writes:
                     self._save_model(folder)
@@ -171,7 +172,8 @@ class Execution:
         job, context, federation, path = self.job, self.setup.context, self.setup.federation, folder.path
         if self.checkpoint is None:
             folder.save_frozen(to_save(context.module, context.layout.frozen))
-            save_sample(federation, job.config, path)
+            source = Source.of(job.config, self.given.model)
+            save_sample(load_dataset(job.config, self.given.data), federation, source, path)
         save_secret(self.trainer.privacy, path)
         crop = context.task.crop and asdict(context.task.crop)
         described = {"format": FORMAT, "config": job.config, "spec": vars(federation.spec), "crop": crop}

@@ -23,7 +23,7 @@ from fl_experiments.engines.feed import prepared
 from fl_experiments.engines.loop.engine import LoopEngine
 from fl_experiments.errors import InputError
 from fl_experiments.records import checkpoints
-from fl_experiments.records.weights import load_weights
+from fl_experiments.records.weights import ORIGINS, load_weights
 from fl_experiments.tasks.context import TrainingContext
 from fl_experiments.tasks.sequences import sum_by_row
 
@@ -73,6 +73,7 @@ def load_model(
             context.layout.write(personal.of(str(client)))
         if personal.is_untrained(str(client)):
             return refusing(context.module, f"{_untrained(str(client), personal)} Name another client.")
+    ORIGINS[context.module] = stored.folder.absolute()
     return with_preparation(context.module, context.task)
 
 

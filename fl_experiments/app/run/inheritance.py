@@ -5,23 +5,35 @@ The first weights have seen that run's training rows. So those rows must not sco
 
 import io
 import logging
-from dataclasses import dataclass
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
+import torch
+from torch import nn
 
 from fl_experiments.aggregation.accountant import Account
 from fl_experiments.app.config.job import Config
+from fl_experiments.app.config.schemas import BY_TARGET
+from fl_experiments.app.config.targets import targets_in
 from fl_experiments.app.config.upgrade import upgrade
+from fl_experiments.app.run.build_data import build_federation
+from fl_experiments.app.run.earlier_data import as_it_began
+from fl_experiments.app.run.stored import Description
+from fl_experiments.app.terminal import logged
 from fl_experiments.data.dataset import Dataset
 from fl_experiments.data.federation import Federation
+from fl_experiments.data.repeats import repeats_in
 from fl_experiments.data.roles import TRAINING_ROLES, Role
 from fl_experiments.data.split_files import SPLIT_CSV, SPLIT_PARQUET, FromFile
 from fl_experiments.errors import InputError
 from fl_experiments.records import checkpoints, outcome
 from fl_experiments.records.storage import write_atomically
+from fl_experiments.records.weights import ORIGINS
 from fl_experiments.trainers.accounts import stored_account
 
 log = logging.getLogger(__name__)
@@ -34,33 +46,56 @@ _samples: WeakKeyDictionary[Federation, np.ndarray] = WeakKeyDictionary()
 
 @dataclass(frozen=True)
 class Source:
-    """The run that `init_from` names. `result` is its upgraded result.json."""
+    """The run whose weights a run starts from. `result` is its upgraded result.json, and `name` is for messages."""
 
     folder: Path
     result: dict[str, Any]
+    name: str
+    _rebuilt: dict[str, Federation | None] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, config: Config) -> "Source | None":
-        """The run behind `init_from`, which may name a file in its folder. None if there is no trained one."""
-        if not config["init_from"]:
+    def of(cls, config: Config, model: nn.Module | None = None) -> "Source | None":
+        """The run behind `init_from`, or behind a `model` that a run handed out. None if there is no trained one."""
+        origins = (ORIGINS[part] for part in (() if model is None else model.modules()) if part in ORIGINS)
+        if (path := Path(config["init_from"]).expanduser() if config["init_from"] else next(origins, None)) is None:
             return None
-        path = Path(config["init_from"]).expanduser()
         folder = path if path.is_dir() else path.parents[path.parent.name == "checkpoints"]
         if folder != path and path.name != outcome.MODEL and path.parent.name != "checkpoints":
             return None
         result = upgrade(outcome.read_result(folder))
         is_untrained = result.get("status") == "finished" and not (result["rounds"] or result["settings"]["init_from"])
-        return cls(folder, result) if "fingerprint" in result and not is_untrained else None
+        name = f"init_from={folder}" if config["init_from"] else f"the model from {folder}"
+        return cls(folder, result, name) if "fingerprint" in result and not is_untrained else None
 
     def has_data(self, content: str) -> bool:
         """Whether it trained on the data of this fingerprint."""
         return bool(self.result["fingerprint"].rpartition("-")[0] == content)
 
+    def on_these_files(self, config: Config, content: str) -> Federation | None:
+        """The source's own split, if it read the config's files in another way, as an earlier release may have."""
+        if self.has_data(content) or not config["data"].get("path"):
+            return None
+        if content not in self._rebuilt:
+            self._rebuilt[content] = self._rebuild(config)
+        return self._rebuilt[content]
+
+    def _rebuild(self, config: Config) -> Federation | None:
+        with suppress(InputError), logged(logging.ERROR):
+            own = upgrade(self.result | {"config": Description.read(self.folder).config})["config"]
+            parts = [own[key] for key in ("data", "partition", "shift", "algo")]
+            if own["data"].get("_target_") == config["data"]["_target_"] and {*targets_in(parts)} <= {*BY_TARGET}:
+                paths = {key: config["data"][key] for key in ("path", "test_path") if own["data"].get(key)}
+                own = as_it_began(own | {"data": own["data"] | paths}, self.result, self.folder)
+                found = build_federation(own, torch.device("cpu"))
+                return found if found.fingerprint == self.result["fingerprint"] else None
+        return None
+
     def with_its_split(self, config: Config, dataset: Dataset) -> Config:
         """The config with the seed of the source's split, if the data is the same and the user has set no other."""
-        if config["partition"].get("seed") is not None or not self.has_data(dataset.fingerprint):
+        is_same = self.has_data(dataset.fingerprint) or self.on_these_files(config, dataset.fingerprint)
+        if config["partition"].get("seed") is not None or not is_same:
             return config
-        log.info("init_from trained on this data, so the split follows its seed")
+        log.info("The split follows the seed of %s, which trained on this data", self.name)
         settings = self.result["settings"]
         own = settings.get("partition.seed")
         seed = self.result.get("split_seed", settings["seed"] if own is None else own)
@@ -73,35 +108,43 @@ class Source:
         except (OSError, ValueError, EOFError):
             return np.zeros(0, np.uint64)
 
-    def require_unseen(self, dataset: Dataset, federation: Federation) -> None:
+    def require_unseen(self, config: Config, dataset: Dataset, federation: Federation) -> None:
         """Refuse a split whose held-out rows have trained the source."""
         held = np.isin(federation.role, _HELD)
         if self.result["fingerprint"] == federation.fingerprint:
             return
         if not self.has_data(dataset.fingerprint):
-            if federation.repeats and federation.repeats.overlap(held, self.sample()):
+            if theirs := self.on_these_files(config, dataset.fingerprint):
+                is_seen = bool(np.isin(_rows(federation, _HELD), _rows(theirs, TRAINING_ROLES)).any())
+            else:
+                is_seen = self._overlaps(dataset, held)
+            if is_seen:
                 raise InputError(
-                    f"Rows that this run holds out have trained init_from={self.folder}, so their score would be too "
-                    "good. Give data.val_path and data.test_path with other rows, or read the data as that run did."
+                    f"Rows that this run holds out have trained {self.name}, so their score would be too "
+                    "good. Give data.val_path and data.test_path with other rows, or start from other weights."
                 )
         elif not any((self.folder / name).exists() for name in (SPLIT_CSV, SPLIT_PARQUET)):
             raise InputError(
-                f"init_from={self.folder} trained on this data under another split, so rows that are held out here may "
+                f"{self.name} trained on this data under another split, so rows that are held out here may "
                 "have trained it. Use its partition and its data keys, and leave partition.seed out."
             )
         elif seen := (held & np.isin(FromFile(path=str(self.folder)).read(dataset).role, TRAINING_ROLES)).sum():
             raise InputError(
-                f"{seen:,} of the {held.sum():,} rows that this run holds out have trained init_from={self.folder}, so "
+                f"{seen:,} of the {held.sum():,} rows that this run holds out have trained {self.name}, so "
                 f"their score would be too good. Take its split: partition=file partition.path={self.folder}."
             )
 
-    def spent_privacy(self, config: Config, federation: Federation) -> list[Account]:
+    def _overlaps(self, dataset: Dataset, rows: np.ndarray) -> bool:
+        """Whether the rows in a mask have trained it. `data.allow_repeats` has no say in that."""
+        return not dataset.is_published and repeats_in(dataset).overlap(rows, self.sample())
+
+    def spent_privacy(self, config: Config, dataset: Dataset, federation: Federation) -> list[Account]:
         """The accounts that a private run starts from. A source that ε could not cover is refused."""
-        is_same = self.has_data(federation.content)
+        is_same = self.has_data(federation.content) or self.on_these_files(config, federation.content)
         trains = np.isin(federation.role, TRAINING_ROLES)
-        if not is_same and not (federation.repeats and federation.repeats.overlap(trains, self.sample())):
+        if not is_same and not self._overlaps(dataset, trains):
             return []
-        problem = f"init_from={self.folder} trained on these rows"
+        problem = f"{self.name} trained on these rows"
         fix = "so ε would not hold. Start from other weights"
         if "epsilon_unit" not in self.result:
             raise InputError(f"{problem} without privacy, {fix}, or from a private run.")
@@ -118,13 +161,18 @@ class Source:
         return [*checkpoint["fixed"].get("spent", ()), stored_account(checkpoint, len(federation.trainable))]
 
 
-def save_sample(federation: Federation, config: Config, folder: Path) -> None:
+def _rows(federation: Federation, roles: Sequence[Role]) -> np.ndarray:
+    """The rows with these roles, by their places in the files."""
+    chosen = np.flatnonzero(np.isin(federation.role, roles))
+    return chosen if federation.indices is None else federation.indices[chosen]
+
+
+def save_sample(dataset: Dataset, federation: Federation, source: Source | None, folder: Path) -> None:
     """Keep some hashes of the rows that have trained this run's model, for the runs that start from it."""
     if federation not in _samples:
         trains = np.isin(federation.role, TRAINING_ROLES)
-        hashes = federation.repeats.hashes_of(trains) if federation.repeats else np.zeros(0, np.uint64)
+        hashes = np.zeros(0, np.uint64) if dataset.is_published else repeats_in(dataset).hashes_of(trains)
         _samples[federation] = np.unique(hashes)[:SAMPLE_ROWS]
-    source = Source.of(config)
     sample = _samples[federation] if source is None else np.union1d(_samples[federation], source.sample())
     if len(sample):
         np.save(content := io.BytesIO(), sample[:SAMPLE_ROWS])

@@ -23,6 +23,7 @@ from fl_experiments.data.files.folders import (
     with_suffix,
     without_split,
 )
+from fl_experiments.data.files.ids import alike_within, is_named_as_id
 from fl_experiments.data.files.quoting import listed
 from fl_experiments.data.files.reading import Paths, stem_of, suffix_of
 from fl_experiments.data.tensors import check_shapes, check_sizes
@@ -30,7 +31,7 @@ from fl_experiments.errors import InputError
 
 _BINARY = (".npy", IDX, *BUNDLES)
 _KEYS = {"x": "data.input", "y": "data.label", "client": "data.client", "group": "data.group"}
-_ADVICE = "data.input, data.label and data.client name the arrays to use."
+_ADVICE = "data.input, data.label, data.client and data.group name the arrays to use."
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,15 +92,26 @@ def read_parts(paths: Paths, axes: Sequence[int] | None, **names: str | None) ->
         raise InputError(f"{paths['train']} holds several data sets. Choose one, as in 'data.path={pattern}'.")
     splits = {split: groups for split, groups in splits.items() if split not in paths.unwanted}
     used = {str(array) for groups in splits.values() for group in groups.values() for array in group.values()}
-    unused = [str(array) for arrays in content.values() for array in arrays if str(array) not in used]
+    unused = [array for arrays in content.values() for array in arrays if str(array) not in used]
     matlab_axis = _matlab_axis(splits)
     parts = [
         _part(groups, paths.get(split, paths["train"]), split, axes, matlab_axis, set(splits["train"]), paths.marks)
         for split, groups in splits.items()
         if groups
     ]
-    name_unused(paths["train"], "arrays", list(dict.fromkeys(unused)), _ADVICE)
+    name_unused(paths["train"], "arrays", list(dict.fromkeys(map(str, unused))), _ADVICE)
+    if subjects := next(filter(_names_subjects, unused), None):
+        parts[0] = replace(parts[0], doubt=alike_within(without_split(subjects.name), paths["train"]))
     return [part for part in by_marks(parts) if part.split not in paths.unwanted]
+
+
+def _names_subjects(array: _Array) -> bool:
+    """Whether an array is called as ids or groups are, and has each of its values for several rows."""
+    name = without_split(array.name)
+    if not (is_named_as_id(name.removesuffix("s")) or name.lower() in ("group", "groups")):
+        return False
+    values = np.asarray(as_array(array.value, str(array.file.path))).squeeze()
+    return values.ndim == 1 and 1 < len(set(values.tolist())) < 0.9 * len(values)
 
 
 def read_inputs(path: Path, axes: Sequence[int] | None, name: str | None, matlab_axis: int | None) -> Part:
@@ -239,4 +251,4 @@ def _one_group(
         found["y"] = found["y"].T
     check_sizes(place, x=x, **found)
     marks = marks_of_rows(group["split"].value, len(x), file, trusted) if "split" in group else None
-    return Part(place, x, marks=marks, split=split, is_typed=is_typed, matlab_axis=matlab_axis, **found)
+    return Part(place, x, marks=marks, split=split, is_typed=is_typed, matlab_axis=matlab_axis, doubt=None, **found)

@@ -36,6 +36,8 @@ class Part:
     """Whether the file tells integers from floats. If not, as in text and MATLAB, classes are numbered in order."""
     matlab_axis: int | None = None
     """The axis that counts the examples in the data's MATLAB files, 0 or -1. In `x` they are on the first."""
+    doubt: str | None = None
+    """The message about an unused array that seems to name subjects."""
 
 
 def has_channels_last(shape: tuple[int, ...]) -> bool:

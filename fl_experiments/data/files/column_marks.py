@@ -18,6 +18,9 @@ log = logging.getLogger(__name__)
 
 _SPLIT_COLUMNS = ("split", "set", "subset", "partition", "fold", "usage", "phase")
 _SPLIT_CELLS = SPLIT_WORDS | {"publictest": "val", "privatetest": "test"}
+_HELD_OUT = SPLIT_WORDS | {"holdout": "test", "heldout": "test"}
+LEAST_TRAINING_SHARE = 0.55
+"""Flags that leave fewer rows to train may mean something else, as `is_valid` or a one-hot `train` may."""
 _YES, _NO = ("1", "true", "yes", "t"), ("0", "false", "no", "f")
 
 
@@ -83,7 +86,9 @@ def _marks(table: Table, names: list[str], trusted: bool | None) -> tuple[list[s
     for name in names:
         # A column such as "test" or "training" may as well say who had a test, or who was trained.
         is_clear = name_key(name).startswith("is") or name_key(name) == "train"
-        if (is_clear or trusted) and (split := SPLIT_WORDS.get(name_key(name).removeprefix("is"))):
+        if (split := _flagged_split(name)) and (
+            trusted or (is_clear and name_key(name).removeprefix("is") in SPLIT_WORDS)
+        ):
             found, codes = _words(table, name)
             is_yes, is_no = (np.isin(found, words)[codes] for words in (_YES, _NO))
             if (is_yes | is_no).all():
@@ -92,8 +97,17 @@ def _marks(table: Table, names: list[str], trusted: bool | None) -> tuple[list[s
                 raise _stray(table, name, ~(is_yes | is_no), "1 or 0")
     if not flags or not _divides(marks := combined_flags([*flags.values()])):
         return [], None
+    if not trusted and (marks == "train").mean() < LEAST_TRAINING_SHARE:
+        return [], None
     name_unused(table.file, "rows", table.rows[marks == ""].tolist(), f"None of {listed([*flags])} marks them.")
     return [*flags], marks
+
+
+def _flagged_split(name: str) -> str | None:
+    """The split that a column's name speaks of, as `is_test`, `in_holdout` and `is_training_image` do."""
+    first, second, *_ = (*(word.lower() for word in words_of(name)), "", "")
+    inner = _HELD_OUT.get(second) if first in ("is", "in") and second not in ("valid", "dev") else None
+    return _HELD_OUT.get(name_key(name).removeprefix("is")) or inner
 
 
 def _words(table: Table, name: str) -> tuple[list[str], np.ndarray]:
@@ -123,9 +137,15 @@ def _stray(table: Table, name: str, wrong: np.ndarray, allowed: str) -> Exceptio
 def _resembles_marks(table: Table, name: str) -> bool:
     """Whether the column looks meant to mark the split: `split` of a few codes, or `train` of true and false."""
     key, column = name_key(name), table.columns[name]
-    is_flag = key.removeprefix("is") in SPLIT_WORDS
-    if not (is_flag or _is_split_name(name)) or pa.types.is_nested(column.type) or len(pc.unique(column)) > 8:
+    is_flag = _flagged_split(name) is not None
+    begins_as_marks = cells.is_text(column.type) and (column[0].as_py() or "").lower() in _HELD_OUT
+    if not (is_flag or begins_as_marks or _is_split_name(name)):
+        return False
+    if pa.types.is_nested(column.type) or len(pc.unique(column)) > 8:
         return False
     found = set(_words(table, name)[0])
-    is_marked = found <= {*_YES, *_NO} if is_flag else key in ("split", "partition") or found & _SPLIT_CELLS.keys()
-    return len(found) > 1 and bool(is_marked)
+    if is_flag:
+        return len(found) > 1 and found <= {*_YES, *_NO}
+    if not _is_split_name(name):
+        return "train" in found and len(found) > 1 and found <= _HELD_OUT.keys()
+    return len(found) > 1 and bool(key in ("split", "partition") or found & _SPLIT_CELLS.keys())

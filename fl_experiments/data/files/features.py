@@ -1,6 +1,7 @@
 """The input columns of a table: which are numbers and which categories, and how they become one matrix."""
 
 import logging
+import math
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
@@ -53,6 +54,7 @@ class InputColumns:
         if both := [name for name in chosen if name in reserved]:
             raise InputError(f"data.columns: '{both[0]}' is the label, client, group or sequence column. Remove it.")
         self.table, self.reserved, self.declared = tables[0], {*reserved}, {*numeric, *categorical}
+        self.tables = tables
         self.named = {*chosen, *self.declared}
         self.columns: list[Column] = []
         self.values: list[Any] = []
@@ -158,7 +160,7 @@ class InputColumns:
         numbers = {column["name"]: values for column, values in pairs if "categories" not in column}
         inputs = {column["name"] for column in self.columns}
         settled = self.reserved | self.declared
-        return undeclared_group(self.table, rows[rows < len(self.table)], labels, numbers, inputs, settled)
+        return undeclared_group(self.tables, rows, labels, numbers, inputs, settled)
 
     def fingerprint_parts(self) -> list[Any]:
         """What `fingerprint` needs to tell these columns from any others."""
@@ -177,6 +179,8 @@ class InputColumns:
         `client` is each row's client after the split, and `per_row` the file's own clients, from `read_clients`.
         """
         if self.public is not None:
+            if not len(train):
+                self._require_other_rows_in_public()
             fitted = self._fitted_in_public
         else:
             if not len(train):
@@ -204,6 +208,19 @@ class InputColumns:
         found = read_columns(self.public, self.columns)
         return [self._fitted(column, values, None) for column, values in zip(self.columns, found, strict=True)]
 
+    def _require_other_rows_in_public(self) -> None:
+        """Under privacy, refuse a `data.fit_path` that is the data itself, or has its rows beyond chance."""
+        assert self.public is not None
+        own, public = self.contents(), of_columns([*map(_comparable, read_columns(self.public, self.columns))])
+        is_copy = np.isin(public.hashes, own.hashes)
+        is_detailed = own.bits[0] > math.log2(len(own.bits) * len(public.bits)) + 10
+        if self.public.file == self.file or (is_copy.any() and is_detailed) or (is_copy.all() and len(is_copy) > 50):
+            raise InputError(
+                f"data.fit_path={self.public.file} holds rows of the private data, so ε would not cover the scales and "
+                "categories in config.json. Name a table of public or invented rows. If the data needs no protection, "
+                "set data.public=true."
+            )
+
     def _require_nothing_to_fit(self) -> None:
         """A private run has no rows to fit on. Unscaled numbers do without, and their gaps are then 0."""
         public = "Set data.fit_path to a public table with the same columns; a few invented rows will do"
@@ -216,7 +233,9 @@ class InputColumns:
 def _comparable(values: Any) -> np.ndarray:
     """A column as 64-bit numbers that are equal where its cells are, in this table and in any other."""
     if isinstance(values, np.ndarray):
-        return np.where(np.isnan(values), np.inf, values + 0.0)  # Zero and NaN each have several bit patterns.
+        with np.errstate(over="ignore"):  # A copy may have been saved as float32.
+            values = values.astype(np.float32)
+        return np.where(np.isnan(values), np.inf, values + 0.0).astype(float)  # Zero and NaN have several bit patterns.
     coded = values.dictionary_encode()
     return pd.util.hash_array(np.array(coded.dictionary.to_pylist(), object))[coded.indices.to_numpy()]
 

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 import pandas as pd
@@ -15,32 +15,50 @@ from fl_experiments.data.files.table import Table, name_key
 FEW = 20
 """Up to so many different values are categories, whatever they look like."""
 SAMPLE_ROWS = 5000
-_SUBJECT = re.compile(r"(patient|subject|participant|person|user|customer)(id|no|nr|num|number|code)?|mrn|uu?id")
+_SUBJECT = re.compile(
+    r"(patient|subject|participant|person|user|customer|speaker|writer|donor|animal|mouse|lesion)"
+    r"(id|no|nr|num|number|code)?|mrn|uu?id"
+)
+_COUNTERS = ("id", "no", "nr", "number", "index", "idx", "record", "row")
+_CLOCKS = ("time", "timestamp")
 
 
 def is_named_as_id(name: str) -> bool:
     """Whether a column is called as ids are: `id`, `visit_id`, `PatientNo`, `subject`."""
-    return [word.lower() for word in words_of(name)[-1:]] == ["id"] or bool(_SUBJECT.fullmatch(name_key(name)))
+    return _last_word(name) == "id" or bool(_SUBJECT.fullmatch(name_key(name)))
+
+
+def _last_word(name: str) -> str:
+    return "".join(words_of(name)[-1:]).lower()
 
 
 def is_running_number(name: str, values: np.ndarray, sites: np.ndarray | None = None) -> bool:
-    """Whether a column of numbers gives each row its own whole number, as no measurement would.
+    """Whether a column of numbers counts the rows, as no measurement would.
 
     `sites` is each row's client or file, within which the numbers may start anew.
     """
-    if len(values) <= FEW or not _are_whole(values):
+    is_clock = _last_word(name) in _CLOCKS
+    if len(values) <= FEW or not (is_clock or _are_whole(values)):
         return False
-    known = ~np.isnan(values)
+    known = np.isfinite(values)
     values, rows = values[known], int(known.sum())
     if rows <= FEW or len(pd.unique(values[:: max(1, rows // 1000)])) <= FEW:
         return False
     steps = np.diff(values)
-    if (steps > 0).all() or (steps < 0).all():
+    if is_clock and (steps >= 0).all() and (steps > 0).mean() > 0.5:
+        return True
+    if not _are_whole(values):
+        return False
+    if steps[0] and (steps == steps[0]).all():
         return True
     repeats, span = rows - len(pd.unique(values)), np.ptp(values) + 1
+    if (is_named_as_id(name) and repeats < rows / 10) or (
+        _last_word(name) in _COUNTERS and (not repeats or ((steps == 1).mean() > 0.9 and not is_named_as_id(name)))
+    ):
+        return True
     # Measurements within so small a span would repeat at least this often, as birthdays do in a crowd.
     expected = rows + span * math.expm1(-rows / span)
-    if (repeats < rows / 10 and is_named_as_id(name)) or (expected > 14 and repeats < expected / 4):
+    if expected > 14 and repeats < expected / 4:
         return True
     if sites is None or rows <= FEW * len(pd.unique(sites)):
         return False
@@ -49,22 +67,22 @@ def is_running_number(name: str, values: np.ndarray, sites: np.ndarray | None = 
 
 
 def _are_whole(values: np.ndarray) -> bool:
-    return not any((part % 1 > 0).any() for part in (values[:100], values))  # the first rows settle most columns
+    return not any((part > np.floor(part)).any() for part in (values[:100], values))  # the first rows settle most
 
 
 def undeclared_group(
-    table: Table,
+    tables: Sequence[Table],
     rows: np.ndarray,
     labels: np.ndarray,
     numbers: Mapping[str, np.ndarray],
     inputs: Collection[str],
     settled: Collection[str | None],
 ) -> str | None:
-    """The message about a column that seems to name subjects with several rows each, or None if there is none.
+    """The message about a column that seems to name subjects or to number rows, or None if there is none.
 
     Args:
-        table: The training table.
-        rows: Its rows to look at: one for each set of copies, or each declared group.
+        tables: The training table, and any others. The other arguments count their rows end to end.
+        rows: The rows to look at: one for each set of copies, or each declared group.
         labels: Each row's class, or its targets.
         numbers: The input columns that hold numbers.
         inputs: The names of all input columns.
@@ -72,56 +90,81 @@ def undeclared_group(
     """
     if labels.ndim > 1:
         labels = labels[:, 0] > np.median(labels[:, 0])
-    for name, column in table.columns.items():
-        if name in settled or pa.types.is_nested(column.type):
+    file, trained = tables[0].file, rows[rows < len(tables[0])]
+    for name, column in tables[0].columns.items():
+        if name in settled or pa.types.is_nested(column.type) or (name in numbers and not _are_whole(numbers[name])):
             continue
-        if name in numbers and not _are_whole(numbers[name]):
-            continue
-        keys = numbers[name][rows] if name in numbers else _shuffled_codes(table, name)[rows]
-        chosen = _rows_to_compare(keys, FEW if not is_named_as_id(name) else 4)
+        if name in numbers and _orders_the_labels(name, numbers[name][trained], labels[trained]):
+            return (
+                f"{file}: the column '{name}' may number the rows, so that a model would learn the file's order. If it "
+                f"does, leave it out with data.drop=[{name}], or take it out of data.columns. If it is a measurement, "
+                f"set data.numeric=[{name}]."
+            )
+        keys = numbers[name][rows] if name in numbers else _shuffled_codes(tables, name)[rows]
+        chosen = _rows_to_compare(keys, FEW if not is_named_as_id(name) else 2)
         if chosen is None:
             continue
         others = [numbers[other][rows[chosen]] for other in [*numbers][:17] if other != name]
-        evidence = (
-            _labels_agree(keys[chosen], labels[rows[chosen]], name),
-            _inputs_agree(keys[chosen], others, labels[rows[chosen]]),
-        )
-        if name in inputs and _is_id_as_input(name, keys, *evidence, name in numbers):
-            if name in numbers and is_running_number(name, numbers[name]):
-                return (
-                    f"{table.file}: the column '{name}' numbers the rows, so a model would learn the file's order. "
-                    "Take it out of data.columns. If it is a measurement, add it to data.numeric."
-                )
+        by_labels = _labels_agree(keys[chosen], labels[rows[chosen]], name)
+        by_inputs = _inputs_agree(keys[chosen], others, labels[rows[chosen]])
+        is_id = by_labels or (is_named_as_id(name) and len(pd.unique(keys)) > FEW)
+        if name in inputs and (is_id or (name in numbers and _numbers_subjects(keys, labels[rows], chosen, by_inputs))):
             return (
-                f"{table.file}: the column '{name}' seems to name subjects, such as patients, that have several rows. "
+                f"{file}: the column '{name}' seems to name subjects, such as patients, that have several rows. "
                 f"Their rows would train and test at once. To keep each on one side, set data.group={name}. If they "
-                f"are the clients, set data.client={name}. If it is an ordinary input, add it to "
-                f"data.{'numeric' if name in numbers else 'categorical'}."
+                f"are the clients, set data.client={name}. If it is an ordinary input, set "
+                f"data.{'numeric' if name in numbers else 'categorical'}=[{name}]."
             )
-        if name not in inputs and sum(evidence) + is_named_as_id(name) > 1:
-            return (
-                f"{table.file}: rows with the same '{name}' are much alike, as the visits of one patient are. They "
-                f"would train and test at once. To keep them on one side, set data.group={name}. If that is meant, "
-                "set data.allow_repeats=true."
-            )
+        if name not in inputs and by_labels + by_inputs + is_named_as_id(name) > 1:
+            return alike_within(name, file)
     return None
 
 
-def _is_id_as_input(name: str, keys: np.ndarray, by_labels: bool, by_inputs: bool, is_numeric: bool) -> bool:
+def alike_within(name: str, place: object) -> str:
+    """The message about a column or an array that is no input, and seems to name subjects."""
+    return (
+        f"{place}: rows with the same '{name}' seem to belong together, as the visits of one patient do. They would "
+        f"train and test at once. To keep them on one side, set data.group={name}. If that is meant, set "
+        "data.allow_repeats=true."
+    )
+
+
+def _orders_the_labels(name: str, values: np.ndarray, labels: np.ndarray) -> bool:
+    """Whether the numbers rise or fall from row to row, while neighbouring rows have one label far beyond chance."""
+    steps = np.diff(values)
+    if len(values) <= FEW or not ((steps > 0).all() or (steps < 0).all()):
+        return is_running_number(name, values)
+    expected = _chance_to_differ(labels) * len(steps)
+    return bool((labels[1:] != labels[:-1]).sum() < expected - 3 * math.sqrt(expected))
+
+
+def _chance_to_differ(labels: np.ndarray) -> float:
+    return 1 - float((pd.Series(labels).value_counts(normalize=True) ** 2).sum())
+
+
+def _numbers_subjects(keys: np.ndarray, labels: np.ndarray, chosen: np.ndarray, by_inputs: bool) -> bool:
+    """Whether whole numbers name subjects, in a file so sorted that neighbouring subjects have one label too.
+
+    A measurement by which a file is sorted differs from that: rows with one value have several labels, or are many.
+    """
     kinds = len(pd.unique(keys))
-    if by_labels or (is_named_as_id(name) and kinds > FEW):
-        return True
-    if not is_numeric or kinds <= FEW:
+    order = chosen[np.argsort(keys[chosen], kind="stable")]
+    same = np.diff(keys[order]) == 0
+    if kinds <= max(FEW, min(60, len(keys) / 25)) or not same.any():
         return False
-    counts_up = np.isin(np.diff(keys), (0, 1)).all()
-    return bool(by_inputs or counts_up or is_running_number(name, keys))
+    has_one_label = (labels[order][1:] != labels[order][:-1])[same].mean() < _chance_to_differ(labels[chosen]) / 10
+    return bool(has_one_label and (by_inputs or (np.diff(keys) >= 0).mean() > 0.99))
 
 
-def _shuffled_codes(table: Table, name: str) -> np.ndarray:
-    """A number for each different cell, in an order that says nothing. An empty cell is NaN."""
-    if not cells.is_text(table.columns[name].type) and not pa.types.is_primitive(table.columns[name].type):
-        return np.full(len(table), np.nan)
-    coded = cells.texts(table, name).dictionary_encode()
+def _shuffled_codes(tables: Sequence[Table], name: str) -> np.ndarray:
+    """A number for each different cell, in an order that says nothing. An empty or absent cell is NaN."""
+
+    def texts(table: Table) -> pa.Array:
+        column = table.columns.get(name)
+        is_plain = column is not None and (cells.is_text(column.type) or pa.types.is_primitive(column.type))
+        return cells.texts(table, name) if is_plain else pa.repeat(pa.scalar("", pa.large_string()), len(table))
+
+    coded = pa.chunked_array([texts(table) for table in tables]).combine_chunks().dictionary_encode()
     numbers = np.random.default_rng(0).permutation(len(coded.dictionary)).astype(float)
     numbers[cells.positions(coded.dictionary, cells.GAPS) >= 0] = np.nan
     return numbers[coded.indices.to_numpy()]

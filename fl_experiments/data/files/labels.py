@@ -254,6 +254,8 @@ def read_clients(tables: Sequence[Table], roles: ColumnRoles) -> dict[str, Any]:
     found = per_row_fields(sizes, splits, [client_numbers(table, client, names, merged) for table in tables], names)
     if roles.group is not None:
         groups = pa.concat_arrays([read_ids(table, roles.group, "data.group") for table in tables])
+        if roles.lookalikes != "keep":  # P7 and p7, or 7 and 7.0. To join two groups can leak nothing.
+            groups = pc.replace_substring_regex(pc.utf8_lower(groups), r"\s|\.0*$", "")
         found["group"] = groups.dictionary_encode().indices.to_numpy().astype(np.int64)
         log.info("Column '%s': %d groups, whose rows stay together.", roles.group, found["group"].max() + 1)
     return found | {"indices": indices_of(tables), "rows_in_files": tables[0].rows_in_files}
@@ -280,7 +282,7 @@ def doubt_about(tables: Sequence[Table], roles: ColumnRoles, labels: Labels | No
     """The `Dataset.doubt` of texts or images, whose table may have a column of patients that nothing uses."""
     if labels is None:
         return None
-    table = tables[0]
-    named = [name for name in table.columns if is_named_as_id(name) and name not in map(table.lookup, roles.names)]
-    table = replace(table, columns={name: table.columns[name] for name in named})
-    return lambda rows: undeclared_group(table, rows[rows < len(table)], labels.values, {}, (), ())
+    first = tables[0]
+    named = [name for name in first.columns if is_named_as_id(name) and name not in map(first.lookup, roles.names)]
+    tables = [replace(first, columns={name: first.columns[name] for name in named}), *tables[1:]]
+    return lambda rows: undeclared_group(tables, rows, labels.values, {}, (), ())

@@ -84,6 +84,8 @@ def _membership(parts: Sequence[Part], keys: LabelKeys) -> dict[str, Any]:
     found = membership(sizes, clients, parts[0].place, keys, splits)
     if parts[0].group is not None:
         found["group"] = numbered_groups([part.group for part in parts], sizes)
+    if parts[0].doubt and parts[0].group is None:
+        found["doubt"] = lambda rows: parts[0].doubt
     if parts[0].indices is not None:
         found["indices"] = np.concatenate([part.indices for part in parts])
     return found

@@ -72,8 +72,8 @@ def overview(table: Table, columns: Sequence[Column] | None = None) -> Grid:
         numbers += [Numbers(title, filled[0].entries)] if len(filled) == 1 and title else filled
     for label, by_row in averages(table).items() if columns[-1] is table.columns[-1] else ():
         title = ", ".join(filter(None, (table.names.wished.get("average", "Average"), table.names.label(label))))
-        entries = [_average(table, by_row.get(row), len(by_row) > 1) for row in table.rows]
-        numbers.append(Numbers(title, entries) if len(shown) == 1 else Numbers(_heading(table, SCORE), entries, title))
+        means = [_average(table, by_row.get(row), len(by_row) > 1) for row in table.rows]
+        numbers.append(Numbers(title, means) if len(shown) == 1 else Numbers(_heading(table, SCORE), means, title))
     return Grid.of(_labels(table, table.layout.rows, table.rows), numbers)
 
 
