@@ -80,7 +80,11 @@ class Contents:
         for at in telling:
             rest = pd.factorize(self.hashes[distinct] - quarters[at])[0]
             near = _times_seen(rest)
-            is_own = (np.delete(alike, at, 0) == near).all(0) & (near <= MOST_NEAR_COPIES)
+            is_own = (
+                (np.delete(alike, at, 0) == near).all(0)
+                & (near <= MOST_NEAR_COPIES)
+                & (near.mean() <= MOST_NEAR_COPIES)
+            )
             is_copy = is_own & (near > 1) & (self.bits[distinct] > 4 * math.log2(rows))
             links = np.where(is_copy, np.unique(rest, return_index=True)[1][rest], links)
             odds = (alike[at] - 1) / np.maximum(rows - alike[at], 1)
