@@ -134,7 +134,7 @@ def load_table(
 ) -> "DataFrame":
     """Compare the runs in some folders, without writing anything.
 
-    An argument that is not given comes from the `report` key of its name in the runs' own config.
+    An argument that is not given comes from the `report` key of its name in the sweep's last command.
 
     Args:
         *folders: Folders of runs or sweeps, or folders that hold such at any depth.
@@ -186,10 +186,13 @@ def check_report(swept: Iterable[str], jobs: Sequence[Mapping[str, Any]] = (), *
 
 
 def make_table(runs: Sequence[StoredRun], request: TableRequest) -> Table:
-    """The table of `runs`. What the request leaves open comes from the `report` keys of the latest run's config."""
-    configured = [run for run in runs if run.section("config")]
-    latest = max(configured, key=lambda run: (run.folder / "result.json").stat().st_mtime, default=None)
-    stored = TableRequest.parse(**latest.section("config").get("report", {})) if latest else TableRequest()
+    """The table of `runs`. What the request leaves open comes from the `report` keys of the command that ran last."""
+    places = {folder / recipe.FOLDER for run in runs if run.section("sweep") for folder in run.folder.parents[:3]}
+    recipes = {place / recipe.FILE: found for place in places if (found := recipe.Recipe.read(place))}
+    keys = {file: found.report for file, found in recipes.items()}
+    keys = keys or {run.folder / "result.json": config["report"] for run in runs if (config := run.section("config"))}
+    stored = TableRequest.parse(**keys[max(keys, key=lambda file: file.stat().st_mtime)]) if keys else TableRequest()
+    request = replace(request, is_provisional=not all(found.has_ended for found in recipes.values()))
     names = _declared_names(runs)
     try:
         return build_table(runs, role_of, _idle_keys, request.over(stored), names)
@@ -200,14 +203,18 @@ def make_table(runs: Sequence[StoredRun], request: TableRequest) -> Table:
         return table
 
 
+def table_as_asked(runs: Sequence[StoredRun], request: TableRequest) -> Table:
+    """The table of `runs`, whatever their folder has stored."""
+    return build_table(runs, role_of, _idle_keys, request, {})
+
+
 def planned_table(jobs: Mapping[str, Job], report: Mapping[str, Any]) -> Table:
     """The cells that a sweep's jobs will fill. Each job stands in it as a run whose folder is the job's name."""
     runs = [
         StoredRun(Path(name), "planned", job.settings, {"config": job.config, "sweep": job.sweep})
         for name, job in jobs.items()
     ]
-    request = TableRequest.parse(rows=report["rows"], columns=report["columns"])
-    return build_table(runs, role_of, _idle_keys, request, {})
+    return table_as_asked(runs, TableRequest.parse(rows=report["rows"], columns=report["columns"]))
 
 
 def _declared_names(runs: Sequence[StoredRun]) -> dict[str, str]:

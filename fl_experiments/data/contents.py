@@ -85,7 +85,7 @@ class Contents:
                 & (near <= MOST_NEAR_COPIES)
                 & (near.mean() <= MOST_NEAR_COPIES)
             )
-            is_copy = is_own & (near > 1) & (self.bits[distinct] > 4 * math.log2(rows))
+            is_copy = is_own & (near > 1) & (near < rows) & (self.bits[distinct] > 4 * math.log2(rows))
             links = np.where(is_copy, np.unique(rest, return_index=True)[1][rest], links)
             odds = (alike[at] - 1) / np.maximum(rows - alike[at], 1)
             coincidences = np.maximum(coincidences, np.where(is_copy, 0, (near - 1) * odds))

@@ -24,6 +24,10 @@ class Recipe:
     """The flags with which `report` has shaped the table since the last sweep."""
     obstacle: str = ""
     """Why the steps do not make the whole table, if they do not."""
+    report: dict[str, Any] = field(default_factory=dict)
+    """The `report` keys of the last command."""
+    has_ended: bool = False
+    """Whether the last command has tried all of its jobs. Those that it has not started leave no other trace."""
 
     @classmethod
     def read(cls, folder: Path) -> "Recipe | None":

@@ -78,7 +78,7 @@ class StoredRun:
         vars(earlier)["history"] = rows
         return earlier
 
-    @property
+    @cached_property
     def evaluations(self) -> list[dict[str, Any]]:
         """The metrics of the rounds in which the model was scored."""
         return [row for row in self.history if any(name.startswith(("val/", "test/", "holdout/")) for name in row)]

@@ -106,3 +106,10 @@ def test_a_redirected_log_has_the_time_left_and_the_leaders(cli):
     output = cli("-m algo=fedavg,scaffold optimizer.lr=0.0001,0.3 rounds=10")[1]
     assert re.search(r"Rounds of all jobs: \d+/40 .*about \d\d:\d\d left", output)
     assert all(f"algo={algo}: optimizer.lr=0.3 leads, with val/accuracy" in output for algo in ("fedavg", "scaffold"))
+
+
+def test_a_further_method_or_length_leaves_the_other_cells_as_they_are(cli):
+    keys = "-m optimizer.lr=0.01,0.3 seed=0,1,2 tuning=halving hydra.sweep.dir=s"
+    assert cli(keys, "rounds=2")[0] == cli(keys, "rounds=2 algo=scaffold")[0] == cli(keys, "rounds=4")[0] == 0
+    cells = load_table("s")[["algo", "rounds", "optimizer.lr", "seeds"]].to_numpy().tolist()
+    assert cells == [["fedavg", 2, 0.3, 3], ["fedavg", 4, 0.3, 3], ["scaffold", 2, 0.3, 3]]

@@ -1,8 +1,10 @@
 """A job is known by its config, so a command trains only what its folder lacks."""
 
+import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -80,3 +82,37 @@ def test_a_stored_run_is_the_same_job_under_the_keys_that_state_its_guesses(cli)
     command = f"{STORED_KEYS} model.hidden=[3] {table} data.public=true hydra.run.dir=r"
     assert "holds this run already" in cli(command)[1]
     assert cli(command, "data.task=multilabel")[0] == 2
+
+
+def test_a_longer_try_leaves_the_finished_study_whole(tmp_path):
+    trained_by("seed=0,1 rounds=1", folder=tmp_path)
+    assert trained_by("seed=0 rounds=2", folder=tmp_path) == [("fedavg", 0, 1), ("fedavg", 0, 2)]
+    assert load_table(tmp_path)[["rounds", "seeds"]].to_numpy().tolist() == [[1, 2], [2, 1]]
+
+
+def test_a_folder_keeps_the_report_keys_of_its_last_command(tmp_path):
+    for keys in ("", "report.metrics=[loss]"):
+        trained_by("seed=0,1 rounds=1", keys, folder=tmp_path)
+    assert load_table(tmp_path)["metric"].tolist() == ["loss"]
+
+
+def test_a_job_that_was_scored_again_has_no_score_of_earlier_rounds(tmp_path):
+    trained_by("seed=0 rounds=2", folder=tmp_path)
+    trained_by("seed=0,1 rounds=2 algo=fedavg,local", folder=tmp_path)
+    assert load_table(tmp_path, metrics="rounds_to_target")["target"].isna().tolist() == [True, False]
+    assert load_table(tmp_path, round=2)[["metric", "best"]].to_numpy().tolist()[0] == ["accuracy", False]
+
+
+@pytest.mark.parametrize(("copies", "is_compared"), [(2, True), (100, False)])
+def test_new_jobs_take_an_earlier_split_unless_it_leaks(cli, copies, is_compared):
+    rows = pd.DataFrame(np.random.default_rng(0).normal(size=(300, 6))).add_prefix("f").assign(y=np.arange(300) % 2)
+    pd.concat([rows, rows[:copies]]).to_csv("t.csv", index=False)
+    keys = "-m data=table data.path=t.csv data.label=y partition.clients=2 rounds=1 seed=0,1 hydra.sweep.dir=s"
+    cli(keys, "data.allow_repeats=true")
+    for file in Path("s").glob("*/result.json"):  # as a release left it
+        result = json.loads(file.read_text())
+        del result["began_in_format"], result["settings"]["data.allow_repeats"]
+        file.write_text(json.dumps(result))
+    output = cli(keys, "algo=fedavg,fedprox")[1]
+    assert "Running 2 jobs" in output and ("may be too good" in output) != is_compared
+    assert load_table("s")["diff_mean"].notna().any() == is_compared

@@ -8,7 +8,7 @@ import pytest
 import torch
 from scipy import stats
 
-from fl_experiments import load_metrics, load_model, load_results, load_table, run
+from fl_experiments import load_metrics, load_model, load_results, load_table, run, sweep
 from tests.helpers import EXACT, result_of, trainer
 from tests.records.made_runs import report, write_run, write_seeds
 
@@ -166,3 +166,28 @@ def test_a_run_records_the_uploads_that_its_server_asks_for():
         trainer(keys).remarks()["uploads_per_round"] for keys in ("clients_per_round=99", "algo=fedbuff algo.buffer=3")
     ]
     assert asked == [20, 3]
+
+
+def test_an_interrupted_sweep_compares_nothing(tmp_path):
+    def interrupt(round):
+        if round.settings["optimizer.lr"] == 0.3:
+            raise KeyboardInterrupt
+
+    keys = "optimizer.lr=0.01,0.3 algo=fedavg,scaffold seed=0,1 rounds=1 hydra.launcher.at_once=1"
+    with pytest.raises(KeyboardInterrupt):
+        sweep(*keys.split(), folder=tmp_path, callbacks=[interrupt], quiet=True)
+    assert_not_compared(load_table(tmp_path))
+    assert all("provisional" in text for text in typeset(tmp_path))
+
+
+def test_a_cell_whose_other_setting_failed_is_marked_and_not_compared(tmp_path):
+    for algo, rate, status in (("a", 1, "finished"), ("a", 2, "failed"), ("b", 1, "finished"), ("b", 2, "finished")):
+        write_seeds(tmp_path, {"algo": algo, "optimizer.lr": rate}, 0.5, [0.5, 0.6], status=status)
+    text, table = report(tmp_path)
+    assert_not_compared(table)
+    assert text.count("55.00 ± 7.07 ‡") == 1
+
+
+def test_a_sweep_of_fine_tuning_steps_shows_the_fine_tuned_scores(cli):
+    cli("-m eval.finetune_steps=1,5 rounds=1 hydra.sweep.dir=s")
+    assert load_table("s")["test_mean"].tolist() == load_results("s")["test/finetuned/accuracy"].tolist()

@@ -1,5 +1,6 @@
 """One run's config as plain values, once Hydra has composed it."""
 
+import json
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -69,7 +70,7 @@ class Job:
         for key, value in values.items():
             section, name = key.split(".")
             config[section] = config[section] | {name: value}
-        overrides = [*self.overrides, *(f"{key}={value}" for key, value in values.items())]
+        overrides = [*self.overrides, *(f"{key}={json.dumps(value)}" for key, value in values.items())]
         hydra = self.hydra | {"overrides": self.hydra["overrides"] | {"task": overrides}}
         return replace(self, config=config, overrides=overrides, hydra=hydra)
 

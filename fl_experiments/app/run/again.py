@@ -42,7 +42,8 @@ def standing(job: Job, folder: Path, given: PythonParts, stored: Mapping[str, An
             f"{folder} already holds a run with another config: {'; '.join(found[:5])}. "
             f"Continue it with resume={folder}, or choose another folder."
         )
-    if job.until is not None and stored.get("rounds", 0) >= job.until:
+    has_stopped = stored["status"] in (*outcome.ENDED, "paused")
+    if has_stopped and job.until is not None and stored["rounds"] >= job.until:
         return Standing.DONE
     return Standing.DONE if stored["status"] in outcome.ENDED and not asks_for_more(job, stored) else Standing.RESUME
 

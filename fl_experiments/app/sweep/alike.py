@@ -8,13 +8,20 @@ from contextlib import suppress
 from fl_experiments.algorithms import Traits
 from fl_experiments.app.config.comparison import FINETUNING
 from fl_experiments.app.config.job import Job
-from fl_experiments.app.run.build_data import traits_of
+from fl_experiments.app.run.build import PythonParts
+from fl_experiments.app.run.build_data import load_dataset, traits_of
 from fl_experiments.app.sweep.matching import Records
+from fl_experiments.app.terminal import logged
+from fl_experiments.data.repeats import repeats_in
+from fl_experiments.errors import InputError
 
 log = logging.getLogger(__name__)
 
 LABELLED = "data.labelled_fraction"
+ALLOW_REPEATS = "data.allow_repeats"
 FINETUNING_STEPS = 20
+FEW_COPIES = 0.01
+"""So small a share of copied rows cannot move a score much, on whichever side of a split they fall."""
 
 
 def made_alike(jobs: Mapping[str, Job], records: Records, given_keys: Collection[str]) -> dict[str, Job]:
@@ -43,6 +50,32 @@ def made_alike(jobs: Mapping[str, Job], records: Records, given_keys: Collection
         if tuned:
             log.info("Global methods get %s=%d, to be compared with personal ones", FINETUNING, FINETUNING_STEPS)
     return {name: job.with_values(changes[name]) if changes[name] else job for name, job in jobs.items()}
+
+
+def as_stored_jobs_split(jobs: Mapping[str, Job], records: Records, given: PythonParts) -> list[str]:
+    """The override with which new jobs split the rows as stored ones from before format 3 did, if that does no harm.
+
+    Those split row by row. Today copies stay together, so the new jobs could not be compared with them.
+    """
+    is_mixed = any("fingerprint" in record and "began_in_format" not in record for record in records.values())
+    shares = []
+    for job in {json.dumps(job.config["data"]): job for job in jobs.values() if is_mixed}.values():
+        with suppress(InputError), logged(logging.ERROR):  # building the job will report it
+            dataset = load_dataset(job.config, given.data)
+            if not (dataset.is_published or job.settings.get(ALLOW_REPEATS) or dataset.group is not None):
+                units = repeats_in(dataset).units
+                shares.append(
+                    1 if repeats_in(dataset).doubt else 0 if units is None else 1 - len({*units}) / len(units)
+                )
+    if 0 < max(shares, default=0) <= FEW_COPIES:
+        log.info("All jobs get %s=true, to split the data's few copies as the stored jobs did", ALLOW_REPEATS)
+        return [f"{ALLOW_REPEATS}=true"]
+    if any(shares):
+        log.warning(
+            "The stored jobs put rows that belong together on both sides of their split, so their scores may be too "
+            "good, and new jobs cannot be compared with them. Run the whole study again in another folder."
+        )
+    return []
 
 
 def _traits(job: Job) -> Traits:

@@ -33,13 +33,23 @@ def require_own_recipe(folder: Path) -> None:
         raise InputError(f"{folder / FOLDER} has no {FILE}, so it may be yours. Move it, or choose another folder.")
 
 
-def write_recipe(sweep: PlannedSweep, composer: Composer, given: PythonParts, folder: Path, has_others: bool) -> None:
-    """Add a command to the recipe in a sweep's folder. `has_others` says that it holds jobs beyond this command's."""
+def write_recipe(
+    sweep: PlannedSweep,
+    composer: Composer,
+    given: PythonParts,
+    folder: Path,
+    has_others: bool,
+    added: Sequence[str] = (),
+) -> Recipe:
+    """Add a command to the recipe in a sweep's folder, and give that recipe.
+
+    `has_others` says that the folder holds jobs beyond this command's, and `added` are overrides that those called for.
+    """
     place = folder / FOLDER
     earlier = Recipe.read(place) or Recipe()
     text, arguments = _experiment(sweep, composer)
     name = f"study_{hashlib.sha256(text.encode()).hexdigest()[:8]}"
-    step = [f"--config-name={composer.name}"] * (composer.name != "config") + [f"experiment={name}", *arguments]
+    step = [f"--config-name={composer.name}"] * (composer.name != "config") + [f"experiment={name}", *arguments, *added]
     obstacle = earlier.obstacle if has_others else ""
     if has_others and not earlier.steps:
         obstacle = "Some of the jobs ran before their commands were recorded. Repeat one command that covers them all."
@@ -51,12 +61,14 @@ def write_recipe(sweep: PlannedSweep, composer: Composer, given: PythonParts, fo
     versions = provenance()["versions"] | {key: each for key, each in provenance().items() if key == "commit"}
     steps = [*(each for each in earlier.steps if has_others and each != step), step]
     files = dict(_own_files(sweep, composer)) | {f"experiment/{name}.yaml": text.encode()}
-    Recipe(list(dict.fromkeys([*earlier.commands, command])), steps, versions, {}, obstacle).write(place)
+    recipe = Recipe(list(dict.fromkeys([*earlier.commands, command])), steps, versions, obstacle=obstacle)
+    recipe.write(place)
     for relative, content in files.items():
         write_atomically(place / relative, content)
     needed = json.dumps([steps, list(files)]) + "".join(map(Path.read_text, _experiments(place, steps)))
     for stale in (file for file in _experiments(place, earlier.steps) if file.stem not in needed):
         stale.unlink()
+    return recipe
 
 
 def _experiments(place: Path, steps: Sequence[Sequence[str]]) -> list[Path]:

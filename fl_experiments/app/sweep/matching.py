@@ -52,14 +52,29 @@ def _stored_twins(jobs: Mapping[str, Job], records: Records, given: PythonParts)
                     candidates.remove(candidate)
                     found[name] = candidate
                     break
-    return found
+    # To extend only some jobs would take them out of a finished study.
+    staying = {
+        records[name]["settings"].get("rounds")
+        for names in free.values()
+        for name in names
+        if records[name].get("status") == "finished"
+    }
+    lengths = {name: records[twin]["settings"]["rounds"] for name, twin in found.items()}
+    return {
+        name: twin
+        for name, twin in found.items()
+        if lengths[name] == jobs[name].config["rounds"] or lengths[name] not in staying
+    }
 
 
 def _is_twin(job: Job, record: Mapping[str, Any], exactly: bool, given: PythonParts) -> bool:
     changed = differences(job, record["settings"]).keys()
     if exactly or not changed:
         return not changed
-    compared = {*(job.sweep or {}).get("keys", ()), *(record.get("sweep") or {}).get("keys", ())}
+    sweeps = job.sweep or {}, record.get("sweep") or {}
+    compared = {key for sweep in sweeps for key in sweep.get("keys", ())}
+    if any("grid_seeds" in sweep for sweep in sweeps):  # the rungs of halving move with the rounds
+        compared.add("rounds")
     return not changed & compared and not reasons_to_refuse(job, record, given)
 
 

@@ -17,13 +17,13 @@ from fl_experiments.app.config.overrides import keys_set, without_swept
 from fl_experiments.app.config.schemas.root import role_of
 from fl_experiments.app.config.targets import make
 from fl_experiments.app.planning import PlannedSweep
-from fl_experiments.app.results import check_report, make_table, planned_table, runs_in, write_report_of
+from fl_experiments.app.results import check_report, planned_table, runs_in, table_as_asked, write_report_of
 from fl_experiments.app.run.again import Standing, record_of, standing
 from fl_experiments.app.run.caller import Caller
 from fl_experiments.app.run.changes import forget_files
 from fl_experiments.app.run.execution import Result
 from fl_experiments.app.run.given import keep_initial_weights
-from fl_experiments.app.sweep.alike import made_alike
+from fl_experiments.app.sweep.alike import ALLOW_REPEATS, as_stored_jobs_split, made_alike
 from fl_experiments.app.sweep.halving import NEEDS_VALIDATION, Halving, Stage, Tournament
 from fl_experiments.app.sweep.handover import require_own_recipe, write_recipe
 from fl_experiments.app.sweep.launched import run_launched
@@ -38,7 +38,9 @@ from fl_experiments.app.terminal import Stop
 from fl_experiments.errors import InputError, no_effect
 from fl_experiments.records import claims
 from fl_experiments.records.outcome import ENDED
+from fl_experiments.records.recipe import FOLDER as RECIPE
 from fl_experiments.records.report.caveats import warnings_of_jobs
+from fl_experiments.records.report.grouping import HARMLESS
 from fl_experiments.records.report.ownership import require_own_report
 from fl_experiments.records.report.request import TableRequest
 from fl_experiments.records.report.roles import KeyRole
@@ -75,7 +77,11 @@ def run_for(caller: Caller, sweep: PlannedSweep, composer: Composer) -> EndedSwe
     study, root = _Study(sweep, composer, caller), sweep.root
     folder = sweep.destination.folder()
     with claims.lock(folder), Stop().listening() if study.in_packs else nullcontext(Stop()) as stop:
-        write_recipe(sweep, composer, caller.given, folder, bool(study.records.keys() - study.jobs.keys()))
+        has_others = bool(study.records.keys() - study.jobs.keys())
+        recipe = replace(
+            write_recipe(sweep, composer, caller.given, folder, has_others, study.added), report=study.report
+        )
+        recipe.write(folder / RECIPE)
         try:
             if is_search(root):
                 search(sweep, composer, folder, study.report)
@@ -87,11 +93,12 @@ def run_for(caller: Caller, sweep: PlannedSweep, composer: Composer) -> EndedSwe
             if is_slurm(root):
                 log.warning("The submitted jobs go on. To end them: scancel --me --name %s", root.hydra.launcher.name)
         results = study.results
+        unfinished = sum(result.get("status") not in (*_AS_PLANNED, "failed") for result in results.values())
+        replace(recipe, has_ended=not (stop() or unfinished)).write(folder / RECIPE)
         report = _conclude(folder, runs_in(folder) if results or stop() else study.stored, study.report, caller.shown)
     for name, result in results.items():
         if result.get("status") == "failed":
             log.error("Failed: %s: %s", folder / name, result["error"])
-    unfinished = sum(result.get("status") not in (*_AS_PLANNED, "failed") for result in results.values())
     if stop() or unfinished:
         why = "Interrupted" if stop() else f"{unfinished} of the {len(results)} jobs did not finish"
         log.warning("%s. To continue, repeat the command with %s=%s", why, caller.folder_key, folder)
@@ -106,16 +113,21 @@ class _Study:
         self.in_packs = is_packed(sweep.root) and not is_search(sweep.root)
         command, folder = _command(sweep, composer), sweep.destination.path
         halving = _halving(command, sweep)
-        self.report = _report_keys(command["report"], sweep, halving)
+        self.report = self.own_report = _report_keys(command["report"], sweep, halving)
         forget_files()
 
+        # `own_report` lays out this command's jobs, and `report` all that the folder holds.
         self.stored = _stored_runs(folder) if sweep.destination.chosen else []
         by_name = {run.folder.relative_to(folder).as_posix(): run for run in self.stored}
         self.records = {name: run.result if run.settings else record_of(run.folder) for name, run in by_name.items()}
         jobs = made_alike(sweep.jobs, self.records, {key for each in sweep.overrides for key in keys_set(each)})
+        self.added = as_stored_jobs_split(jobs, self.records, caller.given)
+        jobs = {name: job.with_values({ALLOW_REPEATS: True}) for name, job in jobs.items()} if self.added else jobs
         if halving:
-            seeds = len({job.config["seed"] for job in jobs.values()})
-            jobs = {name: _for_halving(job, self.report, seeds) for name, job in jobs.items()}
+            about = {"grid_seeds": len({job.config["seed"] for job in jobs.values()})}
+            jobs = {name: replace(job, sweep=(job.sweep or {}) | about) for name, job in jobs.items()}
+            if _methods_differ([*(run.settings for run in self.stored), *(job.settings for job in jobs.values())]):
+                self.report = self.report | {"rows": command["report"]["rows"]}
         self.jobs = placed(jobs, self.records, folder, caller.given)
         self.remaining = {
             name: job
@@ -139,7 +151,7 @@ class _Study:
         if halving and not all(demand.validates for demand in self.demands.values()):
             raise InputError(NEEDS_VALIDATION)
         if self.remaining:
-            self.planned = planned_table(self.jobs, self.report)
+            self.planned = planned_table(self.jobs, self.own_report)
             self.tournament = halving and Tournament(halving, self.jobs, self.planned)
         if self.in_packs:
             self._divided(self.remaining)
@@ -152,8 +164,8 @@ class _Study:
         total = sum(job.config["rounds"] for job in self.remaining.values())
         done = sum(reached[name].round for name in self.remaining if name in reached)
         if self.tournament:
-            request = TableRequest.parse(**self.report | {"baseline": None, "metrics": None})
-            stages = self.tournament.stages(folder, lambda runs: make_table(runs, request))
+            request = TableRequest.parse(**self.own_report | {"baseline": None, "metrics": None})
+            stages = self.tournament.stages(folder, lambda runs: table_as_asked(runs, request))
             total, done = self.tournament.budget(), sum(each.round for each in reached.values())
         keep_initial_weights(self.caller.given.model, folder)
         with closing(Watch(self.planned, reached, total, done, self.caller.shown and self.in_packs)) as watch:
@@ -234,9 +246,9 @@ def _report_keys(report: Config, sweep: PlannedSweep, halving: Halving | None) -
     return report
 
 
-def _for_halving(job: Job, report: Config, seeds: int) -> Job:
-    """The job with what a later report needs: the table's keys, and the `seeds` that the whole grid would have."""
-    return replace(job, config=job.config | {"report": report}, sweep=(job.sweep or {}) | {"grid_seeds": seeds})
+def _methods_differ(settings: Sequence[Config]) -> bool:
+    keys = [key for key in settings[-1] if role_of(key) is KeyRole.METHOD and key not in HARMLESS]
+    return any(each.get(key, settings[-1][key]) != settings[-1][key] for each in settings for key in keys)
 
 
 def _stored_runs(folder: Path) -> list[StoredRun]:

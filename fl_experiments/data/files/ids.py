@@ -94,7 +94,7 @@ def undeclared_group(
     for name, column in tables[0].columns.items():
         if name in settled or pa.types.is_nested(column.type) or (name in numbers and not _are_whole(numbers[name])):
             continue
-        if name in numbers and _orders_the_labels(name, numbers[name][trained], labels[trained]):
+        if name in numbers and _orders_the_labels(name, numbers[name][: len(tables[0])], trained, labels):
             return (
                 f"{file}: the column '{name}' may number the rows, so that a model would learn the file's order. If it "
                 f"does, leave it out with data.drop=[{name}], or take it out of data.columns. If it is a measurement, "
@@ -129,11 +129,12 @@ def alike_within(name: str, place: object) -> str:
     )
 
 
-def _orders_the_labels(name: str, values: np.ndarray, labels: np.ndarray) -> bool:
+def _orders_the_labels(name: str, whole: np.ndarray, rows: np.ndarray, labels: np.ndarray) -> bool:
     """Whether the numbers rise or fall from row to row, while neighbouring rows have one label far beyond chance."""
+    values, labels = whole[rows], labels[rows]
     steps = np.diff(values)
     if len(values) <= FEW or not ((steps > 0).all() or (steps < 0).all()):
-        return is_running_number(name, values)
+        return is_running_number(name, whole)
     expected = _chance_to_differ(labels) * len(steps)
     return bool((labels[1:] != labels[:-1]).sum() < expected - 3 * math.sqrt(expected))
 

@@ -57,8 +57,11 @@ def _unfinished(table: Table) -> Iterator[Caveat]:
     if running := sum(run.status == "running" for run in runs):
         ended = sum(run.status in ("finished", "diverged") for run in runs)
         yield Caveat(f"This table is provisional: {running} jobs are running, and {ended} have ended.")
-    elif interrupted := sum(run.status == "interrupted" for run in runs):
-        yield Caveat(f"This table is provisional: {interrupted} jobs were interrupted.", "Repeat the sweep's command.")
+    elif table.request.is_provisional:
+        fact = "This table is provisional: the sweep was interrupted, so seeds and settings may be missing."
+        yield Caveat(fact, "Repeat its command.")
+    if lost := sum(run.status in ("failed", "interrupted") for run in runs):
+        yield Caveat(f"Of the {len(runs)} jobs, {lost} failed or did not finish.")
     if stopped := sum(run.status == "finished" and "stopped" in run.result for run in runs):
         yield Caveat(f"A callback stopped {stopped} of the {len(runs)} runs. They count as far as they got.")
 
@@ -66,7 +69,7 @@ def _unfinished(table: Table) -> Iterator[Caveat]:
 def _unequal_footing(table: Table) -> Iterator[Caveat]:
     unlike: dict[footing.Unlike, list[Column]] = {}
     for column in table.columns:
-        scored = [setting for setting in column.chosen if setting.scored]
+        scored = [setting for setting in column.chosen if setting.test.seeds]
         if reason := footing.unlike_among(scored):
             unlike.setdefault(reason, []).append(column)
         if len({frozenset(run.seed for run in setting.runs) for setting in scored}) > 1:

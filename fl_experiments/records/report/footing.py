@@ -18,7 +18,13 @@ class Unlike(Enum):
 
     MEASURE = "are scored by metrics that cannot be compared", "Set one select.metric."
     DATA = "learn from different data", "Make the data's keys columns."
-    MODELS = "are scored partly by personal and partly by global models", "Set eval.finetune_steps=20."
+    MODELS = (
+        "are scored partly by personal and partly by global models",
+        (
+            "Set eval.finetune_steps=20, unless privacy=example forbids it. Jobs that got it after finishing have "
+            "that score for the last round only."
+        ),
+    )
     ROWS = "trained on different rows or labels", "Give all the same data.labelled_fraction and split."
     PRIVACY = "spend different ε", "Set privacy.epsilon, which fits the noise to each job."
     UPLOADS = (

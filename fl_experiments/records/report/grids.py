@@ -11,7 +11,7 @@ from fl_experiments.records.report.request import Label
 from fl_experiments.records.report.settings import Setting
 from fl_experiments.records.report.statistics import CONFIDENCE
 from fl_experiments.records.report.table import Cell, Column, Table
-from fl_experiments.records.report.targets import cost_text, cost_to_target, is_timed
+from fl_experiments.records.report.targets import cost_text, cost_to_target, has_curve, is_timed
 
 INACTIVE_MARK, LOST_SEEDS_MARK = "†", "‡"
 SCORE = ""
@@ -146,6 +146,12 @@ def printable(text: str) -> str:
 def _heading(table: Table, metric: str) -> str:
     bare = metric.removeprefix("test/")
     name = table.names.wished.get(metric) or (table.names.of(bare) if metric else measure_names(table)) or "score"
+    if (
+        metric.startswith("test/")
+        and metric not in table.names.wished
+        and any(each.test_rows == "holdout" for each in table.settings)
+    ):
+        name += " of the other clients"
     is_named = {metric, bare} & table.names.wished.keys() or "/" in name or not name.partition(" ")[0].islower()
     return (name if is_named else name[0].upper() + name[1:]) + " (%)" * in_percent(table, metric)
 
@@ -168,9 +174,9 @@ def _entry(table: Table, column: Column, cell: Cell | None, metric: str) -> str 
     setting = cell.chosen
     if metric == SCORE:
         text = spread_text(setting.test, in_percent(table)) or _instead_of_a_score(setting)
-        return Entry(text + _marks([(setting, column)]), cell.is_best and len(column.cells) > 1)
+        return Entry(text + _marks([(cell, column)]), cell.is_best and len(column.cells) > 1)
     if metric in TO_TARGET:
-        is_counted = is_timed(setting) if metric == "seconds_to_target" else setting.val.seeds
+        is_counted = is_timed(setting) if metric == "seconds_to_target" else has_curve(setting)
         return cost_text(cost_to_target(table, column, setting, TO_TARGET[metric]), setting) if is_counted else ""
     spread = measures.spread_of(metric, setting)
     if spread.mean is not None and metric.partition("/")[0] == BYTES:
@@ -182,7 +188,7 @@ def _average(table: Table, average: Average | None, has_rivals: bool) -> Entry:
     if average is None or average.spread.mean is None:
         return Entry("-")
     columns: Mapping[Label, Column] = {column.label: column for column in table.columns}
-    marks = _marks([(cell.chosen, columns[cell.column]) for cell in average.cells])
+    marks = _marks([(cell, columns[cell.column]) for cell in average.cells])
     return Entry(spread_text(average.spread, in_percent(table)) + marks, average.is_best and has_rivals)
 
 
@@ -195,9 +201,9 @@ def _instead_of_a_score(setting: Setting) -> str:
     return f"{state} at round {min(run.history[-1]['round'] for run in setting.drawn)}"
 
 
-def _marks(places: Sequence[tuple[Setting, Column]]) -> str:
-    """What follows a score of these settings: what qualifies it, and the signs that the notes explain."""
-    scored = [(setting, column) for setting, column in places if setting.test.seeds]
+def _marks(places: Sequence[tuple[Cell, Column]]) -> str:
+    """What follows a score of these cells: what qualifies it, and the signs that the notes explain."""
+    scored = [(cell.chosen, column) for cell, column in places if cell.chosen.test.seeds]
     words = list(
         dict.fromkeys(word for setting, column in scored for word in footing.qualifiers(setting, column.chosen))
     )
@@ -208,7 +214,8 @@ def _marks(places: Sequence[tuple[Setting, Column]]) -> str:
     elif any(footing.epsilon(other) is not None for _, column in scored for other in column.chosen):
         words.append("not private")
     signs = INACTIVE_MARK * any(setting.inactive for setting, _ in scored)
-    signs += LOST_SEEDS_MARK * any(len(setting.finished) < len(setting.runs) for setting, _ in scored)
+    has_lost_seeds = any(len(setting.finished) < len(setting.runs) for setting, _ in scored)
+    signs += LOST_SEEDS_MARK * bool(has_lost_seeds or (scored and not all(cell.is_tuned for cell, _ in places)))
     return f" ({', '.join(words)})" * bool(words) + f" {signs}" * bool(signs)
 
 

@@ -8,10 +8,10 @@ from fl_experiments.records.report import footing
 from fl_experiments.records.report.averages import averages
 from fl_experiments.records.report.grids import INACTIVE_MARK, LOST_SEEDS_MARK, in_percent, shown_metrics
 from fl_experiments.records.report.measures import TO_TARGET
+from fl_experiments.records.report.settings import Setting
 from fl_experiments.records.report.statistics import CONFIDENCE
 from fl_experiments.records.report.table import Cell, Table
 from fl_experiments.records.report.targets import is_timed, target_notes
-from fl_experiments.records.results import Moment
 
 MOST_NAMED = 4
 
@@ -25,16 +25,18 @@ def caption(table: Table) -> str:
     what = " or ".join(measures) + " (%)" * in_percent(table)
     left_out = {each.test_rows == "holdout" for each in scored}
     where = " on the left-out clients" * (True in left_out) + ", if any," * (len(left_out) > 1)
-    when = " or ".join(dict.fromkeys(_in_words(each.moment) for each in scored))
+    when = " or ".join(dict.fromkeys(_in_words(each) for each in scored))
     fewest, most = min(each.test.seeds for each in scored), max(each.test.seeds for each in scored)
     seeds = f"{most}" if fewest == most else f"{fewest} to {most}"
     over = ", for one seed" if most == 1 else f": mean ± standard deviation over {seeds} seeds"
     return f"Test {what}{where} {when}{over}."
 
 
-def _in_words(moment: Moment) -> str:
-    known = {"best": "at the best validation round", "last": "after the last round"}
-    return known.get(str(moment), f"averaged over the last {moment} evaluations")
+def _in_words(setting: Setting) -> str:
+    if isinstance(setting.moment, int):
+        count = min(setting.moment, max(len(run.evaluations) for run in setting.scored))
+        return f"averaged over the last {count} evaluations"
+    return "at the best validation round" if setting.moment == "best" else "after the last round"
 
 
 def explanations(table: Table, best_mark: str, with_tests: bool = True) -> list[str]:
@@ -70,6 +72,7 @@ def _budget(table: Table) -> Iterator[str]:
     """Under successive halving, the rounds that were trained against those of the whole grid."""
     runs = table.runs
     if seeds := max((run.section("sweep").get("grid_seeds", 0) for run in runs), default=0):
+        seeds = max(seeds, len({run.seed for run in runs}))
         lengths = {each.runs[0].folder: each.values.get("rounds", 0) for each in table.settings}
         trained, whole = sum(run.result.get("rounds", 0) for run in runs), seeds * sum(lengths.values())
         if trained < whole:
@@ -125,6 +128,10 @@ def _marks(table: Table) -> Iterator[str]:
         if lost := {status: n for status, n in chosen.counts.items() if n and status != "finished"}:
             reason = ", ".join(f"{n} of {len(chosen.runs)} seeds {status}" for status, n in lost.items())
             marked.setdefault((LOST_SEEDS_MARK, f"{reason}."), []).append(cell)
+        if not cell.is_tuned:
+            marked.setdefault((LOST_SEEDS_MARK, "some settings to choose from failed or did not finish."), []).append(
+                cell
+            )
     yield from (f"{mark} {named(table, alike)} cannot win: {reason}" for (mark, reason), alike in marked.items())
     if any(cell.chosen.counts["diverged"] for cell in table.cells):
         yield "diverged (k/n): k of the n seeds diverged, so the setting has no score."

@@ -29,6 +29,8 @@ class TableRequest:
     names: Mapping[str, str] | None = None
     percent: bool | None = None
     average: bool | None = None
+    is_provisional: bool = False
+    """No key: the sweep has jobs left to start, so that nothing may be compared yet."""
 
     @classmethod
     def parse(cls, **wishes: Any) -> "TableRequest":

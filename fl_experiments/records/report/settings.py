@@ -127,7 +127,7 @@ class Setting:
         return "finetuned/" if not kind and any(map(self._has_score, names)) else kind
 
     def _has_score(self, metric: str) -> bool:
-        return bool(self.by_seed(metric)) if self.scored else metric in self.recorded
+        return len(self.by_seed(metric)) == len(self.scored) if self.scored else metric in self.recorded
 
     @property
     def model_kind(self) -> str:
@@ -220,7 +220,9 @@ class Setting:
 def best_on_validation(settings: Sequence[Setting]) -> Setting:
     """The one to choose; of equal ones the first. They are judged on the seeds that all have, since seeds differ."""
     top = max(setting.merit[:3] for setting in settings)
-    scores = {each: each.by_seed(f"val/{each.tuning_metric}") for each in settings if each.merit[:3] == top}
+    best = [each for each in settings if each.merit[:3] == top]
+    is_mixed = len({each.kind for each in best}) > 1  # only some have a fine-tuned score
+    scores = {each: each.by_seed(f"val/{each.own_metric if is_mixed else each.tuning_metric}") for each in best}
     shared = [seed for seed in next(iter(scores.values())) if all(seed in found for found in scores.values())]
     if not shared:
         return max(scores, key=lambda setting: setting.merit)

@@ -43,6 +43,12 @@ class Cell:
     """The column's one verdict, which bold and the word "winner" both show. Cells that tie share it."""
 
     @property
+    def is_tuned(self) -> bool:
+        """Whether every other candidate has had its chance: it ran to its end, diverged, or lost under halving."""
+        others = (each for each in self.candidates if each is not self.chosen and not each.counts["diverged"])
+        return not any(each.counts[status] for each in others for status in ("failed", "interrupted", "running"))
+
+    @property
     def name(self) -> str:
         """In the config's words."""
         return words((*self.row, *self.column)) or "the only setting"
@@ -112,7 +118,7 @@ def build_table(
     layout, unshown = lay_out(settings, role_of, request)
     columns = _columns(settings, layout.columns, role_of)
     for column in columns:
-        if any(setting.kind == "personal/" for setting in column.settings):
+        if "eval.finetune_steps" in layout.keys or any(setting.kind == "personal/" for setting in column.settings):
             for setting in column.settings:
                 setting.meets_personal = True
     require_recorded(request.metrics or (), settings)
@@ -127,8 +133,12 @@ def build_table(
     baseline = find_baseline(rows, layout.rows, request.baseline) if rows else ()
     hyperparameters = [*layout.tuned, *(key for key in layout.rows if role_of(key) is KeyRole.TUNED)]
     for column in columns:
-        _fill(column, rows, layout, baseline)
-        column.why_no_winner = _judge(list(column.cells.values()), hyperparameters)
+        _fill(column, rows, layout)
+        if request.is_provisional:
+            column.why_no_winner = "the sweep has not ended"
+        else:
+            _compare(column, baseline)
+            column.why_no_winner = _judge(list(column.cells.values()), hyperparameters)
     names = Names(declared, request.names or {}, layout.keys)
     table = Table(settings, layout, rows, columns, baseline, hyperparameters, warnings, request, names)
     table.advice.extend(_unused_names(request.names or {}, settings))
@@ -220,13 +230,17 @@ def _keys_that_change(
     return found or list(keys)
 
 
-def _fill(column: Column, rows: Sequence[Label], layout: TableLayout, baseline: Label) -> None:
+def _fill(column: Column, rows: Sequence[Label], layout: TableLayout) -> None:
     by_row = _grouped(column.settings, layout.rows)
     for row in filter(by_row.__contains__, rows):
         column.cells[row] = Cell(row, column.label, by_row[row], best_on_validation(by_row[row]))
+
+
+def _compare(column: Column, baseline: Label) -> None:
     for cell in column.cells.values() if baseline in column.cells else ():
-        cell.difference = footing.difference(cell.chosen, column.cells[baseline].chosen)
-        cell.test = paired_test(cell.difference)
+        if cell.is_tuned and column.cells[baseline].is_tuned:
+            cell.difference = footing.difference(cell.chosen, column.cells[baseline].chosen)
+            cell.test = paired_test(cell.difference)
 
 
 def _judge(cells: Sequence[Cell], hyperparameters: Sequence[str]) -> str:
@@ -239,8 +253,11 @@ def _judge(cells: Sequence[Cell], hyperparameters: Sequence[str]) -> str:
         return "no run finished"
     if not any(len(cell.chosen.finished) == len(cell.chosen.runs) for cell in cells):
         return "every setting has a seed that diverged, failed or did not finish"
+    if not all(cell.is_tuned for cell in cells):
+        return "some of the settings to choose from failed or did not finish"
     if not sound:
         return "the method's own part never acted in the settings that could win"
+    sound = [cell for cell in sound if cell.chosen.test.seeds] or sound
     # Beside private methods, one without privacy is a reference and no rival.
     rivals = [cell for cell in sound if footing.epsilon(cell.chosen) is not None] or sound
     if reason := footing.unlike_among([cell.chosen for cell in rivals]):

@@ -15,7 +15,13 @@ SECONDS = "simulated/seconds"
 
 def target_of(table: Table, column: Column, setting: Setting) -> float | None:
     """The report's target, else the runs' `select.target`, else one near the condition's best. None without scores."""
-    return _with_source(table, column, setting)[0] if setting.val.seeds else None
+    return _with_source(table, column, setting)[0] if has_curve(setting) else None
+
+
+def has_curve(setting: Setting) -> bool:
+    """Whether it has its validation score from the first evaluation on. A job that was scored again has not."""
+    firsts = (row for run in setting.scored for row in run.evaluations[:1])
+    return bool(setting.val.seeds) and all(f"val/{setting.tuning_metric}" in row for row in firsts)
 
 
 def cost_to_target(table: Table, column: Column, setting: Setting, cost: str) -> Spread:
@@ -29,7 +35,7 @@ def cost_to_target(table: Table, column: Column, setting: Setting, cost: str) ->
 
 def is_timed(setting: Setting) -> bool:
     """Whether its runs simulated time, and have a validation score to reach a target with."""
-    return bool(setting.val.seeds and setting.by_seed(SECONDS))
+    return bool(setting.by_seed(SECONDS)) and has_curve(setting)
 
 
 def cost_text(cost: Spread, setting: Setting) -> str:
