@@ -144,7 +144,7 @@ def of_columns(columns: Sequence[np.ndarray]) -> Contents:
 def of_sequences(steps: Contents, lengths: np.ndarray) -> Contents:
     """The contents of sequences, given those of their steps end to end."""
     starts = np.cumsum(lengths) - lengths
-    placed = randomness.mix(steps.quarters, positions_within(lengths))
+    placed = randomness.mix(steps.quarters, positions_within(lengths)) * (steps.quarters != 0)  # empty stays empty
     return Contents(np.add.reduceat(placed, starts, axis=1), np.add.reduceat(steps.bits, starts))
 
 
