@@ -51,9 +51,10 @@ class Tournament:
         """The rounds that will be trained, if no job diverges or stops by itself."""
         rounds: dict[str, int] = {}
         for cell in self.planned.cells:
+            # The winner runs to the end, the second to the last rung, the next two to the one before, and so on.
             for place, setting in enumerate(cell.candidates):
                 names = self.siblings[setting.runs[0].folder.as_posix()]
-                rung = self.rungs + 1 - place.bit_length() if place else self.rungs + 1
+                rung = self.rungs + 1 - place.bit_length()
                 for name in names if place == 0 else names[: self.seeds]:
                     rounds[name] = max(rounds.get(name, 0), self._round(name, rung))
         return sum(rounds.values())

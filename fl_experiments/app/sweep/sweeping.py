@@ -78,9 +78,8 @@ def run_for(caller: Caller, sweep: PlannedSweep, composer: Composer) -> EndedSwe
     folder = sweep.destination.folder()
     with claims.lock(folder), Stop().listening() if study.in_packs else nullcontext(Stop()) as stop:
         has_others = bool(study.records.keys() - study.jobs.keys())
-        recipe = replace(
-            write_recipe(sweep, composer, caller.given, folder, has_others, study.added), report=study.report
-        )
+        recipe = write_recipe(sweep, composer, caller.given, folder, has_others, study.added)
+        recipe = replace(recipe, report=study.report)
         recipe.write(folder / RECIPE)
         try:
             if is_search(root):
@@ -113,22 +112,18 @@ class _Study:
         self.in_packs = is_packed(sweep.root) and not is_search(sweep.root)
         command, folder = _command(sweep, composer), sweep.destination.path
         halving = _halving(command, sweep)
-        self.report = self.own_report = _report_keys(command["report"], sweep, halving)
+        self.own_report = _report_keys(command["report"], sweep, halving)
+        """The keys that lay out this command's jobs. `report` has those for all that the folder holds."""
         forget_files()
 
-        # `own_report` lays out this command's jobs, and `report` all that the folder holds.
         self.stored = _stored_runs(folder) if sweep.destination.chosen else []
         by_name = {run.folder.relative_to(folder).as_posix(): run for run in self.stored}
         self.records = {name: run.result if run.settings else record_of(run.folder) for name, run in by_name.items()}
-        jobs = made_alike(sweep.jobs, self.records, {key for each in sweep.overrides for key in keys_set(each)})
-        self.added = as_stored_jobs_split(jobs, self.records, caller.given)
-        jobs = {name: job.with_values({ALLOW_REPEATS: True}) for name, job in jobs.items()} if self.added else jobs
-        if halving:
-            about = {"grid_seeds": len({job.config["seed"] for job in jobs.values()})}
-            jobs = {name: replace(job, sweep=(job.sweep or {}) | about) for name, job in jobs.items()}
-            if _methods_differ([*(run.settings for run in self.stored), *(job.settings for job in jobs.values())]):
-                self.report = self.report | {"rows": command["report"]["rows"]}
-        self.jobs = placed(jobs, self.records, folder, caller.given)
+        self.jobs = placed(self._completed(sweep, halving), self.records, folder, caller.given)
+        settings = [*(run.settings for run in self.stored), *(job.settings for job in self.jobs.values())]
+        has_rows = halving and _methods_differ(settings)
+        self.report = self.own_report | ({"rows": command["report"]["rows"]} if has_rows else {})
+
         self.remaining = {
             name: job
             for name, job in self.jobs.items()
@@ -157,6 +152,17 @@ class _Study:
             self._divided(self.remaining)
         self.results: dict[str, Result] = {}
 
+    def _completed(self, sweep: PlannedSweep, halving: Halving | None) -> dict[str, Job]:
+        """The jobs with the values that make them comparable, with each other and with the stored ones."""
+        jobs = made_alike(sweep.jobs, self.records, {key for each in sweep.overrides for key in keys_set(each)})
+        self.added = as_stored_jobs_split(jobs, self.records, self.caller.given)
+        if self.added:
+            jobs = {name: job.with_values({ALLOW_REPEATS: True}) for name, job in jobs.items()}
+        if halving:  # for the table's statement of the budget
+            about = {"grid_seeds": len({job.config["seed"] for job in jobs.values()})}
+            jobs = {name: replace(job, sweep=(job.sweep or {}) | about) for name, job in jobs.items()}
+        return jobs
+
     def train(self, folder: Path, stop: Stop) -> None:
         """Train what is left, stage by stage. A grid has one stage."""
         stages: Iterable[Stage] = [self.remaining]
@@ -174,7 +180,7 @@ class _Study:
                     watch.beaten = {name for name, own in self.tournament.siblings.items() if own[0] not in stage}
                     stage = {name: job for name, job in stage.items() if not self._is_done(job, folder / name)}
                 if stage:
-                    self.results |= {name: {"status": "interrupted"} for name in stage}
+                    self.results |= {name: {"status": "interrupted"} for name in stage}  # should Ctrl-C come twice
                     self.results |= (
                         self._in_packs(stage, folder, stop, watch) if self.in_packs else self._launch(stage, folder)
                     )
