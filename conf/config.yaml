@@ -4,6 +4,9 @@
 # symbols: {privacy: Privacy, partition: Split, optimizer.lr: learning rate, server_optimizer.lr: server rate}
 # symbols: {local.epochs: local epochs, local.batch_size: batch size}
 # symbols: {faults.kind: Attack, data.holdout_clients: Left out, algo.client: Clients}
+# symbols: {faults.fraction: faulty share, faults.fraction=0.0: No attack}
+# symbols: {faults.kind=sign_flip: Sign flip, faults.kind=label_flip: Label flip, faults.kind=noise: Noise}
+# symbols: {faults.kind=alie: ALIE, faults.kind=ipm: IPM, faults.kind=backdoor: Backdoor}
 # symbols: {macro_f1: macro F1, auc: AUC, map: mAP, rmse: RMSE, mae: MAE, r2: R², balanced_accuracy: balanced accuracy}
 # symbols: {bytes: traffic, bytes/up: upload, bytes/down: download, privacy/epsilon: ε}
 # symbols: {rounds_to_target: rounds to target, seconds_to_target: seconds to target}
