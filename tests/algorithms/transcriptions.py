@@ -63,7 +63,7 @@ def fedprox(w, world, mu):
 
 
 def first_arrivals(w, world, mu, exponent):
-    """The weights s(τ) and results of the first cohort, one for each round. tests/trainers has longer runs."""
+    """The weights s(τ) and results of the first cohort, one for each round. tests/rounds has longer runs."""
 
     def proximal(theta, x, y):
         return loss(theta, x, y) + mu / 2 * (theta - w).square().sum()
