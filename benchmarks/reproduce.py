@@ -16,8 +16,8 @@ import pandas as pd
 from protocols import ACCOUNTS, STUDIES, Cell, Study
 
 import fl_experiments as fl
-from fl_experiments.aggregation.accountant import Accountant
 from fl_experiments.app.config.overrides import quoted
+from fl_experiments.parts.privacy.accountant import Accountant
 
 ACCOUNTING = "accounting"
 """The one study that trains nothing."""

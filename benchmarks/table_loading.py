@@ -19,7 +19,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
-from fl_experiments.data.files import features
+from fl_experiments.data.files.tables import features
 from fl_experiments.data.repeats import repeats_in
 from fl_experiments.data.sources.table import table
 

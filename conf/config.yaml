@@ -53,7 +53,7 @@ trust: []  # packages whose code a resumed run may use, beside this one and the 
 allow_changed: []  # code, data or both: go on with a run or sweep although these have changed since it began
 
 trainer:
-  _target_: fl_experiments.trainers.federated.Federated
+  _target_: fl_experiments/trainer/federated
 
 local:
   epochs: null  # passes over a client's rows in a round; null: 1, unless steps is set

@@ -1,11 +1,11 @@
 """One file for each paper. The names here are all that an algorithm or a sampler of your own needs."""
 
-from fl_experiments.aggregation.uploads import Reduced, Upload
 from fl_experiments.algorithms.asynchronous import Asynchronous
 from fl_experiments.algorithms.clients import Clients
 from fl_experiments.algorithms.fedavg import Combined, FedAvg, Traits
 from fl_experiments.algorithms.local import Local
 from fl_experiments.algorithms.semi_supervised import SemiSupervised, Views
+from fl_experiments.algorithms.uploads import Reduced, Upload
 from fl_experiments.core.layout import Layout, Model
 from fl_experiments.core.loss import Loss
 from fl_experiments.core.objective import Objective, Pass, Step, unit

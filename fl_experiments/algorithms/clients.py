@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fl_experiments.aggregation.client_state import ClientState
 from fl_experiments.algorithms.fitting import (
     SingleStep,
     check_mixed_batches,
@@ -38,6 +37,7 @@ from fl_experiments.core.values import Features, Pull
 from fl_experiments.data.federation import Federation
 from fl_experiments.data.rows import Rows
 from fl_experiments.errors import InputError
+from fl_experiments.records.client_state import ClientState
 from fl_experiments.tasks.context import TrainingContext
 
 log = logging.getLogger(__name__)

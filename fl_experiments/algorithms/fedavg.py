@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from fl_experiments.aggregation.uploads import Reduced, Upload
 from fl_experiments.algorithms.clients import Clients
+from fl_experiments.algorithms.uploads import Reduced, Upload
 from fl_experiments.core.layout import Layout, Model
 from fl_experiments.core.requests import Trained
 from fl_experiments.core.values import ServerState

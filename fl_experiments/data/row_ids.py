@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from fl_experiments.data.dataset import Spec
-from fl_experiments.data.files import cells
-from fl_experiments.data.files.array_files import read_arrays
-from fl_experiments.data.files.array_names import MEANINGS
-from fl_experiments.data.files.formats import holds_tables, read_table
-from fl_experiments.data.files.pictures import ImageRows
+from fl_experiments.data.files.arrays.files import read_arrays
+from fl_experiments.data.files.arrays.names import MEANINGS
+from fl_experiments.data.files.images.pictures import ImageRows
 from fl_experiments.data.files.reading import PathLike, existing
-from fl_experiments.data.files.table import Table
+from fl_experiments.data.files.tables import cells
+from fl_experiments.data.files.tables.formats import holds_tables, read_table
+from fl_experiments.data.files.tables.table import Table
 from fl_experiments.data.keys import FileFormat
 from fl_experiments.data.rows import Rows
 from fl_experiments.data.sources.sequences import read_new_steps

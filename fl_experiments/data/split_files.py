@@ -13,13 +13,13 @@ import pyarrow as pa
 import pyarrow.csv
 
 from fl_experiments.data.dataset import Dataset
-from fl_experiments.data.files import cells
 from fl_experiments.data.files.folders import SPLIT_WORDS, name_unused
-from fl_experiments.data.files.formats import read_table
 from fl_experiments.data.files.index_lists import COLUMNS, IndexList, is_table_of_rows, read_index_lists
 from fl_experiments.data.files.limits import check_limit
 from fl_experiments.data.files.quoting import brief, quoted
 from fl_experiments.data.files.reading import existing, read_text, suffix_of
+from fl_experiments.data.files.tables import cells
+from fl_experiments.data.files.tables.formats import read_table
 from fl_experiments.data.keys import FileFormat
 from fl_experiments.data.repeats import Repeats, repeats_in
 from fl_experiments.data.roles import TRAINING_ROLES, Role, Splitting

@@ -12,7 +12,7 @@ import numpy as np
 from fl_experiments.data.dataset import LEFT_OUT, Target
 from fl_experiments.data.files.limits import check_limit
 from fl_experiments.data.files.quoting import brief, listed, quoted, suggest_cell
-from fl_experiments.data.files.table import look_of, lookalikes
+from fl_experiments.data.files.tables.table import look_of, lookalikes
 from fl_experiments.data.keys import LabelKeys
 from fl_experiments.data.private import not_private
 from fl_experiments.errors import InputError, no_effect, suggest

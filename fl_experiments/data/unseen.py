@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from fl_experiments.data.dataset import Spec
-from fl_experiments.data.files.array_files import HDF5, IDX, TEXTS, holds_users
+from fl_experiments.data.files.arrays.files import HDF5, IDX, TEXTS, holds_users
 from fl_experiments.data.files.folders import walk
-from fl_experiments.data.files.pictures import SUFFIXES, find_images
+from fl_experiments.data.files.images.pictures import SUFFIXES, find_images
 from fl_experiments.data.files.reading import PathLike, existing, read_bytes, suffix_of
 from fl_experiments.data.magnitude import require_same_magnitude
 from fl_experiments.data.rows import Rows, TensorRows

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fl_experiments.data.files.chat_templates import TemplateRefusal
-from fl_experiments.data.files.chat_tokens import by_tokenizer
-from fl_experiments.data.files.conversations import Message
-from fl_experiments.data.files.tokens import marks_of, most_tokens, own_marks, tokenize
+from fl_experiments.data.files.text.chat_templates import TemplateRefusal
+from fl_experiments.data.files.text.chat_tokens import by_tokenizer
+from fl_experiments.data.files.text.conversations import Message
+from fl_experiments.data.files.text.tokens import marks_of, most_tokens, own_marks, tokenize
 from fl_experiments.data.rows import SequenceRows
 from fl_experiments.models.export import Differs
 

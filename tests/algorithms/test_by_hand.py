@@ -9,7 +9,7 @@ from torch import nn
 
 from fl_experiments import InputError, from_tensors
 from fl_experiments.algorithms import Views
-from fl_experiments.algorithms.pseudo_labels import StudentLoss
+from fl_experiments.algorithms.few_labels.pseudo_labels import StudentLoss
 from tests.helpers import ALL_TRAIN, assert_same_model, clients_of, trained, trainer
 
 # The loss is (w - y)², so a step at rate 1/4 moves w half way to y. Client a has a row with y = 4, b three with y = 8.

@@ -6,7 +6,7 @@ import torch
 
 from fl_experiments import InputError
 from fl_experiments.algorithms import Objective, Views
-from fl_experiments.algorithms.fixmatch import FixMatchLoss
+from fl_experiments.algorithms.few_labels.fixmatch import FixMatchLoss
 from fl_experiments.core import randomness
 from fl_experiments.core.groups import Groups
 from fl_experiments.core.plan import PADDING, Work, plan_training, with_further_rows

@@ -9,7 +9,7 @@ from torch import nn
 
 from fl_experiments import InputError, from_tensors, run
 from fl_experiments.algorithms import Survey
-from fl_experiments.algorithms.by_size import by_size
+from fl_experiments.algorithms.samplers.by_size import by_size
 from fl_experiments.app.config.upgrade import upgrade
 from fl_experiments.engines.packing import run_together
 from tests.algorithms import transcriptions
@@ -218,7 +218,7 @@ def test_on_its_defaults_fedbuff_has_stale_uploads():
 
 @pytest.mark.parametrize("as_client", [False, True])
 def test_a_stored_apfl_goes_on_moving_alpha_in_every_step_wherever_it_is_named(as_client):
-    apfl = {"_target_": "fl_experiments.algorithms.apfl.Apfl", "alpha": 0.25}
+    apfl = {"_target_": "fl_experiments/algo/apfl", "alpha": 0.25}
     config = job("algo=fedbuff").config
     config["algo"] = config["algo"] | {"client": apfl} if as_client else apfl
     algo = upgrade({"config": config})["config"]["algo"]

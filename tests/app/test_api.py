@@ -6,7 +6,7 @@ from torch import nn
 
 import fl_experiments as fl
 from fl_experiments.records import checkpoints
-from fl_experiments.trainers.federated import Federated
+from fl_experiments.rounds.federated import Federated
 
 
 def test_a_run_leaves_torchs_threads_and_generator_alone(tmp_path):

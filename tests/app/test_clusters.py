@@ -16,7 +16,7 @@ from fl_experiments.app.sweep import sweeping
 from fl_experiments.app.sweep.launched import run_launched
 from fl_experiments.errors import InputError
 from fl_experiments.records import checkpoints
-from fl_experiments.trainers.federated import Federated
+from fl_experiments.rounds.federated import Federated
 from tests.helpers import EXACT, ROOT, job, result_of
 
 SLURM = "-m hydra/launcher=submitit_slurm hydra.sweep.dir=s"

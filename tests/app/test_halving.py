@@ -9,7 +9,7 @@ import pytest
 
 from fl_experiments import load_metrics, load_results, load_table, sweep
 from fl_experiments.errors import Diverged
-from fl_experiments.trainers.federated import Federated
+from fl_experiments.rounds.federated import Federated
 from tests.helpers import EXACT
 
 GRID = f"{EXACT} model=linear algo=fedavg,scaffold optimizer.lr=0.003,0.03,0.3,30 seed=0,1,2 rounds=6"

@@ -20,7 +20,7 @@ from fl_experiments.app.sweep.grid import sweep_jobs
 from fl_experiments.app.sweep.packs import Demand, divide, try_building
 from fl_experiments.engines import machine
 from fl_experiments.records import checkpoints
-from fl_experiments.trainers.federated import Federated
+from fl_experiments.rounds.federated import Federated
 from tests.helpers import COMPOSER, EXACT, metrics_of, result_of
 
 SMALL = f"-m {EXACT} model=linear partition.clients=10 clients_per_round=2 rounds=4"

@@ -37,7 +37,7 @@ def test_a_schema_fits_its_targets_signature_and_has_its_file(group, option):
     node = COMPOSER.job(COMPOSER.compose(parse([f"{group}={option}"]))).config[group]
     assert node.keys() == {field.name for field in dataclasses.fields(schemas.OPTIONS[group, option])}
     keys = node.keys() - {"_target_", *SPLIT_KEYS}
-    parameters = inspect.signature(get_object(node["_target_"])).parameters
+    parameters = inspect.signature(get_object(schemas.IMPORT_PATHS[node["_target_"]])).parameters
     named = {name: each for name, each in parameters.items() if each.kind is not each.VAR_KEYWORD}
     assert keys <= named.keys() or len(named) < len(parameters)
     assert {name for name, each in named.items() if each.default is each.empty} <= keys | SUPPLIED

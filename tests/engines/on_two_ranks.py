@@ -11,7 +11,7 @@ import torch
 
 from fl_experiments import run
 from fl_experiments.algorithms import FedAvg, Upload
-from fl_experiments.algorithms.ditto import Ditto
+from fl_experiments.algorithms.personal.ditto import Ditto
 from fl_experiments.engines import machine
 
 

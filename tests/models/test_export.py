@@ -6,7 +6,7 @@ import transformers as tf
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from fl_experiments import InputError, Spec, predict_file, run
-from fl_experiments.data.files.tokens import tokenize
+from fl_experiments.data.files.text.tokens import tokenize
 from fl_experiments.models import export, text_export
 from fl_experiments.models.pretrained import CausalLm, Classifier, MaskedLm
 from tests.helpers import DEVICE

@@ -8,8 +8,8 @@ from scipy.stats import norm
 
 import fl_experiments as fl
 from fl_experiments import InputError, from_tensors
-from fl_experiments.aggregation.collusion import papers_z
-from fl_experiments.aggregation.faults import Faults
+from fl_experiments.parts.robustness.collusion import papers_z
+from fl_experiments.parts.robustness.faults import Faults
 from tests.helpers import ALL_TRAIN, assert_same_model, clients_of, kept, trained, trainer
 
 DATA = clients_of([9, 5, 12, 4, 7, 11, 6, 8, 10, 3, 6])

@@ -7,9 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fl_experiments import load_model, predict_file, run
-from fl_experiments.aggregation import client_state
-from fl_experiments.aggregation.client_state import ClientState
-from fl_experiments.records import checkpoints
+from fl_experiments.records import checkpoints, client_state
+from fl_experiments.records.client_state import ClientState
 from tests.helpers import ROOT, metrics_of
 
 ROUNDS = st.lists(st.tuples(st.sets(st.integers(0, 11), max_size=8), st.booleans()), min_size=1, max_size=10)

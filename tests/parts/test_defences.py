@@ -9,11 +9,19 @@ from scipy.optimize import minimize
 from scipy.spatial.distance import cdist
 
 from fl_experiments import InputError, run
-from fl_experiments.aggregation.geometry import squared_distances
-from fl_experiments.aggregation.mixing import Bucketing, NearestNeighbourMixing
-from fl_experiments.aggregation.reducers import Bulyan, CenteredClip, GeometricMedian, Krum, Mean, Median, TrimmedMean
-from fl_experiments.aggregation.reductions import ReducerState, Uploads
-from fl_experiments.aggregation.selection import TIE_TOLERANCE, RunningScores, chosen_by_bulyan
+from fl_experiments.parts.reductions import ReducerState, Uploads
+from fl_experiments.parts.robustness.geometry import squared_distances
+from fl_experiments.parts.robustness.mixing import Bucketing, NearestNeighbourMixing
+from fl_experiments.parts.robustness.reducers import (
+    Bulyan,
+    CenteredClip,
+    GeometricMedian,
+    Krum,
+    Mean,
+    Median,
+    TrimmedMean,
+)
+from fl_experiments.parts.robustness.selection import TIE_TOLERANCE, RunningScores, chosen_by_bulyan
 from tests.helpers import EXACT, assert_same_model, clients_of, metrics_of, trained, trainer
 
 ROWS = np.random.default_rng(0).normal(1, 1, (16, 6))

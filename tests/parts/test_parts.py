@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 import torch
 
-from fl_experiments.aggregation.compression import Quantize, TopK
-from fl_experiments.aggregation.reducers import Krum, Mean, Median, TrimmedMean
-from fl_experiments.aggregation.reductions import ReducerState
-from fl_experiments.aggregation.uploads import Message, Upload
+from fl_experiments.algorithms.uploads import Message, Upload
 from fl_experiments.core.updates import DenseUpdates
+from fl_experiments.parts.compression import Quantize, TopK
+from fl_experiments.parts.reductions import ReducerState
+from fl_experiments.parts.robustness.reducers import Krum, Mean, Median, TrimmedMean
 from tests.helpers import ALL_TRAIN, clients_of, kept, trained, trainer
 
 UPDATES = torch.tensor([[1.0, 0], [2, 0], [4, 1], [5, 0], [100, -50]], dtype=torch.float64)

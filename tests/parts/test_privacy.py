@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from fl_experiments import InputError, run
-from fl_experiments.aggregation import accountant
-from fl_experiments.aggregation.accountant import Accountant, calibrated_noise
-from fl_experiments.aggregation.privacy import CentralPrivacy
 from fl_experiments.algorithms import FedAvg
 from fl_experiments.core import randomness
+from fl_experiments.parts.privacy import accountant
+from fl_experiments.parts.privacy.accountant import Accountant, calibrated_noise
+from fl_experiments.parts.privacy.gaussian import CentralPrivacy
 from tests.helpers import ALL_TRAIN, clients_of, metrics_of, trained, trainer
 
 
@@ -157,7 +157,7 @@ class Telling(FedAvg):
 
 
 def test_what_would_slip_past_the_noise_is_refused():
-    with pytest.raises(InputError, match="is not declared"):
+    with pytest.raises(InputError, match="does not declare it"):
         trained("privacy=central", algo={"_target_": f"{__name__}.Telling"})
     with pytest.raises(InputError, match="being dropped"):
         trainer("privacy=local drop_non_finite=true")

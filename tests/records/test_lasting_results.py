@@ -16,7 +16,7 @@ from fl_experiments import InputError, load_model, load_results, load_weights, p
 from fl_experiments.app.run import execution
 from fl_experiments.app.sweep import jobs
 from fl_experiments.records import checkpoints, storage
-from fl_experiments.trainers.federated import Federated
+from fl_experiments.rounds.federated import Federated
 from tests.helpers import ROOT, metrics_of, result_of, trainer
 
 RELEASED = ROOT / "tests/fixtures/format_1/table"

@@ -13,8 +13,8 @@ import torch
 
 from fl_experiments import InputError, load_model, run
 from fl_experiments.records import checkpoints, claims, storage
-from fl_experiments.trainers import run_loop
-from fl_experiments.trainers.federated import Federated
+from fl_experiments.rounds import run_loop
+from fl_experiments.rounds.federated import Federated
 from tests.helpers import board_of, metrics_of, result_of, trained, trainer
 
 

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 from fl_experiments import InputError, run, sweep
-from fl_experiments.aggregation.accountant import epsilon_after, worst_of
 from fl_experiments.algorithms import FedAvg, Objective
+from fl_experiments.parts.privacy.accountant import epsilon_after, worst_of
 from tests.helpers import ALL_TRAIN, EXACT, assert_same_model, clients_of, metrics_of, result_of, trained, trainer
 
 SIZES = [10, 10, 4, 3]

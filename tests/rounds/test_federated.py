@@ -201,7 +201,7 @@ def test_centralized_training_records_each_epoch(tmp_path):
 
 
 def test_a_long_epoch_shows_running_values(sensors, monkeypatch):
-    monkeypatch.setattr("fl_experiments.trainers.centralized.SECONDS_BETWEEN_RUNNING_VALUES", -1)
+    monkeypatch.setattr("fl_experiments.rounds.centralized.SECONDS_BETWEEN_RUNNING_VALUES", -1)
     made, shown = trainer(f"{sensors} algo=centralized local.batch_size=4"), []
     made.show = shown.append
     assert made.advance(1)["train/map"] == shown[-1]["map"] != shown[0]["map"]

@@ -187,7 +187,7 @@ def test_the_report_gives_the_time_to_the_target(tmp_path):
         ]
         assert (row.target, row.seeds_at_target) == (0.8, 2)
         assert row.seconds_to_target_mean == pytest.approx(np.mean(firsts))
-    assert all("seconds to target" in (tmp_path / name).read_text() for name in ("table.md", "table.tex"))
+    assert all("Seconds to target" in (tmp_path / name).read_text() for name in ("table.md", "table.tex"))
     assert {"seconds.pdf", "time_to_target.pdf"} <= {path.name for path in (tmp_path / "figures").iterdir()}
 
 

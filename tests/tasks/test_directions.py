@@ -9,7 +9,7 @@ from sklearn.metrics import average_precision_score
 
 from fl_experiments import InputError, Task, from_tensors, load_table, run
 from fl_experiments.app.terminal import headline
-from fl_experiments.trainers.run_loop import RunLoop
+from fl_experiments.rounds.run_loop import RunLoop
 from tests.helpers import clients_of, metrics_of, result_of
 
 X = torch.randn(120, 4, generator=torch.Generator().manual_seed(0))
@@ -120,7 +120,7 @@ def test_a_run_from_before_declarations_resumes_as_it_selected(with_task, tmp_pa
     with monkeypatch.context() as earlier:
         earlier.setattr(RunLoop, "state", lambda loop: {k: v for k, v in state(loop).items() if k != "select"})
         earlier.setattr(RunLoop, "_choose_mode", lambda loop, metric: "max")
-        earlier.setattr("fl_experiments.trainers.run_loop._MAIN_SCORES", {})
+        earlier.setattr("fl_experiments.rounds.run_loop._MAIN_SCORES", {})
         own = with_task(Undeclared, "select.metric=val/mse")
         tagged = run("rounds=1", "engine=loop", data=NOISE, folder=tmp_path / "tagged", quiet=True).folder
     for rounds in (4, 5):  # the second time, the checkpoint says how

@@ -23,6 +23,7 @@ from fl_experiments.app.config import checks, hydra_keys, schemas
 from fl_experiments.app.config.files import BUILT_IN
 from fl_experiments.app.config.quick_loader import QuickLoader
 from fl_experiments.app.config.targets import located
+from fl_experiments.app.config.upgrade import with_current_targets
 from fl_experiments.core.nested import leaves
 from fl_experiments.errors import InputError
 
@@ -137,7 +138,8 @@ def _options_with(group: str, name: str, repo: IConfigRepository) -> list[str]:
 
 def _may_take(option_files: Sequence[ConfigResult], group: str, name: str) -> bool:
     """Whether an option takes a key that its files do not list, as one without a schema can."""
-    targets = [file.config["_target_"] for file in option_files if "_target_" in _names(file.config)]
+    named = [{"_target_": file.config["_target_"]} for file in option_files if "_target_" in _names(file.config)]
+    targets = [node["_target_"] for node in with_current_targets(named)]
     if any(file.is_schema_source for file in option_files) or not targets:
         return not targets
     if schema := schemas.BY_TARGET.get(targets[-1]):

@@ -56,11 +56,25 @@ def _as_partial(node: Config) -> partial[Any]:
     plain = copy.deepcopy({name: each for name, each in node.items() if name not in special})
     if "${" in str(special):
         raise InputError(f"A _target_, or an object with one, holds '${{' in {node['_target_']}. Remove it.")
-    if str(node["_target_"]) in schemas.BY_TARGET and len(special) == 1:
+    if str(node["_target_"]) in schemas.IMPORT_PATHS and len(special) == 1:
         with suppress(ImportError, AttributeError):  # Hydra's error says more
-            return partial(pkgutil.resolve_name(node["_target_"]), **plain)
-    made = instantiate(special, _partial_=True, _convert_="all")
+            return partial(pkgutil.resolve_name(schemas.IMPORT_PATHS[node["_target_"]]), **plain)
+    made = instantiate(_with_import_paths(special), _partial_=True, _convert_="all")
     return partial(made.func, **made.keywords, **plain)
+
+
+def _with_import_paths(node: Any) -> Any:
+    """A copy of a config in which built-in options are named as Hydra can import them."""
+    if isinstance(node, dict):
+        return {name: _with_import_paths(item) for name, item in node.items()}
+    if isinstance(node, list):
+        return [_with_import_paths(item) for item in node]
+    return schemas.IMPORT_PATHS.get(node, node) if isinstance(node, str) else node
+
+
+def is_option(node: Config, name: str) -> bool:
+    """Whether a section of the config holds the built-in option of this name, such as "privacy/local"."""
+    return node.get("_target_") == f"fl_experiments/{name}"
 
 
 def make(node: Config, key: str, **offered: Any) -> Any:
@@ -92,7 +106,7 @@ def require_trusted(config: Any, trusted: Sequence[str], folders: Sequence[Path]
     Allowed are the built-in options, what the user's own folders define, and the packages that the user names.
     """
     for target in targets_in(config):
-        if target in schemas.BY_TARGET or target == "fl_experiments.trainers.federated.Federated":
+        if target in schemas.IMPORT_PATHS:
             continue
         if is_within(str(target), *trusted):
             continue

@@ -1,7 +1,7 @@
 """Brings what an earlier release stored about a run up to date. Every reader of stored configs comes through here.
 
 A stored config holds every key that its release had. A key that it lacks takes the default in its YAML file, unless
-`BEFORE_THE_KEY` says that earlier runs behaved otherwise. A moved `_target_` needs a line in `MOVED_TARGETS`.
+`BEFORE_THE_KEY` says that earlier runs behaved otherwise.
 """
 
 import copy
@@ -13,22 +13,9 @@ from fl_experiments.app.config import schemas
 from fl_experiments.app.config.files import BUILT_IN, Defaults, defaults_in
 from fl_experiments.app.config.job import Config, is_setting
 from fl_experiments.core.nested import is_within, leaves
+from fl_experiments.records.migrations import BEFORE_THE_KEY, RELEASED_TARGETS
 
-MOVED_TARGETS = {
-    "fl_experiments.aggregation.privacy.Central": "fl_experiments.aggregation.privacy.CentralPrivacy",
-    "fl_experiments.aggregation.privacy.Local": "fl_experiments.aggregation.privacy.LocalPrivacy",
-}
-BEFORE_THE_KEY: dict[tuple[str, str], dict[str, Any]] = {
-    ("model", "hf_classifier"): {"head": "by_position"},
-    ("model", "hf_image_classifier"): {"head": "by_position", "align_crop": False},
-    ("algo", "apfl"): {"adaptive": True, "alpha_steps": None},
-    ("algo", "fedproto"): {"predict": "all_prototypes"},
-    ("algo", "ifca"): {"start": "reinitialised"},
-    ("aggregator", "krum"): {"tie_tolerance": 0.0},
-    ("aggregator", "bulyan"): {"tie_tolerance": 0.0},
-    ("mixing", "nnm"): {"tie_tolerance": 0.0},
-}
-"""For each (group, option), the values with which its newer keys do what runs did before those keys existed."""
+_NAMES = RELEASED_TARGETS | {path: target for target, path in schemas.IMPORT_PATHS.items()}
 _HIDE_LABELS = {"fedlabels", "fixmatch"}
 """For these, `data.labelled_fraction=null` has always meant a fifth."""
 
@@ -70,7 +57,7 @@ def upgrade(stored: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def with_current_targets(node: Any) -> Any:
-    """A copy of a config, or of a part of one, with each moved `_target_` at its present path."""
+    """A copy of a config, or of a part of one, in which built-in code is named by its group and option."""
     if isinstance(node, dict):
         return {
             name: _current(item) if name == "_target_" else with_current_targets(item) for name, item in node.items()
@@ -103,7 +90,7 @@ def _uploads_per_round(settings: Mapping[str, Any], metrics: Mapping[str, Any]) 
 
 
 def _current(value: Any) -> Any:
-    return MOVED_TARGETS.get(value, value) if isinstance(value, str) else value
+    return _NAMES.get(value, value) if isinstance(value, str) else value
 
 
 def _all_defaults(root: Defaults, config: Config, named: Mapping[str, Any]) -> Iterator[tuple[str, Any, bool]]:

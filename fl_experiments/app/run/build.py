@@ -11,8 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fl_experiments.aggregation.faults import Faults
-from fl_experiments.aggregation.privacy import ExamplePrivacy
 from fl_experiments.app.config.job import Config
 from fl_experiments.app.config.targets import located, make
 from fl_experiments.app.config.upgrade import upgrade
@@ -38,19 +36,21 @@ from fl_experiments.models.vision import ImageClassifier
 from fl_experiments.optim.groups import ParameterGroups
 from fl_experiments.optim.optimizers import OptimizerRecipe
 from fl_experiments.optim.schedules import ScheduledSampling
+from fl_experiments.parts.privacy.gaussian import ExamplePrivacy
+from fl_experiments.parts.robustness.faults import Faults
 from fl_experiments.records.references import resolved
 from fl_experiments.records.storage import FORMAT
 from fl_experiments.records.weights import load_weights, saved_optimizer
+from fl_experiments.rounds.buffered import Buffered
+from fl_experiments.rounds.cohort import Stragglers
+from fl_experiments.rounds.evaluation import Scoring
+from fl_experiments.rounds.federated import Federated
+from fl_experiments.rounds.pooled import Training
+from fl_experiments.rounds.run_loop import Cadence, RunLoop, Selection
+from fl_experiments.rounds.settings import RoundSettings
+from fl_experiments.rounds.token_privacy import TokenPrivacy
+from fl_experiments.rounds.trainer import Setup, Trainer
 from fl_experiments.tasks.context import Bptt, TrainingContext, run_on_zeros
-from fl_experiments.trainers.buffered import Buffered
-from fl_experiments.trainers.cohort import Stragglers
-from fl_experiments.trainers.evaluation import Scoring
-from fl_experiments.trainers.federated import Federated
-from fl_experiments.trainers.pooled import Training
-from fl_experiments.trainers.run_loop import Cadence, RunLoop, Selection
-from fl_experiments.trainers.settings import RoundSettings
-from fl_experiments.trainers.token_privacy import TokenPrivacy
-from fl_experiments.trainers.trainer import Setup, Trainer
 
 log = logging.getLogger(__name__)
 

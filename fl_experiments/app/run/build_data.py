@@ -11,7 +11,7 @@ import torch
 
 from fl_experiments.algorithms import Traits
 from fl_experiments.app.config.job import Config
-from fl_experiments.app.config.targets import located, make
+from fl_experiments.app.config.targets import is_option, located, make
 from fl_experiments.app.terminal import cached_with_log
 from fl_experiments.data.augment import Crop
 from fl_experiments.data.dataset import Dataset
@@ -47,7 +47,7 @@ def traits_of(config: Config) -> Traits:
 
 def _is_private(config: Config) -> bool:
     """Whether the run has differential privacy, and the user has not said that the data is public."""
-    return not config["privacy"]["_target_"].endswith(".none") and not config["data"].get("public")
+    return not is_option(config["privacy"], "privacy/none") and not config["data"].get("public")
 
 
 def load_dataset(config: Config, given: Dataset | None = None) -> Dataset:

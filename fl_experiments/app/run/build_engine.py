@@ -11,7 +11,7 @@ import numpy as np
 from torch import Tensor
 
 from fl_experiments.app.config.job import Config
-from fl_experiments.app.config.targets import make
+from fl_experiments.app.config.targets import is_option, make
 from fl_experiments.app.run.limits import clients_for_other_fits, clients_to_plan_at_once
 from fl_experiments.app.run.try_out import try_out
 from fl_experiments.core.plan import Work
@@ -64,9 +64,9 @@ def build_engine(
     workload = replace(
         measure_workload(context, federation.rows, sample), run_rows=usual * cohort, run_steps=longest / len(sample)
     )
-    if pooled and config["engine"]["_target_"].endswith(".stacked"):
+    if pooled and is_option(config["engine"], "engine/stacked"):
         raise InputError("engine=stacked trains many clients at once, and algo=centralized has none. Remove it.")
-    node = config["engine"] | ({"_target_": "fl_experiments.engines.choice.loop"} if pooled else {})
+    node = config["engine"] | ({"_target_": "fl_experiments/engine/loop"} if pooled else {})
     block = node["block"] or fixed.get("block")
     if fixed and block and min(block, most_clients) != fixed["block"]:
         log.warning("The block was %d, so results agree with the unbroken run's only to rounding.", fixed["block"])

@@ -14,10 +14,11 @@ from typing import Any
 import torch
 
 from fl_experiments.app.config.job import Config
+from fl_experiments.app.config.targets import is_option
 from fl_experiments.app.run.build_data import build_federation
 from fl_experiments.app.terminal import logged
 from fl_experiments.data.dataset import Dataset
-from fl_experiments.data.files.labels import GAPS_OR_CLASSES
+from fl_experiments.data.files.tables.labels import GAPS_OR_CLASSES
 from fl_experiments.data.split_files import SPLIT_CSV, SPLIT_PARQUET
 from fl_experiments.errors import InputError
 
@@ -73,7 +74,7 @@ def _recorded(data: Config, folder: Path) -> Config:
     with suppress(OSError, ValueError, KeyError, TypeError):  # a resume writes a lost config.json anew
         spec = json.loads((folder / "config.json").read_bytes())["spec"]
         keys["scale_targets"] = bool(spec["target_scale"])
-        is_folder_of_images = data["_target_"].endswith(".images") and "image" not in spec["encoding"]
+        is_folder_of_images = is_option(data, "data/images") and "image" not in spec["encoding"]
         if spec["target"] != "tokens" and not is_folder_of_images:
             keys |= {"task": spec["target"], "missing_labels": GAPS_OR_CLASSES}
         if columns := spec["encoding"].get("columns"):

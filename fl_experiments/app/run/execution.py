@@ -31,7 +31,7 @@ from fl_experiments.records import checkpoints, outcome
 from fl_experiments.records.picture import MOST_CLIENTS, partition_png
 from fl_experiments.records.run_folder import RunFolder, write_failure_to_start, write_result
 from fl_experiments.records.storage import FORMAT, retried, to_json, write_atomically
-from fl_experiments.trainers.trainer import Metrics
+from fl_experiments.rounds.trainer import Metrics
 
 log = logging.getLogger(__name__)
 

@@ -16,7 +16,6 @@ import numpy as np
 import torch
 from torch import nn
 
-from fl_experiments.aggregation.accountant import Account
 from fl_experiments.app.config.job import Config
 from fl_experiments.app.config.schemas import BY_TARGET
 from fl_experiments.app.config.targets import targets_in
@@ -31,10 +30,11 @@ from fl_experiments.data.repeats import repeats_in
 from fl_experiments.data.roles import TRAINING_ROLES, Role
 from fl_experiments.data.split_files import SPLIT_CSV, SPLIT_PARQUET, FromFile
 from fl_experiments.errors import InputError
+from fl_experiments.parts.privacy.accountant import Account
 from fl_experiments.records import checkpoints, outcome
 from fl_experiments.records.storage import write_atomically
 from fl_experiments.records.weights import ORIGINS
-from fl_experiments.trainers.accounts import stored_account
+from fl_experiments.rounds.accounts import stored_account
 
 log = logging.getLogger(__name__)
 

@@ -33,7 +33,7 @@ def clients_for_other_fits(config: Config, work: Work, federation: Federation) -
     if steps := config["eval"]["finetune_steps"]:
         found.append(_clients_at_once(replace(uncapped, steps=steps), rows, f"eval.finetune_steps={steps}"))
     for section, algo in (("algo", config["algo"]), ("algo.client", config["algo"].get("client"))):
-        if not isinstance(algo, dict) or not algo.get("_target_", "").startswith("fl_experiments."):
+        if not isinstance(algo, dict) or not algo.get("_target_", "").startswith("fl_experiments/"):
             continue  # a user's own keys may mean anything
         if epochs := algo.get("finetune_epochs"):
             own = replace(uncapped, epochs=epochs)

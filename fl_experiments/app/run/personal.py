@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from fl_experiments.aggregation.client_state import ClientState
 from fl_experiments.algorithms import Clients, Federation, Model, TrainingContext
 from fl_experiments.app.config.job import Config
 from fl_experiments.app.config.targets import make
@@ -24,9 +23,10 @@ from fl_experiments.engines.loop.engine import LoopEngine
 from fl_experiments.errors import InputError, suggest
 from fl_experiments.records import checkpoints
 from fl_experiments.records.checkpoints import CLIENT_NAMES
+from fl_experiments.records.client_state import ClientState
 from fl_experiments.records.outcome import saved_best
 from fl_experiments.records.storage import inert
-from fl_experiments.trainers.server import restored_state
+from fl_experiments.rounds.server import restored_state
 
 
 class PersonalModels:

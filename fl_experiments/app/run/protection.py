@@ -7,14 +7,15 @@ from pathlib import Path
 
 import numpy as np
 
-from fl_experiments.aggregation.privacy import DEFAULT_DELTA, GaussianPrivacy
 from fl_experiments.app.config.job import Config
+from fl_experiments.app.config.targets import is_option
 from fl_experiments.core import ranks
 from fl_experiments.data.federation import Federation
-from fl_experiments.data.files.table import as_names, name_key
+from fl_experiments.data.files.tables.table import as_names, name_key
 from fl_experiments.data.private import not_private, require_public_classes
 from fl_experiments.data.roles import TRAINING_ROLES
 from fl_experiments.errors import InputError
+from fl_experiments.parts.privacy.gaussian import DEFAULT_DELTA, GaussianPrivacy
 from fl_experiments.records import checkpoints
 from fl_experiments.records.storage import write_atomically
 
@@ -55,7 +56,7 @@ def _refuse_uses_without_noise(privacy: GaussianPrivacy, config: Config, federat
         (config["select"]["patience"], "the round at which to stop", "Remove select.patience"),
         (config["select"]["fall_back"], "the choice of the model to return to", "Remove select.fall_back"),
         (
-            any(each["_target_"].endswith(".Plateau") for each in schedules),
+            any(is_option(each, "scheduler/plateau") for each in schedules),
             "the rate",
             "Use another schedule than plateau",
         ),

@@ -17,7 +17,7 @@ from fl_experiments.errors import InputError
 from fl_experiments.records import checkpoints
 from fl_experiments.records.outcome import MODEL, read_result
 from fl_experiments.records.storage import require_known_format
-from fl_experiments.trainers.global_model import has_global_model
+from fl_experiments.rounds.global_model import has_global_model
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fl_experiments.aggregation.privacy import ExamplePrivacy
 from fl_experiments.app.config.job import Config
 from fl_experiments.app.config.targets import located
 from fl_experiments.core.randomness import GlobalGenerators
@@ -15,6 +14,7 @@ from fl_experiments.engines import task_trial
 from fl_experiments.engines.feed import cloned, sample_batch
 from fl_experiments.errors import InputError, first_line, place_in_own_code, with_place
 from fl_experiments.models.structure import backward_nodes
+from fl_experiments.parts.privacy.gaussian import ExamplePrivacy
 from fl_experiments.tasks.context import TrainingContext
 from fl_experiments.tasks.outputs import possible_logits
 

@@ -95,7 +95,7 @@ def _direction(sweep: PlannedSweep, composer: Composer) -> str:
     hydra_keys.run_by_hydra(config, composer.hydra_keys_set(fixed))  # refuses what would have no effect
     job = checked_job(composer, config, fixed)
     if is_slurm(sweep.root):  # a login node may have no GPU
-        job = replace(job, config=job.config | {"device": {"_target_": "fl_experiments.engines.machine.cpu"}})
+        job = replace(job, config=job.config | {"device": {"_target_": "fl_experiments/device/cpu"}})
     with logged(logging.ERROR):
         loop = Execution(job).loop
     if loop.metric is None:

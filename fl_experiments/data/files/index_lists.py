@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from fl_experiments.data.files.array_files import read_numpy
+from fl_experiments.data.files.arrays.files import read_numpy
 from fl_experiments.data.files.folders import name_unused, split_of, walk, without_split
 from fl_experiments.data.files.limits import check_limit
 from fl_experiments.data.files.pickles import unpickle
 from fl_experiments.data.files.reading import json_values, read_bytes, read_text, reading, stem_of, suffix_of
-from fl_experiments.data.files.table import name_key
+from fl_experiments.data.files.tables.table import name_key
 from fl_experiments.errors import InputError
 
 COLUMNS = {

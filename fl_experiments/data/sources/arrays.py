@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from fl_experiments.data.dataset import LEFT_OUT, Dataset, Spec, content_of, fingerprint
-from fl_experiments.data.files.array_parts import read_inputs, read_parts
-from fl_experiments.data.files.arrays import ArrayRows, Part, channels_first
+from fl_experiments.data.files.arrays.parts import read_inputs, read_parts
+from fl_experiments.data.files.arrays.rows import ArrayRows, Part, channels_first
 from fl_experiments.data.files.reading import PathLike, paths_by_split
 from fl_experiments.data.keys import ColumnRoles, LabelKeys, key_groups
 from fl_experiments.data.rows import Rows, TensorRows

@@ -13,14 +13,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fl_experiments.data.dataset import Dataset
-from fl_experiments.data.files import cells
-from fl_experiments.data.files.column_marks import by_split_column
-from fl_experiments.data.files.features import named_columns
 from fl_experiments.data.files.folders import SPLIT_WORDS, name_unused, split_of
-from fl_experiments.data.files.formats import tidy
-from fl_experiments.data.files.labels import labelled_rows
 from fl_experiments.data.files.reading import PathLike, existing, reading
-from fl_experiments.data.files.table import Table, as_names, from_arrow, with_indices
+from fl_experiments.data.files.tables import cells
+from fl_experiments.data.files.tables.column_marks import by_split_column
+from fl_experiments.data.files.tables.features import named_columns
+from fl_experiments.data.files.tables.formats import tidy
+from fl_experiments.data.files.tables.labels import labelled_rows
+from fl_experiments.data.files.tables.table import Table, as_names, from_arrow, with_indices
 from fl_experiments.data.keys import ColumnChoices, ColumnRoles, ImageKeys, TokenKeys, key_groups, refuse_set
 from fl_experiments.data.sources.images import from_images
 from fl_experiments.data.sources.instructions import ConversationKeys

@@ -11,15 +11,15 @@ import numpy as np
 
 from fl_experiments.data.contents import of_rows
 from fl_experiments.data.dataset import Dataset, Spec, content_of, with_encoding
-from fl_experiments.data.files import cells
 from fl_experiments.data.files.folders import walk, words_of
-from fl_experiments.data.files.formats import read_table, read_tables
-from fl_experiments.data.files.image_folders import read_image_folders
-from fl_experiments.data.files.labels import doubt_about, labelled_rows, read_clients, read_labels
-from fl_experiments.data.files.pictures import IMAGE_ENCODING, SUFFIXES, ImageRows
+from fl_experiments.data.files.images.folders import read_image_folders
+from fl_experiments.data.files.images.pictures import IMAGE_ENCODING, SUFFIXES, ImageRows
 from fl_experiments.data.files.quoting import quoted
 from fl_experiments.data.files.reading import PathLike, Paths, existing, paths_by_split
-from fl_experiments.data.files.table import Table, as_names
+from fl_experiments.data.files.tables import cells
+from fl_experiments.data.files.tables.formats import read_table, read_tables
+from fl_experiments.data.files.tables.labels import doubt_about, labelled_rows, read_clients, read_labels
+from fl_experiments.data.files.tables.table import Table, as_names
 from fl_experiments.data.keys import ColumnRoles, FileFormat, ImageKeys, key_groups, refuse_set
 from fl_experiments.data.rows import Rows
 from fl_experiments.data.tensors import membership, read_targets

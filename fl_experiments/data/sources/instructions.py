@@ -11,14 +11,14 @@ import numpy as np
 import torch
 
 from fl_experiments.data.dataset import Dataset, Spec, content_of, fingerprint
-from fl_experiments.data.files import chat_tokens
-from fl_experiments.data.files.chat_templates import TemplateRefusal
-from fl_experiments.data.files.chat_tokens import Form, Tokens
-from fl_experiments.data.files.conversations import Message, read_messages, read_pairs
-from fl_experiments.data.files.labels import read_clients
 from fl_experiments.data.files.reading import suffix_of
-from fl_experiments.data.files.table import Table, as_names
-from fl_experiments.data.files.tokens import SPLITTERS, fit_tokens, load_tokenizer, most_tokens
+from fl_experiments.data.files.tables.labels import read_clients
+from fl_experiments.data.files.tables.table import Table, as_names
+from fl_experiments.data.files.text import chat_tokens
+from fl_experiments.data.files.text.chat_templates import TemplateRefusal
+from fl_experiments.data.files.text.chat_tokens import Form, Tokens
+from fl_experiments.data.files.text.conversations import Message, read_messages, read_pairs
+from fl_experiments.data.files.text.tokens import SPLITTERS, fit_tokens, load_tokenizer, most_tokens
 from fl_experiments.data.keys import ColumnRoles, TokenKeys, refuse_set
 from fl_experiments.data.rows import Rows, SequenceRows
 from fl_experiments.errors import InputError

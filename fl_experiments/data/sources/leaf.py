@@ -11,11 +11,11 @@ import numpy as np
 import pyarrow as pa
 
 from fl_experiments.data.dataset import Dataset, Spec, with_encoding
-from fl_experiments.data.files.arrays import ArrayRows, Part, has_channels_last
+from fl_experiments.data.files.arrays.rows import ArrayRows, Part, has_channels_last
+from fl_experiments.data.files.arrays.users import UserReader, user_files
 from fl_experiments.data.files.folders import files_by_split, walk
 from fl_experiments.data.files.reading import PathLike, paths_by_split
-from fl_experiments.data.files.table import Table
-from fl_experiments.data.files.users import UserReader, user_files
+from fl_experiments.data.files.tables.table import Table
 from fl_experiments.data.keys import ColumnRoles, ImageKeys, LabelKeys, TokenKeys, key_groups, refuse_set
 from fl_experiments.data.rows import Rows
 from fl_experiments.data.sources.arrays import from_array_rows

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from fl_experiments.data.dataset import Dataset, Spec, fingerprint
-from fl_experiments.data.files.array_files import read_idx
+from fl_experiments.data.files.arrays.files import read_idx
 from fl_experiments.data.files.download import fetch
 from fl_experiments.data.files.reading import PathLike, existing
 from fl_experiments.data.keys import LabelKeys

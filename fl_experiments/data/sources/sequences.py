@@ -11,13 +11,13 @@ import torch
 
 from fl_experiments.data.contents import Contents, of_sequences
 from fl_experiments.data.dataset import Dataset, Spec, content_of, fingerprint
-from fl_experiments.data.files.array_parts import holds_arrays, read_parts
-from fl_experiments.data.files.features import InputColumns, named_columns
+from fl_experiments.data.files.arrays.parts import holds_arrays, read_parts
 from fl_experiments.data.files.folders import walk
-from fl_experiments.data.files.formats import read_tables
-from fl_experiments.data.files.labels import labelled_rows, public_targets, read_clients, read_ids, read_labels
 from fl_experiments.data.files.reading import PathLike, paths_by_split, suffix_of
-from fl_experiments.data.files.table import Table, as_names
+from fl_experiments.data.files.tables.features import InputColumns, named_columns
+from fl_experiments.data.files.tables.formats import read_tables
+from fl_experiments.data.files.tables.labels import labelled_rows, public_targets, read_clients, read_ids, read_labels
+from fl_experiments.data.files.tables.table import Table, as_names
 from fl_experiments.data.keys import ColumnChoices, ColumnRoles, FileFormat, key_groups
 from fl_experiments.data.rows import Rows, SequenceRows
 from fl_experiments.data.sources.arrays import clips, commonest

@@ -10,13 +10,19 @@ import numpy as np
 import torch
 
 from fl_experiments.data.dataset import Dataset, Spec, content_of, fingerprint
-from fl_experiments.data.files.cells import distinct
-from fl_experiments.data.files.features import InputColumns, named_columns, read_columns, to_matrix
-from fl_experiments.data.files.formats import read_table, read_tables
-from fl_experiments.data.files.labels import client_numbers, labelled_rows, public_targets, read_clients, read_labels
 from fl_experiments.data.files.quoting import brief
 from fl_experiments.data.files.reading import PathLike, paths_by_split
-from fl_experiments.data.files.table import Table
+from fl_experiments.data.files.tables.cells import distinct
+from fl_experiments.data.files.tables.features import InputColumns, named_columns, read_columns, to_matrix
+from fl_experiments.data.files.tables.formats import read_table, read_tables
+from fl_experiments.data.files.tables.labels import (
+    client_numbers,
+    labelled_rows,
+    public_targets,
+    read_clients,
+    read_labels,
+)
+from fl_experiments.data.files.tables.table import Table
 from fl_experiments.data.keys import ColumnChoices, ColumnRoles, FileFormat, key_groups
 from fl_experiments.data.rows import Rows, TensorRows
 

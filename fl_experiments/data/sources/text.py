@@ -13,19 +13,19 @@ import torch
 
 from fl_experiments.data.contents import of_texts
 from fl_experiments.data.dataset import Dataset, Spec, content_of, fingerprint
-from fl_experiments.data.files.conversations import holds_lists, joined_texts
-from fl_experiments.data.files.formats import (
+from fl_experiments.data.files.quoting import listed
+from fl_experiments.data.files.reading import PathLike, paths_by_split, suffix_of
+from fl_experiments.data.files.tables.formats import (
     holds_tables,
     read_lines,
     read_lines_by_split,
     read_table,
     read_tables,
 )
-from fl_experiments.data.files.labels import doubt_about, labelled_rows, read_clients, read_labels
-from fl_experiments.data.files.quoting import listed
-from fl_experiments.data.files.reading import PathLike, paths_by_split, suffix_of
-from fl_experiments.data.files.table import Table, as_names
-from fl_experiments.data.files.tokens import SPLITTERS, fit_tokens, tokenize
+from fl_experiments.data.files.tables.labels import doubt_about, labelled_rows, read_clients, read_labels
+from fl_experiments.data.files.tables.table import Table, as_names
+from fl_experiments.data.files.text.conversations import holds_lists, joined_texts
+from fl_experiments.data.files.text.tokens import SPLITTERS, fit_tokens, tokenize
 from fl_experiments.data.keys import ColumnRoles, FileFormat, TokenKeys, key_groups, refuse_set
 from fl_experiments.data.rows import Rows, SequenceRows
 from fl_experiments.data.sources.instructions import ConversationKeys, encode_conversations, from_conversations

@@ -13,7 +13,7 @@ MARKS = {
     "table.md": SIGNATURE,
     "table.tex": SIGNATURE,
     "report.html": "font: 15px/1.5 system-ui, sans-serif; color: #222b38",
-    "multirun.yaml": "fl_experiments.",
+    "multirun.yaml": "_target_: fl_experiments",
 }
 """Text that each file has held in every format."""
 

@@ -10,10 +10,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fl_experiments.data.files import delimited, json_rows
-from fl_experiments.data.files.delimited import read_delimited
 from fl_experiments.data.files.limits import LIMITS
 from fl_experiments.data.files.reading import read_text
+from fl_experiments.data.files.tables import delimited, json_rows
+from fl_experiments.data.files.tables.delimited import read_delimited
 from fl_experiments.data.keys import FileFormat
 from fl_experiments.data.sources.table import table
 from fl_experiments.errors import InputError

@@ -12,9 +12,9 @@ import pytest
 from scipy.io import arff
 from sklearn.datasets import dump_svmlight_file
 
-from fl_experiments.data.files import json_rows
-from fl_experiments.data.files.formats import read_tables
 from fl_experiments.data.files.reading import Paths
+from fl_experiments.data.files.tables import json_rows
+from fl_experiments.data.files.tables.formats import read_tables
 from fl_experiments.data.keys import FileFormat
 from fl_experiments.data.sources.sequences import sequences
 from fl_experiments.data.sources.table import table

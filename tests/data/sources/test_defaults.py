@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from fl_experiments import InputError
-from fl_experiments.app.config.schemas.base import OPTIONS
+from fl_experiments.app.config.schemas.base import IMPORT_PATHS, OPTIONS
 from fl_experiments.app.config.schemas.data import Splitting
 
 FOLDER = Path(__file__).parents[3] / "conf/data"
@@ -23,7 +23,7 @@ def test_a_source_has_the_keys_and_defaults_of_its_config(name):
         values["tokenizer"] = "characters"  # What the interpolation gives for a model without a name.
     schema = OPTIONS["data", name]
     own = {field.name for field in dataclasses.fields(schema)} - {"_target_", *Splitting.__annotations__}
-    parameters = inspect.signature(pkgutil.resolve_name(schema._target_)).parameters
+    parameters = inspect.signature(pkgutil.resolve_name(IMPORT_PATHS[schema._target_])).parameters
     defaults = {key: parameter.default for key, parameter in parameters.items()}
     defaults.pop("whole_turns", None)  # only the migration of stored runs sets it
     assert defaults == values
@@ -44,4 +44,4 @@ def test_a_source_has_the_keys_and_defaults_of_its_config(name):
 def test_a_key_that_does_not_apply_to_the_file_is_refused(tmp_path, source, name, keys):
     (tmp_path / name).write_text('{"user_data": {"a": {"x": [[1], [2]], "y": [0, 1]}}}')
     with pytest.raises(InputError, match=rf"data\.{list(keys)[-1]} has no effect"):
-        pkgutil.resolve_name(OPTIONS["data", source]._target_)(tmp_path / name, **keys)
+        pkgutil.resolve_name(IMPORT_PATHS[f"fl_experiments/data/{source}"])(tmp_path / name, **keys)

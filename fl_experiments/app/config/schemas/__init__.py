@@ -3,10 +3,11 @@
 from hydra.core.config_store import ConfigStore
 
 from fl_experiments.app.config.schemas import algorithms, data, federation, learning, optimization, root, timing
-from fl_experiments.app.config.schemas.base import OPTIONS
+from fl_experiments.app.config.schemas.base import IMPORT_PATHS, OPTIONS
 
 __all__ = [
     "BY_TARGET",
+    "IMPORT_PATHS",
     "OPTIONS",
     "algorithms",
     "data",

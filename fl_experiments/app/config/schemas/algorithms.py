@@ -12,22 +12,22 @@ from fl_experiments.app.config.schemas.base import (
 )
 
 keyless("algo", "fedavg", ".algorithms.fedavg.FedAvg")
-keyless("algo", "scaffold", ".algorithms.scaffold.Scaffold")
-keyless("algo", "fednova", ".algorithms.fednova.FedNova")
-keyless("algo", "fedbn", ".algorithms.fedbn.FedBn")
+keyless("algo", "scaffold", ".algorithms.global_model.scaffold.Scaffold")
+keyless("algo", "fednova", ".algorithms.global_model.fednova.FedNova")
+keyless("algo", "fedbn", ".algorithms.personal.fedbn.FedBn")
 keyless("algo", "local", ".algorithms.local.Local")
-keyless("algo", "centralized", ".trainers.centralized.Centralized")
-keyless("sampler", "uniform", ".trainers.cohort.uniform")
-keyless("sampler", "poisson", ".trainers.cohort.poisson")
-keyless("sampler", "by_size", ".algorithms.by_size.by_size")
+keyless("algo", "centralized", ".rounds.centralized.Centralized")
+keyless("sampler", "uniform", ".rounds.cohort.uniform")
+keyless("sampler", "poisson", ".rounds.cohort.poisson")
+keyless("sampler", "by_size", ".algorithms.samplers.by_size.by_size")
 
 
-@option("algo", "fedprox", ".algorithms.fedprox.FedProx")
+@option("algo", "fedprox", ".algorithms.global_model.fedprox.FedProx")
 class FedProx:
     mu: float = at_least(0)
 
 
-@option("algo", "strong_view", ".algorithms.strong_view.StrongView")
+@option("algo", "strong_view", ".algorithms.few_labels.strong_view.StrongView")
 class StrongView:
     pad: int | None = at_least(0)
     mirror: bool = value()
@@ -35,7 +35,7 @@ class StrongView:
     magnitude: float = between(0, 1)
 
 
-@option("algo", "fedlabels", ".algorithms.fedlabels.FedLabels")
+@option("algo", "fedlabels", ".algorithms.few_labels.fedlabels.FedLabels")
 class FedLabels(StrongView):
     temperature: float = above(0)
     threshold: float = between(0, 1)
@@ -53,117 +53,117 @@ class FedLabels(StrongView):
     strong_view: bool = value()
 
 
-@option("algo", "fixmatch", ".algorithms.fixmatch.FixMatch")
+@option("algo", "fixmatch", ".algorithms.few_labels.fixmatch.FixMatch")
 class FixMatch(StrongView):
     threshold: float = between(0, 1)
     weight: float = at_least(0)
     unlabelled_ratio: int = between(1, 1000)
 
 
-@option("algo", "dga", ".algorithms.dga.Dga")
+@option("algo", "dga", ".algorithms.global_model.dga.Dga")
 class Dga:
     beta: float = value()
     statistic: str = one_of("loss", "mean", "magnitude", "norm", "variance")
     late_probability: float = between(0, 1)
 
 
-@option("algo", "feddyn", ".algorithms.feddyn.FedDyn")
+@option("algo", "feddyn", ".algorithms.global_model.feddyn.FedDyn")
 class FedDyn:
     alpha: float = above(0)
 
 
-@option("algo", "moon", ".algorithms.moon.Moon")
+@option("algo", "moon", ".algorithms.global_model.moon.Moon")
 class Moon(FedProx):
     temperature: float = above(0)
 
 
-keyless("algo", "ffa_lora", ".algorithms.ffa_lora.FfaLora")
-keyless("algo", "fedsa_lora", ".algorithms.fedsa_lora.FedSaLora")
+keyless("algo", "ffa_lora", ".algorithms.lora.ffa_lora.FfaLora")
+keyless("algo", "fedsa_lora", ".algorithms.lora.fedsa_lora.FedSaLora")
 
 
-@option("algo", "fedper", ".algorithms.fedper.FedPer")
+@option("algo", "fedper", ".algorithms.personal.fedper.FedPer")
 class FedPer:
     personal_layers: int = at_least(0)
 
 
-@option("algo", "ditto", ".algorithms.ditto.Ditto")
+@option("algo", "ditto", ".algorithms.personal.ditto.Ditto")
 class Ditto:
     lam: float = at_least(0)
 
 
-@option("algo", "apfl", ".algorithms.apfl.Apfl")
+@option("algo", "apfl", ".algorithms.personal.apfl.Apfl")
 class Apfl:
     alpha: float = between(0, 1)
     adaptive: bool = value()
     alpha_steps: int | None = at_least(1)
 
 
-@option("algo", "fedsam", ".algorithms.fedsam.FedSam")
+@option("algo", "fedsam", ".algorithms.global_model.fedsam.FedSam")
 class FedSam:
     rho: float = at_least(0)
 
 
-@option("algo", "fedlc", ".algorithms.fedlc.FedLc")
+@option("algo", "fedlc", ".algorithms.global_model.fedlc.FedLc")
 class FedLc:
     tau: float = at_least(0)
 
 
-@option("algo", "ifca", ".algorithms.ifca.Ifca")
+@option("algo", "ifca", ".algorithms.personal.ifca.Ifca")
 class Ifca:
     clusters: int = between(1, 1000)
     start: str = one_of("copies", "reinitialised")
 
 
-@option("algo", "fedproto", ".algorithms.fedproto.FedProto")
+@option("algo", "fedproto", ".algorithms.personal.fedproto.FedProto")
 class FedProto(Ditto):
     predict: str = one_of("own_prototypes", "all_prototypes", "trained_head")
 
 
-@option("algo", "fedntd", ".algorithms.fedntd.FedNtd")
+@option("algo", "fedntd", ".algorithms.global_model.fedntd.FedNtd")
 class FedNtd:
     beta: float = at_least(0)
     temperature: float = above(0)
 
 
-@option("algo", "fedexp", ".algorithms.fedexp.FedExp")
+@option("algo", "fedexp", ".algorithms.global_model.fedexp.FedExp")
 class FedExp:
     epsilon: float = above(0)
 
 
-@option("algo", "fedacg", ".algorithms.fedacg.FedAcg")
+@option("algo", "fedacg", ".algorithms.global_model.fedacg.FedAcg")
 class FedAcg(FedProx):
     lam: float = below_one()
 
 
-@option("algo", "qffl", ".algorithms.qffl.QFfl")
+@option("algo", "qffl", ".algorithms.global_model.qffl.QFfl")
 class QFfl:
     q: float = at_least(0)
 
 
-@option("algo", "fedrep", ".algorithms.fedrep.FedRep")
+@option("algo", "fedrep", ".algorithms.personal.fedrep.FedRep")
 class FedRep:
     head_epochs: int = at_least(1)
 
 
-@option("algo", "fedbabu", ".algorithms.fedbabu.FedBabu")
+@option("algo", "fedbabu", ".algorithms.personal.fedbabu.FedBabu")
 class FedBabu:
     finetune_epochs: int = at_least(1)
     finetune_lr: float | None = above(0)
 
 
-@option("algo", "lg_fedavg", ".algorithms.lg_fedavg.LgFedAvg")
+@option("algo", "lg_fedavg", ".algorithms.personal.lg_fedavg.LgFedAvg")
 class LgFedAvg:
     shared_layers: int = at_least(1)
 
 
-@option("algo", "per_fedavg", ".algorithms.per_fedavg.PerFedAvg")
+@option("algo", "per_fedavg", ".algorithms.personal.per_fedavg.PerFedAvg")
 class PerFedAvg:
     alpha: float = at_least(0)
     hessian_free: bool = value()
     delta: float = above(0)
 
 
-@option("algo", "pfedme", ".algorithms.pfedme.PFedMe")
+@option("algo", "pfedme", ".algorithms.personal.pfedme.PFedMe")
 class PFedMe:
     lam: float = above(0)
     personal_steps: int = between(1, 1000)
@@ -171,9 +171,9 @@ class PFedMe:
     personal_decay: float = at_least(0)
 
 
-keyless("algo", "fedrod", ".algorithms.fedrod.FedRod")
+keyless("algo", "fedrod", ".algorithms.personal.fedrod.FedRod")
 
 
-@option("sampler", "power_of_choice", ".algorithms.power_of_choice.power_of_choice")
+@option("sampler", "power_of_choice", ".algorithms.samplers.power_of_choice.power_of_choice")
 class PowerOfChoice:
     candidates: int | None = at_least(1)

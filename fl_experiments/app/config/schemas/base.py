@@ -13,6 +13,8 @@ Schema = TypeVar("Schema", bound=type)
 
 OPTIONS: dict[tuple[str, str], type] = {}
 """The schema of each (group, option). `conf/GROUP/OPTION.yaml` extends it as `OPTION_schema`."""
+IMPORT_PATHS = {"fl_experiments/trainer/federated": "fl_experiments.rounds.federated.Federated"}
+"""The code behind each built-in `_target_`. Configs hold only its group and name, so that the code is free to move."""
 
 
 def option(group: str, name: str, target: str) -> Callable[[Schema], Schema]:
@@ -20,7 +22,9 @@ def option(group: str, name: str, target: str) -> Callable[[Schema], Schema]:
 
     def register(schema: Schema) -> Schema:
         schema.__annotations__ = {"_target_": str, **schema.__annotations__}
-        setattr(schema, "_target_", f"fl_experiments{target}" if target.startswith(".") else target)  # noqa: B010
+        stored = f"fl_experiments/{group}/{name}" if target.startswith(".") else target
+        IMPORT_PATHS[stored] = f"fl_experiments{target}" if target.startswith(".") else target
+        setattr(schema, "_target_", stored)  # noqa: B010
         dataclass(schema)
         OPTIONS[group, name] = schema
         return schema

@@ -13,10 +13,10 @@ from fl_experiments.app.config.schemas.base import (
     where,
 )
 
-keyless("aggregator", "mean", ".aggregation.reducers.Mean")
-keyless("aggregator", "median", ".aggregation.reducers.Median")
-keyless("compression", "none", ".aggregation.compression.Uncompressed")
-keyless("privacy", "none", ".aggregation.privacy.none")
+keyless("aggregator", "mean", ".parts.robustness.reducers.Mean")
+keyless("aggregator", "median", ".parts.robustness.reducers.Median")
+keyless("compression", "none", ".parts.compression.Uncompressed")
+keyless("privacy", "none", ".parts.privacy.gaussian.none")
 
 
 @option("partition", "natural", ".data.partitions.Natural")
@@ -61,44 +61,44 @@ class Dirichlet(Quantity):
     balance: bool = value()
 
 
-@option("aggregator", "trimmed_mean", ".aggregation.reducers.TrimmedMean")
+@option("aggregator", "trimmed_mean", ".parts.robustness.reducers.TrimmedMean")
 class TrimmedMean:
     fraction: float = where(lambda share: 0 <= share < 0.5, "at least 0 and below 0.5")
 
 
-@option("aggregator", "krum", ".aggregation.reducers.Krum")
+@option("aggregator", "krum", ".parts.robustness.reducers.Krum")
 class Krum(TrimmedMean):
     keep: int | None = at_least(1)
     tie_tolerance: float = between(0, 0.01)
 
 
-@option("aggregator", "bulyan", ".aggregation.reducers.Bulyan")
+@option("aggregator", "bulyan", ".parts.robustness.reducers.Bulyan")
 class Bulyan:
     fraction: float = where(lambda share: 0 <= share < 0.25, "at least 0 and below 0.25")
     tie_tolerance: float = between(0, 0.01)
 
 
-@option("aggregator", "geometric_median", ".aggregation.reducers.GeometricMedian")
+@option("aggregator", "geometric_median", ".parts.robustness.reducers.GeometricMedian")
 class GeometricMedian:
     iterations: int = between(1, 10_000)
     smoothing: float = at_least(1e-30)
 
 
-@option("aggregator", "centered_clip", ".aggregation.reducers.CenteredClip")
+@option("aggregator", "centered_clip", ".parts.robustness.reducers.CenteredClip")
 class CenteredClip:
     radius: float | None = above(0)
     iterations: int = between(1, 10_000)
 
 
-keyless("mixing", "none", ".aggregation.mixing.none")
+keyless("mixing", "none", ".parts.robustness.mixing.none")
 
 
-@option("mixing", "nnm", ".aggregation.mixing.NearestNeighbourMixing")
+@option("mixing", "nnm", ".parts.robustness.mixing.NearestNeighbourMixing")
 class NearestNeighbourMixing(TrimmedMean):
     tie_tolerance: float = between(0, 0.01)
 
 
-@option("mixing", "bucketing", ".aggregation.mixing.Bucketing")
+@option("mixing", "bucketing", ".parts.robustness.mixing.Bucketing")
 class Bucketing:
     size: int = at_least(1)
 
@@ -123,19 +123,19 @@ class LabelNoise:
     rate: float = between(0, 1)
 
 
-@option("compression", "quantize", ".aggregation.compression.Quantize")
+@option("compression", "quantize", ".parts.compression.Quantize")
 class Quantize:
     bits: int = between(1, 16)
     stochastic: bool = value()
 
 
-@option("compression", "top_k", ".aggregation.compression.TopK")
+@option("compression", "top_k", ".parts.compression.TopK")
 class TopK:
     fraction: float = up_to_one()
     error_feedback: bool = value()
 
 
-@option("privacy", "local", ".aggregation.privacy.LocalPrivacy")
+@option("privacy", "local", ".parts.privacy.gaussian.LocalPrivacy")
 class LocalPrivacy:
     clip: float = above(0)
     noise: float | None = at_least(0)
@@ -145,13 +145,13 @@ class LocalPrivacy:
     seeded: bool = value()
 
 
-@option("privacy", "central", ".aggregation.privacy.CentralPrivacy")
+@option("privacy", "central", ".parts.privacy.gaussian.CentralPrivacy")
 class CentralPrivacy(LocalPrivacy):
     clip_quantile: float | None = where(lambda share: 0 < share < 1, "above 0 and below 1")
     clip_rate: float = where(lambda rate: 0 < rate <= 1, "above 0 and at most 1")
     count_noise: float | None = at_least(0)
 
 
-@option("privacy", "example", ".aggregation.privacy.ExamplePrivacy")
+@option("privacy", "example", ".parts.privacy.gaussian.ExamplePrivacy")
 class ExamplePrivacy(LocalPrivacy):
     pass

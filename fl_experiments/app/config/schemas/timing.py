@@ -16,7 +16,7 @@ from fl_experiments.app.config.schemas.base import (
     value,
 )
 
-keyless("system", "none", ".trainers.timing.system.none")
+keyless("system", "none", ".rounds.timing.system.none")
 
 
 @dataclass
@@ -31,17 +31,17 @@ class System:
     over_selection: float = between(0, 1_000_000)
 
 
-@option("system", "uniform", ".trainers.timing.system.Uniform")
+@option("system", "uniform", ".rounds.timing.system.Uniform")
 class Uniform(System):
     spread: float = below_one()
 
 
-@option("system", "lognormal", ".trainers.timing.system.LogNormal")
+@option("system", "lognormal", ".rounds.timing.system.LogNormal")
 class LogNormal(System):
     sigma: float = between(0, 10)
 
 
-@option("system", "trace", ".trainers.timing.trace.Trace")
+@option("system", "trace", ".rounds.timing.trace.Trace")
 class Trace(System):
     path: str | None = path()
 
@@ -56,11 +56,11 @@ class Asynchronous:
     client: Any = value()
 
 
-@option("algo", "fedbuff", ".algorithms.fedbuff.FedBuff")
+@option("algo", "fedbuff", ".algorithms.buffered.fedbuff.FedBuff")
 class FedBuff(Asynchronous):
     buffer: int = between(1, 1_000_000)
 
 
-@option("algo", "fedasync", ".algorithms.fedasync.FedAsync")
+@option("algo", "fedasync", ".algorithms.buffered.fedasync.FedAsync")
 class FedAsync(Asynchronous):
     alpha: float = up_to_one()

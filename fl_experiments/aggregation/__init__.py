@@ -1,1 +1,0 @@
-"""The way of an upload: compression, privacy, a reducer."""

@@ -1,0 +1,1 @@
+"""Rules for choosing the clients of a round."""

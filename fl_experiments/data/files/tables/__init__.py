@@ -1,0 +1,1 @@
+"""Tables: from delimited text, JSON, Parquet and spreadsheets to inputs and labels."""

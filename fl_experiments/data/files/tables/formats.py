@@ -1,0 +1,222 @@
+"""Read tables in any format, from a file, a folder or a pattern."""
+
+import logging
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fl_experiments.data.files.arrays.names import meaning_of
+from fl_experiments.data.files.folders import File, as_clients, files_by_split, walk, with_suffix, without_split
+from fl_experiments.data.files.limits import check_limit
+from fl_experiments.data.files.other_formats import refuse_other_format
+from fl_experiments.data.files.reading import Paths, is_pattern, plain, read_text, reading, stem_of, suffix_of
+from fl_experiments.data.files.tables.cells import decimal_mark, is_list, is_text
+from fl_experiments.data.files.tables.column_marks import by_split_column
+from fl_experiments.data.files.tables.delimited import read_as_one, read_delimited
+from fl_experiments.data.files.tables.grids import read_spreadsheet
+from fl_experiments.data.files.tables.joining import joined, side_by_side
+from fl_experiments.data.files.tables.json_rows import read_json
+from fl_experiments.data.files.tables.table import Table, from_arrow, with_indices
+from fl_experiments.data.files.tables.typed_text import is_libsvm, read_arff, read_libsvm, read_time_series
+from fl_experiments.data.keys import FileFormat, refuse_set
+from fl_experiments.errors import InputError
+
+log = logging.getLogger(__name__)
+
+ROW_INDEX = re.compile(r"Unnamed: 0|__index_level_\d+__|")
+FORMS = {
+    **dict.fromkeys((".csv", ".tsv"), "delimited text"),
+    **dict.fromkeys((".parquet", ".pq"), "Parquet"),
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "JSON"),
+    **dict.fromkeys((".xlsx", ".xlsm", ".xls", ".ods"), "a spreadsheet"),
+    ".arff": "ARFF",
+}
+"""The extensions of tables that may have a column of texts."""
+_ALL_FORMS = FORMS | dict.fromkeys((".svm", ".libsvm", ".svmlight"), "LIBSVM") | {".ts": "time series"}
+_KEYS_WITHOUT_EFFECT = {
+    "delimited text": {"sheet"},
+    "Parquet": {"quotes", "delimiter", "encoding", "header_row", "sheet", "comment"},
+    "JSON": {"quotes", "delimiter", "header_row", "sheet", "comment"},
+    "a spreadsheet": {"quotes", "delimiter", "encoding"},
+    "LIBSVM": {"sheet", "decimal", "comment"},
+    **{form: {"quotes", "delimiter", "header_row", "sheet", "decimal", "comment"} for form in ("ARFF", "time series")},
+}
+_TABLES = with_suffix(
+    [suffix for suffix in _ALL_FORMS if suffix not in (".json", ".ts", ".arff")],
+    *([suffix] for suffix in (".ts", ".arff", ".json")),  # Often beside other tables, as a description or a copy.
+    (".data", ".dat", ".tab", ".train", ".val", ".test"),
+    (".txt",),
+)
+
+
+def read_tables(
+    paths: Paths, file_format: FileFormat, wanted: Sequence[str], ordinary: Sequence[str] = ()
+) -> list[Table]:
+    """The training table, then any validation table and any test table.
+
+    Args:
+        paths: What the user gave for each split. Each is a file, a folder or a pattern.
+        file_format: What the user set about the files. A key that applies to none of them is refused.
+        wanted: Names of columns, which show which row is the header.
+        ordinary: Names of columns that do not mark the split, whatever they hold.
+    """
+    found = files_by_split(paths, _TABLES, "tables")
+    forms = [_form(file.path) for files in found.values() for file in files]
+    if idle := set.intersection(*(_KEYS_WITHOUT_EFFECT[form] for form in forms)):
+        refuse_set(file_format, f"{paths['train']} is read as {forms[0]}", *idle)
+    tables = []
+    for (split, some), clients in zip(found.items(), as_clients(found).values(), strict=True):
+        place, folders = paths.get(split, paths["train"]), _by_folder(some)
+        if all(map(_hold_inputs_and_labels, folders.values())):
+            table = joined([_read_side_by_side(each, file_format, wanted) for each in folders.values()], str(place), ())
+            clients = [*folders] if len(_by_folder(found["train"])) > 1 and [*folders] != [""] else None
+        else:
+            table = _read_files(some, place, file_format, wanted)
+        tables.append(replace(table, split=split, clients=clients))
+    names = dict.fromkeys(name for table in tables for name in table.columns)
+    tables = by_split_column(with_indices([table.padded(names) for table in tables]), wanted, ordinary, paths.marks)
+    return [table for table in tables if table.split not in paths.unwanted]
+
+
+def read_table(path: Path, file_format: FileFormat, wanted: Sequence[str]) -> Table:
+    """All rows of a file, a folder or a pattern as one table, whatever split their names mark."""
+    files = walk(path)
+    if not (files := _TABLES(files) if path.is_dir() else files):
+        raise InputError(f"{path} holds no tables. Name a CSV, TSV, Parquet, JSON Lines or spreadsheet file.")
+    return _read_files(files, path, file_format, wanted).padded(wanted)
+
+
+def _by_folder(files: list[File]) -> dict[str, list[File]]:
+    """The files by the name of their folder, without its split."""
+    folders: dict[str, list[File]] = {}
+    for file in files:
+        folders.setdefault("/".join(filter(None, map(without_split, file.names[:-1]))), []).append(file)
+    return folders
+
+
+def _read_side_by_side(files: list[File], file_format: FileFormat, wanted: Sequence[str]) -> Table:
+    return side_by_side(
+        {without_split(stem_of(each.path)): read_table(each.path, file_format, wanted) for each in files}
+    )
+
+
+def _hold_inputs_and_labels(files: list[File]) -> bool:
+    """Whether the files are columns of the same rows, as X_train.csv and y_train.csv are."""
+    meanings = [meaning_of(stem_of(file.path)) for file in files] if 1 < len(files) < 5 else []
+    in_one_folder = len({file.path.parent for file in files}) == 1
+    return in_one_folder and {"x", "y"} <= {key for key, _, rest in meanings if not rest}
+
+
+def _read_files(files: list[File], place: Path, file_format: FileFormat, wanted: Sequence[str]) -> Table:
+    forms = {file.path: _form(file.path) for file in files}
+    for path in forms:
+        refuse_other_format(path, "table")
+    texts = {path: read_text(path, file_format.encoding) for path, form in forms.items() if form == "delimited text"}
+    forms |= {path: "LIBSVM" for path, text in texts.items() if suffix_of(path) not in FORMS and is_libsvm(text)}
+    is_delimited = set(forms.values()) == {"delimited text"}
+    whole = read_as_one(texts, place, file_format, wanted) if is_delimited and len(files) > 1 else None
+    if whole is None:
+        tables = [_read_file(path, form, texts.pop(path, None), file_format, wanted) for path, form in forms.items()]
+    else:
+        tables, texts = [whole], {}
+    table = joined(tables, str(place), wanted)
+    likely = (decimal_mark(table) if is_delimited else None) or table.likely_decimal
+    return tidy(replace(table, file_format=file_format, likely_decimal=likely))
+
+
+def _read_file(path: Path, form: str, text: str | None, file_format: FileFormat, wanted: Sequence[str]) -> Table:
+    """Read one file in the given form. `text` is its content, if that has been read already."""
+    if form == "Parquet":
+        return _read_parquet(path)
+    if form == "JSON":
+        return read_json(path, file_format.encoding)
+    if form == "a spreadsheet":
+        return read_spreadsheet(path, file_format, wanted)
+    text = text or read_text(path, file_format.encoding)
+    if form == "LIBSVM":
+        return read_libsvm(text, path, wanted)
+    if form == "delimited text":
+        return read_delimited(text, path, file_format, wanted)
+    return read_arff(text, path) if form == "ARFF" else read_time_series(text, path)
+
+
+def _form(path: Path) -> str:
+    return _ALL_FORMS.get(suffix_of(path), "delimited text")
+
+
+def holds_tables(path: Path) -> bool:
+    """Whether the file, or a file of the folder or pattern, has the extension of a table."""
+    return any(suffix_of(file.path) in FORMS for file in walk(path))
+
+
+def read_lines_by_split(paths: Paths, file_format: FileFormat, column: str) -> list[Table]:
+    """The lines of the text files of train, then of any of val and test. Each of several files is a client."""
+    found = files_by_split(paths, with_suffix((".txt",)), "text files")
+    tables = []
+    for (split, files), clients in zip(found.items(), as_clients(found).values(), strict=True):
+        parts = [read_lines(file.path, file_format, column) for file in files]
+        table = joined(parts, str(paths.get(split, paths["train"])), [column])
+        tables.append(replace(table, split=split, clients=clients))
+    return with_indices(tables)
+
+
+def read_lines(path: Path, file_format: FileFormat, column: str) -> Table:
+    """A file's lines, empty ones included, as a table with one column."""
+    refuse_other_format(path, "table")
+    if path.is_dir() or is_pattern(path):
+        raise InputError(f"{path} stands for several files, but only one file of lines can be read here. Name one.")
+    lines = [plain(line) for line in read_text(path, file_format.encoding).removesuffix("\n").split("\n")]
+    return Table(str(path), {column: pa.array(lines, pa.large_string())}, np.arange(1, len(lines) + 1), file_format)
+
+
+def tidy(table: Table) -> Table:
+    """Trim cells, and leave out empty rows, empty unnamed columns and a saved row index."""
+    columns, filled = {}, np.zeros(len(table), bool)
+    for name in list(table.columns):
+        column = table.columns.pop(name)  # One at a time, so that the table is never in memory twice.
+        column = _plain_cells(column) if is_text(column.type) else column
+        present = pc.not_equal(column, "").fill_null(False) if is_text(column.type) else column.is_valid()
+        if name.startswith("Unnamed: ") and not present.true_count:
+            continue
+        cells = pc.filter(column, present) if ROW_INDEX.fullmatch(name) and not is_list(column.type) else None
+        if cells is not None and _differ_within_each_file(cells, table.origin, present):
+            log.info("%s: an unnamed column is a row index, and is left out.", table.file)
+            continue
+        columns[name] = column
+        filled |= present.to_numpy(zero_copy_only=False)
+    if not filled.any():
+        raise InputError(f"{table.file} has no rows of data. Name a file with a header and rows below it.")
+    table = replace(table, columns=columns)
+    return table if filled.all() else table.take(np.flatnonzero(filled))
+
+
+def _differ_within_each_file(cells: pa.Array, origin: np.ndarray | None, present: pa.Array) -> bool:
+    """Whether no file repeats a cell, as in a row index. `cells` are those of the rows that are `present`."""
+    codes = cells.dictionary_encode().indices.to_numpy().astype(np.int64)
+    codes += 0 if origin is None else origin[present.to_numpy(zero_copy_only=False)] * len(codes)
+    return len(np.unique(codes)) == len(codes)
+
+
+def _plain_cells(column: pa.Array) -> pa.Array:
+    codes = np.frombuffer(column.buffers()[2] or b"", np.uint8)
+    if codes.min(initial=127) > ord(" ") and codes.max(initial=0) < 128:  # Nothing to trim or to compose.
+        return column
+    if not pc.string_is_ascii(column).false_count:
+        return pc.utf8_trim_whitespace(column)
+    coded = column.dictionary_encode()
+    return pa.array(map(plain, coded.dictionary.to_pylist()), column.type).take(coded.indices)
+
+
+def _read_parquet(path: Path) -> Table:
+    import pyarrow.parquet
+
+    with reading(path, "Parquet"), pyarrow.parquet.ParquetFile(path) as file:
+        check_limit(file.metadata.num_rows, "rows", path)
+        check_limit(file.metadata.num_columns, "columns", path)
+        check_limit(file.metadata.num_rows * file.metadata.num_columns, "values", path)
+        return from_arrow(file.read(), str(path))

@@ -1,0 +1,103 @@
+"""Conversations from a table: a column of chat messages, or columns of prompts and responses."""
+
+import ast
+import json
+import logging
+import unicodedata
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from fl_experiments.data.files.quoting import brief
+from fl_experiments.data.files.tables import cells
+from fl_experiments.data.files.tables.table import Table
+
+log = logging.getLogger(__name__)
+
+BETWEEN_COLUMNS = "\n"
+ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
+"""Other names of the usual roles, as in ShareGPT's files."""
+FIELDS = (("role", "content"), ("from", "value"))
+_EXAMPLE = '[{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hi"}]'
+
+
+class Message(NamedTuple):
+    role: str
+    content: str
+    is_response: bool
+    """Whether the model is to learn it."""
+
+
+def joined_texts(table: Table, columns: Sequence[str], key: str) -> list[str]:
+    """Each row's cells in these columns, one to a line, without the empty ones. `key` named the columns."""
+    found = [table.find(column, key) for column in columns]
+    for name in found:
+        if cells.is_list(table.columns[name].type):
+            raise table.error(0, f"the column '{name}' holds lists, not texts. For chat messages, set data.messages.")
+    texts = [cells.texts(table, name).to_pylist() for name in found]
+    if len(texts) == 1:
+        return texts[0]
+    return [BETWEEN_COLUMNS.join(filter(None, row)) for row in zip(*texts, strict=True)]
+
+
+def holds_lists(table: Table, columns: Sequence[str], key: str) -> bool:
+    """Whether the key names one column, whose cells are lists."""
+    return len(columns) == 1 and cells.is_list(table.columns[table.find(columns[0], key)].type)
+
+
+def read_pairs(table: Table, prompt: Sequence[str], response: Sequence[str]) -> list[list[Message]]:
+    """Each row as the user's prompt and the assistant's response. Either may also be a list of chat messages."""
+
+    def side(columns: Sequence[str], key: str, role: str) -> list[list[Message]]:
+        if holds_lists(table, columns, key):
+            return read_messages(table, columns[0], key)
+        return [[Message(role, text, role == "assistant" and bool(text))] for text in joined_texts(table, columns, key)]
+
+    rows = zip(side(prompt, "data.prompt", "user"), side(response, "data.response", "assistant"), strict=True)
+    return [[each._replace(is_response=False) for each in asked] + answered for asked, answered in rows]
+
+
+def read_messages(table: Table, column: str, key: str) -> list[list[Message]]:
+    """Each row's chat messages, of which the assistant's are the responses. A cell is a list, or one as text."""
+    name, conversations, unused = table.find(column, key), [], set[str]()
+    for position, cell in enumerate(table.columns[name].to_pylist()):
+        try:
+            items = _parsed(cell or [])
+            if not isinstance(items, list):
+                raise ValueError("is no list of messages")
+            conversations.append([_message(_parsed(item), unused) for item in items])
+        except ValueError as error:
+            raise table.error(position, f"the cell in '{name}' ({key}) {error}. Write it as {_EXAMPLE}.") from None
+    if unused:
+        log.warning("%s: the messages' fields %s are not used.", table.file, brief(sorted(unused)))
+    return conversations
+
+
+def _parsed(value: Any) -> Any:
+    """The value that a text spells in JSON or, as pandas writes it to CSV, in Python."""
+    for parse in (json.loads, ast.literal_eval) if isinstance(value, str) else ():
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return parse(value)
+    return value
+
+
+def _message(item: Any, unused: set[str]) -> Message:
+    """One chat message, or a ValueError. The names of fields that are not read are added to `unused`."""
+    given = {name: value for name, value in item.items() if value is not None} if isinstance(item, dict) else {}
+    if given.get("tool_calls"):
+        raise ValueError("has a tool call, and only text is supported")
+    fields = next((pair for pair in FIELDS if given.keys() >= set(pair)), None)
+    if fields is None:
+        raise ValueError(
+            "has an item that lacks a role or a content. If the items are examples, save a row for each, as "
+            "pandas.json_normalize(rows, COLUMN, OTHER_COLUMNS) gives them, and name their fields in data.prompt and "
+            "data.response. If they are a chat, each needs both"
+        )
+    unused.update(given.keys() - set(fields))
+    role, content = str(given[fields[0]]).strip().lower(), given[fields[1]]
+    if isinstance(content, list | dict):
+        if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
+            raise ValueError("has a message whose content is not all text")
+        content = "".join(part["text"] for part in content)
+    role, content = ROLES.get(role, role), unicodedata.normalize("NFC", str(content))
+    return Message(role, content, role == "assistant" and bool(content.strip()))

@@ -1,0 +1,1 @@
+"""Differential privacy for clients and for examples, and its accounts."""

@@ -1,0 +1,1 @@
+"""Faulty clients, and the aggregators that withstand them."""

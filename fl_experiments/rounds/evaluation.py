@@ -1,0 +1,209 @@
+"""Scores on held-out rows, pooled and by client."""
+
+import logging
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import TypeVar
+
+import numpy as np
+
+from fl_experiments.core import randomness
+from fl_experiments.core.clock import clock
+from fl_experiments.core.groups import Groups
+from fl_experiments.core.layout import Model
+from fl_experiments.core.loss import Columns
+from fl_experiments.core.plan import Plan, plan_scoring
+from fl_experiments.core.ranks import on_each, rank, ranks
+from fl_experiments.core.requests import Engine, Score, tables_of
+from fl_experiments.core.trees import join_columns
+from fl_experiments.data.federation import Federation, ScoredSet
+from fl_experiments.errors import InputError
+from fl_experiments.rounds.client_metrics import metrics_by_client
+from fl_experiments.rounds.memory import within_memory
+from fl_experiments.tasks.context import TrainingContext
+from fl_experiments.tasks.draws import keyed_metrics
+from fl_experiments.tasks.task import Task
+
+log = logging.getLogger(__name__)
+
+ROWS_AT_ONCE = 256
+RATIOS = {"loss": ("loss", "denominator"), "accuracy": ("correct", "judged")}
+"""The metrics that are the sum of one measured column, divided by the sum of another."""
+Value = TypeVar("Value")
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """The config's `eval` keys."""
+
+    batch_size: int | None = None
+    max_clients: int = 10_000
+    finetune_steps: int = 0
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """The scores of one round, pooled and by client."""
+
+    metrics: dict[str, float] = field(default_factory=dict)
+    by_client: dict[str, np.ndarray] = field(default_factory=dict)
+    """The loss and accuracy of each of `Evaluator.clients`; NaN where a client has no such rows."""
+    measured: dict[str, Columns] = field(default_factory=dict)
+    """What the task measured, under the prefix of its metrics. The other metrics by client are made from it."""
+
+    def __or__(self, other: "Evaluation") -> "Evaluation":
+        return Evaluation(
+            self.metrics | other.metrics, self.by_client | other.by_client, self.measured | other.measured
+        )
+
+
+def summarise(task: Task, columns: Columns) -> dict[str, float]:
+    """The pooled metrics of what a task measured."""
+    found = {}
+    for name, (top, bottom) in RATIOS.items():
+        if top in columns and (count := columns[bottom].numpy().sum(dtype=float)):
+            found[name] = float(columns[top].numpy().sum(dtype=float) / count)
+    return found | keyed_metrics(task, columns)
+
+
+class Evaluator:
+    """Scores models on sets of held-out rows: validation, test, holdout, and any named test sets.
+
+    Attributes:
+        clients: The clients whose rows are scored: all, or a fixed sample of a large population.
+        plans: The batches of each set that has rows, under the prefix of its metrics, such as `val`.
+        sets: The rows by client, for those sets in which any of `clients` has some.
+        seconds: How long the global model's last scoring took, for each set.
+    """
+
+    def __init__(
+        self, federation: Federation, context: TrainingContext, engine: Engine, scoring: Scoring, seed: int
+    ) -> None:
+        self.federation, self.context, self.engine = federation, context, engine
+        self.clients = _scored_clients(len(federation.names), scoring.max_clients, seed)
+        # A training batch of sequences may fill the memory already, so they are scored in batches of the same size.
+        as_in_training = context.work.micro_batch_size or context.work.batch_size
+        self.batch_size = scoring.batch_size or (federation.spec.sequential and as_in_training) or ROWS_AT_ONCE
+        self.plans: dict[str, Plan] = {}
+        self.sets: dict[str, Groups] = {}
+        self.seconds: dict[str, float] = {}
+        self._scored: dict[str, ScoredSet] = {}
+        self._treats_rows_apart = context.task.is_built_in or engine.name == "stacked"  # which has proven it
+        self.add(federation.scored_sets())
+
+    def add(self, sets: dict[str, ScoredSet]) -> None:
+        """Score these sets in every evaluation. Their keys are the prefixes of their metrics."""
+        for name, scored in sets.items():
+            rows = scored.without_client
+            if scored.by_client is not None and scored.by_client.sizes[self.clients].any():
+                self.sets[name] = scored.by_client
+                rows = np.concatenate([scored.by_client.of(self.clients).rows, rows])
+            if scored.rows.lengths is not None:
+                rows = rows[np.argsort(scored.rows.lengths[rows], kind="stable")]  # less padding
+            if len(rows):
+                self._scored[name], self.plans[name] = scored, self._plan(scored, rows)
+
+    def _plan(self, scored: ScoredSet, rows: np.ndarray) -> Plan:
+        """One model's batches. Unless the task is known to treat rows apart, each holds the rows of one client."""
+        if self._treats_rows_apart or scored.by_client is None:
+            return plan_scoring(Groups.single(rows), self.batch_size)
+        owner = self.federation.client[rows] + 1  # the rows of no client come first
+        plan = plan_scoring(Groups(rows[np.argsort(owner, kind="stable")], np.bincount(owner)), self.batch_size)
+        return Plan(plan.batches, plan.first[:1], plan.steps.sum(keepdims=True))
+
+    def metric_names(self, model: Model, wanted: str | None = None) -> list[str]:
+        """The names of the validation metrics. They come from the first batch, or from all if it lacks the `wanted`."""
+        first = [self.plans["val"].single_step(0)] if self._treats_rows_apart else []  # one client's may be too few
+        for plan in (*first, self.plans["val"]):
+            metrics = self._evaluation("val", "val", self._measure("val", plan, model.for_clients(1))).metrics
+            names = [name.removeprefix("val/") for name in metrics]
+            if wanted is None or any(wanted.endswith(f"/{name}") for name in names):
+                break
+        return list(dict.fromkeys([*names, "loss"]))
+
+    def all_by_client(self, evaluation: Evaluation) -> dict[str, np.ndarray]:
+        """Every metric for each of `clients`. That takes a call of the task for each, so it is not done each round."""
+        found = dict(evaluation.by_client)
+        for prefix, columns in evaluation.measured.items():
+            metrics = metrics_by_client(self.context.task, columns, self._owners(columns), len(self.clients))
+            found |= _prefixed(prefix, metrics)
+        return found
+
+    def score_global(self, model: Model) -> Evaluation:
+        """Score one model on every set."""
+        found = Evaluation()
+        for name, plan in self.plans.items():
+            began = clock()
+            columns = self._measure(name, plan, model.for_clients(1))
+            self.seconds[name] = clock() - began
+            found |= self._evaluation(name, name, columns)
+            if self.federation.spec.target == "tokens":
+                found.metrics[f"time/{name}_ms_per_batch"] = 1000 * self.seconds[name] / int(plan.steps[0])
+        return found
+
+    def sets_without_personal_scores(self) -> list[str]:
+        """The sets that only a global model can be scored on, since their rows belong to no client that trains."""
+        return [name for name in self.plans if name == "holdout" or name not in self.sets]
+
+    def score_each(self, kind: str, models: Callable[[np.ndarray], Model]) -> Evaluation:
+        """Score every training client's own model on its own rows. `models` gives those of a block of clients."""
+        clients = np.intersect1d(self.clients, self.federation.trainable, assume_unique=True)
+        names = [name for name in self.sets if name != "holdout"]
+
+        def score(ids: np.ndarray) -> dict[str, Columns]:
+            block = models(ids).for_clients(len(ids))
+            plans = {name: plan_scoring(self.sets[name].of(ids), self.batch_size) for name in names}
+            return {name: self._measure(name, plan, block) for name, plan in plans.items()}
+
+        mine = clients[rank() :: ranks()]
+        blocks = list(chain(*on_each(lambda: list(within_memory([mine] if len(mine) else [], self.engine, score)))))
+        found = Evaluation()
+        for name in names:
+            if columns := join_columns([block[name] for block in blocks]):
+                found |= self._evaluation(name, f"{name}/{kind}", columns)
+        return found
+
+    def _measure(self, name: str, plan: Plan, models: Model) -> Columns:
+        return self.engine.score(Score(tables_of(self._scored[name].rows, len(plan.steps)), plan, models))
+
+    def _owners(self, columns: Columns) -> np.ndarray:
+        """Each measured row's client, as a position in `clients`. A row of no client gets the position after them."""
+        client = self.federation.client[columns["row"].numpy()]
+        return np.where(client >= 0, np.searchsorted(self.clients, client), len(self.clients))
+
+    def _evaluation(self, name: str, prefix: str, columns: Columns) -> Evaluation:
+        """The scores of what was measured on the set of this name."""
+        scored, metrics = self._scored[name], summarise(self.context.task, columns)
+        if scored.by_client is None:
+            return Evaluation(_prefixed(prefix, metrics))
+        by_client = self._ratios_by_client(columns)
+        if scored.accuracy_as:
+            renamed = f"{prefix}/{scored.accuracy_as}"
+            if "accuracy" not in metrics:
+                raise InputError(f"{renamed} needs a task that measures accuracy. Use task=auto.")
+            return Evaluation({renamed: metrics["accuracy"]}, {renamed: by_client["accuracy"]})
+        if "accuracy" in metrics and len(scores := np.sort(by_client["accuracy"][~np.isnan(by_client["accuracy"])])):
+            metrics["client_accuracy_std"] = float(scores.std())
+            metrics["client_accuracy_worst_tenth"] = float(scores[: math.ceil(len(scores) / 10)].mean())
+        return Evaluation(_prefixed(prefix, metrics), _prefixed(prefix, by_client), {prefix: columns})
+
+    def _ratios_by_client(self, columns: Columns) -> dict[str, np.ndarray]:
+        owner, clients, found = self._owners(columns), len(self.clients), {}
+        for name, sides in RATIOS.items():
+            if sides[0] in columns:
+                total, count = (np.bincount(owner, columns[side].numpy(), clients)[:clients] for side in sides)
+                found[name] = total / np.where(count > 0, count, np.nan)
+        return found
+
+
+def _scored_clients(clients: int, most: int, seed: int) -> np.ndarray:
+    if clients <= most:
+        return np.arange(clients)
+    log.info("Scoring a fixed sample of %d of the %d clients (eval.max_clients)", most, clients)
+    return np.sort(randomness.generator(seed, "scored").choice(np.arange(clients), most, replace=False))
+
+
+def _prefixed(prefix: str, scores: dict[str, Value]) -> dict[str, Value]:
+    return {f"{prefix}/{name}": value for name, value in scores.items()}
