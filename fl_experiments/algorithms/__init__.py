@@ -5,18 +5,20 @@ from fl_experiments.algorithms.clients import Clients
 from fl_experiments.algorithms.fedavg import Combined, FedAvg, Traits
 from fl_experiments.algorithms.local import Local
 from fl_experiments.algorithms.semi_supervised import SemiSupervised, Views
-from fl_experiments.algorithms.uploads import Reduced, Upload
+from fl_experiments.algorithms.server import Architecture, Replies, Server, Submodel
+from fl_experiments.algorithms.topology import Topology
+from fl_experiments.algorithms.uploads import Reduced, Trained, Upload
 from fl_experiments.core.layout import Layout, Model
 from fl_experiments.core.loss import Loss
 from fl_experiments.core.objective import Objective, Pass, Step, unit
 from fl_experiments.core.plan import Work
-from fl_experiments.core.requests import Trained
 from fl_experiments.core.values import Features, Pull, ServerState, Survey
 from fl_experiments.data.federation import Federation
 from fl_experiments.errors import InputError
 from fl_experiments.tasks.context import TrainingContext
 
 __all__ = [
+    "Architecture",
     "Asynchronous",
     "Clients",
     "Combined",
@@ -32,10 +34,14 @@ __all__ = [
     "Pass",
     "Pull",
     "Reduced",
+    "Replies",
     "SemiSupervised",
+    "Server",
     "ServerState",
     "Step",
+    "Submodel",
     "Survey",
+    "Topology",
     "Trained",
     "TrainingContext",
     "Traits",

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from fl_experiments.algorithms.clients import Clients
-from fl_experiments.algorithms.uploads import Reduced, Upload
+from fl_experiments.algorithms.server import Server
+from fl_experiments.algorithms.uploads import Reduced, Trained, Upload
 from fl_experiments.core.layout import Layout, Model
-from fl_experiments.core.requests import Trained
 from fl_experiments.core.values import ServerState
 from fl_experiments.data.federation import Federation
 from fl_experiments.tasks.context import TrainingContext
@@ -32,7 +32,7 @@ class Traits:
         gradient_statistics: It needs the statistics of `gradients.statistics`.
         labelled_fraction: What `data.labelled_fraction=null` means for it.
         broadcast: The entries of the server's memory that each client receives too. They count as bytes sent down.
-        activity: A metric that is above 0 in a round in which its own part acts. If it never is, the run warns.
+        activity: A metric that is above 0 where the method differs from FedAvg. If it never is, the run warns.
         class_labels: It needs images or vectors with one class each.
         without_own_weights: For a refusal's message, how to switch `own_weights` off, such as "set algo.x=false".
         exact_updates: Its formulas need the mean of the updates as the clients computed them, so privacy, lossy
@@ -40,6 +40,8 @@ class Traits:
         own_server_step: `combine` decides the whole step, so the server's optimizer, its clipping and replay do not
             apply.
         adapts: `personal` trains the global model on each client's rows whenever it is scored.
+        weighting: What `weighting=null` means for it: "examples" or "uniform".
+        server_fraction: What `data.server_fraction=null` means for it.
     """
 
     downloads: int = 1
@@ -57,6 +59,8 @@ class Traits:
     exact_updates: bool = False
     own_server_step: bool = False
     adapts: bool = False
+    weighting: str = "examples"
+    server_fraction: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -101,6 +105,16 @@ class FedAvg:
         """
         return server.weights
 
+    def run_round(self, server: Server) -> ServerState:
+        """A whole round, which gives the server's next state. Override it where a model down and a mean up do not fit.
+
+        Before the run it is also called on scratch state, to see which settings it can take.
+        """
+        replies = server.exchange(server.select(), self.train)
+        if not replies:
+            return server.state
+        return server.step(*self.combine(server.state, replies.means, replies.participation))
+
     def train(self, clients: Clients, server: ServerState) -> Trained:
         """The clients' part of a round. It is called once for each block of the cohort."""
         return clients.fit(server.weights)
@@ -127,4 +141,4 @@ class FedAvg:
 
         If it calls `clients.fit`, the rate is `optimizer.lr` without its schedule, and the traits must say `adapts`.
         """
-        return server
+        return server.model_of(clients.architecture)

@@ -1,19 +1,19 @@
 """The parts of `Clients.fit`: checks of its arguments, and what it adds to an engine's request and result."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from numbers import Integral
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from fl_experiments.algorithms.uploads import Trained, update_of
 from fl_experiments.core.groups import positions_within
 from fl_experiments.core.layout import Layout
 from fl_experiments.core.objective import Objective, supervised
 from fl_experiments.core.plan import PADDING, Plan
-from fl_experiments.core.requests import GRADIENT_MEAN, GRADIENT_SQUARE, Engine, Fit, Trained, updates_from
+from fl_experiments.core.requests import GRADIENT_MEAN, GRADIENT_SQUARE
 from fl_experiments.core.transfer import uploaded
 from fl_experiments.core.values import Pull
 from fl_experiments.data.dataset import Spec
@@ -91,7 +91,7 @@ def proximal_term(trained: Trained, pull: Pull, layout: Layout) -> Tensor:
     """For each client, the value at the end of the fit of the term whose gradient the pull is."""
     if isinstance(pull.strength, Sequence):
         return (trained.weights - pull.anchor).square_() @ layout.weights.spread(pull.strength) / 2
-    return updates_from(pull.anchor, trained).norms().square() * (pull.strength / 2)
+    return update_of(pull.anchor, trained).norms().square() * (pull.strength / 2)
 
 
 def gradient_statistics(trained: Trained) -> dict[str, Tensor]:
@@ -101,21 +101,3 @@ def gradient_statistics(trained: Trained) -> dict[str, Tensor]:
     mean, square = trained.mean(GRADIENT_MEAN), trained.mean(GRADIENT_SQUARE)
     norm = trained.shares[GRADIENT_SQUARE][:, 0].sqrt()
     return {"mean": mean, "magnitude": square.sqrt(), "norm": norm, "variance": square - mean.square()}
-
-
-@dataclass(eq=False)
-class SingleStep:
-    """One step of `Clients.stepwise`, with the optimizer states that its fits hand on to those of the next."""
-
-    plan: Plan
-    states: list[Any]
-    fits: int = 0
-
-    def continued(self, engine: Engine, request: Fit) -> Trained:
-        """Serve the request with the optimizer state that the same fit of the step before has left."""
-        number, self.fits = self.fits, self.fits + 1
-        if number == len(self.states):
-            self.states.append(np.full(len(request), None))
-        trained = engine.fit(replace(request, optimizer_state=self.states[number]))
-        self.states[number] = trained.optimizer_state
-        return trained

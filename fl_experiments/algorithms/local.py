@@ -7,8 +7,8 @@ from torch import Tensor
 
 from fl_experiments.algorithms.clients import Clients
 from fl_experiments.algorithms.fedavg import FedAvg, Traits
+from fl_experiments.algorithms.uploads import Trained
 from fl_experiments.core.layout import Layout, Model, Segments
-from fl_experiments.core.requests import Trained
 from fl_experiments.core.values import ServerState
 
 

@@ -1,21 +1,98 @@
-"""What clients send: how an algorithm declares it, and the form in which it passes through the pipeline."""
+"""What clients send back: the result of their work, how an algorithm declares its uploads, and their reduced form."""
 
-import math
-import re
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
-from typing import Literal
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import ClassVar, Literal, cast
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from fl_experiments.core.layout import Segments
+from fl_experiments.core.layout import Model
+from fl_experiments.core.requests import LOSS, ratios
 from fl_experiments.core.transfer import uploaded
-from fl_experiments.core.updates import DenseUpdates, Updates
+from fl_experiments.core.updates import Updates, Weights, computed, updates_from
 from fl_experiments.errors import InputError
 
-UPDATE, BUFFERS = "update", "buffers"
-"""The uploads that every algorithm has: the server's weights less a client's, and the client's buffers."""
+UPDATE = "update"
+"""The weights that a client started from, less those that it ended with."""
+WEIGHTS = "weights"
+"""A client's weights themselves."""
+BUFFERS = "buffers"
+
+
+@dataclass(frozen=True, eq=False)
+class Trained(Model):
+    """What came of a block's local work. Return it from `train` as it is, or `dataclasses.replace` its fields.
+
+    Attributes:
+        weights: The clients' weights afterwards, of shape (clients, weights).
+        buffers: Their buffers, of shape (clients, buffers).
+        steps: The optimizer steps that each client took, of shape (clients,).
+        samples: The examples, tokens or frames that each processed, as an array.
+        shares: The loss and the other diagnostics by name, each of shape (clients, 2): a numerator and a denominator.
+        uploads: What the clients send, by the names of the declared uploads, each with a leading client axis.
+            Unless it is given here, `update` is the server's weights less theirs.
+        log_weights: By upload, an array of the logarithm of each client's weight in the mean, in place of `weighting`.
+        memory: What the clients keep for `Clients.recall` in later rounds, by name, each with a leading client axis.
+        accumulates: Memory that starts at 0 and grows by (an upload's name, a factor). The upload counts as it was
+            sent, after clipping and compression, so the clients stay in step with a server that keeps their mean.
+        dropped: A boolean array of the clients whose work does not count.
+        late: A boolean array of the clients whose uploads count in the next round.
+        senders: For each upload with slots, which clients send which: booleans of shape (clients, slots).
+        model_index: Where the server keeps several `models`, the one that each client trained, of shape (clients,).
+        variables: The last values of `Objective.variables`, each with a leading client axis.
+    """
+
+    steps: Tensor
+    samples: np.ndarray
+    shares: Mapping[str, Tensor]
+    uploads: Mapping[str, Tensor] = field(default_factory=dict)
+    log_weights: Mapping[str, np.ndarray] = field(default_factory=dict)
+    memory: Mapping[str, Tensor] = field(default_factory=dict)
+    accumulates: Mapping[str, tuple[str, float]] = field(default_factory=dict)
+    dropped: np.ndarray | None = None
+    late: np.ndarray | None = None
+    senders: Mapping[str, Tensor] = field(default_factory=dict)
+    model_index: Tensor | None = None
+    variables: Mapping[str, Tensor] = field(default_factory=dict)
+    path: str = ""
+    _weights: ClassVar[Weights]
+    """An engine may give a cheaper form than a tensor, which is enough unless the algorithm reads the weights."""
+
+    @property  # type: ignore[misc]
+    def weights(self) -> Tensor:
+        return computed(self._weights)
+
+    @weights.setter
+    def weights(self, weights: Weights) -> None:
+        object.__setattr__(self, "_weights", weights)
+
+    def mean(self, share: str = LOSS) -> Tensor:
+        """Each client's value of a diagnostic, by default its training loss. It is 0 where nothing was measured."""
+        return ratios(self.shares[share])
+
+    def after(self, start: Model) -> "Trained":
+        """This result with the steps, samples and diagnostics of `start` added, if that came of an earlier fit."""
+        if not isinstance(start, Trained):
+            return self
+        shares = {**start.shares, **{name: share + start.shares.get(name, 0) for name, share in self.shares.items()}}
+        return replace(self, steps=self.steps + start.steps, samples=self.samples + start.samples, shares=shares)
+
+    def reporting(self, name: str, values: Tensor) -> "Trained":
+        """This result with one more metric: the mean of `values`, of shape (clients,), over those that took a step."""
+        stepped = (self.steps > 0).to(values.dtype)
+        return with_shares(self, {**self.shares, name: torch.stack([values * stepped, stepped], 1)})
+
+
+def with_shares(trained: Trained, shares: Mapping[str, Tensor]) -> Trained:
+    """The result with other diagnostics. Its weights are not read, and so not computed."""
+    return replace(trained, weights=cast(Tensor, trained._weights), shares=shares)
+
+
+def update_of(start: Tensor, trained: Trained) -> Updates:
+    """`start` less each client's weights, in the engine's cheaper form if it has one."""
+    return updates_from(start, trained._weights)
 
 
 @dataclass(frozen=True)
@@ -41,17 +118,9 @@ class Upload:
         if self.reduce not in ("mean", "sum"):
             raise InputError(f"The upload '{self.name}' has reduce={self.reduce!r}. Use 'mean' or 'sum'.")
 
-    def shape_of(self, size: int) -> tuple[int, ...]:
-        """The shape of one value, given its length if it is like the weights."""
-        return (size,) if self.shape is None else tuple(self.shape)
-
-    def sizes(self, weights: "SentPart") -> list[int]:
-        """The lengths of the tensors in one value."""
-        return weights.sizes if self.shape is None else [math.prod(self.shape)]
-
 
 class Reduced(dict[str, Tensor]):
-    """A round's reduced uploads by name, each in its declared shape, after an axis of slots if it has those.
+    """An exchange's reduced uploads by name, each in its declared shape, after an axis of slots if it has those.
 
     What nobody sent is 0.
     """
@@ -62,73 +131,4 @@ class Reduced(dict[str, Tensor]):
 
     def received(self, name: str) -> Tensor:
         """Whether anybody sent an upload: a boolean tensor, of shape (slots,) if it has those."""
-        return uploaded(np.array(self._received[name]), self[UPDATE].device)
-
-
-@dataclass(frozen=True, eq=False)
-class Message:
-    """One upload, or one of its slots, from the clients of a block that send it. Each array has an entry for each."""
-
-    upload: Upload
-    slot: int | None
-    clients: np.ndarray
-    keys: np.ndarray
-    """For the clients' random draws."""
-    values: Updates
-    """Each client's value as a flat vector."""
-    sizes: list[int]
-    """The lengths of the tensors in that vector."""
-    log_weights: np.ndarray
-    late: np.ndarray
-    """Whether a client's value reaches the server only in the next round."""
-
-    @property
-    def name(self) -> str:
-        return message_name(self.upload, self.slot)
-
-    def counting(self, counted: np.ndarray) -> "Message":
-        """The same message, in which only the clients of this mask keep their weight."""
-        return replace(self, log_weights=np.where(counted, self.log_weights, -np.inf))
-
-    def with_values(self, values: Tensor) -> "Message":
-        return replace(self, values=DenseUpdates(values))
-
-    def sent_by(self, positions: np.ndarray) -> "Message":
-        """The part of it that the clients at these ascending positions send."""
-        if len(positions) == len(self.clients):
-            return self
-        values = self.values.dense()
-        arrays = {name: getattr(self, name)[positions] for name in ("clients", "keys", "log_weights", "late")}
-        return replace(self, values=DenseUpdates(values[uploaded(positions, values.device)]), **arrays)
-
-
-def message_name(upload: Upload, slot: int | None) -> str:
-    """The key of an upload, or of one of its slots, in a reduction and in a checkpoint."""
-    return upload.name if slot is None else f"{upload.name}[{slot}]"
-
-
-def slot_in(name: str) -> int | None:
-    """The slot that a `message_name` was made from."""
-    return int(found[1]) if (found := re.search(r"\[(\d+)\]$", name)) else None
-
-
-class SentPart:
-    """The part of a flat vector that travels: all but the tensors that stay with the clients."""
-
-    def __init__(self, segments: Segments, kept: Collection[str]) -> None:
-        self.kept = segments.mask(kept)
-        self.index = (~self.kept).nonzero()[:, 0] if self.kept.any() else None
-        sent = {name: each for name, each in zip(segments.names, segments.tensors, strict=True) if name not in kept}
-        self.names, self.sizes = list(sent), [tensor.numel() for tensor in sent.values()]
-        self.bytes = sum(tensor.nbytes for tensor in sent.values())
-
-    def of(self, flat: Tensor) -> Tensor:
-        """This part of whole vectors."""
-        return flat if self.index is None else flat[..., self.index]
-
-    def of_updates(self, updates: Updates) -> Updates:
-        return updates if self.index is None else DenseUpdates(self.of(updates.dense()))
-
-    def into(self, flat: Tensor, values: Tensor) -> Tensor:
-        """Whole vectors with new values for this part."""
-        return values if self.index is None else flat.index_copy(-1, self.index, values)
+        return uploaded(np.array(self._received[name]), next(iter(self.values())).device)

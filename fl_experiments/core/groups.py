@@ -11,6 +11,12 @@ def positions_within(sizes: np.ndarray) -> np.ndarray:
     return np.arange(sizes.sum()) - np.repeat(np.cumsum(sizes) - sizes, sizes)
 
 
+def positions_of(some: np.ndarray, among: np.ndarray) -> np.ndarray:
+    """Where each of some numbers first stands among others, which need not be sorted."""
+    order = np.argsort(among, kind="stable")
+    return order[among.searchsorted(some, sorter=order)]
+
+
 @dataclass(frozen=True, eq=False)
 class Groups:
     """The row numbers of several clients. `sizes` says how many each has."""

@@ -25,6 +25,7 @@ class Work:
     micro_batch_size: int | None = None
     clip_norm: float | None = None
     clip_value: float | None = None
+    keep_optimizer: bool = False
 
     def __post_init__(self) -> None:
         if self.epochs is not None and self.steps is not None:
@@ -32,6 +33,20 @@ class Work:
                 f"Both epochs ({self.epochs}) and steps ({self.steps}) are set, but only one can count the work. "
                 "Set the other to null, for example local.epochs=null."
             )
+
+    def batch_for(self, held: np.ndarray) -> np.ndarray:
+        """The rows in a full batch of clients that hold so many rows."""
+        return np.minimum(held, self.batch_size or held).clip(min=1)
+
+    def steps_for(self, held: np.ndarray) -> np.ndarray:
+        """The most steps that such clients take in a fit."""
+        steps = self.steps or np.ceil(held / self.batch_for(held)) * (self.epochs or 1)
+        return np.minimum(steps * (held > 0), self.max_samples or np.inf)
+
+    def rows_for(self, held: np.ndarray) -> np.ndarray:
+        """About how many rows such clients visit in a fit."""
+        rows = self.steps * self.batch_for(held) * (held > 0) if self.steps else held * (self.epochs or 1)
+        return np.minimum(rows, self.max_samples or np.inf)
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,7 +69,7 @@ class Plan:
         return Plan(self.batches, self.first[clients], self.steps[clients])
 
     def first_batches(self) -> np.ndarray:
-        """The first batch of each client that takes a step. Its rows tell which client that is."""
+        """The first batch of each client that takes a step."""
         return self.batches[self.first[self.steps > 0]]
 
     def single_step(self, step: int) -> "Plan":

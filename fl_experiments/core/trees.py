@@ -1,7 +1,7 @@
 """Cuts, joins and moves requests and results: trees of dataclasses whose arrays have a leading client axis."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import is_dataclass
+from dataclasses import fields, is_dataclass
 from functools import lru_cache
 from typing import Any, TypeVar
 
@@ -12,6 +12,7 @@ from torch import Tensor
 from fl_experiments.core.loss import Columns
 from fl_experiments.core.plan import Plan, Work
 from fl_experiments.core.transfer import downloaded, uploaded
+from fl_experiments.core.updates import LazyUpdates, computed
 
 Tree = TypeVar("Tree")
 _LEAVES = (Tensor, np.ndarray, Plan)
@@ -51,33 +52,37 @@ def _map(function: Callable[[Any], Any], tree: Any) -> Any:
     """The tree with the function of each array in its place. It is quicker than `_zip` of one tree."""
     if isinstance(tree, _LEAVES):
         return function(tree)
+    if isinstance(tree, LazyUpdates):
+        return function(tree.weights)
     if isinstance(tree, dict):
         return {name: _map(function, item) for name, item in tree.items()}
     if isinstance(tree, list):
         return [_map(function, item) for item in tree]
-    if _has_branches(tree.__class__):
-        return type(tree)(**{name: _map(function, getattr(tree, name)) for name in vars(tree)})
+    if names := _branches(tree.__class__):
+        return type(tree)(**{name: _map(function, getattr(tree, name)) for name in names})
     return tree
 
 
 def _zip(function: Callable[..., Any], trees: Sequence[Any]) -> Any:
     """As `_map`, for a function of the arrays that stand at the same place in several trees."""
     first = trees[0]
-    if isinstance(first, _LEAVES):
-        return function(*trees)
+    if isinstance(first, (*_LEAVES, LazyUpdates)):
+        return function(*map(computed, trees))
     if isinstance(first, dict):
         return {name: _zip(function, [tree[name] for tree in trees]) for name in first}
     if isinstance(first, list):
         return [_zip(function, items) for items in zip(*trees, strict=True)]
-    if _has_branches(first.__class__):
-        return type(first)(**{name: _zip(function, [getattr(tree, name) for tree in trees]) for name in vars(first)})
+    if names := _branches(first.__class__):
+        return type(first)(**{name: _zip(function, [getattr(tree, name) for tree in trees]) for name in names})
     return first
 
 
 @lru_cache
-def _has_branches(kind: Any) -> bool:
-    """Whether to look into a type for arrays: any dataclass but `Work` and those that are a loss or a rule."""
-    return is_dataclass(kind) and not issubclass(kind, Work) and not issubclass(kind, Callable)  # type: ignore[arg-type]
+def _branches(kind: Any) -> list[str]:
+    """The fields in which to look for arrays: those of any dataclass but `Work`, a loss and a rule."""
+    if not is_dataclass(kind) or issubclass(kind, Work | Callable):  # type: ignore[arg-type]
+        return []
+    return [each.name for each in fields(kind)]
 
 
 def join_columns(parts: Sequence[Columns]) -> Columns:

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -56,17 +55,17 @@ class LazyUpdates(Updates):
         return self.start - self.weights
 
 
-class WeightsField:
-    """The descriptor behind `Trained.weights`. It holds a tensor or `LazyUpdates`, and always gives a tensor.
+Weights = Tensor | LazyUpdates
+"""The weights of a block of clients, which may not have been computed yet."""
 
-    So the clients' weights are computed only if an algorithm reads them.
-    """
 
-    def __get__(self, owner: object, kind: type) -> Tensor:
-        if owner is None:  # asked of the class, where a field without a default is absent
-            raise AttributeError("weights")
-        held = vars(owner)["weights"]
-        return held.weights if isinstance(held, LazyUpdates) else held
+def computed(weights: Weights) -> Tensor:
+    """The weights as a tensor of clients × coordinates."""
+    return weights.weights if isinstance(weights, LazyUpdates) else weights
 
-    def __set__(self, owner: object, held: Any) -> None:
-        vars(owner)["weights"] = held
+
+def updates_from(start: Tensor, weights: Weights) -> Updates:
+    """`start` less each client's weights, in the engine's cheaper form if it has one."""
+    if isinstance(weights, LazyUpdates) and start.is_set_to(weights.start):
+        return weights
+    return DenseUpdates(start - computed(weights))

@@ -1,13 +1,16 @@
 """The plain values that pass between an algorithm and the framework, beside requests and their results."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fl_experiments.core.layout import Model
+
+MAIN = "model"
+"""The name of the architecture that the config's `model` gives."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,11 +24,23 @@ class ServerState(Model):
         memory: The tensors that `initial_state` or the last `combine` gave.
         models: Where `initial_state` sets it, several models with a leading axis. Each is then updated by the clients
             that name it in `Trained.model_index`, and the global model is the one that most clients trained last.
+        others: The model of each of the config's `client_models`, by name. See `model_of`.
     """
 
     round: int = 0
     memory: Mapping[str, Tensor] = field(default_factory=dict)
     models: Model | None = None
+    others: Mapping[str, Model] = field(default_factory=dict)
+
+    def model_of(self, architecture: str) -> Model:
+        """The server's model of one of `Server.architectures`."""
+        return Model(self.weights, self.buffers) if architecture == MAIN else self.others[architecture]
+
+    def with_model(self, model: Model, architecture: str = MAIN) -> "ServerState":
+        """This state with another global model, or with another model of one of `Server.architectures`."""
+        if architecture == MAIN:
+            return replace(self, weights=model.weights, buffers=model.buffers)
+        return replace(self, others={**self.others, architecture: Model(model.weights, model.buffers)})
 
     def model_at(self, index: int | Tensor) -> Model:
         """The model at an index of `models`, or for a tensor of indices one model for each."""

@@ -2,8 +2,9 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -92,6 +93,14 @@ class Federation:
     def trainable(self) -> np.ndarray:
         """The clients that cohorts are drawn from."""
         return np.flatnonzero(self.train.sizes + self.unlabelled.sizes)
+
+    def as_one_client(self, role: Role) -> "Federation":
+        """The same rows, where client 0 is the only one, and trains on all those of a role."""
+        nothing = Groups.single(self.train.rows[:0])
+        others: dict[str, Any] = dict.fromkeys(("unlabelled", "val", "test", "holdout"), nothing)
+        held = self.role == role
+        train = Groups.single(np.flatnonzero(held))
+        return replace(self, names=[role.name.lower()], client=np.where(held, 0, -1), train=train, **others)
 
     def without_client(self, role: str) -> np.ndarray:
         """The rows of a role, such as "test", that belong to no client. They count only in the pooled scores."""

@@ -38,6 +38,20 @@ class RowsView(Rows):
         return len(self.rows)
 
 
+class WithColumns(RowsView):
+    """Some rows of a store, with further columns. Those lie on the CPU, in the order of the ascending `index`."""
+
+    def __init__(self, rows: Rows, index: np.ndarray, columns: Mapping[str, Tensor]) -> None:
+        super().__init__(rows)
+        self.index = index
+        self.columns = columns
+
+    def take(self, index: np.ndarray) -> Batch:
+        positions = self.index.searchsorted(index)
+        added = {name: column[positions] for name, column in self.columns.items()}
+        return self.rows.take(index) | added
+
+
 def per_row(values: np.ndarray, column: Tensor) -> Tensor:
     """One value for each row of a batch's column, on its device and in a shape that broadcasts against it."""
     return uploaded(values, column.device).view(-1, *[1] * (column.dim() - 1))

@@ -22,9 +22,9 @@ from torch import Tensor
 from fl_experiments.core.loss import Columns
 from fl_experiments.core.plan import Plan
 from fl_experiments.core.randomness import GlobalGenerators
-from fl_experiments.core.requests import CLIENT, Engine, Fit, Request, Score, Trained, updates_from, with_fields
+from fl_experiments.core.requests import CLIENT, Engine, Fit, Fitted, Request, Score, Wrapper
 from fl_experiments.core.trees import join_columns, select
-from fl_experiments.core.updates import LazyUpdates, Updates
+from fl_experiments.core.updates import LazyUpdates, Updates, computed, updates_from
 from fl_experiments.engines.division import reunited
 from fl_experiments.engines.machine import use_threads, with_threads
 
@@ -41,15 +41,19 @@ class Divisible(Engine, Protocol):
         """Whether the workers' engines can serve this request side by side."""
 
 
-class AcrossCores:
+class AcrossCores(Wrapper):
     """An engine that cuts each request into parts of at most `part` clients, for its workers to take in turn.
 
     Each worker has `worker_threads` inside its operations. A request that cannot be cut gets all the run's `threads`.
     """
 
+    engine: Divisible
+
     def __init__(self, engine: Divisible, workers: int, threads: int, part: int, worker_threads: int) -> None:
-        self.engine, self.name, self.block = engine, engine.name, engine.block
-        self.workers, self.threads, self.part = workers, threads, part
+        super().__init__(engine)
+        self.workers = workers
+        self.threads = threads
+        self.part = part
         self.worker_threads = worker_threads
         self.idle: SimpleQueue[Engine] = SimpleQueue()
         for each in engine.for_workers(workers):
@@ -57,7 +61,7 @@ class AcrossCores:
         self.in_turn = False
         """Whether parts are served one after another, since the user's code draws from a generator that all share."""
 
-    def fit(self, request: Fit) -> Trained:
+    def fit(self, request: Fit) -> Fitted:
         if len(request) == 1 or not self.engine.is_divisible(request):
             with with_threads(self.threads):
                 return self.engine.fit(request)
@@ -66,11 +70,13 @@ class AcrossCores:
         start = request.start.weights
         is_one_model = start.stride(0) == 0  # expanded for all clients
         weights = (
-            _Parts(start[0], results, self._map) if is_one_model else torch.cat([each.weights for each in results])
+            _Parts(start[0], results, self._map)
+            if is_one_model
+            else torch.cat([computed(each.weights) for each in results])
         )
-        others = [with_fields(each, weights=start[span, :0]) for each, span in zip(results, spans, strict=True)]
+        others = [replace(each, weights=start[span, :0]) for each, span in zip(results, spans, strict=True)]
         whole = reunited([np.arange(len(request))], others)
-        return with_fields(whole, weights=weights, path=whole.path + f", on {self.workers} cores" * (not self.in_turn))
+        return replace(whole, weights=weights, path=whole.path + f", on {self.workers} cores" * (not self.in_turn))
 
     def score(self, request: Score) -> Columns:
         """The workers divide the clients or, if the request has only one model, its batches."""
@@ -155,16 +161,16 @@ class _Parts(LazyUpdates):
     """The updates of a request's parts, each left in its engine's form. The workers compute with them."""
 
     start: Tensor
-    results: Sequence[Trained]
+    results: Sequence[Fitted]
     map: Callable[[Callable[[Any], Any], Sequence[Any]], list[Any]]
 
     @cached_property
     def weights(self) -> Tensor:
-        return torch.cat([each.weights for each in self.results])
+        return torch.cat([computed(each.weights) for each in self.results])
 
     @cached_property
     def _measured(self) -> list[tuple[Updates, Tensor]]:
-        return self.map(lambda each: (updates := updates_from(self.start, each), updates.norms()), self.results)
+        return self.map(lambda each: (updates := updates_from(self.start, each.weights), updates.norms()), self.results)
 
     def norms(self) -> Tensor:
         return torch.cat([norms for _, norms in self._measured])

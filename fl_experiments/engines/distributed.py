@@ -1,7 +1,7 @@
 """Requests divided among the processes of `torchrun`. Every rank makes the same request, and gets the whole answer.
 
-That serves evaluation, centralized training, and rounds whose reducer needs every upload. For the mean, the trainer
-divides the cohort itself (trainers/across_ranks.py), and each rank's requests are its own.
+That serves evaluation, centralized training, and rounds whose reducer needs every upload. For the mean, an exchange
+divides the cohort itself, and each rank's requests are its own.
 """
 
 from contextlib import AbstractContextManager, nullcontext
@@ -17,26 +17,27 @@ from torch.nn.parallel import DistributedDataParallel
 from fl_experiments.core.loss import Columns
 from fl_experiments.core.plan import Plan
 from fl_experiments.core.ranks import is_connected, on_each, rank, ranks, reaching_others, summed, tensor_group
-from fl_experiments.core.requests import Engine, Fit, Score, Trained
+from fl_experiments.core.requests import Engine, Fit, Fitted, Score, Wrapper
 from fl_experiments.core.trees import join_columns, select
 from fl_experiments.engines.division import divided, reunited
 from fl_experiments.engines.loop.learner import ModuleLearner
 from fl_experiments.tasks.context import TrainingContext
 
 
-class AcrossRanks:
+class AcrossRanks(Wrapper):
     """An engine that divides each request among the ranks. Its `block` counts the clients of one rank."""
 
     def __init__(self, engine: Engine, context: TrainingContext) -> None:
-        self.engine, self.context, self.name, self.block = engine, context, engine.name, engine.block
+        super().__init__(engine)
+        self.context = context
 
-    def fit(self, request: Fit) -> Trained:
+    def fit(self, request: Fit) -> Fitted:
         if not is_connected():
             return self.engine.fit(request)
         parts = divided(self.context, request, ranks())
         mine = parts[rank()]
-        # `replace` turns updates in an engine's own form into plain weights.
-        results = on_each(lambda: replace(self.engine.fit(select(request, mine))) if len(mine) else None)
+        # `select` also computes any lazy weights, which could not travel.
+        results = on_each(lambda: select(self.engine.fit(select(request, mine)), slice(None)) if len(mine) else None)
         return reunited(parts, [result for result in results if result is not None])
 
     def score(self, request: Score) -> Columns:

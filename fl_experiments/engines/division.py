@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from fl_experiments.core.requests import Fit, Trained
+from fl_experiments.core.requests import Fit, Fitted
 from fl_experiments.core.trees import join, select
 from fl_experiments.tasks.context import TrainingContext
 
@@ -27,11 +27,11 @@ def divided(context: TrainingContext, request: Fit, workers: int) -> list[np.nda
     return by_work(request.plan.samples(context.task.units(request.tables[0])), workers)
 
 
-def reunited(parts: Sequence[np.ndarray], results: Sequence[Trained]) -> Trained:
+def reunited(parts: Sequence[np.ndarray], results: Sequence[Fitted]) -> Fitted:
     """The results of the parts that have clients, in the request's order."""
-    names = {name: None for result in results for name in result.shares}
-    filled = [  # a worker whose clients took no step has measured nothing
-        replace(each, shares={name: each.shares.get(name, each.steps.new_zeros(len(each.steps), 2)) for name in names})
-        for each in results
-    ]
+    names = {name: None for result in results for name in result.metric_sums}
+    filled = []
+    for each in results:
+        nothing = each.steps.new_zeros(len(each.steps), 2)  # a worker whose clients took no step has measured nothing
+        filled.append(replace(each, metric_sums={name: each.metric_sums.get(name, nothing) for name in names}))
     return select(join(filled), np.argsort(np.concatenate(parts)))

@@ -17,7 +17,7 @@ from greenlet import getcurrent
 
 from fl_experiments.core.clock import TimedGreenlet
 from fl_experiments.core.loss import Columns
-from fl_experiments.core.requests import CLIENT, Engine, Fit, Request, Score, Trained
+from fl_experiments.core.requests import CLIENT, Engine, Fit, Fitted, Request, Score, Wrapper
 from fl_experiments.core.trees import join, select
 from fl_experiments.engines.machine import use_threads
 from fl_experiments.errors import is_out_of_memory
@@ -39,13 +39,14 @@ class Waiting:
     threads: int = field(default_factory=torch.get_num_threads)
 
 
-class Packed:
+class Packed(Wrapper):
     """An engine whose requests may be served by any engine with the same signature."""
 
     def __init__(self, engine: Engine, signature: Hashable) -> None:
-        self.engine, self.signature, self.name, self.block = engine, signature, engine.name, engine.block
+        super().__init__(engine)
+        self.signature = signature
 
-    def fit(self, request: Fit) -> Trained:
+    def fit(self, request: Fit) -> Fitted:
         return self._wait_for(request)
 
     def score(self, request: Score) -> Columns:
@@ -131,7 +132,7 @@ def _serve(engine: Engine, requests: Sequence[Any]) -> list[Any]:
         return [result]
     bounds = np.cumsum([0, *map(len, requests)]).tolist()
     spans = list(pairwise(bounds))
-    if isinstance(result, Trained):
+    if isinstance(result, Fitted):
         return [select(result, slice(start, stop)) for start, stop in spans]
     return [_columns_of(result, start, stop) for start, stop in spans]
 

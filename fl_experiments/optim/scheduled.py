@@ -1,7 +1,7 @@
 """An optimizer whose state lasts across rounds, together with its schedule."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from fl_experiments.optim.schedules import Schedule
 
 
 def grouped(
-    recipe: OptimizerRecipe, tensors: Sequence[Tensor], rates: Sequence[float], decays: Sequence[float]
+    recipe: Callable[..., Optimizer], tensors: Sequence[Tensor], rates: Sequence[float], decays: Sequence[float]
 ) -> Optimizer:
     """A fresh optimizer, given each tensor's multiples of the rate and of the decay. `set_rate` applies them."""
     groups: dict[tuple[float, float], list[Tensor]] = {}

@@ -1,13 +1,20 @@
 """Lossy forms of an upload. Each gives the values that the server decodes, and counts the bytes that were sent."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from fl_experiments.algorithms.uploads import UPDATE
 from fl_experiments.core import randomness
+from fl_experiments.core.transfer import uploaded
+from fl_experiments.parts.conflicts import Does, Fact, RulesOut
+from fl_experiments.parts.messages import Message, uncompressed
+from fl_experiments.parts.part import ExchangeRecord, Part
+from fl_experiments.records.client_state import ClientState
 
 INDEX_BYTES = 4
 
@@ -28,7 +35,7 @@ class Uncompressed:
         return values
 
     def bytes(self, sizes: Sequence[int], value_bytes: int) -> int:
-        return sum(sizes) * value_bytes
+        return uncompressed(sizes, value_bytes)
 
 
 @dataclass(frozen=True)
@@ -74,3 +81,40 @@ class TopK(Uncompressed):
 
     def _count(self, sizes: Sequence[int]) -> int:
         return max(1, round(self.fraction * sum(sizes)))
+
+
+class Compression(Part):
+    """Uploads become what the server decodes. With error feedback, a client adds what was lost to its next one."""
+
+    def __init__(self, form: Uncompressed) -> None:
+        self.form = form
+        self.encoding = form.bytes
+
+    def does(self) -> Iterator[Does]:
+        yield Does(Fact.ALTERS_UPLOADS, "compression changes the uploads", "use compression=none")
+
+    def rules_out(self) -> Iterator[RulesOut]:
+        if isinstance(self.form, TopK):
+            why = "compression=top_k leaves out what has changed little"
+            yield RulesOut(Fact.WHOLE_MODELS, why, "use compression=quantize")
+
+    def on_upload(self, messages: list[Message], exchange: ExchangeRecord) -> list[Message]:
+        names = list(dict.fromkeys(each.upload.name for each in messages if not each.upload.exact))
+        return [
+            each if each.upload.exact else self._decoded(each, names.index(each.upload.name), exchange.client_state)
+            for each in messages
+        ]
+
+    def _decoded(self, message: Message, number: int, state: ClientState) -> Message:
+        values = message.values.dense()
+        lost = f"lost {message.name}"
+        # A difference from what the server holds corrects itself, and error feedback would correct it twice.
+        has_feedback = self.form.remembers_error and (message.upload.name == UPDATE or not message.accumulates)
+        if has_feedback:
+            values = values + state.recall(lost, message.clients, torch.zeros_like(values[0]))
+        purpose = number if message.slot is None else (message.slot + 1) << 8
+        keys = uploaded(message.keys.view(np.int64) ^ purpose, values.device)
+        decoded = self.form(values, message.sizes, keys)
+        if has_feedback:
+            state.store(lost, message.clients, values - decoded)
+        return message.with_values(decoded)

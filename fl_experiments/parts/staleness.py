@@ -1,53 +1,60 @@
-"""The last stage of an asynchronous upload: the server discounts it by its age."""
+"""The last change to an asynchronous upload: the server discounts it by its age."""
 
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fl_experiments.algorithms.uploads import BUFFERS, UPDATE, Message, SentPart
-from fl_experiments.core.layout import Model
+from fl_experiments.algorithms import Asynchronous, Model
+from fl_experiments.algorithms.uploads import BUFFERS, UPDATE
 from fl_experiments.core.transfer import uploaded
-from fl_experiments.parts.stages import Traffic
+from fl_experiments.parts.messages import Message
+from fl_experiments.parts.part import Block, ExchangeRecord, Part
 
 
-class StaleUpload(NamedTuple):
-    """How much an upload counts, and the model that its client downloaded."""
+class _StaleUpload(NamedTuple):
+    """How much an upload counts, and the block and position at which to find the model that its client downloaded."""
 
     weight: float
-    start: Model
+    starts: Model
+    position: int
 
 
-@dataclass(eq=False)
-class Discount:
-    """Scales uploads by their weights. Those are no weights of the mean, so a stale buffer makes a shorter step.
+class Discount(Part):
+    """Scales uploads by the algorithm's `weight`. That is no weight in the mean, so stale ones make a shorter step."""
 
-    The trainer sets `present` and `uploads` in each round.
-    """
+    def __init__(self, algorithm: Asynchronous) -> None:
+        self.algorithm = algorithm
+        self.uploads: dict[int, _StaleUpload] = {}
+        """By the random key of their job, since a client may have several."""
 
-    weights: SentPart
-    buffers: SentPart
-    mixes_models: bool
-    """Whether an update is to be measured from the present model, in place of the downloaded one."""
-    present: Model = field(init=False)
-    uploads: dict[int, StaleUpload] = field(init=False)
-    """By the random key of their job, since a client may have several."""
+    def on_blocks(self, blocks: Iterable[Block], exchange: ExchangeRecord) -> Iterator[Block]:
+        self.uploads = {}
+        for block in blocks:
+            staleness = np.broadcast_to(block.staleness, len(block.clients))
+            exchange.counts.count("train/staleness", staleness.sum(), len(staleness))
+            weights = np.broadcast_to(self.algorithm.weight(staleness), len(staleness)).tolist()
+            starts = block.start.for_clients(len(staleness))
+            for position, (key, weight) in enumerate(zip(block.clients.keys.tolist(), weights, strict=True)):
+                self.uploads[key] = _StaleUpload(weight, starts, position)
+            yield block
 
-    def __call__(self, messages: list[Message], traffic: Traffic) -> list[Message]:
-        return [each.with_values(self._discounted(each)) for each in messages]
+    def on_arrival(self, messages: list[Message], exchange: ExchangeRecord) -> list[Message]:
+        return [each.with_values(self._discounted(each, exchange)) for each in messages]
 
-    def _discounted(self, message: Message) -> Tensor:
-        values, uploads = message.values.dense(), [self.uploads[key] for key in message.keys.tolist()]
+    def _discounted(self, message: Message, exchange: ExchangeRecord) -> Tensor:
+        shared = exchange.declared.shared
+        values = message.values.dense()
+        uploads = [self.uploads[key] for key in message.keys.tolist()]
         factors = uploaded(np.array([each.weight for each in uploads]), values.device, values.dtype)[:, None]
         if message.upload.name == BUFFERS:  # they are sent whole, and move that part of the way
-            present = self.buffers.of(self.present.buffers)
+            present = shared.buffers.of(exchange.present.buffers)
             return values.where(values == present, present.lerp(values, factors))  # equal infinities stay
         if message.upload.exact:  # a count or a loss is no step, and does not shrink with age
             return values
-        if self.mixes_models and message.upload.name == UPDATE:
-            values = values + self.weights.of(
-                self.present.weights - torch.stack([each.start.weights for each in uploads])
-            )
+        if self.algorithm.mixes_models and message.upload.name == UPDATE:
+            starts = torch.stack([each.starts.weights[each.position] for each in uploads])
+            values = values + shared.weights.of(exchange.present.weights - starts)
         return values * factors

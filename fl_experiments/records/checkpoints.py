@@ -15,6 +15,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from fl_experiments.errors import InputError
+from fl_experiments.records.migrations import with_current_layout
 from fl_experiments.records.outcome import LATEST, PREVIOUS
 from fl_experiments.records.storage import FORMAT, require_known_format
 
@@ -110,7 +111,7 @@ def read(path: Path) -> dict[str, Any]:
             return [path.absolute().parent / Path(SHARDS).name / Path(name).name for name in node["$shards"]]
         return tensors[node["$tensor"]] if "$tensor" in node else list(node["$rows"]) if "$rows" in node else node
 
-    return json.loads(header["state"], object_hook=filled)
+    return with_current_layout(json.loads(header["state"], object_hook=filled))
 
 
 def read_latest(folder: Path) -> dict[str, Any] | None:

@@ -204,25 +204,20 @@ class ClientState:
         return {"version": self.version, "shards": saved}
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        """From a trainer's part of a checkpoint. Only rank 0 reads shards, since only it need see the run's folder."""
-        if "client_state" not in state:
-            return self._restore_format_1(state["client_memory"])
-        self.version = state["client_state"]["version"]
-        for path in state["client_state"]["shards"]:
+        """From what `state` gave. Only rank 0 reads shards, since only it need see the run's folder."""
+        self.version = state["version"]
+        for content in state.get("contents", ()):
+            self._take(content, None)
+        for path in state["shards"]:
             content = from_first(read_shard(path) if rank() == 0 else {})
-            shard = Shard(path, len(content["clients"]), kept=True) if rank() == 0 else None
-            rows = zip(content["clients"], content["versions"], content["values"], strict=True)
-            for position, (client, version, value) in enumerate(rows):
-                old = self._committed.get((content["name"], client))
-                if (old.version if old else -1) < version <= self.version:  # a shard may hold others too
-                    self._add(self._committed, _Entry(content["name"], client, version, _Copy(value), shard, position))
+            self._take(content, Shard(path, len(content["clients"]), kept=True) if rank() == 0 else None)
 
-    def _restore_format_1(self, state: Mapping[str, Any]) -> None:
-        """Format 1 held all values inside the checkpoint."""
-        for name, held in state.items():
-            for client, value in zip(held["clients"], held["values"], strict=True):
-                self.store(name, np.array([client]), value[None])
-        self.commit()
+    def _take(self, content: Mapping[str, Any], shard: Shard | None) -> None:
+        rows = zip(content["clients"], content["versions"], content["values"], strict=True)
+        for position, (client, version, value) in enumerate(rows):
+            old = self._committed.get((content["name"], client))
+            if (old.version if old else -1) < version <= self.version:  # a shard may hold others too
+                self._add(self._committed, _Entry(content["name"], client, version, _Copy(value), shard, position))
 
 
 def _size(entry: _Entry) -> int:

@@ -22,3 +22,46 @@ BEFORE_THE_KEY: dict[tuple[str, str], dict[str, Any]] = {
     ("mixing", "nnm"): {"tie_tolerance": 0.0},
 }
 """For each (group, option), the values with which its newer keys do what runs did before those keys existed."""
+
+
+def with_current_layout(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """A checkpoint as today's trainer writes it. Earlier ones held the state of all parts side by side."""
+    old = checkpoint.get("trainer")
+    if old is None or "parts" in old:
+        return checkpoint
+    parts = {"dp_sgd": old["ledger"]} if "ledger" in old else {}
+    if "pipeline" not in old:  # centralized training
+        return checkpoint | {"trainer": old | {"parts": parts}}
+    pipeline = old["pipeline"]
+    parts |= {
+        "method": {"has_acted": old.get("has_acted", True)},  # format 1 does not say, so nothing is claimed
+        "clock": {"now": old.get("simulated_seconds", 0.0), "has_arrivals": old.get("has_arrivals", True)},
+        "privacy": {"noise": old.get("noise"), "clip": old.get("clip"), "releases": old["visits"]},
+        "aggregation": {
+            "late": pipeline["late"],
+            "late_log_weights": pipeline["late_log_weights"],
+            "late_senders": {},
+            "memory": pipeline.get("reducer_memory", {}),
+        },
+        "traffic": old["bytes"],
+        "replay": old["replay"],
+    }
+    if "queue" in old:
+        parts["queue"] = {"events": old["queue"], "versions": old["versions"]}
+    server = {"server_memory": old.get("server_memory") or {}, "server_models": old.get("server_models")}
+    client_state = old.get("client_state") or _client_state_of_format_1(old["client_memory"])
+    trainer = old | server | {"server_others": {}, "client_state": client_state, "parts": parts}
+    name = "Federated" if checkpoint["trainer_name"] == "Buffered" else checkpoint["trainer_name"]
+    return checkpoint | {"trainer": trainer, "trainer_name": name}
+
+
+def _client_state_of_format_1(memory: dict[str, Any]) -> dict[str, Any]:
+    """It held all values inside the checkpoint. They become the content of shards that have no file yet."""
+    contents = [held | {"name": name, "versions": [1] * len(held["clients"])} for name, held in memory.items()]
+    return {"version": 1, "shards": [], "contents": contents}
+
+
+def direction_before_declarations(metric: str) -> str:
+    """How a run selected whose checkpoints do not say. It resumes in the same way, also if that was wrong."""
+    words = metric.rpartition("/")[2].split("_")
+    return "max" if {"loss", "perplexity", "rmse", "mae", "error", "std"}.isdisjoint(words) else "min"

@@ -3,99 +3,123 @@
 import io
 import logging
 import math
-from collections.abc import Collection, Mapping
-from functools import partial
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from fl_experiments.core import randomness
+from fl_experiments.algorithms import FedAvg, ServerState
 from fl_experiments.core.clock import clock
 from fl_experiments.core.layout import Model
 from fl_experiments.core.loss import Batch, Columns
 from fl_experiments.core.ranks import from_all, is_connected, rank, ranks
-from fl_experiments.core.requests import LOSS
+from fl_experiments.core.requests import LOSS, Engine
 from fl_experiments.core.trees import join_columns, moved
+from fl_experiments.data.federation import Role
 from fl_experiments.engines import distributed
 from fl_experiments.engines.feed import prepared, sample_batch
 from fl_experiments.engines.learner import Piece
 from fl_experiments.engines.loop.learner import ModuleLearner
 from fl_experiments.engines.loop.pieces import RankPart
+from fl_experiments.engines.pooled import Pooled, Training
 from fl_experiments.errors import Diverged
-from fl_experiments.parts.privacy.accountant import History
+from fl_experiments.parts.conflicts import Rules
+from fl_experiments.parts.counts import Counts, Metrics, diagnostics_of
+from fl_experiments.parts.part import Block, RoundRecord, Use
 from fl_experiments.records.storage import write_atomically
-from fl_experiments.rounds.dp_sgd.ledger import Ledger
+from fl_experiments.rounds.assembly import parts_of_any_trainer
 from fl_experiments.rounds.evaluation import Evaluation, summarise
-from fl_experiments.rounds.pooled import Pooled, Training
-from fl_experiments.rounds.tally import RoundTally, with_gradient_statistics
-from fl_experiments.rounds.trainer import EPSILON, Metrics, Setup, Trainer
+from fl_experiments.rounds.exchange import BATCHES
+from fl_experiments.rounds.trainer import Setup, Trainer
 
 log = logging.getLogger(__name__)
 
 SECONDS_BETWEEN_RUNNING_VALUES = 10.0
-ONE_ACCOUNT = np.zeros(1, np.int64)
+ONE_CLIENT = np.zeros(1, np.int64)
+
+
+@dataclass(frozen=True)
+class Pooling(FedAvg):
+    """`algo=centralized`. It has no clients and no server, so the run takes the trainer below."""
 
 
 class Centralized(Trainer):
-    """A round is an epoch: a full pass, or `local.steps` batches."""
+    """A round is an epoch: a full pass, or `local.steps` batches. It is also its own `Rehearsal`."""
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup, setup.context.layout.read())
-        context, federation = setup.context, setup.federation
+        context = setup.context
         log.info("%s", context.module)
+        self.federation = setup.federation.as_one_client(Role.TRAIN)
+        self.horizon = setup.horizon
+        self.parts = parts_of_any_trainer(setup)
+        Rules(rule for part in self.parts for rule in part.rules_out()).check(*setup.does())
         learner = ModuleLearner(context)
-        if is_connected() and self.dp_sgd:
+        if is_connected() and setup.privacy:
             learner = distributed.PoolingLearner(context)
         elif is_connected():
             learner = distributed.ParallelLearner(context, self._has_unused_tensors())
         learner.observer = self._observe
         self.scored_form = set() if context.task.is_built_in else self._form_in_evaluation()
         training = Training(context.optimizer, setup.schedule, context.work)
-        self.pooled = Pooled(learner, federation.rows, np.sort(federation.train.rows), training, setup.horizon)
+        self.pooled = Pooled(learner, self.federation.rows, self.federation.train.rows, training, setup.horizon)
+        self.pooled.rank_part = RankPart(rank(), ranks())
         self.optimizer = self.pooled.optimizer
         self.history: list[Metrics] = []
+        self.prepare(self)
 
     def advance(self, round: int) -> Metrics:
         self.measured: list[Columns] = []
         began = self.shown_at = clock()
-        key, sampling_rate = randomness.key(self.setup.seed, "batches", round), self.setup.sampling.rate(round)
-        request = self.pooled.request(self.model, key, sampling_rate)
-        fit = partial(self.pooled.fit, round=round, rank_part=RankPart(rank(), ranks()))
-        trained = self.dp_sgd.fit(fit, request, ONE_ACCOUNT, self.pooled.groups) if self.dp_sgd else fit(request)
-        seconds, self.rate = clock() - began, self.pooled.rate
+        self.pooled.round = round
+        trained = self._epoch(round, Use.TRAINING, self.pooled).trained
+        seconds = clock() - began
+        self.rate = self.pooled.rate
 
-        tally = RoundTally()
-        for shares in from_all(moved(with_gradient_statistics(trained).shares, "cpu")):
-            tally.add(shares)
+        counts = Counts()
+        for diagnostics in from_all(moved(dict(diagnostics_of(trained)), "cpu")):
+            counts.add(diagnostics)
+        metrics = counts.metrics()
         buffers = torch.stack(from_all(trained.buffers[0].cpu())).mean(0).to(trained.buffers)
-        model, metrics = Model(trained.weights[0], self.context.layout.buffers.rounded(buffers)), tally.metrics()
+        model = Model(trained.weights[0], self.context.layout.buffers.rounded(buffers))
         if not model.is_finite() or not math.isfinite(metrics.get(LOSS, 0)):
             raise Diverged(f"Epoch {round}: the loss or the weights are no longer finite.")
-        self.model, samples = model, int(trained.samples[0])
-        columns = join_columns(from_all(join_columns(self.measured)))
-        if columns:
+        self.model = model
+        if columns := join_columns(from_all(join_columns(self.measured))):
             metrics |= {f"train/{name}": value for name, value in summarise(self.context.task, columns).items()}
-        if self.dp_sgd:
-            metrics[EPSILON] = self.dp_sgd.ledger.settle()
         metrics |= {"train/rate": self.rate, "train/weight_sum": float(model.weights.sum())}
-        metrics |= {"train/sampling_rate": sampling_rate} if self.setup.sampling else {}
         metrics["time/train_ms_per_batch"] = 1000 * seconds / max(float(trained.steps[0]), 1)
-        return metrics | _throughput("train", samples, seconds)
+        metrics |= _throughput("train", int(trained.samples[0]), seconds)
+        return self.finish(RoundRecord(round, ServerState(model.weights, model.buffers), metrics))
 
-    def foreseen_histories(self) -> Collection[History]:
-        assert self.dp_sgd
-        trial = Ledger(self.dp_sgd.privacy)
-        self.dp_sgd.fit(
-            self.setup.engine.fit, self.pooled.request(self.model, 0), ONE_ACCOUNT, self.pooled.groups, trial
-        )
-        return [((charge.rate, charge.steps * self.setup.horizon),) for charge in trial.pending]
+    def _epoch(self, round: int, use: Use, engine: Engine) -> Block:
+        """With the keys of a federated round, it has the batches that client 0 would get."""
+        clients = self.clients(ONE_CLIENT, BATCHES, round, use=use, federation=self.federation, engine=engine)
+        clients.log.paths = None
+        clients.log.keeps_optimizers = False
+        start = ServerState(self.model.weights, self.model.buffers)
+        block = Block(clients, start, clients.fit(self.model), np.ones(1, bool))
+        for part in self.parts:
+            part.collect(block)
+        return block
+
+    def train(self, ids: np.ndarray, see: Callable[[int, Block], None], in_full: bool = False) -> None:
+        see(1, self._epoch(1, Use.REHEARSAL, self.setup.engine))
+
+    def score(self) -> None:
+        """Nothing is asked of clients."""
+
+    def participations(self) -> Counter[int]:
+        return Counter({0: self.horizon})
 
     def by_client(self, ids: np.ndarray) -> dict[str, np.ndarray]:
         """All training rows share one account."""
         has_rows = self.setup.federation.train.sizes[ids] > 0
-        return {name: np.where(has_rows, value, 0.0) for name, value in super().by_client(ONE_ACCOUNT).items()}
+        return {name: np.where(has_rows, value, 0.0) for name, value in super().by_client(ONE_CLIENT).items()}
 
     def evaluate(self, round: int) -> Evaluation:
         found, federation = super().evaluate(round), self.setup.federation

@@ -1,19 +1,24 @@
-"""Who takes part in a round, and who of those straggles."""
+"""Who takes part in a round, and who of those straggles, and the barrier at which the server waits for them."""
 
 import copy
 import inspect
 import math
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
+from fl_experiments.algorithms import Clients, ServerState
+from fl_experiments.algorithms.server import ClientWork
 from fl_experiments.core import randomness
 from fl_experiments.core.values import Survey
 from fl_experiments.data.federation import Federation
 from fl_experiments.errors import InputError
-from fl_experiments.parts.privacy.gaussian import CentralPrivacy
+from fl_experiments.parts.conflicts import Does, Fact
+from fl_experiments.parts.part import Block, Part
+from fl_experiments.parts.timing.clock import Clock
 
 Sampler = Callable[..., np.ndarray]
 ScoreClients = Callable[[np.ndarray], np.ndarray]
@@ -30,18 +35,12 @@ def poisson(population: np.ndarray, size: int, round: int, rng: np.random.Genera
     return uniform(population, rng.binomial(len(population), size / len(population)), round, rng)
 
 
-def blocks(clients: int, most: int) -> list[slice]:
-    """As few as will do, of even sizes."""
-    count = -(-clients // most)
-    return [slice(clients * number // count, clients * (number + 1) // count) for number in range(count)]
-
-
 @dataclass(frozen=True)
 class Stragglers:
     """The config's `stragglers` keys."""
 
-    fraction: float = 0.0
-    keep: bool = True
+    fraction: float
+    keep: bool
 
     def effort(self, cohort: int, rng: np.random.Generator, independent: bool = False) -> np.ndarray:
         """1 for a client that does all its work, and a draw from [0, 1) for a straggler.
@@ -57,39 +56,51 @@ class Stragglers:
         return np.where(straggles, rng.random(cohort), 1.0)
 
 
-@dataclass(frozen=True, eq=False)
-class Cohort:
-    """The clients of one round."""
-
-    ids: np.ndarray
-    """The clients that train, the largest first, so that a block's clients take similar numbers of steps."""
-    effort: np.ndarray | None
-    """For each of them, if some straggle."""
-    drawn: int
-    """Their number, with the stragglers that are dropped."""
-    asked: int
-    """The scores that the sampler asked for."""
-    passed_over: int
-    """The clients that it asked but did not draw."""
-
-
 @dataclass(eq=False)
 class Attendance:
-    """Who took part in a round, for the accounts of bytes and of privacy."""
+    """The counts that bytes and dropped clients follow from."""
 
-    trained: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
-    """The clients that were trained."""
     started: int = 0
     """The jobs that began, each with a download."""
     ended: int = 0
     """The jobs that ended, with an upload or without."""
-    asked: int = 0
-    passed_over: int = 0
-    """These two are as in `Cohort`."""
+    polled: int = 0
+    """The scores that the sampler asked for."""
+    polled_not_selected: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Cohort:
+    """The clients of an exchange. Each array has an entry for each."""
+
+    ids: np.ndarray
+    """As drawn, the largest stand first, so that a block's clients take similar numbers of steps."""
+    effort: np.ndarray | None
+    """None unless some may straggle."""
+    attendance: Attendance
+    keys: np.ndarray | None = None
+    """For their random draws, if those do not follow from the round."""
+    started_in: np.ndarray | None = None
+    """The round in which each downloaded the model, if that is not the present one."""
+    turns: Sequence[int] = ()
+    """If a client stands twice: the lengths of consecutive runs in which none does."""
+
+
+@dataclass(frozen=True, eq=False)
+class Version:
+    """What clients download, and how they are to train from it."""
+
+    server: ServerState
+    rate: float
+    weight_decay: float
+
+    def settings(self) -> dict[str, Any]:
+        """The fields of `Clients` that follow from it."""
+        return {"buffers": self.server.buffers, "rate": self.rate, "weight_decay": self.weight_decay}
 
 
 class Selector:
-    """Draws each round's cohort, of `size` clients or on average so many, and with over-selection `spare` more."""
+    """Draws cohorts of `size` clients, or on average so many, and with over-selection `spare` more."""
 
     def __init__(
         self,
@@ -98,13 +109,22 @@ class Selector:
         clients_per_round: int,
         sampler: Sampler,
         stragglers: Stragglers,
-        privacy: CentralPrivacy | None,
-        over_selection: float = 0.0,
+        secret_draws: Callable[..., np.random.Generator] | None,
+        over_selection: float,
     ) -> None:
-        self.federation, self.seed, self.sampler, self.stragglers = federation, seed, sampler, stragglers
+        """With `secret_draws`, each client joins by itself, and who does is a secret."""
+        self.federation = federation
+        self.seed = seed
+        self.sampler = sampler
+        self.stragglers = stragglers
+        self.secret_draws = secret_draws
         self.size = min(clients_per_round, len(federation.trainable))
         self.spare = min(math.ceil(over_selection * self.size - 1e-9), len(federation.trainable) - self.size)
-        self.central = privacy if privacy and privacy.central else None
+        if over_selection and not self.spare:
+            raise InputError(
+                f"system.over_selection needs spare clients, but all {self.size} take part in every round. "
+                "Lower clients_per_round, or remove it."
+            )
         survey = inspect.signature(sampler).parameters.get("survey")
         self.surveys = survey is not None and survey.default is survey.empty
         if self.surveys:  # so that it refuses its settings before the run starts
@@ -116,35 +136,40 @@ class Selector:
         score: ScoreClients = np.zeros_like,
         population: np.ndarray | None = None,
         size: int | None = None,
-        again: tuple[int, ...] = (),
+        again: int = 0,
+        everyone: bool = False,
     ) -> Cohort:
-        """A cohort from the `population`, by default all clients.
+        """A cohort from the `population`, by default all clients. `again` counts the round's earlier draws.
 
-        Asynchronous training draws several in a round. It gives their `size`, and `again` tells their draws apart.
+        Asynchronous training gives the `size` of each of its draws.
         """
-        sizes, asked = self.federation.train.sizes, list[int]()
-        parts: tuple[int | str, ...] = self.seed, "cohort", round, *again
+        sizes = self.federation.train.sizes
         population = self.federation.trainable if population is None else population
         wanted = min(size or self.size + self.spare, len(population))
+        polled: list[int] = []
 
         def counted(ids: np.ndarray) -> np.ndarray:
-            asked.extend(ids := np.asarray(ids))
+            polled.extend(ids := np.asarray(ids))
             return score(ids)
 
-        sampler: Sampler = poisson if self.central else self.sampler
-        # Under central privacy, who takes part is a secret too.
-        rng = self.central.generator(*parts) if self.central else randomness.generator(*parts)
-        more = {"survey": Survey(sizes, counted)} if self.surveys and not self.central else {}
-        drawn = np.sort(sampler(population, wanted, round, rng, **more))
+        rng = (self.secret_draws or randomness.generator)(self.seed, "cohort", round, *[again] * bool(again))
+        if everyone:
+            drawn = population
+        elif self.secret_draws:
+            drawn = np.sort(poisson(population, wanted, round, rng))
+        else:
+            more = {"survey": Survey(sizes, counted)} if self.surveys else {}
+            drawn = np.sort(self.sampler(population, wanted, round, rng, **more))
         if len(population) < len(self.federation.trainable):
             self._require_among(drawn, population)
         order = np.argsort(-sizes[drawn], kind="stable")
         ids, effort = drawn[order], None
         if self.stragglers.fraction:
-            effort = self.stragglers.effort(len(ids), rng, independent=bool(self.central or size))[order]
+            effort = self.stragglers.effort(len(ids), rng, independent=bool(self.secret_draws or size))[order]
             if not self.stragglers.keep:
                 ids, effort = ids[effort == 1], None
-        return Cohort(ids, effort, len(drawn), len(asked), len(np.setdiff1d(asked, drawn)) if asked else 0)
+        not_selected = len(np.setdiff1d(polled, drawn)) if polled else 0
+        return Cohort(ids, effort, Attendance(len(drawn), len(drawn), len(polled), not_selected))
 
     def _require_among(self, drawn: np.ndarray, population: np.ndarray) -> None:
         """The population is sorted, and may be too large to go through for each draw."""
@@ -154,13 +179,46 @@ class Selector:
                 "Let it choose among the numbers in its argument population."
             )
 
-    @property
-    def chance(self) -> float:
-        """For privacy: the chance that a release includes a client. Only a secret cohort makes it less than 1."""
-        return self.size / len(self.federation.trainable) if self.central else 1.0
+
+class Barrier(Part):
+    """Synchronous training: a whole cohort starts from the present model, and the server waits for it."""
+
+    def __init__(self, selector: Selector, clock: Clock | None) -> None:
+        self.selector = selector
+        self.clock = clock
+        self.uploads_per_round = selector.size
+
+    def does(self) -> Iterator[Does]:
+        selector = self.selector
+        if selector.surveys:
+            yield Does(Fact.SURVEY, "the sampler chooses by sizes or losses", "remove the sampler")
+        if selector.sampler not in (uniform, poisson):
+            yield Does(Fact.OTHER_SAMPLER, "another sampler is set", "remove the sampler")
+        if selector.stragglers.fraction and not selector.stragglers.keep:
+            yield Does(Fact.DROPS_STRAGGLERS, "stragglers are dropped", "remove stragglers.keep=false")
+
+    def check(self) -> None:
+        """Refuse a fraction of stragglers that rounds to none."""
+        fraction, size = self.selector.stragglers.fraction, self.selector.size
+        if fraction and not round(fraction * size) and not self.selector.secret_draws:
+            raise InputError(f"stragglers.fraction={fraction} is none of a cohort of {size}. Raise it.")
+
+    def select(self, round: int, score: ScoreClients, everyone: bool = False, draw: int = 0) -> Cohort:
+        """Who takes part. `draw` counts the round's earlier cohorts."""
+        population = self.clock.online() if self.clock else None
+        return self.selector.draw(round, score, population, again=draw, everyone=everyone)
+
+    def train(
+        self, work: ClientWork, clients: Clients, present: Version, cohort: Cohort, positions: np.ndarray, seed: int
+    ) -> list[Block]:
+        """Let the clients at these positions of the cohort work, each from its version. `seed` is for torch."""
+        randomness.seed_torch(seed, clients.context.device)
+        return [Block(clients, present.server, work(clients, present.server), np.ones(len(clients), bool))]
 
     def participations(self, rounds: int) -> Counter[int]:
-        """For privacy: how often each client is drawn in so many synchronous rounds, if all are online."""
-        everyone = copy.copy(self)
-        everyone.stragglers = Stragglers()
-        return Counter(client for round in range(1, rounds + 1) for client in everyone.draw(round).ids.tolist())
+        """The most times that each client trains in so many rounds. Who is online when is not known in advance."""
+        if self.clock and not self.clock.fleet.is_always_online:
+            return Counter(dict.fromkeys(self.selector.federation.trainable.tolist(), rounds))
+        selector = copy.copy(self.selector)
+        selector.stragglers = Stragglers(0.0, True)
+        return Counter(client for round in range(1, rounds + 1) for client in selector.draw(round).ids.tolist())

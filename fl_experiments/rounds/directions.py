@@ -12,10 +12,11 @@ _COSTS = ("bytes/up", "bytes/down", "privacy/epsilon", "simulated/seconds", "tes
 class Directions:
     """Looks up the direction of a metric such as `val/personal/mse`, which is the task's for `mse`."""
 
-    def __init__(self, task: Task, sets: Iterable[str]) -> None:
-        """`sets` names the sets of rows that are scored, such as `val` and `test/NAME`."""
+    def __init__(self, task: Task, sets: Iterable[str], others: Iterable[str] = ()) -> None:
+        """`sets` names the scored sets of rows, such as `val` and `test/NAME`, and `others` the `client_models`."""
         self.by_name = declared_by(task)
-        prefixes = [f"{rows}/{model}" for rows in (*sets, "train") for model in ("", "personal/", "finetuned/")]
+        models = ["", "personal/", "finetuned/", *(f"model_{name}/" for name in others)]
+        prefixes = [f"{rows}/{model}" for rows in (*sets, "train") for model in models]
         self._prefixes = sorted(prefixes, key=len, reverse=True)
 
     def name_in_task(self, metric: str) -> str | None:
@@ -40,9 +41,3 @@ def declared_by(task: Task) -> dict[str, str]:
         if direction not in ("max", "min"):
             raise InputError(f"{type(task).__name__}.directions gives '{name}' {direction!r}. Use 'max' or 'min'.")
     return found
-
-
-def direction_before_declarations(metric: str) -> str:
-    """How a run selected whose checkpoints do not say. It resumes in the same way, also if that was wrong."""
-    words = metric.rpartition("/")[2].split("_")
-    return "max" if {"loss", "perplexity", "rmse", "mae", "error", "std"}.isdisjoint(words) else "min"

@@ -2,13 +2,15 @@
 
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain
 from typing import TypeVar
 
 import numpy as np
 
+from fl_experiments.algorithms import Architecture
 from fl_experiments.core import randomness
 from fl_experiments.core.clock import clock
 from fl_experiments.core.groups import Groups
@@ -16,13 +18,12 @@ from fl_experiments.core.layout import Model
 from fl_experiments.core.loss import Columns
 from fl_experiments.core.plan import Plan, plan_scoring
 from fl_experiments.core.ranks import on_each, rank, ranks
-from fl_experiments.core.requests import Engine, Score, tables_of
+from fl_experiments.core.requests import NOBODY, Engine, Score, tables_of
 from fl_experiments.core.trees import join_columns
 from fl_experiments.data.federation import Federation, ScoredSet
+from fl_experiments.engines.blocks import within_memory
 from fl_experiments.errors import InputError
 from fl_experiments.rounds.client_metrics import metrics_by_client
-from fl_experiments.rounds.memory import within_memory
-from fl_experiments.tasks.context import TrainingContext
 from fl_experiments.tasks.draws import keyed_metrics
 from fl_experiments.tasks.task import Task
 
@@ -38,9 +39,9 @@ Value = TypeVar("Value")
 class Scoring:
     """The config's `eval` keys."""
 
-    batch_size: int | None = None
-    max_clients: int = 10_000
-    finetune_steps: int = 0
+    batch_size: int | None
+    max_clients: int
+    finetune_steps: int
 
 
 @dataclass(frozen=True)
@@ -78,10 +79,10 @@ class Evaluator:
         seconds: How long the global model's last scoring took, for each set.
     """
 
-    def __init__(
-        self, federation: Federation, context: TrainingContext, engine: Engine, scoring: Scoring, seed: int
-    ) -> None:
-        self.federation, self.context, self.engine = federation, context, engine
+    def __init__(self, federation: Federation, architecture: Architecture, scoring: Scoring, seed: int) -> None:
+        self.federation = federation
+        self.context = context = architecture.context
+        self.engine = engine = architecture.engine
         self.clients = _scored_clients(len(federation.names), scoring.max_clients, seed)
         # A training batch of sequences may fill the memory already, so they are scored in batches of the same size.
         as_in_training = context.work.micro_batch_size or context.work.batch_size
@@ -93,7 +94,7 @@ class Evaluator:
         self._treats_rows_apart = context.task.is_built_in or engine.name == "stacked"  # which has proven it
         self.add(federation.scored_sets())
 
-    def add(self, sets: dict[str, ScoredSet]) -> None:
+    def add(self, sets: Mapping[str, ScoredSet]) -> None:
         """Score these sets in every evaluation. Their keys are the prefixes of their metrics."""
         for name, scored in sets.items():
             rows = scored.without_client
@@ -117,7 +118,8 @@ class Evaluator:
         """The names of the validation metrics. They come from the first batch, or from all if it lacks the `wanted`."""
         first = [self.plans["val"].single_step(0)] if self._treats_rows_apart else []  # one client's may be too few
         for plan in (*first, self.plans["val"]):
-            metrics = self._evaluation("val", "val", self._measure("val", plan, model.for_clients(1))).metrics
+            columns = self._measure("val", plan, model.for_clients(1), NOBODY, self.engine)
+            metrics = self._evaluation("val", "val", columns).metrics
             names = [name.removeprefix("val/") for name in metrics]
             if wanted is None or any(wanted.endswith(f"/{name}") for name in names):
                 break
@@ -131,12 +133,15 @@ class Evaluator:
             found |= _prefixed(prefix, metrics)
         return found
 
-    def score_global(self, model: Model) -> Evaluation:
-        """Score one model on every set."""
+    def score_global(self, model: Model, other: Architecture | None = None) -> Evaluation:
+        """Score one model on every set. That of an `other` architecture has its name in its metrics."""
         found = Evaluation()
         for name, plan in self.plans.items():
             began = clock()
-            columns = self._measure(name, plan, model.for_clients(1))
+            columns = self._measure(name, plan, model.for_clients(1), NOBODY, other.engine if other else self.engine)
+            if other:
+                found |= self._evaluation(name, f"{name}/model_{other.name}", columns)
+                continue
             self.seconds[name] = clock() - began
             found |= self._evaluation(name, name, columns)
             if self.federation.spec.target == "tokens":
@@ -147,26 +152,31 @@ class Evaluator:
         """The sets that only a global model can be scored on, since their rows belong to no client that trains."""
         return [name for name in self.plans if name == "holdout" or name not in self.sets]
 
-    def score_each(self, kind: str, models: Callable[[np.ndarray], Model]) -> Evaluation:
+    def score_each(
+        self, kind: str, models: Callable[[np.ndarray, Architecture], Model], architectures: Sequence[Architecture]
+    ) -> Evaluation:
         """Score every training client's own model on its own rows. `models` gives those of a block of clients."""
         clients = np.intersect1d(self.clients, self.federation.trainable, assume_unique=True)
         names = [name for name in self.sets if name != "holdout"]
 
-        def score(ids: np.ndarray) -> dict[str, Columns]:
-            block = models(ids).for_clients(len(ids))
+        def score(architecture: Architecture, ids: np.ndarray) -> dict[str, Columns]:
+            block = models(ids, architecture).for_clients(len(ids))
             plans = {name: plan_scoring(self.sets[name].of(ids), self.batch_size) for name in names}
-            return {name: self._measure(name, plan, block) for name, plan in plans.items()}
+            return {name: self._measure(name, plan, block, ids, architecture.engine) for name, plan in plans.items()}
 
-        mine = clients[rank() :: ranks()]
-        blocks = list(chain(*on_each(lambda: list(within_memory([mine] if len(mine) else [], self.engine, score)))))
+        def score_share(mine: np.ndarray) -> list[dict[str, Columns]]:
+            groups = [(each, own) for each in architectures if len(own := each.among(mine))]
+            return [block for each, own in groups for block in within_memory([own], each.engine, partial(score, each))]
+
+        blocks = list(chain(*on_each(partial(score_share, clients[rank() :: ranks()]))))
         found = Evaluation()
         for name in names:
             if columns := join_columns([block[name] for block in blocks]):
                 found |= self._evaluation(name, f"{name}/{kind}", columns)
         return found
 
-    def _measure(self, name: str, plan: Plan, models: Model) -> Columns:
-        return self.engine.score(Score(tables_of(self._scored[name].rows, len(plan.steps)), plan, models))
+    def _measure(self, name: str, plan: Plan, models: Model, ids: np.ndarray, engine: Engine) -> Columns:
+        return engine.score(Score(ids, tables_of(self._scored[name].rows, len(ids)), plan, models))
 
     def _owners(self, columns: Columns) -> np.ndarray:
         """Each measured row's client, as a position in `clients`. A row of no client gets the position after them."""

@@ -1,271 +1,176 @@
-"""The federated round, in four stages: select a cohort, train it block by block, aggregate, and apply."""
+"""The federated trainer. A round is the algorithm's `run_round`, and then each part's `finish`."""
 
-from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
-from fl_experiments.algorithms import Model, ServerState
+from fl_experiments.algorithms import Architecture, Clients, Model, ServerState
 from fl_experiments.core import randomness
 from fl_experiments.core.clock import clock
-from fl_experiments.engines.loop.pieces import RankPart
-from fl_experiments.errors import InputError
-from fl_experiments.optim.schedules import Schedule
-from fl_experiments.parts.declarations import Declarations
-from fl_experiments.parts.pipeline import Pipeline, stages_for
-from fl_experiments.parts.privacy.accountant import History
+from fl_experiments.core.trees import moved
+from fl_experiments.errors import Diverged, InputError
+from fl_experiments.parts.counts import Metrics
+from fl_experiments.parts.part import RoundRecord
 from fl_experiments.records.client_state import ClientState
-from fl_experiments.rounds.accounts import ClientAccounts
-from fl_experiments.rounds.across_ranks import blocks_of, clients_at_once, on_all_ranks
-from fl_experiments.rounds.blocks import TrainedBlock, train_block
-from fl_experiments.rounds.cohort import Attendance, Cohort, blocks
-from fl_experiments.rounds.conflicts import refuse_conflicts
-from fl_experiments.rounds.dp_sgd.rehearsal import foreseen_histories
+from fl_experiments.rounds.assembly import RoundSettings, assemble
 from fl_experiments.rounds.evaluation import Evaluation
-from fl_experiments.rounds.global_model import has_global_model
-from fl_experiments.rounds.memory import within_memory
-from fl_experiments.rounds.receiver import Receiver
-from fl_experiments.rounds.replay import Replay
-from fl_experiments.rounds.server import Server
-from fl_experiments.rounds.settings import RoundSettings
-from fl_experiments.rounds.tally import RoundTally
-from fl_experiments.rounds.timing.barrier import with_arrivals
-from fl_experiments.rounds.timing.system import Fleet
-from fl_experiments.rounds.trainer import EPSILON, Metrics, Setup, Trainer
-
-Result = TypeVar("Result")
+from fl_experiments.rounds.exchange import BATCHES
+from fl_experiments.rounds.method import Method, has_global_model
+from fl_experiments.rounds.rehearsal import FederatedRehearsal, checked
+from fl_experiments.rounds.server import RoundServer
+from fl_experiments.rounds.trainer import Setup, Trainer
 
 
 class Federated(Trainer):
-    """Synchronous training: a round ends when its whole cohort has trained."""
+    """Holds the server's state and the parts. One of those is a barrier, or for asynchronous training a queue."""
 
     def __init__(self, setup: Setup, settings: RoundSettings) -> None:
-        context, federation, privacy = setup.context, setup.federation, settings.privacy
-        self.settings, self.algorithm = settings, settings.algorithm
-        if self.algorithm.traits.class_labels and (federation.spec.target != "class" or federation.spec.sequential):
-            raise InputError(f"{settings.algorithm_name} needs images or vectors with one class each. Use algo=fedavg.")
-        self.algorithm.check(context, federation)
-        self.server = server = Server(setup, settings, context.layout.read())
-        super().__init__(setup, server.state)
-        self.privacy = privacy or setup.privacy
-        self.optimizer = server.optimizer
+        context = setup.context
+        self.algorithm = settings.algorithm
+        method = Method(self.algorithm, context, setup.federation)
+        self.held = self._initial_state(setup)
+        """The server's state between rounds."""
+        method.model_count = None if self.held.models is None else len(self.held.models.weights)
+        super().__init__(setup, self.held)
         self.has_global_model = has_global_model(self.algorithm, context.layout)
-        self.personal = self.algorithm.traits.personal or not self.has_global_model
+        self.personal = method.traits.personal or not self.has_global_model or len(setup.architectures) > 1
         setup.schedule.bind(context.optimizer.rate, setup.horizon)
-        own = self.algorithm.declared_uploads(context)
-        declared = Declarations(own, server.weights, server.buffers, not privacy, server.model_count)
-        self.fleet = Fleet(settings.system, federation, setup.seed) if settings.system else None
-        self.selector = settings.selector(setup)
-        refuse_conflicts(settings, setup, declared, self.selector, self.fleet)
-        settings.token_privacy.bind(context, federation)
 
-        self.faulty = faulty = settings.faults.choose(federation, setup.seed)
-        self.training_rows, attack_sets = settings.faults.poison(federation, faulty, setup.seed, context.task.crop)
-        self.evaluator.add(attack_sets)
-        stages = stages_for(settings.faults, faulty, settings.compression, privacy, self.client_state, setup.seed)
-        collusion = settings.faults.collusion(faulty)
-        self.pipeline = Pipeline(
-            declared, stages, settings.reducer, settings.compression, privacy, setup.seed, collusion
-        )
-        self.accounts = ClientAccounts(privacy, server)
-        self.receiver = Receiver(settings, federation, self.pipeline, self.client_state, self.accounts)
-        self.replay = settings.replay and Replay(setup, settings.replay)
-        self.bytes, self.has_acted = {"bytes/up": 0, "bytes/down": 0}, False
-        self.has_arrivals = False
-        self.seconds = 0.0
-        """The simulated time since the start of the run."""
-        self.accounts.open(self, self.selector, self.participations)
+        self.assembly = assemble(setup, settings, method, self.held, self._planned)
+        self.optimizer = self.assembly.server_step.optimizer
+        self.rehearsal = FederatedRehearsal(self, self.assembly, self.held)
+        self.parts = self.assembly.parts
+        if method.has_own_round:
+            self.rehearsal.check_own_round()
+        self.prepare(self.rehearsal)
+
+    def _initial_state(self, setup: Setup) -> ServerState:
+        context = setup.context
+        model = context.layout.read()
+        others = {each.name: each.context.layout.read() for each in setup.architectures[1:]}
+        randomness.seed_torch(randomness.key(setup.seed, "server", 0), context.device)
+        state = self.algorithm.initial_state(ServerState(model.weights, model.buffers, others=others), context)
+        context.layout.write(model)
+        return state
+
+    def _planned(self, ids: np.ndarray, keys: np.ndarray, effort: np.ndarray | None) -> Clients:
+        return self.clients(ids, BATCHES, 1, keys=keys, effort=effort)
 
     @property
     def model(self) -> Model:
-        return self.server.state
+        return self.held
 
     @model.setter
     def model(self, model: Model) -> None:
-        self.server.state = replace(self.server.state, weights=model.weights, buffers=model.buffers)
+        self.held = self.held.with_model(model)
+
+    def server_state(self, round: int) -> ServerState:
+        """The server's state as an algorithm gets it in this round."""
+        return replace(self.held, round=round)
 
     def advance(self, round: int) -> Metrics:
         began = clock()
-        self.pipeline.begin(round)
-        tally, attendance = self.gather(round)
-        metrics = tally.metrics() | self.apply(round, tally)
-        self._count_bytes(attendance)
-
-        traffic = self.pipeline.traffic
-        metrics |= {"train/rate": self.rate, "train/clients": traffic.clients}
-        metrics["train/clients_dropped"] = attendance.ended - traffic.clients
-        self.has_acted |= metrics.get(self.algorithm.traits.activity or "", 0) > 0
-        self.has_arrivals |= traffic.clients > 0
-        if tally.batches:
-            metrics["time/train_ms_per_batch"] = 1000 * (clock() - began) / tally.batches
-        if self.setup.sampling:
-            metrics["train/sampling_rate"] = self.setup.sampling.rate(round)
-        if self.fleet:
-            metrics["simulated/seconds"] = self.seconds
-        if self.dp_sgd:
-            metrics[EPSILON] = self.dp_sgd.ledger.settle()
-        metrics |= self.bytes | self.accounts.charge(round, attendance.trained, traffic)
-        if self.replay:
-            self.model, replayed = self.replay.after(round, self.model)
-            metrics |= replayed
+        assembly = self.assembly
+        self.rate = self.rates(round)[0]
+        assembly.server_step.begin(round)
+        server = RoundServer(self, assembly, self.server_state(round))
+        record = server.record
+        record.state = self._settled(checked(self.algorithm.run_round(server), assembly.method.label), round)
+        record.metrics = self._metrics_of(record) | record.metrics
+        if batches := record.counts.totals[BATCHES]:
+            record.metrics["time/train_ms_per_batch"] = 1000 * (clock() - began) / batches
+        metrics = self.finish(record)
+        self.held = record.state
         return metrics | {"time/train_seconds": clock() - began}
 
-    def gather(self, round: int) -> tuple[RoundTally, Attendance]:
-        """The first three stages, which leave the round's uploads in the pipeline."""
-        server, cohort = self.sent_state(round), self.select(round)
+    def _settled(self, state: ServerState, round: int) -> ServerState:
+        """The state exactly as a checkpoint will hold it. Raises Diverged."""
+        for architecture in self.setup.architectures if self.assembly.method.has_own_round else ():
+            model, layout = architecture.model_in(state), architecture.context.layout
+            if model.weights.shape != (layout.weights.size,) or model.buffers.shape != (layout.buffers.size,):
+                raise InputError(
+                    f"run_round gave weights of the shape {list(model.weights.shape)} and buffers of the shape "
+                    f"{list(model.buffers.shape)}. Give one model, such as trained.at(0)."
+                )
+            model = Model(model.weights.detach().to(layout.weights.dtype), layout.buffers.rounded(model.buffers))
+            state = state.with_model(model, architecture.name)
+        if not all(model.is_finite() for model in (state.models or state, *state.others.values())):
+            raise Diverged(f"Round {round}: the global model is not finite after the server's step.")
+        return state
 
-        def train_and_aggregate(part: RankPart) -> RoundTally:
-            tally, trained = RoundTally(self.server.model_count), self.train(cohort, server, part)
-            if self.fleet:
-                up, down = self.receiver.bytes_sent, self.server.download_bytes()
-                trained = with_arrivals(trained, self.fleet, self.selector.size, up, down, tally)
-            for block in trained:
-                self.receiver.aggregate(round, block, tally)  # stage 3
-            return tally
-
-        if self.selector.spare:  # every rank must see every arrival to know the first ones
-            tally = train_and_aggregate(RankPart())
-        else:
-            tally = on_all_ranks(train_and_aggregate, self.pipeline, self.client_state, self.paths)
-        self.seconds += tally.seconds
-        return tally, Attendance(cohort.ids, cohort.drawn, cohort.drawn, cohort.asked, cohort.passed_over)
-
-    def select(self, round: int) -> Cohort:
-        """Stage 1: who takes part. If nobody is online, the server waits."""
-        if self.fleet is None:
-            return self.selector.draw(round, partial(self.score, round))
-        self.seconds = self.fleet.first_online(self.seconds)
-        return self.selector.draw(round, partial(self.score, round), self.fleet.online(self.seconds))
-
-    def score(self, round: int, ids: np.ndarray) -> np.ndarray:
-        """For a sampler that asks: each client's loss at the model that it would start from."""
-        server, losses = self.server_state(round), [np.zeros(0)]
-        is_whole = server.models is None and (self.server.weights.index is None or self.algorithm.traits.adapts)
-        for block in self.blocks(len(ids)):
-            clients = self.clients(ids[block], "survey", round, 0.0, 0.0, self.training_rows)
-            model = server if is_whole else self.algorithm.personal(clients, server)
-            losses.append(clients.score(model).cpu().numpy())
-        return np.concatenate(losses)
-
-    def train(self, cohort: Cohort, server: ServerState, part: RankPart) -> Iterator[TrainedBlock]:
-        """Stage 2: the local work of this rank's clients, a block at a time, so that memory stays bounded."""
-        round, (rate, decay) = server.round, self.rates(server.round)
-
-        def train(block: np.ndarray) -> TrainedBlock:
-            effort = None if cohort.effort is None else cohort.effort[block]
-            clients = self.clients(cohort.ids[block], "batches", round, rate, decay, self.training_rows, effort)
-            seed = randomness.key(self.setup.seed, "clients", round, block[0])
-            return train_block(self.algorithm, clients, server, seed)
-
-        return self.in_memory(blocks_of(part, cohort, self.setup), train)
-
-    def in_memory(self, blocks: Sequence[np.ndarray], train: Callable[[np.ndarray], Result]) -> Iterator[Result]:
-        """Train each block, in halves if it does not fit the memory. An attempt that fails costs no privacy."""
-        train = self.dp_sgd.ledger.undone_on_error(train) if self.dp_sgd else train
-        return within_memory(blocks, self.setup.engine, train)
-
-    def rates(self, round: int) -> tuple[float, float]:
-        """The learning rate and the weight decay of the clients that start in this round."""
-        self.rate, decay = self.setup.schedule.rate(round), self.setup.schedule.weight_decay(round)
-        return self.rate, self.context.optimizer.weight_decay if decay is None else decay
-
-    def apply(self, round: int, tally: RoundTally) -> Metrics:
-        """Stage 4: the server's step. Only now does what the clients have stored take effect."""
-        central, pipeline = self.settings.central_privacy, self.pipeline
-        anything = central or pipeline.has_uploads or (pipeline.traffic.clients and not self.server.weights.sizes)
-        means = pipeline.finish(self.selector.size, self.model.weights) if anything else None
-        participation = (self.selector.size if central else tally.weight) / self.receiver.population_weight
-        metrics = self.server.apply(round, means, participation, tally.votes)
-        self.client_state.commit()
-        return metrics
-
-    def foreseen_histories(self) -> Collection[History]:
-        return foreseen_histories(self)
-
-    def participations(self) -> Counter[int]:
-        """The most times that each client trains up to the horizon. Who is online when is not known in advance."""
-        if self.fleet and not self.fleet.is_always_online:
-            return Counter(dict.fromkeys(self.setup.federation.trainable.tolist(), self.setup.horizon))
-        return self.selector.participations(self.setup.horizon)
-
-    def server_state(self, round: int) -> ServerState:
-        return self.server.state_in(round)
-
-    def sent_state(self, round: int) -> ServerState:
-        """The server's state as the clients of a round receive it."""
-        server = self.server_state(round)
-        return replace(server, weights=self.algorithm.sent_weights(server))
-
-    def blocks(self, clients: int) -> list[slice]:
-        """The blocks in which all ranks together go through so many clients."""
-        return blocks(clients, clients_at_once(self.setup.engine))
-
-    def _count_bytes(self, attendance: Attendance) -> None:
-        """A client that the sampler asks gets the model, which it keeps if it is chosen, and sends one number."""
-        model = self.server.weights.bytes + self.server.buffers.bytes
-        self.bytes["bytes/up"] += self.pipeline.traffic.bytes + attendance.asked * self.context.dtype.itemsize
-        self.bytes["bytes/down"] += attendance.started * self.server.download_bytes() + attendance.passed_over * model
+    def _metrics_of(self, round: RoundRecord) -> Metrics:
+        senders = round.counts.senders
+        is_one_exchange = len(round.exchanges) == 1 or not senders
+        metrics = round.counts.metrics() | {
+            "train/rate": self.rate,
+            "train/clients": round.uploads if is_one_exchange else len(np.unique(np.concatenate(senders))),
+            "train/clients_dropped": sum(each.ended for each in round.exchanges) - round.uploads,
+        }
+        return metrics | ({"train/server_rate": self.assembly.server_step.rate} if self.rehearsal.steps else {})
 
     def evaluate(self, round: int) -> Evaluation:
-        found, server = super().evaluate(round), self.server_state(round)
+        found, state = super().evaluate(round), self.server_state(round)
+        for other in self.setup.architectures[1:] if self.has_global_model else ():
+            found |= self.evaluator.score_global(other.model_in(state), other)
         if self.personal:
             found |= self.evaluator.score_each(
-                "personal", lambda ids: self.algorithm.personal(self.scored_clients(ids, round), server)
+                "personal",
+                lambda ids, architecture: self.algorithm.personal(self.scored_clients(ids, round, architecture), state),
+                self.setup.architectures,
             )
         return found
 
-    def rewind(self, state: Mapping[str, Any]) -> None:
-        super().rewind(state)
-        self.server.restore(state)
-        self.client_state = ClientState(self.setup.client_state_bytes)
-        self.client_state.restore(state)
-
-    def schedules(self) -> list[Schedule]:
-        replay = [self.replay.optimizer.schedule] if self.replay else []
-        return [self.setup.schedule, self.settings.server_schedule, *replay]
-
-    def by_client(self, ids: np.ndarray) -> dict[str, np.ndarray]:
-        faulty = {"faulty": np.isin(ids, self.faulty)} if len(self.faulty) else {}
-        profiles = {name: values[ids] for name, values in vars(self.fleet.profiles).items()} if self.fleet else {}
-        return super().by_client(ids) | faulty | profiles
+    def scored_clients(self, ids: np.ndarray, round: int, architecture: Architecture | None = None) -> Clients:
+        """The clients as an algorithm's `personal` gets them. `load_model` makes the same from a checkpoint."""
+        architecture = architecture or self.setup.architectures[0]
+        optimizer = self.context.optimizer  # its rate is 0 where a schedule owns the rate
+        return self.clients(
+            ids,
+            "scoring",
+            round,
+            optimizer.rate or self.rate,
+            optimizer.weight_decay,
+            architecture=architecture,
+            buffers=architecture.model_in(self.held).buffers,
+            sampling_rate=0.0,
+        )
 
     def remarks(self) -> dict[str, Any]:
-        found, activity = super().remarks(), self.algorithm.traits.activity
-        if activity and not self.has_acted:
-            found["inactive"] = f"{self.settings.algorithm_name}'s own part never acted: {activity} was never above 0."
-        if self.seconds and not self.has_arrivals:
-            found["inactive"] = "No upload ever counted: all were late, lost or dropped. See system.deadline."
-        return found | self.accounts.remarks() | {"uploads_per_round": self.settings.buffer or self.selector.size}
+        timing, rehearsal = self.assembly.timing, self.rehearsal
+        cohort = len(self.setup.federation.trainable) if rehearsal.takes_everyone else timing.uploads_per_round
+        return super().remarks() | {"uploads_per_round": cohort * max(rehearsal.cohorts, 1)}
 
     def state(self) -> dict[str, Any]:
-        return (
-            super().state()
-            | self.server.saved()
-            | self.accounts.state()
-            | {
-                "schedule": self.setup.schedule.state(),
-                "client_state": self.client_state.state(),
-                "pipeline": self.pipeline.state(),
-                "replay": self.replay and self.replay.state(),
-                "bytes": dict(self.bytes),
-                "has_acted": self.has_acted,
-                "has_arrivals": self.has_arrivals,
-                "simulated_seconds": self.seconds,
-            }
-        )
+        return super().state() | {
+            "server_memory": dict(self.held.memory),
+            "server_models": self.held.models and vars(self.held.models),
+            "server_others": {name: vars(model) for name, model in self.held.others.items()},
+            "schedule": self.setup.schedule.state(),
+            "client_state": self.client_state.state(),
+        }
 
     def restore(self, state: Mapping[str, Any]) -> None:
         super().restore(state)
         self.setup.schedule.restore(state["schedule"])
-        self.server.restore(state)
-        self.client_state.restore(state)
-        self.pipeline.restore(state["pipeline"])
-        if self.replay:
-            self.replay.restore(state["replay"])
-        self.accounts.restore(state)
-        self.bytes, self.seconds = dict(state["bytes"]), state.get("simulated_seconds", 0.0)
-        self.has_acted = state.get("has_acted", True)  # format 1 does not say, so nothing is claimed
-        self.has_arrivals = state.get("has_arrivals", True)
+
+    def rewind(self, state: Mapping[str, Any]) -> None:
+        super().rewind(state)
+        self.held = restored_state(self.held, state)
+        self.client_state = ClientState(self.setup.client_state_bytes)
+        self.client_state.restore(state["client_state"])
+
+
+def restored_state(model: Model, saved: Mapping[str, Any], round: int = 0) -> ServerState:
+    """The server's state in a trainer's part of a checkpoint, around its global model."""
+    names = "server_memory", "server_models", "server_others"
+    memory, models, others = (moved(saved[name], model.weights.device) for name in names)
+    return ServerState(
+        model.weights,
+        model.buffers,
+        round,
+        memory,
+        Model(**models) if models else None,
+        {name: Model(**each) for name, each in others.items()},
+    )

@@ -14,12 +14,14 @@ from fl_experiments.core.clock import clock
 from fl_experiments.core.ranks import from_all, on_first
 from fl_experiments.errors import Diverged, InputError, StorageError, suggest
 from fl_experiments.optim.schedules import Plateau
+from fl_experiments.parts.counts import Metrics
 from fl_experiments.records import checkpoints
+from fl_experiments.records.migrations import direction_before_declarations
 from fl_experiments.records.outcome import is_cost
 from fl_experiments.records.run_folder import RunFolder
-from fl_experiments.rounds.directions import Directions, direction_before_declarations
+from fl_experiments.rounds.directions import Directions
 from fl_experiments.rounds.evaluation import Evaluation
-from fl_experiments.rounds.trainer import Metrics, Trainer
+from fl_experiments.rounds.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
@@ -66,7 +68,8 @@ class RunLoop:
         """Why a callback ended the run."""
         self.saved_round: int | None = None
         """The best round, once a run that ran out of patience has returned to it."""
-        self.directions = Directions(trainer.context.task, trainer.evaluator.plans)
+        others = [each.name for each in trainer.setup.architectures[1:]]
+        self.directions = Directions(trainer.context.task, trainer.evaluator.plans, others)
         spec = trainer.setup.federation.spec
         self.main_score = _MAIN_SCORES.get(spec.target, "accuracy")
         if spec.target == "multilabel" and spec.outputs == 1:  # one label is a choice between two classes

@@ -1,105 +1,332 @@
-"""The server's state, and the last stage of a round: from the reduced uploads to the next global model."""
+"""The server of one round: it selects, starts exchanges, and steps. `algorithms/server.py` says what each call does."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Literal
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from fl_experiments.algorithms.uploads import BUFFERS, UPDATE, Reduced, SentPart
+from fl_experiments.algorithms import (
+    Architecture,
+    Clients,
+    Model,
+    Replies,
+    Server,
+    ServerState,
+    Submodel,
+    Topology,
+    Upload,
+)
+from fl_experiments.algorithms.server import ClientWork
+from fl_experiments.algorithms.uploads import BUFFERS, UPDATE
 from fl_experiments.core import randomness
-from fl_experiments.core.layout import Model
-from fl_experiments.core.trees import moved
-from fl_experiments.core.values import ServerState
-from fl_experiments.errors import Diverged, InputError
-from fl_experiments.optim.scheduled import ServerOptimizer
-from fl_experiments.rounds.settings import RoundSettings
-from fl_experiments.rounds.trainer import Metrics, Setup
+from fl_experiments.core.requests import code_of
+from fl_experiments.core.trees import select
+from fl_experiments.engines.blocks import blocks_of
+from fl_experiments.errors import InputError
+from fl_experiments.parts.conflicts import Does, Fact
+from fl_experiments.parts.messages import Declarations
+from fl_experiments.parts.part import ExchangeRecord, RoundRecord, Use
+from fl_experiments.records.client_state import ClientState
+from fl_experiments.rounds.assembly import Assembly
+from fl_experiments.rounds.batch_statistics import batch_norms, measured_buffers
+from fl_experiments.rounds.cohort import Attendance, Cohort, Version
+from fl_experiments.rounds.download import Download
+from fl_experiments.rounds.exchange import BATCHES, Exchange
+from fl_experiments.rounds.trainer import Trainer
 
 
-class Server:
-    """`weights` and `buffers` say which part of a model is shared."""
+class RoundServer(Server):
+    """`record` collects what the round has done, and `used` the names of what the algorithm has asked for."""
 
-    def __init__(self, setup: Setup, settings: RoundSettings, model: Model) -> None:
-        context, algorithm = setup.context, settings.algorithm
-        self.setup, self.settings, self.layout = setup, settings, context.layout
-        kept = algorithm.kept_by_clients(context.layout)
-        self.weights, self.buffers = SentPart(self.layout.weights, kept), SentPart(self.layout.buffers, kept)
-        randomness.seed_torch(randomness.key(setup.seed, "server", 0), context.device)
-        self.state = algorithm.initial_state(ServerState(model.weights, model.buffers), context)
-        self.layout.write(model)
-        self.model_count = None if self.state.models is None else len(self.state.models.weights)
-        settings.server_schedule.bind(settings.server_optimizer.rate, setup.horizon)
-        like = self.weights.of((self.state.models or self.state).weights)
-        self.optimizer = ServerOptimizer(settings.server_optimizer, settings.server_schedule, like)
+    def __init__(self, trainer: Trainer, assembly: Assembly, state: ServerState) -> None:
+        self.state = state
+        self.context = trainer.context
+        self.federation = trainer.setup.federation
+        self.record = RoundRecord(state.round, state)
+        self.used: set[str] = set()
+        self.selections: list[Cohort] = []
+        self.exchanges: list[Exchange] = []
+        self._trainer = trainer
+        self._assembly = assembly
+        self._method = assembly.method
+        self._round = state.round
+        self._rate, self._weight_decay = trainer.rates(state.round)
+        self._unserved = Attendance()
+        """The jobs of the last selection beyond those of its clients, such as dropped stragglers."""
+        self._parallel: list[float] | None = None
+        self._seed_torch("before exchanges")
 
-    def state_in(self, round: int) -> ServerState:
-        state = self.state
-        return ServerState(state.weights, state.buffers, round, state.memory, state.models)
+    @property
+    def architectures(self) -> Sequence[Architecture]:  # type: ignore[override]
+        self.used.add("architectures")
+        return self._trainer.setup.architectures
 
-    def download_bytes(self) -> int:
-        """What one client of the cohort receives."""
-        traits, memory = self.settings.algorithm.traits, self.state.memory
-        models = (self.model_count or 1) * (traits.downloads * self.weights.bytes + self.buffers.bytes)
-        return models + sum(memory[name].nbytes for name in traits.broadcast if name in memory)
+    def select(self, everyone: bool = False) -> np.ndarray:
+        if everyone:
+            self._does(Fact.OWN_COHORT, "takes every client")
+        self.used.add("everyone" if everyone else "sampler")
+        cohort = self._assembly.timing.select(self._round, self.survey, everyone, len(self.selections))
+        self.selections.append(cohort)
+        self.record.polled += cohort.attendance.polled
+        self.record.polled_not_selected += cohort.attendance.polled_not_selected
+        self._unserved.started += cohort.attendance.started - len(cohort.ids)
+        self._unserved.ended += cohort.attendance.ended - len(cohort.ids)
+        return cohort.ids.copy()
 
-    def apply(self, round: int, means: Reduced | None, participation: float, votes: np.ndarray) -> Metrics:
-        """Step along what the algorithm makes of the uploads; None means that none came. Raises Diverged.
+    def survey(self, ids: np.ndarray) -> np.ndarray:
+        """For a sampler that asks: each client's loss at the model that it would start from."""
+        state, method = self.state, self._method
+        is_whole = state.models is None and (method.shared(self.context).weights.index is None or method.traits.adapts)
+        losses = np.zeros(len(ids))
+        for architecture in self._trainer.setup.architectures:
+            own = np.flatnonzero(np.isin(ids, architecture.among(ids)))
+            for block in (own[each] for each in blocks_of(len(own), architecture.engine)):
+                clients = self._trainer.clients(
+                    ids[block], "survey", self._round, use=Use.SURVEY, architecture=architecture
+                )
+                model = architecture.model_in(state) if is_whole else method.algorithm.personal(clients, state)
+                losses[block] = clients.score(model).cpu().numpy()
+        return losses
 
-        `votes` counts the clients that trained each of several models.
-        """
-        rate, decay = self.optimizer.begin(round)
-        if means is None:
-            return {"train/server_rate": rate}
-        state, before = self.state_in(round), self.state.models or self.state
-        sent_buffers = means.pop(BUFFERS, None)  # they are averaged outside the algorithm and the optimizer
-        randomness.seed_torch(randomness.key(self.setup.seed, "server", round), before.weights.device)
-        gradient, memory = self.settings.algorithm.combine(state, means, participation)
-        if not self.weights.sizes:
-            self.state = replace(self.state, memory=memory)
-            return {"train/server_rate": rate}
-        if gradient.shape != (shared := self.weights.of(before.weights)).shape:
+    def exchange(
+        self,
+        cohort: np.ndarray,
+        work: ClientWork,
+        *,
+        start: Model | Tensor | None = None,
+        send_model: bool = True,
+        send: Mapping[str, Tensor] | None = None,
+        send_each: Mapping[str, Tensor] | None = None,
+        uploads: Sequence[str | Upload] | None = None,
+        keep: Literal["mean", "each"] = "mean",
+        architecture: Architecture | None = None,
+        along: Topology | None = None,
+    ) -> Replies:
+        if keep not in ("mean", "each"):
+            raise InputError(f"exchange(keep={keep!r}) is unknown. Use 'mean' or 'each'.")
+        if keep == "each" or along:
+            self._does(Fact.SEES_EACH, "needs single uploads")
+        if self.exchanges:
+            self._does(Fact.SEVERAL_EXCHANGES, "has several exchanges in a round")
+        architecture = architecture or self._trainer.setup.architectures[0]
+        clients = self._cohort(np.asarray(cohort), work)
+        declared = self._declared(uploads, architecture)
+        present = Version(replace(self.state, round=self._round), self._rate, self._weight_decay)
+        download = Download.of(
+            present, self._method, architecture, len(clients.ids), start, send_model, send or {}, send_each or {}
+        )
+        unserved, self._unserved = self._unserved, Attendance()
+        record = ExchangeRecord(
+            self._round,
+            self.state,
+            declared,
+            self._trainer.client_state,
+            clients.ids,
+            started=len(clients.ids) + unserved.started,
+            ended=len(clients.ids) + unserved.ended,
+            bytes_down=download.bytes,
+        )
+        exchange = Exchange(
+            self._trainer,
+            self._assembly,
+            record,
+            clients,
+            work,
+            download,
+            architecture,
+            number=len(self.exchanges),
+            keeps_each=keep == "each",
+            receivers=along.degrees(clients.ids) if along else None,
+        )
+        replies = exchange.run(self._note_use)
+        self._enter(exchange)
+        return replies
+
+    def _cohort(self, ids: np.ndarray, work: ClientWork) -> Cohort:
+        """These clients, with their efforts as they were drawn, and new keys for those that do this work again."""
+        if self.selections and np.array_equal(ids, self.selections[-1].ids):
+            cohort = self.selections[-1]
+        else:
+            self._does(Fact.OWN_COHORT, "chooses the clients of an exchange itself")
+            is_valid = ids.ndim == 1 and (ids.dtype.kind in "iu" or not len(ids)) and len(np.unique(ids)) == len(ids)
+            if not is_valid or not np.isin(ids, self.federation.trainable).all():
+                raise InputError("An exchange needs the numbers of distinct clients that train. Use server.select().")
+            efforts: dict[int, float] = {}
+            for each in self.selections:
+                efforts |= {} if each.effort is None else dict(zip(each.ids, each.effort, strict=True))
+            effort = np.array([efforts.get(client, 1.0) for client in ids]) if efforts else None
+            cohort = Cohort(ids.astype(np.int64), effort, Attendance())
+        earlier = [each.cohort.ids for each in self.exchanges if code_of(each.work) == code_of(work)]
+        if not earlier:
+            return cohort
+        times = sum(np.isin(cohort.ids, each).astype(int) for each in earlier)
+        keys = randomness.mix(randomness.key(self._trainer.setup.seed, BATCHES, self._round), cohort.ids)
+        return replace(cohort, keys=np.where(times, randomness.mix(keys ^ randomness.key("again"), times), keys))
+
+    def _declared(self, uploads: Sequence[str | Upload] | None, architecture: Architecture) -> Declarations:
+        wanted = self._method.uploads(architecture.context) if uploads is None else uploads
+        if isinstance(wanted, str | Upload):
+            raise InputError(f"exchange(uploads=...) takes a list. Write uploads=[{wanted!r}].")
+        if not self._assembly.rules.allow(Fact.BUFFERS):
+            wanted = [each for each in wanted if each != BUFFERS]
+        shared = self._method.shared(architecture.context)
+        declared = Declarations(wanted, shared, self._method.model_count, self._assembly.encoding)
+        if declared.has_whole_models:
+            self._does(Fact.WHOLE_MODELS, "sends whole models")
+        if uploads is not None and any(each.slots for each in declared.uploads.values()):
+            self._does(Fact.SLOTS, "lets clients choose what to send, which gives their data away")
+        if any(not each.exact and sum(declared.sizes[name]) for name, each in declared.uploads.items()):
+            self.used.add("uploads")
+        return declared
+
+    def _enter(self, exchange: Exchange) -> None:
+        counts = exchange.record.counts
+        self.exchanges.append(exchange)
+        self.record.exchanges.append(exchange.record)
+        self.record.counts.merge(counts)
+        self.record.uploads += sum(map(len, counts.senders))
+        if self._parallel is None:
+            self.record.seconds += counts.seconds
+        else:
+            self._parallel.append(counts.seconds)
+        self._seed_torch(*[exchange.number] * bool(exchange.number))
+
+    def _seed_torch(self, *moment: int | str) -> None:
+        """A user's algorithm may draw from torch's generator, which no checkpoint holds."""
+        key = randomness.key(self._trainer.setup.seed, "server", self._round, *moment)
+        randomness.seed_torch(key, self.context.device)
+
+    def _note_use(self, name: str) -> None:
+        self.used.add(name)
+        if name != "means":
+            self._does(Fact.SEES_EACH, "asks who has replied")
+
+    def _does(self, facts: Fact, what: str) -> None:
+        """Refuse what the algorithm is about to do, if a part rules it out."""
+        self._assembly.rules.check(Does(facts, f"{self._method.label} {what}"))
+
+    def step(
+        self, gradient: Tensor, memory: Mapping[str, Tensor] | None = None, *, buffers: Tensor | None = None
+    ) -> ServerState:
+        self.used.add("step")
+        state = replace(self.state, memory=self.state.memory if memory is None else memory)
+        shared, before = self._method.shared(self.context), state.models or state
+        if not shared.weights.sizes:
+            self.state = state
+            return state
+        weights = shared.weights.of(before.weights)
+        if not isinstance(gradient, Tensor) or gradient.shape != weights.shape:
+            found = list(getattr(gradient, "shape", ()))
+            raise InputError(f"The algorithm gave a pseudo-gradient of the shape {found}, not {list(weights.shape)}.")
+        weights, self.record.metrics["train/update_norm"] = self._assembly.server_step(weights, gradient.to(weights))
+        buffers = self._reduced_buffers(before.buffers) if buffers is None else buffers
+        after = Model(shared.weights.into(before.weights, weights), buffers)
+        self.state = state.with_model(after) if state.models is None else self._with_models(state, after)
+        return self.state
+
+    def _reduced_buffers(self, before: Tensor) -> Tensor:
+        """They are averaged outside of the algorithm and the optimizer."""
+        exchange = self._last_with(BUFFERS)
+        if exchange is None:
+            return before
+        sent = exchange.declared.shared.buffers.into(before, exchange.means[BUFFERS].to(before))
+        return self.context.layout.buffers.rounded(sent.where(exchange.means.received(BUFFERS)[..., None], before))
+
+    def _with_models(self, state: ServerState, after: Model) -> ServerState:
+        """One of several models that nobody trained stays as it is, whatever the optimizer's momentum."""
+        assert state.models
+        if exchange := self._last_with(UPDATE):
+            trained = exchange.means.received(UPDATE)[:, None]
+            after = Model(after.weights.where(trained, state.models.weights), after.buffers)
+        votes = np.array([self.record.counts.votes[number] for number in range(len(after.weights))])
+        self.record.metrics["train/other_models_share"] = float(1 - votes.max() / max(votes.sum(), 1))
+        return replace(state.with_model(after.at(int(votes.argmax()))), models=after)
+
+    def _last_with(self, upload: str) -> Exchange | None:
+        """The last exchange of the global model's architecture that brought an upload."""
+        fitting = (each for each in reversed(self.exchanges) if each.architecture.context is self.context)
+        return next((each for each in fitting if upload in each.means), None)
+
+    def record_metric(self, name: str, value: float | Tensor) -> None:
+        self.record.metrics[name] = float(value)
+
+    @contextmanager
+    def in_parallel(self) -> Iterator[None]:
+        if self._parallel is not None:
+            yield
+            return
+        self._parallel = seconds = [0.0]
+        yield
+        self.record.seconds += max(seconds)
+        self._parallel = None
+
+    @property
+    def as_client(self) -> Clients:
+        return self.as_client_of(self._trainer.setup.architectures[0])
+
+    def as_client_of(self, architecture: Architecture, copies: int = 1) -> Clients:
+        federation = self._assembly.server_federation
+        if not len(federation.train.rows):
             raise InputError(
-                f"combine gave a pseudo-gradient of the shape {list(gradient.shape)}, not {list(shared.shape)}."
+                f"{self._method.label} needs rows at the server. Set data.server_fraction, or data.server_path."
             )
-        norm, limit = torch.linalg.vector_norm(gradient), self.settings.server_clip_norm
-        if limit and float(norm) > limit:
-            gradient = gradient * (limit / float(norm))
-        weights, buffers = (
-            self.weights.into(before.weights, self.optimizer.step(shared, gradient, rate, decay)),
-            before.buffers,
+        self._does(Fact.READS_ROWS, "uses the server's share of the training rows")
+        ids = np.zeros(copies, np.int64)
+        return Clients(
+            ids=ids,
+            keys=randomness.mix(randomness.key(self._trainer.setup.seed, "server's batches", self._round), ids),
+            federation=federation,
+            rows=federation.rows,
+            context=architecture.context,
+            engine=architecture.engine,
+            memory=ClientState(),
+            buffers=architecture.model_in(self.state).buffers,
+            rate=self._rate,
+            weight_decay=self._weight_decay,
+            scoring_rows=self._trainer.evaluator.batch_size,
+            architecture=architecture.name,
         )
-        if sent_buffers is not None:
-            received = means.received(BUFFERS)[..., None]
-            buffers = self.layout.buffers.rounded(
-                self.buffers.into(buffers, sent_buffers.to(buffers)).where(received, buffers)
-            )
-        metrics = {"train/server_rate": rate, "train/update_norm": float(norm)}
-        model = after = Model(weights, buffers)
-        if self.model_count:  # one that nobody trained stays as it is, whatever the optimizer's momentum
-            after = Model(weights.where(means.received(UPDATE)[:, None], before.weights), buffers)
-            model = after.at(int(votes.argmax()))
-            metrics["train/other_models_share"] = float(1 - votes.max() / max(votes.sum(), 1))
-        if not after.is_finite():
-            raise Diverged(f"Round {round}: the global model is not finite after the server's step.")
-        self.state = ServerState(
-            model.weights, model.buffers, memory=memory, models=after if self.model_count else None
-        )
-        return metrics
 
-    def saved(self) -> dict[str, Any]:
-        """For a checkpoint. The trainer adds the global model and the optimizer."""
-        return {
-            "server_memory": dict(self.state.memory),
-            "server_models": self.state.models and vars(self.state.models),
-        }
+    def logits(self, models: Model, architecture: Architecture | None = None) -> Tensor:
+        architecture = architecture or self._trainer.setup.architectures[0]
+        models = models.for_clients(len(models.weights) if models.weights.dim() > 1 else 1)
+        rows = len(self.as_client_of(architecture).federation.train.rows)
+        found = [models.weights.new_zeros(0, rows, self.context.task.spec.outputs)]
+        for block in blocks_of(len(models.weights), architecture.engine):
+            clients = self.as_client_of(architecture, block.stop - block.start)
+            found.append(clients.logits(select(models, block)).unflatten(0, (-1, rows)))
+        return torch.cat(found[1:] or found)
 
-    def restore(self, saved: Mapping[str, Any]) -> None:
-        self.state = restored_state(self.state, saved)
+    def narrowed(self, width: float, scaled: bool = False) -> Submodel:
+        return self._trainer.setup.architectures.narrowed(width, scaled)
 
+    def batch_statistics(self, weights: Tensor) -> Tensor:
+        if not batch_norms(self.context):
+            return self.state.buffers
+        what = f"{self._method.label} measures BatchNorm's statistics on all training rows"
+        self._assembly.rules.check(Does(Fact.READS_CLIENTS | Fact.READS_ROWS, what, "use model.norm=group"))
+        if self._assembly.use is Use.REHEARSAL:
+            return self.state.buffers
+        model = Model(weights, self.state.buffers)
+        return measured_buffers(self.context, self.federation, model, self._trainer.evaluator.batch_size)
 
-def restored_state(model: Model, saved: Mapping[str, Any], round: int = 0) -> ServerState:
-    """The server's state in a checkpoint, around its global model."""
-    memory, models = (moved(saved.get(name), model.weights.device) for name in ("server_memory", "server_models"))
-    return ServerState(model.weights, model.buffers, round, memory or {}, Model(**models) if models else None)
+    @property
+    def topology(self) -> Topology:
+        self.used.add("topology")
+        if self._assembly.topology is None:
+            raise InputError(f"{self._method.label} needs a graph. Use topology=ring, or another.")
+        return self._assembly.topology
+
+    def recall(self, name: str, clients: np.ndarray, default: Tensor) -> Tensor:
+        self._does(Fact.READS_CLIENTS, "reads what clients keep")
+        if not len(clients):
+            return default.new_zeros(0, *default.shape)
+        return self._trainer.client_state.recall(name, np.asarray(clients), default)
+
+    def store(self, name: str, clients: np.ndarray, values: Tensor) -> None:
+        self._trainer.client_state.store(name, np.asarray(clients), values)
+        self._trainer.client_state.commit()

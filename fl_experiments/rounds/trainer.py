@@ -1,55 +1,68 @@
-"""What the run loop needs of a trainer, and the parts that every trainer is made from."""
+"""What the run loop needs of a trainer, and what every trainer is made from."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from fl_experiments.algorithms import Clients
+from fl_experiments.algorithms import Architecture, Clients
+from fl_experiments.algorithms.clients import WorkLog
 from fl_experiments.core import randomness
 from fl_experiments.core.layout import Model
 from fl_experiments.core.requests import Engine
 from fl_experiments.data.federation import Federation
-from fl_experiments.data.rows import Rows
-from fl_experiments.errors import InputError
 from fl_experiments.optim.scheduled import Scheduled
 from fl_experiments.optim.schedules import Schedule, ScheduledSampling
-from fl_experiments.parts.privacy.accountant import History
-from fl_experiments.parts.privacy.gaussian import ExamplePrivacy, GaussianPrivacy
+from fl_experiments.parts.conflicts import Does, Fact
+from fl_experiments.parts.counts import Metrics
+from fl_experiments.parts.part import Part, Rehearsal, RoundRecord, Use
+from fl_experiments.parts.privacy.gaussian import GaussianPrivacy
 from fl_experiments.records.client_state import ClientState
-from fl_experiments.rounds.dp_sgd.fits import DpSgd, PrivateEngine
+from fl_experiments.rounds.architectures import Architectures
 from fl_experiments.rounds.evaluation import Evaluation, Evaluator, Scoring
 from fl_experiments.tasks.context import TrainingContext
-
-Metrics = dict[str, float]
-EPSILON = "privacy/epsilon"
 
 
 @dataclass(frozen=True, eq=False)
 class Setup:
-    """The parts that every trainer is made from."""
+    """What every trainer is made from."""
 
     seed: int
     rounds: int
     horizon: int
     """The rounds that the run was started with. Schedules and noise are fitted to it, also if `rounds` is raised."""
     federation: Federation
-    context: TrainingContext
-    engine: Engine
-    schedule: Schedule = field(default_factory=Schedule)
-    sampling: ScheduledSampling = field(default_factory=ScheduledSampling)
-    scoring: Scoring = field(default_factory=Scoring)
-    client_state_bytes: float = float("inf")
+    architectures: Architectures
+    schedule: Schedule
+    sampling: ScheduledSampling
+    scoring: Scoring
+    client_state_bytes: float
     """How much of what clients keep may lie in memory."""
-    privacy: ExamplePrivacy | None = None
-    """With it, all training is DP-SGD. The other forms of privacy concern uploads, and are a round's settings."""
+    privacy: GaussianPrivacy | None
+
+    @property
+    def context(self) -> TrainingContext:
+        """That of the config's `model`."""
+        return self.architectures[0].context
+
+    @property
+    def engine(self) -> Engine:
+        """That of the config's `model`."""
+        return self.architectures[0].engine
+
+    def does(self) -> Iterator[Does]:
+        """What these settings do that a part may rule out."""
+        if self.scoring.finetune_steps:
+            yield Does(Fact.READS_ROWS, "eval.finetune_steps would train outside of the account", "remove it")
+        if len(self.architectures) > 1:
+            yield Does(Fact.SEVERAL_ARCHITECTURES, "client_models is set", "remove it")
 
 
 class Trainer(ABC):
-    """Advances a global `model` round by round, scores it, and saves and restores all of its state."""
+    """Advances a global `model` round by round, scores it, and saves and restores its own state and its parts'."""
 
     model: Model
     optimizer: Scheduled
@@ -63,40 +76,86 @@ class Trainer(ABC):
     """Takes running values during a long round."""
 
     def __init__(self, setup: Setup, model: Model) -> None:
-        self.setup, self.context = setup, setup.context
-        self.model, self.client_state = model, ClientState(setup.client_state_bytes)
-        self.privacy: GaussianPrivacy | None = setup.privacy
+        self.setup = setup
+        self.context = setup.context
+        self.model = model
+        self.parts: list[Part] = []
+        self.client_state = ClientState(setup.client_state_bytes)
         self.paths: list[str] = []
         """The ways in which the engine has trained so far, in words."""
-        self.evaluator = Evaluator(setup.federation, setup.context, setup.engine, setup.scoring, setup.seed)
-        if setup.sampling and not hasattr(setup.context.module, "sampling_rate"):
-            raise InputError("scheduled_sampling needs a model that can feed itself, such as lstm_lm. Remove it.")
-        self.dp_sgd = DpSgd(setup.privacy, setup.context, setup.federation, setup.seed) if setup.privacy else None
-        if setup.privacy and setup.scoring.finetune_steps:
-            raise InputError(
-                "Under privacy=example, eval.finetune_steps would train outside of the account. Remove it."
-            )
+        self.evaluator = Evaluator(setup.federation, setup.architectures[0], setup.scoring, setup.seed)
 
-    def foreseen_histories(self) -> Collection[History]:
-        """Under `privacy=example`: try the training out, and give what each account will hold at the horizon."""
-        raise InputError(f"{type(self).__name__} trains in its own way, so privacy=example cannot apply. Remove it.")
-
-    def engine_for(self, purpose: str) -> Engine:
-        """The engine that algorithms get. Under `privacy=example` it serves private fits only."""
-        return PrivateEngine(self.dp_sgd, self.setup.engine, purpose) if self.dp_sgd else self.setup.engine
-
-    def by_client(self, ids: np.ndarray) -> dict[str, np.ndarray]:
-        """Its own columns of clients.csv."""
-        return {EPSILON: self.dp_sgd.ledger.epsilons(ids)} if self.dp_sgd else {}
+    def prepare(self, rehearsal: Rehearsal) -> None:
+        """Ready the parts, before the first round."""
+        for part in self.parts:
+            self.evaluator.add(part.scored_sets)
+            part.prepare(rehearsal)
 
     @abstractmethod
     def advance(self, round: int) -> Metrics:
         """Train for one round or epoch. Raises Diverged."""
 
+    def rates(self, round: int) -> tuple[float, float]:
+        """The learning rate and the weight decay of the clients that start in this round."""
+        decay = self.setup.schedule.weight_decay(round)
+        return self.setup.schedule.rate(round), self.context.optimizer.weight_decay if decay is None else decay
+
+    def finish(self, round: RoundRecord) -> Metrics:
+        """Let the parts end a round, and give all its metrics."""
+        if self.setup.sampling:
+            round.metrics["train/sampling_rate"] = self.setup.sampling.rate(round.number)
+        for part in self.parts:
+            part.finish(round)
+        return round.metrics
+
+    def clients(
+        self,
+        ids: np.ndarray,
+        purpose: str,
+        round: int,
+        rate: float = 0.0,
+        weight_decay: float = 0.0,
+        *,
+        use: Use = Use.SCORING,
+        architecture: Architecture | None = None,
+        keys: np.ndarray | None = None,
+        **others: Any,
+    ) -> Clients:
+        """A block of clients, as the parts equip it. Its draws are keyed by the seed, the purpose and the round.
+
+        `others` are further fields of `Clients`.
+        """
+        setup = self.setup
+        architecture = architecture or setup.architectures[0]
+        defaults: dict[str, Any] = {
+            "federation": setup.federation,
+            "engine": architecture.engine,
+            "buffers": self.model.buffers,
+            "sampling_rate": setup.sampling.rate(round),
+        }
+        clients = Clients(
+            ids=ids,
+            keys=randomness.mix(randomness.key(setup.seed, purpose, round), ids) if keys is None else keys,
+            rows=setup.federation.rows,
+            context=architecture.context,
+            memory=self.client_state,
+            rate=rate,
+            weight_decay=weight_decay,
+            scoring_rows=self.evaluator.batch_size,
+            architecture=architecture.name,
+            log=WorkLog(None if use is Use.REHEARSAL else self.paths, use in (Use.TRAINING, Use.REHEARSAL)),
+            **defaults | others,
+        )
+        for part in self.parts:
+            clients = part.equip(clients, use)
+        return clients
+
     def evaluate(self, round: int) -> Evaluation:
+        """Score the global model, and if the config says so, what each client makes of it in a few steps."""
         found = self.evaluator.score_global(self.model) if self.has_global_model else Evaluation()
         if steps := self.setup.scoring.finetune_steps:
-            found |= self.evaluator.score_each("finetuned", lambda ids: self._finetuned(ids, round, steps))
+            everyone = [replace(self.setup.architectures[0], _turn=(0, 1))]
+            found |= self.evaluator.score_each("finetuned", lambda ids, _: self._finetuned(ids, round, steps), everyone)
         return found
 
     def _finetuned(self, ids: np.ndarray, round: int, steps: int) -> Model:
@@ -105,63 +164,40 @@ class Trainer(ABC):
         clients = self.clients(ids, "finetuning", round, rate, self.context.optimizer.weight_decay)
         return clients.fit(self.model, work=work)
 
-    def clients(
-        self,
-        ids: np.ndarray,
-        purpose: str,
-        round: int,
-        rate: float,
-        weight_decay: float,
-        rows: Rows | None = None,
-        effort: np.ndarray | None = None,
-    ) -> Clients:
-        """A block of clients, whose random draws are keyed by the seed, the purpose and the round."""
-        setup, rows = self.setup, self.setup.federation.rows if rows is None else rows
-        return Clients(
-            ids=ids,
-            keys=randomness.mix(randomness.key(setup.seed, purpose, round), ids),
-            federation=self.dp_sgd.federation if self.dp_sgd else setup.federation,
-            rows=self.dp_sgd.sealed(rows) if self.dp_sgd else rows,
-            context=setup.context,
-            engine=self.engine_for(purpose),
-            memory=self.client_state,
-            buffers=self.model.buffers,
-            rate=rate,
-            weight_decay=weight_decay,
-            effort=effort,
-            sampling_rate=setup.sampling.rate(round),
-            scoring_rows=self.evaluator.batch_size,
-            paths=self.paths,
-        )
-
-    def scored_clients(self, ids: np.ndarray, round: int) -> Clients:
-        """The clients as an algorithm's `personal` gets them. `load_model` makes the same from a checkpoint."""
-        optimizer = self.context.optimizer  # its rate is 0 where a schedule owns the rate
-        clients = self.clients(ids, "scoring", round, optimizer.rate or self.rate, optimizer.weight_decay)
-        return replace(clients, sampling_rate=0.0)
-
     def schedules(self) -> list[Schedule]:
-        return [self.setup.schedule]
+        """All that follow the validation score, if they are of that kind."""
+        return [self.setup.schedule, *(schedule for part in self.parts for schedule in part.schedules)]
+
+    def by_client(self, ids: np.ndarray) -> dict[str, np.ndarray]:
+        """Its own columns of clients.csv."""
+        return {name: column for part in self.parts for name, column in part.by_client(ids).items()}
 
     def remarks(self) -> dict[str, Any]:
         """Its own entries for result.json."""
-        privacy = self.setup.privacy.remarks() if self.setup.privacy else {}
-        return privacy | ({"paths": list(self.paths)} if self.paths else {})
+        found = {name: value for part in self.parts for name, value in part.remarks().items()}
+        return found | ({"paths": list(self.paths)} if self.paths else {})
 
     def state(self) -> dict[str, Any]:
         """Everything needed to continue. It must stay valid while training goes on."""
-        own = {"model": self.context.layout.named(self.model), "optimizer": self.optimizer.state(), "rate": self.rate}
-        return own | ({"ledger": self.dp_sgd.ledger.state()} if self.dp_sgd else {})
+        return {
+            "model": self.context.layout.named(self.model),
+            "optimizer": self.optimizer.state(),
+            "rate": self.rate,
+            "parts": {part.name: part.state() for part in self.parts if part.name},
+        }
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        self.model, self.rate = self.context.layout.from_named(state["model"]), state["rate"]
+        """Go on from what `state` gave."""
+        self.rewind(state)
         self.optimizer.restore(state["optimizer"])
-        if self.dp_sgd:
-            self.dp_sgd.ledger.restore(state["ledger"])
+        for part in self.parts:
+            if part.name:
+                part.restore(state["parts"][part.name])
 
     def rewind(self, state: Mapping[str, Any]) -> None:
         """Take the models of an earlier `state`, to score and save them. Privacy that was spent since stays spent."""
-        self.model, self.rate = self.context.layout.from_named(state["model"]), state["rate"]
+        self.model = self.context.layout.from_named(state["model"])
+        self.rate = state["rate"]
 
     def note(self, round: int, metrics: Metrics) -> None:  # noqa: B027
         """See all of a round's metrics."""

@@ -1,6 +1,6 @@
 """The model, task, optimizer settings and device that all of a run's requests use."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -18,6 +18,7 @@ from fl_experiments.data.rows import Rows
 from fl_experiments.errors import InputError
 from fl_experiments.models.accelerated import forward_settings
 from fl_experiments.models.structure import layers_by_use
+from fl_experiments.optim.kept import KeptState
 from fl_experiments.optim.optimizers import OptimizerRecipe
 from fl_experiments.tasks.task import Task
 
@@ -158,6 +159,10 @@ class TrainingContext:
         if self.bptt.mode == "streaming":  # a step is then a chunk, so the samples are counted as they pass
             work = replace(work, max_samples=None)
         return plan_training(groups, keys, work, self.task.units(rows), effort)
+
+    def kept_state(self, variables: Mapping[str, Tensor]) -> KeptState:
+        """The layout of a client's optimizer state, for the weights and an objective's variables."""
+        return KeptState(self.optimizer, [*self.layout.weights.tensors, *(each[0] for each in variables.values())])
 
     def autocast(self) -> AbstractContextManager[Any]:
         """The context for a forward pass, with the precision that the device and the config ask for."""

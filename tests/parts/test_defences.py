@@ -9,7 +9,7 @@ from scipy.optimize import minimize
 from scipy.spatial.distance import cdist
 
 from fl_experiments import InputError, run
-from fl_experiments.parts.reductions import ReducerState, Uploads
+from fl_experiments.parts.aggregation import ReducerState, Uploads
 from fl_experiments.parts.robustness.geometry import squared_distances
 from fl_experiments.parts.robustness.mixing import Bucketing, NearestNeighbourMixing
 from fl_experiments.parts.robustness.reducers import (

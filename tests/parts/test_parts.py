@@ -4,8 +4,8 @@ import torch
 
 from fl_experiments.algorithms.uploads import Message, Upload
 from fl_experiments.core.updates import DenseUpdates
+from fl_experiments.parts.aggregation import ReducerState
 from fl_experiments.parts.compression import Quantize, TopK
-from fl_experiments.parts.reductions import ReducerState
 from fl_experiments.parts.robustness.reducers import Krum, Mean, Median, TrimmedMean
 from tests.helpers import ALL_TRAIN, clients_of, kept, trained, trainer
 

@@ -262,7 +262,7 @@ def test_conflicts_are_refused_with_the_reason(overrides, message):
 
 
 def test_a_deadline_that_nobody_meets_ends_in_a_message(timed, monkeypatch):
-    monkeypatch.setattr("fl_experiments.rounds.timing.events.MOST_WAITS", 20)
+    monkeypatch.setattr("fl_experiments.rounds.events.MOST_WAITS", 20)
     with pytest.raises(InputError, match=r"no upload arrives.*system\.deadline"):
         trained(f"{timed} algo=fedbuff system.deadline=0.1", 1, model(), DATA)
 

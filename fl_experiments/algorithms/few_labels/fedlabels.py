@@ -1,6 +1,7 @@
 """FedLabels (Cho, Joshi and Dimitriadis, ICCV 2023): a student learns from the more confident of two teachers."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -61,7 +62,7 @@ class FedLabels(SemiSupervised):
         sizes = clients.context.layout.weights.sizes
         numbers = self.numbers("temperature", "threshold", "label_weight", "kl_weight")
         loss = StudentLoss(self.views(clients.federation), self.confidence, self.kl_target, self.strong_view)
-        work = {"steps": self.student_steps, "batch_size": self.student_batch_size}
+        work: dict[str, Any] = {"steps": self.student_steps, "batch_size": self.student_batch_size}
         student = clients.fit(
             server.weights,
             objective=Objective(loss, numbers, {"global": server, "local": local}, may_skip=True),

@@ -31,6 +31,8 @@ class FedNova(FedAvg):
             raise InputError(
                 "FedNova counts the steps of SGD without dampening. Use optimizer=sgd, optimizer.dampening=0."
             )
+        if context.work.keep_optimizer and not context.optimizer.plain_sgd:
+            raise InputError("FedNova counts the steps of a momentum that starts at 0. Remove local.keep_optimizer.")
 
     def train(self, clients: Clients, server: ServerState) -> Trained:
         trained, settings = clients.fit(server.weights), clients.context.optimizer.settings

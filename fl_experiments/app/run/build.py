@@ -3,19 +3,21 @@
 import inspect
 import logging
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from fl_experiments.algorithms import FedAvg
 from fl_experiments.app.config.job import Config
-from fl_experiments.app.config.targets import located, make
+from fl_experiments.app.config.targets import is_option, located, make
 from fl_experiments.app.config.upgrade import upgrade
 from fl_experiments.app.run.build_data import build_crop, build_federation, load_dataset, split_seed, traits_of
-from fl_experiments.app.run.build_engine import build_engine
+from fl_experiments.app.run.build_engine import build_engine, build_further_engine
 from fl_experiments.app.run.inheritance import Source
 from fl_experiments.app.run.limits import ModelSizeLimit, clients_to_plan_at_once
 from fl_experiments.app.run.preparation import crop_for, require_one_normalisation, without_preparation
@@ -24,11 +26,13 @@ from fl_experiments.app.run.stored import require_trained_source
 from fl_experiments.core import randomness, ranks
 from fl_experiments.core.nested import as_tuples
 from fl_experiments.core.plan import Work
+from fl_experiments.core.values import MAIN
 from fl_experiments.data.augment import Crop
 from fl_experiments.data.dataset import Dataset, Spec
 from fl_experiments.data.federation import Federation, Role
 from fl_experiments.engines.feed import sample_batch
 from fl_experiments.engines.machine import Machine
+from fl_experiments.engines.pooled import Training
 from fl_experiments.errors import InputError
 from fl_experiments.models.backbone import Backbone
 from fl_experiments.models.copying import faithful_copy
@@ -36,19 +40,22 @@ from fl_experiments.models.vision import ImageClassifier
 from fl_experiments.optim.groups import ParameterGroups
 from fl_experiments.optim.optimizers import OptimizerRecipe
 from fl_experiments.optim.schedules import ScheduledSampling
+from fl_experiments.parts.aggregation import Reducer
 from fl_experiments.parts.privacy.gaussian import ExamplePrivacy
+from fl_experiments.parts.privacy.tokens import TokenPrivacy
 from fl_experiments.parts.robustness.faults import Faults
+from fl_experiments.parts.robustness.own import OwnFunction
+from fl_experiments.parts.robustness.reducers import OwnRule
 from fl_experiments.records.references import resolved
 from fl_experiments.records.storage import FORMAT
 from fl_experiments.records.weights import load_weights, saved_optimizer
-from fl_experiments.rounds.buffered import Buffered
+from fl_experiments.rounds.architectures import Architectures
+from fl_experiments.rounds.assembly import RoundSettings
+from fl_experiments.rounds.centralized import Centralized, Pooling
 from fl_experiments.rounds.cohort import Stragglers
 from fl_experiments.rounds.evaluation import Scoring
 from fl_experiments.rounds.federated import Federated
-from fl_experiments.rounds.pooled import Training
 from fl_experiments.rounds.run_loop import Cadence, RunLoop, Selection
-from fl_experiments.rounds.settings import RoundSettings
-from fl_experiments.rounds.token_privacy import TokenPrivacy
 from fl_experiments.rounds.trainer import Setup, Trainer
 from fl_experiments.tasks.context import Bptt, TrainingContext, run_on_zeros
 
@@ -100,8 +107,8 @@ def build(
     more = f" and {resting:,} frozen ones" * bool(resting)
     log.info("Model: %s parameters%s, on %s", f"{context.layout.weights.size:,}", more, machine.device)
 
-    algo = located(config["algo"], "algo").func
-    own_trainer = inspect.isclass(algo) and issubclass(algo, Trainer)
+    algorithm = make(config["algo"], "algo")
+    is_pooled = isinstance(algorithm, Pooling)
     privacy = make(config["privacy"], "privacy")
     began: dict[str, Any] = {"began_in_format": FORMAT, "split_seed": split_seed(config)}
     if fixed:
@@ -113,43 +120,41 @@ def build(
         protect(privacy, config, federation, secret)
         if "began_in_format" in began:  # an earlier run keeps the δ of the ε that it has recorded
             lower_delta(privacy, federation)
-    by_example = privacy if isinstance(privacy, ExamplePrivacy) else None
-    if by_example and "kernels" in config["engine"]:
+    if isinstance(privacy, ExamplePrivacy) and "kernels" in config["engine"]:
         if config["engine"]["kernels"]:
             raise InputError(
                 "The compiled kernels give no gradient for each row, as DP-SGD needs. Remove engine.kernels."
             )
         config = config | {"engine": config["engine"] | {"kernels": False}}
-    engine, chosen = build_engine(config, context, federation, machine, own_trainer, fixed or {})
+    engine, chosen = build_engine(config, context, federation, machine, is_pooled, fixed or {})
     if privacy and privacy.epsilon is not None and config["rounds"] > chosen["horizon"]:
         raise InputError(
             f"The noise was calibrated to privacy.epsilon for {chosen['horizon']} rounds, and more would exceed it. "
             "Start a new run."
         )
 
-    scoring = Scoring(**{key: each for key, each in config["eval"].items() if key != "every"})
-    schedule, sampling = make(config["scheduler"], "scheduler"), ScheduledSampling(**config["scheduled_sampling"])
+    others = other_contexts(config, federation.spec, crop, machine, context)
+    engine_for = partial(build_further_engine, config, federation, machine, chosen)
     setup = Setup(
-        config["seed"],
-        config["rounds"],
-        chosen["horizon"],
-        federation,
-        context,
-        engine,
-        schedule,
-        sampling,
-        scoring,
-        config["client_state"]["memory_mb"] * 1e6,
-        by_example,
+        seed=config["seed"],
+        rounds=config["rounds"],
+        horizon=chosen["horizon"],
+        federation=federation,
+        architectures=Architectures(context, engine, others, engine_for),
+        schedule=make(config["scheduler"], "scheduler"),
+        sampling=ScheduledSampling(**config["scheduled_sampling"]),
+        scoring=Scoring(**{key: each for key, each in config["eval"].items() if key != "every"}),
+        client_state_bytes=config["client_state"]["memory_mb"] * 1e6,
+        privacy=privacy,
     )
-    if own_trainer:
-        trainer = make(config["algo"], "algo", setup=setup)
+    if setup.sampling and not hasattr(context.module, "sampling_rate"):
+        raise InputError("scheduled_sampling needs a model that can feed itself, such as lstm_lm. Remove it.")
+    trainer: Trainer
+    if is_pooled:
+        trainer = Centralized(setup)
     else:
-        settings = _round_settings(config, context, federation)
-        settings = replace(settings, faults=replace(settings.faults, resumed=bool(fixed)))
-        trainer = _federated_trainer(config, setup, replace(settings, privacy=None if by_example else privacy))
-    if by_example:
-        by_example.calibrate(trainer.foreseen_histories())
+        settings = _round_settings(config, algorithm, context, federation, resumed=bool(fixed))
+        trainer = make(config["trainer"], "trainer", setup=setup, settings=settings)
     if config["init_optimizer"] and not fixed:
         _take_optimizer(trainer, config)
     cadence = Cadence(config["eval"]["every"], config["checkpoint"]["every"], config["checkpoint"]["keep_all"])
@@ -157,16 +162,17 @@ def build(
     return loop, chosen | began | {"layers_by_use": not context.layers_as_declared}
 
 
-def _federated_trainer(config: Config, setup: Setup, settings: RoundSettings) -> Trainer:
-    """An asynchronous algorithm takes the buffered trainer in place of the default one."""
-    if settings.buffer and located(config["trainer"], "trainer").func is Federated:
-        return Buffered(setup, settings)
-    trainer = make(config["trainer"], "trainer", setup=setup, settings=settings)
-    if settings.buffer and not isinstance(trainer, Buffered):
-        raise InputError(
-            f"{type(settings.algorithm).__name__} is asynchronous, and trainer._target_ is not. Remove it."
-        )
-    return trainer
+def other_contexts(
+    config: Config, spec: Spec, crop: Crop | None, machine: Machine, main: TrainingContext
+) -> dict[str, TrainingContext]:
+    """Those of the config's `client_models`, by name. `init_from` does not concern them."""
+    found = {}
+    for name, node in config.get("client_models", {}).items():
+        if name == MAIN or not name.isidentifier():
+            raise InputError(f"client_models.{name} needs another name: a word, and not '{MAIN}'.")
+        found[name] = build_context(config | {"model": node, "init_from": None}, spec, crop, machine)
+        found[name].gradient_statistics = main.gradient_statistics
+    return found
 
 
 def _shapes(tensors: Mapping[str, Tensor]) -> dict[str, torch.Size]:
@@ -238,7 +244,9 @@ def _recipe(node: Config, key: str) -> OptimizerRecipe:
     )
 
 
-def _round_settings(config: Config, context: TrainingContext, federation: Federation) -> RoundSettings:
+def _round_settings(
+    config: Config, algorithm: FedAvg, context: TrainingContext, federation: Federation, resumed: bool
+) -> RoundSettings:
     replay, training = config["replay"], None
     if replay["fraction"]:
         work = replace(context.work, **{key: replay[key] for key in ("epochs", "steps", "max_samples", "batch_size")})
@@ -247,19 +255,42 @@ def _round_settings(config: Config, context: TrainingContext, federation: Federa
         training = Training(_recipe(replay["optimizer"], "replay.optimizer"), schedule, work, replay["train"])
     sampler = located(config["sampler"], "sampler")
     return RoundSettings(
-        algorithm=make(config["algo"], "algo"),
+        algorithm=algorithm,
         sampler=sampler if sampler.keywords else sampler.func,
         stragglers=Stragglers(**config["stragglers"]),
         server_optimizer=_recipe(config["server_optimizer"], "server_optimizer"),
         server_schedule=make(config["server_scheduler"], "server_scheduler"),
-        reducer=make(config["mixing"], "mixing", reducer=make(config["aggregator"], "aggregator")),
+        reducer=make(config["mixing"], "mixing", reducer=_aggregator(config)),
         compression=make(config["compression"], "compression"),
-        faults=Faults(**config["faults"]),
+        faults=Faults(**config["faults"], resumed=resumed),
+        attack=_attack(config),
+        topology=_topology(config, federation),
         replay=training,
         system=make(config["system"], "system"),
         token_privacy=TokenPrivacy(**config["token_privacy"]),
         **{key: config[key] for key in ("clients_per_round", "weighting", "drop_non_finite", "server_clip_norm")},
     )
+
+
+def _aggregator(config: Config) -> Reducer:
+    target = located(config["aggregator"], "aggregator")
+    if inspect.isclass(target.func) and issubclass(target.func, Reducer):
+        return make(config["aggregator"], "aggregator")
+    return OwnRule(OwnFunction(target, "aggregator", OwnRule.OFFERED))
+
+
+def _attack(config: Config) -> OwnFunction | None:
+    if "attack" not in config or is_option(config["attack"], "attack/by_kind"):
+        return None
+    return OwnFunction(located(config["attack"], "attack"), "attack", ("honest", "rng"))
+
+
+def _topology(config: Config, federation: Federation) -> Callable[[], Any] | None:
+    if "topology" not in config or is_option(config["topology"], "topology/none"):
+        return None
+    names = [federation.names[client] for client in federation.trainable.tolist()]
+    seed = randomness.key(config["seed"], "topology")
+    return partial(make, config["topology"], "topology", nodes=len(names), names=names, seed=seed)
 
 
 def _take_optimizer(trainer: Trainer, config: Config) -> None:

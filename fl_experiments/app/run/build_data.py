@@ -9,9 +9,9 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from fl_experiments.algorithms import Traits
+from fl_experiments.algorithms import FedAvg, Traits
 from fl_experiments.app.config.job import Config
-from fl_experiments.app.config.targets import is_option, located, make
+from fl_experiments.app.config.targets import is_option, make
 from fl_experiments.app.terminal import cached_with_log
 from fl_experiments.data.augment import Crop
 from fl_experiments.data.dataset import Dataset
@@ -41,8 +41,11 @@ def forget_data() -> None:
 
 
 def traits_of(config: Config) -> Traits:
-    """What the config's algorithm declares about itself. `algo` may also name a trainer, which declares nothing."""
-    return make(config["algo"], "algo").traits if hasattr(located(config["algo"], "algo").func, "traits") else Traits()
+    """What the config's algorithm declares about itself."""
+    algorithm = make(config["algo"], "algo")
+    if not isinstance(algorithm, FedAvg):
+        raise InputError("algo._target_ must be a subclass of fl_experiments.algorithms.FedAvg.")
+    return algorithm.traits
 
 
 def _is_private(config: Config) -> bool:

@@ -8,22 +8,23 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from fl_experiments.app.config.job import Config
 from fl_experiments.app.config.targets import is_option, make
 from fl_experiments.app.run.limits import clients_for_other_fits, clients_to_plan_at_once
 from fl_experiments.app.run.try_out import try_out
-from fl_experiments.core.plan import Work
 from fl_experiments.core.ranks import from_first, is_connected
 from fl_experiments.core.requests import Engine
+from fl_experiments.core.values import MAIN
 from fl_experiments.data.dataset import fingerprint
 from fl_experiments.data.federation import Federation
 from fl_experiments.engines import distributed
 from fl_experiments.engines.choice import on_cores, request_size, workers_for
 from fl_experiments.engines.cores import AcrossCores
 from fl_experiments.engines.loop.copies import CopyingLoop
-from fl_experiments.engines.machine import Machine, keep_freed_memory
+from fl_experiments.engines.machine import Machine, keep_freed_memory, with_threads
 from fl_experiments.engines.packing import Packed
 from fl_experiments.engines.stacked.engine import StackedEngine
 from fl_experiments.engines.workload import measure_workload
@@ -41,10 +42,11 @@ def build_engine(
     machine: Machine,
     pooled: bool,
     fixed: Mapping[str, int],
+    name: str = MAIN,
 ) -> tuple[Engine, dict[str, int]]:
     """The engine, and the choices that a resumed run passes back as `fixed`. This also sets torch's threads.
 
-    `pooled` says that all rows train together, with no clients.
+    `pooled` says that all rows train together, with no clients. `name` is that of the architecture.
     """
     largest = len(federation.train.rows) if pooled else federation.train.sizes.max()
     # The rows are one client's, so that not even a trial shows a task the rows of two as a batch.
@@ -58,7 +60,7 @@ def build_engine(
     cohort = 1 if pooled else min(config["clients_per_round"], len(federation.trainable))
     sizes = federation.train.sizes[federation.trainable]
     usual, longest = (
-        config["rounds"] * _rows_in_a_fit(context.work, float(held), len(sample))
+        config["rounds"] * float(context.work.rows_for(held))
         for held in (sizes.mean(), np.quantile(sizes, cohort / (cohort + 1)))
     )
     workload = replace(
@@ -68,7 +70,7 @@ def build_engine(
         raise InputError("engine=stacked trains many clients at once, and algo=centralized has none. Remove it.")
     node = config["engine"] | ({"_target_": "fl_experiments/engine/loop"} if pooled else {})
     block = node["block"] or fixed.get("block")
-    if fixed and block and min(block, most_clients) != fixed["block"]:
+    if "block" in fixed and block and min(block, most_clients) != fixed["block"]:
         log.warning("The block was %d, so results agree with the unbroken run's only to rounding.", fixed["block"])
     node |= {"block": block} | ({"kernels": bool(fixed.get("kernels"))} if fixed else {})
     engine: Engine = make(node, "engine", context=context, workload=workload)
@@ -88,13 +90,23 @@ def build_engine(
         engine.block = chosen["block"]
         engine = distributed.AcrossRanks(engine, context)
     elif engine.name == "stacked":
-        engine = Packed(engine, _signature(config, context, chosen))
+        engine = Packed(engine, (name, _signature(config, context, chosen)))
     return engine, chosen
 
 
-def _rows_in_a_fit(work: Work, held: float, batch_size: int) -> float:
-    """About how many rows a client visits in one fit, if it has `held` rows."""
-    return min(work.steps * batch_size if work.steps else (work.epochs or 1) * held, work.max_samples or np.inf)
+def build_further_engine(
+    config: Config,
+    federation: Federation,
+    machine: Machine,
+    chosen: Mapping[str, int],
+    name: str,
+    context: TrainingContext,
+) -> Engine:
+    """The engine of another architecture than the config's `model`, whose threads and kernels it shares."""
+    model = config.get("client_models", {}).get(name, config["model"])
+    fixed = {key: value for key, value in chosen.items() if key != "block"}
+    with with_threads(torch.get_num_threads()):
+        return build_engine(config | {"model": model}, context, federation, machine, False, fixed, name)[0]
 
 
 def _signature(config: Config, context: TrainingContext, chosen: Mapping[str, int]) -> str:

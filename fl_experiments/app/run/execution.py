@@ -27,11 +27,11 @@ from fl_experiments.core import ranks
 from fl_experiments.data.federation import Federation
 from fl_experiments.errors import Diverged, InputError, StorageError, describe
 from fl_experiments.models.backbone import exports_of, to_save
+from fl_experiments.parts.counts import Metrics
 from fl_experiments.records import checkpoints, outcome
 from fl_experiments.records.picture import MOST_CLIENTS, partition_png
 from fl_experiments.records.run_folder import RunFolder, write_failure_to_start, write_result
 from fl_experiments.records.storage import FORMAT, retried, to_json, write_atomically
-from fl_experiments.rounds.trainer import Metrics
 
 log = logging.getLogger(__name__)
 
@@ -174,7 +174,7 @@ class Execution:
             folder.save_frozen(to_save(context.module, context.layout.frozen))
             source = Source.of(job.config, self.given.model)
             save_sample(load_dataset(job.config, self.given.data), federation, source, path)
-        save_secret(self.trainer.privacy, path)
+        save_secret(self.setup.privacy, path)
         crop = context.task.crop and asdict(context.task.crop)
         described = {"format": FORMAT, "config": job.config, "spec": vars(federation.spec), "crop": crop}
         described["global_model"] = self.trainer.has_global_model

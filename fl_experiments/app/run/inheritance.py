@@ -31,10 +31,10 @@ from fl_experiments.data.roles import TRAINING_ROLES, Role
 from fl_experiments.data.split_files import SPLIT_CSV, SPLIT_PARQUET, FromFile
 from fl_experiments.errors import InputError
 from fl_experiments.parts.privacy.accountant import Account
+from fl_experiments.parts.privacy.stored import stored_account
 from fl_experiments.records import checkpoints, outcome
 from fl_experiments.records.storage import write_atomically
 from fl_experiments.records.weights import ORIGINS
-from fl_experiments.rounds.accounts import stored_account
 
 log = logging.getLogger(__name__)
 

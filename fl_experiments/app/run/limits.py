@@ -70,9 +70,8 @@ def _clients_with_unlabelled_rows(work: Work, rows: int, ratio: int, key: str) -
 
 def _steps_and_width(work: Work, rows: int) -> tuple[int, int]:
     """The steps of a client with this many rows, and the rows in each."""
-    width = max(min(work.batch_size or rows, rows), 1)
-    steps = work.steps or -(-rows // width) * (work.epochs or 1)
-    return int(min(steps, work.max_samples or math.inf, 2**62)), width
+    held = np.array(rows, float)  # an absurd number of epochs would overflow an integer
+    return int(work.steps_for(held).clip(max=2**62)), int(work.batch_for(held))
 
 
 class ModelSizeLimit(TorchFunctionMode):

@@ -26,7 +26,7 @@ from fl_experiments.records.checkpoints import CLIENT_NAMES
 from fl_experiments.records.client_state import ClientState
 from fl_experiments.records.outcome import saved_best
 from fl_experiments.records.storage import inert
-from fl_experiments.rounds.server import restored_state
+from fl_experiments.rounds.federated import restored_state
 
 
 class PersonalModels:
@@ -55,7 +55,7 @@ class PersonalModels:
 
         saved = checkpoint["trainer"]
         self.state = ClientState(config["client_state"]["memory_mb"] * 1e6)
-        self.state.restore(saved)
+        self.state.restore(saved["client_state"])
         self.server = restored_state(context.layout.from_named(saved["model"]), saved, self.round)
         names = _stored_names(folder, config) or [inert(name) for name in self._federation.names]
         self.numbers = {name: number for number, name in enumerate(names)}

@@ -9,7 +9,7 @@ from typing import Any
 from fl_experiments.algorithms import Layout
 from fl_experiments.app.config import schemas
 from fl_experiments.app.config.job import Config
-from fl_experiments.app.config.targets import located, make, own_folders, require_trusted, targets_in
+from fl_experiments.app.config.targets import make, own_folders, require_trusted, targets_in
 from fl_experiments.app.config.upgrade import upgrade
 from fl_experiments.data.augment import Crop
 from fl_experiments.data.dataset import Spec
@@ -17,7 +17,7 @@ from fl_experiments.errors import InputError
 from fl_experiments.records import checkpoints
 from fl_experiments.records.outcome import MODEL, read_result
 from fl_experiments.records.storage import require_known_format
-from fl_experiments.rounds.global_model import has_global_model
+from fl_experiments.rounds.method import has_global_model
 
 
 @dataclass(frozen=True)
@@ -61,9 +61,8 @@ class Description:
 
 
 def trains_global_model(config: Config, layout: Layout) -> bool:
-    """Whether the config's algorithm trains a whole global model. `algo` may also name a trainer, which does."""
-    is_algorithm = hasattr(located(config["algo"], "algo").func, "traits")
-    return not is_algorithm or has_global_model(make(config["algo"], "algo"), layout)
+    """Whether the config's algorithm trains a whole global model."""
+    return has_global_model(make(config["algo"], "algo"), layout)
 
 
 def no_global_model(folder: Path, way_out: str) -> InputError:

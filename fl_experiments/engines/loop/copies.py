@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from fl_experiments.core.loss import Batch
 from fl_experiments.core.randomness import GlobalGenerators
-from fl_experiments.core.requests import Engine, Fit, Request, Trained
+from fl_experiments.core.requests import Engine, Fit, Fitted, Request
 from fl_experiments.engines.feed import cloned
 from fl_experiments.engines.loop.engine import LoopEngine
 from fl_experiments.engines.loop.learner import batch_norm_guarded
@@ -126,6 +126,6 @@ class _Worker(LoopEngine):
         self.own_draws = _OwnDraws(random_functions)
         self.learner.generator, self.learner.warned = self.own_draws.generator, not warns
 
-    def fit(self, request: Fit) -> Trained:
+    def fit(self, request: Fit) -> Fitted:
         with self.own_draws if self.own_draws.functions else nullcontext():
             return super().fit(request)

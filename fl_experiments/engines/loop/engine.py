@@ -1,7 +1,8 @@
 """The reference engine: any module and any torch optimizer, one client at a time."""
 
-import copy
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,14 +12,14 @@ from torch import Tensor
 from fl_experiments.core.layout import Model
 from fl_experiments.core.loss import Columns
 from fl_experiments.core.objective import supervised
-from fl_experiments.core.requests import CLIENT, Fit, Score, Trained, with_fields
+from fl_experiments.core.requests import CLIENT, Fit, Fitted, Score
 from fl_experiments.core.trees import join_columns, select
 from fl_experiments.data.rows import Batch
 from fl_experiments.engines.feed import batches
 from fl_experiments.engines.learner import Piece
 from fl_experiments.engines.loop.learner import ModuleLearner, inputs_of
 from fl_experiments.engines.loop.pieces import Steps, time_chunks
-from fl_experiments.engines.tally import Tally
+from fl_experiments.engines.sums import StepSums
 from fl_experiments.optim.scheduled import grouped, set_rate
 from fl_experiments.tasks.context import TrainingContext
 from fl_experiments.tasks.draws import keyed_draws
@@ -35,40 +36,55 @@ class LoopEngine:
         self.context, self.learner = context, ModuleLearner(context)
         self.block = block or int(np.clip(BLOCK_BYTES // (context.layout.weights.size * context.dtype.itemsize), 1, 64))
 
-    def fit(self, request: Fit) -> Trained:
+    def fit(self, request: Fit) -> Fitted:
         """Train each client of the request in turn."""
-        context, layout, clients = self.context, self.context.layout, len(request)
+        context = self.context
+        clients = len(request)
         result = Model(*(flat.new_empty(flat.shape) for flat in (request.start.weights, request.start.buffers)))
-        tally, steps, samples = Tally(context, clients), np.zeros(clients), np.zeros(clients, np.int64)
-        states = None if request.optimizer_state is None else np.empty(clients, object)
         variables = {name: each.new_empty(each.shape) for name, each in request.objective.variables.items()}
+        states = None if request.optimizer_state is None else torch.zeros_like(request.optimizer_state)
+        kept = None if states is None else context.kept_state(variables)
+        sums = StepSums(context, clients)
+        steps = np.zeros(clients)
+        samples = np.zeros(clients, np.int64)
         for client in range(clients):
             one = select(request, slice(client, client + 1))
-            layout.write(Model(one.start.weights[0], one.start.buffers[0]))
-            self._prepare_learner(one)
+            context.layout.write(Model(one.start.weights[0], one.start.buffers[0]))
             planned = Steps(context, one, keyed=one.objective.loss is not supervised)
-            tally.add(slice(client, client + 1), self.learner.train(one, planned))
-            steps[client], samples[client] = planned.count, planned.samples
-            layout.read(out=Model(result.weights[client], result.buffers[client]))
+            tensors, before_step = self._prepare_learner(one, planned)
+            if kept and one.optimizer_state is not None:
+                kept.load(one.optimizer_state[0], self.learner.optimizer, tensors)
+            sums.add(slice(client, client + 1), self.learner.train(one, planned, before_step))
+            steps[client] = planned.count
+            samples[client] = planned.samples
+            context.layout.read(out=Model(result.weights[client], result.buffers[client]))
             for name, variable in self.learner.variables.items():
                 variables[name][client] = variable.detach()[0]
-            if states is not None:
-                states[client] = self.learner.optimizer.state_dict()
-        trained = tally.trained(result, steps, samples)
+            if kept and states is not None:
+                kept.save(states[client], self.learner.optimizer, tensors)
+        fitted = sums.fitted(result.weights, result.buffers, steps, samples)
         path = f"one {'row' if request.privacy and request.privacy.rows_at_once == 1 else 'client'} at a time"
-        return with_fields(trained, optimizer_state=states, variables=variables, path=path)
+        return replace(fitted, optimizer_state=states, variables=variables, path=path)
 
-    def _prepare_learner(self, one: Fit) -> None:
-        """Give the learner the variables and the optimizer of a request for one client."""
+    def _prepare_learner(self, one: Fit, planned: Steps) -> tuple[list[Tensor], Callable[[], None] | None]:
+        """Give the learner one client's variables and a fresh optimizer.
+
+        Returns the tensors that it trains, and what to call before each step if the rate has a schedule.
+        """
         context, learner = self.context, self.learner
         learner.variables = {name: each.clone().requires_grad_() for name, each in one.objective.variables.items()}
-        tensors, plain = [*context.layout.weights.tensors, *learner.variables.values()], [1.0] * len(learner.variables)
-        learner.optimizer = grouped(
-            context.optimizer, tensors, [*context.rate_scales, *plain], [*context.decay_scales, *plain]
-        )
-        if one.optimizer_state is not None and (state := one.optimizer_state[0]):
-            learner.optimizer.load_state_dict(copy.deepcopy(state))
-        set_rate(learner.optimizer, float(one.rate[0]), float(one.weight_decay[0]))
+        tensors = [*context.layout.weights.tensors, *learner.variables.values()]
+        plain = [1.0] * len(learner.variables)
+        make = one.optimizer or context.optimizer
+        learner.optimizer = grouped(make, tensors, [*context.rate_scales, *plain], [*context.decay_scales, *plain])
+        rate = float(one.rate[0])
+        decay = learner.optimizer.defaults.get("weight_decay", 0.0) if one.optimizer else float(one.weight_decay[0])
+        set_rate(learner.optimizer, rate, decay)
+        if one.schedule is None:
+            return tensors, None
+        total = planned.total()
+        factors = map(one.schedule, (step / total for step in range(total)))
+        return tensors, lambda: set_rate(learner.optimizer, rate * next(factors), decay)
 
     @torch.no_grad()
     def score(self, request: Score) -> Columns:
@@ -82,7 +98,8 @@ class LoopEngine:
                 with inputs_of(context.layout.head_layer if request.features else None) as seen:
                     output = self.predict(batch)
                 with self._keyed_draws("measure", batch):
-                    parts.append(measured(context, output, batch, rows, np.full(len(rows), client), *seen[-1:]))
+                    owners, features = np.full(len(rows), client), seen[-1] if seen else None
+                    parts.append(measured(context, output, batch, rows, owners, features, request.outputs))
         return join_columns(parts)
 
     def predict(self, batch: Batch) -> Any:
@@ -111,6 +128,7 @@ def measured(
     rows: np.ndarray,
     clients: np.ndarray,
     features: Tensor | None = None,
+    with_output: bool = False,
 ) -> Columns:
     """The columns that `Engine.score` gives for one batch."""
     output = context.full_precision(output)
@@ -118,6 +136,8 @@ def measured(
     found = {"loss": loss.total, "denominator": loss.denominator}
     if features is not None:
         found |= {"features": context.full_precision(features).flatten(1), "y": batch["y"]}
+    if with_output:
+        found["output"] = output
     return (
         context.task.measure(output, batch) | found | {"row": torch.from_numpy(rows), CLIENT: torch.from_numpy(clients)}
     )

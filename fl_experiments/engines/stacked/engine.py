@@ -6,6 +6,7 @@ finished is simply left out of the later steps.
 
 import copy
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,12 +14,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fl_experiments.core.layout import Model
 from fl_experiments.core.loss import Columns
 from fl_experiments.core.objective import supervised
 from fl_experiments.core.plan import PADDING
-from fl_experiments.core.requests import Engine, Fit, Request, Score, Trained, with_fields
+from fl_experiments.core.requests import Engine, Fit, Fitted, Request, Score, code_of
 from fl_experiments.core.trees import join_columns, select
+from fl_experiments.core.updates import Weights, computed
 from fl_experiments.engines.feed import chunks
 from fl_experiments.engines.learner import ClientConstants, on_device
 from fl_experiments.engines.loop.engine import LoopEngine, measured
@@ -32,7 +33,7 @@ from fl_experiments.engines.stacked.paths import FUSED, GENERAL, PATHS, Training
 from fl_experiments.engines.stacked.program import Program, borrowing_module, run_task
 from fl_experiments.engines.stacked.safety import Unstackable
 from fl_experiments.engines.stacked.separation import MIXES_CLIENTS, keeps_clients_apart
-from fl_experiments.engines.tally import Tally
+from fl_experiments.engines.sums import StepSums
 from fl_experiments.optim.optimizers import OptimizerRecipe
 from fl_experiments.tasks.context import TrainingContext
 
@@ -64,18 +65,18 @@ class StackedEngine:
     def is_divisible(self, request: Request) -> bool:
         return self.training.path == "layers" and (not isinstance(request, Fit) or bool(self._choose(request)[0]))
 
-    def fit(self, request: Fit) -> Trained:
+    def fit(self, request: Fit) -> Fitted:
         path, reason = self._choose(request)
         try:
-            trained = None if path is None else self._fit_past_front(request, path)
+            fitted = None if path is None else self._fit_past_front(request, path)
         except Unstackable as error:  # nothing is lost, since a request is never changed
-            trained, reason = None, str(error)
-        if trained is None:
+            fitted, reason = None, str(error)
+        if fitted is None:
             with borrowing_module:
-                trained = self.loop.fit(request)
-        return with_fields(trained, path=trained.path + f", because {reason}" * bool(reason))
+                fitted = self.loop.fit(request)
+        return replace(fitted, path=fitted.path + f", because {reason}" * bool(reason))
 
-    def _fit_past_front(self, request: Fit, path: TrainingPath) -> Trained:
+    def _fit_past_front(self, request: Fit, path: TrainingPath) -> Fitted:
         if request.privacy:
             return self._fit(request, path)
         front = self.training_front if request.objective.loss is supervised else None  # another loss may read `x`
@@ -83,8 +84,8 @@ class StackedEngine:
             return self._fit(request, path)
         rest = copy.copy(self)
         rest.training, rest.sections = front.rest, fused.Sections(self.context, front.rest, reads_rows=False)
-        trained = rest._fit(passed, path)
-        return with_fields(trained, path=f"{trained.path} behind the frozen front")
+        fitted = rest._fit(passed, path)
+        return replace(fitted, path=f"{fitted.path} behind the frozen front")
 
     def _choose(self, request: Fit) -> tuple[TrainingPath | None, str]:
         """The first path that can serve the request, or None for the loop engine; and why the one before it cannot."""
@@ -113,10 +114,7 @@ class StackedEngine:
 
     def _is_separable(self, request: Fit) -> bool:
         """Tried once for each function, also if the algorithm makes a new closure of it in every round."""
-        functions = (
-            each.func if isinstance(each, partial) else each for each in (request.objective.loss, request.gradient)
-        )
-        key = tuple(getattr(each, "__code__", type(each)) for each in functions)
+        key = code_of(request.objective.loss), code_of(request.gradient)
         if key not in self.separable and request.plan.steps.any():
             plain = copy.copy(self)
             plain.context = copy.copy(self.context)
@@ -124,7 +122,7 @@ class StackedEngine:
             self.separable[key] = keeps_clients_apart(partial(plain._fit, path=GENERAL), request)
         return self.separable.get(key, True)
 
-    def _fit(self, request: Fit, path: TrainingPath) -> Trained:
+    def _fit(self, request: Fit, path: TrainingPath) -> Fitted:
         if (order := _by_falling_steps(request)) is not None:
             return select(self._fit(select(request, order), path), np.argsort(order))
         context, layout, clients = self.context, self.context.layout, len(request)
@@ -139,34 +137,40 @@ class StackedEngine:
         rate, samples = on_device(context, request.rate), request.plan.samples(None)
         matrix, request = (None, request) if first is None else deferred.Deferred.of(context, first, request)
         variables = {name: _own_copy(tensor) for name, tensor in request.objective.variables.items()}
+        optimizer_state = None
         if path is FUSED:
             parts = [moving_tensors(context, request, weights), buffers, rate, matrix]
-            tally = self._train(request, partial(fused.FusedLearner, context, self.sections), parts)
+            sums = self._train(request, partial(fused.FusedLearner, context, self.sections), parts)
         else:
             decay = on_device(context, request.weight_decay) if request.weight_decay.any() else None
             state = OptimizerState.fresh(context.optimizer, [*weights.values(), *variables.values()], rate, decay)
+            if request.optimizer_state is not None:
+                kept = context.kept_state(request.objective.variables)
+                state.load(kept, request.optimizer_state)
             parts = [list(weights.values()), buffers, variables, ClientConstants.of(context, request), state]
             programs = self.training, self.scoring
-            tally = self._train(request, partial(StackedLearner, programs, context, request), parts)
-        flat: Any = layout.weights.join(list(weights.values()), clients)
+            sums = self._train(request, partial(StackedLearner, programs, context, request), parts)
+            if request.optimizer_state is not None:
+                optimizer_state = state.saved(kept)
+        flat: Weights = layout.weights.join(list(weights.values()), clients)
         if matrix is not None:
-            flat = matrix.result(request.start.weights[0], sum(layout.weights.sizes[:first]), flat)
-        result = Model(flat, layout.buffers.join(list(buffers.values()), clients))
+            flat = matrix.result(request.start.weights[0], sum(layout.weights.sizes[:first]), computed(flat))
+        fitted = sums.fitted(flat, layout.buffers.join(list(buffers.values()), clients), request.plan.steps, samples)
         name = path.name + " with the first layer in factors" * (matrix is not None)
-        return with_fields(tally.trained(result, request.plan.steps, samples), path=name, variables=variables)
+        return replace(fitted, path=name, variables=variables, optimizer_state=optimizer_state)
 
     def _train(
         self, request: Fit, learner_for: Callable[..., fused.FusedLearner | StackedLearner], parts: list[Any]
-    ) -> Tally:
+    ) -> StepSums:
         """Whenever clients finish, a new learner takes over the others' share of the `parts`."""
-        tally, active = Tally(self.context, len(request)), 0
+        sums, active = StepSums(self.context, len(request)), 0
         keyed = self.training.random or request.objective.loss is not supervised
         for chunk in chunks(self.context, request, keyed):
             if chunk.clients != active:
                 active = chunk.clients
                 learner = learner_for(*(parts if active == len(request) else select(parts, slice(active))))
-            tally.add(slice(active), learner.train(chunk))
-        return tally
+            sums.add(slice(active), learner.train(chunk))
+        return sums
 
     @torch.no_grad()
     def score(self, request: Score) -> Columns:
@@ -194,7 +198,8 @@ class StackedEngine:
                 with context.autocast():
                     output = run_task(context, program, bound, mode, batch)
                 owners = np.repeat(block[: chunk.clients], rows.shape[1])
-                yield measured(context, output, batch, rows.reshape(-1), owners, features_of(mode) if head else None)
+                features = features_of(mode) if head else None
+                yield measured(context, output, batch, rows.reshape(-1), owners, features, request.outputs)
 
 
 def _by_falling_steps(request: Request) -> np.ndarray | None:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fl_experiments.engines.learner import by_client
 from fl_experiments.engines.step import restore_idle
+from fl_experiments.optim.kept import KeptState
 from fl_experiments.optim.optimizers import OptimizerRecipe, adamw
 from fl_experiments.tasks.context import TrainingContext
 
@@ -43,6 +44,24 @@ class OptimizerState:
         count = 2 + bool(settings.get("amsgrad")) if recipe.make in _ADAMS else bool(settings.get("momentum"))
         slots = [[torch.zeros_like(tensor) for _ in range(count)] for tensor in weights]
         return cls(rate, decay, torch.zeros_like(rate), slots)
+
+    def load(self, kept: KeptState, flat: Tensor) -> None:
+        """Continue from the clients' kept states. SGD counts no steps, and needs to know only that it took one."""
+        for slots, (flag, values) in zip(self.slots, kept.split(flat), strict=True):
+            torch.maximum(self.steps, values.pop("step", flag), out=self.steps)
+            for slot, value in zip(slots, values.values(), strict=True):
+                slot.copy_(value)
+
+    def saved(self, kept: KeptState) -> Tensor:
+        """The clients' states, of shape (clients, kept.size)."""
+        flat = self.steps.new_zeros(len(self.steps), kept.size)
+        for slots, (flag, values) in zip(self.slots, kept.split(flat), strict=True):
+            flag.copy_(self.steps > 0)
+            if "step" in values:
+                values.pop("step").copy_(self.steps)
+            for slot, value in zip(slots, values.values(), strict=True):
+                value.copy_(slot)
+        return flat
 
 
 @torch.no_grad()

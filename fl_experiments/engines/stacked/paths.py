@@ -6,8 +6,9 @@ So a new field of `Fit`, `Work` or `Objective` goes to the loop engine until a p
 from dataclasses import dataclass
 
 _ALWAYS = {
-    *("tables", "plan", "start", "keys", "work", "rate", "weight_decay", "objective", "anchor", "strength", "shift"),
-    *("work.epochs", "work.steps", "work.max_samples", "work.batch_size"),
+    *("clients", "tables", "plan", "start", "keys", "work", "rate", "weight_decay", "objective"),
+    *("anchor", "strength", "shift"),
+    *("work.epochs", "work.steps", "work.max_samples", "work.batch_size", "work.keep_optimizer"),
 }
 
 
@@ -26,6 +27,6 @@ GENERAL = TrainingPath(
     FUSED.supports
     | {"work.micro_batch_size", "work.clip_norm", "work.clip_value", "gradient", "only", "privacy"}
     | {"objective.loss", "objective.numbers", "objective.teachers", "objective.may_skip", "objective.tensors"}
-    | {"objective.variables", "batches_per_step"},
+    | {"objective.variables", "batches_per_step", "optimizer_state"},
 )
 PATHS = FUSED, GENERAL

@@ -19,15 +19,16 @@ from fl_experiments.core.loss import Loss
 from fl_experiments.core.objective import Pass, Step, supervised
 from fl_experiments.core.plan import PADDING, Plan
 from fl_experiments.core.randomness import GlobalGenerators
-from fl_experiments.core.requests import Fit, Trained
+from fl_experiments.core.requests import LOSS, Fit, Fitted, ratios
 from fl_experiments.core.trees import select
+from fl_experiments.core.updates import computed
 from fl_experiments.engines.stacked.safety import Unstackable
 from fl_experiments.models.structure import tensors_in
 
 MIXES_CLIENTS = "the algorithm's loss or gradient rule would mix the clients of a block"
 
 
-def keeps_clients_apart(plain_fit: Callable[[Fit], Trained], request: Fit) -> bool:
+def keeps_clients_apart(plain_fit: Callable[[Fit], Fitted], request: Fit) -> bool:
     """Take one step of three clients together, and of two of them alone. `plain_fit` must train with plain SGD.
 
     The second client's batch is padded, and the third client's weights are NaN, which passes even a factor of 0.
@@ -41,7 +42,7 @@ def keeps_clients_apart(plain_fit: Callable[[Fit], Trained], request: Fit) -> bo
     batches[1, max(np.count_nonzero(batches[0] != PADDING) - least, least) :] = PADDING
     weights = torch.cat([probe.start.weights[:2], probe.start.weights[2:] * torch.nan])
     start, plan = Model(weights, probe.start.buffers), Plan(batches, np.arange(3), np.ones(3, np.int64))
-    probe = replace(probe, start=start, plan=plan, rate=np.ones(3))
+    probe = replace(probe, start=start, plan=plan, rate=np.ones(3), optimizer_state=None)
 
     generators, tolerance = GlobalGenerators(), 1e-8 if weights.dtype == torch.float64 else 1e-3
     try:
@@ -49,15 +50,20 @@ def keeps_clients_apart(plain_fit: Callable[[Fit], Trained], request: Fit) -> bo
         for client in range(2):
             alone = plain_fit(select(probe, slice(client, client + 1)))
             rounding = 10 * torch.finfo(weights.dtype).eps * weights[client].norm()
-            allowed = tolerance * (alone.weights[0] - weights[client]).norm() + rounding
-            same_loss = torch.allclose(together.mean()[client], alone.mean()[0], rtol=tolerance / 10)
-            if not (same_loss and (together.weights[client] - alone.weights[0]).norm() <= allowed):
+            allowed = tolerance * (computed(alone.weights)[0] - weights[client]).norm() + rounding
+            same_loss = torch.allclose(_loss(together)[client], _loss(alone)[0], rtol=tolerance / 10)
+            gap = (computed(together.weights)[client] - computed(alone.weights)[0]).norm()
+            if not (same_loss and gap <= allowed):
                 return False
     except Exception:  # if it is a mistake of the algorithm's, the loop engine will meet it too
         return False
     finally:
         generators.restore()
     return True
+
+
+def _loss(fitted: Fitted) -> Tensor:
+    return ratios(fitted.metric_sums[LOSS])
 
 
 def watched(request: Fit) -> Fit:

@@ -17,6 +17,7 @@ from fl_experiments.parts.privacy.accountant import History, Spent, calibrated_n
 
 log = logging.getLogger(__name__)
 
+EPSILON = "privacy/epsilon"
 DEFAULT_NOISE = 1.0
 DEFAULT_DELTA = 1e-5
 TINY_CLIP, HUGE_CLIP = 1e-30, 1e30
@@ -79,6 +80,15 @@ class GaussianPrivacy:
     def worst_epsilon(self, histories: Collection[History]) -> float:
         """The largest ε of any of these histories."""
         return worst_of(histories, self.multiplier / self.sensitivity, self.delta, self.accountant, self.spent)[0]
+
+    def require_within_target(self, epsilon: float) -> None:
+        """Refuse a round that takes a client beyond `privacy.epsilon`."""
+        if self.epsilon is not None and epsilon > self.epsilon:
+            raise InputError(
+                f"This round would take a client to ε = {epsilon:.4g} per {self.unit}, beyond privacy.epsilon="
+                f"{self.epsilon:g}, since it trains more than was foreseen at the start. "
+                "Set privacy.noise in place of privacy.epsilon."
+            )
 
     def generator(self, *parts: Any) -> np.random.Generator:
         """A generator for one purpose. With a secret, nobody can make it again from the seed."""

@@ -1,15 +1,18 @@
-"""Attacks in which all faulty clients send one vector, which they work out from the round's honest uploads."""
+"""Attacks in which the faulty clients work out together what to send, once they have seen the honest uploads."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from statistics import NormalDist
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from fl_experiments.algorithms.uploads import Message
-
-Accumulates = Mapping[str, tuple[str, float]]
+from fl_experiments.core import randomness
+from fl_experiments.parts.conflicts import Does, Fact
+from fl_experiments.parts.messages import Message
+from fl_experiments.parts.part import ExchangeRecord, Part
+from fl_experiments.parts.robustness.own import OwnFunction
 
 
 class Moments:
@@ -58,53 +61,113 @@ def papers_z(honest: int, attackers: int) -> float:
     return NormalDist().inv_cdf(1 - supporters / honest) if supporters < honest else 0.0
 
 
-@dataclass(eq=False)
-class Collusion:
-    """Holds the attackers' messages back until it has seen all of a round's honest ones, and then forges them.
+class Collusion(Part):
+    """Holds the attackers' messages back until it has seen all of an exchange's honest ones, and then forges them.
 
     The attackers see honest uploads as the server does: compressed, clipped, and with any local noise. Where no honest
     client has sent an upload, the attackers' own true values stand in for theirs.
     """
 
-    attack: InnerProductManipulation | LittleIsEnough
-    attackers: np.ndarray
-    honest: dict[str, Moments] = field(default_factory=dict)
-    waiting: list[tuple[list[Message], Accumulates]] = field(default_factory=list)
-    """The attackers' part of each block, with that block's `Trained.accumulates`."""
+    needs_whole_cohort = True
 
-    def hold_back(self, messages: Sequence[Message], accumulates: Accumulates) -> list[Message]:
-        """Keep the attackers' part of a block's messages, and return the honest part."""
+    def __init__(self, attackers: np.ndarray, does: Sequence[Does]) -> None:
+        self.attackers = attackers
+        self._does = does
+        self.waiting: list[list[Message]] = []
+        """The attackers' part of each block."""
+
+    def does(self) -> Sequence[Does]:
+        return self._does
+
+    def on_upload(self, messages: list[Message], exchange: ExchangeRecord) -> list[Message]:
         theirs, honest = [], []
         for message in messages:
             attacks = np.isin(message.clients, self.attackers)
             theirs += [message.sent_by(np.flatnonzero(attacks))] if attacks.any() else []
             honest += [] if attacks.all() else [message.sent_by(np.flatnonzero(~attacks))]
-        self.waiting += [(theirs, accumulates)] if theirs else []
+        self.waiting += [theirs] if theirs else []
         return honest
 
-    def observe(self, honest: Sequence[Message]) -> None:
-        """See honest messages on their way to the server."""
+    def on_arrival(self, messages: list[Message], exchange: ExchangeRecord) -> list[Message]:
+        for message in messages:
+            if not message.upload.exact and message.clients[0] not in self.attackers:
+                self._observe(message)
+        return messages
+
+    def release(self) -> Iterator[list[Message]]:
+        waiting, self.waiting = self.waiting, []
+        by_name: dict[str, list[Message]] = {}
+        for message in (each for messages in waiting for each in messages if not each.upload.exact):
+            by_name.setdefault(message.name, []).append(message)
+        forged = {name: iter(self._forged(messages)) for name, messages in by_name.items()}
+        self._forget()
+        for messages in waiting:
+            yield [each if each.upload.exact else each.with_values(next(forged[each.name])) for each in messages]
+
+    def _observe(self, honest: Message) -> None:
+        raise NotImplementedError
+
+    def _forged(self, own: Sequence[Message]) -> Iterable[Tensor]:
+        """The new values of each of the attackers' messages of one name."""
+        raise NotImplementedError
+
+    def _forget(self) -> None:
+        raise NotImplementedError
+
+
+class FromMoments(Collusion):
+    """All attackers send one vector, which needs only the mean and the deviation of the honest uploads."""
+
+    def __init__(
+        self, attack: InnerProductManipulation | LittleIsEnough, attackers: np.ndarray, does: Sequence[Does]
+    ) -> None:
+        super().__init__(attackers, does)
+        self.attack = attack
+        self.honest: dict[str, Moments] = {}
+
+    def _observe(self, honest: Message) -> None:
         _add_moments(self.honest, honest)
 
-    def release(self) -> Iterator[tuple[list[Message], Accumulates]]:
-        """End the round: give the blocks that were held back, with forged values."""
-        waiting, honest, own = self.waiting, self.honest, dict[str, Moments]()
-        self.waiting, self.honest = [], {}
-        for messages, _ in waiting:
-            _add_moments(own, messages)
-        forged = {name: self.attack(honest.get(name, theirs), theirs.count) for name, theirs in own.items()}
+    def _forged(self, own: Sequence[Message]) -> Iterable[Tensor]:
+        theirs: dict[str, Moments] = {}
+        for message in own:
+            _add_moments(theirs, message)
+        [(name, moments)] = theirs.items()
+        vector = self.attack(self.honest.get(name, moments), moments.count)
+        return (vector.repeat(len(message.clients), 1) for message in own)
 
-        def forge(message: Message) -> Message:
-            if message.upload.exact:
-                return message
-            return message.with_values(forged[message.name].repeat(len(message.clients), 1))
-
-        return ((list(map(forge, messages)), accumulates) for messages, accumulates in waiting)
+    def _forget(self) -> None:
+        self.honest = {}
 
 
-def _add_moments(moments: dict[str, Moments], messages: Sequence[Message]) -> None:
-    for message in messages:
-        if not message.upload.exact:
-            block = Moments(message.values.dense())
-            if moments.setdefault(message.name, block) is not block:
-                moments[message.name].absorb(block)
+class OwnAttack(Collusion):
+    """A user's function of the attackers' true uploads. It gets the `honest` ones, and an `rng`, if it names them."""
+
+    def __init__(self, attack: OwnFunction, attackers: np.ndarray) -> None:
+        self.sees_honest = "honest" in attack.wanted
+        seeing = Does(Fact.FORGES_FROM_HONEST, "the attack reads the honest uploads before that", "use another attack")
+        super().__init__(attackers, [seeing] if self.sees_honest else [])
+        self.attack = attack
+        self.honest: dict[str, list[Message]] = {}
+
+    def _observe(self, honest: Message) -> None:
+        if self.sees_honest:
+            self.honest.setdefault(honest.name, []).append(honest)
+
+    def _forged(self, own: Sequence[Message]) -> Iterable[Tensor]:
+        name = own[0].name
+        updates, honest = (
+            torch.cat([each.values.dense() for each in part]) for part in (own, self.honest.get(name, own))
+        )
+        rng = randomness.generator(own[0].keys[0], "attack", name)
+        forged = self.attack(updates, (updates.shape, updates.shape[1:]), honest=honest, rng=rng)
+        return forged.expand_as(updates).split([len(each.clients) for each in own])
+
+    def _forget(self) -> None:
+        self.honest = {}
+
+
+def _add_moments(moments: dict[str, Moments], message: Message) -> None:
+    block = Moments(message.values.dense())
+    if moments.setdefault(message.name, block) is not block:
+        moments[message.name].absorb(block)

@@ -2,19 +2,28 @@
 
 import logging
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fl_experiments.algorithms.uploads import Message
+from fl_experiments.algorithms import Clients, TrainingContext
 from fl_experiments.core import randomness
-from fl_experiments.data.augment import Crop
-from fl_experiments.data.federation import Federation, ScoredSet
+from fl_experiments.data.federation import Federation
 from fl_experiments.data.poisoning import Backdoor, FlippedLabels
 from fl_experiments.data.rows import Rows
 from fl_experiments.errors import InputError
+from fl_experiments.parts.conflicts import Does, Fact
+from fl_experiments.parts.messages import Message
+from fl_experiments.parts.part import ExchangeRecord, Part, Use
 from fl_experiments.parts.privacy.gaussian import gaussian
-from fl_experiments.parts.robustness.collusion import Collusion, InnerProductManipulation, LittleIsEnough, papers_z
+from fl_experiments.parts.robustness.collusion import (
+    FromMoments,
+    InnerProductManipulation,
+    LittleIsEnough,
+    OwnAttack,
+    papers_z,
+)
+from fl_experiments.parts.robustness.own import OwnFunction
 
 log = logging.getLogger(__name__)
 
@@ -32,26 +41,36 @@ class Faults:
     poisoned: float = 0.5
     resumed: bool = False
 
-    @property
-    def colludes(self) -> bool:
-        """Whether the faulty clients forge their uploads from the honest ones, instead of each spoiling its own."""
-        return bool(self.fraction) and self.kind in ("alie", "ipm")
+    def parts(
+        self, federation: Federation, context: TrainingContext, cohort: int, attack: OwnFunction | None
+    ) -> list[Part]:
+        """What simulates these faults, or the user's own `attack`, in rounds with so many uploads."""
+        if not self.fraction:
+            return []
+        count = round(self.fraction * len(federation.trainable))
+        if not count:
+            raise InputError(
+                f"faults.fraction={self.fraction} is none of {len(federation.trainable)} clients. Raise it."
+            )
+        faulty = randomness.generator(context.seed, "faults").choice(federation.trainable, count, replace=False)
+        if attack:
+            return [FaultyClients(faulty), OwnAttack(attack, faulty)]
+        if self.kind not in ("alie", "ipm"):
+            return [Corruption(self, faulty, federation, context)]
+        self.check(cohort)
+        what = f"with faults.kind={self.kind} the attackers pass on honest uploads before that"
+        forges = Does(Fact.FORGES_FROM_HONEST, what, "use another faults.kind", is_tolerated=self.resumed)
+        rule = LittleIsEnough(self.scale, self.z) if self.kind == "alie" else InnerProductManipulation(self.scale)
+        return [FaultyClients(faulty), FromMoments(rule, faulty, [forges])]
 
-    def check(self, cohort: int, central_noise: bool) -> None:
-        """Refuse an attack that cannot work with so many uploads in a round, or whose run would mislead."""
-        for problem in self._problems(cohort, central_noise):
+    def check(self, cohort: int) -> None:
+        """Refuse an attack that cannot work with so many uploads in a round."""
+        for problem in self._problems_of_alie(cohort) if self.kind == "alie" else ():
             if not self.resumed:
                 raise InputError(problem)
             log.warning("This run goes on as it began, but a new one would be refused: %s", problem)
 
-    def _problems(self, cohort: int, central_noise: bool) -> Iterator[str]:
-        if self.colludes and central_noise:
-            yield (
-                f"With faults.kind={self.kind}, the attackers pass on honest uploads before the server adds its noise, "
-                "so ε would not hold. Use privacy=local or another faults.kind, or privacy.noise=0 to clip only."
-            )
-        if not self.fraction or self.kind != "alie":
-            return
+    def _problems_of_alie(self, cohort: int) -> Iterator[str]:
         if cohort < 3:
             yield (
                 f"faults.kind=alie needs the deviation of two honest uploads beside its own, but a round has {cohort}. "
@@ -66,42 +85,54 @@ class Faults:
                 "which is no attack. Use faults.z=1.5, or raise faults.fraction."
             )
 
-    def choose(self, federation: Federation, seed: int) -> np.ndarray:
-        """The faulty clients, which stay the same for the whole run."""
-        count = round(self.fraction * len(federation.trainable))
-        if self.fraction and not count:
-            raise InputError(
-                f"faults.fraction={self.fraction} is none of {len(federation.trainable)} clients. Raise it."
-            )
-        return randomness.generator(seed, "faults").choice(federation.trainable, count, replace=False)
 
-    def poison(
-        self, federation: Federation, faulty: np.ndarray, seed: int, crop: Crop | None
-    ) -> tuple[Rows, dict[str, ScoredSet]]:
-        """The rows as the clients train on them, and any test set that measures the attack, for `Evaluator.add`."""
-        if len(faulty) and self.kind == "label_flip":
-            return FlippedLabels(federation, faulty), {}
-        if len(faulty) and self.kind == "backdoor":
-            backdoor = Backdoor(federation, self.target, self.patch, crop)
-            return backdoor.training_rows(faulty, self.poisoned, seed), backdoor.test_sets()
-        return federation.rows, {}
+def by_kind() -> None:
+    """The option of `attack` that leaves the choice to `faults.kind`."""
 
-    def collusion(self, faulty: np.ndarray) -> Collusion | None:
-        """What the pipeline needs for an attack that `colludes`."""
-        if not self.colludes:
-            return None
-        attack = LittleIsEnough(self.scale, self.z) if self.kind == "alie" else InnerProductManipulation(self.scale)
-        return Collusion(attack, faulty)
 
-    def corrupt(self, message: Message, faulty: np.ndarray) -> Message:
+class FaultyClients(Part):
+    """Knows which clients are faulty. They stay the same for the whole run."""
+
+    def __init__(self, faulty: np.ndarray) -> None:
+        self.faulty = faulty
+
+    def does(self) -> Iterator[Does]:
+        yield Does(Fact.FAULTS, "faults.fraction is set", "remove it")
+
+    def by_client(self, ids: np.ndarray) -> dict[str, np.ndarray]:
+        return {"faulty": np.isin(ids, self.faulty)}
+
+
+class Corruption(FaultyClients):
+    """Each faulty client acts alone: it trains on poisoned rows, or spoils its uploads."""
+
+    def __init__(self, faults: Faults, faulty: np.ndarray, federation: Federation, context: TrainingContext) -> None:
+        super().__init__(faulty)
+        self.faults = faults
+        self.poisoned: Rows | None = None
+        if faults.kind == "label_flip":
+            self.poisoned = FlippedLabels(federation, faulty)
+        if faults.kind == "backdoor":
+            backdoor = Backdoor(federation, faults.target, faults.patch, context.task.crop)
+            self.poisoned = backdoor.training_rows(faulty, faults.poisoned, context.seed)
+            self.scored_sets = backdoor.test_sets()
+
+    def equip(self, clients: Clients, use: Use) -> Clients:
+        return clients if self.poisoned is None or use is Use.SCORING else replace(clients, rows=self.poisoned)
+
+    def on_upload(self, messages: list[Message], exchange: ExchangeRecord) -> list[Message]:
+        return [each if each.upload.exact else self._corrupted(each) for each in messages]
+
+    def _corrupted(self, message: Message) -> Message:
         """Scale the faulty clients' values, flip them too, or add noise of standard deviation `scale`."""
-        if not len(positions := np.flatnonzero(np.isin(message.clients, faulty))):
+        if not len(positions := np.flatnonzero(np.isin(message.clients, self.faulty))):
             return message
+        kind, scale = self.faults.kind, self.faults.scale
         values = message.values.dense().clone()
         for position in positions:
-            if self.kind == "noise":
+            if kind == "noise":
                 rng = randomness.generator(message.keys[position], "fault", message.name)
-                values[position] += gaussian(values[position], self.scale, rng)
+                values[position] += gaussian(values[position], scale, rng)
             else:
-                values[position] *= -self.scale if self.kind == "sign_flip" else self.scale
+                values[position] *= -scale if kind == "sign_flip" else scale
         return message.with_values(values)

@@ -14,9 +14,9 @@ from torch import Tensor
 from fl_experiments.core import randomness
 from fl_experiments.core.transfer import uploaded
 from fl_experiments.errors import InputError
-from fl_experiments.parts.reductions import Uploads, Vectors
+from fl_experiments.parts.aggregation import Reducer, Uploads, Vectors
 from fl_experiments.parts.robustness.geometry import SafeRows, squared_distances
-from fl_experiments.parts.robustness.reducers import Reducer, assumed_faulty
+from fl_experiments.parts.robustness.reducers import assumed_faulty
 from fl_experiments.parts.robustness.selection import TIE_TOLERANCE, nearest, typical_length
 
 
@@ -39,7 +39,8 @@ class Mixing(Reducer):
         members = self.members(uploads).to(uploads.leading.dtype)
         weights = members / members.sum(1, keepdim=True)
         mixed = {name: SafeRows(rows).weighted_sum(weights) for name, rows in uploads.items()}
-        return self.reducer.reduce(Uploads(mixed, uploads.clients, uploads.state))
+        senders = uploads.senders if len(members) == uploads.clients else None
+        return self.reducer.reduce(Uploads(mixed, uploads.clients, uploads.state, senders))
 
 
 @dataclass(frozen=True)

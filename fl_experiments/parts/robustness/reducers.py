@@ -1,17 +1,18 @@
 """The options of the config's `aggregator` group. Each makes one value from a cohort's uploads."""
 
 import math
-from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from fl_experiments.core import randomness
 from fl_experiments.core.transfer import downloaded, uploaded
 from fl_experiments.errors import InputError
-from fl_experiments.parts.reductions import Collection, Reduction, RunningMean, Uploads, Vectors
+from fl_experiments.parts.aggregation import Reducer, Uploads, Vectors
 from fl_experiments.parts.robustness.geometry import SafeRows, distances_to, squared_distances
+from fl_experiments.parts.robustness.own import OwnFunction
 from fl_experiments.parts.robustness.selection import (
     TIE_TOLERANCE,
     best_by_krum,
@@ -19,40 +20,6 @@ from fl_experiments.parts.robustness.selection import (
     krum_scores,
     typical_length,
 )
-
-
-class Reducer(ABC):
-    """A rule for combining uploads. Unless it overrides `start`, it holds them all until the round ends."""
-
-    weighted = False
-    """Whether it honours the clients' weights. A robust rule does not, since a client could lie about its weight."""
-
-    def check(self, cohort: int, buckets: int | None = None) -> None:  # noqa: B027
-        """Refuse a cohort that is too small. With bucketing, `reduce` will get only `buckets` rows.
-
-        A single round may still bring fewer uploads than planned, so `reduce` must work with any number from 1.
-        """
-
-    def start(self) -> Reduction:
-        """An empty reduction, for one round."""
-        return Collection(self.reduce)
-
-    @abstractmethod
-    def reduce(self, uploads: Uploads) -> Vectors:
-        """One vector for each upload, with an equal say for each row."""
-
-
-@dataclass(frozen=True)
-class Mean(Reducer):
-    """The weighted mean. It streams, unless a mixing rule comes before it."""
-
-    weighted = True
-
-    def start(self) -> Reduction:
-        return RunningMean()
-
-    def reduce(self, uploads: Uploads) -> Vectors:
-        return {name: rows.mean(0) for name, rows in uploads.items()}
 
 
 @dataclass(frozen=True)
@@ -162,6 +129,44 @@ class CenteredClip(Reducer):
             centre = centre * (1 - factors.mean()) + safe.weighted_sum(factors / len(rows))
         uploads.state.memory[name] = centre.clone()  # an algorithm's `combine` gets the original
         return _with_the_others(centre, uploads, factors)
+
+
+@dataclass(frozen=True)
+class OwnRule(Reducer):
+    """A user's function, which is called for each upload. Buffers and other exact uploads take the median."""
+
+    OFFERED = ("senders", "rng", "memory")
+    function: OwnFunction
+
+    @property
+    def name(self) -> str:
+        return self.function.name.replace("The", "the", 1)
+
+    def check(self, cohort: int, buckets: int | None = None) -> None:
+        if buckets and "senders" in self.function.wanted:
+            raise InputError(f"{self.function.name} asks for senders, and a bucket has none. Use mixing=none.")
+
+    def reduce(self, uploads: Uploads) -> Vectors:
+        state = uploads.state
+        return {
+            name: _median(rows) if name in state.exact else self._of(name, uploads) for name, rows in uploads.items()
+        }
+
+    def _of(self, name: str, uploads: Uploads) -> Tensor:
+        rows, state, prefix = uploads[name], uploads.state, f"{name}/"
+        # Copies, since a checkpoint that is still to be written may refer to the tensors.
+        memory = {
+            key.removeprefix(prefix): each.clone() for key, each in state.memory.items() if key.startswith(prefix)
+        }
+        for key in memory:
+            del state.memory[prefix + key]
+        rng = randomness.generator(state.key, name)
+        result = self.function(rows, [rows.shape[1:]], senders=uploads.senders, rng=rng, memory=memory)
+        for key, value in memory.items():
+            if not isinstance(value, Tensor):
+                raise InputError(f"{self.function.name} keeps a {type(value).__name__} in its memory. Use tensors.")
+            state.memory[f"{prefix}{key}"] = value.detach().clone()
+        return result
 
 
 def assumed_faulty(fraction: float, clients: int) -> int:

@@ -13,7 +13,7 @@ from fl_experiments.app.config.schemas.base import (
     where,
 )
 
-keyless("aggregator", "mean", ".parts.robustness.reducers.Mean")
+keyless("aggregator", "mean", ".parts.aggregation.Mean")
 keyless("aggregator", "median", ".parts.robustness.reducers.Median")
 keyless("compression", "none", ".parts.compression.Uncompressed")
 keyless("privacy", "none", ".parts.privacy.gaussian.none")

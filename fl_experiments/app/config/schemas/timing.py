@@ -16,7 +16,7 @@ from fl_experiments.app.config.schemas.base import (
     value,
 )
 
-keyless("system", "none", ".rounds.timing.system.none")
+keyless("system", "none", ".parts.timing.system.none")
 
 
 @dataclass
@@ -31,17 +31,17 @@ class System:
     over_selection: float = between(0, 1_000_000)
 
 
-@option("system", "uniform", ".rounds.timing.system.Uniform")
+@option("system", "uniform", ".parts.timing.system.Uniform")
 class Uniform(System):
     spread: float = below_one()
 
 
-@option("system", "lognormal", ".rounds.timing.system.LogNormal")
+@option("system", "lognormal", ".parts.timing.system.LogNormal")
 class LogNormal(System):
     sigma: float = between(0, 10)
 
 
-@option("system", "trace", ".rounds.timing.trace.Trace")
+@option("system", "trace", ".parts.timing.trace.Trace")
 class Trace(System):
     path: str | None = path()
 

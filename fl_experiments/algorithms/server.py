@@ -1,0 +1,251 @@
+"""The server as `FedAvg.run_round` gets it: all that an algorithm can do in a round."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+from torch import Tensor
+
+from fl_experiments.algorithms.clients import Clients
+from fl_experiments.algorithms.topology import Topology
+from fl_experiments.algorithms.uploads import Reduced, Trained, Upload
+from fl_experiments.core.layout import Model
+from fl_experiments.core.requests import Engine
+from fl_experiments.core.values import ServerState
+from fl_experiments.data.federation import Federation
+from fl_experiments.errors import InputError, suggest
+from fl_experiments.tasks.context import TrainingContext
+
+ClientWork = Callable[[Clients, ServerState], Trained]
+
+
+@dataclass(frozen=True, eq=False)
+class Architecture:
+    """A kind of model that clients can train, with an engine of its own.
+
+    Attributes:
+        name: "model" for the config's `model`, and else its key under `client_models`.
+        context: Its `TrainingContext`.
+    """
+
+    name: str
+    context: TrainingContext
+    engine: Engine
+    _turn: tuple[int, int] = (0, 1)
+
+    def among(self, clients: np.ndarray) -> np.ndarray:
+        """Those of these clients that have it. Of m architectures, client k has number k mod m."""
+        number, count = self._turn
+        return clients[clients % count == number]
+
+    def model_in(self, state: ServerState) -> Model:
+        """The server's model of this architecture."""
+        return state.model_of(self.name)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Submodel(Architecture):
+    """A narrower form of the global model, from `Server.narrowed`. `model_in` cuts it out of the global model.
+
+    Attributes:
+        weight_index: For each of its weights, the position in the global model's.
+        buffer_index: The same for its buffers.
+    """
+
+    weight_index: Tensor
+    buffer_index: Tensor
+
+    def model_in(self, state: ServerState) -> Model:
+        return Model(state.weights[self.weight_index], state.buffers[self.buffer_index])
+
+
+@dataclass(frozen=True, eq=False)
+class Replies:
+    """What came back from an exchange. It is false if no client's work counted.
+
+    After `keep="each"`, `replies[name]` has one upload of each sender, of shape (senders, *its declared shape).
+
+    Attributes:
+        participation: The part of all clients' weight that replied, from 0 to 1.
+    """
+
+    participation: float
+    _is_empty: bool
+    _senders: np.ndarray
+    _weights: np.ndarray
+    _means: Reduced
+    _each: Mapping[str, Tensor] | None
+    _model_from: Callable[[bool], Model]
+    _note_use: Callable[[str], None]
+
+    def __bool__(self) -> bool:
+        return not self._is_empty
+
+    def __getitem__(self, name: str) -> Tensor:
+        if name not in (each := self._kept()):
+            raise InputError(f"The exchange has no upload '{name}'. {suggest(name, each)}")
+        return each[name]
+
+    @property
+    def senders(self) -> np.ndarray:
+        """The clients whose work counted, in the cohort's order. The others were late, lost or dropped."""
+        self._note_use("senders")
+        return self._senders
+
+    @property
+    def weights(self) -> np.ndarray:
+        """Each sender's weight under the config's `weighting`."""
+        self._note_use("weights")
+        return self._weights
+
+    @property
+    def means(self) -> Reduced:
+        """The uploads by name, reduced by the config's aggregator and weighting."""
+        self._note_use("means")
+        return self._means
+
+    @cached_property
+    def mean_model(self) -> Model:
+        """The model that `means` describe. It is the one that was sent if nobody replied."""
+        self._note_use("means")
+        return self._model_from(False)
+
+    @cached_property
+    def models(self) -> Model:
+        """After `keep="each"`: every sender's model, as far as its uploads tell, with a leading axis."""
+        self._kept()
+        return self._model_from(True)
+
+    def _kept(self) -> Mapping[str, Tensor]:
+        if self._each is None:
+            raise InputError("The exchange kept only the means. Use replies.means, or exchange(..., keep='each').")
+        return self._each
+
+
+class Server(ABC):
+    """One round's server. Privacy, faults, compression, simulated time and the count of bytes act in `exchange`.
+
+    Attributes:
+        state: The `ServerState` at the start of the round, or after the last `step`.
+        context: The run's `TrainingContext`.
+        federation: The run's data.
+        architectures: The config's `model`, and then each of its `client_models`.
+    """
+
+    state: ServerState
+    context: TrainingContext
+    federation: Federation
+    architectures: Sequence[Architecture]
+
+    @abstractmethod
+    def select(self, everyone: bool = False) -> np.ndarray:
+        """The numbers of a cohort's clients, by the config's sampler, or of `everyone` who is online.
+
+        Stragglers that the config drops are left out. Each call draws anew.
+        """
+
+    @abstractmethod
+    def exchange(
+        self,
+        cohort: np.ndarray,
+        work: ClientWork,
+        *,
+        start: Model | Tensor | None = None,
+        send_model: bool = True,
+        send: Mapping[str, Tensor] | None = None,
+        send_each: Mapping[str, Tensor] | None = None,
+        uploads: Sequence[str | Upload] | None = None,
+        keep: Literal["mean", "each"] = "mean",
+        architecture: Architecture | None = None,
+        along: Topology | None = None,
+    ) -> Replies:
+        """Send to some clients, let them work, and bring back their replies.
+
+        What they put in `Trained.memory` is stored when the exchange ends. The first time in a round that a client does
+        some `work`, its batches are those that it would have under FedAvg. Each further time, they are drawn anew.
+
+        Args:
+            cohort: The clients' numbers.
+            work: A function like `FedAvg.train`, which is called for each block of the cohort. Its second argument
+                holds what was sent: the model as `weights` and `buffers`, and the rest in `memory`.
+            start: The model to send in place of the global one, or with a leading axis one for each client.
+            send_model: False if no model travels, since the clients have it already or start from their own.
+            send: Further tensors for all clients, by name.
+            send_each: Tensors with an entry for each client of the cohort, by name. A block gets its own entries.
+            uploads: All that the clients send back: "update", "weights", "buffers", or an `Upload` of your own. By
+                default, the update, the buffers, and the algorithm's `declared_uploads`.
+            keep: "each" keeps every client's uploads, beside their means.
+            architecture: What the clients train, if not the config's `model`.
+            along: A graph. Each client then sends its uploads to its neighbours in the cohort, and bytes and time are
+                counted so.
+
+        Returns:
+            The `Replies`.
+        """
+
+    @abstractmethod
+    def step(
+        self, gradient: Tensor, memory: Mapping[str, Tensor] | None = None, *, buffers: Tensor | None = None
+    ) -> ServerState:
+        """Move the global model by the config's `server_optimizer`.
+
+        Args:
+            gradient: The pseudo-gradient, in the shape of an update. By default, the model less it is the new one.
+            memory: The server's whole new memory. By default it stays.
+            buffers: The model's new buffers. By default, the reduced ones of the last exchange that brought any.
+
+        Returns:
+            The new `state`.
+        """
+
+    @abstractmethod
+    def record_metric(self, name: str, value: float | Tensor) -> None:
+        """Add a number to this round's metrics, under a name such as "train/trust"."""
+
+    @abstractmethod
+    def in_parallel(self) -> AbstractContextManager[None]:
+        """A `with` block whose exchanges run at the same simulated time, and not one after another."""
+
+    @property
+    @abstractmethod
+    def as_client(self) -> Clients:
+        """The server's own rows as one client, which can `fit`, `score` and give `logits` at no cost in bytes or time.
+
+        The rows come from `data.server_fraction` or `data.server_path`.
+        """
+
+    @abstractmethod
+    def as_client_of(self, architecture: Architecture) -> Clients:
+        """As `as_client`, for models of another architecture."""
+
+    @abstractmethod
+    def logits(self, models: Model, architecture: Architecture | None = None) -> Tensor:
+        """The outputs of several models on the server's own rows, of shape (models, rows, outputs)."""
+
+    @abstractmethod
+    def narrowed(self, width: float, scaled: bool = False) -> Submodel:
+        """The global model with only the first ⌈width × d⌉ of each hidden layer's d units.
+
+        With `scaled`, those layers' outputs are divided by the width in training.
+        """
+
+    @abstractmethod
+    def batch_statistics(self, weights: Tensor) -> Tensor:
+        """The global model's buffers, with BatchNorm's statistics measured for these weights on all training rows."""
+
+    @property
+    @abstractmethod
+    def topology(self) -> Topology:
+        """The graph of the config's `topology`."""
+
+    @abstractmethod
+    def recall(self, name: str, clients: np.ndarray, default: Tensor) -> Tensor:
+        """As `Clients.recall`. With `store`, it simulates what clients do by themselves, so nothing travels."""
+
+    @abstractmethod
+    def store(self, name: str, clients: np.ndarray, values: Tensor) -> None:
+        """Put a value into each of these clients' memory. `values` has a leading client axis."""

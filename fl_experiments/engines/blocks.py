@@ -1,0 +1,52 @@
+"""Cuts a cohort into the blocks that an engine takes, and into smaller ones when the memory runs out."""
+
+import gc
+import logging
+import traceback
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
+
+import numpy as np
+
+from fl_experiments.core.ranks import from_all, ranks
+from fl_experiments.core.requests import Engine
+from fl_experiments.errors import is_out_of_memory
+
+log = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
+
+
+def blocks_of(clients: int, engine: Engine) -> list[slice]:
+    """As few as will do, of even sizes, for all ranks together. One may have lowered its own block."""
+    count = -(-clients // (min(from_all(engine.block)) * ranks()))
+    return [slice(clients * number // count, clients * (number + 1) // count) for number in range(count)]
+
+
+def within_memory(
+    blocks: Iterable[np.ndarray], engine: Engine, work: Callable[[np.ndarray], Result]
+) -> Iterator[Result]:
+    """The work on each block. One that does not fit is done again in halves, and the engine's block is halved for good.
+
+    `work` must change nothing when it fails. Ranks that share each block do not try again: they would fall out of step.
+    """
+    waiting = deque(blocks)
+    while waiting:
+        if len(block := waiting.popleft()) > engine.block * ranks():
+            waiting.extendleft(np.array_split(block, -(-len(block) // engine.block))[::-1])
+            continue
+        try:
+            results = [work(block)]
+        except RuntimeError as error:
+            if not is_out_of_memory(error) or len(block) == 1 or ranks() > 1:
+                raise
+            traceback.clear_frames(error.__traceback__)  # they hold the failed attempt's tensors
+            results = []
+        if results:
+            yield results.pop()
+            continue
+        gc.collect()
+        engine.block = -(-len(block) // 2)
+        log.warning("Out of memory. Going on with engine.block=%d, which changes results by rounding.", engine.block)
+        waiting.appendleft(block)

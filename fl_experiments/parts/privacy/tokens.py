@@ -1,0 +1,113 @@
+"""How much of a client's text its update gives away. These are heuristics, not a guarantee."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fl_experiments.algorithms import Clients, Model, Trained
+from fl_experiments.core.groups import Groups
+from fl_experiments.core.plan import PADDING, plan_scoring
+from fl_experiments.core.requests import NOBODY, Score, tables_of
+from fl_experiments.data.federation import Federation
+from fl_experiments.errors import InputError
+from fl_experiments.parts.conflicts import Does, Fact, RulesOut
+from fl_experiments.parts.counts import Counts
+from fl_experiments.parts.part import Block, ExchangeRecord, Part
+from fl_experiments.tasks.context import TrainingContext
+
+
+@dataclass
+class TokenPrivacy(Part):
+    """The config's `token_privacy` keys, and their measurement."""
+
+    extraction: bool = False
+    leakage: bool = False
+    rare_share: float = 0.5
+    max_extraction: float | None = None
+    max_leakage: float | None = None
+
+    def __bool__(self) -> bool:
+        return self.extraction or self.leakage
+
+    def bind(self, context: TrainingContext, federation: Federation) -> None:
+        if self and not federation.spec.vocabulary:
+            raise InputError("The token_privacy metrics need text. Use data=text, or remove them.")
+        if self.leakage and federation.spec.target != "tokens":
+            raise InputError("token_privacy.leakage needs a language model. Remove it, or data.label.")
+        if self.extraction:
+            tables = [layer.weight for layer in context.module.modules() if isinstance(layer, nn.Embedding)]
+            numbers = [
+                number
+                for number, tensor in enumerate(context.layout.weights.tensors)
+                if any(tensor is table for table in tables) and len(tensor) >= federation.spec.vocabulary
+            ]
+            if not numbers:
+                raise InputError(
+                    "token_privacy.extraction reads the token embedding's update, but none trains. Remove it."
+                )
+            self.embedding = numbers[0]
+            self.rare = self._rare_tokens(federation, len(context.layout.weights.tensors[self.embedding]))
+
+    def does(self) -> Iterator[Does]:
+        yield Does(Fact.READS_ROWS, "the token_privacy metrics read the rows", "remove them")
+        if self.max_extraction is not None or self.max_leakage is not None:
+            yield Does(Fact.DROPS_BY_DATA, "the thresholds of token_privacy drop clients", "remove them")
+
+    def rules_out(self) -> Iterator[RulesOut]:
+        why = "The token_privacy metrics measure updates of the global model"
+        yield RulesOut(Fact.OWN_ROUND, why, "remove them")
+
+    def on_blocks(self, blocks: Iterable[Block], exchange: ExchangeRecord) -> Iterator[Block]:
+        for block in blocks:
+            block.counts &= ~self.exposed(block.clients, block.start, block.trained, exchange.counts)
+            yield block
+
+    def _rare_tokens(self, federation: Federation, vocabulary: int) -> Tensor:
+        counts, rows = torch.zeros(vocabulary, dtype=torch.long), federation.train.rows
+        for start in range(0, len(rows), 4096):
+            counts += torch.bincount(_tokens(federation, rows[start : start + 4096]), minlength=vocabulary)
+        return counts <= counts[counts > 0].double().quantile(self.rare_share)
+
+    def exposed(self, clients: Clients, server: Model, trained: Trained, counts: Counts) -> np.ndarray:
+        """Measure each client into the counts, and say which are above a threshold."""
+        above = np.zeros(len(clients), bool)
+        for client in np.flatnonzero(trained.samples).tolist():
+            batches = clients.plan.of(client)
+            rows, own = np.unique(batches[batches != PADDING]), Model(trained.weights[client], trained.buffers[client])
+            start = server.for_clients(len(clients)).at(client)
+            if self.extraction:
+                above[client] |= self._extraction(clients, rows, start, own, counts) > _limit(self.max_extraction)
+            if self.leakage:
+                above[client] |= self._leakage(clients, rows, start, own, counts) > _limit(self.max_leakage)
+        return above
+
+    def _extraction(self, clients: Clients, rows: np.ndarray, server: Model, own: Model, counts: Counts) -> float:
+        tokens = _tokens(clients.federation, rows).unique()
+        update = clients.context.layout.weights.split(own.weights - server.weights)[self.embedding]
+        recovered = torch.isin(tokens, update.norm(dim=1).topk(len(tokens)).indices.cpu()).double()
+        counts.count("token_privacy/extraction", float(recovered.mean()), 1)
+        if (rare := self.rare[tokens]).any():
+            counts.count("token_privacy/rare_extraction", float(recovered[rare].mean()), 1)
+        return float(recovered.mean())
+
+    def _leakage(self, clients: Clients, rows: np.ndarray, server: Model, own: Model, counts: Counts) -> float:
+        plan = plan_scoring(Groups.single(rows), clients.plan.batches.shape[1])
+        before, after = (
+            clients.engine.score(Score(NOBODY, tables_of(clients.rows, 1), plan, model.for_clients(1)))["token_nll"]
+            for model in (server, own)
+        )
+        rise = float((before - after).max()) if len(before) else 0.0
+        counts.count("token_privacy/leakage", rise, 1)
+        return rise
+
+
+def _tokens(federation: Federation, rows: np.ndarray) -> Tensor:
+    batch = federation.rows.take(rows)
+    return batch["x"][torch.arange(batch["x"].shape[1]) < batch["length"][:, None]]
+
+
+def _limit(threshold: float | None) -> float:
+    return np.inf if threshold is None else threshold

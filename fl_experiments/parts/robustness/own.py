@@ -1,0 +1,44 @@
+"""A user's own aggregator or attack: a function that gets the further arguments that it names."""
+
+import inspect
+from collections.abc import Collection
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fl_experiments.errors import InputError
+
+
+class OwnFunction:
+    """The function of a config's group, whose first argument is a matrix of uploads.
+
+    Attributes:
+        name: For messages.
+        wanted: Those of the `offered` arguments that it names.
+    """
+
+    def __init__(self, function: partial[Any], group: str, offered: Collection[str]) -> None:
+        self.function = function
+        self.name = f"The {group} {getattr(function.func, '__name__', function.func)}"
+        signature = inspect.signature(function.func)
+        self.wanted = [name for name in offered if name in signature.parameters and name not in function.keywords]
+        try:
+            if inspect.isclass(function.func):
+                raise TypeError("it is a class")
+            signature.bind(None, **function.keywords, **dict.fromkeys(self.wanted))
+        except TypeError as error:
+            raise InputError(
+                f"{self.name} cannot be called: {error}. Write a function that takes the uploads, then its config's "
+                f"keys and any of {', '.join(offered)}."
+            ) from error
+
+    def __call__(self, uploads: Tensor, shapes: Collection[torch.Size], **offered: Any) -> Tensor:
+        """Its result, which must have one of these shapes."""
+        result = self.function(uploads, **{name: offered[name] for name in self.wanted})
+        if not isinstance(result, Tensor) or result.shape not in shapes:
+            found = f"the shape {list(result.shape)}" if isinstance(result, Tensor) else f"a {type(result).__name__}"
+            wanted = " or ".join(str(list(each)) for each in shapes)
+            raise InputError(f"{self.name} gave {found}. Let it return a tensor of the shape {wanted}.")
+        return result.detach().to(uploads)

@@ -1,0 +1,34 @@
+"""The count of the bytes that travel."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from fl_experiments.parts.counts import UP
+from fl_experiments.parts.messages import Shared
+from fl_experiments.parts.part import Part, RoundRecord
+
+DOWN = "bytes/down"
+
+
+class Traffic(Part):
+    """Adds up the uploads that counted, and the downloads of all jobs that began."""
+
+    name = "traffic"
+
+    def __init__(self, shared: Shared) -> None:
+        self.model_bytes = shared.weights.bytes + shared.buffers.bytes
+        self.number_bytes = shared.layout.weights.dtype.itemsize
+        self.bytes = {UP: 0, DOWN: 0}
+
+    def finish(self, round: RoundRecord) -> None:
+        """A client that the sampler asks gets the model, which it keeps if it is chosen, and sends one number."""
+        self.bytes[UP] += round.counts.totals[UP] + round.polled * self.number_bytes
+        self.bytes[DOWN] += sum(each.started * each.bytes_down for each in round.exchanges)
+        self.bytes[DOWN] += round.polled_not_selected * self.model_bytes
+        round.metrics |= self.bytes
+
+    def state(self) -> dict[str, Any]:
+        return dict(self.bytes)
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self.bytes = dict(state)

@@ -1,0 +1,67 @@
+"""The kinds of model that a run's clients train: the config's, and narrower forms of the global one."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from fl_experiments.algorithms import Architecture, Submodel, TrainingContext
+from fl_experiments.core.requests import Engine
+from fl_experiments.core.transfer import uploaded
+from fl_experiments.core.values import MAIN
+from fl_experiments.errors import InputError
+from fl_experiments.models.narrowing import narrowed, positions_in
+
+EngineFor = Callable[[str, TrainingContext], Engine]
+"""Makes the engine of the architecture with this name."""
+
+
+class Architectures(list[Architecture]):
+    """The config's `model`, and then each of its `client_models`."""
+
+    def __init__(
+        self, context: TrainingContext, engine: Engine, others: Mapping[str, TrainingContext], engine_for: EngineFor
+    ) -> None:
+        count = 1 + len(others)
+        super().__init__([Architecture(MAIN, context, engine, (0, count))])
+        for number, (name, own) in enumerate(others.items(), start=1):
+            self.append(Architecture(name, own, engine_for(name, own), (number, count)))
+        self.engine_for = engine_for
+        self.submodels: dict[tuple[float, bool], Submodel] = {}
+
+    def narrowed(self, width: float, scaled: bool) -> Submodel:
+        """See `Server.narrowed`. Each is made once."""
+        if not 0 < width <= 1:
+            raise InputError(f"A model's width must be above 0 and at most 1, not {width}.")
+        if (width, scaled) not in self.submodels:
+            self.submodels[width, scaled] = self._narrowed(width, scaled)
+        return self.submodels[width, scaled]
+
+    def _narrowed(self, width: float, scaled: bool) -> Submodel:
+        name = f"{MAIN} at the width {width}" + ", scaled" * scaled
+        full = context = self[0].context
+        engine = self[0].engine
+        if width < 1:
+            if full.task.spec.sequential:
+                raise InputError("A model for sequences cannot be narrowed. Use algo=fedavg.")
+            module = narrowed(full.module, full.layout.head_layer, width, scaled, partial(_run_on_noise, full))
+            context = replace(full, module=module)
+            engine = self.engine_for(name, context)
+        weights = positions_in(full.layout.weights.tensors, context.layout.weights.tensors)
+        buffers = positions_in(full.layout.buffers.tensors, context.layout.buffers.tensors)
+        device = full.device
+        return Submodel(
+            name, context, engine, weight_index=uploaded(weights, device), buffer_index=uploaded(buffers, device)
+        )
+
+
+def _run_on_noise(context: TrainingContext, module: nn.Module) -> Tensor:
+    """The module's output in eval mode, for two rows that are always the same."""
+    x = torch.randn(2, *context.task.spec.shape, generator=torch.Generator().manual_seed(0))
+    batch = {
+        "x": uploaded(x, context.device, context.dtype),
+        "y": torch.zeros(2, dtype=torch.long, device=context.device),
+    }
+    return context.task.forward(module.eval(), batch)

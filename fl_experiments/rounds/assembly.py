@@ -1,0 +1,173 @@
+"""From the settings of a federated run to its list of parts. This is the one place that names them all."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from fl_experiments.algorithms import Asynchronous, FedAvg, Federation, ServerState, Topology
+from fl_experiments.data.federation import Role
+from fl_experiments.engines.pooled import Training
+from fl_experiments.errors import InputError
+from fl_experiments.optim.optimizers import OptimizerRecipe
+from fl_experiments.optim.scheduled import ServerOptimizer
+from fl_experiments.optim.schedules import Schedule
+from fl_experiments.parts.aggregation import Aggregation, Reducer
+from fl_experiments.parts.compression import Compression, Uncompressed
+from fl_experiments.parts.conflicts import Does, Fact, Rules
+from fl_experiments.parts.messages import Encoding, uncompressed
+from fl_experiments.parts.part import Part, Use
+from fl_experiments.parts.privacy.dp_sgd.part import DpSgd
+from fl_experiments.parts.privacy.gaussian import CentralPrivacy, ExamplePrivacy
+from fl_experiments.parts.privacy.of_clients import NoiseAtClients, NoiseAtServer
+from fl_experiments.parts.privacy.tokens import TokenPrivacy
+from fl_experiments.parts.replay import Replay
+from fl_experiments.parts.robustness.faults import Faults
+from fl_experiments.parts.robustness.own import OwnFunction
+from fl_experiments.parts.staleness import Discount
+from fl_experiments.parts.timing.clock import Clock
+from fl_experiments.parts.timing.system import Fleet, System
+from fl_experiments.parts.traffic import Traffic
+from fl_experiments.rounds.cohort import Barrier, Sampler, Selector, Stragglers
+from fl_experiments.rounds.method import Method, ServerStep
+from fl_experiments.rounds.queue import PlannedClients, Queue
+from fl_experiments.rounds.trainer import Setup
+
+
+@dataclass(frozen=True, eq=False)
+class RoundSettings:
+    """What the config chose for a federated round."""
+
+    algorithm: FedAvg
+    clients_per_round: int
+    sampler: Sampler
+    weighting: str | None
+    stragglers: Stragglers
+    drop_non_finite: bool
+    server_optimizer: OptimizerRecipe
+    server_schedule: Schedule
+    server_clip_norm: float | None
+    reducer: Reducer
+    compression: Uncompressed
+    faults: Faults
+    attack: OwnFunction | None
+    replay: Training | None
+    token_privacy: TokenPrivacy
+    system: System | None
+    topology: Callable[[], Any] | None
+    """Gives a NetworkX graph."""
+
+
+@dataclass(eq=False)
+class Assembly:
+    """What a round runs on: all `parts` in the order of their hooks, and by name those that every round has."""
+
+    parts: list[Part]
+    method: Method
+    timing: Barrier
+    aggregation: Aggregation
+    server_step: ServerStep
+    rules: Rules
+    done: list[Does]
+    """All that the settings and the parts do."""
+    encoding: Encoding
+    drops_non_finite: bool
+    federation: Federation
+    topology: Topology | None
+    use: Use = Use.TRAINING
+
+    @cached_property
+    def server_federation(self) -> Federation:
+        """The server's rows as those of one client."""
+        return self.federation.as_one_client(Role.SERVER)
+
+
+def parts_of_any_trainer(setup: Setup) -> list[Part]:
+    """Those that centralized training has too."""
+    if isinstance(setup.privacy, ExamplePrivacy):
+        return [DpSgd(setup.privacy, [each.context for each in setup.architectures])]
+    return []
+
+
+def assemble(
+    setup: Setup, settings: RoundSettings, method: Method, state: ServerState, planned: PlannedClients
+) -> Assembly:
+    """Make the parts, and refuse those that cannot be combined."""
+    context, federation, seed = setup.context, setup.federation, setup.seed
+    algorithm = settings.algorithm
+    queued = algorithm if isinstance(algorithm, Asynchronous) else None
+    privacy = setup.privacy if isinstance(setup.privacy, CentralPrivacy) else None
+    central = privacy if privacy and privacy.central else None
+    shared = method.shared(context)
+    if "batch" in (setup.schedule.interval, settings.server_schedule.interval):
+        raise InputError("A federated schedule steps by round. Remove interval=batch, or use algo=centralized.")
+
+    selector = Selector(
+        federation,
+        seed,
+        settings.clients_per_round,
+        settings.sampler,
+        settings.stragglers,
+        secret_draws=central.generator if central else None,
+        over_selection=settings.system.over_selection if settings.system else 0.0,
+    )
+    clock = None
+    if settings.system:
+        counts_lengths = context.task.units(federation.rows) is not None
+        clock = Clock(Fleet(settings.system, federation, seed), None if queued else selector.size, counts_lengths)
+    timing = Barrier(selector, clock)
+    if queued:
+        timing = Queue(selector, clock, setup, method.label, queued.buffer, planned)
+    aggregation = Aggregation(settings.reducer, settings.weighting, federation, seed, context.device)
+    settings.server_schedule.bind(settings.server_optimizer.rate, setup.horizon)
+    like = shared.weights.of((state.models or state).weights)
+    optimizer = ServerOptimizer(settings.server_optimizer, settings.server_schedule, like)
+    server_step = ServerStep(optimizer, settings.server_clip_norm)
+    settings.token_privacy.bind(context, federation)
+
+    listed = [
+        method,
+        timing,
+        *settings.faults.parts(federation, context, timing.uploads_per_round, settings.attack),
+        *parts_of_any_trainer(setup),
+        clock,
+        settings.token_privacy,
+        privacy and not central and NoiseAtClients(privacy, shared, seed, selector.size),
+        settings.compression.lossy and Compression(settings.compression),
+        central and NoiseAtServer(central, shared, seed, selector.size, len(federation.trainable)),
+        queued and Discount(queued),
+        aggregation,
+        server_step,
+        Traffic(shared),
+        settings.replay and Replay(context, federation, settings.replay, setup.horizon),
+    ]
+    parts = [part for part in listed if isinstance(part, Part) and part]
+    rules = Rules(rule for part in parts for rule in part.rules_out())
+    done = [*setup.does(), *_done_by(settings), *(each for part in parts for each in part.does())]
+    rules.check(*done)
+    timing.check()
+    settings.reducer.check(timing.uploads_per_round)
+    counts_alike = queued or method.traits.ignores_weighting or not rules.allow(Fact.UNEQUAL_WEIGHTS)
+    aggregation.default_weighting = "uniform" if counts_alike else method.traits.weighting
+    return Assembly(
+        parts,
+        method,
+        timing,
+        aggregation,
+        server_step,
+        rules,
+        done,
+        next((part.encoding for part in parts if part.encoding), uncompressed),
+        settings.drop_non_finite,
+        federation,
+        Topology.of(settings.topology, federation.trainable) if settings.topology else None,
+    )
+
+
+def _done_by(settings: RoundSettings) -> list[Does]:
+    """Of the settings that are no part of their own."""
+    done = [
+        settings.drop_non_finite and Does(Fact.DROPS_NON_FINITE, "drop_non_finite is set", "remove it"),
+        settings.topology and Does(Fact.TOPOLOGY, "a topology is set", "remove it"),
+    ]
+    return [each for each in done if isinstance(each, Does)]
