@@ -1,3 +1,4 @@
 # The weighted mean. It streams, so memory does not grow with the cohort.
 # name: Mean
+# code: fl_experiments.parts.robustness.reducers.Mean
 defaults: [mean_schema]

@@ -1,7 +1,8 @@
 # A personal mixture of own and global weights; plain SGD only (Deng et al., 2020).
 # name: APFL
 # symbols: {alpha: α}
+# code: fl_experiments.algorithms.personal.apfl.Apfl
 defaults: [apfl_schema]
-alpha: 0.5  # the share of the own weights
+alpha: 0.5  # [from 0 to 1] the share of the own weights
 adaptive: false  # whether each client learns its alpha
-alpha_steps: 1  # with adaptive, alpha moves in so many of a round's first steps; null: in all, which takes it to 0 for many clients
+alpha_steps: 1  # [int or null; at least 1] with adaptive, alpha moves in so many of a round's first steps; null: in all, which takes it to 0 for many clients

@@ -1,7 +1,8 @@
 # Dynamic gradient aggregation: client weights are a softmax of −beta × a statistic (Dimitriadis et al., 2021).
 # name: DGA
 # symbols: {beta: β}
+# code: fl_experiments.algorithms.global_model.dga.Dga
 defaults: [dga_schema]
 beta: 1.0  # 0 weighs all clients alike
-statistic: loss  # loss, or the gradients' mean, magnitude, norm or variance
-late_probability: 0.0  # the chance that an update arrives one round late
+statistic: loss  # [loss | mean | magnitude | norm | variance] loss, or the gradients' mean, magnitude, norm or variance
+late_probability: 0.0  # [from 0 to 1] the chance that an update arrives one round late

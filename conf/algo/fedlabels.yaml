@@ -1,22 +1,23 @@
 # Semi-supervised: a student learns unlabelled rows from the more confident of two teachers (Cho et al., 2023).
 # name: FedLabels
 # symbols: {temperature: T, threshold: τ}
+# code: fl_experiments.algorithms.few_labels.fedlabels.FedLabels
 defaults: [fedlabels_schema]
-temperature: 1.0  # divides the logits of the teachers, and of the student in the KL term
-threshold: 0.8  # a row is kept if the winning teacher's largest probability exceeds this
-burn_in: 20  # the first round with a student; before it, this is FedAvg on the labelled rows
-student_steps: 2  # the student's steps in a round
-student_batch_size: 32  # its batch size
-student_lr: null  # its rate; null: the clients' scheduled rate
-label_weight: 1.0  # a, on the cross entropy with the pseudo-label
-kl_weight: 0.05  # b, on the KL term
-anchor_weight: 10.0  # c, on the sum over tensors of mean((w_U − w)²)
-confidence: variance  # variance, or entropy for 1 / (entropy + 1e-5)
-kl_target: local  # the local teacher, or the loser
-server_rule: sum  # sum: the supervised and the unsupervised change; half: their mean
+temperature: 1.0  # [above 0] divides the logits of the teachers, and of the student in the KL term
+threshold: 0.8  # [from 0 to 1] a row is kept if the winning teacher's largest probability exceeds this
+burn_in: 20  # [at least 0] the first round with a student; before it, this is FedAvg on the labelled rows
+student_steps: 2  # [at least 1] the student's steps in a round
+student_batch_size: 32  # [at least 1] its batch size
+student_lr: null  # [float; above 0] its rate; null: the clients' scheduled rate
+label_weight: 1.0  # [at least 0] a, on the cross entropy with the pseudo-label
+kl_weight: 0.05  # [at least 0] b, on the KL term
+anchor_weight: 10.0  # [at least 0] c, on the sum over tensors of mean((w_U − w)²)
+confidence: variance  # [variance | entropy] variance, or entropy for 1 / (entropy + 1e-5)
+kl_target: local  # [local | loser] the local teacher, or the loser
+server_rule: sum  # [sum | half] sum: the supervised and the unsupervised change; half: their mean
 weigh_by_kept: true  # weigh students by the rows that they kept; false: as the supervised updates
 strong_view: true  # false: the student learns the pseudo-label on the weak view
-pad: null  # pixels by which the weak view shifts an image; null: a fourteenth of its side
+pad: null  # [int; at least 0] pixels by which the weak view shifts an image; null: a fourteenth of its side
 mirror: true  # whether the weak view flips images, where that keeps their label (never digits)
-noise: 0.1  # standard deviation of the weak view's noise on vectors
-magnitude: 0.5  # the strong view's strength; on vectors, half of it is the share of features masked
+noise: 0.1  # [at least 0] standard deviation of the weak view's noise on vectors
+magnitude: 0.5  # [from 0 to 1] the strong view's strength; on vectors, half of it is the share of features masked

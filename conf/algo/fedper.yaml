@@ -1,4 +1,5 @@
 # The last layers stay with their client (Arivazhagan et al., 2019).
 # name: FedPer
+# code: fl_experiments.algorithms.personal.fedper.FedPer
 defaults: [fedper_schema]
-personal_layers: 1  # how many of the layers with trainable tensors
+personal_layers: 1  # [at least 0] how many of the layers with trainable tensors

@@ -1,4 +1,5 @@
 # The first layers stay with their client, and the last are averaged (Liang et al., 2020).
 # name: LG-FedAvg
+# code: fl_experiments.algorithms.personal.lg_fedavg.LgFedAvg
 defaults: [lg_fedavg_schema]
-shared_layers: 1  # how many of the layers with trainable tensors, from the end
+shared_layers: 1  # [at least 1] how many of the layers with trainable tensors, from the end

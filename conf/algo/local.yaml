@@ -1,3 +1,4 @@
 # Every client trains alone.
 # name: Local
+# code: fl_experiments.algorithms.local.Local
 defaults: [local_schema]

@@ -1,4 +1,4 @@
-prompt: null  # in place of text: the column of prompts, or a list to join
-response: null  # with prompt: the column of responses, or a list to join; the loss is on these only
-messages: null  # in place of text: the column of chat messages; the loss is on the assistant's only
+prompt: null  # [any] in place of text: the column of prompts, or a list to join
+response: null  # [any] with prompt: the column of responses, or a list to join; the loss is on these only
+messages: null  # [str] in place of text: the column of chat messages; the loss is on the assistant's only
 chat_template: true  # whether prompts and messages go through the tokenizer's chat template, if it has one

@@ -1,4 +1,5 @@
 # Your own texts: the lines of a file, or a column of a table.
+# code: fl_experiments.data.sources.text.text
 defaults:
   - text_schema
   - _splitting
@@ -7,12 +8,12 @@ defaults:
   - _conversations
   - _layout
   - override /model@_global_.model: lstm_lm  # needs model before data in the defaults of config.yaml
-path: null  # the file, or a folder or pattern of tables; required
-test_path: null  # a file of test texts in the same form
-val_path: null  # validation rows in the same form; null: those that are marked, else val_fraction; "": always val_fraction
-marks: null  # whether words such as test in names and columns mark the split; null: yes, but refuse in doubt
-text: null  # the column of texts, or a list to join; null: the lines of a plain file, or a table's column "text"
-label: null  # the column to predict, or a list of columns; null: model the language
-client: null  # the column that names each text's client; null: the partition deals out the texts
-group: null  # the column that names each text's group, such as its patient; a group stays on one side of the split
-task: null  # class, multilabel or regression; null: infer it from the labels
+path: null  # [path] the file, or a folder or pattern of tables; required
+test_path: null  # [path] a file of test texts in the same form
+val_path: null  # [path] validation rows in the same form; null: those that are marked, else val_fraction; "": always val_fraction
+marks: null  # [bool] whether words such as test in names and columns mark the split; null: yes, but refuse in doubt
+text: null  # [any] the column of texts, or a list to join; null: the lines of a plain file, or a table's column "text"
+label: null  # [any] the column to predict, or a list of columns; null: model the language
+client: null  # [str] the column that names each text's client; null: the partition deals out the texts
+group: null  # [str] the column that names each text's group, such as its patient; a group stays on one side of the split
+task: null  # [class | multilabel | regression] null: infer it from the labels

@@ -1,3 +1,3 @@
 # Keys of every device.
-threads: null  # CPU threads; null: by the model's size and the idle cores
-dtype: float32  # float32, float64, or bfloat16 for mixed precision
+threads: null  # [int; at least 1] CPU threads; null: by the model's size and the idle cores
+dtype: float32  # [float32 | float64 | bfloat16] float32, float64, or bfloat16 for mixed precision

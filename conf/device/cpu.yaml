@@ -1,2 +1,3 @@
 # The CPU.
+# code: fl_experiments.engines.machine.cpu
 defaults: [cpu_schema, _machine]

@@ -1,4 +1,5 @@
 # Many clients as one computation.
+# code: fl_experiments.engines.choice.stacked
 defaults: [stacked_schema]
-block: null  # the most clients in one request; null: by the model's size and the device
-kernels: null  # compiled convolutions and softmax regression on a CPU, with the extra `kernels`; null: if the run is long enough to gain
+block: null  # [int; at least 1] the most clients in one request; null: by the model's size and the device
+kernels: null  # [bool] compiled convolutions and softmax regression on a CPU, with the extra `kernels`; null: if the run is long enough to gain

@@ -1,4 +1,5 @@
 # Binary cross entropy, on the sigmoid of the logits.
+# code: fl_experiments.tasks.losses.Bce
 defaults: [bce_schema]
-reduction: mean  # mean or sum
-weight: null  # one for each class or label
+reduction: mean  # [mean | sum | batchmean] mean or sum
+weight: null  # [list of float; at least 0] one for each class or label

@@ -1,8 +1,9 @@
 # torch's Adamax, with its own names for the keys.
 # name: Adamax
+# code: torch.optim.Adamax
 defaults: [adamax_schema]
-lr: 0.002
-betas: [0.9, 0.999]
-eps: 1.0e-8
-weight_decay: 0.0
+lr: 0.002  # [float or null; at least 0]
+betas: [0.9, 0.999]  # [at least 0 and below 1]
+eps: 1.0e-8  # [above 0]
+weight_decay: 0.0  # [at least 0]
 maximize: false

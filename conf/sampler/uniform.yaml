@@ -1,3 +1,4 @@
 # Clients are drawn without replacement.
 # name: Uniform
+# code: fl_experiments.rounds.cohort.uniform
 defaults: [uniform_schema]

@@ -1,2 +1,3 @@
 # No time is simulated. Under an asynchronous algorithm, every job takes equally long.
+# code: fl_experiments.rounds.timing.system.none
 defaults: [none_schema]

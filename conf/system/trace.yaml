@@ -1,3 +1,4 @@
 # Simulated time, with each client's speed, bandwidth and availability from a table.
+# code: fl_experiments.rounds.timing.trace.Trace
 defaults: [trace_schema, _system]
-path: null  # a table with any of the columns client, speed, bandwidth, download_bandwidth, availability and dropout
+path: null  # [path] a table with any of the columns client, speed, bandwidth, download_bandwidth, availability and dropout

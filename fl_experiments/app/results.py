@@ -10,7 +10,7 @@ from fl_experiments.app.config.comparison import FINETUNING
 from fl_experiments.app.config.files import BUILT_IN
 from fl_experiments.app.config.job import Job
 from fl_experiments.app.config.names import declared_names
-from fl_experiments.app.config.schemas.root import role_of
+from fl_experiments.app.config.schemas import role_of
 from fl_experiments.app.config.upgrade import upgrade
 from fl_experiments.errors import InputError
 from fl_experiments.records import recipe, results

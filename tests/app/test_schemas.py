@@ -1,5 +1,5 @@
-import dataclasses
 import inspect
+import re
 import subprocess
 import sys
 
@@ -8,8 +8,11 @@ from hydra.utils import get_object
 
 from fl_experiments.app.config import schemas
 from fl_experiments.app.config.composer import parse
+from fl_experiments.app.config.schemas.declarations import DeclarationError, declare
+from fl_experiments.app.config.schemas.reader import read_options, read_root
 from fl_experiments.app.run.build_data import SPLIT_KEYS
 from fl_experiments.app.sweep.grid import sweep_jobs
+from fl_experiments.records.report.roles import KeyRole
 from tests.helpers import COMPOSER, job
 
 SUPPLIED = {
@@ -33,14 +36,109 @@ SUPPLIED = {
 
 
 @pytest.mark.parametrize(("group", "option"), schemas.OPTIONS)
-def test_a_schema_fits_its_targets_signature_and_has_its_file(group, option):
+def test_an_options_keys_are_the_arguments_of_its_code(group, option):
     node = COMPOSER.job(COMPOSER.compose(parse([f"{group}={option}"]))).config[group]
-    assert node.keys() == {field.name for field in dataclasses.fields(schemas.OPTIONS[group, option])}
+    assert node.keys() == {"_target_", *schemas.OPTIONS[group, option].keys}
     keys = node.keys() - {"_target_", *SPLIT_KEYS}
     parameters = inspect.signature(get_object(schemas.IMPORT_PATHS[node["_target_"]])).parameters
     named = {name: each for name, each in parameters.items() if each.kind is not each.VAR_KEYWORD}
     assert keys <= named.keys() or len(named) < len(parameters)
     assert {name for name, each in named.items() if each.default is each.empty} <= keys | SUPPLIED
+
+
+def test_every_declaration_in_conf_is_read():
+    for file in schemas.BUILT_IN.glob("*/**/*.yaml"):
+        text = file.read_text()
+        if file.stem.startswith("_"):
+            assert any(file.stem in other.read_text() for other in file.parent.iterdir()), f"No file uses {file}"
+        elif (file.parent.name, file.stem) not in schemas.OPTIONS:
+            assert not re.search(r"# *\[|_schema|# *code *:", text), f"{file} lacks the line '# code: IMPORT_PATH'"
+
+
+@pytest.mark.parametrize(
+    ("default", "comment", "type", "is_list", "takes_null"),
+    [
+        (1, "", "int", False, False),
+        (1.0, "[at least 0] a range [or not]", "float", False, False),
+        (256, "[float]", "float", False, False),
+        (True, "a description", "bool", False, False),
+        (10, "[int or null]", "int", False, True),
+        (None, "[max | min]", "str", False, True),
+        ([0.9, 0.99], "", "float", True, False),
+        (None, "[list of int; at least 1]", "int", True, True),
+    ],
+)
+def test_the_type_follows_from_the_default_unless_it_is_declared(default, comment, type, is_list, takes_null):
+    declared = declare(default, comment)
+    assert (declared.type, declared.is_list, declared.takes_null) == (type, is_list, takes_null)
+
+
+@pytest.mark.parametrize(
+    ("words", "inside", "outside"),
+    [
+        ("at least 1e-06", [1e-6, 5], [0]),
+        ("above 0 and at most 1", [0.1, 1], [0, 1.1]),
+        ("at least 0 and below 0.5", [0], [-0.1, 0.5]),
+        ("from -360 to 360", [-360, 360], [-361, 361]),
+        ("1 or 3", [1, 3], [2]),
+        ("at most the limit on classes", [100_000], [100_001]),
+    ],
+)
+def test_a_range_means_what_it_says(words, inside, outside):
+    holds = declare(1.0, f"[{words}]").range.holds
+    assert all(map(holds, inside)) and not any(map(holds, outside))
+
+
+HEADER = "# code: fl_experiments.new.New\ndefaults: [new_schema]\n"
+
+
+def options_in(folder, **files):
+    (folder / "algo").mkdir()
+    for name, text in files.items():
+        (folder / f"algo/{name}.yaml").write_text(text)
+    return list(read_options(folder))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (HEADER + "mu: 0.1  # [at lest 0] pull", "line 3, mu: 'at lest 0' is no type"),
+        (HEADER + "mu: 0.1  # [float, at least 0]", "is no type"),
+        (HEADER + "mu: 0.1  # [at most 0,5]", "is no type"),
+        (HEADER + "mu: 1  # [at most the limit on cats]", "is no type"),
+        (HEADER + "mu: 0.1  # [at least 0 pull", "not closed"),
+        (HEADER + "mu: 0.1  # [above 0; below 1]", "both declare the range"),
+        (HEADER + "mu: null  # [at least 0]", "does not show the type"),
+        (HEADER + "mu: []", "does not show the type"),
+        (HEADER + "mu: [1, 0.5]", "does not show the type"),
+        (HEADER + "mu: 1e-5", "as text"),
+        (HEADER + "mu: fast  # [at least 0]", "is for numbers"),
+        (HEADER + "mu: 1  # [1 | 2]", "are for words"),
+        (HEADER + "mu: []  # [list of _absent]", "refers to _absent"),
+        (HEADER + "mu: [", "not valid YAML"),
+        (HEADER.replace("new_schema", "new_schema, _shared") + "mu: 0.2", "so does a file that it extends"),
+        (HEADER.replace("new_schema", "old_schema"), "must begin with new_schema"),
+        (HEADER.replace(".new.", "/new.py "), "import path"),
+    ],
+)
+def test_a_malformed_declaration_is_refused_with_its_file(tmp_path, text, message):
+    with pytest.raises(DeclarationError, match=rf"new\.yaml.*{message}"):
+        options_in(tmp_path, new=text, _shared="mu: 0.1")
+
+
+def test_the_options_of_a_group_cannot_give_a_key_two_roles(tmp_path):
+    old = HEADER.replace("new", "old")
+    options = options_in(tmp_path, new=HEADER + "mu: 1  # [method]", old=old + "mu: 1  # [tuned]")
+    assert schemas.option_roles(options[:1]) == {("algo", "mu"): KeyRole.METHOD}
+    with pytest.raises(DeclarationError, match="mu as tuned"):
+        schemas.option_roles(options)
+
+
+def test_a_group_is_declared_by_its_line_in_the_defaults(tmp_path):
+    (tmp_path / "config.yaml").write_text("defaults:\n  - _self_\n  - topology: ring  # [method; keys tuned]\nseed: 0")
+    root = read_root(tmp_path)
+    assert list(root) == ["topology", "seed"]
+    assert (root["topology"].role, root["topology"].role_of_keys) == (KeyRole.METHOD, KeyRole.TUNED)
 
 
 @pytest.mark.parametrize("name", COMPOSER.options("experiment"))

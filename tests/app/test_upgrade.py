@@ -19,16 +19,6 @@ NEW_KEYS = [
     ("conf/model/mlp.yaml", "\nhidden:", "\ngain: 1.0\nhidden:"),
     ("fl_experiments/models/feedforward.py", "def mlp(", "def mlp(gain: float, "),
     (
-        "fl_experiments/app/config/schemas/learning.py",
-        "class Mlp(Normalised, Layered):",
-        "class Mlp(Normalised, Layered):\n    gain: float = value()",
-    ),
-    (
-        "fl_experiments/app/config/schemas/root.py",
-        "class Config:",
-        "class Config:\n    novel: int = value()\n    section: Any = value()\n    second_sampler: Any = value()",
-    ),
-    (
         "fl_experiments/app/run/build.py",
         "    machine: Machine = make(",
         '    config["novel"], config["section"]["inner"], config["second_sampler"]["_target_"]\n'

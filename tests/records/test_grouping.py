@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from fl_experiments.app.config.schemas.root import role_of
+from fl_experiments.app.config.schemas import role_of
 from fl_experiments.records.report.grouping import group_seeds
 from fl_experiments.records.results import StoredRun
 

@@ -3,15 +3,13 @@
 import json
 import math
 import re
-import typing
 from collections.abc import Iterator, Mapping
-from dataclasses import fields, is_dataclass
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 from fl_experiments.app.config import schemas
 from fl_experiments.app.config.job import Config
+from fl_experiments.app.config.schemas import Declaration, Option
 from fl_experiments.core.nested import leaves
 from fl_experiments.errors import InputError, suggest
 
@@ -27,11 +25,12 @@ PASSWORD_IN_ADDRESS = re.compile(
 )
 NO_SERVER = "algo=centralized has no server"
 _RATES = {"optimizer": "scheduler", "server_optimizer": "server_scheduler", "replay.optimizer": "replay.scheduler"}
+_OWN_THE_RATE = (schemas.OPTIONS["scheduler", "regime"], schemas.OPTIONS["scheduler", "ramp_decay"])
 
 
 def check(config: Config) -> None:
     """Check names and ranges, and make paths absolute."""
-    _check_node(config, schemas.root.Config, "")
+    _check_section(config, schemas.ROOT, "")
     for key in GROUPS:
         if not isinstance(node := lookup(config, key), dict):
             raise InputError(
@@ -49,7 +48,7 @@ def check(config: Config) -> None:
             raise InputError(f"{key}.betas takes two values, as in [0.9,0.999].")
     if config["data"].get("tokenizer", "") is None:
         raise InputError("There is no tokenizer. Set model.name to a hub model or a folder, or set data.tokenizer.")
-    if _schema(config["algo"].get("client")) is schemas.OPTIONS["algo", "centralized"]:
+    if _option(config["algo"].get("client")) is schemas.OPTIONS["algo", "centralized"]:
         raise InputError(
             "algo.client trains a client, and centralized training has none. Choose another, such as fedprox."
         )
@@ -81,8 +80,8 @@ def unused_keys(config: Config) -> dict[str, str]:
     def add(holds: Any, reason: str, *keys: str) -> None:
         found.update({key: reason for key in keys if holds and key not in found})
 
-    centralized = _schema(config["algo"]) is schemas.OPTIONS["algo", "centralized"]
-    by_example = _schema(config["privacy"]) is schemas.OPTIONS["privacy", "example"]
+    centralized = _option(config["algo"]) is schemas.OPTIONS["algo", "centralized"]
+    by_example = _option(config["privacy"]) is schemas.OPTIONS["privacy", "example"]
     add(centralized, NO_SERVER, *(key for key in _FEDERATED if key != "privacy" or not by_example))
     adaptive = "privacy.clip_rate", "privacy.count_noise"
     add(config["privacy"].get("clip_quantile", 0) is None, "privacy.clip_quantile is not set", *adaptive)
@@ -92,7 +91,7 @@ def unused_keys(config: Config) -> dict[str, str]:
     for kind, names in (("alie", ["z"]), ("backdoor", ["target", "patch", "poisoned"])):
         add(config["faults"]["kind"] != kind, f"faults.kind is not {kind}", *(f"faults.{name}" for name in names))
     for optimizer, scheduler in _RATES.items():
-        owns = _schema(lookup(config, scheduler)) in schemas.optimization.OWN_THE_RATE
+        owns = _option(lookup(config, scheduler)) in _OWN_THE_RATE
         add(owns, f"the {scheduler} sets the rate itself", f"{optimizer}.lr")
     sampling, metrics, lora = config["scheduled_sampling"], config["token_privacy"], config["model"].get("lora")
     ramp = "scheduled_sampling.start", "scheduled_sampling.end"
@@ -108,9 +107,9 @@ def unused_keys(config: Config) -> dict[str, str]:
         "model.dropout_last_only",
     )
     algo, system = config["algo"], config["system"]
-    is_apfl = _schema(algo) is schemas.OPTIONS["algo", "apfl"]
+    is_apfl = _option(algo) is schemas.OPTIONS["algo", "apfl"]
     add(is_apfl and not algo.get("adaptive"), "algo.adaptive is off", "algo.alpha_steps")
-    if issubclass(_schema(algo) or object, schemas.timing.Asynchronous):
+    if _option(algo) and "staleness" in algo:
         form = f"algo.staleness is {algo.get('staleness')}"
         add(True, "an asynchronous server waits for no cohort", "system.over_selection")
         add(algo.get("staleness") != "polynomial", form, "algo.exponent")
@@ -135,50 +134,49 @@ def lookup(config: Config, key: str) -> Any:
     return config
 
 
-def _schema(node: Any) -> type | None:
-    """The schema of a section that names a built-in `_target_`, or else None."""
+def _option(node: Any) -> Option | None:
+    """The built-in option that a section names as its `_target_`, or else None."""
     return schemas.BY_TARGET.get(node.get("_target_", "")) if isinstance(node, dict) else None
 
 
-@cache
-def _fields(schema: type) -> dict[str, tuple[Any, Mapping[str, Any]]]:
-    """For each key: the dataclass that its value or its items follow, if any, and its range."""
-    hints = typing.get_type_hints(schema)
-    inner = {name: next(filter(is_dataclass, (hint, *typing.get_args(hint))), None) for name, hint in hints.items()}
-    return {each.name: (inner[each.name], each.metadata) for each in fields(schema)}
-
-
-def _check_node(node: Config, schema: type, prefix: str) -> None:
-    known = _fields(schema)
-    if "_target_" not in known and (removed := [name for name in known if name not in node]):
+def _check_section(node: Config, known: Mapping[str, Declaration], prefix: str) -> None:
+    if removed := [name for name in known if name not in node]:
         raise InputError(f"{prefix}{removed[0]} was removed from the config, but a run needs it. Give it a value.")
-    for name, value in node.items():
-        key = prefix + name
-        if name not in known:
-            raise InputError(
-                f"There is no key '{key}'. {suggest(key, (prefix + each for each in known if each[0] != '_'))}"
-            )
-        inner, rules = known[name]
-        for item in _items(value):
-            if isinstance(item, dict) and (nested := inner or _schema(item)):
-                _check_node(item, nested, f"{key}.")
-            else:
-                _check_value(key, item, rules)
-        if rules.get("mapping") and isinstance(value, dict):
-            node[name] = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
-        if rules.get("path") and value and isinstance(value, str):
-            path, is_pattern = Path(value).expanduser(), bool({"*", "?", "["} & set(value))
-            node[name] = str(path.absolute()) if is_pattern or path.exists() else value
+    for name in node:
+        _check_key(node, name, known, prefix)
+
+
+def _check_key(node: Config, name: str, known: Mapping[str, Declaration], prefix: str) -> None:
+    key = prefix + name
+    if name not in known:
+        raise InputError(f"There is no key '{key}'. {suggest(key, (prefix + each for each in known))}")
+    declared = known[name]
+    value = node[name]
+    for item in _items(value):
+        if isinstance(item, dict) and declared.keys:
+            _check_section(item, declared.keys, f"{key}.")
+        elif option := _option(item):
+            for inner in item:
+                if inner != "_target_":
+                    _check_key(item, inner, option.keys, f"{key}.")
+        else:
+            _check_value(key, item, declared)
+    if declared.type == "mapping" and isinstance(value, dict):
+        node[name] = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+    if declared.type == "path" and value and isinstance(value, str):
+        path = Path(value).expanduser()
+        is_pattern = bool({"*", "?", "["} & set(value))
+        node[name] = str(path.absolute()) if is_pattern or path.exists() else value
 
 
 def _items(value: Any) -> Iterator[Any]:
     return (item for item in (value if isinstance(value, list) else [value]) if item is not None)
 
 
-def _check_value(key: str, value: Any, rules: Mapping[str, Any]) -> None:
-    if "choices" in rules and value not in rules["choices"]:
-        raise InputError(f"{key}={value} is not possible. {suggest(str(value), rules['choices'])}")
+def _check_value(key: str, value: Any, declared: Declaration) -> None:
+    if declared.choices and value not in declared.choices:
+        raise InputError(f"{key}={value} is not possible. {suggest(str(value), declared.choices)}")
     if isinstance(value, float) and not math.isfinite(value):
         raise InputError(f"{key} must be a finite number, not {value}.")
-    if "holds" in rules and not (isinstance(value, int | float) and rules["holds"](value)):
-        raise InputError(f"{key} must be {rules['wanted']}, not {value}.")
+    if declared.range and not (isinstance(value, int | float) and declared.range.holds(value)):
+        raise InputError(f"{key} must be {declared.range.words}, not {value}.")

@@ -12,12 +12,11 @@ from typing import Any, NamedTuple
 from omegaconf import OmegaConf
 
 from fl_experiments.app.config import schemas
+from fl_experiments.app.config.schemas import BUILT_IN
 from fl_experiments.core.encoding import detect_encoding
 from fl_experiments.core.nested import leaves
 from fl_experiments.errors import InputError
 
-_PACKAGE = Path(__file__).parents[2]
-BUILT_IN = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 _FILES = ("*.yaml", "*/*.yaml", "hydra/*/*.yaml", "experiment/*/*.yaml")
 
 
@@ -63,8 +62,8 @@ class Defaults(NamedTuple):
 
 def defaults_in(folders: Sequence[Path], group: str, option: str) -> Defaults:
     """Read GROUP/OPTION.yaml from the first folder that has it. The root config is the group "", option "config"."""
-    if schema := schemas.OPTIONS.get((group, option.removesuffix("_schema"))) if option.endswith("_schema") else None:
-        return Defaults({"_target_": vars(schema)["_target_"]}, {})
+    if option.endswith("_schema") and (built_in := schemas.OPTIONS.get((group, option.removesuffix("_schema")))):
+        return Defaults({"_target_": built_in.target}, {})
     file = next((path for folder in folders if (path := folder / group / f"{option}.yaml").exists()), None)
     content = {} if file is None else dict(_loaded(file, file.stat().st_mtime_ns))
     found = Defaults({}, {})

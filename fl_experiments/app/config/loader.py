@@ -142,8 +142,8 @@ def _may_take(option_files: Sequence[ConfigResult], group: str, name: str) -> bo
     targets = [node["_target_"] for node in with_current_targets(named)]
     if any(file.is_schema_source for file in option_files) or not targets:
         return not targets
-    if schema := schemas.BY_TARGET.get(targets[-1]):
-        return name in vars(schema)["__dataclass_fields__"]
+    if option := schemas.BY_TARGET.get(targets[-1]):
+        return name in option.keys
     if group != "algo":  # other groups have keys that the run reads itself, and that no signature shows
         return True
     parameters = inspect.signature(located({"_target_": targets[-1]}, group).func).parameters

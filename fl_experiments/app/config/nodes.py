@@ -30,8 +30,8 @@ def typed_value(config: DictConfig, name: str) -> Any:
     if not OmegaConf.is_config(node):
         return node
     plain = with_current_targets(as_plain(node))
-    schema = schemas.BY_TARGET.get(plain.get("_target_", "")) if isinstance(plain, dict) else None
-    if schema is not None and OmegaConf.get_type(node) is dict:
-        typed = OmegaConf.merge(OmegaConf.structured(schema), plain)
+    target = plain.get("_target_", "") if isinstance(plain, dict) else ""
+    if target in schemas.BY_TARGET and OmegaConf.get_type(node) is dict:
+        typed = OmegaConf.merge(OmegaConf.structured(schemas.schema_of(target)), plain)
         return {key: each for key, each in as_plain(typed, resolve=False).items() if each != "???"}
     return plain

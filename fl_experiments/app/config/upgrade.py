@@ -127,7 +127,7 @@ def _set_if_missing(config: Config, key: str, value: Any) -> None:
     config.setdefault(name, copy.deepcopy(value))
 
 
-_OPTION_OF = {vars(schema)["_target_"]: place for place, schema in schemas.OPTIONS.items()}
+_OPTION_OF = {option.target: place for place, option in schemas.OPTIONS.items()}
 
 
 @cache

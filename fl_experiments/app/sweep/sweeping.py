@@ -14,7 +14,7 @@ from fl_experiments.app.config.hydra_keys import is_packed, is_search, is_slurm
 from fl_experiments.app.config.job import Config, Job
 from fl_experiments.app.config.nodes import as_plain
 from fl_experiments.app.config.overrides import keys_set, without_swept
-from fl_experiments.app.config.schemas.root import role_of
+from fl_experiments.app.config.schemas import role_of
 from fl_experiments.app.config.targets import make
 from fl_experiments.app.planning import PlannedSweep
 from fl_experiments.app.results import check_report, planned_table, runs_in, table_as_asked, write_report_of

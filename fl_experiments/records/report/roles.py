@@ -4,7 +4,7 @@ from enum import Enum
 
 
 class KeyRole(Enum):
-    """A key's default place in the table. The config's schemas declare it."""
+    """A key's default place in the table. The key's line in `conf/` declares it."""
 
     METHOD = "method"
     """Chooses what is compared, as `algo` does. It makes rows."""

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 import yaml
-
-from fl_experiments import InputError
 from fl_experiments.app.config.schemas.base import IMPORT_PATHS, OPTIONS
 from fl_experiments.app.config.schemas.data import Splitting
+
+from fl_experiments import InputError
 
 FOLDER = Path(__file__).parents[3] / "conf/data"
 

@@ -1,42 +1,83 @@
-"""Types and ranges of the config's keys. The values stand in `conf/`. Nothing here imports torch."""
+"""The config's keys and the built-in options, as the files in `conf/` declare them. Nothing here imports torch."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cache
 
 from hydra.core.config_store import ConfigStore
 
-from fl_experiments.app.config.schemas import algorithms, data, federation, learning, optimization, root, timing
-from fl_experiments.app.config.schemas.base import IMPORT_PATHS, OPTIONS
+from fl_experiments.app.config.schemas.declarations import Declaration, DeclarationError
+from fl_experiments.app.config.schemas.reader import BUILT_IN, Option, read_options, read_root
+from fl_experiments.app.config.schemas.structured import as_dataclass
+from fl_experiments.records.report.roles import KeyRole
 
-__all__ = [
-    "BY_TARGET",
-    "IMPORT_PATHS",
-    "OPTIONS",
-    "algorithms",
-    "data",
-    "federation",
-    "learning",
-    "optimization",
-    "options_with",
-    "register",
-    "root",
-    "timing",
-]
+ROOT = read_root(BUILT_IN)
+"""The top-level keys."""
+OPTIONS = {(option.group, option.name): option for option in read_options(BUILT_IN)}
+BY_TARGET = {option.target: option for option in OPTIONS.values()}
+IMPORT_PATHS = {target: option.code for target, option in BY_TARGET.items()}
+"""The code behind each built-in `_target_`."""
+IMPORT_PATHS["fl_experiments/trainer/federated"] = "fl_experiments.rounds.federated.Federated"
 
-BY_TARGET: dict[str, type] = {vars(schema)["_target_"]: schema for schema in OPTIONS.values()}
+
+@cache
+def schema_of(target: str) -> type:
+    """The dataclass of the built-in option with this `_target_`."""
+    option = BY_TARGET[target]
+    return as_dataclass(option.name, {"_target_": Declaration("str"), **option.keys}, {"_target_": target})
 
 
 def register() -> None:
-    """Give Hydra the schemas, once in a process."""
+    """Give Hydra the schemas, once in a process. Each file extends its own, as `config_schema` or `OPTION_schema`."""
     store = ConfigStore.instance()
     if "config_schema.yaml" not in store.repo:
-        store.store(name="config_schema", node=root.Config)
-        for (group, name), schema in OPTIONS.items():
-            store.store(group=group, name=f"{name}_schema", node=schema)
+        store.store(name="config_schema", node=as_dataclass("config", ROOT, {}))
+        for option in OPTIONS.values():
+            store.store(group=option.group, name=f"{option.name}_schema", node=schema_of(option.target))
 
 
 def options_with(key: str) -> list[str]:
-    """The built-in options that have a key: for `algo.mu`, fedprox and moon."""
+    """The built-in options that have a key: for `algo.rho`, fedsam."""
     group, _, name = key.partition(".")
-    return [
-        option
-        for (each, option), schema in OPTIONS.items()
-        if each == group and name in vars(schema)["__dataclass_fields__"]
-    ]
+    return [option.name for option in OPTIONS.values() if option.group == group and name in option.keys]
+
+
+def role_of(key: str) -> KeyRole:
+    """The default role of a dotted key, such as `algo.mu`: the innermost one that is declared for it, or else tuned.
+
+    A table sets options side by side. So a role that one option declares holds for every key of that name in its group,
+    also in a user's own option.
+    """
+    names = key.split(".")
+    if len(names) > 1 and (role := _OPTION_ROLES.get((names[0], names[-1]))):
+        return role
+    found = KeyRole.TUNED
+    keys: Mapping[str, Declaration] = ROOT
+    for depth, name in enumerate(names, 1):
+        if (declared := keys.get(name)) is None:
+            break
+        found = (declared.role if depth == len(names) else declared.role_of_keys) or found
+        keys = declared.keys
+    return found
+
+
+def option_roles(options: Iterable[Option]) -> dict[tuple[str, str], KeyRole]:
+    """The roles that these options declare, by the group and the key's last name."""
+    roles: dict[tuple[str, str], KeyRole] = {}
+    for option in options:
+        for name, role in _roles_in(option.keys):
+            if (other := roles.setdefault((option.group, name), role)) is not role:
+                raise DeclarationError(
+                    f"{option.group}/{option.name}.yaml declares {name} as {role.value}, but another option of the "
+                    f"group declares it as {other.value}."
+                )
+    return roles
+
+
+def _roles_in(keys: Mapping[str, Declaration]) -> Iterator[tuple[str, KeyRole]]:
+    for name, declared in keys.items():
+        if declared.role:
+            yield name, declared.role
+        yield from _roles_in(declared.keys)
+
+
+_OPTION_ROLES = option_roles(OPTIONS.values())
