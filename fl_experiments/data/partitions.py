@@ -14,14 +14,15 @@ from fl_experiments.errors import InputError
 log = logging.getLogger(__name__)
 
 DEFAULT_CLIENTS = 20
-DEFAULT_ALPHA = 0.5
+AUTO_ALPHA = 0.5
+AUTO_MIN_ROWS = 2
 
 
 @dataclass(frozen=True, kw_only=True)
 class Natural:
     """The clients that the data names."""
 
-    seed: int | None = None
+    seed: int | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,8 +83,8 @@ class Iid(Partition):
 class Quantity(Iid):
     """Random rows, in client sizes that follow Dirichlet(alpha)."""
 
-    alpha: float = DEFAULT_ALPHA
-    min_rows: int = 2
+    alpha: float
+    min_rows: int
 
     def deal(self, rows: np.ndarray, classes: np.ndarray | None, rng: np.random.Generator) -> np.ndarray:
         self.require_rows(len(rows), "min_rows")
@@ -109,7 +110,7 @@ class Quantity(Iid):
 class Dirichlet(Quantity):
     """Each class is spread over the clients in shares that follow Dirichlet(alpha)."""
 
-    balance: bool = False
+    balance: bool
     """A client that has its equal share of the rows gets no further class, as in NIID-Bench."""
 
     def deal(self, rows: np.ndarray, classes: np.ndarray | None, rng: np.random.Generator) -> np.ndarray:
@@ -128,7 +129,7 @@ class Dirichlet(Quantity):
 class Shards(Iid):
     """Rows are sorted by class and cut into shards, a few for each client (McMahan et al., 2017)."""
 
-    shards_per_client: int = 2
+    shards_per_client: int
 
     def deal(self, rows: np.ndarray, classes: np.ndarray | None, rng: np.random.Generator) -> np.ndarray:
         self.require_rows(len(rows), "shards_per_client")
@@ -147,7 +148,7 @@ class Classes(Iid):
     turns go on until every class has an owner, so that no row is left out.
     """
 
-    classes_per_client: int = 2
+    classes_per_client: int
 
     def deal(self, rows: np.ndarray, classes: np.ndarray | None, rng: np.random.Generator) -> np.ndarray:
         self.require_rows(len(rows), "classes_per_client")
@@ -175,9 +176,9 @@ class Classes(Iid):
 class Auto:
     """Natural where the data names its clients, else Dirichlet for class labels, else IID."""
 
-    clients: int | None = None
-    alpha: float | None = None
-    seed: int | None = None
+    clients: int | None
+    alpha: float | None
+    seed: int | None
 
     def choose(self, dataset: Dataset) -> Natural | Partition:
         """The partition for this data."""
@@ -191,7 +192,8 @@ class Auto:
         clients = self.clients or DEFAULT_CLIENTS
         if dataset.classes is None and self.alpha is None:
             return Iid(clients=clients, seed=self.seed)
-        return Dirichlet(clients=clients, alpha=self.alpha or DEFAULT_ALPHA, seed=self.seed)
+        alpha = self.alpha or AUTO_ALPHA
+        return Dirichlet(clients=clients, alpha=alpha, min_rows=AUTO_MIN_ROWS, balance=False, seed=self.seed)
 
     def fitted(self, chosen: Partition, rows: int) -> Partition:
         """The chosen partition, with fewer than the default clients if `rows` training rows are too few for those."""

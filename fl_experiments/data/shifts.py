@@ -75,8 +75,8 @@ def none() -> None:
 class Rotation(Shift):
     """Turns the images of each of several equal groups of clients by the group's angle, which is the level."""
 
-    groups: int = 4
-    degrees: float | None = None
+    groups: int
+    degrees: float | None
 
     def check(self, spec: Spec) -> None:
         if len(spec.shape) < 2:
@@ -113,7 +113,7 @@ def _turned(images: Tensor, degrees: float) -> Tensor:
 class Noise(Shift):
     """Adds Gaussian noise to the inputs. The clients' levels are standard deviations, evenly spaced from 0 to `std`."""
 
-    std: float = 0.3
+    std: float
 
     def check(self, spec: Spec) -> None:
         if spec.vocabulary:
@@ -131,8 +131,8 @@ class Noise(Shift):
 class LabelNoise(Shift):
     """A share of the clients has wrong training labels. A client's level is the chance that a label is wrong."""
 
-    fraction: float = 0.5
-    rate: float = 0.4
+    fraction: float
+    rate: float
 
     def check(self, spec: Spec) -> None:
         if spec.target != "class" or spec.labels_per_step:

@@ -146,8 +146,8 @@ class GivenSplit:
 class FromFile:
     """The split that a file gives: a table of rows and clients, or a list of indices for each client."""
 
-    path: str | None = None
-    seed: int | None = None
+    path: str | None
+    seed: int | None
 
     def read(self, dataset: Dataset) -> GivenSplit:
         """Read the file, and check it against the dataset."""

@@ -16,31 +16,27 @@ def linear(spec: Spec) -> nn.Module:
     return nn.Sequential(_dense(math.prod(spec.shape), (), spec.outputs))
 
 
-def mlp(
-    spec: Spec, hidden: Sequence[int] = (64,), norm: str = "none", dropout: float = 0.0, dropout_last_only: bool = False
-) -> nn.Module:
+def mlp(spec: Spec, hidden: Sequence[int], norm: str, dropout: float, dropout_last_only: bool) -> nn.Module:
     """A multi-layer perceptron with ReLU, whose hidden layers have these widths."""
     require_plain_rows(spec, "mlp")
     return nn.Sequential(_dense(math.prod(spec.shape), hidden, spec.outputs, norm, dropout, dropout_last_only))
 
 
-def lenet(spec: Spec, hidden: Sequence[int] = (120, 84), norm: str = "none", dropout: float = 0.0) -> nn.Module:
+def lenet(spec: Spec, hidden: Sequence[int], norm: str, dropout: float) -> nn.Module:
     """LeNet-5 as NIID-Bench has it. Images under 16 pixels are padded, since nothing would be left of them."""
     shape = require_images(spec, "lenet", smallest=4)
     layers, features = convolutions(shape, (6, 16), norm, padded=min(shape[1:]) < 16)
     return nn.Sequential(layers | _dense(features, hidden, spec.outputs, dropout=dropout))
 
 
-def cnn(
-    spec: Spec, hidden: Sequence[int] = (512,), norm: str = "none", dropout: float = 0.0, padded: bool = True
-) -> nn.Module:
+def cnn(spec: Spec, hidden: Sequence[int], norm: str, dropout: float, padded: bool) -> nn.Module:
     """The convolutional network of McMahan et al. 2017."""
     name, smallest = ("cnn", 4) if padded else ("cnn with model.padded=false", 16)
     layers, features = convolutions(require_images(spec, name, smallest=smallest), (32, 64), norm, padded)
     return nn.Sequential(layers | _dense(features, hidden, spec.outputs, dropout=dropout))
 
 
-def tanh_cnn(spec: Spec, hidden: Sequence[int] = (32,)) -> nn.Module:
+def tanh_cnn(spec: Spec, hidden: Sequence[int]) -> nn.Module:
     """The network of Papernot et al. (AAAI 2021) for DP-SGD, whose bounded activations keep the gradients small."""
     channels, *sides = require_images(spec, "tanh_cnn", smallest=16)
     layers: OrderedDict[str, nn.Module] = OrderedDict()

@@ -36,9 +36,9 @@ class Pretrained(Backbone):
         self,
         spec: Spec,
         name: str | None,
-        lora: Mapping[str, Any] | None = None,
-        resumed_frozen: Collection[str] = (),
-        save_base: bool = True,
+        lora: Mapping[str, Any] | None,
+        resumed_frozen: Collection[str],
+        save_base: bool,
         head: Head | None = None,
     ) -> None:
         super().__init__(name, lora, save_base)
@@ -84,11 +84,12 @@ class Classifier(Pretrained):
     def __init__(
         self,
         spec: Spec,
-        name: str | None = None,
-        lora: Mapping[str, Any] | None = None,
+        name: str | None,
+        lora: Mapping[str, Any] | None,
         resumed_frozen: Collection[str] = (),
-        save_base: bool = True,
-        head: str = "by_name",
+        *,
+        save_base: bool,
+        head: str,
     ) -> None:
         if not spec.vocabulary or spec.target == "tokens":
             raise InputError("model=hf_classifier needs labelled text. Use data=text, and set data.label.")
@@ -106,10 +107,11 @@ class CausalLm(Pretrained):
     def __init__(
         self,
         spec: Spec,
-        name: str | None = None,
-        lora: Mapping[str, Any] | None = None,
+        name: str | None,
+        lora: Mapping[str, Any] | None,
         resumed_frozen: Collection[str] = (),
-        save_base: bool = True,
+        *,
+        save_base: bool,
     ) -> None:
         _require_text(spec, "hf_causal_lm")
         super().__init__(spec, name, lora, resumed_frozen, save_base)
@@ -144,11 +146,12 @@ class MaskedLm(Pretrained):
     def __init__(
         self,
         spec: Spec,
-        name: str | None = None,
-        lora: Mapping[str, Any] | None = None,
-        mask_probability: float = 0.15,
+        name: str | None,
+        lora: Mapping[str, Any] | None,
+        mask_probability: float,
         resumed_frozen: Collection[str] = (),
-        save_base: bool = True,
+        *,
+        save_base: bool,
     ) -> None:
         _require_text(spec, "hf_masked_lm")
         super().__init__(spec, name, lora, resumed_frozen, save_base)

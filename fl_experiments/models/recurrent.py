@@ -40,11 +40,11 @@ class Lstm(nn.Module):
     def __init__(
         self,
         spec: Spec,
-        hidden: Sequence[int] = (64,),
-        channels: Sequence[int] | None = None,
-        embedding: int | None = None,
-        norm: str = "none",
-        dropout: float = 0.0,
+        hidden: Sequence[int],
+        channels: Sequence[int] | None,
+        embedding: int | None,
+        norm: str,
+        dropout: float,
     ) -> None:
         super().__init__()
         if not spec.sequential or spec.target == "tokens":
@@ -90,7 +90,7 @@ class LstmLanguageModel(nn.Module):
     sampling_rate = 0.0
     """The chance, in training, that a step is fed the model's own last prediction. The trainer sets it."""
 
-    def __init__(self, spec: Spec, hidden: Sequence[int] = (128,), embedding: int = 32, dropout: float = 0.0) -> None:
+    def __init__(self, spec: Spec, hidden: Sequence[int], embedding: int, dropout: float) -> None:
         super().__init__()
         if spec.target != "tokens":
             instead = "lstm" if spec.sequential else "mlp"

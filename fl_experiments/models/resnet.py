@@ -8,7 +8,7 @@ from fl_experiments.data.dataset import Spec
 from fl_experiments.models.parts import normalisation, require_images
 
 
-def resnet18(spec: Spec, norm: str = "batch") -> nn.Module:
+def resnet18(spec: Spec, norm: str) -> nn.Module:
     """Images of up to 64 pixels get the 3 × 3 stem that is usual for CIFAR, larger ones the 7 × 7 stem."""
     channels, height, width = require_images(spec, "resnet18", smallest=4)
     small = max(height, width) <= 64

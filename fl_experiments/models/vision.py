@@ -41,14 +41,15 @@ class ImageClassifier(Backbone):
     def __init__(
         self,
         spec: Spec,
-        name: str | None = None,
-        lora: Mapping[str, Any] | None = None,
-        size: int | None = None,
-        pretrained: bool = True,
-        save_base: bool = True,
+        name: str | None,
+        lora: Mapping[str, Any] | None,
+        size: int | None,
+        pretrained: bool,
+        save_base: bool,
         resumed_frozen: Collection[str] = (),
-        head: str = "by_name",
-        align_crop: bool = False,  # a config without the key must mean the same when it is stored
+        *,
+        head: str,
+        align_crop: bool,
     ) -> None:
         self.shape = require_images(spec, "hf_image_classifier", smallest=2)
         if self.shape[0] not in (1, 3):

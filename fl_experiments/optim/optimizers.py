@@ -8,6 +8,9 @@ import torch
 from torch import Tensor
 from torch.optim import SGD, Optimizer
 
+NO_RATE = 0.0
+"""Stands in for lr=null, where the scheduler owns the rate and sets it before each step."""
+
 
 @dataclass(frozen=True)
 class OptimizerRecipe:
@@ -34,7 +37,7 @@ class OptimizerRecipe:
         return self.make is SGD and not any(self.settings.get(name) for name in ("momentum", "maximize"))
 
 
-def adamw(parameters: Iterable[Any], correct_bias: bool = True, **settings: Any) -> Optimizer:
+def adamw(parameters: Iterable[Any], correct_bias: bool, **settings: Any) -> Optimizer:
     """torch's AdamW, or without `correct_bias` the form that has no bias correction."""
     return torch.optim.AdamW(parameters, **settings) if correct_bias else UncorrectedAdamW(parameters, **settings)
 
@@ -70,12 +73,13 @@ class UncorrectedAdamW(_Adaptive):
     def __init__(
         self,
         parameters: Iterable[Any],
-        lr: float = 1e-3,
-        betas: Iterable[float] = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 0.01,
-        amsgrad: bool = False,
-        maximize: bool = False,
+        lr: float = NO_RATE,
+        *,
+        betas: Iterable[float],
+        eps: float,
+        weight_decay: float,
+        amsgrad: bool,
+        maximize: bool,
     ) -> None:
         settings = {"lr": lr, "betas": tuple(betas), "eps": eps, "weight_decay": weight_decay, "initial_variance": 0}
         super().__init__(parameters, settings | {"amsgrad": amsgrad, "maximize": maximize})
@@ -84,9 +88,7 @@ class UncorrectedAdamW(_Adaptive):
 class FedAdam(_Adaptive):
     """Algorithm 2 of Reddi et al. 2021, in which v starts at tau²."""
 
-    def __init__(
-        self, parameters: Iterable[Any], lr: float = 0.01, betas: Iterable[float] = (0.9, 0.99), tau: float = 1e-3
-    ) -> None:
+    def __init__(self, parameters: Iterable[Any], lr: float = NO_RATE, *, betas: Iterable[float], tau: float) -> None:
         super().__init__(parameters, {"lr": lr, "betas": tuple(betas), "eps": tau, "initial_variance": tau**2})
 
 
@@ -100,8 +102,8 @@ class FedYogi(FedAdam):
 class FedAdagrad(FedAdam):
     """v is the sum of all squared gradients so far."""
 
-    def __init__(self, parameters: Iterable[Any], lr: float = 0.01, beta: float = 0.0, tau: float = 1e-3) -> None:
-        super().__init__(parameters, lr, (beta, 0.0), tau)
+    def __init__(self, parameters: Iterable[Any], lr: float = NO_RATE, *, beta: float, tau: float) -> None:
+        super().__init__(parameters, lr, betas=(beta, 0.0), tau=tau)
 
     def move_variance(self, variance: Tensor, squared: Tensor, beta: float) -> None:
         variance.add_(squared)

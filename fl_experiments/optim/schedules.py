@@ -18,7 +18,7 @@ from fl_experiments.errors import InputError
 class Schedule:
     """A constant rate, and the base of the other schedules."""
 
-    interval: str = "round"
+    interval = "round"
     base: float = field(default=0.0, init=False)
     length: int = field(default=1, init=False)
 
@@ -50,7 +50,14 @@ class Schedule:
 
 
 @dataclass(kw_only=True)
-class Step(Schedule):
+class Clocked(Schedule):
+    """A schedule whose tick is a round or a batch, as `interval` says."""
+
+    interval: str = field()  # without this, the base's value would be its default
+
+
+@dataclass(kw_only=True)
+class Step(Clocked):
     """Multiplies the rate by `gamma` after every `step_size` ticks."""
 
     step_size: int
@@ -61,7 +68,7 @@ class Step(Schedule):
 
 
 @dataclass(kw_only=True)
-class MultiStep(Schedule):
+class MultiStep(Clocked):
     """Multiplies the rate at the start of each listed tick."""
 
     milestones: Sequence[int]
@@ -72,7 +79,7 @@ class MultiStep(Schedule):
 
 
 @dataclass(kw_only=True)
-class Exponential(Schedule):
+class Exponential(Clocked):
     """Multiplies the rate by `gamma` after every tick."""
 
     gamma: float
@@ -124,7 +131,7 @@ class Plateau(Schedule):
 
 
 @dataclass(kw_only=True)
-class Regime(Schedule):
+class Regime(Clocked):
     """Phases that each set the rate, and perhaps the weight decay, from their `start` on."""
 
     regimes: Sequence[Mapping[str, Any]]
@@ -145,7 +152,7 @@ class Regime(Schedule):
 
 
 @dataclass(kw_only=True)
-class RampDecay(Schedule):
+class RampDecay(Clocked):
     """A linear rise to the peak, a flat stretch, a geometric decay to the floor, and the floor."""
 
     peak_lr: float
@@ -166,7 +173,7 @@ class RampDecay(Schedule):
 
 
 @dataclass(kw_only=True)
-class WarmupConstant(Schedule):
+class WarmupConstant(Clocked):
     """One of transformers' schedules, at its peak in tick `warmup`.
 
     That library's rate is 0 at step 0 and at the last step. Ticks lie between those, so none trains at a rate of 0.

@@ -22,7 +22,8 @@ def choose_task(
     model: nn.Module,
     crop: Crop | None = None,
     auxiliary_weights: Mapping[str, float] | None = None,
-    permute: Sequence[int] | None = None,
+    *,
+    permute: Sequence[int] | None,
 ) -> Task:
     """What `task=auto` builds. The data's target decides, and for text also whether the model has a mask token."""
     task = _BY_TARGET[spec.target](spec, criterion, auxiliary_weights or {}, crop)

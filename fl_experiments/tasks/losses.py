@@ -22,7 +22,7 @@ class Criterion:
 
     name: ClassVar[str]
     fits: ClassVar[tuple[Target, ...]]
-    reduction: str = "mean"
+    reduction: str
 
     def __call__(self, logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         """Each row's loss, and what the row counts in the mean."""
@@ -68,8 +68,8 @@ class Nll(Criterion):
 
     name = "nll"
     fits = ("class", "tokens")
-    weight: Sequence[float] | None = None
-    ignore_index: int = NO_INDEX
+    weight: Sequence[float] | None
+    ignore_index: int
 
     def __call__(self, logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         weight = self.tensors.get("weight")
@@ -92,7 +92,7 @@ class Nll(Criterion):
 @dataclass(kw_only=True)
 class CrossEntropy(Nll):
     name = "cross_entropy"
-    label_smoothing: float = 0.0
+    label_smoothing: float
 
     def _losses(self, logits: Tensor, target: Tensor, **options: Any) -> Tensor:
         return F.cross_entropy(logits, target, label_smoothing=self.label_smoothing, **options)
@@ -114,7 +114,7 @@ class Kl(Criterion):
 class Bce(Criterion):
     name = "bce"
     fits = ("class", "multilabel")
-    weight: Sequence[float] | None = None
+    weight: Sequence[float] | None
 
     def __call__(self, logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         # torch raises on NaN here, which would stop a whole block for one client. The NaN is put back afterwards.
@@ -126,7 +126,7 @@ class Bce(Criterion):
 @dataclass(kw_only=True)
 class BceWithLogits(Bce):
     name = "bce_with_logits"
-    pos_weight: Sequence[float] | None = None
+    pos_weight: Sequence[float] | None
 
     def __call__(self, logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         weight, pos_weight = self.tensors.get("weight"), self.tensors.get("pos_weight")
@@ -165,17 +165,19 @@ class L1(Mse):
 class Auto(Criterion):
     """Cross entropy for classes and tokens, BCE with logits for multi-label data, MSE for regression."""
 
-    weight: Sequence[float] | None = None
-    pos_weight: Sequence[float] | None = None
-    ignore_index: int | None = None
-    label_smoothing: float | None = None
+    weight: Sequence[float] | None
+    pos_weight: Sequence[float] | None
+    ignore_index: int | None
+    label_smoothing: float | None
 
     def bind(self, spec: Spec, device: torch.device, dtype: torch.dtype) -> Criterion:
         chosen = next(loss for loss in _ALL if spec.target in loss.fits)
         given = {key: value for key, value in vars(self).items() if value is not None}
-        if unfit := given.keys() - {field.name for field in fields(chosen)}:
+        takes = {field.name for field in fields(chosen)}
+        if unfit := given.keys() - takes:
             raise InputError(f"This data takes loss={chosen.name}, which has no loss.{unfit.pop()}. Remove that key.")
-        return chosen(**given).bind(spec, device, dtype)
+        unset = vars(self) | {"ignore_index": NO_INDEX, "label_smoothing": 0.0}
+        return chosen(**{key: given.get(key, unset[key]) for key in takes}).bind(spec, device, dtype)
 
 
 _ALL: tuple[type[Criterion], ...] = (CrossEntropy, BceWithLogits, Mse, Nll, Kl, Bce, L1)

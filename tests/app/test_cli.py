@@ -34,7 +34,7 @@ def test_the_main_job(tmp_path):
         ("+ronds=1", "Did you mean 'rounds'?"),
         ("optimiser=adam", "Did you mean 'optimizer'?"),
         ("lr=0.1", "optimizer.lr"),
-        ("algo.mu=1", "It belongs to algo=fedprox or moon"),
+        ("algo.mu=1", "It belongs to algo=fedacg or fedasync or fedbuff or fedprox or moon"),
         ("weighting=exampels", "Did you mean 'examples'?"),
         ("scheduler=regime scheduler.regimes=[{strat:1,lr:0.1}]", "Did you mean 'start'?"),
         ("optimizer.lr=-0.1", "optimizer.lr must be at least 0, not -0.1"),

@@ -1,3 +1,4 @@
+import dataclasses
 import inspect
 import re
 import subprocess
@@ -6,12 +7,16 @@ import sys
 import pytest
 from hydra.utils import get_object
 
+from fl_experiments import Partition
+from fl_experiments.algorithms import Asynchronous
 from fl_experiments.app.config import schemas
-from fl_experiments.app.config.composer import parse
+from fl_experiments.app.config.composer import Composer, parse
 from fl_experiments.app.config.schemas.declarations import DeclarationError, declare
 from fl_experiments.app.config.schemas.reader import read_options, read_root
+from fl_experiments.app.config.upgrade import upgrade
 from fl_experiments.app.run.build_data import SPLIT_KEYS
 from fl_experiments.app.sweep.grid import sweep_jobs
+from fl_experiments.optim.optimizers import NO_RATE
 from fl_experiments.records.report.roles import KeyRole
 from tests.helpers import COMPOSER, job
 
@@ -44,6 +49,53 @@ def test_an_options_keys_are_the_arguments_of_its_code(group, option):
     named = {name: each for name, each in parameters.items() if each.kind is not each.VAR_KEYWORD}
     assert keys <= named.keys() or len(named) < len(parameters)
     assert {name for name, each in named.items() if each.default is each.empty} <= keys | SUPPLIED
+
+
+def may_have_a_default(code):
+    """The keys that need a default in this class or function too."""
+    # A user's subclass of a public class may leave the base's keys out of its file, as the docs show.
+    classes = [base for base in (Partition, Asynchronous) if base in getattr(code, "__mro__", ())]
+    # A source takes shared keys in groups, and refuses one that has no effect if it differs from the group's default.
+    if inspect.isfunction(code):
+        arguments = inspect.signature(inspect.unwrap(code)).parameters.values()
+        classes += [each.annotation for each in arguments if dataclasses.is_dataclass(each.annotation)]
+    return {field.name for each in classes for field in dataclasses.fields(each)}
+
+
+WITH_DEFAULTS = ("fl_experiments.engines.", "fl_experiments.parts.", "fl_experiments.rounds.")
+"""Packages whose options still repeat their defaults."""
+
+
+@pytest.mark.parametrize("target", [target for target in schemas.BY_TARGET if target.startswith("fl_experiments/")])
+def test_a_default_stands_only_in_the_yaml_file_or_else_is_the_same(target):
+    option = schemas.BY_TARGET[target]
+    code = get_object(option.code)
+    parameters = inspect.signature(code).parameters.values()
+    defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
+    twice = {name: defaults[name] for name in defaults.keys() & option.keys}
+    if twice.get("lr") == NO_RATE:
+        del twice["lr"]
+    assert twice.keys() <= may_have_a_default(code) or option.code.startswith(WITH_DEFAULTS)
+    node = COMPOSER.job(COMPOSER.compose(parse([f"{option.group}={option.name}"]))).config[option.group]
+    assert twice == {name: node[name] for name in twice}
+
+
+def test_a_users_file_that_names_built_in_code_gets_its_defaults(tmp_path):
+    files = {
+        "algo": "_target_: fl_experiments/algo/fedbuff\nclient: {_target_: fl_experiments/algo/fedsam}",
+        "model": "_target_: fl_experiments.models.pretrained.Classifier\nname: a/model\nlora: {rank: 2}",
+        "optimizer": "_target_: torch.optim.RMSprop\nlr: 0.5",
+    }
+    for group, text in files.items():
+        (tmp_path / group).mkdir()
+        (tmp_path / group / "mine.yaml").write_text(text)
+    composer = Composer(tmp_path)
+    config = composer.job(composer.compose(parse([f"{group}=mine" for group in files]))).config
+    usual = job("algo=fedbuff +algo@algo.client=fedsam model=hf_classifier model.name=a/model model.lora.rank=2").config
+    assert (config["algo"], config["model"]) == (usual["algo"], usual["model"])
+    assert config["optimizer"] == {"_target_": "torch.optim.RMSprop", "lr": 0.5}
+    stored = upgrade({"config": config | {"algo": {"_target_": "fl_experiments/algo/fedper"}}})
+    assert stored["config"]["algo"] == job("algo=fedper").config["algo"]
 
 
 def test_every_declaration_in_conf_is_read():

@@ -4,7 +4,7 @@ import pytest
 from PIL import Image
 
 from fl_experiments import InputError
-from fl_experiments.data.sources.images import images
+from tests.built_in import images
 from tests.helpers import trainer
 
 HUGE = 10**30

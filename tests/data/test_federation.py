@@ -3,8 +3,7 @@ import pytest
 
 from fl_experiments import InputError, from_tensors
 from fl_experiments.data.federation import Role, Splitting, federate
-from fl_experiments.data.partitions import Auto, Natural, Shards
-from fl_experiments.data.sources.flamby_heart import flamby_heart
+from tests.built_in import Auto, Natural, Shards, flamby_heart
 from tests.helpers import clients_of, real_data
 
 X, Y = np.zeros((400, 2)), np.arange(400) % 4

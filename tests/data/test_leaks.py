@@ -12,13 +12,8 @@ from sklearn.ensemble import ExtraTreesClassifier
 
 from fl_experiments import InputError, from_tensors, load_model, run, sweep
 from fl_experiments.data.federation import Role, Splitting, federate
-from fl_experiments.data.partitions import Auto, Iid, Natural
-from fl_experiments.data.sources.arrays import arrays
-from fl_experiments.data.sources.images import images
-from fl_experiments.data.sources.sequences import sequences
-from fl_experiments.data.sources.table import table
-from fl_experiments.data.sources.text import text
-from fl_experiments.data.split_files import FromFile
+from fl_experiments.data.partitions import Iid
+from tests.built_in import Auto, FromFile, Natural, arrays, images, sequences, table, text
 from tests.helpers import ROOT, result_of
 
 

@@ -4,7 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fl_experiments import InputError
-from fl_experiments.data.partitions import Classes, Dirichlet, Iid, Quantity, Shards
+from fl_experiments.data.partitions import Iid
+from tests.built_in import Classes, Dirichlet, Quantity, Shards
 
 CLASSES = np.arange(600) % 10
 

@@ -10,9 +10,9 @@ import pytest
 
 from fl_experiments import InputError, from_tensors
 from fl_experiments.data.federation import Role, Splitting, federate
-from fl_experiments.data.partitions import Auto, Natural, Quantity
-from fl_experiments.data.split_files import FromFile, split_file
+from fl_experiments.data.split_files import split_file
 from fl_experiments.preview import main as preview
+from tests.built_in import Auto, FromFile, Natural, Quantity
 from tests.data.sources.helpers import write
 from tests.helpers import metrics_of, timeless
 

@@ -9,8 +9,8 @@ from torch import nn
 from transformers.integrations import hub_kernels
 
 from fl_experiments.models import export
-from fl_experiments.models.pretrained import CausalLm
 from fl_experiments.models.structure import backward_nodes
+from tests.built_in import CausalLm
 from tests.helpers import DEVICE, trainer
 from tests.models.test_export import SIZE, built, saved, words
 

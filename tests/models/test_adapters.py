@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 from fl_experiments import InputError, load_model, run
 from fl_experiments.models import export
-from fl_experiments.models.pretrained import CausalLm, Classifier, MaskedLm
+from tests.built_in import CausalLm, Classifier, MaskedLm
 from tests.helpers import DEVICE, metrics_of, trainer
 from tests.models.test_export import built, saved
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from fl_experiments import Spec
-from fl_experiments.models.feedforward import cnn, lenet, linear, mlp
-from fl_experiments.models.resnet import resnet18
+from fl_experiments.models.feedforward import linear
+from tests.built_in import cnn, lenet, mlp, resnet18
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from fl_experiments import InputError, Spec, predict_file, run
 from fl_experiments.data.files.text.tokens import tokenize
 from fl_experiments.models import export, text_export
-from fl_experiments.models.pretrained import CausalLm, Classifier, MaskedLm
+from tests.built_in import CausalLm, Classifier, MaskedLm
 from tests.helpers import DEVICE
 
 WORDS = "[UNK] [PAD] [BEGIN] [END] [MASK] to be or not that is the question a b c !".split()  # noqa: SIM905

@@ -7,7 +7,7 @@ import torch
 import transformers as tf
 
 from fl_experiments import InputError, Spec, load_model, run
-from fl_experiments.models.pretrained import Classifier
+from tests.built_in import Classifier
 from tests.models.test_adapters import LENGTH, TOKENS, opened
 from tests.models.test_export import BART, SIZE, marked
 

@@ -2,7 +2,7 @@ import pytest
 from transformers import logging
 
 from fl_experiments import InputError, Spec
-from fl_experiments.models.pretrained import CausalLm
+from tests.built_in import CausalLm
 
 
 def test_loading_a_model_leaves_transformers_verbosity_and_bars_as_they_were(tmp_path):

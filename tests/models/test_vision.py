@@ -11,7 +11,7 @@ from PIL import Image
 from fl_experiments import InputError, Spec, from_tensors, load_model, predict_file, run
 from fl_experiments.data.augment import Crop
 from fl_experiments.models.image_processing import Preprocessing, cropping_processor, load_processor
-from fl_experiments.models.vision import ImageClassifier
+from tests.built_in import ImageClassifier
 from tests.helpers import DEVICE, metrics_of, trainer
 from tests.models.test_adapters import opened
 

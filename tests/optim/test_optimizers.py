@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from fl_experiments import InputError
-from fl_experiments.optim.optimizers import FedAdagrad, FedAdam, FedYogi, adamw
+from tests.built_in import FedAdagrad, FedAdam, FedYogi, adamw
 from tests.helpers import ALL_TRAIN, COMPOSER, clients_of, trained, trainer
 
 
@@ -18,9 +18,9 @@ def descend(make, gradients):
 def test_the_adaptive_server_optimizers_by_hand():
     # tau = 1, so v starts at 1. With gradients 3 and 1 and both betas 1/2, m is 1.5 and then 1.25.
     for make, first, second in [
-        (lambda p: FedAdam(p, 0.1, (0.5, 0.5), 1.0), 5, 3),
-        (lambda p: FedYogi(p, 0.1, (0.5, 0.5), 1.0), 5.5, 5),
-        (lambda p: FedAdagrad(p, 0.1, 0.5, 1.0), 10, 11),
+        (lambda p: FedAdam(p, 0.1, betas=(0.5, 0.5), tau=1.0), 5, 3),
+        (lambda p: FedYogi(p, 0.1, betas=(0.5, 0.5), tau=1.0), 5.5, 5),
+        (lambda p: FedAdagrad(p, 0.1, beta=0.5, tau=1.0), 10, 11),
     ]:
         expected = 1 - 0.15 / (first**0.5 + 1) - 0.125 / (second**0.5 + 1)
         assert descend(make, [3, 1]) == pytest.approx(expected)

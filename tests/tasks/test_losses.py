@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from fl_experiments import InputError, Loss, Spec, Task, from_tensors
-from fl_experiments.tasks import losses
+from tests.built_in import L1, Bce, BceWithLogits, CrossEntropy, Kl, Mse, Nll
 from tests.helpers import ALL_TRAIN, COMPOSER, trained, trainer
 
 torch.manual_seed(0)
@@ -18,20 +18,20 @@ W, P = torch.tensor(WEIGHT).double(), torch.tensor(POSITIVE).double()
     ("kind", "settings", "expected"),
     [
         (
-            losses.CrossEntropy,
+            CrossEntropy,
             {"weight": WEIGHT, "ignore_index": 1, "label_smoothing": 0.1},
             lambda r: F.cross_entropy(LOGITS, LABELS, W, ignore_index=1, label_smoothing=0.1, reduction=r),
         ),
-        (losses.Nll, {"weight": WEIGHT}, lambda r: F.nll_loss(LOGITS.log_softmax(1), LABELS, W, reduction=r)),
-        (losses.Kl, {}, lambda r: F.kl_div(LOGITS.log_softmax(1), HOT, reduction=r.replace("mean", "batchmean"))),
-        (losses.Bce, {"weight": WEIGHT}, lambda r: F.binary_cross_entropy(LOGITS.sigmoid(), HOT, W, reduction=r)),
+        (Nll, {"weight": WEIGHT}, lambda r: F.nll_loss(LOGITS.log_softmax(1), LABELS, W, reduction=r)),
+        (Kl, {}, lambda r: F.kl_div(LOGITS.log_softmax(1), HOT, reduction=r.replace("mean", "batchmean"))),
+        (Bce, {"weight": WEIGHT}, lambda r: F.binary_cross_entropy(LOGITS.sigmoid(), HOT, W, reduction=r)),
         (
-            losses.BceWithLogits,
+            BceWithLogits,
             {"weight": WEIGHT, "pos_weight": POSITIVE},
             lambda r: F.binary_cross_entropy_with_logits(LOGITS, HOT, W, pos_weight=P, reduction=r),
         ),
-        (losses.Mse, {}, lambda r: F.mse_loss(LOGITS.softmax(1), HOT, reduction=r)),
-        (losses.L1, {}, lambda r: F.l1_loss(LOGITS.softmax(1), HOT, reduction=r)),
+        (Mse, {}, lambda r: F.mse_loss(LOGITS.softmax(1), HOT, reduction=r)),
+        (L1, {}, lambda r: F.l1_loss(LOGITS.softmax(1), HOT, reduction=r)),
     ],
 )
 def test_rows_add_up_to_torchs_loss(kind, settings, expected, reduction):
@@ -49,7 +49,7 @@ def test_a_summed_loss_takes_a_step_as_many_times_larger_as_there_are_rows(engin
 
 
 def test_weights_follow_the_model_to_its_device():
-    loss = losses.BceWithLogits(weight=WEIGHT, pos_weight=POSITIVE)
+    loss = BceWithLogits(weight=WEIGHT, pos_weight=POSITIVE)
     loss.bind(Spec("class", (1,), 3), torch.device("meta"), torch.float32)
     assert {tensor.device.type for tensor in loss.tensors.values()} == {"meta"}
 

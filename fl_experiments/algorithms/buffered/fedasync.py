@@ -1,4 +1,4 @@
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -9,7 +9,8 @@ from fl_experiments.algorithms import Asynchronous
 class FedAsync(Asynchronous):
     """On each arrival, w becomes (1 - a) * w + a * w_k, where a is alpha times the weight (Xie et al., 2019)."""
 
-    alpha: float = 0.6
+    alpha: float
+    mu: float = field()  # without this, it would inherit a default
     mixes_models = True
 
     def weight(self, staleness: np.ndarray) -> np.ndarray:

@@ -1,4 +1,4 @@
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from fl_experiments.algorithms import Asynchronous
 
@@ -11,4 +11,4 @@ class FedBuff(Asynchronous):
     of the weights. Each update is measured from the model that its client downloaded.
     """
 
-    buffer: int = 10
+    buffer: int = field()  # without this, it would inherit a default

@@ -11,8 +11,8 @@ class Dga(FedAvg):
     """Dynamic gradient aggregation: weights are a softmax of -beta × a statistic (Dimitriadis et al., 2021)."""
 
     beta: float
-    statistic: str = "loss"
-    late_probability: float = 0.0
+    statistic: str
+    late_probability: float
 
     @property
     def traits(self) -> Traits:

@@ -8,7 +8,7 @@ class FedBabu(FedAvg):
     """Only the body trains, under one fixed random head. Clients then fine-tune all layers (Oh et al., ICLR 2022)."""
 
     finetune_epochs: int
-    finetune_lr: float | None = None
+    finetune_lr: float | None
     traits = Traits(personal=True, adapts=True)
 
     def kept_by_clients(self, layout: Layout) -> set[str]:

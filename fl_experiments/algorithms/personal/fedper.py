@@ -7,7 +7,7 @@ from fl_experiments.algorithms import InputError, Layout, Local
 class FedPer(Local):
     """The last layers stay with their client (Arivazhagan et al., 2019)."""
 
-    personal_layers: int = 1
+    personal_layers: int
 
     def kept_by_clients(self, layout: Layout) -> set[str]:
         layers = layout.trainable_layers

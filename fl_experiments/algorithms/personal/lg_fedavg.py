@@ -7,7 +7,7 @@ from fl_experiments.algorithms import InputError, Layout, Local
 class LgFedAvg(Local):
     """The first layers stay with their client, and only the last ones are averaged (Liang et al., 2020)."""
 
-    shared_layers: int = 1
+    shared_layers: int
 
     def kept_by_clients(self, layout: Layout) -> set[str]:
         layers = layout.trainable_layers

@@ -26,8 +26,8 @@ class PerFedAvg(FedAvg):
     """The global model learns to be good after one gradient step on a client's rows (Fallah et al., NeurIPS 2020)."""
 
     alpha: float
-    hessian_free: bool = False
-    delta: float = 1e-3
+    hessian_free: bool
+    delta: float
     traits = Traits(personal=True, adapts=True)
 
     def check(self, context: TrainingContext, federation: Federation) -> None:

@@ -15,7 +15,7 @@ class PFedMe(FedAvg):
     lam: float
     personal_steps: int
     personal_lr: float
-    personal_decay: float = 0.0
+    personal_decay: float
     traits = Traits(personal=True)
 
     def train(self, clients: Clients, server: ServerState) -> Trained:

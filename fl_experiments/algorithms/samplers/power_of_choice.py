@@ -10,7 +10,7 @@ def power_of_choice(
     round: int,
     rng: np.random.Generator,
     survey: Survey,
-    candidates: int | None = None,
+    candidates: int | None,
 ) -> np.ndarray:
     """Of candidates drawn by their number of rows, those with the highest loss train (Cho et al., AISTATS 2022)."""
     if (candidates := candidates or 2 * size) < size:

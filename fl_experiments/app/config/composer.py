@@ -4,7 +4,7 @@ Composing is slow. So it is done once for each choice of options, and the overri
 are applied to a copy, in their order and by Hydra's own rules.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -25,6 +25,7 @@ from fl_experiments.app.config.nodes import as_plain, has_key, typed_value
 from fl_experiments.app.config.overrides import as_line, keys_set, parse, quoted, target_key, without_swept
 from fl_experiments.app.config.quick_loader import clone
 from fl_experiments.app.config.targets import own_folders
+from fl_experiments.app.config.upgrade import with_defaults
 from fl_experiments.core.nested import is_within, leaves
 from fl_experiments.errors import InputError, suggest
 
@@ -190,17 +191,20 @@ class Composer:
         for key, setting in job.settings.items():
             if setting is not None and (reason := checks.reason_unused(key, unused)):
                 rate_given = key in unused and key.endswith(".lr") and key in given
-                if rate_given or setting != self._default(key, job.choices):
+                if rate_given or setting != self._default(key, job):
                     idle[key] = reason
         return idle
 
-    def _default(self, key: str, choices: Mapping[str, str]) -> Any:
+    def _default(self, key: str, job: Job) -> Any:
         """What the config's files say, without experiment or overrides."""
-        filled = max((each for each in choices if key.startswith(f"{each}.")), key=len, default="")
-        file = (filled.removeprefix("replay."), choices[filled]) if filled else ("", "config")
+        filled = max((each for each in job.choices if key.startswith(f"{each}.")), key=len, default="")
+        file = (filled.removeprefix("replay."), job.choices[filled]) if filled else ("", "config")
         if file not in self._values:
             self._values[file] = file_values(self.folders, *file)
-        return self._values[file].get(key.removeprefix(f"{filled}."))
+        # A user's file that names a built-in `_target_` has that option's defaults for the keys that it leaves out.
+        target = checks.lookup(job.config, filled).get("_target_") if filled else None
+        defaults = dict(leaves(with_defaults({"_target_": target}))) | self._values[file]
+        return defaults.get(key.removeprefix(f"{filled}."))
 
     def _repository(self, overrides: Sequence[Override]) -> IConfigRepository:
         """All the places that Hydra searches, `hydra.searchpath` among them."""

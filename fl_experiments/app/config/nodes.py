@@ -5,7 +5,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from fl_experiments.app.config import schemas
-from fl_experiments.app.config.upgrade import with_current_targets
+from fl_experiments.app.config.upgrade import with_current_targets, with_defaults
 
 
 def has_key(node: Any, key: str) -> bool:
@@ -25,11 +25,11 @@ def as_plain(node: Any, resolve: bool = True) -> Any:
 
 
 def typed_value(config: DictConfig, name: str) -> Any:
-    """A top-level key's plain value. A section that names a built-in `_target_` is held to that target's schema."""
+    """A top-level key's plain value. A section that names a built-in `_target_` gets its schema and defaults."""
     node = config[name]
     if not OmegaConf.is_config(node):
         return node
-    plain = with_current_targets(as_plain(node))
+    plain = with_defaults(with_current_targets(as_plain(node)))
     target = plain.get("_target_", "") if isinstance(plain, dict) else ""
     if target in schemas.BY_TARGET and OmegaConf.get_type(node) is dict:
         typed = OmegaConf.merge(OmegaConf.structured(schemas.schema_of(target)), plain)

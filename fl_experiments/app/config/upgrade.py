@@ -44,6 +44,7 @@ def upgrade(stored: Mapping[str, Any]) -> dict[str, Any]:
             slot = key.removesuffix("._target_")
             settings.setdefault(slot, choices.get(slot, default))
     _complete_algorithm(config.get("algo"))
+    config = with_defaults(config)
     if settings.get("data.labelled_fraction", 1) is None and _HIDE_LABELS & {
         settings.get("algo"),
         settings.get("algo.client"),
@@ -65,11 +66,31 @@ def with_current_targets(node: Any) -> Any:
     return [with_current_targets(item) for item in node] if isinstance(node, list) else node
 
 
-def _complete_algorithm(node: Any) -> None:
-    """Give a built-in algorithm its newer keys, also where a user's file names it or it is another's `client`.
+def with_defaults(node: Any) -> Any:
+    """A copy of a config, or of a part of one, in which each built-in option has all its keys.
 
-    The algorithms' classes have no defaults for those keys, so only a config from before them can lack one.
+    A user's file may name a built-in `_target_` and leave keys out, and our code has no defaults of its own. torch's
+    optimizers have, and those go on applying.
     """
+    if not isinstance(node, dict):
+        return node
+    completed = {name: with_defaults(item) for name, item in node.items()}
+    option = schemas.BY_TARGET.get(str(node.get("_target_")))
+    if option and option.target != option.code:
+        _fill(completed, option.keys)
+    return completed
+
+
+def _fill(node: Config, keys: Mapping[str, schemas.Declaration]) -> None:
+    for name, declared in keys.items():
+        if "${" not in str(declared.default):  # the config is resolved already
+            node.setdefault(name, copy.deepcopy(declared.default))
+        if isinstance(node.get(name), dict):
+            _fill(node[name], declared.keys)
+
+
+def _complete_algorithm(node: Any) -> None:
+    """Give a built-in algorithm its earlier behaviour, also where a user's file names it or it is a `client`."""
     if not isinstance(node, dict):
         return
     if place := _OPTION_OF.get(node.get("_target_")):
@@ -96,8 +117,8 @@ def _current(value: Any) -> Any:
 def _all_defaults(root: Defaults, config: Config, named: Mapping[str, Any]) -> Iterator[tuple[str, Any, bool]]:
     """Each key that the run would have today, its default, and whether that default belongs in the config too.
 
-    A user's file may name a built-in `_target_` and leave keys out. The target's own defaults then go on applying, so
-    its keys are filled in among the settings only, where they let an old and a new job compare as equal.
+    A user's file may name one of torch's optimizers and leave keys out. torch's defaults then go on applying, so its
+    keys are filled in among the settings only, where they let an old and a new job compare as equal.
     """
     yield from ((key, default, True) for key, default in root.values.items() if not key.startswith("hydra."))
     for slot, (group, _) in root.picks.items():
@@ -127,7 +148,7 @@ def _set_if_missing(config: Config, key: str, value: Any) -> None:
     config.setdefault(name, copy.deepcopy(value))
 
 
-_OPTION_OF = {option.target: place for place, option in schemas.OPTIONS.items()}
+_OPTION_OF: dict[Any, tuple[str, str]] = {option.target: place for place, option in schemas.OPTIONS.items()}
 
 
 @cache

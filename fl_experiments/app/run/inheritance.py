@@ -79,6 +79,9 @@ class Source:
             self._rebuilt[content] = self._rebuild(config)
         return self._rebuilt[content]
 
+    def _stored_roles(self, dataset: Dataset) -> np.ndarray:
+        return FromFile(path=str(self.folder), seed=None).read(dataset).role
+
     def _rebuild(self, config: Config) -> Federation | None:
         with suppress(InputError), logged(logging.ERROR):
             own = upgrade(self.result | {"config": Description.read(self.folder).config})["config"]
@@ -128,7 +131,7 @@ class Source:
                 f"{self.name} trained on this data under another split, so rows that are held out here may "
                 "have trained it. Use its partition and its data keys, and leave partition.seed out."
             )
-        elif seen := (held & np.isin(FromFile(path=str(self.folder)).read(dataset).role, TRAINING_ROLES)).sum():
+        elif seen := (held & np.isin(self._stored_roles(dataset), TRAINING_ROLES)).sum():
             raise InputError(
                 f"{seen:,} of the {held.sum():,} rows that this run holds out have trained {self.name}, so "
                 f"their score would be too good. Take its split: partition=file partition.path={self.folder}."

@@ -21,14 +21,14 @@ from fl_experiments.errors import InputError
 
 @key_groups
 def arrays(
-    path: PathLike | None = None,
-    test_path: PathLike | None = None,
-    val_path: PathLike | None = None,
-    input: str | None = None,
-    classes: int | None = None,
-    axes: Sequence[int] | None = None,
-    mirror: bool = False,
-    marks: bool | None = None,
+    path: PathLike | None,
+    test_path: PathLike | None,
+    val_path: PathLike | None,
+    input: str | None,
+    classes: int | None,
+    axes: Sequence[int] | None,
+    mirror: bool,
+    marks: bool | None,
     *,
     roles: ColumnRoles,
 ) -> Dataset:

@@ -24,12 +24,12 @@ OBJECTS = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "hors
 PIXELS = 3 * 32 * 32
 
 
-def cifar10(path: PathLike | None = None) -> Dataset:
+def cifar10(path: PathLike | None) -> Dataset:
     """The source `data=cifar10`. Without a `path` it is downloaded once."""
     return _cifar(path, 10)
 
 
-def cifar100(path: PathLike | None = None) -> Dataset:
+def cifar100(path: PathLike | None) -> Dataset:
     """The source `data=cifar100`. Without a `path` it is downloaded once."""
     return _cifar(path, 100)
 

@@ -12,7 +12,7 @@ from fl_experiments.errors import InputError
 _COLUMNS = ["hospital", "age", "sex", "cp", "trestbps", "chol", "fbs", "restecg", "thalach", "exang", "oldpeak", "num"]
 
 
-def flamby_heart(path: str | None = None, scale: str = "client", test_scale: str = "pooled") -> Dataset:
+def flamby_heart(path: str | None, scale: str, test_scale: str) -> Dataset:
     """The source `data=flamby_heart`.
 
     `scale` and `test_scale` say whose statistics standardise the training and the test rows: each hospital's own

@@ -35,14 +35,14 @@ VAL_SPLITS = [word for word, split in SPLIT_WORDS.items() if split == "val"]
 
 @key_groups
 def hf(
-    path: PathLike | None = None,
-    subset: str | None = None,
-    split: str = "train",
-    test_split: str | None = None,
-    text: str | None = None,
-    image: str | None = None,
-    val_split: str | None = None,
-    marks: bool | None = None,
+    path: PathLike | None,
+    subset: str | None,
+    split: str,
+    test_split: str | None,
+    text: str | None,
+    image: str | None,
+    val_split: str | None,
+    marks: bool | None,
     *,
     roles: ColumnRoles,
     choices: ColumnChoices,

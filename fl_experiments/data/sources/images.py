@@ -32,12 +32,12 @@ _LABEL_WORDS, _CLIENT_WORDS = {"label", "class", "target", "category", "y"}, {"c
 
 @key_groups
 def images(
-    path: PathLike | None = None,
-    test_path: PathLike | None = None,
-    val_path: PathLike | None = None,
-    image: str | None = None,
-    image_dir: PathLike | None = None,
-    marks: bool | None = None,
+    path: PathLike | None,
+    test_path: PathLike | None,
+    val_path: PathLike | None,
+    image: str | None,
+    image_dir: PathLike | None,
+    marks: bool | None,
     *,
     roles: ColumnRoles,
     image_keys: ImageKeys,

@@ -26,13 +26,13 @@ CHECKSUMS = {  # MNIST's, then Fashion-MNIST's.
 GARMENTS = ("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot")
 
 
-def mnist(path: PathLike | None = None) -> Dataset:
+def mnist(path: PathLike | None) -> Dataset:
     """The source `data=mnist`. Without a `path` it is downloaded once."""
     folder = existing(path) if path else fetch("mnist", MNIST, {file: md5[0] for file, md5 in CHECKSUMS.items()})
     return _read_folder(folder, "0123456789", mirror=False)
 
 
-def fashion_mnist(path: PathLike | None = None) -> Dataset:
+def fashion_mnist(path: PathLike | None) -> Dataset:
     """The source `data=fashion_mnist`. Without a `path` it is downloaded once."""
     checksums = {file: md5[1] for file, md5 in CHECKSUMS.items()}
     return _read_folder(existing(path) if path else fetch("fashion_mnist", FASHION, checksums), GARMENTS, mirror=True)

@@ -29,14 +29,14 @@ log = logging.getLogger(__name__)
 
 @key_groups
 def sequences(
-    path: PathLike | None = None,
-    test_path: PathLike | None = None,
-    sequence: str | None = None,
-    per_step: bool | None = None,
-    axes: Sequence[int] | None = None,
-    mirror: bool = False,
-    val_path: PathLike | None = None,
-    marks: bool | None = None,
+    path: PathLike | None,
+    test_path: PathLike | None,
+    sequence: str | None,
+    per_step: bool | None,
+    axes: Sequence[int] | None,
+    mirror: bool,
+    val_path: PathLike | None,
+    marks: bool | None,
     *,
     roles: ColumnRoles,
     choices: ColumnChoices,

@@ -19,15 +19,15 @@ JUMP = 0x9E3779B97F4A7C15F39CC0605CEDC835
 
 
 def synthetic(
-    alpha: float = 1.0,
-    beta: float = 1.0,
-    iid: bool = False,
-    clients: int = 30,
-    features: int = 60,
-    classes: int = 10,
-    rows: int | None = None,
-    on_demand: bool = False,
-    seed: int = 0,
+    alpha: float,
+    beta: float,
+    iid: bool,
+    clients: int,
+    features: int,
+    classes: int,
+    rows: int | None,
+    on_demand: bool,
+    seed: int,
 ) -> Dataset:
     """Make each client's rows from its own random linear model. The arguments are the keys of `data=synthetic`."""
     check_limit(features * classes, "values", "data.features × data.classes", "Lower one of them.")

@@ -31,10 +31,10 @@ log = logging.getLogger(__name__)
 
 @key_groups
 def table(
-    path: PathLike | None = None,
-    test_path: PathLike | None = None,
-    val_path: PathLike | None = None,
-    marks: bool | None = None,
+    path: PathLike | None,
+    test_path: PathLike | None,
+    val_path: PathLike | None,
+    marks: bool | None,
     *,
     roles: ColumnRoles,
     choices: ColumnChoices,

@@ -36,11 +36,11 @@ log = logging.getLogger(__name__)
 
 @key_groups
 def text(
-    path: PathLike | None = None,
-    test_path: PathLike | None = None,
-    text: str | Sequence[str] | None = None,
-    val_path: PathLike | None = None,
-    marks: bool | None = None,
+    path: PathLike | None,
+    test_path: PathLike | None,
+    text: str | Sequence[str] | None,
+    val_path: PathLike | None,
+    marks: bool | None,
     *,
     roles: ColumnRoles,
     tokens: TokenKeys,

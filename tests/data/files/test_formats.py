@@ -15,8 +15,8 @@ from fl_experiments.data.files.reading import read_text
 from fl_experiments.data.files.tables import delimited, json_rows
 from fl_experiments.data.files.tables.delimited import read_delimited
 from fl_experiments.data.keys import FileFormat
-from fl_experiments.data.sources.table import table
 from fl_experiments.errors import InputError
+from tests.built_in import table
 from tests.data.sources.helpers import encoded, write
 
 CLEAN = "site,body mass,dose,city,label\n007,70.5,1.125,Zürich,ill\n7,,2.5,Köln,well\n007,1200.5,3,Köln,well\n"

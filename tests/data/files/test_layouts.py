@@ -16,11 +16,9 @@ from fl_experiments.data.files.reading import Paths
 from fl_experiments.data.files.tables import json_rows
 from fl_experiments.data.files.tables.formats import read_tables
 from fl_experiments.data.keys import FileFormat
-from fl_experiments.data.sources.sequences import sequences
-from fl_experiments.data.sources.table import table
-from fl_experiments.data.sources.text import text
 from fl_experiments.data.unseen import read_unseen
 from fl_experiments.errors import InputError
+from tests.built_in import sequences, table, text
 from tests.data.sources.helpers import encoded, whole, write
 
 X, Y = [[1.5, 20], [-2, 40], [3, 60], [4, 80]], [1, 0, 1, 0]

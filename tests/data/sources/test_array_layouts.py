@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 from scipy import io, sparse
 
-from fl_experiments.data.sources.arrays import arrays, read_new_arrays
+from fl_experiments.data.sources.arrays import read_new_arrays
 from fl_experiments.data.unseen import read_unseen
 from fl_experiments.errors import InputError
+from tests.built_in import arrays
 from tests.data.sources.helpers import encoded, whole
 
 X, Y = np.arange(12.0).reshape(4, 3), np.array([0, 1, 1, 0])

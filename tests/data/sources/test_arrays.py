@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 import torch
 
-from fl_experiments.data.sources.arrays import arrays
 from fl_experiments.data.tensors import from_tensors
 from fl_experiments.data.unseen import read_unseen
 from fl_experiments.errors import InputError
+from tests.built_in import arrays
 from tests.data.sources.helpers import encoded, whole, write
 
 X = torch.arange(6, dtype=torch.float64).reshape(3, 2)

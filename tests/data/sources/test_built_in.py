@@ -8,12 +8,10 @@ import numpy as np
 import pytest
 import torch
 
-from fl_experiments.data.sources.cifar import cifar10, cifar100
 from fl_experiments.data.sources.digits import digits
-from fl_experiments.data.sources.mnist import fashion_mnist, mnist
-from fl_experiments.data.sources.synthetic import synthetic
 from fl_experiments.data.unseen import read_unseen
 from fl_experiments.errors import InputError
+from tests.built_in import cifar10, cifar100, fashion_mnist, mnist, synthetic
 from tests.data.sources.helpers import encoded, real, whole, write
 
 

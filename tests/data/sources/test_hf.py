@@ -2,8 +2,8 @@ import datasets
 import pytest
 from PIL import Image
 
-from fl_experiments.data.sources.hf import hf
 from fl_experiments.errors import InputError
+from tests.built_in import hf
 from tests.data.sources.helpers import encoded
 
 

@@ -3,9 +3,9 @@ import pytest
 import torch
 from PIL import Image
 
-from fl_experiments.data.sources.images import images
 from fl_experiments.data.unseen import read_unseen
 from fl_experiments.errors import InputError
+from tests.built_in import images
 from tests.data.sources.helpers import encoded, whole, write
 
 

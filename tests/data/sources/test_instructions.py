@@ -9,9 +9,9 @@ import torch
 import transformers as tf
 
 from fl_experiments import InputError, predict_file, run
-from fl_experiments.data.sources.hf import hf
 from fl_experiments.data.sources.instructions import encode_conversations
-from fl_experiments.data.sources.text import read_new_text_table, text
+from fl_experiments.data.sources.text import read_new_text_table
+from tests.built_in import hf, text
 from tests.helpers import DEVICE, trained, trainer
 from tests.models.test_adapters import opened
 from tests.models.test_export import saved, words

@@ -8,8 +8,7 @@ import pytest
 from fl_experiments import InputError, from_tensors
 from fl_experiments.data.federation import Role, Splitting, federate
 from fl_experiments.data.partitions import Iid
-from fl_experiments.data.sources.arrays import arrays
-from fl_experiments.data.sources.table import table
+from tests.built_in import arrays, table
 from tests.data.sources.helpers import encoded, write
 
 

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from fl_experiments.data.sources.leaf import leaf
 from fl_experiments.data.unseen import read_unseen
 from fl_experiments.errors import InputError
+from tests.built_in import leaf
 from tests.data.sources.helpers import encoded, real, whole, write
 
 X = {"007": [[1, 200], [3, 4]], "7": [[5, 6]], "idle": []}

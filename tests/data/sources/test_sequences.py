@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 import torch
 
-from fl_experiments.data.sources.sequences import sequences
 from fl_experiments.data.unseen import read_unseen
 from fl_experiments.errors import InputError
+from tests.built_in import sequences
 from tests.data.sources.helpers import encoded, real, whole, write
 
 STEPS = "who,trial,x,state,kind\nb,1,1,up,p\na,1,10,up,q\nb,1,3,down,p\nb,2,5,up,q\nb,1,2,down,p\n"

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from fl_experiments.data.sources.table import table
 from fl_experiments.data.unseen import read_unseen
 from fl_experiments.errors import InputError
+from tests.built_in import table
 from tests.data.sources.helpers import encoded, real, whole, write
 
 ROWS = "site,x,colour,y\na,1,red,0\na,3,blue,1\nb,10,red,0\nb,14,red,1\nb,,green,1\na,1000,red,0\n"

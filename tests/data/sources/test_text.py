@@ -3,9 +3,9 @@ import logging
 import pytest
 import tokenizers
 
-from fl_experiments.data.sources.text import text
 from fl_experiments.data.unseen import read_unseen
 from fl_experiments.errors import InputError
+from tests.built_in import text
 from tests.data.sources.helpers import encoded, real, whole, write
 
 

@@ -95,12 +95,12 @@ class _File:
     def __init__(self, path: Path, text: str) -> None:
         self.path = path
         self.lines = text.splitlines()
-        self.loader = _LOADER(text)
+        self.loader: Any = _LOADER(text)
         try:
-            self.top: Any = self.loader.get_single_node()
+            self.top = self.loader.get_single_node()
         except yaml.YAMLError as error:
             raise DeclarationError(f"{path} is not valid YAML: {error}") from None
-        self.defaults = next((node.value for name, node in self.top.value if name.value == "defaults"), [])
+        self.defaults: list[Any] = next((node.value for name, node in self.top.value if name.value == "defaults"), [])
 
     def keys(self, skipped: str = "") -> dict[str, Declaration]:
         entries = ((name, node) for name, node in self.top.value if name.value not in ("defaults", skipped))
