@@ -1,4 +1,7 @@
-"""Groups of `data` keys that several sources share. Their YAML files say what each key means."""
+"""Groups of `data` keys that several sources share. Their YAML files say what each key means.
+
+The defaults here equal those in the files, so that `refuse_set` can tell which keys were set.
+"""
 
 import functools
 import inspect

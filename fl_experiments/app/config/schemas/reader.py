@@ -97,13 +97,16 @@ class _File:
         self.lines = text.splitlines()
         self.loader: Any = _LOADER(text)
         try:
-            self.top = self.loader.get_single_node()
+            top = self.loader.get_single_node()
         except yaml.YAMLError as error:
             raise DeclarationError(f"{path} is not valid YAML: {error}") from None
-        self.defaults: list[Any] = next((node.value for name, node in self.top.value if name.value == "defaults"), [])
+        if not isinstance(top, yaml.MappingNode):
+            raise DeclarationError(f"{path} holds no keys.")
+        self.entries = top.value
+        self.defaults: list[Any] = next((node.value for name, node in self.entries if name.value == "defaults"), [])
 
     def keys(self, skipped: str = "") -> dict[str, Declaration]:
-        entries = ((name, node) for name, node in self.top.value if name.value not in ("defaults", skipped))
+        entries = ((name, node) for name, node in self.entries if name.value not in ("defaults", skipped))
         return {name.value: self.declaration(name, node) for name, node in entries}
 
     def declaration(self, name: Any, node: Any, usual_type: str | None = None) -> Declaration:
