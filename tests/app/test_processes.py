@@ -1,5 +1,6 @@
 """A sweep on several processes. Forked workers inherit what a test patches, so faults can be planted in them."""
 
+import multiprocessing
 import os
 import signal
 import sys
@@ -148,6 +149,12 @@ def test_from_python_workers_get_the_callers_objects_and_give_back_errors(tmp_pa
     with pytest.raises(ZeroDivisionError) as failure:
         sweep("failed")
     assert __file__ in failure.value.__notes__[0] and not (tmp_path / "refused").exists()
+
+
+def test_a_sweep_runs_in_the_worker_of_a_pool(cli, monkeypatch):
+    monkeypatch.setattr(multiprocessing.current_process(), "daemon", True)
+    monkeypatch.setattr(machine, "ALL_THREADS", 2)
+    assert cli(SMALL, "seed=0,1 hydra.sweep.dir=s")[0] == 0
 
 
 def test_the_default_number_of_processes(monkeypatch):

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import multiprocessing
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -103,8 +104,8 @@ def divide(
         raise InputError("callbacks= are called in this process. Remove them, or hydra.launcher.processes.")
     elif wanted > 1 and not fork and (caller.given.model is not None or caller.given.data is not None):
         raise InputError(
-            "model= and data= reach other processes only on Linux, without a GPU or a tracker. Remove "
-            "hydra.launcher.processes, or name your parts by a _target_ in config_dir=."
+            "model= and data= reach other processes only on Linux, without a GPU or a tracker, and not from a "
+            "multiprocessing pool. Remove hydra.launcher.processes, or name your parts by a _target_ in config_dir=."
         )
     processes = min(wanted, at_once, len(jobs))
     if processes <= 1:
@@ -118,6 +119,8 @@ def divide(
 
 def can_fork() -> bool:
     """Whether workers may be forked, which takes milliseconds. GPU drivers and macOS's libraries do not survive it."""
+    if multiprocessing.current_process().daemon:  # multiprocessing allows a pool's worker no children
+        return False
     return sys.platform == "linux" and not torch.accelerator.is_available()
 
 

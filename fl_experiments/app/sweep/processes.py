@@ -2,7 +2,6 @@
 
 import importlib
 import logging
-import pickle
 import signal
 import sys
 import threading
@@ -115,9 +114,9 @@ class _Workers:
         self.alive[number] = started = (worker.fork if self.division.fork else worker.spawn)(assignment)
 
         def read() -> None:
-            with suppress(Exception), started.reports:  # a kill can tear the last report
+            with suppress(Exception), closing(started.reports):  # a kill can tear the last report
                 while True:
-                    self.reports.put((number, pickle.load(started.reports)))
+                    self.reports.put((number, worker.receive(started.reports)))
             self.reports.put((number, ("gone",)))
 
         threading.Thread(target=read, daemon=True).start()

@@ -7,6 +7,7 @@ pickled tuples that begin with their kind. Only the parent writes to the termina
 import _thread
 import gc
 import io
+import multiprocessing
 import os
 import pickle
 import signal
@@ -20,6 +21,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from multiprocessing.connection import Connection
 from pathlib import Path
 from queue import SimpleQueue
 from typing import IO, Any, NamedTuple, NoReturn
@@ -39,10 +41,11 @@ from fl_experiments.engines import machine
 REPORT_SECONDS = 0.1
 """Rounds that are shorter than this are reported several at a time."""
 _NEW_PYTHON = (
-    "import pickle, signal, sys; signal.signal(signal.SIGINT, signal.SIG_IGN); "
-    f"sys.path[:] = pickle.load(sys.stdin.buffer); from {__name__} import main; main()"
+    "import signal, sys; signal.signal(signal.SIGINT, signal.SIG_IGN); "
+    f"sys.path[:] = sys.argv[1:]; from {__name__} import main; main()"
 )
-"""The program that starts a spawned worker. It never imports the caller's script, so that needs no `__main__` guard."""
+"""The program that starts a spawned worker. Unlike multiprocessing's own, it never imports the caller's script, so that
+needs no `__main__` guard."""
 
 
 @dataclass(frozen=True)
@@ -57,71 +60,91 @@ class Assignment:
     caller: Caller
 
 
+class _StreamConnection:
+    """A spawned worker's standard input or output, with the methods of multiprocessing's `Connection`."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        self.stream = stream
+
+    def send_bytes(self, content: bytes) -> None:
+        self.stream.write(pickle.dumps(content))
+        self.stream.flush()
+
+    def recv_bytes(self) -> bytes:
+        return pickle.load(self.stream)
+
+    def close(self) -> None:
+        self.stream.close()
+
+
+Pipe = Connection | _StreamConnection
+
+
 class Started(NamedTuple):
     """A running worker, as its parent sees it."""
 
-    orders: IO[bytes]
-    reports: IO[bytes]
+    orders: Pipe
+    reports: Pipe
     wait: Callable[[], int]
     """Waits for its end, and gives its exit code, or the negative number of the signal that killed it."""
     kill: Callable[[], None]
 
 
-def send(pipe: IO[bytes], message: Any) -> None:
+def send(pipe: Pipe, message: Any) -> None:
     """Write one message. If its reader is gone, that shows as the end of the other pipe."""
     with suppress(OSError):
-        pipe.write(pickle.dumps(message))
-        pipe.flush()
+        pipe.send_bytes(pickle.dumps(message))  # `Connection.send` would move tensors to shared memory
+
+
+def receive(pipe: Pipe) -> Any:
+    """Wait for one message. Raises an error if its writer is gone."""
+    return pickle.loads(pipe.recv_bytes())
 
 
 def fork(assignment: Assignment) -> Started:
     """Start a worker as a copy of this process, with its imports, its data and the caller's objects."""
-    (orders_in, orders_out), (reports_in, reports_out) = os.pipe(), os.pipe()
+    orders_in, orders_out = multiprocessing.Pipe(duplex=False)
+    reports_in, reports_out = multiprocessing.Pipe(duplex=False)
 
-    def split() -> int:
-        if pid := os.fork():
-            return pid
-        try:
-            os.close(orders_out)  # so that the pipe ends when the parent does
-            _Worker(assignment, os.fdopen(orders_in, "rb"), os.fdopen(reports_out, "wb")).serve()
-        finally:
-            os._exit(1)  # a copy must never return to the caller's code
+    def serve() -> None:
+        orders_out.close()  # so that the pipe ends when the parent does
+        _Worker(assignment, orders_in, reports_out).serve()
 
+    def wait() -> int:
+        process.join()
+        return process.exitcode or 0
+
+    process = multiprocessing.get_context("fork").Process(target=serve)
     # OpenMP keeps a team of threads for each thread that has computed. A copy of such a thread would wait for its team
     # for ever, so a new thread does the forking.
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning), ThreadPoolExecutor(1) as thread:
-        pid = thread.submit(split).result()
-    os.close(orders_in)
-    os.close(reports_out)
-    return Started(
-        os.fdopen(orders_out, "wb"),
-        os.fdopen(reports_in, "rb"),
-        wait=lambda: os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]),
-        kill=lambda: os.kill(pid, signal.SIGKILL),
-    )
+        thread.submit(process.start).result()
+    orders_in.close()
+    reports_out.close()
+    return Started(orders_out, reports_in, wait, process.kill)
 
 
 def spawn(assignment: Assignment) -> Started:
     """Start a worker as a new interpreter. The workers take turns among the GPUs, unless `device.index` is set."""
     gpu = {"LOCAL_RANK": str(assignment.number % count)} if (count := torch.cuda.device_count()) else {}
-    process = subprocess.Popen(
-        [sys.executable, "-P", "-c", _NEW_PYTHON], stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=os.environ | gpu
-    )
+    command = [sys.executable, "-P", "-c", _NEW_PYTHON, *sys.path]
+    process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=os.environ | gpu)
     assert process.stdin and process.stdout
-    send(process.stdin, sys.path)
-    send(process.stdin, replace(assignment, root=hydra_keys.portable(assignment.root, assignment.folder)))
-    return Started(process.stdin, process.stdout, process.wait, process.kill)
+    orders = _StreamConnection(process.stdin)
+    send(orders, replace(assignment, root=hydra_keys.portable(assignment.root, assignment.folder)))
+    return Started(orders, _StreamConnection(process.stdout), process.wait, process.kill)
 
 
 def main() -> NoReturn:
     """The program of a spawned worker."""
-    reports = os.fdopen(os.dup(1), "wb")
+    orders = _StreamConnection(sys.stdin.buffer)
+    reports = _StreamConnection(os.fdopen(os.dup(1), "wb"))
     os.dup2(2, 1)  # what a library prints must not get among the reports
-    _Worker(pickle.load(sys.stdin.buffer), sys.stdin.buffer, reports).serve()
+    _Worker(receive(orders), orders, reports).serve()
 
 
 class _Worker:
-    def __init__(self, assignment: Assignment, orders: IO[bytes], reports: IO[bytes]) -> None:
+    def __init__(self, assignment: Assignment, orders: Pipe, reports: Pipe) -> None:
         self.assignment, self.orders, self.reports = assignment, orders, reports
         self.packs: SimpleQueue[Mapping[str, Job] | None] = SimpleQueue()
         self.stop, self.stop_now, self.sending = Stop(), False, threading.RLock()
@@ -155,7 +178,7 @@ class _Worker:
     def _listen(self) -> None:
         try:
             while True:
-                match pickle.load(self.orders):
+                match receive(self.orders):
                     case ("run", pack):
                         self.packs.put(pack)
                     case ("stop", number):
