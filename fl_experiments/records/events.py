@@ -5,13 +5,14 @@ import json
 import logging
 import struct
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from tensorboard.backend.event_processing.event_file_loader import RawEventFileLoader
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import HistogramProto, Summary
 from tensorboard.compat.proto.tensor_pb2 import TensorProto
@@ -19,7 +20,7 @@ from tensorboard.plugins.custom_scalar import layout_pb2
 from tensorboard.plugins.custom_scalar import metadata as custom_scalars
 from tensorboard.plugins.hparams import summary_v2 as hparams
 from tensorboard.plugins.text.summary_v2 import text_pb
-from tensorboard.summary.writer.record_writer import RecordWriter, masked_crc32c
+from tensorboard.summary.writer.record_writer import RecordWriter
 
 from fl_experiments.records.storage import Journal
 
@@ -67,11 +68,12 @@ class Events:
         """Start a new file with the older one's events up to `from_round`, so that no round appears twice."""
         older = sorted(folder.glob("events.out.tfevents.*"))
         kept = _readable_events(older[-1], from_round) if older and from_round else []
-        self.fresh = not any(value.tag == "config" for event, _ in kept for value in event.summary.value)
+        self.fresh = not any(value.tag == "config" for event in kept for value in event.summary.value)
         """Whether the file lacks what `introduce` writes."""
         # The start mark makes a TensorBoard that is already running forget what it read from the older file.
-        start = _framed(file_version="brain.Event:2") + _framed(step=0, session_log=SessionLog(status=SessionLog.START))
-        content = start + b"".join(record for event, record in kept if event.step or not self.fresh)
+        start = _new_record(file_version="brain.Event:2")
+        start += _new_record(step=0, session_log=SessionLog(status=SessionLog.START))
+        content = start + b"".join(_as_record(event) for event in kept if event.step or not self.fresh)
         self.journal = Journal(folder / f"events.out.tfevents.{time.time_ns()}", content)
         self.result_file = folder.parent / "result.json"
         for file in older:
@@ -98,11 +100,11 @@ class Events:
             Summary(value=[Summary.Value(tag="partition", image=image)]),
             _custom_layout(),
         ):
-            self.journal.append(_framed(summary=summary))
+            self.journal.append(_new_record(summary=summary))
 
     def record(self, records: Sequence[Record]) -> None:
         """Write these rounds, which come in order."""
-        events = (_framed(each.time, step=each.round, summary=_summary(each, self.selected)) for each in records)
+        events = (_new_record(each.time, step=each.round, summary=_summary(each, self.selected)) for each in records)
         self.journal.append(b"".join(events))
 
 
@@ -133,39 +135,25 @@ def _summary(record: Record, selected: Mapping[str, str]) -> Summary:
     return summary
 
 
-def _framed(wall_time: float | None = None, **fields: Any) -> bytes:
-    RecordWriter(framed := io.BytesIO()).write(Event(wall_time=wall_time or time.time(), **fields).SerializeToString())
-    return framed.getvalue()
+def _new_record(wall_time: float | None = None, **fields: Any) -> bytes:
+    return _as_record(Event(wall_time=wall_time or time.time(), **fields))
 
 
-def _readable_events(path: Path, round: int) -> list[tuple[Event, bytes]]:
-    """The sound summaries up to `round`, each with its bytes. Warns if some are lost, and never fails."""
-    kept, skipped = [], False
-    with suppress(OSError):
-        for record, is_sound in _records(path.read_bytes()):
-            if not is_sound:
-                skipped = True
-                continue
-            event = Event.FromString(record[12:-4])
+def _as_record(event: Event) -> bytes:
+    record = io.BytesIO()
+    RecordWriter(record).write(event.SerializeToString())
+    return record.getvalue()
+
+
+def _readable_events(path: Path, round: int) -> list[Event]:
+    """The summaries up to `round`, or up to the first damaged record. Warns if some are lost, and never fails."""
+    kept = []
+    with suppress(Exception):  # the types of the reader's errors depend on whether TensorFlow is installed
+        for event in map(Event.FromString, RawEventFileLoader(str(path)).Load()):
             if event.step > round:
                 break
             if event.HasField("summary"):
-                kept.append((event, record))
-    if skipped or not any(event.step == round for event, _ in kept):
+                kept.append(event)
+    if not any(event.step == round for event in kept):
         log.warning("%s is damaged or cut short, so TensorBoard will lack some of the first %d rounds", path, round)
     return kept
-
-
-def _records(content: bytes) -> Iterator[tuple[bytes, bool]]:
-    """Each record that can be found, and whether its checksum holds.
-
-    A record is its length in 8 bytes, the length's checksum in 4, the event, and the event's checksum in 4.
-    """
-    start = 0
-    while start + 12 <= len(content):
-        length, checksum = struct.unpack_from("<QI", content, start)
-        record = content[start : start + 16 + length] if checksum == masked_crc32c(content[start : start + 8]) else b""
-        if len(record) != 16 + length:
-            return
-        yield record, record[-4:] == struct.pack("<I", masked_crc32c(record[12:-4]))
-        start += len(record)

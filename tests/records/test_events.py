@@ -24,13 +24,13 @@ def flipped(content, position):
     ("damage", "rounds_kept"),
     [
         (lambda content: content[:-20], [1, 2, 3, 4, 5]),
-        (lambda content: flipped(content, content.index(b"train/drift")), [2, 3, 4, 5, 6]),
-        (lambda content: flipped(content, content.index(b"optimizer:")), [1, 2, 3, 4, 5, 6]),
+        (lambda content: flipped(content, content.rindex(b"train/drift")), [1, 2, 3, 4, 5]),
+        (lambda content: flipped(content, content.index(b"optimizer:")), []),
         (lambda content: b"\0" * len(content), []),
         (lambda content: b"", []),
     ],
 )
-def test_a_damaged_event_file_costs_only_what_is_damaged(original, cli, tmp_path, damage, rounds_kept):
+def test_a_damaged_event_file_is_kept_up_to_the_damage(original, cli, tmp_path, damage, rounds_kept):
     folder = shutil.copytree(original, tmp_path / "run")
     (file,) = (folder / "tensorboard").iterdir()
     file.write_bytes(damage(file.read_bytes()))
