@@ -1,3 +1,5 @@
+import ast
+import linecache
 import logging
 import os
 import signal
@@ -11,6 +13,7 @@ import torch
 from torch import nn
 
 import fl_experiments as fl
+from fl_experiments.app.run.changes import changed_given
 from fl_experiments.app.run.given import model_hashes
 from fl_experiments.app.terminal import Stop
 from fl_experiments.engines import packing
@@ -42,9 +45,22 @@ model.last.register_forward_hook(lambda layer, inputs, output: output - 1)
 
 
 def from_cell(text=CELL):
-    """The model of a notebook's cell, whose classes have no source file."""
+    """The model of a text that Python keeps no source of."""
     exec(text, names := {"__name__": "notebook"})
     return names["model"]
+
+
+def from_notebook(text=CELL, shown=None):
+    """As IPython does, run each statement by itself and keep the text, or else `shown`, in linecache."""
+    name, names = f"<cell {len(linecache.cache)}>", {"__name__": "notebook"}
+    linecache.cache[name] = (0, None, (shown or text).splitlines(keepends=True), name)
+    for statement in ast.parse(text).body:
+        exec(compile(ast.Module([statement], []), name, "exec"), names)
+    return names["model"]
+
+
+def changes(before, after):
+    return [each.kind for each in changed_given({"given": before}, after)]
 
 
 def net(seed=0):
@@ -109,8 +125,35 @@ def test_a_sweep_leaves_the_callers_process_and_model_as_they_were():
         ("{1, 2}", "{1, 3}"),
     ],
 )
-def test_any_change_of_a_notebooks_model_shows(old, new):
-    assert model_hashes(from_cell()) != model_hashes(from_cell(CELL.replace(old, new)))
+@pytest.mark.parametrize("made", [from_cell, from_notebook])
+def test_any_change_of_a_notebooks_model_shows(made, old, new):
+    assert changes(model_hashes(made()), model_hashes(made(CELL.replace(old, new))))
+
+
+def test_equal_source_is_no_change_whatever_its_bytecode(monkeypatch):
+    before = model_hashes(from_notebook())
+    monkeypatch.setattr("fl_experiments.app.run.given._instructions", lambda code: ["of another Python"])
+    edited = "# comment\n" + CELL.replace("    return torch", '    "Docstring."\n    return torch')
+    after = model_hashes(from_notebook(edited))
+    assert before["structure"] != after["structure"] and not changes(before, after)
+
+
+def test_a_source_that_was_edited_after_it_ran_does_not_pass_for_the_code():
+    edited = CELL.replace("+ 0.5", "- 0.5")
+    stale = model_hashes(from_notebook(CELL, shown=edited))
+    assert changes(stale, model_hashes(from_notebook(edited))) == ["code"]
+    assert not changes(stale, model_hashes(from_notebook()))
+
+
+def test_two_lambdas_on_one_line_are_told_apart():
+    line = "model.pick = [lambda x: x + 1, lambda x: x - 1][{}]"
+    assert changes(*(model_hashes(from_notebook(CELL + line.format(each))) for each in (0, 1))) == ["code"]
+
+
+def test_the_hashes_of_an_earlier_release_are_still_compared():
+    stored = {name: each for name, each in model_hashes(from_notebook()).items() if name != "source"}
+    assert not changes(stored, model_hashes(from_notebook()))
+    assert changes(stored, model_hashes(from_notebook(CELL.replace("+ 0.5", "- 0.5")))) == ["code"]
 
 
 def test_lazy_layers_kept_hook_handles_and_cycles_are_no_change():
@@ -125,10 +168,10 @@ def test_lazy_layers_kept_hook_handles_and_cycles_are_no_change():
 def test_comments_layout_and_a_new_process_are_no_change():
     edited = "\n\n" + CELL.replace("        if x", '        """Docstring."""\n        # comment\n        if x')
     assert model_hashes(from_cell()) == model_hashes(from_cell(edited).eval())
-    script = f"{CELL}\nfrom fl_experiments.app.run.given import model_hashes\nprint(model_hashes(model))"
+    script = f"{CELL}\nfrom fl_experiments.app.run.given import model_hashes\nprint(model_hashes(model)['structure'])"
     environment = os.environ | {"PYTHONHASHSEED": "7", "PYTHONPATH": str(ROOT)}
     printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, env=environment).stdout
-    assert printed.strip() == str(model_hashes(from_cell()))
+    assert printed.strip() == model_hashes(from_cell())["structure"]
 
 
 @pytest.mark.parametrize(("call", "folder", "grid"), [(sweep, "s", ["seed=0,1"]), (run, "r", [])])

@@ -109,7 +109,8 @@ def changed_given(stored: Mapping[str, Any], hashes: Mapping[str, str], folder: 
     """
     before = stored.get("given", {})
     changed = {name for name in hashes if before.get(name, hashes[name]) != hashes[name]}
-    if "structure" in changed:
+    # Either hash proves the code equal. Bytecode changes with Python's version, and source is not always at hand.
+    if (recorded := before.keys() & {"source", "structure"}) and recorded <= changed:
         yield Change("code", "The structure or code of the given model")
     elif "trainable" in changed:
         yield Change("code", "The choice of the given model's frozen tensors")

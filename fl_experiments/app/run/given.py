@@ -1,6 +1,7 @@
 """Hashes that tell a model or dataset from Python from any other, also in a later process.
 
-A notebook's classes have no source file, so their compiled code is hashed.
+A model is its state and the source of the user's functions that it can call. A function whose source is not at hand
+counts by its bytecode, which differs between versions of Python.
 """
 
 import dis
@@ -20,7 +21,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from fl_experiments.app.run.own_code import code_hashes
+from fl_experiments.app.run.own_code import code_hashes, function_source
 from fl_experiments.data.dataset import fingerprint
 from fl_experiments.data.federation import Federation
 from fl_experiments.data.rows import TensorRows
@@ -43,11 +44,16 @@ def forget_hashes() -> None:
 
 
 def model_hashes(model: nn.Module | None) -> dict[str, str]:
-    """The hashes of a model's `structure` with its code, of which tensors are `trainable`, and of its `weights`."""
+    """The hashes of a model's `source` with its layers, of which tensors are `trainable`, and of its `weights`.
+
+    `structure` is `source` with bytecode for all functions. Earlier releases stored only that.
+    """
     if model is not None and model not in _hashes:
         saved = model.state_dict(keep_vars=True)
+        weights = {id(each) for each in saved.values()}
         _hashes[model] = {
-            "structure": fingerprint(*_describe(model, {id(each) for each in saved.values()})),
+            "source": fingerprint(*_describe(model, weights, by_source=True)),
+            "structure": fingerprint(*_describe(model, weights)),
             "trainable": fingerprint(repr([each.requires_grad for each in model.parameters()])),
             "weights": fingerprint(*(part for each in saved.values() for part in _describe(each, set()))),
         }
@@ -75,7 +81,7 @@ def keep_initial_weights(model: nn.Module | None, folder: Path) -> None:
             write_atomically(file, encode_weights(saved))
 
 
-def _describe(root: Any, weights: set[int]) -> Iterator[Any]:
+def _describe(root: Any, weights: set[int], by_source: bool = False) -> Iterator[Any]:
     """Text and arrays for all that `root` holds or can call. Of the tensors in `weights`, only the shapes count."""
     seen: dict[int, tuple[int, Any]] = {}
     waiting = [root]
@@ -83,6 +89,8 @@ def _describe(root: Any, weights: set[int]) -> Iterator[Any]:
         value = waiting.pop()
         if isinstance(value, _PRINTABLE):
             yield repr(value)
+        elif by_source and isinstance(value, types.CodeType) and (source := function_source(value)):
+            yield source
         elif id(value) in seen:  # tied weights and shared layers differ from equal ones
             yield f"the same as {seen[id(value)][0]}"
         else:

@@ -1,18 +1,21 @@
-"""Finds the user's own source files behind a config, and hashes them. Nothing is imported for that."""
+"""Finds the user's own source files behind a config or a function, and hashes them. Nothing is imported."""
 
 import ast
 import hashlib
 import importlib.util
+import linecache
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
+from types import CodeType
 from typing import NamedTuple
 
 from fl_experiments.errors import is_own_code
 
 
-class Source(NamedTuple):
+class ModuleSource(NamedTuple):
     file: Path
     hash: str
     """A hash of the code alone. Comments, docstrings, layout and line endings do not count."""
@@ -33,7 +36,7 @@ def code_hashes(names: Iterable[str]) -> dict[str, str]:
 
 
 @cache
-def own_source(module: str) -> Source | None:
+def own_source(module: str) -> ModuleSource | None:
     """A module's source, or None if the name is not that of one of the user's own modules.
 
     It is cached for one command, so that a file which is edited during a sweep keeps the hash of the code that runs.
@@ -45,12 +48,46 @@ def own_source(module: str) -> Source | None:
     try:
         tree = ast.parse(content)
     except (SyntaxError, ValueError):  # whoever imports it reports that
-        return Source(file, _hash(content), ())
+        return ModuleSource(file, _hash(content), ())
+    _remove_docstrings(tree)
+    package = module if file.name == "__init__.py" else module.rpartition(".")[0]
+    return ModuleSource(file, _hash(ast.unparse(tree).encode()), tuple(_imports(tree, package)))
+
+
+def function_source(code: CodeType) -> str | None:
+    """A function's source in its file or notebook cell, without comments, docstrings or layout.
+
+    None if Python has kept no source, as under `python -c`, or if the file no longer holds the code that runs.
+    """
+    return _functions_in("".join(linecache.getlines(code.co_filename))).get(code)
+
+
+@lru_cache(maxsize=32)
+def _functions_in(text: str) -> dict[CodeType, str]:
+    """The source of each function by its code. Code objects are equal if they do the same in the same place."""
+    try:
+        with warnings.catch_warnings(action="ignore"):  # Python has warned already
+            tree = ast.parse(text)
+            units = [tree, *(ast.Module([each], []) for each in tree.body)]  # a notebook compiles each statement alone
+            codes = [compile(unit, "", "exec", dont_inherit=True) for unit in units]
+    except (SyntaxError, ValueError):
+        return {}
+    _remove_docstrings(tree)
+    by_line: dict[int, list[str]] = {}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda):
+            first = min(each.lineno for each in (node, *getattr(node, "decorator_list", ())))
+            by_line.setdefault(first, []).append(ast.unparse(node))
+    for code in codes:
+        codes += [each for each in code.co_consts if isinstance(each, CodeType)]
+    # Of several functions that begin on one line, the line does not say which is which.
+    return {code: found[0] for code in codes if len(found := by_line.get(code.co_firstlineno, [])) == 1}
+
+
+def _remove_docstrings(tree: ast.Module) -> None:
     for node in ast.walk(tree):
         if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(node) is not None:
             del node.body[0]
-    package = module if file.name == "__init__.py" else module.rpartition(".")[0]
-    return Source(file, _hash(ast.unparse(tree).encode()), tuple(_imports(tree, package)))
 
 
 def _hash(content: bytes) -> str:
