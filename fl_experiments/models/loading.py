@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NoReturn
-from unittest.mock import patch
 
 import torch
 
@@ -82,8 +81,16 @@ def revision_of(name: str) -> str | None:
 def _without_hub_code() -> Iterator[None]:
     from transformers.integrations import hub_kernels
 
-    with quiet_transformers(), patch.object(hub_kernels, "get_kernel", _no_kernel, create=True):
-        yield
+    usual = getattr(hub_kernels, "get_kernel", None)
+    hub_kernels.get_kernel = _no_kernel
+    try:
+        with quiet_transformers():
+            yield
+    finally:
+        if usual is None:
+            del hub_kernels.get_kernel
+        else:
+            hub_kernels.get_kernel = usual
 
 
 def _no_kernel(name: str, *_: Any, **__: Any) -> NoReturn:

@@ -96,8 +96,6 @@ def _outliving_lost_jobs(root: DictConfig) -> Iterator[None]:
     if "submitit_launcher" not in root.hydra.launcher._target_:
         yield
         return
-    from unittest.mock import patch
-
     from submitit import Job as Submitted
     from submitit.core.utils import UncompletedJobError
 
@@ -109,8 +107,11 @@ def _outliving_lost_jobs(root: DictConfig) -> Iterator[None]:
             return [JobReturn(status=JobStatus.COMPLETED, _return_value=math.nan)]
 
     usual, lost = Submitted.results, list[Any]()
-    with patch.object(Submitted, "results", results):
+    Submitted.results = results  # type: ignore[method-assign,assignment]
+    try:
         yield
+    finally:
+        Submitted.results = usual  # type: ignore[method-assign]
     for each in lost:
         log.error("The launcher's job %s died (%s). See %s", each.job_id, each.state, each.paths.stderr)
 
