@@ -1,5 +1,7 @@
 """What all Hugging Face models share: the frozen base, LoRA, and the folders that a run exports."""
 
+import hashlib
+import json
 import logging
 import warnings
 from collections.abc import Callable, Collection, Mapping
@@ -117,14 +119,36 @@ class Backbone(nn.Module):
         Raises:
             InputError: The export would not reproduce the model. Nothing is written then.
         """
-        export.export_pretrained(self, Path(folder))
+        with export.exporting(self, Path(folder)) as draft:
+            export.save_merged(self.net, draft)
+            self.save_preprocessing(draft)
+            self._check_export(draft, lambda: load_net(self.auto_class, draft)[0])
 
     @quiet_transformers()
     def export_adapter(self, folder: Path) -> None:
         """Write the LoRA adapter for peft, with whatever else differs from the base model."""
         if not self.lora:
             raise InputError("This model has no adapter. Train it with model.lora.rank, or call export.")
-        export.export_adapter(self, Path(folder))
+        import peft
+
+        def reopened() -> Any:
+            base, _ = load_net(self.auto_class, self.name, dtype=torch.float32, **self.settings)
+            return peft.PeftModel.from_pretrained(base, draft, torch_device="cpu")
+
+        with export.exporting(self, Path(folder)) as draft:
+            tensors = self.state_dict()
+            unchanged = self.unchanged(tensors)
+            changed = {name.removeprefix("net."): each for name, each in tensors.items() if name not in unchanged}
+            self.net.peft_config["default"].revision = self.revision
+            export.save_adapter(self.net, draft, changed)
+            self.save_preprocessing(draft)
+            whole = hashlib.sha256(b"".join(sorted(set(self.base_digests.values())))).hexdigest()
+            base = {"name": self.name, "revision": self.revision, "sha256": whole, "settings": self.settings}
+            (draft / export.BASE_FILE).write_text(json.dumps(base, indent=2) + "\n", encoding="utf-8")
+            self._check_export(draft, reopened)
+
+    def _check_export(self, folder: Path, reopen: Callable[[], Any]) -> None:
+        export.require_same_logits(lambda: self.compare(reopen().to(next(self.parameters()).dtype), folder))
 
     def save_preprocessing(self, folder: Path) -> None:
         """Write the tokenizer or the image processor, and any settings for generating text."""

@@ -1,25 +1,19 @@
 """Writes a trained Hugging Face model so that transformers or peft reproduce it, and only if they do."""
 
 import copy
-import hashlib
-import json
 import shutil
 import tempfile
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import safetensors.torch
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from fl_experiments.errors import InputError, as_one_line
-from fl_experiments.models.loading import load_net
-
-if TYPE_CHECKING:
-    from fl_experiments.models.backbone import Backbone
 
 TOLERANCE = 1e-3
 """As a share of the largest logit. Merging adapters into the weights changes the rounding."""
@@ -31,49 +25,31 @@ class Differs(InputError):
     """An export does not reproduce the trained model. The text says how."""
 
 
-def export_pretrained(model: "Backbone", destination: Path) -> None:
-    """Write the whole model and its preprocessing."""
-    with _exporting(model), _draft_of(destination) as folder:
-        _merged(model.net).save_pretrained(folder)
-        model.save_preprocessing(folder)
-        _check(model, folder, lambda: load_net(model.auto_class, folder)[0])
+def save_merged(net: Any, folder: Path) -> None:
+    """Write the whole model for transformers, with any LoRA adapters added to its weights."""
+    _merged(net).save_pretrained(folder)
 
 
-def export_adapter(model: "Backbone", destination: Path) -> None:
-    """Write the adapter in peft's format, the preprocessing, and what identifies the base model."""
-    import peft
-
-    def reopened() -> Any:
-        base, _ = load_net(model.auto_class, model.name, dtype=torch.float32, **model.settings)
-        return peft.PeftModel.from_pretrained(base, folder, torch_device="cpu")
-
-    with _exporting(model), _draft_of(destination) as folder:
-        model.net.peft_config["default"].revision = model.revision
-        model.net.save_pretrained(folder, save_embedding_layers=False)
-        (folder / "README.md").unlink(missing_ok=True)  # a model card with nothing filled in
-        tensors = _beyond_the_adapter(model) | safetensors.torch.load((folder / ADAPTER_WEIGHTS).read_bytes())
-        (folder / ADAPTER_WEIGHTS).write_bytes(safetensors.torch.save(tensors, {"format": "pt"}))
-        model.save_preprocessing(folder)
-        whole = hashlib.sha256(b"".join(sorted(set(model.base_digests.values())))).hexdigest()
-        base = {"name": model.name, "revision": model.revision, "sha256": whole, "settings": model.settings}
-        (folder / BASE_FILE).write_text(json.dumps(base, indent=2) + "\n", encoding="utf-8")
-        _check(model, folder, reopened)
+def save_adapter(net: Any, folder: Path, changed: Mapping[str, Tensor]) -> None:
+    """Write the adapter in peft's format. `changed` has the net's tensors that are not the base model's."""
+    net.save_pretrained(folder, save_embedding_layers=False)
+    (folder / "README.md").unlink(missing_ok=True)  # a model card with nothing filled in
+    tensors = _beyond_the_adapter(changed) | safetensors.torch.load((folder / ADAPTER_WEIGHTS).read_bytes())
+    (folder / ADAPTER_WEIGHTS).write_bytes(safetensors.torch.save(tensors, {"format": "pt"}))
 
 
-def _beyond_the_adapter(model: "Backbone") -> dict[str, torch.Tensor]:
-    """The tensors that are not the base model's and that peft loads but does not save, such as a new pooler's."""
-    tensors = model.state_dict()
-    unchanged = model.unchanged(tensors)
+def _beyond_the_adapter(changed: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Those of the changed tensors that peft loads but does not save, such as a new pooler's."""
     return {
-        name.removeprefix("net."): tensor.to("cpu", copy=True).contiguous()
-        for name, tensor in tensors.items()
-        if name not in unchanged
-        and not any(part in name for part in (".lora_", ".modules_to_save.", ".original_module."))
+        name: tensor.to("cpu", copy=True).contiguous()
+        for name, tensor in changed.items()
+        if not any(part in name for part in (".lora_", ".modules_to_save.", ".original_module."))
     }
 
 
 @contextmanager
-def _exporting(model: "Backbone") -> Iterator[None]:
+def exporting(model: nn.Module, destination: Path) -> Iterator[Path]:
+    """Put the model in eval mode, and give the folder to write to. It reaches `destination` unless an error occurs."""
     was_training = model.training
     try:
         # Loading a model draws random numbers, and cuDNN rounds more than the check allows.
@@ -82,10 +58,11 @@ def _exporting(model: "Backbone") -> Iterator[None]:
             torch.random.fork_rng(devices=[]),
             torch.backends.cudnn.flags(enabled=False),
             warnings.catch_warnings(),
+            _draft_of(destination) as folder,
         ):
             warnings.filterwarnings("ignore", ".*(tie_word_embeddings|fan_in_fan_out)")
             model.eval()
-            yield
+            yield folder
     finally:
         model.train(was_training)
 
@@ -112,10 +89,10 @@ def _draft_of(destination: Path) -> Iterator[Path]:
             destination.rmdir()
 
 
-def _check(model: "Backbone", folder: Path, reopen: Callable[[], Any]) -> None:
-    """Open the export on the CPU, and raise Differs if it does not reproduce the model."""
+def require_same_logits(compare: Callable[[], tuple[Tensor, Tensor]]) -> None:
+    """Raise Differs unless `compare` opens the export, and gives equal logits for the model and for the export."""
     try:
-        expected, logits = model.compare(reopen().to(next(model.parameters()).dtype), folder)
+        expected, logits = compare()
     except Differs:
         raise
     except (OSError, ValueError, RuntimeError, InputError) as error:

@@ -4,16 +4,21 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from fl_experiments.data.dataset import Spec
+from fl_experiments.data.files.text.tokens import marks_of, tokenize
 from fl_experiments.data.keys import TokenKeys
+from fl_experiments.data.rows import SequenceRows
 from fl_experiments.errors import InputError
 from fl_experiments.models import text_export
 from fl_experiments.models.backbone import Backbone, describe_head
+from fl_experiments.models.export import Differs
 from fl_experiments.models.heads import Head
 from fl_experiments.models.loading import quiet_transformers
+from fl_experiments.models.text_export import CONVERSATION, SHORT_TEXTS
 
 
 class Pretrained(Backbone):
@@ -69,10 +74,59 @@ class Pretrained(Backbone):
         return self.net(input_ids=padded, attention_mask=real.long()).logits
 
     def save_preprocessing(self, folder: Path) -> None:
-        text_export.as_in_training(self).save_pretrained(folder)
+        has_token_types = bool(getattr(self.net.config, "type_vocab_size", 0))
+        tokenizer = text_export.as_in_training(
+            self.tokenizer, self.max_length, self.by_template, self.continues_text, has_token_types
+        )
+        tokenizer.save_pretrained(folder)
 
     def compare(self, net: Any, folder: Path) -> tuple[Tensor, Tensor]:
-        return text_export.compare(self, net, folder)
+        import transformers
+
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        if self.by_template:
+            return self._compare_on_a_conversation(net, tokenizer)
+        return self._compare_on_texts(net, tokenizer)
+
+    def _compare_on_a_conversation(self, net: Any, tokenizer: Any) -> tuple[Tensor, Tensor]:
+        from jinja2 import TemplateError
+
+        device = next(self.parameters()).device
+
+        def ids_by(tokenizer: Any) -> Tensor:
+            try:
+                text = tokenizer.apply_chat_template(CONVERSATION, tokenize=False)
+            except TemplateError:  # it may insist on a system message, say
+                text = SHORT_TEXTS[0]
+            return tokenizer(text, add_special_tokens=False, return_tensors="pt")["input_ids"][:, : self.max_length]
+
+        ours, theirs = ids_by(self.tokenizer), ids_by(tokenizer)
+        if tokenizer.chat_template != self.tokenizer.chat_template or not torch.equal(ours, theirs):
+            raise Differs("its chat template does not give the tokens of training")
+        return self(ours.to(device), torch.tensor([ours.shape[1]], device=device)).cpu(), net(input_ids=theirs).logits
+
+    def _compare_on_texts(self, net: Any, tokenizer: Any) -> tuple[Tensor, Tensor]:
+        device = next(self.parameters()).device
+        texts = [*SHORT_TEXTS, "to be or not " * min(self.max_length, 10_000)]  # the last is too long, and gets cut
+        lengths, ids, _ = tokenize(texts, self.tokenizer_name, None, self.max_length, quiet=True)
+        # A prompt has no end mark. No earlier logit depends on that mark, so the rest can be compared.
+        compared = lengths - (len(marks_of(self.tokenizer)[1]) if self.continues_text else 0)
+        for trained, count, text in zip(ids.split(lengths.tolist()), compared, texts, strict=True):
+            found = tokenizer(text, truncation=True)["input_ids"]
+            if (found[:count] if self.continues_text else found) != trained[:count].tolist():
+                raise Differs(
+                    "its tokenizer does not add the special tokens of training, or cuts a long text elsewhere"
+                )
+
+        batch = SequenceRows(lengths, {"x": ids}).take(np.arange(len(SHORT_TEXTS)))
+        expected = self(batch["x"].to(device), batch["length"].to(device)).cpu()
+        logits = net(**tokenizer(SHORT_TEXTS, padding=True, truncation=True, return_tensors="pt")).logits
+        if expected.dim() == 3:  # logits for each token, of which those of padding mean nothing
+            expected, logits = (
+                torch.cat([row[:count] for row, count in zip(each, compared, strict=False)])
+                for each in (expected, logits)
+            )
+        return expected, logits
 
 
 class Classifier(Pretrained):

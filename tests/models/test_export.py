@@ -145,7 +145,7 @@ def test_a_resumed_run_keeps_frozen_what_it_froze(tmp_path):
     assert not any(model.get_parameter(name).requires_grad for name in head)
 
 
-@pytest.mark.parametrize(("step", "cause"), [("_untie", "logits differ"), ("_with_marks", "end marks")])
+@pytest.mark.parametrize(("step", "cause"), [("_untie", "logits differ"), ("_with_marks", "special tokens")])
 def test_an_export_that_differs_is_not_written(tmp_path, monkeypatch, step, cause):
     model = built(CausalLm, saved("gpt", tmp_path / "base"), ["wte"])
     for name, tensor in model.named_parameters():
