@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from fl_experiments.app.calling import as_guest_of_python, check_arguments, raise_for_signal, with_given
+from fl_experiments.app.calling import check_arguments, preserve_caller_state, raise_for_signal, with_given
 from fl_experiments.app.config import hydra_keys
 from fl_experiments.app.config.composer import Composer, parse, quoted, target_key
 from fl_experiments.app.config.hydra_keys import is_multirun, is_packed, is_search
@@ -105,7 +105,7 @@ def run(
     composer = Composer(config_dir)
     caller = Caller(PythonParts(model, data), callbacks, shown=not quiet, from_python=True)
     parsed = parse([*overrides, *([] if folder is None else [f"hydra.run.dir={quoted(str(folder))}"])])
-    with as_guest_of_python():
+    with preserve_caller_state():
         if (resumed := resumed_folder(parsed)) is not None:
             ended = single.resume(composer, parsed, resumed, caller)
         else:
@@ -196,7 +196,7 @@ def sweep(
         if any(target_key(each) == "hydra.sweep.dir" for each in parsed):
             raise no_effect("hydra.sweep.dir", "folder= is given")
         parsed += parse([f"hydra.sweep.dir={quoted(str(folder))}"])
-    with as_guest_of_python(), logged(logging.WARNING if quiet else logging.INFO):
+    with preserve_caller_state(), logged(logging.WARNING if quiet else logging.INFO):
         planned = plan_sweep(composer, parsed, data)
         if (model is not None or data is not None or callbacks) and (
             is_search(planned.root) or not is_packed(planned.root)

@@ -14,7 +14,7 @@ from fl_experiments.app.config.job import Job
 from fl_experiments.app.run.build import PythonParts
 from fl_experiments.app.run.build_data import SPLIT_KEYS
 from fl_experiments.data.dataset import Dataset
-from fl_experiments.engines.machine import as_guest
+from fl_experiments.engines.machine import preserve_global_state
 from fl_experiments.errors import InputError, closed_output_ignored
 
 
@@ -56,12 +56,12 @@ def with_given(job: Job, given: PythonParts, overrides: Sequence[Override]) -> J
 
 
 @contextmanager
-def as_guest_of_python() -> Iterator[None]:
+def preserve_caller_state() -> Iterator[None]:
     """Afterwards, restore the thread count, random generators, streams and log level of the caller's process."""
     logger = logging.getLogger("fl_experiments")
     level = logger.level
     try:
-        with as_guest(), closed_output_ignored():
+        with preserve_global_state(), closed_output_ignored():
             yield
     finally:
         logger.setLevel(level)

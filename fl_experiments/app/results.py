@@ -17,7 +17,7 @@ from fl_experiments.records import recipe, results
 from fl_experiments.records.report.layout import find_baseline, place_keys, require_row_keys
 from fl_experiments.records.report.plain_text import table_rows
 from fl_experiments.records.report.request import TableRequest
-from fl_experiments.records.report.table import Table, build_table
+from fl_experiments.records.report.table import ResultsTable, build_table
 from fl_experiments.records.results import StoredRun, as_typed
 
 if TYPE_CHECKING:
@@ -185,7 +185,7 @@ def check_report(swept: Iterable[str], jobs: Sequence[Mapping[str, Any]] = (), *
         find_baseline(list(dict.fromkeys(labels)), layout.rows, request.baseline)
 
 
-def make_table(runs: Sequence[StoredRun], request: TableRequest) -> Table:
+def make_table(runs: Sequence[StoredRun], request: TableRequest) -> ResultsTable:
     """The table of `runs`. What the request leaves open comes from the `report` keys of the command that ran last."""
     places = {folder / recipe.FOLDER for run in runs if run.section("sweep") for folder in run.folder.parents[:3]}
     recipes = {place / recipe.FILE: found for place in places if (found := recipe.Recipe.read(place))}
@@ -203,12 +203,12 @@ def make_table(runs: Sequence[StoredRun], request: TableRequest) -> Table:
         return table
 
 
-def table_as_asked(runs: Sequence[StoredRun], request: TableRequest) -> Table:
+def table_as_asked(runs: Sequence[StoredRun], request: TableRequest) -> ResultsTable:
     """The table of `runs`, whatever their folder has stored."""
     return build_table(runs, role_of, _idle_keys, request, {})
 
 
-def planned_table(jobs: Mapping[str, Job], report: Mapping[str, Any]) -> Table:
+def planned_table(jobs: Mapping[str, Job], report: Mapping[str, Any]) -> ResultsTable:
     """The cells that a sweep's jobs will fill. Each job stands in it as a run whose folder is the job's name."""
     runs = [
         StoredRun(Path(name), "planned", job.settings, {"config": job.config, "sweep": job.sweep})

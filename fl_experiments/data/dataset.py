@@ -34,7 +34,7 @@ class Spec:
         sequential: Whether rows are sequences. A batch's `x` is then rows × time × `shape`, padded with zeros, and its
             `length` holds each row's number of steps.
         labels_per_step: Whether each step of a sequence has a label, so that `y` has a time axis too.
-        vocabulary: The number of distinct tokens if `x` holds tokens, else 0. A text includes its begin and end marks.
+        vocabulary: The number of distinct tokens if `x` holds tokens, else 0. A text includes its begin and end tokens.
         mirror: Whether an image keeps its label when flipped left to right.
         target_scale: For standardised regression targets, each one's standard deviation; else ().
         target_shift: Each one's mean, so that `y * target_scale + target_shift` is in the file's units.

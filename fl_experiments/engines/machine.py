@@ -69,7 +69,7 @@ _is_guest = False
 
 
 @contextmanager
-def as_guest() -> Iterator[None]:
+def preserve_global_state() -> Iterator[None]:
     """Run inside another program's process. Its threads, generators and settings are restored afterwards."""
     global _is_guest
     threads, deterministic, was_guest = torch.get_num_threads(), torch.backends.cudnn.deterministic, _is_guest
@@ -113,7 +113,7 @@ def keep_freed_memory(model_bytes: int) -> None:
     """Tell glibc to keep freed memory, which it would otherwise return to the system and fetch again in every round.
 
     For a model of over 128 MB the memory matters more than that time, so little is kept. The setting cannot be undone,
-    so it is not made inside `as_guest`.
+    so it is not made inside `preserve_global_state`.
     """
     if platform.libc_ver()[0] == "glibc" and not _is_guest:
         largest, mallopt = 2 * model_bytes if model_bytes <= 128 << 20 else 0, ctypes.CDLL(None).mallopt

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from torch import nn
 
 from fl_experiments.data.dataset import Spec
-from fl_experiments.models.parts import normalisation, require_images, require_plain_rows
+from fl_experiments.models.parts import normalisation, refuse_sequences, require_images
 
 
 def linear(spec: Spec) -> nn.Module:
     """One linear layer on the flattened input: softmax regression, or linear regression."""
-    require_plain_rows(spec, "linear")
+    refuse_sequences(spec, "linear")
     return nn.Sequential(_dense(math.prod(spec.shape), (), spec.outputs))
 
 
@@ -20,7 +20,7 @@ def mlp(
     spec: Spec, hidden: Sequence[int] = (64,), norm: str = "none", dropout: float = 0.0, dropout_last_only: bool = False
 ) -> nn.Module:
     """A multi-layer perceptron with ReLU, whose hidden layers have these widths."""
-    require_plain_rows(spec, "mlp")
+    refuse_sequences(spec, "mlp")
     return nn.Sequential(_dense(math.prod(spec.shape), hidden, spec.outputs, norm, dropout, dropout_last_only))
 
 

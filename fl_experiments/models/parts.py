@@ -18,7 +18,7 @@ def normalisation(norm: str, channels: int, images: bool = True) -> dict[str, nn
     return {}
 
 
-def require_plain_rows(spec: Spec, model: str) -> None:
+def refuse_sequences(spec: Spec, model: str) -> None:
     """Refuse texts and sequences for the named model."""
     if spec.target == "tokens":
         raise InputError(f"model={model} cannot predict text. Use model=lstm_lm, hf_causal_lm or hf_masked_lm.")
@@ -28,7 +28,7 @@ def require_plain_rows(spec: Spec, model: str) -> None:
 
 def require_images(spec: Spec, model: str, smallest: int) -> tuple[int, int, int]:
     """The channels, height and width of the data's images. Other data, or a side below `smallest`, is refused."""
-    require_plain_rows(spec, model)
+    refuse_sequences(spec, model)
     if len(spec.shape) != 3 or min(spec.shape[1:]) < smallest:
         raise InputError(
             f"model={model} needs images of at least {smallest} × {smallest} pixels, but a row of this data has the "

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fl_experiments.data.dataset import Spec
-from fl_experiments.data.files.text.tokens import marks_of, tokenize
+from fl_experiments.data.files.text.tokens import tokenize, training_special_tokens
 from fl_experiments.data.keys import TokenKeys
 from fl_experiments.data.rows import SequenceRows
 from fl_experiments.errors import InputError
@@ -35,7 +35,7 @@ class Pretrained(Backbone):
 
     batch_first = True
     continues_text = False
-    """Whether the model writes on from a prompt, which the exported tokenizer must then leave without an end mark."""
+    """Whether the model writes on from a prompt, which the exported tokenizer must then leave without an end token."""
 
     def __init__(
         self,
@@ -109,8 +109,8 @@ class Pretrained(Backbone):
         device = next(self.parameters()).device
         texts = [*SHORT_TEXTS, "to be or not " * min(self.max_length, 10_000)]  # the last is too long, and gets cut
         lengths, ids, _ = tokenize(texts, self.tokenizer_name, None, self.max_length, quiet=True)
-        # A prompt has no end mark. No earlier logit depends on that mark, so the rest can be compared.
-        compared = lengths - (len(marks_of(self.tokenizer)[1]) if self.continues_text else 0)
+        # A prompt has no end token. No earlier logit depends on that token, so the rest can be compared.
+        compared = lengths - (len(training_special_tokens(self.tokenizer)[1]) if self.continues_text else 0)
         for trained, count, text in zip(ids.split(lengths.tolist()), compared, texts, strict=True):
             found = tokenizer(text, truncation=True)["input_ids"]
             if (found[:count] if self.continues_text else found) != trained[:count].tolist():
@@ -172,7 +172,7 @@ class CausalLm(Pretrained):
         self._stop_at(text_export.stop_marks(self.tokenizer, spec.encoding))
 
     def _stop_at(self, marks: list[int]) -> None:
-        """Let generation end at these tokens too. A base model's config often lacks the mark of a chat template."""
+        """Let generation end at these tokens too. A base model's config often lacks a chat template's end token."""
         generation = self.net.generation_config
         own = generation.eos_token_id
         known = [] if own is None else [own] if isinstance(own, int) else list(own)

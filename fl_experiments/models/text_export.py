@@ -6,8 +6,8 @@ from typing import Any
 
 from fl_experiments.data.files.text.chat_templates import TemplateRefusal
 from fl_experiments.data.files.text.chat_tokens import by_tokenizer
-from fl_experiments.data.files.text.conversations import Message
-from fl_experiments.data.files.text.tokens import marks_of, most_tokens, own_marks
+from fl_experiments.data.files.text.conversations import ChatMessage
+from fl_experiments.data.files.text.tokens import default_special_tokens, most_tokens, training_special_tokens
 
 SHORT_TEXTS = ["a b c d e f, and that is the question.", "to be"]
 CONVERSATION = [{"role": "user", "content": SHORT_TEXTS[1]}, {"role": "assistant", "content": SHORT_TEXTS[0]}]
@@ -16,10 +16,10 @@ CONVERSATION = [{"role": "user", "content": SHORT_TEXTS[1]}, {"role": "assistant
 def stop_marks(tokenizer: Any, encoding: Mapping[str, Any]) -> list[int]:
     """The ids with which training ends a text or a response."""
     if encoding.get("form") != "template":
-        return marks_of(tokenizer)[1][:1]
+        return training_special_tokens(tokenizer)[1][:1]
     if "stop_marks" in encoding:
         return encoding["stop_marks"]
-    messages = [Message(**each, is_response=each["role"] == "assistant") for each in CONVERSATION]
+    messages = [ChatMessage(**each, is_response=each["role"] == "assistant") for each in CONVERSATION]
     try:  # the run is from a release that did not record them
         return list(next(by_tokenizer([messages], "template", tokenizer, whole_turns=False)).stop_marks)
     except TemplateRefusal:
@@ -29,13 +29,14 @@ def stop_marks(tokenizer: Any, encoding: Mapping[str, Any]) -> list[int]:
 def as_in_training(
     trained: Any, max_length: int, by_template: bool, continues_text: bool, has_token_types: bool
 ) -> Any:
-    """A copy of the tokenizer that marks, cuts and pads texts as training did."""
+    """A copy of the tokenizer that adds special tokens, truncates and pads as training did."""
     tokenizer = copy.deepcopy(trained)
-    before, after = own_marks(tokenizer) if by_template else marks_of(tokenizer)  # a template has its own
+    # A chat template writes its own special tokens.
+    before, after = default_special_tokens(tokenizer) if by_template else training_special_tokens(tokenizer)
     if continues_text:
-        after = own_marks(tokenizer)[1]
-    if (before, after) != own_marks(tokenizer) and tokenizer.is_fast:
-        tokenizer = _with_marks(tokenizer, before, after)
+        after = default_special_tokens(tokenizer)[1]
+    if (before, after) != default_special_tokens(tokenizer) and tokenizer.is_fast:
+        tokenizer = _with_special_tokens(tokenizer, before, after)
     limit = most_tokens(trained)
     settings = {"model_max_length": min(max_length, limit), "padding_side": "right", "truncation_side": "right"}
     # Training gives no token types, which a model with an embedding for them takes as all 0.
@@ -47,8 +48,8 @@ def as_in_training(
     return tokenizer
 
 
-def _with_marks(tokenizer: Any, before: list[int], after: list[int]) -> Any:
-    """The tokenizer in transformers' generic class, because a model's own class may set its marks anew on loading."""
+def _with_special_tokens(tokenizer: Any, before: list[int], after: list[int]) -> Any:
+    """The tokenizer in transformers' generic class, since a model's own may reset its special tokens on loading."""
     from tokenizers.processors import TemplateProcessing
     from transformers import PreTrainedTokenizerFast
 

@@ -1,4 +1,4 @@
-"""Language modelling. A row is a query: one line of text between its begin and end marks."""
+"""Language modelling. A row is a query: one line of text between its begin and end tokens."""
 
 import math
 import sys

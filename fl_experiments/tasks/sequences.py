@@ -72,7 +72,7 @@ class Sequences(Task):
         return torch.arange(output.shape[1], device=output.device) < batch["length"][:, None]
 
     def scored(self, output: Tensor, batch: Batch) -> tuple[Tensor, Batch, Tensor]:
-        """The scored outputs and their labels as a batch of plain rows, and a rows × time mask of where they stood."""
+        """The scored outputs and their labels as a batch without a time axis, and a rows × time mask of them."""
         length, label = batch["length"], batch["y"]
         if output.dim() == 3 and self.labels_per_step:
             return at_places(output, label, self.counted_steps(output, batch))

@@ -18,7 +18,7 @@ from fl_experiments.app.run.build import PythonParts
 from fl_experiments.app.run.caller import Caller
 from fl_experiments.app.sweep import packs
 from fl_experiments.app.sweep.grid import sweep_jobs
-from fl_experiments.app.sweep.packs import Demand, divide, try_building
+from fl_experiments.app.sweep.packs import Resources, divide, try_building
 from fl_experiments.engines import machine
 from fl_experiments.records import checkpoints
 from fl_experiments.rounds.federated import Federated
@@ -76,7 +76,7 @@ def test_workers_can_use_threads_after_their_parent_has(cli, monkeypatch):
 
     monkeypatch.setattr(machine, "ALL_THREADS", 4)
     in_round(monkeypatch, compute, round=1)
-    with machine.as_guest():
+    with machine.preserve_global_state():
         torch.set_num_threads(2)
         torch.ones(1 << 20).add(1)
         code, output, _ = cli(SMALL, "seed=0,1 rounds=1 device.threads=2 hydra.sweep.dir=s")
@@ -158,13 +158,18 @@ def test_a_sweep_runs_in_the_worker_of_a_pool(cli, monkeypatch):
 
 
 def test_the_default_number_of_processes(monkeypatch):
-    def processes(demand=Demand(), jobs=grid("seed=range(6)"), at_once=32, **caller):  # noqa: B008
+    def processes(demand=Resources(), jobs=grid("seed=range(6)"), at_once=32, **caller):  # noqa: B008
         return divide(jobs, dict.fromkeys(jobs, demand), at_once, None, Caller(**caller)).processes
 
     monkeypatch.setattr(machine, "ALL_THREADS", 4)
     monkeypatch.setattr(packs, "can_fork", lambda: True)
-    assert [processes(), processes(at_once=3), processes(Demand(cores=2)), processes(Demand(cores=4))] == [4, 3, 2, 1]
-    assert processes(Demand(on_cpu=False)) == processes(Demand(memory=sys.maxsize)) == 1
+    assert [processes(), processes(at_once=3), processes(Resources(cores=2)), processes(Resources(cores=4))] == [
+        4,
+        3,
+        2,
+        1,
+    ]
+    assert processes(Resources(on_cpu=False)) == processes(Resources(memory=sys.maxsize)) == 1
     (hooked := nn.Linear(1, 1)).register_forward_hook(print)
     assert processes(given=PythonParts(hooked)) == processes(jobs=grid("seed=0,1 tracker=wandb")) == 1
     monkeypatch.setattr(packs, "can_fork", lambda: False)

@@ -145,7 +145,7 @@ def test_a_resumed_run_keeps_frozen_what_it_froze(tmp_path):
     assert not any(model.get_parameter(name).requires_grad for name in head)
 
 
-@pytest.mark.parametrize(("step", "cause"), [("_untie", "logits differ"), ("_with_marks", "special tokens")])
+@pytest.mark.parametrize(("step", "cause"), [("_untie", "logits differ"), ("_with_special_tokens", "special tokens")])
 def test_an_export_that_differs_is_not_written(tmp_path, monkeypatch, step, cause):
     model = built(CausalLm, saved("gpt", tmp_path / "base"), ["wte"])
     for name, tensor in model.named_parameters():
@@ -162,7 +162,7 @@ def test_an_export_that_differs_is_not_written(tmp_path, monkeypatch, step, caus
 
 
 def test_a_run_finishes_without_an_export_that_differs(tmp_path, monkeypatch, verses):
-    monkeypatch.setattr(text_export, "_with_marks", lambda given, *_: given)
+    monkeypatch.setattr(text_export, "_with_special_tokens", lambda given, *_: given)
     config = f"{verses} model=hf_causal_lm model.name={saved('gpt', tmp_path / 'base')} rounds=0"
     done = run(*config.split(), folder=tmp_path / "run", quiet=True)
     assert done.status == "finished" and not (done.folder / "pretrained").exists()

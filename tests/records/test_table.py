@@ -141,7 +141,7 @@ def test_tuning_passes_over_a_flawed_setting_and_says_so(tmp_path, flaw):
     write_seeds(tmp_path, AVG | {"algo.t": 1}, 0.5, [0.5, 0.5])
     write_run(tmp_path, AVG | {"algo.t": 2}, [0.9])
     write_run(tmp_path, AVG | {"algo.t": 2, "seed": 1}, [0.9], **flaw)
-    assert load_table(tmp_path)["algo.t"].tolist() == [1] and "passed over" in text_of(tmp_path)
+    assert load_table(tmp_path)["algo.t"].tolist() == [1] and "ignored a better" in text_of(tmp_path)
 
 
 def test_an_inactive_cell_is_marked_in_every_format_and_not_crowned(tmp_path):

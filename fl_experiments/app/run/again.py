@@ -19,7 +19,7 @@ from fl_experiments.records import checkpoints, claims, outcome
 from fl_experiments.records.report.grouping import READING
 
 
-class Standing(Enum):
+class FolderState(Enum):
     """How far a job has come in a folder."""
 
     NEW = auto()
@@ -27,7 +27,7 @@ class Standing(Enum):
     DONE = auto()
 
 
-def standing(job: Job, folder: Path, given: PythonParts, stored: Mapping[str, Any] | None = None) -> Standing:
+def standing(job: Job, folder: Path, given: PythonParts, stored: Mapping[str, Any] | None = None) -> FolderState:
     """Raises InputError if the folder holds another job, or files of the user's that a run would replace.
 
     `stored` is the folder's `record_of`, if the caller has it. Whether code and data are still the same is for
@@ -36,7 +36,7 @@ def standing(job: Job, folder: Path, given: PythonParts, stored: Mapping[str, An
     stored = record_of(folder) if stored is None else stored
     if not stored.get("settings") or not (stored.get("rounds") or claims.holds_run(folder)):
         claims.require_unused(folder)
-        return Standing.NEW
+        return FolderState.NEW
     if found := reasons_to_refuse(job, stored, given):
         raise InputError(
             f"{folder} already holds a run with another config: {'; '.join(found[:5])}. "
@@ -44,8 +44,10 @@ def standing(job: Job, folder: Path, given: PythonParts, stored: Mapping[str, An
         )
     has_stopped = stored["status"] in (*outcome.ENDED, "paused")
     if has_stopped and job.until is not None and stored["rounds"] >= job.until:
-        return Standing.DONE
-    return Standing.DONE if stored["status"] in outcome.ENDED and not asks_for_more(job, stored) else Standing.RESUME
+        return FolderState.DONE
+    if stored["status"] in outcome.ENDED and not asks_for_more(job, stored):
+        return FolderState.DONE
+    return FolderState.RESUME
 
 
 def record_of(folder: Path) -> dict[str, Any]:

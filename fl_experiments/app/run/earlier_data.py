@@ -63,7 +63,7 @@ def _readings(config: Config, folder: Path) -> Iterator[Config]:
         if all(key in data for key in keys):
             yield first | {"data": first["data"] | keys}
     if "chat_template" in data:
-        yield first | {"data": first["data"] | {"whole_turns": False}}  # some responses lacked a stop mark
+        yield first | {"data": first["data"] | {"whole_turns": False}}  # some responses lacked a stop token
     if "path" in config["partition"] and any((folder / name).exists() for name in (SPLIT_CSV, SPLIT_PARQUET)):
         yield first | {"partition": config["partition"] | {"path": str(folder)}}  # indices skipped unlabelled rows
 

@@ -69,7 +69,7 @@ def load_model(
     if personal is not None:
         if client is None:
             raise no_global_model(stored.folder, f"Name a client, as in client={next(iter(personal.numbers))!r}.")
-        with machine.as_guest():
+        with machine.preserve_global_state():
             context.layout.write(personal.of(str(client)))
         if personal.is_untrained(str(client)):
             return refusing(context.module, f"{_untrained(str(client), personal)} Name another client.")
@@ -143,7 +143,7 @@ def _rebuild(
         raise InputError("This run got its model from Python. Build it again, and call load_model(folder, model=...).")
     code_folders = own_folders(config_dir)
     require_trusted({key: config[key] for key in ("model", "task", "loss", "optimizer")}, trust, code_folders, folder)
-    with machine.as_guest():
+    with machine.preserve_global_state():
         context = build_context(config, stored.spec, stored.crop, machine.cpu(dtype=config["device"]["dtype"]), given)
         load_weights(context.module, folder / checkpoints.BEST if best else folder)
         if not wants_personal and stored.has_global_model(context.layout, trust, code_folders):
@@ -176,7 +176,7 @@ def _personal_predictions(
             raise InputError(f"{_untrained(client, personal)} Leave out its rows, or name another client's model.")
     parts = []
     for client, index in rows_by_client.items():
-        with machine.as_guest():
+        with machine.preserve_global_state():
             context.layout.write(personal.of(client))
         parts.append(_predictions(context, rows, index))
     return pd.concat(parts).sort_index(kind="stable")

@@ -1,4 +1,4 @@
-"""Who holds what: the clients' sizes, their classes and the picture of both."""
+"""A preview of the partition: the clients' sizes, their classes and a plot of both."""
 
 from dataclasses import replace
 

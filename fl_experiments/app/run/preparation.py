@@ -1,4 +1,4 @@
-"""Makes a run's module ready to be handed out: it prepares its inputs as evaluation does, or refuses if untrained.
+"""Wraps a run's module for inference: it prepares its inputs as evaluation does, or refuses if untrained.
 
 A hook does the work, so the module keeps its class, its attributes and the names in its state dict.
 """

@@ -16,7 +16,7 @@ from fl_experiments.app.config.composer import Composer, Override
 from fl_experiments.app.config.job import Destination, Job
 from fl_experiments.app.config.upgrade import upgrade
 from fl_experiments.app.run import changes
-from fl_experiments.app.run.again import Standing, checkpoint_to_continue, record_of, standing
+from fl_experiments.app.run.again import FolderState, checkpoint_to_continue, record_of, standing
 from fl_experiments.app.run.caller import Caller
 from fl_experiments.app.run.changes import forget_files
 from fl_experiments.app.run.execution import Execution, Result
@@ -73,7 +73,7 @@ def start(composer: Composer, job: Job, destination: Destination, caller: Caller
         # This is asked at once, so that a refusal does not wait for the data to load.
         if (
             destination.chosen
-            and ranks.on_first(partial(standing, job, destination.path, caller.given)) != Standing.NEW
+            and ranks.on_first(partial(standing, job, destination.path, caller.given)) != FolderState.NEW
         ):
             return _again(composer, job, destination.path, caller, run_log, held)
         execution = Execution(job, caller.given, callbacks=caller.callbacks)
@@ -92,7 +92,7 @@ def start(composer: Composer, job: Job, destination: Destination, caller: Caller
 def _again(composer: Composer, job: Job, folder: Path, caller: Caller, run_log: Log, held: ExitStack) -> Ended:
     """Give the run in `folder`, which is this job, if it has finished. Otherwise continue it."""
 
-    def read() -> tuple[dict[str, Any] | None, Result, Standing]:
+    def read() -> tuple[dict[str, Any] | None, Result, FolderState]:
         held.enter_context(claims.lock(folder))
         record = record_of(folder)
         state = standing(job, folder, caller.given, record)
@@ -106,7 +106,7 @@ def _again(composer: Composer, job: Job, folder: Path, caller: Caller, run_log: 
 
     checkpoint, result, state = ranks.on_first(read)
     execution = Execution(replace(job, sweep=result.get("sweep")), caller.given, checkpoint, caller.callbacks)
-    is_whole = state is Standing.DONE and result["status"] == "finished" and result["rounds"] == execution.loop.round
+    is_whole = state is FolderState.DONE and result["status"] == "finished" and result["rounds"] == execution.loop.round
     is_tracked = job.choices["tracker"] != "none"  # the tracker may still lack its rounds
     if not is_whole or is_tracked:
         log.info("Resuming %s after round %d", folder, execution.loop.round)

@@ -1,4 +1,4 @@
-"""Puts a sweep's jobs on one footing where their algorithms' defaults would not: the same labels, the same score."""
+"""Makes a sweep's jobs comparable where their algorithms' defaults differ: the same labels, the same score."""
 
 import json
 import logging

@@ -14,7 +14,7 @@ from fl_experiments.app.config.job import Job
 from fl_experiments.app.results import read_runs
 from fl_experiments.errors import InputError, no_effect
 from fl_experiments.records.report.settings import Setting, best_on_validation
-from fl_experiments.records.report.table import Table
+from fl_experiments.records.report.table import ResultsTable
 from fl_experiments.records.results import StoredRun
 
 Stage = dict[str, Job]
@@ -36,7 +36,7 @@ class Halving:
 class Tournament:
     """The stages of one sweep."""
 
-    def __init__(self, halving: Halving, jobs: Mapping[str, Job], planned: Table) -> None:
+    def __init__(self, halving: Halving, jobs: Mapping[str, Job], planned: ResultsTable) -> None:
         """`planned` is the table of the jobs before they have run, in which each run's folder is its job's name."""
         self.jobs, self.planned, self.seeds = jobs, planned, halving.seeds
         self.rungs = math.ceil(math.log2(max(len(cell.candidates) for cell in planned.cells)))
@@ -59,7 +59,7 @@ class Tournament:
                     rounds[name] = max(rounds.get(name, 0), self._round(name, rung))
         return sum(rounds.values())
 
-    def stages(self, folder: Path, tabulate: Callable[[Sequence[StoredRun]], Table]) -> Iterator[Stage]:
+    def stages(self, folder: Path, tabulate: Callable[[Sequence[StoredRun]], ResultsTable]) -> Iterator[Stage]:
         """Each stage in turn. The caller trains one before it asks for the next."""
         self.folder = folder
         first = [name for name, own in self.siblings.items() if name in own[: self.seeds]]

@@ -10,11 +10,11 @@ from pathlib import Path
 from greenlet import getcurrent, greenlet
 
 from fl_experiments.app.config.job import Job
-from fl_experiments.app.run.again import Standing, checkpoint_to_continue, standing
+from fl_experiments.app.run.again import FolderState, checkpoint_to_continue, standing
 from fl_experiments.app.run.caller import Caller
 from fl_experiments.app.run.execution import Execution, Result, identity, log_failure
 from fl_experiments.app.run.scores import log_scores
-from fl_experiments.app.sweep.watching import Reached
+from fl_experiments.app.sweep.watching import JobProgress
 from fl_experiments.app.terminal import Stop, logged
 from fl_experiments.engines import machine
 from fl_experiments.engines.packing import run_together
@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 
 def run_job(
-    job: Job, folder: Path, stop: Stop, caller: Caller, progress: Callable[[Reached], None] = lambda reached: None
+    job: Job, folder: Path, stop: Stop, caller: Caller, progress: Callable[[JobProgress], None] = lambda reached: None
 ) -> Result:
     """Start or resume a job, and give its result. An error is recorded in the job's folder, and is not raised."""
     if stop():
@@ -38,7 +38,7 @@ def run_job(
             return {"status": "failed", "error": str(error)}
         job_log.attach(folder / "run.log")
         try:
-            if standing(job, folder, caller.given) is Standing.DONE:  # a cluster may start a job that just finished
+            if standing(job, folder, caller.given) is FolderState.DONE:  # a cluster may start a job that just finished
                 return outcome.read_result(folder)
             execution = _continued(job, folder, caller)
         except Exception as error:
@@ -50,7 +50,7 @@ def run_job(
         result = execution.run(
             folder,
             stop,
-            lambda round, scores: progress(Reached.of({"rounds": round, "metrics": scores, "select": select})),
+            lambda round, scores: progress(JobProgress.of({"rounds": round, "metrics": scores, "select": select})),
         )
         if result["status"] == "paused":
             log.info("Paused after round %d, for tuning=halving to decide whether it goes on", result["rounds"])
@@ -79,7 +79,7 @@ def run_pack(
     at_once: int,
     stop: Stop,
     caller: Caller,
-    reached: Callable[[str, Reached], None],
+    reached: Callable[[str, JobProgress], None],
     ended: Callable[[str, Result], None],
 ) -> int:
     """Run the jobs side by side, each in the subfolder of its name, and give the most that trained as one.
@@ -106,7 +106,7 @@ def record_lost_job(job: Job, folder: Path, cause: str, caller: Caller) -> Resul
     with suppress(InputError, StorageError), claims.lock(folder), logged(logging.CRITICAL) as job_log:
         job_log.attach(folder / "run.log")
         stored = outcome.read_result(folder)
-        if standing(job, folder, caller.given) is Standing.DONE:
+        if standing(job, folder, caller.given) is FolderState.DONE:
             return stored
         log.error("%s", result["error"])
         if stored.get("status") == "interrupted":

@@ -33,7 +33,7 @@ _DECIDE_THE_WORK = ("model", "data", "partition", "local", "rounds", "clients_pe
 
 
 @dataclass(frozen=True)
-class Demand:
+class Resources:
     """What a job needs of the machine. The defaults are for one that could not be built, and will fail at once."""
 
     merges: bool = False
@@ -56,10 +56,10 @@ class Division:
     """Whether the processes are copies of this one. Otherwise each is a new interpreter."""
 
 
-def try_building(jobs: Mapping[str, Job], caller: Caller) -> dict[str, Demand]:
+def try_building(jobs: Mapping[str, Job], caller: Caller) -> dict[str, Resources]:
     """Refuse the sweep if any job would be refused, and give each job's demand. One seed stands for the others."""
     kinds = {name: json.dumps(job.config | {"seed": 0}) for name, job in jobs.items()}
-    demands: dict[str, Demand] = {}
+    demands: dict[str, Resources] = {}
     for name, kind in kinds.items():
         if kind in demands:
             continue
@@ -70,16 +70,16 @@ def try_building(jobs: Mapping[str, Job], caller: Caller) -> dict[str, Demand]:
             raise InputError(f"Job {name}: {error}") from error
         except Exception:  # not the config's fault: the job will fail by itself, with the traceback in its log
             log.debug("Job %s cannot be built", name, exc_info=True)
-            demands[kind] = Demand()
+            demands[kind] = Resources()
     return {name: demands[kind] for name, kind in kinds.items()}
 
 
-def _demand(execution: Execution) -> Demand:
+def _demand(execution: Execution) -> Resources:
     context, federation = execution.setup.context, execution.setup.federation
     batch = np.resize(federation.train.rows, context.work.batch_size or federation.train.sizes.max())
     workload = measure_workload(context, federation.rows, batch)
     uses_threads = workload.products >= LARGE_STEP or execution.job.config["device"].get("threads")
-    return Demand(
+    return Resources(
         merges=isinstance(execution.setup.engine, Packed),
         cores=execution.fixed["threads"] if uses_threads else 1,
         memory=workload.footprint + MODEL_COPIES * sum(each.nbytes for each in context.module.parameters()),
@@ -89,7 +89,7 @@ def _demand(execution: Execution) -> Demand:
 
 
 def divide(
-    jobs: Mapping[str, Job], demands: Mapping[str, Demand], at_once: int, wanted: int | None, caller: Caller
+    jobs: Mapping[str, Job], demands: Mapping[str, Resources], at_once: int, wanted: int | None, caller: Caller
 ) -> Division:
     """Choose the number of processes, unless it is `wanted`, and make the packs. Memory holds `at_once` jobs in all."""
     tracked = any(job.choices.get("tracker", "none") != "none" for job in jobs.values())
@@ -129,7 +129,7 @@ def _has_hooks(model: nn.Module | None) -> bool:
     return any(hooks for layer in layers for name, hooks in vars(layer).items() if name.endswith("_hooks"))
 
 
-def _fitting(demands: Sequence[Demand]) -> int:
+def _fitting(demands: Sequence[Resources]) -> int:
     """How many workers the cores and memory allow. Each may grow as large as this process, with its own data."""
     if not all(each.on_cpu for each in demands):
         return 1

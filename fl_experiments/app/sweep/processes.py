@@ -22,7 +22,7 @@ from fl_experiments.app.run.execution import Result
 from fl_experiments.app.sweep import worker
 from fl_experiments.app.sweep.jobs import record_lost_job, run_pack
 from fl_experiments.app.sweep.packs import Division
-from fl_experiments.app.sweep.watching import Watch
+from fl_experiments.app.sweep.watching import SweepProgress
 from fl_experiments.app.terminal import Stop
 from fl_experiments.engines import machine
 
@@ -37,7 +37,7 @@ PATIENCE_SECONDS = 5.0
 class _Outcomes:
     """The results of the jobs, as they come in."""
 
-    def __init__(self, jobs: Mapping[str, Job], stop: Stop, watch: Watch) -> None:
+    def __init__(self, jobs: Mapping[str, Job], stop: Stop, watch: SweepProgress) -> None:
         self.jobs, self.stop, self.watch = jobs, stop, watch
         self.results: dict[str, Result] = {}
 
@@ -54,7 +54,7 @@ def run_divided(
     root: DictConfig,
     stop: Stop,
     caller: Caller,
-    watch: Watch,
+    watch: SweepProgress,
 ) -> dict[str, Result]:
     """Run the jobs, each in the subfolder of its name, and give their results. `root` is the sweep's config."""
     outcomes = _Outcomes(jobs, stop, watch)

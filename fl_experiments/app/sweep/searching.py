@@ -15,7 +15,7 @@ from fl_experiments.app.config.hydra_keys import is_packed, is_slurm
 from fl_experiments.app.config.job import Config, Job
 from fl_experiments.app.config.overrides import without_swept
 from fl_experiments.app.planning import PlannedSweep, checked_job
-from fl_experiments.app.run.again import Standing, standing
+from fl_experiments.app.run.again import FolderState, standing
 from fl_experiments.app.run.build import PythonParts
 from fl_experiments.app.run.execution import Execution
 from fl_experiments.app.sweep.folders import chosen_folder, folder_name, swept_values
@@ -75,7 +75,7 @@ def _interrupted(wanted: Path, job_in: Callable[[Path], Job]) -> Path | None:
     for folder in (wanted, *sorted(wanted.parent.glob(f"{glob.escape(wanted.name)}-*"))):
         with suppress(InputError):  # the trial reports what is wrong with its config
             is_interrupted = read_result(folder).get("status") == "interrupted"
-            if is_interrupted and standing(job_in(folder), folder, PythonParts()) is not Standing.DONE:
+            if is_interrupted and standing(job_in(folder), folder, PythonParts()) is not FolderState.DONE:
                 return folder
     return None
 

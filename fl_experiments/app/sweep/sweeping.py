@@ -18,7 +18,7 @@ from fl_experiments.app.config.schemas.root import role_of
 from fl_experiments.app.config.targets import make
 from fl_experiments.app.planning import PlannedSweep
 from fl_experiments.app.results import check_report, planned_table, runs_in, table_as_asked, write_report_of
-from fl_experiments.app.run.again import Standing, record_of, standing
+from fl_experiments.app.run.again import FolderState, record_of, standing
 from fl_experiments.app.run.caller import Caller
 from fl_experiments.app.run.changes import forget_files
 from fl_experiments.app.run.execution import Result
@@ -33,7 +33,7 @@ from fl_experiments.app.sweep.packs import Division, divide, try_building
 from fl_experiments.app.sweep.processes import run_divided
 from fl_experiments.app.sweep.repeating import StoredData, require_same_origin
 from fl_experiments.app.sweep.searching import search
-from fl_experiments.app.sweep.watching import Reached, Watch
+from fl_experiments.app.sweep.watching import JobProgress, SweepProgress
 from fl_experiments.app.terminal import Stop
 from fl_experiments.errors import InputError, no_effect
 from fl_experiments.records import claims
@@ -128,7 +128,7 @@ class _Study:
             name: job
             for name, job in self.jobs.items()
             if not sweep.destination.chosen
-            or standing(job, folder / name, caller.given, self.records.get(name)) is not Standing.DONE
+            or standing(job, folder / name, caller.given, self.records.get(name)) is not FolderState.DONE
         }
         self.unchecked = StoredData(folder, command)
         if self.records:
@@ -166,7 +166,7 @@ class _Study:
     def train(self, folder: Path, stop: Stop) -> None:
         """Train what is left, stage by stage. A grid has one stage."""
         stages: Iterable[Stage] = [self.remaining]
-        reached = {name: Reached.of(record) for name, record in self.records.items() if name in self.jobs}
+        reached = {name: JobProgress.of(record) for name, record in self.records.items() if name in self.jobs}
         total = sum(job.config["rounds"] for job in self.remaining.values())
         done = sum(reached[name].round for name in self.remaining if name in reached)
         if self.tournament:
@@ -174,7 +174,7 @@ class _Study:
             stages = self.tournament.stages(folder, lambda runs: table_as_asked(runs, request))
             total, done = self.tournament.budget(), sum(each.round for each in reached.values())
         keep_initial_weights(self.caller.given.model, folder)
-        with closing(Watch(self.planned, reached, total, done, self.caller.shown and self.in_packs)) as watch:
+        with closing(SweepProgress(self.planned, reached, total, done, self.caller.shown and self.in_packs)) as watch:
             for stage in stages:
                 if self.tournament:
                     watch.beaten = {name for name, own in self.tournament.siblings.items() if own[0] not in stage}
@@ -188,13 +188,13 @@ class _Study:
                     break
 
     def _is_done(self, job: Job, folder: Path) -> bool:
-        return standing(job, folder, self.caller.given) is Standing.DONE
+        return standing(job, folder, self.caller.given) is FolderState.DONE
 
     def _divided(self, jobs: Stage) -> Division:
         launcher = self.root.hydra.launcher
         return divide(jobs, self.demands, launcher.at_once, launcher.get("processes"), self.caller)
 
-    def _in_packs(self, jobs: Stage, folder: Path, stop: Stop, watch: Watch) -> dict[str, Result]:
+    def _in_packs(self, jobs: Stage, folder: Path, stop: Stop, watch: SweepProgress) -> dict[str, Result]:
         division = self._divided(jobs)
         pauses = {job.until for job in jobs.values()}
         until = f" up to round {pauses.pop()}" if len(pauses) == 1 and None not in pauses else ""

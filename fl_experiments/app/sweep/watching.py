@@ -10,14 +10,14 @@ from tqdm import tqdm
 from fl_experiments.app.config.job import Job
 from fl_experiments.app.terminal import Progress
 from fl_experiments.records.report.layout import words
-from fl_experiments.records.report.table import Table
+from fl_experiments.records.report.table import ResultsTable
 
 MOST_LEADERS = 20
 """The lines about leaders that are printed at a time."""
 SECONDS_BETWEEN_LINES = 60.0
 
 
-class Reached(NamedTuple):
+class JobProgress(NamedTuple):
     """A job's latest round, and its latest validation score if it has one."""
 
     round: int
@@ -26,7 +26,7 @@ class Reached(NamedTuple):
     sign: int = 1
 
     @classmethod
-    def of(cls, result: Mapping[str, Any]) -> "Reached":
+    def of(cls, result: Mapping[str, Any]) -> "JobProgress":
         """From a result, or the same entries of a job that is running."""
         select = result.get("select") or {}
         metric = select.get("metric") or ""
@@ -34,10 +34,12 @@ class Reached(NamedTuple):
         return cls(result.get("rounds", 0), metric, score, -1 if select.get("mode") == "min" else 1)
 
 
-class Watch:
+class SweepProgress:
     """Shows the progress of all jobs: as a bar on a terminal, and anywhere as a few lines from time to time."""
 
-    def __init__(self, planned: Table, stored: Mapping[str, Reached], total: int, done: int, shown: bool) -> None:
+    def __init__(
+        self, planned: ResultsTable, stored: Mapping[str, JobProgress], total: int, done: int, shown: bool
+    ) -> None:
         """`planned` is the sweep's table, in which each run's folder is its job's name.
 
         `stored` has what the jobs reached earlier. Of the `total` rounds, so many are `done` already.
@@ -49,16 +51,16 @@ class Watch:
         self.beaten: set[str] = set()
         """The jobs that tuning has not taken into the present stage."""
 
-    def reached(self, name: str, now: Reached) -> None:
+    def reached(self, name: str, now: JobProgress) -> None:
         """Note that a job has completed a round."""
-        before = self.jobs.get(name, Reached(0))
+        before = self.jobs.get(name, JobProgress(0))
         self.jobs[name] = now if now.score is not None else before._replace(round=now.round)
         self._advance(now.round - before.round)
 
     def ended(self, name: str, job: Job, result: Mapping[str, Any]) -> None:
         """Note a job's result. It may have ended before its last round."""
-        last, before = job.until or job.config["rounds"], self.jobs.get(name, Reached(0))
-        self.jobs[name] = Reached.of(result)._replace(round=last)
+        last, before = job.until or job.config["rounds"], self.jobs.get(name, JobProgress(0))
+        self.jobs[name] = JobProgress.of(result)._replace(round=last)
         self.finished += result["status"] != "paused"
         self._advance(last - before.round)
 
@@ -88,7 +90,7 @@ class Watch:
             contests = [(column.label, column.settings) for column in self.planned.columns]
         for label, settings in (contest for contest in contests if len(contest[1]) > 1):
             reached = {
-                each: [self.jobs.get(run.folder.as_posix(), Reached(0)) for run in each.runs] for each in settings
+                each: [self.jobs.get(run.folder.as_posix(), JobProgress(0)) for run in each.runs] for each in settings
             }
             scores = {each: [job for job in own if job.score is not None] for each, own in reached.items()}
             scores = {each: own for each, own in scores.items() if each.runs[0].folder.as_posix() not in self.beaten}

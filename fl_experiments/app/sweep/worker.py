@@ -34,7 +34,7 @@ from fl_experiments.app.config.job import Job
 from fl_experiments.app.run.caller import Caller
 from fl_experiments.app.run.execution import Result
 from fl_experiments.app.sweep.jobs import run_pack
-from fl_experiments.app.sweep.watching import Reached
+from fl_experiments.app.sweep.watching import JobProgress
 from fl_experiments.app.terminal import Stop
 from fl_experiments.engines import machine
 
@@ -148,7 +148,7 @@ class _Worker:
         self.assignment, self.orders, self.reports = assignment, orders, reports
         self.packs: SimpleQueue[Mapping[str, Job] | None] = SimpleQueue()
         self.stop, self.stop_now, self.sending = Stop(), False, threading.RLock()
-        self.rounds: dict[str, Reached] = {}
+        self.rounds: dict[str, JobProgress] = {}
         """The progress that is not reported yet."""
         self.reported_at = 0.0
 
@@ -201,7 +201,7 @@ class _Worker:
         with self.sending:
             send(self.reports, message)
 
-    def _reached(self, name: str, now: Reached) -> None:
+    def _reached(self, name: str, now: JobProgress) -> None:
         self.rounds[name] = now if now.score is not None else self.rounds.get(name, now)._replace(round=now.round)
         if time.monotonic() - self.reported_at > REPORT_SECONDS:
             self._report("rounds", self.rounds)

@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 PathLike = str | Path
 _UNPACKERS: dict[bytes, Any] = {rb"\x1f\x8b": gzip.open, rb"BZh\d1AY&SY": bz2.open, rb"\xfd7zXZ": lzma.open}
-"""How a packed file starts, and what unpacks it."""
+"""How a compressed file starts, and what unpacks it."""
 
 
 def is_pattern(path: Path) -> bool:
@@ -77,12 +77,12 @@ def _split_name(path: Path) -> tuple[str, str]:
 
 
 def suffix_of(path: Path) -> str:
-    """The extension in lower case, looking past that of a packed file."""
+    """The extension in lower case, looking past that of a compressed file."""
     return _split_name(path)[1].lower()
 
 
 def stem_of(path: Path) -> str:
-    """The name without the extension, and without that of a packed file."""
+    """The name without the extension, and without that of a compressed file."""
     return _split_name(path)[0]
 
 

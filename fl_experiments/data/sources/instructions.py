@@ -17,7 +17,7 @@ from fl_experiments.data.files.tables.table import Table, as_names
 from fl_experiments.data.files.text import chat_tokens
 from fl_experiments.data.files.text.chat_templates import TemplateRefusal
 from fl_experiments.data.files.text.chat_tokens import Form, Tokens
-from fl_experiments.data.files.text.conversations import Message, read_messages, read_pairs
+from fl_experiments.data.files.text.conversations import ChatMessage, read_messages, read_pairs
 from fl_experiments.data.files.text.tokens import SPLITTERS, fit_tokens, load_tokenizer, most_tokens
 from fl_experiments.data.keys import ColumnRoles, TokenKeys, refuse_set
 from fl_experiments.data.rows import Rows, SequenceRows
@@ -35,7 +35,7 @@ class ConversationKeys:
     messages: str | None = None
     chat_template: bool = True
     whole_turns: bool = True
-    """Whether a response is learnt up to its stop mark. Only the migration of a stored run turns this off."""
+    """Whether a response is learnt up to its stop token. Only the migration of a stored run turns this off."""
 
     def columns(self, text: object = None) -> dict[str, list[str]]:
         """The names under each of the keys that are set. They must go together, and not with `data.text`."""
@@ -86,7 +86,7 @@ def from_conversations(
     if loaded is not None and keys.whole_turns:
         saved["stop_marks"] = []  # they are known once the conversations have been encoded
 
-    usable, conversations, encoded = [], list[list[Message]](), list[Tokens]()
+    usable, conversations, encoded = [], list[list[ChatMessage]](), list[Tokens]()
     for table in tables:
         read = _conversations(table, columns)
         found = _tokenized(table, read, saved, loaded)
@@ -130,14 +130,14 @@ def encode_conversations(table: Table, encoding: Mapping[str, Any]) -> Rows:
     return _rows([each if len(each.ids) > 1 else Tokens([0, 0], [False] * 2) for each in found], encoding["max_length"])
 
 
-def _conversations(table: Table, columns: Mapping[str, list[str]]) -> list[list[Message]]:
+def _conversations(table: Table, columns: Mapping[str, list[str]]) -> list[list[ChatMessage]]:
     if "messages" in columns:
         return read_messages(table, columns["messages"][0], "data.messages")
     return read_pairs(table, columns["prompt"], columns["response"])
 
 
 def _tokenized(
-    table: Table, conversations: Sequence[Sequence[Message]], encoding: Mapping[str, Any], loaded: Any
+    table: Table, conversations: Sequence[Sequence[ChatMessage]], encoding: Mapping[str, Any], loaded: Any
 ) -> list[Tokens]:
     """Each conversation's tokens. `loaded` is the transformers tokenizer, or None for a built-in one."""
     form, found = encoding["form"], list[Tokens]()
@@ -172,7 +172,7 @@ def _with_response(table: Table, found: Sequence[Tokens], max_length: int) -> np
 
 
 def _rows(found: Sequence[Tokens], max_length: int) -> SequenceRows:
-    """The tokens as rows. One that is cut gets no end mark, since the model would learn to stop in mid-sentence."""
+    """The tokens as rows. One that is cut gets no end token, since the model would learn to stop in mid-sentence."""
     ids = np.fromiter(chain.from_iterable(each.ids[:max_length] for each in found), np.int64)
     in_response = np.fromiter(chain.from_iterable(each.in_response[:max_length] for each in found), bool)
     lengths = np.array([min(len(each.ids), max_length) for each in found])

@@ -9,7 +9,7 @@ from fl_experiments.records.report.personal import SCORED
 from fl_experiments.records.report.request import Label
 from fl_experiments.records.report.settings import LEFT_OUT
 from fl_experiments.records.report.statistics import Spread
-from fl_experiments.records.report.table import Cell, Column, Table
+from fl_experiments.records.report.table import Cell, Column, ResultsTable
 
 
 class Average(NamedTuple):
@@ -20,7 +20,7 @@ class Average(NamedTuple):
     is_best: bool = False
 
 
-def averages(table: Table) -> dict[Label, dict[Label, Average]]:
+def averages(table: ResultsTable) -> dict[Label, dict[Label, Average]]:
     """The columns of averages, by row. Global and personal columns that stand apart get one each, under their label."""
     wanted = LEFT_OUT in table.layout.columns if table.request.average is None else table.request.average
     groups: dict[Label, list[Column]] = {}
@@ -29,7 +29,7 @@ def averages(table: Table) -> dict[Label, dict[Label, Average]]:
     return {label: _over(columns, table) for label, columns in groups.items() if len(columns) > 1}
 
 
-def _over(columns: Sequence[Column], table: Table) -> dict[Label, Average]:
+def _over(columns: Sequence[Column], table: ResultsTable) -> dict[Label, Average]:
     """Only a row with a score of one kind in every column has an average."""
     found = {}
     for row in table.rows:

@@ -7,10 +7,10 @@ from contextlib import suppress
 from statistics import fmean
 from typing import NamedTuple
 
-from fl_experiments.records.report import footing
+from fl_experiments.records.report import comparability
 from fl_experiments.records.report.notes import listed, named
 from fl_experiments.records.report.settings import Setting
-from fl_experiments.records.report.table import Cell, Column, Table
+from fl_experiments.records.report.table import Cell, Column, ResultsTable
 from fl_experiments.records.results import StoredRun
 
 FEWEST_SEEDS = 3
@@ -30,10 +30,10 @@ class Caveat(NamedTuple):
         return f"{self.fact} {self.advice}".strip()
 
 
-def caveats(table: Table) -> list[Caveat]:
+def caveats(table: ResultsTable) -> list[Caveat]:
     """Each reason to doubt the table."""
-    found = [*_unfinished(table), *map(Caveat, table.warnings), *_unequal_footing(table)]
-    found += [*_edges(table), *_passed_over(table), *_weak_evidence(table)]
+    found = [*_unfinished(table), *map(Caveat, table.warnings), *_not_comparable(table)]
+    found += [*_edges(table), *_excluded_from_tuning(table), *_weak_evidence(table)]
     names = table.names
     if without := [names.label(column.label) for column in table.columns if table.baseline not in column.cells]:
         found.append(Caveat(f"The baseline {names.label(table.baseline)} has no run under {listed(without)}."))
@@ -52,7 +52,7 @@ def warnings_of_jobs(runs: Sequence[StoredRun]) -> list[str]:
     return [f"In {len(own)} of the {len(runs)} jobs: " * (len(runs) > 1) + text for text, own in found.values()]
 
 
-def _unfinished(table: Table) -> Iterator[Caveat]:
+def _unfinished(table: ResultsTable) -> Iterator[Caveat]:
     runs = table.runs
     if running := sum(run.status == "running" for run in runs):
         ended = sum(run.status in ("finished", "diverged") for run in runs)
@@ -66,11 +66,11 @@ def _unfinished(table: Table) -> Iterator[Caveat]:
         yield Caveat(f"A callback stopped {stopped} of the {len(runs)} runs. They count as far as they got.")
 
 
-def _unequal_footing(table: Table) -> Iterator[Caveat]:
-    unlike: dict[footing.Unlike, list[Column]] = {}
+def _not_comparable(table: ResultsTable) -> Iterator[Caveat]:
+    unlike: dict[comparability.Unlike, list[Column]] = {}
     for column in table.columns:
         scored = [setting for setting in column.chosen if setting.test.seeds]
-        if reason := footing.unlike_among(scored):
+        if reason := comparability.unlike_among(scored):
             unlike.setdefault(reason, []).append(column)
         if len({frozenset(run.seed for run in setting.runs) for setting in scored}) > 1:
             yield Caveat("The settings were not all run with the same seeds.")
@@ -82,7 +82,7 @@ def _unequal_footing(table: Table) -> Iterator[Caveat]:
         yield Caveat(f"The cells{where * (columns != table.columns)} {fact}. Only like ones are compared.", advice)
 
 
-def _edges(table: Table) -> Iterator[Caveat]:
+def _edges(table: ResultsTable) -> Iterator[Caveat]:
     winners = {cell: column.settings for column in table.columns for cell in column.winners}
     for key in table.hyperparameters:
         at_edge: dict[tuple[str, str], list[Cell]] = {}
@@ -100,15 +100,15 @@ def _edges(table: Table) -> Iterator[Caveat]:
             yield Caveat(f"{best} is at the {side} edge of its grid{where}.", f"Widen {key}.")
 
 
-def _passed_over(table: Table) -> Iterator[Caveat]:
+def _excluded_from_tuning(table: ResultsTable) -> Iterator[Caveat]:
     def has_better(cell: Cell) -> bool:
         flawed = [each for each in cell.candidates if each.finished and not each.is_sound and each is not cell.chosen]
         return bool(cell.chosen.val.seeds) and any(_survivors(each) > cell.chosen.merit.validation for each in flawed)
 
     if cells := [cell for cell in table.cells if has_better(cell)]:
         yield Caveat(
-            f"For {named(table, cells)}, tuning passed over a better validation score, "
-            "because that setting lost a seed or its method's own part never acted."
+            f"For {named(table, cells)}, tuning ignored a better validation score, "
+            "because that setting lost a seed or its method was inactive."
         )
 
 
@@ -119,7 +119,7 @@ def _survivors(setting: Setting) -> float:
     return fmean(known) if known else -math.inf
 
 
-def _weak_evidence(table: Table) -> Iterator[Caveat]:
+def _weak_evidence(table: ResultsTable) -> Iterator[Caveat]:
     compared = [cell for cell in table.cells if cell.difference.seeds]
     if few := [cell for cell in compared if cell.difference.seeds < FEWEST_SEEDS]:
         which = "" if len(few) == len(compared) else f" for {named(table, few)}"

@@ -7,11 +7,11 @@ from itertools import cycle
 
 import numpy as np
 
-from fl_experiments.records.report import footing
+from fl_experiments.records.report import comparability
 from fl_experiments.records.report.grids import measure_names
 from fl_experiments.records.report.request import Label
 from fl_experiments.records.report.settings import Setting
-from fl_experiments.records.report.table import Table
+from fl_experiments.records.report.table import ResultsTable
 from fl_experiments.records.report.targets import SECONDS, is_timed, target_of
 
 PALETTE = ("#0072b2", "#e69f00", "#009e73", "#d55e00", "#cc79a7", "#56b4e9", "#6f4bb8", "#8c6d31", "#a6b800", "#222b38")
@@ -60,7 +60,7 @@ Lines = Mapping[str, Mapping[str, Setting]]
 """For each panel, the setting behind each of its lines."""
 
 
-def curve_figures(table: Table) -> Iterator[Figure]:
+def curve_figures(table: ResultsTable) -> Iterator[Figure]:
     """The figures over rounds, costs and clients. Some may have no panel."""
     tuned = {
         table.names.label(column.label): {
@@ -101,7 +101,7 @@ def curve_figures(table: Table) -> Iterator[Figure]:
     yield figure("loss", "Training loss", axes, tuned, note, lambda each: mean_curve(each, "round", "train/loss"))
     for file, (metric, cost) in COSTS.items():
         if metric == "privacy/epsilon":
-            units = sorted({footing.epsilon_unit(cell.chosen) or "" for cell in table.cells} - {""})
+            units = sorted({comparability.epsilon_unit(cell.chosen) or "" for cell in table.cells} - {""})
             cost += " per " + " or per ".join(units) + ", as its privacy says" * (len(units) > 1)
         totals = [cell.chosen.spread(metric, "last").mean for cell in table.cells]
         if len({None if total is None else f"{total:.3g}" for total in totals}) > 1:
@@ -117,7 +117,7 @@ def curve_figures(table: Table) -> Iterator[Figure]:
     yield _rates(table)
 
 
-def _with_targets(figure: Figure, table: Table) -> Figure:
+def _with_targets(figure: Figure, table: ResultsTable) -> Figure:
     """With a level line in each panel, at the target of its condition."""
     panels = dict(figure.panels)
     for column in table.columns:
@@ -129,7 +129,7 @@ def _with_targets(figure: Figure, table: Table) -> Figure:
     return replace(figure, panels=panels)
 
 
-def row_name(table: Table, label: Label, setting: Setting) -> str:
+def row_name(table: ResultsTable, label: Label, setting: Setting) -> str:
     """A line's name in a legend."""
     return (table.names.label(label) or "all runs") + f" ({setting.model_kind})" * bool(setting.model_kind)
 
@@ -196,7 +196,7 @@ def _client_curve(setting: Setting, kind: str) -> Curve | None:
     return _over_seeds(percentiles, np.array([np.percentile(each, percentiles) for each in seeds])) if seeds else None
 
 
-def _rates(table: Table) -> Figure:
+def _rates(table: ResultsTable) -> Figure:
     """Each distinct course of a learning rate, named by the swept values that its settings share."""
     panels = {}
     for metric, title in RATES.items():
@@ -217,7 +217,7 @@ def _rates(table: Table) -> Figure:
     return Figure("rates", "Learning rates", note, "round", "learning rate", panels, log_y=log_y)
 
 
-def _shared(settings: Sequence[Setting], table: Table) -> str:
+def _shared(settings: Sequence[Setting], table: ResultsTable) -> str:
     keys = [key for key in table.layout.keys if len({setting.text(key) for setting in settings}) == 1]
     return (
         table.names.label(settings[0].label(keys))

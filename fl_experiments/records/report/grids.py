@@ -3,14 +3,14 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from fl_experiments.records.report import footing, measures
+from fl_experiments.records.report import comparability, measures
 from fl_experiments.records.report.averages import Average, averages
 from fl_experiments.records.report.measures import BYTES, TO_TARGET, signed_text, spread_text
 from fl_experiments.records.report.names import shorten
 from fl_experiments.records.report.request import Label
 from fl_experiments.records.report.settings import Setting
 from fl_experiments.records.report.statistics import CONFIDENCE
-from fl_experiments.records.report.table import Cell, Column, Table
+from fl_experiments.records.report.table import Cell, Column, ResultsTable
 from fl_experiments.records.report.targets import cost_text, cost_to_target, has_curve, is_timed
 
 INACTIVE_MARK, LOST_SEEDS_MARK = "†", "‡"
@@ -60,7 +60,7 @@ class Grid(NamedTuple):
         return [(self.groups[start], width) for start, width in zip(starts, widths, strict=True)] * any(self.groups)
 
 
-def overview(table: Table, columns: Sequence[Column] | None = None) -> Grid:
+def overview(table: ResultsTable, columns: Sequence[Column] | None = None) -> Grid:
     """Methods by conditions, with each cell's scores. The averages follow the table's last column."""
     columns, shown, numbers = columns or table.columns, shown_metrics(table), list[Numbers]()
     for column in columns:
@@ -77,7 +77,7 @@ def overview(table: Table, columns: Sequence[Column] | None = None) -> Grid:
     return Grid.of(_labels(table, table.layout.rows, table.rows), numbers)
 
 
-def details(table: Table, with_scores: bool) -> Grid:
+def details(table: ResultsTable, with_scores: bool) -> Grid:
     """A line for each cell: its tuned values, and its difference from the baseline."""
     cells, layout, percent = table.cells, table.layout, in_percent(table)
     labels = [(*cell.column, *cell.row, *cell.chosen.label(layout.tuned)) for cell in cells]
@@ -102,19 +102,19 @@ def details(table: Table, with_scores: bool) -> Grid:
     return Grid.of(_labels(table, [*layout.columns, *layout.rows, *layout.tuned], labels), numbers)
 
 
-def grids(table: Table) -> list[Grid]:
+def grids(table: ResultsTable) -> list[Grid]:
     """The overview and the details; with one condition, the details say it all."""
     if len(table.columns) < 2:
         return [details(table, with_scores=True)] if table.columns else []
     return [overview(table), details(table, with_scores=False)] if has_details(table) else [overview(table)]
 
 
-def has_details(table: Table) -> bool:
+def has_details(table: ResultsTable) -> bool:
     """Whether the details say more than the overview."""
     return bool(table.layout.tuned) or any(cell.difference.seeds or is_timed(cell.chosen) for cell in table.cells)
 
 
-def shown_metrics(table: Table) -> list[str]:
+def shown_metrics(table: ResultsTable) -> list[str]:
     """`report.metrics`, with SCORE in the place of the compared one; by default that and the named test sets."""
     chosen = [cell.chosen for cell in table.cells]
     if table.request.metrics is None:
@@ -126,14 +126,14 @@ def shown_metrics(table: Table) -> list[str]:
     return list(dict.fromkeys(wishes if SCORE in wishes else [SCORE, *wishes]))
 
 
-def in_percent(table: Table, metric: str = SCORE) -> bool:
+def in_percent(table: ResultsTable, metric: str = SCORE) -> bool:
     """Whether a metric is written in percent."""
     scored = [setting for setting in table.settings if setting.scored]
     names = {metric or setting.test_metric for setting in scored}
     return table.request.percent is not False and bool(names) and all(measures.is_share(n, scored) for n in names)
 
 
-def measure_names(table: Table) -> str:
+def measure_names(table: ResultsTable) -> str:
     """What the cells' scores measure, as a paper would write it."""
     return " or ".join(dict.fromkeys(table.names.of(each.measure) for each in table.settings if each.measure))
 
@@ -143,7 +143,7 @@ def printable(text: str) -> str:
     return "".join(letter if letter.isprintable() else "?" for letter in text)
 
 
-def _heading(table: Table, metric: str) -> str:
+def _heading(table: ResultsTable, metric: str) -> str:
     bare = metric.removeprefix("test/")
     name = table.names.wished.get(metric) or (table.names.of(bare) if metric else measure_names(table)) or "score"
     if (
@@ -156,7 +156,7 @@ def _heading(table: Table, metric: str) -> str:
     return (name if is_named else name[0].upper() + name[1:]) + " (%)" * in_percent(table, metric)
 
 
-def _labels(table: Table, keys: Sequence[str], labels: Sequence[Label]) -> list[tuple[str, list[str]]]:
+def _labels(table: ResultsTable, keys: Sequence[str], labels: Sequence[Label]) -> list[tuple[str, list[str]]]:
     columns = []
     for key in keys:
         values = [table.names.value(key, dict(label).get(key, "")) for label in labels]
@@ -168,7 +168,7 @@ def _labels(table: Table, keys: Sequence[str], labels: Sequence[Label]) -> list[
     return columns
 
 
-def _entry(table: Table, column: Column, cell: Cell | None, metric: str) -> str | Entry:
+def _entry(table: ResultsTable, column: Column, cell: Cell | None, metric: str) -> str | Entry:
     if cell is None:
         return Entry("-") if metric == SCORE else ""
     setting = cell.chosen
@@ -184,7 +184,7 @@ def _entry(table: Table, column: Column, cell: Cell | None, metric: str) -> str 
     return spread_text(spread, in_percent(table, metric))
 
 
-def _average(table: Table, average: Average | None, has_rivals: bool) -> Entry:
+def _average(table: ResultsTable, average: Average | None, has_rivals: bool) -> Entry:
     if average is None or average.spread.mean is None:
         return Entry("-")
     columns: Mapping[Label, Column] = {column.label: column for column in table.columns}
@@ -205,13 +205,13 @@ def _marks(places: Sequence[tuple[Cell, Column]]) -> str:
     """What follows a score of these cells: what qualifies it, and the signs that the notes explain."""
     scored = [(cell.chosen, column) for cell, column in places if cell.chosen.test.seeds]
     words = list(
-        dict.fromkeys(word for setting, column in scored for word in footing.qualifiers(setting, column.chosen))
+        dict.fromkeys(word for setting, column in scored for word in comparability.qualifiers(setting, column.chosen))
     )
-    if spent := [each for setting, _ in scored if (each := footing.epsilon(setting)) is not None]:
+    if spent := [each for setting, _ in scored if (each := comparability.epsilon(setting)) is not None]:
         budgets = {dict(column.label).get("privacy.epsilon") for _, column in scored}
         if len(budgets) > 1 or budgets & {None, "null"}:  # otherwise the heading shows it
-            words.append(f"ε {'=' if len(scored) == 1 else '≤'} {footing.epsilon_text(max(spent))}")
-    elif any(footing.epsilon(other) is not None for _, column in scored for other in column.chosen):
+            words.append(f"ε {'=' if len(scored) == 1 else '≤'} {comparability.epsilon_text(max(spent))}")
+    elif any(comparability.epsilon(other) is not None for _, column in scored for other in column.chosen):
         words.append("not private")
     signs = INACTIVE_MARK * any(setting.inactive for setting, _ in scored)
     has_lost_seeds = any(len(setting.finished) < len(setting.runs) for setting, _ in scored)

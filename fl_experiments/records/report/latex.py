@@ -9,7 +9,7 @@ from fl_experiments.records.report import notes
 from fl_experiments.records.report.caveats import caveats
 from fl_experiments.records.report.grids import Grid, details, has_details, overview, printable
 from fl_experiments.records.report.ownership import SIGNATURE
-from fl_experiments.records.report.table import Table
+from fl_experiments.records.report.table import ResultsTable
 
 MOST_CONDITIONS, MOST_LINES = 5, 40
 """Beyond these, a table goes on in another, so that it fits a page."""
@@ -61,7 +61,7 @@ SYMBOLS |= {
 ACCENTS = dict(zip("\u0300\u0301\u0302\u0303\u0307\u0308\u030a\u030c\u0327", "`'^~.\"rvc", strict=True))
 
 
-def latex_text(table: Table) -> str:
+def latex_text(table: ResultsTable) -> str:
     """The scores and the details as floats, with all that qualifies them. Advice to the author is in comments."""
     found = caveats(table)
     remarks = [*notes.explanations(table, "Bold", with_tests=False), *(each.fact for each in found if each.fact)]

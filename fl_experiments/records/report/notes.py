@@ -4,19 +4,19 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from fl_experiments.records.report import footing
+from fl_experiments.records.report import comparability
 from fl_experiments.records.report.averages import averages
 from fl_experiments.records.report.grids import INACTIVE_MARK, LOST_SEEDS_MARK, in_percent, shown_metrics
 from fl_experiments.records.report.measures import TO_TARGET
 from fl_experiments.records.report.settings import Setting
 from fl_experiments.records.report.statistics import CONFIDENCE
-from fl_experiments.records.report.table import Cell, Table
+from fl_experiments.records.report.table import Cell, ResultsTable
 from fl_experiments.records.report.targets import is_timed, target_notes
 
 MOST_NAMED = 4
 
 
-def caption(table: Table) -> str:
+def caption(table: ResultsTable) -> str:
     """What the cells hold."""
     scored = [cell.chosen for cell in table.cells if cell.chosen.test.seeds]
     if not scored:
@@ -39,7 +39,7 @@ def _in_words(setting: Setting) -> str:
     return "at the best validation round" if setting.moment == "best" else "after the last round"
 
 
-def explanations(table: Table, best_mark: str, with_tests: bool = True) -> list[str]:
+def explanations(table: ResultsTable, best_mark: str, with_tests: bool = True) -> list[str]:
     """How the table was made, and the meaning of its marks. `best_mark` names the way a format shows the best."""
     notes = []
     if any(column.winners and len(column.cells) > 1 for column in table.columns):
@@ -59,7 +59,7 @@ def explanations(table: Table, best_mark: str, with_tests: bool = True) -> list[
     return [*notes, *(test_notes(table) if with_tests else ()), *_scores(table), *_privacy(table), *_marks(table)]
 
 
-def test_notes(table: Table) -> Iterator[str]:
+def test_notes(table: ResultsTable) -> Iterator[str]:
     """What the differences and the p values are."""
     if any(cell.difference.seeds for cell in table.cells):
         yield f"Differences are from {table.names.label(table.baseline)}, seed by seed."
@@ -68,7 +68,7 @@ def test_notes(table: Table) -> Iterator[str]:
         yield f"The {CONFIDENCE:.0%} interval and p are a paired t-test's; Holm's p corrects for {family}."
 
 
-def _budget(table: Table) -> Iterator[str]:
+def _budget(table: ResultsTable) -> Iterator[str]:
     """Under successive halving, the rounds that were trained against those of the whole grid."""
     runs = table.runs
     if seeds := max((run.section("sweep").get("grid_seeds", 0) for run in runs), default=0):
@@ -82,7 +82,7 @@ def _budget(table: Table) -> Iterator[str]:
             )
 
 
-def _scores(table: Table) -> Iterator[str]:
+def _scores(table: ResultsTable) -> Iterator[str]:
     cells = table.cells
     if any("saved_round" in run.result for cell in cells for run in cell.chosen.scored):
         yield "A run that stopped early for lack of progress is scored at its best validation round."
@@ -102,10 +102,10 @@ def _scores(table: Table) -> Iterator[str]:
         yield f"The runs of {table.names.label(row)} stand in several columns, whose keys have no effect on them."
 
 
-def _privacy(table: Table) -> Iterator[str]:
-    private = [cell.chosen for cell in table.cells if footing.epsilon(cell.chosen) is not None]
+def _privacy(table: ResultsTable) -> Iterator[str]:
+    private = [cell.chosen for cell in table.cells if comparability.epsilon(cell.chosen) is not None]
     if private:
-        units = " or per ".join(sorted({footing.epsilon_unit(each) or "" for each in private}))
+        units = " or per ".join(sorted({comparability.epsilon_unit(each) or "" for each in private}))
         deltas: set[Any] = {
             run.result.get("delta", each.numeric("privacy.delta")) for each in private for run in each.scored
         }
@@ -117,13 +117,13 @@ def _privacy(table: Table) -> Iterator[str]:
         yield f"ε is per {units}{delta}. It covers one run{beyond}."
 
 
-def _marks(table: Table) -> Iterator[str]:
+def _marks(table: ResultsTable) -> Iterator[str]:
     marked: dict[tuple[str, str], list[Cell]] = {}
     for cell in (cell for cell in table.cells if cell.chosen.scored):
         chosen = cell.chosen
         if chosen.inactive:
             share = f"{len(chosen.inactive)} of {len(chosen.finished)} seeds"
-            reason = f"the method's own part never acted in {share}. {chosen.inactive[0]}"
+            reason = f"the method was inactive in {share}. {chosen.inactive[0]}"
             marked.setdefault((INACTIVE_MARK, reason), []).append(cell)
         if lost := {status: n for status, n in chosen.counts.items() if n and status != "finished"}:
             reason = ", ".join(f"{n} of {len(chosen.runs)} seeds {status}" for status, n in lost.items())
@@ -137,7 +137,7 @@ def _marks(table: Table) -> Iterator[str]:
         yield "diverged (k/n): k of the n seeds diverged, so the setting has no score."
 
 
-def named(table: Table, cells: Sequence[Cell]) -> str:
+def named(table: ResultsTable, cells: Sequence[Cell]) -> str:
     """Some cells, in a sentence."""
     if len(cells) == len(table.cells) > 2:
         return "every cell"
@@ -154,5 +154,5 @@ def listed(names: Sequence[str]) -> str:
     return f"{separator.join(first)} and {last}" if first else last
 
 
-def _keys(table: Table, keys: Sequence[str]) -> str:
+def _keys(table: ResultsTable, keys: Sequence[str]) -> str:
     return ", ".join(map(table.names.of, keys))

@@ -13,7 +13,7 @@ from fl_experiments.records.report.figures import DASHES, Figure
 from fl_experiments.records.report.grids import grids
 from fl_experiments.records.report.names import shorten
 from fl_experiments.records.report.summary import Summary, verdicts
-from fl_experiments.records.report.table import Table
+from fl_experiments.records.report.table import ResultsTable
 from fl_experiments.records.results import StoredRun
 
 TEMPLATES = Environment(
@@ -23,7 +23,7 @@ TEMPLATES = Environment(
 
 def page_text(
     title: str,
-    table: Table,
+    table: ResultsTable,
     summary: Summary,
     figures: Sequence[Figure],
     runs: Sequence[StoredRun],

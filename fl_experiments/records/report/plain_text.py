@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from fl_experiments.records.report import footing, notes
+from fl_experiments.records.report import comparability, notes
 from fl_experiments.records.report.averages import averages
 from fl_experiments.records.report.caveats import caveats
 from fl_experiments.records.report.grids import SCORE, Grid, details, grids, printable, shown_metrics
@@ -15,7 +15,7 @@ from fl_experiments.records.report.ownership import SIGNATURE
 from fl_experiments.records.report.settings import Setting
 from fl_experiments.records.report.statistics import Spread
 from fl_experiments.records.report.summary import Summary, stored_value, verdicts
-from fl_experiments.records.report.table import Column, Table
+from fl_experiments.records.report.table import Column, ResultsTable
 from fl_experiments.records.report.targets import cost_to_target, is_timed, target_of
 from fl_experiments.records.storage import inert
 
@@ -26,7 +26,7 @@ CSV_COLUMNS = (
 WIDEST_OVERVIEW = 160
 
 
-def table_rows(table: Table) -> list[list[Any]]:
+def table_rows(table: ResultsTable) -> list[list[Any]]:
     """The content of table.csv, headings first. What was not measured is None."""
     layout, shown = table.layout, shown_metrics(table)
     average_of = {cell: each.spread for own in averages(table).values() for each in own.values() for cell in each.cells}
@@ -69,9 +69,9 @@ def _qualifier_columns(column: Column, setting: Setting) -> dict[str, Any]:
     found = {
         "test_rows": setting.test_rows if setting.test_rows != "test" else None,
         "diverged": setting.counts["diverged"] or None,
-        "epsilon": footing.epsilon(setting),
-        "epsilon_unit": footing.epsilon_unit(setting),
-        "qualifiers": ", ".join(footing.qualifiers(setting, column.chosen)) or None,
+        "epsilon": comparability.epsilon(setting),
+        "epsilon_unit": comparability.epsilon_unit(setting),
+        "qualifiers": ", ".join(comparability.qualifiers(setting, column.chosen)) or None,
     }
     return {name: value for name, value in found.items() if value is not None}
 
@@ -83,7 +83,7 @@ def csv_text(rows: Iterable[Iterable[Any]]) -> str:
     return text.getvalue()
 
 
-def terminal_text(table: Table, summary: Summary | None) -> str:
+def terminal_text(table: ResultsTable, summary: Summary | None) -> str:
     """Every setting if there is a `summary`; then the table, its notes, and last the winners."""
     blocks = [[*_aligned(summary.grid()), *summary.notes]] if summary else []
     shown = [_aligned(grid) for grid in grids(table)]
@@ -95,7 +95,7 @@ def terminal_text(table: Table, summary: Summary | None) -> str:
     return "\n\n".join("\n".join(map(printable, block)) for block in blocks)
 
 
-def markdown_text(table: Table) -> str:
+def markdown_text(table: ResultsTable) -> str:
     """The table in GitHub's flavour of Markdown."""
     blocks = [f"<!-- {SIGNATURE} -->", _markdown(notes.caption(table))]
     for grid in grids(table):

@@ -1,4 +1,4 @@
-"""What the user wishes of a table: the `report` keys, from a config, the command line or Python."""
+"""The options of a table: the `report` keys, from a config, the command line or Python."""
 
 import json
 import re

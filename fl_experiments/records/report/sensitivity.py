@@ -10,7 +10,7 @@ from fl_experiments.records.report.grids import INACTIVE_MARK, measure_names
 from fl_experiments.records.report.request import Label
 from fl_experiments.records.report.settings import Setting
 from fl_experiments.records.report.statistics import Spread
-from fl_experiments.records.report.table import Table
+from fl_experiments.records.report.table import ResultsTable
 
 PREFIX = "score_by_"
 MOST_TICKS = 8
@@ -19,7 +19,7 @@ _Points = dict[float | None, Setting]
 """The best setting at each value of the key. A method that lacks the key has its one setting under None."""
 
 
-def sensitivity_figures(table: Table) -> Iterator[Figure]:
+def sensitivity_figures(table: ResultsTable) -> Iterator[Figure]:
     """One for each swept key that takes several numbers."""
     for key in table.layout.keys:
         values = sorted({value for setting in table.settings if (value := setting.numeric(key)) is not None})
@@ -42,14 +42,12 @@ def sensitivity_figures(table: Table) -> Iterator[Figure]:
         note = "Solid: test, ± one standard deviation. Dotted: validation, which chose any other tuned value."
         file = PREFIX + re.sub(r"[^\w.-]", "_", key, flags=re.ASCII)[:100]
         drawn = {title: panel for title, panel in series.items() if panel}
-        x_label = table.names.of(key) + f" ({INACTIVE_MARK} never acted)" * any(
-            INACTIVE_MARK in text for _, text in ticks
-        )
+        x_label = table.names.of(key) + f" ({INACTIVE_MARK} inactive)" * any(INACTIVE_MARK in text for _, text in ticks)
         title = f"{measure[:1].upper()}{measure[1:]} against {table.names.of(key)}"
         yield Figure(file, title, note, x_label, measure, drawn, log_x, ticks=ticks)
 
 
-def _points(table: Table, key: str, row_keys: Sequence[str]) -> dict[str, dict[str, _Points]]:
+def _points(table: ResultsTable, key: str, row_keys: Sequence[str]) -> dict[str, dict[str, _Points]]:
     """By panel and line."""
     panels: dict[str, dict[str, _Points]] = {}
     for cell in table.cells:

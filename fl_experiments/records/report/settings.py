@@ -83,7 +83,7 @@ class Setting:
 
     @cached_property
     def inactive(self) -> list[str]:
-        """For each finished run in which the method's own part never acted, the sentence that says so."""
+        """For each finished run in which the method was inactive, as FixMatch is without pseudo-labels, the reason."""
         return [str(run.result["inactive"]) for run in self.finished if run.result.get("inactive")]
 
     @property

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fl_experiments.errors import InputError
-from fl_experiments.records.report import footing
+from fl_experiments.records.report import comparability
 from fl_experiments.records.report.grids import Entry, Grid, Numbers, in_percent
 from fl_experiments.records.report.layout import words
 from fl_experiments.records.report.measures import spread_text
@@ -13,7 +13,7 @@ from fl_experiments.records.report.names import shorten
 from fl_experiments.records.report.notes import listed
 from fl_experiments.records.report.settings import Setting
 from fl_experiments.records.report.statistics import Spread
-from fl_experiments.records.report.table import Table
+from fl_experiments.records.report.table import ResultsTable
 from fl_experiments.records.report.targets import SECONDS, cost_text, cost_to_target, is_timed, target_notes, target_of
 from fl_experiments.records.results import as_typed
 
@@ -66,7 +66,7 @@ class Summary:
         """The content of summary.csv, headings first. What was not measured is None."""
         rows: list[list[Any]] = [["setting", *self.keys, *CSV_COLUMNS.split(",")]]
         has_time = any(is_timed(line.setting) for line in self.lines)
-        has_units = any(footing.epsilon_unit(line.setting) for line in self.lines)
+        has_units = any(comparability.epsilon_unit(line.setting) for line in self.lines)
         more = [status for status in ("running", "paused") if any(line.setting.counts[status] for line in self.lines)]
         rows[0] += ["seconds_to_target_mean", "seconds_to_target_std"] * has_time + ["epsilon_unit"] * has_units
         rows[0] += more
@@ -75,9 +75,9 @@ class Summary:
             row = [setting.number, *(stored_value(setting, key) for key in self.keys)]
             row += [*(setting.counts[status] for status in CSV_COLUMNS.split(",")[:4]), line.metric]
             row += [each for spread in line.scores().values() for each in spread[:2]]
-            row += [footing.epsilon(setting), line.target, *([None] * 3 if line.target is None else line.rounds)]
+            row += [comparability.epsilon(setting), line.target, *([None] * 3 if line.target is None else line.rounds)]
             row += line.difference if line.difference.seeds else [None] * 3
-            row += [line.is_winner, *line.seconds[:2] * has_time, *[footing.epsilon_unit(setting)] * has_units]
+            row += [line.is_winner, *line.seconds[:2] * has_time, *[comparability.epsilon_unit(setting)] * has_units]
             rows.append([*row, *(setting.counts[status] for status in more)])
         return rows
 
@@ -96,8 +96,8 @@ class Summary:
             texts = {heading: spread_text(spread, self.percent) for heading, spread in line.scores().items()}
             if line.setting.moment == "last":
                 texts["last test"] = ""
-            spent, unit = footing.epsilon(line.setting), footing.epsilon_unit(line.setting)
-            texts["epsilon"] = "" if spent is None else f"{footing.epsilon_text(spent)} per {unit}"
+            spent, unit = comparability.epsilon(line.setting), comparability.epsilon_unit(line.setting)
+            texts["epsilon"] = "" if spent is None else f"{comparability.epsilon_text(spent)} per {unit}"
             texts["rounds to target"] = "" if line.target is None else cost_text(line.rounds, line.setting)
             texts["seconds to target"] = cost_text(line.seconds, line.setting) if is_timed(line.setting) else ""
             for heading, text in texts.items():
@@ -105,7 +105,7 @@ class Summary:
         return Grid.of(list(labels.items()), [Numbers(*each) for each in columns.items()])
 
 
-def summarise(table: Table) -> Summary:
+def summarise(table: ResultsTable) -> Summary:
     """A line for each of the table's settings."""
     if table.target is not None and not math.isfinite(table.target):
         raise InputError(f"The target must be a finite validation score, not {table.target}.")
@@ -114,16 +114,19 @@ def summarise(table: Table) -> Summary:
     for column in table.columns:
         for setting in column.settings:
             rounds, seconds = (cost_to_target(table, column, setting, cost) for cost in ("round", SECONDS))
-            target, difference = target_of(table, column, setting), footing.difference(setting, column.settings[0])
+            target, difference = (
+                target_of(table, column, setting),
+                comparability.difference(setting, column.settings[0]),
+            )
             lines.setdefault(setting, Line(setting, target, rounds, seconds, difference, setting in winners))
     notes = [*target_notes(table)]
     if inactive := [f"#{setting.number}" for setting in table.settings if setting.inactive]:
-        notes.append(f"Inactive: in {', '.join(inactive)}, the method's own part never acted in some or all seeds.")
+        notes.append(f"Inactive: in {', '.join(inactive)}, the method had no effect in some or all seeds.")
     percent = in_percent(table) and not any(setting.wished_score for setting in table.settings)
     return Summary(table.layout.keys, [lines[setting] for setting in table.settings], notes, percent)
 
 
-def verdicts(table: Table) -> list[str]:
+def verdicts(table: ResultsTable) -> list[str]:
     """For each condition, the winner or why there is none."""
     if not table.columns:
         return ["No winner: no run finished."]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import combinations
 
-from fl_experiments.records.report import footing
+from fl_experiments.records.report import comparability
 from fl_experiments.records.report.grouping import group_seeds
 from fl_experiments.records.report.layout import CONDITIONS, RoleOf, TableLayout, find_baseline, lay_out, words
 from fl_experiments.records.report.measures import BYTES, TO_TARGET, compared_score, require_recorded, ties
@@ -74,7 +74,9 @@ class Column:
 
 
 @dataclass(frozen=True)
-class Table:
+class ResultsTable:
+    """Methods by conditions, with the scores of each cell."""
+
     settings: list[Setting]
     layout: TableLayout
     rows: list[Label]
@@ -104,7 +106,7 @@ class Table:
 
 def build_table(
     runs: Sequence[StoredRun], role_of: RoleOf, idle_keys: IdleKeys, request: TableRequest, declared: Mapping[str, str]
-) -> Table:
+) -> ResultsTable:
     """Compare `runs`, whose options have the `declared` names. Raises InputError if the request does not fit them."""
     if request.personal_apart:
         runs, role_of = set_apart(runs), partial(_role_with_scored, role_of)
@@ -140,7 +142,7 @@ def build_table(
             _compare(column, baseline)
             column.why_no_winner = _judge(list(column.cells.values()), hyperparameters)
     names = Names(declared, request.names or {}, layout.keys)
-    table = Table(settings, layout, rows, columns, baseline, hyperparameters, warnings, request, names)
+    table = ResultsTable(settings, layout, rows, columns, baseline, hyperparameters, warnings, request, names)
     table.advice.extend(_unused_names(request.names or {}, settings))
     tested = {cell: cell.test.p_value for cell in table.cells if cell.test}
     for cell, adjusted in zip(tested, holm(list(tested.values())), strict=True):
@@ -208,9 +210,9 @@ def _untunable(columns: Sequence[Column], layout: TableLayout, role_of: RoleOf) 
             return layout.tuned, NO_VALIDATION
         if len({setting.scale for setting in scored}) > 1:
             return layout.tuned, "they change what the validation score measures"
-        if keys := _keys_that_change(scored, layout.tuned, footing.are_equally_private):
+        if keys := _keys_that_change(scored, layout.tuned, comparability.are_equally_private):
             return keys, "they change ε"
-        keys = _keys_that_change(scored, layout.tuned, footing.have_equal_uploads)
+        keys = _keys_that_change(scored, layout.tuned, comparability.have_equal_uploads)
         if unasked := [key for key in keys if role_of(key) is not KeyRole.RESOURCE]:
             return unasked, "they change the number of uploads"
     return None
@@ -239,7 +241,7 @@ def _fill(column: Column, rows: Sequence[Label], layout: TableLayout) -> None:
 def _compare(column: Column, baseline: Label) -> None:
     for cell in column.cells.values() if baseline in column.cells else ():
         if cell.is_tuned and column.cells[baseline].is_tuned:
-            cell.difference = footing.difference(cell.chosen, column.cells[baseline].chosen)
+            cell.difference = comparability.difference(cell.chosen, column.cells[baseline].chosen)
             cell.test = paired_test(cell.difference)
 
 
@@ -256,11 +258,11 @@ def _judge(cells: Sequence[Cell], hyperparameters: Sequence[str]) -> str:
     if not all(cell.is_tuned for cell in cells):
         return "some of the settings to choose from failed or did not finish"
     if not sound:
-        return "the method's own part never acted in the settings that could win"
+        return "the method was inactive in the settings that could win"
     sound = [cell for cell in sound if cell.chosen.test.seeds] or sound
     # Beside private methods, one without privacy is a reference and no rival.
-    rivals = [cell for cell in sound if footing.epsilon(cell.chosen) is not None] or sound
-    if reason := footing.unlike_among([cell.chosen for cell in rivals]):
+    rivals = [cell for cell in sound if comparability.epsilon(cell.chosen) is not None] or sound
+    if reason := comparability.unlike_among([cell.chosen for cell in rivals]):
         return f"the settings {reason.value[0]}"
     methods: dict[Label, dict[Setting, Cell]] = {}
     for cell in rivals:

@@ -6,14 +6,14 @@ from functools import lru_cache
 from fl_experiments.records.report.measures import is_share
 from fl_experiments.records.report.settings import Setting
 from fl_experiments.records.report.statistics import Spread
-from fl_experiments.records.report.table import Column, Table
+from fl_experiments.records.report.table import Column, ResultsTable
 
 DEFAULT_MARGIN = 0.05
 NEAR_THE_BEST = f", which is within {DEFAULT_MARGIN:.0%} of the best mean"
 SECONDS = "simulated/seconds"
 
 
-def target_of(table: Table, column: Column, setting: Setting) -> float | None:
+def target_of(table: ResultsTable, column: Column, setting: Setting) -> float | None:
     """The report's target, else the runs' `select.target`, else one near the condition's best. None without scores."""
     return _with_source(table, column, setting)[0] if has_curve(setting) else None
 
@@ -24,7 +24,7 @@ def has_curve(setting: Setting) -> bool:
     return bool(setting.val.seeds) and all(f"val/{setting.tuning_metric}" in row for row in firsts)
 
 
-def cost_to_target(table: Table, column: Column, setting: Setting, cost: str) -> Spread:
+def cost_to_target(table: ResultsTable, column: Column, setting: Setting, cost: str) -> Spread:
     """`cost`, which is "round" or a metric, when validation first reached the target, over the seeds that got there."""
     target, name, firsts = target_of(table, column, setting), f"val/{setting.tuning_metric}", []
     for run in setting.scored if target is not None else ():
@@ -50,7 +50,7 @@ def cost_text(cost: Spread, setting: Setting) -> str:
     return f"{mean} ({cost.seeds}/{len(setting.runs)})"
 
 
-def target_notes(table: Table) -> Iterator[str]:
+def target_notes(table: ResultsTable) -> Iterator[str]:
     """Sentences that say what the targets are, and where they come from."""
     sources: dict[str, list[str]] = {}
     for column in table.columns:
@@ -66,7 +66,7 @@ def target_notes(table: Table) -> Iterator[str]:
         yield f"The target is {'; '.join(dict.fromkeys(found))}{source}."
 
 
-def _with_source(table: Table, column: Column, setting: Setting) -> tuple[float, str]:
+def _with_source(table: ResultsTable, column: Column, setting: Setting) -> tuple[float, str]:
     if table.target is not None:
         return table.target, ""
     if setting.select.get("target") is not None:

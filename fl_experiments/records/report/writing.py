@@ -14,7 +14,7 @@ from fl_experiments.records.report.pdf import pdf_bytes
 from fl_experiments.records.report.plain_text import csv_text, markdown_text, table_rows, terminal_text
 from fl_experiments.records.report.sensitivity import sensitivity_figures
 from fl_experiments.records.report.summary import summarise
-from fl_experiments.records.report.table import Table
+from fl_experiments.records.report.table import ResultsTable
 from fl_experiments.records.results import StoredRun
 from fl_experiments.records.storage import write_atomically
 
@@ -22,7 +22,12 @@ MOST_PRINTED_SETTINGS = 12
 
 
 def write_files(
-    table: Table, runs: Sequence[StoredRun], title: str, output: Path, target: float | None, recipe: Recipe | None
+    table: ResultsTable,
+    runs: Sequence[StoredRun],
+    title: str,
+    output: Path,
+    target: float | None,
+    recipe: Recipe | None,
 ) -> str:
     """Write the report into `output`, and return the text for the terminal."""
     table = replace(table, target=target, advice=[*table.advice, *warnings_of_jobs(runs)])
@@ -48,7 +53,7 @@ def write_files(
     return terminal_text(table, summary if shows_settings else None)
 
 
-def plan_figures(table: Table) -> list[Figure]:
+def plan_figures(table: ResultsTable) -> list[Figure]:
     """Every figure that has something to show, the main ones first."""
     curves, *others = curve_figures(table)
     methods = dict.fromkeys(row_name(table, cell.row, cell.chosen) for cell in table.cells)

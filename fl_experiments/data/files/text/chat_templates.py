@@ -7,7 +7,7 @@ message is found as the part of the text that changes when the message is replac
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from fl_experiments.data.files.text.conversations import Message
+from fl_experiments.data.files.text.conversations import ChatMessage
 
 _STAND_IN = "\ue000"  # a private-use character, which no template treats specially
 _FIXED_DATE = (
@@ -39,7 +39,7 @@ class ChatTemplate:
         self.tokenizer = tokenizer
         self.source = _FIXED_DATE + tokenizer.get_chat_template()
 
-    def write(self, messages: Sequence[Message], require_all: bool) -> tuple[str, list[Turn]]:
+    def write(self, messages: Sequence[ChatMessage], require_all: bool) -> tuple[str, list[Turn]]:
         """The text and its responses. With `require_all`, a message that the template leaves out is refused."""
         text = self._written(messages)
         spans = {}
@@ -61,7 +61,7 @@ class ChatTemplate:
                 turns.append(Turn(after_prompt, start, end, following))
         return text, turns
 
-    def _end_of_prompt(self, messages: Sequence[Message], text: str, previous: int, start: int) -> int:
+    def _end_of_prompt(self, messages: Sequence[ChatMessage], text: str, previous: int, start: int) -> int:
         """Where the generation prompt ends for the last of the messages, with which the text ends.
 
         That response's content begins at `start`, and the content of the message before it ends at `previous`.
@@ -82,7 +82,7 @@ class ChatTemplate:
         position = text.rfind(heading, previous, start) if heading else -1
         return start if position < 0 else position + len(heading)
 
-    def _written(self, messages: Sequence[Message], add_generation_prompt: bool = False) -> str:
+    def _written(self, messages: Sequence[ChatMessage], add_generation_prompt: bool = False) -> str:
         from jinja2 import TemplateError
 
         if not messages:

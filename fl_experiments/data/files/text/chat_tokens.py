@@ -1,11 +1,11 @@
-"""From conversations to token ids, with a mark on each token of a response."""
+"""From conversations to token ids, with a mask of the responses' tokens."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 from fl_experiments.data.files.text.chat_templates import ChatTemplate, Turn
-from fl_experiments.data.files.text.conversations import Message
-from fl_experiments.data.files.text.tokens import BEGIN, END, SPLITTERS, UNKNOWN, marks_of
+from fl_experiments.data.files.text.conversations import ChatMessage
+from fl_experiments.data.files.text.tokens import BEGIN, END, SPLITTERS, UNKNOWN, training_special_tokens
 from fl_experiments.errors import InputError
 
 Form = Literal["template", "pair", "roles"]
@@ -22,7 +22,7 @@ class Tokens(NamedTuple):
     """Whether `whole_turns` made a difference."""
 
 
-def plain_pieces(messages: Sequence[Message], form: Form) -> Iterator[tuple[str, bool]]:
+def plain_pieces(messages: Sequence[ChatMessage], form: Form) -> Iterator[tuple[str, bool]]:
     """The conversation's text in pieces, each with whether it is a response. A response includes its line's end."""
     for number, message in enumerate(messages, 1):
         yield f"{message.role}: " if form == "roles" else "", False
@@ -30,9 +30,9 @@ def plain_pieces(messages: Sequence[Message], form: Form) -> Iterator[tuple[str,
 
 
 def by_vocabulary(
-    conversations: Sequence[Sequence[Message]], form: Form, tokenizer: str, vocabulary: Sequence[str]
+    conversations: Sequence[Sequence[ChatMessage]], form: Form, tokenizer: str, vocabulary: Sequence[str]
 ) -> Iterator[Tokens]:
-    """The tokens of a built-in tokenizer, between a begin and an end mark."""
+    """The tokens of a built-in tokenizer, between a begin and an end token."""
     ids = {token: at for at, token in enumerate(vocabulary)}
     for messages in conversations:
         found = [
@@ -44,12 +44,12 @@ def by_vocabulary(
 
 
 def by_tokenizer(
-    conversations: Sequence[Sequence[Message]], form: Form, tokenizer: Any, whole_turns: bool = True
+    conversations: Sequence[Sequence[ChatMessage]], form: Form, tokenizer: Any, whole_turns: bool = True
 ) -> Iterator[Tokens]:
-    """The tokens of a transformers tokenizer. A chat template brings its own marks.
+    """The tokens of a transformers tokenizer. A chat template brings its own special tokens.
 
-    With `whole_turns`, a response is all that the model must write: from the template's generation prompt to a mark
-    at which to stop. Runs that did not record their stop marks learnt only its text, and a mark that came next.
+    With `whole_turns`, a response is all that the model must write: from the template's generation prompt to a token
+    at which to stop. Runs that did not record their stop tokens learnt only its text, and a special token after it.
     """
     if not tokenizer.is_fast:
         raise InputError(
@@ -61,7 +61,7 @@ def by_tokenizer(
         for messages in conversations:
             yield encoder.encode(messages, whole_turns)
         return
-    before, after = marks_of(tokenizer)
+    before, after = training_special_tokens(tokenizer)
     end_mark = tokenizer.convert_ids_to_tokens(after[0])
     for messages in conversations:
         ended = _with_end_marks(messages, end_mark) if whole_turns else list(messages)
@@ -71,8 +71,8 @@ def by_tokenizer(
         yield tokens._replace(stop_marks=(after[0],), amended=ended != list(messages))
 
 
-def _with_end_marks(messages: Sequence[Message], mark: str) -> list[Message]:
-    """The messages with a mark after each response. The last message is followed by that of the whole text."""
+def _with_end_marks(messages: Sequence[ChatMessage], mark: str) -> list[ChatMessage]:
+    """The messages with an end token after each response. The last message is followed by that of the whole text."""
     earlier = [each._replace(content=each.content + mark) if each.is_response else each for each in messages[:-1]]
     return [*earlier, *messages[-1:]]
 
@@ -87,13 +87,13 @@ def _within(places: Spans, spans: Spans) -> list[bool]:
     return [any(first < end and last > start for start, end in spans) for first, last in places]
 
 
-def _marked(tokens: Tokens, before: list[int], after: list[int], messages: Sequence[Message]) -> Tokens:
+def _marked(tokens: Tokens, before: list[int], after: list[int], messages: Sequence[ChatMessage]) -> Tokens:
     ends_in_response = bool(messages) and messages[-1].is_response
     marks = [False] * len(before) + tokens.in_response + [ends_in_response] * len(after)
     return Tokens(before + tokens.ids + after, marks)
 
 
-def _plain(messages: Sequence[Message], form: Form) -> tuple[str, Spans]:
+def _plain(messages: Sequence[ChatMessage], form: Form) -> tuple[str, Spans]:
     text, spans = "", []
     for piece, is_response in plain_pieces(messages, form):
         spans += [(len(text), len(text) + len(piece))] * is_response
@@ -112,7 +112,7 @@ class _TemplateEncoder:
         self.special = {number for number, token in added.items() if token.special}
         self.unknown = {tokenizer.unk_token_id} - {tokenizer.eos_token_id}
 
-    def encode(self, messages: Sequence[Message], whole_turns: bool) -> Tokens:
+    def encode(self, messages: Sequence[ChatMessage], whole_turns: bool) -> Tokens:
         text, turns = self.template.write(messages, require_all=whole_turns)
         ids, places = _located(text, self.tokenizer)
         gaps = [_Gap.after(turn, text, places) for turn in turns]
@@ -123,7 +123,7 @@ class _TemplateEncoder:
 
         stops = [self._stop_among(gap.visible, ids) for gap in gaps]
         if turns and messages[-1].is_response and stops[-1] is None:
-            stops = [None] * len(turns)  # the template ends no turn, so any mark after a response opens the next one
+            stops = [None] * len(turns)  # the template ends no turn, so a special token opens the next one
         in_response = _within(places, [(turn.after_prompt, turn.end) for turn in turns])
         whole = self._with_ends(self._marked(ids, in_response, gaps, stops), gaps, stops)
         return whole._replace(amended=(whole.ids, whole.in_response) != (texts_only.ids, texts_only.in_response))
@@ -136,21 +136,21 @@ class _TemplateEncoder:
 
     @staticmethod
     def _marked(ids: list[int], in_response: list[bool], gaps: list["_Gap"], stops: list[int | None]) -> Tokens:
-        """Extend each response up to the position of its stop mark, or the model would never learn to stop."""
+        """Extend each response up to the position of its stop token, or the model would never learn to stop."""
         for gap, stop in zip(gaps, stops, strict=True):
             if stop is not None:
                 in_response[gap.first : stop + 1] = [True] * (stop + 1 - gap.first)
         return Tokens(ids, in_response, tuple(ids[stop] for stop in stops if stop is not None))
 
     def _with_ends(self, tokens: Tokens, gaps: list["_Gap"], stops: list[int | None]) -> Tokens:
-        """Put the tokenizer's end mark after each response that has no stop mark."""
+        """Put the tokenizer's end token after each response that has no stop token."""
         unended = [gap.first for gap, stop in zip(gaps, stops, strict=True) if stop is None]
         if not unended:
             return tokens
         end = self.tokenizer.eos_token_id
         if end is None:
             raise InputError(
-                f"data.tokenizer: neither '{self.tokenizer.name_or_path}' nor its chat template has a mark to end a "
+                f"data.tokenizer: neither '{self.tokenizer.name_or_path}' nor its chat template has a token to end a "
                 "response with, so the model could not learn to stop. Give the tokenizer an eos_token."
             )
         ids = list(tokens.ids)

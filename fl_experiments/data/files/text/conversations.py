@@ -21,7 +21,7 @@ FIELDS = (("role", "content"), ("from", "value"))
 _EXAMPLE = '[{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hi"}]'
 
 
-class Message(NamedTuple):
+class ChatMessage(NamedTuple):
     role: str
     content: str
     is_response: bool
@@ -45,19 +45,21 @@ def holds_lists(table: Table, columns: Sequence[str], key: str) -> bool:
     return len(columns) == 1 and cells.is_list(table.columns[table.find(columns[0], key)].type)
 
 
-def read_pairs(table: Table, prompt: Sequence[str], response: Sequence[str]) -> list[list[Message]]:
+def read_pairs(table: Table, prompt: Sequence[str], response: Sequence[str]) -> list[list[ChatMessage]]:
     """Each row as the user's prompt and the assistant's response. Either may also be a list of chat messages."""
 
-    def side(columns: Sequence[str], key: str, role: str) -> list[list[Message]]:
+    def side(columns: Sequence[str], key: str, role: str) -> list[list[ChatMessage]]:
         if holds_lists(table, columns, key):
             return read_messages(table, columns[0], key)
-        return [[Message(role, text, role == "assistant" and bool(text))] for text in joined_texts(table, columns, key)]
+        return [
+            [ChatMessage(role, text, role == "assistant" and bool(text))] for text in joined_texts(table, columns, key)
+        ]
 
     rows = zip(side(prompt, "data.prompt", "user"), side(response, "data.response", "assistant"), strict=True)
     return [[each._replace(is_response=False) for each in asked] + answered for asked, answered in rows]
 
 
-def read_messages(table: Table, column: str, key: str) -> list[list[Message]]:
+def read_messages(table: Table, column: str, key: str) -> list[list[ChatMessage]]:
     """Each row's chat messages, of which the assistant's are the responses. A cell is a list, or one as text."""
     name, conversations, unused = table.find(column, key), [], set[str]()
     for position, cell in enumerate(table.columns[name].to_pylist()):
@@ -81,7 +83,7 @@ def _parsed(value: Any) -> Any:
     return value
 
 
-def _message(item: Any, unused: set[str]) -> Message:
+def _message(item: Any, unused: set[str]) -> ChatMessage:
     """One chat message, or a ValueError. The names of fields that are not read are added to `unused`."""
     given = {name: value for name, value in item.items() if value is not None} if isinstance(item, dict) else {}
     if given.get("tool_calls"):
@@ -100,4 +102,4 @@ def _message(item: Any, unused: set[str]) -> Message:
             raise ValueError("has a message whose content is not all text")
         content = "".join(part["text"] for part in content)
     role, content = ROLES.get(role, role), unicodedata.normalize("NFC", str(content))
-    return Message(role, content, role == "assistant" and bool(content.strip()))
+    return ChatMessage(role, content, role == "assistant" and bool(content.strip()))

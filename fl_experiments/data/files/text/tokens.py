@@ -1,4 +1,4 @@
-"""From texts to token ids, each text between a begin and an end mark."""
+"""From texts to token ids, each text between a begin and an end token."""
 
 import logging
 import re
@@ -41,11 +41,15 @@ def tokenize(
     """Each text's length, all ids end to end, and the vocabulary's size.
 
     `tokens` is the vocabulary of a built-in tokenizer, and None for a pretrained one. A text that is too long loses
-    its last tokens, but keeps the marks that close it.
+    its last tokens, but keeps the special tokens that close it.
     """
     if tokens is None:
         loaded = load_tokenizer(tokenizer)
-        (before, after), size, max_length = marks_of(loaded), len(loaded), min(max_length, most_tokens(loaded))
+        (before, after), size, max_length = (
+            training_special_tokens(loaded),
+            len(loaded),
+            min(max_length, most_tokens(loaded)),
+        )
         bare = loaded(list(texts), add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"]
     else:
         ids, split = {token: at for at, token in enumerate(tokens)}, SPLITTERS[tokenizer]
@@ -80,16 +84,16 @@ def most_tokens(tokenizer: Any) -> int:
     return tokenizer.init_kwargs.get("base_max_length", tokenizer.model_max_length)
 
 
-def own_marks(tokenizer: Any) -> tuple[list[int], list[int]]:
+def default_special_tokens(tokenizer: Any) -> tuple[list[int], list[int]]:
     """The ids that a transformers tokenizer puts before and after a text by itself."""
     marked, bare = (tokenizer("a", add_special_tokens=marks)["input_ids"] for marks in (True, False))
     start = marked.index(bare[0])
     return marked[:start], marked[start + len(bare) :]
 
 
-def marks_of(tokenizer: Any) -> tuple[list[int], list[int]]:
+def training_special_tokens(tokenizer: Any) -> tuple[list[int], list[int]]:
     """The ids that training puts before and after a text: the tokenizer's own, else its begin and end tokens."""
-    before, after = own_marks(tokenizer)
+    before, after = default_special_tokens(tokenizer)
     begin = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
     before, after = before or [begin], after or [tokenizer.eos_token_id]
     if None in before + after:

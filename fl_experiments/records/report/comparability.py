@@ -1,4 +1,4 @@
-"""Whether two settings stand on the same footing. Only then are their scores compared."""
+"""Whether the scores of two settings may be compared."""
 
 import math
 from collections.abc import Sequence
