@@ -158,20 +158,23 @@ class Clients:
         Returns:
             The clients' models, losses and steps.
         """
-        count, model = len(self), self._for_each(start)
+        count = len(self)
+        model = self._for_each(start)
         keys = randomness.mix(self.keys, 1) if unlabelled else self.keys
         rows = self.federation.without_labels if unlabelled else self.rows
         plan = self._plan(work or self.context.work, keys, unlabelled) if work or unlabelled else self.plan
         if unlabelled_ratio:
             check_mixed_batches(unlabelled_ratio, unlabelled, objective, self.federation.spec)
-            rows, further = self.federation.partly_labelled(rows), self.federation.unlabelled.of(self.ids)
+            rows = self.federation.partly_labelled(rows)
+            further = self.federation.unlabelled.of(self.ids)
             plan = with_further_rows(plan, further, randomness.mix(keys, 1), unlabelled_ratio)
         work = work or self.context.work
         if batches_per_step != 1:
             check_several_batches(batches_per_step, gradient, self.context)
             if self._step or unlabelled_ratio:
                 raise InputError("fit(batches_per_step=...) goes with neither stepwise nor unlabelled_ratio.")
-            uncapped, purposes = replace(work, max_samples=None), range(1, batches_per_step)
+            uncapped = replace(work, max_samples=None)
+            purposes = range(1, batches_per_step)
             shuffles = [randomness.mix(keys, randomness.key("batch", number)) for number in purposes]
             plan = interleaved(plan, [self._plan(uncapped, each, unlabelled) for each in shuffles])
             work = replace(work, micro_batch_size=work.micro_batch_size and work.micro_batch_size * batches_per_step)
@@ -249,7 +252,9 @@ class Clients:
 
     def features(self, model: Tensor | Model) -> Features:
         """The input of a model's head on each client's own training rows, in eval mode."""
-        head, spec, device = self.context.layout.head_layer, self.context.task.spec, self.context.device
+        head = self.context.layout.head_layer
+        spec = self.context.task.spec
+        device = self.context.device
         if head is None or spec.sequential:
             raise InputError(
                 "Features are not available for sequence data, or without a last linear layer. Use model=mlp."
@@ -283,7 +288,8 @@ class Clients:
     @cached_property
     def class_counts(self) -> Tensor:
         """Each client's training rows of each class, of shape (clients, classes). Hidden labels do not count."""
-        spec, groups = self.context.task.spec, self.federation.train.of(self.ids)
+        spec = self.context.task.spec
+        groups = self.federation.train.of(self.ids)
         if spec.target != "class" or spec.labels_per_step:
             raise InputError("Counts of classes need one class for each row, and this data has none. Use algo=fedavg.")
         if self.rows is self.federation.rows and self.federation.classes is not None:

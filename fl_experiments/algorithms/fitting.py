@@ -98,6 +98,7 @@ def gradient_statistics(trained: Trained) -> dict[str, Tensor]:
     """The mean, magnitude, norm and variance of each client's gradients, over all coordinates and steps."""
     if GRADIENT_MEAN not in trained.shares:  # no client of the block took a step
         return dict.fromkeys(("mean", "magnitude", "norm", "variance"), torch.zeros_like(trained.steps))
-    mean, square = trained.mean(GRADIENT_MEAN), trained.mean(GRADIENT_SQUARE)
+    mean = trained.mean(GRADIENT_MEAN)
+    square = trained.mean(GRADIENT_SQUARE)
     norm = trained.shares[GRADIENT_SQUARE][:, 0].sqrt()
     return {"mean": mean, "magnitude": square.sqrt(), "norm": norm, "variance": square - mean.square()}

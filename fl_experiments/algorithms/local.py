@@ -29,13 +29,15 @@ class Local(FedAvg):
 
     def own_model(self, clients: Clients, server: ServerState) -> Model:
         """For each client, the global model with the tensors that the client has kept."""
-        layout, vectors = clients.context.layout, []
+        layout = clients.context.layout
+        vectors = []
         kept = self.kept_by_clients(layout)
         for name, segments, flat in (
             ("weights", layout.weights, server.weights),
             ("buffers", layout.buffers, server.buffers),
         ):
-            spans, vector = _spans(segments, kept), flat.repeat(len(clients), 1)
+            spans = _spans(segments, kept)
+            vector = flat.repeat(len(clients), 1)
             own = clients.recall(name, _within(flat, spans))
             for span, values in zip(spans, own.split([span.stop - span.start for span in spans], 1), strict=True):
                 vector[:, span] = values

@@ -66,11 +66,13 @@ class Topology:
             own: Their values, of shape (clients, n).
             sent: The same as their neighbours got them, after any compression or fault.
         """
-        count, edges = len(clients), self.among(clients)
+        count = len(clients)
+        edges = self.among(clients)
         edges = np.concatenate([edges, edges[:, ::-1]])
         weights = 1 / (1 + self.degrees(clients)[edges].max(1))
         rest = uploaded(1 - np.bincount(edges[:, 0], weights, count), own.device, own.dtype)
-        index, values = torch.from_numpy(edges.T.copy()), torch.from_numpy(weights).to(own.dtype)
+        index = torch.from_numpy(edges.T.copy())
+        values = torch.from_numpy(weights).to(own.dtype)
         matrix = torch.sparse_coo_tensor(index, values, (count, count), check_invariants=False)
         matrix = uploaded(matrix.to_dense(), own.device) if count <= MOST_DENSE_NODES else matrix.to(own.device)
         # An attention mask's -inf must not meet a weight of 0. Each client's own value keeps it.
@@ -112,7 +114,8 @@ def regular(nodes: int, seed: int, degree: int) -> Any:
             "Use a topology.degree below the number of clients, and an even one if that number is odd."
         )
     _require_size(nodes * degree // 2)
-    networkx, rng = _networkx(), np.random.default_rng(seed)
+    networkx = _networkx()
+    rng = np.random.default_rng(seed)
     while not networkx.is_connected(graph := networkx.random_regular_graph(degree, nodes, int(rng.integers(2**31)))):
         pass
     return graph

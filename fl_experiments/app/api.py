@@ -113,7 +113,8 @@ def run(
                 raise InputError(_NO_SWEEPS)
             planned = plan_run(composer, parsed)
             ended = single.start(composer, with_given(planned.job, caller.given, parsed), planned.destination, caller)
-    error, trainer = ended.execution.error, ended.execution.trainer
+    error = ended.execution.error
+    trainer = ended.execution.trainer
     if error is not None and not isinstance(error, Diverged):
         raise error
     raise_for_signal(ended.signal or signal.SIGINT * (ended.result["status"] == "interrupted"))
@@ -189,7 +190,8 @@ def sweep(
     check_arguments("sweep", overrides, model, data, callbacks)
     if any(each.startswith("-") for each in overrides):
         raise InputError("sweep() takes no flags. Leave out -m, and give a --config-dir as config_dir=.")
-    composer, parsed = Composer(config_dir), parse(overrides, sweeping=True)
+    composer = Composer(config_dir)
+    parsed = parse(overrides, sweeping=True)
     if resumed_folder(parsed) is not None:
         raise InputError("resume= continues one run. To continue a sweep, repeat the call with the same folder=.")
     if folder is not None:

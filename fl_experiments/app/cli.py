@@ -134,7 +134,8 @@ def _single(planned: PlannedRun, composer: Composer) -> int:
             return single.start(composer, planned.job, planned.destination, single.Caller()).exit_code()
     if planned.destination.chosen:  # it is refused before Hydra's logging writes there
         single.standing(planned.job, planned.destination.path, single.Caller().given)
-    place, codes = Destination(planned.destination.folder().absolute(), chosen=True), []
+    place = Destination(planned.destination.folder().absolute(), chosen=True)
+    codes = []
 
     def run() -> float:
         ended = single.start(composer, planned.job, place, single.Caller())

@@ -106,7 +106,8 @@ def plan_sweep(composer: Composer, given: Sequence[Override], data: "Dataset | N
     if not is_multirun(base) and base.hydra.mode is not None:
         _refuse_keys(given, "-m makes this a sweep. Remove one of them", "hydra.mode")
     params = base.hydra.sweeper.get("params") or {}
-    from_file, keys = parse([f"{key}={value}" for key, value in params.items()]), {e.get_key_element() for e in given}
+    from_file = parse([f"{key}={value}" for key, value in params.items()])
+    keys = {e.get_key_element() for e in given}
     overrides = without_globs(composer, [*(each for each in from_file if each.get_key_element() not in keys), *given])
     for each in overrides:
         if each.is_sweep_override() and is_within(each.key_or_group, "report", "tracker", "tuning"):
@@ -127,7 +128,8 @@ def plan_sweep(composer: Composer, given: Sequence[Override], data: "Dataset | N
 
 def _check_launcher_and_sweeper(root: DictConfig) -> None:
     """Refuse unknown keys and impossible counts. The plugins that Hydra builds refuse unknown keys themselves."""
-    launcher, sweeper = root.hydra.launcher, root.hydra.sweeper
+    launcher = root.hydra.launcher
+    sweeper = root.hydra.sweeper
     counts = {f"hydra.sweeper.{name}": sweeper.get(name) for name in ("max_batch_size", "n_trials", "n_jobs")}
     if not is_search(root):
         _require_known_keys(root, "sweeper", "max_batch_size", "params")

@@ -52,7 +52,8 @@ class Log:
     """
 
     def __init__(self, shown_from: int) -> None:
-        self.shown_from, self.waiting = shown_from, list[str]()
+        self.shown_from = shown_from
+        self.waiting = list[str]()
         self.file: Path | None = None
         self.replayed: set[logging.LogRecord] = set()
         """The lines of cached work that it has, which are not repeated if the run uses that work again."""
@@ -144,7 +145,8 @@ def beside_hydra(hydra_shows: bool) -> Iterator[None]:
     for name, logger in logging.root.manager.loggerDict.items():
         if name.partition(".")[0] == package.name and isinstance(logger, logging.Logger):
             logger.disabled = False  # hydra/job_logging=disabled would leave run.log empty
-    token, before = _hydra_shows.set(hydra_shows), package.propagate
+    token = _hydra_shows.set(hydra_shows)
+    before = package.propagate
     package.propagate = hydra_shows
     try:
         yield
@@ -159,14 +161,19 @@ class Progress:
     def __init__(
         self, total: int, done: int = 0, shown: bool = True, label: str = "Round", seconds: float = math.inf
     ) -> None:
-        self.label, self.seconds, self.marked_at = label, seconds, time.monotonic()
-        self.total, self.done, self.shown = total, done, shown and is_first_rank()
+        self.label = label
+        self.seconds = seconds
+        self.marked_at = time.monotonic()
+        self.total = total
+        self.done = done
+        self.shown = shown and is_first_rank()
         live = self.shown and sys.stderr.isatty()
         self.bar = tqdm(total=total, initial=done, unit="round", leave=False, dynamic_ncols=True) if live else None
 
     def advance(self, rounds: int, note: str) -> bool:
         """Count so many more rounds as done, and show `note` beside the count. Says whether a line was due."""
-        before, self.done = self.done, self.done + rounds
+        before = self.done
+        self.done = self.done + rounds
         is_new_tenth = 10 * before // max(self.total, 1) < 10 * self.done // max(self.total, 1)
         if is_due := is_new_tenth or time.monotonic() - self.marked_at > self.seconds:
             self.marked_at = time.monotonic()

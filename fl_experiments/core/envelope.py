@@ -28,7 +28,8 @@ class Envelope:
     def opened(self, vector: Tensor, device: torch.device) -> Any:
         """The value, given its packed tensors. Those that were not on the CPU are put on the device."""
         unpickler = _Unpickler(io.BytesIO(self.pickled))
-        unpickler.tensors, unpickler.device = unpacked(vector, self.forms), device
+        unpickler.tensors = unpacked(vector, self.forms)
+        unpickler.device = device
         return unpickler.load()
 
 

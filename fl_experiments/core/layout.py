@@ -52,11 +52,13 @@ class Segments:
         self.tensors = list(tensors.values())
         self.sizes = [tensor.numel() for tensor in self.tensors]
         self.size = sum(self.sizes)
-        self.dtype, self.device = dtype, device
+        self.dtype = dtype
+        self.device = device
 
     def split(self, flat: Tensor) -> list[Tensor]:
         """Each tensor in its own shape and type, after any leading axes of `flat`. Views, where the type allows."""
-        leading, parts = flat.shape[:-1], []
+        leading = flat.shape[:-1]
+        parts = []
         for part, like in zip(flat.split_with_sizes(self.sizes, -1) if self.sizes else (), self.tensors, strict=True):
             if part.dtype != like.dtype:
                 part = (part if like.is_floating_point() else part.round()).to(like.dtype)
@@ -106,7 +108,8 @@ class Layout:
     """
 
     def __init__(self, module: nn.Module, find_layers: Callable[[], list[nn.Module]]) -> None:
-        self.module, self._find_layers = module, find_layers
+        self.module = module
+        self._find_layers = find_layers
         trainable = {name: tensor for name, tensor in module.named_parameters() if tensor.requires_grad}
         first = next(iter(trainable.values()))
         saved = module.state_dict(keep_vars=True)

@@ -94,7 +94,8 @@ class Plan:
         return Plan(self.batches, self.first, np.minimum(self.steps, enough))
 
     def _running_samples(self, units: np.ndarray | None) -> np.ndarray:
-        real, done = self.batches != PADDING, np.zeros(len(self.batches) + 1, np.int64)
+        real = self.batches != PADDING
+        done = np.zeros(len(self.batches) + 1, np.int64)
         (real if units is None else units[self.batches] * real).sum(1).cumsum(out=done[1:])
         return done
 
@@ -142,9 +143,12 @@ def plan_poisson(groups: Groups, keys: np.ndarray, steps: np.ndarray, rates: np.
 
     So their sizes vary, and a batch may be empty.
     """
-    first, rows, batch = np.cumsum(steps) - steps, [groups.rows[:0]], [steps[:0]]
+    first = np.cumsum(steps) - steps
+    rows = [groups.rows[:0]]
+    batch = [steps[:0]]
     for client in np.flatnonzero(steps).tolist():
-        size, generator = groups.sizes[client], randomness.generator(keys[client], "batches")
+        size = groups.sizes[client]
+        generator = randomness.generator(keys[client], "batches")
         step, position = np.divmod(_successes(steps[client] * size, rates[client], generator), size)
         rows.append(groups[client][position])
         batch.append(first[client] + step)

@@ -63,12 +63,15 @@ class GlobalGenerators:
     """
 
     def __init__(self) -> None:
-        self.python, self.numpy, self.torch = random.getstate(), np.random.get_state(), torch.get_rng_state()
+        self.python = random.getstate()
+        self.numpy = np.random.get_state()
+        self.torch = torch.get_rng_state()
         self.devices = {each: torch.get_device_module(each).get_rng_state(each) for each in _states_at_first_use}
 
     def have_moved(self) -> bool:
         """Whether anything has been drawn from them since."""
-        now, devices = GlobalGenerators(), _states_at_first_use | self.devices
+        now = GlobalGenerators()
+        devices = _states_at_first_use | self.devices
         same_numpy = all(map(np.array_equal, self.numpy, now.numpy))
         same_devices = all(torch.equal(state, now.devices[device]) for device, state in devices.items())
         return not (same_numpy and same_devices and self.python == now.python and torch.equal(self.torch, now.torch))

@@ -155,7 +155,8 @@ def summed(tensors: Sequence[Tensor]) -> list[Tensor]:
     """Each tensor's sum over the ranks, which must all give the same shapes and types. Each type travels once."""
     sums = list(tensors)
     for dtype in dict.fromkeys(tensor.dtype for tensor in tensors) if is_connected() else ():
-        (device, group), alike = _link().wire, [n for n, tensor in enumerate(tensors) if tensor.dtype == dtype]
+        (device, group) = _link().wire
+        alike = [n for n, tensor in enumerate(tensors) if tensor.dtype == dtype]
         vector = torch.cat([tensors[number].flatten() for number in alike]).to(device)
         with reaching_others():
             dist.all_reduce(vector, group=group)

@@ -19,7 +19,8 @@ from fl_experiments.core.plan import Plan, Work
 from fl_experiments.core.updates import Weights
 
 LOSS = "train/loss"
-GRADIENT_MEAN, GRADIENT_SQUARE = "gradient/mean", "gradient/square"
+GRADIENT_MEAN = "gradient/mean"
+GRADIENT_SQUARE = "gradient/square"
 CLIENT = "client"
 """The column of a score that says, for each row, which of the request's clients it belongs to."""
 NOBODY = np.array([-1])

@@ -56,7 +56,8 @@ def packed(tensors: Sequence[Tensor], device: torch.device, size: int | None = N
 
 def unpacked(vector: Tensor, forms: Sequence[Form]) -> list[Tensor]:
     """The tensors in a packed vector, as views of it."""
-    tensors, start = [], 0
+    tensors = []
+    start = 0
     for shape, dtype in forms:
         tensors.append(vector[start : start + math.prod(shape) * dtype.itemsize].view(dtype).view(shape))
         start += packed_size([(shape, dtype)])

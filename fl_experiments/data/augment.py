@@ -164,7 +164,8 @@ def _by_row(values: Tensor, like: Tensor) -> Tensor:
 def rand_augment(images: Tensor, keys: Tensor, magnitude: Tensor | float) -> Tensor:
     """One random operation for each image, at a random strength up to `magnitude` (Cubuk et al., 2020)."""
     choice, strength = randomness.uniform(keys, "strong view", 2).to(images.dtype).view(-1, 2, 1, 1, 1).unbind(1)
-    operation, amount = (choice * len(_OPERATIONS)).long(), (2 * strength - 1) * magnitude
+    operation = (choice * len(_OPERATIONS)).long()
+    amount = (2 * strength - 1) * magnitude
     low = images.amin((1, 2, 3), keepdim=True).clamp(max=0)
     span = images.amax((1, 2, 3), keepdim=True).clamp(min=1) - low
     x = (images - low).div_(span)

@@ -74,9 +74,12 @@ class Contents:
         if not telling:
             return _NearMisses(np.zeros(size), np.zeros(size, bool), None)
         _, distinct, place = np.unique(self.hashes, return_index=True, return_inverse=True)
-        quarters, rows = self.quarters[:, distinct], len(distinct)
+        quarters = self.quarters[:, distinct]
+        rows = len(distinct)
         alike = np.stack([_times_seen(pd.factorize(quarter)[0]) for quarter in quarters])
-        coincidences, exists, links = np.zeros(rows), np.zeros(rows, bool), np.arange(rows)
+        coincidences = np.zeros(rows)
+        exists = np.zeros(rows, bool)
+        links = np.arange(rows)
         for at in telling:
             rest = pd.factorize(self.hashes[distinct] - quarters[at])[0]
             near = _times_seen(rest)

@@ -132,7 +132,9 @@ class Federation:
     @cached_property
     def channel_means(self) -> tuple[float, ...]:
         """The mean of each channel over the images or frames that are trained on."""
-        rows, total, count = np.concatenate([self.train.rows, self.unlabelled.rows]), 0.0, 0
+        rows = np.concatenate([self.train.rows, self.unlabelled.rows])
+        total = 0.0
+        count = 0
         for start in range(0, len(rows), 64):
             batch = self.rows.take(rows[start : start + 64])
             total += batch["x"].mean((-2, -1)).flatten(0, -2).sum(0).cpu().double().numpy()  # padding is 0
@@ -298,7 +300,8 @@ def _given(
         Each row's client and role; the clients' names; the roles that are not to be drawn; and a mask of the rows
         that stay without a client if they have none.
     """
-    role, settled = np.full(dataset.size, Role.TRAIN, np.int8), set()
+    role = np.full(dataset.size, Role.TRAIN, np.int8)
+    settled = set()
     for held, marks, key in ((Role.VAL, dataset.is_val, "val"), (Role.TEST, dataset.is_test, "test")):
         if marks is not None:
             if getattr(splitting, f"{key}_fraction") != getattr(Splitting, f"{key}_fraction"):
@@ -307,7 +310,9 @@ def _given(
                 )
             role[marks] = held
             settled.add(held)
-    client, names, stay_loose = np.zeros(dataset.size, np.int32), dataset.client_names, np.zeros(dataset.size, bool)
+    client = np.zeros(dataset.size, np.int32)
+    names = dataset.client_names
+    stay_loose = np.zeros(dataset.size, bool)
     if isinstance(partition, Natural):
         if dataset.client is None:
             raise InputError(
@@ -318,7 +323,9 @@ def _given(
     elif isinstance(partition, FromFile):
         given = partition.read(dataset)
         client, role, stated = given.client, *given.roles_over(role, splitting)
-        names, settled, stay_loose = given.names, settled | stated, (given.role >= 0) & given.states_roles
+        names = given.names
+        settled = settled | stated
+        stay_loose = (given.role >= 0) & given.states_roles
     if dataset.classes is not None:
         role[dataset.classes == LEFT_OUT] = Role.UNUSED
     return client, role, names, settled, stay_loose

@@ -23,7 +23,8 @@ class FlippedLabels(RowsView):
         if federation.spec.target != "class":
             raise InputError("faults.kind=label_flip needs class labels. Use sign_flip or noise.")
         super().__init__(federation.rows)
-        self.marked, self.classes = np.isin(federation.client, faulty), federation.spec.outputs
+        self.marked = np.isin(federation.client, faulty)
+        self.classes = federation.spec.outputs
 
     def take(self, index: np.ndarray) -> Batch:
         batch = self.rows.take(index)
@@ -49,7 +50,9 @@ class Backdoor:
         if patch > min(seen):
             raise InputError(f"faults.patch={patch} exceeds the inputs' {' × '.join(map(str, seen))}. Lower it.")
         ends = [(side + visible) // 2 for side, visible in zip(sides, seen, strict=True)]
-        self.federation, self.target, self.trigger = federation, target, np.zeros(spec.shape, bool)
+        self.federation = federation
+        self.target = target
+        self.trigger = np.zeros(spec.shape, bool)
         channels = [slice(None)] * (len(spec.shape) - len(sides))
         self.trigger[tuple(channels + [slice(end - patch, end) for end in ends])] = True
         train = federation.train.rows
@@ -58,8 +61,10 @@ class Backdoor:
 
     def training_rows(self, faulty: np.ndarray, share: float, seed: int) -> Rows:
         """All rows, with the trigger and the target's label on a share of each faulty client's training rows."""
-        client, role = self.federation.client, self.federation.role
-        theirs, marked = (role == Role.TRAIN) & np.isin(client, faulty), np.zeros(len(role), bool)
+        client = self.federation.client
+        role = self.federation.role
+        theirs = (role == Role.TRAIN) & np.isin(client, faulty)
+        marked = np.zeros(len(role), bool)
         marked[share_of_each(theirs, client, share, 0, randomness.key(seed, "backdoor"))] = True
         if not marked.any():
             raise InputError(f"faults.poisoned={share} is none of the faulty clients' {theirs.sum()} rows. Raise it.")
@@ -89,10 +94,13 @@ class _Triggered(RowsView):
 
     def __init__(self, backdoor: Backdoor, marked: np.ndarray) -> None:
         super().__init__(backdoor.federation.rows)
-        self.backdoor, self.marked = backdoor, marked
+        self.backdoor = backdoor
+        self.marked = marked
 
     def take(self, index: np.ndarray) -> Batch:
-        batch, marked, backdoor = self.rows.take(index), self.marked[index], self.backdoor
+        batch = self.rows.take(index)
+        marked = self.marked[index]
+        backdoor = self.backdoor
         if not marked.any():
             return batch
         x, y = batch["x"], batch["y"]

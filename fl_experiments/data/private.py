@@ -41,9 +41,11 @@ def require_public_classes(spec: Spec, rows: Rows, train: np.ndarray, client: np
 def _classes_in(rows: Rows, index: np.ndarray, spec: Spec) -> np.ndarray:
     """2 × pairs of a row and a class that it has: as its label, among its labels, or at one of its steps."""
     batch = rows.take(index)
-    y, owners = batch["y"].cpu().numpy(), index
+    y = batch["y"].cpu().numpy()
+    owners = index
     if spec.labels_per_step:
         lengths = batch["length"].numpy()
-        y, owners = y[np.arange(y.shape[1]) < lengths[:, None]], np.repeat(index, lengths)
+        y = y[np.arange(y.shape[1]) < lengths[:, None]]
+        owners = np.repeat(index, lengths)
     places, classes = np.nonzero(y) if spec.target == "multilabel" else (np.arange(len(y)), y)
     return np.unique([owners[places], classes], axis=1)

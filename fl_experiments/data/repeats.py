@@ -30,7 +30,8 @@ def repeats_in(dataset: Dataset) -> "Repeats":
 
 def firsts(units: np.ndarray, among: np.ndarray) -> np.ndarray:
     """For each row, the first row of its unit within the mask `among`, or -1 if that holds none."""
-    first, rows = np.full(units.max() + 1, -1), np.flatnonzero(among)
+    first = np.full(units.max() + 1, -1)
+    rows = np.flatnonzero(among)
     first[units[rows[::-1]]] = rows[::-1]
     return first[units]
 
@@ -39,7 +40,8 @@ class Repeats:
     """Which rows of a dataset repeat others. The rows of its named test sets follow its own."""
 
     def __init__(self, dataset: Dataset) -> None:
-        self.size, self.group = dataset.size, dataset.group
+        self.size = dataset.size
+        self.group = dataset.group
         named = {name: contents.of_rows(rows) for name, rows in dataset.test_sets.items() if len(rows)}
         self.named_sizes = {name: len(each.bits) for name, each in named.items()}
         self.contents = contents.joined([_contents_of(dataset), *named.values()]) if named else _contents_of(dataset)

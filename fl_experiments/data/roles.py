@@ -48,7 +48,8 @@ def share_of_each(chosen: np.ndarray, client: np.ndarray, fraction: float, keep:
     clients = np.arange(len(groups.sizes))
     counts = np.floor(fraction * groups.sizes + randomness.fractions(key, -1 - clients))
     counts = np.minimum(counts, groups.sizes - keep)
-    owner, position = np.repeat(clients, groups.sizes), positions_within(groups.sizes)
+    owner = np.repeat(clients, groups.sizes)
+    position = positions_within(groups.sizes)
     order = randomness.shuffled_within(owner, position, randomness.mix(key, clients))
     return groups.rows[order[position < counts[owner]]]
 

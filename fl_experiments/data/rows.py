@@ -32,7 +32,9 @@ class RowsView(Rows):
     """The rows of another store under the same numbers, which a subclass changes as they are taken."""
 
     def __init__(self, rows: Rows) -> None:
-        self.rows, self.lazy, self.lengths = rows, rows.lazy, rows.lengths
+        self.rows = rows
+        self.lazy = rows.lazy
+        self.lengths = rows.lengths
 
     def __len__(self) -> int:
         return len(self.rows)

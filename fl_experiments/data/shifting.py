@@ -62,7 +62,10 @@ class _ShiftedRows(RowsView):
 
     def __init__(self, federation: Federation, shift: Shift, levels: np.ndarray, seed: int) -> None:
         super().__init__(federation.rows)
-        self.federation, self.shift, self.levels, self.key = federation, shift, levels, randomness.key(seed, "shift")
+        self.federation = federation
+        self.shift = shift
+        self.levels = levels
+        self.key = randomness.key(seed, "shift")
         owned = (federation.client >= 0) & ~np.isin(federation.role, (Role.SERVER, Role.UNUSED))
         self.changes: dict[str, tuple[Callable[[Tensor, ShiftBatch], Tensor], np.ndarray]] = {}
         """For each column that the shift changes: the method that does so, and a mask of the rows."""
@@ -88,7 +91,8 @@ class _ShiftedRows(RowsView):
         """All rows at once. A column that does not change is shared with the source."""
         columns = dict(source.columns)
         for name in self.changes:
-            before, columns[name] = columns[name], torch.empty_like(columns[name])
+            before = columns[name]
+            columns[name] = torch.empty_like(columns[name])
             at_once = max(1, VALUES_AT_ONCE // before[0].numel())
             for start in range(0, len(before), at_once):
                 index = np.arange(start, min(start + at_once, len(before)))
@@ -105,7 +109,8 @@ class _ShiftedRows(RowsView):
     def _changed(self, name: str, column: Tensor, index: np.ndarray) -> Tensor:
         """A copy of the column, which holds the rows of `index`, with the shift applied."""
         change, applies = self.changes[name]
-        changed, places = column.clone(), torch.from_numpy(np.flatnonzero(applies[index]))
+        changed = column.clone()
+        places = torch.from_numpy(np.flatnonzero(applies[index]))
         if len(rows := index[applies[index]]):
             level = torch.from_numpy(self.levels[self.federation.client[rows]])
             keys = torch.from_numpy(randomness.mix(self.key, rows).view(np.int64))

@@ -30,7 +30,9 @@ from fl_experiments.records.storage import inert
 
 log = logging.getLogger(__name__)
 
-SPLIT_CSV, SPLIT_PARQUET, SPLIT_JSON = "split.csv", "split.parquet", "split.json"
+SPLIT_CSV = "split.csv"
+SPLIT_PARQUET = "split.parquet"
+SPLIT_JSON = "split.json"
 _ROLES = {role.name.lower(): role for role in Role}
 _ROLE_WORDS = {word: _ROLES[split] for word, split in SPLIT_WORDS.items()} | _ROLES
 _KEYS = {
@@ -52,7 +54,8 @@ def split_file(
     is_csv = len(client) <= most_csv_rows
     rows = np.arange(len(client)) if indices is None else indices
     idle = np.flatnonzero(np.bincount(client + 1, minlength=len(names) + 1)[1:] == 0).astype(client.dtype)
-    owners, is_idle = np.concatenate([client, idle]), np.arange(len(client) + len(idle)) >= len(client)
+    owners = np.concatenate([client, idle])
+    is_idle = np.arange(len(client) + len(idle)) >= len(client)
     roles = pa.array(np.concatenate([role, np.zeros_like(idle, role.dtype)]), mask=is_idle)
     texts = pa.array([*map(inert, names)] if is_csv else names[:], pa.string())
     table = pa.table(
@@ -162,13 +165,15 @@ class FromFile:
                 indices = np.arange(dataset.size)
         else:
             rows, codes, roles, found = _end_to_end(read_index_lists(path))
-            rows, states_roles = _within_own_sets(rows, roles, indices, dataset, path), False
+            rows = _within_own_sets(rows, roles, indices, dataset, path)
+            states_roles = False
         _check(rows, codes, roles, indices, dataset, path)
         rows = _positions(rows, indices)
         rows, codes, roles = (each[rows >= 0] for each in (rows, codes, roles))  # without those that have no label
         names = _in_order(found, dataset)
         check_limit(len(names), "clients", path)
-        client, role = np.full(dataset.size, -1, np.int32), np.full(dataset.size, -1, np.int8)
+        client = np.full(dataset.size, -1, np.int32)
+        role = np.full(dataset.size, -1, np.int8)
         client[rows] = np.append(cells.positions(pa.array(found, pa.large_string()), list(names)), -1)[codes]
         role[rows] = roles
         log.info("%s: %s rows for %s clients (%s).", path, f"{len(rows):,}", f"{len(names):,}", brief(names))
@@ -193,7 +198,8 @@ def _read_rows(path: Path) -> tuple[np.ndarray, np.ndarray, np.ndarray, list[str
     rows = np.arange(len(table), dtype=float)
     if column["row"] is not None:
         rows = cells.checked_numbers(table, column["row"], "Correct it.")
-    listed, roles = ~np.isnan(rows), np.zeros(len(table), np.int8)
+    listed = ~np.isnan(rows)
+    roles = np.zeros(len(table), np.int8)
     if column["role"] is not None:
         words = cells.texts(table, column["role"]).dictionary_encode()
         roles = np.array([_ROLE_WORDS.get(word.lower(), -1) for word in words.dictionary.to_pylist()], np.int8)
@@ -243,7 +249,8 @@ def _within_own_sets(
     """
     rows, trained = rows.copy(), rows[roles == Role.TRAIN]
     for role, marks in ((Role.VAL, dataset.is_val), (Role.TEST, dataset.is_test)):
-        listed, kind = rows[roles == role], role.name.lower()
+        listed = rows[roles == role]
+        kind = role.name.lower()
         if marks is None or not len(listed):
             continue
         own = indices[marks]

@@ -59,7 +59,8 @@ def from_tensors(
     """
     held = {split: (*part, None)[:3] for split, part in (("val", val), ("test", test)) if part is not None}
     given = {"the training data": (x, y, client)} | {f"the {split} data": part for split, part in held.items()}
-    parts_to_split, test_sets = len(given), test_sets or {}
+    parts_to_split = len(given)
+    test_sets = test_sets or {}
     keys = LabelKeys(task=task, lookalikes="keep")  # a program does not mistype
     if not isinstance(test_sets, Mapping) or any(
         not isinstance(each, tuple | list) or len(each) != 2 for each in test_sets.values()
@@ -167,11 +168,13 @@ def read_targets(
 def _read_classes(
     parts: Sequence[np.ndarray], places: Sequence[object], keys: LabelKeys, classes: int | None, is_typed: bool
 ) -> tuple[tuple[str, ...], np.ndarray]:
-    coded, are_numbers = [], parts[0].dtype.kind in "biuf"
+    coded = []
+    are_numbers = parts[0].dtype.kind in "biuf"
     for part, place in zip(parts, places, strict=True):
         wrong: Any
         if part.shape[1] > 1:
-            wrong, classes = ~targets.is_one_hot(part), None if keys.label_map else part.shape[1]
+            wrong = ~targets.is_one_hot(part)
+            classes = None if keys.label_map else part.shape[1]
             part = part.argmax(axis=1)
         else:
             wrong = part.dtype.kind == "f" and (finite_floats(part, place, "y") % 1 != 0) | (abs(part) > 2**53)

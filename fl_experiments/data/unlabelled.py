@@ -26,7 +26,8 @@ class PartlyLabelled(RowsView):
 
     def __init__(self, rows: Rows, true_rows: Rows, role: np.ndarray) -> None:
         super().__init__(rows)
-        self.true_rows, self.role = true_rows, role
+        self.true_rows = true_rows
+        self.role = role
 
     def take(self, index: np.ndarray) -> Batch:
         batch = self.rows.take(index)

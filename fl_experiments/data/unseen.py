@@ -26,7 +26,8 @@ def read_unseen(path: PathLike, spec: Spec) -> Rows:
 
 
 def _read(path: PathLike, spec: Spec) -> Rows:
-    file, source = existing(path, "The file to predict on"), spec.encoding.get("source", "arrays")
+    file = existing(path, "The file to predict on")
+    source = spec.encoding.get("source", "arrays")
     if source == "table":
         return TensorRows({"x": encode_new(read_new_table(file, spec.encoding), spec.encoding)})
     if source == "sequences":

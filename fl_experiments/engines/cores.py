@@ -89,10 +89,12 @@ class AcrossCores(Wrapper):
             runs = [
                 Plan(plan.batches, plan.first + start, np.array([stop - start])) for start, stop in pairwise(bounds)
             ]
-            parts, firsts = [replace(request, plan=run) for run in runs], [0] * len(runs)
+            parts = [replace(request, plan=run) for run in runs]
+            firsts = [0] * len(runs)
         else:
             spans = self._spans(request)
-            parts, firsts = [select(request, span) for span in spans], [span.start for span in spans]
+            parts = [select(request, span) for span in spans]
+            firsts = [span.start for span in spans]
         found = self._serve(lambda engine, part: engine.score(part), parts)
         pairs = zip(found, firsts, strict=True)
         return join_columns([columns | {CLIENT: columns[CLIENT] + first} for columns, first in pairs if columns])

@@ -67,7 +67,8 @@ def _read_chunks(
     context: TrainingContext, request: Request
 ) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray, Batch]]:
     """Each chunk's step numbers, its rows with PADDING, the same with padding replaced, and those rows as stored."""
-    plan, step = request.plan, 0
+    plan = request.plan
+    step = 0
     while step < plan.steps[0]:
         active = int(np.count_nonzero(plan.steps > step))
         stop = min(plan.steps[active - 1], step + _steps_at_once(context, request, active))
@@ -76,7 +77,10 @@ def _read_chunks(
         if rows[..., -1].min() == PADDING:
             widths = (rows != PADDING).sum(2).max(1)
             if len(far := np.flatnonzero(abs(widths - widths[0]) * active >= ROWS_WORTH_A_CHUNK)):
-                stop, steps, rows, widths = step + far[0], steps[: far[0]], rows[: far[0]], widths[: far[0]]
+                stop = step + far[0]
+                steps = steps[: far[0]]
+                rows = rows[: far[0]]
+                widths = widths[: far[0]]
             rows = index = rows[..., : max(widths.max(), 1)]
             if (padding := rows == PADDING).any():
                 index = np.where(padding, rows[..., :1].clip(min=0), rows)  # a Poisson batch may be empty
@@ -96,7 +100,8 @@ def _batches_of(chunk: Chunk) -> Iterator[tuple[Batch, np.ndarray]]:
 def _single_batches(context: TrainingContext, request: Request, keyed: bool) -> Iterator[tuple[Batch, np.ndarray]]:
     """One batch at a time: sequences are padded only to their own longest, and a user's task may mix the rows."""
     in_a_step = request.batches_per_step if isinstance(request, Fit) else 1
-    table, planned = request.tables[0], (rows[rows != PADDING] for rows in request.plan.of(0))
+    table = request.tables[0]
+    planned = (rows[rows != PADDING] for rows in request.plan.of(0))
     for step, (rows, read) in enumerate(prefetched(table, ((rows, table.take(rows)) for rows in planned))):
         keys = _row_keys(request, step, rows[None, None]) if keyed or context.task.random else None
         yield prepared(context, read, keys, isinstance(request, Fit), in_a_step), rows

@@ -64,7 +64,8 @@ class ClientConstants:
 
     @classmethod
     def of(cls, context: TrainingContext, request: Fit) -> "ClientConstants":
-        weights, pulled = context.layout.weights, request.strength.any()
+        weights = context.layout.weights
+        pulled = request.strength.any()
         return cls(
             {name: on_device(context, values) for name, values in request.objective.numbers.items()}
             | dict(request.objective.tensors),
@@ -145,7 +146,8 @@ class Learner(ABC):
 
     def view(self, piece: Piece) -> Pass:
         """The piece as an objective's loss sees it."""
-        run, named = partial(self._run, piece), {**self.constants.named, **self.variables}
+        run = partial(self._run, piece)
+        named = {**self.constants.named, **self.variables}
         return Pass(self.context.task, piece.batch, run, self.clients, piece.real, named)
 
     def _run(self, piece: Piece, batch: Batch, teacher: str | None, features: bool) -> Any:

@@ -19,7 +19,8 @@ ALL_THREADS = torch.get_num_threads()
 """torch's own choice: the cores, or what torchrun or joblib leaves to this process."""
 WORK_FOR_A_THREAD = 300_000
 """Multiply-adds in one forward pass that a thread must get to give more than it costs."""
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
 
 
 @dataclass(frozen=True)
@@ -50,11 +51,13 @@ class Machine:
 class _IdleCores:
     """The count of idle cores. It is cached for 30 seconds, so that a sweep's jobs get equal threads and can merge."""
 
-    count, expires = 0, -math.inf
+    count = 0
+    expires = -math.inf
 
     def __call__(self) -> int:
         if time.monotonic() > self.expires:
-            cores, self.count = psutil.cpu_count() or 1, 0
+            cores = psutil.cpu_count() or 1
+            self.count = 0
             for _ in range(3):  # a process that is just ending should not cost a whole run its threads
                 if self.count < ALL_THREADS:
                     self.count = max(self.count, round(cores * (1 - psutil.cpu_percent(interval=0.1) / 100)))
@@ -72,13 +75,17 @@ _is_guest = False
 def preserve_global_state() -> Iterator[None]:
     """Run inside another program's process. Its threads, generators and settings are restored afterwards."""
     global _is_guest
-    threads, deterministic, was_guest = torch.get_num_threads(), torch.backends.cudnn.deterministic, _is_guest
-    generators, _is_guest = GlobalGenerators(), True
+    threads = torch.get_num_threads()
+    deterministic = torch.backends.cudnn.deterministic
+    was_guest = _is_guest
+    generators = GlobalGenerators()
+    _is_guest = True
     try:
         yield
     finally:
         torch.set_num_threads(threads)
-        torch.backends.cudnn.deterministic, _is_guest = deterministic, was_guest
+        torch.backends.cudnn.deterministic = deterministic
+        _is_guest = was_guest
         generators.restore()
 
 
@@ -116,7 +123,8 @@ def keep_freed_memory(model_bytes: int) -> None:
     so it is not made inside `preserve_global_state`.
     """
     if platform.libc_ver()[0] == "glibc" and not _is_guest:
-        largest, mallopt = 2 * model_bytes if model_bytes <= 128 << 20 else 0, ctypes.CDLL(None).mallopt
+        largest = 2 * model_bytes if model_bytes <= 128 << 20 else 0
+        mallopt = ctypes.CDLL(None).mallopt
         for size in sorted({32 << 20, max(largest, 32 << 20)}):  # before 2.35, glibc refuses more than 32 MB
             if mallopt(_M_MMAP_THRESHOLD, size):
                 mallopt(_M_TRIM_THRESHOLD, 4 * size)

@@ -70,7 +70,9 @@ def run_together(functions: Iterable[Callable[[], None]], at_once: int) -> int:
 
     Returns the most jobs whose training was merged into one request.
     """
-    pending, jobs, most = iter(functions), list[PackedJob](), 1
+    pending = iter(functions)
+    jobs = list[PackedJob]()
+    most = 1
     while True:
         jobs = [job for job in jobs if not job.dead]
         if not jobs:  # new jobs start only together, so that they stay in step and their requests merge
@@ -104,7 +106,8 @@ def _groups(jobs: Sequence[PackedJob]) -> Iterator[list[tuple[PackedJob, Waiting
 
 def _answer(group: Sequence[tuple[PackedJob, Waiting]]) -> None:
     """Serve the group's requests as one, and let each job go on with its answer or its error."""
-    first, requests = group[0][1], [waiting.request for _, waiting in group]
+    first = group[0][1]
+    requests = [waiting.request for _, waiting in group]
     use_threads(first.threads)
     began = time.perf_counter()
     try:
@@ -145,6 +148,7 @@ def _columns_of(columns: Columns, start: int, stop: int) -> Columns:
 
 
 def _resume(job: PackedJob, *answer: Any) -> None:
-    job.waiting, job.resumed_at = None, time.perf_counter()
+    job.waiting = None
+    job.resumed_at = time.perf_counter()
     job.switch(*answer)
     job.seconds += time.perf_counter() - job.resumed_at

@@ -45,7 +45,10 @@ class Pooled:
     rank_part: RankPart | None = None
 
     def __init__(self, learner: ModuleLearner, rows: Rows, index: np.ndarray, training: Training, horizon: int) -> None:
-        self.learner, self.rows, self.groups, self.work = learner, rows, Groups.single(index), training.work
+        self.learner = learner
+        self.rows = rows
+        self.groups = Groups.single(index)
+        self.work = training.work
         self.context: TrainingContext = learner.context
         tensors = self.context.layout.weights.tensors
         chosen = list(range(len(tensors)))
@@ -65,7 +68,8 @@ class Pooled:
         self.by_batch = training.schedule.interval == "batch"
         per_round = Steps(self.context, self.request(self.context.layout.read(), 0)).total() if self.by_batch else 1
         training.schedule.bind(training.recipe.rate, horizon * per_round)
-        self.batches, self.rate = 0, 0.0
+        self.batches = 0
+        self.rate = 0.0
 
     def fit(self, request: Fit) -> Fitted:
         """Serve a request for one client, with the lasting optimizer."""
@@ -92,7 +96,8 @@ class Pooled:
 
     def request(self, model: Model, key: int, sampling_rate: float = 0.0) -> Fit:
         """A round's work. With the key of a federated round, it has the batches that client 0 would get."""
-        keys, unused = randomness.mix(key, 0), np.zeros(1)
+        keys = randomness.mix(key, 0)
+        unused = np.zeros(1)
         plan = self.context.plan(self.rows, self.groups, keys, self.work)
         start = model.for_clients(1)
         return Fit(

@@ -23,9 +23,11 @@ def private_backward(learner: Learner, objective: Objective, pieces: Sequence[Pi
 
     Every tensor that trains gets noise, also if no row has reached it or the batch is empty.
     """
-    context, privacy = learner.context, learner.constants.privacy
+    context = learner.context
+    privacy = learner.constants.privacy
     assert privacy is not None
-    weights, nothing = learner.weights, torch.zeros_like(privacy.clip)
+    weights = learner.weights
+    nothing = torch.zeros_like(privacy.clip)
     sums = {number: weights[number].new_zeros(weights[number].shape) for number in learner.trainable()}
     shares: Shares = {LOSS: (nothing, nothing), CLIPPED: (nothing, nothing)}
     for gradients, loss, real in learner.row_gradients(objective, pieces):

@@ -84,7 +84,8 @@ class RowGradients:
 
     def __init__(self, dtype: torch.dtype, whole: Mapping[int, Tensor] | None = None) -> None:
         """`whole` has gradients that are known already."""
-        self.dtype, self.whole = dtype, dict(whole or {})
+        self.dtype = dtype
+        self.whole = dict(whole or {})
         self.factored: dict[int, tuple[Tensor, Tensor]] = {}
         """The gradients that are the outer product of two vectors. They are never multiplied out for single rows."""
         self._copies: list[tuple[int, Tensor]] = []

@@ -25,7 +25,9 @@ Backward = Callable[[Sequence[Piece]], Outcome]
 
 def step(learner: Learner, request: Fit, pieces: Sequence[Piece]) -> Shares:
     """Take one step of the request on these pieces of a batch, and give its loss and diagnostics for each client."""
-    context, constants, work = learner.context, learner.constants, request.work
+    context = learner.context
+    constants = learner.constants
+    work = request.work
     # Whether a private step is skipped would depend on its rows, so it never is.
     may_skip = request.privacy is None and (request.objective.may_skip or context.task.may_skip)
     before = [tensor.detach().clone() for tensor in (*learner.buffers, *learner.variables.values())] if may_skip else []
@@ -53,14 +55,16 @@ def step(learner: Learner, request: Fit, pieces: Sequence[Piece]) -> Shares:
 
 def _backward(learner: Learner, objective: Objective, pieces: Sequence[Piece], may_skip: bool) -> Outcome:
     """Leave the gradient of each client's mean loss in the learner."""
-    context, shares = learner.context, Shares()
+    context = learner.context
+    shares = Shares()
     averaged = context.task.criterion.reduction != "sum"
     at_once = averaged and len(pieces) == 1 and not learner.pools_ranks  # dividing the loss spares a pass
     for piece in pieces:
         view = learner.view(piece)
         with learner.accumulating(last=piece is pieces[-1]):
             loss = objective.loss(view)
-            total, denominator = view.sum_by_client(loss.total), view.sum_by_client(loss.denominator)
+            total = view.sum_by_client(loss.total)
+            denominator = view.sum_by_client(loss.denominator)
             divisor = denominator.where(denominator > 0, 1) if may_skip else denominator
             total.backward(divisor.reciprocal().to(total.dtype) if at_once else torch.ones_like(total))
         found = {LOSS: (total.detach(), denominator)}

@@ -79,7 +79,8 @@ def require_repeatable(context: TrainingContext, raw: Batch) -> None:
 
 def require_augmentation_used(context: TrainingContext, raw: Batch) -> None:
     """Refuse a task that would silently ignore the config's `augment` keys."""
-    task, crop = context.task, context.task.crop
+    task = context.task
+    crop = context.task.crop
     if crop is not None:
         ordinary = _keyed_results(context, raw, training=True)
         task.crop = replace(crop, std=tuple(2 * each for each in crop.std or (1.0,)))

@@ -58,7 +58,8 @@ class _Counter(TorchFunctionMode):
 @torch.no_grad()
 def measure_workload(context: TrainingContext, rows: Rows, sample: np.ndarray) -> Workload:
     """Estimate a step on the sample from a forward pass on two of its rows."""
-    counter, activations = _Counter(), 0
+    counter = _Counter()
+    activations = 0
 
     def count(layer: nn.Module, _: object, output: object) -> None:
         nonlocal activations

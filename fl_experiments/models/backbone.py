@@ -49,7 +49,8 @@ class Backbone(nn.Module):
             raise InputError(f"model.lora.rank must be at most {LARGEST_RANK:,}, not {lora['rank']}. Try 8 or 16.")
         if name is None:
             raise InputError("Set model.name to a model on the Hugging Face hub, or to a folder that holds one.")
-        self.name, self.save_base = name, save_base
+        self.name = name
+        self.save_base = save_base
         self.lora = dict(lora) if lora and lora["rank"] else None
         self.settings: dict[str, Any] = {}
         """What the base model's config must be given, to have this model's head."""

@@ -43,7 +43,8 @@ def tanh_cnn(spec: Spec, hidden: Sequence[int]) -> nn.Module:
     for number, (out, kernel, padding) in enumerate([(16, 8, 2), (32, 4, 0)], start=1):
         layers[f"conv{number}"] = nn.Conv2d(channels, out, kernel, stride=2, padding=padding)
         layers |= {f"conv{number}_tanh": nn.Tanh(), f"conv{number}_pool": nn.MaxPool2d(2, stride=1)}
-        channels, sides = out, [(side + 2 * padding - kernel) // 2 for side in sides]
+        channels = out
+        sides = [(side + 2 * padding - kernel) // 2 for side in sides]
     return nn.Sequential(layers | _dense(channels * math.prod(sides), hidden, spec.outputs, activation=nn.Tanh))
 
 
@@ -58,7 +59,9 @@ def convolutions(
         layers[f"conv{number}"] = nn.Conv2d(channels, out, 5, padding=2 if padded else 0)
         layers |= {f"conv{number}_{name}": layer for name, layer in after.items()}
         lost = 0 if padded else 4
-        channels, height, width = out, (height - lost) // 2, (width - lost) // 2
+        channels = out
+        height = (height - lost) // 2
+        width = (width - lost) // 2
     return layers, channels * height * width
 
 

@@ -127,7 +127,8 @@ class Preprocessing(nn.Module):
         waves = [np.sin(turns * x / x.max()) * np.cos((20 - turns) * y / y.max()) for turns in (5, 9, 14)]
         image = (128 + 100 * np.stack(waves, -1)).astype(np.uint8)
         ours = self(crop(torch.from_numpy(image).permute(2, 0, 1)[None].to(self.rows) / 255, None))[0].cpu()
-        theirs, limit = _processed(processor, image), TOLERANCE * self.colours.abs().max().item()
+        theirs = _processed(processor, image)
+        limit = TOLERANCE * self.colours.abs().max().item()
         return ours.shape == theirs.shape and (ours - theirs).abs().max().item() <= limit
 
 
@@ -143,7 +144,8 @@ def _resized(processor: Any, height: int, width: int) -> tuple[int, int]:
     """The height and width to which the processor resizes, before it crops the centre."""
     if not getattr(processor, "do_resize", False):
         return height, width
-    sides, share = _sides(processor, "size"), getattr(processor, "crop_pct", None)
+    sides = _sides(processor, "size")
+    share = getattr(processor, "crop_pct", None)
     if "height" in sides:
         return int(sides["height"] / (share or 1)), int(sides["width"] / (share or 1))
     if share and sides["shortest_edge"] >= WARPED_FROM:

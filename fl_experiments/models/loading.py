@@ -18,7 +18,8 @@ def quiet_transformers() -> Iterator[None]:
     from huggingface_hub import utils as hub
     from transformers import logging as settings
 
-    verbosity, had_bars = settings.get_verbosity(), settings.is_progress_bar_enabled()
+    verbosity = settings.get_verbosity()
+    had_bars = settings.is_progress_bar_enabled()
     hub_had_bars = not hub.are_progress_bars_disabled()
     settings.set_verbosity_error()
     if had_bars:

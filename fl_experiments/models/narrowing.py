@@ -57,7 +57,8 @@ def narrowed(module: nn.Module, head: nn.Module | None, width: float, scaled: bo
 
 def positions_in(full: list[Tensor], narrow: list[Tensor]) -> Tensor:
     """For each value of the narrow tensors, end to end, its position among the full ones."""
-    parts, offset = [torch.zeros(0, dtype=torch.long)], 0
+    parts = [torch.zeros(0, dtype=torch.long)]
+    offset = 0
     for whole, part in zip(full, narrow, strict=True):
         parts.append(_first(torch.arange(offset, offset + whole.numel()).view(whole.shape), part.shape).flatten())
         offset += whole.numel()
@@ -83,14 +84,16 @@ def _cut(module: nn.Module, head: nn.Module, width: float, run: Run) -> None:
         if isinstance(layer, _PRODUCTS):
             outputs = len(layer.weight) if layer is head else math.ceil(width * len(layer.weight) - 1e-9)
             kind = "features" if isinstance(layer, nn.Linear) else "channels"
-            shape, sizes = (outputs, arriving), {f"in_{kind}": arriving, f"out_{kind}": outputs}
+            shape = (outputs, arriving)
+            sizes = {f"in_{kind}": arriving, f"out_{kind}": outputs}
         elif isinstance(layer, nn.GroupNorm):
             shape, sizes = (arriving,), {"num_channels": arriving, "num_groups": _groups(layer.num_groups, arriving)}
         elif isinstance(layer, nn.LayerNorm):
             shape = inputs[0].shape[-len(layer.normalized_shape) :]
             sizes = {"normalized_shape": tuple(shape)}
         else:
-            shape, sizes = (arriving,), {"num_features": arriving}
+            shape = (arriving,)
+            sizes = {"num_features": arriving}
         vars(layer).update(sizes)
         for name, tensor in (*layer.named_parameters(), *layer.named_buffers()):
             kept = _first(tensor, shape[: tensor.dim()]).clone(memory_format=torch.contiguous_format)
@@ -111,7 +114,9 @@ def _groups(groups: int, channels: int) -> int:
 @torch.no_grad()
 def _is_a_slice(narrow: nn.Module, full: nn.Module, run: Run) -> bool:
     """Whether it gives the outputs of the full module with zeros for all that was cut. Normalisation is left out."""
-    narrow, full, generator = faithful_copy(narrow), faithful_copy(full), torch.Generator().manual_seed(0)
+    narrow = faithful_copy(narrow)
+    full = faithful_copy(full)
+    generator = torch.Generator().manual_seed(0)
     for part, whole in zip(narrow.parameters(), full.parameters(), strict=True):
         spread = part[0].numel() ** -0.5
         part.copy_(spread * torch.randn(part.shape, generator=generator))
@@ -119,5 +124,6 @@ def _is_a_slice(narrow: nn.Module, full: nn.Module, run: Run) -> bool:
     for layer in (*narrow.modules(), *full.modules()):
         if isinstance(layer, _NORMS):
             layer.register_forward_hook(lambda layer, inputs, output: inputs[0])
-    found, expected = run(narrow), run(full)
+    found = run(narrow)
+    expected = run(full)
     return found.shape == expected.shape and bool((found - expected).norm() <= 1e-3 * expected.norm())

@@ -72,7 +72,8 @@ class Lstm(nn.Module):
         self.output = nn.Linear(hidden[-1], spec.outputs)
 
     def forward(self, x: Tensor, lengths: Tensor, state: State | None = None) -> tuple[Tensor, State]:
-        real, steps = (torch.arange(len(x), device=x.device)[:, None] < lengths).flatten(), x.flatten(0, 1)
+        real = (torch.arange(len(x), device=x.device)[:, None] < lengths).flatten()
+        steps = x.flatten(0, 1)
         if isinstance(self.front, nn.Sequential):  # padding must not enter BatchNorm's statistics
             places = real.nonzero()[:, 0]
             seen = self.front(steps.index_select(0, places))

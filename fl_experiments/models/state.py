@@ -153,7 +153,8 @@ class HiddenState:
 @contextmanager
 def left_unchanged(module: nn.Module, dtype: torch.dtype | None = None) -> Iterator[HiddenState]:
     """Give the module scratch copies of its tensors, perhaps of another float type. Afterwards undo everything."""
-    state, generators = HiddenState(module), GlobalGenerators()
+    state = HiddenState(module)
+    generators = GlobalGenerators()
     held = [(tensor, tensor.data) for tensor in (*module.parameters(), *module.buffers())]
     try:
         for tensor, values in held:

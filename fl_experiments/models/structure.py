@@ -36,7 +36,8 @@ def is_frozen(layer: nn.Module) -> bool:
 
 def backward_nodes(output: Any) -> set[Any]:
     """The nodes of autograd's graph that lead to an output."""
-    found, waiting = set(), [tensor.grad_fn for tensor in tensors_in(output)]
+    found = set()
+    waiting = [tensor.grad_fn for tensor in tensors_in(output)]
     while waiting:
         if (node := waiting.pop()) is not None and node not in found:
             found.add(node)

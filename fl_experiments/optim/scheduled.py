@@ -41,7 +41,8 @@ class Scheduled:
         rates: Sequence[float] = (1.0,),
         decays: Sequence[float] = (1.0,),
     ) -> None:
-        self.recipe, self.schedule = recipe, schedule
+        self.recipe = recipe
+        self.schedule = schedule
         self._make = lambda: grouped(recipe, tensors, rates, decays)
         self._optimizer: Optimizer | None = None
 

@@ -24,7 +24,8 @@ class Schedule:
 
     def bind(self, base: float, length: int) -> None:
         """Take the optimizer's rate and the run's length in ticks."""
-        self.base, self.length = base, length
+        self.base = base
+        self.length = length
 
     def rate(self, tick: int) -> float:
         """The learning rate in this tick."""

@@ -112,7 +112,8 @@ class RunningMean(Reduction):
             else torch.zeros(shape, dtype=dtype, device=device)
             for name, (shape, dtype) in forms.items()
         ]
-        self.held, self.log_totals = dict(zip(forms, summed(parts), strict=True)), log_totals
+        self.held = dict(zip(forms, summed(parts), strict=True))
+        self.log_totals = log_totals
 
 
 class Collection(Reduction):
@@ -211,7 +212,8 @@ class Aggregation(Part):
 
     def rules_out(self) -> Iterator[RulesOut]:
         if not self.reducer.weighted:
-            name, fix = self.reducer.name, "use aggregator=mean with mixing=none"
+            name = self.reducer.name
+            fix = "use aggregator=mean with mixing=none"
             yield RulesOut(
                 Fact.UNEQUAL_WEIGHTS | Fact.OWN_WEIGHTS_IN_MEAN, f"{name} gives every client the same say", fix
             )
@@ -233,7 +235,8 @@ class Aggregation(Part):
         """An exchange's reduction. The first of a round begins with the uploads that were late in the last."""
         if not is_first:
             return self.reducer.start()
-        reduction, self.late = self.late, self.reducer.start()
+        reduction = self.late
+        self.late = self.reducer.start()
         return reduction
 
     def result(self, reduction: Reduction, declared: Declarations, *key: int) -> dict[str, Aggregate]:

@@ -21,9 +21,12 @@ from fl_experiments.records.storage import FORMAT, require_known_format
 
 log = logging.getLogger(__name__)
 
-BEST, FROZEN = "checkpoints/best.safetensors", "checkpoints/frozen.safetensors"
-SHARDS, CLIENT_NAMES = "checkpoints/clients", "checkpoints/client_names.json"
-SECRET, TRAINED_ROWS = "checkpoints/secret.key", "checkpoints/trained_rows.npy"
+BEST = "checkpoints/best.safetensors"
+FROZEN = "checkpoints/frozen.safetensors"
+SHARDS = "checkpoints/clients"
+CLIENT_NAMES = "checkpoints/client_names.json"
+SECRET = "checkpoints/secret.key"
+TRAINED_ROWS = "checkpoints/trained_rows.npy"
 
 
 class Damaged(InputError):
@@ -148,7 +151,8 @@ def read_frozen(folder: Path) -> dict[str, Tensor]:
 
 def read_newest(folder: Path, read: Callable[[Path], dict[str, Any]] = read) -> dict[str, Any] | None:
     """The latest checkpoint or, if that is missing or damaged, the one before."""
-    latest, previous = folder / LATEST, folder / PREVIOUS
+    latest = folder / LATEST
+    previous = folder / PREVIOUS
     if not latest.exists():
         return read(previous) if previous.exists() else None
     try:

@@ -71,7 +71,8 @@ def is_locked(folder: Path) -> bool:
 
 def holds_run(folder: Path) -> bool:
     """Whether a run has trained in the folder, or could be resumed there. One that never started does not count."""
-    result, metrics = outcome.read_result(folder), folder / "metrics.jsonl"
+    result = outcome.read_result(folder)
+    metrics = folder / "metrics.jsonl"
     has_rounds = result.get("rounds") or result.get("status") == "finished" or (result and _size(metrics))
     return bool(has_rounds) or any((folder / name).exists() for name in (outcome.LATEST, outcome.PREVIOUS))
 

@@ -36,7 +36,9 @@ class _Copy:
     __slots__ = ("buffer", "dtype", "shape")
 
     def __init__(self, value: Tensor) -> None:
-        size, self.shape, self.dtype = value.nbytes, tuple(value.shape), value.dtype
+        size = value.nbytes
+        self.shape = tuple(value.shape)
+        self.dtype = value.dtype
         self.buffer = bytearray(size) if size < _OWN_PAGES_BYTES else mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
         self.tensor().copy_(value)
 
@@ -75,12 +77,14 @@ def _values(entries: Sequence[_Entry]) -> Iterator[tuple[_Entry, Tensor]]:
 
 def _portions(entries: Sequence[_Entry]) -> Iterator[list[tuple[str, int, Tensor]]]:
     """Each entry's name, client and value, in lists of about `_EXCHANGE_BYTES`."""
-    portion, size = [], 0
+    portion = []
+    size = 0
     for entry, value in _values(entries):
         portion.append((entry.name, entry.client, value))
         if (size := size + value.nbytes + _OVERHEAD_BYTES) >= _EXCHANGE_BYTES:
             yield portion
-            portion, size = [], 0
+            portion = []
+            size = 0
     yield portion
 
 
@@ -91,10 +95,13 @@ class ClientState:
     """
 
     def __init__(self, budget_bytes: float = float("inf")) -> None:
-        self.budget, self.folder, self.version = budget_bytes, ShardFolder(), 0
+        self.budget = budget_bytes
+        self.folder = ShardFolder()
+        self.version = 0
         self._committed: dict[tuple[str, int], _Entry] = {}
         self._pending: dict[tuple[str, int], _Entry] = {}
-        self._in_memory, self._bytes = OrderedDict[_Entry, None](), 0
+        self._in_memory = OrderedDict[_Entry, None]()
+        self._bytes = 0
         self._unwritten: dict[_Entry, None] = {}
         self._in_shards: dict[Shard, set[_Entry]] = {}
 
@@ -141,7 +148,8 @@ class ClientState:
     def _add(self, entries: dict[tuple[str, int], _Entry], entry: _Entry) -> None:
         if old := entries.get(key := (entry.name, entry.client)):
             self._supersede(old)
-        entries[key], self._in_memory[entry] = entry, None
+        entries[key] = entry
+        self._in_memory[entry] = None
         self._bytes += _size(entry)
         if entry.shard is None:
             self._unwritten[entry] = None
@@ -185,7 +193,8 @@ class ClientState:
                     {"name": part[0].name, **ids, "values": torch.stack([value for _, value in _values(part)])}
                 )
                 for position, entry in enumerate(part):
-                    entry.shard, entry.position = shard, position
+                    entry.shard = shard
+                    entry.position = position
                     if not entry.superseded:
                         del self._unwritten[entry]
                         self._in_shards.setdefault(shard, set()).add(entry)

@@ -36,7 +36,8 @@ LEADING_COPIES = {
     "val/loss": "2_loss/val",
     "test/loss": "2_loss/test",
 }
-LAST_SELECTION, LAST_TEST = "10_last_round/selection", "10_last_round/test"
+LAST_SELECTION = "10_last_round/selection"
+LAST_TEST = "10_last_round/test"
 CUSTOM_CHARTS = {
     "Scores": {
         "Validation accuracy": r"^val/(\w+/)?accuracy$",

@@ -13,7 +13,8 @@ from fl_experiments.records.storage import require_known_format, retried
 ENDED = ("finished", "diverged")
 """The statuses of a run that a repeated command does not train again."""
 MODEL = "model.safetensors"
-LATEST, PREVIOUS = "checkpoints/latest.safetensors", "checkpoints/previous.safetensors"
+LATEST = "checkpoints/latest.safetensors"
+PREVIOUS = "checkpoints/previous.safetensors"
 FINAL_FILES = (MODEL, "clients.csv", "pretrained", "adapter")
 """What a run writes only when it finishes."""
 SET_ASIDE = "before_extension"
@@ -42,7 +43,8 @@ def saved_best(folder: Path) -> bool:
 
 def require_no_progress(folder: Path) -> None:
     """Refuse to start at round 0 in a folder that has no checkpoint, but the records of earlier training."""
-    result, metrics = read_result(folder), folder / "metrics.jsonl"
+    result = read_result(folder)
+    metrics = folder / "metrics.jsonl"
     has_rounds = result.get("rounds") or (metrics.is_file() and metrics.stat().st_size)
     if has_rounds or result.get("status") == "finished" or (folder / MODEL).exists():
         way_on = f"go on in a new run with init_from={folder}, " if (folder / MODEL).exists() else ""

@@ -8,7 +8,12 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 MOST_CLIENTS = 100
-_WIDTH, _HEIGHT, _LEFT, _TOP, _BOTTOM, _LEGEND = 720, 360, 56, 34, 30, 130
+_WIDTH = 720
+_HEIGHT = 360
+_LEFT = 56
+_TOP = 34
+_BOTTOM = 30
+_LEGEND = 130
 _LISTED_CLASSES = 16
 
 
@@ -16,8 +21,11 @@ def partition_png(counts: np.ndarray, clients: Sequence[str], classes: Sequence[
     """`counts` is clients × classes."""
     image = Image.new("RGB", (_WIDTH, _HEIGHT), (255, 255, 255))
     draw, font = ImageDraw.Draw(image), ImageFont.load_default(13)
-    right, floor, tallest = _WIDTH - _LEGEND, _HEIGHT - _BOTTOM, max(int(counts.sum(1).max()), 1)
-    scale, slot = (floor - _TOP) / tallest, (right - _LEFT) / len(clients)
+    right = _WIDTH - _LEGEND
+    floor = _HEIGHT - _BOTTOM
+    tallest = max(int(counts.sum(1).max()), 1)
+    scale = (floor - _TOP) / tallest
+    slot = (right - _LEFT) / len(clients)
 
     def write(x: float, y: float, text: str, anchor: str) -> None:
         draw.text((x, y), " ".join(text.split()), fill=(40, 40, 40), font=font, anchor=anchor)
@@ -29,7 +37,8 @@ def partition_png(counts: np.ndarray, clients: Sequence[str], classes: Sequence[
         write(_LEFT - 6, floor - rows * scale, f"{rows:,}", "rm")
     labelled_every = -(-len(clients) // 25)
     for number, (name, row) in enumerate(zip(clients, counts, strict=True)):
-        left, tops = _LEFT + (number + 0.1) * slot, floor - np.cumsum(row) * scale
+        left = _LEFT + (number + 0.1) * slot
+        tops = floor - np.cumsum(row) * scale
         for label in np.flatnonzero(row).tolist():
             draw.rectangle(
                 [left, tops[label], left + 0.8 * slot, tops[label] + row[label] * scale], fill=_colour(label)

@@ -8,7 +8,8 @@ from typing import Any
 from fl_experiments.errors import InputError
 from fl_experiments.records.storage import FORMAT, require_known_format, to_json, write_atomically
 
-FOLDER, FILE = "recipe", "recipe.json"
+FOLDER = "recipe"
+FILE = "recipe.json"
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,8 @@ def by_reference(tensors: Mapping[str, Tensor], digests: Mapping[str, bytes]) ->
 
 def resolved(saved: Mapping[str, Tensor], module: nn.Module) -> dict[str, Tensor]:
     """Saved tensors, with each hash replaced by the module's own tensor. Raises InputError if that has another."""
-    own, found = module.state_dict(), {}
+    own = module.state_dict()
+    found = {}
     for key, tensor in saved.items():
         name = key.removesuffix(SUFFIX)
         if name != key and (name not in own or digest(own[name]) != bytes(tensor.tolist())):

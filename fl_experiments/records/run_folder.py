@@ -41,11 +41,14 @@ class RunFolder:
 
     def __init__(self, path: Path, header: Mapping[str, Any], from_round: int = 0, writes: bool = True) -> None:
         """`header` goes into every checkpoint. Records of the rounds after `from_round` are removed."""
-        self.path, self.header, self.writes = path, header, writes
+        self.path = path
+        self.header = header
+        self.writes = writes
         if writes:
             self.metrics = Journal(path / "metrics.jsonl", rounds_up_to(path / "metrics.jsonl", from_round))
             self.events = Events(path / "tensorboard", from_round)
-            self.waiting, self.flushed_at = list[Record](), -math.inf
+            self.waiting = list[Record]()
+            self.flushed_at = -math.inf
 
     def record(self, round: int, metrics: Mapping[str, float], spreads: Mapping[str, np.ndarray]) -> None:
         """Add a round to metrics.jsonl and to TensorBoard. `spreads` holds the clients' values for histograms."""
@@ -55,7 +58,9 @@ class RunFolder:
                 self._flush()
 
     def _flush(self) -> None:
-        records, self.waiting, self.flushed_at = self.waiting, [], time.monotonic()
+        records = self.waiting
+        self.waiting = []
+        self.flushed_at = time.monotonic()
         self.metrics.append(b"".join(to_json({"round": each.round, **each.metrics}) for each in records))
         self.events.record(records)
 

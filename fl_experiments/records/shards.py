@@ -20,7 +20,8 @@ class Shard:
     """A file of `count` values. Unless a checkpoint refers to it, it is deleted when nothing in memory does."""
 
     def __init__(self, path: Path, count: int, kept: bool = False) -> None:
-        self.path, self.count = path, count
+        self.path = path
+        self.count = count
         self.deletion = None if kept else weakref.finalize(self, path.unlink, missing_ok=True)
 
 
@@ -50,7 +51,8 @@ class ShardFolder:
                 shard.deletion()
             retried(target, partial(_flush_to_disk, target))
             shard.deletion.detach()
-            shard.path, shard.deletion = target, None
+            shard.path = target
+            shard.deletion = None
         return shard.path.name
 
 

@@ -71,7 +71,9 @@ class Journal:
 
     def __init__(self, path: Path, content: bytes) -> None:
         write_atomically(path, content)
-        self.path, self.file, self.size = path, path.open("r+b", buffering=0), len(content)
+        self.path = path
+        self.file = path.open("r+b", buffering=0)
+        self.size = len(content)
 
     def append(self, entry: bytes) -> None:
         def write() -> None:

@@ -22,7 +22,8 @@ def with_model_names(saved: Mapping[str, Tensor], own: Mapping[str, Tensor], pat
     if saved.keys() == own.keys():
         return dict(saved)
     whole = len({id(tensor) for tensor in own.values()})  # a tied tensor needs one of its names only
-    nearest, most = dict(saved), 0
+    nearest = dict(saved)
+    most = 0
     complete: dict[frozenset[str], tuple[str, dict[str, str]]] = {}
     for ignored in _WRAPPERS:
         theirs, ours = _shortened(saved, ignored), _shortened(own, ignored)
@@ -35,7 +36,8 @@ def with_model_names(saved: Mapping[str, Tensor], own: Mapping[str, Tensor], pat
             if found == whole:
                 complete.setdefault(frozenset(matched), (prefix, renamed))
             if found > most:
-                nearest, most = {new: saved[name] for name, new in renamed.items()}, found
+                nearest = {new: saved[name] for name, new in renamed.items()}
+                most = found
     if len(complete) > 1:
         prefixes = " and ".join(f"'{prefix}'" for prefix, _ in list(complete.values())[:4])
         raise InputError(

@@ -39,7 +39,8 @@ def load_weights(module: nn.Module, path: str | Path) -> None:
         InputError: The file is missing or damaged, holds more than tensors and plain values, does not fit the model,
             or fits it in more than one way. The module is then left as it was.
     """
-    path, own = Path(path).expanduser(), module.state_dict(keep_vars=True)
+    path = Path(path).expanduser()
+    own = module.state_dict(keep_vars=True)
     saved = with_model_names(resolved(_read(weights_file(path), of_folder=path.is_dir()), module), own, path)
     given = {id(own[name]) for name in saved if name in own}  # a tied tensor needs one of its names only
     faults = [f"'{name}' is missing" for name, tensor in own.items() if id(tensor) not in given]
@@ -105,7 +106,8 @@ def _read(path: Path, of_folder: bool) -> dict[str, Tensor]:
         can_resume = path.name == MODEL and (path.parent / checkpoints.LATEST).exists()
         fix = f"Write it again from the checkpoint with resume={path.parent}." if can_resume else "Restore it."
         raise checkpoints.Damaged(f"{error} {fix}") from error
-    state, folder = checkpoints.read(path), path.absolute().parents[1]
+    state = checkpoints.read(path)
+    folder = path.absolute().parents[1]
     if of_folder:
         reason = f"has no {MODEL}" if read_result(folder).get("status") == "finished" else "has not finished"
         print(

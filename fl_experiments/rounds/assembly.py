@@ -93,7 +93,9 @@ def assemble(
     setup: Setup, settings: RoundSettings, method: Method, state: ServerState, planned: PlannedClients
 ) -> Assembly:
     """Make the parts, and refuse those that cannot be combined."""
-    context, federation, seed = setup.context, setup.federation, setup.seed
+    context = setup.context
+    federation = setup.federation
+    seed = setup.seed
     algorithm = settings.algorithm
     queued = algorithm if isinstance(algorithm, Asynchronous) else None
     privacy = setup.privacy if isinstance(setup.privacy, CentralPrivacy) else None

@@ -122,7 +122,8 @@ class Centralized(Trainer):
         return {name: np.where(has_rows, value, 0.0) for name, value in super().by_client(ONE_CLIENT).items()}
 
     def evaluate(self, round: int) -> Evaluation:
-        found, federation = super().evaluate(round), self.setup.federation
+        found = super().evaluate(round)
+        federation = self.setup.federation
         if "val" in self.evaluator.plans:
             samples = int(self.evaluator.plans["val"].samples(self.context.task.units(federation.rows))[0])
             found.metrics.update(_throughput("val", samples, self.evaluator.seconds["val"]))
@@ -148,7 +149,8 @@ class Centralized(Trainer):
 
     def _has_unused_tensors(self) -> bool:
         """Whether some weights get no gradient, which DistributedDataParallel must be told."""
-        context, federation = self.context, self.setup.federation
+        context = self.context
+        federation = self.setup.federation
         batch = sample_batch(context, federation.rows, federation.train.rows[:1])
         with torch.backends.cudnn.flags(enabled=False):  # cuDNN's recurrent layers have no gradient in eval mode
             context.module.eval()

@@ -163,11 +163,13 @@ class Selector:
         if len(population) < len(self.federation.trainable):
             self._require_among(drawn, population)
         order = np.argsort(-sizes[drawn], kind="stable")
-        ids, effort = drawn[order], None
+        ids = drawn[order]
+        effort = None
         if self.stragglers.fraction:
             effort = self.stragglers.effort(len(ids), rng, independent=bool(self.secret_draws or size))[order]
             if not self.stragglers.keep:
-                ids, effort = ids[effort == 1], None
+                ids = ids[effort == 1]
+                effort = None
         not_selected = len(np.setdiff1d(polled, drawn)) if polled else 0
         return Cohort(ids, effort, Attendance(len(drawn), len(drawn), len(polled), not_selected))
 
@@ -199,7 +201,8 @@ class Barrier(Part):
 
     def check(self) -> None:
         """Refuse a fraction of stragglers that rounds to none."""
-        fraction, size = self.selector.stragglers.fraction, self.selector.size
+        fraction = self.selector.stragglers.fraction
+        size = self.selector.size
         if fraction and not round(fraction * size) and not self.selector.secret_draws:
             raise InputError(f"stragglers.fraction={fraction} is none of a cohort of {size}. Raise it.")
 

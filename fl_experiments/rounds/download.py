@@ -35,7 +35,8 @@ class Download:
         send_each: Mapping[str, Tensor],
     ) -> "Download":
         """From the server's `present` state, and the arguments of `Server.exchange`."""
-        state, traits = present.server, method.traits
+        state = present.server
+        traits = method.traits
         state = replace(state, weights=method.algorithm.sent_weights(state))
         model = architecture.model_in(state)
         if start is not None:

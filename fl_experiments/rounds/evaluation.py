@@ -185,7 +185,8 @@ class Evaluator:
 
     def _evaluation(self, name: str, prefix: str, columns: Columns) -> Evaluation:
         """The scores of what was measured on the set of this name."""
-        scored, metrics = self._scored[name], summarise(self.context.task, columns)
+        scored = self._scored[name]
+        metrics = summarise(self.context.task, columns)
         if scored.by_client is None:
             return Evaluation(_prefixed(prefix, metrics))
         by_client = self._ratios_by_client(columns)
@@ -200,7 +201,9 @@ class Evaluator:
         return Evaluation(_prefixed(prefix, metrics), _prefixed(prefix, by_client), {prefix: columns})
 
     def _ratios_by_client(self, columns: Columns) -> dict[str, np.ndarray]:
-        owner, clients, found = self._owners(columns), len(self.clients), {}
+        owner = self._owners(columns)
+        clients = len(self.clients)
+        found = {}
         for name, sides in RATIOS.items():
             if sides[0] in columns:
                 total, count = (np.bincount(owner, columns[side].numpy(), clients)[:clients] for side in sides)

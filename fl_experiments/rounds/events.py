@@ -54,14 +54,21 @@ class EventQueue:
     """Keeps `selector.size` clients at work. Without a `fleet`, all are always online."""
 
     def __init__(self, selector: Selector, buffer: int, fleet: Fleet | None, timer: Timer) -> None:
-        self.selector, self.places, self.buffer, self.fleet, self.timer = selector, selector.size, buffer, fleet, timer
-        self.now, self.started = 0.0, 0
+        self.selector = selector
+        self.places = selector.size
+        self.buffer = buffer
+        self.fleet = fleet
+        self.timer = timer
+        self.now = 0.0
+        self.started = 0
         self.jobs: list[Job] = []
         self.is_busy = np.zeros(len(selector.federation.names), bool)
 
     def fill_buffer(self, round: int, score: ScoreClients = np.zeros_like) -> tuple[list[Job], Attendance]:
         """Let time pass until `buffer` uploads have arrived, and give their jobs in that order."""
-        shortlist, arrived, waits = _Shortlist(round, score), list[Job](), 0
+        shortlist = _Shortlist(round, score)
+        arrived = list[Job]()
+        waits = 0
         while len(arrived) < self.buffer:
             # All jobs that end at one instant do so before any starts, so that those start from the newest model.
             if not self.jobs or self.jobs[0].end > self.now:
@@ -86,18 +93,21 @@ class EventQueue:
             self.now = wake if wake < math.inf else self.now
             return None
         job = heapq.heappop(self.jobs)
-        self.now, self.is_busy[job.client] = job.end, False
+        self.now = job.end
+        self.is_busy[job.client] = False
         return job
 
     def _start_jobs(self, shortlist: _Shortlist) -> None:
         if self.fleet and shortlist.period != (period := self.fleet.period_at(self.now)):
-            shortlist.jobs, shortlist.period = [], period
+            shortlist.jobs = []
+            shortlist.period = period
         empty_draws = 0
         while len(self.jobs) < self.places and empty_draws < MOST_EMPTY_DRAWS:
             if shortlist.jobs:
                 job = shortlist.jobs.pop()
                 heapq.heappush(self.jobs, job._replace(end=self.now + job.end, number=self.started))
-                self.started, self.is_busy[job.client] = self.started + 1, True
+                self.started = self.started + 1
+                self.is_busy[job.client] = True
                 shortlist.attendance.started += 1
             elif len(population := self._population(idle_only=empty_draws > 0)):
                 shortlist.jobs = self._draw(shortlist, population)
@@ -126,7 +136,8 @@ class EventQueue:
         chosen = chosen[~self.is_busy[cohort.ids[chosen]]]
         if not len(chosen):
             return []
-        ids, keys = cohort.ids[chosen], keys[chosen]
+        ids = cohort.ids[chosen]
+        keys = keys[chosen]
         effort = np.ones(len(chosen)) if cohort.effort is None else cohort.effort[chosen]
         seconds, arrives = self.timer(ids, keys, effort)
         columns = seconds, ids, keys, effort, arrives
@@ -140,6 +151,8 @@ class EventQueue:
         return {"now": self.now, "started": self.started, "jobs": list(self.jobs)}
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        self.now, self.started, self.jobs = state["now"], state["started"], [Job(*job) for job in state["jobs"]]
+        self.now = state["now"]
+        self.started = state["started"]
+        self.jobs = [Job(*job) for job in state["jobs"]]
         self.is_busy[:] = False
         self.is_busy[[job.client for job in self.jobs]] = True

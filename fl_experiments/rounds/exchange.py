@@ -96,7 +96,8 @@ class Exchange:
                 yield from blocks
 
     def _train(self, positions: np.ndarray) -> list[Block]:
-        cohort, version = self.cohort, self.download.for_block(positions)
+        cohort = self.cohort
+        version = self.download.for_block(positions)
         clients = self.trainer.clients(
             cohort.ids[positions],
             BATCHES,
@@ -122,7 +123,8 @@ class Exchange:
 
     def _checked_work(self, clients: Clients, received: ServerState) -> Trained:
         """The algorithm's work, unless its result does what was not declared, or what a part rules out."""
-        trained, rules = self.work(clients, received), self.assembly.rules
+        trained = self.work(clients, received)
+        rules = self.assembly.rules
         if not isinstance(trained, Trained):
             raise InputError(
                 f"The clients' work gave a {type(trained).__name__}. Return clients.fit(...) or clients.reply(...)."
@@ -140,7 +142,9 @@ class Exchange:
 
     def _receive(self, block: Block) -> None:
         """Leave out the clients whose work does not count. The others are counted, store their memory, and upload."""
-        clients, trained, counts = block.clients, block.trained, self.record.counts
+        clients = block.clients
+        trained = block.trained
+        counts = self.record.counts
         update = self._update(block.start, trained)
         drift = torch.zeros_like(trained.steps) if update is None else update.norms()
         diagnostics = diagnostics_of(trained)
@@ -152,7 +156,8 @@ class Exchange:
         counts.totals[BATCHES] += clients.plan.steps.sum() if clients.federation.spec.target == "tokens" else 0
         if not len(counted):
             return
-        ids, keys = clients.ids[counted], clients.keys[counted]
+        ids = clients.ids[counted]
+        keys = clients.keys[counted]
         if len(counted) < len(clients):
             trained = select(trained, counted)
             diagnostics = select(diagnostics, counted)
@@ -227,10 +232,13 @@ class Exchange:
 
     def _serve_by_rank(self) -> None:
         """Each rank serves a share of the cohort. Afterwards each holds what one process would."""
-        cohort, context, record = self.cohort, self.architecture.context, self.record
+        cohort = self.cohort
+        context = self.architecture.context
+        record = self.record
         rows = context.work.rows_for(self.assembly.federation.train.sizes[cohort.ids])
         mine = np.sort(by_work(np.ceil(rows * (1 if cohort.effort is None else cohort.effort)), ranks())[rank()])
-        late, paths = self.assembly.aggregation.late, self.trainer.paths
+        late = self.assembly.aggregation.late
+        paths = self.trainer.paths
         if rank():  # the last round's late uploads count once, on rank 0
             self.reduction = RunningMean()
         assert isinstance(self.reduction, RunningMean) and isinstance(late, RunningMean)
@@ -253,7 +261,9 @@ class Exchange:
             part.merge()
 
     def _replies(self, note_use: Callable[[str], None]) -> Replies:
-        aggregation, counts, declared = self.assembly.aggregation, self.record.counts, self.declared
+        aggregation = self.assembly.aggregation
+        counts = self.record.counts
+        declared = self.declared
         senders = np.concatenate([self.cohort.ids[:0], *counts.senders])
         weights = np.concatenate([np.zeros(0), *counts.weights])
         aggregates = aggregation.result(self.reduction, declared, self.record.round, *[self.number] * bool(self.number))
@@ -264,7 +274,8 @@ class Exchange:
         for part in self.parts:
             part.on_reduced(outcome, self.record)
 
-        values, received = {}, {}
+        values = {}
+        received = {}
         for name, upload in declared.uploads.items():
             own = [outcome.aggregates[each] for each in declared.message_names(name)]
             value = torch.stack([each.value for each in own]) if upload.slots else own[0].value
@@ -294,13 +305,15 @@ class Exchange:
 
     def _model(self, each: bool) -> Model:
         """The model that the means describe, or the one of `each` sender."""
-        shared, start = self.declared.shared, self.download.version.server
+        shared = self.declared.shared
+        start = self.download.version.server
         received = {name: value for name, value in self.means.items() if self.means.received(name).all()}
         sent = self.kept if each else received
         if self.assembly.method.model_count or (start.weights.dim() > 1 and not each):
             raise InputError("The clients started from different models, so the uploads give none. Use replies.means.")
         model = select(start.for_clients(len(self.cohort.ids)), self.positions) if each else start
-        weights, buffers = model.weights, model.buffers
+        weights = model.weights
+        buffers = model.buffers
         if self.declared.has_whole_models:
             weights = sent.get(WEIGHTS, weights)
         elif UPDATE in sent:

@@ -88,7 +88,8 @@ class Federated(Trainer):
     def _settled(self, state: ServerState, round: int) -> ServerState:
         """The state exactly as a checkpoint will hold it. Raises Diverged."""
         for architecture in self.setup.architectures if self.assembly.method.has_own_round else ():
-            model, layout = architecture.model_in(state), architecture.context.layout
+            model = architecture.model_in(state)
+            layout = architecture.context.layout
             if model.weights.shape != (layout.weights.size,) or model.buffers.shape != (layout.buffers.size,):
                 raise InputError(
                     f"run_round gave weights of the shape {list(model.weights.shape)} and buffers of the shape "
@@ -111,7 +112,8 @@ class Federated(Trainer):
         return metrics | ({"train/server_rate": self.assembly.server_step.rate} if self.rehearsal.steps else {})
 
     def evaluate(self, round: int) -> Evaluation:
-        found, state = super().evaluate(round), self.server_state(round)
+        found = super().evaluate(round)
+        state = self.server_state(round)
         for other in self.setup.architectures[1:] if self.has_global_model else ():
             found |= self.evaluator.score_global(other.model_in(state), other)
         if self.personal:
@@ -138,7 +140,8 @@ class Federated(Trainer):
         )
 
     def remarks(self) -> dict[str, Any]:
-        timing, rehearsal = self.assembly.timing, self.rehearsal
+        timing = self.assembly.timing
+        rehearsal = self.rehearsal
         cohort = len(self.setup.federation.trainable) if rehearsal.takes_everyone else timing.uploads_per_round
         return super().remarks() | {"uploads_per_round": cohort * max(rehearsal.cohorts, 1)}
 

@@ -86,7 +86,8 @@ class Method(Part):
             yield Does(Fact.OWN_ROUND, f"{self.label} has a round of its own")
 
     def rules_out(self) -> Iterator[RulesOut]:
-        name, traits = self.label, self.traits
+        name = self.label
+        traits = self.traits
         if traits.own_weights:
             yield RulesOut(Fact.ROBUST, f"{name} relies on a weighted mean", traits.without_own_weights)
         if traits.tracks_population:

@@ -75,7 +75,8 @@ class Queue(Barrier):
     def prepare(self, rehearsal: Rehearsal) -> None:
         if self.clock is None:
             return
-        sizes, trainable = rehearsal.federation.train.sizes, rehearsal.federation.trainable
+        sizes = rehearsal.federation.train.sizes
+        trainable = rehearsal.federation.trainable
         blocks: list[Block] = []
         rehearsal.train(trainable[[sizes[trainable].argmax()]], lambda round, block: blocks.append(block), in_full=True)
         self.timer = JobTimer.from_rehearsal(self.clock.fleet, blocks[0])
@@ -90,7 +91,8 @@ class Queue(Barrier):
         jobs, attendance = self.events.fill_buffer(round, score)
         if self.clock:
             self.clock.now = self.events.now
-        seen, turns = Counter[int](), []
+        seen = Counter[int]()
+        turns = []
         for job in jobs:
             turns.append(seen[job.client])
             seen[job.client] += 1

@@ -87,7 +87,8 @@ class FederatedRehearsal:
 
     def _rounds(self, ids: np.ndarray, parts: list[Part], in_full: bool) -> list[RoundServer]:
         """Play the first round, and then the last."""
-        method, real = self.assembly.method, self.assembly.aggregation
+        method = self.assembly.method
+        real = self.assembly.aggregation
         trainer = copy.copy(self.trainer)
         trainer.client_state = ClientState(self.trainer.setup.client_state_bytes)
         trainer.paths = []
@@ -105,7 +106,8 @@ class FederatedRehearsal:
             drops_non_finite=True,
             use=Use.REHEARSAL,
         )
-        servers, state = [], self.state
+        servers = []
+        state = self.state
         for round in [1] if in_full else sorted({1, max(self.horizon, 1)}):
             servers.append(server := RoundServer(trainer, assembly, replace(state, round=round)))
             if method.has_own_round:

@@ -58,7 +58,9 @@ class Cadence:
 class RunLoop:
     def __init__(self, trainer: Trainer, selection: Selection, cadence: Cadence, resumed: bool = False) -> None:
         """A `resumed` loop takes its metric and direction from the state that `restore` is about to get."""
-        self.trainer, self.selection, self.cadence = trainer, selection, cadence
+        self.trainer = trainer
+        self.selection = selection
+        self.cadence = cadence
         self.round = self.since_best = 0
         self.metrics: Metrics = {}
         self.seconds = {"train": 0.0, "evaluate": 0.0, "total": 0.0}
@@ -79,7 +81,8 @@ class RunLoop:
 
     def _choose_mode(self, metric: str) -> str:
         """Whether the metric is maximised or minimised."""
-        selection, name = self.selection, self.directions.name_in_task(metric) or metric
+        selection = self.selection
+        name = self.directions.name_in_task(metric) or metric
         if name.removeprefix("last_step/") in _SHARES and (selection.target or 0) > 1:
             raise InputError(f"select.target={selection.target:g} is out of reach: {name} is a share from 0 to 1.")
         if mode := selection.mode or self.directions.of(metric):
@@ -92,7 +95,8 @@ class RunLoop:
 
     def _choose_metric(self, main_score: str) -> str | None:
         """`select.metric`, or else the main score if the task has it, or else the loss. None without validation."""
-        selection, trainer = self.selection, self.trainer
+        selection = self.selection
+        trainer = self.trainer
         if selection.fall_back and trainer.personal:
             raise InputError(
                 "select.fall_back returns to a global model, so it does not suit personal ones. Remove it."
@@ -136,7 +140,8 @@ class RunLoop:
         `stop_requested` interrupts the run. `reason_to_end` finishes it, by making the present round its last.
         After the round `until`, it is paused.
         """
-        rounds, self.ticked_at = self.trainer.setup.rounds, clock()
+        rounds = self.trainer.setup.rounds
+        self.ticked_at = clock()
         if folder.writes:
             self.trainer.client_state.folder.move_to(folder.path / checkpoints.SHARDS)
         self.unsaved_best: dict[str, Any] | None = None
@@ -228,7 +233,8 @@ class RunLoop:
         """Act on a validation: note the best round so far, tell the schedules, and perhaps fall back."""
         if self.metric is None:
             return
-        sign, score = 1 if self.mode == "max" else -1, metrics.get(self.metric, math.nan)
+        sign = 1 if self.mode == "max" else -1
+        score = metrics.get(self.metric, math.nan)
         loss = metrics.get("val/loss", metrics.get("val/personal/loss", 0))
         if not math.isfinite(loss) and not self.selection.fall_back:
             raise Diverged(f"Round {self.round}: the validation loss is not finite.")
@@ -237,7 +243,8 @@ class RunLoop:
         record = -math.inf if self.best is None else sign * self.best["metrics"][self.metric]
         if sign * score > record:
             model = self.trainer.context.layout.named(self.trainer.model) if self.selection.fall_back else None
-            self.best, self.since_best = {"round": self.round, "metrics": dict(metrics), "model": model}, 0
+            self.best = {"round": self.round, "metrics": dict(metrics), "model": model}
+            self.since_best = 0
             return
         self.since_best += 1
         if self.selection.fall_back and self.best is not None and not sign * score >= record:

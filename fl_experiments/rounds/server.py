@@ -79,7 +79,8 @@ class RoundServer(Server):
 
     def survey(self, ids: np.ndarray) -> np.ndarray:
         """For a sampler that asks: each client's loss at the model that it would start from."""
-        state, method = self.state, self._method
+        state = self.state
+        method = self._method
         is_whole = state.models is None and (method.shared(self.context).weights.index is None or method.traits.adapts)
         losses = np.zeros(len(ids))
         for architecture in self._trainer.setup.architectures:
@@ -119,7 +120,8 @@ class RoundServer(Server):
         download = Download.of(
             present, self._method, architecture, len(clients.ids), start, send_model, send or {}, send_each or {}
         )
-        unserved, self._unserved = self._unserved, Attendance()
+        unserved = self._unserved
+        self._unserved = Attendance()
         record = ExchangeRecord(
             self._round,
             self.state,
@@ -214,7 +216,8 @@ class RoundServer(Server):
     ) -> ServerState:
         self.used.add("step")
         state = replace(self.state, memory=self.state.memory if memory is None else memory)
-        shared, before = self._method.shared(self.context), state.models or state
+        shared = self._method.shared(self.context)
+        before = state.models or state
         if not shared.weights.sizes:
             self.state = state
             return state

@@ -33,7 +33,8 @@ class Bptt:
 
 def run_on_zeros(module: nn.Module, task: Task, device: torch.device, dtype: torch.dtype) -> Any:
     """The module's output, in eval mode, for two rows of zeros. It needs no data, so it works on a loaded model too."""
-    spec, steps = task.spec, 4
+    spec = task.spec
+    steps = 4
     shape = (2, steps, *spec.shape) if spec.sequential else (2, *spec.shape)
     batch = {"x": torch.zeros(shape, dtype=torch.long if spec.vocabulary else dtype, device=device)}
     batch["y"] = torch.zeros(2, dtype=torch.long, device=device)
@@ -95,7 +96,8 @@ class TrainingContext:
             )
         layers = layers_by_use(self.module, self._run_on_zeros)
         # A narrower layer after the one that gives the logits, such as a learned temperature, is not the head.
-        linear, outputs = [layer for layer in layers if isinstance(layer, nn.Linear)], self.task.spec.outputs
+        linear = [layer for layer in layers if isinstance(layer, nn.Linear)]
+        outputs = self.task.spec.outputs
         fitting = [layer for layer in linear if layer.out_features == outputs]
         if fitting and linear[-1].out_features < outputs:
             layers.sort(key=lambda layer: layer is fitting[-1])
@@ -114,7 +116,8 @@ class TrainingContext:
 
         A softmax after the head does no harm if it gives log-probabilities, since the losses normalise again.
         """
-        head, seen = self.layout.head_layer, list[Tensor]()
+        head = self.layout.head_layer
+        seen = list[Tensor]()
         if head is None or head.out_features != self.task.spec.outputs:
             return False
 
@@ -139,7 +142,8 @@ class TrainingContext:
         Returns:
             A `Model` whose vectors have a leading axis of this length.
         """
-        layers, models = [self.layout.head_layer] if self.pretrained else self.layout.layers, [first]
+        layers = [self.layout.head_layer] if self.pretrained else self.layout.layers
+        models = [first]
         for number in range(1, count):
             self.layout.write(first)
             randomness.seed_torch(randomness.key(self.seed, "initial weights", number), self.device)

@@ -45,7 +45,8 @@ class NextToken(Sequences):
         }
 
     def metrics(self, columns: Columns) -> dict[str, float]:
-        tokens, queries = len(columns["token_nll"]), int(columns["queries"].sum())
+        tokens = len(columns["token_nll"])
+        queries = int(columns["queries"].sum())
         if not tokens or not queries:
             return {}
         total = float(columns["token_nll"].double().sum())
@@ -82,7 +83,8 @@ class MaskedToken(NextToken):
 
     def __init__(self, step_task: Task, model: nn.Module, mask_token: int, probability: float) -> None:
         super().__init__(step_task, model)
-        self.mask_token, self.probability = mask_token, probability
+        self.mask_token = mask_token
+        self.probability = probability
 
     def units(self, rows: Rows) -> np.ndarray | None:
         return rows.lengths

@@ -118,7 +118,8 @@ class Bce(Criterion):
 
     def __call__(self, logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         # torch raises on NaN here, which would stop a whole block for one client. The NaN is put back afterwards.
-        chances, weight = logits.sigmoid(), self.tensors.get("weight")
+        chances = logits.sigmoid()
+        weight = self.tensors.get("weight")
         losses = F.binary_cross_entropy(chances.nan_to_num(0.5), _dense(logits, target), weight, reduction="none")
         return _per_element(losses + 0 * chances)
 
@@ -129,7 +130,8 @@ class BceWithLogits(Bce):
     pos_weight: Sequence[float] | None
 
     def __call__(self, logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-        weight, pos_weight = self.tensors.get("weight"), self.tensors.get("pos_weight")
+        weight = self.tensors.get("weight")
+        pos_weight = self.tensors.get("pos_weight")
         return _per_element(
             F.binary_cross_entropy_with_logits(
                 logits, _dense(logits, target), weight, pos_weight=pos_weight, reduction="none"

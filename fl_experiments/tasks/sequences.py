@@ -40,7 +40,8 @@ class Sequences(Task):
         if sorted(self.permute) != axes:
             raise InputError(f"task.permute must be an order of the axes {axes} (batch, time, and those of a step).")
         parameters = _arguments_of(model)
-        self.takes_lengths, self.recurrent = "lengths" in parameters, "state" in parameters
+        self.takes_lengths = "lengths" in parameters
+        self.recurrent = "state" in parameters
         self.labels_per_step = self.spec.labels_per_step
         self.time_columns: tuple[str, ...] = ("x", "y") if self.labels_per_step else ("x",)
 
@@ -73,7 +74,8 @@ class Sequences(Task):
 
     def scored(self, output: Tensor, batch: Batch) -> tuple[Tensor, Batch, Tensor]:
         """The scored outputs and their labels as a batch without a time axis, and a rows × time mask of them."""
-        length, label = batch["length"], batch["y"]
+        length = batch["length"]
+        label = batch["y"]
         if output.dim() == 3 and self.labels_per_step:
             return at_places(output, label, self.counted_steps(output, batch))
         last = torch.arange(len(length), device=length.device), length - 1

@@ -22,7 +22,8 @@ class Classification(Task):
     directions = dict.fromkeys(("balanced_accuracy", "macro_f1", "auc", "map", "map_interpolated"), "max")
 
     def measure(self, output: Tensor, batch: Batch) -> Columns:
-        label, predicted = batch["y"], output.argmax(1)
+        label = batch["y"]
+        predicted = output.argmax(1)
         judged = label != getattr(self.criterion, "ignore_index", NO_INDEX)
         columns = {
             "correct": (predicted == label) & judged,
@@ -69,8 +70,10 @@ class MultiLabel(Task):
         }
 
     def metrics(self, columns: Columns) -> dict[str, float]:
-        positive, scores = columns["positive"].numpy(), columns["scores"].numpy()
-        hits, either = (positive & (scores > 0)).sum(0), positive.sum(0) + (scores > 0).sum(0)
+        positive = columns["positive"].numpy()
+        scores = columns["scores"].numpy()
+        hits = (positive & (scores > 0)).sum(0)
+        either = positive.sum(0) + (scores > 0).sum(0)
         f1 = {"macro_f1": float((2 * hits[either > 0] / either[either > 0]).mean())} if either.any() else {}
         return f1 | mean_average_precision(positive, scores) | area_under_roc(positive, scores)
 
@@ -84,7 +87,8 @@ class Regression(Task):
         return {"error": output - batch["y"], "target": batch["y"]}
 
     def metrics(self, columns: Columns) -> dict[str, float]:
-        error, variance = columns["error"].double().numpy(), columns["target"].double().numpy().var(0)
+        error = columns["error"].double().numpy()
+        variance = columns["target"].double().numpy().var(0)
         in_units = error * np.array(self.spec.target_scale or 1.0)
         found = {"rmse": float(np.sqrt((in_units**2).mean())), "mae": float(np.abs(in_units).mean())}
         return found | ({"r2": float((1 - (error**2).mean(0) / variance).mean())} if variance.all() else {})

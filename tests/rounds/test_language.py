@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from fl_experiments.rounds.tally import RoundTally
 
 from fl_experiments import InputError, load_model, load_weights, predict_file, run
 from fl_experiments.optim.schedules import ScheduledSampling
-from fl_experiments.rounds.tally import RoundTally
 from tests.helpers import ALL_TRAIN, board_of, metrics_of, trained, trainer
 
 SMALL = "model.hidden=[8] model.embedding=6"

@@ -44,7 +44,8 @@ class FixMatchLoss:
     views: Views
 
     def __call__(self, step: Pass) -> Loss:
-        unlabelled, weak = step.batch["unlabelled"], self.views.weak(step)
+        unlabelled = step.batch["unlabelled"]
+        weak = self.views.weak(step)
         with torch.no_grad():
             largest, guess = step.forward(weak).softmax(1).max(1)
         kept = (unlabelled & (largest >= step.number("threshold"))).to(largest.dtype)

@@ -21,9 +21,11 @@ class StudentLoss:
     strong_view: bool
 
     def __call__(self, step: Pass) -> Loss:
-        temperature, weak = step.number("temperature")[:, None], self.views.weak(step)
+        temperature = step.number("temperature")[:, None]
+        weak = self.views.weak(step)
         p_global, p_local = ((step.teacher(name, weak) / temperature).softmax(1) for name in ("global", "local"))
-        h_global, h_local = self._confidence(p_global), self._confidence(p_local)
+        h_global = self._confidence(p_global)
+        h_local = self._confidence(p_local)
         local_wins = h_local > h_global
         largest, label = torch.where(local_wins[:, None], p_local, p_global).max(1)
         kept = (largest > step.number("threshold")).to(largest.dtype)

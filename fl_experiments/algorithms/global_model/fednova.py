@@ -35,8 +35,10 @@ class FedNova(FedAvg):
             raise InputError("FedNova counts the steps of a momentum that starts at 0. Remove local.keep_optimizer.")
 
     def train(self, clients: Clients, server: ServerState) -> Trained:
-        trained, settings = clients.fit(server.weights), clients.context.optimizer.settings
-        steps, momentum = trained.steps[:, None], settings.get("momentum", 0)
+        trained = clients.fit(server.weights)
+        settings = clients.context.optimizer.settings
+        steps = trained.steps[:, None]
+        momentum = settings.get("momentum", 0)
         # With momentum m, a gradient would count 1 / (1 - m) times in all. `lag` is what the last ones still lack.
         lag = momentum ** (2 if settings.get("nesterov") else 1) * (1 - momentum**steps) / (1 - momentum)
         effective = (steps - lag) / (1 - momentum)

@@ -22,7 +22,8 @@ class FedNtd(FedAvg):
 
 
 def not_true_distillation(step: Pass) -> Loss:
-    logits, temperature = step.forward(), step.number("temperature")
+    logits = step.forward()
+    temperature = step.number("temperature")
     # The true class is removed before the softmax. Masking it with -inf would give NaN in the divergence.
     places = torch.arange(step.task.spec.outputs - 1, device=logits.device)
     not_true = places + (places >= step.batch["y"][:, None])

@@ -33,7 +33,8 @@ class QFfl(FedAvg):
         return [Upload("curvature", (), exact=True)]
 
     def train(self, clients: Clients, server: ServerState) -> Trained:
-        loss, trained = clients.score(server) + LEAST_LOSS, clients.fit(server.weights)
+        loss = clients.score(server) + LEAST_LOSS
+        trained = clients.fit(server.weights)
         if ((losses := loss.cpu().double().numpy()) <= 0).any():
             raise InputError("q-FFL weighs clients by a power of their loss, but one is negative. Use another loss.")
         squared_norm = (server.weights - trained.weights).square().sum(1)

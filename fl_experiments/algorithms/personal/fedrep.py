@@ -17,6 +17,7 @@ class FedRep(Local):
         )
 
     def train(self, clients: Clients, server: ServerState) -> Trained:
-        layout, work = clients.context.layout, replace(clients.context.work, epochs=self.head_epochs, steps=None)
+        layout = clients.context.layout
+        work = replace(clients.context.work, epochs=self.head_epochs, steps=None)
         with_head = clients.fit(self.own_model(clients, server), only=layout.head, work=work)
         return self.keeping(clients, clients.fit(with_head, only=layout.body).after(with_head))

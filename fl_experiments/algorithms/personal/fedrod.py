@@ -46,7 +46,8 @@ class FedRod(FedAvg):
 
     def personal(self, clients: Clients, server: ServerState) -> Model:
         """Both heads are linear in the same features, so the sum of their logits is that of one head."""
-        layout, own = clients.context.layout, own_head(clients, server)
+        layout = clients.context.layout
+        own = own_head(clients, server)
         weight, bias = layout.head_of(server)
         return layout.with_head(server.for_clients(len(clients)), weight + own["weight"], bias + own["bias"])
 

@@ -53,7 +53,8 @@ def first_order(step: Step) -> Tensor:
 
 
 def hessian_free(step: Step) -> Tensor:
-    gradient, delta = first_order(step), step.number("delta")
+    gradient = first_order(step)
+    delta = step.number("delta")
     ahead, behind = (step.gradient(step.weights + sign * delta * gradient, HESSIAN) for sign in (1, -1))
     return gradient - step.number("alpha") * (ahead - behind) / (2 * delta)
 

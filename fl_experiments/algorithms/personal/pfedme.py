@@ -35,7 +35,8 @@ class EnvelopeGradient:
     steps: int
 
     def __call__(self, step: Step) -> Tensor:
-        personal, lam = step.tensor("personal"), step.number("lam")
+        personal = step.tensor("personal")
+        lam = step.number("lam")
         for _ in range(self.steps):
             gradient = step.gradient(personal)  # a new tensor, so the other terms can be added in place
             gradient.addcmul_(lam, personal - step.weights).addcmul_(step.number("decay"), personal)

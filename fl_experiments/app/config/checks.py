@@ -93,7 +93,9 @@ def unused_keys(config: Config) -> dict[str, str]:
     for optimizer, scheduler in _RATES.items():
         owns = _option(lookup(config, scheduler)) in _OWN_THE_RATE
         add(owns, f"the {scheduler} sets the rate itself", f"{optimizer}.lr")
-    sampling, metrics, lora = config["scheduled_sampling"], config["token_privacy"], config["model"].get("lora")
+    sampling = config["scheduled_sampling"]
+    metrics = config["token_privacy"]
+    lora = config["model"].get("lora")
     ramp = "scheduled_sampling.start", "scheduled_sampling.end"
     add(sampling["initial"] == sampling["final"], "scheduled_sampling.initial and .final are equal", *ramp)
     extraction = "token_privacy.max_extraction", "token_privacy.rare_share"
@@ -106,7 +108,8 @@ def unused_keys(config: Config) -> dict[str, str]:
         "model.dropout is 0",
         "model.dropout_last_only",
     )
-    algo, system = config["algo"], config["system"]
+    algo = config["algo"]
+    system = config["system"]
     is_apfl = _option(algo) is schemas.OPTIONS["algo", "apfl"]
     add(is_apfl and not algo.get("adaptive"), "algo.adaptive is off", "algo.alpha_steps")
     if _option(algo) and "staleness" in algo:

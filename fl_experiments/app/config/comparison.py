@@ -52,7 +52,8 @@ def differences(job: Job, stored: Mapping[str, Any]) -> dict[str, str]:
 
 def obstacles(job: Job, stored: Mapping[str, Any]) -> dict[str, str]:
     """The `differences` that make a stored run another job. `stored` is its upgraded result."""
-    before, now = stored["settings"], job.settings
+    before = stored["settings"]
+    now = job.settings
 
     def leaves_it_the_same(key: str) -> bool:
         if key == "rounds":

@@ -88,7 +88,8 @@ class Composer:
 
     def compose(self, overrides: Sequence[Override]) -> DictConfig:
         """The unresolved config that Hydra gives for these overrides, with its `hydra` section."""
-        config, values = clone(self._files(overrides).config), self._split(overrides)[1]
+        config = clone(self._files(overrides).config)
+        values = self._split(overrides)[1]
         for override in values:
             for key in keys_set(override):
                 hydra_keys.require_settable(key)
@@ -108,7 +109,8 @@ class Composer:
 
     def lacking(self, overrides: Sequence[Override]) -> list[Override]:
         """The overrides that change a key which the chosen options do not have, and which no other override adds."""
-        config, values = self._files(overrides).config, self._split(overrides)[1]
+        config = self._files(overrides).config
+        values = self._split(overrides)[1]
         added = [each.key_or_group for each in values if each.is_add() or each.is_force_add()]
         return [
             each
@@ -120,7 +122,8 @@ class Composer:
 
     def no_such_key(self, overrides: Sequence[Override], key: str) -> InputError:
         """The error for an override of a key that the chosen options do not have."""
-        base, group = self._files(overrides).config, key.partition(".")[0]
+        base = self._files(overrides).config
+        group = key.partition(".")[0]
         chosen = base.hydra.runtime.choices.get(group)
         if owners := [option for option in schemas.options_with(key) if option != chosen]:
             return InputError(f"{group}={chosen} has no key '{key}'. It belongs to {group}={' or '.join(owners)}.")
@@ -186,7 +189,8 @@ class Composer:
 
     def _changed_in_vain(self, job: Job, overrides: Sequence[Override]) -> dict[str, str]:
         """The settings that differ from their defaults but have no effect in this job, with the reasons."""
-        unused, given = checks.unused_keys(job.config), {target_key(each) for each in overrides}
+        unused = checks.unused_keys(job.config)
+        given = {target_key(each) for each in overrides}
         idle = {}
         for key, setting in job.settings.items():
             if setting is not None and (reason := checks.reason_unused(key, unused)):
@@ -217,7 +221,9 @@ class Composer:
 
     def _split(self, overrides: Sequence[Override]) -> tuple[list[Override], list[Override]]:
         """The overrides that decide which files are read, and those that set values."""
-        options, values, search = list[Override](), list[Override](), _search_lines(overrides)
+        options = list[Override]()
+        values = list[Override]()
+        search = _search_lines(overrides)
         for override in overrides:
             if (place := (key := override.key_or_group, *search)) not in self._is_group:
                 self._is_group[place] = self._repository(overrides).group_exists(key)
@@ -233,7 +239,8 @@ class Composer:
         if (known := self._composed.get(tuple(lines))) is not None:
             return known
         with explained(self.options):
-            config, picked = self.loader.load_configuration(self.name, lines, RunMode.RUN), set()
+            config = self.loader.load_configuration(self.name, lines, RunMode.RUN)
+            picked = set()
             if self.loader.findings.left_out:
                 named = self.loader.compute_defaults_list(self.name, lines, RunMode.RUN).overrides.override_choices
                 picked = {key.rpartition("@")[2] for key in named}

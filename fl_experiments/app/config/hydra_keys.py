@@ -58,7 +58,8 @@ def _check_names(node: Any, schema: Any, key: str) -> None:
 
 def describe_job(config: DictConfig, overrides: Sequence[Override]) -> None:
     """Fill in what Hydra derives from the overrides and the environment."""
-    own, task = config.hydra, [each for each in overrides if not each.is_hydra_override()]
+    own = config.hydra
+    task = [each for each in overrides if not each.is_hydra_override()]
     own.overrides.hydra = [as_line(each) for each in overrides if each.is_hydra_override()]
     own.overrides.task = [as_line(each) for each in task]
     own.runtime.cwd = str(Path.cwd())
@@ -172,7 +173,8 @@ def portable(root: DictConfig, folder: Path) -> DictConfig:
 def current(config: DictConfig) -> Iterator[None]:
     """While this is open, `${hydra:...}` and `HydraConfig.get()` read this config."""
     shared = HydraConfig.instance()
-    before, shared.cfg = shared.cfg, cast(Any, config)
+    before = shared.cfg
+    shared.cfg = cast(Any, config)
     try:
         yield
     finally:

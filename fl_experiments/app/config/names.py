@@ -30,7 +30,8 @@ def declared_names(folders: Sequence[Path], choices: Mapping[str, str]) -> dict[
 @cache
 def _declared_in(file: Path, modified: int) -> tuple[str, dict[str, str]]:
     """`modified` is the file's time of change, so that an edited file is not taken from the cache."""
-    name, symbols = "", dict[str, str]()
+    name = ""
+    symbols = dict[str, str]()
     for kind, text in DECLARATION.findall(file.read_text("utf-8")):
         if kind == "name":
             name = text

@@ -22,7 +22,8 @@ def quoted(text: str) -> str:
 
 def parse(lines: Sequence[str], sweeping: bool = False) -> list[Override]:
     """Read KEY=VALUE lines. A path needs no quotes, except that in a sweep its commas still separate values."""
-    parser, overrides = OverridesParser.create(), []
+    parser = OverridesParser.create()
+    overrides = []
     for line in lines:
         line = line.removeprefix("+") if line.startswith("+experiment=") else line
         if (path := _PATH_KEYS.fullmatch(line)) and path[4] != "null" and "${" not in line:

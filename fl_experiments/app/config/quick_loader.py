@@ -31,7 +31,8 @@ _merged: dict[tuple[tuple[str | None, ...], ...], DictConfig] = {}
 
 def clone(node: SomeNode, parent: Node | None = None) -> SomeNode:
     """A deep copy of a config, in a tenth of the time that `copy.deepcopy` takes."""
-    made, metadata = object.__new__(type(node)), object.__new__(type(node._metadata))
+    made = object.__new__(type(node))
+    metadata = object.__new__(type(node._metadata))
     own = vars(node._metadata)
     cache = own["resolver_cache"]
     vars(metadata).update(own, flags=dict(own["flags"]), resolver_cache=copy.deepcopy(cache) if cache else cache.copy())
@@ -106,7 +107,8 @@ class QuickLoader(ConfigLoaderImpl):
     @staticmethod
     def _embed_result_config(ret: ConfigResult, package_override: str | None) -> ConfigResult:
         """A copy of the file, with its content at the key that it fills."""
-        content, key = clone(ret.config), ret.header["package"] if package_override is None else package_override
+        content = clone(ret.config)
+        key = ret.header["package"] if package_override is None else package_override
         if not key:
             return replace(ret, config=content)
         with flag_override(outer := OmegaConf.create(), "no_deepcopy_set_nodes", True):

@@ -130,7 +130,8 @@ def run_search(
 
 def show(composer: Composer, lines: list[str], flags: Any) -> None:
     """Answer --cfg, --info, --hydra-help or --help as Hydra does. `flags` are the parsed flags."""
-    parser, program = get_args_parser(), Hydra("fl_experiments", composer.loader)
+    parser = get_args_parser()
+    program = Hydra("fl_experiments", composer.loader)
     arguments = parser.parse_args(["--resolve"] * flags.resolve)
     arguments.overrides = lines
     with _logging_restored(), explained(composer.options):
@@ -149,12 +150,14 @@ class _JobLoader:
     """Stands in for Hydra's loader, of which launchers and sweepers only ask for each job's config."""
 
     def __init__(self, composer: Composer, configs: JobConfig, folder: Path) -> None:
-        self.composer, self.configs = composer, configs
+        self.composer = composer
+        self.configs = configs
         self.folder = _literal(folder)
 
     def load_sweep_config(self, master_config: DictConfig, sweep_overrides: list[str]) -> DictConfig:
         config = self.configs(list(sweep_overrides))
-        config.hydra.sweep.dir, config.hydra.output_subdir = self.folder, None
+        config.hydra.sweep.dir = self.folder
+        config.hydra.output_subdir = None
         return config
 
     def __getattr__(self, name: str) -> Any:
@@ -168,7 +171,8 @@ def _sweeping(
     root: DictConfig, folder: Path, composer: Composer, configs: JobConfig, task: JobFunction
 ) -> Iterator[Any]:
     """Call a sweep's callbacks at its start and end. In between, give the arguments for its launcher or sweeper."""
-    config, name = copy.deepcopy(root), root.hydra.job.config_name
+    config = copy.deepcopy(root)
+    name = root.hydra.job.config_name
     config.hydra.sweep.dir = _literal(folder)
     with _hydra_logging(config):
         callbacks = _callbacks(config)
@@ -206,7 +210,8 @@ def _hydra_logging(config: DictConfig) -> Iterator[None]:
 def _logging_restored() -> Iterator[None]:
     """Afterwards, undo what Hydra did to the loggers. It would repeat or silence this program's later lines."""
     root = logging.root
-    handlers, level = list(root.handlers), root.level
+    handlers = list(root.handlers)
+    level = root.level
     enabled = [
         each for each in root.manager.loggerDict.values() if isinstance(each, logging.Logger) and not each.disabled
     ]

@@ -34,7 +34,8 @@ def upgrade(stored: Mapping[str, Any]) -> dict[str, Any]:
         is_stored = _node(config, slot) is not None or any(is_within(key, slot) for key in settings)
         if option and not is_stored:  # the whole group is new
             choices[slot] = option
-    named, present = {**settings, **choices}, dict(leaves(config))
+    named = {**settings, **choices}
+    present = dict(leaves(config))
     for key, default, in_config in _all_defaults(root, config, named):
         if key in settings and (key in present or not config):
             continue
@@ -122,7 +123,8 @@ def _all_defaults(root: Defaults, config: Config, named: Mapping[str, Any]) -> I
     """
     yield from ((key, default, True) for key, default in root.values.items() if not key.startswith("hydra."))
     for slot, (group, _) in root.picks.items():
-        node, option = _node(config, slot), named.get(slot)
+        node = _node(config, slot)
+        option = named.get(slot)
         values = _defaults(group, option).values if isinstance(option, str) else {}
         # The name alone does not tell: a user's own option may be older than a built-in one of the same name.
         is_built_in = "_target_" in values and (node is None or node.get("_target_") == values["_target_"])

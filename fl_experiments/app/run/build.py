@@ -247,7 +247,8 @@ def _recipe(node: Config, key: str) -> OptimizerRecipe:
 def _round_settings(
     config: Config, algorithm: FedAvg, context: TrainingContext, federation: Federation, resumed: bool
 ) -> RoundSettings:
-    replay, training = config["replay"], None
+    replay = config["replay"]
+    training = None
     if replay["fraction"]:
         work = replace(context.work, **{key: replay[key] for key in ("epochs", "steps", "max_samples", "batch_size")})
         clients_to_plan_at_once(work, int((federation.role == Role.SERVER).sum()), "replay")

@@ -142,7 +142,8 @@ def _weight_places(config: Config) -> dict[str, str]:
 @cache
 def _weights_hash(key: str, place: str) -> str | None:
     """A hash of the files of weights at this place, or None if there are none, as for a model on the hub."""
-    path, digest = Path(place).expanduser(), hashlib.sha256()
+    path = Path(place).expanduser()
+    digest = hashlib.sha256()
     try:
         files = [weights_file(path)] if key == "init_from" else sorted(filter(Path.is_file, path.glob("[!.]*")))
         for file in files:

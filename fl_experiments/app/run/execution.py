@@ -50,10 +50,13 @@ class Execution:
         callbacks: Sequence[Callback] = (),
     ) -> None:
         """Build the job, at its start or at a checkpoint. Nothing is written to its folder yet."""
-        self.job, self.checkpoint = job, checkpoint
-        given, saved = given or PythonParts(), checkpoint or {}
+        self.job = job
+        self.checkpoint = checkpoint
+        given = given or PythonParts()
+        saved = checkpoint or {}
         self.given = given
-        config, secret = job.config, None
+        config = job.config
+        secret = None
         if checkpoint is not None:
             config = as_it_began(config, {**saved, **saved["fixed"]}, saved["folder"], given.data)
             secret = stored_secret(config, saved["folder"])
@@ -67,7 +70,8 @@ class Execution:
 
     def _origin(self, given: PythonParts, saved: Mapping[str, Any]) -> Result:
         """The hashes of the run's data, code and initial weights. A resumed run keeps those of its initial weights."""
-        config, federation = self.job.config, self.setup.federation
+        config = self.job.config
+        federation = self.setup.federation
         origin: Result = {"fingerprint": federation.fingerprint, "code": changes.code_of(config, given.model)}
         origin |= changes.trace_of(config)
         if not saved:
@@ -87,7 +91,8 @@ class Execution:
         found = [*(changes.changed_code(checkpoint) if checkpoint["round"] else ()), *new_data]
         found += changes.changed_given(checkpoint, self.origin.get("given", {}))
         changes.require_allowed(found, config, "the checkpoint", "start a new run with init_from")
-        saved, own = checkpoint["trainer"]["model"], self.setup.context.layout.named(self.trainer.model)
+        saved = checkpoint["trainer"]["model"]
+        own = self.setup.context.layout.named(self.trainer.model)
         for name in {**saved, **own}:
             if name not in saved or name not in own or saved[name].shape != own[name].shape:
                 raise InputError(
@@ -104,7 +109,8 @@ class Execution:
 
         An error becomes the result's status, and stays in `self.error`.
         """
-        writes, opened = ranks.rank() == 0, False
+        writes = ranks.rank() == 0
+        opened = False
 
         def as_round(number: int, metrics: Metrics) -> Round:
             return Round(number, dict(metrics), dict(self.job.settings), path)
@@ -130,7 +136,8 @@ class Execution:
         except KeyboardInterrupt:
             status = "interrupted"
         except Exception as error:
-            status, self.error = "diverged" if isinstance(error, Diverged) else "failed", error
+            status = "diverged" if isinstance(error, Diverged) else "failed"
+            self.error = error
             log_failure(error)
         result = self._result(status)
         if self.error:
@@ -169,7 +176,10 @@ class Execution:
 
     def _describe_in(self, folder: RunFolder) -> None:
         """Write what does not change from round to round."""
-        job, context, federation, path = self.job, self.setup.context, self.setup.federation, folder.path
+        job = self.job
+        context = self.setup.context
+        federation = self.setup.federation
+        path = folder.path
         if self.checkpoint is None:
             folder.save_frozen(to_save(context.module, context.layout.frozen))
             source = Source.of(job.config, self.given.model)
@@ -193,13 +203,15 @@ class Execution:
             )
 
     def _save_model(self, folder: RunFolder) -> None:
-        context, evaluation = self.setup.context, self.loop.evaluation
+        context = self.setup.context
+        evaluation = self.loop.evaluation
         context.layout.write(self.trainer.model)
         folder.save_model(to_save(context.module, context.module.state_dict()))
         for name, export in exports_of(context.module).items() if self.trainer.has_global_model else ():
             retried(folder.path / name, partial(export, folder.path / name))
         if evaluation is not None:
-            federation, clients = self.setup.federation, self.trainer.evaluator.clients
+            federation = self.setup.federation
+            clients = self.trainer.evaluator.clients
             columns = {
                 "train_rows": federation.train.sizes[clients],
                 **({} if federation.shift is None else {"shift": federation.shift[clients]}),
@@ -246,7 +258,8 @@ def picture(federation: Federation) -> bytes:
     """The partition as a PNG image. It is cached for each split, without keeping the split's data alive."""
     if federation not in _pictures:
         clients = federation.trainable[:MOST_CLIENTS]
-        counts, names = federation.class_counts(clients), [federation.names[client] for client in clients.tolist()]
+        counts = federation.class_counts(clients)
+        names = [federation.names[client] for client in clients.tolist()]
         _pictures[federation] = partition_png(counts, names, federation.class_names, len(federation.trainable))
     return _pictures[federation]
 

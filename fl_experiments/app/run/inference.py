@@ -138,7 +138,8 @@ def _rebuild(
     given: nn.Module | None = None,
 ) -> tuple[TrainingContext, PersonalModels | None]:
     """The run's module with the server's weights. The clients' models come too, if they are wanted or the only ones."""
-    config, folder = stored.config, stored.folder
+    config = stored.config
+    folder = stored.folder
     if "given" in config["model"] and given is None:
         raise InputError("This run got its model from Python. Build it again, and call load_model(folder, model=...).")
     code_folders = own_folders(config_dir)
@@ -206,7 +207,8 @@ def _predictions(context: TrainingContext, rows: Rows, index: np.ndarray) -> pd.
 
 
 def _columns(context: TrainingContext, output: Any, batch: Batch, index: np.ndarray) -> Iterator[tuple[str, Any]]:
-    spec, output = context.task.spec, context.full_precision(output)
+    spec = context.task.spec
+    output = context.full_precision(output)
     if not isinstance(output, Tensor):
         raise InputError("Prediction needs a model that gives one tensor. Use load_model, and call the model yourself.")
     if spec.target == "tokens":
@@ -222,7 +224,8 @@ def _columns(context: TrainingContext, output: Any, batch: Batch, index: np.ndar
         output = output[real]
     elif output.dim() == 3:
         output = output[torch.arange(len(output)), batch["length"] - 1]
-    names, output = spec.names or [str(number) for number in range(spec.outputs)], output[:, : spec.outputs]
+    names = spec.names or [str(number) for number in range(spec.outputs)]
+    output = output[:, : spec.outputs]
     if spec.target == "regression":
         values = output.double().numpy() * np.array(spec.target_scale or 1) + np.array(spec.target_shift or 0)
         yield from zip(names, values.T, strict=True)

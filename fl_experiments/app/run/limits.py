@@ -79,7 +79,9 @@ class ModelSizeLimit(TorchFunctionMode):
 
     def __init__(self, node: Config) -> None:
         super().__init__()
-        self.node, self.bytes, self.limit = node, 0, psutil.virtual_memory().total // COPIES_OF_A_MODEL
+        self.node = node
+        self.bytes = 0
+        self.limit = psutil.virtual_memory().total // COPIES_OF_A_MODEL
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

@@ -14,7 +14,8 @@ from fl_experiments.data.split_files import SPLIT_JSON, identity_of, split_file
 from fl_experiments.records import claims
 from fl_experiments.records.storage import inert, to_json
 
-PRINTED_CLIENTS, PRINTED_CLASSES = 30, 12
+PRINTED_CLIENTS = 30
+PRINTED_CLASSES = 12
 SPREADSHEET_ROWS = 1_000_000
 """A longer split is written as Parquet."""
 
@@ -23,7 +24,8 @@ def show_clients(job: Job, destination: Destination) -> None:
     """Print the clients of a job, and write them, their picture and the split into the destination."""
     with logged():
         federation = build_federation(job.config, torch.device("cpu"))
-    names, sizes = federation.class_names, federation.train.sizes + federation.unlabelled.sizes
+    names = federation.class_names
+    sizes = federation.train.sizes + federation.unlabelled.sizes
     table = pd.DataFrame(
         {part: getattr(federation, part).sizes for part in ("train", "unlabelled", "val", "test", "holdout")}
     )

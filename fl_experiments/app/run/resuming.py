@@ -43,7 +43,8 @@ def resumed_job(
     """The run's own config, with the few changes that leave it the same run."""
     result = outcome.read_result(folder)
     stored = _job_at_start(folder) if checkpoint is None else _job_at_checkpoint(folder, checkpoint)
-    config, choices = copy.deepcopy(stored.config), dict(stored.choices)
+    config = copy.deepcopy(stored.config)
+    choices = dict(stored.choices)
     # An extension may have stopped before its first checkpoint, and then only result.json knows its length.
     config["rounds"] = result.get("settings", {}).get("rounds", config["rounds"])
     config["allow_changed"] = []  # it holds for one command
@@ -98,7 +99,8 @@ def _changed_tracker(composer: Composer, overrides: Sequence[Override], stored: 
     asked = composer.job(
         composer.compose(overrides if "tracker" in keys else [*parse([f"tracker={before}"]), *overrides])
     )
-    node, option = asked.config["tracker"], asked.choices["tracker"]
+    node = asked.config["tracker"]
+    option = asked.choices["tracker"]
     if option == before:
         named = {key.split(".")[1] for key in keys if key != "tracker"}
         node = stored.config["tracker"] | {name: value for name, value in node.items() if name in named}

@@ -34,10 +34,12 @@ def log_scores(execution: Execution, result: Result) -> None:
     if "saved_round" in result:
         log.info("  These are the scores of round %d, the best, whose model is saved.", result["saved_round"])
     elif "best" in result and "privacy/epsilon" not in result["metrics"]:  # that choice would be outside of ε
-        metric, best = result["select"]["metric"], result["best"]
+        metric = result["select"]["metric"]
+        best = result["best"]
         scores = [(name, best["metrics"].get(name)) for name in (metric, metric.replace("val/", "test/", 1))]
         log.info("  best round %d: %s", best["round"], "  ".join(f"{n} {v:.4f}" for n, v in scores if v is not None))
-    federation, evaluation = execution.setup.federation, execution.loop.evaluation
+    federation = execution.setup.federation
+    evaluation = execution.loop.evaluation
     may_name_clients = federation.natural and not federation.is_protected
     if may_name_clients and len(federation.names) <= LISTED_CLIENTS and evaluation is not None:
         kind = "map" if execution.loop.main_score == "map" else "accuracy"

@@ -42,7 +42,8 @@ class Ended:
 
     def exit_code(self) -> int:
         """The command line's exit code. An InputError or StorageError is raised, and any other failure is printed."""
-        status, error = self.result["status"], self.execution.error
+        status = self.result["status"]
+        error = self.execution.error
         if status == "failed" and isinstance(error, InputError | StorageError):
             raise error
         if status == "failed":

@@ -57,7 +57,8 @@ class Tracker(ABC):
         self._remember()
         stored = read_rounds(folder / "metrics.jsonl") if self.sent < done else []
         self.waiting = {each.pop("round"): each for each in stored if self.sent < each["round"] <= done}
-        self.is_open, self.sent_at = True, -math.inf
+        self.is_open = True
+        self.sent_at = -math.inf
 
     def __call__(self, round: Round) -> None:
         if self.is_open and round.number > self.sent:  # a run that was killed does some rounds again
@@ -80,7 +81,9 @@ class Tracker(ABC):
     def _flush(self) -> None:
         if self.waiting:
             self._send({number: _measured(metrics) for number, metrics in self.waiting.items()})
-            self.sent, self.waiting, self.sent_at = max(self.waiting), {}, time.monotonic()
+            self.sent = max(self.waiting)
+            self.waiting = {}
+            self.sent_at = time.monotonic()
             self._remember()
 
     def _remember(self) -> None:

@@ -59,7 +59,8 @@ def _require_accuracy(context: TrainingContext, raw: Batch) -> None:
 @torch.no_grad()
 def _require_fitting_model(context: TrainingContext, batch: Batch) -> None:
     """Refuse a model whose output the task cannot use."""
-    task, spec = context.task, context.task.spec
+    task = context.task
+    spec = context.task.spec
     try:
         output = task.forward(context.module, cloned(batch))
         if isinstance(output, Tensor) and not task.has_own_loss:

@@ -21,7 +21,8 @@ class JobFolders:
     """Gives each job of a sweep a folder of its own. Names are compared without case, as some file systems do."""
 
     def __init__(self, composer: Composer, swept: Sequence[str]) -> None:
-        self.composer, self.swept = composer, swept
+        self.composer = composer
+        self.swept = swept
         self.jobs: dict[str, str] = {}
         """The swept values of the job in each folder, in words."""
         self.parents: dict[str, str] = {}

@@ -90,9 +90,11 @@ class _Grid:
     """Collects the distinct jobs among a sweep's combinations of values."""
 
     def __init__(self, composer: Composer, root: DictConfig, axes: Sequence[Override]) -> None:
-        self.composer, self.root = composer, root
+        self.composer = composer
+        self.root = root
         self.swept = list(dict.fromkeys(target_key(each) for each in axes if each.is_sweep_override()))
-        self.folders, self.folder = JobFolders(composer, self.swept), composer.destination(root, "sweep").path
+        self.folders = JobFolders(composer, self.swept)
+        self.folder = composer.destination(root, "sweep").path
         fixed = [each for each in axes if not each.is_sweep_override() and not each.is_hydra_override()]
         lines = sorted(as_line(each) for each in fixed if is_setting(target_key(each)))
         self.about = {"keys": self.swept, "fixed": hashlib.sha256(json.dumps(lines).encode()).hexdigest()[:8]}
@@ -143,7 +145,9 @@ class _Grid:
     def _with_seed(self, point: _Point, seed: Override) -> tuple[str, _Point]:
         """The same setting under another seed. That takes a twentieth of the time that composing does."""
         overrides = [seed if _is_plain_seed(each) else each for each in point.overrides]
-        name, number, own = self.folders.usual_name(overrides), len(self.points), point.job.hydra
+        name = self.folders.usual_name(overrides)
+        number = len(self.points)
+        own = point.job.hydra
         lines = [as_line(each) for each in overrides if not each.is_hydra_override()]
         dirname = hydra_keys.override_dirname(overrides, own["job"]["config"]["override_dirname"])
         described = {"num": number, "id": str(number), "override_dirname": dirname}
@@ -164,7 +168,8 @@ class _Grid:
 
     def _job(self, overrides: Sequence[Override]) -> tuple[str, Job]:
         """The job that these overrides give as the next of the sweep, and its folder's name."""
-        composer, number = self.composer, len(self.points)
+        composer = self.composer
+        number = len(self.points)
         config = composer.compose(overrides)
         hydra_keys.number_job(config, self.root, number)
         for key, setting in hydra_keys.whole_sweep_settings(config).items():

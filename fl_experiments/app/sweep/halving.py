@@ -38,7 +38,9 @@ class Tournament:
 
     def __init__(self, halving: Halving, jobs: Mapping[str, Job], planned: ResultsTable) -> None:
         """`planned` is the table of the jobs before they have run, in which each run's folder is its job's name."""
-        self.jobs, self.planned, self.seeds = jobs, planned, halving.seeds
+        self.jobs = jobs
+        self.planned = planned
+        self.seeds = halving.seeds
         self.rungs = math.ceil(math.log2(max(len(cell.candidates) for cell in planned.cells)))
         if not self.rungs:
             raise no_effect("tuning=halving", "no cell of the table has several settings. Sweep a key such as a rate")
@@ -124,7 +126,8 @@ class Tournament:
 
     def _round(self, name: str, rung: int) -> int:
         """The rungs divide a job's rounds evenly. Each lies on a round that is evaluated anyway."""
-        rounds, every = self.jobs[name].config["rounds"], self.jobs[name].config["eval"]["every"]
+        rounds = self.jobs[name].config["rounds"]
+        every = self.jobs[name].config["eval"]["every"]
         return min(rounds, every * math.ceil(rounds * rung / ((self.rungs + 1) * every)))
 
     def _stage(self, names: Sequence[str], rung: int) -> Stage:

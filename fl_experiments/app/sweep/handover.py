@@ -82,9 +82,13 @@ def _experiment(sweep: PlannedSweep, composer: Composer) -> tuple[str, list[str]
     # A swept experiment takes this file's place in each job, so the command line must then say it all.
     is_replaced = any(each.key_or_group == "experiment" and each.is_sweep_override() for each in sweep.overrides)
     constants = {} if is_replaced else _constants(list(sweep.jobs.values()), sweep.overrides)
-    defaults, options, params, arguments = list[str](), list[dict[str, str]](), dict[str, str](), ["tracker=none"]
+    defaults = list[str]()
+    options = list[dict[str, str]]()
+    params = dict[str, str]()
+    arguments = ["tracker=none"]
     for override in sweep.overrides:
-        key, line = override.get_key_element(), as_line(override)
+        key = override.get_key_element()
+        line = as_line(override)
         is_plain = key == target_key(override) and key not in inherited and not override.is_sweep_override()
         if override.is_delete() or re.match(r"\+*hydra[./](sweeper|searchpath)", key):
             arguments.append(line)

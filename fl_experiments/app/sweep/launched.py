@@ -73,7 +73,9 @@ class _Warned(Stop):
     """Also stops for a cluster's warning. A round that then takes over `patience` seconds is given up."""
 
     def __init__(self, warning: signal.Signals, patience: int) -> None:
-        self.warning, self.patience, self.warned = warning, patience, False
+        self.warning = warning
+        self.patience = patience
+        self.warned = False
         self.signals = (*self.signals, warning, signal.SIGALRM)
 
     def _receive(self, number: int, frame: FrameType | None) -> None:

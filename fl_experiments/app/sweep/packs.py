@@ -75,7 +75,8 @@ def try_building(jobs: Mapping[str, Job], caller: Caller) -> dict[str, Resources
 
 
 def _demand(execution: Execution) -> Resources:
-    context, federation = execution.setup.context, execution.setup.federation
+    context = execution.setup.context
+    federation = execution.setup.federation
     batch = np.resize(federation.train.rows, context.work.batch_size or federation.train.sizes.max())
     workload = measure_workload(context, federation.rows, batch)
     uses_threads = workload.products >= LARGE_STEP or execution.job.config["device"].get("threads")
@@ -110,7 +111,8 @@ def divide(
     processes = min(wanted, at_once, len(jobs))
     if processes <= 1:
         return Division(1, [[*jobs]], fork)
-    merging, wave = [name for name in jobs if demands[name].merges], at_once // processes * processes
+    merging = [name for name in jobs if demands[name].merges]
+    wave = at_once // processes * processes
     packs = []
     for first in range(0, len(merging), wave):
         packs += _balanced({name: jobs[name] for name in merging[first : first + wave]}, processes)

@@ -38,7 +38,9 @@ class _Outcomes:
     """The results of the jobs, as they come in."""
 
     def __init__(self, jobs: Mapping[str, Job], stop: Stop, watch: SweepProgress) -> None:
-        self.jobs, self.stop, self.watch = jobs, stop, watch
+        self.jobs = jobs
+        self.stop = stop
+        self.watch = watch
         self.results: dict[str, Result] = {}
 
     def ended(self, name: str, result: Result) -> None:
@@ -72,9 +74,14 @@ class _Workers:
     """The parent's side: it hands packs to idle workers, takes in their reports, and replaces those that die."""
 
     def __init__(self, division: Division, outcomes: _Outcomes, folder: Path, root: DictConfig, caller: Caller) -> None:
-        self.division, self.outcomes, self.stop = division, outcomes, outcomes.stop
-        self.folder, self.root, self.caller = folder, root, caller
-        self.pending, self.merged = deque(division.packs), 1
+        self.division = division
+        self.outcomes = outcomes
+        self.stop = outcomes.stop
+        self.folder = folder
+        self.root = root
+        self.caller = caller
+        self.pending = deque(division.packs)
+        self.merged = 1
         self.alive: dict[int, worker.Started] = {}
         self.busy: dict[int, Sequence[str]] = {}
         """The pack of each worker that has one, by the worker's number."""
@@ -140,9 +147,11 @@ class _Workers:
                 self.merged = max(self.merged, merged)
                 self.stop.signal = self.stop.signal or received  # a signal to one worker is meant for all
             case ("gone",):
-                code, pack = self._release(number), self.busy.pop(number, ())
+                code = self._release(number)
+                pack = self.busy.pop(number, ())
                 for name in (name for name in pack if name not in self.outcomes.results and not self.stop()):
-                    job, cause = self.outcomes.jobs[name], _cause_of_death(code)
+                    job = self.outcomes.jobs[name]
+                    cause = _cause_of_death(code)
                     result = record_lost_job(job, self.folder / name, cause, self.caller)
                     self.outcomes.ended(name, result)
 

@@ -69,7 +69,8 @@ def require_same_origin(
     The report compares every job in the folder, so those outside the present grid are checked too. The data is checked
     here, unless jobs are left that run on remote machines.
     """
-    folder, command = sweep.folder, sweep.command
+    folder = sweep.folder
+    command = sweep.command
     stored: list[Stored] = []
     others: list[Stored] = []
     for name, record in records.items():
@@ -98,7 +99,8 @@ def require_same_origin(
             checkable.append(other)
     unchecked = StoredData(folder, command, _one_for_each_source(stored), checkable)
     if not is_remote:
-        found, unchecked = found + unchecked.compared(caller.given.data), StoredData(folder, command)
+        found = found + unchecked.compared(caller.given.data)
+        unchecked = StoredData(folder, command)
     _require_allowed(found, command, folder, caller)
     return unchecked
 

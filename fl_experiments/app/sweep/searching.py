@@ -32,7 +32,8 @@ def search(sweep: PlannedSweep, composer: Composer, folder: Path, report: Config
     """Run the trials that the sweeper proposes, each in a subfolder of `folder`. They store these `report` keys."""
     swept = [target_key(each) for each in sweep.overrides if each.is_sweep_override()]
     for_hydra = [each for each in sweep.overrides if each.is_hydra_override()]
-    direction, root = _direction(sweep, composer), copy.deepcopy(sweep.root)
+    direction = _direction(sweep, composer)
+    root = copy.deepcopy(sweep.root)
     worst = -math.inf if direction == "maximize" else math.inf
     if "direction" in root.hydra.sweeper:
         root.hydra.sweeper.direction = direction
@@ -85,7 +86,8 @@ def _direction(sweep: PlannedSweep, composer: Composer) -> str:
     fixed = without_swept(sweep.overrides)
     for each in composer.lacking([*fixed, *(each for each in sweep.overrides if _is_swept_value(each, composer))]):
         raise composer.no_such_key(fixed, each.key_or_group)
-    config, folders = composer.compose(fixed), []
+    config = composer.compose(fixed)
+    folders = []
     for number in (1, 0):
         hydra_keys.number_job(config, sweep.root, number)
         folders.append(chosen_folder(composer, config))

@@ -74,7 +74,8 @@ def run(sweep: PlannedSweep, composer: Composer) -> int:
 
 def run_for(caller: Caller, sweep: PlannedSweep, composer: Composer) -> EndedSweep:
     """Run the jobs that are left, and write the comparison."""
-    study, root = _Study(sweep, composer, caller), sweep.root
+    study = _Study(sweep, composer, caller)
+    root = sweep.root
     folder = sweep.destination.folder()
     with claims.lock(folder), Stop().listening() if study.in_packs else nullcontext(Stop()) as stop:
         has_others = bool(study.records.keys() - study.jobs.keys())
@@ -108,9 +109,12 @@ class _Study:
     """A sweep's jobs in their folders. Making it refuses all that can be refused, and writes nothing."""
 
     def __init__(self, sweep: PlannedSweep, composer: Composer, caller: Caller) -> None:
-        self.root, self.composer, self.caller = sweep.root, composer, caller
+        self.root = sweep.root
+        self.composer = composer
+        self.caller = caller
         self.in_packs = is_packed(sweep.root) and not is_search(sweep.root)
-        command, folder = _command(sweep, composer), sweep.destination.path
+        command = _command(sweep, composer)
+        folder = sweep.destination.path
         halving = _halving(command, sweep)
         self.own_report = _report_keys(command["report"], sweep, halving)
         """The keys that lay out this command's jobs. `report` has those for all that the folder holds."""
@@ -172,7 +176,8 @@ class _Study:
         if self.tournament:
             request = TableRequest.parse(**self.own_report | {"baseline": None, "metrics": None})
             stages = self.tournament.stages(folder, lambda runs: table_as_asked(runs, request))
-            total, done = self.tournament.budget(), sum(each.round for each in reached.values())
+            total = self.tournament.budget()
+            done = sum(each.round for each in reached.values())
         keep_initial_weights(self.caller.given.model, folder)
         with closing(SweepProgress(self.planned, reached, total, done, self.caller.shown and self.in_packs)) as watch:
             for stage in stages:

@@ -44,7 +44,9 @@ class SweepProgress:
 
         `stored` has what the jobs reached earlier. Of the `total` rounds, so many are `done` already.
         """
-        self.planned, self.jobs, self.shown = planned, dict(stored), shown
+        self.planned = planned
+        self.jobs = dict(stored)
+        self.shown = shown
         self.progress = Progress(total, min(done, total), shown, "Rounds of all jobs:", SECONDS_BETWEEN_LINES)
         self.began, self.done_before, self.finished = time.monotonic(), self.progress.done, 0
         self.leaders: dict[str, str] = {}
@@ -59,7 +61,8 @@ class SweepProgress:
 
     def ended(self, name: str, job: Job, result: Mapping[str, Any]) -> None:
         """Note a job's result. It may have ended before its last round."""
-        last, before = job.until or job.config["rounds"], self.jobs.get(name, JobProgress(0))
+        last = job.until or job.config["rounds"]
+        before = self.jobs.get(name, JobProgress(0))
         self.jobs[name] = JobProgress.of(result)._replace(round=last)
         self.finished += result["status"] != "paused"
         self._advance(last - before.round)
@@ -70,7 +73,8 @@ class SweepProgress:
     def _advance(self, rounds: int) -> None:
         progress = self.progress
         rounds = max(0, min(rounds, progress.total - progress.done))
-        trained, left = progress.done + rounds - self.done_before, progress.total - progress.done - rounds
+        trained = progress.done + rounds - self.done_before
+        left = progress.total - progress.done - rounds
         notes = [f"{self.finished} jobs done"] if self.finished else []
         if trained and left and progress.bar is None:  # the bar has its own estimate
             notes.append(f"about {tqdm.format_interval((time.monotonic() - self.began) * left / trained)} left")

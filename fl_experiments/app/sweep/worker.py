@@ -145,9 +145,13 @@ def main() -> NoReturn:
 
 class _Worker:
     def __init__(self, assignment: Assignment, orders: Pipe, reports: Pipe) -> None:
-        self.assignment, self.orders, self.reports = assignment, orders, reports
+        self.assignment = assignment
+        self.orders = orders
+        self.reports = reports
         self.packs: SimpleQueue[Mapping[str, Job] | None] = SimpleQueue()
-        self.stop, self.stop_now, self.sending = Stop(), False, threading.RLock()
+        self.stop = Stop()
+        self.stop_now = False
+        self.sending = threading.RLock()
         self.rounds: dict[str, JobProgress] = {}
         """The progress that is not reported yet."""
         self.reported_at = 0.0
@@ -160,7 +164,8 @@ class _Worker:
         signal.set_wakeup_fd(-1)  # signals must not wake the event loop of the parent's notebook
         sys.stdout, sys.stderr = _Relay("stdout", self._report), _Relay("stderr", self._report)
         threading.Thread(target=self._listen, daemon=True).start()
-        own, code = self.assignment, 1
+        own = self.assignment
+        code = 1
         try:
             machine.limit_cores(own.cores)
             with hydra_keys.current(own.root), suppress(KeyboardInterrupt):
@@ -186,7 +191,8 @@ class _Worker:
                     case ("end", is_busy):
                         self.packs.put(None)
                         if is_busy:
-                            self.stop.signal, self.stop_now = signal.SIGINT, True
+                            self.stop.signal = signal.SIGINT
+                            self.stop_now = True
                             _thread.interrupt_main()
         finally:  # The parent was killed. Its jobs end with it, and free their folders for the repeated command.
             os._exit(1)
@@ -205,7 +211,8 @@ class _Worker:
         self.rounds[name] = now if now.score is not None else self.rounds.get(name, now)._replace(round=now.round)
         if time.monotonic() - self.reported_at > REPORT_SECONDS:
             self._report("rounds", self.rounds)
-            self.rounds, self.reported_at = {}, time.monotonic()
+            self.rounds = {}
+            self.reported_at = time.monotonic()
 
     def _ended(self, name: str, result: Result) -> None:
         self.rounds.pop(name, None)
@@ -226,7 +233,9 @@ class _Relay(io.TextIOBase):
     """A stream whose lines the parent prints, so that they reach a notebook too and leave the progress bar whole."""
 
     def __init__(self, name: str, report: Callable[..., None]) -> None:
-        self.name, self.report, self.waiting = name, report, ""
+        self.name = name
+        self.report = report
+        self.waiting = ""
 
     def write(self, text: str) -> int:
         self.waiting += text
@@ -235,6 +244,7 @@ class _Relay(io.TextIOBase):
         return len(text)
 
     def flush(self) -> None:
-        text, self.waiting = self.waiting, ""
+        text = self.waiting
+        self.waiting = ""
         if text:
             self.report("print", self.name, text)

@@ -47,7 +47,8 @@ def is_table_of_rows(path: Path) -> bool:
         return False
     if suffix_of(path) in (".parquet", ".pq", ".xlsx", ".xls", ".ods"):
         return True
-    names, lines = {*map(name_key, COLUMNS["client"])}, read_text(path)[:10_000].split("\n")[:10]
+    names = {*map(name_key, COLUMNS["client"])}
+    lines = read_text(path)[:10_000].split("\n")[:10]
     has_lists = any(re.search(r"\[\s*\d+\s*,", line) for line in lines[:2])
     return not has_lists and any(
         names & {name_key(cell.strip(' "{')) for cell in re.split("[,;\t:]", line)} for line in lines

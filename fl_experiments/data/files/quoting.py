@@ -15,7 +15,8 @@ _hidden = False  # not a context variable, since the readers' threads must see i
 def cells_hidden(hidden: bool) -> Iterator[None]:
     """While this holds, no message or log line shows a cell of the data."""
     global _hidden
-    before, _hidden = _hidden, hidden
+    before = _hidden
+    _hidden = hidden
     try:
         yield
     finally:

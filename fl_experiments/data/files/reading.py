@@ -107,7 +107,8 @@ def read_bytes(path: Path) -> bytes | bytearray:
         unpack = next((unpack for start, unpack in _UNPACKERS.items() if re.match(start, file.peek(10))), None)
         if unpack is None:
             return file.read(path.stat().st_size) + file.read()  # A known size saves a copy, and a pipe has none.
-        content, stream = bytearray(), unpack(file)
+        content = bytearray()
+        stream = unpack(file)
         while chunk := stream.read(1 << 24):
             content += chunk
             check_limit(len(content), "bytes", path)
@@ -117,7 +118,8 @@ def read_bytes(path: Path) -> bytes | bytearray:
 def read_text(path: Path, encoding: str | None = None) -> str:
     """The file's text, with "\\n" for every line ending. Without an `encoding`, it is detected."""
     content = read_bytes(path)
-    given, is_ascii = encoding, content.isascii() and 0 not in content
+    given = encoding
+    is_ascii = content.isascii() and 0 not in content
     encoding = given or ("utf-8" if is_ascii else detect_encoding(content))
     if encoding == "cp1252" and not given and not content.decode(errors="ignore").isascii():
         encoding = "utf-8"  # Some of it is UTF-8, so it is damaged, and another encoding would garble the rest.
@@ -163,7 +165,10 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def json_values(text: str, path: Path, **options: Any) -> Iterator[tuple[int, Any]]:
     """Each top-level value with the line on which it starts: one for JSON, many for JSON Lines."""
     decoder = json.JSONDecoder(object_pairs_hook=_without_repeats, **options)
-    content, line, start, end = re.compile(r"\S"), 1, 0, 0
+    content = re.compile(r"\S")
+    line = 1
+    start = 0
+    end = 0
     while found := content.search(text, end):
         line += text.count("\n", start, found.start())
         start = found.start()

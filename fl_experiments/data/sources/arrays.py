@@ -51,7 +51,9 @@ def from_array_rows(
     rows: ArrayRows, spec: Spec, scale_targets: bool, per_row: dict[str, Any], classes: np.ndarray | None = None
 ) -> Dataset:
     """A dataset of rows that hold their labels. `classes` are needed only where a row has several labels."""
-    mark, y, lengths = rows.fingerprint(*content_of(per_row)), rows.y, rows.lengths
+    mark = rows.fingerprint(*content_of(per_row))
+    y = rows.y
+    lengths = rows.lengths
     assert y is not None
     stored = rows if spec.sequential else rows.loaded()
     is_picture = sum(side > 1 for side in spec.encoding.get("target_shape", ())) > 1  # such as a mask
@@ -100,7 +102,8 @@ def clips(
     parts: Sequence[Part], keys: LabelKeys, per_step: bool | None, axes: Sequence[int] | None, mirror: bool
 ) -> Dataset:
     """Sequences from `x` of rows × time × ..., with any `length`."""
-    places, lengths = [part.place for part in parts], np.concatenate([_lengths(part) for part in parts])
+    places = [part.place for part in parts]
+    lengths = np.concatenate([_lengths(part) for part in parts])
     timed = [part.y.shape[:2] == part.x.shape[:2] for part in parts]
     per_step = timed[0] if per_step is None else per_step
     if per_step and not all(timed):
@@ -113,7 +116,8 @@ def clips(
         y, flat = np.zeros((len(lengths), lengths.max(), *y.shape[1:]), y.dtype), y
         y[np.arange(lengths.max()) < lengths[:, None]] = flat
     xs = [channels_first(part.x, 2) for part in parts]
-    white, lazy = _white(xs[0], 2), isinstance(parts[0].x, np.memmap)
+    white = _white(xs[0], 2)
+    lazy = isinstance(parts[0].x, np.memmap)
     rows = ArrayRows(xs, places, y, lengths=lengths, per_step=per_step, white=white, lazy=lazy)
     per_row = _membership(parts, keys)
     encoding = _encoding(parts[0], white, axes) | target_shape(ys)

@@ -36,7 +36,9 @@ def cifar100(path: PathLike | None) -> Dataset:
 
 def _cifar(path: PathLike | None, classes: int) -> Dataset:
     place = existing(path) if path else fetch(f"cifar{classes}", ADDRESS, ARCHIVES[classes])
-    images, labels, names = [], [], OBJECTS if classes == 10 else tuple(map(str, range(100)))
+    images = []
+    labels = []
+    names = OBJECTS if classes == 10 else tuple(map(str, range(100)))
     with reading(place, f"CIFAR-{classes}"):
         files = _members(place, classes)
         for part in PARTS[classes]:
@@ -55,7 +57,8 @@ def _members(place: Path, classes: int) -> dict[str, bytes]:
     if not archives:
         files = [*place.glob("*"), *place.glob(f"cifar-{classes}-*/*")]
         return {file.name: file.read_bytes() for file in files if wanted(file.name) and file.is_file()}
-    found, size = {}, 0
+    found = {}
+    size = 0
     with tarfile.open(archives[0]) as archive:
         for member in archive:
             check_limit(size := size + member.size, "bytes", archives[0])

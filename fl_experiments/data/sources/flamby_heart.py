@@ -27,7 +27,8 @@ def flamby_heart(path: str | None, scale: str, test_scale: str) -> Dataset:
         raise InputError(
             f"data.path={path} must be a CSV file with the columns {', '.join(_COLUMNS)} ({error})."
         ) from error
-    hospital, ill = table.pop("hospital").to_numpy(str), table.pop("num").to_numpy() > 0
+    hospital = table.pop("hospital").to_numpy(str)
+    ill = table.pop("num").to_numpy() > 0
     x = pd.get_dummies(table, columns=["cp", "restecg"], drop_first=True).to_numpy(np.float32, copy=True)
     test = np.zeros(len(x), bool)
     for name in np.unique(hospital):

@@ -65,7 +65,8 @@ def hf(
     kinds = {name: type(feature).__name__ for name, feature in splits[split].features.items()}
     pictures, classes = ([name for name in kinds if kinds[name] == kind] for kind in ("Image", "ClassLabel"))
     if named := conversation.columns(text):
-        text, classes = next(iter(named.values()))[0], []
+        text = next(iter(named.values()))[0]
+        classes = []
     label = classes[0] if roles.label is None and len(classes) == 1 else roles.label
     roles = replace(roles, label=label, task="class" if roles.task is None and label in classes else roles.task)
     tables = [
@@ -145,7 +146,8 @@ def _load(path: PathLike | None, subset: str | None, split: str) -> dict[str, An
 @contextmanager
 def _not_counted(datasets: Any) -> Iterator[None]:
     """The library would tell its server of every load, also from a local folder."""
-    before, datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = datasets.config.HF_UPDATE_DOWNLOAD_COUNTS, False
+    before = datasets.config.HF_UPDATE_DOWNLOAD_COUNTS
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
     try:
         yield
     finally:
@@ -173,7 +175,8 @@ def _from_images(tables: list[Table], files: dict[str, Any], roles: ColumnRoles,
 
     def locate(row: int) -> tuple[str, Path | bytes]:
         part = int(np.searchsorted(starts, row, side="right")) - 1
-        table, position = tables[part], row - starts[part]
+        table = tables[part]
+        position = row - starts[part]
         place, cell = table.place(position), files[table.file][int(table.rows[position]) - 1].as_py()
         if not cell or not (cell["bytes"] or cell["path"]):
             raise InputError(f"{place}: the image is missing. Remove the row.")

@@ -27,7 +27,8 @@ from fl_experiments.errors import InputError, no_effect
 
 log = logging.getLogger(__name__)
 
-_LABEL_WORDS, _CLIENT_WORDS = {"label", "class", "target", "category", "y"}, {"client", "user"}
+_LABEL_WORDS = {"label", "class", "target", "category", "y"}
+_CLIENT_WORDS = {"client", "user"}
 
 
 @key_groups
@@ -113,7 +114,8 @@ def _beside(table: str) -> list[Path]:
 
 def read_new_list(path: Path, spec: Spec) -> Rows:
     """The images that a new table lists: beside it, or in the folder of the training images."""
-    column, folder = spec.encoding["image"], spec.encoding["image_dir"]
+    column = spec.encoding["image"]
+    folder = spec.encoding["image_dir"]
     table = read_table(path, FileFormat(**spec.encoding["layout"]), [column])
     files = _listed_files(table, column, lambda name: _beside(name) + ([Path(folder)] if folder else []))
     return image_files(files, None, spec.shape[1:], spec.shape[0])
@@ -144,7 +146,8 @@ def from_listed_images(
 
 def _listed_files(table: Table, column: str, folders_of: Callable[[str], list[Path]]) -> list[Path]:
     """The file of each row. `folders_of` takes the name of a list, and gives the folders to look in."""
-    files, folders = [], [folders_of(name) for name in table.files or [table.file]]
+    files = []
+    folders = [folders_of(name) for name in table.files or [table.file]]
     for position, name in enumerate(cells.texts(table, table.find(column, "data.image")).to_pylist()):
         own = folders[0 if table.origin is None else table.origin[position]]
         if (file := _image_file(name.replace("\\", "/"), own)) is None:

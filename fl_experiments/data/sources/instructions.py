@@ -140,7 +140,8 @@ def _tokenized(
     table: Table, conversations: Sequence[Sequence[ChatMessage]], encoding: Mapping[str, Any], loaded: Any
 ) -> list[Tokens]:
     """Each conversation's tokens. `loaded` is the transformers tokenizer, or None for a built-in one."""
-    form, found = encoding["form"], list[Tokens]()
+    form = encoding["form"]
+    found = list[Tokens]()
     if loaded is None:
         return list(chat_tokens.by_vocabulary(conversations, form, encoding["tokenizer"], encoding.get("tokens", ())))
     try:

@@ -44,7 +44,8 @@ def leaf(
     image_keys: ImageKeys,
 ) -> Dataset:
     """The source `data=leaf`. Its arguments are the keys in conf/data/leaf.yaml."""
-    paths, reader = paths_by_split(path, test_path, val_path, marks), UserReader(input, label)
+    paths = paths_by_split(path, test_path, val_path, marks)
+    reader = UserReader(input, label)
     if label_keys.lookalikes == "refuse":  # Programs write these files, and a next letter may be 'a' or 'A'.
         label_keys = replace(label_keys, lookalikes="keep")
     files = files_by_split(paths, user_files, "files of users")
@@ -145,13 +146,15 @@ class _Shaped:
 
 
 def _rows(users: list[Part], y: np.ndarray | None, shape: Sequence[int] | None, encoding: dict[str, Any]) -> ArrayRows:
-    stored, places = users[0].x.shape[1:], [user.place for user in users]
+    stored = users[0].x.shape[1:]
+    places = [user.place for user in users]
     check_shapes([user.x.shape[1:] for user in users], places)
     is_moved = "channels_last" in encoding
     shape = tuple(encoding.get("channels_last") or shape or ((1, *stored) if len(stored) in (0, 2) else stored))
     if math.prod(shape) != math.prod(stored):
         raise InputError(f"{places[0]}: rows of {stored} cannot take the shape {shape}. Check the file and data.shape.")
-    xs, lazy = [_Shaped(user.x, shape, is_moved) for user in users], not isinstance(users[0].x, np.ndarray)
+    xs = [_Shaped(user.x, shape, is_moved) for user in users]
+    lazy = not isinstance(users[0].x, np.ndarray)
     return ArrayRows(xs, places, y, white=encoding["white"] if is_moved else 1, lazy=lazy)
 
 

@@ -63,7 +63,8 @@ def sequences(
         )
     tables = read_tables(paths, file_format, named, named_columns(choices))
     if suffix_of(Path((tables[0].files or [tables[0].file])[0])) == ".ts":  # The format names both columns.
-        roles, sequence = replace(roles, label=roles.label or tables[0].label), sequence or "sequence"
+        roles = replace(roles, label=roles.label or tables[0].label)
+        sequence = sequence or "sequence"
     tables = [labelled_rows(table, roles, skip=False) for table in tables]
     return _from_steps(tables, tables[0].find(sequence, "data.sequence"), per_step, roles, choices)
 

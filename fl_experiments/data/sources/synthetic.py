@@ -44,7 +44,8 @@ def synthetic(
     if not on_demand:
         check_limit(len(store) * features, "values", "All rows × data.features", "Set data.on_demand=true.")
         columns = store.take(np.arange(len(store)))
-        store, labels = TensorRows(columns), columns["y"].numpy()
+        store = TensorRows(columns)
+        labels = columns["y"].numpy()
     return Dataset.of(
         store,
         Spec("class", (features,), classes, tuple(map(str, range(classes))), encoding={"source": "arrays"}),
@@ -100,13 +101,15 @@ class SyntheticRows(Rows):
                 part = slice(*np.searchsorted(slot, (first, first + step)))
                 inputs, labels = self._make(clients[first : first + step], rows)
                 chosen = slot[part] - first, within[group[part]]
-                x[group[part]], y[group[part]] = inputs[chosen], labels[chosen]
+                x[group[part]] = inputs[chosen]
+                y[group[part]] = labels[chosen]
         return {"x": torch.from_numpy(x), "y": torch.from_numpy(y)}
 
     def _make(self, clients: np.ndarray, rows: int) -> tuple[np.ndarray, np.ndarray]:
         """The first rows of each client: x as clients × rows × features, and y."""
         bits = np.random.PCG64DXSM((self.seed, 1))
-        generator, origin = np.random.Generator(bits), bits.state
+        generator = np.random.Generator(bits)
+        origin = bits.state
         widths = np.cumsum([1, 1, self.features, (self.features + 1) * self.classes, rows * self.features])
         draws = np.empty((len(clients), widths[-1]))
         for client, out in zip(clients.tolist(), draws, strict=True):

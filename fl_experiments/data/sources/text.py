@@ -48,9 +48,11 @@ def text(
     file_format: FileFormat,
 ) -> Dataset:
     """The source `data=text`. Its arguments are the keys in conf/data/text.yaml."""
-    paths, others = paths_by_split(path, test_path, val_path, marks), roles.names
+    paths = paths_by_split(path, test_path, val_path, marks)
+    others = roles.names
     named = [*chain.from_iterable(conversation.columns(text).values()), *as_names(text)]
-    columns, is_table = named or ["text"], [*map(holds_tables, paths.values())]
+    columns = named or ["text"]
+    is_table = [*map(holds_tables, paths.values())]
     if named or others or all(is_table):
         tables = read_tables(paths, file_format, [*columns, *others])
     elif any(is_table):
@@ -95,8 +97,10 @@ def from_texts(
 
     `source` tells prediction which reader a new file needs.
     """
-    tables, labels = [_with_text(table, column) for table in tables], None
-    tokenizer, max_length = tokens.tokenizer, tokens.max_length
+    tables = [_with_text(table, column) for table in tables]
+    labels = None
+    tokenizer = tokens.tokenizer
+    max_length = tokens.max_length
     if tokenizer not in SPLITTERS:
         refuse_set(tokens, f"the tokenizer {tokenizer} has its own vocabulary", "max_vocabulary")
     if roles.label is not None:

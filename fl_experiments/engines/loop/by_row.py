@@ -103,7 +103,8 @@ class _SharedWeights(TorchFunctionMode):
     def __init__(self, gradients: RowGradients, weights: dict[int, tuple[int, Tensor]]) -> None:
         """`weights` has each weight's number and values, under the id of a row's copy."""
         super().__init__()
-        self.gradients, self.weights = gradients, weights
+        self.gradients = gradients
+        self.weights = weights
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -119,8 +120,10 @@ class _SharedWeights(TorchFunctionMode):
         return func(*args, **kwargs)
 
     def _layer(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
-        (x, copy), (number, weight) = args[:2], self.weights[id(args[1])]
-        bias, settings = args[2] if len(args) > 2 else kwargs.get("bias"), kwargs.copy()
+        (x, copy) = args[:2]
+        (number, weight) = self.weights[id(args[1])]
+        bias = args[2] if len(args) > 2 else kwargs.get("bias")
+        settings = kwargs.copy()
         settings.pop("bias", None)
         convolution = None if func is F.linear else Convolution(*args[3:], **settings)
 

@@ -41,7 +41,8 @@ class CopyingLoop(LoopEngine):
 
 def copying_loop(context: TrainingContext, batch: Batch, block: int | None) -> CopyingLoop | None:
     """Watch the module on a batch. None if it holds a hook, keeps a state of its own, or draws as no worker can."""
-    module, finder = context.module, _FindDraws()
+    module = context.module
+    finder = _FindDraws()
     if not context.task.is_built_in or hooked_part(module) or HiddenState(module).unknown:
         return None
     try:
@@ -68,7 +69,8 @@ def _gradients(
     context: TrainingContext, batch: Batch, generator: torch.Generator, draws: AbstractContextManager[Any]
 ) -> list[Tensor]:
     """The gradients of a training step whose draws come from this generator."""
-    module, tensors = context.module, context.layout.weights.tensors
+    module = context.module
+    tensors = context.layout.weights.tensors
     with left_unchanged(module), batch_norm_guarded(module.train()), torch.enable_grad():
         torch.default_generator.manual_seed(0)
         generator.manual_seed(1)
@@ -100,7 +102,8 @@ class _OwnDraws(TorchFunctionMode):
 
     def __init__(self, functions: Collection[Any]) -> None:
         super().__init__()
-        self.functions, self.generator = functions, torch.Generator()
+        self.functions = functions
+        self.generator = torch.Generator()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func not in self.functions:
@@ -124,7 +127,8 @@ class _Worker(LoopEngine):
             module.sampling_rate = 0.0
         super().__init__(replace(context, module=module))
         self.own_draws = _OwnDraws(random_functions)
-        self.learner.generator, self.learner.warned = self.own_draws.generator, not warns
+        self.learner.generator = self.own_draws.generator
+        self.learner.warned = not warns
 
     def fit(self, request: Fit) -> Fitted:
         with self.own_draws if self.own_draws.functions else nullcontext():

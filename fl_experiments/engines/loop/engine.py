@@ -33,7 +33,8 @@ class LoopEngine:
     name = "loop"
 
     def __init__(self, context: TrainingContext, block: int | None = None) -> None:
-        self.context, self.learner = context, ModuleLearner(context)
+        self.context = context
+        self.learner = ModuleLearner(context)
         self.block = block or int(np.clip(BLOCK_BYTES // (context.layout.weights.size * context.dtype.itemsize), 1, 64))
 
     def fit(self, request: Fit) -> Fitted:
@@ -71,7 +72,8 @@ class LoopEngine:
 
         Returns the tensors that it trains, and what to call before each step if the rate has a schedule.
         """
-        context, learner = self.context, self.learner
+        context = self.context
+        learner = self.learner
         learner.variables = {name: each.clone().requires_grad_() for name, each in one.objective.variables.items()}
         tensors = [*context.layout.weights.tensors, *learner.variables.values()]
         plain = [1.0] * len(learner.variables)
@@ -89,7 +91,8 @@ class LoopEngine:
     @torch.no_grad()
     def score(self, request: Score) -> Columns:
         """Measure each client's model on its planned rows, in eval mode."""
-        context, parts = self.context, []
+        context = self.context
+        parts = []
         context.module.eval()
         for client in range(len(request)):
             one = select(request, slice(client, client + 1))
@@ -98,7 +101,8 @@ class LoopEngine:
                 with inputs_of(context.layout.head_layer if request.features else None) as seen:
                     output = self.predict(batch)
                 with self._keyed_draws("measure", batch):
-                    owners, features = np.full(len(rows), client), seen[-1] if seen else None
+                    owners = np.full(len(rows), client)
+                    features = seen[-1] if seen else None
                     parts.append(measured(context, output, batch, rows, owners, features, request.outputs))
         return join_columns(parts)
 

@@ -30,7 +30,9 @@ from fl_experiments.tasks.sequences import Sequences
 
 log = logging.getLogger(__name__)
 
-VANISHED, EXPLODED, SMALL_LOSS = 1e-6, 1e4, 0.1
+VANISHED = 1e-6
+EXPLODED = 1e4
+SMALL_LOSS = 0.1
 
 
 class ModuleLearner(Learner):
@@ -44,7 +46,8 @@ class ModuleLearner(Learner):
         self.net: Callable[..., Any] = context.module
         self.states: dict[tuple[str | None, int], Any] = {}
         """The recurrent state after the last chunk of time, by teacher and by `Piece.part`."""
-        self.steps_taken, self.warned = 0, False
+        self.steps_taken = 0
+        self.warned = False
         self.generator: torch.Generator | None = None
         """Where the module draws from, if that is not the global generators."""
 

@@ -31,7 +31,10 @@ class Steps:
     def __init__(
         self, context: TrainingContext, request: Fit, keyed: bool = False, rank_part: RankPart | None = None
     ) -> None:
-        self.context, self.request, self.keyed, self.rank_part = context, request, keyed, rank_part or RankPart()
+        self.context = context
+        self.request = request
+        self.keyed = keyed
+        self.rank_part = rank_part or RankPart()
         streaming = context.bptt.mode == "streaming"
         self.count = 0 if streaming else int(request.plan.steps[0])
         self.samples = 0 if streaming else request.plan.samples_of(0, context.task.units(request.tables[0]))
@@ -55,7 +58,9 @@ class Steps:
 
         A sequence is also read alone, so that no other row decides its padding.
         """
-        context, request, table = self.context, self.request, self.request.tables[0]
+        context = self.context
+        request = self.request
+        table = self.request.tables[0]
         size = min(rows_at_once, request.work.micro_batch_size or rows_at_once)
 
         def read(rows: np.ndarray) -> list[tuple[np.ndarray, Batch]]:
@@ -64,7 +69,8 @@ class Steps:
             return [(positions, table.take(rows[positions])) for positions in parts]
 
         for step, parts in enumerate(prefetched(table, map(read, request.plan.of(0)))):
-            key, pieces = randomness.mix(request.keys[0], step), []
+            key = randomness.mix(request.keys[0], step)
+            pieces = []
             for part, (positions, batch) in enumerate(parts):
                 batch = prepared(context, batch, randomness.mix(key, positions), training=True, parts=len(positions))
                 pieces += time_chunks(context, Piece(batch, part=part))
@@ -84,7 +90,9 @@ class Steps:
 
     def _stream(self) -> Iterator[Batch]:
         """One chunk of time for each step. When a sequence ends, the next takes over its lane with a fresh state."""
-        context, work, planned = self.context, self.request.work, self.request.plan.of(0)
+        context = self.context
+        work = self.request.work
+        planned = self.request.plan.of(0)
         if not len(planned):
             return
         sequences = self._sequences(planned[planned != PADDING])
@@ -113,7 +121,9 @@ class Steps:
 
 def time_chunks(context: TrainingContext, piece: Piece) -> list[Piece]:
     """Cut sequences into chunks of `bptt.length` steps. `fresh` and `ends` mark a sequence's first and last one."""
-    size, task, batch = context.bptt.length, context.task, piece.batch
+    size = context.bptt.length
+    task = context.task
+    batch = piece.batch
     if size is None or not isinstance(task, Sequences):
         return [piece]
     made = []

@@ -24,7 +24,8 @@ def program_by_row(
         width: The rows of each client.
         gradients: It watches the pass.
     """
-    ops, tensors = [], []
+    ops = []
+    tensors = []
     for op, own in zip(program.ops, bound, strict=True):
         training = {local: numbers[name] for local, name in op.tensors.items() if name in numbers}
         if op.rule in (layers.linear, layers.convolution) or (op.rule and own and not training):
@@ -45,7 +46,8 @@ def _with_clients_tensors(
     op: Op, training: Mapping[str, int], width: int, gradients: RowGradients, mode: Mode, own: Own, x: Tensor
 ) -> Tensor:
     """Run a layer of torch's, which treats each row by itself, on all of a client's rows with one set of tensors."""
-    clients, shared = len(x) // width, {name: own[name] for name in own.keys() - ({"bias"} & training.keys())}
+    clients = len(x) // width
+    shared = {name: own[name] for name in own.keys() - ({"bias"} & training.keys())}
     inputs = x.reshape(clients, width * x.shape[1], *x.shape[2:]) if x.dim() > 2 else x.reshape(clients, width, -1)
     y = op.run(Mode(clients), shared, inputs)
     y = y.reshape(len(x), x.shape[1], *y.shape[2:]) if x.dim() > 2 else y.flatten(0, 1)

@@ -48,9 +48,13 @@ class StackedEngine:
         self, context: TrainingContext, training: Program, scoring: Program, block: int, scored_rows: int
     ) -> None:
         """`scored_rows` is the most rows, of all clients together, that one pass of scoring should take."""
-        self.context, self.training, self.scoring = context, training, scoring
-        self.block, self.scored_rows = block, scored_rows
-        self.obstacle, self.sections = fused.obstacle(context, training), fused.Sections(context, training)
+        self.context = context
+        self.training = training
+        self.scoring = scoring
+        self.block = block
+        self.scored_rows = scored_rows
+        self.obstacle = fused.obstacle(context, training)
+        self.sections = fused.Sections(context, training)
         self.loop = LoopEngine(context, block)
         self.separable: dict[tuple[Any, ...], bool] = {}
         self.training_front, self.scoring_front = (
@@ -83,13 +87,15 @@ class StackedEngine:
         if front is None or (passed := front.passed(request)) is None:
             return self._fit(request, path)
         rest = copy.copy(self)
-        rest.training, rest.sections = front.rest, fused.Sections(self.context, front.rest, reads_rows=False)
+        rest.training = front.rest
+        rest.sections = fused.Sections(self.context, front.rest, reads_rows=False)
         fitted = rest._fit(passed, path)
         return replace(fitted, path=f"{fitted.path} behind the frozen front")
 
     def _choose(self, request: Fit) -> tuple[TrainingPath | None, str]:
         """The first path that can serve the request, or None for the loop engine; and why the one before it cannot."""
-        used, reason = request.fields_in_use(), ""
+        used = request.fields_in_use()
+        reason = ""
         for path in PATHS:
             if missing := used - path.supports:
                 reason = f"the fit sets {', '.join(sorted(missing))}"
@@ -118,14 +124,17 @@ class StackedEngine:
         if key not in self.separable and request.plan.steps.any():
             plain = copy.copy(self)
             plain.context = copy.copy(self.context)
-            plain.context.optimizer, plain.context.bfloat16 = OptimizerRecipe(), False
+            plain.context.optimizer = OptimizerRecipe()
+            plain.context.bfloat16 = False
             self.separable[key] = keeps_clients_apart(partial(plain._fit, path=GENERAL), request)
         return self.separable.get(key, True)
 
     def _fit(self, request: Fit, path: TrainingPath) -> Fitted:
         if (order := _by_falling_steps(request)) is not None:
             return select(self._fit(select(request, order), path), np.argsort(order))
-        context, layout, clients = self.context, self.context.layout, len(request)
+        context = self.context
+        layout = self.context.layout
+        clients = len(request)
         first = self.sections.deferrable if path is FUSED else None
         if first is not None and not deferred.pays(context, first, request):
             first = None
@@ -134,7 +143,8 @@ class StackedEngine:
         buffers = dict(
             zip(layout.buffers.names, map(_own_copy, layout.buffers.split(request.start.buffers)), strict=True)
         )
-        rate, samples = on_device(context, request.rate), request.plan.samples(None)
+        rate = on_device(context, request.rate)
+        samples = request.plan.samples(None)
         matrix, request = (None, request) if first is None else deferred.Deferred.of(context, first, request)
         variables = {name: _own_copy(tensor) for name, tensor in request.objective.variables.items()}
         optimizer_state = None
@@ -163,7 +173,8 @@ class StackedEngine:
         self, request: Fit, learner_for: Callable[..., fused.FusedLearner | StackedLearner], parts: list[Any]
     ) -> StepSums:
         """Whenever clients finish, a new learner takes over the others' share of the `parts`."""
-        sums, active = StepSums(self.context, len(request)), 0
+        sums = StepSums(self.context, len(request))
+        active = 0
         keyed = self.training.random or request.objective.loss is not supervised
         for chunk in chunks(self.context, request, keyed):
             if chunk.clients != active:
@@ -174,12 +185,14 @@ class StackedEngine:
 
     @torch.no_grad()
     def score(self, request: Score) -> Columns:
-        head, program = self.context.layout.head_layer if request.features else None, self.scoring
+        head = self.context.layout.head_layer if request.features else None
+        program = self.scoring
         if head is not None and program.path == "layers" and all(op.layer is not head for op in program.ops):
             with borrowing_module:
                 return self.loop.score(request)  # the head lies inside another layer
         if self.scoring_front and head is None and (passed := self.scoring_front.passed(request)) is not None:
-            request, program = passed, self.scoring_front.rest
+            request = passed
+            program = self.scoring_front.rest
         order = np.argsort(-request.plan.steps, kind="stable")
         at_once = max(1, self.scored_rows // max(1, request.plan.batches.shape[1]))
         blocks = [order[start : start + at_once] for start in range(0, len(order), at_once)]
@@ -188,7 +201,8 @@ class StackedEngine:
 
     def _score(self, request: Score, block: np.ndarray, program: Program, head: nn.Module | None) -> Iterator[Columns]:
         """The columns of each batch of some clients, which are sorted by falling steps."""
-        context, request = self.context, select(request, block) if len(request) > 1 else request
+        context = self.context
+        request = select(request, block) if len(request) > 1 else request
         tensors = {name: tensor.contiguous() for name, tensor in context.layout.named(request.start).items()}
         for chunk in chunks(context, request):
             bound = program.bind(select(tensors, slice(chunk.clients)), chunk.clients)

@@ -29,11 +29,13 @@ SomeRequest = TypeVar("SomeRequest", bound=Request)
 
 def front_length(context: TrainingContext, program: Program) -> int:
     """The number of operations in the longest front that is frozen and hands on a single value, or 0."""
-    task, trainable = context.task, set(context.layout.weights.names)
+    task = context.task
+    trainable = set(context.layout.weights.names)
     as_they_are = type(task).prepare is Task.prepare and type(task).forward is Task.forward and task.crop is None
     if program.path != "layers" or not (task.is_built_in and as_they_are):
         return 0
-    cuts, has_weights = [], False
+    cuts = []
+    has_weights = False
     for count, op in enumerate(program.ops[:-1], start=1):
         moves = op.rule is layers.dropout or (op.rule is layers.batch_norm and "weight" not in op.tensors)
         if (moves and program.training) or not trainable.isdisjoint(op.tensors.values()):
@@ -47,7 +49,8 @@ def front_length(context: TrainingContext, program: Program) -> int:
 @torch.no_grad()
 def _gives_rows(context: TrainingContext, front: Program) -> bool:
     """Whether the value has one entry for each row. A model may fold time or frames into that axis on the way."""
-    spec, shapes = context.task.spec, set()
+    spec = context.task.spec
+    shapes = set()
     for rows in (3, 5):
         x = torch.zeros(
             1, rows, *spec.shape, dtype=torch.long if spec.vocabulary else context.dtype, device=context.device
@@ -64,7 +67,8 @@ class FrozenFront:
     """Cuts a program after its first `length` operations. `rest` is the program that takes the front's value."""
 
     def __init__(self, context: TrainingContext, program: Program, length: int) -> None:
-        self.context, self.program = context, program.with_ops(program.ops[:length])
+        self.context = context
+        self.program = program.with_ops(program.ops[:length])
         later = [replace(op, inputs=tuple(each - length for each in op.inputs)) for op in program.ops[length:]]
         self.rest = program.with_ops(later)
         read = {name for op in self.program.ops for name in op.tensors.values()}
@@ -81,7 +85,8 @@ class FrozenFront:
                 first = {name: named[name][:1].clone() for name in self.buffer_names}
                 if not _all_have(named, first):
                     return None
-                self.buffers, self.tables = first, {}
+                self.buffers = first
+                self.tables = {}
             for rows in set(request.tables) - self.tables.keys():
                 self.tables[rows] = _FrontRows(self, rows)
             tables = np.array([self.tables[rows] for rows in request.tables], object)
@@ -96,8 +101,11 @@ class _FrontRows(Rows):
     """A table whose `x` is the front's value. A row is computed when it is first asked for."""
 
     def __init__(self, front: FrozenFront, source: Rows) -> None:
-        self.context, self.program, self.source = front.context, front.program, source
-        self.bound, self.known = front.program.bind(front.buffers, 1), np.zeros(len(source), bool)
+        self.context = front.context
+        self.program = front.program
+        self.source = source
+        self.bound = front.program.bind(front.buffers, 1)
+        self.known = np.zeros(len(source), bool)
         example = self._computed(np.zeros(ROWS_AT_ONCE, np.int64))
         self.fits = len(source) * example["x"][0].nbytes <= MOST_BYTES
         count = len(source) * self.fits

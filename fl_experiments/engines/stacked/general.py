@@ -42,10 +42,16 @@ class StackedLearner(Learner):
         constants: ClientConstants,
         optimizer: OptimizerState,
     ) -> None:
-        (self.training, self.scoring), self.context, self.request = programs, context, request
-        self.constants, self.optimizer = constants, optimizer
-        self._weights, self._buffers, self.clients = weights, list(buffers.values()), len(weights[0])
-        names, only = self.context.layout.weights.names, request.only
+        (self.training, self.scoring) = programs
+        self.context = context
+        self.request = request
+        self.constants = constants
+        self.optimizer = optimizer
+        self._weights = weights
+        self._buffers = list(buffers.values())
+        self.clients = len(weights[0])
+        names = self.context.layout.weights.names
+        only = request.only
         self.leaves = [
             tensor.detach().requires_grad_(only is None or name in only)
             for name, tensor in zip(names, weights, strict=True)
@@ -103,11 +109,13 @@ class StackedLearner(Learner):
 
     def row_gradients(self, objective: Objective, pieces: Sequence[Piece]) -> Iterator[RowsOfPiece]:
         """For the ordinary loss of a built-in task, which is known to treat each row by itself."""
-        context, names = self.context, self.context.layout.weights.names
+        context = self.context
+        names = self.context.layout.weights.names
         numbers = {names[number]: number for number in self.trainable()}
         bound = [{local: tensor.detach() for local, tensor in own.items()} for own in self.bound]
         for piece in pieces:
-            rows, gradients = len(piece.batch["x"]), RowGradients(context.dtype)
+            rows = len(piece.batch["x"])
+            gradients = RowGradients(context.dtype)
             program, tensors = program_by_row(self.training, bound, numbers, rows // self.clients, gradients)
             mode = Mode(rows, keys=piece.batch["key"][:, None] if "key" in piece.batch else None)
             with context.autocast():
@@ -117,7 +125,8 @@ class StackedLearner(Learner):
             yield gradients, loss, piece.real
 
     def update(self, live: Tensor | None) -> None:
-        tensors, gradients = [*self.weights, *self.variables.values()], self.gradients(fill=False)
+        tensors = [*self.weights, *self.variables.values()]
+        gradients = self.gradients(fill=False)
         variables = enumerate(self.variables.values(), start=len(self.weights))
         gradients |= {number: variable.grad for number, variable in variables if variable.grad is not None}
         optimizers.update(self.context, self.optimizer, tensors, gradients, live)

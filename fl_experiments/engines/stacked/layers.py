@@ -106,7 +106,8 @@ def convolution_by_patches(layer: Any, mode: Mode, own: Own, x: Tensor) -> Tenso
     patches = patches.permute(0, 2, 5, 6, 1, 3, 4).reshape(clients, -1, rows * height * width)
     weight = own["weight"].flatten(2)
     if "bias" in own:  # as one more weight, which spares a pass over the output in each direction
-        patches, weight = F.pad(patches, (0, 0, 0, 1), value=1), torch.cat([weight, own["bias"][..., None]], 2)
+        patches = F.pad(patches, (0, 0, 0, 1), value=1)
+        weight = torch.cat([weight, own["bias"][..., None]], 2)
     return torch.bmm(patches.mT, weight.mT).view(clients, rows, height, width, -1).movedim(4, 2)
 
 
@@ -178,7 +179,9 @@ def batch_norm(layer: Any, mode: Mode, own: Own, x: Tensor) -> Tensor:
     """Padding stays out of the statistics, and a client with one value for a channel uses the running ones."""
     affine = [own[name] for name in ("weight", "bias") if name in own]
     training = layer.training and (not affine or any(each.requires_grad for each in affine))  # frozen: as in eval mode
-    running_mean, running_var, batches = own["running_mean"], own["running_var"], own["num_batches_tracked"]
+    running_mean = own["running_mean"]
+    running_var = own["running_var"]
+    batches = own["num_batches_tracked"]
     per_row = x[0, 0, 0].numel()
     if not training or (mode.real is None and x.shape[1] * per_row > 1 and layer.momentum is not None):
         if training:
@@ -196,7 +199,8 @@ def batch_norm(layer: Any, mode: Mode, own: Own, x: Tensor) -> Tensor:
     mean = (x * share).sum(axes)
     variance = ((x - _per_channel(mean, x)).square() * share).sum(axes)
     enough = count > 1
-    used_mean, used_variance = mean.where(enough, running_mean), variance.where(enough, running_var)
+    used_mean = mean.where(enough, running_mean)
+    used_variance = variance.where(enough, running_var)
     with torch.no_grad():
         batches += enough[:, 0]
         momentum = enough.to(x.dtype) * (

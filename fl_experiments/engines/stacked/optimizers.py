@@ -76,15 +76,18 @@ def update(
 
     Any tensors after the model's own, which are the objective's variables, take the plain rate and decay.
     """
-    recipe, plain = context.optimizer, [1.0] * (len(weights) - len(context.rate_scales))
-    rate_scales, decay_scales = [*context.rate_scales, *plain], [*context.decay_scales, *plain]
+    recipe = context.optimizer
+    plain = [1.0] * (len(weights) - len(context.rate_scales))
+    rate_scales = [*context.rate_scales, *plain]
+    decay_scales = [*context.decay_scales, *plain]
     changing = [] if live is None else [state.steps, *(slot for slots in state.slots for slot in slots)]
     before = [tensor.clone() for tensor in changing]
     rates = state.rate if live is None else state.rate * live
     state.steps.add_(1)
     decoupled = recipe.make in _ADAMS[1:] or recipe.settings.get("decoupled_weight_decay")
     for number, gradient in gradients.items():
-        tensor, rate = weights[number], by_client(rates * rate_scales[number], gradient)
+        tensor = weights[number]
+        rate = by_client(rates * rate_scales[number], gradient)
         if state.decay is not None:
             decay = by_client(state.decay * decay_scales[number], gradient)
             if decoupled:
@@ -102,18 +105,18 @@ def update(
 def _sgd(recipe: OptimizerRecipe, gradient: Tensor, slots: Sequence[Tensor], steps: Tensor) -> Tensor:
     if not slots:
         return gradient
-    momentum, dampening = recipe.settings["momentum"], recipe.settings.get("dampening")
+    momentum = recipe.settings["momentum"]
+    dampening = recipe.settings.get("dampening")
     damped = gradient.where(steps == 1, gradient * (1 - dampening)) if dampening else gradient
     velocity = torch.add(damped, slots[0], alpha=momentum, out=slots[0])
     return gradient.add_(velocity, alpha=momentum) if recipe.settings.get("nesterov") else velocity
 
 
 def _adam(recipe: OptimizerRecipe, gradient: Tensor, slots: Sequence[Tensor], steps: Tensor) -> Tensor:
-    (first, second), eps = recipe.settings.get("betas", (0.9, 0.999)), recipe.settings.get("eps", 1e-8)
-    mean, variance = (
-        slots[0].lerp_(gradient, 1 - first),
-        slots[1].mul_(second).addcmul_(gradient, gradient, value=1 - second),
-    )
+    (first, second) = recipe.settings.get("betas", (0.9, 0.999))
+    eps = recipe.settings.get("eps", 1e-8)
+    mean = slots[0].lerp_(gradient, 1 - first)
+    variance = slots[1].mul_(second).addcmul_(gradient, gradient, value=1 - second)
     if len(slots) == 3:
         variance = torch.maximum(slots[2], variance, out=slots[2])
     spread = torch.sqrt(variance, out=gradient)

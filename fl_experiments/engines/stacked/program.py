@@ -47,7 +47,8 @@ class Program:
     """The operations of a module in training or in eval mode. `path` is "layers", or "vmap" if it is not traced."""
 
     def __init__(self, context: TrainingContext, ops: Sequence[Op], path: str, training: bool) -> None:
-        self.path, self.training = path, training
+        self.path = path
+        self.training = training
         self.constants = {name: tensor.detach() for name, tensor in all_tensors(context.module).items()}
         self._take(ops)
 

@@ -56,7 +56,9 @@ def require_safe(context: TrainingContext, rows: Rows, sample: np.ndarray) -> No
 
 
 def _require_plain_function(context: TrainingContext, batch: Batch, state: HiddenState) -> None:
-    module, task, generators = context.module, context.task, GlobalGenerators()
+    module = context.module
+    task = context.task
+    generators = GlobalGenerators()
     buffers = {name: buffer.clone() for name, buffer in module.named_buffers()}
     inputs = cloned(batch)
     with _Watcher(context) as clean:
@@ -80,7 +82,8 @@ def _require_separate_rows(context: TrainingContext, batch: Batch, clean: list[T
 
     NaN spreads even through a factor of 0. Intermediate values show a batch statistic that the output does not use yet.
     """
-    count, spoilt = len(batch["x"]), cloned(batch)
+    count = len(batch["x"])
+    spoilt = cloned(batch)
     spoilt["x"][count // 2] = torch.nan if batch["x"].is_floating_point() else batch["x"][0]
     for inputs in (spoilt, cloned(batch)):  # a model that reads its input as indices fails on the first
         with suppress(IndexError, RuntimeError, ValueError), _Watcher(context, rows=count) as poisoned:
@@ -121,7 +124,9 @@ class _Watcher(NeutralDropout):
 
     def __init__(self, context: TrainingContext, rows: int | None = None) -> None:
         super().__init__()
-        module, self.rows, self.device = context.module, rows, context.device.type
+        module = context.module
+        self.rows = rows
+        self.device = context.device.type
         self.storages = {each.untyped_storage().data_ptr() for each in (*module.parameters(), *module.buffers())}
         self.tables = {id(layer.weight) for layer in module.modules() if layers.rule_for(layer) is layers.embedding}
         self.modes = self._modes()

@@ -37,14 +37,17 @@ def keeps_clients_apart(plain_fit: Callable[[Fit], Fitted], request: Fit) -> boo
     stepping = np.flatnonzero(request.plan.steps)
     firsts = request.plan.first_batches()
     fullest = np.resize(np.argsort((firsts == PADDING).sum(1), kind="stable"), 3)
-    batches, probe = firsts[fullest], select(request, stepping[fullest])
+    batches = firsts[fullest]
+    probe = select(request, stepping[fullest])
     least = request.batches_per_step  # a row for each of the step's batches
     batches[1, max(np.count_nonzero(batches[0] != PADDING) - least, least) :] = PADDING
     weights = torch.cat([probe.start.weights[:2], probe.start.weights[2:] * torch.nan])
-    start, plan = Model(weights, probe.start.buffers), Plan(batches, np.arange(3), np.ones(3, np.int64))
+    start = Model(weights, probe.start.buffers)
+    plan = Plan(batches, np.arange(3), np.ones(3, np.int64))
     probe = replace(probe, start=start, plan=plan, rate=np.ones(3), optimizer_state=None)
 
-    generators, tolerance = GlobalGenerators(), 1e-8 if weights.dtype == torch.float64 else 1e-3
+    generators = GlobalGenerators()
+    tolerance = 1e-8 if weights.dtype == torch.float64 else 1e-3
     try:
         together = plain_fit(probe)
         for client in range(2):
@@ -68,7 +71,8 @@ def _loss(fitted: Fitted) -> Tensor:
 
 def watched(request: Fit) -> Fit:
     """The request with a loss and a rule that raise Unstackable if they reduce over their leading axis."""
-    objective, rule = request.objective, request.gradient
+    objective = request.objective
+    rule = request.gradient
     if objective.loss is not supervised:
         objective = replace(objective, loss=partial(_watched_loss, objective.loss))
     return replace(request, objective=objective, gradient=rule and partial(_watched_rule, rule))

@@ -28,7 +28,8 @@ _READ_NO_VALUES = {"__get__", "__len__", "size", "dim", "numel", "stride", "is_f
 
 def require_safe_task(context: TrainingContext, rows: Rows, sample: np.ndarray) -> None:
     """Watch the task at work on the sample's rows, and raise Unstackable unless it is safe to stack."""
-    holder, module = context.task.as_module(), context.module
+    holder = context.task.as_module()
+    module = context.module
     parts = {id(part) for part in (*module.modules(), *module.parameters(), *module.buffers())}
     if any(id(value) in parts for _, value in reachable(holder)):
         raise Unstackable("the task holds the model, which has only one client's weights at a time")
@@ -70,7 +71,8 @@ def _require_separate_rows(context: TrainingContext, raw: Batch, training: bool,
 
 def _watched(context: TrainingContext, raw: Batch, training: bool) -> tuple[list[Tensor], list[Tensor]]:
     """The task's results, and each value that it has computed from the batch on the way."""
-    batch, generators = cloned(raw), GlobalGenerators()
+    batch = cloned(raw)
+    generators = GlobalGenerators()
     watcher = _Watcher(batch)
 
     def model(*args: Any, **kwargs: Any) -> Any:

@@ -166,7 +166,8 @@ def _holds_tensors(value: Any) -> bool:
 
 def _pooling_first(ops: list[Op]) -> list[Op]:
     """Put max-pooling before ReLU and the dropout of channels. They commute, and after pooling there is less to do."""
-    readers, order = Counter(position for op in ops for position in op.inputs), [nn.MaxPool2d, nn.ReLU, nn.Dropout2d]
+    readers = Counter(position for op in ops for position in op.inputs)
+    order = [nn.MaxPool2d, nn.ReLU, nn.Dropout2d]
     for value in [*range(1, len(ops))] * 2:  # two passes of swapping neighbours sort any three
         first, second = ops[value - 1], ops[value]
         ranks = [order.index(type(op.layer)) for op in (first, second) if op.rule and type(op.layer) in order]

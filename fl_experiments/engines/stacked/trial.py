@@ -76,7 +76,8 @@ def proven_programs(context: TrainingContext, rows: Rows, sample: np.ndarray) ->
 @torch.no_grad()
 def agree(context: TrainingContext, programs: tuple[Program, Program], rows: Rows, sample: np.ndarray) -> bool:
     """Whether two scoring programs give the same outputs, as one with kernels and the proven one must."""
-    tensors, batch = _perturbed(context.module, clients=2), sample_batch(context, rows, np.resize(sample, 6))
+    tensors = _perturbed(context.module, clients=2)
+    batch = sample_batch(context, rows, np.resize(sample, 6))
     outputs = (run_task(context, each, each.bind(tensors, 2), Mode(2), batch) for each in programs)
     first, second = map(_by_row, outputs)
     return first.shape == second.shape and bool((first - second).norm() <= TOLERANCES[torch.float32] * first.norm())
@@ -114,7 +115,8 @@ def _check_layers(program: Program) -> None:
 
 def _perturbed(module: nn.Module, clients: int) -> dict[str, Tensor]:
     """Each client's tensors, with noise added. Initial weights may hold a factor of 0 that hides other layers."""
-    generator, made = torch.Generator().manual_seed(0), {}
+    generator = torch.Generator().manual_seed(0)
+    made = {}
     for name, tensor in all_tensors(module).items():
         made[name] = tensor.detach().repeat(clients, *[1] * tensor.dim())
         if tensor.requires_grad or name.endswith(_STATISTICS[:2]):
@@ -132,7 +134,10 @@ def _compare(
     tolerance: float,
 ) -> None:
     """Clients with so many real rows must each get the module's own outputs, gradients and buffers."""
-    module, layout, clients, width = context.module, context.layout, len(counts), counts[0]
+    module = context.module
+    layout = context.layout
+    clients = len(counts)
+    width = counts[0]
     batch = {name: column[: clients * width] for name, column in batch.items()}
     real = (torch.arange(width) < torch.tensor(counts)[:, None]).to(context.device)
     stacked = {name: tensor[:clients].clone() for name, tensor in tensors.items()}

@@ -19,7 +19,8 @@ Account = tuple[float, tuple[History, ...]]
 Spent = tuple[Account, ...]
 """The accounts of the runs that a model has passed through before."""
 
-NOISE_RANGE, NOISE_LEVELS = (0.1, 1e5), 2**14
+NOISE_RANGE = (0.1, 1e5)
+NOISE_LEVELS = 2**14
 FINE_GRID = 1e-4
 """dp-accounting's default, on which every reported ε of the PLD accountant is computed."""
 
@@ -27,7 +28,8 @@ FINE_GRID = 1e-4
 @contextmanager
 def _accounting() -> Iterator[Any]:
     """dp-accounting, which would warn of each Rényi order that it leaves out, and add a log handler to do so."""
-    tools, handlers = import_extra("dp_accounting", "privacy", "Privacy accounting"), list(logging.root.handlers)
+    tools = import_extra("dp_accounting", "privacy", "Privacy accounting")
+    handlers = list(logging.root.handlers)
     logger = logging.getLogger("absl")
     level = logger.level
     logger.setLevel(logging.ERROR)
@@ -110,7 +112,8 @@ class Accountant:
 
 def _undominated(histories: Collection[History]) -> list[History]:
     """Those of the histories that may have the largest ε."""
-    candidates, most_releases = sorted(history for history in histories if len(history) > 1), 0
+    candidates = sorted(history for history in histories if len(history) > 1)
+    most_releases = 0
     for rate, releases in sorted((history[0] for history in histories if len(history) == 1), reverse=True):
         if releases > most_releases:  # else another has a higher rate and as many releases
             candidates.append(((rate, releases),))
@@ -169,11 +172,16 @@ def _least_noise(
 
 def _least_level(enough: Callable[[int], bool], guess: int) -> int:
     """The least level from 1 to `NOISE_LEVELS` that is enough. A right guess takes two tries."""
-    too_low, high_enough, level, stride = 0, NOISE_LEVELS, min(guess, NOISE_LEVELS - 1), 1
+    too_low = 0
+    high_enough = NOISE_LEVELS
+    level = min(guess, NOISE_LEVELS - 1)
+    stride = 1
     while too_low < level < high_enough:  # in growing strides, until the answer lies between two tries
         if enough(level):
-            high_enough, level = level, level - stride
+            high_enough = level
+            level = level - stride
         else:
-            too_low, level = level, level + stride
+            too_low = level
+            level = level + stride
         stride *= 2
     return too_low + 1 + bisect_left(range(too_low + 1, high_enough), True, key=enough)

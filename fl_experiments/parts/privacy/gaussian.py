@@ -56,7 +56,8 @@ class GaussianPrivacy:
 
     def calibrate(self, histories: Collection[History]) -> None:
         """Settle the noise. With `epsilon`, it is the least with which none of these histories exceeds that."""
-        noise, outcome = DEFAULT_NOISE if self.noise is None else self.noise, "; ε is counted"
+        noise = DEFAULT_NOISE if self.noise is None else self.noise
+        outcome = "; ε is counted"
         if self.epsilon is not None:
             if self.spent and (before := worst_of([], 1.0, self.delta, "rdp", self.spent)[0]) >= self.epsilon:
                 raise InputError(

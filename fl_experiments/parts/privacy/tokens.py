@@ -66,7 +66,8 @@ class TokenPrivacy(Part):
             yield block
 
     def _rare_tokens(self, federation: Federation, vocabulary: int) -> Tensor:
-        counts, rows = torch.zeros(vocabulary, dtype=torch.long), federation.train.rows
+        counts = torch.zeros(vocabulary, dtype=torch.long)
+        rows = federation.train.rows
         for start in range(0, len(rows), 4096):
             counts += torch.bincount(_tokens(federation, rows[start : start + 4096]), minlength=vocabulary)
         return counts <= counts[counts > 0].double().quantile(self.rare_share)
@@ -76,7 +77,8 @@ class TokenPrivacy(Part):
         above = np.zeros(len(clients), bool)
         for client in np.flatnonzero(trained.samples).tolist():
             batches = clients.plan.of(client)
-            rows, own = np.unique(batches[batches != PADDING]), Model(trained.weights[client], trained.buffers[client])
+            rows = np.unique(batches[batches != PADDING])
+            own = Model(trained.weights[client], trained.buffers[client])
             start = server.for_clients(len(clients)).at(client)
             if self.extraction:
                 above[client] |= self._extraction(clients, rows, start, own, counts) > _limit(self.max_extraction)

@@ -19,11 +19,13 @@ class Moments:
     """The count, mean and deviation of rows that arrive block by block (Chan et al., 1979)."""
 
     def __init__(self, rows: Tensor) -> None:
-        self.count, self.mean = len(rows), rows.mean(0)
+        self.count = len(rows)
+        self.mean = rows.mean(0)
         self.squares = (rows - self.mean).square().sum(0)
 
     def absorb(self, other: "Moments") -> None:
-        gap, count = other.mean - self.mean, self.count + other.count
+        gap = other.mean - self.mean
+        count = self.count + other.count
         self.squares = self.squares + other.squares + gap.square() * (self.count * other.count / count)
         self.count, self.mean = count, self.mean + gap * (other.count / count)
 
@@ -80,7 +82,8 @@ class Collusion(Part):
         return self._does
 
     def on_upload(self, messages: list[Message], exchange: ExchangeRecord) -> list[Message]:
-        theirs, honest = [], []
+        theirs = []
+        honest = []
         for message in messages:
             attacks = np.isin(message.clients, self.attackers)
             theirs += [message.sent_by(np.flatnonzero(attacks))] if attacks.any() else []
@@ -95,7 +98,8 @@ class Collusion(Part):
         return messages
 
     def release(self) -> Iterator[list[Message]]:
-        waiting, self.waiting = self.waiting, []
+        waiting = self.waiting
+        self.waiting = []
         by_name: dict[str, list[Message]] = {}
         for message in (each for messages in waiting for each in messages if not each.upload.exact):
             by_name.setdefault(message.name, []).append(message)

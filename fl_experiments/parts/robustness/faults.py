@@ -127,7 +127,8 @@ class Corruption(FaultyClients):
         """Scale the faulty clients' values, flip them too, or add noise of standard deviation `scale`."""
         if not len(positions := np.flatnonzero(np.isin(message.clients, self.faulty))):
             return message
-        kind, scale = self.faults.kind, self.faults.scale
+        kind = self.faults.kind
+        scale = self.faults.scale
         values = message.values.dense().clone()
         for position in positions:
             if kind == "noise":

@@ -37,7 +37,8 @@ class SafeRows:
     """A matrix for weighted sums in which a row of weight 0 plays no part, although 0 × inf is NaN."""
 
     def __init__(self, rows: Tensor) -> None:
-        self.finite, self.spoilt = _finite(rows), ~rows.abs().amax(1).isfinite()
+        self.finite = _finite(rows)
+        self.spoilt = ~rows.abs().amax(1).isfinite()
 
     def weighted_sum(self, weights: Tensor) -> Tensor:
         """`weights @ rows`, for a vector or a matrix of weights. A sum that includes a non-finite row is NaN."""

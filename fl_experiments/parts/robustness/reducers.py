@@ -84,7 +84,8 @@ class Bulyan(Reducer):
         _require("Bulyan", 4 * assumed_faulty(self.fraction, cohort) + 3, cohort, buckets, "aggregator.fraction")
 
     def reduce(self, uploads: Uploads) -> Vectors:
-        count, faulty = len(uploads.leading), assumed_faulty(self.fraction, uploads.clients)
+        count = len(uploads.leading)
+        faulty = assumed_faulty(self.fraction, uploads.clients)
         if count < 4 * faulty + 3:
             return Median().reduce(uploads)
         distances, length = downloaded([squared_distances(uploads.leading), typical_length(uploads.leading)])
@@ -101,7 +102,8 @@ class GeometricMedian(Reducer):
     smoothing: float = 1e-6
 
     def reduce(self, uploads: Uploads) -> Vectors:
-        rows, safe = uploads.leading, SafeRows(uploads.leading)
+        rows = uploads.leading
+        safe = SafeRows(uploads.leading)
         point = torch.zeros_like(rows[0])
         for _ in range(self.iterations):
             weights = 1 / distances_to(point, rows).clamp(min=self.smoothing)
@@ -120,7 +122,9 @@ class CenteredClip(Reducer):
     iterations: int = 3
 
     def reduce(self, uploads: Uploads) -> Vectors:
-        name, rows, safe = next(iter(uploads)), uploads.leading, SafeRows(uploads.leading)
+        name = next(iter(uploads))
+        rows = uploads.leading
+        safe = SafeRows(uploads.leading)
         centre = uploads.state.memory.get(name, torch.zeros_like(rows[0]))
         for _ in range(self.iterations):
             distances = distances_to(centre, rows)
@@ -153,7 +157,9 @@ class OwnRule(Reducer):
         }
 
     def _of(self, name: str, uploads: Uploads) -> Tensor:
-        rows, state, prefix = uploads[name], uploads.state, f"{name}/"
+        rows = uploads[name]
+        state = uploads.state
+        prefix = f"{name}/"
         # Copies, since a checkpoint that is still to be written may refer to the tensors.
         memory = {
             key.removeprefix(prefix): each.clone() for key, each in state.memory.items() if key.startswith(prefix)

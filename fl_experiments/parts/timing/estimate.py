@@ -42,7 +42,8 @@ class JobTimer:
         assumed = self.fits * _planned_samples(clients)
         is_off = abs(samples - assumed) > TOLERANCE * assumed
         if is_off.any() and not self.has_warned:
-            self.has_warned, first = True, is_off.argmax()
+            self.has_warned = True
+            first = is_off.argmax()
             log.warning(
                 "simulated/seconds is only an estimate: a job was timed for %d samples, but processed %d. An "
                 "asynchronous job is timed at its start, as %.3g times the work of the local keys.",
@@ -51,7 +52,9 @@ class JobTimer:
 
 
 def _planned_samples(clients: Clients) -> np.ndarray:
-    context, plan, work = clients.context, clients.plan, clients.context.work
+    context = clients.context
+    plan = clients.plan
+    work = clients.context.work
     samples = plan.samples(context.task.units(clients.rows))
     if context.bptt.mode != "streaming":
         return samples

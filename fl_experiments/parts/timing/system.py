@@ -102,7 +102,9 @@ class Fleet:
     """A run's clients under a `System`: who is online, and how their jobs end."""
 
     def __init__(self, system: System, federation: Federation, seed: int) -> None:
-        self.system, self.seed, self.clients = system, seed, federation.trainable
+        self.system = system
+        self.seed = seed
+        self.clients = federation.trainable
         self.profiles = system.profiles(federation, seed)
         self.is_always_online = bool((self.profiles.availability[self.clients] == 1).all())
         self._period, self._online = -1, self.clients
@@ -143,7 +145,8 @@ class Fleet:
 
         A client that drops out does so at a random moment of its job, and the server notices at once.
         """
-        profiles, deadline = self.profiles, self.system.deadline or math.inf
+        profiles = self.profiles
+        deadline = self.system.deadline or math.inf
         with np.errstate(all="ignore"):
             seconds = (
                 bytes_down / profiles.download_bandwidth[clients]

@@ -61,7 +61,8 @@ def _measured(table: Table, column: str, is_chance: bool) -> np.ndarray:
     values = cells.checked_numbers(table, column, "Write it without a unit.").astype(float)
     is_sound = (values >= 0) & (values <= 1) if is_chance else values > 0
     if not is_sound.all():
-        position, wanted = is_sound.argmin(), "a chance from 0 to 1" if is_chance else "a number above 0"
+        position = is_sound.argmin()
+        wanted = "a chance from 0 to 1" if is_chance else "a number above 0"
         cell = cells.texts(table, column)[int(position)]
         raise table.error(position, f"the column '{column}' needs {wanted}, not '{cell}'. Correct the cell.")
     return values

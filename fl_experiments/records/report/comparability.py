@@ -58,7 +58,8 @@ def differences(ours: Setting, theirs: Setting) -> dict[object, float]:
     if ours is theirs or unlike(ours, theirs):
         return {}
     at: Moment = ours.moment if ours.moment == theirs.moment else "last"
-    scores, others = ours.by_seed(ours.test_metric, at), theirs.by_seed(theirs.test_metric, at)
+    scores = ours.by_seed(ours.test_metric, at)
+    others = theirs.by_seed(theirs.test_metric, at)
     return {seed: scores[seed] - others[seed] for seed in scores if seed in others}
 
 

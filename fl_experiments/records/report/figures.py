@@ -17,7 +17,8 @@ from fl_experiments.records.report.targets import SECONDS, is_timed, target_of
 PALETTE = ("#0072b2", "#e69f00", "#009e73", "#d55e00", "#cc79a7", "#56b4e9", "#6f4bb8", "#8c6d31", "#a6b800", "#222b38")
 DASHES = dict(zip(PALETTE, cycle([(), (5, 1.5), (), (2.5, 1.2), (6, 1.5, 1.5, 1.5)])))
 """Each colour's lengths of line and gap. They show curves that coincide, and survive printing in grey."""
-MOST_PANELS, MOST_POINTS = 12, 1000
+MOST_PANELS = 12
+MOST_POINTS = 1000
 COSTS = {"bytes": ("bytes/up", "bytes sent by clients"), "epsilon": ("privacy/epsilon", "ε")}
 RATES = {"train/rate": "clients", "train/server_rate": "server"}
 
@@ -68,7 +69,8 @@ def curve_figures(table: ResultsTable) -> Iterator[Figure]:
         }
         for column in table.columns
     }
-    measure, bands = measure_names(table), "Means over the finished seeds, ± one standard deviation."
+    measure = measure_names(table)
+    bands = "Means over the finished seeds, ± one standard deviation."
     if any(setting.drawn and not setting.finished for setting in table.settings):
         bands += " A setting that has none is drawn as far as all its seeds have come."
     note = f"Each method at its tuned values. {bands}" if table.layout.tuned else bands
@@ -85,7 +87,8 @@ def curve_figures(table: ResultsTable) -> Iterator[Figure]:
             setting, x_name, setting.test_metric if rows == "test" else f"val/{setting.metric}"
         )
 
-    test, validation = f"test {measure}", f"validation {measure}"
+    test = f"test {measure}"
+    validation = f"validation {measure}"
     yield figure("curves", f"Test {measure}", ("round", test), tuned, note, over("round", "test"))
     yield figure("validation", f"Validation {measure}", ("round", validation), tuned, note, over("round", "val"))
     if any(len(cell.candidates) > 1 for cell in table.cells):
@@ -112,7 +115,8 @@ def curve_figures(table: ResultsTable) -> Iterator[Figure]:
     yield _with_targets(timed, table)
     kind = "accuracy" if "accuracy" in measure or any(_has_accuracy(cell.chosen) for cell in table.cells) else "loss"
     kind = "map" if any(setting.measure == "map" for setting in table.settings) else kind
-    axes, note = ("percentile of the clients", f"a client's test {kind}"), f"After the last round. {note}"
+    axes = ("percentile of the clients", f"a client's test {kind}")
+    note = f"After the last round. {note}"
     yield figure("clients", "The spread over clients", axes, tuned, note, lambda each: _client_curve(each, kind))
     yield _rates(table)
 

@@ -13,7 +13,8 @@ from fl_experiments.records.report.statistics import CONFIDENCE
 from fl_experiments.records.report.table import Cell, Column, ResultsTable
 from fl_experiments.records.report.targets import cost_text, cost_to_target, has_curve, is_timed
 
-INACTIVE_MARK, LOST_SEEDS_MARK = "†", "‡"
+INACTIVE_MARK = "†"
+LOST_SEEDS_MARK = "‡"
 SCORE = ""
 """Among the metrics to show, the score by which the cells are compared."""
 
@@ -62,7 +63,9 @@ class Grid(NamedTuple):
 
 def overview(table: ResultsTable, columns: Sequence[Column] | None = None) -> Grid:
     """Methods by conditions, with each cell's scores. The averages follow the table's last column."""
-    columns, shown, numbers = columns or table.columns, shown_metrics(table), list[Numbers]()
+    columns = columns or table.columns
+    shown = shown_metrics(table)
+    numbers = list[Numbers]()
     for column in columns:
         title = table.names.label(column.label)
         entries = {
@@ -79,7 +82,9 @@ def overview(table: ResultsTable, columns: Sequence[Column] | None = None) -> Gr
 
 def details(table: ResultsTable, with_scores: bool) -> Grid:
     """A line for each cell: its tuned values, and its difference from the baseline."""
-    cells, layout, percent = table.cells, table.layout, in_percent(table)
+    cells = table.cells
+    layout = table.layout
+    percent = in_percent(table)
     labels = [(*cell.column, *cell.row, *cell.chosen.label(layout.tuned)) for cell in cells]
     places = [(column, cell) for column in table.columns for cell in column.cells.values()]
     shown = shown_metrics(table)

@@ -117,7 +117,8 @@ def _separate_changed_data(runs: Sequence[StoredRun]) -> tuple[list[StoredRun], 
     by_keys: dict[str, list[StoredRun]] = {}
     for run in filter(_content, runs):
         by_keys.setdefault(_data_keys(run), []).append(run)
-    warnings, apart = [], set()
+    warnings = []
+    apart = set()
     for alike in by_keys.values():
         first = alike[0]
         if other := next((run for run in alike if _content(run) != _content(first)), None):

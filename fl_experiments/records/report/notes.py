@@ -74,7 +74,8 @@ def _budget(table: ResultsTable) -> Iterator[str]:
     if seeds := max((run.section("sweep").get("grid_seeds", 0) for run in runs), default=0):
         seeds = max(seeds, len({run.seed for run in runs}))
         lengths = {each.runs[0].folder: each.values.get("rounds", 0) for each in table.settings}
-        trained, whole = sum(run.result.get("rounds", 0) for run in runs), seeds * sum(lengths.values())
+        trained = sum(run.result.get("rounds", 0) for run in runs)
+        whole = seeds * sum(lengths.values())
         if trained < whole:
             yield (
                 "Successive halving stopped the worse settings early, so "

@@ -33,8 +33,15 @@ STYLE = {
     "ytick.major.size": 0,
 }
 # In inches. A layout engine would draw everything twice.
-WIDTH, HEIGHT, LEFT, RIGHT, BELOW, LINE, LETTER = 3.3, 1.85, 0.62, 0.16, 0.45, 0.2, 0.064
-PANELS_ACROSS, TITLE_LETTERS = 3, 40
+WIDTH = 3.3
+HEIGHT = 1.85
+LEFT = 0.62
+RIGHT = 0.16
+BELOW = 0.45
+LINE = 0.2
+LETTER = 0.064
+PANELS_ACROSS = 3
+TITLE_LETTERS = 40
 
 
 def pdf_bytes(figure: Figure) -> bytes:

@@ -28,7 +28,8 @@ WIDEST_OVERVIEW = 160
 
 def table_rows(table: ResultsTable) -> list[list[Any]]:
     """The content of table.csv, headings first. What was not measured is None."""
-    layout, shown = table.layout, shown_metrics(table)
+    layout = table.layout
+    shown = shown_metrics(table)
     average_of = {cell: each.spread for own in averages(table).values() for each in own.values() for cell in each.cells}
     costs = [name for name in TO_TARGET if name in shown]
     if any(is_timed(cell.chosen) for cell in table.cells):

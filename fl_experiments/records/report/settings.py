@@ -151,7 +151,8 @@ class Setting:
     @cached_property
     def measure(self) -> str:
         """What the scores measure, whichever model they are of: `accuracy`, `mse loss` and so on."""
-        name, loss = self.metric.removeprefix(self.kind), self.values.get("loss", "auto")
+        name = self.metric.removeprefix(self.kind)
+        loss = self.values.get("loss", "auto")
         return f"{loss} loss" if name == "loss" and loss != "auto" else name
 
     @cached_property

@@ -82,7 +82,8 @@ class Summary:
         return rows
 
     def grid(self) -> Grid:
-        lines, settings = self.lines, [line.setting for line in self.lines]
+        lines = self.lines
+        settings = [line.setting for line in self.lines]
         labels = {"#": [str(setting.number) for setting in settings]}
         labels |= {key: [shorten(setting.text(key)) for setting in settings] for key in self.keys}
         labels["seeds"] = [
@@ -96,7 +97,8 @@ class Summary:
             texts = {heading: spread_text(spread, self.percent) for heading, spread in line.scores().items()}
             if line.setting.moment == "last":
                 texts["last test"] = ""
-            spent, unit = comparability.epsilon(line.setting), comparability.epsilon_unit(line.setting)
+            spent = comparability.epsilon(line.setting)
+            unit = comparability.epsilon_unit(line.setting)
             texts["epsilon"] = "" if spent is None else f"{comparability.epsilon_text(spent)} per {unit}"
             texts["rounds to target"] = "" if line.target is None else cost_text(line.rounds, line.setting)
             texts["seconds to target"] = cost_text(line.seconds, line.setting) if is_timed(line.setting) else ""
@@ -114,10 +116,8 @@ def summarise(table: ResultsTable) -> Summary:
     for column in table.columns:
         for setting in column.settings:
             rounds, seconds = (cost_to_target(table, column, setting, cost) for cost in ("round", SECONDS))
-            target, difference = (
-                target_of(table, column, setting),
-                comparability.difference(setting, column.settings[0]),
-            )
+            target = target_of(table, column, setting)
+            difference = comparability.difference(setting, column.settings[0])
             lines.setdefault(setting, Line(setting, target, rounds, seconds, difference, setting in winners))
     notes = [*target_notes(table)]
     if inactive := [f"#{setting.number}" for setting in table.settings if setting.inactive]:

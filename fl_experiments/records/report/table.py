@@ -109,7 +109,8 @@ def build_table(
 ) -> ResultsTable:
     """Compare `runs`, whose options have the `declared` names. Raises InputError if the request does not fit them."""
     if request.personal_apart:
-        runs, role_of = set_apart(runs), partial(_role_with_scored, role_of)
+        runs = set_apart(runs)
+        role_of = partial(_role_with_scored, role_of)
     groups, warnings = group_seeds(runs)
     settings = [Setting(number, group, wished_moment=request.round or "last") for number, group in enumerate(groups, 1)]
     known = frozenset(key for setting in settings for key in setting.values)

@@ -26,7 +26,9 @@ def has_curve(setting: Setting) -> bool:
 
 def cost_to_target(table: ResultsTable, column: Column, setting: Setting, cost: str) -> Spread:
     """`cost`, which is "round" or a metric, when validation first reached the target, over the seeds that got there."""
-    target, name, firsts = target_of(table, column, setting), f"val/{setting.tuning_metric}", []
+    target = target_of(table, column, setting)
+    name = f"val/{setting.tuning_metric}"
+    firsts = []
     for run in setting.scored if target is not None else ():
         scored = (row for row in run.history if row.get(name) is not None and cost in row)
         firsts += [row[cost] for row in scored if setting.tuning_sign * (row[name] - target) >= 0][:1]

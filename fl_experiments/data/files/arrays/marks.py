@@ -16,7 +16,8 @@ from fl_experiments.data.files.reading import suffix_of
 from fl_experiments.data.files.tables.column_marks import combined_flags
 from fl_experiments.errors import InputError
 
-_FLAGS, _INDICES = re.compile("is|mask|flags?|", re.IGNORECASE), re.compile("idxs?|index|indices|ind", re.IGNORECASE)
+_FLAGS = re.compile("is|mask|flags?|", re.IGNORECASE)
+_INDICES = re.compile("idxs?|index|indices|ind", re.IGNORECASE)
 
 
 def with_marks_joined(arrays: dict[str, Any]) -> dict[str, Any]:
@@ -62,7 +63,8 @@ def marks_of_rows(given: Any, count: int, file: Path, trusted: bool | None) -> n
         return marks
     flags, rows = [], np.arange(count) + (suffix_of(file) == ".mat")  # MATLAB counts from 1.
     for name in given:
-        values, split = as_array(given[name], str(file)).ravel(), split_of(name) or ""
+        values = as_array(given[name], str(file)).ravel()
+        split = split_of(name) or ""
         if _kind(name) is _FLAGS and len(values) == count and np.isin(values, (0, 1)).all():
             flags.append((split, values.astype(bool)))
         elif _kind(name) is _INDICES and np.isin(values, rows).all():
@@ -77,7 +79,8 @@ def marks_of_rows(given: Any, count: int, file: Path, trusted: bool | None) -> n
 
 def by_marks(parts: list[Part]) -> list[Part]:
     """The parts, with the first one divided by its marks if it has any."""
-    train, marks = parts[0], parts[0].marks
+    train = parts[0]
+    marks = parts[0].marks
     if marks is None:
         return parts
     found = {}

@@ -141,15 +141,19 @@ def _meanings_in(file: File, meanings: dict[str, tuple[str, ...]]) -> dict[str, 
 
 
 def _arrays_in(file: File, meanings: dict[str, tuple[str, ...]]) -> list[_Array]:
-    arrays, is_bundle, content = [], suffix_of(file.path) in BUNDLES, read_arrays(file.path)
+    arrays = []
+    is_bundle = suffix_of(file.path) in BUNDLES
+    content = read_arrays(file.path)
     for name, value in (with_marks_joined(content) if is_bundle else content).items():
         own = name.rpartition("/")[2]
         key, rank, rest = meaning_of(own, _meanings_in(file, meanings))
         if name.lower() == "split":
-            key, rest = "split", ""
+            key = "split"
+            rest = ""
         if is_bundle or own != name:  # The file is the group. Only a file's name may hold one, as x_site1.npy does.
             outer = [each for each in name.split("/")[:-1] if each not in ("data", "arr_0", stem_of(file.path))]
-            key, group = None if rest else key, [file.client, *map(without_split, outer)]
+            key = None if rest else key
+            group = [file.client, *map(without_split, outer)]
         else:
             group = [*map(without_split, file.names[:-1]), rest]
         arrays.append(_Array(file, name, value, key, rank, "/".join(filter(None, group))))

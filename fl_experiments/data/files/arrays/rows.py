@@ -88,7 +88,8 @@ class ArrayRows(Rows):
         owner = np.searchsorted(self.starts, wanted, side="right") - 1
         for part in np.unique(owner):
             span = slice(*np.searchsorted(owner, (part, part + 1)))
-            rows, place = wanted[span] - self.starts[part], self.places[part]
+            rows = wanted[span] - self.starts[part]
+            place = self.places[part]
             with reading(place, "arrays"):
                 values = self.xs[part][rows] if steps is None else self.xs[part][rows, : steps.shape[1]]
             if steps is not None:

@@ -43,7 +43,9 @@ class ImageRows(Rows):
     lazy = True
 
     def __init__(self, count: int, locate: Locate, y: np.ndarray | None, size: Any, channels: int | None) -> None:
-        self.count, self.locate, self.y = count, locate, y
+        self.count = count
+        self.locate = locate
+        self.y = y
         self.sample = np.unique(np.linspace(0, count - 1, 32).astype(np.int64))
         sides = self._open(0).size[::-1] if size is None else list(size) if np.iterable(size) else [size, size]
         if len(sides) != 2 or not all(isinstance(side, int) and 0 < side <= 16384 for side in sides):

@@ -37,7 +37,8 @@ def by_split_column(
     """
     if trusted is False:
         return tables
-    table, taken = tables[0], {*map(name_key, [*reserved, *ordinary])}
+    table = tables[0]
+    taken = {*map(name_key, [*reserved, *ordinary])}
     free = [name for name, column in table.columns.items() if not cells.is_list(column.type)]
     free = [name for name in free if name_key(name) not in taken]
     names, marks = _marks(table, free, trusted)
@@ -136,7 +137,8 @@ def _stray(table: Table, name: str, wrong: np.ndarray, allowed: str) -> Exceptio
 
 def _resembles_marks(table: Table, name: str) -> bool:
     """Whether the column looks meant to mark the split: `split` of a few codes, or `train` of true and false."""
-    key, column = name_key(name), table.columns[name]
+    key = name_key(name)
+    column = table.columns[name]
     is_flag = _flagged_split(name) is not None
     begins_as_marks = cells.is_text(column.type) and (column[0].as_py() or "").lower() in _HELD_OUT
     if not (is_flag or begins_as_marks or _is_split_name(name)):

@@ -42,7 +42,9 @@ class InputColumns:
 
     def __init__(self, tables: Sequence[Table], roles: ColumnRoles, choices: ColumnChoices, *others: str) -> None:
         """`others` are columns that are no inputs, beside those of `roles`."""
-        self.scale, self.file, self.file_format = choices.scale, tables[0].file, tables[0].file_format
+        self.scale = choices.scale
+        self.file = tables[0].file
+        self.file_format = tables[0].file_format
         self.client = None if roles.client is None else tables[0].find(roles.client, "data.client")
         reserved = [*others, *(tables[0].find(name, "data.label") for name in roles.names)]
         chosen, dropped, numeric, categorical = (
@@ -53,12 +55,15 @@ class InputColumns:
             raise InputError(f"The column '{both[0]}' is in data.numeric and data.categorical. Remove it from one.")
         if both := [name for name in chosen if name in reserved]:
             raise InputError(f"data.columns: '{both[0]}' is the label, client, group or sequence column. Remove it.")
-        self.table, self.reserved, self.declared = tables[0], {*reserved}, {*numeric, *categorical}
+        self.table = tables[0]
+        self.reserved = {*reserved}
+        self.declared = {*numeric, *categorical}
         self.tables = tables
         self.named = {*chosen, *self.declared}
         self.columns: list[Column] = []
         self.values: list[Any] = []
-        inputs, no_inputs = [], {*reserved, *dropped}
+        inputs = []
+        no_inputs = {*reserved, *dropped}
         for whole in dict.fromkeys(chosen or tables[0].columns):
             if whole in no_inputs:
                 continue
@@ -94,7 +99,9 @@ class InputColumns:
 
     def _add(self, tables: Sequence[Table], column: Column, numeric: bool, parsed: Any) -> None:
         """`parsed` is the training column as `cells.numbers` gives it, or None if it is to hold categories."""
-        name, train, categorical = column["name"], tables[0], parsed is None
+        name = column["name"]
+        train = tables[0]
+        categorical = parsed is None
         if not categorical:
             values, stray = parsed
             count = int((~np.isnan(values)).sum())
@@ -211,7 +218,8 @@ class InputColumns:
     def _require_other_rows_in_public(self) -> None:
         """Under privacy, refuse a `data.fit_path` that is the data itself, or has its rows beyond chance."""
         assert self.public is not None
-        own, public = self.contents(), of_columns([*map(_comparable, read_columns(self.public, self.columns))])
+        own = self.contents()
+        public = of_columns([*map(_comparable, read_columns(self.public, self.columns))])
         is_copy = np.isin(public.hashes, own.hashes)
         is_detailed = own.bits[0] > math.log2(len(own.bits) * len(public.bits)) + 10
         if self.public.file == self.file or (is_copy.any() and is_detailed) or (is_copy.all() and len(is_copy) > 50):

@@ -71,7 +71,8 @@ def read_tables(
         refuse_set(file_format, f"{paths['train']} is read as {forms[0]}", *idle)
     tables = []
     for (split, some), clients in zip(found.items(), as_clients(found).values(), strict=True):
-        place, folders = paths.get(split, paths["train"]), _by_folder(some)
+        place = paths.get(split, paths["train"])
+        folders = _by_folder(some)
         if all(map(_hold_inputs_and_labels, folders.values())):
             table = joined([_read_side_by_side(each, file_format, wanted) for each in folders.values()], str(place), ())
             clients = [*folders] if len(_by_folder(found["train"])) > 1 and [*folders] != [""] else None
@@ -123,7 +124,8 @@ def _read_files(files: list[File], place: Path, file_format: FileFormat, wanted:
     if whole is None:
         tables = [_read_file(path, form, texts.pop(path, None), file_format, wanted) for path, form in forms.items()]
     else:
-        tables, texts = [whole], {}
+        tables = [whole]
+        texts = {}
     table = joined(tables, str(place), wanted)
     likely = (decimal_mark(table) if is_delimited else None) or table.likely_decimal
     return tidy(replace(table, file_format=file_format, likely_decimal=likely))
@@ -176,7 +178,8 @@ def read_lines(path: Path, file_format: FileFormat, column: str) -> Table:
 
 def tidy(table: Table) -> Table:
     """Trim cells, and leave out empty rows, empty unnamed columns and a saved row index."""
-    columns, filled = {}, np.zeros(len(table), bool)
+    columns = {}
+    filled = np.zeros(len(table), bool)
     for name in list(table.columns):
         column = table.columns.pop(name)  # One at a time, so that the table is never in memory twice.
         column = _plain_cells(column) if is_text(column.type) else column

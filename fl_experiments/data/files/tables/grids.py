@@ -59,15 +59,20 @@ def _cell_text(cell: object) -> str:
 
 def from_grid(header: Header, groups: Iterable[RowGroup], path: Path, comment: str | None) -> Table:
     """The table below the header. `groups` hold all rows of the file. Those that start with `comment` are skipped."""
-    names, kept, faults, comments = header.names, [], [], []
+    names = header.names
+    kept = []
+    faults = []
+    comments = []
     for numbers, columns in groups:
         check_limit(numbers.max(initial=0), "rows", path)
         first = np.searchsorted(numbers, header.row, side="right")
-        numbers, columns = numbers[first:], [column[first:] for column in columns]
+        numbers = numbers[first:]
+        columns = [column[first:] for column in columns]
         is_whole = len(columns) >= len(names)
         if (is_comment := _comments(columns[0], comment, len(columns) == len(names), header)).any():
             comments += numbers[is_comment].tolist()
-            numbers, columns = numbers[~is_comment], [column.filter(~is_comment) for column in columns]
+            numbers = numbers[~is_comment]
+            columns = [column.filter(~is_comment) for column in columns]
         if is_whole:
             kept.append(pa.table([numbers, *columns[: len(names)]], ["", *names]))
         for column in columns[len(names) if is_whole else 0 :]:  # Short rows and surplus cells must be blank.

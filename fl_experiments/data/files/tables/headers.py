@@ -100,7 +100,9 @@ def find_header(head: Head, path: Path, file_format: FileFormat, wanted: Sequenc
 
 def _numbered(names: list[str]) -> list[str]:
     """The names, with the repeats of `size` as `size.1`, `size.2` and so on, as pandas has them."""
-    taken, seen, found = set(names), Counter[str](), []
+    taken = set(names)
+    seen = Counter[str]()
+    found = []
     for name in names:
         new = name
         while seen[name] and new in taken:

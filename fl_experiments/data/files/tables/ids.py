@@ -41,7 +41,8 @@ def is_running_number(name: str, values: np.ndarray, sites: np.ndarray | None = 
     if len(values) <= FEW or not (is_clock or _are_whole(values)):
         return False
     known = np.isfinite(values)
-    values, rows = values[known], int(known.sum())
+    values = values[known]
+    rows = int(known.sum())
     if rows <= FEW or len(pd.unique(values[:: max(1, rows // 1000)])) <= FEW:
         return False
     steps = np.diff(values)
@@ -51,7 +52,8 @@ def is_running_number(name: str, values: np.ndarray, sites: np.ndarray | None = 
         return False
     if steps[0] and (steps == steps[0]).all():
         return True
-    repeats, span = rows - len(pd.unique(values)), np.ptp(values) + 1
+    repeats = rows - len(pd.unique(values))
+    span = np.ptp(values) + 1
     if (is_named_as_id(name) and repeats < rows / 10) or (
         _last_word(name) in _COUNTERS and (not repeats or ((steps == 1).mean() > 0.9 and not is_named_as_id(name)))
     ):
@@ -90,7 +92,8 @@ def undeclared_group(
     """
     if labels.ndim > 1:
         labels = labels[:, 0] > np.median(labels[:, 0])
-    file, trained = tables[0].file, rows[rows < len(tables[0])]
+    file = tables[0].file
+    trained = rows[rows < len(tables[0])]
     for name, column in tables[0].columns.items():
         if name in settled or pa.types.is_nested(column.type) or (name in numbers and not _are_whole(numbers[name])):
             continue
@@ -131,7 +134,8 @@ def alike_within(name: str, place: object) -> str:
 
 def _orders_the_labels(name: str, whole: np.ndarray, rows: np.ndarray, labels: np.ndarray) -> bool:
     """Whether the numbers rise or fall from row to row, while neighbouring rows have one label far beyond chance."""
-    values, labels = whole[rows], labels[rows]
+    values = whole[rows]
+    labels = labels[rows]
     steps = np.diff(values)
     if len(values) <= FEW or not ((steps > 0).all() or (steps < 0).all()):
         return is_running_number(name, whole)
@@ -190,7 +194,8 @@ def _labels_agree(keys: np.ndarray, labels: np.ndarray, name: str) -> bool:
     A label that follows a measurement differs as little between neighbouring values as within one.
     """
     order = np.argsort(keys, kind="stable")
-    same, differs = np.diff(keys[order]) == 0, labels[order][1:] != labels[order][:-1]
+    same = np.diff(keys[order]) == 0
+    differs = labels[order][1:] != labels[order][:-1]
     if differs[~same].sum() < (2 if is_named_as_id(name) else 8):
         return False
     expected = differs[~same].mean() * same.sum()

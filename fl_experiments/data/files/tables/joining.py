@@ -22,7 +22,8 @@ def joined(tables: Sequence[Table], place: str, wanted: Sequence[str]) -> Table:
     if tables[0].is_sparse:
         names = dict.fromkeys(name for table in tables for name in table.columns)
         tables = [table.padded(names) for table in tables]
-    first, parts = tables[0], _shared_columns(tables, place, wanted)
+    first = tables[0]
+    parts = _shared_columns(tables, place, wanted)
     check_limit(sum(map(len, tables)), "rows", place)
     check_limit(sum(map(len, tables)) * len(first.columns), "values", place)
     columns = {}

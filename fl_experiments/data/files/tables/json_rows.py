@@ -89,7 +89,8 @@ def _flat_rows(text: str, path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
             if not isinstance(record, dict):
                 raise InputError(f'{path}, row {line}: each row must be an object, such as {{"age": 63}}.')
             if not (names.issuperset(record) and _PLAIN.issuperset(map(type, record.values()))):  # else it is flat
-                pairs, record = _flatten(record, path), {}
+                pairs = _flatten(record, path)
+                record = {}
                 for name, cell in pairs:
                     if name in record:
                         raise InputError(f"{path}, row {number}: the column '{name}' appears twice. Rename one.")

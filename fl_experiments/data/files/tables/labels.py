@@ -175,7 +175,8 @@ def _hot_column(table: Table, names: list[str]) -> np.ndarray:
 
 
 def _label_lists(tables: Sequence[Table], columns: list[str], roles: ColumnRoles) -> Labels:
-    parts, rows = [], []
+    parts = []
+    rows = []
     for table, name in zip(tables, columns, strict=True):
         lists = table.columns[name]
         if not cells.is_list(lists.type):
@@ -240,8 +241,10 @@ def read_clients(tables: Sequence[Table], roles: ColumnRoles) -> dict[str, Any]:
 
     Without a column of clients, the files are the clients.
     """
-    sizes, splits = [*map(len, tables)], ["train", *(table.split or "test" for table in tables[1:])]
-    client, merged = roles.client, {}
+    sizes = [*map(len, tables)]
+    splits = ["train", *(table.split or "test" for table in tables[1:])]
+    client = roles.client
+    merged = {}
     if client is not None:
         trained = cells.distinct(read_ids(tables[0], client, "data.client"))
         held = [cells.distinct(cells.texts(table, name)) for table in tables[1:] if (name := table.lookup(client))]

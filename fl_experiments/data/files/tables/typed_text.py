@@ -39,7 +39,8 @@ def read_libsvm(text: str, path: Path, wanted: Sequence[str]) -> Table:
     label = next((name for name in wanted if name in _LABEL_NAMES), "label")
     columns = {label: pa.array([[f"{each:.17g}" for each in row] for row in y] if has_lists else y)}
     columns |= {"qid": pa.array(ids)} if len(ids) else {}
-    first, values = 0 if (x.indices == 0).any() else 1, x.toarray(order="F")
+    first = 0 if (x.indices == 0).any() else 1
+    values = x.toarray(order="F")
     columns |= {f"x{index}": pa.array(values[:, index]) for index in range(first, x.shape[1])}
     rows = _rows_of_data(text, "#")
     return Table(str(path), columns, rows, label=label, is_sparse=True, categorical=frozenset(["qid"]))
@@ -70,7 +71,8 @@ def read_arff(text: str, path: Path) -> Table:
         afterwards.callback(csv.field_size_limit, csv.field_size_limit())  # SciPy lifts it for the whole process
         records, about = arff.loadarff(io.StringIO(text))
     check_limit(len(about.names()), "columns", path)
-    columns, nominal = {}, set()
+    columns = {}
+    nominal = set()
     for place, (name, kind) in enumerate(zip(about.names(), about.types(), strict=True)):
         column = pa.array(dates[place] if place in dates else records[name].astype(float if kind == "numeric" else str))
         if kind != "numeric" or place in dates:
@@ -90,7 +92,8 @@ def _without_dates(text: str, rows: np.ndarray) -> tuple[str, dict[int, list[str
     dates: dict[int, list[str]] = {}
     for place, number in enumerate(declared):
         if found := re.match(r"(\S+\s+\S+\s+)date\b", lines[number], re.IGNORECASE):
-            lines[number], dates[place] = f"{found[1]}numeric", []
+            lines[number] = f"{found[1]}numeric"
+            dates[place] = []
     for row in rows if dates else ():
         values = lines[row - 1].split("," if "," in lines[row - 1] else None)
         for place, column in dates.items():
@@ -120,7 +123,8 @@ def read_time_series(text: str, path: Path) -> Table:
     rows: list[int] = []
     for row in _rows_of_data(text, "#%@"):
         fields = lines[row - 1].split(":")
-        label, series = [fields.pop()] if has_label else [], [field.split(",") for field in fields]
+        label = [fields.pop()] if has_label else []
+        series = [field.split(",") for field in fields]
         if len(set(map(len, series))) != 1 or (steps and len(steps[0]) != 1 + len(series) + len(label)):
             raise InputError(
                 f"{path}, row {row}: each row needs the same number of series, all of one length within the row. "

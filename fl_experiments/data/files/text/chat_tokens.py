@@ -94,7 +94,8 @@ def _marked(tokens: Tokens, before: list[int], after: list[int], messages: Seque
 
 
 def _plain(messages: Sequence[ChatMessage], form: Form) -> tuple[str, Spans]:
-    text, spans = "", []
+    text = ""
+    spans = []
     for piece, is_response in plain_pieces(messages, form):
         spans += [(len(text), len(text) + len(piece))] * is_response
         text += piece

@@ -61,7 +61,9 @@ def read_pairs(table: Table, prompt: Sequence[str], response: Sequence[str]) -> 
 
 def read_messages(table: Table, column: str, key: str) -> list[list[ChatMessage]]:
     """Each row's chat messages, of which the assistant's are the responses. A cell is a list, or one as text."""
-    name, conversations, unused = table.find(column, key), [], set[str]()
+    name = table.find(column, key)
+    conversations = []
+    unused = set[str]()
     for position, cell in enumerate(table.columns[name].to_pylist()):
         try:
             items = _parsed(cell or [])
@@ -96,10 +98,12 @@ def _message(item: Any, unused: set[str]) -> ChatMessage:
             "data.response. If they are a chat, each needs both"
         )
     unused.update(given.keys() - set(fields))
-    role, content = str(given[fields[0]]).strip().lower(), given[fields[1]]
+    role = str(given[fields[0]]).strip().lower()
+    content = given[fields[1]]
     if isinstance(content, list | dict):
         if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
             raise ValueError("has a message whose content is not all text")
         content = "".join(part["text"] for part in content)
-    role, content = ROLES.get(role, role), unicodedata.normalize("NFC", str(content))
+    role = ROLES.get(role, role)
+    content = unicodedata.normalize("NFC", str(content))
     return ChatMessage(role, content, role == "assistant" and bool(content.strip()))

@@ -16,7 +16,9 @@ from fl_experiments.errors import InputError, first_line, suggest
 log = logging.getLogger(__name__)
 
 SPECIAL = ["<pad>", "<unknown>", "<begin>", "<end>"]
-UNKNOWN, BEGIN, END = 1, 2, 3
+UNKNOWN = 1
+BEGIN = 2
+END = 3
 WORD = re.compile(r"\w+(?:['’]\w+)*|[^\w\s]")
 SPLITTERS: dict[str, Callable[[str], Sequence[str]]] = {
     "characters": lambda text: text,
@@ -45,15 +47,16 @@ def tokenize(
     """
     if tokens is None:
         loaded = load_tokenizer(tokenizer)
-        (before, after), size, max_length = (
-            training_special_tokens(loaded),
-            len(loaded),
-            min(max_length, most_tokens(loaded)),
-        )
+        (before, after) = training_special_tokens(loaded)
+        size = len(loaded)
+        max_length = min(max_length, most_tokens(loaded))
         bare = loaded(list(texts), add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"]
     else:
-        ids, split = {token: at for at, token in enumerate(tokens)}, SPLITTERS[tokenizer]
-        before, after, size = [BEGIN], [END], len(tokens)
+        ids = {token: at for at, token in enumerate(tokens)}
+        split = SPLITTERS[tokenizer]
+        before = [BEGIN]
+        after = [END]
+        size = len(tokens)
         bare = [[ids.get(token, UNKNOWN) for token in split(text)[:max_length]] for text in texts]
     room = max(max_length - len(before) - len(after), 0)
     if not quiet and (cut := sum(len(text) > room for text in bare)):

@@ -27,7 +27,8 @@ SMALLEST_MATRIX = 1 << 14
 
 def deferrable(context: TrainingContext, before: list[Op], op: Op) -> int | None:
     """The number of the operation's matrix among the trainable tensors, if it reads the data's rows as they are."""
-    task, names = context.task, context.layout.weights.names
+    task = context.task
+    names = context.layout.weights.names
     flat = len(task.spec.shape) == 1 and not before
     flattened = bool(before) and all(
         isinstance(each.layer, nn.Flatten) and (each.layer.start_dim, each.layer.end_dim) == (1, -1) for each in before
@@ -40,7 +41,8 @@ def deferrable(context: TrainingContext, before: list[Op], op: Op) -> int | None
 
 def pays(context: TrainingContext, number: int, request: Fit) -> bool:
     """All clients must start from one matrix and be pulled to no other, and have rows, but fewer than it."""
-    start, plan = request.start.weights, request.plan
+    start = request.start.weights
+    plan = request.plan
     few_rows = plan.steps[-1] and plan.steps[0] * plan.batches.shape[1] <= min(
         context.layout.weights.tensors[number].shape
     )
@@ -66,13 +68,16 @@ class Deferred:
     @classmethod
     def of(cls, context: TrainingContext, number: int, request: Fit) -> tuple["Deferred", Fit]:
         """With a request for the same steps, in which `x` is the layer's output at the start."""
-        plan, clients, width = request.plan, len(request), request.plan.batches.shape[1]
+        plan = request.plan
+        clients = len(request)
+        width = request.plan.batches.shape[1]
         steps = np.arange(plan.steps[0])
         rows = plan.batches[np.minimum(plan.first[:, None] + steps, len(plan.batches) - 1)]
         real = (rows != PADDING) & (steps < plan.steps[:, None])[..., None]
         index = np.where(real, rows, rows[:, :1, :1]).reshape(1, clients, -1)  # never another client's, or its NaN
         batch = prepared(context, gathered(request.tables, index), None, training=True)
-        inputs, matrix = batch["x"].flatten(1), context.layout.weights.split(request.start.weights[0])[number]
+        inputs = batch["x"].flatten(1)
+        matrix = context.layout.weights.split(request.start.weights[0])[number]
         outputs, inputs = product(inputs, matrix), inputs.unflatten(0, (clients, -1))
 
         scale = context.rate_scales[number]

@@ -76,7 +76,8 @@ class Moving:
 
 def moving_tensors(context: TrainingContext, request: Fit, weights: Mapping[int, Tensor]) -> dict[str, Moving]:
     """The clients' trainable tensors by name, each with its pull, weight decay, shift and momentum."""
-    segments, made = context.layout.weights, {}
+    segments = context.layout.weights
+    made = {}
     corrected = request.strength.any() or request.weight_decay.any()
     anchors = segments.split(request.anchor) if corrected else None
     shifts = None if request.shift is None else segments.split(request.shift)
@@ -117,7 +118,8 @@ class Dense:
     """Stands in for the matrix."""
 
     def __init__(self, op: Op, own: layers.Own, moving: dict[str, Moving]) -> None:
-        self.weight, self.transposed = own["weight"], own["weight"].mT
+        self.weight = own["weight"]
+        self.transposed = own["weight"].mT
         self.kernels: LinearKernels | None = op.kernels
         self.bias = own["bias"][:, None] if "bias" in own else None
         self.moving_weight, self.moving_bias = (moving.get(op.tensors.get(name, "")) for name in ("weight", "bias"))
@@ -150,7 +152,8 @@ class DescendInBackward(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, token: Tensor, dense: Dense) -> Tensor:
-        ctx.x, ctx.dense = x.detach(), dense
+        ctx.x = x.detach()
+        ctx.dense = dense
         return dense.forward(x)
 
     @staticmethod

@@ -51,7 +51,8 @@ class Sections:
     """A program as a trunk, and a head: the closing run of linear and ReLU layers."""
 
     def __init__(self, context: TrainingContext, program: Program, reads_rows: bool = True) -> None:
-        self.program, ops = program, list(program.ops)
+        self.program = program
+        ops = list(program.ops)
         cut = len(ops)
         while cut and ops[cut - 1].rule in (layers.linear, layers.relu) and ops[cut - 1].inputs == (cut - 1,):
             cut -= 1
@@ -78,7 +79,10 @@ class FusedLearner:
         rate: Tensor,
         deferred: Deferred | None,
     ) -> None:
-        self.context, self.rate, ops, cut = context, rate, sections.program.ops, sections.cut
+        self.context = context
+        self.rate = rate
+        ops = sections.program.ops
+        cut = sections.cut
         tensors = {name: each.tensor for name, each in moving.items()}
         leaves = {
             name: each.detach().requires_grad_() for name, each in tensors.items() if name not in sections.in_dense
@@ -86,16 +90,19 @@ class FusedLearner:
         self.others = [(moving[name], leaf) for name, leaf in leaves.items()]
         bound = sections.program.bind(tensors | leaves | buffers, len(rate))
         dense = [Dense(op, bound[n], moving) if op.rule is layers.linear else None for n, op in enumerate(ops)]
-        self.trunk, self.head = list(zip(ops[:cut], bound, dense, strict=False)), dense[cut:]
+        self.trunk = list(zip(ops[:cut], bound, dense, strict=False))
+        self.head = dense[cut:]
         if self.head and (first := self.head[0]):
             first.deferred = deferred
         self.trunk_trains = not sections.in_trunk.isdisjoint(moving)
-        self.trunk_only_flattens, self.is_regression = sections.trunk_only_flattens, sections.is_regression
+        self.trunk_only_flattens = sections.trunk_only_flattens
+        self.is_regression = sections.is_regression
         self.token = rate.new_zeros(()).requires_grad_()
 
     def train(self, chunk: Chunk) -> Iterator[Shares]:
         """Take the chunk's steps. Their losses are computed afterwards, all at once."""
-        x, real = chunk.batch["x"], chunk.real
+        x = chunk.batch["x"]
+        real = chunk.real
         if self.trunk_only_flattens:
             x = self._trunk(x.flatten(0, 1), Mode(chunk.clients)).unflatten(0, x.shape[:2])
         only = self.head[0] if self.is_regression else None
@@ -181,7 +188,8 @@ class FusedLearner:
 
     def _any_change(self, chunk: Chunk) -> Callable[[int, Tensor], Tensor]:
         def change(step: int, output: Tensor) -> Tensor:
-            output, real = output.detach().requires_grad_(), None if chunk.real is None else chunk.real[step]
+            output = output.detach().requires_grad_()
+            real = None if chunk.real is None else chunk.real[step]
             rows = {name: column[step].flatten(0, 1) for name, column in chunk.batch.items()}
             loss = self._loss(output.flatten(0, 1), rows)
             weight = self._row_weights(loss.denominator.view(output.shape[:2]), real)

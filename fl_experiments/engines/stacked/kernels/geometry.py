@@ -16,7 +16,8 @@ PIECES_AT_ONCE = 5
 
 def pooled_convolutions(program: Program) -> list[int]:
     """The numbers of the 2-d convolutions whose output goes only through max-pooling and then ReLU."""
-    ops, found = program.ops, []
+    ops = program.ops
+    found = []
     readers = Counter(position for op in ops for position in op.inputs)
     for first, op in enumerate(ops):
         chain = [
@@ -64,9 +65,11 @@ class Geometry(NamedTuple):
 
 def geometry_of(convolution: Any, pooling: Any, size: tuple[int, int], lanes: int, tile: int) -> Geometry:
     """For an nn.Conv2d and an nn.MaxPool2d, on images of a height and width, with vectors of so many lanes."""
-    inputs, (left, right, top, bottom) = convolution.in_channels, convolution._reversed_padding_repeated_twice
+    inputs = convolution.in_channels
+    (left, right, top, bottom) = convolution._reversed_padding_repeated_twice
     padded = np.arange((top + size[0] + bottom) * (left + size[1] + right)).reshape(top + size[0] + bottom, -1) * inputs
-    (down, across), (gap_down, gap_across) = convolution.kernel_size, convolution.dilation
+    (down, across) = convolution.kernel_size
+    (gap_down, gap_across) = convolution.dilation
     patch = padded[: down * gap_down : gap_down, : across * gap_across : gap_across]
     offsets = (np.arange(inputs)[:, None, None] + patch).reshape(-1)
     fitting = padded[: len(padded) - (down - 1) * gap_down, : padded.shape[1] - (across - 1) * gap_across]
@@ -109,7 +112,8 @@ def _windows(pooling: Any, corners: np.ndarray) -> np.ndarray:
     for length, count, members, stride, padding, gap in zip(corners.shape, counts, *pairs, strict=True):
         places = np.arange(count)[:, None] * stride - padding + np.arange(members) * gap
         inside = (places >= 0) & (places < length)
-        lowest, highest = np.where(inside, places, length - 1).min(1), np.where(inside, places, 0).max(1)
+        lowest = np.where(inside, places, length - 1).min(1)
+        highest = np.where(inside, places, 0).max(1)
         sides.append(places.clip(lowest[:, None], highest[:, None]))
     return corners[sides[0][:, None, :, None], sides[1][None, :, None, :]].reshape(*counts, -1)
 

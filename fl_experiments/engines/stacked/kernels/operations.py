@@ -36,7 +36,8 @@ def with_kernels(program: Program) -> Program:
         elif is_plain_convolution(op) and layers.has_small_patches(layer := layers.as_it_runs(op.layer)):
             ops[number] = replace(op, run=partial(layers.convolution_by_patches, layer))  # it lies as a kernel reads it
     for first in pooled_convolutions(program):
-        layer, pooling = layers.as_it_runs(ops[first].layer), ops[first + 1].layer
+        layer = layers.as_it_runs(ops[first].layer)
+        pooling = ops[first + 1].layer
         shapes = cache(partial(geometry_of, layer, pooling, lanes=LANES, tile=TILE))
         ops[first] = replace(ops[first], run=partial(_pooled_convolution, shapes))
         ops[first + 1 : first + 3] = [passing_on(*op.inputs) for op in ops[first + 1 : first + 3]]
@@ -51,7 +52,8 @@ def are_cached(program: Program) -> bool:
 
 def compile_all() -> None:
     """Run each kernel once, which compiles it for every shape."""
-    layer, x = nn.Conv2d(1, 1, 1), torch.ones(1, 1, 1, 2, 2)
+    layer = nn.Conv2d(1, 1, 1)
+    x = torch.ones(1, 1, 1, 2, 2)
     shape = geometry_of(layer, nn.MaxPool2d(2), (2, 2), LANES, TILE)
     _PooledConvolution.apply(x, layer.weight[None], torch.ones(1, 1), shape).sum().backward()
     one = np.ones((1, 1, 1), np.float32)
@@ -81,7 +83,8 @@ class _PooledConvolution(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, shape: Geometry) -> Tensor:
-        images, filters = _array(x, 0, 1, 3, 4, 2), _array(weight)
+        images = _array(x, 0, 1, 3, 4, 2)
+        filters = _array(weight)
         sizes = (*x.shape[:2], shape.height, shape.width, shape.channels)
         y, winners = np.empty((2, x.shape[0] * x.shape[1] * len(shape.windows) * shape.channels + LANES), np.float32)
         forward.run(shape, images.ravel(), filters.ravel(), _array(bias).ravel(), y, winners)
@@ -92,8 +95,10 @@ class _PooledConvolution(torch.autograd.Function):
     def backward(ctx: Any, at_output: Tensor) -> tuple[Tensor | None, Tensor, Tensor, None]:
         if torch.is_grad_enabled():
             raise Unstackable("the loss holds a gradient, and the kernels have no second derivative")
-        (shape, images, filters, winners), wanted = ctx.saved, ctx.needs_input_grad[0]
-        at_weight, at_bias = np.empty_like(filters), np.zeros(filters.shape[:2], np.float32)
+        (shape, images, filters, winners) = ctx.saved
+        wanted = ctx.needs_input_grad[0]
+        at_weight = np.empty_like(filters)
+        at_bias = np.zeros(filters.shape[:2], np.float32)
         at_input = np.empty_like(images if wanted else images[:0])
         arrays = images, filters, winners, _array(at_output, 0, 1, 3, 4, 2), at_weight, at_bias, at_input
         backward.run(shape, *(each.ravel() for each in arrays))

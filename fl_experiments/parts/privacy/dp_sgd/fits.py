@@ -57,7 +57,8 @@ class PrivateEngine(Wrapper):
 
     def take_charges(self) -> list[Charge]:
         """What has been served since the last call."""
-        charges, self.charges = self.charges, []
+        charges = self.charges
+        self.charges = []
         self.taken = Counter()
         return charges
 
@@ -149,7 +150,8 @@ def _gradients_in_a_step(context: TrainingContext, request: Fit) -> int:
         return torch.zeros_like(request.start.weights)
 
     if request.gradient is not None:
-        named, variables = ClientConstants.of(context, request).named, request.objective.variables
+        named = ClientConstants.of(context, request).named
+        variables = request.objective.variables
         with torch.no_grad():
             scratch = {name: variable.clone() for name, variable in variables.items()}
             request.gradient(Step(request.start.weights.clone(), zeros, named, scratch))

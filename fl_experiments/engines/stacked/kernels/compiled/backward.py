@@ -56,8 +56,12 @@ def _backward(
     at_output, at_weight, at_bias, at_input = gradients
     image, at_image, filters, at_filters = room
     of_channel, by_position, counts = lists
-    channels, terms, windows = shape.channels, len(shape.offsets), len(shape.windows)
-    clients, length, most = len(at_bias) // channels, len(filters) // channels, len(by_position.corners) // len(counts)
+    channels = shape.channels
+    terms = len(shape.offsets)
+    windows = len(shape.windows)
+    clients = len(at_bias) // channels
+    length = len(filters) // channels
+    most = len(by_position.corners) // len(counts)
     rows = len(at_output) // (clients * windows * channels)
     for client in range(clients):
         for channel in range(channels if most else 0):
@@ -71,7 +75,8 @@ def _backward(
                 count = _list_winners(winners, at_output, row * windows * channels + channel, channels, of_channel)
                 total = np.float32(0)
                 for entry in range(count):
-                    position, factor = get(of_channel.corners, entry), get(of_channel.factors, entry)
+                    position = get(of_channel.corners, entry)
+                    factor = get(of_channel.factors, entry)
                     total += factor
                     put(of_channel.corners, entry, get(shape.corners, position))
                     if most:
@@ -104,7 +109,8 @@ def _list_winners(winners: np.ndarray, at_output: np.ndarray, first: int, stride
     """List the positions that have a gradient in one channel of one image, and give their number."""
     count = 0
     for window in range(len(found.corners)):  # no branch here, since it could not be predicted
-        position, factor = get(winners, first + window * stride), get(at_output, first + window * stride)
+        position = get(winners, first + window * stride)
+        factor = get(at_output, first + window * stride)
         put(found.corners, count, position)
         put(found.factors, count, factor)
         count += (position >= 0) & (factor != 0)
@@ -115,7 +121,8 @@ def _list_winners(winners: np.ndarray, at_output: np.ndarray, first: int, stride
 def _take_out(image: np.ndarray, lines: np.ndarray, length: int, row: int, out: np.ndarray) -> None:
     """The inverse of `pad`. It leaves the image at zero."""
     for line in range(len(lines)):
-        source, target = get(lines, line), (row * len(lines) + line) * length
+        source = get(lines, line)
+        target = (row * len(lines) + line) * length
         for step in range(length):
             put(out, target + step, get(image, source + step))
     _clear(image)
@@ -145,13 +152,18 @@ def _add_patches(
 def _add_vectors(
     source: np.ndarray, offsets: np.ndarray, winners: _Winners, entries: tuple, target: tuple, zero: Vector
 ) -> None:
-    (first, count), (out, out_offsets, out_corner) = entries, target
+    (first, count) = entries
+    (out, out_offsets, out_corner) = target
     for piece in range(0, len(offsets), PIECES_AT_ONCE):
-        at0, at1, at2 = get(offsets, piece), get(offsets, piece + 1), get(offsets, piece + 2)
-        at3, at4 = get(offsets, piece + 3), get(offsets, piece + 4)
+        at0 = get(offsets, piece)
+        at1 = get(offsets, piece + 1)
+        at2 = get(offsets, piece + 2)
+        at3 = get(offsets, piece + 3)
+        at4 = get(offsets, piece + 4)
         sum0 = sum1 = sum2 = sum3 = sum4 = zero
         for entry in range(first, first + count):
-            corner, factor = get(winners.corners, entry), get(winners.factors, entry)
+            corner = get(winners.corners, entry)
+            factor = get(winners.factors, entry)
             sum0 = add_product(sum0, factor, load(source, corner + at0, zero))
             sum1 = add_product(sum1, factor, load(source, corner + at1, zero))
             sum2 = add_product(sum2, factor, load(source, corner + at2, zero))

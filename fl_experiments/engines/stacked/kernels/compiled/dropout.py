@@ -17,7 +17,9 @@ def run(keys: np.ndarray, lowest: int, scale: float, mask: np.ndarray) -> None:
 
 @kernel
 def _fill(keys: np.ndarray, lowest: int, scale: float, mask: np.ndarray, hashes: np.ndarray, draws: np.ndarray) -> None:
-    length, kept, dropped = mask.shape[1], np.float32(scale), np.float32(0)
+    length = mask.shape[1]
+    kept = np.float32(scale)
+    dropped = np.float32(0)
     for row in range(len(keys)):
         for counter in range(len(hashes)):
             state = get(keys, row) + np.uint64(counter) * _STEP

@@ -47,7 +47,9 @@ def _forward(
     winners: np.ndarray,
     room: tuple,
 ) -> None:
-    (image, sums, panels, biases), clients, terms = room, len(bias) // shape.channels, len(shape.offsets)
+    (image, sums, panels, biases) = room
+    clients = len(bias) // shape.channels
+    terms = len(shape.offsets)
     rows = len(x) // (clients * len(shape.lines) * shape.line_length)
     for client in range(clients):
         _pack(weight, client * shape.channels * terms, shape.channels, terms, panels)
@@ -63,7 +65,8 @@ def _forward(
 def pad(x: np.ndarray, row: int, lines: np.ndarray, length: int, image: np.ndarray) -> None:
     """Copy one row's image into the middle of the padded one."""
     for line in range(len(lines)):
-        source, target = (row * len(lines) + line) * length, get(lines, line)
+        source = (row * len(lines) + line) * length
+        target = get(lines, line)
         for step in range(length):
             put(image, target + step, get(x, source + step))
 
@@ -74,7 +77,8 @@ def _pack(matrix: np.ndarray, first: int, rows: int, length: int, panels: np.nda
     padded = len(panels) // length
     for row in range(rows):
         column = row - row % PAIR
-        lanes, start = min(PAIR, padded - column), column * length + row % PAIR
+        lanes = min(PAIR, padded - column)
+        start = column * length + row % PAIR
         for term in range(length):
             put(panels, start + term * lanes, get(matrix, first + row * length + term))
 
@@ -102,11 +106,16 @@ def _multiply_panel(
 ) -> None:
     columns = len(panels) // len(offsets)
     for row in range(0, len(starts), TILE):
-        at0, at1, at2 = get(starts, row), get(starts, row + 1), get(starts, row + 2)
-        at3, at4, at5 = get(starts, row + 3), get(starts, row + 4), get(starts, row + 5)
+        at0 = get(starts, row)
+        at1 = get(starts, row + 1)
+        at2 = get(starts, row + 2)
+        at3 = get(starts, row + 3)
+        at4 = get(starts, row + 4)
+        at5 = get(starts, row + 5)
         sum0 = sum1 = sum2 = sum3 = sum4 = sum5 = zero
         for term in range(len(offsets)):
-            offset, factors = get(offsets, term), load(panels, column * len(offsets) + term * width(zero), zero)
+            offset = get(offsets, term)
+            factors = load(panels, column * len(offsets) + term * width(zero), zero)
             sum0 = add_product(sum0, get(source, at0 + offset), factors)
             sum1 = add_product(sum1, get(source, at1 + offset), factors)
             sum2 = add_product(sum2, get(source, at2 + offset), factors)
@@ -133,11 +142,13 @@ def _pool(
     winners: np.ndarray,
 ) -> None:
     """A vector that runs past a window's channels is overwritten by the next window's. A winner of -1 is none."""
-    zero, (count, size) = zeros(LANES), windows.shape
+    zero = zeros(LANES)
+    (count, size) = windows.shape
     for window in range(count):
         for channel in range(0, channels, LANES):
             position = get(windows, window * size)
-            best, winner = load(sums, position * len(biases) + channel, zero), filled(position, zero)
+            best = load(sums, position * len(biases) + channel, zero)
+            winner = filled(position, zero)
             for member in range(1, size):
                 position = get(windows, window * size + member)
                 value = load(sums, position * len(biases) + channel, zero)

@@ -27,7 +27,8 @@ _CACHED_VALUES = 24_000
 
 def run(x: np.ndarray, change: np.ndarray, weight: np.ndarray, scale: float) -> np.ndarray:
     """Give change · weight, and then add scale · changeᵀ · x onto the weight. All have a leading client axis."""
-    earlier, rows = np.zeros_like(x), x.shape[1]
+    earlier = np.zeros_like(x)
+    rows = x.shape[1]
     columns = max(1, _CACHED_VALUES // (rows * SPAN)) * SPAN
     _descend(
         x, change, weight, earlier, np.float32(scale), columns, np.empty(rows, np.intp), np.empty(rows, np.float32)
@@ -46,7 +47,8 @@ def _descend(
     starts: np.ndarray,
     factors: np.ndarray,
 ) -> None:
-    (clients, rows, outputs), inputs = change.shape, weight.shape[2]
+    (clients, rows, outputs) = change.shape
+    inputs = weight.shape[2]
     for client in range(clients):
         for first in range(0, inputs, columns):
             for output in range(outputs):
@@ -56,7 +58,8 @@ def _descend(
                     put(factors, count, get(change, row * outputs + output))
                     count += get(factors, count) != 0
                 if count:
-                    line, span = (client * outputs + output) * inputs, (first, min(first + columns, inputs))
+                    line = (client * outputs + output) * inputs
+                    span = (first, min(first + columns, inputs))
                     _descend_line(x, weight, earlier, scale, line, span, (starts, factors, count))
 
 
@@ -65,19 +68,25 @@ def _descend_line(
     x: np.ndarray, weight: np.ndarray, earlier: np.ndarray, scale: float, line: int, span: tuple, rows: tuple
 ) -> None:
     """One output's weights in a span of the inputs. `rows` lists where the rows that count begin, and their factors."""
-    (first, stop), (starts, factors, count), zero = span, rows, zeros(SPAN)
+    (first, stop) = span
+    (starts, factors, count) = rows
+    zero = zeros(SPAN)
     whole = stop - (stop - first) % SPAN
     for column in range(first, whole, SPAN):
-        before, step = load(weight, line + column, zero), zero
+        before = load(weight, line + column, zero)
+        step = zero
         for entry in range(count):
-            place, factor = get(starts, entry) + column, get(factors, entry)
+            place = get(starts, entry) + column
+            factor = get(factors, entry)
             store(earlier, place, add_product(load(earlier, place, zero), factor, before))
             step = add_product(step, factor, load(x, place, zero))
         store(weight, line + column, add_product(before, scale, step))
     for column in range(whole, stop):
-        value, total = get(weight, line + column), np.float32(0)
+        value = get(weight, line + column)
+        total = np.float32(0)
         for entry in range(count):
-            place, factor = get(starts, entry) + column, get(factors, entry)
+            place = get(starts, entry) + column
+            factor = get(factors, entry)
             put(earlier, place, get(earlier, place) + factor * value)
             total += factor * get(x, place)
         put(weight, line + column, value + scale * total)

@@ -41,7 +41,8 @@ def _train(
     logits: np.ndarray,
     change: np.ndarray,
 ) -> None:
-    (steps, clients, rows, inputs), classes = x.shape, change.shape[1]
+    (steps, clients, rows, inputs) = x.shape
+    classes = change.shape[1]
     for client in range(clients):
         for step in range(steps):
             first = (step * clients + client) * rows
@@ -55,14 +56,16 @@ def _train(
             _correct(bias, client)
             for row in range(rows):
                 for output in range(classes):
-                    line, factor = client * classes + output, get(change, row * classes + output)
+                    line = client * classes + output
+                    factor = get(change, row * classes + output)
                     _add(x, (first + row) * inputs, weight[0], line * inputs, inputs, factor * weight[1])
                     put(bias[0], line, get(bias[0], line) + factor * bias[1])
 
 
 @helper
 def _dot(left: np.ndarray, at_left: int, right: np.ndarray, at_right: int, count: int) -> float:
-    total, whole = zeros(LANES), count - count % LANES
+    total = zeros(LANES)
+    whole = count - count % LANES
     for term in range(0, whole, LANES):
         total = add_product(total, load(left, at_left + term, total), load(right, at_right + term, total))
     found = sum_of(total)
@@ -73,7 +76,8 @@ def _dot(left: np.ndarray, at_left: int, right: np.ndarray, at_right: int, count
 
 @helper
 def _add(source: np.ndarray, at_source: int, target: np.ndarray, at_target: int, count: int, factor: float) -> None:
-    zero, whole = zeros(LANES), count - count % LANES
+    zero = zeros(LANES)
+    whole = count - count % LANES
     for term in range(0, whole, LANES):
         before = load(target, at_target + term, zero)
         store(target, at_target + term, add_product(before, factor, load(source, at_source + term, zero)))
@@ -84,7 +88,9 @@ def _add(source: np.ndarray, at_source: int, target: np.ndarray, at_target: int,
 @helper
 def _softmax_change(logits: np.ndarray, source: int, label: int, count: float, change: np.ndarray, row: int) -> None:
     """One row of `change` becomes the softmax less the one-hot label, times what the row counts."""
-    classes, largest, total = change.shape[1], np.float32(-np.inf), np.float32(0)
+    classes = change.shape[1]
+    largest = np.float32(-np.inf)
+    total = np.float32(0)
     for output in range(classes):
         largest = max(largest, get(logits, source * classes + output))
     for output in range(classes):
@@ -98,7 +104,8 @@ def _softmax_change(logits: np.ndarray, source: int, label: int, count: float, c
 @helper
 def _correct(moving: tuple, client: int) -> None:
     values, _, target, toward, shift = moving
-    size, share = values.shape[1], get(toward, client)
+    size = values.shape[1]
+    share = get(toward, client)
     for place in range(client * size, (client + 1) * size):
         value = get(values, place)
         put(values, place, value + share * (get(target, place) - value) + get(shift, place))

@@ -72,7 +72,8 @@ def helper(function: Callable[..., Any]) -> Any:
 
 def scratch(*sizes: int) -> tuple[np.ndarray, ...]:
     """Arrays of zeros. Each begins on a cache line, so that no vector straddles two."""
-    values, made = np.zeros(sum(sizes) + 16 * len(sizes), np.float32), []
+    values = np.zeros(sum(sizes) + 16 * len(sizes), np.float32)
+    made = []
     start = -values.ctypes.data // 4 % 16
     for size in sizes:
         made.append(values[start : start + size])
@@ -100,7 +101,8 @@ def _llvm(vector: Vector) -> ir.VectorType:
 
 def _address(context: Any, builder: Any, signature: Any, values: Any, count: int) -> Any:
     """Of `count` values in the array and at the index that are the first two arguments."""
-    array, index = context.make_array(signature.args[0])(context, builder, values[0]), values[1]
+    array = context.make_array(signature.args[0])(context, builder, values[0])
+    index = values[1]
     if context.enable_boundscheck:
         for place in (index, builder.add(index, index.type(count - 1))):
             cgutils.do_boundscheck(context, builder, place, array.nitems)
