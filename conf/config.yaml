@@ -2,6 +2,7 @@
 # Square brackets declare a key's type, range and role in a sweep's table: see app/config/schemas/declarations.py.
 # symbols: {algo: Method, aggregator: Aggregator, mixing: Mixing, compression: Compression, sampler: Sampler}
 # symbols: {optimizer: Optimizer, server_optimizer: Server optimizer, scheduler: Schedule, model: Model, data: Data}
+# symbols: {topology: Topology, attack: Attack}
 # symbols: {privacy: Privacy, partition: Split, optimizer.lr: learning rate, server_optimizer.lr: server rate}
 # symbols: {local.epochs: local epochs, local.batch_size: batch size}
 # symbols: {faults.kind: Attack, data.holdout_clients: Left out, algo.client: Clients}
@@ -14,6 +15,9 @@
 defaults:
   - config_schema
   - _self_
+  - optimizer: sgd  # [method; keys tuned] these three stand before algo, which may choose others
+  - server_optimizer: sgd  # [method; keys tuned]
+  - topology: none  # [method]
   - algo: fedavg  # [method; keys tuned]
   - model: mlp  # [resource] before data, which may choose another
   - data: digits  # [condition]
@@ -21,15 +25,14 @@ defaults:
   - shift: none  # [condition]
   - task: auto  # [condition]
   - loss: auto  # [method; keys tuned]
-  - optimizer: sgd  # [method; keys tuned]
   - scheduler: none
-  - server_optimizer: sgd  # [method; keys tuned]
   - server_scheduler: none
   - optimizer@replay.optimizer: sgd
   - scheduler@replay.scheduler: none
   - sampler: uniform  # [method; keys tuned]
   - aggregator: mean  # [method; keys tuned]
   - mixing: none  # [method; keys tuned]
+  - attack: by_kind  # [condition]
   - compression: none  # [method; keys tuned]
   - privacy: none  # [condition]
   - system: none  # [condition]
@@ -56,6 +59,8 @@ resume: null  # [path] continue this run in its own folder, with its own config
 trust: []  # [list of str] packages whose code a resumed run may use, beside this one and the working folder
 allow_changed: []  # [list of str; code | data] code, data or both: go on with a run or sweep although these have changed since it began
 
+client_models: {}  # [any; resource] further architectures, which clients have in turn after model, as in +model@client_models.small=linear
+
 local:
   epochs: null  # [int; at least 1] passes over a client's rows in a round; null: 1, unless steps is set
   steps: null  # [int; at least 1] batches in a round, instead of epochs
@@ -64,6 +69,7 @@ local:
   micro_batch_size: null  # [int; at least 1] accumulate a batch's gradient over pieces of this size
   clip_norm: null  # [float; above 0] clip each client's gradient to this norm, after any proximal correction
   clip_value: null  # [float; above 0] then clip each of its elements to this size
+  keep_optimizer: false  # a client's optimizer keeps its state, such as its momentum, from round to round
 
 params:
   train: null  # [list of str] patterns of the tensors that train; null: all that the model does not freeze itself

@@ -16,6 +16,9 @@ BEFORE_THE_KEY: dict[tuple[str, str], dict[str, Any]] = {
     ("model", "hf_image_classifier"): {"head": "by_position", "align_crop": False},
     ("algo", "apfl"): {"adaptive": True, "alpha_steps": None},
     ("algo", "fedproto"): {"predict": "all_prototypes"},
+    ("algo", "fedbuff"): {"buffer": 10},  # these three were the code's defaults, for a user's file that left them out
+    ("algo", "fedasync"): {"mu": 0.0},
+    ("algo", "pfedme"): {"personal_decay": 0.0},
     ("algo", "ifca"): {"start": "reinitialised"},
     ("aggregator", "krum"): {"tie_tolerance": 0.0},
     ("aggregator", "bulyan"): {"tie_tolerance": 0.0},

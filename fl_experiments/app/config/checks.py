@@ -17,6 +17,7 @@ _FEDERATED = (
     *("clients_per_round", "sampler", "weighting", "stragglers", "drop_non_finite", "faults", "replay", "trainer"),
     *("server_optimizer", "server_scheduler", "server_clip_norm"),
     *("aggregator", "mixing", "compression", "privacy", "token_privacy", "system"),
+    *("attack", "topology", "client_models", "local.keep_optimizer"),
 )
 GROUPS = (*dict.fromkeys(group for group, _ in schemas.OPTIONS), "trainer", "replay.optimizer", "replay.scheduler")
 """The keys whose content is chosen by naming an option, as in `algo=fedprox`."""
@@ -24,6 +25,7 @@ PASSWORD_IN_ADDRESS = re.compile(
     r"(?<=://)[^/\s:@]*:[^\s]+(?=@)|(?<=[?&;])(?:password|passwd|pwd|token)=[^&;\s]+", re.I
 )
 NO_SERVER = "algo=centralized has no server"
+NO_COHORT = "with algo.everyone, all clients take part"
 _RATES = {"optimizer": "scheduler", "server_optimizer": "server_scheduler", "replay.optimizer": "replay.scheduler"}
 _OWN_THE_RATE = (schemas.OPTIONS["scheduler", "regime"], schemas.OPTIONS["scheduler", "ramp_decay"])
 
@@ -88,6 +90,11 @@ def unused_keys(config: Config) -> dict[str, str]:
     for section in ("stragglers", "faults", "replay"):
         others = (f"{section}.{name}" for name in config[section] if name != "fraction")
         add(not config[section]["fraction"], f"{section}.fraction is 0", *others)
+    add(not config["faults"]["fraction"], "faults.fraction is 0", "attack")
+    is_own_attack = _option(config["attack"]) is not schemas.OPTIONS["attack", "by_kind"]
+    add(is_own_attack, "the attack is your own", *(f"faults.{name}" for name in config["faults"] if name != "fraction"))
+    is_plain_sgd = config["optimizer"].get("_target_") == "torch.optim.SGD" and not config["optimizer"].get("momentum")
+    add(is_plain_sgd, "SGD without momentum has no state", "local.keep_optimizer")
     for kind, names in (("alie", ["z"]), ("backdoor", ["target", "patch", "poisoned"])):
         add(config["faults"]["kind"] != kind, f"faults.kind is not {kind}", *(f"faults.{name}" for name in names))
     for optimizer, scheduler in _RATES.items():
@@ -110,6 +117,9 @@ def unused_keys(config: Config) -> dict[str, str]:
     )
     algo = config["algo"]
     system = config["system"]
+    is_built_in = _option(algo) is not None
+    add(is_built_in and "everyone" not in algo, "this algorithm's clients talk to the server only", "topology")
+    add(is_built_in and algo.get("everyone"), NO_COHORT, "clients_per_round", "sampler")
     is_apfl = _option(algo) is schemas.OPTIONS["algo", "apfl"]
     add(is_apfl and not algo.get("adaptive"), "algo.adaptive is off", "algo.alpha_steps")
     if _option(algo) and "staleness" in algo:

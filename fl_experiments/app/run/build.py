@@ -167,7 +167,7 @@ def other_contexts(
 ) -> dict[str, TrainingContext]:
     """Those of the config's `client_models`, by name. `init_from` does not concern them."""
     found = {}
-    for name, node in config.get("client_models", {}).items():
+    for name, node in config["client_models"].items():
         if name == MAIN or not name.isidentifier():
             raise InputError(f"client_models.{name} needs another name: a word, and not '{MAIN}'.")
         found[name] = build_context(config | {"model": node, "init_from": None}, spec, crop, machine)
@@ -281,13 +281,13 @@ def _aggregator(config: Config) -> Reducer:
 
 
 def _attack(config: Config) -> OwnFunction | None:
-    if "attack" not in config or is_option(config["attack"], "attack/by_kind"):
+    if is_option(config["attack"], "attack/by_kind"):
         return None
     return OwnFunction(located(config["attack"], "attack"), "attack", ("honest", "rng"))
 
 
 def _topology(config: Config, federation: Federation) -> Callable[[], Any] | None:
-    if "topology" not in config or is_option(config["topology"], "topology/none"):
+    if is_option(config["topology"], "topology/none"):
         return None
     names = [federation.names[client] for client in federation.trainable.tolist()]
     seed = randomness.key(config["seed"], "topology")

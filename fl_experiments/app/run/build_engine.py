@@ -103,7 +103,7 @@ def build_further_engine(
     context: TrainingContext,
 ) -> Engine:
     """The engine of another architecture than the config's `model`, whose threads and kernels it shares."""
-    model = config.get("client_models", {}).get(name, config["model"])
+    model = config["client_models"].get(name, config["model"])
     fixed = {key: value for key, value in chosen.items() if key != "block"}
     with with_threads(torch.get_num_threads()):
         return build_engine(config | {"model": model}, context, federation, machine, False, fixed, name)[0]

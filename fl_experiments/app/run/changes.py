@@ -20,6 +20,7 @@ from fl_experiments.records.weights import weights_file
 
 log = logging.getLogger(__name__)
 
+_TABLES = {"trace": "system", "graph": "topology"}
 ORIGIN = ("fingerprint", "code", "initial_weights", "given", "trace")
 """The entries of result.json and of a checkpoint that say what the run came from. Older runs have only the first."""
 _imported: dict[str, tuple[object, str]] = {}
@@ -66,10 +67,12 @@ def initial_weights_of(config: Config) -> dict[str, str]:
     return {key: value for key, value in hashes.items() if value}
 
 
-def trace_of(config: Config) -> dict[str, str]:
-    """The entry of a run's origin for the table of `system=trace`, if it has one."""
-    path = Path(config["system"].get("path") or "")
-    return {"trace": hashlib.sha256(path.read_bytes()).hexdigest()[:16]} if path.is_file() else {}
+def table_hashes(config: Config) -> dict[str, str]:
+    """The entries of a run's origin for the tables of `system=trace` and `topology=file`, if it has them."""
+    paths = {entry: Path(config[group].get("path") or "") for entry, group in _TABLES.items()}
+    return {
+        entry: hashlib.sha256(path.read_bytes()).hexdigest()[:16] for entry, path in paths.items() if path.is_file()
+    }
 
 
 def changed_code(stored: Mapping[str, Any]) -> Iterator[Change]:
@@ -91,8 +94,9 @@ def changed_data(stored: Mapping[str, Any], config: Config, fingerprint: str) ->
         )
     elif stored["fingerprint"] != fingerprint:
         yield Change("data", "The split of the data")
-    if stored.get("trace") not in (None, trace_of(config).get("trace")):
-        yield Change("data", f"The content of system.path={config['system'].get('path')}")
+    for entry, group in _TABLES.items():
+        if stored.get(entry) not in (None, table_hashes(config).get(entry)):
+            yield Change("data", f"The content of {group}.path={config[group].get('path')}")
 
 
 def changed_weights(stored: Mapping[str, Any], config: Config) -> Iterator[Change]:

@@ -73,7 +73,7 @@ class Execution:
         config = self.job.config
         federation = self.setup.federation
         origin: Result = {"fingerprint": federation.fingerprint, "code": changes.code_of(config, given.model)}
-        origin |= changes.trace_of(config)
+        origin |= changes.table_hashes(config)
         if not saved:
             origin["initial_weights"] = changes.initial_weights_of(config)
         elif "initial_weights" in saved:

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from fl_experiments.app.config.targets import located, own_folders, require_trusted
-from fl_experiments.app.run.build import build_context
+from fl_experiments.app.run.build import build_context, other_contexts
 from fl_experiments.app.run.personal import PersonalModels
 from fl_experiments.app.run.preparation import refusing, with_preparation
 from fl_experiments.app.run.stored import Description, no_global_model
+from fl_experiments.core.values import MAIN
 from fl_experiments.data.partitions import Auto, Natural
 from fl_experiments.data.row_ids import read_row_clients, read_row_ids
 from fl_experiments.data.rows import Batch, Rows
@@ -70,7 +71,7 @@ def load_model(
         if client is None:
             raise no_global_model(stored.folder, f"Name a client, as in client={next(iter(personal.numbers))!r}.")
         with machine.preserve_global_state():
-            context.layout.write(personal.of(str(client)))
+            context = personal.load(str(client))
         if personal.is_untrained(str(client)):
             return refusing(context.module, f"{_untrained(str(client), personal)} Name another client.")
     ORIGINS[context.module] = stored.folder.absolute()
@@ -120,7 +121,7 @@ def predict_file(
         found = _predictions(context, rows, np.arange(len(rows)))
     else:
         clients = _clients_of_rows(stored, file, rows) if client is None else np.full(len(rows), str(client), object)
-        found = _personal_predictions(context, personal, rows, clients)
+        found = _personal_predictions(personal, rows, clients)
     found = found.reset_index(drop=True)
     if ids is not None:
         by_step = stored.spec.labels_per_step and "step" in found
@@ -145,12 +146,14 @@ def _rebuild(
     code_folders = own_folders(config_dir)
     require_trusted({key: config[key] for key in ("model", "task", "loss", "optimizer")}, trust, code_folders, folder)
     with machine.preserve_global_state():
-        context = build_context(config, stored.spec, stored.crop, machine.cpu(dtype=config["device"]["dtype"]), given)
+        cpu = machine.cpu(dtype=config["device"]["dtype"])
+        context = build_context(config, stored.spec, stored.crop, cpu, given)
         load_weights(context.module, folder / checkpoints.BEST if best else folder)
         if not wants_personal and stored.has_global_model(context.layout, trust, code_folders):
             return context, None
         require_trusted(config, trust, code_folders, folder)
-        return context, PersonalModels(folder, best, config, context)
+        others = other_contexts(config, stored.spec, stored.crop, cpu, context)
+        return context, PersonalModels(folder, best, config, {MAIN: context} | others)
 
 
 def _clients_of_rows(stored: Description, file: str | Path, rows: Rows) -> np.ndarray:
@@ -167,9 +170,7 @@ def _clients_of_rows(stored: Description, file: str | Path, rows: Rows) -> np.nd
     return clients
 
 
-def _personal_predictions(
-    context: TrainingContext, personal: PersonalModels, rows: Rows, clients: np.ndarray
-) -> pd.DataFrame:
+def _personal_predictions(personal: PersonalModels, rows: Rows, clients: np.ndarray) -> pd.DataFrame:
     """The predictions of each row's own client, in the order of the rows."""
     rows_by_client = pd.Series(clients).groupby(clients, sort=False).indices
     for client in rows_by_client:
@@ -178,7 +179,7 @@ def _personal_predictions(
     parts = []
     for client, index in rows_by_client.items():
         with machine.preserve_global_state():
-            context.layout.write(personal.of(client))
+            context = personal.load(client)
         parts.append(_predictions(context, rows, index))
     return pd.concat(parts).sort_index(kind="stable")
 

@@ -2,14 +2,14 @@
 
 import csv
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from fl_experiments.algorithms import Clients, Federation, Model, TrainingContext
+from fl_experiments.algorithms import Clients, Federation, TrainingContext
 from fl_experiments.app.config.job import Config
 from fl_experiments.app.config.targets import make
 from fl_experiments.app.run.build_data import build_federation, forget_data, traits_of
@@ -18,6 +18,7 @@ from fl_experiments.app.run.earlier_data import as_it_began
 from fl_experiments.app.run.stored import trains_global_model
 from fl_experiments.core import randomness
 from fl_experiments.core.requests import Engine
+from fl_experiments.core.values import MAIN
 from fl_experiments.engines import machine
 from fl_experiments.engines.loop.engine import LoopEngine
 from fl_experiments.errors import InputError, suggest
@@ -35,7 +36,9 @@ class PersonalModels:
     The training data is read only if that is needed: by the algorithm, or to find a client's number.
     """
 
-    def __init__(self, folder: Path, best: bool, config: Config, context: TrainingContext) -> None:
+    def __init__(self, folder: Path, best: bool, config: Config, contexts: Mapping[str, TrainingContext]) -> None:
+        """`contexts` has that of the config's `model` first, and then those of its `client_models`."""
+        context = contexts[MAIN]
         best = best or saved_best(folder)
         checkpoint = checkpoints.read(folder / checkpoints.BEST) if best else checkpoints.read_newest(folder)
         if checkpoint is None:
@@ -44,11 +47,12 @@ class PersonalModels:
             )
         context.layers_as_declared = not checkpoint["fixed"].get("layers_by_use")
         self.has_global_model = trains_global_model(config, context.layout)
-        if self.has_global_model and not traits_of(config).personal:
+        if self.has_global_model and not traits_of(config).personal and len(contexts) == 1:
             raise InputError(f"The algorithm of {folder} keeps no personal models. Leave the client out.")
         self.folder = folder
         self.config = config
-        self.context = context
+        self.contexts = contexts
+        self._engines: dict[str, Engine] = {}
         self.checkpoint = checkpoint
         self.round: int = checkpoint["round"]
         self.algorithm = make(config["algo"], "algo")
@@ -60,23 +64,27 @@ class PersonalModels:
         names = _stored_names(folder, config) or [inert(name) for name in self._federation.names]
         self.numbers = {name: number for number, name in enumerate(names)}
 
-    def of(self, client: str) -> Model:
-        """The model of the client with this name."""
+    def load(self, client: str) -> TrainingContext:
+        """The context of the architecture of the client with this name, whose module now holds its model."""
         ids = np.array([self._number(client)])
-        optimizer = self.context.optimizer
+        name = list(self.contexts)[ids[0] % len(self.contexts)]
+        context = self.contexts[name]
+        optimizer = context.optimizer
         clients = Clients(
             ids=ids,
             keys=randomness.mix(randomness.key(self.config["seed"], "scoring", self.round), ids),
             federation=_on_demand(lambda: self._federation),
             rows=_on_demand(lambda: self._federation.rows),
-            context=self.context,
-            engine=self._engine,
+            context=context,
+            engine=self._engine(name),
             memory=self.state,
-            buffers=self.server.buffers,
+            buffers=self.server.model_of(name).buffers,
             rate=optimizer.rate or self.checkpoint["trainer"]["rate"],
             weight_decay=optimizer.weight_decay,
+            architecture=name,
         )
-        return self.algorithm.personal(clients, self.server).for_clients(1).at(0)
+        context.layout.write(self.algorithm.personal(clients, self.server).for_clients(1).at(0))
+        return context
 
     def is_untrained(self, client: str) -> bool:
         """Whether the client has never trained, so that its own tensors still have their random initial values."""
@@ -99,20 +107,22 @@ class PersonalModels:
         found = None
         if "given" not in self.config["data"]:
             config = as_it_began(self.config, self.checkpoint | self.checkpoint["fixed"], self.folder)
-            found = build_federation(config, self.context.device)
+            found = build_federation(config, self.contexts[MAIN].device)
         if found is None or found.fingerprint != self.checkpoint["fingerprint"]:
             raise InputError(
                 "This personal model needs the run's training data, which came from Python or has changed."
             )
         return found
 
-    @cached_property
-    def _engine(self) -> Engine:
+    def _engine(self, name: str) -> Engine:
+        context = self.contexts[name]
         if not self.algorithm.traits.adapts:
-            return LoopEngine(self.context)
-        # Only the run's own engine repeats its dropout masks.
-        cpu = machine.cpu(dtype=self.config["device"]["dtype"])
-        return build_engine(self.config, self.context, self._federation, cpu, False, self.checkpoint["fixed"])[0]
+            return LoopEngine(context)
+        if name not in self._engines:  # only the run's own engine repeats its dropout masks
+            cpu = machine.cpu(dtype=self.config["device"]["dtype"])
+            fixed = self.checkpoint["fixed"]
+            self._engines[name] = build_engine(self.config, context, self._federation, cpu, False, fixed, name)[0]
+        return self._engines[name]
 
 
 def _stored_names(folder: Path, config: Config) -> list[str]:

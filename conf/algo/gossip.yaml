@@ -1,0 +1,7 @@
+# No server: each node averages its model with its neighbours' in the topology (Lian et al., 2017; Sun et al., 2022).
+# name: Gossip
+# code: fl_experiments.algorithms.topologies.gossip.Gossip
+defaults:
+  - gossip_schema
+  - override /topology@_global_.topology: ring
+everyone: true  # [method] all nodes take part in each round; false: a cohort does, with the edges among its nodes

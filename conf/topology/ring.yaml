@@ -1,0 +1,4 @@
+# Each client has two neighbours.
+# name: Ring
+# code: fl_experiments.algorithms.topology.ring
+defaults: [ring_schema]

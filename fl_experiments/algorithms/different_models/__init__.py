@@ -1,0 +1,1 @@
+"""Methods whose clients differ in the width or the architecture of their models."""

@@ -1,0 +1,75 @@
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from fl_experiments.algorithms import (
+    Clients,
+    FedAvg,
+    Federation,
+    InputError,
+    Loss,
+    Model,
+    Objective,
+    Pass,
+    Server,
+    ServerState,
+    Trained,
+    TrainingContext,
+    Traits,
+    Upload,
+)
+
+
+@dataclass(frozen=True)
+class HeteroFl(FedAvg):
+    """A client trains only the first units of each hidden layer (Diao et al., ICLR 2021).
+
+    Of m widths, client k has number k mod m. Each coordinate becomes the mean over the clients that held it.
+    """
+
+    widths: Sequence[float]
+    scaler: bool
+    mask_classes: bool
+    traits = Traits(weighting="uniform")
+
+    def check(self, context: TrainingContext, federation: Federation) -> None:
+        if not self.widths:
+            raise InputError("algo.widths is empty. Give at least one, as in algo.widths=[1,0.5].")
+        if max(self.widths) < 1:
+            logging.getLogger(__name__).warning("No client has the width 1, so some units stay untrained.")
+
+    def run_round(self, server: Server) -> ServerState:
+        cohort = server.select()
+        sums = torch.zeros_like(server.state.weights)
+        holders = torch.zeros_like(sums)
+        classes = [Upload("classes", (server.context.task.spec.outputs,), exact=True)] * self.mask_classes
+        with server.in_parallel():
+            for number, width in enumerate(self.widths):
+                narrow = server.narrowed(width, scaled=self.scaler)
+                own = cohort[cohort % len(self.widths) == number]
+                replies = server.exchange(own, self.train, architecture=narrow, uploads=["update", *classes])
+                held = Model(torch.ones_like(replies.means["update"]), server.state.buffers)
+                if self.mask_classes:  # a row of the head is held by those that have its class
+                    shares = replies.means["classes"]
+                    held = narrow.context.layout.with_head(held, shares[:, None], shares)
+                sums[narrow.weight_index] += replies.weights.sum() * replies.means["update"]
+                holders[narrow.weight_index] += replies.weights.sum() * held.weights
+        state = server.step(sums / holders.where(holders > 0, 1))
+        return replace(state, buffers=server.batch_statistics(state.weights))
+
+    def train(self, clients: Clients, server: ServerState) -> Trained:
+        if not self.mask_classes:
+            return clients.fit(server.weights)
+        has = (clients.class_counts > 0).to(server.weights)
+        trained = clients.fit(server.weights, objective=Objective(masked, tensors={"has": has}))
+        update = Model(server.weights - trained.weights, trained.buffers)
+        matrix, bias = clients.context.layout.head_of(update)
+        update = clients.context.layout.with_head(update, matrix * has[..., None], bias * has)
+        return replace(trained, uploads={"update": update.weights, "classes": has})
+
+
+def masked(step: Pass) -> Loss:
+    """The logits of the classes that a client lacks are 0."""
+    return step.task.training_loss(step.forward() * step.tensor("has"), step.batch)

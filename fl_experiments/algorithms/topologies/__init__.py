@@ -1,0 +1,1 @@
+"""Methods whose messages take other ways than to one server and back."""

@@ -1,0 +1,41 @@
+from dataclasses import dataclass, replace
+
+from fl_experiments.algorithms import Clients, FedAvg, Model, Server, ServerState, Trained, Traits
+
+
+@dataclass(frozen=True)
+class Gossip(FedAvg):
+    """Each node trains its own model, and then averages it with its neighbours' (DFedAvg, Sun et al., 2022).
+
+    With one local step, that is D-PSGD (Lian et al., NeurIPS 2017). There is no server: `run_round` only acts for the
+    nodes, and the global model is the mean of theirs, which none of them has.
+    """
+
+    everyone: bool
+    traits = Traits(personal=True, ignores_weighting=True)
+
+    def run_round(self, server: Server) -> ServerState:
+        graph = server.topology
+        nodes = server.federation.trainable
+        cohort = server.select(self.everyone)
+        uploads = ["weights", "buffers"]
+        replies = server.exchange(cohort, self.train, send_model=False, uploads=uploads, keep="each", along=graph)
+
+        models = {}
+        for name in uploads:
+            first = getattr(server.state, name)
+            if server.state.round == 1:  # so that one that has not trained yet never gets a later mean
+                server.store(name, nodes, server.recall(name, nodes, first))
+            own = server.recall(name, replies.senders, first)
+            server.store(name, replies.senders, graph.mix(replies.senders, own, getattr(replies.models, name)))
+            models[name] = server.recall(name, nodes, first)
+        mean = Model(models["weights"].mean(0), models["buffers"].mean(0))
+        server.record_metric("train/disagreement", (models["weights"] - mean.weights).square().sum(1).mean())
+        return server.state.with_model(mean)
+
+    def train(self, clients: Clients, server: ServerState) -> Trained:
+        trained = clients.fit(self.personal(clients, server))
+        return replace(trained, memory={"weights": trained.weights, "buffers": trained.buffers})
+
+    def personal(self, clients: Clients, server: ServerState) -> Model:
+        return Model(clients.recall("weights", server.weights), clients.recall("buffers", server.buffers))
