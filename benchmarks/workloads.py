@@ -104,7 +104,9 @@ def exported(workload: Workload, overrides: list[str]) -> dict[str, Any]:
             tensors[federation]
             | {"model": trainer.context.module, "language": federation.spec.target == "tokens"}
             | {
-                "cohorts": [trainer.select(round).ids for round in range(1, workload.rounds + 1)],
+                "cohorts": [
+                    trainer.assembly.timing.selector.draw(round).ids for round in range(1, workload.rounds + 1)
+                ],
                 "mu": config["algo"].get("mu", 0),
             }
             | {

@@ -49,7 +49,7 @@ trainer:  # [any; method; keys tuned]
 
 seed: 0  # [at least 0] decides the split, the initial weights, the cohorts and the batches
 rounds: 100  # [at least 0; resource] rounds, or epochs when centralized; 0 evaluates and saves the initial model
-clients_per_round: 10  # [at least 1; resource] drawn without replacement; more than there are means all
+clients_per_round: 10  # [int or null; at least 1; resource] drawn without replacement; null, or more than there are: all
 weighting: null  # [examples | uniform | processed; method] null: examples, but uniform under central or local privacy or a robust aggregator
 server_clip_norm: null  # [float; above 0] the largest norm of the pseudo-gradient
 drop_non_finite: false  # drop and count an update that is not finite, instead of stopping the run
@@ -59,7 +59,7 @@ resume: null  # [path] continue this run in its own folder, with its own config
 trust: []  # [list of str] packages whose code a resumed run may use, beside this one and the working folder
 allow_changed: []  # [list of str; code | data] code, data or both: go on with a run or sweep although these have changed since it began
 
-client_models: {}  # [any; resource] further architectures, which clients have in turn after model, as in +model@client_models.small=linear
+client_models: null  # [any; resource] further architectures, which clients have in turn after model, as in +model@client_models.small=linear
 
 local:
   epochs: null  # [int; at least 1] passes over a client's rows in a round; null: 1, unless steps is set

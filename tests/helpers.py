@@ -21,6 +21,7 @@ from fl_experiments import from_tensors
 from fl_experiments.app.config.composer import Composer, parse
 from fl_experiments.app.planning import plan_run
 from fl_experiments.app.run.build import PythonParts, build
+from fl_experiments.parts.part import Use
 
 ROOT = Path(__file__).parents[1]
 COMPOSER = Composer()
@@ -162,3 +163,23 @@ class LoraNet(torch.nn.Module):
 
     def forward(self, x):
         return self.head(self.norm(self.base(x) + self.lora_B(self.lora_A(x))).relu())
+
+
+def cohort_of(made, round):
+    """The clients that a trainer draws in this round."""
+    return made.assembly.timing.selector.draw(round).ids
+
+
+def part_of(made, name):
+    """The trainer's part whose class has this name."""
+    return next(part for part in made.parts if type(part).__name__ == name)
+
+
+def training_rows(made):
+    """The rows as the clients train on them, with any poison."""
+    return made.clients(np.arange(1), "test", 1, use=Use.TRAINING).rows
+
+
+def fleet_of(made):
+    """The clients' profiles and availability under simulated time."""
+    return part_of(made, "Clock").fleet

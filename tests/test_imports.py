@@ -9,5 +9,4 @@ def test_no_import_runs_in_a_circle():
     """Imports inside functions and under TYPE_CHECKING count too."""
     graph = grimp.build_graph("fl_experiments", cache_dir=None)
     imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
-    imports = {module: found for module, found in imports.items() if not module.startswith("fl_experiments.rounds.")}
     TopologicalSorter(imports).prepare()  # its CycleError names the modules

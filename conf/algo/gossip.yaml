@@ -3,5 +3,5 @@
 # code: fl_experiments.algorithms.topologies.gossip.Gossip
 defaults:
   - gossip_schema
+  - _everyone@_global_
   - override /topology@_global_.topology: ring
-everyone: true  # [method] all nodes take part in each round; false: a cohort does, with the edges among its nodes

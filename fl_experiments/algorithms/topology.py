@@ -128,7 +128,7 @@ def exponential(nodes: int) -> Any:
 
 def file(names: Sequence[str], path: str | None) -> Any:
     """The edges in a table with the columns `source` and `target`, which hold the clients' names."""
-    table = read_table(existing(path, "topology.path"), FileFormat(), ["source", "target"])
+    table = read_table(existing(path, "topology.path"), FileFormat(header_row=1), ["source", "target"])
     columns = [table.lookup("source"), table.lookup("target")]
     if None in columns or len(table.columns) != 2:
         raise InputError(

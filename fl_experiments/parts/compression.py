@@ -43,8 +43,8 @@ class Quantize(Uncompressed):
     """2 ** bits evenly spaced levels from each tensor's smallest value to its largest."""
 
     lossy = True
-    bits: int = 8
-    stochastic: bool = False
+    bits: int
+    stochastic: bool
 
     def __call__(self, values: Tensor, sizes: Sequence[int], keys: Tensor) -> Tensor:
         parts = []
@@ -65,8 +65,8 @@ class TopK(Uncompressed):
     """The coordinates of largest magnitude in the whole upload, each with its index."""
 
     lossy = True
-    fraction: float = 0.1
-    error_feedback: bool = True
+    fraction: float
+    error_feedback: bool
 
     @property
     def remembers_error(self) -> bool:

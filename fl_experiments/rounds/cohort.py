@@ -118,7 +118,7 @@ class Selector:
         self.sampler = sampler
         self.stragglers = stragglers
         self.secret_draws = secret_draws
-        self.size = min(clients_per_round, len(federation.trainable))
+        self.size = clients_per_round
         self.spare = min(math.ceil(over_selection * self.size - 1e-9), len(federation.trainable) - self.size)
         if over_selection and not self.spare:
             raise InputError(

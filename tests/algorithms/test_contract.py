@@ -11,7 +11,9 @@ from torch import nn
 
 from fl_experiments import run
 from fl_experiments.core import randomness
+from fl_experiments.core.groups import Groups
 from fl_experiments.core.plan import Work, plan_training
+from fl_experiments.data.federation import Role
 from tests.algorithms import transcriptions
 from tests.helpers import (
     ALL_TRAIN,
@@ -20,6 +22,7 @@ from tests.helpers import (
     LoraNet,
     assert_same_model,
     clients_of,
+    cohort_of,
     job,
     metrics_of,
     trained,
@@ -35,6 +38,9 @@ NEEDS = {
     "fedprox": "algo.mu=0.5",
     "fedbuff": "algo.buffer=2",
     "fixmatch": "algo.threshold=0.5",
+    "feddf": "algo.steps=3 algo.batch_size=4 algo.lr=0.02 data.server_fraction=0.15",
+    "fltrust": "data.server_fraction=0.15",
+    "heterofl": "algo.widths=[1,0.6,0.4]",
     "fedrep": "algo.head_epochs=3",
     "fedbabu": "algo.finetune_epochs=3",
     "per_fedavg": "algo.alpha=0.2 algo.hessian_free=true",
@@ -52,6 +58,10 @@ AS_TRANSCRIBED = {
     "fedbuff": "algo.buffer=1 algo.mu=0.4",
     "pfedme": "server_optimizer.lr=1.5",
     "feddyn": "weighting=uniform",
+    "fedamp": "algo.alpha=0.4 algo.sigma=0.6 algo.lam=0.7 clients_per_round=4",
+    "feddf": "algo.temperature=2",
+    "diloco": "optimizer.lr=0.01 optimizer.eps=0.001",
+    "gossip": "clients_per_round=5",
     "fedlabels": "algo.noise=0 algo.strong_view=false algo.server_rule=half algo.temperature=0.7 algo.kl_weight=2",
     "fixmatch": "data.labelled_fraction=0.6 algo.weight=0.7 algo.unlabelled_ratio=3 algo.noise=0.3",
     "strong_view": "data.labelled_fraction=0.6 algo.noise=0.3",
@@ -67,6 +77,9 @@ VARIANTS = [
     ("per_fedavg", "algo.hessian_free=false"),
     ("lg_fedavg", "algo.shared_layers=2"),
     ("fedexp", "algo.epsilon=1"),
+    ("gossip", "clients_per_round=null"),
+    ("heterofl", "algo.mask_classes=true clients_per_round=6"),
+    ("heterofl", "algo.scaler=false algo.widths=[0.8,0.4]"),
 ]
 
 
@@ -97,7 +110,7 @@ def draws(made):
     world = SimpleNamespace(rounds=[], unlabelled=[], streams=[], keys=[])
     world.sizes = dict(enumerate(federation.train.sizes.tolist()))
     world.rows = {k: tuple(federation.rows.take(federation.train[k]).values()) for k in world.sizes}
-    world.models = made.server.state.models and list(made.server.state.models.weights)
+    world.models = made.held.models and list(made.held.models.weights)
     world.shuffled = np.random.default_rng(0).permutation(len(world.sizes))
 
     def batches(plan, ids):
@@ -107,7 +120,7 @@ def draws(made):
         }
 
     for round in (1, 2, 3):
-        clients = made.clients(made.select(round).ids, "batches", round, 0.0, 0.0)
+        clients = made.clients(cohort_of(made, round), "batches", round, 0.0, 0.0)
         world.rounds.append(batches(clients.plan, clients.ids))
         work, keys = replace(made.context.work, epochs=None, steps=3), randomness.mix(clients.keys, 1)
         world.unlabelled.append(
@@ -123,6 +136,12 @@ def draws(made):
         keys = randomness.mix(keys, randomness.key("batch", shuffle)) if shuffle else keys
         return batches(plan_training(federation.train.of(ids), keys, Work(epochs, batch_size=4), None), ids)[k]
 
+    def servers_batches(round, work):
+        held = Groups.single(np.flatnonzero(federation.role == Role.SERVER))
+        keys = randomness.mix(randomness.key(made.setup.seed, "server's batches", round), 0)
+        return batches(plan_training(held, keys, Work(**work), None), np.zeros(1, int))[0]
+
+    world.servers_batches = servers_batches
     world.batches = batches_of_one
     world.frozen = list(made.context.layout.frozen.values())
     world.view_draws = view_draws
@@ -167,6 +186,7 @@ def test_engines_and_block_sizes_agree(name):
 def test_it_resumes_bit_for_bit(name, tmp_path):
     more = {"dga": "algo.late_probability=0.5", "fedlabels": "", "centralized": "optimizer=adam"}
     more |= {"local": "", "fedexp": "", "fedacg": "", "fedproto": "compression=top_k", "fixmatch": "algo.threshold=0.2"}
+    more |= {"fedamp": "compression=quantize", "gossip": "topology=regular", "feddf": "", "diloco": ""}
     given = {"model": LoraNet(nn.BatchNorm1d) if name in NEED_LORA else model(norm_and_dropout), "data": DATA}
     config = f"algo={name} {NEEDS.get(name, '')} {more.get(name, 'server_optimizer=adam')} eval.every=2 "
     config += "" if name == "centralized" else "clients_per_round=3"
@@ -200,19 +220,25 @@ def fedavg_with(settings):
         ("fednova", "", "local.epochs=null local.steps=3 optimizer.momentum=0.9 optimizer.nesterov=true"),
         ("scaffold", "", "local.epochs=null local.steps=1 clients_per_round=6"),
         ("dga", "algo.beta=0", ""),
+        ("feddf", "algo.steps=0", "data.server_fraction=0.15"),
+        ("heterofl", "algo.widths=[1,1]", "weighting=examples stragglers.fraction=0.4"),
+        ("gossip", "topology=complete", "clients_per_round=6"),
+        ("diloco", "", "optimizer=sgd server_optimizer=sgd"),
         ("fedlabels", "algo.threshold=1 algo.server_rule=sum", "data.labelled_fraction=0.5"),
         ("fixmatch", "algo.weight=0 algo.noise=0", "data.labelled_fraction=0.5 stragglers.fraction=0.4"),
         ("strong_view", "algo.magnitude=0 algo.noise=0", "data.labelled_fraction=1"),
     ],
 )
 def test_it_reduces_to_fedavg(name, special, common):
-    fedavg = fedavg_with(common + " weighting=uniform" * (name in ("dga", "ifca", "qffl")))
+    fedavg = fedavg_with(common + " weighting=uniform" * (name in ("dga", "ifca", "qffl", "gossip")))
     assert_same_model(trained(overrides(name, f"{special} {common}"), 3, model(), DATA), fedavg)
 
 
 def other_value(key, value):
     choices = {"confidence": "entropy", "kl_target": "loser", "statistic": "variance", "student_lr": 0.01, "pad": 1}
     choices |= {"finetune_lr": 0.01, "staleness": "constant", "predict": "trained_head", "start": "reinitialised"}
+    if key == "widths":
+        return "[1,0.4]"
     if key == "server_rule":
         return {"half": "sum", "sum": "half"}[value]
     if isinstance(value, bool):

@@ -14,7 +14,7 @@ from fl_experiments.algorithms import FedAvg, Objective, Pull, Upload, Work
 from fl_experiments.core import randomness
 from tests.algorithms import transcriptions
 from tests.algorithms.test_contract import DATA, WORLD, draws, model
-from tests.helpers import ALL_TRAIN, assert_same_model, kept, trained, trainer
+from tests.helpers import ALL_TRAIN, assert_same_model, cohort_of, kept, trained, trainer, training_rows
 
 ENGINES = pytest.mark.parametrize("engine", ["engine=loop", "engine=stacked"])
 
@@ -45,7 +45,7 @@ def test_scores_features_and_counts_are_those_of_each_clients_own_rows(engine):
 def test_counts_show_neither_hidden_labels_nor_those_behind_a_flip():
     made, clients = everyone("data.labelled_fraction=0.5 faults.fraction=1 faults.kind=label_flip")
     assert clients.class_counts.sum(1).tolist() == made.setup.federation.train.sizes.tolist() != [13, 4, 9, 22, 6, 2]
-    assert torch.equal(replace(clients, rows=made.training_rows).class_counts, clients.class_counts.flip(1))
+    assert torch.equal(replace(clients, rows=training_rows(made)).class_counts, clients.class_counts.flip(1))
 
 
 @ENGINES
@@ -280,17 +280,14 @@ class Counting(FedAvg):
 
 def test_an_exact_upload_is_summed_whatever_happens_to_the_update():
     made = trained(f"{ALL_TRAIN} compression=top_k faults.fraction=0.5", 1, model(), DATA, algo=algo(Counting))
-    assert made.server.state.memory["counts"].tolist() == pytest.approx([19, 19, 18])
+    assert made.held.memory["counts"].tolist() == pytest.approx([19, 19, 18])
     assert made.history[0]["bytes/up"] == 6 * (3 * 4 + round(0.1 * 53) * (8 + 4))
 
 
 def test_a_declared_upload_of_any_shape_gets_central_noise():
     common = f"{ALL_TRAIN} privacy=central privacy.clip=1e-6 privacy.noise=1e6"
     found = torch.cat(
-        [
-            trained(f"{common} seed={n}", 1, model(), DATA, algo=algo(Counting)).server.state.memory["counts"]
-            for n in range(12)
-        ]
+        [trained(f"{common} seed={n}", 1, model(), DATA, algo=algo(Counting)).held.memory["counts"] for n in range(12)]
     )
     assert found.std().item() == pytest.approx(1, rel=0.35)
 
@@ -404,7 +401,7 @@ def test_power_of_choice_matches_its_equations(engine):
             randomness.generator(0, "cohort", round).choice(6, 4, replace=False, p=sizes / 56),
         )
         chosen = sorted(asked, key=lambda k: -transcriptions.loss(w, *rows[k]))[:2]
-        assert sorted(made.select(round).ids) == sorted(chosen)
+        assert sorted(cohort_of(made, round)) == sorted(chosen)
         batches = draws(made).rounds[round - 1]
         made.advance(round)
         expected = transcriptions.mean({k: transcriptions.sgd(w, batches[k]) for k in chosen}, sizes)
@@ -457,7 +454,7 @@ def test_ifca_keeps_trained_weights_and_still_finds_the_groups(source, tmp_path)
         made = trainer(f"algo=ifca init_from={tmp_path / 'given.pt'}", nn.Linear(2, 2), data)
     else:
         made = trainer("algo=ifca", given, data)
-    assert made.server.state.models.weights.tolist() == [[-2, 0, 2, 0, 0, 0]] * 2
+    assert made.held.models.weights.tolist() == [[-2, 0, 2, 0, 0, 0]] * 2
     for round in (1, 2, 3, 4):
         made.advance(round)
     chosen = made.algorithm.best_fitting(made.scored_clients(np.arange(8), 4), made.server_state(4))
@@ -479,6 +476,6 @@ def test_a_personal_model_loads_as_the_run_scored_it(name, tmp_path):
 
 def test_a_run_in_which_the_method_never_acted_says_so(cli, tmp_path):
     code, output, _ = cli("algo=fedlabels rounds=2 hydra.run.dir=idle")
-    assert code == 0 and "Warning: FedLabels's own part never acted" in output
+    assert code == 0 and "Warning: FedLabels was inactive" in output
     assert "inactive" not in run("algo=fedlabels", "algo.burn_in=1", "algo.threshold=0", "rounds=1", quiet=True).result
     assert "inactive" in (tmp_path / "idle/result.json").read_text()

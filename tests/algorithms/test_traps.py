@@ -59,7 +59,7 @@ def test_fedntd_with_two_classes_is_fedavg_and_says_so():
     data = clients_of([9, 5], classes=2)
     made = trained("algo=fedntd", data=data)
     assert_same_model(made, trained(data=data))
-    assert "never acted" in made.remarks()["inactive"]
+    assert "was inactive" in made.remarks()["inactive"]
 
 
 @pytest.mark.parametrize("name", ["fedntd", "fedrod", "fedlc"])
@@ -178,7 +178,7 @@ def test_packed_jobs_merge_and_equal_the_jobs_alone(name, settings):
         ("algo=fedlc loss.label_smoothing=0.1", "masks absent classes"),
         ("algo=fedrod params.freeze=[output]", "come straight from"),
         ("algo=per_fedavg algo.hessian_free=true device.dtype=bfloat16", "bfloat16 cannot"),
-        ("sampler=by_size privacy=local", "voids the privacy"),
+        ("sampler=by_size privacy=local", "chooses by sizes"),
     ],
 )
 def test_what_cannot_work_is_refused_at_the_start(config, message):

@@ -4,6 +4,7 @@ Only the random draws (cohorts, batches and the views' noise) come from the prod
 The model is 4-5-3 with a LayerNorm and ReLU.
 """
 
+import math
 from functools import partial
 from itertools import islice
 
@@ -499,3 +500,98 @@ def fedrod(w, world):
             local[k] = theta
         w = mean(local, world.sizes)
     return w, [torch.cat([w[BODY], w[HEAD] + head]) for head in heads.values()]
+
+
+def fltrust(w, world):
+    for round, cohort in enumerate(world.rounds, 1):
+        root = w - sgd(w, world.servers_batches(round, {"epochs": 2, "batch_size": 4}))
+        updates = [w - sgd(w, batches) for batches in cohort.values()]
+        trust = [max(0, float(update @ root / update.norm() / root.norm())) for update in updates]
+        if sum(trust):
+            w = w - sum(t * u * root.norm() / u.norm() for t, u in zip(trust, updates, strict=True)) / sum(trust)
+    return w, None
+
+
+def fedamp(w, world, alpha, sigma, lam):
+    own = dict.fromkeys(world.sizes, w)
+    for cohort in world.rounds:
+        before = dict(own)
+        for k, batches in cohort.items():
+            xi = {
+                j: alpha / sigma * torch.exp(-(before[k] - before[j]).square().sum() / sigma) for j in cohort if j != k
+            }
+            xi = {j: value / max(1, sum(xi.values())) for j, value in xi.items()}
+            u = (1 - sum(xi.values())) * before[k] + sum(value * before[j] for j, value in xi.items())
+
+            def pulled(theta, x, y, u=u):
+                return loss(theta, x, y) + lam / (2 * alpha) * (theta - u).square().sum()
+
+            own[k] = sgd(before[k], batches, pulled)
+    return w, list(own.values())
+
+
+def feddf(w, world, steps, lr, batch_size, temperature):
+    for round, cohort in enumerate(world.rounds, 1):
+        teachers = {k: sgd(w, batches) for k, batches in cohort.items()}
+        student = mean(teachers, world.sizes).requires_grad_()
+        adam = torch.optim.Adam([student], lr)
+        cosine = torch.optim.lr_scheduler.CosineAnnealingLR(adam, steps)
+        for x, _ in world.servers_batches(round, {"steps": steps, "batch_size": batch_size}):
+            target = (sum(logits(teacher, x) for teacher in teachers.values()) / len(teachers) / temperature).softmax(1)
+            adam.zero_grad()
+            F.kl_div((logits(student, x) / temperature).log_softmax(1), target, reduction="batchmean").backward()
+            torch.nn.utils.clip_grad_norm_([student], 5)
+            adam.step()
+            cosine.step()
+        w = student.detach()
+    return w, None
+
+
+def heterofl(w, world, widths, scaler, mask_classes):
+    """Each client trains the full vector, of which its loss reads only a slice."""
+    for cohort in world.rounds:
+        total, count = torch.zeros_like(w), torch.zeros_like(w)
+        for k, batches in cohort.items():
+            width = widths[k % len(widths)]
+            d = math.ceil(5 * width)
+            has = F.one_hot(world.rows[k][1], 3).amax(0) if mask_classes else torch.ones(3, dtype=torch.long)
+
+            def narrow(theta, x, y, d=d, width=width, has=has):
+                a, b, gain, offset, head, bias = (p.view(s) for p, s in zip(theta.split(SIZES), SHAPES, strict=True))
+                hidden = (x @ a[:d].T + b[:d]) / (width if scaler else 1)
+                hidden = (F.layer_norm(hidden, (d,)) * gain[:d] + offset[:d]).relu()
+                return F.cross_entropy((hidden @ head[:, :d].T + bias) * has, y)
+
+            units = (torch.arange(5) < d).long()
+            held = torch.cat([units.repeat_interleave(4), units, units, units, has.outer(units).flatten(), has])
+            total += held * sgd(w, batches, narrow)
+            count += held
+        w = torch.where(count > 0, total / count, w)
+    return w, None
+
+
+def gossip(w, world):
+    own, n = dict.fromkeys(world.sizes, w), len(world.sizes)
+    for cohort in world.rounds:
+        trained = {k: sgd(own[k], batches) for k, batches in cohort.items()}
+        neighbours = {k: [j for j in ((k - 1) % n, (k + 1) % n) if j in cohort] for k in cohort}
+        for k, near in neighbours.items():
+            weights = {j: 1 / (1 + max(len(near), len(neighbours[j]))) for j in near}
+            own[k] = (1 - sum(weights.values())) * trained[k] + sum(weights[j] * trained[j] for j in near)
+    return sum(own.values()) / n, list(own.values())
+
+
+def diloco(w, world):
+    own = {k: w.clone().requires_grad_() for k in world.sizes}
+    adamw = {k: torch.optim.AdamW([theta], lr=0.01, eps=0.001) for k, theta in own.items()}
+    velocity = 0
+    for cohort in world.rounds:
+        for k, batches in cohort.items():
+            own[k].data.copy_(w)
+            for batch in batches:
+                own[k].grad = gradient(loss, own[k], *batch)
+                adamw[k].step()
+        outer = w - mean({k: own[k].detach() for k in cohort}, world.sizes)
+        velocity = 0.9 * velocity + outer
+        w = w - 0.7 * (outer + 0.9 * velocity)
+    return w, None

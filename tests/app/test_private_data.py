@@ -130,7 +130,7 @@ def test_a_source_that_no_account_covers_is_refused(cli, source, ours, message):
 
 def test_delta_is_below_one_over_the_units(cli):
     many = "data=synthetic data.clients=100000 data.rows=2 data.features=2 data.on_demand=true privacy=central"
-    assert trainer(many).privacy.delta == 1e-6 and trainer("privacy=central").privacy.delta == 1e-5
+    assert trainer(many).setup.privacy.delta == 1e-6 and trainer("privacy=central").setup.privacy.delta == 1e-5
     assert "privacy.delta=0.01" in cli("privacy=central privacy.delta=0.05")[2]
 
 

@@ -311,7 +311,7 @@ def test_a_skipped_sweep_takes_new_report_keys_and_a_single_run_refuses_them():
 
 def test_a_quiet_sweep_still_says_that_a_method_never_acted(capsys):
     fl.sweep("algo=fedavg,fedlabels", "rounds=1", quiet=True)
-    assert "In 1 of the 2 jobs, FedLabels's own part never acted" in capsys.readouterr().out
+    assert "In 1 of the 2 jobs, FedLabels was inactive" in capsys.readouterr().out
 
 
 def test_ctrl_c_survives_a_closed_pipe():

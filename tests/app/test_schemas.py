@@ -17,6 +17,7 @@ from fl_experiments.app.config.upgrade import upgrade
 from fl_experiments.app.run.build_data import SPLIT_KEYS
 from fl_experiments.app.sweep.grid import sweep_jobs
 from fl_experiments.optim.optimizers import NO_RATE
+from fl_experiments.parts.timing.system import System
 from fl_experiments.records.report.roles import KeyRole
 from tests.helpers import COMPOSER, job
 
@@ -37,6 +38,9 @@ SUPPLIED = {
     "rng",
     "survey",
     "workload",
+    "nodes",
+    "names",
+    "seed",
 }
 
 
@@ -54,7 +58,7 @@ def test_an_options_keys_are_the_arguments_of_its_code(group, option):
 def may_have_a_default(code):
     """The keys that need a default in this class or function too."""
     # A user's subclass of a public class may leave the base's keys out of its file, as the docs show.
-    classes = [base for base in (Partition, Asynchronous) if base in getattr(code, "__mro__", ())]
+    classes = [base for base in (Partition, Asynchronous, System) if base in getattr(code, "__mro__", ())]
     # A source takes shared keys in groups, and refuses one that has no effect if it differs from the group's default.
     if inspect.isfunction(code):
         arguments = inspect.signature(inspect.unwrap(code)).parameters.values()
@@ -62,8 +66,8 @@ def may_have_a_default(code):
     return {field.name for each in classes for field in dataclasses.fields(each)}
 
 
-WITH_DEFAULTS = ("fl_experiments.engines.", "fl_experiments.parts.", "fl_experiments.rounds.")
-"""Packages whose options still repeat their defaults."""
+WITH_DEFAULTS = ("fl_experiments.engines.",)
+"""Engines and devices are also made without a config, to load a model."""
 
 
 @pytest.mark.parametrize("target", [target for target in schemas.BY_TARGET if target.startswith("fl_experiments/")])

@@ -7,9 +7,10 @@ import pytest
 import torch
 from torch import nn
 
-from fl_experiments.core.requests import updates_from
+from fl_experiments.algorithms.uploads import update_of
 from fl_experiments.engines.stacked.kernels.factors import Factored
-from tests.helpers import ALL_TRAIN, assert_same_model, clients_of, trained, trainer
+from fl_experiments.parts.part import Part
+from tests.helpers import ALL_TRAIN, assert_same_model, clients_of, cohort_of, trained, trainer
 
 SIZES = [11, 4, 1, 9, 5]
 COMMON = f"{ALL_TRAIN} local.batch_size=4 model.hidden=[64,5]"
@@ -18,7 +19,7 @@ DATA = clients_of(SIZES, (1, 16, 16))
 
 def fitted(overrides="", model=None, data=DATA, **changes):
     made = trainer(f"{COMMON} engine=stacked {overrides}", model, data)
-    clients = replace(made.clients(made.select(1).ids, "test", 1, 0.1, 0.0), **changes)
+    clients = replace(made.clients(cohort_of(made, 1), "test", 1, 0.1, 0.0), **changes)
     return made.algorithm.train(clients, made.server_state(1)), made.model.weights
 
 
@@ -55,7 +56,7 @@ class LastFirst(nn.Module):
 def test_norms_and_sums_of_factors_are_those_of_the_weights(dtype, tolerance):
     model, overrides = LastFirst(), f"algo=fedprox device.dtype={dtype}"
     result, start = fitted(overrides, model)
-    update, shares = updates_from(start, result), torch.arange(5.0).to(start)
+    update, shares = update_of(start, result), torch.arange(5.0).to(start)
     assert isinstance(update, Factored) and update.offset
     torch.testing.assert_close(update.norms(), (start - result.weights).norm(dim=1), rtol=0, atol=tolerance)
     torch.testing.assert_close(update.weighted_sum(shares), shares @ (start - result.weights), rtol=0, atol=tolerance)
@@ -66,7 +67,7 @@ def test_norms_and_sums_of_factors_are_those_of_the_weights(dtype, tolerance):
 @pytest.mark.parametrize("overrides", ["local.epochs=6", "augment.pad=1", "algo=scaffold", "model.norm=batch"])
 def test_what_factors_cannot_hold_is_multiplied_out(overrides):
     result, start = fitted(overrides)
-    assert not isinstance(updates_from(start, result), Factored)
+    assert not isinstance(update_of(start, result), Factored)
 
 
 def test_one_clients_nan_stays_out_of_the_others_factors():
@@ -76,5 +77,6 @@ def test_one_clients_nan_stays_out_of_the_others_factors():
     assert dirty[3].isnan().any() and torch.equal(dirty[[0, 1, 2, 4]], clean[[0, 1, 2, 4]])
 
     made = trainer(f"{COMMON} drop_non_finite=true", data=DATA)
-    made.training_rows = poisoned
+    made.parts.append(poisoning := Part())
+    poisoning.equip = lambda clients, use: replace(clients, rows=poisoned)
     assert made.advance(1)["train/clients_dropped"] == 1 and made.model.is_finite()

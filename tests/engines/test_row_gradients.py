@@ -14,6 +14,7 @@ from torch import nn
 from fl_experiments import from_tensors
 from fl_experiments.core.groups import Groups
 from fl_experiments.core.plan import PADDING, plan_poisson
+from fl_experiments.parts.part import Use
 from tests.helpers import ALL_TRAIN, assert_same_model, clients_of, trained, trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore:Full backward hook")
@@ -63,7 +64,7 @@ def flat(gradients):
 
 def private_gradients(made):
     """Of each client, from a step at the rate 1."""
-    clients = made.clients(np.arange(len(made.setup.federation.names)), "batches", 1, 1.0, 0.0)
+    clients = made.clients(np.arange(len(made.setup.federation.names)), "batches", 1, 1.0, 0.0, use=Use.TRAINING)
     return made.model.weights - clients.fit(made.model).weights
 
 
@@ -210,7 +211,7 @@ def test_the_noise_is_what_the_accountant_assumes_also_for_empty_batches(overrid
     """The clip is so small beside the noise that the steps are noise alone. FedSAM takes two gradients of a batch."""
     keys = "privacy=example privacy.noise=1e4 privacy.clip=1e-6 local.batch_size=2 local.steps=25 optimizer.lr=1"
     made = trainer(f"{ALL_TRAIN} {keys} model.hidden=[600] {overrides}", data=clients_of([40, 40, 1]))
-    clients = made.clients(np.arange(3), "batches", 1, 1.0, 0.0)
+    clients = made.clients(np.arange(3), "batches", 1, 1.0, 0.0, use=Use.TRAINING)
     moves = made.algorithm.train(clients, made.server_state(1)).weights - made.model.weights
     # A batch of the first two is empty with the chance 0.95⁴⁰ = 0.13. Skipping those would cost 7% of the deviation.
     expected = 1e4 * 1e-6 * factor * 25**0.5 / torch.tensor([2.0, 2.0, 1.0], dtype=torch.float64)

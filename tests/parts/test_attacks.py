@@ -8,9 +8,9 @@ from scipy.stats import norm
 
 import fl_experiments as fl
 from fl_experiments import InputError, from_tensors
+from fl_experiments.app.run.build import PythonParts, build
 from fl_experiments.parts.robustness.collusion import papers_z
-from fl_experiments.parts.robustness.faults import Faults
-from tests.helpers import ALL_TRAIN, assert_same_model, clients_of, kept, trained, trainer
+from tests.helpers import ALL_TRAIN, assert_same_model, clients_of, job, kept, trained, trainer, training_rows
 
 DATA = clients_of([9, 5, 12, 4, 7, 11, 6, 8, 10, 3, 6])
 PLAIN = f"{ALL_TRAIN} model=linear clients_per_round=11 weighting=uniform"
@@ -81,12 +81,13 @@ def test_blocks_change_nothing_with_slots_or_late_or_stale_uploads(more):
 
 def test_client_state_follows_what_the_attackers_sent():
     made = trained(f"{PLAIN} algo=scaffold faults.fraction=0.36 faults.kind=ipm", data=DATA)
-    torch.testing.assert_close(made.server.state.memory["control"], sum(kept(made, "control").values()) / 11)
+    torch.testing.assert_close(made.held.memory["control"], sum(kept(made, "control").values()) / 11)
 
 
 def test_a_resumed_run_goes_on_with_an_attack_that_is_refused_now(caplog):
-    Faults(fraction=0.2, kind="alie", resumed=True).check(10, central_noise=True)
-    assert "z = 0.00" in caplog.text and "ε would not hold" in caplog.text
+    config = job("faults.fraction=0.2 faults.kind=alie privacy=central").config
+    build(config, PythonParts(), fixed=build(config | {"faults": job("").config["faults"]}, PythonParts())[1])
+    assert "z = 0.00" in caplog.text and "ε holds only once" in caplog.text
 
 
 BACKDOOR = "partition=iid faults.fraction=0.2 faults.kind=backdoor faults.target=3 faults.patch=2"
@@ -96,7 +97,7 @@ BACKDOOR = "partition=iid faults.fraction=0.2 faults.kind=backdoor faults.target
 def test_the_backdoor_is_on_a_share_of_the_faulty_clients_training_rows(crop, corner):
     made = trainer(f"{BACKDOOR} augment.crop={crop}")
     federation, everything = made.setup.federation, np.arange(1797)
-    true, seen = federation.rows.take(everything), made.training_rows.take(everything)
+    true, seen = federation.rows.take(everything), training_rows(made).take(everything)
     changed = (true["x"] != seen["x"]).flatten(1).any(1)
     theirs = federation.train.of(np.flatnonzero(faulty_of(made))).rows
     assert set(np.flatnonzero(changed)) <= set(theirs) and abs(changed.sum() - len(theirs) / 2) <= 4
@@ -126,8 +127,8 @@ def test_the_success_rate_is_of_stamped_test_rows_outside_the_target_class():
         ("faults.kind=alie faults.fraction=0.2", r"z = 0\.00.* faults\.z="),  # Φ⁻¹(4 / 8)
         ("faults.kind=alie faults.fraction=0.1", r"z = -0\.14.* faults\.z="),  # Φ⁻¹(4 / 9)
         ("faults.kind=alie faults.z=0", "faults.z above 0"),
-        ("faults.kind=alie privacy=central", "ε would not hold"),
-        ("faults.kind=ipm privacy=central privacy.epsilon=3", "ε would not hold"),
+        ("faults.kind=alie privacy=central", "ε holds only once"),
+        ("faults.kind=ipm privacy=central privacy.epsilon=3", "ε holds only once"),
         ("faults.kind=ipm faults.z=1", "faults.kind is not alie"),
         ("faults.patch=2", "faults.kind is not backdoor"),
     ],

@@ -33,7 +33,7 @@ def test_it_is_a_dict_whatever_is_spilled_and_whenever_a_checkpoint_is_written(t
         for number, state, then in noted:
             path = folder / f"checkpoints/{number}.safetensors"
             path.write_bytes(state if isinstance(state, bytes) else checkpoints.encode(state, folder))
-            (again := ClientState(budget)).restore(checkpoints.read(path))
+            (again := ClientState(budget)).restore(checkpoints.read(path)["client_state"])
             assert torch.equal(again.recall("x", everyone, nothing), then)
 
 

@@ -9,21 +9,14 @@ from scipy.optimize import minimize
 from scipy.spatial.distance import cdist
 
 from fl_experiments import InputError, run
-from fl_experiments.parts.aggregation import ReducerState, Uploads
+from fl_experiments.parts.aggregation import Mean, ReducerState, Uploads
 from fl_experiments.parts.robustness.geometry import squared_distances
-from fl_experiments.parts.robustness.mixing import Bucketing, NearestNeighbourMixing
-from fl_experiments.parts.robustness.reducers import (
-    Bulyan,
-    CenteredClip,
-    GeometricMedian,
-    Krum,
-    Mean,
-    Median,
-    TrimmedMean,
-)
-from fl_experiments.parts.robustness.selection import TIE_TOLERANCE, RunningScores, chosen_by_bulyan
+from fl_experiments.parts.robustness.reducers import Median
+from fl_experiments.parts.robustness.selection import RunningScores, chosen_by_bulyan
+from tests.built_in import Bucketing, Bulyan, CenteredClip, GeometricMedian, Krum, NearestNeighbourMixing, TrimmedMean
 from tests.helpers import EXACT, assert_same_model, clients_of, metrics_of, trained, trainer
 
+TIE_TOLERANCE = Krum().tie_tolerance
 ROWS = np.random.default_rng(0).normal(1, 1, (16, 6))
 ROWS[[2, 7, 11]] *= -4
 ROBUST = [Median(), TrimmedMean(), Krum(), Bulyan(0.18), GeometricMedian(), CenteredClip(), CenteredClip(1.0)]

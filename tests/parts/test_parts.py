@@ -2,11 +2,12 @@ import numpy as np
 import pytest
 import torch
 
-from fl_experiments.algorithms.uploads import Message, Upload
+from fl_experiments.algorithms import Upload
 from fl_experiments.core.updates import DenseUpdates
-from fl_experiments.parts.aggregation import ReducerState
-from fl_experiments.parts.compression import Quantize, TopK
-from fl_experiments.parts.robustness.reducers import Krum, Mean, Median, TrimmedMean
+from fl_experiments.parts.aggregation import Mean, ReducerState
+from fl_experiments.parts.messages import Message
+from fl_experiments.parts.robustness.reducers import Median
+from tests.built_in import Krum, Quantize, TopK, TrimmedMean
 from tests.helpers import ALL_TRAIN, clients_of, kept, trained, trainer
 
 UPDATES = torch.tensor([[1.0, 0], [2, 0], [4, 1], [5, 0], [100, -50]], dtype=torch.float64)
@@ -86,4 +87,4 @@ def test_the_mean_fails_under_each_fault(kind):
 )
 def test_the_servers_state_stays_the_mean_of_the_clients(algo, name, lossy):
     made = trained(f"algo={algo} weighting=uniform model=linear {lossy}", 4)
-    torch.testing.assert_close(made.server.state.memory[name], sum(kept(made, name).values()) / 20)
+    torch.testing.assert_close(made.held.memory[name], sum(kept(made, name).values()) / 20)

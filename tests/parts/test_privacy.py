@@ -11,8 +11,8 @@ from fl_experiments.algorithms import FedAvg
 from fl_experiments.core import randomness
 from fl_experiments.parts.privacy import accountant
 from fl_experiments.parts.privacy.accountant import Accountant, calibrated_noise
-from fl_experiments.parts.privacy.gaussian import CentralPrivacy
-from tests.helpers import ALL_TRAIN, clients_of, metrics_of, trained, trainer
+from tests.built_in import CentralPrivacy
+from tests.helpers import ALL_TRAIN, clients_of, cohort_of, metrics_of, trained, trainer
 
 
 @pytest.mark.parametrize(
@@ -56,7 +56,7 @@ def test_central_noise_is_added_once_and_divided_by_the_expected_cohort(seeded):
         f"privacy=central privacy.noise=2 privacy.seeded={seeded} algo=scaffold optimizer.lr=0"
     )
     assert step.std().item() == pytest.approx(2 * 0.5 / 10, rel=0.03)
-    assert made.server.state.memory["control"].std().item() == pytest.approx(2 * 0.5 / 20, rel=0.03)
+    assert made.held.memory["control"].std().item() == pytest.approx(2 * 0.5 / 20, rel=0.03)
     assert metrics["privacy/epsilon"] == Accountant(2, 10 / 20, 1e-5).epsilon(1)
     assert (
         torch.equal(step, first_step(f"privacy=central privacy.noise=2 privacy.seeded={seeded} optimizer.lr=0")[2])
@@ -68,7 +68,7 @@ def test_local_noise_is_each_clients_own_and_accounted_for_twice_the_clip():
     made, _, step = first_step("privacy=local privacy.noise=8 optimizer.lr=0 clients_per_round=4")
     assert step.std().item() == pytest.approx(8 * 0.5 / 4**0.5, rel=0.03)
     last = [made.advance(round) for round in range(2, 9)][-1]
-    most = max(Counter(np.concatenate([made.select(round).ids for round in range(1, 9)])).values())
+    most = max(Counter(np.concatenate([cohort_of(made, round) for round in range(1, 9)])).values())
     assert 1 < most < 8 and last["privacy/epsilon"] == Accountant(4, 1.0, 1e-5).epsilon(most)
 
 
@@ -76,7 +76,7 @@ def test_local_noise_is_each_clients_own_and_accounted_for_twice_the_clip():
 def test_all_of_a_clients_uploads_are_clipped_together_after_compression(compression):
     one = "partition.clients=1 clients_per_round=1"
     made, metrics, step = first_step(f"privacy=central privacy.noise=0 algo=scaffold {one} compression={compression}")
-    assert torch.cat([step, made.server.state.memory["control"]]).norm().item() == pytest.approx(0.5)
+    assert torch.cat([step, made.held.memory["control"]]).norm().item() == pytest.approx(0.5)
     assert metrics["privacy/clipped"] == 1
 
 
@@ -108,7 +108,7 @@ def test_epsilon_and_noise_survive_a_resume(kind, tmp_path):
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        ("weighting=examples", "voids"),
+        ("weighting=examples", "count alike"),
         ("privacy.noise=1 privacy.epsilon=1", "Remove one"),
         ("model.norm=batch", "BatchNorm"),
         ("privacy.clip_quantile=0.5", "privacy.count_noise above 0.5"),
@@ -131,7 +131,7 @@ def test_an_adaptive_clip_follows_a_transcription_of_its_paper():
     federation, weights, shares = made.setup.federation, made.model.weights, []
     for round in range(1, 9):
         total, votes = torch.zeros(15, dtype=torch.float64), 0
-        for client in made.select(round).ids:
+        for client in cohort_of(made, round):
             rows, w = federation.rows.take(federation.train[client]), weights.clone().requires_grad_()
             torch.nn.functional.cross_entropy(rows["x"].double() @ w[:12].view(3, 4).T + w[12:], rows["y"]).backward()
             update = 0.2 * w.grad

@@ -17,6 +17,7 @@ from tests.helpers import (
     ALL_TRAIN,
     assert_same_model,
     clients_of,
+    fleet_of,
     forked,
     kept,
     metrics_of,
@@ -160,7 +161,7 @@ def test_a_buffer_of_several_versions_trains_as_one_stack(monkeypatch, client):
     monkeypatch.setattr(made.setup.engine, "fit", lambda request: requests.append(request) or fit(request))
     made.advance(13)
     assert [len(each) for each in requests] == [4] and len(requests[0].start.weights.unique(dim=0)) > 1
-    assert made.versions.keys() == {job.round for job in made.queue.jobs}
+    assert made.assembly.timing.versions.keys() == {job.round for job in made.assembly.timing.events.jobs}
 
 
 @pytest.mark.parametrize("population", [12, 500])
@@ -170,8 +171,10 @@ def test_the_queue_keeps_its_places_filled_with_distinct_clients_that_are_online
     made = trainer(f"{common} clients_per_round=8 system=lognormal system.dropout=0.3")
     ended = 0
     for round in range(1, 60):
-        jobs, attendance = made.queue.fill_buffer(round)
-        assert len({job.client for job in made.queue.jobs}) == len(made.queue.jobs) == 7
+        jobs, attendance = made.assembly.timing.events.fill_buffer(round)
+        assert (
+            len({job.client for job in made.assembly.timing.events.jobs}) == len(made.assembly.timing.events.jobs) == 7
+        )
         assert len({job.key for job in jobs}) == 10 and [job.end for job in jobs] == sorted(job.end for job in jobs)
         ended += attendance.ended
     assert 590 / ended == pytest.approx(0.7, abs=0.05)
@@ -179,9 +182,9 @@ def test_the_queue_keeps_its_places_filled_with_distinct_clients_that_are_online
     made = trainer(
         f"{common} clients_per_round=8 system=uniform system.spread=0 system.availability=0.3 system.period=0.2"
     )
-    jobs = [job for round in range(1, 20) for job in made.queue.fill_buffer(round)[0]]
+    jobs = [job for round in range(1, 20) for job in made.assembly.timing.events.fill_buffer(round)[0]]
     seconds = made.setup.federation.train.sizes / 100 + 2 * 610 * 8 / 1.25e6
-    assert all(job.client in made.fleet.online(job.end - seconds[job.client] + 1e-9) for job in jobs)
+    assert all(job.client in fleet_of(made).online(job.end - seconds[job.client] + 1e-9) for job in jobs)
 
 
 @dataclass(frozen=True)
@@ -288,15 +291,15 @@ def test_a_sampler_that_repeats_itself_fills_every_place_in_a_large_population()
     config = "data=synthetic data.on_demand=true data.rows=5 data.clients=500 model=linear system=lognormal"
     made = trainer(f"{config} algo=fedasync clients_per_round=8", sampler={"_target_": f"{__name__}.highest_numbers"})
     for round in range(1, 20):
-        made.queue.fill_buffer(round)
-        assert len(made.queue.jobs) == 7
+        made.assembly.timing.events.fill_buffer(round)
+        assert len(made.assembly.timing.events.jobs) == 7
 
 
 def test_drawing_by_size_leaves_places_free_while_only_clients_without_labels_are_idle():
     config = "data.labelled_fraction=0.02 partition.clients=30 clients_per_round=30 model=linear"
     made = trained(f"{config} algo=fedbuff algo.buffer=3 sampler=by_size system=lognormal")
     sizes = made.setup.federation.train.sizes
-    assert not sizes.all() and len(made.queue.jobs) == np.count_nonzero(sizes) - 1
+    assert not sizes.all() and len(made.assembly.timing.events.jobs) == np.count_nonzero(sizes) - 1
 
 
 def test_several_batches_a_step_do_not_depend_on_the_other_clients_of_a_buffer(timed):
@@ -331,7 +334,7 @@ class Reporting(Asynchronous):
 def test_a_subclass_gets_exact_uploads_undiscounted_and_each_versions_own_factor(timed):
     algo = {"_target_": f"{__name__}.Reporting", "buffer": 3}
     made = trained(f"{timed} scheduler=exponential scheduler.gamma=0.5", 5, model(), DATA, algo=algo)
-    assert made.history[-1]["train/staleness"] and float(made.server.state.memory["count"]) == pytest.approx(3)
+    assert made.history[-1]["train/staleness"] and float(made.held.memory["count"]) == pytest.approx(3)
     torch.testing.assert_close(kept(made, "sum"), kept(made, "rates"))
 
 

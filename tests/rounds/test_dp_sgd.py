@@ -10,9 +10,21 @@ import torch
 from torch import nn
 
 from fl_experiments import InputError, run, sweep
-from fl_experiments.algorithms import FedAvg, Objective
+from fl_experiments.algorithms import FedAvg, Objective, Upload
+from fl_experiments.parts.part import Use
 from fl_experiments.parts.privacy.accountant import epsilon_after, worst_of
-from tests.helpers import ALL_TRAIN, EXACT, assert_same_model, clients_of, metrics_of, result_of, trained, trainer
+from tests.helpers import (
+    ALL_TRAIN,
+    EXACT,
+    assert_same_model,
+    clients_of,
+    cohort_of,
+    metrics_of,
+    part_of,
+    result_of,
+    trained,
+    trainer,
+)
 
 SIZES = [10, 10, 4, 3]
 PRIVATE = f"{ALL_TRAIN} privacy=example model.hidden=[3] local.batch_size=4"
@@ -44,7 +56,7 @@ def own(algorithm):
 def test_every_step_is_charged_to_its_client(overrides, steps):
     made = trained(f"{NOISY} {overrides}", data=clients_of(SIZES))
     rates = [0.4, 0.4, 1, 1]
-    assert made.dp_sgd.ledger.histories == {n: ((rates[n], 2 * count),) for n, count in enumerate(steps)}
+    assert part_of(made, "DpSgd").ledger.histories == {n: ((rates[n], 2 * count),) for n, count in enumerate(steps)}
     assert made.history[-1]["privacy/epsilon"] == max(made.by_client(np.arange(4))["privacy/epsilon"])
 
 
@@ -56,7 +68,7 @@ def test_epsilon_is_dp_accountings_and_names_its_unit_and_a_resume_is_exact(tmp_
     assert result_of(tmp_path / "whole")["epsilon_unit"] == "example"
 
     made = trainer(" ".join(config), data=data)
-    visits = np.bincount(np.concatenate([made.select(round).ids for round in range(1, 5)]), minlength=4)
+    visits = np.bincount(np.concatenate([cohort_of(made, round) for round in range(1, 5)]), minlength=4)
     expected = [
         reference([(min(4 / size, 1), int(-(-size // 4) * n))] * bool(n)) for size, n in zip(SIZES, visits, strict=True)
     ]
@@ -101,7 +113,7 @@ def test_a_run_that_would_pass_its_target_stops():
 def test_no_two_fits_share_their_noise_and_unseeded_runs_do_not_either():
     def moves(overrides):
         made = trainer(f"{NOISY} local.batch_size=null {overrides}", data=clients_of([3]))
-        clients = made.clients(np.arange(1), "batches", 1, 1.0, 0.0)
+        clients = made.clients(np.arange(1), "batches", 1, 1.0, 0.0, use=Use.TRAINING)
         return [clients.fit(made.model).weights for _ in range(2)]
 
     first, second = moves("")
@@ -119,7 +131,7 @@ class ShortOfMemory(FedAvg):
 
 def test_a_block_that_is_trained_again_for_lack_of_memory_is_charged_once():
     again, plain = (trained(NOISY, data=clients_of(SIZES), **node) for node in (own(ShortOfMemory), {}))
-    assert again.dp_sgd.ledger.histories == plain.dp_sgd.ledger.histories
+    assert part_of(again, "DpSgd").ledger.histories == part_of(plain, "DpSgd").ledger.histories
     assert_same_model(again, plain)
 
 
@@ -197,6 +209,9 @@ LEAKS = {
 class Leaking(FedAvg):
     leak: str
 
+    def declared_uploads(self, context):
+        return [Upload("loss", (1,))]
+
     def train(self, clients, server):
         return LEAKS[self.leak](clients, clients.fit(server.weights))
 
@@ -250,5 +265,5 @@ def test_a_buffer_that_is_served_again_in_parts_is_charged_once(monkeypatch):
     monkeypatch.setattr(again.setup.engine, "fit", short_of_memory)
     for round in range(1, 5):
         again.advance(round)
-    assert failures and again.dp_sgd.ledger.histories == plain.dp_sgd.ledger.histories
+    assert failures and part_of(again, "DpSgd").ledger.histories == part_of(plain, "DpSgd").ledger.histories
     assert_same_model(again, plain)

@@ -10,7 +10,19 @@ from fl_experiments import InputError, from_tensors, load_model, run
 from fl_experiments.algorithms import FedAvg
 from fl_experiments.errors import Diverged
 from fl_experiments.records import checkpoints
-from tests.helpers import ALL_TRAIN, assert_same_model, board_of, clients_of, kept, metrics_of, trained, trainer
+from fl_experiments.rounds.cohort import Stragglers
+from tests.helpers import (
+    ALL_TRAIN,
+    assert_same_model,
+    board_of,
+    clients_of,
+    cohort_of,
+    kept,
+    metrics_of,
+    part_of,
+    trained,
+    trainer,
+)
 
 
 def with_a_wild_client():
@@ -50,7 +62,7 @@ def test_a_diverged_run_keeps_its_last_good_checkpoint(tmp_path):
 def test_a_round_without_updates_leaves_the_server_as_it_was_while_schedules_advance():
     made = trained("server_optimizer=adam scheduler=exponential scheduler.gamma=0.5", 1)
     before = made.state()
-    made.selector.stragglers = type(made.settings.stragglers)(1.0, keep=False)
+    made.assembly.timing.selector.stragglers = Stragglers(1.0, keep=False)
     metrics = made.advance(2)
     torch.testing.assert_close(made.state()["model"], before["model"], rtol=0, atol=0)
     torch.testing.assert_close(made.state()["optimizer"], before["optimizer"], rtol=0, atol=0)
@@ -83,13 +95,13 @@ def test_one_seed_gives_every_algorithm_the_same_start_and_cohorts():
     for other in others:
         assert_same_model(first, other, 0)
         assert other.setup.federation.fingerprint == first.setup.federation.fingerprint
-        assert other.select(7).ids.tolist() == first.select(7).ids.tolist()
-    assert set(trainer("seed=1").select(7).ids) != set(first.select(7).ids)
+        assert cohort_of(other, 7).tolist() == cohort_of(first, 7).tolist()
+    assert set(cohort_of(trainer("seed=1"), 7)) != set(cohort_of(first, 7))
 
 
 def test_held_out_clients_are_scored_and_never_trained():
     made = trainer("data.holdout_clients=[0,5] clients_per_round=99")
-    assert sorted(made.select(1).ids) == [client for client in range(20) if client not in (0, 5)]
+    assert sorted(cohort_of(made, 1)) == [client for client in range(20) if client not in (0, 5)]
     assert np.flatnonzero(~np.isnan(made.evaluate(0).by_client["holdout/accuracy"])).tolist() == [0, 5]
 
 
@@ -109,7 +121,8 @@ def test_replay_trains_its_layers_with_an_optimizer_that_persists():
         "optimizer.lr=0 replay.fraction=0.2 replay.batch_size=null replay.train=[output] replay.optimizer.momentum=0.9"
     )
     made, reference = trained(overrides, 3), trainer(overrides)
-    model, rows = reference.context.module, reference.setup.federation.rows.take(reference.replay.groups.rows)
+    model = reference.context.module
+    rows = reference.setup.federation.rows.take(part_of(reference, "Replay").pooled.groups.rows)
     optimizer = torch.optim.SGD(model.output.parameters(), lr=0.1, momentum=0.9)
     for _ in range(3):
         optimizer.zero_grad()
@@ -156,7 +169,7 @@ def test_personal_and_fine_tuned_scores_stand_apart_from_the_global_ones():
 
 def test_client_memory_is_allocated_on_first_use():
     made = trained("algo=scaffold clients_per_round=3", 1)
-    assert sorted(kept(made, "control")) == sorted(made.select(1).ids)
+    assert sorted(kept(made, "control")) == sorted(cohort_of(made, 1))
 
 
 def test_evaluating_more_often_changes_nothing(tmp_path):

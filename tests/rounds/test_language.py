@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from fl_experiments.rounds.tally import RoundTally
 
 from fl_experiments import InputError, load_model, load_weights, predict_file, run
 from fl_experiments.optim.schedules import ScheduledSampling
-from tests.helpers import ALL_TRAIN, board_of, metrics_of, trained, trainer
+from fl_experiments.parts.counts import Counts
+from tests.helpers import ALL_TRAIN, board_of, metrics_of, part_of, trained, trainer
 
 SMALL = "model.hidden=[8] model.embedding=6"
 
@@ -54,19 +54,19 @@ def test_extraction_and_leakage_by_hand(verses):
         f"{verses} {SMALL} {ALL_TRAIN} token_privacy.extraction=true token_privacy.leakage=true "
         "local.batch_size=1 local.steps=1"
     )
-    clients, federation, tally = made.clients(np.arange(1), "test", 1, 0.1, 0.0), made.setup.federation, RoundTally()
+    clients, federation, tally = made.clients(np.arange(1), "test", 1, 0.1, 0.0), made.setup.federation, Counts()
     result, row = clients.fit(made.model), clients.plan.of(0)[0]
     own = federation.rows.take(row)["x"].unique().tolist()
     others = [token for token in range(federation.spec.vocabulary) if token not in own]
     result.weights[0] = made.model.weights
     made.context.layout.weights.split(result.weights)[0][0, [*own[1:], others[0]], 0] += 1  # all of its tokens but one
-    made.settings.token_privacy.exposed(clients, made.model, result, tally)
+    part_of(made, "TokenPrivacy").exposed(clients, made.model, result, tally)
 
     losses = []
     for weights in (made.model.weights, result.weights[0]):
         made.context.layout.write(type(made.model)(weights, made.model.buffers))
         losses += token_losses(made.context.module, federation, row)
-    found, rare = tally.metrics(), [token for token in own if made.settings.token_privacy.rare[token]]
+    found, rare = tally.metrics(), [token for token in own if part_of(made, "TokenPrivacy").rare[token]]
     assert found["token_privacy/extraction"] == pytest.approx(1 - 1 / len(own))
     assert found["token_privacy/rare_extraction"] == pytest.approx(1 - (own[0] in rare) / len(rare))
     assert found["token_privacy/leakage"] == pytest.approx((losses[0] - losses[1]).max().item())

@@ -9,7 +9,7 @@ from scipy import stats
 
 from fl_experiments import InputError, load_table, run, sweep
 from fl_experiments.algorithms import FedAvg
-from tests.helpers import ALL_TRAIN, assert_same_model, clients_of, metrics_of, trained, trainer
+from tests.helpers import ALL_TRAIN, assert_same_model, clients_of, fleet_of, metrics_of, trained, trainer
 
 DATA = clients_of([12, 6, 8, 4])
 WORLD = f"{ALL_TRAIN} model=linear local.epochs=2"
@@ -88,7 +88,7 @@ def test_a_round_without_arrivals_takes_its_time_and_leaves_the_model(trace):
 
 def test_clients_drop_out_and_are_offline_as_often_as_the_trace_says(trace):
     chances = trace("speed,availability,dropout\n1,1,0\n1,0.5,0\n1,0,0\n1,1,0.25\n")
-    fleet = trainer(f"{WORLD} {chances} system.period=10", data=DATA).fleet
+    fleet = fleet_of(trainer(f"{WORLD} {chances} system.period=10", data=DATA))
     online = np.concatenate([fleet.online(10.0 * period + 3) for period in range(2000)])
     assert np.bincount(online) / 2000 == pytest.approx([1, 0.5, 0, 1], abs=0.03)
     assert fleet.online(20).tolist() == fleet.online(29.9).tolist()
@@ -101,7 +101,7 @@ def test_the_server_waits_until_somebody_is_online(trace):
     rarely = trace("availability\n0.1\n0\n0\n0\n")
     made = trained(f"{WORLD} {rarely} system.period=100", 3, data=DATA)
     assert_same_model(made, trained(WORLD, 3, data=DATA, sampler=only(0)))
-    first = next(period for period in range(1000) if len(made.fleet.online(100 * period)))
+    first = next(period for period in range(1000) if len(fleet_of(made).online(100 * period)))
     assert first > 0 and seconds_of(made)[0] == pytest.approx(100 * first + 24 / 100 + 2 * MODEL_BYTES / 1.25e6)
 
 
@@ -110,7 +110,7 @@ def test_the_server_waits_until_somebody_is_online(trace):
 )
 def test_drawn_profiles_have_their_distribution_and_are_keyed_by_client(system, factor):
     common = f"data=synthetic data.on_demand=true data.rows=5 model=linear system={system} system.availability=0.3"
-    many, few = (trainer(f"{common} data.clients={count}").fleet.profiles for count in (3000, 20))
+    many, few = (fleet_of(trainer(f"{common} data.clients={count}")).profiles for count in (3000, 20))
     assert stats.kstest(many.speed / 100, factor.cdf).pvalue > 0.01
     assert stats.kstest(many.bandwidth / 1.25e6, factor.cdf).pvalue > 0.01
     assert abs(stats.spearmanr(many.speed, many.bandwidth).statistic) < 0.05
@@ -126,7 +126,12 @@ def test_drawn_profiles_have_their_distribution_and_are_keyed_by_client(system, 
     ],
 )
 def test_a_trace_is_matched_by_name_or_else_by_order(trace, text):
-    assert trainer(f"{WORLD} {trace(text)}", data=DATA).fleet.profiles.speed.tolist() == [4, 12, 2, 1]
+    assert fleet_of(trainer(f"{WORLD} {trace(text)}", data=DATA)).profiles.speed.tolist() == [
+        4,
+        12,
+        2,
+        1,
+    ]
 
 
 def test_a_runs_clients_csv_is_a_trace_of_it(tmp_path):
@@ -139,7 +144,7 @@ def test_a_runs_clients_csv_is_a_trace_of_it(tmp_path):
 def test_clients_draw_among_other_numbers_of_rows_and_unused_parts_are_named(trace, caplog):
     with caplog.at_level(logging.WARNING):
         made = trainer(trace("speed,phone\n1,a\n2,b\n3,c\n"))
-    assert set(made.fleet.profiles.speed) == {1, 2, 3} and "phone" in caplog.text
+    assert set(fleet_of(made).profiles.speed) == {1, 2, 3} and "phone" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -156,8 +161,8 @@ def test_clients_draw_among_other_numbers_of_rows_and_unused_parts_are_named(tra
         (TRACE, "system.speed=3", "system.speed is set"),
         (TRACE, "system.over_selection=0.5", "needs spare clients"),
         (TRACE, "privacy=local system.deadline=9", "how many rows"),
-        (TRACE, "privacy=central system.availability=0.5", "independently"),
-        (TRACE, "privacy=central clients_per_round=2 system.over_selection=0.5", "independently"),
+        (TRACE, "privacy=central system.availability=0.5", "Poisson sampling"),
+        (TRACE, "privacy=central clients_per_round=2 system.over_selection=0.5", "Poisson sampling"),
     ],
 )
 def test_mistakes_are_named(trace, text, overrides, message):
@@ -211,7 +216,9 @@ def test_a_fit_of_some_clients_takes_only_their_time(trace):
 
 
 def test_a_late_period_still_ends():
-    fleet = trainer(f"{WORLD} system=uniform system.availability=0.5 system.period=0.007", data=DATA).fleet
+    fleet = trainer(
+        f"{WORLD} system=uniform system.availability=0.5 system.period=0.007", data=DATA
+    ).assembly.timing.clock.fleet
     for now in np.linspace(1e6, 1e7, 100):
         assert fleet.period_at(fleet.next_period(now)) == fleet.period_at(now) + 1
 

@@ -119,6 +119,8 @@ def test_a_clients_metrics_of_sequences_are_those_of_its_rows_alone(data, sensor
     found, federation = made.evaluator.all_by_client(made.evaluate(0)), made.setup.federation
     for client in range(len(federation.names)):
         plan = plan_scoring(federation.test.of(np.array([client])), 4)
-        alone = made.setup.engine.score(Score(tables_of(federation.rows, 1), plan, made.model.for_clients(1)))
+        alone = made.setup.engine.score(
+            Score(np.zeros(1, int), tables_of(federation.rows, 1), plan, made.model.for_clients(1))
+        )
         expected = made.context.task.metrics(alone)
         assert expected and {name: found[f"test/{name}"][client] for name in expected} == pytest.approx(expected)

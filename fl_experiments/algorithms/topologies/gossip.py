@@ -8,16 +8,16 @@ class Gossip(FedAvg):
     """Each node trains its own model, and then averages it with its neighbours' (DFedAvg, Sun et al., 2022).
 
     With one local step, that is D-PSGD (Lian et al., NeurIPS 2017). There is no server: `run_round` only acts for the
-    nodes, and the global model is the mean of theirs, which none of them has.
+    nodes, and the global model is the mean of theirs, which none of them has. If a cohort is drawn, only the edges
+    among its nodes are used.
     """
 
-    everyone: bool
     traits = Traits(personal=True, ignores_weighting=True)
 
     def run_round(self, server: Server) -> ServerState:
         graph = server.topology
         nodes = server.federation.trainable
-        cohort = server.select(self.everyone)
+        cohort = server.select()
         uploads = ["weights", "buffers"]
         replies = server.exchange(cohort, self.train, send_model=False, uploads=uploads, keep="each", along=graph)
 

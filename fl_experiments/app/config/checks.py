@@ -25,7 +25,6 @@ PASSWORD_IN_ADDRESS = re.compile(
     r"(?<=://)[^/\s:@]*:[^\s]+(?=@)|(?<=[?&;])(?:password|passwd|pwd|token)=[^&;\s]+", re.I
 )
 NO_SERVER = "algo=centralized has no server"
-NO_COHORT = "with algo.everyone, all clients take part"
 _RATES = {"optimizer": "scheduler", "server_optimizer": "server_scheduler", "replay.optimizer": "replay.scheduler"}
 _OWN_THE_RATE = (schemas.OPTIONS["scheduler", "regime"], schemas.OPTIONS["scheduler", "ramp_decay"])
 
@@ -117,9 +116,8 @@ def unused_keys(config: Config) -> dict[str, str]:
     )
     algo = config["algo"]
     system = config["system"]
-    is_built_in = _option(algo) is not None
-    add(is_built_in and "everyone" not in algo, "this algorithm's clients talk to the server only", "topology")
-    add(is_built_in and algo.get("everyone"), NO_COHORT, "clients_per_round", "sampler")
+    option = _option(algo)
+    add(option and "topology" not in option.chooses, "this algorithm's clients talk to the server only", "topology")
     is_apfl = _option(algo) is schemas.OPTIONS["algo", "apfl"]
     add(is_apfl and not algo.get("adaptive"), "algo.adaptive is off", "algo.alpha_steps")
     if _option(algo) and "staleness" in algo:

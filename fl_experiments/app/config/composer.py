@@ -252,9 +252,9 @@ class Composer:
 
 
 def _meant_for_other_algorithms(key: str, reason: str, overrides: Sequence[Override]) -> bool:
-    """Whether a file set up the server or its cohort, and the command line then chose an algorithm that has none."""
+    """Whether a file set up the server, and the command line then chose an algorithm that has none."""
     given = [target_key(each) for each in overrides]
-    return reason in (checks.NO_SERVER, checks.NO_COHORT) and "algo" in given and not is_within(key, *given)
+    return reason == checks.NO_SERVER and "algo" in given and not is_within(key, *given)
 
 
 def _search_lines(overrides: Sequence[Override]) -> tuple[str, ...]:

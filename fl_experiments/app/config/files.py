@@ -68,6 +68,8 @@ def defaults_in(folders: Sequence[Path], group: str, option: str) -> Defaults:
     content = {} if file is None else dict(_loaded(file, file.stat().st_mtime_ns))
     found = Defaults({}, {})
     for entry in content.pop("defaults", ()):
+        if isinstance(entry, str) and entry.endswith("@_global_"):  # its keys are not the option's
+            continue
         if isinstance(entry, str):
             place, _, name = entry.partition("@")[0].rpartition("/")
             found.values.update(defaults_in(folders, place.strip("/") or group, name).values)

@@ -17,7 +17,7 @@ from fl_experiments.app.config.job import Config
 from fl_experiments.app.config.targets import is_option, located, make
 from fl_experiments.app.config.upgrade import upgrade
 from fl_experiments.app.run.build_data import build_crop, build_federation, load_dataset, split_seed, traits_of
-from fl_experiments.app.run.build_engine import build_engine, build_further_engine
+from fl_experiments.app.run.build_engine import build_engine, build_further_engine, cohort_size
 from fl_experiments.app.run.inheritance import Source
 from fl_experiments.app.run.limits import ModelSizeLimit, clients_to_plan_at_once
 from fl_experiments.app.run.preparation import crop_for, require_one_normalisation, without_preparation
@@ -167,7 +167,7 @@ def other_contexts(
 ) -> dict[str, TrainingContext]:
     """Those of the config's `client_models`, by name. `init_from` does not concern them."""
     found = {}
-    for name, node in config["client_models"].items():
+    for name, node in (config["client_models"] or {}).items():
         if name == MAIN or not name.isidentifier():
             raise InputError(f"client_models.{name} needs another name: a word, and not '{MAIN}'.")
         found[name] = build_context(config | {"model": node, "init_from": None}, spec, crop, machine)
@@ -257,6 +257,7 @@ def _round_settings(
     sampler = located(config["sampler"], "sampler")
     return RoundSettings(
         algorithm=algorithm,
+        clients_per_round=cohort_size(config, federation),
         sampler=sampler if sampler.keywords else sampler.func,
         stragglers=Stragglers(**config["stragglers"]),
         server_optimizer=_recipe(config["server_optimizer"], "server_optimizer"),
@@ -269,7 +270,7 @@ def _round_settings(
         replay=training,
         system=make(config["system"], "system"),
         token_privacy=TokenPrivacy(**config["token_privacy"]),
-        **{key: config[key] for key in ("clients_per_round", "weighting", "drop_non_finite", "server_clip_norm")},
+        **{key: config[key] for key in ("weighting", "drop_non_finite", "server_clip_norm")},
     )
 
 

@@ -57,7 +57,7 @@ def build_engine(
         clients_for_other_fits(config, context.work, federation),
     )
     try_out(config, context, federation.rows, sample)
-    cohort = 1 if pooled else min(config["clients_per_round"], len(federation.trainable))
+    cohort = 1 if pooled else cohort_size(config, federation)
     sizes = federation.train.sizes[federation.trainable]
     usual, longest = (
         config["rounds"] * float(context.work.rows_for(held))
@@ -94,6 +94,11 @@ def build_engine(
     return engine, chosen
 
 
+def cohort_size(config: Config, federation: Federation) -> int:
+    """The clients in a round."""
+    return int(min(config["clients_per_round"] or np.inf, len(federation.trainable)))
+
+
 def build_further_engine(
     config: Config,
     federation: Federation,
@@ -103,7 +108,7 @@ def build_further_engine(
     context: TrainingContext,
 ) -> Engine:
     """The engine of another architecture than the config's `model`, whose threads and kernels it shares."""
-    model = config["client_models"].get(name, config["model"])
+    model = (config["client_models"] or {}).get(name, config["model"])
     fixed = {key: value for key, value in chosen.items() if key != "block"}
     with with_threads(torch.get_num_threads()):
         return build_engine(config | {"model": model}, context, federation, machine, False, fixed, name)[0]

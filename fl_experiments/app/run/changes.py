@@ -21,7 +21,7 @@ from fl_experiments.records.weights import weights_file
 log = logging.getLogger(__name__)
 
 _TABLES = {"trace": "system", "graph": "topology"}
-ORIGIN = ("fingerprint", "code", "initial_weights", "given", "trace")
+ORIGIN = ("fingerprint", "code", "initial_weights", "given", *_TABLES)
 """The entries of result.json and of a checkpoint that say what the run came from. Older runs have only the first."""
 _imported: dict[str, tuple[object, str]] = {}
 """Each of the user's modules that a run has used: its import's spec, and the hash of the code that is in memory."""
@@ -70,9 +70,8 @@ def initial_weights_of(config: Config) -> dict[str, str]:
 def table_hashes(config: Config) -> dict[str, str]:
     """The entries of a run's origin for the tables of `system=trace` and `topology=file`, if it has them."""
     paths = {entry: Path(config[group].get("path") or "") for entry, group in _TABLES.items()}
-    return {
-        entry: hashlib.sha256(path.read_bytes()).hexdigest()[:16] for entry, path in paths.items() if path.is_file()
-    }
+    contents = {entry: path.read_bytes() for entry, path in paths.items() if path.is_file()}
+    return {entry: hashlib.sha256(content).hexdigest()[:16] for entry, content in contents.items()}
 
 
 def changed_code(stored: Mapping[str, Any]) -> Iterator[Change]:

@@ -4,7 +4,7 @@ import hashlib
 import logging
 import math
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import numpy as np
@@ -38,12 +38,12 @@ class GaussianPrivacy:
     sensitivity: ClassVar[float] = 1.0
     """In units of `clip`."""
 
-    clip: float = 1.0
-    noise: float | None = None
-    epsilon: float | None = None
-    delta: float = DEFAULT_DELTA
-    accountant: str = "rdp"
-    seeded: bool = True
+    clip: float
+    noise: float | None
+    epsilon: float | None
+    delta: float
+    accountant: str
+    seeded: bool
 
     def __post_init__(self) -> None:
         if self.noise is not None and self.epsilon is not None:
@@ -125,9 +125,9 @@ class CentralPrivacy(GaussianPrivacy):
     unit = "client"
     central: ClassVar[bool] = True
 
-    clip_quantile: float | None = None
-    clip_rate: float = 0.2
-    count_noise: float | None = None
+    clip_quantile: float | None
+    clip_rate: float
+    count_noise: float | None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -168,6 +168,10 @@ class LocalPrivacy(CentralPrivacy):
 
     central = False
     sensitivity = 2.0
+    # Its clip never adapts.
+    clip_quantile: None = field(default=None, init=False)
+    clip_rate: float = field(default=0.0, init=False)
+    count_noise: None = field(default=None, init=False)
 
 
 def none() -> None:

@@ -21,4 +21,4 @@ def stored_account(checkpoint: Mapping[str, Any], clients: int) -> Account:
     if config["privacy"]["_target_"] == "fl_experiments/privacy/local":
         releases = max((count for _, count in parts["privacy"]["releases"]), default=0)
         return noise / LocalPrivacy.sensitivity, (((1.0, releases),),)
-    return noise, (((min(config["clients_per_round"] / clients, 1.0), checkpoint["round"]),),)
+    return noise, (((min((config["clients_per_round"] or clients) / clients, 1.0), checkpoint["round"]),),)

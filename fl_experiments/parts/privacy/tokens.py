@@ -23,11 +23,11 @@ from fl_experiments.tasks.context import TrainingContext
 class TokenPrivacy(Part):
     """The config's `token_privacy` keys, and their measurement."""
 
-    extraction: bool = False
-    leakage: bool = False
-    rare_share: float = 0.5
-    max_extraction: float | None = None
-    max_leakage: float | None = None
+    extraction: bool
+    leakage: bool
+    rare_share: float
+    max_extraction: float | None
+    max_leakage: float | None
 
     def __bool__(self) -> bool:
         return self.extraction or self.leakage

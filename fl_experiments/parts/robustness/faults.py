@@ -32,13 +32,13 @@ log = logging.getLogger(__name__)
 class Faults:
     """The config's `faults` keys, and whether they come from a run that is being `resumed`."""
 
-    fraction: float = 0.0
-    kind: str = "sign_flip"
-    scale: float = 1.0
-    z: float | None = None
-    target: int = 0
-    patch: int = 3
-    poisoned: float = 0.5
+    fraction: float
+    kind: str
+    scale: float
+    z: float | None
+    target: int
+    patch: int
+    poisoned: float
     resumed: bool = False
 
     def parts(

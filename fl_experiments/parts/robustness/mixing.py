@@ -17,7 +17,7 @@ from fl_experiments.errors import InputError
 from fl_experiments.parts.aggregation import Reducer, Uploads, Vectors
 from fl_experiments.parts.robustness.geometry import SafeRows, squared_distances
 from fl_experiments.parts.robustness.reducers import assumed_faulty
-from fl_experiments.parts.robustness.selection import TIE_TOLERANCE, nearest, typical_length
+from fl_experiments.parts.robustness.selection import nearest, typical_length
 
 
 def none(reducer: Reducer) -> Reducer:
@@ -47,8 +47,8 @@ class Mixing(Reducer):
 class NearestNeighbourMixing(Mixing):
     """Each upload becomes the mean of the n - f that are nearest to it, itself included (Allouah et al., 2023)."""
 
-    fraction: float = 0.2
-    tie_tolerance: float = TIE_TOLERANCE
+    fraction: float
+    tie_tolerance: float
 
     def check(self, cohort: int, buckets: int | None = None) -> None:
         if cohort - assumed_faulty(self.fraction, cohort) < 2:
@@ -69,7 +69,7 @@ class NearestNeighbourMixing(Mixing):
 class Bucketing(Mixing):
     """The uploads are shuffled, and averaged in buckets of `size`. The last may be short (Karimireddy et al., 2022)."""
 
-    size: int = 2
+    size: int
 
     def check(self, cohort: int, buckets: int | None = None) -> None:
         if cohort <= self.size:

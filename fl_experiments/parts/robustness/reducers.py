@@ -14,7 +14,6 @@ from fl_experiments.parts.aggregation import Reducer, Uploads, Vectors
 from fl_experiments.parts.robustness.geometry import SafeRows, distances_to, squared_distances
 from fl_experiments.parts.robustness.own import OwnFunction
 from fl_experiments.parts.robustness.selection import (
-    TIE_TOLERANCE,
     best_by_krum,
     chosen_by_bulyan,
     krum_scores,
@@ -34,7 +33,7 @@ class Median(Reducer):
 class TrimmedMean(Reducer):
     """The mean of each coordinate without its largest and smallest `fraction` (Yin et al., 2018)."""
 
-    fraction: float = 0.2
+    fraction: float
 
     def trimmed(self, clients: int) -> int:
         return int(self.fraction * clients + 1e-9)
@@ -54,9 +53,9 @@ class TrimmedMean(Reducer):
 class Krum(Reducer):
     """The mean of the updates that lie closest to their neighbours (multi-Krum, Blanchard et al., 2017)."""
 
-    fraction: float = 0.2
-    keep: int | None = None
-    tie_tolerance: float = TIE_TOLERANCE
+    fraction: float
+    keep: int | None
+    tie_tolerance: float
 
     def check(self, cohort: int, buckets: int | None = None) -> None:
         needed = max(2 * assumed_faulty(self.fraction, cohort) + 3, self.keep or 0)
@@ -77,8 +76,8 @@ class Bulyan(Reducer):
     From El Mhamdi et al., 2018. A round with fewer than the 4f + 3 uploads that this needs takes their median.
     """
 
-    fraction: float = 0.1
-    tie_tolerance: float = TIE_TOLERANCE
+    fraction: float
+    tie_tolerance: float
 
     def check(self, cohort: int, buckets: int | None = None) -> None:
         _require("Bulyan", 4 * assumed_faulty(self.fraction, cohort) + 3, cohort, buckets, "aggregator.fraction")
@@ -98,8 +97,8 @@ class Bulyan(Reducer):
 class GeometricMedian(Reducer):
     """The point with the least sum of distances to the updates, by Weiszfeld's steps from 0 (Pillutla et al., 2022)."""
 
-    iterations: int = 8
-    smoothing: float = 1e-6
+    iterations: int
+    smoothing: float
 
     def reduce(self, uploads: Uploads) -> Vectors:
         rows = uploads.leading
@@ -118,8 +117,8 @@ class CenteredClip(Reducer):
     Without a `radius`, each step clips to the median of those differences' lengths, which suits updates of any size.
     """
 
-    radius: float | None = None
-    iterations: int = 3
+    radius: float | None
+    iterations: int
 
     def reduce(self, uploads: Uploads) -> Vectors:
         name = next(iter(uploads))

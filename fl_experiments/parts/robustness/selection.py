@@ -2,6 +2,7 @@
 
 Ties are common: colluding attackers send one vector, and mixing gives many clients the same mean. Which of two equal
 distances is computed as the smaller differs between engines, and another choice changes the result by far more.
+The default tolerance is above the rounding of float32, and of the root of a square in float64.
 """
 
 import math
@@ -9,9 +10,6 @@ import math
 import numpy as np
 import torch
 from torch import Tensor
-
-TIE_TOLERANCE = 1e-6
-"""As a share of an upload's length. It is above the rounding of float32, and of the root of a square in float64."""
 
 
 def typical_length(rows: Tensor) -> Tensor:

@@ -33,7 +33,7 @@ class Profiles:
 
 @dataclass(frozen=True, kw_only=True)
 class System(ABC):
-    """The keys that all options of `system` have."""
+    """The keys that all options of `system` have. A trace refuses one that it also has, unless it is at its default."""
 
     speed: float = 100.0
     bandwidth: float = 1.25e6
@@ -77,7 +77,7 @@ class Drawn(System):
 class Uniform(Drawn):
     """The factors lie evenly between 1 - `spread` and 1 + `spread`."""
 
-    spread: float = 0.5
+    spread: float
 
     def factors(self, draws: np.ndarray) -> np.ndarray:
         return 1 + self.spread * (2 * draws - 1)
@@ -87,7 +87,7 @@ class Uniform(Drawn):
 class LogNormal(Drawn):
     """The factors' logarithms are normal, with the standard deviation `sigma`."""
 
-    sigma: float = 1.0
+    sigma: float
 
     def factors(self, draws: np.ndarray) -> np.ndarray:
         normal = torch.special.ndtri(torch.from_numpy(draws.clip(min=2.0**-53))).numpy()

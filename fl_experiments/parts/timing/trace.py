@@ -30,7 +30,7 @@ CHANCES = ("availability", "dropout")
 class Trace(System):
     """A table with a row for each client or kind of device. For a column that it lacks, the config key applies."""
 
-    path: str | None = None
+    path: str | None
 
     def profiles(self, federation: Federation, seed: int) -> Profiles:
         table = read_table(existing(self.path, "system.path"), FileFormat(), [CLIENT, *MEASURES])

@@ -30,6 +30,8 @@ class Option:
     code: str
     """The import path of its class or function."""
     keys: Mapping[str, Declaration]
+    chooses: frozenset[str] = frozenset()
+    """The other groups whose option it overrides."""
 
     @property
     def target(self) -> str:
@@ -51,11 +53,13 @@ def read_options(folder: Path) -> Iterator[Option]:
             raise DeclarationError(f"{path} names its code, so its defaults must begin with {path.stem}_schema.")
         keys: dict[str, Declaration] = {}
         for name in extended[1:]:
-            keys |= {} if name == "_self_" else _shared_keys(path, name)
+            keys |= {} if name == "_self_" or name.endswith("@_global_") else _shared_keys(path, name)
         own = file.keys()
         if twice := keys.keys() & own.keys():
             raise DeclarationError(f"{path} declares {min(twice)}, and so does a file that it extends.")
-        yield Option(path.parent.name, path.stem, code[0], keys | own)
+        overrides = (entry.value[0][0].value for entry in file.defaults if isinstance(entry, yaml.MappingNode))
+        chooses = frozenset(each.rpartition(".")[2] for each in overrides)
+        yield Option(path.parent.name, path.stem, code[0], keys | own, chooses)
 
 
 def read_root(folder: Path) -> dict[str, Declaration]:

@@ -44,8 +44,9 @@ class DpSgd(Part):
         yield RulesOut(Fact.DROPS_NON_FINITE, "Under privacy=example, being dropped would give a client's rows away")
 
     def prepare(self, rehearsal: Rehearsal) -> None:
+        foreseen = self._foreseen(rehearsal)
         rehearsal.score()
-        self.privacy.calibrate(self._foreseen(rehearsal))
+        self.privacy.calibrate(foreseen)
 
     def _foreseen(self, rehearsal: Rehearsal) -> set[History]:
         """Upper bounds on the clients' histories at the end of the run. Only `privacy.epsilon` needs them."""

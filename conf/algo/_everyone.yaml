@@ -1,0 +1,2 @@
+# For an algorithm in whose rounds all clients take part, unless the config says otherwise.
+clients_per_round: null
