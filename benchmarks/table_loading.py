@@ -60,7 +60,7 @@ def measure(path: Path) -> tuple[float, float, float, float]:
     logging.disable(logging.WARNING)
     checks = time_running_numbers()
     memory, wall, processor = peak_megabytes(), time.perf_counter(), time.process_time()
-    dataset = table(path, test_path=None, val_path=None, marks=None, label="label", client="site")
+    dataset = table(path, test_path=None, val_path=None, server_path=None, marks=None, label="label", client="site")
     assert dataset.client is not None
     dataset.encode(np.arange(dataset.size * 4 // 5), dataset.client)
     loaded = time.perf_counter()

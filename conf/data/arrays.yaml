@@ -4,6 +4,7 @@ defaults: [arrays_schema, _splitting, _labels]
 path: null  # [path] a file, a folder or a pattern; npy files are read batch by batch; required
 test_path: null  # [path] test arrays in the same form; null: those that names mark, such as x_test
 val_path: null  # [path] validation rows in the same form; null: those that are marked, else val_fraction; "": always val_fraction
+server_path: null  # [path] the server's own rows in the same form, in place of server_fraction; privacy does not cover them
 marks: null  # [bool] whether words such as test in names and columns mark the split; null: yes, but refuse in doubt
 input: null  # [str] the name of the array of inputs; null: x, images, features or the like
 label: null  # [str] the name of the array of labels; null: y, labels, targets or the like

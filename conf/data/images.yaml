@@ -4,6 +4,7 @@ defaults: [images_schema, _splitting, _labels, _layout]
 path: null  # [path] the folder, which may hold folders train, val and test; or the table; required
 test_path: null  # [path] test images in the same form, with or without clients
 val_path: null  # [path] validation rows in the same form; null: those that are marked, else val_fraction; "": always val_fraction
+server_path: null  # [path] the server's own rows in the same form, in place of server_fraction; privacy does not cover them
 marks: null  # [bool] whether words such as test in names and columns mark the split; null: yes, but refuse in doubt
 image: null  # [str] a table's column of files; null: the first that holds names of images
 image_dir: null  # [path] the folder in which a table's files lie; null: the table's own

@@ -4,6 +4,7 @@ defaults: [leaf_schema, _splitting, _labels, _tokens]
 path: null  # [path] a JSON or HDF5 file, or a folder or pattern of them; required
 test_path: null  # [path] test rows in the same form; null: those that names mark
 val_path: null  # [path] validation rows in the same form; null: those that are marked, else val_fraction; "": always val_fraction
+server_path: null  # [path] the server's own rows in the same form, in place of server_fraction; privacy does not cover them
 marks: null  # [bool] whether words such as test in names and columns mark the split; null: yes, but refuse in doubt
 input: null  # [str] each user's entry of inputs, or the number of the text among a row's fields; null: x, pixels or the like
 label: null  # [str] each user's entry of labels; null: y, label or the like

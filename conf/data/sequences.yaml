@@ -10,6 +10,7 @@ defaults:
 path: null  # [path] tables or a .ts file; or arrays x (rows × time × ...), y, and any length and client
 test_path: null  # [path] test sequences in the same form
 val_path: null  # [path] validation rows in the same form; null: those that are marked, else val_fraction; "": always val_fraction
+server_path: null  # [path] the server's own rows in the same form, in place of server_fraction; privacy does not cover them
 marks: null  # [bool] whether words such as test in names and columns mark the split; null: yes, but refuse in doubt
 sequence: null  # [str] the column that names each step's sequence; required for a table
 label: null  # [any] the column to predict, or a list of columns; required for a table

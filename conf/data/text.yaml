@@ -11,6 +11,7 @@ defaults:
 path: null  # [path] the file, or a folder or pattern of tables; required
 test_path: null  # [path] a file of test texts in the same form
 val_path: null  # [path] validation rows in the same form; null: those that are marked, else val_fraction; "": always val_fraction
+server_path: null  # [path] the server's own rows in the same form, in place of server_fraction; privacy does not cover them
 marks: null  # [bool] whether words such as test in names and columns mark the split; null: yes, but refuse in doubt
 text: null  # [any] the column of texts, or a list to join; null: the lines of a plain file, or a table's column "text"
 label: null  # [any] the column to predict, or a list of columns; null: model the language

@@ -88,6 +88,8 @@ class Dataset:
         contents: Gives hashes of the rows' inputs, by which copies are found. With None, the encoded rows are hashed.
         doubt: Takes one row of each group, and gives a message if the rows seem to form further groups.
         is_published: Whether this is a built-in set. It is public, and is used with any copies that it has.
+        is_server: (size,) booleans that mark the server's own rows. No client gets them, nothing is fitted to them,
+            and privacy does not cover them. None if it has none.
     """
 
     size: int
@@ -106,6 +108,7 @@ class Dataset:
     contents: Callable[[], Contents] | None = None
     doubt: Doubt | None = None
     is_published: bool = False
+    is_server: np.ndarray | None = None
 
     def __post_init__(self) -> None:
         for name in self.test_sets:
@@ -133,7 +136,8 @@ def with_encoding(dataset: Dataset, **entries: Any) -> Dataset:
 
 def content_of(per_row: dict[str, Any]) -> list[Any]:
     """The fields from `client` on that a fingerprint covers. The others count only through the split's hash."""
-    return [value for name, value in per_row.items() if name not in ("unknown_client", "indices", "rows_in_files")]
+    covered = [value for name, value in per_row.items() if name not in ("unknown_client", "indices", "rows_in_files")]
+    return covered + ["server"] * ("is_server" in per_row)  # which tells its mask from that of test rows
 
 
 def fingerprint(*parts: np.ndarray | Tensor | bytes | str | None) -> str:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from decimal import ROUND_CEILING, Context, Decimal
 from functools import cached_property
 from typing import Any
 
@@ -24,6 +25,10 @@ from fl_experiments.errors import InputError
 log = logging.getLogger(__name__)
 
 DEFAULT_TEST_FRACTION = 0.2
+FEWEST_SERVER_ROWS = 10
+"""On small data, an algorithm's share is raised to give the server so many rows or groups."""
+MOST_RAISED_SHARE = 0.25
+"""It is raised no further than this, since the clients need rows too."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,6 +68,8 @@ class Federation:
         indices: Each row's index in the data's files, or None if that is its position.
         repeats: Which rows repeat others, or None if the rows were not compared.
         is_protected: Whether the run is private and the data is not public, so that nothing was fitted to it.
+        server_fraction: The share of the training rows that was drawn for the server.
+        has_server_data: Whether the server's rows are its own, as from `data.server_path`, and no training rows.
     """
 
     rows: Rows
@@ -83,6 +90,8 @@ class Federation:
     indices: np.ndarray | None = None
     repeats: Repeats | None = None
     is_protected: bool = False
+    server_fraction: float = 0.0
+    has_server_data: bool = False
 
     @property
     def content(self) -> str:
@@ -93,6 +102,11 @@ class Federation:
     def trainable(self) -> np.ndarray:
         """The clients that cohorts are drawn from."""
         return np.flatnonzero(self.train.sizes + self.unlabelled.sizes)
+
+    @property
+    def is_training_data(self) -> np.ndarray:
+        """The mask of the rows that train, but for the server's own. Privacy protects these."""
+        return _is_training_data(self.role, self.has_server_data)
 
     def as_one_client(self, role: Role) -> "Federation":
         """The same rows, where client 0 is the only one, and trains on all those of a role."""
@@ -224,14 +238,21 @@ def federate(
     if not (role == Role.TRAIN).any():
         raise InputError(f"data.labelled_fraction={splitting.labelled_fraction} leaves no labelled row. Raise it.")
     if splitting.server_fraction and not (role == Role.SERVER).any():
-        raise InputError(f"replay.fraction={splitting.server_fraction} gives the server no row. Raise it.")
+        raise InputError(
+            f"A share of {splitting.server_fraction} gives the server no row, since each client keeps at least one. "
+            "Raise data.server_fraction, or replay.fraction if that is set."
+        )
+    has_server_data = dataset.is_server is not None
+    if has_server_data:
+        drawn = {Role.VAL, Role.TEST, *[Role.HOLDOUT] * isinstance(partition, Partition)} - settled
+        _keep_from_server(np.isin(role, [*drawn]), role, repeats, dataset.group)
 
     _require_held_rows(role, settled, splitting, dataset)
     trains = np.isin(role, TRAINING_ROLES)
     if repeats:
         repeats.require_unseen(_not_drawn(role, trains, settled), trains)
 
-    fitted_on = np.flatnonzero(trains & (not is_protected))
+    fitted_on = np.flatnonzero(_is_training_data(role, has_server_data) & (not is_protected))
     rows, spec = dataset.encode(fitted_on, client)
     train, unlabelled, val, test, holdout = (
         Groups.by_client((role == each) & (client >= 0), client, len(names))
@@ -255,7 +276,47 @@ def federate(
         indices=dataset.indices,
         repeats=repeats,
         is_protected=is_protected,
+        server_fraction=splitting.server_fraction,
+        has_server_data=has_server_data,
     )
+
+
+def sufficient_share(wanted: float, dataset: Dataset, splitting: Splitting) -> float:
+    """The server's share for an algorithm that asks for `wanted`: that, or more if the data is small.
+
+    It depends on no seed, so a sweep can state one share for all its jobs.
+    """
+    trains = np.ones(dataset.size, bool) if dataset.classes is None else dataset.classes != LEFT_OUT
+    for marks in (dataset.is_val, dataset.is_test):
+        trains &= True if marks is None else ~marks
+    units = dataset.group if dataset.is_published or splitting.allow_repeats else repeats_in(dataset).units
+    count = float(np.count_nonzero(_with_leaders(trains, units)[0]))
+    if dataset.is_test is None:
+        count *= 1 - (DEFAULT_TEST_FRACTION if splitting.test_fraction is None else splitting.test_fraction)
+    enough = Context(2, ROUND_CEILING).plus(Decimal(f"{FEWEST_SERVER_ROWS / max(count, 1):.9g}"))  # short, to be typed
+    return max(wanted, min(float(enough), MOST_RAISED_SHARE))
+
+
+def _is_training_data(role: np.ndarray, has_server_data: bool) -> np.ndarray:
+    return np.isin(role, (Role.TRAIN, Role.UNLABELLED) if has_server_data else TRAINING_ROLES)
+
+
+def _keep_from_server(held: np.ndarray, role: np.ndarray, repeats: Repeats | None, group: np.ndarray | None) -> None:
+    """Leave out the server's own rows that copy a row in the mask `held`, or share its group.
+
+    The draw is not made to avoid them, since the split would then depend on the server's rows.
+    """
+    units = repeats.units_with_server if repeats else group
+    if units is not None and (repeated := (role == Role.SERVER) & np.isin(units, units[held])).any():
+        log.warning(
+            "%d of the server's %d rows are not used: they copy a row that is held out, or share its data.group.",
+            *(repeated.sum(), (role == Role.SERVER).sum()),
+        )
+        role[repeated] = Role.UNUSED
+    if not (role == Role.SERVER).any():
+        raise InputError("None of the rows in data.server_path is left for the server. Name other rows.")
+    if repeats and held.any():  # rows with few inputs are copies only as a whole
+        repeats.require_unseen({"held-out": (held, role == Role.SERVER)}, role == Role.SERVER)
 
 
 def _with_leaders(chosen: np.ndarray, units: np.ndarray | None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -310,6 +371,8 @@ def _given(
                 )
             role[marks] = held
             settled.add(held)
+    if dataset.is_server is not None:
+        role[dataset.is_server] = Role.SERVER
     client = np.zeros(dataset.size, np.int32)
     names = dataset.client_names
     stay_loose = np.zeros(dataset.size, bool)
@@ -326,6 +389,8 @@ def _given(
         names = given.names
         settled = settled | stated
         stay_loose = (given.role >= 0) & given.states_roles
+    if dataset.is_server is not None:
+        client[dataset.is_server] = -1
     if dataset.classes is not None:
         role[dataset.classes == LEFT_OUT] = Role.UNUSED
     return client, role, names, settled, stay_loose

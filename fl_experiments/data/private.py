@@ -18,6 +18,11 @@ def not_private(what: str, fix: str) -> InputError:
     )
 
 
+def private_server_rows() -> InputError:
+    """The error for an algorithm that would use the server's share of protected training rows."""
+    return not_private("the server's rows", "Name public rows in data.server_path, in place of data.server_fraction")
+
+
 def require_public_classes(spec: Spec, rows: Rows, train: np.ndarray, client: np.ndarray | None) -> None:
     """Refuse the name of a class that few training rows have, since the names are saved with the model.
 

@@ -46,33 +46,37 @@ class Repeats:
         self.named_sizes = {name: len(each.bits) for name, each in named.items()}
         self.contents = contents.joined([_contents_of(dataset), *named.values()]) if named else _contents_of(dataset)
         self.has_copies = self.contents.has_copies
-        self.units = self._units()
+        self.is_split = np.ones(self.size, bool) if dataset.is_server is None else ~dataset.is_server
+        """The mask of all rows but the server's own."""
+        self.units_with_server = _units(self.contents, self.group, self.size)
+        """As `units`, where the server's own rows are compared too."""
+        self.units = self.units_with_server if dataset.is_server is None else self._units_without_server()
         """A number for each row, the same for rows that stay together. None if every row stands alone."""
         alone = np.arange(self.size)
-        leading = alone if self.units is None else np.flatnonzero(firsts(self.units, alone >= 0) == alone)
+        leading = np.flatnonzero(self.is_split if self.units is None else firsts(self.units, self.is_split) == alone)
         self.doubt = dataset.doubt(leading) if dataset.doubt else None
         """The message about a column that seems to name groups which the user has not declared."""
 
     @cached_property
     def is_detailed(self) -> np.ndarray:
         """Which rows are too detailed to coincide with another by chance."""
-        coincidences = self.contents.chance.coincidences
-        most_repeat = (np.bincount(self.contents.codes) > 1).mean() > 0.5
-        return (coincidences < RARE) | (most_repeat and coincidences.mean() < RARE)  # the table was repeated as a whole
+        return _detailed(self.contents)
 
     @cached_property
     def digest(self) -> str:
-        """A hash of all rows' inputs, in their order."""
-        return fingerprint(self.contents.hashes[: self.size])
+        """A hash of the inputs of the rows that are split, in their order."""
+        return fingerprint(self.hashes_of(self.is_split))
 
-    def _units(self) -> np.ndarray | None:
-        if not self.has_copies:
-            return self.group
-        alone = np.arange(self.size)
-        copies = np.where(self.is_detailed[: self.size], firsts(self.contents.codes[: self.size], alone >= 0), alone)
-        if self.group is None:
-            return copies
-        return contents.connected(copies, copies[firsts(self.group, alone >= 0)])
+    def _units_without_server(self) -> np.ndarray | None:
+        """The server's own rows stand alone, and have no say in which others are copies, so the split stays."""
+        rows = np.flatnonzero(self.is_split)
+        others = Contents(self.contents.quarters[:, rows], self.contents.bits[rows])
+        found = _units(others, None if self.group is None else self.group[rows], len(rows))
+        if found is None:
+            return None
+        units = found.max() + 1 + np.arange(self.size)
+        units[rows] = found
+        return units
 
     def require_unseen(self, held: Mapping[str, tuple[np.ndarray, np.ndarray]], trained: np.ndarray) -> None:
         """Refuse held-out rows that repeat rows which a model learns from, or is chosen on.
@@ -131,6 +135,23 @@ class Repeats:
         # Copies of one row count once, since one common row may be common in both sets.
         found = len(pd.unique(self.contents.codes[held[self.is_detailed[held] & is_copy]]))
         return bool(found and pdtrc(found - 1, expected) < 1e-4)
+
+
+def _detailed(rows: Contents) -> np.ndarray:
+    coincidences = rows.chance.coincidences
+    most_repeat = (np.bincount(rows.codes) > 1).mean() > 0.5
+    return (coincidences < RARE) | (most_repeat and coincidences.mean() < RARE)  # the table was repeated as a whole
+
+
+def _units(rows: Contents, group: np.ndarray | None, size: int) -> np.ndarray | None:
+    """The `Repeats.units` of the first `size` rows."""
+    if not rows.has_copies:
+        return group
+    alone = np.arange(size)
+    copies = np.where(_detailed(rows)[:size], firsts(rows.codes[:size], alone >= 0), alone)
+    if group is None:
+        return copies
+    return contents.connected(copies, copies[firsts(group, alone >= 0)])
 
 
 def _too_few_new(held: np.ndarray, times_seen: np.ndarray) -> bool:

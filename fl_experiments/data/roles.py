@@ -13,7 +13,7 @@ from fl_experiments.errors import InputError
 
 
 class Role(IntEnum):
-    """What a row is used for. HOLDOUT rows belong to a client that never trains, and SERVER rows are for replay."""
+    """What a row is used for. HOLDOUT rows belong to a client that never trains, and SERVER rows to no client."""
 
     TRAIN = 0
     UNLABELLED = 1
@@ -29,7 +29,7 @@ TRAINING_ROLES = (Role.TRAIN, Role.UNLABELLED, Role.SERVER)
 
 @dataclass(frozen=True)
 class Splitting:
-    """How the rows get their roles: the `data` keys of these names, and `replay.fraction`."""
+    """How the rows get their roles: the `data` keys of these names. `server_fraction` is the share that applies."""
 
     val_fraction: float = 0.1
     test_fraction: float | None = None

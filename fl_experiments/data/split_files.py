@@ -112,7 +112,7 @@ class GivenSplit:
         """Each row's role given the data's `own`, and the roles that the file settles.
 
         A row that is not listed is unused, unless it is in the data's own test set and the file lists no test rows.
-        The same holds for validation.
+        The same holds for validation, and for the server's own rows.
         """
         listed = {Role(role) for role in np.unique(self.role[self.role >= 0])}
         left_out = (self.role < 0) & np.isin(own, [Role.TRAIN, *listed])
@@ -122,12 +122,12 @@ class GivenSplit:
         for role, key in _KEYS.items():
             if role in settled and getattr(splitting, key) != getattr(Splitting, key):
                 self._require_agreement(role, splitting)
-                shown = "replay.fraction" if role == Role.SERVER else f"data.{key}"
+                shown = "data.server_fraction or replay.fraction" if role == Role.SERVER else f"data.{key}"
                 log.warning(
                     "%s does not choose the %s rows, since partition.path gives them.", shown, role.name.lower()
                 )
-        if Role.SERVER in listed and not splitting.server_fraction:
-            log.warning("partition.path gives rows to the server, which uses them only if replay.fraction is set.")
+        if Role.SERVER in listed and not splitting.server_fraction and Role.SERVER not in own:
+            log.warning("partition.path gives rows to the server. Only replay and some algorithms use them.")
         return np.where(left_out, Role.UNUSED, np.where(self.role < 0, own, self.role)).astype(np.int8), settled
 
     def _require_agreement(self, role: Role, splitting: Splitting) -> None:
@@ -290,6 +290,18 @@ def _check(
             raise InputError(
                 f"{path} would train on the row {rows[leaks.argmax()]}, which is one of the data's own {kind} rows. "
                 f"They start at {indices[marks].min()}, counting from 0. To deal them out too, save all as one set."
+            )
+    if dataset.is_server is not None:
+        is_own = np.isin(rows, indices[dataset.is_server])
+        if (wrong := is_own & ~np.isin(roles, (Role.SERVER, Role.UNUSED))).any():
+            raise InputError(
+                f"{path} gives away the row {rows[wrong.argmax()]}, which is in data.server_path. The server's rows "
+                f"start at {indices[dataset.is_server].min()}, counting from 0. Remove them from the split."
+            )
+        if ((roles == Role.SERVER) & ~is_own & np.isin(rows, indices)).any():
+            raise InputError(
+                f"{path} gives training rows to the server, which has its own. Remove data.server_path, or use "
+                "another split."
             )
     if (ownerless := (codes < 0) & np.isin(roles, (Role.TRAIN, Role.UNLABELLED, Role.HOLDOUT))).any():
         raise InputError(f"{path} gives the row {rows[ownerless.argmax()]} no client. Name one, or remove the row.")

@@ -213,8 +213,8 @@ def membership(
         return per_row_fields(sizes, splits)
     positions: dict[str, int] = {}
     numbered: list[np.ndarray | None] = []
-    for size, ids in zip(sizes, clients, strict=True):
-        if ids is None:
+    for size, ids, split in zip(sizes, clients, splits, strict=True):
+        if ids is None or split == "server":
             numbered.append(None)
             continue
         if ids.size != size or (ids.dtype.kind == "f" and not np.isfinite(ids).all()):
@@ -251,7 +251,9 @@ def per_row_fields(
     """
     splits = splits[: len(sizes)]
     found: dict[str, Any] = {
-        f"is_{split}": np.repeat(np.equal(splits, split), sizes) for split in ("test", "val") if split in splits
+        f"is_{split}": np.repeat(np.equal(splits, split), sizes)
+        for split in ("test", "val", "server")
+        if split in splits
     }
     if not names:
         return found

@@ -25,6 +25,7 @@ from fl_experiments.algorithms.uploads import BUFFERS, UPDATE
 from fl_experiments.core import randomness
 from fl_experiments.core.requests import code_of
 from fl_experiments.core.trees import select
+from fl_experiments.data.private import private_server_rows
 from fl_experiments.engines.blocks import blocks_of
 from fl_experiments.errors import InputError
 from fl_experiments.parts.conflicts import Does, Fact
@@ -277,7 +278,12 @@ class RoundServer(Server):
             raise InputError(
                 f"{self._method.label} needs rows at the server. Set data.server_fraction, or data.server_path."
             )
-        self._does(Fact.READS_ROWS, "uses the server's share of the training rows")
+        if not federation.has_server_data:
+            what = f"{self._method.label} uses the server's share of the training rows"
+            fix = "name public rows in data.server_path, in place of data.server_fraction"
+            self._assembly.rules.check(Does(Fact.READS_ROWS, what, fix))
+            if federation.is_protected:
+                raise private_server_rows()
         ids = np.zeros(copies, np.int64)
         return Clients(
             ids=ids,

@@ -12,7 +12,9 @@ from hydra.errors import HydraException, OverrideParseException
 from fl_experiments.core.nested import leaves
 from fl_experiments.errors import InputError, first_line, suggest
 
-_PATH_KEYS = re.compile(r"(resume|init_from|data\.(test_)?path|model\.name|hydra\.(run|sweep)\.dir)=(?!['\"])(.+)")
+_PATH_KEYS = re.compile(
+    r"(resume|init_from|data\.(test_|server_)?path|model\.name|hydra\.(run|sweep)\.dir)=(?!['\"])(.+)"
+)
 
 
 def quoted(text: str) -> str:

@@ -15,7 +15,7 @@ from fl_experiments.app.config.targets import is_option, make
 from fl_experiments.app.terminal import cached_with_log
 from fl_experiments.data.augment import Crop
 from fl_experiments.data.dataset import Dataset
-from fl_experiments.data.federation import Federation, Splitting, federate
+from fl_experiments.data.federation import Federation, Splitting, federate, sufficient_share
 from fl_experiments.data.files.quoting import cells_hidden
 from fl_experiments.data.rows import TensorRows
 from fl_experiments.data.shifting import shifted
@@ -65,18 +65,59 @@ def split_seed(config: Config) -> int:
     return int(config["seed"] if config["partition"].get("seed") is None else config["partition"]["seed"])
 
 
-def build_federation(config: Config, device: torch.device, given: Dataset | None = None) -> Federation:
-    """Load the config's data, or take the `given` dataset, split it among clients, and shift their rows."""
-    split = {key: each for key, each in config["data"].items() if key in SPLIT_KEYS}
-    is_public = split.pop("public", None)
+def _splitting(config: Config) -> Splitting:
+    """The split that the config's keys state, before any of the algorithm's defaults."""
+    split = {key: each for key, each in config["data"].items() if key in SPLIT_KEYS and key != "public"}
     if isinstance(split.get("holdout_clients"), list):
         split["holdout_clients"] = tuple(map(str, split["holdout_clients"]))
-    splitting = Splitting(**split, server_fraction=config["replay"]["fraction"])
+    share = split.pop("server_fraction", None)
+    replayed = config["replay"]["fraction"]
+    if replayed and share not in (None, replayed):
+        raise InputError(
+            f"data.server_fraction={share} and replay.fraction={replayed} differ, but the server has one set of rows. "
+            "Remove data.server_fraction, or make them equal."
+        )
+    return Splitting(**split, server_fraction=share or replayed)
+
+
+def server_share_for(wanted: float, config: Config, given: Dataset | None = None) -> float:
+    """The share of this config's data that the server gets for an algorithm whose default is `wanted`."""
+    dataset = load_dataset(config, given)
+    if dataset.is_server is not None:
+        return 0.0
+    with cells_hidden(_is_private(config)):
+        return sufficient_share(wanted, dataset, _splitting(config))
+
+
+def _with_server_share(splitting: Splitting, config: Config, dataset: Dataset) -> Splitting:
+    """The splitting with the algorithm's share for the server, unless the config gives it rows in another way."""
+    if dataset.is_server is not None:
+        if config["replay"]["fraction"]:
+            raise InputError(
+                "Replay trains on a share of the training rows, and not on the server's own. "
+                "Remove replay.fraction or data.server_path."
+            )
+        if splitting.server_fraction:
+            raise InputError("data.server_fraction and data.server_path each give the server its rows. Remove one.")
+        return splitting
+    is_stated = splitting.server_fraction or config["data"].get("server_fraction") is not None
+    if is_stated or not (wanted := traits_of(config).server_fraction):
+        return splitting
+    share = server_share_for(wanted, config, dataset)
+    raised = f", raised to {share:g} since the data is small" * (share != wanted)
+    log.info("data.server_fraction is not set, so this algorithm's %g applies%s", wanted, raised)
+    return replace(splitting, server_fraction=share)
+
+
+def build_federation(config: Config, device: torch.device, given: Dataset | None = None) -> Federation:
+    """Load the config's data, or take the `given` dataset, split it among clients, and shift their rows."""
+    splitting = _splitting(config)
     if splitting.labelled_fraction is None and (fraction := traits_of(config).labelled_fraction):
         log.info("data.labelled_fraction is not set, so this algorithm's %g applies", fraction)
         splitting = replace(splitting, labelled_fraction=fraction)
     dataset = load_dataset(config, given)
-    is_protected = _is_private(config) and not (dataset.is_published and is_public is None)
+    splitting = _with_server_share(splitting, config, dataset)
+    is_protected = _is_private(config) and not (dataset.is_published and config["data"].get("public") is None)
     nodes = json.dumps([config["partition"], config["shift"]])
     with cells_hidden(is_protected):
         return _federation(dataset, nodes, splitting, split_seed(config), is_protected, device)

@@ -82,7 +82,8 @@ def changed_code(stored: Mapping[str, Any]) -> Iterator[Change]:
 def changed_data(stored: Mapping[str, Any], config: Config, fingerprint: str) -> Iterator[Change]:
     """The change of the data or its split, if any. A fingerprint is their two hashes, joined by a dash."""
     if stored["fingerprint"].rpartition("-")[0] != fingerprint.rpartition("-")[0]:
-        files = [str(config["data"][key]) for key in ("path", "test_path") if config["data"].get(key)]
+        keys = "path", "val_path", "test_path", "server_path"
+        files = [str(config["data"][key]) for key in keys if config["data"].get(key)]
         advice = "Or this version reads it otherwise: compare the data's lines in the old and the new log."
         yield Change(
             "data",

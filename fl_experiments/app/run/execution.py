@@ -16,7 +16,7 @@ from fl_experiments.app.config.job import Job, to_yaml
 from fl_experiments.app.config.targets import make
 from fl_experiments.app.run import changes
 from fl_experiments.app.run.build import PythonParts, build
-from fl_experiments.app.run.build_data import load_dataset, save_split
+from fl_experiments.app.run.build_data import load_dataset, save_split, traits_of
 from fl_experiments.app.run.callbacks import Callback, Callbacks, Round
 from fl_experiments.app.run.earlier_data import as_it_began
 from fl_experiments.app.run.given import data_hashes, model_hashes
@@ -223,6 +223,8 @@ class Execution:
     def _result(self, status: str) -> Result:
         about = {"engine": self.setup.engine.name, **self.origin, **self.fixed}
         about.pop("spent", None)
+        if (share := self.setup.federation.server_fraction) and traits_of(self.job.config).server_fraction:
+            about["server_fraction"] = share
         if (
             self.checkpoint and self.checkpoint["round"] == self.loop.round
         ):  # today's code and data have not trained yet

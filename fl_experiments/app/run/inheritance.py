@@ -5,7 +5,6 @@ The first weights have seen that run's training rows. So those rows must not sco
 
 import io
 import logging
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -118,7 +117,8 @@ class Source:
             return
         if not self.has_data(dataset.fingerprint):
             if theirs := self.on_these_files(config, dataset.fingerprint):
-                is_seen = bool(np.isin(_rows(federation, _HELD), _rows(theirs, TRAINING_ROLES)).any())
+                is_seen = bool(np.isin(_rows(federation, held), _rows(theirs, theirs.is_training_data)).any())
+                is_seen = is_seen or self._server_has_seen(theirs, dataset, held)
             else:
                 is_seen = self._overlaps(dataset, held)
             if is_seen:
@@ -137,6 +137,13 @@ class Source:
                 f"their score would be too good. Take its split: partition=file partition.path={self.folder}."
             )
 
+    def _server_has_seen(self, theirs: Federation, dataset: Dataset, rows: np.ndarray) -> bool:
+        """Whether the rows in a mask were its server's own. Those have no place in this run's files to go by."""
+        if not theirs.has_server_data:
+            return False
+        hashes = theirs.repeats.hashes_of(theirs.role == Role.SERVER) if theirs.repeats else self.sample()
+        return repeats_in(dataset).overlap(rows, hashes)
+
     def _overlaps(self, dataset: Dataset, rows: np.ndarray) -> bool:
         """Whether the rows in a mask have trained it. `data.allow_repeats` has no say in that."""
         return not dataset.is_published and repeats_in(dataset).overlap(rows, self.sample())
@@ -144,8 +151,7 @@ class Source:
     def spent_privacy(self, config: Config, dataset: Dataset, federation: Federation) -> list[Account]:
         """The accounts that a private run starts from. A source that ε could not cover is refused."""
         is_same = self.has_data(federation.content) or self.on_these_files(config, federation.content)
-        trains = np.isin(federation.role, TRAINING_ROLES)
-        if not is_same and not self._overlaps(dataset, trains):
+        if not is_same and not self._overlaps(dataset, federation.is_training_data):
             return []
         problem = f"{self.name} trained on these rows"
         fix = "so ε would not hold. Start from other weights"
@@ -164,9 +170,9 @@ class Source:
         return [*checkpoint["fixed"].get("spent", ()), stored_account(checkpoint, len(federation.trainable))]
 
 
-def _rows(federation: Federation, roles: Sequence[Role]) -> np.ndarray:
-    """The rows with these roles, by their places in the files."""
-    chosen = np.flatnonzero(np.isin(federation.role, roles))
+def _rows(federation: Federation, mask: np.ndarray) -> np.ndarray:
+    """The rows in a mask, by their places in the files."""
+    chosen = np.flatnonzero(mask)
     return chosen if federation.indices is None else federation.indices[chosen]
 
 

@@ -9,11 +9,12 @@ import numpy as np
 
 from fl_experiments.app.config.job import Config
 from fl_experiments.app.config.targets import is_option
+from fl_experiments.app.run.build_data import traits_of
 from fl_experiments.core import ranks
 from fl_experiments.data.federation import Federation
 from fl_experiments.data.files.tables.table import as_names, name_key
-from fl_experiments.data.private import not_private, require_public_classes
-from fl_experiments.data.roles import TRAINING_ROLES
+from fl_experiments.data.private import not_private, private_server_rows, require_public_classes
+from fl_experiments.data.roles import TRAINING_ROLES, Role
 from fl_experiments.errors import InputError
 from fl_experiments.parts.privacy.gaussian import DEFAULT_DELTA, GaussianPrivacy
 from fl_experiments.records import checkpoints
@@ -35,7 +36,7 @@ def protect(privacy: GaussianPrivacy, config: Config, federation: Federation, se
 def lower_delta(privacy: GaussianPrivacy, federation: Federation) -> None:
     """Keep δ below one over the number of units. At that δ, a run that published one of them whole would pass."""
     by_client = privacy.unit == "client"
-    units = len(federation.trainable) if by_client else int(np.isin(federation.role, TRAINING_ROLES).sum())
+    units = len(federation.trainable) if by_client else int(federation.is_training_data.sum())
     if privacy.delta * units < 1:
         return
     below = 10.0 ** -(math.floor(math.log10(units)) + 1)
@@ -65,6 +66,8 @@ def _refuse_uses_without_noise(privacy: GaussianPrivacy, config: Config, federat
     for applies, what, fix in uses:
         if applies:
             raise not_private(what, fix)
+    if traits_of(config).server_fraction and (federation.role[federation.is_training_data] == Role.SERVER).any():
+        raise private_server_rows()
     are_columns = {*map(name_key, federation.spec.names)} <= {*map(name_key, as_names(config["data"].get("label")))}
     if federation.spec.target == "regression" or are_columns:  # the config holds those names anyway
         return

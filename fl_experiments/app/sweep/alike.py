@@ -1,4 +1,4 @@
-"""Makes a sweep's jobs comparable where their algorithms' defaults differ: the same labels, the same score."""
+"""Makes a sweep's jobs comparable where their algorithms' defaults differ: the same rows, labels and score."""
 
 import json
 import logging
@@ -9,7 +9,7 @@ from fl_experiments.algorithms import Traits
 from fl_experiments.app.config.comparison import FINETUNING
 from fl_experiments.app.config.job import Job
 from fl_experiments.app.run.build import PythonParts
-from fl_experiments.app.run.build_data import load_dataset, traits_of
+from fl_experiments.app.run.build_data import load_dataset, server_share_for, traits_of
 from fl_experiments.app.sweep.matching import Records
 from fl_experiments.app.terminal import logged
 from fl_experiments.data.repeats import repeats_in
@@ -18,14 +18,18 @@ from fl_experiments.errors import InputError
 log = logging.getLogger(__name__)
 
 LABELLED = "data.labelled_fraction"
+SERVER_SHARE = "data.server_fraction"
+REPLAYED = "replay.fraction"
 ALLOW_REPEATS = "data.allow_repeats"
 FINETUNING_STEPS = 20
 FEW_COPIES = 0.01
 """So small a share of copied rows cannot move a score much, on whichever side of a split they fall."""
 
 
-def made_alike(jobs: Mapping[str, Job], records: Records, given_keys: Collection[str]) -> dict[str, Job]:
-    """The jobs with one labelled fraction, and with a fine-tuned score for global methods beside personal ones.
+def made_alike(
+    jobs: Mapping[str, Job], records: Records, given_keys: Collection[str], given: PythonParts
+) -> dict[str, Job]:
+    """The jobs with the same rows and labels, and with a fine-tuned score for global methods beside personal ones.
 
     A key that the user has set stays as it is. `records` are those of the jobs that the folder holds already.
     """
@@ -41,6 +45,10 @@ def made_alike(jobs: Mapping[str, Job], records: Records, given_keys: Collection
         if any(traits[name].labelled_fraction != min(fractions) for name in unset):
             log.info("All jobs get %s=%g, so that none has more labels than another", LABELLED, min(fractions))
 
+    wanted = max((each.server_fraction for each in known.values()), default=0.0)
+    for name, share in _server_shares(jobs, wanted, records, given).items():
+        changes[name][SERVER_SHARE] = share
+
     selected = [(record.get("select") or {}).get("metric") or "" for record in records.values()]
     meets_personal = any(each.personal for each in known.values()) or any("/personal/" in each for each in selected)
     if meets_personal and FINETUNING not in given_keys:
@@ -50,6 +58,42 @@ def made_alike(jobs: Mapping[str, Job], records: Records, given_keys: Collection
         if tuned:
             log.info("Global methods get %s=%d, to be compared with personal ones", FINETUNING, FINETUNING_STEPS)
     return {name: job.with_values(changes[name]) if changes[name] else job for name, job in jobs.items()}
+
+
+def _server_shares(jobs: Mapping[str, Job], wanted: float, records: Records, given: PythonParts) -> dict[str, float]:
+    """The server's share for each job that states none. `wanted` is the largest that one of their methods asks for."""
+    stored = {record["settings"].get(SERVER_SHARE) or 0.0 for record in records.values() if record.get("settings")}
+    # A result has this entry if its method needs the rows. Jobs that join it must give up the same ones.
+    is_settled = len(stored) == 1 and any(stored) and any("server_fraction" in record for record in records.values())
+    if not wanted and not is_settled:
+        return {}
+    replayed = {job.settings[REPLAYED] for job in jobs.values()} - {0}
+    common = min(replayed) if len(replayed) == 1 else min(stored) if is_settled else None
+    by_data: dict[str, float] = {}
+    shares = {}
+    for name, job in jobs.items():
+        if job.settings.get(SERVER_SHARE) is not None or job.settings.get("data.server_path"):
+            continue
+        if (data := json.dumps(job.config["data"])) not in by_data:
+            by_data[data] = common or _default_share(job, wanted, given)
+        if share := job.settings[REPLAYED] or by_data[data]:
+            shares[name] = share
+    if shares:
+        listed = " or ".join(f"{share:g}" for share in sorted({*shares.values()}))
+        log.info("All jobs get %s=%s, since a method needs rows at the server", SERVER_SHARE, listed)
+        if stored - {*shares.values()}:
+            log.warning(
+                "Stored jobs with another %s are not compared with these, since their clients had other rows. A method "
+                "that this command names runs again with the new share.",
+                SERVER_SHARE,
+            )
+    return shares
+
+
+def _default_share(job: Job, wanted: float, given: PythonParts) -> float:
+    with suppress(Exception), logged(logging.ERROR):  # building the job will report it
+        return server_share_for(wanted, job.config, given.data)
+    return wanted
 
 
 def as_stored_jobs_split(jobs: Mapping[str, Job], records: Records, given: PythonParts) -> list[str]:

@@ -158,7 +158,8 @@ class _Study:
 
     def _completed(self, sweep: PlannedSweep, halving: Halving | None) -> dict[str, Job]:
         """The jobs with the values that make them comparable, with each other and with the stored ones."""
-        jobs = made_alike(sweep.jobs, self.records, {key for each in sweep.overrides for key in keys_set(each)})
+        given_keys = {key for each in sweep.overrides for key in keys_set(each)}
+        jobs = made_alike(sweep.jobs, self.records, given_keys, self.caller.given)
         self.added = as_stored_jobs_split(jobs, self.records, self.caller.given)
         if self.added:
             jobs = {name: job.with_values({ALLOW_REPEATS: True}) for name, job in jobs.items()}

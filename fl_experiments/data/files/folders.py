@@ -21,7 +21,8 @@ SPLIT_WORDS = {
     **dict.fromkeys(("val", "valid", "validation", "valset", "validset", "dev", "devset"), "val"),
     **dict.fromkeys(("test", "testing", "testset", "testdata", "mytest", "eval"), "test"),
 }
-PATH_KEYS = {"train": "data.path", "val": "data.val_path", "test": "data.test_path"}
+PATH_KEYS = {"train": "data.path", "val": "data.val_path", "test": "data.test_path", "server": "data.server_path"}
+"""In the order of a dataset's rows. The server's come last, so that no other row's index depends on them."""
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\dA-Z_]+|\d+")
 _JOINED = re.compile(r"^(?:([xy])(train|val|test)|(train|val|test)([xy]|labels?|images?))(?![a-z])", re.IGNORECASE)
 _NOTES = re.compile(r"readme|licen[cs]e|citation", re.IGNORECASE)
@@ -108,7 +109,7 @@ def with_suffix(*choices: Sequence[str]) -> Callable[[list[File]], list[File]]:
 
 
 def files_by_split(paths: Paths, readable: Callable[[list[File]], list[File]], kind: str) -> dict[str, list[File]]:
-    """The files of train, then of val and test if there are any. Every other file is named as unused.
+    """The files of train, then of any of val, test and server. Every other file is named as unused.
 
     Args:
         paths: What the user gave for each split. The training path may hold all three, marked by their names.
@@ -129,7 +130,9 @@ def files_by_split(paths: Paths, readable: Callable[[list[File]], list[File]], k
         marked = _by_mark(chosen)
         if split == "train" and paths.marks is None:
             _refuse_doubtful_marks(path, marked)
-        if split != "train":
+        if split == "server":
+            found[split] = _nearest(marked.get("train", []) + marked.get(None, []) or chosen)
+        elif split != "train":
             found[split] = _nearest(marked.get(split) or [file for file in chosen if split_of(*file.names) != "train"])
             found[split] = found[split] or chosen
         elif "train" in marked or None in marked:

@@ -47,7 +47,7 @@ def existing(path: PathLike | None, key: str = "data.path") -> Path:
 
 
 class Paths(dict[str, Path]):
-    """The path of train, and those of val and test that the user set."""
+    """The path of train, and those of val, test and server that the user set."""
 
     marks: bool | None = None
     """Whether names and columns mark rows as train, val or test. With None they do, but doubtful ones are refused."""
@@ -56,7 +56,11 @@ class Paths(dict[str, Path]):
 
 
 def paths_by_split(
-    path: PathLike | None, test_path: PathLike | None, val_path: PathLike | None, marks: bool | None = None
+    path: PathLike | None,
+    test_path: PathLike | None,
+    val_path: PathLike | None,
+    server_path: PathLike | None,
+    marks: bool | None,
 ) -> Paths:
     """The `data` keys of these names, checked."""
     paths = Paths(train=existing(path))
@@ -66,6 +70,14 @@ def paths_by_split(
             paths.unwanted += (split,)
         elif given is not None:
             paths[split] = existing(given, f"data.{split}_path")
+    if server_path:
+        server = existing(server_path, "data.server_path")
+        if server.resolve() in map(Path.resolve, paths.values()):
+            raise InputError(
+                f"data.server_path={server} holds the rows that train or score. Name other rows or, to give the server "
+                "a share of the training rows, set data.server_fraction in its place."
+            )
+        paths["server"] = server
     return paths
 
 

@@ -28,12 +28,13 @@ def arrays(
     classes: int | None,
     axes: Sequence[int] | None,
     mirror: bool,
+    server_path: PathLike | None,
     marks: bool | None,
     *,
     roles: ColumnRoles,
 ) -> Dataset:
     """The source `data=arrays`. Its arguments are the keys in conf/data/arrays.yaml."""
-    paths = paths_by_split(path, test_path, val_path, marks)
+    paths = paths_by_split(path, test_path, val_path, server_path, marks)
     parts = read_parts(paths, axes, x=input, y=roles.label, client=roles.client, group=roles.group)
     places = [part.place for part in parts]
     y, label_spec = read_targets([part.y for part in parts], places, roles, classes, parts[0].is_typed)

@@ -13,7 +13,7 @@ from fl_experiments.data.contents import of_rows
 from fl_experiments.data.dataset import Dataset, Spec, content_of, with_encoding
 from fl_experiments.data.files.folders import walk, words_of
 from fl_experiments.data.files.images.folders import read_image_folders
-from fl_experiments.data.files.images.pictures import IMAGE_ENCODING, SUFFIXES, ImageRows
+from fl_experiments.data.files.images.pictures import IMAGE_ENCODING, SUFFIXES, ImageRows, Locate
 from fl_experiments.data.files.quoting import quoted
 from fl_experiments.data.files.reading import PathLike, Paths, existing, paths_by_split
 from fl_experiments.data.files.tables import cells
@@ -38,6 +38,7 @@ def images(
     val_path: PathLike | None,
     image: str | None,
     image_dir: PathLike | None,
+    server_path: PathLike | None,
     marks: bool | None,
     *,
     roles: ColumnRoles,
@@ -45,7 +46,7 @@ def images(
     file_format: FileFormat,
 ) -> Dataset:
     """The source `data=images`. Its arguments are the keys in conf/data/images.yaml."""
-    paths = paths_by_split(path, test_path, val_path, marks)
+    paths = paths_by_split(path, test_path, val_path, server_path, marks)
     if not paths["train"].is_dir() and not any(is_image_name(file.path.name) for file in walk(paths["train"])):
         named = as_names(image) + roles.names
         tables = read_tables(paths, file_format, named)
@@ -71,12 +72,18 @@ def _from_folders(paths: Paths, roles: ColumnRoles, image_keys: ImageKeys) -> Da
     clients = [names[:, 0] if names.shape[1] == 2 else None for names in levels]
     per_row = membership([*map(len, levels)], clients, places[0], roles, [*found])
     files = [picture.path for pictures in found.values() for picture in pictures]
-    rows = image_files(files, y, image_keys.size, image_keys.channels)
+    shape = _shape(len(files) - len(found.get("server", ())), lambda row: (str(files[row]), files[row]), image_keys)
+    rows = image_files(files, y, shape[1:], shape[0])
     counts = ", ".join(f"{len(pictures):,} {split}" for split, pictures in found.items())
     log.info("%s: images are read as %s (%s).", places[0], rows.shape, counts)
     spec = Spec(shape=rows.shape, mirror=image_keys.mirror, encoding=IMAGE_ENCODING, **label_spec)
     sizes = np.array([file.lstat().st_size for file in files])
     return Dataset.of(rows, spec, rows.fingerprint(sizes, y, *content_of(per_row)), classes=y, **per_row)
+
+
+def _shape(count: int, locate: Locate, image_keys: ImageKeys) -> tuple[int, ...]:
+    """The shape that the first `count` images suggest. The server's own follow them, and must not change it."""
+    return ImageRows(count, locate, None, image_keys.size, image_keys.channels).shape
 
 
 def image_files(files: list[Path], y: np.ndarray | None, size: Any, channels: int | None) -> ImageRows:
@@ -166,7 +173,8 @@ def _image_file(name: str, folders: list[Path]) -> Path | None:
 def from_images(tables: Sequence[Table], locate: Any, roles: ColumnRoles, image_keys: ImageKeys, *more: Any) -> Dataset:
     """A dataset of labelled tables, whose images `locate` finds as `ImageRows` asks. `more` joins the fingerprint."""
     labels, per_row = read_labels(tables, roles), read_clients(tables, roles)
-    plain = ImageRows(len(labels.values), locate, None, image_keys.size, image_keys.channels)
+    shape = _shape(sum(len(table) for table in tables if table.split != "server"), locate, image_keys)
+    plain = ImageRows(len(labels.values), locate, None, shape[1:], shape[0])
     log.info("%s: images are read as %s.", tables[0].file, plain.shape)
 
     def encode(train: np.ndarray, owner: np.ndarray) -> tuple[Rows, Spec]:

@@ -37,6 +37,7 @@ def leaf(
     classes: int | None,
     shape: Sequence[int] | None,
     image_dir: PathLike | None,
+    server_path: PathLike | None,
     marks: bool | None,
     *,
     label_keys: LabelKeys,
@@ -44,7 +45,7 @@ def leaf(
     image_keys: ImageKeys,
 ) -> Dataset:
     """The source `data=leaf`. Its arguments are the keys in conf/data/leaf.yaml."""
-    paths = paths_by_split(path, test_path, val_path, marks)
+    paths = paths_by_split(path, test_path, val_path, server_path, marks)
     reader = UserReader(input, label)
     if label_keys.lookalikes == "refuse":  # Programs write these files, and a next letter may be 'a' or 'A'.
         label_keys = replace(label_keys, lookalikes="keep")

@@ -36,6 +36,7 @@ def sequences(
     axes: Sequence[int] | None,
     mirror: bool,
     val_path: PathLike | None,
+    server_path: PathLike | None,
     marks: bool | None,
     *,
     roles: ColumnRoles,
@@ -43,7 +44,7 @@ def sequences(
     file_format: FileFormat,
 ) -> Dataset:
     """The source `data=sequences`. Its arguments are the keys in conf/data/sequences.yaml."""
-    paths = paths_by_split(path, test_path, val_path, marks)
+    paths = paths_by_split(path, test_path, val_path, server_path, marks)
     named = as_names(sequence) + roles.names
     if holds_arrays(paths["train"]):
         if named != as_names(roles.group) or file_format != FileFormat() or choices != ColumnChoices():

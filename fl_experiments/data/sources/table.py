@@ -34,6 +34,7 @@ def table(
     path: PathLike | None,
     test_path: PathLike | None,
     val_path: PathLike | None,
+    server_path: PathLike | None,
     marks: bool | None,
     *,
     roles: ColumnRoles,
@@ -41,7 +42,7 @@ def table(
     file_format: FileFormat,
 ) -> Dataset:
     """The source `data=table`. Its arguments are the keys in conf/data/table.yaml."""
-    paths = paths_by_split(path, test_path, val_path, marks)
+    paths = paths_by_split(path, test_path, val_path, server_path, marks)
     tables = read_tables(paths, file_format, roles.names, named_columns(choices))
     return from_tables(tables, replace(roles, label=tables[0].label) if roles.label is None else roles, choices)
 

@@ -40,6 +40,7 @@ def text(
     test_path: PathLike | None,
     text: str | Sequence[str] | None,
     val_path: PathLike | None,
+    server_path: PathLike | None,
     marks: bool | None,
     *,
     roles: ColumnRoles,
@@ -48,7 +49,7 @@ def text(
     file_format: FileFormat,
 ) -> Dataset:
     """The source `data=text`. Its arguments are the keys in conf/data/text.yaml."""
-    paths = paths_by_split(path, test_path, val_path, marks)
+    paths = paths_by_split(path, test_path, val_path, server_path, marks)
     others = roles.names
     named = [*chain.from_iterable(conversation.columns(text).values()), *as_names(text)]
     columns = named or ["text"]

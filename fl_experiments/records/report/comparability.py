@@ -25,7 +25,10 @@ class Unlike(Enum):
             "that score for the last round only."
         ),
     )
-    ROWS = "trained on different rows or labels", "Give all the same data.labelled_fraction and split."
+    ROWS = (
+        "trained on different rows or labels",
+        "Give all the same data.labelled_fraction, server's rows and split.",
+    )
     PRIVACY = "spend different ε", "Set privacy.epsilon, which fits the noise to each job."
     UPLOADS = (
         "get different numbers of uploads",
@@ -125,10 +128,19 @@ def have_other_rows(first: Setting, second: Setting) -> bool:
     """Whether they split or label the rows differently under one seed."""
     if (first.values.get("data.labelled_fraction") or 1) != (second.values.get("data.labelled_fraction") or 1):
         return True
-    if first.text("replay.fraction") != second.text("replay.fraction"):  # the server's share is a method's to choose
+    if (first.values.get("data.server_path") or None) != (second.values.get("data.server_path") or None):
+        return True
+    if any(each.values.get("data.server_fraction") for each in (first, second)):
+        if _server_share(first) != _server_share(second):
+            return True
+    elif first.text("replay.fraction") != second.text("replay.fraction"):  # replay's share is a method's to choose
         return False
     ours, theirs = _splits(first), _splits(second)
     return any(split != theirs.get(seed, split) for seed, split in ours.items())
+
+
+def _server_share(setting: Setting) -> float:
+    return setting.values.get("data.server_fraction") or setting.values.get("replay.fraction") or 0
 
 
 def _splits(setting: Setting) -> dict[object, str]:

@@ -8,7 +8,7 @@ from typing import Any
 from fl_experiments.records.results import StoredRun
 
 PATHS = ("data.path", "data.test_path")
-MOVABLE = (*PATHS, "data.val_path", "data.fit_path")
+MOVABLE = (*PATHS, "data.val_path", "data.server_path", "data.fit_path")
 """The data may move, since a run's fingerprint shows whether it is still the same."""
 HARMLESS = ("device.index", "device.threads", "engine.block")
 """They change a result by rounding at most."""
@@ -92,6 +92,8 @@ def _join_alike(runs: Sequence[StoredRun]) -> list[StoredRun]:
     joined = []
     for run in _join_moved_data(runs):
         same = {key: value for key, value in first.items() if key in run.settings}
+        if "server_fraction" in run.result:  # an algorithm's default share equals one that is stated
+            same["data.server_fraction"] = run.result["server_fraction"]
         if "began_in_format" not in run.result:
             same |= {key: value for key, value in stated.get(_content(run), {}).items() if key in READING}
         changed = {

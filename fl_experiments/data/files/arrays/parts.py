@@ -64,7 +64,7 @@ def holds_arrays(path: Path) -> bool:
 
 
 def read_parts(paths: Paths, axes: Sequence[int] | None, **names: str | None) -> list[Part]:
-    """The arrays of train, then any of val and test. `names` are the user's names for `x`, `y`, `client`, `group`."""
+    """The arrays of train, then any of val, test and server. `names` are the user's for `x`, `y`, `client`, `group`."""
     meanings = MEANINGS | {key: (name,) for key, name in names.items() if name is not None}
 
     def readable(files: list[File]) -> list[File]:
@@ -77,7 +77,8 @@ def read_parts(paths: Paths, axes: Sequence[int] | None, **names: str | None) ->
     for split in PATH_KEYS:
         own = [array for file in found.get(split, ()) for array in content[file]]
         beside = [] if split in paths else [array for file in found["train"] for array in content[file]]
-        groups = _groups([array for array in own + beside if split_of(array.name) == split])
+        mark = "train" if split == "server" and split in paths else split
+        groups = _groups([array for array in own + beside if split_of(array.name) == mark])
         groups = groups or _groups([array for array in own if not split_of(array.name)])
         for array in own if split == "train" else ():  # Marks, clients and groups may go with x_train too.
             if array.group in groups and not split_of(array.name) and _goes_with(array, groups[array.group]):

@@ -24,7 +24,7 @@ class Picture:
 
 
 def read_image_folders(paths: dict[str, Path]) -> dict[str, list[Picture]]:
-    """The pictures of train, then any of val and test. The training folder may hold all three, marked by name."""
+    """The pictures of train, then any of val, test and server. Names in the training folder may mark splits."""
     found: dict[str, list[Picture]] = {}
     images: dict[Path, File] = {}
     for split, folder in paths.items():
@@ -43,7 +43,7 @@ def read_image_folders(paths: dict[str, Path]) -> dict[str, list[Picture]]:
             found = {each: marked[each] for each in ("val", "test") if each in marked}
             found["train"] = marked.get("train") or marked.get(None) or []
         else:
-            found[split] = marked.get(split) or marked.get(None) or []
+            found[split] = marked.get("train" if split == "server" else split) or marked.get(None) or []
         if not found[split]:
             raise InputError(f"{folder} holds images of other splits only. Check {PATH_KEYS[split]}.")
     for split in paths.keys() - {"train"}:  # An image of a folder that another key names has that key's split.

@@ -43,7 +43,8 @@ def by_split_column(
     free = [name for name in free if name_key(name) not in taken]
     names, marks = _marks(table, free, trusted)
     if marks is None:
-        if trusted is None and len(tables) == 1 and (alike := [name for name in free if _resembles_marks(table, name)]):
+        is_alone = all(other.split == "server" for other in tables[1:])
+        if trusted is None and is_alone and (alike := [name for name in free if _resembles_marks(table, name)]):
             raise InputError(
                 f"{table.file}: the column {listed(alike)} may mark test rows. If it does not, set data.marks=false. "
                 "If it does, set data.marks=true for flags, or else write the words train, val and test in it."
@@ -51,7 +52,8 @@ def by_split_column(
         return tables
     table = replace(table, columns={each: column for each, column in table.columns.items() if each not in names})
     parts = {split: replace(table.take(np.flatnonzero(marks == split)), split=split) for split in PATH_KEYS}
-    log.info("Column %s marks the split: %s.", listed(names), ", ".join(f"{len(parts[s]):,} {s}" for s in parts))
+    counts = ", ".join(f"{len(part):,} {split}" for split, part in parts.items() if split != "server")
+    log.info("Column %s marks the split: %s.", listed(names), counts)
     for other in tables[1:]:
         if len(parts[split := other.split or "test"]) and other.file != table.file:
             name_unused(table.file, "rows", [f"{names[0]}={split}"], f"The {split} rows are those of {other.file}.")

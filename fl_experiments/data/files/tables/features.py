@@ -220,7 +220,8 @@ class InputColumns:
         assert self.public is not None
         own = self.contents()
         public = of_columns([*map(_comparable, read_columns(self.public, self.columns))])
-        is_copy = np.isin(public.hashes, own.hashes)
+        private = sum(len(table) for table in self.tables if table.split != "server")  # the server's rows come last
+        is_copy = np.isin(public.hashes, own.hashes[:private])
         is_detailed = own.bits[0] > math.log2(len(own.bits) * len(public.bits)) + 10
         if self.public.file == self.file or (is_copy.any() and is_detailed) or (is_copy.all() and len(is_copy) > 50):
             raise InputError(

@@ -57,7 +57,7 @@ _TABLES = with_suffix(
 def read_tables(
     paths: Paths, file_format: FileFormat, wanted: Sequence[str], ordinary: Sequence[str] = ()
 ) -> list[Table]:
-    """The training table, then any validation table and any test table.
+    """The training table, then any for validation, for testing and for the server.
 
     Args:
         paths: What the user gave for each split. Each is a file, a folder or a pattern.
@@ -79,7 +79,7 @@ def read_tables(
         else:
             table = _read_files(some, place, file_format, wanted)
         tables.append(replace(table, split=split, clients=clients))
-    names = dict.fromkeys(name for table in tables for name in table.columns)
+    names = dict.fromkeys(name for table in tables if table.split != "server" for name in table.columns)
     tables = by_split_column(with_indices([table.padded(names) for table in tables]), wanted, ordinary, paths.marks)
     return [table for table in tables if table.split not in paths.unwanted]
 
@@ -157,7 +157,7 @@ def holds_tables(path: Path) -> bool:
 
 
 def read_lines_by_split(paths: Paths, file_format: FileFormat, column: str) -> list[Table]:
-    """The lines of the text files of train, then of any of val and test. Each of several files is a client."""
+    """The lines of the text files of train, then of any other split. Each of several files is a client."""
     found = files_by_split(paths, with_suffix((".txt",)), "text files")
     tables = []
     for (split, files), clients in zip(found.items(), as_clients(found).values(), strict=True):

@@ -247,7 +247,8 @@ def read_clients(tables: Sequence[Table], roles: ColumnRoles) -> dict[str, Any]:
     merged = {}
     if client is not None:
         trained = cells.distinct(read_ids(tables[0], client, "data.client"))
-        held = [cells.distinct(cells.texts(table, name)) for table in tables[1:] if (name := table.lookup(client))]
+        scored = [table for table in tables[1:] if table.split != "server"]
+        held = [cells.distinct(cells.texts(table, name)) for table in scored if (name := table.lookup(client))]
         merged = targets.spellings([*trained, *chain.from_iterable(held)], roles, "clients", tables[0].file)
         names = tuple(sorted({merged.get(name, name) for name in trained}))
         log.info("Column '%s': %d clients (%s).", tables[0].lookup(client), len(names), brief(names))

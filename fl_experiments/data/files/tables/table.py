@@ -32,7 +32,7 @@ class Table:
     likely_decimal: str | None = "."
     """The decimal mark to assume for a column that can be read with either, such as one of 1.234."""
     split: str | None = None
-    """train, val or test. Without one, the first table of a source trains and any other is for testing."""
+    """train, val, test or server. Without one, the first table of a source trains and any other is for testing."""
     files: Sequence[str] = ()
     """If the rows come from several files, their names. `origin` then holds each row's position among them."""
     origin: np.ndarray | None = None
