@@ -22,13 +22,15 @@ MADE_BY_USERS = {"Loss", "Model", "Objective", "Pull", "Traits", "Upload", "View
 """Their arguments are shown. The framework makes the other classes, or a user extends them."""
 INTERNAL = {
     "Dataset": {"of"},
-    "Federation": {"without_labels", "channel_means", "class_names", "describe"},
+    "Federation": {"without_labels", "channel_means", "class_names", "describe", "as_one_client"},
     "Layout": {"read", "write", "reclaim_buffers"},
+    "Work": {"batch_for", "steps_for", "rows_for"},
     "Local": {"traits"},
     "Segments": {"rounded"},
     "Task": {"random", "may_skip", "units", "overrides", "has_own_loss", "as_module", "generators", "with_output_axis"},
-    "Upload": {"shape_of", "sizes"},
-    "TrainingContext": {"plan", "autocast", "full_precision"},
+    "Topology": {"of"},
+    "Trained": {"weights"},
+    "TrainingContext": {"plan", "autocast", "full_precision", "kept_state"},
 }
 
 

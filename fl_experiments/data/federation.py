@@ -222,7 +222,8 @@ def federate(
         names = [str(number) for number in range(partition.clients)]
     if Role.HOLDOUT not in settled:
         held_out = held_out_clients(splitting.holdout_clients, names, randomness.generator(seed, "holdout"))
-        role[np.isin(client, held_out) & (role != Role.SERVER) & (role != Role.UNUSED)] = Role.HOLDOUT
+        stays = (role == Role.UNUSED) | ((role == Role.SERVER) & splitting.server_has_holdout)
+        role[np.isin(client, held_out) & ~stays] = Role.HOLDOUT
     if not (role == Role.TRAIN).any():
         raise InputError("No training rows are left. Lower data.holdout_clients, or give more data.")
     for held, purpose in ((Role.TEST, "test rows"), (Role.VAL, "validation rows")):

@@ -37,6 +37,8 @@ class Splitting:
     holdout_clients: float | tuple[str, ...] = 0
     server_fraction: float = 0.0
     allow_repeats: bool = False
+    server_has_holdout: bool = False
+    """Whether the server's share has rows of the held-out clients too. Only stored runs of earlier formats set it."""
 
 
 def share_of_each(chosen: np.ndarray, client: np.ndarray, fraction: float, keep: int, key: int) -> np.ndarray:

@@ -13,8 +13,9 @@ from PIL import Image
 from fl_experiments import InputError, load_results, load_table
 from fl_experiments.algorithms import FedAvg, Traits
 from fl_experiments.app.run.build_data import build_federation, forget_data
+from fl_experiments.data.federation import Role
 from fl_experiments.data.roles import Role
-from tests.helpers import clients_of, job, result_of
+from tests.helpers import clients_of, job, result_of, trainer
 
 TABLE = "data=table data.path=a.csv data.label=y model=linear rounds=1"
 OWN = f"{TABLE} data.server_path=own.csv"
@@ -290,3 +291,9 @@ def test_rows_that_coincide_by_chance_neither_move_the_split_nor_are_refused(lev
         frame.assign(y=rng.integers(2, size=count)).to_csv(name, index=False)
     with_own = split(OWN)
     assert (with_own.role[:400] == split(TABLE).role).all() and len(at_server(with_own)) > 1990
+
+
+@pytest.mark.parametrize("config", ["algo=fltrust", "replay.fraction=0.3"])
+def test_the_server_has_no_rows_of_a_client_that_is_held_out(config):
+    federation = trainer(f"{config} data.holdout_clients=['01']", data=clients_of([60, 60, 60])).setup.federation
+    assert (federation.role[60:120] == Role.HOLDOUT).all() and (federation.role == Role.SERVER).any()

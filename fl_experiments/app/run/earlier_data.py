@@ -57,7 +57,7 @@ def _readings(config: Config, folder: Path) -> Iterator[Config]:
     """The configs under which an earlier release may have read the data, the likeliest first."""
     data = config["data"]
     stated = {key: value for key, value in (_ALWAYS | _recorded(data, folder)).items() if key in data}
-    first = config | {"data": data | stated | {"allow_repeats": True, "public": True}}
+    first = config | {"data": data | stated | {"allow_repeats": True, "public": True, "server_has_holdout": True}}
     yield first
     for keys in _PERHAPS:
         if all(key in data for key in keys):
