@@ -72,6 +72,11 @@ class Asynchronous(FedAvg):
             return self.client.train(clients, server)
         return clients.fit(server.weights, pull=Pull(server.weights, self.mu) if self.mu else None)
 
+    @property
+    def takes_a_start_for_each(self) -> bool:
+        """Whether one call of `train` serves clients of several versions, as this class's own does. That is faster."""
+        return type(self).train is Asynchronous.train and self.client is None
+
     @cached_property
     def _clients_part(self) -> FedAvg:
         return self.client or FedAvg()

@@ -75,10 +75,9 @@ class Replies:
 
     participation: float
     _is_empty: bool
-    _senders: np.ndarray
-    _weights: np.ndarray
     _means: Reduced
     _each: Mapping[str, Tensor] | None
+    _senders_and_weights: Callable[[], tuple[np.ndarray, np.ndarray]]
     _model_from: Callable[[bool], Model]
     _note_use: Callable[[str], None]
 
@@ -94,13 +93,13 @@ class Replies:
     def senders(self) -> np.ndarray:
         """The clients whose work counted, in the cohort's order. The others were late, lost or dropped."""
         self._note_use("senders")
-        return self._senders
+        return self._senders_and_weights()[0]
 
     @property
     def weights(self) -> np.ndarray:
         """Each sender's weight under the config's `weighting`."""
         self._note_use("weights")
-        return self._weights
+        return self._senders_and_weights()[1]
 
     @property
     def means(self) -> Reduced:

@@ -17,6 +17,8 @@ def uploaded(values: np.ndarray | Tensor, device: torch.device, dtype: torch.dty
     CUDA copies from ordinary memory only once its queue is empty, so the values pass through pinned memory.
     """
     tensor = torch.from_numpy(values) if isinstance(values, np.ndarray) else values
+    if tensor.device == device and dtype in (None, tensor.dtype):  # `to` takes microseconds to find that out
+        return tensor
     if device.type == "cpu" or not tensor.is_cpu:
         return tensor.to(device, dtype)
     if device.type == "mps":  # it has no pinned memory, and may read the values after they have been freed
@@ -29,7 +31,7 @@ def downloaded(tensors: Sequence[Tensor]) -> list[Tensor]:
     """The tensors on the CPU. Those on a device come in one copy, so the host waits only once."""
     remote = [tensor for tensor in tensors if not tensor.is_cpu]
     if len(remote) < 2:
-        return [tensor.cpu() for tensor in tensors]
+        return [tensor if tensor.is_cpu else tensor.cpu() for tensor in tensors]
     forms = forms_of(remote)
     arrived = iter(unpacked(packed(remote, remote[0].device).cpu(), forms))
     return [tensor if tensor.is_cpu else next(arrived) for tensor in tensors]

@@ -39,7 +39,7 @@ class ServerState(Model):
     def with_model(self, model: Model, architecture: str = MAIN) -> "ServerState":
         """This state with another global model, or with another model of one of `Server.architectures`."""
         if architecture == MAIN:
-            return replace(self, weights=model.weights, buffers=model.buffers)
+            return ServerState(model.weights, model.buffers, self.round, self.memory, self.models, self.others)
         return replace(self, others={**self.others, architecture: Model(model.weights, model.buffers)})
 
     def model_at(self, index: int | Tensor) -> Model:

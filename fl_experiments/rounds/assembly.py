@@ -1,7 +1,7 @@
 """From the settings of a federated run to its list of parts. This is the one place that names them all."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -15,7 +15,7 @@ from fl_experiments.optim.schedules import Schedule
 from fl_experiments.parts.aggregation import Aggregation, Reducer
 from fl_experiments.parts.compression import Compression, Uncompressed
 from fl_experiments.parts.conflicts import Does, Fact, Rules
-from fl_experiments.parts.messages import Encoding, uncompressed
+from fl_experiments.parts.messages import Declarations, Encoding, uncompressed
 from fl_experiments.parts.part import Part, Use
 from fl_experiments.parts.privacy.dp_sgd.part import DpSgd
 from fl_experiments.parts.privacy.gaussian import CentralPrivacy, ExamplePrivacy
@@ -75,6 +75,8 @@ class Assembly:
     federation: Federation
     topology: Topology | None
     use: Use = Use.TRAINING
+    usual_uploads: dict[str, Declarations] = field(default_factory=dict)
+    """By architecture, those of an exchange that names none."""
 
     @cached_property
     def server_federation(self) -> Federation:
@@ -119,7 +121,7 @@ def assemble(
         clock = Clock(Fleet(settings.system, federation, seed), None if queued else selector.size, counts_lengths)
     timing = Barrier(selector, clock)
     if queued:
-        timing = Queue(selector, clock, setup, method.label, queued.buffer, planned)
+        timing = Queue(selector, clock, setup, method, planned)
     aggregation = Aggregation(settings.reducer, settings.weighting, federation, seed, context.device)
     settings.server_schedule.bind(settings.server_optimizer.rate, setup.horizon)
     like = shared.weights.of((state.models or state).weights)

@@ -37,7 +37,8 @@ class Download:
         """From the server's `present` state, and the arguments of `Server.exchange`."""
         state = present.server
         traits = method.traits
-        state = replace(state, weights=method.algorithm.sent_weights(state))
+        if (sent := method.algorithm.sent_weights(state)) is not state.weights:
+            state = replace(state, weights=sent)
         model = architecture.model_in(state)
         if start is not None:
             model = start if isinstance(start, Model) else Model(start, model.buffers)
@@ -55,7 +56,8 @@ class Download:
             size += sum(state.memory[name].nbytes for name in traits.broadcast if name in state.memory)
         gets_memory = not method.has_own_round or (send_model and (traits.downloads > 1 or traits.broadcast))
         memory = {**state.memory, **send} if gets_memory else _Sent(send, withheld=state.memory)
-        return cls(replace(present, server=replace(state.with_model(model), memory=memory)), send_each, size)
+        received = ServerState(model.weights, model.buffers, state.round, memory, state.models, state.others)
+        return cls(Version(received, present.rate, present.weight_decay), send_each, size)
 
     def for_block(self, positions: np.ndarray) -> Version:
         """What the clients at these positions of the cohort get."""

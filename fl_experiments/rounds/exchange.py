@@ -1,6 +1,7 @@
 """One exchange: some clients get a download, work block by block, and their uploads pass through the parts."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -264,13 +265,11 @@ class Exchange:
         aggregation = self.assembly.aggregation
         counts = self.record.counts
         declared = self.declared
-        senders = np.concatenate([self.cohort.ids[:0], *counts.senders])
-        weights = np.concatenate([np.zeros(0), *counts.weights])
         aggregates = aggregation.result(self.reduction, declared, self.record.round, *[self.number] * bool(self.number))
         # Clients that send no weights have replied by working. Others may all have been late, or weigh nothing.
         needs_uploads = UPDATE in declared.uploads and declared.shared.weights.sizes
-        is_empty = not self.reduction.log_totals and bool(needs_uploads or not len(senders))
-        outcome = Outcome(aggregates, float(weights.sum()), is_empty)
+        is_empty = not self.reduction.log_totals and bool(needs_uploads or not counts.senders)
+        outcome = Outcome(aggregates, sum(float(each.sum()) for each in counts.weights), is_empty)
         for part in self.parts:
             part.on_reduced(outcome, self.record)
 
@@ -283,21 +282,24 @@ class Exchange:
             received[name] = [each.is_received for each in own] if upload.slots else own[0].is_received
         self.means = Reduced(values, received)
 
-        positions = positions_of(senders, self.cohort.ids)
-        order = np.argsort(positions, kind="stable")
-        self.positions = positions[order]
-        self.kept = self.each.of(self.positions) if self.each else {}
-        participation = outcome.weight / aggregation.population_weight
+        self.kept = self.each.of(self._senders[0]) if self.each else {}
         return Replies(
-            participation,
+            outcome.weight / aggregation.population_weight,
             outcome.is_empty,
-            senders[order],
-            weights[order],
             self.means,
             self.kept if self.each else None,
+            lambda: (self.cohort.ids[self._senders[0]], self._senders[1]),
             self._model,
             note_use,
         )
+
+    @cached_property
+    def _senders(self) -> tuple[np.ndarray, np.ndarray]:
+        """The ascending positions in the cohort of the clients whose work counted, and their weights."""
+        counts = self.record.counts
+        positions = positions_of(np.concatenate([self.cohort.ids[:0], *counts.senders]), self.cohort.ids)
+        order = np.argsort(positions, kind="stable")
+        return positions[order], np.concatenate([np.zeros(0), *counts.weights])[order]
 
     def forget_uploads(self) -> None:
         """Free the memory of the single uploads and of the download."""
@@ -311,7 +313,7 @@ class Exchange:
         sent = self.kept if each else received
         if self.assembly.method.model_count or (start.weights.dim() > 1 and not each):
             raise InputError("The clients started from different models, so the uploads give none. Use replies.means.")
-        model = select(start.for_clients(len(self.cohort.ids)), self.positions) if each else start
+        model = select(start.for_clients(len(self.cohort.ids)), self._senders[0]) if each else start
         weights = model.weights
         buffers = model.buffers
         if self.declared.has_whole_models:

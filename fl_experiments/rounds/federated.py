@@ -18,7 +18,7 @@ from fl_experiments.rounds.assembly import RoundSettings, assemble
 from fl_experiments.rounds.evaluation import Evaluation
 from fl_experiments.rounds.exchange import BATCHES
 from fl_experiments.rounds.method import Method, has_global_model
-from fl_experiments.rounds.rehearsal import FederatedRehearsal, checked
+from fl_experiments.rounds.rehearsal import FederatedRehearsal
 from fl_experiments.rounds.server import RoundServer
 from fl_experiments.rounds.trainer import Setup, Trainer
 
@@ -77,7 +77,7 @@ class Federated(Trainer):
         assembly.server_step.begin(round)
         server = RoundServer(self, assembly, self.server_state(round))
         record = server.record
-        record.state = self._settled(checked(self.algorithm.run_round(server), assembly.method.label), round)
+        record.state = self._settled(server.run(), round)
         record.metrics = self._metrics_of(record) | record.metrics
         if batches := record.counts.totals[BATCHES]:
             record.metrics["time/train_ms_per_batch"] = 1000 * (clock() - began) / batches

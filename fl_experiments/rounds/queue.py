@@ -6,12 +6,12 @@ A job is only trained once it has arrived, from the version of the model that it
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
+import torch
 
-from fl_experiments.algorithms import Clients, ServerState, Trained
+from fl_experiments.algorithms import Asynchronous, Clients, ServerState, Trained
 from fl_experiments.algorithms.clients import some_of
 from fl_experiments.algorithms.server import ClientWork
 from fl_experiments.core import randomness
@@ -23,6 +23,7 @@ from fl_experiments.parts.timing.clock import Clock
 from fl_experiments.parts.timing.estimate import JobTimer
 from fl_experiments.rounds.cohort import Barrier, Cohort, ScoreClients, Selector, Version
 from fl_experiments.rounds.events import EventQueue
+from fl_experiments.rounds.method import Method
 from fl_experiments.rounds.trainer import Setup
 
 PlannedClients = Callable[[np.ndarray, np.ndarray, np.ndarray | None], Clients]
@@ -35,13 +36,15 @@ class Queue(Barrier):
     name = "queue"
 
     def __init__(
-        self, selector: Selector, clock: Clock | None, setup: Setup, label: str, buffer: int, planned: PlannedClients
+        self, selector: Selector, clock: Clock | None, setup: Setup, method: Method, planned: PlannedClients
     ) -> None:
         super().__init__(selector, clock)
-        self.label = label
+        assert isinstance(method.algorithm, Asynchronous)
+        self.algorithm = method.algorithm
+        self.label = method.label
         self.device = setup.context.device
         self.sampling = setup.sampling
-        self.uploads_per_round = buffer
+        self.uploads_per_round = self.algorithm.buffer
         self.planned = planned
         self.needs_whole_cohort = True
         self.events = self._event_queue()
@@ -110,38 +113,59 @@ class Queue(Barrier):
     def train(
         self, work: ClientWork, clients: Clients, present: Version, cohort: Cohort, positions: np.ndarray, seed: int
     ) -> list[Block]:
-        """Each version's clients work as in a synchronous round, and their requests are joined."""
+        """Each client starts from the version that it downloaded, at that round's rate."""
         assert cohort.started_in is not None
         self.versions[present.server.round] = present
         started_in = cohort.started_in[positions]
-        counts = Counter(started_in.tolist())
-        bounds = pairwise(accumulate(counts.values(), initial=0))  # the jobs of a version stand together
-        spans = {round: slice(*span) for round, span in zip(counts, bounds, strict=True)}
+        staleness = present.server.round - started_in
+        if self.algorithm.takes_a_start_for_each and not self.sampling:
+            version = self._stacked(started_in)
+            trained = work(some_of(clients, slice(None), **version.settings()), version.server)
+            return [Block(clients, version.server, trained, np.ones(len(clients), bool), staleness)]
+        results = self._by_version(work, clients, started_in)
+        return [
+            Block(
+                clients if len(results) == 1 else some_of(clients, own),
+                self._stacked(started_in[own]).server,
+                trained,
+                np.ones(len(trained.steps), bool),
+                staleness[own],
+            )
+            for own, trained in results
+        ]
+
+    def _stacked(self, rounds: np.ndarray) -> Version:
+        """The versions of these rounds as one, with an entry for each."""
+        versions = [self.versions[round] for round in rounds.tolist()]
+        weights = torch.stack([each.server.weights for each in versions])
+        buffers = torch.stack([each.server.buffers for each in versions])
+        rates: Any = np.array([(each.rate, each.weight_decay) for each in versions]).T
+        return Version(ServerState(weights, buffers), rates[0], rates[1])
+
+    def _by_version(
+        self, work: ClientWork, clients: Clients, started_in: np.ndarray
+    ) -> list[tuple[np.ndarray, Trained]]:
+        """Let each version's clients work as in a synchronous round, with their requests joined.
+
+        Gives the results that could be joined too, each with the positions of its clients.
+        """
+        own = {round: np.flatnonzero(started_in == round) for round in dict.fromkeys(started_in.tolist())}
         engine = Packed(clients.engine, signature=None)
         done: dict[int, Trained] = {}
 
-        def train_version(round: int) -> None:
+        def train(round: int) -> None:
             version = self.versions[round]
-            sampling_rate = self.sampling.rate(round)
-            own = some_of(clients, spans[round], engine=engine, sampling_rate=sampling_rate, **version.settings())
-            randomness.seed_torch(int(own.keys[0]) >> 1, clients.context.device)
-            done[round] = work(own, version.server)
-
-        run_together([partial(train_version, round) for round in spans], len(spans))
-        blocks = []
-        for rounds in _alike(done, spans):
-            own = np.concatenate([np.arange(len(clients))[spans[round]] for round in rounds])
-            start = join([self.versions[round].server.for_clients(counts[round]) for round in rounds])
-            blocks.append(
-                Block(
-                    clients if len(own) == len(clients) else some_of(clients, own),
-                    ServerState(start.weights, start.buffers),
-                    join([done[round] for round in rounds]),
-                    np.ones(len(own), bool),
-                    staleness=present.server.round - started_in[own],
-                )
+            some = some_of(
+                clients, own[round], engine=engine, sampling_rate=self.sampling.rate(round), **version.settings()
             )
-        return blocks
+            randomness.seed_torch(int(some.keys[0]) >> 1, clients.context.device)
+            done[round] = work(some, version.server)
+
+        run_together([partial(train, round) for round in own], len(own))
+        return [
+            (np.concatenate([own[round] for round in rounds]), join([done[round] for round in rounds]))
+            for rounds in _alike(done, own)
+        ]
 
     def on_blocks(self, blocks: Iterable[Block], exchange: ExchangeRecord) -> Iterator[Block]:
         for block in blocks:

@@ -10,7 +10,6 @@ import numpy as np
 from fl_experiments.algorithms import Clients, ServerState
 from fl_experiments.core.plan import Plan
 from fl_experiments.core.requests import Fit, Fitted, Wrapper
-from fl_experiments.errors import InputError
 from fl_experiments.optim.optimizers import OptimizerRecipe
 from fl_experiments.optim.scheduled import ServerOptimizer
 from fl_experiments.optim.schedules import Schedule
@@ -50,6 +49,9 @@ class FederatedRehearsal:
         """Refuse what the algorithm's round does against the parts, and the settings that it leaves without effect."""
         servers = self._rounds(NOBODY, [], in_full=False)
         used = {name for server in servers for name in server.used}
+        for declared in (each.declared for server in servers for each in server.exchanges):
+            if any(not each.exact and any(declared.sizes[name]) for name, each in declared.uploads.items()):
+                used.add("uploads")
         self.cohorts = max(len(server.selections) for server in servers)
         self.takes_everyone = "everyone" in used or not self.cohorts
         self.steps = "step" in used
@@ -111,21 +113,12 @@ class FederatedRehearsal:
         for round in [1] if in_full else sorted({1, max(self.horizon, 1)}):
             servers.append(server := RoundServer(trainer, assembly, replace(state, round=round)))
             if method.has_own_round:
-                state = checked(method.algorithm.run_round(server), method.label)
+                state = server.run()
             else:  # the server's part can do nothing that concerns a part
                 server.exchange(server.select(), method.algorithm.train)
             for exchange in server.exchanges:
                 exchange.forget_uploads()
         return servers
-
-
-def checked(state: object, label: str) -> ServerState:
-    """What an algorithm's `run_round` gave."""
-    if not isinstance(state, ServerState):
-        raise InputError(
-            f"{label}.run_round gave a {type(state).__name__}. Return server.step(...), or another ServerState."
-        )
-    return state
 
 
 class _Cast(Barrier):

@@ -59,7 +59,18 @@ class RoundServer(Server):
         self._unserved = Attendance()
         """The jobs of the last selection beyond those of its clients, such as dropped stragglers."""
         self._parallel: list[float] | None = None
-        self._seed_torch("before exchanges")
+        if self._method.has_own_round:
+            self._seed_torch("before exchanges")
+
+    def run(self) -> ServerState:
+        """Let the algorithm do its round."""
+        state = self._method.algorithm.run_round(self)
+        if not isinstance(state, ServerState):
+            raise InputError(
+                f"{self._method.label}.run_round gave a {type(state).__name__}. "
+                "Return server.step(...), or another ServerState."
+            )
+        return state
 
     @property
     def architectures(self) -> Sequence[Architecture]:  # type: ignore[override]
@@ -117,7 +128,7 @@ class RoundServer(Server):
         architecture = architecture or self._trainer.setup.architectures[0]
         clients = self._cohort(np.asarray(cohort), work)
         declared = self._declared(uploads, architecture)
-        present = Version(replace(self.state, round=self._round), self._rate, self._weight_decay)
+        present = Version(self.state, self._rate, self._weight_decay)
         download = Download.of(
             present, self._method, architecture, len(clients.ids), start, send_model, send or {}, send_each or {}
         )
@@ -171,6 +182,8 @@ class RoundServer(Server):
         return replace(cohort, keys=np.where(times, randomness.mix(keys ^ randomness.key("again"), times), keys))
 
     def _declared(self, uploads: Sequence[str | Upload] | None, architecture: Architecture) -> Declarations:
+        if uploads is None and architecture.name in self._assembly.usual_uploads:
+            return self._assembly.usual_uploads[architecture.name]
         wanted = self._method.uploads(architecture.context) if uploads is None else uploads
         if isinstance(wanted, str | Upload):
             raise InputError(f"exchange(uploads=...) takes a list. Write uploads=[{wanted!r}].")
@@ -182,8 +195,8 @@ class RoundServer(Server):
             self._does(Fact.WHOLE_MODELS, "sends whole models")
         if uploads is not None and any(each.slots for each in declared.uploads.values()):
             self._does(Fact.SLOTS, "lets clients choose what to send, which gives their data away")
-        if any(not each.exact and sum(declared.sizes[name]) for name, each in declared.uploads.items()):
-            self.used.add("uploads")
+        if uploads is None:
+            self._assembly.usual_uploads[architecture.name] = declared
         return declared
 
     def _enter(self, exchange: Exchange) -> None:
@@ -216,7 +229,7 @@ class RoundServer(Server):
         self, gradient: Tensor, memory: Mapping[str, Tensor] | None = None, *, buffers: Tensor | None = None
     ) -> ServerState:
         self.used.add("step")
-        state = replace(self.state, memory=self.state.memory if memory is None else memory)
+        state = self.state if memory is None or memory is self.state.memory else replace(self.state, memory=memory)
         shared = self._method.shared(self.context)
         before = state.models or state
         if not shared.weights.sizes:
@@ -280,7 +293,7 @@ class RoundServer(Server):
             )
         if not federation.has_server_data:
             what = f"{self._method.label} uses the server's share of the training rows"
-            fix = "name public rows in data.server_path, in place of data.server_fraction"
+            fix = "use public rows from data.server_path, in place of data.server_fraction"
             self._assembly.rules.check(Does(Fact.READS_ROWS, what, fix))
             if federation.is_protected:
                 raise private_server_rows()

@@ -223,3 +223,13 @@ def test_a_stored_apfl_goes_on_moving_alpha_in_every_step_wherever_it_is_named(a
     config["algo"] = config["algo"] | {"client": apfl} if as_client else apfl
     algo = upgrade({"config": config})["config"]["algo"]
     assert algo.get("client", algo) == apfl | {"adaptive": True, "alpha_steps": None}
+
+
+@pytest.mark.parametrize("nesterov", [False, True])
+def test_under_momentum_a_control_of_scaffold_is_still_the_clients_gradient(nesterov):
+    """At a tiny rate the gradient stays as it is, so any weighted mean of its values is that gradient."""
+    momentum = f"optimizer.momentum=0.9 optimizer.nesterov={nesterov} optimizer.lr=1e-7"
+    made = trained(f"{ALL_TRAIN} algo=scaffold {momentum} local.batch_size=null local.epochs=5", 2, data=DATA)
+    for client, control in kept(made, "control").items():
+        gradient = made.clients(np.array([client]), "test", 1).gradient(made.model)[0]
+        torch.testing.assert_close(control, gradient, rtol=0, atol=1e-5)

@@ -14,7 +14,6 @@ from fl_experiments import InputError, load_results, load_table
 from fl_experiments.algorithms import FedAvg, Traits
 from fl_experiments.app.run.build_data import build_federation, forget_data
 from fl_experiments.data.federation import Role
-from fl_experiments.data.roles import Role
 from tests.helpers import clients_of, job, result_of, trainer
 
 TABLE = "data=table data.path=a.csv data.label=y model=linear rounds=1"

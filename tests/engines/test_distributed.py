@@ -39,6 +39,12 @@ CONFIGS = {
     "deadline": "system=lognormal system.deadline=1 system.dropout=0.2 clients_per_round=5",
     "over_selected": "system=lognormal system.over_selection=0.5 clients_per_round=4",
     "buffered": "algo=fedbuff algo.buffer=5 clients_per_round=4 system=lognormal compression=top_k",
+    "fltrust": "algo=fltrust clients_per_round=5",
+    "fedamp": "algo=fedamp clients_per_round=5 privacy=example",
+    "feddf": "algo=feddf algo.steps=2 clients_per_round=5 +model@client_models.small=linear",
+    "heterofl": "algo=heterofl algo.widths=[1,0.5] clients_per_round=5 system=lognormal model.norm=batch",
+    "gossip": "algo=gossip compression=quantize",
+    "diloco": "algo=diloco clients_per_round=15 privacy=local privacy.noise=0.01",
     "centralized": "algo=centralized optimizer.momentum=0.9 local.batch_size=199 loss.weight=[1,2,3,4,5,6,7,8,9,10]",
     "streaming": "algo=centralized {sensors} bptt.mode=streaming bptt.length=4 local.batch_size=3 "
     "local.micro_batch_size=1",

@@ -18,6 +18,8 @@ MORE = {
     "algo=pfedme": "algo.personal_steps=2",
     "algo=fedrep": "algo.head_epochs=1",
     "algo=fedbabu": "algo.finetune_epochs=1",
+    "algo=feddf": "algo.steps=1",
+    "algo=heterofl": "algo.widths=[1,0.5]",
     "system=uniform": "system.dropout=0.2 system.availability=0.8 system.period=0.3",
     "system=lognormal": "system.deadline=0.3",
 }
@@ -62,7 +64,9 @@ def every(group):
 
 
 ALONE, WEIGHING = {"centralized", "local"}, {"dga", "fednova", "fedlabels", "qffl"}
-NEED_THE_MEAN = {*ALONE, *WEIGHING, "fedexp", "scaffold", "feddyn", "fedasync"}
+SEND_MODELS = {"fedamp", "gossip"}
+SEVERAL_EXCHANGES = {"fedamp", "heterofl"}
+NEED_THE_MEAN = {*ALONE, *WEIGHING, *SEND_MODELS, "fedexp", "scaffold", "feddyn", "fedasync", "fltrust", "heterofl"}
 ASYNCHRONOUS = {"fedbuff", "fedasync"}
 READ_THEIR_ROWS = {
     "ifca",
@@ -79,14 +83,18 @@ READ_THEIR_ROWS = {
 REFUSED = {
     ("algo", "privacy"): [
         ({*ALONE, *WEIGHING, "fedexp", "ifca", "fedproto"}, {"central", "local"}),
-        (ASYNCHRONOUS, {"central"}),
-        (READ_THEIR_ROWS, {"example"}),
+        (SEND_MODELS, {"central", "local"}),
+        ({*ASYNCHRONOUS, "fltrust", "feddf", "heterofl"}, {"central"}),
+        ({*READ_THEIR_ROWS, "fltrust", "feddf"}, {"example"}),
     ],
-    ("algo", "compression"): [({*ALONE, "fedexp"}, every("compression"))],
+    ("algo", "compression"): [({*ALONE, "fedexp"}, every("compression")), (SEND_MODELS, {"top_k"})],
     ("algo", "aggregator"): [(NEED_THE_MEAN, every("aggregator"))],
     ("algo", "mixing"): [(NEED_THE_MEAN, every("mixing"))],
     ("algo", "sampler"): [({"centralized"}, every("sampler"))],
-    ("algo", "system"): [({"centralized"}, every("system")), (ASYNCHRONOUS, {"over_selection"})],
+    ("algo", "system"): [
+        ({"centralized"}, every("system")),
+        ({*ASYNCHRONOUS, *SEVERAL_EXCHANGES, "gossip"}, {"over_selection"}),
+    ],
     ("algo", "faults"): [(ALONE, every("faults")), ({"fedasync"}, {"alie"})],
     ("privacy", "aggregator"): [({"central"}, every("aggregator"))],
     ("privacy", "faults"): [({"central"}, {"alie", "ipm"})],
@@ -145,13 +153,13 @@ OTHER_CHOICES = {
 
 
 def random_config(rng):
-    """Asynchronous training has a trainer of its own, so it gets a third of the draws."""
+    """Asynchronous training has a queue of its own, so it gets a third of the draws."""
     algorithms = [each for each in CHOICES["algo"] if ("fedbuff" in each or "fedasync" in each) or rng.random() < 0.13]
     groups = [choices for group, choices in (CHOICES | OTHER_CHOICES).items() if group != "algo"]
     chosen = [rng.choice(algorithms), *(rng.choice(choices) for choices in groups if rng.random() < 0.3)]
     if "fedbuff" in chosen[0] and rng.random() < 0.5:
         chosen.append(f"+algo@algo.client={rng.choice(['fedsam', 'ditto', 'fedper', 'moon', 'fedrep', 'fedbn'])}")
-    return " ".join([EXACT, SMALL, "local.batch_size=3", *chosen]).split()
+    return " ".join([EXACT, SMALL, "local.batch_size=3 data.public=true", *chosen]).split()
 
 
 def weights_of(folder):

@@ -141,7 +141,7 @@ def test_fltrust_withstands_a_majority_that_breaks_the_median():
 
 def test_identical_teachers_teach_nothing():
     start = trainer(f"{WORLD} algo=feddf", data=DATA)
-    assert_same_model(trained(f"{WORLD} algo=feddf optimizer.lr=0", 1, data=DATA), start, 1e-7)
+    assert_same_model(trained(f"{WORLD} algo=feddf algo.steps=1 optimizer.lr=0", 1, data=DATA), start, 1e-7)
 
 
 def test_each_architecture_is_scored_saved_and_resumed(tmp_path):

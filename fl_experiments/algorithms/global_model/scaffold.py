@@ -6,6 +6,7 @@ from fl_experiments.algorithms import (
     Clients,
     Combined,
     FedAvg,
+    Federation,
     Reduced,
     ServerState,
     Trained,
@@ -13,13 +14,21 @@ from fl_experiments.algorithms import (
     Traits,
     Upload,
 )
+from fl_experiments.algorithms.global_model.momentum import effective_steps, require_countable_steps
 
 
 @dataclass(frozen=True)
 class Scaffold(FedAvg):
-    """Control variates cancel each client's drift (Karimireddy et al., ICML 2020, option II)."""
+    """Control variates cancel each client's drift (Karimireddy et al., ICML 2020, option II).
 
-    traits = Traits(downloads=2, plain_sgd=True, tracks_population=True)
+    The paper has no momentum. With it, the correction enters before the momentum, and the update is divided by the
+    effective steps, so that a client's control is still a weighted mean of its gradients.
+    """
+
+    traits = Traits(downloads=2, tracks_population=True)
+
+    def check(self, context: TrainingContext, federation: Federation) -> None:
+        require_countable_steps("SCAFFOLD", context)
 
     def declared_uploads(self, context: TrainingContext) -> list[Upload]:
         return [Upload("control")]
@@ -29,7 +38,7 @@ class Scaffold(FedAvg):
         own = clients.recall("control", torch.zeros_like(control))
         trained = clients.fit(server.weights, shift=control - own)
         rate_scales = clients.context.layout.weights.spread(clients.context.rate_scales)
-        summed_rates = trained.steps[:, None] * clients.rate * rate_scales
+        summed_rates = effective_steps(clients.context, trained.steps[:, None]) * clients.rate * rate_scales
         change = torch.where(summed_rates > 0, (server.weights - trained.weights) / summed_rates - control, 0)
         return replace(trained, uploads={"control": change}, accumulates={"control": ("control", 1)})
 
