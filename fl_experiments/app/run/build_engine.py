@@ -15,6 +15,7 @@ from fl_experiments.app.config.job import Config
 from fl_experiments.app.config.targets import is_option, make
 from fl_experiments.app.run.limits import clients_for_other_fits, clients_to_plan_at_once
 from fl_experiments.app.run.try_out import try_out
+from fl_experiments.app.terminal import logged
 from fl_experiments.core.ranks import from_first, is_connected
 from fl_experiments.core.requests import Engine
 from fl_experiments.core.values import MAIN
@@ -110,8 +111,10 @@ def build_further_engine(
     """The engine of another architecture than the config's `model`, whose threads and kernels it shares."""
     model = (config["client_models"] or {}).get(name, config["model"])
     fixed = {key: value for key, value in chosen.items() if key != "block"}
-    with with_threads(torch.get_num_threads()):
-        return build_engine(config | {"model": model}, context, federation, machine, False, fixed, name)[0]
+    with with_threads(torch.get_num_threads()), logged(logging.ERROR):
+        engine = build_engine(config | {"model": model}, context, federation, machine, False, fixed, name)[0]
+    log.info("Engine of %s: %s", name, engine.name)
+    return engine
 
 
 def _signature(config: Config, context: TrainingContext, chosen: Mapping[str, int]) -> str:
