@@ -5,9 +5,9 @@ from fl_experiments.algorithms.clients import Clients
 from fl_experiments.algorithms.fedavg import Combined, FedAvg, Traits
 from fl_experiments.algorithms.local import Local
 from fl_experiments.algorithms.semi_supervised import SemiSupervised, Views
-from fl_experiments.algorithms.server import Architecture, Replies, Server, Submodel
+from fl_experiments.algorithms.server import Architecture, Server, Submodel
 from fl_experiments.algorithms.topology import Topology
-from fl_experiments.algorithms.uploads import Reduced, Trained, Upload
+from fl_experiments.algorithms.uploads import Reduced, Replies, Trained, Upload
 from fl_experiments.core.layout import Layout, Model
 from fl_experiments.core.loss import Loss
 from fl_experiments.core.objective import Objective, Pass, Step, unit

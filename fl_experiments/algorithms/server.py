@@ -4,7 +4,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Literal
 
 import numpy as np
@@ -12,12 +11,11 @@ from torch import Tensor
 
 from fl_experiments.algorithms.clients import Clients
 from fl_experiments.algorithms.topology import Topology
-from fl_experiments.algorithms.uploads import Reduced, Trained, Upload
+from fl_experiments.algorithms.uploads import Replies, Trained, Upload
 from fl_experiments.core.layout import Model
 from fl_experiments.core.requests import Engine
 from fl_experiments.core.values import ServerState
 from fl_experiments.data.federation import Federation
-from fl_experiments.errors import InputError, suggest
 from fl_experiments.tasks.context import TrainingContext
 
 ClientWork = Callable[[Clients, ServerState], Trained]
@@ -61,68 +59,6 @@ class Submodel(Architecture):
 
     def model_in(self, state: ServerState) -> Model:
         return Model(state.weights[self.weight_index], state.buffers[self.buffer_index])
-
-
-@dataclass(frozen=True, eq=False)
-class Replies:
-    """What came back from an exchange. It is false if no client's work counted.
-
-    After `keep="each"`, `replies[name]` has one upload of each sender, of shape (senders, *its declared shape).
-
-    Attributes:
-        participation: The part of all clients' weight that replied, from 0 to 1.
-    """
-
-    participation: float
-    _is_empty: bool
-    _means: Reduced
-    _each: Mapping[str, Tensor] | None
-    _senders_and_weights: Callable[[], tuple[np.ndarray, np.ndarray]]
-    _model_from: Callable[[bool], Model]
-    _note_use: Callable[[str], None]
-
-    def __bool__(self) -> bool:
-        return not self._is_empty
-
-    def __getitem__(self, name: str) -> Tensor:
-        if name not in (each := self._kept()):
-            raise InputError(f"The exchange has no upload '{name}'. {suggest(name, each)}")
-        return each[name]
-
-    @property
-    def senders(self) -> np.ndarray:
-        """The clients whose work counted, in the cohort's order. The others were late, lost or dropped."""
-        self._note_use("senders")
-        return self._senders_and_weights()[0]
-
-    @property
-    def weights(self) -> np.ndarray:
-        """Each sender's weight under the config's `weighting`."""
-        self._note_use("weights")
-        return self._senders_and_weights()[1]
-
-    @property
-    def means(self) -> Reduced:
-        """The uploads by name, reduced by the config's aggregator and weighting."""
-        self._note_use("means")
-        return self._means
-
-    @cached_property
-    def mean_model(self) -> Model:
-        """The model that `means` describe. It is the one that was sent if nobody replied."""
-        self._note_use("means")
-        return self._model_from(False)
-
-    @cached_property
-    def models(self) -> Model:
-        """After `keep="each"`: every sender's model, as far as its uploads tell, with a leading axis."""
-        self._kept()
-        return self._model_from(True)
-
-    def _kept(self) -> Mapping[str, Tensor]:
-        if self._each is None:
-            raise InputError("The exchange kept only the means. Use replies.means, or exchange(..., keep='each').")
-        return self._each
 
 
 class Server(ABC):

@@ -3,9 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from fl_experiments.parts.counts import UP
 from fl_experiments.parts.messages import Shared
-from fl_experiments.parts.part import Part, RoundRecord
+from fl_experiments.parts.part import UP, Part, RoundRecord
 
 DOWN = "bytes/down"
 

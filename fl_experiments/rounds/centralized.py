@@ -28,8 +28,7 @@ from fl_experiments.engines.loop.pieces import RankPart
 from fl_experiments.engines.pooled import Pooled, Training
 from fl_experiments.errors import Diverged
 from fl_experiments.parts.conflicts import Rules
-from fl_experiments.parts.counts import Counts, Metrics, diagnostics_of
-from fl_experiments.parts.part import Block, RoundRecord, Use
+from fl_experiments.parts.part import Block, Counts, Metrics, RoundRecord, Use, diagnostics_of
 from fl_experiments.records.storage import write_atomically
 from fl_experiments.rounds.assembly import parts_of_any_trainer
 from fl_experiments.rounds.evaluation import Evaluation, summarise

@@ -22,13 +22,11 @@ from fl_experiments.engines.division import by_work
 from fl_experiments.errors import Diverged, InputError
 from fl_experiments.parts.aggregation import RunningMean
 from fl_experiments.parts.conflicts import Does, Fact
-from fl_experiments.parts.counts import UP, Counts, diagnostics_of
 from fl_experiments.parts.each_upload import EachUpload
 from fl_experiments.parts.messages import Message
-from fl_experiments.parts.part import Block, ExchangeRecord, Outcome, Part
+from fl_experiments.parts.part import UP, Block, Counts, ExchangeRecord, Outcome, Part, diagnostics_of
 from fl_experiments.rounds.assembly import Assembly
-from fl_experiments.rounds.cohort import Cohort
-from fl_experiments.rounds.download import Download, at
+from fl_experiments.rounds.cohort import Cohort, Download, at
 from fl_experiments.rounds.trainer import Trainer
 
 BATCHES = "batches"

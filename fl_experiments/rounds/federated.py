@@ -11,8 +11,7 @@ from fl_experiments.core import randomness
 from fl_experiments.core.clock import clock
 from fl_experiments.core.trees import moved
 from fl_experiments.errors import Diverged, InputError
-from fl_experiments.parts.counts import Metrics
-from fl_experiments.parts.part import RoundRecord
+from fl_experiments.parts.part import Metrics, RoundRecord
 from fl_experiments.records.client_state import ClientState
 from fl_experiments.rounds.assembly import RoundSettings, assemble
 from fl_experiments.rounds.evaluation import Evaluation

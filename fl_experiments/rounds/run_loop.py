@@ -14,7 +14,7 @@ from fl_experiments.core.clock import clock
 from fl_experiments.core.ranks import from_all, on_first
 from fl_experiments.errors import Diverged, InputError, StorageError, suggest
 from fl_experiments.optim.schedules import Plateau
-from fl_experiments.parts.counts import Metrics
+from fl_experiments.parts.part import Metrics
 from fl_experiments.records import checkpoints
 from fl_experiments.records.migrations import direction_before_declarations
 from fl_experiments.records.outcome import is_cost

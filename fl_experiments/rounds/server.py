@@ -34,8 +34,7 @@ from fl_experiments.parts.part import ExchangeRecord, RoundRecord, Use
 from fl_experiments.records.client_state import ClientState
 from fl_experiments.rounds.assembly import Assembly
 from fl_experiments.rounds.batch_statistics import batch_norms, measured_buffers
-from fl_experiments.rounds.cohort import Attendance, Cohort, Version
-from fl_experiments.rounds.download import Download
+from fl_experiments.rounds.cohort import Attendance, Cohort, Download, Version
 from fl_experiments.rounds.exchange import BATCHES, Exchange
 from fl_experiments.rounds.trainer import Trainer
 

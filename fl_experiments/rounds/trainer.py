@@ -17,8 +17,7 @@ from fl_experiments.data.federation import Federation
 from fl_experiments.optim.scheduled import Scheduled
 from fl_experiments.optim.schedules import Schedule, ScheduledSampling
 from fl_experiments.parts.conflicts import Does, Fact
-from fl_experiments.parts.counts import Metrics
-from fl_experiments.parts.part import Part, Rehearsal, RoundRecord, Use
+from fl_experiments.parts.part import Metrics, Part, Rehearsal, RoundRecord, Use
 from fl_experiments.parts.privacy.gaussian import GaussianPrivacy
 from fl_experiments.records.client_state import ClientState
 from fl_experiments.rounds.architectures import Architectures

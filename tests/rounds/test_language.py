@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 from fl_experiments import InputError, load_model, load_weights, predict_file, run
 from fl_experiments.optim.schedules import ScheduledSampling
-from fl_experiments.parts.counts import Counts
+from fl_experiments.parts.part import Counts
 from tests.helpers import ALL_TRAIN, board_of, metrics_of, part_of, trained, trainer
 
 SMALL = "model.hidden=[8] model.embedding=6"

@@ -56,8 +56,11 @@ class HeteroFl(FedAvg):
                     held = narrow.context.layout.with_head(held, shares[:, None], shares)
                 sums[narrow.weight_index] += replies.weights.sum() * replies.means["update"]
                 holders[narrow.weight_index] += replies.weights.sum() * held.weights
-        state = server.step(sums / holders.where(holders > 0, 1))
-        return replace(state, buffers=server.batch_statistics(state.weights))
+        if not holders.any():
+            return server.state
+        before = server.state.weights
+        weights = server.step(sums / holders.where(holders > 0, 1)).weights.where(holders > 0, before)
+        return server.state.with_model(Model(weights, server.batch_statistics(weights)))
 
     def train(self, clients: Clients, server: ServerState) -> Trained:
         if not self.mask_classes:

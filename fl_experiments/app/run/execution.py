@@ -27,7 +27,7 @@ from fl_experiments.core import ranks
 from fl_experiments.data.federation import Federation
 from fl_experiments.errors import Diverged, InputError, StorageError, describe
 from fl_experiments.models.backbone import exports_of, to_save
-from fl_experiments.parts.counts import Metrics
+from fl_experiments.parts.part import Metrics
 from fl_experiments.records import checkpoints, outcome
 from fl_experiments.records.picture import MOST_CLIENTS, partition_png
 from fl_experiments.records.run_folder import RunFolder, write_failure_to_start, write_result

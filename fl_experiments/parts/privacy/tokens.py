@@ -14,8 +14,7 @@ from fl_experiments.core.requests import NOBODY, Score, tables_of
 from fl_experiments.data.federation import Federation
 from fl_experiments.errors import InputError
 from fl_experiments.parts.conflicts import Does, Fact, RulesOut
-from fl_experiments.parts.counts import Counts
-from fl_experiments.parts.part import Block, ExchangeRecord, Part
+from fl_experiments.parts.part import Block, Counts, ExchangeRecord, Part
 from fl_experiments.tasks.context import TrainingContext
 
 
