@@ -1,6 +1,7 @@
 # The server distils the cohort's models on its own rows. They may differ, by client_models (Lin et al., 2020).
 # name: FedDF
 # symbols: {temperature: T, steps: distillation steps, lr: distillation rate}
+# uses: client_models
 # code: fl_experiments.algorithms.different_models.feddf.FedDf
 defaults: [feddf_schema]
 steps: 50  # [at least 0] steps of Adam in each round; 0 is FedAvg

@@ -213,7 +213,7 @@ class Clients:
         return trained.reporting("train/proximal_term", proximal_term(trained, pull, self.context.layout))
 
     def gradient(self, model: Tensor | Model) -> Tensor:
-        """The gradient of each client's mean loss on all its training rows, of shape (clients, weights)."""
+        """The gradient of each client's mean loss on all its rows, in training mode, of shape (clients, weights)."""
         usual = self.context.work
         work = Work(steps=1, batch_size=None, micro_batch_size=usual.micro_batch_size or self.scoring_rows)
         objective = Objective(variables={"gradient": torch.zeros_like(self._for_each(model).weights[:1])})

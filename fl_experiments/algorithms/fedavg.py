@@ -40,6 +40,8 @@ class Traits:
         own_server_step: `combine` decides the whole step, so the server's optimizer, its clipping and replay do not
             apply.
         adapts: `personal` trains the global model on each client's rows whenever it is scored.
+        own_models: As `personal`, but it is the global model that is selected, and compared in a table.
+        partial_models: Some clients cannot train the whole global model, so a sweep adds no fine-tuned score.
         weighting: What `weighting=null` means for it: "examples" or "uniform".
         server_fraction: What `data.server_fraction=null` means for it.
     """
@@ -59,6 +61,8 @@ class Traits:
     exact_updates: bool = False
     own_server_step: bool = False
     adapts: bool = False
+    own_models: bool = False
+    partial_models: bool = False
     weighting: str = "examples"
     server_fraction: float = 0.0
 
@@ -137,7 +141,7 @@ class FedAvg:
         return set()
 
     def personal(self, clients: Clients, server: ServerState) -> Model:
-        """Each client's own model, if the traits say `personal`. It is scored, and `load_model` can give it.
+        """Each client's own model, if the traits say that it has one. It is scored, and `load_model` can give it.
 
         If it calls `clients.fit`, the rate is `optimizer.lr` without its schedule, and the traits must say `adapts`.
         """

@@ -66,12 +66,14 @@ class Server(ABC):
 
     Attributes:
         state: The `ServerState` at the start of the round, or after the last `step`.
+        rate: The clients' learning rate in this round.
         context: The run's `TrainingContext`.
         federation: The run's data.
         architectures: The config's `model`, and then each of its `client_models`.
     """
 
     state: ServerState
+    rate: float
     context: TrainingContext
     federation: Federation
     architectures: Sequence[Architecture]
@@ -178,9 +180,13 @@ class Server(ABC):
         """The graph of the config's `topology`."""
 
     @abstractmethod
-    def recall(self, name: str, clients: np.ndarray, default: Tensor) -> Tensor:
-        """As `Clients.recall`. With `store`, it simulates what clients do by themselves, so nothing travels."""
+    def store(self, name: str, clients: np.ndarray, values: Tensor, *, at_clients: bool = False) -> None:
+        """Keep a tensor for each of these clients, beyond this round. `values` has a leading client axis.
+
+        They lie at the server. With `at_clients` they are the clients' own memory, as in `Clients.recall`: that is for
+        simulating what clients do by themselves, so nothing travels, and privacy per client refuses to read it.
+        """
 
     @abstractmethod
-    def store(self, name: str, clients: np.ndarray, values: Tensor) -> None:
-        """Put a value into each of these clients' memory. `values` has a leading client axis."""
+    def recall(self, name: str, clients: np.ndarray, default: Tensor, *, at_clients: bool = False) -> Tensor:
+        """What `store` has kept for each of these clients, or else the `default`, with a leading client axis."""

@@ -146,7 +146,7 @@ class Step:
         All calls on one batch use the same dropout masks, so they differentiate the same function.
 
         Args:
-            weights: Where to take it, of shape (clients, weights).
+            weights: Where to take it, of shape (clients, weights), or (weights,) for all clients.
             batch: Which of the step's batches to use, after `fit(batches_per_step=...)`. 0 is the ordinary one.
 
         Returns:

@@ -28,6 +28,18 @@ class Scaler(nn.Module):
         return x * self.factor if self.training else x
 
 
+class Scaled(nn.Sequential):
+    """A layer and its `Scaler`. The model's code may go on reading the layer's attributes."""
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name.startswith("_") or not len(self):
+                raise
+            return getattr(self[0], name)
+
+
 def narrowed(module: nn.Module, head: nn.Module | None, width: float, scaled: bool, run: Run) -> nn.Module:
     """A copy with ⌈width × d⌉ of each layer's d outputs, but for the `head`. Its tensors keep their order.
 
@@ -39,6 +51,8 @@ def narrowed(module: nn.Module, head: nn.Module | None, width: float, scaled: bo
             raise InputError(f"The model's layer '{name}', a {type(layer).__name__}, cannot be narrowed. {_FIX}")
     if head is None:
         raise InputError(f"The model cannot be narrowed, since it has no last linear layer. {_FIX}")
+    if not any(isinstance(layer, _PRODUCTS) and layer is not head for layer in module.modules()):
+        raise InputError(f"The model cannot be narrowed, since it has no hidden layer. {_FIX}")
     copy = faithful_copy(module)
     own_head = dict(zip(module.modules(), copy.modules(), strict=True))[head]
     try:
@@ -51,7 +65,7 @@ def narrowed(module: nn.Module, head: nn.Module | None, width: float, scaled: bo
     for parent in list(copy.modules()) if scaled else ():
         for name, layer in list(parent.named_children()):
             if isinstance(layer, _PRODUCTS) and layer is not own_head:
-                setattr(parent, name, nn.Sequential(layer, Scaler(width)))
+                setattr(parent, name, Scaled(layer, Scaler(width)))
     return copy
 
 

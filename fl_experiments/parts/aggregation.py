@@ -218,6 +218,7 @@ class Aggregation(Part):
                 Fact.UNEQUAL_WEIGHTS | Fact.OWN_WEIGHTS_IN_MEAN, f"{name} gives every client the same say", fix
             )
             yield RulesOut(Fact.DIVIDES_COHORT, f"{name} needs the whole cohort to outvote the faulty", fix)
+            yield RulesOut(Fact.BYPASSES_AGGREGATOR, f"{name} protects only what passes through it", fix)
 
     def weights(self, ids: np.ndarray, samples: np.ndarray | None = None) -> np.ndarray:
         """The weights in the mean of these clients, which have processed so many samples."""

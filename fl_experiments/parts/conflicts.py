@@ -59,6 +59,8 @@ class Fact(Flag):
     """Some uploads are reduced over only a part of the cohort."""
     SEVERAL_EXCHANGES = auto()
     SEES_EACH = auto()
+    BYPASSES_AGGREGATOR = auto()
+    """The algorithm gets single uploads that a faulty client may have spoilt."""
     READS_CLIENTS = auto()
     """Something that a client holds reaches the model without being an upload."""
     READS_ROWS = auto()

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from fl_experiments.algorithms import Clients, Federation, ServerState, Trained, Upload
 from fl_experiments.algorithms.fitting import gradient_statistics
-from fl_experiments.algorithms.uploads import Trained, with_shares
+from fl_experiments.algorithms.uploads import with_shares
 from fl_experiments.core.requests import GRADIENT_MEAN, GRADIENT_SQUARE, LOSS
 from fl_experiments.data.federation import ScoredSet
 from fl_experiments.optim.schedules import Schedule

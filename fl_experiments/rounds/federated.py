@@ -34,7 +34,8 @@ class Federated(Trainer):
         method.model_count = None if self.held.models is None else len(self.held.models.weights)
         super().__init__(setup, self.held)
         self.has_global_model = has_global_model(self.algorithm, context.layout)
-        self.personal = method.traits.personal or not self.has_global_model or len(setup.architectures) > 1
+        self.selects_personal = method.traits.personal or not self.has_global_model
+        self.personal = self.selects_personal or method.traits.own_models or len(setup.architectures) > 1
         setup.schedule.bind(context.optimizer.rate, setup.horizon)
 
         self.assembly = assemble(setup, settings, method, self.held, self._planned)

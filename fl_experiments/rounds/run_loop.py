@@ -107,11 +107,10 @@ class RunLoop:
                     "The select keys and the plateau schedule need validation rows. Raise data.val_fraction."
                 )
             return None
-        kinds = (
-            ["val/personal"] * (trainer.personal and "val" in trainer.evaluator.sets)
-            + ["val"] * trainer.has_global_model
-            + ["val/finetuned"] * bool(trainer.setup.scoring.finetune_steps)
-        )
+        kinds = ["val"] * trainer.has_global_model
+        if trainer.personal and "val" in trainer.evaluator.sets:
+            kinds.insert(0 if trainer.selects_personal else 1, "val/personal")
+        kinds += ["val/finetuned"] * bool(trainer.setup.scoring.finetune_steps)
         wanted = "val/map" if main_score == "map" else None  # the first batch may have no positive label
         names = trainer.evaluator.metric_names(trainer.model, selection.metric or wanted)
         if selection.metric is None:

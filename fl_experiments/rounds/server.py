@@ -54,7 +54,7 @@ class RoundServer(Server):
         self._assembly = assembly
         self._method = assembly.method
         self._round = state.round
-        self._rate, self._weight_decay = trainer.rates(state.round)
+        self.rate, self._weight_decay = trainer.rates(state.round)
         self._unserved = Attendance()
         """The jobs of the last selection beyond those of its clients, such as dropped stragglers."""
         self._parallel: list[float] | None = None
@@ -127,7 +127,9 @@ class RoundServer(Server):
         architecture = architecture or self._trainer.setup.architectures[0]
         clients = self._cohort(np.asarray(cohort), work)
         declared = self._declared(uploads, architecture)
-        present = Version(self.state, self._rate, self._weight_decay)
+        present = Version(self.state, self.rate, self._weight_decay)
+        if keep == "each" and not all(each.exact for each in declared.uploads.values()):
+            self._does(Fact.BYPASSES_AGGREGATOR, "uses single uploads by its own rule")
         download = Download.of(
             present, self._method, architecture, len(clients.ids), start, send_model, send or {}, send_each or {}
         )
@@ -306,7 +308,7 @@ class RoundServer(Server):
             engine=architecture.engine,
             memory=ClientState(),
             buffers=architecture.model_in(self.state).buffers,
-            rate=self._rate,
+            rate=self.rate,
             weight_decay=self._weight_decay,
             scoring_rows=self._trainer.evaluator.batch_size,
             architecture=architecture.name,
@@ -342,12 +344,20 @@ class RoundServer(Server):
             raise InputError(f"{self._method.label} needs a graph. Use topology=ring, or another.")
         return self._assembly.topology
 
-    def recall(self, name: str, clients: np.ndarray, default: Tensor) -> Tensor:
-        self._does(Fact.READS_CLIENTS, "reads what clients keep")
+    def recall(self, name: str, clients: np.ndarray, default: Tensor, *, at_clients: bool = False) -> Tensor:
+        if at_clients:
+            self._does(Fact.READS_CLIENTS, "reads what clients keep")
         if not len(clients):
             return default.new_zeros(0, *default.shape)
-        return self._trainer.client_state.recall(name, np.asarray(clients), default)
+        return self._trainer.client_state.recall(_place(name, at_clients), np.asarray(clients), default)
 
-    def store(self, name: str, clients: np.ndarray, values: Tensor) -> None:
-        self._trainer.client_state.store(name, np.asarray(clients), values)
+    def store(self, name: str, clients: np.ndarray, values: Tensor, *, at_clients: bool = False) -> None:
+        if len(values) != len(clients):
+            raise InputError(f"server.store('{name}', ...) needs a first axis with an entry for each of the clients.")
+        self._trainer.client_state.store(_place(name, at_clients), np.asarray(clients), values)
         self._trainer.client_state.commit()
+
+
+def _place(name: str, at_clients: bool) -> str:
+    """What the server keeps for each client lies beside what the clients keep, so it has the same budget of memory."""
+    return name if at_clients else f"the server's {name}"

@@ -67,6 +67,9 @@ class Trainer(ABC):
     optimizer: Scheduled
     """The optimizer whose state lasts across rounds: the server's, or the centralized one."""
     personal = False
+    """Whether clients have models of their own, which are scored."""
+    selects_personal = False
+    """Whether those are what the method is for, so that they are selected and compared by default."""
     has_global_model = True
     """If not, `model` holds initial values for what the clients keep, and is neither scored nor handed out."""
     rate = 0.0

@@ -36,7 +36,7 @@ def against_the_mean(updates, honest):
 
 
 def noisy(updates, rng):
-    return updates + torch.from_numpy(rng.normal(size=updates.shape))
+    return updates + torch.from_numpy(rng.normal(size=updates.shape)) + torch.randn_like(updates)
 
 
 @pytest.mark.parametrize("more", ["", "mixing=nnm", "algo=fedbuff algo.buffer=3", "compression=top_k engine.block=2"])

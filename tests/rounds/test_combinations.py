@@ -67,6 +67,7 @@ ALONE, WEIGHING = {"centralized", "local"}, {"dga", "fednova", "fedlabels", "qff
 SEND_MODELS = {"fedamp", "gossip"}
 SEVERAL_EXCHANGES = {"fedamp", "heterofl"}
 NEED_THE_MEAN = {*ALONE, *WEIGHING, *SEND_MODELS, "fedexp", "scaffold", "feddyn", "fedasync", "fltrust", "heterofl"}
+NEED_THE_MEAN |= {"feddf"}
 ASYNCHRONOUS = {"fedbuff", "fedasync"}
 READ_THEIR_ROWS = {
     "ifca",
@@ -95,7 +96,7 @@ REFUSED = {
         ({"centralized"}, every("system")),
         ({*ASYNCHRONOUS, *SEVERAL_EXCHANGES, "gossip"}, {"over_selection"}),
     ],
-    ("algo", "faults"): [(ALONE, every("faults")), ({"fedasync"}, {"alie"})],
+    ("algo", "faults"): [(ALONE, every("faults")), ({"fedasync"}, {"alie"}), ({"heterofl"}, {"alie", "ipm"})],
     ("privacy", "aggregator"): [({"central"}, every("aggregator"))],
     ("privacy", "faults"): [({"central"}, {"alie", "ipm"})],
     ("privacy", "mixing"): [({"central"}, every("mixing"))],

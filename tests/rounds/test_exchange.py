@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from fl_experiments import InputError, load_model, run
+from fl_experiments import InputError, load_model, load_results, load_table, run, sweep
 from fl_experiments.algorithms import FedAvg, Upload
 from fl_experiments.parts.part import Part
 from tests.helpers import ALL_TRAIN, EXACT, assert_same_model, clients_of, kept, metrics_of, trained, trainer
@@ -195,7 +195,7 @@ class Residual(nn.Module):
         self.norm, self.head, self.join = nn.BatchNorm2d(8), nn.Linear(joined * 16, 3), join
 
     def forward(self, x):
-        x = self.first(x).relu()
+        x = self.first(x.to(self.first.weight.dtype)).relu()
         return self.head(self.join(x, self.norm(self.second(x))).flatten(1))
 
 
@@ -230,6 +230,7 @@ def test_built_in_models_can_be_narrowed(model):
 @pytest.mark.parametrize(
     ("model", "message"),
     [
+        (lambda: nn.Sequential(nn.Flatten(), nn.Linear(16, 3)), "no hidden layer"),
         (lambda: Residual(lambda a, b: torch.cat([a, b], 1), 16), "concatenated"),
         (
             lambda: nn.Sequential(
@@ -249,6 +250,10 @@ def test_a_model_whose_first_units_form_no_model_is_refused(model, message):
     ("config", "message"),
     [
         ("algo=fltrust aggregator=median", "by its own rule"),
+        ("algo=feddf aggregator=median", "protects only what passes"),
+        ("algo=heterofl faults.fraction=0.3 faults.kind=ipm", "all of a round's honest uploads"),
+        ("algo=fedbuff +algo@algo.client=diloco", "also chooses the optimizer"),
+        ("algo=gossip weighting=examples", "weighs the clients itself"),
         ("algo=fltrust privacy=central", "needs single uploads"),
         ("algo=fedamp server_optimizer=adam", "takes no step"),
         ("algo=fedamp compression=top_k", "sends whole models"),
@@ -348,6 +353,38 @@ def test_work_that_is_done_again_has_new_batches_and_costs_privacy_again():
         assert fitted.history[-1]["privacy/epsilon"] == pytest.approx(9, rel=0.02)
     with pytest.raises(InputError, match="several exchanges"):
         trainer(f"{WORLD} privacy=central", data=DATA, algo=program)
+
+
+def mifa(self, server):
+    """Gu et al., 2021: the step is the mean of every client's last update."""
+    replies = server.exchange(server.select(), self.train, keep="each")
+    server.store("last", replies.senders, replies["update"] / server.rate)
+    last = server.recall("last", server.federation.trainable, torch.zeros_like(server.state.weights))
+    return server.step(server.rate * last.mean(0))
+
+
+@pytest.mark.parametrize("privacy", ["none", "local"])
+def test_with_all_clients_mifa_is_unweighted_fedavg(privacy):
+    config = f"{WORLD} privacy={privacy} weighting=uniform"
+    assert_same_model(trained(config, 3, data=DATA, algo=own(Program, name="mifa")), trained(config, 3, data=DATA))
+
+
+def test_heterofl_moves_nothing_that_nobody_held_also_under_the_servers_momentum():
+    made = trained(f"{WORLD} algo=heterofl algo.widths=[1,0.5] server_optimizer.momentum=0.9", 1, data=DATA)
+    before = made.context.layout.named(made.model)["hidden1.weight"]
+    made.assembly.timing.selector.sampler = lambda population, *_: population[1::2]
+    made.advance(2)
+    assert (made.context.layout.named(made.model)["hidden1.weight"] != before).any(1).tolist()[4:] == [False] * 4
+
+
+def test_a_sweep_compares_the_global_models_and_gives_a_method_only_what_it_takes(tmp_path):
+    config = "algo=fedavg,gossip,feddf algo.steps=0 weighting=uniform clients_per_round=null topology=complete"
+    more = f"{EXACT} rounds=2 model.hidden=[8] +model@client_models.small=linear hydra.launcher.processes=1"
+    sweep(*config.split(), *more.split(), data=clients_of([40] * 4), folder=tmp_path, quiet=True)
+    results = load_results(tmp_path).set_index("algo")
+    assert results["test/loss"]["gossip"] == pytest.approx(results["test/loss"]["fedavg"])
+    assert results["test/model_small/loss"].notna().to_dict() == {"fedavg": False, "gossip": False, "feddf": True}
+    assert load_table(tmp_path).set_index("algo")["test_mean"].to_dict() == results["test/accuracy"].to_dict()
 
 
 def reads_unsent(self, server):

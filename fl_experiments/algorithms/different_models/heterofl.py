@@ -32,7 +32,7 @@ class HeteroFl(FedAvg):
     widths: Sequence[float]
     scaler: bool
     mask_classes: bool
-    traits = Traits(weighting="uniform")
+    traits = Traits(weighting="uniform", partial_models=True)
 
     def check(self, context: TrainingContext, federation: Federation) -> None:
         if not self.widths:

@@ -11,7 +11,7 @@ class FlTrust(FedAvg):
     direction, and are averaged by the same trust.
     """
 
-    traits = Traits(ignores_weighting=True, server_fraction=0.05)
+    traits = Traits(server_fraction=0.05)
 
     def run_round(self, server: Server) -> ServerState:
         state = server.state

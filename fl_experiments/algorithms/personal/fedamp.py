@@ -3,7 +3,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fl_experiments.algorithms import Clients, Local, Pull, Server, ServerState, Trained, Traits
+from fl_experiments.algorithms import Clients, Local, Pull, Server, ServerState, Trained
 
 ROWS_AT_ONCE = 64
 
@@ -19,7 +19,6 @@ class FedAmp(Local):
     alpha: float
     sigma: float
     lam: float
-    traits = Traits(personal=True, ignores_weighting=True)
 
     def run_round(self, server: Server) -> ServerState:
         replies = server.exchange(server.select(), self.report, send_model=False, uploads=["weights"], keep="each")

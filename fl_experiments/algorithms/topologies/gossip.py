@@ -1,4 +1,5 @@
 from dataclasses import dataclass, replace
+from functools import partial
 
 from fl_experiments.algorithms import Clients, FedAvg, Model, Server, ServerState, Trained, Traits
 
@@ -12,7 +13,7 @@ class Gossip(FedAvg):
     among its nodes are used.
     """
 
-    traits = Traits(personal=True, ignores_weighting=True)
+    traits = Traits(own_models=True)
 
     def run_round(self, server: Server) -> ServerState:
         graph = server.topology
@@ -21,14 +22,16 @@ class Gossip(FedAvg):
         uploads = ["weights", "buffers"]
         replies = server.exchange(cohort, self.train, send_model=False, uploads=uploads, keep="each", along=graph)
 
+        recall = partial(server.recall, at_clients=True)
+        store = partial(server.store, at_clients=True)
         models = {}
         for name in uploads:
             first = getattr(server.state, name)
-            if server.state.round == 1:  # so that one that has not trained yet never gets a later mean
-                server.store(name, nodes, server.recall(name, nodes, first))
-            own = server.recall(name, replies.senders, first)
-            server.store(name, replies.senders, graph.mix(replies.senders, own, getattr(replies.models, name)))
-            models[name] = server.recall(name, nodes, first)
+            if server.state.round == 1:  # so that a node that has not trained yet never gets a later mean
+                store(name, nodes, recall(name, nodes, first))
+            own = recall(name, replies.senders, first)
+            store(name, replies.senders, graph.mix(replies.senders, own, getattr(replies.models, name)))
+            models[name] = recall(name, nodes, first)
         mean = Model(models["weights"].mean(0), models["buffers"].mean(0))
         server.record_metric("train/disagreement", (models["weights"] - mean.weights).square().sum(1).mean())
         return server.state.with_model(mean)

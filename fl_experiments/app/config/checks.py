@@ -53,6 +53,11 @@ def check(config: Config) -> None:
         raise InputError(
             "algo.client trains a client, and centralized training has none. Choose another, such as fedprox."
         )
+    if (client := _option(config["algo"].get("client"))) and client.chooses:
+        raise InputError(
+            f"algo.client changes only how clients train, and {client.name} also chooses the "
+            f"{' and the '.join(sorted(client.chooses))}. Choose another, and for DiLoCo set local.keep_optimizer=true."
+        )
     holdout = config["data"].get("holdout_clients", 0)
     is_amount = type(holdout) in (int, float) and 0 <= holdout < math.inf and (holdout < 1 or holdout % 1 == 0)
     if holdout == "each":
@@ -117,7 +122,8 @@ def unused_keys(config: Config) -> dict[str, str]:
     algo = config["algo"]
     system = config["system"]
     option = _option(algo)
-    add(option and "topology" not in option.chooses, "this algorithm's clients talk to the server only", "topology")
+    add(option and "topology" not in option.uses, "this algorithm's clients talk to the server only", "topology")
+    add(option and "client_models" not in option.uses, "this algorithm trains one architecture", "client_models")
     is_apfl = _option(algo) is schemas.OPTIONS["algo", "apfl"]
     add(is_apfl and not algo.get("adaptive"), "algo.adaptive is off", "algo.alpha_steps")
     if _option(algo) and "staleness" in algo:

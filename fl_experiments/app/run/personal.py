@@ -47,7 +47,8 @@ class PersonalModels:
             )
         context.layers_as_declared = not checkpoint["fixed"].get("layers_by_use")
         self.has_global_model = trains_global_model(config, context.layout)
-        if self.has_global_model and not traits_of(config).personal and len(contexts) == 1:
+        traits = traits_of(config)
+        if self.has_global_model and not (traits.personal or traits.own_models or len(contexts) > 1):
             raise InputError(f"The algorithm of {folder} keeps no personal models. Leave the client out.")
         self.folder = folder
         self.config = config

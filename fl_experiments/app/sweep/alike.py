@@ -52,7 +52,7 @@ def made_alike(
     selected = [(record.get("select") or {}).get("metric") or "" for record in records.values()]
     meets_personal = any(each.personal for each in known.values()) or any("/personal/" in each for each in selected)
     if meets_personal and FINETUNING not in given_keys:
-        tuned = [name for name, job in jobs.items() if not traits[name].personal and _can_fine_tune(job)]
+        tuned = [name for name, job in jobs.items() if _can_fine_tune(job, traits[name])]
         for name in tuned:
             changes[name][FINETUNING] = FINETUNING_STEPS
         if tuned:
@@ -128,7 +128,9 @@ def _traits(job: Job) -> Traits:
     return Traits()
 
 
-def _can_fine_tune(job: Job) -> bool:
+def _can_fine_tune(job: Job, traits: Traits) -> bool:
     """DP-SGD has no budget for it, and clients that are left out are scored by the global model."""
+    if traits.personal or traits.partial_models or job.config["client_models"]:
+        return False
     leaves_out = isinstance(job.settings.get("data.holdout_clients"), list)
     return not (job.settings[FINETUNING] or job.settings["privacy"] == "example" or leaves_out)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fl_experiments.core import randomness
-from fl_experiments.parts.conflicts import Does, Fact
+from fl_experiments.parts.conflicts import Does, Fact, RulesOut
 from fl_experiments.parts.messages import Message
 from fl_experiments.parts.part import ExchangeRecord, Part
 from fl_experiments.parts.robustness.own import OwnFunction
@@ -80,6 +80,11 @@ class Collusion(Part):
 
     def does(self) -> Sequence[Does]:
         return self._does
+
+    def rules_out(self) -> Iterator[RulesOut]:
+        if self.does():  # it reads the honest uploads
+            why = "This attack is made from all of a round's honest uploads"
+            yield RulesOut(Fact.DIVIDES_COHORT, why, "use faults.kind=sign_flip, noise or label_flip")
 
     def on_upload(self, messages: list[Message], exchange: ExchangeRecord) -> list[Message]:
         theirs = []
@@ -163,8 +168,8 @@ class OwnAttack(Collusion):
         updates, honest = (
             torch.cat([each.values.dense() for each in part]) for part in (own, self.honest.get(name, own))
         )
-        rng = randomness.generator(own[0].keys[0], "attack", name)
-        forged = self.attack(updates, (updates.shape, updates.shape[1:]), honest=honest, rng=rng)
+        key = randomness.key(own[0].keys[0], "attack", name)
+        forged = self.attack(updates, (updates.shape, updates.shape[1:]), key, honest=honest)
         return forged.expand_as(updates).split([len(each.clients) for each in own])
 
     def _forget(self) -> None:

@@ -5,9 +5,11 @@ from collections.abc import Collection
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from fl_experiments.core import randomness
 from fl_experiments.errors import InputError
 
 
@@ -34,8 +36,10 @@ class OwnFunction:
                 f"keys and any of {', '.join(offered)}."
             ) from error
 
-    def __call__(self, uploads: Tensor, shapes: Collection[torch.Size], **offered: Any) -> Tensor:
-        """Its result, which must have one of these shapes."""
+    def __call__(self, uploads: Tensor, shapes: Collection[torch.Size], key: int, **offered: Any) -> Tensor:
+        """Its result, which must have one of these shapes. `key` seeds its `rng`, and the global generators too."""
+        offered["rng"] = np.random.default_rng(key)
+        randomness.seed_globals(key, uploads.device)
         result = self.function(uploads, **{name: offered[name] for name in self.wanted})
         if not isinstance(result, Tensor) or result.shape not in shapes:
             found = f"the shape {list(result.shape)}" if isinstance(result, Tensor) else f"a {type(result).__name__}"

@@ -165,8 +165,9 @@ class OwnRule(Reducer):
         }
         for key in memory:
             del state.memory[prefix + key]
-        rng = randomness.generator(state.key, name)
-        result = self.function(rows, [rows.shape[1:]], senders=uploads.senders, rng=rng, memory=memory)
+        result = self.function(
+            rows, [rows.shape[1:]], randomness.key(state.key, name), senders=uploads.senders, memory=memory
+        )
         for key, value in memory.items():
             if not isinstance(value, Tensor):
                 raise InputError(f"{self.function.name} keeps a {type(value).__name__} in its memory. Use tensors.")

@@ -32,7 +32,8 @@ class Unlike(Enum):
     PRIVACY = "spend different ε", "Set privacy.epsilon, which fits the noise to each job."
     UPLOADS = (
         "get different numbers of uploads",
-        "Set algo.buffer to clients_per_round. Or run each method in this folder with rounds that even them out, and "
+        "Give them one clients_per_round, and any algo.buffer that value. Or run each method in this folder with "
+        "rounds that even them out, and "
         "with report.columns=[].",
     )
 

@@ -18,6 +18,7 @@ from fl_experiments.app.config.schemas.declarations import SECTION, Declaration,
 _PACKAGE = Path(__file__).parents[3]
 BUILT_IN = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 _CODE = re.compile(r"^# code: *(.*?)\s*$", re.MULTILINE)
+_USES = re.compile(r"^# uses: *(\w+)", re.MULTILINE)
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # every command reads these files, and C is ten times as fast
 
 
@@ -32,6 +33,8 @@ class Option:
     keys: Mapping[str, Declaration]
     chooses: frozenset[str] = frozenset()
     """The other groups whose option it overrides."""
+    uses: frozenset[str] = frozenset()
+    """The top-level keys that only some options have a use for, from a comment such as `# uses: topology`."""
 
     @property
     def target(self) -> str:
@@ -59,7 +62,7 @@ def read_options(folder: Path) -> Iterator[Option]:
             raise DeclarationError(f"{path} declares {min(twice)}, and so does a file that it extends.")
         overrides = (entry.value[0][0].value for entry in file.defaults if isinstance(entry, yaml.MappingNode))
         chooses = frozenset(each.rpartition(".")[2] for each in overrides)
-        yield Option(path.parent.name, path.stem, code[0], keys | own, chooses)
+        yield Option(path.parent.name, path.stem, code[0], keys | own, chooses, frozenset(_USES.findall(text)))
 
 
 def read_root(folder: Path) -> dict[str, Declaration]:
