@@ -83,6 +83,10 @@ augment:
   pad: 0  # [at least 0] pad images by so many pixels in training, and crop at random
   crop: null  # [int; at least 1] crop to a square of this side: at random in training, at the centre in evaluation
   mirror: false  # flip half the images or clips in training
+  randaugment: 0  # [from 0 to 20] so many of RandAugment's operations on each training image; 2 is usual
+  magnitude: null  # [float; above 0 and at most 1] their largest strength; null: 0.5
+  cutout: 0  # [at least 0] the side of a square that is blanked in each training image; 16 is usual for CIFAR-10
+  mixup: 0.0  # [from 0 to 1000] blend each row with another of its batch, in shares from Beta(mixup, mixup); 0.2 to 1 is usual
   subtract_mean: false  # subtract the channel means of the training rows
   mean: []  # [list of float] or subtract these, as [0.5] for all channels or one number for each
   std: []  # [list of float; above 0] then divide by these, in the same form

@@ -164,7 +164,7 @@ class Clients:
         rows = self.federation.without_labels if unlabelled else self.rows
         plan = self._plan(work or self.context.work, keys, unlabelled) if work or unlabelled else self.plan
         if unlabelled_ratio:
-            check_mixed_batches(unlabelled_ratio, unlabelled, objective, self.federation.spec)
+            check_mixed_batches(unlabelled_ratio, unlabelled, objective, self.context.task)
             rows = self.federation.partly_labelled(rows)
             further = self.federation.unlabelled.of(self.ids)
             plan = with_further_rows(plan, further, randomness.mix(keys, 1), unlabelled_ratio)

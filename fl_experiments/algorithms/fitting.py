@@ -16,9 +16,9 @@ from fl_experiments.core.plan import PADDING, Plan
 from fl_experiments.core.requests import GRADIENT_MEAN, GRADIENT_SQUARE
 from fl_experiments.core.transfer import uploaded
 from fl_experiments.core.values import Pull
-from fl_experiments.data.dataset import Spec
 from fl_experiments.errors import InputError, suggest
 from fl_experiments.tasks.context import TrainingContext
+from fl_experiments.tasks.task import Task
 
 
 def for_each_client(objective: Objective, count: int, context: TrainingContext) -> Objective:
@@ -53,7 +53,7 @@ def trainable_among(names: Collection[str], layout: Layout) -> frozenset[str]:
     return chosen
 
 
-def check_mixed_batches(ratio: int, unlabelled: bool, objective: Objective | None, spec: Spec) -> None:
+def check_mixed_batches(ratio: int, unlabelled: bool, objective: Objective | None, task: Task) -> None:
     """Refuse a `fit(unlabelled_ratio=...)` that could not treat its unlabelled rows as such."""
     if not isinstance(ratio, Integral) or ratio < 0:
         raise InputError(f"fit(unlabelled_ratio={ratio!r}) counts rows. Use a whole number of at least 0.")
@@ -61,8 +61,13 @@ def check_mixed_batches(ratio: int, unlabelled: bool, objective: Objective | Non
         raise InputError("fit(unlabelled=True) has no labelled rows for unlabelled_ratio to add to. Remove one.")
     if objective is None or objective.loss is supervised:
         raise InputError("fit(unlabelled_ratio=...) needs a loss for unlabelled rows. Give an Objective that has one.")
-    if spec.target != "class" or spec.sequential:
+    if task.spec.target != "class" or task.spec.sequential:
         raise InputError("fit(unlabelled_ratio=...) needs images or vectors with one class each. Use other data.")
+    if task.mixup:
+        raise InputError(
+            "augment.mixup blends the labels of a batch's rows, and this algorithm's batches hold rows that have none. "
+            "Remove augment.mixup."
+        )
 
 
 def check_several_batches(count: int, rule: object, context: TrainingContext) -> None:

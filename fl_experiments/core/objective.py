@@ -1,14 +1,17 @@
 """How an algorithm changes a local step: with a loss of its own, or with a rule for the gradient."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from fl_experiments.core.layout import Model
 from fl_experiments.core.loss import Batch, Loss
+from fl_experiments.core.mixup import PARTNER_SHARE, mixed_loss
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,6 +100,27 @@ class Pass:
 def supervised(step: Pass) -> Loss:
     """The task's ordinary loss."""
     return step.task.training_loss(step.forward(), step.batch)
+
+
+def loss_of(objective: "Objective", step: Pass) -> Loss:
+    """The objective's loss. Under mixup it is taken with both labels of each row, so no loss needs to know of mixup."""
+    if PARTNER_SHARE not in step.batch:
+        return objective.loss(step)
+    outputs: dict[tuple[str | None, bool], list[Any]] = defaultdict(list)
+
+    def with_labels(labelled: Batch) -> Loss:
+        def run(batch: Batch, teacher: str | None, features: bool) -> Any:
+            if batch["x"] is not step.batch["x"]:  # another view of the rows may depend on their labels
+                return step._run(batch, teacher, features)
+            kept = outputs[teacher, features]
+            if labelled is not step.batch:
+                return kept.pop(0) if kept else step._run(batch, teacher, features)
+            kept.append(step._run(batch, teacher, features))
+            return tree_map_only(Tensor, torch.clone, kept[-1])  # a loss may change its logits in place
+
+        return objective.loss(replace(step, batch=labelled, _run=run))
+
+    return mixed_loss(with_labels, step.batch)
 
 
 @dataclass(frozen=True, eq=False)

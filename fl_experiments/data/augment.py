@@ -25,6 +25,9 @@ class Crop:
         masks: The columns of a batch that have a value for each pixel. They move with their image.
         target_scale: If `y` is such a column and is standardised, the data's `Spec.target_scale`.
         target_shift: Likewise its `Spec.target_shift`.
+        operations: How many of RandAugment's follow the crop, each at a strength up to `magnitude`.
+        cutout: The side of the square that is set to 0 after the normalisation.
+        mixup: Its alpha. Mixup needs a row's neighbours, so the engines' feed applies it.
     """
 
     pad: int = 0
@@ -35,18 +38,37 @@ class Crop:
     masks: tuple[str, ...] = ()
     target_scale: tuple[float, ...] = ()
     target_shift: tuple[float, ...] = ()
+    operations: int = 0
+    magnitude: float = 0.0
+    cutout: int = 0
+    mixup: float = 0.0
+
+    @property
+    def moves(self) -> bool:
+        return bool(self.pad or self.size or self.mirror)
 
     @property
     def random(self) -> bool:
-        return bool(self.pad or self.size or self.mirror)
+        return self.moves or bool(self.operations or self.cutout or self.mixup)
 
     def for_data(self, spec: Spec, example: Batch) -> "Crop":
         """This crop with the masks of the data, of which `example` is a batch. Refuses targets that it cannot move."""
-        if not self.random:
+        if self.mixup and (spec.sequential or example.keys() != {"x", "y"} or not example["x"].is_floating_point()):
+            raise InputError(
+                "augment.mixup blends rows that are one image or vector with its targets, and this data's rows are "
+                "sequences, texts or have further columns. Remove augment.mixup."
+            )
+        if not (self.moves or self.operations):
             return self
         sides = spec.shape[-2:]
         masks = [name for name, column in example.items() if name not in ("x", "y") and column.shape[1:][-2:] == sides]
-        if "y" in example and _is_mask(spec, example["y"], self.size):
+        targets_move = "y" in example and _is_mask(spec, example["y"], self.size)
+        if self.operations and (masks or targets_move):
+            raise InputError(
+                "augment.randaugment turns and shears images, and their masks would not follow. Remove it. "
+                "augment.pad, augment.crop and augment.mirror move masks too."
+            )
+        if targets_move:
             return replace(self, masks=("y", *masks), target_scale=spec.target_scale, target_shift=spec.target_shift)
         return replace(self, masks=tuple(masks))
 
@@ -76,13 +98,24 @@ class Crop:
     def __call__(self, x: Tensor, keys: Tensor | None, purpose: str = "crop") -> Tensor:
         """A random view, or without keys the centre crop."""
         x = self._moved(x, keys, purpose)
+        if keys is not None and self.operations:
+            x = self._rand_augmented(x, keys)
         x = x - _by_channel(self.mean, x) if self.mean else x
-        return x / _by_channel(self.std, x) if self.std else x
+        x = x / _by_channel(self.std, x) if self.std else x
+        return _cut_out(x, keys, self.cutout) if keys is not None and self.cutout else x
+
+    def _rand_augmented(self, x: Tensor, keys: Tensor) -> Tensor:
+        """All frames of a clip get the same operations."""
+        frames = x.flatten(0, -4)
+        keys = keys[:, None].expand(-1, math.prod(x.shape[1:-3])).flatten()
+        for number in range(self.operations):
+            frames = rand_augment(frames, keys, self.magnitude, f"randaugment {number}")
+        return frames.reshape(x.shape)
 
     def _moved(self, x: Tensor, keys: Tensor | None, purpose: str = "crop") -> Tensor:
         """Padded with zeros, cropped and mirrored, but not normalised."""
         height, width = (self.size, self.size) if self.size else x.shape[-2:]
-        if keys is not None and self.random:
+        if keys is not None and self.moves:
             return self._random_crop(F.pad(x, (self.pad,) * 4), height, width, randomness.uniform(keys, purpose, 3))
         top, left = (x.shape[-2] - height) // 2, (x.shape[-1] - width) // 2
         return x[..., top : top + height, left : left + width]
@@ -117,6 +150,17 @@ class Crop:
         return picked.view(*x.shape[:-2], height, width)
 
 
+def _cut_out(x: Tensor, keys: Tensor, side: int) -> Tensor:
+    """Cutout (DeVries and Taylor, 2017). The square's centre is any pixel, so it may reach beyond the image."""
+    draws = randomness.uniform(keys, "cutout", 2)
+    inside = []
+    for axis, length in enumerate(x.shape[-2:]):
+        from_edge = torch.arange(length, device=x.device) - (draws[:, axis, None] * length).long() + side // 2
+        inside.append((from_edge >= 0) & (from_edge < side))
+    square = inside[0][:, :, None] & inside[1][:, None]
+    return x.masked_fill(square.view(len(x), *[1] * (x.dim() - 3), *x.shape[-2:]), 0)
+
+
 def _is_mask(spec: Spec, y: Tensor, size: int | None) -> bool:
     """Whether the targets have a value for each pixel. Those that might have one, in an unknown order, are refused."""
     sides = spec.shape[-2:]
@@ -131,7 +175,7 @@ def _is_mask(spec: Spec, y: Tensor, size: int | None) -> bool:
     if has_several_axes or fills_an_image:
         image = f"{sides[0]} × {sides[1]}"
         raise InputError(
-            f"augment.pad, augment.crop and augment.mirror move the images' {image} pixels, and nothing says how "
+            f"augment.pad, crop, mirror and randaugment move the images' {image} pixels, and nothing says how "
             f"targets of the shape {list(shape)} move with them. Give masks as rows × {image}, or as rows × channels "
             f"× {image}. {'Flatten targets that stay as they are. ' * has_several_axes}Or remove these keys."
         )
@@ -161,9 +205,9 @@ def _by_row(values: Tensor, like: Tensor) -> Tensor:
     return values.to(like.dtype).view(-1, *[1] * (like.dim() - 1))
 
 
-def rand_augment(images: Tensor, keys: Tensor, magnitude: Tensor | float) -> Tensor:
+def rand_augment(images: Tensor, keys: Tensor, magnitude: Tensor | float, purpose: str = "strong view") -> Tensor:
     """One random operation for each image, at a random strength up to `magnitude` (Cubuk et al., 2020)."""
-    choice, strength = randomness.uniform(keys, "strong view", 2).to(images.dtype).view(-1, 2, 1, 1, 1).unbind(1)
+    choice, strength = randomness.uniform(keys, purpose, 2).to(images.dtype).view(-1, 2, 1, 1, 1).unbind(1)
     operation = (choice * len(_OPERATIONS)).long()
     amount = (2 * strength - 1) * magnitude
     low = images.amin((1, 2, 3), keepdim=True).clamp(max=0)

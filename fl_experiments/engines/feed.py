@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fl_experiments.core import randomness
+from fl_experiments.core.mixup import mixed_batch
 from fl_experiments.core.plan import PADDING
 from fl_experiments.core.requests import Fit, Request, tables_of
 from fl_experiments.core.transfer import uploaded
@@ -52,6 +53,7 @@ def chunks(context: TrainingContext, request: Request, keyed: bool = False) -> I
     for steps, rows, index, read in prefetched(request.tables[0], _read_chunks(context, request)):
         keys = _row_keys(request, steps, index) if keyed or context.task.random else None
         batch = prepared_by_task(context.task, to_device(context, read, keys), isinstance(request, Fit))
+        batch = _with_mixup(context, request, batch, keys, rows)
         real = None if index is rows else uploaded(rows != PADDING, context.device)
         yield Chunk({name: column.unflatten(0, rows.shape) for name, column in batch.items()}, rows, real)
 
@@ -104,7 +106,17 @@ def _single_batches(context: TrainingContext, request: Request, keyed: bool) -> 
     planned = (rows[rows != PADDING] for rows in request.plan.of(0))
     for step, (rows, read) in enumerate(prefetched(table, ((rows, table.take(rows)) for rows in planned))):
         keys = _row_keys(request, step, rows[None, None]) if keyed or context.task.random else None
-        yield prepared(context, read, keys, isinstance(request, Fit), in_a_step), rows
+        batch = prepared(context, read, keys, isinstance(request, Fit), in_a_step)
+        yield _with_mixup(context, request, batch, keys, rows), rows
+
+
+def _with_mixup(
+    context: TrainingContext, request: Request, batch: Batch, keys: np.ndarray | None, rows: np.ndarray
+) -> Batch:
+    """Mixup is not left to the task, which cannot tell where one client's labelled batch ends and what is padding."""
+    if not context.task.mixup or not isinstance(request, Fit) or keys is None or "y" not in batch:
+        return batch
+    return mixed_batch(batch, keys.reshape(rows.shape), rows != PADDING, context.task.mixup, request.batches_per_step)
 
 
 def _row_keys(request: Request, steps: np.ndarray | int, index: np.ndarray) -> np.ndarray:

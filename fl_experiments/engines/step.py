@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fl_experiments.core.objective import Objective, Step
+from fl_experiments.core.objective import Objective, Step, loss_of
 from fl_experiments.core.requests import LOSS, Fit
 from fl_experiments.engines.gradients import clip, correct, statistics
 from fl_experiments.engines.learner import Learner, Piece, Shares, assign, by_client
@@ -62,7 +62,7 @@ def _backward(learner: Learner, objective: Objective, pieces: Sequence[Piece], m
     for piece in pieces:
         view = learner.view(piece)
         with learner.accumulating(last=piece is pieces[-1]):
-            loss = objective.loss(view)
+            loss = loss_of(objective, view)
             total = view.sum_by_client(loss.total)
             denominator = view.sum_by_client(loss.denominator)
             divisor = denominator.where(denominator > 0, 1) if may_skip else denominator

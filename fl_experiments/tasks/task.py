@@ -56,6 +56,11 @@ class Task:
         return not self.is_built_in or (self.crop is not None and self.crop.random)
 
     @property
+    def mixup(self) -> float:
+        """The config's `augment.mixup`. Rows are mixed after `prepare`, and the loss is taken with both labels."""
+        return self.crop.mixup if self.crop else 0.0
+
+    @property
     def may_skip(self) -> bool:
         """Whether a batch's denominator can be 0, in which case it makes no step."""
         return self.criterion.may_ignore_rows

@@ -18,6 +18,7 @@ def test_a_default_round():
     [
         "algo=scaffold compression=top_k",
         "algo=fedbn model.norm=batch optimizer=adam augment.pad=1 augment.subtract_mean=true",
+        "augment.mixup=1 augment.cutout=2 augment.randaugment=1",
         "algo=fedprox privacy=central gradients.statistics=true engine=loop",
     ],
 )

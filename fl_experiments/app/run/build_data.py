@@ -173,12 +173,16 @@ def build_crop(augment: Config, federation: Federation) -> Crop | None:
     if not any(augment.values()):
         return None
     shape = federation.spec.shape
-    if len(shape) != 3:
-        raise InputError("The augment keys apply to images and clips, and this data has neither. Remove them.")
-    if (augment["crop"] or 0) > min(shape[1:]):
+    if len(shape) != 3 and (unfit := [key for key, value in augment.items() if value and key != "mixup"]):
+        raise InputError(f"augment.{unfit[0]} applies to images and clips, and this data has neither. Remove it.")
+    if augment["crop"] and augment["crop"] > min(shape[1:]):
         raise InputError(f"augment.crop={augment['crop']} exceeds the images' {shape[1]} × {shape[2]}. Lower it.")
+    if augment["cutout"] and augment["cutout"] > (side := augment["crop"] or min(shape[1:])):
+        raise InputError(f"augment.cutout={augment['cutout']} exceeds the images' side of {side}. Try {side // 2}.")
+    if augment["magnitude"] and not augment["randaugment"]:
+        raise InputError("augment.magnitude is the strength of RandAugment, which is off. Set augment.randaugment=2.")
     for key in ("mean", "std"):
-        if len(augment[key]) not in (0, 1, shape[0]):
+        if augment[key] and len(augment[key]) not in (1, shape[0]):
             raise InputError(
                 f"augment.{key} has {len(augment[key])} numbers, and the images' channels are {shape[0]}. "
                 "Give one number, or one for each channel."
@@ -187,4 +191,7 @@ def build_crop(augment: Config, federation: Federation) -> Crop | None:
         raise InputError("augment.subtract_mean and augment.mean each give the mean to subtract. Remove one.")
     mean = federation.channel_means if augment["subtract_mean"] else tuple(augment["mean"])
     crop = Crop(augment["pad"], augment["crop"], augment["mirror"], mean, tuple(augment["std"]))
+    crop = replace(crop, cutout=augment["cutout"], mixup=augment["mixup"])
+    if augment["randaugment"]:
+        crop = replace(crop, operations=augment["randaugment"], magnitude=augment["magnitude"] or 0.5)
     return crop.for_data(federation.spec, federation.rows.take(federation.train.rows[:1]))

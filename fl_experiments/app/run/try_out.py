@@ -34,16 +34,31 @@ def try_out(config: Config, context: TrainingContext, rows: Rows, sample: np.nda
     context.module.eval()
     _require_fitting_model(context, cloned(batch))
     _require_plain_modes(context, cloned(batch))
+    if task.mixup:
+        _require_mixable(config, context)
     if task.is_built_in:
         return
     raw = task_trial.raw_batch(context, rows, np.resize(sample, TASK_TRIAL_ROWS))
     task_trial.require_repeatable(context, raw)
-    if any(config["augment"].values()):
+    if any(value for key, value in config["augment"].items() if key != "mixup" or not task.mixup):
         task_trial.require_augmentation_used(context, raw)
     if located(config["privacy"], "privacy").func is ExamplePrivacy:
         task_trial.require_rows_prepared_apart(context, raw)
     if config["faults"]["fraction"] and config["faults"]["kind"] == "backdoor":
         _require_accuracy(context, raw)
+
+
+def _require_mixable(config: Config, context: TrainingContext) -> None:
+    if located(config["privacy"], "privacy").func is ExamplePrivacy:
+        raise InputError(
+            "privacy=example clips each row's gradient, and under augment.mixup a row acts on its partner's too. "
+            "Remove augment.mixup. augment.cutout and augment.randaugment treat each row by itself."
+        )
+    if context.task.overrides("forward"):
+        raise InputError(
+            f"Under augment.mixup one pass of the model serves two labels, and {type(context.task).__name__}.forward "
+            "may read the label. Remove augment.mixup, and mix the rows in the task's prepare."
+        )
 
 
 @torch.no_grad()

@@ -7,11 +7,13 @@ ReLU layers is differentiated here by hand; whatever comes before it goes throug
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from fl_experiments.core.loss import Batch, Loss
+from fl_experiments.core.mixup import mixed_loss
 from fl_experiments.core.requests import LOSS
 from fl_experiments.engines.feed import Chunk
 from fl_experiments.engines.learner import Shares
@@ -123,7 +125,7 @@ class FusedLearner:
 
     def _loss(self, output: Tensor, rows: Batch) -> Loss:
         task = self.context.task
-        return task.loss(task.with_output_axis(output), rows)
+        return mixed_loss(partial(task.loss, task.with_output_axis(output)), rows)
 
     def _steps(self, chunk: Chunk, x: Tensor) -> Iterator[Tensor]:
         """Take each step, and give its output."""
@@ -208,4 +210,4 @@ def _softmax(logits: Tensor) -> Tensor:
 def _has_plain_cross_entropy(context: TrainingContext) -> bool:
     criterion = context.task.criterion
     plain = type(criterion) in (CrossEntropy, Nll) and not getattr(criterion, "label_smoothing", 0)
-    return plain and not criterion.tensors and type(context.task) is Classification
+    return plain and not criterion.tensors and type(context.task) is Classification and not context.task.mixup
