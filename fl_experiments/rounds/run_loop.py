@@ -29,7 +29,14 @@ CHECKPOINT_SECONDS, CHECKPOINT_SHARE = 2.0, 0.02
 """Without `checkpoint.every`: the least time between checkpoints, and the largest share of the time that they take."""
 _MAIN_SCORES = {"tokens": "loss", "multilabel": "map"}
 """By the data's target, where accuracy would mislead. Where labels are rare, predicting none is nearly always right."""
-_SHARES = ("accuracy", "balanced_accuracy", "client_accuracy_std", "client_accuracy_worst_tenth", "map")
+_SHARES = (
+    "accuracy",
+    "top5_accuracy",
+    "balanced_accuracy",
+    "client_accuracy_std",
+    "client_accuracy_worst_tenth",
+    "map",
+)
 """The scores from 0 to 1 that papers give in percent."""
 
 

@@ -17,9 +17,14 @@ MOST_CLASSES_FOR_AUC = 1_000
 
 
 class Classification(Task):
-    """The task for class labels. It gives accuracy, balanced accuracy, macro F1 and AUC, and on sequences also mAP."""
+    """The task for class labels. It gives accuracy, balanced accuracy, macro F1 and AUC.
 
-    directions = dict.fromkeys(("balanced_accuracy", "macro_f1", "auc", "map", "map_interpolated"), "max")
+    With more than five classes it adds top-5 accuracy, and on sequences mAP.
+    """
+
+    directions = dict.fromkeys(
+        ("top5_accuracy", "balanced_accuracy", "macro_f1", "auc", "map", "map_interpolated"), "max"
+    )
 
     def measure(self, output: Tensor, batch: Batch) -> Columns:
         label = batch["y"]
@@ -31,6 +36,8 @@ class Classification(Task):
             "label": torch.where(judged, label, -1),
             "predicted": predicted,
         }
+        if self.spec.outputs > 5:
+            columns["in_top5"] = _rank(output, label.where(judged, 0)) < 5
         if self.spec.sequential:
             columns["scores"] = output[:, : self.spec.outputs].softmax(1)
         elif self.spec.outputs <= MOST_CLASSES_FOR_AUC:
@@ -44,6 +51,8 @@ class Classification(Task):
         counted = slice(None) if judged.all() else judged  # a slice copies nothing
         label = columns["label"].numpy()[counted]
         found = class_scores(label, columns["predicted"].numpy()[counted])
+        if "in_top5" in columns:
+            found["top5_accuracy"] = float(columns["in_top5"].numpy()[counted].mean())
         probabilities = columns.get("class_probabilities", columns.get("scores"))
         if probabilities is None:
             return found
@@ -52,6 +61,13 @@ class Classification(Task):
             found |= mean_average_precision(positive, columns["scores"].numpy()[counted])
         ranked = slice(1, None) if self.spec.outputs == 2 else slice(None)  # two classes have one curve
         return found | area_under_roc(positive[:, ranked], probabilities.numpy()[counted][:, ranked])
+
+
+def _rank(scores: Tensor, label: Tensor) -> Tensor:
+    """How many classes come before the label. As in scikit-learn, the later class wins a tie. A NaN never helps."""
+    own = scores.gather(1, label[:, None])
+    is_later = torch.arange(scores.shape[1], device=scores.device) > label[:, None]
+    return scores.shape[1] - torch.where(is_later, scores < own, scores <= own).sum(1)
 
 
 class MultiLabel(Task):

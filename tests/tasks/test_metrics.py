@@ -6,10 +6,11 @@ import pytest
 import torch
 from sklearn import metrics as sk
 
-from fl_experiments import Classification, from_tensors, run
+from fl_experiments import Classification, Spec, from_tensors, run
 from fl_experiments.core.plan import plan_scoring
 from fl_experiments.core.requests import Score, tables_of
 from fl_experiments.tasks.metrics import area_under_roc, class_scores, mean_average_precision
+from tests.built_in import CrossEntropy
 from tests.helpers import clients_of, result_of, trained, trainer
 
 RNG = np.random.default_rng(0)
@@ -24,6 +25,19 @@ def test_class_scores_equal_scikit_learns():
             "macro_f1": sk.f1_score(label, predicted, average="macro"),
         }
     )
+
+
+def test_top5_accuracy_equals_scikit_learns_with_ties_and_is_absent_for_five_classes():
+    def metrics(scores, label):
+        task = Classification(Spec("class", (1,), scores.shape[1]), CrossEntropy(ignore_index=0))
+        return task.metrics(task.measure(torch.from_numpy(scores), {"y": torch.from_numpy(label)}))
+
+    rng = np.random.default_rng(1)
+    scores, label = rng.random((300, 9)).round(1), rng.integers(0, 9, 300)
+    expected = sk.top_k_accuracy_score(label[label > 0], scores[label > 0], k=5, labels=range(9))
+    assert metrics(scores, label)["top5_accuracy"] == pytest.approx(expected)
+    assert metrics(scores * np.nan, label)["top5_accuracy"] == 0
+    assert "top5_accuracy" not in metrics(scores[:, :5], label % 5)
 
 
 def test_map_equals_scikit_learns_with_ties_and_skips_classes_without_a_positive():
