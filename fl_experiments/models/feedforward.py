@@ -1,4 +1,4 @@
-"""Linear, multi-layer and small convolutional models."""
+"""Linear, multi-layer and plain convolutional models."""
 
 import math
 from collections import OrderedDict
@@ -7,7 +7,11 @@ from collections.abc import Sequence
 from torch import nn
 
 from fl_experiments.data.dataset import Spec
-from fl_experiments.models.parts import normalisation, refuse_sequences, require_images
+from fl_experiments.errors import InputError
+from fl_experiments.models.parts import he_initialised, normalisation, refuse_sequences, require_images
+
+VGG_STAGES = {11: (1, 1, 2, 2, 2), 13: (2, 2, 2, 2, 2), 16: (2, 2, 3, 3, 3), 19: (2, 2, 4, 4, 4)}
+"""By depth, the convolutions in each stage."""
 
 
 def linear(spec: Spec) -> nn.Module:
@@ -46,6 +50,25 @@ def tanh_cnn(spec: Spec, hidden: Sequence[int]) -> nn.Module:
         channels = out
         sides = [(side + 2 * padding - kernel) // 2 for side in sides]
     return nn.Sequential(layers | _dense(channels * math.prod(sides), hidden, spec.outputs, activation=nn.Tanh))
+
+
+def vgg(spec: Spec, depth: int, norm: str, hidden: Sequence[int], dropout: float) -> nn.Module:
+    """VGG (Simonyan and Zisserman, 2015). Images under 32 pixels skip the poolings that would leave nothing of them."""
+    channels, *sides = require_images(spec, "vgg", smallest=4)
+    if dropout and not hidden:
+        raise InputError("model.dropout follows VGG's hidden layers, and it has none. Set model.hidden=[512,512].")
+    layers: OrderedDict[str, nn.Module] = OrderedDict()
+    for stage, (count, out) in enumerate(zip(VGG_STAGES[depth], (64, 128, 256, 512, 512), strict=True), start=1):
+        for number in range(1, count + 1):
+            after = {**normalisation(norm, out), "relu": nn.ReLU()}
+            layers[f"conv{stage}_{number}"] = nn.Conv2d(channels, out, 3, padding=1)
+            layers |= {f"conv{stage}_{number}_{name}": layer for name, layer in after.items()}
+            channels = out
+        if min(sides) > 1:
+            layers[f"pool{stage}"] = nn.MaxPool2d(2)
+            sides = [side // 2 for side in sides]
+    dense = _dense(channels * math.prod(sides), hidden, spec.outputs, dropout=dropout)
+    return he_initialised(nn.Sequential(layers | dense))
 
 
 def convolutions(

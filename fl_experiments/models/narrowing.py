@@ -13,7 +13,7 @@ from fl_experiments.models.copying import faithful_copy
 
 _PRODUCTS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.GroupNorm, nn.LayerNorm)
-_FIX = "Use a model of linear layers, convolutions, normalisation and residual sums, such as mlp, cnn or resnet18."
+_FIX = "Use a model of linear layers, convolutions, normalisation and residual sums, such as mlp, cnn, vgg or resnet."
 Run = Callable[[nn.Module], Any]
 
 

@@ -18,6 +18,16 @@ def normalisation(norm: str, channels: int, images: bool = True) -> dict[str, nn
     return {}
 
 
+def he_initialised(model: nn.Module) -> nn.Module:
+    """The model with its convolutions drawn as in He et al. 2015, which is what torchvision does."""
+    for layer in model.modules():
+        if isinstance(layer, nn.Conv2d):
+            nn.init.kaiming_normal_(layer.weight, mode="fan_out", nonlinearity="relu")
+            if layer.bias is not None:
+                nn.init.zeros_(layer.bias)
+    return model
+
+
 def refuse_sequences(spec: Spec, model: str) -> None:
     """Refuse texts and sequences for the named model."""
     if spec.target == "tokens":

@@ -220,7 +220,7 @@ def test_a_narrow_client_changes_only_its_slice_and_statistics_are_measured_on_a
     )
 
 
-@pytest.mark.parametrize("model", ["cnn model.norm=group", "resnet18", "lenet model.norm=batch"])
+@pytest.mark.parametrize("model", ["cnn model.norm=group", "resnet18", "vgg", "lenet model.norm=batch"])
 def test_built_in_models_can_be_narrowed(model):
     made = trainer(f"{ALL_TRAIN} algo=heterofl algo.widths=[0.25] model={model}", data=IMAGES)
     narrow = made.setup.architectures.narrowed(0.25, True).context.layout.weights.size
