@@ -36,6 +36,7 @@ class Head:
     def settings(self) -> dict[str, Any]:
         """The settings that give a transformers model these outputs."""
         return {
+            "num_labels": len(self.labels),  # a checkpoint of timm's would keep its own number
             "id2label": dict(enumerate(self.labels)),
             "label2id": {label: number for number, label in enumerate(self.labels)},
             "ignore_mismatched_sizes": True,

@@ -1,6 +1,6 @@
 """A Hugging Face image processor as tensor operations, which run on the model's device for a whole batch."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,8 @@ def load_processor(name: str, size: int | None) -> Any:
         processor = AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
         if size is None:
             return processor
+        if is_timm(processor):
+            return timm_processor(processor.data_config, size)
         factor, scaled = size / min(_processed(processor, np.zeros((32, 32, 3), np.uint8)).shape[1:]), {}
         for key in ("size", "crop_size"):
             if sides := _sides(processor, key):
@@ -36,6 +38,20 @@ def load_processor(name: str, size: int | None) -> Any:
             f"The image processor of model.name={name} does not load ({first_line(error)}). "
             "Name a transformers model for images, whose folder has a preprocessor_config.json."
         ) from error
+
+
+def is_timm(processor: Any) -> bool:
+    """Whether this is a processor of timm's, which holds torchvision's transforms in place of the usual keys."""
+    return hasattr(processor, "data_config")
+
+
+def timm_processor(settings: Mapping[str, Any], size: int | None) -> Any:
+    """The processor for a `pretrained_cfg` of timm's. With a `size`, it gives images whose shorter side is that."""
+    import transformers
+
+    channels, *sides = settings["input_size"]
+    sides = [round(side * size / min(sides)) for side in sides] if size else sides
+    return transformers.TimmWrapperImageProcessor({**settings, "input_size": (channels, *sides)})
 
 
 def warps(processor: Any) -> bool:
@@ -59,7 +75,7 @@ def cropping_processor(processor: Any, height: int, width: int, side: int) -> An
     def stays_inside(shortest_edge: int) -> bool:
         axes = zip((height, width), _scaled(height, width, shortest_edge), kept.values(), strict=True)
         for pixels, resized, count in axes:
-            weights = _resampling(pixels, resized, count, processor.resample)
+            weights = _resampling(pixels, resized, count, processor)
             if weights.count_nonzero() > _centre(weights, side).count_nonzero():
                 return False
         return True
@@ -67,6 +83,9 @@ def cropping_processor(processor: Any, height: int, width: int, side: int) -> An
     shortest_edge = next(filter(stays_inside, range(nearest, 4 * nearest)), None)
     if shortest_edge is None:
         return None
+    if is_timm(processor):  # it resizes to its size over `crop_pct`, rounded down
+        share = min(kept.values()) / (shortest_edge + 0.5)
+        return timm_processor(processor.data_config | {"crop_mode": "center", "crop_pct": share}, None)
     framing = {"do_resize": True, "size": {"shortest_edge": shortest_edge}, "do_center_crop": True, "crop_size": kept}
     gains = on_square.colours.diagonal()
     if not torch.equal(on_square.colours, gains.diag()):  # only its own class exchanges the channels
@@ -100,8 +119,8 @@ class Preprocessing(nn.Module):
             raise _unsupported(processor) from error
         black, *primaries = found[:, :, out_height // 2, out_width // 2]
         tensors = {
-            "rows": _resampling(height, resized_height, out_height, processor.resample),
-            "columns": _resampling(width, resized_width, out_width, processor.resample),
+            "rows": _resampling(height, resized_height, out_height, processor),
+            "columns": _resampling(width, resized_width, out_width, processor),
             "black": black.view(-1, 1, 1),
             "colours": torch.stack(primaries, 1) - black[:, None],
         }
@@ -142,6 +161,8 @@ def _sides(processor: Any, key: str) -> dict[str, int]:
 
 def _resized(processor: Any, height: int, width: int) -> tuple[int, int]:
     """The height and width to which the processor resizes, before it crops the centre."""
+    if is_timm(processor):
+        return processor.val_transforms.transforms[0](Image.new("L", (width, height))).size[::-1]
     if not getattr(processor, "do_resize", False):
         return height, width
     sides = _sides(processor, "size")
@@ -159,10 +180,15 @@ def _scaled(height: int, width: int, short: int) -> tuple[int, int]:
     return (short, long) if height <= width else (long, short)
 
 
-def _resampling(pixels: int, resized: int, kept: int, resample: int) -> Tensor:
+def _resampling(pixels: int, resized: int, kept: int, processor: Any) -> Tensor:
     """The kept × pixels matrix that resizes a line of pixels and crops its centre. Pillow gives the weights."""
-    weights = Image.fromarray(np.eye(pixels, dtype=np.float32)).resize((pixels, resized), Image.Resampling(resample))
-    start = (resized - kept) // 2
+    if is_timm(processor):
+        resample = Image.Resampling[processor.data_config["interpolation"].upper()]
+        start = round((resized - kept) / 2)
+    else:
+        resample = Image.Resampling(processor.resample)
+        start = (resized - kept) // 2
+    weights = Image.fromarray(np.eye(pixels, dtype=np.float32)).resize((pixels, resized), resample)
     return torch.from_numpy(np.array(weights.crop((0, start, pixels, start + kept))))
 
 

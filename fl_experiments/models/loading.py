@@ -43,6 +43,7 @@ def load_net(auto_class: str, name: str | Path, **settings: Any) -> tuple[Any, s
     import transformers
 
     with _without_hub_code():
+        settings |= _timm_settings(auto_class, name)
         net, found = getattr(transformers, auto_class).from_pretrained(
             name, trust_remote_code=False, output_loading_info=True, use_kernels=False, **_ONLY_TORCH, **settings
         )
@@ -56,9 +57,30 @@ def random_net(auto_class: str, name: str, **settings: Any) -> Any:
     import transformers
 
     with _without_hub_code():
+        settings |= _timm_settings(auto_class, name)
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False, **settings)
         build = getattr(transformers, auto_class).from_config
-        return build(config, trust_remote_code=False, dtype=torch.float32, **_ONLY_TORCH)
+        return with_timms_weights(build(config, trust_remote_code=False, dtype=torch.float32, **_ONLY_TORCH))
+
+
+def with_timms_weights(net: Any) -> Any:
+    """An untrained model. One of timm's gets timm's initial weights back, which transformers draws anew."""
+    if hasattr(net, "timm_model"):
+        import timm
+
+        settings = net.config.model_args or {}
+        net.timm_model = timm.create_model(net.config.architecture, num_classes=net.config.num_labels, **settings)
+    return net
+
+
+def _timm_settings(auto_class: str, name: str | Path) -> dict[str, Any]:
+    """timm may save the number of classes among a model's arguments, and transformers would then pass it twice."""
+    import transformers
+
+    if auto_class != "AutoModelForImageClassification":
+        return {}
+    arguments = transformers.PreTrainedConfig.get_config_dict(name)[0].get("model_args") or {}
+    return {"model_args": arguments} if arguments.pop("num_classes", None) is not None else {}
 
 
 def labels_of(name: str) -> list[str]:
