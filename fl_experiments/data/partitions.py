@@ -112,17 +112,41 @@ class Dirichlet(Quantity):
 
     balance: bool
     """A client that has its equal share of the rows gets no further class, as in NIID-Bench."""
+    equal_sizes: bool
+    """Each client draws its shares of the classes instead, and as many rows as any other (Hsu et al., 2019)."""
 
     def deal(self, rows: np.ndarray, classes: np.ndarray | None, rng: np.random.Generator) -> np.ndarray:
         self.require_rows(len(rows), "min_rows")
         by_class = Groups.by_client(np.ones(len(rows), bool), self.require_classes(classes), 0)
         client = np.empty(len(rows), np.int64)
+        if self.equal_sizes:
+            for label, counts in enumerate(self._equal_counts(by_class.sizes, rng).T):
+                client[by_class[label]] = rng.permutation(np.arange(self.clients).repeat(counts))
+            return client
         sizes = np.zeros(self.clients, np.int64)
         for label in np.flatnonzero(by_class.sizes).tolist():
             takers = np.flatnonzero(sizes < (len(rows) / self.clients if self.balance else np.inf))
             client[by_class[label]] = self.spread(by_class.sizes[label], takers, rng)
             sizes += np.bincount(client[by_class[label]], minlength=self.clients)
         return self.top_up(client, rng)
+
+    def _equal_counts(self, by_class: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """The rows of clients × classes. A client that finds a class used up draws again among the others."""
+        if self.balance:
+            raise InputError("partition.equal_sizes leaves nothing for partition.balance to do. Remove one.")
+        shape = (self.clients, len(by_class))
+        # Logarithms of gamma draws, since under a small alpha the draws themselves round to 0.
+        tastes = np.log(rng.gamma(self.alpha + 1, size=shape)) - rng.exponential(size=shape) / self.alpha
+        sizes = np.bincount(np.arange(by_class.sum()) % self.clients)
+        counts = np.zeros(shape, np.int64)
+        while (left := by_class - counts.sum(0)).any():
+            offered = np.where(left > 0, tastes, -np.inf)
+            shares = np.exp(offered - offered.max(1, keepdims=True))
+            drawn = rng.multinomial(sizes - counts.sum(1), shares / shares.sum(1, keepdims=True))
+            for label in np.flatnonzero(drawn.sum(0) > left):
+                drawn[:, label] = rng.multivariate_hypergeometric(drawn[:, label], left[label])
+            counts += drawn
+        return counts
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -193,7 +217,9 @@ class Auto:
         if dataset.classes is None and self.alpha is None:
             return Iid(clients=clients, seed=self.seed)
         alpha = self.alpha or AUTO_ALPHA
-        return Dirichlet(clients=clients, alpha=alpha, min_rows=AUTO_MIN_ROWS, balance=False, seed=self.seed)
+        return Dirichlet(
+            clients=clients, alpha=alpha, min_rows=AUTO_MIN_ROWS, balance=False, equal_sizes=False, seed=self.seed
+        )
 
     def fitted(self, chosen: Partition, rows: int) -> Partition:
         """The chosen partition, with fewer than the default clients if `rows` training rows are too few for those."""

@@ -22,6 +22,7 @@ def test_every_row_gets_one_client_or_the_partition_refuses(rows, clients, alpha
         (Shards(clients=clients), 2),
         (Quantity(clients=clients, alpha=alpha), 2),
         (Dirichlet(clients=clients, alpha=alpha, balance=balance), 2),
+        (Dirichlet(clients=clients, alpha=alpha, equal_sizes=True), 2),
     ]:
         if clients * least > rows:
             with pytest.raises(InputError, match=f"at most {rows // least} clients" if rows >= least else "each"):
@@ -33,6 +34,16 @@ def test_every_row_gets_one_client_or_the_partition_refuses(rows, clients, alpha
 
 def test_iid_shares_are_equal():
     assert set(counts(Iid(clients=7)).sum(1)) == {85, 86}
+
+
+@pytest.mark.parametrize("alpha", [0.1, 1])
+def test_equally_large_clients_have_dirichlet_shares_of_the_classes(alpha):
+    classes = np.arange(200_000) % 10
+    partition = Dirichlet(clients=1000, alpha=alpha, equal_sizes=True)
+    client = partition.deal(np.arange(200_000), classes, np.random.default_rng(0))
+    shares = np.bincount(10 * client + classes, minlength=10_000).reshape(1000, 10) / 200
+    assert np.allclose(shares.sum(1), 1)
+    assert (shares**2).sum(1).mean() == pytest.approx((alpha + 1) / (10 * alpha + 1), rel=0.08)
 
 
 def test_a_shard_client_sees_two_classes_at_most():
