@@ -74,6 +74,7 @@ def test_commands_pass_the_configs_checks(page):
             word.startswith(("--", "resume=", "hydra/sweeper")) for word in words
         ):
             overrides = [word.replace("=each", "=[a],[b]") for word in words if word != "-m"]  # `each` reads the data
+            overrides += ["data.holdout_clients=[a]"] * ("experiment=leave_one_domain_out" in words)
             assert sweep_jobs(COMPOSER, parse(overrides, sweeping=True)), line
 
 

@@ -57,7 +57,9 @@ def test_another_person_makes_the_table_from_the_recipe_alone(cli, tmp_path):
 
 
 SHIPPED = [
-    f"experiment={file.stem} seed=0" for file in (ROOT / "conf/experiment").glob("*.yaml") if file.stem != "leaderboard"
+    f"experiment={file.stem} seed=0" + " data.holdout_clients=[a],[b]" * (file.stem == "leave_one_domain_out")
+    for file in (ROOT / "conf/experiment").glob("*.yaml")
+    if file.stem != "leaderboard"
 ]
 AWKWARD = [
     "experiment=paper_table algo=fedprox seed=3 tuning=halving report.names={fedprox:Ours}",

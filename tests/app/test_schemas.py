@@ -201,6 +201,8 @@ def test_a_group_is_declared_by_its_line_in_the_defaults(tmp_path):
 def test_every_experiment_composes(name):
     params = COMPOSER.base(parse([f"experiment={name}"])).hydra.sweeper.params or {}
     fewer = {key: value.split(",")[0] if key in ("seed", "optimizer.lr") else value for key, value in params.items()}
+    if name == "leave_one_domain_out":  # `each` reads the data
+        fewer["data.holdout_clients"] = "[a],[b]"
     jobs = sweep_jobs(COMPOSER, parse([f"experiment={name}", *(f"{key}={value}" for key, value in fewer.items())]))
     assert (len(jobs) > 1) == bool(params) and next(iter(jobs.values())).config != job("").config
 
