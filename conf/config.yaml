@@ -10,6 +10,8 @@
 # symbols: {faults.kind=sign_flip: Sign flip, faults.kind=label_flip: Label flip, faults.kind=noise: Noise}
 # symbols: {faults.kind=alie: ALIE, faults.kind=ipm: IPM, faults.kind=backdoor: Backdoor}
 # symbols: {macro_f1: macro F1, auc: AUC, map: mAP, rmse: RMSE, mae: MAE, r2: R², balanced_accuracy: balanced accuracy}
+# symbols: {naive_rmse: RMSE of the last value, naive_mae: MAE of the last value}
+# symbols: {dice: Dice, image_dice: Dice per image, mean_iou: mIoU}
 # symbols: {bytes: traffic, bytes/up: upload, bytes/down: download, privacy/epsilon: ε}
 # symbols: {rounds_to_target: rounds to target, seconds_to_target: seconds to target}
 defaults:
@@ -136,7 +138,7 @@ eval:  # [condition]
   finetune_steps: 0  # [at least 0; method] also score the global model after so many local steps on each client
 
 select:
-  metric: null  # [str; condition] what "best" means; null: validation accuracy, or map for multi-label data (personal, if there is one), else validation loss
+  metric: null  # [str; condition] what "best" means; null: validation accuracy, or map for multi-label data, dice for masks and rmse for series (personal, if there is one), else validation loss
   mode: null  # [max | min; condition] null: as the task declares for the metric
   patience: null  # [int; at least 1] stop after so many evaluations without a better score, and save the best model
   fall_back: false  # return to the best model after a worse validation

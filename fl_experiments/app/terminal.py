@@ -25,6 +25,7 @@ _FILE_FORMAT = logging.Formatter("%(asctime)s %(levelname)s %(message)s")
 _HEADLINE = (
     "train/loss",
     *(f"{rows}/{name}" for name in ("accuracy", "perplexity", "rmse") for rows in ("val", "val/personal")),
+    "val/naive_rmse",
 )
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from fl_experiments.data.contents import Contents
+from fl_experiments.data.roles import Splitting
 from fl_experiments.data.rows import Rows
 from fl_experiments.errors import InputError
 
@@ -53,6 +54,11 @@ class Spec:
     target_shift: tuple[float, ...] = ()
     encoding: dict[str, Any] = field(default_factory=dict)
 
+    @property
+    def is_forecast(self) -> bool:
+        """Whether rows are windows of `data=series`: steps × inputs, whose targets are changes from the last step."""
+        return self.encoding.get("source") == "series"
+
 
 Encode = Callable[[np.ndarray, np.ndarray], tuple[Rows, Spec]]
 Doubt = Callable[[np.ndarray], str | None]
@@ -90,6 +96,7 @@ class Dataset:
         is_published: Whether this is a built-in set. It is public, and is used with any copies that it has.
         is_server: (size,) booleans that mark the server's own rows. No client gets them, nothing is fitted to them,
             and privacy does not cover them. None if it has none.
+        by_time: For windows of time series, gives each row's role. They overlap, so no role is ever drawn for them.
     """
 
     size: int
@@ -109,6 +116,7 @@ class Dataset:
     doubt: Doubt | None = None
     is_published: bool = False
     is_server: np.ndarray | None = None
+    by_time: Callable[[Splitting], np.ndarray] | None = None
 
     def __post_init__(self) -> None:
         for name in self.test_sets:

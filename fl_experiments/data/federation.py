@@ -16,15 +16,23 @@ from fl_experiments.data.files.limits import check_limit
 from fl_experiments.data.magnitude import with_magnitude
 from fl_experiments.data.partitions import Auto, Natural, Partition
 from fl_experiments.data.repeats import Repeats, firsts, repeats_in
-from fl_experiments.data.roles import TRAINING_ROLES, Role, Splitting, deal_held_rows, held_out_clients, share_of_each
+from fl_experiments.data.roles import (
+    DEFAULT_TEST_FRACTION,
+    TRAINING_ROLES,
+    Role,
+    Splitting,
+    deal_held_rows,
+    held_out_clients,
+    share_of_each,
+)
 from fl_experiments.data.rows import Rows
 from fl_experiments.data.split_files import FromFile
 from fl_experiments.data.unlabelled import PartlyLabelled, Unlabelled
+from fl_experiments.data.windows import require_order_kept
 from fl_experiments.errors import InputError
 
 log = logging.getLogger(__name__)
 
-DEFAULT_TEST_FRACTION = 0.2
 FEWEST_SERVER_ROWS = 10
 """On small data, an algorithm's share is raised to give the server so many rows or groups."""
 MOST_RAISED_SHARE = 0.25
@@ -199,7 +207,7 @@ def federate(
     if isinstance(partition, Auto):
         partition = partition.choose(dataset)
     seed = seed if partition.seed is None else partition.seed
-    repeats = None if dataset.is_published or splitting.allow_repeats else repeats_in(dataset)
+    repeats = None if dataset.is_published or dataset.by_time or splitting.allow_repeats else repeats_in(dataset)
     if repeats and repeats.doubt:
         raise InputError(repeats.doubt)
     units = repeats.units if repeats else dataset.group
@@ -222,6 +230,8 @@ def federate(
         names = [str(number) for number in range(partition.clients)]
     if Role.HOLDOUT not in settled:
         held_out = held_out_clients(splitting.holdout_clients, names, randomness.generator(seed, "holdout"))
+        if dataset.by_time:  # the other clients have trained on the earlier times
+            role[np.isin(client, held_out) & (role != Role.TEST)] = Role.UNUSED
         stays = (role == Role.UNUSED) | ((role == Role.SERVER) & splitting.server_has_holdout)
         role[np.isin(client, held_out) & ~stays] = Role.HOLDOUT
     if not (role == Role.TRAIN).any():
@@ -364,6 +374,10 @@ def _given(
     """
     role = np.full(dataset.size, Role.TRAIN, np.int8)
     settled = set()
+    if dataset.by_time:
+        role = dataset.by_time(splitting)
+        settled = {Role.VAL, Role.TEST}
+        require_order_kept(partition, splitting)
     for held, marks, key in ((Role.VAL, dataset.is_val, "val"), (Role.TEST, dataset.is_test, "test")):
         if marks is not None:
             if getattr(splitting, f"{key}_fraction") != getattr(Splitting, f"{key}_fraction"):

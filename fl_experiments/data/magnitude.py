@@ -29,7 +29,7 @@ def require_same_magnitude(spec: Spec, rows: Rows, place: object) -> None:
         return
     sizes = _sizes(rows, np.arange(len(rows)))
     is_small = 0 < sizes.max() < usual / TOO_SMALL and np.prod(spec.shape) > 8  # a few inputs may all be near 0
-    if np.median(sizes) > TOO_LARGE * largest or is_small:
+    if np.median(sizes) > TOO_LARGE * largest or (is_small and not spec.is_forecast):  # a series may lie still
         pixels = f" Integers are divided by {white}, and floats are taken as they are." if white > 1 else ""
         raise InputError(
             f"{place}: the inputs reach {np.median(sizes):.3g} in a usual row, where those of training reached "

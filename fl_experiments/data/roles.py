@@ -25,6 +25,7 @@ class Role(IntEnum):
 
 
 TRAINING_ROLES = (Role.TRAIN, Role.UNLABELLED, Role.SERVER)
+DEFAULT_TEST_FRACTION = 0.2
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from fl_experiments.data.files.tables.table import Table
 from fl_experiments.data.keys import FileFormat
 from fl_experiments.data.rows import Rows
 from fl_experiments.data.sources.sequences import read_new_steps
+from fl_experiments.data.sources.series import LastWindows
 from fl_experiments.data.sources.table import read_new_table
 from fl_experiments.data.sources.text import read_new_text_table
 from fl_experiments.errors import InputError, suggest
@@ -49,6 +50,8 @@ class RowIds:
 def read_row_ids(path: PathLike, spec: Spec, rows: Rows, name: str) -> RowIds:
     """The column or the array of this name, or the images' files. `rows` is what `read_unseen` gave for the file."""
     file = existing(path, "The file to predict on")
+    if isinstance(rows, LastWindows):
+        raise InputError("A forecast is for a row that the file lacks, and names its series itself. Give no id column.")
     if isinstance(rows, ImageRows):
         if name != "file":
             raise InputError(f"{file} holds images, which have no column '{name}'. Their id column is called 'file'.")
@@ -65,6 +68,8 @@ def read_row_ids(path: PathLike, spec: Spec, rows: Rows, name: str) -> RowIds:
 def read_row_clients(path: PathLike, spec: Spec, rows: Rows, column: str | None) -> np.ndarray | None:
     """The name of each row's client, or None if the file does not say. `column` is the run's `data.client`."""
     file = existing(path, "The file to predict on")
+    if isinstance(rows, LastWindows):
+        return rows.clients
     if spec.encoding.get("source") == "arrays" and _is_array_file(file):
         arrays = read_arrays(file)
         name = next((name for name in ([column] if column else MEANINGS["client"]) if name in arrays), None)

@@ -28,6 +28,8 @@ def shifted(federation: Federation, shift: Shift | None, seed: int) -> Federatio
         return federation
     if not isinstance(shift, Shift):
         raise InputError("shift._target_ must be a subclass of fl_experiments.Shift.")
+    if federation.spec.is_forecast:
+        raise InputError("A shift would change a window, but not the last value that its forecast adds to. Remove it.")
     shift.check(federation.spec)
     generators = randomness.GlobalGenerators()
     view = _ShiftedRows(federation, shift, _levels(shift, len(federation.names), seed), seed)

@@ -13,6 +13,7 @@ from fl_experiments.data.sources.arrays import read_new_arrays
 from fl_experiments.data.sources.images import image_files, read_new_list
 from fl_experiments.data.sources.leaf import read_new_users
 from fl_experiments.data.sources.sequences import read_new_sequences
+from fl_experiments.data.sources.series import read_new_series
 from fl_experiments.data.sources.table import encode_new, read_new_table
 from fl_experiments.data.sources.text import read_new_texts
 from fl_experiments.errors import InputError
@@ -32,6 +33,8 @@ def _read(path: PathLike, spec: Spec) -> Rows:
         return TensorRows({"x": encode_new(read_new_table(file, spec.encoding), spec.encoding)})
     if source == "sequences":
         return read_new_sequences(file, spec.encoding)
+    if source == "series":
+        return read_new_series(file, spec)
     if source == "text":
         return read_new_texts(file, spec.encoding)
     if source == "leaf":

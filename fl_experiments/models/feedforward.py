@@ -4,7 +4,7 @@ import math
 from collections import OrderedDict
 from collections.abc import Sequence
 
-from torch import nn
+from torch import Tensor, nn
 
 from fl_experiments.data.dataset import Spec
 from fl_experiments.models.parts import normalisation, refuse_sequences, require_images
@@ -13,13 +13,29 @@ from fl_experiments.models.parts import normalisation, refuse_sequences, require
 def linear(spec: Spec) -> nn.Module:
     """One linear layer on the flattened input: softmax regression, or linear regression."""
     refuse_sequences(spec, "linear")
-    return nn.Sequential(_dense(math.prod(spec.shape), (), spec.outputs))
+    return nn.Sequential(_front(spec) | _dense(math.prod(spec.shape), (), spec.outputs))
 
 
 def mlp(spec: Spec, hidden: Sequence[int], norm: str, dropout: float, dropout_last_only: bool) -> nn.Module:
     """A multi-layer perceptron with ReLU, whose hidden layers have these widths."""
     refuse_sequences(spec, "mlp")
-    return nn.Sequential(_dense(math.prod(spec.shape), hidden, spec.outputs, norm, dropout, dropout_last_only))
+    layers = _dense(math.prod(spec.shape), hidden, spec.outputs, norm, dropout, dropout_last_only)
+    return nn.Sequential(_front(spec) | layers)
+
+
+class PerStep(nn.Module):
+    """Divides a window by the root of its length. Its steps are alike, so SGD would diverge on long ones."""
+
+    def __init__(self, steps: int) -> None:
+        super().__init__()
+        self.factor = steps**-0.5
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * self.factor
+
+
+def _front(spec: Spec) -> OrderedDict[str, nn.Module]:
+    return OrderedDict({"per_step": PerStep(spec.shape[0])} if spec.is_forecast else {})
 
 
 def lenet(spec: Spec, hidden: Sequence[int], norm: str, dropout: float) -> nn.Module:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -35,7 +36,10 @@ class Recurrent(nn.Module):
 
 
 class Lstm(nn.Module):
-    """Labels each step of vectors, of frames (through convolutions) or of tokens (through an embedding)."""
+    """Labels each step of vectors, of frames (through convolutions) or of tokens (through an embedding).
+
+    Windows of a series come as batch × time × inputs, and it returns only the output of their last step.
+    """
 
     def __init__(
         self,
@@ -47,7 +51,7 @@ class Lstm(nn.Module):
         dropout: float,
     ) -> None:
         super().__init__()
-        if not spec.sequential or spec.target == "tokens":
+        if not (spec.sequential or spec.is_forecast) or spec.target == "tokens":
             instead = "lstm_lm" if spec.sequential else "mlp"
             raise InputError(f"model=lstm needs labelled sequences, and this data has none. Use model={instead}.")
         if len(spec.shape) != 3 and (channels is not None or norm != "none"):
@@ -57,7 +61,8 @@ class Lstm(nn.Module):
         if embedding is not None and not spec.vocabulary:
             raise InputError("model.embedding applies to text, and this data has none. Remove it.")
         self.front: nn.Module = nn.Flatten()
-        features = math.prod(spec.shape)
+        self.is_forecast = spec.is_forecast
+        features = spec.shape[-1] if spec.is_forecast else math.prod(spec.shape)
         if spec.vocabulary:
             features = embedding or 64
             self.front = nn.Embedding(spec.vocabulary, features)
@@ -71,7 +76,9 @@ class Lstm(nn.Module):
         self.recurrent = Recurrent(features, hidden, dropout)
         self.output = nn.Linear(hidden[-1], spec.outputs)
 
-    def forward(self, x: Tensor, lengths: Tensor, state: State | None = None) -> tuple[Tensor, State]:
+    def forward(self, x: Tensor, lengths: Tensor | None = None, state: State | None = None) -> Any:
+        if self.is_forecast:
+            return self.output(self.recurrent(x.transpose(0, 1), None)[0][-1])
         real = (torch.arange(len(x), device=x.device)[:, None] < lengths).flatten()
         steps = x.flatten(0, 1)
         if isinstance(self.front, nn.Sequential):  # padding must not enter BatchNorm's statistics

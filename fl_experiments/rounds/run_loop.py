@@ -73,7 +73,7 @@ class RunLoop:
         others = [each.name for each in trainer.setup.architectures[1:]]
         self.directions = Directions(trainer.context.task, trainer.evaluator.plans, others)
         spec = trainer.setup.federation.spec
-        self.main_score = _MAIN_SCORES.get(spec.target, "accuracy")
+        self.main_score = "rmse" if spec.is_forecast else _MAIN_SCORES.get(spec.target, "accuracy")
         if spec.target == "multilabel" and spec.outputs == 1:  # one label is a choice between two classes
             self.main_score = "accuracy"
         self.metric = self._choose_metric(self.main_score)

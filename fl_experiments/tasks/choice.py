@@ -10,7 +10,7 @@ from fl_experiments.errors import InputError
 from fl_experiments.tasks.language import MaskedToken, NextToken, ResponseToken
 from fl_experiments.tasks.losses import Criterion
 from fl_experiments.tasks.sequences import Sequences
-from fl_experiments.tasks.supervised import Classification, MultiLabel, Regression
+from fl_experiments.tasks.supervised import Classification, Forecast, MultiLabel, Regression
 from fl_experiments.tasks.task import Task
 
 _BY_TARGET = {"class": Classification, "multilabel": MultiLabel, "regression": Regression, "tokens": Task}
@@ -26,7 +26,8 @@ def choose_task(
     permute: Sequence[int] | None,
 ) -> Task:
     """What `task=auto` builds. The data's target decides, and for text also whether the model has a mask token."""
-    task = _BY_TARGET[spec.target](spec, criterion, auxiliary_weights or {}, crop)
+    kind = Forecast if spec.is_forecast else _BY_TARGET[spec.target]
+    task = kind(spec, criterion, auxiliary_weights or {}, crop)
     if permute is not None and (not spec.sequential or spec.target == "tokens"):
         raise InputError("task.permute orders the axes of labelled sequences, and this data has none. Remove it.")
     if spec.target != "tokens":

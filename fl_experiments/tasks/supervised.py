@@ -1,4 +1,4 @@
-"""Classification, multi-label classification and regression."""
+"""Classification, multi-label classification, regression and forecasting."""
 
 from typing import ClassVar
 
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fl_experiments.core.loss import Columns
 from fl_experiments.data.rows import Batch
+from fl_experiments.data.windows import UNIT
 from fl_experiments.tasks.losses import NO_INDEX
 from fl_experiments.tasks.metrics import area_under_roc, class_scores, mean_average_precision
 from fl_experiments.tasks.task import Task
@@ -92,3 +93,25 @@ class Regression(Task):
         in_units = error * np.array(self.spec.target_scale or 1.0)
         found = {"rmse": float(np.sqrt((in_units**2).mean())), "mae": float(np.abs(in_units).mean())}
         return found | ({"r2": float((1 - (error**2).mean(0) / variance).mean())} if variance.all() else {})
+
+
+class Forecast(Task):
+    """RMSE and MAE in the data's units, and beside them those of repeating each window's last value."""
+
+    directions = dict.fromkeys(("rmse", "mae", "naive_rmse", "naive_mae"), "min")
+
+    def measure(self, output: Tensor, batch: Batch) -> Columns:
+        columns = {}
+        for kind, error in (("", output - batch["y"]), ("naive_", batch["y"])):  # y is the change from the last value
+            in_units = error * batch[UNIT]
+            columns[f"{kind}error_norm"] = torch.linalg.vector_norm(in_units, dim=1)
+            columns[f"{kind}absolute_error"] = in_units.abs().mean(1)
+        return columns
+
+    def metrics(self, columns: Columns) -> dict[str, float]:
+        found = {}
+        for kind in ("", "naive_"):
+            squares = columns[f"{kind}error_norm"].double().square()
+            found[f"{kind}rmse"] = float((squares.mean() / self.spec.outputs).sqrt())
+            found[f"{kind}mae"] = float(columns[f"{kind}absolute_error"].double().mean())
+        return found

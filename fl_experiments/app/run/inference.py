@@ -18,6 +18,7 @@ from fl_experiments.core.values import MAIN
 from fl_experiments.data.partitions import Auto, Natural
 from fl_experiments.data.row_ids import read_row_clients, read_row_ids
 from fl_experiments.data.rows import Batch, Rows
+from fl_experiments.data.sources.series import LastWindows
 from fl_experiments.data.unseen import read_unseen
 from fl_experiments.engines import machine
 from fl_experiments.engines.feed import prepared
@@ -106,7 +107,8 @@ def predict_file(
     Returns:
         A row for each of the file's rows, sequences, steps or lines. Classification gives `prediction` and a column
         `p(CLASS)` for each class, regression gives the targets in their own units, and a language model gives
-        `tokens`, `loss` and `perplexity`.
+        `tokens`, `loss` and `perplexity`. Segmentation gives each `mask` as an array. A forecast has a row for each
+        series and each step after its last.
 
     Raises:
         InputError: The file does not match the run's data, the run cannot be loaded, or a row has no trained model.
@@ -122,7 +124,7 @@ def predict_file(
     else:
         clients = _clients_of_rows(stored, file, rows) if client is None else np.full(len(rows), str(client), object)
         found = _personal_predictions(personal, rows, clients)
-    found = found.reset_index(drop=True)
+    found = rows.forecasts(found) if isinstance(rows, LastWindows) else found.reset_index(drop=True)
     if ids is not None:
         by_step = stored.spec.labels_per_step and "step" in found
         values = ids.of_steps() if by_step else ids.of_rows()

@@ -50,6 +50,11 @@ def lower_delta(privacy: GaussianPrivacy, federation: Federation) -> None:
 
 
 def _refuse_uses_without_noise(privacy: GaussianPrivacy, config: Config, federation: Federation) -> None:
+    if federation.spec.is_forecast and privacy.unit != "client":
+        raise InputError(
+            "privacy=example protects one window, but each step of a series lies in many, so ε would not hold for it. "
+            "Use privacy=central or privacy=local. If the data needs no protection, set data.public=true."
+        )
     schedules = config["scheduler"], config["server_scheduler"]
     uses = [
         (config["augment"]["subtract_mean"], "the channels' means", "Give public ones in augment.mean"),

@@ -17,6 +17,7 @@ def log_scores(execution: Execution, result: Result) -> None:
         "Finished %d round%s in %.1f s", result["rounds"], "s" * (result["rounds"] != 1), result["seconds"]["total"]
     )
     main = ("accuracy", "loss", "auc", "map", "perplexity", "loss_per_query", "rmse", "r2", "epsilon", "success_rate")
+    main += ("naive_rmse", "dice", "image_dice", "mean_iou")
     lines: dict[str, list[str]] = {}
     for name, value in result["metrics"].items():
         section, _, metric = name.rpartition("/")
@@ -42,8 +43,8 @@ def log_scores(execution: Execution, result: Result) -> None:
     evaluation = execution.loop.evaluation
     may_name_clients = federation.natural and not federation.is_protected
     if may_name_clients and len(federation.names) <= LISTED_CLIENTS and evaluation is not None:
-        kind = "map" if execution.loop.main_score == "map" else "accuracy"
-        every = execution.trainer.evaluator.all_by_client(evaluation) if kind == "map" else evaluation.by_client
+        kind = execution.loop.main_score if execution.loop.main_score in ("map", "rmse", "dice") else "accuracy"
+        every = evaluation.by_client if kind == "accuracy" else execution.trainer.evaluator.all_by_client(evaluation)
         measured = every.items()
         kind = kind if any(name.endswith(kind) for name in every) else "loss"
         for position, client in enumerate(execution.trainer.evaluator.clients.tolist()):

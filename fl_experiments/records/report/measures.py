@@ -42,10 +42,12 @@ def require_recorded(wishes: Sequence[str], settings: Sequence[Setting]) -> None
 
 
 def scores_on_other_rows(setting: Setting) -> list[str]:
-    """Its metrics on named test sets and on held-out clients, which a table shows unless told otherwise."""
+    """What a table adds by default: a naive forecast's metric, and its own on named sets and held-out clients."""
     name = re.escape(setting.metric.removeprefix(setting.kind))
     wanted = rf"test/(?!personal/|finetuned/|last_step/)[^/]+/({setting.kind}success_rate|{name})|holdout/{name}"
-    return [metric for metric in setting.recorded if re.fullmatch(wanted, metric) and metric != setting.test_metric]
+    naive = f"naive_{setting.metric.removeprefix(setting.kind)}"
+    found = [metric for metric in setting.recorded if re.fullmatch(wanted, metric) and metric != setting.test_metric]
+    return [naive, *found] if score_name(naive, setting) else found
 
 
 def spread_of(wish: str, setting: Setting) -> Spread:
