@@ -133,7 +133,7 @@ gradients:
 
 eval:  # [condition]
   every: 1  # [at least 1] rounds between evaluations; the last round always has one
-  batch_size: null  # [int; at least 1] null: 256 rows, or for sequences as in training
+  batch_size: null  # [int; at least 1] null: 256 rows, or for sequences and masks as in training
   max_clients: 10000  # [at least 1] beyond so many clients, a fixed sample of them is scored
   finetune_steps: 0  # [at least 0; method] also score the global model after so many local steps on each client
 

@@ -18,6 +18,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("run", metavar="RUN", type=Path, help="a run's folder")
     parser.add_argument("file", metavar="FILE", type=Path, help="data of the kind that the run trained on")
     parser.add_argument("--output", metavar="CSV", type=Path, help="a new file to write (default: standard output)")
+    parser.add_argument("--masks", metavar="DIR", type=Path, help="for segmentation, a new folder for the masks")
     parser.add_argument("--best", action="store_true", help="use the best model on validation data, not the last")
     parser.add_argument("--client", metavar="NAME", help="use this client's personal model for all rows")
     parser.add_argument("--id-column", metavar="NAME", help="copy this column of FILE to the output; for images: file")
@@ -27,10 +28,21 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
     def predict() -> int:
         _require_new(options.output)
+        _require_new(options.masks, "--masks")
         from fl_experiments.app.run.inference import predict_file
+        from fl_experiments.app.run.stored import Description
+        from fl_experiments.data.files.images.masks import write_masks
 
+        if (Description.read(options.run).spec.target == "segmentation") != (options.masks is not None):
+            raise InputError(
+                "This run predicts no masks. Remove --masks."
+                if options.masks
+                else "This run predicts masks. Name a new folder for them, with --masks DIR."
+            )
         chosen = {name: getattr(options, name) for name in ("best", "client", "id_column", "config_dir", "trust")}
         found = predict_file(options.run, options.file, **chosen)
+        if options.masks:
+            found["mask"] = write_masks(found["mask"], found.get("file"), options.masks)
         for name in found.select_dtypes(exclude="number"):
             found[name] = found[name].map(_as_cell)
         text = found.to_csv(index=False, header=[_as_cell(name) for name in found.columns])
@@ -44,9 +56,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return exit_code(predict)
 
 
-def _require_new(output: Path | None) -> None:
+def _require_new(output: Path | None, option: str = "--output") -> None:
     if output is not None and os.path.lexists(output):
-        raise InputError(f"{output} exists already. Remove it, or choose another --output.")
+        raise InputError(f"{output} exists already. Remove it, or choose another {option}.")
 
 
 def _as_cell(name: str) -> str:

@@ -1,4 +1,4 @@
-# Cross entropy for classes and tokens, BCE with logits for multi-label data, MSE for regression.
+# Cross entropy for classes and tokens, BCE with logits for multi-label data, MSE for regression, Dice plus cross entropy for masks.
 # code: fl_experiments.tasks.losses.Auto
 defaults: [auto_schema]
 reduction: mean  # [mean | sum | batchmean] mean or sum

@@ -14,7 +14,7 @@ from fl_experiments.data.roles import Splitting
 from fl_experiments.data.rows import Rows
 from fl_experiments.errors import InputError
 
-Target = Literal["class", "multilabel", "regression", "tokens"]
+Target = Literal["class", "multilabel", "regression", "tokens", "segmentation"]
 LEFT_OUT = -1
 """The class of a row that is not to be used."""
 
@@ -28,6 +28,7 @@ class Spec:
     Attributes:
         target: What is predicted. With `"class"`, `y` is one int64 for each row. With `"multilabel"` (0 or 1) and
             `"regression"`, it is rows × `outputs` floats. With `"tokens"` there is no `y`: the text is its own target.
+            With `"segmentation"`, it is rows × height × width int64 classes, with -100 for a pixel to ignore.
         shape: The shape of one row's `x`, or of one step's in a sequence: (features,), (channels, height, width), or
             () for a token.
         outputs: The number of classes, labels or regression targets, or the size of the vocabulary.

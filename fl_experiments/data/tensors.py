@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from fl_experiments.data import targets
+from fl_experiments.data import masks, targets
 from fl_experiments.data.dataset import Dataset, Spec, content_of, fingerprint
 from fl_experiments.data.files.limits import check_limit
 from fl_experiments.data.files.quoting import brief, quoted
@@ -38,7 +38,8 @@ def from_tensors(
             classes. More whole numbers need `task`. Other columns of 0 and 1 are multi-label. All else is regression.
         client: The name or number of each row's client. Without it, the partition deals out the rows.
         test: Test rows, as `(x, y)` or `(x, y, client)`. Without them, `data.test_fraction` of the rows is held out.
-        task: `"class"`, `"multilabel"` or `"regression"`, to override what `y` implies.
+        task: `"class"`, `"multilabel"` or `"regression"`, to override what `y` implies. With `"segmentation"`,
+            `y` is rows × height × width: each pixel's class from 0, or -100 for a pixel to ignore.
         mirror: Whether an image keeps its label when flipped left to right.
         test_sets: Further test rows, as `{name: (x, y)}`. Each set is scored as `test/NAME/accuracy` and so on.
         val: Validation rows, in the form of `test`. Without them, each client holds out `data.val_fraction`.
@@ -74,7 +75,11 @@ def from_tensors(
     check_shapes([part.shape[1:] for part in xs], places)
     inputs = np.concatenate([finite_floats(part, place) for part, place in zip(xs, places, strict=True)])
     inputs = inputs[:, None] if inputs.ndim == 1 else inputs
-    labels, label_spec = read_targets(ys, places, keys, task_key="task")
+    if task == "segmentation":
+        inputs = inputs[:, None] if inputs.ndim == 3 else inputs
+        labels, label_spec = masks.from_tensors(ys, inputs.shape[1:], places)
+    else:
+        labels, label_spec = read_targets(ys, places, keys, task_key="task")
     sizes = [len(part) for part in xs]
     per_row = membership(sizes[:parts_to_split], clients[:parts_to_split], places[0], keys, ["train", *held])
     if group is not None:

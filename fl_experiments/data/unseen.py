@@ -12,6 +12,7 @@ from fl_experiments.data.rows import Rows, TensorRows
 from fl_experiments.data.sources.arrays import read_new_arrays
 from fl_experiments.data.sources.images import image_files, read_new_list
 from fl_experiments.data.sources.leaf import read_new_users
+from fl_experiments.data.sources.masks import images_to_segment
 from fl_experiments.data.sources.sequences import read_new_sequences
 from fl_experiments.data.sources.series import read_new_series
 from fl_experiments.data.sources.table import encode_new, read_new_table
@@ -54,7 +55,8 @@ def _read(path: PathLike, spec: Spec) -> Rows:
     # An image gives pixels in [0, 1], which only a model that was trained on such can take.
     pixels = source == "images" or (spec.encoding.get("white", 1) > 1 and not spec.sequential)
     if pixels and (file.is_dir() or _holds(file, SUFFIXES)):
-        return image_files(find_images(file), None, spec.shape[1:], spec.shape[0])
+        find = images_to_segment if spec.target == "segmentation" else find_images
+        return image_files(find(file), None, spec.shape[1:], spec.shape[0])
     forms = "images, or an npz file" if pixels else "an npz file"
     raise InputError(f"{file} does not fit this model, which takes {forms} whose x has rows of {spec.shape}.")
 

@@ -84,9 +84,10 @@ class Evaluator:
         self.context = context = architecture.context
         self.engine = engine = architecture.engine
         self.clients = _scored_clients(len(federation.names), scoring.max_clients, seed)
-        # A training batch of sequences may fill the memory already, so they are scored in batches of the same size.
+        # A training batch of sequences or masks may fill the memory, so they are scored in batches of the same size.
         as_in_training = context.work.micro_batch_size or context.work.batch_size
-        self.batch_size = scoring.batch_size or (federation.spec.sequential and as_in_training) or ROWS_AT_ONCE
+        is_large = federation.spec.sequential or federation.spec.target == "segmentation"
+        self.batch_size = scoring.batch_size or (is_large and as_in_training) or ROWS_AT_ONCE
         self.plans: dict[str, Plan] = {}
         self.sets: dict[str, Groups] = {}
         self.seconds: dict[str, float] = {}

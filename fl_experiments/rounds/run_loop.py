@@ -22,12 +22,13 @@ from fl_experiments.records.run_folder import RunFolder
 from fl_experiments.rounds.directions import Directions
 from fl_experiments.rounds.evaluation import Evaluation
 from fl_experiments.rounds.trainer import Trainer
+from fl_experiments.tasks.segmentation import Segmentation
 
 log = logging.getLogger(__name__)
 
 CHECKPOINT_SECONDS, CHECKPOINT_SHARE = 2.0, 0.02
 """Without `checkpoint.every`: the least time between checkpoints, and the largest share of the time that they take."""
-_MAIN_SCORES = {"tokens": "loss", "multilabel": "map"}
+_MAIN_SCORES = {"tokens": "loss", "multilabel": "map", "segmentation": "dice"}
 """By the data's target, where accuracy would mislead. Where labels are rare, predicting none is nearly always right."""
 _SHARES = ("accuracy", "balanced_accuracy", "client_accuracy_std", "client_accuracy_worst_tenth", "map")
 """The scores from 0 to 1 that papers give in percent."""
@@ -83,7 +84,7 @@ class RunLoop:
         """Whether the metric is maximised or minimised."""
         selection = self.selection
         name = self.directions.name_in_task(metric) or metric
-        if name.removeprefix("last_step/") in _SHARES and (selection.target or 0) > 1:
+        if name.removeprefix("last_step/") in (*_SHARES, *Segmentation.directions) and (selection.target or 0) > 1:
             raise InputError(f"select.target={selection.target:g} is out of reach: {name} is a share from 0 to 1.")
         if mode := selection.mode or self.directions.of(metric):
             return mode
@@ -112,7 +113,9 @@ class RunLoop:
             + ["val"] * trainer.has_global_model
             + ["val/finetuned"] * bool(trainer.setup.scoring.finetune_steps)
         )
-        wanted = "val/map" if main_score == "map" else None  # the first batch may have no positive label
+        wanted = (
+            f"val/{main_score}" if main_score in ("map", "dice") else None
+        )  # the first batch may have no positive label
         names = trainer.evaluator.metric_names(trainer.model, selection.metric or wanted)
         if selection.metric is None:
             has_main_score = main_score in names and main_score in self.directions.by_name

@@ -9,11 +9,13 @@ from fl_experiments.data.dataset import Spec
 from fl_experiments.errors import InputError
 from fl_experiments.tasks.language import MaskedToken, NextToken, ResponseToken
 from fl_experiments.tasks.losses import Criterion
+from fl_experiments.tasks.segmentation import Segmentation
 from fl_experiments.tasks.sequences import Sequences
 from fl_experiments.tasks.supervised import Classification, Forecast, MultiLabel, Regression
 from fl_experiments.tasks.task import Task
 
 _BY_TARGET = {"class": Classification, "multilabel": MultiLabel, "regression": Regression, "tokens": Task}
+_BY_TARGET["segmentation"] = Segmentation
 
 
 def choose_task(

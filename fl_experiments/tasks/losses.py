@@ -40,6 +40,8 @@ class Criterion:
             raise InputError(f"loss={self.name} does not fit {spec.target} targets. Choose from: {', '.join(fitting)}.")
         if self.reduction not in ("mean", "batchmean", "sum"):
             raise InputError(f"loss.reduction={self.reduction} gives no single number to minimise. Use mean or sum.")
+        if spec.target == "segmentation" and getattr(self, "ignore_index", NO_INDEX) != NO_INDEX:
+            raise InputError("loss.ignore_index does not apply to masks. Name the value in data.ignore instead.")
         self.target_kind = spec.target
         self.tensors: dict[str, Tensor] = {}
         for name in ("weight", "pos_weight"):
@@ -67,7 +69,7 @@ class Nll(Criterion):
     """The negative log-likelihood. It normalises first, so a model may give logits or log-probabilities."""
 
     name = "nll"
-    fits = ("class", "tokens")
+    fits = ("class", "tokens", "segmentation")
     weight: Sequence[float] | None
     ignore_index: int
 
@@ -164,8 +166,32 @@ class L1(Mse):
 
 
 @dataclass(kw_only=True)
+class Dice(Criterion):
+    """One minus each image's soft Dice score, so that no row's loss depends on its batch.
+
+    Both sides of the ratio get one more pixel, so a class that is rightly absent scores 1.
+    """
+
+    name = "dice"
+    fits = ("segmentation",)
+    cross_entropy: float
+
+    def __call__(self, logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        counted = (target != NO_INDEX).flatten(1)[:, None]
+        truth = target.flatten(1)[:, None] == torch.arange(logits.shape[1], device=target.device)[:, None]
+        log_chances = logits.flatten(2).log_softmax(1)
+        chances = log_chances.exp() * counted
+        scores = (2 * (chances * truth).sum(2) + 1) / (chances.sum(2) + truth.sum(2) + 1)
+        pixels = counted.sum((1, 2))
+        losses = 1 - scores[:, 1:].mean(1)
+        if self.cross_entropy:
+            losses = losses - self.cross_entropy * (log_chances * truth).sum((1, 2)) / pixels.clamp(min=1)
+        return losses, (pixels > 0).to(losses.dtype)
+
+
+@dataclass(kw_only=True)
 class Auto(Criterion):
-    """Cross entropy for classes and tokens, BCE with logits for multi-label data, MSE for regression."""
+    """Cross entropy for classes and tokens, and with Dice for masks; BCE for multi-label data; MSE for regression."""
 
     weight: Sequence[float] | None
     pos_weight: Sequence[float] | None
@@ -178,8 +204,8 @@ class Auto(Criterion):
         takes = {field.name for field in fields(chosen)}
         if unfit := given.keys() - takes:
             raise InputError(f"This data takes loss={chosen.name}, which has no loss.{unfit.pop()}. Remove that key.")
-        unset = vars(self) | {"ignore_index": NO_INDEX, "label_smoothing": 0.0}
+        unset = vars(self) | {"ignore_index": NO_INDEX, "label_smoothing": 0.0, "cross_entropy": 1.0}
         return chosen(**{key: given.get(key, unset[key]) for key in takes}).bind(spec, device, dtype)
 
 
-_ALL: tuple[type[Criterion], ...] = (CrossEntropy, BceWithLogits, Mse, Nll, Kl, Bce, L1)
+_ALL: tuple[type[Criterion], ...] = (Dice, CrossEntropy, BceWithLogits, Mse, Nll, Kl, Bce, L1)

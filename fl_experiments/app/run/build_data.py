@@ -56,6 +56,8 @@ def _is_private(config: Config) -> bool:
 def load_dataset(config: Config, given: Dataset | None = None) -> Dataset:
     """The `given` dataset, or else the config's."""
     source = {key: each for key, each in config["data"].items() if key not in SPLIT_KEYS}
+    if is_option(config["model"], "model/unet") and is_option(source, "data/arrays") and source["task"] is None:
+        source["task"] = "segmentation"  # for other models, masks stay the flat targets that they have always been
     with cells_hidden(_is_private(config)):
         return given or _dataset(json.dumps(source))
 

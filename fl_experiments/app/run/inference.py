@@ -15,6 +15,7 @@ from fl_experiments.app.run.personal import PersonalModels
 from fl_experiments.app.run.preparation import refusing, with_preparation
 from fl_experiments.app.run.stored import Description, no_global_model
 from fl_experiments.core.values import MAIN
+from fl_experiments.data.files.images.pictures import ImageRows
 from fl_experiments.data.partitions import Auto, Natural
 from fl_experiments.data.row_ids import read_row_clients, read_row_ids
 from fl_experiments.data.rows import Batch, Rows
@@ -118,6 +119,8 @@ def predict_file(
     stored = Description.read(Path(run))
     context, personal = _rebuild(stored, best, client is not None, config_dir, trust)
     rows = read_unseen(str(file), stored.spec)
+    if stored.spec.target == "segmentation" and isinstance(rows, ImageRows):
+        id_column = id_column or "file"
     ids = None if id_column is None else read_row_ids(file, stored.spec, rows, id_column)
     if personal is None:
         found = _predictions(context, rows, np.arange(len(rows)))
@@ -195,7 +198,8 @@ def _predictions(context: TrainingContext, rows: Rows, index: np.ndarray) -> pd.
     """What the module predicts for these rows, in evaluation's own way. The frame's index holds their numbers."""
     spec = context.task.spec
     engine = LoopEngine(context)
-    size = (context.work.micro_batch_size or context.work.batch_size or 16) if spec.sequential else 256
+    is_large = spec.sequential or spec.target == "segmentation"
+    size = (context.work.micro_batch_size or context.work.batch_size or 16) if is_large else 256
     context.module.eval()
     parts = []
     for start in range(0, len(index), size):
@@ -219,6 +223,12 @@ def _columns(context: TrainingContext, output: Any, batch: Batch, index: np.ndar
         tokens = measured["judged"]
         loss = sum_by_row(measured["token_nll"], torch.arange(output.shape[1]) < tokens[:, None])
         yield from {"tokens": tokens.numpy(), "loss": loss.numpy(), "perplexity": (loss / tokens).exp().numpy()}.items()
+        return
+    if spec.target == "segmentation":
+        values = np.array([int(name) for name in spec.names or range(spec.outputs)])
+        masks = values.astype(np.result_type(*map(np.min_scalar_type, values)))[output.argmax(1).numpy()]
+        yield "mask", pd.Series(list(masks), index)
+        yield from ((f"share({value})", (masks == value).mean((1, 2))) for value in values)
         return
     if output.dim() == 3 and spec.labels_per_step:
         real = torch.arange(output.shape[1]) < batch["length"][:, None]

@@ -66,6 +66,8 @@ def _batch_of(x: Tensor, spec: Spec) -> dict[str, Tensor]:
     label_shape = x.shape[: 1 + spec.labels_per_step]
     if spec.target == "class":
         labels = x.new_zeros(label_shape, dtype=torch.long)
+    elif spec.target == "segmentation":
+        labels = torch.zeros_like(x[:, 0], dtype=torch.long)
     else:
         labels = x.new_zeros(*label_shape, spec.outputs)
     keys = torch.arange(len(x), device=x.device)

@@ -76,6 +76,8 @@ def _refuse_uses_without_noise(privacy: GaussianPrivacy, config: Config, federat
     are_columns = {*map(name_key, federation.spec.names)} <= {*map(name_key, as_names(config["data"].get("label")))}
     if federation.spec.target == "regression" or are_columns:  # the config holds those names anyway
         return
+    if federation.spec.target == "segmentation":  # the classes count from 0, are 0 and 255, or stand in the config
+        return
     rows = np.flatnonzero(np.isin(federation.role, TRAINING_ROLES))
     clients = federation.client if privacy.unit == "client" and federation.natural else None
     require_public_classes(federation.spec, federation.rows, rows, clients)

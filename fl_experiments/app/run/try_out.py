@@ -63,7 +63,7 @@ def _require_fitting_model(context: TrainingContext, batch: Batch) -> None:
     spec = context.task.spec
     try:
         output = task.forward(context.module, cloned(batch))
-        if isinstance(output, Tensor) and not task.has_own_loss:
+        if isinstance(output, Tensor) and not task.has_own_loss and spec.target != "segmentation":
             _require_outputs(context, output)
         loss = task.training_loss(output, batch)
     except (RuntimeError, IndexError, ValueError, TypeError) as error:

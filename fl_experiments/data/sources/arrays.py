@@ -12,7 +12,8 @@ from fl_experiments.data.dataset import LEFT_OUT, Dataset, Spec, content_of, fin
 from fl_experiments.data.files.arrays.parts import read_inputs, read_parts
 from fl_experiments.data.files.arrays.rows import ArrayRows, Part, channels_first
 from fl_experiments.data.files.reading import PathLike, paths_by_split
-from fl_experiments.data.keys import ColumnRoles, LabelKeys, key_groups
+from fl_experiments.data.keys import ColumnRoles, LabelKeys, key_groups, refuse_set
+from fl_experiments.data.masks import MaskKeys, WithMasks, from_arrays
 from fl_experiments.data.rows import Rows, TensorRows
 from fl_experiments.data.targets import standardised
 from fl_experiments.data.tensors import membership, numbered_groups, read_targets, target_shape
@@ -32,11 +33,15 @@ def arrays(
     marks: bool | None,
     *,
     roles: ColumnRoles,
+    mask_keys: MaskKeys,
 ) -> Dataset:
     """The source `data=arrays`. Its arguments are the keys in conf/data/arrays.yaml."""
     paths = paths_by_split(path, test_path, val_path, server_path, marks)
     parts = read_parts(paths, axes, x=input, y=roles.label, client=roles.client, group=roles.group)
     places = [part.place for part in parts]
+    if roles.task == "segmentation":
+        return _with_masks(parts, roles, mask_keys, input, classes, axes)
+    refuse_set(mask_keys, "y is not read as masks without data.task=segmentation")
     y, label_spec = read_targets([part.y for part in parts], places, roles, classes, parts[0].is_typed)
     xs = [channels_first(part.x, 1) for part in parts]
     white = _white(xs[0], 1)
@@ -46,6 +51,29 @@ def arrays(
     encoding |= target_shape([part.y for part in parts])
     spec = Spec(shape=rows.shape, mirror=mirror, encoding=encoding, **label_spec)
     return from_array_rows(rows, spec, roles.scale_targets, per_row)
+
+
+def _with_masks(
+    parts: Sequence[Part],
+    roles: ColumnRoles,
+    keys: MaskKeys,
+    input: str | None,
+    classes: int | None,
+    axes: Sequence[int] | None,
+) -> Dataset:
+    """Images with a class for each pixel."""
+    refuse_set(roles, "y holds masks", "label_map", "new_classes", "missing_labels", "scale_targets")
+    if classes is not None:
+        refuse_set(keys, "data.classes says that the classes count from 0", "mask_values", "mask_threshold")
+        keys = replace(keys, mask_values=[value for value in range(classes) if value != keys.ignore])
+    places = [part.place for part in parts]
+    xs = [channels_first(part.x, 1) for part in parts]
+    rows = ArrayRows(xs, places, white=_white(xs[0], 1), lazy=isinstance(parts[0].x, np.memmap))
+    masks, label_spec = from_arrays([part.y for part in parts], rows.shape, places, keys)
+    per_row = _membership(parts, roles)
+    encoding = _encoding(parts[0], _white(xs[0], 1), axes) | ({"input": input} if input else {})
+    spec = Spec(shape=rows.shape, encoding=encoding, **label_spec)
+    return Dataset.of(WithMasks(rows.loaded(), masks), spec, rows.fingerprint(masks, *content_of(per_row)), **per_row)
 
 
 def from_array_rows(

@@ -63,6 +63,8 @@ def _from_folders(paths: Paths, roles: ColumnRoles, image_keys: ImageKeys) -> Da
     found = read_image_folders(paths)
     places = [paths.get(split, f"{paths['train']} ({split})") for split in found]
     levels = [np.array([picture.levels for picture in pictures]) for pictures in found.values()]
+    if {name.lower() for name in levels[0][:, -1]} == {"images", "masks"}:
+        raise InputError(f"{places[0]} holds images and their masks, not two classes. Use data=masks.")
     if len(classes := set(levels[0][:, -1])) == 1:
         raise InputError(
             f"{places[0]}: all images lie in {quoted(classes.pop())}, but training needs at least two classes. Put "
@@ -110,12 +112,12 @@ def _from_list(
     rest = [name for name in first.columns if name not in (image, *map(first.lookup, as_names([client, roles.group])))]
     label = roles.label or _named_like(first, _LABEL_WORDS, image) or (rest[0] if len(rest) == 1 else None)
     roles = replace(roles, label=label, client=client)
-    dataset = from_listed_images(tables, image, image_dir, _beside, roles, image_keys)
+    dataset = from_listed_images(tables, image, image_dir, beside, roles, image_keys)
     folder = image_dir and str(existing(image_dir).absolute())
     return with_encoding(dataset, image=image, image_dir=folder, layout=asdict(first.file_format))
 
 
-def _beside(table: str) -> list[Path]:
+def beside(table: str) -> list[Path]:
     return [Path(table).parent]
 
 
@@ -124,7 +126,7 @@ def read_new_list(path: Path, spec: Spec) -> Rows:
     column = spec.encoding["image"]
     folder = spec.encoding["image_dir"]
     table = read_table(path, FileFormat(**spec.encoding["layout"]), [column])
-    files = _listed_files(table, column, lambda name: _beside(name) + ([Path(folder)] if folder else []))
+    files = listed_files(table, column, lambda name: beside(name) + ([Path(folder)] if folder else []))
     return image_files(files, None, spec.shape[1:], spec.shape[0])
 
 
@@ -144,14 +146,14 @@ def from_listed_images(
     tables = [labelled_rows(table, roles) for table in tables]
     given = None if image_dir is None else [existing(image_dir, "data.image_dir")]
     files = [
-        file for table in tables for file in _listed_files(table, column, lambda name: given or usual_folders(name))
+        file for table in tables for file in listed_files(table, column, lambda name: given or usual_folders(name))
     ]
     tables[0].name_unused_columns(column, roles.names)
     sizes = np.array([file.stat().st_size for file in files])
     return from_images(tables, lambda row: (str(files[row]), files[row]), roles, image_keys, sizes)
 
 
-def _listed_files(table: Table, column: str, folders_of: Callable[[str], list[Path]]) -> list[Path]:
+def listed_files(table: Table, column: str, folders_of: Callable[[str], list[Path]]) -> list[Path]:
     """The file of each row. `folders_of` takes the name of a list, and gives the folders to look in."""
     files = []
     folders = [folders_of(name) for name in table.files or [table.file]]

@@ -1,0 +1,118 @@
+"""A user's images with their masks: paired by their names, or listed in a table."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fl_experiments.data.dataset import Dataset, Spec, content_of
+from fl_experiments.data.files.folders import File, files_by_split, walk
+from fl_experiments.data.files.images.masks import is_mask, paired, read_masks
+from fl_experiments.data.files.images.pictures import IMAGE_ENCODING
+from fl_experiments.data.files.reading import PathLike, Paths, paths_by_split
+from fl_experiments.data.files.tables import cells
+from fl_experiments.data.files.tables.formats import read_tables
+from fl_experiments.data.files.tables.ids import alike_within, is_named_as_id
+from fl_experiments.data.files.tables.labels import read_clients
+from fl_experiments.data.files.tables.table import Table
+from fl_experiments.data.keys import ColumnRoles, FileFormat, key_groups, refuse_set
+from fl_experiments.data.masks import MaskKeys, WithMasks, number_pixels
+from fl_experiments.data.sources.images import beside, image_files, is_image_name, listed_files
+from fl_experiments.data.tensors import membership
+from fl_experiments.errors import InputError, no_effect
+
+Pairs = list[list[tuple[Path, Path]]]
+"""For each split, its images with their masks."""
+
+
+@key_groups
+def masks(
+    path: PathLike | None,
+    test_path: PathLike | None,
+    val_path: PathLike | None,
+    server_path: PathLike | None,
+    marks: bool | None,
+    image: str | None,
+    mask: str | None,
+    client: str | None,
+    group: str | None,
+    lookalikes: str,
+    size: Any,
+    channels: int | None,
+    *,
+    mask_keys: MaskKeys,
+    file_format: FileFormat,
+) -> Dataset:
+    """The source `data=masks`. Its arguments are the keys in conf/data/masks.yaml."""
+    paths = paths_by_split(path, test_path, val_path, server_path, marks)
+    roles = ColumnRoles(client=client, group=group, lookalikes=lookalikes)
+    encoding: dict[str, Any] = dict(IMAGE_ENCODING)
+    doubt = None
+    if paths["train"].is_dir() or _pictures(walk(paths["train"])):
+        reason = f"{path} is a folder of images, not a table that lists them"
+        refuse_set(file_format, reason)
+        refuse_set(roles, reason, "client", "group")
+        if image or mask:
+            raise no_effect("data.image" if image else "data.mask", reason)
+        pairs, per_row = _from_folders(paths, roles)
+    else:
+        columns = (image or "image", mask or "mask")
+        pairs, per_row, doubt = _from_list(paths, columns, roles, file_format)
+        encoding |= {"image": columns[0], "image_dir": None, "layout": asdict(file_format)}
+    image_paths, mask_paths = (
+        list(column) for column in zip(*(pair for split in pairs for pair in split), strict=True)
+    )
+    shape = image_files(image_paths[: len(pairs[0])], None, size, channels).shape
+    found = read_masks(image_paths, mask_paths, shape[1:])
+    numbered, label_spec = number_pixels(found, len(pairs[0]), mask_paths.__getitem__, mask_keys)
+    rows = image_files(image_paths, None, shape[1:], shape[0])
+    sizes = np.array([file.stat().st_size for file in image_paths])
+    mark = rows.fingerprint(sizes, numbered, *content_of(per_row))
+    spec = Spec(shape=shape, encoding=encoding, **label_spec)
+    return Dataset.of(WithMasks(rows, numbered), spec, mark, doubt=lambda _: doubt, **per_row)
+
+
+def _pictures(files: list[File]) -> list[File]:
+    return [file for file in files if is_image_name(file.path.name)]
+
+
+def _from_folders(paths: Paths, roles: ColumnRoles) -> tuple[Pairs, dict[str, Any]]:
+    found = {split: paired(files) for split, files in files_by_split(paths, _pictures, "images").items()}
+    names = [np.array([client for *_, client in pairs]) for pairs in found.values()]
+    clients = [each if all(each) else None for each in names]
+    if clients[0] is None and any(names[0]):
+        raise InputError(f"{paths['train']}: only some images lie in the folder of a client. Move the others into one.")
+    per_row = membership([*map(len, names)], clients, paths["train"], roles, [*found])
+    return [[pair[:2] for pair in pairs] for pairs in found.values()], per_row
+
+
+def _from_list(
+    paths: Paths, columns: Sequence[str], roles: ColumnRoles, file_format: FileFormat
+) -> tuple[Pairs, dict[str, Any], str | None]:
+    tables = read_tables(paths, file_format, [*columns, *roles.names])
+    pairs = []
+    for table in tables:
+        image, mask = table.find(columns[0], "data.image"), table.find(columns[1], "data.mask")
+        files = (listed_files(table, column, beside) for column in (image, mask))
+        pairs.append(list(zip(*files, strict=True)))
+    tables[0].name_unused_columns(columns, roles.names)
+    doubt = _undeclared_group(tables[0], [*columns, *roles.names]) if roles.group is None else None
+    return pairs, read_clients(tables, roles), doubt
+
+
+def _undeclared_group(table: Table, used: Sequence[str]) -> str | None:
+    """The message about an unused column of ids that repeat, such as the patient of each slice."""
+    for name in table.columns:
+        is_free = is_named_as_id(name) and name not in map(table.lookup, used)
+        if is_free and 1 < len(cells.distinct(cells.texts(table, name))) < 0.9 * len(table):
+            return alike_within(name, table.file)
+    return None
+
+
+def images_to_segment(folder: Path) -> list[Path]:
+    """The images under a folder, without any masks among them."""
+    if not (found := [file.path for file in _pictures(walk(folder)) if not (file.names and is_mask(file))]):
+        raise InputError(f"{folder} holds no images, or only masks. Name the folder of the images.")
+    return found
