@@ -347,8 +347,8 @@ def _require_held_rows(role: np.ndarray, settled: set[Role], splitting: Splittin
     if is_wanted and not dataset.test_sets and not np.isin(role, (Role.VAL, Role.TEST, Role.HOLDOUT)).any():
         raise InputError(
             "No row is left to validate or test on: each client has too few rows, sequences or groups to spare one. "
-            "Give more data, or score whole clients with data.holdout_clients=0.2. To train without any score, set "
-            "data.val_fraction=0 data.test_fraction=0."
+            "Give more data, or score whole clients with data.holdout_clients=0.2. To forecast long series, use "
+            "data=series. To train without any score, set data.val_fraction=0 data.test_fraction=0."
         )
 
 

@@ -118,7 +118,7 @@ def _class_values(found: list[int], place: object, keys: MaskKeys, fix: str) -> 
         return [0, 255]
     if keys.mask_values is not None:
         values = list(keys.mask_values)
-        if not 2 <= len(set(values)) == len(values) <= MOST_CLASSES or keys.ignore in values:
+        if not 2 <= len(set(values)) == len(values) <= MOST_CLASSES or keys.ignore in values[1:]:
             raise InputError(f"data.mask_values needs 2 to {MOST_CLASSES} different values, without data.ignore.")
         return values
     if found in ([0, 255], [255]):

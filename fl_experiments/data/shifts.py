@@ -82,7 +82,7 @@ class Rotation(Shift):
         if len(spec.shape) < 2:
             raise InputError("shift=rotation needs images or clips, and this data has neither. Use another shift.")
         has_a_target_for_each_pixel = spec.target != "class" and spec.outputs % math.prod(spec.shape[-2:]) == 0
-        if "target_shape" in spec.encoding or has_a_target_for_each_pixel:
+        if spec.target == "segmentation" or "target_shape" in spec.encoding or has_a_target_for_each_pixel:
             raise InputError("shift=rotation would turn the images, but not their masks. Use another shift.")
 
     def levels(self, clients: int, rng: np.random.Generator) -> np.ndarray:

@@ -47,7 +47,11 @@ class UNet(nn.Module):
 def _level(inputs: int, outputs: int, norm: str) -> nn.Module:
     layers: OrderedDict[str, nn.Module] = OrderedDict()
     for name, channels in (("first", inputs), ("second", outputs)):
-        layers[name] = nn.Conv2d(channels, outputs, 3, padding=1, bias=norm != "batch")
+        convolution = nn.Conv2d(channels, outputs, 3, padding=1, bias=norm != "batch")
+        nn.init.kaiming_normal_(convolution.weight, nonlinearity="relu")  # as in the paper; torch's start learns slowly
+        if convolution.bias is not None:
+            nn.init.zeros_(convolution.bias)
+        layers[name] = convolution
         after = {**normalisation(norm, outputs), "relu": nn.ReLU()}
         layers |= {f"{name}_{kind}": layer for kind, layer in after.items()}
     return nn.Sequential(layers)

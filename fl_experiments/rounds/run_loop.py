@@ -113,9 +113,7 @@ class RunLoop:
             + ["val"] * trainer.has_global_model
             + ["val/finetuned"] * bool(trainer.setup.scoring.finetune_steps)
         )
-        wanted = (
-            f"val/{main_score}" if main_score in ("map", "dice") else None
-        )  # the first batch may have no positive label
+        wanted = f"val/{main_score}" if main_score in ("map", "dice") else None  # a batch may lack a positive label
         names = trainer.evaluator.metric_names(trainer.model, selection.metric or wanted)
         if selection.metric is None:
             has_main_score = main_score in names and main_score in self.directions.by_name

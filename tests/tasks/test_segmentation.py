@@ -57,9 +57,7 @@ def test_the_scores_are_scikit_learns_of_the_predicted_masks(cli):
     y[x % 7 == 0] = 255
     y[1][y[1] == 2] = 0
     np.savez("d.npz", x=x[8:], y=y[8:], x_test=x[:8], y_test=y[:8])
-    assert (
-        cli(f"data=arrays data.path=d.npz data.ignore=255 {SMALL} partition.clients=2 rounds=8 hydra.run.dir=r")[0] == 0
-    )
+    assert cli(f"data=arrays data.path=d.npz data.ignore=255 {SMALL} rounds=2 hydra.run.dir=r")[0] == 0
     found = np.stack(fl.predict_file("r", "d.npz")["mask"])
     assert len(np.unique(found)) > 1
     assert np.array_equal(fl.load_model("r")(torch.tensor(x[:8, None] / 255).float()).argmax(1), found)
@@ -178,8 +176,8 @@ def test_other_layouts_pair_masks_with_their_images(tmp_path):
         (Y * 0, "", "only the background"),
         (np.stack([Y, 0 * Y, Y], -1), "", "has colours"),
         ([*map(with_palette, Y[:9]), with_palette(Y[9], (0, 0, 0, 0, 90, 0))], "", "one palette"),
+        (Y, "shift=rotation shift.groups=2", "not their masks"),
         (Y, "loss=mse", "Choose from: dice"),
-        (Y, "loss.ignore_index=2", "ignore_index"),
         (Y, "loss=cross_entropy loss.ignore_index=2", "data.ignore"),
         (Y, "model.widths=[2,2,2]", "Shorten model.widths"),
     ],

@@ -65,7 +65,7 @@ def _with_masks(
     refuse_set(roles, "y holds masks", "label_map", "new_classes", "missing_labels", "scale_targets")
     if classes is not None:
         refuse_set(keys, "data.classes says that the classes count from 0", "mask_values", "mask_threshold")
-        keys = replace(keys, mask_values=[value for value in range(classes) if value != keys.ignore])
+        keys = replace(keys, mask_values=[value for value in range(classes) if value != keys.ignore or not value])
     places = [part.place for part in parts]
     xs = [channels_first(part.x, 1) for part in parts]
     rows = ArrayRows(xs, places, white=_white(xs[0], 1), lazy=isinstance(parts[0].x, np.memmap))

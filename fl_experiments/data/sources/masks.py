@@ -61,9 +61,8 @@ def masks(
         columns = (image or "image", mask or "mask")
         pairs, per_row, doubt = _from_list(paths, columns, roles, file_format)
         encoding |= {"image": columns[0], "image_dir": None, "layout": asdict(file_format)}
-    image_paths, mask_paths = (
-        list(column) for column in zip(*(pair for split in pairs for pair in split), strict=True)
-    )
+    image_paths = [file for split in pairs for file, _ in split]
+    mask_paths = [file for split in pairs for _, file in split]
     shape = image_files(image_paths[: len(pairs[0])], None, size, channels).shape
     found = read_masks(image_paths, mask_paths, shape[1:])
     numbered, label_spec = number_pixels(found, len(pairs[0]), mask_paths.__getitem__, mask_keys)
@@ -94,8 +93,8 @@ def _from_list(
     tables = read_tables(paths, file_format, [*columns, *roles.names])
     pairs = []
     for table in tables:
-        image, mask = table.find(columns[0], "data.image"), table.find(columns[1], "data.mask")
-        files = (listed_files(table, column, beside) for column in (image, mask))
+        keys = zip(columns, ("data.image", "data.mask"), strict=True)
+        files = (listed_files(table, table.find(column, key), beside) for column, key in keys)
         pairs.append(list(zip(*files, strict=True)))
     tables[0].name_unused_columns(columns, roles.names)
     doubt = _undeclared_group(tables[0], [*columns, *roles.names]) if roles.group is None else None

@@ -53,7 +53,8 @@ def test_no_client_trains_on_a_time_at_which_another_is_scored(saved):
     assert max(first_targets(saved(frame), frame, Role.TRAIN)) == 34
     assert min(first_targets(saved(frame), frame, Role.TEST)) == 40
     assert min(first_targets(f"{saved(frame)} data.cuts=each", frame, Role.TEST)) == 32
-    assert first_targets(f"{saved(table())} data.holdout_clients=[b]", table(), Role.HOLDOUT) == [*range(40, 49)]
+    left_out = f"{saved(table(), 'all.csv')} data.holdout_clients=[b]"
+    assert first_targets(left_out, table(), Role.HOLDOUT) == [*range(40, 49)]
 
 
 @pytest.mark.parametrize("more", ["model=lstm data.scale=client", "partition=iid partition.clients=3"])

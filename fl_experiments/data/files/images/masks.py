@@ -66,9 +66,15 @@ def read_masks(images: Sequence[Path], masks: Sequence[Path], sides: tuple[int, 
 def _read(image: Path, file: Path, sides: tuple[int, ...]) -> tuple[np.ndarray, dict[int, tuple[int, ...]]]:
     """A mask's values and, if it has a palette, the colour of each."""
     with reading(image, "an image"), Image.open(image, "r", FORMATS) as raw:
-        is_turned = raw.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-        size = raw.size[::-1] if is_turned else raw.size
+        turn = _orientation(raw)
+        size = raw.size[::-1] if turn > 4 else raw.size
+        is_shown_by_size = size != raw.size
     with reading(file, "a mask"), Image.open(file, "r", FORMATS) as raw:
+        if turn != _orientation(raw) and not is_shown_by_size:
+            raise InputError(
+                f"{image} and {file} have different EXIF orientations, so the mask may not lie on its image. Save "
+                "both upright, without that tag."
+            )
         mask = ImageOps.exif_transpose(raw)
         if mask.size != size:
             raise InputError(
@@ -81,6 +87,12 @@ def _read(image: Path, file: Path, sides: tuple[int, ...]) -> tuple[np.ndarray, 
             colours = {value: tuple(palette[3 * value : 3 * value + 3]) for value in np.unique(mask).tolist()}
         plain = Image.fromarray(_values(mask, file))
     return np.asarray(ImageOps.fit(plain, (sides[1], sides[0]), Image.Resampling.NEAREST)), colours
+
+
+def _orientation(image: Image.Image) -> int:
+    """The EXIF tag, which is 1 for an upright image. From 5 on, height and width change places."""
+    tag = image.getexif().get(ExifTags.Base.Orientation)
+    return int(tag) if tag in range(1, 9) else 1
 
 
 def _values(mask: Image.Image, file: Path) -> np.ndarray:
