@@ -79,6 +79,7 @@ class Lstm(nn.Module):
     def forward(self, x: Tensor, lengths: Tensor | None = None, state: State | None = None) -> Any:
         if self.is_forecast:
             return self.output(self.recurrent(x.transpose(0, 1), None)[0][-1])
+        assert lengths is not None
         real = (torch.arange(len(x), device=x.device)[:, None] < lengths).flatten()
         steps = x.flatten(0, 1)
         if isinstance(self.front, nn.Sequential):  # padding must not enter BatchNorm's statistics

@@ -54,7 +54,7 @@ def test_weights_follow_the_model_to_its_device():
     assert {tensor.device.type for tensor in loss.tensors.values()} == {"meta"}
 
 
-@pytest.mark.parametrize("name", COMPOSER.options("loss"))
+@pytest.mark.parametrize("name", [name for name in COMPOSER.options("loss") if name != "dice"])  # which needs masks
 def test_every_loss_trains(name):
     made = trained(f"loss={name} partition=iid optimizer=adam optimizer.lr=0.01", rounds=8)
     assert made.evaluate(8).metrics["test/accuracy"] > 0.6

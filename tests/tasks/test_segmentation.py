@@ -57,7 +57,8 @@ def test_the_scores_are_scikit_learns_of_the_predicted_masks(cli):
     y[x % 7 == 0] = 255
     y[1][y[1] == 2] = 0
     np.savez("d.npz", x=x[8:], y=y[8:], x_test=x[:8], y_test=y[:8])
-    assert cli(f"data=arrays data.path=d.npz data.ignore=255 {SMALL} rounds=2 hydra.run.dir=r")[0] == 0
+    keys = "data=arrays data.path=d.npz data.ignore=255 partition.clients=2 engine=loop"
+    assert cli(keys, SMALL, "rounds=2 hydra.run.dir=r")[0] == 0
     found = np.stack(fl.predict_file("r", "d.npz")["mask"])
     assert len(np.unique(found)) > 1
     assert np.array_equal(fl.load_model("r")(torch.tensor(x[:8, None] / 255).float()).argmax(1), found)
@@ -207,9 +208,9 @@ def test_files_and_arrays_that_do_not_pair_are_refused(tmp_path):
 def test_the_docs_example_runs_resumes_and_writes_masks(cli):
     exec(blocks(page := ROOT / "docs/segmentation.md", "python")[0], {})
     train, write_masks, from_arrays = (shlex.split(line)[3:] for line in commands(page))
-    small = "model.widths=[4,8] engine=loop"
-    assert cli(train, small, "rounds=6")[0] == cli("resume=outputs/cells rounds=10")[0] == 0
-    assert cli(train, small, "hydra.run.dir=whole")[0] == cli(from_arrays, small, "rounds=1")[0] == 0
+    small = "model.widths=[8] local.batch_size=4 engine=loop eval.every=2"
+    assert cli(train, small, "rounds=2")[0] == cli("resume=outputs/cells rounds=6")[0] == 0
+    assert cli(train, small, "rounds=6 hydra.run.dir=whole")[0] == cli(from_arrays, small, "rounds=1")[0] == 0
     assert metrics_of(Path("outputs/cells")) == metrics_of(Path("whole"))
     assert "--masks DIR" in cli("outputs/cells cells", main=predict.main)[2]
     assert cli(write_masks, main=predict.main)[0] == 0

@@ -17,11 +17,11 @@ def log_scores(execution: Execution, result: Result) -> None:
         "Finished %d round%s in %.1f s", result["rounds"], "s" * (result["rounds"] != 1), result["seconds"]["total"]
     )
     main = ("accuracy", "loss", "auc", "map", "perplexity", "loss_per_query", "rmse", "r2", "epsilon", "success_rate")
-    main += ("naive_rmse", "dice", "image_dice", "mean_iou")
+    dense = ("naive_rmse", "dice", "image_dice", "mean_iou")
     lines: dict[str, list[str]] = {}
     for name, value in result["metrics"].items():
         section, _, metric = name.rpartition("/")
-        if metric in main and not section.startswith(("train", "replay")):
+        if metric in (*main, *dense) and not section.startswith(("train", "replay")):
             unit = f" per {result['epsilon_unit']}" if name == "privacy/epsilon" else ""
             lines.setdefault(section, []).append(f"{metric} {value:.4f}{unit}")
     for section, values in lines.items():

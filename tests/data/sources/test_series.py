@@ -152,9 +152,9 @@ def test_a_run_resumes_exactly_and_predict_refuses_a_flawed_last_window(cli, sav
 def test_the_docs_example_beats_the_last_value(cli):
     exec(blocks(page := ROOT / "docs/forecasting.md", "python")[0], {})
     train, forecast, sweep = (shlex.split(line)[3:] for line in commands(page))
-    assert "naive_rmse" in cli(train)[1]
+    assert "naive_rmse" in cli(train, "eval.every=20")[1]
     metrics = result_of(Path("outputs/load"))["metrics"]
     assert metrics["test/rmse"] < metrics["test/naive_rmse"] / 2
     found = pd.read_csv(io.StringIO(cli(forecast, main=predict.main)[1])).query("site == 'south'")
     assert found["load"].to_numpy() == pytest.approx(80 + 10 * np.sin(2 * np.pi * np.arange(16, 19) / 24), abs=3)
-    assert "RMSE of the last value" in cli(sweep, "rounds=1")[1]
+    assert "RMSE of the last value" in cli(sweep, "rounds=1 local.steps=1 engine=loop")[1]

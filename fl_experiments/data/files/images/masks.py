@@ -84,14 +84,15 @@ def _read(image: Path, file: Path, sides: tuple[int, ...]) -> tuple[np.ndarray, 
         colours = {}
         if mask.mode == "P":
             palette = mask.getpalette() or []
-            colours = {value: tuple(palette[3 * value : 3 * value + 3]) for value in np.unique(mask).tolist()}
+            used = np.unique(np.asarray(mask)).tolist()
+            colours = {value: tuple(palette[3 * value : 3 * value + 3]) for value in used}
         plain = Image.fromarray(_values(mask, file))
     return np.asarray(ImageOps.fit(plain, (sides[1], sides[0]), Image.Resampling.NEAREST)), colours
 
 
 def _orientation(image: Image.Image) -> int:
     """The EXIF tag, which is 1 for an upright image. From 5 on, height and width change places."""
-    tag = image.getexif().get(ExifTags.Base.Orientation)
+    tag = image.getexif().get(ExifTags.Base.Orientation, 1)
     return int(tag) if tag in range(1, 9) else 1
 
 
