@@ -39,6 +39,7 @@ log = logging.getLogger(__name__)
 
 SAMPLE_ROWS = 1024
 """A run keeps the smallest hashes of so many of its training rows. They show an overlap with other data."""
+_SAME_PERIODS = "Lower data.test_fraction or data.val_fraction until the held-out periods follow its training"
 _HELD = (Role.VAL, Role.TEST, Role.HOLDOUT)
 _samples: WeakKeyDictionary[Federation, np.ndarray] = WeakKeyDictionary()
 
@@ -122,9 +123,10 @@ class Source:
             else:
                 is_seen = self._overlaps(dataset, held)
             if is_seen:
+                fix = _SAME_PERIODS if dataset.by_time else "Give data.val_path and data.test_path with other rows"
                 raise InputError(
                     f"Rows that this run holds out have trained {self.name}, so their score would be too "
-                    "good. Give data.val_path and data.test_path with other rows, or start from other weights."
+                    f"good. {fix}, or start from other weights."
                 )
         elif not any((self.folder / name).exists() for name in (SPLIT_CSV, SPLIT_PARQUET)):
             raise InputError(
@@ -132,9 +134,10 @@ class Source:
                 "have trained it. Use its partition and its data keys, and leave partition.seed out."
             )
         elif seen := (held & np.isin(self._stored_roles(dataset), TRAINING_ROLES)).sum():
+            fix = _SAME_PERIODS if dataset.by_time else f"Take its split: partition=file partition.path={self.folder}"
             raise InputError(
                 f"{seen:,} of the {held.sum():,} rows that this run holds out have trained {self.name}, so "
-                f"their score would be too good. Take its split: partition=file partition.path={self.folder}."
+                f"their score would be too good. {fix}."
             )
 
     def _server_has_seen(self, theirs: Federation, dataset: Dataset, rows: np.ndarray) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fl_experiments.data.contents import Contents, of_rows
+from fl_experiments.data.contents import Contents, of_columns
 from fl_experiments.data.dataset import Dataset, Spec, fingerprint
 from fl_experiments.data.files.limits import check_limit
 from fl_experiments.data.files.reading import PathLike, paths_by_split
@@ -101,7 +101,8 @@ def series(
         return rows, Spec("regression", (window, x.shape[1]), len(outputs), outputs, encoding=encoding)
 
     def contents() -> Contents:
-        return of_rows(WindowRows(labels, labels[:, :0], starts, np.ones((len(starts), 1)), window, 0))
+        """A window is known by its time and its values there, so `init_from` finds it under any `data.window`."""
+        return of_columns([line.times[starts], *np.nan_to_num(labels[starts]).T, *np.nan_to_num(labels[starts - 1]).T])
 
     mark = fingerprint(*features.fingerprint_parts(), line.times, line.lengths, window_owner, starts, is_whole)
     return Dataset(

@@ -149,6 +149,15 @@ def test_a_run_resumes_exactly_and_predict_refuses_a_flawed_last_window(cli, sav
             fl.predict_file("run", "new.csv")
 
 
+def test_a_run_does_not_start_from_weights_that_trained_on_its_test_period(cli, saved):
+    keys = f"{saved(table())} model=lstm engine=loop"
+    assert cli(keys, "rounds=1 hydra.run.dir=first")[0] == 0
+    assert trainer(f"{keys} init_from=first data.test_fraction=0.1")
+    for overrides in (keys, keys.replace("window=6", "window=4")):
+        with pytest.raises(InputError, match=r"Lower data\.test_fraction"):
+            trainer(f"{overrides} init_from=first data.test_fraction=0.5")
+
+
 def test_the_docs_example_beats_the_last_value(cli):
     exec(blocks(page := ROOT / "docs/forecasting.md", "python")[0], {})
     train, forecast, sweep = (shlex.split(line)[3:] for line in commands(page))
