@@ -58,6 +58,8 @@ class Crop:
                 "augment.mixup blends rows that are one image or vector with its targets, and this data's rows are "
                 "sequences, texts or have further columns. Remove augment.mixup."
             )
+        if self.mixup and (spec.target == "segmentation" or spec.is_forecast):
+            raise InputError("augment.mixup is for labels of whole rows, not for masks or forecasts. Remove it.")
         if not (self.moves or self.operations):
             return self
         sides = spec.shape[-2:]

@@ -10,10 +10,11 @@ import numpy as np
 from torch import Tensor
 
 from fl_experiments.data.contents import Contents
+from fl_experiments.data.roles import Splitting
 from fl_experiments.data.rows import Rows
 from fl_experiments.errors import InputError
 
-Target = Literal["class", "multilabel", "regression", "tokens"]
+Target = Literal["class", "multilabel", "regression", "tokens", "segmentation"]
 LEFT_OUT = -1
 """The class of a row that is not to be used."""
 
@@ -27,6 +28,7 @@ class Spec:
     Attributes:
         target: What is predicted. With `"class"`, `y` is one int64 for each row. With `"multilabel"` (0 or 1) and
             `"regression"`, it is rows × `outputs` floats. With `"tokens"` there is no `y`: the text is its own target.
+            With `"segmentation"`, it is rows × height × width int64 classes, with -100 for a pixel to ignore.
         shape: The shape of one row's `x`, or of one step's in a sequence: (features,), (channels, height, width), or
             () for a token.
         outputs: The number of classes, labels or regression targets, or the size of the vocabulary.
@@ -52,6 +54,11 @@ class Spec:
     target_scale: tuple[float, ...] = ()
     target_shift: tuple[float, ...] = ()
     encoding: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def is_forecast(self) -> bool:
+        """Whether rows are windows of `data=series`: steps × inputs, whose targets are changes from the last step."""
+        return self.encoding.get("source") == "series"
 
 
 Encode = Callable[[np.ndarray, np.ndarray], tuple[Rows, Spec]]
@@ -90,6 +97,7 @@ class Dataset:
         is_published: Whether this is a built-in set. It is public, and is used with any copies that it has.
         is_server: (size,) booleans that mark the server's own rows. No client gets them, nothing is fitted to them,
             and privacy does not cover them. None if it has none.
+        by_time: For windows of time series, gives each row's role. They overlap, so no role is ever drawn for them.
     """
 
     size: int
@@ -109,6 +117,7 @@ class Dataset:
     doubt: Doubt | None = None
     is_published: bool = False
     is_server: np.ndarray | None = None
+    by_time: Callable[[Splitting], np.ndarray] | None = None
 
     def __post_init__(self) -> None:
         for name in self.test_sets:

@@ -50,6 +50,11 @@ def lower_delta(privacy: GaussianPrivacy, federation: Federation) -> None:
 
 
 def _refuse_uses_without_noise(privacy: GaussianPrivacy, config: Config, federation: Federation) -> None:
+    if federation.spec.is_forecast and privacy.unit != "client":
+        raise InputError(
+            "privacy=example protects one window, but each step of a series lies in many, so ε would not hold for it. "
+            "Use privacy=central or privacy=local. If the data needs no protection, set data.public=true."
+        )
     schedules = config["scheduler"], config["server_scheduler"]
     uses = [
         (config["augment"]["subtract_mean"], "the channels' means", "Give public ones in augment.mean"),
@@ -70,6 +75,8 @@ def _refuse_uses_without_noise(privacy: GaussianPrivacy, config: Config, federat
         raise private_server_rows()
     are_columns = {*map(name_key, federation.spec.names)} <= {*map(name_key, as_names(config["data"].get("label")))}
     if federation.spec.target == "regression" or are_columns:  # the config holds those names anyway
+        return
+    if federation.spec.target == "segmentation":  # the classes count from 0, are 0 and 255, or stand in the config
         return
     rows = np.flatnonzero(np.isin(federation.role, TRAINING_ROLES))
     clients = federation.client if privacy.unit == "client" and federation.natural else None
