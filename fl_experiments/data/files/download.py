@@ -4,7 +4,7 @@ import hashlib
 import http.client
 import os
 import urllib.request
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from tqdm import tqdm
@@ -13,19 +13,31 @@ from fl_experiments.data.files.limits import check_limit
 from fl_experiments.errors import InputError
 
 
-def fetch(name: str, address: str, checksums: Mapping[str, str]) -> Path:
-    """The cache's folder `name`, holding each file of `checksums` (MD5 or SHA-256) from under `address`."""
+def cache_folder() -> Path:
+    """Where downloads and decoded images are kept."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fl_experiments"
-    folder = Path(os.environ.get("FL_EXPERIMENTS_CACHE") or default) / name
+    return Path(os.environ.get("FL_EXPERIMENTS_CACHE") or default)
+
+
+def fetch(name: str, address: str, checksums: Mapping[str, str], mirrors: Sequence[str] = ()) -> Path:
+    """The cache's folder `name`, holding each file of `checksums` (MD5 or SHA-256) from under `address`.
+
+    If that fails or gives other content, the `mirrors` are tried in turn.
+    """
+    folder = cache_folder() / name
     for file, checksum in checksums.items():
-        try:
-            if not (folder / file).exists():
-                _download(address + file, folder / file, checksum)
-        except (OSError, http.client.HTTPException) as error:
+        failures = []
+        for each in (address, *mirrors):
+            try:
+                if not (folder / file).exists():
+                    _download(each + file, folder / file, checksum)
+            except (OSError, http.client.HTTPException) as error:
+                failures.append(f"{each}{file} ({error})")
+        if len(failures) > len(mirrors):
             raise InputError(
-                f"Could not download {address}{file} ({error}). Put {', '.join(checksums)} from {address} "
+                f"Could not download {', nor '.join(failures)}. Put {', '.join(checksums)} from {address} "
                 f"into {folder}, or into any folder that you name with data.path."
-            ) from error
+            )
     return folder
 
 
@@ -33,9 +45,10 @@ def _download(address: str, target: Path, checksum: str) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     partial = target.with_name(f"{target.name}.{os.getpid()}.part")  # Jobs of a sweep may download at the same time.
     digest = hashlib.new("md5" if len(checksum) == 32 else "sha256", usedforsecurity=False)
+    request = urllib.request.Request(address, headers={"User-Agent": "fl_experiments"})
     try:
         with (
-            urllib.request.urlopen(address, timeout=30) as reply,
+            urllib.request.urlopen(request, timeout=30) as reply,
             partial.open("wb") as file,
             tqdm(desc=target.name, total=reply.length, unit="B", unit_scale=True, disable=None) as bar,
         ):

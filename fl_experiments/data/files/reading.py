@@ -116,14 +116,19 @@ def read_bytes(path: Path) -> bytes | bytearray:
     """The content of a file, unpacked if it is gzip, bzip2 or xz."""
     with reading(path, "a file"), path.open("rb") as file:
         check_limit(path.stat().st_size, "bytes", path)
-        unpack = next((unpack for start, unpack in _UNPACKERS.items() if re.match(start, file.peek(10))), None)
-        if unpack is None:
+        if not any(re.match(start, file.peek(10)) for start in _UNPACKERS):
             return file.read(path.stat().st_size) + file.read()  # A known size saves a copy, and a pipe has none.
-        content = bytearray()
-        stream = unpack(file)
-        while chunk := stream.read(1 << 24):
-            content += chunk
-            check_limit(len(content), "bytes", path)
+        return unpacked(file, path)
+
+
+def unpacked(file: Any, path: Path) -> bytearray:
+    """The content of an open gzip, bzip2 or xz file. `path` names it in messages."""
+    unpack = next((unpack for start, unpack in _UNPACKERS.items() if re.match(start, file.peek(10))), gzip.open)
+    content = bytearray()
+    stream = unpack(file)
+    while chunk := stream.read(1 << 24):
+        content += chunk
+        check_limit(len(content), "bytes", path)
     return content
 
 

@@ -37,3 +37,13 @@ def test_a_failure_leaves_no_file_and_says_what_to_put_where(tmp_path, address, 
     with pytest.raises(InputError, match=f"{cause}.*Put {name} from {address} into {tmp_path}/cache/set"):
         fetch("set", address, {name: "0" * 32})
     assert list((tmp_path / "cache/set").iterdir()) == []
+
+
+def test_mirrors_are_tried_until_one_has_the_right_content(tmp_path, address):
+    (tmp_path / "changed").mkdir()
+    (tmp_path / "changed/a.gz").write_bytes(b"other pixels")
+    checksums = {"a.gz": hashlib.md5(CONTENT).hexdigest()}
+    with pytest.raises(InputError, match=r"absent/a\.gz \(.*404.*, nor .*changed/a\.gz \(its checksum"):
+        fetch("set", f"{address}absent/", checksums, [f"{address}changed/"])
+    folder = fetch("set", f"{address}absent/", checksums, [f"{address}changed/", address, f"{address}changed/"])
+    assert [file.read_bytes() for file in folder.iterdir()] == [CONTENT]

@@ -3,6 +3,7 @@ import io
 import pickle
 import struct
 import tarfile
+import zipfile
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ import torch
 from fl_experiments.data.sources.digits import digits
 from fl_experiments.data.unseen import read_unseen
 from fl_experiments.errors import InputError
-from tests.built_in import cifar10, cifar100, fashion_mnist, mnist, synthetic
+from tests.built_in import cifar10, cifar100, emnist, fashion_mnist, mnist, svhn, synthetic
 from tests.data.sources.helpers import encoded, real, whole, write
 
 
@@ -101,3 +102,42 @@ def test_pickled_cifar_is_read_as_data_and_runs_no_code(tmp_path):
     with pytest.raises(InputError, match="may not run code"):
         cifar100(archive(tmp_path / "b.tar.gz", {"train": pickle.dumps(Trap()), "test": part}))
     assert not (tmp_path / "ran").exists()
+
+
+def test_svhn_has_its_rows_last_and_calls_zero_ten(tmp_path):
+    from scipy.io import savemat
+
+    pixels = np.zeros((32, 32, 3, 3), np.uint8)
+    pixels[4, 9, 2, 1] = 255
+    savemat(tmp_path / "train_32x32.mat", {"X": pixels, "y": np.uint8([[10], [1], [9]])}, do_compression=True)
+    with pytest.raises(InputError, match=r"lacks test_32x32\.mat"):
+        svhn(tmp_path)
+    savemat(tmp_path / "test_32x32.mat", {"X": pixels[..., :2] * 0, "y": np.uint8([[9], [10]])})
+    dataset = svhn(tmp_path)
+    batch, spec = encoded(dataset)
+    assert (batch["y"].tolist(), dataset.is_test.sum(), spec.outputs, spec.mirror) == ([0, 1, 9, 9, 0], 2, 10, False)
+    assert (batch["x"] == 1).nonzero().tolist() == [[1, 2, 4, 9]]
+    savemat(tmp_path / "test_32x32.mat", {"X": pixels})
+    with pytest.raises(InputError, match="not in SVHN's form"):
+        svhn(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("subset", "labels", "names", "classes"),
+    [("letters", (1, 26), "az", 26), ("balanced", (10, 46), "At", 47), ("byclass", (9, 38), "9c", 62)],
+)
+def test_emnist_is_turned_upright_from_its_archive_or_its_files(tmp_path, subset, labels, names, classes):
+    left_edge = bytes([255] * 28 + [0] * 756)
+    with zipfile.ZipFile(tmp_path / "gzip.zip", "w") as file:
+        for split in ("train", "test"):
+            stem = f"gzip/emnist-{subset}-{split}"
+            pixels = struct.pack(">4I", 0x803, 2, 28, 28) + left_edge * 2
+            file.writestr(f"{stem}-images-idx3-ubyte.gz", gzip.compress(pixels))
+            file.writestr(f"{stem}-labels-idx1-ubyte.gz", gzip.compress(struct.pack(">2I2B", 0x801, 2, *labels)))
+        file.extractall(tmp_path / "loose")
+    for path in (tmp_path, tmp_path / "gzip.zip", tmp_path / "loose", tmp_path / "loose/gzip"):
+        batch, spec = encoded(emnist(path, subset))
+        assert ("".join(spec.names[label] for label in batch["y"]), spec.outputs) == (names * 2, classes)
+        assert batch["x"][..., 0].sum() == batch["x"].sum() == 4 * 28
+    with pytest.raises(InputError, match="lacks emnist-digits-train-images"):
+        emnist(tmp_path / "loose", "digits")

@@ -43,7 +43,11 @@ def read_arrays(path: Path) -> dict[str, Any]:
 
 def read_idx(path: Path) -> np.ndarray:
     """The bytes in a file of MNIST's format."""
-    content = read_bytes(path)
+    return parse_idx(read_bytes(path), path)
+
+
+def parse_idx(content: bytes | bytearray, path: Path) -> np.ndarray:
+    """The array in the content of an idx file."""
     start = 4 + 4 * int.from_bytes(content[3:4])
     shape = [int.from_bytes(content[at : at + 4]) for at in range(4, start, 4)]
     if content[:3] != bytes((0, 0, 8)) or len(content) != start + math.prod(shape):
