@@ -26,6 +26,12 @@ def default_log_level():
     logging.getLogger("fl_experiments").setLevel(logging.NOTSET)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    """Decoded images must not land in the cache of whoever runs the tests."""
+    os.environ["FL_EXPERIMENTS_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
 PROVEN = set()
 
 

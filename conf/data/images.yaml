@@ -1,4 +1,4 @@
-# Your own images, in folders CLASS/IMAGE or CLIENT/CLASS/IMAGE, or listed in a table. They are decoded batch by batch.
+# Your own images, in folders CLASS/IMAGE or CLIENT/CLASS/IMAGE, or listed in a table. They are decoded once, into a cache.
 # code: fl_experiments.data.sources.images.images
 defaults: [images_schema, _splitting, _labels, _layout]
 path: null  # [path] the folder, which may hold folders train, val and test; or the table; required

@@ -23,6 +23,11 @@ def cells_hidden(hidden: bool) -> Iterator[None]:
         _hidden = before
 
 
+def are_cells_hidden() -> bool:
+    """Whether the data that is being read is private."""
+    return _hidden
+
+
 def listed(names: Sequence[object], count: int = 8) -> str:
     """The first few names of files, columns or arrays, in quotes."""
     return ", ".join(f"'{str(name)[:LONGEST]}'" for name in names[:count]) + (", ..." if len(names) > count else "")

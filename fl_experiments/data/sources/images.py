@@ -73,7 +73,7 @@ def _from_folders(paths: Paths, roles: ColumnRoles, image_keys: ImageKeys) -> Da
     per_row = membership([*map(len, levels)], clients, places[0], roles, [*found])
     files = [picture.path for pictures in found.values() for picture in pictures]
     shape = _shape(len(files) - len(found.get("server", ())), lambda row: (str(files[row]), files[row]), image_keys)
-    rows = image_files(files, y, shape[1:], shape[0])
+    rows = image_files(files, y, shape[1:], shape[0]).cached()
     counts = ", ".join(f"{len(pictures):,} {split}" for split, pictures in found.items())
     log.info("%s: images are read as %s (%s).", places[0], rows.shape, counts)
     spec = Spec(shape=rows.shape, mirror=image_keys.mirror, encoding=IMAGE_ENCODING, **label_spec)
@@ -174,12 +174,12 @@ def from_images(tables: Sequence[Table], locate: Any, roles: ColumnRoles, image_
     """A dataset of labelled tables, whose images `locate` finds as `ImageRows` asks. `more` joins the fingerprint."""
     labels, per_row = read_labels(tables, roles), read_clients(tables, roles)
     shape = _shape(sum(len(table) for table in tables if table.split != "server"), locate, image_keys)
-    plain = ImageRows(len(labels.values), locate, None, shape[1:], shape[0])
+    plain = ImageRows(len(labels.values), locate, None, shape[1:], shape[0]).cached()
     log.info("%s: images are read as %s.", tables[0].file, plain.shape)
 
     def encode(train: np.ndarray, owner: np.ndarray) -> tuple[Rows, Spec]:
         y, label_spec = labels.encode(train)
-        rows = ImageRows(len(y), locate, y, plain.shape[1:], plain.shape[0])
+        rows = plain.with_labels(y)
         return rows, Spec(shape=rows.shape, mirror=image_keys.mirror, encoding=IMAGE_ENCODING, **label_spec)
 
     mark = plain.fingerprint(labels.values, *content_of(per_row), *more)
