@@ -13,6 +13,7 @@ _HOMES = {
     "app.results": ("load_results", "load_metrics", "load_table"),
     "records.weights": ("load_weights",),
     "data.tensors": ("from_tensors",),
+    "app.datasets": ("from_dataset",),
     "data.dataset": ("Dataset", "Spec"),
     "data.partitions": ("Partition",),
     "data.shifts": ("Shift", "ShiftBatch"),

@@ -75,7 +75,7 @@ def run(
     Args:
         *overrides: Hydra overrides, one in each string, such as `"algo=fedprox"`. `"resume=FOLDER"` continues a run.
         model: A model to train in place of the config's. It is copied, and its weights are the initial ones.
-        data: A dataset to train on in place of the config's, as `from_tensors` makes it.
+        data: A dataset to train on in place of the config's, as `from_tensors` or `from_dataset` makes it.
         folder: Where to write the run. The default is a new folder under `outputs/`. If it holds this same run, with
             the same settings, code, data and initial weights, that run is returned, or continued if it has not ended.
         config_dir: A folder with your own options and code, as for `--config-dir`.
@@ -164,7 +164,7 @@ def sweep(
     Args:
         *overrides: Hydra overrides, one in each string. Commas separate a key's values, as in `"seed=0,1,2"`.
         model: A model to train in place of the config's. Every job, of every seed, starts from a copy of it.
-        data: A dataset to train on in place of the config's, as `from_tensors` makes it.
+        data: A dataset to train on in place of the config's, as `from_tensors` or `from_dataset` makes it.
         folder: Where to write the sweep. The default is a new folder under `outputs/`. Jobs that it holds
             already are skipped if they have ended, and else continued.
         config_dir: A folder with your own options and code, as for `--config-dir`.

@@ -27,7 +27,9 @@ def check_arguments(function: str, overrides: Sequence[object], model: object, d
     if not isinstance(model, nn.Module | None):
         raise InputError('model= takes a torch.nn.Module. Choose a built-in model with an override, as in "model=cnn".')
     if not isinstance(data, Dataset | None):
-        raise InputError("data= takes a Dataset. Make one with fl_experiments.from_tensors(x, y).")
+        raise InputError(
+            "data= takes a Dataset. Make one with fl_experiments.from_tensors(x, y) or from_dataset(train)."
+        )
     if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
         raise InputError("callbacks= takes a list of functions, as in callbacks=[print].")
     for callback in callbacks:

@@ -7,12 +7,15 @@ import hashlib
 import math
 import random
 from contextlib import nullcontext
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fl_experiments.core.transfer import uploaded
+
+GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 
 # The constants of SplitMix64 (Steele, Lea and Flood, 2014).
 GOLDEN = 0x9E3779B97F4A7C15
@@ -54,6 +57,16 @@ def seed_globals(seed: int, device: torch.device) -> None:
     seed_torch(seed, device)
     np.random.seed(seed & 0xFFFFFFFF)
     random.seed(seed)
+
+
+def seed_generator(generator: Any, seed: int) -> None:
+    """Seed one of the `GENERATORS` in place."""
+    if isinstance(generator, torch.Generator):
+        generator.manual_seed(seed)
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    elif isinstance(generator, np.random.RandomState | random.Random):
+        generator.seed(seed & 0xFFFFFFFF)
 
 
 class GlobalGenerators:

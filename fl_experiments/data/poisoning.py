@@ -26,8 +26,7 @@ class FlippedLabels(RowsView):
         self.marked = np.isin(federation.client, faulty)
         self.classes = federation.spec.outputs
 
-    def take(self, index: np.ndarray) -> Batch:
-        batch = self.rows.take(index)
+    def changed(self, batch: Batch, index: np.ndarray) -> Batch:
         label = batch["y"]
         return batch | {"y": torch.where(per_row(self.marked[index], label), self.classes - 1 - label, label)}
 
@@ -97,8 +96,7 @@ class _Triggered(RowsView):
         self.backdoor = backdoor
         self.marked = marked
 
-    def take(self, index: np.ndarray) -> Batch:
-        batch = self.rows.take(index)
+    def changed(self, batch: Batch, index: np.ndarray) -> Batch:
         marked = self.marked[index]
         backdoor = self.backdoor
         if not marked.any():

@@ -17,6 +17,9 @@ class Rows(ABC):
     lazy = False
     """Whether `take` reads from disk, so that batches are worth prefetching."""
 
+    random = False
+    """Whether `draw` differs from `take`. Such rows use the global generators, so no other thread may run beside."""
+
     lengths: np.ndarray | None = None
     """The number of steps in each row, if rows are sequences."""
 
@@ -27,6 +30,10 @@ class Rows(ABC):
     def take(self, index: np.ndarray) -> Batch:
         """The rows of a non-empty int64 index, in its order. It may repeat rows."""
 
+    def draw(self, index: np.ndarray, keys: np.ndarray) -> Batch:
+        """As `take`, for a training step. A row's random transforms depend only on its uint64 key."""
+        return self.take(index)
+
 
 class RowsView(Rows):
     """The rows of another store under the same numbers, which a subclass changes as they are taken."""
@@ -34,10 +41,21 @@ class RowsView(Rows):
     def __init__(self, rows: Rows) -> None:
         self.rows = rows
         self.lazy = rows.lazy
+        self.random = rows.random
         self.lengths = rows.lengths
 
     def __len__(self) -> int:
         return len(self.rows)
+
+    def take(self, index: np.ndarray) -> Batch:
+        return self.changed(self.rows.take(index), index)
+
+    def draw(self, index: np.ndarray, keys: np.ndarray) -> Batch:
+        return self.changed(self.rows.draw(index, keys), index)
+
+    @abstractmethod
+    def changed(self, batch: Batch, index: np.ndarray) -> Batch:
+        """What this view makes of the other store's rows of this index."""
 
 
 class WithColumns(RowsView):
@@ -48,10 +66,10 @@ class WithColumns(RowsView):
         self.index = index
         self.columns = columns
 
-    def take(self, index: np.ndarray) -> Batch:
+    def changed(self, batch: Batch, index: np.ndarray) -> Batch:
         positions = self.index.searchsorted(index)
         added = {name: column[positions] for name, column in self.columns.items()}
-        return self.rows.take(index) | added
+        return batch | added
 
 
 def per_row(values: np.ndarray, column: Tensor) -> Tensor:

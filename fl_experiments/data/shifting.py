@@ -78,8 +78,7 @@ class _ShiftedRows(RowsView):
         if "y" in self.changes and federation.spec.target == "tokens":
             raise InputError(f"{type(shift).__name__} changes labels, and a language model has none. Remove the shift.")
 
-    def take(self, index: np.ndarray) -> Batch:
-        batch = self.rows.take(index)
+    def changed(self, batch: Batch, index: np.ndarray) -> Batch:
         for name in self.changes:
             column = self._changed(name, batch[name], index)
             if self.lengths is not None and (name == "x" or self.federation.spec.labels_per_step):

@@ -14,8 +14,8 @@ NO_LABEL = -100
 class Unlabelled(RowsView):
     """The same rows with `y` renamed to `HIDDEN_LABEL`, so that no loss reads it but diagnostics can."""
 
-    def take(self, index: np.ndarray) -> Batch:
-        return {HIDDEN_LABEL if name == "y" else name: column for name, column in self.rows.take(index).items()}
+    def changed(self, batch: Batch, index: np.ndarray) -> Batch:
+        return {HIDDEN_LABEL if name == "y" else name: column for name, column in batch.items()}
 
 
 class PartlyLabelled(RowsView):
@@ -29,8 +29,7 @@ class PartlyLabelled(RowsView):
         self.true_rows = true_rows
         self.role = role
 
-    def take(self, index: np.ndarray) -> Batch:
-        batch = self.rows.take(index)
+    def changed(self, batch: Batch, index: np.ndarray) -> Batch:
         true = (batch if self.rows is self.true_rows else self.true_rows.take(index))["y"]
         unlabelled = uploaded(self.role[index] == Role.UNLABELLED, true.device)
         return batch | {"y": batch["y"].masked_fill(unlabelled, NO_LABEL), "unlabelled": unlabelled, HIDDEN_LABEL: true}

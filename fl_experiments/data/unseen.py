@@ -7,6 +7,7 @@ from fl_experiments.data.files.arrays.files import HDF5, IDX, TEXTS, holds_users
 from fl_experiments.data.files.folders import walk
 from fl_experiments.data.files.images.pictures import SUFFIXES, find_images
 from fl_experiments.data.files.reading import PathLike, existing, read_bytes, suffix_of
+from fl_experiments.data.inputs import inputs_of
 from fl_experiments.data.magnitude import require_same_magnitude
 from fl_experiments.data.rows import Rows, TensorRows
 from fl_experiments.data.sources.arrays import read_new_arrays
@@ -28,6 +29,12 @@ def read_unseen(path: PathLike, spec: Spec) -> Rows:
 def _read(path: PathLike, spec: Spec) -> Rows:
     file = existing(path, "The file to predict on")
     source = spec.encoding.get("source", "arrays")
+    if (inputs := inputs_of(spec)) and (len(inputs) > 1 or inputs[0].dtype != "float" or not _holds_arrays(file)):
+        arrays = "Or save its transformed inputs as x in an npz file." * ([each.dtype for each in inputs] == ["float"])
+        raise InputError(
+            f"This model was trained on a torch Dataset, whose own code prepared the inputs, so it cannot read {file}. "
+            f"Give predict_file such a Dataset in place of the path. {arrays}".strip()
+        )
     if source == "table":
         return TensorRows({"x": encode_new(read_new_table(file, spec.encoding), spec.encoding)})
     if source == "sequences":

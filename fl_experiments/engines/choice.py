@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from fl_experiments.core.requests import Engine
+from fl_experiments.data.inputs import inputs_of
 from fl_experiments.engines.cores import AcrossCores, Divisible
 from fl_experiments.engines.feed import sample_batch
 from fl_experiments.engines.loop.copies import CopyingLoop, copying_loop
@@ -80,6 +81,8 @@ def _stacked(
     """The stacked engine, with the kernels if they are chosen. Raises Unstackable."""
     if context.task.spec.sequential:
         raise Unstackable("sequence models have no stacked form")
+    if len(inputs_of(context.task.spec)) > 1:
+        raise Unstackable("a model of several inputs has no stacked form")
     if not optimizers.supports(context.optimizer):
         raise Unstackable("only SGD, Adam and AdamW (without maximize) are stacked")
     room = _room(context.device)
@@ -159,7 +162,7 @@ def _part_products(engine: Engine, workload: Workload, workers: int, cohort: int
 
 def workers_for(engine: Engine, context: TrainingContext, workload: Workload, threads: int, cohort: int) -> int:
     """The number of worker threads that each train their own clients. It is 1 where several would not be faster."""
-    if context.device.type != "cpu" or not isinstance(engine, StackedEngine | CopyingLoop):
+    if context.device.type != "cpu" or workload.rows.random or not isinstance(engine, StackedEngine | CopyingLoop):
         return 1
     counts = range(min(threads, cohort), 1, -1)
     return next((n for n in counts if n <= _most_workers(engine.name, _part_products(engine, workload, n, cohort))), 1)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import starmap
 from typing import TypeVar
 from weakref import WeakKeyDictionary
 
@@ -84,8 +85,17 @@ def _read_chunks(
             rows = index = rows[..., : max(widths.max(), 1)]
             if (padding := rows == PADDING).any():
                 index = np.where(padding, rows[..., :1].clip(min=0), rows)  # a Poisson batch may be empty
-        yield steps, rows, index, gathered(request.tables[:active], index)
+        keys = None
+        if reads_at_random(request):
+            keys = _row_keys(request, steps, index)
+            keys = np.where(rows == PADDING, keys[..., :1], keys)
+        yield steps, rows, index, gathered(request.tables[:active], index, keys)
         step = stop
+
+
+def reads_at_random(request: Request) -> bool:
+    """Whether the request's rows are drawn anew in each step, so that no value of theirs can be kept."""
+    return isinstance(request, Fit) and any(table.random for table in set(request.tables))
 
 
 def _batches_of(chunk: Chunk) -> Iterator[tuple[Batch, np.ndarray]]:
@@ -102,7 +112,12 @@ def _single_batches(context: TrainingContext, request: Request, keyed: bool) -> 
     in_a_step = request.batches_per_step if isinstance(request, Fit) else 1
     table = request.tables[0]
     planned = (rows[rows != PADDING] for rows in request.plan.of(0))
-    for step, (rows, read) in enumerate(prefetched(table, ((rows, table.take(rows)) for rows in planned))):
+
+    def read_step(step: int, rows: np.ndarray) -> tuple[np.ndarray, Batch]:
+        keys = _row_keys(request, step, rows[None, None]) if reads_at_random(request) else None
+        return rows, _read(table, rows, keys)
+
+    for step, (rows, read) in enumerate(prefetched(table, starmap(read_step, enumerate(planned)))):
         keys = _row_keys(request, step, rows[None, None]) if keyed or context.task.random else None
         yield prepared(context, read, keys, isinstance(request, Fit), in_a_step), rows
 
@@ -190,14 +205,21 @@ def _steps_at_once(context: TrainingContext, request: Request, clients: int) -> 
     return max(1, budget // (_row_bytes[rows] * clients * request.plan.batches.shape[1]))
 
 
-def gathered(tables: np.ndarray, index: np.ndarray) -> Batch:
-    """The rows of an index of steps × clients × width, each from its client's table."""
+def _read(table: Rows, index: np.ndarray, keys: np.ndarray | None) -> Batch:
+    return table.take(index.reshape(-1)) if keys is None else table.draw(index.reshape(-1), keys.reshape(-1))
+
+
+def gathered(tables: np.ndarray, index: np.ndarray, keys: np.ndarray | None = None) -> Batch:
+    """The rows of an index of steps × clients × width, each from its client's table, and drawn by any `keys`."""
     distinct = dict.fromkeys(tables)
     if len(distinct) == 1:
-        return tables[0].take(index.reshape(-1))
+        return _read(tables[0], index, keys)
     places = np.arange(index.size).reshape(index.shape)
     users = [tables == tables_of(table, 1) for table in distinct]
-    parts = [table.take(index[:, using].reshape(-1)) for table, using in zip(distinct, users, strict=True)]
+    parts = [
+        _read(table, index[:, using], None if keys is None else keys[:, using])
+        for table, using in zip(distinct, users, strict=True)
+    ]
     order = np.argsort(np.concatenate([places[:, using].reshape(-1) for using in users]))
     return {
         name: torch.cat([part[name] for part in parts])[uploaded(order, parts[0][name].device)] for name in parts[0]

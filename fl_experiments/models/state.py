@@ -2,7 +2,7 @@
 
 import dis
 import logging
-import random
+import math
 import re
 import sys
 import types
@@ -19,7 +19,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fl_experiments.core.randomness import GlobalGenerators
+from fl_experiments.core.randomness import GENERATORS, GlobalGenerators
 from fl_experiments.errors import is_own_code
 
 _CONSTANT = (
@@ -27,7 +27,6 @@ _CONSTANT = (
     *(torch.dtype, torch.device, torch.memory_format, np.generic, np.dtype, np.ufunc),
     *(types.ModuleType, types.MethodDescriptorType, types.MemberDescriptorType, weakref.ref, logging.Logger),
 )
-_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 _EVERY_MODULE_HAS = set(vars(nn.Module()))
 _MOST_OBJECTS = 100_000
 
@@ -38,8 +37,11 @@ def own_attributes(layer: nn.Module) -> Iterator[Any]:
     yield from (each for name, each in vars(layer).items() if name not in _EVERY_MODULE_HAS)
 
 
-def reachable(module: nn.Module, through_classes: bool = True) -> Iterator[tuple[str, Any]]:
-    """Each object that the module's code can reach and that could change, once, with the name that it is held under."""
+def reachable(module: object, through_classes: bool = True, longest: float = math.inf) -> Iterator[tuple[str, Any]]:
+    """Each object that the module's code can reach and that could change, once, with the name that it is held under.
+
+    Collections of more than `longest` items are not looked into.
+    """
     seen: dict[int, Any] = {}
     waiting: list[tuple[str, Any]] = [("self", module)]
     while waiting:
@@ -47,7 +49,8 @@ def reachable(module: nn.Module, through_classes: bool = True) -> Iterator[tuple
         if id(value) not in seen and not isinstance(value, _CONSTANT):
             seen[id(value)] = value
             yield name, value
-            if through_classes or not isinstance(value, type):
+            is_long = isinstance(value, list | tuple | dict | set) and len(value) > longest
+            if (through_classes or not isinstance(value, type)) and not is_long:
                 waiting += [(key or name, item) for key, item in contents_of(value) or ()]
                 waiting.append((name, type(value)))
 
@@ -76,7 +79,7 @@ def contents_of(value: Any) -> list[tuple[str, Any]] | None:
         return [("", value.__func__)]
     if isinstance(value, np.ndarray):
         return []
-    return list(vars(value).items()) if hasattr(value, "__dict__") and not isinstance(value, _GENERATORS) else None
+    return list(vars(value).items()) if hasattr(value, "__dict__") and not isinstance(value, GENERATORS) else None
 
 
 def _class_attributes(kind: type) -> list[tuple[str, Any]]:

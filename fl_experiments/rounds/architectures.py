@@ -11,6 +11,7 @@ from fl_experiments.algorithms import Architecture, Submodel, TrainingContext
 from fl_experiments.core.requests import Engine
 from fl_experiments.core.transfer import uploaded
 from fl_experiments.core.values import MAIN
+from fl_experiments.data.inputs import zero_inputs
 from fl_experiments.errors import InputError
 from fl_experiments.models.narrowing import narrowed, positions_in
 
@@ -64,4 +65,6 @@ def _run_on_noise(context: TrainingContext, module: nn.Module) -> Tensor:
         "x": uploaded(x, context.device, context.dtype),
         "y": torch.zeros(2, dtype=torch.long, device=context.device),
     }
+    zeros = zero_inputs(context.task.spec, 2, context.device, context.dtype)
+    batch |= {name: column for name, column in zeros.items() if name != "x" or not column.is_floating_point()}
     return context.task.forward(module.eval(), batch)

@@ -14,6 +14,7 @@ from fl_experiments.core import randomness
 from fl_experiments.core.groups import Groups
 from fl_experiments.core.layout import Layout, Model
 from fl_experiments.core.plan import Plan, Work, plan_training
+from fl_experiments.data.inputs import zero_inputs
 from fl_experiments.data.rows import Rows
 from fl_experiments.errors import InputError
 from fl_experiments.models.accelerated import forward_settings
@@ -37,6 +38,7 @@ def run_on_zeros(module: nn.Module, task: Task, device: torch.device, dtype: tor
     steps = 4
     shape = (2, steps, *spec.shape) if spec.sequential else (2, *spec.shape)
     batch = {"x": torch.zeros(shape, dtype=torch.long if spec.vocabulary else dtype, device=device)}
+    batch |= zero_inputs(spec, 2, device, dtype)
     batch["y"] = torch.zeros(2, dtype=torch.long, device=device)
     module.eval()
     return task.forward(module, batch | {"length": torch.full_like(batch["y"], steps)})

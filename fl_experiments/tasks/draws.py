@@ -1,11 +1,8 @@
 """Keys the random draws of a user's own task, so that they depend on nothing that was drawn before."""
 
-import random
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
-import numpy as np
 import torch
 
 from fl_experiments.core import randomness
@@ -25,7 +22,7 @@ def keyed_draws(task: Task, device: torch.device, *key: int | str) -> Iterator[N
     before = randomness.GlobalGenerators()
     randomness.seed_globals(randomness.key("task", *key), device)
     for number, generator in enumerate(task.generators):
-        _seed(generator, randomness.key("task's generator", number, *key))
+        randomness.seed_generator(generator, randomness.key("task's generator", number, *key))
     try:
         yield
     finally:
@@ -36,12 +33,3 @@ def keyed_metrics(task: Task, columns: Columns) -> dict[str, float]:
     """`task.metrics`, which may draw too, as a bootstrap does."""
     with keyed_draws(task, torch.device("cpu"), "metrics"):
         return task.metrics(columns)
-
-
-def _seed(generator: Any, seed: int) -> None:
-    if isinstance(generator, torch.Generator):
-        generator.manual_seed(seed)
-    elif isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = type(generator.bit_generator)(seed).state
-    elif isinstance(generator, np.random.RandomState | random.Random):
-        generator.seed(seed & 0xFFFFFFFF)

@@ -1,24 +1,22 @@
 """A task says what is learned from a batch, and how the result is scored. It never sees clients or engines."""
 
-import random
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from fl_experiments.core.loss import Columns, Loss
+from fl_experiments.core.randomness import GENERATORS
 from fl_experiments.data.augment import Crop
 from fl_experiments.data.dataset import Spec
+from fl_experiments.data.inputs import call_model
 from fl_experiments.data.rows import Batch, Rows
 from fl_experiments.models.state import reachable
 from fl_experiments.tasks.losses import Criterion
 from fl_experiments.tasks.outputs import possible_logits, with_row_axis
-
-_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 
 
 @dataclass(eq=False)
@@ -83,7 +81,7 @@ class Task:
     @cached_property
     def generators(self) -> list[Any]:
         """The random generators that the task holds, or whose global names its code uses."""
-        return [value for _, value in reachable(self.as_module()) if isinstance(value, _GENERATORS)]
+        return [value for _, value in reachable(self.as_module()) if isinstance(value, GENERATORS)]
 
     def units(self, rows: Rows) -> np.ndarray | None:
         """How many samples, such as tokens or frames, each of these rows holds. None means one each."""
@@ -97,7 +95,8 @@ class Task:
 
     def forward(self, model: Callable[..., Any], batch: Batch) -> Any:
         """Call the model. The result is the `output` that the other methods get: by default, the logits."""
-        return self.with_output_axis(with_row_axis(self._logits(model(batch["x"])), batch["x"].shape[0]))
+        output = call_model(model, batch, self.spec)
+        return self.with_output_axis(with_row_axis(self._logits(output), batch["x"].shape[0]))
 
     def with_output_axis(self, output: Any) -> Any:
         """One number for each row as rows × 1, since a built-in loss would broadcast it against the targets."""

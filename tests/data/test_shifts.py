@@ -71,8 +71,8 @@ def test_an_algorithm_counts_the_noisy_labels():
 
 
 class OnDemand(RowsView):
-    def take(self, index):
-        return self.rows.take(index)
+    def changed(self, batch, index):
+        return batch
 
 
 @pytest.mark.parametrize("shift", [Rotation(), Noise(), LabelNoise()], ids=repr)

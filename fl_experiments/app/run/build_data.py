@@ -12,7 +12,9 @@ import torch
 from fl_experiments.algorithms import FedAvg, Traits
 from fl_experiments.app.config.job import Config
 from fl_experiments.app.config.targets import is_option, make
+from fl_experiments.app.datasets import from_dataset, is_torch_dataset
 from fl_experiments.app.terminal import cached_with_log
+from fl_experiments.core import randomness
 from fl_experiments.data.augment import Crop
 from fl_experiments.data.dataset import Dataset
 from fl_experiments.data.federation import Federation, Splitting, federate, sufficient_share
@@ -125,9 +127,19 @@ def build_federation(config: Config, device: torch.device, given: Dataset | None
 
 @cached_with_log(maxsize=3)
 def _dataset(source: str) -> Dataset:
-    dataset = make(json.loads(source), "data")
+    generators = randomness.GlobalGenerators()
+    randomness.seed_globals(randomness.key("data"), torch.device("cpu"))  # a source may draw, as random_split does
+    try:
+        dataset = make(json.loads(source), "data")
+    finally:
+        generators.restore()
+    if is_torch_dataset(dataset):
+        return from_dataset(dataset)
     if not isinstance(dataset, Dataset):
-        raise InputError("A data source must return a Dataset. Make one with fl_experiments.from_tensors(x, y).")
+        raise InputError(
+            "A data source must return a torch Dataset, or one that fl_experiments.from_tensors(x, y) or "
+            "from_dataset makes."
+        )
     return dataset
 
 

@@ -64,6 +64,8 @@ def data_hashes(federation: Federation) -> dict[str, str]:
     """The hash of the encoded rows and their task. A user's Dataset may have any fingerprint, so that is not enough."""
     if federation not in _hashes:
         columns = federation.rows.columns if isinstance(federation.rows, TensorRows) else {}
+        if federation.rows.random:  # a torch Dataset or its transforms may have changed since from_dataset saw it
+            columns = federation.rows.take(np.linspace(0, len(federation.rows) - 1, 64, dtype=np.int64))
         _hashes[federation] = {"data": fingerprint(repr(replace(federation.spec, encoding={})), *columns.values())}
     return _hashes[federation]
 

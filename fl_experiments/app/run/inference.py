@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from fl_experiments.app.config.targets import located, own_folders, require_trusted
+from fl_experiments.app.datasets import new_rows
 from fl_experiments.app.run.build import build_context, other_contexts
 from fl_experiments.app.run.personal import PersonalModels
 from fl_experiments.app.run.preparation import refusing, with_preparation
@@ -80,7 +81,7 @@ def load_model(
 
 def predict_file(
     run: str | Path,
-    file: str | Path,
+    file: str | Path | torch.utils.data.Dataset[Any],
     *,
     best: bool = False,
     client: str | int | None = None,
@@ -96,6 +97,7 @@ def predict_file(
     Args:
         run: The run's folder.
         file: Data of the kind that the run trained on. It is read and encoded as that was, and needs no labels.
+            For a run on a torch Dataset, it may be another such Dataset.
         best: Take the model of the best round on validation data, not that of the last round.
         client: The name of a client whose personal model to take, if the run's algorithm keeps such models.
         id_column: A column of the file to put in front of the result, as text. For arrays it names an array, and for
@@ -111,11 +113,19 @@ def predict_file(
     Raises:
         InputError: The file does not match the run's data, the run cannot be loaded, or a row has no trained model.
     """
-    if not isinstance(file, str | Path):
+    if not isinstance(file, str | Path | torch.utils.data.Dataset):
         raise InputError(f"predict_file takes a file's path, not a {type(file).__name__}. Save the data first.")
     stored = Description.read(Path(run))
     context, personal = _rebuild(stored, best, client is not None, config_dir, trust)
-    rows = read_unseen(str(file), stored.spec)
+    if isinstance(file, str | Path):
+        rows = read_unseen(str(file), stored.spec)
+    else:
+        if id_column is not None:
+            raise InputError("id_column= is for files. Remove it: the predictions are in the order of the Dataset.")
+        if personal is not None and client is None:
+            raise no_global_model(stored.folder, "Name the client whose model to use, with client=NAME.")
+        rows = new_rows(file, stored.spec)
+        file = type(file).__name__
     ids = None if id_column is None else read_row_ids(file, stored.spec, rows, id_column)
     if personal is None:
         found = _predictions(context, rows, np.arange(len(rows)))

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from fl_experiments.data.augment import Crop
 from fl_experiments.data.dataset import Spec
+from fl_experiments.data.inputs import Input, inputs_of
 from fl_experiments.errors import InputError
 from fl_experiments.tasks.sequences import Sequences
 from fl_experiments.tasks.task import Task
@@ -28,18 +29,39 @@ class PrepareInputs:
         shape: The shape of one row, or of one step, after the crop.
         axes: For a model of sequences, its order of the axes batch, time and those of a step.
         own_task: A user's task that has its own `prepare`. That is then called, and decides about the crop too.
+        inputs: The model's inputs, if the data came from a torch Dataset.
     """
 
     crop: Crop
     shape: tuple[int, ...]
     axes: list[int] | None
     own_task: Task | None
+    inputs: tuple[Input, ...] = ()
 
     def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if len(self.inputs) > 1:
+            return self._several(module, args, kwargs)
         if args:
             return (self._in_its_layout(args[0]), *args[1:]), kwargs
         name = next(iter(inspect.signature(module.forward).parameters))
         return args, kwargs | {name: self._in_its_layout(kwargs[name])}
+
+    def _several(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Prepare several inputs, each of which the caller may give by position or by name."""
+        names = [*inspect.signature(module.forward).parameters]
+        given: dict[Any, Any] = dict(enumerate(args))
+        given |= kwargs
+        places: dict[str, int | str] = {}
+        for number, each in enumerate(self.inputs):
+            position = names.index(each.keyword) if each.keyword in names else number
+            places[each.column] = position if position < len(args) else each.keyword or names[position]
+        batch = {column: given[place].clone() for column, place in places.items()}
+        if self.own_task is None:
+            batch = self.crop.on_batch(batch, None)
+        else:
+            batch = self.own_task.prepare(_batch_of(batch["x"], self.own_task.spec) | batch, False)
+        given |= {place: batch[column] for column, place in places.items()}
+        return tuple(given[position] for position in range(len(args))), {name: given[name] for name in kwargs}
 
     def _in_its_layout(self, x: Tensor) -> Tensor:
         """Prepare inputs that need not be laid out as a batch is, and give them back in their own layout."""
@@ -102,7 +124,7 @@ def with_preparation(module: nn.Module, task: Task) -> nn.Module:
     if task.spec.target == "tokens" or not (has_own_prepare or crop.size or _normalises(crop)):
         return module.eval()
     axes = task.permute if isinstance(task, Sequences) else None
-    hook = PrepareInputs(crop, task.spec.shape, axes, task if has_own_prepare else None)
+    hook = PrepareInputs(crop, task.spec.shape, axes, task if has_own_prepare else None, inputs_of(task.spec))
     if isinstance(module, torch.jit.ScriptModule):
         module = Scripted(module)
     module.register_forward_pre_hook(hook, prepend=True, with_kwargs=True)

@@ -9,6 +9,7 @@ from torch import Tensor
 from fl_experiments.app.config.job import Config
 from fl_experiments.app.config.targets import located
 from fl_experiments.core.randomness import GlobalGenerators
+from fl_experiments.data.inputs import call_model, describe_inputs, inputs_of
 from fl_experiments.data.rows import Batch, Rows
 from fl_experiments.engines import task_trial
 from fl_experiments.engines.feed import cloned, sample_batch
@@ -69,6 +70,8 @@ def _require_fitting_model(context: TrainingContext, batch: Batch) -> None:
     except (RuntimeError, IndexError, ValueError, TypeError) as error:
         cause = with_place(first_line(error), place_in_own_code(error))
         fix = "lower data.max_length" if spec.vocabulary else f"make it take rows of the shape {list(spec.shape)}"
+        if inputs_of(spec):
+            fix = f"make it take {describe_inputs(spec)}. from_dataset's inputs= and label= choose the inputs"
         raise InputError(f"The model does not fit the data: {cause}. Choose another model, or {fix}.") from error
     sides = [getattr(loss, name, None) for name in ("total", "denominator")]
     if any(getattr(side, "shape", None) != (len(batch["x"]),) for side in sides):
@@ -95,11 +98,11 @@ def _require_outputs(context: TrainingContext, output: Tensor) -> None:
 
 def _require_clear_logits(context: TrainingContext, batch: Batch) -> None:
     """Of several tensors that could be the logits the first is used, unless later layers show that it is not."""
-    output = context.module(batch["x"].clone())
+    output = call_model(context.module, cloned(batch), context.task.spec)
     if isinstance(output, Tensor) or len(possible_logits(output, context.task.spec.outputs)) == 1:
         return
     with torch.enable_grad():
-        found = possible_logits(context.module(batch["x"]), context.task.spec.outputs)
+        found = possible_logits(call_model(context.module, batch, context.task.spec), context.task.spec.outputs)
     first, *others = (_weights_behind(each) for each in found.values())
     if any(first < other for other in others):
         raise InputError(

@@ -39,7 +39,7 @@ def emnist(path: PathLike | None, subset: str) -> Dataset:
     names = NAMES[subset]
     if not all(np.isin(part - first, range(len(names))).all() for part in labels):
         raise InputError(
-            f"{place}: the labels of EMNIST's {subset} must be from {first} to {first + len(names) - 1}. Fetch it again."
+            f"{place}: the labels of {subset} must be from {first} to {first + len(names) - 1}. Fetch it again."
         )
     return image_set(upright, [part - first for part in labels], [place / each for each in stems], names, mirror=False)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import starmap
 
 import numpy as np
 import torch
@@ -63,12 +64,13 @@ class Steps:
         table = self.request.tables[0]
         size = min(rows_at_once, request.work.micro_batch_size or rows_at_once)
 
-        def read(rows: np.ndarray) -> list[tuple[np.ndarray, Batch]]:
+        def read(step: int, rows: np.ndarray) -> list[tuple[np.ndarray, Batch]]:
             mine = np.flatnonzero(rows != PADDING)[self.rank_part.rank :: self.rank_part.ranks]
             parts = (mine[start : start + size] for start in range(0, len(mine), size))
-            return [(positions, table.take(rows[positions])) for positions in parts]
+            key = randomness.mix(request.keys[0], step)
+            return [(positions, table.draw(rows[positions], randomness.mix(key, positions))) for positions in parts]
 
-        for step, parts in enumerate(prefetched(table, map(read, request.plan.of(0)))):
+        for step, parts in enumerate(prefetched(table, starmap(read, enumerate(request.plan.of(0))))):
             key = randomness.mix(request.keys[0], step)
             pieces = []
             for part, (positions, batch) in enumerate(parts):

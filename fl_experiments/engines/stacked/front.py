@@ -12,7 +12,7 @@ from fl_experiments.core.loss import Batch
 from fl_experiments.core.requests import Request
 from fl_experiments.core.transfer import uploaded
 from fl_experiments.data.rows import Rows, TensorRows
-from fl_experiments.engines.feed import prepared
+from fl_experiments.engines.feed import prepared, reads_at_random
 from fl_experiments.engines.machine import with_threads
 from fl_experiments.engines.stacked import layers
 from fl_experiments.engines.stacked.layers import Mode
@@ -79,6 +79,8 @@ class FrozenFront:
 
     def passed(self, request: SomeRequest) -> SomeRequest | None:
         """The request with the front's values in place of `x`. None if its clients' fronts differ, or are too large."""
+        if reads_at_random(request):
+            return None
         named = self.context.layout.named(request.start) if self.buffer_names else {}
         with self.lock:
             if named and not _all_have(named, self.buffers):

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from fl_experiments.core.plan import PADDING, Plan
 from fl_experiments.core.requests import Fit, tables_of
 from fl_experiments.data.rows import TensorRows
-from fl_experiments.engines.feed import gathered, prepared
+from fl_experiments.engines.feed import gathered, prepared, reads_at_random
 from fl_experiments.engines.learner import by_client, on_device
 from fl_experiments.engines.stacked.kernels.factors import Factored, product
 from fl_experiments.engines.stacked.program import Op
@@ -41,6 +41,8 @@ def deferrable(context: TrainingContext, before: list[Op], op: Op) -> int | None
 
 def pays(context: TrainingContext, number: int, request: Fit) -> bool:
     """All clients must start from one matrix and be pulled to no other, and have rows, but fewer than it."""
+    if reads_at_random(request):
+        return False
     start = request.start.weights
     plan = request.plan
     few_rows = plan.steps[-1] and plan.steps[0] * plan.batches.shape[1] <= min(

@@ -1,0 +1,372 @@
+"""From a user's torch Datasets to the data of a run."""
+
+import copy
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset
+
+from fl_experiments.core import randomness
+from fl_experiments.data.contents import of_rows
+from fl_experiments.data.dataset import Dataset, Spec, content_of, fingerprint
+from fl_experiments.data.files.limits import check_limit
+from fl_experiments.data.files.quoting import listed
+from fl_experiments.data.inputs import inputs_of
+from fl_experiments.data.keys import LabelKeys
+from fl_experiments.data.magnitude import require_same_magnitude
+from fl_experiments.data.rows import Rows
+from fl_experiments.data.tensors import membership, numbered_groups, read_targets, target_shape
+from fl_experiments.data.torch_rows import (
+    DatasetRows,
+    Fields,
+    Labels,
+    Originals,
+    Part,
+    Reader,
+    as_array,
+    input_values,
+    inputs_like,
+    other_shape,
+    require_entries,
+)
+from fl_experiments.errors import InputError
+from fl_experiments.models.state import reachable
+
+log = logging.getLogger(__name__)
+
+LABEL_KEYS = ("y", "label", "labels", "target")
+SAMPLE_ROWS = 64
+"""The rows of each split that are tried at once, and that the fingerprint covers."""
+
+
+class _Given(NamedTuple):
+    part: Part
+    split: str
+    client: Any
+
+
+def from_dataset(
+    train: Any,
+    *,
+    client: Any = None,
+    val: Any = None,
+    test: Any = None,
+    inputs: Sequence[str | int] | None = None,
+    label: str | int | None = None,
+    task: str | None = None,
+    mirror: bool = False,
+    group: Any = None,
+) -> Dataset:
+    """Make a dataset from torch Datasets, whose rows are read when they are needed.
+
+    A row's random transforms are drawn anew for each training step, from the run's seed. Every evaluation sees the same
+    draw. A row is a tuple or a dict of tensors, arrays, numbers or PIL images, each with one shape in all rows.
+
+    Args:
+        train: Anything with `__len__` and `__getitem__`, or a dict that holds one such Dataset for each client.
+        client: The name or number of each training row's client, or the key of a row or attribute of the Dataset that
+            holds it. Without it, the partition deals out the rows.
+        val: Validation rows: a Dataset, a pair of one and its `client`, or a dict by client. Without them, each client
+            holds out `data.val_fraction`.
+        test: Test rows, in the form of `val`. Without them, `data.test_fraction` of the rows is held out.
+        inputs: The keys or positions of a row that the model takes. By default, all others. Several are passed by name
+            from a dict, and in order from a tuple.
+        label: The key or position of the label. By default a tuple's last entry, or a dict's `y`, `label`, `labels` or
+            `target`.
+        task: `"class"`, `"multilabel"` or `"regression"`, to override what the labels imply, as in `from_tensors`.
+        mirror: Whether an image keeps its label when flipped left to right.
+        group: Each training row's group, such as its patient, in the form of `client`. A group stays on one side.
+
+    Returns:
+        The training rows followed by any validation and test rows, for `run(data=...)` or a data source to return.
+
+    Raises:
+        InputError: If a row fails to load, rows differ in shape, or the Dataset draws in a way that cannot be repeated.
+
+    Example:
+        >>> import torch
+        >>> from fl_experiments import from_dataset
+        >>> rows = torch.utils.data.TensorDataset(torch.randn(4, 3), torch.tensor([0, 1, 1, 0]))
+        >>> data = from_dataset(rows, client=["a", "a", "b", "b"])
+        >>> data.size, data.client_names, data.classes.tolist()
+        (4, ('a', 'b'), [0, 1, 1, 0])
+    """
+    given = [*_parts("train", train, client), *_parts("val", val), *_parts("test", test)]
+    reader = Reader([each.part for each in given], _held_by)
+    spans: dict[str, np.ndarray] = {}
+    for each, start, stop in zip(given, reader.starts, reader.starts[1:], strict=False):
+        spans[each.split] = np.arange(spans[each.split][0] if each.split in spans else start, stop)
+    sample = np.unique([np.linspace(rows[0], rows[-1], SAMPLE_ROWS, dtype=np.int64) for rows in spans.values()])
+    first = reader.read(sample[:1], None, lambda _, fields: fields)[0]
+    ids = [each for each in (client, group, *(each.client for each in given)) if isinstance(each, str)]
+    length = len(first) if label is None and 0 in first else None
+    names, label = _roles(reader, first, inputs, label, ids)
+    model_inputs = inputs_like(input_values(first, names), reader.place(0))
+    unlabelled = DatasetRows(reader, names, model_inputs, None)
+    _require_repeatable(unlabelled, sample, spans)
+
+    keys = LabelKeys(task=task, lookalikes="keep")
+    entries = _Entries(reader, sample, first, [label, *(each for each in ids if each in first)])
+    labels, label_spec, content = _labels(entries, label, spans, keys)
+    clients = [_clients(entries, given, split, client) for split in spans]
+    if clients[0] is None and any(each is not None for each in clients):
+        raise InputError("val= or test= names clients, but the training rows have none. Add client=, or remove those.")
+    sizes = [len(rows) for rows in spans.values()]
+    per_row = membership(sizes, clients, "train", keys, [*spans])
+    if group is not None:
+        per_row["group"] = numbered_groups(_groups(entries, spans, group), sizes)
+
+    rows = DatasetRows(reader, names, model_inputs, labels, length)
+    encoding = {"source": "arrays", "entries": names, "inputs": [[*each] for each in model_inputs]}
+    encoding |= target_shape([np.empty((0, *labels.shape))])
+    spec = Spec(shape=model_inputs[0].shape, mirror=mirror, encoding=encoding, **label_spec)
+    content = fingerprint(content, *rows.take(sample).values(), *content_of(per_row))
+    private = replace(rows, reader=copy.copy(reader))
+    private.reader.is_private = True
+
+    def encode(fitted_on: np.ndarray, owner: np.ndarray) -> tuple[Rows, Spec]:
+        return rows if len(fitted_on) else private, spec
+
+    contents = partial(of_rows, Originals(rows))
+    return Dataset(len(rows), encode, content, labels.classes, contents=contents, **per_row)
+
+
+def is_torch_dataset(value: object) -> bool:
+    """Whether this is a torch Dataset or loader, or an object of another class that works as a Dataset."""
+    has_rows = hasattr(value, "__len__") and hasattr(value, "__getitem__")
+    is_plain = isinstance(value, tuple | str | bytes | Mapping | np.ndarray | torch.Tensor | type)
+    return isinstance(value, torch.utils.data.Dataset | DataLoader) or (has_rows and not is_plain)
+
+
+def new_rows(dataset: Any, spec: Spec) -> Rows:
+    """The rows of a Dataset to predict on, as evaluation would read them. Any labels are ignored."""
+    if not inputs_of(spec):
+        raise InputError("This run was not trained on a torch Dataset, so give predict_file a file's path.")
+    reader = Reader([_checked(type(dataset).__name__, dataset)], _held_by)
+    rows = DatasetRows(reader, spec.encoding["entries"], inputs_of(spec), None)
+    require_same_magnitude(spec, rows, reader.parts[0].place)
+    return rows
+
+
+def _parts(split: str, data: Any, client: Any = None) -> Iterator[_Given]:
+    if isinstance(data, Mapping) and data:
+        if client is not None:
+            raise InputError("The keys of train= name the clients, so client= has no effect. Remove it.")
+        for name, each in data.items():
+            part = _checked(f"{split}[{name!r}]", each)
+            yield _Given(part, split, np.full(len(each), str(name)))
+    elif split != "train" and isinstance(data, tuple) and len(data) == 2:
+        yield _Given(_checked(split, data[0]), split, data[1])
+    elif data is not None or split == "train":
+        yield _Given(_checked(split, data), split, client)
+
+
+def _checked(place: str, dataset: Any) -> Part:
+    if isinstance(dataset, DataLoader):
+        raise InputError(f"{place} is a DataLoader, and a run makes its own batches. Give its attribute dataset.")
+    if isinstance(dataset, IterableDataset) or not is_torch_dataset(dataset) or not hasattr(dataset, "__len__"):
+        raise InputError(
+            f"{place} is a {type(dataset).__name__}, but rows are dealt out by number, so it must be a Dataset with "
+            "__len__ and __getitem__. For tensors, use from_tensors."
+        )
+    if not len(dataset):
+        raise InputError(f"{place} has no rows. Check its path, or leave it out.")
+    check_limit(len(dataset), "rows", place)
+    return Part(place, dataset)
+
+
+def _held_by(dataset: Any) -> list[Any]:
+    """The objects that a Dataset's code can reach, but for those in its long lists of rows."""
+    found = {id(each): each for _, each in reachable(dataset, longest=1000)}
+    kinds = dict.fromkeys(base for each in found.values() for base in type(each).__mro__)
+    methods = [vars(kind).get("__getitem__") for kind in kinds]  # `reachable` leaves out special methods
+    return list((found | {id(each): each for _, each in reachable(methods, longest=1000)}).values())
+
+
+def _roles(reader: Reader, first: Fields, inputs: Any, label: Any, ids: Sequence[str]) -> tuple[list[Any], Any]:
+    """The keys or positions of a row's inputs, and that of its label."""
+    is_tuple = [*first] == [*range(len(first))]
+    if label is None:
+        found = [len(first) - 1] if is_tuple else [key for key in LABEL_KEYS if key in first]
+        if len(found) != 1:
+            raise InputError(f"The rows have the keys {listed([*first])}. Name the label's with from_dataset's label=.")
+        label = found[0]
+    if inputs is None:
+        inputs = [name for name in first if name != label and name not in ids]
+    names = [inputs] if isinstance(inputs, str | int) else list(inputs)
+    require_entries(reader, 0, first, [*names, label])
+    if not names or label in names:
+        raise InputError(
+            f"{reader.place(0)} needs an input beside its label {label!r}. Return (input, label) or a dict, and leave "
+            "the label out of inputs=."
+        )
+    if unused := [name for name in first if name not in (*names, label, *ids)]:
+        log.info("The rows' entries %s are not used.", listed(unused))
+    return names, label
+
+
+def _require_repeatable(rows: DatasetRows, sample: np.ndarray, spans: Mapping[str, np.ndarray]) -> None:
+    def are_equal(first: Mapping[str, torch.Tensor], second: Mapping[str, torch.Tensor]) -> bool:
+        return all(torch.equal(first[name], second[name]) for name in first)
+
+    fixed = rows.take(sample)
+    backwards = {name: column.flip(0) for name, column in rows.take(sample[::-1].copy()).items()}
+    if not are_equal(fixed, backwards):
+        raise InputError(
+            "The Dataset gave other values when its rows were read again with the same seeds, so no run would repeat. "
+            "Draw from the global generators of torch, NumPy or Python, or from one that the Dataset holds. Make no "
+            "unseeded generator in __getitem__, keep no count of calls, and change no stored row in place."
+        )
+    trains = sample[sample < len(spans["train"])]
+    drawn = rows.draw(trains, randomness.mix(1, trains))
+    if len(spans) < 3 and not are_equal(drawn, {name: column[: len(trains)] for name, column in fixed.items()}):
+        log.warning(
+            "train has random transforms, so the rows that are held out of it are scored under one fixed draw of "
+            "them. To score plain rows, give from_dataset val= and test=."
+        )
+
+
+class _Entries:
+    """The small entries of all rows, such as labels. One pass reads them, if the Datasets do not list them."""
+
+    def __init__(self, reader: Reader, sample: np.ndarray, first: Fields, names: Sequence[Any]) -> None:
+        self.reader = reader
+        self.sample = sample
+        self.first = first
+        self.shapes = {name: as_array(first[name]).shape for name in names}
+        self.small = [name for name, shape in self.shapes.items() if len(shape) < 2]
+        self.all: dict[Any, np.ndarray] = {}
+
+    def of(self, index: np.ndarray, names: Sequence[Any]) -> dict[Any, np.ndarray]:
+        found = self.reader.read(index, None, partial(self._values, names))
+        return {name: np.stack([row[name] for row in found]) for name in names}
+
+    def whole(self, name: Any) -> np.ndarray:
+        if not self.all:
+            log.info("Reading all rows once, for their entries %s.", listed(self.small))
+            self.all = self.of(np.arange(self.reader.starts[-1]), self.small)
+        return self.all[name]
+
+    def _values(self, names: Sequence[Any], row: int, fields: Fields) -> dict[Any, np.ndarray]:
+        require_entries(self.reader, row, fields, names)
+        values = {name: as_array(fields[name]) for name in names}
+        for name, value in values.items():
+            if value.dtype.kind not in "biufUS":
+                raise InputError(f"{self.reader.place(row)}: the entry {name!r} must be a text or numbers. Convert it.")
+            if value.shape != self.shapes[name]:
+                raise other_shape(self.reader.place(row), f"the entry {name!r}", value.shape, self.shapes[name])
+        return values
+
+
+def _labels(
+    entries: _Entries, name: Any, spans: Mapping[str, np.ndarray], keys: LabelKeys
+) -> tuple[Labels, dict[str, Any], str]:
+    """How labels are read, the fields of `Spec` that describe them, and their hash."""
+    reader = entries.reader
+    shape = entries.shapes[name]
+    sampled = entries.of(entries.sample, [name])[name]
+    if name not in entries.small:  # masks may not fit in memory, so the sample stands for all
+        parts = [sampled[np.isin(entries.sample, rows)] for rows in spans.values()]
+        _, spec = read_targets(parts, [*spans], keys, task_key="task")
+        if spec["target"] == "class":
+            raise InputError(f"The label has the shape {list(shape)}, which is no class. Flatten it, or set task=.")
+        return Labels(name, shape, is_binary=spec["target"] == "multilabel"), spec, ""
+    given = _listed_labels([part.dataset for part in reader.parts], shape)
+    is_listed = given is not None and np.array_equal(given[entries.sample], sampled)
+    if given is None or not is_listed:
+        given = entries.whole(name)
+    y, spec = read_targets([given[rows] for rows in spans.values()], [*spans], keys, task_key="task")
+    if spec["target"] != "class":
+        return Labels(name, shape, is_binary=spec["target"] == "multilabel"), spec, fingerprint(y)
+    classes = _class_names(reader.parts) if is_listed else None
+    if classes and spec["names"] == tuple(map(str, range(len(classes)))):
+        spec["names"] = classes
+    return Labels(name, shape, given, y), spec, fingerprint(y)
+
+
+def _listed_labels(datasets: Sequence[Any], shape: tuple[int, ...]) -> np.ndarray | None:
+    """The Datasets' labels end to end, if each lists them as torchvision's do."""
+    parts = []
+    for dataset in datasets:
+        if isinstance(dataset, Subset):
+            found = _listed_labels([dataset.dataset], shape)
+            found = None if found is None else found[np.asarray(dataset.indices)]
+        elif isinstance(dataset, ConcatDataset):
+            found = _listed_labels(dataset.datasets, shape)
+        else:
+            found = as_array(getattr(dataset, "targets", getattr(dataset, "labels", None)))
+        if found is None or found.shape != (len(dataset), *shape):
+            return None
+        parts.append(found)
+    return np.concatenate(parts)
+
+
+def _class_names(parts: Sequence[Part]) -> tuple[str, ...] | None:
+    """The Datasets' attribute `classes`. Each ImageFolder numbers its own folders, so all must have the same."""
+    found: dict[tuple[str, ...], str] = {}
+    waiting = list(parts)
+    while waiting:
+        place, dataset = waiting.pop(0)
+        classes = getattr(dataset, "classes", None)
+        if isinstance(dataset, Subset | ConcatDataset):
+            inner = [dataset.dataset] if isinstance(dataset, Subset) else dataset.datasets
+            waiting += [Part(place, each) for each in inner]
+        elif isinstance(classes, list | tuple) and all(isinstance(each, str) for each in classes):
+            found.setdefault(tuple(classes), place)
+    names = max(found, key=len, default=())
+    for other, place in found.items():
+        if other != names[: len(other)]:
+            raise InputError(
+                f"{place} and {found[names]} differ in their attribute classes, so one label would stand for two "
+                "classes. Number the classes alike in all Datasets, as by giving each the same class folders."
+            )
+    return names if len(set(names)) == len(names) else None
+
+
+def _ids(entries: _Entries, number: int, ids: Any, what: str) -> np.ndarray:
+    """One id for each row of the part of this number, from an array, a key of the rows or an attribute."""
+    reader = entries.reader
+    place, dataset = reader.parts[number]
+    if isinstance(ids, str) and ids in entries.small:
+        return entries.whole(ids)[reader.starts[number] : reader.starts[number + 1]]
+    if isinstance(ids, str) and not hasattr(dataset, ids):
+        raise InputError(f"{what}={ids!r} is no key of the rows, and no attribute of {place}. Give each row's {what}.")
+    array = as_array(getattr(dataset, ids) if isinstance(ids, str) else ids)
+    array = as_array(array.tolist()) if array.dtype == object else array
+    if array.shape != (len(dataset),) or array.dtype == object:
+        raise InputError(f"{what}= must hold one name or number for each of the {len(dataset):,} rows of {place}.")
+    return array
+
+
+def _clients(entries: _Entries, given: Sequence[_Given], split: str, client: Any) -> np.ndarray | None:
+    """The client of each row of a split. A key or attribute that names those of training applies to all splits."""
+    found = []
+    for number, each in enumerate(given):
+        ids = client if each.client is None and _names_ids(entries, each.part, client) else each.client
+        if each.split == split and ids is not None:
+            found.append(_ids(entries, number, ids, "client"))
+    return np.concatenate(found) if found else None
+
+
+def _groups(entries: _Entries, spans: Mapping[str, np.ndarray], group: Any) -> list[np.ndarray | None]:
+    """The group of each row of each split, or None for a split that names none."""
+    reader = entries.reader
+    found: list[np.ndarray | None] = []
+    for split, rows in spans.items():
+        numbers = np.unique(reader.locate(rows)[0])
+        if split == "train" and not isinstance(group, str):
+            found.append(as_array(group))
+        elif split == "train" or all(_names_ids(entries, reader.parts[number], group) for number in numbers):
+            found.append(np.concatenate([_ids(entries, number, group, "group") for number in numbers]))
+        else:
+            found.append(None)
+    return found
+
+
+def _names_ids(entries: _Entries, part: Part, name: Any) -> bool:
+    return isinstance(name, str) and (name in entries.small or hasattr(part.dataset, name))
