@@ -9,6 +9,7 @@ from fl_experiments.algorithms.fedavg import FedAvg, Traits
 from fl_experiments.core.objective import Pass
 from fl_experiments.data.augment import Crop, strong_view, weak_view
 from fl_experiments.data.federation import Federation
+from fl_experiments.data.inputs import has_whole_inputs
 from fl_experiments.errors import InputError
 from fl_experiments.tasks.context import TrainingContext
 
@@ -96,6 +97,11 @@ class SemiSupervised(FedAvg):
             The views. Keep them in a frozen dataclass that is the loss, so that a sweep's jobs train together.
         """
         spec = federation.spec
+        if has_whole_inputs(spec):
+            raise InputError(
+                "This algorithm's views change the inputs by small amounts, and these are whole numbers, such as ids. "
+                "Let the Dataset return floats as its first input, or choose another algorithm."
+            )
         pad = min(spec.shape[1:], default=0) // 14 if self.pad is None else self.pad
         return Views(pad, self.mirror and spec.mirror)
 

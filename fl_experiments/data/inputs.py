@@ -26,6 +26,11 @@ def inputs_of(spec: Spec) -> tuple[Input, ...]:
     return tuple(Input(column, keyword, tuple(shape), dtype) for column, keyword, shape, dtype in listed)
 
 
+def has_whole_inputs(spec: Spec) -> bool:
+    """Whether `x` holds a torch Dataset's whole numbers, such as ids, to which noise cannot be added."""
+    return any(each.dtype != "float" for each in inputs_of(spec)[:1])
+
+
 def call_model(model: Callable[..., Any], batch: Batch, spec: Spec) -> Any:
     """The model's output for all of the batch's inputs."""
     if len(spec.encoding.get("inputs", ())) < 2:

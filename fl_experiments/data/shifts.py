@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fl_experiments.core import randomness
 from fl_experiments.data.dataset import Spec
+from fl_experiments.data.inputs import has_whole_inputs
 from fl_experiments.errors import InputError
 
 
@@ -116,7 +117,7 @@ class Noise(Shift):
     std: float
 
     def check(self, spec: Spec) -> None:
-        if spec.vocabulary:
+        if spec.vocabulary or has_whole_inputs(spec):
             raise InputError("shift=noise needs inputs that are numbers, and these are tokens. Use another shift.")
 
     def levels(self, clients: int, rng: np.random.Generator) -> np.ndarray:

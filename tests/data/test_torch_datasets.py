@@ -192,6 +192,15 @@ def test_the_returned_model_prepares_the_first_of_several_inputs(tmp_path):
         trainer(data=data)
 
 
+def test_ids_stay_whole_and_get_no_noise():
+    data = from_dataset(TensorDataset(torch.arange(180).view(60, 3), Y), client=CLIENT)
+    model = nn.Sequential(nn.Embedding(180, 2), nn.Flatten(), nn.Linear(6, 2))
+    assert_same_model(trained("engine=auto", 1, model, data), trained("engine=loop", 1, model, data))
+    for keys, message in (("shift=noise", "these are tokens"), ("algo=fixmatch", "these are whole numbers")):
+        with pytest.raises(InputError, match=message):
+            trained(keys, 1, model, data)
+
+
 def test_prediction_reads_a_dataset_as_evaluation_does(tmp_path):
     test = Subset(Noisy(), range(30, 60))
     result = fl.run(
