@@ -23,7 +23,7 @@ from fl_experiments.app.run.build_data import forget_data, load_dataset
 
 IMAGES = 50_000
 EPOCHS = 7
-KEYS = "model=lenet partition=iid partition.clients=100 clients_per_round=null local.batch_size=50 device=cpu"
+KEYS = "model=mlp partition=iid partition.clients=100 clients_per_round=null local.batch_size=50 device=cpu"
 ALL_TRAIN = "data.val_fraction=0 data.test_fraction=0"
 
 
