@@ -92,7 +92,7 @@ def frozen_front():
     ("keys", "model"),
     [
         ("local.batch_size=4 local.epochs=2", None),
-        ("local.batch_size=4 local.steps=2", None),  # few enough rows for a first layer in factors
+        ("local.batch_size=4 local.steps=2 model.hidden=[1400]", None),  # plain rows would get a first layer in factors
         ("local.batch_size=4", frozen_front),
         ("faults.kind=label_flip faults.fraction=0.4 shift=noise", None),
         ("privacy=example privacy.noise=1 data.public=true local.batch_size=4", None),
