@@ -41,8 +41,7 @@ class WithMasks(RowsView):
         super().__init__(rows)
         self.masks = masks
 
-    def take(self, index: np.ndarray) -> Batch:
-        batch = self.rows.take(index)
+    def changed(self, batch: Batch, index: np.ndarray) -> Batch:
         y = torch.from_numpy(self.masks[index]).to(batch["x"].device).long()
         return batch | {"y": y.masked_fill_(y == MOST_CLASSES, IGNORED)}
 

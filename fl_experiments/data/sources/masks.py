@@ -66,7 +66,7 @@ def masks(
     shape = image_files(image_paths[: len(pairs[0])], None, size, channels).shape
     found = read_masks(image_paths, mask_paths, shape[1:])
     numbered, label_spec = number_pixels(found, len(pairs[0]), mask_paths.__getitem__, mask_keys)
-    rows = image_files(image_paths, None, shape[1:], shape[0])
+    rows = image_files(image_paths, None, shape[1:], shape[0]).cached()
     sizes = np.array([file.stat().st_size for file in image_paths])
     mark = rows.fingerprint(sizes, numbered, *content_of(per_row))
     spec = Spec(shape=shape, encoding=encoding, **label_spec)

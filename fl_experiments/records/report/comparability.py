@@ -33,8 +33,7 @@ class Unlike(Enum):
     UPLOADS = (
         "get different numbers of uploads",
         "Give them one clients_per_round, and any algo.buffer that value. Or run each method in this folder with "
-        "rounds that even them out, and "
-        "with report.columns=[].",
+        "rounds that even them out, and with report.columns=[].",
     )
 
 
