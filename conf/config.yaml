@@ -10,6 +10,7 @@
 # symbols: {faults.kind=sign_flip: Sign flip, faults.kind=label_flip: Label flip, faults.kind=noise: Noise}
 # symbols: {faults.kind=alie: ALIE, faults.kind=ipm: IPM, faults.kind=backdoor: Backdoor}
 # symbols: {macro_f1: macro F1, auc: AUC, map: mAP, rmse: RMSE, mae: MAE, r2: R², balanced_accuracy: balanced accuracy}
+# symbols: {exact_match: exact match, rouge_l: ROUGE-L, entity_f1: entity F1, token_accuracy: token accuracy}
 # symbols: {bytes: traffic, bytes/up: upload, bytes/down: download, privacy/epsilon: ε}
 # symbols: {rounds_to_target: rounds to target, seconds_to_target: seconds to target}
 defaults:
@@ -134,6 +135,9 @@ eval:  # [condition]
   batch_size: null  # [int; at least 1] null: 256 rows, or for sequences as in training
   max_clients: 10000  # [at least 1] beyond so many clients, a fixed sample of them is scored
   finetune_steps: 0  # [at least 0; method] also score the global model after so many local steps on each client
+  generate: false  # let a language model answer the held-out prompts, and record exact_match and rouge_l
+  generate_every: null  # [int; at least 1] rounds between such evaluations, a multiple of every; null: every. The last round always has one
+  max_new_tokens: null  # [int; at least 1] the most tokens of a generated answer, also in predict; null: data.max_length
 
 select:
   metric: null  # [str; condition] what "best" means; null: validation accuracy, or map for multi-label data (personal, if there is one), else validation loss
@@ -145,6 +149,7 @@ select:
 checkpoint:
   every: null  # [int; at least 1] rounds between checkpoints; null: every 2 seconds, or rarely enough to take 2% of the time
   keep_all: false  # with every, keep each of them, not only the last two and the best
+  share_frozen: true  # a sweep keeps a large frozen base once, in frozen_tensors/, and its jobs then write no pretrained/
 
 client_state:
   memory_mb: 256  # [float; at least 0] megabytes of what clients keep between rounds that a run holds in memory; the rest lies on disk

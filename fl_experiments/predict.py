@@ -21,6 +21,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--best", action="store_true", help="use the best model on validation data, not the last")
     parser.add_argument("--client", metavar="NAME", help="use this client's personal model for all rows")
     parser.add_argument("--id-column", metavar="NAME", help="copy this column of FILE to the output; for images: file")
+    parser.add_argument(
+        "--generate",
+        action=argparse.BooleanOptionalAction,
+        help="answer each prompt (default: if the run had eval.generate, or FILE has no responses)",
+    )
     parser.add_argument("--config-dir", metavar="DIR", help="the folder with the code of your own model or task")
     parser.add_argument("--trust", metavar="PACKAGE", action="append", default=[], help="code that the run may use")
     options = parser.parse_args(arguments)
@@ -30,7 +35,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         from fl_experiments.app.run.inference import predict_file
 
         chosen = {name: getattr(options, name) for name in ("best", "client", "id_column", "config_dir", "trust")}
-        found = predict_file(options.run, options.file, **chosen)
+        found = predict_file(options.run, options.file, generate=options.generate, **chosen)
         for name in found.select_dtypes(exclude="number"):
             found[name] = found[name].map(_as_cell)
         text = found.to_csv(index=False, header=[_as_cell(name) for name in found.columns])

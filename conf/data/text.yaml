@@ -15,6 +15,7 @@ server_path: null  # [path] the server's own rows in the same form, in place of 
 marks: null  # [bool] whether words such as test in names and columns mark the split; null: yes, but refuse in doubt
 text: null  # [any] the column of texts, or a list to join; null: the lines of a plain file, or a table's column "text"
 label: null  # [any] the column to predict, or a list of columns; null: model the language
+conll: null  # [bool] whether the files have a word on each line, with its label; null: by their extension, or a first line -DOCSTART-
 client: null  # [str] the column that names each text's client; null: the partition deals out the texts
 group: null  # [str] the column that names each text's group, such as its patient; a group stays on one side of the split
 task: null  # [class | multilabel | regression] null: infer it from the labels

@@ -7,7 +7,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import lru_cache
@@ -25,6 +25,7 @@ _FILE_FORMAT = logging.Formatter("%(asctime)s %(levelname)s %(message)s")
 _HEADLINE = (
     "train/loss",
     *(f"{rows}/{name}" for name in ("accuracy", "perplexity", "rmse") for rows in ("val", "val/personal")),
+    *(f"{rows}/{name}" for name in ("exact_match", "rouge_l") for rows in ("val", "val/personal")),
 )
 
 
@@ -186,7 +187,7 @@ class Progress:
 
     def running(self, metrics: Mapping[str, float]) -> None:
         """Show the scores of a round that is still running."""
-        note = "so far: " + "  ".join(f"{name} {metrics[name]:.4g}" for name in ("accuracy", "map") if name in metrics)
+        note = "so far: " + "  ".join(_shown(("accuracy", "map"), metrics))
         if self.bar is not None:
             self.bar.set_postfix_str(note)
         elif self.shown and metrics:
@@ -197,12 +198,19 @@ class Progress:
             self.bar.close()
 
 
+def _shown(names: Iterable[str], metrics: Mapping[str, float]) -> list[str]:
+    """Those of the named metrics that were measured, with their values. An accuracy of tokens is called that."""
+    of_tokens = ((name, name.replace("accuracy", "token_accuracy")) for name in names)
+    chosen = dict.fromkeys(exact if exact in metrics else name for name, exact in of_tokens)
+    return [f"{name} {metrics[name]:.4g}" for name in chosen if name in metrics]
+
+
 def headline(metrics: Mapping[str, float], epsilon_unit: str | None = None, selected: str | None = None) -> str:
     """The few metrics of a round that the progress line shows. `selected` is the one that decides the best round."""
     names = [*_HEADLINE, selected or ""]
     if selected and selected.endswith("/map"):  # beside it, the accuracy over rare labels would mislead
         names = [name.replace("accuracy", "map") for name in names]
-    shown = [f"{name} {metrics[name]:.4g}" for name in dict.fromkeys(names) if name in metrics]
+    shown = _shown(names, metrics)
     if "privacy/epsilon" in metrics:
         shown.append(f"privacy/epsilon {metrics['privacy/epsilon']:.4g} per {epsilon_unit}")
     return "  ".join(shown)

@@ -53,6 +53,11 @@ class Spec:
     target_shift: tuple[float, ...] = ()
     encoding: dict[str, Any] = field(default_factory=dict)
 
+    @property
+    def scores_tokens(self) -> bool:
+        """Whether the accuracy counts tokens or words, and not whole texts."""
+        return self.target == "tokens" or "words" in self.encoding
+
 
 Encode = Callable[[np.ndarray, np.ndarray], tuple[Rows, Spec]]
 Doubt = Callable[[np.ndarray], str | None]

@@ -1,12 +1,14 @@
 """Hugging Face models that read text, trained in full or through LoRA."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from fl_experiments.data.dataset import Spec
 from fl_experiments.data.files.text.tokens import tokenize, training_special_tokens
@@ -19,6 +21,9 @@ from fl_experiments.models.export import Differs
 from fl_experiments.models.heads import Head
 from fl_experiments.models.loading import quiet_transformers
 from fl_experiments.models.text_export import CONVERSATION, SHORT_TEXTS
+
+GREEDY = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "no_repeat_ngram_size": 0, "min_length": 0}
+"""These replace the base model's own settings for `generate`, so that all models are scored alike."""
 
 
 class Pretrained(Backbone):
@@ -36,6 +41,8 @@ class Pretrained(Backbone):
     batch_first = True
     continues_text = False
     """Whether the model writes on from a prompt, which the exported tokenizer must then leave without an end token."""
+    adds_marks = True
+    """Whether training gives a text the begin and end tokens that its tokenizer lacks."""
 
     def __init__(
         self,
@@ -69,14 +76,20 @@ class Pretrained(Backbone):
 
     def forward(self, tokens: Tensor, lengths: Tensor) -> Tensor:
         """The logits for batch × time tokens, of which each row's first `lengths` are real."""
+        return self.net(**self._inputs(tokens, lengths)).logits
+
+    def _inputs(self, tokens: Tensor, lengths: Tensor) -> dict[str, Tensor]:
         real = torch.arange(tokens.shape[1], device=tokens.device) < lengths[:, None]
-        padded = tokens.masked_fill(~real, self.tokenizer.pad_token_id or 0)
-        return self.net(input_ids=padded, attention_mask=real.long()).logits
+        return {"input_ids": tokens.masked_fill(~real, self.tokenizer.pad_token_id or 0), "attention_mask": real.long()}
 
     def save_preprocessing(self, folder: Path) -> None:
         has_token_types = bool(getattr(self.net.config, "type_vocab_size", 0))
         tokenizer = text_export.as_in_training(
-            self.tokenizer, self.max_length, self.by_template, self.continues_text, has_token_types
+            self.tokenizer,
+            self.max_length,
+            self.by_template or not self.adds_marks,
+            self.continues_text,
+            has_token_types,
         )
         tokenizer.save_pretrained(folder)
 
@@ -145,13 +158,76 @@ class Classifier(Pretrained):
         save_base: bool,
         head: str,
     ) -> None:
+        if spec.vocabulary and spec.labels_per_step:
+            raise InputError("This data has a label for each word, not for each text. Use model=hf_token_classifier.")
         if not spec.vocabulary or spec.target == "tokens":
             raise InputError("model=hf_classifier needs labelled text. Use data=text, and set data.label.")
         super().__init__(spec, name, lora, resumed_frozen, save_base, Head.of(spec, head))
         describe_head(self, spec)
 
 
-class CausalLm(Pretrained):
+class TokenClassifier(Pretrained):
+    """Gives batch × time × outputs logits. Those at a word's first token are the word's."""
+
+    auto_class = "AutoModelForTokenClassification"
+    peft_task = "TOKEN_CLS"
+
+    def __init__(
+        self,
+        spec: Spec,
+        name: str | None,
+        lora: Mapping[str, Any] | None,
+        resumed_frozen: Collection[str] = (),
+        *,
+        save_base: bool,
+        head: str,
+    ) -> None:
+        if not spec.vocabulary or not spec.labels_per_step:
+            raise InputError(
+                "model=hf_token_classifier needs a label for each word. Use data=text, and name columns of lists in "
+                "data.text and data.label or, for a file with a word on each line, set data.conll=true."
+            )
+        super().__init__(spec, name, lora, resumed_frozen, save_base, Head.of(spec, head))
+
+
+class Writer(Pretrained):
+    """A model that generates text."""
+
+    def room_after(self, prompt: int, most: int) -> int:
+        """How many tokens it can write after a prompt of this length, up to `most`."""
+        positions = getattr(self.net.config, "max_position_embeddings", None)
+        return min(most, positions - (prompt if self.continues_text else 1)) if positions else most
+
+    @quiet_transformers()
+    def write(self, prompts: Sequence[list[int]], most: int) -> list[list[int]]:
+        """The likeliest next token, again and again, for each prompt: at most `most`, and without the stop mark."""
+        device = next(self.parameters()).device
+        side = "left" if self.continues_text else "right"
+        pad = self.tokenizer.pad_token_id or 0
+        rows = [torch.tensor(prompt) for prompt in prompts]
+        ids = pad_sequence(rows, True, pad, side).to(device)
+        real = pad_sequence([torch.ones_like(row) for row in rows], True, 0, side).to(device)
+        written = self.net.generate(input_ids=ids, attention_mask=real, max_new_tokens=most, pad_token_id=pad, **GREEDY)
+        stops = self._stop_marks()
+        new = written[:, ids.shape[1] if self.continues_text else 1 :].tolist()
+        return [list(takewhile(lambda token: token not in stops, row)) for row in new]
+
+    def _stop_marks(self) -> list[int]:
+        own = self.net.generation_config.eos_token_id
+        return [] if own is None else [own] if isinstance(own, int) else list(own)
+
+    def _stop_at(self, marks: list[int]) -> None:
+        """Let generation end at these tokens too. A base model's config often lacks a chat template's end token."""
+        known = self._stop_marks()
+        if missing := [mark for mark in marks if mark not in known]:
+            self.net.generation_config.eos_token_id = missing + known
+
+    def save_preprocessing(self, folder: Path) -> None:
+        super().save_preprocessing(folder)
+        self.net.generation_config.to_json_file(folder / "generation_config.json")  # peft writes none for an adapter
+
+
+class CausalLm(Writer):
     """Gives batch × time × vocabulary logits of the next token."""
 
     auto_class = "AutoModelForCausalLM"
@@ -173,23 +249,61 @@ class CausalLm(Pretrained):
             raise InputError(f"{name} reads in both directions, so it would see its targets. Use model=hf_masked_lm.")
         self._stop_at(text_export.stop_marks(self.tokenizer, spec.encoding))
 
-    def _stop_at(self, marks: list[int]) -> None:
-        """Let generation end at these tokens too. A base model's config often lacks a chat template's end token."""
-        generation = self.net.generation_config
-        own = generation.eos_token_id
-        known = [] if own is None else [own] if isinstance(own, int) else list(own)
-        if missing := [mark for mark in marks if mark not in known]:
-            generation.eos_token_id = missing + known
-
-    def save_preprocessing(self, folder: Path) -> None:
-        super().save_preprocessing(folder)
-        self.net.generation_config.to_json_file(folder / "generation_config.json")  # peft writes none for an adapter
-
     @torch.no_grad()
     @quiet_transformers()
     def _sees_ahead(self) -> bool:
         first, second = self.net.eval()(input_ids=torch.tensor([[5, 6], [5, 7]])).logits[:, 0]
         return not torch.allclose(first, second, rtol=1e-5, atol=1e-6)
+
+
+class Seq2Seq(Writer):
+    """Its encoder reads a prompt. Its decoder gives batch × time × vocabulary logits of the response's tokens."""
+
+    auto_class = "AutoModelForSeq2SeqLM"
+    peft_task = "SEQ_2_SEQ_LM"
+    adds_marks = False
+
+    def __init__(
+        self,
+        spec: Spec,
+        name: str | None,
+        lora: Mapping[str, Any] | None,
+        resumed_frozen: Collection[str] = (),
+        *,
+        save_base: bool,
+    ) -> None:
+        if not spec.encoding.get("seq2seq"):
+            raise InputError(
+                "model=hf_seq2seq needs prompts and responses as two sequences. Use data=text, with data.prompt and "
+                "data.response or with data.messages"
+                + (", and set data.seq2seq=true." if "conversation" in spec.encoding else ".")
+            )
+        super().__init__(spec, name, lora, resumed_frozen, save_base)
+        generation = self.net.generation_config
+        start = generation.decoder_start_token_id
+        self.start = generation.bos_token_id if start is None else start  # as `generate` chooses it
+        if self.start is None:
+            raise InputError(f"{name} names no token to start a response with. Give its config decoder_start_token_id.")
+        self._stop_at(spec.encoding["stop_marks"])
+
+    def forward(self, tokens: Tensor, lengths: Tensor, responses: Tensor) -> Tensor:  # type: ignore[override]
+        """The logits of each token of the batch × time `responses`, given the prompt and the tokens before it."""
+        decoded = self._shifted(responses)
+        return self.net(**self._inputs(tokens, lengths), decoder_input_ids=decoded, use_cache=False).logits
+
+    def _shifted(self, responses: Tensor) -> Tensor:
+        return torch.cat([torch.full_like(responses[:, :1], self.start), responses[:, :-1]], 1)
+
+    def compare(self, net: Any, folder: Path) -> tuple[Tensor, Tensor]:
+        import transformers
+
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        device = next(self.parameters()).device
+        rows = self.tokenizer(SHORT_TEXTS, truncation=True, max_length=self.max_length)["input_ids"]
+        ids = pad_sequence([torch.tensor(row) for row in rows], batch_first=True)
+        expected = self(ids.to(device), torch.tensor([len(row) for row in rows], device=device), ids.to(device))
+        inputs = tokenizer(SHORT_TEXTS, padding=True, truncation=True, return_tensors="pt")
+        return expected.cpu(), net(**inputs, decoder_input_ids=self._shifted(ids)).logits
 
 
 class MaskedLm(Pretrained):
@@ -216,5 +330,7 @@ class MaskedLm(Pretrained):
 
 
 def _require_text(spec: Spec, model: str) -> None:
+    if spec.encoding.get("seq2seq"):
+        raise InputError(f"model={model} has no encoder and decoder. Use model=hf_seq2seq, or remove data.seq2seq.")
     if spec.target != "tokens":
         raise InputError(f"model={model} needs text without labels. Use data=text, and leave data.label unset.")

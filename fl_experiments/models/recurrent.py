@@ -95,6 +95,7 @@ class LstmLanguageModel(nn.Module):
         super().__init__()
         if spec.target != "tokens":
             instead = "lstm" if spec.sequential else "mlp"
+            instead += ", or model=hf_token_classifier" * ("words" in spec.encoding)
             raise InputError(f"model=lstm_lm needs text without labels (data=text). For this data use model={instead}.")
         self.embedding = nn.Embedding(spec.vocabulary, embedding)
         nn.init.normal_(self.embedding.weight, std=embedding**-0.5)  # a variance of 1 would saturate the decoder

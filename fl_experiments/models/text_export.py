@@ -26,13 +26,13 @@ def stop_marks(tokenizer: Any, encoding: Mapping[str, Any]) -> list[int]:
         return []
 
 
-def as_in_training(
-    trained: Any, max_length: int, by_template: bool, continues_text: bool, has_token_types: bool
-) -> Any:
-    """A copy of the tokenizer that adds special tokens, truncates and pads as training did."""
+def as_in_training(trained: Any, max_length: int, own_marks: bool, continues_text: bool, has_token_types: bool) -> Any:
+    """A copy of the tokenizer that adds special tokens, truncates and pads as training did.
+
+    With `own_marks`, training added none to the tokenizer's, as under a chat template, which writes them itself.
+    """
     tokenizer = copy.deepcopy(trained)
-    # A chat template writes its own special tokens.
-    before, after = default_special_tokens(tokenizer) if by_template else training_special_tokens(tokenizer)
+    before, after = default_special_tokens(tokenizer) if own_marks else training_special_tokens(tokenizer)
     if continues_text:
         after = default_special_tokens(tokenizer)[1]
     if (before, after) != default_special_tokens(tokenizer) and tokenizer.is_fast:

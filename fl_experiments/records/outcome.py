@@ -12,11 +12,15 @@ from fl_experiments.records.storage import require_known_format, retried
 
 ENDED = ("finished", "diverged")
 """The statuses of a run that a repeated command does not train again."""
+GENERATED = ("exact_match", "rouge_l")
+"""The metrics of `eval.generate`."""
 MODEL = "model.safetensors"
 LATEST = "checkpoints/latest.safetensors"
 PREVIOUS = "checkpoints/previous.safetensors"
 FINAL_FILES = (MODEL, "clients.csv", "pretrained", "adapter")
 """What a run writes only when it finishes."""
+SHARED = "frozen_tensors"
+"""The folder of a sweep that holds the large frozen tensors of all its jobs."""
 SET_ASIDE = "before_extension"
 """The subfolder that holds a finished run's final files while the run is being extended."""
 
@@ -34,6 +38,11 @@ def read_result(folder: Path) -> dict[str, Any]:
 def is_cost(metric: str) -> bool:
     """Whether a metric is a total over the rounds so far, such as the bytes sent."""
     return metric.startswith("bytes/") or metric in ("privacy/epsilon", "simulated/seconds")
+
+
+def is_generated(metric: str) -> bool:
+    """Whether a metric scores generated answers, so that only some evaluations may have it."""
+    return metric.rpartition("/")[2] in GENERATED
 
 
 def saved_best(folder: Path) -> bool:

@@ -15,7 +15,7 @@ from typing import Any, Literal
 from fl_experiments.errors import InputError
 from fl_experiments.records import claims
 from fl_experiments.records.history import read_rounds
-from fl_experiments.records.outcome import is_cost
+from fl_experiments.records.outcome import is_cost, is_generated
 from fl_experiments.records.storage import require_known_format
 
 Upgrade = Callable[[dict[str, Any]], dict[str, Any]]
@@ -52,13 +52,18 @@ class StoredRun:
     def seedless_settings(self) -> dict[str, Any]:
         return {key: value for key, value in self.settings.items() if key != "seed"}
 
+    @property
+    def scores_tokens(self) -> bool:
+        """Whether its accuracy counts tokens or words, and not whole texts."""
+        return "scores_tokens" in self.result or any("token_accuracy" in name for name in self.section("metrics"))
+
     def score(self, metric: str, at: Moment = "last") -> float | None:
         """A metric's value, or None if it was not measured then. Costs are always those of the whole run."""
         if at == "last" or is_cost(metric) or "saved_round" in self.result:
             return self.section("metrics").get(metric)
         if at == "best":
             return (self.section("best").get("metrics") or self.section("metrics")).get(metric)
-        values: list[Any] = [row.get(metric) for row in self.evaluations[-at:] or [self.section("metrics")]]
+        values: list[Any] = [row.get(metric) for row in self.evaluations_of(metric)[-at:] or [self.section("metrics")]]
         return None if None in values else fmean(values)
 
     def as_of(self, round: int) -> "StoredRun":
@@ -82,6 +87,10 @@ class StoredRun:
     def evaluations(self) -> list[dict[str, Any]]:
         """The metrics of the rounds in which the model was scored."""
         return [row for row in self.history if any(name.startswith(("val/", "test/", "holdout/")) for name in row)]
+
+    def evaluations_of(self, metric: str) -> list[dict[str, Any]]:
+        """The evaluations that were to measure this metric. Answers are generated at a cadence of their own."""
+        return [row for row in self.evaluations if metric in row or not is_generated(metric)]
 
     def client_scores(self, metric: str) -> list[float]:
         """A metric after the last round, for each client that has it."""
@@ -150,11 +159,14 @@ def _read_run(folder: Path, upgrade: Upgrade) -> StoredRun:
     if not isinstance(version, int) or "status" not in result:
         raise InputError(f"{path} is damaged, or is not a run's result. Move its folder elsewhere.")
     described = folder / "config.json"
-    config = (_json_object(_read(described)) or {}).get("config") if described.exists() else None
+    description = (_json_object(_read(described)) if described.exists() else None) or {}
+    config = description.get("config")
     # A trial that a search refused records only its searched values, and defaults would misstate the others.
     searched = (result.get("sweep") or {}).get("keys", ())
     is_refused_trial = result["status"] == "failed" and set(result.get("settings") or ()) <= set(searched)
     result = result if is_refused_trial else upgrade(result | {"config": config})
+    if (description.get("spec") or {}).get("target") == "tokens":  # earlier releases recorded no token_accuracy
+        result["scores_tokens"] = True
     is_running = result["status"] == "interrupted" and claims.is_locked(folder)
     return StoredRun(folder, "running" if is_running else result["status"], result.get("settings") or {}, result)
 

@@ -16,21 +16,29 @@ from fl_experiments.core.clock import clock
 from fl_experiments.core.groups import Groups
 from fl_experiments.core.layout import Model
 from fl_experiments.core.loss import Columns
-from fl_experiments.core.plan import Plan, plan_scoring
+from fl_experiments.core.plan import PADDING, Plan, plan_scoring
 from fl_experiments.core.ranks import on_each, rank, ranks
-from fl_experiments.core.requests import NOBODY, Engine, Score, tables_of
+from fl_experiments.core.requests import CLIENT, NOBODY, Engine, Score, tables_of
 from fl_experiments.core.trees import join_columns
 from fl_experiments.data.federation import Federation, ScoredSet
 from fl_experiments.engines.blocks import within_memory
-from fl_experiments.errors import InputError
+from fl_experiments.errors import InputError, no_effect
+from fl_experiments.records.outcome import GENERATED
 from fl_experiments.rounds.client_metrics import metrics_by_client
+from fl_experiments.tasks.answers import answers, conversations_in, room_for_answers, scores_of
+from fl_experiments.tasks.context import TrainingContext
 from fl_experiments.tasks.draws import keyed_metrics
 from fl_experiments.tasks.task import Task
+from fl_experiments.tasks.text_metrics import suits_rouge
 
 log = logging.getLogger(__name__)
 
 ROWS_AT_ONCE = 256
-RATIOS = {"loss": ("loss", "denominator"), "accuracy": ("correct", "judged")}
+RATIOS = {
+    "loss": ("loss", "denominator"),
+    "accuracy": ("correct", "judged"),
+    **{name: (f"answer/{name}", "answer/count") for name in GENERATED},
+}
 """The metrics that are the sum of one measured column, divided by the sum of another."""
 Value = TypeVar("Value")
 
@@ -42,6 +50,9 @@ class Scoring:
     batch_size: int | None
     max_clients: int
     finetune_steps: int
+    generate: bool
+    generate_every: int | None
+    max_new_tokens: int | None
 
 
 @dataclass(frozen=True)
@@ -60,10 +71,15 @@ class Evaluation:
         )
 
 
+def _ratios(task: Task) -> dict[str, tuple[str, str]]:
+    """An accuracy of tokens is shown under a name that says so. Programs and stored runs know it as `accuracy`."""
+    return RATIOS | {"token_accuracy": RATIOS["accuracy"]} if task.spec.scores_tokens else RATIOS
+
+
 def summarise(task: Task, columns: Columns) -> dict[str, float]:
     """The pooled metrics of what a task measured."""
     found = {}
-    for name, (top, bottom) in RATIOS.items():
+    for name, (top, bottom) in _ratios(task).items():
         if top in columns and (count := columns[bottom].numpy().sum(dtype=float)):
             found[name] = float(columns[top].numpy().sum(dtype=float) / count)
     return found | keyed_metrics(task, columns)
@@ -77,6 +93,8 @@ class Evaluator:
         plans: The batches of each set that has rows, under the prefix of its metrics, such as `val`.
         sets: The rows by client, for those sets in which any of `clients` has some.
         seconds: How long the global model's last scoring took, for each set.
+        generates: Whether the models also answer the prompts. The run loop sets it for each evaluation.
+        generated: The names of the metrics that this adds.
     """
 
     def __init__(self, federation: Federation, architecture: Architecture, scoring: Scoring, seed: int) -> None:
@@ -93,6 +111,24 @@ class Evaluator:
         self._scored: dict[str, ScoredSet] = {}
         self._treats_rows_apart = context.task.is_built_in or engine.name == "stacked"  # which has proven it
         self.add(federation.scored_sets())
+        self.generates = scoring.generate
+        self.max_new_tokens = scoring.max_new_tokens
+        self.generated = self._metrics_of_answers() if scoring.generate else ()
+
+    def _metrics_of_answers(self) -> tuple[str, ...]:
+        """Those that suit the responses. Prompts that cannot be answered are refused here, before any training."""
+        if not self.plans:
+            raise no_effect("eval.generate", "there are no validation or test rows")
+        references: list[str] = []
+        for name, plan in self.plans.items():
+            rows = conversations_in(self._scored[name].rows, "eval.generate")
+            index = plan.batches[plan.batches != PADDING]
+            room_for_answers(self.context, rows, index, self.max_new_tokens)
+            references += map(rows.reference, index.tolist())
+        if suits_rouge(references):
+            return GENERATED
+        log.info("There is no rouge_l: it reads only a to z and digits, and the responses are mostly in other signs.")
+        return ("exact_match",)
 
     def add(self, sets: Mapping[str, ScoredSet]) -> None:
         """Score these sets in every evaluation. Their keys are the prefixes of their metrics."""
@@ -123,7 +159,7 @@ class Evaluator:
             names = [name.removeprefix("val/") for name in metrics]
             if wanted is None or any(wanted.endswith(f"/{name}") for name in names):
                 break
-        return list(dict.fromkeys([*names, "loss"]))
+        return list(dict.fromkeys([*names, "loss", *self.generated]))
 
     def all_by_client(self, evaluation: Evaluation) -> dict[str, np.ndarray]:
         """Every metric for each of `clients`. That takes a call of the task for each, so it is not done each round."""
@@ -139,10 +175,12 @@ class Evaluator:
         for name, plan in self.plans.items():
             began = clock()
             columns = self._measure(name, plan, model.for_clients(1), NOBODY, other.engine if other else self.engine)
+            seconds = clock() - began
+            columns |= self._answered(name, columns, model.for_clients(1), other.context if other else self.context)
             if other:
                 found |= self._evaluation(name, f"{name}/model_{other.name}", columns)
                 continue
-            self.seconds[name] = clock() - began
+            self.seconds[name] = seconds
             found |= self._evaluation(name, name, columns)
             if self.federation.spec.target == "tokens":
                 found.metrics[f"time/{name}_ms_per_batch"] = 1000 * self.seconds[name] / int(plan.steps[0])
@@ -162,7 +200,10 @@ class Evaluator:
         def score(architecture: Architecture, ids: np.ndarray) -> dict[str, Columns]:
             block = models(ids, architecture).for_clients(len(ids))
             plans = {name: plan_scoring(self.sets[name].of(ids), self.batch_size) for name in names}
-            return {name: self._measure(name, plan, block, ids, architecture.engine) for name, plan in plans.items()}
+            found = {name: self._measure(name, plan, block, ids, architecture.engine) for name, plan in plans.items()}
+            return {
+                name: each | self._answered(name, each, block, architecture.context) for name, each in found.items()
+            }
 
         def score_share(mine: np.ndarray) -> list[dict[str, Columns]]:
             groups = [(each, own) for each in architectures if len(own := each.among(mine))]
@@ -177,6 +218,28 @@ class Evaluator:
 
     def _measure(self, name: str, plan: Plan, models: Model, ids: np.ndarray, engine: Engine) -> Columns:
         return engine.score(Score(ids, tables_of(self._scored[name].rows, len(ids)), plan, models))
+
+    def _answered(self, name: str, columns: Columns, models: Model, context: TrainingContext) -> Columns:
+        """The scores of the answers to the measured rows, each by the model that it was measured with."""
+        if not self.generates or not columns:
+            return {}
+        rows = conversations_in(self._scored[name].rows, "eval.generate")
+        index = columns["row"].numpy()
+        owner = columns[CLIENT].numpy()
+
+        def answer_share(mine: np.ndarray) -> dict[int, str]:
+            found: dict[int, str] = {}
+            for client in np.unique(owner[mine]).tolist():
+                own = mine[owner[mine] == client]
+                context.layout.write(models.at(client))
+                given = answers(context, rows, index[own], self.max_new_tokens, self.batch_size)
+                found.update(zip(own.tolist(), given, strict=True))
+            return found
+
+        shares = on_each(partial(answer_share, np.arange(len(index))[rank() :: ranks()]))
+        given = [answer for _, answer in sorted(item for share in shares for item in share.items())]
+        scores = scores_of(given, [rows.reference(row) for row in index.tolist()])
+        return {f"answer/{each}": scores[f"answer/{each}"] for each in ("count", *self.generated)}
 
     def _owners(self, columns: Columns) -> np.ndarray:
         """Each measured row's client, as a position in `clients`. A row of no client gets the position after them."""
@@ -204,7 +267,7 @@ class Evaluator:
         owner = self._owners(columns)
         clients = len(self.clients)
         found = {}
-        for name, sides in RATIOS.items():
+        for name, sides in _ratios(self.context.task).items():
             if sides[0] in columns:
                 total, count = (np.bincount(owner, columns[side].numpy(), clients)[:clients] for side in sides)
                 found[name] = total / np.where(count > 0, count, np.nan)

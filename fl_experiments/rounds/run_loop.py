@@ -17,11 +17,12 @@ from fl_experiments.optim.schedules import Plateau
 from fl_experiments.parts.counts import Metrics
 from fl_experiments.records import checkpoints
 from fl_experiments.records.migrations import direction_before_declarations
-from fl_experiments.records.outcome import is_cost
+from fl_experiments.records.outcome import GENERATED, is_cost, is_generated
 from fl_experiments.records.run_folder import RunFolder
 from fl_experiments.rounds.directions import Directions
 from fl_experiments.rounds.evaluation import Evaluation
 from fl_experiments.rounds.trainer import Trainer
+from fl_experiments.tasks.text_metrics import are_entity_tags
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +32,7 @@ _MAIN_SCORES = {"tokens": "loss", "multilabel": "map"}
 """By the data's target, where accuracy would mislead. Where labels are rare, predicting none is nearly always right."""
 _SHARES = ("accuracy", "balanced_accuracy", "client_accuracy_std", "client_accuracy_worst_tenth", "map")
 """The scores from 0 to 1 that papers give in percent."""
+_TEXT_SHARES = ("token_accuracy", "entity_f1", *GENERATED)
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,8 @@ class RunLoop:
         self.main_score = _MAIN_SCORES.get(spec.target, "accuracy")
         if spec.target == "multilabel" and spec.outputs == 1:  # one label is a choice between two classes
             self.main_score = "accuracy"
+        if "words" in spec.encoding:  # most words are no entity, so finding none is nearly always right
+            self.main_score = "entity_f1" if are_entity_tags(spec.names) else "token_accuracy"
         self.metric = self._choose_metric(self.main_score)
         self.mode = "max" if self.metric is None or resumed else self._choose_mode(self.metric)
 
@@ -83,7 +87,7 @@ class RunLoop:
         """Whether the metric is maximised or minimised."""
         selection = self.selection
         name = self.directions.name_in_task(metric) or metric
-        if name.removeprefix("last_step/") in _SHARES and (selection.target or 0) > 1:
+        if name.removeprefix("last_step/") in (*_SHARES, *_TEXT_SHARES) and (selection.target or 0) > 1:
             raise InputError(f"select.target={selection.target:g} is out of reach: {name} is a share from 0 to 1.")
         if mode := selection.mode or self.directions.of(metric):
             return mode
@@ -112,7 +116,8 @@ class RunLoop:
             + ["val"] * trainer.has_global_model
             + ["val/finetuned"] * bool(trainer.setup.scoring.finetune_steps)
         )
-        wanted = "val/map" if main_score == "map" else None  # the first batch may have no positive label
+        # The first batch may have no positive label.
+        wanted = f"val/{main_score}" if main_score in ("map", "entity_f1") else None
         names = trainer.evaluator.metric_names(trainer.model, selection.metric or wanted)
         if selection.metric is None:
             has_main_score = main_score in names and main_score in self.directions.by_name
@@ -121,6 +126,8 @@ class RunLoop:
         personal = selection.metric.replace("val/", "val/personal/", 1)
         if not trainer.has_global_model and personal in known:  # one key then serves all methods of a sweep
             return personal
+        if selection.metric not in known and is_generated(selection.metric) and not trainer.evaluator.generated:
+            raise InputError(f"select.metric={selection.metric} scores generated answers. Set eval.generate=true.")
         if selection.metric not in known:
             raise InputError(
                 f"select.metric={selection.metric} is no validation metric. {suggest(selection.metric, known)}"
@@ -171,6 +178,7 @@ class RunLoop:
             progress(self.round, self.metrics)
             if stop:
                 return "interrupted"
+        self._generate(True)
         if self.stopped:
             log.info("Stopped after round %d: %s", self.round, self.stopped)
         elif self._out_of_patience():
@@ -180,7 +188,28 @@ class RunLoop:
             log.warning("%s So this run says nothing about the method, or about its settings.", inactive)
         if self.evaluation is None:  # a run that had nothing left to do
             self.evaluation = self.trainer.evaluate(self.round)
+        self._answer_as_the_best(folder.path)
         return "finished"
+
+    def _generate(self, is_due: bool) -> None:
+        """Say whether the next evaluations generate answers, if the config wants any."""
+        self.trainer.evaluator.generates = is_due and self.trainer.setup.scoring.generate
+
+    def _answer_as_the_best(self, folder: Path) -> None:
+        """Give the best round its scores of generated answers, if it fell between the rounds that have them."""
+        best = self.best
+        if best is None or not self.trainer.setup.scoring.generate or any(map(is_generated, best["metrics"])):
+            return
+        scores = self.metrics
+        if self.saved_round is None:
+            self._rewind(folder / checkpoints.BEST)
+            scores = self.trainer.evaluate(best["round"]).metrics
+            self._rewind(folder / checkpoints.LATEST)
+        generated = {name: score for name, score in scores.items() if is_generated(name)}
+        self.best = best | {"metrics": best["metrics"] | generated}
+
+    def _rewind(self, checkpoint: Path) -> None:
+        self.trainer.rewind(on_first(lambda: checkpoints.read(checkpoint))["trainer"])
 
     def lacks_finetuned_scores(self) -> bool:
         """Whether the run has ended, and did so before `eval.finetune_steps` was set."""
@@ -191,7 +220,7 @@ class RunLoop:
         """Make the best round's models and scores the run's own. Its costs remain those of all its rounds."""
         if self.best is None:
             return
-        self.trainer.rewind(on_first(lambda: checkpoints.read(folder / checkpoints.BEST))["trainer"])
+        self._rewind(folder / checkpoints.BEST)
         self.saved_round = self.best["round"]
         self.evaluation = self.trainer.evaluate(self.best["round"])
         costs = {name: value for name, value in self.metrics.items() if is_cost(name)}
@@ -203,12 +232,21 @@ class RunLoop:
         self.round += 1
         self.seconds["train"] += clock() - began
         due = self.round == self.trainer.setup.rounds or self.round % self.cadence.evaluate_every == 0
+        scoring = self.trainer.setup.scoring
+        self._generate(self.round == self.trainer.setup.rounds or self.round % (scoring.generate_every or 1) == 0)
         spread = self._validate(metrics) if due else {}
         self.metrics = metrics
         try:
             self.stopped = reason_to_end(self.round, metrics)
             if self.stopped and not due:  # the last round is always evaluated
+                self._generate(True)
                 spread = self._validate(metrics)
+            elif self._has_ended() and scoring.generate and not self.trainer.evaluator.generates:
+                was_selected = not self._lacks_selected_metric()
+                self._generate(True)
+                metrics |= self._evaluate()
+                if not was_selected:
+                    self._select(metrics)
         finally:  # the round was done, even if a callback then fails
             self.trainer.note(self.round, metrics)
             folder.record(self.round, metrics, spread)
@@ -238,6 +276,8 @@ class RunLoop:
         loss = metrics.get("val/loss", metrics.get("val/personal/loss", 0))
         if not math.isfinite(loss) and not self.selection.fall_back:
             raise Diverged(f"Round {self.round}: the validation loss is not finite.")
+        if self._lacks_selected_metric():
+            return
         for schedule in self.trainer.schedules():
             schedule.observe(score, self.mode == "max")
         record = -math.inf if self.best is None else sign * self.best["metrics"][self.metric]
@@ -250,6 +290,11 @@ class RunLoop:
         if self.selection.fall_back and self.best is not None and not sign * score >= record:
             self.trainer.model = self.trainer.context.layout.from_named(self.best["model"])
             metrics |= self._evaluate() | {"fall_back/rejected_score": score}
+
+    def _lacks_selected_metric(self) -> bool:
+        """Whether `select.metric` scores generated answers, and this evaluation has none."""
+        evaluator = self.trainer.evaluator
+        return bool(evaluator.generated) and not evaluator.generates and is_generated(self.metric or "")
 
     def _has_ended(self) -> bool:
         return self.round >= self.trainer.setup.rounds or self._out_of_patience() or bool(self.stopped)

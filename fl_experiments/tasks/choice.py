@@ -1,5 +1,6 @@
 """The task that fits the data and the model."""
 
+import inspect
 from collections.abc import Mapping, Sequence
 
 from torch import nn
@@ -7,7 +8,7 @@ from torch import nn
 from fl_experiments.data.augment import Crop
 from fl_experiments.data.dataset import Spec
 from fl_experiments.errors import InputError
-from fl_experiments.tasks.language import MaskedToken, NextToken, ResponseToken
+from fl_experiments.tasks.language import DecodedResponse, MaskedToken, NextToken, ResponseToken, WordLabels
 from fl_experiments.tasks.losses import Criterion
 from fl_experiments.tasks.sequences import Sequences
 from fl_experiments.tasks.supervised import Classification, MultiLabel, Regression
@@ -27,15 +28,23 @@ def choose_task(
 ) -> Task:
     """What `task=auto` builds. The data's target decides, and for text also whether the model has a mask token."""
     task = _BY_TARGET[spec.target](spec, criterion, auxiliary_weights or {}, crop)
-    if permute is not None and (not spec.sequential or spec.target == "tokens"):
+    if permute is not None and (not spec.sequential or spec.scores_tokens):
         raise InputError("task.permute orders the axes of labelled sequences, and this data has none. Remove it.")
+    if "words" in spec.encoding:
+        return WordLabels(task, model)
     if spec.target != "tokens":
         return Sequences(task, model, permute) if spec.sequential else task
     mask_token = getattr(model, "mask_token", None)
     if "conversation" in spec.encoding:
         if mask_token is not None:
             raise InputError("A masked language model cannot learn responses. Use model=hf_causal_lm, or data.text.")
-        return ResponseToken(task, model)
+        if not spec.encoding.get("seq2seq"):
+            return ResponseToken(task, model)
+        if "responses" not in inspect.signature(model.forward).parameters:
+            raise InputError(
+                "data.seq2seq needs a model with forward(tokens, lengths, responses), such as hf_seq2seq. Remove it."
+            )
+        return DecodedResponse(task, model)
     if mask_token is not None:
         return MaskedToken(task, model, mask_token, getattr(model, "mask_probability", 0.15))
     return NextToken(task, model)

@@ -1,7 +1,9 @@
-"""Language modelling. A row is a query: one line of text between its begin and end tokens."""
+"""The tasks on tokens. A row is a query: one line of text between its begin and end tokens."""
 
 import math
 import sys
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -11,8 +13,11 @@ from torch import Tensor, nn
 from fl_experiments.core import randomness
 from fl_experiments.core.loss import Columns
 from fl_experiments.data.rows import Batch, Rows
+from fl_experiments.errors import InputError
+from fl_experiments.tasks.metrics import class_scores
 from fl_experiments.tasks.sequences import STEPS, Sequences, at_places, sum_by_row
 from fl_experiments.tasks.task import Task
+from fl_experiments.tasks.text_metrics import are_entity_tags, entity_f1
 
 
 class NextToken(Sequences):
@@ -72,6 +77,23 @@ class ResponseToken(NextToken):
         return batch["in_response"]
 
 
+class DecodedResponse(ResponseToken):
+    """The same for an encoder and a decoder. The model gets the prompts, their lengths, and the responses."""
+
+    def prepare(self, batch: Batch, training: bool) -> Batch:
+        tokens = batch["x"]
+        answered = batch["in_response"].sum(1)
+        asked = batch["length"] - answered
+        time = torch.arange(max(int(answered.max()), 1), device=tokens.device)
+        responses = tokens.gather(1, (asked[:, None] + time).clamp(max=tokens.shape[1] - 1))
+        in_response = time < answered[:, None]
+        prompts = tokens.masked_fill(batch["in_response"], 0)[:, : int(asked.max())]
+        return batch | {"x": prompts, "length": asked, "y": responses * in_response, "in_response": in_response}
+
+    def forward(self, model: Callable[..., Any], batch: Batch) -> Tensor:
+        return self._logits(model(batch["x"], batch["length"], batch["y"].view(len(batch["x"]), -1)))
+
+
 class MaskedToken(NextToken):
     """BERT's objective: of the chosen tokens 80% are masked, 10% replaced and 10% left.
 
@@ -99,3 +121,41 @@ class MaskedToken(NextToken):
 
     def scored(self, output: Tensor, batch: Batch) -> tuple[Tensor, Batch, Tensor]:
         return at_places(output, batch["y"], batch["chosen"])
+
+
+class WordLabels(Sequences):
+    """A label for each word, which is scored at the token that a row marks as `labelled`."""
+
+    directions: ClassVar[dict[str, str]] = {"entity_f1": "max"}
+
+    def __init__(self, step_task: Task, model: nn.Module) -> None:
+        super().__init__(step_task, model)
+        self.time_columns = ("x", "y", "labelled")
+
+    @property
+    def may_skip(self) -> bool:
+        return super().may_skip or self.recurrent  # a chunk of time may lie within one word
+
+    def scored(self, output: Tensor, batch: Batch) -> tuple[Tensor, Batch, Tensor]:
+        if output.dim() != 3:
+            raise InputError(
+                "Each word has a label, but the model gives one output for a text. Give one for each token."
+            )
+        return at_places(output, batch["y"], batch["labelled"])
+
+    def measure(self, output: Tensor, batch: Batch) -> Columns:
+        logits, labels, mask = self.scored(output, batch)
+        predicted = logits[:, : self.spec.outputs].argmax(1)
+        counts = {"correct": sum_by_row((predicted == labels["y"]).long(), mask), "judged": mask.sum(1)}
+        if "ends" in batch:  # a chunk of time may cut an entity in two
+            return counts
+        return counts | {"label": labels["y"], "predicted": predicted, STEPS: mask.sum(1)}
+
+    def metrics(self, columns: Columns) -> dict[str, float]:
+        if "label" not in columns:
+            return {}
+        label = columns["label"].numpy()
+        predicted = columns["predicted"].numpy()
+        if are_entity_tags(self.spec.names):
+            return entity_f1(self.spec.names, label, predicted, columns[STEPS].numpy())
+        return class_scores(label, predicted)

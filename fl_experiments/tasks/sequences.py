@@ -120,7 +120,7 @@ def _arguments_of(model: nn.Module) -> list[str]:
 
 def is_by_row(name: str) -> bool:
     """Whether a measured column of sequences is known to have an entry for each row, not for each scored step."""
-    return name.startswith(LAST) or name in _BY_ROW
+    return name.startswith((LAST, "answer/")) or name in _BY_ROW
 
 
 def at_places(output: Tensor, label: Tensor, mask: Tensor) -> tuple[Tensor, Batch, Tensor]:

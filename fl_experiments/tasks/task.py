@@ -46,6 +46,9 @@ class Task:
     directions: ClassVar[dict[str, str]] = {
         "loss": "min",
         "accuracy": "max",
+        "token_accuracy": "max",
+        "exact_match": "max",
+        "rouge_l": "max",
         "client_accuracy_std": "min",
         "client_accuracy_worst_tenth": "max",
     }

@@ -53,6 +53,12 @@ def check(config: Config) -> None:
         raise InputError(
             "algo.client trains a client, and centralized training has none. Choose another, such as fedprox."
         )
+    scoring = config["eval"]
+    if scoring["generate"] and (scoring["generate_every"] or 0) % scoring["every"]:
+        raise InputError(
+            f"eval.generate_every={scoring['generate_every']} is no multiple of eval.every={scoring['every']}, and "
+            "answers are generated only in an evaluation. Change one of them."
+        )
     holdout = config["data"].get("holdout_clients", 0)
     is_amount = type(holdout) in (int, float) and 0 <= holdout < math.inf and (holdout < 1 or holdout % 1 == 0)
     if holdout == "each":
@@ -127,6 +133,7 @@ def unused_keys(config: Config) -> dict[str, str]:
         add(algo.get("staleness") != "hinge", form, "algo.hinge_after", "algo.hinge_slope")
         add(algo.get("client"), "algo.client trains the clients", "algo.mu")
     add(system.get("availability") == 1 and "path" not in system, "system.availability is 1", "system.period")
+    add(not config["eval"]["generate"], "eval.generate is off", "eval.generate_every", "eval.max_new_tokens")
     add(config["init_from"] is None, "init_from is not set", "init_optimizer")
     return found
 

@@ -56,6 +56,8 @@ def _is_private(config: Config) -> bool:
 def load_dataset(config: Config, given: Dataset | None = None) -> Dataset:
     """The `given` dataset, or else the config's."""
     source = {key: each for key, each in config["data"].items() if key not in SPLIT_KEYS}
+    if source.get("seq2seq", False) is None and is_option(config["model"], "model/hf_seq2seq"):
+        source["seq2seq"] = bool(source["prompt"] or source["messages"]) or None
     with cells_hidden(_is_private(config)):
         return given or _dataset(json.dumps(source))
 

@@ -1,6 +1,7 @@
 """Rebuilds a trained model from its folder, and applies it to a new file."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,8 @@ from fl_experiments.core.values import MAIN
 from fl_experiments.data.partitions import Auto, Natural
 from fl_experiments.data.row_ids import read_row_clients, read_row_ids
 from fl_experiments.data.rows import Batch, Rows
+from fl_experiments.data.sources.instructions import Conversations
+from fl_experiments.data.sources.words import Sentences
 from fl_experiments.data.unseen import read_unseen
 from fl_experiments.engines import machine
 from fl_experiments.engines.feed import prepared
@@ -25,8 +28,11 @@ from fl_experiments.engines.loop.engine import LoopEngine
 from fl_experiments.errors import InputError
 from fl_experiments.records import checkpoints
 from fl_experiments.records.weights import ORIGINS, load_weights
+from fl_experiments.tasks.answers import answers, conversations_in
 from fl_experiments.tasks.context import TrainingContext
 from fl_experiments.tasks.sequences import sum_by_row
+
+Predictor = Callable[[TrainingContext, Rows, np.ndarray], pd.DataFrame]
 
 
 def load_model(
@@ -85,6 +91,7 @@ def predict_file(
     best: bool = False,
     client: str | int | None = None,
     id_column: str | None = None,
+    generate: bool | None = None,
     config_dir: str | Path | None = None,
     trust: Sequence[str] = (),
 ) -> pd.DataFrame:
@@ -100,13 +107,15 @@ def predict_file(
         client: The name of a client whose personal model to take, if the run's algorithm keeps such models.
         id_column: A column of the file to put in front of the result, as text. For arrays it names an array, and for
             images it is "file".
+        generate: Whether a language model answers each prompt, in the column `answer`. By default it does if the run
+            had `eval.generate`, or if the file has no responses.
         config_dir: The folder with the code of your own model or task, if that is not the working folder.
         trust: Installed packages whose code the run's config may name.
 
     Returns:
-        A row for each of the file's rows, sequences, steps or lines. Classification gives `prediction` and a column
-        `p(CLASS)` for each class, regression gives the targets in their own units, and a language model gives
-        `tokens`, `loss` and `perplexity`.
+        A row for each of the file's rows, sequences, steps, lines or words. Classification gives `prediction` and a
+        column `p(CLASS)` for each class, regression gives the targets in their own units, and a language model gives
+        `tokens`, `loss` and `perplexity`, or only `answer` if the file has no responses to score.
 
     Raises:
         InputError: The file does not match the run's data, the run cannot be loaded, or a row has no trained model.
@@ -117,17 +126,44 @@ def predict_file(
     context, personal = _rebuild(stored, best, client is not None, config_dir, trust)
     rows = read_unseen(str(file), stored.spec)
     ids = None if id_column is None else read_row_ids(file, stored.spec, rows, id_column)
+    predict = _predictor(stored, rows, generate)
     if personal is None:
-        found = _predictions(context, rows, np.arange(len(rows)))
+        found = predict(context, rows, np.arange(len(rows)))
     else:
         clients = _clients_of_rows(stored, file, rows) if client is None else np.full(len(rows), str(client), object)
-        found = _personal_predictions(personal, rows, clients)
+        found = _personal_predictions(personal, rows, clients, predict)
     found = found.reset_index(drop=True)
+    if isinstance(rows, Sentences):
+        found["step"] = found.groupby("sequence").cumcount()
+        found.insert(2, "word", [word for sentence in rows.words for word in sentence])
     if ids is not None:
         by_step = stored.spec.labels_per_step and "step" in found
         values = ids.of_steps() if by_step else ids.of_rows()
+        if isinstance(rows, Sentences):
+            values = ids.values[found["sequence"]]
         found.insert(0, f"{id_column} (id)" if id_column in found else id_column, values)
     return found
+
+
+def _predictor(stored: Description, rows: Rows, generate: bool | None) -> Predictor:
+    """What to do with the rows: apply the model to them, let it answer them, or both."""
+    scoring = stored.config["eval"]
+    lacks_responses = isinstance(rows, Conversations) and not any(each.is_response for each in chain(*rows.messages))
+    if not (scoring["generate"] or lacks_responses if generate is None else generate):
+        return _predictions
+    asked = conversations_in(rows, "--generate")
+
+    def with_answers(context: TrainingContext, rows: Rows, index: np.ndarray) -> pd.DataFrame:
+        found = pd.DataFrame(index=index) if lacks_responses else _predictions(context, rows, index)
+        size = scoring["batch_size"] or _sequences_at_once(context)
+        found.insert(0, "answer", answers(context, asked, index, scoring["max_new_tokens"], size))
+        return found
+
+    return with_answers
+
+
+def _sequences_at_once(context: TrainingContext) -> int:
+    return context.work.micro_batch_size or context.work.batch_size or 16
 
 
 def _rebuild(
@@ -170,7 +206,9 @@ def _clients_of_rows(stored: Description, file: str | Path, rows: Rows) -> np.nd
     return clients
 
 
-def _personal_predictions(personal: PersonalModels, rows: Rows, clients: np.ndarray) -> pd.DataFrame:
+def _personal_predictions(
+    personal: PersonalModels, rows: Rows, clients: np.ndarray, predict: Predictor
+) -> pd.DataFrame:
     """The predictions of each row's own client, in the order of the rows."""
     rows_by_client = pd.Series(clients).groupby(clients, sort=False).indices
     for client in rows_by_client:
@@ -180,7 +218,7 @@ def _personal_predictions(personal: PersonalModels, rows: Rows, clients: np.ndar
     for client, index in rows_by_client.items():
         with machine.preserve_global_state():
             context = personal.load(client)
-        parts.append(_predictions(context, rows, index))
+        parts.append(predict(context, rows, index))
     return pd.concat(parts).sort_index(kind="stable")
 
 
@@ -193,7 +231,7 @@ def _predictions(context: TrainingContext, rows: Rows, index: np.ndarray) -> pd.
     """What the module predicts for these rows, in evaluation's own way. The frame's index holds their numbers."""
     spec = context.task.spec
     engine = LoopEngine(context)
-    size = (context.work.micro_batch_size or context.work.batch_size or 16) if spec.sequential else 256
+    size = _sequences_at_once(context) if spec.sequential else 256
     context.module.eval()
     parts = []
     for start in range(0, len(index), size):
@@ -219,7 +257,7 @@ def _columns(context: TrainingContext, output: Any, batch: Batch, index: np.ndar
         yield from {"tokens": tokens.numpy(), "loss": loss.numpy(), "perplexity": (loss / tokens).exp().numpy()}.items()
         return
     if output.dim() == 3 and spec.labels_per_step:
-        real = torch.arange(output.shape[1]) < batch["length"][:, None]
+        real = batch.get("labelled", torch.arange(output.shape[1]) < batch["length"][:, None])
         sequence, step = real.numpy().nonzero()
         yield from {"sequence": index[sequence], "step": step}.items()
         output = output[real]

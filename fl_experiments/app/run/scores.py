@@ -17,10 +17,16 @@ def log_scores(execution: Execution, result: Result) -> None:
         "Finished %d round%s in %.1f s", result["rounds"], "s" * (result["rounds"] != 1), result["seconds"]["total"]
     )
     main = ("accuracy", "loss", "auc", "map", "perplexity", "loss_per_query", "rmse", "r2", "epsilon", "success_rate")
+    of_text = ("token_accuracy", "entity_f1", "exact_match", "rouge_l")
+    counts_tokens = execution.setup.federation.spec.scores_tokens
     lines: dict[str, list[str]] = {}
     for name, value in result["metrics"].items():
         section, _, metric = name.rpartition("/")
-        if metric in main and not section.startswith(("train", "replay")):
+        if metric == "accuracy" and counts_tokens:
+            if f"{section}/token_accuracy" in result["metrics"]:
+                continue
+            metric = "token_accuracy"  # an earlier release recorded it
+        if metric in (*main, *of_text) and not section.startswith(("train", "replay")):
             unit = f" per {result['epsilon_unit']}" if name == "privacy/epsilon" else ""
             lines.setdefault(section, []).append(f"{metric} {value:.4f}{unit}")
     for section, values in lines.items():
@@ -37,13 +43,17 @@ def log_scores(execution: Execution, result: Result) -> None:
         metric = result["select"]["metric"]
         best = result["best"]
         scores = [(name, best["metrics"].get(name)) for name in (metric, metric.replace("val/", "test/", 1))]
+        scores = [(name.replace("/accuracy", "/token_accuracy") if counts_tokens else name, v) for name, v in scores]
         log.info("  best round %d: %s", best["round"], "  ".join(f"{n} {v:.4f}" for n, v in scores if v is not None))
     federation = execution.setup.federation
     evaluation = execution.loop.evaluation
     may_name_clients = federation.natural and not federation.is_protected
     if may_name_clients and len(federation.names) <= LISTED_CLIENTS and evaluation is not None:
-        kind = "map" if execution.loop.main_score == "map" else "accuracy"
-        every = execution.trainer.evaluator.all_by_client(evaluation) if kind == "map" else evaluation.by_client
+        kind = "exact_match" if execution.setup.scoring.generate else "token_" * counts_tokens + "accuracy"
+        every = evaluation.by_client
+        if execution.loop.main_score in ("map", "entity_f1"):
+            kind = execution.loop.main_score
+            every = execution.trainer.evaluator.all_by_client(evaluation)
         measured = every.items()
         kind = kind if any(name.endswith(kind) for name in every) else "loss"
         for position, client in enumerate(execution.trainer.evaluator.clients.tolist()):

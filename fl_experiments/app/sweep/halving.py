@@ -13,6 +13,7 @@ from pathlib import Path
 from fl_experiments.app.config.job import Job
 from fl_experiments.app.results import read_runs
 from fl_experiments.errors import InputError, no_effect
+from fl_experiments.records.outcome import is_generated
 from fl_experiments.records.report.settings import Setting, best_on_validation
 from fl_experiments.records.report.table import ResultsTable
 from fl_experiments.records.results import StoredRun
@@ -90,7 +91,7 @@ class Tournament:
             return []
         for each in left:  # One evaluation on few seeds is noisy, so the later half of them counts.
             if self._round(name := self._names(each)[0], rung) < self.jobs[name].config["rounds"]:
-                each.wished_moment = max(1, len(each.runs[0].evaluations) // 2)
+                each.wished_moment = max(1, len(each.runs[0].evaluations_of(f"val/{each.tuning_metric}")) // 2)
         ranked = []
         while left:
             ranked.append(best_on_validation(left))
@@ -126,8 +127,11 @@ class Tournament:
 
     def _round(self, name: str, rung: int) -> int:
         """The rungs divide a job's rounds evenly. Each lies on a round that is evaluated anyway."""
-        rounds = self.jobs[name].config["rounds"]
-        every = self.jobs[name].config["eval"]["every"]
+        config = self.jobs[name].config
+        rounds = config["rounds"]
+        every = config["eval"]["every"]
+        if is_generated(config["select"]["metric"] or ""):
+            every = config["eval"]["generate_every"] or every
         return min(rounds, every * math.ceil(rounds * rung / ((self.rungs + 1) * every)))
 
     def _stage(self, names: Sequence[str], rung: int) -> Stage:

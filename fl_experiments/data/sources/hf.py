@@ -69,8 +69,10 @@ def hf(
         classes = []
     label = classes[0] if roles.label is None and len(classes) == 1 else roles.label
     roles = replace(roles, label=label, task="class" if roles.task is None and label in classes else roles.task)
+    word_labels = as_names(label) if hasattr(splits[split].features.get(text), "feature") else []
     tables = [
-        replace(_as_table(splits[name], pictures, f"{path} ({name})"), split=role) for role, name in names.items()
+        replace(_as_table(splits[name], pictures, f"{path} ({name})", word_labels), split=role)
+        for role, name in names.items()
     ]
     _require_test_labels(tables[-1], roles, [*splits])
     if text is None and image is None and choices == ColumnChoices():
@@ -154,8 +156,11 @@ def _not_counted(datasets: Any) -> Iterator[None]:
         datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = before
 
 
-def _as_table(split: Any, pictures: list[str], place: str) -> Table:
-    """A split as a table, without its images and with class labels by name. The library's -1 is a missing label."""
+def _as_table(split: Any, pictures: list[str], place: str, word_labels: list[str]) -> Table:
+    """A split as a table, without its images and with class labels by name. The library's -1 is a missing label.
+
+    `word_labels` names the columns that have a list with a class for each word.
+    """
     arrow = split.with_format("arrow")[:]
     table = from_arrow(arrow.drop_columns([name for name in pictures if name in arrow.column_names]), place)
     for name, feature in split.features.items():
@@ -164,6 +169,11 @@ def _as_table(split: Any, pictures: list[str], place: str) -> Table:
             with reading(place, "class labels"):
                 known = pc.if_else(pc.less(codes, 0), None, codes)
                 table.columns[name] = pa.array(feature.names, pa.large_string()).take(known)
+            table = replace(table, categorical=table.categorical | {name})
+        elif type(getattr(feature, "feature", None)).__name__ == "ClassLabel" and name in word_labels:
+            names = dict(enumerate(feature.feature.names))
+            lists = [[names.get(code) for code in cell or ()] for cell in table.columns[name].to_pylist()]
+            table.columns[name] = pa.array(lists, pa.list_(pa.large_string()))
             table = replace(table, categorical=table.categorical | {name})
     return table
 

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -11,14 +11,21 @@ import numpy as np
 import torch
 
 from fl_experiments.data.dataset import Dataset, Spec, content_of, fingerprint
-from fl_experiments.data.files.reading import suffix_of
+from fl_experiments.data.files.reading import plain, suffix_of
 from fl_experiments.data.files.tables.labels import read_clients
 from fl_experiments.data.files.tables.table import Table, as_names
 from fl_experiments.data.files.text import chat_tokens
 from fl_experiments.data.files.text.chat_templates import TemplateRefusal
 from fl_experiments.data.files.text.chat_tokens import Form, Tokens
-from fl_experiments.data.files.text.conversations import ChatMessage, read_messages, read_pairs
-from fl_experiments.data.files.text.tokens import SPLITTERS, fit_tokens, load_tokenizer, most_tokens
+from fl_experiments.data.files.text.conversations import (
+    ANY_RESPONSE,
+    ChatMessage,
+    question_and_answer,
+    read_messages,
+    read_pairs,
+    up_to_last_response,
+)
+from fl_experiments.data.files.text.tokens import END, SPLITTERS, fit_tokens, joined_tokens, load_tokenizer, most_tokens
 from fl_experiments.data.keys import ColumnRoles, TokenKeys, refuse_set
 from fl_experiments.data.rows import Rows, SequenceRows
 from fl_experiments.errors import InputError
@@ -34,6 +41,7 @@ class ConversationKeys:
     response: Any = None
     messages: str | None = None
     chat_template: bool = True
+    seq2seq: bool | None = None
     whole_turns: bool = True
     """Whether a response is learnt up to its stop token. Only the migration of a stored run turns this off."""
 
@@ -47,6 +55,70 @@ class ConversationKeys:
                 "Set data.text, or data.messages, or both data.prompt and data.response."
             )
         return {} if "text" in given else given
+
+
+class Conversations(SequenceRows):
+    """Rows of tokens with a column `in_response`. They keep their messages, so that a model can answer them anew.
+
+    A row that is cut gets no end token, since the model would learn to stop in mid-sentence.
+    """
+
+    def __init__(
+        self,
+        found: Sequence[Tokens],
+        messages: Sequence[Sequence[ChatMessage]],
+        tables: Sequence[Table],
+        encoding: Mapping[str, Any],
+        loaded: Any,
+    ) -> None:
+        """`tables` hold the rows end to end. `loaded` is the transformers tokenizer, or None for a built-in one."""
+        cut = [(each, _kept_tokens(each, encoding)) for each in found]
+        ids = np.fromiter(chain.from_iterable(each.ids[:kept] for each, kept in cut), np.int64)
+        in_response = np.fromiter(chain.from_iterable(each.in_response[:kept] for each, kept in cut), bool)
+        lengths = np.array([min(len(each.ids), kept) for each, kept in cut])
+        super().__init__(lengths, {"x": torch.from_numpy(ids), "in_response": torch.from_numpy(in_response)})
+        self.messages = messages
+        self.encoding = encoding
+        self.loaded = loaded
+        self.stop_marks: list[int] = encoding.get("stop_marks") or [END if loaded is None else loaded.eos_token_id]
+        self._places = [replace(table, columns={}) for table in tables]
+        self._prompts: dict[int, list[int]] = {}
+
+    def place(self, row: int) -> str:
+        """The file and the row in it, for a message."""
+        table, position = self._located(row)
+        return table.place(position)
+
+    def _located(self, row: int) -> tuple[Table, int]:
+        for table in self._places:
+            if row < len(table):
+                return table, row
+            row -= len(table)
+        raise IndexError(row)
+
+    def prompt(self, row: int) -> list[int]:
+        """The tokens after which the assistant's closing turn begins. Nothing of the true response shapes them."""
+        if row not in self._prompts:
+            table, position = self._located(row)
+            asked = [*question_and_answer(self.messages[row])[0], ANY_RESPONSE]
+            found = _tokenized(table.take(np.array([position])), [asked], self.encoding, self.loaded)[0]
+            marks = found.in_response
+            start = max(at for at in range(1, len(marks)) if marks[at] and (at == 1 or not marks[at - 1]))
+            self._prompts[row] = found.ids[:start]
+        return self._prompts[row]
+
+    def reference(self, row: int) -> str:
+        """The closing response as the file has it, however long it is."""
+        text = question_and_answer(self.messages[row])[1]
+        if self.encoding["tokenizer"] == "words":  # such a model can write neither capitals nor spacing
+            text = joined_tokens(SPLITTERS["words"](text), "words")
+        return plain(text)
+
+    def text_of(self, ids: Sequence[int]) -> str:
+        """The text of generated tokens, without white space around it."""
+        if self.loaded is not None:
+            return plain(self.loaded.decode(ids, skip_special_tokens=True))
+        return plain(joined_tokens((self.encoding["tokens"][token] for token in ids), self.encoding["tokenizer"]))
 
 
 def from_conversations(
@@ -83,6 +155,10 @@ def from_conversations(
         "layout": asdict(tables[0].file_format),
         "suffix": suffix_of(Path(tables[0].file)),
     }
+    if keys.seq2seq:
+        if loaded is None:
+            raise InputError("An encoder and a decoder need a pretrained tokenizer. Remove data.tokenizer.")
+        saved["seq2seq"] = True
     if loaded is not None and keys.whole_turns:
         saved["stop_marks"] = []  # they are known once the conversations have been encoded
 
@@ -90,7 +166,7 @@ def from_conversations(
     for table in tables:
         read = _conversations(table, columns)
         found = _tokenized(table, read, saved, loaded)
-        kept = _with_response(table, found, max_length)
+        kept = _with_response(table, found, saved)
         usable.append(table.take(kept))
         conversations += [read[row] for row in kept]
         encoded += [found[row] for row in kept]
@@ -105,7 +181,8 @@ def from_conversations(
             pieces = (piece for row in train for piece, _ in chat_tokens.plain_pieces(conversations[row], form))
             encoding["tokens"] = fit_tokens(pieces, tokens.tokenizer, tokens.max_vocabulary)
         size = len(encoding["tokens"] if loaded is None else loaded)
-        rows = _rows(_tokenized(tables[0], conversations, encoding, None) if loaded is None else encoded, max_length)
+        found = _tokenized(tables[0], conversations, encoding, None) if loaded is None else encoded
+        rows = Conversations(found, [*map(up_to_last_response, conversations)], usable, encoding, loaded)
         log.info(
             "Text: %d conversations, written %s. The loss is on the %d of their %d tokens that are responses.",
             len(rows),
@@ -118,16 +195,23 @@ def from_conversations(
     content: list[Any] = [repr(conversations).encode(), tokens.tokenizer, repr(chat_template), *content_of(per_row)]
     if any(each.amended for each in encoded):  # a run that learnt other tokens must not resume unawares
         content.append("whole turns")
+    if keys.seq2seq:
+        content.append("seq2seq")
     mark = fingerprint(*content)
     return Dataset(len(conversations), encode, mark, **per_row)
 
 
-def encode_conversations(table: Table, encoding: Mapping[str, Any]) -> Rows:
-    """Every row of a new table, encoded as the training data was."""
+def encode_conversations(table: Table, encoding: Mapping[str, Any]) -> Conversations:
+    """Every row of a new table, encoded as the training data was. It needs no column of responses."""
     loaded = None if encoding["tokenizer"] in SPLITTERS else load_tokenizer(encoding["tokenizer"])
-    found = _tokenized(table, _conversations(table, encoding["conversation"]), encoding, loaded)
+    columns = dict(encoding["conversation"])
+    if "response" in columns and not any(map(table.lookup, columns["response"])):
+        columns["response"] = []
+    read = _conversations(table, columns)
+    found = _tokenized(table, read, encoding, loaded)
     # A model needs two tokens to predict one, which a template does not give an empty conversation.
-    return _rows([each if len(each.ids) > 1 else Tokens([0, 0], [False] * 2) for each in found], encoding["max_length"])
+    found = [each if len(each.ids) > 1 else Tokens([0, 0], [False] * 2) for each in found]
+    return Conversations(found, read, [table], encoding, loaded)
 
 
 def _conversations(table: Table, columns: Mapping[str, list[str]]) -> list[list[ChatMessage]]:
@@ -144,8 +228,12 @@ def _tokenized(
     found = list[Tokens]()
     if loaded is None:
         return list(chat_tokens.by_vocabulary(conversations, form, encoding["tokenizer"], encoding.get("tokens", ())))
+    if encoding.get("seq2seq"):
+        encoded = chat_tokens.as_source_and_target(conversations, form, loaded, encoding["max_length"])
+    else:
+        encoded = chat_tokens.by_tokenizer(conversations, form, loaded, whole_turns="stop_marks" in encoding)
     try:
-        for each in chat_tokens.by_tokenizer(conversations, form, loaded, whole_turns="stop_marks" in encoding):
+        for each in encoded:
             found.append(each)
     except TemplateRefusal as error:
         reason = f"the chat template of {encoding['tokenizer']} {error}"
@@ -154,27 +242,26 @@ def _tokenized(
     return found
 
 
-def _with_response(table: Table, found: Sequence[Tokens], max_length: int) -> np.ndarray:
+def _with_response(table: Table, found: Sequence[Tokens], encoding: Mapping[str, Any]) -> np.ndarray:
     """The positions of the rows that have a token to learn. The log names the others, and those that are cut."""
     answered = np.array([any(each.in_response[1:]) for each in found])
-    kept = np.array([any(each.in_response[1:max_length]) for each in found])
+    kept = np.array([any(each.in_response[1 : _kept_tokens(each, encoding)]) for each in found])
     if not answered.any():
         raise InputError(f"{table.file}: no row has a response. Check data.response, or that a role is 'assistant'.")
-    limit = f"the {max_length} tokens that data.max_length or the model allows"
+    limit = f"the {encoding['max_length']} tokens that data.max_length or the model allows"
     if not kept.any():
         raise InputError(f"{table.file}: every prompt fills {limit}. Raise data.max_length.")
     if not answered.all():
         log.info("%s: %d rows without a response are skipped.", table.file, (~answered).sum())
     if lost := (answered & ~kept).sum():
         log.warning("%s: %d rows are skipped, since their prompts fill %s.", table.file, lost, limit)
-    if cut := sum(any(each.in_response[max_length:]) for each in found) - lost:
+    if cut := sum(any(each.in_response[_kept_tokens(each, encoding) :]) for each in found) - lost:
         log.warning("%s: the responses of %d rows are cut short by %s.", table.file, cut, limit)
+    if cut := sum(each.is_prompt_cut for each in found):
+        log.warning("%s: the prompts of %d rows are cut short by %s.", table.file, cut, limit)
     return np.flatnonzero(kept)
 
 
-def _rows(found: Sequence[Tokens], max_length: int) -> SequenceRows:
-    """The tokens as rows. One that is cut gets no end token, since the model would learn to stop in mid-sentence."""
-    ids = np.fromiter(chain.from_iterable(each.ids[:max_length] for each in found), np.int64)
-    in_response = np.fromiter(chain.from_iterable(each.in_response[:max_length] for each in found), bool)
-    lengths = np.array([min(len(each.ids), max_length) for each in found])
-    return SequenceRows(lengths, {"x": torch.from_numpy(ids), "in_response": torch.from_numpy(in_response)})
+def _kept_tokens(found: Tokens, encoding: Mapping[str, Any]) -> int:
+    """Where a row is cut. A decoder's response has `max_length` to itself."""
+    return encoding["max_length"] + (found.in_response.count(False) if encoding.get("seq2seq") else 0)

@@ -24,11 +24,19 @@ from fl_experiments.data.files.tables.formats import (
 )
 from fl_experiments.data.files.tables.labels import doubt_about, labelled_rows, read_clients, read_labels
 from fl_experiments.data.files.tables.table import Table, as_names
+from fl_experiments.data.files.text.conll import is_conll
 from fl_experiments.data.files.text.conversations import holds_lists, joined_texts
 from fl_experiments.data.files.text.tokens import SPLITTERS, fit_tokens, tokenize
 from fl_experiments.data.keys import ColumnRoles, FileFormat, TokenKeys, key_groups, refuse_set
 from fl_experiments.data.rows import Rows, SequenceRows
 from fl_experiments.data.sources.instructions import ConversationKeys, encode_conversations, from_conversations
+from fl_experiments.data.sources.words import (
+    encode_sentences,
+    from_conll,
+    from_words,
+    holds_labelled_words,
+    read_new_sentences,
+)
 from fl_experiments.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -42,6 +50,7 @@ def text(
     val_path: PathLike | None,
     server_path: PathLike | None,
     marks: bool | None,
+    conll: bool | None,
     *,
     roles: ColumnRoles,
     tokens: TokenKeys,
@@ -50,6 +59,9 @@ def text(
 ) -> Dataset:
     """The source `data=text`. Its arguments are the keys in conf/data/text.yaml."""
     paths = paths_by_split(path, test_path, val_path, server_path, marks)
+    if conll or (conll is None and is_conll(paths["train"], file_format)):
+        refuse_set(conversation, f"{path} is read as CoNLL")
+        return from_conll(paths, file_format, text, roles, tokens)
     others = roles.names
     named = [*chain.from_iterable(conversation.columns(text).values()), *as_names(text)]
     columns = named or ["text"]
@@ -78,6 +90,9 @@ def from_text_columns(
 ) -> Dataset:
     """A dataset of the conversations that the keys name, or else of `columns`, which may hold chat messages too."""
     named = conversation.columns()
+    if not named and holds_labelled_words(tables[0], columns, roles):
+        refuse_set(conversation, "the data has a label for each word")
+        return from_words(tables, columns[0], roles, tokens)
     if not named and holds_lists(tables[0], columns, "data.text"):
         named = {"messages": columns}
     if named:
@@ -154,13 +169,20 @@ def _with_text(table: Table, column: str | list[str]) -> Table:
 
 def read_new_text_table(path: Path, encoding: dict[str, Any]) -> Table:
     """A new file as a table, read as the training file was."""
-    columns = [*chain.from_iterable(encoding.get("conversation", {}).values())] or as_names(encoding["text"])
+    if "words" in encoding:
+        return read_new_sentences(path, encoding)
+    named = encoding.get("conversation", {})
+    if "prompt" in named:  # the responses may be missing
+        return read_table(path, FileFormat(**encoding["layout"]), named["prompt"])
+    columns = named.get("messages") or as_names(encoding["text"])
     return _lines_or_table(path, FileFormat(**encoding["layout"]), columns, encoding.get("suffix"))
 
 
 def read_new_texts(path: Path, encoding: dict[str, Any]) -> Rows:
     """One row for each text or conversation of a new file."""
     table = read_new_text_table(path, encoding)
+    if "words" in encoding:
+        return encode_sentences(table, encoding)
     if "conversation" in encoding:
         return encode_conversations(table, encoding)
     return encode_texts(_texts(table, encoding["text"]), encoding)

@@ -7,6 +7,7 @@ from itertools import cycle
 
 import numpy as np
 
+from fl_experiments.records.outcome import GENERATED
 from fl_experiments.records.report import comparability
 from fl_experiments.records.report.grids import measure_names
 from fl_experiments.records.report.request import Label
@@ -115,7 +116,8 @@ def curve_figures(table: ResultsTable) -> Iterator[Figure]:
     yield _with_targets(timed, table)
     kind = "accuracy" if "accuracy" in measure or any(_has_accuracy(cell.chosen) for cell in table.cells) else "loss"
     kind = "map" if any(setting.measure == "map" for setting in table.settings) else kind
-    axes = ("percentile of the clients", f"a client's test {kind}")
+    kind = next((each.measure for each in table.settings if each.measure in ("entity_f1", *GENERATED)), kind)
+    axes = ("percentile of the clients", f"a client's test {kind if kind == 'map' else table.names.of(kind)}")
     note = f"After the last round. {note}"
     yield figure("clients", "The spread over clients", axes, tuned, note, lambda each: _client_curve(each, kind))
     yield _rates(table)

@@ -120,10 +120,10 @@ def has_details(table: ResultsTable) -> bool:
 
 
 def shown_metrics(table: ResultsTable) -> list[str]:
-    """`report.metrics`, with SCORE in the place of the compared one; by default that and the named test sets."""
+    """`report.metrics`, with SCORE in the place of the compared one; by default that, answers and named test sets."""
     chosen = [cell.chosen for cell in table.cells]
     if table.request.metrics is None:
-        return [SCORE, *dict.fromkeys(name for each in chosen for name in measures.scores_on_other_rows(each))]
+        return [SCORE, *dict.fromkeys(name for each in chosen for name in measures.usual_extras(each))]
     wishes = [
         SCORE if any(measures.full_name(wish, each) == each.test_metric for each in chosen) else wish
         for wish in table.request.metrics
@@ -150,6 +150,8 @@ def printable(text: str) -> str:
 
 def _heading(table: ResultsTable, metric: str) -> str:
     bare = metric.removeprefix("test/")
+    if "/" in bare and bare.endswith("/accuracy") and all(each.scores_tokens for each in table.settings):
+        bare = bare.replace("/accuracy", "/token_accuracy")
     name = table.names.wished.get(metric) or (table.names.of(bare) if metric else measure_names(table)) or "score"
     if (
         metric.startswith("test/")

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 
 from fl_experiments.errors import InputError, suggest
+from fl_experiments.records.outcome import GENERATED
 from fl_experiments.records.report.settings import Setting
 from fl_experiments.records.report.statistics import Spread
 
@@ -11,7 +12,7 @@ TO_TARGET = {"rounds_to_target": "round", "seconds_to_target": "simulated/second
 """The costs that are counted until validation reaches the target, each with the metric that counts."""
 BYTES = "bytes"
 """Stands for `bytes/up` and `bytes/down` together."""
-_SHARE = re.compile(r"(^|[/_])(accuracy|f1|auc|map|precision|recall|dice|iou|success_rate|exact_match)(_|$)")
+_SHARE = re.compile(r"(^|[/_])(accuracy|f1|auc|map|precision|recall|dice|iou|success_rate|exact_match|rouge_l)(_|$)")
 
 
 def score_name(wish: str, setting: Setting) -> str | None:
@@ -41,8 +42,14 @@ def require_recorded(wishes: Sequence[str], settings: Sequence[Setting]) -> None
             raise InputError(f"report.metrics names {wish}, which no run recorded. {suggest(wish, known)}")
 
 
+def usual_extras(setting: Setting) -> list[str]:
+    """What a table shows beside the compared score unless told otherwise."""
+    generated = [name for name in GENERATED if name != setting.measure and score_name(name, setting)]
+    return generated + scores_on_other_rows(setting)
+
+
 def scores_on_other_rows(setting: Setting) -> list[str]:
-    """Its metrics on named test sets and on held-out clients, which a table shows unless told otherwise."""
+    """Its metrics on named test sets and on held-out clients."""
     name = re.escape(setting.metric.removeprefix(setting.kind))
     wanted = rf"test/(?!personal/|finetuned/|last_step/)[^/]+/({setting.kind}success_rate|{name})|holdout/{name}"
     return [metric for metric in setting.recorded if re.fullmatch(wanted, metric) and metric != setting.test_metric]

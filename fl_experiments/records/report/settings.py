@@ -98,8 +98,8 @@ class Setting:
     @cached_property
     def recorded(self) -> list[str]:
         """The names of the metrics that its runs have."""
-        rows = (run.section("metrics") if run.status == "finished" else run.evaluations[-1] for run in self.drawn)
-        return list(dict.fromkeys(name for row in rows for name in row))
+        rows = ([run.section("metrics")] if run.status == "finished" else run.evaluations[::-1] for run in self.drawn)
+        return list(dict.fromkeys(name for own in rows for row in own for name in row))
 
     @cached_property
     def test_rows(self) -> str:
@@ -152,8 +152,15 @@ class Setting:
     def measure(self) -> str:
         """What the scores measure, whichever model they are of: `accuracy`, `mse loss` and so on."""
         name = self.metric.removeprefix(self.kind)
+        if name == "accuracy" and self.scores_tokens:
+            return "token_accuracy"
         loss = self.values.get("loss", "auto")
         return f"{loss} loss" if name == "loss" and loss != "auto" else name
+
+    @property
+    def scores_tokens(self) -> bool:
+        """Whether its accuracy counts tokens or words, and not whole texts."""
+        return any(run.scores_tokens for run in self.runs)
 
     @cached_property
     def moment(self) -> Moment:
@@ -204,9 +211,9 @@ class Setting:
         return Merit(seeds / len(self.runs), not self.counts["diverged"], not self.inactive, signed)
 
     def _validation_so_far(self) -> float | None:
-        latest: list[Any] = [
-            run.evaluations[-1].get(f"val/{self.tuning_metric}") for run in self.drawn if not self.finished
-        ]
+        metric = f"val/{self.tuning_metric}"
+        rows = ((run.evaluations_of(metric) or [{}])[-1] for run in self.drawn if not self.finished)
+        latest: list[Any] = [row.get(metric) for row in rows]
         return fmean(latest) if latest and None not in latest else None
 
     def spread(self, metric: str, at: Moment | None = None) -> Spread:

@@ -142,6 +142,9 @@ def build_table(
         else:
             _compare(column, baseline)
             column.why_no_winner = _judge(list(column.cells.values()), hyperparameters)
+    if any(setting.scores_tokens for setting in settings):
+        is_mixed = not all(setting.scores_tokens for setting in settings if setting.recorded)
+        declared = {**declared, "accuracy": "accuracy or " * is_mixed + "token accuracy"}
     names = Names(declared, request.names or {}, layout.keys)
     table = ResultsTable(settings, layout, rows, columns, baseline, hyperparameters, warnings, request, names)
     table.advice.extend(_unused_names(request.names or {}, settings))

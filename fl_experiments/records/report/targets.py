@@ -20,7 +20,7 @@ def target_of(table: ResultsTable, column: Column, setting: Setting) -> float | 
 
 def has_curve(setting: Setting) -> bool:
     """Whether it has its validation score from the first evaluation on. A job that was scored again has not."""
-    firsts = (row for run in setting.scored for row in run.evaluations[:1])
+    firsts = (row for run in setting.scored for row in run.evaluations_of(f"val/{setting.tuning_metric}")[:1])
     return bool(setting.val.seeds) and all(f"val/{setting.tuning_metric}" in row for row in firsts)
 
 

@@ -4,8 +4,20 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 from fl_experiments.data.files.text.chat_templates import ChatTemplate, Turn
-from fl_experiments.data.files.text.conversations import ChatMessage
-from fl_experiments.data.files.text.tokens import BEGIN, END, SPLITTERS, UNKNOWN, training_special_tokens
+from fl_experiments.data.files.text.conversations import (
+    ANY_RESPONSE,
+    ChatMessage,
+    question_and_answer,
+    up_to_last_response,
+)
+from fl_experiments.data.files.text.tokens import (
+    BEGIN,
+    END,
+    SPLITTERS,
+    UNKNOWN,
+    default_special_tokens,
+    training_special_tokens,
+)
 from fl_experiments.errors import InputError
 
 Form = Literal["template", "pair", "roles"]
@@ -20,6 +32,7 @@ class Tokens(NamedTuple):
     """From a transformers tokenizer: the ids that end the responses."""
     amended: bool = False
     """Whether `whole_turns` made a difference."""
+    is_prompt_cut: bool = False
 
 
 def plain_pieces(messages: Sequence[ChatMessage], form: Form) -> Iterator[tuple[str, bool]]:
@@ -69,6 +82,29 @@ def by_tokenizer(
         ids, places = _located(text, tokenizer)
         tokens = _marked(Tokens(ids, _within(places, spans)), before, after, messages)
         yield tokens._replace(stop_marks=(after[0],), amended=ended != list(messages))
+
+
+def as_source_and_target(
+    conversations: Sequence[Sequence[ChatMessage]], form: Form, tokenizer: Any, max_length: int
+) -> Iterator[Tokens]:
+    """For an encoder and a decoder: the tokens of all before the last response, cut to `max_length`, then its own."""
+    template = ChatTemplate(tokenizer) if form == "template" else None
+    end = training_special_tokens(tokenizer)[1][-1]
+    closing = [] if template else default_special_tokens(tokenizer)[1]
+    for messages in conversations:
+        asked, answer = question_and_answer(up_to_last_response(messages) or messages)
+        if template:
+            text, turns = template.write([*asked, ANY_RESPONSE], require_all=True)
+            text = text[: turns[-1].after_prompt]
+        else:
+            text = _plain(asked, form)[0]
+        whole = tokenizer(text, add_special_tokens=not template, verbose=False)["input_ids"] or [end]
+        source = whole if len(whole) <= max_length else whole[: max_length - len(closing)] + closing
+        target = tokenizer(text_target=answer, verbose=False)["input_ids"] if answer else []
+        if target and target[-1] != end:
+            target.append(end)
+        marks = [False] * len(source) + [True] * len(target)
+        yield Tokens(source + target, marks, (end,), is_prompt_cut=len(whole) > max_length)
 
 
 def _with_end_marks(messages: Sequence[ChatMessage], mark: str) -> list[ChatMessage]:

@@ -28,6 +28,26 @@ class ChatMessage(NamedTuple):
     """Whether the model is to learn it."""
 
 
+ANY_RESPONSE = ChatMessage("assistant", "x", True)
+"""Stands in for a response, to find where the prompt ends without looking at the true one."""
+
+
+def up_to_last_response(messages: Sequence[ChatMessage]) -> Sequence[ChatMessage]:
+    """The conversation without what follows its last response."""
+    return messages[: max((number for number, each in enumerate(messages, 1) if each.is_response), default=0)]
+
+
+def question_and_answer(messages: Sequence[ChatMessage]) -> tuple[Sequence[ChatMessage], str]:
+    """The messages before the assistant's closing turn, and that turn's text. It is empty if the user spoke last."""
+    end = len(messages)
+    while end and messages[end - 1].role == "assistant" and not messages[end - 1].content.strip():
+        end -= 1
+    start = end
+    while start and messages[start - 1].is_response:
+        start -= 1
+    return messages[:start], "\n".join(each.content for each in messages[start:end])
+
+
 def joined_texts(table: Table, columns: Sequence[str], key: str) -> list[str]:
     """Each row's cells in these columns, one to a line, without the empty ones. `key` named the columns."""
     found = [table.find(column, key) for column in columns]
@@ -49,6 +69,8 @@ def read_pairs(table: Table, prompt: Sequence[str], response: Sequence[str]) -> 
     """Each row as the user's prompt and the assistant's response. Either may also be a list of chat messages."""
 
     def side(columns: Sequence[str], key: str, role: str) -> list[list[ChatMessage]]:
+        if not columns:
+            return [[] for _ in range(len(table))]
         if holds_lists(table, columns, key):
             return read_messages(table, columns[0], key)
         return [
@@ -66,10 +88,10 @@ def read_messages(table: Table, column: str, key: str) -> list[list[ChatMessage]
     unused = set[str]()
     for position, cell in enumerate(table.columns[name].to_pylist()):
         try:
-            items = _parsed(cell or [])
+            items = parsed(cell or [])
             if not isinstance(items, list):
                 raise ValueError("is no list of messages")
-            conversations.append([_message(_parsed(item), unused) for item in items])
+            conversations.append([_message(parsed(item), unused) for item in items])
         except ValueError as error:
             raise table.error(position, f"the cell in '{name}' ({key}) {error}. Write it as {_EXAMPLE}.") from None
     if unused:
@@ -77,7 +99,7 @@ def read_messages(table: Table, column: str, key: str) -> list[list[ChatMessage]
     return conversations
 
 
-def _parsed(value: Any) -> Any:
+def parsed(value: Any) -> Any:
     """The value that a text spells in JSON or, as pandas writes it to CSV, in Python."""
     for parse in (json.loads, ast.literal_eval) if isinstance(value, str) else ():
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):

@@ -66,6 +66,12 @@ def tokenize(
     return np.array([len(text) for text in encoded]), torch.from_numpy(flat), size
 
 
+def joined_tokens(tokens: Iterable[str], tokenizer: str) -> str:
+    """The text that a built-in tokenizer's tokens spell."""
+    text = (" " if tokenizer == "words" else "").join(tokens)
+    return text.encode("latin-1").decode(errors="replace") if tokenizer == "bytes" else text
+
+
 def load_tokenizer(name: str) -> Any:
     """The transformers tokenizer of a hub model or a folder."""
     from transformers import AutoTokenizer
