@@ -62,6 +62,7 @@ def plan_run(composer: Composer, overrides: Sequence[Override], with_hydra: bool
             raise InputError(f"{as_line(override)} lists several values. Add -m to sweep, or write a list as [a,b].")
     root = composer.compose(overrides)
     _refuse_keys(overrides, "this is one run. Use hydra.run.dir, or add -m", "hydra.sweep")
+    _refuse_keys(overrides, "this is one run, which keeps its frozen tensors itself", "checkpoint.share_frozen")
     _refuse_keys(overrides, "this is one run. Add -m", "hydra.launcher", "hydra.sweeper", "hydra/sweeper")
     _refuse_keys(overrides, "one run has no table. Remove it, or add -m", "report")
     _refuse_keys(overrides, "one run has nothing to tune. Remove it, or add -m", "tuning")

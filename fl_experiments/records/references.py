@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fl_experiments.errors import InputError
+from fl_experiments.records.outcome import SHARED
 
 SUFFIX = "#sha256"
 """Ends the name under which a tensor's hash is saved."""
@@ -34,9 +35,10 @@ def resolved(saved: Mapping[str, Tensor], module: nn.Module) -> dict[str, Tensor
         name = key.removesuffix(SUFFIX)
         if name != key and (name not in own or digest(own[name]) != bytes(tensor.tolist())):
             raise InputError(
-                f"The run saved only a hash of its base model's tensor '{name}' (model.save_base=false), and the "
-                f"present model {'has other values there' if name in own else 'lacks it'}. "
-                "Use the run's own model.name and model.lora.targets, with the files that the base model had then."
+                f"The run saved only a hash of its base model's tensor '{name}', and the present model "
+                f"{'has other values there' if name in own else 'lacks it'}. For a job of a sweep, put the sweep's "
+                f"whole {SHARED}/ beside its folder. After model.save_base=false, use the run's own model.name and "
+                "model.lora.targets, with the files that the base model had then."
             )
         found[name] = tensor if name == key else own[name]
     return found

@@ -14,6 +14,7 @@ from fl_experiments.errors import InputError
 from fl_experiments.records import checkpoints
 from fl_experiments.records.outcome import MODEL, read_result, saved_best
 from fl_experiments.records.references import resolved
+from fl_experiments.records.shared_tensors import with_shared
 from fl_experiments.records.tensor_names import with_model_names
 
 _WRAPPER_KEYS = ("model", "model_state_dict", "state_dict")
@@ -41,7 +42,8 @@ def load_weights(module: nn.Module, path: str | Path) -> None:
     """
     path = Path(path).expanduser()
     own = module.state_dict(keep_vars=True)
-    saved = with_model_names(resolved(_read(weights_file(path), of_folder=path.is_dir()), module), own, path)
+    file = weights_file(path)
+    saved = with_model_names(resolved(with_shared(_read(file, of_folder=path.is_dir()), file), module), own, path)
     given = {id(own[name]) for name in saved if name in own}  # a tied tensor needs one of its names only
     faults = [f"'{name}' is missing" for name, tensor in own.items() if id(tensor) not in given]
     for name, tensor in saved.items():

@@ -46,7 +46,7 @@ from fl_experiments.parts.privacy.tokens import TokenPrivacy
 from fl_experiments.parts.robustness.faults import Faults
 from fl_experiments.parts.robustness.own import OwnFunction
 from fl_experiments.parts.robustness.reducers import OwnRule
-from fl_experiments.records.references import resolved
+from fl_experiments.records.references import SUFFIX, resolved
 from fl_experiments.records.storage import FORMAT
 from fl_experiments.records.weights import load_weights, saved_optimizer
 from fl_experiments.rounds.architectures import Architectures
@@ -89,7 +89,8 @@ def build(
     federation = build_federation(config, machine.device, given.data)
     log.info("Data: %s", federation.describe())
     crop = crop_for(given.model, build_crop(config["augment"], federation), federation.spec)
-    context = build_context(config, federation.spec, crop, machine, given.model, set(frozen or ()))
+    frozen_names = {key.removesuffix(SUFFIX) for key in frozen or ()}
+    context = build_context(config, federation.spec, crop, machine, given.model, frozen_names)
     context.layers_as_declared = bool(fixed and not fixed.get("layers_by_use"))
     context.gradient_statistics |= traits_of(config).gradient_statistics
     if config["init_from"] and not fixed:

@@ -2,6 +2,7 @@
 
 import logging
 import platform
+import re
 import subprocess
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing, nullcontext, suppress
@@ -11,6 +12,8 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
+
+from torch import Tensor
 
 from fl_experiments.app.config.job import Job, to_yaml
 from fl_experiments.app.config.targets import make
@@ -30,7 +33,9 @@ from fl_experiments.models.backbone import exports_of, to_save
 from fl_experiments.parts.counts import Metrics
 from fl_experiments.records import checkpoints, outcome
 from fl_experiments.records.picture import MOST_CLIENTS, partition_png
+from fl_experiments.records.references import SUFFIX, by_reference, digest
 from fl_experiments.records.run_folder import RunFolder, write_failure_to_start, write_result
+from fl_experiments.records.shared_tensors import is_worth_sharing, shared, with_shared
 from fl_experiments.records.storage import FORMAT, retried, to_json, write_atomically
 
 log = logging.getLogger(__name__)
@@ -57,10 +62,15 @@ class Execution:
         self.given = given
         config = job.config
         secret = None
+        frozen = None
+        self.hashes: dict[str, Tensor] = {}
+        """What the run's folder has in place of frozen tensors."""
         if checkpoint is not None:
+            self.hashes = _hashes_among(saved["frozen"])
+            frozen = with_shared(saved["frozen"], saved["folder"])
             config = as_it_began(config, {**saved, **saved["fixed"]}, saved["folder"], given.data)
             secret = stored_secret(config, saved["folder"])
-        self.loop, self.fixed = build(config, given, saved.get("fixed"), saved.get("frozen"), secret)
+        self.loop, self.fixed = build(config, given, saved.get("fixed"), frozen, secret)
         self.trainer, self.setup = self.loop.trainer, self.loop.trainer.setup
         self.origin = self._origin(given, saved)
         self.error: BaseException | None = None
@@ -129,7 +139,7 @@ class Execution:
             with closing(self._open(path, writes)) as folder:
                 opened = True
                 if writes:
-                    outcome.set_final_files_aside(path, exports_of(self.setup.context.module))
+                    outcome.set_final_files_aside(path, self._exports())
                 status = self.loop.run(folder, stop, recorded, reason_to_end, self.job.until)
                 if status == "finished" and writes:
                     self._save_model(folder)
@@ -181,7 +191,7 @@ class Execution:
         federation = self.setup.federation
         path = folder.path
         if self.checkpoint is None:
-            folder.save_frozen(to_save(context.module, context.layout.frozen))
+            self._save_frozen(folder)
             source = Source.of(job.config, self.given.model)
             save_sample(load_dataset(job.config, self.given.data), federation, source, path)
         save_secret(self.setup.privacy, path)
@@ -202,12 +212,43 @@ class Execution:
                 to_yaml(job.config), shown, picture(federation), "/".join(path.absolute().parts[-2:])
             )
 
+    def _save_frozen(self, folder: RunFolder) -> None:
+        """Write the tensors that do not train. The jobs of a sweep leave a large base to the sweep's folder."""
+        job = self.job
+        context = self.setup.context
+        frozen = to_save(context.module, context.layout.frozen)
+        trained_bytes = context.layout.weights.size * context.dtype.itemsize
+        if job.sweep and job.config["checkpoint"]["share_frozen"] and is_worth_sharing(frozen, trained_bytes):
+            depth = len(Path(re.sub(r"\$\{.*?\}", "x", job.hydra["sweep"]["subdir"])).parts)  # a search's is unresolved
+            frozen = shared(frozen, folder.path.absolute().parents[depth - 1])
+            log.info(
+                "The frozen tensors lie in the sweep's %s/, and no pretrained/ is written (checkpoint.share_frozen).",
+                outcome.SHARED,
+            )
+        self.hashes = _hashes_among(frozen)
+        folder.save_frozen(frozen)
+
+    def _exports(self) -> dict[str, Callable[[Path], None]]:
+        """A run that does not hold its base writes no export that would."""
+        exports = exports_of(self.setup.context.module)
+        return {name: write for name, write in exports.items() if name != "pretrained" or not self.hashes}
+
+    def _final_tensors(self) -> Mapping[str, Tensor]:
+        """The model's tensors, with the same hashes in place of frozen ones as the checkpoints have."""
+        module = self.setup.context.module
+        tensors = module.state_dict(keep_vars=True)
+        hashed = {id(tensors[key.removesuffix(SUFFIX)]) for key in self.hashes}  # a tied tensor has several names
+        stored = {bytes(each.tolist()) for each in self.hashes.values()}
+        digests = {name: digest(each) for name, each in tensors.items() if id(each) in hashed}
+        unchanged = {name: value for name, value in digests.items() if value in stored}
+        return to_save(module, by_reference(module.state_dict(), unchanged))
+
     def _save_model(self, folder: RunFolder) -> None:
         context = self.setup.context
         evaluation = self.loop.evaluation
         context.layout.write(self.trainer.model)
-        folder.save_model(to_save(context.module, context.module.state_dict()))
-        for name, export in exports_of(context.module).items() if self.trainer.has_global_model else ():
+        folder.save_model(self._final_tensors())
+        for name, export in self._exports().items() if self.trainer.has_global_model else ():
             retried(folder.path / name, partial(export, folder.path / name))
         if evaluation is not None:
             federation = self.setup.federation
@@ -230,6 +271,10 @@ class Execution:
         ):  # today's code and data have not trained yet
             about |= {key: self.checkpoint[key] for key in changes.ORIGIN if key in self.checkpoint}
         return {"status": status, **self.loop.outcome(), **about, **provenance(), **identity(self.job)}
+
+
+def _hashes_among(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {key: each for key, each in tensors.items() if key.endswith(SUFFIX)}
 
 
 def _watchers(job: Job, callbacks: Sequence[Callback]) -> tuple[Tracker | None, Callbacks]:

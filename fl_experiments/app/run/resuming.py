@@ -19,7 +19,8 @@ from fl_experiments.errors import InputError, no_effect
 from fl_experiments.records import checkpoints, outcome
 from fl_experiments.records.report.grouping import HARMLESS, MOVABLE, READING
 
-MAY_CHANGE = ("rounds", "device", *HARMLESS, *MOVABLE, "client_state.memory_mb")
+_FREE = [key for key in HARMLESS if key != "checkpoint.share_frozen"]  # that one acts only when a job starts
+MAY_CHANGE = ("rounds", "device", *_FREE, *MOVABLE, "client_state.memory_mb")
 _OUR_KEYS = {"algo", "clients_per_round", "device", "local", "partition", "rounds", "server_optimizer", "trainer"}
 """Every release's config has these, which tells it from that of another program that uses Hydra."""
 

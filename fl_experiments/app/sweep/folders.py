@@ -10,11 +10,11 @@ from pathlib import PurePosixPath
 from fl_experiments.app.config import hydra_keys
 from fl_experiments.app.config.composer import Composer, DictConfig, Override, target_key
 from fl_experiments.errors import InputError
-from fl_experiments.records import recipe
+from fl_experiments.records import outcome, recipe
 from fl_experiments.records.report.ownership import MARKS
 
 LONGEST_NAME = 80
-_SWEEPS_OWN = (*MARKS, "figures", recipe.FOLDER, ".lock")
+_SWEEPS_OWN = (*MARKS, "figures", outcome.SHARED, recipe.FOLDER, ".lock")
 
 
 class JobFolders:
