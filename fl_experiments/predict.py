@@ -22,6 +22,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--best", action="store_true", help="use the best model on validation data, not the last")
     parser.add_argument("--client", metavar="NAME", help="use this client's personal model for all rows")
     parser.add_argument("--id-column", metavar="NAME", help="copy this column of FILE to the output; for images: file")
+    parser.add_argument(
+        "--generate",
+        action=argparse.BooleanOptionalAction,
+        help="answer each prompt (default: if the run had eval.generate, or FILE has no responses)",
+    )
     parser.add_argument("--config-dir", metavar="DIR", help="the folder with the code of your own model or task")
     parser.add_argument("--trust", metavar="PACKAGE", action="append", default=[], help="code that the run may use")
     options = parser.parse_args(arguments)
@@ -40,7 +45,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
                 else "This run predicts masks. Name a new folder for them, with --masks DIR."
             )
         chosen = {name: getattr(options, name) for name in ("best", "client", "id_column", "config_dir", "trust")}
-        found = predict_file(options.run, options.file, **chosen)
+        found = predict_file(options.run, options.file, generate=options.generate, **chosen)
         if options.masks:
             found["mask"] = write_masks(found["mask"], found.get("file"), options.masks)
         for name in found.select_dtypes(exclude="number"):

@@ -60,6 +60,11 @@ class Spec:
         """Whether rows are windows of `data=series`: steps × inputs, whose targets are changes from the last step."""
         return self.encoding.get("source") == "series"
 
+    @property
+    def scores_tokens(self) -> bool:
+        """Whether the accuracy counts tokens or words, and not whole texts."""
+        return self.target == "tokens" or "words" in self.encoding
+
 
 Encode = Callable[[np.ndarray, np.ndarray], tuple[Rows, Spec]]
 Doubt = Callable[[np.ndarray], str | None]

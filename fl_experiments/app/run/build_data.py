@@ -60,6 +60,8 @@ def load_dataset(config: Config, given: Dataset | None = None) -> Dataset:
     source = {key: each for key, each in config["data"].items() if key not in SPLIT_KEYS}
     if is_option(config["model"], "model/unet") and is_option(source, "data/arrays") and source["task"] is None:
         source["task"] = "segmentation"  # for other models, masks stay the flat targets that they have always been
+    if source.get("seq2seq", False) is None and is_option(config["model"], "model/hf_seq2seq"):
+        source["seq2seq"] = bool(source["prompt"] or source["messages"]) or None
     with cells_hidden(_is_private(config)):
         return given or _dataset(json.dumps(source))
 
