@@ -97,6 +97,9 @@ def describe(error: BaseException) -> str:
             "The device is out of memory. Resume with a lower engine.block, or start anew with local.micro_batch_size "
             f"or a lower eval.batch_size. torch says: {'. '.join(str(error).split('. ')[:3])}"
         )
+    if is_not_deterministic(error):
+        cause = with_place(first_line(error).partition(", but")[0], place_in_own_code(error))
+        return f"{cause}. With device.deterministic=false it runs, and repeats to rounding only."
     return with_place(f"{type(error).__name__}: {error}", place_in_own_code(error))
 
 
@@ -118,6 +121,11 @@ def with_place(message: str, place: str | None) -> str:
 def is_out_of_memory(error: BaseException) -> bool:
     """Whether an accelerator has run out of memory. MPS and CUDA's libraries say so only in their messages."""
     return isinstance(error, RuntimeError) and any(words in str(error) for words in ("out of memory", "ALLOC_FAILED"))
+
+
+def is_not_deterministic(error: BaseException) -> bool:
+    """Whether torch has refused an operation because it would not repeat its result."""
+    return isinstance(error, RuntimeError) and "use_deterministic_algorithms" in str(error)
 
 
 def place_in_own_code(error: BaseException) -> str | None:

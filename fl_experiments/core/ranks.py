@@ -9,6 +9,7 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -21,6 +22,8 @@ from fl_experiments.errors import Diverged, InputError, RankError, StorageError,
 
 Value = TypeVar("Value")
 _CPU = torch.device("cpu")
+TIMEOUT = timedelta(minutes=30)
+"""How long a rank waits for another. It is gloo's default, and three times NCCL's."""
 
 
 @dataclass
@@ -38,7 +41,8 @@ class _Connection:
     def group(self, backend: str) -> Any:
         """The process group of a backend. The first call for one creates it, so all ranks must make that together."""
         if backend not in self.groups:
-            self.groups[backend] = self.world if dist.get_backend() == backend else dist.new_group(backend=backend)
+            is_the_worlds = dist.get_backend() == backend
+            self.groups[backend] = self.world if is_the_worlds else dist.new_group(backend=backend, timeout=TIMEOUT)
         return self.groups[backend]
 
     @property
@@ -55,7 +59,7 @@ def connect() -> None:
     global _connection
     if int(os.environ.get("WORLD_SIZE", "1")) > 1 and not dist.is_initialized():
         with reaching_others():
-            dist.init_process_group("gloo")
+            dist.init_process_group("gloo", timeout=TIMEOUT)
     if not is_connected():
         has_others = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
         _connection = _Connection(dist.group.WORLD) if has_others else None

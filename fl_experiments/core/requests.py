@@ -110,6 +110,11 @@ class Fit(Request):
         private = self.privacy and (self.privacy.gradients, self.privacy.rows_at_once)
         return frozenset(self.fields_in_use()), self.work, self.sampling_rate, self.only, private, *rule, *optimizer
 
+    @property
+    def takes_rows_together(self) -> bool:
+        """Whether it is DP-SGD that computes the gradients of several rows in one pass."""
+        return self.privacy is not None and self.privacy.rows_at_once > 1
+
     def fields_in_use(self) -> set[str]:
         """The fields of the request, its work and its objective that are not at their default."""
         used = set()

@@ -48,6 +48,11 @@ def moved(tree: Tree, device: torch.device | str) -> Tree:
     return _map(lambda leaf: leaf.to(device) if isinstance(leaf, Tensor) else leaf, tree)
 
 
+def in_float64(tree: Tree) -> Tree:
+    """The same tree with its tensors of floats in float64."""
+    return _map(lambda leaf: leaf.double() if isinstance(leaf, Tensor) and leaf.is_floating_point() else leaf, tree)
+
+
 def _map(function: Callable[[Any], Any], tree: Any) -> Any:
     """The tree with the function of each array in its place. It is quicker than `_zip` of one tree."""
     if isinstance(tree, _LEAVES):

@@ -9,6 +9,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from fl_experiments.core.device_memory import Kept
 from fl_experiments.core.ranks import from_all, ranks
 from fl_experiments.core.requests import Engine
 from fl_experiments.errors import is_out_of_memory
@@ -29,6 +30,7 @@ def within_memory(
 ) -> Iterator[Result]:
     """The work on each block. One that does not fit is done again in halves, and the engine's block is halved for good.
 
+    Before that, the client state on the device gives up its room.
     `work` must change nothing when it fails. Ranks that share each block do not try again: they would fall out of step.
     """
     waiting = deque(blocks)
@@ -39,7 +41,7 @@ def within_memory(
         try:
             results = [work(block)]
         except RuntimeError as error:
-            if not is_out_of_memory(error) or len(block) == 1 or ranks() > 1:
+            if not is_out_of_memory(error) or (len(block) == 1 and not Kept.used) or ranks() > 1:
                 raise
             traceback.clear_frames(error.__traceback__)  # they hold the failed attempt's tensors
             results = []
@@ -47,6 +49,11 @@ def within_memory(
             yield results.pop()
             continue
         gc.collect()
-        engine.block = -(-len(block) // 2)
-        log.warning("Out of memory. Going on with engine.block=%d, which changes results by rounding.", engine.block)
+        if Kept.evict():
+            log.warning("Out of memory. What clients keep moves from the device to the host, which changes no result.")
+        else:
+            engine.block = -(-len(block) // 2)
+            log.warning(
+                "Out of memory. Going on with engine.block=%d, which changes results by rounding.", engine.block
+            )
         waiting.appendleft(block)

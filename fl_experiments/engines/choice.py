@@ -2,16 +2,18 @@
 
 import logging
 from contextlib import suppress
-from functools import cache
 from typing import cast
 
 import numpy as np
 import torch
 
+from fl_experiments.core.device_memory import Share, budget
+from fl_experiments.core.ranks import from_all, from_first
 from fl_experiments.core.requests import Engine
 from fl_experiments.data.inputs import inputs_of
 from fl_experiments.engines.cores import AcrossCores, Divisible
 from fl_experiments.engines.feed import sample_batch
+from fl_experiments.engines.guard import checked_on_host
 from fl_experiments.engines.loop.copies import CopyingLoop, copying_loop
 from fl_experiments.engines.loop.engine import LoopEngine
 from fl_experiments.engines.machine import use_threads
@@ -24,6 +26,7 @@ from fl_experiments.engines.stacked.program import Program
 from fl_experiments.engines.stacked.safety import Unstackable
 from fl_experiments.engines.stacked.tracing import traced
 from fl_experiments.engines.stacked.trial import agree, proven_programs
+from fl_experiments.engines.timing import stacking_is_faster
 from fl_experiments.engines.workload import Workload
 from fl_experiments.errors import InputError
 from fl_experiments.models.state import left_unchanged
@@ -44,6 +47,10 @@ COPIED_BYTES = 512 << 20
 """Each core gets a copy of the module only if a client's weights and activations take at most this many bytes."""
 PYTHON_PRODUCTS = {"stacked": 8_000_000, "loop": 5_000_000}
 """The multiply-adds in a forward pass that take as long as Python's part of a step, which only one thread can run."""
+FEWEST_TIMED_PRODUCTS = 1_000_000
+"""On an accelerator a smaller step is all launches, of which stacking spares the most. It needs no timing."""
+STACKING_IS_FASTER = "stacking is faster"
+TWO_FIT = "two clients fit"
 
 
 def loop(context: TrainingContext, workload: Workload, block: int | None = None, kernels: bool | None = None) -> Engine:
@@ -87,7 +94,8 @@ def _stacked(
         raise Unstackable("only SGD, Adam and AdamW (without maximize) are stacked")
     room = _room(context.device)
     fitting = room // workload.footprint
-    if only_if_faster and context.device.type != "cpu" and fitting < 2:
+    if only_if_faster and context.device.type != "cpu" and not workload.verdicts.get(TWO_FIT, fitting >= 2):
+        workload.verdicts[TWO_FIT] = False
         raise Unstackable("two clients do not fit the device's memory")
     must_gain = only_if_faster and context.device.type == "cpu"
     must_gain &= workload.products > CPU_STACKING_LIMIT or fitting < 2
@@ -100,7 +108,9 @@ def _stacked(
     chosen.announce()
     block = block or int(np.clip(fitting, 1 if chosen.taken else 2, LARGEST_BLOCK))
     # Scoring keeps no gradient and frees each value after its last use, so four times the rows fit.
-    engine = StackedEngine(context, training, scoring, block, 4 * room // workload.row_bytes)
+    engine = StackedEngine(context, training, scoring, block, 4 * room // workload.row_bytes, workload.verdicts)
+    if only_if_faster and context.device.type != "cpu":
+        _require_gain_on_device(context, workload, engine)
     engine.has_kernels = chosen.taken
     log.info("Engine: stacked%s", ", through vmap" * (training.path == "vmap"))
     return engine
@@ -110,7 +120,8 @@ def _programs(
     context: TrainingContext, workload: Workload, kernels: bool | None
 ) -> tuple[Program, Program, KernelChoice]:
     """The proven programs for training and for scoring. They use the kernels if the returned choice takes those."""
-    training, scoring = proven_programs(context, workload.rows, workload.sample)
+    with checked_on_host(context.device):
+        training, scoring = proven_programs(context, workload.rows, workload.sample)
     can_take_kernels = context.device.type == "cpu" and training.path == "layers"
     chosen = choose_kernels(context, workload, training if can_take_kernels else None, kernels)
     if not chosen.taken:
@@ -134,6 +145,19 @@ def _require_gain(context: TrainingContext, workload: Workload, program: Program
         if not chosen.taken:
             chosen.announce()
         raise Unstackable("one client's step is large enough to keep a CPU busy")
+
+
+def _require_gain_on_device(context: TrainingContext, workload: Workload, engine: StackedEngine) -> None:
+    """Raise Unstackable if a timing, now or at the run's start, has found the loop engine faster.
+
+    The engines draw different masks for dropout, so there a timing would decide the result, and none is made.
+    """
+    verdicts = workload.verdicts
+    verdicts[TWO_FIT] = True
+    if STACKING_IS_FASTER not in verdicts and not engine.training.random and workload.products >= FEWEST_TIMED_PRODUCTS:
+        verdicts[STACKING_IS_FASTER] = from_first(stacking_is_faster(context, workload, engine, engine.loop))
+    if not verdicts.get(STACKING_IS_FASTER, True):
+        raise Unstackable("a timing on this device found stacked clients slower")
 
 
 def _gains_when_large(context: TrainingContext, workload: Workload, program: Program, kernels: bool) -> bool:
@@ -185,16 +209,6 @@ def request_size(context: TrainingContext, engine: AcrossCores) -> int:
     return min(engine.workers * for_a_worker, LARGEST_BLOCK)
 
 
-@cache
 def _room(device: torch.device) -> int:
-    """The bytes for the weights and activations of a block. Read once, since jobs merge only if their blocks are equal.
-
-    On an accelerator the rest is for gradients, optimizer state, uploads and teachers.
-    """
-    if device.type == "cpu":
-        return CPU_BLOCK_BYTES
-    return _free_bytes(device) // 16
-
-
-def _free_bytes(device: torch.device) -> int:
-    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else torch.mps.recommended_max_memory()
+    """The bytes for the weights and activations of a block. All ranks get the same, so that they choose one engine."""
+    return CPU_BLOCK_BYTES if device.type == "cpu" else min(from_all(budget(device, Share.BLOCK)))

@@ -13,6 +13,7 @@ import psutil
 import torch
 
 from fl_experiments.core.randomness import GlobalGenerators
+from fl_experiments.engines import numerics
 from fl_experiments.errors import InputError
 
 ALL_THREADS = torch.get_num_threads()
@@ -30,6 +31,7 @@ class Machine:
     device: torch.device
     threads: int | None = None
     precision: str = "float32"
+    deterministic: bool | None = None
 
     @property
     def dtype(self) -> torch.dtype:
@@ -76,7 +78,8 @@ def preserve_global_state() -> Iterator[None]:
     """Run inside another program's process. Its threads, generators and settings are restored afterwards."""
     global _is_guest
     threads = torch.get_num_threads()
-    deterministic = torch.backends.cudnn.deterministic
+    switches = numerics.Switches.now()
+    callers = numerics.callers
     was_guest = _is_guest
     generators = GlobalGenerators()
     _is_guest = True
@@ -84,7 +87,9 @@ def preserve_global_state() -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(threads)
-        torch.backends.cudnn.deterministic = deterministic
+        if numerics.callers:
+            switches.apply()
+        numerics.callers = callers
         _is_guest = was_guest
         generators.restore()
 
@@ -130,12 +135,14 @@ def keep_freed_memory(model_bytes: int) -> None:
                 mallopt(_M_TRIM_THRESHOLD, 4 * size)
 
 
-def cpu(threads: int | None = None, dtype: str = "float32") -> Machine:
+def cpu(threads: int | None = None, dtype: str = "float32", deterministic: bool | None = None) -> Machine:
     """The option `device=cpu`."""
-    return Machine(torch.device("cpu"), threads, dtype)
+    return Machine(torch.device("cpu"), threads, dtype, deterministic)
 
 
-def cuda(index: int | None = None, threads: int | None = None, dtype: str = "float32") -> Machine:
+def cuda(
+    index: int | None = None, threads: int | None = None, dtype: str = "float32", deterministic: bool | None = None
+) -> Machine:
     """The option `device=cuda`. Without an `index`, each rank takes the GPU of its local rank."""
     if not torch.cuda.is_available():
         cause = "this build of torch has no CUDA" if torch.version.cuda is None else "torch finds no GPU"
@@ -143,21 +150,24 @@ def cuda(index: int | None = None, threads: int | None = None, dtype: str = "flo
     index = int(os.environ.get("LOCAL_RANK", "0")) if index is None else index
     if index >= torch.cuda.device_count():
         raise InputError(f"There is no GPU {index}. Set device.index below {torch.cuda.device_count()}.")
-    torch.backends.cudnn.deterministic = True
-    return Machine(torch.device("cuda", index), threads, dtype)
+    if deterministic is not False:  # an older torch refuses deterministic products without it
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    return Machine(torch.device("cuda", index), threads, dtype, deterministic)
 
 
-def mps(threads: int | None = None, dtype: str = "float32") -> Machine:
+def mps(threads: int | None = None, dtype: str = "float32", deterministic: bool | None = None) -> Machine:
     """The option `device=mps`, an Apple GPU."""
     if not torch.backends.mps.is_available():
         raise InputError("device=mps needs an Apple GPU, but torch finds none. Use device=cpu.")
     if dtype == "float64":
         raise InputError("device=mps has no float64. Use device=cpu.")
-    return Machine(torch.device("mps"), threads, dtype)
+    return Machine(torch.device("mps"), threads, dtype, deterministic)
 
 
-def auto(index: int | None = None, threads: int | None = None, dtype: str = "float32") -> Machine:
-    """The option `device=auto`: CUDA if there is a GPU, else an Apple GPU, else the CPU."""
+def auto(
+    index: int | None = None, threads: int | None = None, dtype: str = "float32", deterministic: bool | None = None
+) -> Machine:
+    """The option `device=auto`: CUDA if there is a GPU, else the CPU. An Apple GPU must be asked for."""
     if torch.cuda.is_available() or index is not None:
-        return cuda(index, threads, dtype)
-    return mps(threads, dtype) if torch.backends.mps.is_available() and dtype != "float64" else cpu(threads, dtype)
+        return cuda(index, threads, dtype, deterministic)
+    return cpu(threads, dtype, deterministic)

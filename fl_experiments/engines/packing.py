@@ -19,6 +19,7 @@ from fl_experiments.core.clock import TimedGreenlet
 from fl_experiments.core.loss import Columns
 from fl_experiments.core.requests import CLIENT, Engine, Fit, Fitted, Request, Score, Wrapper
 from fl_experiments.core.trees import join, select
+from fl_experiments.engines import numerics
 from fl_experiments.engines.machine import use_threads
 from fl_experiments.errors import is_out_of_memory
 
@@ -37,6 +38,13 @@ class Waiting:
     signature: Hashable
     request: Request
     threads: int = field(default_factory=torch.get_num_threads)
+    switches: numerics.Switches | None = field(default_factory=lambda: numerics.callers and numerics.Switches.now())
+
+    def set_up_torch(self) -> None:
+        """Give the process this job's settings."""
+        use_threads(self.threads)
+        if switches := self.switches or numerics.callers:
+            switches.apply()
 
 
 class Packed(Wrapper):
@@ -59,7 +67,7 @@ class Packed(Wrapper):
         job.waiting = waiting = Waiting(self.engine, self.signature, request)
         with torch.enable_grad():  # the mode belongs to the thread, and must not leak into other jobs
             answer = job.parent.switch()
-        use_threads(waiting.threads)
+        waiting.set_up_torch()
         if isinstance(answer, Exception):
             raise answer
         return answer
@@ -108,7 +116,7 @@ def _answer(group: Sequence[tuple[PackedJob, Waiting]]) -> None:
     """Serve the group's requests as one, and let each job go on with its answer or its error."""
     first = group[0][1]
     requests = [waiting.request for _, waiting in group]
-    use_threads(first.threads)
+    first.set_up_torch()
     began = time.perf_counter()
     try:
         answers = _serve(first.engine, requests)

@@ -74,7 +74,7 @@ class Pooled:
     def fit(self, request: Fit) -> Fitted:
         """Serve a request for one client, with the lasting optimizer."""
         steps = Steps(self.context, request, rank_part=self.rank_part)
-        sums = StepSums(self.context, 1)
+        sums = StepSums(self.context, 1, under_vmap=request.takes_rows_together)
         self.context.layout.write(request.start.at(0))
         if not self.by_batch:
             self._tick(self.round)

@@ -2,14 +2,13 @@
 
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from fl_experiments.core.loss import Loss
+from fl_experiments.core.noise import normal_rows
 from fl_experiments.core.objective import Objective
 from fl_experiments.core.requests import LOSS
-from fl_experiments.core.transfer import uploaded
 from fl_experiments.engines.learner import Learner, Piece, Shares, by_client
 from fl_experiments.tasks.losses import Nll
 from fl_experiments.tasks.sequences import Sequences
@@ -42,10 +41,8 @@ def private_backward(learner: Learner, objective: Objective, pieces: Sequence[Pi
                 shares[name] = before[0] + top, before[1] + bottom
 
     sizes = [total[0].numel() for total in sums.values()]
-    noise = np.empty((learner.clients, sum(sizes)), np.float32)
-    for generator, values in zip(privacy.generators, noise, strict=True):
-        generator.standard_normal(dtype=np.float32, out=values)
-    parts = uploaded(noise, context.device).split(sizes, 1)
+    noise = normal_rows(privacy.generators, sum(sizes), context.device, torch.float32, learner.pools_ranks)
+    parts = noise.split(sizes, 1)
     for total, part in zip(totals := learner.pooled(list(sums.values())), parts, strict=True):
         total.addcmul_(part.view_as(total), by_client(privacy.deviation, total)).div_(by_client(privacy.divisor, total))
     learner.set_gradients(dict(zip(sums, totals, strict=True)))

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -35,6 +35,10 @@ class Workload:
     """About how many rows all clients visit in all rounds."""
     run_steps: float = 0
     """About how many steps each round's largest client takes, over all rounds."""
+    cohort: int = 1
+    """The clients in a round."""
+    verdicts: dict[str, bool] = field(default_factory=dict)
+    """What trials have found. On an accelerator they are stored with the run, and a resumed one does not try again."""
 
 
 class _Counter(TorchFunctionMode):

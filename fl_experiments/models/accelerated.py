@@ -1,4 +1,4 @@
-"""Keeps a forward pass on an accelerator repeatable, and within the range of the float type that was asked for."""
+"""Keeps training on an accelerator repeatable, and within the range of the float type that was asked for."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -11,6 +11,21 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 _RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
+WARN = 1
+REFUSE = 2
+"""What torch does about an operation that has no deterministic kernel, as levels of `set_deterministic_debug_mode`."""
+
+
+@contextmanager
+def training_settings(deterministic: bool, under_vmap: bool) -> Iterator[None]:
+    """Run forward and backward passes inside one of these, since activation checkpointing repeats the forward pass."""
+    with ExitStack() as stack:
+        if deterministic:  # the fused attention kernels add in a fixed order only at this level
+            stack.callback(torch.set_deterministic_debug_mode, torch.get_deterministic_debug_mode())
+            torch.set_deterministic_debug_mode(REFUSE)
+        if under_vmap:  # the proof of stacking runs in float64, where CUDA has only the plain attention
+            stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+        yield
 
 
 @contextmanager
@@ -19,12 +34,18 @@ def forward_settings(device: torch.device, bfloat16: bool, recurrent: bool) -> I
     with ExitStack() as stack:
         if bfloat16:
             stack.enter_context(torch.autocast(device.type, torch.bfloat16))
-        if device.type == "cuda" and torch.is_grad_enabled():
-            # The fused attention kernels add up their gradients in an order that differs from run to run.
-            stack.enter_context(sdpa_kernel(SDPBackend.MATH))
         if device.type == "cuda" and bfloat16 and recurrent:
             stack.enter_context(RecurrenceInFloat32())
         yield
+
+
+class LengthsOnHost(TorchFunctionMode):
+    """Lets `pack_padded_sequence` take lengths that lie on the device, where a model's masks need them."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch._pack_padded_sequence:
+            args = args[0], args[1].cpu(), *args[2:]
+        return func(*args, **kwargs or {})
 
 
 class RecurrenceInFloat32(TorchFunctionMode):

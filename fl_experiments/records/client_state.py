@@ -1,4 +1,4 @@
-"""What clients keep from one round to the next. Beyond a budget of memory it lies on disk.
+"""What clients keep from one round to the next. It stays on the run's GPU, then in memory, then on disk.
 
 Values are never changed, only superseded. So each is written once, to a shard that all later checkpoints refer to.
 """
@@ -15,8 +15,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fl_experiments.core.device_memory import Kept
 from fl_experiments.core.ranks import from_all, from_first, rank
-from fl_experiments.core.transfer import uploaded
+from fl_experiments.core.transfer import downloaded, uploaded
 from fl_experiments.records.shards import Shard, ShardFolder, read_shard
 
 SHARD_BYTES = 1 << 20
@@ -33,12 +34,13 @@ class _Copy:
     reuse those gaps, and the process would take three times the budget.
     """
 
-    __slots__ = ("buffer", "dtype", "shape")
+    __slots__ = ("buffer", "dtype", "nbytes", "shape")
 
     def __init__(self, value: Tensor) -> None:
         size = value.nbytes
         self.shape = tuple(value.shape)
         self.dtype = value.dtype
+        self.nbytes = size
         self.buffer = bytearray(size) if size < _OWN_PAGES_BYTES else mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
         self.tensor().copy_(value)
 
@@ -48,15 +50,19 @@ class _Copy:
         return torch.frombuffer(self.buffer, dtype=self.dtype).view(self.shape)
 
 
+def _copy_of(value: Tensor) -> _Copy | Kept:
+    return Kept(value) if Kept.room_for(value) else _Copy(value)
+
+
 @dataclass(eq=False, slots=True)
 class _Entry:
-    """One client's value under one name. It is in memory, in a shard, or both."""
+    """One client's value under one name. It is in the host's or the device's memory, in a shard, or both."""
 
     name: str
     client: int
     version: int
     """The number of the commit that stored it."""
-    value: _Copy | None
+    value: _Copy | Kept | None
     shard: Shard | None = None
     position: int = 0
     superseded: bool = False
@@ -117,8 +123,13 @@ class ClientState:
 
     def store(self, name: str, clients: np.ndarray, values: Tensor) -> None:
         """Keep a value for each client. `values` has a leading client axis."""
-        for client, value in zip(clients.tolist(), values.detach().cpu(), strict=True):
-            self._add(self._pending, _Entry(name, client, self.version + 1, _Copy(value)))
+        values = values.detach()
+        staying = Kept.room_for(values[0]) if not values.is_cpu and len(values) else 0
+        copies: Iterable[_Copy | Kept] = map(_Copy, (values[staying:] if staying else values).cpu())
+        if staying:
+            copies = chain(map(Kept, values[:staying]), copies)
+        for client, copy in zip(clients.tolist(), copies, strict=True):
+            self._add(self._pending, _Entry(name, client, self.version + 1, copy))
 
     @property
     def has_pending(self) -> bool:
@@ -131,7 +142,7 @@ class ClientState:
         while any(portions := from_all(next(mine, []))):
             del portions[rank()]
             for name, client, value in chain.from_iterable(portions):
-                self._add(self._pending, _Entry(name, client, self.version + 1, _Copy(value)))
+                self._add(self._pending, _Entry(name, client, self.version + 1, _copy_of(value)))
 
     def commit(self) -> None:
         """End a round. A shard that is now mostly superseded gives up its other values, so that it can be deleted."""
@@ -143,14 +154,15 @@ class ClientState:
         for shard in {entry.shard for entry in outdated if entry.shard}:
             if 2 * len(rest := list(self._in_shards.get(shard, ()))) < shard.count:
                 for old, value in list(_values(rest)):
-                    self._add(self._committed, _Entry(old.name, old.client, old.version, _Copy(value)))
+                    self._add(self._committed, _Entry(old.name, old.client, old.version, _copy_of(value)))
 
     def _add(self, entries: dict[tuple[str, int], _Entry], entry: _Entry) -> None:
         if old := entries.get(key := (entry.name, entry.client)):
             self._supersede(old)
         entries[key] = entry
-        self._in_memory[entry] = None
-        self._bytes += _size(entry)
+        if not isinstance(entry.value, Kept):
+            self._in_memory[entry] = None
+            self._bytes += _size(entry)
         if entry.shard is None:
             self._unwritten[entry] = None
         else:
@@ -189,9 +201,8 @@ class ClientState:
             count = max(1, SHARD_BYTES // _size(group[0]))
             for part in (group[start : start + count] for start in range(0, len(group), count)):
                 ids = {"clients": [each.client for each in part], "versions": [each.version for each in part]}
-                shard = self.folder.write(
-                    {"name": part[0].name, **ids, "values": torch.stack([value for _, value in _values(part)])}
-                )
+                values = torch.stack(downloaded([value for _, value in _values(part)]))
+                shard = self.folder.write({"name": part[0].name, **ids, "values": values})
                 for position, entry in enumerate(part):
                     entry.shard = shard
                     entry.position = position
@@ -230,4 +241,4 @@ class ClientState:
 
 
 def _size(entry: _Entry) -> int:
-    return (len(entry.value.buffer) if entry.value else 0) + _OVERHEAD_BYTES
+    return (entry.value.nbytes if entry.value else 0) + _OVERHEAD_BYTES

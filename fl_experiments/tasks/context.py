@@ -17,7 +17,7 @@ from fl_experiments.core.plan import Plan, Work, plan_training
 from fl_experiments.data.inputs import zero_inputs
 from fl_experiments.data.rows import Rows
 from fl_experiments.errors import InputError
-from fl_experiments.models.accelerated import forward_settings
+from fl_experiments.models.accelerated import forward_settings, training_settings
 from fl_experiments.models.structure import layers_by_use
 from fl_experiments.optim.kept import KeptState
 from fl_experiments.optim.optimizers import OptimizerRecipe
@@ -74,6 +74,7 @@ class TrainingContext:
     layers_as_declared: bool = False  # runs of format 1 chose their head so, and keep it when they resume
 
     def __post_init__(self) -> None:
+        self.deterministic = False  # whether training on an accelerator takes deterministic kernels only
         self.layout = Layout(self.module, self._layers)
         self._has_recurrent_layer = any(isinstance(layer, nn.RNNBase) for layer in self.module.modules())
         self.device, self.dtype = self.layout.weights.device, self.layout.weights.dtype
@@ -175,6 +176,10 @@ class TrainingContext:
         if self.device.type == "cpu" and not self.bfloat16:
             return nullcontext()
         return forward_settings(self.device, self.bfloat16, self._has_recurrent_layer)
+
+    def training(self, under_vmap: bool) -> AbstractContextManager[Any]:
+        """The context for whole steps, with the kernels that an accelerator may use in them."""
+        return nullcontext() if self.device.type == "cpu" else training_settings(self.deterministic, under_vmap)
 
     def full_precision(self, output: Any) -> Any:
         """A forward pass's output in float32, if the pass was in bfloat16."""

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from fl_experiments.core.loss import Columns, Loss
 from fl_experiments.core.requests import CLIENT
 from fl_experiments.data.rows import Batch, Rows
 from fl_experiments.errors import InputError
+from fl_experiments.models.accelerated import LengthsOnHost
 from fl_experiments.tasks.outputs import with_row_axis
 from fl_experiments.tasks.task import Task
 
@@ -41,6 +43,7 @@ class Sequences(Task):
             raise InputError(f"task.permute must be an order of the axes {axes} (batch, time, and those of a step).")
         parameters = _arguments_of(model)
         self.takes_lengths = "lengths" in parameters
+        self.may_pack = self.takes_lengths and any(isinstance(layer, nn.RNNBase) for layer in model.modules())
         self.recurrent = "state" in parameters
         self.labels_per_step = self.spec.labels_per_step
         self.time_columns: tuple[str, ...] = ("x", "y") if self.labels_per_step else ("x",)
@@ -63,7 +66,8 @@ class Sequences(Task):
         """The output as rows × time × outputs (or rows × outputs), and the model's state after the batch."""
         extras = {"lengths": batch["length"]} if self.takes_lengths else {}
         x = batch["x"].permute(self.permute)
-        output, state = model(x, **extras, state=state) if self.recurrent else (model(x, **extras), None)
+        with LengthsOnHost() if self.may_pack and not x.is_cpu else nullcontext():
+            output, state = model(x, **extras, state=state) if self.recurrent else (model(x, **extras), None)
         output = self._logits(output)
         time_first = output.dim() == 3 and self.permute.index(1) < self.permute.index(0)
         return with_row_axis(output.transpose(0, 1) if time_first else output, batch["x"].shape[0]), state

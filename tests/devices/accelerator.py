@@ -6,11 +6,14 @@ import warnings
 from collections import Counter
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fl_experiments.engines import machine
+from fl_experiments.core import noise
+from fl_experiments.core.device_memory import forget_budgets
+from fl_experiments.engines import machine, timing
 
 is_standin = False
 
@@ -22,12 +25,15 @@ def use_the_standin():
 
     is_standin, device, memory = True, standin.install(), standin.memory
 
-    def chosen(index=None, threads=None, dtype="float32"):
-        return machine.Machine(device, threads, dtype)
+    def chosen(index=None, threads=None, dtype="float32", deterministic=None):
+        return machine.Machine(device, threads, dtype, deterministic)
 
     machine.cuda = machine.auto = chosen
     torch.cuda.mem_get_info = lambda device=None: (memory.capacity - memory.used, memory.capacity)
-    torch.mps.recommended_max_memory = lambda: memory.capacity - memory.used
+    torch.cuda.memory_reserved = torch.cuda.memory_allocated = lambda device=None: memory.used
+    torch.cuda.get_device_capability = lambda device=None: (8, 0)
+    noise.Generator = standin.Generator
+    timing.time = SimpleNamespace(perf_counter=lambda: standin.backend.seconds)
     torch.Tensor.pin_memory = torch.Tensor.clone
 
 
@@ -98,7 +104,7 @@ def memory_limit(size):
     """Leave the device so many bytes beyond what it holds already. Gives a function for the peak of their use."""
     gc.collect()
     gc.freeze()  # so that the next collection is quick
-    _forget_free_memory()
+    forget_budgets()
     if is_standin:
         memory, capacity, held = standin.memory, standin.memory.capacity, standin.memory.used
         memory.capacity, memory.peak = held + size, held
@@ -106,7 +112,7 @@ def memory_limit(size):
             yield lambda: memory.peak - held
         finally:
             memory.capacity = capacity
-            _forget_free_memory()
+            forget_budgets()
         return
     # The rest is really taken, so that the package also reads the limit when it asks how much is free.
     torch.cuda.empty_cache()
@@ -118,15 +124,21 @@ def memory_limit(size):
     finally:
         ballast.clear()
         torch.cuda.empty_cache()
-        _forget_free_memory()
+        forget_budgets()
 
 
-def _forget_free_memory():
-    """The package reads the free memory once for each device."""
-    for name, module in list(sys.modules.items()):
-        for function in vars(module).values() if name.startswith("fl_experiments.engines.") else ():
-            if hasattr(function, "cache_clear"):
-                function.cache_clear()
+@contextmanager
+def without_tf32():
+    """As a user would switch it off: by `fp32_precision`, where torch has that."""
+    cudnn = torch.backends.cudnn
+    is_new = hasattr(cudnn, "conv")
+    holder, name, value = (cudnn.conv, "fp32_precision", "ieee") if is_new else (cudnn, "allow_tf32", False)
+    before = getattr(holder, name)
+    setattr(holder, name, value)
+    try:
+        yield
+    finally:
+        setattr(holder, name, before)
 
 
 def memory_only():

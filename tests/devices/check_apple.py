@@ -1,5 +1,7 @@
 """The stand-in, without what Apple's MPS lacks: float64, and a kernel for the normal distribution's quantiles."""
 
+import sys
+
 import pytest
 import torch
 
@@ -22,7 +24,9 @@ def refuse_as_mps_does(operation, result, waits):
 @pytest.fixture(autouse=True)
 def like_mps(monkeypatch):
     monkeypatch.setattr(accelerator.standin, "listeners", [refuse_as_mps_does])
-    monkeypatch.setattr("fl_experiments.app.run.build_data._on_gpu", lambda rows, device: rows)
+    for name, module in list(sys.modules.items()):
+        if name.startswith("fl_experiments.") and hasattr(module, "has_own_memory"):
+            monkeypatch.setattr(module, "has_own_memory", lambda device: False)
 
 
 def test_normal_draws_are_the_cpus():

@@ -1,5 +1,9 @@
 """Every algorithm and every way to train gives the CPU's numbers on the accelerator, and resumes there to the bit."""
 
+import itertools
+import os
+import zlib
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -8,20 +12,39 @@ from torch import nn
 from fl_experiments import load_model, run
 from fl_experiments.app.run.build import PythonParts, build
 from fl_experiments.records import checkpoints
-from tests.devices.accelerator import memory_limit
+from tests.devices import accelerator
+from tests.devices.accelerator import memory_limit, without_tf32
 from tests.helpers import COMPOSER, DEVICE, NEED_LORA, LoraNet, clients_of, job, metrics_of
 
-SMALL = "device.dtype=float64 device.threads=1 data.val_fraction=0.2 data.test_fraction=0.2 local.batch_size=4"
+SMALL = "device.threads=1 data.val_fraction=0.2 data.test_fraction=0.2 local.batch_size=4"
 SIZES = [13, 6, 9]
 OWN_SETTINGS = {
     "fedbn": "model.norm=batch",
     "fedlabels": "algo.burn_in=0 algo.student_steps=1 algo.threshold=0.3 data.labelled_fraction=0.5",
     "fixmatch": "algo.threshold=0.3 data.labelled_fraction=0.5",
+    "feddf": "algo.steps=2",
+    "heterofl": "algo.widths=[1,0.5]",
     "dga": "algo.late_probability=0.5",
     "fedbuff": "algo.buffer=4 system=lognormal model.norm=batch",
 }
 MEMORY = 1 << 30
 """Far more than these models need. CUDA's libraries take a part of it for themselves."""
+FLOAT32_TOLERANCE = 1e-4
+
+
+@pytest.fixture(params=["float64", "float32"])
+def dtype(request):
+    """Both types, without TF32, whose rounding a few steps can amplify beyond any tolerance."""
+    with without_tf32():
+        yield request.param
+
+
+def in_turns(cases):
+    """Each case with each type. On the slow stand-in each gets one, unless FL_EXPERIMENTS_TEST_BOTH_TYPES is set."""
+    types = ["float64", "float32"]
+    if accelerator.is_standin and not os.environ.get("FL_EXPERIMENTS_TEST_BOTH_TYPES"):
+        return [(case, types[zlib.crc32(case.encode()) % 2]) for case in cases]
+    return list(itertools.product(cases, types))
 
 
 def numbers(loop, round):
@@ -30,11 +53,13 @@ def numbers(loop, round):
     return {name: value for name, value in metrics.items() if not name.startswith("time/")}
 
 
-def assert_agrees_and_resumes(overrides, folder, model=None, data=None, tolerance=1e-8):
+def assert_agrees_and_resumes(overrides, folder, model=None, data=None, tolerance=1e-8, dtype="float64"):
     """Two rounds on the CPU, two on the device, and the second again from a checkpoint. Gives the device's trainer."""
     given = PythonParts(model, data)
-    on_device = job(f"device={DEVICE} {SMALL} {overrides}").config
-    reference = build(on_device | {"device": job(f"device=cpu {SMALL}").config["device"]}, given)[0]
+    small = f"device.dtype={dtype} {SMALL}"
+    tolerance = tolerance if dtype == "float64" else FLOAT32_TOLERANCE
+    on_device = job(f"device={DEVICE} {small} {overrides}").config
+    reference = build(on_device | {"device": job(f"device=cpu {small}").config["device"]}, given)[0]
     reference.trainer.advance(1)
     expected = numbers(reference, 2)
 
@@ -50,6 +75,7 @@ def assert_agrees_and_resumes(overrides, folder, model=None, data=None, toleranc
 
     assert whole.trainer.model.weights.device.type != "cpu"
     assert whole.trainer.setup.engine.name == reference.trainer.setup.engine.name
+    assert whole.trainer.paths == reference.trainer.paths
     assert found == pytest.approx(expected, abs=100 * tolerance)
     for part in ("weights", "buffers"):
         ours, again, theirs = (getattr(each.trainer.model, part).cpu() for each in (whole, resumed, reference))
@@ -58,10 +84,11 @@ def assert_agrees_and_resumes(overrides, folder, model=None, data=None, toleranc
     return whole.trainer
 
 
-@pytest.mark.parametrize("algo", COMPOSER.options("algo"))
-def test_every_algorithm(algo, tmp_path):
+@pytest.mark.parametrize(("algo", "dtype"), in_turns(COMPOSER.options("algo")), indirect=["dtype"])
+def test_every_algorithm(algo, dtype, tmp_path):
     overrides = f"algo={algo} model.hidden=[5] {OWN_SETTINGS.get(algo, '')}"
-    assert_agrees_and_resumes(overrides, tmp_path, LoraNet() if algo in NEED_LORA else None, data=clients_of(SIZES))
+    model = LoraNet() if algo in NEED_LORA else None
+    assert_agrees_and_resumes(overrides, tmp_path, model, clients_of(SIZES), dtype=dtype)
 
 
 class Branching(nn.Module):
@@ -84,8 +111,8 @@ class Branching(nn.Module):
         ("optimizer=adamw optimizer.eps=0.01 local.clip_norm=0.5 gradients.statistics=true", "the general step"),
     ],
 )
-def test_every_engine_path(overrides, path, tmp_path):
-    (taken,) = assert_agrees_and_resumes(overrides, tmp_path, data=clients_of(SIZES)).paths
+def test_every_engine_path(overrides, path, dtype, tmp_path):
+    (taken,) = assert_agrees_and_resumes(overrides, tmp_path, data=clients_of(SIZES), dtype=dtype).paths
     assert taken.startswith(path)
 
 
@@ -99,30 +126,37 @@ def test_a_model_through_vmap(tmp_path):
     assert made.setup.engine.engine.training.path == "vmap"
 
 
-def test_augmented_images(tmp_path):
+def test_augmented_images(dtype, tmp_path):
     views = "algo=fixmatch algo.threshold=0.3 data.labelled_fraction=0.5 augment.pad=1 augment.subtract_mean=true"
     overrides = f"model=cnn model.hidden=[4] model.norm=batch {views}"
-    assert_agrees_and_resumes(overrides, tmp_path, data=clients_of(SIZES, (2, 8, 8), mirror=True), tolerance=1e-6)
+    data = clients_of(SIZES, (2, 8, 8), mirror=True)
+    assert_agrees_and_resumes(overrides, tmp_path, data=data, tolerance=1e-6, dtype=dtype)
 
 
 @pytest.mark.parametrize(
-    "overrides",
-    [
-        "privacy=central privacy.noise=0.1 compression=quantize compression.stochastic=true server_optimizer=fedadam",
-        "privacy=local privacy.noise=0.1 aggregator=median faults.fraction=0.4 faults.kind=noise",
-        "privacy=example local.batch_size=2 engine=stacked",
-        "privacy=example local.batch_size=2 engine=loop",
-        "privacy=central privacy.noise=0.1 privacy.clip_quantile=0.5",
-        "compression=top_k faults.fraction=0.4 faults.kind=label_flip client_state.memory_mb=0.001",
-        "sampler=power_of_choice clients_per_round=2 replay.fraction=0.2 eval.finetune_steps=1 server_clip_norm=0.01",
-        "aggregator=krum aggregator.fraction=0 stragglers.fraction=0.4 local.epochs=2",
-        "aggregator=centered_clip mixing=bucketing faults.fraction=0.4 faults.kind=alie faults.z=1 shift=noise",
-        "aggregator=geometric_median mixing=nnm faults.fraction=0.4 faults.kind=backdoor faults.target=1",
-        "aggregator=bulyan aggregator.fraction=0 faults.fraction=0.4 faults.kind=ipm",
-    ],
+    ("overrides", "dtype"),
+    in_turns(
+        [
+            "privacy=central privacy.noise=0.1 compression=quantize compression.stochastic=true "
+            "server_optimizer=fedadam",
+            "privacy=local privacy.noise=0.1 aggregator=median faults.fraction=0.4 faults.kind=noise",
+            "privacy=example local.batch_size=2 engine=stacked",
+            "privacy=example local.batch_size=2 engine=loop",
+            "privacy=central privacy.noise=0.1 privacy.clip_quantile=0.5",
+            "compression=top_k faults.fraction=0.4 faults.kind=label_flip client_state.memory_mb=0.001",
+            "sampler=power_of_choice clients_per_round=2 replay.fraction=0.2 eval.finetune_steps=1 "
+            "server_clip_norm=0.01",
+            "aggregator=krum aggregator.fraction=0 stragglers.fraction=0.4 local.epochs=2",
+            "aggregator=centered_clip mixing=bucketing faults.fraction=0.4 faults.kind=alie faults.z=1 shift=noise",
+            "aggregator=geometric_median mixing=nnm faults.fraction=0.4 faults.kind=backdoor faults.target=1",
+            "aggregator=bulyan aggregator.fraction=0 faults.fraction=0.4 faults.kind=ipm",
+        ]
+    ),
+    indirect=["dtype"],
 )
-def test_the_way_of_an_upload(overrides, tmp_path):
-    assert_agrees_and_resumes(f"model=linear data.public=true {overrides}", tmp_path, data=clients_of(SIZES))
+def test_the_way_of_an_upload(overrides, dtype, tmp_path):
+    overrides = f"model=linear data.public=true {overrides}"
+    assert_agrees_and_resumes(overrides, tmp_path, data=clients_of(SIZES), dtype=dtype)
 
 
 @pytest.mark.parametrize(

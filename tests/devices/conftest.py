@@ -5,7 +5,20 @@ Without one, `test_standin.py` runs them all on the stand-in, in one other proce
 
 import pytest
 
+from fl_experiments.engines import choice, machine, timing
+from tests.devices import accelerator
 from tests.helpers import DEVICE
+
+
+@pytest.fixture(autouse=True)
+def fresh_device(monkeypatch):
+    """A check leaves no switch, timing or failed assert to the next. Unless it asks, no timing chooses its engine."""
+    monkeypatch.setattr(choice, "FEWEST_TIMED_PRODUCTS", float("inf"))
+    with machine.preserve_global_state():
+        yield
+        if accelerator.is_standin:
+            accelerator.standin.backend.is_lost = False
+    timing._verdicts.clear()
 
 
 def pytest_collect_file(file_path, parent):

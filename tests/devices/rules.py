@@ -1,4 +1,4 @@
-"""What CUDA refuses, and what it waits for. check_counting.py holds these rules against a real GPU."""
+"""What CUDA refuses, asserts, rounds and waits for. check_counting.py holds these rules against a real GPU."""
 
 import torch
 
@@ -10,11 +10,44 @@ READS = {
     *(aten.masked_scatter_backward, aten.bincount, aten._unique2, aten.unique_dim, aten.unique_consecutive),
 }
 INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
+# A kernel checks their indices or values itself, and a failed check ends the process's use of the device.
+ASSERTING = {
+    *INDEXING,
+    *(aten.embedding, aten.index_select, aten.gather, aten.scatter, aten.scatter_, aten.scatter_add, aten.scatter_add_),
+    *(aten.index_add, aten.index_add_, aten.take, aten.nll_loss_forward, aten.binary_cross_entropy),
+}
+NEVER_DETERMINISTIC = {aten._adaptive_avg_pool2d_backward, aten.upsample_bicubic2d_backward, aten.median.dim}
+
+
+def repeats(operation, args):
+    """Whether CUDA would give the same bits again, under torch's present switches. It may refuse the operation."""
+    level = torch.get_deterministic_debug_mode()
+    kind = operation.overloadpacket
+    if kind in NEVER_DETERMINISTIC or operation in NEVER_DETERMINISTIC:
+        if level == 2:
+            raise RuntimeError(
+                f"{operation} does not have a deterministic implementation, but you set "
+                "'torch.use_deterministic_algorithms(True)'."
+            )
+        return operation is aten.median.dim  # only its indices may differ
+    if kind is aten.convolution_backward:  # a timing may choose another kernel in the next process
+        return (level or torch.backends.cudnn.deterministic) and not torch.backends.cudnn.benchmark
+    return level or not (kind is aten.embedding_dense_backward and args[1].numel() > 3072)
+
+
+def takes_tf32(operation, args):
+    """cuDNN chooses a kernel by the shapes, and only some round to TF32. Here those for a single group do."""
+    is_single = operation is aten.convolution.default and args[0].dtype == torch.float32 and args[8] == 1
+    return is_single and torch.backends.cudnn.conv.fp32_precision == "tf32"
 
 
 def require_one_device(operation, args, on_host):
     """CUDA takes from the host only a single number, the source of a copy, or indices into a tensor of its own."""
     kind = operation.overloadpacket
+    if kind is aten._pack_padded_sequence:
+        if not args[1].is_cpu:
+            raise RuntimeError("'lengths' argument should be a 1D CPU int64 tensor")
+        return
     allowed = args[1] if kind in INDEXING and not args[0].is_cpu else ()
     for tensor in on_host if kind is not aten.copy_ else ():
         is_number = tensor.dim() == 0 and not (operation._schema.is_mutable and tensor is args[0])

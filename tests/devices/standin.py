@@ -1,15 +1,17 @@
 """A stand-in for a GPU: a second torch device that computes on the CPU.
 
 Like CUDA, it refuses an operation on tensors of two devices, and it has a limited memory. It also notes each operation,
-and whether CUDA would make the host wait for it. It knows nothing of CUDA's own kernels, streams or rounding.
+and whether CUDA would make the host wait for it. An index out of range is fatal, some sums do not repeat, and
+some convolutions round to TF32, all as `rules.py` says. It knows nothing of CUDA's own kernels or streams.
 
 `install` cannot be undone, so the stand-in needs a process of its own.
 """
 
+import itertools
 import math
 import weakref
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 
 import torch
 from torch.utils._python_dispatch import return_and_correct_aliasing
@@ -55,6 +57,12 @@ memory = Memory()
 class Backend(_DummyBackendModule):
     """The device's counterpart of `torch.cuda`. Like a GPU, the stand-in has a generator of its own."""
 
+    is_lost = False
+    """Whether a kernel's assert has failed."""
+    seconds = 0.0
+    """Its clock. An operation takes a millisecond, and each further group of a convolution this much more:"""
+    seconds_for_a_group = 0.0
+
     def __init__(self):
         self._generator = torch.Generator()
 
@@ -62,6 +70,9 @@ class Backend(_DummyBackendModule):
         self._generator.manual_seed(seed + 1)  # its draws are not the CPU's
 
     manual_seed_all = manual_seed
+
+    def synchronize(self):
+        pass
 
     def get_rng_state(self, device=None):
         return self._generator.get_state()
@@ -82,6 +93,20 @@ class Backend(_DummyBackendModule):
 
 
 backend = Backend()
+
+
+class Generator(torch.Generator):
+    """`torch.Generator(device)`, with the offset that CUDA's has."""
+
+    def __new__(cls, device):
+        return super().__new__(cls)
+
+    def __init__(self, device):
+        pass
+
+    def set_offset(self, offset):
+        assert offset % 4 == 0 and 0 <= offset < 2**64
+        self.manual_seed(hash((self.initial_seed(), offset)))
 
 
 class DeviceTensor(torch.Tensor):
@@ -113,6 +138,12 @@ class DeviceTensor(torch.Tensor):
     def data_ptr(self):
         return self.contents.data_ptr()
 
+    def as_subclass(self, kind):
+        with torch._C.DisableTorchFunctionSubclass():
+            alias = self.view_as(self)
+        alias.__class__ = DeviceTensor if kind is torch.Tensor else _on_the_device(kind)
+        return alias
+
     def tolist(self):
         return self.cpu().tolist()
 
@@ -134,7 +165,17 @@ class DeviceTensor(torch.Tensor):
         self.contents = other.contents
 
 
+@cache
+def _on_the_device(kind):
+    return type(kind.__name__, (kind, DeviceTensor), {})
+
+
+_PLAIN = {int, float, bool, type(None)}
+
+
 def _mapped(function, tree):
+    if type(tree) in _PLAIN:
+        return tree
     if isinstance(tree, torch.Tensor):
         return function(tree)
     if isinstance(tree, list | tuple):
@@ -144,7 +185,10 @@ def _mapped(function, tree):
 
 def _execute(operation, *args, **kwargs):
     """Every operation that touches the device comes here."""
+    if backend.is_lost:
+        raise RuntimeError(_ASSERT)
     on_host, on_device = [], []
+    backend.seconds += 1e-3 + (backend.seconds_for_a_group * (args[8] - 1) if operation is _CONVOLUTION else 0)
 
     def unwrapped(tensor):
         if isinstance(tensor, DeviceTensor):
@@ -164,7 +208,7 @@ def _execute(operation, *args, **kwargs):
         with backend.drawing():
             result = operation(*plain, **named)
     else:
-        result = operation(*plain, **named)
+        result = _computed(operation, plain, named)
 
     if listeners:
         waits = rules.waits(operation, args, kwargs, on_host) and all(tensor.numel() for tensor in on_host + on_device)
@@ -172,8 +216,47 @@ def _execute(operation, *args, **kwargs):
             listener(operation, result, waits)
     if operation.overloadpacket is aten.copy_:
         return args[0]
+    if operation.overloadpacket is aten._pack_padded_sequence:  # the sizes of its batches stay on the host
+        return DeviceTensor(result[0]), result[1]
     result = _mapped(DeviceTensor, result) if stays else result
     return return_and_correct_aliasing(operation, args, kwargs, result) if operation._schema.is_mutable else result
+
+
+_ASSERT = "CUDA error: device-side assert triggered"
+_CONVOLUTION = aten.convolution.default
+_unrepeated = itertools.count(1)
+_held_back = []
+
+
+def _computed(operation, args, kwargs):
+    if operation is _CONVOLUTION and rules.takes_tf32(operation, args):
+        args = [*((each.view(torch.int32) + 0x1000 & -0x2000).view(torch.float32) for each in args[:2]), *args[2:]]
+    try:
+        result = operation(*args, **kwargs)
+    except (IndexError, RuntimeError) as error:
+        if operation.overloadpacket in rules.ASSERTING and any(words in str(error) for words in ("out of", "between")):
+            backend.is_lost = True
+            raise RuntimeError(_ASSERT) from error
+        raise
+    try:
+        if rules.repeats(operation, args):
+            return result
+    except RuntimeError as error:
+        if torch._C._current_graph_task_id() == -1:
+            raise
+        _held_back.append(error)
+    return _mapped(lambda each: each * (1 + next(_unrepeated) % 61 * torch.finfo(each.dtype).eps), result)
+
+
+def _run_backward(run, *args, **kwargs):
+    """An error inside the backward pass of a Python device aborts the process, so it is raised afterwards."""
+    try:
+        result = run(*args, **kwargs)
+        if _held_back:
+            raise _held_back[0]
+        return result
+    finally:
+        _held_back.clear()
 
 
 _skips_arithmetic, _results = False, {}
@@ -241,6 +324,7 @@ def install():
     _setup_privateuseone_for_python_backend(NAME, backend)
     torch.__future__.set_swap_module_params_on_conversion(True)  # or `module.to` would untie tied parameters
     torch.autograd.set_multithreading_enabled(False)
+    torch.autograd._engine_run_backward = partial(_run_backward, torch.autograd._engine_run_backward)
     # A new tensor has no argument through which an operation could reach `DeviceTensor`.
     makers = aten.empty.memory_format, aten.empty_strided.default, aten.arange.default, aten.arange.start
     for operation in (*makers, aten.arange.start_step, aten.eye.default):

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from fl_experiments import run
+from fl_experiments.core import ranks
 from fl_experiments.engines import machine
 
 
@@ -24,3 +25,15 @@ def test_a_run_on_the_cpu_leaves_cuda_alone(tmp_path, monkeypatch):
     for name in ("_lazy_init", "manual_seed", "manual_seed_all", "get_rng_state", "set_rng_state"):
         monkeypatch.setattr(torch.cuda, name, lambda *_, name=name: pytest.fail(f"torch.cuda.{name} was called"))
     assert run("device=cpu", "model.dropout=0.1", "rounds=1", folder=tmp_path, quiet=True).status == "finished"
+
+
+def test_an_apple_gpu_must_be_asked_for(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    assert (machine.auto().device.type, machine.mps().device.type) == ("cpu", "mps")
+
+
+def test_nccl_waits_as_long_as_gloo(monkeypatch):
+    monkeypatch.setattr(ranks.dist, "get_backend", lambda: "gloo")
+    monkeypatch.setattr(ranks.dist, "new_group", lambda backend, timeout=None: timeout)
+    assert ranks._Connection(None).group("nccl") == torch.distributed.constants.default_pg_timeout

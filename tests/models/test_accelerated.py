@@ -6,11 +6,13 @@ import pytest
 import torch
 import transformers as tf
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from transformers.integrations import hub_kernels
 
 from fl_experiments.models import export
 from fl_experiments.models.structure import backward_nodes
 from tests.built_in import CausalLm
+from tests.devices.accelerator import without_tf32
 from tests.helpers import DEVICE, trainer
 from tests.models.test_export import SIZE, built, saved, words
 
@@ -21,16 +23,30 @@ def gpu_context(overrides=""):
     return context
 
 
-def test_attention_trains_without_fused_kernels_and_repeats_its_gradients():
-    context, gradients = gpu_context(), []
+@pytest.mark.parametrize("under_vmap", [False, True])
+def test_attention_is_fused_outside_of_vmap_and_repeats_its_gradients_under_checkpointing(under_vmap):
+    context, gradients, levels = gpu_context(), [], set()
+    context.deterministic = True
     x = torch.randn(1, 2, 2048 if DEVICE == "cuda" else 16, 32, device=DEVICE, requires_grad=True)
+    x.register_hook(lambda _: levels.add(torch.get_deterministic_debug_mode()))
+    before = torch.get_deterministic_debug_mode()
     for _ in range(5):
-        with context.autocast():
-            output = nn.functional.scaled_dot_product_attention(x, x.cos(), x.sin())
-        assert not [node.name() for node in backward_nodes(output) if "Attention" in node.name()]
-        gradients += torch.autograd.grad(output.square().sum(), x)
+        with context.training(under_vmap):
+            with context.autocast():
+                output = checkpoint(
+                    nn.functional.scaled_dot_product_attention, x, x.cos(), x.sin(), use_reentrant=False
+                )
+            assert any("Attention" in node.name() for node in backward_nodes(output)) != under_vmap
+            gradients += torch.autograd.grad(output.square().sum(), x)
     assert all(torch.equal(gradients[0], each) for each in gradients)
-    assert torch.backends.cuda.flash_sdp_enabled()
+    assert levels == {2}  # at 1, CUDA's fused kernels only warn
+    assert torch.backends.cuda.flash_sdp_enabled() and torch.get_deterministic_debug_mode() == before
+
+
+def test_an_export_works_after_the_user_has_chosen_a_precision(tmp_path):
+    with without_tf32(), export.exporting(nn.Linear(1, 1), tmp_path / "export"):
+        assert not torch.backends.cudnn.enabled
+    assert torch.backends.cudnn.enabled
 
 
 @pytest.mark.filterwarnings("ignore:.*CUDA is not available")

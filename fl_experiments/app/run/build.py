@@ -32,6 +32,7 @@ from fl_experiments.data.dataset import Dataset, Spec
 from fl_experiments.data.federation import Federation, Role
 from fl_experiments.engines.feed import sample_batch
 from fl_experiments.engines.machine import Machine
+from fl_experiments.engines.numerics import use_switches
 from fl_experiments.engines.pooled import Training
 from fl_experiments.errors import InputError
 from fl_experiments.models.backbone import Backbone
@@ -84,6 +85,7 @@ def build(
     ranks.connect()
     machine: Machine = make(config["device"], "device")
     ranks.use_device(machine.device)
+    use_switches(machine.device, machine.deterministic)
     if source := None if fixed else Source.of(config, given.model):
         config = source.with_its_split(config, load_dataset(config, given.data))
     federation = build_federation(config, machine.device, given.data)

@@ -15,11 +15,12 @@ from fl_experiments.app.config.targets import is_option, make
 from fl_experiments.app.datasets import from_dataset, is_torch_dataset
 from fl_experiments.app.terminal import cached_with_log
 from fl_experiments.core import randomness
+from fl_experiments.core.device_memory import has_own_memory
 from fl_experiments.data.augment import Crop
 from fl_experiments.data.dataset import Dataset
 from fl_experiments.data.federation import Federation, Splitting, federate, sufficient_share
 from fl_experiments.data.files.quoting import cells_hidden
-from fl_experiments.data.rows import TensorRows
+from fl_experiments.data.resident import resident
 from fl_experiments.data.shifting import shifted
 from fl_experiments.data.split_files import SPLIT_CSV, SPLIT_JSON, SPLIT_PARQUET, identity_of, split_file
 from fl_experiments.errors import InputError
@@ -40,6 +41,7 @@ def forget_data() -> None:
     """Empty the caches, since files may change between two commands of one process."""
     _dataset.cache_clear()
     _federation.cache_clear()
+    _on_gpu.cache_clear()
 
 
 def traits_of(config: Config) -> Traits:
@@ -153,17 +155,10 @@ def _federation(
     partition, shift = json.loads(nodes)
     federation = federate(dataset, make(partition, "partition"), splitting, seed, is_protected)
     federation = shifted(federation, make(shift, "shift"), seed)
-    if device.type not in ("cpu", "mps") and isinstance(federation.rows, TensorRows):
-        return replace(federation, rows=_on_gpu(federation.rows, device))
-    return federation
+    return replace(federation, rows=_on_gpu(federation.rows, device)) if has_own_memory(device) else federation
 
 
-@lru_cache(maxsize=2)
-def _on_gpu(rows: TensorRows, device: torch.device) -> TensorRows:
-    """Data that leaves room to train lives on the GPU. Other data is sent there many steps at a time."""
-    if sum(column.nbytes for column in rows.columns.values()) > torch.cuda.mem_get_info(device)[0] / 4:
-        return rows
-    return TensorRows({name: column.to(device) for name, column in rows.columns.items()})
+_on_gpu = lru_cache(maxsize=2)(resident)
 
 
 def save_split(federation: Federation, folder: Path) -> None:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from fl_experiments.app.config.job import Config
 from fl_experiments.app.config.targets import is_option, make
+from fl_experiments.app.run.build_numerics import numerics_of, settle_determinism
 from fl_experiments.app.run.limits import clients_for_other_fits, clients_to_plan_at_once
 from fl_experiments.app.run.try_out import try_out
 from fl_experiments.app.terminal import logged
@@ -22,8 +23,9 @@ from fl_experiments.core.values import MAIN
 from fl_experiments.data.dataset import fingerprint
 from fl_experiments.data.federation import Federation
 from fl_experiments.engines import distributed
-from fl_experiments.engines.choice import on_cores, request_size, workers_for
+from fl_experiments.engines.choice import STACKING_IS_FASTER, TWO_FIT, on_cores, request_size, workers_for
 from fl_experiments.engines.cores import AcrossCores
+from fl_experiments.engines.guard import checked_on_host
 from fl_experiments.engines.loop.copies import CopyingLoop
 from fl_experiments.engines.machine import Machine, keep_freed_memory, with_threads
 from fl_experiments.engines.packing import Packed
@@ -42,9 +44,9 @@ def build_engine(
     federation: Federation,
     machine: Machine,
     pooled: bool,
-    fixed: Mapping[str, int],
+    fixed: Mapping[str, Any],
     name: str = MAIN,
-) -> tuple[Engine, dict[str, int]]:
+) -> tuple[Engine, dict[str, Any]]:
     """The engine, and the choices that a resumed run passes back as `fixed`. This also sets torch's threads.
 
     `pooled` says that all rows train together, with no clients. `name` is that of the architecture.
@@ -57,7 +59,9 @@ def build_engine(
         clients_to_plan_at_once(context.work, int(largest), "local"),
         clients_for_other_fits(config, context.work, federation),
     )
-    try_out(config, context, federation.rows, sample)
+    with checked_on_host(context.device):
+        try_out(config, context, federation.rows, sample)
+    settle_determinism(context, machine, federation.rows, sample)
     cohort = 1 if pooled else cohort_size(config, federation)
     sizes = federation.train.sizes[federation.trainable]
     usual, longest = (
@@ -67,6 +71,9 @@ def build_engine(
     workload = replace(
         measure_workload(context, federation.rows, sample), run_rows=usual * cohort, run_steps=longest / len(sample)
     )
+    verdicts = fixed.get("verdicts", {})
+    if context.device.type != "cpu":
+        workload = replace(workload, cohort=cohort, verdicts=_verdicts_of(name, verdicts, config, fixed))
     if pooled and is_option(config["engine"], "engine/stacked"):
         raise InputError("engine=stacked trains many clients at once, and algo=centralized has none. Remove it.")
     node = config["engine"] | ({"_target_": "fl_experiments/engine/loop"} if pooled else {})
@@ -86,6 +93,7 @@ def build_engine(
     # The horizon is the number of rounds that schedules are fitted to. A run of 0 rounds gets one when it is extended.
     chosen = {"threads": threads, "block": engine.block, "horizon": fixed.get("horizon") or config["rounds"]}
     chosen = from_first(chosen | ({"kernels": True} if has_kernels else {}))
+    chosen |= numerics_of(context, fixed) | ({"verdicts": verdicts} if context.device.type != "cpu" else {})
     keep_freed_memory(context.layout.weights.size * context.dtype.itemsize)
     if is_connected():
         engine.block = chosen["block"]
@@ -93,6 +101,19 @@ def build_engine(
     elif engine.name == "stacked":
         engine = Packed(engine, (name, _signature(config, context, chosen)))
     return engine, chosen
+
+
+def _verdicts_of(
+    name: str, verdicts: dict[str, dict[str, bool]], config: Config, fixed: Mapping[str, Any]
+) -> dict[str, bool]:
+    """One architecture's entry among the run's `verdicts`. Its engine adds to it, and each checkpoint holds it."""
+    own = verdicts.setdefault(name, {})
+    if "code" in config["allow_changed"]:  # a loss may have been edited
+        own = verdicts[name] = {key: each for key, each in own.items() if key in (STACKING_IS_FASTER, TWO_FIT)}
+    # A run that began without a timing goes on as it began. Plain steps say nothing about the speed of DP-SGD's.
+    if (fixed and "verdicts" not in fixed) or is_option(config["privacy"], "privacy/example"):
+        own[STACKING_IS_FASTER] = True
+    return own
 
 
 def cohort_size(config: Config, federation: Federation) -> int:
@@ -104,7 +125,7 @@ def build_further_engine(
     config: Config,
     federation: Federation,
     machine: Machine,
-    chosen: Mapping[str, int],
+    chosen: Mapping[str, Any],
     name: str,
     context: TrainingContext,
 ) -> Engine:

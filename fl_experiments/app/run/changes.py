@@ -15,6 +15,7 @@ from fl_experiments.app.config.targets import targets_in
 from fl_experiments.app.run.build_data import forget_data
 from fl_experiments.app.run.given import forget_hashes, initial_weights_file
 from fl_experiments.app.run.own_code import code_hashes, own_source
+from fl_experiments.core.device_memory import forget_budgets
 from fl_experiments.errors import InputError
 from fl_experiments.records.weights import weights_file
 
@@ -39,6 +40,7 @@ class Change(NamedTuple):
 def forget_files() -> None:
     """Clear all that is cached about files. Each command begins with this, since files may have changed meanwhile."""
     forget_data()
+    forget_budgets()
     forget_hashes()
     own_source.cache_clear()
     _weights_hash.cache_clear()

@@ -5,7 +5,7 @@ import logging
 import multiprocessing
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import psutil
@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from fl_experiments.app.config.job import Job
+from fl_experiments.app.config.targets import make
 from fl_experiments.app.run.caller import Caller
 from fl_experiments.app.run.execution import Execution
 from fl_experiments.app.terminal import logged
@@ -56,8 +57,11 @@ class Division:
     """Whether the processes are copies of this one. Otherwise each is a new interpreter."""
 
 
-def try_building(jobs: Mapping[str, Job], caller: Caller) -> dict[str, Resources]:
-    """Refuse the sweep if any job would be refused, and give each job's demand. One seed stands for the others."""
+def try_building(jobs: Mapping[str, Job], caller: Caller, run_elsewhere: bool = False) -> dict[str, Resources]:
+    """Refuse the sweep if any job would be refused, and give each job's demand. One seed stands for the others.
+
+    Jobs that `run_elsewhere` are tried on the CPU, since a process holds memory on a GPU that it has once used.
+    """
     kinds = {name: json.dumps(job.config | {"seed": 0}) for name, job in jobs.items()}
     demands: dict[str, Resources] = {}
     for name, kind in kinds.items():
@@ -65,13 +69,25 @@ def try_building(jobs: Mapping[str, Job], caller: Caller) -> dict[str, Resources
             continue
         try:
             with logged(logging.ERROR):
-                demands[kind] = _demand(Execution(jobs[name], caller.given))
+                job = jobs[name]
+                on_cpu = make(job.config["device"], "device").device.type == "cpu"
+                tried = _for_the_cpu(job) if run_elsewhere and not on_cpu else job
+                demands[kind] = replace(_demand(Execution(tried, caller.given)), on_cpu=on_cpu)
         except InputError as error:
             raise InputError(f"Job {name}: {error}") from error
         except Exception:  # not the config's fault: the job will fail by itself, with the traceback in its log
             log.debug("Job %s cannot be built", name, exc_info=True)
             demands[kind] = Resources()
     return {name: demands[kind] for name, kind in kinds.items()}
+
+
+def _for_the_cpu(job: Job) -> Job:
+    config = job.config
+    device = {key: config["device"].get(key) for key in ("threads", "dtype")} | {
+        "_target_": "fl_experiments/device/cpu"
+    }
+    engine = config["engine"] | ({"kernels": False} if "kernels" in config["engine"] else {})
+    return replace(job, config=config | {"device": device, "engine": engine})
 
 
 def _demand(execution: Execution) -> Resources:
@@ -84,7 +100,6 @@ def _demand(execution: Execution) -> Resources:
         merges=isinstance(execution.setup.engine, Packed),
         cores=execution.fixed["threads"] if uses_threads else 1,
         memory=workload.footprint + MODEL_COPIES * sum(each.nbytes for each in context.module.parameters()),
-        on_cpu=context.device.type == "cpu",
         validates=execution.loop.metric is not None,
     )
 

@@ -146,7 +146,8 @@ class _Study:
             log.warning("%s holds %d jobs of other configs too. They stay, and are in the table.", folder, others)
 
         # A login node has no GPU, and little memory.
-        self.demands = {} if is_slurm(self.root) else try_building(self.remaining, caller)
+        run_elsewhere = not self.in_packs or (self.root.hydra.launcher.get("processes") or 1) > 1
+        self.demands = {} if is_slurm(self.root) else try_building(self.remaining, caller, run_elsewhere)
         if halving and not all(demand.validates for demand in self.demands.values()):
             raise InputError(NEEDS_VALIDATION)
         if self.remaining:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fl_experiments.core.device_memory import Share, budget, has_own_memory
 from fl_experiments.core.layout import Model
 from fl_experiments.core.loss import Columns
 from fl_experiments.core.objective import supervised
@@ -35,7 +36,8 @@ class LoopEngine:
     def __init__(self, context: TrainingContext, block: int | None = None) -> None:
         self.context = context
         self.learner = ModuleLearner(context)
-        self.block = block or int(np.clip(BLOCK_BYTES // (context.layout.weights.size * context.dtype.itemsize), 1, 64))
+        room = budget(context.device, Share.BLOCK) if has_own_memory(context.device) else BLOCK_BYTES
+        self.block = block or int(np.clip(room // (context.layout.weights.size * context.dtype.itemsize), 1, 64))
 
     def fit(self, request: Fit) -> Fitted:
         """Train each client of the request in turn."""
@@ -45,7 +47,7 @@ class LoopEngine:
         variables = {name: each.new_empty(each.shape) for name, each in request.objective.variables.items()}
         states = None if request.optimizer_state is None else torch.zeros_like(request.optimizer_state)
         kept = None if states is None else context.kept_state(variables)
-        sums = StepSums(context, clients)
+        sums = StepSums(context, clients, under_vmap=request.takes_rows_together)
         steps = np.zeros(clients)
         samples = np.zeros(clients, np.int64)
         for client in range(clients):

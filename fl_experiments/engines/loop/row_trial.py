@@ -57,7 +57,8 @@ def rows_at_once(context: TrainingContext, request: Fit, batch: Batch) -> int:
         if context.task.spec.sequential or hooked_part(context.module):
             return 1
         try:
-            values = _values_under_vmap(learner, request.objective, batch)
+            with context.training(under_vmap=True):
+                values = _values_under_vmap(learner, request.objective, batch)
         except Exception as error:  # a user's code may raise anything under vmap
             if is_out_of_memory(error):
                 raise

@@ -14,13 +14,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fl_experiments.core.device_memory import has_own_memory
 from fl_experiments.core.loss import Columns
 from fl_experiments.core.objective import supervised
 from fl_experiments.core.plan import PADDING
 from fl_experiments.core.requests import Engine, Fit, Fitted, Request, Score, code_of
-from fl_experiments.core.trees import join_columns, select
+from fl_experiments.core.trees import in_float64, join_columns, select
 from fl_experiments.core.updates import Weights, computed
 from fl_experiments.engines.feed import chunks
+from fl_experiments.engines.guard import checked_on_host
 from fl_experiments.engines.learner import ClientConstants, on_device
 from fl_experiments.engines.loop.engine import LoopEngine, measured
 from fl_experiments.engines.stacked.front import FrozenFront, front_length
@@ -32,8 +34,9 @@ from fl_experiments.engines.stacked.optimizers import OptimizerState
 from fl_experiments.engines.stacked.paths import FUSED, GENERAL, PATHS, TrainingPath
 from fl_experiments.engines.stacked.program import Program, borrowing_module, run_task
 from fl_experiments.engines.stacked.safety import Unstackable
-from fl_experiments.engines.stacked.separation import MIXES_CLIENTS, keeps_clients_apart
+from fl_experiments.engines.stacked.separation import MIXES_CLIENTS, keeps_clients_apart, name_of
 from fl_experiments.engines.sums import StepSums
+from fl_experiments.models.state import left_unchanged
 from fl_experiments.optim.optimizers import OptimizerRecipe
 from fl_experiments.tasks.context import TrainingContext
 
@@ -45,9 +48,19 @@ class StackedEngine:
     has_kernels = False
 
     def __init__(
-        self, context: TrainingContext, training: Program, scoring: Program, block: int, scored_rows: int
+        self,
+        context: TrainingContext,
+        training: Program,
+        scoring: Program,
+        block: int,
+        scored_rows: int,
+        verdicts: dict[str, bool],
     ) -> None:
-        """`scored_rows` is the most rows, of all clients together, that one pass of scoring should take."""
+        """`scored_rows` is the most rows, of all clients together, that one pass of scoring should take.
+
+        `verdicts` has those of the run's earlier trials, and gets the new ones.
+        """
+        self.verdicts = verdicts
         self.context = context
         self.training = training
         self.scoring = scoring
@@ -122,12 +135,38 @@ class StackedEngine:
         """Tried once for each function, also if the algorithm makes a new closure of it in every round."""
         key = code_of(request.objective.loss), code_of(request.gradient)
         if key not in self.separable and request.plan.steps.any():
-            plain = copy.copy(self)
-            plain.context = copy.copy(self.context)
-            plain.context.optimizer = OptimizerRecipe()
-            plain.context.bfloat16 = False
-            self.separable[key] = keeps_clients_apart(partial(plain._fit, path=GENERAL), request)
+            name = name_of(request) if self.context.device.type != "cpu" else None
+            self.separable[key] = self.verdicts[name] if name in self.verdicts else self._keeps_clients_apart(request)
+            self.verdicts |= {name: self.separable[key]} if name else {}
         return self.separable.get(key, True)
+
+    def _keeps_clients_apart(self, request: Fit) -> bool:
+        """A GPU tries in float64 if it can, since a deep model's rounding in float32 can exceed the tolerance."""
+        plain = copy.copy(self)
+        plain.context = context = copy.copy(self.context)
+        context.optimizer = OptimizerRecipe()
+        context.bfloat16 = False
+        with checked_on_host(context.device):
+            if has_own_memory(context.device) and context.dtype != torch.float64:
+                with left_unchanged(context.module, torch.float64):
+                    fine = plain._in_float64()
+                    verdict = keeps_clients_apart(partial(fine._fit, path=GENERAL), request, float64=True)
+                if verdict is not None:
+                    return verdict
+            return bool(keeps_clients_apart(partial(plain._fit, path=GENERAL), request))
+
+    def _in_float64(self) -> "StackedEngine":
+        """A copy for the time in which the module's tensors are in float64."""
+        fine = copy.copy(self)
+        fine.context = replace(self.context)  # it takes its layout and its type from the module
+        fine.context.deterministic = self.context.deterministic
+        fine.context.task = task = copy.copy(self.context.task)
+        task.criterion = copy.copy(task.criterion)
+        task.criterion.tensors = in_float64(task.criterion.tensors)
+        fine.training, fine.scoring = (
+            Program(fine.context, each.ops, each.path, each.training) for each in (self.training, self.scoring)
+        )
+        return fine
 
     def _fit(self, request: Fit, path: TrainingPath) -> Fitted:
         if (order := _by_falling_steps(request)) is not None:
@@ -173,7 +212,7 @@ class StackedEngine:
         self, request: Fit, learner_for: Callable[..., fused.FusedLearner | StackedLearner], parts: list[Any]
     ) -> StepSums:
         """Whenever clients finish, a new learner takes over the others' share of the `parts`."""
-        sums = StepSums(self.context, len(request))
+        sums = StepSums(self.context, len(request), under_vmap=True)
         active = 0
         keyed = self.training.random or request.objective.loss is not supervised
         for chunk in chunks(self.context, request, keyed):

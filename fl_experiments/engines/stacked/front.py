@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fl_experiments.core.device_memory import Share, budget, has_own_memory
 from fl_experiments.core.loss import Batch
 from fl_experiments.core.requests import Request
 from fl_experiments.core.transfer import uploaded
@@ -21,7 +22,7 @@ from fl_experiments.tasks.context import TrainingContext
 from fl_experiments.tasks.task import Task
 
 MOST_BYTES = 2 << 30
-"""The most bytes of values that are kept for one table of rows."""
+"""The most bytes of values that are kept for one table of rows in the host's memory."""
 ROWS_AT_ONCE = 32
 """The front always computes this many rows at once. Other sizes could round differently, and change a resumed run."""
 SomeRequest = TypeVar("SomeRequest", bound=Request)
@@ -109,7 +110,9 @@ class _FrontRows(Rows):
         self.bound = front.program.bind(front.buffers, 1)
         self.known = np.zeros(len(source), bool)
         example = self._computed(np.zeros(ROWS_AT_ONCE, np.int64))
-        self.fits = len(source) * example["x"][0].nbytes <= MOST_BYTES
+        device = self.context.device
+        room = budget(device, Share.FRONT) if has_own_memory(device) else MOST_BYTES
+        self.fits = len(source) * example["x"][0].nbytes <= room
         count = len(source) * self.fits
         self.kept = TensorRows({name: each.new_empty(count, *each.shape[1:]) for name, each in example.items()})
 

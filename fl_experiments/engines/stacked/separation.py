@@ -18,9 +18,9 @@ from fl_experiments.core.layout import Model
 from fl_experiments.core.loss import Loss
 from fl_experiments.core.objective import Pass, Step, supervised
 from fl_experiments.core.plan import PADDING, Plan
-from fl_experiments.core.randomness import GlobalGenerators
-from fl_experiments.core.requests import LOSS, Fit, Fitted, ratios
-from fl_experiments.core.trees import select
+from fl_experiments.core.randomness import GlobalGenerators, key
+from fl_experiments.core.requests import LOSS, Fit, Fitted, code_of, ratios
+from fl_experiments.core.trees import in_float64, select
 from fl_experiments.core.updates import computed
 from fl_experiments.engines.stacked.safety import Unstackable
 from fl_experiments.models.structure import tensors_in
@@ -28,17 +28,18 @@ from fl_experiments.models.structure import tensors_in
 MIXES_CLIENTS = "the algorithm's loss or gradient rule would mix the clients of a block"
 
 
-def keeps_clients_apart(plain_fit: Callable[[Fit], Fitted], request: Fit) -> bool:
+def keeps_clients_apart(plain_fit: Callable[[Fit], Fitted], request: Fit, float64: bool = False) -> bool | None:
     """Take one step of three clients together, and of two of them alone. `plain_fit` must train with plain SGD.
 
     The second client's batch is padded, and the third client's weights are NaN, which passes even a factor of 0.
-    Some client of the request must have a step to take.
+    Some client of the request must have a step to take. Gives None if a step raises an error.
     """
     stepping = np.flatnonzero(request.plan.steps)
     firsts = request.plan.first_batches()
     fullest = np.resize(np.argsort((firsts == PADDING).sum(1), kind="stable"), 3)
     batches = firsts[fullest]
     probe = select(request, stepping[fullest])
+    probe = in_float64(probe) if float64 else probe
     least = request.batches_per_step  # a row for each of the step's batches
     batches[1, max(np.count_nonzero(batches[0] != PADDING) - least, least) :] = PADDING
     weights = torch.cat([probe.start.weights[:2], probe.start.weights[2:] * torch.nan])
@@ -59,10 +60,19 @@ def keeps_clients_apart(plain_fit: Callable[[Fit], Fitted], request: Fit) -> boo
             if not (same_loss and gap <= allowed):
                 return False
     except Exception:  # if it is a mistake of the algorithm's, the loop engine will meet it too
-        return False
+        return None
     finally:
         generators.restore()
     return True
+
+
+def name_of(request: Fit) -> str:
+    """The name under which the verdict on a request's loss and rule is stored. It is the same in every process."""
+    codes: list[Any] = [code_of(each) for each in (request.objective.loss, request.gradient) if each]
+    names = [getattr(each, "co_qualname", None) or each.__qualname__ for each in codes]
+    # Two lambdas have one name, so the place and the instructions count too.
+    marks = [getattr(each, part, None) for each in codes for part in ("co_firstlineno", "co_code", "co_names")]
+    return f"clients stay apart in {' and '.join(names)} ({key(repr(marks)):x})"
 
 
 def _loss(fitted: Fitted) -> Tensor:

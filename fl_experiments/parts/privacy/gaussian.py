@@ -8,9 +8,12 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from fl_experiments.core import randomness
+from fl_experiments.core.device_memory import has_own_memory
+from fl_experiments.core.noise import normal_rows
 from fl_experiments.core.transfer import uploaded
 from fl_experiments.errors import InputError, import_extra
 from fl_experiments.parts.privacy.accountant import History, Spent, calibrated_noise, worst_of
@@ -24,9 +27,11 @@ TINY_CLIP, HUGE_CLIP = 1e-30, 1e30
 """An adaptive clip stays between these. Updates of 0 would make it underflow, and a very noisy count overflow."""
 
 
-def gaussian(like: Tensor, std: float, rng: np.random.Generator) -> Tensor:
+def gaussian(like: Tensor, std: float, rng: np.random.Generator, same_on_all_ranks: bool = False) -> Tensor:
     """Normal noise with the shape, type and device of a tensor."""
-    return uploaded(rng.standard_normal(like.shape), like.device, like.dtype) * std
+    drawn_on = like.device if has_own_memory(like.device) else torch.device("cpu")
+    noise = normal_rows([rng], like.numel(), drawn_on, torch.float64, same_on_all_ranks)
+    return uploaded(noise.view(like.shape), like.device, like.dtype) * std
 
 
 @dataclass

@@ -105,7 +105,7 @@ class NoiseAtServer(ClientPrivacy):
         """Whether anybody came is a secret, so every declared upload gets noise, and the divisor is fixed."""
         for name, each in outcome.aggregates.items():
             rng = self.privacy.generator(self.seed, "noise", exchange.round, name)
-            total = each.mean * round(each.weight) + gaussian(each.mean, self.privacy.std, rng)
+            total = each.mean * round(each.weight) + gaussian(each.mean, self.privacy.std, rng, same_on_all_ranks=True)
             value = total if each.upload.reduce == "sum" else total / self.cohort
             outcome.aggregates[name] = replace(each, value=value, is_received=True)
         outcome.weight = self.cohort

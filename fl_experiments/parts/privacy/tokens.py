@@ -11,6 +11,7 @@ from fl_experiments.algorithms import Clients, Model, Trained
 from fl_experiments.core.groups import Groups
 from fl_experiments.core.plan import PADDING, plan_scoring
 from fl_experiments.core.requests import NOBODY, Score, tables_of
+from fl_experiments.core.trees import moved
 from fl_experiments.data.federation import Federation
 from fl_experiments.errors import InputError
 from fl_experiments.parts.conflicts import Does, Fact, RulesOut
@@ -106,7 +107,7 @@ class TokenPrivacy(Part):
 
 
 def _tokens(federation: Federation, rows: np.ndarray) -> Tensor:
-    batch = federation.rows.take(rows)
+    batch = moved(federation.rows.take(rows), "cpu")
     return batch["x"][torch.arange(batch["x"].shape[1]) < batch["length"][:, None]]
 
 

@@ -10,7 +10,7 @@ from fl_experiments.records.results import StoredRun
 PATHS = ("data.path", "data.test_path")
 MOVABLE = (*PATHS, "data.val_path", "data.server_path", "data.fit_path")
 """The data may move, since a run's fingerprint shows whether it is still the same."""
-HARMLESS = ("device.index", "device.threads", "engine.block")
+HARMLESS = ("device.index", "device.threads", "device.deterministic", "engine.block")
 """They change a result by rounding at most."""
 READING = tuple(
     f"data.{name}"
