@@ -1,6 +1,6 @@
 """From the steps' losses and diagnostics to a request's result."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from itertools import islice
 
 import numpy as np
@@ -26,17 +26,17 @@ class StepSums:
     def add(self, clients: slice, steps: Iterable[Shares]) -> None:
         """Run the steps, and credit them to these clients."""
         remaining = iter(steps)
-        while some := self._run(remaining):
-            for name in {name: None for shares in some for name in shares}:
-                if name not in self.sums:
-                    self.sums[name] = torch.zeros_like(self.sums[LOSS])
-                found = [shares[name] for shares in some if name in shares]
-                sides = found[0] if len(found) == 1 else [torch.stack(side).sum(0) for side in zip(*found, strict=True)]
-                self.sums[name][clients].add_(torch.stack(sides, 1))
-
-    def _run(self, steps: Iterator[Shares]) -> list[Shares]:
         with self.context.training(self.under_vmap):
-            return list(islice(steps, 64))
+            while some := list(islice(remaining, 64)):
+                self._credit(clients, some)
+
+    def _credit(self, clients: slice, steps: list[Shares]) -> None:
+        for name in {name: None for shares in steps for name in shares}:
+            if name not in self.sums:
+                self.sums[name] = torch.zeros_like(self.sums[LOSS])
+            found = [shares[name] for shares in steps if name in shares]
+            sides = found[0] if len(found) == 1 else [torch.stack(side).sum(0) for side in zip(*found, strict=True)]
+            self.sums[name][clients].add_(torch.stack(sides, 1))
 
     def fitted(self, weights: Weights, buffers: Tensor, steps: np.ndarray, samples: np.ndarray) -> Fitted:
         taken = self.sums.pop(STEPS)[:, 0] if STEPS in self.sums else on_device(self.context, steps)
