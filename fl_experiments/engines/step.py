@@ -117,7 +117,8 @@ def _by_rule(learner: Learner, request: Fit, pieces: Sequence[Piece], backward: 
         ruled = request.gradient(view)  # type: ignore[misc]
         if not isinstance(ruled, Tensor) or ruled.shape != weights.shape:
             raise InputError(
-                f"A gradient rule must return a tensor of the shape {list(weights.shape)}, as step.weights."
+                f"A gradient rule must return a tensor of the shape {list(weights.shape)}, as step.weights. "
+                "A step may hold only some of the clients, so give it their tensors through Objective.tensors."
             )
         if not passes:  # the loss must be measured all the same
             gradient_at(weights, 0)
