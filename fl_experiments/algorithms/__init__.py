@@ -8,11 +8,11 @@ from fl_experiments.algorithms.semi_supervised import SemiSupervised, Views
 from fl_experiments.algorithms.server import Architecture, Server, Submodel
 from fl_experiments.algorithms.topology import Topology
 from fl_experiments.algorithms.uploads import Reduced, Replies, Trained, Upload
-from fl_experiments.core.layout import Layout, Model
+from fl_experiments.core.layout import Layout, Model, ServerState
 from fl_experiments.core.loss import Loss
 from fl_experiments.core.objective import Objective, Pass, Step, unit
 from fl_experiments.core.plan import Work
-from fl_experiments.core.values import Features, Pull, ServerState, Survey
+from fl_experiments.core.values import Features, Pull, Survey
 from fl_experiments.data.federation import Federation
 from fl_experiments.errors import InputError
 from fl_experiments.tasks.context import TrainingContext

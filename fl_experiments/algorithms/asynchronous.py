@@ -9,8 +9,8 @@ import numpy as np
 from fl_experiments.algorithms.clients import Clients
 from fl_experiments.algorithms.fedavg import FedAvg, Traits
 from fl_experiments.algorithms.uploads import Trained
-from fl_experiments.core.layout import Layout, Model
-from fl_experiments.core.values import Pull, ServerState
+from fl_experiments.core.layout import Layout, Model, ServerState
+from fl_experiments.core.values import Pull
 from fl_experiments.data.federation import Federation
 from fl_experiments.errors import InputError
 from fl_experiments.tasks.context import TrainingContext

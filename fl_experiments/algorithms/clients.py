@@ -21,7 +21,7 @@ from fl_experiments.algorithms.fitting import (
 )
 from fl_experiments.algorithms.uploads import Trained
 from fl_experiments.core import randomness
-from fl_experiments.core.layout import Model
+from fl_experiments.core.layout import MAIN, Model
 from fl_experiments.core.loss import Columns
 from fl_experiments.core.objective import Objective, Step
 from fl_experiments.core.plan import Plan, Work, plan_scoring, with_further_rows
@@ -35,7 +35,7 @@ from fl_experiments.core.requests import (
     tables_of,
 )
 from fl_experiments.core.transfer import uploaded
-from fl_experiments.core.values import MAIN, Features, Pull
+from fl_experiments.core.values import Features, Pull
 from fl_experiments.data.federation import Federation
 from fl_experiments.data.rows import Rows, WithColumns
 from fl_experiments.errors import InputError

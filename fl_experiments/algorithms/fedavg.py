@@ -8,8 +8,7 @@ from torch import Tensor
 from fl_experiments.algorithms.clients import Clients
 from fl_experiments.algorithms.server import Server
 from fl_experiments.algorithms.uploads import Reduced, Trained, Upload
-from fl_experiments.core.layout import Layout, Model
-from fl_experiments.core.values import ServerState
+from fl_experiments.core.layout import Layout, Model, ServerState
 from fl_experiments.data.federation import Federation
 from fl_experiments.tasks.context import TrainingContext
 

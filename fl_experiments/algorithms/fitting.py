@@ -9,10 +9,9 @@ import torch
 from torch import Tensor
 
 from fl_experiments.algorithms.uploads import Trained, update_of
-from fl_experiments.core.groups import positions_within
 from fl_experiments.core.layout import Layout
 from fl_experiments.core.objective import Objective, supervised
-from fl_experiments.core.plan import PADDING, Plan
+from fl_experiments.core.plan import PADDING, Plan, positions_within
 from fl_experiments.core.requests import GRADIENT_MEAN, GRADIENT_SQUARE
 from fl_experiments.core.transfer import uploaded
 from fl_experiments.core.values import Pull

@@ -8,8 +8,7 @@ from torch import Tensor
 from fl_experiments.algorithms.clients import Clients
 from fl_experiments.algorithms.fedavg import FedAvg, Traits
 from fl_experiments.algorithms.uploads import Trained
-from fl_experiments.core.layout import Layout, Model, Segments
-from fl_experiments.core.values import ServerState
+from fl_experiments.core.layout import Layout, Model, Segments, ServerState
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,8 @@ from torch import Tensor
 from fl_experiments.algorithms.clients import Clients
 from fl_experiments.algorithms.topology import Topology
 from fl_experiments.algorithms.uploads import Replies, Trained, Upload
-from fl_experiments.core.layout import Model
+from fl_experiments.core.layout import Model, ServerState
 from fl_experiments.core.requests import Engine
-from fl_experiments.core.values import ServerState
 from fl_experiments.data.federation import Federation
 from fl_experiments.tasks.context import TrainingContext
 

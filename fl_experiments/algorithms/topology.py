@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fl_experiments.core.groups import positions_of
+from fl_experiments.core.plan import positions_of
 from fl_experiments.core.transfer import uploaded
 from fl_experiments.data.files.quoting import brief
 from fl_experiments.data.files.reading import existing

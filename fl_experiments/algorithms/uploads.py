@@ -10,9 +10,8 @@ import torch
 from torch import Tensor
 
 from fl_experiments.core.layout import Model
-from fl_experiments.core.requests import LOSS, ratios
+from fl_experiments.core.requests import LOSS, Updates, Weights, computed, ratios, updates_from
 from fl_experiments.core.transfer import uploaded
-from fl_experiments.core.updates import Updates, Weights, computed, updates_from
 from fl_experiments.errors import InputError, suggest
 
 UPDATE = "update"

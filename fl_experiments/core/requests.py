@@ -1,22 +1,24 @@
 """Requests to an engine, and their results. They are plain data, in which every array has one entry for each client.
 
-So any of them can be cut into parts for several processes, or joined with those of other jobs (see `trees.py`).
+So any of them can be cut into parts for several processes (`select`), or joined with those of other jobs (`join`).
 """
 
-from collections.abc import Callable, Hashable, Mapping
-from dataclasses import MISSING, dataclass, field, fields
-from functools import cache, partial
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import MISSING, dataclass, field, fields, is_dataclass
+from functools import cache, lru_cache, partial
 from inspect import ismethod
-from typing import Any, Protocol, cast
+from typing import Any, Protocol, TypeVar, cast
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from fl_experiments.core.layout import Model
 from fl_experiments.core.loss import Columns
 from fl_experiments.core.objective import Objective, Step
 from fl_experiments.core.plan import Plan, Work
-from fl_experiments.core.updates import Weights
+from fl_experiments.core.transfer import downloaded, uploaded
 
 LOSS = "train/loss"
 GRADIENT_MEAN = "gradient/mean"
@@ -24,6 +26,68 @@ GRADIENT_SQUARE = "gradient/square"
 CLIENT = "client"
 """The column of a score that says, for each row, which of the request's clients it belongs to."""
 NOBODY = np.array([-1])
+
+
+class Updates(ABC):
+    """A matrix of clients × coordinates, which need not exist in memory until `dense` is called."""
+
+    @abstractmethod
+    def norms(self) -> Tensor:
+        """The Euclidean norm of each client's row."""
+
+    @abstractmethod
+    def weighted_sum(self, weights: Tensor) -> Tensor:
+        """A new vector: the sum of the rows, each times its client's weight."""
+
+    @abstractmethod
+    def dense(self) -> Tensor:
+        """The matrix itself."""
+
+
+@dataclass(frozen=True, eq=False)
+class DenseUpdates(Updates):
+    """Updates that are held as the matrix itself."""
+
+    values: Tensor
+
+    def norms(self) -> Tensor:
+        return torch.linalg.vector_norm(self.values, dim=1)
+
+    def weighted_sum(self, weights: Tensor) -> Tensor:
+        return uploaded(weights, self.values.device, self.values.dtype) @ self.values
+
+    def dense(self) -> Tensor:
+        return self.values
+
+
+class LazyUpdates(Updates):
+    """Updates from one common start, which an engine may return in place of the clients' weights."""
+
+    start: Tensor
+
+    @property
+    @abstractmethod
+    def weights(self) -> Tensor:
+        """`start` less each client's update."""
+
+    def dense(self) -> Tensor:
+        return self.start - self.weights
+
+
+Weights = Tensor | LazyUpdates
+"""The weights of a block of clients, which may not have been computed yet."""
+
+
+def computed(weights: Weights) -> Tensor:
+    """The weights as a tensor of clients × coordinates."""
+    return weights.weights if isinstance(weights, LazyUpdates) else weights
+
+
+def updates_from(start: Tensor, weights: Weights) -> Updates:
+    """`start` less each client's weights, in the engine's cheaper form if it has one."""
+    if isinstance(weights, LazyUpdates) and start.is_set_to(weights.start):
+        return weights
+    return DenseUpdates(start - computed(weights))
 
 
 @dataclass(frozen=True, eq=False)
@@ -214,3 +278,86 @@ class Wrapper:
 
     def score(self, request: Score) -> Columns:
         return self.engine.score(request)
+
+
+Tree = TypeVar("Tree")
+_LEAVES = (Tensor, np.ndarray, Plan)
+
+
+def select(tree: Tree, clients: np.ndarray | slice) -> Tree:
+    """The part of a request or result that belongs to some of its clients."""
+
+    def pick(leaf: Any) -> Any:
+        if isinstance(leaf, Plan):
+            return leaf.select(clients)
+        if isinstance(leaf, np.ndarray) or isinstance(clients, slice):
+            return leaf[clients]
+        shared = leaf.stride(0) == 0  # an expanded tensor stays one, and costs no copy
+        return leaf[:1].expand(len(clients), *leaf.shape[1:]) if shared else leaf[uploaded(clients, leaf.device)]
+
+    return _map(pick, tree)
+
+
+def join(trees: Sequence[Tree]) -> Tree:
+    """One request or result with the clients of all. What is no array comes from the first."""
+
+    def concatenate(*leaves: Any) -> Any:
+        if isinstance(leaves[0], Plan):
+            return Plan.join(leaves)
+        return np.concatenate(leaves) if isinstance(leaves[0], np.ndarray) else torch.cat(leaves)
+
+    return trees[0] if len(trees) == 1 else _zip(concatenate, trees)
+
+
+def moved(tree: Tree, device: torch.device | str) -> Tree:
+    """The same tree with its tensors on this device."""
+    return _map(lambda leaf: leaf.to(device) if isinstance(leaf, Tensor) else leaf, tree)
+
+
+def in_float64(tree: Tree) -> Tree:
+    """The same tree with its tensors of floats in float64."""
+    return _map(lambda leaf: leaf.double() if isinstance(leaf, Tensor) and leaf.is_floating_point() else leaf, tree)
+
+
+def _map(function: Callable[[Any], Any], tree: Any) -> Any:
+    """The tree with the function of each array in its place. It is quicker than `_zip` of one tree."""
+    if isinstance(tree, _LEAVES):
+        return function(tree)
+    if isinstance(tree, LazyUpdates):
+        return function(tree.weights)
+    if isinstance(tree, dict):
+        return {name: _map(function, item) for name, item in tree.items()}
+    if isinstance(tree, list):
+        return [_map(function, item) for item in tree]
+    if names := _branches(tree.__class__):
+        return type(tree)(**{name: _map(function, getattr(tree, name)) for name in names})
+    return tree
+
+
+def _zip(function: Callable[..., Any], trees: Sequence[Any]) -> Any:
+    """As `_map`, for a function of the arrays that stand at the same place in several trees."""
+    first = trees[0]
+    if isinstance(first, (*_LEAVES, LazyUpdates)):
+        return function(*map(computed, trees))
+    if isinstance(first, dict):
+        return {name: _zip(function, [tree[name] for tree in trees]) for name in first}
+    if isinstance(first, list):
+        return [_zip(function, items) for items in zip(*trees, strict=True)]
+    if names := _branches(first.__class__):
+        return type(first)(**{name: _zip(function, [getattr(tree, name) for tree in trees]) for name in names})
+    return first
+
+
+@lru_cache
+def _branches(kind: Any) -> list[str]:
+    """The fields in which to look for arrays: those of any dataclass but `Work`, a loss and a rule."""
+    if not is_dataclass(kind) or issubclass(kind, Work | Callable):  # type: ignore[arg-type]
+        return []
+    return [each.name for each in fields(kind)]
+
+
+def join_columns(parts: Sequence[Columns]) -> Columns:
+    """The measurements of several batches as one, on the CPU."""
+    filled = [part for part in parts if part]
+    joined = {name: torch.cat([part[name] for part in filled]) for name in filled[0]} if filled else {}
+    return dict(zip(joined, downloaded(list(joined.values())), strict=True))

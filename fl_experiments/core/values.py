@@ -1,54 +1,11 @@
 """The plain values that pass between an algorithm and the framework, beside requests and their results."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
-
-from fl_experiments.core.layout import Model
-
-MAIN = "model"
-"""The name of the architecture that the config's `model` gives."""
-
-
-@dataclass(frozen=True, eq=False)
-class ServerState(Model):
-    """The global model, and all else that the server holds.
-
-    Attributes:
-        weights: The global model's weights, as one vector.
-        buffers: Its buffers, as one vector.
-        round: The present round, from 1.
-        memory: The tensors that `initial_state` or the last `combine` gave.
-        models: Where `initial_state` sets it, several models with a leading axis. Each is then updated by the clients
-            that name it in `Trained.model_index`, and the global model is the one that most clients trained last.
-        others: The model of each of the config's `client_models`, by name. See `model_of`.
-    """
-
-    round: int = 0
-    memory: Mapping[str, Tensor] = field(default_factory=dict)
-    models: Model | None = None
-    others: Mapping[str, Model] = field(default_factory=dict)
-
-    def model_of(self, architecture: str) -> Model:
-        """The server's model of one of `Server.architectures`."""
-        return Model(self.weights, self.buffers) if architecture == MAIN else self.others[architecture]
-
-    def with_model(self, model: Model, architecture: str = MAIN) -> "ServerState":
-        """This state with another global model, or with another model of one of `Server.architectures`."""
-        if architecture == MAIN:
-            return ServerState(model.weights, model.buffers, self.round, self.memory, self.models, self.others)
-        return replace(self, others={**self.others, architecture: Model(model.weights, model.buffers)})
-
-    def model_at(self, index: int | Tensor) -> Model:
-        """The model at an index of `models`, or for a tensor of indices one model for each."""
-        return (self.models or self.for_clients(1)).at(index)
-
-    def recall(self, name: str) -> Tensor:
-        """A tensor in the memory, or else zeros in the shape of the weights."""
-        return self.memory[name] if name in self.memory else torch.zeros_like(self.weights)
 
 
 @dataclass(frozen=True, eq=False)

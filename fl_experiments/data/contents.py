@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from fl_experiments.core import randomness
-from fl_experiments.core.groups import positions_within
+from fl_experiments.core.plan import positions_within
 from fl_experiments.data.rows import Rows
 
 QUARTERS = 4

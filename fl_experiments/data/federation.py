@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from fl_experiments.core import randomness
-from fl_experiments.core.groups import Groups
+from fl_experiments.core.plan import Groups
 from fl_experiments.data.dataset import LEFT_OUT, Dataset, Spec, fingerprint
 from fl_experiments.data.files.limits import check_limit
 from fl_experiments.data.magnitude import with_magnitude

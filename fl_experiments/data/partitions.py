@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fl_experiments.core.groups import Groups, positions_within
+from fl_experiments.core.plan import Groups, positions_within
 from fl_experiments.data.dataset import Dataset
 from fl_experiments.errors import InputError
 

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from fl_experiments.core import randomness
-from fl_experiments.core.groups import Groups
+from fl_experiments.core.plan import Groups
 from fl_experiments.core.transfer import uploaded
 from fl_experiments.data.augment import Crop
 from fl_experiments.data.federation import Federation, ScoredSet

@@ -7,7 +7,7 @@ from enum import IntEnum
 import numpy as np
 
 from fl_experiments.core import randomness
-from fl_experiments.core.groups import Groups, positions_within
+from fl_experiments.core.plan import Groups, positions_within
 from fl_experiments.data.files.quoting import suggest_cell
 from fl_experiments.errors import InputError
 

@@ -22,9 +22,21 @@ from torch import Tensor
 from fl_experiments.core.loss import Columns
 from fl_experiments.core.plan import Plan
 from fl_experiments.core.randomness import GlobalGenerators
-from fl_experiments.core.requests import CLIENT, Engine, Fit, Fitted, Request, Score, Wrapper
-from fl_experiments.core.trees import join_columns, select
-from fl_experiments.core.updates import LazyUpdates, Updates, computed, updates_from
+from fl_experiments.core.requests import (
+    CLIENT,
+    Engine,
+    Fit,
+    Fitted,
+    LazyUpdates,
+    Request,
+    Score,
+    Updates,
+    Wrapper,
+    computed,
+    join_columns,
+    select,
+    updates_from,
+)
 from fl_experiments.engines.division import reunited
 from fl_experiments.engines.machine import use_threads, with_threads
 

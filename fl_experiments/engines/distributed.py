@@ -17,8 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 from fl_experiments.core.loss import Columns
 from fl_experiments.core.plan import Plan
 from fl_experiments.core.ranks import is_connected, on_each, rank, ranks, reaching_others, summed, tensor_group
-from fl_experiments.core.requests import Engine, Fit, Fitted, Score, Wrapper
-from fl_experiments.core.trees import join_columns, select
+from fl_experiments.core.requests import Engine, Fit, Fitted, Score, Wrapper, join_columns, select
 from fl_experiments.engines.division import divided, reunited
 from fl_experiments.engines.loop.learner import ModuleLearner
 from fl_experiments.tasks.context import TrainingContext

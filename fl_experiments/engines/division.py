@@ -6,8 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from fl_experiments.core.requests import Fit, Fitted
-from fl_experiments.core.trees import join, select
+from fl_experiments.core.requests import Fit, Fitted, join, select
 from fl_experiments.tasks.context import TrainingContext
 
 

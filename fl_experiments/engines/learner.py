@@ -1,10 +1,11 @@
 """An engine's side of the step: the pieces of a batch, a request's constants, and the `Learner`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from types import MappingProxyType
 from typing import Any
 
@@ -15,13 +16,14 @@ from torch import Tensor
 from fl_experiments.core import randomness
 from fl_experiments.core.loss import Loss
 from fl_experiments.core.objective import Objective, Pass
-from fl_experiments.core.requests import Fit, PrivateSteps
+from fl_experiments.core.requests import LOSS, Fit, Fitted, PrivateSteps, Weights
 from fl_experiments.core.transfer import uploaded
 from fl_experiments.data.rows import Batch
 from fl_experiments.engines.row_gradients import RowGradients
 from fl_experiments.errors import InputError
 from fl_experiments.tasks.context import TrainingContext
 
+STEPS = "train/steps"
 Shares = dict[str, tuple[Tensor, Tensor]]
 """The loss and other diagnostics by name, each as a numerator and a denominator for each client."""
 RowsOfPiece = tuple[RowGradients, Loss, Tensor | None]
@@ -181,3 +183,32 @@ def assign(tensors: Sequence[Tensor], values: Sequence[Tensor]) -> None:
     """Copy the values into the tensors."""
     for tensor, value in zip(tensors, values, strict=True):
         tensor.copy_(value)
+
+
+class StepSums:
+    """Sums the steps' shares by client. It adds them in bulk, since small additions would slow every step."""
+
+    def __init__(self, context: TrainingContext, clients: int, under_vmap: bool) -> None:
+        """`under_vmap` says whether the steps may run the model, or a layer of it, through `vmap`."""
+        self.context = context
+        self.under_vmap = under_vmap
+        self.sums: dict[str, Tensor] = {LOSS: torch.zeros(clients, 2, dtype=context.dtype, device=context.device)}
+
+    def add(self, clients: slice, steps: Iterable[Shares]) -> None:
+        """Run the steps, and credit them to these clients."""
+        remaining = iter(steps)
+        with self.context.training(self.under_vmap):
+            while some := list(islice(remaining, 64)):
+                self._credit(clients, some)
+
+    def _credit(self, clients: slice, steps: list[Shares]) -> None:
+        for name in {name: None for shares in steps for name in shares}:
+            if name not in self.sums:
+                self.sums[name] = torch.zeros_like(self.sums[LOSS])
+            found = [shares[name] for shares in steps if name in shares]
+            sides = found[0] if len(found) == 1 else [torch.stack(side).sum(0) for side in zip(*found, strict=True)]
+            self.sums[name][clients].add_(torch.stack(sides, 1))
+
+    def fitted(self, weights: Weights, buffers: Tensor, steps: np.ndarray, samples: np.ndarray) -> Fitted:
+        taken = self.sums.pop(STEPS)[:, 0] if STEPS in self.sums else on_device(self.context, steps)
+        return Fitted(weights, buffers, taken, samples, self.sums)

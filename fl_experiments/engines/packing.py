@@ -17,8 +17,7 @@ from greenlet import getcurrent
 
 from fl_experiments.core.clock import TimedGreenlet
 from fl_experiments.core.loss import Columns
-from fl_experiments.core.requests import CLIENT, Engine, Fit, Fitted, Request, Score, Wrapper
-from fl_experiments.core.trees import join, select
+from fl_experiments.core.requests import CLIENT, Engine, Fit, Fitted, Request, Score, Wrapper, join, select
 from fl_experiments.engines import numerics
 from fl_experiments.engines.machine import use_threads
 from fl_experiments.errors import is_out_of_memory

@@ -6,21 +6,19 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from fl_experiments.core import randomness
-from fl_experiments.core.groups import Groups
 from fl_experiments.core.layout import Model
 from fl_experiments.core.loss import Columns
 from fl_experiments.core.objective import Objective
-from fl_experiments.core.plan import Work
+from fl_experiments.core.plan import Groups, Work
 from fl_experiments.core.requests import NOBODY, Fit, Fitted, Score, tables_of
 from fl_experiments.data.rows import Rows
+from fl_experiments.engines.learner import StepSums
 from fl_experiments.engines.loop.engine import LoopEngine
 from fl_experiments.engines.loop.learner import ModuleLearner
 from fl_experiments.engines.loop.pieces import RankPart, Steps
-from fl_experiments.engines.sums import StepSums
 from fl_experiments.errors import InputError
 from fl_experiments.optim.groups import parameters_matching
-from fl_experiments.optim.optimizers import OptimizerRecipe
-from fl_experiments.optim.scheduled import Scheduled, set_rate
+from fl_experiments.optim.optimizers import OptimizerRecipe, Scheduled, set_rate
 from fl_experiments.optim.schedules import Schedule
 from fl_experiments.tasks.context import TrainingContext
 

@@ -13,11 +13,10 @@ from torch import Tensor
 from fl_experiments.core.objective import Objective, Step, loss_of
 from fl_experiments.core.requests import LOSS, Fit
 from fl_experiments.engines.gradients import clip, correct, statistics
-from fl_experiments.engines.learner import Learner, Piece, Shares, assign, by_client
+from fl_experiments.engines.learner import STEPS, Learner, Piece, Shares, assign, by_client
 from fl_experiments.engines.private_step import private_backward
 from fl_experiments.errors import InputError
 
-STEPS = "train/steps"
 Outcome = tuple[Shares, Tensor]
 """A backward pass's diagnostics, and the denominator of each client's loss."""
 Backward = Callable[[Sequence[Piece]], Outcome]

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fl_experiments.core import randomness
 from fl_experiments.core.ranks import from_all, summed
-from fl_experiments.core.trees import moved
+from fl_experiments.core.requests import moved
 from fl_experiments.data.federation import Federation
 from fl_experiments.parts.conflicts import Does, Fact, RulesOut
 from fl_experiments.parts.messages import Declarations, Message, slot_in

@@ -5,9 +5,9 @@ import torch
 from torch import Tensor
 
 from fl_experiments.algorithms.uploads import BUFFERS
-from fl_experiments.core.groups import positions_of
+from fl_experiments.core.plan import positions_of
+from fl_experiments.core.requests import select
 from fl_experiments.core.transfer import uploaded
-from fl_experiments.core.trees import select
 from fl_experiments.parts.messages import Message
 from fl_experiments.parts.part import ExchangeRecord, Part
 

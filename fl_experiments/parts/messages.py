@@ -11,8 +11,8 @@ from torch import Tensor
 
 from fl_experiments.algorithms.uploads import BUFFERS, UPDATE, WEIGHTS, Trained, Upload
 from fl_experiments.core.layout import Layout, Segments
+from fl_experiments.core.requests import DenseUpdates, Updates
 from fl_experiments.core.transfer import uploaded
-from fl_experiments.core.updates import DenseUpdates, Updates
 from fl_experiments.errors import InputError
 
 Encoding = Callable[[Sequence[int], int], int]

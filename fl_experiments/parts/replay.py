@@ -8,8 +8,7 @@ import numpy as np
 from fl_experiments.algorithms import Federation, Model, TrainingContext
 from fl_experiments.core import randomness
 from fl_experiments.core.ranks import from_first
-from fl_experiments.core.requests import LOSS, ratios
-from fl_experiments.core.updates import computed
+from fl_experiments.core.requests import LOSS, computed, ratios
 from fl_experiments.data.federation import Role
 from fl_experiments.engines.loop.learner import ModuleLearner
 from fl_experiments.engines.pooled import Pooled, Training

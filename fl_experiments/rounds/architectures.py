@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from fl_experiments.algorithms import Architecture, Submodel, TrainingContext
+from fl_experiments.core.layout import MAIN
 from fl_experiments.core.requests import Engine
 from fl_experiments.core.transfer import uploaded
-from fl_experiments.core.values import MAIN
 from fl_experiments.data.inputs import zero_inputs
 from fl_experiments.errors import InputError
 from fl_experiments.models.narrowing import narrowed, positions_in

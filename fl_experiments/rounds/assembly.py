@@ -9,8 +9,7 @@ from fl_experiments.algorithms import Asynchronous, FedAvg, Federation, ServerSt
 from fl_experiments.data.federation import Role
 from fl_experiments.engines.pooled import Training
 from fl_experiments.errors import InputError
-from fl_experiments.optim.optimizers import OptimizerRecipe
-from fl_experiments.optim.scheduled import ServerOptimizer
+from fl_experiments.optim.optimizers import OptimizerRecipe, ServerOptimizer
 from fl_experiments.optim.schedules import Schedule
 from fl_experiments.parts.aggregation import Aggregation, Reducer
 from fl_experiments.parts.compression import Compression, Uncompressed

@@ -17,8 +17,7 @@ from fl_experiments.core.clock import clock
 from fl_experiments.core.layout import Model
 from fl_experiments.core.loss import Batch, Columns
 from fl_experiments.core.ranks import from_all, is_connected, rank, ranks
-from fl_experiments.core.requests import LOSS, Engine
-from fl_experiments.core.trees import join_columns, moved
+from fl_experiments.core.requests import LOSS, Engine, join_columns, moved
 from fl_experiments.data.federation import Role
 from fl_experiments.engines import distributed
 from fl_experiments.engines.feed import prepared, sample_batch

@@ -14,7 +14,7 @@ from torch import Tensor
 from fl_experiments.algorithms import Architecture, Clients, Model, ServerState
 from fl_experiments.algorithms.server import ClientWork
 from fl_experiments.core import randomness
-from fl_experiments.core.trees import select
+from fl_experiments.core.requests import select
 from fl_experiments.core.values import Survey
 from fl_experiments.data.federation import Federation
 from fl_experiments.errors import InputError

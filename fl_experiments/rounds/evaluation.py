@@ -13,13 +13,11 @@ import numpy as np
 from fl_experiments.algorithms import Architecture
 from fl_experiments.core import randomness
 from fl_experiments.core.clock import clock
-from fl_experiments.core.groups import Groups
 from fl_experiments.core.layout import Model
 from fl_experiments.core.loss import Columns
-from fl_experiments.core.plan import PADDING, Plan, plan_scoring
+from fl_experiments.core.plan import PADDING, Groups, Plan, plan_scoring
 from fl_experiments.core.ranks import on_each, rank, ranks
-from fl_experiments.core.requests import CLIENT, NOBODY, Engine, Score, tables_of
-from fl_experiments.core.trees import join_columns
+from fl_experiments.core.requests import CLIENT, NOBODY, Engine, Score, join_columns, tables_of
 from fl_experiments.data.federation import Federation, ScoredSet
 from fl_experiments.engines.blocks import within_memory
 from fl_experiments.errors import InputError, no_effect

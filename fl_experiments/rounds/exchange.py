@@ -11,12 +11,10 @@ from fl_experiments.algorithms import Architecture, Clients, Model, Reduced, Rep
 from fl_experiments.algorithms.server import ClientWork
 from fl_experiments.algorithms.uploads import BUFFERS, UPDATE, WEIGHTS, update_of
 from fl_experiments.core import randomness
-from fl_experiments.core.groups import positions_of
+from fl_experiments.core.plan import positions_of
 from fl_experiments.core.ranks import is_connected, on_each, rank, ranks
-from fl_experiments.core.requests import LOSS
+from fl_experiments.core.requests import LOSS, Updates, select
 from fl_experiments.core.transfer import downloaded
-from fl_experiments.core.trees import select
-from fl_experiments.core.updates import Updates
 from fl_experiments.engines.blocks import blocks_of, within_memory
 from fl_experiments.engines.division import by_work
 from fl_experiments.errors import Diverged, InputError

@@ -9,7 +9,7 @@ import numpy as np
 from fl_experiments.algorithms import Architecture, Clients, Model, ServerState
 from fl_experiments.core import randomness
 from fl_experiments.core.clock import clock
-from fl_experiments.core.trees import moved
+from fl_experiments.core.requests import moved
 from fl_experiments.errors import Diverged, InputError
 from fl_experiments.parts.part import Metrics, RoundRecord
 from fl_experiments.records.client_state import ClientState

@@ -9,7 +9,7 @@ from torch import Tensor
 from fl_experiments.algorithms import Asynchronous, FedAvg, Federation, Layout, Local, TrainingContext, Upload
 from fl_experiments.algorithms.uploads import BUFFERS, UPDATE
 from fl_experiments.errors import InputError
-from fl_experiments.optim.scheduled import ServerOptimizer
+from fl_experiments.optim.optimizers import ServerOptimizer
 from fl_experiments.optim.schedules import Schedule
 from fl_experiments.parts.conflicts import Does, Fact, RulesOut
 from fl_experiments.parts.messages import Shared

@@ -15,7 +15,7 @@ from fl_experiments.algorithms import Asynchronous, Clients, ServerState, Traine
 from fl_experiments.algorithms.clients import some_of
 from fl_experiments.algorithms.server import ClientWork
 from fl_experiments.core import randomness
-from fl_experiments.core.trees import join, moved
+from fl_experiments.core.requests import join, moved
 from fl_experiments.engines.packing import Packed, run_together
 from fl_experiments.parts.conflicts import Does, Fact, RulesOut
 from fl_experiments.parts.part import Block, ExchangeRecord, Rehearsal, RoundRecord

@@ -10,8 +10,7 @@ import numpy as np
 from fl_experiments.algorithms import Clients, ServerState
 from fl_experiments.core.plan import Plan
 from fl_experiments.core.requests import Fit, Fitted, Wrapper
-from fl_experiments.optim.optimizers import OptimizerRecipe
-from fl_experiments.optim.scheduled import ServerOptimizer
+from fl_experiments.optim.optimizers import OptimizerRecipe, ServerOptimizer
 from fl_experiments.optim.schedules import Schedule
 from fl_experiments.parts.aggregation import Aggregation, Mean
 from fl_experiments.parts.conflicts import Does, Fact, Rules, RulesOut

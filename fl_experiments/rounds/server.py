@@ -23,8 +23,7 @@ from fl_experiments.algorithms import (
 from fl_experiments.algorithms.server import ClientWork
 from fl_experiments.algorithms.uploads import BUFFERS, UPDATE
 from fl_experiments.core import randomness
-from fl_experiments.core.requests import code_of
-from fl_experiments.core.trees import select
+from fl_experiments.core.requests import code_of, select
 from fl_experiments.data.private import private_server_rows
 from fl_experiments.engines.blocks import blocks_of
 from fl_experiments.errors import InputError

@@ -14,7 +14,7 @@ from fl_experiments.core import randomness
 from fl_experiments.core.layout import Model
 from fl_experiments.core.requests import Engine
 from fl_experiments.data.federation import Federation
-from fl_experiments.optim.scheduled import Scheduled
+from fl_experiments.optim.optimizers import Scheduled
 from fl_experiments.optim.schedules import Schedule, ScheduledSampling
 from fl_experiments.parts.conflicts import Does, Fact
 from fl_experiments.parts.part import Metrics, Part, Rehearsal, RoundRecord, Use

@@ -11,9 +11,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from fl_experiments.core import randomness
-from fl_experiments.core.groups import Groups
 from fl_experiments.core.layout import Layout, Model
-from fl_experiments.core.plan import Plan, Work, plan_training
+from fl_experiments.core.plan import Groups, Plan, Work, plan_training
 from fl_experiments.data.inputs import zero_inputs
 from fl_experiments.data.rows import Rows
 from fl_experiments.errors import InputError

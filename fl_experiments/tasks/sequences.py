@@ -14,8 +14,7 @@ from fl_experiments.core.requests import CLIENT
 from fl_experiments.data.rows import Batch, Rows
 from fl_experiments.errors import InputError
 from fl_experiments.models.accelerated import LengthsOnHost
-from fl_experiments.tasks.outputs import with_row_axis
-from fl_experiments.tasks.task import Task
+from fl_experiments.tasks.task import Task, with_row_axis
 
 LAST = "last_step/"
 """The prefix of the columns and metrics that look only at each sequence's last step."""

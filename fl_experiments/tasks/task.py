@@ -1,6 +1,6 @@
 """A task says what is learned from a batch, and how the result is scored. It never sees clients or engines."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar
@@ -14,9 +14,9 @@ from fl_experiments.data.augment import Crop
 from fl_experiments.data.dataset import Spec
 from fl_experiments.data.inputs import call_model
 from fl_experiments.data.rows import Batch, Rows
+from fl_experiments.errors import InputError
 from fl_experiments.models.state import reachable
 from fl_experiments.tasks.losses import Criterion
-from fl_experiments.tasks.outputs import possible_logits, with_row_axis
 
 
 @dataclass(eq=False)
@@ -144,3 +144,30 @@ class Task:
 
 def _is_ours(definition: Any) -> bool:
     return definition.__module__.startswith("fl_experiments.")
+
+
+def possible_logits(output: Any, outputs: int) -> dict[Any, Tensor]:
+    """The tensors in a model's tuple or dict that could be its logits, by name or position. There is at least one."""
+    tensors = {name: part for name, part in _parts(output) if isinstance(part, Tensor)}
+    if "logits" in tensors:
+        return {"logits": tensors["logits"]}
+    if len(tensors) == 1:
+        return tensors
+    if fitting := {name: part for name, part in tensors.items() if part.shape[-1:] == (outputs,)}:
+        return fitting
+    raise InputError(
+        f"The model returns a {type(output).__name__} in which no tensor has the data's {outputs} outputs. "
+        "Return the logits alone, or in a dict under 'logits'."
+    )
+
+
+def with_row_axis(output: Any, rows: int) -> Any:
+    """The output with the axis of its rows, which a model's `squeeze()` drops from a batch of one row."""
+    return output[None] if rows == 1 and isinstance(output, Tensor) and 1 not in output.shape else output
+
+
+def _parts(output: Any) -> Iterable[tuple[Any, Any]]:
+    """The items of a dict, a tuple, a named tuple or a dataclass, with their names or positions."""
+    if isinstance(output, tuple | list):
+        return zip(getattr(output, "_fields", range(len(output))), output, strict=True)
+    return (output if isinstance(output, Mapping) else getattr(output, "__dict__", {})).items()

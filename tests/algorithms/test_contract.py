@@ -11,8 +11,7 @@ from torch import nn
 
 from fl_experiments import run
 from fl_experiments.core import randomness
-from fl_experiments.core.groups import Groups
-from fl_experiments.core.plan import Work, plan_training
+from fl_experiments.core.plan import Groups, Work, plan_training
 from fl_experiments.data.federation import Role
 from tests.algorithms import transcriptions
 from tests.helpers import (

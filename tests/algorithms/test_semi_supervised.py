@@ -8,8 +8,7 @@ from fl_experiments import InputError
 from fl_experiments.algorithms import Objective, Views
 from fl_experiments.algorithms.few_labels.fixmatch import FixMatchLoss
 from fl_experiments.core import randomness
-from fl_experiments.core.groups import Groups
-from fl_experiments.core.plan import PADDING, Work, plan_training, with_further_rows
+from fl_experiments.core.plan import PADDING, Groups, Work, plan_training, with_further_rows
 from tests.helpers import ALL_TRAIN, assert_same_model, clients_of, job, trained, trainer
 
 DATA = clients_of([30, 1, 2, 1, 14, 1, 1, 1, 1])

@@ -10,7 +10,7 @@ from scipy import stats
 from fl_experiments import run, sweep
 from fl_experiments.core.device_memory import Kept
 from fl_experiments.core.noise import normal_rows
-from fl_experiments.core.trees import moved
+from fl_experiments.core.requests import moved
 from fl_experiments.data.files.arrays.rows import ArrayRows
 from fl_experiments.data.resident import resident
 from fl_experiments.data.rows import SequenceRows

@@ -1,8 +1,7 @@
 import numpy as np
 
 from fl_experiments.core import randomness
-from fl_experiments.core.groups import Groups
-from fl_experiments.core.plan import Work, plan_training
+from fl_experiments.core.plan import Groups, Work, plan_training
 
 GROUPS = Groups(np.arange(100, 119), np.array([7, 0, 3, 9]))
 KEYS = randomness.mix(1, np.arange(4))

@@ -12,8 +12,7 @@ from scipy import stats
 from torch import nn
 
 from fl_experiments import from_tensors
-from fl_experiments.core.groups import Groups
-from fl_experiments.core.plan import PADDING, plan_poisson
+from fl_experiments.core.plan import PADDING, Groups, plan_poisson
 from fl_experiments.parts.part import Use
 from tests.helpers import ALL_TRAIN, assert_same_model, clients_of, trained, trainer
 

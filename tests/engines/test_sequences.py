@@ -11,8 +11,7 @@ from torch import nn
 
 from fl_experiments import InputError
 from fl_experiments.core import randomness
-from fl_experiments.core.groups import Groups
-from fl_experiments.core.plan import plan_training
+from fl_experiments.core.plan import Groups, plan_training
 from fl_experiments.engines.feed import prefetched
 from tests.helpers import ALL_TRAIN, assert_same_model, trained, trainer
 

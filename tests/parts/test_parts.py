@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from fl_experiments.algorithms import Upload
-from fl_experiments.core.updates import DenseUpdates
+from fl_experiments.core.requests import DenseUpdates
 from fl_experiments.parts.aggregation import Mean, ReducerState
 from fl_experiments.parts.messages import Message
 from fl_experiments.parts.robustness.reducers import Median

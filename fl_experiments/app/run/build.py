@@ -24,9 +24,9 @@ from fl_experiments.app.run.preparation import crop_for, require_one_normalisati
 from fl_experiments.app.run.protection import lower_delta, protect
 from fl_experiments.app.run.stored import require_trained_source
 from fl_experiments.core import randomness, ranks
+from fl_experiments.core.layout import MAIN
 from fl_experiments.core.nested import as_tuples
 from fl_experiments.core.plan import Work
-from fl_experiments.core.values import MAIN
 from fl_experiments.data.augment import Crop
 from fl_experiments.data.dataset import Dataset, Spec
 from fl_experiments.data.federation import Federation, Role

@@ -17,9 +17,9 @@ from fl_experiments.app.run.build_numerics import numerics_of, settle_determinis
 from fl_experiments.app.run.limits import clients_for_other_fits, clients_to_plan_at_once
 from fl_experiments.app.run.try_out import try_out
 from fl_experiments.app.terminal import logged
+from fl_experiments.core.layout import MAIN
 from fl_experiments.core.ranks import from_first, is_connected
 from fl_experiments.core.requests import Engine
-from fl_experiments.core.values import MAIN
 from fl_experiments.data.dataset import fingerprint
 from fl_experiments.data.federation import Federation
 from fl_experiments.engines import distributed

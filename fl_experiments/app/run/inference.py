@@ -16,7 +16,7 @@ from fl_experiments.app.run.build import build_context, other_contexts
 from fl_experiments.app.run.personal import PersonalModels
 from fl_experiments.app.run.preparation import refusing, with_preparation
 from fl_experiments.app.run.stored import Description, no_global_model
-from fl_experiments.core.values import MAIN
+from fl_experiments.core.layout import MAIN
 from fl_experiments.data.files.images.pictures import ImageRows
 from fl_experiments.data.partitions import Auto, Natural
 from fl_experiments.data.row_ids import read_row_clients, read_row_ids

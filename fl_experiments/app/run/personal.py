@@ -17,8 +17,8 @@ from fl_experiments.app.run.build_engine import build_engine
 from fl_experiments.app.run.earlier_data import as_it_began
 from fl_experiments.app.run.stored import trains_global_model
 from fl_experiments.core import randomness
+from fl_experiments.core.layout import MAIN
 from fl_experiments.core.requests import Engine
-from fl_experiments.core.values import MAIN
 from fl_experiments.engines import machine
 from fl_experiments.engines.loop.engine import LoopEngine
 from fl_experiments.errors import InputError, suggest

@@ -17,7 +17,7 @@ from fl_experiments.errors import InputError, first_line, place_in_own_code, wit
 from fl_experiments.models.structure import backward_nodes
 from fl_experiments.parts.privacy.gaussian import ExamplePrivacy
 from fl_experiments.tasks.context import TrainingContext
-from fl_experiments.tasks.outputs import possible_logits
+from fl_experiments.tasks.task import possible_logits
 
 log = logging.getLogger(__name__)
 

@@ -13,15 +13,13 @@ from fl_experiments.core.device_memory import Share, budget, has_own_memory
 from fl_experiments.core.layout import Model
 from fl_experiments.core.loss import Columns
 from fl_experiments.core.objective import supervised
-from fl_experiments.core.requests import CLIENT, Fit, Fitted, Score
-from fl_experiments.core.trees import join_columns, select
+from fl_experiments.core.requests import CLIENT, Fit, Fitted, Score, join_columns, select
 from fl_experiments.data.rows import Batch
 from fl_experiments.engines.feed import batches
-from fl_experiments.engines.learner import Piece
+from fl_experiments.engines.learner import Piece, StepSums
 from fl_experiments.engines.loop.learner import ModuleLearner, inputs_of
 from fl_experiments.engines.loop.pieces import Steps, time_chunks
-from fl_experiments.engines.sums import StepSums
-from fl_experiments.optim.scheduled import grouped, set_rate
+from fl_experiments.optim.optimizers import grouped, set_rate
 from fl_experiments.tasks.context import TrainingContext
 from fl_experiments.tasks.draws import keyed_draws
 

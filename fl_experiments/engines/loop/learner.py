@@ -25,8 +25,8 @@ from fl_experiments.engines.step import step
 from fl_experiments.errors import InputError, first_line, is_out_of_memory, place_in_own_code, with_place
 from fl_experiments.models.structure import is_frozen
 from fl_experiments.tasks.context import TrainingContext
-from fl_experiments.tasks.outputs import with_row_axis
 from fl_experiments.tasks.sequences import Sequences
+from fl_experiments.tasks.task import with_row_axis
 
 log = logging.getLogger(__name__)
 

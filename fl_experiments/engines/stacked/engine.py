@@ -18,12 +18,22 @@ from fl_experiments.core.device_memory import has_own_memory
 from fl_experiments.core.loss import Columns
 from fl_experiments.core.objective import supervised
 from fl_experiments.core.plan import PADDING
-from fl_experiments.core.requests import Engine, Fit, Fitted, Request, Score, code_of
-from fl_experiments.core.trees import in_float64, join_columns, select
-from fl_experiments.core.updates import Weights, computed
+from fl_experiments.core.requests import (
+    Engine,
+    Fit,
+    Fitted,
+    Request,
+    Score,
+    Weights,
+    code_of,
+    computed,
+    in_float64,
+    join_columns,
+    select,
+)
 from fl_experiments.engines.feed import chunks
 from fl_experiments.engines.guard import checked_on_host
-from fl_experiments.engines.learner import ClientConstants, on_device
+from fl_experiments.engines.learner import ClientConstants, StepSums, on_device
 from fl_experiments.engines.loop.engine import LoopEngine, measured
 from fl_experiments.engines.stacked.front import FrozenFront, front_length
 from fl_experiments.engines.stacked.general import StackedLearner, features_of
@@ -35,7 +45,6 @@ from fl_experiments.engines.stacked.paths import FUSED, GENERAL, PATHS, Training
 from fl_experiments.engines.stacked.program import Program, borrowing_module, run_task
 from fl_experiments.engines.stacked.safety import Unstackable
 from fl_experiments.engines.stacked.separation import MIXES_CLIENTS, keeps_clients_apart, name_of
-from fl_experiments.engines.sums import StepSums
 from fl_experiments.models.state import left_unchanged
 from fl_experiments.optim.optimizers import OptimizerRecipe
 from fl_experiments.tasks.context import TrainingContext

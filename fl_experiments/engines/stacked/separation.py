@@ -19,9 +19,7 @@ from fl_experiments.core.loss import Loss
 from fl_experiments.core.objective import Pass, Step, supervised
 from fl_experiments.core.plan import PADDING, Plan
 from fl_experiments.core.randomness import GlobalGenerators, key
-from fl_experiments.core.requests import LOSS, Fit, Fitted, code_of, ratios
-from fl_experiments.core.trees import in_float64, select
-from fl_experiments.core.updates import computed
+from fl_experiments.core.requests import LOSS, Fit, Fitted, code_of, computed, in_float64, ratios, select
 from fl_experiments.engines.stacked.safety import Unstackable
 from fl_experiments.models.structure import tensors_in
 

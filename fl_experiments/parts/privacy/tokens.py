@@ -8,10 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from fl_experiments.algorithms import Clients, Model, Trained
-from fl_experiments.core.groups import Groups
-from fl_experiments.core.plan import PADDING, plan_scoring
-from fl_experiments.core.requests import NOBODY, Score, tables_of
-from fl_experiments.core.trees import moved
+from fl_experiments.core.plan import PADDING, Groups, plan_scoring
+from fl_experiments.core.requests import NOBODY, Score, moved, tables_of
 from fl_experiments.data.federation import Federation
 from fl_experiments.errors import InputError
 from fl_experiments.parts.conflicts import Does, Fact, RulesOut

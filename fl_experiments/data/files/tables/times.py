@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from fl_experiments.core.groups import positions_within
+from fl_experiments.core.plan import positions_within
 from fl_experiments.data.files.quoting import listed, quoted
 from fl_experiments.data.files.tables import cells
 from fl_experiments.data.files.tables.labels import read_ids

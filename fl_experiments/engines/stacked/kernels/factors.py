@@ -10,8 +10,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from fl_experiments.core.requests import LazyUpdates
 from fl_experiments.core.transfer import uploaded
-from fl_experiments.core.updates import LazyUpdates
 
 
 @dataclass(eq=False)

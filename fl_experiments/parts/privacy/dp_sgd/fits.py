@@ -12,12 +12,10 @@ import torch
 from torch import Tensor
 
 from fl_experiments.core import randomness
-from fl_experiments.core.groups import Groups
 from fl_experiments.core.loss import Columns
 from fl_experiments.core.objective import Step
-from fl_experiments.core.plan import plan_poisson
-from fl_experiments.core.requests import Engine, Fit, Fitted, PrivateSteps, Score, Wrapper, code_of, tables_of
-from fl_experiments.core.trees import select
+from fl_experiments.core.plan import Groups, plan_poisson
+from fl_experiments.core.requests import Engine, Fit, Fitted, PrivateSteps, Score, Wrapper, code_of, select, tables_of
 from fl_experiments.data.rows import Rows
 from fl_experiments.engines.feed import sample_batch
 from fl_experiments.engines.learner import ClientConstants
