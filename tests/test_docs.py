@@ -116,3 +116,17 @@ def test_the_tutorial_ends_in_a_table_with_the_readers_own_method(cli, tmp_path,
     table = pd.read_csv("outputs/study/table.csv")
     assert table["algo"].tolist() == ["fedavg"] * 2 + ["restricted"] * 2 and table["test_mean"].between(0.7, 1).all()
     assert "general step" in next(Path("outputs/study").glob("algo-restricted*/run.log")).read_text()
+
+
+def test_the_architecture_names_the_files_that_a_round_enters():
+    made = trained("engine=loop device=cpu", 1)
+    entered = set()
+    sys.setprofile(lambda frame, event, _: event == "call" and entered.add(Path(frame.f_code.co_filename)))
+    try:
+        made.advance(2)
+    finally:
+        sys.setprofile(None)
+    package = ROOT / "fl_experiments"
+    section = (ROOT / "docs/architecture.md").read_text().split("## One round")[1].split("\n## ")[0]
+    named = set(re.findall(r"`(\w+/[\w/]+\.py)`", section)) - {"rounds/run_loop.py"}
+    assert named == {path.relative_to(package).as_posix() for path in entered if path.is_relative_to(package)}

@@ -1,6 +1,6 @@
 """From the settings of a federated run to its list of parts. This is the one place that names them all."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -35,23 +35,19 @@ from fl_experiments.rounds.trainer import Setup
 
 @dataclass(frozen=True, eq=False)
 class RoundSettings:
-    """What the config chose for a federated round."""
+    """What the config chose for a federated round. `config` has its plain keys, and the rest are its built options."""
 
+    config: Mapping[str, Any]
+    is_resumed: bool
     algorithm: FedAvg
     clients_per_round: int
     sampler: Sampler
-    weighting: str | None
-    stragglers: Stragglers
-    drop_non_finite: bool
     server_optimizer: OptimizerRecipe
     server_schedule: Schedule
-    server_clip_norm: float | None
     reducer: Reducer
     compression: Uncompressed
-    faults: Faults
     attack: OwnFunction | None
     replay: Training | None
-    token_privacy: TokenPrivacy
     system: System | None
     topology: Callable[[], Any] | None
     """Gives a NetworkX graph."""
@@ -97,6 +93,7 @@ def assemble(
     context = setup.context
     federation = setup.federation
     seed = setup.seed
+    config = settings.config
     algorithm = settings.algorithm
     queued = algorithm if isinstance(algorithm, Asynchronous) else None
     privacy = setup.privacy if isinstance(setup.privacy, CentralPrivacy) else None
@@ -110,7 +107,7 @@ def assemble(
         seed,
         settings.clients_per_round,
         settings.sampler,
-        settings.stragglers,
+        Stragglers(**config["stragglers"]),
         secret_draws=central.generator if central else None,
         over_selection=settings.system.over_selection if settings.system else 0.0,
     )
@@ -121,20 +118,22 @@ def assemble(
     timing = Barrier(selector, clock)
     if queued:
         timing = Queue(selector, clock, setup, method, planned)
-    aggregation = Aggregation(settings.reducer, settings.weighting, federation, seed, context.device)
+    aggregation = Aggregation(settings.reducer, config["weighting"], federation, seed, context.device)
     settings.server_schedule.bind(settings.server_optimizer.rate, setup.horizon)
     like = shared.weights.of((state.models or state).weights)
     optimizer = ServerOptimizer(settings.server_optimizer, settings.server_schedule, like)
-    server_step = ServerStep(optimizer, settings.server_clip_norm)
-    settings.token_privacy.bind(context, federation)
+    server_step = ServerStep(optimizer, config["server_clip_norm"])
+    faults = Faults(**config["faults"], resumed=settings.is_resumed)
+    token_privacy = TokenPrivacy(**config["token_privacy"])
+    token_privacy.bind(context, federation)
 
     listed = [
         method,
         timing,
-        *settings.faults.parts(federation, context, timing.uploads_per_round, settings.attack),
+        *faults.parts(federation, context, timing.uploads_per_round, settings.attack),
         *parts_of_any_trainer(setup),
         clock,
-        settings.token_privacy,
+        token_privacy,
         privacy and not central and NoiseAtClients(privacy, shared, seed, selector.size),
         settings.compression.lossy and Compression(settings.compression),
         central and NoiseAtServer(central, shared, seed, selector.size, len(federation.trainable)),
@@ -161,7 +160,7 @@ def assemble(
         rules,
         done,
         next((part.encoding for part in parts if part.encoding), uncompressed),
-        settings.drop_non_finite,
+        settings.config["drop_non_finite"],
         federation,
         Topology.of(settings.topology, federation.trainable) if settings.topology else None,
     )
@@ -170,7 +169,7 @@ def assemble(
 def _done_by(settings: RoundSettings) -> list[Does]:
     """Of the settings that are no part of their own."""
     done = [
-        settings.drop_non_finite and Does(Fact.DROPS_NON_FINITE, "drop_non_finite is set", "remove it"),
+        settings.config["drop_non_finite"] and Does(Fact.DROPS_NON_FINITE, "drop_non_finite is set", "remove it"),
         settings.topology and Does(Fact.TOPOLOGY, "a topology is set", "remove it"),
     ]
     return [each for each in done if isinstance(each, Does)]

@@ -43,8 +43,6 @@ from fl_experiments.optim.optimizers import OptimizerRecipe
 from fl_experiments.optim.schedules import ScheduledSampling
 from fl_experiments.parts.aggregation import Reducer
 from fl_experiments.parts.privacy.gaussian import ExamplePrivacy
-from fl_experiments.parts.privacy.tokens import TokenPrivacy
-from fl_experiments.parts.robustness.faults import Faults
 from fl_experiments.parts.robustness.own import OwnFunction
 from fl_experiments.parts.robustness.reducers import OwnRule
 from fl_experiments.records.references import SUFFIX, resolved
@@ -53,7 +51,6 @@ from fl_experiments.records.weights import load_weights, saved_optimizer
 from fl_experiments.rounds.architectures import Architectures
 from fl_experiments.rounds.assembly import RoundSettings
 from fl_experiments.rounds.centralized import Centralized, Pooling
-from fl_experiments.rounds.cohort import Stragglers
 from fl_experiments.rounds.evaluation import Scoring
 from fl_experiments.rounds.federated import Federated
 from fl_experiments.rounds.run_loop import Cadence, RunLoop, Selection
@@ -259,21 +256,19 @@ def _round_settings(
         training = Training(_recipe(replay["optimizer"], "replay.optimizer"), schedule, work, replay["train"])
     sampler = located(config["sampler"], "sampler")
     return RoundSettings(
+        config=config,
+        is_resumed=resumed,
         algorithm=algorithm,
         clients_per_round=cohort_size(config, federation),
         sampler=sampler if sampler.keywords else sampler.func,
-        stragglers=Stragglers(**config["stragglers"]),
         server_optimizer=_recipe(config["server_optimizer"], "server_optimizer"),
         server_schedule=make(config["server_scheduler"], "server_scheduler"),
         reducer=make(config["mixing"], "mixing", reducer=_aggregator(config)),
         compression=make(config["compression"], "compression"),
-        faults=Faults(**config["faults"], resumed=resumed),
         attack=_attack(config),
         topology=_topology(config, federation),
         replay=training,
         system=make(config["system"], "system"),
-        token_privacy=TokenPrivacy(**config["token_privacy"]),
-        **{key: config[key] for key in ("weighting", "drop_non_finite", "server_clip_norm")},
     )
 
 
