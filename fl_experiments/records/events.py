@@ -88,8 +88,11 @@ class Events:
         metric = (result.get("select") or {}).get("metric") or ""
         return {metric: LAST_SELECTION, metric.replace("val/", "test/", 1): LAST_TEST}
 
-    def introduce(self, config: str, settings: Mapping[str, Any], picture: bytes, name: str) -> None:
-        """Write what belongs to no round: the config, the `settings` for HParams, the partition and the layout."""
+    def introduce(self, config: str, settings: Mapping[str, Any], picture: bytes, name: str, of_tokens: bool) -> None:
+        """Write what belongs to no round: the config, the `settings` for HParams, the partition and the layout.
+
+        `of_tokens` says that the run's accuracy counts tokens or words.
+        """
         plain = {
             key: each if isinstance(each, int | float | str) else json.dumps(each) for key, each in settings.items()
         }
@@ -99,7 +102,7 @@ class Events:
             text_pb("config", "".join(f"    {line}\n" for line in config.splitlines())),
             hparams.hparams_pb(plain, trial_id=name),
             Summary(value=[Summary.Value(tag="partition", image=image)]),
-            _custom_layout(),
+            _custom_layout(of_tokens),
         ):
             self.journal.append(_new_record(summary=summary))
 
@@ -109,12 +112,13 @@ class Events:
         self.journal.append(b"".join(events))
 
 
-def _custom_layout() -> Summary:
+def _custom_layout(of_tokens: bool) -> Summary:
     layout = layout_pb2.Layout()
     for title, charts in CUSTOM_CHARTS.items():
         category = layout.category.add(title=title)
         for name, pattern in charts.items():
-            category.chart.add(title=name).multiline.tag.append(pattern)
+            chart = category.chart.add(title=name.replace("accuracy", "token accuracy") if of_tokens else name)
+            chart.multiline.tag.append(pattern.replace("accuracy", "token_accuracy") if of_tokens else pattern)
     tensor = TensorProto(dtype="DT_STRING", string_val=[layout.SerializeToString()])
     about = custom_scalars.create_summary_metadata()
     return Summary(value=[Summary.Value(tag=custom_scalars.CONFIG_SUMMARY_TAG, tensor=tensor, metadata=about)])
@@ -125,6 +129,8 @@ def _summary(record: Record, selected: Mapping[str, str]) -> Summary:
     # The personal scores lead where there is no global model.
     scores = {name.replace("/personal/", "/"): value for name, value in record.metrics.items()} | dict(record.metrics)
     copies = {tag: scores[name] for name, tag in (*LEADING_COPIES.items(), *selected.items()) if name in scores}
+    if any(name.endswith("/token_accuracy") for name in scores):
+        copies = {tag.replace("accuracy", "token_accuracy"): value for tag, value in copies.items()}
     for name, value in {**record.metrics, **copies}.items():
         summary.value.add(tag=name, simple_value=value)
     for name, shares in record.spreads.items():

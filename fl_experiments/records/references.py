@@ -36,8 +36,8 @@ def resolved(saved: Mapping[str, Tensor], module: nn.Module) -> dict[str, Tensor
         if name != key and (name not in own or digest(own[name]) != bytes(tensor.tolist())):
             raise InputError(
                 f"The run saved only a hash of its base model's tensor '{name}', and the present model "
-                f"{'has other values there' if name in own else 'lacks it'}. For a job of a sweep, put the sweep's "
-                f"whole {SHARED}/ beside its folder. After model.save_base=false, use the run's own model.name and "
+                f"{'has other values there' if name in own else 'lacks it'}. For a job of a sweep, copy the sweep's "
+                f"whole {SHARED}/ into its folder. After model.save_base=false, use the run's own model.name and "
                 "model.lora.targets, with the files that the base model had then."
             )
         found[name] = tensor if name == key else own[name]

@@ -1,10 +1,11 @@
 """A sweep keeps each large frozen tensor once, in a file named by its hash. Its jobs save only the hash.
 
-A job looks for the file in the folders above its own, so the sweep may be moved or copied. Without the file, the hash
-is checked against the tensor that the model is built with.
+A job looks for the file in its own folder and those above, so the sweep may be moved or copied, and then where its note
+says, so the job may be taken out. Without the file, the hash is checked against the built model's own tensor.
 """
 
-from collections.abc import Mapping
+import os
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -21,6 +22,11 @@ SMALLEST_BASE = 4 << 20
 """With fewer frozen bytes, a job's folder is small anyway, and stands alone."""
 SMALLEST_TENSOR = 16 << 10
 """A tensor of fewer bytes is not worth a file."""
+NOTE = "needs_frozen_tensors.txt"
+"""Tells whoever copies a job that it is not whole. Its last line is the path of the sweep's tensors."""
+_NOTE_TEXT = (
+    "This job's frozen tensors are not in its folder. To keep the job without its sweep, copy this folder into it:\n"
+)
 
 
 def is_worth_sharing(frozen: Mapping[str, Tensor], trained_bytes: int) -> bool:
@@ -28,15 +34,16 @@ def is_worth_sharing(frozen: Mapping[str, Tensor], trained_bytes: int) -> bool:
     return sum(tensor.nbytes for tensor in frozen.values()) > max(SMALLEST_BASE, trained_bytes)
 
 
-def shared(tensors: Mapping[str, Tensor], sweep: Path) -> dict[str, Tensor]:
+def shared(tensors: Mapping[str, Tensor], sweep: Path, job: Path) -> dict[str, Tensor]:
     """The tensors with hashes in place of the large ones, which are now in the sweep's folder."""
     folder = sweep / SHARED
     retried(folder, lambda: folder.mkdir(exist_ok=True))
     digests = {}
     with FileLock(folder / ".lock"):  # jobs in other processes bring the same tensors
         for name, tensor in tensors.items():
-            if tensor.nbytes >= SMALLEST_TENSOR and _store(tensor, _file(sweep, value := digest(tensor))):
+            if tensor.nbytes >= SMALLEST_TENSOR and _store(tensor, _file(folder, value := digest(tensor))):
                 digests[name] = value
+    write_atomically(job / NOTE, os.fsencode(f"{_NOTE_TEXT}{folder.resolve()}\n"))
     return by_reference(tensors, digests)
 
 
@@ -50,19 +57,32 @@ def _store(tensor: Tensor, file: Path) -> bool:
 
 
 def with_shared(saved: Mapping[str, Tensor], job: Path) -> dict[str, Tensor]:
-    """A job's saved tensors, with each hash replaced by the sweep's tensor, if that is there and whole."""
+    """A job's saved tensors, with each hash replaced by the sweep's tensor, if that is there and whole.
+
+    `job` is its folder, or a file in that.
+    """
     found = dict(saved)
-    sweeps = [folder for folder in job.resolve().parents if (folder / SHARED).is_dir()]
-    for key in filter(lambda key: key.endswith(SUFFIX), saved):
+    hashes = [key for key in saved if key.endswith(SUFFIX)]
+    stores = [*filter(os.path.isdir, _stores(job))] if hashes else []
+    for key in hashes:
         value = bytes(saved[key].tolist())
-        for sweep in sweeps:
+        for store in stores:
             with suppress(checkpoints.Damaged, KeyError):
-                if digest(tensor := checkpoints.read_weights(_file(sweep, value))["values"]) == value:
+                if digest(tensor := checkpoints.read_weights(_file(store, value))["values"]) == value:
                     found[key.removesuffix(SUFFIX)] = tensor
                     del found[key]
                     break
     return found
 
 
-def _file(sweep: Path, value: bytes) -> Path:
-    return sweep / SHARED / f"{value.hex()}.safetensors"
+def _stores(job: Path) -> Iterator[Path]:
+    """The folders that may hold a job's tensors. Any that has them will do, since each is checked by its hash."""
+    paths = job.resolve(), job.absolute()  # a job's folder may be a link to another disk
+    for folder in dict.fromkeys(each for path in paths for each in (path, *path.parents)):
+        yield folder / SHARED
+        with suppress(OSError, IndexError):
+            yield Path(os.fsdecode((folder / NOTE).read_bytes()).splitlines()[-1])
+
+
+def _file(store: Path, value: bytes) -> Path:
+    return store / f"{value.hex()}.safetensors"

@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from fl_experiments import InputError, load_model, run, sweep
 from fl_experiments.records import shared_tensors
@@ -54,8 +55,41 @@ def test_jobs_of_a_users_own_model_are_small_and_outlast_a_move_and_a_changed_ba
     assert metrics_of(tmp_path / "copy/jobs/0") == metrics_of(tmp_path / "alone")
     assert size(tmp_path / "copy/jobs") < base / 4
     torch.testing.assert_close(load_model("copy/jobs/0").state_dict(), load_model("alone").state_dict())
-    with pytest.raises(InputError, match="frozen_tensors/ beside its folder"):
+    with pytest.raises(InputError, match="frozen_tensors/ into its folder"):
         load_model("taken_out")
+    shutil.copytree("copy/frozen_tensors", "taken_out/frozen_tensors")
+    shutil.rmtree("copy")
+    assert cli("--config-dir own resume=taken_out rounds=2")[0] == 0
+    assert metrics_of(tmp_path / "taken_out") == metrics_of(tmp_path / "alone")
+
+
+def test_a_job_that_is_taken_out_finds_a_base_that_no_config_rebuilds(tmp_path, monkeypatch):
+    monkeypatch.setattr(shared_tensors, "SMALLEST_BASE", 0)
+    monkeypatch.setattr(shared_tensors, "SMALLEST_TENSOR", 0)
+    source = run("rounds=1", folder=tmp_path / "source", quiet=True)
+    config = f"init_from={source.folder}", "params.freeze=[hidden1.weight]", "rounds=1", "seed=0"
+    sweep(*config, folder=tmp_path / "study", quiet=True)
+    job = next((tmp_path / "study").glob(f"*/{shared_tensors.NOTE}")).parent.rename(tmp_path / "best")
+    assert torch.equal(load_model(job).hidden1.weight, source.model.hidden1.weight)
+    assert torch.equal(run(f"resume={job}", "rounds=2", quiet=True).model.hidden1.weight, source.model.hidden1.weight)
+
+
+def test_a_job_that_was_killed_while_it_wrote_the_base_starts_again_in_its_folder(tmp_path, monkeypatch):
+    monkeypatch.setattr(shared_tensors, "SMALLEST_BASE", 0)
+    monkeypatch.setattr(shared_tensors, "SMALLEST_TENSOR", 0)
+    config = "params.freeze=[hidden1.weight]", "rounds=1", "seed=0,1", "hydra.launcher.processes=1"
+    write = shared_tensors.write_atomically
+
+    def copy_then_write(*arguments, **options):
+        if not (tmp_path / "killed").exists():
+            shutil.copytree(tmp_path / "whole", tmp_path / "killed")
+        write(*arguments, **options)
+
+    monkeypatch.setattr(shared_tensors, "write_atomically", copy_then_write)
+    for name in ("whole", "killed"):
+        sweep(*config, folder=tmp_path / name, quiet=True)
+    assert sorted(job.name for job in tmp_path.glob("killed/seed*")) == ["seed-0", "seed-1"]
+    assert (tmp_path / "killed/table.md").read_text() == (tmp_path / "whole/table.md").read_text()
 
 
 def test_a_lora_job_has_its_adapter_and_no_copy_of_the_base(verses, tmp_path, monkeypatch):
@@ -69,14 +103,19 @@ def test_a_lora_job_has_its_adapter_and_no_copy_of_the_base(verses, tmp_path, mo
         jobs[name] = next((tmp_path / name).glob("*/adapter")).parent
     assert (jobs["whole"] / "pretrained").exists() and not (jobs["shared"] / "pretrained").exists()
     torch.testing.assert_close(*(load_model(job).state_dict() for job in jobs.values()), rtol=0, atol=0)
+    load_model(jobs["shared"]).export(tmp_path / "merged")
+    merged, whole = (
+        load_file(each / "model.safetensors") for each in (tmp_path / "merged", jobs["whole"] / "pretrained")
+    )
+    torch.testing.assert_close(merged, whole, rtol=0, atol=0)
     with pytest.raises(InputError, match="one run"):
         run(*config, "checkpoint.share_frozen=false")
 
 
 def test_equal_bytes_in_another_shape_stay_with_the_job_and_a_damaged_file_is_written_anew(tmp_path):
     tensors = {"wide": torch.zeros(64, 128), "tall": torch.zeros(128, 64)}
-    shared_tensors.shared(tensors, tmp_path)
+    shared_tensors.shared(tensors, tmp_path, tmp_path / "job")
     next((tmp_path / "frozen_tensors").glob("*.safetensors")).write_bytes(b"cut")
-    kept = shared_tensors.shared(tensors, tmp_path)
+    kept = shared_tensors.shared(tensors, tmp_path, tmp_path / "job")
     assert sorted(kept) == ["tall", "wide#sha256"]
     torch.testing.assert_close(shared_tensors.with_shared(kept, tmp_path / "job"), tensors)

@@ -208,9 +208,9 @@ class Execution:
             shown = {
                 key: job.settings[key] for key in (*given, *_HYPERPARAMETERS, *own) if job.settings.get(key) is not None
             }
-            folder.events.introduce(
-                to_yaml(job.config), shown, picture(federation), "/".join(path.absolute().parts[-2:])
-            )
+            name = "/".join(path.absolute().parts[-2:])
+            of_tokens = federation.spec.scores_tokens
+            folder.events.introduce(to_yaml(job.config), shown, picture(federation), name, of_tokens)
 
     def _save_frozen(self, folder: RunFolder) -> None:
         """Write the tensors that do not train. The jobs of a sweep leave a large base to the sweep's folder."""
@@ -220,7 +220,7 @@ class Execution:
         trained_bytes = context.layout.weights.size * context.dtype.itemsize
         if job.sweep and job.config["checkpoint"]["share_frozen"] and is_worth_sharing(frozen, trained_bytes):
             depth = len(Path(re.sub(r"\$\{.*?\}", "x", job.hydra["sweep"]["subdir"])).parts)  # a search's is unresolved
-            frozen = shared(frozen, folder.path.absolute().parents[depth - 1])
+            frozen = shared(frozen, folder.path.absolute().parents[depth - 1], folder.path)
             log.info(
                 "The frozen tensors lie in the sweep's %s/, and no pretrained/ is written (checkpoint.share_frozen).",
                 outcome.SHARED,
@@ -237,7 +237,8 @@ class Execution:
         """The model's tensors, with the same hashes in place of frozen ones as the checkpoints have."""
         module = self.setup.context.module
         tensors = module.state_dict(keep_vars=True)
-        hashed = {id(tensors[key.removesuffix(SUFFIX)]) for key in self.hashes}  # a tied tensor has several names
+        # A tied tensor has several names, and a module's own state_dict may leave out its base.
+        hashed = {id(tensors.get(key.removesuffix(SUFFIX))) for key in self.hashes}
         stored = {bytes(each.tolist()) for each in self.hashes.values()}
         digests = {name: digest(each) for name, each in tensors.items() if id(each) in hashed}
         unchanged = {name: value for name, value in digests.items() if value in stored}

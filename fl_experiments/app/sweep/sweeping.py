@@ -122,7 +122,9 @@ class _Study:
 
         self.stored = _stored_runs(folder) if sweep.destination.chosen else []
         by_name = {run.folder.relative_to(folder).as_posix(): run for run in self.stored}
-        self.records = {name: run.result if run.settings else record_of(run.folder) for name, run in by_name.items()}
+        records = {name: run.result if run.settings else record_of(run.folder) for name, run in by_name.items()}
+        # A job that was killed as it began, as while it wrote a large base, has left nothing to keep.
+        self.records = {name: record for name, record in records.items() if record or by_name[name].history}
         self.jobs = placed(self._completed(sweep, halving), self.records, folder, caller.given)
         settings = [*(run.settings for run in self.stored), *(job.settings for job in self.jobs.values())]
         has_rows = halving and _methods_differ(settings)

@@ -150,8 +150,8 @@ def printable(text: str) -> str:
 
 def _heading(table: ResultsTable, metric: str) -> str:
     bare = metric.removeprefix("test/")
-    if "/" in bare and bare.endswith("/accuracy") and all(each.scores_tokens for each in table.settings):
-        bare = bare.replace("/accuracy", "/token_accuracy")
+    if bare != "accuracy" and len(shown := {each.shown_name(bare) for each in table.settings}) == 1:
+        bare = shown.pop()
     name = table.names.wished.get(metric) or (table.names.of(bare) if metric else measure_names(table)) or "score"
     if (
         metric.startswith("test/")

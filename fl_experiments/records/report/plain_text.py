@@ -42,7 +42,8 @@ def table_rows(table: ResultsTable) -> list[list[Any]]:
         # A setting that a column's key does not touch takes the column's value from one that it does touch.
         owners = {key: next((each for each in column.settings if each.has(key)), chosen) for key in layout.columns}
         owners = dict.fromkeys(layout.rows, chosen) | owners | dict.fromkeys(layout.tuned, chosen)
-        values: list[Any] = [chosen.metric or None, len(chosen.finished), len(chosen.runs) - len(chosen.finished)]
+        values: list[Any] = [chosen.shown_name(chosen.metric) or None]
+        values += [len(chosen.finished), len(chosen.runs) - len(chosen.finished)]
         values += [*chosen.spread(f"val/{chosen.metric}")[:2], *chosen.test[:2]]
         values += [cell.difference.mean, *(cell.test or [None] * 3), cell.p_holm, cell.difference.seeds or None]
         values += [cell.row == table.baseline, cell.is_best, cell.is_best, next(iter(chosen.inactive), None)]

@@ -151,11 +151,13 @@ class Setting:
     @cached_property
     def measure(self) -> str:
         """What the scores measure, whichever model they are of: `accuracy`, `mse loss` and so on."""
-        name = self.metric.removeprefix(self.kind)
-        if name == "accuracy" and self.scores_tokens:
-            return "token_accuracy"
+        name = self.shown_name(self.metric.removeprefix(self.kind))
         loss = self.values.get("loss", "auto")
         return f"{loss} loss" if name == "loss" and loss != "auto" else name
+
+    def shown_name(self, metric: str) -> str:
+        """A metric's name for a reader. Runs store an accuracy of tokens as `accuracy`, for programs that expect it."""
+        return re.sub(r"\b(client_)?(?=accuracy(_|$))", r"\1token_", metric) if self.scores_tokens else metric
 
     @property
     def scores_tokens(self) -> bool:

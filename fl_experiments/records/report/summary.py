@@ -50,7 +50,7 @@ class Line:
 
     @property
     def metric(self) -> str:
-        own = self.setting.own_metric
+        own = self.setting.shown_name(self.setting.own_metric)
         return own and f"{'val' if self.setting.select.get('metric') else 'test'}/{own}"
 
 
