@@ -1,5 +1,6 @@
 """Hugging Face models that read text, trained in full or through LoRA."""
 
+import inspect
 from collections.abc import Collection, Mapping, Sequence
 from itertools import takewhile
 from pathlib import Path
@@ -22,7 +23,12 @@ from fl_experiments.models.heads import Head
 from fl_experiments.models.loading import quiet_transformers
 from fl_experiments.models.text_export import CONVERSATION, SHORT_TEXTS
 
-GREEDY = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "no_repeat_ngram_size": 0, "min_length": 0}
+GREEDY = {
+    **dict.fromkeys(("do_sample", "return_dict_in_generate"), False),
+    **dict.fromkeys(("num_beams", "num_return_sequences"), 1),
+    **dict.fromkeys(("repetition_penalty", "encoder_repetition_penalty"), 1.0),
+    **dict.fromkeys(("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "min_length", "min_new_tokens"), 0),
+}
 """These replace the base model's own settings for `generate`, so that all models are scored alike."""
 
 
@@ -192,6 +198,12 @@ class TokenClassifier(Pretrained):
 
 class Writer(Pretrained):
     """A model that generates text."""
+
+    @property
+    def ignores_padding(self) -> bool:
+        """Whether prompts of several lengths may share a batch. Padding on the left shifts positions, unless told."""
+        net = self.net.get_base_model() if self.lora else self.net
+        return not self.continues_text or "position_ids" in inspect.signature(net.forward).parameters
 
     def room_after(self, prompt: int, most: int) -> int:
         """How many tokens it can write after a prompt of this length, up to `most`."""

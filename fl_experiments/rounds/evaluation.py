@@ -121,11 +121,27 @@ class Evaluator:
         if not self.plans:
             raise no_effect("eval.generate", "there are no validation or test rows")
         references: list[str] = []
+        too_long = 0
         for name, plan in self.plans.items():
             rows = conversations_in(self._scored[name].rows, "eval.generate")
+            if rows.lost:
+                raise InputError(
+                    f"The prompts of {rows.lost} validation or test rows fill the {rows.encoding['max_length']} tokens "
+                    "that data.max_length or the model allows, so the answers would be scored without those rows. "
+                    "Raise data.max_length, or remove them from the data."
+                )
             index = plan.batches[plan.batches != PADDING]
-            room_for_answers(self.context, rows, index, self.max_new_tokens)
-            references += map(rows.reference, index.tolist())
+            rooms = room_for_answers(self.context, rows, index, self.max_new_tokens)
+            own = [*map(rows.reference, index.tolist())]
+            too_long += sum(rows.tokens_in(text) > room for text, room in zip(own, rooms, strict=True))
+            references += own
+        if too_long:
+            log.warning(
+                "%d of the %d scored responses are longer than an answer may be (eval.max_new_tokens, or the model's "
+                "positions), so no answer can match them.",
+                too_long,
+                len(references),
+            )
         if suits_rouge(references):
             return GENERATED
         log.info("There is no rouge_l: it reads only a to z and digits, and the responses are mostly in other signs.")

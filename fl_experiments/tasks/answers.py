@@ -30,7 +30,7 @@ def room_for_answers(context: TrainingContext, rows: Conversations, index: np.nd
     """How many tokens each row's answer may have. A prompt that leaves the model no room is refused."""
     module = context.module
     if rows.encoding.get("seq2seq") and not isinstance(module, Writer):
-        raise InputError("Of the models with a decoder, only hf_seq2seq generates. Use it, or remove eval.generate.")
+        raise InputError("Of the models with a decoder, only hf_seq2seq generates. Use it, or ask for no answers.")
     most = most or rows.encoding["max_length"]
     rooms = []
     for row in index.tolist():
@@ -52,8 +52,9 @@ def answers(context: TrainingContext, rows: Conversations, index: np.ndarray, mo
     rooms = room_for_answers(context, rows, index, most)
     found = [""] * len(prompts)
     by_length = sorted(range(len(prompts)), key=lambda position: len(prompts[position]))
-    # A batch has one limit, so that no answer depends on the prompts beside it.
-    for room, group in groupby(by_length, rooms.__getitem__):
+    # No answer may depend on the prompts beside it. So a batch has one limit, and for some models one length.
+    may_pad = not isinstance(module, Writer) or module.ignores_padding
+    for (room, _), group in groupby(by_length, lambda at: (rooms[at], may_pad or len(prompts[at]))):
         positions = list(group)
         for start in range(0, len(positions), size):
             chosen = positions[start : start + size]

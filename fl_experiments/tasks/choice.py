@@ -1,6 +1,5 @@
 """The task that fits the data and the model."""
 
-import inspect
 from collections.abc import Mapping, Sequence
 
 from torch import nn
@@ -11,7 +10,7 @@ from fl_experiments.errors import InputError
 from fl_experiments.tasks.language import DecodedResponse, MaskedToken, NextToken, ResponseToken, WordLabels
 from fl_experiments.tasks.losses import Criterion
 from fl_experiments.tasks.segmentation import Segmentation
-from fl_experiments.tasks.sequences import Sequences
+from fl_experiments.tasks.sequences import Sequences, arguments_of
 from fl_experiments.tasks.supervised import Classification, Forecast, MultiLabel, Regression
 from fl_experiments.tasks.task import Task
 
@@ -41,9 +40,12 @@ def choose_task(
     if "conversation" in spec.encoding:
         if mask_token is not None:
             raise InputError("A masked language model cannot learn responses. Use model=hf_causal_lm, or data.text.")
+        has_decoder = "responses" in arguments_of(model)
         if not spec.encoding.get("seq2seq"):
+            if has_decoder:
+                raise InputError("The model's forward takes responses, as a decoder does. Set data.seq2seq=true.")
             return ResponseToken(task, model)
-        if "responses" not in inspect.signature(model.forward).parameters:
+        if not has_decoder:
             raise InputError(
                 "data.seq2seq needs a model with forward(tokens, lengths, responses), such as hf_seq2seq. Remove it."
             )

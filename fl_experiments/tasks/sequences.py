@@ -39,7 +39,7 @@ class Sequences(Task):
         self.permute = list(permute or (axes if getattr(model, "batch_first", False) else [1, 0, *axes[2:]]))
         if sorted(self.permute) != axes:
             raise InputError(f"task.permute must be an order of the axes {axes} (batch, time, and those of a step).")
-        parameters = _arguments_of(model)
+        parameters = arguments_of(model)
         self.takes_lengths = "lengths" in parameters
         self.recurrent = "state" in parameters
         self.labels_per_step = self.spec.labels_per_step
@@ -111,7 +111,7 @@ class Sequences(Task):
         return found
 
 
-def _arguments_of(model: nn.Module) -> list[str]:
+def arguments_of(model: nn.Module) -> list[str]:
     """The names that the model's `forward` takes. TorchScript has a schema in place of a signature."""
     if schema := getattr(model.forward, "schema", None):
         return [argument.name for argument in schema.arguments]

@@ -46,6 +46,8 @@ CONFIGS = {
     "gossip": "algo=gossip compression=quantize",
     "diloco": "algo=diloco clients_per_round=15 privacy=local privacy.noise=0.01",
     "centralized": "algo=centralized optimizer.momentum=0.9 local.batch_size=199 loss.weight=[1,2,3,4,5,6,7,8,9,10]",
+    "answers": "algo=ditto data=text data.path={pairs} data.prompt=prompt data.response=response data.client=site "
+    "data.tokenizer=words model.hidden=[8] optimizer.lr=1 eval.generate=true eval.max_new_tokens=4",
     "streaming": "algo=centralized {sensors} bptt.mode=streaming bptt.length=4 local.batch_size=3 "
     "local.micro_batch_size=1",
 }
@@ -76,7 +78,11 @@ def torchrun(*arguments):
 def two_ranks(tmp_path_factory, sensors):
     """The folder of all runs, their configs, and by command what each rank saw."""
     folder = tmp_path_factory.mktemp("two_ranks")
-    configs = {name: f"{EXACT} {each.format(sensors=sensors)}" for name, each in CONFIGS.items()}
+    pairs = folder / "pairs.csv"
+    pairs.write_text(
+        "prompt,response,site\n" + "".join(f"q{n} {n % 2},{'a b'[n % 2 * 2 :]},{n % 3}\n" for n in range(60))
+    )
+    configs = {name: f"{EXACT} {each.format(sensors=sensors, pairs=pairs)}" for name, each in CONFIGS.items()}
     started = {name: f"{config} rounds={1 if name in RESUMED_ON_TWO else 2}" for name, config in configs.items()}
     started |= {f"cohort_{size}": f"{WIDE} clients_per_round={size}" for size in (2, 16)}
     started["fails"] = f"device=cpu algo._target_={OWN}.FailsOnRank1 checkpoint.every=1"

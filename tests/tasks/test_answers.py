@@ -3,6 +3,7 @@
 import json
 import shlex
 
+import numpy as np
 import pandas as pd
 import peft
 import pytest
@@ -12,8 +13,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from rouge_score.rouge_scorer import RougeScorer
 from rouge_score.tokenizers import DefaultTokenizer
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from fl_experiments import InputError, load_model, predict, predict_file, run, sweep
+from fl_experiments.tasks.answers import answers as answers_of
 from fl_experiments.tasks.text_metrics import rouge_l
 from tests.data.sources.test_instructions import with_template
 from tests.examples import ROOT, commands
@@ -163,6 +166,83 @@ def test_the_docs_example_and_the_name_of_the_accuracy(cli, pairs, tmp_path):
     table = cli(keys(pairs, f"{SMALL} {more}"))[1]
     assert all(name in table.lower() for name in ("token accuracy", "exact match", "rouge-l"))
     assert "est accuracy" not in (tmp_path / "study/report.html").read_text()
+    assert pd.read_csv("study/table.csv")["metric"].tolist() == ["token_accuracy"]
+    assert pd.read_csv("study/summary.csv")["metric"].tolist() == ["val/token_accuracy"]
+    board = EventAccumulator("study/seed-0/tensorboard").Reload()
+    assert {tag for tag in board.Tags()["scalars"] if tag[:2] == "1_"} == {
+        "1_token_accuracy/val",
+        "1_token_accuracy/test",
+    }
+    assert b"Test token accuracy" in board.Tensors("custom_scalars__config__")[0].tensor_proto.string_val[0]
+    spread = cli(keys(pairs, f"{SMALL} {more} report.metrics=[client_accuracy_std]"))[1]
+    assert "client_token_accuracy_std" in spread.replace(" ", "_")
+
+
+class EncoderDecoder(torch.nn.Module):
+    def __init__(self, reads):
+        super().__init__()
+        self.reads = reads
+        self.embedding = torch.nn.Embedding(32, 32)
+
+    def forward(self, tokens, lengths, responses):
+        real = torch.arange(tokens.shape[1]) < lengths[:, None]
+        prompt = (self.embedding(tokens) * real[..., None]).sum(1, keepdim=True)
+        before = torch.nn.functional.pad(responses, (1, -1))
+        read = self.embedding(responses if self.reads == "each token" else before)
+        return prompt + read + read.mean(1, keepdim=True) * (self.reads == "ahead")
+
+
+def test_a_users_own_decoder_is_scored_unless_it_sees_its_targets(pairs, tmp_path):
+    marked().save_pretrained(tmp_path / "words")
+    config = [*keys(pairs, "")[:-2], f"data.tokenizer={tmp_path / 'words'}", "rounds=1", "data.seq2seq=true"]
+    ended = run(*config, model=EncoderDecoder("before"), folder=tmp_path / "run", quiet=True)
+    losses = []
+    for row in pd.read_csv(pairs / "held.csv").itertuples():
+        prompt, response = (torch.tensor([marked()(text)["input_ids"]]) for text in (row.prompt, row.response))
+        logits = ended.model(prompt, torch.tensor([prompt.shape[1]]), response)
+        losses += torch.nn.functional.cross_entropy(logits[0], response[0], reduction="none").tolist()
+    assert ended.metrics["test/loss"] == pytest.approx(np.mean(losses), rel=1e-4)
+    for reads in ("each token", "ahead"):
+        with pytest.raises(InputError, match="sees the tokens that it is to predict"):
+            run(*config, model=EncoderDecoder(reads), folder=tmp_path / reads, quiet=True)
+    with pytest.raises(InputError, match=r"Set data\.seq2seq=true"):
+        run(*config[:-1], model=EncoderDecoder("before"), folder=tmp_path / "unset", quiet=True)
+
+
+def answers_by(pairs, net, folder, size):
+    for part in (net, marked()):
+        part.save_pretrained(folder)
+    kind = "hf_seq2seq" if net.config.is_encoder_decoder else "hf_causal_lm"
+    made = trainer(" ".join(keys(pairs, f"model={kind} model.name={folder}")))
+    return answers_of(made.context, made.setup.federation.rows, np.arange(12), 4, size)
+
+
+def test_answers_do_not_depend_on_the_batch_if_a_model_counts_padding_as_positions(pairs, tmp_path):
+    torch.manual_seed(0)
+    net = tf.BartForCausalLM(tf.BartConfig(**BART, d_model=16, init_std=1.0, forced_eos_token_id=None))
+    alone = answers_by(pairs, net, tmp_path, 1)
+    assert len(set(alone)) > 1 and answers_by(pairs, net, tmp_path, 12) == alone
+
+
+def test_a_base_models_own_settings_do_not_shape_the_answers(pairs, tmp_path):
+    torch.manual_seed(0)
+    net = tf.BartForConditionalGeneration(tf.BartConfig(**BART, d_model=16, init_std=1.0, decoder_start_token_id=3))
+    plain = answers_by(pairs, net, tmp_path / "plain", 12)
+    net.generation_config.update(encoder_no_repeat_ngram_size=1, min_new_tokens=4, num_beams=2, num_return_sequences=2)
+    assert any(plain) and answers_by(pairs, net, tmp_path / "set", 12) == plain
+
+
+def test_no_test_row_vanishes_from_the_score_for_its_length(pairs, tmp_path, caplog):
+    rows = pd.read_csv(pairs / "pairs.csv")
+    rows.loc[0, "prompt"] = "the " * 20
+    rows.to_csv(tmp_path / "pairs.csv", index=False)
+    config = keys(tmp_path, f"{SMALL} data.max_length=16 eval.max_new_tokens=4")
+    trainer(" ".join(config))
+    assert "4 of the 18 scored responses are longer than an answer may be" in caplog.text
+    rows.loc[4, "prompt"] = "a " * 20
+    rows.to_csv(tmp_path / "more.csv", index=False)
+    with pytest.raises(InputError, match="The prompts of 1 validation or test rows fill the 16 tokens"):
+        trainer(" ".join(config).replace("pairs.csv", "more.csv"))
 
 
 def test_a_reference_is_the_files_whole_text_and_rouge_is_left_out_where_it_reads_nothing(tmp_path):

@@ -14,9 +14,11 @@ from fl_experiments.data.rows import Batch, Rows
 from fl_experiments.engines import task_trial
 from fl_experiments.engines.feed import cloned, sample_batch
 from fl_experiments.errors import InputError, first_line, place_in_own_code, with_place
+from fl_experiments.models.pretrained import Seq2Seq
 from fl_experiments.models.structure import backward_nodes
 from fl_experiments.parts.privacy.gaussian import ExamplePrivacy
 from fl_experiments.tasks.context import TrainingContext
+from fl_experiments.tasks.language import DecodedResponse
 from fl_experiments.tasks.outputs import possible_logits
 
 log = logging.getLogger(__name__)
@@ -35,6 +37,8 @@ def try_out(config: Config, context: TrainingContext, rows: Rows, sample: np.nda
     context.module.eval()
     _require_fitting_model(context, cloned(batch))
     _require_plain_modes(context, cloned(batch))
+    if isinstance(task, DecodedResponse) and not isinstance(context.module, Seq2Seq):
+        _require_unseen_responses(context, cloned(batch))
     if task.mixup:
         _require_mixable(config, context)
     if task.is_built_in:
@@ -60,6 +64,27 @@ def _require_mixable(config: Config, context: TrainingContext) -> None:
             f"Under augment.mixup one pass of the model serves two labels, and {type(context.task).__name__}.forward "
             "may read the label. Remove augment.mixup, and mix the rows in the task's prepare."
         )
+
+
+@torch.no_grad()
+def _require_unseen_responses(context: TrainingContext, batch: Batch) -> None:
+    """Refuse a decoder whose logits for a token change with that token or a later one. It would learn to copy."""
+    true = batch["y"].view(len(batch["x"]), -1)
+    other = (true + 1) % context.task.spec.outputs
+
+    def logits(responses: Tensor) -> Tensor:
+        with torch.random.fork_rng([context.device] if context.device.type == "cuda" else []):
+            return context.task.forward(context.module, batch | {"y": responses})
+
+    expected = logits(true)
+    for first in {0, true.shape[1] - 1}:
+        found = logits(torch.cat([true[:, :first], other[:, first:]], 1))
+        if not torch.allclose(found[:, : first + 1], expected[:, : first + 1], rtol=1e-5, atol=1e-6, equal_nan=True):
+            raise InputError(
+                "The model sees the tokens that it is to predict, so its scores would be too good. The logits at "
+                "[:, t] may depend only on responses[:, :t]. Shift the responses right by one, behind a start token, "
+                "and give any attention over them a causal mask."
+            )
 
 
 @torch.no_grad()

@@ -70,8 +70,12 @@ class Conversations(SequenceRows):
         tables: Sequence[Table],
         encoding: Mapping[str, Any],
         loaded: Any,
+        lost: int = 0,
     ) -> None:
-        """`tables` hold the rows end to end. `loaded` is the transformers tokenizer, or None for a built-in one."""
+        """`tables` hold the rows end to end. `loaded` is the transformers tokenizer, or None for a built-in one.
+
+        `lost` counts the data's own validation and test rows that are left out, since their prompts are too long.
+        """
         cut = [(each, _kept_tokens(each, encoding)) for each in found]
         ids = np.fromiter(chain.from_iterable(each.ids[:kept] for each, kept in cut), np.int64)
         in_response = np.fromiter(chain.from_iterable(each.in_response[:kept] for each, kept in cut), bool)
@@ -80,6 +84,7 @@ class Conversations(SequenceRows):
         self.messages = messages
         self.encoding = encoding
         self.loaded = loaded
+        self.lost = lost
         self.stop_marks: list[int] = encoding.get("stop_marks") or [END if loaded is None else loaded.eos_token_id]
         self._places = [replace(table, columns={}) for table in tables]
         self._prompts: dict[int, list[int]] = {}
@@ -113,6 +118,12 @@ class Conversations(SequenceRows):
         if self.encoding["tokenizer"] == "words":  # such a model can write neither capitals nor spacing
             text = joined_tokens(SPLITTERS["words"](text), "words")
         return plain(text)
+
+    def tokens_in(self, text: str) -> int:
+        """How many tokens a model must write for this text."""
+        if self.loaded is None:
+            return len(SPLITTERS[self.encoding["tokenizer"]](text))
+        return len(self.loaded(text, add_special_tokens=False, verbose=False)["input_ids"])
 
     def text_of(self, ids: Sequence[int]) -> str:
         """The text of generated tokens, without white space around it."""
@@ -163,10 +174,13 @@ def from_conversations(
         saved["stop_marks"] = []  # they are known once the conversations have been encoded
 
     usable, conversations, encoded = [], list[list[ChatMessage]](), list[Tokens]()
+    lost = 0
     for table in tables:
         read = _conversations(table, columns)
         found = _tokenized(table, read, saved, loaded)
         kept = _with_response(table, found, saved)
+        if table is not tables[0] and table.split != "server":
+            lost += sum(any(each.in_response[1:]) for each in found) - len(kept)
         usable.append(table.take(kept))
         conversations += [read[row] for row in kept]
         encoded += [found[row] for row in kept]
@@ -182,7 +196,7 @@ def from_conversations(
             encoding["tokens"] = fit_tokens(pieces, tokens.tokenizer, tokens.max_vocabulary)
         size = len(encoding["tokens"] if loaded is None else loaded)
         found = _tokenized(tables[0], conversations, encoding, None) if loaded is None else encoded
-        rows = Conversations(found, [*map(up_to_last_response, conversations)], usable, encoding, loaded)
+        rows = Conversations(found, [*map(up_to_last_response, conversations)], usable, encoding, loaded, lost)
         log.info(
             "Text: %d conversations, written %s. The loss is on the %d of their %d tokens that are responses.",
             len(rows),

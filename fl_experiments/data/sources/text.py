@@ -97,6 +97,7 @@ def from_text_columns(
         named = {"messages": columns}
     if named:
         return from_conversations(tables, named, roles, tokens, conversation)
+    refuse_set(conversation, "the data has neither prompts nor chat messages", "seq2seq")
     refuse_set(conversation, "only prompts and chat messages go through a template")
     return from_texts(tables, columns[0] if len(columns) == 1 else columns, roles, tokens, "text")
 
