@@ -59,7 +59,7 @@ def test_awkward_values_give_valid_distinct_folders():
     [
         ("algo=fedavg,scaffold algo.mu=1,2", "has no key 'algo.mu'"),
         ("optimizer.lr=0.1,-1", "at least 0"),
-        ("algo=fedavg,scaffold optimizer.momentum=0.9", "Job algo-scaffold: Scaffold's formulas"),
+        ("algo=fedavg,scaffold optimizer=adam", "Job algo-scaffold: SCAFFOLD counts the steps"),
         ("optimizer.lr=interval(0,1)", "optuna"),
     ],
 )
