@@ -11,8 +11,10 @@ from PIL import Image
 from sklearn.ensemble import ExtraTreesClassifier
 
 from fl_experiments import InputError, from_tensors, load_model, run, sweep
-from fl_experiments.data.federation import Role, Splitting, federate
+from fl_experiments.data.federation import Role
 from fl_experiments.data.partitions import Iid
+from fl_experiments.data.roles import Splitting
+from fl_experiments.data.splitting import federate
 from tests.built_in import Auto, FromFile, Natural, arrays, images, sequences, table, text
 from tests.helpers import ROOT, result_of
 

@@ -7,7 +7,9 @@ import pandas as pd
 import pytest
 
 from fl_experiments import InputError, Partition, from_tensors, run
-from fl_experiments.data.federation import Role, Splitting, federate
+from fl_experiments.data.federation import Role
+from fl_experiments.data.roles import Splitting
+from fl_experiments.data.splitting import federate
 from tests.helpers import metrics_of
 
 CODE = '''

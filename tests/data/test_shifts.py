@@ -8,11 +8,11 @@ from scipy import ndimage
 from sklearn.metrics import adjusted_rand_score
 
 from fl_experiments import Dataset, InputError, Shift, Spec, from_tensors, preview
-from fl_experiments.data.federation import federate
 from fl_experiments.data.partitions import Iid
 from fl_experiments.data.roles import Role, Splitting
 from fl_experiments.data.rows import RowsView, SequenceRows
 from fl_experiments.data.shifting import shifted
+from fl_experiments.data.splitting import federate
 from tests.built_in import LabelNoise, Natural, Noise, Rotation
 from tests.helpers import trained, trainer
 

@@ -9,8 +9,10 @@ import pandas as pd
 import pytest
 
 from fl_experiments import InputError, from_tensors
-from fl_experiments.data.federation import Role, Splitting, federate
+from fl_experiments.data.federation import Role
+from fl_experiments.data.roles import Splitting
 from fl_experiments.data.split_files import split_file
+from fl_experiments.data.splitting import federate
 from fl_experiments.preview import main as preview
 from tests.built_in import Auto, FromFile, Natural, Quantity
 from tests.data.sources.helpers import write

@@ -17,11 +17,13 @@ from fl_experiments.app.terminal import cached_with_log
 from fl_experiments.core import randomness
 from fl_experiments.data.augment import Crop
 from fl_experiments.data.dataset import Dataset
-from fl_experiments.data.federation import Federation, Splitting, federate, sufficient_share
+from fl_experiments.data.federation import Federation
 from fl_experiments.data.files.quoting import cells_hidden
+from fl_experiments.data.roles import Splitting
 from fl_experiments.data.rows import TensorRows
 from fl_experiments.data.shifting import shifted
 from fl_experiments.data.split_files import SPLIT_CSV, SPLIT_JSON, SPLIT_PARQUET, identity_of, split_file
+from fl_experiments.data.splitting import federate, sufficient_share
 from fl_experiments.errors import InputError
 from fl_experiments.records.storage import retried, to_json, write_atomically
 

@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 
 from fl_experiments import InputError, from_tensors
-from fl_experiments.data.federation import Role, Splitting, federate
+from fl_experiments.data.federation import Role
 from fl_experiments.data.partitions import Iid
+from fl_experiments.data.roles import Splitting
+from fl_experiments.data.splitting import federate
 from tests.built_in import arrays, table
 from tests.data.sources.helpers import encoded, write
 
