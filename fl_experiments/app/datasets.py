@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset
+from torch.utils.data import DataLoader, IterableDataset
 
 from fl_experiments.core import randomness
 from fl_experiments.data.contents import of_rows
@@ -20,18 +20,17 @@ from fl_experiments.data.inputs import inputs_of
 from fl_experiments.data.keys import LabelKeys
 from fl_experiments.data.magnitude import require_same_magnitude
 from fl_experiments.data.rows import Rows
-from fl_experiments.data.tensors import membership, numbered_groups, read_targets, target_shape
+from fl_experiments.data.tensors import membership, numbered_groups, target_shape
+from fl_experiments.data.torch_labels import Entries, are_masks, read_labels, read_masks
 from fl_experiments.data.torch_rows import (
     DatasetRows,
     Fields,
-    Labels,
     Originals,
     Part,
     Reader,
     as_array,
     input_values,
     inputs_like,
-    other_shape,
     require_entries,
 )
 from fl_experiments.errors import InputError
@@ -61,6 +60,7 @@ def from_dataset(
     task: str | None = None,
     mirror: bool = False,
     group: Any = None,
+    classes: int | None = None,
 ) -> Dataset:
     """Make a dataset from torch Datasets, whose rows are read when they are needed.
 
@@ -77,10 +77,12 @@ def from_dataset(
         inputs: The keys or positions of a row that the model takes. By default, all others. Several are passed by name
             from a dict, and in order from a tuple.
         label: The key or position of the label. By default a tuple's last entry, or a dict's `y`, `label`, `labels` or
-            `target`.
-        task: `"class"`, `"multilabel"` or `"regression"`, to override what the labels imply, as in `from_tensors`.
+            `target`, or else for segmentation its `mask`.
+        task: `"class"`, `"multilabel"`, `"regression"` or `"segmentation"`, to override what the labels imply. They
+            imply what those of `from_tensors` do, but a whole number for each pixel of an image is a mask.
         mirror: Whether an image keeps its label when flipped left to right.
         group: Each training row's group, such as its patient, in the form of `client`. A group stays on one side.
+        classes: The number of classes in masks, with the background. By default, the training rows show it.
 
     Returns:
         The training rows followed by any validation and test rows, for `run(data=...)` or a data source to return.
@@ -105,14 +107,20 @@ def from_dataset(
     first = reader.read(sample[:1], None, lambda _, fields: fields)[0]
     ids = [each for each in (client, group, *(each.client for each in given)) if isinstance(each, str)]
     length = len(first) if label is None and 0 in first else None
-    names, label = _roles(reader, first, inputs, label, ids)
+    names, label = _roles(reader, first, inputs, label, ids, task)
     model_inputs = inputs_like(input_values(first, names), reader.place(0))
     unlabelled = DatasetRows(reader, names, model_inputs, None)
     _require_repeatable(unlabelled, sample, spans)
 
     keys = LabelKeys(task=task, lookalikes="keep")
-    entries = _Entries(reader, sample, first, [label, *(each for each in ids if each in first)])
-    labels, label_spec, content = _labels(entries, label, spans, keys)
+    entries = Entries(reader, sample, first, [label, *(each for each in ids if each in first)])
+    shape = model_inputs[0].shape
+    if task == "segmentation" or (task is None and are_masks(entries, label, shape)):
+        labels, label_spec, content = read_masks(reader, label, shape, len(spans["train"]), classes)
+    elif classes is not None:
+        raise InputError("classes= is for masks, and these labels are none. Remove it, or set task='segmentation'.")
+    else:
+        labels, label_spec, content = read_labels(entries, label, spans, keys)
     clients = [_clients(entries, given, split, client) for split in spans]
     if clients[0] is None and any(each is not None for each in clients):
         raise InputError("val= or test= names clients, but the training rows have none. Add client=, or remove those.")
@@ -124,7 +132,7 @@ def from_dataset(
     rows = DatasetRows(reader, names, model_inputs, labels, length)
     encoding = {"source": "arrays", "entries": names, "inputs": [[*each] for each in model_inputs]}
     encoding |= target_shape([np.empty((0, *labels.shape))])
-    spec = Spec(shape=model_inputs[0].shape, mirror=mirror, encoding=encoding, **label_spec)
+    spec = Spec(shape=shape, mirror=mirror, encoding=encoding, **label_spec)
     content = fingerprint(content, *rows.take(sample).values(), *content_of(per_row))
     private = replace(rows, reader=copy.copy(reader))
     private.reader.is_private = True
@@ -188,11 +196,15 @@ def _held_by(dataset: Any) -> list[Any]:
     return list((found | {id(each): each for _, each in reachable(methods, longest=1000)}).values())
 
 
-def _roles(reader: Reader, first: Fields, inputs: Any, label: Any, ids: Sequence[str]) -> tuple[list[Any], Any]:
+def _roles(
+    reader: Reader, first: Fields, inputs: Any, label: Any, ids: Sequence[str], task: str | None
+) -> tuple[list[Any], Any]:
     """The keys or positions of a row's inputs, and that of its label."""
     is_tuple = [*first] == [*range(len(first))]
     if label is None:
         found = [len(first) - 1] if is_tuple else [key for key in LABEL_KEYS if key in first]
+        if not found and task == "segmentation" and "mask" in first:  # elsewhere it may be an input, as for attention
+            found = ["mask"]
         if len(found) != 1:
             raise InputError(f"The rows have the keys {listed([*first])}. Name the label's with from_dataset's label=.")
         label = found[0]
@@ -231,104 +243,7 @@ def _require_repeatable(rows: DatasetRows, sample: np.ndarray, spans: Mapping[st
         )
 
 
-class _Entries:
-    """The small entries of all rows, such as labels. One pass reads them, if the Datasets do not list them."""
-
-    def __init__(self, reader: Reader, sample: np.ndarray, first: Fields, names: Sequence[Any]) -> None:
-        self.reader = reader
-        self.sample = sample
-        self.first = first
-        self.shapes = {name: as_array(first[name]).shape for name in names}
-        self.small = [name for name, shape in self.shapes.items() if len(shape) < 2]
-        self.all: dict[Any, np.ndarray] = {}
-
-    def of(self, index: np.ndarray, names: Sequence[Any]) -> dict[Any, np.ndarray]:
-        found = self.reader.read(index, None, partial(self._values, names))
-        return {name: np.stack([row[name] for row in found]) for name in names}
-
-    def whole(self, name: Any) -> np.ndarray:
-        if not self.all:
-            log.info("Reading all rows once, for their entries %s.", listed(self.small))
-            self.all = self.of(np.arange(self.reader.starts[-1]), self.small)
-        return self.all[name]
-
-    def _values(self, names: Sequence[Any], row: int, fields: Fields) -> dict[Any, np.ndarray]:
-        require_entries(self.reader, row, fields, names)
-        values = {name: as_array(fields[name]) for name in names}
-        for name, value in values.items():
-            if value.dtype.kind not in "biufUS":
-                raise InputError(f"{self.reader.place(row)}: the entry {name!r} must be a text or numbers. Convert it.")
-            if value.shape != self.shapes[name]:
-                raise other_shape(self.reader.place(row), f"the entry {name!r}", value.shape, self.shapes[name])
-        return values
-
-
-def _labels(
-    entries: _Entries, name: Any, spans: Mapping[str, np.ndarray], keys: LabelKeys
-) -> tuple[Labels, dict[str, Any], str]:
-    """How labels are read, the fields of `Spec` that describe them, and their hash."""
-    reader = entries.reader
-    shape = entries.shapes[name]
-    sampled = entries.of(entries.sample, [name])[name]
-    if name not in entries.small:  # masks may not fit in memory, so the sample stands for all
-        parts = [sampled[np.isin(entries.sample, rows)] for rows in spans.values()]
-        _, spec = read_targets(parts, [*spans], keys, task_key="task")
-        if spec["target"] == "class":
-            raise InputError(f"The label has the shape {list(shape)}, which is no class. Flatten it, or set task=.")
-        return Labels(name, shape, is_binary=spec["target"] == "multilabel"), spec, ""
-    given = _listed_labels([part.dataset for part in reader.parts], shape)
-    is_listed = given is not None and np.array_equal(given[entries.sample], sampled)
-    if given is None or not is_listed:
-        given = entries.whole(name)
-    y, spec = read_targets([given[rows] for rows in spans.values()], [*spans], keys, task_key="task")
-    if spec["target"] != "class":
-        return Labels(name, shape, is_binary=spec["target"] == "multilabel"), spec, fingerprint(y)
-    classes = _class_names(reader.parts) if is_listed else None
-    if classes and spec["names"] == tuple(map(str, range(len(classes)))):
-        spec["names"] = classes
-    return Labels(name, shape, given, y), spec, fingerprint(y)
-
-
-def _listed_labels(datasets: Sequence[Any], shape: tuple[int, ...]) -> np.ndarray | None:
-    """The Datasets' labels end to end, if each lists them as torchvision's do."""
-    parts = []
-    for dataset in datasets:
-        if isinstance(dataset, Subset):
-            found = _listed_labels([dataset.dataset], shape)
-            found = None if found is None else found[np.asarray(dataset.indices)]
-        elif isinstance(dataset, ConcatDataset):
-            found = _listed_labels(dataset.datasets, shape)
-        else:
-            found = as_array(getattr(dataset, "targets", getattr(dataset, "labels", None)))
-        if found is None or found.shape != (len(dataset), *shape):
-            return None
-        parts.append(found)
-    return np.concatenate(parts)
-
-
-def _class_names(parts: Sequence[Part]) -> tuple[str, ...] | None:
-    """The Datasets' attribute `classes`. Each ImageFolder numbers its own folders, so all must have the same."""
-    found: dict[tuple[str, ...], str] = {}
-    waiting = list(parts)
-    while waiting:
-        place, dataset = waiting.pop(0)
-        classes = getattr(dataset, "classes", None)
-        if isinstance(dataset, Subset | ConcatDataset):
-            inner = [dataset.dataset] if isinstance(dataset, Subset) else dataset.datasets
-            waiting += [Part(place, each) for each in inner]
-        elif isinstance(classes, list | tuple) and all(isinstance(each, str) for each in classes):
-            found.setdefault(tuple(classes), place)
-    names = max(found, key=len, default=())
-    for other, place in found.items():
-        if other != names[: len(other)]:
-            raise InputError(
-                f"{place} and {found[names]} differ in their attribute classes, so one label would stand for two "
-                "classes. Number the classes alike in all Datasets, as by giving each the same class folders."
-            )
-    return names if len(set(names)) == len(names) else None
-
-
-def _ids(entries: _Entries, number: int, ids: Any, what: str) -> np.ndarray:
+def _ids(entries: Entries, number: int, ids: Any, what: str) -> np.ndarray:
     """One id for each row of the part of this number, from an array, a key of the rows or an attribute."""
     reader = entries.reader
     place, dataset = reader.parts[number]
@@ -343,7 +258,7 @@ def _ids(entries: _Entries, number: int, ids: Any, what: str) -> np.ndarray:
     return array
 
 
-def _clients(entries: _Entries, given: Sequence[_Given], split: str, client: Any) -> np.ndarray | None:
+def _clients(entries: Entries, given: Sequence[_Given], split: str, client: Any) -> np.ndarray | None:
     """The client of each row of a split. A key or attribute that names those of training applies to all splits."""
     found = []
     for number, each in enumerate(given):
@@ -353,7 +268,7 @@ def _clients(entries: _Entries, given: Sequence[_Given], split: str, client: Any
     return np.concatenate(found) if found else None
 
 
-def _groups(entries: _Entries, spans: Mapping[str, np.ndarray], group: Any) -> list[np.ndarray | None]:
+def _groups(entries: Entries, spans: Mapping[str, np.ndarray], group: Any) -> list[np.ndarray | None]:
     """The group of each row of each split, or None for a split that names none."""
     reader = entries.reader
     found: list[np.ndarray | None] = []
@@ -368,5 +283,5 @@ def _groups(entries: _Entries, spans: Mapping[str, np.ndarray], group: Any) -> l
     return found
 
 
-def _names_ids(entries: _Entries, part: Part, name: Any) -> bool:
+def _names_ids(entries: Entries, part: Part, name: Any) -> bool:
     return isinstance(name, str) and (name in entries.small or hasattr(part.dataset, name))

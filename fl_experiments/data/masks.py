@@ -23,6 +23,7 @@ _BY_KEYS = (
     "If a value marks pixels to leave out, name it, as in data.ignore=255. If each is a class, list them, as in "
     "data.mask_values=[0,128,255]. For black and white with blurred edges, set data.mask_threshold=128."
 )
+BY_PROGRAM = f"Number the classes from 0, and give the pixels to leave out the value {IGNORED}."
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,16 @@ class WithMasks(RowsView):
         return batch | {"y": y.masked_fill_(y == MOST_CLASSES, IGNORED)}
 
 
+def fits(shape: tuple[int, ...], sides: tuple[int, ...]) -> bool:
+    """Whether a mask of this shape has one value for each pixel."""
+    return shape in (sides, (1, *sides), (*sides, 1))
+
+
+def is_whole(mask: np.ndarray) -> bool:
+    """Whether an array holds only whole numbers."""
+    return mask.dtype.kind in "biu" or (mask.dtype.kind == "f" and bool((mask == np.rint(mask.clip(-1e9, 1e9))).all()))
+
+
 def from_arrays(
     parts: Sequence[np.ndarray], shape: tuple[int, ...], places: Sequence[object], keys: MaskKeys, fix: str = _BY_KEYS
 ) -> tuple[np.ndarray, dict[str, Any]]:
@@ -55,12 +66,12 @@ def from_arrays(
     sides = tuple(shape[1:])
     masks = []
     for part, place in zip(parts, places, strict=True):
-        if part.shape[1:] not in (sides, (1, *sides), (*sides, 1)):
+        if not fits(part.shape[1:], sides):
             raise InputError(
                 f"{place}: the masks have the shape {list(part.shape[1:])}, but the images {sides[0]} × {sides[1]} "
                 "pixels. Give y as rows × height × width, with the number of each pixel's class."
             )
-        if part.dtype.kind not in "biuf" or (part.dtype.kind == "f" and (part != np.rint(part.clip(-1e9, 1e9))).any()):
+        if not is_whole(part):
             raise InputError(f"{place}: a mask must hold a whole number for each pixel. Round the masks.")
         masks += list(part.reshape(len(part), *sides))
     starts = np.cumsum([0, *map(len, parts)])
@@ -76,8 +87,7 @@ def from_tensors(
     parts: Sequence[np.ndarray], shape: tuple[int, ...], places: Sequence[object]
 ) -> tuple[np.ndarray, dict[str, Any]]:
     """A program's masks as a batch has them, and the fields of `Spec`. No key says what their values mean."""
-    fix = f"Number the classes from 0, and give the pixels to leave out the value {IGNORED}."
-    numbered, label_spec = from_arrays(parts, shape, places, MaskKeys(ignore=IGNORED), fix)
+    numbered, label_spec = from_arrays(parts, shape, places, MaskKeys(ignore=IGNORED), BY_PROGRAM)
     return np.where(numbered == MOST_CLASSES, IGNORED, numbered.astype(np.int64)), label_spec
 
 
@@ -101,8 +111,8 @@ def number_pixels(
         numbered[row] = table[np.searchsorted(own, mask)]
     if not any(((mask > 0) & (mask < MOST_CLASSES)).any() for mask in numbered[:training]):
         raise InputError(
-            f"{place_of(0)}: this mask and all others show only the background. Check the masks, data.ignore and "
-            "data.mask_threshold."
+            f"{place_of(0)}: this mask and all others show only the background. Check the masks"
+            f"{', data.ignore and data.mask_threshold' * (fix is _BY_KEYS)}."
         )
     names = tuple(map(str, values))
     log.info("Masks: %d classes (%s), of which the first is the background.", len(names), brief(names))

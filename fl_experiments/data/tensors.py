@@ -89,7 +89,7 @@ def from_tensors(
     columns = zip(torch.from_numpy(inputs).split(sizes), torch.from_numpy(labels).split(sizes), strict=True)
     rows, *further = (TensorRows({"x": x, "y": y}) for x, y in columns)
     named = dict(zip(test_sets, further, strict=True))
-    encoding = {"source": "arrays"} | target_shape(ys)
+    encoding = {"source": "arrays"} | target_shape([labels] if task == "segmentation" else ys)
     spec = Spec(shape=inputs.shape[1:], mirror=mirror, encoding=encoding, **label_spec)
     classes = labels[: len(rows)] if spec.target == "class" else None
     content = fingerprint(inputs, labels, *content_of(per_row), *(f"{name} {len(named[name])}" for name in named))

@@ -12,6 +12,7 @@ import torch
 from PIL import Image
 
 from fl_experiments.core import randomness
+from fl_experiments.data import masks
 from fl_experiments.data.dataset import fingerprint
 from fl_experiments.data.files.quoting import HIDDEN, are_cells_hidden, listed
 from fl_experiments.data.inputs import Input
@@ -141,6 +142,27 @@ def as_array(value: Any) -> np.ndarray:
         return np.array(None)
 
 
+def mask_array(value: Any) -> np.ndarray:
+    """As `as_array`, but a PIL image keeps its values, which are classes."""
+    return np.array(value) if _is_image(value) else as_array(value)
+
+
+def row_mask(value: Any, sides: tuple[int, ...], place: str) -> np.ndarray:
+    """A row's mask as int64 of height × width."""
+    array = mask_array(value)
+    if not masks.fits(array.shape, sides):
+        raise InputError(
+            f"{place}: the mask has the shape {list(array.shape)}, but the image {sides[0]} × {sides[1]} pixels, if it "
+            "is channels × height × width. Resize or crop both alike, and give one class's number for each pixel."
+        )
+    if not masks.is_whole(array):
+        raise InputError(
+            f"{place}: a mask must hold a whole number for each pixel. Resize and turn masks by the nearest pixel, "
+            "and do not scale them, as ToTensor does."
+        )
+    return array.reshape(sides).astype(np.int64)
+
+
 def input_values(fields: Fields, names: Sequence[Any]) -> Fields:
     """The entries that are inputs. One that holds several arrays, as in `((image, age), label)`, stands for those."""
     only = fields[names[0]]
@@ -181,6 +203,7 @@ class Labels(NamedTuple):
         given: For classes, each row's label as the Dataset gives it. None for labels that a transform may change.
         classes: For classes, each row's `y`.
         is_binary: Whether it may hold only 0 and 1.
+        mask_values: For masks, the value of each class.
     """
 
     name: Any
@@ -188,6 +211,7 @@ class Labels(NamedTuple):
     given: np.ndarray | None = None
     classes: np.ndarray | None = None
     is_binary: bool = False
+    mask_values: Sequence[int] | None = None
 
 
 @dataclass(eq=False)
@@ -246,6 +270,8 @@ class DatasetRows(Rows):
         return array.reshape(shape)
 
     def _label(self, row: int, value: Any, labels: Labels) -> np.ndarray:
+        if labels.mask_values is not None:
+            return self._mask(self.reader.place(row), value, labels.shape, labels.mask_values)
         if labels.given is None or labels.classes is None:
             array = self._numbers(row, "the label", value, labels.shape)
             if labels.is_binary and not np.isin(array, (0, 1)).all():
@@ -257,6 +283,15 @@ class DatasetRows(Rows):
                 "class. If the Dataset has an attribute targets or labels, make that agree with its rows."
             )
         return labels.classes[row]
+
+    def _mask(self, place: str, value: Any, sides: tuple[int, ...], values: Sequence[int]) -> np.ndarray:
+        mask = row_mask(value, sides, place)
+        if not np.isin(mask, [*values, masks.IGNORED]).all():
+            raise InputError(
+                f"{place}: the mask has a value that is none of the {len(values)} classes of the training masks. "
+                f"{masks.BY_PROGRAM} If it is a class, give their number in from_dataset's classes=."
+            )
+        return np.where(mask == masks.IGNORED, mask, np.searchsorted(values, mask))
 
 
 def other_shape(place: str, what: str, found: tuple[int, ...], wanted: tuple[int, ...]) -> InputError:

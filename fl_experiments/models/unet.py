@@ -19,8 +19,8 @@ class UNet(nn.Module):
         super().__init__()
         if spec.target != "segmentation":
             raise InputError(
-                "model=unet needs a mask for each image. Use data=masks or data=arrays, or call from_tensors with "
-                "task='segmentation'. For this data, choose another model."
+                "model=unet needs a mask for each image. Use data=masks or data=arrays, or call from_tensors or "
+                "from_dataset with task='segmentation'. For this data, choose another model."
             )
         if not widths:
             raise InputError("A U-Net needs at least one level. Set, for example, model.widths=[16,32,64].")

@@ -270,7 +270,7 @@ def test_a_mask_changes_with_its_image():
         image = X[n].view(1, 3, 4).flip(-1) if random.random() < 0.5 else X[n].view(1, 3, 4)
         return image, image[0] > 0
 
-    rows, spec = from_dataset(Made(flipped)).encode([0], None)
+    rows, spec = from_dataset(Made(flipped), task="multilabel").encode([0], None)
     batch = rows.draw(np.zeros(20, np.int64), np.arange(20, dtype=np.uint64))
     assert (spec.target, len(batch["y"].unique(dim=0))) == ("multilabel", 2)
     assert torch.equal(batch["y"].bool(), batch["x"].flatten(1) > 0)

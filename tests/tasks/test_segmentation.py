@@ -111,6 +111,54 @@ def test_a_mask_follows_its_image_and_padding_is_ignored():
     assert (x == 0).any() and torch.equal(batch["y"], torch.where(x == 0, -100, x - 1).long())
 
 
+class Turned(torch.utils.data.Dataset):
+    """Images and masks that are turned and cropped together."""
+
+    def __len__(self):
+        return 12
+
+    def __getitem__(self, row):
+        left, quarters = torch.randint(3, (2,)).tolist()
+        x, y = (np.rot90(each[row, :, left : left + 7], quarters).copy() for each in pictures())
+        return {"image": x[None] / 255, "mask": Image.fromarray(y)}
+
+
+@pytest.mark.parametrize("form", [lambda y: y[None].astype(np.float32), lambda y: y[..., None]])
+def test_a_datasets_masks_train_as_those_of_arrays(form):
+    columns = with_ignored().encode([0], None)[0].columns
+    rows = [(x, form(y.numpy())) for x, y in zip(columns["x"], columns["y"], strict=True)]
+    client = np.arange(12) // 7
+    arrays = fl.from_tensors(columns["x"], np.stack([y for _, y in rows]), client=client, task="segmentation")
+    keys = f"{SMALL} engine=loop augment.pad=1"
+    assert_same_model(trained(keys, 1, data=fl.from_dataset(rows, client=client)), trained(keys, 1, data=arrays))
+
+
+def test_a_datasets_mask_shares_its_images_draws():
+    data = fl.from_dataset(Turned(), task="segmentation")
+    batch = data.encode([0], None)[0].draw(np.full(20, 3), np.arange(20, dtype=np.uint64))
+    assert len(batch["y"].unique(dim=0)) > 4
+    assert torch.equal(batch["y"], (batch["x"][:, 0] * 255).round().long() // 86)
+    keys = f"{SMALL} {ALL_TRAIN} partition.clients=2 local.batch_size=4"
+    assert_same_model(*(trained(f"{keys} engine={name}", 1, data=data) for name in ("loop", "stacked")))
+
+
+def test_a_datasets_classes_come_from_all_its_training_masks():
+    rows = [(np.zeros((1, 2, 2)), np.eye(2) * (4 if row == 1 else 1)) for row in range(200)]  # the sample skips row 1
+    assert fl.from_dataset(rows).encode([0], None)[1].outputs == 5
+    with pytest.raises(InputError, match=r"test\[1\].*classes="):
+        fl.from_dataset(rows[2:], test=rows[:2])
+    assert fl.from_dataset(rows[2:], test=rows[:2], classes=6).encode([0], None)[1].outputs == 6
+    encoded, spec = fl.from_dataset([(x, 255 * y) for x, y in rows[2:]]).encode([0], None)
+    assert (spec.names, encoded.take(np.array([0]))["y"].tolist()) == (("0", "255"), [[[1, 0], [0, 1]]])
+    for wrong, message in (
+        (np.eye(3), r"train\[1\].*shape \[3, 3\]"),
+        (np.eye(2) / 255, "ToTensor"),
+        (255 * np.eye(2), "-100"),
+    ):
+        with pytest.raises(InputError, match=message):
+            fl.from_dataset([rows[0], (rows[0][0], wrong), *rows[2:]])
+
+
 def test_the_unet_has_the_papers_parameters():
     with torch.device("meta"):
         model = UNet(Spec("segmentation", (1, 64, 64), 2), [64, 128, 256, 512, 1024], "none")
@@ -206,7 +254,7 @@ def test_files_and_arrays_that_do_not_pair_are_refused(tmp_path):
 
 
 def test_the_docs_example_runs_resumes_and_writes_masks(cli):
-    exec(blocks(page := ROOT / "docs/segmentation.md", "python")[0], {})
+    exec(blocks(page := ROOT / "docs/segmentation.md", "python")[0], names := {})
     train, write_masks, from_arrays = (shlex.split(line)[3:] for line in commands(page))
     small = "model.widths=[8] local.batch_size=4 engine=loop eval.every=2"
     assert cli(train, small, "rounds=2")[0] == cli("resume=outputs/cells rounds=6")[0] == 0
@@ -217,3 +265,6 @@ def test_the_docs_example_runs_resumes_and_writes_masks(cli):
     truth, found = (np.ravel(Image.open(f"{folder}/3.png")) for folder in ("cells/site0/masks", "predicted"))
     assert f1_score(truth, found, pos_label=255) > 0.6
     assert "exists already" in cli(write_masks, main=predict.main)[2]
+    exec(blocks(page, "python")[1], names)
+    found = fl.predict_file(names["result"].folder, names["Cells"](range(2), False))
+    assert np.stack(found["mask"]).shape == (2, 24, 24)
