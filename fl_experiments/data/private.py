@@ -18,8 +18,10 @@ def not_private(what: str, fix: str) -> InputError:
     )
 
 
-def private_server_rows() -> InputError:
+def private_server_rows(spec: Spec) -> InputError:
     """The error for an algorithm that would use the server's share of protected training rows."""
+    if spec.is_forecast:  # data=series has no server_path
+        return not_private("the server's rows", "Choose an algorithm that needs none")
     return not_private("the server's rows", "Name public rows in data.server_path, in place of data.server_fraction")
 
 

@@ -297,7 +297,7 @@ class RoundServer(Server):
             fix = "use public rows from data.server_path, in place of data.server_fraction"
             self._assembly.rules.check(Does(Fact.READS_ROWS, what, fix))
             if federation.is_protected:
-                raise private_server_rows()
+                raise private_server_rows(federation.spec)
         ids = np.zeros(copies, np.int64)
         return Clients(
             ids=ids,

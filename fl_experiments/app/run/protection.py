@@ -55,6 +55,12 @@ def _refuse_uses_without_noise(privacy: GaussianPrivacy, config: Config, federat
             "privacy=example protects one window, but each step of a series lies in many, so ε would not hold for it. "
             "Use privacy=central or privacy=local. If the data needs no protection, set data.public=true."
         )
+    if federation.spec.is_forecast and not federation.natural:
+        raise InputError(
+            "This privacy protects one client, but the partition deals a series' overlapping windows to many, so ε "
+            "would hold for no step of it. Name each series' owner in data.client, and remove the partition. If the "
+            "data needs no protection, set data.public=true."
+        )
     schedules = config["scheduler"], config["server_scheduler"]
     uses = [
         (config["augment"]["subtract_mean"], "the channels' means", "Give public ones in augment.mean"),
@@ -72,7 +78,7 @@ def _refuse_uses_without_noise(privacy: GaussianPrivacy, config: Config, federat
         if applies:
             raise not_private(what, fix)
     if traits_of(config).server_fraction and (federation.role[federation.is_training_data] == Role.SERVER).any():
-        raise private_server_rows()
+        raise private_server_rows(federation.spec)
     are_columns = {*map(name_key, federation.spec.names)} <= {*map(name_key, as_names(config["data"].get("label")))}
     if federation.spec.target == "regression" or are_columns:  # the config holds those names anyway
         return

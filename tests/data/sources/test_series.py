@@ -126,11 +126,18 @@ def test_dates_are_steps(saved, step, form, key):
         (None, "shift=noise", "last value"),
         (None, "privacy=example privacy.noise=1 data.scale=none", "lies in many"),
         (None, "privacy=central privacy.noise=1", "data.fit_path"),
+        (None, "privacy=central data.scale=none partition=iid", "overlapping windows to many"),
+        (None, "privacy=central data.scale=none algo=fltrust", "an algorithm that needs none"),
     ],
 )
 def test_refusals(saved, change, more, message):
     with pytest.raises(InputError, match=message):
         trainer(f"{saved(change(table()) if change else table())} {more}")
+
+
+def test_the_servers_windows_lie_in_the_training_period(saved):
+    for more in ("algo=fltrust", "data.server_fraction=0.5 partition=iid partition.clients=2"):
+        assert max(first_targets(f"{saved(table())} {more}", table(), Role.SERVER)) < 35
 
 
 def test_a_run_resumes_exactly_and_predict_refuses_a_flawed_last_window(cli, saved):
