@@ -102,7 +102,13 @@ def test_windows_across_a_gap_or_a_missing_label_are_not_used(saved):
 
 @pytest.mark.parametrize(
     ("step", "form", "key"),
-    [("MS", "%Y-%m-%d", ""), ("h", "%Y-%m-%dT%H:%M%z", ""), ("D", "%d.%m.%Y", "data.time_format='%d.%m.%Y'")],
+    [
+        ("MS", "%Y-%m-%d", ""),
+        ("MS", "%Y%m", ""),
+        ("D", "%Y%m%d", ""),
+        ("h", "%Y-%m-%dT%H:%M%z", ""),
+        ("D", "%d.%m.%Y", "data.time_format='%d.%m.%Y'"),
+    ],
 )
 def test_dates_are_steps(saved, step, form, key):
     stamps = pd.date_range("2024-03-30", periods=50, freq=step, tz="Europe/Berlin").strftime(form)

@@ -88,10 +88,21 @@ def time_column(table: Table, given: str | None) -> str | None:
     return found[0]
 
 
+def _dates_in_digits(numbers: np.ndarray) -> str | None:
+    """The format, if all stamps are dates such as 20240131 or 202401. As numbers, each new month would be a gap."""
+    for form, per_year in (("%Y%m%d", 10_000), ("%Y%m", 100)):
+        if ((numbers >= 1700 * per_year) & (numbers < 2200 * per_year) & (numbers % 1 == 0)).all():
+            texts = np.unique(numbers).astype(np.int64).astype(str)
+            if pd.to_datetime(texts, format=form, errors="coerce").notna().all():
+                return form
+    return None
+
+
 def _stamps(table: Table, name: str, form: str | None) -> np.ndarray:
     written = read_ids(table, name, "data.time")
     times, words = cells.numbers(table, name) if form is None else (np.zeros(0), np.ones(1, bool))
-    if words.mean() > 0.5:
+    form = form or _dates_in_digits(times)
+    if form or words.mean() > 0.5:
         try:
             dates = pd.to_datetime(written.to_pandas(), format=form or "ISO8601", utc=True, errors="coerce")
         except ValueError as error:
