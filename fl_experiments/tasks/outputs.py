@@ -5,22 +5,29 @@ from typing import Any
 
 from torch import Tensor
 
+from fl_experiments.data.dataset import Spec
 from fl_experiments.errors import InputError
 
 
-def possible_logits(output: Any, outputs: int) -> dict[Any, Tensor]:
+def possible_logits(output: Any, spec: Spec) -> dict[Any, Tensor]:
     """The tensors in a model's tuple or dict that could be its logits, by name or position. There is at least one."""
     tensors = {name: part for name, part in _parts(output) if isinstance(part, Tensor)}
     if "logits" in tensors:
         return {"logits": tensors["logits"]}
     if len(tensors) == 1:
         return tensors
-    if fitting := {name: part for name, part in tensors.items() if part.shape[-1:] == (outputs,)}:
+    if fitting := {name: part for name, part in tensors.items() if _has_outputs(part, spec)}:
         return fitting
     raise InputError(
-        f"The model returns a {type(output).__name__} in which no tensor has the data's {outputs} outputs. "
+        f"The model returns a {type(output).__name__} in which no tensor has the data's {spec.outputs} outputs. "
         "Return the logits alone, or in a dict under 'logits'."
     )
+
+
+def _has_outputs(part: Tensor, spec: Spec) -> bool:
+    if spec.target == "segmentation":  # two classes may have one logit
+        return part.dim() == 4 and part.shape[1] in (spec.outputs, 1 if spec.outputs == 2 else None)
+    return part.shape[-1:] == (spec.outputs,)
 
 
 def with_row_axis(output: Any, rows: int) -> Any:

@@ -112,7 +112,7 @@ class Task:
         """The logits in a model's tuple or dict. A task with a loss of its own gets all of it."""
         if isinstance(output, Tensor) or self.has_own_loss:
             return output
-        return next(iter(possible_logits(output, self.spec.outputs).values()))
+        return next(iter(possible_logits(output, self.spec).values()))
 
     def loss(self, output: Any, batch: Batch) -> Loss:
         """The loss of each row, in training and in scoring."""

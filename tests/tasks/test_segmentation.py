@@ -180,6 +180,16 @@ def test_one_logit_serves_for_two_classes():
     torch.testing.assert_close(found.total.sum() / found.denominator.sum(), expected)
 
 
+def test_the_first_tensor_with_the_classes_is_the_logits():
+    class WithAuxiliary(torch.nn.Conv2d):
+        def forward(self, x):
+            return {"features": x, "out": super().forward(x), "aux": x.expand(-1, 3, -1, -1)}
+
+    made = trainer(model=WithAuxiliary(1, 3, 1), data=with_ignored())
+    batch = {"x": torch.ones(2, 1, 7, 9).to(made.model.weights)}
+    assert torch.equal(made.context.task.forward(made.context.module, batch), made.context.module(batch["x"])["out"])
+
+
 Y = pictures(10)[1]
 BINARY = np.uint8(255) * (Y > 0)
 

@@ -114,10 +114,10 @@ def _require_outputs(context: TrainingContext, output: Tensor) -> None:
 def _require_clear_logits(context: TrainingContext, batch: Batch) -> None:
     """Of several tensors that could be the logits the first is used, unless later layers show that it is not."""
     output = call_model(context.module, cloned(batch), context.task.spec)
-    if isinstance(output, Tensor) or len(possible_logits(output, context.task.spec.outputs)) == 1:
+    if isinstance(output, Tensor) or len(possible_logits(output, context.task.spec)) == 1:
         return
     with torch.enable_grad():
-        found = possible_logits(call_model(context.module, batch, context.task.spec), context.task.spec.outputs)
+        found = possible_logits(call_model(context.module, batch, context.task.spec), context.task.spec)
     first, *others = (_weights_behind(each) for each in found.values())
     if any(first < other for other in others):
         raise InputError(
