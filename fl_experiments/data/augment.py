@@ -53,13 +53,13 @@ class Crop:
 
     def for_data(self, spec: Spec, example: Batch) -> "Crop":
         """This crop with the masks of the data, of which `example` is a batch. Refuses targets that it cannot move."""
+        if self.mixup and (spec.target == "segmentation" or spec.is_forecast):
+            raise InputError("augment.mixup is for labels of whole rows, not for masks or forecasts. Remove it.")
         if self.mixup and (spec.sequential or example.keys() != {"x", "y"} or not example["x"].is_floating_point()):
             raise InputError(
                 "augment.mixup blends rows that are one image or vector with its targets, and this data's rows are "
-                "sequences, texts or have further columns. Remove augment.mixup."
+                "sequences or texts, or have several inputs or further columns. Remove augment.mixup."
             )
-        if self.mixup and (spec.target == "segmentation" or spec.is_forecast):
-            raise InputError("augment.mixup is for labels of whole rows, not for masks or forecasts. Remove it.")
         if not (self.moves or self.operations):
             return self
         sides = spec.shape[-2:]

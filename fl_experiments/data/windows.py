@@ -101,7 +101,7 @@ class SplitByTime:
         role = np.where(self.is_whole & (first == period[self.starts + self.horizon - 1]), first, Role.UNUSED)
         series = np.repeat(np.arange(len(self.line.lengths)), self.line.lengths)[self.starts]
         for each, share, name, fix in (
-            (Role.TRAIN, 1, "training", "Lower data.window or data.horizon"),
+            (Role.TRAIN, 1, "training", "Lower data.window, data.horizon or data.test_fraction"),
             (Role.VAL, splitting.val_fraction, "validation", "Raise data.val_fraction or set it to 0"),
             (Role.TEST, test, "test", "Raise data.test_fraction or set it to 0"),
         ):

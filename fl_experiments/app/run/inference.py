@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from fl_experiments.app.config.targets import located, own_folders, require_trusted
-from fl_experiments.app.datasets import new_rows
+from fl_experiments.app.datasets import is_torch_dataset, new_rows
 from fl_experiments.app.run.build import build_context, other_contexts
 from fl_experiments.app.run.personal import PersonalModels
 from fl_experiments.app.run.preparation import refusing, with_preparation
@@ -116,7 +116,8 @@ def predict_file(
     Raises:
         InputError: The file does not match the run's data, the run cannot be loaded, or a row has no trained model.
     """
-    if not isinstance(file, str | Path | torch.utils.data.Dataset):
+    is_table = isinstance(file, pd.DataFrame | pd.Series | list)
+    if not isinstance(file, str | Path) and (is_table or not is_torch_dataset(file)):
         raise InputError(f"predict_file takes a file's path, not a {type(file).__name__}. Save the data first.")
     stored = Description.read(Path(run))
     context, personal = _rebuild(stored, best, client is not None, config_dir, trust)

@@ -129,6 +129,7 @@ def test_dates_are_steps(saved, step, form, key):
         (None, "data.horizon=5", "validation period"),
         (None, "partition=file partition.path=x", "overlapping windows"),
         (None, "partition=iid data.holdout_clients=1", "test period"),
+        (None, "augment.mixup=0.2", "not for masks or forecasts"),
         (None, "shift=noise", "last value"),
         (None, "privacy=example privacy.noise=1 data.scale=none", "lies in many"),
         (None, "privacy=central privacy.noise=1", "data.fit_path"),
