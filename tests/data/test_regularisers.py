@@ -191,5 +191,5 @@ def test_refusals(keys, data, message):
 
 
 def test_mixup_refuses_text(verses):
-    with pytest.raises(InputError, match="sequences, texts"):
+    with pytest.raises(InputError, match="sequences or texts"):
         trainer(f"{verses} augment.mixup=1")
