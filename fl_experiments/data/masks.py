@@ -114,6 +114,12 @@ def number_pixels(
             f"{place_of(0)}: this mask and all others show only the background. Check the masks"
             f"{', data.ignore and data.mask_threshold' * (fix is _BY_KEYS)}."
         )
+    if len({value >= keys.mask_threshold if keys.mask_threshold else value for value in trained}) < 2:
+        by_keys = " Remove data.ignore: the Dice score leaves out the background anyway." * (fix is _BY_KEYS)
+        raise InputError(
+            f"{place_of(0)}: all pixels that count in this mask and the others have one class, so any model would "
+            f"score 1. Let the background's pixels count.{by_keys * (keys.ignore is not None)}"
+        )
     names = tuple(map(str, values))
     log.info("Masks: %d classes (%s), of which the first is the background.", len(names), brief(names))
     return numbered, {"target": "segmentation", "outputs": len(names), "names": names}

@@ -233,6 +233,7 @@ def test_other_layouts_pair_masks_with_their_images(tmp_path):
         (np.where(Y == 2, np.uint8(255), Y), "", "data.ignore=255"),
         (Y * 100, "data.mask_values=[0,100]", "has the value '?200"),
         (Y * 0, "", "only the background"),
+        (BINARY, "data.ignore=0", "one class.*Remove data.ignore"),
         (np.stack([Y, 0 * Y, Y], -1), "", "has colours"),
         ([*map(with_palette, Y[:9]), with_palette(Y[9], (0, 0, 0, 0, 90, 0))], "", "one palette"),
         (Y, "shift=rotation shift.groups=2", "not their masks"),
