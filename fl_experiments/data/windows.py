@@ -113,6 +113,11 @@ class SplitByTime:
                 log.warning("%d series have no whole window in the %s period.%s", lacking, name, advice)
         return role.astype(np.int8)
 
+    def sharing_targets(self, chosen: np.ndarray) -> np.ndarray:
+        """The mask of the windows that forecast a step which one in the mask `chosen` does."""
+        first = self.starts.searchsorted(self.starts - self.horizon + 1)
+        return any_within(chosen, first, self.starts.searchsorted(self.starts + self.horizon))
+
     def _periods(self, val: float, test: float) -> np.ndarray:
         """Each step's role. The last share `test` of the times tests, and the last `val` of the rest validates."""
         place = self.line.position

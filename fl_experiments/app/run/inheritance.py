@@ -28,6 +28,7 @@ from fl_experiments.data.federation import Federation
 from fl_experiments.data.repeats import repeats_in
 from fl_experiments.data.roles import TRAINING_ROLES, Role
 from fl_experiments.data.split_files import SPLIT_CSV, SPLIT_PARQUET, FromFile
+from fl_experiments.data.windows import SplitByTime
 from fl_experiments.errors import InputError
 from fl_experiments.parts.privacy.accountant import Account
 from fl_experiments.parts.privacy.stored import stored_account
@@ -117,6 +118,7 @@ class Source:
         if self.result["fingerprint"] == federation.fingerprint:
             return
         if not self.has_data(dataset.fingerprint):
+            held = _with_overlapping(dataset, held)
             if theirs := self.on_these_files(config, dataset.fingerprint):
                 is_seen = bool(np.isin(_rows(federation, held), _rows(theirs, theirs.is_training_data)).any())
                 is_seen = is_seen or self._server_has_seen(theirs, dataset, held)
@@ -133,7 +135,7 @@ class Source:
                 f"{self.name} trained on this data under another split, so rows that are held out here may "
                 "have trained it. Use its partition and its data keys, and leave partition.seed out."
             )
-        elif seen := (held & np.isin(self._stored_roles(dataset), TRAINING_ROLES)).sum():
+        elif seen := (held & _with_overlapping(dataset, np.isin(self._stored_roles(dataset), TRAINING_ROLES))).sum():
             fix = _SAME_PERIODS if dataset.by_time else f"Take its split: partition=file partition.path={self.folder}"
             raise InputError(
                 f"{seen:,} of the {held.sum():,} rows that this run holds out have trained {self.name}, so "
@@ -171,6 +173,11 @@ class Source:
         if self.result["fingerprint"] != federation.fingerprint:
             raise InputError(f"{problem} under another split, {fix}, or use its data keys and its partition.")
         return [*checkpoint["fixed"].get("spent", ()), stored_account(checkpoint, len(federation.trainable))]
+
+
+def _with_overlapping(dataset: Dataset, mask: np.ndarray) -> np.ndarray:
+    """The rows in a mask and, for time series, the windows that share a target with them."""
+    return dataset.by_time.sharing_targets(mask) if isinstance(dataset.by_time, SplitByTime) else mask
 
 
 def _rows(federation: Federation, mask: np.ndarray) -> np.ndarray:

@@ -172,6 +172,15 @@ def test_a_run_does_not_start_from_weights_that_trained_on_its_test_period(cli, 
             trainer(f"{overrides} init_from=first data.test_fraction=0.5")
 
 
+def test_nor_from_weights_whose_last_targets_reach_into_it(cli, saved):
+    keys = f"{saved(table())} model=lstm engine=loop data.horizon=6 data.val_fraction=0"
+    assert cli(keys, "rounds=1 hydra.run.dir=first")[0] == 0  # its last window forecasts the steps 34 to 39
+    for overrides in (keys, keys.replace("window=6", "window=4")):
+        assert trainer(f"{overrides} init_from=first")
+        with pytest.raises(InputError, match=r"Lower data\.test_fraction"):
+            trainer(f"{overrides} init_from=first data.test_fraction=0.22")
+
+
 def test_the_docs_example_beats_the_last_value(cli):
     exec(blocks(page := ROOT / "docs/forecasting.md", "python")[0], {})
     train, forecast, sweep = (shlex.split(line)[3:] for line in commands(page))
