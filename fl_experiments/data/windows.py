@@ -101,7 +101,7 @@ class SplitByTime:
         role = np.where(self.is_whole & (first == period[self.starts + self.horizon - 1]), first, Role.UNUSED)
         series = np.repeat(np.arange(len(self.line.lengths)), self.line.lengths)[self.starts]
         for each, share, name, fix in (
-            (Role.TRAIN, 1, "training", "Lower data.window or data.horizon"),
+            (Role.TRAIN, 1, "training", "Lower data.window, data.horizon or data.test_fraction"),
             (Role.VAL, splitting.val_fraction, "validation", "Raise data.val_fraction or set it to 0"),
             (Role.TEST, test, "test", "Raise data.test_fraction or set it to 0"),
         ):
@@ -112,6 +112,11 @@ class SplitByTime:
                 advice = " If their times are not comparable, set data.cuts=each." * self.is_shared
                 log.warning("%d series have no whole window in the %s period.%s", lacking, name, advice)
         return role.astype(np.int8)
+
+    def sharing_targets(self, chosen: np.ndarray) -> np.ndarray:
+        """The mask of the windows that forecast a step which one in the mask `chosen` does."""
+        first = self.starts.searchsorted(self.starts - self.horizon + 1)
+        return any_within(chosen, first, self.starts.searchsorted(self.starts + self.horizon))
 
     def _periods(self, val: float, test: float) -> np.ndarray:
         """Each step's role. The last share `test` of the times tests, and the last `val` of the rest validates."""

@@ -115,7 +115,7 @@ class Task:
         """The logits in a model's tuple or dict. A task with a loss of its own gets all of it."""
         if isinstance(output, Tensor) or self.has_own_loss:
             return output
-        return next(iter(possible_logits(output, self.spec.outputs).values()))
+        return next(iter(possible_logits(output, self.spec).values()))
 
     def loss(self, output: Any, batch: Batch) -> Loss:
         """The loss of each row, in training and in scoring."""
@@ -146,19 +146,25 @@ def _is_ours(definition: Any) -> bool:
     return definition.__module__.startswith("fl_experiments.")
 
 
-def possible_logits(output: Any, outputs: int) -> dict[Any, Tensor]:
+def possible_logits(output: Any, spec: Spec) -> dict[Any, Tensor]:
     """The tensors in a model's tuple or dict that could be its logits, by name or position. There is at least one."""
     tensors = {name: part for name, part in _parts(output) if isinstance(part, Tensor)}
     if "logits" in tensors:
         return {"logits": tensors["logits"]}
     if len(tensors) == 1:
         return tensors
-    if fitting := {name: part for name, part in tensors.items() if part.shape[-1:] == (outputs,)}:
+    if fitting := {name: part for name, part in tensors.items() if _has_outputs(part, spec)}:
         return fitting
     raise InputError(
-        f"The model returns a {type(output).__name__} in which no tensor has the data's {outputs} outputs. "
+        f"The model returns a {type(output).__name__} in which no tensor has the data's {spec.outputs} outputs. "
         "Return the logits alone, or in a dict under 'logits'."
     )
+
+
+def _has_outputs(part: Tensor, spec: Spec) -> bool:
+    if spec.target == "segmentation":  # two classes may have one logit
+        return part.dim() == 4 and part.shape[1] in (spec.outputs, 1 if spec.outputs == 2 else None)
+    return part.shape[-1:] == (spec.outputs,)
 
 
 def with_row_axis(output: Any, rows: int) -> Any:

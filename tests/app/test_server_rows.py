@@ -232,7 +232,7 @@ def test_privacy_allows_only_the_servers_own_rows(cli, form):
     private = f"privacy={form} data.fit_path=own.csv"
     for algo in ("guided", "silent data.server_fraction=0.1"):
         code, _, error = cli(CONF, TABLE, private, f"algo={algo}")
-        assert code == 2 and "public rows in data.server_path" in error
+        assert code == 2 and "public rows from data.server_path" in error
     assert cli(TABLE, private, "data.server_fraction=0.1")[0] == 0
     assert cli(CONF, OWN, private, "algo=guided hydra.run.dir=own")[0] == 0
     assert result_of(Path("own"))["metrics"]["train/server_rows"] == 30

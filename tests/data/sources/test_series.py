@@ -102,7 +102,13 @@ def test_windows_across_a_gap_or_a_missing_label_are_not_used(saved):
 
 @pytest.mark.parametrize(
     ("step", "form", "key"),
-    [("MS", "%Y-%m-%d", ""), ("h", "%Y-%m-%dT%H:%M%z", ""), ("D", "%d.%m.%Y", "data.time_format='%d.%m.%Y'")],
+    [
+        ("MS", "%Y-%m-%d", ""),
+        ("MS", "%Y%m", ""),
+        ("D", "%Y%m%d", ""),
+        ("h", "%Y-%m-%dT%H:%M%z", ""),
+        ("D", "%d.%m.%Y", "data.time_format='%d.%m.%Y'"),
+    ],
 )
 def test_dates_are_steps(saved, step, form, key):
     stamps = pd.date_range("2024-03-30", periods=50, freq=step, tz="Europe/Berlin").strftime(form)
@@ -123,14 +129,22 @@ def test_dates_are_steps(saved, step, form, key):
         (None, "data.horizon=5", "validation period"),
         (None, "partition=file partition.path=x", "overlapping windows"),
         (None, "partition=iid data.holdout_clients=1", "test period"),
+        (None, "augment.mixup=0.2", "not for masks or forecasts"),
         (None, "shift=noise", "last value"),
         (None, "privacy=example privacy.noise=1 data.scale=none", "lies in many"),
         (None, "privacy=central privacy.noise=1", "data.fit_path"),
+        (None, "privacy=central data.scale=none partition=iid", "overlapping windows to many"),
+        (None, "privacy=central data.scale=none algo=fltrust", "an algorithm that needs none"),
     ],
 )
 def test_refusals(saved, change, more, message):
     with pytest.raises(InputError, match=message):
         trainer(f"{saved(change(table()) if change else table())} {more}")
+
+
+def test_the_servers_windows_lie_in_the_training_period(saved):
+    for more in ("algo=fltrust", "data.server_fraction=0.5 partition=iid partition.clients=2"):
+        assert max(first_targets(f"{saved(table())} {more}", table(), Role.SERVER)) < 35
 
 
 def test_a_run_resumes_exactly_and_predict_refuses_a_flawed_last_window(cli, saved):
@@ -156,6 +170,15 @@ def test_a_run_does_not_start_from_weights_that_trained_on_its_test_period(cli, 
     for overrides in (keys, keys.replace("window=6", "window=4")):
         with pytest.raises(InputError, match=r"Lower data\.test_fraction"):
             trainer(f"{overrides} init_from=first data.test_fraction=0.5")
+
+
+def test_nor_from_weights_whose_last_targets_reach_into_it(cli, saved):
+    keys = f"{saved(table())} model=lstm engine=loop data.horizon=6 data.val_fraction=0"
+    assert cli(keys, "rounds=1 hydra.run.dir=first")[0] == 0  # its last window forecasts the steps 34 to 39
+    for overrides in (keys, keys.replace("window=6", "window=4")):
+        assert trainer(f"{overrides} init_from=first")
+        with pytest.raises(InputError, match=r"Lower data\.test_fraction"):
+            trainer(f"{overrides} init_from=first data.test_fraction=0.22")
 
 
 def test_the_docs_example_beats_the_last_value(cli):
