@@ -22,6 +22,7 @@ from fl_experiments.app.config.composer import Composer, parse
 from fl_experiments.app.planning import plan_run
 from fl_experiments.app.run.build import PythonParts, build
 from fl_experiments.parts.part import Use
+from fl_experiments.rounds.server import RoundServer
 
 ROOT = Path(__file__).parents[1]
 COMPOSER = Composer()
@@ -167,7 +168,8 @@ class LoraNet(torch.nn.Module):
 
 def cohort_of(made, round):
     """The clients that a trainer draws in this round."""
-    return made.assembly.timing.selector.draw(round).ids
+    server = RoundServer(made, made.assembly, made.server_state(round))
+    return made.assembly.timing.selector.draw(round, server.survey).ids
 
 
 def part_of(made, name):

@@ -22,7 +22,7 @@ def private_server_rows(spec: Spec) -> InputError:
     """The error for an algorithm that would use the server's share of protected training rows."""
     if spec.is_forecast:  # data=series has no server_path
         return not_private("the server's rows", "Choose an algorithm that needs none")
-    return not_private("the server's rows", "Name public rows in data.server_path, in place of data.server_fraction")
+    return not_private("the server's rows", "Use public rows from data.server_path, in place of data.server_fraction")
 
 
 def require_public_classes(spec: Spec, rows: Rows, train: np.ndarray, client: np.ndarray | None) -> None:

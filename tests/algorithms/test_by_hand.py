@@ -147,7 +147,7 @@ def test_clients_with_no_labels_or_less_than_a_batch_train_in_train_mode(engine)
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        ("algo=scaffold optimizer.momentum=0.9", "plain SGD only"),
+        ("algo=scaffold optimizer=adam", "counts the steps of SGD"),
         ("algo=scaffold weighting=processed", "weights that stay fixed"),
         ("algo=fednova optimizer=adam", "steps of SGD"),
         ("algo=moon model=linear", "before a last linear"),

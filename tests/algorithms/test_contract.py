@@ -256,6 +256,7 @@ def test_each_setting_changes_the_result(name):
     for key, value in job(overrides(name)).config["algo"].items():
         if key != "_target_":
             images, usual = key in ("pad", "mirror"), "algo.staleness=hinge algo.hinge_after=0" * ("hinge" in key)
+            usual += "clients_per_round=6" * (key == "mask_classes")  # the last client lacks a class
             other = "+algo@algo.client=fedsam" if key == "client" else f"algo.{key}={other_value(key, value)}"
             assert not torch.allclose(outcome(f"{usual} {other}", images), outcome(usual, images), rtol=0, atol=1e-9), (
                 key

@@ -315,7 +315,7 @@ def test_an_undeclared_upload_is_refused_with_a_declaration_that_works():
     for name in ("half", "two"):
         with pytest.raises(InputError, match=f"'{name}', but does not declare it") as refusal:
             trained(WORLD, 1, model(), DATA, algo=algo(Halving, declares=declares))
-        declares += str(refusal.value).partition("return [")[2].removesuffix("].") + ","
+        declares += str(refusal.value).partition("return [")[2].partition("]")[0] + ","
     found = trained(WORLD, 2, model(), DATA, algo=algo(Halving, declares=declares))
     assert_same_model(found, trained(WORLD, 2, model(), DATA))
 
@@ -412,9 +412,9 @@ def test_power_of_choice_matches_its_equations(engine):
     ("overrides", "message"),
     [
         ("sampler=power_of_choice sampler.candidates=2", "fewer than the 10 clients"),
-        ("sampler=power_of_choice privacy=local", "voids the privacy"),
-        ("algo=ifca privacy=central", "gives its data away"),
-        ("algo=ifca replay.fraction=0.1", "replay trains one"),
+        ("sampler=power_of_choice privacy=local", "chooses by sizes"),
+        ("algo=ifca privacy=central", "choose among several models"),
+        ("algo=ifca replay.fraction=0.1", "Replay trains one"),
         ("algo=fedproto server_optimizer=adam", "no weights are sent"),
         ("algo=fedproto params.freeze=[output]", "trainable bias"),
     ],

@@ -254,7 +254,7 @@ def test_batch_statistics_move_by_the_weight_of_their_upload():
         ("algo=fedbuff algo.hinge_after=1", "algo.staleness is polynomial"),
         ("algo=fedbuff system=uniform system.over_selection=0.3", "waits for no cohort"),
         ("algo=fedbuff privacy=central", "Poisson sampling"),
-        ("algo=fedbuff stragglers.fraction=0.5 stragglers.keep=false", "no reason to drop"),
+        ("algo=fedbuff stragglers.fraction=0.5 stragglers.keep=false", "waits for nobody"),
         ("algo=fedasync aggregator=median", "nothing to weigh or compare"),
         ("algo=fedbuff algo.buffer=4 aggregator=krum", "Krum needs"),
     ],
