@@ -18,8 +18,8 @@ from fl_experiments.errors import InputError
 
 ALL_THREADS = torch.get_num_threads()
 """torch's own choice: the cores, or what torchrun or joblib leaves to this process."""
-WORK_FOR_A_THREAD = 300_000
-"""Multiply-adds in one forward pass that a thread must get to give more than it costs."""
+WORK_FOR_A_THREAD = 3_000_000
+"""Multiply-adds in one forward pass that a thread must get to repay being woken for each operation."""
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
 

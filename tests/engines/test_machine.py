@@ -8,7 +8,7 @@ from fl_experiments.engines import machine
 
 @pytest.mark.parametrize(
     ("busy", "work", "threads"),
-    [([0], 10**9, 8), ([0], 700_000, 2), ([], 500_000, 1), ([75, 50, 75], 10**9, 4), ([100] * 3, 10**9, 1)],
+    [([0], 10**9, 8), ([0], 7_000_000, 2), ([], 5_000_000, 1), ([75, 50, 75], 10**9, 4), ([100] * 3, 10**9, 1)],
 )
 def test_threads_follow_the_work_and_the_idle_cores(monkeypatch, busy, work, threads):
     looks = iter(busy)
