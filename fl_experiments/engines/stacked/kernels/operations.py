@@ -122,8 +122,10 @@ class _Linear:
 
 
 def _fields(moving: Moving) -> tuple[Any, ...]:
-    """With zeros for what it lacks."""
+    """With zeros for what it lacks, or with empty arrays if it has no correction at all."""
     values = moving.tensor.numpy().reshape(len(moving.tensor), -1)
+    if moving.toward is None and moving.shift is None:
+        return values, np.float32(moving.scale), values[:0], values[:0].ravel(), values[:0]
     target, shift = (
         np.zeros_like(values) if each is None else np.array(each.numpy(), order="C").reshape(values.shape)
         for each in (moving.target, moving.shift)

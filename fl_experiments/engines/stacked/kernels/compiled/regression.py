@@ -23,7 +23,7 @@ def run(x: np.ndarray, labels: np.ndarray, counts: np.ndarray, weight: tuple, bi
 
     `x`, `labels` and `counts` are steps × clients × rows × ...; a row counts with the negative rate over its batch's
     size. `weight` and `bias` each hold the fields of `dense.Moving`: a tensor with one row for each client, its scale,
-    its target, each client's share toward that, and its shift.
+    its target, each client's share toward that, and its shift. These three are empty if there is no correction.
     """
     classes = bias[0].shape[1]
     logits = np.empty((*labels.shape, classes), np.float32)
@@ -104,6 +104,8 @@ def _softmax_change(logits: np.ndarray, source: int, label: int, count: float, c
 @helper
 def _correct(moving: tuple, client: int) -> None:
     values, _, target, toward, shift = moving
+    if toward.size == 0:
+        return
     size = values.shape[1]
     share = get(toward, client)
     for place in range(client * size, (client + 1) * size):
