@@ -267,6 +267,7 @@ def test_a_model_whose_first_units_form_no_model_is_refused(model, message):
         ("algo=heterofl +model@client_models.small=linear", "trains one architecture"),
         ("algo=fednova optimizer.momentum=0.5 local.keep_optimizer=true", "starts at 0"),
         ("local.keep_optimizer=true", "has no state"),
+        ("algo=diloco local.keep_optimizer=false", "always keeps"),
     ],
 )
 def test_what_a_round_cannot_take_is_refused_before_it_begins(config, message):

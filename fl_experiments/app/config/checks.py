@@ -105,6 +105,8 @@ def unused_keys(config: Config) -> dict[str, str]:
     add(is_own_attack, "the attack is your own", *(f"faults.{name}" for name in config["faults"] if name != "fraction"))
     is_plain_sgd = config["optimizer"].get("_target_") == "torch.optim.SGD" and not config["optimizer"].get("momentum")
     add(is_plain_sgd, "SGD without momentum has no state", "local.keep_optimizer")
+    is_diloco = _option(config["algo"]) is schemas.OPTIONS["algo", "diloco"]
+    add(is_diloco, "algo=diloco always keeps the optimizer's state", "local.keep_optimizer")
     for kind, names in (("alie", ["z"]), ("backdoor", ["target", "patch", "poisoned"])):
         add(config["faults"]["kind"] != kind, f"faults.kind is not {kind}", *(f"faults.{name}" for name in names))
     for optimizer, scheduler in _RATES.items():

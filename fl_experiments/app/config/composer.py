@@ -194,8 +194,9 @@ class Composer:
         idle = {}
         for key, setting in job.settings.items():
             if setting is not None and (reason := checks.reason_unused(key, unused)):
-                rate_given = key in unused and key.endswith(".lr") and key in given
-                if rate_given or setting != self._default(key, job):
+                # Another part decides these, so even their default misleads whoever typed it.
+                is_overruled = key in unused and key.endswith((".lr", ".keep_optimizer")) and key in given
+                if is_overruled or setting != self._default(key, job):
                     idle[key] = reason
         return idle
 
