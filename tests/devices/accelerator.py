@@ -114,16 +114,18 @@ def memory_limit(size):
             memory.capacity = capacity
             forget_budgets()
         return
-    # The rest is really taken, so that the package also reads the limit when it asks how much is free.
+    # Torch's allocator enforces the limit, and the package reads it. Other processes keep the rest of the GPU.
     torch.cuda.empty_cache()
-    ballast = [torch.empty(max(torch.cuda.mem_get_info()[0] - size, 0), dtype=torch.uint8, device="cuda")]
     torch.cuda.reset_peak_memory_stats()
-    held = torch.cuda.memory_allocated()
+    held, limit = torch.cuda.memory_allocated(), torch.cuda.memory_reserved() + size
+    ask, total = torch.cuda.mem_get_info, torch.cuda.mem_get_info()[1]
+    torch.cuda.set_per_process_memory_fraction(limit / total)
+    torch.cuda.mem_get_info = lambda device=None: (limit - torch.cuda.memory_reserved(), limit)
     try:
         yield lambda: torch.cuda.max_memory_allocated() - held
     finally:
-        ballast.clear()
-        torch.cuda.empty_cache()
+        torch.cuda.mem_get_info = ask
+        torch.cuda.set_per_process_memory_fraction(1.0)
         forget_budgets()
 
 
