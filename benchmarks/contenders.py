@@ -50,7 +50,7 @@ def _command(workload: dict[str, Any], rounds: int) -> Trial:
         elif main(words):
             raise SystemExit("The run failed.")
         seconds, results = time.perf_counter() - began, load_results(folder)
-        threads = json.loads(next(Path(folder).rglob("result.json")).read_text())["threads"]
+        threads = json.loads(next(Path(folder).rglob("result.json")).read_text()).get("threads", 0)
     if not is_sweep and not workload["whole_command"]:
         seconds = (results["seconds/total"] - results["seconds/evaluate"] * (not workload["scored"])).sum()
     return seconds, results["test/accuracy"].mean(), threads

@@ -1,4 +1,4 @@
-"""On the accelerator at hand: the agreement and resume tests, then our time against the plain loop's. No download."""
+"""On the accelerator at hand: the device tests, then our time against the plain loop's. Only `lora` downloads."""
 
 import argparse
 import contextlib
@@ -13,27 +13,35 @@ from dataclasses import replace
 from pathlib import Path
 
 import contenders
-import numpy as np
 import torch
 from torch.utils._pytree import tree_map_only
-from workloads import IMAGES, WORKLOADS, Workload, command, exported
+from workloads import COLOURED, IMAGES, WORKLOADS, Workload, command, exported, made_up_images
 
 TESTS = ["tests/devices", "tests/engines/test_agreement.py"]
-ROWS = {name: WORKLOADS[name] for name in ("niid", "cnn", "dropout_cnn", "2nn_momentum", "linear", "mlp", "lenet")}
-ROWS = {name: replace(each, rounds=40 if name == "linear" else 8) for name, each in ROWS.items()} | {
+NAMES = "niid cnn dropout_cnn 2nn_momentum linear mlp lenet lstm_lm vit lstm gru cnn_bn resnet20_bn resnet18_gn"
+ROWS = {name: replace(WORKLOADS[name], rounds=40 if name == "linear" else 8) for name in NAMES.split()} | {
+    "lora": WORKLOADS["lora"],
     "resnet18": Workload(f"{IMAGES} partition.clients=200 model=resnet18 local.batch_size=32 optimizer.lr=0.01", 5, 1),
-    "lstm_lm": WORKLOADS["lstm_lm"],
     "sweep": Workload(f"-m {WORKLOADS['niid'].overrides} optimizer.lr=0.01,0.02,0.03 seed=0,1", 10, 1),
+    # The settings of pfl's benchmark on CIFAR-10, and of FL-Simulator's without its weight decay and clipping.
+    "pfl_cifar": Workload(
+        f"{COLOURED} model=pfl_cnn partition.clients=1000 clients_per_round=50 optimizer.lr=0.1",
+        rounds=10,
+        target=1,
+        coloured_rows=50_000,
+    ),
+    "fl_simulator": Workload(
+        f"{COLOURED} model=resnet model.depth=18 model.norm=group model.stem=imagenet partition.clients=100 "
+        "clients_per_round=10 local.epochs=5 local.batch_size=50 optimizer.lr=0.01",
+        rounds=2,
+        target=1,
+        coloured_rows=50_000,
+    ),
 }
-
-
-def made_up_images(file: Path) -> str:
-    """Write a set of Fashion-MNIST's size and shape, each class a blocky pattern under noise. Gives its overrides."""
-    rng = np.random.default_rng(0)
-    patterns, labels = np.kron(rng.integers(0, 2, (10, 1, 4, 4)), np.ones((7, 7))), rng.integers(0, 10, 70_000)
-    x = (100 * patterns).astype(np.uint8)[labels] + rng.integers(0, 156, (len(labels), 1, 28, 28), np.uint8)
-    np.savez(file, x_train=x[:60_000], y_train=labels[:60_000], x_test=x[60_000:], y_test=labels[60_000:])
-    return f"data=arrays data.path={file}"
+ROWS |= {
+    f"{name}_compiled": replace(ROWS[name], overrides=f"{ROWS[name].overrides} engine.compile=true")
+    for name in ("niid", "vit", "pfl_cifar")
+}
 
 
 def timed(workload: Workload, words: list[str], device: str) -> str:
@@ -68,7 +76,8 @@ def main() -> int:
     )
     print("|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
-        images = made_up_images(Path(scratch, "images.npz"))
+        made_up_images(file := Path(scratch, "images.npz"), (1, 28, 28), 60_000, 10_000)
+        images = f"data=arrays data.path={file}"
         for row in (row for row in ROWS if row in only):
             print(
                 f"| `{row}` | {timed(ROWS[row], ROWS[row].words(Path(scratch), device, images), device)} |", flush=True

@@ -1,22 +1,28 @@
-"""Times the product, the plain loop and pfl in alternation, from the same weights, clients and cohorts."""
+"""Times the product, its last release, the plain loop and pfl in alternation, from the same weights, clients and cohorts."""
 
 import argparse
+import io
 import json
 import os
 import statistics
 import subprocess
 import sys
+import tarfile
 import tempfile
 from contextlib import ExitStack
 from itertools import cycle
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-from workloads import WORKLOADS, Workload, command, exported
+from workloads import HERE, WORKLOADS, Workload, command, exported
 
 from fl_experiments.app.cli import thread_settings
 from fl_experiments.engines.stacked.kernels.availability import operations
+
+RELEASE = "1731082"
+"""The commit of the last release."""
+LEAST_NOISE = 0.1
 
 
 class Trial(NamedTuple):
@@ -38,31 +44,49 @@ def best_threads(worker: subprocess.Popen[str], workload: Workload) -> int:
     return min(tries, key=lambda each: each.seconds).threads
 
 
+def checked_out(commit: str, scratch: Path) -> Path:
+    """A folder with the package as it was at a commit."""
+    if not (folder := scratch / commit).exists():
+        archive = subprocess.check_output(["git", "archive", commit, "fl_experiments", "conf"], cwd=HERE.parent)
+        tarfile.open(fileobj=io.BytesIO(archive)).extractall(folder, filter="data")
+    return folder
+
+
 def measure(workload: Workload, options: argparse.Namespace, scratch: Path) -> dict[str, list[Trial]]:
     overrides = workload.words(scratch)
     torch.save(exported(workload, overrides), scratch / "workload.pt")
-    pythons = {"product": sys.executable, "plain": sys.executable}
+    earlier = [RELEASE, *workload.also_against] * options.releases
+    pythons = dict.fromkeys(("product", *earlier, "plain"), sys.executable)
     pythons |= {"pfl": options.pfl_python} if workload.with_pfl and options.pfl_python else {}
     trials: dict[str, list[Trial]] = {who: [] for who in pythons}
     with ExitStack() as stack:
         workers, threads = {}, {}
         for who, python in pythons.items():
-            source = json.dumps(command(workload, overrides)) if who == "product" else scratch / "workload.pt"
-            words = [python, Path(__file__).with_name("contenders.py"), who, source]
-            environment = os.environ | (thread_settings() if who == "product" else {})  # it imports torch early
-            workers[who] = worker = stack.enter_context(
-                subprocess.Popen(words, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment)
+            is_ours = who == "product" or who in earlier
+            contender = (
+                ["product", json.dumps(command(workload, overrides))] if is_ours else [who, scratch / "workload.pt"]
             )
+            environment = os.environ | (
+                thread_settings() if who in ("product", RELEASE) else {}
+            )  # as their commands do
+            environment |= {"PYTHONPATH": str(checked_out(who, scratch))} if who in earlier else {}
+            words = [python, HERE / "contenders.py", *contender]
+            pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+            workers[who] = worker = stack.enter_context(subprocess.Popen(words, **pipes, env=environment, cwd=scratch))
             # The product chooses its own threads, and needs only the warm-up.
-            warm_up = (
-                workload.rounds if workload.with_pfl and workload.rounds <= 10 else 1
-            )  # long enough for the kernels
-            threads[who] = trial(worker, 0, warm_up).threads if who == "product" else best_threads(worker, workload)
+            threads[who] = trial(worker, 0, 1).threads if is_ours else best_threads(worker, workload)
         for repeat in range(options.repeats):
             for who, worker in workers.items():
-                if who == "product" or repeat < (workload.plain_repeats or options.repeats):
+                if who != "plain" or repeat < (workload.plain_repeats or options.repeats):
                     trials[who].append(trial(worker, threads[who], workload.rounds))
     return trials
+
+
+def loses_to(earlier: list[Trial], product: list[Trial]) -> bool:
+    """Whether the product is slower than an earlier commit, by more than that commit's own trials differ."""
+    seconds = [each.seconds for each in earlier]
+    noise = max(LEAST_NOISE, (max(seconds) - min(seconds)) / statistics.median(seconds))
+    return statistics.median(ours.seconds / theirs for ours, theirs in zip(product, seconds, strict=True)) > 1 + noise
 
 
 def report(name: str, workload: Workload, trials: dict[str, list[Trial]]) -> bool:
@@ -78,6 +102,10 @@ def report(name: str, workload: Workload, trials: dict[str, list[Trial]]) -> boo
     )
     fast = ratios["product"] >= max(workload.target, ratios.get("pfl", 0))
     verdict = f"target {workload.target}×: {'met' if fast else 'MISSED'}" + ", ACCURACY IS OFF" * (not comparable)
+    losses = [
+        who for who in (RELEASE, *workload.also_against) if who in trials and loses_to(trials[who], trials["product"])
+    ]
+    verdict += "".join(f", SLOWER THAN {who}" for who in losses)
     for who, median in medians.items():
         print(
             f"{name:<14}{who:<9}{median.threads:>7g}{1000 * median.seconds / workload.rounds:>12.1f}"
@@ -85,7 +113,7 @@ def report(name: str, workload: Workload, trials: dict[str, list[Trial]]) -> boo
             verdict * (who == "product"),
             flush=True,
         )
-    return comparable and fast
+    return comparable and fast and not losses
 
 
 def main() -> int:
@@ -93,10 +121,14 @@ def main() -> int:
     parser.add_argument("--only", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--pfl-python", help="a Python that has pfl installed")
+    parser.add_argument("--releases", action=argparse.BooleanOptionalAction, default=True, help="time earlier commits")
     options = parser.parse_args()
     operations().compile_all()  # the cache is filled once for all runs
     print(f"{'workload':<14}{'who':<9}{'threads':>7}{'ms a round':>12}{'vs plain':>10}{'accuracy':>10}{'peak MB':>9}")
     with tempfile.TemporaryDirectory() as scratch:
+        if options.releases:  # so that its kernels are compiled before any trial too
+            program = "fl_experiments.engines.stacked.kernels.availability"
+            subprocess.run([sys.executable, "-m", program], cwd=checked_out(RELEASE, Path(scratch)), check=True)
         met = [report(name, WORKLOADS[name], measure(WORKLOADS[name], options, Path(scratch))) for name in options.only]
     return int(not all(met))
 

@@ -7,6 +7,7 @@ from pydoc_data.topics import topics
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 
 from fl_experiments.app.config.composer import Composer, parse
@@ -16,6 +17,13 @@ from fl_experiments.app.sweep.grid import sweep_jobs
 HERE = Path(__file__).parent
 IMAGES = "{images} data.val_fraction=0 partition=iid clients_per_round=10"
 SMALL = f"{IMAGES} partition.clients=1000"
+COLOURED = "data=arrays data.path={coloured} data.val_fraction=0 partition=iid"
+BY_LINE = f"{IMAGES} partition.clients=600 eval.max_clients=100"
+LORA = (
+    "data=text data.path={topics} data.label=topic data.max_length=16 data.val_fraction=0 partition=iid "
+    "partition.clients=40 clients_per_round=10 local.batch_size=2 optimizer=adamw optimizer.lr=0.003 "
+    "model=hf_classifier model.name=sentence-transformers/all-MiniLM-L6-v2 model.lora.rank=8"
+)
 MOMENTUM = f"{IMAGES} partition.clients=100 local.epochs=2 optimizer.momentum=0.9"
 
 
@@ -35,6 +43,11 @@ class Workload:
     whole_command: bool = False
     """Whether our time runs from starting Python to its exit."""
 
+    coloured_rows: int = 0
+    """The training rows of its made-up images of CIFAR's shape, if it has those."""
+    also_against: tuple[str, ...] = ()
+    """Commits that it must keep up with, beside the last release."""
+
     def words(self, scratch: Path, device: str = "cpu", images: str | None = None) -> list[str]:
         """The overrides of our command. The images are Fashion-MNIST unless others are named."""
         if images is None:
@@ -43,12 +56,43 @@ class Workload:
         if not (text := scratch / "lines.txt").exists():  # Python's own help, as a corpus
             lines = [line.strip() for each in topics.values() for line in each.splitlines() if len(line.strip()) > 40]
             text.write_text("\n".join(lines), encoding="utf-8")
+        files = {"text": text, "topics": _labelled_lines(scratch / "topics.csv"), "coloured": scratch / "coloured.npz"}
+        if self.coloured_rows:
+            made_up_images(files["coloured"], (3, 32, 32), self.coloured_rows, 200)
         every = 1 if self.scored else 1000
-        return [*self.overrides.format(text=text, images=images).split(), f"device={device}", f"eval.every={every}"]
+        return [*self.overrides.format(**files, images=images).split(), f"device={device}", f"eval.every={every}"]
 
     def own(self, model: str) -> "Workload":
         """The same with a user's own module, and with the test set scored in every round."""
         return replace(self, overrides=f"{self.overrides} model={model}", scored=True)
+
+
+def made_up_images(file: Path, shape: tuple[int, int, int], rows: int, test_rows: int) -> None:
+    """Write images in which each class is a tinted, blocky pattern under noise."""
+    rng = np.random.default_rng(0)
+    blocks = rng.integers(0, 2, (10, shape[0], 4, 4)) * rng.random((10, shape[0], 1, 1))
+    patterns = (150 * np.kron(blocks, np.ones((shape[1] // 4, shape[2] // 4)))).astype(np.uint8)
+    labels = rng.integers(0, 10, rows + test_rows)
+    x = patterns[labels] + rng.integers(0, 106, (len(labels), *shape), np.uint8)
+    np.savez(file, x_train=x[:rows], y_train=labels[:rows], x_test=x[rows:], y_test=labels[rows:])
+
+
+def _labelled_lines(file: Path) -> Path:
+    """Write lines of Python's help that are long enough to be cut, each with its topic."""
+    lines = {
+        line.strip(): name for name in ("string-methods", "debugger", "compound") for line in topics[name].splitlines()
+    }
+    table = pd.DataFrame({"text": list(lines), "topic": list(lines.values())})
+    table[table["text"].str.len() > 62].groupby("topic").head(150).to_csv(file, index=False)
+    return file
+
+
+def _residual(model: str, rows: int, batch: int, cohort: int, rate: float, rounds: int, target: float) -> Workload:
+    """Twenty clients of so many made-up images."""
+    words = (
+        f"model={model} partition.clients=20 clients_per_round={cohort} local.batch_size={batch} optimizer.lr={rate}"
+    )
+    return Workload(f"{COLOURED} {words}", rounds, target, False, None, 0.15, 0.3, coloured_rows=20 * rows)
 
 
 NIID = Workload(f"{MOMENTUM} local.batch_size=64 optimizer.lr=0.03 model=lenet", 10, 4.5)
@@ -63,8 +107,8 @@ WORKLOADS = {
     "cnn_own": CNN.own("own_cnn"),
     "dropout_own": DROPOUT.own("dropout_cnn"),
     "command": replace(NIID, rounds=30, target=2, with_pfl=False, plain_repeats=1, scored=True, whole_command=True),
-    "linear": Workload(f"{SMALL} model=linear optimizer.lr=0.03", 200, 4),
-    "mlp": Workload(f"{SMALL} clients_per_round=100 optimizer.lr=0.05", 20, 8),
+    "linear": Workload(f"{SMALL} model=linear optimizer.lr=0.03", 400, 4, also_against=("c401f02",)),
+    "mlp": Workload(f"{SMALL} clients_per_round=100 optimizer.lr=0.05", 20, 8, also_against=("c401f02",)),
     "fedprox": Workload(f"{SMALL} clients_per_round=100 optimizer.lr=0.05 algo=fedprox", 20, 6),
     "lenet": Workload(f"{SMALL} model=lenet clients_per_round=20 optimizer.lr=0.1", 50, 6),
     # The twelve plain runs take minutes, so they are timed once.
@@ -81,21 +125,31 @@ WORKLOADS = {
         least_accuracy=0.3,
         accuracy_gap=0.15,
     ),
-    "lstm_lm": Workload("data=text data.path={text} partition.clients=100 optimizer.lr=0.5", 20, 0.9, False, None, 0.2),
+    "lstm_lm": Workload(
+        "data=text data.path={text} partition.clients=100 optimizer.lr=0.5", 10, 2.2, False, None, 0.15
+    ),
     "one_client": Workload(f"{IMAGES} partition.clients=1 optimizer.lr=0.01", 1, 0.9, False),
+    "vit": Workload(f"{BY_LINE} model=own_vit optimizer=adamw", 4, 2.2, False),
+    "lstm": Workload(f"{BY_LINE} model=own_lstm optimizer.lr=0.5", 8, 2.2, False, None, 0.2, 0.15),
+    "gru": Workload(f"{BY_LINE} model=own_gru optimizer.lr=0.3", 8, 2.2, False, None, 0.3, 0.1),
+    "lora": Workload(LORA, 4, 1.6, False, None, 0.6, 0.15),
+    "cnn_bn": _residual("cnn_bn", 96, 32, 10, 0.02, 5, 1.7),
+    "resnet20_bn": _residual("resnet20_bn", 96, 32, 4, 0.05, 6, 1.5),
+    "resnet18_gn": _residual("resnet18_gn", 50, 50, 2, 0.02, 4, 1.4),
 }
 
 
 def exported(workload: Workload, overrides: list[str]) -> dict[str, Any]:
     """What the product would train on, for the others."""
     jobs, tensors = [], {}
-    for job in sweep_jobs(Composer(HERE), parse([each for each in overrides if each != "-m"], sweeping=True)).values():
+    words = [each for each in overrides if each != "-m" and not each.startswith("engine")]
+    for job in sweep_jobs(Composer(HERE), parse([*words, "engine=loop"], sweeping=True)).values():
         trainer: Any = build(job.config, PythonParts())[0].trainer
         federation, config = trainer.setup.federation, job.config
 
-        def pair(rows: np.ndarray, federation: Any = federation) -> tuple[torch.Tensor, torch.Tensor]:
+        def pair(rows: np.ndarray, federation: Any = federation) -> tuple[torch.Tensor, ...]:
             batch = federation.rows.take(rows)
-            return batch["x"], batch["y" if "y" in batch else "length"]
+            return tuple(batch[name] for name in ("x", "length", "y") if name in batch)
 
         if federation not in tensors:
             clients = [pair(federation.train[client]) for client in range(len(federation.names))]
@@ -111,7 +165,7 @@ def exported(workload: Workload, overrides: list[str]) -> dict[str, Any]:
             }
             | {
                 "rate": config["optimizer"]["lr"],
-                "momentum": config["optimizer"]["momentum"],
+                "momentum": config["optimizer"].get("momentum"),
                 "epochs": config["local"]["epochs"] or 1,
                 "batch": config["local"]["batch_size"],
             }

@@ -45,17 +45,17 @@ def each_model_proven_once(monkeypatch):
 
     prove = choice.proven_programs
 
-    def proven_once(context, rows, sample):
+    def proven_once(context, rows, sample, products):
         module, task = context.module, context.task
         is_torchs = all(type(layer).__module__.startswith("torch.nn.modules.") for layer in module.modules())
         if not is_torchs or hooked_part(module) or not task.is_built_in:
-            return prove(context, rows, sample)
+            return prove(context, rows, sample, products)
         tensors = [(name, each.requires_grad) for name, each in module.named_parameters()]
         kind = repr((module, tensors, type(task), task.spec, context.device, context.dtype, context.bfloat16))
         if kind in PROVEN:
             with left_unchanged(module):
                 return traced(context, True), traced(context, False)
-        programs = prove(context, rows, sample)
+        programs = prove(context, rows, sample, products)
         if programs[0].path == "layers":
             PROVEN.add(kind)
         return programs

@@ -309,14 +309,19 @@ def join(trees: Sequence[Tree]) -> Tree:
     return trees[0] if len(trees) == 1 else _zip(concatenate, trees)
 
 
+def map_tensors(function: Callable[[Tensor], Any], tree: Tree) -> Tree:
+    """The same tree with the function of each tensor in its place."""
+    return _map(lambda leaf: function(leaf) if isinstance(leaf, Tensor) else leaf, tree)
+
+
 def moved(tree: Tree, device: torch.device | str) -> Tree:
     """The same tree with its tensors on this device."""
-    return _map(lambda leaf: leaf.to(device) if isinstance(leaf, Tensor) else leaf, tree)
+    return map_tensors(lambda leaf: leaf.to(device), tree)
 
 
 def in_float64(tree: Tree) -> Tree:
     """The same tree with its tensors of floats in float64."""
-    return _map(lambda leaf: leaf.double() if isinstance(leaf, Tensor) and leaf.is_floating_point() else leaf, tree)
+    return map_tensors(lambda leaf: leaf.double() if leaf.is_floating_point() else leaf, tree)
 
 
 def _map(function: Callable[[Any], Any], tree: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import logging
 from contextlib import suppress
+from functools import partial
 from typing import cast
 
 import numpy as np
@@ -10,25 +11,29 @@ import torch
 from fl_experiments.core.device_memory import Share, budget
 from fl_experiments.core.ranks import from_all, from_first
 from fl_experiments.core.requests import Engine
-from fl_experiments.data.inputs import inputs_of
 from fl_experiments.engines.cores import AcrossCores, Divisible
 from fl_experiments.engines.feed import sample_batch
+from fl_experiments.engines.gain import CPU_STACKING_LIMIT, require_gain_on_cpu
 from fl_experiments.engines.guard import checked_on_host
 from fl_experiments.engines.loop.copies import CopyingLoop, copying_loop
 from fl_experiments.engines.loop.engine import LoopEngine
 from fl_experiments.engines.machine import use_threads
-from fl_experiments.engines.stacked import layers, optimizers
+from fl_experiments.engines.stacked import optimizers
 from fl_experiments.engines.stacked.engine import StackedEngine
-from fl_experiments.engines.stacked.front import front_length
-from fl_experiments.engines.stacked.kernels.availability import KernelChoice, choose_kernels, operations
-from fl_experiments.engines.stacked.kernels.geometry import pooled_convolutions
+from fl_experiments.engines.stacked.kernels.availability import (
+    KernelChoice,
+    can_have_kernels,
+    choose_kernels,
+    operations,
+)
+from fl_experiments.engines.stacked.layers import Unstackable
 from fl_experiments.engines.stacked.program import Program
-from fl_experiments.engines.stacked.safety import Unstackable
+from fl_experiments.engines.stacked.pure import PureSteps
 from fl_experiments.engines.stacked.tracing import traced
 from fl_experiments.engines.stacked.trial import agree, proven_programs
 from fl_experiments.engines.timing import stacking_is_faster
 from fl_experiments.engines.workload import Workload
-from fl_experiments.errors import InputError
+from fl_experiments.errors import InputError, no_effect
 from fl_experiments.models.state import left_unchanged
 from fl_experiments.tasks.context import TrainingContext
 
@@ -36,8 +41,6 @@ log = logging.getLogger(__name__)
 
 CPU_BLOCK_BYTES = 24 << 20
 """The bytes of a block's weights and activations that still fit a CPU's last-level cache."""
-CPU_STACKING_LIMIT = 100_000_000
-"""Multiply-adds in a client's forward pass beyond which a CPU is kept busy by one client alone."""
 LARGEST_BLOCK = 2048
 REQUEST_BYTES = 128 << 20
 """The bytes of weights in a request for several cores. They wait for each other at its end, so it should be large."""
@@ -47,34 +50,48 @@ COPIED_BYTES = 512 << 20
 """Each core gets a copy of the module only if a client's weights and activations take at most this many bytes."""
 PYTHON_PRODUCTS = {"stacked": 8_000_000, "loop": 5_000_000}
 """The multiply-adds in a forward pass that take as long as Python's part of a step, which only one thread can run."""
+PRODUCTS_WORTH_A_CHUNK = 50_000_000
+"""Multiply-adds on padding that take longer than beginning a narrower chunk."""
 FEWEST_TIMED_PRODUCTS = 1_000_000
 """On an accelerator a smaller step is all launches, of which stacking spares the most. It needs no timing."""
 STACKING_IS_FASTER = "stacking is faster"
 TWO_FIT = "two clients fit"
 
 
-def loop(context: TrainingContext, workload: Workload, block: int | None = None, kernels: bool | None = None) -> Engine:
-    """The reference engine. It has no kernels, but centralized training hands it the keys of `engine=auto`."""
+def loop(
+    context: TrainingContext,
+    workload: Workload,
+    block: int | None = None,
+    kernels: bool | None = None,
+    compile: bool = False,
+) -> Engine:
+    """The reference engine. Centralized training hands it the keys of `engine=auto`."""
+    if compile:
+        raise no_effect("engine.compile", "algo=centralized has no stacked step to compile")
     log.info("Engine: loop, as configured")
     return LoopEngine(context, block)
 
 
 def stacked(
-    context: TrainingContext, workload: Workload, block: int | None = None, kernels: bool | None = None
+    context: TrainingContext, workload: Workload, block: int | None, kernels: bool | None, compile: bool
 ) -> Engine:
     """The stacked engine, or a refusal with the reason."""
     try:
-        return _stacked(context, workload, block, kernels, only_if_faster=False)
+        return _stacked(context, workload, block, kernels, compile, only_if_faster=False)
     except Unstackable as reason:
         raise InputError(f"engine=stacked cannot run this: {reason}. Use engine=auto or engine=loop.") from reason
 
 
-def auto(context: TrainingContext, workload: Workload, block: int | None = None, kernels: bool | None = None) -> Engine:
+def auto(
+    context: TrainingContext, workload: Workload, block: int | None, kernels: bool | None, compile: bool
+) -> Engine:
     """The stacked engine where that is safe and faster, and else the loop engine."""
     try:
-        return _stacked(context, workload, block, kernels, only_if_faster=True)
+        return _stacked(context, workload, block, kernels, compile, only_if_faster=not compile)
     except Unstackable as reason:
         log.info("Engine: loop, because %s", reason)
+        if compile:
+            log.warning("engine.compile has no effect, because %s.", reason)
     copies_pay = _most_workers("loop", workload.products) > 1 and workload.footprint <= COPIED_BYTES
     if context.device.type != "cpu" or not copies_pay:
         return LoopEngine(context, block)
@@ -83,35 +100,48 @@ def auto(context: TrainingContext, workload: Workload, block: int | None = None,
 
 
 def _stacked(
-    context: TrainingContext, workload: Workload, block: int | None, kernels: bool | None, only_if_faster: bool
+    context: TrainingContext,
+    workload: Workload,
+    block: int | None,
+    kernels: bool | None,
+    compile: bool,
+    only_if_faster: bool,
 ) -> Engine:
     """The stacked engine, with the kernels if they are chosen. Raises Unstackable."""
-    if context.task.spec.sequential:
-        raise Unstackable("sequence models have no stacked form")
-    if len(inputs_of(context.task.spec)) > 1:
-        raise Unstackable("a model of several inputs has no stacked form")
+    if compile and kernels:
+        raise InputError("torch.compile cannot take Numba's kernels. Remove engine.kernels or engine.compile.")
+    if context.bptt.length:
+        raise Unstackable("truncated BPTT has no stacked form")
     if not optimizers.supports(context.optimizer):
         raise Unstackable("only SGD, Adam and AdamW (without maximize) are stacked")
-    room = _room(context.device)
+    room = _room(context.device, workload)
     fitting = room // workload.footprint
-    if only_if_faster and context.device.type != "cpu" and not workload.verdicts.get(TWO_FIT, fitting >= 2):
+    is_on_cpu = context.device.type == "cpu"
+    if only_if_faster and workload.began_with == "loop":
+        raise Unstackable("the run began with it")
+    if only_if_faster and not is_on_cpu and not workload.verdicts.get(TWO_FIT, fitting >= 2):
         workload.verdicts[TWO_FIT] = False
         raise Unstackable("two clients do not fit the device's memory")
-    must_gain = only_if_faster and context.device.type == "cpu"
-    must_gain &= workload.products > CPU_STACKING_LIMIT or fitting < 2
+    must_gain = only_if_faster and is_on_cpu and workload.began_with is None
+    has_kernels = kernels is not False and can_have_kernels(context)
+    is_large = workload.products > CPU_STACKING_LIMIT or fitting < 2
     if must_gain:  # proving a large model is slow, so first see whether stacking it could pay
-        unproven = _unproven_program(context)
-        _require_gain(context, workload, unproven, choose_kernels(context, workload, unproven, kernels))
-    training, scoring, chosen = _programs(context, workload, kernels)
-    if must_gain:  # the proof may have ruled out the layers or the kernels
-        _require_gain(context, workload, unproven if training.path == "layers" else None, chosen)
+        require_gain_on_cpu(context, workload, is_large, has_kernels, partial(_unproven_program, context))
+    training, scoring, chosen = _programs(context, workload, False if compile else kernels)
+    if must_gain and training.path != "layers":
+        require_gain_on_cpu(context, workload, is_large, has_kernels, lambda: None)
     chosen.announce()
     block = block or int(np.clip(fitting, 1 if chosen.taken else 2, LARGEST_BLOCK))
     # Scoring keeps no gradient and frees each value after its last use, so four times the rows fit.
     engine = StackedEngine(context, training, scoring, block, 4 * room // workload.row_bytes, workload.verdicts)
-    if only_if_faster and context.device.type != "cpu":
+    if only_if_faster and not is_on_cpu:
         _require_gain_on_device(context, workload, engine)
     engine.has_kernels = chosen.taken
+    if compile:
+        engine.pure = PureSteps(context, min(block, workload.cohort), len(workload.sample), workload.verdicts)
+    elif is_on_cpu:
+        rows = PRODUCTS_WORTH_A_CHUNK * len(workload.sample) // max(workload.products, 1)
+        engine.rows_worth_a_chunk = int(np.clip(rows, 1, engine.rows_worth_a_chunk))
     log.info("Engine: stacked%s", ", through vmap" * (training.path == "vmap"))
     return engine
 
@@ -121,9 +151,8 @@ def _programs(
 ) -> tuple[Program, Program, KernelChoice]:
     """The proven programs for training and for scoring. They use the kernels if the returned choice takes those."""
     with checked_on_host(context.device):
-        training, scoring = proven_programs(context, workload.rows, workload.sample)
-    can_take_kernels = context.device.type == "cpu" and training.path == "layers"
-    chosen = choose_kernels(context, workload, training if can_take_kernels else None, kernels)
+        training, scoring = proven_programs(context, workload.rows, workload.sample, workload.products)
+    chosen = choose_kernels(context, workload, training, kernels)
     if not chosen.taken:
         return training, scoring, chosen
     compiled = operations().with_kernels(scoring)
@@ -139,14 +168,6 @@ def _unproven_program(context: TrainingContext) -> Program | None:
     return None
 
 
-def _require_gain(context: TrainingContext, workload: Workload, program: Program | None, chosen: KernelChoice) -> None:
-    """Raise Unstackable unless this program of a large model would be faster on a CPU than the loop engine."""
-    if program is None or not _gains_when_large(context, workload, program, chosen.taken):
-        if not chosen.taken:
-            chosen.announce()
-        raise Unstackable("one client's step is large enough to keep a CPU busy")
-
-
 def _require_gain_on_device(context: TrainingContext, workload: Workload, engine: StackedEngine) -> None:
     """Raise Unstackable if a timing, now or at the run's start, has found the loop engine faster.
 
@@ -160,14 +181,6 @@ def _require_gain_on_device(context: TrainingContext, workload: Workload, engine
         raise Unstackable("a timing on this device found stacked clients slower")
 
 
-def _gains_when_large(context: TrainingContext, workload: Workload, program: Program, kernels: bool) -> bool:
-    """Whether kernels or a frozen front take over all large convolutions, which torch runs best for one client."""
-    taken = {*range(front_length(context, program)), *(pooled_convolutions(program) if kernels else ())}
-    left = [op for number, op in enumerate(program.ops) if number not in taken and op.rule is not layers.linear]
-    products = sum(workload.layers.get(name, (0, 0))[0] for op in left for name in op.tensors.values())
-    return bool(taken) and products <= CPU_STACKING_LIMIT
-
-
 def _most_workers(engine: str, products: int) -> int:
     """How many threads a step of so many multiply-adds can keep busy, given that only one at a time runs Python."""
     return products // PYTHON_PRODUCTS[engine]
@@ -175,7 +188,8 @@ def _most_workers(engine: str, products: int) -> int:
 
 def _part_size(engine: Engine, workload: Workload, workers: int) -> int:
     """The most clients that one of so many workers trains at once."""
-    fitting = max(1, CPU_BLOCK_BYTES // min(workers, 4) // workload.footprint) if engine.name == "stacked" else 1
+    room = CPU_BLOCK_BYTES // min(workers, 4) + workload.frozen_bytes
+    fitting = max(1, room // workload.footprint) if engine.name == "stacked" else 1
     return fitting + fitting // 2  # parts come out smaller than that, and fewer parts need less of Python
 
 
@@ -187,6 +201,8 @@ def _part_products(engine: Engine, workload: Workload, workers: int, cohort: int
 def workers_for(engine: Engine, context: TrainingContext, workload: Workload, threads: int, cohort: int) -> int:
     """The number of worker threads that each train their own clients. It is 1 where several would not be faster."""
     if context.device.type != "cpu" or workload.rows.random or not isinstance(engine, StackedEngine | CopyingLoop):
+        return 1
+    if isinstance(engine, StackedEngine) and engine.pure and not engine.pure.obstacle:  # its tensors serve one thread
         return 1
     counts = range(min(threads, cohort), 1, -1)
     return next((n for n in counts if n <= _most_workers(engine.name, _part_products(engine, workload, n, cohort))), 1)
@@ -209,6 +225,11 @@ def request_size(context: TrainingContext, engine: AcrossCores) -> int:
     return min(engine.workers * for_a_worker, LARGEST_BLOCK)
 
 
-def _room(device: torch.device) -> int:
-    """The bytes for the weights and activations of a block. All ranks get the same, so that they choose one engine."""
-    return CPU_BLOCK_BYTES if device.type == "cpu" else min(from_all(budget(device, Share.BLOCK)))
+def _room(device: torch.device, workload: Workload) -> int:
+    """The bytes for the weights and activations of a block. All ranks get the same, so that they choose one engine.
+
+    On a CPU frozen weights pass through the cache in every step, so a block may be as large as they are.
+    """
+    if device.type == "cpu":
+        return CPU_BLOCK_BYTES + workload.frozen_bytes
+    return min(from_all(budget(device, Share.BLOCK)))

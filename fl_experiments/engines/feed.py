@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from fl_experiments.core import randomness
 from fl_experiments.core.mixup import mixed_batch
@@ -46,12 +47,14 @@ class Chunk:
         return self.rows.shape[1]
 
 
-def chunks(context: TrainingContext, request: Request, keyed: bool = False) -> Iterator[Chunk]:
+def chunks(
+    context: TrainingContext, request: Request, keyed: bool = False, rows_worth_a_chunk: int = ROWS_WORTH_A_CHUNK
+) -> Iterator[Chunk]:
     """The request's steps in order. Its clients must be sorted by falling step count: the active ones come first.
 
     The task prepares a whole chunk at once, so it must be known to treat each row by itself and to draw nothing.
     """
-    for steps, rows, index, read in prefetched(request.tables[0], _read_chunks(context, request)):
+    for steps, rows, index, read in prefetched(request.tables[0], _read_chunks(context, request, rows_worth_a_chunk)):
         keys = _row_keys(request, steps, index) if keyed or context.task.random else None
         batch = prepared_by_task(context.task, to_device(context, read, keys), isinstance(request, Fit))
         batch = _with_mixup(context, request, batch, keys, rows)
@@ -67,7 +70,7 @@ def batches(context: TrainingContext, request: Request, keyed: bool = False) -> 
 
 
 def _read_chunks(
-    context: TrainingContext, request: Request
+    context: TrainingContext, request: Request, rows_worth_a_chunk: int
 ) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray, Batch]]:
     """Each chunk's step numbers, its rows with PADDING, the same with padding replaced, and those rows as stored."""
     plan = request.plan
@@ -79,7 +82,7 @@ def _read_chunks(
         rows = index = plan.batches[plan.first[:active] + steps]
         if rows[..., -1].min() == PADDING:
             widths = (rows != PADDING).sum(2).max(1)
-            if len(far := np.flatnonzero(abs(widths - widths[0]) * active >= ROWS_WORTH_A_CHUNK)):
+            if len(far := np.flatnonzero(abs(widths - widths[0]) * active >= rows_worth_a_chunk)):
                 stop = step + far[0]
                 steps = steps[: far[0]]
                 rows = rows[: far[0]]
@@ -209,7 +212,7 @@ def cloned(batch: Batch) -> Batch:
 
 def _steps_at_once(context: TrainingContext, request: Request, clients: int) -> int:
     rows = request.tables[0]
-    if rows.lazy:  # prefetching should overlap each step
+    if rows.lazy or rows.lengths is not None:  # prefetching should overlap each step, and each has its own length
         return 1
     if rows not in _row_bytes:
         _row_bytes[rows] = sum(column.nbytes for column in rows.take(np.zeros(1, np.int64)).values())
@@ -233,9 +236,14 @@ def gathered(tables: np.ndarray, index: np.ndarray, keys: np.ndarray | None = No
         for table, using in zip(distinct, users, strict=True)
     ]
     order = np.argsort(np.concatenate([places[:, using].reshape(-1) for using in users]))
-    return {
-        name: torch.cat([part[name] for part in parts])[uploaded(order, parts[0][name].device)] for name in parts[0]
-    }
+    return {name: _joined([part[name] for part in parts])[uploaded(order, parts[0][name].device)] for name in parts[0]}
+
+
+def _joined(columns: list[Tensor]) -> Tensor:
+    """The rows of all the columns. Sequences are padded to the longest."""
+    if len({column.shape[1:] for column in columns}) == 1:
+        return torch.cat(columns)
+    return pad_sequence([row for column in columns for row in column], batch_first=True)
 
 
 def prefetched(source: Rows, items: Iterator[Item]) -> Iterator[Item]:

@@ -1,5 +1,6 @@
 """An engine's side of the step: the pieces of a batch, a request's constants, and the `Learner`."""
 
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -23,6 +24,11 @@ from fl_experiments.engines.row_gradients import RowGradients
 from fl_experiments.errors import InputError
 from fl_experiments.tasks.context import TrainingContext
 
+log = logging.getLogger(__name__)
+
+VANISHED = 1e-6
+EXPLODED = 1e4
+SMALL_LOSS = 0.1
 STEPS = "train/steps"
 Shares = dict[str, tuple[Tensor, Tensor]]
 """The loss and other diagnostics by name, each as a numerator and a denominator for each client."""
@@ -95,12 +101,38 @@ def by_client(values: Tensor, like: Tensor) -> Tensor:
     return values.view(-1, *[1] * (like.dim() - 1))
 
 
+class GradientWatch:
+    """Recurrent models fail quietly, so this looks at every sixteenth gradient until one has given cause to warn."""
+
+    steps = 0
+    has_warned = False
+
+    def look(self, learner: "Learner", total: Tensor, denominator: Tensor) -> None:
+        """Look at each client's loss and gradient, before that is corrected and clipped."""
+        self.steps += 1
+        if self.has_warned or self.steps % 16 != 1 or not (gradients := learner.gradients(fill=False)):
+            return
+        norms = torch.stack([each.reshape(len(each), -1).norm(dim=1) for each in gradients.values()]).norm(dim=0)
+        for norm, top, bottom in torch.stack([norms, total, denominator.to(norms.dtype)], 1).tolist():
+            if bottom and norm > EXPLODED:
+                log.warning("The gradient explodes (norm %.3g). Try local.clip_norm=1 or a lower rate.", norm)
+            elif bottom and norm < VANISHED and top / bottom > SMALL_LOSS:
+                log.warning(
+                    "The gradient vanishes (norm %.3g) at a loss of %.3g. Try a lower rate.", norm, top / bottom
+                )
+            else:
+                continue
+            self.has_warned = True
+            return
+
+
 class Learner(ABC):
     """An engine's side of the step. All its tensors have a leading client axis."""
 
     context: TrainingContext
     clients: int
     constants: ClientConstants
+    watch: GradientWatch
     variables: Mapping[str, Tensor] = MappingProxyType({})
     """The objective's variables, as leaves of autograd. `update` steps those that have a gradient."""
     pools_ranks = False
@@ -173,9 +205,6 @@ class Learner(ABC):
     def pooled(self, tensors: list[Tensor]) -> list[Tensor]:
         """Sums over the whole batch, given those over this process's part of it."""
         return tensors
-
-    def inspect(self, total: Tensor, denominator: Tensor) -> None:  # noqa: B027
-        """Look at the loss and at the gradients, before they are corrected and clipped."""
 
 
 @torch.no_grad()

@@ -49,15 +49,17 @@ class Waiting:
 class Packed(Wrapper):
     """An engine whose requests may be served by any engine with the same signature."""
 
-    def __init__(self, engine: Engine, signature: Hashable) -> None:
+    def __init__(self, engine: Engine, signature: Hashable, merges_scores: bool = True) -> None:
+        """Scores can be merged only if each of their columns has one entry for each row."""
         super().__init__(engine)
         self.signature = signature
+        self.merges_scores = merges_scores
 
     def fit(self, request: Fit) -> Fitted:
         return self._wait_for(request)
 
     def score(self, request: Score) -> Columns:
-        return self._wait_for(request)
+        return self._wait_for(request) if self.merges_scores else self.engine.score(request)
 
     def _wait_for(self, request: Request) -> Any:
         job = getcurrent()

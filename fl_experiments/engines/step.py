@@ -34,7 +34,8 @@ def step(learner: Learner, request: Fit, pieces: Sequence[Piece]) -> Shares:
     if request.privacy:
         backward = partial(private_backward, learner, request.objective)
     shares, denominator = backward(pieces) if request.gradient is None else _by_rule(learner, request, pieces, backward)
-    learner.inspect(*shares[LOSS])
+    if context.task.spec.sequential:
+        learner.watch.look(learner, *shares[LOSS])
 
     live = denominator > 0 if may_skip else None
     corrected = bool(constants.anchor or constants.shift)

@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
-_RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
+RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 WARN = 1
 REFUSE = 2
 """What torch does about an operation that has no deterministic kernel, as levels of `set_deterministic_debug_mode`."""
@@ -52,7 +52,7 @@ class RecurrenceInFloat32(TorchFunctionMode):
     """Takes recurrent layers out of autocast, which may run cuDNN's in float16, where small gradients become 0."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func not in _RECURRENT:
+        if func not in RECURRENT:
             return func(*args, **kwargs or {})
         args = tree_map_only(Tensor, lambda part: part.float() if part.is_floating_point() else part, args)
         with torch.autocast(args[0].device.type, enabled=False):

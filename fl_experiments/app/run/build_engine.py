@@ -69,11 +69,16 @@ def build_engine(
         for held in (sizes.mean(), np.quantile(sizes, cohort / (cohort + 1)))
     )
     workload = replace(
-        measure_workload(context, federation.rows, sample), run_rows=usual * cohort, run_steps=longest / len(sample)
+        measure_workload(context, federation.rows, sample),
+        is_private=is_option(config["privacy"], "privacy/example"),
+        run_rows=usual * cohort,
+        run_steps=longest / len(sample),
+        cohort=cohort,
+        began_with=fixed.get("engine") if name == MAIN else None,
     )
     verdicts = fixed.get("verdicts", {})
-    if context.device.type != "cpu":
-        workload = replace(workload, cohort=cohort, verdicts=_verdicts_of(name, verdicts, config, fixed))
+    if has_verdicts := context.device.type != "cpu" or config["engine"].get("compile"):
+        workload = replace(workload, verdicts=_verdicts_of(name, verdicts, config, fixed))
     if pooled and is_option(config["engine"], "engine/stacked"):
         raise InputError("engine=stacked trains many clients at once, and algo=centralized has none. Remove it.")
     node = config["engine"] | ({"_target_": "fl_experiments/engine/loop"} if pooled else {})
@@ -92,14 +97,15 @@ def build_engine(
     engine.block = min(block or own_block, most_clients)
     # The horizon is the number of rounds that schedules are fitted to. A run of 0 rounds gets one when it is extended.
     chosen = {"threads": threads, "block": engine.block, "horizon": fixed.get("horizon") or config["rounds"]}
+    chosen["engine"] = engine.name
     chosen = from_first(chosen | ({"kernels": True} if has_kernels else {}))
-    chosen |= numerics_of(context, fixed) | ({"verdicts": verdicts} if context.device.type != "cpu" else {})
+    chosen |= numerics_of(context, fixed) | ({"verdicts": verdicts} if has_verdicts else {})
     keep_freed_memory(context.layout.weights.size * context.dtype.itemsize)
     if is_connected():
         engine.block = chosen["block"]
         engine = distributed.AcrossRanks(engine, context)
     elif engine.name == "stacked":
-        engine = Packed(engine, (name, _signature(config, context, chosen)))
+        engine = Packed(engine, (name, _signature(config, context, chosen)), not context.task.spec.sequential)
     return engine, chosen
 
 
@@ -148,7 +154,7 @@ def _signature(config: Config, context: TrainingContext, chosen: Mapping[str, in
     if not context.task.is_built_in:  # one job's task serves them all
         constants += [each for name, each in vars(context.task).items() if name != "spec"]
         constants += [each for _, each in reachable(context.task.as_module()) if isinstance(each, Tensor | np.ndarray)]
-    choices = [chosen.get(name) for name in ("block", "threads", "kernels")]
+    choices = [chosen.get(name) for name in ("block", "threads", "kernels")] + [config["engine"].get("compile")]
     flags = context.gradient_statistics, context.layer_norms, choices, config["data"].get("_target_")
     return fingerprint(
         json.dumps([optimizer, same, flags]),

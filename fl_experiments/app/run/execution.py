@@ -70,7 +70,8 @@ class Execution:
             frozen = with_shared(saved["frozen"], saved["folder"])
             config = as_it_began(config, {**saved, **saved["fixed"]}, saved["folder"], given.data)
             secret = stored_secret(config, saved["folder"])
-        self.loop, self.fixed = build(config, given, saved.get("fixed"), frozen, secret)
+        fixed = checkpoint and {"engine": outcome.read_result(saved["folder"]).get("engine"), **saved["fixed"]}
+        self.loop, self.fixed = build(config, given, fixed, frozen, secret)  # before format 3, only the result names it
         self.trainer, self.setup = self.loop.trainer, self.loop.trainer.setup
         self.origin = self._origin(given, saved)
         self.error: BaseException | None = None

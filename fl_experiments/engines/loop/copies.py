@@ -128,7 +128,7 @@ class _Worker(LoopEngine):
         super().__init__(replace(context, module=module))
         self.own_draws = _OwnDraws(random_functions)
         self.learner.generator = self.own_draws.generator
-        self.learner.warned = not warns
+        self.learner.watch.has_warned = not warns
 
     def fit(self, request: Fit) -> Fitted:
         with self.own_draws if self.own_draws.functions else nullcontext():

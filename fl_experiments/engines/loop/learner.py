@@ -1,6 +1,5 @@
 """The step's learner for an ordinary module and a torch optimizer."""
 
-import logging
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -18,7 +17,7 @@ from fl_experiments.core.layout import Segments
 from fl_experiments.core.objective import Objective
 from fl_experiments.core.requests import Fit
 from fl_experiments.data.rows import Batch
-from fl_experiments.engines.learner import ClientConstants, Learner, Piece, RowsOfPiece, Shares
+from fl_experiments.engines.learner import ClientConstants, GradientWatch, Learner, Piece, RowsOfPiece, Shares
 from fl_experiments.engines.loop.by_row import row_gradients
 from fl_experiments.engines.loop.pieces import Steps
 from fl_experiments.engines.step import step
@@ -27,12 +26,6 @@ from fl_experiments.models.structure import is_frozen
 from fl_experiments.tasks.context import TrainingContext
 from fl_experiments.tasks.sequences import Sequences
 from fl_experiments.tasks.task import with_row_axis
-
-log = logging.getLogger(__name__)
-
-VANISHED = 1e-6
-EXPLODED = 1e4
-SMALL_LOSS = 0.1
 
 
 class ModuleLearner(Learner):
@@ -46,8 +39,7 @@ class ModuleLearner(Learner):
         self.net: Callable[..., Any] = context.module
         self.states: dict[tuple[str | None, int], Any] = {}
         """The recurrent state after the last chunk of time, by teacher and by `Piece.part`."""
-        self.steps_taken = 0
-        self.warned = False
+        self.watch = GradientWatch()
         self.generator: torch.Generator | None = None
         """Where the module draws from, if that is not the global generators."""
 
@@ -173,19 +165,6 @@ class ModuleLearner(Learner):
         if self.generator is None:
             return randomness.GlobalGenerators().restore
         return partial(self.generator.set_state, self.generator.get_state())
-
-    def inspect(self, total: Tensor, denominator: Tensor) -> None:
-        """Recurrent models fail quietly, so look at every sixteenth gradient until one has given cause to warn."""
-        self.steps_taken += 1
-        if self.warned or self.steps_taken % 16 != 1 or not self.context.task.spec.sequential or not denominator:
-            return
-        norm = float(nn.utils.get_total_norm(self.gradients(fill=False).values()))
-        if norm > EXPLODED:
-            log.warning("The gradient explodes (norm %.3g). Try local.clip_norm=1 or a lower rate.", norm)
-            self.warned = True
-        elif norm < VANISHED and (loss := float(total / denominator)) > SMALL_LOSS:
-            log.warning("The gradient vanishes (norm %.3g) at a loss of %.3g. Try a lower rate.", norm, loss)
-            self.warned = True
 
 
 @contextmanager

@@ -5,7 +5,9 @@ finished is simply left out of the later steps.
 """
 
 import copy
+import threading
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -31,7 +33,7 @@ from fl_experiments.core.requests import (
     join_columns,
     select,
 )
-from fl_experiments.engines.feed import chunks
+from fl_experiments.engines.feed import ROWS_WORTH_A_CHUNK, chunks
 from fl_experiments.engines.guard import checked_on_host
 from fl_experiments.engines.learner import ClientConstants, StepSums, on_device
 from fl_experiments.engines.loop.engine import LoopEngine, measured
@@ -39,11 +41,11 @@ from fl_experiments.engines.stacked.front import FrozenFront, front_length
 from fl_experiments.engines.stacked.general import StackedLearner, features_of
 from fl_experiments.engines.stacked.kernels import deferred, fused
 from fl_experiments.engines.stacked.kernels.dense import moving_tensors
-from fl_experiments.engines.stacked.layers import Mode
+from fl_experiments.engines.stacked.layers import Mode, Unstackable
 from fl_experiments.engines.stacked.optimizers import OptimizerState
-from fl_experiments.engines.stacked.paths import FUSED, GENERAL, PATHS, TrainingPath
-from fl_experiments.engines.stacked.program import Program, borrowing_module, run_task
-from fl_experiments.engines.stacked.safety import Unstackable
+from fl_experiments.engines.stacked.paths import COMPILED, FUSED, GENERAL, PATHS, TrainingPath
+from fl_experiments.engines.stacked.program import Program, run_task
+from fl_experiments.engines.stacked.pure import NotCompiled, PureSteps
 from fl_experiments.engines.stacked.separation import MIXES_CLIENTS, keeps_clients_apart, name_of
 from fl_experiments.models.state import left_unchanged
 from fl_experiments.optim.optimizers import OptimizerRecipe
@@ -55,6 +57,8 @@ class StackedEngine:
 
     name = "stacked"
     has_kernels = False
+    pure: PureSteps | None = None
+    rows_worth_a_chunk = ROWS_WORTH_A_CHUNK
 
     def __init__(
         self,
@@ -78,6 +82,9 @@ class StackedEngine:
         self.obstacle = fused.obstacle(context, training)
         self.sections = fused.Sections(context, training)
         self.loop = LoopEngine(context, block)
+        self.using_loop = threading.Lock()
+        """Held while the loop engine works, since all cores share its module."""
+        self.watch = self.loop.learner.watch
         self.separable: dict[tuple[Any, ...], bool] = {}
         self.training_front, self.scoring_front = (
             FrozenFront(context, program, length) if (length := front_length(context, program)) else None
@@ -89,21 +96,23 @@ class StackedEngine:
         return [self] * count
 
     def is_divisible(self, request: Request) -> bool:
-        return self.training.path == "layers" and (not isinstance(request, Fit) or bool(self._choose(request)[0]))
+        return bool(self._choose(request)[0]) if isinstance(request, Fit) else not self.context.task.spec.sequential
 
     def fit(self, request: Fit) -> Fitted:
         path, reason = self._choose(request)
         try:
             fitted = None if path is None else self._fit_past_front(request, path)
-        except Unstackable as error:  # nothing is lost, since a request is never changed
+        except NotCompiled:  # nothing is lost, since a request is never changed
+            return self.fit(request)
+        except Unstackable as error:
             fitted, reason = None, str(error)
         if fitted is None:
-            with borrowing_module:
+            with self.using_loop:
                 fitted = self.loop.fit(request)
         return replace(fitted, path=fitted.path + f", because {reason}" * bool(reason))
 
     def _fit_past_front(self, request: Fit, path: TrainingPath) -> Fitted:
-        if request.privacy:
+        if request.privacy or path is COMPILED:
             return self._fit(request, path)
         front = self.training_front if request.objective.loss is supervised else None  # another loss may read `x`
         if front is None or (passed := front.passed(request)) is None:
@@ -118,13 +127,17 @@ class StackedEngine:
         """The first path that can serve the request, or None for the loop engine; and why the one before it cannot."""
         used = request.fields_in_use()
         reason = ""
-        for path in PATHS:
+        for path in PATHS if self.pure else PATHS[1:]:
             if missing := used - path.supports:
                 reason = f"the fit sets {', '.join(sorted(missing))}"
+            elif path is COMPILED and self.pure and self.pure.obstacle:
+                reason = self.pure.obstacle
             elif path is FUSED and self.obstacle:
                 reason = self.obstacle
             elif path is FUSED and self.training.may_squeeze and _has_single_rows(request):
                 reason = "the model calls squeeze(), and a batch has a single row"
+            elif "objective.loss" in used and self.context.task.spec.sequential:
+                reason = "the algorithm's loss could depend on the padding in time"
             elif request.privacy and (obstacle := self._obstacle_to_privacy(request)):
                 reason = obstacle
             elif used & {"objective.loss", "gradient"} and not self._is_separable(request):
@@ -191,23 +204,26 @@ class StackedEngine:
         buffers = dict(
             zip(layout.buffers.names, map(_own_copy, layout.buffers.split(request.start.buffers)), strict=True)
         )
-        rate = on_device(context, request.rate)
-        samples = request.plan.samples(None)
+        samples = _samples(context, request)
         matrix, request = (None, request) if first is None else deferred.Deferred.of(context, first, request)
         variables = {name: _own_copy(tensor) for name, tensor in request.objective.variables.items()}
         optimizer_state = None
         if path is FUSED:
-            parts = [moving_tensors(context, request, weights), buffers, rate, matrix]
+            parts = [moving_tensors(context, request, weights), buffers, on_device(context, request.rate), matrix]
             sums = self._train(request, partial(fused.FusedLearner, context, self.sections), parts)
         else:
-            decay = on_device(context, request.weight_decay) if request.weight_decay.any() else None
-            state = OptimizerState.fresh(context.optimizer, [*weights.values(), *variables.values()], rate, decay)
+            state = OptimizerState.fresh(context, [*weights.values(), *variables.values()], request)
             if request.optimizer_state is not None:
                 kept = context.kept_state(request.objective.variables)
                 state.load(kept, request.optimizer_state)
             parts = [list(weights.values()), buffers, variables, ClientConstants.of(context, request), state]
             programs = self.training, self.scoring
-            sums = self._train(request, partial(StackedLearner, programs, context, request), parts)
+            learner_for: Any = partial(StackedLearner, programs, context, request, self.watch)
+            if path is COMPILED and self.pure:  # no rate may be a constant of its graph
+                parts[-1] = replace(state, alike=None)
+                settings = request.work.clip_norm, request.work.clip_value, sorted(request.only or ())
+                learner_for = partial(self.pure.learner, learner_for, settings, clients)
+            sums = self._train(request, learner_for, parts)
             if request.optimizer_state is not None:
                 optimizer_state = state.saved(kept)
         flat: Weights = layout.weights.join(list(weights.values()), clients)
@@ -217,14 +233,12 @@ class StackedEngine:
         name = path.name + " with the first layer in factors" * (matrix is not None)
         return replace(fitted, path=name, variables=variables, optimizer_state=optimizer_state)
 
-    def _train(
-        self, request: Fit, learner_for: Callable[..., fused.FusedLearner | StackedLearner], parts: list[Any]
-    ) -> StepSums:
+    def _train(self, request: Fit, learner_for: Callable[..., Any], parts: list[Any]) -> StepSums:
         """Whenever clients finish, a new learner takes over the others' share of the `parts`."""
-        sums = StepSums(self.context, len(request), under_vmap=True)
+        sums = StepSums(self.context, len(request), under_vmap=False)
         active = 0
         keyed = self.training.random or request.objective.loss is not supervised
-        for chunk in chunks(self.context, request, keyed):
+        for chunk in chunks(self.context, request, keyed, self.rows_worth_a_chunk):
             if chunk.clients != active:
                 active = chunk.clients
                 learner = learner_for(*(parts if active == len(request) else select(parts, slice(active))))
@@ -233,11 +247,16 @@ class StackedEngine:
 
     @torch.no_grad()
     def score(self, request: Score) -> Columns:
+        """Sequences are scored by the loop engine, whose batches are large enough for that."""
+        if not self.context.task.spec.sequential:
+            with suppress(Unstackable):  # as when the head's input is wanted, and cannot be seen
+                return self._score_stacked(request)
+        with self.using_loop:
+            return self.loop.score(request)
+
+    def _score_stacked(self, request: Score) -> Columns:
         head = self.context.layout.head_layer if request.features else None
         program = self.scoring
-        if head is not None and program.path == "layers" and all(op.layer is not head for op in program.ops):
-            with borrowing_module:
-                return self.loop.score(request)  # the head lies inside another layer
         if self.scoring_front and head is None and (passed := self.scoring_front.passed(request)) is not None:
             request = passed
             program = self.scoring_front.rest
@@ -262,6 +281,14 @@ class StackedEngine:
                 owners = np.repeat(block[: chunk.clients], rows.shape[1])
                 features = features_of(mode) if head else None
                 yield measured(context, output, batch, rows.reshape(-1), owners, features, request.outputs)
+
+
+def _samples(context: TrainingContext, request: Fit) -> np.ndarray:
+    """The rows, tokens or frames that each client trains on."""
+    if not context.task.spec.sequential:
+        return request.plan.samples(None)
+    units = {table: context.task.units(table) for table in set(request.tables)}
+    return np.array([request.plan.samples_of(client, units[table]) for client, table in enumerate(request.tables)])
 
 
 def _by_falling_steps(request: Request) -> np.ndarray | None:

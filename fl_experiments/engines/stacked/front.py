@@ -38,7 +38,7 @@ def front_length(context: TrainingContext, program: Program) -> int:
     cuts = []
     has_weights = False
     for count, op in enumerate(program.ops[:-1], start=1):
-        moves = op.rule is layers.dropout or (op.rule is layers.batch_norm and "weight" not in op.tensors)
+        moves = op.may_draw or (op.rule is layers.batch_norm and "weight" not in op.tensors)
         if (moves and program.training) or not trainable.isdisjoint(op.tensors.values()):
             break
         has_weights |= op.layer is not None and bool(op.tensors)

@@ -12,14 +12,13 @@ from fl_experiments.core.plan import PADDING
 from fl_experiments.core.requests import Fit
 from fl_experiments.data.rows import Batch
 from fl_experiments.engines.feed import Chunk
-from fl_experiments.engines.learner import ClientConstants, Learner, Piece, RowsOfPiece, Shares
+from fl_experiments.engines.learner import ClientConstants, GradientWatch, Learner, Piece, RowsOfPiece, Shares
 from fl_experiments.engines.row_gradients import RowGradients
 from fl_experiments.engines.stacked import optimizers
 from fl_experiments.engines.stacked.by_row import program_by_row
-from fl_experiments.engines.stacked.layers import Mode
+from fl_experiments.engines.stacked.layers import Mode, Unstackable
 from fl_experiments.engines.stacked.optimizers import OptimizerState
 from fl_experiments.engines.stacked.program import Program, run_task
-from fl_experiments.engines.stacked.safety import Unstackable
 from fl_experiments.engines.stacked.separation import watched
 from fl_experiments.engines.step import step
 from fl_experiments.tasks.context import TrainingContext
@@ -36,6 +35,7 @@ class StackedLearner(Learner):
         programs: tuple[Program, Program],
         context: TrainingContext,
         request: Fit,
+        watch: GradientWatch,
         weights: Sequence[Tensor],
         buffers: Mapping[str, Tensor],
         variables: Mapping[str, Tensor],
@@ -45,6 +45,7 @@ class StackedLearner(Learner):
         (self.training, self.scoring) = programs
         self.context = context
         self.request = request
+        self.watch = watch
         self.constants = constants
         self.optimizer = optimizer
         self._weights = weights

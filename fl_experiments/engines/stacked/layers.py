@@ -8,7 +8,7 @@ convolution, and pass from layer to layer without a copy.
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,17 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fl_experiments.core import randomness
+from fl_experiments.core.transfer import uploaded
+
+
+class Unstackable(Exception):
+    """The message gives the reason, as a clause that can follow "because"."""
+
+
+def refuse_second_derivative() -> None:
+    """For a backward pass that is written by hand."""
+    if torch.is_grad_enabled():
+        raise Unstackable("the loss holds a gradient, and this model's stacked form has no second derivative")
 
 
 @dataclass
@@ -42,23 +53,29 @@ Rule = Callable[[Any, Mode, Own, Tensor], Tensor]
 
 
 class _Product(torch.autograd.Function):
-    """x · weightᵀ. Autograd's own gradient for the weight comes transposed, and copying it is slow."""
+    """x · weightᵀ + bias. Autograd's own gradient for the weight comes transposed, and copying it is slow."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight)
-        return torch.bmm(x, weight.mT)
+        y = torch.bmm(x, weight.mT)
+        return y if bias is None else y.add_(bias[:, None])
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = (saved.to(gradient.dtype) for saved in ctx.saved_tensors)  # they differ in mixed precision
-        for_x, for_weight = ctx.needs_input_grad
-        return torch.bmm(gradient, weight) if for_x else None, torch.bmm(gradient.mT, x) if for_weight else None
+        for_x, for_weight, for_bias = ctx.needs_input_grad
+        gradient = gradient.contiguous()
+        return (
+            torch.bmm(gradient, weight) if for_x else None,
+            torch.bmm(gradient.mT, x) if for_weight else None,
+            gradient.sum(1) if for_bias else None,
+        )
 
 
 def linear(layer: Any, mode: Mode, own: Own, x: Tensor) -> Tensor:
-    y = _Product.apply(x.reshape(len(x), -1, x.shape[-1]), own["weight"])
-    return (y + own["bias"][:, None] if "bias" in own else y).view(*x.shape[:-1], -1)
+    y = _Product.apply(x.reshape(len(x), -1, x.shape[-1]), own["weight"], own.get("bias"))
+    return y.view(*x.shape[:-1], -1)
 
 
 def as_groups(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
@@ -155,6 +172,33 @@ def dropout(layer: Any, mode: Mode, own: Own, x: Tensor, masks: Callable[..., Te
     return x * (mask if x.dim() > 2 else mask[..., 0])
 
 
+def dropped_by_place(mode: Mode, x: Tensor, chance: float, kernels: Any = None, axes: int | None = None) -> Tensor:
+    """Dropout for values whose axis of rows is unknown. With `axes`, one draw serves all axes after so many.
+
+    A draw comes from the key of the client's first row and from the value's index along each axis. So padding, which
+    only lengthens axes, changes no mask.
+    """
+    if not mode.drops:
+        return x / ((1 - chance) or 1)
+    if mode.keys is None:
+        raise Unstackable("the model has dropout that its trial did not show")
+    mode.draws += 1
+    *leading, count = x.shape[1:][:axes] or (1,)
+    keys = mode.keys[:, :1] + _places(tuple(leading), x.device)
+    masks = kernels.masks if kernels else _masks
+    mask = masks(keys, f"dropout {mode.draws}", chance, 1 / (1 - chance) if chance < 1 else 0.0, count, x.dtype)
+    return x * mask.view([size if axis <= (axes or axis) else 1 for axis, size in enumerate(x.shape)])
+
+
+@lru_cache(256)
+def _places(shape: tuple[int, ...], device: torch.device) -> Tensor:
+    """For each index into this shape, a hash that does not depend on the shape."""
+    hashes = np.zeros(1, np.uint64)
+    for size in shape:
+        hashes = randomness.mix(hashes[:, None], np.arange(1, size + 1)).reshape(-1)
+    return uploaded(hashes.view(np.int64), device)
+
+
 def _per_channel(values: Tensor, x: Tensor) -> Tensor:
     return values.view(len(x), 1, -1, *[1] * (x.dim() - 3))
 
@@ -175,10 +219,15 @@ def group_norm(layer: Any, mode: Mode, own: Own, x: Tensor) -> Tensor:
     return _affine(own, normal.view(x.shape), _per_channel)
 
 
+def takes_batch_statistics(layer: Any, own: Own) -> bool:
+    """A frozen BatchNorm uses its running ones, as in eval mode."""
+    affine = [own[name] for name in ("weight", "bias") if name in own]
+    return layer.training and (not affine or any(each.requires_grad for each in affine))
+
+
 def batch_norm(layer: Any, mode: Mode, own: Own, x: Tensor) -> Tensor:
     """Padding stays out of the statistics, and a client with one value for a channel uses the running ones."""
-    affine = [own[name] for name in ("weight", "bias") if name in own]
-    training = layer.training and (not affine or any(each.requires_grad for each in affine))  # frozen: as in eval mode
+    training = takes_batch_statistics(layer, own)
     running_mean = own["running_mean"]
     running_var = own["running_var"]
     batches = own["num_batches_tracked"]

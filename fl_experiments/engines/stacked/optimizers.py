@@ -4,10 +4,12 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from fl_experiments.engines.learner import by_client
+from fl_experiments.core.requests import Fit
+from fl_experiments.engines.learner import by_client, on_device
 from fl_experiments.engines.step import restore_idle
 from fl_experiments.optim.kept import KeptState
 from fl_experiments.optim.optimizers import OptimizerRecipe, adamw
@@ -35,15 +37,21 @@ class OptimizerState:
     steps: Tensor
     slots: list[list[Tensor]]
     """For each tensor: SGD's momentum, or Adam's mean, variance and, with AMSGrad, largest variance."""
+    alike: tuple[float, float] | None = None
+    """The rate and the decay, if all clients have the same and begin without a state."""
 
     @classmethod
-    def fresh(
-        cls, recipe: OptimizerRecipe, weights: Sequence[Tensor], rate: Tensor, decay: Tensor | None
-    ) -> "OptimizerState":
-        settings = recipe.settings
-        count = 2 + bool(settings.get("amsgrad")) if recipe.make in _ADAMS else bool(settings.get("momentum"))
+    def fresh(cls, context: TrainingContext, weights: Sequence[Tensor], request: Fit) -> "OptimizerState":
+        settings = context.optimizer.settings
+        decay = on_device(context, request.weight_decay) if request.weight_decay.any() else None
+        rate = on_device(context, request.rate)
+        is_alike = request.optimizer_state is None and not np.ptp(request.rate) and not np.ptp(request.weight_decay)
+        alike = (float(request.rate[0]), float(request.weight_decay[0])) if is_alike else None
+        count = (
+            2 + bool(settings.get("amsgrad")) if context.optimizer.make in _ADAMS else bool(settings.get("momentum"))
+        )
         slots = [[torch.zeros_like(tensor) for _ in range(count)] for tensor in weights]
-        return cls(rate, decay, torch.zeros_like(rate), slots)
+        return cls(rate, decay, torch.zeros_like(rate), slots, alike)
 
     def load(self, kept: KeptState, flat: Tensor) -> None:
         """Continue from the clients' kept states. SGD counts no steps, and needs to know only that it took one."""
@@ -85,6 +93,12 @@ def update(
     rates = state.rate if live is None else state.rate * live
     state.steps.add_(1)
     decoupled = recipe.make in _ADAMS[1:] or recipe.settings.get("decoupled_weight_decay")
+    is_plain = set(rate_scales) == {1} and recipe.settings.get("correct_bias", True)
+    if recipe.make in _ADAMS and state.alike and live is None and is_plain and _has_fused_adam(state.rate):
+        for scale in {decay_scales[number] for number in gradients}:
+            some = {number: gradient for number, gradient in gradients.items() if decay_scales[number] == scale}
+            _fused_adam(recipe, state, weights, some, state.alike[0], state.alike[1] * scale, bool(decoupled))
+        return
     for number, gradient in gradients.items():
         tensor = weights[number]
         rate = by_client(rates * rate_scales[number], gradient)
@@ -100,6 +114,39 @@ def update(
         )
     if live is not None:
         restore_idle(changing, before, live)
+
+
+def _has_fused_adam(like: Tensor) -> bool:
+    return like.dtype == torch.float32 and (like.is_cpu or like.is_cuda)
+
+
+def _fused_adam(
+    recipe: OptimizerRecipe,
+    state: OptimizerState,
+    weights: Sequence[Tensor],
+    gradients: Mapping[int, Tensor],
+    rate: float,
+    decay: float,
+    decoupled: bool,
+) -> None:
+    """torch's kernel, which takes all tensors in one call and each in one pass."""
+    first, second = recipe.settings.get("betas", (0.9, 0.999))
+    means, variances, *largest = map(list, zip(*(state.slots[number] for number in gradients), strict=True))
+    tensors = [weights[number] for number in gradients], [each.contiguous() for each in gradients.values()]
+    (torch._fused_adamw_ if decoupled else torch._fused_adam_)(
+        *tensors,
+        means,
+        variances,
+        largest[0] if largest else [],
+        [state.steps[0]] * len(gradients),
+        lr=rate,
+        beta1=first,
+        beta2=second,
+        weight_decay=decay,
+        eps=recipe.settings.get("eps", 1e-8),
+        amsgrad=bool(largest),
+        maximize=False,
+    )
 
 
 def _sgd(recipe: OptimizerRecipe, gradient: Tensor, slots: Sequence[Tensor], steps: Tensor) -> Tensor:

@@ -21,6 +21,9 @@ class TrainingPath:
     """Names as `Fit.fields_in_use` gives them."""
 
 
+COMPILED = TrainingPath(
+    "the compiled step", frozenset(_ALWAYS | {"work.clip_norm", "work.clip_value", "only", "optimizer_state"})
+)
 FUSED = TrainingPath("the fused SGD step", frozenset(_ALWAYS))
 GENERAL = TrainingPath(
     "the general step",
@@ -29,4 +32,5 @@ GENERAL = TrainingPath(
     | {"objective.loss", "objective.numbers", "objective.teachers", "objective.may_skip", "objective.tensors"}
     | {"objective.variables", "batches_per_step", "optimizer_state"},
 )
-PATHS = FUSED, GENERAL
+PATHS = COMPILED, FUSED, GENERAL
+"""The first serves only under `engine.compile`."""

@@ -4,7 +4,6 @@
 """
 
 import copy
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -12,17 +11,15 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.func import functional_call, vmap
 from torch.utils._pytree import tree_map
 
 from fl_experiments.core.loss import Batch
-from fl_experiments.engines.stacked import layers
+from fl_experiments.engines.stacked import calls, layers
 from fl_experiments.engines.stacked.layers import Mode, Own
+from fl_experiments.engines.stacked.mapping import for_each_client
+from fl_experiments.models.copying import faithful_copy
 from fl_experiments.models.structure import tensors_in
 from fl_experiments.tasks.context import TrainingContext
-
-borrowing_module = threading.RLock()
-"""Held while the module itself, or a layer of it, carries some clients' tensors. All cores share the module."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +38,12 @@ class Op:
     """For a linear layer on the fused path: its `dense.LinearKernels`, if the run takes them."""
     may_squeeze: bool = False
     """Whether it may call `squeeze`, which drops the axis of a client's rows if there is only one."""
+    function: Any = None
+    """A function that it calls with just its inputs, or the name of such a method."""
+    is_mapped: bool = False
+    """Whether it runs a module's own code, or a function, by the rules of `calls.py`. `run` then takes `kernels`."""
+    may_draw: bool = False
+    """Whether it may have dropout, and so needs keys."""
 
 
 class Program:
@@ -54,7 +57,7 @@ class Program:
 
     def _take(self, ops: Sequence[Op]) -> None:
         self.ops = ops
-        self.random = any(op.rule is layers.dropout for op in ops)
+        self.random = any(op.may_draw for op in ops)
         self.may_squeeze = any(op.may_squeeze for op in ops)
         last_reader = {position: number for number, op in enumerate(ops) for position in op.inputs}
         self.spent = [[position for position in op.inputs if last_reader[position] == n] for n, op in enumerate(ops)]
@@ -110,7 +113,16 @@ def run_task(context: TrainingContext, program: Program, bound: Sequence[Own], m
             output = program(bound, mode, *inputs, **named)
         return tree_map(lambda stacked: stacked.flatten(0, 1), output)
 
-    return context.task.forward(model, batch)
+    if not _holds_the_task(context, program.path):
+        return context.task.forward(model, batch)
+    if mode.real is not None and context.task.spec.sequential:  # a model that sorts by length then has padding last
+        batch = batch | {"length": batch["length"].where(mode.real.flatten(), 1)}
+    return model(batch)
+
+
+def _holds_the_task(context: TrainingContext, path: str) -> bool:
+    """Whether a program takes the whole batch, and runs the task's forward pass too, which may put time first."""
+    return path == "vmap" and context.task.is_built_in
 
 
 def _with_a_row_of_padding(program: Program, bound: Sequence[Own], mode: Mode, inputs: Any, named: Any) -> Any:
@@ -128,19 +140,24 @@ def _with_a_row_of_padding(program: Program, bound: Sequence[Own], mode: Mode, i
 
 def mapped(context: TrainingContext, training: bool) -> Program:
     """`vmap` over the whole module."""
+    module, replaced = for_mapping(context, context.module.train(training))
 
-    def run(mode: Mode, own: Own, *inputs: Any, **named: Any) -> Any:
-        def one(tensors: dict[str, Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            seen: list[Tensor] = []
-            with (mode.head or nn.Identity()).register_forward_pre_hook(lambda _, x: seen.append(x[0])):
-                return functional_call(context.module, tensors, args, kwargs), seen[-1:]
+    def forward(arguments: tuple[tuple[Any, ...], dict[str, Any]]) -> Any:
+        inputs, named = arguments
+        return context.task.forward(module, *inputs) if _holds_the_task(context, "vmap") else module(*inputs, **named)
 
-        with borrowing_module:
-            context.module.train(training)
-            output, features = vmap(one)(dict(own), inputs, named)
-        mode.features = features[0] if features else None
-        return output
+    def run(mode: Mode, own: Own, *inputs: Any, kernels: Any = None, **named: Any) -> Any:
+        tensors = {key: own[name] for name, key in replaced.items()}
+        return for_each_client(forward, (inputs, named), tensors, mode, calls.RULES, kernels)
 
-    names = context.layout.weights.names + context.layout.buffers.names
-    whole = Op(run, (0,), {name: name for name in names}, context.module, may_squeeze=True)
+    names = {name: name for name in replaced}
+    whole = Op(run, (0,), names, module, may_squeeze=True, is_mapped=True, may_draw=training)
     return Program(context, [whole], "vmap", training)
+
+
+def for_mapping(context: TrainingContext, layer: nn.Module) -> tuple[nn.Module, dict[str, int]]:
+    """A copy of a layer that keeps its present mode and shares its tensors; and the ids of those that clients own."""
+    tensors = all_tensors(layer)
+    owned = {*map(id, context.layout.weights.tensors), *map(id, context.layout.buffers.tensors)}
+    ids = {name: id(tensor) for name, tensor in tensors.items() if id(tensor) in owned}
+    return faithful_copy(layer, shared=tuple(tensors.values())), ids

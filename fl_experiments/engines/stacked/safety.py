@@ -18,19 +18,18 @@ from torch.overrides import TorchFunctionMode
 
 from fl_experiments.core.loss import Batch
 from fl_experiments.core.randomness import GlobalGenerators
+from fl_experiments.data.inputs import inputs_of
 from fl_experiments.data.rows import Rows
 from fl_experiments.engines.feed import cloned, sample_batch
 from fl_experiments.engines.stacked import layers
+from fl_experiments.engines.stacked.layers import Unstackable
+from fl_experiments.models.accelerated import RECURRENT
 from fl_experiments.models.state import HiddenState, left_unchanged
 from fl_experiments.models.structure import backward_nodes, hooked_part, tensors_in
 from fl_experiments.tasks.context import TrainingContext
 
 MOST_ROWS = 256
 _MIXES_ROWS = "the rows of a batch affect each other"
-
-
-class Unstackable(Exception):
-    """The message gives the reason, as a clause that can follow "because"."""
 
 
 def require_safe(context: TrainingContext, rows: Rows, sample: np.ndarray) -> None:
@@ -45,7 +44,10 @@ def require_safe(context: TrainingContext, rows: Rows, sample: np.ndarray) -> No
     # The batch gets a size that no other axis has, so that the axis of the rows can be told by its length.
     sizes = {size for tensor in module.parameters() for size in tensor.shape} | set(context.task.spec.shape)
     free = (count for count in itertools.count(min(max(len(sample), 7), MOST_ROWS)) if count not in sizes)
-    batch = sample_batch(context, rows, np.resize(sample, next(free)))
+    index = np.resize(sample, next(free))
+    if rows.lengths is not None:  # among packed steps, the middle row then has no more than its share
+        index[len(index) // 2] = rows.lengths.argmin()
+    batch = sample_batch(context, rows, index)
     for training in (True, False):
         with left_unchanged(module) as state, torch.set_grad_enabled(training):
             module.train(training)
@@ -73,7 +75,7 @@ def _require_plain_function(context: TrainingContext, batch: Batch, state: Hidde
     if clean.reasons:
         raise Unstackable(clean.reasons[0])
     if generators.have_moved():
-        raise Unstackable("the model draws random numbers, other than for nn.Dropout and nn.Dropout2d")
+        raise Unstackable("the model draws random numbers, other than for dropout")
     _require_separate_rows(context, batch, clean.results)
 
 
@@ -84,7 +86,10 @@ def _require_separate_rows(context: TrainingContext, batch: Batch, clean: list[T
     """
     count = len(batch["x"])
     spoilt = cloned(batch)
-    spoilt["x"][count // 2] = torch.nan if batch["x"].is_floating_point() else batch["x"][0]
+    for name in [each.column for each in inputs_of(context.task.spec)] or ["x"]:
+        column = batch[name]
+        differs = (column != column[count // 2]).reshape(count, -1).any(1)
+        spoilt[name][count // 2] = torch.nan if column.is_floating_point() else column[differs.int().argmax()]
     for inputs in (spoilt, cloned(batch)):  # a model that reads its input as indices fails on the first
         with suppress(IndexError, RuntimeError, ValueError), _Watcher(context, rows=count) as poisoned:
             output = context.task.forward(context.module, inputs)
@@ -99,8 +104,10 @@ def _require_separate_rows(context: TrainingContext, batch: Batch, clean: list[T
             raise Unstackable(_MIXES_ROWS)
 
 
-def _has_own_gradient(settings: dict[str, Any]) -> bool:
-    return settings.get("padding_idx") is not None or bool(settings.get("scale_grad_by_freq"))
+def _has_own_gradient(name: str, settings: dict[str, Any]) -> bool:
+    """Whether an embedding has a setting that its stacked form would lose."""
+    is_padded_bag = name == "embedding_bag" and settings.get("padding_idx") is not None
+    return is_padded_bag or bool(settings.get("scale_grad_by_freq"))
 
 
 def _equal(first: Tensor, second: Tensor) -> Tensor:
@@ -108,12 +115,24 @@ def _equal(first: Tensor, second: Tensor) -> Tensor:
 
 
 class NeutralDropout(TorchFunctionMode):
-    """Dropout that is switched on keeps every value, and only scales it."""
+    """Dropout keeps every value. A layer of it still scales them; that inside attention or recurrence is off."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in (F.dropout, F.dropout2d):
             return args[0] / ((1 - kwargs["p"]) or 1) if kwargs["training"] else args[0]
+        if torch.is_grad_enabled():  # in eval mode its draws should show
+            args, kwargs = _without_inner_dropout(func, args, kwargs or {})
         return func(*args, **kwargs or {})
+
+
+def _without_inner_dropout(func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    if func is F.multi_head_attention_forward:
+        return args, kwargs | {"training": False}
+    if func is F.scaled_dot_product_attention:
+        return (*args[:4], *[0.0][: len(args[4:])], *args[5:]), kwargs | dict.fromkeys(kwargs.keys() & {"dropout_p"}, 0)
+    if func in RECURRENT:  # its only float is the chance
+        return [0.0 if isinstance(each, float) else each for each in args], kwargs
+    return args, kwargs
 
 
 class _Watcher(NeutralDropout):
@@ -128,7 +147,7 @@ class _Watcher(NeutralDropout):
         self.rows = rows
         self.device = context.device.type
         self.storages = {each.untyped_storage().data_ptr() for each in (*module.parameters(), *module.buffers())}
-        self.tables = {id(layer.weight) for layer in module.modules() if layers.rule_for(layer) is layers.embedding}
+        self.reads_tokens = bool(context.task.spec.vocabulary)
         self.modes = self._modes()
         self.reasons: list[str] = []
         self.results: list[Tensor] = []
@@ -136,24 +155,26 @@ class _Watcher(NeutralDropout):
     def _modes(self) -> tuple[bool, bool]:
         return torch.is_grad_enabled(), torch.is_autocast_enabled(self.device)
 
+    def _changes_modes(self, args: Any, kwargs: Any, result: Any) -> bool:
+        """Tokens have no gradient, so grad mode cannot matter to a table of positions that no weight enters."""
+        (with_gradients, autocast), (usual, usual_autocast) = self._modes(), self.modes
+        has_gradient = tensors_in(result) and any(each.requires_grad for each in tensors_in((args, kwargs)))
+        return autocast != usual_autocast or (with_gradients != usual and bool(has_gradient or not self.reads_tokens))
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
         own = [each for each in tensors_in((args, kwargs)) if each.untyped_storage().data_ptr() in self.storages]
         versions = [each._version for each in own]
-        if self._modes() != self.modes or func in (torch.autograd.grad, Tensor.backward):
-            self.reasons.append("the model changes grad mode or precision, as torch.no_grad does")
         if func is Tensor.register_hook or getattr(func, "__self__", None) is Tensor.grad_fn:
             self.reasons.append("the model puts a hook on a tensor")
-        if (
-            name in ("embedding", "embedding_bag")
-            and id(args[1]) not in self.tables
-            and _has_own_gradient(kwargs or {})
-        ):
+        if name in ("embedding", "embedding_bag") and _has_own_gradient(name, kwargs or {}):
             self.reasons.append("vmap would lose an embedding's padding_idx or scale_grad_by_freq")
         if name in ("dropout", "dropout2d") and (kwargs or {}).get("training") and not self.modes[0]:
             self.reasons.append("the model keeps dropout on in eval mode")
 
         result = super().__torch_function__(func, types, args, kwargs)
+        if self._changes_modes(args, kwargs, result) or func in (torch.autograd.grad, Tensor.backward):
+            self.reasons.append("the model changes grad mode or precision, as torch.no_grad does")
         if (own and name == "__set__") or versions != [each._version for each in own]:
             self.reasons.append("the model changes its own tensors")
         if own and isinstance(result, Tensor) and result.is_floating_point() and result.shape[:1] == (self.rows,):

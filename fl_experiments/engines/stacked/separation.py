@@ -20,7 +20,7 @@ from fl_experiments.core.objective import Pass, Step, supervised
 from fl_experiments.core.plan import PADDING, Plan
 from fl_experiments.core.randomness import GlobalGenerators, key
 from fl_experiments.core.requests import LOSS, Fit, Fitted, code_of, computed, in_float64, ratios, select
-from fl_experiments.engines.stacked.safety import Unstackable
+from fl_experiments.engines.stacked.layers import Unstackable
 from fl_experiments.models.structure import tensors_in
 
 MIXES_CLIENTS = "the algorithm's loss or gradient rule would mix the clients of a block"

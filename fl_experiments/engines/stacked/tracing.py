@@ -6,7 +6,7 @@ Layers that have a rule use it, also where they are called as functions. Any oth
 import copy
 import operator
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, cast
@@ -14,12 +14,13 @@ from typing import Any, cast
 import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
-from torch.func import functional_call, vmap
+from torch.func import vmap
 from torch.utils._pytree import tree_map_only
 
-from fl_experiments.engines.stacked import layers
+from fl_experiments.engines.stacked import calls, layers
 from fl_experiments.engines.stacked.layers import Mode, Own
-from fl_experiments.engines.stacked.program import Op, Program, all_tensors, borrowing_module, passing_on
+from fl_experiments.engines.stacked.mapping import for_each_client
+from fl_experiments.engines.stacked.program import Op, Program, all_tensors, for_mapping, passing_on
 from fl_experiments.tasks.context import TrainingContext
 
 _AS_LAYER: dict[Any, Callable[..., nn.Module]] = {
@@ -67,13 +68,16 @@ def traced(context: TrainingContext, training: bool) -> Program:
     if output.args[0] is not nodes[-1]:
         raise NotImplementedError("the model does not return one tensor")
     position = {node: number for number, node in enumerate(nodes)}
-    ops = [_op(holder, node, tuple(position[each] for each in node.all_input_nodes), name_of) for node in nodes[1:]]
+    inputs = [tuple(position[each] for each in node.all_input_nodes) for node in nodes[1:]]
+    ops = [_op(context, holder, node, read, name_of) for node, read in zip(nodes[1:], inputs, strict=True)]
     read = {position for op in ops for position in op.inputs} | {len(ops)}
     ops = [op if op.inputs or value in read else passing_on() for value, op in enumerate(ops, start=1)]
     return Program(context, _pooling_first(ops), "layers", training)
 
 
-def _op(holder: nn.Module, node: fx.Node, inputs: tuple[int, ...], name_of: Mapping[int, str]) -> Op:
+def _op(
+    context: TrainingContext, holder: nn.Module, node: fx.Node, inputs: tuple[int, ...], name_of: Mapping[int, str]
+) -> Op:
     if node.op == "get_attr":
         tensor = operator.attrgetter(str(node.target))(holder)
         if id(tensor) not in name_of:
@@ -93,15 +97,21 @@ def _op(holder: nn.Module, node: fx.Node, inputs: tuple[int, ...], name_of: Mapp
     if layer is None:
         if str(getattr(node.target, "__name__", node.target)).endswith("_"):
             raise NotImplementedError(f"{node.name} works in place")
-        return Op(partial(_by_vmap, node, None, ()), inputs, may_squeeze=node.target in ("squeeze", torch.squeeze))
+        if node.target in calls.RULES:
+            return Op(partial(_by_rules, node, node.target, {}), inputs, is_mapped=True, may_draw=holder.training)
+        plain = node.target if node.args == tuple(node.all_input_nodes) and not node.kwargs else None
+        return Op(
+            partial(_by_vmap, node), inputs, function=plain, may_squeeze=node.target in ("squeeze", torch.squeeze)
+        )
     if getattr(layer, "inplace", False) and len(node.all_input_nodes[0].users) > 1:
         raise NotImplementedError(f"{node.name} overwrites a value that is used again")
     tensors = {local: name_of[id(tensor)] for local, tensor in all_tensors(layer).items()}
     rule = layers.rule_for(layer) if single else None
     # A module may hold some layers in eval mode while it trains, so an operation keeps the mode of its trace.
-    modes = [(part, part.training) for part in layer.modules()]
-    run = partial(rule, copy.copy(layer)) if rule else partial(_by_vmap, node, layer, modes)
-    return Op(run, inputs, tensors, layer, rule)
+    if rule:
+        return Op(partial(rule, copy.copy(layer)), inputs, tensors, layer, rule, may_draw=rule is layers.dropout)
+    run = partial(_by_rules, node, *for_mapping(context, layer))
+    return Op(run, inputs, tensors, layer, is_mapped=True, may_draw=holder.training)
 
 
 def _with_own_tensors(
@@ -130,34 +140,39 @@ def _with_own_tensors(
     )
 
 
-def _by_vmap(
-    node: fx.Node, layer: nn.Module | None, modes: Sequence[tuple[nn.Module, bool]], mode: Mode, own: Own, *inputs: Any
+def _call(node: fx.Node, function: Any, values: Mapping[fx.Node, Any], mine: Mapping[str, Any]) -> Any:
+    """Call a function, or the method of that name, with the node's arguments. `mine` has one client's tensors."""
+    args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda each: mine.get(each.name, values[each]))
+    if isinstance(function, str):  # a stacked image is not contiguous, so it has no view of another shape
+        return getattr(args[0], "reshape" if function == "view" else function)(*args[1:], **kwargs)
+    return function(*args, **kwargs)
+
+
+def _by_rules(
+    node: fx.Node, function: Any, ids: Mapping[str, int], mode: Mode, own: Own, *inputs: Any, kernels: Any = None
 ) -> Any:
+    """A layer without a stacked form, or a function that has a rule. `ids` are those of the layer's own tensors."""
     values = dict(zip(node.all_input_nodes, inputs, strict=True))
     stacked = {each.name: value for each, value in values.items() if _holds_tensors(value)}
+    tensors = {key: own[name] for name, key in ids.items()}
+    return for_each_client(partial(_call, node, function, values), stacked, tensors, mode, calls.RULES, kernels)
 
-    def one(tensors: dict[str, Tensor], mine: dict[str, Any]) -> Any:
-        args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda each: mine.get(each.name, values[each]))
-        if layer is not None:
-            return functional_call(layer, tensors, tuple(args), dict(kwargs))
-        if isinstance(node.target, str):  # a stacked image is not contiguous, so it has no view of another shape
-            return getattr(args[0], "reshape" if node.target == "view" else node.target)(*args[1:], **kwargs)
-        return node.target(*args, **kwargs)
 
-    if layer is not None:
-        with borrowing_module:
-            for part, training in modes:
-                part.training = training
-            return vmap(one)(dict(own), stacked)
+def _by_vmap(node: fx.Node, mode: Mode, own: Own, *inputs: Any) -> Any:
+    values = dict(zip(node.all_input_nodes, inputs, strict=True))
+    stacked = {each.name: value for each, value in values.items() if _holds_tensors(value)}
+    one = partial(_call, node, node.target, values)
+    if node.target is operator.getitem and isinstance(inputs[0], tuple):
+        return one({})
     if node.target in _SHAPE_QUERIES and node.args[-1] not in ("T", "mT", "data", "real", "imag"):
-        return one({}, {name: value[0] for name, value in stacked.items()})
+        return one({name: value[0] for name, value in stacked.items()})
     if node.target in ("view", "reshape") and len(stacked) == 1 and not node.kwargs:  # too common to pay for vmap
         x, *shape = cast(Any, fx.node.map_arg(node.args, values.__getitem__))
         if all(isinstance(size, int) for size in shape):
             return x.reshape(mode.clients, *shape)
-    if not stacked and not own:  # such as torch.zeros(x.size(0)), which is the same for every client
-        return tree_map_only(Tensor, lambda made: made.expand(mode.clients, *made.shape), one({}, {}))
-    return vmap(one)(dict(own), stacked)
+    if not stacked:  # such as torch.zeros(x.size(0)), which is the same for every client
+        return tree_map_only(Tensor, lambda made: made.expand(mode.clients, *made.shape), one({}))
+    return vmap(one)(stacked)
 
 
 def _holds_tensors(value: Any) -> bool:

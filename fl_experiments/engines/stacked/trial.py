@@ -3,20 +3,24 @@
 import logging
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils._pytree import tree_map_only
 
 from fl_experiments.core.loss import Batch
+from fl_experiments.data.inputs import inputs_of
 from fl_experiments.data.rows import Rows
-from fl_experiments.engines.feed import sample_batch
+from fl_experiments.engines.feed import cloned, sample_batch
 from fl_experiments.engines.loop.learner import batch_norm_guarded
-from fl_experiments.engines.stacked.layers import Mode
+from fl_experiments.engines.stacked.layers import Mode, Unstackable
 from fl_experiments.engines.stacked.program import Program, all_tensors, mapped, run_task
-from fl_experiments.engines.stacked.safety import NeutralDropout, Unstackable, require_safe
+from fl_experiments.engines.stacked.safety import NeutralDropout, require_safe
 from fl_experiments.engines.stacked.task_safety import require_safe_task
 from fl_experiments.engines.stacked.tracing import traced
 from fl_experiments.errors import first_line
@@ -29,16 +33,23 @@ log = logging.getLogger(__name__)
 TOLERANCES = {torch.float64: 1e-8, torch.float32: 1e-3}
 """The relative difference that rounding explains. float32 serves where the module or the device has no float64."""
 MOST_ROWS = 32
+MOST_PRODUCTS = 300_000_000
+"""In a client's forward pass of the trial. A larger model is tried on fewer rows, since float64 is slow."""
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 """BatchNorm's buffers, the only ones that a safe module changes."""
 
 
-def proven_programs(context: TrainingContext, rows: Rows, sample: np.ndarray) -> tuple[Program, Program]:
+def proven_programs(
+    context: TrainingContext, rows: Rows, sample: np.ndarray, products: int = 0
+) -> tuple[Program, Program]:
     """The programs for training and for scoring: on stacked layers if possible, else through vmap.
 
-    `sample` holds the numbers of about one batch of rows. Raises Unstackable.
+    `sample` holds the numbers of about one batch of rows, and `products` is the multiply-adds of their forward pass.
+    Raises Unstackable.
     """
     if not context.task.is_built_in:
+        if context.task.spec.sequential:
+            raise Unstackable("a task of your own on sequences has no stacked form")
         try:
             require_safe_task(context, rows, sample)
         except Unstackable:
@@ -50,33 +61,46 @@ def proven_programs(context: TrainingContext, rows: Rows, sample: np.ndarray) ->
     except (RuntimeError, ValueError, TypeError, IndexError) as error:
         raise Unstackable(f"the model cannot be watched at work ({_first_sentence(error)})") from error
     # Two widths, since one could equal another axis by chance. The clients have a full batch, padding, or one row.
-    width = int(np.clip(len(sample), 4, MOST_ROWS))
+    affordable = MOST_PRODUCTS * len(sample) // max(products, 1)
+    width = int(np.clip(min(len(sample), affordable), 4, MOST_ROWS))
     blocks = [(width, width - 1, 1), (3, 3)]
-    batch = sample_batch(context, rows, np.resize(sample, 3 * width))
-    dtype = _finest_type(context, batch)
-    ways: list[Callable[[TrainingContext, bool], Program]] = [traced, mapped]
+    index = np.resize(sample, (3, width))
+    if rows.lengths is not None and rows.lengths.min() < rows.lengths.max():  # all but the first are padded in time
+        index[0, 0] = _a_long_row(rows.lengths)
+        index[1:] = np.resize(np.flatnonzero(rows.lengths == rows.lengths.min())[:width], width)
+    dtype = _finest_type(context, sample_batch(context, rows, index.ravel()))
+    is_plain = not context.task.spec.sequential and len(inputs_of(context.task.spec)) < 2
+    ways: list[Callable[[TrainingContext, bool], Program]] = [traced, mapped] if is_plain else [mapped]
     for way in ways:
         try:
             with left_unchanged(context.module):
-                programs = way(context, True), way(context, False)
+                training, scoring = way(context, True), way(context, False)
             with left_unchanged(context.module, dtype), warnings.catch_warnings():
                 warnings.filterwarnings("error", ".*performance drop")  # vmap would loop over the clients itself
-                tensors = _perturbed(context.module, clients=3)
-                for program in programs:
-                    _check_layers(program)
-                    for counts in blocks if program.training else blocks[:1]:
-                        _compare(context, program, tensors, _as_type(batch, dtype), counts, TOLERANCES[dtype])
-            return programs
+                trial = _Trial(context, rows, index, dtype)
+                _check_layers(training)
+                for counts in blocks:
+                    trial.compare(training, counts)
+                training = trial.with_proven_masks(training, blocks[0])
+                if not context.task.spec.sequential:  # the loop engine scores sequences
+                    trial.compare(scoring, blocks[0])
+            return training, scoring
         except Exception as error:  # a user's forward may raise anything on a proxy or a batched tensor
             reason = _first_sentence(error)
             log.debug("A way to stack the model failed", exc_info=True)
     raise Unstackable(f"the model runs neither on stacked layers nor through vmap ({reason})")
 
 
+def _a_long_row(lengths: np.ndarray) -> int:
+    """One that is longer than the shortest, and near the median if that is."""
+    longer = np.flatnonzero(lengths > lengths.min())
+    return int(longer[abs(lengths[longer] - np.median(lengths)).argmin()])
+
+
 @torch.no_grad()
 def agree(context: TrainingContext, programs: tuple[Program, Program], rows: Rows, sample: np.ndarray) -> bool:
     """Whether two scoring programs give the same outputs, as one with kernels and the proven one must."""
-    tensors = _perturbed(context.module, clients=2)
+    tensors = _perturbed(context, clients=2)
     batch = sample_batch(context, rows, np.resize(sample, 6))
     outputs = (run_task(context, each, each.bind(tensors, 2), Mode(2), batch) for each in programs)
     first, second = map(_by_row, outputs)
@@ -109,65 +133,107 @@ def _check_layers(program: Program) -> None:
         for layer in op.layer.modules() if op.layer is not None and op.rule is None else ():
             if isinstance(layer, _BatchNorm):
                 raise Unstackable("padding would enter BatchNorm's statistics")
-            if getattr(layer, "padding_idx", None) is not None:
-                raise Unstackable("vmap mistreats an embedding's padding_idx")
 
 
-def _perturbed(module: nn.Module, clients: int) -> dict[str, Tensor]:
+def _perturbed(context: TrainingContext, clients: int) -> dict[str, Tensor]:
     """Each client's tensors, with noise added. Initial weights may hold a factor of 0 that hides other layers."""
     generator = torch.Generator().manual_seed(0)
     made = {}
-    for name, tensor in all_tensors(module).items():
-        made[name] = tensor.detach().repeat(clients, *[1] * tensor.dim())
+    for name, tensor in all_tensors(context.module).items():
+        made[name] = tensor.detach().expand(clients, *tensor.shape)
         if tensor.requires_grad or name.endswith(_STATISTICS[:2]):
             noise = torch.rand(made[name].shape, generator=generator).to(tensor) - 0.5
-            made[name] += noise * (float(made[name].abs().mean()) or 1)
+            made[name] = made[name] + noise * (float(tensor.detach().abs().mean()) or 1)
     return made
 
 
-def _compare(
-    context: TrainingContext,
-    program: Program,
-    tensors: dict[str, Tensor],
-    batch: Batch,
-    counts: Sequence[int],
-    tolerance: float,
-) -> None:
-    """Clients with so many real rows must each get the module's own outputs, gradients and buffers."""
-    module = context.module
-    layout = context.layout
-    clients = len(counts)
-    width = counts[0]
-    batch = {name: column[: clients * width] for name, column in batch.items()}
-    real = (torch.arange(width) < torch.tensor(counts)[:, None]).to(context.device)
-    stacked = {name: tensor[:clients].clone() for name, tensor in tensors.items()}
-    leaves = [stacked[name].requires_grad_() for name in layout.weights.names]
-    keys = batch["key"].view(clients, -1) if program.training else None
-    mode = Mode(clients, None if real.all() or not program.training else real, keys, drops=False)
-    with torch.set_grad_enabled(program.training):
-        output = run_task(context, program, program.bind(stacked, clients), mode, batch)
-        ours = _by_row(output).unflatten(0, (clients, width))
-        directions = torch.rand(ours.shape, generator=torch.Generator().manual_seed(1)).to(ours) * real[..., None]
-        gradients = _gradients(ours * directions, leaves)
+class _Trial:
+    """Three clients with weights and rows of their own. `index` has their rows' numbers, as clients × width."""
 
-        module.train(program.training)
-        for client, count in enumerate(counts):
-            for name, tensor in all_tensors(module).items():
-                tensor.data = tensors[name][client].clone()
-            rows = {name: column[client * width :][:count].clone() for name, column in batch.items()}
-            try:
-                with batch_norm_guarded(module), NeutralDropout():
-                    theirs = _by_row(context.task.forward(module, rows), count)
-            except (RuntimeError, ValueError, IndexError):
-                if count > 1:
-                    raise
-                continue  # not every module can take a single row
-            _require_close([ours[client, :count]], [theirs], tolerance, "its output differs")
-            expected = _gradients(theirs * directions[client, :count], layout.weights.tensors)
-            _require_close([each[client] for each in gradients], expected, tolerance, "its gradients differ")
-            statistics = [name for name in layout.buffers.names if name.endswith(_STATISTICS)]
-            buffers = [stacked[name][client] for name in statistics]
-            _require_close(buffers, [*map(module.get_buffer, statistics)], tolerance, "its buffers differ")
+    def __init__(self, context: TrainingContext, rows: Rows, index: np.ndarray, dtype: torch.dtype) -> None:
+        self.context = context
+        self.rows = rows
+        self.index = index
+        self.dtype = dtype
+        self.tensors = _perturbed(context, len(index))
+        self.owned = {*context.layout.weights.names, *context.layout.buffers.names}
+
+    def compare(self, program: Program, counts: Sequence[int]) -> None:
+        """Clients with so many real rows must each get the module's own outputs, gradients and buffers."""
+        layout = self.context.layout
+        tolerance = TOLERANCES[self.dtype]
+        with torch.set_grad_enabled(program.training):
+            ours, stacked, mode = self._stacked(program, range(len(counts)), counts, drops=False)
+            directions = torch.rand(ours.shape, generator=torch.Generator().manual_seed(1)).to(ours)
+            directions = directions if mode.real is None else directions * mode.real[..., None]
+            gradients = _gradients(ours * directions, [stacked[name] for name in layout.weights.names])
+            for client, count in enumerate(counts):
+                try:
+                    theirs = self._alone(client, count, program.training)
+                except (RuntimeError, ValueError, IndexError):
+                    if count > 1:
+                        raise
+                    continue  # not every module can take a single row
+                _require_close([ours[client, :count]], [theirs], tolerance, self._output_differs)
+                expected = _gradients(theirs * directions[client, :count], layout.weights.tensors)
+                _require_close([each[client] for each in gradients], expected, tolerance, "its gradients differ")
+                statistics = [name for name in layout.buffers.names if name.endswith(_STATISTICS)]
+                buffers = [stacked[name][client] for name in statistics]
+                _require_close(buffers, [*map(layout.module.get_buffer, statistics)], tolerance, "its buffers differ")
+
+    def with_proven_masks(self, program: Program, counts: Sequence[int]) -> Program:
+        """Require that padding changes no mask of dropout. A program that draws none is marked so."""
+        if not any(op.is_mapped for op in program.ops):
+            return program
+        together, _, mode = self._stacked(program, range(len(counts)), counts, drops=True)
+        if not mode.draws:
+            return program.with_ops([replace(op, may_draw=op.may_draw and not op.is_mapped) for op in program.ops])
+        alone = self._stacked(program, [1], counts[1:2], drops=True)[0]
+        reason = "its dropout would depend on the padding"
+        _require_close([together[1, : counts[1]]], [alone[0]], TOLERANCES[self.dtype], reason)
+        return program
+
+    @property
+    def _output_differs(self) -> str:
+        return "its loss depends on the padding in time" if self.context.task.spec.sequential else "its output differs"
+
+    def _batch(self, index: np.ndarray) -> Batch:
+        return _as_type(sample_batch(self.context, self.rows, index.ravel()), self.dtype)
+
+    def _by_row(self, output: Any, batch: Batch) -> Tensor:
+        """What is compared. For sequences it is the loss, since an output at the padding means nothing."""
+        task = self.context.task
+        return _by_row(task.training_loss(output, batch).total if task.spec.sequential else output, len(batch["x"]))
+
+    def _stacked(
+        self, program: Program, clients: Sequence[int], counts: Sequence[int], drops: bool
+    ) -> tuple[Tensor, dict[str, Tensor], Mode]:
+        """The clients' values as clients × rows × any, their tensors after the pass, and its mode."""
+        width = counts[0]
+        batch = self._batch(self.index[list(clients), :width])
+        real = (torch.arange(width) < torch.tensor(counts)[:, None]).to(self.context.device)
+        span = slice(clients[0], clients[-1] + 1)
+        stacked = {
+            name: each[span].clone() if name in self.owned else each[span] for name, each in self.tensors.items()
+        }
+        for name in self.context.layout.weights.names:
+            stacked[name].requires_grad_()
+        keys = batch["key"].view(len(clients), -1) if program.training else None
+        mode = Mode(len(clients), None if real.all() or not program.training else real, keys, drops=drops)
+        output = run_task(self.context, program, program.bind(stacked, len(clients)), mode, batch)
+        values = self._by_row(output, batch).unflatten(0, (len(clients), width))
+        return values, stacked, replace(mode, real=real)
+
+    def _alone(self, client: int, count: int, training: bool) -> Tensor:
+        """The module's own values for a client's real rows. In eval mode nothing watches, so it takes its shortcuts."""
+        module = self.context.module.train(training)
+        for name, tensor in all_tensors(module).items():
+            if name in self.owned:
+                tensor.data = self.tensors[name][client].clone()
+        batch = self._batch(self.index[client, :count])
+        with batch_norm_guarded(module), NeutralDropout() if training else nullcontext():
+            output = self.context.task.forward(module, cloned(batch))
+        return self._by_row(output, batch)
 
 
 def _by_row(output: object, rows: int | None = None) -> Tensor:

@@ -1,6 +1,6 @@
 """Tensors and linear layers that take their own step of SGD, for the fused path."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -36,7 +36,7 @@ class Moving:
         """Nesterov's step is (1 + momentum) · the new velocity − momentum · the old one."""
         return 1 + self.momentum * self.nesterov
 
-    def _correct(self) -> None:
+    def correct(self) -> None:
         """Begin a step. The loss's part then goes onto the tensor, or onto the velocity as it decays."""
         if self.velocity is None:
             if self.toward is not None:
@@ -56,7 +56,7 @@ class Moving:
 
     def descend(self, change: Tensor) -> None:
         """Take a step, given the gradient times the negative rate."""
-        self._correct()
+        self.correct()
         if self.velocity is None:
             self.tensor.add_(change, alpha=self.scale)
         else:
@@ -66,12 +66,28 @@ class Moving:
 
     def descend_by_product(self, left: Tensor, right: Tensor) -> None:
         """As `descend` with the batched product of two matrices, which is never stored."""
-        self._correct()
+        self.correct()
         if self.velocity is None:
             self.tensor.baddbmm_(left, right, alpha=self.scale)
         else:
             self.velocity.baddbmm_(left, right, beta=self.momentum, alpha=self.scale)
             self.tensor.add_(self.velocity, alpha=self.gain)
+
+
+def descend_all(steps: Sequence[tuple[Moving, Tensor]]) -> None:
+    """`Moving.descend` for several tensors of one fit, in one call for all where the rates are plain."""
+    if any(moving.scale != 1 for moving, _ in steps) or not steps:
+        for moving, change in steps:
+            moving.descend(change)
+        return
+    for moving, _ in steps:
+        moving.correct()
+    first = steps[0][0]
+    changes = [change for _, change in steps]
+    if velocities := [moving.velocity for moving, _ in steps if moving.velocity is not None]:
+        torch._foreach_mul_(velocities, first.momentum)
+        torch._foreach_add_(velocities, changes)
+    torch._foreach_add_([moving.tensor for moving, _ in steps], velocities or changes, alpha=first.gain)
 
 
 def moving_tensors(context: TrainingContext, request: Fit, weights: Mapping[int, Tensor]) -> dict[str, Moving]:

@@ -19,7 +19,7 @@ from fl_experiments.engines.feed import Chunk
 from fl_experiments.engines.learner import Shares
 from fl_experiments.engines.stacked import layers
 from fl_experiments.engines.stacked.kernels.deferred import Deferred, deferrable
-from fl_experiments.engines.stacked.kernels.dense import Dense, DescendInBackward, Moving
+from fl_experiments.engines.stacked.kernels.dense import Dense, DescendInBackward, Moving, descend_all
 from fl_experiments.engines.stacked.layers import Mode
 from fl_experiments.engines.stacked.program import Program
 from fl_experiments.tasks.context import TrainingContext
@@ -157,9 +157,8 @@ class FusedLearner:
         if self.trunk_trains:
             leaves = [self.token, *(leaf for _, leaf in self.others)]
             changes = torch.autograd.grad(features, leaves, change, allow_unused=True)
-            for (moving, _), found in zip(self.others, changes[1:], strict=True):
-                if found is not None:
-                    moving.descend(found)
+            pairs = zip(self.others, changes[1:], strict=True)
+            descend_all([(moving, found) for (moving, _), found in pairs if found is not None])
 
     def _row_weights(self, denominator: Tensor, real: Tensor | None) -> Tensor:
         """What each row's loss counts in its client's step: the negative rate over the batch's denominator."""

@@ -1,5 +1,6 @@
-"""Finds pooled convolutions, and lists where each reads. With such tables one compiled kernel serves every shape."""
+"""Finds the operations that kernels serve. For a pooled convolution it lists where that reads, whatever its shape."""
 
+import operator
 from collections import Counter
 from typing import Any, NamedTuple
 
@@ -10,6 +11,8 @@ from torch import nn
 from fl_experiments.engines.stacked import layers
 from fl_experiments.engines.stacked.program import Op, Program
 
+FEWEST_CHANNELS = 8
+_SUMS = (operator.add, torch.add, "add")
 PIECES_AT_ONCE = 5
 """The vectors of a patch that the backward pass sums at once."""
 
@@ -32,6 +35,37 @@ def pooled_convolutions(program: Program) -> list[int]:
 def is_plain_convolution(op: Op) -> bool:
     """Whether an operation is a 2-d convolution of all input channels."""
     return op.rule is layers.convolution and isinstance(op.layer, nn.Conv2d) and op.layer.groups == 1
+
+
+def suits_winograd(op: Op) -> bool:
+    """Whether it is a convolution of 3 × 3 or 5 × 5 and of stride 1, with several channels and an even border."""
+    if not is_plain_convolution(op):
+        return False
+    layer = layers.as_it_runs(op.layer)
+    border = set(layer._reversed_padding_repeated_twice)
+    is_dense = layer.kernel_size in ((3, 3), (5, 5)) and layer.stride == layer.dilation == (1, 1)
+    has_channels = not layer.in_channels % FEWEST_CHANNELS and not layer.out_channels % FEWEST_CHANNELS
+    return is_dense and has_channels and len(border) == 1 and border.pop() < layer.kernel_size[0]
+
+
+def normalisations(program: Program) -> list[list[int]]:
+    """For each normalisation of images, its number and those of any sum and any ReLU that alone read its value."""
+    ops = program.ops
+    readers = Counter(position for op in ops for position in op.inputs)
+    reader = {position: number for number, op in enumerate(ops) for position in op.inputs if readers[position] == 1}
+    chains: list[list[int]] = []
+    for number, op in enumerate(ops):
+        is_known = op.rule and type(op.layer) in (nn.BatchNorm2d, nn.GroupNorm) and {"weight", "bias"} <= {*op.tensors}
+        if not is_known or getattr(op.layer, "momentum", 0) is None:
+            continue
+        chain = [number]
+        after = reader.get(number + 1)
+        is_sum = after is not None and ops[after].function in _SUMS and len(ops[after].inputs) == 2
+        if after is not None and is_sum and not any(after in each for each in chains):
+            chain.append(after)
+            after = reader.get(after + 1)
+        chains.append([*chain, after] if after is not None and ops[after].rule is layers.relu else chain)
+    return chains
 
 
 class Geometry(NamedTuple):

@@ -1,8 +1,9 @@
 """The compiled kernels as operations on stacked tensors. Importing this needs Numba."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from functools import cache, partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -10,6 +11,8 @@ from torch import Tensor, nn
 
 from fl_experiments.core import randomness
 from fl_experiments.engines.stacked import layers
+from fl_experiments.engines.stacked.kernels import arrays
+from fl_experiments.engines.stacked.kernels.arrays import array
 from fl_experiments.engines.stacked.kernels.compiled import backward, dropout, forward, linear, regression, vectors
 from fl_experiments.engines.stacked.kernels.compiled.forward import TILE
 from fl_experiments.engines.stacked.kernels.compiled.vectors import LANES
@@ -18,23 +21,32 @@ from fl_experiments.engines.stacked.kernels.geometry import (
     Geometry,
     geometry_of,
     is_plain_convolution,
+    normalisations,
     pooled_convolutions,
+    suits_winograd,
 )
-from fl_experiments.engines.stacked.layers import Mode, Own
-from fl_experiments.engines.stacked.program import Program, passing_on
-from fl_experiments.engines.stacked.safety import Unstackable
+from fl_experiments.engines.stacked.kernels.recurrent import recur
+from fl_experiments.engines.stacked.kernels.residual import normalised, winograd_convolution
+from fl_experiments.engines.stacked.layers import Mode, Own, refuse_second_derivative
+from fl_experiments.engines.stacked.program import Op, Program, passing_on
 
 
 def with_kernels(program: Program) -> Program:
-    """The same program, with kernels for its pooled convolutions, linear layers and dropout."""
+    """The same program, with kernels for all operations that have one."""
     ops = list(program.ops)
     for number, op in enumerate(ops):
         if op.rule is layers.dropout:
             ops[number] = replace(op, run=partial(op.run, masks=_masks))
+        elif op.is_mapped:
+            ops[number] = replace(op, run=partial(op.run, kernels=_ForCalls))
         elif op.rule is layers.linear:
             ops[number] = replace(op, kernels=_Linear())
         elif is_plain_convolution(op) and layers.has_small_patches(layer := layers.as_it_runs(op.layer)):
             ops[number] = replace(op, run=partial(layers.convolution_by_patches, layer))  # it lies as a kernel reads it
+        elif suits_winograd(op):
+            ops[number] = replace(op, run=partial(winograd_convolution, layers.as_it_runs(op.layer)))
+    for chain in normalisations(program):
+        _fuse_normalisation(ops, chain)
     for first in pooled_convolutions(program):
         layer = layers.as_it_runs(ops[first].layer)
         pooling = ops[first + 1].layer
@@ -44,10 +56,20 @@ def with_kernels(program: Program) -> Program:
     return program.with_ops(ops)
 
 
-def are_cached(program: Program) -> bool:
-    """Whether the program's large kernels lie compiled on disk. The others take a moment."""
-    homes = [each.__name__ for each in ((forward, backward) if pooled_convolutions(program) else (regression,))]
-    return all(vectors.is_cached(kernel) for kernel in vectors.KERNELS if kernel.__module__ in homes)
+def _fuse_normalisation(ops: list[Op], chain: list[int]) -> None:
+    """The fused operation stands in the place of the chain's last, by when the shortcut has been computed."""
+    first, *others = (ops[number] for number in chain)
+    shortcut = [each for op in others for each in op.inputs if each - 1 not in chain]
+    layer = cast(partial, first.run).args[0]  # a copy, in the mode of its trace
+    run = partial(normalised, layer, any(op.rule is layers.relu for op in others))
+    for number in chain:
+        ops[number] = passing_on()
+    ops[chain[-1]] = replace(first, run=run, inputs=(*first.inputs, *shortcut))
+
+
+def are_cached(files: Collection[str]) -> bool:
+    """Whether the kernels of these files in `compiled/` lie compiled on disk."""
+    return all(vectors.is_cached(kernel) for kernel in vectors.KERNELS if kernel.__module__.split(".")[-1] in files)
 
 
 def compile_all() -> None:
@@ -63,12 +85,13 @@ def compile_all() -> None:
         torch.ones(1, 1, 1, 1), torch.zeros(1, 1, 1, dtype=torch.long), torch.ones(1, 1, 1), moving, moving
     )
     _masks(torch.ones(1, 1, dtype=torch.long), "", 0.5, 2.0, 4, torch.float32)
-
-
-def _array(tensor: Tensor, *axes: int) -> np.ndarray:
-    """Contiguous, perhaps with its axes in another order. By NumPy, since each torch call hands over Python's lock."""
-    values = (tensor.detach() if tensor.requires_grad and torch.is_grad_enabled() else tensor).numpy()
-    return np.ascontiguousarray(values.transpose(axes) if axes else values)
+    images = torch.ones(1, 1, LANES, 4, 4)
+    own = {"weight": torch.ones(1, LANES, LANES, 3, 3, requires_grad=True)}
+    images = winograd_convolution(nn.Conv2d(1, 1, 3, padding=1), Mode(1), own, images)
+    own = dict.fromkeys(("weight", "bias"), torch.ones(1, LANES))
+    normalised(nn.GroupNorm(1, LANES), True, Mode(1), own, images).sum().backward()
+    own = {"weight": torch.ones(1, 3, 1, requires_grad=True)}
+    recur(torch.ones(1, 1, 1, 3), (torch.ones(1, 1, 1),), own)[0].sum().backward()
 
 
 def _pooled_convolution(shapes: Any, mode: Mode, own: Own, x: Tensor) -> Tensor:
@@ -83,26 +106,25 @@ class _PooledConvolution(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, shape: Geometry) -> Tensor:
-        images = _array(x, 0, 1, 3, 4, 2)
-        filters = _array(weight)
+        images = arrays.images(x)
+        filters = array(weight)
         sizes = (*x.shape[:2], shape.height, shape.width, shape.channels)
         y, winners = np.empty((2, x.shape[0] * x.shape[1] * len(shape.windows) * shape.channels + LANES), np.float32)
-        forward.run(shape, images.ravel(), filters.ravel(), _array(bias).ravel(), y, winners)
+        forward.run(shape, images.ravel(), filters.ravel(), array(bias).ravel(), y, winners)
         ctx.saved = shape, images, filters, winners
-        return torch.from_numpy(y[:-LANES].reshape(sizes).transpose(0, 1, 4, 2, 3))
+        return arrays.from_images(y[:-LANES].reshape(sizes))
 
     @staticmethod
     def backward(ctx: Any, at_output: Tensor) -> tuple[Tensor | None, Tensor, Tensor, None]:
-        if torch.is_grad_enabled():
-            raise Unstackable("the loss holds a gradient, and the kernels have no second derivative")
+        refuse_second_derivative()
         (shape, images, filters, winners) = ctx.saved
         wanted = ctx.needs_input_grad[0]
         at_weight = np.empty_like(filters)
         at_bias = np.zeros(filters.shape[:2], np.float32)
         at_input = np.empty_like(images if wanted else images[:0])
-        arrays = images, filters, winners, _array(at_output, 0, 1, 3, 4, 2), at_weight, at_bias, at_input
-        backward.run(shape, *(each.ravel() for each in arrays))
-        for_input = torch.from_numpy(at_input.transpose(0, 1, 4, 2, 3)) if wanted else None
+        given = images, filters, winners, arrays.images(at_output), at_weight, at_bias, at_input
+        backward.run(shape, *(each.ravel() for each in given))
+        for_input = arrays.from_images(at_input) if wanted else None
         return for_input, torch.from_numpy(at_weight), torch.from_numpy(at_bias), None
 
 
@@ -112,13 +134,11 @@ class _Linear:
     def descend(self, x: Tensor, change: Tensor, weight: Moving) -> Tensor | None:
         is_plain = weight.velocity is None and weight.toward is None and weight.shift is None
         if is_plain and x.shape[1] <= linear.MOST_ROWS and weight.tensor[0].numel() >= linear.FEWEST_WEIGHTS:
-            return torch.from_numpy(linear.run(_array(x), _array(change), weight.tensor.numpy(), weight.scale))
+            return torch.from_numpy(linear.run(array(x), array(change), weight.tensor.numpy(), weight.scale))
         return None
 
     def regress(self, x: Tensor, labels: Tensor, counts: Tensor, weight: Moving, bias: Moving) -> Tensor:
-        return torch.from_numpy(
-            regression.run(_array(x), _array(labels), _array(counts), *map(_fields, (weight, bias)))
-        )
+        return torch.from_numpy(regression.run(array(x), array(labels), array(counts), *map(_fields, (weight, bias))))
 
 
 def _fields(moving: Moving) -> tuple[Any, ...]:
@@ -130,12 +150,19 @@ def _fields(moving: Moving) -> tuple[Any, ...]:
         np.zeros_like(values) if each is None else np.array(each.numpy(), order="C").reshape(values.shape)
         for each in (moving.target, moving.shift)
     )
-    toward = np.zeros(len(values), np.float32) if moving.toward is None else _array(moving.toward).ravel()
+    toward = np.zeros(len(values), np.float32) if moving.toward is None else array(moving.toward).ravel()
     return values, np.float32(moving.scale), target, toward, shift
 
 
 def _masks(keys: Tensor, purpose: str, chance: float, scale: float, count: int, dtype: torch.dtype) -> Tensor:
     mask = np.empty((keys.numel(), count), np.float32)
-    seeds = (_array(keys).ravel() ^ randomness.key(purpose)).view(np.uint64)
+    seeds = (array(keys).ravel() ^ randomness.key(purpose)).view(np.uint64)
     dropout.run(seeds, randomness.lowest_kept(chance), scale, mask)
     return torch.from_numpy(mask.reshape(*keys.shape, count))
+
+
+class _ForCalls:
+    """What the rules of `calls.py` and `recurrence.py` take from the kernels."""
+
+    masks = staticmethod(_masks)
+    recur = staticmethod(recur)

@@ -5,6 +5,7 @@ a wide vector over several registers. With NUMBA_BOUNDSCHECK=1 every access is c
 """
 
 import hashlib
+import operator
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -16,7 +17,7 @@ from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
 from numba.core.caching import FunctionCache
-from numba.extending import intrinsic, models, register_model
+from numba.extending import intrinsic, models, overload, register_model
 
 _FEATURES = binding.get_host_cpu_features()
 LANES = 16 if _FEATURES.get("avx512f") else 8 if _FEATURES.get("avx") else 4
@@ -209,3 +210,57 @@ def where_larger(_: Any, first: Any, second: Any, then: Any, otherwise: Any) -> 
         return builder.select(builder.or_(larger, is_nan), values[2], values[3])
 
     return then(first, second, then, otherwise), write
+
+
+def _lanewise(operation: Any, instruction: str) -> None:
+    """Let one of Python's operators take two vectors."""
+
+    @intrinsic
+    def apply(_: Any, first: Any, second: Any) -> Typed:
+        def write(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            return getattr(builder, instruction)(*values, flags=["contract"])
+
+        return first(first, second), write
+
+    @overload(operation, jit_options={"forceinline": True, **_OPTIONS})
+    def choose(first: Any, second: Any) -> Any:
+        def implementation(first: Any, second: Any) -> Any:
+            return apply(first, second)
+
+        return implementation if isinstance(first, Vector) else None
+
+
+_lanewise(operator.add, "fadd")
+_lanewise(operator.sub, "fsub")
+_lanewise(operator.mul, "fmul")
+_lanewise(operator.truediv, "fdiv")
+_ROUNDER = 1.5 * 2**23
+"""Adding this to a float32 rounds it to a whole number, which then stands in the last bits."""
+
+
+@intrinsic
+def _power_of_two(_: Any, rounded: Any) -> Typed:
+    """2 to the power of the whole numbers to which `_ROUNDER` has been added."""
+
+    def write(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        whole = ir.VectorType(ir.IntType(32), rounded.lanes)
+        exponent = builder.add(builder.bitcast(values[0], whole), whole([127] * rounded.lanes))
+        return builder.bitcast(builder.shl(exponent, whole([23] * rounded.lanes)), _llvm(rounded))
+
+    return rounded(rounded), write
+
+
+@helper
+def expm1(x: Vector) -> Vector:
+    """exp(x) − 1 to float32's precision, with x held between −80 and 80. NaN stays NaN."""
+    low, high = filled(-80, x), filled(80, x)
+    x = where_larger(x, low, x, low)
+    x = where_larger(filled(0, x) - x, low, x, high)
+    rounded = x * filled(1 / np.log(2), x) + filled(_ROUNDER, x)
+    whole = rounded - filled(_ROUNDER, x)
+    rest = x - whole * filled(0.693359375, x) - whole * filled(np.log(2) - 0.693359375, x)  # the first product is exact
+    series = filled(1 / 5040, x)
+    for factor in (1 / 720, 1 / 120, 1 / 24, 1 / 6, 1 / 2, 1.0):
+        series = series * rest + filled(factor, x)
+    power = _power_of_two(rounded)
+    return power * (series * rest) + (power - filled(1, x))

@@ -1,0 +1,1 @@
+_target_: networks.cnn_with_batch_norm

@@ -1,0 +1,4 @@
+_target_: networks.LineReader
+kind: GRU
+width: 32
+depth: 1

@@ -1,0 +1,4 @@
+_target_: networks.LineReader
+kind: LSTM
+width: 128
+depth: 2

@@ -1,0 +1,3 @@
+_target_: networks.DropoutCnn
+channels: 3
+side: 32

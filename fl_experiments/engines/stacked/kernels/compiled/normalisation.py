@@ -1,0 +1,134 @@
+"""Batch or group normalisation, a shortcut's sum and ReLU in one kernel for each direction.
+
+Images are one client's rows × pixels × channels, and channels are a multiple of LANES. Each pass over them works with
+a few numbers for each row and channel. `_pool` turns those into the statistics of either kind: `groups` is that of
+GroupNorm, or 0 for BatchNorm, whose statistics take each row by its share.
+"""
+
+import numpy as np
+
+from fl_experiments.engines.stacked.kernels.compiled.vectors import (
+    LANES,
+    Vector,
+    filled,
+    helper,
+    kernel,
+    load,
+    store,
+    where_larger,
+    zeros,
+)
+
+
+@helper
+def _pool(values: np.ndarray, shares: np.ndarray, groups: int) -> None:
+    """Replace each of rows × channels by the mean over all that are normalised together with it."""
+    rows, channels = values.shape
+    for channel in range(0 if groups else channels):
+        total = 0.0
+        for row in range(rows):
+            total += shares[row] * values[row, channel]
+        for row in range(rows):
+            values[row, channel] = total
+    size = channels // max(groups, 1)
+    for row in range(rows if groups else 0):
+        for first in range(0, channels, size):
+            total = 0.0
+            for channel in range(first, first + size):
+                total += values[row, channel]
+            for channel in range(first, first + size):
+                values[row, channel] = total / size
+
+
+@kernel
+def measure(
+    x: np.ndarray, shares: np.ndarray, groups: int, mean: np.ndarray, variance: np.ndarray, own: np.ndarray
+) -> None:
+    """Fill `mean` and `variance`, of rows × channels. `own` is room of that shape."""
+    rows, pixels, channels = x.shape
+    zero = zeros(LANES)
+    for row in range(rows):
+        for channel in range(0, channels, LANES):
+            start = row * pixels * channels + channel
+            total = squares = zero
+            for pixel in range(pixels):
+                total = total + load(x, start + pixel * channels, zero)
+            middle = total / filled(pixels, zero)
+            for pixel in range(pixels):  # around the mean, since raw squares would cancel
+                away = load(x, start + pixel * channels, zero) - middle
+                squares = squares + away * away
+            store(mean, row * channels + channel, middle)
+            store(own, row * channels + channel, middle)
+            store(variance, row * channels + channel, squares / filled(pixels, zero))
+    _pool(mean, shares, groups)
+    for row in range(rows):
+        for channel in range(channels):
+            variance[row, channel] += (own[row, channel] - mean[row, channel]) ** 2
+    _pool(variance, shares, groups)
+
+
+@kernel
+def forward(x: np.ndarray, shortcut: np.ndarray, settings: tuple, floor: float, y: np.ndarray) -> None:
+    """y = max((x − mean) · scale · weight + bias + shortcut, floor). An empty shortcut is none."""
+    mean, scale, weight, bias = settings
+    rows, pixels, channels = x.shape
+    lowest = filled(floor, zeros(LANES))
+    for row in range(rows):
+        for start in range(row * pixels * channels, (row + 1) * pixels * channels, channels):
+            for channel in range(0, channels, LANES):
+                own = row * channels + channel
+                factor = load(scale, own, lowest) * load(weight, channel, lowest)
+                value = (load(x, start + channel, lowest) - load(mean, own, lowest)) * factor + load(
+                    bias, channel, lowest
+                )
+                if len(shortcut):
+                    value = value + load(shortcut, start + channel, lowest)
+                store(y, start + channel, where_larger(value, lowest, value, lowest))
+
+
+@helper
+def _past_relu(at_y: np.ndarray, y: np.ndarray, place: int, lowest: Vector) -> Vector:
+    return where_larger(load(y, place, lowest), lowest, load(at_y, place, lowest), zeros(LANES))
+
+
+@kernel
+def backward(images: tuple, settings: tuple, floor: float, shares: np.ndarray, groups: int, found: tuple) -> None:
+    """Fill the gradients at x, at any shortcut, at the weight and at the bias. The last two must hold zeros.
+
+    `found` ends with room for two arrays of rows × channels. With no `shares`, the statistics were constants.
+    """
+    x, y, at_y = images
+    mean, scale, weight, _ = settings
+    at_x, at_shortcut, at_weight, at_bias, plain, aligned = found
+    rows, pixels, channels = x.shape
+    zero = zeros(LANES)
+    lowest = filled(floor, zero)
+    for row in range(rows):
+        for channel in range(0, channels, LANES):
+            own = row * channels + channel
+            total = products = zero
+            for place in range(row * pixels * channels + channel, (row + 1) * pixels * channels, channels):
+                gradient = _past_relu(at_y, y, place, lowest)
+                total = total + gradient
+                products = products + gradient * (load(x, place, zero) - load(mean, own, zero))
+            products = products * load(scale, own, zero)
+            store(at_bias, channel, load(at_bias, channel, zero) + total)
+            store(at_weight, channel, load(at_weight, channel, zero) + products)
+            factor = load(weight, channel, zero) / filled(pixels, zero) if len(shares) else zero
+            store(plain, own, total * factor)
+            store(aligned, own, products * factor)
+    if len(shares):
+        _pool(plain, shares, groups)
+        _pool(aligned, shares, groups)
+    for row in range(rows):
+        counts = filled(not len(shares) or shares[row] > 0, zero)  # padding did not enter the statistics
+        for start in range(row * pixels * channels, (row + 1) * pixels * channels, channels):
+            for channel in range(0, channels, LANES):
+                own = row * channels + channel
+                gradient = _past_relu(at_y, y, start + channel, lowest)
+                if len(at_shortcut):
+                    store(at_shortcut, start + channel, gradient)
+                normal = (load(x, start + channel, zero) - load(mean, own, zero)) * load(scale, own, zero)
+                through_statistics = (load(plain, own, zero) + normal * load(aligned, own, zero)) * counts
+                value = (gradient * load(weight, channel, zero) - through_statistics) * load(scale, own, zero)
+                store(at_x, start + channel, value)
