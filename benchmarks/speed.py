@@ -123,7 +123,7 @@ def main() -> int:
     parser.add_argument("--pfl-python", help="a Python that has pfl installed")
     parser.add_argument("--releases", action=argparse.BooleanOptionalAction, default=True, help="time earlier commits")
     options = parser.parse_args()
-    operations().compile_all()  # the cache is filled once for all runs
+    operations().compile_kernels()  # the cache is filled once for all runs
     print(f"{'workload':<14}{'who':<9}{'threads':>7}{'ms a round':>12}{'vs plain':>10}{'accuracy':>10}{'peak MB':>9}")
     with tempfile.TemporaryDirectory() as scratch:
         if options.releases:  # so that its kernels are compiled before any trial too

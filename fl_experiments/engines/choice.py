@@ -92,6 +92,11 @@ def auto(
         log.info("Engine: loop, because %s", reason)
         if compile:
             log.warning("engine.compile has no effect, because %s.", reason)
+    return _loop_for_cores(context, workload, block)
+
+
+def _loop_for_cores(context: TrainingContext, workload: Workload, block: int | None) -> LoopEngine:
+    """A loop engine, which can give each core a copy of the module where that is safe and pays."""
     copies_pay = _most_workers("loop", workload.products) > 1 and workload.footprint <= COPIED_BYTES
     if context.device.type != "cpu" or not copies_pay:
         return LoopEngine(context, block)
@@ -112,6 +117,8 @@ def _stacked(
         raise InputError("torch.compile cannot take Numba's kernels. Remove engine.kernels or engine.compile.")
     if context.bptt.length:
         raise Unstackable("truncated BPTT has no stacked form")
+    if workload.is_private and context.task.spec.sequential:
+        raise Unstackable("DP-SGD reads each sequence alone")
     if not optimizers.supports(context.optimizer):
         raise Unstackable("only SGD, Adam and AdamW (without maximize) are stacked")
     room = _room(context.device, workload)
@@ -129,6 +136,8 @@ def _stacked(
         require_gain_on_cpu(context, workload, is_large, has_kernels, partial(_unproven_program, context))
     training, scoring, chosen = _programs(context, workload, False if compile else kernels)
     if must_gain and training.path != "layers":
+        if workload.is_private:
+            raise Unstackable("DP-SGD needs the model's single layers")
         require_gain_on_cpu(context, workload, is_large, has_kernels, lambda: None)
     chosen.announce()
     block = block or int(np.clip(fitting, 1 if chosen.taken else 2, LARGEST_BLOCK))
@@ -137,6 +146,8 @@ def _stacked(
     if only_if_faster and not is_on_cpu:
         _require_gain_on_device(context, workload, engine)
     engine.has_kernels = chosen.taken
+    if context.task.spec.sequential:  # all of its scoring falls to the loop engine
+        engine.loop = _loop_for_cores(context, workload, block)
     if compile:
         engine.pure = PureSteps(context, min(block, workload.cohort), len(workload.sample), workload.verdicts)
     elif is_on_cpu:
@@ -154,6 +165,7 @@ def _programs(
         training, scoring = proven_programs(context, workload.rows, workload.sample, workload.products)
     chosen = choose_kernels(context, workload, training, kernels)
     if not chosen.taken:
+        training.skips_padding = False  # only the kernels gain by it
         return training, scoring, chosen
     compiled = operations().with_kernels(scoring)
     if not agree(context, (scoring, compiled), workload.rows, workload.sample):

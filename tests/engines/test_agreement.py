@@ -162,15 +162,6 @@ class Centring(Branching):
         return self.out(self.hidden(x - x.mean(0)))
 
 
-class Recurrent(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.gru, self.out = nn.GRU(1, 4, batch_first=True), nn.Linear(4, 3)
-
-    def forward(self, x):
-        return self.out(self.gru(x[..., None])[0][:, -1])
-
-
 class Counting(Branching):
     def __init__(self):
         super().__init__()
@@ -219,7 +210,7 @@ def test_a_model_that_cannot_be_traced_goes_through_vmap(algo):
     assert both(f"algo={algo}", Branching()).setup.engine.engine.training.path == "vmap"
 
 
-@pytest.mark.parametrize("model", [Centring, Recurrent, Counting, Halting])
+@pytest.mark.parametrize("model", [Centring, Counting, Halting])
 def test_what_stacking_would_get_wrong_falls_back_to_the_loop(model):
     assert trained(ALL_TRAIN, 1, model(), clients_of(SIZES)).setup.engine.name == "loop"
     with pytest.raises(InputError, match="engine=stacked cannot run this"):

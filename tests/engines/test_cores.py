@@ -85,7 +85,8 @@ def test_a_request_is_cut_into_runs_of_even_work():
 
 
 @pytest.mark.parametrize(
-    "overrides", ["algo=fedprox optimizer=adam", "bptt.mode=streaming bptt.length=4", "model.dropout=0.5"]
+    "overrides",
+    ["algo=fedprox optimizer=adam", "bptt.mode=streaming bptt.length=4", "model.dropout=0.5 optimizer=rmsprop"],
 )
 def test_copies_of_a_sequence_model_give_the_loops_numbers_and_masks(verses, overrides):
     assert not cores_of(both(f"{verses} model.hidden=[6] {overrides}")).in_turn
@@ -101,7 +102,8 @@ def test_copies_take_private_steps_with_the_loops_masks():
 
 
 def test_scheduled_sampling_stays_on_one_core(verses):
-    assert [*both(f"{verses} model.hidden=[6] scheduled_sampling.initial=0.5").paths] == ["one client at a time"]
+    (path,) = both(f"{verses} model.hidden=[6] scheduled_sampling.initial=0.5").paths
+    assert path.startswith("one client at a time") and "cores" not in path
 
 
 def test_teachers_buffers_and_frozen_tensors_are_each_cores_own():

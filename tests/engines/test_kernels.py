@@ -12,7 +12,7 @@ from torch import nn
 
 from fl_experiments import run
 from fl_experiments.core import randomness
-from fl_experiments.engines import choice
+from fl_experiments.engines import choice, machine
 from fl_experiments.engines.stacked import layers
 from fl_experiments.engines.stacked.kernels import availability
 from fl_experiments.engines.stacked.kernels.geometry import geometry_of, pooled_convolutions
@@ -268,7 +268,7 @@ def test_a_run_with_kernels_dropout_and_cores_resumes_exactly_and_equals_one_wit
 def test_the_log_says_whose_convolutions_run(overrides, installed, cached, said, monkeypatch, caplog):
     started = []
     monkeypatch.setattr(availability, "find_spec", lambda name: installed)
-    monkeypatch.setattr(availability, "_compile_in_background", lambda: started.append(True))
+    monkeypatch.setattr(availability, "_compile_in_background", lambda *files: started.append(True))
     monkeypatch.setattr(operations, "are_cached", lambda program: cached)
     with caplog.at_level(logging.INFO, "fl_experiments"):
         made = trainer(f"device=cpu device.dtype=float32 model=lenet {overrides}", data=IMAGES)
@@ -276,15 +276,25 @@ def test_the_log_says_whose_convolutions_run(overrides, installed, cached, said,
     assert made.setup.engine.engine.has_kernels == (said in ("Kernels: Numba's", "compile now"))
 
 
-@pytest.mark.parametrize("kernels", [True, False])
-def test_a_large_model_is_stacked_only_for_its_kernels(kernels, monkeypatch):
+@pytest.mark.parametrize(
+    ("overrides", "cores", "engine"),
+    [
+        ("model=lenet", 2, "stacked"),
+        ("model=lenet engine.kernels=false", 2, "stacked"),
+        ("model=lenet", 64, "loop"),
+        ("model=mlp", 2, "loop"),
+    ],
+)
+def test_a_large_model_is_stacked_for_its_convolutions_if_its_clients_fill_the_cores(
+    overrides, cores, engine, monkeypatch
+):
     monkeypatch.setattr(choice, "CPU_STACKING_LIMIT", 1)
-    made = trainer(f"{KERNELS} engine.kernels={kernels} model=lenet", data=IMAGES)
-    assert made.setup.engine.name == ("stacked" if kernels else "loop")
+    monkeypatch.setattr(machine, "ALL_THREADS", cores)
+    assert trainer(f"{KERNELS} {overrides}", data=IMAGES).setup.engine.name == engine
 
 
 def test_compiling_fills_the_cache_on_disk():
-    operations.compile_all()
+    operations.compile_kernels()
     for kernel in operations.vectors.KERNELS:
         unloaded = type("Unloaded", (), {"signatures": [], "stats": kernel.stats})()
         unloaded.__qualname__ = kernel.__qualname__

@@ -115,6 +115,7 @@ STACKED = {
     "a mask of -inf": lambda: Net(
         lambda net, h: (h + net.mask).softmax(1), mask=torch.tensor([0.0] * 5 + [-torch.inf])
     ),
+    "padding_idx": lambda: Net(lambda net, h: h + F.embedding((h[:, 0] > 0).long(), net.b.weight, padding_idx=1)),
     "an array of names": lambda: Net(names=np.array(["a", "b"], object)),
 }
 REFUSED = {
@@ -136,7 +137,9 @@ REFUSED = {
     "rows of a batch": lambda: Net(lambda net, h: h + net.gate * h.mean(0)),
     "of a batch affect": lambda: Net(lambda net, h: torch.where(h.norm() > 99, h / h.norm(), h)),
     "affect each other": lambda: Net(lambda net, h: h * ((h.nan_to_num() > 0).double().mean() > 0)),
-    "padding_idx": lambda: Net(lambda net, h: h + F.embedding((h[:, 0] > 5).long(), net.b.weight, padding_idx=1)),
+    "scale_grad_by_freq": lambda: Net(
+        lambda net, h: h + F.embedding((h[:, 0] > 5).long(), net.b.weight, scale_grad_by_freq=True)
+    ),
     "its output differs": lambda: Net(lambda net, h: h * (2 if len(h) == 1 else 1)),
 }
 

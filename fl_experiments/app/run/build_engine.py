@@ -22,6 +22,7 @@ from fl_experiments.core.ranks import from_first, is_connected
 from fl_experiments.core.requests import Engine
 from fl_experiments.data.dataset import fingerprint
 from fl_experiments.data.federation import Federation
+from fl_experiments.data.rows import Rows
 from fl_experiments.engines import distributed
 from fl_experiments.engines.choice import STACKING_IS_FASTER, TWO_FIT, on_cores, request_size, workers_for
 from fl_experiments.engines.cores import AcrossCores
@@ -105,7 +106,9 @@ def build_engine(
         engine.block = chosen["block"]
         engine = distributed.AcrossRanks(engine, context)
     elif engine.name == "stacked":
-        engine = Packed(engine, (name, _signature(config, context, chosen)), not context.task.spec.sequential)
+        engine = Packed(
+            engine, (name, _signature(config, context, chosen, federation.rows)), not context.task.spec.sequential
+        )
     return engine, chosen
 
 
@@ -144,11 +147,12 @@ def build_further_engine(
     return engine
 
 
-def _signature(config: Config, context: TrainingContext, chosen: Mapping[str, int]) -> str:
+def _signature(config: Config, context: TrainingContext, chosen: Mapping[str, int], rows: Rows) -> str:
     """A hash that is equal for jobs that one engine can train together. Weights, data, rates and decay may differ."""
     optimizer = {key: each for key, each in config["optimizer"].items() if key not in ("lr", "weight_decay")}
     same = [config[key] for key in ("model", "loss", "task", "params", "local", "device")]
-    constants: list[Any] = list(context.layout.frozen.values())
+    # peft trains a copy of a new head, and keeps the original, which the seed has drawn, without using it.
+    constants: list[Any] = [each for name, each in context.layout.frozen.items() if ".original_module." not in name]
     for layer in context.module.modules():  # whatever else the seed may have decided
         constants += own_attributes(layer)
     if not context.task.is_built_in:  # one job's task serves them all
@@ -159,5 +163,6 @@ def _signature(config: Config, context: TrainingContext, chosen: Mapping[str, in
     return fingerprint(
         json.dumps([optimizer, same, flags]),
         repr((replace(context.task.spec, encoding={}), context.task.crop)),
+        repr(rows.lengths is None or np.ptp(rows.lengths) > 0 or rows.lengths[0]),  # whether padding was tried
         *constants,
     )

@@ -71,7 +71,8 @@ def _gradients(
     """The gradients of a training step whose draws come from this generator."""
     module = context.module
     tensors = context.layout.weights.tensors
-    with left_unchanged(module), batch_norm_guarded(module.train()), torch.enable_grad():
+    with left_unchanged(module), batch_norm_guarded(module), torch.enable_grad():
+        module.train()
         torch.default_generator.manual_seed(0)
         generator.manual_seed(1)
         with draws:

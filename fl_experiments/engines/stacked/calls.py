@@ -168,5 +168,6 @@ RULES: dict[Any, CallRule] = {
     torch._nested_tensor_from_mask_left_aligned: lambda calls, x, mask: False,  # asked before a shortcut of eval mode
     Tensor.__bool__: _truth,
     torch.sort: _sort,
+    Tensor.scatter_: lambda calls, x, *given, **named: x.copy_(x.scatter(*given, **named)),
     **recurrence.RULES,
 }

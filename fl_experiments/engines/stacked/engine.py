@@ -35,7 +35,8 @@ from fl_experiments.core.requests import (
 )
 from fl_experiments.engines.feed import ROWS_WORTH_A_CHUNK, chunks
 from fl_experiments.engines.guard import checked_on_host
-from fl_experiments.engines.learner import ClientConstants, StepSums, on_device
+from fl_experiments.engines.learner import ClientConstants, GradientWatch, StepSums, on_device
+from fl_experiments.engines.loop.copies import CopyingLoop
 from fl_experiments.engines.loop.engine import LoopEngine, measured
 from fl_experiments.engines.stacked.front import FrozenFront, front_length
 from fl_experiments.engines.stacked.general import StackedLearner, features_of
@@ -81,10 +82,10 @@ class StackedEngine:
         self.scored_rows = scored_rows
         self.obstacle = fused.obstacle(context, training)
         self.sections = fused.Sections(context, training)
-        self.loop = LoopEngine(context, block)
+        self.loop: Engine = LoopEngine(context, block)
         self.using_loop = threading.Lock()
         """Held while the loop engine works, since all cores share its module."""
-        self.watch = self.loop.learner.watch
+        self.watch = GradientWatch()
         self.separable: dict[tuple[Any, ...], bool] = {}
         self.training_front, self.scoring_front = (
             FrozenFront(context, program, length) if (length := front_length(context, program)) else None
@@ -92,11 +93,20 @@ class StackedEngine:
         )
 
     def for_workers(self, count: int) -> list[Engine]:
-        """A request's state is its own, so all workers can use this engine."""
-        return [self] * count
+        """A request's state is its own, so the workers differ only in their loop engine, if that can be copied."""
+        if not isinstance(self.loop, CopyingLoop):
+            return [self] * count
+        workers = [copy.copy(self) for _ in range(count)]
+        for worker, loop in zip(workers, self.loop.for_workers(count), strict=True):
+            worker.loop = loop
+            worker.using_loop = threading.Lock()
+        return [*workers]
 
     def is_divisible(self, request: Request) -> bool:
-        return bool(self._choose(request)[0]) if isinstance(request, Fit) else not self.context.task.spec.sequential
+        is_stacked = (
+            bool(self._choose(request)[0]) if isinstance(request, Fit) else not self.context.task.spec.sequential
+        )
+        return is_stacked or (isinstance(self.loop, CopyingLoop) and self.loop.is_divisible(request))
 
     def fit(self, request: Fit) -> Fitted:
         path, reason = self._choose(request)

@@ -46,6 +46,8 @@ class Mode:
     head: nn.Module | None = None
     """A layer whose input is wanted. The pass leaves it in `features`."""
     features: Tensor | None = None
+    extents: np.ndarray | None = None
+    """If recurrent layers may skip padding: the time steps and rows of the batch, and then of each client's real part."""
 
 
 Own = Mapping[str, Tensor]
@@ -73,7 +75,7 @@ class _Product(torch.autograd.Function):
         )
 
 
-def linear(layer: Any, mode: Mode, own: Own, x: Tensor) -> Tensor:
+def linear(layer: Any, mode: Mode | None, own: Own, x: Tensor) -> Tensor:
     y = _Product.apply(x.reshape(len(x), -1, x.shape[-1]), own["weight"], own.get("bias"))
     return y.view(*x.shape[:-1], -1)
 

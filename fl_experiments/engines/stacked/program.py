@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -48,6 +49,9 @@ class Op:
 
 class Program:
     """The operations of a module in training or in eval mode. `path` is "layers", or "vmap" if it is not traced."""
+
+    skips_padding = False
+    """Whether its recurrent layers are proven to run along the batch's time and rows, so they need only the real part."""
 
     def __init__(self, context: TrainingContext, ops: Sequence[Op], path: str, training: bool) -> None:
         self.path = path
@@ -117,6 +121,11 @@ def run_task(context: TrainingContext, program: Program, bound: Sequence[Own], m
         return context.task.forward(model, batch)
     if mode.real is not None and context.task.spec.sequential:  # a model that sorts by length then has padding last
         batch = batch | {"length": batch["length"].where(mode.real.flatten(), 1)}
+    if program.skips_padding:
+        longest = batch["length"].view(mode.clients, -1).amax(1).numpy()
+        width = len(batch["x"]) // mode.clients
+        counts = np.full(mode.clients, width) if mode.real is None else mode.real.sum(1).numpy()
+        mode.extents = np.stack([[batch["x"].shape[1], *longest], [width, *counts]], 1).clip(min=1)
     return model(batch)
 
 
@@ -131,7 +140,7 @@ def _with_a_row_of_padding(program: Program, bound: Sequence[Own], mode: Mode, i
     device = tensors_in((inputs, named))[0].device
     real = torch.ones(mode.clients, 1, dtype=torch.bool, device=device) if mode.real is None else mode.real
     keys = None if mode.keys is None else mode.keys.expand(-1, 2)
-    padded = replace(mode, real=F.pad(real, (0, 1)), keys=keys)
+    padded = replace(mode, real=F.pad(real, (0, 1)), keys=keys, extents=None)
     output = program(bound, padded, *inputs, **named)
     mode.draws = padded.draws
     mode.features = None if padded.features is None else padded.features[:, :1]
@@ -140,7 +149,8 @@ def _with_a_row_of_padding(program: Program, bound: Sequence[Own], mode: Mode, i
 
 def mapped(context: TrainingContext, training: bool) -> Program:
     """`vmap` over the whole module."""
-    module, replaced = for_mapping(context, context.module.train(training))
+    context.module.train(training)
+    module, replaced = for_mapping(context, context.module)
 
     def forward(arguments: tuple[tuple[Any, ...], dict[str, Any]]) -> Any:
         inputs, named = arguments

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -64,8 +65,9 @@ class _MatrixGradient(torch.autograd.Function):
         return gradient, torch.bmm(gradient.flatten(1, 2).mT, torch.cat(ctx.hidden, 1)) if wanted else None, None
 
 
-def _states(cell: Cell, from_input: Tensor, state: State, own: layers.Own) -> State:
-    """The state after each step."""
+def states_of(cell: Cell, x: Tensor, state: State, of_input: layers.Own, own: layers.Own) -> State:
+    """The state after each step. `own` has the recurrent matrix, and any bias and projection."""
+    from_input = layers.linear(None, None, of_input, x)
     bias = own["bias"][:, None, None] if "bias" in own else from_input.new_zeros(())
     hidden: list[Tensor] = []
     terms = _MatrixGradient.apply(bias.expand_as(from_input), own["weight"], hidden)
@@ -78,6 +80,12 @@ def _states(cell: Cell, from_input: Tensor, state: State, own: layers.Own) -> St
             state = torch.bmm(state[0], own["projection"].mT), state[1]
         states.append(state)
     return tuple(torch.stack(each, 1) for each in zip(*states, strict=True))
+
+
+def _real_part(values: Tensor, extents: np.ndarray) -> Tensor:
+    """With zeros beyond each client's steps and rows, as the kernels leave them."""
+    steps, rows = (torch.arange(values.shape[1 + axis]) < torch.from_numpy(extents[:, axis, None]) for axis in (0, 1))
+    return values * (steps[:, :, None] & rows[:, None])[..., None]
 
 
 def _at_times(values: Tensor, times: Tensor) -> Tensor:
@@ -98,15 +106,19 @@ def _one_direction(
 ) -> tuple[Tensor, State]:
     """One layer's outputs and last state. `tensors` are two matrices, any two biases, and any projection."""
     first, own = {"weight": tensors[0]}, {"weight": tensors[1]}
-    if len(tensors) >= 4 and cell is gru:
+    if len(tensors) >= 4:
         first["bias"], own["bias"] = tensors[2:4]
-    elif len(tensors) >= 4:  # the other cells add both projections first
-        own["bias"] = tensors[2] + tensors[3]
     if len(tensors) % 2:
         own["projection"] = tensors[-1]
-    from_input = layers.linear(None, calls.mode, first, x)
     is_compiled = calls.kernels and cell in (lstm, gru) and "projection" not in own
-    states = calls.kernels.recur(from_input, state, own) if is_compiled else _states(cell, from_input, state, own)
+    extents = calls.mode.extents
+    if extents is not None and tuple(extents[0]) != x.shape[1:3]:
+        raise Unstackable("a recurrent layer does not run along the time of the batch")
+    if is_compiled:
+        states = calls.kernels.recur(x, state, first, own, None if extents is None else extents[1:])
+    else:
+        states = states_of(cell, x, state, first, own)
+        states = states if extents is None else tuple(_real_part(each, extents[1:]) for each in states)
     last = (each[:, -1] if lengths is None else _at_times(each, lengths[:, None] - 1)[:, 0] for each in states)
     return states[0], tuple(last)
 

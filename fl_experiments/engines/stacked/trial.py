@@ -1,5 +1,6 @@
 """Builds a safe module's stacked form, and as a second guard tries it against the module itself."""
 
+import copy
 import logging
 import warnings
 from collections.abc import Callable, Sequence
@@ -9,7 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils._pytree import tree_map_only
 
@@ -82,6 +83,7 @@ def proven_programs(
                 for counts in blocks:
                     trial.compare(training, counts)
                 training = trial.with_proven_masks(training, blocks[0])
+                training.skips_padding = trial.may_skip_padding(training, blocks[0])
                 if not context.task.spec.sequential:  # the loop engine scores sequences
                     trial.compare(scoring, blocks[0])
             return training, scoring
@@ -193,6 +195,23 @@ class _Trial:
         _require_close([together[1, : counts[1]]], [alone[0]], TOLERANCES[self.dtype], reason)
         return program
 
+    @torch.no_grad()
+    def may_skip_padding(self, program: Program, counts: Sequence[int]) -> bool:
+        """Whether the kernels for recurrence may leave out padding. Two shapes are tried, since one may fit by chance."""
+        recurs = any(isinstance(layer, nn.LSTM | nn.GRU) for layer in self.context.module.modules())
+        if not (recurs and self.context.task.spec.sequential and self.context.device.type == "cpu"):
+            return False
+        skipping = copy.copy(program)
+        skipping.skips_padding = True
+        try:
+            for clients, rows in ((range(len(counts)), counts), ([1], counts[1:2])):
+                found, expected = (self._stacked(each, clients, rows, drops=False) for each in (skipping, program))
+                real = expected[2].real
+                _require_close([found[0][real]], [expected[0][real]], TOLERANCES[self.dtype], "")
+        except Unstackable:
+            return False
+        return True
+
     @property
     def _output_differs(self) -> str:
         return "its loss depends on the padding in time" if self.context.task.spec.sequential else "its output differs"
@@ -226,7 +245,8 @@ class _Trial:
 
     def _alone(self, client: int, count: int, training: bool) -> Tensor:
         """The module's own values for a client's real rows. In eval mode nothing watches, so it takes its shortcuts."""
-        module = self.context.module.train(training)
+        module = self.context.module
+        module.train(training)
         for name, tensor in all_tensors(module).items():
             if name in self.owned:
                 tensor.data = self.tensors[name][client].clone()

@@ -61,7 +61,7 @@ def choose_kernels(context: TrainingContext, workload: Workload, program: Progra
         return KernelChoice(True, "Numba's" + ", which compile now, once" * (not operations().are_cached(savings)))
     elif saved >= SECONDS_TO_LOAD:
         reason = "the run is too short to wait for Numba's. They compile in the background, for later runs"
-        _compile_in_background()
+        _compile_in_background(*savings)
     else:
         reason = "the run is too short to repay loading Numba's"
     return KernelChoice(False, f"torch's, because {reason}", logging.WARNING if wanted else logging.INFO)
@@ -106,9 +106,9 @@ def operations() -> ModuleType:
 
 
 @cache
-def _compile_in_background() -> subprocess.Popen[bytes]:
+def _compile_in_background(*files: str) -> subprocess.Popen[bytes]:
     quiet = subprocess.DEVNULL
-    return subprocess.Popen([sys.executable, "-m", __name__], stdin=quiet, stdout=quiet, stderr=quiet)
+    return subprocess.Popen([sys.executable, "-m", __name__, *files], stdin=quiet, stdout=quiet, stderr=quiet)
 
 
 if __name__ == "__main__":
@@ -116,4 +116,4 @@ if __name__ == "__main__":
         os.nice(10)
     # The processes of a sweep may all ask at once. The others then find the kernels in the cache.
     with FileLock(Path(tempfile.gettempdir(), f"fl_experiments-kernels-{getpass.getuser()}.lock")):
-        operations().compile_all()
+        operations().compile_kernels(sys.argv[1:] or operations().FILES)

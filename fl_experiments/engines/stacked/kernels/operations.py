@@ -30,6 +30,8 @@ from fl_experiments.engines.stacked.kernels.residual import normalised, winograd
 from fl_experiments.engines.stacked.layers import Mode, Own, refuse_second_derivative
 from fl_experiments.engines.stacked.program import Op, Program, passing_on
 
+FILES = {kernel.__module__.split(".")[-1] for kernel in vectors.KERNELS}
+
 
 def with_kernels(program: Program) -> Program:
     """The same program, with kernels for all operations that have one."""
@@ -72,26 +74,28 @@ def are_cached(files: Collection[str]) -> bool:
     return all(vectors.is_cached(kernel) for kernel in vectors.KERNELS if kernel.__module__.split(".")[-1] in files)
 
 
-def compile_all() -> None:
-    """Run each kernel once, which compiles it for every shape."""
+def compile_kernels(files: Collection[str] = FILES) -> None:
+    """Run the kernels of these files in `compiled/` once, which compiles them for every shape."""
     layer = nn.Conv2d(1, 1, 1)
-    x = torch.ones(1, 1, 1, 2, 2)
-    shape = geometry_of(layer, nn.MaxPool2d(2), (2, 2), LANES, TILE)
-    _PooledConvolution.apply(x, layer.weight[None], torch.ones(1, 1), shape).sum().backward()
-    one = np.ones((1, 1, 1), np.float32)
-    linear.run(one, one, one.copy(), 1.0)
-    moving = Moving(torch.ones(1, 1), 1.0, None, None, None)
-    _Linear().regress(
-        torch.ones(1, 1, 1, 1), torch.zeros(1, 1, 1, dtype=torch.long), torch.ones(1, 1, 1), moving, moving
-    )
+    images = torch.ones(1, 1, LANES, 4, 4, requires_grad=True)
+    if "forward" in files:
+        shape = geometry_of(layer, nn.MaxPool2d(2), (4, 4), LANES, TILE)
+        _PooledConvolution.apply(images[:, :, :1], layer.weight[None], torch.ones(1, 1), shape).sum().backward()
+        one = np.ones((1, 1, 1), np.float32)
+        linear.run(one, one, one.copy(), 1.0)
+    if "regression" in files:
+        moving = Moving(torch.ones(1, 1), 1.0, None, None, None)
+        _Linear().regress(torch.ones(1, 1, 1, 1), torch.zeros(1, 1, 1).long(), torch.ones(1, 1, 1), moving, moving)
+    if "winograd" in files:
+        own = {"weight": torch.ones(1, LANES, LANES, 3, 3, requires_grad=True)}
+        winograd_convolution(nn.Conv2d(1, 1, 3, padding=1), Mode(1), own, images).sum().backward()
+    if "normalisation" in files:
+        own = dict.fromkeys(("weight", "bias"), torch.ones(1, LANES))
+        normalised(nn.GroupNorm(1, LANES), True, Mode(1), own, images).sum().backward()
+    if "recurrence" in files:
+        own = {"weight": torch.ones(1, 3, 1, requires_grad=True)}
+        recur(torch.ones(1, 1, 1, 1), (torch.ones(1, 1, 1),), own, own)[0].sum().backward()
     _masks(torch.ones(1, 1, dtype=torch.long), "", 0.5, 2.0, 4, torch.float32)
-    images = torch.ones(1, 1, LANES, 4, 4)
-    own = {"weight": torch.ones(1, LANES, LANES, 3, 3, requires_grad=True)}
-    images = winograd_convolution(nn.Conv2d(1, 1, 3, padding=1), Mode(1), own, images)
-    own = dict.fromkeys(("weight", "bias"), torch.ones(1, LANES))
-    normalised(nn.GroupNorm(1, LANES), True, Mode(1), own, images).sum().backward()
-    own = {"weight": torch.ones(1, 3, 1, requires_grad=True)}
-    recur(torch.ones(1, 1, 1, 3), (torch.ones(1, 1, 1),), own)[0].sum().backward()
 
 
 def _pooled_convolution(shapes: Any, mode: Mode, own: Own, x: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -12,54 +13,79 @@ from fl_experiments.engines.stacked.kernels.compiled.vectors import LANES
 from fl_experiments.engines.stacked.layers import Own, refuse_second_derivative
 from fl_experiments.engines.stacked.recurrence import State
 
+ROWS_AT_ONCE = 80
+"""Of several time steps, in the products that need not wait for the step before."""
 
-def recur(from_input: Tensor, start: State, own: Own) -> State:
-    """The state after each step. Units of zeros fill the width up to whole vectors, and stay zero."""
-    matrix = own["weight"]
-    bias = own["bias"] if "bias" in own else matrix.new_zeros(matrix.shape[:2])
-    width = matrix.shape[2]
-    expected = len(matrix), from_input.shape[2], width
-    if any(each.shape != expected for each in start):  # the kernels do not check their bounds
-        raise RuntimeError(f"A recurrent layer needs a state of the shape {list(expected[1:])}.")
+
+def recur(x: Tensor, start: State, of_input: Own, of_hidden: Own, extents: np.ndarray | None = None) -> State:
+    """The state after each step. Beyond each client's steps and rows, which `extents` may give, it is zero.
+
+    Zeros fill the widths up to whole vectors, and such units stay zero.
+    """
+    first, matrix = of_input["weight"], of_hidden["weight"]
+    clients, _, width = matrix.shape
+    expected = clients, x.shape[2], width
+    if x.shape[3] != first.shape[2] or any(each.shape != expected for each in start):  # the kernels check no bounds
+        raise RuntimeError(f"A recurrent layer needs {first.shape[2]} inputs, and a state of {list(expected[1:])}.")
+    biases = [own["bias"] if "bias" in own else matrix.new_zeros(matrix.shape[:2]) for own in (of_input, of_hidden)]
+    if len(start) == 1:  # a GRU, whose gates the kernels order otherwise
+        first = first.roll(width, 1)
+        biases = [F.pad(biases[0].roll(width, 1), (0, width)), F.pad(biases[1], (width, 0))]
+    bias = biases[0] + biases[1]
+    parts = [x.shape[1:3]] * clients if extents is None else extents.tolist()
+    if missing := -x.shape[3] % LANES:
+        x, first = F.pad(x, (0, missing)), F.pad(first, (0, missing))
     if not (missing := -width % LANES):
-        return _Recurrence.apply(from_input, matrix, bias, *start)
+        return _Recurrence.apply(parts, x, first, matrix, bias, *start)
 
     def by_gate(values: Tensor) -> Tensor:
-        return F.pad(values.unflatten(-1, (-1, width)), (0, missing)).flatten(-2)
+        return F.pad(values.unflatten(1, (-1, width)), (0, 0) * (values.dim() - 2) + (0, missing)).flatten(1, 2)
 
-    matrix = F.pad(by_gate(matrix.mT).mT, (0, missing))
-    states = _Recurrence.apply(
-        by_gate(from_input), matrix, by_gate(bias), *(F.pad(each, (0, missing)) for each in start)
-    )
-    return tuple(each[..., :width] for each in states)
+    matrix, *padded = (F.pad(each, (0, missing)) for each in (matrix, *start))
+    return tuple(each[..., :width] for each in _Recurrence.apply(parts, x, *map(by_gate, (first, matrix, bias)), *padded))
+
+
+def _steps_at_once(rows: int) -> int:
+    return -(-ROWS_AT_ONCE // rows)
 
 
 class _Recurrence(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, from_input: Tensor, matrix: Tensor, bias: Tensor, *start: Tensor) -> State:
-        clients, steps, rows, _ = from_input.shape
-        gates = empty(*from_input.shape)
-        states = empty(2, clients, steps + 1, rows, matrix.shape[2])
-        states[: len(start), :, 0] = [each.numpy() for each in start]
-        room = empty(matrix.shape[2], matrix.shape[1] + LANES)  # without a gap, its lines would share the cache's sets
-        recurrence.forward(array(from_input), array(matrix), array(bias), gates, states, room)
-        ctx.saved = array(matrix), gates, states
-        ctx.set_materialize_grads(False)
-        return tuple(torch.from_numpy(each[:, 1:]) for each in states[: len(start)])
+    """Lines of gates end with a gap, or they would share the cache's sets."""
 
     @staticmethod
-    def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, parts: list[Any], x: Tensor, first: Tensor, matrix: Tensor, bias: Tensor, *start: Tensor) -> State:
+        width, inputs = matrix.shape[2], x.numpy()
+        tensors = zip(*map(array, (first, matrix, bias)), strict=True)
+        room = tuple(empty(each.shape[2], each.shape[1] + LANES) for each in (first, matrix))
+        outputs = np.zeros((len(start), *x.shape[:3], width), np.float32)
+        ctx.saved = []
+        for client, ((steps, rows), own) in enumerate(zip(parts, tensors, strict=True)):
+            real = np.ascontiguousarray(inputs[client, :steps, :rows])
+            gates, states = empty(steps, rows, 4 * width + LANES), empty(len(start), steps + 1, rows, width)
+            states[:, 0] = [each.numpy()[client, :rows] for each in start]
+            recurrence.forward(real, own, gates, states, room, _steps_at_once(rows))
+            outputs[:, client, :steps, :rows] = states[:, 1:]
+            ctx.saved.append(((real, gates, states), own))
+        ctx.shapes = [each.shape for each in (x, first, matrix, bias, *start)]
+        ctx.set_materialize_grads(False)
+        return tuple(map(torch.from_numpy, outputs))
+
+    @staticmethod
+    def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
         refuse_second_derivative()
-        matrix, gates, states = ctx.saved
-        at_states = empty(*states.shape)
-        at_states[:, :, 0] = 0
-        for at_state, gradient in zip(at_states, given, strict=False):
-            at_state[:, 1:] = 0 if gradient is None else gradient.numpy()
-        at_input = empty(*gates.shape)
-        at_projection = at_input if len(given) == 2 else empty(*gates.shape)
-        recurrence.backward(matrix, gates, states, at_states, at_input, at_projection)
-        change, earlier = (
-            torch.from_numpy(each.reshape(len(each), -1, each.shape[3])) for each in (at_projection, states[0, :, :-1])
-        )
-        at_start = map(torch.from_numpy, at_states[: len(given), :, 0])
-        return torch.from_numpy(at_input), torch.bmm(change.mT, earlier), change.sum(1), *at_start
+        at_x, *others = found = [empty(*shape) for shape in ctx.shapes]
+        for each in found:
+            each.fill(0)
+        outside = [None if each is None else each.numpy() for each in given]
+        for client, (saved, own) in enumerate(ctx.saved):
+            steps, rows, line = saved[1].shape
+            at_states, room = empty(*saved[2].shape), empty(_steps_at_once(rows), rows, line)
+            at_states[:, 0] = 0
+            for at_state, gradient in zip(at_states, outside, strict=True):
+                at_state[1:] = 0 if gradient is None else gradient[client, :steps, :rows]
+            at_real = empty(steps * ctx.needs_input_grad[1], *saved[0].shape[1:])
+            recurrence.backward(saved, own, at_states, at_real, tuple(each[client] for each in others[:3]), room)
+            at_x[client, : len(at_real), :rows] = at_real
+            for at_start, at_state in zip(others[3:], at_states, strict=True):
+                at_start[client, :rows] = at_state[0]
+        return None, *map(torch.from_numpy, found)

@@ -1,8 +1,9 @@
-"""All time steps of an LSTM's or a GRU's layer, forward and backward. The recurrent matrix stays in the cache.
+"""All time steps of an LSTM's or a GRU's layer for one client, forward and backward. The matrices stay in the cache.
 
-Arrays are clients × time × rows × values. The hidden width is a multiple of LANES, and the gates lie in torch's order.
-States have one more time step in front, for the start. A GRU has no cells, and keeps in their place the hidden
-projection of its candidate.
+Arrays are time × rows × values, and all widths are multiples of LANES. `states` holds the hidden values and an LSTM's
+cells, with one more time step in front for the start. Both kinds have four gates. An LSTM's are torch's. A GRU's are
+the input's part of its candidate, reset, keep, and the hidden part of its candidate. So the input's matrix serves the
+first gates, and the recurrent one the last.
 """
 
 import numpy as np
@@ -23,6 +24,85 @@ from fl_experiments.engines.stacked.kernels.compiled.vectors import (
 )
 
 
+@kernel
+def forward(x: np.ndarray, tensors: tuple, gates: np.ndarray, states: np.ndarray, room: tuple, at_once: int) -> None:
+    """Fill the `states` after their start, and `gates` with each gate's value.
+
+    `tensors` are the two matrices and the bias, and `room` is for the matrices' transposes. The input is projected for
+    `at_once` steps at a time.
+    """
+    steps, rows, inputs = x.shape
+    columns, width = tensors[1].shape
+    line = gates.shape[2]
+    _transpose(tensors[0], room[0])
+    _transpose(tensors[1], room[1])
+    for step in range(steps):
+        first = step * rows
+        if step % at_once == 0:
+            count = min(at_once, steps - step) * rows
+            for row in range(first, first + count):
+                for column in range(0, 4 * width, LANES):
+                    store(gates, row * line + column, load(tensors[2], column, zeros(LANES)))
+            left, right = (x, first * inputs, inputs, 1), (room[0], 0, room[0].shape[1])
+            multiply((gates, first * line, line), left, right, (count, inputs, columns), True)
+        out, right = (gates, first * line + 4 * width - columns, line), (room[1], 0, room[1].shape[1])
+        multiply(out, (states, first * width, width, 1), right, (rows, width, columns), True)
+        for row in range(first, first + rows):
+            for unit in range(0, width, LANES):
+                if len(states) == 2:
+                    _lstm(gates, row * line + unit, states, row * width + unit)
+                else:
+                    _gru(gates, row * line + unit, states, row * width + unit)
+
+
+@kernel
+def backward(
+    saved: tuple, tensors: tuple, at_states: np.ndarray, at_x: np.ndarray, at_tensors: tuple, room: np.ndarray
+) -> None:
+    """Fill `at_x`, unless it is empty, and add to `at_tensors`. `saved` has x, the gates and the states.
+
+    `at_states` has the gradients that reach the states from outside, and gets those from later steps. `room` is for
+    those at the gates of some steps.
+    """
+    x, gates, states = saved
+    steps, rows, inputs = x.shape
+    columns, width = tensors[1].shape
+    at_once, _, line = room.shape
+    recurrent = 4 * width - columns
+    zero = zeros(LANES)
+    for step in range(steps - 1, -1, -1):
+        first, own = step * rows, step % at_once * rows
+        for row in range(rows):
+            for unit in range(0, width, LANES):
+                gate, old = (first + row) * line + unit, (first + row) * width + unit
+                if len(states) == 2:
+                    found = _lstm_backward(gates, gate, states, at_states, old)
+                else:
+                    found = _gru_backward(gates, gate, states, at_states, old)
+                for number in range(4):
+                    column = number * width + unit
+                    store(room, (own + row) * line + column, found[number])
+                    store(at_tensors[2], column, load(at_tensors[2], column, zero) + found[number])
+        left = room, own * line + recurrent, line, 1
+        multiply((at_states, first * width, width), left, (tensors[1], 0, width), (rows, columns, width), True)
+        if own == 0:
+            count = min(at_once, steps - step) * rows
+            right = states, first * width, width
+            multiply((at_tensors[1], 0, width), (room, recurrent, 1, line), right, (columns, count, width), True)
+            right_x = x, first * inputs, inputs
+            multiply((at_tensors[0], 0, inputs), (room, 0, 1, line), right_x, (columns, count, inputs), True)
+            sizes = count * min(len(at_x), 1), columns, inputs
+            multiply((at_x, first * inputs, inputs), (room, 0, line, 1), (tensors[0], 0, inputs), sizes, False)
+
+
+@helper
+def _transpose(matrix: np.ndarray, out: np.ndarray) -> None:
+    for first in range(0, matrix.shape[0], LANES):
+        for column in range(matrix.shape[1]):
+            for row in range(first, first + LANES):
+                put(out, column * out.shape[1] + row, get(matrix, row * matrix.shape[1] + column))
+
+
 @helper
 def _sigmoid(x: Vector) -> Vector:
     return filled(1, x) / (filled(2, x) + expm1(zeros(LANES) - x))
@@ -34,165 +114,76 @@ def _tanh(x: Vector) -> Vector:
     return grown / (filled(2, x) + grown)
 
 
-@kernel
-def forward(
-    from_input: np.ndarray,
-    matrix: np.ndarray,
-    bias: np.ndarray,
-    gates: np.ndarray,
-    states: np.ndarray,
-    room: np.ndarray,
-) -> None:
-    """Fill the `states` after their start, and `gates` with each gate's value. `room` is for the transposed matrix."""
-    clients, steps, rows, columns = gates.shape
-    width = matrix.shape[2]
-    hidden, cells = states[0], states[1]
+@helper
+def _four(gates: np.ndarray, gate: int, width: int) -> tuple:
     zero = zeros(LANES)
-    for client in range(clients):
-        for block in range(0, columns, LANES):
-            for unit in range(width):
-                for column in range(block, block + LANES):
-                    put(room, unit * room.shape[1] + column, get(matrix, (client * columns + column) * width + unit))
-        for step in range(steps):
-            first = (client * steps + step) * rows
-            before = first + client * rows
-            for row in range(first, first + rows):
-                for column in range(0, columns, LANES):
-                    store(gates, row * columns + column, load(bias, client * columns + column, zero))
-            out, left = (gates, first * columns, columns), (hidden, before * width, width, 1)
-            multiply(out, left, (room, 0, room.shape[1]), (rows, width, columns), True)
-            for row in range(rows):
-                for unit in range(0, width, LANES):
-                    gate = (first + row) * columns + unit
-                    old = (before + row) * width + unit
-                    if columns == 4 * width:
-                        _lstm(from_input, gates, hidden, cells, gate, old, old + rows * width, width)
-                    else:
-                        _gru(from_input, gates, hidden, cells, gate, old, old + rows * width, width)
+    first, second = load(gates, gate, zero), load(gates, gate + width, zero)
+    return first, second, load(gates, gate + 2 * width, zero), load(gates, gate + 3 * width, zero)
 
 
 @helper
-def _sum(from_input: np.ndarray, gates: np.ndarray, place: int) -> Vector:
-    return load(from_input, place, zeros(LANES)) + load(gates, place, zeros(LANES))
+def _gaps(states: np.ndarray) -> tuple:
+    """The width; and how far it is from a value to the next step's, and to its cell."""
+    _, steps, rows, width = states.shape
+    return width, rows * width, steps * rows * width
 
 
 @helper
-def _lstm(
-    from_input: np.ndarray,
-    gates: np.ndarray,
-    hidden: np.ndarray,
-    cells: np.ndarray,
-    gate: int,
-    old: int,
-    new: int,
-    width: int,
-) -> None:
-    admit = _sigmoid(_sum(from_input, gates, gate))
-    forget = _sigmoid(_sum(from_input, gates, gate + width))
-    candidate = _tanh(_sum(from_input, gates, gate + 2 * width))
-    emit = _sigmoid(_sum(from_input, gates, gate + 3 * width))
+def _lstm(gates: np.ndarray, gate: int, states: np.ndarray, old: int) -> None:
+    width, later, cells = _gaps(states)
+    admit, forget, candidate, emit = _four(gates, gate, width)
+    admit, forget, candidate, emit = _sigmoid(admit), _sigmoid(forget), _tanh(candidate), _sigmoid(emit)
     store(gates, gate, admit)
     store(gates, gate + width, forget)
     store(gates, gate + 2 * width, candidate)
     store(gates, gate + 3 * width, emit)
-    cell = forget * load(cells, old, admit) + admit * candidate
-    store(cells, new, cell)
-    store(hidden, new, emit * _tanh(cell))
+    cell = forget * load(states, old + cells, admit) + admit * candidate
+    store(states, old + later + cells, cell)
+    store(states, old + later, emit * _tanh(cell))
 
 
 @helper
-def _gru(
-    from_input: np.ndarray,
-    gates: np.ndarray,
-    hidden: np.ndarray,
-    cells: np.ndarray,
-    gate: int,
-    old: int,
-    new: int,
-    width: int,
-) -> None:
-    reset = _sigmoid(_sum(from_input, gates, gate))
-    keep = _sigmoid(_sum(from_input, gates, gate + width))
-    projected = load(gates, gate + 2 * width, keep)
-    candidate = _tanh(load(from_input, gate + 2 * width, keep) + reset * projected)
-    store(gates, gate, reset)
-    store(gates, gate + width, keep)
-    store(gates, gate + 2 * width, candidate)
-    store(cells, new, projected)
-    store(hidden, new, candidate + keep * (load(hidden, old, keep) - candidate))
-
-
-@kernel
-def backward(
-    matrix: np.ndarray,
-    gates: np.ndarray,
-    states: np.ndarray,
-    at_states: np.ndarray,
-    at_input: np.ndarray,
-    at_projection: np.ndarray,
-) -> None:
-    """Fill the gradients at the projections of the input and of the hidden values, which for an LSTM are one array.
-
-    `at_states` has the gradients that reach the states from outside, and gets those from later steps.
-    """
-    clients, steps, rows, columns = gates.shape
-    width = matrix.shape[2]
-    for client in range(clients):
-        for step in range(steps - 1, -1, -1):
-            first = (client * steps + step) * rows
-            before = first + client * rows
-            for row in range(rows):
-                for unit in range(0, width, LANES):
-                    old = (before + row) * width + unit
-                    places = (first + row) * columns + unit, old, old + rows * width, width
-                    if columns == 4 * width:
-                        _lstm_backward(gates, states[1], at_states, at_input, places)
-                    else:
-                        _gru_backward(gates, states, at_states[0], at_input, at_projection, places)
-            out, left = (at_states[0], before * width, width), (at_projection, first * columns, columns, 1)
-            multiply(out, left, (matrix, client * width * columns, width), (rows, columns, width), True)
+def _lstm_backward(gates: np.ndarray, gate: int, states: np.ndarray, at_states: np.ndarray, old: int) -> tuple:
+    """Gives the gradients at the four gates."""
+    width, later, cells = _gaps(states)
+    admit, forget, candidate, emit = _four(gates, gate, width)
+    one = filled(1, admit)
+    squashed = _tanh(load(states, old + later + cells, one))
+    at_hidden = load(at_states, old + later, one)
+    at_cell = load(at_states, old + later + cells, one) + at_hidden * emit * (one - squashed * squashed)
+    store(at_states, old + cells, load(at_states, old + cells, one) + at_cell * forget)
+    return (
+        at_cell * candidate * admit * (one - admit),
+        at_cell * load(states, old + cells, one) * forget * (one - forget),
+        at_cell * admit * (one - candidate * candidate),
+        at_hidden * squashed * emit * (one - emit),
+    )
 
 
 @helper
-def _lstm_backward(
-    gates: np.ndarray, cells: np.ndarray, at_states: np.ndarray, at_gates: np.ndarray, places: tuple
-) -> None:
-    gate, old, new, width = places
-    at_hidden, at_cells = at_states[0], at_states[1]
-    one = filled(1, zeros(LANES))
-    admit, forget = load(gates, gate, one), load(gates, gate + width, one)
-    candidate, emit = load(gates, gate + 2 * width, one), load(gates, gate + 3 * width, one)
-    squashed = _tanh(load(cells, new, one))
-    at_output = load(at_hidden, new, one)
-    at_cell = load(at_cells, new, one) + at_output * emit * (one - squashed * squashed)
-    store(at_gates, gate, at_cell * candidate * admit * (one - admit))
-    store(at_gates, gate + width, at_cell * load(cells, old, one) * forget * (one - forget))
-    store(at_gates, gate + 2 * width, at_cell * admit * (one - candidate * candidate))
-    store(at_gates, gate + 3 * width, at_output * squashed * emit * (one - emit))
-    store(at_cells, old, load(at_cells, old, one) + at_cell * forget)
+def _gru(gates: np.ndarray, gate: int, states: np.ndarray, old: int) -> None:
+    width, later, _ = _gaps(states)
+    from_input, reset, keep, from_hidden = _four(gates, gate, width)
+    reset, keep = _sigmoid(reset), _sigmoid(keep)
+    candidate = _tanh(from_input + reset * from_hidden)
+    store(gates, gate, candidate)
+    store(gates, gate + width, reset)
+    store(gates, gate + 2 * width, keep)
+    store(states, old + later, candidate + keep * (load(states, old, keep) - candidate))
 
 
 @helper
-def _gru_backward(
-    gates: np.ndarray,
-    states: np.ndarray,
-    at_hidden: np.ndarray,
-    at_input: np.ndarray,
-    at_projection: np.ndarray,
-    places: tuple,
-) -> None:
-    gate, old, new, width = places
-    hidden, projections = states[0], states[1]
-    one = filled(1, zeros(LANES))
-    reset, keep, candidate = load(gates, gate, one), load(gates, gate + width, one), load(gates, gate + 2 * width, one)
-    at_output = load(at_hidden, new, one)
-    at_candidate = at_output * (one - keep) * (one - candidate * candidate)
-    at_reset = at_candidate * load(projections, new, one) * reset * (one - reset)
-    at_keep = at_output * (load(hidden, old, one) - candidate) * keep * (one - keep)
-    store(at_input, gate, at_reset)
-    store(at_input, gate + width, at_keep)
-    store(at_input, gate + 2 * width, at_candidate)
-    store(at_projection, gate, at_reset)
-    store(at_projection, gate + width, at_keep)
-    store(at_projection, gate + 2 * width, at_candidate * reset)
-    store(at_hidden, old, load(at_hidden, old, one) + at_output * keep)
+def _gru_backward(gates: np.ndarray, gate: int, states: np.ndarray, at_states: np.ndarray, old: int) -> tuple:
+    """Gives the gradients at the four gates."""
+    width, later, _ = _gaps(states)
+    candidate, reset, keep, from_hidden = _four(gates, gate, width)
+    one = filled(1, keep)
+    at_hidden = load(at_states, old + later, one)
+    at_candidate = at_hidden * (one - keep) * (one - candidate * candidate)
+    store(at_states, old, load(at_states, old, one) + at_hidden * keep)
+    return (
+        at_candidate,
+        at_candidate * from_hidden * reset * (one - reset),
+        at_hidden * (load(states, old, one) - candidate) * keep * (one - keep),
+        at_candidate * reset,
+    )
