@@ -5,6 +5,7 @@ For each line `THREADS ROUNDS` on standard input it trains from the start, and p
 
 import contextlib
 import copy
+import gc
 import io
 import json
 import resource
@@ -131,6 +132,7 @@ def main(name: str, source: str) -> None:
     # The file is the benchmark's own, and holds modules.
     workload = json.loads(source) if name == "product" else torch.load(source, weights_only=False)
     for line in sys.stdin:
+        gc.collect()  # the last trial's data would count toward the peak
         with contextlib.redirect_stdout(io.StringIO()):
             seconds, accuracy, threads = globals()[name](workload, *map(int, line.split()))
         print(json.dumps([float(seconds), float(accuracy), threads, peak_megabytes()]), flush=True)

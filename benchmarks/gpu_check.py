@@ -19,7 +19,9 @@ from workloads import COLOURED, IMAGES, WORKLOADS, Workload, command, exported, 
 
 TESTS = ["tests/devices", "tests/engines/test_agreement.py"]
 NAMES = "niid cnn dropout_cnn 2nn_momentum linear mlp lenet lstm_lm vit lstm gru cnn_bn resnet20_bn resnet18_gn"
-ROWS = {name: replace(WORKLOADS[name], rounds=40 if name == "linear" else 8) for name in NAMES.split()} | {
+ROWS = {
+    name: replace(WORKLOADS[name], rounds=40 if name == "linear" else 8, others_rounds=None) for name in NAMES.split()
+} | {
     "lora": WORKLOADS["lora"],
     "resnet18": Workload(f"{IMAGES} partition.clients=200 model=resnet18 local.batch_size=32 optimizer.lr=0.01", 5, 1),
     "sweep": Workload(f"-m {WORKLOADS['niid'].overrides} optimizer.lr=0.01,0.02,0.03 seed=0,1", 10, 1),

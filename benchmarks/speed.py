@@ -1,4 +1,4 @@
-"""Times the product, its last release, the plain loop and pfl in alternation, from the same weights, clients and cohorts."""
+"""Times the product, its last release, the plain loop and pfl in alternation, from the same weights and cohorts."""
 
 import argparse
 import io
@@ -48,7 +48,8 @@ def checked_out(commit: str, scratch: Path) -> Path:
     """A folder with the package as it was at a commit."""
     if not (folder := scratch / commit).exists():
         archive = subprocess.check_output(["git", "archive", commit, "fl_experiments", "conf"], cwd=HERE.parent)
-        tarfile.open(fileobj=io.BytesIO(archive)).extractall(folder, filter="data")
+        with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+            files.extractall(folder, filter="data")
     return folder
 
 
@@ -63,14 +64,12 @@ def measure(workload: Workload, options: argparse.Namespace, scratch: Path) -> d
         workers, threads = {}, {}
         for who, python in pythons.items():
             is_ours = who == "product" or who in earlier
-            contender = (
-                ["product", json.dumps(command(workload, overrides))] if is_ours else [who, scratch / "workload.pt"]
-            )
-            environment = os.environ | (
-                thread_settings() if who in ("product", RELEASE) else {}
-            )  # as their commands do
+            source = json.dumps(command(workload, overrides)) if is_ours else scratch / "workload.pt"
+            environment = dict(os.environ)
+            if who in ("product", RELEASE):  # as their commands do, which here start after torch's import
+                environment |= thread_settings()
             environment |= {"PYTHONPATH": str(checked_out(who, scratch))} if who in earlier else {}
-            words = [python, HERE / "contenders.py", *contender]
+            words = [python, HERE / "contenders.py", "product" if is_ours else who, source]
             pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
             workers[who] = worker = stack.enter_context(subprocess.Popen(words, **pipes, env=environment, cwd=scratch))
             # The product chooses its own threads, and needs only the warm-up.
@@ -78,7 +77,9 @@ def measure(workload: Workload, options: argparse.Namespace, scratch: Path) -> d
         for repeat in range(options.repeats):
             for who, worker in workers.items():
                 if who != "plain" or repeat < (workload.plain_repeats or options.repeats):
-                    trials[who].append(trial(worker, threads[who], workload.rounds))
+                    rounds = workload.rounds if who == "product" or who in earlier else workload.others_rounds
+                    found = trial(worker, threads[who], rounds or workload.rounds)
+                    trials[who].append(found._replace(seconds=found.seconds / (rounds or workload.rounds)))
     return trials
 
 
@@ -108,7 +109,7 @@ def report(name: str, workload: Workload, trials: dict[str, list[Trial]]) -> boo
     verdict += "".join(f", SLOWER THAN {who}" for who in losses)
     for who, median in medians.items():
         print(
-            f"{name:<14}{who:<9}{median.threads:>7g}{1000 * median.seconds / workload.rounds:>12.1f}"
+            f"{name:<14}{who:<9}{median.threads:>7g}{1000 * median.seconds:>12.1f}"
             f"{ratios[who]:>9.2f}×{median.accuracy:>10.3f}{trials[who][-1].megabytes:>9.0f}",
             verdict * (who == "product"),
             flush=True,

@@ -43,6 +43,8 @@ class Workload:
     whole_command: bool = False
     """Whether our time runs from starting Python to its exit."""
 
+    others_rounds: int | None = None
+    """The rounds of the plain loop and of pfl, if they take fewer."""
     coloured_rows: int = 0
     """The training rows of its made-up images of CIFAR's shape, if it has those."""
     also_against: tuple[str, ...] = ()
@@ -107,8 +109,12 @@ WORKLOADS = {
     "cnn_own": CNN.own("own_cnn"),
     "dropout_own": DROPOUT.own("dropout_cnn"),
     "command": replace(NIID, rounds=30, target=2, with_pfl=False, plain_repeats=1, scored=True, whole_command=True),
-    "linear": Workload(f"{SMALL} model=linear optimizer.lr=0.03", 400, 4, also_against=("c401f02",)),
-    "mlp": Workload(f"{SMALL} clients_per_round=100 optimizer.lr=0.05", 20, 8, also_against=("c401f02",)),
+    "linear": Workload(
+        f"{SMALL} model=linear optimizer.lr=0.03", 1500, 4, others_rounds=300, also_against=("c401f02",)
+    ),
+    "mlp": Workload(
+        f"{SMALL} clients_per_round=100 optimizer.lr=0.05", 60, 8, others_rounds=40, also_against=("c401f02",)
+    ),
     "fedprox": Workload(f"{SMALL} clients_per_round=100 optimizer.lr=0.05 algo=fedprox", 20, 6),
     "lenet": Workload(f"{SMALL} model=lenet clients_per_round=20 optimizer.lr=0.1", 50, 6),
     # The twelve plain runs take minutes, so they are timed once.
@@ -159,7 +165,8 @@ def exported(workload: Workload, overrides: list[str]) -> dict[str, Any]:
             | {"model": trainer.context.module, "language": federation.spec.target == "tokens"}
             | {
                 "cohorts": [
-                    trainer.assembly.timing.selector.draw(round).ids for round in range(1, workload.rounds + 1)
+                    trainer.assembly.timing.selector.draw(round).ids
+                    for round in range(1, (workload.others_rounds or workload.rounds) + 1)
                 ],
                 "mu": config["algo"].get("mu", 0),
             }

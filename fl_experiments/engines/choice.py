@@ -201,6 +201,8 @@ def _most_workers(engine: str, products: int) -> int:
 def _part_size(engine: Engine, workload: Workload, workers: int) -> int:
     """The most clients that one of so many workers trains at once."""
     room = CPU_BLOCK_BYTES // min(workers, 4) + workload.frozen_bytes
+    if isinstance(engine, StackedEngine) and any(op.is_mapped for op in engine.training.ops):
+        room *= 2  # Python's part of a step is larger there
     fitting = max(1, room // workload.footprint) if engine.name == "stacked" else 1
     return fitting + fitting // 2  # parts come out smaller than that, and fewer parts need less of Python
 

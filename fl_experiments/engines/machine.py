@@ -121,14 +121,14 @@ def with_threads(count: int) -> Iterator[None]:
         use_threads(before)
 
 
-def keep_freed_memory(model_bytes: int) -> None:
+def keep_freed_memory(model_bytes: int, clients: int) -> None:
     """Tell glibc to keep freed memory, which it would otherwise return to the system and fetch again in every round.
 
-    For a model of over 128 MB the memory matters more than that time, so little is kept. The setting cannot be undone,
-    so it is not made inside `preserve_global_state`.
+    `clients` are those of a block. For a model of over 128 MB the memory matters more than that time, so little is
+    kept. The setting cannot be undone, so it is not made inside `preserve_global_state`.
     """
     if platform.libc_ver()[0] == "glibc" and not _is_guest:
-        largest = 2 * model_bytes if model_bytes <= 128 << 20 else 0
+        largest = min((clients + 1) * model_bytes, 256 << 20) if model_bytes <= 128 << 20 else 0
         mallopt = ctypes.CDLL(None).mallopt
         for size in sorted({32 << 20, max(largest, 32 << 20)}):  # before 2.35, glibc refuses more than 32 MB
             if mallopt(_M_MMAP_THRESHOLD, size):

@@ -41,6 +41,8 @@ class Workload:
     """The bytes of the frozen weights that take part in products."""
     is_private: bool = False
     """Whether it is a step of DP-SGD."""
+    client_rows: float = 0
+    """About how many rows a client visits in a round."""
     run_rows: float = 0
     """About how many rows all clients visit in all rounds."""
     run_steps: float = 0

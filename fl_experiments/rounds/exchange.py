@@ -225,7 +225,7 @@ class Exchange:
         for name, factor in message.accumulates.items():
             sent = message.values.dense().reshape(len(message.clients), *self.declared.shape_of(message.upload.name))
             before = state.recall(name, message.clients, torch.zeros_like(sent[0]))
-            state.store(name, message.clients, before + factor * sent)
+            state.store(name, message.clients, torch.add(before, sent, alpha=factor))
 
     def _serve_by_rank(self) -> None:
         """Each rank serves a share of the cohort. Afterwards each holds what one process would."""

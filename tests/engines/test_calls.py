@@ -24,7 +24,10 @@ def both(overrides, model=None, data=None, tolerance=1e-10):
     """Gives the stacked run, none of whose requests fell to the loop engine."""
     loop, stacked = (trained(f"{overrides} engine={engine}", 1, model, data) for engine in ("loop", "stacked"))
     assert_same_model(loop, stacked, tolerance)
-    for ours, theirs in ((stacked.history[0], loop.history[0]), (stacked.evaluate(1).metrics, loop.evaluate(1).metrics)):
+    for ours, theirs in (
+        (stacked.history[0], loop.history[0]),
+        (stacked.evaluate(1).metrics, loop.evaluate(1).metrics),
+    ):
         assert all(ours[name] == pytest.approx(value) for name, value in theirs.items() if not name.startswith("time/"))
     assert not any("one client at a time" in path for path in stacked.paths)
     return stacked

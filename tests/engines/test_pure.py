@@ -34,7 +34,7 @@ def both(overrides, model=None):
     [
         ("algo=scaffold model.norm=batch model.dropout=0.3 model.hidden=[5] engine.block=3", None),
         (
-            "algo=fedprox optimizer=adamw local.clip_norm=0.1 local.keep_optimizer=true loss.weight=[0,1,2] model=linear",
+            "algo=fedprox optimizer=adamw local.clip_norm=0.1 local.keep_optimizer=true loss.weight=[0,1,2]",
             None,
         ),
         ("optimizer.momentum=0.9 gradients.statistics=true", Encoder(dropout=0.2)),

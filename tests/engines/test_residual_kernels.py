@@ -1,6 +1,5 @@
 """The kernels for Winograd's form, normalisation and recurrence, against torch in float64."""
 
-from tests.engines.test_calls import Packing
 import copy
 from functools import partial
 
@@ -13,10 +12,11 @@ from torch import nn
 
 from fl_experiments.engines.stacked import layers, recurrence
 from fl_experiments.engines.stacked.layers import Mode
+from tests.engines.test_calls import Packing
 from tests.helpers import ALL_TRAIN, clients_of, trained
 
 pytest.importorskip("numba")
-from fl_experiments.engines.stacked.kernels import recurrent, residual
+from fl_experiments.engines.stacked.kernels import operations, recurrent, residual
 from fl_experiments.engines.stacked.kernels.compiled import winograd
 from fl_experiments.engines.stacked.kernels.compiled.vectors import LANES
 
@@ -105,9 +105,14 @@ def test_recurrence(is_lstm, rows, time, width, scale):
 
     def by(function, own):
         start = tuple(own[name] for name in "hc"[: 1 + is_lstm])
-        return torch.cat(function(own["x"], start, {"weight": own["first"], "bias": own["offset"]}, own))
+        return torch.cat(
+            [each.flatten() for each in function(own["x"], start, {"weight": own["first"], "bias": own["offset"]}, own)]
+        )
 
-    plain = partial(recurrence.states_of, recurrence.lstm if is_lstm else recurrence.gru)
+    def plain(*given):
+        states = recurrence.states_of(recurrence.lstm if is_lstm else recurrence.gru, *given)
+        return states[0], *(each[:, -1] for each in states)
+
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(recurrent, "ROWS_AT_ONCE", 12)
         assert_agrees(partial(by, recurrent.recur), partial(by, plain), tensors)
@@ -116,7 +121,7 @@ def test_recurrence(is_lstm, rows, time, width, scale):
 def test_nan_reaches_its_own_rows_later_steps_and_nothing_else():
     x = torch.randn(2, 4, 3, 4 * 5)
     x[0, 1, 2] = torch.nan
-    hidden, _ = recurrent.recur(
+    hidden, *_ = recurrent.recur(
         x, (torch.zeros(2, 3, 5),) * 2, *({"weight": torch.randn(2, 20, size)} for size in (20, 5))
     )
     assert hidden.isnan().all(3).nonzero().tolist() == [[0, 1, 2], [0, 2, 2], [0, 3, 2]] and hidden.isnan().sum() == 15
@@ -179,3 +184,28 @@ def test_recurrence_skips_padding_only_where_that_changes_nothing(model, skips, 
     ours, loop = (trained(f"{words} {engine}", 1, module) for engine in ("engine.kernels=true", "engine=loop"))
     assert ours.setup.engine.engine.has_kernels and ours.setup.engine.engine.training.skips_padding == skips
     torch.testing.assert_close(ours.model.weights, loop.model.weights, rtol=0, atol=1e-5)
+
+
+@settings(max_examples=20)
+@given(st.integers(1, 3), st.integers(1, 13), st.sampled_from([LANES, 5 * LANES, 7]), st.sampled_from([3, LANES, 70]))
+def test_the_products_of_a_first_layer_in_factors(clients, rows, inputs, outputs):
+    x, matrix, changes = (
+        torch.randn(clients, rows, inputs),
+        torch.randn(outputs, inputs),
+        torch.randn(clients, rows, outputs),
+    )
+    found = *operations._Linear().project(x, matrix), operations._Linear().add_up(changes, x)
+    expected = x.flatten(0, 1) @ matrix.T, x @ x.mT, torch.einsum("cro,cri->oi", changes, x)
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("overrides", ["model.hidden=[48]", "model.hidden=[53] algo=fedprox algo.mu=1 local.epochs=2"])
+def test_a_hidden_layer_in_factors_trains_in_the_kernel_as_in_the_loop(overrides, monkeypatch):
+    firsts, run = [], operations.regression.run
+    monkeypatch.setattr(operations.regression, "run", lambda *given: firsts.append(given[-1]) or run(*given))
+    words = f"{ALL_TRAIN} device=cpu device.dtype=float32 local.batch_size=4 optimizer.lr=0.1 {overrides}"
+    data = clients_of([9, 14, 1, 6], (400,))
+    ours, loop = (trained(f"{words} {engine}", 2, data=data) for engine in ("engine.kernels=true", "engine=loop"))
+    assert len(firsts) > 2 and all(firsts)
+    torch.testing.assert_close(ours.model.weights, loop.model.weights, rtol=0, atol=2e-6)
+    assert ours.history[1]["train/loss"] == pytest.approx(loop.history[1]["train/loss"], rel=1e-5)

@@ -37,9 +37,10 @@ class Scaffold(FedAvg):
         control = server.recall("control")
         own = clients.recall("control", torch.zeros_like(control))
         trained = clients.fit(server.weights, shift=control - own)
-        rate_scales = clients.context.layout.weights.spread(clients.context.rate_scales)
-        summed_rates = effective_steps(clients.context, trained.steps[:, None]) * clients.rate * rate_scales
-        change = torch.where(summed_rates > 0, (server.weights - trained.weights) / summed_rates - control, 0)
+        summed_rates = effective_steps(clients.context, trained.steps[:, None]) * clients.rate
+        if set(rate_scales := clients.context.rate_scales) != {1}:
+            summed_rates = summed_rates * clients.context.layout.weights.spread(rate_scales)
+        change = (server.weights - trained.weights).div_(summed_rates).sub_(control).masked_fill_(summed_rates == 0, 0)
         return replace(trained, uploads={"control": change}, accumulates={"control": ("control", 1)})
 
     def combine(self, server: ServerState, means: Reduced, participation: float) -> Combined:

@@ -72,6 +72,7 @@ def build_engine(
     workload = replace(
         measure_workload(context, federation.rows, sample),
         is_private=is_option(config["privacy"], "privacy/example"),
+        client_rows=float(context.work.rows_for(sizes.mean())),
         run_rows=usual * cohort,
         run_steps=longest / len(sample),
         cohort=cohort,
@@ -101,7 +102,7 @@ def build_engine(
     chosen["engine"] = engine.name
     chosen = from_first(chosen | ({"kernels": True} if has_kernels else {}))
     chosen |= numerics_of(context, fixed) | ({"verdicts": verdicts} if has_verdicts else {})
-    keep_freed_memory(context.layout.weights.size * context.dtype.itemsize)
+    keep_freed_memory(context.layout.weights.size * context.dtype.itemsize, min(engine.block, cohort))
     if is_connected():
         engine.block = chosen["block"]
         engine = distributed.AcrossRanks(engine, context)

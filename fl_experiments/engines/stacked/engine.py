@@ -215,7 +215,9 @@ class StackedEngine:
             zip(layout.buffers.names, map(_own_copy, layout.buffers.split(request.start.buffers)), strict=True)
         )
         samples = _samples(context, request)
-        matrix, request = (None, request) if first is None else deferred.Deferred.of(context, first, request)
+        matrix = None
+        if first is not None:
+            matrix, request = deferred.Deferred.of(context, first, request, self.sections.thin_products)
         variables = {name: _own_copy(tensor) for name, tensor in request.objective.variables.items()}
         optimizer_state = None
         if path is FUSED:

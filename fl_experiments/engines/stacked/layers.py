@@ -47,7 +47,7 @@ class Mode:
     """A layer whose input is wanted. The pass leaves it in `features`."""
     features: Tensor | None = None
     extents: np.ndarray | None = None
-    """If recurrent layers may skip padding: the time steps and rows of the batch, and then of each client's real part."""
+    """If recurrent layers may skip padding: the steps and rows of the batch, and then of each client's real part."""
 
 
 Own = Mapping[str, Tensor]

@@ -51,7 +51,7 @@ class Program:
     """The operations of a module in training or in eval mode. `path` is "layers", or "vmap" if it is not traced."""
 
     skips_padding = False
-    """Whether its recurrent layers are proven to run along the batch's time and rows, so they need only the real part."""
+    """Whether its recurrent layers are proven to run along the batch's time, and to need only its real part."""
 
     def __init__(self, context: TrainingContext, ops: Sequence[Op], path: str, training: bool) -> None:
         self.path = path

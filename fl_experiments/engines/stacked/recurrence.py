@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from fl_experiments.engines.stacked import layers
-from fl_experiments.engines.stacked.layers import dropped_by_place, refuse_second_derivative
+from fl_experiments.engines.stacked.layers import Unstackable, dropped_by_place, refuse_second_derivative
 from fl_experiments.engines.stacked.mapping import CallRule, Calls
 
 State = tuple[Tensor, ...]
@@ -115,12 +115,13 @@ def _one_direction(
     if extents is not None and tuple(extents[0]) != x.shape[1:3]:
         raise Unstackable("a recurrent layer does not run along the time of the batch")
     if is_compiled:
-        states = calls.kernels.recur(x, state, first, own, None if extents is None else extents[1:])
-    else:
-        states = states_of(cell, x, state, first, own)
-        states = states if extents is None else tuple(_real_part(each, extents[1:]) for each in states)
-    last = (each[:, -1] if lengths is None else _at_times(each, lengths[:, None] - 1)[:, 0] for each in states)
-    return states[0], tuple(last)
+        hidden, *last = calls.kernels.recur(x, state, first, own, lengths, None if extents is None else extents[1:])
+        return hidden, tuple(last)
+    states = states_of(cell, x, state, first, own)
+    states = states if extents is None else tuple(_real_part(each, extents[1:]) for each in states)
+    return states[0], tuple(
+        each[:, -1] if lengths is None else _at_times(each, lengths[:, None] - 1)[:, 0] for each in states
+    )
 
 
 def _all_layers(

@@ -197,7 +197,7 @@ class _Trial:
 
     @torch.no_grad()
     def may_skip_padding(self, program: Program, counts: Sequence[int]) -> bool:
-        """Whether the kernels for recurrence may leave out padding. Two shapes are tried, since one may fit by chance."""
+        """Whether recurrent layers may leave out padding. Two shapes are tried, since one may fit by chance."""
         recurs = any(isinstance(layer, nn.LSTM | nn.GRU) for layer in self.context.module.modules())
         if not (recurs and self.context.task.spec.sequential and self.context.device.type == "cpu"):
             return False

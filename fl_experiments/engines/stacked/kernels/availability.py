@@ -51,7 +51,7 @@ def choose_kernels(context: TrainingContext, workload: Workload, program: Progra
     savings = _savings(context, workload, program) if context.device.type == "cpu" and wanted is not False else {}
     saved = sum(savings.values())
     if not savings:
-        reason = "Numba's serve a CPU's convolutions, normalisation, recurrence, inner dropout and softmax regression"
+        reason = "Numba's serve a CPU's convolutions, normalisation, recurrence, attention's dropout and small clients"
         return KernelChoice(words=f"torch's, because {reason}", level=logging.WARNING) if wanted else KernelChoice()
     if context.dtype != torch.float32 or context.bfloat16:
         reason = "Numba's are for float32"
@@ -95,7 +95,12 @@ def _savings(context: TrainingContext, workload: Workload, program: Program) -> 
         saved["dropout"] = SAVED_ON_A_PASS * values
     if is_mapped and workload.recurrent_products:
         saved["recurrence"] = SAVED_ON_A_PRODUCT * workload.recurrent_products * steps + SAVED_ON_A_VALUE * values / 4
-    if Sections(context, program).is_regression:
+    sections = Sections(context, program)
+    if sections.deferrable is not None:
+        matrix = context.layout.weights.tensors[sections.deferrable]
+        if workload.client_rows <= min(matrix.shape):
+            saved["thin"] = 3 * SAVED_ON_A_PRODUCT * matrix.numel() * workload.run_rows
+    if sections.is_regression or (sections.is_shallow and "thin" in saved):
         saved["regression"] = SAVED_ON_A_STEP * workload.run_steps
     return saved
 

@@ -16,7 +16,7 @@ from fl_experiments.core.requests import Fit, tables_of
 from fl_experiments.data.rows import TensorRows
 from fl_experiments.engines.feed import gathered, prepared, reads_at_random
 from fl_experiments.engines.learner import by_client, on_device
-from fl_experiments.engines.stacked.kernels.factors import Factored, product
+from fl_experiments.engines.stacked.kernels.factors import Factored, ThinProducts
 from fl_experiments.engines.stacked.program import Op
 from fl_experiments.tasks.context import TrainingContext
 from fl_experiments.tasks.task import Task
@@ -66,9 +66,10 @@ class Deferred:
     done: np.ndarray
     """The rows of the steps taken so far."""
     width: int
+    products: ThinProducts
 
     @classmethod
-    def of(cls, context: TrainingContext, number: int, request: Fit) -> tuple["Deferred", Fit]:
+    def of(cls, context: TrainingContext, number: int, request: Fit, products: ThinProducts) -> tuple["Deferred", Fit]:
         """With a request for the same steps, in which `x` is the layer's output at the start."""
         plan = request.plan
         clients = len(request)
@@ -78,15 +79,15 @@ class Deferred:
         real = (rows != PADDING) & (steps < plan.steps[:, None])[..., None]
         index = np.where(real, rows, rows[:, :1, :1]).reshape(1, clients, -1)  # never another client's, or its NaN
         batch = prepared(context, gathered(request.tables, index), None, training=True)
-        inputs = batch["x"].flatten(1)
+        inputs = batch["x"].flatten(1).unflatten(0, (clients, -1))
         matrix = context.layout.weights.split(request.start.weights[0])[number]
-        outputs, inputs = product(inputs, matrix), inputs.unflatten(0, (clients, -1))
+        outputs, gram = products.project(inputs, matrix)
 
         scale = context.rate_scales[number]
         toward = request.rate * scale * request.strength[:, number]
         kept = by_client(on_device(context, 1 - toward), inputs) if toward.any() else None
         changes = inputs.new_zeros(*inputs.shape[:2], len(matrix))
-        made = cls(inputs, torch.bmm(inputs, inputs.mT), changes, scale, kept, np.zeros(clients, np.int64), width)
+        made = cls(inputs, gram, changes, scale, kept, np.zeros(clients, np.int64), width, products)
         places = np.where(real, np.arange(real.size).reshape(real.shape), PADDING).reshape(-1, width)
         tables = tables_of(TensorRows(batch | {"x": outputs}), clients)
         return made, replace(request, tables=tables, plan=Plan(places, np.arange(clients) * len(steps), plan.steps))
@@ -104,4 +105,4 @@ class Deferred:
         self.done[:] += self.width
 
     def result(self, start: Tensor, offset: int, rest: Tensor) -> Factored:
-        return Factored(start, offset, rest, self.inputs, self.changes, self.gram)
+        return Factored(start, offset, rest, self.inputs, self.changes, self.gram, self.products)

@@ -123,8 +123,19 @@ class LinearKernels(Protocol):
     def descend(self, x: Tensor, change: Tensor, weight: Moving) -> Tensor | None:
         """Step the matrix, and give the change at the input. None declines, and leaves it to torch."""
 
-    def regress(self, x: Tensor, labels: Tensor, counts: Tensor, weight: Moving, bias: Moving) -> Tensor:
-        """Take a chunk's steps of softmax regression without momentum, and give each step's logits."""
+    def regress(
+        self,
+        x: Tensor,
+        labels: Tensor,
+        counts: Tensor,
+        weight: Moving,
+        bias: Moving,
+        first: "Dense | None",
+    ) -> Tensor:
+        """Take a chunk's steps of softmax regression without momentum, and give each step's logits.
+
+        A `first` layer in factors, and its ReLU, may come before it.
+        """
 
 
 class Dense:

@@ -14,6 +14,18 @@ from fl_experiments.core.requests import LazyUpdates
 from fl_experiments.core.transfer import uploaded
 
 
+class ThinProducts:
+    """The large products with a first layer's inputs, which are clients × rows × values."""
+
+    def project(self, inputs: Tensor, matrix: Tensor) -> tuple[Tensor, Tensor]:
+        """inputs · matrixᵀ for all rows, and each client's inputs · inputsᵀ."""
+        return product(inputs.flatten(0, 1), matrix), torch.bmm(inputs, inputs.mT)
+
+    def add_up(self, changes: Tensor, inputs: Tensor) -> Tensor:
+        """The sum over the clients of changesᵀ · inputs."""
+        return product(changes.flatten(0, 1).T, inputs.flatten(0, 1).T)
+
+
 @dataclass(eq=False)
 class Factored(LazyUpdates):
     """`start` less each client's weights. It stands in for a tensor of clients × coordinates."""
@@ -27,6 +39,7 @@ class Factored(LazyUpdates):
     changes: Tensor
     gram: Tensor
     """inputs · inputsᵀ."""
+    products: ThinProducts
 
     @cached_property
     def weights(self) -> Tensor:
@@ -44,7 +57,7 @@ class Factored(LazyUpdates):
     def weighted_sum(self, weights: Tensor) -> Tensor:
         weights = uploaded(weights, self.start.device, self.start.dtype)
         scaled = self.changes * -weights[:, None, None]
-        matrix = product(scaled.flatten(0, 1).T, self.inputs.flatten(0, 1).T)
+        matrix = self.products.add_up(scaled, self.inputs)
         return self._joined(matrix.flatten(), weights @ self._rest_update)
 
     @property

@@ -20,8 +20,9 @@ from fl_experiments.engines.learner import Shares
 from fl_experiments.engines.stacked import layers
 from fl_experiments.engines.stacked.kernels.deferred import Deferred, deferrable
 from fl_experiments.engines.stacked.kernels.dense import Dense, DescendInBackward, Moving, descend_all
+from fl_experiments.engines.stacked.kernels.factors import ThinProducts
 from fl_experiments.engines.stacked.layers import Mode
-from fl_experiments.engines.stacked.program import Program
+from fl_experiments.engines.stacked.program import Op, Program
 from fl_experiments.tasks.context import TrainingContext
 from fl_experiments.tasks.losses import FEW_CLASSES, CrossEntropy, Nll
 from fl_experiments.tasks.supervised import Classification
@@ -62,11 +63,21 @@ class Sections:
         self.in_dense = {name for op in ops if op.rule is layers.linear for name in op.tensors.values()}
         self.in_trunk = {name for op in ops[:cut] for name in op.tensors.values()}
         self.trunk_only_flattens = all(op.rule is layers.flatten for op in ops[:cut])
-        is_one_layer = self.trunk_only_flattens and [op.rule for op in ops[cut:]] == [layers.linear]
-        is_small = context.layout.weights.size <= SMALL_REGRESSION and context.optimizer.plain_sgd
-        self.is_regression = is_one_layer and is_small and _has_plain_cross_entropy(context)
+        rules = [op.rule for op in ops[cut:]]
+        is_plain = self.trunk_only_flattens and context.optimizer.plain_sgd and _has_plain_cross_entropy(context)
+        self.is_regression = is_plain and rules == [layers.linear] and context.layout.weights.size <= SMALL_REGRESSION
         """Whether this is softmax regression by plain SGD, with steps so small that their time is Python's."""
+        has_small_head = (
+            rules == [layers.linear, layers.relu, layers.linear] and _size(program, ops[-1]) <= SMALL_REGRESSION
+        )
+        self.is_shallow = self.is_regression or (is_plain and has_small_head)
+        """The same, or with one hidden layer before it."""
         self.deferrable = deferrable(context, ops[:cut], ops[cut]) if cut < len(ops) and reads_rows else None
+        self.thin_products = (cut < len(ops) and ops[cut].kernels) or ThinProducts()
+
+
+def _size(program: Program, op: Op) -> int:
+    return program.constants[op.tensors["weight"]].numel()
 
 
 class FusedLearner:
@@ -98,7 +109,7 @@ class FusedLearner:
             first.deferred = deferred
         self.trunk_trains = not sections.in_trunk.isdisjoint(moving)
         self.trunk_only_flattens = sections.trunk_only_flattens
-        self.is_regression = sections.is_regression
+        self.is_shallow = sections.is_shallow
         self.token = rate.new_zeros(()).requires_grad_()
 
     def train(self, chunk: Chunk) -> Iterator[Shares]:
@@ -107,10 +118,11 @@ class FusedLearner:
         real = chunk.real
         if self.trunk_only_flattens:
             x = self._trunk(x.flatten(0, 1), Mode(chunk.clients)).unflatten(0, x.shape[:2])
-        only = self.head[0] if self.is_regression else None
-        if only and only.kernels and only.moving_weight and only.moving_bias and not only.deferred and x.dim() == 4:
-            counts = self._row_counts(chunk)
-            outputs = only.kernels.regress(x, chunk.batch["y"], counts, only.moving_weight, only.moving_bias)
+        first, last = (self.head[0], self.head[-1]) if self.is_shallow and x.dim() == 4 else (None, None)
+        is_ready = first and first.moving_bias and bool(first.deferred) == (first is not last)
+        if is_ready and last and last.kernels and last.moving_weight and last.moving_bias:
+            tensors = last.moving_weight, last.moving_bias, None if first is last else first
+            outputs = last.kernels.regress(x, chunk.batch["y"], self._row_counts(chunk), *tensors)
         else:
             outputs = torch.stack([*self._steps(chunk, x)])
 

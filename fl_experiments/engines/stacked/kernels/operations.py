@@ -7,16 +7,26 @@ from typing import Any, cast
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fl_experiments.core import randomness
 from fl_experiments.engines.stacked import layers
 from fl_experiments.engines.stacked.kernels import arrays
 from fl_experiments.engines.stacked.kernels.arrays import array
-from fl_experiments.engines.stacked.kernels.compiled import backward, dropout, forward, linear, regression, vectors
+from fl_experiments.engines.stacked.kernels.compiled import (
+    backward,
+    dropout,
+    forward,
+    linear,
+    regression,
+    thin,
+    vectors,
+)
 from fl_experiments.engines.stacked.kernels.compiled.forward import TILE
 from fl_experiments.engines.stacked.kernels.compiled.vectors import LANES
-from fl_experiments.engines.stacked.kernels.dense import Moving
+from fl_experiments.engines.stacked.kernels.dense import Dense, Moving
+from fl_experiments.engines.stacked.kernels.factors import ThinProducts
 from fl_experiments.engines.stacked.kernels.geometry import (
     Geometry,
     geometry_of,
@@ -86,6 +96,9 @@ def compile_kernels(files: Collection[str] = FILES) -> None:
     if "regression" in files:
         moving = Moving(torch.ones(1, 1), 1.0, None, None, None)
         _Linear().regress(torch.ones(1, 1, 1, 1), torch.zeros(1, 1, 1).long(), torch.ones(1, 1, 1), moving, moving)
+    if "thin" in files:
+        rows = torch.ones(1, 1, LANES)
+        _Linear().add_up(_Linear().project(rows, rows[0])[1], rows)
     if "winograd" in files:
         own = {"weight": torch.ones(1, LANES, LANES, 3, 3, requires_grad=True)}
         winograd_convolution(nn.Conv2d(1, 1, 3, padding=1), Mode(1), own, images).sum().backward()
@@ -132,8 +145,24 @@ class _PooledConvolution(torch.autograd.Function):
         return for_input, torch.from_numpy(at_weight), torch.from_numpy(at_bias), None
 
 
-class _Linear:
-    """The compiled `dense.LinearKernels`."""
+class _Linear(ThinProducts):
+    """The compiled `dense.LinearKernels`, and the products of a first layer in factors."""
+
+    def project(self, inputs: Tensor, matrix: Tensor) -> tuple[Tensor, Tensor]:
+        clients, rows, count = inputs.shape
+        if count % LANES or count != matrix.shape[1]:
+            return super().project(inputs, matrix)
+        transposed = F.pad(matrix.T, (0, -len(matrix) % LANES)).contiguous().numpy()
+        outputs, gram = arrays.empty(clients * rows, transposed.shape[1]), arrays.empty(clients, rows, rows)
+        thin.project(array(inputs), transposed, outputs, gram)
+        return torch.from_numpy(outputs[:, : len(matrix)]), torch.from_numpy(gram)
+
+    def add_up(self, changes: Tensor, inputs: Tensor) -> Tensor:
+        if inputs.shape[2] % LANES:
+            return super().add_up(changes, inputs)
+        matrix = arrays.empty(changes.shape[2], inputs.shape[2])
+        thin.add_up(array(changes), array(inputs), matrix)
+        return torch.from_numpy(matrix)
 
     def descend(self, x: Tensor, change: Tensor, weight: Moving) -> Tensor | None:
         is_plain = weight.velocity is None and weight.toward is None and weight.shift is None
@@ -141,8 +170,24 @@ class _Linear:
             return torch.from_numpy(linear.run(array(x), array(change), weight.tensor.numpy(), weight.scale))
         return None
 
-    def regress(self, x: Tensor, labels: Tensor, counts: Tensor, weight: Moving, bias: Moving) -> Tensor:
-        return torch.from_numpy(regression.run(array(x), array(labels), array(counts), *map(_fields, (weight, bias))))
+    def regress(
+        self,
+        x: Tensor,
+        labels: Tensor,
+        counts: Tensor,
+        weight: Moving,
+        bias: Moving,
+        first: Dense | None = None,
+    ) -> Tensor:
+        hidden = None
+        if first and first.moving_bias and (layer := first.deferred):
+            kept = np.empty(0, np.float32) if layer.kept is None else array(layer.kept).ravel()
+            factors = layer.gram.numpy(), layer.changes.numpy(), np.float32(layer.scale)
+            hidden = regression.Hidden(*factors, kept, int(layer.done[0]), layer.width, _fields(first.moving_bias))
+            layer.done[:] += len(x) * layer.width
+        return torch.from_numpy(
+            regression.run(array(x), array(labels), array(counts), _fields(weight), _fields(bias), hidden)
+        )
 
 
 def _fields(moving: Moving) -> tuple[Any, ...]:

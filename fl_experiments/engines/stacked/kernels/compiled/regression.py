@@ -1,9 +1,14 @@
-"""Many steps of SGD for softmax regression in one call. Such a step takes microseconds, and Python's part a hundred."""
+"""Many steps of SGD in one call, for softmax regression alone or behind a hidden layer in factors.
+
+Such a step takes microseconds, and Python's part a hundred.
+"""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
+from fl_experiments.engines.stacked.kernels.compiled.products import multiply
 from fl_experiments.engines.stacked.kernels.compiled.vectors import (
     LANES,
     add_product,
@@ -12,22 +17,40 @@ from fl_experiments.engines.stacked.kernels.compiled.vectors import (
     kernel,
     load,
     put,
-    store,
     sum_of,
     zeros,
 )
 
+SPAN = 4 * LANES
 
-def run(x: np.ndarray, labels: np.ndarray, counts: np.ndarray, weight: tuple, bias: tuple) -> np.ndarray:
+
+class Hidden(NamedTuple):
+    """A layer in factors and its ReLU, before the regression. The fields are those of `deferred.Deferred`."""
+
+    gram: np.ndarray
+    changes: np.ndarray
+    scale: np.float32
+    kept: np.ndarray
+    done: int
+    width: int
+    bias: tuple
+
+
+def run(
+    x: np.ndarray, labels: np.ndarray, counts: np.ndarray, weight: tuple, bias: tuple, hidden: Hidden | None
+) -> np.ndarray:
     """Take the steps in place, and give the logits that each step saw.
 
     `x`, `labels` and `counts` are steps × clients × rows × ...; a row counts with the negative rate over its batch's
     size. `weight` and `bias` each hold the fields of `dense.Moving`: a tensor with one row for each client, its scale,
     its target, each client's share toward that, and its shift. These three are empty if there is no correction.
+    With a `hidden` layer, `x` is that layer's output at the start.
     """
-    classes = bias[0].shape[1]
+    rows, classes = labels.shape[2], bias[0].shape[1]
     logits = np.empty((*labels.shape, classes), np.float32)
-    _train(x, labels, counts, weight, bias, logits, np.empty((labels.shape[2], classes), np.float32))
+    room = tuple(np.empty((1, 1, rows, size), np.float32) for size in (classes, x.shape[3], x.shape[3]))
+    hidden = hidden or Hidden(logits[:0, 0], logits[:0, 0], np.float32(0), logits[:0].ravel(), 0, 0, bias)
+    _train(x, labels, counts, weight, bias, hidden, logits, room)
     return logits
 
 
@@ -38,51 +61,101 @@ def _train(
     counts: np.ndarray,
     weight: tuple,
     bias: tuple,
+    hidden: Hidden,
     logits: np.ndarray,
-    change: np.ndarray,
+    room: tuple,
 ) -> None:
     (steps, clients, rows, inputs) = x.shape
+    change, features, at_features = room[0][0, 0], room[1][0, 0], room[2][0, 0]
     classes = change.shape[1]
     for client in range(clients):
         for step in range(steps):
             first = (step * clients + client) * rows
+            done = hidden.done + step * hidden.width
+            source, start = x, first * inputs
+            if len(hidden.gram):
+                for place in range(rows * inputs):
+                    put(features, place, get(x, start + place))
+                _activate(hidden, client, done, features)
+                source, start = room[1], 0
             for row in range(rows):
                 for output in range(classes):
                     line = client * classes + output
-                    logit = _dot(x, (first + row) * inputs, weight[0], line * inputs, inputs) + get(bias[0], line)
+                    logit = _dot(source, start + row * inputs, weight[0], line * inputs, inputs) + get(bias[0], line)
                     put(logits, (first + row) * classes + output, logit)
                 _softmax_change(logits, first + row, get(labels, first + row), get(counts, first + row), change, row)
+            matrix = weight[0], client * classes * inputs, inputs
+            if len(hidden.gram):
+                at_features[:] = 0
+                _add_product((at_features, 0, inputs), (change, 0, classes, 1), matrix, (rows, classes, inputs))
+                _descend_hidden(hidden, client, done, features, at_features)
             _correct(weight, client)
-            _correct(bias, client)
-            for row in range(rows):
-                for output in range(classes):
-                    line = client * classes + output
-                    factor = get(change, row * classes + output)
-                    _add(x, (first + row) * inputs, weight[0], line * inputs, inputs, factor * weight[1])
-                    put(bias[0], line, get(bias[0], line) + factor * bias[1])
+            _descend_bias(bias, client, change)
+            for place in range(change.size):
+                put(change, place, get(change, place) * weight[1])
+            _add_product(matrix, (change, 0, 1, classes), (source, start, inputs), (classes, rows, inputs))
+
+
+@helper
+def _activate(hidden: Hidden, client: int, done: int, features: np.ndarray) -> None:
+    rows, units = features.shape
+    seen = hidden.gram.shape[1]
+    left, right = (hidden.gram, (client * seen + done) * seen, seen, 1), (hidden.changes, client * seen * units, units)
+    _add_product((features, 0, units), left, right, (rows, done, units))
+    for row in range(rows):
+        for unit in range(units):
+            value = get(features, row * units + unit) + get(hidden.bias[0], client * units + unit)
+            put(features, row * units + unit, np.float32(0) if value < 0 else value)
+
+
+@helper
+def _descend_hidden(hidden: Hidden, client: int, done: int, features: np.ndarray, change: np.ndarray) -> None:
+    start = client * hidden.gram.shape[1] * features.shape[1]
+    now = start + done * features.shape[1]
+    for place in range(start, now if len(hidden.kept) else start):
+        put(hidden.changes, place, get(hidden.changes, place) * get(hidden.kept, client))
+    for place in range(change.size):
+        put(change, place, np.float32(0) if get(features, place) <= 0 else get(change, place))
+        put(hidden.changes, now + place, get(change, place) * hidden.scale)
+    _descend_bias(hidden.bias, client, change)
+
+
+@helper
+def _descend_bias(bias: tuple, client: int, change: np.ndarray) -> None:
+    _correct(bias, client)
+    rows, units = change.shape
+    for row in range(rows):
+        for unit in range(units):
+            place = client * units + unit
+            put(bias[0], place, get(bias[0], place) + get(change, row * units + unit) * bias[1])
+
+
+@helper
+def _add_product(out: tuple, left: tuple, right: tuple, sizes: tuple) -> None:
+    """`products.multiply`, for any number of columns."""
+    rows, terms, columns = sizes
+    whole = columns - columns % LANES
+    multiply(out, left, right, (rows, terms, whole), True)
+    for row in range(rows if whole < columns else 0):
+        for term in range(terms):
+            factor = get(left[0], left[1] + row * left[2] + term * left[3])
+            for column in range(whole, columns):
+                place = out[1] + row * out[2] + column
+                put(out[0], place, get(out[0], place) + factor * get(right[0], right[1] + term * right[2] + column))
 
 
 @helper
 def _dot(left: np.ndarray, at_left: int, right: np.ndarray, at_right: int, count: int) -> float:
-    total = zeros(LANES)
-    whole = count - count % LANES
-    for term in range(0, whole, LANES):
+    total, wide = zeros(LANES), zeros(SPAN)  # one vector of sums would wait for each addition
+    spans, whole = count - count % SPAN, count - count % LANES
+    for term in range(0, spans, SPAN):
+        wide = add_product(wide, load(left, at_left + term, wide), load(right, at_right + term, wide))
+    for term in range(spans, whole, LANES):
         total = add_product(total, load(left, at_left + term, total), load(right, at_right + term, total))
-    found = sum_of(total)
+    found = sum_of(wide) + sum_of(total)
     for term in range(whole, count):
         found += get(left, at_left + term) * get(right, at_right + term)
     return found
-
-
-@helper
-def _add(source: np.ndarray, at_source: int, target: np.ndarray, at_target: int, count: int, factor: float) -> None:
-    zero = zeros(LANES)
-    whole = count - count % LANES
-    for term in range(0, whole, LANES):
-        before = load(target, at_target + term, zero)
-        store(target, at_target + term, add_product(before, factor, load(source, at_source + term, zero)))
-    for term in range(whole, count):
-        put(target, at_target + term, get(target, at_target + term) + factor * get(source, at_source + term))
 
 
 @helper
