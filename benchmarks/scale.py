@@ -15,6 +15,9 @@ import psutil
 
 import fl_experiments
 from fl_experiments import load_results
+from fl_experiments.app.config.composer import Composer, parse
+from fl_experiments.app.planning import plan_run
+from fl_experiments.app.run.build import PythonParts, build
 
 SYNTHETIC = "data=synthetic data.on_demand=true data.rows=10 model=linear eval.every=10000 eval.max_clients=1000"
 
@@ -142,6 +145,19 @@ def client_state() -> None:
         print(f"A round of 10 of {clients:,} clients, with its checkpoint, writes {written:.1f} MB")
 
 
+def scaffold() -> None:
+    """SCAFFOLD's round against FedAvg's on ResNet-18, in alternation, with all controls in memory."""
+    path = os.environ.get("FL_EXPERIMENTS_FASHION_MNIST")
+    common = "data=fashion_mnist data.val_fraction=0 partition=iid partition.clients=400 clients_per_round=2"
+    common += " model=resnet18 local.batch_size=50 optimizer.lr=0.001" + f" data.path={path}" * bool(path)
+    methods = {"fedavg": "algo=fedavg", "scaffold": "algo=scaffold client_state.memory_mb=2000"}
+    jobs = [plan_run(Composer(), parse(f"{common} {words}".split())).job for words in methods.values()]
+    trainers = [build(job.config, PythonParts())[0].trainer for job in jobs]
+    rounds = [[each.advance(round)["time/train_seconds"] for each in trainers] for round in range(1, 10)][1:]
+    seconds = ", ".join(f"{statistics.median(each):.2f} s" for each in zip(*rounds, strict=True))
+    print(f"A round of FedAvg and of SCAFFOLD: {seconds}; {statistics.median(b / a for a, b in rounds):.2f} times")
+
+
 def lora() -> None:
     """Needs distilgpt2, and FL_EXPERIMENTS_DATA with shakespeare.csv."""
     path = Path(os.environ["FL_EXPERIMENTS_DATA"], "shakespeare.csv")
@@ -151,9 +167,8 @@ def lora() -> None:
 
 
 if __name__ == "__main__":
-    parts: dict[str, Callable[[], None]] = {
-        each.__name__: each for each in (start, sweep, population, cohort, asynchronous, rounds, client_state, lora)
-    }
+    functions = start, sweep, population, cohort, asynchronous, rounds, client_state, scaffold, lora
+    parts: dict[str, Callable[[], None]] = {each.__name__: each for each in functions}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=list(parts), default=list(parts)[:-1])
     for name in parser.parse_args().only:

@@ -74,20 +74,27 @@ def measure(workload: Workload, options: argparse.Namespace, scratch: Path) -> d
             workers[who] = worker = stack.enter_context(subprocess.Popen(words, **pipes, env=environment, cwd=scratch))
             # The product chooses its own threads, and needs only the warm-up.
             threads[who] = trial(worker, 0, 1).threads if is_ours else best_threads(worker, workload)
-        for repeat in range(options.repeats):
+        for _ in range(options.repeats):
             for who, worker in workers.items():
-                if who != "plain" or repeat < (workload.plain_repeats or options.repeats):
+                if not _has_enough(who, trials, workload):
                     rounds = workload.rounds if who == "product" or who in earlier else workload.others_rounds
                     found = trial(worker, threads[who], rounds or workload.rounds)
                     trials[who].append(found._replace(seconds=found.seconds / (rounds or workload.rounds)))
     return trials
 
 
+def _has_enough(who: str, trials: dict[str, list[Trial]], workload: Workload) -> bool:
+    """The last release is tried again only while the product may be slower."""
+    if who == RELEASE and trials[who]:
+        return max(each.seconds for each in trials["product"]) < min(each.seconds for each in trials[who])
+    return who == "plain" and len(trials[who]) == workload.plain_repeats
+
+
 def loses_to(earlier: list[Trial], product: list[Trial]) -> bool:
     """Whether the product is slower than an earlier commit, by more than that commit's own trials differ."""
     seconds = [each.seconds for each in earlier]
     noise = max(LEAST_NOISE, (max(seconds) - min(seconds)) / statistics.median(seconds))
-    return statistics.median(ours.seconds / theirs for ours, theirs in zip(product, seconds, strict=True)) > 1 + noise
+    return statistics.median(each.seconds for each in product) > (1 + noise) * statistics.median(seconds)
 
 
 def report(name: str, workload: Workload, trials: dict[str, list[Trial]]) -> bool:

@@ -54,6 +54,8 @@ PRODUCTS_WORTH_A_CHUNK = 50_000_000
 """Multiply-adds on padding that take longer than beginning a narrower chunk."""
 FEWEST_TIMED_PRODUCTS = 1_000_000
 """On an accelerator a smaller step is all launches, of which stacking spares the most. It needs no timing."""
+MOST_UNTIMED_PRODUCTS = 2_000_000_000
+"""With more, one client may keep an accelerator busy."""
 STACKING_IS_FASTER = "stacking is faster"
 TWO_FIT = "two clients fit"
 
@@ -129,6 +131,8 @@ def _stacked(
     if only_if_faster and not is_on_cpu and not workload.verdicts.get(TWO_FIT, fitting >= 2):
         workload.verdicts[TWO_FIT] = False
         raise Unstackable("two clients do not fit the device's memory")
+    if only_if_faster and not is_on_cpu and workload.frozen_bytes > 2 * room and workload.began_with is None:
+        raise Unstackable("the device has no room for the copy of the frozen weights that the proof needs")
     must_gain = only_if_faster and is_on_cpu and workload.began_with is None
     has_kernels = kernels is not False and can_have_kernels(context)
     is_large = workload.products > CPU_STACKING_LIMIT or fitting < 2
@@ -140,6 +144,8 @@ def _stacked(
             raise Unstackable("DP-SGD needs the model's single layers")
         require_gain_on_cpu(context, workload, is_large, has_kernels, lambda: None)
     chosen.announce()
+    if chosen.taken:  # now, or the first round's time would hold it
+        operations().compile_kernels(chosen.files)
     block = block or int(np.clip(fitting, 1 if chosen.taken else 2, LARGEST_BLOCK))
     # Scoring keeps no gradient and frees each value after its last use, so four times the rows fit.
     engine = StackedEngine(context, training, scoring, block, 4 * room // workload.row_bytes, workload.verdicts)
@@ -187,6 +193,10 @@ def _require_gain_on_device(context: TrainingContext, workload: Workload, engine
     """
     verdicts = workload.verdicts
     verdicts[TWO_FIT] = True
+    is_mapped = any(op.is_mapped for op in engine.training.ops)
+    may_be_slower = is_mapped and (workload.recurrent_products or workload.products > MOST_UNTIMED_PRODUCTS)
+    if engine.training.random and may_be_slower and workload.began_with is None:
+        raise Unstackable("torch's own kernels may be faster for this model, and its dropout rules out a timing")
     if STACKING_IS_FASTER not in verdicts and not engine.training.random and workload.products >= FEWEST_TIMED_PRODUCTS:
         verdicts[STACKING_IS_FASTER] = from_first(stacking_is_faster(context, workload, engine, engine.loop))
     if not verdicts.get(STACKING_IS_FASTER, True):

@@ -14,6 +14,7 @@ from fl_experiments.app.run.build import PythonParts, build
 from fl_experiments.records import checkpoints
 from tests.devices import accelerator
 from tests.devices.accelerator import memory_limit, without_tf32
+from tests.engines.test_calls import Encoder, Packing
 from tests.helpers import COMPOSER, DEVICE, NEED_LORA, LoraNet, clients_of, job, metrics_of
 
 SMALL = "device.threads=1 data.val_fraction=0.2 data.test_fraction=0.2 local.batch_size=4"
@@ -124,6 +125,21 @@ def test_a_first_layer_in_factors(tmp_path):
 def test_a_model_through_vmap(tmp_path):
     made = assert_agrees_and_resumes("engine=stacked", tmp_path, Branching(), clients_of(SIZES))
     assert made.setup.engine.engine.training.path == "vmap"
+
+
+def test_stacked_attention_with_dropout(tmp_path):
+    assert_agrees_and_resumes("local.steps=1", tmp_path, Encoder(dropout=0.2), clients_of(SIZES))
+
+
+def test_stacked_recurrence_on_packed_rows(tmp_path, sensors):
+    made = assert_agrees_and_resumes(f"{sensors} local.steps=1 eval.batch_size=64", tmp_path, Packing())
+    assert made.setup.engine.name == "stacked"
+
+
+@pytest.mark.skipif(accelerator.is_standin, reason="torch.compile has no backend for the stand-in")
+def test_the_compiled_step(tmp_path):
+    overrides = "engine.compile=true model.norm=batch model.dropout=0.2 optimizer=adam optimizer.eps=0.01"
+    assert assert_agrees_and_resumes(overrides, tmp_path, data=clients_of(SIZES)).paths == ["the compiled step"]
 
 
 def test_augmented_images(dtype, tmp_path):

@@ -30,6 +30,6 @@ def test_other_rounds(overrides):
 
 
 def test_a_step_on_sequences_waits_once(sensors):
-    """It must learn how many of the batch's places are no padding."""
+    """It must learn how many of the batch's places are no padding. Stacked clients learn that together."""
     few, more = (counts_of_a_round(f"{sensors} local.batch_size=2 local.steps={steps}")[0] for steps in (1, 2))
-    assert more.waits.total() - few.waits.total() == 2, more.waits  # a further step for each of two clients
+    assert more.waits.total() - few.waits.total() == 1, more.waits

@@ -300,3 +300,12 @@ def test_a_sweeps_jobs_share_the_frozen_base_and_equal_single_runs(verses, tmp_p
     )
     assert sizes == [8, 4]
     assert metrics_of(packed)[-1] == pytest.approx(metrics_of(alone.folder)[-1], rel=1e-9)
+
+
+@pytest.mark.parametrize("model", [Packing, lambda: Encoder(2)])
+def test_mixed_precision_stays_near_full_precision(model, steps):
+    module = model()
+    mixed, full = (
+        trained(f"{steps} engine=stacked device.dtype={each}", 1, module) for each in ("bfloat16", "float32")
+    )
+    assert 0 < (mixed.model.weights - full.model.weights).abs().max() < 0.01

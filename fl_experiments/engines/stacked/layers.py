@@ -192,7 +192,7 @@ def dropped_by_place(mode: Mode, x: Tensor, chance: float, kernels: Any = None, 
     return x * mask.view([size if axis <= (axes or axis) else 1 for axis, size in enumerate(x.shape)])
 
 
-@lru_cache(256)
+@lru_cache(64)
 def _places(shape: tuple[int, ...], device: torch.device) -> Tensor:
     """For each index into this shape, a hash that does not depend on the shape."""
     hashes = np.zeros(1, np.uint64)

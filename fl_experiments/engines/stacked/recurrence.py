@@ -5,6 +5,7 @@ A packed sequence stays padded, and `Calls.lengths` says where its rows end.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -166,7 +167,8 @@ def _recurrent(cell: Cell, calls: Calls, input: Tensor, *args: Any) -> tuple[Ten
     x = calls.stacked((input.transpose(0, 1) if batch_first else input).to(dtype))
     start = tuple(calls.stacked(each.to(dtype)) for each in ([start] if isinstance(start, Tensor) else start))
     tensors = [*map(calls.stacked, tensors)]
-    with calls.outside(), torch.autocast(x.device.type, enabled=False):
+    kind = x.device.type
+    with calls.outside(), torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext():
         y, *last = _all_layers(calls, cell, x, start, tensors, lengths, dropout * training, 1 + bidirectional)
         y = y.flatten(1, 2) if is_packed else y.transpose(1, 2) if batch_first else y
     return tuple(map(calls.each, (y, *last)))

@@ -40,6 +40,8 @@ class KernelChoice:
     taken: bool = False
     words: str = ""
     level: int = logging.INFO
+    files: tuple[str, ...] = ()
+    """Those in `compiled/` whose kernels the run takes."""
 
     def announce(self) -> None:
         if self.words:
@@ -58,7 +60,8 @@ def choose_kernels(context: TrainingContext, workload: Workload, program: Progra
     elif not find_spec("numba"):
         reason = 'Numba is not installed. For faster ones, run: pip install ".[kernels]"'
     elif wanted or saved >= SECONDS_TO_COMPILE or (saved >= SECONDS_TO_LOAD and operations().are_cached(savings)):
-        return KernelChoice(True, "Numba's" + ", which compile now, once" * (not operations().are_cached(savings)))
+        words = "Numba's" + ", which compile now, once" * (not operations().are_cached(savings))
+        return KernelChoice(True, words, files=tuple(savings))
     elif saved >= SECONDS_TO_LOAD:
         reason = "the run is too short to wait for Numba's. They compile in the background, for later runs"
         _compile_in_background(*savings)

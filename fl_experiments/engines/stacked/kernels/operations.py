@@ -84,13 +84,14 @@ def are_cached(files: Collection[str]) -> bool:
     return all(vectors.is_cached(kernel) for kernel in vectors.KERNELS if kernel.__module__.split(".")[-1] in files)
 
 
+@torch.enable_grad()
 def compile_kernels(files: Collection[str] = FILES) -> None:
     """Run the kernels of these files in `compiled/` once, which compiles them for every shape."""
-    layer = nn.Conv2d(1, 1, 1)
+    layer = nn.Conv2d(1, 1, 1, device="meta")  # with weights, it would draw from the global generator
     images = torch.ones(1, 1, LANES, 4, 4, requires_grad=True)
     if "forward" in files:
         shape = geometry_of(layer, nn.MaxPool2d(2), (4, 4), LANES, TILE)
-        _PooledConvolution.apply(images[:, :, :1], layer.weight[None], torch.ones(1, 1), shape).sum().backward()
+        _PooledConvolution.apply(images[:, :, :1], torch.ones(1, 1, 1, 1, 1), torch.ones(1, 1), shape).sum().backward()
         one = np.ones((1, 1, 1), np.float32)
         linear.run(one, one, one.copy(), 1.0)
     if "regression" in files:
@@ -101,7 +102,7 @@ def compile_kernels(files: Collection[str] = FILES) -> None:
         _Linear().add_up(_Linear().project(rows, rows[0])[1], rows)
     if "winograd" in files:
         own = {"weight": torch.ones(1, LANES, LANES, 3, 3, requires_grad=True)}
-        winograd_convolution(nn.Conv2d(1, 1, 3, padding=1), Mode(1), own, images).sum().backward()
+        winograd_convolution(nn.Conv2d(1, 1, 3, padding=1, device="meta"), Mode(1), own, images).sum().backward()
     if "normalisation" in files:
         own = dict.fromkeys(("weight", "bias"), torch.ones(1, LANES))
         normalised(nn.GroupNorm(1, LANES), True, Mode(1), own, images).sum().backward()
