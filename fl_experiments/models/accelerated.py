@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.overrides import TorchFunctionMode
+from torch.overrides import BaseTorchFunctionMode, TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
@@ -34,6 +34,8 @@ def forward_settings(device: torch.device, bfloat16: bool, recurrent: bool) -> I
     with ExitStack() as stack:
         if bfloat16:
             stack.enter_context(torch.autocast(device.type, torch.bfloat16))
+        if device.type == "cpu" and bfloat16:  # any mode keeps torch's transformers off a shortcut that fails there
+            stack.enter_context(BaseTorchFunctionMode())
         if device.type == "cuda" and bfloat16 and recurrent:
             stack.enter_context(RecurrenceInFloat32())
         yield

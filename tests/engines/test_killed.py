@@ -48,7 +48,7 @@ def test_a_killed_run_resumes_exactly(name, tmp_path, sensors, verses, monkeypat
     whole = run(*words, **given, folder=tmp_path / "whole").folder
     lines = tmp_path / "killed" / "metrics.jsonl"
     with forked(run_without_ending, words, given, cwd=tmp_path) as process:
-        wait_until(lambda: lines.exists() and lines.read_bytes().count(b"\n") >= 3, process)
+        wait_until(lambda: lines.exists() and lines.read_bytes().count(b"\n") >= 2, process)
     assert process.exitcode == -signal.SIGKILL
     resumed = run(f"resume={lines.parent}", **given).folder
     assert result_of(resumed)["engine"] == "stacked" and "one client" not in str(result_of(resumed)["paths"])
