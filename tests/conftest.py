@@ -10,7 +10,7 @@ os.environ["OMP_NUM_THREADS"] = "1"  # the tests run side by side, and so do the
 os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", DO_NOT_TRACK="true")
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
 os.environ.pop("MLFLOW_TRACKING_URI", None)
-os.environ.update(NUMBA_BOUNDSCHECK="1", NUMBA_OPT="0")  # optimising the kernels takes longer than the tests run them
+os.environ["NUMBA_BOUNDSCHECK"] = "1"
 gc.set_threshold(50_000)  # composing a config makes many small objects, and collecting them took a fifth of the time
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")

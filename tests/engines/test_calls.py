@@ -309,3 +309,13 @@ def test_mixed_precision_stays_near_full_precision(model, steps):
         trained(f"{steps} engine=stacked device.dtype={each}", 1, module) for each in ("bfloat16", "float32")
     )
     assert 0 < (mixed.model.weights - full.model.weights).abs().max() < 0.01
+
+
+def test_padding_is_seen_though_the_trials_short_rows_have_no_label_that_counts(steps):
+    with pytest.raises(InputError, match="padding in time"):
+        trainer(f"{steps} engine=stacked loss.weight=[0,0,1]", Packing(packs=False))
+
+
+def test_an_unknown_token_fails_and_does_not_read_the_next_clients_table():
+    with pytest.raises(IndexError):
+        layers.embedding(nn.Embedding(3, 2), None, {"weight": torch.zeros(2, 3, 2)}, torch.tensor([[3], [0]]))

@@ -153,7 +153,8 @@ def softmax(layer: Any, mode: Mode, own: Own, x: Tensor) -> Tensor:
 
 def embedding(layer: Any, mode: Mode, own: Own, x: Tensor) -> Tensor:
     offsets = torch.arange(len(x), device=x.device).view(-1, *[1] * (x.dim() - 1)) * layer.num_embeddings
-    y = F.embedding(x + offsets, own["weight"].flatten(0, 1))
+    is_known = (x >= 0) & (x < layer.num_embeddings)  # any other must fail, and not read the next client's table
+    y = F.embedding((x + offsets).where(is_known, -1), own["weight"].flatten(0, 1))
     return y if layer.padding_idx is None else y.where((x != layer.padding_idx)[..., None], y.detach())
 
 

@@ -214,15 +214,27 @@ class _Trial:
 
     @property
     def _output_differs(self) -> str:
-        return "its loss depends on the padding in time" if self.context.task.spec.sequential else "its output differs"
+        return "its output depends on the padding in time" if self.context.task.spec.sequential else "its output differs"
 
     def _batch(self, index: np.ndarray) -> Batch:
         return _as_type(sample_batch(self.context, self.rows, index.ravel()), self.dtype)
 
     def _by_row(self, output: Any, batch: Batch) -> Tensor:
-        """What is compared. For sequences it is the loss, since an output at the padding means nothing."""
+        """What is compared. An output at the padding means nothing, so for sequences the real steps are summed.
+
+        Their loss alone would not do, since a short row may have no label that counts.
+        """
         task = self.context.task
-        return _by_row(task.training_loss(output, batch).total if task.spec.sequential else output, len(batch["x"]))
+        rows = len(batch["x"])
+        if not task.spec.sequential:
+            return _by_row(output, rows)
+        loss = task.training_loss(output, batch).total
+        if "in_response" in batch:  # the time of a decoder is not that of `length`
+            return _by_row(loss, rows)
+        if output.dim() == 3:
+            real = torch.arange(output.shape[1], device=output.device) < batch["length"][:, None]
+            output = output.where(real[..., None], 0).sum(1)
+        return _by_row((loss, output), rows)
 
     def _stacked(
         self, program: Program, clients: Sequence[int], counts: Sequence[int], drops: bool

@@ -25,7 +25,7 @@ LANES = 16 if _FEATURES.get("avx512f") else 8 if _FEATURES.get("avx") else 4
 PAIR = 2 * LANES
 
 _STAMPS = [(path.name, path.stat().st_mtime) for path in sorted(Path(__file__).parents[1].rglob("*.py"))]
-_SETTING = _STAMPS, numba.__version__, numba.config.BOUNDSCHECK, int(numba.config.OPT), _FEATURES.flatten()
+_SETTING = _STAMPS, numba.__version__, numba.config.BOUNDSCHECK, _FEATURES.flatten()
 _VERSION = hashlib.blake2b(repr(_SETTING).encode(), digest_size=6).hexdigest()
 KERNELS: list[Any] = []
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
