@@ -21,7 +21,7 @@ COLOURED = "data=arrays data.path={coloured} data.val_fraction=0 partition=iid"
 BY_LINE = f"{IMAGES} partition.clients=600 eval.max_clients=100"
 LORA = (
     "data=text data.path={topics} data.label=topic data.max_length=16 data.val_fraction=0 partition=iid "
-    "partition.clients=40 clients_per_round=10 local.batch_size=2 optimizer=adamw optimizer.lr=0.001 "
+    "partition.clients=40 clients_per_round=10 local.batch_size=2 optimizer=adamw optimizer.lr=0.002 "
     "model=hf_classifier model.name=sentence-transformers/all-MiniLM-L6-v2 model.lora.rank=8"
 )
 MOMENTUM = f"{IMAGES} partition.clients=100 local.epochs=2 optimizer.momentum=0.9"
@@ -58,7 +58,11 @@ class Workload:
         if not (text := scratch / "lines.txt").exists():  # Python's own help, as a corpus
             lines = [line.strip() for each in topics.values() for line in each.splitlines() if len(line.strip()) > 40]
             text.write_text("\n".join(lines), encoding="utf-8")
-        files = {"text": text, "topics": _labelled_lines(scratch / "topics.csv"), "coloured": scratch / "coloured.npz"}
+        files = {
+            "text": text,
+            "topics": _labelled_lines(scratch / "topics.csv"),
+            "coloured": scratch / f"coloured_{self.coloured_rows}.npz",
+        }
         if self.coloured_rows:
             made_up_images(files["coloured"], (3, 32, 32), self.coloured_rows, 200)
         every = 1 if self.scored else 1000
@@ -136,7 +140,7 @@ WORKLOADS = {
     "vit": Workload(f"{BY_LINE} model=own_vit optimizer=adamw", 4, 2.2, False),
     "lstm": Workload(f"{BY_LINE} model=own_lstm optimizer.lr=0.5", 8, 2.2, False, None, 0.2, 0.15),
     "gru": Workload(f"{BY_LINE} model=own_gru optimizer.lr=0.3", 8, 2.2, False, None, 0.3, 0.1),
-    "lora": Workload(LORA, 4, 1.6, False, None, 0.6, 0.15),
+    "lora": Workload(LORA, 10, 1.6, False, None, 0.45, 0.3),
     "cnn_bn": _residual("cnn_bn", 96, 32, 10, 0.02, 5, 1.7),
     "resnet20_bn": _residual("resnet20_bn", 96, 32, 4, 0.05, 6, 1.5),
     # Its few steps learn little. But each takes all of a client's rows, so the contenders must end alike.

@@ -206,6 +206,6 @@ def test_a_hidden_layer_in_factors_trains_in_the_kernel_as_in_the_loop(overrides
     words = f"{ALL_TRAIN} device=cpu device.dtype=float32 local.batch_size=4 optimizer.lr=0.1 {overrides}"
     data = clients_of([9, 14, 1, 6], (400,))
     ours, loop = (trained(f"{words} {engine}", 2, data=data) for engine in ("engine.kernels=true", "engine=loop"))
-    assert len(firsts) > 2 and all(firsts)
+    assert len(firsts) > 2 and all(firsts[1:])  # the first call loads the kernel
     torch.testing.assert_close(ours.model.weights, loop.model.weights, rtol=0, atol=2e-6)
     assert ours.history[1]["train/loss"] == pytest.approx(loop.history[1]["train/loss"], rel=1e-5)

@@ -222,7 +222,8 @@ class StackedEngine:
         optimizer_state = None
         if path is FUSED:
             parts = [moving_tensors(context, request, weights), buffers, on_device(context, request.rate), matrix]
-            sums = self._train(request, partial(fused.FusedLearner, context, self.sections), parts)
+            table, request = (None, request) if matrix else self.sections.in_place(context, request)
+            sums = self._train(request, partial(fused.FusedLearner, context, self.sections, table=table), parts)
         else:
             state = OptimizerState.fresh(context, [*weights.values(), *variables.values()], request)
             if request.optimizer_state is not None:

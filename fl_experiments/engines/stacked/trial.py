@@ -214,7 +214,9 @@ class _Trial:
 
     @property
     def _output_differs(self) -> str:
-        return "its output depends on the padding in time" if self.context.task.spec.sequential else "its output differs"
+        return (
+            "its output depends on the padding in time" if self.context.task.spec.sequential else "its output differs"
+        )
 
     def _batch(self, index: np.ndarray) -> Batch:
         return _as_type(sample_batch(self.context, self.rows, index.ravel()), self.dtype)

@@ -125,16 +125,17 @@ class LinearKernels(Protocol):
 
     def regress(
         self,
-        x: Tensor,
+        table: Tensor,
+        places: Tensor,
         labels: Tensor,
         counts: Tensor,
-        weight: Moving,
-        bias: Moving,
+        last: tuple[Moving, Moving],
         first: "Dense | None",
     ) -> Tensor:
         """Take a chunk's steps of softmax regression without momentum, and give each step's logits.
 
-        A `first` layer in factors, and its ReLU, may come before it.
+        Each row lies at its place in the `table`. `last` has the matrix and the bias. A `first` layer in factors, and
+        its ReLU, may come before them.
         """
 
 

@@ -7,14 +7,18 @@ ReLU layers is differentiated here by hand; whatever comes before it goes throug
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
+from typing import Any, cast
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
 from fl_experiments.core.loss import Batch, Loss
 from fl_experiments.core.mixup import mixed_loss
-from fl_experiments.core.requests import LOSS
+from fl_experiments.core.requests import LOSS, Fit, tables_of
+from fl_experiments.data.rows import Rows, TensorRows
 from fl_experiments.engines.feed import Chunk
 from fl_experiments.engines.learner import Shares
 from fl_experiments.engines.stacked import layers
@@ -29,6 +33,7 @@ from fl_experiments.tasks.supervised import Classification
 from fl_experiments.tasks.task import Task
 
 SMALL_REGRESSION = 10_000
+_places: WeakKeyDictionary[Rows, Rows] = WeakKeyDictionary()
 
 
 def obstacle(context: TrainingContext, program: Program) -> str | None:
@@ -75,6 +80,26 @@ class Sections:
         self.deferrable = deferrable(context, ops[:cut], ops[cut]) if cut < len(ops) and reads_rows else None
         self.thin_products = (cut < len(ops) and ops[cut].kernels) or ThinProducts()
 
+    def in_place(self, context: TrainingContext, request: Fit) -> tuple[Tensor | None, Fit]:
+        """For the kernel of softmax regression: the rows as they are stored, and a request whose `x` is their places.
+
+        Copying a round's rows first would take as long as training on them. If that is needed, it gives None.
+        """
+        rows = request.tables[0]
+        last = self.program.ops[-1]
+        is_served = self.is_regression and last.kernels and {"weight", "bias"} == last.tensors.keys()
+        is_stored = type(rows) is TensorRows and context.task.crop is None and len(set(request.tables)) == 1
+        if not (is_served and is_stored and len(context.layout.weights.names) == 2):
+            return None, request
+        columns = cast(TensorRows, rows).columns
+        x = columns["x"]
+        inputs = self.program.constants[last.tensors["weight"]].shape[1]
+        if x.dtype != context.dtype or not x.is_contiguous() or x.numel() != len(x) * inputs or "y" not in columns:
+            return None, request
+        if rows not in _places:
+            _places[rows] = TensorRows({"x": torch.arange(len(x)), "y": columns["y"]})
+        return x.view(len(x), -1), replace(request, tables=tables_of(_places[rows], len(request)))
+
 
 def _size(program: Program, op: Op) -> int:
     return program.constants[op.tensors["weight"]].numel()
@@ -91,7 +116,10 @@ class FusedLearner:
         buffers: dict[str, Tensor],
         rate: Tensor,
         deferred: Deferred | None,
+        *,
+        table: Tensor | None = None,
     ) -> None:
+        """With a `table` from `Sections.in_place`, a chunk's `x` holds the rows' places in it."""
         self.context = context
         self.rate = rate
         ops = sections.program.ops
@@ -109,22 +137,25 @@ class FusedLearner:
             first.deferred = deferred
         self.trunk_trains = not sections.in_trunk.isdisjoint(moving)
         self.trunk_only_flattens = sections.trunk_only_flattens
-        self.is_shallow = sections.is_shallow
+        first, last = (self.head[0], self.head[-1]) if sections.is_shallow else (None, None)
+        is_ready = first and first.moving_bias and bool(first.deferred) == (first is not last)
+        self.has_kernel = bool(is_ready and last and last.kernels and last.moving_weight and last.moving_bias)
+        self.table = table
         self.token = rate.new_zeros(()).requires_grad_()
 
     def train(self, chunk: Chunk) -> Iterator[Shares]:
         """Take the chunk's steps. Their losses are computed afterwards, all at once."""
-        x = chunk.batch["x"]
         real = chunk.real
-        if self.trunk_only_flattens:
-            x = self._trunk(x.flatten(0, 1), Mode(chunk.clients)).unflatten(0, x.shape[:2])
-        first, last = (self.head[0], self.head[-1]) if self.is_shallow and x.dim() == 4 else (None, None)
-        is_ready = first and first.moving_bias and bool(first.deferred) == (first is not last)
-        if is_ready and last and last.kernels and last.moving_weight and last.moving_bias:
-            tensors = last.moving_weight, last.moving_bias, None if first is last else first
-            outputs = last.kernels.regress(x, chunk.batch["y"], self._row_counts(chunk), *tensors)
+        if self.table is not None:
+            outputs = self._by_kernel(chunk, self.table, chunk.batch["x"])
         else:
-            outputs = torch.stack([*self._steps(chunk, x)])
+            x = chunk.batch["x"]
+            if self.trunk_only_flattens:
+                x = self._trunk(x.flatten(0, 1), Mode(chunk.clients)).unflatten(0, x.shape[:2])
+            if self.has_kernel and x.dim() == 4:
+                outputs = self._by_kernel(chunk, x.flatten(0, 2), torch.arange(chunk.rows.size).view(chunk.rows.shape))
+            else:
+                outputs = torch.stack([*self._steps(chunk, x)])
 
         def summed(values: Tensor) -> Tensor:
             values = values.view(chunk.rows.shape)
@@ -134,6 +165,12 @@ class FusedLearner:
         loss = self._loss(outputs.flatten(0, 2), rows)
         sides = {LOSS: (loss.total, loss.denominator), **loss.shares}
         yield {name: (summed(top), summed(bottom)) for name, (top, bottom) in sides.items()}
+
+    def _by_kernel(self, chunk: Chunk, table: Tensor, places: Tensor) -> Tensor:
+        first, last = cast(list[Any], self.head)[0], cast(list[Any], self.head)[-1]
+        tensors = last.moving_weight, last.moving_bias
+        counts = self._row_counts(chunk)
+        return last.kernels.regress(table, places, chunk.batch["y"], counts, tensors, None if first is last else first)
 
     def _loss(self, output: Tensor, rows: Batch) -> Loss:
         task = self.context.task

@@ -96,7 +96,8 @@ def compile_kernels(files: Collection[str] = FILES) -> None:
         linear.run(one, one, one.copy(), 1.0)
     if "regression" in files:
         moving = Moving(torch.ones(1, 1), 1.0, None, None, None)
-        _Linear().regress(torch.ones(1, 1, 1, 1), torch.zeros(1, 1, 1).long(), torch.ones(1, 1, 1), moving, moving)
+        first = torch.zeros(1, 1, 1, dtype=torch.long)
+        _Linear().regress(torch.ones(1, 1), first, first, torch.ones(1, 1, 1), (moving, moving), None)
     if "thin" in files:
         rows = torch.ones(1, 1, LANES)
         _Linear().add_up(_Linear().project(rows, rows[0])[1], rows)
@@ -173,22 +174,21 @@ class _Linear(ThinProducts):
 
     def regress(
         self,
-        x: Tensor,
+        table: Tensor,
+        places: Tensor,
         labels: Tensor,
         counts: Tensor,
-        weight: Moving,
-        bias: Moving,
-        first: Dense | None = None,
+        last: tuple[Moving, Moving],
+        first: Dense | None,
     ) -> Tensor:
         hidden = None
         if first and first.moving_bias and (layer := first.deferred):
             kept = np.empty(0, np.float32) if layer.kept is None else array(layer.kept).ravel()
             factors = layer.gram.numpy(), layer.changes.numpy(), np.float32(layer.scale)
             hidden = regression.Hidden(*factors, kept, int(layer.done[0]), layer.width, _fields(first.moving_bias))
-            layer.done[:] += len(x) * layer.width
-        return torch.from_numpy(
-            regression.run(array(x), array(labels), array(counts), _fields(weight), _fields(bias), hidden)
-        )
+            layer.done[:] += len(places) * layer.width
+        rows = array(table), array(places), array(labels), array(counts)
+        return torch.from_numpy(regression.run(*rows, _fields(last[0]), _fields(last[1]), hidden))
 
 
 def _fields(moving: Moving) -> tuple[Any, ...]:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fl_experiments.engines.stacked.kernels.arrays import empty
 from fl_experiments.engines.stacked.kernels.compiled.products import multiply
 from fl_experiments.engines.stacked.kernels.compiled.vectors import (
     LANES,
@@ -17,6 +18,7 @@ from fl_experiments.engines.stacked.kernels.compiled.vectors import (
     kernel,
     load,
     put,
+    store,
     sum_of,
     zeros,
 )
@@ -37,26 +39,33 @@ class Hidden(NamedTuple):
 
 
 def run(
-    x: np.ndarray, labels: np.ndarray, counts: np.ndarray, weight: tuple, bias: tuple, hidden: Hidden | None
+    table: np.ndarray,
+    places: np.ndarray,
+    labels: np.ndarray,
+    counts: np.ndarray,
+    weight: tuple,
+    bias: tuple,
+    hidden: Hidden | None,
 ) -> np.ndarray:
     """Take the steps in place, and give the logits that each step saw.
 
-    `x`, `labels` and `counts` are steps × clients × rows × ...; a row counts with the negative rate over its batch's
-    size. `weight` and `bias` each hold the fields of `dense.Moving`: a tensor with one row for each client, its scale,
-    its target, each client's share toward that, and its shift. These three are empty if there is no correction.
-    With a `hidden` layer, `x` is that layer's output at the start.
+    `places`, `labels` and `counts` are steps × clients × rows. A row's inputs lie at its place in the `table`, and it
+    counts with the negative rate over its batch's size. With a `hidden` layer, the table has that layer's outputs at
+    the start. `weight` and `bias` each hold the fields of `dense.Moving`: a tensor with one row for each client, its
+    scale, its target, each client's share toward that, and its shift. These three are empty if there is no correction.
     """
     rows, classes = labels.shape[2], bias[0].shape[1]
     logits = np.empty((*labels.shape, classes), np.float32)
-    room = tuple(np.empty((1, 1, rows, size), np.float32) for size in (classes, x.shape[3], x.shape[3]))
+    room = tuple(empty(rows, size) for size in (classes, table.shape[1], table.shape[1]))
     hidden = hidden or Hidden(logits[:0, 0], logits[:0, 0], np.float32(0), logits[:0].ravel(), 0, 0, bias)
-    _train(x, labels, counts, weight, bias, hidden, logits, room)
+    _train(table, places, labels, counts, weight, bias, hidden, logits, room)
     return logits
 
 
 @kernel
 def _train(
-    x: np.ndarray,
+    table: np.ndarray,
+    places: np.ndarray,
     labels: np.ndarray,
     counts: np.ndarray,
     weight: tuple,
@@ -65,23 +74,21 @@ def _train(
     logits: np.ndarray,
     room: tuple,
 ) -> None:
-    (steps, clients, rows, inputs) = x.shape
-    change, features, at_features = room[0][0, 0], room[1][0, 0], room[2][0, 0]
+    steps, clients, rows = places.shape
+    inputs = table.shape[1]
+    change, features, at_features = room
     classes = change.shape[1]
     for client in range(clients):
         for step in range(steps):
             first = (step * clients + client) * rows
             done = hidden.done + step * hidden.width
-            source, start = x, first * inputs
+            _gather(table, places, first, features)
             if len(hidden.gram):
-                for place in range(rows * inputs):
-                    put(features, place, get(x, start + place))
                 _activate(hidden, client, done, features)
-                source, start = room[1], 0
             for row in range(rows):
                 for output in range(classes):
                     line = client * classes + output
-                    logit = _dot(source, start + row * inputs, weight[0], line * inputs, inputs) + get(bias[0], line)
+                    logit = _dot(features, row * inputs, weight[0], line * inputs, inputs) + get(bias[0], line)
                     put(logits, (first + row) * classes + output, logit)
                 _softmax_change(logits, first + row, get(labels, first + row), get(counts, first + row), change, row)
             matrix = weight[0], client * classes * inputs, inputs
@@ -93,7 +100,20 @@ def _train(
             _descend_bias(bias, client, change)
             for place in range(change.size):
                 put(change, place, get(change, place) * weight[1])
-            _add_product(matrix, (change, 0, 1, classes), (source, start, inputs), (classes, rows, inputs))
+            _add_product(matrix, (change, 0, 1, classes), (features, 0, inputs), (classes, rows, inputs))
+
+
+@helper
+def _gather(table: np.ndarray, places: np.ndarray, first: int, features: np.ndarray) -> None:
+    """A span of each row in turn, so that the processor fetches all the rows at once."""
+    rows, inputs = features.shape
+    whole = inputs - inputs % SPAN
+    for term in range(0, whole, SPAN):
+        for row in range(rows):
+            store(features, row * inputs + term, load(table, get(places, first + row) * inputs + term, zeros(SPAN)))
+    for row in range(rows):
+        for term in range(whole, inputs):
+            put(features, row * inputs + term, get(table, get(places, first + row) * inputs + term))
 
 
 @helper
