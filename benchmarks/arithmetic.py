@@ -13,18 +13,19 @@ from fl_experiments.app.run.build import PythonParts, build
 from fl_experiments.engines.stacked.kernels.factors import product
 from fl_experiments.engines.workload import measure_workload
 
-ROWS = ["niid", "cnn", "dropout_cnn", "2nn_momentum", "linear", "mlp", "lenet"]
+ROWS = ["niid", "cnn", "dropout_cnn", "2nn_momentum", "linear", "mlp", "lenet", "one_client", "resnet18"]
+ROWS += ["vit", "lstm", "gru", "lstm_lm", "lora", "cnn_bn", "resnet20_bn", "resnet18_gn"]
 
 
 def products_in_a_round(overrides: list[str]) -> float:
-    """A layer multiplies once forward and twice backward. The first needs no gradient at its input."""
+    """A layer multiplies once forward and twice backward. The first, or a frozen one, needs one gradient less."""
     config = plan_run(Composer(HERE), parse([*overrides, "engine=loop"])).job.config
     setup = build(config, PythonParts())[0].trainer.setup
     train = setup.federation.train
     one_row = measure_workload(setup.context, setup.federation.rows, train.rows[:1])
     first_layer, _ = next(iter(one_row.layers.values()))
-    rows = config["clients_per_round"] * train.sizes.mean() * (config["local"]["epochs"] or 1)
-    return rows * (3 * one_row.products - first_layer)
+    rows = min(config["clients_per_round"], len(train.sizes)) * train.sizes.mean() * (config["local"]["epochs"] or 1)
+    return rows * (3 * one_row.products - one_row.frozen_products - first_layer)
 
 
 def main() -> None:

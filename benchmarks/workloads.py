@@ -64,7 +64,7 @@ class Workload:
             "coloured": scratch / f"coloured_{self.coloured_rows}.npz",
         }
         if self.coloured_rows:
-            made_up_images(files["coloured"], (3, 32, 32), self.coloured_rows, 200)
+            made_up_images(coloured, (3, 32, 32), self.coloured_rows, 200)
         every = 1 if self.scored else 1000
         return [*self.overrides.format(**files, images=images).split(), f"device={device}", f"eval.every={every}"]
 
