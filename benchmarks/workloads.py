@@ -101,14 +101,14 @@ def _residual(model: str, rows: int, batch: int, cohort: int, rate: float, round
     return Workload(f"{COLOURED} {words}", rounds, target, False, None, 0.15, 0.3, coloured_rows=20 * rows)
 
 
-NIID = Workload(f"{MOMENTUM} local.batch_size=64 optimizer.lr=0.03 model=lenet", 6, 4.5)
-CNN = Workload(f"{IMAGES} partition.clients=200 optimizer.lr=0.03 model=cnn", 2, 1.8)
-DROPOUT = Workload(f"{IMAGES} partition.clients=300 local.batch_size=20 optimizer.lr=0.05 model=dropout_cnn", 2, 1.6)
+NIID = Workload(f"{MOMENTUM} local.batch_size=64 optimizer.lr=0.03 model=lenet", 10, 4.5)
+CNN = Workload(f"{IMAGES} partition.clients=200 optimizer.lr=0.03 model=cnn", 3, 1.8)
+DROPOUT = Workload(f"{IMAGES} partition.clients=300 local.batch_size=20 optimizer.lr=0.05 model=dropout_cnn", 4, 1.6)
 WORKLOADS = {
     "niid": NIID,
     "cnn": CNN,
     "dropout_cnn": DROPOUT,
-    "2nn_momentum": Workload(f"{MOMENTUM} local.batch_size=32 optimizer.lr=0.01 model.hidden=[200,200]", 6, 2.2),
+    "2nn_momentum": Workload(f"{MOMENTUM} local.batch_size=32 optimizer.lr=0.01 model.hidden=[200,200]", 8, 2.2),
     "niid_own": NIID.own("own_lenet"),
     "cnn_own": CNN.own("own_cnn"),
     "dropout_own": DROPOUT.own("dropout_cnn"),
@@ -119,20 +119,20 @@ WORKLOADS = {
     "mlp": Workload(
         f"{SMALL} clients_per_round=100 optimizer.lr=0.05", 60, 8, others_rounds=40, also_against=("c401f02",)
     ),
-    "fedprox": Workload(f"{SMALL} clients_per_round=100 optimizer.lr=0.05 algo=fedprox", 15, 6),
-    "lenet": Workload(f"{SMALL} model=lenet clients_per_round=20 optimizer.lr=0.1", 30, 6),
+    "fedprox": Workload(f"{SMALL} clients_per_round=100 optimizer.lr=0.05 algo=fedprox", 20, 6),
+    "lenet": Workload(f"{SMALL} model=lenet clients_per_round=20 optimizer.lr=0.1", 50, 6),
     # The twelve plain runs take minutes, so they are timed once.
     "sweep": Workload(
-        "-m experiment=fedprox_synthetic algo=fedprox algo.mu=0,0.01,0.1,1 seed=0,1,2", 10, 50, False, 1, 0.2
+        "-m experiment=fedprox_synthetic algo=fedprox algo.mu=0,0.01,0.1,1 seed=0,1,2", 20, 50, False, 1, 0.2
     ),
     # After so few steps, BatchNorm's statistics make the accuracy depend much on the order of the batches.
     "resnet18": Workload(
         f"{SMALL} model=resnet18 clients_per_round=2 local.epochs=2 optimizer.lr=0.001 eval.max_clients=40",
-        rounds=5,
+        rounds=7,
         target=0.9,
         with_pfl=False,
         plain_repeats=1,
-        least_accuracy=0.15,
+        least_accuracy=0.3,
         accuracy_gap=0.15,
     ),
     "lstm_lm": Workload("data=text data.path={text} partition.clients=100 optimizer.lr=0.5", 20, 2.2, False, None, 0.2),
@@ -140,7 +140,7 @@ WORKLOADS = {
     "vit": Workload(f"{BY_LINE} model=own_vit optimizer=adamw", 4, 2.2, False),
     "lstm": Workload(f"{BY_LINE} model=own_lstm optimizer.lr=0.5", 8, 2.2, False, None, 0.2, 0.15),
     "gru": Workload(f"{BY_LINE} model=own_gru optimizer.lr=0.3", 8, 2.2, False, None, 0.3, 0.1),
-    "lora": Workload(LORA, 10, 1.6, False, None, 0.45, 0.3),
+    "lora": Workload(LORA, 10, 1.6, False, None, 0.6, 0.15),
     "cnn_bn": _residual("cnn_bn", 96, 32, 10, 0.02, 5, 1.7),
     "resnet20_bn": _residual("resnet20_bn", 96, 32, 4, 0.05, 6, 1.5),
     # Its few steps learn little. But each takes all of a client's rows, so the contenders must end alike.
