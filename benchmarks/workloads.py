@@ -58,11 +58,8 @@ class Workload:
         if not (text := scratch / "lines.txt").exists():  # Python's own help, as a corpus
             lines = [line.strip() for each in topics.values() for line in each.splitlines() if len(line.strip()) > 40]
             text.write_text("\n".join(lines), encoding="utf-8")
-        files = {
-            "text": text,
-            "topics": _labelled_lines(scratch / "topics.csv"),
-            "coloured": scratch / f"coloured_{self.coloured_rows}.npz",
-        }
+        coloured = scratch / f"coloured_{self.coloured_rows}.npz"  # a process keeps what it has read under a name
+        files = {"text": text, "topics": _labelled_lines(scratch / "topics.csv"), "coloured": coloured}
         if self.coloured_rows:
             made_up_images(coloured, (3, 32, 32), self.coloured_rows, 200)
         every = 1 if self.scored else 1000
