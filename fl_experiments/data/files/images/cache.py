@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import suppress
@@ -78,7 +79,7 @@ def _on_disk(decode: Decode, shape: tuple[int, ...], name: str, version: str, bu
                 _make_room(folder, name, budget - size)
                 _write(decode, shape[0], file)
     with suppress(OSError):  # the cache may be read-only
-        os.utime(file)
+        os.utime(file, ns=(time.time_ns(),) * 2)  # the system's own stamp is too coarse to order two quick uses
     return np.asarray(np.memmap(file, np.uint8, "r", shape=shape))
 
 
