@@ -73,7 +73,8 @@ def measure(workload: Workload, options: argparse.Namespace, scratch: Path) -> d
             pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
             workers[who] = worker = stack.enter_context(subprocess.Popen(words, **pipes, env=environment, cwd=scratch))
             # The product chooses its own threads, and needs only the warm-up.
-            threads[who] = trial(worker, 0, 1).threads if is_ours else best_threads(worker, workload)
+            warm_up = workload.rounds if workload.with_pfl and workload.rounds <= 10 else 1  # enough for the kernels
+            threads[who] = trial(worker, 0, warm_up).threads if is_ours else best_threads(worker, workload)
         for _ in range(options.repeats):
             for who, worker in workers.items():
                 if not _has_enough(who, trials, workload):

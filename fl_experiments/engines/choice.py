@@ -193,9 +193,8 @@ def _require_gain_on_device(context: TrainingContext, workload: Workload, engine
     """
     verdicts = workload.verdicts
     verdicts[TWO_FIT] = True
-    is_mapped = any(op.is_mapped for op in engine.training.ops)
-    may_be_slower = is_mapped and (workload.recurrent_products or workload.products > MOST_UNTIMED_PRODUCTS)
-    if engine.training.random and may_be_slower and workload.began_with is None:
+    may_be_slower = workload.recurrent_products or workload.products > MOST_UNTIMED_PRODUCTS
+    if engine.training.random and engine.training.is_mapped and may_be_slower and workload.began_with is None:
         raise Unstackable("torch's own kernels may be faster for this model, and its dropout rules out a timing")
     if STACKING_IS_FASTER not in verdicts and not engine.training.random and workload.products >= FEWEST_TIMED_PRODUCTS:
         verdicts[STACKING_IS_FASTER] = from_first(stacking_is_faster(context, workload, engine, engine.loop))
@@ -211,7 +210,7 @@ def _most_workers(engine: str, products: int) -> int:
 def _part_size(engine: Engine, workload: Workload, workers: int) -> int:
     """The most clients that one of so many workers trains at once."""
     room = CPU_BLOCK_BYTES // min(workers, 4) + workload.frozen_bytes
-    if isinstance(engine, StackedEngine) and any(op.is_mapped for op in engine.training.ops):
+    if isinstance(engine, StackedEngine) and engine.training.is_mapped:
         room *= 2  # Python's part of a step is larger there
     fitting = max(1, room // workload.footprint) if engine.name == "stacked" else 1
     return fitting + fitting // 2  # parts come out smaller than that, and fewer parts need less of Python

@@ -23,7 +23,7 @@ def training_settings(deterministic: bool, under_vmap: bool) -> Iterator[None]:
         if deterministic:  # the fused attention kernels add in a fixed order only at this level
             stack.callback(torch.set_deterministic_debug_mode, torch.get_deterministic_debug_mode())
             torch.set_deterministic_debug_mode(REFUSE)
-        if under_vmap:  # the proof of stacking runs in float64, where CUDA has only the plain attention
+        if under_vmap:  # as DP-SGD takes several rows at once; only the plain attention is known to work there
             stack.enter_context(sdpa_kernel(SDPBackend.MATH))
         yield
 

@@ -62,6 +62,7 @@ class Program:
     def _take(self, ops: Sequence[Op]) -> None:
         self.ops = ops
         self.random = any(op.may_draw for op in ops)
+        self.is_mapped = any(op.is_mapped for op in ops)
         self.may_squeeze = any(op.may_squeeze for op in ops)
         last_reader = {position: number for number, op in enumerate(ops) for position in op.inputs}
         self.spent = [[position for position in op.inputs if last_reader[position] == n] for n, op in enumerate(ops)]

@@ -80,6 +80,7 @@ def proven_programs(
                 warnings.filterwarnings("error", ".*performance drop")  # vmap would loop over the clients itself
                 trial = _Trial(context, rows, index, dtype)
                 _check_layers(training)
+                _check_layers(scoring)
                 for counts in blocks:
                     trial.compare(training, counts)
                 training = trial.with_proven_masks(training, blocks[0])
@@ -165,9 +166,9 @@ class _Trial:
         layout = self.context.layout
         tolerance = TOLERANCES[self.dtype]
         with torch.set_grad_enabled(program.training):
-            ours, stacked, mode = self._stacked(program, range(len(counts)), counts, drops=False)
+            ours, stacked, real, _ = self._stacked(program, range(len(counts)), counts, drops=False)
             directions = torch.rand(ours.shape, generator=torch.Generator().manual_seed(1)).to(ours)
-            directions = directions if mode.real is None else directions * mode.real[..., None]
+            directions = directions * real[..., None]
             gradients = _gradients(ours * directions, [stacked[name] for name in layout.weights.names])
             for client, count in enumerate(counts):
                 try:
@@ -185,10 +186,10 @@ class _Trial:
 
     def with_proven_masks(self, program: Program, counts: Sequence[int]) -> Program:
         """Require that padding changes no mask of dropout. A program that draws none is marked so."""
-        if not any(op.is_mapped for op in program.ops):
+        if not program.is_mapped:
             return program
-        together, _, mode = self._stacked(program, range(len(counts)), counts, drops=True)
-        if not mode.draws:
+        together, _, _, draws = self._stacked(program, range(len(counts)), counts, drops=True)
+        if not draws:
             return program.with_ops([replace(op, may_draw=op.may_draw and not op.is_mapped) for op in program.ops])
         alone = self._stacked(program, [1], counts[1:2], drops=True)[0]
         reason = "its dropout would depend on the padding"
@@ -206,7 +207,7 @@ class _Trial:
         try:
             for clients, rows in ((range(len(counts)), counts), ([1], counts[1:2])):
                 found, expected = (self._stacked(each, clients, rows, drops=False) for each in (skipping, program))
-                real = expected[2].real
+                real = expected[2]
                 _require_close([found[0][real]], [expected[0][real]], TOLERANCES[self.dtype], "")
         except Unstackable:
             return False
@@ -240,8 +241,8 @@ class _Trial:
 
     def _stacked(
         self, program: Program, clients: Sequence[int], counts: Sequence[int], drops: bool
-    ) -> tuple[Tensor, dict[str, Tensor], Mode]:
-        """The clients' values as clients × rows × any, their tensors after the pass, and its mode."""
+    ) -> tuple[Tensor, dict[str, Tensor], Tensor, int]:
+        """The values as clients × rows × any, the tensors afterwards, the real rows, and the masks drawn."""
         width = counts[0]
         batch = self._batch(self.index[list(clients), :width])
         real = (torch.arange(width) < torch.tensor(counts)[:, None]).to(self.context.device)
@@ -255,7 +256,7 @@ class _Trial:
         mode = Mode(len(clients), None if real.all() or not program.training else real, keys, drops=drops)
         output = run_task(self.context, program, program.bind(stacked, len(clients)), mode, batch)
         values = self._by_row(output, batch).unflatten(0, (len(clients), width))
-        return values, stacked, replace(mode, real=real)
+        return values, stacked, real, mode.draws
 
     def _alone(self, client: int, count: int, training: bool) -> Tensor:
         """The module's own values for a client's real rows. In eval mode nothing watches, so it takes its shortcuts."""

@@ -86,7 +86,6 @@ def _savings(context: TrainingContext, workload: Workload, program: Program) -> 
     values = workload.run_rows * workload.row_bytes / context.dtype.itemsize
     pooled = pooled_convolutions(program)
     in_winograds_form = [number for number, op in enumerate(program.ops) if number not in pooled and suits_winograd(op)]
-    is_mapped = any(op.is_mapped for op in program.ops)
     saved: dict[str, float] = {}
     if pooled:
         saved |= dict.fromkeys(("forward", "backward"), SAVED_ON_A_VALUE * measured(pooled, 1) * workload.run_rows / 2)
@@ -94,9 +93,9 @@ def _savings(context: TrainingContext, workload: Workload, program: Program) -> 
         saved["winograd"] = SAVED_ON_A_PRODUCT * measured(in_winograds_form, 0) * steps
     if normalisations(program):
         saved["normalisation"] = SAVED_ON_A_PASS * values
-    if is_mapped and program.random:
+    if program.is_mapped and program.random:
         saved["dropout"] = SAVED_ON_A_PASS * values
-    if is_mapped and workload.recurrent_products:
+    if program.is_mapped and workload.recurrent_products:
         saved["recurrence"] = SAVED_ON_A_PRODUCT * workload.recurrent_products * steps + SAVED_ON_A_VALUE * values / 4
     sections = Sections(context, program)
     if sections.deferrable is not None:
