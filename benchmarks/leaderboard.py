@@ -1,69 +1,129 @@
-"""Prints the tables of docs/leaderboard.md from a finished sweep of experiment=leaderboard, with each method's cost.
+"""Runs the leaderboard, and prints a table for each family of methods.
 
-The sweep's own timings are shares of jobs that trained together. So each method trains a few more rounds here, alone
-on one thread, for its CPU time.
+Each method has its own grid, and so its own sweep of experiment=leaderboard, in OUTPUT/FAMILY/METHOD. Ctrl-C writes
+checkpoints, and the same command then goes on from them.
 """
 
 import argparse
-import tempfile
-import time
-from itertools import pairwise
+import os
+import sys
+from contextlib import redirect_stdout
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
-from statistics import median
 
 import pandas as pd
 
 import fl_experiments as fl
 from fl_experiments.app.config.overrides import quoted
 
-TIMED_ROUNDS = 6
+LAST_ROUNDS = 0.2
+"""A curve is flat if it gains little in this share of its rounds."""
 
 
-def cpu_seconds_a_round(run: pd.Series) -> float:
-    """The median over the rounds after the first, which also pays for starting, and before the evaluated last."""
-    ends: list[float] = []
-    overrides = [f"{key}={run[key]}" for key in ("algo", "partition.alpha", "optimizer.lr")]
-    overrides += [f"data.path={quoted(run['data.path'])}"] if pd.notna(run["data.path"]) else []
-    with tempfile.TemporaryDirectory() as folder:
-        fl.sweep(
-            "experiment=leaderboard",
-            *overrides,
-            "seed=0",
-            f"rounds={TIMED_ROUNDS + 2}",
-            "device.threads=1",
-            folder=folder,
-            callbacks=[lambda _: ends.append(time.process_time())],
-            quiet=True,
-        )
-    return median(later - earlier for earlier, later in pairwise(ends[:-1]))
+@dataclass(frozen=True)
+class Family:
+    """Methods that solve one problem. The first is the baseline."""
+
+    setting: str
+    methods: dict[str, str]
+    """For each option of `algo`, its grid beside the three rates, and any fixed keys."""
 
 
-def score_text(cell: pd.Series) -> str:
-    text = f"{100 * cell['test_mean']:.1f} ± {100 * cell['test_std']:.1f}"
-    marks = " †" * pd.notna(cell["inactive"]) + " ‡" * bool(cell["lost_seeds"])
-    return (f"**{text}**" if cell["best"] else text) + marks
+FINE_TUNED = "eval.finetune_steps=20"
+FAMILIES = {
+    "global": Family(
+        "",
+        {
+            "fedavg": "",
+            "fedprox": "algo.mu=0.01,0.1,1",
+            "scaffold": "",
+            "feddyn": "algo.alpha=0.03,0.1,0.3",
+            "fedcm": "algo.alpha=0.1,0.3,0.6",
+            "fedspeed": "algo.alpha=0.03,0.1,0.3",
+            "fedsam": "algo.rho=0.01,0.03,0.1",
+            "moon": "algo.mu=0.1,1,5",
+            "fedlc": "algo.tau=0.1,1,3",
+            "fedntd": "algo.beta=0.3,1,3",
+            "feddecorr": "algo.beta=0.01,0.1,0.5",
+            "fedexp": "algo.epsilon=0.001,0.01,0.1",
+            "fedacg": "algo.lam=0.5,0.7,0.85",
+            "fedvarp": "",
+            "ccvr": "",  # its own keys act only after the last round, where halving cannot see them
+            "dga": "algo.beta=0.3,1,3",
+            "qffl": "algo.q=0.01,0.1,1",
+        },
+    ),
+    "personal": Family(
+        "partition.alpha=0.5",
+        {
+            "fedavg": FINE_TUNED,
+            "local": "",
+            "fedper": "",
+            "fedrep": "algo.head_epochs=1,3",
+            "lg_fedavg": "",
+            "fedrod": "",
+            "fedpac": "algo.lam=0.1,1,5",
+            "fedproto": "algo.lam=0.1,1,10",
+            "ditto": "algo.lam=0.1,0.5,2",
+            "apfl": "algo.alpha=0.1,0.25,0.5",
+            "fedala": "algo.lr=0.1,1 algo.max_epochs=10",
+            "pfedme": "algo.lam=1,3,6 algo.personal_lr=0.05 algo.personal_steps=3",
+            "per_fedavg": "algo.alpha=0.01,0.03,0.1",
+            "fedbabu": "algo.finetune_epochs=1,3",
+            "fedamp": "algo.sigma=1,10,100 algo.alpha=10",
+            "ifca": "algo.clusters=2,4",
+            "cfl": "algo.largest_above=0.4,0.8,1.6",
+        },
+    ),
+    "architectures": Family(
+        "partition.alpha=0.5 data.server_fraction=0.1 +model@client_models.deep=mlp client_models.deep.hidden=[24,24]",
+        {
+            "local": "",
+            "fedproto": "algo.lam=0.1,1,10",
+            "fedgh": "algo.server_lr=0.003,0.01,0.03",
+            "fedtgp": "algo.lam=0.1,1,10 algo.server_epochs=5",
+            "feddf": f"algo.lr=0.0003,0.001 algo.steps=10 {FINE_TUNED}",
+        },
+    ),
+    "widths": Family(
+        "partition.alpha=0.5",
+        {"fedavg": "", "heterofl": "algo.widths=[1,0.5,0.25]", "fedrolex": "algo.widths=[1,0.5,0.25]"},
+    ),
+    "topologies": Family(
+        "partition.clients=12 clients_per_round=12",
+        {
+            "fedavg": "",
+            "gossip": "",
+            "gradient_tracking": "",
+            "hierfavg": "algo.edges=3 rounds=50 scheduler.milestones=[31,41] eval.every=5",
+            "splitfed": "",
+        },
+    ),
+}
+
+
+def train(family: Family, algo: str, folder: Path) -> None:
+    overrides = ["experiment=leaderboard", f"algo={algo}", *family.setting.split(), *family.methods[algo].split()]
+    if data := os.environ.get("FL_EXPERIMENTS_FASHION_MNIST"):
+        overrides.append(f"data.path={quoted(data)}")
+    with redirect_stdout(sys.stderr):  # The standard output is for the tables.
+        fl.sweep(*overrides, "device.threads=1", folder=folder)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="the sweep's folder")
-    folder = parser.parse_args().folder
-    table, runs = fl.load_table(folder), fl.load_results(folder).query("status == 'finished'")
-    alphas, costs = sorted(set(table["partition.alpha"])), {}
-    for cell in table[table["partition.alpha"] == alphas[0]].drop_duplicates("algo").to_dict("records"):
-        keys = ["algo", "partition.alpha", "optimizer.lr"]
-        run = runs[(runs[keys] == [cell[key] for key in keys]).all(axis="columns")].iloc[0]
-        megabytes = [f"{run[f'bytes/{way}'] / 1e6:.3g}" for way in ("up", "down")]
-        costs[cell["algo"]] = [f"{1000 * cpu_seconds_a_round(run):.0f}", *megabytes]
-
-    headings = ["`algo`", *(f"α = {alpha:g}" for alpha in alphas), "Rates", "CPU ms a round", "MB up", "MB down"]
-    for scored, cells in table.groupby("scored"):
-        print(f"\nscored={scored}\n\n| {' | '.join(headings)} |\n|{'---|' * len(headings)}")
-        for algo in cells.groupby("algo")["val_mean"].mean().sort_values(ascending=False).index:
-            own = cells[cells["algo"] == algo].sort_values("partition.alpha")
-            name = f"`{algo}`" + ", fine-tuned" * own["metric"].iloc[0].startswith("finetuned")
-            rates = ", ".join(f"{rate:g}" for rate in own["optimizer.lr"])
-            print(f"| {' | '.join([name, *(score_text(cell) for _, cell in own.iterrows()), rates, *costs[algo]])} |")
+    parser.add_argument("--only", nargs="+", metavar="FAMILY/METHOD", default=["*"], help="* is a wildcard")
+    parser.add_argument("--output", type=Path, default=Path("outputs/leaderboard"), help="where the runs lie")
+    parser.add_argument("--show", action="store_true", help="print what has finished, and train nothing")
+    options = parser.parse_args()
+    for name, family in FAMILIES.items():
+        chosen = [algo for algo in family.methods if any(fnmatchcase(f"{name}/{algo}", each) for each in options.only)]
+        for algo in [] if options.show else chosen:
+            try:
+                train(family, algo, options.output / name / algo)
+            except fl.InputError as error:
+                print(f"{name}/{algo} is skipped: {error}", file=sys.stderr)
 
 
 if __name__ == "__main__":

@@ -4,10 +4,10 @@ import math
 from dataclasses import dataclass, replace
 
 import numpy as np
-from torch import nn
+from torch import Tensor, nn
 
 from fl_experiments import Partition
-from fl_experiments.algorithms import Clients, Model, ServerState
+from fl_experiments.algorithms import Clients, Model, Server, ServerState
 from fl_experiments.algorithms.different_models.heterofl import HeteroFl
 
 
@@ -37,7 +37,18 @@ class TwoShards(Partition):
 
 
 @dataclass(frozen=True)
-class WithLocalAccuracy(HeteroFl):
+class MeasuredWhenScored(HeteroFl):
+    """Measures BatchNorm's statistics only `every` so many rounds. Training never reads them, so no score changes."""
+
+    every: int
+
+    def buffers_for(self, server: Server, weights: Tensor) -> Tensor:
+        is_scored = server.is_last_round or server.state.round % self.every == 0
+        return super().buffers_for(server, weights) if is_scored else server.state.buffers
+
+
+@dataclass(frozen=True)
+class WithLocalAccuracy(MeasuredWhenScored):
     """Scores the global model once more on each client's test rows, with logits of 0 for the classes that it lacks."""
 
     traits = replace(HeteroFl.traits, personal=True)

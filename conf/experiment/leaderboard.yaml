@@ -1,22 +1,22 @@
 # @package _global_
-# Global and personal methods on Fashion-MNIST at two levels of skew. Each has the same rates to choose from.
+# The leaderboard's setting on Fashion-MNIST, in which one method is tuned by successive halving and run on ten seeds.
 defaults:
   - override /data: fashion_mnist
   - override /partition: dirichlet
-rounds: 15
-clients_per_round: 20
-partition: {clients: 50, min_rows: 40}
+  - override /scheduler: multistep
+  - override /system: uniform
+  - override /tuning: halving
+rounds: 100
+clients_per_round: 10
+data: {labelled_fraction: 0.1}  # few rows to train on, so that the curves flatten soon; many to score on
+partition: {clients: 50, alpha: 0.1, min_rows: 100}
 model: {hidden: [32]}
-local: {steps: 20, batch_size: 25}
-algo: {head_epochs: 1, finetune_epochs: 1}  # FedRep's and FedBABU's; their defaults of 10 would dwarf the others' work
-eval: {every: 15, finetune_steps: 20}
-report: {personal_apart: true}
+local: {steps: 10, batch_size: 16}
+eval: {every: 10}
+scheduler: {milestones: [61, 81], gamma: 0.3}
 hydra:
   mode: MULTIRUN
   sweeper:
     params:
-      algo: "fedavg,fedprox,scaffold,feddyn,fedacg,fedexp,fedsam,moon,fedlc,fedntd,dga,qffl,\
-        local,fedper,fedrep,fedbabu,lg_fedavg,fedrod,ditto,apfl,pfedme,per_fedavg,fedproto,ifca"
-      partition.alpha: 0.1,1
       optimizer.lr: 0.03,0.1,0.3
-      seed: 0,1,2
+      seed: range(10)

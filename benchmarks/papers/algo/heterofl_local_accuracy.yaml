@@ -3,3 +3,4 @@ widths: [1.0]
 scaler: true
 mask_classes: true
 redraw: true
+every: ${eval.every}

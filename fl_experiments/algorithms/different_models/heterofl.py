@@ -3,6 +3,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
+from torch import Tensor
 
 from fl_experiments.algorithms import (
     Clients,
@@ -73,7 +74,11 @@ class HeteroFl(FedAvg):
             return server.state
         before = server.state.weights
         weights = server.step(sums / holders.where(holders > 0, 1)).weights.where(holders > 0, before)
-        return server.state.with_model(Model(weights, server.batch_statistics(weights)))
+        return server.state.with_model(Model(weights, self.buffers_for(server, weights)))
+
+    def buffers_for(self, server: Server, weights: Tensor) -> Tensor:
+        """The buffers of a round's new global model. Those of narrower models do not fit it, so they are measured."""
+        return server.batch_statistics(weights)
 
     def train(self, clients: Clients, server: ServerState) -> Trained:
         if not self.mask_classes:

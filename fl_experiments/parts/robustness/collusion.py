@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from statistics import NormalDist
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,19 +16,30 @@ from fl_experiments.parts.part import ExchangeRecord, Part
 from fl_experiments.parts.robustness.own import OwnFunction
 
 
-class Moments:
-    """The count, mean and deviation of rows that arrive block by block (Chan et al., 1979)."""
+class RowMean:
+    """The count and mean of rows that arrive block by block."""
 
     def __init__(self, rows: Tensor) -> None:
         self.count = len(rows)
         self.mean = rows.mean(0)
-        self.squares = (rows - self.mean).square().sum(0)
 
-    def absorb(self, other: "Moments") -> None:
-        gap = other.mean - self.mean
-        count = self.count + other.count
-        self.squares = self.squares + other.squares + gap.square() * (self.count * other.count / count)
-        self.count, self.mean = count, self.mean + gap * (other.count / count)
+    def add(self, rows: Tensor) -> None:
+        self.count += len(rows)
+        self.mean.lerp_(rows[0] if len(rows) == 1 else rows.mean(0), len(rows) / self.count)
+
+
+class Moments(RowMean):
+    """Their deviation too (Chan et al., 1979)."""
+
+    def __init__(self, rows: Tensor) -> None:
+        super().__init__(rows)
+        self.squares = (rows - self.mean).square_().sum(0)
+
+    def add(self, rows: Tensor) -> None:
+        block = Moments(rows)
+        gap = block.mean - self.mean
+        self.squares += block.squares.addcmul_(gap, gap, value=self.count * block.count / (self.count + block.count))
+        super().add(rows)
 
     @property
     def deviation(self) -> Tensor:
@@ -40,8 +52,9 @@ class InnerProductManipulation:
     """Sends `-scale` times the honest mean (Xie et al., 2019)."""
 
     scale: float
+    summary = RowMean
 
-    def __call__(self, honest: Moments, attackers: int) -> Tensor:
+    def __call__(self, honest: RowMean, attackers: int) -> Tensor:
         return -self.scale * honest.mean
 
 
@@ -51,6 +64,7 @@ class LittleIsEnough:
 
     scale: float
     z: float | None
+    summary = Moments
 
     def __call__(self, honest: Moments, attackers: int) -> Tensor:
         z = papers_z(honest.count, attackers) if self.z is None else self.z
@@ -132,17 +146,21 @@ class FromMoments(Collusion):
     ) -> None:
         super().__init__(attackers, does)
         self.attack = attack
-        self.honest: dict[str, Moments] = {}
+        self.honest: dict[str, Any] = {}
+        """The attack's `summary` of the honest uploads of each name."""
 
     def _observe(self, honest: Message) -> None:
-        _add_moments(self.honest, honest)
+        if honest.name in self.honest:
+            self.honest[honest.name].add(honest.values.dense())
+        else:
+            self.honest[honest.name] = self.attack.summary(honest.values.dense())
 
     def _forged(self, own: Sequence[Message]) -> Iterable[Tensor]:
-        theirs: dict[str, Moments] = {}
-        for message in own:
-            _add_moments(theirs, message)
-        [(name, moments)] = theirs.items()
-        vector = self.attack(self.honest.get(name, moments), moments.count)
+        name = own[0].name
+        if name not in self.honest:
+            for message in own:
+                self._observe(message)
+        vector = self.attack(self.honest[name], sum(len(message.clients) for message in own))
         return (vector.repeat(len(message.clients), 1) for message in own)
 
     def _forget(self) -> None:
@@ -174,9 +192,3 @@ class OwnAttack(Collusion):
 
     def _forget(self) -> None:
         self.honest = {}
-
-
-def _add_moments(moments: dict[str, Moments], message: Message) -> None:
-    block = Moments(message.values.dense())
-    if moments.setdefault(message.name, block) is not block:
-        moments[message.name].absorb(block)

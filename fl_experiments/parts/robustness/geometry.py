@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 
 VALUES_AT_ONCE = 1 << 22
-"""The uploads are converted to float64 in pieces of this many values, to spare memory."""
+"""The uploads are worked on in pieces of this many values, to spare memory."""
+VALUES_IN_CACHE = 1 << 17
+"""On a CPU, smaller pieces are quicker."""
 
 
 def squared_distances(rows: Tensor) -> Tensor:
@@ -20,7 +22,7 @@ def squared_distances(rows: Tensor) -> Tensor:
     middle = (len(rows) - 1) // 2
     typical = by_length[middle : middle + 1]
     products = rows.new_zeros(len(rows), len(rows), dtype=wide)
-    for piece in rows.split(max(1, VALUES_AT_ONCE // len(rows)), dim=1):
+    for piece in rows.split(_piece_width(rows), dim=1):
         centred = piece.to(wide) - _finite(piece[typical]).to(wide)
         products.addmm_(centred, centred.T)
     squares = products.diagonal()
@@ -32,7 +34,7 @@ def cosines(rows: Tensor) -> Tensor:
     """The matrix of cosines between finite rows, in float64. A row of zeros has 0 with all."""
     largest = rows.abs().amax(1, keepdim=True)
     products = rows.new_zeros(len(rows), len(rows), dtype=_widest(rows))
-    for piece in rows.split(max(1, VALUES_AT_ONCE // len(rows)), dim=1):
+    for piece in rows.split(_piece_width(rows), dim=1):
         scaled = _finite(piece.to(products.dtype) / largest)  # so that no square overflows
         products.addmm_(scaled, scaled.T)
     lengths = products.diagonal().sqrt()
@@ -41,20 +43,30 @@ def cosines(rows: Tensor) -> Tensor:
 
 def distances_to(point: Tensor, rows: Tensor) -> Tensor:
     """Each row's Euclidean distance from a point. It is infinite if the row is not finite, or its square overflows."""
-    return torch.linalg.vector_norm(rows - point, dim=1).nan_to_num(math.inf, math.inf)
+    width = _piece_width(rows)
+    pieces = zip(rows.split(width, dim=1), point.split(width), strict=True)
+    parts = torch.stack([torch.linalg.vector_norm(piece - of_point, dim=1) for piece, of_point in pieces])
+    distances = torch.linalg.vector_norm(parts, dim=0)
+    return distances.nan_to_num(math.inf, math.inf)
 
 
 class SafeRows:
     """A matrix for weighted sums in which a row of weight 0 plays no part, although 0 × inf is NaN."""
 
     def __init__(self, rows: Tensor) -> None:
-        self.finite = _finite(rows)
-        self.spoilt = ~rows.abs().amax(1).isfinite()
+        self.spoilt = ~(rows.amin(1).isfinite() & rows.amax(1).isfinite())
+        # On a GPU, asking whether the copy is needed would be a host-device sync.
+        self.finite = rows if rows.is_cpu and not self.spoilt.any() else _finite(rows)
 
     def weighted_sum(self, weights: Tensor) -> Tensor:
         """`weights @ rows`, for a vector or a matrix of weights. A sum that includes a non-finite row is NaN."""
         weights = weights.to(self.finite.dtype)
         return weights.masked_fill(self.spoilt & (weights != 0), math.nan) @ self.finite
+
+
+def _piece_width(rows: Tensor) -> int:
+    widest = max(1, VALUES_AT_ONCE // len(rows))
+    return min(widest, max(VALUES_IN_CACHE // len(rows), 1024)) if rows.is_cpu else widest
 
 
 def _widest(rows: Tensor) -> torch.dtype:
