@@ -12,8 +12,6 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-import pandas as pd
-
 import fl_experiments as fl
 from fl_experiments.app.config.overrides import quoted
 

@@ -34,7 +34,7 @@ from fl_experiments.core.requests import (
     Score,
     tables_of,
 )
-from fl_experiments.core.transfer import uploaded
+from fl_experiments.core.transfer import to_device
 from fl_experiments.core.values import Features, Pull
 from fl_experiments.data.federation import Federation
 from fl_experiments.data.rows import Rows, WithColumns
@@ -250,7 +250,7 @@ class Clients:
         sums = torch.zeros(2, len(self), dtype=torch.float64)
         for total, side in zip(sums, sides, strict=True) if columns else ():
             total.index_add_(0, columns[CLIENT], columns[side].double())
-        return uploaded(sums[0] / sums[1].where(sums[1] != 0, 1), self.context.device, self.context.dtype)
+        return to_device(sums[0] / sums[1].where(sums[1] != 0, 1), self.context.device, self.context.dtype)
 
     def features(self, model: Tensor | Model) -> Features:
         """The input of a model's head on each client's own training rows, in eval mode."""
@@ -264,7 +264,7 @@ class Clients:
         nothing = torch.zeros(0, dtype=torch.long)
         empty = {"features": torch.zeros(0, head.in_features, dtype=self.context.dtype), "y": nothing, CLIENT: nothing}
         columns = self._measure(model, features=True) or empty
-        values, labels, client = (uploaded(columns[name], device) for name in empty)
+        values, labels, client = (to_device(columns[name], device) for name in empty)
         return Features(values, labels, client, (len(self), spec.outputs))
 
     def logits(self, model: Tensor | Model) -> Tensor:
@@ -273,7 +273,7 @@ class Clients:
             raise InputError("Logits for each row are not available for sequence data. Use algo=fedavg.")
         columns = self._measure(model, outputs=True)
         order = np.lexsort((columns["row"].numpy(), columns[CLIENT].numpy()))
-        return uploaded(columns["output"][order], self.context.device)
+        return to_device(columns["output"][order], self.context.device)
 
     def with_columns(self, **columns: Tensor) -> "Clients":
         """These clients with further columns in their batches. Each has a value for each row, ordered as `logits`."""
@@ -301,7 +301,7 @@ class Clients:
             labels = np.concatenate([groups.rows[:0], *(self.rows.take(part)["y"].cpu().numpy() for part in parts)])
         counts = np.zeros((len(self), spec.outputs))
         np.add.at(counts, (np.repeat(np.arange(len(self)), groups.sizes), labels), 1)
-        return uploaded(counts, self.context.device, self.context.dtype)
+        return to_device(counts, self.context.device, self.context.dtype)
 
     def recall(self, name: str, default: Tensor) -> Tensor:
         """What each client put in `Trained.memory` under this name in an earlier round.

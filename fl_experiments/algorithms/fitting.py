@@ -13,7 +13,7 @@ from fl_experiments.core.layout import Layout
 from fl_experiments.core.objective import Objective, supervised
 from fl_experiments.core.plan import PADDING, Plan, positions_within
 from fl_experiments.core.requests import GRADIENT_MEAN, GRADIENT_SQUARE
-from fl_experiments.core.transfer import uploaded
+from fl_experiments.core.transfer import to_device
 from fl_experiments.core.values import Pull
 from fl_experiments.errors import InputError, suggest
 from fl_experiments.tasks.context import TrainingContext
@@ -31,7 +31,7 @@ def for_each_client(objective: Objective, count: int, context: TrainingContext) 
                 "If they share it, pass tensor[None]."
             )
         dtype = context.dtype if tensor.is_floating_point() else tensor.dtype
-        return uploaded(tensor.detach(), context.device, dtype).expand(count, *tensor.shape[1:])
+        return to_device(tensor.detach(), context.device, dtype).expand(count, *tensor.shape[1:])
 
     return replace(
         objective,

@@ -16,7 +16,7 @@ from fl_experiments.algorithms.uploads import Trained, Upload
 from fl_experiments.core import randomness
 from fl_experiments.core.layout import Layout, Model, ServerState
 from fl_experiments.core.objective import Objective, Step
-from fl_experiments.core.transfer import uploaded
+from fl_experiments.core.transfer import to_device
 from fl_experiments.data.federation import Federation
 from fl_experiments.errors import InputError
 from fl_experiments.models.adapters import Adapters
@@ -86,7 +86,7 @@ class LowRank(FedAvg):
         if not replies or not replies.weights.any():
             return state
         start, held, scales = self._start(context, state, replies.senders)
-        shares = uploaded(replies.weights / replies.weights.sum(), context.device, context.dtype)[:, None, None]
+        shares = to_device(replies.weights / replies.weights.sum(), context.device, context.dtype)[:, None, None]
         own, change = self.aggregate(server, adapters.scaled(start - replies[COMPONENTS], scales), held, shares)
         mean = replies.mean_model
         weights = adapters.written(mean.weights, own)
@@ -95,7 +95,7 @@ class LowRank(FedAvg):
             server.record_metric("train/base_change", (merged - weights).norm())
             weights = merged
             before = _merged_so_far(state)[1]
-            totals = uploaded(np.array([before, before + len(change)]), context.device)
+            totals = to_device(np.array([before, before + len(change)]), context.device)
             state = replace(state, memory={**state.memory, MERGED: totals})
         return state.with_model(Model(weights, mean.buffers))
 
@@ -121,8 +121,8 @@ class LowRank(FedAvg):
         """The components that clients start from, at their own scale; which of them they hold; and that scale."""
         adapters = context.adapters
         ranks = self._ranks_of(ids, adapters.rank)
-        held = uploaded(np.arange(adapters.rank) < ranks[:, None], context.device)
-        scales = uploaded(self.relative_scales(ranks, adapters.rank), context.device, context.dtype)[:, None, None]
+        held = to_device(np.arange(adapters.rank) < ranks[:, None], context.device)
+        scales = to_device(self.relative_scales(ranks, adapters.rank), context.device, context.dtype)[:, None, None]
         if self.restarts:
             start = adapters.new(randomness.mix(randomness.key(context.seed, "adapter", server.round), ids))
         else:

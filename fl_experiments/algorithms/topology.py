@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fl_experiments.core.plan import positions_of
-from fl_experiments.core.transfer import uploaded
+from fl_experiments.core.transfer import to_device
 from fl_experiments.data.files.quoting import brief
 from fl_experiments.data.files.reading import existing
 from fl_experiments.data.files.tables import cells
@@ -70,11 +70,11 @@ class Topology:
         edges = self.among(clients)
         edges = np.concatenate([edges, edges[:, ::-1]])
         weights = 1 / (1 + self.degrees(clients)[edges].max(1))
-        rest = uploaded(1 - np.bincount(edges[:, 0], weights, count), own.device, own.dtype)
+        rest = to_device(1 - np.bincount(edges[:, 0], weights, count), own.device, own.dtype)
         index = torch.from_numpy(edges.T.copy())
         values = torch.from_numpy(weights).to(own.dtype)
         matrix = torch.sparse_coo_tensor(index, values, (count, count), check_invariants=False)
-        matrix = uploaded(matrix.to_dense(), own.device) if count <= MOST_DENSE_NODES else matrix.to(own.device)
+        matrix = to_device(matrix.to_dense(), own.device) if count <= MOST_DENSE_NODES else matrix.to(own.device)
         # An attention mask's -inf must not meet a weight of 0. Each client's own value keeps it.
         return (matrix @ sent.nan_to_num(math.nan, math.inf, 0)).addcmul_(rest[:, None], own)
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fl_experiments.core.layout import Model
 from fl_experiments.core.requests import LOSS, Updates, Weights, computed, ratios, updates_from
-from fl_experiments.core.transfer import uploaded
+from fl_experiments.core.transfer import to_device
 from fl_experiments.errors import InputError, suggest
 
 UPDATE = "update"
@@ -136,7 +136,7 @@ class Reduced(dict[str, Tensor]):
 
     def received(self, name: str) -> Tensor:
         """Whether anybody sent an upload: a boolean tensor, of shape (slots,) if it has those."""
-        return uploaded(np.array(self._received[name]), next(iter(self.values())).device)
+        return to_device(np.array(self._received[name]), next(iter(self.values())).device)
 
 
 @dataclass(frozen=True, eq=False)

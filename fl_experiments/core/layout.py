@@ -9,7 +9,7 @@ from operator import attrgetter
 import torch
 from torch import Tensor, nn
 
-from fl_experiments.core.transfer import uploaded
+from fl_experiments.core.transfer import to_device
 
 MAIN = "model"
 """The name of the architecture that the config's `model` gives."""
@@ -117,8 +117,8 @@ class Segments:
 
     def spread(self, values: Sequence[float]) -> Tensor:
         """One value for each tensor, as one for each coordinate."""
-        each = uploaded(torch.tensor(values, dtype=self.dtype), self.device)
-        sizes = uploaded(torch.tensor(self.sizes, dtype=torch.long), self.device)
+        each = to_device(torch.tensor(values, dtype=self.dtype), self.device)
+        sizes = to_device(torch.tensor(self.sizes, dtype=torch.long), self.device)
         return each.repeat_interleave(sizes, output_size=self.size)
 
     def mask(self, names: Collection[str]) -> Tensor:

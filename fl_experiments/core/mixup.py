@@ -7,7 +7,7 @@ import torch
 
 from fl_experiments.core import randomness
 from fl_experiments.core.loss import Batch, Loss
-from fl_experiments.core.transfer import uploaded
+from fl_experiments.core.transfer import to_device
 
 PARTNER = "partner/"
 """The prefix of the columns that hold the partner's labels."""
@@ -27,9 +27,9 @@ def mixed_batch(batch: Batch, keys: np.ndarray, real: np.ndarray, alpha: float, 
     from scipy.special import betaincinv
 
     x = batch["x"]
-    partner = uploaded(_partners(keys, real, parts), x.device)
+    partner = to_device(_partners(keys, real, parts), x.device)
     lower_half = randomness.fractions(keys, randomness.key("mixup's share")).reshape(-1) / 2
-    share = uploaded(betaincinv(alpha, alpha, lower_half), x.device, x.dtype)
+    share = to_device(betaincinv(alpha, alpha, lower_half), x.device, x.dtype)
     labels = {PARTNER + name: column[partner] for name, column in batch.items() if name not in ("x", "key")}
     return batch | labels | {"x": x.lerp(x[partner], share.view(-1, *[1] * (x.dim() - 1))), PARTNER_SHARE: share}
 

@@ -8,7 +8,7 @@ from torch import Generator, Tensor
 
 from fl_experiments.core.device_memory import has_own_memory
 from fl_experiments.core.ranks import from_first
-from fl_experiments.core.transfer import uploaded
+from fl_experiments.core.transfer import to_device
 
 FEWEST_ON_DEVICE = 4096
 """A stream costs a kernel's launch, so shorter ones are drawn by NumPy and sent together."""
@@ -29,7 +29,7 @@ def normal_rows(
         values = np.empty((len(generators), count), np.float32 if dtype == torch.float32 else np.float64)
         for generator, row in zip(generators, values, strict=True):
             generator.standard_normal(dtype=values.dtype, out=row)
-        return uploaded(values, device)
+        return to_device(values, device)
     noise = torch.empty(len(generators), count, dtype=dtype, device=device)
     stream = Generator(device)  # not the global one, whose seed any code could read
     for generator, part in zip(generators, noise, strict=True):

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fl_experiments.core.transfer import uploaded
+from fl_experiments.core.transfer import to_device
 
 GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 
@@ -163,4 +163,4 @@ def normal(keys: Tensor, purpose: str, *shape: int) -> Tensor:
     try:
         return torch.special.ndtri(draws)
     except NotImplementedError:  # Apple's MPS has no kernel for it, and another formula would give other values
-        return uploaded(torch.special.ndtri(draws.cpu()), draws.device)
+        return to_device(torch.special.ndtri(draws.cpu()), draws.device)

@@ -18,7 +18,7 @@ from fl_experiments.core.layout import Model
 from fl_experiments.core.loss import Columns
 from fl_experiments.core.objective import Objective, Step
 from fl_experiments.core.plan import Plan, Work
-from fl_experiments.core.transfer import downloaded, uploaded
+from fl_experiments.core.transfer import to_device, to_host
 
 LOSS = "train/loss"
 GRADIENT_MEAN = "gradient/mean"
@@ -54,7 +54,7 @@ class DenseUpdates(Updates):
         return torch.linalg.vector_norm(self.values, dim=1)
 
     def weighted_sum(self, weights: Tensor) -> Tensor:
-        return uploaded(weights, self.values.device, self.values.dtype) @ self.values
+        return to_device(weights, self.values.device, self.values.dtype) @ self.values
 
     def dense(self) -> Tensor:
         return self.values
@@ -293,7 +293,7 @@ def select(tree: Tree, clients: np.ndarray | slice) -> Tree:
         if isinstance(leaf, np.ndarray) or isinstance(clients, slice):
             return leaf[clients]
         shared = leaf.stride(0) == 0  # an expanded tensor stays one, and costs no copy
-        return leaf[:1].expand(len(clients), *leaf.shape[1:]) if shared else leaf[uploaded(clients, leaf.device)]
+        return leaf[:1].expand(len(clients), *leaf.shape[1:]) if shared else leaf[to_device(clients, leaf.device)]
 
     return _map(pick, tree)
 
@@ -365,4 +365,4 @@ def join_columns(parts: Sequence[Columns]) -> Columns:
     """The measurements of several batches as one, on the CPU."""
     filled = [part for part in parts if part]
     joined = {name: torch.cat([part[name] for part in filled]) for name in filled[0]} if filled else {}
-    return dict(zip(joined, downloaded(list(joined.values())), strict=True))
+    return dict(zip(joined, to_host(list(joined.values())), strict=True))

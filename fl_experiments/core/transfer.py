@@ -11,7 +11,7 @@ Form = tuple[tuple[int, ...], torch.dtype]
 """A tensor's shape and type."""
 
 
-def uploaded(values: np.ndarray | Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+def to_device(values: np.ndarray | Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
     """The values as a tensor on the device, perhaps of another type. It may share the memory of values that are there.
 
     CUDA copies from ordinary memory only once its queue is empty, so the values pass through pinned memory.
@@ -27,7 +27,7 @@ def uploaded(values: np.ndarray | Tensor, device: torch.device, dtype: torch.dty
     return staged.copy_(tensor).to(device, non_blocking=True)
 
 
-def downloaded(tensors: Sequence[Tensor]) -> list[Tensor]:
+def to_host(tensors: Sequence[Tensor]) -> list[Tensor]:
     """The tensors on the CPU. Those on a device come in one copy, so the host waits only once."""
     remote = [tensor for tensor in tensors if not tensor.is_cpu]
     if len(remote) < 2:

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fl_experiments.core import randomness
-from fl_experiments.core.transfer import uploaded
+from fl_experiments.core.transfer import to_device
 from fl_experiments.data.dataset import Spec
 from fl_experiments.data.rows import Batch
 from fl_experiments.errors import InputError
@@ -126,7 +126,7 @@ class Crop:
         """A standardised target moves in its own units, since each pixel may have another scale."""
         if name != "y" or not self.target_scale:
             return self._moved_mask(mask, sides, keys)
-        before = uploaded(self._scale_and_shift, mask.device, mask.dtype).view(2, *mask.shape[1:])
+        before = to_device(self._scale_and_shift, mask.device, mask.dtype).view(2, *mask.shape[1:])
         after = self._moved_mask(before, sides, None)
         return (self._moved_mask(mask * before[0] + before[1], sides, keys) - after[1]) / after[0]
 
@@ -200,7 +200,7 @@ def strong_view(weak: Tensor, keys: Tensor, magnitude: Tensor) -> Tensor:
 
 
 def _by_channel(values: tuple[float, ...], like: Tensor) -> Tensor:
-    return uploaded(torch.tensor(values, dtype=like.dtype), like.device).view(-1, 1, 1)
+    return to_device(torch.tensor(values, dtype=like.dtype), like.device).view(-1, 1, 1)
 
 
 def _by_row(values: Tensor, like: Tensor) -> Tensor:

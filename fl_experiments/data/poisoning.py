@@ -5,7 +5,7 @@ import torch
 
 from fl_experiments.core import randomness
 from fl_experiments.core.plan import Groups
-from fl_experiments.core.transfer import uploaded
+from fl_experiments.core.transfer import to_device
 from fl_experiments.data.augment import Crop
 from fl_experiments.data.federation import Federation, ScoredSet
 from fl_experiments.data.roles import Role, share_of_each
@@ -102,7 +102,7 @@ class _Triggered(RowsView):
         if not marked.any():
             return batch
         x, y = batch["x"], batch["y"]
-        stamped = per_row(marked, x) & uploaded(backdoor.trigger, x.device)
+        stamped = per_row(marked, x) & to_device(backdoor.trigger, x.device)
         return batch | {
             "x": x.masked_fill(stamped, backdoor.value),
             "y": y.masked_fill(per_row(marked, y), backdoor.target),

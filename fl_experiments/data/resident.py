@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fl_experiments.core.device_memory import Share, free_bytes, has_own_memory
-from fl_experiments.core.transfer import uploaded
+from fl_experiments.core.transfer import to_device
 from fl_experiments.data.rows import Batch, Rows, TensorRows
 
 READ_BYTES = 64 << 20
@@ -55,11 +55,11 @@ class _DeviceCopy:
         missing = np.unique(index[~self.known[index]])
         for start in range(0, len(missing), self.at_once):
             rows = missing[start : start + self.at_once]
-            places = uploaded(rows, self.device)
+            places = to_device(rows, self.device)
             for name, column in self.source.take(rows).items():
-                self._as_long_as(rows, name)[places] = uploaded(column, self.device)
+                self._as_long_as(rows, name)[places] = to_device(column, self.device)
             self.known[rows] = True
-        chosen = uploaded(index, self.device)
+        chosen = to_device(index, self.device)
         return {name: self._as_long_as(index, name).index_select(0, chosen) for name in self.columns}
 
     def _as_long_as(self, index: np.ndarray, name: str) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fl_experiments.core.loss import Batch
-from fl_experiments.core.transfer import uploaded
+from fl_experiments.core.transfer import to_device
 
 
 class Rows(ABC):
@@ -74,7 +74,7 @@ class WithColumns(RowsView):
 
 def per_row(values: np.ndarray, column: Tensor) -> Tensor:
     """One value for each row of a batch's column, on its device and in a shape that broadcasts against it."""
-    return uploaded(values, column.device).view(-1, *[1] * (column.dim() - 1))
+    return to_device(values, column.device).view(-1, *[1] * (column.dim() - 1))
 
 
 class TensorRows(Rows):
@@ -87,7 +87,7 @@ class TensorRows(Rows):
         return len(self.columns["x"])
 
     def take(self, index: np.ndarray) -> Batch:
-        chosen = uploaded(index, self.columns["x"].device)
+        chosen = to_device(index, self.columns["x"].device)
         return {name: column.index_select(0, chosen) for name, column in self.columns.items()}
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fl_experiments.core.transfer import uploaded
+from fl_experiments.core.transfer import to_device
 from fl_experiments.data.roles import Role
 from fl_experiments.data.rows import Batch, Rows, RowsView
 
@@ -31,5 +31,5 @@ class PartlyLabelled(RowsView):
 
     def changed(self, batch: Batch, index: np.ndarray) -> Batch:
         true = (batch if self.rows is self.true_rows else self.true_rows.take(index))["y"]
-        unlabelled = uploaded(self.role[index] == Role.UNLABELLED, true.device)
+        unlabelled = to_device(self.role[index] == Role.UNLABELLED, true.device)
         return batch | {"y": batch["y"].masked_fill(unlabelled, NO_LABEL), "unlabelled": unlabelled, HIDDEN_LABEL: true}

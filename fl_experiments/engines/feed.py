@@ -16,7 +16,7 @@ from fl_experiments.core import randomness
 from fl_experiments.core.mixup import mixed_batch
 from fl_experiments.core.plan import PADDING
 from fl_experiments.core.requests import Fit, Request, tables_of
-from fl_experiments.core.transfer import uploaded
+from fl_experiments.core.transfer import to_device
 from fl_experiments.data.rows import Batch, Rows
 from fl_experiments.errors import InputError
 from fl_experiments.tasks.context import TrainingContext
@@ -56,9 +56,9 @@ def chunks(
     """
     for steps, rows, index, read in prefetched(request.tables[0], _read_chunks(context, request, rows_worth_a_chunk)):
         keys = _row_keys(request, steps, index) if keyed or context.task.random else None
-        batch = prepared_by_task(context.task, to_device(context, read, keys), isinstance(request, Fit))
+        batch = prepared_by_task(context.task, batch_on_device(context, read, keys), isinstance(request, Fit))
         batch = _with_mixup(context, request, batch, keys, rows)
-        real = None if index is rows else uploaded(rows != PADDING, context.device)
+        real = None if index is rows else to_device(rows != PADDING, context.device)
         yield Chunk({name: column.unflatten(0, rows.shape) for name, column in batch.items()}, rows, real)
 
 
@@ -152,7 +152,7 @@ def prepared(context: TrainingContext, batch: Batch, keys: np.ndarray | None, tr
     draws are keyed by the part's first row.
     """
     task = context.task
-    batch = to_device(context, batch, keys)
+    batch = batch_on_device(context, batch, keys)
     if task.is_built_in or keys is None:
         return task.prepare(batch, training)
     parts = parts if task.overrides("prepare") else 1
@@ -171,14 +171,14 @@ def prepared(context: TrainingContext, batch: Batch, keys: np.ndarray | None, tr
     return {name: torch.stack([part[name] for part in made], 1).flatten(0, 1) for name in made[0]}
 
 
-def to_device(context: TrainingContext, batch: Batch, keys: np.ndarray | None) -> Batch:
+def batch_on_device(context: TrainingContext, batch: Batch, keys: np.ndarray | None) -> Batch:
     """Rows on the model's device and in its float type, with any keys as the column `key`."""
     batch = {
-        name: uploaded(column, context.device, context.dtype if column.is_floating_point() else None)
+        name: to_device(column, context.device, context.dtype if column.is_floating_point() else None)
         for name, column in batch.items()
     }
     if keys is not None:
-        batch["key"] = uploaded(keys.reshape(-1).view(np.int64), context.device)
+        batch["key"] = to_device(keys.reshape(-1).view(np.int64), context.device)
     return batch
 
 
@@ -236,7 +236,7 @@ def gathered(tables: np.ndarray, index: np.ndarray, keys: np.ndarray | None = No
         for table, using in zip(distinct, users, strict=True)
     ]
     order = np.argsort(np.concatenate([places[:, using].reshape(-1) for using in users]))
-    return {name: _joined([part[name] for part in parts])[uploaded(order, parts[0][name].device)] for name in parts[0]}
+    return {name: _joined([part[name] for part in parts])[to_device(order, parts[0][name].device)] for name in parts[0]}
 
 
 def _joined(columns: list[Tensor]) -> Tensor:

@@ -18,7 +18,7 @@ from fl_experiments.core import randomness
 from fl_experiments.core.loss import Loss
 from fl_experiments.core.objective import Objective, Pass
 from fl_experiments.core.requests import LOSS, Fit, Fitted, PrivateSteps, Weights
-from fl_experiments.core.transfer import uploaded
+from fl_experiments.core.transfer import to_device
 from fl_experiments.data.rows import Batch
 from fl_experiments.engines.row_gradients import RowGradients
 from fl_experiments.errors import InputError
@@ -93,7 +93,7 @@ def _privacy_constants(context: TrainingContext, steps: PrivateSteps, keys: np.n
 
 def on_device(context: TrainingContext, values: np.ndarray) -> Tensor:
     """The values on the run's device, in its float type."""
-    return uploaded(values, context.device, context.dtype)
+    return to_device(values, context.device, context.dtype)
 
 
 def by_client(values: Tensor, like: Tensor) -> Tensor:

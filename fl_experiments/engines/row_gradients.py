@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fl_experiments.core.transfer import uploaded
+from fl_experiments.core.transfer import to_device
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ def _patch_index(shape: torch.Size, windows: tuple[tuple[int, int, int], ...], d
     index = torch.arange(math.prod(shape)).view(shape)
     for axis, (span, stride, gap) in enumerate(windows, start=1):
         index = index.unfold(axis, span, stride)[..., ::gap]
-    return uploaded(index.movedim(0, len(windows)).flatten(), device)
+    return to_device(index.movedim(0, len(windows)).flatten(), device)
 
 
 @dataclass(frozen=True, eq=False)

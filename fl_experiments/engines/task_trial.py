@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fl_experiments.data.rows import Batch, Rows
-from fl_experiments.engines.feed import cloned, prepared_by_task, to_device
+from fl_experiments.engines.feed import batch_on_device, cloned, prepared_by_task
 from fl_experiments.engines.loop.learner import batch_norm_guarded
 from fl_experiments.errors import InputError
 from fl_experiments.models.state import HiddenState, left_unchanged
@@ -24,7 +24,7 @@ ATTEMPTS = 8
 
 def raw_batch(context: TrainingContext, rows: Rows, index: np.ndarray) -> Batch:
     """Some rows as `Task.prepare` gets them. A row that is there twice has the same key both times."""
-    return to_device(context, rows.take(index), index.astype(np.uint64))
+    return batch_on_device(context, rows.take(index), index.astype(np.uint64))
 
 
 def results_of(task: Task, model: Callable[..., Any], raw: Batch, training: bool) -> list[Tensor]:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from fl_experiments.core import randomness
 from fl_experiments.core.layout import Layout
-from fl_experiments.core.transfer import uploaded
+from fl_experiments.core.transfer import to_device
 from fl_experiments.errors import InputError
 
 OWN_LAYERS = (
@@ -116,7 +116,7 @@ class Adapters:
         places = [part for each in self._layers for part in each.by_rank(self._places(each.a), self._places(each.b))]
         if len({len(part) for part in places}) > 1:
             raise InputError("The model's adapters have different ranks. Give all its layers the same.")
-        self._index = uploaded(torch.cat(places, 1), weights.device)
+        self._index = to_device(torch.cat(places, 1), weights.device)
         self.rank, self.width = self._index.shape
         self.sides = np.array([part.shape[1] for part in places]).reshape(-1, 2)
         factors = {id(tensor) for layer in self._layers for tensor in (layer.a, layer.b)}
@@ -124,7 +124,7 @@ class Adapters:
         # peft draws a linear layer's A evenly within ±1/√inputs, and an embedding's with the variance 1.
         limits = np.where([layer.is_embedding for layer in self._layers], 3**0.5, self.sides[:, 0] ** -0.5)
         by_side = np.stack([limits, np.zeros_like(limits)], 1)
-        self._limits = uploaded(by_side.repeat(self.sides.ravel()), weights.device, weights.dtype)
+        self._limits = to_device(by_side.repeat(self.sides.ravel()), weights.device, weights.dtype)
 
     def _places(self, tensor: Tensor) -> Tensor:
         return torch.arange(tensor.numel()).view(tensor.shape) + self._starts[id(tensor)]
@@ -148,7 +148,7 @@ class Adapters:
 
     def new(self, keys: np.ndarray) -> Tensor:
         """For each random key, the components of an untrained adapter: a random A, and B = 0."""
-        draws = randomness.uniform(uploaded(keys.view(np.int64), self._index.device), "adapter", self.rank, self.width)
+        draws = randomness.uniform(to_device(keys.view(np.int64), self._index.device), "adapter", self.rank, self.width)
         return (2 * draws.to(self._limits) - 1) * self._limits
 
     def joined(self, a: Tensor, b: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fl_experiments.algorithms.uploads import UPDATE
 from fl_experiments.core import randomness
-from fl_experiments.core.transfer import uploaded
+from fl_experiments.core.transfer import to_device
 from fl_experiments.parts.conflicts import Does, Fact, RulesOut
 from fl_experiments.parts.messages import Message, uncompressed
 from fl_experiments.parts.part import ExchangeRecord, Part
@@ -113,7 +113,7 @@ class Compression(Part):
         if has_feedback:
             values = values + state.recall(lost, message.clients, torch.zeros_like(values[0]))
         purpose = number if message.slot is None else (message.slot + 1) << 8
-        keys = uploaded(message.keys.view(np.int64) ^ purpose, values.device)
+        keys = to_device(message.keys.view(np.int64) ^ purpose, values.device)
         decoded = self.form(values, message.sizes, keys)
         if has_feedback:
             state.store(lost, message.clients, values - decoded)

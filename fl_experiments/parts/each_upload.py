@@ -7,7 +7,7 @@ from torch import Tensor
 from fl_experiments.algorithms.uploads import BUFFERS, filled_slots
 from fl_experiments.core.plan import positions_of
 from fl_experiments.core.requests import select
-from fl_experiments.core.transfer import uploaded
+from fl_experiments.core.transfer import to_device
 from fl_experiments.parts.messages import Message
 from fl_experiments.parts.part import ExchangeRecord, Part
 
@@ -32,7 +32,7 @@ class EachUpload(Part):
         for message in messages:
             matrix = self.matrices[message.upload.name]
             matrix = matrix if message.slot is None else matrix[:, message.slot]
-            positions = uploaded(positions_of(message.clients, self.cohort), matrix.device)
+            positions = to_device(positions_of(message.clients, self.cohort), matrix.device)
             matrix[positions] = message.values.dense().reshape(len(positions), *matrix.shape[1:])
             if message.slot is not None:
                 self.matrices[filled_slots(message.upload.name)][:, message.slot].index_fill_(0, positions, True)

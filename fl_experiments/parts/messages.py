@@ -12,7 +12,7 @@ from torch import Tensor
 from fl_experiments.algorithms.uploads import BUFFERS, UPDATE, WEIGHTS, Trained, Upload
 from fl_experiments.core.layout import Layout, Segments
 from fl_experiments.core.requests import DenseUpdates, Updates
-from fl_experiments.core.transfer import uploaded
+from fl_experiments.core.transfer import to_device
 from fl_experiments.errors import InputError
 
 Encoding = Callable[[Sequence[int], int], int]
@@ -60,7 +60,7 @@ class Message:
             return self
         values = self.values.dense()
         arrays = {name: getattr(self, name)[positions] for name in ("clients", "keys", "log_weights", "late")}
-        return replace(self, values=DenseUpdates(values[uploaded(positions, values.device)]), **arrays)
+        return replace(self, values=DenseUpdates(values[to_device(positions, values.device)]), **arrays)
 
 
 def message_name(upload: Upload, slot: int | None) -> str:

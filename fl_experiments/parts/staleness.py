@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fl_experiments.algorithms import Asynchronous, Model
 from fl_experiments.algorithms.uploads import BUFFERS, UPDATE
-from fl_experiments.core.transfer import uploaded
+from fl_experiments.core.transfer import to_device
 from fl_experiments.parts.messages import Message
 from fl_experiments.parts.part import Block, ExchangeRecord, Part
 
@@ -48,7 +48,7 @@ class Discount(Part):
         shared = exchange.declared.shared
         values = message.values.dense()
         uploads = [self.uploads[key] for key in message.keys.tolist()]
-        factors = uploaded(np.array([each.weight for each in uploads]), values.device, values.dtype)[:, None]
+        factors = to_device(np.array([each.weight for each in uploads]), values.device, values.dtype)[:, None]
         if message.upload.name == BUFFERS:  # they are sent whole, and move that part of the way
             present = shared.buffers.of(exchange.present.buffers)
             return values.where(values == present, present.lerp(values, factors))  # equal infinities stay

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from fl_experiments.core.device_memory import Kept
 from fl_experiments.core.ranks import from_all, from_first, rank
-from fl_experiments.core.transfer import downloaded, uploaded
+from fl_experiments.core.transfer import to_device, to_host
 from fl_experiments.records.shards import Shard, ShardFolder, read_shard
 
 SHARD_BYTES = 1 << 20
@@ -115,7 +115,7 @@ class ClientState:
         """Each client's value, or else the default, stacked on the default's device."""
         entries = [self._committed.get((name, client)) for client in clients.tolist()]
         values = dict(_values([entry for entry in entries if entry]))
-        return torch.stack([uploaded(values[entry], default.device) if entry else default for entry in entries])
+        return torch.stack([to_device(values[entry], default.device) if entry else default for entry in entries])
 
     def clients(self) -> set[int]:
         """The clients that have stored anything."""
@@ -201,7 +201,7 @@ class ClientState:
             count = max(1, SHARD_BYTES // _size(group[0]))
             for part in (group[start : start + count] for start in range(0, len(group), count)):
                 ids = {"clients": [each.client for each in part], "versions": [each.version for each in part]}
-                values = torch.stack(downloaded([value for _, value in _values(part)]))
+                values = torch.stack(to_host([value for _, value in _values(part)]))
                 shard = self.folder.write({"name": part[0].name, **ids, "values": values})
                 for position, entry in enumerate(part):
                     entry.shard = shard

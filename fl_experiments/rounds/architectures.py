@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from fl_experiments.algorithms import Architecture, Submodel, TrainingContext
 from fl_experiments.core.layout import MAIN
 from fl_experiments.core.requests import Engine
-from fl_experiments.core.transfer import uploaded
+from fl_experiments.core.transfer import to_device
 from fl_experiments.data.inputs import zero_inputs
 from fl_experiments.errors import InputError
 from fl_experiments.models.narrowing import Spans, narrowed, positions_in, spans_for_rolling
@@ -67,14 +67,14 @@ def _indices(full: TrainingContext, narrow: TrainingContext, offset: int, spans:
     """Where a narrow model's weights and buffers lie in the full one's."""
     weights = positions_in(full.layout.weights.tensors, narrow.layout.weights.tensors, offset, spans)
     buffers = positions_in(full.layout.buffers.tensors, narrow.layout.buffers.tensors, offset, spans)
-    return uploaded(weights, full.device), uploaded(buffers, full.device)
+    return to_device(weights, full.device), to_device(buffers, full.device)
 
 
 def _run_on_noise(context: TrainingContext, module: nn.Module) -> Tensor:
     """The module's output in eval mode, for two rows that are always the same."""
     x = torch.randn(2, *context.task.spec.shape, generator=torch.Generator().manual_seed(0))
     batch = {
-        "x": uploaded(x, context.device, context.dtype),
+        "x": to_device(x, context.device, context.dtype),
         "y": torch.zeros(2, dtype=torch.long, device=context.device),
     }
     zeros = zero_inputs(context.task.spec, 2, context.device, context.dtype)

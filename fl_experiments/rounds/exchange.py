@@ -15,7 +15,7 @@ from fl_experiments.core import randomness
 from fl_experiments.core.plan import positions_of
 from fl_experiments.core.ranks import is_connected, on_each, rank, ranks
 from fl_experiments.core.requests import LOSS, Updates, select
-from fl_experiments.core.transfer import downloaded
+from fl_experiments.core.transfer import to_host
 from fl_experiments.engines.blocks import blocks_of, within_memory
 from fl_experiments.engines.division import by_work
 from fl_experiments.errors import Diverged, InputError
@@ -165,7 +165,7 @@ class Exchange:
         drift = torch.zeros_like(trained.steps) if update is None else update.norms()
         diagnostics = diagnostics_of(trained)
         # The only host-device sync in a block.
-        checks, drift, *measured = downloaded([drift + self._sum_of_all(block, update), drift, *diagnostics.values()])
+        checks, drift, *measured = to_host([drift + self._sum_of_all(block, update), drift, *diagnostics.values()])
         diagnostics = dict(zip(diagnostics, measured, strict=True))
 
         counted = np.flatnonzero(self._finite(block, np.isfinite(checks.numpy())))

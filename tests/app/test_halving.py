@@ -113,3 +113,10 @@ def test_a_further_method_or_length_leaves_the_other_cells_as_they_are(cli):
     assert cli(keys, "rounds=2")[0] == cli(keys, "rounds=2 algo=scaffold")[0] == cli(keys, "rounds=4")[0] == 0
     cells = load_table("s")[["algo", "rounds", "optimizer.lr", "seeds"]].to_numpy().tolist()
     assert cells == [["fedavg", 2, 0.3, 3], ["fedavg", 4, 0.3, 3], ["scaffold", 2, 0.3, 3]]
+
+
+def test_methods_that_were_halved_in_folders_of_their_own_make_the_rows_of_one_table(tmp_path):
+    for algo in ("fedavg", "scaffold"):
+        overrides = f"{EXACT} model=linear algo={algo} optimizer.lr=0.003,0.3 rounds=2 tuning=halving"
+        assert sweep(*overrides.split(), folder=tmp_path / algo, quiet=True).table["optimizer.lr"].tolist() == [0.3]
+    assert load_table(tmp_path)["algo"].tolist() == ["fedavg", "scaffold"]

@@ -66,8 +66,8 @@ def test_a_resume_may_lower_the_block(tmp_path):
 
 
 def test_only_the_main_thread_touches_the_device(monkeypatch):
-    threads, upload = set(), feed.uploaded
-    monkeypatch.setattr(feed, "uploaded", lambda *given: threads.add(threading.current_thread()) or upload(*given))
+    threads, upload = set(), feed.to_device
+    monkeypatch.setattr(feed, "to_device", lambda *given: threads.add(threading.current_thread()) or upload(*given))
     made = trainer("model=linear", data=clients_of([9, 14]))
     monkeypatch.setattr(TensorRows, "lazy", True)
     made.advance(1)

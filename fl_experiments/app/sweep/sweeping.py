@@ -14,7 +14,6 @@ from fl_experiments.app.config.hydra_keys import is_packed, is_search, is_slurm
 from fl_experiments.app.config.job import Config, Job
 from fl_experiments.app.config.nodes import as_plain
 from fl_experiments.app.config.overrides import keys_set, without_swept
-from fl_experiments.app.config.schemas import role_of
 from fl_experiments.app.config.targets import make
 from fl_experiments.app.planning import PlannedSweep
 from fl_experiments.app.results import check_report, planned_table, runs_in, table_as_asked, write_report_of
@@ -40,10 +39,8 @@ from fl_experiments.records import claims
 from fl_experiments.records.outcome import ENDED
 from fl_experiments.records.recipe import FOLDER as RECIPE
 from fl_experiments.records.report.caveats import warnings_of_jobs
-from fl_experiments.records.report.grouping import HARMLESS
 from fl_experiments.records.report.ownership import require_own_report
 from fl_experiments.records.report.request import TableRequest
-from fl_experiments.records.report.roles import KeyRole
 from fl_experiments.records.results import StoredRun
 
 log = logging.getLogger(__name__)
@@ -116,8 +113,7 @@ class _Study:
         command = _command(sweep, composer)
         folder = sweep.destination.path
         halving = _halving(command, sweep)
-        self.own_report = _report_keys(command["report"], sweep, halving)
-        """The keys that lay out this command's jobs. `report` has those for all that the folder holds."""
+        self.report = _report_keys(command["report"], sweep)
         forget_files()
 
         self.stored = _stored_runs(folder) if sweep.destination.chosen else []
@@ -126,9 +122,6 @@ class _Study:
         # A job that was killed as it began, as while it wrote a large base, has left nothing to keep.
         self.records = {name: record for name, record in records.items() if record or by_name[name].history}
         self.jobs = placed(self._completed(sweep, halving), self.records, folder, caller.given)
-        settings = [*(run.settings for run in self.stored), *(job.settings for job in self.jobs.values())]
-        has_rows = halving and _methods_differ(settings)
-        self.report = self.own_report | ({"rows": command["report"]["rows"]} if has_rows else {})
 
         self.remaining = {
             name: job
@@ -153,7 +146,7 @@ class _Study:
         if halving and not all(demand.validates for demand in self.demands.values()):
             raise InputError(NEEDS_VALIDATION)
         if self.remaining:
-            self.planned = planned_table(self.jobs, self.own_report)
+            self.planned = planned_table(self.jobs, self.report)
             self.tournament = halving and Tournament(halving, self.jobs, self.planned)
         if self.in_packs:
             self._divided(self.remaining)
@@ -178,7 +171,7 @@ class _Study:
         total = sum(job.config["rounds"] for job in self.remaining.values())
         done = sum(reached[name].round for name in self.remaining if name in reached)
         if self.tournament:
-            request = TableRequest.parse(**self.own_report | {"baseline": None, "metrics": None})
+            request = TableRequest.parse(**self.report | {"baseline": None, "metrics": None})
             stages = self.tournament.stages(folder, lambda runs: table_as_asked(runs, request))
             total = self.tournament.budget()
             done = sum(each.round for each in reached.values())
@@ -250,20 +243,13 @@ def _halving(command: Config, sweep: PlannedSweep) -> Halving | None:
     return tuning
 
 
-def _report_keys(report: Config, sweep: PlannedSweep, halving: Halving | None) -> Config:
-    """The command's `report` keys, checked, and completed where the way of tuning decides them."""
+def _report_keys(report: Config, sweep: PlannedSweep) -> Config:
+    """The command's `report` keys, checked, and completed for a search."""
     swept = [target_key(each) for each in sweep.overrides if each.is_sweep_override()]
     if is_search(sweep.root) and report["columns"] is None:  # a searched number would make a column for each trial
         report = report | {"columns": []}
-    if halving and report["rows"] is None and KeyRole.METHOD not in map(role_of, swept):
-        report = report | {"rows": []}  # or each setting would be a row, with nothing to compete against
     check_report(swept, [job.settings for job in sweep.jobs.values()], **report)
     return report
-
-
-def _methods_differ(settings: Sequence[Config]) -> bool:
-    keys = [key for key in settings[-1] if role_of(key) is KeyRole.METHOD and key not in HARMLESS]
-    return any(each.get(key, settings[-1][key]) != settings[-1][key] for each in settings for key in keys)
 
 
 def _stored_runs(folder: Path) -> list[StoredRun]:

@@ -11,7 +11,7 @@ from torch import Tensor
 from fl_experiments.core.device_memory import Share, budget, has_own_memory
 from fl_experiments.core.loss import Batch
 from fl_experiments.core.requests import Request
-from fl_experiments.core.transfer import uploaded
+from fl_experiments.core.transfer import to_device
 from fl_experiments.data.rows import Rows, TensorRows
 from fl_experiments.engines.feed import prepared, reads_at_random
 from fl_experiments.engines.machine import with_threads
@@ -123,7 +123,7 @@ class _FrontRows(Rows):
         missing = np.unique(index[~self.known[index]])
         for start in range(0, len(missing), ROWS_AT_ONCE):
             rows = missing[start : start + ROWS_AT_ONCE]
-            places = uploaded(rows, self.context.device)
+            places = to_device(rows, self.context.device)
             for name, column in self._computed(np.resize(rows, ROWS_AT_ONCE)).items():
                 self.kept.columns[name][places] = column[: len(rows)]
             self.known[rows] = True

@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fl_experiments.core import randomness
-from fl_experiments.core.transfer import uploaded
+from fl_experiments.core.transfer import to_device
 
 
 class Unstackable(Exception):
@@ -203,7 +203,7 @@ def _places(shape: tuple[int, ...], device: torch.device) -> Tensor:
     hashes = np.zeros(1, np.uint64)
     for size in shape:
         hashes = randomness.mix(hashes[:, None], np.arange(1, size + 1)).reshape(-1)
-    return uploaded(hashes.view(np.int64), device)
+    return to_device(hashes.view(np.int64), device)
 
 
 def _per_channel(values: Tensor, x: Tensor) -> Tensor:

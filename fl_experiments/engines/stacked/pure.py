@@ -15,7 +15,7 @@ from torch import Tensor
 
 from fl_experiments.core.randomness import key
 from fl_experiments.core.requests import map_tensors
-from fl_experiments.core.transfer import uploaded
+from fl_experiments.core.transfer import to_device
 from fl_experiments.engines.feed import Chunk
 from fl_experiments.engines.learner import ClientConstants, Piece, Shares
 from fl_experiments.engines.stacked.general import StackedLearner
@@ -119,7 +119,7 @@ class PureLearner:
         real = torch.ones(chunk.rows.shape, dtype=torch.bool, device=device) if chunk.real is None else chunk.real
         columns = chunk.batch | {"real": real}
         if (active, width) != (self.clients, len(rows)):
-            owners, places = (uploaded(each, device) for each in (np.arange(self.clients) % active, rows))
+            owners, places = (to_device(each, device) for each in (np.arange(self.clients) % active, rows))
             columns = {name: each[:, owners[:, None], places * (places < width)] for name, each in columns.items()}
             columns["real"] = columns["real"] & (places < width)
         first = {name: each[0] for name, each in columns.items()}
@@ -145,7 +145,7 @@ class _Compiled:
         self.make = make
         self.columns = list(batch)
         self.shape = map_tensors(lambda each: each.new_empty(0), parts)
-        owners = uploaded(np.arange(len(batch["real"])), context.device)
+        owners = to_device(np.arange(len(batch["real"])), context.device)
         self.state = [each[owners % len(each)].contiguous() for each in _tensors_of(parts)]
         self.batch = [each.clone(memory_format=torch.contiguous_format) for each in batch.values()]
         self.names: list[str] = []

@@ -14,7 +14,7 @@ from torch import Tensor
 from fl_experiments.core import randomness
 from fl_experiments.core.device_memory import has_own_memory
 from fl_experiments.core.noise import normal_rows
-from fl_experiments.core.transfer import uploaded
+from fl_experiments.core.transfer import to_device
 from fl_experiments.errors import InputError, import_extra
 from fl_experiments.parts.privacy.accountant import History, Spent, calibrated_noise, worst_of
 
@@ -31,7 +31,7 @@ def gaussian(like: Tensor, std: float, rng: np.random.Generator, same_on_all_ran
     """Normal noise with the shape, type and device of a tensor."""
     drawn_on = like.device if has_own_memory(like.device) else torch.device("cpu")
     noise = normal_rows([rng], like.numel(), drawn_on, torch.float64, same_on_all_ranks)
-    return uploaded(noise.view(like.shape), like.device, like.dtype) * std
+    return to_device(noise.view(like.shape), like.device, like.dtype) * std
 
 
 @dataclass

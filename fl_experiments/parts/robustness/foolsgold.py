@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fl_experiments.core.transfer import uploaded
+from fl_experiments.core.transfer import to_device
 from fl_experiments.errors import InputError
 from fl_experiments.parts.aggregation import Reducer, Uploads, Vectors
 from fl_experiments.parts.conflicts import Fact, RulesOut
@@ -50,7 +50,7 @@ class FoolsGold(Reducer):
             weights[is_finite] = weights_from(cosines(histories).cpu().numpy()[np.ix_(is_finite, is_finite)])
         if not weights.any():
             return {}
-        shares = uploaded(weights[sender] / weights[sender].sum(), histories.device, histories.dtype)
+        shares = to_device(weights[sender] / weights[sender].sum(), histories.device, histories.dtype)
         return {name: SafeRows(rows).weighted_sum(shares) for name, rows in uploads.items()}
 
 

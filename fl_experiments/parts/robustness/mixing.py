@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from fl_experiments.core import randomness
-from fl_experiments.core.transfer import uploaded
+from fl_experiments.core.transfer import to_device
 from fl_experiments.errors import InputError
 from fl_experiments.parts.aggregation import Reducer, Uploads, Vectors
 from fl_experiments.parts.conflicts import Does, Fact, RulesOut
@@ -89,4 +89,4 @@ class Bucketing(Mixing):
 
     def members(self, uploads: Uploads) -> Tensor:
         bucket = randomness.generator(uploads.state.key, "buckets").permutation(uploads.clients) // self.size
-        return uploaded(bucket == np.arange(bucket.max() + 1)[:, None], uploads.leading.device)
+        return to_device(bucket == np.arange(bucket.max() + 1)[:, None], uploads.leading.device)

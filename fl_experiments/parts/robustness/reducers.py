@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fl_experiments.core import randomness
-from fl_experiments.core.transfer import downloaded, uploaded
+from fl_experiments.core.transfer import to_device, to_host
 from fl_experiments.errors import InputError
 from fl_experiments.parts.aggregation import Reducer, Uploads, Vectors
 from fl_experiments.parts.robustness.geometry import SafeRows, distances_to, squared_distances
@@ -87,8 +87,8 @@ class Bulyan(Reducer):
         faulty = assumed_faulty(self.fraction, uploads.clients)
         if count < 4 * faulty + 3:
             return Median().reduce(uploads)
-        distances, length = downloaded([squared_distances(uploads.leading), typical_length(uploads.leading)])
-        chosen = uploaded(chosen_by_bulyan(distances, faulty, length, self.tie_tolerance), uploads.leading.device)
+        distances, length = to_host([squared_distances(uploads.leading), typical_length(uploads.leading)])
+        chosen = to_device(chosen_by_bulyan(distances, faulty, length, self.tie_tolerance), uploads.leading.device)
         kept = count - 4 * faulty
         return {name: _mean_around_median(rows[chosen], kept, self.tie_tolerance) for name, rows in uploads.items()}
 

@@ -27,8 +27,13 @@ class TableLayout:
         return [key for key in self.keys if key not in (*self.rows, *self.columns)]
 
 
-def place_keys(keys: Sequence[str], role_of: RoleOf, request: TableRequest, others: Sequence[str] = ()) -> TableLayout:
-    """The layout of these swept keys. The request may also name `others`, which vary without being swept."""
+def place_keys(
+    keys: Sequence[str], role_of: RoleOf, request: TableRequest, others: Sequence[str] = (), is_halving: bool = False
+) -> TableLayout:
+    """The layout of these swept keys. The request may also name `others`, which vary without being swept.
+
+    Without a swept method the tuned keys make the rows, except under halving, where settings compete within a row.
+    """
     named = [*(request.rows or ()), *(request.columns or ())]
     for place, wished in (("rows", request.rows), ("columns", request.columns)):
         for key in wished or ():
@@ -45,7 +50,7 @@ def place_keys(keys: Sequence[str], role_of: RoleOf, request: TableRequest, othe
     if request.rows is not None:
         rows = list(request.rows)
     else:
-        rows = [key for key in free if role_of(key) is KeyRole.METHOD] or free
+        rows = [key for key in free if role_of(key) is KeyRole.METHOD] or ([] if is_halving else free)
     return TableLayout(list(dict.fromkeys([*keys, *named])), rows, columns)
 
 
@@ -63,7 +68,8 @@ def lay_out(settings: Sequence[Setting], role_of: RoleOf, request: TableRequest)
         candidates = [key for key in others if role_of(key) in roles]
         while hidden := _varying(candidates, settings, [key for key in keys if role_of(key) in within]):
             keys = [*keys, outermost(hidden)[0]]
-    layout = place_keys(keys, role_of, request, others)
+    is_halving = all("grid_seeds" in run.section("sweep") for run in runs)
+    layout = place_keys(keys, role_of, request, others, is_halving)
     differing = [*layout.keys, *_varying([key for key in others if key not in layout.keys], settings, layout.columns)]
     return layout, [key for key in outermost(differing) if key not in layout.keys]
 

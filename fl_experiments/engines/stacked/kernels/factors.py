@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fl_experiments.core.requests import LazyUpdates
-from fl_experiments.core.transfer import uploaded
+from fl_experiments.core.transfer import to_device
 
 
 class ThinProducts:
@@ -55,7 +55,7 @@ class Factored(LazyUpdates):
         return (squares + self._rest_update.square().sum(1)).sqrt()
 
     def weighted_sum(self, weights: Tensor) -> Tensor:
-        weights = uploaded(weights, self.start.device, self.start.dtype)
+        weights = to_device(weights, self.start.device, self.start.dtype)
         scaled = self.changes * -weights[:, None, None]
         matrix = self.products.add_up(scaled, self.inputs)
         return self._joined(matrix.flatten(), weights @ self._rest_update)
