@@ -32,35 +32,22 @@ def own_cache(tmp_path_factory):
     os.environ["FL_EXPERIMENTS_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
-PROVEN = set()
-
-
-@pytest.fixture(autouse=True)
-def each_model_proven_once(monkeypatch):
-    """Proving that a model may be stacked takes longer than most tests train, so a built-in one is proven only once."""
+@pytest.fixture(scope="session", autouse=True)
+def plain_models_need_no_proof():
+    """The proof that a model may be stacked is most of a trainer's building time, so plain models go without it."""
     from fl_experiments.engines import choice
-    from fl_experiments.engines.stacked.tracing import traced
-    from fl_experiments.models.state import left_unchanged
-    from fl_experiments.models.structure import hooked_part
+    from tests.engines.plain_models import programs_without_needless_proof
 
-    prove = choice.proven_programs
+    choice.proven_programs = programs_without_needless_proof
 
-    def proven_once(context, rows, sample, products):
-        module, task = context.module, context.task
-        is_torchs = all(type(layer).__module__.startswith("torch.nn.modules.") for layer in module.modules())
-        if not is_torchs or hooked_part(module) or not task.is_built_in:
-            return prove(context, rows, sample, products)
-        tensors = [(name, each.requires_grad) for name, each in module.named_parameters()]
-        kind = repr((module, tensors, type(task), task.spec, context.device, context.dtype, context.bfloat16))
-        if kind in PROVEN:
-            with left_unchanged(module):
-                return traced(context, True), traced(context, False)
-        programs = prove(context, rows, sample, products)
-        if programs[0].path == "layers":
-            PROVEN.add(kind)
-        return programs
 
-    monkeypatch.setattr(choice, "proven_programs", proven_once)
+@pytest.fixture
+def real_proof(monkeypatch):
+    """Prove every model, as the product does. For tests of the proof, or of what it costs or changes."""
+    from fl_experiments.engines import choice
+    from fl_experiments.engines.stacked.trial import proven_programs
+
+    monkeypatch.setattr(choice, "proven_programs", proven_programs)
 
 
 @pytest.fixture

@@ -1,6 +1,6 @@
 import pytest
 
 
-@pytest.fixture
-def each_model_proven_once():
-    """The tests of the engines prove every model anew."""
+@pytest.fixture(autouse=True)
+def every_model_is_proven(real_proof):
+    """The tests of the engines prove every model."""
