@@ -21,7 +21,7 @@ from omegaconf import MISSING, DictConfig, OmegaConf
 
 from fl_experiments.app.config import checks, hydra_keys, schemas
 from fl_experiments.app.config.files import BUILT_IN
-from fl_experiments.app.config.quick_loader import QuickLoader
+from fl_experiments.app.config.quick_loader import BUILT_IN_PROVIDERS, File, QuickLoader
 from fl_experiments.app.config.targets import located
 from fl_experiments.app.config.upgrade import with_current_targets
 from fl_experiments.core.nested import leaves
@@ -29,8 +29,6 @@ from fl_experiments.errors import InputError
 
 _USER = ("--config-dir", "hydra.searchpath")
 """How the names of the user's sources begin."""
-File = tuple[ResultDefault, ConfigResult]
-"""An entry of the defaults list, and its content."""
 
 
 class LeftOut(NamedTuple):
@@ -78,7 +76,7 @@ class Loader(QuickLoader):
                 raise InputError(f"{name} in {file.path} has the name of a built-in config. Rename it.")
             if file.provider == "hydra" and name == "hydra/output/default.yaml":
                 file.config["sweep"]["subdir"] = MISSING  # unless the user sets it, a job is named after its values
-            elif file.provider not in ("hydra", "main") and not file.is_schema_source:
+            elif file.provider not in BUILT_IN_PROVIDERS and not file.is_schema_source:
                 self.findings.hydra_keys |= _hydra_keys_in(file.config, entry.package or "", name)
         for slot in checks.GROUPS:
             self.findings.left_out += _leave_out_foreign_keys(files, slot, slot.removeprefix("replay."), repo)

@@ -1,8 +1,9 @@
 """Reading values out of a composed config."""
 
+from enum import Enum
 from typing import Any
 
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf, ValueNode
 
 from fl_experiments.app.config import schemas
 from fl_experiments.app.config.upgrade import with_current_targets, with_defaults
@@ -21,7 +22,30 @@ def has_key(node: Any, key: str) -> bool:
 
 def as_plain(node: Any, resolve: bool = True) -> Any:
     """A config as dictionaries and lists."""
-    return OmegaConf.to_container(node, resolve=resolve, throw_on_missing=resolve, enum_to_str=True)
+    try:
+        return _literal_content(node, resolve)
+    except _NotLiteral:
+        return OmegaConf.to_container(node, resolve=resolve, throw_on_missing=resolve, enum_to_str=True)
+
+
+class _NotLiteral(Exception):
+    """A config has an interpolation or a missing value, which OmegaConf must handle."""
+
+
+def _literal_content(node: Any, resolve: bool) -> Any:
+    """What `OmegaConf.to_container` gives where there is nothing to resolve, in a tenth of its time."""
+    content = node._value()
+    if isinstance(content, str) and resolve and (content == "???" or "${" in content):
+        raise _NotLiteral
+    if isinstance(node, ValueNode):
+        return content.name if isinstance(content, Enum) else content
+    if isinstance(content, dict):
+        return {key: _literal_content(item, resolve) for key, item in content.items()}
+    if isinstance(content, list):
+        return [_literal_content(item, resolve) for item in content]
+    if content is None or isinstance(content, str):
+        return content
+    return _literal_content(content, resolve)  # the value of a union
 
 
 def typed_value(config: DictConfig, name: str) -> Any:
@@ -33,5 +57,5 @@ def typed_value(config: DictConfig, name: str) -> Any:
     target = plain.get("_target_", "") if isinstance(plain, dict) else ""
     if target in schemas.BY_TARGET and OmegaConf.get_type(node) is dict:
         typed = OmegaConf.merge(OmegaConf.structured(schemas.schema_of(target)), plain)
-        return {key: each for key, each in as_plain(typed, resolve=False).items() if each != "???"}
+        return {key: value for key, value in as_plain(typed, resolve=False).items() if value != "???"}
     return plain

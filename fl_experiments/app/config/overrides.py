@@ -4,16 +4,18 @@ import math
 import re
 from collections.abc import Callable, Sequence
 from fractions import Fraction
+from functools import lru_cache
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Glob, Override, Quote, QuotedString, RangeSweep
-from hydra.errors import HydraException, OverrideParseException
+from hydra.errors import HydraException
 
 from fl_experiments.core.nested import leaves
 from fl_experiments.errors import InputError, first_line, suggest
 
+_PARSER = OverridesParser.create()
 _PATH_KEYS = re.compile(
-    r"(resume|init_from|data\.(test_|server_)?path|model\.name|hydra\.(run|sweep)\.dir)=(?!['\"])(.+)"
+    r"(?P<key>resume|init_from|data\.(test_|server_)?path|model\.name|hydra\.(run|sweep)\.dir)=(?!['\"])(?P<path>.+)"
 )
 
 
@@ -24,21 +26,24 @@ def quoted(text: str) -> str:
 
 def parse(lines: Sequence[str], sweeping: bool = False) -> list[Override]:
     """Read KEY=VALUE lines. A path needs no quotes, except that in a sweep its commas still separate values."""
-    parser = OverridesParser.create()
-    overrides = []
-    for line in lines:
-        line = line.removeprefix("+") if line.startswith("+experiment=") else line
-        if (path := _PATH_KEYS.fullmatch(line)) and path[4] != "null" and "${" not in line:
-            several = sweeping and not line.startswith("hydra.")
-            line = f"{path[1]}={','.join(map(quoted, path[4].split(',') if several else [path[4]]))}"
-        try:
-            overrides += parser.parse_overrides([line])
-        except (OverrideParseException, HydraException) as error:
-            raise InputError(
-                f"Cannot read '{line}' ({first_line(error)}). Write KEY=VALUE, and put a value with special "
-                "characters in quotes within quotes, as in \"data.label='price (€)'\"."
-            ) from error
-    return overrides
+    return [_parse_line(line, sweeping) for line in lines]
+
+
+@lru_cache(maxsize=4096)
+def _parse_line(line: str, sweeping: bool) -> Override:
+    if line.startswith("+experiment="):
+        line = line.removeprefix("+")
+    if (match := _PATH_KEYS.fullmatch(line)) and match["path"] != "null" and "${" not in line:
+        may_list_several = sweeping and not line.startswith("hydra.")
+        paths = match["path"].split(",") if may_list_several else [match["path"]]
+        line = f"{match['key']}={','.join(map(quoted, paths))}"
+    try:
+        return _PARSER.parse_overrides([line])[0]
+    except HydraException as error:
+        raise InputError(
+            f"Cannot read '{line}' ({first_line(error)}). Write KEY=VALUE, and put a value with special "
+            "characters in quotes within quotes, as in \"data.label='price (€)'\"."
+        ) from error
 
 
 def as_line(override: Override) -> str:

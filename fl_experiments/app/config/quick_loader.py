@@ -4,9 +4,10 @@ It gives what Hydra's own gives, and a test compares the two. It relies on the p
 """
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import groupby
 from typing import Any, TypeVar, cast
 
 from hydra._internal import defaults_list
@@ -15,40 +16,72 @@ from hydra._internal.config_repository import ConfigRepository, IConfigRepositor
 from hydra.core.config_search_path import ConfigSearchPath
 from hydra.core.default_element import ResultDefault
 from hydra.core.object_type import ObjectType
-from hydra.plugins.config_source import ConfigResult
+from hydra.plugins.config_source import ConfigResult, ConfigSource
 from omegaconf import DictConfig, Node, OmegaConf, flag_override
 
 from fl_experiments.app.config import schemas
 
 SomeNode = TypeVar("SomeNode", bound=Node)
 
+File = tuple[ResultDefault, ConfigResult]
+"""An entry of the defaults list, and its content."""
+
+BUILT_IN_PROVIDERS = ("hydra", "main")
+"""The names of the sources that hold Hydra's files and ours."""
 _OUR_SCHEMAS = {"config_schema", *(f"{group}/{name}_schema" for group, name in schemas.OPTIONS)}
-_read: dict[tuple[str, str], ConfigResult] = {}
+
+_exists_cache: dict[tuple[str, str, bool], bool] = {}
+"""Whether a built-in source has a path, by the source, the path and whether a group is meant."""
+_file_cache: dict[tuple[str, str], ConfigResult] = {}
 """The built-in files, by their source and their path in it."""
-_merged: dict[tuple[tuple[str | None, ...], ...], DictConfig] = {}
-"""The merged content of the files up to and including the root config. The groups' options are merged onto it."""
+_merge_cache: dict[tuple[object, ...], Node] = {}
+"""Merged built-in files: those up to the root config, and those that fill one top-level key of that."""
 
 
 def clone(node: SomeNode, parent: Node | None = None) -> SomeNode:
     """A deep copy of a config, in a tenth of the time that `copy.deepcopy` takes."""
-    made = object.__new__(type(node))
     metadata = object.__new__(type(node._metadata))
-    own = vars(node._metadata)
-    cache = own["resolver_cache"]
-    vars(metadata).update(own, flags=dict(own["flags"]), resolver_cache=copy.deepcopy(cache) if cache else cache.copy())
-    vars(made).update(vars(node), _metadata=metadata, _parent=parent, _flags_cache=None)
+    fields = vars(node._metadata)
+    cache = fields["resolver_cache"]
+    cache = copy.deepcopy(cache) if cache else cache.copy()
+    vars(metadata).update(fields, flags=dict(fields["flags"]), resolver_cache=cache)
+
+    copied = object.__new__(type(node))
+    vars(copied).update(vars(node), _metadata=metadata, _parent=parent, _flags_cache=None)
     match vars(node).get("_content"):
         case dict(items):
-            vars(made)["_content"] = {key: clone(item, made) for key, item in items.items()}
+            vars(copied)["_content"] = {key: clone(item, copied) for key, item in items.items()}
         case list(items):
-            vars(made)["_content"] = [clone(item, made) for item in items]
+            vars(copied)["_content"] = [clone(item, copied) for item in items]
         case Node() as item:  # the value of a union
-            vars(made)["_content"] = clone(item, made)
-    return made
+            vars(copied)["_content"] = clone(item, copied)
+    return copied
 
 
 def _is_built_in(path: str | None, file: ConfigResult) -> bool:
-    return file.provider in ("hydra", "main") or (file.is_schema_source and path in _OUR_SCHEMAS)
+    return file.provider in BUILT_IN_PROVIDERS or (file.is_schema_source and path in _OUR_SCHEMAS)
+
+
+def _cache_key(files: Sequence[File]) -> tuple[object, ...] | None:
+    """What identifies the merge of these files. None if one is the user's, since those may change."""
+    if not all(_is_built_in(entry.config_path, file) for entry, file in files):
+        return None
+    return tuple((entry.config_path, entry.package, file.path) for entry, file in files)
+
+
+def _top_level_key(file: File) -> str:
+    """The top-level key that a file fills. It is empty for a file that may set any key, as an experiment does."""
+    return (file[0].package or "").partition(".")[0]
+
+
+def _has_path(source: ConfigSource, path: str, is_group: bool) -> bool:
+    exists = source.is_group if is_group else source.is_config
+    if source.provider not in BUILT_IN_PROVIDERS:
+        return exists(path)
+    key = (source.path, path, is_group)
+    if key not in _exists_cache:
+        _exists_cache[key] = exists(path)
+    return _exists_cache[key]
 
 
 class _Repository(ConfigRepository):
@@ -58,16 +91,21 @@ class _Repository(ConfigRepository):
         copied.sources = list(self.sources)
         return copied
 
+    def _find_object_source(self, config_path: str, object_type: ObjectType | None) -> ConfigSource | None:
+        is_group = object_type == ObjectType.GROUP
+        return next((source for source in self.sources if _has_path(source, config_path, is_group)), None)
+
     def load_config(self, config_path: str) -> ConfigResult | None:
         if (source := self._find_object_source(config_path, ObjectType.CONFIG)) is None:
             return None
-        if (file := _read.get(key := (repr(source), config_path))) is None:
+        key = (repr(source), config_path)
+        if (file := _file_cache.get(key)) is None:
             file = super().load_config(config_path)
             if file is None or not _is_built_in(config_path, file):
                 return file
             if "defaults" not in file.config:  # Hydra marks every dataclass for the removal of that key
                 file.config._set_flag("HYDRA_REMOVE_TOP_LEVEL_DEFAULTS", None)
-            _read[key] = file
+            _file_cache[key] = file
         return replace(file, config=clone(file.config), header=dict(file.header))
 
 
@@ -83,26 +121,44 @@ class QuickLoader(ConfigLoaderImpl):
             return super()._load_configuration_impl(*arguments, **named)
 
     def _compose_config_from_defaults_list(self, defaults: list[ResultDefault], repo: IConfigRepository) -> DictConfig:
-        files = [file for entry in defaults if (file := repo.load_config(str(entry.config_path)))]
-        count = next((number + 1 for number, entry in enumerate(defaults) if entry.config_path == "config"), 0)
-        is_shared = count and all(map(_is_built_in, (entry.config_path for entry in defaults[:count]), files))
+        files = [(entry, file) for entry in defaults if (file := repo.load_config(str(entry.config_path)))]
+        root_end = next((number + 1 for number, entry in enumerate(defaults) if entry.config_path == "config"), 0)
+        root_key = _cache_key(files[:root_end])
+        option_files = files[root_end:]
         # A dataclass with a list of defaults needs the cleaning with which Hydra's own merging ends.
-        if not is_shared or any("defaults" in file.config for file in files[count:]):
+        if not root_key or any("defaults" in file.config for _, file in option_files):
             return super()._compose_config_from_defaults_list(defaults, repo)
-        key = tuple(
-            (entry.config_path, entry.package, file.path) for entry, file in zip(defaults[:count], files, strict=False)
-        )
-        if key not in _merged:
-            _merged[key] = super()._compose_config_from_defaults_list(defaults[:count], repo)
-        config = clone(_merged[key])
+
+        if root_key not in _merge_cache:
+            _merge_cache[root_key] = super()._compose_config_from_defaults_list(defaults[:root_end], repo)
+        config = cast(DictConfig, clone(_merge_cache[root_key]))
         try:
             with flag_override(config, "no_deepcopy_set_nodes", True):
-                for entry in defaults[count:]:  # `merge_with` would walk through the whole config after each file
-                    DictConfig._map_merge(config, cast(DictConfig, self._load_single_config(entry, repo).config))
+                self._merge_options(config, root_key, option_files, repo)
         except Exception:  # Hydra's own merging says what is wrong, and where
             return super()._compose_config_from_defaults_list(defaults, repo)
         config._re_parent()
         return config
+
+    def _merge_options(
+        self, config: DictConfig, root_key: tuple[object, ...], files: Sequence[File], repo: IConfigRepository
+    ) -> None:
+        """Merge the options' files into the root config. A key that built-in files alone have filled is cached."""
+        sections = vars(config)["_content"]
+        touched: set[str] = set()
+        for name, group in groupby(files, _top_level_key):
+            section_files = list(group)
+            section_key = _cache_key(section_files) if name and name not in touched else None
+            touched.add(name)
+            if (root_key, section_key) in _merge_cache:
+                sections[name] = clone(_merge_cache[root_key, section_key], config)
+                continue
+            for entry, _ in section_files:
+                content = cast(DictConfig, self._load_single_config(entry, repo).config)
+                touched.update(map(str, content))
+                DictConfig._map_merge(config, content)  # `merge_with` would walk the whole config after each file
+            if section_key:
+                _merge_cache[root_key, section_key] = clone(sections[name])
 
     @staticmethod
     def _embed_result_config(ret: ConfigResult, package_override: str | None) -> ConfigResult:
@@ -111,7 +167,8 @@ class QuickLoader(ConfigLoaderImpl):
         key = ret.header["package"] if package_override is None else package_override
         if not key:
             return replace(ret, config=content)
-        with flag_override(outer := OmegaConf.create(), "no_deepcopy_set_nodes", True):
+        outer = OmegaConf.create()
+        with flag_override(outer, "no_deepcopy_set_nodes", True):
             OmegaConf.update(outer, key, content, merge=False)
         return replace(ret, config=outer)
 
@@ -119,13 +176,14 @@ class QuickLoader(ConfigLoaderImpl):
 @contextmanager
 def _only_needed_interpolation_maps() -> Iterator[None]:
     """Skip the config of all choices that Hydra builds for each file, unless the file's defaults list has `${...}`."""
-    usual = defaults_list._create_interpolation_map
+    original = defaults_list._create_interpolation_map
 
     def if_needed(overrides: Any, entries: Any, self_added: bool) -> Any:
-        return usual(overrides, entries, self_added) if any(each.is_interpolation() for each in entries) else None
+        is_needed = any(entry.is_interpolation() for entry in entries)
+        return original(overrides, entries, self_added) if is_needed else None
 
     vars(defaults_list)["_create_interpolation_map"] = if_needed
     try:
         yield
     finally:
-        vars(defaults_list)["_create_interpolation_map"] = usual
+        vars(defaults_list)["_create_interpolation_map"] = original
