@@ -10,7 +10,7 @@ export FL_EXPERIMENTS_FASHION_MNIST
 # The tested torch has no wheel for every platform. There the package takes the newest that has one.
 WITHOUT_TORCH := [ '$(TORCH)' = '$(TESTED_TORCH)' ] && echo 'Cannot install $(TORCH) here, so pip chooses a torch.'
 
-.PHONY: run sweep tensorboard test lint check-wheel bench gpu-check reproduce
+.PHONY: run sweep tensorboard test lint docs check-wheel bench gpu-check reproduce
 
 run: $(VENV)/.installed
 	$(BIN)/python -m fl_experiments algo=fedprox optimizer=sgd $(ARGS)
@@ -29,6 +29,9 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/.installed-dev
+	$(BIN)/mkdocs build --site-dir build/site
 
 check-wheel: $(VENV)/.installed-dev
 	$(BIN)/python tests/check_install.py $(ARGS)
