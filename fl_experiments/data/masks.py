@@ -17,13 +17,15 @@ log = logging.getLogger(__name__)
 IGNORED = -100
 """The `y` of a pixel that neither trains nor scores. torch's losses ignore it by default."""
 MOST_CLASSES = 255
+_IGNORED_BYTE = 255
+"""Stands for `IGNORED` where masks are held as bytes."""
 FEW_CLASSES = 32
-"""Up to this value, a mask's values are numbers of classes even if most numbers are left out."""
-_BY_KEYS = (
+"""Below this, a mask's values are taken for class numbers even if most of the numbers do not occur."""
+_FIX_BY_KEYS = (
     "If a value marks pixels to leave out, name it, as in data.ignore=255. If each is a class, list them, as in "
     "data.mask_values=[0,128,255]. For black and white with blurred edges, set data.mask_threshold=128."
 )
-BY_PROGRAM = f"Number the classes from 0, and give the pixels to leave out the value {IGNORED}."
+FIX_IN_CODE = f"Number the classes from 0, and give the pixels to leave out the value {IGNORED}."
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,7 @@ class WithMasks(RowsView):
 
     def changed(self, batch: Batch, index: np.ndarray) -> Batch:
         y = torch.from_numpy(self.masks[index]).to(batch["x"].device).long()
-        return batch | {"y": y.masked_fill_(y == MOST_CLASSES, IGNORED)}
+        return batch | {"y": y.masked_fill_(y == _IGNORED_BYTE, IGNORED)}
 
 
 def fits(shape: tuple[int, ...], sides: tuple[int, ...]) -> bool:
@@ -54,11 +56,17 @@ def fits(shape: tuple[int, ...], sides: tuple[int, ...]) -> bool:
 
 def is_whole(mask: np.ndarray) -> bool:
     """Whether an array holds only whole numbers."""
-    return mask.dtype.kind in "biu" or (mask.dtype.kind == "f" and bool((mask == np.rint(mask.clip(-1e9, 1e9))).all()))
+    if mask.dtype.kind == "f":
+        return bool((mask == np.rint(mask.clip(-1e9, 1e9))).all())
+    return mask.dtype.kind in "biu"
 
 
-def from_arrays(
-    parts: Sequence[np.ndarray], shape: tuple[int, ...], places: Sequence[object], keys: MaskKeys, fix: str = _BY_KEYS
+def read_array_masks(
+    parts: Sequence[np.ndarray],
+    shape: tuple[int, ...],
+    places: Sequence[object],
+    keys: MaskKeys,
+    fix: str = _FIX_BY_KEYS,
 ) -> tuple[np.ndarray, dict[str, Any]]:
     """As `number_pixels`, for the masks of the training part and any others, whose images have this `shape`."""
     if len(shape) != 3:
@@ -83,49 +91,67 @@ def from_arrays(
     return number_pixels(masks, len(parts[0]), place_of, keys, fix)
 
 
-def from_tensors(
+def read_tensor_masks(
     parts: Sequence[np.ndarray], shape: tuple[int, ...], places: Sequence[object]
 ) -> tuple[np.ndarray, dict[str, Any]]:
-    """A program's masks as a batch has them, and the fields of `Spec`. No key says what their values mean."""
-    numbered, label_spec = from_arrays(parts, shape, places, MaskKeys(ignore=IGNORED), BY_PROGRAM)
-    return np.where(numbered == MOST_CLASSES, IGNORED, numbered.astype(np.int64)), label_spec
+    """The masks of `from_tensors` as int64 classes from 0 or `IGNORED`, and the fields of `Spec`."""
+    numbered, label_spec = read_array_masks(parts, shape, places, MaskKeys(ignore=IGNORED), FIX_IN_CODE)
+    return np.where(numbered == _IGNORED_BYTE, IGNORED, numbered.astype(np.int64)), label_spec
 
 
 def number_pixels(
-    masks: Sequence[np.ndarray], training: int, place_of: Callable[[int], object], keys: MaskKeys, fix: str = _BY_KEYS
+    masks: Sequence[np.ndarray],
+    training: int,
+    place_of: Callable[[int], object],
+    keys: MaskKeys,
+    fix: str = _FIX_BY_KEYS,
 ) -> tuple[np.ndarray, dict[str, Any]]:
-    """The masks as `WithMasks` takes them, and the fields of `Spec`. The first `training` decide the classes."""
-    found = [np.unique(mask).astype(np.int64) for mask in masks]
-    trained = sorted({*np.concatenate(found[:training]).tolist()} - {keys.ignore})
+    """The masks as `WithMasks` takes them, and the fields of `Spec` that describe them.
+
+    Args:
+        masks: Each row's mask, as height × width.
+        training: The number of training rows. They come first, and decide the classes.
+        place_of: Names a row, for messages.
+        keys: They say what the values of pixels mean.
+        fix: The advice for values that are no classes.
+    """
+    values_by_mask = [np.unique(mask).astype(np.int64) for mask in masks]
+    trained = sorted({*np.concatenate(values_by_mask[:training]).tolist()} - {keys.ignore})
     values = _class_values(trained, place_of(0), keys, fix)
     number = {value: position for position, value in enumerate(values)}
     numbered = np.empty((len(masks), *masks[0].shape), np.uint8)
-    for row, (mask, own) in enumerate(zip(masks, found, strict=True)):
-        classes = own >= keys.mask_threshold if keys.mask_threshold else [number.get(each, -1) for each in own.tolist()]
-        table = np.where(own == keys.ignore, MOST_CLASSES, classes)
-        if table.min() < 0:
+    for row, (mask, present) in enumerate(zip(masks, values_by_mask, strict=True)):
+        if keys.mask_threshold:
+            classes = present >= keys.mask_threshold
+        else:
+            classes = np.array([number.get(value, -1) for value in present.tolist()])
+        lookup = np.where(present == keys.ignore, _IGNORED_BYTE, classes)
+        if lookup.min() < 0:
             raise InputError(
-                f"{place_of(row)}: the mask has the value {quoted(own[table.argmin()])}, but the classes are "
+                f"{place_of(row)}: the mask has the value {quoted(present[lookup.argmin()])}, but the classes are "
                 f"{brief([*map(str, values)])}. {fix}"
             )
-        numbered[row] = table[np.searchsorted(own, mask)]
-    if not any(((mask > 0) & (mask < MOST_CLASSES)).any() for mask in numbered[:training]):
-        raise InputError(
-            f"{place_of(0)}: this mask and all others show only the background. Check the masks"
-            f"{', data.ignore and data.mask_threshold' * (fix is _BY_KEYS)}."
-        )
-    if len({value >= keys.mask_threshold if keys.mask_threshold else value for value in trained}) < 2:
-        by_keys = " Remove data.ignore: the Dice score leaves out the background anyway." * (fix is _BY_KEYS)
+        numbered[row] = lookup[np.searchsorted(present, mask)]
+
+    has_keys = fix is _FIX_BY_KEYS
+    if not any(((mask > 0) & (mask != _IGNORED_BYTE)).any() for mask in numbered[:training]):
+        suspects = "the masks, data.ignore and data.mask_threshold" if has_keys else "the masks"
+        raise InputError(f"{place_of(0)}: this mask and all others show only the background. Check {suspects}.")
+    trained_classes = {value >= keys.mask_threshold for value in trained} if keys.mask_threshold else trained
+    if len(trained_classes) < 2:
+        advice = "Let the background's pixels count."
+        if has_keys and keys.ignore is not None:
+            advice += " Remove data.ignore: the Dice score leaves out the background anyway."
         raise InputError(
             f"{place_of(0)}: all pixels that count in this mask and the others have one class, so any model would "
-            f"score 1. Let the background's pixels count.{by_keys * (keys.ignore is not None)}"
+            f"score 1. {advice}"
         )
     names = tuple(map(str, values))
     log.info("Masks: %d classes (%s), of which the first is the background.", len(names), brief(names))
     return numbered, {"target": "segmentation", "outputs": len(names), "names": names}
 
 
-def _class_values(found: list[int], place: object, keys: MaskKeys, fix: str) -> list[int]:
+def _class_values(trained: list[int], place: object, keys: MaskKeys, fix: str) -> list[int]:
     """The value of each class, given those of the training masks that are not ignored."""
     if keys.mask_threshold:
         if keys.mask_values is not None:
@@ -136,14 +162,21 @@ def _class_values(found: list[int], place: object, keys: MaskKeys, fix: str) -> 
         if not 2 <= len(set(values)) == len(values) <= MOST_CLASSES or keys.ignore in values[1:]:
             raise InputError(f"data.mask_values needs 2 to {MOST_CLASSES} different values, without data.ignore.")
         return values
-    if found in ([0, 255], [255]):
+    if trained in ([0, 255], [255]):
         return [0, 255]
-    largest = max(found, default=0)
-    if min(found, default=0) < 0 or largest >= min(MOST_CLASSES, max(FEW_CLASSES, 2 * len(found))):
-        shown = found if len(found) < 7 else [*found[:3], *found[-2:]]
+    largest = max(trained, default=0)
+    if min(trained, default=0) < 0 or largest >= min(MOST_CLASSES, max(FEW_CLASSES, 2 * len(trained))):
+        shown = trained if len(trained) < 7 else [*trained[:3], *trained[-2:]]
         raise InputError(
-            f"{place}: this mask and the others hold {len(found)} values, such as {brief([*map(str, shown)])}, which "
+            f"{place}: this mask and the others hold {len(trained)} values, such as {brief([*map(str, shown)])}, which "
             f"are no classes from 0. {fix}"
         )
-    # An ignored 0 leaves a background that no pixel has, so that every real class counts in the Dice score.
-    return [value for value in range(largest + 1) if value != keys.ignore or not value]
+    return values_from_zero(largest + 1, keys.ignore)
+
+
+def values_from_zero(count: int, ignore: int | None) -> list[int]:
+    """The values of classes that count from 0, without the ignored one.
+
+    An ignored 0 stays, as a background that no pixel has, so that every real class counts in the Dice score.
+    """
+    return [value for value in range(count) if value != ignore or value == 0]

@@ -58,37 +58,45 @@ def from_tensors(
         >>> data.size, data.client_names, data.classes.tolist()
         (4, ('a', 'b'), [0, 1, 1, 0])
     """
-    held = {split: (*part, None)[:3] for split, part in (("val", val), ("test", test)) if part is not None}
-    given = {"the training data": (x, y, client)} | {f"the {split} data": part for split, part in held.items()}
-    parts_to_split = len(given)
+    held = {split: _held_out_part(split, part) for split, part in (("val", val), ("test", test)) if part is not None}
+    if client is None and any(part[2] is not None for part in held.values()):
+        raise InputError("val= or test= names clients, but the training rows have none. Add client=, or remove those.")
     test_sets = test_sets or {}
-    keys = LabelKeys(task=task, lookalikes="keep")  # a program does not mistype
-    if not isinstance(test_sets, Mapping) or any(
-        not isinstance(each, tuple | list) or len(each) != 2 for each in test_sets.values()
-    ):
+    if not isinstance(test_sets, Mapping) or not all(_has_length(pair, 2) for pair in test_sets.values()):
         raise InputError("test_sets must be a dict that holds a pair (x, y) under each name.")
-    given |= {f"the test set {name!r}": (*pair, None) for name, pair in test_sets.items()}
-    places = list(given)
-    xs, ys, clients = ([_as_array(part) for part in column] for column in zip(*given.values(), strict=True))
-    for place, *arrays in zip(places, xs, ys, clients, strict=True):
-        check_sizes(place, **dict(zip(("x", "y", "client"), arrays, strict=True)))
+    parts = {"the training data": (x, y, client)}
+    parts |= {f"the {split} data": part for split, part in held.items()}
+    parts |= {f"the test set {name!r}": (*pair, None) for name, pair in test_sets.items()}
+    places = list(parts)
+    xs = [_as_array(part[0]) for part in parts.values()]
+    ys = [_as_array(part[1]) for part in parts.values()]
+    clients = [_as_array(part[2]) for part in parts.values()]
+    for number, place in enumerate(places):
+        check_sizes(place, x=xs[number], y=ys[number], client=clients[number])
     check_shapes([part.shape[1:] for part in xs], places)
+
     inputs = np.concatenate([finite_floats(part, place) for part, place in zip(xs, places, strict=True)])
-    inputs = inputs[:, None] if inputs.ndim == 1 else inputs
+    if inputs.ndim == 1 or (inputs.ndim == 3 and task == "segmentation"):  # one feature, or one channel
+        inputs = inputs[:, None]
+    keys = LabelKeys(task=task, lookalikes="keep")  # labels from a program hold no typing errors
     if task == "segmentation":
-        inputs = inputs[:, None] if inputs.ndim == 3 else inputs
-        labels, label_spec = masks.from_tensors(ys, inputs.shape[1:], places)
+        labels, label_spec = masks.read_tensor_masks(ys, inputs.shape[1:], places)
     else:
         labels, label_spec = read_targets(ys, places, keys, task_key="task")
-    sizes = [len(part) for part in xs]
-    per_row = membership(sizes[:parts_to_split], clients[:parts_to_split], places[0], keys, ["train", *held])
+
+    # The named test sets come last, and are no rows of the dataset.
+    splits = ["train", *held]
+    split_sizes = [len(part) for part in xs[: len(splits)]]
+    per_row = membership(split_sizes, clients[: len(splits)], places[0], keys, splits)
     if group is not None:
-        check_sizes(places[0], x=xs[0], group=_as_array(group))
-        per_row["group"] = numbered_groups([_as_array(group), *[None] * len(held)], sizes)
-    sizes = [sum(sizes[:parts_to_split]), *sizes[parts_to_split:]]
+        group = _as_array(group)
+        check_sizes(places[0], x=xs[0], group=group)
+        per_row["group"] = numbered_groups([group, *[None] * len(held)], split_sizes)
+    sizes = [sum(split_sizes), *map(len, xs[len(splits) :])]
     columns = zip(torch.from_numpy(inputs).split(sizes), torch.from_numpy(labels).split(sizes), strict=True)
-    rows, *further = (TensorRows({"x": x, "y": y}) for x, y in columns)
-    named = dict(zip(test_sets, further, strict=True))
+    rows, *test_rows = (TensorRows({"x": x, "y": y}) for x, y in columns)
+    named = dict(zip(test_sets, test_rows, strict=True))
+
     encoding = {"source": "arrays"} | target_shape([labels] if task == "segmentation" else ys)
     spec = Spec(shape=inputs.shape[1:], mirror=mirror, encoding=encoding, **label_spec)
     classes = labels[: len(rows)] if spec.target == "class" else None
@@ -96,24 +104,39 @@ def from_tensors(
     return Dataset.of(rows, spec, content, classes=classes, test_sets=named, **per_row)
 
 
+def _held_out_part(split: str, part: Any) -> tuple[Any, ...]:
+    """The argument `val` or `test` as `(x, y, client)`, where `client` may be None."""
+    if _has_length(part, 2):
+        return (*part, None)
+    if _has_length(part, 3):
+        return tuple(part)
+    raise InputError(f"{split}= must be a tuple (x, y) or (x, y, client).")
+
+
+def _has_length(part: Any, length: int) -> bool:
+    return isinstance(part, tuple | list) and len(part) == length
+
+
 def target_shape(parts: Sequence[np.ndarray]) -> dict[str, Any]:
-    """The entry of `Spec.encoding` with the axes that flattening takes from a row's labels, such as a mask's."""
+    """The entry of `Spec.encoding` that records a row's label shape before flattening, if it has several axes."""
     return {"target_shape": list(parts[0].shape[1:])} if parts[0].ndim > 2 else {}
 
 
 def _as_array(values: Any) -> Any:
     if isinstance(values, torch.Tensor):
         return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
-    array = None if values is None else np.asarray(values)
-    return np.array(array.tolist()) if array is not None and array.dtype == object else array
+    if values is None:
+        return None
+    array = np.asarray(values)
+    return np.array(array.tolist()) if array.dtype == object else array
 
 
 def check_sizes(place: object, **arrays: np.ndarray | None) -> None:
     """Refuse arrays that are empty or differ in their number of rows. `place` names them in the message."""
     sizes = {name: len(array) if array.ndim else 0 for name, array in arrays.items() if array is not None}
     if len(set(sizes.values())) > 1 or not all(sizes.values()):
-        found = ", ".join(f"{name} has {size:,}" for name, size in sizes.items())
-        raise InputError(f"{place}: the arrays need the same number of rows, at least one, but {found}.")
+        counts = ", ".join(f"{name} has {size:,}" for name, size in sizes.items())
+        raise InputError(f"{place}: the arrays need the same number of rows, at least one, but {counts}.")
     check_limit(max(sizes.values()), "rows", place)
 
 
@@ -131,9 +154,10 @@ def finite_floats(values: np.ndarray, place: object, name: str = "x", rows: np.n
     if values.dtype.kind != "f":
         return values.astype(np.float32)
     if not (finite := np.isfinite(values)).all():
-        row = np.unravel_index(finite.argmin(), finite.shape)[0]
+        position = np.unravel_index(finite.argmin(), finite.shape)[0]
+        row = position if rows is None else rows[position]
         raise InputError(
-            f"{place}, row {(row if rows is None else rows[row]) + 1}: {name} holds {values.flat[finite.argmin()]}. "
+            f"{place}, row {row + 1}: {name} holds {values.flat[finite.argmin()]}. "
             "Replace the value, or remove the row."
         )
     return values
@@ -153,7 +177,9 @@ def read_targets(
     """
     parts = [part.reshape(len(part), -1) for part in parts]
     check_shapes([part.shape[1:] for part in parts], places)
-    task = targets.given_task(keys) or ("class" if classes else targets.infer_task(parts[0], places[0], task_key))
+    task = targets.given_task(keys)
+    if task is None:
+        task = "class" if classes else targets.infer_task(parts[0], places[0], task_key)
     if task == "class":
         names, labels = _read_classes(parts, places, keys, classes, is_typed)
         what = "One-hot labels" if parts[0].shape[1] > 1 else "Labels"
@@ -163,9 +189,11 @@ def read_targets(
         raise InputError(f"data.classes has no effect, because data.task={task}. Remove one.")
     targets.refuse_class_keys(keys, task)
     parts = [finite_floats(part, place, "y") for part, place in zip(parts, places, strict=True)]
-    for part, place in zip(parts, places, strict=True):
-        if task == "multilabel" and not (valid := np.isin(part, (0, 1)).all(axis=1)).all():
-            raise InputError(f"{place}, row {valid.argmin() + 1}: multi-label targets must be 0 or 1. Check data.task.")
+    if task == "multilabel":
+        for part, place in zip(parts, places, strict=True):
+            if not (valid := np.isin(part, (0, 1)).all(axis=1)).all():
+                row = valid.argmin() + 1
+                raise InputError(f"{place}, row {row}: multi-label targets must be 0 or 1. Check data.task.")
     targets.announce_labels(f"Labels of {places[0]}", task, (), parts[0].shape[1], keys)
     return np.concatenate(parts, dtype=np.float32), {"target": task, "outputs": parts[0].shape[1]}
 
@@ -176,13 +204,13 @@ def _read_classes(
     coded = []
     are_numbers = parts[0].dtype.kind in "biuf"
     for part, place in zip(parts, places, strict=True):
-        wrong: Any
+        wrong: Any = False
         if part.shape[1] > 1:
             wrong = ~targets.is_one_hot(part)
             classes = None if keys.label_map else part.shape[1]
             part = part.argmax(axis=1)
-        else:
-            wrong = part.dtype.kind == "f" and (finite_floats(part, place, "y") % 1 != 0) | (abs(part) > 2**53)
+        elif part.dtype.kind == "f":
+            wrong = (finite_floats(part, place, "y") % 1 != 0) | (abs(part) > 2**53)
         if np.any(wrong):
             raise InputError(f"{place}, row {np.argmax(wrong) + 1}: the label is not one class. Check data.task.")
         column = part.ravel().astype(np.int64 if part.dtype.kind in "biuf" else str)
@@ -190,7 +218,8 @@ def _read_classes(
         coded.append(([str(label) for label in distinct.tolist()], codes))
 
     def order(names: list[str]) -> list[str]:
-        names = targets.numbers_in_order(names) if are_numbers else names
+        if are_numbers:
+            names = targets.numbers_in_order(names)
         if are_numbers and all(map(str.isdigit, names)) and (classes or is_typed):
             count = classes or int(names[-1]) + 1  # Class k stays output k, also where some class has no rows.
             check_limit(count, "classes", places[0], "Number the classes from 0, or set data.task=regression.")
@@ -229,8 +258,10 @@ def membership(
         names = [name.decode(errors="replace") if isinstance(name, bytes) else str(name) for name in distinct.tolist()]
         merged = targets.spellings([*names, *positions], keys, "clients", place)
         known = {merged.get(name, name): name for name in positions}
-        names = [known.get(new := merged.get(name, name), new) for name in names]
-        positions = positions or {name: position for position, name in enumerate(dict.fromkeys(names))}
+        names = [merged.get(name, name) for name in names]
+        names = [known.get(name, name) for name in names]  # as the training rows spell them
+        if not positions:  # the training rows come first, and decide which clients there are
+            positions = {name: position for position, name in enumerate(dict.fromkeys(names))}
         numbered.append(np.array([positions.get(name, -1) for name in names])[inverse])
     log.info("%s: %d clients (%s).", place, len(positions), brief([*positions]))
     return per_row_fields(sizes, splits, numbered, tuple(positions))
@@ -255,13 +286,16 @@ def per_row_fields(
     `clients` holds each part's positions in `names`, with -1 for an unknown client, or None if the part names none.
     """
     splits = splits[: len(sizes)]
-    found: dict[str, Any] = {
-        f"is_{split}": np.repeat(np.equal(splits, split), sizes)
-        for split in ("test", "val", "server")
-        if split in splits
-    }
+    per_row: dict[str, Any] = {}
+    for split in ("test", "val", "server"):
+        if split in splits:
+            per_row[f"is_{split}"] = np.repeat(np.equal(splits, split), sizes)
     if not names:
-        return found
-    client = np.concatenate([np.full(n, -1) if ids is None else ids for n, ids in zip(sizes, clients, strict=True)])
-    unknown = (client < 0) & np.repeat([ids is not None for ids in clients], sizes)
-    return found | {"client": client, "client_names": names} | ({"unknown_client": unknown} if unknown.any() else {})
+        return per_row
+    by_part = [np.full(size, -1) if ids is None else ids for size, ids in zip(sizes, clients, strict=True)]
+    per_row["client"] = np.concatenate(by_part)
+    per_row["client_names"] = names
+    unknown = (per_row["client"] < 0) & np.repeat([ids is not None for ids in clients], sizes)
+    if unknown.any():
+        per_row["unknown_client"] = unknown
+    return per_row

@@ -15,7 +15,7 @@ from fl_experiments.data.keys import LabelKeys
 from fl_experiments.data.tensors import read_targets
 from fl_experiments.data.torch_rows import (
     Fields,
-    Labels,
+    LabelFormat,
     Part,
     Reader,
     as_array,
@@ -30,25 +30,32 @@ log = logging.getLogger(__name__)
 
 
 class Entries:
-    """The small entries of all rows, such as labels. One pass reads them, if the Datasets do not list them."""
+    """Reads the entries of rows that are no inputs, such as labels and ids.
+
+    Attributes:
+        sample: The rows that are tried out.
+        shapes: The shape of each entry in the first row.
+        small: The names of the entries that are scalars or vectors, and so fit in memory for all rows.
+    """
 
     def __init__(self, reader: Reader, sample: np.ndarray, first: Fields, names: Sequence[Any]) -> None:
         self.reader = reader
         self.sample = sample
-        self.first = first
         self.shapes = {name: as_array(first[name]).shape for name in names}
         self.small = [name for name, shape in self.shapes.items() if len(shape) < 2]
-        self.all: dict[Any, np.ndarray] = {}
+        self._all_rows: dict[Any, np.ndarray] = {}
 
-    def of(self, index: np.ndarray, names: Sequence[Any]) -> dict[Any, np.ndarray]:
-        found = self.reader.read(index, None, partial(self._values, names))
-        return {name: np.stack([row[name] for row in found]) for name in names}
+    def read(self, index: np.ndarray, names: Sequence[Any]) -> dict[Any, np.ndarray]:
+        """The named entries of these rows, each stacked into one array."""
+        rows = self.reader.read(index, None, partial(self._values, names))
+        return {name: np.stack([row[name] for row in rows]) for name in names}
 
     def whole(self, name: Any) -> np.ndarray:
-        if not self.all:
+        """A small entry of all rows. The first call reads all the small entries in one pass."""
+        if not self._all_rows:
             log.info("Reading all rows once, for their entries %s.", listed(self.small))
-            self.all = self.of(np.arange(self.reader.starts[-1]), self.small)
-        return self.all[name]
+            self._all_rows = self.read(np.arange(self.reader.starts[-1]), self.small)
+        return self._all_rows[name]
 
     def _values(self, names: Sequence[Any], row: int, fields: Fields) -> dict[Any, np.ndarray]:
         require_entries(self.reader, row, fields, names)
@@ -63,28 +70,28 @@ class Entries:
 
 def read_labels(
     entries: Entries, name: Any, spans: Mapping[str, np.ndarray], keys: LabelKeys
-) -> tuple[Labels, dict[str, Any], str]:
+) -> tuple[LabelFormat, dict[str, Any], str]:
     """How labels are read, the fields of `Spec` that describe them, and their hash."""
     reader = entries.reader
     shape = entries.shapes[name]
-    sampled = entries.of(entries.sample, [name])[name]
+    sampled = entries.read(entries.sample, [name])[name]
     if name not in entries.small:  # masks may not fit in memory, so the sample stands for all
         parts = [sampled[np.isin(entries.sample, rows)] for rows in spans.values()]
         _, spec = read_targets(parts, [*spans], keys, task_key="task")
         if spec["target"] == "class":
             raise InputError(f"The label has the shape {list(shape)}, which is no class. Flatten it, or set task=.")
-        return Labels(name, shape, is_binary=spec["target"] == "multilabel"), spec, ""
+        return LabelFormat(name, shape, is_binary=spec["target"] == "multilabel"), spec, ""
     given = _listed_labels([part.dataset for part in reader.parts], shape)
     is_listed = given is not None and np.array_equal(given[entries.sample], sampled)
     if given is None or not is_listed:
         given = entries.whole(name)
     y, spec = read_targets([given[rows] for rows in spans.values()], [*spans], keys, task_key="task")
     if spec["target"] != "class":
-        return Labels(name, shape, is_binary=spec["target"] == "multilabel"), spec, fingerprint(y)
+        return LabelFormat(name, shape, is_binary=spec["target"] == "multilabel"), spec, fingerprint(y)
     classes = _class_names(reader.parts) if is_listed else None
     if classes and spec["names"] == tuple(map(str, range(len(classes)))):
         spec["names"] = classes
-    return Labels(name, shape, given, y), spec, fingerprint(y)
+    return LabelFormat(name, shape, given, y), spec, fingerprint(y)
 
 
 def _listed_labels(datasets: Sequence[Any], shape: tuple[int, ...]) -> np.ndarray | None:
@@ -92,21 +99,22 @@ def _listed_labels(datasets: Sequence[Any], shape: tuple[int, ...]) -> np.ndarra
     parts = []
     for dataset in datasets:
         if isinstance(dataset, Subset):
-            found = _listed_labels([dataset.dataset], shape)
-            found = None if found is None else found[np.asarray(dataset.indices)]
+            labels = _listed_labels([dataset.dataset], shape)
+            if labels is not None:
+                labels = labels[np.asarray(dataset.indices)]
         elif isinstance(dataset, ConcatDataset):
-            found = _listed_labels(dataset.datasets, shape)
+            labels = _listed_labels(dataset.datasets, shape)
         else:
-            found = as_array(getattr(dataset, "targets", getattr(dataset, "labels", None)))
-        if found is None or found.shape != (len(dataset), *shape):
+            labels = as_array(getattr(dataset, "targets", getattr(dataset, "labels", None)))
+        if labels is None or labels.shape != (len(dataset), *shape):
             return None
-        parts.append(found)
+        parts.append(labels)
     return np.concatenate(parts)
 
 
 def _class_names(parts: Sequence[Part]) -> tuple[str, ...] | None:
     """The Datasets' attribute `classes`. Each ImageFolder numbers its own folders, so all must have the same."""
-    found: dict[tuple[str, ...], str] = {}
+    places: dict[tuple[str, ...], str] = {}
     waiting = list(parts)
     while waiting:
         place, dataset = waiting.pop(0)
@@ -115,12 +123,12 @@ def _class_names(parts: Sequence[Part]) -> tuple[str, ...] | None:
             inner = [dataset.dataset] if isinstance(dataset, Subset) else dataset.datasets
             waiting += [Part(place, each) for each in inner]
         elif isinstance(classes, list | tuple) and all(isinstance(each, str) for each in classes):
-            found.setdefault(tuple(classes), place)
-    names = max(found, key=len, default=())
-    for other, place in found.items():
+            places.setdefault(tuple(classes), place)
+    names = max(places, key=len, default=())
+    for other, place in places.items():
         if other != names[: len(other)]:
             raise InputError(
-                f"{place} and {found[names]} differ in their attribute classes, so one label would stand for two "
+                f"{place} and {places[names]} differ in their attribute classes, so one label would stand for two "
                 "classes. Number the classes alike in all Datasets, as by giving each the same class folders."
             )
     return names if len(set(names)) == len(names) else None
@@ -138,7 +146,7 @@ def are_masks(entries: Entries, name: Any, image: tuple[int, ...]) -> bool:
 
 def read_masks(
     reader: Reader, name: Any, image: tuple[int, ...], training: int, classes: int | None
-) -> tuple[Labels, dict[str, Any], str]:
+) -> tuple[LabelFormat, dict[str, Any], str]:
     """As `read_labels`. All masks are read, since a class may be rare. The first `training` decide the classes."""
     if len(image) != 3:
         raise InputError(
@@ -147,18 +155,18 @@ def read_masks(
         )
     if classes is not None and not (isinstance(classes, int) and 2 <= classes <= masks.MOST_CLASSES):
         raise InputError(f"classes= must be the number of classes, from 2 to {masks.MOST_CLASSES}.")
-    found: set[int] = set()
+    values: set[int] = set()
 
-    def note(row: int, fields: Fields) -> str:
+    def scan(row: int, fields: Fields) -> str:
         require_entries(reader, row, fields, [name])
         mask = row_mask(fields[name], image[1:], reader.place(row))
         if row < training:
-            found.update(np.unique(mask).tolist())
+            values.update(np.unique(mask).tolist())
         return fingerprint(mask)
 
     log.info("Reading all rows once, for the classes of their masks.")
-    hashes = reader.read(np.arange(reader.starts[-1]), None, note)
+    hashes = reader.read(np.arange(reader.starts[-1]), None, scan)
     keys = masks.MaskKeys(masks.IGNORED, None if classes is None else range(classes))
-    fix = f"{masks.BY_PROGRAM} If the labels are no classes, give from_dataset task='regression'."
-    _, spec = masks.number_pixels([np.array([*found])], 1, lambda _: reader.place(0), keys, fix)
-    return Labels(name, image[1:], mask_values=[*map(int, spec["names"])]), spec, fingerprint(*hashes)
+    fix = f"{masks.FIX_IN_CODE} If the labels are no classes, give from_dataset task='regression'."
+    _, spec = masks.number_pixels([np.array([*values])], 1, lambda _: reader.place(0), keys, fix)
+    return LabelFormat(name, image[1:], mask_values=[*map(int, spec["names"])]), spec, fingerprint(*hashes)

@@ -66,6 +66,7 @@ class Reader:
         return part, index - self.starts[part]
 
     def place(self, row: int) -> str:
+        """A row's name in messages, such as `train[7]`."""
         part, position = self.locate(np.array([row]))
         return f"{self.parts[part[0]].place}[{position[0]}]"
 
@@ -73,17 +74,20 @@ class Reader:
         """What `use` makes of each row. Without `keys`, the draws are those of evaluation, which never change."""
         parts, positions = self.locate(index)
         seeds = randomness.mix(positions if keys is None else keys, 1) >> np.uint64(1)
-        wanted = list(zip(index.tolist(), seeds.tolist(), parts.tolist(), positions.tolist(), strict=True))
-        with self._undisturbed():
-            found = {each: use(each[0], self._row(*each)) for each in dict.fromkeys(wanted)}  # padding repeats a row
-        return [found[each] for each in wanted]
+        wanted = list(zip(index.tolist(), seeds.tolist(), strict=True))
+        results = {}
+        with self._isolated():
+            for (row, seed), part, position in zip(wanted, parts.tolist(), positions.tolist(), strict=True):
+                if (row, seed) not in results:  # padding repeats a row
+                    results[row, seed] = use(row, self._row(row, seed, part, position))
+        return [results[row, seed] for row, seed in wanted]
 
     def _row(self, row: int, seed: int, part: int, position: int) -> Fields:
         randomness.seed_globals(seed, _CPU)
         for number, generator in enumerate(self.generators[part]):
             randomness.seed_generator(generator, randomness.key(seed, number))
         try:
-            found = self.parts[part].dataset[position]
+            item = self.parts[part].dataset[position]
         except Exception as error:
             is_hidden = self.is_private or are_cells_hidden()
             cause = f"{type(error).__name__}: {HIDDEN if is_hidden else as_one_line(error)[:300]}"
@@ -91,15 +95,15 @@ class Reader:
                 f"{self.place(row)} cannot be loaded: {with_place(cause, place_in_own_code(error))}. Repair the row, "
                 "or leave it out with torch.utils.data.Subset."
             ) from (None if is_hidden else error)
-        return fields_of(found)
+        return fields_of(item)
 
     @contextmanager
-    def _undisturbed(self) -> Iterator[None]:
-        """One thread, as in a DataLoader's worker, since several round otherwise. The generators are put back."""
+    def _isolated(self) -> Iterator[None]:
+        """Use one thread, since rounding depends on their number, and restore the global generators afterwards."""
         if self.pid != os.getpid():
             self.pid = os.getpid()
             for file in self.held():
-                _unshare(file)
+                _reopen(file)
         generators = randomness.GlobalGenerators()
         threads = torch.get_num_threads()
         torch.set_num_threads(1)
@@ -110,7 +114,7 @@ class Reader:
             generators.restore()
 
 
-def _unshare(file: Any) -> None:
+def _reopen(file: Any) -> None:
     """Open a file anew in a forked process. All of a sweep's would share one position in it, and read wrong rows."""
     if not isinstance(file, io.FileIO | io.BufferedReader | io.BufferedRandom | io.TextIOWrapper) or file.closed:
         return
@@ -118,13 +122,14 @@ def _unshare(file: Any) -> None:
         if not (file.readable() and file.seekable()):
             return
         number = file.fileno()
-        own = os.open(f"/proc/self/fd/{number}", os.O_RDWR if file.writable() else os.O_RDONLY)
-        os.lseek(own, os.lseek(number, 0, os.SEEK_CUR), os.SEEK_SET)
-        os.dup2(own, number)
-        os.close(own)
+        reopened = os.open(f"/proc/self/fd/{number}", os.O_RDWR if file.writable() else os.O_RDONLY)
+        os.lseek(reopened, os.lseek(number, 0, os.SEEK_CUR), os.SEEK_SET)
+        os.dup2(reopened, number)
+        os.close(reopened)
 
 
 def fields_of(row: Any) -> Fields:
+    """The entries of a dict, a tuple or a single value."""
     if isinstance(row, Mapping):
         return dict(row)
     return dict(enumerate(row)) if isinstance(row, tuple | list) else {0: row}
@@ -186,15 +191,20 @@ def inputs_like(values: Fields, place: str) -> list[Input]:
                 f"{place}: the entry {name!r} is a {type(value).__name__}, and no array of numbers. Convert it in the "
                 "Dataset, or name the model's inputs with from_dataset's inputs=."
             )
-        kind = "float" if array.dtype == np.uint8 else {"f": "float", "b": "bool"}.get(array.dtype.kind, "int64")
+        if array.dtype.kind == "b":
+            kind = "float" if number == 1 else "bool"
+        elif array.dtype.kind == "f" or array.dtype == np.uint8:
+            kind = "float"
+        else:
+            kind = "int64"
         keyword = name if isinstance(name, str) and len(values) > 1 else None
         shape = array.shape if array.ndim or len(values) > 1 else (1,)
-        kind = "float" if number == 1 and kind == "bool" else kind
-        inputs.append(Input(f"x{number}" if number > 1 else "x", keyword, shape, kind))
+        column = f"x{number}" if number > 1 else "x"
+        inputs.append(Input(column, keyword, shape, kind))
     return inputs
 
 
-class Labels(NamedTuple):
+class LabelFormat(NamedTuple):
     """How a row's label becomes its `y`.
 
     Attributes:
@@ -221,23 +231,25 @@ class DatasetRows(Rows):
     reader: Reader
     names: Sequence[Any]
     inputs: Sequence[Input]
-    labels: Labels | None
+    labels: LabelFormat | None
     entries: int | None = None
     """The length of a row, if the label was taken to be its last entry."""
-    random = True  # no sample of rows can show that none of the others draws
+    random = True  # a sample of rows cannot prove that no row has a random transform
 
     def __len__(self) -> int:
         return int(self.reader.starts[-1])
 
     def take(self, index: np.ndarray) -> Batch:
-        return _stacked(self.reader.read(index, None, self.columns))
+        return _collate(self.reader.read(index, None, self.columns))
 
     def draw(self, index: np.ndarray, keys: np.ndarray) -> Batch:
-        return _stacked(self.reader.read(index, keys, self.columns))
+        return _collate(self.reader.read(index, keys, self.columns))
 
     def columns(self, row: int, fields: Fields) -> dict[str, np.ndarray]:
         """One row's inputs and label."""
-        require_entries(self.reader, row, fields, [*self.names, *([self.labels.name] if self.labels else ())])
+        require_entries(self.reader, row, fields, self.names)
+        if self.labels:
+            require_entries(self.reader, row, fields, [self.labels.name])
         if self.entries not in (None, len(fields)):
             raise InputError(
                 f"{self.reader.place(row)} has {len(fields)} entries, and the first training row {self.entries}. Give "
@@ -249,17 +261,19 @@ class DatasetRows(Rows):
                 f"{self.reader.place(row)} has other inputs than the first training row. Give all rows the same ones."
             )
         columns = {}
-        for each, name in zip(self.inputs, values, strict=True):
-            name = each.keyword or name
-            array = self._numbers(row, f"the input {name!r}", values[name], each.shape)
-            if each.dtype != "float" and array.dtype.kind == "f":
+        for expected, entry in zip(self.inputs, values, strict=True):
+            name = expected.keyword or entry
+            array = self._numbers(row, f"the input {name!r}", values[name], expected.shape)
+            if expected.dtype != "float" and array.dtype.kind == "f":
                 raise InputError(
                     f"{self.reader.place(row)}: the input {name!r} holds floats, but in the first training row "
-                    f"{each.dtype}. Give it one type in all rows."
+                    f"{expected.dtype}. Give it one type in all rows."
                 )
             floats = np.float64 if array.dtype == np.float64 else np.float32
-            columns[each.column] = array.astype(floats if each.dtype == "float" else each.dtype, copy=False)
-        return columns | ({"y": self._label(row, fields[self.labels.name], self.labels)} if self.labels else {})
+            columns[expected.column] = array.astype(floats if expected.dtype == "float" else expected.dtype, copy=False)
+        if self.labels:
+            columns["y"] = self._label(row, fields[self.labels.name], self.labels)
+        return columns
 
     def _numbers(self, row: int, what: str, value: Any, shape: tuple[int, ...]) -> np.ndarray:
         array = as_array(value)
@@ -269,7 +283,7 @@ class DatasetRows(Rows):
             raise other_shape(self.reader.place(row), what, array.shape, shape)
         return array.reshape(shape)
 
-    def _label(self, row: int, value: Any, labels: Labels) -> np.ndarray:
+    def _label(self, row: int, value: Any, labels: LabelFormat) -> np.ndarray:
         if labels.mask_values is not None:
             return self._mask(self.reader.place(row), value, labels.shape, labels.mask_values)
         if labels.given is None or labels.classes is None:
@@ -289,19 +303,21 @@ class DatasetRows(Rows):
         if not np.isin(mask, [*values, masks.IGNORED]).all():
             raise InputError(
                 f"{place}: the mask has a value that is none of the {len(values)} classes of the training masks. "
-                f"{masks.BY_PROGRAM} If it is a class, give their number in from_dataset's classes=."
+                f"{masks.FIX_IN_CODE} If it is a class, give their number in from_dataset's classes=."
             )
         return np.where(mask == masks.IGNORED, mask, np.searchsorted(values, mask))
 
 
-def other_shape(place: str, what: str, found: tuple[int, ...], wanted: tuple[int, ...]) -> InputError:
+def other_shape(place: str, what: str, shape: tuple[int, ...], wanted: tuple[int, ...]) -> InputError:
+    """The error for an entry whose shape differs from that in the first row."""
     return InputError(
-        f"{place}: {what} has the shape {list(found)}, but in the first training row {list(wanted)}. All rows need "
+        f"{place}: {what} has the shape {list(shape)}, but in the first training row {list(wanted)}. All rows need "
         "one shape, so resize, crop or pad them in the Dataset."
     )
 
 
 def require_entries(reader: Reader, row: int, fields: Fields, names: Sequence[Any]) -> None:
+    """Refuse a row that lacks one of the named entries."""
     for name in names:
         if name not in fields:
             raise InputError(
@@ -310,7 +326,7 @@ def require_entries(reader: Reader, row: int, fields: Fields, names: Sequence[An
             )
 
 
-def _stacked(rows: Sequence[Mapping[str, np.ndarray]]) -> Batch:
+def _collate(rows: Sequence[Mapping[str, np.ndarray]]) -> Batch:
     return {name: torch.from_numpy(np.stack([row[name] for row in rows])) for name in rows[0]}
 
 
@@ -321,13 +337,15 @@ class Originals(Rows):
         self.rows = rows
         self.width = 0
         self.seen: list[np.ndarray] = []
-        self.transforms = [
-            (vars(each), name)
-            for each in rows.reader.held()
-            if hasattr(type(each), "__getitem__") and hasattr(type(each), "__len__") and not callable(each)
-            for name in ("transform", "transforms")
-            if callable(getattr(each, "__dict__", {}).get(name))
-        ]
+        self.transforms: list[tuple[dict[str, Any], str]] = []
+        """For each transform, the attributes of the Dataset that holds it, and its name among them."""
+        for held in rows.reader.held():
+            is_dataset = hasattr(type(held), "__getitem__") and hasattr(type(held), "__len__") and not callable(held)
+            if not is_dataset:
+                continue
+            for name in ("transform", "transforms"):
+                if callable(getattr(held, "__dict__", {}).get(name)):
+                    self.transforms.append((vars(held), name))
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -335,35 +353,39 @@ class Originals(Rows):
     def take(self, index: np.ndarray) -> Batch:
         if self.transforms:
             with suppress(InputError):  # the Dataset may do more with its transform than call it
-                return self._watched(index)
+                return self._take_recording(index)
             self.transforms = []
             self.seen.clear()
-        return self._watched(index)
+        return self._take_recording(index)
 
-    def _watched(self, index: np.ndarray) -> Batch:
+    def _take_recording(self, index: np.ndarray) -> Batch:
         before = [attributes[name] for attributes, name in self.transforms]
         try:
             for attributes, name in self.transforms:
-                attributes[name] = _Watched(attributes[name], self.seen)
-            found = self.rows.reader.read(index, np.zeros(len(index), np.uint64), self._values)
+                attributes[name] = _RecordingTransform(attributes[name], self.seen)
+            values = self.rows.reader.read(index, np.zeros(len(index), np.uint64), self._values)
         finally:
             for (attributes, name), transform in zip(self.transforms, before, strict=True):
                 attributes[name] = transform
-        return {"x": torch.from_numpy(np.stack(found))}
+        return {"x": torch.from_numpy(np.stack(values))}
 
     def _values(self, row: int, fields: Fields) -> np.ndarray:
+        """A row's inputs as one vector. All are as long as the first, so any other is replaced by a hash of it."""
         columns = self.rows.columns(row, fields)
         inputs = [columns[each.column] for each in self.rows.inputs]
-        values = np.concatenate([each.ravel() for each in self.seen[:1] + inputs[bool(self.seen) :]], dtype=np.float32)
-        self.seen.clear()
-        self.width = self.width or (len(values) if len(values) <= MOST_COMPARED_VALUES else 64)
+        if self.seen:
+            inputs[0] = self.seen[0]
+            self.seen.clear()
+        values = np.concatenate([array.ravel() for array in inputs], dtype=np.float32)
+        if not self.width:
+            self.width = len(values) if len(values) <= MOST_COMPARED_VALUES else 64
         if len(values) == self.width:
             return values
         return randomness.generator(fingerprint(values)).random(self.width, np.float32)
 
 
-class _Watched:
-    """A transform that notes the first array that it gets."""
+class _RecordingTransform:
+    """Wraps a transform, and records the first array that it gets."""
 
     def __init__(self, transform: Any, seen: list[np.ndarray]) -> None:
         self._transform = transform
@@ -373,6 +395,9 @@ class _Watched:
         return getattr(self._transform, name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not self._seen and (array := as_array(next(iter((*args, *kwargs.values())), None))).dtype.kind in "biuf":
-            self._seen.append(array)
+        arguments = [*args, *kwargs.values()]
+        if arguments and not self._seen:
+            array = as_array(arguments[0])
+            if array.dtype.kind in "biuf":
+                self._seen.append(array)
         return self._transform(*args, **kwargs)

@@ -13,7 +13,7 @@ from fl_experiments.data.files.arrays.parts import read_inputs, read_parts
 from fl_experiments.data.files.arrays.rows import ArrayRows, Part, channels_first
 from fl_experiments.data.files.reading import PathLike, paths_by_split
 from fl_experiments.data.keys import ColumnRoles, LabelKeys, key_groups, refuse_set
-from fl_experiments.data.masks import MaskKeys, WithMasks, from_arrays
+from fl_experiments.data.masks import MaskKeys, WithMasks, read_array_masks, values_from_zero
 from fl_experiments.data.rows import Rows, TensorRows
 from fl_experiments.data.targets import standardised
 from fl_experiments.data.tensors import membership, numbered_groups, read_targets, target_shape
@@ -47,8 +47,7 @@ def arrays(
     white = _white(xs[0], 1)
     rows = ArrayRows(xs, places, y, white=white, lazy=isinstance(parts[0].x, np.memmap))
     per_row = _membership(parts, roles)
-    encoding = _encoding(parts[0], white, axes) | ({"input": input} if input else {})
-    encoding |= target_shape([part.y for part in parts])
+    encoding = _encoding(parts[0], white, axes, input) | target_shape([part.y for part in parts])
     spec = Spec(shape=rows.shape, mirror=mirror, encoding=encoding, **label_spec)
     return from_array_rows(rows, spec, roles.scale_targets, per_row)
 
@@ -65,14 +64,14 @@ def _with_masks(
     refuse_set(roles, "y holds masks", "label_map", "new_classes", "missing_labels", "scale_targets")
     if classes is not None:
         refuse_set(keys, "data.classes says that the classes count from 0", "mask_values", "mask_threshold")
-        keys = replace(keys, mask_values=[value for value in range(classes) if value != keys.ignore or not value])
+        keys = replace(keys, mask_values=values_from_zero(classes, keys.ignore))
     places = [part.place for part in parts]
     xs = [channels_first(part.x, 1) for part in parts]
-    rows = ArrayRows(xs, places, white=_white(xs[0], 1), lazy=isinstance(parts[0].x, np.memmap))
-    masks, label_spec = from_arrays([part.y for part in parts], rows.shape, places, keys)
+    white = _white(xs[0], 1)
+    rows = ArrayRows(xs, places, white=white, lazy=isinstance(parts[0].x, np.memmap))
+    masks, label_spec = read_array_masks([part.y for part in parts], rows.shape, places, keys)
     per_row = _membership(parts, roles)
-    encoding = _encoding(parts[0], _white(xs[0], 1), axes) | ({"input": input} if input else {})
-    spec = Spec(shape=rows.shape, encoding=encoding, **label_spec)
+    spec = Spec(shape=rows.shape, encoding=_encoding(parts[0], white, axes, input), **label_spec)
     return Dataset.of(WithMasks(rows.loaded(), masks), spec, rows.fingerprint(masks, *content_of(per_row)), **per_row)
 
 
@@ -87,7 +86,8 @@ def from_array_rows(
     stored = rows if spec.sequential else rows.loaded()
     is_picture = sum(side > 1 for side in spec.encoding.get("target_shape", ())) > 1  # such as a mask
     if spec.target != "regression" or not scale_targets or is_picture:
-        classes = y if spec.target == "class" and not rows.per_step else classes
+        if spec.target == "class" and not rows.per_step:
+            classes = y
         return Dataset.of(stored, spec, mark, classes=classes, **per_row)
 
     def encode(train: np.ndarray, owner: np.ndarray) -> tuple[Rows, Spec]:
@@ -104,22 +104,27 @@ def from_array_rows(
     return Dataset(len(rows), encode, fingerprint(mark, "standardised"), **per_row)
 
 
-def _encoding(train: Part, white: int, axes: Sequence[int] | None) -> dict[str, Any]:
+def _encoding(train: Part, white: int, axes: Sequence[int] | None, input: str | None = None) -> dict[str, Any]:
     """What a model saves, so that a new file is read as the training arrays were."""
-    encoding = {"source": "arrays", "white": white, "axes": axes and list(axes)}
-    return encoding | ({"matlab_axis": train.matlab_axis} if train.matlab_axis else {})
+    encoding: dict[str, Any] = {"source": "arrays", "white": white, "axes": axes and list(axes)}
+    if train.matlab_axis:
+        encoding["matlab_axis"] = train.matlab_axis
+    if input:
+        encoding["input"] = input
+    return encoding
 
 
 def _membership(parts: Sequence[Part], keys: LabelKeys) -> dict[str, Any]:
-    sizes, clients, splits = zip(*((len(part.x), part.client, part.split) for part in parts), strict=True)
-    found = membership(sizes, clients, parts[0].place, keys, splits)
+    sizes = [len(part.x) for part in parts]
+    clients = [part.client for part in parts]
+    per_row = membership(sizes, clients, parts[0].place, keys, [part.split for part in parts])
     if parts[0].group is not None:
-        found["group"] = numbered_groups([part.group for part in parts], sizes)
-    if parts[0].doubt and parts[0].group is None:
-        found["doubt"] = lambda rows: parts[0].doubt
+        per_row["group"] = numbered_groups([part.group for part in parts], sizes)
+    elif parts[0].doubt:
+        per_row["doubt"] = lambda rows: parts[0].doubt
     if parts[0].indices is not None:
-        found["indices"] = np.concatenate([part.indices for part in parts])
-    return found
+        per_row["indices"] = np.concatenate([part.indices for part in parts])
+    return per_row
 
 
 def _white(x: np.ndarray, leading: int) -> int:
@@ -133,17 +138,25 @@ def clips(
     """Sequences from `x` of rows × time × ..., with any `length`."""
     places = [part.place for part in parts]
     lengths = np.concatenate([_lengths(part) for part in parts])
-    timed = [part.y.shape[:2] == part.x.shape[:2] for part in parts]
-    per_step = timed[0] if per_step is None else per_step
-    if per_step and not all(timed):
-        raise InputError(f"{places[timed.index(False)]}: labels per step need a y of rows × time. Check data.per_step.")
-    ys = [part.y[np.arange(part.x.shape[1]) < _lengths(part)[:, None]] if per_step else part.y for part in parts]
-    labelled = [f"{place} (counting steps)" for place in places] if per_step else places
-    y, label_spec = read_targets(ys, labelled, keys, None, parts[0].is_typed)
-    classes = None if label_spec["target"] != "class" else commonest(y, lengths) if per_step else y
+    has_time_axis = [part.y.shape[:2] == part.x.shape[:2] for part in parts]
+    if per_step is None:
+        per_step = has_time_axis[0]
+    if per_step and not all(has_time_axis):
+        place = places[has_time_axis.index(False)]
+        raise InputError(f"{place}: labels per step need a y of rows × time. Check data.per_step.")
+    ys = [part.y for part in parts]
+    label_places = places
+    if per_step:  # the labels of all real steps, end to end
+        ys = [part.y[np.arange(part.x.shape[1]) < _lengths(part)[:, None]] for part in parts]
+        label_places = [f"{place} (counting steps)" for place in places]
+    y, label_spec = read_targets(ys, label_places, keys, None, parts[0].is_typed)
+    classes = None
+    if label_spec["target"] == "class":
+        classes = commonest(y, lengths) if per_step else y
     if per_step:
-        y, flat = np.zeros((len(lengths), lengths.max(), *y.shape[1:]), y.dtype), y
-        y[np.arange(lengths.max()) < lengths[:, None]] = flat
+        padded = np.zeros((len(lengths), lengths.max(), *y.shape[1:]), y.dtype)
+        padded[np.arange(lengths.max()) < lengths[:, None]] = y
+        y = padded
     xs = [channels_first(part.x, 2) for part in parts]
     white = _white(xs[0], 2)
     lazy = isinstance(parts[0].x, np.memmap)
@@ -179,7 +192,8 @@ def commonest(labels: np.ndarray, lengths: np.ndarray) -> np.ndarray:
 def read_new_arrays(path: Path, spec: Spec) -> Rows:
     """The rows of a file to predict on, in the shape that the model takes."""
     part = read_inputs(path, spec.encoding.get("axes"), spec.encoding.get("input"), spec.encoding.get("matlab_axis"))
-    lengths, leading = (_lengths(part), 2) if spec.sequential else (None, 1)
+    lengths = _lengths(part) if spec.sequential else None
+    leading = 2 if spec.sequential else 1  # the axes of rows and time
     x: Any = part.x if part.x.shape[leading:] == spec.shape else channels_first(part.x, leading)
     if x.shape[leading:] == (np.prod(spec.shape),):
         x = x.reshape(*x.shape[:leading], *spec.shape)

@@ -44,6 +44,9 @@ def test_from_tensors_joins_test_rows_to_their_clients():
         ({"y": [0, 1, 10**9], "task": "class"}, "classes are over the limit"),
         ({"test": (X, [0, 1, 2])}, "row 3: the label '2' is outside"),
         ({"test": (X[:, :1], [0, 1, 0])}, "shape"),
+        ({"test": (X,)}, r"test= must be a tuple \(x, y\) or"),
+        ({"client": [*"aab"], "val": (X, [0, 1, 0], [*"aab"], [1, 2, 3])}, "val= must be a tuple"),
+        ({"test": (X, [0, 1, 0], [*"aab"])}, "names clients, but the training rows have none"),
     ],
 )
 def test_from_tensors_refuses(options, message):
