@@ -45,17 +45,20 @@ class Crop:
 
     @property
     def moves(self) -> bool:
+        """Whether pixels change their place, so that masks must follow."""
         return bool(self.pad or self.size or self.mirror)
 
     @property
     def random(self) -> bool:
+        """Whether a training batch needs keys to draw from."""
         return self.moves or bool(self.operations or self.cutout or self.mixup)
 
     def for_data(self, spec: Spec, example: Batch) -> "Crop":
-        """This crop with the masks of the data, of which `example` is a batch. Refuses targets that it cannot move."""
+        """This crop with `masks` filled in from an `example` batch. Refuses targets that it cannot move."""
         if self.mixup and (spec.target == "segmentation" or spec.is_forecast):
             raise InputError("augment.mixup is for labels of whole rows, not for masks or forecasts. Remove it.")
-        if self.mixup and (spec.sequential or example.keys() != {"x", "y"} or not example["x"].is_floating_point()):
+        can_blend = not spec.sequential and example.keys() == {"x", "y"} and example["x"].is_floating_point()
+        if self.mixup and not can_blend:
             raise InputError(
                 "augment.mixup blends rows that are one image or vector with its targets, and this data's rows are "
                 "sequences or texts, or have several inputs or further columns. Remove augment.mixup."
@@ -75,18 +78,17 @@ class Crop:
         return replace(self, masks=tuple(masks))
 
     def seen(self, spec: Spec) -> Spec:
-        """The data as a model gets it."""
+        """The spec of the data after the crop, which is what a model gets."""
         if not self.size:
             return spec
         cropped = replace(spec, shape=(spec.shape[0], self.size, self.size))
         if "y" not in self.masks or spec.outputs % math.prod(spec.shape[-2:]):  # the outputs may be a pixel's classes
             return cropped
-        kept = self._moved_mask(torch.arange(spec.outputs)[None], spec.shape[-2:], None)[0].tolist()
-        by_output: dict[str, Any] = {
-            name: tuple(values[output] for output in kept)
-            for name in ("names", "target_scale", "target_shift")
-            if (values := getattr(spec, name))
-        }
+        kept = self._move_mask(torch.arange(spec.outputs)[None], spec.shape[-2:], None)[0].tolist()
+        by_output: dict[str, Any] = {}
+        for name in ("names", "target_scale", "target_shift"):
+            if values := getattr(spec, name):
+                by_output[name] = tuple(values[output] for output in kept)
         if shape := spec.encoding.get("target_shape"):
             by_output["encoding"] = spec.encoding | {"target_shape": [*shape[:-2], self.size, self.size]}
         return replace(cropped, outputs=len(kept), **by_output)
@@ -94,19 +96,23 @@ class Crop:
     def on_batch(self, batch: Batch, keys: Tensor | None) -> Batch:
         """The batch with a view of its images, and the same view of their masks. Prediction has no masks."""
         sides = tuple(batch["x"].shape[-2:])
-        changed = {name: self._moved_column(name, batch[name], sides, keys) for name in self.masks if name in batch}
+        changed = {name: self._move_column(name, batch[name], sides, keys) for name in self.masks if name in batch}
         return batch | changed | {"x": self(batch["x"], keys)}
 
     def __call__(self, x: Tensor, keys: Tensor | None, purpose: str = "crop") -> Tensor:
         """A random view, or without keys the centre crop."""
-        x = self._moved(x, keys, purpose)
+        x = self._move(x, keys, purpose)
         if keys is not None and self.operations:
-            x = self._rand_augmented(x, keys)
-        x = x - _by_channel(self.mean, x) if self.mean else x
-        x = x / _by_channel(self.std, x) if self.std else x
-        return _cut_out(x, keys, self.cutout) if keys is not None and self.cutout else x
+            x = self._rand_augment(x, keys)
+        if self.mean:
+            x = x - _by_channel(self.mean, x)
+        if self.std:
+            x = x / _by_channel(self.std, x)
+        if keys is not None and self.cutout:
+            x = _cut_out(x, keys, self.cutout)
+        return x
 
-    def _rand_augmented(self, x: Tensor, keys: Tensor) -> Tensor:
+    def _rand_augment(self, x: Tensor, keys: Tensor) -> Tensor:
         """All frames of a clip get the same operations."""
         frames = x.flatten(0, -4)
         keys = keys[:, None].expand(-1, math.prod(x.shape[1:-3])).flatten()
@@ -114,31 +120,34 @@ class Crop:
             frames = rand_augment(frames, keys, self.magnitude, f"randaugment {number}")
         return frames.reshape(x.shape)
 
-    def _moved(self, x: Tensor, keys: Tensor | None, purpose: str = "crop") -> Tensor:
+    def _move(self, x: Tensor, keys: Tensor | None, purpose: str = "crop") -> Tensor:
         """Padded with zeros, cropped and mirrored, but not normalised."""
         height, width = (self.size, self.size) if self.size else x.shape[-2:]
         if keys is not None and self.moves:
             return self._random_crop(F.pad(x, (self.pad,) * 4), height, width, randomness.uniform(keys, purpose, 3))
-        top, left = (x.shape[-2] - height) // 2, (x.shape[-1] - width) // 2
+        top = (x.shape[-2] - height) // 2
+        left = (x.shape[-1] - width) // 2
         return x[..., top : top + height, left : left + width]
 
-    def _moved_column(self, name: str, mask: Tensor, sides: tuple[int, ...], keys: Tensor | None) -> Tensor:
+    def _move_column(self, name: str, mask: Tensor, sides: tuple[int, ...], keys: Tensor | None) -> Tensor:
         """A standardised target moves in its own units, since each pixel may have another scale."""
         if name != "y" or not self.target_scale:
-            return self._moved_mask(mask, sides, keys)
-        before = to_device(self._scale_and_shift, mask.device, mask.dtype).view(2, *mask.shape[1:])
-        after = self._moved_mask(before, sides, None)
-        return (self._moved_mask(mask * before[0] + before[1], sides, keys) - after[1]) / after[0]
+            return self._move_mask(mask, sides, keys)
+        scale_and_shift = to_device(self._scale_and_shift, mask.device, mask.dtype).view(2, *mask.shape[1:])
+        scale, shift = scale_and_shift
+        cropped_scale, cropped_shift = self._move_mask(scale_and_shift, sides, None)
+        moved = self._move_mask(mask * scale + shift, sides, keys)
+        return (moved - cropped_shift) / cropped_scale
 
     @cached_property
     def _scale_and_shift(self) -> Tensor:
         return torch.tensor([self.target_scale, self.target_shift], dtype=torch.float64)
 
-    def _moved_mask(self, mask: Tensor, sides: tuple[int, ...], keys: Tensor | None) -> Tensor:
-        """A mask stays as it comes: with the image's two axes last, or flattened."""
+    def _move_mask(self, mask: Tensor, sides: tuple[int, ...], keys: Tensor | None) -> Tensor:
+        """The mask keeps its layout, which has the image's two axes last or is flattened."""
         if mask.shape[1:][-2:] == sides:
-            return self._moved(mask, keys).contiguous()
-        return self._moved(mask.unflatten(-1, (-1, *sides)), keys).flatten(-3)
+            return self._move(mask, keys).contiguous()
+        return self._move(mask.unflatten(-1, (-1, *sides)), keys).flatten(-3)
 
     def _random_crop(self, x: Tensor, height: int, width: int, draws: Tensor) -> Tensor:
         top = (draws[:, :1] * (x.shape[-2] - height + 1)).long()
@@ -176,10 +185,11 @@ def _is_mask(spec: Spec, y: Tensor, size: int | None) -> bool:
     fills_an_image = values > 1 and (values % math.prod(sides) == 0 or values == (size or 0) ** 2)
     if has_several_axes or fills_an_image:
         image = f"{sides[0]} × {sides[1]}"
+        flatten = "Flatten targets that stay as they are. " if has_several_axes else ""
         raise InputError(
             f"augment.pad, crop, mirror and randaugment move the images' {image} pixels, and nothing says how "
             f"targets of the shape {list(shape)} move with them. Give masks as rows × {image}, or as rows × channels "
-            f"× {image}. {'Flatten targets that stay as they are. ' * has_several_axes}Or remove these keys."
+            f"× {image}. {flatten}Or remove these keys."
         )
     return False
 
@@ -217,54 +227,56 @@ def rand_augment(images: Tensor, keys: Tensor, magnitude: Tensor | float, purpos
     x = (images - low).div_(span)
     for number, change in enumerate(_OPERATIONS):
         if x.device.type == "cpu":
-            if len(rows := (operation == number).nonzero()[:, 0]):
+            rows = (operation == number).nonzero()[:, 0]
+            if len(rows):
                 x[rows] = change(x[rows], amount[rows])
-        else:  # finding the rows would make the host wait for the device
+        else:  # finding the rows would need a host-device sync
             x = torch.where(operation == number, change(x, amount), x)
     return x.clamp_(0, 1).mul_(span).add_(low)
 
 
-def _warped(x: Tensor, **entries: Tensor) -> Tensor:
-    """Under the identity plus these entries of an affine matrix [[xx, xy, x1], [yx, yy, y1]]."""
+def _warp(x: Tensor, **entries: Tensor) -> Tensor:
+    """An affine transform whose matrix [[xx, xy, x1], [yx, yy, y1]] is the identity plus these entries."""
     zero = x.new_zeros(len(x), 1, 1, 1)
-    matrix = torch.cat(
-        [entries.get(name, zero) + (name in ("xx", "yy")) for name in ("xx", "xy", "x1", "yx", "yy", "y1")], 1
-    )
-    return F.grid_sample(
-        x, F.affine_grid(matrix.view(-1, 2, 3), list(x.shape), align_corners=False), align_corners=False
-    )
+    identity = {"xx": 1, "xy": 0, "x1": 0, "yx": 0, "yy": 1, "y1": 0}
+    matrix = torch.cat([entries.get(name, zero) + value for name, value in identity.items()], 1)
+    grid = F.affine_grid(matrix.view(-1, 2, 3), list(x.shape), align_corners=False)
+    return F.grid_sample(x, grid, align_corners=False)
 
 
-def _rotated(x: Tensor, amount: Tensor) -> Tensor:
-    cos, sin = torch.cos(amount * torch.pi / 6), torch.sin(amount * torch.pi / 6)
-    return _warped(x, xx=cos - 1, xy=-sin, yx=sin, yy=cos - 1)
+def _rotate(x: Tensor, amount: Tensor) -> Tensor:
+    angle = amount * torch.pi / 6
+    cos = torch.cos(angle)
+    sin = torch.sin(angle)
+    return _warp(x, xx=cos - 1, xy=-sin, yx=sin, yy=cos - 1)
 
 
-def _posterised(x: Tensor, amount: Tensor) -> Tensor:
+def _posterise(x: Tensor, amount: Tensor) -> Tensor:
     levels = 2 ** (8 - 6 * amount.abs()).round() - 1
     return (x * levels).round() / levels
 
 
-def _stretched(x: Tensor, amount: Tensor) -> Tensor:
+def _auto_contrast(x: Tensor, amount: Tensor) -> Tensor:
     darkest = x.amin((2, 3), keepdim=True)
     return (x - darkest) / (x.amax((2, 3), keepdim=True) - darkest).clamp(min=1e-6)
 
 
-def _away_from(plain: Callable[[Tensor], Tensor]) -> Callable[[Tensor, Tensor], Tensor]:
-    return lambda x, amount: torch.lerp(plain(x), x, 1 + 0.9 * amount)
+def _enhancer(degenerate: Callable[[Tensor], Tensor]) -> Callable[[Tensor, Tensor], Tensor]:
+    """An operation that moves an image toward or away from a degenerate one, as PIL's ImageEnhance does."""
+    return lambda x, amount: torch.lerp(degenerate(x), x, 1 + 0.9 * amount)
 
 
 _OPERATIONS: list[Callable[[Tensor, Tensor], Tensor]] = [
-    _rotated,
-    lambda x, amount: _warped(x, xy=0.3 * amount),  # shear
-    lambda x, amount: _warped(x, yx=0.3 * amount),
-    lambda x, amount: _warped(x, x1=0.6 * amount),  # shift
-    lambda x, amount: _warped(x, y1=0.6 * amount),
-    _away_from(torch.zeros_like),  # brightness
-    _away_from(lambda x: x.mean((1, 2, 3), keepdim=True)),  # contrast
-    _away_from(lambda x: x.mean(1, keepdim=True)),  # colour
-    _away_from(lambda x: F.avg_pool2d(x, 3, stride=1, padding=1, count_include_pad=False)),  # sharpness
+    _rotate,
+    lambda x, amount: _warp(x, xy=0.3 * amount),  # shear
+    lambda x, amount: _warp(x, yx=0.3 * amount),
+    lambda x, amount: _warp(x, x1=0.6 * amount),  # shift
+    lambda x, amount: _warp(x, y1=0.6 * amount),
+    _enhancer(torch.zeros_like),  # brightness
+    _enhancer(lambda x: x.mean((1, 2, 3), keepdim=True)),  # contrast
+    _enhancer(lambda x: x.mean(1, keepdim=True)),  # colour
+    _enhancer(lambda x: F.avg_pool2d(x, 3, stride=1, padding=1, count_include_pad=False)),  # sharpness
     lambda x, amount: torch.where(x > 1 - amount.abs(), 1 - x, x),  # solarise
-    _posterised,
-    _stretched,
+    _posterise,
+    _auto_contrast,
 ]

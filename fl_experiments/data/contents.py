@@ -16,8 +16,8 @@ from fl_experiments.data.rows import Rows
 QUARTERS = 4
 SAMPLE_ROWS = 1000
 """The rows from which the variety of each column is judged."""
-MEASURED = 20
-"""A column with more different values is taken for a measurement, which could have many more than were seen."""
+MOST_CATEGORIES = 20
+"""A column with more different values counts as continuous, so it could have many more than the sample shows."""
 MOST_NEAR_COPIES = 10
 """More rows that agree on three quarters have something real in common, such as a site."""
 VALUES_AT_ONCE = 1 << 21
@@ -25,11 +25,11 @@ VALUES_AT_ONCE = 1 << 21
 
 @dataclass(frozen=True, eq=False)
 class Contents:
-    """What tells rows apart.
+    """Hashes of the rows' inputs, by which copies are found.
 
     Attributes:
         quarters: 4 × rows hashes, one for each quarter of a row's inputs.
-        bits: For each row, the logarithm of the number of different rows that it could have been.
+        bits: Each row's information content: log2 of the number of different rows that it could have been.
     """
 
     quarters: np.ndarray
@@ -44,25 +44,27 @@ class Contents:
     def codes(self) -> np.ndarray:
         """A number from 0 for each row. Copies have the same, also if they differ in an incidental column."""
         codes = pd.factorize(self.hashes)[0]
-        return codes if self._near_misses.links is None else connected(codes, codes[self._near_misses.links])
+        links = self._near_misses.links
+        return codes if links is None else connected(codes, codes[links])
 
     @cached_property
     def has_copies(self) -> bool:
-        return self._different < len(self.bits) or self._near_misses.links is not None
+        """Whether any two rows have the same code."""
+        return self._distinct_rows < len(self.bits) or self._near_misses.links is not None
 
     @cached_property
     def chance(self) -> "Chance":
         """How readily each row coincides with another."""
         near = self._near_misses
-        return Chance(np.maximum(self._different * np.exp2(-self.bits), near.coincidences), near.exists)
+        return Chance(np.maximum(self._distinct_rows * np.exp2(-self.bits), near.coincidences), near.exists)
 
     @cached_property
-    def _different(self) -> int:
-        return _count_different(self.hashes)
+    def _distinct_rows(self) -> int:
+        return _count_distinct(self.hashes)
 
     @cached_property
     def _near_misses(self) -> "_NearMisses":
-        """What the rows show that differ from another in one quarter only.
+        """Find the rows that differ from another in one quarter only, and estimate from them the chance of a copy.
 
         Where rows coincide by chance, many more nearly do. So this counts the rows that agree on three quarters, times
         the odds that the last quarter agrees too. Unlike a product over columns, that holds for correlated columns.
@@ -70,38 +72,50 @@ class Contents:
         """
         size = len(self.bits)
         # Sorting shows that no two rows differ only in some quarter, and far sooner than counting does.
-        telling = [at for at in range(QUARTERS) if _count_different(self.hashes - self.quarters[at]) < self._different]
-        if not telling:
+        deciding_quarters = [
+            number
+            for number in range(QUARTERS)
+            if _count_distinct(self.hashes - self.quarters[number]) < self._distinct_rows
+        ]
+        if not deciding_quarters:
             return _NearMisses(np.zeros(size), np.zeros(size, bool), None)
+
+        # From here on, exact copies count as one row.
         _, distinct, place = np.unique(self.hashes, return_index=True, return_inverse=True)
         quarters = self.quarters[:, distinct]
         rows = len(distinct)
-        alike = np.stack([_times_seen(pd.factorize(quarter)[0]) for quarter in quarters])
+        is_detailed = self.bits[distinct] > 4 * math.log2(rows)
+        same_quarter = np.stack([_times_seen(pd.factorize(quarter)[0]) for quarter in quarters])
         coincidences = np.zeros(rows)
         exists = np.zeros(rows, bool)
         links = np.arange(rows)
-        for at in telling:
-            rest = pd.factorize(self.hashes[distinct] - quarters[at])[0]
-            near = _times_seen(rest)
-            is_own = (
-                (np.delete(alike, at, 0) == near).all(0)
-                & (near <= MOST_NEAR_COPIES)
-                & (near.mean() <= MOST_NEAR_COPIES)
-            )
-            is_copy = is_own & (near > 1) & (near < rows) & (self.bits[distinct] > 4 * math.log2(rows))
+        for number in deciding_quarters:
+            rest = pd.factorize(self.hashes[distinct] - quarters[number])[0]
+            same_rest = _times_seen(rest)
+            is_near = (same_rest > 1) & (same_rest < rows)  # all rows agree if the other quarters are empty
+            is_exclusive = (np.delete(same_quarter, number, 0) == same_rest).all(0)
+            are_few = (same_rest <= MOST_NEAR_COPIES) & (same_rest.mean() <= MOST_NEAR_COPIES)
+            is_copy = is_near & is_exclusive & are_few & is_detailed
             links = np.where(is_copy, np.unique(rest, return_index=True)[1][rest], links)
-            odds = (alike[at] - 1) / np.maximum(rows - alike[at], 1)
-            coincidences = np.maximum(coincidences, np.where(is_copy, 0, (near - 1) * odds))
-            exists |= (near > 1) & (near < rows) & ~is_copy  # all rows agree if the other quarters are empty
+            odds = (same_quarter[number] - 1) / np.maximum(rows - same_quarter[number], 1)
+            coincidences = np.maximum(coincidences, np.where(is_copy, 0, (same_rest - 1) * odds))
+            exists |= is_near & ~is_copy
         has_links = (links != np.arange(rows)).any()
         return _NearMisses(coincidences[place], exists[place], distinct[links][place] if has_links else None)
 
 
 class _NearMisses(NamedTuple):
+    """For each row, the findings about the rows that differ from it in one quarter only.
+
+    Attributes:
+        coincidences: The number of exact copies that chance would give it.
+        exists: Whether there is such a row, other than a copy with one column changed.
+        links: The row that it is such a copy of, or itself. None if no row is one.
+    """
+
     coincidences: np.ndarray
     exists: np.ndarray
     links: np.ndarray | None
-    """For each row, one that it copies but for a quarter, or itself. None if no row does."""
 
 
 class Chance(NamedTuple):
@@ -112,7 +126,7 @@ class Chance(NamedTuple):
 
 
 def connected(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """For each row, a number for all that is joined with its `first` code, where each row joins its two codes."""
+    """Each row's connected component, in the graph that has an edge between each row's `first` and `second` code."""
     from scipy.sparse import coo_array, csgraph
 
     size = max(first.max(), second.max()) + 1
@@ -120,7 +134,7 @@ def connected(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return csgraph.connected_components(graph, directed=False)[1][first]
 
 
-def _count_different(hashes: np.ndarray) -> int:
+def _count_distinct(hashes: np.ndarray) -> int:
     return 1 + int(np.count_nonzero(np.diff(np.sort(hashes))))
 
 
@@ -128,7 +142,7 @@ def _times_seen(codes: np.ndarray) -> np.ndarray:
     return np.bincount(codes)[codes]
 
 
-def joined(parts: Sequence[Contents]) -> Contents:
+def concatenate(parts: Sequence[Contents]) -> Contents:
     """The rows of all parts, end to end."""
     return Contents(np.hstack([part.quarters for part in parts]), np.hstack([part.bits for part in parts]))
 
@@ -139,7 +153,7 @@ def of_columns(columns: Sequence[np.ndarray]) -> Contents:
     quarters = np.zeros((QUARTERS, rows), np.uint64)
     for number, column in enumerate(columns):
         quarters[number * QUARTERS // len(columns)] += randomness.mix(column.view(np.uint64), number)
-    sample = _spread(rows, SAMPLE_ROWS)
+    sample = _sample_rows(rows, SAMPLE_ROWS)
     bits = _bits(np.stack([column[sample].view(np.uint64) for column in columns], axis=1))
     return Contents(quarters, np.full(rows, bits))
 
@@ -147,7 +161,8 @@ def of_columns(columns: Sequence[np.ndarray]) -> Contents:
 def of_sequences(steps: Contents, lengths: np.ndarray) -> Contents:
     """The contents of sequences, given those of their steps end to end."""
     starts = np.cumsum(lengths) - lengths
-    placed = randomness.mix(steps.quarters, positions_within(lengths)) * (steps.quarters != 0)  # empty stays empty
+    placed = randomness.mix(steps.quarters, positions_within(lengths))
+    placed[steps.quarters == 0] = 0  # an empty quarter stays empty
     return Contents(np.add.reduceat(placed, starts, axis=1), np.add.reduceat(steps.bits, starts))
 
 
@@ -173,22 +188,23 @@ def of_rows(rows: Rows) -> Contents:
         by_step = terms.reshape(len(index), -1, step_values)
         for number, part in enumerate(np.array_split(by_step, QUARTERS, axis=2)):
             quarters[number, index] = part.sum((1, 2))
-    sample = _spread(len(rows), min(SAMPLE_ROWS, max(at_once, 8)))
+    sample = _sample_rows(len(rows), min(SAMPLE_ROWS, max(at_once, 8)))
     bits_of_a_step = _bits(_inputs(rows, sample).reshape(-1, step_values))
     return Contents(quarters, bits_of_a_step * lengths.astype(float))
 
 
 def _inputs(rows: Rows, index: np.ndarray) -> np.ndarray:
     """Rows × values, as the bit patterns of float32. Adding 0 gives the two zeros one pattern."""
-    return (rows.take(index)["x"].cpu().float().numpy().reshape(len(index), -1) + np.float32(0)).view(np.uint32)
+    values = rows.take(index)["x"].cpu().float().numpy().reshape(len(index), -1)
+    return (values + np.float32(0)).view(np.uint32)
 
 
-def _spread(rows: int, most: int) -> np.ndarray:
-    """So many rows, from all over the data."""
+def _sample_rows(rows: int, most: int) -> np.ndarray:
+    """The ascending positions of at most `most` rows, which are the same in every call."""
     return np.sort(np.random.default_rng(0).choice(rows, min(rows, most), replace=False))
 
 
 def _bits(sample: np.ndarray) -> float:
     """The logarithm of the number of rows that could be made from the values in the columns of this sample."""
-    kinds = 1 + (np.diff(np.sort(sample, axis=0), axis=0) != 0).sum(0)
-    return math.fsum(np.log2(kinds) * np.where(kinds > MEASURED, 2, 1))
+    distinct = 1 + (np.diff(np.sort(sample, axis=0), axis=0) != 0).sum(0)
+    return math.fsum(np.log2(distinct) * np.where(distinct > MOST_CATEGORIES, 2, 1))

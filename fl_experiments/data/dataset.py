@@ -151,7 +151,9 @@ def with_encoding(dataset: Dataset, **entries: Any) -> Dataset:
 def content_of(per_row: dict[str, Any]) -> list[Any]:
     """The fields from `client` on that a fingerprint covers. The others count only through the split's hash."""
     covered = [value for name, value in per_row.items() if name not in ("unknown_client", "indices", "rows_in_files")]
-    return covered + ["server"] * ("is_server" in per_row)  # which tells its mask from that of test rows
+    if "is_server" in per_row:
+        covered.append("server")  # or its mask would hash like one of test rows
+    return covered
 
 
 def fingerprint(*parts: np.ndarray | Tensor | bytes | str | None) -> str:

@@ -115,15 +115,18 @@ class Federation:
         """The held-out rows, under the prefixes of their metrics. Some sets may be empty."""
         roles = {"val": self.val, "test": self.test, "holdout": self.holdout}
         sets = {role: ScoredSet(self.rows, groups, self.without_client(role)) for role, groups in roles.items()}
-        named = self.test_sets.items()
-        return sets | {f"test/{name}": ScoredSet(rows, None, np.arange(len(rows))) for name, rows in named}
+        for name, rows in self.test_sets.items():
+            sets[f"test/{name}"] = ScoredSet(rows, None, np.arange(len(rows)))
+        return sets
 
     def labels(self, index: np.ndarray) -> np.ndarray:
         """The classes of these rows, for data with one class each. The rows are read only if the source gave none."""
         if self.classes is not None:
             return self.classes[index]
-        parts = (index[start : start + 1024] for start in range(0, len(index), 1024))
-        return np.concatenate([index[:0], *(self.rows.take(part)["y"].cpu().numpy() for part in parts)])
+        labels = [index[:0]]
+        for start in range(0, len(index), 1024):
+            labels.append(self.rows.take(index[start : start + 1024])["y"].cpu().numpy())
+        return np.concatenate(labels)
 
     @cached_property
     def without_labels(self) -> Rows:
@@ -148,7 +151,10 @@ class Federation:
 
     @property
     def class_names(self) -> Sequence[str]:
-        return () if self.classes is None else self.spec.names or [str(label) for label in range(self.spec.outputs)]
+        """The name or number of each class, or () if the labels are not classes."""
+        if self.classes is None:
+            return ()
+        return self.spec.names or [str(label) for label in range(self.spec.outputs)]
 
     def class_counts(self, clients: np.ndarray) -> np.ndarray:
         """Clients × classes of training rows, labelled or not; one column where there are no classes."""
@@ -164,14 +170,14 @@ class Federation:
         parts = ", ".join(f"{count:,} {role.name.lower()}" for role, count in zip(Role, counts, strict=True) if count)
         held_out = np.count_nonzero(self.holdout.sizes)
         skipped = len(self.names) - len(self.trainable) - held_out
-        return (
-            f"{len(self.trainable):,} clients"
-            + (f", {held_out:,} more held out" if held_out else "")
-            + (f", {skipped:,} skipped for want of training rows" if skipped else "")
-            + f"; rows: {parts}"
-        )
+        clients = f"{len(self.trainable):,} clients"
+        if held_out:
+            clients += f", {held_out:,} more held out"
+        if skipped:
+            clients += f", {skipped:,} skipped for want of training rows"
+        return f"{clients}; rows: {parts}"
 
 
 def training_data_mask(role: np.ndarray, has_server_data: bool) -> np.ndarray:
-    """Which rows train, but for the server's own."""
+    """The mask of the rows that train, without the rows of `data.server_path`."""
     return np.isin(role, (Role.TRAIN, Role.UNLABELLED) if has_server_data else TRAINING_ROLES)

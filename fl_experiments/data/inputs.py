@@ -28,7 +28,8 @@ def inputs_of(spec: Spec) -> tuple[Input, ...]:
 
 def has_whole_inputs(spec: Spec) -> bool:
     """Whether `x` holds a torch Dataset's whole numbers, such as ids, to which noise cannot be added."""
-    return any(each.dtype != "float" for each in inputs_of(spec)[:1])
+    inputs = inputs_of(spec)
+    return bool(inputs) and inputs[0].dtype != "float"
 
 
 def call_model(model: Callable[..., Any], batch: Batch, spec: Spec) -> Any:
@@ -37,11 +38,12 @@ def call_model(model: Callable[..., Any], batch: Batch, spec: Spec) -> Any:
         return model(batch["x"])
     inputs = inputs_of(spec)
     by_position = [batch[each.column] for each in inputs if each.keyword is None]
-    return model(*by_position, **{each.keyword: batch[each.column] for each in inputs if each.keyword})
+    by_keyword = {each.keyword: batch[each.column] for each in inputs if each.keyword}
+    return model(*by_position, **by_keyword)
 
 
 def zero_inputs(spec: Spec, rows: int, device: torch.device, floats: torch.dtype) -> Batch:
-    """So many rows of zeros for each input. Whatever has the sides of the data's images gets those of `spec`'s crop."""
+    """A batch of zeros. An input as high and wide as the data's images is cropped to the size in `spec`."""
     inputs = inputs_of(spec)
     zeros = {}
     for column, _, shape, dtype in inputs:
@@ -54,7 +56,8 @@ def zero_inputs(spec: Spec, rows: int, device: torch.device, floats: torch.dtype
 
 def describe_inputs(spec: Spec) -> str:
     """The inputs in words, for a message."""
-    return ", ".join(
-        f"{each.keyword + '=' if each.keyword else ''}{each.dtype} of the shape {list(each.shape)}"
-        for each in inputs_of(spec)
-    )
+    described = []
+    for _, keyword, shape, dtype in inputs_of(spec):
+        prefix = f"{keyword}=" if keyword else ""
+        described.append(f"{prefix}{dtype} of the shape {list(shape)}")
+    return ", ".join(described)

@@ -54,6 +54,10 @@ class FileFormat:
     comment: str | None = None
     quotes: bool | None = None
 
+    def refuse_table_keys(self, reason: str) -> None:
+        """Refuse all keys but the encoding, for a text file that is no table."""
+        refuse_set(self, reason, "delimiter", "decimal", "header_row", "sheet", "comment", "quotes")
+
 
 @dataclass(frozen=True)
 class ColumnChoices:
@@ -77,9 +81,9 @@ class TokenKeys:
 
     def refuse(self, reason: str) -> None:
         """Refuse these keys for data without text. Any other tokenizer may be a default, the model's name."""
-        refuse_set(
-            self, reason, "max_length", "max_vocabulary", *["tokenizer"] * (self.tokenizer in ("words", "bytes"))
-        )
+        refuse_set(self, reason, "max_length", "max_vocabulary")
+        if self.tokenizer in ("words", "bytes"):
+            refuse_set(self, reason, "tokenizer")
 
 
 @dataclass(frozen=True)
@@ -93,9 +97,10 @@ class ImageKeys:
 
 def refuse_set(group: Any, reason: str, *keys: str) -> None:
     """Refuse the named keys of a group, or all its keys, if they are set. `reason` says why they have no effect."""
-    for each in fields(group):
-        if (each.name in keys or not keys) and getattr(group, each.name) != each.default:
-            raise no_effect(f"data.{each.name}", reason)
+    for key in fields(group):
+        is_meant = key.name in keys or not keys
+        if is_meant and getattr(group, key.name) != key.default:
+            raise no_effect(f"data.{key.name}", reason)
 
 
 def key_groups(source: Callable[..., Dataset]) -> Callable[..., Dataset]:
@@ -104,20 +109,24 @@ def key_groups(source: Callable[..., Dataset]) -> Callable[..., Dataset]:
     The decorated `table(path, label="y")` calls `table(path, roles=ColumnRoles(label="y"), ...)`.
     """
     signature = inspect.signature(source)
-    groups: dict[str, Any] = {
-        name: each.annotation for name, each in signature.parameters.items() if is_dataclass(each.annotation)
-    }
+    groups: dict[str, Any] = {}
+    parameters = []
+    group_parameters = []
+    for name, parameter in signature.parameters.items():
+        if is_dataclass(parameter.annotation):
+            groups[name] = parameter.annotation
+            for key in inspect.signature(groups[name]).parameters.values():
+                group_parameters.append(key.replace(kind=key.KEYWORD_ONLY))
+        else:
+            parameters.append(parameter)
 
     @functools.wraps(source)
     def call(*paths: Any, **keys: Any) -> Dataset:
-        made = {
-            name: group(**{each.name: keys.pop(each.name) for each in fields(group) if each.name in keys})
-            for name, group in groups.items()
-        }
-        return source(*paths, **keys, **made)
+        grouped = {}
+        for name, group in groups.items():
+            values = {key.name: keys.pop(key.name) for key in fields(group) if key.name in keys}
+            grouped[name] = group(**values)
+        return source(*paths, **keys, **grouped)
 
-    own = [each for name, each in signature.parameters.items() if name not in groups]
-    keys = (each for group in groups.values() for each in inspect.signature(group).parameters.values())
-    shared = [each.replace(kind=each.KEYWORD_ONLY) for each in keys]
-    vars(call)["__signature__"] = signature.replace(parameters=own + shared)
+    vars(call)["__signature__"] = signature.replace(parameters=parameters + group_parameters)
     return call

@@ -1,4 +1,4 @@
-"""Ways to deal rows out to clients. None draws again until a result fits, so all end promptly."""
+"""Ways to deal rows out to clients. None uses rejection sampling, so none can loop for long."""
 
 import logging
 import math
@@ -64,19 +64,28 @@ class Iid(Partition):
 
     def require_rows(self, count: int, key: str | None = None) -> None:
         """Refuse unless each client can have one of `count` rows, or as many as the field `key` says."""
-        each = getattr(self, key) if key else 1
-        if self.clients * each > count:
-            fix = f"at most {count // each:,} clients" if each <= count else f"at most {count // self.clients:,} each"
-            raise InputError(
-                f"partition.clients={self.clients}{f' with partition.{key}={each}' if key else ''} needs "
-                f"{self.clients * each:,} training rows, but there are {count:,}. Use {fix}."
-            )
+        per_client = getattr(self, key) if key else 1
+        if self.clients * per_client <= count:
+            return
+        settings = f"partition.clients={self.clients}"
+        if key:
+            settings += f" with partition.{key}={per_client}"
+        fix = f"{count // per_client:,} clients" if per_client <= count else f"{count // self.clients:,} each"
+        raise InputError(
+            f"{settings} needs {self.clients * per_client:,} training rows, but there are {count:,}. Use at most {fix}."
+        )
 
     def require_classes(self, classes: np.ndarray | None) -> np.ndarray:
+        """The classes, or a refusal if the data has none."""
         if classes is None:
             name = type(self).__name__.lower()
             raise InputError(f"partition={name} needs class labels, and this data has none. Use partition=iid.")
         return classes
+
+    def rows_by_class(self, classes: np.ndarray | None) -> Groups:
+        """The positions of each class's rows."""
+        classes = self.require_classes(classes)
+        return Groups.by_client(np.ones(len(classes), bool), classes, 0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,7 +111,8 @@ class Quantity(Iid):
         sizes = np.bincount(client, minlength=self.clients)
         takers = np.repeat(np.arange(self.clients), np.maximum(self.min_rows - sizes, 0))
         by_client = np.lexsort((rng.random(len(client)), client))
-        client[by_client[np.argsort(-positions_within(sizes), kind="stable")[: len(takers)]]] = takers
+        surplus_first = np.argsort(-positions_within(sizes), kind="stable")
+        client[by_client[surplus_first[: len(takers)]]] = takers
         return client
 
 
@@ -117,30 +127,31 @@ class Dirichlet(Quantity):
 
     def deal(self, rows: np.ndarray, classes: np.ndarray | None, rng: np.random.Generator) -> np.ndarray:
         self.require_rows(len(rows), "min_rows")
-        by_class = Groups.by_client(np.ones(len(rows), bool), self.require_classes(classes), 0)
+        by_class = self.rows_by_class(classes)
         client = np.empty(len(rows), np.int64)
         if self.equal_sizes:
             for label, counts in enumerate(self._equal_counts(by_class.sizes, rng).T):
                 client[by_class[label]] = rng.permutation(np.arange(self.clients).repeat(counts))
             return client
         sizes = np.zeros(self.clients, np.int64)
+        full_size = len(rows) / self.clients if self.balance else np.inf
         for label in np.flatnonzero(by_class.sizes).tolist():
-            takers = np.flatnonzero(sizes < (len(rows) / self.clients if self.balance else np.inf))
+            takers = np.flatnonzero(sizes < full_size)
             client[by_class[label]] = self.spread(by_class.sizes[label], takers, rng)
             sizes += np.bincount(client[by_class[label]], minlength=self.clients)
         return self.top_up(client, rng)
 
     def _equal_counts(self, by_class: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        """The rows of clients × classes. A client that finds a class used up draws again among the others."""
+        """Row counts, as clients × classes. A client that finds a class used up draws again among the others."""
         if self.balance:
             raise InputError("partition.equal_sizes leaves nothing for partition.balance to do. Remove one.")
         shape = (self.clients, len(by_class))
         # Logarithms of gamma draws, since under a small alpha the draws themselves round to 0.
-        tastes = np.log(rng.gamma(self.alpha + 1, size=shape)) - rng.exponential(size=shape) / self.alpha
-        sizes = np.bincount(np.arange(by_class.sum()) % self.clients)
+        log_weights = np.log(rng.gamma(self.alpha + 1, size=shape)) - rng.exponential(size=shape) / self.alpha
+        sizes = np.bincount(np.arange(by_class.sum()) % self.clients, minlength=self.clients)
         counts = np.zeros(shape, np.int64)
         while (left := by_class - counts.sum(0)).any():
-            offered = np.where(left > 0, tastes, -np.inf)
+            offered = np.where(left > 0, log_weights, -np.inf)
             shares = np.exp(offered - offered.max(1, keepdims=True))
             drawn = rng.multinomial(sizes - counts.sum(1), shares / shares.sum(1, keepdims=True))
             for label in np.flatnonzero(drawn.sum(0) > left):
@@ -160,7 +171,9 @@ class Shards(Iid):
         shards = self.clients * self.shards_per_client
         by_class = np.lexsort((rng.random(len(rows)), self.require_classes(classes)))
         client = np.empty(len(rows), np.int64)
-        client[by_class] = (rng.permutation(shards) % self.clients)[np.arange(len(rows)) * shards // len(rows)]
+        owner_of_shard = rng.permutation(shards) % self.clients
+        shard_of_row = np.arange(len(rows)) * shards // len(rows)
+        client[by_class] = owner_of_shard[shard_of_row]
         return client
 
 
@@ -176,7 +189,7 @@ class Classes(Iid):
 
     def deal(self, rows: np.ndarray, classes: np.ndarray | None, rng: np.random.Generator) -> np.ndarray:
         self.require_rows(len(rows), "classes_per_client")
-        by_class = Groups.by_client(np.ones(len(rows), bool), self.require_classes(classes), 0)
+        by_class = self.rows_by_class(classes)
         labels = np.flatnonzero(by_class.sizes)
         fewest = math.ceil(len(labels) / self.clients)
         if not fewest <= self.classes_per_client <= len(labels):
@@ -188,11 +201,13 @@ class Classes(Iid):
         for number in range(self.clients):
             in_turn = np.arange(number, max(self.clients, len(labels)), self.clients) % len(labels)
             drawn = rng.choice(len(labels), self.classes_per_client, replace=False)
-            for place in [*in_turn, *drawn[~np.isin(drawn, in_turn)]][: self.classes_per_client]:
+            candidates = [*in_turn, *drawn[~np.isin(drawn, in_turn)]]
+            for place in candidates[: self.classes_per_client]:
                 owners[place].append(number)
         client = np.empty(len(rows), np.int64)
         for label, sharing in zip(labels.tolist(), owners, strict=True):
-            client[by_class[label]] = rng.permutation(sharing)[rng.permutation(by_class.sizes[label]) % len(sharing)]
+            shuffled_owners = rng.permutation(sharing)
+            client[by_class[label]] = shuffled_owners[rng.permutation(by_class.sizes[label]) % len(sharing)]
         return client
 
 
@@ -221,9 +236,10 @@ class Auto:
             clients=clients, alpha=alpha, min_rows=AUTO_MIN_ROWS, balance=False, equal_sizes=False, seed=self.seed
         )
 
-    def fitted(self, chosen: Partition, rows: int) -> Partition:
+    def limit_clients(self, chosen: Partition, rows: int) -> Partition:
         """The chosen partition, with fewer than the default clients if `rows` training rows are too few for those."""
-        most = max(1, rows // chosen.min_rows if isinstance(chosen, Quantity) else rows)
+        min_rows = chosen.min_rows if isinstance(chosen, Quantity) else 1
+        most = max(1, rows // min_rows)
         if self.clients is not None or chosen.clients <= most:
             return chosen
         log.warning("The %d training rows are too few for %d clients, so there are %d.", rows, chosen.clients, most)

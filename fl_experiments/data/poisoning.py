@@ -1,5 +1,7 @@
 """The rows on which faulty clients train: with flipped labels, or with a backdoor's trigger."""
 
+import math
+
 import numpy as np
 import torch
 
@@ -45,28 +47,30 @@ class Backdoor:
         if target >= spec.outputs:
             raise InputError(f"faults.target={target} is no class. Use a number from 0 to {spec.outputs - 1}.")
         sides = spec.shape[-2:]
-        seen = (crop.size, crop.size) if crop and crop.size else sides
-        if patch > min(seen):
-            raise InputError(f"faults.patch={patch} exceeds the inputs' {' × '.join(map(str, seen))}. Lower it.")
-        ends = [(side + visible) // 2 for side, visible in zip(sides, seen, strict=True)]
+        visible_sides = (crop.size, crop.size) if crop and crop.size else sides
+        if patch > min(visible_sides):
+            size = " × ".join(map(str, visible_sides))
+            raise InputError(f"faults.patch={patch} exceeds the inputs' {size}. Lower it.")
+        ends = [(side + visible) // 2 for side, visible in zip(sides, visible_sides, strict=True)]
         self.federation = federation
         self.target = target
         self.trigger = np.zeros(spec.shape, bool)
         channels = [slice(None)] * (len(spec.shape) - len(sides))
         self.trigger[tuple(channels + [slice(end - patch, end) for end in ends])] = True
         train = federation.train.rows
-        sample = train[:: -(-len(train) // SAMPLED_ROWS)]
+        sample = train[:: math.ceil(len(train) / SAMPLED_ROWS)]
         self.value = federation.rows.take(sample)["x"].max().item()
 
     def training_rows(self, faulty: np.ndarray, share: float, seed: int) -> Rows:
         """All rows, with the trigger and the target's label on a share of each faulty client's training rows."""
         client = self.federation.client
         role = self.federation.role
-        theirs = (role == Role.TRAIN) & np.isin(client, faulty)
+        candidates = (role == Role.TRAIN) & np.isin(client, faulty)
         marked = np.zeros(len(role), bool)
-        marked[share_of_each(theirs, client, share, 0, randomness.key(seed, "backdoor"))] = True
+        marked[share_of_each(candidates, client, share, 0, randomness.key(seed, "backdoor"))] = True
         if not marked.any():
-            raise InputError(f"faults.poisoned={share} is none of the faulty clients' {theirs.sum()} rows. Raise it.")
+            count = candidates.sum()
+            raise InputError(f"faults.poisoned={share} is none of the faulty clients' {count} rows. Raise it.")
         return _Triggered(self, marked)
 
     def test_sets(self) -> dict[str, ScoredSet]:
@@ -101,7 +105,8 @@ class _Triggered(RowsView):
         backdoor = self.backdoor
         if not marked.any():
             return batch
-        x, y = batch["x"], batch["y"]
+        x = batch["x"]
+        y = batch["y"]
         stamped = per_row(marked, x) & to_device(backdoor.trigger, x.device)
         return batch | {
             "x": x.masked_fill(stamped, backdoor.value),

@@ -33,10 +33,11 @@ def require_public_classes(spec: Spec, rows: Rows, train: np.ndarray, client: np
     are_numbers = all(name.isdigit() and int(name) <= spec.outputs for name in spec.names)
     if are_numbers:
         return
-    pairs = np.hstack([_classes_in(rows, part, spec) for part in np.array_split(train, 1 + len(train) // 1024)])
-    is_rare = np.bincount(pairs[1], minlength=spec.outputs) < FEWEST_OF_A_CLASS
+    chunks = np.array_split(train, 1 + len(train) // 1024)
+    row_numbers, classes = np.hstack([_classes_in(rows, chunk, spec) for chunk in chunks])
+    is_rare = np.bincount(classes, minlength=spec.outputs) < FEWEST_OF_A_CLASS
     if client is not None:
-        holders = np.unique([client[pairs[0]], pairs[1]], axis=1)
+        holders = np.unique([client[row_numbers], classes], axis=1)
         is_rare |= np.bincount(holders[1], minlength=spec.outputs) < 2
     if is_rare.any():
         raise not_private(
@@ -54,5 +55,7 @@ def _classes_in(rows: Rows, index: np.ndarray, spec: Spec) -> np.ndarray:
         lengths = batch["length"].numpy()
         y = y[np.arange(y.shape[1]) < lengths[:, None]]
         owners = np.repeat(index, lengths)
-    places, classes = np.nonzero(y) if spec.target == "multilabel" else (np.arange(len(y)), y)
-    return np.unique([owners[places], classes], axis=1)
+    if spec.target == "multilabel":
+        places, classes = np.nonzero(y)
+        return np.unique([owners[places], classes], axis=1)
+    return np.unique([owners, y], axis=1)

@@ -18,17 +18,17 @@ RARE = 0.1
 COMMON_SHARE = 0.1
 """The share of held-out rows that may be rows which training has several times."""
 ALLOW = "If that is meant, set data.allow_repeats=true."
-_found: WeakKeyDictionary[Dataset, "Repeats"] = WeakKeyDictionary()
+_cache: WeakKeyDictionary[Dataset, "Repeats"] = WeakKeyDictionary()
 
 
 def repeats_in(dataset: Dataset) -> "Repeats":
     """The dataset's repeats. They are found once, however many splits a sweep makes."""
-    if dataset not in _found:
-        _found[dataset] = Repeats(dataset)
-    return _found[dataset]
+    if dataset not in _cache:
+        _cache[dataset] = Repeats(dataset)
+    return _cache[dataset]
 
 
-def firsts(units: np.ndarray, among: np.ndarray) -> np.ndarray:
+def first_in_unit(units: np.ndarray, among: np.ndarray) -> np.ndarray:
     """For each row, the first row of its unit within the mask `among`, or -1 if that holds none."""
     first = np.full(units.max() + 1, -1)
     rows = np.flatnonzero(among)
@@ -37,25 +37,38 @@ def firsts(units: np.ndarray, among: np.ndarray) -> np.ndarray:
 
 
 class Repeats:
-    """Which rows of a dataset repeat others. The rows of its named test sets follow its own."""
+    """Which rows of a dataset repeat others. A unit is a set of rows that stay together, as copies or as a group.
+
+    Attributes:
+        contents: The hashes of the dataset's rows, and after them those of its named test sets.
+        is_split: The mask of all rows but those of `data.server_path`.
+        units: A number for each row's unit. None if every row stands alone.
+        units_with_server: As `units`, where the rows of `data.server_path` are compared too.
+        doubt: The message about a column that seems to name groups which the user has not declared, or None.
+    """
 
     def __init__(self, dataset: Dataset) -> None:
         self.size = dataset.size
         self.group = dataset.group
         named = {name: contents.of_rows(rows) for name, rows in dataset.test_sets.items() if len(rows)}
-        self.named_sizes = {name: len(each.bits) for name, each in named.items()}
-        self.contents = contents.joined([_contents_of(dataset), *named.values()]) if named else _contents_of(dataset)
-        self.has_copies = self.contents.has_copies
-        self.is_split = np.ones(self.size, bool) if dataset.is_server is None else ~dataset.is_server
-        """The mask of all rows but the server's own."""
+        self.named_sizes = {name: len(hashes.bits) for name, hashes in named.items()}
+        self.contents = _contents_of(dataset)
+        if named:
+            self.contents = contents.concatenate([self.contents, *named.values()])
+
         self.units_with_server = _units(self.contents, self.group, self.size)
-        """As `units`, where the server's own rows are compared too."""
-        self.units = self.units_with_server if dataset.is_server is None else self._units_without_server()
-        """A number for each row, the same for rows that stay together. None if every row stands alone."""
-        alone = np.arange(self.size)
-        leading = np.flatnonzero(self.is_split if self.units is None else firsts(self.units, self.is_split) == alone)
-        self.doubt = dataset.doubt(leading) if dataset.doubt else None
-        """The message about a column that seems to name groups which the user has not declared."""
+        self.units = self.units_with_server
+        self.is_split = np.ones(self.size, bool)
+        if dataset.is_server is not None:
+            self.is_split = ~dataset.is_server
+            self.units = self._units_without_server()
+
+        self.doubt: str | None = None
+        if dataset.doubt:
+            is_first = self.is_split
+            if self.units is not None:
+                is_first = first_in_unit(self.units, self.is_split) == np.arange(self.size)
+            self.doubt = dataset.doubt(np.flatnonzero(is_first))
 
     @cached_property
     def is_detailed(self) -> np.ndarray:
@@ -68,14 +81,14 @@ class Repeats:
         return fingerprint(self.hashes_of(self.is_split))
 
     def _units_without_server(self) -> np.ndarray | None:
-        """The server's own rows stand alone, and have no say in which others are copies, so the split stays."""
+        """Units in which the server's own rows stand alone, so that adding such rows does not change the split."""
         rows = np.flatnonzero(self.is_split)
         others = Contents(self.contents.quarters[:, rows], self.contents.bits[rows])
-        found = _units(others, None if self.group is None else self.group[rows], len(rows))
-        if found is None:
+        split_units = _units(others, None if self.group is None else self.group[rows], len(rows))
+        if split_units is None:
             return None
-        units = found.max() + 1 + np.arange(self.size)
-        units[rows] = found
+        units = split_units.max() + 1 + np.arange(self.size)
+        units[rows] = split_units
         return units
 
     def require_unseen(self, held: Mapping[str, tuple[np.ndarray, np.ndarray]], trained: np.ndarray) -> None:
@@ -102,14 +115,14 @@ class Repeats:
         return self.contents.hashes[: self.size][rows]
 
     def overlap(self, rows: np.ndarray, sample: np.ndarray) -> bool:
-        """Whether the rows in a mask are, beyond chance, among other rows whose smallest hashes are the `sample`."""
+        """Whether the rows in a mask overlap another set beyond chance. `sample` has that set's smallest hashes."""
         hashes = self.contents.hashes[: self.size]
         compared = np.flatnonzero(rows & (hashes <= sample.max(initial=0)))
         is_copy = np.isin(hashes[compared], sample)
-        return bool(is_copy.any()) and self._detailed_copies(compared, is_copy)
+        return bool(is_copy.any()) and self._exceeds_chance(compared, is_copy)
 
     def _require_no_copies(self, kind: str, held: np.ndarray, seen: np.ndarray) -> None:
-        if not self.has_copies:
+        if not self.contents.has_copies:
             return
         codes = self.contents.codes
         times_seen = np.bincount(codes[seen], minlength=codes.max() + 1)
@@ -117,14 +130,16 @@ class Repeats:
         # A few stock answers, which repeat among the training rows too, are part of the problem.
         is_common = times_seen[codes[held]] > 1
         suspect = is_copy & ~is_common if is_common.mean() < COMMON_SHARE else is_copy
-        if is_copy.any() and (self._detailed_copies(held, suspect) or _too_few_new(codes[held], times_seen)):
+        if not is_copy.any():
+            return
+        if self._exceeds_chance(held, suspect) or _too_few_new(codes[held], times_seen):
             raise InputError(
                 f"{is_copy.sum():,} of the {len(held):,} {kind} rows are copies of rows that train or validate. That "
                 f"is beyond chance, so their score would be too good. Check the data's paths, or remove the copies. "
                 + ALLOW
             )
 
-    def _detailed_copies(self, held: np.ndarray, is_copy: np.ndarray) -> bool:
+    def _exceeds_chance(self, held: np.ndarray, is_copy: np.ndarray) -> bool:
         """Whether more of the detailed rows are copies than chance explains, with room for skewed columns."""
         from scipy.special import pdtrc
 
@@ -133,11 +148,12 @@ class Repeats:
         coincidences, has_near_miss = self.contents.chance
         expected = 3 * np.maximum(coincidences[detailed], cautious).clip(max=1).sum() + has_near_miss[held].sum()
         # Copies of one row count once, since one common row may be common in both sets.
-        found = len(pd.unique(self.contents.codes[held[self.is_detailed[held] & is_copy]]))
-        return bool(found and pdtrc(found - 1, expected) < 1e-4)
+        copies = len(pd.unique(self.contents.codes[held[self.is_detailed[held] & is_copy]]))
+        return bool(copies and pdtrc(copies - 1, expected) < 1e-4)  # the Poisson chance of at least so many
 
 
 def _detailed(rows: Contents) -> np.ndarray:
+    """The mask of the rows that are too detailed to coincide with another by chance."""
     coincidences = rows.chance.coincidences
     most_repeat = (np.bincount(rows.codes) > 1).mean() > 0.5
     return (coincidences < RARE) | (most_repeat and coincidences.mean() < RARE)  # the table was repeated as a whole
@@ -147,11 +163,11 @@ def _units(rows: Contents, group: np.ndarray | None, size: int) -> np.ndarray | 
     """The `Repeats.units` of the first `size` rows."""
     if not rows.has_copies:
         return group
-    alone = np.arange(size)
-    copies = np.where(_detailed(rows)[:size], firsts(rows.codes[:size], alone >= 0), alone)
+    all_rows = np.ones(size, bool)
+    copies = np.where(_detailed(rows)[:size], first_in_unit(rows.codes[:size], all_rows), np.arange(size))
     if group is None:
         return copies
-    return contents.connected(copies, copies[firsts(group, alone >= 0)])
+    return contents.connected(copies, copies[first_in_unit(group, all_rows)])
 
 
 def _too_few_new(held: np.ndarray, times_seen: np.ndarray) -> bool:
@@ -166,4 +182,5 @@ def _contents_of(dataset: Dataset) -> Contents:
     if dataset.contents is not None:
         return dataset.contents()
     # A user's own source. What is fitted here serves only to compare rows.
-    return contents.of_rows(dataset.encode(np.arange(dataset.size), np.zeros(dataset.size, np.int32))[0])
+    rows, _ = dataset.encode(np.arange(dataset.size), np.zeros(dataset.size, np.int32))
+    return contents.of_rows(rows)

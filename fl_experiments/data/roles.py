@@ -41,6 +41,11 @@ class Splitting:
     server_has_holdout: bool = False
     """Whether the server's share has rows of the held-out clients too. Only stored runs of earlier formats set it."""
 
+    @property
+    def test_share(self) -> float:
+        """`test_fraction`, or its default if it is not set."""
+        return DEFAULT_TEST_FRACTION if self.test_fraction is None else self.test_fraction
+
 
 def share_of_each(chosen: np.ndarray, client: np.ndarray, fraction: float, keep: int, key: int) -> np.ndarray:
     """A random `fraction` of each client's chosen rows, which leaves the client at least `keep` of them.
@@ -74,14 +79,15 @@ def held_out_clients(wanted: float | tuple[str, ...], names: Sequence[str], rng:
 
 
 def deal_held_rows(
-    loose: np.ndarray, role: np.ndarray, client: np.ndarray, classes: np.ndarray | None, rng: np.random.Generator
+    index: np.ndarray, role: np.ndarray, client: np.ndarray, classes: np.ndarray | None, rng: np.random.Generator
 ) -> None:
-    """Give the rows at the positions `loose` to the clients, class by class, in the shares of their training rows."""
-    if not len(loose):
+    """Fill in `client` for the rows of `index`: class by class, in proportion to the clients' training rows."""
+    if not len(index):
         return
     labels = np.zeros(len(role), np.int64) if classes is None else classes
     train = Groups.by_client(role == Role.TRAIN, labels, labels.max() + 1)
-    for label in np.unique(labels[loose]):
-        rows = rng.permutation(loose[labels[loose] == label])
+    for label in np.unique(labels[index]):
+        rows = rng.permutation(index[labels[index] == label])
         owners = np.sort(client[train[label] if train.sizes[label] else train.rows])
-        client[rows] = owners[((np.arange(len(rows)) + rng.random()) * len(owners) / len(rows)).astype(np.int64)]
+        evenly_spaced = (np.arange(len(rows)) + rng.random()) * len(owners) / len(rows)
+        client[rows] = owners[evenly_spaced.astype(np.int64)]

@@ -36,9 +36,11 @@ class RowIds:
     lengths: np.ndarray
 
     def of_steps(self) -> np.ndarray:
+        """An id for each step."""
         return np.repeat(self.values, self.lengths) if len(self.values) == len(self.lengths) else self.values
 
     def of_rows(self) -> np.ndarray:
+        """An id for each row. Refuses one that changes within a sequence."""
         if len(self.values) == len(self.lengths):
             return self.values
         firsts = self.values[np.cumsum(self.lengths) - self.lengths]
@@ -72,10 +74,15 @@ def read_row_clients(path: PathLike, spec: Spec, rows: Rows, column: str | None)
         return rows.clients
     if spec.encoding.get("source") == "arrays" and _is_array_file(file):
         arrays = read_arrays(file)
-        name = next((name for name in ([column] if column else MEANINGS["client"]) if name in arrays), None)
-        return None if name is None else np.array(_array(file, arrays, name, len(rows)), object)
-    table = None if column is None else _table(file, spec, column)
-    if column is None or table is None or table.lookup(column) is None:
+        candidates = [column] if column else MEANINGS["client"]
+        for name in candidates:
+            if name in arrays:
+                return np.array(_array(file, arrays, name, len(rows)), object)
+        return None
+    if column is None:
+        return None
+    table = _table(file, spec, column)
+    if table is None or table.lookup(column) is None:
         return None
     return _row_ids(column, _column(table, column), rows).of_rows()
 

@@ -18,7 +18,7 @@ class Rows(ABC):
     """Whether `take` reads from disk, so that batches are worth prefetching."""
 
     random = False
-    """Whether `draw` differs from `take`. Such rows use the global generators, so no other thread may run beside."""
+    """Whether `draw` differs from `take`. Such rows use the global generators, so they are not thread-safe."""
 
     lengths: np.ndarray | None = None
     """The number of steps in each row, if rows are sequences."""
@@ -55,7 +55,7 @@ class RowsView(Rows):
 
     @abstractmethod
     def changed(self, batch: Batch, index: np.ndarray) -> Batch:
-        """What this view makes of the other store's rows of this index."""
+        """This view of a `batch` that the underlying store gave for `index`."""
 
 
 class WithColumns(RowsView):

@@ -75,7 +75,8 @@ class _ShiftedRows(RowsView):
         if type(shift).inputs is not Shift.inputs:
             self.changes["x"] = shift.inputs, owned
         if type(shift).labels is not Shift.labels:
-            self.changes["y"] = shift.labels, owned if shift.relabels_held_out else federation.role == Role.TRAIN
+            relabelled = owned if shift.relabels_held_out else federation.role == Role.TRAIN
+            self.changes["y"] = shift.labels, relabelled
         if not self.changes:
             raise InputError(f"{type(shift).__name__} changes nothing. Give it the method inputs or labels.")
         if "y" in self.changes and federation.spec.target == "tokens":
@@ -83,9 +84,10 @@ class _ShiftedRows(RowsView):
 
     def changed(self, batch: Batch, index: np.ndarray) -> Batch:
         for name in self.changes:
-            column = self._changed(name, batch[name], index)
+            column = self._shift_column(name, batch[name], index)
             if self.lengths is not None and (name == "x" or self.federation.spec.labels_per_step):
-                column[torch.from_numpy(np.arange(column.shape[1]) >= self.lengths[index, None])] = 0  # the padding
+                is_padding = np.arange(column.shape[1]) >= self.lengths[index, None]
+                column[torch.from_numpy(is_padding)] = 0
             batch[name] = column
         return batch
 
@@ -98,7 +100,8 @@ class _ShiftedRows(RowsView):
             at_once = max(1, VALUES_AT_ONCE // before[0].numel())
             for start in range(0, len(before), at_once):
                 index = np.arange(start, min(start + at_once, len(before)))
-                columns[name][start : start + at_once] = self._changed(name, before[start : start + at_once], index)
+                chunk = slice(start, start + at_once)
+                columns[name][chunk] = self._shift_column(name, before[chunk], index)
         return TensorRows(columns)
 
     def classes(self) -> np.ndarray | None:
@@ -106,14 +109,15 @@ class _ShiftedRows(RowsView):
         classes = self.federation.classes
         if classes is None or "y" not in self.changes or self.federation.spec.labels_per_step:
             return classes
-        return self._changed("y", torch.tensor(classes, dtype=torch.int64), np.arange(len(classes))).numpy()
+        return self._shift_column("y", torch.tensor(classes, dtype=torch.int64), np.arange(len(classes))).numpy()
 
-    def _changed(self, name: str, column: Tensor, index: np.ndarray) -> Tensor:
+    def _shift_column(self, name: str, column: Tensor, index: np.ndarray) -> Tensor:
         """A copy of the column, which holds the rows of `index`, with the shift applied."""
         change, applies = self.changes[name]
         changed = column.clone()
         places = torch.from_numpy(np.flatnonzero(applies[index]))
-        if len(rows := index[applies[index]]):
+        rows = index[applies[index]]
+        if len(rows):
             level = torch.from_numpy(self.levels[self.federation.client[rows]])
             keys = torch.from_numpy(randomness.mix(self.key, rows).view(np.int64))
             given = column[places]
@@ -127,11 +131,12 @@ class _ShiftedRows(RowsView):
         """What a method's result should have been, if it cannot stand in for what the method was given."""
         spec = self.federation.spec
         if not isinstance(result, Tensor) or result.shape != given.shape:
-            found = list(result.shape) if isinstance(result, Tensor) else f"a {type(result).__name__}"
-            return f"a tensor of the shape that it gets, {list(given.shape)}, but gave {found}"
+            returned = list(result.shape) if isinstance(result, Tensor) else f"a {type(result).__name__}"
+            return f"a tensor of the shape that it gets, {list(given.shape)}, but gave {returned}"
         if given.is_floating_point():
             return None if result.isfinite().all() else "finite numbers, but gave NaN or infinity"
         count = spec.vocabulary if name == "x" else spec.outputs
-        if result.is_floating_point() or (count and (((result < 0) & (result != given)) | (result >= count)).any()):
+        is_outside = ((result < 0) & (result != given)) | (result >= count)  # a mark to ignore may stay negative
+        if result.is_floating_point() or (count and is_outside.any()):
             return f"integers from 0 to {count - 1}, but gave {result.min().item()} to {result.max().item()}"
         return None

@@ -89,20 +89,23 @@ class Rotation(Shift):
     def levels(self, clients: int, rng: np.random.Generator) -> np.ndarray:
         if clients < self.groups:
             raise InputError(f"shift.groups={self.groups} exceeds the {clients} clients. Lower it.")
-        return rng.permutation(clients) % self.groups * (360 / self.groups if self.degrees is None else self.degrees)
+        degrees = 360 / self.groups if self.degrees is None else self.degrees
+        return rng.permutation(clients) % self.groups * degrees
 
     def inputs(self, x: Tensor, batch: ShiftBatch) -> Tensor:
         for angle in batch.level.unique().tolist():
-            x[batch.level == angle] = _turned(x[batch.level == angle], angle)
+            chosen = batch.level == angle
+            x[chosen] = _rotate(x[chosen], angle)
         return x
 
 
-def _turned(images: Tensor, degrees: float) -> Tensor:
+def _rotate(images: Tensor, degrees: float) -> Tensor:
     """Anticlockwise about the centre. Unless pixels fall on pixels, they are interpolated, and the corners are 0."""
     height, width = images.shape[-2:]
     if degrees % (90 if height == width else 180) == 0:
         return images.rot90(int(degrees // 90), (-2, -1))
-    cos, sin = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
+    cos = math.cos(math.radians(degrees))
+    sin = math.sin(math.radians(degrees))
     planes = images.reshape(1, -1, height, width).to(torch.promote_types(images.dtype, torch.float32))
     # The grid's units are half the width and half the height.
     matrix = planes.new_tensor([[[cos, -sin * height / width, 0], [sin * width / height, cos, 0]]])

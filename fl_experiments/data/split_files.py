@@ -7,6 +7,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -14,12 +15,13 @@ import pyarrow.csv
 
 from fl_experiments.data.dataset import Dataset
 from fl_experiments.data.files.folders import SPLIT_WORDS, name_unused
-from fl_experiments.data.files.index_lists import COLUMNS, IndexList, is_table_of_rows, read_index_lists
+from fl_experiments.data.files.index_lists import COLUMNS, is_table_of_rows, read_index_lists
 from fl_experiments.data.files.limits import check_limit
 from fl_experiments.data.files.quoting import brief, quoted
 from fl_experiments.data.files.reading import existing, read_text, suffix_of
 from fl_experiments.data.files.tables import cells
 from fl_experiments.data.files.tables.formats import read_table
+from fl_experiments.data.files.tables.table import Table
 from fl_experiments.data.keys import FileFormat
 from fl_experiments.data.repeats import Repeats, repeats_in
 from fl_experiments.data.roles import TRAINING_ROLES, Role, Splitting
@@ -53,14 +55,15 @@ def split_file(
     """
     is_csv = len(client) <= most_csv_rows
     rows = np.arange(len(client)) if indices is None else indices
-    idle = np.flatnonzero(np.bincount(client + 1, minlength=len(names) + 1)[1:] == 0).astype(client.dtype)
-    owners = np.concatenate([client, idle])
-    is_idle = np.arange(len(client) + len(idle)) >= len(client)
-    roles = pa.array(np.concatenate([role, np.zeros_like(idle, role.dtype)]), mask=is_idle)
+    sizes = np.bincount(client + 1, minlength=len(names) + 1)[1:]
+    empty_clients = np.flatnonzero(sizes == 0).astype(client.dtype)
+    owners = np.concatenate([client, empty_clients])
+    has_no_row = np.arange(len(client) + len(empty_clients)) >= len(client)
+    roles = pa.array(np.concatenate([role, np.zeros_like(empty_clients, role.dtype)]), mask=has_no_row)
     texts = pa.array([*map(inert, names)] if is_csv else names[:], pa.string())
     table = pa.table(
         {
-            "row": pa.array(np.concatenate([rows, np.zeros_like(idle)]).astype(np.int32), mask=is_idle),
+            "row": pa.array(np.concatenate([rows, np.zeros_like(empty_clients)]).astype(np.int32), mask=has_no_row),
             "client": pa.DictionaryArray.from_arrays(pa.array(owners, mask=owners < 0), texts),
             "role": pa.DictionaryArray.from_arrays(roles, list(_ROLES)),
         }
@@ -68,17 +71,21 @@ def split_file(
     content = io.BytesIO()
     if is_csv:
         pyarrow.csv.write_csv(table, content)
-    else:
-        from pyarrow import parquet
+        return SPLIT_CSV, content.getvalue()
 
-        options = {"use_dictionary": ["client", "role"], "column_encoding": {"row": "DELTA_BINARY_PACKED"}}
-        parquet.write_table(table, content, len(table), compression="zstd", write_statistics=False, **options)
-    return SPLIT_CSV if is_csv else SPLIT_PARQUET, content.getvalue()
+    from pyarrow import parquet
+
+    options = {"use_dictionary": ["client", "role"], "column_encoding": {"row": "DELTA_BINARY_PACKED"}}
+    parquet.write_table(table, content, len(table), compression="zstd", write_statistics=False, **options)
+    return SPLIT_PARQUET, content.getvalue()
 
 
 def identity_of(content: str, repeats: Repeats | None) -> dict[str, str]:
     """What `split.json` says about the data that a split is for: its fingerprint, and a hash of its inputs alone."""
-    return {"content": content} | ({"inputs": repeats.digest} if repeats else {})
+    identity = {"content": content}
+    if repeats:
+        identity["inputs"] = repeats.digest
+    return identity
 
 
 def _require_same_data(folder: Path, dataset: Dataset) -> None:
@@ -89,7 +96,7 @@ def _require_same_data(folder: Path, dataset: Dataset) -> None:
         stored = {"content": read_result(folder).get("fingerprint", "").rpartition("-")[0]}
     if stored.get("content") in ("", dataset.fingerprint):
         return
-    if "inputs" not in stored or stored["inputs"] != identity_of("", repeats_in(dataset))["inputs"]:
+    if "inputs" not in stored or stored["inputs"] != repeats_in(dataset).digest:
         raise InputError(
             f"The split in {folder} was made for other data, so its indices would name other rows. Check data.path. If "
             "these are the same rows in the same order, copy the split's file to another folder, and name that copy."
@@ -108,17 +115,21 @@ class GivenSplit:
     states_roles: bool
     """Whether the file has a column of roles, so that no validation or test rows are to be drawn."""
 
-    def roles_over(self, own: np.ndarray, splitting: Splitting) -> tuple[np.ndarray, set[Role]]:
-        """Each row's role given the data's `own`, and the roles that the file settles.
+    def merge_roles(self, data_roles: np.ndarray, splitting: Splitting) -> tuple[np.ndarray, set[Role]]:
+        """Each row's role, by the file or else by the data; and the roles that are not to be drawn.
 
         A row that is not listed is unused, unless it is in the data's own test set and the file lists no test rows.
         The same holds for validation, and for the server's own rows.
         """
         listed = {Role(role) for role in np.unique(self.role[self.role >= 0])}
-        left_out = (self.role < 0) & np.isin(own, [Role.TRAIN, *listed])
+        left_out = (self.role < 0) & np.isin(data_roles, [Role.TRAIN, *listed])
         if left_out.any():
-            log.warning("partition.path does not list %d of the %d rows, which are not used.", left_out.sum(), len(own))
-        settled = listed | ({Role.VAL, Role.TEST} if self.states_roles else set())
+            log.warning(
+                "partition.path does not list %d of the %d rows, which are not used.", left_out.sum(), len(data_roles)
+            )
+        settled = set(listed)
+        if self.states_roles:
+            settled |= {Role.VAL, Role.TEST}
         for role, key in _KEYS.items():
             if role in settled and getattr(splitting, key) != getattr(Splitting, key):
                 self._require_agreement(role, splitting)
@@ -126,12 +137,14 @@ class GivenSplit:
                 log.warning(
                     "%s does not choose the %s rows, since partition.path gives them.", shown, role.name.lower()
                 )
-        if Role.SERVER in listed and not splitting.server_fraction and Role.SERVER not in own:
+        if Role.SERVER in listed and not splitting.server_fraction and Role.SERVER not in data_roles:
             log.warning("partition.path gives rows to the server. Only replay and some algorithms use them.")
-        return np.where(left_out, Role.UNUSED, np.where(self.role < 0, own, self.role)).astype(np.int8), settled
+        merged = np.where(self.role < 0, data_roles, self.role).astype(np.int8)
+        merged[left_out] = Role.UNUSED
+        return merged, settled
 
     def _require_agreement(self, role: Role, splitting: Splitting) -> None:
-        """Refuse a key that would put its name on the results of another problem."""
+        """Refuse a key that contradicts the file, since the results would be reported under its value."""
         count = np.bincount(self.role[self.role >= 0], minlength=len(Role))
         if role == Role.UNLABELLED:
             labelled = count[Role.TRAIN] / (count[Role.TRAIN] + count[role])
@@ -155,65 +168,98 @@ class FromFile:
     def read(self, dataset: Dataset) -> GivenSplit:
         """Read the file, and check it against the dataset."""
         path = existing(self.path, "partition.path")
-        path = next((path / name for name in (SPLIT_CSV, SPLIT_PARQUET) if (path / name).is_file()), path)
+        for name in (SPLIT_CSV, SPLIT_PARQUET):
+            if (path / name).is_file():
+                path = path / name
+                break
         if path.name in (SPLIT_CSV, SPLIT_PARQUET):
             _require_same_data(path.parent, dataset)
         indices = np.arange(dataset.size) if dataset.indices is None else dataset.indices
         if is_table_of_rows(path):
-            rows, codes, roles, found, states_roles = _read_rows(path)
-            if states_roles and _counts_positions(rows, roles, dataset):
+            listing = _read_table(path)
+            if listing.states_roles and _is_format_2(listing, dataset):
                 indices = np.arange(dataset.size)
         else:
-            rows, codes, roles, found = _end_to_end(read_index_lists(path))
-            rows = _within_own_sets(rows, roles, indices, dataset, path)
-            states_roles = False
-        _check(rows, codes, roles, indices, dataset, path)
-        rows = _positions(rows, indices)
-        rows, codes, roles = (each[rows >= 0] for each in (rows, codes, roles))  # without those that have no label
-        names = _in_order(found, dataset)
+            listing = _read_lists(path)
+            listing = listing._replace(rows=_as_rows_of_all_data(listing, indices, dataset, path))
+        _check(listing, indices, dataset, path)
+
+        positions = _positions(listing.rows, indices)
+        is_kept = positions >= 0  # the data skips rows that have no label
+        positions = positions[is_kept]
+        names = _ordered_names(listing.names, dataset)
         check_limit(len(names), "clients", path)
+        client_of_code = cells.positions(pa.array(listing.names, pa.large_string()), list(names))
         client = np.full(dataset.size, -1, np.int32)
+        client[positions] = np.append(client_of_code, -1)[listing.codes[is_kept]]
         role = np.full(dataset.size, -1, np.int8)
-        client[rows] = np.append(cells.positions(pa.array(found, pa.large_string()), list(names)), -1)[codes]
-        role[rows] = roles
-        log.info("%s: %s rows for %s clients (%s).", path, f"{len(rows):,}", f"{len(names):,}", brief(names))
-        return GivenSplit(client, role, names, states_roles)
+        role[positions] = listing.roles[is_kept]
+        log.info("%s: %s rows for %s clients (%s).", path, f"{len(positions):,}", f"{len(names):,}", brief(names))
+        return GivenSplit(client, role, names, listing.states_roles)
 
 
-def _read_rows(path: Path) -> tuple[np.ndarray, np.ndarray, np.ndarray, list[str], bool]:
-    """The rows of a table, their clients as positions among the names or -1, their roles, and the names."""
+class _Listing(NamedTuple):
+    """The entries of a file, before they are matched with a dataset.
+
+    Attributes:
+        rows: Each entry's row index.
+        codes: Each entry's client, as a position in `names`, or -1.
+        roles: Each entry's `Role`.
+        names: The clients, in the file's order.
+        states_roles: Whether the file has a column of roles.
+    """
+
+    rows: np.ndarray
+    codes: np.ndarray
+    roles: np.ndarray
+    names: list[str]
+    states_roles: bool
+
+
+def _read_table(path: Path) -> _Listing:
     table = read_table(path, FileFormat(), ["row", "index", "client", "role", "split"])
     column = {key: next(filter(None, map(table.lookup, names)), None) for key, names in COLUMNS.items()}
     others = [name for name in table.columns if name not in column.values()]
-    is_indexed = suffix_of(path) in (".csv", ".tsv") and re.match(r'("")?[,;\t]', read_text(path))
-    if column["row"] is None and (others or is_indexed):  # Alone, the column of clients has a line for each row.
+    has_unnamed_index = suffix_of(path) in (".csv", ".tsv") and re.match(r'("")?[,;\t]', read_text(path))
+    if column["row"] is None and (others or has_unnamed_index):  # Alone, the column of clients has a line for each row.
         raise InputError(
             f"{path} has no column 'row'. Give that name to the column of row indices, or remove the other columns."
         )
     name_unused(path, "columns", others)
-    coded = cells.texts(table, table.find(column["client"] or "client", "partition.path")).dictionary_encode()
-    found = [name[1:] if name and inert(name[1:]) == name else name for name in coded.dictionary.to_pylist()]
-    number = np.cumsum([bool(name) for name in found]) - 1
-    codes = np.where([bool(name) for name in found], number, -1)[coded.indices.to_numpy()]
+    codes, names = _read_clients(table, column["client"] or "client")
+
     rows = np.arange(len(table), dtype=float)
     if column["row"] is not None:
         rows = cells.checked_numbers(table, column["row"], "Correct it.")
-    listed = ~np.isnan(rows)
+    has_row = ~np.isnan(rows)
     roles = np.zeros(len(table), np.int8)
     if column["role"] is not None:
-        words = cells.texts(table, column["role"]).dictionary_encode()
-        roles = np.array([_ROLE_WORDS.get(word.lower(), -1) for word in words.dictionary.to_pylist()], np.int8)
-        roles = roles[words.indices.to_numpy()]
-        if (wrong := listed & (roles < 0)).any():
-            raise table.error(
-                wrong.argmax(), f"the role {quoted(words[wrong.argmax()])} is none of {', '.join(_ROLES)}."
-            )
-        if (wrong := ~listed & (roles >= 0)).any():
-            raise table.error(wrong.argmax(), "there is a role, but no row index. Fill it in, or remove the line.")
-    if (wrong := listed & (rows != np.floor(rows))).any():
+        roles = _read_roles(table, column["role"], has_row)
+    if (wrong := has_row & (rows != np.floor(rows))).any():
         raise table.error(wrong.argmax(), f"the row {rows[wrong.argmax()]} is not a whole number. Correct it.")
-    rows = rows[listed].clip(-1, 2**62).astype(np.int64)
-    return rows, codes[listed], roles[listed], [*filter(None, found)], column["role"] is not None
+    rows = rows[has_row].clip(-1, 2**62).astype(np.int64)
+    return _Listing(rows, codes[has_row], roles[has_row], names, states_roles=column["role"] is not None)
+
+
+def _read_clients(table: Table, column: str) -> tuple[np.ndarray, list[str]]:
+    """Each line's client as a position among the names, or -1 for an empty cell; and those names."""
+    coded = cells.texts(table, table.find(column, "partition.path")).dictionary_encode()
+    # `split_file` escapes a name that a spreadsheet would take for a formula.
+    texts = [text[1:] if text and inert(text[1:]) == text else text for text in coded.dictionary.to_pylist()]
+    is_named = [bool(text) for text in texts]
+    code_of_text = np.where(is_named, np.cumsum(is_named) - 1, -1)
+    return code_of_text[coded.indices.to_numpy()], [text for text in texts if text]
+
+
+def _read_roles(table: Table, column: str, has_row: np.ndarray) -> np.ndarray:
+    words = cells.texts(table, column).dictionary_encode()
+    role_of_word = np.array([_ROLE_WORDS.get(word.lower(), -1) for word in words.dictionary.to_pylist()], np.int8)
+    roles = role_of_word[words.indices.to_numpy()]
+    if (wrong := has_row & (roles < 0)).any():
+        raise table.error(wrong.argmax(), f"the role {quoted(words[wrong.argmax()])} is none of {', '.join(_ROLES)}.")
+    if (wrong := ~has_row & (roles >= 0)).any():
+        raise table.error(wrong.argmax(), "there is a role, but no row index. Fill it in, or remove the line.")
+    return roles
 
 
 def _positions(rows: np.ndarray, indices: np.ndarray) -> np.ndarray:
@@ -223,56 +269,61 @@ def _positions(rows: np.ndarray, indices: np.ndarray) -> np.ndarray:
     return position[rows]
 
 
-def _counts_positions(rows: np.ndarray, roles: np.ndarray, dataset: Dataset) -> bool:
+def _is_format_2(listing: _Listing, dataset: Dataset) -> bool:
     """Whether this is a split of format 2, which counts the dataset's rows and not those of the files."""
-    if not np.array_equal(rows, np.arange(dataset.size)):
+    if not np.array_equal(listing.rows, np.arange(dataset.size)):
         return False
-    trains = np.isin(roles, TRAINING_ROLES)
+    trains = np.isin(listing.roles, TRAINING_ROLES)
     return not any(marks is not None and trains[marks].any() for marks in (dataset.is_val, dataset.is_test))
 
 
-def _end_to_end(lists: list[IndexList]) -> tuple[np.ndarray, np.ndarray, np.ndarray, list[str]]:
-    number = {name: code for code, name in enumerate(dict.fromkeys(each.client for each in lists if each.client))}
-    sizes = [len(each.rows) for each in lists]
-    codes = np.repeat([number.get(each.client, -1) for each in lists], sizes)
-    roles = np.repeat([_ROLES[each.split] for each in lists], sizes).astype(np.int8)
-    return np.concatenate([each.rows for each in lists]), codes, roles, list(number)
+def _read_lists(path: Path) -> _Listing:
+    lists = read_index_lists(path)
+    names = list(dict.fromkeys(entry.client for entry in lists if entry.client))
+    code_of = {name: code for code, name in enumerate(names)}
+    sizes = [len(entry.rows) for entry in lists]
+    rows = np.concatenate([entry.rows for entry in lists])
+    codes = np.repeat([code_of.get(entry.client, -1) for entry in lists], sizes)
+    roles = np.repeat([_ROLES[entry.split] for entry in lists], sizes).astype(np.int8)
+    return _Listing(rows, codes, roles, names, states_roles=False)
 
 
-def _within_own_sets(
-    rows: np.ndarray, roles: np.ndarray, indices: np.ndarray, dataset: Dataset, path: Path
-) -> np.ndarray:
+def _as_rows_of_all_data(listing: _Listing, indices: np.ndarray, dataset: Dataset, path: Path) -> np.ndarray:
     """The indices as rows of the whole data. Test indices may count from the start of the data's own test set.
 
     They do if they repeat training indices. If they could also name training rows, the file is refused. The same holds
     for validation.
     """
-    rows, trained = rows.copy(), rows[roles == Role.TRAIN]
+    rows = listing.rows.copy()
+    trained = rows[listing.roles == Role.TRAIN]
     for role, marks in ((Role.VAL, dataset.is_val), (Role.TEST, dataset.is_test)):
-        listed = rows[roles == role]
+        listed = rows[listing.roles == role]
         kind = role.name.lower()
         if marks is None or not len(listed):
             continue
-        own = indices[marks]
-        if not ((indices[~marks] > own.min()) & (indices[~marks] < own.max())).any():  # a file, with skipped rows
-            own = np.arange(own.min(), own.max() + 1)
-        if not 0 <= listed.min() <= listed.max() < len(own):
+        held = indices[marks]
+        others = indices[~marks]
+        is_interleaved = ((others > held.min()) & (others < held.max())).any()
+        if not is_interleaved:  # the set is a file of its own, whose skipped rows count too
+            held = np.arange(held.min(), held.max() + 1)
+        if not 0 <= listed.min() <= listed.max() < len(held):
             continue
         if np.isin(listed, trained).any():
             log.info("%s: the %s indices count within the data's own %s rows.", path, kind, kind)
-            rows[roles == role] = own[listed]
-        elif not np.isin(listed, own).all():
+            rows[listing.roles == role] = held[listed]
+        elif not np.isin(listed, held).all():
             raise InputError(
                 f"{path}: the {kind} indices may count within the data's own {kind} rows, or within all rows. Save the "
                 f"split as a table with the columns row, client and role. Its rows count within all rows, among which "
-                f"the data's own {kind} rows start at {own[0]}."
+                f"the data's own {kind} rows start at {held[0]}."
             )
     return rows
 
 
-def _check(
-    rows: np.ndarray, codes: np.ndarray, roles: np.ndarray, indices: np.ndarray, dataset: Dataset, path: Path
-) -> None:
+def _check(listing: _Listing, indices: np.ndarray, dataset: Dataset, path: Path) -> None:
+    """Refuse rows that do not exist, are listed twice, lack a client, or get a role that the data rules out."""
+    rows = listing.rows
+    roles = listing.roles
     count = max(int(indices.max()) + 1, dataset.rows_in_files)
     if (outside := (rows < 0) | (rows >= count)).any():
         fix = "Subtract 1 from each index." if (rows.min(), rows.max()) == (1, count) else "Check the data keys."
@@ -292,23 +343,23 @@ def _check(
                 f"They start at {indices[marks].min()}, counting from 0. To deal them out too, save all as one set."
             )
     if dataset.is_server is not None:
-        is_own = np.isin(rows, indices[dataset.is_server])
-        if (wrong := is_own & ~np.isin(roles, (Role.SERVER, Role.UNUSED))).any():
+        is_server_row = np.isin(rows, indices[dataset.is_server])
+        if (wrong := is_server_row & ~np.isin(roles, (Role.SERVER, Role.UNUSED))).any():
             raise InputError(
                 f"{path} gives away the row {rows[wrong.argmax()]}, which is in data.server_path. The server's rows "
                 f"start at {indices[dataset.is_server].min()}, counting from 0. Remove them from the split."
             )
-        if ((roles == Role.SERVER) & ~is_own & np.isin(rows, indices)).any():
+        if ((roles == Role.SERVER) & ~is_server_row & np.isin(rows, indices)).any():
             raise InputError(
                 f"{path} gives training rows to the server, which has its own. Remove data.server_path, or use "
                 "another split."
             )
-    if (ownerless := (codes < 0) & np.isin(roles, (Role.TRAIN, Role.UNLABELLED, Role.HOLDOUT))).any():
+    if (ownerless := (listing.codes < 0) & np.isin(roles, (Role.TRAIN, Role.UNLABELLED, Role.HOLDOUT))).any():
         raise InputError(f"{path} gives the row {rows[ownerless.argmax()]} no client. Name one, or remove the row.")
 
 
-def _in_order(found: list[str], dataset: Dataset) -> Sequence[str]:
+def _ordered_names(names: list[str], dataset: Dataset) -> Sequence[str]:
     """The data's own order if these are its clients; else whole numbers by their value, and other names sorted."""
-    if len(found) == len(dataset.client_names) and set(found) == set(dataset.client_names):
+    if len(names) == len(dataset.client_names) and set(names) == set(dataset.client_names):
         return dataset.client_names
-    return numbers_in_order(sorted(found))
+    return numbers_in_order(sorted(names))

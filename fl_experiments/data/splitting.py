@@ -13,9 +13,8 @@ from fl_experiments.data.federation import Federation, training_data_mask
 from fl_experiments.data.files.limits import check_limit
 from fl_experiments.data.magnitude import with_magnitude
 from fl_experiments.data.partitions import Auto, Natural, Partition
-from fl_experiments.data.repeats import Repeats, firsts, repeats_in
+from fl_experiments.data.repeats import Repeats, first_in_unit, repeats_in
 from fl_experiments.data.roles import (
-    DEFAULT_TEST_FRACTION,
     TRAINING_ROLES,
     Role,
     Splitting,
@@ -49,93 +48,65 @@ def federate(
     """
     if not isinstance(partition, Auto | Natural | FromFile | Partition):
         raise InputError("partition._target_ must be a subclass of fl_experiments.Partition.")
-    auto = partition if isinstance(partition, Auto) else None
+    auto = None
     if isinstance(partition, Auto):
-        partition = partition.choose(dataset)
-    seed = seed if partition.seed is None else partition.seed
-    repeats = None if dataset.is_published or dataset.by_time or splitting.allow_repeats else repeats_in(dataset)
-    if repeats and repeats.doubt:
-        raise InputError(repeats.doubt)
-    units = repeats.units if repeats else dataset.group
-    client, role, names, settled, stay_loose = _given(dataset, partition, splitting)
+        auto = partition
+        partition = auto.choose(dataset)
+    if partition.seed is not None:
+        seed = partition.seed
+    repeats = None
+    if not (dataset.is_published or dataset.by_time or splitting.allow_repeats):
+        repeats = repeats_in(dataset)
+        if repeats.doubt:
+            raise InputError(repeats.doubt)
 
-    def set_aside(new_role: Role, fraction: float) -> None:
-        if fraction > 0 and new_role not in settled:
-            leads, rows, leaders = _with_leaders(role == Role.TRAIN, units)
-            role[share_of_each(leads, client, fraction, 1, randomness.key(seed, new_role.name))] = new_role
-            role[rows] = role[leaders]
-
-    set_aside(Role.TEST, DEFAULT_TEST_FRACTION if splitting.test_fraction is None else splitting.test_fraction)
-    set_aside(Role.SERVER, splitting.server_fraction)
+    split = _Split(dataset, splitting, seed, units=repeats.units if repeats else dataset.group)
+    split.take_given(partition)
+    split.set_aside(Role.TEST, splitting.test_share)
+    split.set_aside(Role.SERVER, splitting.server_fraction)
     if isinstance(partition, Partition):
-        leads, followers, leaders = _with_leaders(role == Role.TRAIN, units)
-        to_deal = np.flatnonzero(leads)
-        partition = auto.fitted(partition, len(to_deal)) if auto else partition
-        client = _dealt(partition, dataset, to_deal, randomness.generator(seed, "partition"))
-        client[followers] = client[leaders]
-        names = [str(number) for number in range(partition.clients)]
-    if Role.HOLDOUT not in settled:
-        held_out = held_out_clients(splitting.holdout_clients, names, randomness.generator(seed, "holdout"))
-        if dataset.by_time:  # the other clients have trained on the earlier times
-            role[np.isin(client, held_out) & (role != Role.TEST)] = Role.UNUSED
-        stays = (role == Role.UNUSED) | ((role == Role.SERVER) & splitting.server_has_holdout)
-        role[np.isin(client, held_out) & ~stays] = Role.HOLDOUT
-    if not (role == Role.TRAIN).any():
-        raise InputError("No training rows are left. Lower data.holdout_clients, or give more data.")
-    for held, purpose in ((Role.TEST, "test rows"), (Role.VAL, "validation rows")):
-        loose = (role == held) & (client < 0)
-        if count := np.count_nonzero(loose & stay_loose):
-            log.warning("%d %s belong to no client that trains. They count in the pooled scores only.", count, purpose)
-        dealt = np.flatnonzero(loose & ~stay_loose)
-        deal_held_rows(dealt, role, client, dataset.classes, randomness.generator(seed, purpose))
-    set_aside(Role.VAL, splitting.val_fraction)
-    if (unlabelled_fraction := 1 - (splitting.labelled_fraction or 1)) and Role.UNLABELLED not in settled:
-        key = randomness.key(seed, Role.UNLABELLED.name)
-        role[share_of_each(role == Role.TRAIN, client, unlabelled_fraction, 0, key)] = Role.UNLABELLED
-    if not (role == Role.TRAIN).any():
-        raise InputError(f"data.labelled_fraction={splitting.labelled_fraction} leaves no labelled row. Raise it.")
-    if splitting.server_fraction and not (role == Role.SERVER).any():
+        split.deal_training_rows(partition, auto)
+    split.hold_out_clients()
+    split.deal_held_out_rows()
+    split.set_aside(Role.VAL, splitting.val_fraction)
+    split.hide_labels()
+    if splitting.server_fraction and not (split.role == Role.SERVER).any():
         raise InputError(
             f"A share of {splitting.server_fraction} gives the server no row, since each client keeps at least one. "
             "Raise data.server_fraction, or replay.fraction if that is set."
         )
     has_server_data = dataset.is_server is not None
     if has_server_data:
-        drawn = {Role.VAL, Role.TEST, *[Role.HOLDOUT] * isinstance(partition, Partition)} - settled
-        _keep_from_server(np.isin(role, [*drawn]), role, repeats, dataset.group)
-
-    _require_held_rows(role, settled, splitting, dataset)
-    trains = np.isin(role, TRAINING_ROLES)
+        split.drop_server_copies(repeats, clients_are_drawn=isinstance(partition, Partition))
+    split.require_held_out_rows()
     if repeats:
-        repeats.require_unseen(_not_drawn(role, trains, settled), trains)
+        split.require_no_leaks(repeats)
 
-    fitted_on = np.flatnonzero(training_data_mask(role, has_server_data) & (not is_protected))
-    rows, spec = dataset.encode(fitted_on, client)
-    train, unlabelled, val, test, holdout = (
-        Groups.by_client((role == each) & (client >= 0), client, len(names))
-        for each in (Role.TRAIN, Role.UNLABELLED, Role.VAL, Role.TEST, Role.HOLDOUT)
-    )
+    fitted_on = np.flatnonzero(training_data_mask(split.role, has_server_data))
+    if is_protected:
+        fitted_on = fitted_on[:0]
+    rows, spec = dataset.encode(fitted_on, split.client)
     return Federation(
         rows=rows,
         spec=with_magnitude(spec, rows, fitted_on),
-        names=names,
-        natural=names is dataset.client_names,
-        client=client,
-        role=role,
+        names=split.names,
+        natural=split.names is dataset.client_names,
+        client=split.client,
+        role=split.role,
         classes=dataset.classes,
-        train=train,
-        unlabelled=unlabelled,
-        val=val,
-        test=test,
-        holdout=holdout,
-        fingerprint=f"{dataset.fingerprint}-{fingerprint(client, role)}",
+        train=split.by_client(Role.TRAIN),
+        unlabelled=split.by_client(Role.UNLABELLED),
+        val=split.by_client(Role.VAL),
+        test=split.by_client(Role.TEST),
+        holdout=split.by_client(Role.HOLDOUT),
+        fingerprint=f"{dataset.fingerprint}-{fingerprint(split.client, split.role)}",
         test_sets=dataset.test_sets,
         indices=dataset.indices,
         repeats=repeats,
         is_protected=is_protected,
         server_fraction=splitting.server_fraction,
         has_server_data=has_server_data,
-        given_roles=frozenset(settled),
+        given_roles=frozenset(split.given_roles),
     )
 
 
@@ -146,118 +117,206 @@ def sufficient_share(wanted: float, dataset: Dataset, splitting: Splitting) -> f
     """
     trains = np.ones(dataset.size, bool) if dataset.classes is None else dataset.classes != LEFT_OUT
     for marks in (dataset.is_val, dataset.is_test):
-        trains &= True if marks is None else ~marks
+        if marks is not None:
+            trains &= ~marks
     units = dataset.group if dataset.is_published or splitting.allow_repeats else repeats_in(dataset).units
-    count = float(np.count_nonzero(_with_leaders(trains, units)[0]))
+    is_leader, _, _ = _unit_leaders(trains, units)
+    count = float(np.count_nonzero(is_leader))
     if dataset.is_test is None:
-        count *= 1 - (DEFAULT_TEST_FRACTION if splitting.test_fraction is None else splitting.test_fraction)
-    enough = Context(2, ROUND_CEILING).plus(Decimal(f"{FEWEST_SERVER_ROWS / max(count, 1):.9g}"))  # short, to be typed
+        count *= 1 - splitting.test_share
+    exact = Decimal(f"{FEWEST_SERVER_ROWS / max(count, 1):.9g}")
+    enough = Context(2, ROUND_CEILING).plus(exact)  # two significant digits, since a user may have to type it
     return max(wanted, min(float(enough), MOST_RAISED_SHARE))
 
 
-def _keep_from_server(held: np.ndarray, role: np.ndarray, repeats: Repeats | None, group: np.ndarray | None) -> None:
-    """Leave out the server's own rows that copy a row in the mask `held`, or share its group.
+class _Split:
+    """A split in the making. Its methods are the steps of `federate`, and change `client` and `role` in place.
 
-    The draw is not made to avoid them, since the split would then depend on the server's rows.
+    Attributes:
+        units: A number for each row, the same for rows that stay together. None if every row stands alone.
+        role: Each row's `Role`.
+        client: Each row's client, as a position in `names`, or -1.
+        given_roles: The roles that the data or a file of the split gives, and that are therefore not drawn.
+        keeps_no_client: The mask of the held-out rows that are not dealt out if they have no client.
     """
-    units = repeats.units_with_server if repeats else group
-    if units is not None and (repeated := (role == Role.SERVER) & np.isin(units, units[held])).any():
-        log.warning(
-            "%d of the server's %d rows are not used: they copy a row that is held out, or share its data.group.",
-            *(repeated.sum(), (role == Role.SERVER).sum()),
-        )
-        role[repeated] = Role.UNUSED
-    if not (role == Role.SERVER).any():
-        raise InputError("None of the rows in data.server_path is left for the server. Name other rows.")
-    if repeats and held.any():  # rows with few inputs are copies only as a whole
-        repeats.require_unseen({"held-out": (held, role == Role.SERVER)}, role == Role.SERVER)
+
+    def __init__(self, dataset: Dataset, splitting: Splitting, seed: int, units: np.ndarray | None) -> None:
+        self.dataset = dataset
+        self.splitting = splitting
+        self.seed = seed
+        self.units = units
+        self.role: np.ndarray = np.full(dataset.size, Role.TRAIN, np.int8)
+        self.client: np.ndarray = np.zeros(dataset.size, np.int32)
+        self.names: Sequence[str] = dataset.client_names
+        self.given_roles: set[Role] = set()
+        self.keeps_no_client: np.ndarray = np.zeros(dataset.size, bool)
+
+    def take_given(self, partition: Natural | FromFile | Partition) -> None:
+        """Take the roles and clients that the data and any file of the split give."""
+        dataset = self.dataset
+        if dataset.by_time:
+            self.role = dataset.by_time(self.splitting)
+            self.given_roles = {Role.VAL, Role.TEST}
+            require_order_kept(partition, self.splitting)
+        for role, marks, name in ((Role.VAL, dataset.is_val, "val"), (Role.TEST, dataset.is_test, "test")):
+            if marks is None:
+                continue
+            key = f"{name}_fraction"
+            if getattr(self.splitting, key) != getattr(Splitting, key):
+                raise InputError(f"data.{key} does not apply, because this data brings its own {name} set. Remove it.")
+            self.role[marks] = role
+            self.given_roles.add(role)
+        if dataset.is_server is not None:
+            self.role[dataset.is_server] = Role.SERVER
+
+        if isinstance(partition, Natural):
+            if dataset.client is None:
+                raise InputError(
+                    "partition=natural needs data that names its clients. Set data.client, or use partition=iid."
+                )
+            self.client = dataset.client.astype(np.int32)
+            if dataset.unknown_client is not None:
+                self.keeps_no_client = dataset.unknown_client
+        elif isinstance(partition, FromFile):
+            given = partition.read(dataset)
+            self.client = given.client
+            self.names = given.names
+            self.role, roles_in_file = given.merge_roles(self.role, self.splitting)
+            self.given_roles |= roles_in_file
+            if given.states_roles:
+                self.keeps_no_client = given.role >= 0
+
+        if dataset.is_server is not None:
+            self.client[dataset.is_server] = -1
+        if dataset.classes is not None:
+            self.role[dataset.classes == LEFT_OUT] = Role.UNUSED
+
+    def set_aside(self, role: Role, fraction: float) -> None:
+        """Give a role to a random share of each client's training units, unless that role is given."""
+        if fraction <= 0 or role in self.given_roles:
+            return
+        is_leader, followers, leaders = _unit_leaders(self.role == Role.TRAIN, self.units)
+        drawn = share_of_each(is_leader, self.client, fraction, 1, randomness.key(self.seed, role.name))
+        self.role[drawn] = role
+        self.role[followers] = self.role[leaders]
+
+    def deal_training_rows(self, partition: Partition, auto: Auto | None) -> None:
+        """Let the partition choose each training unit's client. `auto` is the option that chose it, if any."""
+        is_leader, followers, leaders = _unit_leaders(self.role == Role.TRAIN, self.units)
+        rows = np.flatnonzero(is_leader)
+        if auto:
+            partition = auto.limit_clients(partition, len(rows))
+        self.client = _deal(partition, self.dataset, rows, randomness.generator(self.seed, "partition"))
+        self.client[followers] = self.client[leaders]
+        self.names = [str(number) for number in range(partition.clients)]
+
+    def hold_out_clients(self) -> None:
+        """Apply `data.holdout_clients`."""
+        role = self.role
+        if Role.HOLDOUT not in self.given_roles:
+            rng = randomness.generator(self.seed, "holdout")
+            is_held_out = np.isin(self.client, held_out_clients(self.splitting.holdout_clients, self.names, rng))
+            if self.dataset.by_time:  # the other clients have trained on the earlier times
+                role[is_held_out & (role != Role.TEST)] = Role.UNUSED
+            if self.splitting.server_has_holdout:
+                is_held_out &= role != Role.SERVER
+            role[is_held_out & (role != Role.UNUSED)] = Role.HOLDOUT
+        if not (role == Role.TRAIN).any():
+            raise InputError("No training rows are left. Lower data.holdout_clients, or give more data.")
+
+    def deal_held_out_rows(self) -> None:
+        """Give clients to the test and validation rows that have none, for the scores by client."""
+        for role, purpose in ((Role.TEST, "test rows"), (Role.VAL, "validation rows")):
+            has_no_client = (self.role == role) & (self.client < 0)
+            if count := np.count_nonzero(has_no_client & self.keeps_no_client):
+                log.warning(
+                    "%d %s belong to no client that trains. They count in the pooled scores only.", count, purpose
+                )
+            rows = np.flatnonzero(has_no_client & ~self.keeps_no_client)
+            rng = randomness.generator(self.seed, purpose)
+            deal_held_rows(rows, self.role, self.client, self.dataset.classes, rng)
+
+    def hide_labels(self) -> None:
+        """Apply `data.labelled_fraction`."""
+        labelled = self.splitting.labelled_fraction or 1
+        if labelled != 1 and Role.UNLABELLED not in self.given_roles:
+            key = randomness.key(self.seed, Role.UNLABELLED.name)
+            drawn = share_of_each(self.role == Role.TRAIN, self.client, 1 - labelled, 0, key)
+            self.role[drawn] = Role.UNLABELLED
+        if not (self.role == Role.TRAIN).any():
+            raise InputError(f"data.labelled_fraction={labelled} leaves no labelled row. Raise it.")
+
+    def drop_server_copies(self, repeats: Repeats | None, clients_are_drawn: bool) -> None:
+        """Leave out the rows of `data.server_path` that copy a row which was drawn to be held out, or share its group.
+
+        The draw is not made to avoid them, since the split would then depend on the server's rows.
+        """
+        drawn_roles = {Role.VAL, Role.TEST}
+        if clients_are_drawn:
+            drawn_roles.add(Role.HOLDOUT)
+        is_held_out = np.isin(self.role, [*(drawn_roles - self.given_roles)])
+        is_server = self.role == Role.SERVER
+        units = repeats.units_with_server if repeats else self.dataset.group
+        if units is not None and (is_copy := is_server & np.isin(units, units[is_held_out])).any():
+            log.warning(
+                "%d of the server's %d rows are not used: they copy a row that is held out, or share its data.group.",
+                is_copy.sum(),
+                is_server.sum(),
+            )
+            self.role[is_copy] = Role.UNUSED
+            is_server &= ~is_copy
+        if not is_server.any():
+            raise InputError("None of the rows in data.server_path is left for the server. Name other rows.")
+        if repeats and is_held_out.any():  # rows with few inputs form no units, so the two sets are compared as wholes
+            repeats.require_unseen({"held-out": (is_held_out, is_server)}, is_server)
+
+    def require_held_out_rows(self) -> None:
+        """Refuse a split that was meant to hold rows out, and holds out none."""
+        shares = {Role.VAL: self.splitting.val_fraction, Role.TEST: self.splitting.test_share}
+        is_wanted = any(share and role not in self.given_roles for role, share in shares.items())
+        has_any = self.dataset.test_sets or np.isin(self.role, (Role.VAL, Role.TEST, Role.HOLDOUT)).any()
+        if is_wanted and not has_any:
+            raise InputError(
+                "No row is left to validate or test on: each client has too few rows, sequences or groups to spare "
+                "one. Give more data, or score whole clients with data.holdout_clients=0.2. To forecast long series, "
+                "use data=series. To train without any score, set data.val_fraction=0 data.test_fraction=0."
+            )
+
+    def require_no_leaks(self, repeats: Repeats) -> None:
+        """Refuse copies in the held-out rows that the data, a file or the choice of clients gives.
+
+        Rows that were drawn need no such check, since a draw keeps units together.
+        """
+        is_training = np.isin(self.role, TRAINING_ROLES)
+        is_val = self.role == Role.VAL
+        is_test = self.role == Role.TEST
+        held = {"held-out clients'": (self.role == Role.HOLDOUT, is_training | is_val)}
+        if Role.TEST in self.given_roles:
+            held["test"] = is_test, is_training | is_val
+        if Role.VAL in self.given_roles:
+            held["validation"] = is_val, is_training | is_test
+        repeats.require_unseen({kind: (rows, seen) for kind, (rows, seen) in held.items() if rows.any()}, is_training)
+
+    def by_client(self, role: Role) -> Groups:
+        """Each client's rows of a role."""
+        return Groups.by_client((self.role == role) & (self.client >= 0), self.client, len(self.names))
 
 
-def _with_leaders(chosen: np.ndarray, units: np.ndarray | None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The mask of the first chosen row in each unit; the other chosen rows; and for each of those, that first row."""
+def _unit_leaders(chosen: np.ndarray, units: np.ndarray | None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The mask of each unit's leader, its first chosen row; the other chosen rows; and the leader of each of those."""
     if units is None:
         return chosen, np.zeros(0, np.int64), np.zeros(0, np.int64)
-    first = firsts(units, chosen)
-    leads = first == np.arange(len(chosen))
-    followers = np.flatnonzero(chosen & ~leads)
-    return leads, followers, first[followers]
+    first = first_in_unit(units, chosen)
+    is_leader = first == np.arange(len(chosen))
+    followers = np.flatnonzero(chosen & ~is_leader)
+    return is_leader, followers, first[followers]
 
 
-def _require_held_rows(role: np.ndarray, settled: set[Role], splitting: Splitting, dataset: Dataset) -> None:
-    """Refuse a split that was meant to hold rows out, and holds out none."""
-    shares = {Role.VAL: splitting.val_fraction, Role.TEST: splitting.test_fraction}
-    is_wanted = any(share != 0 and held not in settled for held, share in shares.items())
-    if is_wanted and not dataset.test_sets and not np.isin(role, (Role.VAL, Role.TEST, Role.HOLDOUT)).any():
-        raise InputError(
-            "No row is left to validate or test on: each client has too few rows, sequences or groups to spare one. "
-            "Give more data, or score whole clients with data.holdout_clients=0.2. To forecast long series, use "
-            "data=series. To train without any score, set data.val_fraction=0 data.test_fraction=0."
-        )
-
-
-def _not_drawn(role: np.ndarray, trains: np.ndarray, settled: set[Role]) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-    """The held-out rows that the data, a file or the choice of clients gives, and those that they must not repeat."""
-    validates = role == Role.VAL
-    held = {"held-out clients'": (role == Role.HOLDOUT, trains | validates)}
-    if Role.TEST in settled:
-        held["test"] = role == Role.TEST, trains | validates
-    if Role.VAL in settled:
-        held["validation"] = validates, trains | (role == Role.TEST)
-    return {kind: masks for kind, masks in held.items() if masks[0].any()}
-
-
-def _given(
-    dataset: Dataset, partition: Natural | FromFile | Partition, splitting: Splitting
-) -> tuple[np.ndarray, np.ndarray, Sequence[str], set[Role], np.ndarray]:
-    """What the data and any file of the split settle before a draw.
-
-    Returns:
-        Each row's client and role; the clients' names; the roles that are not to be drawn; and a mask of the rows
-        that stay without a client if they have none.
-    """
-    role = np.full(dataset.size, Role.TRAIN, np.int8)
-    settled = set()
-    if dataset.by_time:
-        role = dataset.by_time(splitting)
-        settled = {Role.VAL, Role.TEST}
-        require_order_kept(partition, splitting)
-    for held, marks, key in ((Role.VAL, dataset.is_val, "val"), (Role.TEST, dataset.is_test, "test")):
-        if marks is not None:
-            if getattr(splitting, f"{key}_fraction") != getattr(Splitting, f"{key}_fraction"):
-                raise InputError(
-                    f"data.{key}_fraction does not apply, because this data brings its own {key} set. Remove it."
-                )
-            role[marks] = held
-            settled.add(held)
-    if dataset.is_server is not None:
-        role[dataset.is_server] = Role.SERVER
-    client = np.zeros(dataset.size, np.int32)
-    names = dataset.client_names
-    stay_loose = np.zeros(dataset.size, bool)
-    if isinstance(partition, Natural):
-        if dataset.client is None:
-            raise InputError(
-                "partition=natural needs data that names its clients. Set data.client, or use partition=iid."
-            )
-        client = dataset.client.astype(np.int32)
-        stay_loose = stay_loose if dataset.unknown_client is None else dataset.unknown_client
-    elif isinstance(partition, FromFile):
-        given = partition.read(dataset)
-        client, role, stated = given.client, *given.roles_over(role, splitting)
-        names = given.names
-        settled = settled | stated
-        stay_loose = (given.role >= 0) & given.states_roles
-    if dataset.is_server is not None:
-        client[dataset.is_server] = -1
-    if dataset.classes is not None:
-        role[dataset.classes == LEFT_OUT] = Role.UNUSED
-    return client, role, names, settled, stay_loose
-
-
-def _dealt(partition: Partition, dataset: Dataset, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+def _deal(partition: Partition, dataset: Dataset, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """The client of each row of the dataset: the partition's choice for `rows`, and -1 for the others."""
     check_limit(partition.clients, "clients", "partition.clients", "Lower it.")
-    dealt = np.asarray(partition.deal(rows.copy(), None if dataset.classes is None else dataset.classes[rows], rng))
+    classes = None if dataset.classes is None else dataset.classes[rows]
+    dealt = np.asarray(partition.deal(rows.copy(), classes, rng))
     if dealt.shape != rows.shape or dealt.dtype.kind not in "iu" or ((dealt < 0) | (dealt >= partition.clients)).any():
         raise InputError(
             f"{type(partition).__name__}.deal must return one integer from 0 to {partition.clients - 1} for each of "

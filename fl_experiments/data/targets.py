@@ -5,11 +5,11 @@ import logging
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, get_args
+from typing import Any
 
 import numpy as np
 
-from fl_experiments.data.dataset import LEFT_OUT, Target
+from fl_experiments.data.dataset import LEFT_OUT
 from fl_experiments.data.files.limits import check_limit
 from fl_experiments.data.files.quoting import brief, listed, quoted, suggest_cell
 from fl_experiments.data.files.tables.table import look_of, lookalikes
@@ -21,14 +21,18 @@ log = logging.getLogger(__name__)
 
 Coded = tuple[list[str], np.ndarray]
 """A column of labels: its distinct texts, and each row's position among them."""
+TASKS = ("class", "multilabel", "regression")
 FEW_CLASSES = 20
+"""More different whole numbers are taken for classes only if the user says so."""
 
 
 def given_task(keys: LabelKeys) -> str | None:
     """The task that the user set, or that a map of labels implies; else None."""
-    if keys.task is not None and keys.task not in (kinds := get_args(Target)[:3]):
-        raise InputError(f"data.task: '{keys.task}' is unknown. {suggest(keys.task, kinds)}")
-    return keys.task or (None if keys.label_map is None else "class")
+    if keys.task is None:
+        return None if keys.label_map is None else "class"
+    if keys.task not in TASKS:
+        raise InputError(f"data.task: '{keys.task}' is unknown. {suggest(keys.task, TASKS)}")
+    return keys.task
 
 
 def refuse_class_keys(keys: LabelKeys, task: str) -> None:
@@ -50,7 +54,9 @@ def infer_task(labels: np.ndarray, place: object, key: str = "data.task") -> str
     `place` and `key` are for the message about labels that could be either classes or counts.
     """
     if labels.shape[1] != 1:
-        return "class" if is_one_hot(labels).all() else "multilabel" if np.isin(labels, (0, 1)).all() else "regression"
+        if is_one_hot(labels).all():
+            return "class"
+        return "multilabel" if np.isin(labels, (0, 1)).all() else "regression"
     if labels.dtype.kind not in "iuf":
         return "class"
     levels = np.unique(labels[np.isfinite(labels)])
@@ -66,7 +72,7 @@ def infer_task(labels: np.ndarray, place: object, key: str = "data.task") -> str
 
 
 def spellings(names: Sequence[str], keys: LabelKeys, kind: str, place: object) -> dict[str, str]:
-    """What becomes of names that differ only in letter case, spacing or a full stop: each one's merged spelling."""
+    """The merged spelling of each name that differs from another only in letter case, spacing or a full stop."""
     if keys.lookalikes == "keep" or not (alike := lookalikes(sorted(set(names)))):
         return {}
     if keys.lookalikes == "refuse":
@@ -80,8 +86,9 @@ def spellings(names: Sequence[str], keys: LabelKeys, kind: str, place: object) -
 
 def announce_labels(what: str, task: str, names: Sequence[str], outputs: int, keys: LabelKeys) -> None:
     """Log how the labels were read."""
-    listed = f" ({brief(names)})" if names else ""
-    log.info("%s: task=%s%s, %d outputs%s.", what, task, "" if keys.task else " (inferred)", outputs, listed)
+    origin = "" if keys.task else " (inferred)"
+    examples = f" ({brief(names)})" if names else ""
+    log.info("%s: task=%s%s, %d outputs%s.", what, task, origin, outputs, examples)
 
 
 def numbers_in_order(names: list[str]) -> list[str]:
@@ -112,16 +119,16 @@ def number_classes(
     looks = [look_of(name) for name in number] if len(parts) > 1 else []
     numbered = []
     for part, (names, (_, codes)) in enumerate(zip(classes, parts, strict=True)):
-        known: dict[str | None, int] = {None: LEFT_OUT}
+        untrained: dict[str | None, int] = {None: LEFT_OUT}
         for name in sorted({name for name in names if name is not None and name not in number}):
-            rows = np.flatnonzero(np.isin(codes, [code for code, each in enumerate(names) if each == name]))
+            rows = np.flatnonzero(np.isin(codes, [code for code, other in enumerate(names) if other == name]))
             if looks.count(look_of(name)) == 1:
-                known[name] = looks.index(look_of(name))
-                meant = quoted([*number][known[name]])
+                untrained[name] = looks.index(look_of(name))
+                meant = quoted([*number][untrained[name]])
                 log.warning("%s: the label %s is read as %s.", place(part, rows[0]), quoted(name), meant)
             else:
-                known[name] = _new_class(name, number, len(rows), place(part, rows[0]), keys.new_classes)
-        numbers = [known[name] if name in known else number[name or ""] for name in names]
+                untrained[name] = _new_class(name, number, len(rows), place(part, rows[0]), keys.new_classes)
+        numbers = [untrained[name] if name in untrained else number[name or ""] for name in names]
         numbered.append(np.array(numbers, np.int64)[codes])
     if dropped := [label for label, name in renamed.items() if name is None]:
         log.info("The labels %s are left out, as data.label_map says.", listed(dropped))
@@ -151,8 +158,10 @@ def _label_map(given: Any, labels: list[str]) -> dict[str, str | None]:
         raise InputError("data.label_map must be {OLD:NEW,...} or {NEW:[OLD,OLD],...}, such as {ill:[1,2,3,4]}.")
     renamed: dict[str, str | None] = {}
     for key, value in given.items():
-        for old, new in [(each, key) for each in value] if isinstance(value, list | tuple) else [(key, value)]:
-            if (label := _as_label(old)) not in labels:
+        pairs = [(old, key) for old in value] if isinstance(value, list | tuple) else [(key, value)]
+        for old, new in pairs:
+            label = _as_label(old)
+            if label not in labels:
                 raise InputError(
                     f"data.label_map names '{label}', which is no label. {suggest_cell(label, sorted({*labels}))}"
                 )
@@ -164,12 +173,15 @@ def _label_map(given: Any, labels: list[str]) -> dict[str, str | None]:
 
 def _as_label(value: object) -> str:
     """A value of the config, spelled as the readers spell a label."""
-    return str(value).lower() if isinstance(value, bool) else re.sub(r"^(-?\d+)\.0$", r"\1", str(value))
+    if isinstance(value, bool):
+        return str(value).lower()
+    return re.sub(r"^(-?\d+)\.0$", r"\1", str(value))
 
 
 def require_two_classes(names: Sequence[str], labels: np.ndarray, place: object) -> None:
     """Refuse training labels that are all the same."""
-    if (kept := labels[labels != LEFT_OUT]).min() == kept.max():
+    kept = labels[labels != LEFT_OUT]
+    if kept.min() == kept.max():
         raise InputError(f"{place}: every label is {quoted(names[kept[0]])}. Training needs at least two classes.")
 
 

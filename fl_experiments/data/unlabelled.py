@@ -30,6 +30,10 @@ class PartlyLabelled(RowsView):
         self.role = role
 
     def changed(self, batch: Batch, index: np.ndarray) -> Batch:
-        true = (batch if self.rows is self.true_rows else self.true_rows.take(index))["y"]
-        unlabelled = to_device(self.role[index] == Role.UNLABELLED, true.device)
-        return batch | {"y": batch["y"].masked_fill(unlabelled, NO_LABEL), "unlabelled": unlabelled, HIDDEN_LABEL: true}
+        true_batch = batch if self.rows is self.true_rows else self.true_rows.take(index)
+        unlabelled = to_device(self.role[index] == Role.UNLABELLED, true_batch["y"].device)
+        return batch | {
+            "y": batch["y"].masked_fill(unlabelled, NO_LABEL),
+            "unlabelled": unlabelled,
+            HIDDEN_LABEL: true_batch["y"],
+        }

@@ -31,12 +31,14 @@ def read_unseen(path: PathLike, spec: Spec) -> Rows:
 def _read(path: PathLike, spec: Spec) -> Rows:
     file = existing(path, "The file to predict on")
     source = spec.encoding.get("source", "arrays")
-    if (inputs := inputs_of(spec)) and (len(inputs) > 1 or inputs[0].dtype != "float" or not _holds_arrays(file)):
-        arrays = "Or save its transformed inputs as x in an npz file." * ([each.dtype for each in inputs] == ["float"])
-        raise InputError(
-            f"This model was trained on a torch Dataset, whose own code prepared the inputs, so it cannot read {file}. "
-            f"Give predict_file such a Dataset in place of the path. {arrays}".strip()
-        )
+    if inputs := inputs_of(spec):
+        takes_one_float_array = len(inputs) == 1 and inputs[0].dtype == "float"
+        if not (takes_one_float_array and _holds_arrays(file)):
+            alternative = " Or save its transformed inputs as x in an npz file." if takes_one_float_array else ""
+            raise InputError(
+                "This model was trained on a torch Dataset, whose own code prepared the inputs, so it cannot read "
+                f"{file}. Give predict_file such a Dataset in place of the path.{alternative}"
+            )
     if source == "table":
         return TensorRows({"x": encode_new(read_new_table(file, spec.encoding), spec.encoding)})
     if source == "sequences":
@@ -48,32 +50,30 @@ def _read(path: PathLike, spec: Spec) -> Rows:
     if source == "leaf":
         is_leaf = _holds(file, (".json", *HDF5)) or (file.is_file() and b'"user_data"' in read_bytes(file))
         return read_new_users(file, spec) if is_leaf else read_new_texts(file, spec.encoding)
-    if (
-        source == "images"
-        and "image" in spec.encoding
-        and file.is_file()
-        and not _holds(file, (".npz", ".npy", *SUFFIXES))
-    ):
-        return read_new_list(file, spec)
-    if _holds_arrays(file) and (source != "images" or (_holds(file, (".npz", ".npy")) and not file.is_dir())):
+    if source == "images":
+        if "image" in spec.encoding and file.is_file() and not _holds(file, (".npz", ".npy", *SUFFIXES)):
+            return read_new_list(file, spec)
+        if not file.is_dir() and _holds(file, (".npz", ".npy")) and _holds_arrays(file):
+            return read_new_arrays(file, spec)
+    elif _holds_arrays(file):
         return read_new_arrays(file, spec)
-    if not spec.sequential and source != "images" and _holds(file, (".json", *HDF5)):
+    elif not spec.sequential and _holds(file, (".json", *HDF5)):
         return read_new_users(file, spec)
     # An image gives pixels in [0, 1], which only a model that was trained on such can take.
-    pixels = source == "images" or (spec.encoding.get("white", 1) > 1 and not spec.sequential)
-    if pixels and (file.is_dir() or _holds(file, SUFFIXES)):
+    takes_pixels = source == "images" or (spec.encoding.get("white", 1) > 1 and not spec.sequential)
+    if takes_pixels and (file.is_dir() or _holds(file, SUFFIXES)):
         find = images_to_segment if spec.target == "segmentation" else find_images
         return image_files(find(file), None, spec.shape[1:], spec.shape[0])
-    forms = "images, or an npz file" if pixels else "an npz file"
+    forms = "images, or an npz file" if takes_pixels else "an npz file"
     raise InputError(f"{file} does not fit this model, which takes {forms} whose x has rows of {spec.shape}.")
 
 
 def _holds_arrays(path: Path) -> bool:
     if path.is_file() and _holds(path, HDF5):
         return not holds_users(path)
-    return _holds(path, (".npz", ".npy", ".mat", IDX)) or (
-        _holds(path, TEXTS) and not _holds(path, (".json", *HDF5, *SUFFIXES))
-    )
+    if _holds(path, (".npz", ".npy", ".mat", IDX)):
+        return True
+    return _holds(path, TEXTS) and not _holds(path, (".json", *HDF5, *SUFFIXES))
 
 
 def _holds(path: Path, suffixes: tuple[str, ...]) -> bool:

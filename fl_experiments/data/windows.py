@@ -8,7 +8,7 @@ import torch
 
 from fl_experiments.data.files.tables.times import Timeline
 from fl_experiments.data.partitions import Natural
-from fl_experiments.data.roles import DEFAULT_TEST_FRACTION, Role, Splitting
+from fl_experiments.data.roles import Role, Splitting
 from fl_experiments.data.rows import Batch, Rows
 from fl_experiments.data.split_files import FromFile
 from fl_experiments.errors import InputError, no_effect
@@ -48,7 +48,8 @@ class WindowRows(Rows):
         steps = self.starts[index, None] + np.arange(-self.window, self.horizon)
         values = self.labels[steps]
         unit = self.units[index]
-        changes = np.nan_to_num((values - values[:, self.window - 1, None]) / unit[:, None]).astype(np.float32)
+        last_known = values[:, self.window - 1, None]
+        changes = np.nan_to_num((values - last_known) / unit[:, None]).astype(np.float32)
         batch = {"x": np.concatenate([changes[:, : self.window], self.others[steps[:, : self.window]]], axis=2)}
         if self.horizon:
             batch["y"] = np.ascontiguousarray(changes[:, self.window :]).reshape(len(index), -1)
@@ -95,26 +96,27 @@ class SplitByTime:
         """A window has the role of the period that holds all its targets. Its inputs are earlier than those."""
         if splitting.allow_repeats:
             raise no_effect("data.allow_repeats", "series are split by time")
-        test = DEFAULT_TEST_FRACTION if splitting.test_fraction is None else splitting.test_fraction
+        test = splitting.test_share
         period = self._periods(splitting.val_fraction, test)
         first = period[self.starts]
-        role = np.where(self.is_whole & (first == period[self.starts + self.horizon - 1]), first, Role.UNUSED)
+        last = period[self.starts + self.horizon - 1]
+        role = np.where(self.is_whole & (first == last), first, Role.UNUSED)
         series = np.repeat(np.arange(len(self.line.lengths)), self.line.lengths)[self.starts]
-        for each, share, name, fix in (
+        for wanted, share, name, fix in (
             (Role.TRAIN, 1, "training", "Lower data.window, data.horizon or data.test_fraction"),
             (Role.VAL, splitting.val_fraction, "validation", "Raise data.val_fraction or set it to 0"),
             (Role.TEST, test, "test", "Raise data.test_fraction or set it to 0"),
         ):
-            lacking = len(self.line.lengths) - len(np.unique(series[role == each]))
+            lacking = len(self.line.lengths) - len(np.unique(series[role == wanted]))
             if share and lacking == len(self.line.lengths):
                 raise InputError(f"No whole window has its {self.horizon} targets within the {name} period. {fix}.")
             if share and lacking:
-                advice = " If their times are not comparable, set data.cuts=each." * self.is_shared
+                advice = " If their times are not comparable, set data.cuts=each." if self.is_shared else ""
                 log.warning("%d series have no whole window in the %s period.%s", lacking, name, advice)
         return role.astype(np.int8)
 
     def sharing_targets(self, chosen: np.ndarray) -> np.ndarray:
-        """The mask of the windows that forecast a step which one in the mask `chosen` does."""
+        """The mask of the windows that share a target step with a window in the mask `chosen`."""
         first = self.starts.searchsorted(self.starts - self.horizon + 1)
         return any_within(chosen, first, self.starts.searchsorted(self.starts + self.horizon))
 

@@ -46,6 +46,11 @@ def test_equally_large_clients_have_dirichlet_shares_of_the_classes(alpha):
     assert (shares**2).sum(1).mean() == pytest.approx((alpha + 1) / (10 * alpha + 1), rel=0.08)
 
 
+def test_equal_sizes_may_leave_clients_empty_if_no_rows_are_required():
+    partition = Dirichlet(clients=5, min_rows=0, equal_sizes=True)
+    assert sorted(partition.deal(np.arange(3), CLASSES[:3], np.random.default_rng(0))) == [0, 1, 2]
+
+
 def test_a_shard_client_sees_two_classes_at_most():
     assert (counts(Shards(clients=10)) > 0).sum(1).max() == 2
 

@@ -1,6 +1,5 @@
 """CIFAR-10 and CIFAR-100, in their binary or Python form. Archives are read in memory, never unpacked to disk."""
 
-import re
 import tarfile
 from pathlib import Path
 
@@ -36,7 +35,7 @@ def cifar100(path: PathLike | None) -> Dataset:
 
 
 def _cifar(path: PathLike | None, classes: int) -> Dataset:
-    mirrors = [each.format(classes) for each in MIRRORS]
+    mirrors = [mirror.format(classes) for mirror in MIRRORS]
     place = existing(path) if path else fetch(f"cifar{classes}", ADDRESS, ARCHIVES[classes], mirrors)
     images = []
     labels = []
@@ -54,19 +53,22 @@ def _cifar(path: PathLike | None, classes: int) -> Dataset:
 
 def _members(place: Path, classes: int) -> dict[str, bytes]:
     """The set's files by name, from an archive, a folder that holds one, or a folder where one was unpacked."""
-    wanted = re.compile(f"({'|'.join([*PARTS[classes][0], *PARTS[classes][1], 'meta'])})(.bin)?").fullmatch
+    train, test = PARTS[classes]
+    wanted = {stem + ending for stem in (*train, *test, "meta") for ending in ("", ".bin")}
     archives = sorted(place.glob(f"cifar-{classes}-*.tar.gz")) if place.is_dir() else [place]
     if not archives:
         files = [*place.glob("*"), *place.glob(f"cifar-{classes}-*/*")]
-        return {file.name: file.read_bytes() for file in files if wanted(file.name) and file.is_file()}
-    found = {}
+        return {file.name: file.read_bytes() for file in files if file.name in wanted and file.is_file()}
+    contents = {}
     size = 0
     with tarfile.open(archives[0]) as archive:
         for member in archive:
-            check_limit(size := size + member.size, "bytes", archives[0])
-            if member.isfile() and wanted(name := Path(member.name).name) and (file := archive.extractfile(member)):
-                found[name] = file.read()
-    return found
+            size += member.size
+            check_limit(size, "bytes", archives[0])
+            name = Path(member.name).name
+            if member.isfile() and name in wanted and (file := archive.extractfile(member)):
+                contents[name] = file.read()
+    return contents
 
 
 def _read_batch(files: dict[str, bytes], name: str, classes: int, place: Path) -> tuple[np.ndarray, np.ndarray]:

@@ -34,17 +34,19 @@ def flamby_heart(path: str | None, scale: str, test_scale: str) -> Dataset:
     for name in np.unique(hospital):
         rows = np.flatnonzero(hospital == name)
         strata = ill[rows] if np.bincount(ill[rows], minlength=2).min() > 2 else None
-        test[train_test_split(rows, train_size=0.66, random_state=43, stratify=strata)[1]] = True
+        _, test_rows = train_test_split(rows, train_size=0.66, random_state=43, stratify=strata)
+        test[test_rows] = True
 
-    scaled = {"pooled": _standardised(x, x[~test]), "client": np.empty_like(x)}
+    scaled = {"pooled": _standardise(x, x[~test]), "client": np.empty_like(x)}
     for name in np.unique(hospital):
-        scaled["client"][hospital == name] = _standardised(x[hospital == name], x[(hospital == name) & ~test])
+        is_there = hospital == name
+        scaled["client"][is_there] = _standardise(x[is_there], x[is_there & ~test])
     y = ill[:, None].astype(np.float32)
-    held = scaled[test_scale][test], y[test], hospital[test]
-    dataset = from_tensors(scaled[scale][~test], y[~test], client=hospital[~test], test=held, task="multilabel")
+    held_out = scaled[test_scale][test], y[test], hospital[test]
+    dataset = from_tensors(scaled[scale][~test], y[~test], client=hospital[~test], test=held_out, task="multilabel")
     return replace(dataset, is_published=True)
 
 
-def _standardised(x: np.ndarray, train: np.ndarray) -> np.ndarray:
+def _standardise(x: np.ndarray, train: np.ndarray) -> np.ndarray:
     deviation = train.std(0, ddof=1)
     return (x - train.mean(0)) / np.where(deviation, deviation, 1)

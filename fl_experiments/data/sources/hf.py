@@ -52,31 +52,30 @@ def hf(
 ) -> Dataset:
     """The source `data=hf`. Its arguments are the keys in conf/data/hf.yaml."""
     splits = _load(path, subset, split)
-    if test_split is None and split != "test" and "test" in splits:
-        test_split = "test"
-    if val_split is None:
-        val_split = next((name for name in splits if name in VAL_SPLITS and name not in (split, test_split)), None)
-    keys = {"train": ("split", split), "val": ("val_split", val_split), "test": ("test_split", test_split)}
-    names = {role: name for role, (_, name) in keys.items() if name}
-    for role, name in names.items():
-        if name not in splits:
-            raise InputError(f"{path} has no split '{name}' (data.{keys[role][0]}). {suggest(name, splits)}")
+    names = _split_names(path, [*splits], split, val_split, test_split)
     others = [name for name in splits if name not in names.values()]
     kinds = {name: type(feature).__name__ for name, feature in splits[split].features.items()}
-    pictures, classes = ([name for name in kinds if kinds[name] == kind] for kind in ("Image", "ClassLabel"))
+    pictures = [name for name, kind in kinds.items() if kind == "Image"]
+    classes = [name for name, kind in kinds.items() if kind == "ClassLabel"]
     if named := conversation.columns(text):
         text = next(iter(named.values()))[0]
         classes = []
-    label = classes[0] if roles.label is None and len(classes) == 1 else roles.label
-    roles = replace(roles, label=label, task="class" if roles.task is None and label in classes else roles.task)
-    word_labels = as_names(label) if hasattr(splits[split].features.get(text), "feature") else []
+    if roles.label is None and len(classes) == 1:
+        roles = replace(roles, label=classes[0])
+    if roles.task is None and roles.label in classes:
+        roles = replace(roles, task="class")
+    texts_are_lists = hasattr(splits[split].features.get(text), "feature")
+    word_labels = as_names(roles.label) if texts_are_lists else []
     tables = [
         replace(_as_table(splits[name], pictures, f"{path} ({name})", word_labels), split=role)
         for role, name in names.items()
     ]
     _require_test_labels(tables[-1], roles, [*splits])
     if text is None and image is None and choices == ColumnChoices():
-        image, text = (pictures[0], None) if pictures else (None, _column_of_texts(tables[0], roles))
+        if pictures:
+            image = pictures[0]
+        else:
+            text = _column_of_texts(tables[0], roles)
     elif sum((text is not None, image is not None, choices != ColumnChoices())) > 1:
         raise InputError("The input is texts (data.text), images (data.image) or columns. Set the keys of only one.")
     if image is None:
@@ -98,14 +97,34 @@ def hf(
     return from_tables(tables, roles, choices)
 
 
-def _require_test_labels(table: Table, roles: ColumnRoles, others: list[str]) -> None:
+def _split_names(
+    path: PathLike | None, available: list[str], train: str, val: str | None, test: str | None
+) -> dict[str, str]:
+    """The names of the data set's splits that serve as "train", "val" and "test". With None, one is looked for."""
+    if test is None and train != "test" and "test" in available:
+        test = "test"
+    if val is None:
+        val = next((name for name in available if name in VAL_SPLITS and name not in (train, test)), None)
+    names = {}
+    for role, key, name in (("train", "split", train), ("val", "val_split", val), ("test", "test_split", test)):
+        if not name:
+            continue
+        if name not in available:
+            raise InputError(f"{path} has no split '{name}' (data.{key}). {suggest(name, available)}")
+        names[role] = name
+    return names
+
+
+def _require_test_labels(table: Table, roles: ColumnRoles, available: list[str]) -> None:
     """Refuse a test split without labels, as benchmarks such as GLUE have."""
-    names = [table.lookup(name) for name in as_names(roles.label)] if table.split == "test" else []
+    if table.split != "test":
+        return
+    names = [table.lookup(name) for name in as_names(roles.label)]
     if any(name is None or table.columns[name].null_count == len(table) for name in names):
-        instead = next((name for name in others if split_of(name) == "val"), None)
-        fix = (
-            f"Set data.test_split={instead}" if instead else "To hold out training rows instead, set data.test_split=''"
-        )
+        instead = next((name for name in available if split_of(name) == "val"), None)
+        fix = "To hold out training rows instead, set data.test_split=''"
+        if instead:
+            fix = f"Set data.test_split={instead}"
         raise InputError(f"{table.file} has no labels, so it cannot be scored. {fix}.")
 
 
@@ -117,10 +136,10 @@ def _column_of_texts(table: Table, roles: ColumnRoles) -> str | None:
     inputs = [name for name in table.columns if name not in reserved and name.lower() not in ("idx", "id", "index")]
     if not inputs or not all(cells.is_text(table.columns[name].type) for name in inputs):
         return None
-    own = [name for name in inputs if len(pc.unique(table.columns[name])) > max(20, len(table) / 2)]
-    if own and len(inputs) > 1:
-        raise InputError(f"{table.file} has the texts {inputs}. Name the input, as in data.text={own[0]}.")
-    return own[0] if own else None
+    varied = [name for name in inputs if len(pc.unique(table.columns[name])) > max(20, len(table) / 2)]
+    if varied and len(inputs) > 1:
+        raise InputError(f"{table.file} has the texts {inputs}. Name the input, as in data.text={varied[0]}.")
+    return varied[0] if varied else None
 
 
 def _load(path: PathLike | None, subset: str | None, split: str) -> dict[str, Any]:
@@ -128,7 +147,7 @@ def _load(path: PathLike | None, subset: str | None, split: str) -> dict[str, An
     folder = None if on_hub else existing(path)
     datasets = import_extra("datasets", "datasets", "data=hf")
     if folder is not None and not any((folder / name).exists() for name in ("dataset_dict.json", "state.json")):
-        with reading(folder, "a folder from the hub or from save_to_disk"), _not_counted(datasets):
+        with reading(folder, "a folder from the hub or from save_to_disk"), _no_download_count(datasets):
             return datasets.load_dataset(str(folder.resolve()), subset)
     if folder is not None:
         if subset is not None:
@@ -146,8 +165,8 @@ def _load(path: PathLike | None, subset: str | None, split: str) -> dict[str, An
 
 
 @contextmanager
-def _not_counted(datasets: Any) -> Iterator[None]:
-    """The library would tell its server of every load, also from a local folder."""
+def _no_download_count(datasets: Any) -> Iterator[None]:
+    """Keep the library from reporting the load to its server, as it does even for a local folder."""
     before = datasets.config.HF_UPDATE_DOWNLOAD_COUNTS
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
     try:
@@ -187,7 +206,8 @@ def _from_images(tables: list[Table], files: dict[str, Any], roles: ColumnRoles,
         part = int(np.searchsorted(starts, row, side="right")) - 1
         table = tables[part]
         position = row - starts[part]
-        place, cell = table.place(position), files[table.file][int(table.rows[position]) - 1].as_py()
+        place = table.place(position)
+        cell = files[table.file][int(table.rows[position]) - 1].as_py()
         if not cell or not (cell["bytes"] or cell["path"]):
             raise InputError(f"{place}: the image is missing. Remove the row.")
         return place, cell["bytes"] or Path(cell["path"])

@@ -60,9 +60,9 @@ def images(
 
 
 def _from_folders(paths: Paths, roles: ColumnRoles, image_keys: ImageKeys) -> Dataset:
-    found = read_image_folders(paths)
-    places = [paths.get(split, f"{paths['train']} ({split})") for split in found]
-    levels = [np.array([picture.levels for picture in pictures]) for pictures in found.values()]
+    by_split = read_image_folders(paths)
+    places = [paths.get(split, f"{paths['train']} ({split})") for split in by_split]
+    levels = [np.array([picture.levels for picture in pictures]) for pictures in by_split.values()]
     if {name.lower() for name in levels[0][:, -1]} == {"images", "masks"}:
         raise InputError(f"{places[0]} holds images and their masks, not two classes. Use data=masks.")
     if len(classes := set(levels[0][:, -1])) == 1:
@@ -72,11 +72,11 @@ def _from_folders(paths: Paths, roles: ColumnRoles, image_keys: ImageKeys) -> Da
         )
     y, label_spec = read_targets([names[:, -1] for names in levels], places, replace(roles, task="class"))
     clients = [names[:, 0] if names.shape[1] == 2 else None for names in levels]
-    per_row = membership([*map(len, levels)], clients, places[0], roles, [*found])
-    files = [picture.path for pictures in found.values() for picture in pictures]
-    shape = _shape(len(files) - len(found.get("server", ())), lambda row: (str(files[row]), files[row]), image_keys)
+    per_row = membership([*map(len, levels)], clients, places[0], roles, [*by_split])
+    files = [picture.path for pictures in by_split.values() for picture in pictures]
+    shape = _shape(len(files) - len(by_split.get("server", ())), _locate_in(files), image_keys)
     rows = image_files(files, y, shape[1:], shape[0]).cached()
-    counts = ", ".join(f"{len(pictures):,} {split}" for split, pictures in found.items())
+    counts = ", ".join(f"{len(pictures):,} {split}" for split, pictures in by_split.items())
     log.info("%s: images are read as %s (%s).", places[0], rows.shape, counts)
     spec = Spec(shape=rows.shape, mirror=image_keys.mirror, encoding=IMAGE_ENCODING, **label_spec)
     sizes = np.array([file.lstat().st_size for file in files])
@@ -90,7 +90,11 @@ def _shape(count: int, locate: Locate, image_keys: ImageKeys) -> tuple[int, ...]
 
 def image_files(files: list[Path], y: np.ndarray | None, size: Any, channels: int | None) -> ImageRows:
     """Rows that open these files when they are taken."""
-    return ImageRows(len(files), lambda row: (str(files[row]), files[row]), y, size, channels)
+    return ImageRows(len(files), _locate_in(files), y, size, channels)
+
+
+def _locate_in(files: list[Path]) -> Locate:
+    return lambda row: (str(files[row]), files[row])
 
 
 def is_image_name(name: str) -> bool:
@@ -110,14 +114,17 @@ def _from_list(
     image = first.find(image, "data.image")
     client = roles.client or _named_like(first, _CLIENT_WORDS, image)
     rest = [name for name in first.columns if name not in (image, *map(first.lookup, as_names([client, roles.group])))]
-    label = roles.label or _named_like(first, _LABEL_WORDS, image) or (rest[0] if len(rest) == 1 else None)
+    label = roles.label or _named_like(first, _LABEL_WORDS, image)
+    if not label and len(rest) == 1:
+        label = rest[0]
     roles = replace(roles, label=label, client=client)
-    dataset = from_listed_images(tables, image, image_dir, beside, roles, image_keys)
+    dataset = from_listed_images(tables, image, image_dir, folder_of_table, roles, image_keys)
     folder = image_dir and str(existing(image_dir).absolute())
     return with_encoding(dataset, image=image, image_dir=folder, layout=asdict(first.file_format))
 
 
-def beside(table: str) -> list[Path]:
+def folder_of_table(table: str) -> list[Path]:
+    """Where to look for the images that a table lists, by default."""
     return [Path(table).parent]
 
 
@@ -126,7 +133,8 @@ def read_new_list(path: Path, spec: Spec) -> Rows:
     column = spec.encoding["image"]
     folder = spec.encoding["image_dir"]
     table = read_table(path, FileFormat(**spec.encoding["layout"]), [column])
-    files = listed_files(table, column, lambda name: beside(name) + ([Path(folder)] if folder else []))
+    training_folders = [Path(folder)] if folder else []
+    files = listed_files(table, column, lambda name: folder_of_table(name) + training_folders)
     return image_files(files, None, spec.shape[1:], spec.shape[0])
 
 
@@ -145,12 +153,12 @@ def from_listed_images(
     """A dataset of the image files that a column names: in `image_dir`, or else in the `usual_folders` of the list."""
     tables = [labelled_rows(table, roles) for table in tables]
     given = None if image_dir is None else [existing(image_dir, "data.image_dir")]
-    files = [
-        file for table in tables for file in listed_files(table, column, lambda name: given or usual_folders(name))
-    ]
+    files: list[Path] = []
+    for table in tables:
+        files += listed_files(table, column, lambda name: given or usual_folders(name))
     tables[0].name_unused_columns(column, roles.names)
     sizes = np.array([file.stat().st_size for file in files])
-    return from_images(tables, lambda row: (str(files[row]), files[row]), roles, image_keys, sizes)
+    return from_images(tables, _locate_in(files), roles, image_keys, sizes)
 
 
 def listed_files(table: Table, column: str, folders_of: Callable[[str], list[Path]]) -> list[Path]:
@@ -158,10 +166,11 @@ def listed_files(table: Table, column: str, folders_of: Callable[[str], list[Pat
     files = []
     folders = [folders_of(name) for name in table.files or [table.file]]
     for position, name in enumerate(cells.texts(table, table.find(column, "data.image")).to_pylist()):
-        own = folders[0 if table.origin is None else table.origin[position]]
-        if (file := _image_file(name.replace("\\", "/"), own)) is None:
+        searched = folders[0 if table.origin is None else table.origin[position]]
+        file = _image_file(name.replace("\\", "/"), searched)
+        if file is None:
             fix = "Put it there, or train with data.image_dir set to the folder that holds the images."
-            raise table.error(position, f"{quoted(name)} names an image file, which is not in {own[0]}. {fix}")
+            raise table.error(position, f"{quoted(name)} names an image file, which is not in {searched[0]}. {fix}")
         files.append(file)
     return files
 
@@ -169,21 +178,25 @@ def listed_files(table: Table, column: str, folders_of: Callable[[str], list[Pat
 def _image_file(name: str, folders: list[Path]) -> Path | None:
     """The file of that name in the first folder that has one. The name may lack its extension."""
     endings = [""] if is_image_name(name) else [*SUFFIXES, *map(str.upper, SUFFIXES), ""]
-    return next((file for folder in folders for end in endings if (file := folder / (name + end)).is_file()), None)
+    candidates = (folder / (name + ending) for folder in folders for ending in endings)
+    return next(filter(Path.is_file, candidates), None)
 
 
-def from_images(tables: Sequence[Table], locate: Any, roles: ColumnRoles, image_keys: ImageKeys, *more: Any) -> Dataset:
+def from_images(
+    tables: Sequence[Table], locate: Locate, roles: ColumnRoles, image_keys: ImageKeys, *more: Any
+) -> Dataset:
     """A dataset of labelled tables, whose images `locate` finds as `ImageRows` asks. `more` joins the fingerprint."""
-    labels, per_row = read_labels(tables, roles), read_clients(tables, roles)
+    labels = read_labels(tables, roles)
+    per_row = read_clients(tables, roles)
     shape = _shape(sum(len(table) for table in tables if table.split != "server"), locate, image_keys)
-    plain = ImageRows(len(labels.values), locate, None, shape[1:], shape[0]).cached()
-    log.info("%s: images are read as %s.", tables[0].file, plain.shape)
+    unlabelled = ImageRows(len(labels.values), locate, None, shape[1:], shape[0]).cached()
+    log.info("%s: images are read as %s.", tables[0].file, unlabelled.shape)
 
     def encode(train: np.ndarray, owner: np.ndarray) -> tuple[Rows, Spec]:
         y, label_spec = labels.encode(train)
-        rows = plain.with_labels(y)
+        rows = unlabelled.with_labels(y)
         return rows, Spec(shape=rows.shape, mirror=image_keys.mirror, encoding=IMAGE_ENCODING, **label_spec)
 
-    mark = plain.fingerprint(labels.values, *content_of(per_row), *more)
-    per_row |= {"contents": partial(of_rows, plain), "doubt": doubt_about(tables, roles, labels)}
-    return Dataset(len(plain), encode, mark, labels.classes, **per_row)
+    mark = unlabelled.fingerprint(labels.values, *content_of(per_row), *more)
+    per_row |= {"contents": partial(of_rows, unlabelled), "doubt": doubt_about(tables, roles, labels)}
+    return Dataset(len(unlabelled), encode, mark, labels.classes, **per_row)

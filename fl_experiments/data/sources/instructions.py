@@ -65,7 +65,7 @@ class Conversations(SequenceRows):
 
     def __init__(
         self,
-        found: Sequence[Tokens],
+        encoded: Sequence[Tokens],
         messages: Sequence[Sequence[ChatMessage]],
         tables: Sequence[Table],
         encoding: Mapping[str, Any],
@@ -76,10 +76,10 @@ class Conversations(SequenceRows):
 
         `lost` counts the data's own validation and test rows that are left out, since their prompts are too long.
         """
-        cut = [(each, _kept_tokens(each, encoding)) for each in found]
-        ids = np.fromiter(chain.from_iterable(each.ids[:kept] for each, kept in cut), np.int64)
-        in_response = np.fromiter(chain.from_iterable(each.in_response[:kept] for each, kept in cut), bool)
-        lengths = np.array([min(len(each.ids), kept) for each, kept in cut])
+        limited = [(row, _token_limit(row, encoding)) for row in encoded]
+        ids = np.fromiter(chain.from_iterable(row.ids[:limit] for row, limit in limited), np.int64)
+        in_response = np.fromiter(chain.from_iterable(row.in_response[:limit] for row, limit in limited), bool)
+        lengths = np.array([min(len(row.ids), limit) for row, limit in limited])
         super().__init__(lengths, {"x": torch.from_numpy(ids), "in_response": torch.from_numpy(in_response)})
         self.messages = messages
         self.encoding = encoding
@@ -91,10 +91,10 @@ class Conversations(SequenceRows):
 
     def place(self, row: int) -> str:
         """The file and the row in it, for a message."""
-        table, position = self._located(row)
+        table, position = self._locate(row)
         return table.place(position)
 
-    def _located(self, row: int) -> tuple[Table, int]:
+    def _locate(self, row: int) -> tuple[Table, int]:
         for table in self._places:
             if row < len(table):
                 return table, row
@@ -102,14 +102,14 @@ class Conversations(SequenceRows):
         raise IndexError(row)
 
     def prompt(self, row: int) -> list[int]:
-        """The tokens after which the assistant's closing turn begins. Nothing of the true response shapes them."""
+        """The tokens after which the assistant's closing turn begins. They do not depend on the true response."""
         if row not in self._prompts:
-            table, position = self._located(row)
+            table, position = self._locate(row)
             asked = [*question_and_answer(self.messages[row])[0], ANY_RESPONSE]
-            found = _tokenized(table.take(np.array([position])), [asked], self.encoding, self.loaded)[0]
-            marks = found.in_response
+            tokens = _tokenize(table.take(np.array([position])), [asked], self.encoding, self.loaded)[0]
+            marks = tokens.in_response
             start = max(at for at in range(1, len(marks)) if marks[at] and (at == 1 or not marks[at - 1]))
-            self._prompts[row] = found.ids[:start]
+            self._prompts[row] = tokens.ids[:start]
         return self._prompts[row]
 
     def reference(self, row: int) -> str:
@@ -151,11 +151,15 @@ def from_conversations(
     refuse_set(
         roles, "the responses of a conversation are what is predicted", "label", "task", "label_map", "new_classes"
     )
-    loaded = None if tokens.tokenizer in SPLITTERS else load_tokenizer(tokens.tokenizer)
+    loaded = _pretrained_tokenizer(tokens.tokenizer)
     if loaded is not None:
         refuse_set(tokens, f"the tokenizer {tokens.tokenizer} has its own vocabulary", "max_vocabulary")
     chat_template = keys.chat_template and loaded is not None and loaded.chat_template
-    form: Form = "template" if chat_template else "roles" if "messages" in columns else "pair"
+    form: Form = "pair"
+    if chat_template:
+        form = "template"
+    elif "messages" in columns:
+        form = "roles"
     max_length = tokens.max_length if loaded is None else min(tokens.max_length, most_tokens(loaded))
     saved: dict[str, Any] = {
         "source": "text",
@@ -173,19 +177,21 @@ def from_conversations(
     if loaded is not None and keys.whole_turns:
         saved["stop_marks"] = []  # they are known once the conversations have been encoded
 
-    usable, conversations, encoded = [], list[list[ChatMessage]](), list[Tokens]()
+    usable = []
+    conversations: list[list[ChatMessage]] = []
+    encoded: list[Tokens] = []
     lost = 0
     for table in tables:
-        read = _conversations(table, columns)
-        found = _tokenized(table, read, saved, loaded)
-        kept = _with_response(table, found, saved)
+        read = _read_conversations(table, columns)
+        tokenized = _tokenize(table, read, saved, loaded)
+        kept = _rows_with_response(table, tokenized, saved)
         if table is not tables[0] and table.split != "server":
-            lost += sum(any(each.in_response[1:]) for each in found) - len(kept)
+            lost += sum(any(row.in_response[1:]) for row in tokenized) - len(kept)
         usable.append(table.take(kept))
         conversations += [read[row] for row in kept]
-        encoded += [found[row] for row in kept]
+        encoded += [tokenized[row] for row in kept]
     if "stop_marks" in saved:
-        saved["stop_marks"] = sorted({mark for each in encoded for mark in each.stop_marks})
+        saved["stop_marks"] = sorted({mark for row in encoded for mark in row.stop_marks})
     tables[0].name_unused_columns(*columns.values(), roles.names)
     per_row = read_clients(usable, roles)
 
@@ -195,8 +201,8 @@ def from_conversations(
             pieces = (piece for row in train for piece, _ in chat_tokens.plain_pieces(conversations[row], form))
             encoding["tokens"] = fit_tokens(pieces, tokens.tokenizer, tokens.max_vocabulary)
         size = len(encoding["tokens"] if loaded is None else loaded)
-        found = _tokenized(tables[0], conversations, encoding, None) if loaded is None else encoded
-        rows = Conversations(found, [*map(up_to_last_response, conversations)], usable, encoding, loaded, lost)
+        tokenized = _tokenize(tables[0], conversations, encoding, None) if loaded is None else encoded
+        rows = Conversations(tokenized, [*map(up_to_last_response, conversations)], usable, encoding, loaded, lost)
         log.info(
             "Text: %d conversations, written %s. The loss is on the %d of their %d tokens that are responses.",
             len(rows),
@@ -207,7 +213,7 @@ def from_conversations(
         return rows, Spec("tokens", (), size, sequential=True, vocabulary=size, encoding=encoding)
 
     content: list[Any] = [repr(conversations).encode(), tokens.tokenizer, repr(chat_template), *content_of(per_row)]
-    if any(each.amended for each in encoded):  # a run that learnt other tokens must not resume unawares
+    if any(row.amended for row in encoded):  # a run that learnt other tokens must not resume with these
         content.append("whole turns")
     if keys.seq2seq:
         content.append("seq2seq")
@@ -217,49 +223,54 @@ def from_conversations(
 
 def encode_conversations(table: Table, encoding: Mapping[str, Any]) -> Conversations:
     """Every row of a new table, encoded as the training data was. It needs no column of responses."""
-    loaded = None if encoding["tokenizer"] in SPLITTERS else load_tokenizer(encoding["tokenizer"])
+    loaded = _pretrained_tokenizer(encoding["tokenizer"])
     columns = dict(encoding["conversation"])
     if "response" in columns and not any(map(table.lookup, columns["response"])):
         columns["response"] = []
-    read = _conversations(table, columns)
-    found = _tokenized(table, read, encoding, loaded)
+    read = _read_conversations(table, columns)
+    encoded = _tokenize(table, read, encoding, loaded)
     # A model needs two tokens to predict one, which a template does not give an empty conversation.
-    found = [each if len(each.ids) > 1 else Tokens([0, 0], [False] * 2) for each in found]
-    return Conversations(found, read, [table], encoding, loaded)
+    encoded = [row if len(row.ids) > 1 else Tokens([0, 0], [False] * 2) for row in encoded]
+    return Conversations(encoded, read, [table], encoding, loaded)
 
 
-def _conversations(table: Table, columns: Mapping[str, list[str]]) -> list[list[ChatMessage]]:
+def _pretrained_tokenizer(name: str) -> Any:
+    """The transformers tokenizer of this name, or None for a built-in one."""
+    return None if name in SPLITTERS else load_tokenizer(name)
+
+
+def _read_conversations(table: Table, columns: Mapping[str, list[str]]) -> list[list[ChatMessage]]:
     if "messages" in columns:
         return read_messages(table, columns["messages"][0], "data.messages")
     return read_pairs(table, columns["prompt"], columns["response"])
 
 
-def _tokenized(
+def _tokenize(
     table: Table, conversations: Sequence[Sequence[ChatMessage]], encoding: Mapping[str, Any], loaded: Any
 ) -> list[Tokens]:
     """Each conversation's tokens. `loaded` is the transformers tokenizer, or None for a built-in one."""
     form = encoding["form"]
-    found = list[Tokens]()
     if loaded is None:
         return list(chat_tokens.by_vocabulary(conversations, form, encoding["tokenizer"], encoding.get("tokens", ())))
     if encoding.get("seq2seq"):
         encoded = chat_tokens.as_source_and_target(conversations, form, loaded, encoding["max_length"])
     else:
         encoded = chat_tokens.by_tokenizer(conversations, form, loaded, whole_turns="stop_marks" in encoding)
+    rows: list[Tokens] = []
     try:
-        for each in encoded:
-            found.append(each)
+        for row in encoded:  # one at a time, so that a refusal can name its row
+            rows.append(row)
     except TemplateRefusal as error:
         reason = f"the chat template of {encoding['tokenizer']} {error}"
         fix = "Use roles that the template takes, in an order that it takes, or set data.chat_template=false."
-        raise table.error(len(found), f"{reason}. {fix}") from error
-    return found
+        raise table.error(len(rows), f"{reason}. {fix}") from error
+    return rows
 
 
-def _with_response(table: Table, found: Sequence[Tokens], encoding: Mapping[str, Any]) -> np.ndarray:
+def _rows_with_response(table: Table, encoded: Sequence[Tokens], encoding: Mapping[str, Any]) -> np.ndarray:
     """The positions of the rows that have a token to learn. The log names the others, and those that are cut."""
-    answered = np.array([any(each.in_response[1:]) for each in found])
-    kept = np.array([any(each.in_response[1 : _kept_tokens(each, encoding)]) for each in found])
+    answered = np.array([any(row.in_response[1:]) for row in encoded])
+    kept = np.array([any(row.in_response[1 : _token_limit(row, encoding)]) for row in encoded])
     if not answered.any():
         raise InputError(f"{table.file}: no row has a response. Check data.response, or that a role is 'assistant'.")
     limit = f"the {encoding['max_length']} tokens that data.max_length or the model allows"
@@ -269,13 +280,15 @@ def _with_response(table: Table, found: Sequence[Tokens], encoding: Mapping[str,
         log.info("%s: %d rows without a response are skipped.", table.file, (~answered).sum())
     if lost := (answered & ~kept).sum():
         log.warning("%s: %d rows are skipped, since their prompts fill %s.", table.file, lost, limit)
-    if cut := sum(any(each.in_response[_kept_tokens(each, encoding) :]) for each in found) - lost:
+    if cut := sum(any(row.in_response[_token_limit(row, encoding) :]) for row in encoded) - lost:
         log.warning("%s: the responses of %d rows are cut short by %s.", table.file, cut, limit)
-    if cut := sum(each.is_prompt_cut for each in found):
+    if cut := sum(row.is_prompt_cut for row in encoded):
         log.warning("%s: the prompts of %d rows are cut short by %s.", table.file, cut, limit)
     return np.flatnonzero(kept)
 
 
-def _kept_tokens(found: Tokens, encoding: Mapping[str, Any]) -> int:
+def _token_limit(row: Tokens, encoding: Mapping[str, Any]) -> int:
     """Where a row is cut. A decoder's response has `max_length` to itself."""
-    return encoding["max_length"] + (found.in_response.count(False) if encoding.get("seq2seq") else 0)
+    if encoding.get("seq2seq"):
+        return row.in_response.count(False) + encoding["max_length"]
+    return encoding["max_length"]

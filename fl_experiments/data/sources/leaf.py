@@ -57,9 +57,12 @@ def leaf(
     holds_texts = first.x.dtype == object
     holds_images = holds_texts and all(map(is_image_name, first.x))
     if not holds_images:
-        refuse_set(image_keys, f"{path} names no image files", "size", "channels", *["mirror"] * holds_texts)
+        reason = f"{path} names no image files"
+        refuse_set(image_keys, reason, "size", "channels")
+        if holds_texts:  # numbers may be pixels
+            refuse_set(image_keys, reason, "mirror")
         if image_dir is not None:
-            raise no_effect("data.image_dir", f"{path} names no image files")
+            raise no_effect("data.image_dir", reason)
     if holds_images or not holds_texts:
         tokens.refuse(f"{path} holds no texts")
     if not holds_texts:
@@ -106,8 +109,9 @@ def _channels_last(stored: tuple[int, ...], wanted: Sequence[int] | None, place:
     shape = tuple(wanted or stored)
     if len(stored) == 3 and shape != stored and shape == (stored[2], *stored[:2]):
         return stored
-    sides = [[side for side in each if side > 1] for each in (stored, shape)]
-    if len(sides[0]) == 3 and len(shape) > 1 and sides[0] != sides[1]:
+    stored_sides = [side for side in stored if side > 1]
+    wanted_sides = [side for side in shape if side > 1]
+    if len(stored_sides) == 3 and len(shape) > 1 and stored_sides != wanted_sides:
         raise InputError(
             f"{place}: pictures of {stored} cannot take the shape {shape}, which would mix their pixels. "
             "Remove data.shape."
@@ -126,7 +130,7 @@ def _labels(users: list[Part]) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class _Shaped:
+class _ReshapedRows:
     """One user's rows, in memory or in HDF5, which reads a slice far faster than scattered rows."""
 
     x: Any
@@ -135,8 +139,10 @@ class _Shaped:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        own = self.row_shape
-        return (len(self.x), *((own[2], *own[:2]) if self.has_channels_last else own))
+        if self.has_channels_last:
+            height, width, channels = self.row_shape
+            return len(self.x), channels, height, width
+        return len(self.x), *self.row_shape
 
     def __len__(self) -> int:
         return len(self.x)
@@ -151,10 +157,11 @@ def _rows(users: list[Part], y: np.ndarray | None, shape: Sequence[int] | None, 
     places = [user.place for user in users]
     check_shapes([user.x.shape[1:] for user in users], places)
     is_moved = "channels_last" in encoding
-    shape = tuple(encoding.get("channels_last") or shape or ((1, *stored) if len(stored) in (0, 2) else stored))
+    default_shape = (1, *stored) if len(stored) in (0, 2) else stored  # one feature, or one channel
+    shape = tuple(encoding.get("channels_last") or shape or default_shape)
     if math.prod(shape) != math.prod(stored):
         raise InputError(f"{places[0]}: rows of {stored} cannot take the shape {shape}. Check the file and data.shape.")
-    xs = [_Shaped(user.x, shape, is_moved) for user in users]
+    xs = [_ReshapedRows(user.x, shape, is_moved) for user in users]
     lazy = not isinstance(users[0].x, np.ndarray)
     return ArrayRows(xs, places, y, white=encoding["white"] if is_moved else 1, lazy=lazy)
 
@@ -183,6 +190,8 @@ def read_new_users(path: Path, spec: Spec) -> Rows:
     if spec.vocabulary:
         return encode_texts(_texts(users), spec.encoding)
     encoding = spec.encoding
-    if "channels_last" not in encoding and (stored := _channels_last(users[0].x.shape[1:], spec.shape, str(path))):
-        encoding = encoding if stored == spec.shape else {"channels_last": stored, "white": encoding.get("white", 1)}
+    if "channels_last" not in encoding:
+        stored = _channels_last(users[0].x.shape[1:], spec.shape, str(path))
+        if stored and stored != spec.shape:
+            encoding = {"channels_last": stored, "white": encoding.get("white", 1)}
     return _rows(users, None, spec.shape, encoding)

@@ -19,7 +19,7 @@ from fl_experiments.data.files.tables.labels import read_clients
 from fl_experiments.data.files.tables.table import Table
 from fl_experiments.data.keys import ColumnRoles, FileFormat, key_groups, refuse_set
 from fl_experiments.data.masks import MaskKeys, WithMasks, number_pixels
-from fl_experiments.data.sources.images import beside, image_files, is_image_name, listed_files
+from fl_experiments.data.sources.images import folder_of_table, image_files, is_image_name, listed_files
 from fl_experiments.data.tensors import membership
 from fl_experiments.errors import InputError, no_effect
 
@@ -64,8 +64,8 @@ def masks(
     image_paths = [file for split in pairs for file, _ in split]
     mask_paths = [file for split in pairs for _, file in split]
     shape = image_files(image_paths[: len(pairs[0])], None, size, channels).shape
-    found = read_masks(image_paths, mask_paths, shape[1:])
-    numbered, label_spec = number_pixels(found, len(pairs[0]), mask_paths.__getitem__, mask_keys)
+    pixels = read_masks(image_paths, mask_paths, shape[1:])
+    numbered, label_spec = number_pixels(pixels, len(pairs[0]), mask_paths.__getitem__, mask_keys)
     rows = image_files(image_paths, None, shape[1:], shape[0]).cached()
     sizes = np.array([file.stat().st_size for file in image_paths])
     mark = rows.fingerprint(sizes, numbered, *content_of(per_row))
@@ -78,13 +78,13 @@ def _pictures(files: list[File]) -> list[File]:
 
 
 def _from_folders(paths: Paths, roles: ColumnRoles) -> tuple[Pairs, dict[str, Any]]:
-    found = {split: paired(files) for split, files in files_by_split(paths, _pictures, "images").items()}
-    names = [np.array([client for *_, client in pairs]) for pairs in found.values()]
-    clients = [each if all(each) else None for each in names]
+    by_split = {split: paired(files) for split, files in files_by_split(paths, _pictures, "images").items()}
+    names = [np.array([client for *_, client in pairs]) for pairs in by_split.values()]
+    clients = [of_split if all(of_split) else None for of_split in names]
     if clients[0] is None and any(names[0]):
         raise InputError(f"{paths['train']}: only some images lie in the folder of a client. Move the others into one.")
-    per_row = membership([*map(len, names)], clients, paths["train"], roles, [*found])
-    return [[pair[:2] for pair in pairs] for pairs in found.values()], per_row
+    per_row = membership([*map(len, names)], clients, paths["train"], roles, [*by_split])
+    return [[pair[:2] for pair in pairs] for pairs in by_split.values()], per_row
 
 
 def _from_list(
@@ -93,9 +93,9 @@ def _from_list(
     tables = read_tables(paths, file_format, [*columns, *roles.names])
     pairs = []
     for table in tables:
-        keys = zip(columns, ("data.image", "data.mask"), strict=True)
-        files = (listed_files(table, table.find(column, key), beside) for column, key in keys)
-        pairs.append(list(zip(*files, strict=True)))
+        image_paths = listed_files(table, table.find(columns[0], "data.image"), folder_of_table)
+        mask_paths = listed_files(table, table.find(columns[1], "data.mask"), folder_of_table)
+        pairs.append(list(zip(image_paths, mask_paths, strict=True)))
     tables[0].name_unused_columns(columns, roles.names)
     doubt = _undeclared_group(tables[0], [*columns, *roles.names]) if roles.group is None else None
     return pairs, read_clients(tables, roles), doubt
@@ -104,14 +104,15 @@ def _from_list(
 def _undeclared_group(table: Table, used: Sequence[str]) -> str | None:
     """The message about an unused column of ids that repeat, such as the patient of each slice."""
     for name in table.columns:
-        is_free = is_named_as_id(name) and name not in map(table.lookup, used)
-        if is_free and 1 < len(cells.distinct(cells.texts(table, name))) < 0.9 * len(table):
+        is_unused_id = is_named_as_id(name) and name not in map(table.lookup, used)
+        if is_unused_id and 1 < len(cells.distinct(cells.texts(table, name))) < 0.9 * len(table):
             return alike_within(name, table.file)
     return None
 
 
 def images_to_segment(folder: Path) -> list[Path]:
     """The images under a folder, without any masks among them."""
-    if not (found := [file.path for file in _pictures(walk(folder)) if not (file.names and is_mask(file))]):
+    images = [file.path for file in _pictures(walk(folder)) if not (file.names and is_mask(file))]
+    if not images:
         raise InputError(f"{folder} holds no images, or only masks. Name the folder of the images.")
-    return found
+    return images

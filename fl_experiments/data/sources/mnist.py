@@ -35,13 +35,16 @@ def mnist(path: PathLike | None) -> Dataset:
 def fashion_mnist(path: PathLike | None) -> Dataset:
     """The source `data=fashion_mnist`. Without a `path` it is downloaded once."""
     checksums = {file: md5[1] for file, md5 in CHECKSUMS.items()}
-    return _read_folder(existing(path) if path else fetch("fashion_mnist", FASHION, checksums), GARMENTS, mirror=True)
+    folder = existing(path) if path else fetch("fashion_mnist", FASHION, checksums)
+    return _read_folder(folder, GARMENTS, mirror=True)
 
 
 def _read_folder(folder: Path, names: Sequence[str], mirror: bool) -> Dataset:
     files = [_find(folder, name) for name in CHECKSUMS]
+    label_files = files[1::2]
     images = [_read_idx(file, axes=3)[:, None] for file in files[::2]]
-    return image_set(images, [_read_idx(file, axes=1) for file in files[1::2]], files[1::2], names, mirror)
+    labels = [_read_idx(file, axes=1) for file in label_files]
+    return image_set(images, labels, label_files, names, mirror)
 
 
 def _find(folder: Path, name: str) -> Path:
@@ -53,7 +56,8 @@ def _find(folder: Path, name: str) -> Path:
 
 
 def _read_idx(file: Path, axes: int) -> np.ndarray:
-    if (array := read_idx(file)).ndim != axes:
+    array = read_idx(file)
+    if array.ndim != axes:
         raise InputError(f"{file} is not an idx file with {axes} axes. Fetch it again.")
     return array
 

@@ -63,7 +63,8 @@ def sequences(
             "UCR archive's .tsv files, use data=table data.header_row=0 data.label=1."
         )
     tables = read_tables(paths, file_format, named, named_columns(choices))
-    if suffix_of(Path((tables[0].files or [tables[0].file])[0])) == ".ts":  # The format names both columns.
+    files = tables[0].files or [tables[0].file]
+    if suffix_of(Path(files[0])) == ".ts":  # The format names both columns.
         roles = replace(roles, label=roles.label or tables[0].label)
         sequence = sequence or "sequence"
     tables = [labelled_rows(table, roles, skip=False) for table in tables]
@@ -73,19 +74,25 @@ def sequences(
 def _from_steps(
     tables: Sequence[Table], sequence: str, per_step: bool | None, roles: ColumnRoles, choices: ColumnChoices
 ) -> Dataset:
-    tables, counts = zip(*(_grouped(table, sequence, roles.client) for table in tables), strict=True)
+    tables, counts = zip(*(_group_steps(table, sequence, roles.client) for table in tables), strict=True)
     lengths = np.concatenate(counts)
     ends = np.cumsum(lengths) - 1
-    labels, per_row = read_labels(tables, roles), read_clients(tables, roles)
+    labels = read_labels(tables, roles)
+    per_row = read_clients(tables, roles)
     del per_row["indices"], per_row["rows_in_files"]  # lists of indices count sequences
     features = InputColumns(tables, roles, choices, sequence)
     if per_step is None:
-        per_step = bool((labels.values != labels.values[np.repeat(ends, lengths)])[: len(tables[0])].any())
+        differs_from_last_step = labels.values != labels.values[np.repeat(ends, lengths)]
+        per_step = bool(differs_from_last_step[: len(tables[0])].any())
     log.info(
         "Column '%s': %d sequences of %d to %d steps, labelled per %s.",
-        *(sequence, len(lengths), lengths.min(), lengths.max(), "step" if per_step else "sequence"),
+        sequence,
+        len(lengths),
+        lengths.min(),
+        lengths.max(),
+        "step" if per_step else "sequence",
     )
-    of_steps = labels.values
+    step_labels = labels.values
     if not per_step:
         labels = replace(labels, values=labels.values[ends])
 
@@ -99,19 +106,21 @@ def _from_steps(
         return rows, Spec(shape=(x.shape[1],), sequential=True, labels_per_step=per_step, encoding=saved, **label_spec)
 
     mark = fingerprint(*features.fingerprint_parts(), labels.values, lengths, *content_of(per_row))
-    classes = None if labels.target != "class" else commonest(labels.values, lengths) if per_step else labels.values
+    classes = None
+    if labels.target == "class":
+        classes = commonest(labels.values, lengths) if per_step else labels.values
     per_sequence = {key: values if key == "client_names" else values[ends] for key, values in per_row.items()}
 
     def contents() -> Contents:
         return of_sequences(features.contents(), lengths)
 
     def doubt(rows: np.ndarray) -> str | None:
-        return features.doubt(ends[rows], of_steps)
+        return features.doubt(ends[rows], step_labels)
 
     return Dataset(len(lengths), encode, mark, classes, contents=contents, doubt=doubt, **per_sequence)
 
 
-def _grouped(table: Table, sequence: str, client: str | None) -> tuple[Table, np.ndarray]:
+def _group_steps(table: Table, sequence: str, client: str | None) -> tuple[Table, np.ndarray]:
     """Each sequence's rows together, in the file's order, and their counts. Clients or files may use the same id."""
     key = read_ids(table, sequence, "data.sequence").dictionary_encode().indices.to_numpy().astype(np.int64)
     if client is not None and table.lookup(client) is not None:
@@ -124,9 +133,10 @@ def _grouped(table: Table, sequence: str, client: str | None) -> tuple[Table, np
 
 def read_new_steps(path: Path, encoding: dict[str, Any]) -> tuple[Table, np.ndarray]:
     """A new file's table with each sequence's rows together, and their counts."""
-    return _grouped(read_new_table(path, encoding, encoding["sequence"]), encoding["sequence"], encoding["client"])
+    return _group_steps(read_new_table(path, encoding, encoding["sequence"]), encoding["sequence"], encoding["client"])
 
 
 def read_new_sequences(path: Path, encoding: dict[str, Any]) -> Rows:
+    """One row for each sequence of a new file."""
     table, lengths = read_new_steps(path, encoding)
     return SequenceRows(lengths, {"x": encode_new(table, encoding)})

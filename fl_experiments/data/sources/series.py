@@ -96,12 +96,13 @@ def series(
             by_client = window_owner[train] if choices.scale == "client" else None
             units = _usual_changes(labels, starts[train], window, horizon, by_client, len(clients))
         rows = WindowRows(labels, x.numpy()[:, len(names) :], starts, _units_of(units, window_owner), window, horizon)
-        encoding = saved | columns | {"step": step, "units": units.tolist(), "clients": clients * (len(units) > 1)}
+        scaled_clients = clients if len(units) > 1 else []
+        encoding = saved | columns | {"step": step, "units": units.tolist(), "clients": scaled_clients}
         outputs = tuple(f"{name}+{ahead}" for ahead in range(1, horizon + 1) for name in names)
         return rows, Spec("regression", (window, x.shape[1]), len(outputs), outputs, encoding=encoding)
 
     def contents() -> Contents:
-        """A window is known by its time and its values there, so `init_from` finds it under any `data.window`."""
+        """Hashes of each window's start time and values there, by which `init_from` finds it in any window size."""
         return of_columns([line.times[starts], *np.nan_to_num(labels[starts]).T, *np.nan_to_num(labels[starts - 1]).T])
 
     mark = fingerprint(*features.fingerprint_parts(), line.times, line.lengths, window_owner, starts, is_whole)
@@ -157,7 +158,10 @@ def _whole_windows(
         if lost.any():
             log.warning(
                 "%d of %d windows are not used, since they hold %s (first: %s).",
-                *(lost.sum(), len(lost), problem, line.table.place(marked.argmax())),
+                lost.sum(),
+                len(lost),
+                problem,
+                line.table.place(marked.argmax()),
             )
     return is_whole
 
@@ -169,11 +173,11 @@ def _usual_changes(
     last = labels[starts - 1]
     squares = sum((labels[starts + offset] - last) ** 2 for offset in range(-window, horizon)) / (window + horizon)
     pooled = np.mean(squares, axis=0)
-    found = np.where(pooled > 0, pooled, 1.0)[None]
+    mean_squares = np.where(pooled > 0, pooled, 1.0)[None]
     if owner is not None:
-        own = pd.DataFrame(squares).groupby(owner).mean().reindex(range(clients)).to_numpy()
-        found = np.concatenate([found, np.where(own > 0, own, found)])
-    return np.sqrt(found)
+        by_client = pd.DataFrame(squares).groupby(owner).mean().reindex(range(clients)).to_numpy()
+        mean_squares = np.concatenate([mean_squares, np.where(by_client > 0, by_client, mean_squares)])
+    return np.sqrt(mean_squares)
 
 
 def _units_of(units: np.ndarray, owner: np.ndarray) -> np.ndarray:
@@ -199,9 +203,9 @@ class LastWindows(WindowRows):
         changes = outputs.to_numpy().reshape(len(self), -1, len(self.names))
         values = self.labels[self.starts - 1, None] + changes * self.units[:, None]
         horizon = values.shape[1]
-        found = self.ids.loc[self.ids.index.repeat(horizon)].reset_index(drop=True)
-        found["steps_ahead"] = np.tile(np.arange(1, horizon + 1), len(self))
-        return pd.concat([found, pd.DataFrame(values.reshape(len(found), -1), columns=self.names)], axis=1)
+        ids = self.ids.loc[self.ids.index.repeat(horizon)].reset_index(drop=True)
+        ids["steps_ahead"] = np.tile(np.arange(1, horizon + 1), len(self))
+        return pd.concat([ids, pd.DataFrame(values.reshape(len(ids), -1), columns=self.names)], axis=1)
 
 
 def read_new_series(path: Path, spec: Spec) -> LastWindows:
@@ -218,6 +222,26 @@ def read_new_series(path: Path, spec: Spec) -> LastWindows:
     table = line.table
     labels = _labels(table, saved["labels"])
     ends = np.cumsum(line.lengths)
+    _require_whole_last_windows(line, labels, window, saved["step"])
+    others = encode_new(table, saved).numpy()[:, len(saved["labels"]) :]
+    known = client_numbers(table, saved["client"], saved["clients"])
+    units = _units_of(np.array(saved["units"]), np.full(len(ends), -1) if known is None else known[ends - 1])
+    clients = None
+    ids = {}
+    if "client" in named:
+        clients = np.array(named["client_names"], object)[owner[table.indices][ends - 1]]
+        ids[column or "client"] = clients
+    for name, heading in ((saved["series"], saved["series"]), (saved["time"], f"last_{saved['time']}")):
+        if name is not None:
+            ids[heading] = cells.texts(table, table.find(name, "data.series")).take(ends - 1).to_pylist()
+    frame = pd.DataFrame(ids, index=range(len(ends)))
+    return LastWindows(labels, others, ends, units, window, 0, saved["labels"], frame, clients)
+
+
+def _require_whole_last_windows(line: Timeline, labels: np.ndarray, window: int, step: float | None) -> None:
+    """Refuse a series whose last window is too short, lacks a label, or has stamps that are not one `step` apart."""
+    table = line.table
+    ends = np.cumsum(line.lengths)
     if (short := line.lengths < window).any():
         raise table.error(
             ends[short.argmax()] - 1,
@@ -231,19 +255,9 @@ def read_new_series(path: Path, spec: Spec) -> LastWindows:
             f"a label is missing within a series' last {window} steps, which the model reads. Fill it in. If the row "
             "is one to forecast, remove it.",
         )
-    if saved["step"] and (uneven := line.follows_gap(saved["step"]) & (from_the_end < window)).any():
+    if step and (uneven := line.follows_gap(step) & (from_the_end < window)).any():
         raise table.error(
             uneven.argmax(),
             f"this row is not one step of training after the row before it. The model reads each series' last {window} "
             "steps, so resample those to the spacing of the training data.",
         )
-    others = encode_new(table, saved).numpy()[:, len(saved["labels"]) :]
-    known = client_numbers(table, saved["client"], saved["clients"])
-    units = _units_of(np.array(saved["units"]), np.full(len(ends), -1) if known is None else known[ends - 1])
-    clients = np.array(named["client_names"], object)[owner[table.indices][ends - 1]] if "client" in named else None
-    ids = {} if clients is None else {column or "client": clients}
-    for name, heading in ((saved["series"], saved["series"]), (saved["time"], f"last_{saved['time']}")):
-        if name is not None:
-            ids[heading] = cells.texts(table, table.find(name, "data.series")).take(ends - 1).to_pylist()
-    frame = pd.DataFrame(ids, index=range(len(ends)))
-    return LastWindows(labels, others, ends, units, window, 0, saved["labels"], frame, clients)

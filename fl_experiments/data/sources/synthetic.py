@@ -52,13 +52,13 @@ def synthetic(
         fingerprint(repr(("synthetic", float(alpha), float(beta), iid, features, classes, seed)), sizes),
         classes=labels,
         client=np.repeat(np.arange(clients, dtype=np.int32), sizes),
-        client_names=Numbered(clients),
+        client_names=_NumberedNames(clients),
         is_published=True,
     )
 
 
 @dataclass(frozen=True)
-class Numbered(Sequence[str]):
+class _NumberedNames(Sequence[str]):
     """The names "0", "1", ..., without a string in memory for each."""
 
     size: int
@@ -67,8 +67,8 @@ class Numbered(Sequence[str]):
         return self.size
 
     def __getitem__(self, position: Any) -> Any:
-        found = range(self.size)[position]
-        return list(map(str, found)) if isinstance(found, range) else str(found)
+        numbers = range(self.size)[position]
+        return list(map(str, numbers)) if isinstance(numbers, range) else str(numbers)
 
 
 @dataclass(eq=False)
@@ -91,7 +91,8 @@ class SyntheticRows(Rows):
         owner = np.searchsorted(self.ends, index, side="right")
         size = self.sizes[owner]
         within = index - self.ends[owner] + size
-        x, y = np.empty((len(index), self.features), np.float32), np.empty(len(index), np.int64)
+        x = np.empty((len(index), self.features), np.float32)
+        y = np.empty(len(index), np.int64)
         order = np.lexsort((owner, size))
         for group in np.split(order, np.flatnonzero(np.diff(size[order])) + 1):  # Clients of one size stack.
             clients, slot = np.unique(owner[group], return_inverse=True)

@@ -44,13 +44,16 @@ def table(
     """The source `data=table`. Its arguments are the keys in conf/data/table.yaml."""
     paths = paths_by_split(path, test_path, val_path, server_path, marks)
     tables = read_tables(paths, file_format, roles.names, named_columns(choices))
-    return from_tables(tables, replace(roles, label=tables[0].label) if roles.label is None else roles, choices)
+    if roles.label is None:  # some formats name their label's column
+        roles = replace(roles, label=tables[0].label)
+    return from_tables(tables, roles, choices)
 
 
 def from_tables(tables: Sequence[Table], roles: ColumnRoles, choices: ColumnChoices) -> Dataset:
     """A dataset of the labelled rows of a training table, and of any for validation and testing."""
     tables = [labelled_rows(part, roles) for part in tables]
-    labels, per_row = read_labels(tables, roles), read_clients(tables, roles)
+    labels = read_labels(tables, roles)
+    per_row = read_clients(tables, roles)
     features = InputColumns(tables, roles, choices)
 
     def encode(train: np.ndarray, owner: np.ndarray) -> tuple[Rows, Spec]:
@@ -74,8 +77,10 @@ def encode_new(new: Table, encoding: dict[str, Any]) -> torch.Tensor:
     """Rows × inputs of a new table, with the categories and scales of training."""
     columns = encoding["columns"]
     values = read_columns(new, columns)
-    for column, found in zip(columns, values, strict=True):
-        if "categories" in column and (unseen := sorted(set(distinct(found)) - set(column["categories"]))):
+    for column, cells in zip(columns, values, strict=True):
+        if "categories" in column and (unseen := sorted(set(distinct(cells)) - set(column["categories"]))):
             log.warning("%s: training saw no %s in the column '%s'.", new.file, brief(unseen), column["name"])
     owner = client_numbers(new, encoding["client"], encoding["clients"])
-    return to_matrix(columns, values, np.full(len(new), -1) if owner is None else owner, new.file)
+    if owner is None:
+        owner = np.full(len(new), -1)
+    return to_matrix(columns, values, owner, new.file)

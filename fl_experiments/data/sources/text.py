@@ -62,25 +62,15 @@ def text(
     if conll or (conll is None and is_conll(paths["train"], file_format)):
         refuse_set(conversation, f"{path} is read as CoNLL")
         return from_conll(paths, file_format, text, roles, tokens)
-    others = roles.names
     named = [*chain.from_iterable(conversation.columns(text).values()), *as_names(text)]
     columns = named or ["text"]
     is_table = [*map(holds_tables, paths.values())]
-    if named or others or all(is_table):
-        tables = read_tables(paths, file_format, [*columns, *others])
+    if named or roles.names or all(is_table):
+        tables = read_tables(paths, file_format, [*columns, *roles.names])
     elif any(is_table):
         tables = [replace(_lines_or_table(file, file_format, columns), split=split) for split, file in paths.items()]
     else:
-        refuse_set(
-            file_format,
-            f"{path} is read line by line",
-            "delimiter",
-            "decimal",
-            "header_row",
-            "sheet",
-            "comment",
-            "quotes",
-        )
+        file_format.refuse_table_keys(f"{path} is read line by line")
         tables = read_lines_by_split(paths, file_format, columns[0])
     return from_text_columns(tables, columns, roles, tokens, conversation)
 
@@ -114,7 +104,7 @@ def from_texts(
 
     `source` tells prediction which reader a new file needs.
     """
-    tables = [_with_text(table, column) for table in tables]
+    tables = [_drop_empty_texts(table, column) for table in tables]
     labels = None
     tokenizer = tokens.tokenizer
     max_length = tokens.max_length
@@ -146,8 +136,12 @@ def from_texts(
         else:
             lengths, ids, size = pretrained()
         log.info("Text: %d tokens in %d texts, from a vocabulary of %d (%s).", len(ids), len(texts), size, tokenizer)
-        y, label_spec = (None, {"target": "tokens", "outputs": size}) if labels is None else labels.encode(train)
-        rows = SequenceRows(lengths, {"x": ids}, {} if y is None else {"y": torch.from_numpy(y)})
+        label_spec: dict[str, Any] = {"target": "tokens", "outputs": size}
+        label_columns = {}
+        if labels is not None:
+            y, label_spec = labels.encode(train)
+            label_columns["y"] = torch.from_numpy(y)
+        rows = SequenceRows(lengths, {"x": ids}, label_columns)
         return rows, Spec(shape=(), sequential=True, vocabulary=size, encoding=encoding, **label_spec)
 
     mark = fingerprint("\0".join(texts).encode(), tokenizer, labels.values if labels else None, *content_of(per_row))
@@ -159,7 +153,7 @@ def _texts(table: Table, column: str | list[str]) -> list[str]:
     return joined_texts(table, as_names(column), "data.text")
 
 
-def _with_text(table: Table, column: str | list[str]) -> Table:
+def _drop_empty_texts(table: Table, column: str | list[str]) -> Table:
     filled = np.fromiter(map(bool, _texts(table, column)), bool)
     if not filled.any():
         raise InputError(f"{table.file}: the column {listed(as_names(column))} is empty. Check data.text.")
@@ -190,5 +184,6 @@ def read_new_texts(path: Path, encoding: dict[str, Any]) -> Rows:
 
 
 def encode_texts(texts: Sequence[str], encoding: dict[str, Any]) -> Rows:
+    """New texts as rows of tokens, by the tokenizer and the vocabulary of training."""
     lengths, ids, _ = tokenize(texts, encoding["tokenizer"], encoding.get("tokens"), encoding["max_length"])
     return SequenceRows(lengths, {"x": ids})

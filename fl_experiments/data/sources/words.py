@@ -50,11 +50,16 @@ class Sentences(SequenceRows):
         """`labels` has those of all words, end to end."""
         marks = [np.isin(np.arange(len(ids)), places) for ids, places in encoded]
         steps = {"x": np.concatenate([ids for ids, _ in encoded]), "labelled": np.concatenate(marks)}
-        if labels is not None:  # the other tokens repeat a word's, so that a row holds no class that its words lack
-            firsts = np.cumsum([0, *map(len, words)])
-            owners = [first + (each.cumsum() - 1).clip(min=0) for first, each in zip(firsts, marks, strict=False)]
-            steps["y"] = labels[np.concatenate(owners)].clip(min=0)
-        super().__init__(np.array([*map(len, marks)]), {name: torch.from_numpy(each) for name, each in steps.items()})
+        if labels is not None:
+            # Unmarked tokens repeat a word's label, so that a row holds no class that its words lack.
+            word_of_token = []
+            first_word = 0
+            for sentence, is_marked in zip(words, marks, strict=True):
+                word_of_token.append(first_word + (is_marked.cumsum() - 1).clip(min=0))
+                first_word += len(sentence)
+            steps["y"] = labels[np.concatenate(word_of_token)].clip(min=0)
+        lengths = np.array([*map(len, marks)])
+        super().__init__(lengths, {name: torch.from_numpy(column) for name, column in steps.items()})
         self.words = words
 
 
@@ -63,31 +68,33 @@ def holds_labelled_words(table: Table, columns: Sequence[str], roles: ColumnRole
     names = [table.lookup(name) for name in (*columns, *as_names(roles.label))]
     if len(columns) != 1 or len(names) != 2 or None in names:
         return False
-    firsts = [_unpacked(table.columns[str(name)][0].as_py()) for name in names]
+    firsts = [_parse_list(table.columns[str(name)][0].as_py()) for name in names]
     return all(isinstance(cell, list) and not any(isinstance(item, dict) for item in cell) for cell in firsts)
 
 
 def from_conll(paths: Paths, file_format: FileFormat, text: object, roles: ColumnRoles, tokens: TokenKeys) -> Dataset:
     """A dataset of files in CoNLL's form. Each of several files is a client."""
     reason = f"{paths['train']} is read as CoNLL"
-    refuse_set(file_format, reason, "delimiter", "decimal", "header_row", "sheet", "comment", "quotes")
+    file_format.refuse_table_keys(reason)
     refuse_set(roles, f"{reason}, where each file is a client", "client", "group")
     word = _column_number(text, "data.text")
     label = _column_number(roles.label, "data.label")
-    found = files_by_split(paths, _CONLL_FILES, "CoNLL files")
+    by_split = files_by_split(paths, _CONLL_FILES, "CoNLL files")
     tables = []
-    for (split, files), clients in zip(found.items(), as_clients(found).values(), strict=True):
+    for (split, files), clients in zip(by_split.items(), as_clients(by_split).values(), strict=True):
         parts = [conll.read_conll(file.path, file_format, word, label, labelled=True) for file in files]
         table = joined(parts, str(paths.get(split, paths["train"])), [conll.WORDS, conll.LABELS])
         tables.append(replace(table, split=split, clients=clients, file_format=file_format))
-    saved = {"word_column": word, "conll_suffix": suffix_of(found["train"][0].path)}
+    saved = {"word_column": word, "conll_suffix": suffix_of(by_split["train"][0].path)}
     return from_words(with_indices(tables), conll.WORDS, replace(roles, label=conll.LABELS), tokens, **saved)
 
 
 def _column_number(given: object, key: str) -> int | None:
-    if given is not None and not (str(given).isdecimal() and int(str(given))):
+    if given is None:
+        return None
+    if not (str(given).isdecimal() and int(str(given))):
         raise InputError(f"{key}={given}: CoNLL's columns have no names. Give a number from 1, or remove {key}.")
-    return None if given is None else int(str(given))
+    return int(str(given))
 
 
 def from_words(tables: Sequence[Table], column: str, roles: ColumnRoles, tokens: TokenKeys, **saved: Any) -> Dataset:
@@ -96,21 +103,21 @@ def from_words(tables: Sequence[Table], column: str, roles: ColumnRoles, tokens:
         raise InputError(f"data.task={roles.task} does not fit a label for each word, which is a class. Remove it.")
     if tokens.tokenizer not in SPLITTERS:
         refuse_set(tokens, f"the tokenizer {tokens.tokenizer} has its own vocabulary", "max_vocabulary")
-    tables = [_with_words(table, column) for table in tables]
+    tables = [_drop_empty_sentences(table, column) for table in tables]
     words = [sentence for table in tables for sentence in _lists(table, column, "data.text")]
     labels = _labels(tables, column, roles)
     tables[0].name_unused_columns(column, roles.names)
     per_row = read_clients(tables, roles)
     saved |= {"source": "text", "words": column, "tokenizer": tokens.tokenizer, "max_length": tokens.max_length}
     saved["layout"] = asdict(tables[0].file_format)
-    pretrained = cache(lambda: _encoded(tables, words, saved))
+    pretrained = cache(lambda: _tokenize(tables, words, saved))
 
     def encode(train: np.ndarray, owner: np.ndarray) -> tuple[Rows, Spec]:
         encoding = dict(saved)
         if tokens.tokenizer in SPLITTERS:
             texts = (f"{word} " for row in train for word in words[row])
             encoding["tokens"] = fit_tokens(texts, tokens.tokenizer, tokens.max_vocabulary)
-        encoded, size = _encoded(tables, words, encoding) if "tokens" in encoding else pretrained()
+        encoded, size = _tokenize(tables, words, encoding) if "tokens" in encoding else pretrained()
         log.info("Text: %d sentences with %d words, each with a label.", len(words), len(labels.values))
         label_spec = labels.encode(train)[1]
         spec = Spec(shape=(), sequential=True, labels_per_step=True, vocabulary=size, encoding=encoding, **label_spec)
@@ -118,33 +125,36 @@ def from_words(tables: Sequence[Table], column: str, roles: ColumnRoles, tokens:
 
     by_sentence = np.split(labels.values, np.cumsum([*map(len, words)])[:-1])
     outside = labels.names.index("O") if "O" in labels.names else None
-    classes = np.array([_class_to_deal_by(each, outside) for each in by_sentence])
+    classes = np.array([_partition_class(tags, outside) for tags in by_sentence])
     mark = fingerprint(repr(words).encode(), tokens.tokenizer, labels.values, *content_of(per_row))
     contents = partial(of_texts, [" ".join(sentence) for sentence in words])
     return Dataset(len(words), encode, mark, classes, contents=contents, **per_row)
 
 
-def _class_to_deal_by(labels: np.ndarray, outside: int | None) -> int:
-    """A sentence's commonest label other than O, which would be nearly every sentence's."""
-    telling = labels[labels != outside]
-    return LEFT_OUT if LEFT_OUT in labels else int(np.bincount(telling if len(telling) else labels).argmax())
+def _partition_class(labels: np.ndarray, outside: int | None) -> int:
+    """A sentence's class for partitions: its commonest label other than O, which would be nearly every sentence's."""
+    if LEFT_OUT in labels:
+        return LEFT_OUT
+    entities = labels[labels != outside]
+    return int(np.bincount(entities if len(entities) else labels).argmax())
 
 
 def _lists(table: Table, column: object, key: str) -> list[list[str]]:
     """Each cell as a list of texts. It is a list, a list written out, or a text with spaces between the items."""
-    found = []
+    lists = []
     for cell in table.columns[table.find(column, key)].to_pylist():
-        items = _unpacked(cell or [])
-        items = items if isinstance(items, list) else str(cell).split()
-        found.append(["" if item is None else plain(str(item)) for item in items])
-    return found
+        items = _parse_list(cell or [])
+        if not isinstance(items, list):
+            items = str(cell).split()
+        lists.append(["" if item is None else plain(str(item)) for item in items])
+    return lists
 
 
-def _unpacked(cell: Any) -> Any:
+def _parse_list(cell: Any) -> Any:
     return parsed(cell) if isinstance(cell, str) and cell.startswith("[") else cell
 
 
-def _with_words(table: Table, column: str) -> Table:
+def _drop_empty_sentences(table: Table, column: str) -> Table:
     filled = np.array([*map(bool, _lists(table, column, "data.text"))])
     if not filled.any():
         raise InputError(f"{table.file}: the column '{column}' has no words. Check data.text.")
@@ -172,14 +182,16 @@ def _labels(tables: Sequence[Table], column: str, roles: ColumnRoles) -> Labels:
     return labels
 
 
-def _encoded(tables: Sequence[Table], words: list[list[str]], encoding: Mapping[str, Any]) -> tuple[list[Encoded], int]:
+def _tokenize(
+    tables: Sequence[Table], words: list[list[str]], encoding: Mapping[str, Any]
+) -> tuple[list[Encoded], int]:
     """Each sentence's tokens, and the vocabulary's size. None is cut, since its last words would go unscored."""
     name = encoding["tokenizer"]
     limit = encoding["max_length"]
     fix = "Raise data.max_length, or split the sentence."
     if name in SPLITTERS:
-        ids = {token: number for number, token in enumerate(encoding["tokens"])}
-        found = [_by_vocabulary(sentence, name, ids) for sentence in words]
+        numbers = {token: number for number, token in enumerate(encoding["tokens"])}
+        encoded = [_by_vocabulary(sentence, name, numbers) for sentence in words]
         size = len(encoding["tokens"])
     else:
         tokenizer = load_tokenizer(name)
@@ -189,16 +201,17 @@ def _encoded(tables: Sequence[Table], words: list[list[str]], encoding: Mapping[
                 "Name a model whose folder has a tokenizer.json."
             )
         marks = training_special_tokens(tokenizer)
-        found = [_by_tokenizer(sentence, tokenizer, *marks) for sentence in words]
+        encoded = [_by_tokenizer(sentence, tokenizer, *marks) for sentence in words]
         size = len(tokenizer)
         if most_tokens(tokenizer) <= limit:
             limit = most_tokens(tokenizer)
             fix = "Split the sentence, since the model takes no more."
-    lengths = np.array([len(each[0]) for each in found])
+    lengths = np.array([len(ids) for ids, _ in encoded])
     if lengths.max() > limit:
-        table, position = [(table, position) for table in tables for position in range(len(table))][lengths.argmax()]
+        places = [(table, position) for table in tables for position in range(len(table))]
+        table, position = places[lengths.argmax()]
         raise table.error(position, f"the sentence has {lengths.max()} tokens, and the limit is {limit}. {fix}")
-    return found, size
+    return encoded, size
 
 
 def _by_vocabulary(words: Sequence[str], tokenizer: str, numbers: Mapping[str, int]) -> Encoded:
@@ -213,16 +226,16 @@ def _by_vocabulary(words: Sequence[str], tokenizer: str, numbers: Mapping[str, i
 
 def _by_tokenizer(words: Sequence[str], tokenizer: Any, before: list[int], after: list[int]) -> Encoded:
     """The tokens of the words joined by spaces. A word's first carries its label; one that has none gets `unknown`."""
-    found = tokenizer(" ".join(words), add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+    output = tokenizer(" ".join(words), add_special_tokens=False, return_offsets_mapping=True, verbose=False)
     starts = np.cumsum([0, *(len(word) + 1 for word in words[:-1])])
     pieces: list[list[int]] = [[] for _ in words]
-    for token, (_, end) in zip(found["input_ids"], found["offset_mapping"], strict=True):
+    for token, (_, end) in zip(output["input_ids"], output["offset_mapping"], strict=True):
         pieces[starts.searchsorted(end, "right") - 1].append(token)
     ids = list(before)
     places = []
-    for own in pieces:
+    for word_ids in pieces:
         places.append(len(ids))
-        ids += own or [after[0] if tokenizer.unk_token_id is None else tokenizer.unk_token_id]
+        ids += word_ids or [after[0] if tokenizer.unk_token_id is None else tokenizer.unk_token_id]
     return ids + after, places
 
 
@@ -244,4 +257,4 @@ def encode_sentences(table: Table, encoding: Mapping[str, Any]) -> Rows:
     words = _lists(table, encoding["words"], "data.text")
     if not all(words):
         raise table.error(words.index([]), "it has no words. Remove the row.")
-    return Sentences(words, _encoded([table], words, encoding)[0])
+    return Sentences(words, _tokenize([table], words, encoding)[0])
