@@ -25,7 +25,7 @@ def test_a_clip_keeps_one_crop_and_mirror_throughout():
 
 def test_channels_are_normalised_by_the_given_numbers():
     images = clients_of([4], shape=(2, 4, 4))
-    task = trainer(f"{ALL_TRAIN} augment.mean=[0.5] augment.std=[2,4]", data=images).context.task
+    task = trainer(f"{ALL_TRAIN} engine=loop augment.mean=[0.5] augment.std=[2,4]", data=images).context.task
     seen = task.prepare({"x": torch.full((1, 2, 4, 4), 4.5)}, training=False)["x"]
     assert [channel.unique().tolist() for channel in seen[0]] == [[2.0], [1.0]]
     for overrides, message in (("std=[1,2,3]", "one for each channel"), ("mean=[0] augment.subtract_mean=true", "one")):
@@ -42,7 +42,9 @@ def test_an_image_of_the_crops_size_passes_whole():
 
 
 def test_views_depend_on_the_rows_key_and_strength_alone():
-    crop, strength, some = Crop(pad=1, mirror=True), torch.linspace(0.5, 1, 64), slice(5, 9)
+    crop = Crop(pad=1, mirror=True)
+    strength = torch.linspace(0.5, 1, 64)
+    some = slice(5, 9)
     for x in (IMAGES / 36, torch.ones(64, 9)):
         weak = weak_view(x, KEYS, crop, strength)
         strong = strong_view(weak, KEYS, strength)
@@ -89,7 +91,8 @@ def test_a_standardised_target_moves_in_its_own_units():
     spec = replace(spec, target_scale=tuple(scale.tolist()), target_shift=tuple(shift.tolist()))
     batch = {"x": PICTURES, "y": (values - shift) / scale}
     crop = Crop(pad=2, size=4, mirror=True).for_data(spec, batch)
-    seen, cropped = crop.on_batch(batch, KEYS[:24]), crop.seen(spec)
+    seen = crop.on_batch(batch, KEYS[:24])
+    cropped = crop.seen(spec)
     in_units = seen["y"].numpy() * cropped.target_scale + cropped.target_shift
     np.testing.assert_allclose(in_units, seen["x"].flatten(1), atol=1e-12)
 

@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 
 from fl_experiments import InputError, from_tensors
-from fl_experiments.data.federation import Role
-from fl_experiments.data.roles import Splitting
+from fl_experiments.data.roles import Role, Splitting
 from fl_experiments.data.splitting import federate
 from tests.built_in import Auto, Natural, Shards, flamby_heart
 from tests.helpers import clients_of, real_data

@@ -4,6 +4,8 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.csv
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -11,11 +13,11 @@ from PIL import Image
 from sklearn.ensemble import ExtraTreesClassifier
 
 from fl_experiments import InputError, from_tensors, load_model, run, sweep
-from fl_experiments.data.federation import Role
 from fl_experiments.data.partitions import Iid
-from fl_experiments.data.roles import Splitting
+from fl_experiments.data.roles import Role, Splitting
 from fl_experiments.data.splitting import federate
 from tests.built_in import Auto, FromFile, Natural, arrays, images, sequences, table, text
+from tests.data.sources.helpers import whole
 from tests.helpers import ROOT, result_of
 
 
@@ -26,21 +28,39 @@ def split(dataset, partition=None, **keys):
 def memorised_accuracy(federation):
     """The held-out accuracy of trees that learn their training rows by heart, and so find any leak."""
     trains = federation.role == Role.TRAIN
-    train, held = (federation.rows.take(np.flatnonzero(rows)) for rows in (trains, ~trains))
-    return ExtraTreesClassifier(20, random_state=0).fit(train["x"], train["y"]).score(held["x"], held["y"])
+    batch = whole(federation.rows)
+    x = batch["x"].numpy()
+    y = batch["y"].numpy()
+    trees = ExtraTreesClassifier(8, random_state=0).fit(x[trains], y[trains])
+    return np.mean(trees.predict(x[~trains]) == y[~trains])
 
 
-def noise(rng, subjects=400, visits=1, copies=1, by_label=False, **columns):
-    """A table whose labels are noise. `columns` names a `number` for each row, and a `subject` as number or text."""
+def noise(rng, subjects=400, visits=1, copies=1, by_label=False, subject=None, subject_number=None, number=None):
+    """A table whose labels are noise.
+
+    The last three arguments name further columns: the subject as text, the subject as a number, and a row number.
+    """
     y = rng.integers(2, size=subjects)
-    y = np.sort(y) if by_label else y
+    if by_label:
+        y = np.sort(y)
     x = np.repeat(rng.normal(size=(subjects, 6)), visits, 0) + 0.05 * rng.normal(size=(subjects * visits, 6))
-    frame = pd.DataFrame(x.round(3)).add_prefix("f").assign(y=np.repeat(y, visits))
-    for kind, form in (("subject", "S{}".format), ("subject_number", int)):
-        if kind in columns:
-            frame[columns[kind]] = [form(1000 + each) for each in np.repeat(range(subjects), visits)]
-    frame = frame.loc[frame.index.repeat(copies)]
-    return frame.assign(**{columns["number"]: 7 + 2 * np.arange(len(frame))}) if "number" in columns else frame
+    columns = {f"f{position}": column for position, column in enumerate(x.round(3).T)}
+    columns["y"] = np.repeat(y, visits)
+    ids = 1000 + np.repeat(range(subjects), visits)
+    if subject:
+        columns[subject] = [f"S{subject_id}" for subject_id in ids]
+    if subject_number:
+        columns[subject_number] = ids
+    columns = {name: np.repeat(column, copies) for name, column in columns.items()}
+    if number:
+        columns[number] = 7 + 2 * np.arange(len(x) * copies)
+    return pd.DataFrame(columns)
+
+
+def save_csv(frame, path):
+    """Several times as fast as pandas."""
+    pyarrow.csv.write_csv(pa.Table.from_pandas(frame, preserve_index=False, nthreads=1), path)
+    return path
 
 
 @settings(max_examples=60)
@@ -59,16 +79,19 @@ def noise(rng, subjects=400, visits=1, copies=1, by_label=False, **columns):
 def test_noise_is_refused_or_scores_at_chance(
     tmp_path_factory, seed, visits, copies, by_label, shuffled, number, kind, name, role, test_file
 ):
-    rng, folder = np.random.default_rng(seed), tmp_path_factory.mktemp("noise")
-    frame = noise(rng, 400, visits, copies, by_label, **{kind: name}, **({"number": number} if number else {}))
-    frame = frame.sample(frac=1, random_state=seed) if shuffled else frame
-    is_test = rng.random(len(frame)) < 0.25 * test_file
-    frame[~is_test].to_csv(folder / "a.csv", index=False)
-    frame[is_test].to_csv(folder / "b.csv", index=False)
+    rng = np.random.default_rng(seed)
+    folder = tmp_path_factory.mktemp("noise")
+    frame = noise(rng, 400, visits, copies, by_label, number=number, **{kind: name})
+    if shuffled:
+        frame = frame.sample(frac=1, random_state=seed)
+    if test_file:
+        is_test = rng.random(len(frame)) < 0.25
+        files = [save_csv(frame[~is_test], folder / "a.csv"), save_csv(frame[is_test], folder / "b.csv")]
+    else:
+        files = [save_csv(frame, folder / "a.csv")]
+    keys = {role: name} if role else {}
     try:
-        dataset = table(
-            folder / "a.csv", folder / "b.csv" if test_file else None, label="y", **({role: name} if role else {})
-        )
+        dataset = table(*files, label="y", **keys)
         federation = split(dataset)
     except InputError as refusal:
         assert "data.group" in str(refusal) or "copies" in str(refusal)
@@ -105,8 +128,10 @@ def test_natural_coincidences_are_not_refused(columns, levels, form):
     x = rng.integers(levels, size=(2000, columns))
     if form == "correlated":
         x = np.where(rng.random(x.shape) < 0.9, x[rng.integers(8, size=2000)], x)
-    x = x * (rng.random(x.shape) < 0.05) if form == "sparse" else x
-    x = np.eye(levels)[x].reshape(2000, -1) if form == "one-hot" else x
+    elif form == "sparse":
+        x = x * (rng.random(x.shape) < 0.05)
+    elif form == "one-hot":
+        x = np.eye(levels)[x].reshape(2000, -1)
     y = x[:, 0] > 0
     assert (split(from_tensors(x[500:], y[500:], test=(x[:500], y[:500]))).role == Role.TEST).sum() == 500
 
@@ -151,11 +176,8 @@ def test_a_held_out_client_must_not_share_rows_or_groups():
 
 def test_every_image_is_compared_by_its_pixels(tmp_path):
     pixels = np.random.default_rng(0).integers(256, size=(150, 6, 6), dtype=np.uint8)
-    for name, number in [
-        *((f"train/{n % 2}/{n:03}.png", n) for n in range(140)),
-        ("test/0/a.png", 145),
-        ("test/1/z.bmp", 139),
-    ]:
+    files = {f"train/{n % 2}/{n:03}.png": n for n in range(140)} | {"test/0/a.png": 145, "test/1/z.bmp": 139}
+    for name, number in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray(pixels[number]).save(tmp_path / name)
     with pytest.raises(InputError, match="1 of the 2 test rows are copies"):
@@ -189,53 +211,63 @@ def test_indices_count_the_files_rows(tmp_path):
     assert [federation.rows.take(federation.train[each])["x"].ravel().tolist() for each in (0, 1)] == [[2], [3, 4]]
 
 
+SMALL = ("rounds=1", "model=linear", "partition.clients=4", "local.batch_size=40", "engine=loop")
+TABLE = " ".join(["data=table", "data.label=y", *SMALL])
+ROWS = noise(np.random.default_rng(0), 200)
+
+
+@pytest.fixture(scope="module")
+def first(tmp_path_factory):
+    """The folder of a run on `ROWS`, which lie beside it as a.csv. No test changes either."""
+    folder = tmp_path_factory.mktemp("source")
+    file = save_csv(ROWS, folder / "a.csv")
+    return run(*TABLE.split(), f"data.path={file}", folder=folder / "first", quiet=True).folder
+
+
 @pytest.fixture
-def trained(cli, tmp_path):
-    noise(np.random.default_rng(0), 200).to_csv("a.csv", index=False)
-    keys = "data=table data.label=y rounds=1 model=linear"
-    assert cli(keys, "data.path=a.csv hydra.run.dir=first")[0] == 0
-    return keys
+def same_data(first):
+    """The overrides of that run."""
+    return f"{TABLE} data.path={first.parent / 'a.csv'}"
 
 
-def test_a_runs_split_is_refused_for_other_rows(cli, trained):
-    pd.read_csv("a.csv").sample(frac=1, random_state=0).to_csv("b.csv", index=False)
-    code, _, error = cli(trained, "data.path=b.csv partition=file partition.path=first")
+def test_a_runs_split_is_refused_for_other_rows(cli, first, same_data):
+    its_split = f"partition=file partition.path={first}"
+    keys = same_data.replace("partition.clients=4", its_split)
+    save_csv(ROWS.sample(frac=1, random_state=0), "b.csv")
+    code, _, error = cli(keys, "data.path=b.csv")
     assert code == 2 and "made for other data" in error
-    assert cli(trained, "data.path=a.csv data.scale=none partition=file partition.path=first")[0] == 0
+    assert cli(keys, "data.scale=none")[0] == 0
 
 
-def test_init_from_takes_the_split_of_its_source(cli, trained, tmp_path):
-    assert cli(trained, "data.path=a.csv init_from=first/model.safetensors seed=1 hydra.run.dir=second")[0] == 0
-    assert cli("-m", trained, "data.path=a.csv init_from=second seed=2,3 hydra.sweep.dir=third")[0] == 0
+def test_init_from_takes_the_split_of_its_source(cli, first, same_data):
+    assert cli(same_data, f"init_from={first}/model.safetensors seed=1 hydra.run.dir=second")[0] == 0
+    from_second = f"-m {same_data} init_from=second seed=2,3 hydra.sweep.dir=third hydra.launcher.processes=1"
+    assert cli(from_second)[0] == 0
     assert cli("resume=second rounds=2")[0] == 0
-    assert (
-        cli("-m", trained, "data.path=a.csv init_from=second seed=2,3 hydra.sweep.dir=third allow_changed=[data]")[0]
-        == 0
-    )
+    assert cli(from_second, "allow_changed=[data]")[0] == 0
     for folder in ("second", "third/seed-3"):
-        assert (tmp_path / folder / "split.csv").read_bytes() == (tmp_path / "first/split.csv").read_bytes()
+        assert Path(folder, "split.csv").read_bytes() == (first / "split.csv").read_bytes()
 
 
 @pytest.mark.parametrize(
     "keys", ["partition.seed=1", "data.test_fraction=0.5", "data.holdout_clients=2", "data.path=b.csv"]
 )
-def test_init_from_refuses_to_score_rows_that_trained_its_source(cli, trained, keys):
-    pd.read_csv("a.csv").sample(frac=0.9, random_state=0).to_csv("b.csv", index=False)
-    code, _, error = cli(trained, "data.path=a.csv init_from=first", keys)
+def test_init_from_refuses_to_score_rows_that_trained_its_source(cli, first, same_data, keys):
+    save_csv(ROWS.sample(frac=0.9, random_state=0), "b.csv")
+    code, _, error = cli(same_data, f"init_from={first}", keys)
     assert code == 2 and "have trained init_from" in error
 
 
-def test_init_from_other_data_keeps_its_own_split(cli, trained, tmp_path):
-    noise(np.random.default_rng(1), 200).to_csv("b.csv", index=False)
+def test_init_from_other_data_keeps_its_own_split(cli, first):
+    save_csv(noise(np.random.default_rng(1), 200), "b.csv")
+    assert cli(TABLE, f"data.path=b.csv init_from={first} seed=1 hydra.run.dir=second")[0] == 0
+    assert result_of(Path("second"))["split_seed"] == 1
     data = from_tensors(np.random.default_rng(2).normal(size=(90, 6)), np.arange(90) % 2)
-    assert cli(trained, "data.path=b.csv init_from=first seed=1 hydra.run.dir=second")[0] == 0
-    assert result_of(tmp_path / "second")["split_seed"] == 1
-    assert run("init_from=first", "model=linear", "rounds=1", data=data, quiet=True).status == "finished"
+    assert run(f"init_from={first}", *SMALL, data=data, quiet=True).status == "finished"
 
 
-def written(frame, tmp_path, **keys):
-    frame.to_csv(tmp_path / "a.csv", index=False)
-    return table(tmp_path / "a.csv", label="y", **keys)
+def as_dataset(frame, tmp_path, **keys):
+    return table(save_csv(frame, tmp_path / "a.csv"), label="y", **keys)
 
 
 @pytest.mark.parametrize("change", ["source", "clock", "float32", "coarse"])
@@ -243,41 +275,51 @@ def test_copies_that_differ_in_something_incidental_stay_together(tmp_path, chan
     rng = np.random.default_rng(0)
     x = rng.choice([*"abcd"], (300, 7)) if change == "coarse" else rng.normal(size=(300, 12))
     frame = pd.DataFrame(x).add_prefix("f")
-    changes = {
-        "source": lambda name: frame.assign(source=name),
-        "clock": lambda name: frame.assign(exported=rng.random(300)),
-        "float32": lambda name: frame.astype("float32").astype(float) if name == "b" else frame,
-    }
     y = rng.integers(2, size=300)
-    copies = [changes.get(change, lambda _: frame)(name).assign(y=y) for name in "abc"]
-    assert memorised_accuracy(split(written(pd.concat(copies), tmp_path))) < 0.62
+    copies = []
+    for name in "abc":
+        copy = frame
+        if change == "source":
+            copy = frame.assign(source=name)
+        elif change == "clock":
+            copy = frame.assign(exported=rng.random(300))
+        elif change == "float32" and name == "b":
+            copy = frame.astype("float32").astype(float)
+        copies.append(copy.assign(y=y))
+    assert memorised_accuracy(split(as_dataset(pd.concat(copies), tmp_path))) < 0.62
 
 
 @pytest.mark.parametrize("name", ["record", "encounter_number", "timestamp", "time", "index"])
 def test_counters_and_clocks_are_left_out(tmp_path, name):
     rng = np.random.default_rng(0)
     frame = noise(rng, by_label=True)
-    values = {"timestamp": 1700000000 + rng.integers(50, size=400).cumsum(), "time": np.arange(400) / 2}
-    frame[name] = (values | {"index": np.arange(400) % 200}).get(name, np.sort(rng.choice(10**6, 400, replace=False)))
-    frame = frame if name in (*values, "index") else frame.sample(frac=1, random_state=0)
-    assert memorised_accuracy(split(written(frame, tmp_path))) < 0.62
+    if name == "timestamp":
+        frame[name] = 1700000000 + rng.integers(50, size=400).cumsum()
+    elif name == "time":
+        frame[name] = np.arange(400) / 2
+    elif name == "index":
+        frame[name] = np.arange(400) % 200
+    else:
+        frame[name] = np.sort(rng.choice(10**6, 400, replace=False))
+        frame = frame.sample(frac=1, random_state=0)
+    assert memorised_accuracy(split(as_dataset(frame, tmp_path))) < 0.62
 
 
 def test_a_sorted_measurement_is_kept_or_asked_about(tmp_path):
     rng = np.random.default_rng(0)
     income, age = np.sort(rng.choice(10**6, 900, replace=False)), np.sort(rng.integers(18, 80, 900))
     frame = pd.DataFrame({"income": income, "age": age, "born": 2020 - age, "y": rng.integers(2, size=900)})
-    assert split(written(frame, tmp_path)).spec.shape == (3,)
+    assert split(as_dataset(frame, tmp_path)).spec.shape == (3,)
     frame = frame[["income"]].assign(y=income > 400_000)
     with pytest.raises(InputError, match=r"data\.numeric=\[income\]"):
-        split(written(frame, tmp_path))
-    assert memorised_accuracy(split(written(frame, tmp_path, numeric=["income"]))) > 0.95
+        split(as_dataset(frame, tmp_path))
+    assert memorised_accuracy(split(as_dataset(frame, tmp_path, numeric=["income"]))) > 0.95
 
 
 def test_patients_on_both_sides_of_given_marks_or_in_arrays_are_refused(tmp_path):
     frame = noise(np.random.default_rng(0), 100, 2, subject="patient_id").assign(split=["train", "test"] * 100)
     with pytest.raises(InputError, match=r"data\.group=patient_id"):
-        split(written(frame, tmp_path))
+        split(as_dataset(frame, tmp_path))
     np.savez(tmp_path / "a.npz", x=frame.iloc[:, :6], y=frame["y"], patient_id=np.arange(200) // 2)
     with pytest.raises(InputError, match=r"data\.group=patient_id"):
         split(arrays(tmp_path / "a.npz"))
@@ -297,17 +339,14 @@ def test_ids_that_start_anew_in_each_file_and_stock_answers_are_no_leak(tmp_path
 def test_flags_in_doubt_are_refused_with_keys_that_work(tmp_path, name, share):
     frame = noise(np.random.default_rng(0)).assign(**{name: (np.arange(400) < 400 * share).astype(int)})
     with pytest.raises(InputError, match=r"data\.marks=false"):
-        written(frame, tmp_path)
-    assert [split(written(frame, tmp_path, marks=marks)).spec.shape for marks in (True, False)] == [(6,), (7,)]
-
-
-PRIVATE = "data.path=a.csv data.scale=none init_from=first privacy=example privacy.noise=5"
+        as_dataset(frame, tmp_path)
+    assert [split(as_dataset(frame, tmp_path, marks=marks)).spec.shape for marks in (True, False)] == [(6,), (7,)]
 
 
 @pytest.mark.parametrize("more", ["", "data.allow_repeats=true", "data.path=b.csv data.allow_repeats=true"])
-def test_no_key_lets_a_plain_source_pass_for_private(cli, trained, more):
-    pd.read_csv("a.csv")[:150].to_csv("b.csv", index=False)
-    code, _, error = cli(trained, PRIVATE, more)
+def test_no_key_lets_a_plain_source_pass_for_private(cli, first, same_data, more):
+    save_csv(ROWS[:150], "b.csv")
+    code, _, error = cli(same_data, f"data.scale=none init_from={first} privacy=example privacy.noise=5", more)
     assert code == 2 and "init_from=" in error
 
 
@@ -315,24 +354,35 @@ def test_a_source_of_an_earlier_release_is_known_by_its_file(cli):
     stored = ROOT / "tests/fixtures/format_2/x_val"
     keys = f"data=arrays data.path={stored / 'data.npz'} partition.clients=3 model.hidden=[3] init_from={stored}"
     assert "without privacy" in cli(keys, "privacy=example data.scale_targets=false")[2]
-    assert cli(keys, "seed=5 rounds=1 hydra.run.dir=on")[0] == 0 and result_of(Path("on"))["split_seed"] == 0
+    assert cli(keys, "seed=5 rounds=1 engine=loop hydra.run.dir=on")[0] == 0
+    assert result_of(Path("on"))["split_seed"] == 0
 
 
 def test_a_model_that_a_run_hands_out_keeps_its_history(tmp_path):
     rng = np.random.default_rng(0)
     data = from_tensors(rng.normal(size=(200, 6)), rng.integers(2, size=200))
-    first = run("rounds=1", data=data, folder=tmp_path / "first", quiet=True)
+    first = run(*SMALL, data=data, folder=tmp_path / "first", quiet=True)
+    keys = [key for key in SMALL if key != "model=linear"]
     for number, model in enumerate((first.model, load_model(first.folder))):
-        again = run("rounds=1", "seed=3", model=model, data=data, folder=tmp_path / str(number), quiet=True)
+        again = run(*keys, "seed=3", model=model, data=data, folder=tmp_path / str(number), quiet=True)
         assert again.result["fingerprint"] == first.result["fingerprint"]
     with pytest.raises(InputError, match="without privacy"):
-        sweep("privacy=example", "seed=0,1", model=first.model, data=data, folder=tmp_path / "s", quiet=True)
+        sweep(
+            *keys,
+            "privacy=example",
+            "privacy.noise=5",
+            "seed=0,1",
+            model=first.model,
+            data=data,
+            folder=tmp_path / "s",
+            quiet=True,
+        )
 
 
-def test_the_private_rows_are_no_public_table(cli, trained):
-    pd.read_csv("a.csv")[:5].to_csv("some.csv", index=False)
-    noise(np.random.default_rng(1), 5).to_csv("other.csv", index=False)
-    found = [
-        cli(trained, f"data.path=a.csv privacy=example data.fit_path={name}.csv") for name in ("a", "some", "other")
-    ]
-    assert ["rows of the private data" in error for _, _, error in found] == [True, True, False] and found[2][0] == 0
+def test_the_private_rows_are_no_public_table(cli, first, same_data):
+    private = f"{same_data} privacy=example privacy.noise=5"
+    for file in (first.parent / "a.csv", save_csv(ROWS[:5], "some.csv")):
+        code, _, error = cli(private, f"data.fit_path={file}")
+        assert code == 2 and "rows of the private data" in error
+    save_csv(noise(np.random.default_rng(1), 5), "other.csv")
+    assert cli(private, "data.fit_path=other.csv")[0] == 0

@@ -7,8 +7,7 @@ import pandas as pd
 import pytest
 
 from fl_experiments import InputError, Partition, from_tensors, run
-from fl_experiments.data.federation import Role
-from fl_experiments.data.roles import Splitting
+from fl_experiments.data.roles import Role, Splitting
 from fl_experiments.data.splitting import federate
 from tests.helpers import metrics_of
 
@@ -34,11 +33,13 @@ DATA = from_tensors(np.zeros((40, 2)), np.arange(40) % 4)
 
 
 def test_it_runs_from_a_config_folder_and_resumes(tmp_path, monkeypatch):
-    (mine := tmp_path / "mine").joinpath("partition").mkdir(parents=True)
+    mine = tmp_path / "mine"
+    (mine / "partition").mkdir(parents=True)
     (mine / "home_class.py").write_text(CODE)
     (mine / "partition/home_class.yaml").write_text("_target_: home_class.HomeClass\nclients: 10\nshare: 0.8\n")
     monkeypatch.syspath_prepend(mine)
-    config, options = ("partition=home_class", "partition.clients=5"), {"config_dir": mine, "quiet": True}
+    config = ("partition=home_class", "partition.clients=5", "local.steps=2", "engine=loop")
+    options = {"config_dir": mine, "quiet": True}
     whole = run(*config, "rounds=2", folder=tmp_path / "whole", **options)
     part = run(*config, "rounds=1", folder=tmp_path / "part", **options)
     run(f"resume={part.folder}", "rounds=2", **options)

@@ -17,10 +17,11 @@ from fl_experiments.core import randomness
 from fl_experiments.core.mixup import PARTNER_SHARE, mixed_batch
 from fl_experiments.core.objective import loss_of
 from fl_experiments.data.augment import Crop
-from tests.engines.test_agreement import SIZES, both
+from tests.engines.test_agreement import both
 from tests.helpers import ALL_TRAIN, EXACT, assert_same_model, clients_of, metrics_of, trained, trainer
 
 ALL = "augment.cutout=3 augment.randaugment=2 augment.mixup=0.8"
+SIZES = [6, 4, 1]  # in batches of 4: a short last batch, an exact fit, and one row
 IMAGES = clients_of(SIZES, (2, 6, 6))
 KEYS = torch.from_numpy(randomness.mix(1, np.arange(600)).view(np.int64))
 
@@ -39,7 +40,7 @@ def test_cutout_blanks_a_square_around_any_pixel_after_normalising():
 
 
 def test_randaugment_treats_rows_apart_and_a_clips_frames_alike():
-    x = torch.rand(40, 3, 6, 6, dtype=torch.float64)
+    x = torch.rand(40, 3, 6, 6, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
     crop = Crop(operations=2, magnitude=0.9)
     views = crop(x, KEYS[:40])
     assert (views != x).flatten(1).any(1).float().mean() > 0.9 and crop(x, None).equal(x)
@@ -108,7 +109,9 @@ def test_a_loss_that_reads_the_labels_gets_both_from_one_pass():
         numbers = {"beta": torch.ones(1), "temperature": torch.ones(1)}
         return Pass(task, {"x": torch.zeros(5, 4), **columns}, forward, 1, None, numbers)
 
-    own, other, share = torch.tensor([0, 1, 2, 0, 1]), torch.tensor([1, 1, 0, 2, 2]), torch.rand(5) / 2
+    own = torch.tensor([0, 1, 2, 0, 1])
+    other = torch.tensor([1, 1, 0, 2, 2])
+    share = torch.rand(5) / 2
     for loss, passes in ((not_true_distillation, [None, "global"]), (in_place, [None])):
         expected = (1 - share) * loss(view(y=own)).total + share * loss(view(y=other)).total
         calls.clear()
@@ -140,7 +143,7 @@ def test_engines_agree(overrides, caplog):
 def test_engines_agree_under_dp_sgd():
     keys = "privacy=example privacy.noise=0.5"
     augmented = both(f"{keys} augment.cutout=3 augment.randaugment=1", data=IMAGES)
-    plain = trained(f"{ALL_TRAIN} local.batch_size=4 {keys}", data=IMAGES)
+    plain = trained(f"{ALL_TRAIN} local.batch_size=4 engine=loop {keys}", data=IMAGES)
     assert not augmented.model.weights.allclose(plain.model.weights)
 
 
@@ -164,7 +167,7 @@ def test_a_task_of_ones_own_is_mixed_alike():
 
 
 def test_it_resumes_exactly(tmp_path):
-    keys = f"{EXACT} {ALL} clients_per_round=3".split()
+    keys = f"{EXACT} {ALL} clients_per_round=3 local.steps=2".split()
     run(*keys, "rounds=2", f"hydra.run.dir={tmp_path}/whole", quiet=True)
     run(*keys, "rounds=1", f"hydra.run.dir={tmp_path}/parts", quiet=True)
     run(f"resume={tmp_path}/parts", "rounds=2", quiet=True)
@@ -187,7 +190,7 @@ MASKS = from_tensors(torch.rand(8, 1, 6, 6), torch.rand(8, 6, 6), client=["a"] *
 )
 def test_refusals(keys, data, message):
     with pytest.raises(InputError, match=message):
-        trained(f"{ALL_TRAIN} {keys}", 1, data=data)
+        trained(f"{ALL_TRAIN} engine=loop {keys}", 1, data=data)
 
 
 def test_mixup_refuses_text(verses):

@@ -18,7 +18,8 @@ from tests.helpers import trained, trainer
 
 
 def images(shape=(2, 5, 5), rows=400):
-    x, y = torch.rand(rows, *shape, generator=torch.Generator().manual_seed(0)), torch.arange(rows) % 4
+    x = torch.rand(rows, *shape, generator=torch.Generator().manual_seed(0))
+    y = torch.arange(rows) % 4
     splitting = Splitting(labelled_fraction=0.8, holdout_clients=1, server_fraction=0.1)
     return federate(from_tensors(x[40:], y[40:], test=(x[:40], y[:40])), Iid(clients=8), splitting, 0)
 
@@ -30,7 +31,8 @@ def everything(federation):
 @pytest.mark.parametrize(("shape", "degrees"), [((2, 5, 5), None), ((1, 4, 6), None), ((2, 6, 5), -25.0)])
 def test_rotation_turns_all_of_a_clients_rows_as_scipy_does(shape, degrees):
     plain = images(shape)
-    before, turned = everything(plain), shifted(plain, Rotation(4, degrees), 0)
+    before = everything(plain)
+    turned = shifted(plain, Rotation(4, degrees), 0)
     assert sorted(turned.shift / (degrees or 90)) == [0, 0, 1, 1, 2, 2, 3, 3]
     assert (plain.client[plain.role == Role.TEST] >= 0).all()  # the data's own test rows are dealt out first
     angles = np.where(plain.role == Role.SERVER, 0, turned.shift[plain.client])
@@ -56,14 +58,17 @@ def test_label_noise_touches_only_labelled_training_rows():
     noisy = shifted(plain, LabelNoise(0.5, 0.3), 0)
     assert sorted(noisy.shift) == [0] * 4 + [0.3] * 4
     assert (noisy.classes == everything(noisy)["y"].numpy()).all()
-    at_risk, steps = (plain.role == Role.TRAIN) & (noisy.shift[plain.client] > 0), (noisy.classes - plain.classes) % 4
+    at_risk = (plain.role == Role.TRAIN) & (noisy.shift[plain.client] > 0)
+    steps = (noisy.classes - plain.classes) % 4
     assert not steps[~at_risk].any()
     assert np.bincount(steps[at_risk]) / at_risk.sum() == pytest.approx([0.7, 0.1, 0.1, 0.1], abs=0.02)
 
 
 def test_an_algorithm_counts_the_noisy_labels():
-    made, clean = trainer("shift=label_noise partition.alpha=0.05"), trainer("partition.alpha=0.05")
-    ids, federation = np.arange(20), made.setup.federation
+    made = trainer("shift=label_noise partition.alpha=0.05 engine=loop")
+    clean = trainer("partition.alpha=0.05 engine=loop")
+    ids = np.arange(20)
+    federation = made.setup.federation
     counts, true = (each.clients(ids, "test", 1, 0.0, 0.0).class_counts.numpy() for each in (made, clean))
     labels = everything(federation)["y"].numpy()
     assert counts.tolist() == [np.bincount(labels[federation.train[each]], minlength=10).tolist() for each in ids]
@@ -77,8 +82,10 @@ class OnDemand(RowsView):
 
 @pytest.mark.parametrize("shift", [Rotation(), Noise(), LabelNoise()], ids=repr)
 def test_rows_that_are_read_on_demand_get_the_same_shift(shift):
-    plain, index = images(), np.array([301, 7, 7, 120, 399, 64])
-    in_memory, on_demand = shifted(plain, shift, 0), shifted(replace(plain, rows=OnDemand(plain.rows)), shift, 0)
+    plain = images()
+    index = np.array([301, 7, 7, 120, 399, 64])
+    in_memory = shifted(plain, shift, 0)
+    on_demand = shifted(replace(plain, rows=OnDemand(plain.rows)), shift, 0)
     torch.testing.assert_close(on_demand.rows.take(index), in_memory.rows.take(index), rtol=0, atol=0)
     assert (on_demand.classes == in_memory.classes).all()
 
@@ -89,8 +96,11 @@ def test_a_sequences_noise_spares_the_padding_and_rows_of_no_client():
     clients = {"client": np.array([0, 0, 0, -1]), "client_names": ("a",), "unknown_client": last, "is_test": last}
     data = Dataset.of(rows, Spec("class", (2,), 2, sequential=True), "", **clients)
     noisy = shifted(federate(data, Natural(), Splitting(), 0), Noise(), 0)
-    alone, x = noisy.rows.take(np.array([0]))["x"][0], everything(noisy)["x"]
-    assert torch.equal(x[0, :2], alone) and (alone != 1).all() and not x[0, 2:].any() and (x[3, :4] == 1).all()
+    alone = noisy.rows.take(np.array([0]))["x"][0]
+    x = everything(noisy)["x"]
+    assert torch.equal(x[0, :2], alone) and (alone != 1).all()
+    assert not x[0, 2:].any()
+    assert (x[3, :4] == 1).all()
 
 
 @dataclass(frozen=True)
@@ -128,7 +138,7 @@ def test_refusals(shift, message):
 
 
 def test_a_run_and_a_preview_show_the_levels(cli):
-    assert cli("shift=rotation rounds=1 hydra.run.dir=run")[0] == 0
+    assert cli("shift=rotation rounds=1 local.steps=1 engine=loop hydra.run.dir=run")[0] == 0
     assert cli("shift=rotation hydra.run.dir=look", main=preview.main)[0] == 0
     levels = pd.read_csv("run/clients.csv")["shift"]
     assert levels.value_counts().to_dict() == dict.fromkeys([0, 90, 180, 270], 5)

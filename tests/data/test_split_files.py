@@ -2,6 +2,7 @@
 
 import json
 import pickle
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -9,14 +10,13 @@ import pandas as pd
 import pytest
 
 from fl_experiments import InputError, from_tensors
-from fl_experiments.data.federation import Role
-from fl_experiments.data.roles import Splitting
+from fl_experiments.data.roles import Role, Splitting
 from fl_experiments.data.split_files import split_file
 from fl_experiments.data.splitting import federate
 from fl_experiments.preview import main as preview
 from tests.built_in import Auto, FromFile, Natural, Quantity
 from tests.data.sources.helpers import write
-from tests.helpers import metrics_of, timeless
+from tests.helpers import metrics_of
 
 X, Y = np.arange(60.0), np.arange(60) % 3
 OWN_TEST = from_tensors(X[:6], Y[:6], test=(X[6:9], Y[6:9]))
@@ -61,7 +61,8 @@ SAVED = {
 
 @pytest.mark.parametrize("name", SAVED)
 def test_lists_of_indices(tmp_path, name):
-    np.save(tmp_path / name, SAVED[name]) if name.endswith("npy") else write(tmp_path / name, SAVED[name])
+    save = np.save if name.endswith("npy") else write
+    save(tmp_path / name, SAVED[name])
     split = federate(OWN_TEST, FromFile(path=str(tmp_path / name)), Splitting(0), 0)
     assert (split.names, split.train[0].tolist(), split.train[1].tolist()) == (["0", "1"], [0, 1, 4], [2, 3, 5])
     assert split.test.sizes.sum() == 3
@@ -109,8 +110,7 @@ def test_indices_as_numpy_writes_them_as_text(tmp_path):
 
 
 def test_the_datas_own_validation_rows_replace_the_drawn_ones():
-    dataset = from_tensors(X, Y)
-    dataset = type(dataset)(**vars(dataset) | {"is_val": X >= 50})
+    dataset = replace(from_tensors(X, Y), is_val=X >= 50)
     assert sorted(federate(dataset, Auto(clients=2), Splitting(), 0).val.rows) == [*range(50, 60)]
     with pytest.raises(InputError, match=r"data\.val_fraction does not apply"):
         federate(dataset, Auto(), Splitting(0.3), 0)
@@ -120,17 +120,17 @@ def test_a_preview_and_a_run_export_the_split_that_repeats_the_run(cli):
     rows = "".join(f"{n % 7},{n % 3},{'AB'[n % 2]}\n" for n in range(40))
     write(Path("a.csv"), "x,y,site\n" + rows)
     write(Path("b.csv"), "x,y,site\n9,0,A\n9,1,Z\n9,1,Z\n")
-    data = "data=table data.path=a.csv data.test_path=b.csv data.label=y data.client=site data.label_map={2:1} rounds=1"
+    data = "data=table data.path=a.csv data.test_path=b.csv data.label=y data.client=site data.label_map={2:1}"
+    data += " rounds=1 engine=loop"
     assert cli(data, "hydra.run.dir=look", main=preview)[0] == cli(data, "hydra.run.dir=first")[0] == 0
     assert Path("look/split.csv").read_bytes() == Path("first/split.csv").read_bytes()
     assert cli(data, "partition=file partition.path=look partition.seed=5 hydra.run.dir=again")[0] == 0
-    metrics = timeless(metrics_of(Path("first"))[-1])
-    assert metrics == timeless(metrics_of(Path("again"))[-1])
+    metrics = metrics_of(Path("first"))[-1]
+    assert metrics == metrics_of(Path("again"))[-1]
     # The three test rows have the same input, so either A's is right or the two of the unknown client are.
     own = pd.read_csv("first/clients.csv")["test/accuracy"]
-    assert (own[0], metrics["test/accuracy"]) in [(1, pytest.approx(1 / 3)), (0, pytest.approx(2 / 3))] and own.isna()[
-        1
-    ]
+    assert (own[0], metrics["test/accuracy"]) in [(1, pytest.approx(1 / 3)), (0, pytest.approx(2 / 3))]
+    assert own.isna()[1]
 
 
 def test_sets_of_lists_without_a_split_are_refused(tmp_path):

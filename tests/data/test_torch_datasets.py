@@ -13,6 +13,9 @@ from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset
 
 import fl_experiments as fl
 from fl_experiments import InputError, from_dataset, from_tensors
+from fl_experiments.data.partitions import Iid
+from fl_experiments.data.roles import Splitting
+from fl_experiments.data.splitting import federate
 from fl_experiments.engines import choice
 from tests.helpers import ALL_TRAIN, assert_same_model, metrics_of, result_of, trained, trainer
 
@@ -22,7 +25,7 @@ CLIENT = np.repeat(["a", "b", "c"], [11, 20, 29])
 SHARED = np.random.default_rng()
 
 
-class Made(torch.utils.data.Dataset):
+class FromFunction(torch.utils.data.Dataset):
     """Rows from a function of their number."""
 
     def __init__(self, row, size=60, **attributes):
@@ -37,6 +40,8 @@ class Made(torch.utils.data.Dataset):
 
 
 class Noisy(torch.utils.data.Dataset):
+    """Adds a draw from every kind of generator to a row, and records the draws."""
+
     def __init__(self):
         self.own = torch.Generator()
         self.draws = []
@@ -52,7 +57,8 @@ class Noisy(torch.utils.data.Dataset):
 
 
 def noisy():
-    return from_dataset(Noisy(), client=CLIENT)
+    """Three clients of 5, 8 and 11 rows."""
+    return from_dataset(Subset(Noisy(), range(24)), client=np.repeat(["a", "b", "c"], [5, 8, 11]))
 
 
 def test_plain_rows_train_as_the_same_tensors_do():
@@ -101,24 +107,24 @@ def frozen_front():
 )
 def test_draws_depend_on_no_engine_block_or_thread(keys, model, monkeypatch):
     monkeypatch.setattr(choice, "PYTHON_PRODUCTS", {"stacked": 1, "loop": 1})
-    loop = trained(f"{keys} engine=loop", model=model and model(), data=noisy())
+    data = noisy()
+    loop = trained(f"{keys} engine=loop", model=model and model(), data=data)
     threads = torch.get_num_threads()
     try:
-        stacked = trained(
-            f"{keys} engine=stacked engine.block=2 device.threads=2", model=model and model(), data=noisy()
-        )
+        stacked = trained(f"{keys} engine=stacked engine.block=2 device.threads=2", model=model and model(), data=data)
     finally:
         torch.set_num_threads(threads)
     assert_same_model(stacked, loop)
 
 
-def test_draws_reach_rows_through_views_and_a_task_of_ones_own():
-    class Own(fl.Classification):
-        pass
+class OwnTask(fl.Classification):
+    pass
 
+
+def test_draws_reach_rows_through_views_and_a_task_of_ones_own():
     rows = Noisy()
-    made = trainer(f"{ALL_TRAIN} shift=noise engine=loop", data=from_dataset(rows, client=CLIENT))
-    made.context.task.__class__ = Own
+    task = {"_target_": f"{__name__}.OwnTask"}
+    made = trainer(f"{ALL_TRAIN} shift=noise engine=loop", data=from_dataset(rows, client=CLIENT), task=task)
     rows.draws.clear()
     made.advance(1)
     made.advance(2)
@@ -141,8 +147,9 @@ def test_a_run_resumes_exactly_and_notices_other_transforms(tmp_path):
     run(1, "parts", noisy())
     run(3, "parts", noisy())
     assert metrics_of(tmp_path / "parts")[-1] == metrics_of(tmp_path / "whole")[-1]
-    rows = Made(lambda row: (X[row], Y[row]))
-    run(1, "edited", data := from_dataset(rows))
+    rows = FromFunction(lambda row: (X[row], Y[row]))
+    data = from_dataset(rows, client=CLIENT)
+    run(1, "edited", data)
     rows.row = lambda row: (2 * X[row], Y[row])
     with pytest.raises(InputError, match="content of the data has changed"):
         run(2, "edited", data)
@@ -152,7 +159,8 @@ class TwoInputs(nn.Module):
     def __init__(self):
         super().__init__()
         torch.manual_seed(0)
-        self.words, self.head = nn.Embedding(2, 3), nn.Linear(15, 2)
+        self.words = nn.Embedding(2, 3)
+        self.head = nn.Linear(15, 2)
 
     def forward(self, signal, word):
         return self.head(torch.cat([signal.flatten(1), self.words(word)], 1))
@@ -172,7 +180,7 @@ WORD = torch.arange(60) % 2
     ],
 )
 def test_several_inputs_take_a_step_of_plain_pytorch(row, keys):
-    data = from_dataset(Made(row), client=[0] * 60, **keys)
+    data = from_dataset(FromFunction(row), client=[0] * 60, **keys)
     made = trained(f"{ALL_TRAIN} local.batch_size=60 optimizer.lr=0.5", 1, TwoInputs(), data)
     plain = TwoInputs().double()
     nn.functional.cross_entropy(plain(X.double(), WORD), WORD).backward()
@@ -182,7 +190,7 @@ def test_several_inputs_take_a_step_of_plain_pytorch(row, keys):
 
 def test_the_returned_model_prepares_the_first_of_several_inputs(tmp_path):
     images = X.view(60, 1, 3, 4)
-    data = from_dataset(Made(lambda n: {"signal": images[n], "word": WORD[n], "y": Y[n]}))
+    data = from_dataset(FromFunction(lambda n: {"signal": images[n], "word": WORD[n], "y": Y[n]}), client=CLIENT)
     keys = "rounds=1", "augment.mean=[3]"
     model = fl.run(*keys, model=TwoInputs(), data=data, folder=tmp_path, quiet=True).model
     expected = model.forward(images - 3, WORD)
@@ -203,14 +211,13 @@ def test_ids_stay_whole_and_get_no_noise():
 
 def test_prediction_reads_a_dataset_as_evaluation_does(tmp_path):
     test = Subset(Noisy(), range(30, 60))
-    result = fl.run(
-        "rounds=2", data=from_dataset(Subset(Noisy(), range(30)), test=test), folder=tmp_path / "run", quiet=True
-    )
+    data = from_dataset(Subset(Noisy(), range(30)), test=test)
+    result = fl.run("rounds=2", "partition.clients=2", "engine=loop", data=data, folder=tmp_path / "run", quiet=True)
     found = fl.predict_file(result.folder, test)
     chances = found[["p(0)", "p(1)"]].to_numpy()[np.arange(30), Y[30:]]
     assert -np.log(chances).mean() == pytest.approx(result.metrics["test/loss"], rel=1e-5)
     np.savez(tmp_path / "new.npz", x=X)
-    unlabelled = fl.predict_file(result.folder, Made(lambda n: X[n]))
+    unlabelled = fl.predict_file(result.folder, FromFunction(lambda n: X[n]))
     assert unlabelled.equals(fl.predict_file(result.folder, tmp_path / "new.npz"))
     Image.new("L", (3, 4)).save(tmp_path / "a.png")
     with pytest.raises(InputError, match="whose own code prepared the inputs"):
@@ -218,11 +225,11 @@ def test_prediction_reads_a_dataset_as_evaluation_does(tmp_path):
 
 
 def test_listed_labels_spare_reading_unless_they_are_wrong():
-    rows = Made(lambda n: (torch.zeros(2), n % 3), 3000, targets=[n % 3 for n in range(3000)], classes=[*"xyz"])
+    rows = FromFunction(lambda n: (torch.zeros(2), n % 3), 3000, targets=[n % 3 for n in range(3000)], classes=[*"xyz"])
     data = from_dataset(ConcatDataset([Subset(rows, range(2999, 999, -1)), Subset(rows, [4])]))
     assert len(set(rows.read)) <= 64 and data.classes.tolist() == [n % 3 for n in [*range(2999, 999, -1), 4]]
     assert data.encode([0], None)[1].names == ("x", "y", "z")
-    assert from_dataset(Made(lambda n: (X[n], 1 - Y[n]), targets=Y)).classes.tolist() == (1 - Y).tolist()
+    assert from_dataset(FromFunction(lambda n: (X[n], 1 - Y[n]), targets=Y)).classes.tolist() == (1 - Y).tolist()
     rows.targets[1] = 0
     with pytest.raises(InputError, match=r"train\[1\] gives another class"):
         trainer(data=from_dataset(rows))
@@ -230,9 +237,9 @@ def test_listed_labels_spare_reading_unless_they_are_wrong():
 
 def test_clients_and_groups_by_key_by_attribute_or_by_dataset():
     by_key = from_dataset(
-        Made(lambda n: {"x": X[n], "y": Y[n], "at": CLIENT[n], "id": n // 2}), client="at", group="id"
+        FromFunction(lambda n: {"x": X[n], "y": Y[n], "at": CLIENT[n], "id": n // 2}), client="at", group="id"
     )
-    by_attribute = from_dataset(Made(lambda n: (X[n], Y[n]), at=CLIENT), client="at")
+    by_attribute = from_dataset(FromFunction(lambda n: (X[n], Y[n]), at=CLIENT), client="at")
     by_dataset = from_dataset({name: TensorDataset(X[name == CLIENT], Y[name == CLIENT]) for name in "abc"})
     for data in (by_key, by_attribute, by_dataset):
         assert [data.client_names[number] for number in data.client] == CLIENT.tolist()
@@ -241,7 +248,8 @@ def test_clients_and_groups_by_key_by_attribute_or_by_dataset():
 
 class Pictures(torch.utils.data.Dataset):
     def __init__(self, numbers, transform):
-        self.numbers, self.transform = numbers, transform
+        self.numbers = numbers
+        self.transform = transform
 
     def __len__(self):
         return len(self.numbers)
@@ -252,17 +260,20 @@ class Pictures(torch.utils.data.Dataset):
         return self.transform(Image.fromarray(pixels)), number % 2
 
 
+def split(dataset):
+    return federate(dataset, Iid(clients=2), Splitting(), 0)
+
+
 def test_copies_are_found_behind_different_transforms():
     def plain(image):
         return image.resize((5, 5))
 
     train = Pictures(range(80), lambda image: plain(image.rotate(random.uniform(0, 90))))
-    made = trainer(data=from_dataset(train, test=Pictures(range(80, 100), plain)))
-    assert made.setup.federation.spec.shape == (3, 5, 5)
+    assert split(from_dataset(train, test=Pictures(range(80, 100), plain))).spec.shape == (3, 5, 5)
     with pytest.raises(InputError, match="10 of the 20 test rows are copies"):
-        trainer(data=from_dataset(train, test=Pictures(range(70, 90), plain)))
+        split(from_dataset(train, test=Pictures(range(70, 90), plain)))
     with pytest.raises(InputError, match="10 of the 20 test rows are copies"):
-        trainer(data=from_dataset(Subset(Noisy(), range(50)), test=Subset(Noisy(), range(40, 60))))
+        split(from_dataset(Subset(Noisy(), range(50)), test=Subset(Noisy(), range(40, 60))))
 
 
 def test_a_mask_changes_with_its_image():
@@ -270,7 +281,7 @@ def test_a_mask_changes_with_its_image():
         image = X[n].view(1, 3, 4).flip(-1) if random.random() < 0.5 else X[n].view(1, 3, 4)
         return image, image[0] > 0
 
-    rows, spec = from_dataset(Made(flipped), task="multilabel").encode([0], None)
+    rows, spec = from_dataset(FromFunction(flipped), task="multilabel").encode([0], None)
     batch = rows.draw(np.zeros(20, np.int64), np.arange(20, dtype=np.uint64))
     assert (spec.target, len(batch["y"].unique(dim=0))) == ("multilabel", 2)
     assert torch.equal(batch["y"].bool(), batch["x"].flatten(1) > 0)
@@ -282,25 +293,33 @@ COUNTER = itertools.count()
 @pytest.mark.parametrize(
     ("train", "keys", "message"),
     [
-        (Made(lambda n: (torch.zeros(3 + (n == 501)), n % 2), 999), {}, r"train\[501\]: .* shape \[4\], but .* \[3\]"),
-        (Made(lambda n: (X[n], 1 // (n - 7) % 2)), {}, r"train\[7\] cannot be loaded: ZeroDiv.*test_torch_datasets"),
-        (Made(lambda n: (X[n] / (n != 9), Y[n])), {}, r"train\[9\]: the input 0 must hold finite"),
-        (Made(lambda n: (X[n] + np.random.default_rng().random(), Y[n])), {}, "no run would repeat"),
-        (Made(lambda n: (X[n] + next(COUNTER), Y[n])), {}, "no run would repeat"),
-        (Made(lambda n: (X[n], "a.png", Y[n])), {}, "the entry 1 is a str.*inputs="),
-        (Made(lambda n: {"x": X[n], "kind": Y[n]}), {}, "keys 'x', 'kind'.*label="),
-        (Made(lambda n: (X[n], Y[n]) if n != 5 else X[n]), {}, r"train\[5\] has no entry 1"),
-        (Made(lambda n: (X[n], Y[n], Y[n]) if n == 5 else (X[n], Y[n])), {}, r"train\[5\] has 3 entries"),
-        (Made(lambda n: X[n]), {}, "needs an input beside its label"),
-        (Made(lambda n: (X[n], Y[n]), 0), {}, "has no rows"),
+        (
+            FromFunction(lambda n: (torch.zeros(3 + (n == 501)), n % 2), 999),
+            {},
+            r"train\[501\]: .* shape \[4\], but .* \[3\]",
+        ),
+        (
+            FromFunction(lambda n: (X[n], 1 // (n - 7) % 2)),
+            {},
+            r"train\[7\] cannot be loaded: ZeroDiv.*test_torch_datasets",
+        ),
+        (FromFunction(lambda n: (X[n] / (n != 9), Y[n])), {}, r"train\[9\]: the input 0 must hold finite"),
+        (FromFunction(lambda n: (X[n] + np.random.default_rng().random(), Y[n])), {}, "no run would repeat"),
+        (FromFunction(lambda n: (X[n] + next(COUNTER), Y[n])), {}, "no run would repeat"),
+        (FromFunction(lambda n: (X[n], "a.png", Y[n])), {}, "the entry 1 is a str.*inputs="),
+        (FromFunction(lambda n: {"x": X[n], "kind": Y[n]}), {}, "keys 'x', 'kind'.*label="),
+        (FromFunction(lambda n: (X[n], Y[n]) if n != 5 else X[n]), {}, r"train\[5\] has no entry 1"),
+        (FromFunction(lambda n: (X[n], Y[n], Y[n]) if n == 5 else (X[n], Y[n])), {}, r"train\[5\] has 3 entries"),
+        (FromFunction(lambda n: X[n]), {}, "needs an input beside its label"),
+        (FromFunction(lambda n: (X[n], Y[n]), 0), {}, "has no rows"),
         (DataLoader(TensorDataset(X, Y)), {}, "is a DataLoader"),
         (torch.utils.data.ChainDataset([]), {}, "__len__ and __getitem__"),
         (TensorDataset(X, Y), {"client": [1, 2]}, "each of the 60 rows"),
         (TensorDataset(X, Y), {"test": TensorDataset(X[:, :5], Y)}, r"test\[0\]: .* shape \[5\]"),
         (TensorDataset(X, Y), {"test": (X, Y)}, "use from_tensors"),
         (
-            Made(lambda n: (X[n], Y[n]), targets=Y, classes=["cat", "dog"]),
-            {"test": Made(lambda n: (-X[n], 0), 5, targets=[0] * 5, classes=["dog"])},
+            FromFunction(lambda n: (X[n], Y[n]), targets=Y, classes=["cat", "dog"]),
+            {"test": FromFunction(lambda n: (-X[n], 0), 5, targets=[0] * 5, classes=["dog"])},
             "differ in their attribute classes",
         ),
     ],
@@ -311,8 +330,8 @@ def test_bad_datasets_are_refused_before_training(train, keys, message):
 
 
 def test_a_private_run_does_not_quote_a_rows_error():
-    rows = Made(lambda n: (X[n], Y[n]))
-    made = trainer("privacy=central privacy.noise=1", data=from_dataset(rows))
+    rows = FromFunction(lambda n: (X[n], Y[n]))
+    made = trainer("privacy=central privacy.noise=1 engine=loop", data=from_dataset(rows, client=CLIENT))
     rows.row = lambda n: int("Jane Doe")
     with pytest.raises(InputError, match="ValueError: <private>"):
         made.setup.federation.rows.take(np.arange(1))

@@ -1,10 +1,7 @@
 import dataclasses
 import json
-import os
-from pathlib import Path
 
 import numpy as np
-import pytest
 
 
 def encoded(dataset, train=None):
@@ -24,9 +21,3 @@ def whole(rows):
 def write(path, content):
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
     return path
-
-
-def real(variable="FL_EXPERIMENTS_DATA"):
-    if variable not in os.environ:
-        pytest.skip(f"{variable} does not name the folder of real data")
-    return Path(os.environ[variable])

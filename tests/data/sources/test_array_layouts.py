@@ -61,12 +61,11 @@ def test_idx_files_of_any_name(tmp_path):
 
 @pytest.mark.parametrize("as_cells", [False, True])
 def test_texts_of_matlab_7_3_are_texts(tmp_path, as_cells):
-    import h5py
-
     def codes(words):
         return np.array([[*map(ord, word.ljust(max(map(len, words))))] for word in words], np.uint16).T
 
-    words, path = ["ill", "well", "well", "ill"], tmp_path / "t.mat"
+    words = ["ill", "well", "well", "ill"]
+    path = tmp_path / "t.mat"
     with h5py.File(path, "w", userblock_size=512) as file:
         file["x"] = X.T
         for number, word in enumerate(words):
@@ -161,7 +160,9 @@ def test_matlab_files(tmp_path, content):
 
 
 def test_a_matlab_file_whose_first_axis_is_as_long_as_its_labels(tmp_path):
-    x, y, path = np.arange(21.0).reshape(7, 3), np.arange(7) % 2, tmp_path / "t.mat"
+    x = np.arange(21.0).reshape(7, 3)
+    y = np.arange(7) % 2
+    path = tmp_path / "t.mat"
     io.savemat(path, {"X": x[:3].T, "Y": y[:3]})
     with pytest.raises(InputError, match=r"For the last, set data\.axes=\[1,0\]"):
         arrays(path)

@@ -1,5 +1,6 @@
 import gzip
 import io
+import os
 import pickle
 import struct
 import tarfile
@@ -13,7 +14,7 @@ from fl_experiments.data.sources.digits import digits
 from fl_experiments.data.unseen import read_unseen
 from fl_experiments.errors import InputError
 from tests.built_in import cifar10, cifar100, emnist, fashion_mnist, mnist, svhn, synthetic
-from tests.data.sources.helpers import encoded, real, whole, write
+from tests.data.sources.helpers import encoded, whole, write
 
 
 def test_digits_are_those_of_scikit_learn(tmp_path):
@@ -25,6 +26,14 @@ def test_digits_are_those_of_scikit_learn(tmp_path):
     assert np.array_equal(batch["y"], reference.target)
     np.savez(tmp_path / "new.npz", x=reference.data[:5] / 16)
     assert torch.equal(whole(read_unseen(tmp_path / "new.npz", spec))["x"], batch["x"][:5])
+
+
+def test_each_load_of_the_digits_has_its_own_tensors():
+    first = digits()
+    rows, _ = first.encode(None, None)
+    for column in rows.columns.values():
+        column.zero_()
+    assert digits().fingerprint == first.fingerprint
 
 
 @pytest.mark.parametrize("options", [{"rows": 10}, {}, {"iid": True}])
@@ -62,8 +71,9 @@ def test_idx_files_packed_or_not(tmp_path):
         mnist(tmp_path)
 
 
+@pytest.mark.skipif("FL_EXPERIMENTS_FASHION_MNIST" not in os.environ, reason="no folder with Fashion-MNIST is named")
 def test_fashion_mnist():
-    dataset = fashion_mnist(real("FL_EXPERIMENTS_FASHION_MNIST"))
+    dataset = fashion_mnist(os.environ["FL_EXPERIMENTS_FASHION_MNIST"])
     assert np.bincount(dataset.classes[~dataset.is_test]).tolist() == [6000] * 10
     assert np.bincount(dataset.classes[dataset.is_test]).tolist() == [1000] * 10
 

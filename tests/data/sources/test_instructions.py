@@ -26,8 +26,10 @@ def written(path, rows):
     frame = pd.DataFrame(rows)
     if path.suffix == ".jsonl":
         frame.to_json(path, orient="records", lines=True)
+    elif path.suffix == ".csv":
+        frame.to_csv(path, index=False)
     else:
-        (frame.to_csv if path.suffix == ".csv" else frame.to_parquet)(path, index=False)
+        frame.to_parquet(path, index=False)
     return path
 
 
@@ -40,13 +42,12 @@ def shown(dataset):
     """Each row's tokens, with a star after those that the loss counts."""
     rows, spec = dataset.encode(np.arange(dataset.size), np.zeros(dataset.size, int))
     names = spec.encoding.get("tokens") or words().convert_ids_to_tokens(range(spec.vocabulary))
-    batches = [rows.take(np.array([row])) for row in range(len(rows))]
-    return [
-        " ".join(
-            names[x] + "*" * counted for x, counted in zip(each["x"][0], each["in_response"][0].tolist(), strict=True)
-        )
-        for each in batches
-    ]
+    lines = []
+    for row in range(len(rows)):
+        batch = rows.take(np.array([row]))
+        tokens = zip(batch["x"][0].tolist(), batch["in_response"][0].tolist(), strict=True)
+        lines.append(" ".join(f"{names[token]}*" if is_counted else names[token] for token, is_counted in tokens))
+    return lines
 
 
 @pytest.mark.parametrize(
@@ -211,10 +212,10 @@ def test_the_loss_is_transformers_own_with_the_prompts_ignored(tmp_path, pairs):
     name = with_template(saved("llama", tmp_path / "base"))
     config = f"{pairs} model=hf_causal_lm model.name={name} model.lora.rank=2 device={DEVICE} rounds=1"
     done = run(*config.split(), folder=tmp_path / "run", quiet=True)
-    net, tokenizer = (
-        each.from_pretrained(done.folder / "pretrained") for each in (tf.AutoModelForCausalLM, tf.AutoTokenizer)
-    )
-    losses, counts = [], []
+    net = tf.AutoModelForCausalLM.from_pretrained(done.folder / "pretrained")
+    tokenizer = tf.AutoTokenizer.from_pretrained(done.folder / "pretrained")
+    losses = []
+    counts = []
     for prompt, response in pd.read_csv(tmp_path / "d.csv").to_numpy():
         ids = tokenizer(f"[BEGIN] question {prompt} [END] [BEGIN] is {response} [END]", return_tensors="pt").input_ids
         counts.append(len(response.split()) + 1)

@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 
 from fl_experiments import InputError, from_tensors
-from fl_experiments.data.federation import Role
 from fl_experiments.data.partitions import Iid
-from fl_experiments.data.roles import Splitting
+from fl_experiments.data.roles import Role, Splitting
 from fl_experiments.data.splitting import federate
 from tests.built_in import arrays, table
 from tests.data.sources.helpers import encoded, write

@@ -8,7 +8,8 @@ from PIL import Image
 from fl_experiments.data.unseen import read_unseen
 from fl_experiments.errors import InputError
 from tests.built_in import leaf
-from tests.data.sources.helpers import encoded, real, whole, write
+from tests.data.sources.helpers import encoded, whole, write
+from tests.helpers import real_data
 
 X = {"007": [[1, 200], [3, 4]], "7": [[5, 6]], "idle": []}
 Y = {"007": [0.0, 2.0], "7": [2.0], "idle": []}
@@ -80,7 +81,7 @@ def test_a_fault_names_its_user(tmp_path, entry, message):
 
 
 def test_the_files_of_the_fedprox_authors():
-    path = real() / "fedprox_synthetic/synthetic_1_1_test.json"
+    path = real_data("fedprox_synthetic/synthetic_1_1_test.json")
     dataset, content = leaf(path), json.loads(path.read_text())
     assert np.bincount(dataset.client).tolist() == content["num_samples"]
     assert encoded(dataset)[0]["x"][0].tolist() == pytest.approx(content["user_data"]["f_00000"]["x"][0])

@@ -5,7 +5,8 @@ import torch
 from fl_experiments.data.unseen import read_unseen
 from fl_experiments.errors import InputError
 from tests.built_in import sequences
-from tests.data.sources.helpers import encoded, real, whole, write
+from tests.data.sources.helpers import encoded, whole, write
+from tests.helpers import real_data
 
 STEPS = "who,trial,x,state,kind\nb,1,1,up,p\na,1,10,up,q\nb,1,3,down,p\nb,2,5,up,q\nb,1,2,down,p\n"
 
@@ -62,7 +63,7 @@ def test_an_empty_sequence_is_refused(tmp_path):
 
 
 def test_activity():
-    dataset = sequences(real() / "activity.csv", sequence="trial", label="activity", drop=["seconds"])
+    dataset = sequences(real_data("activity.csv"), sequence="trial", label="activity", drop=["seconds"])
     batch, spec = encoded(dataset)
     assert (dataset.size, spec.shape, spec.outputs, spec.labels_per_step) == (87, (7,), 4, True)
     assert (batch["length"].sum(), batch["length"].min(), batch["length"].max()) == (75_128, 7, 4_638)

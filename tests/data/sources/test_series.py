@@ -10,10 +10,11 @@ from sklearn.metrics import mean_absolute_error, root_mean_squared_error
 
 import fl_experiments as fl
 from fl_experiments import predict
+from fl_experiments.app.run.build_data import build_federation
 from fl_experiments.data.roles import Role
 from fl_experiments.errors import InputError
 from tests.examples import ROOT, blocks, commands
-from tests.helpers import assert_same_model, metrics_of, result_of, trained, trainer
+from tests.helpers import assert_same_model, job, metrics_of, result_of, trained, trainer
 
 KEYS = "data=series data.label=load data.client=site data.window=6 data.horizon=2"
 
@@ -35,37 +36,44 @@ def saved(tmp_path):
     return save
 
 
-def first_targets(overrides, frame, role):
-    federation = trainer(overrides).setup.federation
-    return sorted({*frame["time"].to_numpy()[federation.indices[federation.role == role]].tolist()})
+def first_targets(overrides, frame):
+    """For each role, the times that its windows forecast first."""
+    federation = build_federation(job(overrides).config, torch.device("cpu"))
+    times = frame["time"].to_numpy()[federation.indices]
+    return {role: np.unique(times[federation.role == role]).tolist() for role in Role}
 
 
 @pytest.mark.parametrize("more", ["", "partition=iid partition.clients=3 data.server_fraction=0.3 seed=4"])
 def test_a_window_has_the_role_of_the_period_of_all_its_targets(saved, more):
-    overrides = f"{saved(table())} {more}"
-    assert first_targets(overrides, table(), Role.VAL) == [36, 37, 38]
-    assert first_targets(overrides, table(), Role.TEST) == [*range(40, 49)]
-    assert first_targets(overrides, table(), Role.UNUSED) == [35, 39]
+    times = first_targets(f"{saved(table())} {more}", table())
+    assert times[Role.VAL] == [36, 37, 38]
+    assert times[Role.TEST] == [*range(40, 49)]
+    assert times[Role.UNUSED] == [35, 39]
 
 
 def test_no_client_trains_on_a_time_at_which_another_is_scored(saved):
     frame = table().query("site == 'a' or time < 40")
-    assert max(first_targets(saved(frame), frame, Role.TRAIN)) == 34
-    assert min(first_targets(saved(frame), frame, Role.TEST)) == 40
-    assert min(first_targets(f"{saved(frame)} data.cuts=each", frame, Role.TEST)) == 32
+    overrides = saved(frame)
+    times = first_targets(overrides, frame)
+    assert max(times[Role.TRAIN]) == 34
+    assert min(times[Role.TEST]) == 40
+    assert min(first_targets(f"{overrides} data.cuts=each", frame)[Role.TEST]) == 32
     left_out = f"{saved(table(), 'all.csv')} data.holdout_clients=[b]"
-    assert first_targets(left_out, table(), Role.HOLDOUT) == [*range(40, 49)]
+    assert first_targets(left_out, table())[Role.HOLDOUT] == [*range(40, 49)]
 
 
 @pytest.mark.parametrize("more", ["model=lstm data.scale=client", "partition=iid partition.clients=3"])
 def test_later_values_change_no_weight(saved, more):
+    def weights(name):
+        return trained(f"{saved(frame, name)} {more} engine=loop", rounds=1).model.weights
+
     frame = table().assign(kind=["x", "x", "y", "y"] * 25)
-    before = trained(f"{saved(frame)} {more}")
+    before = weights("d.csv")
     frame.loc[frame["time"] >= 36, ["load", "heat", "kind"]] = [1e4, -70, "z"]
     frame.loc[frame["time"] == 47, "load"] = np.nan
-    assert torch.equal(trained(f"{saved(frame, 'later.csv')} {more}").model.weights, before.model.weights)
+    assert torch.equal(weights("later.csv"), before)
     frame.loc[frame["time"] == 35, "load"] += 1
-    assert not torch.equal(trained(f"{saved(frame, 'past.csv')} {more}").model.weights, before.model.weights)
+    assert not torch.equal(weights("past.csv"), before)
 
 
 def test_both_engines_agree(saved):
@@ -75,7 +83,7 @@ def test_both_engines_agree(saved):
 @pytest.mark.parametrize(("more", "kind"), [("model=lstm", "test"), ("algo=local data.scale=client", "test/personal")])
 def test_the_scores_are_those_of_predict_and_of_the_last_value_in_the_datas_units(cli, saved, more, kind):
     frame = table()
-    assert cli(saved(frame), more, "data.label=[load,heat] rounds=2 hydra.run.dir=run")[0] == 0
+    assert cli(saved(frame), more, "data.label=[load,heat] rounds=2 engine=loop hydra.run.dir=run")[0] == 0
     ends = range(40, 49)
     found = []
     for end in ends:
@@ -94,10 +102,10 @@ def test_the_scores_are_those_of_predict_and_of_the_last_value_in_the_datas_unit
 
 def test_windows_across_a_gap_or_a_missing_label_are_not_used(saved):
     gap = table().query("time != 20")
-    assert first_targets(saved(gap), gap, Role.TRAIN) == [*range(6, 19), *range(27, 35)]
-    assert len(first_targets(f"{saved(gap)} data.gaps=ignore", gap, Role.TRAIN)) == 28
+    assert first_targets(saved(gap), gap)[Role.TRAIN] == [*range(6, 19), *range(27, 35)]
+    assert len(first_targets(f"{saved(gap)} data.gaps=ignore", gap)[Role.TRAIN]) == 28
     missing = table().assign(load=lambda frame: frame["load"].mask(frame["time"] == 20))
-    assert first_targets(saved(missing, "m.csv"), missing, Role.TRAIN) == [*range(6, 19), *range(27, 35)]
+    assert first_targets(saved(missing, "m.csv"), missing)[Role.TRAIN] == [*range(6, 19), *range(27, 35)]
 
 
 @pytest.mark.parametrize(
@@ -113,7 +121,7 @@ def test_windows_across_a_gap_or_a_missing_label_are_not_used(saved):
 def test_dates_are_steps(saved, step, form, key):
     stamps = pd.date_range("2024-03-30", periods=50, freq=step, tz="Europe/Berlin").strftime(form)
     overrides = f"{saved(table().assign(time=stamps.repeat(2)))} {key}"
-    assert first_targets(overrides, table(), Role.TRAIN) == [*range(6, 35)]
+    assert first_targets(overrides, table())[Role.TRAIN] == [*range(6, 35)]
 
 
 @pytest.mark.parametrize(
@@ -138,13 +146,14 @@ def test_dates_are_steps(saved, step, form, key):
     ],
 )
 def test_refusals(saved, change, more, message):
+    frame = change(table()) if change else table()
     with pytest.raises(InputError, match=message):
-        trainer(f"{saved(change(table()) if change else table())} {more}")
+        trainer(f"{saved(frame)} engine=loop {more}")
 
 
 def test_the_servers_windows_lie_in_the_training_period(saved):
     for more in ("algo=fltrust", "data.server_fraction=0.5 partition=iid partition.clients=2"):
-        assert max(first_targets(f"{saved(table())} {more}", table(), Role.SERVER)) < 35
+        assert max(first_targets(f"{saved(table())} {more}", table())[Role.SERVER]) < 35
 
 
 def test_a_run_resumes_exactly_and_predict_refuses_a_flawed_last_window(cli, saved):
@@ -166,7 +175,7 @@ def test_a_run_resumes_exactly_and_predict_refuses_a_flawed_last_window(cli, sav
 def test_a_run_does_not_start_from_weights_that_trained_on_its_test_period(cli, saved):
     keys = f"{saved(table())} model=lstm engine=loop"
     assert cli(keys, "rounds=1 hydra.run.dir=first")[0] == 0
-    assert trainer(f"{keys} init_from=first data.test_fraction=0.1")
+    trainer(f"{keys} init_from=first data.test_fraction=0.1")  # a later test period is accepted
     for overrides in (keys, keys.replace("window=6", "window=4")):
         with pytest.raises(InputError, match=r"Lower data\.test_fraction"):
             trainer(f"{overrides} init_from=first data.test_fraction=0.5")
@@ -176,17 +185,18 @@ def test_nor_from_weights_whose_last_targets_reach_into_it(cli, saved):
     keys = f"{saved(table())} model=lstm engine=loop data.horizon=6 data.val_fraction=0"
     assert cli(keys, "rounds=1 hydra.run.dir=first")[0] == 0  # its last window forecasts the steps 34 to 39
     for overrides in (keys, keys.replace("window=6", "window=4")):
-        assert trainer(f"{overrides} init_from=first")
+        trainer(f"{overrides} init_from=first")  # the same test period is accepted
         with pytest.raises(InputError, match=r"Lower data\.test_fraction"):
             trainer(f"{overrides} init_from=first data.test_fraction=0.22")
 
 
 def test_the_docs_example_beats_the_last_value(cli):
-    exec(blocks(page := ROOT / "docs/forecasting.md", "python")[0], {})
-    train, forecast, sweep = (shlex.split(line)[3:] for line in commands(page))
+    page = ROOT / "docs/sequences.md"
+    exec(blocks(page, "python")[0], {})
+    train, forecast, sweep = (shlex.split(line)[3:] for line in commands(page) if "load.csv" in line)
     assert "naive_rmse" in cli(train, "eval.every=20")[1]
     metrics = result_of(Path("outputs/load"))["metrics"]
     assert metrics["test/rmse"] < metrics["test/naive_rmse"] / 2
     found = pd.read_csv(io.StringIO(cli(forecast, main=predict.main)[1])).query("site == 'south'")
     assert found["load"].to_numpy() == pytest.approx(80 + 10 * np.sin(2 * np.pi * np.arange(16, 19) / 24), abs=3)
-    assert "RMSE of the last value" in cli(sweep, "rounds=1 local.steps=1 engine=loop")[1]
+    assert "RMSE of the last value" in cli(sweep, "rounds=1 local.steps=1 engine=loop hydra.launcher.processes=1")[1]

@@ -7,7 +7,8 @@ import torch
 from fl_experiments.data.unseen import read_unseen
 from fl_experiments.errors import InputError
 from tests.built_in import table
-from tests.data.sources.helpers import encoded, real, whole, write
+from tests.data.sources.helpers import encoded, whole, write
+from tests.helpers import real_data
 
 ROWS = "site,x,colour,y\na,1,red,0\na,3,blue,1\nb,10,red,0\nb,14,red,1\nb,,green,1\na,1000,red,0\n"
 
@@ -115,7 +116,7 @@ def test_bad_settings_name_their_key(path, options, message):
 
 
 def test_heart_disease_needs_no_other_setting():
-    dataset = table(real() / "heart.csv", label="num", client="hospital")
+    dataset = table(real_data("heart.csv"), label="num", client="hospital")
     batch, spec = encoded(dataset)
     assert (spec.target, spec.outputs, spec.shape) == ("class", 5, (13,))
     assert np.bincount(dataset.client).tolist() == [303, 294, 123, 200]

@@ -6,7 +6,8 @@ import tokenizers
 from fl_experiments.data.unseen import read_unseen
 from fl_experiments.errors import InputError
 from tests.built_in import text
-from tests.data.sources.helpers import encoded, real, whole, write
+from tests.data.sources.helpers import encoded, whole, write
+from tests.helpers import real_data
 
 
 def test_characters_are_ranked_by_their_count_in_training_rows(tmp_path):
@@ -56,6 +57,6 @@ def test_a_table_is_not_mistaken_for_lines(tmp_path):
 
 
 def test_banking77():
-    folder = real() / "banking77"
+    folder = real_data("banking77")
     dataset = text(folder / "train.csv", folder / "test.csv", text="text", label="category", tokenizer="words")
     assert (dataset.size, dataset.is_test.sum(), encoded(dataset)[1].outputs) == (13_083, 3_080, 77)

@@ -1,6 +1,5 @@
 """A label for each word: from lists and from CoNLL, scored as seqeval scores it."""
 
-import json
 import shlex
 
 import numpy as np
@@ -34,18 +33,19 @@ SENTENCES = [
 
 def as_lists(path, sentences=SENTENCES):
     rows = pd.DataFrame(sentences, columns=["tokens", "ner_tags"]).assign(site=lambda rows: rows.index % 2)
-    rows.to_csv(path, index=False) if path.suffix == ".csv" else rows.to_json(path, orient="records", lines=True)
+    if path.suffix == ".csv":
+        rows.to_csv(path, index=False)
+    else:
+        rows.to_json(path, orient="records", lines=True)
     return path
 
 
 def as_conll(path, sentences=SENTENCES, line="{word} NN {tag}", head=""):
-    lines = (
-        "".join(
-            line.format(number=n, word=word, tag=tag) + "\n" for n, (word, tag) in enumerate(zip(*each, strict=True), 1)
-        )
-        for each in sentences
-    )
-    path.write_text(head + "\n".join(lines))
+    blocks = []
+    for words, tags in sentences:
+        numbered = enumerate(zip(words, tags, strict=True), 1)
+        blocks.append("".join(line.format(number=n, word=word, tag=tag) + "\n" for n, (word, tag) in numbered))
+    path.write_text(head + "\n".join(blocks))
     return path
 
 
@@ -98,7 +98,7 @@ def test_scores_predictions_the_export_and_resuming(tmp_path):
     run(*config, "rounds=1", folder=tmp_path / "parts", quiet=True)
     run(f"resume={tmp_path / 'parts'}", "rounds=2", quiet=True)
     assert metrics_of(tmp_path / "parts") == metrics_of(tmp_path / "whole")
-    assert json.loads((ended.folder / "result.json").read_text())["select"]["metric"] == "val/entity_f1"
+    assert ended.result["select"]["metric"] == "val/entity_f1"
 
     found = predict_file(ended.folder, as_conll(tmp_path / "new.conll", held, "{word}")).groupby("sequence")
     assert found["word"].agg(list).tolist() == [words for words, _ in held]
@@ -137,6 +137,7 @@ def test_the_docs_example(cli, tmp_path):
     ],
 )
 def test_refusals(tmp_path, content, more, message):
-    (path := tmp_path / ("d.jsonl" if "{" in content else "d.conll")).write_text(content)
+    path = tmp_path / ("d.jsonl" if "{" in content else "d.conll")
+    path.write_text(content)
     with pytest.raises(InputError, match=message):
         trainer(f"data=text data.path={path} partition=iid partition.clients=2 {more}")
