@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.csv
 
 from fl_experiments.data.dataset import Dataset
-from fl_experiments.data.files.folders import SPLIT_WORDS, name_unused
+from fl_experiments.data.files.folders import SPLIT_WORDS, warn_unused
 from fl_experiments.data.files.index_lists import COLUMNS, is_table_of_rows, read_index_lists
 from fl_experiments.data.files.limits import check_limit
 from fl_experiments.data.files.quoting import brief, quoted
@@ -225,7 +225,7 @@ def _read_table(path: Path) -> _Listing:
         raise InputError(
             f"{path} has no column 'row'. Give that name to the column of row indices, or remove the other columns."
         )
-    name_unused(path, "columns", others)
+    warn_unused(path, "columns", others)
     codes, names = _read_clients(table, column["client"] or "client")
 
     rows = np.arange(len(table), dtype=float)

@@ -1,1 +1,1 @@
-"""Readers of the files that users have. Each kind of file has its folder, and what they share stands here."""
+"""Readers of the files that users have. Each kind of file has a subpackage, and the shared code is here."""

@@ -20,20 +20,26 @@ def cache_folder() -> Path:
 
 
 def fetch(name: str, address: str, checksums: Mapping[str, str], mirrors: Sequence[str] = ()) -> Path:
-    """The cache's folder `name`, holding each file of `checksums` (MD5 or SHA-256) from under `address`.
+    """Download the files of a data set unless they are cached, and return their folder.
 
-    If that fails or gives other content, the `mirrors` are tried in turn.
+    Args:
+        name: The folder's name in the cache.
+        address: The URL to which each file's name is appended.
+        checksums: The MD5 or SHA-256 of each file, by its name.
+        mirrors: Addresses to try in turn if a download fails or has another checksum.
     """
     folder = cache_folder() / name
     for file, checksum in checksums.items():
+        if (folder / file).exists():
+            continue
         failures = []
-        for each in (address, *mirrors):
+        for server in (address, *mirrors):
             try:
-                if not (folder / file).exists():
-                    _download(each + file, folder / file, checksum)
+                _download(server + file, folder / file, checksum)
+                break
             except (OSError, http.client.HTTPException) as error:
-                failures.append(f"{each}{file} ({error})")
-        if len(failures) > len(mirrors):
+                failures.append(f"{server}{file} ({error})")
+        else:
             raise InputError(
                 f"Could not download {', nor '.join(failures)}. Put {', '.join(checksums)} from {address} "
                 f"into {folder}, or into any folder that you name with data.path."

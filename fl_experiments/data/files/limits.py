@@ -1,4 +1,4 @@
-"""Sizes that lie above real use. Beyond them a file is refused at once, before it fills the memory."""
+"""Size limits, well above real use. A file that exceeds one is refused before it fills the memory."""
 
 from fl_experiments.errors import InputError
 

@@ -7,13 +7,13 @@ from fl_experiments.errors import suggest
 
 HIDDEN = "<private>"
 LONGEST = 60
-"""The characters of one text that a message shows."""
+"""A message shows at most this many characters of one text."""
 _hidden = False  # not a context variable, since the readers' threads must see it too
 
 
 @contextmanager
 def cells_hidden(hidden: bool) -> Iterator[None]:
-    """While this holds, no message or log line shows a cell of the data."""
+    """If `hidden`, no message or log line within this context shows a cell of the data."""
     global _hidden
     before = _hidden
     _hidden = hidden
@@ -29,22 +29,25 @@ def are_cells_hidden() -> bool:
 
 
 def listed(names: Sequence[object], count: int = 8) -> str:
-    """The first few names of files, columns or arrays, in quotes."""
-    return ", ".join(f"'{str(name)[:LONGEST]}'" for name in names[:count]) + (", ..." if len(names) > count else "")
+    """The first few names of files, columns or arrays, in quotes. Names are shown even if the data is private."""
+    shown = [f"'{str(name)[:LONGEST]}'" for name in names[:count]]
+    if len(names) > count:
+        shown.append("...")
+    return ", ".join(shown)
 
 
 def brief(cells: Sequence[object], count: int = 8) -> str:
-    """The first few cells in quotes, such as labels or the ids of clients."""
+    """The first few cells in quotes, such as labels or the ids of clients; or HIDDEN if the data is private."""
     return unless_hidden(listed(cells, count))
 
 
 def quoted(cell: object) -> str:
-    """One cell in quotes."""
+    """One cell in quotes, or HIDDEN if the data is private."""
     return brief([cell])
 
 
 def unless_hidden(text: str) -> str:
-    """A text that may hold cells, such as a parser's message."""
+    """A text that may hold cells, such as a parser's message; or HIDDEN if the data is private."""
     return HIDDEN if _hidden else text
 
 

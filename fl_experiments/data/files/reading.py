@@ -10,6 +10,7 @@ import os
 import re
 import unicodedata
 import zipfile
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -33,17 +34,19 @@ def is_pattern(path: Path) -> bool:
 
 
 def existing(path: PathLike | None, key: str = "data.path") -> Path:
-    """The path, which is refused under the name `key` if it is not set or does not exist."""
+    """The path with `~` expanded. It is refused under the name `key` if it is not set or does not exist."""
     if path is None:
         raise InputError(f"{key} is not set. Add {key}=FILE.")
-    found = Path(path).expanduser()
-    if is_pattern(found):
-        if not any(glob.iglob(str(found), recursive=True)):  # noqa: PTH207 (the pattern may be absolute)
-            raise InputError(f"{key}: no file matches {found}. Check the pattern.")
-    elif not found.exists():
-        beside = sorted(entry.name for entry in found.parent.iterdir()) if found.parent.is_dir() else []
-        raise InputError(f"{key}: {found} does not exist. {suggest(found.name, beside) if beside else ''}".strip())
-    return found
+    path = Path(path).expanduser()
+    if is_pattern(path):
+        if not any(glob.iglob(str(path), recursive=True)):  # noqa: PTH207 (the pattern may be absolute)
+            raise InputError(f"{key}: no file matches {path}. Check the pattern.")
+    elif not path.exists():
+        message = f"{key}: {path} does not exist."
+        if path.parent.is_dir() and (siblings := sorted(entry.name for entry in path.parent.iterdir())):
+            message += " " + suggest(path.name, siblings)
+        raise InputError(message)
+    return path
 
 
 class Paths(dict[str, Path]):
@@ -62,7 +65,7 @@ def paths_by_split(
     server_path: PathLike | None,
     marks: bool | None,
 ) -> Paths:
-    """The `data` keys of these names, checked."""
+    """Check the `data` keys of these names. An empty path says that the data's own rows of that split are unwanted."""
     paths = Paths(train=existing(path))
     paths.marks = marks
     for split, given in (("val", val_path), ("test", test_path)):
@@ -81,7 +84,7 @@ def paths_by_split(
     return paths
 
 
-def _split_name(path: Path) -> tuple[str, str]:
+def _stem_and_suffix(path: Path) -> tuple[str, str]:
     if idx := re.fullmatch(r"(.*)[-.]idx\d-ubyte(?:\.gz)?", path.name):  # as MNIST's files are named
         return idx[1], ".idx"
     stem, suffix = os.path.splitext(path.name)  # noqa: PTH122 (pathlib is slow for thousands of files)
@@ -90,12 +93,12 @@ def _split_name(path: Path) -> tuple[str, str]:
 
 def suffix_of(path: Path) -> str:
     """The extension in lower case, looking past that of a compressed file."""
-    return _split_name(path)[1].lower()
+    return _stem_and_suffix(path)[1].lower()
 
 
 def stem_of(path: Path) -> str:
     """The name without the extension, and without that of a compressed file."""
-    return _split_name(path)[0]
+    return _stem_and_suffix(path)[0]
 
 
 @contextmanager
@@ -116,14 +119,19 @@ def read_bytes(path: Path) -> bytes | bytearray:
     """The content of a file, unpacked if it is gzip, bzip2 or xz."""
     with reading(path, "a file"), path.open("rb") as file:
         check_limit(path.stat().st_size, "bytes", path)
-        if not any(re.match(start, file.peek(10)) for start in _UNPACKERS):
-            return file.read(path.stat().st_size) + file.read()  # A known size saves a copy, and a pipe has none.
-        return unpacked(file, path)
+        if _unpacker(file):
+            return unpacked(file, path)
+        return file.read(path.stat().st_size) + file.read()  # A known size saves a copy, and a pipe has none.
+
+
+def _unpacker(file: Any) -> Any:
+    """The function that opens a compressed file, chosen by its first bytes; None if it is not compressed."""
+    return next((unpack for start, unpack in _UNPACKERS.items() if re.match(start, file.peek(10))), None)
 
 
 def unpacked(file: Any, path: Path) -> bytearray:
     """The content of an open gzip, bzip2 or xz file. `path` names it in messages."""
-    unpack = next((unpack for start, unpack in _UNPACKERS.items() if re.match(start, file.peek(10))), gzip.open)
+    unpack = _unpacker(file) or gzip.open  # which raises an error for any other content
     content = bytearray()
     stream = unpack(file)
     while chunk := stream.read(1 << 24):
@@ -135,13 +143,7 @@ def unpacked(file: Any, path: Path) -> bytearray:
 def read_text(path: Path, encoding: str | None = None) -> str:
     """The file's text, with "\\n" for every line ending. Without an `encoding`, it is detected."""
     content = read_bytes(path)
-    given = encoding
-    is_ascii = content.isascii() and 0 not in content
-    encoding = given or ("utf-8" if is_ascii else detect_encoding(content))
-    if encoding == "cp1252" and not given and not content.decode(errors="ignore").isascii():
-        encoding = "utf-8"  # Some of it is UTF-8, so it is damaged, and another encoding would garble the rest.
-    if encoding == "cp1252" and not given:
-        log.warning("%s is not valid UTF-8 and is read as Windows-1252. If that is wrong, set data.encoding.", path)
+    encoding = encoding or _encoding_of(content, path)
     try:
         text = content.decode(encoding).lstrip("\ufeff").rstrip("\x1a")
     except LookupError:
@@ -159,6 +161,17 @@ def read_text(path: Path, encoding: str | None = None) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
 
 
+def _encoding_of(content: bytes | bytearray, path: Path) -> str:
+    if content.isascii() and 0 not in content:
+        return "utf-8"
+    encoding = detect_encoding(content)
+    if encoding == "cp1252":
+        if not content.decode(errors="ignore").isascii():
+            return "utf-8"  # Some of it is UTF-8, so it is damaged, and another encoding would garble the rest.
+        log.warning("%s is not valid UTF-8 and is read as Windows-1252. If that is wrong, set data.encoding.", path)
+    return encoding
+
+
 def plain(text: str) -> str:
     """The text trimmed, with composed accents and ordinary spaces, so that texts that look the same are equal."""
     return unicodedata.normalize("NFC", text).replace("\u00a0", " ").replace("\u200b", "").strip()
@@ -170,25 +183,25 @@ def check_archive(path: Path) -> None:
         check_limit(sum(entry.file_size for entry in archive.infolist()), "bytes", f"{path}, once unpacked")
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    found = dict(pairs)
-    if len(found) < len(pairs):
-        keys = [key for key, _ in pairs]
-        repeated = next(key for key in keys if keys.count(key) > 1)
+def _dict_with_unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    result = dict(pairs)
+    if len(result) < len(pairs):
+        counts = Counter(key for key, _ in pairs)
+        repeated = next(key for key, count in counts.items() if count > 1)
         raise ValueError(f"the key {quoted(repeated)} appears twice in one object")
-    return found
+    return result
 
 
 def json_values(text: str, path: Path, **options: Any) -> Iterator[tuple[int, Any]]:
     """Each top-level value with the line on which it starts: one for JSON, many for JSON Lines."""
-    decoder = json.JSONDecoder(object_pairs_hook=_without_repeats, **options)
-    content = re.compile(r"\S")
+    decoder = json.JSONDecoder(object_pairs_hook=_dict_with_unique_keys, **options)
+    non_space = re.compile(r"\S")
     line = 1
     start = 0
     end = 0
-    while found := content.search(text, end):
-        line += text.count("\n", start, found.start())
-        start = found.start()
+    while match := non_space.search(text, end):
+        line += text.count("\n", start, match.start())
+        start = match.start()
         try:
             value, end = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:

@@ -10,7 +10,7 @@ import torch
 
 from fl_experiments.data.dataset import LEFT_OUT, Dataset, Spec, content_of, fingerprint
 from fl_experiments.data.files.arrays.parts import read_inputs, read_parts
-from fl_experiments.data.files.arrays.rows import ArrayRows, Part, channels_first
+from fl_experiments.data.files.arrays.rows import ArrayPart, ArrayRows, channels_first
 from fl_experiments.data.files.reading import PathLike, paths_by_split
 from fl_experiments.data.keys import ColumnRoles, LabelKeys, key_groups, refuse_set
 from fl_experiments.data.masks import MaskKeys, WithMasks, read_array_masks, values_from_zero
@@ -53,7 +53,7 @@ def arrays(
 
 
 def _with_masks(
-    parts: Sequence[Part],
+    parts: Sequence[ArrayPart],
     roles: ColumnRoles,
     keys: MaskKeys,
     input: str | None,
@@ -104,7 +104,7 @@ def from_array_rows(
     return Dataset(len(rows), encode, fingerprint(mark, "standardised"), **per_row)
 
 
-def _encoding(train: Part, white: int, axes: Sequence[int] | None, input: str | None = None) -> dict[str, Any]:
+def _encoding(train: ArrayPart, white: int, axes: Sequence[int] | None, input: str | None = None) -> dict[str, Any]:
     """What a model saves, so that a new file is read as the training arrays were."""
     encoding: dict[str, Any] = {"source": "arrays", "white": white, "axes": axes and list(axes)}
     if train.matlab_axis:
@@ -114,7 +114,7 @@ def _encoding(train: Part, white: int, axes: Sequence[int] | None, input: str | 
     return encoding
 
 
-def _membership(parts: Sequence[Part], keys: LabelKeys) -> dict[str, Any]:
+def _membership(parts: Sequence[ArrayPart], keys: LabelKeys) -> dict[str, Any]:
     sizes = [len(part.x) for part in parts]
     clients = [part.client for part in parts]
     per_row = membership(sizes, clients, parts[0].place, keys, [part.split for part in parts])
@@ -133,7 +133,7 @@ def _white(x: np.ndarray, leading: int) -> int:
 
 
 def clips(
-    parts: Sequence[Part], keys: LabelKeys, per_step: bool | None, axes: Sequence[int] | None, mirror: bool
+    parts: Sequence[ArrayPart], keys: LabelKeys, per_step: bool | None, axes: Sequence[int] | None, mirror: bool
 ) -> Dataset:
     """Sequences from `x` of rows × time × ..., with any `length`."""
     places = [part.place for part in parts]
@@ -168,7 +168,7 @@ def clips(
     return from_array_rows(rows, spec, keys.scale_targets, per_row, classes)
 
 
-def _lengths(part: Part) -> np.ndarray:
+def _lengths(part: ArrayPart) -> np.ndarray:
     if part.x.ndim < 2 or not part.x.size:
         raise InputError(f"{part.place}: x must be rows × time × ..., not {part.x.shape}. Or use data=arrays.")
     steps = part.x.shape[1]

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fl_experiments.data.dataset import Dataset
-from fl_experiments.data.files.folders import SPLIT_WORDS, name_unused, split_of
+from fl_experiments.data.files.folders import SPLIT_WORDS, split_of, warn_unused
 from fl_experiments.data.files.reading import PathLike, existing, reading
 from fl_experiments.data.files.tables import cells
 from fl_experiments.data.files.tables.column_marks import by_split_column
@@ -83,12 +83,12 @@ def hf(
     if text is None:
         tokens.refuse(f"{path} is not read as texts")
         refuse_set(conversation, f"{path} is not read as texts")
-    name_unused(path, "splits", others, "data.val_split and data.test_split name the ones to score on.")
+    warn_unused(path, "splits", others, "data.val_split and data.test_split name the ones to score on.")
     tables = by_split_column(with_indices(tables), roles.names, named_columns(choices), marks)
     if image is not None:
         if image not in pictures:
             raise InputError(f"{path} has no column of images '{image}' (data.image). {suggest(image, pictures)}")
-        name_unused(path, "columns of images", [name for name in pictures if name != image])
+        warn_unused(path, "columns of images", [name for name in pictures if name != image])
         files = {f"{path} ({name})": splits[name].with_format("arrow")[:][image] for name in names.values()}
         return _from_images(tables, files, roles, image_keys)
     tables = [tidy(table) for table in tables]

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from fl_experiments.data.dataset import Dataset, Spec, with_encoding
-from fl_experiments.data.files.arrays.rows import ArrayRows, Part, has_channels_last
+from fl_experiments.data.files.arrays.rows import ArrayPart, ArrayRows, has_channels_last
 from fl_experiments.data.files.arrays.users import UserReader, user_files
 from fl_experiments.data.files.folders import files_by_split, walk
 from fl_experiments.data.files.reading import PathLike, paths_by_split
@@ -83,7 +83,7 @@ def _image_folders(place: str) -> list[Path]:
 
 
 def _from_numbers(
-    splits: dict[str, list[Part]],
+    splits: dict[str, list[ArrayPart]],
     places: dict[str, Path],
     keys: LabelKeys,
     classes: int | None,
@@ -119,7 +119,7 @@ def _channels_last(stored: tuple[int, ...], wanted: Sequence[int] | None, place:
     return shape if has_channels_last(shape) else None
 
 
-def _labels(users: list[Part]) -> np.ndarray:
+def _labels(users: list[ArrayPart]) -> np.ndarray:
     for user in users:
         if user.y is None:
             raise InputError(
@@ -152,7 +152,9 @@ class _ReshapedRows:
         return np.moveaxis(values, -1, 1) if self.has_channels_last else values
 
 
-def _rows(users: list[Part], y: np.ndarray | None, shape: Sequence[int] | None, encoding: dict[str, Any]) -> ArrayRows:
+def _rows(
+    users: list[ArrayPart], y: np.ndarray | None, shape: Sequence[int] | None, encoding: dict[str, Any]
+) -> ArrayRows:
     stored = users[0].x.shape[1:]
     places = [user.place for user in users]
     check_shapes([user.x.shape[1:] for user in users], places)
@@ -166,14 +168,14 @@ def _rows(users: list[Part], y: np.ndarray | None, shape: Sequence[int] | None, 
     return ArrayRows(xs, places, y, white=encoding["white"] if is_moved else 1, lazy=lazy)
 
 
-def _texts(users: list[Part]) -> list[str]:
+def _texts(users: list[ArrayPart]) -> list[str]:
     for user in users:
         if user.x.dtype != object:
             raise InputError(f"{user.place}: x must hold only numbers, or one text for each row. Remove the rest.")
     return [text for user in users for text in user.x.tolist()]
 
 
-def _as_table(users: list[Part], place: Path, split: str, roles: ColumnRoles, quoted: bool) -> Table:
+def _as_table(users: list[ArrayPart], place: Path, split: str, roles: ColumnRoles, quoted: bool) -> Table:
     """The users' texts as a table. With `quoted`, labels get quotes, so that a space or "?" is a class and no gap."""
     columns = {"text": _texts(users), "user": [user.client for user in users for _ in range(len(user.x))]}
     if roles.label:

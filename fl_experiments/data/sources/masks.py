@@ -9,7 +9,7 @@ import numpy as np
 
 from fl_experiments.data.dataset import Dataset, Spec, content_of
 from fl_experiments.data.files.folders import File, files_by_split, walk
-from fl_experiments.data.files.images.masks import is_mask, paired, read_masks
+from fl_experiments.data.files.images.masks import is_mask, pair_with_masks, read_masks
 from fl_experiments.data.files.images.pictures import IMAGE_ENCODING
 from fl_experiments.data.files.reading import PathLike, Paths, paths_by_split
 from fl_experiments.data.files.tables import cells
@@ -78,7 +78,7 @@ def _pictures(files: list[File]) -> list[File]:
 
 
 def _from_folders(paths: Paths, roles: ColumnRoles) -> tuple[Pairs, dict[str, Any]]:
-    by_split = {split: paired(files) for split, files in files_by_split(paths, _pictures, "images").items()}
+    by_split = {split: pair_with_masks(files) for split, files in files_by_split(paths, _pictures, "images").items()}
     names = [np.array([client for *_, client in pairs]) for pairs in by_split.values()]
     clients = [of_split if all(of_split) else None for of_split in names]
     if clients[0] is None and any(names[0]):

@@ -17,11 +17,11 @@ from fl_experiments.data.dataset import LEFT_OUT, Dataset, Spec, content_of, fin
 from fl_experiments.data.files.folders import as_clients, files_by_split, with_suffix
 from fl_experiments.data.files.reading import Paths, plain, suffix_of
 from fl_experiments.data.files.tables.formats import holds_tables, read_table
-from fl_experiments.data.files.tables.joining import joined
+from fl_experiments.data.files.tables.joining import concat_tables
 from fl_experiments.data.files.tables.labels import Labels, read_clients, read_labels
 from fl_experiments.data.files.tables.table import Table, as_names, with_indices
 from fl_experiments.data.files.text import conll
-from fl_experiments.data.files.text.conversations import parsed
+from fl_experiments.data.files.text.conversations import parse_literal
 from fl_experiments.data.files.text.tokens import (
     BEGIN,
     END,
@@ -83,7 +83,7 @@ def from_conll(paths: Paths, file_format: FileFormat, text: object, roles: Colum
     tables = []
     for (split, files), clients in zip(by_split.items(), as_clients(by_split).values(), strict=True):
         parts = [conll.read_conll(file.path, file_format, word, label, labelled=True) for file in files]
-        table = joined(parts, str(paths.get(split, paths["train"])), [conll.WORDS, conll.LABELS])
+        table = concat_tables(parts, str(paths.get(split, paths["train"])), [conll.WORDS, conll.LABELS])
         tables.append(replace(table, split=split, clients=clients, file_format=file_format))
     saved = {"word_column": word, "conll_suffix": suffix_of(by_split["train"][0].path)}
     return from_words(with_indices(tables), conll.WORDS, replace(roles, label=conll.LABELS), tokens, **saved)
@@ -151,7 +151,7 @@ def _lists(table: Table, column: object, key: str) -> list[list[str]]:
 
 
 def _parse_list(cell: Any) -> Any:
-    return parsed(cell) if isinstance(cell, str) and cell.startswith("[") else cell
+    return parse_literal(cell) if isinstance(cell, str) and cell.startswith("[") else cell
 
 
 def _drop_empty_sentences(table: Table, column: str) -> Table:

@@ -10,10 +10,11 @@ from fl_experiments.errors import InputError
 log = logging.getLogger(__name__)
 
 
-def shown_axis(shapes: Iterable[tuple[tuple[int, ...], tuple[int, ...]]]) -> int | None:
+def axis_of_examples(shapes: Iterable[tuple[tuple[int, ...], tuple[int, ...]]]) -> int | None:
     """The axis of the examples, 0 or -1, given the shapes of inputs and their labels. None if they do not settle it."""
-    shown = {axes[0] for x, y in shapes if len(axes := _fitting_axes(x, y)) == 1}
-    return shown.pop() if len(shown) == 1 else None
+    fits = (_fitting_axes(x, y) for x, y in shapes)
+    certain = {axes[0] for axes in fits if len(axes) == 1}
+    return certain.pop() if len(certain) == 1 else None
 
 
 def examples_first(x: np.ndarray, y: np.ndarray | None, usual: int | None, place: str) -> np.ndarray:
@@ -30,11 +31,15 @@ def examples_first(x: np.ndarray, y: np.ndarray | None, usual: int | None, place
             f"count the examples. For the first, set data.axes=[{rest},{x.ndim - 1}]. For the last, set "
             f"data.axes=[{x.ndim - 1},{rest}]."
         )
-    if x.ndim < 2 or (axes[0] if len(axes) == 1 else usual) != -1:
+    axis = axes[0] if len(axes) == 1 else usual
+    if x.ndim < 2 or axis != -1:
         return x
     log.info("%s: x has the shape %s, and its last axis is taken for the rows.", place, x.shape)
     return np.moveaxis(x, -1, 0)
 
 
 def _fitting_axes(x: tuple[int, ...], y: tuple[int, ...]) -> list[int]:
-    return [axis for axis in (0, -1) if len(x) > 1 and x[axis] in y[:1] + y[-1:]]
+    """Which of the first and the last axis of the shape `x` are as long as the first or the last of `y`."""
+    if len(x) < 2 or not y:
+        return []
+    return [axis for axis in (0, -1) if x[axis] in (y[0], y[-1])]

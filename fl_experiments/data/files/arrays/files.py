@@ -4,6 +4,7 @@ import math
 import pickle
 import zipfile
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -42,14 +43,15 @@ def read_arrays(path: Path) -> dict[str, Any]:
 
 
 def read_idx(path: Path) -> np.ndarray:
-    """The bytes in a file of MNIST's format."""
+    """The array of bytes in a file of MNIST's format."""
     return parse_idx(read_bytes(path), path)
 
 
 def parse_idx(content: bytes | bytearray, path: Path) -> np.ndarray:
     """The array in the content of an idx file."""
-    start = 4 + 4 * int.from_bytes(content[3:4])
-    shape = [int.from_bytes(content[at : at + 4]) for at in range(4, start, 4)]
+    dimensions = int.from_bytes(content[3:4])
+    start = 4 + 4 * dimensions
+    shape = [int.from_bytes(content[offset : offset + 4]) for offset in range(4, start, 4)]
     if content[:3] != bytes((0, 0, 8)) or len(content) != start + math.prod(shape):
         raise InputError(f"{path} is cut short, or is not an idx file of bytes. Fetch it again.")
     return np.frombuffer(content, np.uint8, offset=start).reshape(shape)
@@ -63,9 +65,8 @@ def read_numpy(path: Path) -> dict[str, Any]:
         if is_pickle:  # pickle.dump and ndarray.dump write such files, and np.load opens them.
             return {stem_of(path): unpickle(read_bytes(path), path)}
         if suffix_of(path) == ".npy":
-            return {
-                stem_of(path): _array_or_objects(partial(np.load, path, mmap_mode="r"), partial(path.open, "rb"), path)
-            }
+            array = _array_or_objects(partial(np.load, path, mmap_mode="r"), partial(path.open, "rb"), path)
+            return {stem_of(path): array}
         with np.load(path, allow_pickle=False) as arrays:
             check_limit(sum(entry.file_size for entry in arrays.zip.infolist()), "bytes", f"{path}, once unpacked")
             return {
@@ -80,9 +81,11 @@ def _array_or_objects(load: Callable[[], Any], open_npy: Callable[[], Any], path
         return load()
     except ValueError:
         with open_npy() as file:
-            is_first_version = np.lib.format.read_magic(file) == (1, 0)
-            read = np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
-            if not read(file)[2].hasobject:
+            if np.lib.format.read_magic(file) == (1, 0):
+                *_, dtype = np.lib.format.read_array_header_1_0(file)
+            else:
+                *_, dtype = np.lib.format.read_array_header_2_0(file)
+            if not dtype.hasobject:
                 raise
             return unpickle(file.read(), path)
 
@@ -92,18 +95,17 @@ def as_array(value: Any, place: str) -> np.ndarray:
     if hasattr(value, "toarray"):
         check_limit(value.shape[0] * value.shape[1], "values", place)
         return value.toarray()
-    try:
+    with suppress(ValueError):  # rows of different shapes
         array = value if isinstance(value, np.ndarray) else np.array(value)
-        array = np.array(array.tolist()) if array.dtype == object else array
-    except ValueError:
-        array = np.array(None)
-    if array.dtype == object:
-        raise InputError(
-            f"{place} cannot be read as an array. Object arrays must hold numbers or texts, in rows of one shape. "
-            "If it has a cell for each client, save each client's x and y in a file of its own, and name their folder. "
-            "If it holds sequences, pad them to one length, and give their lengths in an array 'length'."
-        )
-    return array
+        if array.dtype == object:
+            array = np.array(array.tolist())
+        if array.dtype != object:
+            return array
+    raise InputError(
+        f"{place} cannot be read as an array. Object arrays must hold numbers or texts, in rows of one shape. "
+        "If it has a cell for each client, save each client's x and y in a file of its own, and name their folder. "
+        "If it holds sequences, pad them to one length, and give their lengths in an array 'length'."
+    )
 
 
 def open_hdf5(path: Path) -> Any:
@@ -122,11 +124,10 @@ def _read_hdf5(path: Path) -> dict[str, Any]:
     if holds_users(path):
         raise InputError(f"{path} holds the rows of each user, as LEAF, FLUTE and TFF save them. Use data=leaf.")
     with open_hdf5(path) as file, reading(path, "HDF5"):
-        found = {
-            name: each for name, each in leaves(file, separator="/") if not name.startswith("#")
-        }  # MATLAB's own entries
-        check_limit(sum(each.nbytes for each in found.values()), "bytes", f"{path}, once unpacked")
-        return {name: _hdf5_values(each) for name, each in found.items()}
+        # Names that start with # are MATLAB's bookkeeping.
+        datasets = {name: dataset for name, dataset in leaves(file, separator="/") if not name.startswith("#")}
+        check_limit(sum(dataset.nbytes for dataset in datasets.values()), "bytes", f"{path}, once unpacked")
+        return {name: _hdf5_values(dataset) for name, dataset in datasets.items()}
 
 
 def _hdf5_values(stored: Any) -> Any:
@@ -136,8 +137,11 @@ def _hdf5_values(stored: Any) -> Any:
         columns = np.atleast_2d(stored[()]).T.astype("<u2")
         return np.array([column.tobytes().decode("utf-16-le").rstrip() for column in columns])
     if kind in (b"cell", "cell"):
-        return np.array([np.squeeze(_hdf5_values(stored.file[each]).T) for each in stored[()].ravel()], object)
-    return (stored.asstr() if stored.dtype.kind in "OS" else stored)[()]
+        items = (_hdf5_values(stored.file[reference]) for reference in stored[()].ravel())
+        return np.array([np.squeeze(item.T) for item in items], object)
+    if stored.dtype.kind in "OS":
+        return stored.asstr()[()]
+    return stored[()]
 
 
 def _read_matlab(path: Path) -> dict[str, Any]:
@@ -148,12 +152,12 @@ def _read_matlab(path: Path) -> dict[str, Any]:
             return {name: np.squeeze(array.T) for name, array in _read_hdf5(path).items()}
         shapes = [shape for _, shape, kind in matlab.whosmat(path) if kind != "sparse"]
         check_limit(sum(map(math.prod, shapes)), "values", path)
-        found = matlab.loadmat(path, simplify_cells=True)
-    arrays = {name: array for name, array in leaves(found, separator="/") if not name.startswith("__")}
-    return {  # MATLAB pads texts to one length.
-        name: np.char.rstrip(array) if isinstance(array, np.ndarray) and array.dtype.kind == "U" else array
-        for name, array in arrays.items()
-    }
+        content = matlab.loadmat(path, simplify_cells=True)
+    arrays = {name: array for name, array in leaves(content, separator="/") if not name.startswith("__")}
+    for name, array in arrays.items():
+        if isinstance(array, np.ndarray) and array.dtype.kind == "U":  # MATLAB pads texts to one length.
+            arrays[name] = np.char.rstrip(array)
+    return arrays
 
 
 def _read_text_array(path: Path) -> np.ndarray:
@@ -161,12 +165,16 @@ def _read_text_array(path: Path) -> np.ndarray:
     table = read_table(path, FileFormat(header_row=0), [])
     if table.is_sparse:
         raise InputError(f"{path} is a LIBSVM file, which this source does not read. Use data=table.")
-    first = [column[0].as_py() for column in table.columns.values()]
     parsed = {name: cells.numbers(table, name) for name in table.columns}
-    has_header = any(words[0] and not words[1:].any() for _, words in parsed.values())
-    if has_header or (len(first) > 2 and first == [*map(str, range(len(first)))]):
+    word_masks = [is_word for _, is_word in parsed.values()]
+
+    first_row = [column[0].as_py() for column in table.columns.values()]
+    has_word_above_numbers = any(is_word[0] and not is_word[1:].any() for is_word in word_masks)
+    counts_up = len(first_row) > 2 and first_row == [str(number) for number in range(len(first_row))]  # as pandas does
+    if has_word_above_numbers or counts_up:
         raise InputError(f"{path} starts with names of columns. Use data=table, and name the label in data.label.")
-    if len(parsed) == 1 and parsed["1"][1].any():
-        return cells.texts(table, "1").to_numpy(zero_copy_only=False).astype(str)
+
+    if len(parsed) == 1 and word_masks[0].any():
+        return cells.texts(table, next(iter(parsed))).to_numpy(zero_copy_only=False).astype(str)
     fix = "Correct it, or use data=table, which reads categories."
-    return np.stack([cells.checked_numbers(table, name, fix, each) for name, each in parsed.items()], axis=1)
+    return np.stack([cells.checked_numbers(table, name, fix, parsed[name]) for name in parsed], axis=1)

@@ -18,8 +18,11 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, eq=False)
-class Part:
-    """The arrays of one split or one user. `x` may be anything that takes a sorted index, such as a dataset of HDF5."""
+class ArrayPart:
+    """The arrays of one split or one user, which `place` names in messages.
+
+    `x` may be anything that takes a sorted index, such as a dataset of HDF5.
+    """
 
     place: str
     x: Any
@@ -38,6 +41,10 @@ class Part:
     """The axis that counts the examples in the data's MATLAB files, 0 or -1. In `x` they are on the first."""
     doubt: str | None = None
     """The message about an unused array that seems to name subjects."""
+
+
+ROW_FIELDS = ("x", "y", "client", "length", "group")
+"""The fields of an `ArrayPart` that hold data for each row."""
 
 
 def has_channels_last(shape: tuple[int, ...]) -> bool:
@@ -74,7 +81,8 @@ class ArrayRows(Rows):
 
     def __post_init__(self) -> None:
         self.starts = np.cumsum([0, *map(len, self.xs)])
-        shapes = [x.shape[1 if self.lengths is None else 2 :] for x in self.xs]
+        leading_axes = 1 if self.lengths is None else 2
+        shapes = [x.shape[leading_axes:] for x in self.xs]
         check_shapes(shapes, self.places)
         self.shape: tuple[int, ...] = shapes[0]
 
@@ -82,28 +90,41 @@ class ArrayRows(Rows):
         return int(self.starts[-1])
 
     def take(self, index: np.ndarray) -> Batch:
-        wanted, order = np.unique(index, return_inverse=True)
-        steps = None if self.lengths is None else np.arange(self.lengths[index].max()) < self.lengths[wanted, None]
-        x = np.zeros((*(wanted.shape if steps is None else steps.shape), *self.shape), np.float32)
-        owner = np.searchsorted(self.starts, wanted, side="right") - 1
-        for part in np.unique(owner):
-            span = slice(*np.searchsorted(owner, (part, part + 1)))
-            rows = wanted[span] - self.starts[part]
-            place = self.places[part]
-            with reading(place, "arrays"):
-                values = self.xs[part][rows] if steps is None else self.xs[part][rows, : steps.shape[1]]
-            if steps is not None:
-                values[~steps[span, : values.shape[1]]] = 0
-            scale = self.white if values.dtype.kind in "iu" else 1
-            with np.errstate(over="ignore"):  # Reported by the check that follows.
-                values = values.astype(np.float32) if values.dtype.kind == "f" else values
-            x[span, : values.shape[1]] = finite_floats(values, place, rows=rows) / scale
+        rows, order = np.unique(index, return_inverse=True)
+        x = self._read(rows)
         batch = {"x": x[order]}
         if self.y is not None:
             batch["y"] = self.y[index, : x.shape[1]] if self.per_step else self.y[index]
         if self.lengths is not None:
             batch["length"] = self.lengths[index]
         return {name: torch.from_numpy(np.ascontiguousarray(column)) for name, column in batch.items()}
+
+    def _read(self, rows: np.ndarray) -> np.ndarray:
+        """The inputs of these sorted rows, as float32. Sequences are padded with zeros to the longest."""
+        if self.lengths is None:
+            is_step = None
+            x = np.zeros((len(rows), *self.shape), np.float32)
+        else:
+            is_step = np.arange(self.lengths[rows].max()) < self.lengths[rows, None]
+            x = np.zeros((*is_step.shape, *self.shape), np.float32)
+
+        array_of_row = np.searchsorted(self.starts, rows, side="right") - 1
+        for array in np.unique(array_of_row):
+            span = slice(*np.searchsorted(array_of_row, (array, array + 1)))
+            rows_in_array = rows[span] - self.starts[array]
+            place = self.places[array]
+            with reading(place, "arrays"):
+                if is_step is None:
+                    values = self.xs[array][rows_in_array]
+                else:
+                    values = self.xs[array][rows_in_array, : is_step.shape[1]]
+                    values[~is_step[span, : values.shape[1]]] = 0
+            if values.dtype.kind == "f":
+                with np.errstate(over="ignore"):  # Reported by `finite_floats`.
+                    values = values.astype(np.float32)
+            scale = self.white if values.dtype.kind in "iu" else 1
+            x[span, : values.shape[1]] = finite_floats(values, place, rows=rows_in_array) / scale
+        return x
 
     def loaded(self) -> Rows:
         """The same rows as tensors in memory, unless they are to stay on disk."""
@@ -112,6 +133,8 @@ class ArrayRows(Rows):
     def fingerprint(self, *more: Any) -> str:
         """A hash of the values, which this also checks, and of `more`. Of rows on disk, only a sample is read."""
         rows = np.unique(np.linspace(0, len(self) - 1, 64).astype(np.int64)) if self.lazy else np.arange(len(self))
-        size = len(rows) * math.prod(self.shape) * (1 if self.lengths is None else int(self.lengths.max()))
-        chunks = np.array_split(rows, min(len(rows), 1 + size // 10_000_000))
-        return fingerprint(*(fingerprint(self.take(chunk)["x"]) for chunk in chunks), self.y, self.lengths, *more)
+        steps = 1 if self.lengths is None else int(self.lengths.max())
+        value_count = len(rows) * steps * math.prod(self.shape)
+        chunks = np.array_split(rows, min(len(rows), 1 + value_count // 10_000_000))
+        hashes = [fingerprint(self.take(chunk)["x"]) for chunk in chunks]
+        return fingerprint(*hashes, self.y, self.lengths, *more)

@@ -50,17 +50,22 @@ def decoded_once(decode: Decode, shape: tuple[int, ...], identity: Callable[[], 
     if pixels is None:
         count = min(count, psutil.virtual_memory().available // 4 // row_bytes)
         pixels = np.empty((count, *shape[1:]), np.uint8)
-        for rows, part in _on_all_cores(decode, count):
+        for rows, part in _decode_on_all_cores(decode, count):
             pixels[rows] = part
     if count < shape[0]:
         log.info(
             "%s of %s images are decoded anew whenever they are used. All would take %.3g GB, and %s is %.3g.",
-            *(f"{shape[0] - count:,}", f"{shape[0]:,}", math.prod(shape) / 1e9, BUDGET_VARIABLE, budget / 1e9),
+            f"{shape[0] - count:,}",
+            f"{shape[0]:,}",
+            math.prod(shape) / 1e9,
+            BUDGET_VARIABLE,
+            budget / 1e9,
         )
     return pixels
 
 
 def _budget() -> int:
+    """The bytes that the cache may hold."""
     text = os.environ.get(BUDGET_VARIABLE) or DEFAULT_GB
     with suppress(ValueError):
         if 0 <= float(text) < math.inf:
@@ -69,21 +74,23 @@ def _budget() -> int:
 
 
 def _on_disk(decode: Decode, shape: tuple[int, ...], name: str, version: str, budget: int) -> np.ndarray:
+    """The images, mapped from their file in the cache. It is written first if it is missing."""
     folder = cache_folder() / "decoded_images"
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     file = folder / f"{name}-{version}.pixels"
     size = math.prod(shape)
-    if not _holds(file, size):
+    if not _is_complete(file, size):
         with FileLock(folder / "lock"):  # of jobs that start together, one decodes and the others wait
-            if not _holds(file, size):
+            if not _is_complete(file, size):
                 _make_room(folder, name, budget - size)
                 _write(decode, shape[0], file)
     with suppress(OSError):  # the cache may be read-only
-        os.utime(file, ns=(time.time_ns(),) * 2)  # the system's own stamp is too coarse to order two quick uses
+        now = time.time_ns()  # the system's own stamp is too coarse to order two quick uses
+        os.utime(file, ns=(now, now))
     return np.asarray(np.memmap(file, np.uint8, "r", shape=shape))
 
 
-def _holds(file: Path, size: int) -> bool:
+def _is_complete(file: Path, size: int) -> bool:
     return file.exists() and file.stat().st_size >= size
 
 
@@ -100,7 +107,7 @@ def _write(decode: Decode, count: int, file: Path) -> None:
     partial = file.with_name("part")
     try:
         with partial.open("wb") as out:
-            for _, part in _on_all_cores(decode, count):
+            for _, part in _decode_on_all_cores(decode, count):
                 out.write(part.data)
             out.flush()
             os.fsync(out.fileno())  # or a crash could leave a file of the right size that holds zeros
@@ -109,7 +116,7 @@ def _write(decode: Decode, count: int, file: Path) -> None:
         partial.unlink(missing_ok=True)
 
 
-def _on_all_cores(decode: Decode, count: int) -> Iterator[tuple[range, np.ndarray]]:
+def _decode_on_all_cores(decode: Decode, count: int) -> Iterator[tuple[range, np.ndarray]]:
     """The first `count` rows in order, a few at a time.
 
     Small images spend most of their time in Python, so processes decode them where forking is safe.
@@ -124,10 +131,8 @@ def _on_all_cores(decode: Decode, count: int) -> Iterator[tuple[range, np.ndarra
     else:
         pool = ThreadPoolExecutor(workers)
     try:
-        parts = pool.map(decode, tasks)
-        yield from zip(
-            tasks, tqdm(parts, "Decoding images", len(tasks), leave=False, disable=None, delay=1), strict=True
-        )
+        parts = tqdm(pool.map(decode, tasks), "Decoding images", len(tasks), leave=False, disable=None, delay=1)
+        yield from zip(tasks, parts, strict=True)
     finally:
         pool.shutdown(cancel_futures=True)
 

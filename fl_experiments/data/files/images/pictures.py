@@ -12,7 +12,7 @@ import torch
 from PIL import Image, ImageOps
 
 from fl_experiments.data.dataset import fingerprint
-from fl_experiments.data.files.folders import name_unused, walk
+from fl_experiments.data.files.folders import File, walk, warn_unused
 from fl_experiments.data.files.images.cache import decoded_once
 from fl_experiments.data.files.limits import check_limit
 from fl_experiments.data.files.reading import reading
@@ -23,7 +23,7 @@ FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 """Pillow may open only these. Otherwise it would hand a PostScript file to an interpreter, whatever its extension."""
 SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm", ".pbm")
 IMAGE_ENCODING = {"source": "images", "white": 255}
-DECODING = 1
+DECODER_VERSION = 1
 """Raise this when a file decodes to other pixels than before, so that cached ones are not used."""
 
 Locate = Callable[[int], tuple[str, Path | bytes]]
@@ -32,13 +32,18 @@ Locate = Callable[[int], tuple[str, Path | bytes]]
 
 def find_images(folder: Path) -> list[Path]:
     """Every image under the folder, in the order of their paths. Hidden files and folders do not count."""
+    images, others = list_images(folder)
+    warn_unused(folder, "files", [file.path.name for file in others])
+    return [file.path for file in images]
 
-    files = [file.path for file in walk(folder)]
-    others = [file for file in files if file.suffix.lower() not in SUFFIXES]
-    name_unused(folder, "files", [file.name for file in others])
-    if len(others) == len(files):
+
+def list_images(folder: Path) -> tuple[list[File], list[File]]:
+    """The image files under the folder, and its other files. A folder without images is refused."""
+    files = walk(folder)
+    images = [file for file in files if file.path.suffix.lower() in SUFFIXES]
+    if not images:
         raise InputError(f"{folder} holds no images. Their names must end in {', '.join(SUFFIXES)}.")
-    return [file for file in files if file.suffix.lower() in SUFFIXES]
+    return images, [file for file in files if file.path.suffix.lower() not in SUFFIXES]
 
 
 class ImageRows(Rows):
@@ -47,47 +52,59 @@ class ImageRows(Rows):
     lazy = True
 
     def __init__(self, count: int, locate: Locate, y: np.ndarray | None, size: Any, channels: int | None) -> None:
+        """`size` is a side or [height, width]. Without it, the first image's size is taken.
+
+        Without `channels`, there is one if a sample of the images is grey, and otherwise there are three.
+        """
         self.count = count
         self.locate = locate
         self.y = y
         self.sample = np.unique(np.linspace(0, count - 1, 32).astype(np.int64))
-        sides = self._open(0).size[::-1] if size is None else list(size) if np.iterable(size) else [size, size]
+        if size is None:
+            first = self._open(0)
+            sides = [first.height, first.width]
+        else:
+            sides = list(size) if np.iterable(size) else [size, size]
         if len(sides) != 2 or not all(isinstance(side, int) and 0 < side <= 16384 for side in sides):
             raise InputError(f"data.size must be a side or [height, width], from 1 to 16384 pixels, not {size}.")
-        channels = channels or (1 if all(self._open(row).mode == "L" for row in self.sample) else 3)
+        if not channels:
+            are_grey = all(self._open(row).mode == "L" for row in self.sample)
+            channels = 1 if are_grey else 3
         self.shape = (channels, sides[0], sides[1])
         check_limit(len(self.sample) * math.prod(self.shape), "values", "A batch of images", "Set a smaller data.size.")
-        self.kept = np.empty((0, *self.shape), np.uint8)
+        self._cached_pixels = np.empty((0, *self.shape), np.uint8)
         """The bytes of the first rows. The others are decoded when they are taken."""
 
     def __len__(self) -> int:
         return self.count
 
     def _open(self, row: Any) -> Image.Image:
+        """The image upright, in 8-bit grey or RGB."""
         place, file = self.locate(int(row))
-        with (
-            reading(place, "an image"),
-            Image.open(io.BytesIO(file) if isinstance(file, bytes) else file, "r", FORMATS) as raw,
-        ):
+        source = io.BytesIO(file) if isinstance(file, bytes) else file
+        with reading(place, "an image"), Image.open(source, formats=FORMATS) as raw:
             image = ImageOps.exif_transpose(raw)
             if image.mode == "F":
                 raise InputError(f"{place} holds floats, whose range is unknown. Use data=arrays for such images.")
             if image.mode.startswith("I"):  # Pillow would clip 16 bits to 8, not scale them.
                 return Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
-            return image.convert("L") if image.mode in ("1", "L", "LA") else image.convert("RGBA").convert("RGB")
+            if image.mode in ("1", "L", "LA"):
+                return image.convert("L")
+            return image.convert("RGBA").convert("RGB")  # Pillow warns if a palette with transparency skips RGBA.
 
-    def _decoded(self, rows: range | np.ndarray) -> np.ndarray:
+    def _decode(self, rows: range | np.ndarray) -> np.ndarray:
         channels, height, width = self.shape
+        mode = "L" if channels == 1 else "RGB"
         pixels = np.empty((len(rows), *self.shape), np.uint8)
         for out, row in zip(pixels, rows, strict=True):
-            image = ImageOps.fit(self._open(row).convert("L" if channels == 1 else "RGB"), (width, height))
+            image = ImageOps.fit(self._open(row).convert(mode), (width, height))
             out[:] = np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
         return pixels
 
     def cached(self) -> "ImageRows":
         """These rows, after all that fit the cache's budget have been decoded."""
-        self.kept = decoded_once(self._decoded, (self.count, *self.shape), self._identity)
-        self.lazy = len(self.kept) < self.count
+        self._cached_pixels = decoded_once(self._decode, (self.count, *self.shape), self._identity)
+        self.lazy = len(self._cached_pixels) < self.count
         return self
 
     def with_labels(self, y: np.ndarray) -> "ImageRows":
@@ -106,20 +123,23 @@ class ImageRows(Rows):
                 states.append(fingerprint(file))
             else:
                 with reading(place, "an image"):
-                    found = file.stat()
-                states.append((found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns))
-        return fingerprint(repr((places, self.shape))), fingerprint(repr((states, DECODING, Image.__version__)))
+                    stat = file.stat()
+                states.append((stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
+        return fingerprint(repr((places, self.shape))), fingerprint(repr((states, DECODER_VERSION, Image.__version__)))
 
     def take(self, index: np.ndarray) -> Batch:
-        is_kept = index < len(self.kept)
-        if is_kept.all():
-            pixels = self.kept.take(index, axis=0)
+        is_cached = index < len(self._cached_pixels)
+        if is_cached.all():
+            pixels = self._cached_pixels.take(index, axis=0)
         else:
             pixels = np.empty((len(index), *self.shape), np.uint8)
-            pixels[is_kept] = self.kept[index[is_kept]]
-            pixels[~is_kept] = self._decoded(index[~is_kept])
-        x = torch.from_numpy(np.divide(pixels, 255, dtype=np.float32))
-        return {"x": x} | ({} if self.y is None else {"y": torch.from_numpy(self.y[index])})
+            pixels[is_cached] = self._cached_pixels[index[is_cached]]
+            pixels[~is_cached] = self._decode(index[~is_cached])
+        batch = {"x": torch.from_numpy(np.divide(pixels, 255, dtype=np.float32))}
+        if self.y is not None:
+            batch["y"] = torch.from_numpy(self.y[index])
+        return batch
 
     def fingerprint(self, *more: Any) -> str:
+        """A hash of a sample of the images, and of `more`."""
         return fingerprint(self.take(self.sample)["x"], *more)

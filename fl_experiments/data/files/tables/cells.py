@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Collection
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -19,20 +18,28 @@ GAPS = ["", "NA", "na", "N/A", "n/a", "NaN", "nan", "NAN", "NULL", "?", "<NA>", 
 NUMERIC_GAPS = [*GAPS, "null", "Null", "None", "none", "-", "--", "–", "—", "."]
 """The spellings of a missing value among numbers. They are more than GAPS, since "none" is a common category."""
 BOOLEANS = ["TRUE", "True", "FALSE", "False"]
-SPACERS = " '’\u00a0\u202f"
+_THOUSANDS_SPACERS = " '’\u00a0\u202f"
+_OTHER_MARK = {".": ",", ",": "."}
 NUMBER = {
-    mark: rf"^[+-]?((\d+|[1-9]\d{{0,2}}([{other}{SPACERS}]\d{{3}})+)([{mark}]\d*)?|[{mark}]\d+)([eE][+-]?\d+)?%?$"
-    r"|^(?i:[+-]?inf(inity)?)$"
-    for mark, other in (".,", ",.")
+    mark: (
+        rf"^[+-]?((\d+|[1-9]\d{{0,2}}([{other}{_THOUSANDS_SPACERS}]\d{{3}})+)([{mark}]\d*)?|[{mark}]\d+)"
+        r"([eE][+-]?\d+)?%?$"
+        r"|^(?i:[+-]?inf(inity)?)$"
+    )
+    for mark, other in _OTHER_MARK.items()
 }
 """The pattern of a number for each decimal mark. The other mark, or a space, may group thousands."""
+Numbers = tuple[np.ndarray, np.ndarray]
+"""What `numbers` gives: the values, and which cells are words."""
 
 
 def is_text(kind: pa.DataType) -> bool:
+    """Whether this is any of Arrow's string types."""
     return pa.types.is_string(kind) or pa.types.is_large_string(kind) or pa.types.is_string_view(kind)
 
 
 def is_list(kind: pa.DataType) -> bool:
+    """Whether this is any of Arrow's list types."""
     return pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
 
 
@@ -58,11 +65,12 @@ def texts(table: Table, name: str) -> pa.Array:
 def categories(table: Table, name: str, gaps: Collection[str] = GAPS) -> pa.Array:
     """The cells as categories, with "" for each of the `gaps`. 1 and 1.0 are the same; 007 and 7 are not."""
     cells = texts(table, name).dictionary_encode()
-    spellings = ["" if cell in gaps else _plain_spelling(cell) for cell in cells.dictionary.to_pylist()]
+    spellings = ["" if cell in gaps else category_name(cell) for cell in cells.dictionary.to_pylist()]
     return pa.array(spellings, pa.large_string()).take(cells.indices)
 
 
-def _plain_spelling(cell: str) -> str:
+def category_name(cell: str) -> str:
+    """The one spelling of a category: `1` for `1.0`, and `true` for `TRUE`."""
     if whole := re.fullmatch(r"(-?\d+)[.,]0{1,2}", cell):
         return whole[1]
     return cell.lower() if cell in BOOLEANS else cell
@@ -78,39 +86,63 @@ def distinct(cells: pa.Array) -> list[str]:
     return sorted(pc.unique(cells).to_pylist())
 
 
-def numbers(table: Table, name: str) -> tuple[np.ndarray, np.ndarray]:
-    """The cells as float64 with NaN where there is no number, and which of those are words rather than gaps."""
+def numbers(table: Table, name: str) -> Numbers:
+    """The cells as float64, with NaN where there is no number; and which cells are words rather than gaps."""
     column = table.columns[name]
+    no_words = np.zeros(len(column), bool)
     if pa.types.is_integer(column.type) or pa.types.is_floating(column.type):
-        return column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False), np.zeros(len(column), bool)
-    cells = texts(table, name)
-    given = DECIMAL_MARKS[table.file_format.decimal]
-    likely = given or table.likely_decimal
-    if (gaps := pc.is_in(cells, pa.array(NUMERIC_GAPS, cells.type))).true_count:
-        cells = _without(cells, gaps)
-    if likely == "." or not pc.match_substring(cells, ".").true_count:
-        with suppress(pa.ArrowInvalid):
-            bare = pc.replace_substring(cells, ",", ".") if likely == "," else cells
-            bare[:100].cast(pa.float64())  # Arrow fails slowly on a whole column of words.
-            return bare.cast(pa.float64()).to_numpy(zero_copy_only=False), np.zeros(len(cells), bool)
+        return column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False), no_words
+
+    cells = _with_null_gaps(texts(table, name))
+    given_mark = DECIMAL_MARKS[table.file_format.decimal]
+    if (values := _parse_plain(cells, given_mark or table.likely_decimal)) is not None:
+        return values, no_words
+
     coded = cells.dictionary_encode()  # Patterns are slow, so each spelling is parsed once.
-    spellings = pc.replace_substring_regex(coded.dictionary, r"^(-?)[$€£¥]\s?|[ \x{a0}]?[$€£¥]$", r"\1")
-    spellings = pc.replace_substring_regex(pc.replace_substring(spellings, "−", "-"), r"[ \x{a0}]%$", "%")
-    parsed = {mark: _parse(spellings, mark).take(coded.indices) for mark in given or ".,"}
-    values = _choose_reading(table, name, {mark: each.to_numpy(zero_copy_only=False) for mark, each in parsed.items()})
+    spellings = _without_currency(coded.dictionary)
+    readings = {
+        mark: _parse_formatted(spellings, mark).take(coded.indices).to_numpy(zero_copy_only=False)
+        for mark in given_mark or ".,"
+    }
+    values = _choose_reading(table, name, readings)
     return values, mask(cells.is_valid()) & np.isnan(values)
 
 
-def _without(cells: pa.Array, gaps: pa.Array) -> pa.Array:
+def _with_null_gaps(cells: pa.Array) -> pa.Array:
     """The cells with a null for each gap. Where it can, this shares their memory."""
+    is_gap = pc.is_in(cells, pa.array(NUMERIC_GAPS, cells.type))
+    if not is_gap.true_count:
+        return cells
     if cells.offset:
-        return pc.if_else(gaps, None, cells)
-    return pa.Array.from_buffers(cells.type, len(cells), [pc.invert(gaps).buffers()[1], *cells.buffers()[1:]])
+        return pc.if_else(is_gap, None, cells)
+    validity = pc.invert(is_gap).buffers()[1]
+    return pa.Array.from_buffers(cells.type, len(cells), [validity, *cells.buffers()[1:]])
 
 
-def _parse(cells: pa.Array, mark: str) -> pa.Array:
+def _parse_plain(cells: pa.Array, mark: str | None) -> np.ndarray | None:
+    """The fast path: the values if all cells are bare numbers with this decimal mark, and otherwise None."""
+    if mark != "." and pc.match_substring(cells, ".").true_count:
+        return None
+    if mark == ",":
+        cells = pc.replace_substring(cells, ",", ".")
+    try:
+        cells[:100].cast(pa.float64())  # Arrow fails slowly on a whole column of words.
+        return cells.cast(pa.float64()).to_numpy(zero_copy_only=False)
+    except pa.ArrowInvalid:
+        return None
+
+
+def _without_currency(cells: pa.Array) -> pa.Array:
+    """The cells without a currency sign or a space before `%`, and with a hyphen for a typographic minus."""
+    cells = pc.replace_substring_regex(cells, r"^(-?)[$€£¥]\s?|[ \x{a0}]?[$€£¥]$", r"\1")
+    cells = pc.replace_substring(cells, "−", "-")
+    return pc.replace_substring_regex(cells, r"[ \x{a0}]%$", "%")
+
+
+def _parse_formatted(cells: pa.Array, mark: str) -> pa.Array:
+    """The values of the cells that fit `NUMBER[mark]`, and null for the others."""
     valid = pc.if_else(pc.match_substring_regex(cells, NUMBER[mark]), cells, None)
-    digits = pc.replace_substring_regex(valid, f"[{'.,'.replace(mark, '')}{SPACERS}%]", "")
+    digits = pc.replace_substring_regex(valid, f"[{_OTHER_MARK[mark]}{_THOUSANDS_SPACERS}%]", "")
     values = pc.replace_substring(digits, ",", ".").cast(pa.float64())
     return pc.if_else(pc.ends_with(valid, "%"), pc.divide(values, 100.0), values)
 
@@ -123,12 +155,16 @@ def _choose_reading(table: Table, name: str, readings: dict[str, np.ndarray]) ->
     differs = np.nan_to_num(readings["."]) != np.nan_to_num(readings[","])
     if not differs.any():
         return readings["."]
-    cell = texts(table, name)[int(differs.argmax())].as_py()
-    # 1,234 needs evidence from another column. 1.234 needs it only where decimal commas are usual.
-    if mark := decimal_mark(table) or ("," not in cell and table.likely_decimal):
+    if mark := decimal_mark(table):
         return readings[mark]
+
+    # 1,234 always needs evidence from another column. 1.234 needs it only where decimal commas are usual.
+    position = int(differs.argmax())
+    cell = texts(table, name)[position].as_py()
+    if "," not in cell and table.likely_decimal:
+        return readings[table.likely_decimal]
     raise table.error(
-        differs.argmax(),
+        position,
         f"{quoted(cell)} in the column '{name}' may have decimals or thousands. Set data.decimal to point or comma.",
     )
 
@@ -136,29 +172,38 @@ def _choose_reading(table: Table, name: str, readings: dict[str, np.ndarray]) ->
 def decimal_mark(table: Table) -> str | None:
     """The mark that the first rows prove, by numbers such as 2.5 or 2,5 that can be read in one way only."""
     starts = [column[:1000].cast(pa.large_string()) for column in table.columns.values() if is_text(column.type)]
-    cells = pc.utf8_trim_whitespace(pc.unique(pa.concat_arrays([pa.array([], pa.large_string()), *starts])))
-    point, comma = (mask(pc.match_substring_regex(cells, NUMBER[mark])) for mark in ".,")
-    proven = [mark for mark, only in ((".", point & ~comma), (",", comma & ~point)) if only.any()]
-    return proven[0] if len(proven) == 1 else None
+    if not starts:
+        return None
+    cells = pc.utf8_trim_whitespace(pc.unique(pa.concat_arrays(starts)))
+    fits_point = mask(pc.match_substring_regex(cells, NUMBER["."]))
+    fits_comma = mask(pc.match_substring_regex(cells, NUMBER[","]))
+    needs_point = (fits_point & ~fits_comma).any()
+    needs_comma = (fits_comma & ~fits_point).any()
+    if needs_point == needs_comma:
+        return None
+    return "." if needs_point else ","
 
 
-def checked_numbers(table: Table, name: str, fix: str | None, parsed: Any = None) -> np.ndarray:
+def checked_numbers(table: Table, name: str, fix: str | None, parsed: Numbers | None = None) -> np.ndarray:
     """The cells as numbers that fit float32, with NaN for gaps and for infinite cells.
 
     A word is refused with the advice `fix` or, if that is None, read as a gap. `parsed` is the result of `numbers`, if
     the caller has it.
     """
-    values, stray = parsed or numbers(table, name)
-    if fix and stray.any():
-        cell = texts(table, name)[int(stray.argmax())]
-        raise table.error(stray.argmax(), f"{quoted(cell)} in the numeric column '{name}' is not a number. {fix}")
+    values, is_word = parsed or numbers(table, name)
+    if fix and is_word.any():
+        position = int(is_word.argmax())
+        cell = texts(table, name)[position]
+        raise table.error(position, f"{quoted(cell)} in the numeric column '{name}' is not a number. {fix}")
+
     largest = np.finfo(np.float32).max
-    if (outside := (values > largest) | (values < -largest)).any():
-        if (huge := outside & np.isfinite(values)).any():
-            raise table.error(
-                huge.argmax(),
-                f"the column '{name}' holds {quoted(values[huge.argmax()])}, which is infinite as a 32-bit number. "
-                "Correct the cell, or leave it empty.",
-            )
-        return np.where(outside, np.nan, values)
-    return values
+    overflows = (values > largest) | (values < -largest)
+    if not overflows.any():
+        return values
+    if (is_huge := overflows & np.isfinite(values)).any():
+        raise table.error(
+            is_huge.argmax(),
+            f"the column '{name}' holds {quoted(values[is_huge.argmax()])}, which is infinite as a 32-bit number. "
+            "Correct the cell, or leave it empty.",
+        )
+    return np.where(overflows, np.nan, values)

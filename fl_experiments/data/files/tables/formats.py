@@ -15,11 +15,11 @@ from fl_experiments.data.files.folders import File, as_clients, files_by_split, 
 from fl_experiments.data.files.limits import check_limit
 from fl_experiments.data.files.other_formats import refuse_other_format
 from fl_experiments.data.files.reading import Paths, is_pattern, plain, read_text, reading, stem_of, suffix_of
-from fl_experiments.data.files.tables.cells import decimal_mark, is_list, is_text
+from fl_experiments.data.files.tables.cells import decimal_mark, is_list, is_text, mask
 from fl_experiments.data.files.tables.column_marks import by_split_column
 from fl_experiments.data.files.tables.delimited import read_as_one, read_delimited
 from fl_experiments.data.files.tables.grids import read_spreadsheet
-from fl_experiments.data.files.tables.joining import joined, side_by_side
+from fl_experiments.data.files.tables.joining import concat_tables, side_by_side
 from fl_experiments.data.files.tables.json_rows import read_json
 from fl_experiments.data.files.tables.table import Table, from_arrow, with_indices
 from fl_experiments.data.files.tables.typed_text import is_libsvm, read_arff, read_libsvm, read_time_series
@@ -28,7 +28,8 @@ from fl_experiments.errors import InputError
 
 log = logging.getLogger(__name__)
 
-ROW_INDEX = re.compile(r"Unnamed: 0|__index_level_\d+__|")
+_ROW_INDEX = re.compile(r"Unnamed: 0|__index_level_\d+__|")
+"""The names under which pandas and R save a row index."""
 FORMS = {
     **dict.fromkeys((".csv", ".tsv"), "delimited text"),
     **dict.fromkeys((".parquet", ".pq"), "Parquet"),
@@ -38,17 +39,21 @@ FORMS = {
 }
 """The extensions of tables that may have a column of texts."""
 _ALL_FORMS = FORMS | dict.fromkeys((".svm", ".libsvm", ".svmlight"), "LIBSVM") | {".ts": "time series"}
+_LAYOUT_KEYS = {"quotes", "delimiter", "header_row", "sheet", "decimal", "comment"}
 _KEYS_WITHOUT_EFFECT = {
     "delimited text": {"sheet"},
     "Parquet": {"quotes", "delimiter", "encoding", "header_row", "sheet", "comment"},
     "JSON": {"quotes", "delimiter", "header_row", "sheet", "comment"},
     "a spreadsheet": {"quotes", "delimiter", "encoding"},
-    "LIBSVM": {"sheet", "decimal", "comment"},
-    **{form: {"quotes", "delimiter", "header_row", "sheet", "decimal", "comment"} for form in ("ARFF", "time series")},
+    "LIBSVM": _LAYOUT_KEYS,
+    "ARFF": _LAYOUT_KEYS,
+    "time series": _LAYOUT_KEYS,
 }
-_TABLES = with_suffix(
+_pick_tables = with_suffix(
     [suffix for suffix in _ALL_FORMS if suffix not in (".json", ".ts", ".arff")],
-    *([suffix] for suffix in (".ts", ".arff", ".json")),  # Often beside other tables, as a description or a copy.
+    (".ts",),  # These three often lie beside other tables, as a description or a copy.
+    (".arff",),
+    (".json",),
     (".data", ".dat", ".tab", ".train", ".val", ".test"),
     (".txt",),
 )
@@ -65,70 +70,84 @@ def read_tables(
         wanted: Names of columns, which show which row is the header.
         ordinary: Names of columns that do not mark the split, whatever they hold.
     """
-    found = files_by_split(paths, _TABLES, "tables")
-    forms = [_form(file.path) for files in found.values() for file in files]
-    if idle := set.intersection(*(_KEYS_WITHOUT_EFFECT[form] for form in forms)):
-        refuse_set(file_format, f"{paths['train']} is read as {forms[0]}", *idle)
+    by_split = files_by_split(paths, _pick_tables, "tables")
+    forms = [_form(file.path) for files in by_split.values() for file in files]
+    if idle_keys := set.intersection(*(_KEYS_WITHOUT_EFFECT[form] for form in forms)):
+        refuse_set(file_format, f"{paths['train']} is read as {forms[0]}", *idle_keys)
+
+    clients_by_split = as_clients(by_split)
     tables = []
-    for (split, some), clients in zip(found.items(), as_clients(found).values(), strict=True):
+    for split, files in by_split.items():
         place = paths.get(split, paths["train"])
-        folders = _by_folder(some)
+        folders = _by_folder(files)
         if all(map(_hold_inputs_and_labels, folders.values())):
-            table = joined([_read_side_by_side(each, file_format, wanted) for each in folders.values()], str(place), ())
-            clients = [*folders] if len(_by_folder(found["train"])) > 1 and [*folders] != [""] else None
+            pieces = [_read_side_by_side(folder, file_format, wanted) for folder in folders.values()]
+            table = concat_tables(pieces, str(place), ())
+            are_clients = len(_by_folder(by_split["train"])) > 1 and list(folders) != [""]
+            clients = list(folders) if are_clients else None
         else:
-            table = _read_files(some, place, file_format, wanted)
+            table = _read_files(files, place, file_format, wanted)
+            clients = clients_by_split[split]
         tables.append(replace(table, split=split, clients=clients))
+
     names = dict.fromkeys(name for table in tables if table.split != "server" for name in table.columns)
-    tables = by_split_column(with_indices([table.padded(names) for table in tables]), wanted, ordinary, paths.marks)
+    tables = with_indices([table.with_zero_columns(names) for table in tables])
+    tables = by_split_column(tables, wanted, ordinary, paths.marks)
     return [table for table in tables if table.split not in paths.unwanted]
 
 
 def read_table(path: Path, file_format: FileFormat, wanted: Sequence[str]) -> Table:
     """All rows of a file, a folder or a pattern as one table, whatever split their names mark."""
     files = walk(path)
-    if not (files := _TABLES(files) if path.is_dir() else files):
+    if path.is_dir():
+        files = _pick_tables(files)
+    if not files:
         raise InputError(f"{path} holds no tables. Name a CSV, TSV, Parquet, JSON Lines or spreadsheet file.")
-    return _read_files(files, path, file_format, wanted).padded(wanted)
+    return _read_files(files, path, file_format, wanted).with_zero_columns(wanted)
 
 
 def _by_folder(files: list[File]) -> dict[str, list[File]]:
     """The files by the name of their folder, without its split."""
     folders: dict[str, list[File]] = {}
     for file in files:
-        folders.setdefault("/".join(filter(None, map(without_split, file.names[:-1]))), []).append(file)
+        name = "/".join(filter(None, map(without_split, file.names[:-1])))
+        folders.setdefault(name, []).append(file)
     return folders
-
-
-def _read_side_by_side(files: list[File], file_format: FileFormat, wanted: Sequence[str]) -> Table:
-    return side_by_side(
-        {without_split(stem_of(each.path)): read_table(each.path, file_format, wanted) for each in files}
-    )
 
 
 def _hold_inputs_and_labels(files: list[File]) -> bool:
     """Whether the files are columns of the same rows, as X_train.csv and y_train.csv are."""
-    meanings = [meaning_of(stem_of(file.path)) for file in files] if 1 < len(files) < 5 else []
-    in_one_folder = len({file.path.parent for file in files}) == 1
-    return in_one_folder and {"x", "y"} <= {key for key, _, rest in meanings if not rest}
+    if not 2 <= len(files) <= 4 or len({file.path.parent for file in files}) > 1:
+        return False
+    meanings = [meaning_of(stem_of(file.path)) for file in files]
+    return {"x", "y"} <= {meaning.key for meaning in meanings if not meaning.rest}
+
+
+def _read_side_by_side(files: list[File], file_format: FileFormat, wanted: Sequence[str]) -> Table:
+    tables = {without_split(stem_of(file.path)): read_table(file.path, file_format, wanted) for file in files}
+    return side_by_side(tables)
 
 
 def _read_files(files: list[File], place: Path, file_format: FileFormat, wanted: Sequence[str]) -> Table:
+    """The rows of the files end to end, tidied. `place` names the whole."""
     forms = {file.path: _form(file.path) for file in files}
     for path in forms:
         refuse_other_format(path, "table")
     texts = {path: read_text(path, file_format.encoding) for path, form in forms.items() if form == "delimited text"}
     forms |= {path: "LIBSVM" for path, text in texts.items() if suffix_of(path) not in FORMS and is_libsvm(text)}
+
     is_delimited = set(forms.values()) == {"delimited text"}
-    whole = read_as_one(texts, place, file_format, wanted) if is_delimited and len(files) > 1 else None
-    if whole is None:
+    table = read_as_one(texts, place, file_format, wanted) if is_delimited and len(files) > 1 else None
+    if table is None:
         tables = [_read_file(path, form, texts.pop(path, None), file_format, wanted) for path, form in forms.items()]
     else:
-        tables = [whole]
-        texts = {}
-    table = joined(tables, str(place), wanted)
-    likely = (decimal_mark(table) if is_delimited else None) or table.likely_decimal
-    return tidy(replace(table, file_format=file_format, likely_decimal=likely))
+        tables = [table]
+        texts.clear()  # to free their memory, as `pop` does above
+    table = concat_tables(tables, str(place), wanted)
+
+    if is_delimited and (mark := decimal_mark(table)):
+        table = replace(table, likely_decimal=mark)
+    return tidy(replace(table, file_format=file_format))
 
 
 def _read_file(path: Path, form: str, text: str | None, file_format: FileFormat, wanted: Sequence[str]) -> Table:
@@ -141,10 +160,12 @@ def _read_file(path: Path, form: str, text: str | None, file_format: FileFormat,
         return read_spreadsheet(path, file_format, wanted)
     text = text or read_text(path, file_format.encoding)
     if form == "LIBSVM":
-        return read_libsvm(text, path, wanted)
-    if form == "delimited text":
-        return read_delimited(text, path, file_format, wanted)
-    return read_arff(text, path) if form == "ARFF" else read_time_series(text, path)
+        return read_libsvm(text, path)
+    if form == "ARFF":
+        return read_arff(text, path)
+    if form == "time series":
+        return read_time_series(text, path)
+    return read_delimited(text, path, file_format, wanted)
 
 
 def _form(path: Path) -> str:
@@ -158,12 +179,13 @@ def holds_tables(path: Path) -> bool:
 
 def read_lines_by_split(paths: Paths, file_format: FileFormat, column: str) -> list[Table]:
     """The lines of the text files of train, then of any other split. Each of several files is a client."""
-    found = files_by_split(paths, with_suffix((".txt",)), "text files")
+    by_split = files_by_split(paths, with_suffix((".txt",)), "text files")
+    clients = as_clients(by_split)
     tables = []
-    for (split, files), clients in zip(found.items(), as_clients(found).values(), strict=True):
-        parts = [read_lines(file.path, file_format, column) for file in files]
-        table = joined(parts, str(paths.get(split, paths["train"])), [column])
-        tables.append(replace(table, split=split, clients=clients))
+    for split, files in by_split.items():
+        pieces = [read_lines(file.path, file_format, column) for file in files]
+        table = concat_tables(pieces, str(paths.get(split, paths["train"])), [column])
+        tables.append(replace(table, split=split, clients=clients[split]))
     return with_indices(tables)
 
 
@@ -177,37 +199,43 @@ def read_lines(path: Path, file_format: FileFormat, column: str) -> Table:
 
 
 def tidy(table: Table) -> Table:
-    """Trim cells, and leave out empty rows, empty unnamed columns and a saved row index."""
+    """Trim cells, and leave out empty rows, empty unnamed columns and a saved row index. This empties `table`."""
     columns = {}
-    filled = np.zeros(len(table), bool)
+    has_data = np.zeros(len(table), bool)
     for name in list(table.columns):
         column = table.columns.pop(name)  # One at a time, so that the table is never in memory twice.
-        column = _plain_cells(column) if is_text(column.type) else column
-        present = pc.not_equal(column, "").fill_null(False) if is_text(column.type) else column.is_valid()
-        if name.startswith("Unnamed: ") and not present.true_count:
+        if is_text(column.type):
+            column = _plain_cells(column)
+            is_filled = mask(pc.not_equal(column, ""))
+        else:
+            is_filled = mask(column.is_valid())
+        if name.startswith("Unnamed: ") and not is_filled.any():
             continue
-        cells = pc.filter(column, present) if ROW_INDEX.fullmatch(name) and not is_list(column.type) else None
-        if cells is not None and _differ_within_each_file(cells, table.origin, present):
+        if _ROW_INDEX.fullmatch(name) and _is_unique_in_each_file(column, is_filled, table.origin):
             log.info("%s: an unnamed column is a row index, and is left out.", table.file)
             continue
         columns[name] = column
-        filled |= present.to_numpy(zero_copy_only=False)
-    if not filled.any():
+        has_data |= is_filled
+    if not has_data.any():
         raise InputError(f"{table.file} has no rows of data. Name a file with a header and rows below it.")
     table = replace(table, columns=columns)
-    return table if filled.all() else table.take(np.flatnonzero(filled))
+    return table if has_data.all() else table.take(np.flatnonzero(has_data))
 
 
-def _differ_within_each_file(cells: pa.Array, origin: np.ndarray | None, present: pa.Array) -> bool:
-    """Whether no file repeats a cell, as in a row index. `cells` are those of the rows that are `present`."""
-    codes = cells.dictionary_encode().indices.to_numpy().astype(np.int64)
-    codes += 0 if origin is None else origin[present.to_numpy(zero_copy_only=False)] * len(codes)
+def _is_unique_in_each_file(column: pa.Array, is_filled: np.ndarray, origin: np.ndarray | None) -> bool:
+    """Whether no file repeats a filled cell, as in a row index. `origin` is each row's file."""
+    if is_list(column.type):
+        return False
+    codes = column.filter(is_filled).dictionary_encode().indices.to_numpy().astype(np.int64)
+    if origin is not None:
+        codes += origin[is_filled] * len(codes)
     return len(np.unique(codes)) == len(codes)
 
 
 def _plain_cells(column: pa.Array) -> pa.Array:
-    codes = np.frombuffer(column.buffers()[2] or b"", np.uint8)
-    if codes.min(initial=127) > ord(" ") and codes.max(initial=0) < 128:  # Nothing to trim or to compose.
+    """`plain` of each cell, with fast paths for ASCII."""
+    characters = np.frombuffer(column.buffers()[2] or b"", np.uint8)
+    if characters.min(initial=127) > ord(" ") and characters.max(initial=0) < 128:  # Nothing to trim or to compose.
         return column
     if not pc.string_is_ascii(column).false_count:
         return pc.utf8_trim_whitespace(column)

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Collection, Mapping, Sequence
+from itertools import islice
 
 import numpy as np
 import pandas as pd
@@ -15,6 +16,7 @@ from fl_experiments.data.files.tables.table import Table, name_key
 FEW = 20
 """Up to so many different values are categories, whatever they look like."""
 SAMPLE_ROWS = 5000
+_INPUTS_TO_COMPARE = 17
 _SUBJECT = re.compile(
     r"(patient|subject|participant|person|user|customer|speaker|writer|donor|animal|mouse|lesion)"
     r"(id|no|nr|num|number|code)?|mrn|uu?id"
@@ -29,7 +31,8 @@ def is_named_as_id(name: str) -> bool:
 
 
 def _last_word(name: str) -> str:
-    return "".join(words_of(name)[-1:]).lower()
+    words = words_of(name)
+    return words[-1].lower() if words else ""
 
 
 def is_running_number(name: str, values: np.ndarray, sites: np.ndarray | None = None) -> bool:
@@ -40,11 +43,13 @@ def is_running_number(name: str, values: np.ndarray, sites: np.ndarray | None = 
     is_clock = _last_word(name) in _CLOCKS
     if len(values) <= FEW or not (is_clock or _are_whole(values)):
         return False
-    known = np.isfinite(values)
-    values = values[known]
-    rows = int(known.sum())
-    if rows <= FEW or len(pd.unique(values[:: max(1, rows // 1000)])) <= FEW:
+    is_known = np.isfinite(values)
+    values = values[is_known]
+    count = len(values)
+    sample = values[:: max(1, count // 1000)]
+    if len(pd.unique(sample)) <= FEW:
         return False
+
     steps = np.diff(values)
     if is_clock and (steps >= 0).all() and (steps > 0).mean() > 0.5:
         return True
@@ -52,24 +57,34 @@ def is_running_number(name: str, values: np.ndarray, sites: np.ndarray | None = 
         return False
     if steps[0] and (steps == steps[0]).all():
         return True
-    repeats = rows - len(pd.unique(values))
-    span = np.ptp(values) + 1
-    if (is_named_as_id(name) and repeats < rows / 10) or (
-        _last_word(name) in _COUNTERS and (not repeats or ((steps == 1).mean() > 0.9 and not is_named_as_id(name)))
-    ):
+
+    repeats = count - len(pd.unique(values))
+    if is_named_as_id(name):
+        if repeats < count / 10:
+            return True
+    elif _last_word(name) in _COUNTERS and (not repeats or (steps == 1).mean() > 0.9):
         return True
+
     # Measurements within so small a span would repeat at least this often, as birthdays do in a crowd.
-    expected = rows + span * math.expm1(-rows / span)
-    if expected > 14 and repeats < expected / 4:
+    span = np.ptp(values) + 1
+    expected_repeats = count + span * math.expm1(-count / span)
+    if expected_repeats > 14 and repeats < expected_repeats / 4:
         return True
-    if sites is None or rows <= FEW * len(pd.unique(sites)):
+
+    if sites is None or count <= FEW * len(pd.unique(sites)):
         return False
-    order = np.argsort(sites[known], kind="stable")
-    return bool((np.diff(values[order]) == 1)[np.diff(sites[known][order]) == 0].all())
+    return _counts_up_within_sites(values, sites[is_known])
+
+
+def _counts_up_within_sites(values: np.ndarray, sites: np.ndarray) -> bool:
+    order = np.argsort(sites, kind="stable")
+    is_same_site = np.diff(sites[order]) == 0
+    return bool((np.diff(values[order])[is_same_site] == 1).all())
 
 
 def _are_whole(values: np.ndarray) -> bool:
-    return not any((part > np.floor(part)).any() for part in (values[:100], values))  # the first rows settle most
+    """Whether no value has a fraction. The first rows settle that for most columns."""
+    return not any((part > np.floor(part)).any() for part in (values[:100], values))
 
 
 def undeclared_group(
@@ -92,34 +107,42 @@ def undeclared_group(
     """
     if labels.ndim > 1:
         labels = labels[:, 0] > np.median(labels[:, 0])
-    file = tables[0].file
-    trained = rows[rows < len(tables[0])]
-    for name, column in tables[0].columns.items():
-        if name in settled or pa.types.is_nested(column.type) or (name in numbers and not _are_whole(numbers[name])):
+    train = tables[0]
+    for name, column in train.columns.items():
+        is_numeric = name in numbers
+        if name in settled or pa.types.is_nested(column.type) or (is_numeric and not _are_whole(numbers[name])):
             continue
-        if name in numbers and _orders_the_labels(name, numbers[name][: len(tables[0])], trained, labels):
+        if is_numeric and _orders_the_labels(name, numbers[name][: len(train)], rows[rows < len(train)], labels):
             return (
-                f"{file}: the column '{name}' may number the rows, so that a model would learn the file's order. If it "
-                f"does, leave it out with data.drop=[{name}], or take it out of data.columns. If it is a measurement, "
-                f"set data.numeric=[{name}]."
+                f"{train.file}: the column '{name}' may number the rows, so that a model would learn the file's order. "
+                f"If it does, leave it out with data.drop=[{name}], or take it out of data.columns. If it is a "
+                f"measurement, set data.numeric=[{name}]."
             )
-        keys = numbers[name][rows] if name in numbers else _shuffled_codes(tables, name)[rows]
-        chosen = _rows_to_compare(keys, FEW if not is_named_as_id(name) else 2)
-        if chosen is None:
+
+        keys = numbers[name][rows] if is_numeric else _shuffled_codes(tables, name)[rows]
+        is_id_name = is_named_as_id(name)
+        sample = _rows_to_compare(keys, fewest_keys=2 if is_id_name else FEW)
+        if sample is None:
             continue
-        others = [numbers[other][rows[chosen]] for other in [*numbers][:17] if other != name]
-        by_labels = _labels_agree(keys[chosen], labels[rows[chosen]], name)
-        by_inputs = _inputs_agree(keys[chosen], others, labels[rows[chosen]])
-        is_id = by_labels or (is_named_as_id(name) and len(pd.unique(keys)) > FEW)
-        if name in inputs and (is_id or (name in numbers and _numbers_subjects(keys, labels[rows], chosen, by_inputs))):
+        sample_rows = rows[sample]
+        other_inputs = [numbers[other][sample_rows] for other in islice(numbers, _INPUTS_TO_COMPARE) if other != name]
+        labels_agree = _labels_agree(keys[sample], labels[sample_rows], is_id_name)
+        inputs_agree = _inputs_agree(keys[sample], other_inputs, labels[sample_rows])
+
+        if name not in inputs:
+            if sum([labels_agree, inputs_agree, is_id_name]) >= 2:
+                return alike_within(name, train.file)
+        elif (
+            labels_agree
+            or (is_id_name and len(pd.unique(keys)) > FEW)
+            or (is_numeric and _numbers_sorted_subjects(keys, labels[rows], sample, inputs_agree))
+        ):
+            key = "numeric" if is_numeric else "categorical"
             return (
-                f"{file}: the column '{name}' seems to name subjects, such as patients, that have several rows. "
+                f"{train.file}: the column '{name}' seems to name subjects, such as patients, that have several rows. "
                 f"Their rows would train and test at once. To keep each on one side, set data.group={name}. If they "
-                f"are the clients, set data.client={name}. If it is an ordinary input, set "
-                f"data.{'numeric' if name in numbers else 'categorical'}=[{name}]."
+                f"are the clients, set data.client={name}. If it is an ordinary input, set data.{key}=[{name}]."
             )
-        if name not in inputs and by_labels + by_inputs + is_named_as_id(name) > 1:
-            return alike_within(name, file)
     return None
 
 
@@ -132,33 +155,41 @@ def alike_within(name: str, place: object) -> str:
     )
 
 
-def _orders_the_labels(name: str, whole: np.ndarray, rows: np.ndarray, labels: np.ndarray) -> bool:
-    """Whether the numbers rise or fall from row to row, while neighbouring rows have one label far beyond chance."""
-    values = whole[rows]
-    labels = labels[rows]
-    steps = np.diff(values)
-    if len(values) <= FEW or not ((steps > 0).all() or (steps < 0).all()):
-        return is_running_number(name, whole)
-    expected = _chance_to_differ(labels) * len(steps)
-    return bool((labels[1:] != labels[:-1]).sum() < expected - 3 * math.sqrt(expected))
+def _orders_the_labels(name: str, column: np.ndarray, rows: np.ndarray, labels: np.ndarray) -> bool:
+    """Whether the numbers rise or fall from row to row, while neighbouring rows have one label far beyond chance.
+
+    Where they do not rise or fall throughout, it is whether they are a running number.
+    """
+    steps = np.diff(column[rows])
+    if len(rows) <= FEW or not ((steps > 0).all() or (steps < 0).all()):
+        return is_running_number(name, column)
+    expected_changes = _chance_to_differ(labels[rows]) * len(steps)
+    return bool(_changes(labels[rows]).sum() < expected_changes - 3 * math.sqrt(expected_changes))
+
+
+def _changes(values: np.ndarray) -> np.ndarray:
+    """Which values differ from the next."""
+    return values[1:] != values[:-1]
 
 
 def _chance_to_differ(labels: np.ndarray) -> float:
-    return 1 - float((pd.Series(labels).value_counts(normalize=True) ** 2).sum())
+    """The chance that two random rows have different labels."""
+    shares = pd.Series(labels).value_counts(normalize=True)
+    return 1 - float((shares**2).sum())
 
 
-def _numbers_subjects(keys: np.ndarray, labels: np.ndarray, chosen: np.ndarray, by_inputs: bool) -> bool:
+def _numbers_sorted_subjects(keys: np.ndarray, labels: np.ndarray, sample: np.ndarray, inputs_agree: bool) -> bool:
     """Whether whole numbers name subjects, in a file so sorted that neighbouring subjects have one label too.
 
     A measurement by which a file is sorted differs from that: rows with one value have several labels, or are many.
     """
-    kinds = len(pd.unique(keys))
-    order = chosen[np.argsort(keys[chosen], kind="stable")]
-    same = np.diff(keys[order]) == 0
-    if kinds <= max(FEW, min(60, len(keys) / 25)) or not same.any():
+    order = sample[np.argsort(keys[sample], kind="stable")]
+    is_same_key = np.diff(keys[order]) == 0
+    if len(pd.unique(keys)) <= max(FEW, min(60, len(keys) / 25)) or not is_same_key.any():
         return False
-    has_one_label = (labels[order][1:] != labels[order][:-1])[same].mean() < _chance_to_differ(labels[chosen]) / 10
-    return bool(has_one_label and (by_inputs or (np.diff(keys) >= 0).mean() > 0.99))
+    has_one_label = _changes(labels[order])[is_same_key].mean() < _chance_to_differ(labels[sample]) / 10
+    is_sorted = (np.diff(keys) >= 0).mean() > 0.99
+    return bool(has_one_label and (inputs_agree or is_sorted))
 
 
 def _shuffled_codes(tables: Sequence[Table], name: str) -> np.ndarray:
@@ -166,8 +197,9 @@ def _shuffled_codes(tables: Sequence[Table], name: str) -> np.ndarray:
 
     def texts(table: Table) -> pa.Array:
         column = table.columns.get(name)
-        is_plain = column is not None and (cells.is_text(column.type) or pa.types.is_primitive(column.type))
-        return cells.texts(table, name) if is_plain else pa.repeat(pa.scalar("", pa.large_string()), len(table))
+        if column is not None and (cells.is_text(column.type) or pa.types.is_primitive(column.type)):
+            return cells.texts(table, name)
+        return pa.repeat(pa.scalar("", pa.large_string()), len(table))
 
     coded = pa.chunked_array([texts(table) for table in tables]).combine_chunks().dictionary_encode()
     numbers = np.random.default_rng(0).permutation(len(coded.dictionary)).astype(float)
@@ -175,39 +207,46 @@ def _shuffled_codes(tables: Sequence[Table], name: str) -> np.ndarray:
     return numbers[coded.indices.to_numpy()]
 
 
-def _rows_to_compare(keys: np.ndarray, fewest_kinds: int) -> np.ndarray | None:
-    """A few thousand rows in a random order, among which keys repeat if any do. None if the keys are too few."""
+def _rows_to_compare(keys: np.ndarray, fewest_keys: int) -> np.ndarray | None:
+    """A few thousand rows in a random order, among which keys repeat if any do.
+
+    It is None unless they have more than `fewest_keys` different keys.
+    """
     rng = np.random.default_rng(0)
-    chosen = rng.choice(len(keys), min(len(keys), SAMPLE_ROWS), replace=False)
-    chosen = chosen[~np.isnan(keys[chosen])]
-    kinds = len(pd.unique(keys[chosen]))
-    if kinds <= fewest_kinds:
+    sample = rng.choice(len(keys), min(len(keys), SAMPLE_ROWS), replace=False)
+    sample = sample[~np.isnan(keys[sample])]
+    distinct = len(pd.unique(keys[sample]))
+    if distinct <= fewest_keys:
         return None
-    if len(keys) > SAMPLE_ROWS and kinds > SAMPLE_ROWS / 4:  # a random sample would hold few pairs
-        return rng.permutation(np.flatnonzero(keys <= np.quantile(keys[chosen], SAMPLE_ROWS / len(keys))))
-    return chosen
+    if len(keys) > SAMPLE_ROWS and distinct > SAMPLE_ROWS / 4:  # a random sample would hold few pairs
+        last_key = np.quantile(keys[sample], SAMPLE_ROWS / len(keys))
+        return rng.permutation(np.flatnonzero(keys <= last_key))
+    return sample
 
 
-def _labels_agree(keys: np.ndarray, labels: np.ndarray, name: str) -> bool:
+def _labels_agree(keys: np.ndarray, labels: np.ndarray, is_id_name: bool) -> bool:
     """Whether labels differ far less among rows of one key than between rows of neighbouring keys.
 
     A label that follows a measurement differs as little between neighbouring values as within one.
     """
     order = np.argsort(keys, kind="stable")
-    same = np.diff(keys[order]) == 0
-    differs = labels[order][1:] != labels[order][:-1]
-    if differs[~same].sum() < (2 if is_named_as_id(name) else 8):
+    is_same_key = np.diff(keys[order]) == 0
+    label_changes = _changes(labels[order])
+    between_keys = label_changes[~is_same_key]
+    if between_keys.sum() < (2 if is_id_name else 8):
         return False
-    expected = differs[~same].mean() * same.sum()
-    return bool(expected >= 15 and differs[same].sum() < expected / 5)
+    expected_within = between_keys.mean() * is_same_key.sum()
+    return bool(expected_within >= 15 and label_changes[is_same_key].sum() < expected_within / 5)
 
 
-def _inputs_agree(keys: np.ndarray, others: list[np.ndarray], labels: np.ndarray) -> bool:
-    """The same for the other inputs, among rows of one label."""
-    if len(others) < 3:
+def _inputs_agree(keys: np.ndarray, other_inputs: list[np.ndarray], labels: np.ndarray) -> bool:
+    """Whether the other inputs lie far closer among rows of one key than between neighbouring keys of one label."""
+    if len(other_inputs) < 3:
         return False
     order = np.lexsort((keys, labels))
-    same = np.diff(keys[order]) == 0
-    values = np.nan_to_num(np.stack(others, axis=1)[order])
-    distance = (np.abs(np.diff(values, axis=0)) / (values.std(0) + 1e-300)).mean(1)
-    return bool(same.sum() >= 20 and (~same).sum() >= 4 and np.median(distance[same]) < np.median(distance[~same]) / 3)
+    is_same_key = np.diff(keys[order]) == 0
+    values = np.nan_to_num(np.stack(other_inputs, axis=1)[order])
+    distances = (np.abs(np.diff(values, axis=0)) / (values.std(0) + 1e-300)).mean(1)
+    within = distances[is_same_key]
+    between = distances[~is_same_key]
+    return bool(len(within) >= 20 and len(between) >= 4 and np.median(within) < np.median(between) / 3)

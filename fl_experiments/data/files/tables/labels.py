@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
@@ -25,7 +25,8 @@ from fl_experiments.errors import InputError
 
 log = logging.getLogger(__name__)
 
-YES, NO = ["1", "true", "yes", "y"], ["0", "false", "no", "n"]
+_YES = ["1", "true", "yes", "y"]
+_NO = ["0", "false", "no", "n"]
 GAPS_OR_CLASSES = ["NA", "na", "N/A", "n/a", "NULL"]
 """Among labels that are words, these may be North America or "not applicable" as well as a missing label."""
 
@@ -43,62 +44,71 @@ class Labels:
 
     @property
     def classes(self) -> np.ndarray | None:
+        """Each row's class, or None for another task."""
         return self.values if self.target == "class" else None
 
     def encode(self, train: np.ndarray, public: np.ndarray | None = None) -> tuple[np.ndarray, dict[str, Any]]:
         """`y` and its fields of `Spec`. Targets are standardised by the `public` ones, or else the training rows'."""
         label_spec = {"target": self.target, "outputs": len(self.names), "names": self.names}
+        if self.target == "class":
+            return self.values, label_spec
         if not self.is_scaled:
-            return (self.values if self.target == "class" else self.values.astype(np.float32)), label_spec
+            return self.values.astype(np.float32), label_spec
         y, undo = targets.standardised(self.values, self.values[train] if public is None else public)
         return y, label_spec | undo
 
 
 def label_columns(table: Table, label: object) -> list[str]:
     """The table's names for the columns in `data.label`, which is refused if it is not set."""
-    return [table.find(name, "data.label") for name in as_names(label)] or [table.find(None, "data.label")]
+    if names := as_names(label):
+        return [table.find(name, "data.label") for name in names]
+    return [table.find(None, "data.label")]
 
 
 def labelled_rows(table: Table, roles: ColumnRoles, skip: bool = True) -> Table:
     """The rows that have a label. The others are skipped with a count, or else refused."""
-    if table.split in ("val", "test") and not all(map(table.lookup, as_names(roles.label))):
-        raise _unlabelled(table, as_names(roles.label))
+    is_held_out = table.split in ("val", "test")
+    if is_held_out and not all(map(table.lookup, as_names(roles.label))):
+        raise _unlabelled_error(table, as_names(roles.label))
     names = label_columns(table, roles.label)
     if len(names) == 1 and (roles.task == "multilabel" or cells.is_list(table.columns[names[0]].type)):
         return table  # An empty list of labels is a label.
     lacking = np.any([_lacks_label(table, name, roles) for name in names], axis=0)
-    if lacking.all() and table.split in ("val", "test"):
-        raise _unlabelled(table, names)
-    if lacking.all() or (lacking.any() and not skip):
+    if not lacking.any():
+        return table
+    if lacking.all() and is_held_out:
+        raise _unlabelled_error(table, names)
+    if lacking.all() or not skip:
         raise table.error(lacking.argmax(), f"the label {listed(names)} is missing. Fill it in, or remove the row.")
-    if lacking.any():
-        log.warning("%d rows without a label are skipped (first: %s).", lacking.sum(), table.place(lacking.argmax()))
-    return table.take(np.flatnonzero(~lacking)) if lacking.any() else table
-
-
-def _gaps(roles: ColumnRoles) -> list[str]:
-    """The cells that are no class. Those that may be either are classes here, unless the user says otherwise."""
-    return [gap for gap in cells.GAPS if gap not in GAPS_OR_CLASSES] + as_names(roles.missing_labels)
+    log.warning("%d rows without a label are skipped (first: %s).", lacking.sum(), table.place(lacking.argmax()))
+    return table.take(np.flatnonzero(~lacking))
 
 
 def _lacks_label(table: Table, name: str, roles: ColumnRoles) -> np.ndarray:
-    found = cells.texts(table, name)
-    lacking = cells.positions(found, _gaps(roles)) >= 0
-    doubtful = cells.positions(found, GAPS_OR_CLASSES) >= 0
+    """Which rows have no label. A cell such as NA is a gap among numbers, and among words needs the user's choice."""
+    texts = cells.texts(table, name)
+    gaps = [gap for gap in cells.GAPS if gap not in GAPS_OR_CLASSES] + as_names(roles.missing_labels)
+    lacking = cells.positions(texts, gaps) >= 0
+    doubtful = cells.positions(texts, GAPS_OR_CLASSES) >= 0
     if roles.missing_labels is not None or name in table.categorical or not doubtful.any():
         return lacking
-    numbers, words = cells.numbers(table, name)
-    if words.sum() > (~np.isnan(numbers)).sum():
-        spelled = ",".join(f"'{each}'" for each in cells.distinct(found.filter(doubtful)))
+    if _are_mostly_words(cells.numbers(table, name)):
+        position = int(doubtful.argmax())
+        spellings = ",".join(f"'{cell}'" for cell in cells.distinct(texts.filter(doubtful)))
         raise table.error(
-            doubtful.argmax(),
-            f"the label {found[int(doubtful.argmax())]} may be a class, or say that the label is missing. For a class, "
-            f"set 'data.missing_labels=[]'. To skip such rows, set \"data.missing_labels=[{spelled}]\".",
+            position,
+            f"the label {texts[position]} may be a class, or say that the label is missing. For a class, "
+            f"set 'data.missing_labels=[]'. To skip such rows, set \"data.missing_labels=[{spellings}]\".",
         )
     return lacking | doubtful
 
 
-def _unlabelled(table: Table, names: list[str]) -> InputError:
+def _are_mostly_words(parsed: cells.Numbers) -> bool:
+    values, is_word = parsed
+    return bool(is_word.sum() > (~np.isnan(values)).sum())
+
+
+def _unlabelled_error(table: Table, names: list[str]) -> InputError:
     return InputError(
         f"{table.file} has no column {listed(names)} with labels, so its {table.split} rows cannot be scored. Add the "
         "labels or, to hold out a share of the training rows, name only the training file in data.path."
@@ -108,108 +118,139 @@ def _unlabelled(table: Table, names: list[str]) -> InputError:
 def read_labels(tables: Sequence[Table], roles: ColumnRoles) -> Labels:
     """The labels of all tables end to end. Only the first, the training table, decides the task and the classes."""
     columns = [label_columns(table, roles.label) for table in tables]
+    train = tables[0]
     names = columns[0]
-    holds_lists = cells.is_list(tables[0].columns[names[0]].type)
-    task = targets.given_task(roles) or _task_of_columns(tables[0], names)
-    task = "multilabel" if holds_lists and not roles.task and len(names) == 1 else task
+    is_one_column = len(names) == 1
+    task = targets.given_task(roles) or _task_of_columns(train, names)
+    if is_one_column and not roles.task and cells.is_list(train.columns[names[0]].type):
+        task = "multilabel"
+
     if task == "class":
         labels = _classes(tables, columns, roles)
-    elif task == "multilabel" and len(names) == 1 and np.isnan(_as_flags(tables[0], names[0])).any():
-        labels = _label_lists(tables, [found[0] for found in columns], roles)
+    elif task == "multilabel" and is_one_column and np.isnan(_as_flags(train, names[0])).any():
+        labels = _label_lists(tables, [name for (name,) in columns], roles)
     else:
         targets.refuse_class_keys(roles, task)
         read = _checked_flags if task == "multilabel" else _regression_targets
-        parts = [[read(table, name) for name in found] for table, found in zip(tables, columns, strict=True)]
-        values = np.concatenate([np.stack(part, axis=1) for part in parts])
-        labels = Labels(task, tuple(names), values, task == "regression" and roles.scale_targets)
+        values = np.concatenate([_stack(read, *pair) for pair in zip(tables, columns, strict=True)])
+        labels = Labels(task, tuple(names), values, is_scaled=task == "regression" and roles.scale_targets)
     targets.announce_labels(f"Label {listed(names)}", task, labels.names, len(labels.names), roles)
     return labels
+
+
+def _stack(read: Callable[[Table, str], np.ndarray], table: Table, names: list[str]) -> np.ndarray:
+    """Rows × names, with each column as `read` gives it."""
+    return np.stack([read(table, name) for name in names], axis=1)
 
 
 def _task_of_columns(table: Table, names: list[str]) -> str:
     """The task that the label columns suggest. Words are classes or lists of labels, and numbers go to `infer_task`."""
     if len(names) > 1:
-        return infer_task(np.stack([_as_flags(table, name) for name in names], axis=1), table.file)
-    if cells.is_list(table.columns[names[0]].type):
+        return infer_task(_stack(_as_flags, table, names), table.file)
+    name = names[0]
+    if cells.is_list(table.columns[name].type):
         return "multilabel"
-    if names[0] in table.categorical:
+    if name in table.categorical:
         return "class"
-    values, stray = cells.numbers(table, names[0])
-    if stray.sum() > (~np.isnan(values)).sum():
-        found = cells.distinct(cells.categories(table, names[0]))
-        items = {item for cell in found for item in _split(cell)}
-        # "a", "b" and "a|b" are lists. "Paris, France" is one class, as its parts never stand alone.
-        alone = set(found)
-        combined = any(len(parts := _split(cell)) > 1 and alone.intersection(parts) for cell in found)
-        return "multilabel" if combined and len(items) < len(found) else "class"
-    fix = "Correct it or, if it is a class, set data.task=class."
-    return infer_task(cells.checked_numbers(table, names[0], fix, (values, stray))[:, None], table.file)
+    parsed = cells.numbers(table, name)
+    if _are_mostly_words(parsed):
+        return "multilabel" if _are_lists(set(cells.distinct(cells.categories(table, name)))) else "class"
+    values = cells.checked_numbers(table, name, "Correct it or, if it is a class, set data.task=class.", parsed)
+    return infer_task(values[:, None], table.file)
+
+
+def _are_lists(labels: set[str]) -> bool:
+    """Whether labels are lists, as "a", "b" and "a|b" are. "Paris, France" is a class: its parts never stand alone."""
+    lists = [_split_list(label) for label in labels]
+    has_combination = any(len(items) > 1 and labels.intersection(items) for items in lists)
+    return has_combination and len(set(chain.from_iterable(lists))) < len(labels)
+
+
+def _split_list(cell: str) -> list[str]:
+    """The items of a cell such as `a|b` or `['a', 'b']`."""
+    items = (part.strip(" []'\"") for part in re.split("[|;,]", cell))
+    return [item for item in items if item]
 
 
 def _classes(tables: Sequence[Table], columns: list[list[str]], roles: ColumnRoles) -> Labels:
     """The labels of a classification, from one column of classes or from a one-hot column for each class."""
-    if is_one_hot := len(columns[0]) > 1:
-        parts = [(columns[0], _hot_column(table, found)) for table, found in zip(tables, columns, strict=True)]
+    train_columns = columns[0]
+    is_one_hot = len(train_columns) > 1
+    pairs = zip(tables, columns, strict=True)
+    if is_one_hot:
+        coded = [(train_columns, _hot_column(table, names)) for table, names in pairs]
     else:
-        parts = [_coded(cells.categories(table, found[0], ())) for table, found in zip(tables, columns, strict=True)]
-    order = (lambda _: columns[0]) if is_one_hot and not roles.label_map else targets.numbers_in_order
-    if columns[0][0] in tables[0].categorical:  # the format itself lists them as different classes
-        roles = replace(roles, lookalikes="keep") if roles.lookalikes == "refuse" else roles
-    names, numbered = targets.number_classes(parts, roles, order, lambda part, row: tables[part].place(row))
+        coded = [_encode(cells.categories(table, name, gaps=())) for table, (name,) in pairs]
+
+    def order(names: list[str]) -> list[str]:
+        return train_columns if is_one_hot and not roles.label_map else targets.numbers_in_order(names)
+
+    if train_columns[0] in tables[0].categorical and roles.lookalikes == "refuse":
+        roles = replace(roles, lookalikes="keep")  # the format itself lists them as different classes
+    names, numbered = targets.number_classes(coded, roles, order, lambda table, row: tables[table].place(row))
     targets.require_two_classes(names, numbered[0], tables[0].file)
     return Labels("class", names, np.concatenate(numbered))
 
 
-def _coded(labels: pa.Array) -> targets.Coded:
-    coded = labels.dictionary_encode()
+def _encode(texts: pa.Array) -> targets.Coded:
+    """The different texts, and each row's position among them."""
+    coded = texts.dictionary_encode()
     return coded.dictionary.to_pylist(), coded.indices.to_numpy()
 
 
 def _hot_column(table: Table, names: list[str]) -> np.ndarray:
-    flags = np.stack([_as_flags(table, name) for name in names], axis=1)
-    if not (valid := targets.is_one_hot(flags)).all():
+    """The position among the `names` of each row's single 1."""
+    flags = _stack(_as_flags, table, names)
+    if not (is_valid := targets.is_one_hot(flags)).all():
         raise table.error(
-            valid.argmin(), f"as classes, the columns {listed(names)} need a single 1 among zeros. Check data.task."
+            is_valid.argmin(), f"as classes, the columns {listed(names)} need a single 1 among zeros. Check data.task."
         )
     return flags.argmax(axis=1)
 
 
 def _label_lists(tables: Sequence[Table], columns: list[str], roles: ColumnRoles) -> Labels:
-    parts = []
-    rows = []
+    """The labels of a multilabel task, from one column in each table that lists them."""
+    coded = []
+    rows_of_items = []
     for table, name in zip(tables, columns, strict=True):
-        lists = table.columns[name]
-        if not cells.is_list(lists.type):
-            lists = pa.array(map(_split, cells.categories(table, name).to_pylist()), pa.list_(pa.large_string()))
-        parts.append(_coded(lists.flatten().cast(pa.large_string()).fill_null("")))
-        rows.append(pc.list_parent_indices(lists).to_numpy())
-    if not len(rows[0]):
+        lists = _as_lists(table, name)
+        coded.append(_encode(lists.flatten().cast(pa.large_string()).fill_null("")))
+        rows_of_items.append(pc.list_parent_indices(lists).to_numpy())
+    if not len(rows_of_items[0]):
         raise InputError(f"{tables[0].file}: the column '{columns[0]}' lists no labels. Check data.label.")
     names, numbered = targets.number_classes(
-        parts, roles, targets.numbers_in_order, lambda part, item: tables[part].place(rows[part][item])
+        coded, roles, targets.numbers_in_order, lambda table, item: tables[table].place(rows_of_items[table][item])
     )
+
     check_limit(sum(map(len, tables)) * len(names), "values", tables[0].file)
     flags = [np.zeros((len(table), len(names)), np.float32) for table in tables]
-    for matrix, owners, items in zip(flags, rows, numbered, strict=True):
-        matrix[owners[items >= 0], items[items >= 0]] = 1
+    for matrix, rows, items in zip(flags, rows_of_items, numbered, strict=True):
+        is_kept = items >= 0
+        matrix[rows[is_kept], items[is_kept]] = 1
     return Labels("multilabel", names, np.concatenate(flags))
 
 
-def _split(cell: str) -> list[str]:
-    return [item for part in re.split("[|;,]", cell) if (item := part.strip(" []'\""))]
+def _as_lists(table: Table, name: str) -> pa.Array:
+    """The column as lists of labels. A cell is split before its items are respelled, or `2,0` would be the number 2."""
+    if cells.is_list(table.columns[name].type):
+        return table.columns[name]
+    texts, codes = _encode(cells.texts(table, name))
+    lists = [[] if text in cells.GAPS else list(map(cells.category_name, _split_list(text))) for text in texts]
+    return pa.array(lists, pa.list_(pa.large_string())).take(codes)
 
 
 def _as_flags(table: Table, name: str) -> np.ndarray:
     """1 for yes, 0 for no, and NaN for any other cell."""
     if cells.is_list(table.columns[name].type):
         return np.full(len(table), np.nan, np.float32)
-    codes = cells.positions(pc.utf8_lower(cells.categories(table, name)), YES + NO)
-    return np.where(codes < 0, np.nan, codes < len(YES)).astype(np.float32)
+    codes = cells.positions(pc.utf8_lower(cells.categories(table, name)), _YES + _NO)
+    return np.where(codes < 0, np.nan, codes < len(_YES)).astype(np.float32)
 
 
 def _checked_flags(table: Table, name: str) -> np.ndarray:
-    if (wrong := np.isnan(flags := _as_flags(table, name))).any():
-        raise table.error(wrong.argmax(), f"the label '{name}' must be 0 or 1. Correct it, or check data.task.")
+    flags = _as_flags(table, name)
+    if (is_wrong := np.isnan(flags)).any():
+        raise table.error(is_wrong.argmax(), f"the label '{name}' must be 0 or 1. Correct it, or check data.task.")
     return flags
 
 
@@ -224,15 +265,15 @@ def public_targets(public: Table | None, roles: ColumnRoles, labels: Labels) -> 
     """The regression targets in the table of `data.fit_path`, if there is one and they are to be standardised."""
     if public is None or not labels.is_scaled:
         return None
-    return np.stack([_regression_targets(public, name) for name in label_columns(public, roles.label)], axis=1)
+    return _stack(_regression_targets, public, label_columns(public, roles.label))
 
 
 def read_ids(table: Table, name: object, key: str) -> pa.Array:
     """A column of ids as they are written, so that 007 and 7 differ, and NA can be a name. No cell may be empty."""
-    found = table.find(name, key)
-    ids = cells.texts(table, found)
-    if (empty := cells.mask(pc.equal(ids, ""))).any():
-        raise table.error(empty.argmax(), f"the column '{found}' ({key}) is empty. Fill it in, or remove the row.")
+    column = table.find(name, key)
+    ids = cells.texts(table, column)
+    if (is_empty := cells.mask(pc.equal(ids, ""))).any():
+        raise table.error(is_empty.argmax(), f"the column '{column}' ({key}) is empty. Fill it in, or remove the row.")
     return ids
 
 
@@ -241,52 +282,72 @@ def read_clients(tables: Sequence[Table], roles: ColumnRoles) -> dict[str, Any]:
 
     Without a column of clients, the files are the clients.
     """
-    sizes = [*map(len, tables)]
+    train = tables[0]
+    respelled: dict[str, str] = {}
+    if roles.client is not None:
+        names, respelled = _client_names(tables, roles)
+        log.info("Column '%s': %d clients (%s).", train.lookup(roles.client), len(names), brief(names))
+    else:
+        names = tuple(sorted(set(train.clients or ())))
+        if names:
+            log.info("%s: the files are %d clients (%s).", train.file, len(names), listed(names))
+    check_limit(len(names), "clients", train.file)
+
+    sizes = [len(table) for table in tables]
     splits = ["train", *(table.split or "test" for table in tables[1:])]
-    client = roles.client
-    merged = {}
-    if client is not None:
-        trained = cells.distinct(read_ids(tables[0], client, "data.client"))
-        scored = [table for table in tables[1:] if table.split != "server"]
-        held = [cells.distinct(cells.texts(table, name)) for table in scored if (name := table.lookup(client))]
-        merged = targets.spellings([*trained, *chain.from_iterable(held)], roles, "clients", tables[0].file)
-        names = tuple(sorted({merged.get(name, name) for name in trained}))
-        log.info("Column '%s': %d clients (%s).", tables[0].lookup(client), len(names), brief(names))
-    elif names := tuple(sorted(set(tables[0].clients or ()))):
-        log.info("%s: the files are %d clients (%s).", tables[0].file, len(names), listed(names))
-    check_limit(len(names), "clients", tables[0].file)
-    found = per_row_fields(sizes, splits, [client_numbers(table, client, names, merged) for table in tables], names)
+    clients = [client_numbers(table, roles.client, names, respelled) for table in tables]
+    fields = per_row_fields(sizes, splits, clients, names)
     if roles.group is not None:
-        groups = pa.concat_arrays([read_ids(table, roles.group, "data.group") for table in tables])
-        if roles.lookalikes != "keep":  # P7 and p7, or 7 and 7.0. To join two groups can leak nothing.
-            groups = pc.replace_substring_regex(pc.utf8_lower(groups), r"\s|\.0*$", "")
-        found["group"] = groups.dictionary_encode().indices.to_numpy().astype(np.int64)
-        log.info("Column '%s': %d groups, whose rows stay together.", roles.group, found["group"].max() + 1)
-    return found | {"indices": indices_of(tables), "rows_in_files": tables[0].rows_in_files}
+        fields["group"] = _group_numbers(tables, roles)
+    return fields | {"indices": indices_of(tables), "rows_in_files": train.rows_in_files}
+
+
+def _client_names(tables: Sequence[Table], roles: ColumnRoles) -> tuple[tuple[str, ...], dict[str, str]]:
+    """The clients in the training table's column, and the one spelling of any ids that `data.lookalikes` merges."""
+    in_training = cells.distinct(read_ids(tables[0], roles.client, "data.client"))
+    all_ids = list(in_training)
+    for table in tables[1:]:
+        if table.split != "server" and (column := table.lookup(roles.client)):
+            all_ids += cells.distinct(cells.texts(table, column))
+    respelled = targets.spellings(all_ids, roles, "clients", tables[0].file)
+    return tuple(sorted({respelled.get(name, name) for name in in_training})), respelled
+
+
+def _group_numbers(tables: Sequence[Table], roles: ColumnRoles) -> np.ndarray:
+    ids = pa.concat_arrays([read_ids(table, roles.group, "data.group") for table in tables])
+    if roles.lookalikes != "keep":  # P7 and p7, or 7 and 7.0. To join two groups can leak nothing.
+        ids = pc.replace_substring_regex(pc.utf8_lower(ids), r"\s|\.0*$", "")
+    numbers = ids.dictionary_encode().indices.to_numpy().astype(np.int64)
+    log.info("Column '%s': %d groups, whose rows stay together.", roles.group, numbers.max() + 1)
+    return numbers
 
 
 def client_numbers(
-    table: Table, client: object, names: Sequence[str], merged: Mapping[str, str] | None = None
+    table: Table, client: object, names: Sequence[str], respelled: Mapping[str, str] | None = None
 ) -> np.ndarray | None:
-    """Each row's position in `names`, or -1; None if the table names no clients. `merged` respells some names."""
-    if client is not None:
-        if (column := table.lookup(client)) is None:
-            return None
-        found, codes = _coded(cells.texts(table, column))
-        return cells.positions(pa.array([(merged or {}).get(name, name) for name in found], pa.large_string()), names)[
-            codes
-        ]
-    if table.clients is None:
+    """Each row's position in `names`, or -1; None if the table names no clients.
+
+    `client` is `data.client`. Without it, a row belongs to its file's client. `respelled` replaces some ids.
+    """
+    ids: Sequence[str]
+    if client is not None and (column := table.lookup(client)) is not None:
+        ids, codes = _encode(cells.texts(table, column))
+    elif client is None and table.clients is not None:
+        ids = table.clients
+        codes = np.zeros(len(table), np.int64) if table.origin is None else table.origin
+    else:
         return None
-    numbers = cells.positions(pa.array(table.clients, pa.large_string()), names)
-    return numbers[np.zeros(len(table), np.int64) if table.origin is None else table.origin]
+    if respelled:
+        ids = [respelled.get(name, name) for name in ids]
+    return cells.positions(pa.array(ids, pa.large_string()), names)[codes]
 
 
 def doubt_about(tables: Sequence[Table], roles: ColumnRoles, labels: Labels | None) -> Doubt | None:
     """The `Dataset.doubt` of texts or images, whose table may have a column of patients that nothing uses."""
     if labels is None:
         return None
-    first = tables[0]
-    named = [name for name in first.columns if is_named_as_id(name) and name not in map(first.lookup, roles.names)]
-    tables = [replace(first, columns={name: first.columns[name] for name in named}), *tables[1:]]
-    return lambda rows: undeclared_group(tables, rows, labels.values, {}, (), ())
+    train = tables[0]
+    used = {train.lookup(name) for name in roles.names}
+    ids = {name: column for name, column in train.columns.items() if is_named_as_id(name) and name not in used}
+    tables = [replace(train, columns=ids), *tables[1:]]
+    return lambda rows: undeclared_group(tables, rows, labels.values, numbers={}, inputs=(), settled=())

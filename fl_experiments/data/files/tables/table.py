@@ -47,7 +47,7 @@ class Table:
     indices: np.ndarray | None = None
     """Each row's index from 0 among all rows of the source's files, also those that are skipped or marked."""
     rows_in_files: int = 0
-    """The number of those rows."""
+    """How many rows the source's files have in all."""
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -66,15 +66,17 @@ class Table:
         if name is None:
             names = unless_hidden(", ".join([*self.columns][:30])[:2000])  # a wrong header holds cells
             raise InputError(f"{key} is not set. It names a column of {self.file}: {names}.")
-        if (found := self.lookup(name)) is None:
+        if (column := self.lookup(name)) is None:
             raise InputError(f"{self.file} has no column '{name}' ({key}). {suggest(str(name), self.columns)}")
-        return found
+        return column
 
     def place(self, position: Any) -> str:
         """The file and the row of a position in the table, for a message."""
-        return f"{self.file if self.origin is None else self.files[self.origin[position]]}, row {self.rows[position]}"
+        file = self.file if self.origin is None else self.files[self.origin[position]]
+        return f"{file}, row {self.rows[position]}"
 
     def error(self, position: Any, message: str) -> InputError:
+        """An error whose message starts with the file and the row of this position."""
         return InputError(f"{self.place(position)}: {message}")
 
     def take(self, positions: np.ndarray) -> "Table":
@@ -90,7 +92,7 @@ class Table:
         if unused := [name for name in self.columns if name not in taken]:
             log.info("%s: columns that are not used: %s.", self.file, listed(unused, 30))
 
-    def padded(self, names: Iterable[str]) -> "Table":
+    def with_zero_columns(self, names: Iterable[str]) -> "Table":
         """A sparse table with a column of zeros for each of `names` that it lacks; any other as it is."""
         if not self.is_sparse:
             return self
@@ -98,7 +100,7 @@ class Table:
 
 
 def with_indices(tables: Sequence[Table]) -> list[Table]:
-    """The tables of one source as they were read, with their rows counted through."""
+    """The tables of one source as they were read, with `indices` that number their rows end to end."""
     ends = np.cumsum([len(table) for table in tables]).tolist()
     return [
         replace(table, indices=np.arange(end - len(table), end), rows_in_files=ends[-1])
@@ -107,7 +109,7 @@ def with_indices(tables: Sequence[Table]) -> list[Table]:
 
 
 def indices_of(tables: Sequence[Table]) -> np.ndarray | None:
-    """The `indices` of the tables' rows, end to end."""
+    """The `indices` of the tables' rows, end to end; None if any table lacks them."""
     parts = [table.indices for table in tables if table.indices is not None]
     return np.concatenate(parts) if len(parts) == len(tables) else None
 
@@ -116,16 +118,17 @@ def from_arrow(arrow: pa.Table, place: str) -> Table:
     """An Arrow table as ours, with nested fields as columns named `outer.inner`."""
     depth = 0
     while any(pa.types.is_struct(field.type) for field in arrow.schema):
-        check_limit(depth := depth + 1, "levels of nesting", place)
+        depth += 1
+        check_limit(depth, "levels of nesting", place)
         arrow = arrow.flatten()
     columns = {}
     for name, column in zip(arrow.column_names, arrow.columns, strict=True):
-        kind = column.type.value_type if pa.types.is_dictionary(column.type) else column.type
         if name in columns:
             raise InputError(f"{place}: the column '{name}' appears twice. Rename one.")
-        columns[name] = column.cast(
-            pa.large_string() if kind in (pa.string(), pa.string_view()) else kind
-        ).combine_chunks()
+        kind = column.type.value_type if pa.types.is_dictionary(column.type) else column.type
+        if kind in (pa.string(), pa.string_view()):
+            kind = pa.large_string()
+        columns[name] = column.cast(kind).combine_chunks()
     return Table(place, columns, np.arange(1, len(arrow) + 1))
 
 
@@ -136,7 +139,8 @@ def name_key(name: object) -> str:
 
 def name_keys(names: Sequence[str]) -> set[str]:
     """The `name_key` of each name, in one pass, since a row may have thousands."""
-    return {key.removeprefix("#") or key for key in name_key("\0" + "\0".join(names)).split("\0")[1:]}
+    keys = name_key("\0" + "\0".join(names)).split("\0")[1:]
+    return {key.removeprefix("#") or key for key in keys}
 
 
 def look_of(name: str) -> str:

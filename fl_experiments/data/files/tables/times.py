@@ -33,27 +33,40 @@ class Timeline:
 
     @classmethod
     def of(cls, table: Table, owner: np.ndarray, series: str | None, time: str | None, form: str | None) -> "Timeline":
-        """`owner` numbers each row's client. `series` and `time` name columns, and `form` is `data.time_format`."""
+        """Sort a table's rows into series, and read their stamps, which must ascend.
+
+        `owner` numbers each row's client. `series` and `time` name columns, and `form` is `data.time_format`.
+        """
         key = owner.astype(np.int64)
         if series is not None:
-            key = key * len(table) + read_ids(table, series, "data.series").dictionary_encode().indices.to_numpy()
+            series_numbers = read_ids(table, series, "data.series").dictionary_encode().indices.to_numpy()
+            key = key * len(table) + series_numbers
         table = table.take(np.argsort(key, kind="stable"))
         lengths = np.unique(key, return_counts=True)[1]
         if time is None:
             return cls(table, lengths, positions_within(lengths).astype(float))
         time = table.find(time, "data.time")
-        line = cls(table, lengths, _stamps(table, time, form))
-        if (wrong := line.intervals <= 0).any():
-            row = int(wrong.argmax())
-            stamp = cells.texts(table, time)[row].as_py()
-            problem = "repeats" if line.intervals[row] == 0 else "is earlier than"
-            fix = "Keep one row for each time" if problem == "repeats" else "Sort each series by time"
-            raise table.error(
-                row,
-                f"the time {quoted(stamp)} {problem} that of row {table.rows[row - 1]}. {fix}. If the table holds "
-                "several series, name the column that tells them apart in data.client or data.series.",
-            )
-        return line
+        timeline = cls(table, lengths, _read_stamps(table, time, form))
+        timeline._require_ascending(time)
+        return timeline
+
+    def _require_ascending(self, column: str) -> None:
+        is_wrong = self.intervals <= 0
+        if not is_wrong.any():
+            return
+        position = int(is_wrong.argmax())
+        stamp = cells.texts(self.table, column)[position].as_py()
+        if self.intervals[position] == 0:
+            problem = "repeats"
+            fix = "Keep one row for each time"
+        else:
+            problem = "is earlier than"
+            fix = "Sort each series by time"
+        raise self.table.error(
+            position,
+            f"the time {quoted(stamp)} {problem} that of row {self.table.rows[position - 1]}. {fix}. If the table "
+            "holds several series, name the column that tells them apart in data.client or data.series.",
+        )
 
     @cached_property
     def position(self) -> np.ndarray:
@@ -76,33 +89,39 @@ class Timeline:
 
 def time_column(table: Table, given: str | None) -> str | None:
     """The column that `data.time` means, or None if the user says that there is none."""
+    if given == "":
+        return None
     if given is not None:
-        return table.find(given, "data.time") if given else None
-    found = [name for name in table.columns if name_key(name) in TIME_NAMES]
-    if len(found) != 1:
-        problem = f"any of {listed(found)} may hold" if found else "no column's name says that it holds"
+        return table.find(given, "data.time")
+    candidates = [name for name in table.columns if name_key(name) in TIME_NAMES]
+    if len(candidates) != 1:
+        problem = f"any of {listed(candidates)} may hold" if candidates else "no column's name says that it holds"
         raise InputError(
             f"{table.file}: {problem} the time stamps. Name the one column that has the whole stamp in data.time. If "
             "each series' rows are evenly spaced and in order, you may set data.time='' instead."
         )
-    return found[0]
+    return candidates[0]
 
 
 def _dates_in_digits(numbers: np.ndarray) -> str | None:
     """The format, if all stamps are dates such as 20240131 or 202401. As numbers, each new month would be a gap."""
-    for form, per_year in (("%Y%m%d", 10_000), ("%Y%m", 100)):
-        if ((numbers >= 1700 * per_year) & (numbers < 2200 * per_year) & (numbers % 1 == 0)).all():
+    for form, year_factor in (("%Y%m%d", 10_000), ("%Y%m", 100)):
+        if ((numbers >= 1700 * year_factor) & (numbers < 2200 * year_factor) & (numbers % 1 == 0)).all():
             texts = np.unique(numbers).astype(np.int64).astype(str)
             if pd.to_datetime(texts, format=form, errors="coerce").notna().all():
                 return form
     return None
 
 
-def _stamps(table: Table, name: str, form: str | None) -> np.ndarray:
+def _read_stamps(table: Table, name: str, form: str | None) -> np.ndarray:
+    """The stamps as numbers: as they are, or in seconds if they are dates."""
     written = read_ids(table, name, "data.time")
-    times, words = cells.numbers(table, name) if form is None else (np.zeros(0), np.ones(1, bool))
-    form = form or _dates_in_digits(times)
-    if form or words.mean() > 0.5:
+    are_dates = True
+    if not form:
+        times, is_word = cells.numbers(table, name)
+        form = _dates_in_digits(times)
+        are_dates = form is not None or bool(is_word.mean() > 0.5)
+    if are_dates:
         try:
             dates = pd.to_datetime(written.to_pandas(), format=form or "ISO8601", utc=True, errors="coerce")
         except ValueError as error:

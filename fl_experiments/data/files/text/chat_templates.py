@@ -4,6 +4,7 @@ Few templates mark their responses, and many write a conversation's start differ
 message is found as the part of the text that changes when the message is replaced.
 """
 
+import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -41,12 +42,12 @@ class ChatTemplate:
 
     def write(self, messages: Sequence[ChatMessage], require_all: bool) -> tuple[str, list[Turn]]:
         """The text and its responses. With `require_all`, a message that the template leaves out is refused."""
-        text = self._written(messages)
+        text = self._render(messages)
         spans = {}
         for number, message in enumerate(messages):
             if not message.content.strip():
                 continue
-            other = self._written([*messages[:number], message._replace(content=_STAND_IN), *messages[number + 1 :]])
+            other = self._render([*messages[:number], message._replace(content=_STAND_IN), *messages[number + 1 :]])
             if other != text:
                 spans[number] = _differing_part(text, other)
             elif require_all:
@@ -67,27 +68,28 @@ class ChatTemplate:
         That response's content begins at `start`, and the content of the message before it ends at `previous`.
         """
         try:
-            history = self._written(messages[:-1])
-            prompt = self._written(messages[:-1], add_generation_prompt=True)
+            history = self._render(messages[:-1])
+            prompt = self._render(messages[:-1], add_generation_prompt=True)
         except TemplateRefusal:
             return start
         if prompt == history:
             # Without a generation prompt, what follows is the turn's heading, unless the response holds it too.
             opening = text[len(prompt) : start].strip()
-            is_own = opening and text.startswith(prompt) and messages[-1].content.lstrip().startswith(opening)
-            return len(prompt) if is_own else start
+            response_holds_it = opening and messages[-1].content.lstrip().startswith(opening)
+            return len(prompt) if response_holds_it and text.startswith(prompt) else start
         if text.startswith(prompt):
             return len(prompt)
-        heading = prompt[_shared_start(prompt, history) :]  # the earlier turns are written otherwise in a prompt
+        # The template writes the earlier turns otherwise in a prompt, so look for the turn's heading alone.
+        heading = prompt[_common_prefix_length(prompt, history) :]
         position = text.rfind(heading, previous, start) if heading else -1
         return start if position < 0 else position + len(heading)
 
-    def _written(self, messages: Sequence[ChatMessage], add_generation_prompt: bool = False) -> str:
+    def _render(self, messages: Sequence[ChatMessage], add_generation_prompt: bool = False) -> str:
         from jinja2 import TemplateError
 
         if not messages:
             return ""
-        turns = [{"role": each.role, "content": each.content} for each in messages]
+        turns = [{"role": message.role, "content": message.content} for message in messages]
         try:
             return self.tokenizer.apply_chat_template(
                 turns, chat_template=self.source, tokenize=False, add_generation_prompt=add_generation_prompt
@@ -98,11 +100,10 @@ class ChatTemplate:
 
 def _differing_part(text: str, other: str) -> tuple[int, int]:
     """The start and the end, in `text`, of what lies between the two texts' shared start and their shared end."""
-    start = _shared_start(text, other)
-    return start, len(text) - _shared_start(text[start:][::-1], other[start:][::-1])
+    start = _common_prefix_length(text, other)
+    common_suffix_length = _common_prefix_length(text[start:][::-1], other[start:][::-1])
+    return start, len(text) - common_suffix_length
 
 
-def _shared_start(first: str, second: str) -> int:
-    """The number of characters with which both texts begin."""
-    differing = (at for at, (ours, theirs) in enumerate(zip(first, second, strict=False)) if ours != theirs)
-    return next(differing, min(len(first), len(second)))
+def _common_prefix_length(first: str, second: str) -> int:
+    return len(os.path.commonprefix([first, second]))  # noqa: RUF071 (these are texts, not paths)

@@ -23,9 +23,12 @@ from fl_experiments.errors import InputError
 Form = Literal["template", "pair", "roles"]
 """How messages are written: by the chat template, as bare lines, or as lines that start with their role."""
 Spans = list[tuple[int, int]]
+"""Stretches of a text, each as its start and its end."""
 
 
 class Tokens(NamedTuple):
+    """A conversation's token ids, and which of them the model is to learn."""
+
     ids: list[int]
     in_response: list[bool]
     stop_marks: tuple[int, ...] = ()
@@ -33,27 +36,31 @@ class Tokens(NamedTuple):
     amended: bool = False
     """Whether `whole_turns` made a difference."""
     is_prompt_cut: bool = False
+    """For an encoder: whether the prompt was longer than `max_length`."""
 
 
 def plain_pieces(messages: Sequence[ChatMessage], form: Form) -> Iterator[tuple[str, bool]]:
     """The conversation's text in pieces, each with whether it is a response. A response includes its line's end."""
     for number, message in enumerate(messages, 1):
-        yield f"{message.role}: " if form == "roles" else "", False
-        yield message.content + "\n" * (number < len(messages)), message.is_response
+        if form == "roles":
+            yield f"{message.role}: ", False
+        line_end = "\n" if number < len(messages) else ""
+        yield message.content + line_end, message.is_response
 
 
 def by_vocabulary(
     conversations: Sequence[Sequence[ChatMessage]], form: Form, tokenizer: str, vocabulary: Sequence[str]
 ) -> Iterator[Tokens]:
     """The tokens of a built-in tokenizer, between a begin and an end token."""
-    ids = {token: at for at, token in enumerate(vocabulary)}
+    id_of = {token: number for number, token in enumerate(vocabulary)}
     for messages in conversations:
-        found = [
-            (ids.get(token, UNKNOWN), is_response)
-            for piece, is_response in plain_pieces(messages, form)
-            for token in SPLITTERS[tokenizer](piece)
-        ]
-        yield _marked(Tokens([each[0] for each in found], [each[1] for each in found]), [BEGIN], [END], messages)
+        ids = []
+        in_response = []
+        for piece, is_response in plain_pieces(messages, form):
+            for token in SPLITTERS[tokenizer](piece):
+                ids.append(id_of.get(token, UNKNOWN))
+                in_response.append(is_response)
+        yield _enclose(Tokens(ids, in_response), [BEGIN], [END], messages)
 
 
 def by_tokenizer(
@@ -62,7 +69,7 @@ def by_tokenizer(
     """The tokens of a transformers tokenizer. A chat template brings its own special tokens.
 
     With `whole_turns`, a response is all that the model must write: from the template's generation prompt to a token
-    at which to stop. Runs that did not record their stop tokens learnt only its text, and a special token after it.
+    at which to stop. Without it, as in stored runs that lack `stop_marks`, it is its text and a token after it.
     """
     if not tokenizer.is_fast:
         raise InputError(
@@ -75,12 +82,12 @@ def by_tokenizer(
             yield encoder.encode(messages, whole_turns)
         return
     before, after = training_special_tokens(tokenizer)
-    end_mark = tokenizer.convert_ids_to_tokens(after[0])
+    end_token = tokenizer.convert_ids_to_tokens(after[0])
     for messages in conversations:
-        ended = _with_end_marks(messages, end_mark) if whole_turns else list(messages)
-        text, spans = _plain(ended, form)
-        ids, places = _located(text, tokenizer)
-        tokens = _marked(Tokens(ids, _within(places, spans)), before, after, messages)
+        ended = _with_end_tokens(messages, end_token) if whole_turns else list(messages)
+        text, responses = _plain_text(ended, form)
+        ids, offsets = _ids_and_offsets(text, tokenizer)
+        tokens = _enclose(Tokens(ids, _overlap(offsets, responses)), before, after, messages)
         yield tokens._replace(stop_marks=(after[0],), amended=ended != list(messages))
 
 
@@ -92,50 +99,89 @@ def as_source_and_target(
     end = training_special_tokens(tokenizer)[1][-1]
     closing = [] if template else default_special_tokens(tokenizer)[1]
     for messages in conversations:
-        asked, answer = question_and_answer(up_to_last_response(messages) or messages)
+        question, answer = question_and_answer(up_to_last_response(messages) or messages)
         if template:
-            text, turns = template.write([*asked, ANY_RESPONSE], require_all=True)
+            text, turns = template.write([*question, ANY_RESPONSE], require_all=True)
             text = text[: turns[-1].after_prompt]
         else:
-            text = _plain(asked, form)[0]
-        whole = tokenizer(text, add_special_tokens=not template, verbose=False)["input_ids"] or [end]
-        source = whole if len(whole) <= max_length else whole[: max_length - len(closing)] + closing
+            text, _ = _plain_text(question, form)
+        source = tokenizer(text, add_special_tokens=not template, verbose=False)["input_ids"] or [end]
+        is_cut = len(source) > max_length
+        if is_cut:
+            source = source[: max_length - len(closing)] + closing
+
         target = tokenizer(text_target=answer, verbose=False)["input_ids"] if answer else []
         if target and target[-1] != end:
             target.append(end)
-        marks = [False] * len(source) + [True] * len(target)
-        yield Tokens(source + target, marks, (end,), is_prompt_cut=len(whole) > max_length)
+        in_response = [False] * len(source) + [True] * len(target)
+        yield Tokens(source + target, in_response, (end,), is_prompt_cut=is_cut)
 
 
-def _with_end_marks(messages: Sequence[ChatMessage], mark: str) -> list[ChatMessage]:
+def _with_end_tokens(messages: Sequence[ChatMessage], end_token: str) -> list[ChatMessage]:
     """The messages with an end token after each response. The last message is followed by that of the whole text."""
-    earlier = [each._replace(content=each.content + mark) if each.is_response else each for each in messages[:-1]]
-    return [*earlier, *messages[-1:]]
+    ended = list(messages)
+    for number, message in enumerate(messages[:-1]):
+        if message.is_response:
+            ended[number] = message._replace(content=message.content + end_token)
+    return ended
 
 
-def _located(text: str, tokenizer: Any) -> tuple[list[int], Spans]:
+def _ids_and_offsets(text: str, tokenizer: Any) -> tuple[list[int], Spans]:
     """A text's ids and their places. It is tokenised whole, since a tokenizer may treat its start differently."""
-    found = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-    return found["input_ids"], found["offset_mapping"]
+    encoded = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+    return encoded["input_ids"], encoded["offset_mapping"]
 
 
-def _within(places: Spans, spans: Spans) -> list[bool]:
-    return [any(first < end and last > start for start, end in spans) for first, last in places]
+def _overlap(offsets: Spans, spans: Spans) -> list[bool]:
+    """Which tokens, given by their `offsets`, overlap any of the `spans`."""
+    return [any(first < end and last > start for start, end in spans) for first, last in offsets]
 
 
-def _marked(tokens: Tokens, before: list[int], after: list[int], messages: Sequence[ChatMessage]) -> Tokens:
+def _enclose(tokens: Tokens, before: list[int], after: list[int], messages: Sequence[ChatMessage]) -> Tokens:
+    """Put special tokens around a conversation. Those after it are learnt if its last message is."""
     ends_in_response = bool(messages) and messages[-1].is_response
-    marks = [False] * len(before) + tokens.in_response + [ends_in_response] * len(after)
-    return Tokens(before + tokens.ids + after, marks)
+    in_response = [False] * len(before) + tokens.in_response + [ends_in_response] * len(after)
+    return Tokens(before + tokens.ids + after, in_response)
 
 
-def _plain(messages: Sequence[ChatMessage], form: Form) -> tuple[str, Spans]:
+def _plain_text(messages: Sequence[ChatMessage], form: Form) -> tuple[str, Spans]:
+    """The conversation's text without a chat template, and where its responses lie."""
     text = ""
-    spans = []
+    responses = []
     for piece, is_response in plain_pieces(messages, form):
-        spans += [(len(text), len(text) + len(piece))] * is_response
+        if is_response:
+            responses.append((len(text), len(text) + len(piece)))
         text += piece
-    return text, spans
+    return text, responses
+
+
+class _Trailer(NamedTuple):
+    """The tokens between a response and the next message."""
+
+    first: int
+    """The position at which they begin."""
+    visible: list[int]
+    """The positions of those that are more than white space."""
+
+
+def _trailer_of(turn: Turn, text: str, offsets: Spans) -> _Trailer:
+    following = [position for position, (start, _) in enumerate(offsets) if start >= turn.end]
+    visible = []
+    for position in following:
+        start, end = offsets[position]
+        if start < turn.next_message and text[start:end].strip():
+            visible.append(position)
+    return _Trailer(following[0] if following else len(offsets), visible)
+
+
+def _extend_to_stops(
+    ids: list[int], in_response: list[bool], trailers: list[_Trailer], stops: Sequence[int | None]
+) -> Tokens:
+    """Extend each response up to the position of its stop token, or the model would never learn to stop."""
+    for trailer, stop in zip(trailers, stops, strict=True):
+        if stop is not None:
+            in_response[trailer.first : stop + 1] = [True] * (stop + 1 - trailer.first)
+    return Tokens(ids, in_response, tuple(ids[stop] for stop in stops if stop is not None))
 
 
 class _TemplateEncoder:
@@ -151,39 +197,41 @@ class _TemplateEncoder:
 
     def encode(self, messages: Sequence[ChatMessage], whole_turns: bool) -> Tokens:
         text, turns = self.template.write(messages, require_all=whole_turns)
-        ids, places = _located(text, self.tokenizer)
-        gaps = [_Gap.after(turn, text, places) for turn in turns]
-        next_marks = [next((at for at in gap.visible[:1] if ids[at] in self.added), None) for gap in gaps]
-        texts_only = self._marked(ids, _within(places, [(turn.start, turn.end) for turn in turns]), gaps, next_marks)
-        if not whole_turns:
-            return texts_only
+        ids, offsets = _ids_and_offsets(text, self.tokenizer)
+        trailers = [_trailer_of(turn, text, offsets) for turn in turns]
 
-        stops = [self._stop_among(gap.visible, ids) for gap in gaps]
+        in_content = _overlap(offsets, [(turn.start, turn.end) for turn in turns])
+        next_tokens = [self._leading_added_token(trailer, ids) for trailer in trailers]
+        content_only = _extend_to_stops(ids, in_content, trailers, next_tokens)
+        if not whole_turns:
+            return content_only
+
+        stops = [self._stop_token(trailer, ids) for trailer in trailers]
         if turns and messages[-1].is_response and stops[-1] is None:
             stops = [None] * len(turns)  # the template ends no turn, so a special token opens the next one
-        in_response = _within(places, [(turn.after_prompt, turn.end) for turn in turns])
-        whole = self._with_ends(self._marked(ids, in_response, gaps, stops), gaps, stops)
-        return whole._replace(amended=(whole.ids, whole.in_response) != (texts_only.ids, texts_only.in_response))
+        in_turn = _overlap(offsets, [(turn.after_prompt, turn.end) for turn in turns])
+        tokens = _extend_to_stops(ids, in_turn, trailers, stops)
+        unended = [trailer.first for trailer, stop in zip(trailers, stops, strict=True) if stop is None]
+        if unended:
+            tokens = self._insert_end_tokens(tokens, unended)
+        amended = tokens.ids != content_only.ids or tokens.in_response != content_only.in_response
+        return tokens._replace(amended=amended)
 
-    def _stop_among(self, positions: list[int], ids: list[int]) -> int | None:
-        """The first special token, or else an added one that comes at once."""
-        special = [at for at in positions if ids[at] in self.special]
-        added = [at for at in positions[:1] if ids[at] in self.added]
-        return next((at for at in special + added if ids[at] not in self.unknown), None)
+    def _leading_added_token(self, trailer: _Trailer, ids: list[int]) -> int | None:
+        """The position of the trailer's first visible token, if that was added to the tokenizer's vocabulary."""
+        if trailer.visible and ids[trailer.visible[0]] in self.added:
+            return trailer.visible[0]
+        return None
 
-    @staticmethod
-    def _marked(ids: list[int], in_response: list[bool], gaps: list["_Gap"], stops: list[int | None]) -> Tokens:
-        """Extend each response up to the position of its stop token, or the model would never learn to stop."""
-        for gap, stop in zip(gaps, stops, strict=True):
-            if stop is not None:
-                in_response[gap.first : stop + 1] = [True] * (stop + 1 - gap.first)
-        return Tokens(ids, in_response, tuple(ids[stop] for stop in stops if stop is not None))
+    def _stop_token(self, trailer: _Trailer, ids: list[int]) -> int | None:
+        """The position of the trailer's first special token, or else of an added one that comes at once."""
+        candidates = [position for position in trailer.visible if ids[position] in self.special]
+        if (leading := self._leading_added_token(trailer, ids)) is not None:
+            candidates.append(leading)
+        return next((position for position in candidates if ids[position] not in self.unknown), None)
 
-    def _with_ends(self, tokens: Tokens, gaps: list["_Gap"], stops: list[int | None]) -> Tokens:
-        """Put the tokenizer's end token after each response that has no stop token."""
-        unended = [gap.first for gap, stop in zip(gaps, stops, strict=True) if stop is None]
-        if not unended:
-            return tokens
+    def _insert_end_tokens(self, tokens: Tokens, positions: list[int]) -> Tokens:
+        """Put the tokenizer's end token at these positions, where responses end that have no stop token."""
         end = self.tokenizer.eos_token_id
         if end is None:
             raise InputError(
@@ -192,22 +240,7 @@ class _TemplateEncoder:
             )
         ids = list(tokens.ids)
         in_response = list(tokens.in_response)
-        for position in sorted(unended, reverse=True):
+        for position in sorted(positions, reverse=True):
             ids.insert(position, end)
             in_response.insert(position, True)
         return Tokens(ids, in_response, (*tokens.stop_marks, end))
-
-
-class _Gap(NamedTuple):
-    """The tokens between a response and the next message."""
-
-    first: int
-    """The position at which they begin."""
-    visible: list[int]
-    """The positions of those that are more than white space."""
-
-    @classmethod
-    def after(cls, turn: Turn, text: str, places: Spans) -> "_Gap":
-        following = [at for at, (first, _) in enumerate(places) if first >= turn.end]
-        visible = [at for at in following if places[at][0] < turn.next_message and text[slice(*places[at])].strip()]
-        return cls(following[0] if following else len(places), visible)

@@ -19,7 +19,7 @@ SUFFIXES = (".conll", ".conllu", ".iob", ".iob2", ".bio")
 WORDS = "tokens"
 LABELS = "labels"
 _NEW_DOCUMENT = "-DOCSTART-"
-_REMARK = re.compile(r"#\s*\w[\w. ]*=\s|# newdoc|# newpar")
+_COMMENT = re.compile(r"#\s*\w[\w. ]*=\s|# newdoc|# newpar")
 
 
 def is_conll(path: Path, file_format: FileFormat) -> bool:
@@ -27,8 +27,10 @@ def is_conll(path: Path, file_format: FileFormat) -> bool:
     files = [file.path for file in walk(path)]
     if any(suffix_of(file) in FORMS for file in files):
         return False
+    if any(suffix_of(file) in SUFFIXES for file in files):
+        return True
     texts = (read_text(file, file_format.encoding) for file in files if suffix_of(file) == ".txt")
-    return any(suffix_of(file) in SUFFIXES for file in files) or any(text.startswith(_NEW_DOCUMENT) for text in texts)
+    return any(text.startswith(_NEW_DOCUMENT) for text in texts)
 
 
 def read_conll(path: Path, file_format: FileFormat, word: int | None, label: int | None, labelled: bool) -> Table:
@@ -37,16 +39,20 @@ def read_conll(path: Path, file_format: FileFormat, word: int | None, label: int
     `word` and `label` count the columns from 1. By default they are the first and the last, or in CoNLL-U those of the
     form and the part of speech.
     """
-    refuse_other_format(path, "arrays" if suffix_of(path) == ".tsv" else "text")
+    if suffix_of(path) != ".tsv":  # CoNLL is often saved under that extension.
+        refuse_other_format(path, "text")
     sentences = _sentences(path, file_format)
     width = len(next(iter(sentences.values()))[0])
-    usual = (2, 4) if suffix_of(path) == ".conllu" else (1, width)
-    numbers = {WORDS: word or usual[0], LABELS: label or usual[1]}
-    if not labelled:
-        numbers = {WORDS: 1 if width == 1 else numbers[WORDS]}
+    default_word, default_label = (2, 4) if suffix_of(path) == ".conllu" else (1, width)
+    numbers = {WORDS: word or default_word}
+    if labelled:
+        numbers[LABELS] = label or default_label
+    elif width == 1:  # A file to predict on may hold the words alone.
+        numbers[WORDS] = 1
     if max(numbers.values()) > width or len(set(numbers.values())) < len(numbers):
+        count = "1 column" if width == 1 else f"{width} columns"
         raise InputError(
-            f"{path} has {width} column{'s' * (width > 1)}, so it lacks that of the words or that of their labels. "
+            f"{path} has {count}, so it lacks that of the words or that of their labels. "
             "Separate the columns by spaces or tabs, and give their numbers from 1 in data.text and data.label."
         )
     columns = {
@@ -60,15 +66,15 @@ def _sentences(path: Path, file_format: FileFormat) -> dict[int, list[list[str]]
     """The cells of each sentence's lines, by the number of its first line."""
     is_conllu = suffix_of(path) == ".conllu"
     sentences: dict[int, list[list[str]]] = {}
-    first = 0
+    first_line: int | None = None  # of the present sentence
     width = 0
     for number, line in enumerate(map(plain, read_text(path, file_format.encoding).split("\n")), 1):
         if not line or line.startswith(_NEW_DOCUMENT):
-            first = 0
+            first_line = None
             continue
         cells = re.split(r" *\t[ \t]*" if "\t" in line else " +", line)
-        is_remark = not first and _REMARK.match(line)
-        if is_remark or (is_conllu and not cells[0].isdigit()):  # in CoNLL-U, 3-4 and 5.1 are no words
+        is_comment = first_line is None and _COMMENT.match(line)
+        if is_comment or (is_conllu and not cells[0].isdigit()):  # in CoNLL-U, 3-4 and 5.1 are no words
             continue
         width = width or len(cells)
         if len(cells) != width:
@@ -76,8 +82,8 @@ def _sentences(path: Path, file_format: FileFormat) -> dict[int, list[list[str]]
                 f"{path}, line {number}: it has {len(cells)} columns, but the first word's line has {width}. Give each "
                 "word a line with the same columns, and leave a line empty between sentences."
             )
-        first = first or number
-        sentences.setdefault(first, []).append(cells)
+        first_line = first_line or number
+        sentences.setdefault(first_line, []).append(cells)
     if not sentences:
         raise InputError(f"{path} has no words. Give each word a line, with its label beside it.")
     check_limit(len(sentences), "rows", path)

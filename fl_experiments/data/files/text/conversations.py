@@ -18,10 +18,13 @@ BETWEEN_COLUMNS = "\n"
 ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
 """Other names of the usual roles, as in ShareGPT's files."""
 FIELDS = (("role", "content"), ("from", "value"))
+"""The names under which a message may have its role and its content."""
 _EXAMPLE = '[{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hi"}]'
 
 
 class ChatMessage(NamedTuple):
+    """One message of a conversation."""
+
     role: str
     content: str
     is_response: bool
@@ -34,7 +37,8 @@ ANY_RESPONSE = ChatMessage("assistant", "x", True)
 
 def up_to_last_response(messages: Sequence[ChatMessage]) -> Sequence[ChatMessage]:
     """The conversation without what follows its last response."""
-    return messages[: max((number for number, each in enumerate(messages, 1) if each.is_response), default=0)]
+    end = max((number for number, message in enumerate(messages, 1) if message.is_response), default=0)
+    return messages[:end]
 
 
 def question_and_answer(messages: Sequence[ChatMessage]) -> tuple[Sequence[ChatMessage], str]:
@@ -45,16 +49,16 @@ def question_and_answer(messages: Sequence[ChatMessage]) -> tuple[Sequence[ChatM
     start = end
     while start and messages[start - 1].is_response:
         start -= 1
-    return messages[:start], "\n".join(each.content for each in messages[start:end])
+    return messages[:start], "\n".join(message.content for message in messages[start:end])
 
 
 def joined_texts(table: Table, columns: Sequence[str], key: str) -> list[str]:
     """Each row's cells in these columns, one to a line, without the empty ones. `key` named the columns."""
-    found = [table.find(column, key) for column in columns]
-    for name in found:
+    names = [table.find(column, key) for column in columns]
+    for name in names:
         if cells.is_list(table.columns[name].type):
             raise table.error(0, f"the column '{name}' holds lists, not texts. For chat messages, set data.messages.")
-    texts = [cells.texts(table, name).to_pylist() for name in found]
+    texts = [cells.texts(table, name).to_pylist() for name in names]
     if len(texts) == 1:
         return texts[0]
     return [BETWEEN_COLUMNS.join(filter(None, row)) for row in zip(*texts, strict=True)]
@@ -68,17 +72,20 @@ def holds_lists(table: Table, columns: Sequence[str], key: str) -> bool:
 def read_pairs(table: Table, prompt: Sequence[str], response: Sequence[str]) -> list[list[ChatMessage]]:
     """Each row as the user's prompt and the assistant's response. Either may also be a list of chat messages."""
 
-    def side(columns: Sequence[str], key: str, role: str) -> list[list[ChatMessage]]:
+    def messages_in(columns: Sequence[str], key: str, role: str) -> list[list[ChatMessage]]:
         if not columns:
             return [[] for _ in range(len(table))]
         if holds_lists(table, columns, key):
             return read_messages(table, columns[0], key)
-        return [
-            [ChatMessage(role, text, role == "assistant" and bool(text))] for text in joined_texts(table, columns, key)
-        ]
+        texts = joined_texts(table, columns, key)
+        return [[ChatMessage(role, text, is_response=role == "assistant" and bool(text))] for text in texts]
 
-    rows = zip(side(prompt, "data.prompt", "user"), side(response, "data.response", "assistant"), strict=True)
-    return [[each._replace(is_response=False) for each in asked] + answered for asked, answered in rows]
+    questions = messages_in(prompt, "data.prompt", "user")
+    answers = messages_in(response, "data.response", "assistant")
+    return [
+        [message._replace(is_response=False) for message in question] + answer
+        for question, answer in zip(questions, answers, strict=True)
+    ]
 
 
 def read_messages(table: Table, column: str, key: str) -> list[list[ChatMessage]]:
@@ -88,10 +95,10 @@ def read_messages(table: Table, column: str, key: str) -> list[list[ChatMessage]
     unused = set[str]()
     for position, cell in enumerate(table.columns[name].to_pylist()):
         try:
-            items = parsed(cell or [])
+            items = parse_literal(cell or [])
             if not isinstance(items, list):
                 raise ValueError("is no list of messages")
-            conversations.append([_message(parsed(item), unused) for item in items])
+            conversations.append([_message(parse_literal(item), unused) for item in items])
         except ValueError as error:
             raise table.error(position, f"the cell in '{name}' ({key}) {error}. Write it as {_EXAMPLE}.") from None
     if unused:
@@ -99,9 +106,11 @@ def read_messages(table: Table, column: str, key: str) -> list[list[ChatMessage]
     return conversations
 
 
-def parsed(value: Any) -> Any:
-    """The value that a text spells in JSON or, as pandas writes it to CSV, in Python."""
-    for parse in (json.loads, ast.literal_eval) if isinstance(value, str) else ():
+def parse_literal(value: Any) -> Any:
+    """The value that a text spells in JSON or, as pandas writes it to CSV, in Python; or else `value` itself."""
+    if not isinstance(value, str):
+        return value
+    for parse in (json.loads, ast.literal_eval):
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return parse(value)
     return value
@@ -120,12 +129,13 @@ def _message(item: Any, unused: set[str]) -> ChatMessage:
             "data.response. If they are a chat, each needs both"
         )
     unused.update(given.keys() - set(fields))
-    role = str(given[fields[0]]).strip().lower()
-    content = given[fields[1]]
+    role_field, content_field = fields
+    role = str(given[role_field]).strip().lower()
+    role = ROLES.get(role, role)
+    content = given[content_field]
     if isinstance(content, list | dict):
         if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
             raise ValueError("has a message whose content is not all text")
         content = "".join(part["text"] for part in content)
-    role = ROLES.get(role, role)
     content = unicodedata.normalize("NFC", str(content))
-    return ChatMessage(role, content, role == "assistant" and bool(content.strip()))
+    return ChatMessage(role, content, is_response=role == "assistant" and bool(content.strip()))

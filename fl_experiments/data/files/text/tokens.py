@@ -46,20 +46,23 @@ def tokenize(
     its last tokens, but keeps the special tokens that close it.
     """
     if tokens is None:
-        loaded = load_tokenizer(tokenizer)
-        (before, after) = training_special_tokens(loaded)
-        size = len(loaded)
-        max_length = min(max_length, most_tokens(loaded))
-        bare = loaded(list(texts), add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"]
+        pretrained = load_tokenizer(tokenizer)
+        before, after = training_special_tokens(pretrained)
+        size = len(pretrained)
+        max_length = min(max_length, most_tokens(pretrained))
+        bare = pretrained(list(texts), add_special_tokens=False, return_attention_mask=False, verbose=False)[
+            "input_ids"
+        ]
     else:
-        ids = {token: at for at, token in enumerate(tokens)}
+        ids = {token: number for number, token in enumerate(tokens)}
         split = SPLITTERS[tokenizer]
         before = [BEGIN]
         after = [END]
         size = len(tokens)
         bare = [[ids.get(token, UNKNOWN) for token in split(text)[:max_length]] for text in texts]
     room = max(max_length - len(before) - len(after), 0)
-    if not quiet and (cut := sum(len(text) > room for text in bare)):
+    cut = sum(len(text) > room for text in bare)
+    if cut and not quiet:
         log.info("%d of %d texts are cut to %d tokens, by data.max_length or the model.", cut, len(texts), max_length)
     encoded = [before + text[:room] + after for text in bare]
     flat = np.fromiter(chain.from_iterable(encoded), np.int64)
@@ -68,8 +71,11 @@ def tokenize(
 
 def joined_tokens(tokens: Iterable[str], tokenizer: str) -> str:
     """The text that a built-in tokenizer's tokens spell."""
-    text = (" " if tokenizer == "words" else "").join(tokens)
-    return text.encode("latin-1").decode(errors="replace") if tokenizer == "bytes" else text
+    if tokenizer == "words":
+        return " ".join(tokens)
+    if tokenizer == "bytes":
+        return "".join(tokens).encode("latin-1").decode(errors="replace")
+    return "".join(tokens)
 
 
 def load_tokenizer(name: str) -> Any:
@@ -95,16 +101,18 @@ def most_tokens(tokenizer: Any) -> int:
 
 def default_special_tokens(tokenizer: Any) -> tuple[list[int], list[int]]:
     """The ids that a transformers tokenizer puts before and after a text by itself."""
-    marked, bare = (tokenizer("a", add_special_tokens=marks)["input_ids"] for marks in (True, False))
-    start = marked.index(bare[0])
-    return marked[:start], marked[start + len(bare) :]
+    whole = tokenizer("a", add_special_tokens=True)["input_ids"]
+    bare = tokenizer("a", add_special_tokens=False)["input_ids"]
+    start = whole.index(bare[0])
+    return whole[:start], whole[start + len(bare) :]
 
 
 def training_special_tokens(tokenizer: Any) -> tuple[list[int], list[int]]:
     """The ids that training puts before and after a text: the tokenizer's own, else its begin and end tokens."""
     before, after = default_special_tokens(tokenizer)
     begin = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
-    before, after = before or [begin], after or [tokenizer.eos_token_id]
+    before = before or [begin]
+    after = after or [tokenizer.eos_token_id]
     if None in before + after:
         name = tokenizer.name_or_path
         raise InputError(f"data.tokenizer: '{name}' has no token to end a text with. Name another tokenizer.")
