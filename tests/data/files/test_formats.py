@@ -72,7 +72,8 @@ def test_delimited_text_as_people_save_it(tmp_path, form):
 
 @pytest.mark.parametrize("name", ["t.parquet", "t.jsonl", "t.json", "t.xlsx"])
 def test_other_formats_give_the_same_rows_and_fingerprint(tmp_path, name):
-    frame, path = pd.read_csv(io.StringIO(CLEAN), dtype={"site": str}), tmp_path / name
+    frame = pd.read_csv(io.StringIO(CLEAN), dtype={"site": str})
+    path = tmp_path / name
     if path.suffix == ".parquet":
         frame.astype({"city": "category"}).set_axis([5, 3, 9]).to_parquet(path)
     elif path.suffix == ".xlsx":
@@ -114,7 +115,8 @@ def test_options_for_a_file_without_a_header(tmp_path):
 
 
 def test_two_fitting_sheets_need_a_choice(tmp_path):
-    with pd.ExcelWriter(path := tmp_path / "t.xlsx") as book:
+    path = tmp_path / "t.xlsx"
+    with pd.ExcelWriter(path) as book:
         for name, rows in (("old", 2), ("new", 3)):
             pd.read_csv(io.StringIO(CLEAN))[:rows].to_excel(book, sheet_name=name, index=False)
     with pytest.raises(InputError, match=r"data\.sheet"):
@@ -183,7 +185,9 @@ CELLS = st.text('ab ,;\t"\n§ü', max_size=5).map(str.strip).filter(bool)
 @given(st.lists(st.tuples(CELLS, CELLS, st.integers(0, 2)), min_size=1, max_size=6), st.sampled_from(",;\t §^"))
 def test_cells_come_back_as_the_csv_module_wrote_them(tmp_path_factory, rows, delimiter):
     text = io.StringIO()
-    padded = [[a, b, *[""] * (0 if delimiter == " " else surplus)] for a, b, surplus in rows]
+    if delimiter == " ":  # Any run of spaces and tabs is then one delimiter, but csv quotes only for spaces.
+        rows = [(a.replace("\t", " "), b.replace("\t", " "), 0) for a, b, _ in rows]
+    padded = [[a, b] + [""] * surplus for a, b, surplus in rows]
     csv.writer(text, delimiter=delimiter).writerows([["title"], ["x", "y"], *padded])
     path = write(tmp_path_factory.getbasetemp() / "written.csv", text.getvalue())
     found = read_delimited(read_text(path), path, FileFormat(delimiter=delimiter, quotes=True), ["x", "y"])
@@ -191,11 +195,20 @@ def test_cells_come_back_as_the_csv_module_wrote_them(tmp_path_factory, rows, de
     assert found.rows.tolist() == list(range(3, len(rows) + 3))
 
 
-def test_a_long_cell_is_read_and_the_csv_module_keeps_its_limit(tmp_path):
-    csv.field_size_limit(131_072)  # its default, which another test's call of SciPy may have lifted
-    path = write(tmp_path / "t.csv", f"x,y\n{'a' * 2_000_000},1\n")
-    assert len(read_delimited(read_text(path), path, FileFormat(), ["y"]).columns["x"][0].as_py()) == 2_000_000
-    assert csv.field_size_limit() < 2_000_000
+def test_a_long_cell_is_read(tmp_path):
+    cell = "a" * 1_100_000  # more than the csv module's limit, and than Arrow's usual block
+    path = write(tmp_path / "t.csv", f"x,y\n{cell},1\n")
+    assert read_delimited(read_text(path), path, FileFormat(), ["y"]).columns["x"].to_pylist() == [cell]
+
+
+def test_arff_leaves_the_limit_of_the_csv_module_as_it_was(tmp_path):
+    content = "@relation r\n@attribute x numeric\n@attribute y {a,b}\n@data\n1,a\n2,b\n"
+    before = csv.field_size_limit(12_345)
+    try:
+        table(write(tmp_path / "t.arff", content), label="y")
+        assert csv.field_size_limit() == 12_345
+    finally:
+        csv.field_size_limit(before)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
@@ -242,3 +255,10 @@ def test_arff_dates_are_texts_in_any_form(tmp_path, form):
 def test_long_libsvm_labels_stay_apart(tmp_path):
     path = write(tmp_path / "t.svm", "1234567,1234568 1:1\n1234568 1:2\n")
     assert encoded(table(path))[1].names == ("1234567", "1234568")
+
+
+def test_a_list_of_labels_is_not_read_as_a_number_with_a_decimal_comma(tmp_path):
+    path = write(tmp_path / "t.csv", 'x,y\n1,"2,0"\n2,"0,1"\n3,1.0\n4,1.0|2.0\n5,\n')
+    batch, spec = encoded(table(path, label="y", task="multilabel"))
+    assert spec.names == ("0", "1", "2")
+    assert batch["y"].tolist() == [[1, 0, 1], [1, 1, 0], [0, 1, 0], [0, 1, 1], [0, 0, 0]]

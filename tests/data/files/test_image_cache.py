@@ -18,8 +18,13 @@ SET_BYTES = PIXELS.size
 def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("FL_EXPERIMENTS_CACHE", str(tmp_path / "cache"))
     monkeypatch.delenv(cache.BUDGET_VARIABLE, raising=False)
-    monkeypatch.setattr(cache, "IMAGES_IN_A_TASK", 16)
     return saved(tmp_path / "images")
+
+
+@pytest.fixture
+def several_workers(monkeypatch):
+    """The 40 images are three tasks, which worker processes decode if there are several cores."""
+    monkeypatch.setattr(cache, "IMAGES_IN_A_TASK", 16)
 
 
 def saved(folder):
@@ -42,7 +47,7 @@ def cached_files(folder):
     return sorted((folder.parent / "cache").rglob("*.pixels"))
 
 
-def test_a_later_job_decodes_nothing(folder, monkeypatch):
+def test_a_later_job_decodes_nothing(folder, several_workers, monkeypatch):
     assert_holds(rows_of(folder), PIXELS)
     monkeypatch.setattr(ImageRows, "_open", None)
     assert_holds(images(folder, size=[5, 4], channels=3).encode(None, None)[0], PIXELS)
@@ -50,7 +55,8 @@ def test_a_later_job_decodes_nothing(folder, monkeypatch):
 
 def test_a_file_that_keeps_its_size_and_date_is_seen_to_have_changed(folder):
     rows_of(folder)
-    before = (file := folder / "1/27.bmp").stat()
+    file = folder / "1/27.bmp"
+    before = file.stat()
     changed = PIXELS.copy()
     changed[27] = 9
     Image.fromarray(changed[27]).save(file)
@@ -63,33 +69,40 @@ def test_a_file_that_keeps_its_size_and_date_is_seen_to_have_changed(folder):
 
 def test_the_budget_holds(folder, monkeypatch):
     monkeypatch.setenv(cache.BUDGET_VARIABLE, str(SET_BYTES / 2e9))
-    assert_holds(rows := rows_of(folder), PIXELS)
-    assert rows.lazy and [file.stat().st_size for file in cached_files(folder)] == [SET_BYTES // 2]
+    rows = rows_of(folder)
+    assert_holds(rows, PIXELS)
+    assert rows.lazy
+    assert [file.stat().st_size for file in cached_files(folder)] == [SET_BYTES // 2]
+
     monkeypatch.setenv(cache.BUDGET_VARIABLE, str(2.5 * SET_BYTES / 1e9))
     assert not rows_of(folder).lazy
     (first,) = cached_files(folder)
     second = rows_of(saved(folder.with_name("second")))
     rows_of(folder)
     rows_of(saved(folder.with_name("third")))
-    assert len(cached_files(folder)) == 2 and first.exists()
+    assert len(cached_files(folder)) == 2
+    assert first.exists()  # It was used after the second, which had to go.
     assert_holds(second, PIXELS)
+
     monkeypatch.setenv(cache.BUDGET_VARIABLE, "8GB")
     with pytest.raises(InputError, match="8GB is no number of gigabytes"):
         rows_of(folder)
 
 
 @pytest.mark.parametrize("reason", ["private", "unwritable", "off"])
-def test_images_are_read_without_a_file_in_the_cache(folder, monkeypatch, reason):
+def test_images_are_read_without_a_file_in_the_cache(folder, several_workers, monkeypatch, reason):
     if reason == "unwritable":
         folder.with_name("cache").write_text("a file")
     if reason == "off":
         monkeypatch.setenv(cache.BUDGET_VARIABLE, "0")
     with cells_hidden(reason == "private"):
-        assert_holds(rows := rows_of(folder), PIXELS)
-    assert not folder.with_name("cache").is_dir() and rows.lazy == (reason == "off")
+        rows = rows_of(folder)
+        assert_holds(rows, PIXELS)
+    assert not folder.with_name("cache").is_dir()
+    assert rows.lazy == (reason == "off")
 
 
-def test_a_damaged_image_is_named_by_the_worker_that_meets_it(folder):
+def test_a_damaged_image_is_named_by_the_worker_that_meets_it(folder, several_workers):
     (folder / "1/37.bmp").write_bytes(b"BM")
     with pytest.raises(InputError, match=r"37\.bmp cannot be read as an image"):
         images(folder, channels=3)

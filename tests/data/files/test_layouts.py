@@ -1,4 +1,4 @@
-"""Tables in folders, without headers, with comments, and in the formats of other tools."""
+"""Files in folders, without headers, with comments, and in the formats of other tools."""
 
 import bz2
 import io
@@ -9,19 +9,22 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from PIL import Image
 from scipy.io import arff
 from sklearn.datasets import dump_svmlight_file
 
+from fl_experiments.data.files.index_lists import read_index_lists
 from fl_experiments.data.files.reading import Paths
 from fl_experiments.data.files.tables import json_rows
 from fl_experiments.data.files.tables.formats import read_tables
 from fl_experiments.data.keys import FileFormat
 from fl_experiments.data.unseen import read_unseen
 from fl_experiments.errors import InputError
-from tests.built_in import sequences, table, text
+from tests.built_in import images, leaf, sequences, table, text
 from tests.data.sources.helpers import encoded, whole, write
 
-X, Y = [[1.5, 20], [-2, 40], [3, 60], [4, 80]], [1, 0, 1, 0]
+X = [[1.5, 20], [-2, 40], [3, 60], [4, 80]]
+Y = [1, 0, 1, 0]
 ROWS = "1.5,20,up\n-2,40,down\n3,60,up\n4,80,down\n"
 SPACED = ROWS.replace(",", "   ")
 
@@ -95,7 +98,8 @@ def test_the_error_cells_of_a_spreadsheet_are_gaps(tmp_path):
 def test_each_file_is_a_client_and_names_mark_the_splits(tmp_path, caplog, form):
     files = {("train", "A"): 0, ("train", "B"): 1, ("valid", "A"): 2, ("test", "B"): 3, ("test", "Z"): 4}
     for (split, site), number in files.items():
-        (path := tmp_path / form.format(split=split, site=site)).parent.mkdir(exist_ok=True)
+        path = tmp_path / form.format(split=split, site=site)
+        path.parent.mkdir(exist_ok=True)
         write(path, f",x,y\n0,{number},0\n1,{number},1\n" if number else ",Y,x\n0,0,0\n1,1,0\n")
     write(tmp_path / "submission.csv", "id\n1\n")
     dataset = table(tmp_path, label="Y", scale="none")
@@ -172,13 +176,21 @@ def test_labels_in_a_file_of_their_own(tmp_path):
 @pytest.mark.parametrize(("name", "zero_based"), [("t.svm", True), ("a9a.bz2", False)])
 def test_libsvm_files_may_differ_in_their_last_index(tmp_path, name, zero_based):
     x = np.array([[0.5, 0, 2], [0, 0, 0], [0, 3, 0]])
-    dump_svmlight_file(x, [1, -1, 1], content := io.BytesIO(), zero_based=zero_based, comment="made up")
+    content = io.BytesIO()
+    dump_svmlight_file(x, [1, -1, 1], content, zero_based=zero_based, comment="made up")
     path = write(tmp_path / name, content.getvalue() if zero_based else bz2.compress(content.getvalue()))
     test = write(tmp_path / "held.t", f"-1 {1 - zero_based}:7\n")
     dataset = table(path, test, scale="none")
     assert values(dataset) == ([*x.tolist(), [7, 0, 0]], [1, 0, 1, 0])
     assert whole(read_unseen(test, encoded(dataset)[1]))["x"].tolist() == [[7, 0, 0]]
-    assert values(table(path, label=1, header_row=0, delimiter="space", scale="none"))[1] == [1, 0, 1]
+
+
+def test_libsvm_refuses_the_keys_of_delimited_text(tmp_path):
+    path = write(tmp_path / "t.svm", "1 1:5\n-1 1:7\n")
+    with pytest.raises(InputError, match=r"data\.header_row has no effect.*LIBSVM"):
+        table(path, header_row=0)
+    with pytest.raises(InputError, match=r"no column 'y'.*label"):
+        table(path, label="y")
 
 
 ARFF = "% note\n@RELATION r\n@attribute 'a b' real\n@attribute code {1,2}\n@attribute y {no,'ye s'}\n@data\n"
@@ -266,7 +278,8 @@ def test_all_columns_of_flags_count(tmp_path, more):
     "column", [{"split": ["trainval", "test"] * 3}, {"partition": [0, 1, 2] * 2}, {"test": [0, 0, 0, 0, 1, 1]}]
 )
 def test_a_column_that_may_mark_rows_is_refused_until_the_user_says(tmp_path, column):
-    path, name = six_rows(tmp_path / "t.csv", **column), next(iter(column))
+    path = six_rows(tmp_path / "t.csv", **column)
+    (name,) = column
     with pytest.raises(InputError, match=rf"the column '{name}' may mark test rows.*data\.marks=false"):
         table(path, label="y")
     for keys in ({"marks": False}, {"drop": [name]}, {"categorical": [name]}):
@@ -279,7 +292,8 @@ def test_a_column_that_may_mark_rows_is_refused_until_the_user_says(tmp_path, co
 )
 def test_flags_are_honoured_and_are_no_input(tmp_path, column, marks):
     dataset = table(six_rows(tmp_path / "t.csv", **column), label="y", marks=marks, scale="none")
-    assert values(dataset)[0] == [[1], [2], [3], [4], [0], [5]] and dataset.is_test.tolist() == [0, 0, 0, 0, 1, 1]
+    assert values(dataset)[0] == [[1], [2], [3], [4], [0], [5]]
+    assert dataset.is_test.tolist() == [0, 0, 0, 0, 1, 1]
 
 
 @pytest.mark.parametrize(
@@ -319,6 +333,42 @@ def test_an_arff_value_is_the_same_with_and_without_quotes(tmp_path):
 
 
 def test_unknown_test_clients_keep_the_fingerprint_of_stored_runs(tmp_path):
-    train, test = six_rows(tmp_path / "a.csv", site=[*"ABABAB"]), six_rows(tmp_path / "b.csv", site=[*"CCCCCC"])
+    train = six_rows(tmp_path / "a.csv", site=[*"ABABAB"])
+    test = six_rows(tmp_path / "b.csv", site=[*"CCCCCC"])
     unnamed = table(train, six_rows(tmp_path / "c.csv"), label="y", client="site")
     assert table(train, test, label="y", client="site").fingerprint == unnamed.fingerprint
+
+
+@pytest.fixture
+def image_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("FL_EXPERIMENTS_IMAGE_CACHE_GB", "0")
+    for split in ("train", "val", "test"):
+        for label in ("cat", "dog"):
+            (tmp_path / split / label).mkdir(parents=True)
+            Image.new("L", (2, 2)).save(tmp_path / split / label / "1.png")
+    return tmp_path
+
+
+def test_an_empty_path_leaves_out_the_images_of_its_split(image_folder):
+    assert images(image_folder).is_val.sum() == 2
+    dataset = images(image_folder, val_path="")
+    assert dataset.is_val is None
+    assert dataset.is_test.tolist() == [False, False, True, True]
+
+
+def test_folders_of_images_mark_nothing_if_the_user_says_so(image_folder):
+    dataset = images(image_folder, marks=False)
+    assert (dataset.is_val, dataset.is_test) == (None, None)
+    assert dataset.client_names == ("test", "train", "val")
+
+
+def test_two_partitions_of_the_same_rows_are_refused(tmp_path):
+    partitions = {"iid": {"a": [0, 2], "b": [1, 3]}, "skewed": {"a": [0, 1], "b": [2, 3]}}
+    with pytest.raises(InputError, match="each of the entries 'iid', 'skewed' may be the partition"):
+        read_index_lists(write(tmp_path / "s.json", json.dumps(partitions)))
+
+
+def test_labels_under_an_unknown_key_do_not_make_a_language_model(tmp_path):
+    content = {"user_data": {"ann": ["good", "bad"]}, "user_data_label": {"ann": {"sentiment": [1, 0]}}}
+    with pytest.raises(InputError, match=r"the labels are no list, but have the keys \['sentiment'\]"):
+        leaf(write(tmp_path / "t.json", json.dumps(content)))
