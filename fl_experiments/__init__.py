@@ -8,7 +8,7 @@ from typing import Any
 
 __version__ = "0.2.0"
 
-_HOMES = {
+_NAMES_BY_MODULE = {
     "app.api": ("run", "Run", "sweep", "Sweep"),
     "app.run.callbacks": ("Round",),
     "app.run.inference": ("load_model", "predict_file"),
@@ -24,14 +24,14 @@ _HOMES = {
     "tasks.supervised": ("Classification",),
     "errors": ("InputError", "StorageError"),
 }
-__all__ = [name for names in _HOMES.values() for name in names]
+__all__ = [name for names in _NAMES_BY_MODULE.values() for name in names]
 
 
 def __getattr__(name: str) -> Any:
     """Imports on first use, so that the command line can answer before torch has loaded."""
-    for home, names in _HOMES.items():
+    for module, names in _NAMES_BY_MODULE.items():
         if name in names:
-            return getattr(importlib.import_module(f"{__name__}.{home}"), name)
+            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
     raise AttributeError(f"module '{__name__}' has no attribute '{name}'")
 
 

@@ -16,6 +16,7 @@ from typing import Any, TextIO
 
 _INTERRUPTED = 128 + signal.SIGINT
 """The exit code after Ctrl-C, as shells give it."""
+_LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), Path(__file__).parent)
 
 
 class InputError(Exception):
@@ -41,6 +42,7 @@ class RankError(Exception):
 
 
 def print_error(message: str) -> None:
+    """Print a message to stderr, after "Error:"."""
     print(f"Error: {message}", file=sys.stderr)
 
 
@@ -139,10 +141,7 @@ def is_own_code(file: str | Path) -> bool:
     path = Path(file).resolve()
     if path.suffix != ".py" or {"site-packages", "dist-packages"} & set(path.parts):
         return False
-    return not any(path.is_relative_to(Path(each).resolve()) for each in _NOT_OWN)
-
-
-_NOT_OWN = (sysconfig.get_path("stdlib"), Path(__file__).parent)
+    return not any(path.is_relative_to(Path(folder).resolve()) for folder in _LIBRARY_FOLDERS)
 
 
 def _own_frames(error: BaseException) -> list[traceback.FrameSummary]:
@@ -150,9 +149,10 @@ def _own_frames(error: BaseException) -> list[traceback.FrameSummary]:
     frames = list(traceback.extract_tb(error.__traceback__))
     if isinstance(error, SyntaxError) and error.filename:  # that file never ran, so it has no frame
         frames.append(traceback.FrameSummary(error.filename, error.lineno, "<module>"))
-    own = [frame for frame in frames if is_own_code(frame.filename)]
-    cause = error.__cause__
-    return own if cause is None or cause is error else own + _own_frames(cause)
+    frames = [frame for frame in frames if is_own_code(frame.filename)]
+    if error.__cause__ is not None and error.__cause__ is not error:
+        frames += _own_frames(error.__cause__)
+    return frames
 
 
 @contextmanager
@@ -161,13 +161,13 @@ def closed_output_ignored() -> Iterator[None]:
     with ExitStack() as stack:
         for stream, redirect in ((sys.stdout, redirect_stdout), (sys.stderr, redirect_stderr)):
             # Python has None for a stream that was closed before it started.
-            output: Any = _Output(stream or stack.enter_context(Path(os.devnull).open("w")))
+            output: Any = _PipeSafeStream(stream or stack.enter_context(Path(os.devnull).open("w")))
             stack.enter_context(redirect(output))
             stack.callback(output.flush)
         yield
 
 
-class _Output:
+class _PipeSafeStream:
     """A text stream that discards what is written to it once its pipe has broken."""
 
     def __init__(self, stream: TextIO) -> None:
@@ -207,12 +207,14 @@ def suggest(name: str, known: Iterable[str]) -> str:
         return f"Did you mean '{by_lower[nearest[0]]}'?"
     if not names:
         return "Remove it."
-    return f"Choose from: {', '.join(names[:30])}{', ...' if len(names) > 30 else ''}."
+    more = ", ..." if len(names) > 30 else ""
+    return f"Choose from: {', '.join(names[:30])}{more}."
 
 
 def no_effect(key: str, reason: str) -> InputError:
     """The error for a key that was set although it changes nothing. `reason` is a clause that follows "because"."""
-    return InputError(f"{key} has no effect, because {reason}. Remove it{', or set it to null' * key.endswith('.lr')}.")
+    fix = "Remove it, or set it to null" if key.endswith(".lr") else "Remove it"
+    return InputError(f"{key} has no effect, because {reason}. {fix}.")
 
 
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:

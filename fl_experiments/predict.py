@@ -12,6 +12,7 @@ from fl_experiments.records.storage import inert, write_atomically
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command with these arguments, or the process's, and return its exit code."""
     parser = argparse.ArgumentParser(
         prog="python -m fl_experiments.predict", description="Apply a run's model to a new file, and write CSV."
     )
@@ -30,35 +31,43 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--config-dir", metavar="DIR", help="the folder with the code of your own model or task")
     parser.add_argument("--trust", metavar="PACKAGE", action="append", default=[], help="code that the run may use")
     options = parser.parse_args(arguments)
+    return exit_code(lambda: _predict(options))
 
-    def predict() -> int:
-        _require_new(options.output)
-        _require_new(options.masks, "--masks")
-        from fl_experiments.app.run.inference import predict_file
-        from fl_experiments.app.run.stored import Description
-        from fl_experiments.data.files.images.masks import write_masks
 
-        if (Description.read(options.run).spec.target == "segmentation") != (options.masks is not None):
-            raise InputError(
-                "This run predicts no masks. Remove --masks."
-                if options.masks
-                else "This run predicts masks. Name a new folder for them, with --masks DIR."
-            )
-        chosen = {name: getattr(options, name) for name in ("best", "client", "id_column", "config_dir", "trust")}
-        found = predict_file(options.run, options.file, generate=options.generate, **chosen)
-        if options.masks:
-            found["mask"] = write_masks(found["mask"], found.get("file"), options.masks)
-        for name in found.select_dtypes(exclude="number"):
-            found[name] = found[name].map(_as_cell)
-        text = found.to_csv(index=False, header=[_as_cell(name) for name in found.columns])
-        if options.output:
-            _require_new(options.output)  # again, since predicting may take long
-            write_atomically(options.output, text.encode())
-        else:
-            sys.stdout.write(text)
-        return 0
+def _predict(options: argparse.Namespace) -> int:
+    _require_new(options.output)
+    _require_new(options.masks, "--masks")
+    from fl_experiments.app.run.inference import predict_file
+    from fl_experiments.app.run.stored import Description
+    from fl_experiments.data.files.images.masks import write_masks
 
-    return exit_code(predict)
+    predicts_masks = Description.read(options.run).spec.target == "segmentation"
+    if options.masks and not predicts_masks:
+        raise InputError("This run predicts no masks. Remove --masks.")
+    if predicts_masks and not options.masks:
+        raise InputError("This run predicts masks. Name a new folder for them, with --masks DIR.")
+
+    predictions = predict_file(
+        options.run,
+        options.file,
+        best=options.best,
+        client=options.client,
+        id_column=options.id_column,
+        generate=options.generate,
+        config_dir=options.config_dir,
+        trust=options.trust,
+    )
+    if options.masks:
+        predictions["mask"] = write_masks(predictions["mask"], predictions.get("file"), options.masks)
+    for name in predictions.select_dtypes(exclude="number"):
+        predictions[name] = predictions[name].map(_as_cell)
+    text = predictions.to_csv(index=False, header=[_as_cell(name) for name in predictions.columns])
+    if options.output:
+        _require_new(options.output)  # again, since predicting may take long
+        write_atomically(options.output, text.encode())
+    else:
+        sys.stdout.write(text)
+    return 0
 
 
 def _require_new(output: Path | None, option: str = "--output") -> None:
@@ -67,7 +76,7 @@ def _require_new(output: Path | None, option: str = "--output") -> None:
 
 
 def _as_cell(name: str) -> str:
-    """A text that a spreadsheet will not run as a formula. A number is none, and stays as it is."""
+    """A text that a spreadsheet will not run as a formula. A signed number stays as it is."""
     return name if re.fullmatch(r"[+-]?[\d.]+", name) else inert(name)
 
 

@@ -9,6 +9,7 @@ from fl_experiments.errors import exit_code
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command with these arguments, or the process's, and return its exit code."""
     parser = argparse.ArgumentParser(
         prog="python -m fl_experiments.report",
         description="Compare runs: print a table of methods by conditions, and write it with figures and a page.",
@@ -32,8 +33,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--percent", action=argparse.BooleanOptionalAction, help="write shares in percent")
     parser.add_argument("--average", action=argparse.BooleanOptionalAction, help="add each row's average")
     flags = vars(parser.parse_intermixed_args(arguments))
-    folders, chosen = flags.pop("folders"), flags.pop("output")
-    output = chosen or folders[0]
+    folders = flags.pop("folders")
+    output = flags.pop("output") or folders[0]
 
     def report() -> int:
         from fl_experiments.app.results import reshape_report

@@ -11,6 +11,7 @@ from fl_experiments.records.recipe import FILE, FOLDER, Recipe
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command with these arguments, or the process's, and return its exit code."""
     parser = argparse.ArgumentParser(
         prog="python -m fl_experiments.rerun",
         description="Train a sweep's jobs again from its recipe, and write its report. This runs the code in RECIPE.",
@@ -31,7 +32,7 @@ def _rerun(folder: Path, output: Path, overrides: Sequence[str]) -> int:
     if recipe.obstacle:
         raise InputError(f"{folder} cannot make the table again. {recipe.obstacle}")
     for library in ("fl_experiments", "torch", "numpy"):
-        installed = next((each.version for each in metadata.distributions(name=library)), None)
+        installed = next((package.version for package in metadata.distributions(name=library)), None)
         if recipe.versions.get(library, installed) != installed:
             print(f"Warning: The study ran with {library} {recipe.versions[library]}, and this is {installed}.")
     worst = 0

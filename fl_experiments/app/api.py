@@ -1,7 +1,6 @@
 """Runs and sweeps from Python, without the command line."""
 
 import logging
-import signal
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -11,7 +10,7 @@ from torch import nn
 
 from fl_experiments.app.calling import check_arguments, preserve_caller_state, raise_for_signal, with_given
 from fl_experiments.app.config import hydra_keys
-from fl_experiments.app.config.composer import Composer, parse, quoted, target_key
+from fl_experiments.app.config.composer import Composer, Override, parse, quoted, target_key
 from fl_experiments.app.config.hydra_keys import is_multirun, is_packed, is_search
 from fl_experiments.app.planning import plan_run, plan_sweep, resumed_folder
 from fl_experiments.app.results import load_results, load_table
@@ -19,10 +18,10 @@ from fl_experiments.app.run import single
 from fl_experiments.app.run.build import PythonParts
 from fl_experiments.app.run.callbacks import Callback
 from fl_experiments.app.run.caller import Caller
-from fl_experiments.app.run.preparation import refusing, with_preparation
+from fl_experiments.app.run.preparation import refuse_calls, with_preparation
 from fl_experiments.app.run.stored import no_global_model
 from fl_experiments.app.sweep import sweeping
-from fl_experiments.app.terminal import logged
+from fl_experiments.app.terminal import collect_log
 from fl_experiments.data.dataset import Dataset
 from fl_experiments.errors import Diverged, InputError, no_effect
 from fl_experiments.models.copying import faithful_copy
@@ -100,35 +99,49 @@ def run(
         True
     """
     check_arguments("run", overrides, model, data, callbacks)
-    if any(each.startswith("-") for each in overrides):
+    if any(line.startswith("-") for line in overrides):
         raise InputError("run() trains one job, and takes no flags. Use config_dir=, or fl_experiments.sweep().")
     composer = Composer(config_dir)
     caller = Caller(PythonParts(model, data), callbacks, shown=not quiet, from_python=True)
-    parsed = parse([*overrides, *([] if folder is None else [f"hydra.run.dir={quoted(str(folder))}"])])
+    parsed = _with_folder(parse(overrides), "hydra.run.dir", folder)
     with preserve_caller_state():
         if (resumed := resumed_folder(parsed)) is not None:
             ended = single.resume(composer, parsed, resumed, caller)
         else:
-            if any(each.is_sweep_override() for each in parsed) or is_multirun(composer.base(parsed)):
+            if any(override.is_sweep_override() for override in parsed) or is_multirun(composer.base(parsed)):
                 raise InputError(_NO_SWEEPS)
             planned = plan_run(composer, parsed)
             ended = single.start(composer, with_given(planned.job, caller.given, parsed), planned.destination, caller)
     error = ended.execution.error
-    trainer = ended.execution.trainer
     if error is not None and not isinstance(error, Diverged):
         raise error
-    raise_for_signal(ended.signal or signal.SIGINT * (ended.result["status"] == "interrupted"))
+    raise_for_signal(ended.signal)
+    if ended.result["status"] == "interrupted":
+        raise KeyboardInterrupt
+    return Run(ended.folder, ended.result["status"], ended.result["metrics"], ended.result, _trained_model(ended))
+
+
+def _with_folder(overrides: list[Override], key: str, folder: str | Path | None) -> list[Override]:
+    """The overrides, with the argument `folder` as the value of `key`."""
+    if folder is None:
+        return overrides
+    if any(target_key(override) == key for override in overrides):
+        raise no_effect(key, "folder= is given")
+    return overrides + parse([f"{key}={quoted(str(folder))}"])
+
+
+def _trained_model(ended: single.Ended) -> nn.Module:
+    """The run's own module, with its final weights and ready for inference."""
+    trainer = ended.execution.trainer
     context = trainer.context
     context.layout.write(trainer.model)
     for name in context.server_only:  # or a run that is given this model would train its base
         context.module.get_parameter(name).requires_grad_(False)
     ORIGINS[context.module] = ended.folder.absolute()
     if trainer.has_global_model:
-        trained = with_preparation(context.module, context.task)
-    else:
-        way_out = f"Load a client's own with fl_experiments.load_model({str(ended.folder)!r}, client=NAME)."
-        trained = refusing(context.module, str(no_global_model(ended.folder, way_out)))
-    return Run(ended.folder, ended.result["status"], ended.result["metrics"], ended.result, trained)
+        return with_preparation(context.module, context.task)
+    fix = f"Load a client's own with fl_experiments.load_model({str(ended.folder)!r}, client=NAME)."
+    return refuse_calls(context.module, str(no_global_model(ended.folder, fix)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -190,38 +203,41 @@ def sweep(
         (['fedavg', 'fedprox'], 4)
     """
     check_arguments("sweep", overrides, model, data, callbacks)
-    if any(each.startswith("-") for each in overrides):
+    if any(line.startswith("-") for line in overrides):
         raise InputError("sweep() takes no flags. Leave out -m, and give a --config-dir as config_dir=.")
     composer = Composer(config_dir)
     parsed = parse(overrides, sweeping=True)
     if resumed_folder(parsed) is not None:
         raise InputError("resume= continues one run. To continue a sweep, repeat the call with the same folder=.")
-    if folder is not None:
-        if any(target_key(each) == "hydra.sweep.dir" for each in parsed):
-            raise no_effect("hydra.sweep.dir", "folder= is given")
-        parsed += parse([f"hydra.sweep.dir={quoted(str(folder))}"])
-    with preserve_caller_state(), logged(logging.WARNING if quiet else logging.INFO):
+    parsed = _with_folder(parsed, "hydra.sweep.dir", folder)
+    with preserve_caller_state(), collect_log(logging.WARNING if quiet else logging.INFO):
         planned = plan_sweep(composer, parsed, data)
-        if (model is not None or data is not None or callbacks) and (
-            is_search(planned.root) or not is_packed(planned.root)
-        ):
+        has_python_objects = model is not None or data is not None or callbacks
+        if has_python_objects and (is_search(planned.root) or not is_packed(planned.root)):
             raise InputError(
                 "model=, data= and callbacks= do not reach the jobs of Hydra's launchers and sweepers. Remove "
                 "hydra/launcher and hydra/sweeper, or name your parts by a _target_ in config_dir=."
             )
         # Later jobs copy the model later, and a callback may have changed the caller's by then.
-        given = PythonParts(None if model is None else faithful_copy(model), data)
-        if model is not None and given.model is not None:
-            copies = zip(model.modules(), given.model.modules(), strict=True)
-            ORIGINS.update({copy: ORIGINS[part] for part, copy in copies if part in ORIGINS})
+        given = PythonParts(None if model is None else _copy_with_origins(model), data)
         jobs = {name: with_given(job, given, planned.overrides) for name, job in planned.jobs.items()}
         caller = Caller(given, callbacks, shown=not quiet, from_python=True)
         with hydra_keys.current(planned.root):
             ended = sweeping.run_for(caller, replace(planned, jobs=jobs), composer)
         raise_for_signal(ended.signal)
-        failed = [result["error"] for result in ended.results.values() if result.get("status") == "failed"]
+
+        errors = [result["error"] for result in ended.results.values() if result.get("status") == "failed"]
         runs = load_results(ended.folder)
-        if failed and (len(failed) == len(jobs or ended.results) or set(runs["status"]) == {"failed"}):
-            raise caller.first_error or RuntimeError(f"Every job in {ended.folder} failed. The first: {failed[0]}")
-        shape = {key: each for key, each in ended.report.items() if key not in ("names", "percent")}
-        return Sweep(ended.folder, load_table(ended.folder, **shape), runs)
+        if errors and (len(errors) == len(jobs or ended.results) or set(runs["status"]) == {"failed"}):
+            raise caller.first_error or RuntimeError(f"Every job in {ended.folder} failed. The first: {errors[0]}")
+        layout = {key: value for key, value in ended.report.items() if key not in ("names", "percent")}
+        return Sweep(ended.folder, load_table(ended.folder, **layout), runs)
+
+
+def _copy_with_origins(model: nn.Module) -> nn.Module:
+    """A copy of a model that is still known to come from the runs that trained it or its parts."""
+    copied = faithful_copy(model)
+    for part, copied_part in zip(model.modules(), copied.modules(), strict=True):
+        if part in ORIGINS:
+            ORIGINS[copied_part] = ORIGINS[part]
+    return copied

@@ -20,7 +20,7 @@ from fl_experiments.errors import InputError, closed_output_ignored
 
 def check_arguments(function: str, overrides: Sequence[object], model: object, data: object, callbacks: object) -> None:
     """Refuse arguments of the wrong kind, before anything is trained."""
-    if not all(isinstance(each, str) for each in overrides):
+    if not all(isinstance(line, str) for line in overrides):
         raise InputError(
             f'{function}() takes each override as a text of its own, as in {function}("algo=fedprox", "rounds=5").'
         )
@@ -50,9 +50,10 @@ def with_given(job: Job, given: PythonParts, overrides: Sequence[Override]) -> J
             continue
         kept = {key: job.config[part][key] for key in SPLIT_KEYS if key in job.config[part]}
         for key in map(target_key, overrides):
-            if key.partition(".")[0] == part and key.partition(".")[2] not in kept:
+            section, _, name = key.partition(".")
+            if section == part and name not in kept:
                 raise InputError(f"{key} has no effect, because {part}= is given. Remove one of them.")
-        choices = {group: name for group, name in job.choices.items() if group != part}
+        choices = {group: option for group, option in job.choices.items() if group != part}
         job = replace(job, config=job.config | {part: {"given": type(stand_in).__name__, **kept}}, choices=choices)
     return job
 

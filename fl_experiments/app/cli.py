@@ -15,7 +15,7 @@ from fl_experiments.app.config.hydra_keys import is_multirun
 from fl_experiments.app.config.job import Destination
 from fl_experiments.app.planning import PlannedRun, plan_run, plan_sweep, resumed_folder
 from fl_experiments.app.sweep import launchers
-from fl_experiments.app.terminal import logged, show_error
+from fl_experiments.app.terminal import collect_log, show_error
 from fl_experiments.core.nested import is_within
 from fl_experiments.errors import InputError, exit_code
 from fl_experiments.records.results import validation_score
@@ -45,12 +45,12 @@ _INFO = ["all", "config", "defaults", "defaults-tree", "plugins", "searchpath"]
 
 def parser(program: str) -> argparse.ArgumentParser:
     """A parser of the overrides and the flags that all commands with a config take."""
-    made = argparse.ArgumentParser(program, add_help=False, allow_abbrev=False)
-    made.add_argument("overrides", nargs="*")
-    made.add_argument("--config-dir", "-cd", "--config-path", "-cp")
-    made.add_argument("--config-name", "-cn")
-    made.add_argument("--help", "-h", action="store_true")
-    return made
+    flags = argparse.ArgumentParser(program, add_help=False, allow_abbrev=False)
+    flags.add_argument("overrides", nargs="*")
+    flags.add_argument("--config-dir", "-cd", "--config-path", "-cp")
+    flags.add_argument("--config-name", "-cn")
+    flags.add_argument("--help", "-h", action="store_true")
+    return flags
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -93,14 +93,14 @@ def _dispatch(options: argparse.Namespace) -> int:
         return single.resume(composer, overrides, folder, single.Caller()).exit_code()
 
     if options.multirun or (is_multirun(composer.base(overrides)) and not options.run):
-        with logged():
+        with collect_log():
             sweep = plan_sweep(composer, overrides)
             with _loading_torch():
                 from fl_experiments.app.sweep import sweeping
 
             with hydra_keys.current(sweep.root):
                 return sweeping.run(sweep, composer)
-    return _single(plan_run(composer, overrides, with_hydra=True), composer)
+    return _start_run(plan_run(composer, overrides, with_hydra=True), composer)
 
 
 def thread_settings() -> dict[str, str]:
@@ -108,7 +108,9 @@ def thread_settings() -> dict[str, str]:
 
     By default a thread that waits for another spins for milliseconds, on a core that the other may need.
     """
-    return {} if {"GOMP_SPINCOUNT", "OMP_WAIT_POLICY"} & os.environ.keys() else {"GOMP_SPINCOUNT": "500"}
+    if "GOMP_SPINCOUNT" in os.environ or "OMP_WAIT_POLICY" in os.environ:
+        return {}
+    return {"GOMP_SPINCOUNT": "500"}
 
 
 @contextmanager
@@ -126,7 +128,7 @@ def _loading_torch() -> Iterator[None]:
         gc.enable()
 
 
-def _single(planned: PlannedRun, composer: Composer) -> int:
+def _start_run(planned: PlannedRun, composer: Composer) -> int:
     """Start one run, through Hydra's own code if a setting needs that, and return the exit code."""
     with _loading_torch():
         from fl_experiments.app.run import single
@@ -135,19 +137,19 @@ def _single(planned: PlannedRun, composer: Composer) -> int:
         with hydra_keys.current(planned.root):
             return single.start(composer, planned.job, planned.destination, single.Caller()).exit_code()
     if planned.destination.chosen:  # it is refused before Hydra's logging writes there
-        single.standing(planned.job, planned.destination.path, single.Caller().given)
-    place = Destination(planned.destination.folder().absolute(), chosen=True)
+        single.folder_state(planned.job, planned.destination.path, single.Caller().given)
+    destination = Destination(planned.destination.folder().absolute(), chosen=True)
     codes = []
 
     def run() -> float:
-        ended = single.start(composer, planned.job, place, single.Caller())
+        ended = single.start(composer, planned.job, destination, single.Caller())
         codes.append(ended.exit_code())
-        if (result := ended.result)["status"] == "failed":
-            raise ended.execution.error or RuntimeError(result["error"])  # so that callbacks see a failed job
+        if ended.result["status"] == "failed":
+            raise ended.execution.error or RuntimeError(ended.result["error"])  # so that callbacks see a failed job
         return validation_score(ended.folder, "last")
 
     try:
-        launchers.launch_one(planned.job, planned.root, place.path, composer, run)
+        launchers.launch_one(planned.job, planned.root, destination.path, composer, run)
     except Exception:
         if not codes:  # otherwise the run has reported its failure
             raise
@@ -162,7 +164,9 @@ def _help(composer: Composer, options: argparse.Namespace) -> int:
             chosen = composer.base(overrides).hydra.runtime.choices["hydra/help"] != "default"
             if chosen or any(is_within(key, "hydra.help") for key in composer.hydra_keys_set(overrides)):
                 return _show(composer, overrides, options)
-    print(USAGE, *(f"  {group}: {', '.join(composer.options(group))}" for group in composer.groups()), sep="\n")
+    print(USAGE)
+    for group in composer.groups():
+        print(f"  {group}: {', '.join(composer.options(group))}")
     return 0
 
 
@@ -185,8 +189,8 @@ def _complete(words: Sequence[str]) -> int:
         flags = parser("")
         flags.exit_on_error = False
         with suppress(argparse.ArgumentError, InputError):  # a half-typed line gets no candidates, and no message
-            options = flags.parse_known_args([each for each in finished if each != "-m"])[0]
-            earlier = [each for each in finished if "=" in each and not each.startswith("-")]
+            options = flags.parse_known_args([typed for typed in finished if typed != "-m"])[0]
+            earlier = [typed for typed in finished if "=" in typed and not typed.startswith("-")]
             print(*completion.candidates(Composer(options.config_dir, options.config_name), earlier, word))
     elif command in ("install", "uninstall") and shell == "bash":
         print(completion.INSTALL if command == "install" else completion.UNINSTALL)

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,7 +44,9 @@ SAMPLE_ROWS = 64
 """The rows of each split that are tried at once, and that the fingerprint covers."""
 
 
-class _Given(NamedTuple):
+class _SplitPart(NamedTuple):
+    """One of the user's Datasets, with its split (train, val or test) and what names its rows' clients."""
+
     part: Part
     split: str
     client: Any
@@ -98,22 +101,20 @@ def from_dataset(
         >>> data.size, data.client_names, data.classes.tolist()
         (4, ('a', 'b'), [0, 1, 1, 0])
     """
-    given = [*_parts("train", train, client), *_parts("val", val), *_parts("test", test)]
-    reader = Reader([each.part for each in given], _held_by)
-    spans: dict[str, np.ndarray] = {}
-    for each, start, stop in zip(given, reader.starts, reader.starts[1:], strict=False):
-        spans[each.split] = np.arange(spans[each.split][0] if each.split in spans else start, stop)
+    parts = [*_parts("train", train, client), *_parts("val", val), *_parts("test", test)]
+    reader = Reader([item.part for item in parts], _held_by)
+    spans = _rows_by_split(parts, reader.starts)
     sample = np.unique([np.linspace(rows[0], rows[-1], SAMPLE_ROWS, dtype=np.int64) for rows in spans.values()])
     first = reader.read(sample[:1], None, lambda _, fields: fields)[0]
-    ids = [each for each in (client, group, *(each.client for each in given)) if isinstance(each, str)]
+    id_keys = [key for key in (client, group, *(item.client for item in parts)) if isinstance(key, str)]
     length = len(first) if label is None and 0 in first else None
-    names, label = _roles(reader, first, inputs, label, ids, task)
+    names, label = _inputs_and_label(reader, first, inputs, label, id_keys, task)
     model_inputs = inputs_like(input_values(first, names), reader.place(0))
     unlabelled = DatasetRows(reader, names, model_inputs, None)
     _require_repeatable(unlabelled, sample, spans)
 
     keys = LabelKeys(task=task, lookalikes="keep")
-    entries = Entries(reader, sample, first, [label, *(each for each in ids if each in first)])
+    entries = Entries(reader, sample, first, [label, *(key for key in id_keys if key in first)])
     shape = model_inputs[0].shape
     if task == "segmentation" or (task is None and are_masks(entries, label, shape)):
         labels, label_spec, content = read_masks(reader, label, shape, len(spans["train"]), classes)
@@ -121,8 +122,9 @@ def from_dataset(
         raise InputError("classes= is for masks, and these labels are none. Remove it, or set task='segmentation'.")
     else:
         labels, label_spec, content = read_labels(entries, label, spans, keys)
-    clients = [_clients(entries, given, split, client) for split in spans]
-    if clients[0] is None and any(each is not None for each in clients):
+
+    clients = [_clients(entries, parts, split, client) for split in spans]
+    if clients[0] is None and any(ids is not None for ids in clients):
         raise InputError("val= or test= names clients, but the training rows have none. Add client=, or remove those.")
     sizes = [len(rows) for rows in spans.values()]
     per_row = membership(sizes, clients, "train", keys, [*spans])
@@ -130,7 +132,7 @@ def from_dataset(
         per_row["group"] = numbered_groups(_groups(entries, spans, group), sizes)
 
     rows = DatasetRows(reader, names, model_inputs, labels, length)
-    encoding = {"source": "arrays", "entries": names, "inputs": [[*each] for each in model_inputs]}
+    encoding = {"source": "arrays", "entries": names, "inputs": [list(model_input) for model_input in model_inputs]}
     encoding |= target_shape([np.empty((0, *labels.shape))])
     spec = Spec(shape=shape, mirror=mirror, encoding=encoding, **label_spec)
     content = fingerprint(content, *rows.take(sample).values(), *content_of(per_row))
@@ -138,7 +140,7 @@ def from_dataset(
     private.reader.is_private = True
 
     def encode(fitted_on: np.ndarray, owner: np.ndarray) -> tuple[Rows, Spec]:
-        return rows if len(fitted_on) else private, spec
+        return (rows if len(fitted_on) else private), spec
 
     contents = partial(of_rows, Originals(rows))
     return Dataset(len(rows), encode, content, labels.classes, contents=contents, **per_row)
@@ -155,26 +157,35 @@ def new_rows(dataset: Any, spec: Spec) -> Rows:
     """The rows of a Dataset to predict on, as evaluation would read them. Any labels are ignored."""
     if not inputs_of(spec):
         raise InputError("This run was not trained on a torch Dataset, so give predict_file a file's path.")
-    reader = Reader([_checked(type(dataset).__name__, dataset)], _held_by)
+    reader = Reader([_as_part(type(dataset).__name__, dataset)], _held_by)
     rows = DatasetRows(reader, spec.encoding["entries"], inputs_of(spec), None)
     require_same_magnitude(spec, rows, reader.parts[0].place)
     return rows
 
 
-def _parts(split: str, data: Any, client: Any = None) -> Iterator[_Given]:
+def _parts(split: str, data: Any, client: Any = None) -> Iterator[_SplitPart]:
     if isinstance(data, Mapping) and data:
         if client is not None:
             raise InputError("The keys of train= name the clients, so client= has no effect. Remove it.")
-        for name, each in data.items():
-            part = _checked(f"{split}[{name!r}]", each)
-            yield _Given(part, split, np.full(len(each), str(name)))
+        for name, dataset in data.items():
+            part = _as_part(f"{split}[{name!r}]", dataset)
+            yield _SplitPart(part, split, np.full(len(dataset), str(name)))
     elif split != "train" and isinstance(data, tuple) and len(data) == 2:
-        yield _Given(_checked(split, data[0]), split, data[1])
+        yield _SplitPart(_as_part(split, data[0]), split, data[1])
     elif data is not None or split == "train":
-        yield _Given(_checked(split, data), split, client)
+        yield _SplitPart(_as_part(split, data), split, client)
 
 
-def _checked(place: str, dataset: Any) -> Part:
+def _rows_by_split(parts: Sequence[_SplitPart], starts: Any) -> dict[str, np.ndarray]:
+    """The numbers of each split's rows. `starts` has the first row of each part, and then the end of the last."""
+    first_rows: dict[str, int] = {}
+    spans = {}
+    for item, (start, stop) in zip(parts, pairwise(starts), strict=True):
+        spans[item.split] = np.arange(first_rows.setdefault(item.split, start), stop)
+    return spans
+
+
+def _as_part(place: str, dataset: Any) -> Part:
     if isinstance(dataset, DataLoader):
         raise InputError(f"{place} is a DataLoader, and a run makes its own batches. Give its attribute dataset.")
     if isinstance(dataset, IterableDataset) or not is_torch_dataset(dataset) or not hasattr(dataset, "__len__"):
@@ -190,24 +201,25 @@ def _checked(place: str, dataset: Any) -> Part:
 
 def _held_by(dataset: Any) -> list[Any]:
     """The objects that a Dataset's code can reach, but for those in its long lists of rows."""
-    found = {id(each): each for _, each in reachable(dataset, longest=1000)}
-    kinds = dict.fromkeys(base for each in found.values() for base in type(each).__mro__)
-    methods = [vars(kind).get("__getitem__") for kind in kinds]  # `reachable` leaves out special methods
-    return list((found | {id(each): each for _, each in reachable(methods, longest=1000)}).values())
+    objects = {id(value): value for _, value in reachable(dataset, longest=1000)}
+    classes = dict.fromkeys(base for value in objects.values() for base in type(value).__mro__)
+    methods = [vars(cls).get("__getitem__") for cls in classes]  # `reachable` leaves out special methods
+    objects |= {id(value): value for _, value in reachable(methods, longest=1000)}
+    return list(objects.values())
 
 
-def _roles(
+def _inputs_and_label(
     reader: Reader, first: Fields, inputs: Any, label: Any, ids: Sequence[str], task: str | None
 ) -> tuple[list[Any], Any]:
     """The keys or positions of a row's inputs, and that of its label."""
     is_tuple = [*first] == [*range(len(first))]
     if label is None:
-        found = [len(first) - 1] if is_tuple else [key for key in LABEL_KEYS if key in first]
-        if not found and task == "segmentation" and "mask" in first:  # elsewhere it may be an input, as for attention
-            found = ["mask"]
-        if len(found) != 1:
+        candidates = [len(first) - 1] if is_tuple else [key for key in LABEL_KEYS if key in first]
+        if not candidates and task == "segmentation" and "mask" in first:
+            candidates = ["mask"]  # for other tasks it may be an input, as for attention
+        if len(candidates) != 1:
             raise InputError(f"The rows have the keys {listed([*first])}. Name the label's with from_dataset's label=.")
-        label = found[0]
+        label = candidates[0]
     if inputs is None:
         inputs = [name for name in first if name != label and name not in ids]
     names = [inputs] if isinstance(inputs, str | int) else list(inputs)
@@ -234,9 +246,10 @@ def _require_repeatable(rows: DatasetRows, sample: np.ndarray, spans: Mapping[st
             "Draw from the global generators of torch, NumPy or Python, or from one that the Dataset holds. Make no "
             "unseeded generator in __getitem__, keep no count of calls, and change no stored row in place."
         )
-    trains = sample[sample < len(spans["train"])]
-    drawn = rows.draw(trains, randomness.mix(1, trains))
-    if len(spans) < 3 and not are_equal(drawn, {name: column[: len(trains)] for name, column in fixed.items()}):
+    training_rows = sample[sample < len(spans["train"])]
+    drawn = rows.draw(training_rows, randomness.mix(1, training_rows))
+    undrawn = {name: column[: len(training_rows)] for name, column in fixed.items()}
+    if len(spans) < 3 and not are_equal(drawn, undrawn):
         log.warning(
             "train has random transforms, so the rows that are held out of it are scored under one fixed draw of "
             "them. To score plain rows, give from_dataset val= and test=."
@@ -252,36 +265,40 @@ def _ids(entries: Entries, number: int, ids: Any, what: str) -> np.ndarray:
     if isinstance(ids, str) and not hasattr(dataset, ids):
         raise InputError(f"{what}={ids!r} is no key of the rows, and no attribute of {place}. Give each row's {what}.")
     array = as_array(getattr(dataset, ids) if isinstance(ids, str) else ids)
-    array = as_array(array.tolist()) if array.dtype == object else array
+    if array.dtype == object:
+        array = as_array(array.tolist())
     if array.shape != (len(dataset),) or array.dtype == object:
         raise InputError(f"{what}= must hold one name or number for each of the {len(dataset):,} rows of {place}.")
     return array
 
 
-def _clients(entries: Entries, given: Sequence[_Given], split: str, client: Any) -> np.ndarray | None:
+def _clients(entries: Entries, parts: Sequence[_SplitPart], split: str, client: Any) -> np.ndarray | None:
     """The client of each row of a split. A key or attribute that names those of training applies to all splits."""
-    found = []
-    for number, each in enumerate(given):
-        ids = client if each.client is None and _names_ids(entries, each.part, client) else each.client
-        if each.split == split and ids is not None:
-            found.append(_ids(entries, number, ids, "client"))
-    return np.concatenate(found) if found else None
+    by_part = []
+    for number, item in enumerate(parts):
+        ids = item.client
+        if ids is None and _names_ids(entries, item.part, client):
+            ids = client
+        if item.split == split and ids is not None:
+            by_part.append(_ids(entries, number, ids, "client"))
+    return np.concatenate(by_part) if by_part else None
 
 
 def _groups(entries: Entries, spans: Mapping[str, np.ndarray], group: Any) -> list[np.ndarray | None]:
     """The group of each row of each split, or None for a split that names none."""
     reader = entries.reader
-    found: list[np.ndarray | None] = []
+    by_split: list[np.ndarray | None] = []
     for split, rows in spans.items():
         numbers = np.unique(reader.locate(rows)[0])
         if split == "train" and not isinstance(group, str):
-            found.append(as_array(group))
+            by_split.append(as_array(group))
         elif split == "train" or all(_names_ids(entries, reader.parts[number], group) for number in numbers):
-            found.append(np.concatenate([_ids(entries, number, group, "group") for number in numbers]))
+            by_split.append(np.concatenate([_ids(entries, number, group, "group") for number in numbers]))
         else:
-            found.append(None)
-    return found
+            by_split.append(None)
+    return by_split
 
 
 def _names_ids(entries: Entries, part: Part, name: Any) -> bool:
+    """Whether `name` is a key of the rows or an attribute of the part's Dataset."""
     return isinstance(name, str) and (name in entries.small or hasattr(part.dataset, name))

@@ -51,8 +51,10 @@ class PlannedSweep:
 
 def resumed_folder(overrides: Sequence[Override]) -> Path | None:
     """The folder that `resume=` names, if any."""
-    named = [override.value() for override in overrides if override.key_or_group == "resume"]
-    return Path(str(named[-1])).expanduser() if named and named[-1] is not None else None
+    values = [override.value() for override in overrides if override.key_or_group == "resume"]
+    if not values or values[-1] is None:
+        return None
+    return Path(str(values[-1])).expanduser()
 
 
 def plan_run(composer: Composer, overrides: Sequence[Override], with_hydra: bool = False) -> PlannedRun:
@@ -74,10 +76,13 @@ def plan_run(composer: Composer, overrides: Sequence[Override], with_hydra: bool
     if for_hydra and not with_hydra:
         raise InputError(f"{for_hydra[0]} works only on the command line, where Hydra starts the job. Remove it.")
     runtime.require_callbacks(root)
-    root.hydra.mode, destination = "RUN", composer.destination(root, "run")
+
+    destination = composer.destination(root, "run")
+    root.hydra.mode = "RUN"
     root.hydra.runtime.output_dir = hydra_keys.literal(str(destination.path.absolute()))
     job = checked_job(composer, root, overrides)
-    if not (destination := _fixed_if_named(destination, [job])).chosen:
+    destination = _fixed_if_named(destination, [job])
+    if not destination.chosen:
         root.hydra.runtime.output_dir = "???"  # the folder may yet get a number
     return PlannedRun(job, destination, root, for_hydra)
 
@@ -85,8 +90,9 @@ def plan_run(composer: Composer, overrides: Sequence[Override], with_hydra: bool
 def checked_job(composer: Composer, config: DictConfig, overrides: Sequence[Override]) -> Job:
     """The job of a config that is no part of a grid. A setting that has no effect in it is refused."""
     job = composer.job(config, overrides)
-    for key, reason in composer.idle_settings(job, overrides).items():
-        raise no_effect(key, reason)
+    if idle := composer.idle_settings(job, overrides):
+        key = next(iter(idle))
+        raise no_effect(key, idle[key])
     if job.config["resume"]:
         raise InputError("resume is set in a file. Give it on the command line: resume=FOLDER.")
     return job
@@ -101,19 +107,18 @@ def plan_sweep(composer: Composer, given: Sequence[Override], data: "Dataset | N
         raise InputError("torchrun shares one run among processes. To spread a sweep, use hydra/launcher=joblib.")
     _refuse_keys(given, "this is a sweep. Use hydra.sweep.dir", "hydra.run")
     may_choose_sweeper = ("hydra/sweeper", "hydra.sweeper._target_", "hydra.searchpath", "experiment")
-    if composer.name == "config" and not any(each.key_or_group in may_choose_sweeper for each in given):
+    if composer.name == "config" and not any(override.key_or_group in may_choose_sweeper for override in given):
         require_few_jobs(given)  # it is a grid, so no config needs composing to refuse it
     base = composer.base(given)
     if not is_multirun(base) and base.hydra.mode is not None:
         _refuse_keys(given, "-m makes this a sweep. Remove one of them", "hydra.mode")
-    params = base.hydra.sweeper.get("params") or {}
-    from_file = parse([f"{key}={value}" for key, value in params.items()])
-    keys = {e.get_key_element() for e in given}
-    overrides = without_globs(composer, [*(each for each in from_file if each.get_key_element() not in keys), *given])
-    for each in overrides:
-        if each.is_sweep_override() and is_within(each.key_or_group, "report", "tracker", "tuning"):
-            raise InputError(f"{as_line(each)} cannot be swept, since it does not change a run. Give it one value.")
+
+    overrides = without_globs(composer, _with_sweeper_params(base, given))
+    for override in overrides:
+        if override.is_sweep_override() and is_within(override.key_or_group, "report", "tracker", "tuning"):
+            raise InputError(f"{as_line(override)} cannot be swept, since it does not change a run. Give it one value.")
     overrides = with_each_left_out(composer, overrides, data)
+
     root = sweep_root(composer, overrides)
     refuse_passwords(as_plain(root, resolve=False))
     _check_launcher_and_sweeper(root)
@@ -125,6 +130,14 @@ def plan_sweep(composer: Composer, given: Sequence[Override], data: "Dataset | N
     if is_slurm(root) and "hydra.launcher.max_num_timeout" not in composer.hydra_keys_set(without_swept(overrides)):
         root.hydra.launcher.max_num_timeout = REQUEUES
     return PlannedSweep(jobs, _fixed_if_named(destination, jobs.values()), root, given, overrides)
+
+
+def _with_sweeper_params(base: DictConfig, given: Sequence[Override]) -> list[Override]:
+    """The overrides in `hydra.sweeper.params` whose keys are not given, followed by the given ones."""
+    params = base.hydra.sweeper.get("params") or {}
+    from_file = parse([f"{key}={value}" for key, value in params.items()])
+    given_keys = {override.get_key_element() for override in given}
+    return [*(override for override in from_file if override.get_key_element() not in given_keys), *given]
 
 
 def _check_launcher_and_sweeper(root: DictConfig) -> None:
@@ -164,6 +177,7 @@ def _fixed_if_named(destination: Destination, jobs: Iterable[Job]) -> Destinatio
 
 
 def _refuse_keys(overrides: Sequence[Override], reason: str, *sections: str) -> None:
-    for key in (key for override in overrides for key in keys_set(override)):
-        if is_within(key, *sections):
-            raise InputError(f"{key} has no effect, because {reason}.")
+    for override in overrides:
+        for key in keys_set(override):
+            if is_within(key, *sections):
+                raise InputError(f"{key} has no effect, because {reason}.")

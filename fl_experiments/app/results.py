@@ -11,6 +11,7 @@ from fl_experiments.app.config.files import BUILT_IN
 from fl_experiments.app.config.job import Job
 from fl_experiments.app.config.names import declared_names
 from fl_experiments.app.config.schemas import role_of
+from fl_experiments.app.config.unused import reason_unused, unused_keys
 from fl_experiments.app.config.upgrade import upgrade
 from fl_experiments.errors import InputError
 from fl_experiments.records import recipe, results
@@ -89,22 +90,22 @@ def load_metrics(*folders: str | Path) -> "DataFrame":
     return pandas.DataFrame(rows) if rows else pandas.DataFrame(columns=["folder", "round"])
 
 
-def write_report(folders: Sequence[Path], output: Path, target: float | None = None, **wishes: Any) -> str:
+def write_report(folders: Sequence[Path], output: Path, target: float | None = None, **request: Any) -> str:
     """Compare the runs in `folders`, write the report's files into `output`, and return the text for the terminal.
 
-    `target` is the validation score to which rounds are counted. The `wishes` are the arguments of `load_table`.
+    `target` is the validation score to which rounds are counted. `request` holds the arguments of `load_table`.
     """
-    return write_report_of(read_runs(folders), folders, output, target, **wishes)
+    return write_report_of(read_runs(folders), folders, output, target, **request)
 
 
 def write_report_of(
-    runs: Sequence[StoredRun], folders: Sequence[Path], output: Path, target: float | None = None, **wishes: Any
+    runs: Sequence[StoredRun], folders: Sequence[Path], output: Path, target: float | None = None, **request: Any
 ) -> str:
     """As `write_report`, for the runs of `folders` that have been read already."""
     from fl_experiments.records.report.writing import write_files  # It loads the plotting libraries.
 
     title = ", ".join(folder.resolve().name for folder in folders)
-    table = make_table(runs, TableRequest.parse(**wishes))
+    table = make_table(runs, TableRequest.parse(**request))
     return write_files(table, runs, title, output, target, _recipe_of(folders, output))
 
 
@@ -112,14 +113,16 @@ def reshape_report(folders: Sequence[Path], output: Path, **flags: Any) -> str:
     """As `write_report`. If this replaces a sweep's own table, its recipe notes the flags."""
     text = write_report(folders, output, **flags)
     given = {name: flag for name, flag in flags.items() if flag is not None}
-    if (found := _recipe_of(folders, output)) and found.table != given:
-        replace(found, table=given).write(output / recipe.FOLDER)
+    if (stored := _recipe_of(folders, output)) and stored.table != given:
+        replace(stored, table=given).write(output / recipe.FOLDER)
     return text
 
 
 def _recipe_of(folders: Sequence[Path], output: Path) -> recipe.Recipe | None:
-    is_own = {folder.resolve() for folder in folders} == {output.resolve()}
-    return recipe.Recipe.read(output / recipe.FOLDER) if is_own else None
+    """The recipe of a sweep whose report is written into its own folder, or else None."""
+    if {folder.resolve() for folder in folders} != {output.resolve()}:
+        return None
+    return recipe.Recipe.read(output / recipe.FOLDER)
 
 
 def load_table(
@@ -163,17 +166,17 @@ def load_table(
 
     layout = {"rows": rows, "columns": columns, "baseline": baseline, "personal_apart": personal_apart}
     request = TableRequest.parse(**layout, round=round, metrics=metrics, average=average)
-    headings, *cells = table_rows(make_table(read_runs(folders), request))
-    cells = [[float("nan") if each is None else each for each in cell] for cell in cells]
-    return pandas.DataFrame(cells, columns=headings)
+    headings, *lines = table_rows(make_table(read_runs(folders), request))
+    lines = [[float("nan") if value is None else value for value in line] for line in lines]
+    return pandas.DataFrame(lines, columns=headings)
 
 
-def check_report(swept: Iterable[str], jobs: Sequence[Mapping[str, Any]] = (), **wishes: Any) -> None:
+def check_report(swept: Iterable[str], jobs: Sequence[Mapping[str, Any]] = (), **report: Any) -> None:
     """Raise InputError, before a sweep starts, if its table could not follow these `report` keys.
 
     `jobs` holds each job's flat settings, where they are known. With them, the baseline's values are checked too.
     """
-    request = TableRequest.parse(**wishes)
+    request = TableRequest.parse(**report)
     if not (request.rows or request.columns or request.baseline):
         return
     known = dict.fromkeys(key for job in jobs for key in job)
@@ -187,12 +190,10 @@ def check_report(swept: Iterable[str], jobs: Sequence[Mapping[str, Any]] = (), *
 
 def make_table(runs: Sequence[StoredRun], request: TableRequest) -> ResultsTable:
     """The table of `runs`. What the request leaves open comes from the `report` keys of the command that ran last."""
-    places = {folder / recipe.FOLDER for run in runs if run.section("sweep") for folder in run.folder.parents[:3]}
-    recipes = {place / recipe.FILE: found for place in places if (found := recipe.Recipe.read(place))}
-    keys = {file: found.report for file, found in recipes.items()}
-    keys = keys or {run.folder / "result.json": config["report"] for run in runs if (config := run.section("config"))}
-    stored = TableRequest.parse(**keys[max(keys, key=lambda file: file.stat().st_mtime)]) if keys else TableRequest()
-    request = replace(request, is_provisional=not all(found.has_ended for found in recipes.values()))
+    folders = {folder / recipe.FOLDER for run in runs if run.section("sweep") for folder in run.folder.parents[:3]}
+    recipes = {folder / recipe.FILE: content for folder in folders if (content := recipe.Recipe.read(folder))}
+    stored = _stored_request(runs, recipes)
+    request = replace(request, is_provisional=not all(content.has_ended for content in recipes.values()))
     names = _declared_names(runs)
     try:
         return build_table(runs, role_of, _idle_keys, request.over(stored), names)
@@ -201,6 +202,19 @@ def make_table(runs: Sequence[StoredRun], request: TableRequest) -> ResultsTable
         table = build_table(runs, role_of, _idle_keys, request.over(general), names)
         table.advice.append(f"The runs' own report keys do not fit here, and are not used: {error}")
         return table
+
+
+def _stored_request(runs: Sequence[StoredRun], recipes: Mapping[Path, recipe.Recipe]) -> TableRequest:
+    """The `report` keys of the newest recipe or, if there is none, of the newest run."""
+    keys_by_file = {file: stored.report for file, stored in recipes.items()}
+    if not keys_by_file:
+        keys_by_file = {
+            run.folder / "result.json": config["report"] for run in runs if (config := run.section("config"))
+        }
+    if not keys_by_file:
+        return TableRequest()
+    newest = max(keys_by_file, key=lambda file: file.stat().st_mtime)
+    return TableRequest.parse(**keys_by_file[newest])
 
 
 def table_as_asked(runs: Sequence[StoredRun], request: TableRequest) -> ResultsTable:
@@ -227,10 +241,13 @@ def _declared_names(runs: Sequence[StoredRun]) -> dict[str, str]:
 
 
 def _idle_keys(run: StoredRun) -> set[str]:
-    unused = checks.unused_keys(config) if (config := run.section("config")) else {}
-    idle = {key for key in run.settings if checks.reason_unused(key, unused)}
-    is_personal = "/personal/" in " ".join([run.section("select").get("metric") or "", *run.section("metrics")])
-    return idle | ({FINETUNING} if is_personal and not run.settings.get(FINETUNING) else set())
+    """The settings that have no effect in a run, and so do not set it apart from others."""
+    unused = unused_keys(config) if (config := run.section("config")) else {}
+    idle = {key for key in run.settings if reason_unused(key, unused)}
+    metrics = [run.section("select").get("metric") or "", *run.section("metrics")]
+    if any("/personal/" in name for name in metrics) and not run.settings.get(FINETUNING):
+        idle.add(FINETUNING)
+    return idle
 
 
 def _result_row(run: StoredRun) -> dict[str, Any]:

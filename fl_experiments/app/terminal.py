@@ -43,7 +43,8 @@ def show_error(message: str) -> None:
     """
     if not is_first_rank():
         time.sleep(SECONDS_FOR_RANK_0)
-        message = message if message.startswith("On rank ") else f"On rank {os.environ['RANK']}: {message}"
+        if not message.startswith("On rank "):
+            message = f"On rank {os.environ['RANK']}: {message}"
     print_error(message)
 
 
@@ -55,10 +56,10 @@ class Log:
 
     def __init__(self, shown_from: int) -> None:
         self.shown_from = shown_from
-        self.waiting = list[str]()
+        self.waiting: list[str] = []
         self.file: Path | None = None
         self.replayed: set[logging.LogRecord] = set()
-        """The lines of cached work that it has, which are not repeated if the run uses that work again."""
+        """The lines that it got from `cached_with_log`. A second use of the same cached value does not repeat them."""
 
     def attach(self, file: Path) -> None:
         """Write the lines so far, and all later ones, to `file`."""
@@ -71,7 +72,8 @@ class Log:
         self._write()
         shown = record.levelno >= self.shown_from and not getattr(record, "file_only", False)
         if shown and is_first_rank() and not _hydra_shows.get():
-            tqdm.write("Warning: " * (record.levelno == logging.WARNING) + record.getMessage(), sys.stdout)
+            prefix = "Warning: " if record.levelno == logging.WARNING else ""
+            tqdm.write(prefix + record.getMessage(), sys.stdout)
             sys.stdout.flush()
 
     def _write(self) -> None:
@@ -98,12 +100,13 @@ _HANDLER = _ToCurrentLog()
 
 
 @contextmanager
-def logged(shown_from: int = logging.INFO) -> Iterator[Log]:
+def collect_log(shown_from: int = logging.INFO) -> Iterator[Log]:
     """While this is open, collect the package's log lines in a new Log."""
     logger = logging.getLogger("fl_experiments")
     logger.setLevel(min(logger.level or logging.INFO, logging.INFO))  # hydra.verbose may have asked for more
     logger.addHandler(_HANDLER)
-    token = _current.set(log := Log(shown_from))
+    log = Log(shown_from)
+    token = _current.set(log)
     try:
         yield log
     finally:
@@ -111,12 +114,13 @@ def logged(shown_from: int = logging.INFO) -> Iterator[Log]:
 
 
 def cached_with_log(maxsize: int) -> Callable[[Callable[..., Any]], Any]:
-    """As `lru_cache`, but each run that uses a cached value gets the log lines of its making, such as warnings."""
+    """As `lru_cache`, but each run that uses a cached value also gets the lines that computing it logged."""
 
     def decorate(function: Callable[..., Any]) -> Any:
         @lru_cache(maxsize)
         def with_records(*arguments: Any) -> tuple[Any, list[logging.LogRecord]]:
-            logger, recorder = logging.getLogger("fl_experiments"), BufferingHandler(sys.maxsize)
+            logger = logging.getLogger("fl_experiments")
+            recorder = BufferingHandler(sys.maxsize)
             logger.addHandler(recorder)
             try:
                 value = function(*arguments)
@@ -129,8 +133,9 @@ def cached_with_log(maxsize: int) -> Callable[[Callable[..., Any]], Any]:
         def call(*arguments: Any) -> Any:
             value, records = with_records(*arguments)
             if current := _current.get():
-                for record in (each for each in records if each not in current.replayed):
-                    current.add(record)
+                for record in records:
+                    if record not in current.replayed:
+                        current.add(record)
                 current.replayed.update(records)
             return value
 
@@ -165,20 +170,21 @@ class Progress:
     ) -> None:
         self.label = label
         self.seconds = seconds
-        self.marked_at = time.monotonic()
+        self.last_line_at = time.monotonic()
         self.total = total
         self.done = done
         self.shown = shown and is_first_rank()
-        live = self.shown and sys.stderr.isatty()
-        self.bar = tqdm(total=total, initial=done, unit="round", leave=False, dynamic_ncols=True) if live else None
+        has_bar = self.shown and sys.stderr.isatty()
+        self.bar = tqdm(total=total, initial=done, unit="round", leave=False, dynamic_ncols=True) if has_bar else None
 
     def advance(self, rounds: int, note: str) -> bool:
         """Count so many more rounds as done, and show `note` beside the count. Says whether a line was due."""
         before = self.done
-        self.done = self.done + rounds
+        self.done += rounds
         is_new_tenth = 10 * before // max(self.total, 1) < 10 * self.done // max(self.total, 1)
-        if is_due := is_new_tenth or time.monotonic() - self.marked_at > self.seconds:
-            self.marked_at = time.monotonic()
+        is_due = is_new_tenth or time.monotonic() - self.last_line_at > self.seconds
+        if is_due:
+            self.last_line_at = time.monotonic()
         if self.bar is not None:
             self.bar.set_postfix_str(note, refresh=False)
             self.bar.update(rounds)
@@ -188,22 +194,27 @@ class Progress:
 
     def running(self, metrics: Mapping[str, float]) -> None:
         """Show the scores of a round that is still running."""
-        note = "so far: " + "  ".join(_shown(("accuracy", "map"), metrics))
+        note = "so far: " + "  ".join(_format_metrics(("accuracy", "map"), metrics))
         if self.bar is not None:
             self.bar.set_postfix_str(note)
         elif self.shown and metrics:
             print(f"Round {self.done + 1}/{self.total}  {note}", flush=True)
 
     def close(self) -> None:
+        """Remove the bar."""
         if self.bar is not None:
             self.bar.close()
 
 
-def _shown(names: Iterable[str], metrics: Mapping[str, float]) -> list[str]:
-    """Those of the named metrics that were measured, with their values. An accuracy of tokens is called that."""
-    of_tokens = ((name, name.replace("accuracy", "token_accuracy")) for name in names)
-    chosen = dict.fromkeys(exact if exact in metrics else name for name, exact in of_tokens)
-    return [f"{name} {metrics[name]:.4g}" for name in chosen if name in metrics]
+def _format_metrics(names: Iterable[str], metrics: Mapping[str, float]) -> list[str]:
+    """Those of the named metrics that were measured, with their values. `token_accuracy` replaces `accuracy`."""
+    texts = {}
+    for name in names:
+        token_name = name.replace("accuracy", "token_accuracy")
+        measured = token_name if token_name in metrics else name
+        if measured in metrics:
+            texts[measured] = f"{measured} {metrics[measured]:.4g}"
+    return list(texts.values())
 
 
 def headline(metrics: Mapping[str, float], epsilon_unit: str | None = None, selected: str | None = None) -> str:
@@ -211,7 +222,7 @@ def headline(metrics: Mapping[str, float], epsilon_unit: str | None = None, sele
     names = [*_HEADLINE, selected or ""]
     if selected and selected.endswith("/map"):  # beside it, the accuracy over rare labels would mislead
         names = [name.replace("accuracy", "map") for name in names]
-    shown = _shown(names, metrics)
+    shown = _format_metrics(names, metrics)
     if "privacy/epsilon" in metrics:
         shown.append(f"privacy/epsilon {metrics['privacy/epsilon']:.4g} per {epsilon_unit}")
     return "  ".join(shown)

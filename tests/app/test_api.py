@@ -10,9 +10,10 @@ from fl_experiments.rounds.federated import Federated
 
 
 def test_a_run_leaves_torchs_threads_and_generator_alone(tmp_path):
-    before = torch.get_num_threads(), torch.get_rng_state()
-    fl.run("rounds=1", f"device.threads={before[0] + 1}", folder=tmp_path, quiet=True)
-    assert torch.get_num_threads() == before[0] and torch.equal(torch.get_rng_state(), before[1])
+    threads = torch.get_num_threads()
+    generator_state = torch.get_rng_state()
+    fl.run("rounds=1", f"device.threads={threads + 1}", folder=tmp_path, quiet=True)
+    assert torch.get_num_threads() == threads and torch.equal(torch.get_rng_state(), generator_state)
 
 
 def test_weights_load_into_ones_own_module_from_a_folders_name(tmp_path):
@@ -34,6 +35,13 @@ def test_every_public_name_exists_and_is_listed():
 def test_what_run_cannot_do_is_refused(overrides, message):
     with pytest.raises(fl.InputError, match=message):
         fl.run(*overrides)
+
+
+@pytest.mark.parametrize(("function", "key"), [("run", "hydra.run.dir"), ("sweep", "hydra.sweep.dir")])
+def test_a_folder_that_is_named_twice_is_refused(tmp_path, function, key):
+    with pytest.raises(fl.InputError, match=f"{key} has no effect, because folder= is given"):
+        getattr(fl, function)("rounds=1", f"{key}={tmp_path / 'one'}", folder=tmp_path / "other")
+    assert not list(tmp_path.iterdir())
 
 
 def test_ctrl_c_leaves_a_checkpoint_and_ends_the_callers_loop_too(tmp_path, monkeypatch, capsys):

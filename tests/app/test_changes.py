@@ -91,7 +91,7 @@ def test_a_module_that_was_edited_after_its_import_is_refused_until_it_is_reload
 
 @pytest.mark.parametrize("grid", ["model=own,linear", "model=own,linear,mlp", "model=linear,mlp"])
 def test_a_sweep_refuses_edited_code_also_of_jobs_outside_its_grid(cli, edit, grid):
-    sweep = "--config-dir mine -m rounds=1 hydra.sweep.dir=s"
+    sweep = "--config-dir mine -m rounds=1 local.steps=1 hydra.sweep.dir=s"
     assert cli(sweep, "model=own,linear")[0] == 0
     edit("own_net.py", "scale(super", "2 * scale(super")
     code, _, error = cli(sweep, grid)
@@ -117,11 +117,12 @@ def test_a_sweeps_data_may_move_but_not_change(cli, seeds):
 def test_a_killed_job_is_checked_by_its_checkpoint(cli):
     sweep = f"-m {TABLE} data.path=t.csv rounds=1 seed=0,1 hydra.sweep.dir=s"
     Path("t.csv").write_text(ROWS)
-    cli(sweep)
+    assert cli(sweep)[0] == 0
     for result in Path("s").glob("*/result.json"):
         result.unlink()
     Path("t.csv").write_text(ROWS.replace("59.5,", "59.7,"))
-    assert cli(sweep)[0] == 2
+    code, _, error = cli(sweep)
+    assert code == 2 and "t.csv has changed" in error
 
 
 def test_scores_on_the_old_data_do_not_compete_for_the_best_round(cli):
@@ -165,8 +166,8 @@ def test_a_sweep_refuses_a_changed_model_folder(cli, edit):
 )
 def test_an_error_in_an_import_or_a_constructor_shows_its_line(cli, edit, file, old, new, line, code):
     edit(file, old, new)
-    found, _, error = cli("--config-dir mine model=own")
-    assert found == code and f"{Path(file)}, line {line})" in error and "Traceback" not in error
+    exit_code, _, error = cli("--config-dir mine model=own")
+    assert exit_code == code and f"{Path(file)}, line {line})" in error and "Traceback" not in error
 
 
 def test_an_error_in_training_shows_its_line_and_the_mended_sweep_goes_on(cli, edit):
@@ -182,7 +183,8 @@ def test_an_error_in_training_shows_its_line_and_the_mended_sweep_goes_on(cli, e
 
 
 def test_a_run_that_failed_before_any_round_resumes_with_mended_code(cli, edit):
-    edit("own_net.py", "scale(super", fault := "1 / (1 - self.training) * scale(super")
+    fault = "1 / (1 - self.training) * scale(super"
+    edit("own_net.py", "scale(super", fault)
     assert cli("--config-dir mine model=own engine=loop rounds=1 hydra.run.dir=run")[0] == 1
     edit("own_net.py", fault, "scale(super")
     assert cli("--config-dir mine resume=run")[0] == 0 and result_of(Path("run"))["status"] == "finished"

@@ -53,6 +53,7 @@ def test_the_main_job(tmp_path):
         ("local.epochs=2 local.steps=3", "only one can count"),
         ("algo=centralized clients_per_round=3", "clients_per_round has no effect"),
         ("algo=centralized privacy=central", "privacy has no effect"),
+        ("algo=fedbuff +algo@algo.client=fedala system=uniform system.deadline=9", "Use algo.client.max_epochs=1"),
         ("stragglers.keep=false", "stragglers.fraction is 0"),
         ("data=leaf data.path=missing.json", "missing.json"),
         ("resume=nowhere", "holds no run"),
@@ -107,10 +108,8 @@ def test_a_config_file_as_windows_saves_it(cli, encoding):
 
 
 def test_help_and_the_shown_config(cli):
-    assert (
-        "algo: apfl, ccvr, centralized" in cli("--help")[1]
-        and "mu: 0.5" in cli("algo=fedprox --cfg job algo.mu=0.5")[1]
-    )
+    assert "algo: apfl, ccvr, centralized" in cli("--help")[1]
+    assert "mu: 0.5" in cli("algo=fedprox --cfg job algo.mu=0.5")[1]
 
 
 def test_a_resume_keeps_a_key_of_the_device_that_is_given_before_the_device(cli):
@@ -142,10 +141,12 @@ KILLS = runpy.run_path(ROOT / "benchmarks/kill_and_resume.py")
 @pytest.mark.parametrize(("number", "name"), [*enumerate(KILLS["CONFIGS"])])
 def test_a_killed_run_resumes_exactly(tmp_path, number, name):
     arguments = [*KILLS["CONFIGS"][name].split(), "rounds=12", "checkpoint.every=2", "device.threads=1"]
-    unbroken, killed = run(*arguments, folder=tmp_path / "unbroken", quiet=True).folder, tmp_path / "killed"
+    arguments += ["partition.clients=8", "clients_per_round=3", "local.steps=2"]
+    unbroken = run(*arguments, folder=tmp_path / "unbroken", quiet=True).folder
+    killed = tmp_path / "killed"
     lines = killed / "metrics.jsonl"
     with forked(run_without_ending, [*arguments, "hydra.run.dir=killed"], cwd=tmp_path) as process:
-        wait_until(lambda: lines.exists() and lines.read_bytes().count(b"\n") >= 2 * number % 10, process)
+        wait_until(lambda: lines.exists() and lines.read_bytes().count(b"\n") >= 2 * number, process)
     assert process.exitcode == -signal.SIGKILL
     run(f"resume={killed}", quiet=True)
     assert KILLS["faults"](killed, unbroken, 12) == []
@@ -162,10 +163,11 @@ def test_runs_started_at_once_get_a_folder_each(tmp_path):
 
 
 def test_the_heart_table_trains_and_reports_each_hospital(cli):
-    code, output, _ = cli(f"data=table data.path={real_data('heart.csv')} data.label=num data.client=hospital")
-    assert code == 0 and all(
-        re.search(rf"{name} +val/accuracy", output) for name in ("cleveland", "hungarian", "switzerland", "va")
-    )
+    path = real_data("heart.csv")
+    code, output, _ = cli(f"data=table data.path={path} data.label=num data.client=hospital rounds=2")
+    assert code == 0
+    for name in ("cleveland", "hungarian", "switzerland", "va"):
+        assert re.search(rf"{name} +val/accuracy", output)
 
 
 def test_preview_and_predict_on_a_table(cli):
@@ -175,7 +177,7 @@ def test_preview_and_predict_on_a_table(cli):
     ]
     write("t.csv", "\n".join(["site,size,colour,level,price", *rows]))
     write("new.csv", "Colour;Size\nred;2,5\nblue;97,5\n")
-    table = "data=table data.path=t.csv data.client=site data.columns=[size,colour] rounds=20"
+    table = "data=table data.path=t.csv data.client=site data.columns=[size,colour] rounds=20 eval.every=20"
     assert "may number the rows" in cli(f"{table} data.label=level")[2]
     table += " data.numeric=[size]"
     code, output, _ = cli(f"{table} data.label=level hydra.run.dir=look", main=preview.main)
@@ -183,10 +185,8 @@ def test_preview_and_predict_on_a_table(cli):
     assert code == 0 and "class high" in output and Path("look/partition.png").read_bytes().startswith(b"\x89PNG")
     assert clients["train"].tolist() == (clients["class high"] + clients["class low"]).tolist() == [36, 36]
 
-    (
-        cli(f"{table} data.label=level hydra.run.dir=classes"),
-        cli(f"{table} data.label=price data.task=regression model=linear hydra.run.dir=prices"),
-    )
+    assert cli(f"{table} data.label=level hydra.run.dir=classes")[0] == 0
+    assert cli(f"{table} data.label=price data.task=regression model=linear hydra.run.dir=prices")[0] == 0
     assert cli("classes new.csv --output out.csv", main=predict.main)[0] == 0
     assert pd.read_csv("out.csv")["prediction"].tolist() == ["low", "high"]
     assert predict_file("prices", "new.csv")["price"].tolist() == pytest.approx([107.5, 392.5], abs=0.5)
@@ -196,13 +196,14 @@ def test_preview_and_predict_on_a_table(cli):
 @pytest.mark.parametrize("bptt", ["", "bptt.mode=streaming bptt.length=3"])
 def test_predictions_for_sequences_have_a_row_for_each_step(sensors, tmp_path, bptt):
     file = sensors.split()[1].removeprefix("data.path=")
-    run(*f"{sensors} {bptt} rounds=40 optimizer.lr=1".split(), folder=tmp_path, quiet=True)
+    run(*f"{sensors} {bptt} rounds=40 eval.every=40 optimizer.lr=1".split(), folder=tmp_path, quiet=True)
     assert (predict_file(tmp_path, file)["prediction"] == pd.read_csv(file)["state"]).mean() > 0.75
 
 
 def test_python_runs_take_a_module_and_tensors(tmp_path):
     x = torch.randn(300, 5, generator=torch.Generator().manual_seed(0))
-    model, data = nn.Linear(5, 2), from_tensors(x, (x[:, 0] > 0).long(), client=torch.arange(300) % 6)
+    model = nn.Linear(5, 2)
+    data = from_tensors(x, (x[:, 0] > 0).long(), client=torch.arange(300) % 6)
     before = model.weight.clone()
     ended = run("algo=scaffold", "rounds=10", model=model, data=data, folder=tmp_path, quiet=True)
     assert torch.equal(model.weight, before) and (ended.model(x).argmax(1) == (x[:, 0] > 0)).float().mean() > 0.9

@@ -21,6 +21,12 @@ def net(inputs, outputs, file):
 """
 
 
+@pytest.fixture
+def any_base_is_shared(monkeypatch):
+    monkeypatch.setattr(shared_tensors, "SMALLEST_BASE", 0)
+    monkeypatch.setattr(shared_tensors, "SMALLEST_TENSOR", 0)
+
+
 def size(folder):
     return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
 
@@ -63,9 +69,7 @@ def test_jobs_of_a_users_own_model_are_small_and_outlast_a_move_and_a_changed_ba
     assert metrics_of(tmp_path / "taken_out") == metrics_of(tmp_path / "alone")
 
 
-def test_a_job_that_is_taken_out_finds_a_base_that_no_config_rebuilds(tmp_path, monkeypatch):
-    monkeypatch.setattr(shared_tensors, "SMALLEST_BASE", 0)
-    monkeypatch.setattr(shared_tensors, "SMALLEST_TENSOR", 0)
+def test_a_job_that_is_taken_out_finds_a_base_that_no_config_rebuilds(tmp_path, any_base_is_shared):
     source = run("rounds=1", folder=tmp_path / "source", quiet=True)
     config = f"init_from={source.folder}", "params.freeze=[hidden1.weight]", "rounds=1", "seed=0"
     sweep(*config, folder=tmp_path / "study", quiet=True)
@@ -74,9 +78,9 @@ def test_a_job_that_is_taken_out_finds_a_base_that_no_config_rebuilds(tmp_path, 
     assert torch.equal(run(f"resume={job}", "rounds=2", quiet=True).model.hidden1.weight, source.model.hidden1.weight)
 
 
-def test_a_job_that_was_killed_while_it_wrote_the_base_starts_again_in_its_folder(tmp_path, monkeypatch):
-    monkeypatch.setattr(shared_tensors, "SMALLEST_BASE", 0)
-    monkeypatch.setattr(shared_tensors, "SMALLEST_TENSOR", 0)
+def test_a_job_that_was_killed_while_it_wrote_the_base_starts_again_in_its_folder(
+    tmp_path, monkeypatch, any_base_is_shared
+):
     config = "params.freeze=[hidden1.weight]", "rounds=1", "seed=0,1", "hydra.launcher.processes=1"
     write = shared_tensors.write_atomically
 
@@ -92,9 +96,7 @@ def test_a_job_that_was_killed_while_it_wrote_the_base_starts_again_in_its_folde
     assert (tmp_path / "killed/table.md").read_text() == (tmp_path / "whole/table.md").read_text()
 
 
-def test_a_lora_job_has_its_adapter_and_no_copy_of_the_base(verses, tmp_path, monkeypatch):
-    monkeypatch.setattr(shared_tensors, "SMALLEST_BASE", 0)
-    monkeypatch.setattr(shared_tensors, "SMALLEST_TENSOR", 0)
+def test_a_lora_job_has_its_adapter_and_no_copy_of_the_base(verses, tmp_path, any_base_is_shared):
     config = f"{verses} model=hf_causal_lm model.name={saved('llama', tmp_path / 'base')} model.lora.rank=2".split()
     config += ["rounds=1", "local.steps=1", "seed=0"]
     jobs = {}
@@ -104,9 +106,8 @@ def test_a_lora_job_has_its_adapter_and_no_copy_of_the_base(verses, tmp_path, mo
     assert (jobs["whole"] / "pretrained").exists() and not (jobs["shared"] / "pretrained").exists()
     torch.testing.assert_close(*(load_model(job).state_dict() for job in jobs.values()), rtol=0, atol=0)
     load_model(jobs["shared"]).export(tmp_path / "merged")
-    merged, whole = (
-        load_file(each / "model.safetensors") for each in (tmp_path / "merged", jobs["whole"] / "pretrained")
-    )
+    merged = load_file(tmp_path / "merged/model.safetensors")
+    whole = load_file(jobs["whole"] / "pretrained/model.safetensors")
     torch.testing.assert_close(merged, whole, rtol=0, atol=0)
     with pytest.raises(InputError, match="one run"):
         run(*config, "checkpoint.share_frozen=false")

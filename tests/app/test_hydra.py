@@ -6,10 +6,12 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import hydra
 import pytest
 import yaml
+from hydra.core.config_store import ConfigStore
 from hydra.errors import HydraException
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
@@ -47,6 +49,15 @@ LINES = st.one_of(
 )
 
 
+def composed_by_hydra(lines):
+    """Hydra's own config. It is spared only its deep copy of all registered schemas, which it never changes."""
+    with (
+        mock.patch.object(ConfigStore, "__deepcopy__", lambda self, memo: self, create=True),
+        hydra.initialize_config_dir(str(BUILT_IN), version_base="1.3"),
+    ):
+        return hydra.compose("config", lines, return_hydra_config=True)
+
+
 @settings(max_examples=8)
 @given(st.lists(LINES, min_size=2, max_size=6))
 @example(["optimizer.lr=0.5", "++optimizer.lr=0.2"])
@@ -61,9 +72,11 @@ def test_overrides_compose_as_in_hydra(lines):
     def declared(node):
         """The type and the flags of each node, which decide what later overrides may do."""
         content = vars(node).get("_content")
-        items = content.items() if isinstance(content, dict) else enumerate(content) if type(content) is list else ()
-        own = vars(node._metadata) | {"resolver_cache": None, "node": type(node)}
-        return own, {key: (declared(item), item._parent is node) for key, item in items if key not in OURS}
+        if isinstance(content, list):
+            content = dict(enumerate(content))
+        items = content.items() if isinstance(content, dict) else ()
+        metadata = vars(node._metadata) | {"resolver_cache": None, "node": type(node)}
+        return metadata, {key: (declared(item), item._parent is node) for key, item in items if key not in OURS}
 
     def comparable(config):
         plain = OmegaConf.to_container(config)
@@ -72,13 +85,14 @@ def test_overrides_compose_as_in_hydra(lines):
 
     COMPOSER.compose([])  # registers the schemas
     try:
-        with hydra.initialize_config_dir(str(BUILT_IN), version_base="1.3"):
-            theirs = hydra.compose("config", lines, return_hydra_config=True)
+        theirs = composed_by_hydra(lines)
     except HydraException:
         with pytest.raises(InputError):
             COMPOSER.compose(parse(lines))
     else:
         assert comparable(COMPOSER.compose(parse(lines))) == comparable(theirs)
+        # A named root config is merged anew, and by now from the cached sections.
+        assert comparable(Composer(config_name="config").compose(parse(lines))) == comparable(theirs)
 
 
 def test_the_last_override_trains_and_is_shown(cli):
@@ -159,10 +173,8 @@ def test_python_runs_refuse_what_only_the_command_line_does():
 def test_glob_sweeps_over_the_options(cli):
     write("own/algo/fedprox_mine.yaml", "defaults: [fedprox]\nmu: 1")
     assert list(planned("algo=glob(fedprox*,exclude=none)", "own").jobs) == ["algo-fedprox", "algo-fedprox_mine"]
-    assert [each.choices["device"] for each in planned("device=glob(*,exclude=[auto,mps])").jobs.values()] == [
-        "cpu",
-        "cuda",
-    ]
+    jobs = planned("device=glob(*,exclude=[auto,mps])").jobs.values()
+    assert [each.choices["device"] for each in jobs] == ["cpu", "cuda"]
 
 
 @pytest.mark.parametrize("section", ["hydra:", "hydra:\n  run:\n  job:\n  sweeper:\n  callbacks:"])
@@ -198,7 +210,8 @@ def test_interpolations_of_hydras_values(cli):
 
 def test_a_sweep_composes_once_for_each_choice_of_options(cli, monkeypatch):
     write("own/algo/mine.yaml", "defaults: [fedprox]")
-    calls, load = [], Loader.load_configuration
+    calls = []
+    load = Loader.load_configuration
     monkeypatch.setattr(Loader, "load_configuration", lambda *given: calls.append(given[2]) or load(*given))
     sweep = planned("algo=fedavg,mine ++seed=0,1,2 algo.mu=1,2 hydra.sweeper.max_batch_size=4", "own")
     assert len(sweep.jobs) == 9 and calls == [[], ["algo=fedavg"], ["algo=mine"]]
@@ -210,6 +223,12 @@ def test_searchpath_works_beside_config_dir(cli):
     write("more/site/lab.yaml", "# @package _global_\nrounds: 7")
     (found,) = planned("algo=mine +site=lab hydra.searchpath=[file://more]", "own").jobs.values()
     assert (found.config["rounds"], found.choices["algo"]) == (7, "mine")
+
+
+def test_a_key_that_one_option_leaves_out_of_a_built_in_experiment_stays_for_the_next():
+    composer = Composer(config_name="config")
+    assert "buffer" not in composer.compose(parse(["experiment=asynchronous", "algo=fedavg"])).algo
+    assert composer.compose(parse(["experiment=asynchronous", "algo=fedbuff"])).algo.buffer == 10  # its default is 5
 
 
 def test_help_of_ones_own(cli):

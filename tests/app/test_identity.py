@@ -11,6 +11,7 @@ import pytest
 from fl_experiments import load_results, load_table, sweep
 from tests.helpers import EXACT, ROOT, metrics_of, result_of
 
+SMALL = "partition.clients=4 local.steps=1 model.hidden=[4]"
 STORED_KEYS = "rounds=4 checkpoint.every=2 device=cpu device.dtype=float64 device.threads=1 local.steps=2"
 
 
@@ -24,14 +25,13 @@ def trained_by(*keys, folder):
 def test_only_what_is_new_is_trained(tmp_path):
     folder = tmp_path / "s"
     assert len(trained_by("algo=fedavg seed=0,1 rounds=1", folder=folder)) == 2
-    assert trained_by("algo=fedavg,scaffold seed=0,1 rounds=1", folder=folder) == [
-        ("scaffold", 0, 1),
-        ("scaffold", 1, 1),
-    ]
+    added = trained_by("algo=fedavg,scaffold seed=0,1 rounds=1", folder=folder)
+    assert added == [("scaffold", 0, 1), ("scaffold", 1, 1)]
     assert trained_by("seed=1,0 rounds=1 algo=scaffold,fedavg optimizer.lr=1e-1 device.threads=1", folder=folder) == []
     assert trained_by("seed=0,1,2 rounds=1 device.threads=1", folder=folder) == [("fedavg", 2, 1)]
     assert trained_by("optimizer.lr=0.1,0.2 algo=scaffold rounds=1", folder=folder) == [("scaffold", 0, 1)]
-    assert load_table(folder)["algo"].tolist() == ["fedavg", "scaffold"] and load_table(folder)["seeds"][0] == 3
+    table = load_table(folder)
+    assert table["algo"].tolist() == ["fedavg", "scaffold"] and table["seeds"][0] == 3
 
 
 @pytest.mark.parametrize("more", ["", "hydra.sweep.subdir=${hydra.job.num} hydra/launcher=basic"])
@@ -44,7 +44,7 @@ def test_a_new_job_never_takes_a_stored_jobs_folder(cli, more):
 
 
 def test_a_personal_method_makes_finished_jobs_score_again_but_not_train(tmp_path):
-    keys = f"{EXACT} seed=0,1 rounds=2"
+    keys = f"{EXACT} {SMALL} seed=0,1 rounds=2"
     trained_by(keys, folder=tmp_path / "added")
     assert {each[0] for each in trained_by(keys, "algo=fedavg,local", folder=tmp_path / "added")} == {"local"}
     trained_by(keys, "algo=fedavg,local", folder=tmp_path / "whole")
@@ -97,8 +97,8 @@ def test_a_folder_keeps_the_report_keys_of_its_last_command(tmp_path):
 
 
 def test_a_job_that_was_scored_again_has_no_score_of_earlier_rounds(tmp_path):
-    trained_by("seed=0 rounds=2", folder=tmp_path)
-    trained_by("seed=0,1 rounds=2 algo=fedavg,local", folder=tmp_path)
+    trained_by(SMALL, "seed=0 rounds=2", folder=tmp_path)
+    trained_by(SMALL, "seed=0,1 rounds=2 algo=fedavg,local", folder=tmp_path)
     assert load_table(tmp_path, metrics="rounds_to_target")["target"].isna().tolist() == [True, False]
     assert load_table(tmp_path, round=2)[["metric", "best"]].to_numpy().tolist()[0] == ["accuracy", False]
 
@@ -108,7 +108,7 @@ def test_new_jobs_take_an_earlier_split_unless_it_leaks(cli, copies, is_compared
     rows = pd.DataFrame(np.random.default_rng(0).normal(size=(300, 6))).add_prefix("f").assign(y=np.arange(300) % 2)
     pd.concat([rows, rows[:copies]]).to_csv("t.csv", index=False)
     keys = "-m data=table data.path=t.csv data.label=y partition.clients=2 rounds=1 seed=0,1 hydra.sweep.dir=s"
-    cli(keys, "data.allow_repeats=true")
+    assert cli(keys, "data.allow_repeats=true")[0] == 0
     for file in Path("s").glob("*/result.json"):  # as a release left it
         result = json.loads(file.read_text())
         del result["began_in_format"], result["settings"]["data.allow_repeats"]

@@ -50,7 +50,8 @@ SEVERAL = "algo: {threshold: 0.5, mu: 0.25, strength: 3}\nrounds: 1"
     ],
 )
 def test_each_algorithm_takes_its_own_settings(own, algo, taken):
-    job, keys = own(SEVERAL, f"algo={algo}"), {"threshold", "mu", "strength"}
+    job = own(SEVERAL, f"algo={algo}")
+    keys = {"threshold", "mu", "strength"}
     assert {key: value for key, value in job.config["algo"].items() if key in keys} == taken
     assert {note.split()[2] for note in job.notes} == {f"algo.{key}" for key in keys - taken.keys()}
 
@@ -69,7 +70,8 @@ def test_the_log_says_what_was_left_out(own, cli):
 
 def test_other_groups_take_their_own_settings(own):
     text = "optimizer: {nesterov: true, momentum: 0.9, eps: 0.5}\npartition: {alpha: 0.1, clients: 4}"
-    adam, sgd = own(text, "optimizer=adam partition=iid").config, own(text, "optimizer=sgd partition=dirichlet").config
+    adam = own(text, "optimizer=adam partition=iid").config
+    sgd = own(text, "optimizer=sgd partition=dirichlet").config
     assert adam["optimizer"]["eps"] == 0.5 and "momentum" not in adam["optimizer"] and adam["partition"]["clients"] == 4
     assert sgd["optimizer"]["momentum"] == 0.9 and sgd["partition"]["alpha"] == 0.1
     assert own("clients_per_round: 3", "algo=centralized").notes == (
@@ -100,12 +102,10 @@ def test_a_file_with_the_name_of_a_built_in_one_is_refused(own, name):
     Path("own", name).parent.mkdir(exist_ok=True)
     Path("own", name).write_text("_target_: own_algorithm.Mine\n")
     chosen = name.removesuffix(".yaml").replace("/", "=")
-    for plan in (
-        lambda: Composer("own"),
-        lambda: plan_run(Composer(), parse(["hydra.searchpath=[file://own]", chosen])),
-    ):
-        with pytest.raises(InputError, match="has the name of a built-in config"):
-            plan()
+    with pytest.raises(InputError, match="has the name of a built-in config"):
+        Composer("own")
+    with pytest.raises(InputError, match="has the name of a built-in config"):
+        plan_run(Composer(), parse(["hydra.searchpath=[file://own]", chosen]))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32", "cp1252"])

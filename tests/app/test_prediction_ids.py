@@ -11,9 +11,8 @@ from tests.helpers import ROOT
 
 
 def trained(folder, keys):
-    return run(
-        *keys.split(), "rounds=0", "partition=iid", "partition.clients=2", folder=folder / "run", quiet=True
-    ).folder
+    overrides = f"{keys} rounds=0 partition=iid partition.clients=2 engine=loop".split()
+    return run(*overrides, folder=folder / "run", quiet=True).folder
 
 
 @pytest.mark.parametrize("keys", ["data=table data.columns=[a]", "data=text data.text=a model=lstm"])
@@ -60,7 +59,11 @@ def test_names_stay_text_in_the_file(tmp_path, capsys, label, values, header, ce
     first, *lines = capsys.readouterr().out.splitlines()
     found = {line.split(",")[0] for line in lines}
     assert first == header
-    assert found <= cells if cells else all(float(each) < 0 for each in found)
+    assert len(lines) == 20
+    if cells:
+        assert found <= cells
+    else:
+        assert all(float(cell) < 0 for cell in found)
 
 
 def test_the_output_replaces_no_file(tmp_path):

@@ -31,6 +31,10 @@ def private_file(cli):
     return frame
 
 
+def epsilons(folder):
+    return [metrics["privacy/epsilon"] for metrics in metrics_of(Path(folder))]
+
+
 def weights(folder):
     return torch.cat([each.ravel() for each in load_file(f"{folder}/model.safetensors").values()])
 
@@ -42,10 +46,11 @@ def test_the_seed_does_not_give_the_noise_away_but_the_run_resumes_exactly(cli, 
         assert cli(keys, more, f"hydra.run.dir={name}")[0] == 0
     assert (weights("one") != weights("two")).all() and weights("open").equal(weights("again"))
 
-    key, before = Path("one/checkpoints/secret.key"), weights("one")
+    key = Path("one/checkpoints/secret.key")
+    before = weights("one")
     assert stat.S_IMODE(key.stat().st_mode) == 0o600 and not Path("open/checkpoints/secret.key").exists()
+    forms = key.read_bytes(), key.read_bytes().hex().encode()
     for file in filter(Path.is_file, Path("one").rglob("*")):
-        forms = key.read_bytes(), key.read_bytes().hex().encode()
         assert file == key or not any(each in file.read_bytes() for each in forms)
     Path("one/checkpoints/latest.safetensors").unlink()
     assert cli("resume=one")[0] == 0 and weights("one").equal(before)
@@ -98,17 +103,16 @@ def test_an_error_about_a_private_cell_names_only_its_place(cli, private_file):
 @pytest.mark.parametrize("form", ["example", "central", "local"])
 def test_an_account_goes_on_through_init_from(cli, form):
     keys = f"{NUMBERS} privacy={form} privacy.noise=3"
-    assert cli(keys, "rounds=6 hydra.run.dir=whole")[0] == cli(keys, "hydra.run.dir=first")[0] == 0
-    assert cli(keys, "init_from=first seed=1 rounds=1 hydra.run.dir=second")[0] == cli("resume=second rounds=2")[0] == 0
+    assert cli(keys, "rounds=6 hydra.run.dir=whole")[0] == 0
+    assert cli(keys, "hydra.run.dir=first")[0] == 0
+    assert cli(keys, "init_from=first seed=1 rounds=1 hydra.run.dir=second")[0] == 0
+    assert cli("resume=second rounds=2")[0] == 0
     assert cli(keys, "init_from=second hydra.run.dir=third")[0] == 0
-    spent = [
-        [each["privacy/epsilon"] for each in metrics_of(Path(name))] for name in ("whole", "first", "second", "third")
-    ]
-    assert spent[1] + spent[2] + spent[3] == pytest.approx(spent[0])
+    assert epsilons("first") + epsilons("second") + epsilons("third") == pytest.approx(epsilons("whole"))
 
     target = f"{NUMBERS} privacy={form} init_from=first privacy.epsilon="
-    assert "for both runs together" in cli(f"{target}{spent[1][-1] / 2}")[2]
-    assert cli(f"{target}{spent[0][3]} hydra.run.dir=calibrated")[0] == 0
+    assert "for both runs together" in cli(f"{target}{epsilons('first')[-1] / 2}")[2]
+    assert cli(f"{target}{epsilons('whole')[3]} hydra.run.dir=calibrated")[0] == 0
     assert result_of(Path("calibrated"))["noise"] == pytest.approx(3, rel=2e-3)
 
 

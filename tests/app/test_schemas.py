@@ -3,6 +3,7 @@ import inspect
 import re
 import subprocess
 import sys
+from functools import cache
 
 import pytest
 from hydra.utils import get_object
@@ -22,31 +23,21 @@ from fl_experiments.records.report.roles import KeyRole
 from tests.helpers import COMPOSER, job
 
 SUPPLIED = {
-    "spec",
-    "setup",
-    "context",
-    "rows",
-    "reducer",
-    "sample",
-    "criterion",
-    "model",
-    "params",
-    "parameters",
-    "population",
-    "size",
-    "round",
-    "rng",
-    "survey",
-    "workload",
-    "nodes",
-    "names",
-    "seed",
+    *("spec", "setup", "context", "rows", "reducer", "sample", "criterion", "model", "params", "parameters"),
+    *("population", "size", "round", "rng", "survey", "workload", "nodes", "names", "seed"),
 }
+"""The arguments that a run passes to an option's code, so that they need no key."""
+
+
+@cache
+def section_of(group, option):
+    """The resolved keys of a built-in option."""
+    return COMPOSER.job(COMPOSER.compose(parse([f"{group}={option}"]))).config[group]
 
 
 @pytest.mark.parametrize(("group", "option"), schemas.OPTIONS)
 def test_an_options_keys_are_the_arguments_of_its_code(group, option):
-    node = COMPOSER.job(COMPOSER.compose(parse([f"{group}={option}"]))).config[group]
+    node = section_of(group, option)
     assert node.keys() == {"_target_", *schemas.OPTIONS[group, option].keys}
     keys = node.keys() - {"_target_", *SPLIT_KEYS}
     parameters = inspect.signature(get_object(schemas.IMPORT_PATHS[node["_target_"]])).parameters
@@ -80,7 +71,7 @@ def test_a_default_stands_only_in_the_yaml_file_or_else_is_the_same(target):
     if twice.get("lr") == NO_RATE:
         del twice["lr"]
     assert twice.keys() <= may_have_a_default(code) or option.code.startswith(WITH_DEFAULTS)
-    node = COMPOSER.job(COMPOSER.compose(parse([f"{option.group}={option.name}"]))).config[option.group]
+    node = section_of(option.group, option.name)
     assert twice == {name: node[name] for name in twice}
 
 
@@ -211,4 +202,5 @@ def test_a_config_is_checked_without_torch():
     script = (
         "import sys; from fl_experiments.app.cli import main; main(['rounds=-1']); sys.exit('torch' in sys.modules)"
     )
-    assert subprocess.run([sys.executable, "-c", script], capture_output=True).returncode == 0
+    ended = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert ended.returncode == 0 and "rounds must be" in ended.stderr

@@ -132,7 +132,8 @@ def write_users(name, count, seed):
 def write_images(name, count, seed):
     rng = np.random.default_rng(seed)
     for number in range(count):
-        (folder := Path(name, "uv"[number % 2])).mkdir(parents=True, exist_ok=True)
+        folder = Path(name, "uv"[number % 2])
+        folder.mkdir(parents=True, exist_ok=True)
         pixels = rng.integers(0, 256, (6, 6, 3) if seed else (4, 4), np.uint8)  # the server's are larger, and in colour
         Image.fromarray(pixels).save(folder / f"{number}.png")
 
@@ -211,8 +212,8 @@ def test_the_split_round_trips_and_a_changed_file_is_noticed(cli):
 
 
 def test_a_split_without_own_rows_serves_unless_it_gives_the_server_others(cli):
-    cli(TABLE, "hydra.run.dir=plain")
-    cli(TABLE, "data.server_fraction=0.1 hydra.run.dir=shared")
+    assert cli(TABLE, "hydra.run.dir=plain")[0] == 0
+    assert cli(TABLE, "data.server_fraction=0.1 hydra.run.dir=shared")[0] == 0
     assert at_server(split(f"{OWN} partition=file partition.path=plain")) == [*range(200, 230)]
     with pytest.raises(InputError, match="gives training rows to the server"):
         split(f"{OWN} partition=file partition.path=shared")

@@ -79,9 +79,8 @@ def test_a_failing_tracker_ends_no_training_and_a_resume_sends_the_rest(mlflow, 
 def test_a_launchers_jobs_are_tracked(mlflow, cli):
     keys, read = mlflow
     assert cli(keys, "-m hydra/launcher=basic seed=0,1 rounds=2 hydra.sweep.dir=s")[0] == 0
-    assert {name: curve for name, (_, curve) in read()[0].items()} == {
-        n: losses(f"s/{n}") for n in ("seed-0", "seed-1")
-    }
+    curves = {name: curve for name, (_, curve) in read()[0].items()}
+    assert curves == {name: losses(f"s/{name}") for name in ("seed-0", "seed-1")}
 
 
 def test_a_tracker_that_cannot_start_is_refused_before_the_run_has_a_folder(mlflow, monkeypatch):
@@ -93,22 +92,35 @@ def test_a_tracker_that_cannot_start_is_refused_before_the_run_has_a_folder(mlfl
     assert not Path("r").exists()
 
 
-def offline_losses(folder):
-    """The ids and the losses in W&B's files. They are logs of records, each after a header of seven bytes."""
+def records_in(file):
+    """The records in one of W&B's logs. It has blocks of 32 KiB, and a header of 7 bytes before each piece."""
     from wandb.proto.wandb_internal_pb2 import Record
 
-    ids, curve = set(), []
+    content = file.read_bytes()
+    position = 7
+    record = b""
+    while position + 7 <= len(content):
+        size = int.from_bytes(content[position + 4 : position + 6], "little")
+        kind = content[position + 6]
+        record += content[position + 7 : position + 7 + size]
+        position += 7 + size
+        if (left_in_block := -position % 32768) < 7:
+            position += left_in_block
+        if kind in (1, 4):  # a whole record, or its last piece
+            yield Record.FromString(record)
+            record = b""
+
+
+def offline_losses(folder):
+    """The run ids and the losses in W&B's files."""
+    ids = set()
+    curve = []
     for file in Path(folder).glob("wandb/offline-run-*/*.wandb"):
-        content, at, piece = file.read_bytes(), 7, b""
-        while at + 7 <= len(content):
-            size, kind = int.from_bytes(content[at + 4 : at + 6], "little"), content[at + 6]
-            piece, at = piece + content[at + 7 : at + 7 + size], at + 7 + size
-            at += left if (left := -at % 32768) < 7 else 0
-            if kind in (1, 4):  # a whole record, or its last piece
-                record, piece = Record.FromString(piece), b""
-                ids |= {record.run.run_id} - {""}
-                row = {each.key or each.nested_key[0]: json.loads(each.value_json) for each in record.history.item}
-                curve += [(row["_step"], row["val/loss"])] if row else []
+        for record in records_in(file):
+            if record.run.run_id:
+                ids.add(record.run.run_id)
+            if row := {item.key or item.nested_key[0]: json.loads(item.value_json) for item in record.history.item}:
+                curve.append((row["_step"], row["val/loss"]))
     return ids, sorted(curve)
 
 
@@ -122,9 +134,11 @@ def test_wandb_gets_each_job_of_a_packed_sweep_and_a_resumed_job_keeps_its_id(tm
         assert wandb.run is None
     finally:
         wandb.teardown()
-    (first, one), (second, other) = offline_losses("s/seed-0"), offline_losses("s/seed-1")
-    assert (one, other) == (losses("s/seed-0"), losses("s/seed-1")) and len(other) == 3
-    assert len(first) == len(second) == 1 and first != second
+    first_ids, first_curve = offline_losses("s/seed-0")
+    second_ids, second_curve = offline_losses("s/seed-1")
+    assert first_curve == losses("s/seed-0")
+    assert second_curve == losses("s/seed-1") and len(second_curve) == 3
+    assert len(first_ids) == len(second_ids) == 1 and first_ids != second_ids
 
 
 def test_ones_own_tracker_is_a_callback_on_the_command_line(cli, monkeypatch):

@@ -1,66 +1,71 @@
-"""A later release, simulated by a copy of the package with more config keys, opens what earlier ones stored."""
+"""Runs that an earlier release stored go on working, although config keys have been added since."""
 
-import os
+import copy
 import shutil
-import subprocess
-import sys
+from pathlib import Path
 
 import pandas as pd
 import pytest
 
-from fl_experiments import load_results
+from fl_experiments import load_results, predict, report
 from fl_experiments.app.config.upgrade import upgrade
-from tests.helpers import ROOT, job, result_of
+from fl_experiments.core.nested import is_within
+from tests.helpers import EXACT, ROOT, job, result_of
 
-NEW_KEYS = [
-    ("conf/config.yaml", "\nseed: 0", "\nnovel: 3\nseed: 0"),
-    ("conf/config.yaml", "\nlocal:", "\nsection:\n  inner: true\nlocal:"),
-    ("conf/config.yaml", "  - sampler: uniform", "  - sampler: uniform\n  - sampler@second_sampler: poisson"),
-    ("conf/model/mlp.yaml", "\nhidden:", "\ngain: 1.0\nhidden:"),
-    ("fl_experiments/models/feedforward.py", "def mlp(", "def mlp(gain: float, "),
-    (
-        "fl_experiments/app/run/build.py",
-        "    machine: Machine = make(",
-        '    config["novel"], config["section"]["inner"], config["second_sampler"]["_target_"]\n'
-        "    machine: Machine = make(",
-    ),
-]
-USES = """
-from fl_experiments import predict, report
-from fl_experiments.app.cli import main
-sweep = "-m rounds=5 checkpoint.every=2 device=cpu device.dtype=float64 device.threads=1 local.steps=2 model.hidden=[3]"
-sweep += " data=table data.path=sweep/data.csv data.label=ill data.drop=text data.client=site"
-assert main(["resume=table", "rounds=5", "data.path=table/data.csv"]) == 0
-assert predict.main(["table", "table/data.csv", "--output", "predicted.csv"]) == 0
-assert main(f"{sweep} algo=fedavg,scaffold seed=0,1,2 hydra.sweep.dir=sweep".split()) == 0
-assert main(f"{sweep.replace('=5', '=4')} algo=fedavg,scaffold seed=0,1,2 hydra.sweep.dir=mixed".split()) == 0
-assert report.main(["mixed", "--output", "again"]) == 0
-"""
+ADDED_SINCE_FORMAT_1 = {"client_models": None, "augment.mixup": 0, "mixing": "none", "data.group": None}
+"""A top-level key, a section's key, a new group and an option's key, with their defaults."""
+STORED_SWEEP = (
+    f"-m checkpoint.every=2 {EXACT} local.steps=2 model.hidden=[3] algo=fedavg,scaffold seed=0,1,2 "
+    "data=table data.path=sweep/data.csv data.label=ill data.drop=text data.client=site"
+)
 
 
-def test_stored_runs_resume_predict_extend_and_report_after_keys_were_added(tmp_path):
-    release, study = tmp_path / "release", tmp_path / "study"
-    for part in ("fl_experiments", "conf"):
-        shutil.copytree(ROOT / part, release / part)
-    for file, old, new in NEW_KEYS:
-        text = (release / file).read_text()
-        assert old in text, old
-        (release / file).write_text(text.replace(old, new))
-    for name, stored in (("table", "table"), ("sweep", "sweep"), ("mixed", "sweep")):
-        shutil.copytree(ROOT / "tests/fixtures/format_1" / stored, study / name)
-    environment = os.environ | {"PYTHONPATH": str(release)}
-    ended = subprocess.run([sys.executable, "-c", USES], cwd=study, env=environment, capture_output=True, text=True)
-    assert ended.returncode == 0, ended.stderr
-    assert result_of(study / "table")["settings"]["novel"] == 3 and len(pd.read_csv(study / "predicted.csv")) == 30
-    assert load_results(study / "sweep")["rounds_done"].tolist() == [5] * 6
-    assert "novel" not in result_of(study / "mixed/algo-fedavg_seed-0")["settings"]  # it was not run again
-    assert pd.read_csv(study / "again/summary.csv")["finished"].tolist() == [3, 3]  # two old seeds and a new one
+def copy_stored(name, destination):
+    shutil.copytree(ROOT / "tests/fixtures/format_1" / name, destination)
+
+
+def test_a_stored_run_resumes_and_predicts_with_the_defaults_of_later_keys(cli):
+    copy_stored("table", "table")
+    assert result_of(Path("table"))["settings"].keys().isdisjoint(ADDED_SINCE_FORMAT_1)
+
+    assert cli("resume=table rounds=5 data.path=table/data.csv")[0] == 0
+    settings = result_of(Path("table"))["settings"]
+    assert {key: settings[key] for key in ADDED_SINCE_FORMAT_1} == ADDED_SINCE_FORMAT_1
+
+    assert cli("table table/data.csv --output predicted.csv", main=predict.main)[0] == 0
+    assert len(pd.read_csv("predicted.csv")) == 30
+
+
+def test_a_stored_sweep_takes_more_rounds(cli):
+    copy_stored("sweep", "sweep")
+    assert cli(STORED_SWEEP, "rounds=5 hydra.sweep.dir=sweep")[0] == 0
+    assert load_results("sweep")["rounds_done"].tolist() == [5] * 6
+
+
+def test_old_and_new_seeds_share_a_cell_of_the_table(cli):
+    copy_stored("sweep", "sweep")
+    assert cli(STORED_SWEEP, "rounds=4 hydra.sweep.dir=sweep")[0] == 0
+    assert "mixing" not in result_of(Path("sweep/algo-fedavg_seed-0"))["settings"]  # it was not run again
+    assert cli("sweep --output again", main=report.main)[0] == 0
+    assert pd.read_csv("again/summary.csv")["finished"].tolist() == [3, 3]  # two old seeds and a new one
+
+
+@pytest.mark.parametrize("key", ["server_clip_norm", "stragglers", "sampler", "replay.scheduler", "model.hidden"])
+def test_a_key_that_a_stored_config_lacks_takes_its_default(key):
+    current = job("")
+    expected = {"config": current.config, "choices": dict(current.choices), "settings": current.settings}
+    stored = copy.deepcopy(expected)
+    section, _, name = key.rpartition(".")
+    del (stored["config"][section] if section else stored["config"])[name]
+    stored["choices"].pop(key, None)
+    stored["settings"] = {other: value for other, value in current.settings.items() if not is_within(other, key)}
+    assert upgrade(stored) == expected
 
 
 @pytest.mark.parametrize("overrides", ["", "algo=fedprox server_optimizer=adam scheduler=regime_drops privacy=local"])
 def test_a_current_config_is_left_as_it_is(overrides):
-    made = job(overrides)
-    stored = {"config": made.config, "choices": dict(made.choices), "settings": made.settings}
+    current = job(overrides)
+    stored = {"config": current.config, "choices": dict(current.choices), "settings": current.settings}
     assert upgrade(stored) == stored
 
 

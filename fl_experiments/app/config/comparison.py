@@ -35,18 +35,18 @@ def _upgraded_settings(stored: str) -> dict[str, Any]:
 
 
 def likeness(settings: Mapping[str, Any]) -> Hashable:
-    """Equal for a job and for any stored one that it might continue. `obstacles` has the last word."""
+    """A key that is equal for a job and any stored one that it might continue. `obstacles` decides if it can."""
     kept = ((key, value) for key, value in settings.items() if value is not None and key not in _MAY_DIFFER)
     return frozenset((key, json.dumps(value) if isinstance(value, list) else value) for key, value in kept)
 
 
 def differences(job: Job, stored: Mapping[str, Any]) -> dict[str, str]:
     """Each key in which the upgraded, stored settings differ from the job's, with the difference in words."""
-    ours = comparable_settings(job)
+    current = comparable_settings(job)
     return {
-        key: f"{key} was {stored.get(key, 'absent')} and is now {ours.get(key, 'absent')}"
-        for key in {**stored, **ours}
-        if stored.get(key) != ours.get(key)
+        key: f"{key} was {stored.get(key, 'absent')} and is now {current.get(key, 'absent')}"
+        for key in {**stored, **current}
+        if stored.get(key) != current.get(key)
     }
 
 
@@ -55,16 +55,17 @@ def obstacles(job: Job, stored: Mapping[str, Any]) -> dict[str, str]:
     before = stored["settings"]
     now = job.settings
 
-    def leaves_it_the_same(key: str) -> bool:
+    def is_same_job_despite(key: str) -> bool:
         if key == "rounds":
-            is_fitted = now.get("privacy.epsilon") or any(each.endswith(".warmup") for each in now)
-            return before.get(key, math.inf) < now[key] and not is_fitted
+            depends_on_length = now.get("privacy.epsilon") or any(name.endswith(".warmup") for name in now)
+            return before.get(key, math.inf) < now[key] and not depends_on_length
         if key == FINETUNING:  # it adds a score, and changes no training
             return not (before.get(key) and now[key])
-        is_moved = key in MOVABLE and before.get(key) and now.get(key)
-        return bool(is_moved) or key in HARMLESS or (key in READING and "began_in_format" not in stored)
+        if key in MOVABLE and before.get(key) and now.get(key):
+            return True
+        return key in HARMLESS or (key in READING and "began_in_format" not in stored)
 
-    return {key: words for key, words in differences(job, before).items() if not leaves_it_the_same(key)}
+    return {key: words for key, words in differences(job, before).items() if not is_same_job_despite(key)}
 
 
 def asks_for_more(job: Job, stored: Mapping[str, Any]) -> bool:

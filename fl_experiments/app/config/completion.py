@@ -37,13 +37,14 @@ def candidates(composer: Composer, earlier: Sequence[str], word: str) -> list[st
     """The groups, options, keys and values that begin with `word`, given the `earlier` overrides."""
     bare = word.lstrip("+~")
     key, has_value, value = bare.partition("=")
-    found = []
+    words = []
     with suppress(InputError, OmegaConfBaseException, AssertionError):  # Hydra asserts that a key's parent is a section
         overrides = without_swept(parse(earlier))
         if has_value and (options := composer.options(key.partition("@")[0], overrides)):
-            listed = value[: value.rfind(",") + 1]
-            found = [f"{key}={listed}{option}" for option in options]
+            earlier_options = value[: value.rfind(",") + 1]
+            words = [f"{key}={earlier_options}{option}" for option in options]
         else:
-            found = [f"{group}=" for group in (*composer.groups(), "hydra/launcher", "hydra/sweeper")]
-            found += CompletionPlugin._get_matches(composer.base(overrides), bare)
-    return sorted({word.removesuffix(bare) + each for each in found if each.startswith(bare)})
+            words = [f"{group}=" for group in (*composer.groups(), "hydra/launcher", "hydra/sweeper")]
+            words += CompletionPlugin._get_matches(composer.base(overrides), bare)
+    prefix = word.removesuffix(bare)
+    return sorted({prefix + candidate for candidate in words if candidate.startswith(bare)})

@@ -16,15 +16,16 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from fl_experiments.app.config import checks, hydra_keys, schemas
-from fl_experiments.app.config.explanations import explained
+from fl_experiments.app.config.explanations import explain_errors
 from fl_experiments.app.config.files import BUILT_IN, file_values, searched_folders
-from fl_experiments.app.config.job import Destination, Job
+from fl_experiments.app.config.job import Destination, Job, lookup
 from fl_experiments.app.config.loader import Findings, Loader
 from fl_experiments.app.config.names import declared_names
 from fl_experiments.app.config.nodes import as_plain, has_key, typed_value
 from fl_experiments.app.config.overrides import as_line, keys_set, parse, quoted, target_key, without_swept
 from fl_experiments.app.config.quick_loader import clone
 from fl_experiments.app.config.targets import own_folders
+from fl_experiments.app.config.unused import NO_SERVER, reason_unused, unused_keys
 from fl_experiments.app.config.upgrade import with_defaults
 from fl_experiments.core.nested import is_within, leaves
 from fl_experiments.errors import InputError, suggest
@@ -51,11 +52,15 @@ class Composer:
     def __init__(self, config_dir: str | Path | None = None, config_name: str | None = None) -> None:
         self.name = (config_name or "config").removesuffix(".yaml")
         self.user_dir = None if config_dir is None else Path(config_dir).resolve()
-        has_own = self.user_dir is not None and self.user_dir != BUILT_IN.resolve()
-        self.own_folders = own_folders(self.user_dir if has_own else None)
-        self.folders = [*(searched_folders(self.own_folders[-1]) if has_own else []), BUILT_IN]
+        if self.user_dir is None or self.user_dir == BUILT_IN.resolve():
+            self.own_folders = own_folders(None)
+            self.user_folders = []
+        else:
+            self.own_folders = own_folders(self.user_dir)
+            self.user_folders = searched_folders(self.user_dir)
+        self.folders = [*self.user_folders, BUILT_IN]
         self._composed = _BUILT_IN_COMPOSED if self.user_dir is None and config_name is None else {}
-        self._values: dict[tuple[str, str], dict[str, Any]] = {}
+        self._file_defaults: dict[tuple[str, str], dict[str, Any]] = {}
         self._repositories: dict[tuple[str, ...], IConfigRepository] = {}
         self._is_group: dict[tuple[str, ...], bool] = {}
 
@@ -66,7 +71,7 @@ class Composer:
     @cached_property
     def loader(self) -> Loader:
         """Hydra's loader for these folders."""
-        return Loader(self.folders[:-1])
+        return Loader(self.user_folders)
 
     def groups(self) -> list[str]:
         """The top-level groups that have options."""
@@ -81,10 +86,10 @@ class Composer:
         return sorted(name for name in names if not name.startswith("_") and not name.endswith("_schema"))
 
     def base(self, overrides: Sequence[Override]) -> DictConfig:
-        """The config with only the options and Hydra's own keys set, to be read only. Swept keys are passed over."""
+        """The config with only the options and Hydra's own keys set, to be read only. Swept keys are ignored."""
         options, values = self._split(without_swept(overrides))
-        own = [each for each in values if is_within(each.key_or_group, "hydra")]
-        return self.compose([*options, *own]) if own else self._files(options).config
+        hydra_values = [override for override in values if is_within(override.key_or_group, "hydra")]
+        return self.compose([*options, *hydra_values]) if hydra_values else self._files(options).config
 
     def compose(self, overrides: Sequence[Override]) -> DictConfig:
         """The unresolved config that Hydra gives for these overrides, with its `hydra` section."""
@@ -94,15 +99,15 @@ class Composer:
             for key in keys_set(override):
                 hydra_keys.require_settable(key)
             try:
-                with explained(self.options, as_line(override)):
+                with explain_errors(self.options, as_line(override)):
                     Loader._apply_overrides_to_config([override], config)
             except InputError as error:
                 key = override.key_or_group
                 if override.type == OverrideType.CHANGE and not override.package and not has_key(config, key):
                     raise self.no_such_key(overrides, key) from error
                 raise
-        with explained(self.options):
-            if any(is_within(each.key_or_group, "hydra") for each in values):
+        with explain_errors(self.options):
+            if any(is_within(override.key_or_group, "hydra") for override in values):
                 hydra_keys.check_sections(config)
             hydra_keys.describe_job(config, overrides)
         return config
@@ -111,13 +116,13 @@ class Composer:
         """The overrides that change a key which the chosen options do not have, and which no other override adds."""
         config = self._files(overrides).config
         values = self._split(overrides)[1]
-        added = [each.key_or_group for each in values if each.is_add() or each.is_force_add()]
+        added = [override.key_or_group for override in values if override.is_add() or override.is_force_add()]
         return [
-            each
-            for each in values
-            if each.type == OverrideType.CHANGE
-            and not (each.package or is_within(each.key_or_group, "hydra", *added))
-            and not has_key(config, each.key_or_group)
+            override
+            for override in values
+            if override.type == OverrideType.CHANGE
+            and not (override.package or is_within(override.key_or_group, "hydra", *added))
+            and not has_key(config, override.key_or_group)
         ]
 
     def no_such_key(self, overrides: Sequence[Override], key: str) -> InputError:
@@ -130,26 +135,27 @@ class Composer:
         config = as_plain(base, resolve=False)
         if group != "hydra":
             del config["hydra"]
-        known = [*config, "experiment", *(each for each, _ in leaves(config) if "_target_" not in each)]
-        near = [each for each in known if each.startswith(f"{group}.") or each.endswith(f".{key}")]
-        add = f" To add a key, write +{key}=VALUE." if group == "hydra" else ""
-        return InputError(f"There is no key '{key}'. {suggest(key, near or known)}{add}")
+        known = [*config, "experiment", *(name for name, _ in leaves(config) if "_target_" not in name)]
+        near = [name for name in known if name.startswith(f"{group}.") or name.endswith(f".{key}")]
+        hint = f" To add a key, write +{key}=VALUE." if group == "hydra" else ""
+        return InputError(f"There is no key '{key}'. {suggest(key, near or known)}{hint}")
 
     def job(self, config: DictConfig, overrides: Sequence[Override] | None = None) -> Job:
         """Resolve and check a composed config. Given the overrides that composed it, the job has its notes."""
         notes = [] if overrides is None else list(self.notes(overrides))
-        with explained(self.options), hydra_keys.current(config):
+        with explain_errors(self.options), hydra_keys.current(config):
             plain = {str(name): typed_value(config, str(name)) for name in config if name != "hydra"}
-            own = as_plain(config.hydra, resolve=False)
+            hydra = as_plain(config.hydra, resolve=False)
             if (subfolder := config.hydra.output_subdir) is not None:
-                own["output_subdir"] = hydra_keys.inner_folder("hydra.output_subdir", subfolder, "the run's folder")
-        checks.refuse_passwords({**plain, "hydra": own})
+                hydra["output_subdir"] = hydra_keys.inner_folder("hydra.output_subdir", subfolder, "the run's folder")
+        checks.refuse_passwords({**plain, "hydra": hydra})
         checks.check(plain)
-        job = Job.described_by(plain, own)
-        for key, reason in ({} if overrides is None else self._changed_in_vain(job, overrides)).items():
-            if _meant_for_other_algorithms(key, reason, overrides or ()):
-                notes.append(f"Left out {key}: {reason}")
-        return replace(job, notes=tuple(notes), names=declared_names(self.folders[:-1], job.choices))
+        job = Job.described_by(plain, hydra)
+        if overrides is not None:
+            for key, reason in self._changed_without_effect(job, overrides).items():
+                if _meant_for_other_algorithms(key, reason, overrides):
+                    notes.append(f"Left out {key}: {reason}")
+        return replace(job, notes=tuple(notes), names=declared_names(self.user_folders, job.choices))
 
     def notes(self, overrides: Sequence[Override]) -> tuple[str, ...]:
         """What the log must say about the settings of the files that are left out."""
@@ -169,31 +175,32 @@ class Composer:
 
     def hydra_keys_set(self, overrides: Sequence[Override]) -> set[str]:
         """The keys under `hydra` that the overrides or the user's files set."""
-        given = {key for each in overrides for key in keys_set(each) if key.startswith("hydra.")}
+        given = {key for override in overrides for key in keys_set(override) if key.startswith("hydra.")}
         return given | self._files(overrides).findings.hydra_keys
 
     def resolved(self, config: DictConfig, key: str) -> Any:
         """The value at a dotted key, with its interpolations resolved."""
-        with explained(self.options), hydra_keys.current(config):
+        with explain_errors(self.options), hydra_keys.current(config):
             return OmegaConf.select(config, key, throw_on_missing=True)
 
     def destination(self, config: DictConfig, kind: str) -> Destination:
-        """Where Hydra's `run` or `sweep` goes."""
-        default = str(as_plain(config.hydra[kind], resolve=False)["dir"]).startswith("outputs/${now:")
-        return Destination(Path(self.resolved(config, f"hydra.{kind}.dir")).expanduser(), chosen=not default)
+        """The folder in `hydra.run.dir` or `hydra.sweep.dir`, for the `kind` "run" or "sweep"."""
+        is_default = str(as_plain(config.hydra[kind], resolve=False)["dir"]).startswith("outputs/${now:")
+        path = Path(self.resolved(config, f"hydra.{kind}.dir")).expanduser()
+        return Destination(path, chosen=not is_default)
 
     def idle_settings(self, job: Job, overrides: Sequence[Override]) -> dict[str, str]:
         """The settings that someone changed although they have no effect, with the reasons."""
-        idle = self._changed_in_vain(job, overrides).items()
+        idle = self._changed_without_effect(job, overrides).items()
         return {key: reason for key, reason in idle if not _meant_for_other_algorithms(key, reason, overrides)}
 
-    def _changed_in_vain(self, job: Job, overrides: Sequence[Override]) -> dict[str, str]:
+    def _changed_without_effect(self, job: Job, overrides: Sequence[Override]) -> dict[str, str]:
         """The settings that differ from their defaults but have no effect in this job, with the reasons."""
-        unused = checks.unused_keys(job.config)
-        given = {target_key(each) for each in overrides}
+        unused = unused_keys(job.config)
+        given = {target_key(override) for override in overrides}
         idle = {}
         for key, setting in job.settings.items():
-            if setting is not None and (reason := checks.reason_unused(key, unused)):
+            if setting is not None and (reason := reason_unused(key, unused)):
                 # Another part decides these, so even their default misleads whoever typed it.
                 is_overruled = key in unused and key.endswith((".lr", ".keep_optimizer")) and key in given
                 if is_overruled or setting != self._default(key, job):
@@ -202,34 +209,40 @@ class Composer:
 
     def _default(self, key: str, job: Job) -> Any:
         """What the config's files say, without experiment or overrides."""
-        filled = max((each for each in job.choices if key.startswith(f"{each}.")), key=len, default="")
-        file = (filled.removeprefix("replay."), job.choices[filled]) if filled else ("", "config")
-        if file not in self._values:
-            self._values[file] = file_values(self.folders, *file)
+        slot = max((slot for slot in job.choices if key.startswith(f"{slot}.")), key=len, default="")
+        file = (slot.removeprefix("replay."), job.choices[slot]) if slot else ("", "config")
+        if file not in self._file_defaults:
+            self._file_defaults[file] = file_values(self.folders, *file)
         # A user's file that names a built-in `_target_` has that option's defaults for the keys that it leaves out.
-        target = checks.lookup(job.config, filled).get("_target_") if filled else None
-        defaults = dict(leaves(with_defaults({"_target_": target}))) | self._values[file]
-        return defaults.get(key.removeprefix(f"{filled}."))
+        target = lookup(job.config, slot).get("_target_") if slot else None
+        defaults = dict(leaves(with_defaults({"_target_": target}))) | self._file_defaults[file]
+        return defaults.get(key.removeprefix(f"{slot}."))
 
     def _repository(self, overrides: Sequence[Override]) -> IConfigRepository:
         """All the places that Hydra searches, `hydra.searchpath` among them."""
-        if not (lines := _search_lines(overrides)) and self.name == "config":  # only a user's root config sets it
+        lines = _search_lines(overrides)
+        if not lines and self.name == "config":  # among the files, only a user's root config can set a search path
             return self.loader.repository
         if lines not in self._repositories:
-            with explained(self.options):
+            with explain_errors(self.options):
                 self._repositories[lines] = self.loader._parse_overrides_and_create_caching_repo(self.name, [*lines])[1]
         return self._repositories[lines]
 
     def _split(self, overrides: Sequence[Override]) -> tuple[list[Override], list[Override]]:
         """The overrides that decide which files are read, and those that set values."""
-        options = list[Override]()
-        values = list[Override]()
+        options: list[Override] = []
+        values: list[Override] = []
         search = _search_lines(overrides)
         for override in overrides:
-            if (place := (key := override.key_or_group, *search)) not in self._is_group:
-                self._is_group[place] = self._repository(overrides).group_exists(key)
-            picks = self._is_group[place] and not isinstance(override.value(), dict)
-            (options if picks or key == "hydra.searchpath" else values).append(override)
+            key = override.key_or_group
+            cache_key = (key, *search)
+            if cache_key not in self._is_group:
+                self._is_group[cache_key] = self._repository(overrides).group_exists(key)
+            picks_option = self._is_group[cache_key] and not isinstance(override.value(), dict)
+            if picks_option or key == "hydra.searchpath":
+                options.append(override)
+            else:
+                values.append(override)
         return options, values
 
     def _files(self, overrides: Sequence[Override]) -> _Composed:
@@ -237,9 +250,9 @@ class Composer:
         lines = [as_line(override) for override in self._split(overrides)[0]]
         if self._composed is _BUILT_IN_COMPOSED and _search_lines(overrides):
             self._composed = {}  # hydra.searchpath adds a user's files, which must not enter the shared cache
-        if (known := self._composed.get(tuple(lines))) is not None:
-            return known
-        with explained(self.options):
+        if (cached := self._composed.get(tuple(lines))) is not None:
+            return cached
+        with explain_errors(self.options):
             config = self.loader.load_configuration(self.name, lines, RunMode.RUN)
             picked = set()
             if self.loader.findings.left_out:
@@ -254,9 +267,9 @@ class Composer:
 
 def _meant_for_other_algorithms(key: str, reason: str, overrides: Sequence[Override]) -> bool:
     """Whether a file set up the server, and the command line then chose an algorithm that has none."""
-    given = [target_key(each) for each in overrides]
-    return reason == checks.NO_SERVER and "algo" in given and not is_within(key, *given)
+    given = [target_key(override) for override in overrides]
+    return reason == NO_SERVER and "algo" in given and not is_within(key, *given)
 
 
 def _search_lines(overrides: Sequence[Override]) -> tuple[str, ...]:
-    return tuple(as_line(each) for each in overrides if each.key_or_group == "hydra.searchpath")
+    return tuple(as_line(override) for override in overrides if override.key_or_group == "hydra.searchpath")

@@ -24,14 +24,16 @@ def searched_folders(folder: Path) -> list[Path]:
     """The folders to search for a user's files. If Hydra could not read some, a folder of mended copies comes first."""
     changed = {}
     for file in (file for pattern in _FILES for file in folder.glob(pattern) if file.is_file()):
-        if (BUILT_IN / (name := file.relative_to(folder).as_posix())).exists():
+        name = file.relative_to(folder).as_posix()
+        if (BUILT_IN / name).exists():
             raise InputError(f"{file} has the name of a built-in config. Rename it.")
         content = file.read_bytes()
-        if (recoded := _header_first(_text(content, file)).encode()) != content:
+        if (recoded := _header_first(_decode(content, file)).encode()) != content:
             changed[name] = recoded
     if not changed:
         return [folder]
-    atexit.register(shutil.rmtree, copies := Path(tempfile.mkdtemp()), ignore_errors=True)
+    copies = Path(tempfile.mkdtemp())
+    atexit.register(shutil.rmtree, copies, ignore_errors=True)
     for name, content in changed.items():
         (copies / name).parent.mkdir(parents=True, exist_ok=True)
         (copies / name).write_bytes(content)
@@ -44,7 +46,7 @@ def _header_first(text: str) -> str:
     return text if above is None else "\n" * above[0].count("\n") + text[above.end() :]
 
 
-def _text(content: bytes, file: Path) -> str:
+def _decode(content: bytes, file: Path) -> str:
     try:
         return content.decode(detect_encoding(content)).removeprefix("\ufeff")
     except UnicodeDecodeError:
@@ -60,35 +62,42 @@ class Defaults(NamedTuple):
     """The group and the option of each entry in its defaults list, by the key that the option fills."""
 
 
+def option_file(folders: Sequence[Path], group: str, option: str) -> Path | None:
+    """GROUP/OPTION.yaml in the first folder that has it."""
+    paths = (folder / group / f"{option}.yaml" for folder in folders)
+    return next(filter(Path.is_file, paths), None)
+
+
 def defaults_in(folders: Sequence[Path], group: str, option: str) -> Defaults:
     """Read GROUP/OPTION.yaml from the first folder that has it. The root config is the group "", option "config"."""
     if option.endswith("_schema") and (built_in := schemas.OPTIONS.get((group, option.removesuffix("_schema")))):
         return Defaults({"_target_": built_in.target}, {})
-    file = next((path for folder in folders if (path := folder / group / f"{option}.yaml").exists()), None)
-    content = {} if file is None else dict(_loaded(file, file.stat().st_mtime_ns))
-    found = Defaults({}, {})
+    defaults = Defaults({}, {})
+    if (file := option_file(folders, group, option)) is None:
+        return defaults
+    content = dict(_load(file, file.stat().st_mtime_ns))
     for entry in content.pop("defaults", ()):
         if isinstance(entry, str) and entry.endswith("@_global_"):  # its keys are not the option's
             continue
         if isinstance(entry, str):
-            place, _, name = entry.partition("@")[0].rpartition("/")
-            found.values.update(defaults_in(folders, place.strip("/") or group, name).values)
+            folder, _, name = entry.partition("@")[0].rpartition("/")
+            defaults.values.update(defaults_in(folders, folder.strip("/") or group, name).values)
         else:
             for key, name in entry.items():
                 if not key.startswith("override "):
-                    found.picks[key.rpartition("@")[2]] = key.partition("@")[0], name
-    found.values.update(leaves(content))
-    return found
+                    defaults.picks[key.rpartition("@")[2]] = key.partition("@")[0], name
+    defaults.values.update(leaves(content))
+    return defaults
 
 
 def file_values(folders: Sequence[Path], group: str, option: str) -> dict[str, Any]:
     """A file's defaults in the form of a job's `settings`."""
     values, picks = defaults_in(folders, group, option)
     chosen = {slot: name for slot, (_, name) in picks.items()}
-    return chosen | {key.removesuffix("._target_"): each for key, each in values.items()}
+    return chosen | {key.removesuffix("._target_"): value for key, value in values.items()}
 
 
 @cache
-def _loaded(file: Path, modified: int) -> Any:
+def _load(file: Path, modified: int) -> Any:
     """The file's content. `modified` is its time of change, so that an edited file is not taken from the cache."""
     return OmegaConf.to_container(OmegaConf.load(file))

@@ -43,12 +43,12 @@ def check_sections(config: DictConfig) -> None:
 def _check_names(node: Any, schema: Any, key: str) -> None:
     if not isinstance(node, DictConfig):
         raise InputError(f"{key} must hold keys, but is set to one value or removed. Set its keys instead.")
-    fields = {each.name: each.type for each in dataclasses.fields(schema) if each.name != "defaults"}
+    fields = {field.name: field.type for field in dataclasses.fields(schema) if field.name != "defaults"}
     present = {str(name) for name in node} - {"env"}  # the group hydra/env is free to hold anything
-    for name in sorted(present - fields.keys()):
-        raise InputError(
-            f"There is no key '{key}.{name}'. {suggest(f'{key}.{name}', (f'{key}.{each}' for each in fields))}"
-        )
+    if unknown := present - fields.keys():
+        unknown_key = f"{key}.{min(unknown)}"
+        known = (f"{key}.{name}" for name in fields)
+        raise InputError(f"There is no key '{unknown_key}'. {suggest(unknown_key, known)}")
     for name, kind in fields.items():
         if name not in present:
             raise InputError(f"{key}.{name} was removed from the config, but Hydra needs it. Give it a value.")
@@ -58,27 +58,30 @@ def _check_names(node: Any, schema: Any, key: str) -> None:
 
 def describe_job(config: DictConfig, overrides: Sequence[Override]) -> None:
     """Fill in what Hydra derives from the overrides and the environment."""
-    own = config.hydra
-    task = [each for each in overrides if not each.is_hydra_override()]
-    own.overrides.hydra = [as_line(each) for each in overrides if each.is_hydra_override()]
-    own.overrides.task = [as_line(each) for each in task]
-    own.runtime.cwd = str(Path.cwd())
-    own.job.override_dirname = override_dirname(task, own.job.config.override_dirname)
+    hydra = config.hydra
+    task = [override for override in overrides if not override.is_hydra_override()]
+    hydra.overrides.hydra = [as_line(override) for override in overrides if override.is_hydra_override()]
+    hydra.overrides.task = [as_line(override) for override in task]
+    hydra.runtime.cwd = str(Path.cwd())
+    hydra.job.override_dirname = override_dirname(task, hydra.job.config.override_dirname)
     check_environment(config)
-    for name in own.job.env_copy:
-        OmegaConf.update(own.job.env_set, name, os.environ[name], force_add=True)
+    for name in hydra.job.env_copy:
+        OmegaConf.update(hydra.job.env_set, name, os.environ[name], force_add=True)
 
 
 def override_dirname(overrides: Sequence[Override], style: Mapping[str, Any]) -> str:
     """`hydra.job.override_dirname`, in the `style` of `hydra.job.config.override_dirname`."""
     excluded = list(style["exclude_keys"])
-    task = (each for each in overrides if not each.is_hydra_override() and each.key_or_group not in excluded)
-    return style["item_sep"].join(sorted(map(as_written, task))).replace("=", style["kv_sep"])
+    task = (override for override in overrides if not override.is_hydra_override())
+    lines = sorted(as_written(override) for override in task if override.key_or_group not in excluded)
+    return style["item_sep"].join(lines).replace("=", style["kv_sep"])
 
 
 def number_job(config: DictConfig, root: DictConfig, number: int) -> None:
     """Make a config that of a sweep's job. It shares the time in `${now:...}` with the sweep's `root` config."""
-    config.hydra.mode, config.hydra.job.num, config.hydra.job.id = "MULTIRUN", number, str(number)
+    config.hydra.mode = "MULTIRUN"
+    config.hydra.job.num = number
+    config.hydra.job.id = str(number)
     OmegaConf.copy_cache(root, config)
 
 
@@ -119,8 +122,9 @@ def is_slurm(config: DictConfig) -> bool:
 def submitit_notice() -> int | None:
     """The seconds between the running job's warning and its time limit, or None if submitit did not launch it."""
     launcher = HydraConfig.get().launcher if HydraConfig.initialized() else {}
-    is_submitit = "submitit_launcher" in launcher.get("_target_", "")
-    return launcher.get("signal_delay_s", 30) if is_submitit else None  # submitit's local launcher always gives 30
+    if "submitit_launcher" not in launcher.get("_target_", ""):
+        return None
+    return launcher.get("signal_delay_s", 30)  # submitit's local launcher always gives 30
 
 
 def is_search(config: DictConfig) -> bool:
@@ -130,21 +134,24 @@ def is_search(config: DictConfig) -> bool:
 
 def run_by_hydra(config: DictConfig, set_keys: Collection[str]) -> list[str]:
     """The settings that take effect only if Hydra's own code runs the job. `set_keys` are those that the user set."""
-    own = config.hydra
-    if not isinstance(own.verbose, bool | str | ListConfig):
-        raise InputError(f"hydra.verbose takes true, a logger's name or a list of names, not {own.verbose}.")
-    logs = {name: any(is_within(key, f"hydra.{name}") for key in set_keys) for name in ("job_logging", "hydra_logging")}
-    for name, is_set in logs.items():
-        if is_set and own[name].root is None and own.runtime.choices.get(f"hydra/{name}") == "none":
+    hydra = config.hydra
+    if not isinstance(hydra.verbose, bool | str | ListConfig):
+        raise InputError(f"hydra.verbose takes true, a logger's name or a list of names, not {hydra.verbose}.")
+
+    def is_set(name: str) -> bool:
+        return any(is_within(key, f"hydra.{name}") for key in set_keys)
+
+    for name in ("job_logging", "hydra_logging"):
+        if is_set(name) and hydra[name].root is None and hydra.runtime.choices.get(f"hydra/{name}") == "none":
             raise InputError(f"hydra.{name} has no effect, because its root is null. Add hydra/{name}=default.")
-    usual = own.runtime.choices.get("hydra/hydra_logging") in ("default", "none", "disabled")
+    has_usual_logging = hydra.runtime.choices.get("hydra/hydra_logging") in ("default", "none", "disabled")
     asked = {
-        "hydra.callbacks": own.callbacks,
-        "hydra.job.chdir": own.job.chdir,
-        "hydra.job.env_set": own.job.env_set,
-        "hydra.verbose": own.verbose,
-        "hydra.job_logging": own.job_logging.root is not None,
-        "hydra.hydra_logging": logs["hydra_logging"] or not usual,
+        "hydra.callbacks": hydra.callbacks,
+        "hydra.job.chdir": hydra.job.chdir,
+        "hydra.job.env_set": hydra.job.env_set,
+        "hydra.verbose": hydra.verbose,
+        "hydra.job_logging": hydra.job_logging.root is not None,
+        "hydra.hydra_logging": is_set("hydra_logging") or not has_usual_logging,
     }
     return [key for key, value in asked.items() if value]
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import yaml
 
+from fl_experiments.app.config.hydra_keys import literal
 from fl_experiments.core.nested import leaves
 from fl_experiments.records import claims
 from fl_experiments.records.storage import write_atomically
@@ -23,6 +24,13 @@ _NOT_SETTINGS = ("resume", "trust", "allow_changed", "report", "tuning", "client
 def is_setting(key: str) -> bool:
     """Whether a key is part of the experiment. The others say how it is started, stored or reported."""
     return key.partition(".")[0] not in _NOT_SETTINGS
+
+
+def lookup(config: Config, key: str) -> Any:
+    """The value at a dotted key."""
+    for name in key.split("."):
+        config = config[name]
+    return config
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,10 +56,11 @@ class Job:
     @classmethod
     def described_by(cls, config: Config, hydra: Config) -> "Job":
         """The job with this config, whose choices and overrides are read from its `hydra` section."""
-        picked = hydra["runtime"]["choices"].items()
-        choices = {
-            key.rpartition("@")[2].removeprefix("_global_."): name for key, name in picked if name and "/" not in key
-        }
+        choices = {}
+        for key, option in hydra["runtime"]["choices"].items():
+            if option and "/" not in key:  # Hydra's own groups have a slash
+                slot = key.rpartition("@")[2].removeprefix("_global_.")
+                choices[slot] = option
         return cls(config, choices, hydra["overrides"]["task"], hydra)
 
     @cached_property
@@ -59,9 +68,13 @@ class Job:
         """The flat config, with each group's option in place of its `_target_`."""
         flat = {}
         for key, setting in leaves(self.config):
-            group = key.removesuffix("._target_")
-            if is_setting(key):
-                flat[group] = self.choices.get(group, setting) if group != key else setting
+            if not is_setting(key):
+                continue
+            if key.endswith("._target_"):
+                slot = key.removesuffix("._target_")
+                flat[slot] = self.choices.get(slot, setting)
+            else:
+                flat[key] = setting
         return flat
 
     def with_values(self, values: Mapping[str, float]) -> "Job":
@@ -76,10 +89,9 @@ class Job:
 
     def in_folder(self, sweep: Path, name: str) -> "Job":
         """The job of a sweep in another subfolder than was planned for it."""
-        subdir, path = (text.replace("${", r"\${") for text in (name, str((sweep / name).absolute())))
         moved = {
-            "sweep": self.hydra["sweep"] | {"subdir": subdir},
-            "runtime": self.hydra["runtime"] | {"output_dir": path},
+            "sweep": self.hydra["sweep"] | {"subdir": literal(name)},
+            "runtime": self.hydra["runtime"] | {"output_dir": literal(str((sweep / name).absolute()))},
         }
         return replace(self, hydra=self.hydra | moved)
 
@@ -90,8 +102,8 @@ class Job:
         if (subfolder := self.hydra.get("output_subdir", ".hydra")) is None:
             return
         runtime = self.hydra.get("runtime", {}) | {"output_dir": str(folder.absolute())}
-        files = {"config": self.config, "hydra": {"hydra": self.hydra | {"runtime": runtime}}}
-        for name, content in (*files.items(), ("overrides", self.overrides)):
+        hydra = {"hydra": self.hydra | {"runtime": runtime}}
+        for name, content in {"config": self.config, "hydra": hydra, "overrides": self.overrides}.items():
             write_atomically(folder / subfolder / f"{name}.yaml", to_yaml(content).encode())
 
 

@@ -21,13 +21,13 @@ from omegaconf import MISSING, DictConfig, OmegaConf
 
 from fl_experiments.app.config import checks, hydra_keys, schemas
 from fl_experiments.app.config.files import BUILT_IN
-from fl_experiments.app.config.quick_loader import BUILT_IN_PROVIDERS, File, QuickLoader
-from fl_experiments.app.config.targets import located
+from fl_experiments.app.config.quick_loader import BUILT_IN_PROVIDERS, File, QuickLoader, clone
+from fl_experiments.app.config.targets import locate, takes_any_keyword
 from fl_experiments.app.config.upgrade import with_current_targets
 from fl_experiments.core.nested import leaves
 from fl_experiments.errors import InputError
 
-_USER = ("--config-dir", "hydra.searchpath")
+_USER_PROVIDERS = ("--config-dir", "hydra.searchpath")
 """How the names of the user's sources begin."""
 
 
@@ -58,13 +58,13 @@ class Loader(QuickLoader):
         schemas.register()
         search_path = create_config_search_path(str(BUILT_IN))
         for folder in reversed(folders):
-            search_path.prepend(_USER[0], f"file://{folder}")
+            search_path.prepend(_USER_PROVIDERS[0], f"file://{folder}")
         super().__init__(search_path)
         self.findings = Findings()
 
     def _process_config_searchpath(self, config_name: str | None, parsed_overrides: Any, repo: Any) -> None:
         super()._process_config_searchpath(config_name, parsed_overrides, repo)
-        repo.get_sources().sort(key=lambda source: not source.provider.startswith(_USER))
+        repo.get_sources().sort(key=lambda source: not source.provider.startswith(_USER_PROVIDERS))
 
     def _compose_config_from_defaults_list(self, defaults: list[ResultDefault], repo: IConfigRepository) -> DictConfig:
         # The repository keeps what it loaded for this one composition, so Hydra merges the files as edited here.
@@ -72,9 +72,10 @@ class Loader(QuickLoader):
         self.findings = Findings()
         for entry, file in files:
             name = f"{str(entry.config_path).removesuffix('.yaml')}.yaml"
-            if file.provider.startswith(_USER) and (BUILT_IN / name).exists():
+            if file.provider.startswith(_USER_PROVIDERS) and (BUILT_IN / name).exists():
                 raise InputError(f"{name} in {file.path} has the name of a built-in config. Rename it.")
             if file.provider == "hydra" and name == "hydra/output/default.yaml":
+                file.config = clone(file.config)
                 file.config["sweep"]["subdir"] = MISSING  # unless the user sets it, a job is named after its values
             elif file.provider not in BUILT_IN_PROVIDERS and not file.is_schema_source:
                 self.findings.hydra_keys |= _hydra_keys_in(file.config, entry.package or "", name)
@@ -95,8 +96,10 @@ def _hydra_keys_in(content: Any, package: str, name: str) -> set[str]:
             if node is not None and (last, None) in node.items_ex(resolve=False):
                 del node[last]
     plain: Any = OmegaConf.to_container(content)
-    values = leaves(plain, f"{package}." if package else "") if isinstance(plain, dict) else ()
-    keys = {key for key, _ in values if key.startswith("hydra.")}
+    if not isinstance(plain, dict):
+        return set()
+    prefix = f"{package}." if package else ""
+    keys = {key for key, _ in leaves(plain, prefix) if key.startswith("hydra.")}
     for key in keys:
         hydra_keys.require_settable(key, f" in {name}")
     return keys
@@ -110,14 +113,17 @@ def _leave_out_foreign_keys(files: Sequence[File], slot: str, group: str, repo: 
     option_files = [file for entry, file in files if entry.package == slot]
     left_out = []
     for entry, file in files:
-        section = None if entry.package or file.is_schema_source else _section(file.config, slot)
+        if entry.package or file.is_schema_source:
+            continue
+        section = _section(file.config, slot)
         if section is None or not option_files or "_target_" in section:
             continue
         for name in list(map(str, section)):
-            if any(name in _names(each.config) for each in option_files):
+            if any(name in _names(option.config) for option in option_files):
                 continue
             if (owners := _options_with(group, name, repo)) and not _may_take(option_files, group, name):
-                del section[name]
+                file.config = clone(file.config)
+                del OmegaConf.select(file.config, slot)[name]
                 left_out.append(LeftOut(f"{slot}.{name}", f"{entry.config_path}.yaml", owners))
     return left_out
 
@@ -126,26 +132,28 @@ def _options_with(group: str, name: str, repo: IConfigRepository) -> list[str]:
     """The built-in options that have a key or, if there are none, the user's."""
     if built_in := schemas.options_with(f"{group}.{name}"):
         return built_in
-    found = []
+    owners = []
     for option in repo.get_group_options(group):
         with suppress(yaml.YAMLError, ValueError, OSError):  # a broken file is reported when it is chosen
             if (file := repo.load_config(f"{group}/{option}")) and name in _names(file.config):
-                found.append(option)
-    return [option for option in found if not option.endswith("_schema")]
+                owners.append(option)
+    return [option for option in owners if not option.endswith("_schema")]
 
 
 def _may_take(option_files: Sequence[ConfigResult], group: str, name: str) -> bool:
     """Whether an option takes a key that its files do not list, as one without a schema can."""
     named = [{"_target_": file.config["_target_"]} for file in option_files if "_target_" in _names(file.config)]
     targets = [node["_target_"] for node in with_current_targets(named)]
-    if any(file.is_schema_source for file in option_files) or not targets:
-        return not targets
+    if not targets:
+        return True
+    if any(file.is_schema_source for file in option_files):
+        return False
     if option := schemas.BY_TARGET.get(targets[-1]):
         return name in option.keys
     if group != "algo":  # other groups have keys that the run reads itself, and that no signature shows
         return True
-    parameters = inspect.signature(located({"_target_": targets[-1]}, group).func).parameters
-    return name in parameters or any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    parameters = inspect.signature(locate({"_target_": targets[-1]}, group).func).parameters
+    return name in parameters or takes_any_keyword(parameters)
 
 
 def _names(content: Any) -> list[str]:
@@ -156,5 +164,7 @@ def _names(content: Any) -> list[str]:
 def _section(content: Any, key: str) -> DictConfig | None:
     """The section at a dotted key, if the file has one there. Interpolations are not followed."""
     for name in filter(None, key.split(".")):
-        content = dict(content.items_ex(resolve=False)).get(name) if isinstance(content, DictConfig) else None
+        if not isinstance(content, DictConfig):
+            return None
+        content = dict(content.items_ex(resolve=False)).get(name)
     return content if isinstance(content, DictConfig) else None

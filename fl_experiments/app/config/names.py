@@ -7,6 +7,7 @@ from pathlib import Path
 
 import yaml
 
+from fl_experiments.app.config.files import option_file
 from fl_experiments.errors import InputError
 
 DECLARATION = re.compile(r"^# (name|symbols): *(.*?)\s*$", re.MULTILINE)
@@ -17,21 +18,24 @@ def declared_names(folders: Sequence[Path], choices: Mapping[str, str]) -> dict[
 
     `choices` has each option by the key that it fills. Only the files in `folders` are read.
     """
-    found: dict[str, str] = {}
+    names: dict[str, str] = {}
     for slot, option in choices.items():
         group = "algo" if slot == "algo.client" else slot.removeprefix("replay.")
-        if file := next((path for each in folders if (path := each / group / f"{option}.yaml").is_file()), None):
-            name, symbols = _declared_in(file, file.stat().st_mtime_ns)
-            found |= {f"{slot}={option}": name} if name else {}
-            found |= {f"{slot}.{key}" if slot else key: symbol for key, symbol in symbols.items()}
-    return found
+        if (file := option_file(folders, group, option)) is None:
+            continue
+        name, symbols = _declared_in(file, file.stat().st_mtime_ns)
+        if name:
+            names[f"{slot}={option}"] = name
+        prefix = f"{slot}." if slot else ""
+        names |= {prefix + key: symbol for key, symbol in symbols.items()}
+    return names
 
 
 @cache
 def _declared_in(file: Path, modified: int) -> tuple[str, dict[str, str]]:
     """`modified` is the file's time of change, so that an edited file is not taken from the cache."""
     name = ""
-    symbols = dict[str, str]()
+    symbols: dict[str, str] = {}
     for kind, text in DECLARATION.findall(file.read_text("utf-8")):
         if kind == "name":
             name = text

@@ -55,7 +55,8 @@ def as_written(override: Override) -> str:
     """The override as text, without the quotes that `parse` puts around a path."""
     key, _, value = as_line(override).partition("=")
     bare = f"{key}={override.value()}"
-    return bare if _PATH_KEYS.fullmatch(bare) and value == quoted(str(override.value())) else as_line(override)
+    is_quoted_path = _PATH_KEYS.fullmatch(bare) and value == quoted(str(override.value()))
+    return bare if is_quoted_path else as_line(override)
 
 
 def target_key(override: Override) -> str:
@@ -65,8 +66,9 @@ def target_key(override: Override) -> str:
 
 def keys_set(override: Override) -> list[str]:
     """The dotted keys that an override sets: for `local={steps:2}`, `local.steps`."""
-    key, value = override.key_or_group, override.value()
-    return [each for each, _ in leaves(value, f"{key}.")] if isinstance(value, dict) else [key]
+    key = override.key_or_group
+    value = override.value()
+    return [inner for inner, _ in leaves(value, f"{key}.")] if isinstance(value, dict) else [key]
 
 
 def without_swept(overrides: Sequence[Override]) -> list[Override]:

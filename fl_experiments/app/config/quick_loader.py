@@ -96,6 +96,7 @@ class _Repository(ConfigRepository):
         return next((source for source in self.sources if _has_path(source, config_path, is_group)), None)
 
     def load_config(self, config_path: str) -> ConfigResult | None:
+        """A file. The `config` of a built-in one is shared, so whoever edits it must first replace it by a clone."""
         if (source := self._find_object_source(config_path, ObjectType.CONFIG)) is None:
             return None
         key = (repr(source), config_path)
@@ -106,7 +107,7 @@ class _Repository(ConfigRepository):
             if "defaults" not in file.config:  # Hydra marks every dataclass for the removal of that key
                 file.config._set_flag("HYDRA_REMOVE_TOP_LEVEL_DEFAULTS", None)
             _file_cache[key] = file
-        return replace(file, config=clone(file.config), header=dict(file.header))
+        return replace(file, header=dict(file.header))
 
 
 class QuickLoader(ConfigLoaderImpl):

@@ -20,11 +20,11 @@ from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 from fl_experiments.app.config.composer import Composer
-from fl_experiments.app.config.explanations import explained
+from fl_experiments.app.config.explanations import explain_errors
 from fl_experiments.app.config.hydra_keys import literal
 from fl_experiments.app.config.job import Job
 from fl_experiments.app.config.nodes import as_plain
-from fl_experiments.app.config.targets import located
+from fl_experiments.app.config.targets import locate
 from fl_experiments.errors import InputError, as_one_line
 
 log = logging.getLogger(__name__)
@@ -52,17 +52,18 @@ def require_callbacks(root: DictConfig) -> None:
     """Refuse a callback whose class cannot be imported, without building it."""
     for name, node in as_plain(root.hydra.callbacks, resolve=False).items():
         target = {"_target_": node["_target_"]} if isinstance(node, dict) and "_target_" in node else {}
-        located(target, f"hydra.callbacks.{name}")
+        locate(target, f"hydra.callbacks.{name}")
 
 
-def overrides_of(own: DictConfig) -> list[str]:
+def overrides_of(hydra: DictConfig) -> list[str]:
     """The overrides of the job with this `hydra` section, as they were written."""
-    return as_plain(own.overrides.task, resolve=False)
+    return as_plain(hydra.overrides.task, resolve=False)
 
 
 def run_one(config: DictConfig, folder: Path, composer: Composer, task: JobFunction) -> None:
     """Run a single job in `folder` as `hydra.main` would, with its callbacks, logging and working folder."""
-    config.hydra.run.dir, config.hydra.output_subdir = _literal(folder), None  # the run writes those files itself
+    config.hydra.run.dir = _literal(folder)
+    config.hydra.output_subdir = None  # the run writes those files itself
     name = config.hydra.job.config_name
     with _hydra_logging(config):
         callbacks = _callbacks(config)
@@ -79,8 +80,8 @@ def run_many(
 ) -> None:
     """Give each of `jobs`, a list of overrides, to the launcher that `root` names."""
     size = root.hydra.sweeper.max_batch_size or len(jobs)
-    with _outliving_lost_jobs(root), _sweeping(root, folder, composer, configs, task) as arguments:
-        with explained(composer.options):
+    with _tolerate_killed_jobs(root), _sweep_context(root, folder, composer, configs, task) as arguments:
+        with explain_errors(composer.options):
             launcher = Plugins.instance().instantiate_launcher(**arguments)
         OmegaConf.save(arguments["config"], folder / "multirun.yaml")
         for first in range(0, len(jobs), size):
@@ -89,7 +90,7 @@ def run_many(
 
 
 @contextmanager
-def _outliving_lost_jobs(root: DictConfig) -> Iterator[None]:
+def _tolerate_killed_jobs(root: DictConfig) -> Iterator[None]:
     """Wait for all of submitit's jobs. Its launcher has no hook for that, and gives up at the first that was killed."""
     if "submitit_launcher" not in root.hydra.launcher._target_:
         yield
@@ -99,29 +100,30 @@ def _outliving_lost_jobs(root: DictConfig) -> Iterator[None]:
 
     def results(submitted: Submitted[Any]) -> list[Any]:
         try:
-            return usual(submitted)
+            return original(submitted)
         except UncompletedJobError:
             lost.append(submitted)
             return [JobReturn(status=JobStatus.COMPLETED, _return_value=math.nan)]
 
-    usual, lost = Submitted.results, list[Any]()
+    original = Submitted.results
+    lost: list[Any] = []
     Submitted.results = results  # type: ignore[method-assign,assignment]
     try:
         yield
     finally:
-        Submitted.results = usual  # type: ignore[method-assign]
-    for each in lost:
-        log.error("The launcher's job %s died (%s). See %s", each.job_id, each.state, each.paths.stderr)
+        Submitted.results = original  # type: ignore[method-assign]
+    for job in lost:
+        log.error("The launcher's job %s died (%s). See %s", job.job_id, job.state, job.paths.stderr)
 
 
 def run_search(
     root: DictConfig, folder: Path, composer: Composer, configs: JobConfig, task: JobFunction, space: list[str]
 ) -> None:
     """Let the sweeper that `root` names propose and launch jobs. `space` holds the overrides, swept and fixed."""
-    with _sweeping(root, folder, composer, configs, task) as arguments:
+    with _sweep_context(root, folder, composer, configs, task) as arguments:
         if "params" in (settings := arguments["config"].hydra.sweeper):
             settings.params = None  # they are in `space`
-        with explained(composer.options):
+        with explain_errors(composer.options):
             sweeper = Plugins.instance().instantiate_sweeper(**arguments)
         sweeper.sweep(space)
 
@@ -130,9 +132,9 @@ def show(composer: Composer, lines: list[str], flags: Any) -> None:
     """Answer --cfg, --info, --hydra-help or --help as Hydra does. `flags` are the parsed flags."""
     parser = get_args_parser()
     program = Hydra("fl_experiments", composer.loader)
-    arguments = parser.parse_args(["--resolve"] * flags.resolve)
+    arguments = parser.parse_args(["--resolve"] if flags.resolve else [])
     arguments.overrides = lines
-    with _logging_restored(), explained(composer.options):
+    with _preserve_logging(), explain_errors(composer.options):
         if flags.help:
             program.app_help(composer.name, parser, arguments)
         elif flags.hydra_help:  # Hydra composes this text without the root config
@@ -165,7 +167,7 @@ class _JobLoader:
 
 
 @contextmanager
-def _sweeping(
+def _sweep_context(
     root: DictConfig, folder: Path, composer: Composer, configs: JobConfig, task: JobFunction
 ) -> Iterator[Any]:
     """Call a sweep's callbacks at its start and end. In between, give the arguments for its launcher or sweeper."""
@@ -194,7 +196,7 @@ def _callbacks(config: DictConfig) -> Callbacks:
 @contextmanager
 def _hydra_logging(config: DictConfig) -> Iterator[None]:
     """Use Hydra's logging while this is open. An invalid logging config, also a job's, becomes an InputError."""
-    with _logging_restored():
+    with _preserve_logging():
         try:
             configure_log(config.hydra.hydra_logging, config.hydra.verbose)
             yield
@@ -205,14 +207,13 @@ def _hydra_logging(config: DictConfig) -> Iterator[None]:
 
 
 @contextmanager
-def _logging_restored() -> Iterator[None]:
+def _preserve_logging() -> Iterator[None]:
     """Afterwards, undo what Hydra did to the loggers. It would repeat or silence this program's later lines."""
     root = logging.root
     handlers = list(root.handlers)
     level = root.level
-    enabled = [
-        each for each in root.manager.loggerDict.values() if isinstance(each, logging.Logger) and not each.disabled
-    ]
+    loggers = (logger for logger in root.manager.loggerDict.values() if isinstance(logger, logging.Logger))
+    enabled = [logger for logger in loggers if not logger.disabled]
     try:
         yield
     finally:

@@ -6,7 +6,7 @@ import inspect
 import pkgutil
 import sys
 import sysconfig
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -21,12 +21,12 @@ from fl_experiments.core.nested import is_within
 from fl_experiments.errors import InputError, describe, first_line, place_in_own_code, suggest, with_place
 
 
-def located(node: Config, key: str) -> partial[Any]:
-    """The node's `_target_`, with the node's other keys as its arguments."""
+def locate(node: Config, key: str) -> partial[Any]:
+    """Import the node's `_target_`, and bind the node's other keys as its arguments. `key` names the node in errors."""
     if not isinstance(node, dict) or "_target_" not in node:
         raise InputError(f"{key} needs a _target_: the import path of a class or function.")
     try:
-        made = _as_partial(node)
+        target = _as_partial(node)
     except InstantiationException as error:
         cause: BaseException = error
         while cause.__cause__ is not None:
@@ -38,11 +38,17 @@ def located(node: Config, key: str) -> partial[Any]:
             f"{problem}: {with_place(first_line(cause), place_in_own_code(error))}. "
             "Its module must be installed, or lie in the working folder or in --config-dir."
         ) from error
-    parameters = inspect.signature(made.func).parameters
-    if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
-        for name in made.keywords.keys() - parameters.keys():
-            raise InputError(f"{node['_target_']} takes no '{name}' ({key}.{name}). {suggest(name, parameters)}")
-    return partial(made.func, **made.keywords)
+    parameters = inspect.signature(target.func).parameters
+    unknown = target.keywords.keys() - parameters.keys()
+    if unknown and not takes_any_keyword(parameters):
+        name = min(unknown)
+        raise InputError(f"{node['_target_']} takes no '{name}' ({key}.{name}). {suggest(name, parameters)}")
+    return target
+
+
+def takes_any_keyword(parameters: Mapping[str, inspect.Parameter]) -> bool:
+    """Whether a signature's parameters include `**kwargs`."""
+    return any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
 
 
 def _as_partial(node: Config) -> partial[Any]:
@@ -50,17 +56,20 @@ def _as_partial(node: Config) -> partial[Any]:
 
     The config is resolved already, so a `${` in it is a user's text, which Hydra must not see again.
     """
-    special = {
-        name: each for name, each in node.items() if str(name)[:1] == "_" or any(targets_in(each)) or "???" in str(each)
-    }
-    plain = copy.deepcopy({name: each for name, each in node.items() if name not in special})
-    if "${" in str(special):
+    for_hydra = {}
+    plain = {}
+    for name, value in node.items():
+        if str(name).startswith("_") or any(targets_in(value)) or "???" in str(value):
+            for_hydra[name] = value
+        else:
+            plain[name] = copy.deepcopy(value)
+    if "${" in str(for_hydra):
         raise InputError(f"A _target_, or an object with one, holds '${{' in {node['_target_']}. Remove it.")
-    if str(node["_target_"]) in schemas.IMPORT_PATHS and len(special) == 1:
+    if str(node["_target_"]) in schemas.IMPORT_PATHS and len(for_hydra) == 1:
         with suppress(ImportError, AttributeError):  # Hydra's error says more
             return partial(pkgutil.resolve_name(schemas.IMPORT_PATHS[node["_target_"]]), **plain)
-    made = instantiate(_with_import_paths(special), _partial_=True, _convert_="all")
-    return partial(made.func, **made.keywords, **plain)
+    target = instantiate(_with_import_paths(for_hydra), _partial_=True, _convert_="all")
+    return partial(target.func, **target.keywords, **plain)
 
 
 def _with_import_paths(node: Any) -> Any:
@@ -79,9 +88,9 @@ def is_option(node: Config, name: str) -> bool:
 
 def make(node: Config, key: str, **offered: Any) -> Any:
     """Call the target, also with those of the offered arguments that it names and the config does not set."""
-    target = located(node, key)
+    target = locate(node, key)
     signature = inspect.signature(target.func)
-    wanted = {name: each for name, each in offered.items() if name in signature.parameters and node.get(name) is None}
+    wanted = {name: offered[name] for name in offered if name in signature.parameters and node.get(name) is None}
     try:
         signature.bind(**target.keywords | wanted)
     except TypeError as error:
@@ -111,13 +120,7 @@ def require_trusted(config: Any, trusted: Sequence[str], folders: Sequence[Path]
         if is_within(str(target), *trusted):
             continue
         package = str(target).partition(".")[0]
-        is_own = partial(_is_own, folders=folders, run=run)
-        spec = importlib.util.find_spec(package) if package.isidentifier() and package != "__main__" else None
-        places = [spec.origin, *(spec.submodule_search_locations or ())] if spec else []
-        # The target itself must be the user's too, or `own_module.os.system` would pass.
-        if not (
-            any(map(is_own, places)) and is_own(_source_file(located({"_target_": target}, "The run's config").func))
-        ):
+        if not _is_users_code(target, package, folders, run):
             raise InputError(
                 f"The run in {run} names the code {target}, which is neither built in nor in the working folder or "
                 f"--config-dir. Give its folder as --config-dir or, if you trust the installed package, say so: "
@@ -128,23 +131,32 @@ def require_trusted(config: Any, trusted: Sequence[str], folders: Sequence[Path]
 def targets_in(node: Any) -> Iterator[str]:
     """Every `_target_` in a config."""
     if isinstance(node, dict):
-        yield from [node["_target_"]] if "_target_" in node else []
+        if "_target_" in node:
+            yield node["_target_"]
         node = list(node.values())
     if isinstance(node, list):
         for item in node:
             yield from targets_in(item)
 
 
-def _source_file(target: Callable[..., Any]) -> str | None:
-    return getattr(inspect.getmodule(target), "__file__", None)
+def _is_users_code(target: str, package: str, folders: Sequence[Path], run: Path) -> bool:
+    """Whether the user's folders define a target. It is imported only if its top-level `package` lies there."""
+    if not package.isidentifier() or package == "__main__" or (spec := importlib.util.find_spec(package)) is None:
+        return False
+    places = [spec.origin, *(spec.submodule_search_locations or ())]
+    if not any(_is_users_path(place, folders, run) for place in places):
+        return False
+    # The target itself must be the user's too, or `own_module.os.system` would pass.
+    module = inspect.getmodule(locate({"_target_": target}, "The run's config").func)
+    return _is_users_path(getattr(module, "__file__", None), folders, run)
 
 
-def _is_own(place: str | None, folders: Sequence[Path], run: Path) -> bool:
+def _is_users_path(place: str | None, folders: Sequence[Path], run: Path) -> bool:
     """Whether a path lies in the user's folders, and not in the run's folder or in an installed library."""
     if place is None or not (path := Path(place).resolve()).exists():
         return False
     libraries = [Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib")]
     foreign = [run, Path(__file__).parents[2], *libraries]
-    return any(path.is_relative_to(each.resolve()) for each in folders) and not any(
-        path.is_relative_to(each.resolve()) for each in foreign
-    )
+    if any(path.is_relative_to(folder.resolve()) for folder in foreign):
+        return False
+    return any(path.is_relative_to(folder.resolve()) for folder in folders)

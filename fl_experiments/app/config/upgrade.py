@@ -15,7 +15,9 @@ from fl_experiments.app.config.job import Config, is_setting
 from fl_experiments.core.nested import is_within, leaves
 from fl_experiments.records.migrations import BEFORE_THE_KEY, RELEASED_TARGETS
 
-_NAMES = RELEASED_TARGETS | {path: target for target, path in schemas.IMPORT_PATHS.items()}
+_CURRENT_TARGETS = RELEASED_TARGETS | {path: target for target, path in schemas.IMPORT_PATHS.items()}
+_OPTION_OF: dict[Any, tuple[str, str]] = {option.target: place for place, option in schemas.OPTIONS.items()}
+"""The group and the name of each built-in `_target_`."""
 _HIDE_LABELS = {"fedlabels", "fixmatch"}
 """For these, `data.labelled_fraction=null` has always meant a fifth."""
 
@@ -27,7 +29,7 @@ def upgrade(stored: Mapping[str, Any]) -> dict[str, Any]:
     """
     upgraded = dict(stored)
     config = with_current_targets(stored.get("config") or {})
-    settings = {key: _current(value) for key, value in (stored.get("settings") or {}).items()}
+    settings = {key: _current_target(value) for key, value in (stored.get("settings") or {}).items()}
     choices = dict(stored.get("choices") or {})
     root = _defaults("", "config")
     for slot, (_, option) in root.picks.items():
@@ -46,23 +48,26 @@ def upgrade(stored: Mapping[str, Any]) -> dict[str, Any]:
             settings.setdefault(slot, choices.get(slot, default))
     _complete_algorithm(config.get("algo"))
     config = with_defaults(config)
-    if settings.get("data.labelled_fraction", 1) is None and _HIDE_LABELS & {
-        settings.get("algo"),
-        settings.get("algo.client"),
-    }:
+    algorithms = {settings.get("algo"), settings.get("algo.client")}
+    if settings.get("data.labelled_fraction", 1) is None and algorithms & _HIDE_LABELS:
         settings["data.labelled_fraction"] = 0.2  # so that it equals a job which states this
     if settings and "uploads_per_round" not in stored and "train/clients" in (stored.get("metrics") or {}):
         upgraded["uploads_per_round"] = _uploads_per_round(settings, stored["metrics"])
-    upgraded |= {"config": config} if config else {}
-    upgraded |= {"settings": settings} if settings else {}
-    return upgraded | ({"choices": choices} if "choices" in stored else {})
+    if config:
+        upgraded["config"] = config
+    if settings:
+        upgraded["settings"] = settings
+    if "choices" in stored:
+        upgraded["choices"] = choices
+    return upgraded
 
 
 def with_current_targets(node: Any) -> Any:
     """A copy of a config, or of a part of one, in which built-in code is named by its group and option."""
     if isinstance(node, dict):
         return {
-            name: _current(item) if name == "_target_" else with_current_targets(item) for name, item in node.items()
+            name: _current_target(item) if name == "_target_" else with_current_targets(item)
+            for name, item in node.items()
         }
     return [with_current_targets(item) for item in node] if isinstance(node, list) else node
 
@@ -107,12 +112,12 @@ def _uploads_per_round(settings: Mapping[str, Any], metrics: Mapping[str, Any]) 
     is_poisson = settings.get("sampler") == "poisson" or settings.get("privacy") == "central"
     if is_poisson or settings.get("system.over_selection") or settings.get("system.availability", 1) != 1:
         clients = settings.get("partition.clients")
-        return clients and min(clients, settings["clients_per_round"])
+        return min(clients, settings["clients_per_round"]) if clients else None
     return round(metrics["train/clients"] + metrics.get("train/clients_dropped", 0))
 
 
-def _current(value: Any) -> Any:
-    return _NAMES.get(value, value) if isinstance(value, str) else value
+def _current_target(value: Any) -> Any:
+    return _CURRENT_TARGETS.get(value, value) if isinstance(value, str) else value
 
 
 def _all_defaults(root: Defaults, config: Config, named: Mapping[str, Any]) -> Iterator[tuple[str, Any, bool]]:
@@ -128,12 +133,11 @@ def _all_defaults(root: Defaults, config: Config, named: Mapping[str, Any]) -> I
         values = _defaults(group, option).values if isinstance(option, str) else {}
         # The name alone does not tell: a user's own option may be older than a built-in one of the same name.
         is_built_in = "_target_" in values and (node is None or node.get("_target_") == values["_target_"])
-        before = {}
-        if not is_built_in:
-            place = _OPTION_OF.get((node or {}).get("_target_"))
-            values = _defaults(*place).values if place else {}
-            before = BEFORE_THE_KEY.get(place, {}) if place else {}  # config.json names no options, but needs these
-        yield from ((f"{slot}.{key}", default, is_built_in or key in before) for key, default in values.items())
+        if is_built_in:
+            yield from ((f"{slot}.{key}", default, True) for key, default in values.items())
+        elif place := _OPTION_OF.get((node or {}).get("_target_")):
+            earlier = BEFORE_THE_KEY.get(place, {})  # config.json names no options, but needs these
+            yield from ((f"{slot}.{key}", default, key in earlier) for key, default in _defaults(*place).values.items())
 
 
 def _node(config: Config, key: str) -> Config | None:
@@ -148,9 +152,6 @@ def _set_if_missing(config: Config, key: str, value: Any) -> None:
     for section in sections:
         config = config.setdefault(section, {})
     config.setdefault(name, copy.deepcopy(value))
-
-
-_OPTION_OF: dict[Any, tuple[str, str]] = {option.target: place for place, option in schemas.OPTIONS.items()}
 
 
 @cache

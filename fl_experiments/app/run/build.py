@@ -14,11 +14,11 @@ from torch import Tensor, nn
 
 from fl_experiments.algorithms import FedAvg
 from fl_experiments.app.config.job import Config
-from fl_experiments.app.config.targets import is_option, located, make
+from fl_experiments.app.config.targets import is_option, locate, make
 from fl_experiments.app.config.upgrade import upgrade
 from fl_experiments.app.run.build_data import build_crop, build_federation, load_dataset, split_seed, traits_of
 from fl_experiments.app.run.build_engine import build_engine, build_further_engine, cohort_size
-from fl_experiments.app.run.inheritance import Source
+from fl_experiments.app.run.inheritance import SourceRun
 from fl_experiments.app.run.limits import ModelSizeLimit, clients_to_plan_at_once
 from fl_experiments.app.run.preparation import crop_for, require_one_normalisation, without_preparation
 from fl_experiments.app.run.protection import lower_delta, protect
@@ -76,45 +76,48 @@ def build(
     frozen: Mapping[str, Tensor] | None = None,
     secret: bytes | None = None,
 ) -> tuple[RunLoop, dict[str, Any]]:
-    """`fixed` holds what a resumed run chose at its start, such as `threads` and `horizon`. It is returned too.
+    """Build the data, the model, the engine and the trainer of a config.
 
-    `frozen` holds that run's tensors that do not train, and `secret` the key of its noise.
+    Args:
+        config: A job's resolved config.
+        given: A model or dataset from Python.
+        fixed: For a resumed run, what it chose at its start, such as `threads` and `horizon`.
+        frozen: For a resumed run, its tensors that do not train.
+        secret: For a resumed run, the key of its privacy noise.
+
+    Returns:
+        The run loop, and the choices that a later resume must pass as `fixed`.
     """
+    fixed = fixed or {}
+    is_resumed = bool(fixed)
     ranks.connect()
     machine: Machine = make(config["device"], "device")
     ranks.use_device(machine.device)
     use_switches(machine.device, machine.deterministic)
-    if source := None if fixed else Source.of(config, given.model):
+
+    source = None if is_resumed else SourceRun.find(config, given.model)
+    if source:
         config = source.with_its_split(config, load_dataset(config, given.data))
     federation = build_federation(config, machine.device, given.data)
     log.info("Data: %s", federation.describe())
+
     crop = crop_for(given.model, build_crop(config["augment"], federation), federation.spec)
     frozen_names = {key.removesuffix(SUFFIX) for key in frozen or ()}
     traits = traits_of(config)
     context = build_context(config, federation.spec, crop, machine, given.model, frozen_names, traits.merges_adapters)
-    context.layers_as_declared = bool(fixed and not fixed.get("layers_by_use"))
+    context.layers_as_declared = is_resumed and not fixed.get("layers_by_use")
     context.gradient_statistics |= traits.gradient_statistics
-    if config["init_from"] and not fixed:
-        require_trained_source(config, context.layout)
-        load_weights(context.module, config["init_from"])
-    if source:
-        source.require_unseen(config, load_dataset(config, given.data), federation)
-    if isinstance(context.module, ImageClassifier) and not fixed:
-        context.module.require_pixels(sample_batch(context, federation.rows, federation.train.rows[:64])["x"])
-    frozen = resolved(frozen or {}, context.module)
-    if fixed and _shapes(frozen) != _shapes(context.layout.frozen):
-        raise InputError("The run's frozen tensors are missing, or no longer fit the model. Start a new run.")
-    context.module.load_state_dict(frozen, strict=False)
-    resting = sum(tensor.numel() for tensor in context.layout.frozen.values())
-    merged = sum(context.module.get_parameter(name).numel() for name in context.server_only)
-    more = f", {merged:,} that only the server changes" * bool(merged) + f" and {resting:,} frozen ones" * bool(resting)
-    log.info("Model: %s parameters%s, on %s", f"{context.layout.weights.size - merged:,}", more, machine.device)
+    if is_resumed:
+        _restore_frozen(context, frozen or {})
+    else:
+        _initialise_model(config, context, federation, source, given.data)
+    _log_model(context, machine)
 
     algorithm = make(config["algo"], "algo")
     is_pooled = isinstance(algorithm, Pooling)
     privacy = make(config["privacy"], "privacy")
     began: dict[str, Any] = {"began_in_format": FORMAT, "split_seed": split_seed(config)}
-    if fixed:
+    if is_resumed:
         began = {key: fixed[key] for key in (*began, "spent") if key in fixed}
     elif source and privacy:
         began["spent"] = source.spent_privacy(config, load_dataset(config, given.data), federation)
@@ -123,13 +126,10 @@ def build(
         protect(privacy, config, federation, secret)
         if "began_in_format" in began:  # an earlier run keeps the δ of the ε that it has recorded
             lower_delta(privacy, federation)
-    if isinstance(privacy, ExamplePrivacy) and "kernels" in config["engine"]:
-        if config["engine"]["kernels"]:
-            raise InputError(
-                "The compiled kernels give no gradient for each row, as DP-SGD needs. Remove engine.kernels."
-            )
-        config = config | {"engine": config["engine"] | {"kernels": False}}
-    engine, chosen = build_engine(config, context, federation, machine, is_pooled, fixed or {})
+    if isinstance(privacy, ExamplePrivacy):
+        config = _without_kernels(config)
+
+    engine, chosen = build_engine(config, context, federation, machine, is_pooled, fixed)
     if privacy and privacy.epsilon is not None and config["rounds"] > chosen["horizon"]:
         raise InputError(
             f"The noise was calibrated to privacy.epsilon for {chosen['horizon']} rounds, and more would exceed it. "
@@ -146,7 +146,7 @@ def build(
         architectures=Architectures(context, engine, others, engine_for),
         schedule=make(config["scheduler"], "scheduler"),
         sampling=ScheduledSampling(**config["scheduled_sampling"]),
-        scoring=Scoring(**{key: each for key, each in config["eval"].items() if key != "every"}),
+        scoring=Scoring(**{key: value for key, value in config["eval"].items() if key != "every"}),
         client_state_bytes=config["client_state"]["memory_mb"] * 1e6,
         privacy=privacy,
         audit=make(config["audit"], "audit"),
@@ -157,26 +157,68 @@ def build(
     if is_pooled:
         trainer = Centralized(setup)
     else:
-        settings = _round_settings(config, algorithm, context, federation, resumed=bool(fixed))
+        settings = _round_settings(config, algorithm, context, federation, resumed=is_resumed)
         trainer = make(config["trainer"], "trainer", setup=setup, settings=settings)
-    if config["init_optimizer"] and not fixed:
-        _take_optimizer(trainer, config)
+    if config["init_optimizer"] and not is_resumed:
+        _load_optimizer(trainer, config)
+
     cadence = Cadence(config["eval"]["every"], config["checkpoint"]["every"], config["checkpoint"]["keep_all"])
-    loop = RunLoop(trainer, Selection(**config["select"]), cadence, resumed=bool(fixed))
+    loop = RunLoop(trainer, Selection(**config["select"]), cadence, resumed=is_resumed)
     return loop, chosen | began | {"layers_by_use": not context.layers_as_declared}
+
+
+def _initialise_model(
+    config: Config, context: TrainingContext, federation: Federation, source: SourceRun | None, data: Dataset | None
+) -> None:
+    """Load a new run's first weights from `init_from`, and refuse weights that do not suit its data."""
+    if config["init_from"]:
+        require_trained_source(config, context.layout)
+        load_weights(context.module, config["init_from"])
+    if source:
+        source.require_unseen(config, load_dataset(config, data), federation)
+    if isinstance(context.module, ImageClassifier):
+        context.module.require_pixels(sample_batch(context, federation.rows, federation.train.rows[:64])["x"])
+
+
+def _restore_frozen(context: TrainingContext, stored: Mapping[str, Tensor]) -> None:
+    """Load a resumed run's tensors that do not train."""
+    frozen = resolved(stored, context.module)
+    if _shapes(frozen) != _shapes(context.layout.frozen):
+        raise InputError("The run's frozen tensors are missing, or no longer fit the model. Start a new run.")
+    context.module.load_state_dict(frozen, strict=False)
+
+
+def _log_model(context: TrainingContext, machine: Machine) -> None:
+    frozen = sum(tensor.numel() for tensor in context.layout.frozen.values())
+    server_only = sum(context.module.get_parameter(name).numel() for name in context.server_only)
+    text = f"{context.layout.weights.size - server_only:,} parameters"
+    if server_only:
+        text += f", {server_only:,} that only the server changes"
+    if frozen:
+        text += f" and {frozen:,} frozen ones"
+    log.info("Model: %s, on %s", text, machine.device)
+
+
+def _without_kernels(config: Config) -> Config:
+    """The config for DP-SGD, in which the engine does not choose the compiled kernels."""
+    if "kernels" not in config["engine"]:
+        return config
+    if config["engine"]["kernels"]:
+        raise InputError("The compiled kernels give no gradient for each row, as DP-SGD needs. Remove engine.kernels.")
+    return config | {"engine": config["engine"] | {"kernels": False}}
 
 
 def other_contexts(
     config: Config, spec: Spec, crop: Crop | None, machine: Machine, main: TrainingContext
 ) -> dict[str, TrainingContext]:
-    """Those of the config's `client_models`, by name. `init_from` does not concern them."""
-    found = {}
+    """The contexts of the config's `client_models`, by name. `init_from` does not apply to them."""
+    contexts = {}
     for name, node in (config["client_models"] or {}).items():
         if name == MAIN or not name.isidentifier():
             raise InputError(f"client_models.{name} needs another name: a word, and not '{MAIN}'.")
-        found[name] = build_context(config | {"model": node, "init_from": None}, spec, crop, machine)
-        found[name].gradient_statistics = main.gradient_statistics
-    return found
+        contexts[name] = build_context(config | {"model": node, "init_from": None}, spec, crop, machine)
+        contexts[name].gradient_statistics = main.gradient_statistics
+    return contexts
 
 
 def _shapes(tensors: Mapping[str, Tensor]) -> dict[str, torch.Size]:
@@ -242,13 +284,14 @@ def _lazy_tensor(module: nn.Module) -> str | None:
 
 
 def _recipe(node: Config, key: str) -> OptimizerRecipe:
-    target = located(node, key)
+    target = locate(node, key)
     closure = inspect.signature(getattr(target.func, "step", target.func)).parameters.get("closure")
     if closure is not None and closure.default is closure.empty:
         raise InputError(f"{node['_target_']} needs a closure, which no engine gives. Choose another {key}.")
-    return OptimizerRecipe(
-        target.func, {name: tuple(each) if name == "betas" else each for name, each in target.keywords.items()}
-    )
+    arguments = dict(target.keywords)
+    if "betas" in arguments:
+        arguments["betas"] = tuple(arguments["betas"])
+    return OptimizerRecipe(target.func, arguments)
 
 
 def _round_settings(
@@ -261,7 +304,7 @@ def _round_settings(
         clients_to_plan_at_once(work, int((federation.role == Role.SERVER).sum()), "replay")
         schedule = make(replay["scheduler"], "replay.scheduler")
         training = Training(_recipe(replay["optimizer"], "replay.optimizer"), schedule, work, replay["train"])
-    sampler = located(config["sampler"], "sampler")
+    sampler = locate(config["sampler"], "sampler")
     return RoundSettings(
         config=config,
         is_resumed=resumed,
@@ -280,7 +323,7 @@ def _round_settings(
 
 
 def _aggregator(config: Config) -> Reducer:
-    target = located(config["aggregator"], "aggregator")
+    target = locate(config["aggregator"], "aggregator")
     if inspect.isclass(target.func) and issubclass(target.func, Reducer):
         return make(config["aggregator"], "aggregator")
     return OwnRule(OwnFunction(target, "aggregator", OwnRule.OFFERED))
@@ -289,7 +332,7 @@ def _aggregator(config: Config) -> Reducer:
 def _attack(config: Config) -> OwnFunction | None:
     if is_option(config["attack"], "attack/by_kind"):
         return None
-    return OwnFunction(located(config["attack"], "attack"), "attack", ("honest", "rng"))
+    return OwnFunction(locate(config["attack"], "attack"), "attack", ("honest", "rng"))
 
 
 def _topology(config: Config, federation: Federation) -> Callable[[], Any] | None:
@@ -300,12 +343,13 @@ def _topology(config: Config, federation: Federation) -> Callable[[], Any] | Non
     return partial(make, config["topology"], "topology", nodes=len(names), names=names, seed=seed)
 
 
-def _take_optimizer(trainer: Trainer, config: Config) -> None:
+def _load_optimizer(trainer: Trainer, config: Config) -> None:
+    """Give the trainer the optimizer's state of the run that `init_from` names."""
     saved = upgrade(saved_optimizer(Path(config["init_from"])))
     key = "server_optimizer" if isinstance(trainer, Federated) else "optimizer"
     for name in (key, "params"):
-        ours, theirs = (each[name].get("_target_", each[name]) for each in (config, saved["config"]))
-        if ours != theirs or saved["trainer_name"] != type(trainer).__name__:
+        current, earlier = (node.get("_target_", node) for node in (config[name], saved["config"][name]))
+        if current != earlier or saved["trainer_name"] != type(trainer).__name__:
             raise InputError(
                 f"init_optimizer needs the same kind of training, {key} and params as the saved run. Remove it."
             )

@@ -30,7 +30,7 @@ from fl_experiments.records.storage import retried, to_json, write_atomically
 
 log = logging.getLogger(__name__)
 
-SPLIT_KEYS = [*(each.name for each in fields(Splitting)), "public"]
+SPLIT_KEYS = [*(field.name for field in fields(Splitting)), "public"]
 """The `data` keys that every source has. They do not go to its `_target_`."""
 MOST_CSV_ROWS = 10_000
 """A run saves a longer split as Parquet, which takes about a byte for each row."""
@@ -61,23 +61,29 @@ def _is_private(config: Config) -> bool:
 
 def load_dataset(config: Config, given: Dataset | None = None) -> Dataset:
     """The `given` dataset, or else the config's."""
-    source = {key: each for key, each in config["data"].items() if key not in SPLIT_KEYS}
+    source = {key: value for key, value in config["data"].items() if key not in SPLIT_KEYS}
     if is_option(config["model"], "model/unet") and is_option(source, "data/arrays") and source["task"] is None:
         source["task"] = "segmentation"  # for other models, masks stay the flat targets that they have always been
     if source.get("seq2seq", False) is None and is_option(config["model"], "model/hf_seq2seq"):
-        source["seq2seq"] = bool(source["prompt"] or source["messages"]) or None
+        source["seq2seq"] = True if source["prompt"] or source["messages"] else None
     with cells_hidden(_is_private(config)):
         return given or _dataset(json.dumps(source))
 
 
 def split_seed(config: Config) -> int:
-    """The seed of the split."""
-    return int(config["seed"] if config["partition"].get("seed") is None else config["partition"]["seed"])
+    """The seed of the split: `partition.seed`, or else the run's."""
+    seed = config["partition"].get("seed")
+    return int(config["seed"] if seed is None else seed)
+
+
+def content_hash(fingerprint: str) -> str:
+    """The part of a federation's fingerprint that covers the data. The part after the last dash covers the split."""
+    return fingerprint.rpartition("-")[0]
 
 
 def _splitting(config: Config) -> Splitting:
     """The split that the config's keys state, before any of the algorithm's defaults."""
-    split = {key: each for key, each in config["data"].items() if key in SPLIT_KEYS and key != "public"}
+    split = {key: value for key, value in config["data"].items() if key in SPLIT_KEYS and key != "public"}
     if isinstance(split.get("holdout_clients"), list):
         split["holdout_clients"] = tuple(map(str, split["holdout_clients"]))
     share = split.pop("server_fraction", None)
@@ -114,7 +120,7 @@ def _with_server_share(splitting: Splitting, config: Config, dataset: Dataset) -
     if is_stated or not (wanted := traits_of(config).server_fraction):
         return splitting
     share = server_share_for(wanted, config, dataset)
-    raised = f", raised to {share:g} since the data is small" * (share != wanted)
+    raised = "" if share == wanted else f", raised to {share:g} since the data is small"
     log.info("data.server_fraction is not set, so this algorithm's %g applies%s", wanted, raised)
     return replace(splitting, server_fraction=share)
 
@@ -185,13 +191,24 @@ def build_crop(augment: Config, federation: Federation) -> Crop | None:
     """The augmentation that the config's `augment` keys ask for, if any."""
     if not any(augment.values()):
         return None
-    shape = federation.spec.shape
+    _check_augment(augment, federation.spec.shape)
+    mean = federation.channel_means if augment["subtract_mean"] else tuple(augment["mean"])
+    crop = Crop(augment["pad"], augment["crop"], augment["mirror"], mean, tuple(augment["std"]))
+    crop = replace(crop, cutout=augment["cutout"], mixup=augment["mixup"])
+    if augment["randaugment"]:
+        crop = replace(crop, operations=augment["randaugment"], magnitude=augment["magnitude"] or 0.5)
+    return crop.for_data(federation.spec, federation.rows.take(federation.train.rows[:1]))
+
+
+def _check_augment(augment: Config, shape: tuple[int, ...]) -> None:
     if len(shape) != 3 and (unfit := [key for key, value in augment.items() if value and key != "mixup"]):
         raise InputError(f"augment.{unfit[0]} applies to images and clips, and this data has neither. Remove it.")
     if augment["crop"] and augment["crop"] > min(shape[1:]):
         raise InputError(f"augment.crop={augment['crop']} exceeds the images' {shape[1]} × {shape[2]}. Lower it.")
-    if augment["cutout"] and augment["cutout"] > (side := augment["crop"] or min(shape[1:])):
-        raise InputError(f"augment.cutout={augment['cutout']} exceeds the images' side of {side}. Try {side // 2}.")
+    if augment["cutout"]:
+        side = augment["crop"] or min(shape[1:])
+        if augment["cutout"] > side:
+            raise InputError(f"augment.cutout={augment['cutout']} exceeds the images' side of {side}. Try {side // 2}.")
     if augment["magnitude"] and not augment["randaugment"]:
         raise InputError("augment.magnitude is the strength of RandAugment, which is off. Set augment.randaugment=2.")
     for key in ("mean", "std"):
@@ -202,9 +219,3 @@ def build_crop(augment: Config, federation: Federation) -> Crop | None:
             )
     if augment["subtract_mean"] and augment["mean"]:
         raise InputError("augment.subtract_mean and augment.mean each give the mean to subtract. Remove one.")
-    mean = federation.channel_means if augment["subtract_mean"] else tuple(augment["mean"])
-    crop = Crop(augment["pad"], augment["crop"], augment["mirror"], mean, tuple(augment["std"]))
-    crop = replace(crop, cutout=augment["cutout"], mixup=augment["mixup"])
-    if augment["randaugment"]:
-        crop = replace(crop, operations=augment["randaugment"], magnitude=augment["magnitude"] or 0.5)
-    return crop.for_data(federation.spec, federation.rows.take(federation.train.rows[:1]))

@@ -49,13 +49,14 @@ def numerics_of(context: TrainingContext, fixed: Mapping[str, Any]) -> dict[str,
     """The entries of result.json and of the checkpoints that say how an accelerator computes. A CPU has none."""
     if context.device.type == "cpu":
         return {}
-    found: dict[str, Any] = {"deterministic": context.deterministic and fixed.get("deterministic", True)}
+    entries: dict[str, Any] = {"deterministic": context.deterministic and fixed.get("deterministic", True)}
     if has_own_memory(context.device) and context.dtype == torch.float32:
-        found["float32"] = formats = float32_formats(context.device)
+        formats = float32_formats(context.device)
+        entries["float32"] = formats
         log.info("float32 means: %s", _in_words(formats))
         if (before := fixed.get("float32", formats)) != formats:
             log.warning("It meant %s, so results agree with the unbroken run's only to rounding.", _in_words(before))
-    return found
+    return entries
 
 
 def _in_words(formats: Mapping[str, str]) -> str:

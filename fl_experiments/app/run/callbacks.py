@@ -63,7 +63,9 @@ class Callbacks:
         except Exception as error:
             _, *frames = traceback.extract_tb(error.__traceback__)
             # Code that was typed at a prompt has no file, so it is not known as the user's own.
-            place = place_in_own_code(error) or next((f"{each.filename}, line {each.lineno}" for each in frames), None)
+            place = place_in_own_code(error)
+            if place is None and frames:
+                place = f"{frames[0].filename}, line {frames[0].lineno}"
             cause = with_place(f"{type(error).__name__}: {error}", place)
             self.failure = f"The callback {name} failed after round {round.number}: {cause}"
             raise

@@ -12,7 +12,7 @@ from torch import nn
 
 from fl_experiments.app.config.job import Config, is_setting
 from fl_experiments.app.config.targets import targets_in
-from fl_experiments.app.run.build_data import forget_data
+from fl_experiments.app.run.build_data import content_hash, forget_data
 from fl_experiments.app.run.given import forget_hashes, initial_weights_file
 from fl_experiments.app.run.own_code import code_hashes, own_source
 from fl_experiments.core.device_memory import forget_budgets
@@ -84,16 +84,14 @@ def changed_code(stored: Mapping[str, Any]) -> Iterator[Change]:
 
 
 def changed_data(stored: Mapping[str, Any], config: Config, fingerprint: str) -> Iterator[Change]:
-    """The change of the data or its split, if any. A fingerprint is their two hashes, joined by a dash."""
-    if stored["fingerprint"].rpartition("-")[0] != fingerprint.rpartition("-")[0]:
+    """What has changed in the data, its split or the config's tables, given the present data's `fingerprint`."""
+    if content_hash(stored["fingerprint"]) != content_hash(fingerprint):
         keys = "path", "val_path", "test_path", "server_path"
         files = [str(config["data"][key]) for key in keys if config["data"].get(key)]
-        advice = "Or this version reads it otherwise: compare the data's lines in the old and the new log."
-        yield Change(
-            "data",
-            f"The content of {' or '.join(files) or 'the data'}",
-            advice * ("began_in_format" not in stored.get("fixed", stored)),
-        )
+        advice = ""
+        if "began_in_format" not in stored.get("fixed", stored):
+            advice = "Or this version reads it otherwise: compare the data's lines in the old and the new log."
+        yield Change("data", f"The content of {' or '.join(files) or 'the data'}", advice)
     elif stored["fingerprint"] != fingerprint:
         yield Change("data", "The split of the data")
     for entry, group in _TABLES.items():
@@ -104,7 +102,8 @@ def changed_data(stored: Mapping[str, Any], config: Config, fingerprint: str) ->
 def changed_weights(stored: Mapping[str, Any], config: Config) -> Iterator[Change]:
     """The sources of initial weights that still exist, and differ from those which a result or checkpoint records."""
     for key, place in _weight_places(config).items():
-        if (before := stored.get("initial_weights", {}).get(key)) and _weights_hash(key, place) not in (before, None):
+        before = stored.get("initial_weights", {}).get(key)
+        if before and _weights_hash(key, place) not in (before, None):
             yield Change("data", f"The content of {key}={place}")
 
 
@@ -116,7 +115,8 @@ def changed_given(stored: Mapping[str, Any], hashes: Mapping[str, str], folder: 
     before = stored.get("given", {})
     changed = {name for name in hashes if before.get(name, hashes[name]) != hashes[name]}
     # Either hash proves the code equal. Bytecode changes with Python's version, and source is not always at hand.
-    if (recorded := before.keys() & {"source", "structure"}) and recorded <= changed:
+    code_hashes_before = before.keys() & {"source", "structure"}
+    if code_hashes_before and code_hashes_before <= changed:
         yield Change("code", "The structure or code of the given model")
     elif "trainable" in changed:
         yield Change("code", "The choice of the given model's frozen tensors")
@@ -130,12 +130,17 @@ def changed_given(stored: Mapping[str, Any], hashes: Mapping[str, str], folder: 
 
 
 def require_allowed(changes: Sequence[Change], config: Config, since: str, otherwise: str) -> None:
-    """Refuse the changes that the config's `allow_changed` does not cover, and warn of the others."""
+    """Refuse the changes that the config's `allow_changed` does not cover, and warn of the others.
+
+    `since` and `otherwise` complete the message: "... has changed since SINCE. Restore it, or OTHERWISE."
+    """
     changes = list(dict.fromkeys(changes))
     if refused := [change for change in changes if change.kind not in config["allow_changed"]]:
         kinds = ",".join(sorted({change.kind for change in changes}))
-        found = " ".join(f"{change.what} has changed since {since}. {change.advice}".strip() for change in refused[:5])
-        raise InputError(f"{found} Restore it, or {otherwise}. To go on all the same, add allow_changed=[{kinds}].")
+        problems = " ".join(
+            f"{change.what} has changed since {since}. {change.advice}".strip() for change in refused[:5]
+        )
+        raise InputError(f"{problems} Restore it, or {otherwise}. To go on all the same, add allow_changed=[{kinds}].")
     for change in changes:
         log.warning("%s has changed since %s. Going on, as allow_changed says.", change.what, since)
 

@@ -16,7 +16,7 @@ import torch
 from fl_experiments.app.config.job import Config
 from fl_experiments.app.config.targets import is_option
 from fl_experiments.app.run.build_data import build_federation
-from fl_experiments.app.terminal import logged
+from fl_experiments.app.terminal import collect_log
 from fl_experiments.data.dataset import Dataset
 from fl_experiments.data.files.tables.labels import GAPS_OR_CLASSES
 from fl_experiments.data.split_files import SPLIT_CSV, SPLIT_PARQUET
@@ -24,8 +24,8 @@ from fl_experiments.errors import InputError
 
 STRICT_FROM = 3
 """The first format whose runs keep copies and groups together, and whose privacy has a secret key."""
-_ALWAYS = {"lookalikes": "keep", "marks": True, "scale_targets": False}
-_PERHAPS: list[Config] = [
+_EARLIER_BEHAVIOUR = {"lookalikes": "keep", "marks": True, "scale_targets": False}
+_POSSIBLE_GUESSES: list[Config] = [
     {"val_path": ""},  # arrays such as x_val were thrown away
     {"marks": False},  # a column of flags named train was not honoured
     {"encoding": "cp1252"},  # one bad byte made a file Windows-1252
@@ -36,16 +36,19 @@ _PERHAPS: list[Config] = [
 """Guesses that a run did not record. Its fingerprint shows whether it made one."""
 
 
-def as_it_began(config: Config, stored: Mapping[str, Any], folder: Path, given: Dataset | None = None) -> Config:
+def original_data_config(
+    config: Config, stored: Mapping[str, Any], folder: Path, given: Dataset | None = None
+) -> Config:
     """The config with which the run in `folder` gets its own rows and split again.
 
     `stored` is its result.json, or the `fixed` entries and the `fingerprint` of a checkpoint.
     """
     if stored.get("began_in_format", 0) >= STRICT_FROM:
-        is_inherited = stored["split_seed"] != config["seed"]
-        return config | {"partition": config["partition"] | {"seed": stored["split_seed"]}} if is_inherited else config
+        if stored["split_seed"] == config["seed"]:
+            return config
+        return config | {"partition": config["partition"] | {"seed": stored["split_seed"]}}
     readings = list(_readings(config, folder))
-    with logged(logging.ERROR):
+    with collect_log(logging.ERROR):
         for reading in readings:
             with suppress(InputError):
                 if build_federation(reading, torch.device("cpu"), given).fingerprint == stored["fingerprint"]:
@@ -56,10 +59,10 @@ def as_it_began(config: Config, stored: Mapping[str, Any], folder: Path, given: 
 def _readings(config: Config, folder: Path) -> Iterator[Config]:
     """The configs under which an earlier release may have read the data, the likeliest first."""
     data = config["data"]
-    stated = {key: value for key, value in (_ALWAYS | _recorded(data, folder)).items() if key in data}
+    stated = {key: value for key, value in (_EARLIER_BEHAVIOUR | _recorded_keys(data, folder)).items() if key in data}
     first = config | {"data": data | stated | {"allow_repeats": True, "public": True, "server_has_holdout": True}}
     yield first
-    for keys in _PERHAPS:
+    for keys in _POSSIBLE_GUESSES:
         if all(key in data for key in keys):
             yield first | {"data": first["data"] | keys}
     if "chat_template" in data:
@@ -68,7 +71,7 @@ def _readings(config: Config, folder: Path) -> Iterator[Config]:
         yield first | {"partition": config["partition"] | {"path": str(folder)}}  # indices skipped unlabelled rows
 
 
-def _recorded(data: Config, folder: Path) -> Config:
+def _recorded_keys(data: Config, folder: Path) -> Config:
     """The keys that state what the run's config.json says about its labels and columns."""
     keys: Config = {"val_split": data.get("val_split") or ""}
     with suppress(OSError, ValueError, KeyError, TypeError):  # a resume writes a lost config.json anew

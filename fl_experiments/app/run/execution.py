@@ -5,7 +5,7 @@ import platform
 import re
 import subprocess
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, closing, nullcontext, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import asdict
 from functools import cache, partial
 from importlib import metadata
@@ -22,9 +22,9 @@ from fl_experiments.app.run import changes
 from fl_experiments.app.run.build import PythonParts, build
 from fl_experiments.app.run.build_data import load_dataset, save_split, traits_of
 from fl_experiments.app.run.callbacks import Callback, Callbacks, Round
-from fl_experiments.app.run.earlier_data import as_it_began
+from fl_experiments.app.run.earlier_data import original_data_config
 from fl_experiments.app.run.given import data_hashes, model_hashes
-from fl_experiments.app.run.inheritance import Source, save_sample
+from fl_experiments.app.run.inheritance import SourceRun, save_sample
 from fl_experiments.app.run.protection import save_secret, stored_secret
 from fl_experiments.app.run.trackers import Tracker
 from fl_experiments.core import ranks
@@ -58,27 +58,30 @@ class Execution:
     ) -> None:
         """Build the job, at its start or at a checkpoint. Nothing is written to its folder yet."""
         self.job = job
+        self.given = given or PythonParts()
         self.checkpoint = checkpoint
-        given = given or PythonParts()
-        saved = checkpoint or {}
-        self.given = given
-        config = job.config
-        secret = None
-        frozen = None
-        self.hashes: dict[str, Tensor] = {}
-        """What the run's folder has in place of frozen tensors."""
-        if checkpoint is not None:
-            self.hashes = _hashes_among(saved["frozen"])
-            frozen = with_shared(saved["frozen"], saved["folder"])
-            config = as_it_began(config, {**saved, **saved["fixed"]}, saved["folder"], given.data)
-            secret = stored_secret(config, saved["folder"])
-        self.loop, self.fixed = build(config, given, checkpoint and fixed_choices(saved), frozen, secret)
-        self.trainer, self.setup = self.loop.trainer, self.loop.trainer.setup
-        self.origin = self._origin(given, saved)
         self.error: BaseException | None = None
+        self.frozen_hashes: dict[str, Tensor] = {}
+        """What the run's folder has in place of frozen tensors."""
+        if checkpoint is None:
+            self.loop, self.fixed = build(job.config, self.given)
+        else:
+            folder = checkpoint["folder"]
+            self.frozen_hashes = _hashes_among(checkpoint["frozen"])
+            frozen = with_shared(checkpoint["frozen"], folder)
+            config = original_data_config(job.config, {**checkpoint, **checkpoint["fixed"]}, folder, self.given.data)
+            secret = stored_secret(config, folder)
+            self.loop, self.fixed = build(config, self.given, fixed_choices(checkpoint), frozen, secret)
+        self.trainer = self.loop.trainer
+        self.setup = self.trainer.setup
+        self.origin = self._origin(self.given, checkpoint or {})
         if checkpoint is not None:
             self._restore(checkpoint)
-        self.tracker, self.callbacks = _watchers(job, callbacks) if ranks.rank() == 0 else (None, Callbacks(()))
+
+        self.tracker: Tracker | None = None
+        self.callbacks = Callbacks(())
+        if ranks.rank() == 0:
+            self.tracker, self.callbacks = _tracker_and_callbacks(job, callbacks)
 
     def _origin(self, given: PythonParts, saved: Mapping[str, Any]) -> Result:
         """The hashes of the run's data, code and initial weights. A resumed run keeps those of its initial weights."""
@@ -90,29 +93,36 @@ class Execution:
             origin["initial_weights"] = changes.initial_weights_of(config)
         elif "initial_weights" in saved:
             origin["initial_weights"] = saved["initial_weights"]
-        if hashes := model_hashes(given.model) | (data_hashes(federation) if given.data else {}):
-            at_start = {name: each for name, each in saved.get("given", {}).items() if name in ("weights", "trainable")}
+        hashes = model_hashes(given.model)
+        if given.data:
+            hashes = hashes | data_hashes(federation)
+        if hashes:
+            stored = saved.get("given", {})
+            at_start = {name: stored[name] for name in ("weights", "trainable") if name in stored}
             origin["given"] = hashes | at_start
         return origin
 
     def _restore(self, checkpoint: Mapping[str, Any]) -> None:
         """Continue from the checkpoint, if the code, the data and the model are still the run's."""
         config = self.job.config
-        new_data = list(changes.changed_data(checkpoint, config, self.origin["fingerprint"]))
-        # Code that has trained no round yet, as after a typo, may be mended freely.
-        found = [*(changes.changed_code(checkpoint) if checkpoint["round"] else ()), *new_data]
-        found += changes.changed_given(checkpoint, self.origin.get("given", {}))
-        changes.require_allowed(found, config, "the checkpoint", "start a new run with init_from")
+        changed: list[changes.Change] = []
+        if checkpoint["round"]:  # code that has trained no round yet, as after a typo, may be mended freely
+            changed += changes.changed_code(checkpoint)
+        changed += changes.changed_data(checkpoint, config, self.origin["fingerprint"])
+        changed += changes.changed_given(checkpoint, self.origin.get("given", {}))
+        changes.require_allowed(changed, config, "the checkpoint", "start a new run with init_from")
+
         saved = checkpoint["trainer"]["model"]
-        own = self.setup.context.layout.named(self.trainer.model)
-        for name in {**saved, **own}:
-            if name not in saved or name not in own or saved[name].shape != own[name].shape:
+        built = self.setup.context.layout.named(self.trainer.model)
+        for name in {**saved, **built}:
+            if name not in saved or name not in built or saved[name].shape != built[name].shape:
                 raise InputError(
                     f"The model's tensor '{name}' has changed since the checkpoint. "
                     "Restore the model's code and the data, or start a new run."
                 )
         goes_on = checkpoint["round"] < config["rounds"] and not checkpoint.get("stopped")
-        if goes_on and any(each.kind == "data" for each in found):  # scores on other data cannot compete for the best
+        if goes_on and any(change.kind == "data" for change in changed):
+            # Scores on other data cannot compete for the best round.
             checkpoint = {**checkpoint, "best": None, "since_best": 0}
         self.loop.restore(checkpoint)
 
@@ -130,7 +140,7 @@ class Execution:
         def reason_to_end(number: int, metrics: Metrics) -> str | None:
             return ranks.from_first(self.callbacks.reason_to_stop(partial(as_round, number, metrics)))
 
-        def recorded(number: int, metrics: Metrics) -> None:
+        def on_recorded(number: int, metrics: Metrics) -> None:
             if self.tracker:  # it comes after the callbacks, since a round in which they stop is evaluated first
                 self.tracker(as_round(number, metrics))
             progress(number, metrics)
@@ -142,7 +152,7 @@ class Execution:
                 opened = True
                 if writes:
                     outcome.set_final_files_aside(path, self._exports())
-                status = self.loop.run(folder, stop, recorded, reason_to_end, self.job.until)
+                status = self.loop.run(folder, stop, on_recorded, reason_to_end, self.job.until)
                 if status == "finished" and writes:
                     self._save_model(folder)
         except KeyboardInterrupt:
@@ -151,20 +161,26 @@ class Execution:
             status = "diverged" if isinstance(error, Diverged) else "failed"
             self.error = error
             log_failure(error)
+
         result = self._result(status)
         if self.error:
             result["error"] = self.callbacks.failure or describe(self.error)
         if writes and not opened:
             write_failure_to_start(path, result)
         elif writes:
-            # If the run failed because it could not write, that first error is the one to report.
-            with suppress(StorageError) if isinstance(self.error, StorageError) else nullcontext():
-                write_result(path, result)
-            if status == "finished":
-                outcome.discard_set_aside(path)
+            self._write_final_result(path, result)
         if self.tracker:
             self.tracker.close(result)
         return result
+
+    def _write_final_result(self, path: Path, result: Result) -> None:
+        try:
+            write_result(path, result)
+        except StorageError:
+            if not isinstance(self.error, StorageError):  # or that first error is the one to report
+                raise
+        if result["status"] == "finished":
+            outcome.discard_set_aside(path)
 
     def _open(self, path: Path, writes: bool) -> RunFolder:
         """Prepare the folder. An earlier result is replaced last, so that a failure here leaves it as it was."""
@@ -178,15 +194,17 @@ class Execution:
         elif self.checkpoint.get("latest_is_damaged"):  # or the next checkpoint would keep it as the previous
             retried(path, (path / checkpoints.LATEST).unlink)
         with ExitStack() as on_failure:
-            kept_rounds = self.loop.round - self.loop.lacks_finetuned_scores()  # that round is recorded again
+            kept_rounds = self.loop.round
+            if self.loop.lacks_finetuned_scores():  # the last round is recorded again
+                kept_rounds -= 1
             folder = on_failure.enter_context(closing(RunFolder(path, header, kept_rounds)))
             outcome.copy_finished_result(path)
-            self._describe_in(folder)
+            self._write_static_files(folder)
             write_result(path, self._result("interrupted"))  # stays true if the process is killed
             on_failure.pop_all()
         return folder
 
-    def _describe_in(self, folder: RunFolder) -> None:
+    def _write_static_files(self, folder: RunFolder) -> None:
         """Write what does not change from round to round."""
         job = self.job
         context = self.setup.context
@@ -194,25 +212,24 @@ class Execution:
         path = folder.path
         if self.checkpoint is None:
             self._save_frozen(folder)
-            source = Source.of(job.config, self.given.model)
+            source = SourceRun.find(job.config, self.given.model)
             save_sample(load_dataset(job.config, self.given.data), federation, source, path)
         save_secret(self.setup.privacy, path)
-        crop = context.task.crop and asdict(context.task.crop)
-        described = {"format": FORMAT, "config": job.config, "spec": vars(federation.spec), "crop": crop}
-        described["global_model"] = self.trainer.has_global_model
-        write_atomically(path / "config.json", to_json(described))
+        description = {
+            "format": FORMAT,
+            "config": job.config,
+            "spec": vars(federation.spec),
+            "crop": asdict(context.task.crop) if context.task.crop else None,
+            "global_model": self.trainer.has_global_model,
+        }
+        write_atomically(path / "config.json", to_json(description))
         save_split(federation, path)
         if self.trainer.personal:
             write_atomically(path / checkpoints.CLIENT_NAMES, to_json(list(federation.names)))
         if folder.events.fresh:
-            given = [line.partition("=")[0].lstrip("+").rpartition("@")[2] for line in job.overrides]
-            own = [key for key in job.settings if key.startswith("algo.") and len(job.config["algo"]) < 5]
-            shown = {
-                key: job.settings[key] for key in (*given, *_HYPERPARAMETERS, *own) if job.settings.get(key) is not None
-            }
             name = "/".join(path.absolute().parts[-2:])
             of_tokens = federation.spec.scores_tokens
-            folder.events.introduce(to_yaml(job.config), shown, picture(federation), name, of_tokens)
+            folder.events.introduce(to_yaml(job.config), _hyperparameters(job), picture(federation), name, of_tokens)
 
     def _save_frozen(self, folder: RunFolder) -> None:
         """Write the tensors that do not train. The jobs of a sweep leave a large base to the sweep's folder."""
@@ -227,22 +244,22 @@ class Execution:
                 "The frozen tensors lie in the sweep's %s/, and no pretrained/ is written (checkpoint.share_frozen).",
                 outcome.SHARED,
             )
-        self.hashes = _hashes_among(frozen)
+        self.frozen_hashes = _hashes_among(frozen)
         folder.save_frozen(frozen)
 
     def _exports(self) -> dict[str, Callable[[Path], None]]:
-        """A run that does not hold its base writes no export that would."""
+        """The writers of the model's exports, by folder. A run that shares its frozen base exports no copy of it."""
         exports = exports_of(self.setup.context.module)
-        return {name: write for name, write in exports.items() if name != "pretrained" or not self.hashes}
+        return {name: write for name, write in exports.items() if name != "pretrained" or not self.frozen_hashes}
 
     def _final_tensors(self) -> Mapping[str, Tensor]:
         """The model's tensors, with the same hashes in place of frozen ones as the checkpoints have."""
         module = self.setup.context.module
         tensors = module.state_dict(keep_vars=True)
         # A tied tensor has several names, and a module's own state_dict may leave out its base.
-        hashed = {id(tensors.get(key.removesuffix(SUFFIX))) for key in self.hashes}
-        stored = {bytes(each.tolist()) for each in self.hashes.values()}
-        digests = {name: digest(each) for name, each in tensors.items() if id(each) in hashed}
+        hashed = {id(tensors.get(key.removesuffix(SUFFIX))) for key in self.frozen_hashes}
+        stored = {bytes(value.tolist()) for value in self.frozen_hashes.values()}
+        digests = {name: digest(tensor) for name, tensor in tensors.items() if id(tensor) in hashed}
         unchanged = {name: value for name, value in digests.items() if value in stored}
         return to_save(module, by_reference(module.state_dict(), unchanged))
 
@@ -251,17 +268,17 @@ class Execution:
         evaluation = self.loop.evaluation
         context.layout.write(self.trainer.model)
         folder.save_model(self._final_tensors())
-        for name, export in self._exports().items() if self.trainer.has_global_model else ():
-            retried(folder.path / name, partial(export, folder.path / name))
+        if self.trainer.has_global_model:
+            for name, export in self._exports().items():
+                retried(folder.path / name, partial(export, folder.path / name))
         if evaluation is not None:
             federation = self.setup.federation
             clients = self.trainer.evaluator.clients
-            columns = {
-                "train_rows": federation.train.sizes[clients],
-                **({} if federation.shift is None else {"shift": federation.shift[clients]}),
-                **self.trainer.evaluator.all_by_client(evaluation),
-                **self.trainer.by_client(clients),
-            }
+            columns: dict[str, Any] = {"train_rows": federation.train.sizes[clients]}
+            if federation.shift is not None:
+                columns["shift"] = federation.shift[clients]
+            columns.update(self.trainer.evaluator.all_by_client(evaluation))
+            columns.update(self.trainer.by_client(clients))
             folder.save_clients([federation.names[client] for client in clients.tolist()], columns)
 
     def _result(self, status: str) -> Result:
@@ -269,30 +286,43 @@ class Execution:
         about.pop("spent", None)
         if (share := self.setup.federation.server_fraction) and traits_of(self.job.config).server_fraction:
             about["server_fraction"] = share
-        if (
-            self.checkpoint and self.checkpoint["round"] == self.loop.round
-        ):  # today's code and data have not trained yet
+        if self.checkpoint and self.checkpoint["round"] == self.loop.round:
+            # The present code and data have trained no round yet.
             about |= {key: self.checkpoint[key] for key in changes.ORIGIN if key in self.checkpoint}
         return {"status": status, **self.loop.outcome(), **about, **provenance(), **identity(self.job)}
 
 
+def _hyperparameters(job: Job) -> dict[str, Any]:
+    """The settings for TensorBoard's table: the overridden ones, the usual ones, and an algorithm's if it has few."""
+    keys = [line.partition("=")[0].lstrip("+").rpartition("@")[2] for line in job.overrides]
+    keys += _HYPERPARAMETERS
+    if len(job.config["algo"]) < 5:
+        keys += [key for key in job.settings if key.startswith("algo.")]
+    return {key: job.settings[key] for key in keys if job.settings.get(key) is not None}
+
+
 def _hashes_among(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {key: each for key, each in tensors.items() if key.endswith(SUFFIX)}
+    return {key: tensor for key, tensor in tensors.items() if key.endswith(SUFFIX)}
 
 
-def _watchers(job: Job, callbacks: Sequence[Callback]) -> tuple[Tracker | None, Callbacks]:
+def _tracker_and_callbacks(job: Job, callbacks: Sequence[Callback]) -> tuple[Tracker | None, Callbacks]:
     """The job's tracker and callbacks. A user's own option of the `tracker` group gives one more callback."""
-    made = make(job.config["tracker"], "tracker")
-    if made is None or isinstance(made, Tracker):
-        return made, Callbacks(callbacks)
-    if not callable(made):
-        raise InputError(f"tracker._target_ must give a function that takes a Round, not a {type(made).__name__}.")
-    return None, Callbacks([*callbacks, made])
+    tracker = make(job.config["tracker"], "tracker")
+    if tracker is None or isinstance(tracker, Tracker):
+        return tracker, Callbacks(callbacks)
+    if not callable(tracker):
+        raise InputError(f"tracker._target_ must give a function that takes a Round, not a {type(tracker).__name__}.")
+    return None, Callbacks([*callbacks, tracker])
 
 
 def identity(job: Job) -> Result:
     """The part of result.json that says which job it belongs to."""
-    return {"settings": job.settings} | {name: each for name in ("sweep", "names") if (each := getattr(job, name))}
+    entries: Result = {"settings": job.settings}
+    if job.sweep:
+        entries["sweep"] = job.sweep
+    if job.names:
+        entries["names"] = job.names
+    return entries
 
 
 def log_failure(error: Exception) -> None:
@@ -317,11 +347,12 @@ def picture(federation: Federation) -> bytes:
 @cache
 def provenance() -> Result:
     """The libraries' versions, and the commit of the working folder if it is a git repository."""
-    found: Result = {"versions": {"python": platform.python_version(), "fl_experiments": __version__}}
+    entries: Result = {"versions": {"python": platform.python_version(), "fl_experiments": __version__}}
     for library in ("torch", "numpy", "hydra-core", "transformers"):
         with suppress(metadata.PackageNotFoundError):
-            found["versions"][library] = metadata.version(library)
+            entries["versions"][library] = metadata.version(library)
     command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
     with suppress(OSError, subprocess.SubprocessError):
-        found["commit"] = subprocess.run(command, capture_output=True, text=True, check=True, timeout=5).stdout.strip()
-    return found
+        git = subprocess.run(command, capture_output=True, text=True, check=True, timeout=5)
+        entries["commit"] = git.stdout.strip()
+    return entries

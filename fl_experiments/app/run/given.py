@@ -48,16 +48,18 @@ def model_hashes(model: nn.Module | None) -> dict[str, str]:
 
     `structure` is `source` with bytecode for all functions. Earlier releases stored only that.
     """
-    if model is not None and model not in _hashes:
-        saved = model.state_dict(keep_vars=True)
-        weights = {id(each) for each in saved.values()}
+    if model is None:
+        return {}
+    if model not in _hashes:
+        tensors = model.state_dict(keep_vars=True).values()
+        weight_ids = {id(tensor) for tensor in tensors}
         _hashes[model] = {
-            "source": fingerprint(*_describe(model, weights, by_source=True)),
-            "structure": fingerprint(*_describe(model, weights)),
-            "trainable": fingerprint(repr([each.requires_grad for each in model.parameters()])),
-            "weights": fingerprint(*(part for each in saved.values() for part in _describe(each, set()))),
+            "source": fingerprint(*_describe(model, weight_ids, by_source=True)),
+            "structure": fingerprint(*_describe(model, weight_ids)),
+            "trainable": fingerprint(repr([parameter.requires_grad for parameter in model.parameters()])),
+            "weights": fingerprint(*(part for tensor in tensors for part in _describe(tensor, set()))),
         }
-    return {} if model is None else _hashes[model]
+    return _hashes[model]
 
 
 def data_hashes(federation: Federation) -> dict[str, str]:
@@ -79,7 +81,7 @@ def keep_initial_weights(model: nn.Module | None, folder: Path) -> None:
     """Save a given model's weights, so that a model which is created anew can take them and go on in this folder."""
     if model is not None and not (file := initial_weights_file(folder, model_hashes(model))).exists():
         saved = model.state_dict(keep_vars=True)
-        if all(isinstance(each, Tensor) and not nn.parameter.is_lazy(each) for each in saved.values()):
+        if all(isinstance(value, Tensor) and not nn.parameter.is_lazy(value) for value in saved.values()):
             write_atomically(file, encode_weights(saved))
 
 
@@ -100,11 +102,12 @@ def _describe(root: Any, weights: set[int], by_source: bool = False) -> Iterator
                 seen[id(value)] = len(seen), value
             parts = _parts(value)
             yield f"{type(value).__name__} of {len(parts)}"
-            yield from _own_value(value, id(value) in weights)
+            yield from _describe_itself(value, id(value) in weights)
             waiting += parts
 
 
-def _own_value(value: Any, is_weight: bool) -> Iterator[Any]:
+def _describe_itself(value: Any, is_weight: bool) -> Iterator[Any]:
+    """What describes an object apart from the objects that it refers to."""
     if isinstance(value, Tensor) and not nn.parameter.is_lazy(value) and value.is_leaf:
         yield repr(value.shape)
         if not is_weight:  # a run casts the model to its own float type, so only the numbers count
@@ -122,17 +125,16 @@ def _own_value(value: Any, is_weight: bool) -> Iterator[Any]:
 
 def _parts(value: Any) -> list[Any]:
     """What an object refers to, in an order that is the same in every process."""
-    if isinstance(value, types.ModuleType | RemovableHandle) or (
-        isinstance(value, type) and not is_own_definition(value)
-    ):
+    is_library_class = isinstance(value, type) and not is_own_definition(value)
+    if is_library_class or isinstance(value, types.ModuleType | RemovableHandle):
         return []
     if isinstance(value, types.CodeType):
         return _instructions(value)
     if isinstance(value, nn.Module):
-        own = {name: item for name, item in vars(value).items() if name != "training"}
+        state = {name: item for name, item in vars(value).items() if name != "training"}
         # The keys of hooks come from a counter of the whole process, so only the hooks themselves count.
-        hooks = {name: [*item.values()] for name, item in own.items() if "_hooks" in name and isinstance(item, dict)}
-        return [type(value), {name: item for name, item in (own | hooks).items() if hooks.get(name) != []}]
+        hooks = {name: [*item.values()] for name, item in state.items() if "_hooks" in name and isinstance(item, dict)}
+        return [type(value), {name: item for name, item in (state | hooks).items() if hooks.get(name) != []}]
     if isinstance(value, dict):
         return [part for pair in value.items() for part in pair]
     if isinstance(value, set | frozenset):
@@ -143,15 +145,17 @@ def _parts(value: Any) -> list[Any]:
     if isinstance(value, types.FunctionType):
         return [*parts, value.__code__] if is_own_definition(value) else parts
     if isinstance(value, type):  # such as __init__ and __getitem__, which `contents_of` leaves out
-        return parts + [each for each in vars(value).values() if isinstance(each, types.FunctionType)]
+        return parts + [item for item in vars(value).values() if isinstance(item, types.FunctionType)]
     return parts if isinstance(value, Tensor | partial) else [*parts, type(value)]
 
 
 def _instructions(code: types.CodeType) -> list[Any]:
     """What the code does, without its place, comments, docstring or layout."""
-    steps = [each for each in dis.get_instructions(code) if each.opname not in _NO_EFFECT]
+    steps = [step for step in dis.get_instructions(code) if step.opname not in _NO_EFFECT]
 
     def argument(step: dis.Instruction) -> Any:
-        return sum(each.offset < step.argval for each in steps) if step.opcode in dis.hasjrel else step.argval
+        if step.opcode in dis.hasjrel:  # a jump's target, counted in instructions
+            return sum(other.offset < step.argval for other in steps)
+        return step.argval
 
     return [code.co_varnames, *(part for step in steps for part in (step.opname, argument(step)))]

@@ -10,11 +10,11 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from fl_experiments.app.config.targets import located, own_folders, require_trusted
+from fl_experiments.app.config.targets import locate, own_folders, require_trusted
 from fl_experiments.app.datasets import is_torch_dataset, new_rows
 from fl_experiments.app.run.build import build_context, other_contexts
 from fl_experiments.app.run.personal import PersonalModels
-from fl_experiments.app.run.preparation import refusing, with_preparation
+from fl_experiments.app.run.preparation import refuse_calls, with_preparation
 from fl_experiments.app.run.stored import Description, no_global_model
 from fl_experiments.core.layout import MAIN
 from fl_experiments.data.files.images.pictures import ImageRows
@@ -82,7 +82,7 @@ def load_model(
         with machine.preserve_global_state():
             context = personal.load(str(client))
         if personal.is_untrained(str(client)):
-            return refusing(context.module, f"{_untrained(str(client), personal)} Name another client.")
+            return refuse_calls(context.module, f"{_untrained_message(str(client), personal)} Name another client.")
     ORIGINS[context.module] = stored.folder.absolute()
     return with_preparation(context.module, context.task)
 
@@ -125,8 +125,8 @@ def predict_file(
     Raises:
         InputError: The file does not match the run's data, the run cannot be loaded, or a row has no trained model.
     """
-    is_table = isinstance(file, pd.DataFrame | pd.Series | list)
-    if not isinstance(file, str | Path) and (is_table or not is_torch_dataset(file)):
+    is_dataset = is_torch_dataset(file) and not isinstance(file, pd.DataFrame | pd.Series | list)
+    if not isinstance(file, str | Path) and not is_dataset:
         raise InputError(f"predict_file takes a file's path, not a {type(file).__name__}. Save the data first.")
     stored = Description.read(Path(run))
     context, personal = _rebuild(stored, best, client is not None, config_dir, trust)
@@ -142,38 +142,42 @@ def predict_file(
     if stored.spec.target == "segmentation" and isinstance(rows, ImageRows):
         id_column = id_column or "file"
     ids = None if id_column is None else read_row_ids(file, stored.spec, rows, id_column)
+
     predict = _predictor(stored, rows, generate)
     if personal is None:
-        found = predict(context, rows, np.arange(len(rows)))
+        table = predict(context, rows, np.arange(len(rows)))
     else:
         clients = _clients_of_rows(stored, file, rows) if client is None else np.full(len(rows), str(client), object)
-        found = _personal_predictions(personal, rows, clients, predict)
-    found = rows.forecasts(found) if isinstance(rows, LastWindows) else found.reset_index(drop=True)
+        table = _personal_predictions(personal, rows, clients, predict)
+
+    table = rows.forecasts(table) if isinstance(rows, LastWindows) else table.reset_index(drop=True)
     if isinstance(rows, Sentences):
-        found["step"] = found.groupby("sequence").cumcount()
-        found.insert(2, "word", [word for sentence in rows.words for word in sentence])
+        table["step"] = table.groupby("sequence").cumcount()
+        table.insert(2, "word", [word for sentence in rows.words for word in sentence])
     if ids is not None:
-        by_step = stored.spec.labels_per_step and "step" in found
+        by_step = stored.spec.labels_per_step and "step" in table
         values = ids.of_steps() if by_step else ids.of_rows()
         if isinstance(rows, Sentences):
-            values = ids.values[found["sequence"]]
-        found.insert(0, f"{id_column} (id)" if id_column in found else id_column, values)
-    return found
+            values = ids.values[table["sequence"]]
+        table.insert(0, f"{id_column} (id)" if id_column in table else id_column, values)
+    return table
 
 
 def _predictor(stored: Description, rows: Rows, generate: bool | None) -> Predictor:
     """What to do with the rows: apply the model to them, let it answer them, or both."""
     scoring = stored.config["eval"]
-    lacks_responses = isinstance(rows, Conversations) and not any(each.is_response for each in chain(*rows.messages))
-    if not (scoring["generate"] or lacks_responses if generate is None else generate):
+    lacks_responses = isinstance(rows, Conversations) and not any(turn.is_response for turn in chain(*rows.messages))
+    if generate is None:
+        generate = scoring["generate"] or lacks_responses
+    if not generate:
         return _predictions
-    asked = conversations_in(rows, "--generate")
+    conversations = conversations_in(rows, "--generate")
 
     def with_answers(context: TrainingContext, rows: Rows, index: np.ndarray) -> pd.DataFrame:
-        found = pd.DataFrame(index=index) if lacks_responses else _predictions(context, rows, index)
+        table = pd.DataFrame(index=index) if lacks_responses else _predictions(context, rows, index)
         size = scoring["batch_size"] or _sequences_at_once(context)
-        found.insert(0, "answer", answers(context, asked, index, scoring["max_new_tokens"], size))
-        return found
+        table.insert(0, "answer", answers(context, conversations, index, scoring["max_new_tokens"], size))
+        return table
 
     return with_answers
 
@@ -212,7 +216,7 @@ def _clients_of_rows(stored: Description, file: str | Path, rows: Rows) -> np.nd
     """The name of each row's client. A partition that dealt the rows out anew has other clients than the file."""
     config = stored.config
     by_name = "Name the client whose model to use, with --client NAME or client=NAME."
-    if located(config["partition"], "partition").func not in (Auto, Natural):
+    if locate(config["partition"], "partition").func not in (Auto, Natural):
         raise no_global_model(stored.folder, by_name)
     column = config["data"].get("client")
     clients = read_row_clients(file, stored.spec, rows, column)
@@ -229,7 +233,9 @@ def _personal_predictions(
     rows_by_client = pd.Series(clients).groupby(clients, sort=False).indices
     for client in rows_by_client:
         if personal.is_untrained(client):
-            raise InputError(f"{_untrained(client, personal)} Leave out its rows, or name another client's model.")
+            raise InputError(
+                f"{_untrained_message(client, personal)} Leave out its rows, or name another client's model."
+            )
     parts = []
     for client, index in rows_by_client.items():
         with machine.preserve_global_state():
@@ -238,7 +244,7 @@ def _personal_predictions(
     return pd.concat(parts).sort_index(kind="stable")
 
 
-def _untrained(client: str, personal: PersonalModels) -> str:
+def _untrained_message(client: str, personal: PersonalModels) -> str:
     return f"The client '{client}' had not trained by round {personal.round}, so its own layers are still random."
 
 
@@ -262,6 +268,7 @@ def _predictions(context: TrainingContext, rows: Rows, index: np.ndarray) -> pd.
 
 
 def _columns(context: TrainingContext, output: Any, batch: Batch, index: np.ndarray) -> Iterator[tuple[str, Any]]:
+    """The name and the values of each column that the model's output on a batch gives."""
     spec = context.task.spec
     output = context.full_precision(output)
     if not isinstance(output, Tensor):
@@ -270,18 +277,22 @@ def _columns(context: TrainingContext, output: Any, batch: Batch, index: np.ndar
         measured = context.task.measure(output, batch)
         tokens = measured["judged"]
         loss = sum_by_row(measured["token_nll"], torch.arange(output.shape[1]) < tokens[:, None])
-        yield from {"tokens": tokens.numpy(), "loss": loss.numpy(), "perplexity": (loss / tokens).exp().numpy()}.items()
+        yield "tokens", tokens.numpy()
+        yield "loss", loss.numpy()
+        yield "perplexity", (loss / tokens).exp().numpy()
         return
     if spec.target == "segmentation":
         values = np.array([int(name) for name in spec.names or range(spec.outputs)])
-        masks = values.astype(np.result_type(*map(np.min_scalar_type, values)))[output.argmax(1).numpy()]
+        smallest_type = np.result_type(*map(np.min_scalar_type, values))
+        masks = values.astype(smallest_type)[output.argmax(1).numpy()]
         yield "mask", pd.Series(list(masks), index)
         yield from ((f"share({value})", (masks == value).mean((1, 2))) for value in values)
         return
     if output.dim() == 3 and spec.labels_per_step:
         real = batch.get("labelled", torch.arange(output.shape[1]) < batch["length"][:, None])
         sequence, step = real.numpy().nonzero()
-        yield from {"sequence": index[sequence], "step": step}.items()
+        yield "sequence", index[sequence]
+        yield "step", step
         output = output[real]
     elif output.dim() == 3:
         output = output[torch.arange(len(output)), batch["length"] - 1]
@@ -291,9 +302,9 @@ def _columns(context: TrainingContext, output: Any, batch: Batch, index: np.ndar
         values = output.double().numpy() * np.array(spec.target_scale or 1) + np.array(spec.target_shift or 0)
         yield from zip(names, values.T, strict=True)
         return
-    chances = (output.softmax(1) if spec.target == "class" else output.sigmoid()).numpy()
+    probabilities = (output.softmax(1) if spec.target == "class" else output.sigmoid()).numpy()
     if spec.target == "class":
-        yield "prediction", np.array(names)[chances.argmax(1)]
+        yield "prediction", np.array(names)[probabilities.argmax(1)]
     else:
-        yield "prediction", [";".join(np.array(names)[row > 0.5]) for row in chances]
-    yield from zip((f"p({name})" for name in names), chances.T, strict=True)
+        yield "prediction", [";".join(np.array(names)[row > 0.5]) for row in probabilities]
+    yield from zip((f"p({name})" for name in names), probabilities.T, strict=True)

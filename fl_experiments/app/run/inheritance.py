@@ -19,10 +19,10 @@ from fl_experiments.app.config.job import Config
 from fl_experiments.app.config.schemas import BY_TARGET
 from fl_experiments.app.config.targets import targets_in
 from fl_experiments.app.config.upgrade import upgrade
-from fl_experiments.app.run.build_data import build_federation
-from fl_experiments.app.run.earlier_data import as_it_began
+from fl_experiments.app.run.build_data import build_federation, content_hash
+from fl_experiments.app.run.earlier_data import original_data_config
 from fl_experiments.app.run.stored import Description
-from fl_experiments.app.terminal import logged
+from fl_experiments.app.terminal import collect_log
 from fl_experiments.data.dataset import Dataset
 from fl_experiments.data.federation import Federation
 from fl_experiments.data.repeats import repeats_in
@@ -41,12 +41,12 @@ log = logging.getLogger(__name__)
 SAMPLE_ROWS = 1024
 """A run keeps the smallest hashes of so many of its training rows. They show an overlap with other data."""
 _SAME_PERIODS = "Lower data.test_fraction or data.val_fraction until the held-out periods follow its training"
-_HELD = (Role.VAL, Role.TEST, Role.HOLDOUT)
+_HELD_OUT = (Role.VAL, Role.TEST, Role.HOLDOUT)
 _samples: WeakKeyDictionary[Federation, np.ndarray] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
-class Source:
+class SourceRun:
     """The run whose weights a run starts from. `result` is its upgraded result.json, and `name` is for messages."""
 
     folder: Path
@@ -55,22 +55,21 @@ class Source:
     _rebuilt: dict[str, Federation | None] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, config: Config, model: nn.Module | None = None) -> "Source | None":
-        """The run behind `init_from`, or behind a `model` that a run handed out. None if there is no trained one."""
-        origins = (ORIGINS[part] for part in (() if model is None else model.modules()) if part in ORIGINS)
-        if (path := Path(config["init_from"]).expanduser() if config["init_from"] else next(origins, None)) is None:
-            return None
-        folder = path if path.is_dir() else path.parents[path.parent.name == "checkpoints"]
-        if folder != path and path.name != outcome.MODEL and path.parent.name != "checkpoints":
+    def find(cls, config: Config, model: nn.Module | None = None) -> "SourceRun | None":
+        """The run behind `init_from`, or behind a `model` that a run returned. None if there is no trained one."""
+        folder = _source_folder(config, model)
+        if folder is None:
             return None
         result = upgrade(outcome.read_result(folder))
-        is_untrained = result.get("status") == "finished" and not (result["rounds"] or result["settings"]["init_from"])
-        name = f"init_from={folder}" if config["init_from"] else f"the model from {folder}"
-        return cls(folder, result, name) if "fingerprint" in result and not is_untrained else None
+        if "fingerprint" not in result:
+            return None
+        if result.get("status") == "finished" and not result["rounds"] and not result["settings"]["init_from"]:
+            return None
+        return cls(folder, result, f"init_from={folder}" if config["init_from"] else f"the model from {folder}")
 
     def has_data(self, content: str) -> bool:
         """Whether it trained on the data of this fingerprint."""
-        return bool(self.result["fingerprint"].rpartition("-")[0] == content)
+        return content_hash(self.result["fingerprint"]) == content
 
     def on_these_files(self, config: Config, content: str) -> Federation | None:
         """The source's own split, if it read the config's files in another way, as an earlier release may have."""
@@ -84,14 +83,17 @@ class Source:
         return FromFile(path=str(self.folder), seed=None).read(dataset).role
 
     def _rebuild(self, config: Config) -> Federation | None:
-        with suppress(InputError), logged(logging.ERROR):
-            own = upgrade(self.result | {"config": Description.read(self.folder).config})["config"]
-            parts = [own[key] for key in ("data", "partition", "shift", "algo")]
-            if own["data"].get("_target_") == config["data"]["_target_"] and {*targets_in(parts)} <= {*BY_TARGET}:
-                paths = {key: config["data"][key] for key in ("path", "test_path") if own["data"].get(key)}
-                own = as_it_began(own | {"data": own["data"] | paths}, self.result, self.folder)
-                found = build_federation(own, torch.device("cpu"))
-                return found if found.fingerprint == self.result["fingerprint"] else None
+        """The source's own federation, built from the config's files. None if that does not give its fingerprint."""
+        with suppress(InputError), collect_log(logging.ERROR):
+            stored = upgrade(self.result | {"config": Description.read(self.folder).config})["config"]
+            targets = targets_in([stored[key] for key in ("data", "partition", "shift", "algo")])
+            is_built_in = all(target in BY_TARGET for target in targets)
+            if is_built_in and stored["data"].get("_target_") == config["data"]["_target_"]:
+                paths = {key: config["data"][key] for key in ("path", "test_path") if stored["data"].get(key)}
+                stored = original_data_config(stored | {"data": stored["data"] | paths}, self.result, self.folder)
+                federation = build_federation(stored, torch.device("cpu"))
+                if federation.fingerprint == self.result["fingerprint"]:
+                    return federation
         return None
 
     def with_its_split(self, config: Config, dataset: Dataset) -> Config:
@@ -101,8 +103,8 @@ class Source:
             return config
         log.info("The split follows the seed of %s, which trained on this data", self.name)
         settings = self.result["settings"]
-        own = settings.get("partition.seed")
-        seed = self.result.get("split_seed", settings["seed"] if own is None else own)
+        partition_seed = settings.get("partition.seed")
+        seed = self.result.get("split_seed", settings["seed"] if partition_seed is None else partition_seed)
         return config | {"partition": config["partition"] | {"seed": seed}}
 
     def sample(self) -> np.ndarray:
@@ -114,39 +116,45 @@ class Source:
 
     def require_unseen(self, config: Config, dataset: Dataset, federation: Federation) -> None:
         """Refuse a split whose held-out rows have trained the source."""
-        held = np.isin(federation.role, _HELD)
         if self.result["fingerprint"] == federation.fingerprint:
             return
-        if not self.has_data(dataset.fingerprint):
-            held = _with_overlapping(dataset, held)
-            if theirs := self.on_these_files(config, dataset.fingerprint):
-                is_seen = bool(np.isin(_rows(federation, held), _rows(theirs, theirs.is_training_data)).any())
-                is_seen = is_seen or self._server_has_seen(theirs, dataset, held)
-            else:
-                is_seen = self._overlaps(dataset, held)
-            if is_seen:
-                fix = _SAME_PERIODS if dataset.by_time else "Give data.val_path and data.test_path with other rows"
-                raise InputError(
-                    f"Rows that this run holds out have trained {self.name}, so their score would be too "
-                    f"good. {fix}, or start from other weights."
-                )
-        elif not any((self.folder / name).exists() for name in (SPLIT_CSV, SPLIT_PARQUET)):
+        held = np.isin(federation.role, _HELD_OUT)
+        if self.has_data(dataset.fingerprint):
+            self._require_unseen_in_same_data(dataset, held)
+            return
+        held = _with_overlapping(dataset, held)
+        if earlier := self.on_these_files(config, dataset.fingerprint):
+            is_in_training = np.isin(_rows(federation, held), _rows(earlier, earlier.is_training_data))
+            is_seen = is_in_training.any() or self._server_has_seen(earlier, dataset, held)
+        else:
+            is_seen = self._overlaps(dataset, held)
+        if is_seen:
+            fix = _SAME_PERIODS if dataset.by_time else "Give data.val_path and data.test_path with other rows"
+            raise InputError(
+                f"Rows that this run holds out have trained {self.name}, so their score would be too "
+                f"good. {fix}, or start from other weights."
+            )
+
+    def _require_unseen_in_same_data(self, dataset: Dataset, held: np.ndarray) -> None:
+        """Compare the mask of held-out rows with the source's saved split of the same data."""
+        if not any((self.folder / name).exists() for name in (SPLIT_CSV, SPLIT_PARQUET)):
             raise InputError(
                 f"{self.name} trained on this data under another split, so rows that are held out here may "
                 "have trained it. Use its partition and its data keys, and leave partition.seed out."
             )
-        elif seen := (held & _with_overlapping(dataset, np.isin(self._stored_roles(dataset), TRAINING_ROLES))).sum():
+        trained = _with_overlapping(dataset, np.isin(self._stored_roles(dataset), TRAINING_ROLES))
+        if seen := (held & trained).sum():
             fix = _SAME_PERIODS if dataset.by_time else f"Take its split: partition=file partition.path={self.folder}"
             raise InputError(
                 f"{seen:,} of the {held.sum():,} rows that this run holds out have trained {self.name}, so "
                 f"their score would be too good. {fix}."
             )
 
-    def _server_has_seen(self, theirs: Federation, dataset: Dataset, rows: np.ndarray) -> bool:
-        """Whether the rows in a mask were its server's own. Those have no place in this run's files to go by."""
-        if not theirs.has_server_data:
+    def _server_has_seen(self, earlier: Federation, dataset: Dataset, rows: np.ndarray) -> bool:
+        """Whether its server had any of the rows in a mask. Those came from another file, so hashes are compared."""
+        if not earlier.has_server_data:
             return False
-        hashes = theirs.repeats.hashes_of(theirs.role == Role.SERVER) if theirs.repeats else self.sample()
+        hashes = earlier.repeats.hashes_of(earlier.role == Role.SERVER) if earlier.repeats else self.sample()
         return repeats_in(dataset).overlap(rows, hashes)
 
     def _overlaps(self, dataset: Dataset, rows: np.ndarray) -> bool:
@@ -175,6 +183,21 @@ class Source:
         return [*checkpoint["fixed"].get("spent", ()), stored_account(checkpoint, len(federation.trainable))]
 
 
+def _source_folder(config: Config, model: nn.Module | None) -> Path | None:
+    """The folder of the run that the first weights come from. None if they are new, or in a file of no run."""
+    if config["init_from"]:
+        path = Path(config["init_from"]).expanduser()
+    elif model is not None and (origins := [ORIGINS[part] for part in model.modules() if part in ORIGINS]):
+        path = origins[0]
+    else:
+        return None
+    if path.is_dir():
+        return path
+    if path.parent.name == "checkpoints":
+        return path.parent.parent
+    return path.parent if path.name == outcome.MODEL else None
+
+
 def _with_overlapping(dataset: Dataset, mask: np.ndarray) -> np.ndarray:
     """The rows in a mask and, for time series, the windows that share a target with them."""
     return dataset.by_time.sharing_targets(mask) if isinstance(dataset.by_time, SplitByTime) else mask
@@ -186,7 +209,7 @@ def _rows(federation: Federation, mask: np.ndarray) -> np.ndarray:
     return chosen if federation.indices is None else federation.indices[chosen]
 
 
-def save_sample(dataset: Dataset, federation: Federation, source: Source | None, folder: Path) -> None:
+def save_sample(dataset: Dataset, federation: Federation, source: SourceRun | None, folder: Path) -> None:
     """Keep some hashes of the rows that have trained this run's model, for the runs that start from it."""
     if federation not in _samples:
         trains = np.isin(federation.role, TRAINING_ROLES)
@@ -194,5 +217,6 @@ def save_sample(dataset: Dataset, federation: Federation, source: Source | None,
         _samples[federation] = np.unique(hashes)[:SAMPLE_ROWS]
     sample = _samples[federation] if source is None else np.union1d(_samples[federation], source.sample())
     if len(sample):
-        np.save(content := io.BytesIO(), sample[:SAMPLE_ROWS])
+        content = io.BytesIO()
+        np.save(content, sample[:SAMPLE_ROWS])
         write_atomically(folder / checkpoints.TRAINED_ROWS, content.getvalue())

@@ -29,25 +29,25 @@ def clients_for_other_fits(config: Config, work: Work, federation: Federation) -
     """As `clients_to_plan_at_once`, for the fits beside the ordinary one. Some of them come only after many rounds."""
     rows = int(federation.train.sizes.max())
     uncapped = replace(work, epochs=None, steps=None, max_samples=None)
-    found = [MOST_VISITS]
+    limits = [MOST_VISITS]
     if steps := config["eval"]["finetune_steps"]:
-        found.append(_clients_at_once(replace(uncapped, steps=steps), rows, f"eval.finetune_steps={steps}"))
+        limits.append(_clients_at_once(replace(uncapped, steps=steps), rows, f"eval.finetune_steps={steps}"))
     for section, algo in (("algo", config["algo"]), ("algo.client", config["algo"].get("client"))):
         if not isinstance(algo, dict) or not algo.get("_target_", "").startswith("fl_experiments/"):
             continue  # a user's own keys may mean anything
         if epochs := algo.get("finetune_epochs"):
-            own = replace(uncapped, epochs=epochs)
-            found.append(_clients_at_once(own, rows, f"{section}.finetune_epochs={epochs}"))
+            fit = replace(uncapped, epochs=epochs)
+            limits.append(_clients_at_once(fit, rows, f"{section}.finetune_epochs={epochs}"))
         if epochs := algo.get("head_epochs"):
-            own = replace(work, epochs=epochs, steps=None)
-            found.append(_clients_at_once(own, rows, f"{section}.head_epochs={epochs}"))
+            fit = replace(work, epochs=epochs, steps=None)
+            limits.append(_clients_at_once(fit, rows, f"{section}.head_epochs={epochs}"))
         if steps := algo.get("student_steps"):
-            own = replace(uncapped, steps=steps, batch_size=algo["student_batch_size"])
+            fit = replace(uncapped, steps=steps, batch_size=algo["student_batch_size"])
             unlabelled = int(federation.unlabelled.sizes.max())
-            found.append(_clients_at_once(own, unlabelled, f"{section}.student_steps={steps}"))
+            limits.append(_clients_at_once(fit, unlabelled, f"{section}.student_steps={steps}"))
         if ratio := algo.get("unlabelled_ratio"):
-            found.append(_clients_with_unlabelled_rows(work, rows, ratio, f"{section}.unlabelled_ratio={ratio}"))
-    return min(found)
+            limits.append(_clients_with_unlabelled_rows(work, rows, ratio, f"{section}.unlabelled_ratio={ratio}"))
+    return min(limits)
 
 
 def _clients_at_once(work: Work, rows: int, key: str) -> int:
@@ -70,8 +70,8 @@ def _clients_with_unlabelled_rows(work: Work, rows: int, ratio: int, key: str) -
 
 def _steps_and_width(work: Work, rows: int) -> tuple[int, int]:
     """The steps of a client with this many rows, and the rows in each."""
-    held = np.array(rows, float)  # an absurd number of epochs would overflow an integer
-    return int(work.steps_for(held).clip(max=2**62)), int(work.batch_for(held))
+    count = np.array(rows, float)  # an absurd number of epochs would overflow an integer
+    return int(work.steps_for(count).clip(max=2**62)), int(work.batch_for(count))
 
 
 class ModelSizeLimit(TorchFunctionMode):
@@ -85,8 +85,8 @@ class ModelSizeLimit(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        makes = func in (torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn) and args
-        if makes and str(kwargs.get("device") or torch.get_default_device()) != "meta":
+        allocates = func in (torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn) and args
+        if allocates and str(kwargs.get("device") or torch.get_default_device()) != "meta":
             shape = args[0] if isinstance(args[0], tuple | list) else args
             self.bytes += math.prod(shape) * (kwargs.get("dtype") or torch.float32).itemsize
             if self.bytes > self.limit:
@@ -97,8 +97,12 @@ class ModelSizeLimit(TorchFunctionMode):
         return func(*args, **kwargs)
 
     def _largest_key(self) -> str:
+        """The model's key with the largest whole number, which is the likeliest cause of its size."""
+
         def size(value: Any) -> int:
-            return max(map(size, value), default=0) if isinstance(value, list) else value if type(value) is int else 0
+            if isinstance(value, list):
+                return max(map(size, value), default=0)
+            return value if type(value) is int else 0
 
         key, value = max(leaves(self.node), key=lambda item: size(item[1]))
         return f"model.{key}={str(value).replace(' ', '')}" if size(value) else "this data"

@@ -9,7 +9,8 @@ import torch
 from fl_experiments.app.config.job import Destination, Job
 from fl_experiments.app.run.build_data import build_federation
 from fl_experiments.app.run.execution import picture
-from fl_experiments.app.terminal import logged
+from fl_experiments.app.terminal import collect_log
+from fl_experiments.data.federation import Federation
 from fl_experiments.data.split_files import SPLIT_JSON, identity_of, split_file
 from fl_experiments.records import claims
 from fl_experiments.records.storage import inert, to_json
@@ -22,28 +23,32 @@ SPREADSHEET_ROWS = 1_000_000
 
 def show_clients(job: Job, destination: Destination) -> None:
     """Print the clients of a job, and write them, their picture and the split into the destination."""
-    with logged():
+    with collect_log():
         federation = build_federation(job.config, torch.device("cpu"))
-    names = federation.class_names
-    sizes = federation.train.sizes + federation.unlabelled.sizes
-    table = pd.DataFrame(
-        {part: getattr(federation, part).sizes for part in ("train", "unlabelled", "val", "test", "holdout")}
-    )
+    parts = ("train", "unlabelled", "val", "test", "holdout")
+    table = pd.DataFrame({part: getattr(federation, part).sizes for part in parts})
     table = table.loc[:, table.any()]
-    sized = table.shape[1]
-    if names:
+    size_columns = table.shape[1]
+    if federation.class_names:
         counts = federation.class_counts(np.arange(len(table)))
-        table = table.join(pd.DataFrame(counts, columns=[f"class {name}" for name in names]))
+        table = table.join(pd.DataFrame(counts, columns=[f"class {name}" for name in federation.class_names]))
     table.index = pd.Index(list(federation.names), name="client")
 
     print(f"Data: {federation.describe()}")
+    sizes = federation.train.sizes + federation.unlabelled.sizes
     smallest, median, largest = np.quantile(sizes[federation.trainable], [0, 0.5, 1])
     print(f"Training rows of a client: {smallest:,.0f} to {largest:,.0f}, median {median:,.0f}\n")
-    shown = pd.concat([table.head(PRINTED_CLIENTS), table.sum().to_frame("all").T]).iloc[:, : sized + PRINTED_CLASSES]
+    totals = table.sum().to_frame("all").T
+    shown = pd.concat([table.head(PRINTED_CLIENTS), totals]).iloc[:, : size_columns + PRINTED_CLASSES]
     if federation.shift is not None:
-        table.insert(sized, "shift", federation.shift)
-        shown.insert(sized, "shift", [*(f"{level:.3g}" for level in federation.shift[:PRINTED_CLIENTS].tolist()), ""])
+        table.insert(size_columns, "shift", federation.shift)
+        levels = [f"{level:.3g}" for level in federation.shift[:PRINTED_CLIENTS].tolist()]
+        shown.insert(size_columns, "shift", [*levels, ""])
     print(shown.to_string())
+    _write_files(table, federation, destination)
+
+
+def _write_files(table: pd.DataFrame, federation: Federation, destination: Destination) -> None:
     if destination.chosen and claims.holds_run(destination.path):
         claims.require_unused(destination.path)
     if not destination.chosen:

@@ -16,6 +16,8 @@ from fl_experiments.errors import is_own_code
 
 
 class ModuleSource(NamedTuple):
+    """One of the user's modules: its file, a hash of it, and the import paths that it names."""
+
     file: Path
     hash: str
     """A hash of the code alone. Comments, docstrings, layout and line endings do not count."""
@@ -68,7 +70,7 @@ def _functions_in(text: str) -> dict[CodeType, str]:
     try:
         with warnings.catch_warnings(action="ignore"):  # Python has warned already
             tree = ast.parse(text)
-            units = [tree, *(ast.Module([each], []) for each in tree.body)]  # a notebook compiles each statement alone
+            units = [tree, *(ast.Module([part], []) for part in tree.body)]  # a notebook compiles each statement alone
             codes = [compile(unit, "", "exec", dont_inherit=True) for unit in units]
     except (SyntaxError, ValueError):
         return {}
@@ -76,12 +78,12 @@ def _functions_in(text: str) -> dict[CodeType, str]:
     by_line: dict[int, list[str]] = {}
     for node in ast.walk(tree):
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda):
-            first = min(each.lineno for each in (node, *getattr(node, "decorator_list", ())))
+            first = min(part.lineno for part in (node, *getattr(node, "decorator_list", ())))
             by_line.setdefault(first, []).append(ast.unparse(node))
-    for code in codes:
-        codes += [each for each in code.co_consts if isinstance(each, CodeType)]
+    for code in codes:  # the list grows by the nested functions
+        codes += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
     # Of several functions that begin on one line, the line does not say which is which.
-    return {code: found[0] for code in codes if len(found := by_line.get(code.co_firstlineno, [])) == 1}
+    return {code: sources[0] for code in codes if len(sources := by_line.get(code.co_firstlineno, [])) == 1}
 
 
 def _remove_docstrings(tree: ast.Module) -> None:

@@ -14,7 +14,7 @@ from fl_experiments.app.config.job import Config
 from fl_experiments.app.config.targets import make
 from fl_experiments.app.run.build_data import build_federation, forget_data, traits_of
 from fl_experiments.app.run.build_engine import build_engine
-from fl_experiments.app.run.earlier_data import as_it_began
+from fl_experiments.app.run.earlier_data import original_data_config
 from fl_experiments.app.run.stored import trains_global_model
 from fl_experiments.core import randomness
 from fl_experiments.core.layout import MAIN
@@ -37,7 +37,7 @@ class PersonalModels:
     """
 
     def __init__(self, folder: Path, best: bool, config: Config, contexts: Mapping[str, TrainingContext]) -> None:
-        """`contexts` has that of the config's `model` first, and then those of its `client_models`."""
+        """`contexts` has one for each architecture: first the config's `model`, then its `client_models`."""
         context = contexts[MAIN]
         best = best or saved_best(folder)
         checkpoint = checkpoints.read(folder / checkpoints.BEST) if best else checkpoints.read_newest(folder)
@@ -66,7 +66,7 @@ class PersonalModels:
         self.numbers = {name: number for number, name in enumerate(names)}
 
     def load(self, client: str) -> TrainingContext:
-        """The context of the architecture of the client with this name, whose module now holds its model."""
+        """Write the named client's model into its architecture's module, and return that architecture's context."""
         ids = np.array([self._number(client)])
         name = list(self.contexts)[ids[0] % len(self.contexts)]
         context = self.contexts[name]
@@ -105,15 +105,12 @@ class PersonalModels:
     @cached_property
     def _federation(self) -> Federation:
         forget_data()
-        found = None
         if "given" not in self.config["data"]:
-            config = as_it_began(self.config, self.checkpoint | self.checkpoint["fixed"], self.folder)
-            found = build_federation(config, self.contexts[MAIN].device)
-        if found is None or found.fingerprint != self.checkpoint["fingerprint"]:
-            raise InputError(
-                "This personal model needs the run's training data, which came from Python or has changed."
-            )
-        return found
+            config = original_data_config(self.config, self.checkpoint | self.checkpoint["fixed"], self.folder)
+            federation = build_federation(config, self.contexts[MAIN].device)
+            if federation.fingerprint == self.checkpoint["fingerprint"]:
+                return federation
+        raise InputError("This personal model needs the run's training data, which came from Python or has changed.")
 
     def _engine(self, name: str) -> Engine:
         context = self.contexts[name]

@@ -40,21 +40,24 @@ class PrepareInputs:
 
     def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if len(self.inputs) > 1:
-            return self._several(module, args, kwargs)
+            return self._prepare_several(module, args, kwargs)
         if args:
-            return (self._in_its_layout(args[0]), *args[1:]), kwargs
+            return (self._prepare_in_layout(args[0]), *args[1:]), kwargs
         name = next(iter(inspect.signature(module.forward).parameters))
-        return args, kwargs | {name: self._in_its_layout(kwargs[name])}
+        return args, kwargs | {name: self._prepare_in_layout(kwargs[name])}
 
-    def _several(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _prepare_several(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Prepare several inputs, each of which the caller may give by position or by name."""
         names = [*inspect.signature(module.forward).parameters]
         given: dict[Any, Any] = dict(enumerate(args))
         given |= kwargs
         places: dict[str, int | str] = {}
-        for number, each in enumerate(self.inputs):
-            position = names.index(each.keyword) if each.keyword in names else number
-            places[each.column] = position if position < len(args) else each.keyword or names[position]
+        for number, item in enumerate(self.inputs):
+            position = names.index(item.keyword) if item.keyword in names else number
+            if position < len(args):
+                places[item.column] = position
+            else:
+                places[item.column] = item.keyword or names[position]
         batch = {column: given[place].clone() for column, place in places.items()}
         if self.own_task is None:
             batch = self.crop.on_batch(batch, None)
@@ -63,16 +66,16 @@ class PrepareInputs:
         given |= {place: batch[column] for column, place in places.items()}
         return tuple(given[position] for position in range(len(args))), {name: given[name] for name in kwargs}
 
-    def _in_its_layout(self, x: Tensor) -> Tensor:
+    def _prepare_in_layout(self, x: Tensor) -> Tensor:
         """Prepare inputs that need not be laid out as a batch is, and give them back in their own layout."""
         if self.axes is not None:
             batch_first = x.movedim(list(range(x.dim())), self.axes)
-            return self._prepared(batch_first).permute(self.axes)
+            return self._prepare(batch_first).permute(self.axes)
         if len(self.shape) == 3 and x.shape[1:] == (math.prod(self.shape),):  # an MLP takes flat images too
-            return self._prepared(x.unflatten(1, self.shape)).flatten(1)
-        return self._prepared(x)
+            return self._prepare(x.unflatten(1, self.shape)).flatten(1)
+        return self._prepare(x)
 
-    def _prepared(self, x: Tensor) -> Tensor:
+    def _prepare(self, x: Tensor) -> Tensor:
         if self.own_task is not None:
             return self.own_task.prepare(_batch_of(x, self.own_task.spec), False)["x"]
         if not x.is_floating_point() or x.dim() < 3 or min(x.shape[-2:]) < (self.crop.size or 0):
@@ -85,7 +88,7 @@ class PrepareInputs:
 
 def _batch_of(x: Tensor, spec: Spec) -> dict[str, Tensor]:
     """A batch with these inputs, and with stand-ins for the other columns that a task may read."""
-    label_shape = x.shape[: 1 + spec.labels_per_step]
+    label_shape = x.shape[:2] if spec.labels_per_step else x.shape[:1]
     if spec.target == "class":
         labels = x.new_zeros(label_shape, dtype=torch.long)
     elif spec.target == "segmentation":
@@ -133,7 +136,7 @@ def with_preparation(module: nn.Module, task: Task) -> nn.Module:
     return module.eval()
 
 
-def refusing(module: nn.Module, reason: str) -> nn.Module:
+def refuse_calls(module: nn.Module, reason: str) -> nn.Module:
     """The module with its tensors, but raising an InputError when it is called. So do its parts, as for `generate`."""
     if isinstance(module, torch.jit.ScriptModule):
         module = Scripted(module)

@@ -26,7 +26,7 @@ KEY_BYTES = 32
 
 
 def protect(privacy: GaussianPrivacy, config: Config, federation: Federation, secret: bytes | None) -> None:
-    """Make ε hold for the model's files. `secret` is the key of a run that is resumed."""
+    """Refuse what would reach the model's files without noise, and set the noise's key: `secret`, or a new one."""
     if federation.is_protected:
         _refuse_uses_without_noise(privacy, config, federation)
     if federation.is_protected or not privacy.seeded:
@@ -61,17 +61,13 @@ def _refuse_uses_without_noise(privacy: GaussianPrivacy, config: Config, federat
             "would hold for no step of it. Name each series' owner in data.client, and remove the partition. If the "
             "data needs no protection, set data.public=true."
         )
-    schedules = config["scheduler"], config["server_scheduler"]
+    has_plateau = any(is_option(config[key], "scheduler/plateau") for key in ("scheduler", "server_scheduler"))
     uses = [
         (config["augment"]["subtract_mean"], "the channels' means", "Give public ones in augment.mean"),
         (config["replay"]["fraction"], "the server's gradients", "Remove replay.fraction"),
         (config["select"]["patience"], "the round at which to stop", "Remove select.patience"),
         (config["select"]["fall_back"], "the choice of the model to return to", "Remove select.fall_back"),
-        (
-            any(is_option(each, "scheduler/plateau") for each in schedules),
-            "the rate",
-            "Use another schedule than plateau",
-        ),
+        (has_plateau, "the rate", "Use another schedule than plateau"),
         (config["faults"]["kind"] == "backdoor", "the backdoor's trigger", "Choose another faults.kind"),
     ]
     for applies, what, fix in uses:
@@ -79,7 +75,13 @@ def _refuse_uses_without_noise(privacy: GaussianPrivacy, config: Config, federat
             raise not_private(what, fix)
     if traits_of(config).server_fraction and (federation.role[federation.is_training_data] == Role.SERVER).any():
         raise private_server_rows(federation.spec)
-    are_columns = {*map(name_key, federation.spec.names)} <= {*map(name_key, as_names(config["data"].get("label")))}
+    _refuse_private_class_names(privacy, config, federation)
+
+
+def _refuse_private_class_names(privacy: GaussianPrivacy, config: Config, federation: Federation) -> None:
+    """The names of the classes are stored with the model, so they must not give a row or client away."""
+    label_columns = set(map(name_key, as_names(config["data"].get("label"))))
+    are_columns = set(map(name_key, federation.spec.names)) <= label_columns
     if federation.spec.target == "regression" or are_columns:  # the config holds those names anyway
         return
     if federation.spec.target == "segmentation":  # the classes count from 0, are 0 and 255, or stand in the config

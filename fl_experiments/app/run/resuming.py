@@ -11,7 +11,8 @@ import yaml
 from fl_experiments.app.config import checks
 from fl_experiments.app.config.comparison import FINETUNING, differences, settings_of
 from fl_experiments.app.config.composer import Composer, Override, as_line, parse, target_key
-from fl_experiments.app.config.job import Config, Job
+from fl_experiments.app.config.job import Config, Job, lookup
+from fl_experiments.app.config.schemas.reader import YAML_LOADER
 from fl_experiments.app.config.targets import require_trusted
 from fl_experiments.app.config.upgrade import upgrade
 from fl_experiments.core.nested import is_within, leaves
@@ -19,8 +20,8 @@ from fl_experiments.errors import InputError, no_effect
 from fl_experiments.records import checkpoints, outcome
 from fl_experiments.records.report.grouping import HARMLESS, MOVABLE, READING
 
-_FREE = [key for key in HARMLESS if key != "checkpoint.share_frozen"]  # that one acts only when a job starts
-MAY_CHANGE = ("rounds", "device", *_FREE, *MOVABLE, "client_state.memory_mb")
+_HARMLESS_ON_RESUME = [key for key in HARMLESS if key != "checkpoint.share_frozen"]  # it acts only when a job starts
+MAY_CHANGE = ("rounds", "device", *_HARMLESS_ON_RESUME, *MOVABLE, "client_state.memory_mb")
 _OUR_KEYS = {"algo", "clients_per_round", "device", "local", "partition", "rounds", "server_optimizer", "trainer"}
 """Every release's config has these, which tells it from that of another program that uses Hydra."""
 
@@ -50,42 +51,48 @@ def resumed_job(
     config["rounds"] = result.get("settings", {}).get("rounds", config["rounds"])
     config["allow_changed"] = []  # it holds for one command
     trusted: list[Any] = []
-    of_tracker = [each for each in overrides if is_within(target_key(each), "tracker")]
-    others = [each for each in overrides if each not in of_tracker]
-    for override in sorted(others, key=lambda each: target_key(each) != "device"):  # an option before its keys
-        key, value = target_key(override), override.value()
+    tracker_overrides = [override for override in overrides if is_within(target_key(override), "tracker")]
+    others = [override for override in overrides if override not in tracker_overrides]
+    others.sort(key=lambda override: target_key(override) != "device")  # an option comes before its keys
+    for override in others:
+        key = target_key(override)
+        value = override.value()
         if key == "trust":
             trusted = value if isinstance(value, list) else [value]
         elif key == "allow_changed":
             config[key] = value if isinstance(value, list) else [value]
         elif key == "device":
             device = composer.job(composer.compose([override])).config["device"]
-            config["device"], choices["device"] = device | {"dtype": config["device"]["dtype"]}, str(value)
+            config["device"] = device | {"dtype": config["device"]["dtype"]}
+            choices["device"] = str(value)
         elif key in MAY_CHANGE:
             section, _, name = key.rpartition(".")
-            (checks.lookup(config, section) if section else config)[name] = value
+            node = lookup(config, section) if section else config
+            node[name] = value
         elif key != "resume":
             _require_no_change(override, stored, folder)
-    if of_tracker:
-        config["tracker"], choices["tracker"] = _changed_tracker(composer, of_tracker, stored)
+    if tracker_overrides:
+        config["tracker"], choices["tracker"] = _changed_tracker(composer, tracker_overrides, stored)
+
     done = max(checkpoint["round"] if checkpoint else 0, result.get("rounds", 0))
     if not isinstance(config["rounds"], int) or config["rounds"] < done:
         raise InputError(
             f"rounds={config['rounds']} must be a whole number, and no fewer than the {done} that the run has done."
         )
     checks.check(config)
-    require_trusted(config, [str(each) for each in trusted], composer.own_folders, folder)
+    require_trusted(config, list(map(str, trusted)), composer.own_folders, folder)
     return replace(stored, config=config, choices=choices)
 
 
 def _require_no_change(override: Override, stored: Job, folder: Path) -> None:
     """Refuse an override unless it repeats what the run has already."""
-    key, value = target_key(override), override.value()
+    key = target_key(override)
+    value = override.value()
     if is_within(key, "report"):
         raise no_effect(key, "one run has no table")
     before = {**stored.settings, **stored.choices}.get(key, "not set")
     is_own_folder = key == "hydra.run.dir" and Path(str(value)).resolve() == folder.resolve()
-    if not (_same(value, before) or is_own_folder):
+    if not (_repeats(value, before) or is_own_folder):
         raise InputError(
             f"A resumed run keeps its config and folder, but {as_line(override)} differs: it was {before}. "
             f"Only {', '.join(MAY_CHANGE)} and the tracker may change. "
@@ -96,10 +103,10 @@ def _require_no_change(override: Override, stored: Job, folder: Path) -> None:
 def _changed_tracker(composer: Composer, overrides: Sequence[Override], stored: Job) -> tuple[Config, str]:
     """The tracker's keys and option after these overrides. The option that the run had keeps its other keys."""
     before = stored.choices["tracker"]
-    keys = [target_key(each) for each in overrides]
-    asked = composer.job(
-        composer.compose(overrides if "tracker" in keys else [*parse([f"tracker={before}"]), *overrides])
-    )
+    keys = [target_key(override) for override in overrides]
+    if "tracker" not in keys:
+        overrides = [*parse([f"tracker={before}"]), *overrides]
+    asked = composer.job(composer.compose(overrides))
     node = asked.config["tracker"]
     option = asked.choices["tracker"]
     if option == before:
@@ -113,7 +120,9 @@ def _job_at_checkpoint(folder: Path, checkpoint: dict[str, Any]) -> Job:
     stored = Job(checkpoint["config"], checkpoint["choices"], sweep=checkpoint["sweep"])
     written = _read_yaml(folder / ".hydra" / "config.yaml") or stored.config
     # A repeated command may have added a fine-tuned score, or stated what an earlier release had guessed.
-    migrated = [FINETUNING, *READING * ("began_in_format" not in checkpoint["fixed"])]
+    migrated = [FINETUNING]
+    if "began_in_format" not in checkpoint["fixed"]:
+        migrated += READING
     changed = differences(replace(stored, config=written), settings_of(checkpoint))
     if edits := [edit for key, edit in changed.items() if key not in (*MAY_CHANGE, *migrated)]:
         raise InputError(f".hydra/config.yaml no longer matches the checkpoint: {'; '.join(edits[:5])}. Undo the edit.")
@@ -123,26 +132,27 @@ def _job_at_checkpoint(folder: Path, checkpoint: dict[str, Any]) -> Job:
 def _job_at_start(folder: Path) -> Job:
     """The job of a run that died before its first checkpoint."""
     outcome.require_no_progress(folder)
-    written, hydra = (_read_yaml(folder / ".hydra" / f"{name}.yaml") for name in ("config", "hydra"))
-    if not written.keys() >= _OUR_KEYS or not hydra.get("hydra", {}).keys() >= {"runtime", "overrides"}:
+    written = _read_yaml(folder / ".hydra" / "config.yaml")
+    hydra = _read_yaml(folder / ".hydra" / "hydra.yaml").get("hydra", {})
+    if not (written.keys() >= _OUR_KEYS and hydra.keys() >= {"runtime", "overrides"}):
         raise InputError(f"{folder} has neither a checkpoint nor its config. Start the run again in another folder.")
-    stored = Job.described_by(written, hydra["hydra"])
+    stored = Job.described_by(written, hydra)
     return replace(stored, **upgrade({"config": stored.config, "choices": stored.choices}))
 
 
-def _same(given: Any, stored: Any) -> bool:
+def _repeats(given: Any, stored: Any) -> bool:
     """Whether an override repeats a stored value, whose schema may have made it text or filled in its defaults."""
     if isinstance(given, list) and isinstance(stored, list):
-        return len(given) == len(stored) and all(map(_same, given, stored))
+        return len(given) == len(stored) and all(map(_repeats, given, stored))
     if isinstance(given, dict) and isinstance(stored, dict):
-        return all(_same(given.get(key), each) for key, each in leaves(stored))
+        return all(_repeats(given.get(key), value) for key, value in leaves(stored))
     return given == stored or (isinstance(stored, str) and stored in (str(given), str(Path(str(given)).absolute())))
 
 
 def _read_yaml(file: Path) -> dict[str, Any]:
     """The mapping in a YAML file, or an empty one if the file is missing or damaged."""
     try:
-        content = yaml.safe_load(file.read_bytes())
+        content = yaml.load(file.read_bytes(), YAML_LOADER)
     except (OSError, yaml.YAMLError):
         return {}
     return content if isinstance(content, dict) else {}

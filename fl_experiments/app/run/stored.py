@@ -39,7 +39,7 @@ class Description:
             require_known_format(saved["format"], folder)
             config = upgrade(saved)["config"]
             spec = Spec(**_tuples(saved["spec"]))
-            crop = saved["crop"] and Crop(**_tuples(saved["crop"]))
+            crop = Crop(**_tuples(saved["crop"])) if saved["crop"] else None
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise InputError(f"{folder} has no readable config.json of a run. Name a run's folder.") from error
         return cls(folder, config, spec, crop, saved.get("global_model"))
@@ -65,10 +65,10 @@ def trains_global_model(config: Config, layout: Layout) -> bool:
     return has_global_model(make(config["algo"], "algo"), layout)
 
 
-def no_global_model(folder: Path, way_out: str) -> InputError:
+def no_global_model(folder: Path, fix: str) -> InputError:
     """The error for any use of the global model of a run that has none."""
     return InputError(
-        f"The run in {folder} has no global model, since its clients keep some or all layers to themselves. {way_out}"
+        f"The run in {folder} has no global model, since its clients keep some or all layers to themselves. {fix}"
     )
 
 
@@ -91,4 +91,4 @@ def require_trained_source(config: Config, layout: Layout) -> None:
 
 
 def _tuples(fields: dict[str, Any]) -> dict[str, Any]:
-    return {name: tuple(each) if isinstance(each, list) else each for name, each in fields.items()}
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()}

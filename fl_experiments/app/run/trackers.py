@@ -51,12 +51,16 @@ class Tracker(ABC):
         earlier = self.places.get(self.place, {})
         if not done and earlier.get("round"):  # the run starts anew, perhaps with mended code
             earlier = {}
-        with self._refusing():
+        with self._errors_refuse_the_run():
             self.id = self._start(earlier.get("id"), job)
         self.sent = earlier["round"] if self.id == earlier.get("id") else 0
-        self._remember()
-        stored = read_rounds(folder / "metrics.jsonl") if self.sent < done else []
-        self.waiting = {each.pop("round"): each for each in stored if self.sent < each["round"] <= done}
+        self._save_progress()
+        self.waiting: dict[int, Mapping[str, float]] = {}
+        if self.sent < done:
+            for metrics in read_rounds(folder / "metrics.jsonl"):
+                number = metrics.pop("round")
+                if self.sent < number <= done:
+                    self.waiting[number] = metrics
         self.is_open = True
         self.sent_at = -math.inf
 
@@ -64,7 +68,7 @@ class Tracker(ABC):
         if self.is_open and round.number > self.sent:  # a run that was killed does some rounds again
             self.waiting[round.number] = round.metrics
             if time.monotonic() - self.sent_at > SEND_SECONDS:
-                with self._giving_up_on_errors():
+                with self._errors_close_the_tracker():
                     self._flush()
 
     def close(self, result: Mapping[str, Any]) -> None:
@@ -73,25 +77,25 @@ class Tracker(ABC):
             best = result.get("best", {})
             scores = {f"best/{name}": value for name, value in best.get("metrics", {}).items()}
             notes = {key: result[key] for key in ("status", "stopped", "error") if key in result}
-            with self._giving_up_on_errors():
+            with self._errors_close_the_tracker():
                 self._flush()
-                self._finish(_measured(scores | {"best/round": best.get("round")}), notes)
+                self._finish(_finite(scores | {"best/round": best.get("round")}), notes)
             self.is_open = False
 
     def _flush(self) -> None:
         if self.waiting:
-            self._send({number: _measured(metrics) for number, metrics in self.waiting.items()})
+            self._send({number: _finite(metrics) for number, metrics in self.waiting.items()})
             self.sent = max(self.waiting)
             self.waiting = {}
             self.sent_at = time.monotonic()
-            self._remember()
+            self._save_progress()
 
-    def _remember(self) -> None:
+    def _save_progress(self) -> None:
         self.places[self.place] = {"id": self.id, "round": self.sent}
         write_atomically(self.folder / TRACKED, to_json(self.places, indent=2))
 
     @contextmanager
-    def _refusing(self) -> Iterator[None]:
+    def _errors_refuse_the_run(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:  # each library raises its own types of error
@@ -101,7 +105,7 @@ class Tracker(ABC):
             ) from error
 
     @contextmanager
-    def _giving_up_on_errors(self) -> Iterator[None]:
+    def _errors_close_the_tracker(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:
@@ -131,10 +135,10 @@ class Mlflow(Tracker):
 
     def __init__(self, uri: str | None, experiment: str) -> None:
         self.mlflow = import_extra("mlflow", "mlflow", "tracker=mlflow")
-        with self._refusing():  # here, so that a bad address is refused before the run has a folder
+        with self._errors_refuse_the_run():  # here, so that a bad address is refused before the run has a folder
             self.client = self.mlflow.MlflowClient(uri)
-            found = self.client.get_experiment_by_name(experiment)
-            self.experiment = found.experiment_id if found else self.client.create_experiment(experiment)
+            existing = self.client.get_experiment_by_name(experiment)
+            self.experiment = existing.experiment_id if existing else self.client.create_experiment(experiment)
         self.place = f"mlflow/{experiment}"  # not the address, which may hold a password
 
     def _start(self, earlier_id: str | None, job: Job) -> str:
@@ -149,7 +153,9 @@ class Mlflow(Tracker):
             self.client.log_batch(run_id, params=settings)
         # MLflow's parameters cannot change, so the rounds of an extended run show in a tag.
         tags = {"folder": self.folder, "rounds": job.config["rounds"]}
-        for key, value in (tags | ({"sweep": self.folder.parent.name} if job.sweep else {})).items():
+        if job.sweep:
+            tags["sweep"] = self.folder.parent.name
+        for key, value in tags.items():
             self.client.set_tag(run_id, key, value)
         return run_id
 
@@ -157,8 +163,8 @@ class Mlflow(Tracker):
         now = int(time.time() * 1000)
         metrics = [
             self.mlflow.entities.Metric(_mlflow_name(name), value, now, number)
-            for number, each in rounds.items()
-            for name, value in each.items()
+            for number, values in rounds.items()
+            for name, value in values.items()
         ]
         self.client.log_batch(self.id, metrics)
 
@@ -200,16 +206,16 @@ class Wandb(Tracker):
 
     def _finish(self, scores: Mapping[str, float], notes: Mapping[str, str]) -> None:
         self.run.summary.update({"stopped": None, "error": None, **scores, **notes})
-        self.run.finish(exit_code=int(notes["status"] not in ("finished", "paused")))
+        self.run.finish(exit_code=0 if notes["status"] in ("finished", "paused") else 1)
 
 
-def _measured(metrics: Mapping[str, float | None]) -> dict[str, float]:
+def _finite(metrics: Mapping[str, float | None]) -> dict[str, float]:
     return {name: value for name, value in metrics.items() if value is not None and math.isfinite(value)}
 
 
 def _mlflow_name(name: str) -> str:
     """MLflow refuses most punctuation, which the name of a user's own metric may have."""
-    return "".join(each if each.isalnum() or each in "_-./ " else "_" for each in name)
+    return "".join(char if char.isalnum() or char in "_-./ " else "_" for char in name)
 
 
 def _as_sentence(error: Exception) -> str:

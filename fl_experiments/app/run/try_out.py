@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fl_experiments.app.config.job import Config
-from fl_experiments.app.config.targets import located
+from fl_experiments.app.config.targets import locate
 from fl_experiments.core.layout import Model
 from fl_experiments.core.randomness import GlobalGenerators
 from fl_experiments.data.inputs import call_model, describe_inputs, inputs_of
@@ -49,12 +49,17 @@ def try_out(config: Config, context: TrainingContext, rows: Rows, sample: np.nda
         return
     raw = task_trial.raw_batch(context, rows, np.resize(sample, TASK_TRIAL_ROWS))
     task_trial.require_repeatable(context, raw)
+    # The engine applies mixup if the task holds the crop. All other augmentation is up to the task.
     if any(value for key, value in config["augment"].items() if key != "mixup" or not task.mixup):
         task_trial.require_augmentation_used(context, raw)
-    if located(config["privacy"], "privacy").func is ExamplePrivacy:
+    if _has_dp_sgd(config):
         task_trial.require_rows_prepared_apart(context, raw)
     if config["faults"]["fraction"] and config["faults"]["kind"] == "backdoor":
         _require_accuracy(context, raw)
+
+
+def _has_dp_sgd(config: Config) -> bool:
+    return locate(config["privacy"], "privacy").func is ExamplePrivacy
 
 
 @torch.no_grad()
@@ -69,9 +74,9 @@ def _require_mergeable(context: TrainingContext, batch: Batch) -> None:
     def output(weights: Tensor) -> Tensor:
         context.layout.write(Model(weights, model.buffers))
         generators = GlobalGenerators()
-        found = context.task.forward(context.module, cloned(batch))
+        outputs = context.task.forward(context.module, cloned(batch))
         generators.restore()
-        return tensors_in(found)[0].nan_to_num(0, 0, 0)
+        return tensors_in(outputs)[0].nan_to_num(0, 0, 0)
 
     plain = adapters.written(model.weights, untrained)
     expected = output(adapters.written(plain, trained))
@@ -83,7 +88,7 @@ def _require_mergeable(context: TrainingContext, batch: Batch) -> None:
 
 
 def _require_mixable(config: Config, context: TrainingContext) -> None:
-    if located(config["privacy"], "privacy").func is ExamplePrivacy:
+    if _has_dp_sgd(config):
         raise InputError(
             "privacy=example clips each row's gradient, and under augment.mixup a row acts on its partner's too. "
             "Remove augment.mixup. augment.cutout and augment.randaugment treat each row by itself."
@@ -107,8 +112,8 @@ def _require_unseen_responses(context: TrainingContext, batch: Batch) -> None:
 
     expected = logits(true)
     for first in {0, true.shape[1] - 1}:
-        found = logits(torch.cat([true[:, :first], other[:, first:]], 1))
-        if not torch.allclose(found[:, : first + 1], expected[:, : first + 1], rtol=1e-5, atol=1e-6, equal_nan=True):
+        changed = logits(torch.cat([true[:, :first], other[:, first:]], 1))
+        if not torch.allclose(changed[:, : first + 1], expected[:, : first + 1], rtol=1e-5, atol=1e-6, equal_nan=True):
             raise InputError(
                 "The model sees the tokens that it is to predict, so its scores would be too good. The logits at "
                 "[:, t] may depend only on responses[:, :t]. Shift the responses right by one, behind a start token, "
@@ -171,14 +176,14 @@ def _require_clear_logits(context: TrainingContext, batch: Batch) -> None:
     if isinstance(output, Tensor) or len(possible_logits(output, context.task.spec)) == 1:
         return
     with torch.enable_grad():
-        found = possible_logits(call_model(context.module, batch, context.task.spec), context.task.spec)
-    first, *others = (_weights_behind(each) for each in found.values())
+        candidates = possible_logits(call_model(context.module, batch, context.task.spec), context.task.spec)
+    first, *others = (_weights_behind(logits) for logits in candidates.values())
     if any(first < other for other in others):
         raise InputError(
-            f"The model's outputs {list(found)} could each be the logits, and the first comes from an earlier layer "
-            "than another. Return the logits alone, or in a dict under 'logits'."
+            f"The model's outputs {list(candidates)} could each be the logits, and the first comes from an earlier "
+            "layer than another. Return the logits alone, or in a dict under 'logits'."
         )
-    log.warning("The model's outputs %s could each be the logits. The first of them is used.", list(found))
+    log.warning("The model's outputs %s could each be the logits. The first of them is used.", list(candidates))
 
 
 def _weights_behind(output: Tensor) -> set[int]:

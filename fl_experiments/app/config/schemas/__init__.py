@@ -35,6 +35,11 @@ def register() -> None:
             store.store(group=option.group, name=f"{option.name}_schema", node=schema_of(option.target))
 
 
+def option_in(node: object) -> Option | None:
+    """The built-in option that a section of a config names as its `_target_`, or else None."""
+    return BY_TARGET.get(node.get("_target_", "")) if isinstance(node, dict) else None
+
+
 def options_with(key: str) -> list[str]:
     """The built-in options that have a key: for `algo.rho`, fedsam."""
     group, _, name = key.partition(".")
@@ -50,14 +55,15 @@ def role_of(key: str) -> KeyRole:
     names = key.split(".")
     if len(names) > 1 and (role := _OPTION_ROLES.get((names[0], names[-1]))):
         return role
-    found = KeyRole.TUNED
+    innermost = KeyRole.TUNED
     keys: Mapping[str, Declaration] = ROOT
     for depth, name in enumerate(names, 1):
         if (declared := keys.get(name)) is None:
             break
-        found = (declared.role if depth == len(names) else declared.role_of_keys) or found
+        role = declared.role if depth == len(names) else declared.role_of_keys
+        innermost = role or innermost
         keys = declared.keys
-    return found
+    return innermost
 
 
 def option_roles(options: Iterable[Option]) -> dict[tuple[str, str], KeyRole]:

@@ -99,7 +99,9 @@ def declare(default: Any, comment: str, usual_type: str | None = None) -> Declar
     """Read the comment on a key's line. `usual_type` applies if it names none, in place of the default's type."""
     clauses, _ = split_comment(comment)
     choices = tuple(clauses["choices"].split(" | ")) if "choices" in clauses else ()
-    type_words = clauses.get("type") or usual_type or ("str" if choices and default is None else _type_of(default))
+    type_words = clauses.get("type") or usual_type
+    if type_words is None:
+        type_words = "str" if choices and default is None else _type_of(default)
     item_type = type_words.removeprefix("list of ").removesuffix(" or null")
     if "range" in clauses and item_type not in ("int", "float", "any"):
         raise DeclarationError(f"A range is for numbers, but the type is {type_words}.")
@@ -131,7 +133,8 @@ def _type_of(default: Any) -> str:
 
 def _range(words: str) -> Range:
     if " or " in words:
-        return Range(words, {_number(each) for each in words.split(" or ")}.__contains__)
+        allowed = set(map(_number, words.split(" or ")))
+        return Range(words, lambda number: number in allowed)
     as_bounds = re.sub(r"from (\S+) to ", r"at least \1 and at most ", words)
     bounds = [(_COMPARISONS[name], _number(bound)) for name, bound in re.findall(_BOUND, as_bounds)]
     return Range(words, lambda number: all(compare(number, bound) for compare, bound in bounds))

@@ -19,7 +19,8 @@ _PACKAGE = Path(__file__).parents[3]
 BUILT_IN = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 _CODE = re.compile(r"^# code: *(.*?)\s*$", re.MULTILINE)
 _USES = re.compile(r"^# uses: *(\w+)", re.MULTILINE)
-_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # every command reads these files, and C is ten times as fast
+YAML_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+"""The safe loader. In C it is ten times as fast, and every command reads all of `conf/`."""
 
 
 @dataclass(frozen=True)
@@ -54,22 +55,24 @@ def read_options(folder: Path) -> Iterator[Option]:
         extended = [entry.value for entry in file.defaults if isinstance(entry, yaml.ScalarNode)]
         if extended[:1] != [f"{path.stem}_schema"]:
             raise DeclarationError(f"{path} names its code, so its defaults must begin with {path.stem}_schema.")
-        keys: dict[str, Declaration] = {}
+        shared_keys: dict[str, Declaration] = {}
         for name in extended[1:]:
-            keys |= {} if name == "_self_" or name.endswith("@_global_") else _shared_keys(path, name)
-        own = file.keys()
-        if twice := keys.keys() & own.keys():
+            if name != "_self_" and not name.endswith("@_global_"):
+                shared_keys |= _shared_keys(path, name)
+        keys = file.keys()
+        if twice := shared_keys.keys() & keys.keys():
             raise DeclarationError(f"{path} declares {min(twice)}, and so does a file that it extends.")
         overrides = (entry.value[0][0].value for entry in file.defaults if isinstance(entry, yaml.MappingNode))
-        chooses = frozenset(each.rpartition(".")[2] for each in overrides)
-        yield Option(path.parent.name, path.stem, code[0], keys | own, chooses, frozenset(_USES.findall(text)))
+        chooses = frozenset(override.rpartition(".")[2] for override in overrides)
+        uses = frozenset(_USES.findall(text))
+        yield Option(path.parent.name, path.stem, code[0], shared_keys | keys, chooses, uses)
 
 
 def read_root(folder: Path) -> dict[str, Declaration]:
     """The keys of config.yaml. Each group in its defaults list is a key that takes any option's content."""
     path = folder / "config.yaml"
     file = _File(path, path.read_text("utf-8"))
-    own = file.keys(skipped="hydra")
+    keys = file.keys(skipped="hydra")
     groups = {}
     for name, option in (entry.value[0] for entry in file.defaults if isinstance(entry, yaml.MappingNode)):
         if name.value.startswith("override ") or name.value == "experiment":  # these fill no key of their own
@@ -77,17 +80,17 @@ def read_root(folder: Path) -> dict[str, Declaration]:
         declared = file.declaration(name, option, "any")
         section, _, key = name.value.rpartition("@")[2].rpartition(".")
         if section:
-            own[section] = replace(own[section], keys={**own[section].keys, key: declared})
+            keys[section] = replace(keys[section], keys={**keys[section].keys, key: declared})
         else:
             groups[key] = declared
-    return groups | own
+    return groups | keys
 
 
-def _shared_keys(user: Path, name: str) -> Mapping[str, Declaration]:
-    """The keys of the file `name`, which lies beside the file `user` that refers to it."""
-    path = user.with_name(f"{Path(name).name}.yaml")
+def _shared_keys(file: Path, name: str) -> Mapping[str, Declaration]:
+    """The keys of the file `name`, which lies beside the `file` that refers to it."""
+    path = file.with_name(f"{Path(name).name}.yaml")
     if not name.startswith("_") or not path.is_file():
-        raise DeclarationError(f"{user} refers to {name}, which is no file of shared keys (_NAME.yaml) in its folder.")
+        raise DeclarationError(f"{file} refers to {name}, which is no file of shared keys (_NAME.yaml) in its folder.")
     return _keys_in(path)
 
 
@@ -102,7 +105,7 @@ class _File:
     def __init__(self, path: Path, text: str) -> None:
         self.path = path
         self.lines = text.splitlines()
-        self.loader: Any = _LOADER(text)
+        self.loader: Any = YAML_LOADER(text)
         try:
             top = self.loader.get_single_node()
         except yaml.YAMLError as error:

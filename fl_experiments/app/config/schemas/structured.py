@@ -20,7 +20,7 @@ def _annotation(key: str, declared: Declaration) -> Any:
         annotation = TYPES[declared.type]
     else:
         # No file is merged into the items of a list, so they need their defaults here.
-        defaults = {name: each.default for name, each in declared.keys.items()} if declared.is_list else {}
+        defaults = {name: item.default for name, item in declared.keys.items()} if declared.is_list else {}
         annotation = as_dataclass(key, declared.keys, defaults)
     if declared.is_list:
         annotation = GenericAlias(list, annotation)
