@@ -20,7 +20,10 @@ Result = TypeVar("Result")
 
 
 def blocks_of(clients: int, engine: Engine) -> list[slice]:
-    """As few as will do, of even sizes, for all ranks together. One may have lowered its own block."""
+    """Slices that cut this many clients into as few blocks as possible, of even sizes.
+
+    A block is shared by all ranks, and follows the smallest `engine.block` among them.
+    """
     count = -(-clients // (min(from_all(engine.block)) * ranks()))
     return [slice(clients * number // count, clients * (number + 1) // count) for number in range(count)]
 
@@ -28,14 +31,15 @@ def blocks_of(clients: int, engine: Engine) -> list[slice]:
 def within_memory(
     blocks: Iterable[np.ndarray], engine: Engine, work: Callable[[np.ndarray], Result]
 ) -> Iterator[Result]:
-    """The work on each block. One that does not fit is done again in halves, and the engine's block is halved for good.
+    """The result of `work` for each block. One that does not fit is done in halves, and `engine.block` stays halved.
 
-    Before that, the client state on the device gives up its room.
+    Before any halving, the client state on the device is moved to the host.
     `work` must change nothing when it fails. Ranks that share each block do not try again: they would fall out of step.
     """
     waiting = deque(blocks)
     while waiting:
-        if len(block := waiting.popleft()) > engine.block * ranks():
+        block = waiting.popleft()
+        if len(block) > engine.block * ranks():
             waiting.extendleft(np.array_split(block, -(-len(block) // engine.block))[::-1])
             continue
         try:
@@ -45,7 +49,7 @@ def within_memory(
                 raise
             traceback.clear_frames(error.__traceback__)  # they hold the failed attempt's tensors
             results = []
-        if results:
+        if results:  # popped, so that this generator does not keep a result alive during the next block
             yield results.pop()
             continue
         gc.collect()

@@ -29,7 +29,7 @@ from fl_experiments.engines.stacked.kernels.availability import (
 from fl_experiments.engines.stacked.layers import Unstackable
 from fl_experiments.engines.stacked.program import Program
 from fl_experiments.engines.stacked.pure import PureSteps
-from fl_experiments.engines.stacked.tracing import traced
+from fl_experiments.engines.stacked.tracing import trace_program
 from fl_experiments.engines.stacked.trial import agree, proven_programs
 from fl_experiments.engines.timing import stacking_is_faster
 from fl_experiments.engines.workload import Workload
@@ -55,7 +55,8 @@ PRODUCTS_WORTH_A_CHUNK = 50_000_000
 FEWEST_TIMED_PRODUCTS = 1_000_000
 """On an accelerator a smaller step is all launches, of which stacking spares the most. It needs no timing."""
 MOST_UNTIMED_PRODUCTS = 2_000_000_000
-"""With more, one client may keep an accelerator busy."""
+"""With more multiply-adds, one client may keep an accelerator busy."""
+# Keys of `Workload.verdicts`, which checkpoints store
 STACKING_IS_FASTER = "stacking is faster"
 TWO_FIT = "two clients fit"
 
@@ -117,22 +118,15 @@ def _stacked(
     """The stacked engine, with the kernels if they are chosen. Raises Unstackable."""
     if compile and kernels:
         raise InputError("torch.compile cannot take Numba's kernels. Remove engine.kernels or engine.compile.")
-    if context.bptt.length:
-        raise Unstackable("truncated BPTT has no stacked form")
-    if workload.is_private and context.task.spec.sequential:
-        raise Unstackable("DP-SGD reads each sequence alone")
-    if not optimizers.supports(context.optimizer):
-        raise Unstackable("only SGD, Adam and AdamW (without maximize) are stacked")
-    room = _room(context.device, workload)
-    fitting = room // workload.footprint
+    _require_stackable_settings(context, workload)
+    block_bytes = _block_bytes(context.device, workload)
+    fitting = block_bytes // workload.footprint
     is_on_cpu = context.device.type == "cpu"
     if only_if_faster and workload.began_with == "loop":
         raise Unstackable("the run began with it")
-    if only_if_faster and not is_on_cpu and not workload.verdicts.get(TWO_FIT, fitting >= 2):
-        workload.verdicts[TWO_FIT] = False
-        raise Unstackable("two clients do not fit the device's memory")
-    if only_if_faster and not is_on_cpu and workload.frozen_bytes > 2 * room and workload.began_with is None:
-        raise Unstackable("the device has no room for the copy of the frozen weights that the proof needs")
+    if only_if_faster and not is_on_cpu:
+        _require_device_memory(workload, block_bytes)
+
     must_gain = only_if_faster and is_on_cpu and workload.began_with is None
     has_kernels = kernels is not False and can_have_kernels(context)
     is_large = workload.products > CPU_STACKING_LIMIT or fitting < 2
@@ -143,15 +137,17 @@ def _stacked(
         if workload.is_private:
             raise Unstackable("DP-SGD needs the model's single layers")
         require_gain_on_cpu(context, workload, is_large, has_kernels, lambda: None)
+
     chosen.announce()
-    if chosen.taken:  # now, or the first round's time would hold it
+    if chosen.is_taken:  # compile now, so that it does not count as the first round's time
         operations().compile_kernels(chosen.files)
-    block = block or int(np.clip(fitting, 1 if chosen.taken else 2, LARGEST_BLOCK))
+    block = block or int(np.clip(fitting, 1 if chosen.is_taken else 2, LARGEST_BLOCK))
     # Scoring keeps no gradient and frees each value after its last use, so four times the rows fit.
-    engine = StackedEngine(context, training, scoring, block, 4 * room // workload.row_bytes, workload.verdicts)
+    scored_rows = 4 * block_bytes // workload.row_bytes
+    engine = StackedEngine(context, training, scoring, block, scored_rows, workload.verdicts)
     if only_if_faster and not is_on_cpu:
         _require_gain_on_device(context, workload, engine)
-    engine.has_kernels = chosen.taken
+    engine.has_kernels = chosen.is_taken
     if context.task.spec.sequential:  # all of its scoring falls to the loop engine
         engine.loop = _loop_for_cores(context, workload, block)
     if compile:
@@ -159,8 +155,26 @@ def _stacked(
     elif is_on_cpu:
         rows = PRODUCTS_WORTH_A_CHUNK * len(workload.sample) // max(workload.products, 1)
         engine.rows_worth_a_chunk = int(np.clip(rows, 1, engine.rows_worth_a_chunk))
-    log.info("Engine: stacked%s", ", through vmap" * (training.path == "vmap"))
+    log.info("Engine: stacked, through vmap" if training.path == "vmap" else "Engine: stacked")
     return engine
+
+
+def _require_stackable_settings(context: TrainingContext, workload: Workload) -> None:
+    if context.bptt.length:
+        raise Unstackable("truncated BPTT has no stacked form")
+    if workload.is_private and context.task.spec.sequential:
+        raise Unstackable("DP-SGD reads each sequence alone")
+    if not optimizers.supports(context.optimizer):
+        raise Unstackable("only SGD, Adam and AdamW (without maximize) are stacked")
+
+
+def _require_device_memory(workload: Workload, block_bytes: int) -> None:
+    """Raise Unstackable if an accelerator has too little memory. A resumed run keeps the answer of its start."""
+    if not workload.verdicts.get(TWO_FIT, block_bytes >= 2 * workload.footprint):
+        workload.verdicts[TWO_FIT] = False
+        raise Unstackable("two clients do not fit the device's memory")
+    if workload.frozen_bytes > 2 * block_bytes and workload.began_with is None:
+        raise Unstackable("the device has no room for the copy of the frozen weights that the proof needs")
 
 
 def _programs(
@@ -170,19 +184,19 @@ def _programs(
     with checked_on_host(context.device):
         training, scoring = proven_programs(context, workload.rows, workload.sample, workload.products)
     chosen = choose_kernels(context, workload, training, kernels)
-    if not chosen.taken:
+    if not chosen.is_taken:
         training.skips_padding = False  # only the kernels gain by it
         return training, scoring, chosen
     compiled = operations().with_kernels(scoring)
     if not agree(context, (scoring, compiled), workload.rows, workload.sample):
-        return training, scoring, KernelChoice(words="torch's, because Numba's gave this model other outputs")
+        return training, scoring, KernelChoice(message="torch's, because Numba's gave this model other outputs")
     return operations().with_kernels(training), compiled, chosen
 
 
 def _unproven_program(context: TrainingContext) -> Program | None:
     """The training program as it is traced, or None if the model cannot be traced."""
     with suppress(Exception), left_unchanged(context.module):  # a user's forward may raise anything on a proxy
-        return traced(context, training=True)
+        return trace_program(context, training=True)
     return None
 
 
@@ -194,25 +208,29 @@ def _require_gain_on_device(context: TrainingContext, workload: Workload, engine
     verdicts = workload.verdicts
     verdicts[TWO_FIT] = True
     may_be_slower = workload.recurrent_products or workload.products > MOST_UNTIMED_PRODUCTS
-    if engine.training.random and engine.training.is_mapped and may_be_slower and workload.began_with is None:
+    if engine.training.may_draw and engine.training.is_mapped and may_be_slower and workload.began_with is None:
         raise Unstackable("torch's own kernels may be faster for this model, and its dropout rules out a timing")
-    if STACKING_IS_FASTER not in verdicts and not engine.training.random and workload.products >= FEWEST_TIMED_PRODUCTS:
+    if (
+        STACKING_IS_FASTER not in verdicts
+        and not engine.training.may_draw
+        and workload.products >= FEWEST_TIMED_PRODUCTS
+    ):
         verdicts[STACKING_IS_FASTER] = from_first(stacking_is_faster(context, workload, engine, engine.loop))
     if not verdicts.get(STACKING_IS_FASTER, True):
         raise Unstackable("a timing on this device found stacked clients slower")
 
 
 def _most_workers(engine: str, products: int) -> int:
-    """How many threads a step of so many multiply-adds can keep busy, given that only one at a time runs Python."""
+    """How many threads a step of this many multiply-adds can keep busy, given that only one at a time runs Python."""
     return products // PYTHON_PRODUCTS[engine]
 
 
 def _part_size(engine: Engine, workload: Workload, workers: int) -> int:
-    """The most clients that one of so many workers trains at once."""
-    room = CPU_BLOCK_BYTES // min(workers, 4) + workload.frozen_bytes
+    """The most clients that one of this many workers trains at once."""
+    block_bytes = CPU_BLOCK_BYTES // min(workers, 4) + workload.frozen_bytes
     if isinstance(engine, StackedEngine) and engine.training.is_mapped:
-        room *= 2  # Python's part of a step is larger there
-    fitting = max(1, room // workload.footprint) if engine.name == "stacked" else 1
+        block_bytes *= 2  # Python's part of a step is larger there
+    fitting = max(1, block_bytes // workload.footprint) if engine.name == "stacked" else 1
     return fitting + fitting // 2  # parts come out smaller than that, and fewer parts need less of Python
 
 
@@ -225,10 +243,12 @@ def workers_for(engine: Engine, context: TrainingContext, workload: Workload, th
     """The number of worker threads that each train their own clients. It is 1 where several would not be faster."""
     if context.device.type != "cpu" or workload.rows.random or not isinstance(engine, StackedEngine | CopyingLoop):
         return 1
-    if isinstance(engine, StackedEngine) and engine.pure and not engine.pure.obstacle:  # its tensors serve one thread
+    if isinstance(engine, StackedEngine) and engine.pure and not engine.pure.obstacle:  # its graph is not thread-safe
         return 1
-    counts = range(min(threads, cohort), 1, -1)
-    return next((n for n in counts if n <= _most_workers(engine.name, _part_products(engine, workload, n, cohort))), 1)
+    for workers in range(min(threads, cohort), 1, -1):
+        if workers <= _most_workers(engine.name, _part_products(engine, workload, workers, cohort)):
+            return workers
+    return 1
 
 
 def on_cores(engine: Engine, context: TrainingContext, workload: Workload, threads: int, cohort: int) -> Engine:
@@ -237,8 +257,9 @@ def on_cores(engine: Engine, context: TrainingContext, workload: Workload, threa
     use_threads(threads if workers == 1 else 1)
     if workers == 1:
         return engine
-    inner = max(1, min(threads // workers, _part_products(engine, workload, workers, cohort) // CPU_STACKING_LIMIT))
-    return AcrossCores(cast(Divisible, engine), workers, threads, _part_size(engine, workload, workers), inner)
+    useful_threads = _part_products(engine, workload, workers, cohort) // CPU_STACKING_LIMIT
+    worker_threads = max(1, min(threads // workers, useful_threads))
+    return AcrossCores(cast(Divisible, engine), workers, threads, _part_size(engine, workload, workers), worker_threads)
 
 
 def request_size(context: TrainingContext, engine: AcrossCores) -> int:
@@ -248,7 +269,7 @@ def request_size(context: TrainingContext, engine: AcrossCores) -> int:
     return min(engine.workers * for_a_worker, LARGEST_BLOCK)
 
 
-def _room(device: torch.device, workload: Workload) -> int:
+def _block_bytes(device: torch.device, workload: Workload) -> int:
     """The bytes for the weights and activations of a block. All ranks get the same, so that they choose one engine.
 
     On a CPU frozen weights pass through the cache in every step, so a block may be as large as they are.

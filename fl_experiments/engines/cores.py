@@ -31,13 +31,14 @@ from fl_experiments.core.requests import (
     Request,
     Score,
     Updates,
+    Weights,
     Wrapper,
     computed,
     join_columns,
     select,
     updates_from,
 )
-from fl_experiments.engines.division import by_work, reunited
+from fl_experiments.engines.division import by_work, merge_results
 from fl_experiments.engines.machine import use_threads, with_threads
 
 Result = TypeVar("Result")
@@ -70,7 +71,7 @@ class AcrossCores(Wrapper):
         self.idle: SimpleQueue[Engine] = SimpleQueue()
         for each in engine.for_workers(workers):
             self.idle.put(each)
-        self.in_turn = False
+        self.is_serial = False
         """Whether parts are served one after another, since the user's code draws from a generator that all share."""
 
     def fit(self, request: Fit) -> Fitted:
@@ -78,28 +79,34 @@ class AcrossCores(Wrapper):
             with with_threads(self.threads):
                 return self.engine.fit(request)
         has_sequences = request.tables[0].lengths is not None
-        whole = self._fit_dealt(request) if has_sequences and self.part > 1 else self._fit_spans(request)
-        return replace(whole, path=whole.path + f", on {self.workers} cores" * (not self.in_turn))
+        if has_sequences and self.part > 1:
+            fitted = self._fit_balanced_by_rows(request)
+        else:
+            fitted = self._fit_balanced_by_steps(request)
+        return fitted if self.is_serial else replace(fitted, path=f"{fitted.path}, on {self.workers} cores")
 
-    def _fit_dealt(self, request: Fit) -> Fitted:
-        """Each part gets about as many rows. A sequence's step is so costly that this matters more than alike steps."""
-        dealt = by_work(request.plan.samples(None) + 1, self._count_of_parts(request))
-        parts = [each[first : first + self.part] for each in dealt for first in range(0, len(each), self.part)]
-        return reunited(parts, self._serve(lambda engine, part: engine.fit(part), [select(request, n) for n in parts]))
+    def _fit_balanced_by_rows(self, request: Fit) -> Fitted:
+        """Each part gets about as many rows. For sequences, an even load matters more than equal step counts."""
+        groups = by_work(request.plan.samples(None) + 1, self._count_of_parts(request))
+        parts = [group[first : first + self.part] for group in groups for first in range(0, len(group), self.part)]
+        return merge_results(parts, self._fit_parts(request, parts))
 
-    def _fit_spans(self, request: Fit) -> Fitted:
+    def _fit_balanced_by_steps(self, request: Fit) -> Fitted:
         """Each part gets neighbours in the request, which take about as many steps."""
         spans = self._spans(request)
-        results = self._serve(lambda engine, part: engine.fit(part), [select(request, span) for span in spans])
+        results = self._fit_parts(request, spans)
         start = request.start.weights
-        is_one_model = start.stride(0) == 0  # expanded for all clients
-        weights = (
-            _Parts(start[0], results, self._map)
-            if is_one_model
-            else torch.cat([computed(each.weights) for each in results])
-        )
+        weights: Weights
+        if start.stride(0) == 0:  # one model, expanded for all clients
+            weights = _PartUpdates(start[0], results, self._map)
+        else:
+            weights = torch.cat([computed(each.weights) for each in results])
+        # The rest is merged without the weights, which may not have been computed.
         others = [replace(each, weights=start[span, :0]) for each, span in zip(results, spans, strict=True)]
-        return replace(reunited([np.arange(len(request))], others), weights=weights)
+        return replace(merge_results([np.arange(len(request))], others), weights=weights)
+
+    def _fit_parts(self, request: Fit, parts: Sequence[np.ndarray | slice]) -> list[Fitted]:
+        return self._serve(lambda engine, part: engine.fit(part), [select(request, clients) for clients in parts])
 
     def score(self, request: Score) -> Columns:
         """The workers divide the clients or, if the request has only one model, its batches."""
@@ -109,21 +116,21 @@ class AcrossCores(Wrapper):
                 return self.engine.score(request)
         if len(request) == 1:
             bounds = np.unique(plan.steps[0] * np.arange(2 * self.workers + 1) // (2 * self.workers))
-            runs = [
-                Plan(plan.batches, plan.first + start, np.array([stop - start])) for start, stop in pairwise(bounds)
+            parts = [
+                replace(request, plan=Plan(plan.batches, plan.first + start, np.array([stop - start])))
+                for start, stop in pairwise(bounds)
             ]
-            parts = [replace(request, plan=run) for run in runs]
-            firsts = [0] * len(runs)
+            firsts = [0] * len(parts)
         else:
             spans = self._spans(request)
             parts = [select(request, span) for span in spans]
             firsts = [span.start for span in spans]
-        found = self._serve(lambda engine, part: engine.score(part), parts)
-        pairs = zip(found, firsts, strict=True)
+        results = self._serve(lambda engine, part: engine.score(part), parts)
+        pairs = zip(results, firsts, strict=True)
         return join_columns([columns | {CLIENT: columns[CLIENT] + first} for columns, first in pairs if columns])
 
     def _count_of_parts(self, request: Request) -> int:
-        """Each worker gets equally many."""
+        """The fewest parts that are small enough, and of which each worker gets equally many."""
         return self.workers * -(-len(request) // (self.workers * self.part))
 
     def _spans(self, request: Request) -> list[slice]:
@@ -139,6 +146,8 @@ class AcrossCores(Wrapper):
         ]
 
     def _serve(self, call: Callable[[Engine, Any], Result], parts: Sequence[Request]) -> list[Result]:
+        """The `call`'s result for each part. If a worker drew from a global generator, all is done again in turn."""
+
         def serve(part: Request) -> Result:
             engine = self.idle.get()
             try:
@@ -147,13 +156,13 @@ class AcrossCores(Wrapper):
                 self.idle.put(engine)
 
         generators = GlobalGenerators()
-        if not self.in_turn:
+        if not self.is_serial:
             longest_first = np.argsort([-part.plan.steps.sum() for part in parts], kind="stable")
             served = self._map(serve, [parts[number] for number in longest_first])
             results = [served[place] for place in np.argsort(longest_first)]
             if not generators.have_moved():
                 return results
-            self.in_turn = True
+            self.is_serial = True
             generators.restore()
         results = [self._map(lambda part: call(self.engine, part), [part])[0] for part in parts]
         if self.name == "loop":  # this engine seeds them for each client, and the workers' engines do not
@@ -169,11 +178,11 @@ class AcrossCores(Wrapper):
             with torch.set_grad_enabled(with_gradients):
                 return function(item)
 
-        coming = [_pool(self.workers).submit(copy_context().run, work, item) for item in items]
+        futures = [_pool(self.workers).submit(copy_context().run, work, item) for item in items]
         try:
-            return [each.result() for each in coming]
+            return [future.result() for future in futures]
         finally:
-            wait([each for each in coming if not each.cancel()])
+            wait([future for future in futures if not future.cancel()])
 
 
 @cache
@@ -186,7 +195,7 @@ if hasattr(os, "register_at_fork"):  # a forked process has the pools, but not t
 
 
 @dataclass(eq=False)
-class _Parts(LazyUpdates):
+class _PartUpdates(LazyUpdates):
     """The updates of a request's parts, each left in its engine's form. The workers compute with them."""
 
     start: Tensor
@@ -198,15 +207,20 @@ class _Parts(LazyUpdates):
         return torch.cat([computed(each.weights) for each in self.results])
 
     @cached_property
-    def _measured(self) -> list[tuple[Updates, Tensor]]:
-        return self.map(lambda each: (updates := updates_from(self.start, each.weights), updates.norms()), self.results)
+    def _updates_and_norms(self) -> list[tuple[Updates, Tensor]]:
+        def measure(result: Fitted) -> tuple[Updates, Tensor]:
+            updates = updates_from(self.start, result.weights)
+            return updates, updates.norms()
+
+        return self.map(measure, self.results)
 
     def norms(self) -> Tensor:
-        return torch.cat([norms for _, norms in self._measured])
+        return torch.cat([norms for _, norms in self._updates_and_norms])
 
     def weighted_sum(self, weights: Tensor) -> Tensor:
-        shares = weights.split([len(norms) for _, norms in self._measured])
-        first, *others = self.map(lambda n: self._measured[n][0].weighted_sum(shares[n]), range(len(shares)))
+        updates = [part for part, _ in self._updates_and_norms]
+        shares = weights.split([len(norms) for _, norms in self._updates_and_norms])
+        first, *others = self.map(lambda n: updates[n].weighted_sum(shares[n]), range(len(shares)))
         for part in others:
             first += part
         return first

@@ -18,7 +18,7 @@ from fl_experiments.core.loss import Columns
 from fl_experiments.core.plan import Plan
 from fl_experiments.core.ranks import is_connected, on_each, rank, ranks, reaching_others, summed, tensor_group
 from fl_experiments.core.requests import Engine, Fit, Fitted, Score, Wrapper, join_columns, select
-from fl_experiments.engines.division import divided, reunited
+from fl_experiments.engines.division import merge_results, split_clients
 from fl_experiments.engines.loop.learner import ModuleLearner
 from fl_experiments.tasks.context import TrainingContext
 
@@ -33,11 +33,16 @@ class AcrossRanks(Wrapper):
     def fit(self, request: Fit) -> Fitted:
         if not is_connected():
             return self.engine.fit(request)
-        parts = divided(self.context, request, ranks())
+        parts = split_clients(self.context, request, ranks())
         mine = parts[rank()]
-        # `select` also computes any lazy weights, which could not travel.
-        results = on_each(lambda: select(self.engine.fit(select(request, mine)), slice(None)) if len(mine) else None)
-        return reunited(parts, [result for result in results if result is not None])
+
+        def fit_mine() -> Fitted | None:
+            if not len(mine):
+                return None
+            fitted = self.engine.fit(select(request, mine))
+            return select(fitted, slice(None))  # this computes any lazy weights, which could not be sent
+
+        return merge_results(parts, [result for result in on_each(fit_mine) if result is not None])
 
     def score(self, request: Score) -> Columns:
         """Each rank scores a slice of every client's batches, so each row counts once."""
@@ -46,7 +51,8 @@ class AcrossRanks(Wrapper):
         plan = request.plan
         # Clients begin at different ranks, or the last rank would get all of those that have a single batch.
         turn = (rank() + np.arange(len(request))) % ranks()
-        start, stop = (plan.steps * number // ranks() for number in (turn, turn + 1))
+        start = plan.steps * turn // ranks()
+        stop = plan.steps * (turn + 1) // ranks()
         mine = replace(request, plan=Plan(plan.batches, plan.first + start, stop - start))
         return join_columns(on_each(lambda: self.engine.score(mine)))
 
@@ -70,13 +76,13 @@ class ParallelLearner(PoolingLearner):
         )
         self.net = self.parallel
         # DDP averages the ranks' gradients, and the step wants their sum.
-        self.parallel.register_comm_hook(tensor_group(), _summed)
+        self.parallel.register_comm_hook(tensor_group(), _sum_bucket)
 
     def accumulating(self, last: bool) -> AbstractContextManager[Any]:
         return nullcontext() if last else self.parallel.no_sync()
 
 
-def _summed(group: Any, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+def _sum_bucket(group: Any, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
     def total(done: torch.futures.Future[list[Tensor]]) -> Tensor:
         with reaching_others():
             return done.value()[0]

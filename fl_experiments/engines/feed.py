@@ -40,7 +40,7 @@ class Chunk:
     rows: np.ndarray
     """Steps × clients × width, with PADDING."""
     real: Tensor | None
-    """Which rows are no padding; None if all are."""
+    """True for real rows and False for padding. None if there is no padding."""
 
     @property
     def clients(self) -> int:
@@ -54,7 +54,7 @@ def chunks(
 
     The task prepares a whole chunk at once, so it must be known to treat each row by itself and to draw nothing.
     """
-    for steps, rows, index, read in prefetched(request.tables[0], _read_chunks(context, request, rows_worth_a_chunk)):
+    for steps, rows, index, read in prefetch(request.tables[0], _read_chunks(context, request, rows_worth_a_chunk)):
         keys = _row_keys(request, steps, index) if keyed or context.task.random else None
         batch = prepared_by_task(context.task, batch_on_device(context, read, keys), isinstance(request, Fit))
         batch = _with_mixup(context, request, batch, keys, rows)
@@ -82,19 +82,21 @@ def _read_chunks(
         rows = index = plan.batches[plan.first[:active] + steps]
         if rows[..., -1].min() == PADDING:
             widths = (rows != PADDING).sum(2).max(1)
-            if len(far := np.flatnonzero(abs(widths - widths[0]) * active >= rows_worth_a_chunk)):
+            far = np.flatnonzero(abs(widths - widths[0]) * active >= rows_worth_a_chunk)
+            if len(far):  # the chunk ends before the first step of a very different width
                 stop = step + far[0]
                 steps = steps[: far[0]]
                 rows = rows[: far[0]]
                 widths = widths[: far[0]]
             rows = index = rows[..., : max(widths.max(), 1)]
-            if (padding := rows == PADDING).any():
+            padding = rows == PADDING
+            if padding.any():
                 index = np.where(padding, rows[..., :1].clip(min=0), rows)  # a Poisson batch may be empty
         keys = None
         if reads_at_random(request):
             keys = _row_keys(request, steps, index)
             keys = np.where(rows == PADDING, keys[..., :1], keys)
-        yield steps, rows, index, gathered(request.tables[:active], index, keys)
+        yield steps, rows, index, gather_rows(request.tables[:active], index, keys)
         step = stop
 
 
@@ -122,7 +124,7 @@ def _single_batches(context: TrainingContext, request: Request, keyed: bool) -> 
         keys = _row_keys(request, step, rows[None, None]) if reads_at_random(request) else None
         return rows, _read(table, rows, keys)
 
-    for step, (rows, read) in enumerate(prefetched(table, starmap(read_step, enumerate(planned)))):
+    for step, (rows, read) in enumerate(prefetch(table, starmap(read_step, enumerate(planned)))):
         keys = _row_keys(request, step, rows[None, None]) if keyed or context.task.random else None
         batch = prepared(context, read, keys, isinstance(request, Fit), in_a_step)
         yield _with_mixup(context, request, batch, keys, rows), rows
@@ -155,20 +157,21 @@ def prepared(context: TrainingContext, batch: Batch, keys: np.ndarray | None, tr
     batch = batch_on_device(context, batch, keys)
     if task.is_built_in or keys is None:
         return task.prepare(batch, training)
-    parts = parts if task.overrides("prepare") else 1
-    made = []
+    if not task.overrides("prepare"):
+        parts = 1
+    results = []
     for number, key in enumerate(keys.reshape(-1)[:parts].tolist()):
         part = {name: column[number::parts].contiguous() for name, column in batch.items()}
         with keyed_draws(task, context.device, context.seed, "prepare", key):
-            made.append(prepared_by_task(task, part, training))
-    if len(made) == 1:
-        return made[0]
-    if len({frozenset((name, column.shape) for name, column in part.items()) for part in made}) > 1:
+            results.append(prepared_by_task(task, part, training))
+    if len(results) == 1:
+        return results[0]
+    if len({frozenset((name, column.shape) for name, column in part.items()) for part in results}) > 1:
         raise InputError(
             f"This run joins several results of {type(task).__name__}.prepare in a step, but they differ in their "
             "columns or shapes. Return the same ones for every batch."
         )
-    return {name: torch.stack([part[name] for part in made], 1).flatten(0, 1) for name in made[0]}
+    return {name: torch.stack([part[name] for part in results], 1).flatten(0, 1) for name in results[0]}
 
 
 def batch_on_device(context: TrainingContext, batch: Batch, keys: np.ndarray | None) -> Batch:
@@ -201,7 +204,7 @@ def prepared_by_task(task: Task, batch: Batch, training: bool) -> Batch:
 
 
 def sample_batch(context: TrainingContext, rows: Rows, index: np.ndarray) -> Batch:
-    """Some rows, for trying a model out."""
+    """The rows with these numbers, prepared as for training. It serves to try a model out."""
     return prepared(context, rows.take(index), index.astype(np.uint64), training=True)
 
 
@@ -224,7 +227,7 @@ def _read(table: Rows, index: np.ndarray, keys: np.ndarray | None) -> Batch:
     return table.take(index.reshape(-1)) if keys is None else table.draw(index.reshape(-1), keys.reshape(-1))
 
 
-def gathered(tables: np.ndarray, index: np.ndarray, keys: np.ndarray | None = None) -> Batch:
+def gather_rows(tables: np.ndarray, index: np.ndarray, keys: np.ndarray | None = None) -> Batch:
     """The rows of an index of steps × clients × width, each from its client's table, and drawn by any `keys`."""
     distinct = dict.fromkeys(tables)
     if len(distinct) == 1:
@@ -236,17 +239,18 @@ def gathered(tables: np.ndarray, index: np.ndarray, keys: np.ndarray | None = No
         for table, using in zip(distinct, users, strict=True)
     ]
     order = np.argsort(np.concatenate([places[:, using].reshape(-1) for using in users]))
-    return {name: _joined([part[name] for part in parts])[to_device(order, parts[0][name].device)] for name in parts[0]}
+    columns = {name: _concatenate([part[name] for part in parts]) for name in parts[0]}
+    return {name: column[to_device(order, column.device)] for name, column in columns.items()}
 
 
-def _joined(columns: list[Tensor]) -> Tensor:
+def _concatenate(columns: list[Tensor]) -> Tensor:
     """The rows of all the columns. Sequences are padded to the longest."""
     if len({column.shape[1:] for column in columns}) == 1:
         return torch.cat(columns)
     return pad_sequence([row for column in columns for row in column], batch_first=True)
 
 
-def prefetched(source: Rows, items: Iterator[Item]) -> Iterator[Item]:
+def prefetch(source: Rows, items: Iterator[Item]) -> Iterator[Item]:
     """Where the source reads from disk, make the next item in a thread while this one is used.
 
     Making an item must not touch the device, since MPS cannot be used from two threads.
@@ -255,7 +259,7 @@ def prefetched(source: Rows, items: Iterator[Item]) -> Iterator[Item]:
         yield from items
         return
     with ThreadPoolExecutor(1) as thread:
-        coming = thread.submit(next, items, None)
-        while (item := coming.result()) is not None:
-            coming = thread.submit(next, items, None)
+        future = thread.submit(next, items, None)
+        while (item := future.result()) is not None:
+            future = thread.submit(next, items, None)
             yield item

@@ -18,11 +18,11 @@ CPU_STACKING_LIMIT = 100_000_000
 LSTM_LIMIT = 10_000_000
 """The same for an LSTM without the kernels, since torch has a fused one for a single client."""
 MOST_USES = 128
-"""If a step uses each frozen weight more often, as for so many tokens, reading them is a small part of its time."""
+"""If a step uses each frozen weight more often, as with more tokens, reading them is a small part of its time."""
 MOST_FROZEN_BYTES = 1 << 30
-"""The proof holds them a second time, in float64."""
+"""The largest frozen base that is stacked, since the proof holds it a second time, in float64."""
 CORES_FOR_A_CLIENT = 3
-"""With more, torch's threads in one client's operations beat a kernel on one core."""
+"""With more cores for each client, torch's threads in one client's operations beat a kernel on one core."""
 
 
 def require_gain_on_cpu(
@@ -35,8 +35,8 @@ def require_gain_on_cpu(
     """Raise Unstackable unless the stacked engine would be the faster one.
 
     Args:
-        context: The run's.
-        workload: Its step.
+        context: The run's model and task.
+        workload: What one client's step costs.
         is_large: Whether one client's step keeps a CPU busy, or fills its cache.
         has_kernels: Whether the run may take the kernels.
         trace: Gives the model's traced program, or None if it has none.
@@ -44,11 +44,9 @@ def require_gain_on_cpu(
     has_lstm = any(isinstance(layer, nn.LSTM) for layer in context.module.modules())
     if has_lstm and not has_kernels and workload.recurrent_products > LSTM_LIMIT:
         raise Unstackable("without the kernels, an LSTM of this size is faster for one client at a time")
-    if (
-        is_large
-        and not _shares_a_base(context, workload)
-        and not _has_faster_layers(context, workload, has_kernels, trace)
-    ):
+    if not is_large or _shares_a_base(context, workload):
+        return
+    if not _has_faster_layers(context, workload, has_kernels, trace):
         raise Unstackable("one client's step is large enough to keep a CPU busy")
 
 
@@ -70,9 +68,9 @@ def _has_faster_layers(
         return True
     if (program := trace()) is None:
         return False
-    taken = set(range(front_length(context, program)))
+    faster = set(range(front_length(context, program)))
     if on_own_core:  # their images lie channels last
-        taken |= {number for number, op in enumerate(program.ops) if op.rule and isinstance(op.layer, nn.Conv2d)}
-    left = [op for number, op in enumerate(program.ops) if number not in taken and op.rule is not layers.linear]
-    products = sum(workload.layers.get(name, (0, 0))[0] for op in left for name in op.tensors.values())
-    return bool(taken) and products <= CPU_STACKING_LIMIT
+        faster |= {number for number, op in enumerate(program.ops) if op.rule and isinstance(op.layer, nn.Conv2d)}
+    others = [op for number, op in enumerate(program.ops) if number not in faster and op.rule is not layers.linear]
+    products = sum(workload.cost_of(name).products for op in others for name in op.tensors.values())
+    return bool(faster) and products <= CPU_STACKING_LIMIT

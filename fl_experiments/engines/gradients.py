@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fl_experiments.core.plan import Work
 from fl_experiments.core.requests import GRADIENT_MEAN, GRADIENT_SQUARE
-from fl_experiments.engines.learner import ClientConstants, Shares, by_client
+from fl_experiments.engines.learner import ClientConstants, MetricSums, by_client
 from fl_experiments.tasks.context import TrainingContext
 
 
@@ -22,7 +22,7 @@ def correct(gradients: Mapping[int, Tensor], weights: Sequence[Tensor], constant
 
 
 def _norms(gradients: Sequence[Tensor]) -> Tensor:
-    """Tensors × clients."""
+    """The norm of each client's part of each gradient, as tensors × clients."""
     return torch.stack([torch.linalg.vector_norm(gradient.reshape(len(gradient), -1), dim=1) for gradient in gradients])
 
 
@@ -37,19 +37,19 @@ def clip(gradients: Sequence[Tensor], work: Work) -> None:
             gradient.clamp_(-work.clip_value, work.clip_value)
 
 
-def statistics(context: TrainingContext, gradients: Mapping[int, Tensor]) -> Shares:
+def statistics(context: TrainingContext, gradients: Mapping[int, Tensor]) -> MetricSums:
     """The diagnostics that the config's `gradients` keys ask for."""
-    shares: Shares = {}
-    if context.gradient_statistics or context.layer_norms:
-        norms = _norms(list(gradients.values()))
-        one = torch.ones_like(norms[0])
+    if not (context.gradient_statistics or context.layer_norms):
+        return {}
+    metric_sums: MetricSums = {}
+    norms = _norms(list(gradients.values()))
+    ones = torch.ones_like(norms[0])
     if context.gradient_statistics:
         sums = torch.stack([gradient.reshape(len(gradient), -1).sum(1) for gradient in gradients.values()])
-        count = one * context.layout.weights.size
-        shares = {GRADIENT_MEAN: (sums.sum(0), count), GRADIENT_SQUARE: (norms.square().sum(0), count)}
+        count = ones * context.layout.weights.size
+        metric_sums[GRADIENT_MEAN] = sums.sum(0), count
+        metric_sums[GRADIENT_SQUARE] = norms.square().sum(0), count
     if context.layer_norms:
-        names = context.layout.weights.names
-        shares |= {
-            f"layer_gradient/{names[number]}": (norm, one) for number, norm in zip(gradients, norms, strict=True)
-        }
-    return shares
+        for number, norm in zip(gradients, norms, strict=True):
+            metric_sums[f"layer_gradient/{context.layout.weights.names[number]}"] = norm, ones
+    return metric_sums

@@ -29,6 +29,8 @@ def _may_assert(operation: Any) -> bool:
 
 
 class _HostFirst(TorchDispatchMode):
+    """Runs each operation that may assert on a CPU copy of its arguments first."""
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         with torch._C.DisableTorchFunction():  # the trials' own watchers must not see these calls

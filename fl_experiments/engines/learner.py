@@ -26,11 +26,13 @@ from fl_experiments.tasks.context import TrainingContext
 
 log = logging.getLogger(__name__)
 
+# A gradient's norm counts as vanished or exploded beyond these. With a small loss, a tiny gradient is no fault.
 VANISHED = 1e-6
 EXPLODED = 1e4
 SMALL_LOSS = 0.1
+
 STEPS = "train/steps"
-Shares = dict[str, tuple[Tensor, Tensor]]
+MetricSums = dict[str, tuple[Tensor, Tensor]]
 """The loss and other diagnostics by name, each as a numerator and a denominator for each client."""
 RowsOfPiece = tuple[RowGradients, Loss, Tensor | None]
 """The gradient and the loss of each of some rows, and their `Piece.real`."""
@@ -72,16 +74,18 @@ class ClientConstants:
 
     @classmethod
     def of(cls, context: TrainingContext, request: Fit) -> "ClientConstants":
+        """Move a request's constants to the device, and split its flat vectors into tensors."""
         weights = context.layout.weights
         pulled = request.strength.any()
+        objective = request.objective
+        numbers = {name: on_device(context, values) for name, values in objective.numbers.items()}
         return cls(
-            {name: on_device(context, values) for name, values in request.objective.numbers.items()}
-            | dict(request.objective.tensors),
-            {name: context.layout.named(teacher) for name, teacher in request.objective.teachers.items()},
-            on_device(context, request.strength) if pulled else None,
-            weights.split(request.anchor) if pulled else [],
-            [] if request.shift is None else weights.split(request.shift),
-            None if request.privacy is None else _privacy_constants(context, request.privacy, request.keys),
+            named=numbers | dict(objective.tensors),
+            teachers={name: context.layout.named(teacher) for name, teacher in objective.teachers.items()},
+            strength=on_device(context, request.strength) if pulled else None,
+            anchor=weights.split(request.anchor) if pulled else [],
+            shift=[] if request.shift is None else weights.split(request.shift),
+            privacy=None if request.privacy is None else _privacy_constants(context, request.privacy, request.keys),
         )
 
 
@@ -89,6 +93,14 @@ def _privacy_constants(context: TrainingContext, steps: PrivateSteps, keys: np.n
     clip, deviation, divisor = (on_device(context, values) for values in (steps.clip, steps.deviation, steps.divisor))
     generators = np.array([randomness.generator(key, "noise") for key in keys.tolist()], object)
     return PrivacyConstants(clip, deviation, divisor, generators)
+
+
+def add_metric(metric_sums: MetricSums, name: str, numerator: Tensor, denominator: Tensor) -> None:
+    """Add to both sums of a metric, or begin them."""
+    if name in metric_sums:
+        numerator = numerator + metric_sums[name][0]
+        denominator = denominator + metric_sums[name][1]
+    metric_sums[name] = numerator, denominator
 
 
 def on_device(context: TrainingContext, values: np.ndarray) -> Tensor:
@@ -102,28 +114,33 @@ def by_client(values: Tensor, like: Tensor) -> Tensor:
 
 
 class GradientWatch:
-    """Recurrent models fail quietly, so this looks at every sixteenth gradient until one has given cause to warn."""
+    """Recurrent models fail quietly, so this checks every sixteenth gradient. It warns at most once."""
 
     steps = 0
     has_warned = False
 
-    def look(self, learner: "Learner", total: Tensor, denominator: Tensor) -> None:
-        """Look at each client's loss and gradient, before that is corrected and clipped."""
+    def check(self, learner: "Learner", totals: Tensor, denominators: Tensor) -> None:
+        """Check each client's loss and gradient, before that is corrected and clipped."""
         self.steps += 1
-        if self.has_warned or self.steps % 16 != 1 or not (gradients := learner.gradients(fill=False)):
+        if self.has_warned or self.steps % 16 != 1:
             return
-        norms = torch.stack([each.reshape(len(each), -1).norm(dim=1) for each in gradients.values()]).norm(dim=0)
-        for norm, top, bottom in torch.stack([norms, total, denominator.to(norms.dtype)], 1).tolist():
-            if bottom and norm > EXPLODED:
-                log.warning("The gradient explodes (norm %.3g). Try local.clip_norm=1 or a lower rate.", norm)
-            elif bottom and norm < VANISHED and top / bottom > SMALL_LOSS:
-                log.warning(
-                    "The gradient vanishes (norm %.3g) at a loss of %.3g. Try a lower rate.", norm, top / bottom
-                )
-            else:
-                continue
-            self.has_warned = True
+        gradients = learner.gradients(fill=False).values()
+        if not gradients:
             return
+        norms = torch.stack([each.reshape(len(each), -1).norm(dim=1) for each in gradients]).norm(dim=0)
+        for norm, total, denominator in torch.stack([norms, totals, denominators.to(norms.dtype)], 1).tolist():
+            if denominator and (warning := _gradient_warning(norm, total / denominator)):
+                log.warning(warning)
+                self.has_warned = True
+                return
+
+
+def _gradient_warning(norm: float, loss: float) -> str | None:
+    if norm > EXPLODED:
+        return f"The gradient explodes (norm {norm:.3g}). Try local.clip_norm=1 or a lower rate."
+    if norm < VANISHED and loss > SMALL_LOSS:
+        return f"The gradient vanishes (norm {norm:.3g}) at a loss of {loss:.3g}. Try a lower rate."
+    return None
 
 
 class Learner(ABC):
@@ -215,7 +232,7 @@ def assign(tensors: Sequence[Tensor], values: Sequence[Tensor]) -> None:
 
 
 class StepSums:
-    """Sums the steps' shares by client. It adds them in bulk, since small additions would slow every step."""
+    """Adds up the steps' metric sums by client. It adds in bulk, since small additions would slow every step."""
 
     def __init__(self, context: TrainingContext, clients: int, under_vmap: bool) -> None:
         """`under_vmap` says whether the steps may run the model, or a layer of it, through `vmap`."""
@@ -223,21 +240,22 @@ class StepSums:
         self.under_vmap = under_vmap
         self.sums: dict[str, Tensor] = {LOSS: torch.zeros(clients, 2, dtype=context.dtype, device=context.device)}
 
-    def add(self, clients: slice, steps: Iterable[Shares]) -> None:
+    def add(self, clients: slice, steps: Iterable[MetricSums]) -> None:
         """Run the steps, and credit them to these clients."""
         remaining = iter(steps)
         with self.context.training(self.under_vmap):
-            while some := list(islice(remaining, 64)):
-                self._credit(clients, some)
+            while group := list(islice(remaining, 64)):
+                self._credit(clients, group)
 
-    def _credit(self, clients: slice, steps: list[Shares]) -> None:
-        for name in {name: None for shares in steps for name in shares}:
+    def _credit(self, clients: slice, steps: list[MetricSums]) -> None:
+        for name in {name: None for metric_sums in steps for name in metric_sums}:
             if name not in self.sums:
                 self.sums[name] = torch.zeros_like(self.sums[LOSS])
-            found = [shares[name] for shares in steps if name in shares]
-            sides = found[0] if len(found) == 1 else [torch.stack(side).sum(0) for side in zip(*found, strict=True)]
+            pairs = [metric_sums[name] for metric_sums in steps if name in metric_sums]
+            sides = pairs[0] if len(pairs) == 1 else [torch.stack(side).sum(0) for side in zip(*pairs, strict=True)]
             self.sums[name][clients].add_(torch.stack(sides, 1))
 
     def fitted(self, weights: Weights, buffers: Tensor, steps: np.ndarray, samples: np.ndarray) -> Fitted:
+        """The fit's result. `steps` are the planned ones, which count unless the steps have counted themselves."""
         taken = self.sums.pop(STEPS)[:, 0] if STEPS in self.sums else on_device(self.context, steps)
         return Fitted(weights, buffers, taken, samples, self.sums)

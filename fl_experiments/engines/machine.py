@@ -46,8 +46,12 @@ class Machine:
         """
         if self.threads is not None:
             return self.threads
-        useful = min(ALL_THREADS, work // WORK_FOR_A_THREAD) if self.device.type == "cpu" else 1
-        return max(1, min(useful, _idle_cores()) if useful > 1 and workers(useful) == 1 else useful)
+        useful = min(ALL_THREADS, work // WORK_FOR_A_THREAD)
+        if self.device.type != "cpu" or useful <= 1:
+            return 1
+        if workers(useful) > 1:
+            return useful
+        return max(1, min(useful, _idle_cores()))
 
 
 class _IdleCores:
@@ -70,28 +74,29 @@ class _IdleCores:
 _idle_cores = _IdleCores()
 
 
-_is_guest = False
+_must_restore_state = False
+"""Whether the code runs within `preserve_global_state`, and so may change nothing that cannot be undone."""
 
 
 @contextmanager
 def preserve_global_state() -> Iterator[None]:
-    """Run inside another program's process. Its threads, generators and settings are restored afterwards."""
-    global _is_guest
+    """For a run inside another program's process. Its threads, generators and settings are restored afterwards."""
+    global _must_restore_state
     threads = torch.get_num_threads()
     switches = numerics.Switches.now()
-    callers = numerics.callers
-    was_guest = _is_guest
+    original_switches = numerics.original_switches
     generators = GlobalGenerators()
-    _is_guest = True
+    is_nested = _must_restore_state
+    _must_restore_state = True
     try:
         yield
     finally:
         torch.set_num_threads(threads)
-        if numerics.callers:
+        if numerics.original_switches:
             switches.apply()
-        numerics.callers = callers
-        _is_guest = was_guest
+        numerics.original_switches = original_switches
         generators.restore()
+        _must_restore_state = is_nested
 
 
 def limit_cores(count: int) -> None:
@@ -112,7 +117,7 @@ def use_threads(count: int) -> None:
 
 @contextmanager
 def with_threads(count: int) -> Iterator[None]:
-    """`use_threads` for a while."""
+    """`use_threads` within a `with` block."""
     before = torch.get_num_threads()
     use_threads(count)
     try:
@@ -127,12 +132,16 @@ def keep_freed_memory(model_bytes: int, clients: int) -> None:
     `clients` are those of a block. For a model of over 128 MB the memory matters more than that time, so little is
     kept. The setting cannot be undone, so it is not made inside `preserve_global_state`.
     """
-    if platform.libc_ver()[0] == "glibc" and not _is_guest:
-        largest = min((clients + 1) * model_bytes, 256 << 20) if model_bytes <= 128 << 20 else 0
-        mallopt = ctypes.CDLL(None).mallopt
-        for size in sorted({32 << 20, max(largest, 32 << 20)}):  # before 2.35, glibc refuses more than 32 MB
-            if mallopt(_M_MMAP_THRESHOLD, size):
-                mallopt(_M_TRIM_THRESHOLD, 4 * size)
+    if platform.libc_ver()[0] != "glibc" or _must_restore_state:
+        return
+    sizes = [32 << 20]  # before 2.35, glibc refuses more than that
+    block_bytes = min((clients + 1) * model_bytes, 256 << 20)
+    if model_bytes <= 128 << 20 and block_bytes > sizes[0]:
+        sizes.append(block_bytes)
+    mallopt = ctypes.CDLL(None).mallopt
+    for size in sizes:
+        if mallopt(_M_MMAP_THRESHOLD, size):
+            mallopt(_M_TRIM_THRESHOLD, 4 * size)
 
 
 def cpu(threads: int | None = None, dtype: str = "float32", deterministic: bool | None = None) -> Machine:
@@ -147,7 +156,8 @@ def cuda(
     if not torch.cuda.is_available():
         cause = "this build of torch has no CUDA" if torch.version.cuda is None else "torch finds no GPU"
         raise InputError(f"device=cuda needs a GPU, but {cause}. Use device=cpu.")
-    index = int(os.environ.get("LOCAL_RANK", "0")) if index is None else index
+    if index is None:
+        index = int(os.environ.get("LOCAL_RANK", "0"))
     if index >= torch.cuda.device_count():
         raise InputError(f"There is no GPU {index}. Set device.index below {torch.cuda.device_count()}.")
     if deterministic is not False:  # an older torch refuses deterministic products without it

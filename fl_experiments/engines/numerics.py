@@ -10,7 +10,7 @@ from fl_experiments.models.accelerated import REFUSE, WARN
 
 
 class Switches(NamedTuple):
-    """They belong to the process, so each of a sweep's jobs sets its own when its turn comes."""
+    """torch's switches. They are global, so each of a sweep's jobs sets its own when its turn comes."""
 
     level: int
     """That of `torch.set_deterministic_debug_mode`. `use_deterministic_algorithms` takes seconds to import Inductor."""
@@ -20,33 +20,35 @@ class Switches(NamedTuple):
 
     @classmethod
     def now(cls) -> "Switches":
-        """Those in force."""
+        """The switches as they are set now."""
         fills = torch.utils.deterministic.fill_uninitialized_memory  # type: ignore[attr-defined]
         return cls(torch.get_deterministic_debug_mode(), fills, cudnn.deterministic, cudnn.benchmark)
 
     def apply(self) -> None:
-        """Put them in force."""
+        """Set the switches to these values."""
         torch.set_deterministic_debug_mode(self.level)
         torch.utils.deterministic.fill_uninitialized_memory = self.fills_new_tensors  # type: ignore[attr-defined]
         cudnn.deterministic = self.cudnn_repeats
         cudnn.benchmark = self.cudnn_times_kernels
 
 
-callers: Switches | None = None
-"""What was in force before the first run on an accelerator. Until there is one, nothing is touched."""
+original_switches: Switches | None = None
+"""The switches before the first run on an accelerator. Until there is such a run, they are not touched."""
 
 
 def use_switches(device: torch.device, deterministic: bool | None) -> None:
-    """Set the switches for a run, by its `device.deterministic`. A run on the CPU gets the caller's."""
-    global callers
+    """Set the switches for a run, by its `device.deterministic`. A run on the CPU gets the original ones."""
+    global original_switches
     if device.type != "cpu":
-        callers = callers or Switches.now()
+        original_switches = original_switches or Switches.now()
         if deterministic is False:
-            Switches(0, False, False, callers.cudnn_times_kernels).apply()
+            times_kernels = original_switches.cudnn_times_kernels
+            Switches(0, fills_new_tensors=False, cudnn_repeats=False, cudnn_times_kernels=times_kernels).apply()
         else:
-            Switches(REFUSE if deterministic else WARN, False, True, False).apply()
-    elif callers:
-        callers.apply()
+            level = REFUSE if deterministic else WARN
+            Switches(level, fills_new_tensors=False, cudnn_repeats=True, cudnn_times_kernels=False).apply()
+    elif original_switches:
+        original_switches.apply()
 
 
 def float32_formats(device: torch.device) -> dict[str, str]:

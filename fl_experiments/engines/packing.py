@@ -29,6 +29,10 @@ class PackedJob(TimedGreenlet):
     waiting: "Waiting | None" = None
 
 
+def _switches_if_changed() -> numerics.Switches | None:
+    return numerics.Switches.now() if numerics.original_switches else None
+
+
 @dataclass(frozen=True, eq=False)
 class Waiting:
     """A job's request that has not been served yet."""
@@ -37,12 +41,12 @@ class Waiting:
     signature: Hashable
     request: Request
     threads: int = field(default_factory=torch.get_num_threads)
-    switches: numerics.Switches | None = field(default_factory=lambda: numerics.callers and numerics.Switches.now())
+    switches: numerics.Switches | None = field(default_factory=_switches_if_changed)
 
     def set_up_torch(self) -> None:
         """Give the process this job's settings."""
         use_threads(self.threads)
-        if switches := self.switches or numerics.callers:
+        if switches := self.switches or numerics.original_switches:
             switches.apply()
 
 
@@ -62,6 +66,7 @@ class Packed(Wrapper):
         return self._wait_for(request) if self.merges_scores else self.engine.score(request)
 
     def _wait_for(self, request: Request) -> Any:
+        """The request's answer. Inside `run_together`, the other jobs run until they have made theirs."""
         job = getcurrent()
         if not isinstance(job, PackedJob) or job.parent is None:
             return _serve(self.engine, [request])[0]
@@ -80,24 +85,27 @@ def run_together(functions: Iterable[Callable[[], None]], at_once: int) -> int:
     Returns the most jobs whose training was merged into one request.
     """
     pending = iter(functions)
-    jobs = list[PackedJob]()
+    jobs: list[PackedJob] = []
     most = 1
     while True:
         jobs = [job for job in jobs if not job.dead]
         if not jobs:  # new jobs start only together, so that they stay in step and their requests merge
             while len(jobs) < at_once and (function := next(pending, None)):
-                _resume(job := PackedJob(function))
-                jobs += [] if job.dead else [job]
+                job = PackedJob(function)
+                _resume(job)
+                if not job.dead:
+                    jobs.append(job)
             if not jobs:
                 return most
         # Jobs that are evaluating go first, so that they meet the others again at their next fit.
         scoring = [job for job in jobs if job.waiting and not isinstance(job.waiting.request, Fit)]
-        for group in _groups(scoring or jobs):
-            most = most if scoring else max(most, len(group))
+        for group in _mergeable_groups(scoring or jobs):
+            if not scoring:
+                most = max(most, len(group))
             _answer(group)
 
 
-def _groups(jobs: Sequence[PackedJob]) -> Iterator[list[tuple[PackedJob, Waiting]]]:
+def _mergeable_groups(jobs: Sequence[PackedJob]) -> Iterator[list[tuple[PackedJob, Waiting]]]:
     """The waiting jobs in groups whose requests can be merged, each with no more clients than a block."""
     alike: dict[Hashable, list[tuple[PackedJob, Waiting]]] = {}
     for job in jobs:
@@ -106,7 +114,8 @@ def _groups(jobs: Sequence[PackedJob]) -> Iterator[list[tuple[PackedJob, Waiting
     for members in alike.values():
         group: list[tuple[PackedJob, Waiting]] = []
         for job, waiting in members:
-            if group and sum(len(each.request) for _, each in [*group, (job, waiting)]) > waiting.engine.block:
+            clients = len(waiting.request) + sum(len(other.request) for _, other in group)
+            if group and clients > waiting.engine.block:
                 yield group
                 group = []
             group.append((job, waiting))
@@ -117,6 +126,7 @@ def _answer(group: Sequence[tuple[PackedJob, Waiting]]) -> None:
     """Serve the group's requests as one, and let each job go on with its answer or its error."""
     first = group[0][1]
     requests = [waiting.request for _, waiting in group]
+    clients = sum(map(len, requests))
     first.set_up_torch()
     began = time.perf_counter()
     try:
@@ -125,19 +135,20 @@ def _answer(group: Sequence[tuple[PackedJob, Waiting]]) -> None:
         if is_out_of_memory(error):
             traceback.clear_frames(error.__traceback__)  # they hold the failed attempt's tensors
             for _, waiting in group:
-                waiting.engine.block = -(-sum(map(len, requests)) // 2)
+                waiting.engine.block = -(-clients // 2)
         if len(group) > 1:  # each is tried alone, so that only the job at fault fails
             for member in group:
                 _answer([member])
             return
         answers = [error]
-    per_client = (time.perf_counter() - began) / sum(map(len, requests))
+    per_client = (time.perf_counter() - began) / clients
     for (job, waiting), answer in zip(group, answers, strict=True):
         job.seconds += per_client * len(waiting.request)
         _resume(job, answer)
 
 
 def _serve(engine: Engine, requests: Sequence[Any]) -> list[Any]:
+    """Join the requests, carry them out as one, and give each one's part of the result."""
     merged = join(requests)
     result = engine.fit(merged) if isinstance(merged, Fit) else engine.score(merged)
     if len(requests) == 1:
@@ -153,7 +164,8 @@ def _columns_of(columns: Columns, start: int, stop: int) -> Columns:
     if not columns:
         return {}
     rows = ((columns[CLIENT] >= start) & (columns[CLIENT] < stop)).nonzero()[:, 0]
-    return {name: column[rows] - start if name == CLIENT else column[rows] for name, column in columns.items()}
+    selected = {name: column[rows] for name, column in columns.items()}
+    return selected | {CLIENT: selected[CLIENT] - start}
 
 
 def _resume(job: PackedJob, *answer: Any) -> None:

@@ -31,7 +31,7 @@ class Training:
     schedule: Schedule = field(default_factory=Schedule)
     work: Work = field(default_factory=Work)
     layers: Sequence[str] | None = None
-    """Patterns for the tensors that train; None for all that do otherwise."""
+    """Patterns for the tensors that train; None for all that are not frozen."""
 
 
 class Pooled:
@@ -64,18 +64,20 @@ class Pooled:
             [self.context.decay_scales[number] for number in chosen],
         )
         self.by_batch = training.schedule.interval == "batch"
-        per_round = Steps(self.context, self.request(self.context.layout.read(), 0)).total() if self.by_batch else 1
+        per_round = 1
+        if self.by_batch:
+            per_round = Steps(self.context, self.request(self.context.layout.read(), 0)).total()
         training.schedule.bind(training.recipe.rate, horizon * per_round)
         self.batches = 0
         self.rate = 0.0
 
     def fit(self, request: Fit) -> Fitted:
-        """Serve a request for one client, with the lasting optimizer."""
+        """Serve a request for one client, with the optimizer's state from the earlier ones."""
         steps = Steps(self.context, request, rank_part=self.rank_part)
         sums = StepSums(self.context, 1, under_vmap=request.takes_rows_together)
         self.context.layout.write(request.start.at(0))
         if not self.by_batch:
-            self._tick(self.round)
+            self._set_rate(self.round)
         sums.add(slice(1), self.learner.train(request, steps, self._next_batch if self.by_batch else None))
         model = self.context.layout.read().for_clients(1)
         return sums.fitted(model.weights, model.buffers, np.array([steps.count]), np.array([steps.samples]))
@@ -85,9 +87,9 @@ class Pooled:
 
     def _next_batch(self) -> None:
         self.batches += 1
-        self._tick(self.batches)
+        self._set_rate(self.batches)
 
-    def _tick(self, tick: int) -> None:
+    def _set_rate(self, tick: int) -> None:
         self.rate, decay = self.optimizer.begin(tick)
         self.learner.optimizer = self.optimizer.optimizer
         set_rate(self.learner.optimizer, self.rate, decay)

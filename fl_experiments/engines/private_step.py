@@ -9,7 +9,7 @@ from fl_experiments.core.loss import Loss
 from fl_experiments.core.noise import normal_rows
 from fl_experiments.core.objective import Objective
 from fl_experiments.core.requests import LOSS
-from fl_experiments.engines.learner import Learner, Piece, Shares, by_client
+from fl_experiments.engines.learner import Learner, MetricSums, Piece, add_metric, by_client
 from fl_experiments.tasks.losses import Nll
 from fl_experiments.tasks.sequences import Sequences
 from fl_experiments.tasks.task import Task
@@ -17,7 +17,7 @@ from fl_experiments.tasks.task import Task
 CLIPPED = "privacy/clipped"
 
 
-def private_backward(learner: Learner, objective: Objective, pieces: Sequence[Piece]) -> tuple[Shares, Tensor]:
+def private_backward(learner: Learner, objective: Objective, pieces: Sequence[Piece]) -> tuple[MetricSums, Tensor]:
     """Leave each client's noisy gradient in the learner. Gives the diagnostics and the loss's denominator.
 
     Every tensor that trains gets noise, also if no row has reached it or the batch is empty.
@@ -26,27 +26,27 @@ def private_backward(learner: Learner, objective: Objective, pieces: Sequence[Pi
     privacy = learner.constants.privacy
     assert privacy is not None
     weights = learner.weights
-    nothing = torch.zeros_like(privacy.clip)
+    zeros = torch.zeros_like(privacy.clip)
     sums = {number: weights[number].new_zeros(weights[number].shape) for number in learner.trainable()}
-    shares: Shares = {LOSS: (nothing, nothing), CLIPPED: (nothing, nothing)}
+    metric_sums: MetricSums = {LOSS: (zeros, zeros), CLIPPED: (zeros, zeros)}
     for gradients, loss, real in learner.row_gradients(objective, pieces):
         with torch.no_grad():
             scales = _scales(context.task, loss).view(learner.clients, -1).to(context.dtype)
             counts = torch.ones_like(scales) if real is None else real.to(scales.dtype)
             clipped = gradients.add_clipped(sums, scales * counts, privacy.clip)
-            found = {LOSS: (loss.total, loss.denominator), CLIPPED: (clipped, counts), **loss.shares}
-            for name, sides in found.items():
-                top, bottom = ((side.reshape(counts.shape) * counts).sum(1) for side in sides)
-                before = shares.get(name, (nothing, nothing))
-                shares[name] = before[0] + top, before[1] + bottom
+            by_row = {LOSS: (loss.total, loss.denominator), CLIPPED: (clipped, counts), **loss.shares}
+            for name, sides in by_row.items():
+                numerator, denominator = ((side.reshape(counts.shape) * counts).sum(1) for side in sides)
+                add_metric(metric_sums, name, numerator, denominator)
 
     sizes = [total[0].numel() for total in sums.values()]
     noise = normal_rows(privacy.generators, sum(sizes), context.device, torch.float32, learner.pools_ranks)
-    parts = noise.split(sizes, 1)
-    for total, part in zip(totals := learner.pooled(list(sums.values())), parts, strict=True):
-        total.addcmul_(part.view_as(total), by_client(privacy.deviation, total)).div_(by_client(privacy.divisor, total))
+    totals = learner.pooled(list(sums.values()))
+    for total, part in zip(totals, noise.split(sizes, 1), strict=True):
+        total.addcmul_(part.view_as(total), by_client(privacy.deviation, total))
+        total.div_(by_client(privacy.divisor, total))
     learner.set_gradients(dict(zip(sums, totals, strict=True)))
-    return shares, shares[LOSS][1]
+    return metric_sums, metric_sums[LOSS][1]
 
 
 def _scales(task: Task, loss: Loss) -> Tensor:

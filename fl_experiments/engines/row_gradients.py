@@ -42,7 +42,7 @@ class Convolution:
         return values.view(len(x), self.groups, -1, x.shape[3] * math.prod(kernel))
 
     def grouped(self, x: Tensor, axes: int) -> Tensor:
-        """As rows × groups × images of a row × channels of a group × space, which has so many axes."""
+        """As rows × groups × images of a row × channels of a group × space, which has `axes` axes."""
         channels, *space = x.shape[-1 - axes :]
         return x.reshape(len(x), -1, self.groups, channels // self.groups, *space).transpose(1, 2)
 
@@ -69,7 +69,9 @@ class _Use:
 
     def factors(self, gradient: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """Two tensors of rows × groups × places × values. A row's gradient is firstᵀ · second."""
-        gradient, x, rows = gradient.to(dtype), self.input.to(dtype), len(gradient)
+        gradient = gradient.to(dtype)
+        x = self.input.to(dtype)
+        rows = len(gradient)
         if self.convolution is None:
             return gradient.reshape(rows, 1, -1, self.shape[0]), x.reshape(rows, 1, -1, self.shape[1])
         by_place = self.convolution.grouped(gradient, len(self.shape) - 2).movedim(3, -1).flatten(2, -2)
@@ -77,7 +79,7 @@ class _Use:
 
 
 class RowGradients:
-    """Call `copies` and `tapped` during a forward pass, then `backward`, then `add_clipped`.
+    """Call `copies` and `tap` during a forward pass, then `backward`, then `add_clipped`.
 
     Every tensor has a leading axis of rows: the first client's, then the second's. Weights go by their number.
     """
@@ -93,10 +95,11 @@ class RowGradients:
 
     def copies(self, number: int, values: Tensor) -> Tensor:
         """Watch a weight's copies, one for each row. The pass must use the result in their place."""
-        self._copies.append((number, values := values.detach().requires_grad_()))
+        values = values.detach().requires_grad_()
+        self._copies.append((number, values))
         return values
 
-    def tapped(self, number: int, shape: torch.Size, convolution: Convolution | None, x: Tensor, y: Tensor) -> Tensor:
+    def tap(self, number: int, shape: torch.Size, convolution: Convolution | None, x: Tensor, y: Tensor) -> Tensor:
         """Watch a layer with a weight of this shape that made `y` from `x`. The pass must go on with the result."""
         probe = y.new_zeros(()).expand_as(y).requires_grad_()
         self._uses.append(_Use(number, shape, convolution, x.detach(), probe))
@@ -105,17 +108,18 @@ class RowGradients:
     def backward(self, losses: Tensor, unwatched: Sequence[Tensor] = ()) -> None:
         """Take the gradients of the rows' losses. Raises RuntimeError if these depend on an `unwatched` tensor."""
         leaves = [*(values for _, values in self._copies), *(use.probe for use in self._uses), *unwatched]
-        found = iter(torch.autograd.grad(losses.sum(), leaves, allow_unused=True))
+        remaining = iter(torch.autograd.grad(losses.sum(), leaves, allow_unused=True))
         for number, _ in self._copies:
-            if (gradient := next(found)) is not None:
+            if (gradient := next(remaining)) is not None:
                 self._add(number, gradient.to_dense())
-        reached = [(use, gradient) for use in self._uses if (gradient := next(found)) is not None]
-        if any(gradient is not None for gradient in found):
+        reached = [(use, gradient) for use in self._uses if (gradient := next(remaining)) is not None]
+        if any(gradient is not None for gradient in remaining):
             raise RuntimeError("A weight was used in a way that gives no gradient for each row.")
         numbers = [use.number for use, _ in reached]
         for use, gradient in reached:
             left, right = use.factors(gradient, self.dtype)
-            if left.shape[1:3] == (1, 1) and numbers.count(use.number) == 1 and use.number not in self.whole:
+            is_only_use = numbers.count(use.number) == 1 and use.number not in self.whole
+            if is_only_use and left.shape[1:3] == (1, 1):
                 self.factored[use.number] = left[:, 0, 0], right[:, 0, 0]
             else:
                 self._add(use.number, left.mT @ right)

@@ -13,50 +13,55 @@ from torch import Tensor
 from fl_experiments.core.objective import Objective, Step, loss_of
 from fl_experiments.core.requests import LOSS, Fit
 from fl_experiments.engines.gradients import clip, correct, statistics
-from fl_experiments.engines.learner import STEPS, Learner, Piece, Shares, assign, by_client
+from fl_experiments.engines.learner import STEPS, Learner, MetricSums, Piece, add_metric, assign, by_client
 from fl_experiments.engines.private_step import private_backward
 from fl_experiments.errors import InputError
 
-Outcome = tuple[Shares, Tensor]
+Outcome = tuple[MetricSums, Tensor]
 """A backward pass's diagnostics, and the denominator of each client's loss."""
 Backward = Callable[[Sequence[Piece]], Outcome]
 
 
-def step(learner: Learner, request: Fit, pieces: Sequence[Piece]) -> Shares:
+def step(learner: Learner, request: Fit, pieces: Sequence[Piece]) -> MetricSums:
     """Take one step of the request on these pieces of a batch, and give its loss and diagnostics for each client."""
     context = learner.context
     constants = learner.constants
     work = request.work
     # Whether a private step is skipped would depend on its rows, so it never is.
     may_skip = request.privacy is None and (request.objective.may_skip or context.task.may_skip)
-    before = [tensor.detach().clone() for tensor in (*learner.buffers, *learner.variables.values())] if may_skip else []
+    if may_skip:
+        before = [tensor.detach().clone() for tensor in (*learner.buffers, *learner.variables.values())]
+
     backward: Backward = partial(_backward, learner, request.objective, may_skip=may_skip)
     if request.privacy:
         backward = partial(private_backward, learner, request.objective)
-    shares, denominator = backward(pieces) if request.gradient is None else _by_rule(learner, request, pieces, backward)
+    if request.gradient is None:
+        metric_sums, denominator = backward(pieces)
+    else:
+        metric_sums, denominator = _backward_by_rule(learner, request, pieces, backward)
     if context.task.spec.sequential:
-        learner.watch.look(learner, *shares[LOSS])
+        learner.watch.check(learner, *metric_sums[LOSS])
 
-    live = denominator > 0 if may_skip else None
+    live = denominator > 0 if may_skip else None  # the clients whose batch has a row that counts
     corrected = bool(constants.anchor or constants.shift)
     if corrected or work.clip_norm or work.clip_value or context.gradient_statistics or context.layer_norms:
         with torch.no_grad():
             gradients = learner.gradients(fill=corrected)
             correct(gradients, learner.weights, constants)
             clip(list(gradients.values()), work)
-            for name, (top, bottom) in statistics(context, gradients).items():
-                shares[name] = (top, bottom) if live is None else (top * live, bottom * live)
+            for name, (total, count) in statistics(context, gradients).items():
+                metric_sums[name] = (total, count) if live is None else (total * live, count * live)
     learner.update(live)
     if live is not None:
         restore_idle([*learner.buffers, *learner.variables.values()], before, live)
-        shares[STEPS] = live, torch.ones_like(live)
-    return shares
+        metric_sums[STEPS] = live, torch.ones_like(live)
+    return metric_sums
 
 
 def _backward(learner: Learner, objective: Objective, pieces: Sequence[Piece], may_skip: bool) -> Outcome:
     """Leave the gradient of each client's mean loss in the learner."""
     context = learner.context
-    shares = Shares()
+    metric_sums: MetricSums = {}
     averaged = context.task.criterion.reduction != "sum"
     at_once = averaged and len(pieces) == 1 and not learner.pools_ranks  # dividing the loss spares a pass
     for piece in pieces:
@@ -67,26 +72,25 @@ def _backward(learner: Learner, objective: Objective, pieces: Sequence[Piece], m
             denominator = view.sum_by_client(loss.denominator)
             divisor = denominator.where(denominator > 0, 1) if may_skip else denominator
             total.backward(divisor.reciprocal().to(total.dtype) if at_once else torch.ones_like(total))
-        found = {LOSS: (total.detach(), denominator)}
-        for name, (top, bottom) in loss.shares.items():
-            found[name] = view.sum_by_client(top.detach()), view.sum_by_client(bottom)
-        for name, (top, bottom) in found.items():
-            shares[name] = (top + shares[name][0], bottom + shares[name][1]) if name in shares else (top, bottom)
+        add_metric(metric_sums, LOSS, total.detach(), denominator)
+        for name, (values, counts) in loss.shares.items():
+            add_metric(metric_sums, name, view.sum_by_client(values.detach()), view.sum_by_client(counts))
 
-    [denominator] = learner.pooled([shares[LOSS][1]])
+    [denominator] = learner.pooled([metric_sums[LOSS][1]])
     if averaged and not at_once:
         of_variables = [each.grad for each in learner.variables.values() if each.grad is not None]
         for gradient in (*learner.gradients(fill=False).values(), *of_variables):
             gradient.div_(by_client(denominator.where(denominator > 0, 1), gradient))
-    return shares, denominator
+    return metric_sums, denominator
 
 
-def _by_rule(learner: Learner, request: Fit, pieces: Sequence[Piece], backward: Backward) -> Outcome:
+def _backward_by_rule(learner: Learner, request: Fit, pieces: Sequence[Piece], backward: Backward) -> Outcome:
     """Leave the gradient that the request's rule gives. Each gradient that the rule asks for comes from `backward`."""
-    segments, before = learner.context.layout.weights, learner.save_state()
+    segments = learner.context.layout.weights
+    before = learner.save_state()
     weights = segments.join(learner.weights, learner.clients)
     passes: list[tuple[Outcome, Any]] = []  # each call's outcome, and the learner's state after it
-    reached: set[int] = set()
+    reached: set[int] = set()  # the tensors that got a gradient in some pass
     rewinds: dict[int, Callable[[], object]] = {}  # by batch, to the random draws of the first pass over it
 
     def gradient_at(point: Tensor, batch: int) -> Tensor:
@@ -97,25 +101,30 @@ def _by_rule(learner: Learner, request: Fit, pieces: Sequence[Piece], backward: 
             )
         learner.load_state(before)
         assign(learner.weights, segments.split(point.expand_as(weights)))
-        own = [_one_batch(piece, batch, request.batches_per_step, learner.clients) for piece in pieces]
+        batch_pieces = [_one_batch(piece, batch, request.batches_per_step, learner.clients) for piece in pieces]
         back_to_now = learner.mark_draws()
-        if is_repeat := batch in rewinds:
+        is_repeat = batch in rewinds
+        if is_repeat:
             rewinds[batch]()
         with torch.enable_grad():
-            passes.append((backward(own), learner.save_state()))
+            outcome = backward(batch_pieces)
+        passes.append((outcome, learner.save_state()))
         if is_repeat:
             back_to_now()
         rewinds.setdefault(batch, back_to_now)
-        reached.update(found := learner.gradients(fill=False))
-        parts = [found[n] if n in found else torch.zeros_like(tensor) for n, tensor in enumerate(learner.weights)]
+        gradients = learner.gradients(fill=False)
+        reached.update(gradients)
+        parts = [
+            gradients[n] if n in gradients else torch.zeros_like(tensor) for n, tensor in enumerate(learner.weights)
+        ]
         flat = segments.join(parts, learner.clients)
         learner.set_gradients({})
         return flat
 
     with torch.no_grad():
         view = Step(weights, gradient_at, learner.constants.named, learner.variables)
-        ruled = request.gradient(view)  # type: ignore[misc]
-        if not isinstance(ruled, Tensor) or ruled.shape != weights.shape:
+        gradient = request.gradient(view)  # type: ignore[misc]
+        if not isinstance(gradient, Tensor) or gradient.shape != weights.shape:
             raise InputError(
                 f"A gradient rule must return a tensor of the shape {list(weights.shape)}, as step.weights. "
                 "A step may hold only some of the clients, so give it their tensors through Objective.tensors."
@@ -126,7 +135,7 @@ def _by_rule(learner: Learner, request: Fit, pieces: Sequence[Piece], backward: 
     assign(learner.weights, segments.split(weights))
     learner.load_state(state)
     # As in an ordinary step, a tensor that has no gradient is spared momentum and weight decay.
-    learner.set_gradients({n: part for n, part in enumerate(segments.split(ruled)) if n in reached or part.any()})
+    learner.set_gradients({n: part for n, part in enumerate(segments.split(gradient)) if n in reached or part.any()})
     return outcome
 
 

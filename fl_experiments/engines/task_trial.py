@@ -45,8 +45,10 @@ def with_other_neighbours(task: Task, raw: Batch, row: int) -> Batch:
             changed[name] = 1 - column  # a probability stays one
         elif name == "key":
             changed[name] = ~column
-        elif name == "y" or (name == "x" and task.spec.vocabulary):
-            changed[name] = (column + 1) % (task.spec.outputs if name == "y" else task.spec.vocabulary)
+        elif name == "y":
+            changed[name] = (column + 1) % task.spec.outputs
+        elif name == "x" and task.spec.vocabulary:
+            changed[name] = (column + 1) % task.spec.vocabulary
         changed[name][row] = column[row]
     return changed
 
@@ -55,12 +57,13 @@ def are_close(first: list[Tensor], second: list[Tensor]) -> bool:
     """Whether two lists of tensors are equal to rounding."""
     if [each.shape for each in first] != [each.shape for each in second]:
         return False
-    return all(
-        torch.allclose(ours, theirs, rtol=1e-4, atol=1e-6, equal_nan=True)
-        if ours.is_floating_point()
-        else torch.equal(ours, theirs)
-        for ours, theirs in zip(first, second, strict=True)
-    )
+    return all(map(_is_close, first, second))
+
+
+def _is_close(first: Tensor, second: Tensor) -> bool:
+    if first.is_floating_point():
+        return torch.allclose(first, second, rtol=1e-4, atol=1e-6, equal_nan=True)
+    return torch.equal(first, second)
 
 
 def require_repeatable(context: TrainingContext, raw: Batch) -> None:
@@ -97,7 +100,7 @@ def require_augmentation_used(context: TrainingContext, raw: Batch) -> None:
 
 
 def require_rows_prepared_apart(context: TrainingContext, raw: Batch) -> None:
-    """For DP-SGD, which hands `prepare` one row at a time. Mixup would then silently do nothing."""
+    """Refuse a `prepare` that mixes rows. DP-SGD hands it one at a time, so the mixing would silently do nothing."""
     task = context.task
 
     def first_row(batch: Batch, attempt: int) -> list[Tensor]:

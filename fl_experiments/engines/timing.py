@@ -18,12 +18,12 @@ log = logging.getLogger(__name__)
 
 STEPS = 3
 TRIALS = 2
-"""After a first one, in which the libraries load and choose their kernels."""
+"""The timed fits. They follow a first one, in which the libraries load and choose their kernels."""
 MOST_CLIENTS = 32
 MARGIN = 1.1
 """The loop engine must be this much faster, since it cannot merge a sweep's jobs."""
 _verdicts: dict[str, bool] = {}
-"""So that a sweep's jobs are timed once, and choose alike."""
+"""Cached for the process, so that a sweep's jobs are timed once, and choose alike."""
 
 
 def stacking_is_faster(context: TrainingContext, workload: Workload, stacked: Engine, loop: Engine) -> bool:
@@ -33,8 +33,8 @@ def stacking_is_faster(context: TrainingContext, workload: Workload, stacked: En
     key = repr((context.device, context.dtype, context.bfloat16, torch.get_deterministic_debug_mode(), sizes, clients))
     if key not in _verdicts:
         try:
-            together = _seconds_for_each(context, workload, stacked, clients)
-            alone = _seconds_for_each(context, workload, loop, 2)
+            together = _seconds_per_client(context, workload, stacked, clients)
+            alone = _seconds_per_client(context, workload, loop, 2)
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
@@ -44,13 +44,16 @@ def stacking_is_faster(context: TrainingContext, workload: Workload, stacked: En
     return _verdicts[key]
 
 
-def finished_at(device: torch.device) -> float:
+def _finished_at(device: torch.device) -> float:
     """The time at which the device has done all that it was given."""
-    torch.get_device_module(device).synchronize(*[device] * (device.type == "cuda"))
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    else:
+        torch.get_device_module(device).synchronize()
     return time.perf_counter()
 
 
-def _seconds_for_each(context: TrainingContext, workload: Workload, engine: Engine, clients: int) -> float:
+def _seconds_per_client(context: TrainingContext, workload: Workload, engine: Engine, clients: int) -> float:
     """The seconds of a step, divided by its clients."""
     start = context.layout.read().for_clients(clients)
     zeros = np.zeros(clients)
@@ -71,5 +74,5 @@ def _seconds_for_each(context: TrainingContext, workload: Workload, engine: Engi
     with left_unchanged(context.module):
         for _ in range(1 + TRIALS):
             engine.fit(request)
-            times.append(finished_at(context.device))
+            times.append(_finished_at(context.device))
     return float(np.diff(times).min()) / STEPS / clients

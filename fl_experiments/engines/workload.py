@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,6 +18,15 @@ from fl_experiments.models.structure import tensors_in
 from fl_experiments.tasks.context import TrainingContext
 
 
+class LayerCost(NamedTuple):
+    """What a convolution or a linear layer computes in a forward pass."""
+
+    products: int = 0
+    """Its multiply-adds for the whole batch."""
+    outputs: int = 0
+    """Its output values for one row."""
+
+
 @dataclass(frozen=True, eq=False)
 class Workload:
     """What one client's step is like, and how many rows the run will train on."""
@@ -27,8 +36,8 @@ class Workload:
     """The numbers of about one batch of training rows."""
     products: int
     """The multiply-adds of its forward pass."""
-    layers: Mapping[str, tuple[int, int]]
-    """By the name of a convolution's or linear layer's weight: its multiply-adds, and its outputs for a row."""
+    layers: Mapping[str, LayerCost]
+    """By the name of the layer's weight."""
     row_bytes: int
     """The bytes of one row's activations."""
     footprint: int
@@ -36,7 +45,7 @@ class Workload:
     recurrent_products: int = 0
     """The multiply-adds in LSTMs and GRUs."""
     frozen_products: int = 0
-    """Those with frozen weights."""
+    """The multiply-adds with frozen weights."""
     frozen_bytes: int = 0
     """The bytes of the frozen weights that take part in products."""
     is_private: bool = False
@@ -54,6 +63,10 @@ class Workload:
     verdicts: dict[str, bool] = field(default_factory=dict)
     """What trials have found. On an accelerator they are stored with the run, and a resumed one does not try again."""
 
+    def cost_of(self, name: str) -> LayerCost:
+        """The cost of the layer whose weight has this name. It is zero for any other tensor."""
+        return self.layers.get(name, LayerCost())
+
 
 class ProductCounter(TorchFunctionMode):
     """Counts the products with a weight, whether a layer makes them or a function."""
@@ -66,10 +79,10 @@ class ProductCounter(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
-        if func in (F.linear, F.conv1d, F.conv2d, F.conv3d, F.conv_transpose2d, torch.addmm):
-            weight = args[2].T if func is torch.addmm and len(args) > 2 else args[1] if len(args) > 1 else None
-            if weight is not None:
-                self._count(weight, result.numel() // len(weight), key=args[2] if func is torch.addmm else weight)
+        if func in (F.linear, F.conv1d, F.conv2d, F.conv3d, F.conv_transpose2d) and len(args) > 1:
+            self._count(args[1], result.numel() // len(args[1]))
+        elif func is torch.addmm and len(args) > 2:  # its matrix is inputs × outputs
+            self._count(args[2], result.numel() // args[2].shape[1], output_axis=1)
         elif func is F.multi_head_attention_forward:
             for weight in (args[5], args[11]):  # the projections before and after
                 if weight is not None:
@@ -77,13 +90,14 @@ class ProductCounter(TorchFunctionMode):
         elif func in RECURRENT:
             weights = [each for each in tensors_in(args) if isinstance(each, nn.Parameter) and each.dim() == 2]
             products = sum(self._count(weight, args[0][..., 0].numel()) for weight in weights)
-            self.recurrent += products * (func in (torch.lstm, torch.gru))
+            if func in (torch.lstm, torch.gru):
+                self.recurrent += products
         return result
 
-    def _count(self, weight: Tensor, uses: int, key: Tensor | None = None) -> int:
-        """Note that a weight is used so many times. Gives the multiply-adds."""
-        self.products[id(weight if key is None else key)] += uses * weight.numel()
-        self.outputs[id(weight if key is None else key)] += uses * len(weight)
+    def _count(self, weight: Tensor, uses: int, output_axis: int = 0) -> int:
+        """Note that a weight is used `uses` times. Gives the multiply-adds."""
+        self.products[id(weight)] += uses * weight.numel()
+        self.outputs[id(weight)] += uses * weight.shape[output_axis]
         return uses * weight.numel()
 
 
@@ -109,20 +123,20 @@ def measure_workload(context: TrainingContext, rows: Rows, sample: np.ndarray) -
         for hook in hooks:
             hook.remove()
     layers = {
-        name: (len(sample) * (counter.products[id(weight)] // 2), counter.outputs[id(weight)] // 2)
+        name: LayerCost(len(sample) * (counter.products[id(weight)] // 2), counter.outputs[id(weight)] // 2)
         for name, weight in context.module.named_parameters()
     }
     row_bytes = max(activations, counter.outputs.total(), 2) // 2 * context.dtype.itemsize
     footprint = context.layout.weights.size * context.dtype.itemsize + len(sample) * row_bytes
-    frozen = {name: weight for name, weight in context.layout.frozen.items() if layers[name][0]}
+    frozen = {name: weight for name, weight in context.layout.frozen.items() if layers[name].products}
     return Workload(
-        rows,
-        sample,
-        len(sample) * (counter.products.total() // 2),
-        layers,
-        row_bytes,
-        footprint,
+        rows=rows,
+        sample=sample,
+        products=len(sample) * (counter.products.total() // 2),
+        layers=layers,
+        row_bytes=row_bytes,
+        footprint=footprint,
         recurrent_products=len(sample) * (counter.recurrent // 2),
-        frozen_products=sum(layers[name][0] for name in frozen),
+        frozen_products=sum(layers[name].products for name in frozen),
         frozen_bytes=sum(weight.nbytes for weight in frozen.values()),
     )

@@ -23,7 +23,9 @@ def use_the_standin():
     global is_standin, standin
     from tests.devices import standin  # late, since an older torch cannot import it
 
-    is_standin, device, memory = True, standin.install(), standin.memory
+    is_standin = True
+    device = standin.install()
+    memory = standin.memory
 
     def chosen(index=None, threads=None, dtype="float32", deterministic=None):
         return machine.Machine(device, threads, dtype, deterministic)
@@ -106,8 +108,11 @@ def memory_limit(size):
     gc.freeze()  # so that the next collection is quick
     forget_budgets()
     if is_standin:
-        memory, capacity, held = standin.memory, standin.memory.capacity, standin.memory.used
-        memory.capacity, memory.peak = held + size, held
+        memory = standin.memory
+        capacity = memory.capacity
+        held = memory.used
+        memory.capacity = held + size
+        memory.peak = held
         try:
             yield lambda: memory.peak - held
         finally:
@@ -117,8 +122,10 @@ def memory_limit(size):
     # Torch's allocator enforces the limit, and the package reads it. Other processes keep the rest of the GPU.
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
-    held, limit = torch.cuda.memory_allocated(), torch.cuda.memory_reserved() + size
-    ask, total = torch.cuda.mem_get_info, torch.cuda.mem_get_info()[1]
+    held = torch.cuda.memory_allocated()
+    limit = torch.cuda.memory_reserved() + size
+    ask = torch.cuda.mem_get_info
+    _, total = ask()
     torch.cuda.set_per_process_memory_fraction(limit / total)
     torch.cuda.mem_get_info = lambda device=None: (limit - torch.cuda.memory_reserved(), limit)
     try:
@@ -133,8 +140,10 @@ def memory_limit(size):
 def without_tf32():
     """As a user would switch it off: by `fp32_precision`, where torch has that."""
     cudnn = torch.backends.cudnn
-    is_new = hasattr(cudnn, "conv")
-    holder, name, value = (cudnn.conv, "fp32_precision", "ieee") if is_new else (cudnn, "allow_tf32", False)
+    if hasattr(cudnn, "conv"):
+        holder, name, value = cudnn.conv, "fp32_precision", "ieee"
+    else:
+        holder, name, value = cudnn, "allow_tf32", False
     before = getattr(holder, name)
     setattr(holder, name, value)
     try:

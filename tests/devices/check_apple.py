@@ -38,10 +38,12 @@ def test_normal_draws_are_the_cpus():
 @pytest.mark.parametrize(
     "overrides", ["algo=fixmatch algo.threshold=0.3 model.norm=batch", "algo=ditto privacy=local eval.finetune_steps=1"]
 )
-def test_training_needs_neither(overrides):
-    settings, data = f"device.dtype=float32 model.hidden=[4] data.public=true {overrides}", clients_of([23, 16])
+def test_the_proof_and_training_need_neither(overrides, real_proof):
+    settings = f"device.dtype=float32 model.hidden=[4] data.public=true {overrides}"
+    data = clients_of([23, 16])
     on_cpu = {"_target_": "fl_experiments.engines.machine.cpu"}
-    ours, reference = trained(settings, 1, data=data), trained(settings, 1, data=data, device=on_cpu)
+    ours = trained(settings, 1, data=data)
+    reference = trained(settings, 1, data=data, device=on_cpu)
     assert ours.setup.engine.name == "stacked"
     torch.testing.assert_close(ours.model.weights.cpu(), reference.model.weights)
     assert ours.evaluate(1).metrics["test/loss"] == pytest.approx(reference.evaluate(1).metrics["test/loss"], abs=1e-4)

@@ -25,7 +25,8 @@ class Bins(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.table, self.output = nn.Embedding(4, 2), nn.Linear(2, 3)
+        self.table = nn.Embedding(4, 2)
+        self.output = nn.Linear(2, 3)
 
     def forward(self, x):
         return self.output(self.table((4 * x.sigmoid()).long().repeat(1, 100)).mean(1))
@@ -49,7 +50,7 @@ def test_the_proof_of_stacking_sends_no_bad_index_to_the_device():
     assert trained("local.steps=1", 1, Bins(), clients_of([9, 9])).setup.engine.name == "stacked"
 
 
-def test_nor_does_the_trial_of_a_loss():
+def test_the_trial_of_a_loss_sends_no_bad_index_to_the_device():
     """It gives one client weights of NaN."""
 
     def by_confidence(view):
@@ -83,7 +84,7 @@ def test_rounding_does_not_keep_a_rule_from_being_stacked_and_the_verdict_is_sto
     assert "one client at a time" not in (tmp_path / "run.log").read_text()
 
 
-def test_a_rule_that_mixes_clients_is_still_found_in_float32():
+def test_a_rule_that_mixes_clients_is_still_found_in_float32(real_proof):
     made = trainer(FLOAT32, small_cnn(), IMAGES)
     clients = made.clients(made.setup.federation.trainable, "test", 1)
 
@@ -94,8 +95,9 @@ def test_a_rule_that_mixes_clients_is_still_found_in_float32():
     assert "would mix the clients" in clients.fit(made.model.weights, gradient=mixing).path
 
 
-@pytest.mark.parametrize(("model", "data"), [(Bins(), clients_of([20])), (small_cnn(), IMAGES)], ids=["table", "cnn"])
-def test_training_repeats_whatever_the_caller_has_set(model, data, monkeypatch):
+@pytest.mark.parametrize(("make", "data"), [(Bins, clients_of([20])), (small_cnn, IMAGES)], ids=["table", "cnn"])
+def test_training_repeats_whatever_the_caller_has_set(make, data, monkeypatch):
+    model = make()
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
     before = numerics.Switches.now()
 
@@ -105,7 +107,8 @@ def test_training_repeats_whatever_the_caller_has_set(model, data, monkeypatch):
         return torch.equal(first.model.weights, second.model.weights)
 
     assert repeats("optimizer.lr=100")
-    assert not accelerator.is_standin or not repeats("optimizer.lr=100 device.deterministic=false")
+    if accelerator.is_standin:  # a real GPU may repeat by chance
+        assert not repeats("optimizer.lr=100 device.deterministic=false")
     assert numerics.Switches.now() == before
 
 
@@ -161,7 +164,8 @@ class Packing(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.recurrent, self.output = nn.RNN(2, 3), nn.Linear(3, 3)
+        self.recurrent = nn.RNN(2, 3)
+        self.output = nn.Linear(3, 3)
 
     def forward(self, x, lengths):
         steps, _ = pad_packed_sequence(self.recurrent(pack_padded_sequence(x, lengths, enforce_sorted=False))[0])

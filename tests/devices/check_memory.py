@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from fl_experiments import run, sweep
+from fl_experiments.core.transfer import to_device
 from fl_experiments.data.rows import TensorRows
 from fl_experiments.engines import feed
 from fl_experiments.errors import describe
@@ -34,10 +35,8 @@ def test_scoring_frees_each_value_after_its_last_use():
 
 
 def test_a_block_that_does_not_fit_is_halved_and_gives_the_same_model(caplog):
-    whole, made = (
-        trained(f"{WIDE} clients_per_round=16", 1, data=MANY),
-        trainer(f"{WIDE} clients_per_round=16", data=MANY),
-    )
+    whole = trained(f"{WIDE} clients_per_round=16", 1, data=MANY)
+    made = trainer(f"{WIDE} clients_per_round=16", data=MANY)
     with memory_limit(120 << 20), caplog.at_level(logging.WARNING):
         made.advance(1)
     assert made.setup.engine.block < 16 and "Going on with engine.block=8" in caplog.text
@@ -59,15 +58,21 @@ def test_one_client_that_does_not_fit_gets_advice():
 
 
 def test_a_resume_may_lower_the_block(tmp_path):
-    run(f"device={DEVICE}", "rounds=1", "model=linear", folder=tmp_path / "run", quiet=True)
-    resumed = run(f"resume={tmp_path / 'run'}", "rounds=2", "engine.block=3", quiet=True)
+    given = {"data": clients_of([10] * 5), "quiet": True}
+    run(f"device={DEVICE}", "rounds=1", "model=linear", folder=tmp_path / "run", **given)
+    resumed = run(f"resume={tmp_path / 'run'}", "rounds=2", "engine.block=3", **given)
     assert "only to rounding" in (resumed.folder / "run.log").read_text()
     assert result_of(resumed.folder)["block"] == 3
 
 
 def test_only_the_main_thread_touches_the_device(monkeypatch):
-    threads, upload = set(), feed.to_device
-    monkeypatch.setattr(feed, "to_device", lambda *given: threads.add(threading.current_thread()) or upload(*given))
+    threads = set()
+
+    def noting_the_thread(*arguments):
+        threads.add(threading.current_thread())
+        return to_device(*arguments)
+
+    monkeypatch.setattr(feed, "to_device", noting_the_thread)
     made = trainer("model=linear", data=clients_of([9, 14]))
     monkeypatch.setattr(TensorRows, "lazy", True)
     made.advance(1)

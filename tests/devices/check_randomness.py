@@ -13,14 +13,14 @@ from tests.helpers import DEVICE, clients_of, trainer
 @pytest.mark.parametrize("is_first_run", [True, False])
 def test_a_run_leaves_the_callers_generator_as_it_was(is_first_run, tmp_path, monkeypatch):
     device = machine.cuda().device
-    monkeypatch.setattr(randomness, "_states_at_first_use", {}, raising=False)
+    monkeypatch.setattr(randomness, "_states_at_first_use", {})
     if not is_first_run:
         randomness.seed_torch(1, device)
     torch.manual_seed(5)
     expected = torch.rand(3, device=device)
     torch.manual_seed(5)
     settings = f"device={DEVICE} engine=loop model.dropout=0.5 rounds=1 clients_per_round=1 local.steps=1"
-    run(*settings.split(), folder=tmp_path, quiet=True)
+    run(*settings.split(), data=clients_of([10, 10]), folder=tmp_path, quiet=True)
     assert torch.equal(torch.rand(3, device=device), expected)
 
 

@@ -58,7 +58,8 @@ def test_client_state_fills_a_quarter_of_the_device_and_then_the_host_and_the_di
     values = torch.arange(12.0, device=device)[:, None].expand(12, 1 << 20)  # 4 MiB each
     ids = np.arange(12)
     with memory_limit(130 << 20):
-        first, second = ClientState(10 << 20), ClientState(0)
+        first = ClientState(10 << 20)
+        second = ClientState(0)
         first.folder.move_to(tmp_path / checkpoints.SHARDS)
         with counting() as counts:
             first.store("a", ids[:6], values[:6])
@@ -70,18 +71,22 @@ def test_client_state_fills_a_quarter_of_the_device_and_then_the_host_and_the_di
         first.commit()
         assert 28 << 20 <= Kept.used <= 32 << 20
         assert torch.equal(first.recall("a", ids, values[0]), values)
-        (path := tmp_path / checkpoints.LATEST).parent.mkdir(exist_ok=True)
+        path = tmp_path / checkpoints.LATEST
+        path.parent.mkdir(exist_ok=True)
         path.write_bytes(checkpoints.encode({"state": first.state()}, tmp_path))
         del first, second
         assert Kept.used == 0
-    (again := ClientState()).restore(checkpoints.read(path)["state"])
+    again = ClientState()
+    again.restore(checkpoints.read(path)["state"])
     assert torch.equal(again.recall("a", ids, values[0]), values)
 
 
 def test_client_state_gives_way_to_training(monkeypatch):
-    settings = "algo=scaffold model=linear", 2, None, clients_of([9, 9])
-    whole, made = trained(*settings), trained(settings[0], 1, *settings[2:])
-    engine, block = made.setup.engine, made.setup.engine.block
+    data = clients_of([9, 9])
+    whole = trained("algo=scaffold model=linear", 2, data=data)
+    made = trained("algo=scaffold model=linear", 1, data=data)
+    engine = made.setup.engine
+    block = engine.block
     fit = engine.fit
 
     def crowded(request):
@@ -117,8 +122,14 @@ def test_noise_is_normal_keyed_and_leaves_the_global_generator_alone(device):
 @pytest.mark.parametrize("privacy", ["example", "central", "local"])
 def test_large_noise_is_drawn_on_the_device_at_its_deviation(privacy, monkeypatch):
     """With one client, one step on all of its 4 rows, and a rate of 1, the update is little but the noise."""
-    drawn_on, draw = set(), torch.Tensor.normal_
-    monkeypatch.setattr(torch.Tensor, "normal_", lambda x, **named: drawn_on.add(x.device) or draw(x, **named))
+    drawn_on = set()
+    draw = torch.Tensor.normal_
+
+    def noting_the_device(x, **named):
+        drawn_on.add(x.device)
+        return draw(x, **named)
+
+    monkeypatch.setattr(torch.Tensor, "normal_", noting_the_device)
     settings = f"privacy={privacy} privacy.noise=100 privacy.clip=0.01 optimizer.lr=1 model.hidden=[600] {ALL_TRAIN}"
     made = trainer(f"{settings} engine=loop", data=clients_of([4]))
     before = made.model.weights

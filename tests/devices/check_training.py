@@ -7,14 +7,13 @@ import zlib
 import pytest
 import torch
 from safetensors.torch import load_file
-from torch import nn
 
 from fl_experiments import load_model, run
 from fl_experiments.app.run.build import PythonParts, build
 from fl_experiments.records import checkpoints
 from tests.devices import accelerator
 from tests.devices.accelerator import memory_limit, without_tf32
-from tests.engines.test_calls import Encoder, Packing
+from tests.engines.modules import Branching, Encoder, Packing
 from tests.helpers import COMPOSER, DEVICE, NEED_LORA, LoraNet, clients_of, job, metrics_of
 
 SMALL = "device.threads=1 data.val_fraction=0.2 data.test_fraction=0.2 local.batch_size=4"
@@ -63,7 +62,8 @@ def assert_agrees_and_resumes(overrides, folder, model=None, data=None, toleranc
     """Two rounds on the CPU, two on the device, and the second again from a checkpoint. Gives the device's trainer."""
     given = PythonParts(model, data)
     small = f"device.dtype={dtype} {SMALL}"
-    tolerance = tolerance if dtype == "float64" else FLOAT32_TOLERANCE
+    if dtype == "float32":
+        tolerance = FLOAT32_TOLERANCE
     on_device = job(f"device={DEVICE} {small} {overrides}").config
     reference = build(on_device | {"device": job(f"device=cpu {small}").config["device"]}, given)[0]
     reference.trainer.advance(1)
@@ -72,7 +72,8 @@ def assert_agrees_and_resumes(overrides, folder, model=None, data=None, toleranc
     with memory_limit(MEMORY):
         whole, fixed = build(on_device, given)
         whole.trainer.advance(1)
-        (path := folder / checkpoints.LATEST).parent.mkdir()
+        path = folder / checkpoints.LATEST
+        path.parent.mkdir()
         path.write_bytes(checkpoints.encode(whole.trainer.state(), folder))
         found = numbers(whole, 2)
         resumed = build(on_device, given, fixed, whole.trainer.context.layout.frozen)[0]
@@ -95,17 +96,6 @@ def test_every_algorithm(algo, dtype, tmp_path):
     overrides = f"algo={algo} model.hidden=[5] {OWN_SETTINGS.get(algo, '')}"
     model = LoraNet() if algo in NEED_LORA else None
     assert_agrees_and_resumes(overrides, tmp_path, model, clients_of(SIZES), dtype=dtype)
-
-
-class Branching(nn.Module):
-    """It cannot be traced, so it is stacked through vmap."""
-
-    def __init__(self):
-        super().__init__()
-        self.hidden, self.output = nn.Linear(4, 4), nn.Linear(4, 3)
-
-    def forward(self, x):
-        return self.output(self.hidden(x.flatten(1) if x.dim() > 2 else x).tanh())
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ Without one, `test_standin.py` runs them all on the stand-in, in one other proce
 """
 
 import pytest
+import torch
 
 from fl_experiments.engines import choice, machine, timing
 from tests.devices import accelerator
@@ -15,6 +16,7 @@ def fresh_device(monkeypatch):
     """A check leaves no switch, timing or failed assert to the next. Unless it asks, no timing chooses its engine."""
     monkeypatch.setattr(choice, "FEWEST_TIMED_PRODUCTS", float("inf"))
     with machine.preserve_global_state():
+        torch.manual_seed(0)
         yield
         if accelerator.is_standin:
             accelerator.standin.backend.is_lost = False

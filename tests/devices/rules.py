@@ -1,8 +1,11 @@
 """What CUDA refuses, asserts, rounds and waits for. check_counting.py holds these rules against a real GPU."""
 
+from functools import cache
+
 import torch
 
-aten, HOST = torch.ops.aten, torch.device("cpu")
+aten = torch.ops.aten
+HOST = torch.device("cpu")
 
 # These need a value from the device, or the size of their result depends on one.
 READS = {
@@ -19,8 +22,15 @@ ASSERTING = {
 NEVER_DETERMINISTIC = {aten._adaptive_avg_pool2d_backward, aten.upsample_bicubic2d_backward, aten.median.dim}
 
 
+@cache
+def may_vary(operation):
+    """Whether CUDA's result can differ between two calls, under some of torch's switches."""
+    kinds = NEVER_DETERMINISTIC | {aten.convolution_backward, aten.embedding_dense_backward}
+    return operation in kinds or operation.overloadpacket in kinds
+
+
 def repeats(operation, args):
-    """Whether CUDA would give the same bits again, under torch's present switches. It may refuse the operation."""
+    """Whether an operation that `may_vary` repeats its bits under the present switches. CUDA may also refuse it."""
     level = torch.get_deterministic_debug_mode()
     kind = operation.overloadpacket
     if kind in NEVER_DETERMINISTIC or operation in NEVER_DETERMINISTIC:
@@ -32,7 +42,7 @@ def repeats(operation, args):
         return operation is aten.median.dim  # only its indices may differ
     if kind is aten.convolution_backward:  # a timing may choose another kernel in the next process
         return (level or torch.backends.cudnn.deterministic) and not torch.backends.cudnn.benchmark
-    return level or not (kind is aten.embedding_dense_backward and args[1].numel() > 3072)
+    return level or args[1].numel() <= 3072  # an embedding's gradient, by the number of its indices
 
 
 def takes_tf32(operation, args):
@@ -44,12 +54,14 @@ def takes_tf32(operation, args):
 def require_one_device(operation, args, on_host):
     """CUDA takes from the host only a single number, the source of a copy, or indices into a tensor of its own."""
     kind = operation.overloadpacket
+    if kind is aten.copy_:
+        return
     if kind is aten._pack_padded_sequence:
         if not args[1].is_cpu:
             raise RuntimeError("'lengths' argument should be a 1D CPU int64 tensor")
         return
     allowed = args[1] if kind in INDEXING and not args[0].is_cpu else ()
-    for tensor in on_host if kind is not aten.copy_ else ():
+    for tensor in on_host:
         is_number = tensor.dim() == 0 and not (operation._schema.is_mutable and tensor is args[0])
         if not is_number and not any(tensor is index for index in allowed):
             raise RuntimeError(f"Expected all tensors to be on the same device, but {operation} got one on the CPU.")

@@ -12,6 +12,7 @@ import math
 import weakref
 from contextlib import contextmanager
 from functools import cache, partial
+from typing import NamedTuple
 
 import torch
 from torch.utils._python_dispatch import return_and_correct_aliasing
@@ -21,6 +22,8 @@ from tests.devices import rules
 from tests.devices.rules import HOST, INDEXING, READS, aten
 
 NAME = "standin"
+_DEVICE = torch.device("privateuseone", 0)
+"""The stand-in, under the name that torch has for it until `install`."""
 
 listeners = []
 """Functions that are called with each operation, its results, and whether the host would have waited."""
@@ -36,8 +39,10 @@ class Memory:
         self._sizes = {}
 
     def hold(self, storage):
-        address, size = storage._cdata, storage.nbytes()
-        if (more := size - self._sizes.get(address, 0)) <= 0:
+        address = storage._cdata
+        size = storage.nbytes()
+        more = size - self._sizes.get(address, 0)
+        if more <= 0:
             return
         if self.used + more > self.capacity:
             raise torch.OutOfMemoryError(f"The stand-in is out of memory: {more:,} bytes on top of {self.used:,}.")
@@ -118,7 +123,7 @@ class DeviceTensor(torch.Tensor):
     def __new__(cls, values):
         memory.hold(values.untyped_storage())
         tensor = cls._make_wrapper_subclass(
-            cls, values.shape, values.stride(), values.storage_offset(), dtype=values.dtype, device=f"{NAME}:0"
+            cls, values.shape, values.stride(), values.storage_offset(), dtype=values.dtype, device=_DEVICE
         )
         tensor.contents = values
         return tensor
@@ -174,21 +179,45 @@ _PLAIN = {int, float, bool, type(None)}
 
 
 def _mapped(function, tree):
-    if type(tree) in _PLAIN:
-        return tree
+    """The arguments or results of an operation, with the function of each tensor. It is quicker than `tree_map`."""
     if isinstance(tree, torch.Tensor):
         return function(tree)
-    if isinstance(tree, list | tuple):
-        return type(tree)([_mapped(function, item) for item in tree])
-    return {name: _mapped(function, item) for name, item in tree.items()} if isinstance(tree, dict) else tree
+    if isinstance(tree, (list, tuple)):
+        return type(tree)([item if type(item) in _PLAIN else _mapped(function, item) for item in tree])
+    if isinstance(tree, dict):
+        return {name: _mapped(function, item) for name, item in tree.items()}
+    return tree
+
+
+class _Traits(NamedTuple):
+    """What `_execute` asks about an operation. torch takes long to answer, so it is asked once."""
+
+    kind: object
+    draws: bool
+    is_mutable: bool
+    is_in_place: bool
+    """Whether it changes its first argument's values and nothing about its shape, and returns that."""
+
+
+@cache
+def _traits(operation):
+    schema = operation._schema
+    writes_first = schema.name.endswith("_") and len(schema.returns) == 1 and schema.arguments[0].is_write
+    is_in_place = writes_first and torch.Tag.inplace_view not in operation.tags
+    draws = torch.Tag.nondeterministic_seeded in operation.tags
+    return _Traits(operation.overloadpacket, draws, schema.is_mutable, is_in_place)
 
 
 def _execute(operation, *args, **kwargs):
     """Every operation that touches the device comes here."""
     if backend.is_lost:
         raise RuntimeError(_ASSERT)
-    on_host, on_device = [], []
-    backend.seconds += 1e-3 + (backend.seconds_for_a_group * (args[8] - 1) if operation is _CONVOLUTION else 0)
+    traits = _traits(operation)
+    backend.seconds += 1e-3
+    if operation is _CONVOLUTION:
+        backend.seconds += backend.seconds_for_a_group * (args[8] - 1)
+    on_host = []
+    on_device = []
 
     def unwrapped(tensor):
         if isinstance(tensor, DeviceTensor):
@@ -197,14 +226,17 @@ def _execute(operation, *args, **kwargs):
         on_host.append(tensor)
         return tensor
 
-    plain, named = _mapped(unwrapped, args), _mapped(unwrapped, kwargs)
-    rules.require_one_device(operation, args, on_host)
-    stays = kwargs.get("device") != HOST
+    plain = _mapped(unwrapped, args)
+    named = _mapped(unwrapped, kwargs) if kwargs else {}
+    if on_host or traits.kind is _PACK:
+        rules.require_one_device(operation, args, on_host)
+    stays = True
     if "device" in named:
+        stays = named["device"] != HOST
         named["device"] = HOST
     if _skips_arithmetic and (_is_costly(operation, args, kwargs) or any(tensor.is_meta for tensor in on_device)):
         result = _without_values(operation, plain, named, stays)
-    elif torch.Tag.nondeterministic_seeded in operation.tags:
+    elif traits.draws:
         with backend.drawing():
             result = operation(*plain, **named)
     else:
@@ -214,15 +246,17 @@ def _execute(operation, *args, **kwargs):
         waits = rules.waits(operation, args, kwargs, on_host) and all(tensor.numel() for tensor in on_host + on_device)
         for listener in listeners:
             listener(operation, result, waits)
-    if operation.overloadpacket is aten.copy_:
+    if traits.is_in_place:
         return args[0]
-    if operation.overloadpacket is aten._pack_padded_sequence:  # the sizes of its batches stay on the host
+    if traits.kind is _PACK:  # the sizes of its batches stay on the host
         return DeviceTensor(result[0]), result[1]
-    result = _mapped(DeviceTensor, result) if stays else result
-    return return_and_correct_aliasing(operation, args, kwargs, result) if operation._schema.is_mutable else result
+    if stays:
+        result = _mapped(DeviceTensor, result)
+    return return_and_correct_aliasing(operation, args, kwargs, result) if traits.is_mutable else result
 
 
 _ASSERT = "CUDA error: device-side assert triggered"
+_PACK = aten._pack_padded_sequence
 _CONVOLUTION = aten.convolution.default
 _unrepeated = itertools.count(1)
 _held_back = []
@@ -239,7 +273,7 @@ def _computed(operation, args, kwargs):
             raise RuntimeError(_ASSERT) from error
         raise
     try:
-        if rules.repeats(operation, args):
+        if not rules.may_vary(operation) or rules.repeats(operation, args):
             return result
     except RuntimeError as error:
         if torch._C._current_graph_task_id() == -1:
@@ -259,7 +293,8 @@ def _run_backward(run, *args, **kwargs):
         _held_back.clear()
 
 
-_skips_arithmetic, _results = False, {}
+_skips_arithmetic = False
+_results = {}
 
 
 @contextmanager
@@ -291,7 +326,8 @@ def _without_values(operation, args, kwargs, stays):
         zeros = _mapped(lambda tensor: torch.zeros_like(tensor, device=HOST) if tensor.is_meta else tensor, args)
         return operation(*zeros, **kwargs)
     shapes, kwargs = _mapped(lambda tensor: tensor.to("meta"), (list(args), kwargs))
-    kwargs |= {"device": "meta"} if "device" in kwargs else {}
+    if "device" in kwargs:
+        kwargs["device"] = "meta"
     if operation.overloadpacket in INDEXING:  # a mask's values decide the result's shape
         return operation(shapes[0], args[1], *shapes[2:], **kwargs)
     if operation.is_view or operation._schema.is_mutable or operation is aten._unsafe_view.default:

@@ -1,6 +1,8 @@
 import pytest
+import torch
 
 
 @pytest.fixture(autouse=True)
-def every_model_is_proven(real_proof):
-    """The tests of the engines prove every model."""
+def same_initial_weights():
+    """Many of these tests make a module, which would otherwise get its weights from wherever the last test left off."""
+    torch.manual_seed(0)

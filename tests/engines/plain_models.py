@@ -4,7 +4,7 @@ from torch import nn
 
 from fl_experiments.data.inputs import inputs_of
 from fl_experiments.engines.stacked.layers import rule_for
-from fl_experiments.engines.stacked.tracing import traced
+from fl_experiments.engines.stacked.tracing import trace_program
 from fl_experiments.engines.stacked.trial import proven_programs
 from fl_experiments.models.feedforward import PerStep
 from fl_experiments.models.resnet import Residual
@@ -35,5 +35,5 @@ def _is_plain_layer(layer):
 def programs_without_needless_proof(context, rows, sample, products):
     """What `proven_programs` gives."""
     if is_plain(context):
-        return traced(context, training=True), traced(context, training=False)
+        return trace_program(context, training=True), trace_program(context, training=False)
     return proven_programs(context, rows, sample, products)

@@ -6,12 +6,13 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
 from fl_experiments import Classification, InputError, from_tensors
 from fl_experiments.engines.stacked.kernels import fused
+from tests.engines.modules import Branching
 from tests.helpers import ALL_TRAIN, assert_same_model, clients_of, trained, trainer
 
 SIZES = [11, 4, 1, 9, 5]  # in batches of 4: a short last batch, an exact fit, one row, one more than a batch
@@ -64,10 +65,12 @@ def test_engines_agree_in_float32_on_a_short_run():
 
 @pytest.mark.parametrize("optimizer", ["sgd optimizer.momentum=0.9", "adam"])
 def test_the_loop_engine_is_plain_torch(optimizer):
-    model, data = nn.Sequential(nn.Linear(4, 5), nn.BatchNorm1d(5), nn.Linear(5, 3)).double(), clients_of([9])
+    model = nn.Sequential(nn.Linear(4, 5), nn.BatchNorm1d(5), nn.Linear(5, 3)).double()
+    data = clients_of([9])
     overrides = f"{ALL_TRAIN} engine=loop optimizer={optimizer} local.epochs=3 local.clip_norm=0.1 loss.weight=[1,2,3]"
     made = trained(overrides, 1, model, data)
-    theirs, rows = made.context.optimizer(model.parameters()), made.setup.federation.rows.columns
+    theirs = made.context.optimizer(model.parameters())
+    rows = made.setup.federation.rows.columns
     for _ in range(3):
         theirs.zero_grad()
         F.cross_entropy(model(rows["x"]), rows["y"], torch.tensor([1.0, 2, 3]).double()).backward()
@@ -98,6 +101,8 @@ FRONTS = {
 }
 
 
+@pytest.mark.usefixtures("real_proof")
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     st.sampled_from(list(FRONTS)),
     st.lists(st.sampled_from([*LAYERS, "used twice", "tied"]), max_size=5),
@@ -110,17 +115,21 @@ FRONTS = {
         unique=True,
     ),
 )
-def test_engines_agree_on_random_stacks(front, names, sizes, optimizer, settings):
+def test_engines_agree_on_random_stacks(front, names, sizes, optimizer, overrides):
     torch.manual_seed(0)
-    (shape, first), shared = FRONTS[front], nn.Linear(6, 6)
+    shape, first = FRONTS[front]
+    shared = nn.Linear(6, 6)
     layers = first()
     for name in names:
         if name == "tied":
-            layers += [shared, nn.Tanh(), twin := nn.Linear(6, 6)]
+            twin = nn.Linear(6, 6)
             twin.weight = shared.weight
+            layers += [shared, nn.Tanh(), twin]
+        elif name == "used twice":
+            layers += [shared, nn.ReLU(), shared]
         else:
-            layers += [shared, nn.ReLU(), shared] if name == "used twice" else [LAYERS[name]()]
-    made = both(" ".join([optimizer, *settings]), nn.Sequential(*layers, nn.Linear(6, 3)), clients_of(sizes, shape))
+            layers.append(LAYERS[name]())
+    made = both(" ".join([optimizer, *overrides]), nn.Sequential(*layers, nn.Linear(6, 3)), clients_of(sizes, shape))
     assert made.setup.engine.engine.training.path == "layers"
 
 
@@ -129,7 +138,9 @@ class Functional(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.conv, self.mix, self.out = nn.Conv2d(2, 3, 3), nn.Linear(12, 12), nn.Linear(24, 3)
+        self.conv = nn.Conv2d(2, 3, 3)
+        self.mix = nn.Linear(12, 12)
+        self.out = nn.Linear(24, 3)
         self.gain = nn.Parameter(torch.ones(12))
 
     def forward(self, x):
@@ -139,19 +150,11 @@ class Functional(nn.Module):
         return F.log_softmax(self.out(torch.cat([right, left, x], 1)), dim=1)
 
 
-class Branching(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.hidden, self.out = nn.Linear(4, 4), nn.Linear(4, 3)
-
-    def forward(self, x):
-        return self.out(self.hidden(x.flatten(1) if x.dim() > 2 else x).tanh())
-
-
 class Bag(nn.Module):
     def __init__(self):
         super().__init__()
-        self.embedding, self.out = nn.Embedding(5, 4, padding_idx=0), nn.Linear(4, 3)
+        self.embedding = nn.Embedding(5, 4, padding_idx=0)
+        self.out = nn.Linear(4, 3)
 
     def forward(self, x):
         return self.out(self.embedding(x.long()).mean(1))
@@ -218,7 +221,9 @@ def test_what_stacking_would_get_wrong_falls_back_to_the_loop(model):
 
 
 def test_dropout_does_not_depend_on_the_block():
-    small, large, without = (trained(each) for each in ("model.dropout=0.5 engine.block=3", "model.dropout=0.5", ""))
+    small = trained("model.dropout=0.5 engine.block=3")
+    large = trained("model.dropout=0.5")
+    without = trained()
     assert_same_model(small, large)
     assert not torch.allclose(large.model.weights, without.model.weights, atol=1e-3)
 

@@ -14,6 +14,7 @@ from fl_experiments import InputError, from_dataset, run, sweep
 from fl_experiments.engines.stacked import calls, layers
 from fl_experiments.engines.stacked.engine import StackedEngine
 from fl_experiments.engines.stacked.mapping import for_each_client
+from tests.engines.modules import Encoder, Packing
 from tests.helpers import ALL_TRAIN, assert_same_model, clients_of, metrics_of, result_of, trained, trainer
 from tests.models.test_export import saved
 
@@ -24,11 +25,10 @@ def both(overrides, model=None, data=None, tolerance=1e-10):
     """Gives the stacked run, none of whose requests fell to the loop engine."""
     loop, stacked = (trained(f"{overrides} engine={engine}", 1, model, data) for engine in ("loop", "stacked"))
     assert_same_model(loop, stacked, tolerance)
-    for ours, theirs in (
-        (stacked.history[0], loop.history[0]),
-        (stacked.evaluate(1).metrics, loop.evaluate(1).metrics),
-    ):
-        assert all(ours[name] == pytest.approx(value) for name, value in theirs.items() if not name.startswith("time/"))
+    ours, theirs = (made.history[0] | made.evaluate(1).metrics for made in (stacked, loop))
+    for name, value in theirs.items():
+        if not name.startswith("time/"):
+            assert ours[name] == pytest.approx(value), name
     assert not any("one client at a time" in path for path in stacked.paths)
     return stacked
 
@@ -69,7 +69,11 @@ def test_recurrent_layers_of_random_shapes_and_lengths(data):
             [(nn.LSTM, {}), (nn.LSTM, {"proj_size": 1}), (nn.GRU, {}), (nn.RNN, {}), (nn.RNN, {"nonlinearity": "relu"})]
         )
     )
-    rows, time, inputs, width, depth = size(4), size(6), size(3), 1 + size(3), size(3)
+    rows = size(4)
+    time = size(6)
+    inputs = size(3)
+    width = 1 + size(3)
+    depth = size(3)
     layer = kind(inputs, width, depth, bias=bias, batch_first=batch_first, bidirectional=bidirectional, **extra)
 
     def function(layer, x, lengths, start):
@@ -141,7 +145,8 @@ def test_dropout_in_attention_drops_its_share_of_the_weights_and_scales_the_rest
     kept = (weights[:, :, 1:] > 0).float()
     assert float(kept.mean()) == pytest.approx(0.8, abs=0.01)
     for axis in range(4):  # neighbours along any axis are independent
-        first, second = kept.narrow(axis, 0, kept.shape[axis] - 1), kept.narrow(axis, 1, kept.shape[axis] - 1)
+        first = kept.narrow(axis, 0, kept.shape[axis] - 1)
+        second = kept.narrow(axis, 1, kept.shape[axis] - 1)
         assert float((first * second).mean()) == pytest.approx(0.64, abs=0.015)
 
 
@@ -149,41 +154,10 @@ def test_dropout_between_recurrent_layers_drops_its_share_and_scales_the_rest():
     layer = nn.RNN(1, 40, 2, nonlinearity="relu", dropout=0.25).requires_grad_(False)
     for tensor in layer.parameters():
         tensor.zero_()
-    layer.bias_ih_l0.fill_(1), layer.weight_ih_l1.copy_(torch.eye(40))
+    layer.bias_ih_l0.fill_(1)
+    layer.weight_ih_l1.copy_(torch.eye(40))
     y = with_dropout(lambda x: layer(x)[0], torch.zeros(2, 20, 10, 1))
     assert y.unique().tolist() == pytest.approx([0, 4 / 3]) and float(y.mean()) == pytest.approx(1, abs=0.02)
-
-
-class Encoder(nn.Module):
-    """For a table's rows as four tokens, or for sequences."""
-
-    batch_first = True
-
-    def __init__(self, inputs=1, dropout=0.0, masks=True):
-        super().__init__()
-        self.first, self.last, self.masks = nn.Linear(inputs, 4), nn.Linear(4, 3), masks
-        self.encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 6, dropout, batch_first=True), 2)
-
-    def forward(self, x, lengths=None):
-        if lengths is None:
-            return self.last(self.encoder(self.first(x[..., None])).mean(1))
-        hidden = torch.arange(x.shape[1], device=x.device) >= lengths[:, None]
-        return self.last(self.encoder(self.first(x), src_key_padding_mask=hidden if self.masks else None))
-
-
-class Packing(nn.Module):
-    batch_first = True
-
-    def __init__(self, dropout=0.0, packs=True):
-        super().__init__()
-        self.lstm = nn.LSTM(2, 3, 2, batch_first=True, dropout=dropout, bidirectional=True)
-        self.last, self.packs = nn.Linear(6, 3), packs
-
-    def forward(self, x, lengths):
-        if not self.packs:
-            return self.last(self.lstm(x)[0])
-        packed = pack_padded_sequence(x, lengths.cpu(), batch_first=True, enforce_sorted=False)
-        return self.last(pad_packed_sequence(self.lstm(packed)[0], batch_first=True)[0])
 
 
 class DroppingByTime(Packing):
@@ -253,12 +227,10 @@ def test_scoring_keeps_torchs_shortcut_where_that_changes_the_output():
 class TwoInputs(nn.Module):
     def __init__(self, mixes=False):
         super().__init__()
-        self.first, self.second, self.gate, self.mixes = (
-            nn.Linear(2, 3),
-            nn.Embedding(5, 3),
-            nn.Parameter(torch.zeros(1)),
-            mixes,
-        )
+        self.first = nn.Linear(2, 3)
+        self.second = nn.Embedding(5, 3)
+        self.gate = nn.Parameter(torch.zeros(1))
+        self.mixes = mixes
 
     def forward(self, x, ids=None):
         found = self.second(ids)
@@ -287,10 +259,14 @@ def test_hugging_face_models(base, overrides, verses, tmp_path, monkeypatch):
 
 
 def test_a_sweeps_jobs_share_the_frozen_base_and_equal_single_runs(verses, tmp_path, monkeypatch):
-    sizes, fit = [], StackedEngine.fit
-    monkeypatch.setattr(
-        StackedEngine, "fit", lambda engine, request: sizes.append(len(request)) or fit(engine, request)
-    )
+    sizes = []
+    fit = StackedEngine.fit
+
+    def noting_the_size(engine, request):
+        sizes.append(len(request))
+        return fit(engine, request)
+
+    monkeypatch.setattr(StackedEngine, "fit", noting_the_size)
     model = f"model=hf_classifier data.label=kind model.name={saved('bert', tmp_path / 'base')} model.lora.rank=2"
     words = f"{verses} {model} device.dtype=float64 rounds=1 hydra.launcher.processes=1".split()
     sweep(*words, "seed=0,1", folder=tmp_path / "sweep", quiet=True)

@@ -89,7 +89,7 @@ def test_a_request_is_cut_into_runs_of_even_work():
     ["algo=fedprox optimizer=adam", "bptt.mode=streaming bptt.length=4", "model.dropout=0.5 optimizer=rmsprop"],
 )
 def test_copies_of_a_sequence_model_give_the_loops_numbers_and_masks(verses, overrides):
-    assert not cores_of(both(f"{verses} model.hidden=[6] {overrides}")).in_turn
+    assert not cores_of(both(f"{verses} model.hidden=[6] {overrides}")).is_serial
 
 
 def test_copies_take_private_steps_with_the_loops_masks():
@@ -114,7 +114,9 @@ def test_teachers_buffers_and_frozen_tensors_are_each_cores_own():
 class Plain(nn.Module):
     def __init__(self):
         super().__init__()
-        self.first, self.last, self.act = nn.Linear(4, 5), nn.Linear(5, 3), torch.tanh
+        self.first = nn.Linear(4, 5)
+        self.last = nn.Linear(5, 3)
+        self.act = torch.tanh
 
     def forward(self, x):
         return self.last(self.between(self.act(self.first(x))))
@@ -178,7 +180,7 @@ class Locking(Plain):
 def test_only_a_module_that_copies_can_stand_for_takes_several_cores(model):
     made = both("optimizer=rmsprop", data=clients_of(SIZES), model={"_target_": f"{__name__}.{model.__name__}"})
     assert bool(cores_of(made)) == (model in (Plain, Closing, Noisy, SometimesNoisy))
-    assert bool(cores_of(made) and cores_of(made).in_turn) == (model is SometimesNoisy)
+    assert bool(cores_of(made) and cores_of(made).is_serial) == (model is SometimesNoisy)
 
 
 class Failing(FedAvg):

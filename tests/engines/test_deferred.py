@@ -46,7 +46,8 @@ class LastFirst(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.out, self.first = nn.Linear(64, 3), nn.Linear(256, 64)
+        self.out = nn.Linear(64, 3)
+        self.first = nn.Linear(256, 64)
 
     def forward(self, x):
         return self.out(self.first(x.flatten(1)).relu())
@@ -54,9 +55,11 @@ class LastFirst(nn.Module):
 
 @pytest.mark.parametrize("dtype, tolerance", [("float64", 1e-10), ("float32", 1e-5)])
 def test_norms_and_sums_of_factors_are_those_of_the_weights(dtype, tolerance):
-    model, overrides = LastFirst(), f"algo=fedprox device.dtype={dtype}"
+    model = LastFirst()
+    overrides = f"algo=fedprox device.dtype={dtype}"
     result, start = fitted(overrides, model)
-    update, shares = update_of(start, result), torch.arange(5.0).to(start)
+    update = update_of(start, result)
+    shares = torch.arange(5.0).to(start)
     assert isinstance(update, Factored) and update.offset
     torch.testing.assert_close(update.norms(), (start - result.weights).norm(dim=1), rtol=0, atol=tolerance)
     torch.testing.assert_close(update.weighted_sum(shares), shares @ (start - result.weights), rtol=0, atol=tolerance)
@@ -73,10 +76,12 @@ def test_what_factors_cannot_hold_is_multiplied_out(overrides):
 def test_one_clients_nan_stays_out_of_the_others_factors():
     poisoned = copy.deepcopy(DATA.encode(None, None)[0])
     poisoned.columns["x"][11:15] = torch.nan  # the client of four rows, which is the last but one by size
-    clean, dirty = fitted()[0].weights, fitted(rows=poisoned)[0].weights
+    clean = fitted()[0].weights
+    dirty = fitted(rows=poisoned)[0].weights
     assert dirty[3].isnan().any() and torch.equal(dirty[[0, 1, 2, 4]], clean[[0, 1, 2, 4]])
 
     made = trainer(f"{COMMON} drop_non_finite=true", data=DATA)
-    made.parts.append(poisoning := Part())
+    poisoning = Part()
+    made.parts.append(poisoning)
     poisoning.equip = lambda clients, use: replace(clients, rows=poisoned)
     assert made.advance(1)["train/clients_dropped"] == 1 and made.model.is_finite()

@@ -53,6 +53,8 @@ CONFIGS = {
     "streaming": "algo=centralized {sensors} bptt.mode=streaming bptt.length=4 local.batch_size=3 "
     "local.micro_batch_size=1",
 }
+SMALL = "model.hidden=[8] local.batch_size=50"
+"""Each config may override these. Most clients still take several steps."""
 RESUMED_ON_TWO = ("scaffold", "late", "buffered")
 WIDE = "device=cpu model.hidden=[1000] rounds=1 local.steps=1 data.val_fraction=0 data.test_fraction=0"
 WIDE_BYTES = 4 * (64 * 1000 + 1000 + 1000 * 10 + 10)
@@ -84,21 +86,23 @@ def two_ranks(tmp_path_factory, sensors):
     pairs.write_text(
         "prompt,response,site\n" + "".join(f"q{n} {n % 2},{'a b'[n % 2 * 2 :]},{n % 3}\n" for n in range(60))
     )
-    configs = {name: f"{EXACT} {each.format(sensors=sensors, pairs=pairs)}" for name, each in CONFIGS.items()}
+    configs = {name: f"{EXACT} {SMALL} {each.format(sensors=sensors, pairs=pairs)}" for name, each in CONFIGS.items()}
     started = {name: f"{config} rounds={1 if name in RESUMED_ON_TWO else 2}" for name, config in configs.items()}
     started |= {f"cohort_{size}": f"{WIDE} clients_per_round={size}" for size in (2, 16)}
-    started["fails"] = f"device=cpu algo._target_={OWN}.FailsOnRank1 checkpoint.every=1"
+    started["fails"] = f"device=cpu {SMALL} algo._target_={OWN}.FailsOnRank1 checkpoint.every=1"
     started["unseeded"] = "device=cpu privacy=local privacy.seeded=false clients_per_round=3 rounds=1"
     commands = {name: f"{line} hydra.run.dir={folder / name}" for name, line in started.items()}
     commands |= {f"resume {name}": f"resume={folder / name} rounds=2" for name in RESUMED_ON_TWO}
     shutil.copytree(ROOT / "tests/fixtures/format_1/private_scaffold", folder / "format_1")
     commands["format_1"] = f"resume={folder / 'format_1'} rounds=5 device=cpu"
-    world, homes = loopback(), [tmp_path_factory.mktemp(f"rank_{rank}") for rank in (0, 1)]
+    world = loopback()
+    homes = [tmp_path_factory.mktemp(f"rank_{rank}") for rank in (0, 1)]
     with (
         forked(on_two_ranks.main, world | {"RANK": "0"}, [*commands.values()], cwd=homes[0]) as first,
         forked(on_two_ranks.main, world | {"RANK": "1"}, [*commands.values()], cwd=homes[1]) as second,
     ):
-        first.join(600), second.join(60)
+        first.join(600)
+        second.join(60)
     assert first.exitcode == second.exitcode == 0, [(home / "output").read_text() for home in homes]
     seen = [json.loads((home / "seen.json").read_text()) for home in homes]
     return folder, configs, dict(zip(commands, zip(*seen, strict=True), strict=True))

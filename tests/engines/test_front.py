@@ -31,7 +31,9 @@ def test_the_numbers_are_the_loops(overrides, is_kept):
 class Reshaping(nn.Module):
     def __init__(self, way):
         super().__init__()
-        self.way, self.front, self.head = way, nn.Conv2d(1 if way == "frames" else 2, 3, 3), nn.LazyLinear(3)
+        self.way = way
+        self.front = nn.Conv2d(1 if way == "frames" else 2, 3, 3)
+        self.head = nn.LazyLinear(3)
         self(torch.zeros(2, 2, 8, 8))
 
     def forward(self, x):
@@ -42,7 +44,8 @@ class Reshaping(nn.Module):
 
 @pytest.mark.parametrize("way", ["frames", "squeezed"])
 def test_a_front_whose_first_axis_is_not_always_the_rows(way):
-    module, data = Reshaping(way), clients_of([20, 10], (2, 8, 8))
+    module = Reshaping(way)
+    data = clients_of([20, 10], (2, 8, 8))
     settings = "params.freeze=[front.*] data.val_fraction=0 data.test_fraction=0"
     assert_same_model(*(trained(f"{settings} engine={each}", 1, module, data) for each in ("loop", "stacked")))
 
@@ -57,15 +60,18 @@ def test_later_rounds_do_not_run_the_front(monkeypatch):
 
 def test_a_rows_value_does_not_depend_on_when_it_is_met():
     settings = f"{FROZEN} device.dtype=float32 clients_per_round=2"
-    whole, resumed = trained(settings, 1, data=IMAGES), trainer(settings, data=IMAGES)
+    whole = trained(settings, 1, data=IMAGES)
+    resumed = trainer(settings, data=IMAGES)
     resumed.model = whole.model
-    whole.advance(2), resumed.advance(2)
+    whole.advance(2)
+    resumed.advance(2)
     assert_same_model(whole, resumed, 0)
 
 
 def test_the_front_ends_before_dropout_and_a_table_too_large_is_not_kept(monkeypatch):
     model = nn.Sequential(nn.Linear(4, 6), nn.ReLU(), nn.Dropout(0.5), nn.Linear(6, 6), nn.Linear(6, 3))
-    settings, data = "params.freeze=[0.*,3.*]", clients_of([9, 12])
+    settings = "params.freeze=[0.*,3.*]"
+    data = clients_of([9, 12])
     kept = trained(settings, 2, model, data)
     engine = kept.setup.engine.engine
     assert [len(each.program.ops) for each in (engine.training_front, engine.scoring_front)] == [2, 4]

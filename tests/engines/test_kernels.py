@@ -1,6 +1,7 @@
 """The compiled kernels against torch. conftest.py has Numba check the bounds of every access."""
 
 import logging
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -49,7 +50,7 @@ def ours_and_torchs(block, x, own):
     """The output and the gradients of half its weighted square, whose gradient is NaN where the output is."""
     convolution, pooling, size = block
     shape = geometry_of(convolution, pooling, size, operations.LANES, operations.TILE)
-    leaves = [*own.values(), *[x] * x.requires_grad]
+    leaves = [tensor for tensor in (*own.values(), x) if tensor.requires_grad]
 
     def with_gradients(y):
         weights = torch.arange(y.numel()).view(y.shape) % 4 - 1  # with zeros, as padded rows have
@@ -65,7 +66,8 @@ def ours_and_torchs(block, x, own):
 
 def small_integers(block, clients, rows, seed):
     """They tie often, and their sums are exact in any order."""
-    generator, convolution = torch.Generator().manual_seed(seed), block[0]
+    generator = torch.Generator().manual_seed(seed)
+    convolution = block[0]
 
     def drawn(*shape):
         return torch.randint(-1, 2, (clients, *shape), generator=generator).float()
@@ -89,9 +91,8 @@ def test_nan_spreads_as_in_torch_and_reaches_no_other_client(block, seed, where,
     x, own = small_integers(block, 3, 2, seed)
     spoilt = (x if where == "x" else own["weight"]).detach()[1].view(-1)
     spoilt[seed % len(spoilt)] = torch.nan
-    assume(
-        where == "x" or not any(block[0]._reversed_padding_repeated_twice)
-    )  # torch's own paths differ on NaN · padding
+    is_padded = any(block[0]._reversed_padding_repeated_twice)
+    assume(where == "x" or not is_padded)  # torch's own paths differ on NaN · padding
     ours, theirs = ours_and_torchs(block, x.requires_grad_(not is_first_layer), own)
     torch.testing.assert_close(ours[0], theirs[0], rtol=0, atol=0, equal_nan=True)
     torch.testing.assert_close([each[::2] for each in ours], [each[::2] for each in theirs], rtol=0, atol=0)
@@ -110,7 +111,8 @@ def test_a_convolution_by_patches_equals_torchs(block, seed):
 
 @given(st.tuples(st.integers(1, 3), st.integers(1, 32), st.integers(1, 900), st.integers(1, 9)), st.integers(0, 99))
 def test_a_linear_layers_step_equals_torchs(sizes, seed):
-    (clients, rows, inputs, outputs), generator = sizes, torch.Generator().manual_seed(seed)
+    (clients, rows, inputs, outputs) = sizes
+    generator = torch.Generator().manual_seed(seed)
     shapes = (rows, inputs), (rows, outputs), (outputs, inputs)
     x, change, weight = (torch.randint(-1, 2, (clients, *each), generator=generator).float() for each in shapes)
     change[0, 0, 0] = torch.nan if seed % 2 else 0
@@ -142,8 +144,11 @@ class Functions(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.filters, self.bias = nn.Parameter(torch.randn(5, 2, 3, 3) / 4), nn.Parameter(torch.zeros(5))
-        self.second, self.drop, self.output = nn.Conv2d(5, 9, 2), nn.Dropout2d(0), nn.Linear(36, 3)
+        self.filters = nn.Parameter(torch.randn(5, 2, 3, 3) / 4)
+        self.bias = nn.Parameter(torch.zeros(5))
+        self.second = nn.Conv2d(5, 9, 2)
+        self.drop = nn.Dropout2d(0)
+        self.output = nn.Linear(36, 3)
 
     def forward(self, x):
         x = F.max_pool2d(torch.relu(F.conv2d(x, self.filters, self.bias, padding=1)), 2, 2)
@@ -164,7 +169,8 @@ IMAGES = clients_of([13, 6, 9, 1], (2, 11, 10))
     ],
 )
 def test_the_engines_agree_with_kernels_and_padded_rows(overrides, model, path):
-    module, settings = model and model(), f"{overrides} local.batch_size=4 device.dtype=float32"
+    module = model and model()
+    settings = f"{overrides} local.batch_size=4 device.dtype=float32"
     loop, stacked = (trained(f"{settings} {each}", 2, module, IMAGES) for each in ("engine=loop", KERNELS))
     engine = stacked.setup.engine.engine
     assert engine.has_kernels and next(iter(stacked.paths)).startswith(path)
@@ -177,7 +183,7 @@ def test_the_engines_agree_with_kernels_and_padded_rows(overrides, model, path):
     "change",
     [{"padding": (1, 1)}, {"stride": 2}, {"padding": (1,)}, {"weight": nn.Parameter(torch.ones(4, 2, 2, 3) / 9)}],
 )
-def test_a_convolution_that_was_edited_after_it_was_made(change):
+def test_a_convolution_that_was_edited_after_it_was_made(change, real_proof):
     layer = nn.Conv2d(1 if "weight" in change else 2, 4, 3)
     for name, value in change.items():
         setattr(layer, name, value)
@@ -192,12 +198,14 @@ def test_a_convolution_that_was_edited_after_it_was_made(change):
     ["", "algo=fedprox algo.mu=1 optimizer.weight_decay=0.1", "algo=scaffold loss.reduction=sum", "algo=ditto"],
 )
 def test_softmax_regression_equals_the_loops(overrides, monkeypatch):
-    calls, run = [], operations.regression.run
-    monkeypatch.setattr(operations.regression, "run", lambda *given: calls.append(1) or run(*given))
-    settings, data = f"model=linear local.batch_size=4 local.epochs=2 {overrides}", clients_of([13, 6, 9, 1], (19,))
+    kernel = Mock(wraps=operations.regression.run)
+    monkeypatch.setattr(operations.regression, "run", kernel)
+    settings = f"model=linear local.batch_size=4 local.epochs=2 {overrides}"
+    data = clients_of([13, 6, 9, 1], (19,))
     loop, stacked = (trained(f"{settings} {each}", data=data) for each in ("engine=loop device.dtype=float32", KERNELS))
     assert_same_model(loop, stacked, 1e-5)
-    assert calls and stacked.history[1] == pytest.approx(loop.history[1], abs=1e-5)
+    assert kernel.call_count > 1  # the first call only loads the kernel
+    assert stacked.history[1] == pytest.approx(loop.history[1], abs=1e-5)
 
 
 def test_softmax_regression_that_diverges_is_noticed():
@@ -223,10 +231,13 @@ def test_both_pooled_convolutions_of_functions_are_found_and_one_with_a_second_r
 class InPlace(nn.Module):
     def __init__(self):
         super().__init__()
-        self.first, self.weight, self.bias = nn.Linear(4, 5), nn.Parameter(torch.eye(3, 5)), nn.Parameter(torch.ones(1))
+        self.first = nn.Linear(4, 5)
+        self.weight = nn.Parameter(torch.eye(3, 5))
+        self.bias = nn.Parameter(torch.ones(1))
 
     def forward(self, x):
-        F.dropout(x := self.first(x), 1.0, self.training, inplace=True)
+        x = self.first(x)
+        F.dropout(x, 1.0, self.training, inplace=True)
         return F.linear(x, self.weight, self.bias)
 
 
@@ -237,7 +248,8 @@ class OneBias(InPlace):
 
 @pytest.mark.parametrize("model", [InPlace, OneBias])
 def test_functions_that_are_not_quite_a_layer(model):
-    module, data = model(), clients_of([5, 12])
+    module = model()
+    data = clients_of([5, 12])
     assert_same_model(*(trained(f"engine={engine}", 1, module, data) for engine in ("loop", "auto")))
 
 
@@ -269,7 +281,7 @@ def test_the_log_says_whose_convolutions_run(overrides, installed, cached, said,
     started = []
     monkeypatch.setattr(availability, "find_spec", lambda name: installed)
     monkeypatch.setattr(availability, "_compile_in_background", lambda *files: started.append(True))
-    monkeypatch.setattr(operations, "are_cached", lambda program: cached)
+    monkeypatch.setattr(operations, "are_cached", lambda files: cached)
     with caplog.at_level(logging.INFO, "fl_experiments"):
         made = trainer(f"device=cpu device.dtype=float32 model=lenet {overrides}", data=IMAGES)
     assert said in caplog.text and bool(started) == ("background" in said)

@@ -1,6 +1,5 @@
 """A run that is killed on one of the stacked engine's paths resumes exactly, in the engine that it began with."""
 
-import json
 import signal
 
 import pytest
@@ -10,7 +9,7 @@ from fl_experiments import run
 from fl_experiments.engines import choice
 from fl_experiments.engines.stacked import pure
 from fl_experiments.records import checkpoints
-from tests.engines.test_calls import Encoder, Packing
+from tests.engines.modules import Encoder, Packing
 from tests.helpers import clients_of, forked, metrics_of, result_of, wait_until
 from tests.models.test_export import saved
 
@@ -39,7 +38,7 @@ def run_without_ending(words, given):
 
 @pytest.mark.parametrize("name", CASES)
 def test_a_killed_run_resumes_exactly(name, tmp_path, sensors, verses, monkeypatch):
-    monkeypatch.setattr(pure, "compiled", lambda graph, device: graph)
+    monkeypatch.setattr(pure, "compile_graph", lambda graph, device: graph)
     overrides, model, data = CASES[name]
     base = saved("bert", tmp_path / "base") if name == "lora" else None
     words = overrides.format(sensors=sensors.replace("model.hidden=[5]", ""), verses=verses, base=base).split()
@@ -67,5 +66,5 @@ def test_a_run_from_before_its_model_was_stacked_keeps_its_masks(tmp_path, monke
     del state["fixed"]["engine"]
     (folder / checkpoints.LATEST).write_bytes(checkpoints.encode(state, folder))
     run(f"resume={folder}", "rounds=2", **given)
-    assert json.loads((folder / "result.json").read_text())["engine"] == "loop"
+    assert result_of(folder)["engine"] == "loop"
     assert metrics_of(folder) == metrics_of(whole)

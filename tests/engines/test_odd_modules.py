@@ -7,7 +7,7 @@ from torch import nn
 from fl_experiments import InputError, from_tensors
 from tests.helpers import ALL_TRAIN, assert_same_model, clients_of, trained, trainer
 
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+pytestmark = [pytest.mark.filterwarnings("ignore::DeprecationWarning"), pytest.mark.usefixtures("real_proof")]
 DATA = clients_of([9, 1, 6])  # batches of 4 leave single rows
 WORLD = f"{ALL_TRAIN} local.batch_size=4"
 
@@ -16,8 +16,10 @@ class Net(nn.Module):
     def __init__(self, end=lambda x: x, middle=lambda x: x, outputs=3):
         super().__init__()
         torch.manual_seed(0)
-        self.body, self.head = nn.Linear(4, 3), nn.Linear(3, outputs)
-        self.middle, self.end = middle, end
+        self.body = nn.Linear(4, 3)
+        self.head = nn.Linear(3, outputs)
+        self.middle = middle
+        self.end = end
 
     def forward(self, x):
         return self.end(self.head(self.middle(self.body(x).tanh())))
@@ -71,7 +73,8 @@ class SqueezedSteps(nn.Linear):
 
 def test_a_sequence_model_may_squeeze_or_be_scripted(sensors):
     config = f"{sensors.replace('model.hidden=[5]', '')} local.batch_size=1"
-    plain, squeezed = Steps(2, 3), SqueezedSteps(2, 3)
+    plain = Steps(2, 3)
+    squeezed = SqueezedSteps(2, 3)
     squeezed.load_state_dict(plain.state_dict())
     scripted = torch.jit.trace(plain, torch.zeros(5, 2, 2))
     expected = trained(config, 1, plain)
@@ -96,7 +99,8 @@ class Scaled(nn.Module):
 
 @pytest.mark.parametrize("algo", ["fedavg", "fedntd"])
 def test_torchscript_with_a_buffer_trains(algo):
-    plain, config = Scaled(), f"{WORLD} algo={algo}"
+    plain = Scaled()
+    config = f"{WORLD} algo={algo}"
     expected = trained(config, 2, plain, DATA)
     for script in (torch.jit.trace(plain, torch.zeros(2, 4)), nn.Sequential(torch.jit.trace(plain, torch.zeros(2, 4)))):
         assert_same_model(trained(config, 2, script, DATA), expected)

@@ -35,12 +35,8 @@ def test_max_samples_counts_in_the_tasks_unit():
     plan = plan_training(GROUPS, KEYS, Work(epochs=2, batch_size=3, max_samples=7), None)
     assert plan.samples(None).tolist() == [7, 0, 6, 9]
     units = np.full(119, 5)
-    assert plan_training(GROUPS, KEYS, Work(batch_size=1, max_samples=11), units).samples(units).tolist() == [
-        15,
-        0,
-        15,
-        15,
-    ]
+    plan = plan_training(GROUPS, KEYS, Work(batch_size=1, max_samples=11), units)
+    assert plan.samples(units).tolist() == [15, 0, 15, 15]
 
 
 def test_stragglers_do_from_one_to_all_but_one_of_their_epochs():

@@ -8,7 +8,7 @@ import torch
 
 from fl_experiments import InputError
 from fl_experiments.engines.stacked import pure
-from tests.engines.test_calls import Encoder
+from tests.engines.modules import Encoder
 from tests.helpers import ALL_TRAIN, assert_same_model, clients_of, trained, trainer
 
 DATA = clients_of([9, 14, 1, 6, 5])
@@ -18,7 +18,7 @@ SMALL = f"{ALL_TRAIN} local.batch_size=4"
 @pytest.fixture
 def graphs(monkeypatch):
     made = []
-    monkeypatch.setattr(pure, "compiled", lambda graph, device: made.append(graph) or graph)
+    monkeypatch.setattr(pure, "compile_graph", lambda graph, device: made.append(graph) or graph)
     return made
 
 
@@ -37,11 +37,13 @@ def both(overrides, model=None):
             "algo=fedprox optimizer=adamw local.clip_norm=0.1 local.keep_optimizer=true loss.weight=[0,1,2]",
             None,
         ),
-        ("optimizer.momentum=0.9 gradients.statistics=true", Encoder(dropout=0.2)),
+        ("optimizer.momentum=0.9 gradients.statistics=true", lambda: Encoder(dropout=0.2)),
     ],
 )
 def test_one_graph_serves_uneven_clients_and_blocks(overrides, model, graphs):
-    assert [*both(overrides, model).paths] == ["the compiled step"] and len(graphs) == 1
+    module = model() if model else None
+    assert [*both(overrides, module).paths] == ["the compiled step"]
+    assert len(graphs) == 1
 
 
 def test_the_rate_is_no_constant_of_the_graph(graphs):
@@ -66,7 +68,7 @@ def twice(graph, device):
     ("compiled", "reason"), [(without_a_compiler, "No compiler"), (twice, "differs from the plain")]
 )
 def test_it_falls_back_with_the_reason(compiled, reason, monkeypatch, caplog):
-    monkeypatch.setattr(pure, "compiled", compiled)
+    monkeypatch.setattr(pure, "compile_graph", compiled)
     (path,) = both("model=linear").paths
     assert path.startswith("the fused SGD step") and reason in path
     assert [each.levelno for each in caplog.records if reason in each.message] == [logging.WARNING]

@@ -2,6 +2,7 @@
 
 import copy
 from functools import partial
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from torch import nn
 
 from fl_experiments.engines.stacked import layers, recurrence
 from fl_experiments.engines.stacked.layers import Mode
-from tests.engines.test_calls import Packing
+from tests.engines.modules import Packing
 from tests.helpers import ALL_TRAIN, clients_of, trained
 
 pytest.importorskip("numba")
@@ -61,8 +62,12 @@ def test_winograds_form(size, padding, sizes, bias):
 )
 def test_normalisation_with_a_shortcut_or_pooling_and_relu(kind, sizes, then, relu):
     torch.manual_seed(0)
-    rows, channels, height, width = sizes[0] + 1, sizes[1] * LANES, sizes[2] + 1, sizes[3] + 2
-    adds, window = then == "sum", (1, 1) if then == "sum" else then
+    rows = sizes[0] + 1
+    channels = sizes[1] * LANES
+    height = sizes[2] + 1
+    width = sizes[3] + 2
+    adds = then == "sum"
+    window = (1, 1) if adds else then
     layer = nn.GroupNorm(kind, channels) if isinstance(kind, int) else nn.BatchNorm2d(channels).train(kind != "eval")
     tensors = {name: each + torch.rand(2, *each.shape).to(each.dtype) for name, each in layer.state_dict().items()}
     tensors |= {name: torch.randn(2, rows, channels, height, width) for name in ("x", "shortcut")}
@@ -73,7 +78,7 @@ def test_normalisation_with_a_shortcut_or_pooling_and_relu(kind, sizes, then, re
     mode = Mode(2, real if kind == "padded" else None)
 
     def ours(own):
-        y = residual.normalised(layer, relu, mode, own, own["x"], own["shortcut"] if adds else None, window)
+        y = residual.fused_normalisation(layer, relu, mode, own, own["x"], own["shortcut"] if adds else None, window)
         return y[real]
 
     def reference(own):
@@ -97,19 +102,21 @@ def test_normalisation_with_a_shortcut_or_pooling_and_relu(kind, sizes, then, re
 )
 def test_recurrence(is_lstm, rows, time, width, scale):
     torch.manual_seed(0)
-    gates, inputs = (3 + is_lstm) * width, 1 + 8 * time
+    gates = (4 if is_lstm else 3) * width
+    inputs = 1 + 8 * time
+    state_names = "hc" if is_lstm else "h"
     tensors = {"x": scale * torch.randn(2, time, rows, inputs), "first": torch.randn(2, gates, inputs) / inputs**0.5}
     tensors |= {
         "weight": torch.randn(2, gates, width) / width**0.5,
         "bias": torch.randn(2, gates),
         "offset": torch.randn(2, gates),
     }
-    tensors |= {name: torch.randn(2, rows, width) for name in "hc"[: 1 + is_lstm]}
+    tensors |= {name: torch.randn(2, rows, width) for name in state_names}
 
     lengths = torch.randint(1, time + 1, (2, rows))
 
     def by(function, own):
-        start = tuple(own[name] for name in "hc"[: 1 + is_lstm])
+        start = tuple(own[name] for name in state_names)
         found = function(own["x"], start, {"weight": own["first"], "bias": own["offset"]}, own)
         return torch.cat([each.flatten() for each in found])
 
@@ -138,9 +145,12 @@ class Block(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.stem, self.first, self.second = nn.Conv2d(1, 16, 3), nn.Conv2d(16, 16, 3, 1, 1), nn.Conv2d(16, 16, 5, 1, 2)
+        self.stem = nn.Conv2d(1, 16, 3)
+        self.first = nn.Conv2d(16, 16, 3, 1, 1)
+        self.second = nn.Conv2d(16, 16, 5, 1, 2)
         self.norms = nn.ModuleList([nn.BatchNorm2d(16), nn.GroupNorm(2, 16), nn.BatchNorm2d(16), nn.GroupNorm(4, 16)])
-        self.offset, self.last = nn.Parameter(torch.randn(6)), nn.Linear(16, 3)
+        self.offset = nn.Parameter(torch.randn(6))
+        self.last = nn.Linear(16, 3)
 
     def forward(self, x):
         x = F.max_pool2d(self.norms[0](self.stem(x)), (2, 1))
@@ -155,7 +165,8 @@ class Block(nn.Module):
 )
 def test_a_residual_network_trains_as_in_the_loop(overrides):
     torch.manual_seed(0)
-    module, data = Block(), clients_of([9, 4, 1], (1, 8, 8))
+    module = Block()
+    data = clients_of([9, 4, 1], (1, 8, 8))
     words = f"{ALL_TRAIN} device=cpu device.dtype=float32 local.batch_size=4 optimizer.lr=0.02 {overrides}"
     ours, loop = (
         trained(f"{words} {engine}", 2, copy.deepcopy(module), data)
@@ -170,7 +181,8 @@ class Flipping(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.gru, self.last = nn.GRU(2, 3, bias=False), nn.Linear(3, 3)
+        self.gru = nn.GRU(2, 3, bias=False)
+        self.last = nn.Linear(3, 3)
 
     def forward(self, x):
         return self.last(self.gru(x.flip(0))[0].flip(0))
@@ -210,23 +222,23 @@ def test_recurrence_skips_padding_only_where_that_changes_nothing(model, skips, 
 @settings(max_examples=20)
 @given(st.integers(1, 3), st.integers(1, 13), st.sampled_from([LANES, 5 * LANES, 7]), st.sampled_from([3, LANES, 70]))
 def test_the_products_of_a_first_layer_in_factors(clients, rows, inputs, outputs):
-    x, matrix, changes = (
-        torch.randn(clients, rows, inputs),
-        torch.randn(outputs, inputs),
-        torch.randn(clients, rows, outputs),
-    )
-    found = *operations._Linear().project(x, matrix), operations._Linear().add_up(changes, x)
+    torch.manual_seed(0)
+    x = torch.randn(clients, rows, inputs)
+    matrix = torch.randn(outputs, inputs)
+    changes = torch.randn(clients, rows, outputs)
+    found = *operations._LinearKernels().project(x, matrix), operations._LinearKernels().add_up(changes, x)
     expected = x.flatten(0, 1) @ matrix.T, x @ x.mT, torch.einsum("cro,cri->oi", changes, x)
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("overrides", ["model.hidden=[48]", "model.hidden=[53] algo=fedprox algo.mu=1 local.epochs=2"])
 def test_a_hidden_layer_in_factors_trains_in_the_kernel_as_in_the_loop(overrides, monkeypatch):
-    firsts, run = [], operations.regression.run
-    monkeypatch.setattr(operations.regression, "run", lambda *given: firsts.append(given[-1]) or run(*given))
+    kernel = Mock(wraps=operations.regression.run)
+    monkeypatch.setattr(operations.regression, "run", kernel)
     words = f"{ALL_TRAIN} device=cpu device.dtype=float32 local.batch_size=4 optimizer.lr=0.1 {overrides}"
     data = clients_of([9, 14, 1, 6], (400,))
     ours, loop = (trained(f"{words} {engine}", 2, data=data) for engine in ("engine.kernels=true", "engine=loop"))
-    assert len(firsts) > 2 and all(firsts[1:])  # the first call loads the kernel
+    hidden_layers = [call.args[-1] for call in kernel.call_args_list]
+    assert len(hidden_layers) > 2 and all(hidden_layers[1:])  # the first call loads the kernel
     torch.testing.assert_close(ours.model.weights, loop.model.weights, rtol=0, atol=2e-6)
     assert ours.history[1]["train/loss"] == pytest.approx(loop.history[1]["train/loss"], rel=1e-5)

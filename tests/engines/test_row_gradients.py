@@ -26,17 +26,25 @@ class Codes(nn.Module):
 
     def __init__(self, padding=None):
         super().__init__()
-        self.table, self.norm, self.head = nn.Embedding(5, 3, padding_idx=padding), nn.LayerNorm(3), nn.Linear(12, 3)
+        self.table = nn.Embedding(5, 3, padding_idx=padding)
+        self.norm = nn.LayerNorm(3)
+        self.head = nn.Linear(12, 3)
 
     def forward(self, x):
         return self.head(self.norm(self.table((3 * x).abs().long() % 5)).flatten(1))
 
 
 def stack(*layers):
-    return lambda: nn.Sequential(*copy.deepcopy(layers))
+    def make():
+        model = nn.Sequential(*copy.deepcopy(layers))
+        for layer in model:  # so that the weights come from the test's seed
+            if hasattr(layer, "reset_parameters"):
+                layer.reset_parameters()
+        return model
+
+    return make
 
 
-torch.manual_seed(0)
 LAYERS = {
     "linear": ((4,), stack(nn.Linear(4, 6), nn.ReLU(), nn.Linear(6, 3, bias=False))),
     "linear over steps": ((2, 4), stack(nn.Linear(4, 3), nn.Tanh(), nn.Flatten(), nn.Linear(6, 3))),
@@ -72,7 +80,8 @@ def private_gradients(made):
 @pytest.mark.parametrize("name", LAYERS)
 def test_clipped_gradients_equal_those_of_opacus(name, engine):
     shape, make = LAYERS[name]
-    model, data = make().double(), clients_of(SIZES, shape)
+    model = make().double()
+    data = clients_of(SIZES, shape)
     rows = data.encode(np.arange(sum(SIZES)), None)[0].take(np.arange(sum(SIZES)))
     wrapped = GradSampleModule(copy.deepcopy(model))
     F.cross_entropy(wrapped(rows["x"].double()), rows["y"]).backward()
@@ -95,7 +104,9 @@ class Tied(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.square, self.idle, self.head = nn.Linear(4, 4), nn.Linear(2, 2), nn.Parameter(torch.randn(3, 4))
+        self.square = nn.Linear(4, 4)
+        self.idle = nn.Linear(2, 2)
+        self.head = nn.Parameter(torch.randn(3, 4))
 
     def forward(self, x):
         return F.linear(self.square(F.relu(self.square(x), inplace=True)) @ self.square.weight, self.head)
@@ -106,7 +117,9 @@ class Attending(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.up, self.attention, self.head = nn.Linear(1, 4), nn.MultiheadAttention(4, 2), nn.Linear(4, 3)
+        self.up = nn.Linear(1, 4)
+        self.attention = nn.MultiheadAttention(4, 2)
+        self.head = nn.Linear(4, 3)
 
     def forward(self, x):
         x = self.up(x.T[..., None])
@@ -148,7 +161,8 @@ def by_autograd(model, loss_of_row, rows, clip):
 )
 def test_any_module_gets_the_gradients_of_its_single_rows_with_their_class_weights(make, unit):
     torch.manual_seed(0)
-    model, weight = make().double(), torch.tensor([0.2, 1, 3], dtype=torch.float64)
+    model = make().double()
+    weight = torch.tensor([0.2, 1, 3], dtype=torch.float64)
     made = trainer(f"{ONE_STEP} privacy.clip=0.9 engine=loop loss.weight=[0.2,1,3]", model, clients_of([7]))
     x, y = clients_batches(made)[0].values()
     expected = by_autograd(model, lambda n: weight[y[n]] * F.cross_entropy(model(x[n, None])[0], y[n]), 7, 0.9)
@@ -226,7 +240,8 @@ def test_each_row_joins_each_batch_by_itself():
     joined = (plan.of(0)[..., None] == np.arange(100, 120)).sum(1)
     assert joined.max() == 1 and joined.sum() == (plan.of(0) != PADDING).sum()
     assert stats.chisquare(joined.sum(0), np.full(20, 400), sum_check=False).pvalue > 0.001
-    sizes, binomial = np.bincount(joined.sum(1).clip(max=6)), stats.binom(20, 0.1)
+    sizes = np.bincount(joined.sum(1).clip(max=6))
+    binomial = stats.binom(20, 0.1)
     assert stats.chisquare(sizes, 4000 * np.append(binomial.pmf(range(6)), binomial.sf(5))).pvalue > 0.001
 
 

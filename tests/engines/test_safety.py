@@ -14,7 +14,9 @@ from torch.nn.utils import prune
 from fl_experiments import InputError, load_model, run
 from tests.helpers import ALL_TRAIN, assert_same_model, clients_of, trained, trainer
 
-DATA, WORLD = clients_of([11, 4, 1, 9]), f"{ALL_TRAIN} local.batch_size=4 algo=fedprox algo.mu=0.5"
+pytestmark = pytest.mark.usefixtures("real_proof")
+DATA = clients_of([11, 4, 1, 9])
+WORLD = f"{ALL_TRAIN} local.batch_size=4 algo=fedprox algo.mu=0.5"
 CALLS = 0
 
 
@@ -23,10 +25,17 @@ class Net(nn.Module):
 
     def __init__(self, middle=lambda net, h: net.b(h), held=(), **parts):
         super().__init__()
-        self.a, self.b, self.c, self.held = nn.Linear(4, 6), nn.Linear(6, 6), nn.Linear(6, 3), held
-        self.middle, self.gate = middle, nn.Parameter(torch.zeros(1))
+        self.a = nn.Linear(4, 6)
+        self.b = nn.Linear(6, 6)
+        self.c = nn.Linear(6, 3)
+        self.held = held
+        self.middle = middle
+        self.gate = nn.Parameter(torch.zeros(1))
         for name, part in parts.items():
-            self.register_buffer(name, part) if type(part) is torch.Tensor else setattr(self, name, part)
+            if type(part) is torch.Tensor:
+                self.register_buffer(name, part)
+            else:
+                setattr(self, name, part)
 
     def forward(self, x):
         return self.c(self.middle(self, self.a(x).tanh()))
@@ -94,8 +103,9 @@ def closing():
 
 
 def changed(change):
+    net = Net()
     with warnings.catch_warnings(action="ignore"):
-        change((net := Net()).b)
+        change(net.b)
     return net
 
 
@@ -146,7 +156,8 @@ REFUSED = {
 
 def both(make):
     global CALLS
-    module, made = make(), []
+    module = make()
+    made = []
     for engine in ("loop", "auto"):
         CALLS = 0
         made.append(trained(f"{WORLD} engine={engine}", 3, module, DATA))
@@ -191,7 +202,8 @@ def test_a_given_module_keeps_its_hooks_and_closures_and_stays_as_it_was():
 def test_what_no_copy_can_keep_is_refused_in_a_sentence():
     with pytest.raises(InputError, match="cannot be copied"):
         trainer(WORLD, Net(lock=threading.Lock()), DATA)
-    layers = [(net := Net()).b]
+    net = Net()
+    layers = [net.b]
     net.middle = lambda _, h: layers[0](h)
     with pytest.raises(InputError, match="through the variable 'layers'"):
         trainer(WORLD, net, DATA)
@@ -202,7 +214,8 @@ def test_a_pull_follows_weights_that_forward_replaces():
         net.b.weight.data = net.b.weight.data.clone()
         return net.b(h)
 
-    (net := Net()).middle, plain = replacing, Net()
+    net = Net(replacing)
+    plain = Net()
     plain.load_state_dict(net.state_dict())
     assert_same_model(trained(WORLD, 2, net, DATA), trained(WORLD, 2, plain, DATA))
 
@@ -220,7 +233,8 @@ class Wrapping(nn.Linear):
     "wrap", [lambda z, x: (z, x), lambda z, x: (x, None, z), lambda z, x: {"aux": -z, "logits": z}]
 )
 def test_the_logits_are_found_in_a_tuple_or_a_dict(wrap):
-    wrapped, plain = Wrapping(wrap), nn.Linear(4, 3)
+    wrapped = Wrapping(wrap)
+    plain = nn.Linear(4, 3)
     plain.load_state_dict(wrapped.state_dict())
     assert_same_model(trained(WORLD, 2, wrapped, DATA), trained(WORLD, 2, plain, DATA))
     with pytest.raises(InputError, match="no tensor has the data's 3 outputs"):

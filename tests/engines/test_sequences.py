@@ -12,13 +12,14 @@ from torch import nn
 from fl_experiments import InputError
 from fl_experiments.core import randomness
 from fl_experiments.core.plan import Groups, plan_training
-from fl_experiments.engines.feed import prefetched
+from fl_experiments.engines.feed import prefetch
 from tests.helpers import ALL_TRAIN, assert_same_model, trained, trainer
 
 
 def sequences(made, round=1):
     """The training sequences in the order of a centralized epoch, each as time × 1 × features and its labels."""
-    federation, keys = made.setup.federation, randomness.mix(randomness.key(0, "batches", round), 0)
+    federation = made.setup.federation
+    keys = randomness.mix(randomness.key(0, "batches", round), 0)
     order = plan_training(
         Groups.single(np.sort(federation.train.rows)), keys, made.context.work, None
     ).batches.flatten()
@@ -54,9 +55,12 @@ def test_micro_batches_equal_the_whole_batch(sensors, bptt):
 def test_chunked_bptt_against_one_sequence_at_a_time(sensors):
     overrides = f"{sensors} {ALL_TRAIN} algo=centralized local.batch_size=16 bptt.mode=chunked bptt.length=4"
     reference = trainer(overrides)
-    model, total, steps = reference.context.module, 0, 0
+    model = reference.context.module
+    total = 0
+    steps = 0
     for x, y in sequences(reference):
-        state, steps = None, steps + len(y)
+        state = None
+        steps = steps + len(y)
         for chunk in zip(x.split(4), y.split(4), strict=True):
             loss, state = chunk_loss(model, *chunk, state)
             total = total + loss
@@ -67,18 +71,23 @@ def test_chunked_bptt_against_one_sequence_at_a_time(sensors):
 def test_streaming_bptt_against_lanes_by_hand(sensors):
     overrides = f"{sensors} {ALL_TRAIN} algo=centralized local.batch_size=3 bptt.mode=streaming bptt.length=4"
     reference = trainer(overrides)
-    model, waiting = reference.context.module, sequences(reference)
-    lanes, states = [[], [], []], [None] * 3
+    model = reference.context.module
+    waiting = sequences(reference)
+    lanes = [[], [], []]
+    states = [None] * 3
     while waiting or any(lanes):
-        total, steps = 0, 0
+        total = 0
+        steps = 0
         for lane in range(3):
             if not lanes[lane] and waiting:
                 x, y = waiting.pop(0)
-                lanes[lane], states[lane] = list(zip(x.split(4), y.split(4), strict=True)), None
+                lanes[lane] = list(zip(x.split(4), y.split(4), strict=True))
+                states[lane] = None
             if lanes[lane]:
                 x, y = lanes[lane].pop(0)
                 loss, states[lane] = chunk_loss(model, x, y, states[lane])
-                total, steps = total + loss, steps + len(y)
+                total = total + loss
+                steps = steps + len(y)
         descend(model, total / steps)
     made = trained(overrides, 1)
     torch.testing.assert_close(made.model.weights, reference.context.layout.read().weights)
@@ -134,7 +143,7 @@ def test_the_next_batch_is_made_while_this_one_is_used():
         second_made.set()
         yield 2
 
-    stream = prefetched(SimpleNamespace(lazy=True), items())
+    stream = prefetch(SimpleNamespace(lazy=True), items())
     assert next(stream) == 1 and second_made.wait(30) and list(stream) == [2]
 
 
@@ -166,3 +175,15 @@ def test_a_streaming_straggler_takes_fewer_steps(sensors):
     made = trainer(f"{sensors} bptt.mode=streaming bptt.length=1 local.steps=5 local.max_samples=999")
     clients = replace(made.clients(np.arange(2), "test", 1, 0.1, 0.0), effort=np.array([0.5, 1]))
     assert clients.fit(made.model).steps.tolist() == [3, 5]
+
+
+@pytest.mark.parametrize("work", ["local.epochs=1", "local.steps=3"])
+def test_a_constant_schedule_changes_nothing_about_a_streaming_fit(sensors, work):
+    """A schedule needs the number of steps beforehand, which takes a pass through the stream."""
+    made = trainer(f"{sensors} bptt.mode=streaming bptt.length=4 local.batch_size=2 {work}")
+    clients = made.clients(np.arange(2), "test", 1, 0.1, 0.0)
+    plain = clients.fit(made.model)
+    scheduled = clients.fit(made.model, schedule=lambda done: 1.0)
+    assert torch.equal(scheduled.weights, plain.weights)
+    assert scheduled.steps.tolist() == plain.steps.tolist()
+    assert scheduled.samples.tolist() == plain.samples.tolist()

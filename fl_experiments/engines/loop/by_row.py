@@ -24,19 +24,25 @@ from fl_experiments.errors import InputError, is_out_of_memory
 
 
 def row_gradients(learner: Learner, objective: Objective, pieces: Sequence[Piece]) -> Iterator[RowsOfPiece]:
-    """A piece has several rows, or else the pieces of one `part` are one row's chunks of time."""
+    """The gradients and losses of the pieces' rows, for some rows at a time.
+
+    A piece has several rows, or else the pieces of one `part` are one row's chunks of time.
+    """
     for _, part in groupby(pieces, lambda piece: piece.part):
         first, *later = part
         if len(first.batch["x"]) == 1:
             yield one_row(learner, objective, [first, *later])
             continue
         try:
-            found = [many_rows(learner, objective, first)]
+            together = many_rows(learner, objective, first)
         except (RuntimeError, InputError) as error:  # the model has taken a branch that its trial did not show
             if is_out_of_memory(error):
                 raise
-            found = []
-        yield from found or (one_row(learner, objective, [row]) for row in single_rows(first.batch))
+            together = None
+        if together is None:
+            yield from (one_row(learner, objective, [row]) for row in single_rows(first.batch))
+        else:
+            yield together
 
 
 def single_rows(batch: Batch) -> list[Piece]:
@@ -59,16 +65,21 @@ def one_row(learner: Learner, objective: Objective, chunks: Sequence[Piece]) -> 
 
 def many_rows(learner: Learner, objective: Objective, piece: Piece) -> RowsOfPiece:
     """The same for all rows of a piece at once. Raises RuntimeError for a model or loss that `vmap` cannot run."""
-    weights, rows = learner.context.layout.weights, len(piece.batch["x"])
+    weights = learner.context.layout.weights
+    rows = len(piece.batch["x"])
     trainable = {number: tensor for number, tensor in enumerate(weights.tensors) if tensor.requires_grad}
-    gradients, observer, caller = RowGradients(learner.context.dtype), learner.observer, _Caller(learner.context.module)
+    gradients = RowGradients(learner.context.dtype)
+    observer = learner.observer
+    caller = _Caller(learner.context.module)
     copies = {number: gradients.copies(number, each.expand(rows, *each.shape)) for number, each in trainable.items()}
 
-    def loss_of_row(own: dict[int, Tensor], row: Batch) -> tuple[Any, ...]:
+    def loss_of_row(row_weights: dict[int, Tensor], row: Batch) -> tuple[Any, ...]:
         outputs: list[Any] = []
-        learner.observer = observer and (lambda output, _: outputs.append(output))
-        named = {f"module.{weights.names[number]}": tensor for number, tensor in own.items()}
-        with _SharedWeights(gradients, {id(own[number]): (number, each) for number, each in trainable.items()}):
+        if observer:  # it gets the outputs once they have left vmap
+            learner.observer = lambda output, _: outputs.append(output)
+        named = {f"module.{weights.names[number]}": tensor for number, tensor in row_weights.items()}
+        shared = {id(row_weights[number]): (number, weight) for number, weight in trainable.items()}
+        with _SharedWeights(gradients, shared):
             loss = functional_call(caller, named, (lambda: objective.loss(learner.view(Piece(row))),))
         return loss.total, loss.denominator, dict(loss.shares), outputs
 
@@ -76,10 +87,10 @@ def many_rows(learner: Learner, objective: Objective, piece: Piece) -> RowsOfPie
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "There is a performance drop")  # an operation that vmap runs row by row
-            found = vmap(loss_of_row, randomness="different")(copies, batches)
+            results = vmap(loss_of_row, randomness="different")(copies, batches)
     finally:
         learner.observer = observer
-    total, denominator, shares, outputs = tree_map(lambda each: each.flatten(0, 1), found)
+    total, denominator, shares, outputs = tree_map(lambda each: each.flatten(0, 1), results)
     gradients.backward(total, unwatched=list(trainable.values()))
     for output in outputs:
         observer(output, piece)  # type: ignore[misc]
@@ -120,8 +131,8 @@ class _SharedWeights(TorchFunctionMode):
         return func(*args, **kwargs)
 
     def _layer(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
-        (x, copy) = args[:2]
-        (number, weight) = self.weights[id(args[1])]
+        x, copy = args[:2]
+        number, weight = self.weights[id(copy)]
         bias = args[2] if len(args) > 2 else kwargs.get("bias")
         settings = kwargs.copy()
         settings.pop("bias", None)
@@ -131,7 +142,7 @@ class _SharedWeights(TorchFunctionMode):
             leading = rows.shape[: 1 - weight.dim()]
             y = func(rows.flatten(0, len(leading) - 1), weight.detach(), None, *args[3:], **settings)
             y = y.unflatten(0, leading)
-            return self.gradients.tapped(number, weight.shape, convolution, rows, y) if torch.is_grad_enabled() else y
+            return self.gradients.tap(number, weight.shape, convolution, rows, y) if torch.is_grad_enabled() else y
 
         y = _OnAllRows.apply(layer, x, copy)
         return y if bias is None else y + bias.to(y.dtype).view(-1, *[1] * (weight.dim() - 2))
@@ -150,4 +161,5 @@ class _OnAllRows(torch.autograd.Function):
 
     @staticmethod
     def vmap(info: Any, axes: Any, function: Callable[[Tensor], Tensor], x: Tensor, copy: Tensor) -> tuple[Tensor, int]:
-        return function(x.expand(info.batch_size, *x.shape) if axes[1] is None else x.movedim(axes[1], 0)), 0
+        rows = x.expand(info.batch_size, *x.shape) if axes[1] is None else x.movedim(axes[1], 0)
+        return function(rows), 0

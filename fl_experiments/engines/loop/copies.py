@@ -33,14 +33,16 @@ class CopyingLoop(LoopEngine):
         self.random_functions = random_functions
 
     def for_workers(self, count: int) -> list[Engine]:
+        """An engine for each worker thread. Only the first warns of bad gradients."""
         return [_Worker(self.context, self.random_functions, warns=number == 0) for number in range(count)]
 
     def is_divisible(self, request: Request) -> bool:
+        """Scheduled sampling draws in ways that the trial has not seen, so it stays on one core."""
         return not (isinstance(request, Fit) and request.sampling_rate)
 
 
 def copying_loop(context: TrainingContext, batch: Batch, block: int | None) -> CopyingLoop | None:
-    """Watch the module on a batch. None if it holds a hook, keeps a state of its own, or draws as no worker can."""
+    """Watch the module on a batch. None if it holds a hook, keeps a state, or draws in a way that copies cannot."""
     module = context.module
     finder = _FindDraws()
     if not context.task.is_built_in or hooked_part(module) or HiddenState(module).unknown:
@@ -55,14 +57,16 @@ def copying_loop(context: TrainingContext, batch: Batch, block: int | None) -> C
             generators = GlobalGenerators()
             with batch_norm_guarded(module), finder:
                 context.task.forward(module, cloned(batch))
-            if state.changed() or generators.have_moved() or (finder.found and not training):
+            if state.changed() or generators.have_moved() or (finder.functions and not training):
                 return None
-    if finder.found:  # activation checkpointing, for one, draws again from the global generator in the backward pass
-        own = _OwnDraws(finder.found)
+    if (
+        finder.functions
+    ):  # activation checkpointing, for one, draws again from the global generator in the backward pass
+        own_draws = _OwnDraws(finder.functions)
         expected = _gradients(context, batch, torch.default_generator, nullcontext())
-        if not all(map(torch.equal, expected, _gradients(context, batch, own.generator, own))):
+        if not all(map(torch.equal, expected, _gradients(context, batch, own_draws.generator, own_draws))):
             return None
-    return CopyingLoop(context, block, finder.found)
+    return CopyingLoop(context, block, finder.functions)
 
 
 def _gradients(
@@ -77,9 +81,9 @@ def _gradients(
         generator.manual_seed(1)
         with draws:
             context.task.training_loss(context.task.forward(module, cloned(batch)), batch).total.sum().backward()
-        found = [tensor.grad.to_dense() for tensor in tensors if tensor.grad is not None]
+        gradients = [tensor.grad.to_dense() for tensor in tensors if tensor.grad is not None]
         module.zero_grad()
-    return found
+    return gradients
 
 
 class _FindDraws(TorchFunctionMode):
@@ -87,19 +91,22 @@ class _FindDraws(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.found: set[Any] = set()
+        self.functions: set[Any] = set()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         before = torch.get_rng_state()
         result = func(*args, **kwargs or {})
         if not torch.equal(before, torch.get_rng_state()):
-            self.found.add(func)
+            self.functions.add(func)
             torch.set_rng_state(before)
         return result
 
 
 class _OwnDraws(TorchFunctionMode):
-    """Lends torch's one global generator this thread's state while a function draws. So masks are the loop engine's."""
+    """Gives a worker a generator of its own, and so the same dropout masks as the loop engine.
+
+    While a function draws, torch's one global generator takes on that generator's state.
+    """
 
     def __init__(self, functions: Collection[Any]) -> None:
         super().__init__()

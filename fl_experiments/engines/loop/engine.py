@@ -17,13 +17,14 @@ from fl_experiments.core.requests import CLIENT, Fit, Fitted, Score, join_column
 from fl_experiments.data.rows import Batch
 from fl_experiments.engines.feed import batches
 from fl_experiments.engines.learner import Piece, StepSums
-from fl_experiments.engines.loop.learner import ModuleLearner, inputs_of
+from fl_experiments.engines.loop.learner import ModuleLearner, recording_inputs
 from fl_experiments.engines.loop.pieces import Steps, time_chunks
 from fl_experiments.optim.optimizers import grouped, set_rate
 from fl_experiments.tasks.context import TrainingContext
 from fl_experiments.tasks.draws import keyed_draws
 
 BLOCK_BYTES = 32 << 20
+"""The most bytes of weights in a block, unless the device has a memory of its own."""
 
 
 class LoopEngine:
@@ -41,7 +42,8 @@ class LoopEngine:
         """Train each client of the request in turn."""
         context = self.context
         clients = len(request)
-        result = Model(*(flat.new_empty(flat.shape) for flat in (request.start.weights, request.start.buffers)))
+        start = request.start
+        result = Model(start.weights.new_empty(start.weights.shape), start.buffers.new_empty(start.buffers.shape))
         variables = {name: each.new_empty(each.shape) for name, each in request.objective.variables.items()}
         states = None if request.optimizer_state is None else torch.zeros_like(request.optimizer_state)
         kept = None if states is None else context.kept_state(variables)
@@ -49,13 +51,13 @@ class LoopEngine:
         steps = np.zeros(clients)
         samples = np.zeros(clients, np.int64)
         for client in range(clients):
-            one = select(request, slice(client, client + 1))
-            context.layout.write(Model(one.start.weights[0], one.start.buffers[0]))
-            planned = Steps(context, one, keyed=one.objective.loss is not supervised)
-            tensors, before_step = self._prepare_learner(one, planned)
-            if kept and one.optimizer_state is not None:
-                kept.load(one.optimizer_state[0], self.learner.optimizer, tensors)
-            sums.add(slice(client, client + 1), self.learner.train(one, planned, before_step))
+            single = select(request, slice(client, client + 1))
+            context.layout.write(Model(single.start.weights[0], single.start.buffers[0]))
+            planned = Steps(context, single, keyed=single.objective.loss is not supervised)
+            tensors, before_step = self._prepare_learner(single, planned)
+            if kept and single.optimizer_state is not None:
+                kept.load(single.optimizer_state[0], self.learner.optimizer, tensors)
+            sums.add(slice(client, client + 1), self.learner.train(single, planned, before_step))
             steps[client] = planned.count
             samples[client] = planned.samples
             context.layout.read(out=Model(result.weights[client], result.buffers[client]))
@@ -64,28 +66,31 @@ class LoopEngine:
             if kept and states is not None:
                 kept.save(states[client], self.learner.optimizer, tensors)
         fitted = sums.fitted(result.weights, result.buffers, steps, samples)
-        path = f"one {'row' if request.privacy and request.privacy.rows_at_once == 1 else 'client'} at a time"
+        is_row_by_row = request.privacy and request.privacy.rows_at_once == 1
+        path = "one row at a time" if is_row_by_row else "one client at a time"
         return replace(fitted, optimizer_state=states, variables=variables, path=path)
 
-    def _prepare_learner(self, one: Fit, planned: Steps) -> tuple[list[Tensor], Callable[[], None] | None]:
+    def _prepare_learner(self, single: Fit, planned: Steps) -> tuple[list[Tensor], Callable[[], None] | None]:
         """Give the learner one client's variables and a fresh optimizer.
 
         Returns the tensors that it trains, and what to call before each step if the rate has a schedule.
         """
         context = self.context
         learner = self.learner
-        learner.variables = {name: each.clone().requires_grad_() for name, each in one.objective.variables.items()}
+        learner.variables = {name: each.clone().requires_grad_() for name, each in single.objective.variables.items()}
         tensors = [*context.layout.weights.tensors, *learner.variables.values()]
         plain = [1.0] * len(learner.variables)
-        make = one.optimizer or context.optimizer
+        make = single.optimizer or context.optimizer
         learner.optimizer = grouped(make, tensors, [*context.rate_scales, *plain], [*context.decay_scales, *plain])
-        rate = float(one.rate[0])
-        decay = learner.optimizer.defaults.get("weight_decay", 0.0) if one.optimizer else float(one.weight_decay[0])
+        rate = float(single.rate[0])
+        decay = (
+            learner.optimizer.defaults.get("weight_decay", 0.0) if single.optimizer else float(single.weight_decay[0])
+        )
         set_rate(learner.optimizer, rate, decay)
-        if one.schedule is None:
+        if single.schedule is None:
             return tensors, None
         total = planned.total()
-        factors = map(one.schedule, (step / total for step in range(total)))
+        factors = map(single.schedule, (step / total for step in range(total)))
         return tensors, lambda: set_rate(learner.optimizer, rate * next(factors), decay)
 
     @torch.no_grad()
@@ -95,15 +100,15 @@ class LoopEngine:
         parts = []
         context.module.eval()
         for client in range(len(request)):
-            one = select(request, slice(client, client + 1))
-            context.layout.write(Model(one.start.weights[0], one.start.buffers[0]))
-            for batch, rows in batches(context, one):
-                with inputs_of(context.layout.head_layer if request.features else None) as seen:
+            single = select(request, slice(client, client + 1))
+            context.layout.write(Model(single.start.weights[0], single.start.buffers[0]))
+            for batch, rows in batches(context, single):
+                with recording_inputs(context.layout.head_layer if request.features else None) as seen:
                     output = self.predict(batch)
                 with self._keyed_draws("measure", batch):
                     owners = np.full(len(rows), client)
                     features = seen[-1] if seen else None
-                    parts.append(measured(context, output, batch, rows, owners, features, request.outputs))
+                    parts.append(score_columns(context, output, batch, rows, owners, features, request.outputs))
         return join_columns(parts)
 
     def predict(self, batch: Batch) -> Any:
@@ -125,7 +130,7 @@ class LoopEngine:
         return keyed_draws(context.task, context.device, context.seed, purpose, int(batch["key"][0]))
 
 
-def measured(
+def score_columns(
     context: TrainingContext,
     output: Any,
     batch: Batch,
@@ -137,11 +142,10 @@ def measured(
     """The columns that `Engine.score` gives for one batch."""
     output = context.full_precision(output)
     loss = context.task.loss(output, batch)
-    found = {"loss": loss.total, "denominator": loss.denominator}
+    columns = {"loss": loss.total, "denominator": loss.denominator}
     if features is not None:
-        found |= {"features": context.full_precision(features).flatten(1), "y": batch["y"]}
+        columns |= {"features": context.full_precision(features).flatten(1), "y": batch["y"]}
     if with_output:
-        found["output"] = output
-    return (
-        context.task.measure(output, batch) | found | {"row": torch.from_numpy(rows), CLIENT: torch.from_numpy(clients)}
-    )
+        columns["output"] = output
+    columns |= {"row": torch.from_numpy(rows), CLIENT: torch.from_numpy(clients)}
+    return context.task.measure(output, batch) | columns

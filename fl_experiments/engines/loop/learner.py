@@ -17,7 +17,7 @@ from fl_experiments.core.layout import Segments
 from fl_experiments.core.objective import Objective
 from fl_experiments.core.requests import Fit
 from fl_experiments.data.rows import Batch
-from fl_experiments.engines.learner import ClientConstants, GradientWatch, Learner, Piece, RowsOfPiece, Shares
+from fl_experiments.engines.learner import ClientConstants, GradientWatch, Learner, MetricSums, Piece, RowsOfPiece
 from fl_experiments.engines.loop.by_row import row_gradients
 from fl_experiments.engines.loop.pieces import Steps
 from fl_experiments.engines.step import step
@@ -60,7 +60,7 @@ class ModuleLearner(Learner):
         super().load_state(state[0])
         self.states = dict(state[1])
 
-    def train(self, request: Fit, steps: Steps, before_step: Callable[[], None] | None = None) -> Iterator[Shares]:
+    def train(self, request: Fit, steps: Steps, before_step: Callable[[], None] | None = None) -> Iterator[MetricSums]:
         """Take one client's steps, from the weights that the module holds, with `self.optimizer`."""
         context = self.context
         self.constants = ClientConstants.of(context, request)
@@ -80,7 +80,7 @@ class ModuleLearner(Learner):
 
     def forward(self, piece: Piece, batch: Batch, teacher: str | None, features: bool) -> Any:
         net = self.net if teacher is None else self._teacher(teacher)
-        with inputs_of(self.context.layout.head_layer if features else None) as seen:
+        with recording_inputs(self.context.layout.head_layer if features else None) as seen:
             output = self.run(net, batch, (teacher, piece.part))
         if self.observer and teacher is None:
             self.observer(output, piece)
@@ -113,7 +113,8 @@ class ModuleLearner(Learner):
 
     def _teacher(self, name: str) -> Callable[..., Any]:
         """The module in eval mode, with the tensors of one of the objective's teachers."""
-        module, tensors = self.context.module, {key: value[0] for key, value in self.constants.teachers[name].items()}
+        module = self.context.module
+        tensors = {key: value[0] for key, value in self.constants.teachers[name].items()}
 
         def call(*args: Any, **kwargs: Any) -> Any:
             try:
@@ -128,12 +129,12 @@ class ModuleLearner(Learner):
         return call
 
     def gradients(self, fill: bool) -> dict[int, Tensor]:
-        found = {}
+        gradients = {}
         for number, tensor in enumerate(self.context.layout.weights.tensors):
             if tensor.grad is not None or (fill and tensor.requires_grad):
                 tensor.grad = torch.zeros_like(tensor) if tensor.grad is None else tensor.grad.to_dense()
-                found[number] = tensor.grad[None]
-        return found
+                gradients[number] = tensor.grad[None]
+        return gradients
 
     def trainable(self) -> list[int]:
         return [number for number, tensor in enumerate(self.context.layout.weights.tensors) if tensor.requires_grad]
@@ -153,7 +154,7 @@ class ModuleLearner(Learner):
         is_plain = self.context.optimizer.plain_sgd and isinstance(self.optimizer, torch.optim.SGD)
         decays = any(group.get("weight_decay") for group in self.optimizer.param_groups)
         if not isinstance(self.optimizer, torch.optim.SparseAdam) and (decays or not is_plain):
-            self.gradients(fill=False)
+            self.gradients(fill=False)  # which makes them dense
 
     def set_gradients(self, gradients: Mapping[int, Tensor]) -> None:
         for number, tensor in enumerate(self.context.layout.weights.tensors):
@@ -170,33 +171,33 @@ class ModuleLearner(Learner):
 @contextmanager
 def _holding(module: nn.Module, tensors: Mapping[str, Tensor]) -> Iterator[None]:
     """Give the module's tensors of these names other values for a while."""
-    own = module.state_dict(keep_vars=True)
-    before = {name: own[name].data for name in tensors}
+    held = module.state_dict(keep_vars=True)
+    before = {name: held[name].data for name in tensors}
     try:
         for name, values in tensors.items():
-            own[name].data = values
+            held[name].data = values
         yield
     finally:
         for name, values in before.items():
-            own[name].data = values
+            held[name].data = values
 
 
 @contextmanager
 def _training_only(weights: Segments, names: Collection[str] | None) -> Iterator[None]:
     """Freeze all tensors but the named ones. A gradient of 0 would still let momentum and weight decay move them."""
     named = zip(weights.names, weights.tensors, strict=True)
-    resting = [] if names is None else [tensor for name, tensor in named if name not in names]
+    frozen = [] if names is None else [tensor for name, tensor in named if name not in names]
     try:
-        for tensor in resting:
+        for tensor in frozen:
             tensor.requires_grad_(False)
         yield
     finally:
-        for tensor in resting:
+        for tensor in frozen:
             tensor.requires_grad_(True)
 
 
 @contextmanager
-def inputs_of(layer: nn.Module | None) -> Iterator[list[Tensor]]:
+def recording_inputs(layer: nn.Module | None) -> Iterator[list[Tensor]]:
     """A list that collects what the layer is called with."""
     seen: list[Tensor] = []
 

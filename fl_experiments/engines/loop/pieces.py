@@ -12,7 +12,7 @@ from fl_experiments.core import randomness
 from fl_experiments.core.plan import PADDING
 from fl_experiments.core.requests import Fit
 from fl_experiments.data.rows import Batch
-from fl_experiments.engines.feed import batches, prefetched, prepared
+from fl_experiments.engines.feed import batches, prefetch, prepared
 from fl_experiments.engines.learner import Piece
 from fl_experiments.tasks.context import TrainingContext
 from fl_experiments.tasks.sequences import Sequences
@@ -52,7 +52,10 @@ class Steps:
 
     def total(self) -> int:
         """The number of steps. When streaming, that takes a pass through the data."""
-        return sum(1 for _ in self._stream()) if self.context.bptt.mode == "streaming" else self.count
+        if self.context.bptt.mode != "streaming":
+            return self.count
+        dry_run = Steps(self.context, self.request)  # a stream counts its steps, and ends by that count
+        return sum(1 for _ in dry_run._stream())
 
     def _private(self, rows_at_once: int) -> Iterator[list[Piece]]:
         """Poisson batches, which may be empty. No row may act on another, so each is prepared by itself.
@@ -70,7 +73,7 @@ class Steps:
             key = randomness.mix(request.keys[0], step)
             return [(positions, table.draw(rows[positions], randomness.mix(key, positions))) for positions in parts]
 
-        for step, parts in enumerate(prefetched(table, starmap(read, enumerate(request.plan.of(0))))):
+        for step, parts in enumerate(prefetch(table, starmap(read, enumerate(request.plan.of(0))))):
             key = randomness.mix(request.keys[0], step)
             pieces = []
             for part, (positions, batch) in enumerate(parts):
@@ -83,8 +86,8 @@ class Steps:
         if self.rank_part.ranks == 1 and not self.request.work.micro_batch_size:
             return [Piece(batch)]
         if len(batch["x"]) <= self.rank_part.rank:  # no row for this rank, but it must join the others' reduction
-            nothing = torch.zeros(1, 1, dtype=torch.bool, device=self.context.device)
-            return [Piece(_rows(batch, slice(1)) | _alone(batch), nothing)]
+            no_real_row = torch.zeros(1, 1, dtype=torch.bool, device=self.context.device)
+            return [Piece(_rows(batch, slice(1)) | _fresh_column(batch), no_real_row)]
         batch = _rows(batch, slice(self.rank_part.rank, None, self.rank_part.ranks))
         size = self.request.work.micro_batch_size or len(batch["x"])
         starts = range(0, len(batch["x"]), size)
@@ -99,7 +102,9 @@ class Steps:
             return
         sequences = self._sequences(planned[planned != PADDING])
         lanes: list[Iterator[Piece]] = [iter(()) for _ in range(np.count_nonzero(planned[0] != PADDING))]
-        while not (work.steps and self.count == len(planned)) and self.samples < (work.max_samples or np.inf):
+        most_steps = len(planned) if work.steps else np.inf
+        most_samples = work.max_samples or np.inf
+        while self.count < most_steps and self.samples < most_samples:
             parts = []
             for number in range(len(lanes)):
                 piece = next(lanes[number], None)
@@ -109,7 +114,7 @@ class Steps:
                 parts.append(piece.batch if piece else None)
             if not any(parts):
                 return
-            batch = _side_by_side(context, parts)
+            batch = _join_lanes(context, parts)
             self.count += 1
             self.samples += int(batch["length"].sum())
             yield batch
@@ -117,7 +122,7 @@ class Steps:
     def _sequences(self, order: np.ndarray) -> Iterator[Batch]:
         """Each of these rows as a batch of its own."""
         table = self.request.tables[0]
-        for visit, read in enumerate(prefetched(table, map(table.take, order[:, None]))):
+        for visit, read in enumerate(prefetch(table, map(table.take, order[:, None]))):
             yield prepared(self.context, read, randomness.mix(self.request.keys[0], visit), training=True)
 
 
@@ -128,26 +133,26 @@ def time_chunks(context: TrainingContext, piece: Piece) -> list[Piece]:
     batch = piece.batch
     if size is None or not isinstance(task, Sequences):
         return [piece]
-    made = []
+    pieces = []
     for start in range(0, int(batch["length"].max()), size):
         left = batch["length"] - start
         chunk = {name: batch[name][:, start : start + size] for name in task.time_columns}
         chunk |= {"length": left.clamp(0, size), "ends": (left > 0) & (left <= size)}
         chunk["fresh"] = torch.full_like(chunk["ends"], start == 0)
-        made.append(Piece(batch | chunk, piece.real, piece.part))
-    return made
+        pieces.append(Piece(batch | chunk, piece.real, piece.part))
+    return pieces
 
 
 def _rows(batch: Batch, rows: slice) -> Batch:
     return {name: column[rows] for name, column in batch.items()}
 
 
-def _alone(batch: Batch) -> Batch:
+def _fresh_column(batch: Batch) -> Batch:
     """The column that makes a stand-in row start a new sequence, since this rank has no recurrent state for it."""
     return {"fresh": torch.ones_like(batch["fresh"][:1])} if "fresh" in batch else {}
 
 
-def _side_by_side(context: TrainingContext, parts: list[Batch | None]) -> Batch:
+def _join_lanes(context: TrainingContext, parts: list[Batch | None]) -> Batch:
     """One batch from the lanes' chunks. A lane with nothing left has the length 0."""
     example = next(part for part in parts if part)
     idle = {name: torch.zeros_like(column) for name, column in example.items()}

@@ -21,8 +21,9 @@ from fl_experiments.models.structure import hooked_part, is_frozen
 from fl_experiments.tasks.context import TrainingContext
 
 TRIAL_ROWS = 6
-CPU_BYTES, ACCELERATOR_BYTES = 8 << 20, 256 << 20
-"""What the gradients of the rows that are taken at once may hold."""
+# The most bytes of gradients for the rows that are taken at once
+CPU_BYTES = 8 << 20
+ACCELERATOR_BYTES = 256 << 20
 MOST_ROWS_AT_ONCE = 4096
 
 
@@ -63,8 +64,10 @@ def rows_at_once(context: TrainingContext, request: Fit, batch: Batch) -> int:
             if is_out_of_memory(error):
                 raise
             values = None
+    if values is None:
+        return 1
     room = (CPU_BYTES if context.device.type == "cpu" else ACCELERATOR_BYTES) // context.dtype.itemsize
-    return 1 if values is None else int(np.clip(room * TRIAL_ROWS // max(values, 1), 1, MOST_ROWS_AT_ONCE))
+    return int(np.clip(room * TRIAL_ROWS // max(values, 1), 1, MOST_ROWS_AT_ONCE))
 
 
 def _values_under_vmap(learner: ModuleLearner, objective: Objective, batch: Batch) -> int | None:
@@ -91,12 +94,16 @@ def _values_under_vmap(learner: ModuleLearner, objective: Objective, batch: Batc
 
 def _rounding(context: TrainingContext) -> float:
     """How far two ways to compute the same thing may differ, relative to its size. A GPU may convolve in TF32."""
-    return 0.1 if context.bfloat16 else 1e-8 if context.dtype == torch.float64 else 1e-2
+    if context.bfloat16:
+        return 0.1
+    return 1e-8 if context.dtype == torch.float64 else 1e-2
 
 
 def _mixes_rows(learner: ModuleLearner, request: Fit, batch: Batch) -> bool:
     """Whether the loss of some rows changes with the rows beside them, or with those of the pass before."""
-    context, half, rounding = learner.context, TRIAL_ROWS // 2, _rounding(learner.context)
+    context = learner.context
+    half = TRIAL_ROWS // 2
+    rounding = _rounding(context)
 
     def losses(*batches: Batch, seed: int = 0) -> Tensor:
         """Those of the last batch, after a pass on each of the others."""
@@ -109,8 +116,10 @@ def _mixes_rows(learner: ModuleLearner, request: Fit, batch: Batch) -> bool:
         return bool((first - second).abs().max() > tolerance * first.abs().max())
 
     # Batches of one shape get the same dropout masks and the same kernels, so these must agree closely.
-    other = {name: column[[*range(half), *[0] * half]] for name, column in batch.items()}
-    other |= {"length": batch["length"]} if "length" in batch else {}  # the shape of packed sequences
+    rows = list(range(half)) + [0] * half  # the first half, with other neighbours
+    other = {name: column[rows] for name, column in batch.items()}
+    if "length" in batch:  # it decides the shape of packed sequences
+        other["length"] = batch["length"]
     if differ(losses(batch, batch)[:half], losses(other, other)[:half], min(rounding, 1e-5)):
         return True
     together = losses(batch)

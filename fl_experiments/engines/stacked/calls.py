@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fl_experiments.engines.stacked import layers, recurrence
-from fl_experiments.engines.stacked.layers import Unstackable, dropped_by_place
+from fl_experiments.engines.stacked.layers import Unstackable, dropout_by_position
 from fl_experiments.engines.stacked.mapping import CallRule, Calls
 
 
@@ -22,12 +22,14 @@ def _linear(calls: Calls, input: Tensor, weight: Tensor, bias: Tensor | None = N
     if weight.dim() != 2 or (bias is not None and bias.dim() != 1) or (is_shared and not calls.differs(input)):
         return F.linear(input, weight, bias)
     x = calls.stacked(input)
-    own = (
-        {} if is_shared else {"weight": calls.stacked(weight)} | ({} if bias is None else {"bias": calls.stacked(bias)})
-    )
+    params = {}
+    if not is_shared:
+        params["weight"] = calls.stacked(weight)
+        if bias is not None:
+            params["bias"] = calls.stacked(bias)
     with calls.outside():
-        y = F.linear(x, weight, bias) if is_shared else layers.linear(None, calls.mode, own, x)
-    return calls.each(y)
+        y = F.linear(x, weight, bias) if is_shared else layers.linear(None, calls.mode, params, x)
+    return calls.batched(y)
 
 
 def _embedding(calls: Calls, input: Tensor, weight: Tensor, padding_idx: int | None = None, **settings: Any) -> Tensor:
@@ -35,20 +37,21 @@ def _embedding(calls: Calls, input: Tensor, weight: Tensor, padding_idx: int | N
         return F.embedding(input, weight, padding_idx, **settings)
     rows = len(weight)
     layer = types.SimpleNamespace(num_embeddings=rows, padding_idx=padding_idx and padding_idx % rows)
-    x, own = calls.stacked(input), {"weight": calls.stacked(weight)}
+    x = calls.stacked(input)
+    params = {"weight": calls.stacked(weight)}
     with calls.outside():
-        y = layers.embedding(layer, calls.mode, own, x)
-    return calls.each(y)
+        y = layers.embedding(layer, calls.mode, params, x)
+    return calls.batched(y)
 
 
 def _dropout(calls: Calls, input: Tensor, p: float, training: bool, inplace: bool, axes: int | None = None) -> Tensor:
-    """With `axes`, one draw serves all the axes after so many."""
+    """With `axes`, only that many leading axes get separate draws."""
     if not training or not p:
         return input
     x = calls.stacked(input)
     with calls.outside():
-        y = dropped_by_place(calls.mode, x, p, calls.kernels, axes)
-    return input.copy_(calls.each(y)) if inplace else calls.each(y)
+        y = dropout_by_position(calls.mode, x, p, calls.kernels, axes)
+    return input.copy_(calls.batched(y)) if inplace else calls.batched(y)
 
 
 def _attention(
@@ -72,10 +75,10 @@ def _attention(
     with calls.outside():
         if dropout_p and calls.mode.drops:
             weights = _attention_weights(query, key, mask, is_causal, scale)
-            y = dropped_by_place(calls.mode, weights, dropout_p, calls.kernels) @ value
+            y = dropout_by_position(calls.mode, weights, dropout_p, calls.kernels) @ value
         else:
             y = _fused_attention(query, key, value, mask, is_causal, scale)
-    return calls.each(y)
+    return calls.batched(y)
 
 
 def _attention_weights(query: Tensor, key: Tensor, mask: Tensor | None, is_causal: bool, scale: float | None) -> Tensor:
@@ -99,7 +102,8 @@ def _fused_attention(
     rows = leading[:-1] or leading
 
     def joined(tensor: Tensor) -> Tensor:
-        tensor = tensor if len(leading) > 1 else tensor[:, None]
+        if len(leading) == 1:  # there is no axis of heads
+            tensor = tensor[:, None]
         return tensor.expand(*rows, -1, -1, -1).flatten(0, -4)
 
     mask = None if mask is None else joined(mask)
@@ -116,22 +120,26 @@ def _multi_head_attention(calls: Calls, *args: Any, **named: Any) -> tuple[Tenso
         raise Unstackable("attention with added keys, or without an axis of rows, has no stacked form")
     if query is key is value and matrix is not None:
         packed = _linear(calls, query.transpose(0, 1), matrix, bias).unflatten(2, (3, heads, -1))
-        parts = [*packed.permute(2, 0, 3, 1, 4).unbind()]
+        queries, keys, values = packed.permute(2, 0, 3, 1, 4).unbind()
     else:
         matrices = [named[f"{name}_proj_weight"] for name in "qkv"] if matrix is None else matrix.chunk(3)
-        tensors = zip((query, key, value), matrices, [None] * 3 if bias is None else bias.chunk(3), strict=True)
+        biases = [None] * 3 if bias is None else bias.chunk(3)
+        tensors = zip((query, key, value), matrices, biases, strict=True)
         projected = [_linear(calls, x.transpose(0, 1), weight, offset) for x, weight, offset in tensors]
-        parts = [each.unflatten(2, (heads, -1)).transpose(1, 2) for each in projected]
+        queries, keys, values = (x.unflatten(2, (heads, -1)).transpose(1, 2) for x in projected)
     mask = _joined_masks(named["attn_mask"], named["key_padding_mask"], heads, query.dtype)
-    dropout_p *= named["training"] and calls.mode.drops
+    if not (named["training"] and calls.mode.drops):
+        dropout_p = 0.0
     weights = None
     if named["need_weights"]:
-        weights = _dropout(calls, _attention_weights(parts[0], parts[1], mask, False, None), dropout_p, True, False)
-        y = weights @ parts[2]
-        weights = weights.mean(1) if named["average_attn_weights"] else weights
+        weights = _attention_weights(queries, keys, mask, is_causal=False, scale=None)
+        weights = _dropout(calls, weights, dropout_p, training=True, inplace=False)
+        y = weights @ values
+        if named["average_attn_weights"]:
+            weights = weights.mean(1)
     else:
         is_causal = named["is_causal"] and named["key_padding_mask"] is None  # torch then trusts it, not the mask
-        y = _attention(calls, parts[0], parts[1], parts[2], None if is_causal else mask, dropout_p, is_causal)
+        y = _attention(calls, queries, keys, values, None if is_causal else mask, dropout_p, is_causal)
     return _linear(calls, y.transpose(1, 2).flatten(2), out_matrix, out_bias).transpose(0, 1), weights
 
 
@@ -150,7 +158,9 @@ def _truth(calls: Calls, tensor: Tensor) -> bool:
     while frame.f_code.co_name == "__torch_function__":
         frame = frame.f_back
     place = f"{frame.f_globals.get('__name__')}.{frame.f_code.co_name}"
-    return False if calls.differs(tensor) and place.startswith("transformers.masking_utils._ignore_") else bool(tensor)
+    if calls.differs(tensor) and place.startswith("transformers.masking_utils._ignore_"):
+        return False
+    return bool(tensor)
 
 
 def _sort(calls: Calls, input: Tensor, dim: int = -1, descending: bool = False, **_: Any) -> Any:
@@ -168,6 +178,6 @@ RULES: dict[Any, CallRule] = {
     torch._nested_tensor_from_mask_left_aligned: lambda calls, x, mask: False,  # asked before a shortcut of eval mode
     Tensor.__bool__: _truth,
     torch.sort: _sort,
-    Tensor.scatter_: lambda calls, x, *given, **named: x.copy_(x.scatter(*given, **named)),
+    Tensor.scatter_: lambda calls, x, *args, **named: x.copy_(x.scatter(*args, **named)),
     **recurrence.RULES,
 }

@@ -37,17 +37,17 @@ from fl_experiments.engines.feed import ROWS_WORTH_A_CHUNK, chunks
 from fl_experiments.engines.guard import checked_on_host
 from fl_experiments.engines.learner import ClientConstants, GradientWatch, StepSums, on_device
 from fl_experiments.engines.loop.copies import CopyingLoop
-from fl_experiments.engines.loop.engine import LoopEngine, measured
+from fl_experiments.engines.loop.engine import LoopEngine, score_columns
 from fl_experiments.engines.stacked.front import FrozenFront, front_length
 from fl_experiments.engines.stacked.general import StackedLearner, features_of
 from fl_experiments.engines.stacked.kernels import deferred, fused
-from fl_experiments.engines.stacked.kernels.dense import moving_tensors
+from fl_experiments.engines.stacked.kernels.dense import sgd_tensors
 from fl_experiments.engines.stacked.layers import Mode, Unstackable
 from fl_experiments.engines.stacked.optimizers import OptimizerState
 from fl_experiments.engines.stacked.paths import COMPILED, FUSED, GENERAL, PATHS, TrainingPath
 from fl_experiments.engines.stacked.program import Program, run_task
 from fl_experiments.engines.stacked.pure import NotCompiled, PureSteps
-from fl_experiments.engines.stacked.separation import MIXES_CLIENTS, keeps_clients_apart, name_of
+from fl_experiments.engines.stacked.separation import MIXES_CLIENTS, keeps_clients_apart, verdict_name
 from fl_experiments.models.state import left_unchanged
 from fl_experiments.optim.optimizers import OptimizerRecipe
 from fl_experiments.tasks.context import TrainingContext
@@ -87,10 +87,8 @@ class StackedEngine:
         """Held while the loop engine works, since all cores share its module."""
         self.watch = GradientWatch()
         self.separable: dict[tuple[Any, ...], bool] = {}
-        self.training_front, self.scoring_front = (
-            FrozenFront(context, program, length) if (length := front_length(context, program)) else None
-            for program in (training, scoring)
-        )
+        self.training_front = _frozen_front(context, training)
+        self.scoring_front = _frozen_front(context, scoring)
 
     def for_workers(self, count: int) -> list[Engine]:
         """A request's state is its own, so the workers differ only in their loop engine, if that can be copied."""
@@ -103,29 +101,34 @@ class StackedEngine:
         return [*workers]
 
     def is_divisible(self, request: Request) -> bool:
-        is_stacked = (
-            bool(self._choose(request)[0]) if isinstance(request, Fit) else not self.context.task.spec.sequential
-        )
+        """Whether the workers' engines can serve this request side by side."""
+        if isinstance(request, Fit):
+            path, _ = self._choose(request)
+            is_stacked = path is not None
+        else:
+            is_stacked = not self.context.task.spec.sequential
         return is_stacked or (isinstance(self.loop, CopyingLoop) and self.loop.is_divisible(request))
 
     def fit(self, request: Fit) -> Fitted:
+        """Train the request's clients. The result's `path` says how, and why not on a faster path."""
         path, reason = self._choose(request)
         try:
-            fitted = None if path is None else self._fit_past_front(request, path)
+            fitted = None if path is None else self._fit_behind_front(request, path)
         except NotCompiled:  # nothing is lost, since a request is never changed
             return self.fit(request)
         except Unstackable as error:
-            fitted, reason = None, str(error)
+            fitted = None
+            reason = str(error)
         if fitted is None:
             with self.using_loop:
                 fitted = self.loop.fit(request)
-        return replace(fitted, path=fitted.path + f", because {reason}" * bool(reason))
+        return replace(fitted, path=f"{fitted.path}, because {reason}") if reason else fitted
 
-    def _fit_past_front(self, request: Fit, path: TrainingPath) -> Fitted:
+    def _fit_behind_front(self, request: Fit, path: TrainingPath) -> Fitted:
         if request.privacy or path is COMPILED:
             return self._fit(request, path)
         front = self.training_front if request.objective.loss is supervised else None  # another loss may read `x`
-        if front is None or (passed := front.passed(request)) is None:
+        if front is None or (passed := front.apply_to(request)) is None:
             return self._fit(request, path)
         rest = copy.copy(self)
         rest.training = front.rest
@@ -164,13 +167,23 @@ class StackedEngine:
         return "" if has_layers else "DP-SGD needs the model's single layers"
 
     def _is_separable(self, request: Fit) -> bool:
-        """Tried once for each function, also if the algorithm makes a new closure of it in every round."""
+        """Whether the request's loss and gradient rule keep the clients apart.
+
+        Each function is tried once, also if the algorithm makes a new closure of it in every round.
+        """
         key = code_of(request.objective.loss), code_of(request.gradient)
         if key not in self.separable and request.plan.steps.any():
-            name = name_of(request) if self.context.device.type != "cpu" else None
-            self.separable[key] = self.verdicts[name] if name in self.verdicts else self._keeps_clients_apart(request)
-            self.verdicts |= {name: self.separable[key]} if name else {}
+            self.separable[key] = self._verdict_on(request)
         return self.separable.get(key, True)
+
+    def _verdict_on(self, request: Fit) -> bool:
+        """On an accelerator it is stored with the run, since a resumed run's trial could round otherwise."""
+        if self.context.device.type == "cpu":
+            return self._keeps_clients_apart(request)
+        name = verdict_name(request)
+        if name not in self.verdicts:
+            self.verdicts[name] = self._keeps_clients_apart(request)
+        return self.verdicts[name]
 
     def _keeps_clients_apart(self, request: Fit) -> bool:
         """A GPU tries in float64 if it can, since a deep model's rounding in float32 can exceed the tolerance."""
@@ -203,58 +216,69 @@ class StackedEngine:
     def _fit(self, request: Fit, path: TrainingPath) -> Fitted:
         if (order := _by_falling_steps(request)) is not None:
             return select(self._fit(select(request, order), path), np.argsort(order))
+        return self._fit_fused(request) if path is FUSED else self._fit_general(request, path)
+
+    def _fit_fused(self, request: Fit) -> Fitted:
         context = self.context
-        layout = self.context.layout
-        clients = len(request)
-        first = self.sections.deferrable if path is FUSED else None
+        layout = context.layout
+        first = self.sections.deferrable
         if first is not None and not deferred.pays(context, first, request):
             first = None
         starts = enumerate(layout.weights.split(request.start.weights))
-        weights = {number: _own_copy(tensor) for number, tensor in starts if number != first}
-        buffers = dict(
-            zip(layout.buffers.names, map(_own_copy, layout.buffers.split(request.start.buffers)), strict=True)
-        )
+        weights = {number: _contiguous_copy(tensor) for number, tensor in starts if number != first}
+        buffers = _buffers_of(context, request)
         samples = _samples(context, request)
-        matrix = None
-        if first is not None:
-            matrix, request = deferred.Deferred.of(context, first, request, self.sections.thin_products)
-        variables = {name: _own_copy(tensor) for name, tensor in request.objective.variables.items()}
-        optimizer_state = None
-        if path is FUSED:
-            parts = [moving_tensors(context, request, weights), buffers, on_device(context, request.rate), matrix]
-            table, request = (None, request) if matrix else self.sections.in_place(context, request)
-            sums = self._train(request, partial(fused.FusedLearner, context, self.sections, table=table), parts)
+        matrix = table = None
+        if first is None:
+            table, request = self.sections.in_place(context, request)
         else:
-            state = OptimizerState.fresh(context, [*weights.values(), *variables.values()], request)
-            if request.optimizer_state is not None:
-                kept = context.kept_state(request.objective.variables)
-                state.load(kept, request.optimizer_state)
-            parts = [list(weights.values()), buffers, variables, ClientConstants.of(context, request), state]
-            programs = self.training, self.scoring
-            learner_for: Any = partial(StackedLearner, programs, context, request, self.watch)
-            if path is COMPILED and self.pure:  # no rate may be a constant of its graph
-                parts[-1] = replace(state, alike=None)
-                settings = request.work.clip_norm, request.work.clip_value, sorted(request.only or ())
-                learner_for = partial(self.pure.learner, learner_for, settings, clients)
-            sums = self._train(request, learner_for, parts)
-            if request.optimizer_state is not None:
-                optimizer_state = state.saved(kept)
-        flat: Weights = layout.weights.join(list(weights.values()), clients)
+            matrix, request = deferred.Deferred.begin(context, first, request, self.sections.thin_products)
+        parts = [sgd_tensors(context, request, weights), buffers, on_device(context, request.rate), matrix]
+        sums = self._train(request, partial(fused.FusedLearner, context, self.sections, table=table), parts)
+
+        flat: Weights = layout.weights.join(list(weights.values()), len(request))
+        name = FUSED.name
         if matrix is not None:
             flat = matrix.result(request.start.weights[0], sum(layout.weights.sizes[:first]), computed(flat))
-        fitted = sums.fitted(flat, layout.buffers.join(list(buffers.values()), clients), request.plan.steps, samples)
-        name = path.name + " with the first layer in factors" * (matrix is not None)
-        return replace(fitted, path=name, variables=variables, optimizer_state=optimizer_state)
+            name += " with the first layer in factors"
+        flat_buffers = layout.buffers.join(list(buffers.values()), len(request))
+        return replace(sums.fitted(flat, flat_buffers, request.plan.steps, samples), path=name)
+
+    def _fit_general(self, request: Fit, path: TrainingPath) -> Fitted:
+        """The general step, as it is or compiled."""
+        context = self.context
+        layout = context.layout
+        weights = [_contiguous_copy(tensor) for tensor in layout.weights.split(request.start.weights)]
+        buffers = _buffers_of(context, request)
+        variables = {name: _contiguous_copy(tensor) for name, tensor in request.objective.variables.items()}
+        state = OptimizerState.fresh(context, [*weights, *variables.values()], request)
+        if request.optimizer_state is not None:
+            kept = context.kept_state(request.objective.variables)
+            state.load(kept, request.optimizer_state)
+        learner_for: Any = partial(StackedLearner, (self.training, self.scoring), context, request, self.watch)
+        if path is COMPILED and self.pure:
+            state = replace(state, shared_rates=None)  # no rate may be a constant of its graph
+            settings = request.work.clip_norm, request.work.clip_value, sorted(request.only or ())
+            learner_for = partial(self.pure.learner, learner_for, settings, len(request))
+        parts = [weights, buffers, variables, ClientConstants.of(context, request), state]
+        sums = self._train(request, learner_for, parts)
+
+        flat = layout.weights.join(weights, len(request))
+        flat_buffers = layout.buffers.join(list(buffers.values()), len(request))
+        fitted = sums.fitted(flat, flat_buffers, request.plan.steps, _samples(context, request))
+        optimizer_state = None if request.optimizer_state is None else state.export(kept)
+        return replace(fitted, path=path.name, variables=variables, optimizer_state=optimizer_state)
 
     def _train(self, request: Fit, learner_for: Callable[..., Any], parts: list[Any]) -> StepSums:
         """Whenever clients finish, a new learner takes over the others' share of the `parts`."""
         sums = StepSums(self.context, len(request), under_vmap=False)
         active = 0
-        keyed = self.training.random or request.objective.loss is not supervised
+        keyed = self.training.may_draw or request.objective.loss is not supervised
         for chunk in chunks(self.context, request, keyed, self.rows_worth_a_chunk):
             if chunk.clients != active:
                 active = chunk.clients
-                learner = learner_for(*(parts if active == len(request) else select(parts, slice(active))))
+                active_parts = parts if active == len(request) else select(parts, slice(active))
+                learner = learner_for(*active_parts)
             sums.add(slice(active), learner.train(chunk))
         return sums
 
@@ -270,7 +294,7 @@ class StackedEngine:
     def _score_stacked(self, request: Score) -> Columns:
         head = self.context.layout.head_layer if request.features else None
         program = self.scoring
-        if self.scoring_front and head is None and (passed := self.scoring_front.passed(request)) is not None:
+        if self.scoring_front and head is None and (passed := self.scoring_front.apply_to(request)) is not None:
             request = passed
             program = self.scoring_front.rest
         order = np.argsort(-request.plan.steps, kind="stable")
@@ -282,7 +306,8 @@ class StackedEngine:
     def _score(self, request: Score, block: np.ndarray, program: Program, head: nn.Module | None) -> Iterator[Columns]:
         """The columns of each batch of some clients, which are sorted by falling steps."""
         context = self.context
-        request = select(request, block) if len(request) > 1 else request
+        if len(request) > 1:
+            request = select(request, block)
         tensors = {name: tensor.contiguous() for name, tensor in context.layout.named(request.start).items()}
         for chunk in chunks(context, request):
             bound = program.bind(select(tensors, slice(chunk.clients)), chunk.clients)
@@ -293,7 +318,18 @@ class StackedEngine:
                     output = run_task(context, program, bound, mode, batch)
                 owners = np.repeat(block[: chunk.clients], rows.shape[1])
                 features = features_of(mode) if head else None
-                yield measured(context, output, batch, rows.reshape(-1), owners, features, request.outputs)
+                yield score_columns(context, output, batch, rows.reshape(-1), owners, features, request.outputs)
+
+
+def _frozen_front(context: TrainingContext, program: Program) -> FrozenFront | None:
+    length = front_length(context, program)
+    return FrozenFront(context, program, length) if length else None
+
+
+def _buffers_of(context: TrainingContext, request: Fit) -> dict[str, Tensor]:
+    """Copies of the clients' starting buffers, by name."""
+    segments = context.layout.buffers
+    return dict(zip(segments.names, map(_contiguous_copy, segments.split(request.start.buffers)), strict=True))
 
 
 def _samples(context: TrainingContext, request: Fit) -> np.ndarray:
@@ -305,6 +341,7 @@ def _samples(context: TrainingContext, request: Fit) -> np.ndarray:
 
 
 def _by_falling_steps(request: Request) -> np.ndarray | None:
+    """The order that sorts the clients, or None if they are sorted already."""
     steps = request.plan.steps
     return None if (steps[:-1] >= steps[1:]).all() else np.argsort(-steps, kind="stable")
 
@@ -313,5 +350,5 @@ def _has_single_rows(request: Request) -> bool:
     return bool(((request.plan.batches != PADDING).sum(1) == 1).any())
 
 
-def _own_copy(tensor: Tensor) -> Tensor:
+def _contiguous_copy(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)

@@ -32,17 +32,20 @@ def front_length(context: TrainingContext, program: Program) -> int:
     """The number of operations in the longest front that is frozen and hands on a single value, or 0."""
     task = context.task
     trainable = set(context.layout.weights.names)
-    as_they_are = type(task).prepare is Task.prepare and type(task).forward is Task.forward and task.crop is None
-    if program.path != "layers" or not (task.is_built_in and as_they_are):
+    reads_rows_unchanged = (
+        type(task).prepare is Task.prepare and type(task).forward is Task.forward and task.crop is None
+    )
+    if program.path != "layers" or not (task.is_built_in and reads_rows_unchanged):
         return 0
     cuts = []
     has_weights = False
     for count, op in enumerate(program.ops[:-1], start=1):
-        moves = op.may_draw or (op.rule is layers.batch_norm and "weight" not in op.tensors)
-        if (moves and program.training) or not trainable.isdisjoint(op.tensors.values()):
+        varies = op.may_draw or (op.rule is layers.batch_norm and "weight" not in op.tensors)
+        if (varies and program.training) or not trainable.isdisjoint(op.tensors.values()):
             break
         has_weights |= op.layer is not None and bool(op.tensors)
-        if has_weights and op.rule and all(min(later.inputs, default=count) >= count for later in program.ops[count:]):
+        is_bypassed = any(position < count for later in program.ops[count:] for position in later.inputs)
+        if has_weights and op.rule and not is_bypassed:
             cuts.append(count)
     return next((cut for cut in reversed(cuts) if _gives_rows(context, program.with_ops(program.ops[:cut]))), 0)
 
@@ -51,11 +54,10 @@ def front_length(context: TrainingContext, program: Program) -> int:
 def _gives_rows(context: TrainingContext, front: Program) -> bool:
     """Whether the value has one entry for each row. A model may fold time or frames into that axis on the way."""
     spec = context.task.spec
+    dtype = torch.long if spec.vocabulary else context.dtype
     shapes = set()
     for rows in (3, 5):
-        x = torch.zeros(
-            1, rows, *spec.shape, dtype=torch.long if spec.vocabulary else context.dtype, device=context.device
-        )
+        x = torch.zeros(1, rows, *spec.shape, dtype=dtype, device=context.device)
         try:
             value = front(front.bind({}, 1), Mode(1), x)
         except (RuntimeError, ValueError, IndexError):
@@ -78,8 +80,8 @@ class FrozenFront:
         self.tables: dict[Rows, _FrontRows] = {}
         self.lock = threading.Lock()
 
-    def passed(self, request: SomeRequest) -> SomeRequest | None:
-        """The request with the front's values in place of `x`. None if its clients' fronts differ, or are too large."""
+    def apply_to(self, request: SomeRequest) -> SomeRequest | None:
+        """The request with the front's values in place of `x`. None if they cannot be kept for its clients."""
         if reads_at_random(request):
             return None
         named = self.context.layout.named(request.start) if self.buffer_names else {}
@@ -97,7 +99,10 @@ class FrozenFront:
 
 
 def _all_have(named: dict[str, Tensor], wanted: dict[str, Tensor]) -> bool:
-    return bool(wanted) and bool(torch.stack([(named[name] == each).all() for name, each in wanted.items()]).all())
+    """Whether all clients' tensors equal the `wanted` ones. False if none is wanted yet."""
+    if not wanted:
+        return False
+    return bool(torch.stack([(named[name] == tensor).all() for name, tensor in wanted.items()]).all())
 
 
 class _FrontRows(Rows):
@@ -109,11 +114,11 @@ class _FrontRows(Rows):
         self.source = source
         self.bound = front.program.bind(front.buffers, 1)
         self.known = np.zeros(len(source), bool)
-        example = self._computed(np.zeros(ROWS_AT_ONCE, np.int64))
+        example = self._compute(np.zeros(ROWS_AT_ONCE, np.int64))
         device = self.context.device
         room = budget(device, Share.FRONT) if has_own_memory(device) else MOST_BYTES
         self.fits = len(source) * example["x"][0].nbytes <= room
-        count = len(source) * self.fits
+        count = len(source) if self.fits else 0
         self.kept = TensorRows({name: each.new_empty(count, *each.shape[1:]) for name, each in example.items()})
 
     def __len__(self) -> int:
@@ -124,13 +129,13 @@ class _FrontRows(Rows):
         for start in range(0, len(missing), ROWS_AT_ONCE):
             rows = missing[start : start + ROWS_AT_ONCE]
             places = to_device(rows, self.context.device)
-            for name, column in self._computed(np.resize(rows, ROWS_AT_ONCE)).items():
+            for name, column in self._compute(np.resize(rows, ROWS_AT_ONCE)).items():
                 self.kept.columns[name][places] = column[: len(rows)]
             self.known[rows] = True
         return self.kept.take(index)
 
     @torch.no_grad()
-    def _computed(self, rows: np.ndarray) -> Batch:
+    def _compute(self, rows: np.ndarray) -> Batch:
         batch = prepared(self.context, self.source.take(rows), None, training=False)
-        with self.context.autocast(), with_threads(1):  # several would round a row by its place in the batch
+        with self.context.autocast(), with_threads(1):  # with more threads, rounding depends on a row's place
             return batch | {"x": self.program(self.bound, Mode(1), batch["x"][None])[0]}

@@ -12,19 +12,19 @@ from fl_experiments.core.plan import PADDING
 from fl_experiments.core.requests import Fit
 from fl_experiments.data.rows import Batch
 from fl_experiments.engines.feed import Chunk
-from fl_experiments.engines.learner import ClientConstants, GradientWatch, Learner, Piece, RowsOfPiece, Shares
+from fl_experiments.engines.learner import ClientConstants, GradientWatch, Learner, MetricSums, Piece, RowsOfPiece
 from fl_experiments.engines.row_gradients import RowGradients
 from fl_experiments.engines.stacked import optimizers
 from fl_experiments.engines.stacked.by_row import program_by_row
 from fl_experiments.engines.stacked.layers import Mode, Unstackable
 from fl_experiments.engines.stacked.optimizers import OptimizerState
 from fl_experiments.engines.stacked.program import Program, run_task
-from fl_experiments.engines.stacked.separation import watched
+from fl_experiments.engines.stacked.separation import with_reduction_checks
 from fl_experiments.engines.step import step
 from fl_experiments.tasks.context import TrainingContext
 
 FEWEST_PRIVATE_ROWS = 4
-"""Of each client in one pass of DP-SGD. Every pass reads all of the block's weights, so fewer would be slow."""
+"""The fewest rows of each client in a pass of DP-SGD. Every pass reads all of the block's weights."""
 
 
 class StackedLearner(Learner):
@@ -42,7 +42,7 @@ class StackedLearner(Learner):
         constants: ClientConstants,
         optimizer: OptimizerState,
     ) -> None:
-        (self.training, self.scoring) = programs
+        self.training, self.scoring = programs
         self.context = context
         self.request = request
         self.watch = watch
@@ -60,7 +60,8 @@ class StackedLearner(Learner):
         self.variables = {name: tensor.detach().requires_grad_() for name, tensor in variables.items()}
         self.bound = self.training.bind(dict(zip(names, self.leaves, strict=True)) | dict(buffers), self.clients)
         self.teachers = {name: self.scoring.bind(each, self.clients) for name, each in constants.teachers.items()}
-        self.draws, self.is_first_step = 0, self.clients == len(request)
+        self.draws = 0
+        self.is_first_step = self.clients == len(request)
 
     @property
     def weights(self) -> Sequence[Tensor]:
@@ -70,7 +71,8 @@ class StackedLearner(Learner):
     def buffers(self) -> Sequence[Tensor]:
         return self._buffers
 
-    def train(self, chunk: Chunk) -> Iterator[Shares]:
+    def train(self, chunk: Chunk) -> Iterator[MetricSums]:
+        """Take the chunk's steps, and give each one's loss and diagnostics."""
         width = chunk.rows.shape[2]
         size = self.request.work.micro_batch_size or width
         if self.request.privacy:
@@ -79,30 +81,30 @@ class StackedLearner(Learner):
         for number in range(len(chunk.rows)):
             self.draws = 0
             real = chunk.real[number] if padded[number] and chunk.real is not None else None
-            pieces = [
-                Piece(
-                    {name: column[number, :, rows].flatten(0, 1) for name, column in chunk.batch.items()},
-                    None if real is None else real[:, rows],
-                )
-                for rows in (slice(start, start + size) for start in range(0, width, size))
-            ]
-            yield step(self, watched(self.request) if self.is_first_step else self.request, pieces)
+            pieces = []
+            for start in range(0, width, size):
+                rows = slice(start, start + size)
+                batch = {name: column[number, :, rows].flatten(0, 1) for name, column in chunk.batch.items()}
+                pieces.append(Piece(batch, None if real is None else real[:, rows]))
+            request = with_reduction_checks(self.request) if self.is_first_step else self.request
+            yield step(self, request, pieces)
             self.is_first_step = False
 
     def forward(self, piece: Piece, batch: Batch, teacher: str | None, features: bool) -> Any:
         keys = batch["key"].view(self.clients, -1) if "key" in batch else None
-        mode = Mode(
-            self.clients, piece.real, keys, self.draws, head=self.context.layout.head_layer if features else None
-        )
-        program, bound = (self.scoring, self.teachers[teacher]) if teacher else (self.training, self.bound)
+        head = self.context.layout.head_layer if features else None
+        mode = Mode(self.clients, piece.real, keys, self.draws, head=head)
+        program = self.scoring if teacher else self.training
+        bound = self.teachers[teacher] if teacher else self.bound
         output = run_task(self.context, program, bound, mode, batch)
         self.draws = mode.draws
         return (output, features_of(mode)) if features else output
 
     def gradients(self, fill: bool) -> dict[int, Tensor]:
-        for leaf in self.leaves:
-            if fill and leaf.requires_grad and leaf.grad is None:
-                leaf.grad = torch.zeros_like(leaf)
+        if fill:
+            for leaf in self.leaves:
+                if leaf.requires_grad and leaf.grad is None:
+                    leaf.grad = torch.zeros_like(leaf)
         return {number: leaf.grad for number, leaf in enumerate(self.leaves) if leaf.grad is not None}
 
     def trainable(self) -> list[int]:
@@ -113,7 +115,7 @@ class StackedLearner(Learner):
         context = self.context
         names = self.context.layout.weights.names
         numbers = {names[number]: number for number in self.trainable()}
-        bound = [{local: tensor.detach() for local, tensor in own.items()} for own in self.bound]
+        bound = [{local: tensor.detach() for local, tensor in params.items()} for params in self.bound]
         for piece in pieces:
             rows = len(piece.batch["x"])
             gradients = RowGradients(context.dtype)

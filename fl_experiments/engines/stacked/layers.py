@@ -21,24 +21,24 @@ from fl_experiments.core.transfer import to_device
 
 
 class Unstackable(Exception):
-    """The message gives the reason, as a clause that can follow "because"."""
+    """The stacked engine cannot run this. The message gives the reason, as a clause that can follow "because"."""
 
 
 def refuse_second_derivative() -> None:
-    """For a backward pass that is written by hand."""
+    """Call this in a backward pass that is written by hand, which autograd cannot differentiate again."""
     if torch.is_grad_enabled():
         raise Unstackable("the loss holds a gradient, and this model's stacked form has no second derivative")
 
 
 @dataclass
 class Mode:
-    """What a forward pass needs beside its inputs."""
+    """What a stacked forward pass needs beside its inputs and tensors, and what it notes on the way."""
 
     clients: int
     real: Tensor | None = None
-    """Clients × rows: which are no padding. None if all are."""
+    """Clients × rows: True for real rows and False for padding. None if there is no padding."""
     keys: Tensor | None = None
-    """Clients × rows, for dropout."""
+    """Clients × rows: each row's random key, for dropout."""
     draws: int = 0
     """The masks that this step has drawn so far."""
     drops: bool = True
@@ -52,11 +52,13 @@ class Mode:
     """With `lengths`: the padded sizes of a client's batch."""
 
 
-Own = Mapping[str, Tensor]
-Rule = Callable[[Any, Mode, Own, Tensor], Tensor]
+Params = Mapping[str, Tensor]
+"""A layer's parameters and buffers, by their names in the layer. Each has a leading client axis."""
+Rule = Callable[[Any, Mode, Params, Tensor], Tensor]
+"""The stacked form of a layer: from the layer, the mode, its params and its input to its output."""
 
 
-class _Product(torch.autograd.Function):
+class _BatchedLinear(torch.autograd.Function):
     """x · weightᵀ + bias. Autograd's own gradient for the weight comes transposed, and copying it is slow."""
 
     @staticmethod
@@ -77,10 +79,10 @@ class _Product(torch.autograd.Function):
         )
 
 
-def linear(layer: Any, mode: Mode | None, own: Own, x: Tensor) -> Tensor:
+def linear(layer: Any, mode: Mode | None, params: Params, x: Tensor) -> Tensor:
     if x.dim() == 4 and not x.is_contiguous() and x.transpose(1, 2).is_contiguous():  # time and rows are swapped
-        return linear(layer, mode, own, x.transpose(1, 2)).transpose(1, 2)
-    y = _Product.apply(x.reshape(len(x), -1, x.shape[-1]), own["weight"], own.get("bias"))
+        return linear(layer, mode, params, x.transpose(1, 2)).transpose(1, 2)
+    y = _BatchedLinear.apply(x.reshape(len(x), -1, x.shape[-1]), params["weight"], params.get("bias"))
     return y.view(*x.shape[:-1], -1)
 
 
@@ -97,14 +99,15 @@ def as_groups(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     return y.unflatten(1, (clients, -1)).transpose(0, 1)
 
 
-def convolution(layer: Any, mode: Mode, own: Own, x: Tensor) -> Tensor:
+def convolution(layer: Any, mode: Mode, params: Params, x: Tensor) -> Tensor:
     convolve = F.conv2d if x.dim() == 5 else F.conv1d
-    weight, bias = own["weight"].flatten(0, 1), own["bias"].flatten() if "bias" in own else None
+    weight = params["weight"].flatten(0, 1)
+    bias = params["bias"].flatten() if "bias" in params else None
     settings = layer.stride, layer.padding, layer.dilation, layer.groups * len(x)
     return as_groups(lambda grouped: convolve(grouped, weight, bias, *settings), x)
 
 
-def as_it_runs(layer: Any) -> nn.Conv2d:
+def effective_convolution(layer: Any) -> nn.Conv2d:
     """A 2-d convolution without weights whose attributes all say what `layer` does.
 
     torch reads only a layer's weight, stride, padding and dilation. If a user has replaced one, the others are stale.
@@ -120,45 +123,45 @@ def has_small_patches(layer: Any) -> bool:
     return layer.in_channels * math.prod(layer.kernel_size) <= 32
 
 
-def convolution_by_patches(layer: Any, mode: Mode, own: Own, x: Tensor) -> Tensor:
+def convolution_by_patches(layer: Any, mode: Mode, params: Params, x: Tensor) -> Tensor:
     """A 2-d convolution without groups, as one matrix product for each client."""
     patches = F.pad(x, layer._reversed_padding_repeated_twice)
     for axis, size, stride, gap in zip((3, 4), layer.kernel_size, layer.stride, layer.dilation, strict=True):
         patches = patches.unfold(axis, (size - 1) * gap + 1, stride)[..., ::gap]
     clients, rows, _, height, width = patches.shape[:5]
     patches = patches.permute(0, 2, 5, 6, 1, 3, 4).reshape(clients, -1, rows * height * width)
-    weight = own["weight"].flatten(2)
-    if "bias" in own:  # as one more weight, which spares a pass over the output in each direction
+    weight = params["weight"].flatten(2)
+    if "bias" in params:  # as one more weight, which spares a pass over the output in each direction
         patches = F.pad(patches, (0, 0, 0, 1), value=1)
-        weight = torch.cat([weight, own["bias"][..., None]], 2)
+        weight = torch.cat([weight, params["bias"][..., None]], 2)
     return torch.bmm(patches.mT, weight.mT).view(clients, rows, height, width, -1).movedim(4, 2)
 
 
-def pooling(layer: Any, mode: Mode, own: Own, x: Tensor) -> Tensor:
+def pooling(layer: Any, mode: Mode, params: Params, x: Tensor) -> Tensor:
     return as_groups(layer, x)
 
 
-def elementwise(layer: Any, mode: Mode, own: Own, x: Tensor) -> Tensor:
+def elementwise(layer: Any, mode: Mode, params: Params, x: Tensor) -> Tensor:
     return layer(x.clone() if getattr(layer, "inplace", False) else x)
 
 
-def relu(layer: Any, mode: Mode, own: Own, x: Tensor) -> Tensor:
+def relu(layer: Any, mode: Mode, params: Params, x: Tensor) -> Tensor:
     return x.relu()
 
 
-def flatten(layer: Any, mode: Mode, own: Own, x: Tensor) -> Tensor:
+def flatten(layer: Any, mode: Mode, params: Params, x: Tensor) -> Tensor:
     return x.flatten(*(axis + (axis >= 0) for axis in (layer.start_dim, layer.end_dim)))
 
 
-def softmax(layer: Any, mode: Mode, own: Own, x: Tensor) -> Tensor:
+def softmax(layer: Any, mode: Mode, params: Params, x: Tensor) -> Tensor:
     function = torch.log_softmax if type(layer) is nn.LogSoftmax else torch.softmax
     return function(x, layer.dim + (layer.dim >= 0))
 
 
-def embedding(layer: Any, mode: Mode, own: Own, x: Tensor) -> Tensor:
+def embedding(layer: Any, mode: Mode, params: Params, x: Tensor) -> Tensor:
     offsets = torch.arange(len(x), device=x.device).view(-1, *[1] * (x.dim() - 1)) * layer.num_embeddings
     is_known = (x >= 0) & (x < layer.num_embeddings)  # any other must fail, and not read the next client's table
-    y = F.embedding((x + offsets).where(is_known, -1), own["weight"].flatten(0, 1))
+    y = F.embedding((x + offsets).where(is_known, -1), params["weight"].flatten(0, 1))
     return y if layer.padding_idx is None else y.where((x != layer.padding_idx)[..., None], y.detach())
 
 
@@ -166,21 +169,23 @@ def _masks(keys: Tensor, purpose: str, chance: float, scale: float, count: int, 
     return randomness.keeps(keys, purpose, chance, count).to(dtype).mul_(scale)
 
 
-def dropout(layer: Any, mode: Mode, own: Own, x: Tensor, masks: Callable[..., Tensor] = _masks) -> Tensor:
+def dropout(layer: Any, mode: Mode, params: Params, x: Tensor, masks: Callable[..., Tensor] = _masks) -> Tensor:
     """Masks come from each row's key, so they do not depend on which clients share the block."""
     if not layer.training or not layer.p or mode.keys is None:
         return x
     mode.draws += 1
     channels, *space = x.shape[2:] or (1,)
-    space = space if type(layer) is nn.Dropout else [1] * len(space)
+    if type(layer) is not nn.Dropout:  # whole channels are dropped
+        space = [1] * len(space)
+    chance = layer.p if mode.drops else 0.0
     scale = 1 / (1 - layer.p) if layer.p < 1 else float(not mode.drops)
-    mask = masks(mode.keys, f"dropout {mode.draws}", layer.p * mode.drops, scale, channels * math.prod(space), x.dtype)
+    mask = masks(mode.keys, f"dropout {mode.draws}", chance, scale, channels * math.prod(space), x.dtype)
     mask = mask.view(*x.shape[:2], *space, channels).movedim(-1, 2)  # channels last, as images lie
     return x * (mask if x.dim() > 2 else mask[..., 0])
 
 
-def dropped_by_place(mode: Mode, x: Tensor, chance: float, kernels: Any = None, axes: int | None = None) -> Tensor:
-    """Dropout for values whose axis of rows is unknown. With `axes`, one draw serves all axes after so many.
+def dropout_by_position(mode: Mode, x: Tensor, chance: float, kernels: Any = None, axes: int | None = None) -> Tensor:
+    """Dropout for values whose axis of rows is unknown. With `axes`, only that many leading axes get separate draws.
 
     A draw comes from the key of the client's first row and from the value's index along each axis. So padding, which
     only lengthens axes, changes no mask.
@@ -193,8 +198,10 @@ def dropped_by_place(mode: Mode, x: Tensor, chance: float, kernels: Any = None, 
     *leading, count = x.shape[1:][:axes] or (1,)
     keys = mode.keys[:, :1] + _places(tuple(leading), x.device)
     masks = kernels.masks if kernels else _masks
-    mask = masks(keys, f"dropout {mode.draws}", chance, 1 / (1 - chance) if chance < 1 else 0.0, count, x.dtype)
-    return x * mask.view([size if axis <= (axes or axis) else 1 for axis, size in enumerate(x.shape)])
+    scale = 1 / (1 - chance) if chance < 1 else 0.0
+    mask = masks(keys, f"dropout {mode.draws}", chance, scale, count, x.dtype)
+    drawn = x.shape[: axes + 1] if axes else x.shape
+    return x * mask.view(*drawn, *[1] * (x.dim() - len(drawn)))
 
 
 @lru_cache(64)
@@ -210,40 +217,40 @@ def _per_channel(values: Tensor, x: Tensor) -> Tensor:
     return values.view(len(x), 1, -1, *[1] * (x.dim() - 3))
 
 
-def _affine(own: Own, x: Tensor, shaped: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
-    if "weight" in own:
-        x = x * shaped(own["weight"], x)
-    return x + shaped(own["bias"], x) if "bias" in own else x
+def _affine(params: Params, x: Tensor, shaped: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    if "weight" in params:
+        x = x * shaped(params["weight"], x)
+    return x + shaped(params["bias"], x) if "bias" in params else x
 
 
-def layer_norm(layer: Any, mode: Mode, own: Own, x: Tensor) -> Tensor:
+def layer_norm(layer: Any, mode: Mode, params: Params, x: Tensor) -> Tensor:
     shape = (len(x), *[1] * (x.dim() - 1 - len(layer.normalized_shape)), *layer.normalized_shape)
-    return _affine(own, F.layer_norm(x, layer.normalized_shape, eps=layer.eps), lambda values, _: values.view(shape))
+    return _affine(params, F.layer_norm(x, layer.normalized_shape, eps=layer.eps), lambda values, _: values.view(shape))
 
 
-def group_norm(layer: Any, mode: Mode, own: Own, x: Tensor) -> Tensor:
+def group_norm(layer: Any, mode: Mode, params: Params, x: Tensor) -> Tensor:
     normal = torch.group_norm(x.flatten(0, 1).contiguous(), layer.num_groups, eps=layer.eps)
-    return _affine(own, normal.view(x.shape), _per_channel)
+    return _affine(params, normal.view(x.shape), _per_channel)
 
 
-def takes_batch_statistics(layer: Any, own: Own) -> bool:
-    """A frozen BatchNorm uses its running ones, as in eval mode."""
-    affine = [own[name] for name in ("weight", "bias") if name in own]
+def takes_batch_statistics(layer: Any, params: Params) -> bool:
+    """Whether a BatchNorm normalises by the batch. A frozen one uses its running statistics, as in eval mode."""
+    affine = [params[name] for name in ("weight", "bias") if name in params]
     return layer.training and (not affine or any(each.requires_grad for each in affine))
 
 
-def batch_norm(layer: Any, mode: Mode, own: Own, x: Tensor) -> Tensor:
+def batch_norm(layer: Any, mode: Mode, params: Params, x: Tensor) -> Tensor:
     """Padding stays out of the statistics, and a client with one value for a channel uses the running ones."""
-    training = takes_batch_statistics(layer, own)
-    running_mean = own["running_mean"]
-    running_var = own["running_var"]
-    batches = own["num_batches_tracked"]
+    training = takes_batch_statistics(layer, params)
+    running_mean = params["running_mean"]
+    running_var = params["running_var"]
+    batches = params["num_batches_tracked"]
     per_row = x[0, 0, 0].numel()
     if not training or (mode.real is None and x.shape[1] * per_row > 1 and layer.momentum is not None):
         if training:
             batches += 1
         statistics: dict[str, Any] = {
-            name: values.flatten() for name, values in own.items() if name != "num_batches_tracked"
+            name: values.flatten() for name, values in params.items() if name != "num_batches_tracked"
         }
         settings = {"training": training, "momentum": layer.momentum or 0, "eps": layer.eps}
         return as_groups(partial(F.batch_norm, **statistics, **settings), x)
@@ -259,13 +266,14 @@ def batch_norm(layer: Any, mode: Mode, own: Own, x: Tensor) -> Tensor:
     used_variance = variance.where(enough, running_var)
     with torch.no_grad():
         batches += enough[:, 0]
-        momentum = enough.to(x.dtype) * (
-            1 / batches[:, None].clamp(min=1).to(x.dtype) if layer.momentum is None else layer.momentum
-        )
+        momentum = layer.momentum
+        if momentum is None:  # a cumulative average
+            momentum = 1 / batches[:, None].clamp(min=1).to(x.dtype)
+        momentum = enough.to(x.dtype) * momentum
         running_mean += momentum * (mean - running_mean)
         running_var += momentum * (variance * count / (count - 1).clamp(min=1) - running_var)
     normal = (x - _per_channel(used_mean, x)) * _per_channel((used_variance + layer.eps).rsqrt(), x)
-    return _affine(own, normal, _per_channel)
+    return _affine(params, normal, _per_channel)
 
 
 _RULES: dict[Rule, tuple[type[nn.Module], ...]] = {
@@ -288,7 +296,7 @@ _RULES: dict[Rule, tuple[type[nn.Module], ...]] = {
 
 
 def rule_for(layer: nn.Module) -> Rule | None:
-    """None for a subclass, a layer with another `forward`, or one with a setting that its rule leaves out."""
+    """The layer's stacked form. None for a subclass, a replaced `forward`, or a setting that the rule leaves out."""
     unusual = (
         "forward" in vars(layer)
         or getattr(layer, "padding_mode", "zeros") != "zeros"
@@ -296,4 +304,6 @@ def rule_for(layer: nn.Module) -> Rule | None:
         or not getattr(layer, "track_running_stats", True)
         or any(getattr(layer, name, None) for name in ("return_indices", "max_norm", "scale_grad_by_freq"))
     )
-    return None if unusual else next((rule for rule, types in _RULES.items() if type(layer) in types), None)
+    if unusual:
+        return None
+    return next((rule for rule, types in _RULES.items() if type(layer) in types), None)

@@ -23,8 +23,8 @@ CallRule = Callable[..., Any]
 class Calls(TorchFunctionMode):
     """Sees each torch call under one `vmap`.
 
-    A rule can take its arguments out of `vmap` with `stacked`, compute `outside`, and put the result back with `each`.
-    torch's public way to do that, an `autograd.Function`, takes longer than a small layer does.
+    A rule can take its arguments out of `vmap` with `stacked`, compute `outside`, and put the result back with
+    `batched`. torch's public way to do that, an `autograd.Function`, takes longer than a small layer does.
     """
 
     def __init__(self, mode: Mode, tensors: Mapping[int, Tensor], rules: Mapping[Any, CallRule], kernels: Any) -> None:
@@ -41,16 +41,16 @@ class Calls(TorchFunctionMode):
         """For each packed sequence, by the id of its `batch_sizes`: those, and the lengths of its rows."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args = [self._replaced(each) for each in args]
-        kwargs = {name: self._replaced(each) for name, each in kwargs.items()} if kwargs else {}
+        args = [self._substitute(each) for each in args]
+        kwargs = {name: self._substitute(each) for name, each in kwargs.items()} if kwargs else {}
         rule = self.rules.get(func)
         if rule is None or _functorch.current_level() != self.level:  # the module may use a vmap of its own
             return func(*args, **kwargs)
         return rule(self, *args, **kwargs)
 
-    def _replaced(self, value: Any) -> Any:
+    def _substitute(self, value: Any) -> Any:
         if type(value) in (list, tuple):
-            return type(value)(map(self._replaced, value))
+            return type(value)(map(self._substitute, value))
         return self.tensors.get(id(value), value)
 
     def differs(self, tensor: Tensor | None) -> bool:
@@ -61,7 +61,7 @@ class Calls(TorchFunctionMode):
         """All clients' values of a tensor, along a new first axis."""
         return _functorch._remove_batch_dim(tensor, self.level, self.mode.clients, 0)
 
-    def each(self, stacked: Tensor) -> Tensor:
+    def batched(self, stacked: Tensor) -> Tensor:
         """The inverse of `stacked`."""
         return _functorch._add_batch_dim(stacked, 0, self.level)
 
@@ -84,14 +84,15 @@ def for_each_client(
     kernels: Any,
 ) -> Any:
     """The function of each client's part of the `inputs`. All tensors, and those of the result, are stacked."""
+    is_none: list[bool] = []  # for results such as attention's weights, since vmap takes only tensors
+    structure: Any = None
 
-    absent: list[Any] = []
-
-    def one(inputs: Any, tensors: dict[int, Tensor]) -> list[Tensor]:
+    def for_one_client(inputs: Any, tensors: dict[int, Tensor]) -> list[Tensor]:
+        nonlocal structure
         with Calls(mode, tensors, rules, kernels):
-            leaves, shape = tree_flatten(function(inputs))
-        absent[:] = [leaf is None for leaf in leaves], shape  # such as attention's weights; vmap takes only tensors
+            leaves, structure = tree_flatten(function(inputs))
+        is_none.extend(leaf is None for leaf in leaves)
         return [leaf for leaf in leaves if leaf is not None]
 
-    found = iter(vmap(one)(inputs, dict(tensors)))
-    return tree_unflatten([None if is_none else next(found) for is_none in absent[0]], absent[1])
+    results = iter(vmap(for_one_client)(inputs, dict(tensors)))
+    return tree_unflatten([None if missing else next(results) for missing in is_none], structure)

@@ -37,21 +37,23 @@ class OptimizerState:
     steps: Tensor
     slots: list[list[Tensor]]
     """For each tensor: SGD's momentum, or Adam's mean, variance and, with AMSGrad, largest variance."""
-    alike: tuple[float, float] | None = None
+    shared_rates: tuple[float, float] | None = None
     """The rate and the decay, if all clients have the same and begin without a state."""
 
     @classmethod
     def fresh(cls, context: TrainingContext, weights: Sequence[Tensor], request: Fit) -> "OptimizerState":
+        """The state before the request's first step, for these stacked `weights`."""
         settings = context.optimizer.settings
         decay = on_device(context, request.weight_decay) if request.weight_decay.any() else None
         rate = on_device(context, request.rate)
-        is_alike = request.optimizer_state is None and not np.ptp(request.rate) and not np.ptp(request.weight_decay)
-        alike = (float(request.rate[0]), float(request.weight_decay[0])) if is_alike else None
-        count = (
-            2 + bool(settings.get("amsgrad")) if context.optimizer.make in _ADAMS else bool(settings.get("momentum"))
-        )
+        is_shared = request.optimizer_state is None and not np.ptp(request.rate) and not np.ptp(request.weight_decay)
+        shared_rates = (float(request.rate[0]), float(request.weight_decay[0])) if is_shared else None
+        if context.optimizer.make in _ADAMS:
+            count = 3 if settings.get("amsgrad") else 2
+        else:
+            count = 1 if settings.get("momentum") else 0
         slots = [[torch.zeros_like(tensor) for _ in range(count)] for tensor in weights]
-        return cls(rate, decay, torch.zeros_like(rate), slots, alike)
+        return cls(rate, decay, torch.zeros_like(rate), slots, shared_rates)
 
     def load(self, kept: KeptState, flat: Tensor) -> None:
         """Continue from the clients' kept states. SGD counts no steps, and needs to know only that it took one."""
@@ -60,7 +62,7 @@ class OptimizerState:
             for slot, value in zip(slots, values.values(), strict=True):
                 slot.copy_(value)
 
-    def saved(self, kept: KeptState) -> Tensor:
+    def export(self, kept: KeptState) -> Tensor:
         """The clients' states, of shape (clients, kept.size)."""
         flat = self.steps.new_zeros(len(self.steps), kept.size)
         for slots, (flag, values) in zip(self.slots, kept.split(flat), strict=True):
@@ -88,17 +90,21 @@ def update(
     plain = [1.0] * (len(weights) - len(context.rate_scales))
     rate_scales = [*context.rate_scales, *plain]
     decay_scales = [*context.decay_scales, *plain]
-    changing = [] if live is None else [state.steps, *(slot for slots in state.slots for slot in slots)]
-    before = [tensor.clone() for tensor in changing]
-    rates = state.rate if live is None else state.rate * live
+    rates = state.rate
+    if live is not None:
+        rates = rates * live
+        changing = [state.steps, *(slot for slots in state.slots for slot in slots)]
+        before = [tensor.clone() for tensor in changing]
     state.steps.add_(1)
-    decoupled = recipe.make in _ADAMS[1:] or recipe.settings.get("decoupled_weight_decay")
+    decoupled = recipe.make in (torch.optim.AdamW, adamw) or recipe.settings.get("decoupled_weight_decay")
     is_plain = set(rate_scales) == {1} and recipe.settings.get("correct_bias", True)
-    if recipe.make in _ADAMS and state.alike and live is None and is_plain and _has_fused_adam(state.rate):
+    if recipe.make in _ADAMS and state.shared_rates and live is None and is_plain and _has_fused_adam(state.rate):
+        shared_rate, shared_decay = state.shared_rates
         for scale in {decay_scales[number] for number in gradients}:
-            some = {number: gradient for number, gradient in gradients.items() if decay_scales[number] == scale}
-            _fused_adam(recipe, state, weights, some, state.alike[0], state.alike[1] * scale, bool(decoupled))
+            group = {number: gradient for number, gradient in gradients.items() if decay_scales[number] == scale}
+            _fused_adam(recipe, state, weights, group, shared_rate, shared_decay * scale, bool(decoupled))
         return
+    direction_of = _adam if recipe.make in _ADAMS else _sgd
     for number, gradient in gradients.items():
         tensor = weights[number]
         rate = by_client(rates * rate_scales[number], gradient)
@@ -108,10 +114,8 @@ def update(
                 tensor.mul_(1 - rate * decay)
             else:
                 gradient.addcmul_(tensor, decay)
-        direction = _adam if recipe.make in _ADAMS else _sgd
-        tensor.addcmul_(
-            direction(recipe, gradient, state.slots[number], by_client(state.steps, gradient)), rate, value=-1
-        )
+        direction = direction_of(recipe, gradient, state.slots[number], by_client(state.steps, gradient))
+        tensor.addcmul_(direction, rate, value=-1)
     if live is not None:
         restore_idle(changing, before, live)
 
@@ -132,9 +136,10 @@ def _fused_adam(
     """torch's kernel, which takes all tensors in one call and each in one pass."""
     first, second = recipe.settings.get("betas", (0.9, 0.999))
     means, variances, *largest = map(list, zip(*(state.slots[number] for number in gradients), strict=True))
-    tensors = [weights[number] for number in gradients], [each.contiguous() for each in gradients.values()]
-    (torch._fused_adamw_ if decoupled else torch._fused_adam_)(
-        *tensors,
+    fused_step = torch._fused_adamw_ if decoupled else torch._fused_adam_
+    fused_step(
+        [weights[number] for number in gradients],
+        [gradient.contiguous() for gradient in gradients.values()],
         means,
         variances,
         largest[0] if largest else [],
@@ -160,7 +165,7 @@ def _sgd(recipe: OptimizerRecipe, gradient: Tensor, slots: Sequence[Tensor], ste
 
 
 def _adam(recipe: OptimizerRecipe, gradient: Tensor, slots: Sequence[Tensor], steps: Tensor) -> Tensor:
-    (first, second) = recipe.settings.get("betas", (0.9, 0.999))
+    first, second = recipe.settings.get("betas", (0.9, 0.999))
     eps = recipe.settings.get("eps", 1e-8)
     mean = slots[0].lerp_(gradient, 1 - first)
     variance = slots[1].mul_(second).addcmul_(gradient, gradient, value=1 - second)
@@ -169,10 +174,10 @@ def _adam(recipe: OptimizerRecipe, gradient: Tensor, slots: Sequence[Tensor], st
     spread = torch.sqrt(variance, out=gradient)
     if not recipe.settings.get("correct_bias", True):
         return torch.div(mean, spread.add_(eps), out=spread)
-    spread.div_(_seen(second, steps).sqrt()).add_(eps).mul_(_seen(first, steps))
+    spread.div_(_bias_correction(second, steps).sqrt()).add_(eps).mul_(_bias_correction(first, steps))
     return torch.div(mean, spread, out=spread)
 
 
-def _seen(beta: float, steps: Tensor) -> Tensor:
+def _bias_correction(beta: float, steps: Tensor) -> Tensor:
     """1 - beta ** steps, without the cancellation that float32 would suffer."""
     return -torch.expm1(steps * math.log(beta)) if beta else torch.ones_like(steps)

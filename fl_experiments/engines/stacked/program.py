@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_map
 
 from fl_experiments.core.loss import Batch
 from fl_experiments.engines.stacked import calls, layers
-from fl_experiments.engines.stacked.layers import Mode, Own
+from fl_experiments.engines.stacked.layers import Mode, Params
 from fl_experiments.engines.stacked.mapping import for_each_client
 from fl_experiments.models.copying import faithful_copy
 from fl_experiments.models.structure import tensors_in
@@ -27,11 +27,11 @@ class Op:
     """One operation of a program: a layer, a function or a method."""
 
     run: Callable[..., Any]
-    """From a mode, its own tensors and its inputs to its value."""
+    """From a `Mode`, the operation's params and its inputs to its value."""
     inputs: tuple[int, ...]
     """Positions among the values: the model's input, then each operation's result."""
     tensors: Mapping[str, str] = field(default_factory=dict)
-    """The model's name for each of its own tensors."""
+    """The model's name for each of the operation's params."""
     layer: nn.Module | None = None
     rule: layers.Rule | None = None
     kernels: Any = None
@@ -56,11 +56,11 @@ class Program:
         self.path = path
         self.training = training
         self.constants = {name: tensor.detach() for name, tensor in all_tensors(context.module).items()}
-        self._take(ops)
+        self._set_ops(ops)
 
-    def _take(self, ops: Sequence[Op]) -> None:
+    def _set_ops(self, ops: Sequence[Op]) -> None:
         self.ops = ops
-        self.random = any(op.may_draw for op in ops)
+        self.may_draw = any(op.may_draw for op in ops)
         self.is_mapped = any(op.is_mapped for op in ops)
         self.may_squeeze = any(op.may_squeeze for op in ops)
         last_reader = {position: number for number, op in enumerate(ops) for position in op.inputs}
@@ -69,36 +69,37 @@ class Program:
 
     def with_ops(self, ops: Sequence[Op]) -> "Program":
         """A program of the same module with other operations."""
-        made = copy.copy(self)
-        made._take(ops)
-        return made
+        program = copy.copy(self)
+        program._set_ops(ops)
+        return program
 
-    def bind(self, tensors: Mapping[str, Tensor], clients: int) -> list[Own]:
-        """Each operation's own tensors. Those that are not given, such as frozen ones, are the module's."""
+    def bind(self, tensors: Mapping[str, Tensor], clients: int) -> list[Params]:
+        """Each operation's params, from stacked `tensors`. The others, such as frozen ones, are the module's."""
 
         def stacked(name: str) -> Tensor:
-            return (
-                tensors[name] if name in tensors else self.constants[name].expand(clients, *self.constants[name].shape)
-            )
+            if name in tensors:
+                return tensors[name]
+            constant = self.constants[name]
+            return constant.expand(clients, *constant.shape)
 
         return [{local: stacked(name) for local, name in op.tensors.items()} for op in self.ops]
 
-    def __call__(self, bound: Sequence[Own], mode: Mode, *inputs: Any, **named: Any) -> Any:
+    def __call__(self, bound: Sequence[Params], mode: Mode, *inputs: Any, **named: Any) -> Any:
         if self.path == "vmap":
             return self.ops[0].run(mode, bound[0], *inputs, **named)
         values = list(inputs)
-        for op, own, spent in zip(self.ops, bound, self.spent, strict=True):
+        for op, params, spent in zip(self.ops, bound, self.spent, strict=True):
             if op.layer is mode.head and op.layer is not None:
                 mode.features = values[op.inputs[0]]
-            values.append(op.run(mode, own, *(values[position] for position in op.inputs)))
+            values.append(op.run(mode, params, *(values[position] for position in op.inputs)))
             for position in spent:
                 values[position] = None
         return values[-1]
 
 
-def passing_on(*inputs: int) -> Op:
+def pass_through(*inputs: int) -> Op:
     """An operation whose work another has taken over. Its value is that of its input, or None without one."""
-    return Op(lambda mode, own, value=None: value, inputs)
+    return Op(lambda mode, params, value=None: value, inputs)
 
 
 def all_tensors(module: nn.Module) -> dict[str, Tensor]:
@@ -106,7 +107,7 @@ def all_tensors(module: nn.Module) -> dict[str, Tensor]:
     return dict(module.named_parameters()) | dict(module.named_buffers())
 
 
-def run_task(context: TrainingContext, program: Program, bound: Sequence[Own], mode: Mode, batch: Batch) -> Any:
+def run_task(context: TrainingContext, program: Program, bound: Sequence[Params], mode: Mode, batch: Batch) -> Any:
     """The task's forward pass, with a model that takes and gives the rows of all clients as one batch."""
 
     def model(*inputs: Any, **named: Any) -> Any:
@@ -117,7 +118,7 @@ def run_task(context: TrainingContext, program: Program, bound: Sequence[Own], m
             output = program(bound, mode, *inputs, **named)
         return tree_map(lambda stacked: stacked.flatten(0, 1), output)
 
-    if not _holds_the_task(context, program.path):
+    if not _includes_task_forward(context, program.path):
         return context.task.forward(model, batch)
     if mode.real is not None and context.task.spec.sequential:  # a model that sorts by length then has padding last
         batch = batch | {"length": batch["length"].where(mode.real.flatten(), 1)}
@@ -127,12 +128,12 @@ def run_task(context: TrainingContext, program: Program, bound: Sequence[Own], m
     return model(batch)
 
 
-def _holds_the_task(context: TrainingContext, path: str) -> bool:
+def _includes_task_forward(context: TrainingContext, path: str) -> bool:
     """Whether a program takes the whole batch, and runs the task's forward pass too, which may put time first."""
     return path == "vmap" and context.task.is_built_in
 
 
-def _with_a_row_of_padding(program: Program, bound: Sequence[Own], mode: Mode, inputs: Any, named: Any) -> Any:
+def _with_a_row_of_padding(program: Program, bound: Sequence[Params], mode: Mode, inputs: Any, named: Any) -> Any:
     """Run the program on one row for each client, beside a copy that counts as padding."""
     inputs, named = tree_map(lambda rows: torch.cat([rows, rows], 1), (inputs, named))
     device = tensors_in((inputs, named))[0].device
@@ -145,17 +146,19 @@ def _with_a_row_of_padding(program: Program, bound: Sequence[Own], mode: Mode, i
     return tree_map(lambda stacked: stacked[:, :1], output)
 
 
-def mapped(context: TrainingContext, training: bool) -> Program:
-    """`vmap` over the whole module."""
+def vmap_program(context: TrainingContext, training: bool) -> Program:
+    """A program of one operation: `vmap` over the whole module."""
     context.module.train(training)
-    module, replaced = for_mapping(context, context.module)
+    module, replaced = copy_for_vmap(context, context.module)
 
     def forward(arguments: tuple[tuple[Any, ...], dict[str, Any]]) -> Any:
         inputs, named = arguments
-        return context.task.forward(module, *inputs) if _holds_the_task(context, "vmap") else module(*inputs, **named)
+        if _includes_task_forward(context, "vmap"):
+            return context.task.forward(module, *inputs)
+        return module(*inputs, **named)
 
-    def run(mode: Mode, own: Own, *inputs: Any, kernels: Any = None, **named: Any) -> Any:
-        tensors = {key: own[name] for name, key in replaced.items()}
+    def run(mode: Mode, params: Params, *inputs: Any, kernels: Any = None, **named: Any) -> Any:
+        tensors = {key: params[name] for name, key in replaced.items()}
         return for_each_client(forward, (inputs, named), tensors, mode, calls.RULES, kernels)
 
     names = {name: name for name in replaced}
@@ -163,7 +166,7 @@ def mapped(context: TrainingContext, training: bool) -> Program:
     return Program(context, [whole], "vmap", training)
 
 
-def for_mapping(context: TrainingContext, layer: nn.Module) -> tuple[nn.Module, dict[str, int]]:
+def copy_for_vmap(context: TrainingContext, layer: nn.Module) -> tuple[nn.Module, dict[str, int]]:
     """A copy of a layer that keeps its present mode and shares its tensors; and the ids of those that clients own."""
     tensors = all_tensors(layer)
     owned = {*map(id, context.layout.weights.tensors), *map(id, context.layout.buffers.tensors)}

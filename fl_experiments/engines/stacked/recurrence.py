@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from fl_experiments.engines.stacked import layers
-from fl_experiments.engines.stacked.layers import Unstackable, dropped_by_place, refuse_second_derivative
+from fl_experiments.engines.stacked.layers import Unstackable, dropout_by_position, refuse_second_derivative
 from fl_experiments.engines.stacked.mapping import CallRule, Calls
 
 State = tuple[Tensor, ...]
@@ -23,20 +23,23 @@ Cell = Callable[[Tensor, Tensor, State], State]
 
 
 def lstm(from_input: Tensor, from_hidden: Tensor, state: State) -> State:
+    """The `Cell` of an LSTM."""
     if from_input.is_cuda and not torch._C._are_functorch_transforms_active():  # one launch in place of ten
         flat = (each.flatten(0, -2) for each in (from_input, from_hidden, state[1]))
         return tuple(each.view_as(state[1]) for each in torch.ops.aten._thnn_fused_lstm_cell(*flat)[:2])
-    admit, forget, candidate, emit = (from_input + from_hidden).chunk(4, -1)
-    cell = torch.addcmul(forget.sigmoid() * state[1], admit.sigmoid(), candidate.tanh())
-    return emit.sigmoid() * cell.tanh(), cell
+    input_gate, forget, candidate, output_gate = (from_input + from_hidden).chunk(4, -1)
+    cell = torch.addcmul(forget.sigmoid() * state[1], input_gate.sigmoid(), candidate.tanh())
+    return output_gate.sigmoid() * cell.tanh(), cell
 
 
 def gru(from_input: Tensor, from_hidden: Tensor, state: State) -> State:
+    """The `Cell` of a GRU."""
     if from_input.is_cuda and not torch._C._are_functorch_transforms_active():
         flat = (each.flatten(0, -2) for each in (from_input, from_hidden, state[0]))
         return (torch.ops.aten._thnn_fused_gru_cell(*flat)[0].view_as(state[0]),)
     width = state[0].shape[-1]
-    (gates_in, new_in), (gates, new) = (each.split([2 * width, width], -1) for each in (from_input, from_hidden))
+    gates_in, new_in = from_input.split([2 * width, width], -1)
+    gates, new = from_hidden.split([2 * width, width], -1)
     reset, keep = (gates_in + gates).sigmoid().chunk(2, -1)
     candidate = torch.addcmul(new_in, reset, new).tanh()
     return (torch.addcmul(candidate, keep, state[0] - candidate),)
@@ -61,23 +64,24 @@ class _MatrixGradient(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None, None]:
         refuse_second_derivative()
-        wanted = ctx.needs_input_grad[1]
-        return gradient, torch.bmm(gradient.flatten(1, 2).mT, torch.cat(ctx.hidden, 1)) if wanted else None, None
+        if not ctx.needs_input_grad[1]:
+            return gradient, None, None
+        return gradient, torch.bmm(gradient.flatten(1, 2).mT, torch.cat(ctx.hidden, 1)), None
 
 
-def states_of(cell: Cell, x: Tensor, state: State, of_input: layers.Own, own: layers.Own) -> State:
-    """The state after each step. `own` has the recurrent matrix, and any bias and projection."""
+def states_of(cell: Cell, x: Tensor, state: State, of_input: layers.Params, of_hidden: layers.Params) -> State:
+    """The state after each step. `of_hidden` has the recurrent matrix, and any bias and projection."""
     from_input = layers.linear(None, None, of_input, x)
-    bias = own["bias"][:, None, None] if "bias" in own else from_input.new_zeros(())
+    bias = of_hidden["bias"][:, None, None] if "bias" in of_hidden else from_input.new_zeros(())
     hidden: list[Tensor] = []
-    terms = _MatrixGradient.apply(bias.expand_as(from_input), own["weight"], hidden)
-    matrix = own["weight"].detach().mT
+    terms = _MatrixGradient.apply(bias.expand_as(from_input), of_hidden["weight"], hidden)
+    matrix = of_hidden["weight"].detach().mT
     states = []
     for projected, term in zip(from_input.unbind(1), terms.unbind(1), strict=True):
         hidden.append(state[0].detach())
         state = cell(projected, torch.baddbmm(term, state[0], matrix), state)
-        if "projection" in own:
-            state = torch.bmm(state[0], own["projection"].mT), state[1]
+        if "projection" in of_hidden:
+            state = torch.bmm(state[0], of_hidden["projection"].mT), state[1]
         states.append(state)
     return tuple(torch.stack(each, 1) for each in zip(*states, strict=True))
 
@@ -104,26 +108,27 @@ def _one_direction(
     calls: Calls, cell: Cell, x: Tensor, state: State, tensors: Sequence[Tensor], lengths: Tensor | None
 ) -> tuple[Tensor, State]:
     """One layer's outputs and last state. `tensors` are two matrices, any two biases, and any projection."""
-    first, own = {"weight": tensors[0]}, {"weight": tensors[1]}
+    of_input = {"weight": tensors[0]}
+    of_hidden = {"weight": tensors[1]}
     if len(tensors) >= 4:
-        first["bias"], own["bias"] = tensors[2:4]
+        of_input["bias"], of_hidden["bias"] = tensors[2:4]
     if len(tensors) % 2:
-        own["projection"] = tensors[-1]
-    is_compiled = calls.kernels and cell in (lstm, gru) and "projection" not in own
+        of_hidden["projection"] = tensors[-1]
+    is_compiled = calls.kernels and cell in (lstm, gru) and "projection" not in of_hidden
     skips_padding = lengths is None and calls.mode.lengths is not None
     if skips_padding:
         lengths = calls.mode.lengths
         if x.shape[1:3] != calls.mode.time_and_rows:
             raise Unstackable("a recurrent layer does not run along the time of the batch")
     if is_compiled:
-        hidden, *last = calls.kernels.recur(x, state, first, own, lengths)
+        hidden, *last = calls.kernels.recur(x, state, of_input, of_hidden, lengths)
         return hidden, tuple(last)
-    states = states_of(cell, x, state, first, own)
+    states = states_of(cell, x, state, of_input, of_hidden)
     if skips_padding and lengths is not None:
         states = tuple(_real_part(each, lengths) for each in states)
-    return states[0], tuple(
-        each[:, -1] if lengths is None else _at_times(each, lengths[:, None] - 1)[:, 0] for each in states
-    )
+    if lengths is None:
+        return states[0], tuple(part[:, -1] for part in states)
+    return states[0], tuple(_at_times(part, lengths[:, None] - 1)[:, 0] for part in states)
 
 
 def _all_layers(
@@ -138,17 +143,19 @@ def _all_layers(
 ) -> tuple[Tensor, ...]:
     """The outputs, and each part of the last state. A state is clients × (layers · directions) × rows × features."""
     count = start[0].shape[1]
-    each = len(tensors) // count
+    per_direction = len(tensors) // count
     last = []
     for first in range(0, count, directions):
         if first and dropout and calls.mode.drops:
-            x = dropped_by_place(calls.mode, x, dropout, calls.kernels)
+            x = dropout_by_position(calls.mode, x, dropout, calls.kernels)
         outputs = []
         for number in range(first, first + directions):
-            turned = partial(_backwards, lengths=lengths) if number > first else lambda values: values
-            own = tensors[number * each : (number + 1) * each]
-            output, state = _one_direction(calls, cell, turned(x), tuple(s[:, number] for s in start), own, lengths)
-            outputs.append(turned(output))
+            is_reversed = number > first
+            inputs = _backwards(x, lengths) if is_reversed else x
+            state = tuple(part[:, number] for part in start)
+            weights = tensors[number * per_direction : (number + 1) * per_direction]
+            output, state = _one_direction(calls, cell, inputs, state, weights, lengths)
+            outputs.append(_backwards(output, lengths) if is_reversed else output)
             last.append(state)
         x = torch.cat(outputs, 3) if directions > 1 else outputs[0]
     return x, *(torch.stack(part, 1) for part in zip(*last, strict=True))
@@ -157,7 +164,8 @@ def _all_layers(
 def _recurrent(cell: Cell, calls: Calls, input: Tensor, *args: Any) -> tuple[Tensor, ...]:
     """`torch.lstm` and its kin, in both of their forms. They compute in the weights' type, also under autocast."""
     lengths = None
-    if is_packed := id(args[0]) in calls.lengths:
+    is_packed = id(args[0]) in calls.lengths
+    if is_packed:
         batch_sizes, start, tensors, _, _, dropout, training, bidirectional = args
         batch_first = False
         input = input.unflatten(0, (len(batch_sizes), -1))
@@ -165,14 +173,24 @@ def _recurrent(cell: Cell, calls: Calls, input: Tensor, *args: Any) -> tuple[Ten
     else:
         start, tensors, _, _, dropout, training, bidirectional, batch_first = args
     dtype = tensors[0].dtype
-    x = calls.stacked((input.transpose(0, 1) if batch_first else input).to(dtype))
-    start = tuple(calls.stacked(each.to(dtype)) for each in ([start] if isinstance(start, Tensor) else start))
+    if batch_first:
+        input = input.transpose(0, 1)
+    if isinstance(start, Tensor):
+        start = [start]
+    x = calls.stacked(input.to(dtype))
+    start = tuple(calls.stacked(part.to(dtype)) for part in start)
     tensors = [*map(calls.stacked, tensors)]
+    chance = dropout if training else 0.0
+    directions = 2 if bidirectional else 1
     kind = x.device.type
-    with calls.outside(), torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext():
-        y, *last = _all_layers(calls, cell, x, start, tensors, lengths, dropout * training, 1 + bidirectional)
-        y = y.flatten(1, 2) if is_packed else y.transpose(1, 2) if batch_first else y
-    return tuple(map(calls.each, (y, *last)))
+    without_autocast = torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext()
+    with calls.outside(), without_autocast:
+        y, *last = _all_layers(calls, cell, x, start, tensors, lengths, chance, directions)
+        if is_packed:
+            y = y.flatten(1, 2)
+        elif batch_first:
+            y = y.transpose(1, 2)
+    return tuple(map(calls.batched, (y, *last)))
 
 
 def _single_step(cell: Cell, calls: Calls, input: Tensor, state: Any, *tensors: Tensor | None) -> Any:

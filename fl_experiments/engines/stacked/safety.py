@@ -1,4 +1,4 @@
-"""Decides from a module's structure whether its stacked form can stand for it. Doubt counts as no.
+"""Decides from a module's structure whether its stacked form can replace it. In doubt, it cannot.
 
 A stacked form repeats the module's operations, on padded batches and with other tensors in place of its own. So the
 module must be a plain function of its tensors that treats each row by itself. BatchNorm and dropout are the exceptions,
@@ -51,8 +51,8 @@ def require_safe(context: TrainingContext, rows: Rows, sample: np.ndarray) -> No
     for training in (True, False):
         with left_unchanged(module) as state, torch.set_grad_enabled(training):
             module.train(training)
-            for layer in module.modules():
-                if layers.rule_for(layer) is layers.batch_norm and training:
+            for layer in module.modules():  # BatchNorm may mix the rows, and would hide what else does
+                if training and layers.rule_for(layer) is layers.batch_norm:
                     layer.eval()
             _require_plain_function(context, batch, state)
 
@@ -63,7 +63,7 @@ def _require_plain_function(context: TrainingContext, batch: Batch, state: Hidde
     generators = GlobalGenerators()
     buffers = {name: buffer.clone() for name, buffer in module.named_buffers()}
     inputs = cloned(batch)
-    with _Watcher(context) as clean:
+    with _ModelWatcher(context) as clean:
         output = task.forward(module, inputs)
     if any(isinstance(node, BackwardCFunction) for node in backward_nodes(output)):
         raise Unstackable("the model defines a backward pass of its own")
@@ -85,18 +85,22 @@ def _require_separate_rows(context: TrainingContext, batch: Batch, clean: list[T
     NaN spreads even through a factor of 0. Intermediate values show a batch statistic that the output does not use yet.
     """
     count = len(batch["x"])
+    middle = count // 2
     spoilt = cloned(batch)
     for name in [each.column for each in inputs_of(context.task.spec)] or ["x"]:
         column = batch[name]
-        differs = (column != column[count // 2]).reshape(count, -1).any(1)
-        spoilt[name][count // 2] = torch.nan if column.is_floating_point() else column[differs.int().argmax()]
+        if column.is_floating_point():
+            spoilt[name][middle] = torch.nan
+        else:  # whole numbers have no NaN, so the row takes another row's values
+            differs = (column != column[middle]).reshape(count, -1).any(1)
+            spoilt[name][middle] = column[differs.int().argmax()]
     for inputs in (spoilt, cloned(batch)):  # a model that reads its input as indices fails on the first
-        with suppress(IndexError, RuntimeError, ValueError), _Watcher(context, rows=count) as poisoned:
+        with suppress(IndexError, RuntimeError, ValueError), _ModelWatcher(context, rows=count) as poisoned:
             output = context.task.forward(context.module, inputs)
             break
     else:
         raise Unstackable("the model fails on a row of NaN")
-    others = torch.arange(count) != count // 2
+    others = torch.arange(count) != middle
     if any(part[others].isnan().any() for part in tensors_in(output)) or len(clean) != len(poisoned.results):
         raise Unstackable(_MIXES_ROWS)
     for before, after in zip(clean, poisoned.results, strict=True):
@@ -119,7 +123,8 @@ class NeutralDropout(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in (F.dropout, F.dropout2d):
-            return args[0] / ((1 - kwargs["p"]) or 1) if kwargs["training"] else args[0]
+            is_scaled = kwargs["training"] and kwargs["p"] < 1
+            return args[0] / (1 - kwargs["p"]) if is_scaled else args[0]
         if torch.is_grad_enabled():  # in eval mode its draws should show
             args, kwargs = _without_inner_dropout(func, args, kwargs or {})
         return func(*args, **kwargs or {})
@@ -129,13 +134,15 @@ def _without_inner_dropout(func: Any, args: Any, kwargs: dict[str, Any]) -> tupl
     if func is F.multi_head_attention_forward:
         return args, kwargs | {"training": False}
     if func is F.scaled_dot_product_attention:
-        return (*args[:4], *[0.0][: len(args[4:])], *args[5:]), kwargs | dict.fromkeys(kwargs.keys() & {"dropout_p"}, 0)
+        if len(args) > 4:
+            return (*args[:4], 0.0, *args[5:]), kwargs
+        return args, kwargs | {"dropout_p": 0.0}
     if func in RECURRENT:  # its only float is the chance
         return [0.0 if isinstance(each, float) else each for each in args], kwargs
     return args, kwargs
 
 
-class _Watcher(NeutralDropout):
+class _ModelWatcher(NeutralDropout):
     """Sees every torch call of a forward pass. It keeps their results, and notes what a stacked form would lose.
 
     Given the number of `rows`, it puts NaN in the middle row after each layer, since the input's may have been cleaned.
@@ -148,36 +155,40 @@ class _Watcher(NeutralDropout):
         self.device = context.device.type
         self.storages = {each.untyped_storage().data_ptr() for each in (*module.parameters(), *module.buffers())}
         self.reads_tokens = bool(context.task.spec.vocabulary)
-        self.modes = self._modes()
+        self.with_gradients = torch.is_grad_enabled()
+        self.with_autocast = torch.is_autocast_enabled(self.device)
         self.reasons: list[str] = []
         self.results: list[Tensor] = []
 
-    def _modes(self) -> tuple[bool, bool]:
-        return torch.is_grad_enabled(), torch.is_autocast_enabled(self.device)
-
     def _changes_modes(self, args: Any, kwargs: Any, result: Any) -> bool:
-        """Tokens have no gradient, so grad mode cannot matter to a table of positions that no weight enters."""
-        (with_gradients, autocast), (usual, usual_autocast) = self._modes(), self.modes
-        has_gradient = tensors_in(result) and any(each.requires_grad for each in tensors_in((args, kwargs)))
-        return autocast != usual_autocast or (with_gradients != usual and bool(has_gradient or not self.reads_tokens))
+        """Whether a call ran in another grad mode or precision than the pass.
+
+        Tokens have no gradient, so grad mode cannot matter to a table of positions that no weight enters.
+        """
+        if torch.is_autocast_enabled(self.device) != self.with_autocast:
+            return True
+        if torch.is_grad_enabled() == self.with_gradients:
+            return False
+        has_gradient = bool(tensors_in(result)) and any(each.requires_grad for each in tensors_in((args, kwargs)))
+        return has_gradient or not self.reads_tokens
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
-        own = [each for each in tensors_in((args, kwargs)) if each.untyped_storage().data_ptr() in self.storages]
-        versions = [each._version for each in own]
+        held = [each for each in tensors_in((args, kwargs)) if each.untyped_storage().data_ptr() in self.storages]
+        versions = [each._version for each in held]
         if func is Tensor.register_hook or getattr(func, "__self__", None) is Tensor.grad_fn:
             self.reasons.append("the model puts a hook on a tensor")
         if name in ("embedding", "embedding_bag") and _has_own_gradient(name, kwargs or {}):
             self.reasons.append("vmap would lose an embedding's padding_idx or scale_grad_by_freq")
-        if name in ("dropout", "dropout2d") and (kwargs or {}).get("training") and not self.modes[0]:
+        if name in ("dropout", "dropout2d") and (kwargs or {}).get("training") and not self.with_gradients:
             self.reasons.append("the model keeps dropout on in eval mode")
 
         result = super().__torch_function__(func, types, args, kwargs)
         if self._changes_modes(args, kwargs, result) or func in (torch.autograd.grad, Tensor.backward):
             self.reasons.append("the model changes grad mode or precision, as torch.no_grad does")
-        if (own and name == "__set__") or versions != [each._version for each in own]:
+        if (held and name == "__set__") or versions != [each._version for each in held]:
             self.reasons.append("the model changes its own tensors")
-        if own and isinstance(result, Tensor) and result.is_floating_point() and result.shape[:1] == (self.rows,):
+        if held and isinstance(result, Tensor) and result.is_floating_point() and result.shape[:1] == (self.rows,):
             result = result.index_fill(0, torch.tensor(len(result) // 2, device=result.device), torch.nan)
         if "empty" not in name:
             self.results += [each.detach().clone() for each in tensors_in(result)]

@@ -1,7 +1,7 @@
 """Checks that an algorithm's own loss or gradient rule keeps the clients of a block apart, and ignores padding.
 
 Each function is tried once, on clients together and alone. Since it may act otherwise later, the first step of every
-request is also watched for operations that reduce over the block's rows.
+request is also checked for operations that reduce over the block's rows.
 """
 
 from collections.abc import Callable
@@ -29,7 +29,7 @@ MIXES_CLIENTS = "the algorithm's loss or gradient rule would mix the clients of 
 def keeps_clients_apart(plain_fit: Callable[[Fit], Fitted], request: Fit, float64: bool = False) -> bool | None:
     """Take one step of three clients together, and of two of them alone. `plain_fit` must train with plain SGD.
 
-    The second client's batch is padded, and the third client's weights are NaN, which passes even a factor of 0.
+    The second client's batch is padded, and the third client's weights are NaN, which survives even a factor of 0.
     Some client of the request must have a step to take. Gives None if a step raises an error.
     """
     stepping = np.flatnonzero(request.plan.steps)
@@ -37,9 +37,11 @@ def keeps_clients_apart(plain_fit: Callable[[Fit], Fitted], request: Fit, float6
     fullest = np.resize(np.argsort((firsts == PADDING).sum(1), kind="stable"), 3)
     batches = firsts[fullest]
     probe = select(request, stepping[fullest])
-    probe = in_float64(probe) if float64 else probe
+    if float64:
+        probe = in_float64(probe)
     least = request.batches_per_step  # a row for each of the step's batches
-    batches[1, max(np.count_nonzero(batches[0] != PADDING) - least, least) :] = PADDING
+    width = np.count_nonzero(batches[0] != PADDING)
+    batches[1, max(width - least, least) :] = PADDING
     weights = torch.cat([probe.start.weights[:2], probe.start.weights[2:] * torch.nan])
     start = Model(weights, probe.start.buffers)
     plan = Plan(batches, np.arange(3), np.ones(3, np.int64))
@@ -64,7 +66,7 @@ def keeps_clients_apart(plain_fit: Callable[[Fit], Fitted], request: Fit, float6
     return True
 
 
-def name_of(request: Fit) -> str:
+def verdict_name(request: Fit) -> str:
     """The name under which the verdict on a request's loss and rule is stored. It is the same in every process."""
     codes: list[Any] = [code_of(each) for each in (request.objective.loss, request.gradient) if each]
     names = [getattr(each, "co_qualname", None) or each.__qualname__ for each in codes]
@@ -77,40 +79,42 @@ def _loss(fitted: Fitted) -> Tensor:
     return ratios(fitted.metric_sums[LOSS])
 
 
-def watched(request: Fit) -> Fit:
+def with_reduction_checks(request: Fit) -> Fit:
     """The request with a loss and a rule that raise Unstackable if they reduce over their leading axis."""
     objective = request.objective
     rule = request.gradient
     if objective.loss is not supervised:
-        objective = replace(objective, loss=partial(_watched_loss, objective.loss))
-    return replace(request, objective=objective, gradient=rule and partial(_watched_rule, rule))
+        objective = replace(objective, loss=partial(_checked_loss, objective.loss))
+    return replace(request, objective=objective, gradient=rule and partial(_checked_rule, rule))
 
 
-def _watched_loss(loss: Callable[[Pass], Loss], view: Pass) -> Loss:
-    mark = partial(_marked, rows=len(view.batch["x"]))
-    batch = view.batch | {name: mark(column) for name, column in view.batch.items() if name == "y"}
-    changes: dict[str, Any] = {"batch": batch, "_run": lambda *arguments: mark(view._run(*_unmarked(arguments)))}
-    found = loss(_WatchedPass(**vars(view) | changes))
-    return Loss(*_unmarked((found.total, found.denominator, dict(found.shares))))
+def _checked_loss(loss: Callable[[Pass], Loss], view: Pass) -> Loss:
+    mark = partial(_mark, rows=len(view.batch["x"]))
+    batch = view.batch
+    if "y" in batch:
+        batch = batch | {"y": mark(batch["y"])}
+    changes: dict[str, Any] = {"batch": batch, "_run": lambda *arguments: mark(view._run(*_unmark(arguments)))}
+    result = loss(_CheckedPass(**vars(view) | changes))
+    return Loss(*_unmark((result.total, result.denominator, dict(result.shares))))
 
 
-def _watched_rule(rule: Callable[[Step], Tensor], step: Step) -> Tensor:
-    mark = partial(_marked, rows=len(step.weights))
+def _checked_rule(rule: Callable[[Step], Tensor], step: Step) -> Tensor:
+    mark = partial(_mark, rows=len(step.weights))
 
     def gradient(weights: Tensor, batch: int) -> Tensor:
-        return mark(step.gradient(_unmarked(weights), batch))
+        return mark(step.gradient(_unmark(weights), batch))
 
-    return _unmarked(rule(replace(step, weights=mark(step.weights), _gradient=gradient)))
+    return _unmark(rule(replace(step, weights=mark(step.weights), _gradient=gradient)))
 
 
-class _WatchedPass(Pass):
-    """Its own ways to look at a client's batch as a whole are safe."""
+class _CheckedPass(Pass):
+    """A pass whose methods for a client's whole batch are not checked, since they keep the clients apart."""
 
     def sum_by_client(self, values: Tensor) -> Tensor:
-        return super().sum_by_client(_unmarked(values))
+        return super().sum_by_client(_unmark(values))
 
     def per_client(self, function: Callable[..., Tensor], *columns: Tensor) -> Tensor:
-        return super().per_client(function, *_unmarked(columns))
+        return super().per_client(function, *_unmark(columns))
 
 
 class _ByRow(Tensor):
@@ -126,10 +130,10 @@ class _ByRow(Tensor):
             for part in tensors_in(result):
                 if source.rows not in part.shape and part.numel() != source.numel() and func is not torch.cat:
                     raise Unstackable(MIXES_CLIENTS)
-            return _marked(result, source.rows) if tensors_in(result) else result
+            return _mark(result, source.rows) if tensors_in(result) else result
 
 
-def _marked(tree: Any, rows: int) -> Any:
+def _mark(tree: Any, rows: int) -> Any:
     def mark(tensor: Tensor) -> Tensor:
         marked = tensor if isinstance(tensor, _ByRow) else tensor.as_subclass(_ByRow)
         marked.rows = rows
@@ -138,5 +142,5 @@ def _marked(tree: Any, rows: int) -> Any:
     return tree_map_only(Tensor, mark, tree)
 
 
-def _unmarked(tree: Any) -> Any:
+def _unmark(tree: Any) -> Any:
     return tree_map_only(_ByRow, lambda tensor: tensor.as_subclass(Tensor), tree)

@@ -1,4 +1,4 @@
-"""Decides whether a user's own task may get many clients' rows as one batch. Doubt counts as no.
+"""Decides whether a user's own task may get many clients' rows as one batch. In doubt, it may not.
 
 The stacked engine hands a task the rows of many clients and steps at once, with padding, and on several threads. So
 the task must be a plain function that treats each row by itself, and it must draw nothing.
@@ -49,7 +49,7 @@ def require_safe_task(context: TrainingContext, rows: Rows, sample: np.ndarray) 
 
 def _require_separate_rows(context: TrainingContext, raw: Batch, training: bool, batch_size: int) -> None:
     count = len(raw["x"])
-    results, steps = _watched(context, raw, training)
+    results, steps = _run_watched(context, raw, training)
     if any(each.shape[:1] != (count,) for each in results):
         raise Unstackable("the task measures or computes something other than one entry for each row")
     if any(isinstance(node, BackwardCFunction) for node in backward_nodes(results)):
@@ -57,23 +57,23 @@ def _require_separate_rows(context: TrainingContext, raw: Batch, training: bool,
 
     # No value on the way may change with the other rows, also if the result does not use that value yet.
     for row in (1, count - 2):
-        _, others = _watched(context, with_other_neighbours(context.task, raw, row), training)
+        _, others = _run_watched(context, with_other_neighbours(context.task, raw, row), training)
         if len(steps) != len(others) or not all(map(partial(_same_in_row, row, count), steps, others)):
             raise Unstackable(_MIXES_ROWS)
 
     # Nor may a row's results depend on its place in the batch, or on the batch's size.
     for size in {2, int(np.clip(batch_size, 2, MOST_ROWS)), 6 * count}:
         places = torch.arange(size, device=context.device).flip(0) % count
-        moved, _ = _watched(context, {name: column[places] for name, column in raw.items()}, training)
+        moved, _ = _run_watched(context, {name: column[places] for name, column in raw.items()}, training)
         if not are_close(moved, [each[places] for each in results]):
             raise Unstackable(_MIXES_ROWS)
 
 
-def _watched(context: TrainingContext, raw: Batch, training: bool) -> tuple[list[Tensor], list[Tensor]]:
+def _run_watched(context: TrainingContext, raw: Batch, training: bool) -> tuple[list[Tensor], list[Tensor]]:
     """The task's results, and each value that it has computed from the batch on the way."""
     batch = cloned(raw)
     generators = GlobalGenerators()
-    watcher = _Watcher(batch)
+    watcher = _TaskWatcher(batch)
 
     def model(*args: Any, **kwargs: Any) -> Any:
         with torch._C.DisableTorchFunction():
@@ -98,7 +98,7 @@ def _same_in_row(row: int, count: int, first: Tensor, second: Tensor) -> bool:
     )
 
 
-class _Watcher(TorchFunctionMode):
+class _TaskWatcher(TorchFunctionMode):
     """Follows all that is computed from a batch, and raises Unstackable where that loses the axis of the rows."""
 
     def __init__(self, batch: Batch) -> None:
@@ -124,8 +124,8 @@ class _Watcher(TorchFunctionMode):
         elif name in ("to", "type_as"):
             read = read[:1]
         if any(id(tensor) in self.followed for tensor in read):
-            made = tensors_in(args[0] if name == "__setitem__" else result)
-            if not made and name not in _READ_NO_VALUES:  # Python could then act on what no trial has shown
+            written = tensors_in(args[0] if name == "__setitem__" else result)
+            if not written and name not in _READ_NO_VALUES:  # Python could then act on what no trial has shown
                 raise Unstackable(f"the task takes a batch's values out of torch, by {name}")
-            self.follow(made)
+            self.follow(written)
         return result

@@ -3,10 +3,10 @@
 import copy
 import logging
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,10 +20,10 @@ from fl_experiments.data.rows import Rows
 from fl_experiments.engines.feed import cloned, sample_batch
 from fl_experiments.engines.loop.learner import batch_norm_guarded
 from fl_experiments.engines.stacked.layers import Mode, Unstackable
-from fl_experiments.engines.stacked.program import Program, all_tensors, mapped, run_task
+from fl_experiments.engines.stacked.program import Program, all_tensors, run_task, vmap_program
 from fl_experiments.engines.stacked.safety import NeutralDropout, require_safe
 from fl_experiments.engines.stacked.task_safety import require_safe_task
-from fl_experiments.engines.stacked.tracing import traced
+from fl_experiments.engines.stacked.tracing import trace_program
 from fl_experiments.errors import first_line
 from fl_experiments.models.state import left_unchanged
 from fl_experiments.models.structure import tensors_in
@@ -35,7 +35,7 @@ TOLERANCES = {torch.float64: 1e-8, torch.float32: 1e-3}
 """The relative difference that rounding explains. float32 serves where the module or the device has no float64."""
 MOST_ROWS = 32
 MOST_PRODUCTS = 300_000_000
-"""In a client's forward pass of the trial. A larger model is tried on fewer rows, since float64 is slow."""
+"""The most multiply-adds in a client's forward pass of the trial. A larger model gets fewer rows."""
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 """BatchNorm's buffers, the only ones that a safe module changes."""
 
@@ -65,18 +65,15 @@ def proven_programs(
     affordable = MOST_PRODUCTS * len(sample) // max(products, 1)
     width = int(np.clip(min(len(sample), affordable), 4, MOST_ROWS))
     blocks = [(width, width - 1, 1), (3, 3)]
-    index = np.resize(sample, (3, width))
-    if rows.lengths is not None and rows.lengths.min() < rows.lengths.max():  # all but the first are padded in time
-        index[1:] = np.resize(np.flatnonzero(rows.lengths == rows.lengths.min())[:width], width)
-        index[0, :3:2] = _a_long_row(rows.lengths)
-        index[0, 1] = index[1, 0]  # a model that reorders its rows must not find them sorted
+    index = _trial_rows(rows, sample, width)
     dtype = _finest_type(context, sample_batch(context, rows, index.ravel()))
     is_plain = not context.task.spec.sequential and len(inputs_of(context.task.spec)) < 2
-    ways: list[Callable[[TrainingContext, bool], Program]] = [traced, mapped] if is_plain else [mapped]
-    for way in ways:
+    makers = [trace_program, vmap_program] if is_plain else [vmap_program]
+    for make_program in makers:
         try:
             with left_unchanged(context.module):
-                training, scoring = way(context, True), way(context, False)
+                training = make_program(context, training=True)
+                scoring = make_program(context, training=False)
             with left_unchanged(context.module, dtype), warnings.catch_warnings():
                 warnings.filterwarnings("error", ".*performance drop")  # vmap would loop over the clients itself
                 trial = _Trial(context, rows, index, dtype)
@@ -95,8 +92,19 @@ def proven_programs(
     raise Unstackable(f"the model runs neither on stacked layers nor through vmap ({reason})")
 
 
-def _a_long_row(lengths: np.ndarray) -> int:
-    """One that is longer than the shortest, and near the median if that is."""
+def _trial_rows(rows: Rows, sample: np.ndarray, width: int) -> np.ndarray:
+    """The row numbers of three clients, as clients × width. Of sequences, only the first client has longer ones."""
+    index = np.resize(sample, (3, width))
+    if rows.lengths is not None and rows.lengths.min() < rows.lengths.max():
+        shortest = np.flatnonzero(rows.lengths == rows.lengths.min())
+        index[1:] = np.resize(shortest[:width], width)
+        index[0, [0, 2]] = _longer_row(rows.lengths)
+        index[0, 1] = shortest[0]  # a model that reorders its rows must not find them sorted
+    return index
+
+
+def _longer_row(lengths: np.ndarray) -> int:
+    """Of the rows that are longer than the shortest, the one nearest to the median length."""
     longer = np.flatnonzero(lengths > lengths.min())
     return int(longer[abs(lengths[longer] - np.median(lengths)).argmin()])
 
@@ -104,7 +112,7 @@ def _a_long_row(lengths: np.ndarray) -> int:
 @torch.no_grad()
 def agree(context: TrainingContext, programs: tuple[Program, Program], rows: Rows, sample: np.ndarray) -> bool:
     """Whether two scoring programs give the same outputs, as one with kernels and the proven one must."""
-    tensors = _perturbed(context, clients=2)
+    tensors = _perturbed_tensors(context, clients=2)
     batch = sample_batch(context, rows, np.resize(sample, 6))
     outputs = (run_task(context, each, each.bind(tensors, 2), Mode(2), batch) for each in programs)
     first, second = map(_by_row, outputs)
@@ -134,21 +142,34 @@ def _finest_type(context: TrainingContext, batch: Batch) -> torch.dtype:
 def _check_layers(program: Program) -> None:
     """Refuse the layers that could pass a trial by luck, and go wrong later under `vmap`."""
     for op in program.ops:
-        for layer in op.layer.modules() if op.layer is not None and op.rule is None else ():
-            if isinstance(layer, _BatchNorm):
-                raise Unstackable("padding would enter BatchNorm's statistics")
+        if op.layer is None or op.rule is not None:
+            continue
+        if any(isinstance(layer, _BatchNorm) for layer in op.layer.modules()):
+            raise Unstackable("padding would enter BatchNorm's statistics")
 
 
-def _perturbed(context: TrainingContext, clients: int) -> dict[str, Tensor]:
+def _perturbed_tensors(context: TrainingContext, clients: int) -> dict[str, Tensor]:
     """Each client's tensors, with noise added. Initial weights may hold a factor of 0 that hides other layers."""
     generator = torch.Generator().manual_seed(0)
-    made = {}
+    stacked = {}
     for name, tensor in all_tensors(context.module).items():
-        made[name] = tensor.detach().expand(clients, *tensor.shape)
+        stacked[name] = tensor.detach().expand(clients, *tensor.shape)
         if tensor.requires_grad or name.endswith(_STATISTICS[:2]):
-            noise = torch.rand(made[name].shape, generator=generator).to(tensor) - 0.5
-            made[name] = made[name] + noise * (float(tensor.detach().abs().mean()) or 1)
-    return made
+            noise = torch.rand(stacked[name].shape, generator=generator).to(tensor) - 0.5
+            stacked[name] = stacked[name] + noise * (float(tensor.detach().abs().mean()) or 1)
+    return stacked
+
+
+class _StackedPass(NamedTuple):
+    """What a forward pass of the stacked form gave."""
+
+    values: Tensor
+    """Clients × rows × any number."""
+    tensors: dict[str, Tensor]
+    """The clients' tensors afterwards."""
+    real: Tensor
+    draws: int
+    """The number of dropout's masks."""
 
 
 class _Trial:
@@ -159,21 +180,21 @@ class _Trial:
         self.rows = rows
         self.index = index
         self.dtype = dtype
-        self.tensors = _perturbed(context, len(index))
+        self.tensors = _perturbed_tensors(context, len(index))
         self.owned = {*context.layout.weights.names, *context.layout.buffers.names}
 
     def compare(self, program: Program, counts: Sequence[int]) -> None:
-        """Clients with so many real rows must each get the module's own outputs, gradients and buffers."""
+        """Clients with `counts` real rows must each get the module's own outputs, gradients and buffers."""
         layout = self.context.layout
         tolerance = TOLERANCES[self.dtype]
         with torch.set_grad_enabled(program.training):
-            ours, stacked, real, _ = self._stacked(program, range(len(counts)), counts, drops=False)
+            ours, stacked, real, _ = self._run_stacked(program, range(len(counts)), counts, drops=False)
             directions = torch.rand(ours.shape, generator=torch.Generator().manual_seed(1)).to(ours)
             directions = directions * real[..., None]
             gradients = _gradients(ours * directions, [stacked[name] for name in layout.weights.names])
             for client, count in enumerate(counts):
                 try:
-                    theirs = self._alone(client, count, program.training)
+                    theirs = self._run_module(client, count, program.training)
                 except (RuntimeError, ValueError, IndexError):
                     if count > 1:
                         raise
@@ -189,12 +210,12 @@ class _Trial:
         """Require that padding changes no mask of dropout. A program that draws none is marked so."""
         if not program.is_mapped:
             return program
-        together, _, _, draws = self._stacked(program, range(len(counts)), counts, drops=True)
-        if not draws:
+        together = self._run_stacked(program, range(len(counts)), counts, drops=True)
+        if not together.draws:
             return program.with_ops([replace(op, may_draw=op.may_draw and not op.is_mapped) for op in program.ops])
-        alone = self._stacked(program, [1], counts[1:2], drops=True)[0]
+        alone = self._run_stacked(program, [1], counts[1:2], drops=True)
         reason = "its dropout would depend on the padding"
-        _require_close([together[1, : counts[1]]], [alone[0]], TOLERANCES[self.dtype], reason)
+        _require_close([together.values[1, : counts[1]]], [alone.values[0]], TOLERANCES[self.dtype], reason)
         return program
 
     @torch.no_grad()
@@ -207,18 +228,19 @@ class _Trial:
         skipping.skips_padding = True
         try:
             for clients, rows in ((range(len(counts)), counts), ([1], counts[1:2])):
-                found, expected = (self._stacked(each, clients, rows, drops=False) for each in (skipping, program))
-                real = expected[2]
-                _require_close([found[0][real]], [expected[0][real]], TOLERANCES[self.dtype], "")
+                skipped = self._run_stacked(skipping, clients, rows, drops=False)
+                whole = self._run_stacked(program, clients, rows, drops=False)
+                reason = "skipping the padding changes its output"
+                _require_close([skipped.values[whole.real]], [whole.values[whole.real]], TOLERANCES[self.dtype], reason)
         except Unstackable:
             return False
         return True
 
     @property
     def _output_differs(self) -> str:
-        return (
-            "its output depends on the padding in time" if self.context.task.spec.sequential else "its output differs"
-        )
+        if self.context.task.spec.sequential:
+            return "its output depends on the padding in time"
+        return "its output differs"
 
     def _batch(self, index: np.ndarray) -> Batch:
         return _as_type(sample_batch(self.context, self.rows, index.ravel()), self.dtype)
@@ -240,10 +262,9 @@ class _Trial:
             output = output.where(real[..., None], 0).sum(1)
         return _by_row((loss, output), rows)
 
-    def _stacked(
+    def _run_stacked(
         self, program: Program, clients: Sequence[int], counts: Sequence[int], drops: bool
-    ) -> tuple[Tensor, dict[str, Tensor], Tensor, int]:
-        """The values as clients × rows × any, the tensors afterwards, the real rows, and the masks drawn."""
+    ) -> _StackedPass:
         width = counts[0]
         batch = self._batch(self.index[list(clients), :width])
         real = (torch.arange(width) < torch.tensor(counts)[:, None]).to(self.context.device)
@@ -254,13 +275,14 @@ class _Trial:
         for name in self.context.layout.weights.names:
             stacked[name].requires_grad_()
         keys = batch["key"].view(len(clients), -1) if program.training else None
-        mode = Mode(len(clients), None if real.all() or not program.training else real, keys, drops=drops)
+        needs_mask = program.training and not real.all()
+        mode = Mode(len(clients), real if needs_mask else None, keys, drops=drops)
         output = run_task(self.context, program, program.bind(stacked, len(clients)), mode, batch)
         values = self._by_row(output, batch).unflatten(0, (len(clients), width))
-        return values, stacked, real, mode.draws
+        return _StackedPass(values, stacked, real, mode.draws)
 
-    def _alone(self, client: int, count: int, training: bool) -> Tensor:
-        """The module's own values for a client's real rows. In eval mode nothing watches, so it takes its shortcuts."""
+    def _run_module(self, client: int, count: int, training: bool) -> Tensor:
+        """The module's own values for a client's real rows. In eval mode it may take torch's fast paths."""
         module = self.context.module
         module.train(training)
         for name, tensor in all_tensors(module).items():
@@ -279,7 +301,9 @@ def _by_row(output: object, rows: int | None = None) -> Tensor:
 
 
 def _gradients(values: Tensor, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-    return torch.autograd.grad(values.sum(), tensors, materialize_grads=True) if torch.is_grad_enabled() else ()
+    if not torch.is_grad_enabled():
+        return ()
+    return torch.autograd.grad(values.sum(), tensors, materialize_grads=True)
 
 
 @torch.no_grad()
@@ -287,7 +311,9 @@ def _require_close(ours: Sequence[Tensor], theirs: Sequence[Tensor], tolerance: 
     """Raise Unstackable unless the tensors agree. The tolerance of one that is nearly 0 comes from the largest one."""
     theirs = [each.to_dense() for each in theirs]
     sizes = [float(each.square().sum()) ** 0.5 for each in theirs]
-    for found, expected, size in zip(ours, theirs, sizes, strict=True):
-        difference = float((found != expected).any() if not found.is_floating_point() else (found - expected).norm())
-        if found.shape != expected.shape or not difference <= tolerance * (size + 0.01 * max(sizes)):
+    for actual, expected, size in zip(ours, theirs, sizes, strict=True):
+        if actual.shape != expected.shape:
+            raise Unstackable(reason)
+        difference = float((actual - expected).norm() if actual.is_floating_point() else (actual != expected).any())
+        if not difference <= tolerance * (size + 0.01 * max(sizes)):  # written so that NaN fails too
             raise Unstackable(reason)

@@ -1,4 +1,4 @@
-"""Between tensors and the kernels' arrays. It is done by NumPy, since each torch call hands over Python's lock."""
+"""Converts between tensors and the kernels' arrays. NumPy does the work, since each torch call releases the GIL."""
 
 import math
 
@@ -9,7 +9,9 @@ from torch import Tensor
 
 def array(tensor: Tensor, *axes: int) -> np.ndarray:
     """The tensor as a contiguous array, perhaps with its axes in another order."""
-    values = (tensor.detach() if tensor.requires_grad and torch.is_grad_enabled() else tensor).numpy()
+    if tensor.requires_grad and torch.is_grad_enabled():
+        tensor = tensor.detach()
+    values = tensor.numpy()
     return np.ascontiguousarray(values.transpose(axes) if axes else values)
 
 

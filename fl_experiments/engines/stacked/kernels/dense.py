@@ -17,11 +17,12 @@ from fl_experiments.tasks.context import TrainingContext
 
 
 @dataclass(frozen=True, eq=False)
-class Moving:
+class SgdTensor:
     """A trainable tensor, with the part of its step that does not come from the loss."""
 
     tensor: Tensor
     scale: float
+    """The multiple of the rate that this tensor gets."""
     target: Tensor | None
     """The pull and the weight decay together move it toward this, or toward 0 if it is None, by the share `toward`."""
     toward: Tensor | None
@@ -34,7 +35,7 @@ class Moving:
     @property
     def gain(self) -> float:
         """Nesterov's step is (1 + momentum) · the new velocity − momentum · the old one."""
-        return 1 + self.momentum * self.nesterov
+        return 1 + self.momentum if self.nesterov else 1.0
 
     def correct(self) -> None:
         """Begin a step. The loss's part then goes onto the tensor, or onto the velocity as it decays."""
@@ -46,7 +47,8 @@ class Moving:
             return
         away = self.tensor if self.target is None else self.tensor - self.target
         if self.nesterov:
-            away = away if self.toward is None else away.clone()
+            if self.toward is not None:  # it may be the tensor itself, which changes next
+                away = away.clone()
             self.tensor.add_(self.velocity, alpha=-self.momentum)
         # The velocity is multiplied by the momentum next, so what joins it now is divided by that.
         if self.toward is not None:
@@ -74,30 +76,35 @@ class Moving:
             self.tensor.add_(self.velocity, alpha=self.gain)
 
 
-def descend_all(steps: Sequence[tuple[Moving, Tensor]]) -> None:
-    """`Moving.descend` for several tensors of one fit, in one call for all where the rates are plain."""
-    if any(moving.scale != 1 for moving, _ in steps) or not steps:
-        for moving, change in steps:
-            moving.descend(change)
+def descend_all(steps: Sequence[tuple[SgdTensor, Tensor]]) -> None:
+    """`SgdTensor.descend` for many tensors, by torch's foreach operations, which start fewer kernels on a GPU.
+
+    Those take one factor for all tensors, so with `params.lr_scale` each tensor steps by itself.
+    """
+    if any(sgd.scale != 1 for sgd, _ in steps) or not steps:
+        for sgd, change in steps:
+            sgd.descend(change)
         return
-    for moving, _ in steps:
-        moving.correct()
+    for sgd, _ in steps:
+        sgd.correct()
     first = steps[0][0]
     changes = [change for _, change in steps]
-    if velocities := [moving.velocity for moving, _ in steps if moving.velocity is not None]:
+    velocities = [sgd.velocity for sgd, _ in steps if sgd.velocity is not None]
+    if velocities:
         torch._foreach_mul_(velocities, first.momentum)
         torch._foreach_add_(velocities, changes)
-    torch._foreach_add_([moving.tensor for moving, _ in steps], velocities or changes, alpha=first.gain)
+    torch._foreach_add_([sgd.tensor for sgd, _ in steps], velocities or changes, alpha=first.gain)
 
 
-def moving_tensors(context: TrainingContext, request: Fit, weights: Mapping[int, Tensor]) -> dict[str, Moving]:
+def sgd_tensors(context: TrainingContext, request: Fit, weights: Mapping[int, Tensor]) -> dict[str, SgdTensor]:
     """The clients' trainable tensors by name, each with its pull, weight decay, shift and momentum."""
     segments = context.layout.weights
-    made = {}
+    tensors = {}
     corrected = request.strength.any() or request.weight_decay.any()
     anchors = segments.split(request.anchor) if corrected else None
     shifts = None if request.shift is None else segments.split(request.shift)
-    momentum, nesterov = (context.optimizer.settings.get(name) for name in ("momentum", "nesterov"))
+    momentum = context.optimizer.settings.get("momentum") or 0.0
+    nesterov = bool(context.optimizer.settings.get("nesterov"))
     for number, tensor in weights.items():
         scale = context.rate_scales[number]
         target = toward = shift = None
@@ -111,16 +118,14 @@ def moving_tensors(context: TrainingContext, request: Fit, weights: Mapping[int,
         if shifts is not None:
             shift = shifts[number] * by_client(on_device(context, -request.rate * scale), tensor)
         velocity = torch.zeros_like(tensor) if momentum else None
-        made[segments.names[number]] = Moving(
-            tensor, scale, target, toward, shift, velocity, momentum or 0.0, bool(nesterov)
-        )
-    return made
+        tensors[segments.names[number]] = SgdTensor(tensor, scale, target, toward, shift, velocity, momentum, nesterov)
+    return tensors
 
 
 class LinearKernels(Protocol):
     """Compiled steps of a linear layer."""
 
-    def descend(self, x: Tensor, change: Tensor, weight: Moving) -> Tensor | None:
+    def descend(self, x: Tensor, change: Tensor, weight: SgdTensor) -> Tensor | None:
         """Step the matrix, and give the change at the input. None declines, and leaves it to torch."""
 
     def regress(
@@ -129,7 +134,7 @@ class LinearKernels(Protocol):
         places: Tensor,
         labels: Tensor,
         counts: Tensor,
-        last: tuple[Moving, Moving],
+        last: tuple[SgdTensor, SgdTensor],
         first: "Dense | None",
     ) -> Tensor:
         """Take a chunk's steps of softmax regression without momentum, and give each step's logits.
@@ -145,12 +150,14 @@ class Dense:
     deferred: Deferred | None = None
     """Stands in for the matrix."""
 
-    def __init__(self, op: Op, own: layers.Own, moving: dict[str, Moving]) -> None:
-        self.weight = own["weight"]
-        self.transposed = own["weight"].mT
+    def __init__(self, op: Op, params: layers.Params, sgd: dict[str, SgdTensor]) -> None:
+        self.weight = params["weight"]
+        self.transposed = params["weight"].mT
         self.kernels: LinearKernels | None = op.kernels
-        self.bias = own["bias"][:, None] if "bias" in own else None
-        self.moving_weight, self.moving_bias = (moving.get(op.tensors.get(name, "")) for name in ("weight", "bias"))
+        self.bias = params["bias"][:, None] if "bias" in params else None
+        # Either is None if it is frozen or absent.
+        self.sgd_weight = sgd.get(op.tensors["weight"])
+        self.sgd_bias = sgd.get(op.tensors.get("bias", ""))
 
     def forward(self, x: Tensor) -> Tensor:
         if x.dim() > 3:
@@ -159,24 +166,26 @@ class Dense:
         return y if self.bias is None else y.add_(self.bias)
 
     def descend(self, x: Tensor, change: Tensor, pass_on: bool) -> Tensor:
-        """Take the step, and give the change at the input if it is wanted."""
+        """Step, given the gradient at the output times the negative rate. With `pass_on`, give that at the input."""
         if x.dim() > 3:
             return self.descend(x.flatten(1, -2), change.flatten(1, -2), pass_on).unflatten(1, x.shape[1:-1])
-        if self.moving_bias:
-            self.moving_bias.descend(change.sum(1))
-        moving = self.moving_weight
-        if pass_on and self.kernels and moving and (found := self.kernels.descend(x, change, moving)) is not None:
-            return found
-        earlier = torch.bmm(change, self.weight) if pass_on else change
+        if self.sgd_bias:
+            self.sgd_bias.descend(change.sum(1))
+        sgd = self.sgd_weight
+        if pass_on and self.kernels and sgd:
+            at_input = self.kernels.descend(x, change, sgd)
+            if at_input is not None:
+                return at_input
+        at_input = torch.bmm(change, self.weight) if pass_on else change
         if self.deferred:
             self.deferred.descend(change)
-        if moving:
-            moving.descend_by_product(change.mT, x)
-        return earlier
+        if sgd:
+            sgd.descend_by_product(change.mT, x)
+        return at_input
 
 
 class DescendInBackward(torch.autograd.Function):
-    """A `Dense` among other layers. `token` needs a gradient, so that autograd comes by."""
+    """A `Dense` among other layers. `token` needs a gradient, so that autograd calls `backward`."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, token: Tensor, dense: Dense) -> Tensor:
@@ -186,5 +195,5 @@ class DescendInBackward(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, change: Tensor) -> tuple[Tensor | None, None, None]:
-        earlier = ctx.dense.descend(ctx.x, change, pass_on=ctx.needs_input_grad[0])
-        return earlier if ctx.needs_input_grad[0] else None, None, None
+        at_input = ctx.dense.descend(ctx.x, change, pass_on=ctx.needs_input_grad[0])
+        return at_input if ctx.needs_input_grad[0] else None, None, None

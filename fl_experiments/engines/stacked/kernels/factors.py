@@ -36,7 +36,9 @@ class Factored(LazyUpdates):
     rest: Tensor
     """The clients' weights at the other coordinates."""
     inputs: Tensor
+    """The layer's inputs in all steps, as clients × rows × values."""
     changes: Tensor
+    """For each of those rows, the gradient at the layer's output times the negative rate."""
     gram: Tensor
     """inputs · inputsᵀ."""
     products: ThinProducts
@@ -44,7 +46,7 @@ class Factored(LazyUpdates):
     @cached_property
     def weights(self) -> Tensor:
         matrix = self.start[self._span].view(-1, self.inputs.shape[2])
-        return self._joined(torch.baddbmm(matrix, self.changes.mT, self.inputs).flatten(1), self.rest)
+        return self._join(torch.baddbmm(matrix, self.changes.mT, self.inputs).flatten(1), self.rest)
 
     def norms(self) -> Tensor:
         return self._norms
@@ -58,7 +60,7 @@ class Factored(LazyUpdates):
         weights = to_device(weights, self.start.device, self.start.dtype)
         scaled = self.changes * -weights[:, None, None]
         matrix = self.products.add_up(scaled, self.inputs)
-        return self._joined(matrix.flatten(), weights @ self._rest_update)
+        return self._join(matrix.flatten(), weights @ self._rest_update)
 
     @property
     def _span(self) -> slice:
@@ -68,7 +70,7 @@ class Factored(LazyUpdates):
     def _rest_update(self) -> Tensor:
         return torch.cat([self.start[: self.offset], self.start[self._span.stop :]]) - self.rest
 
-    def _joined(self, matrix: Tensor, rest: Tensor) -> Tensor:
+    def _join(self, matrix: Tensor, rest: Tensor) -> Tensor:
         return torch.cat([rest[..., : self.offset], matrix, rest[..., self.offset :]], -1)
 
 

@@ -20,10 +20,10 @@ from fl_experiments.core.mixup import mixed_loss
 from fl_experiments.core.requests import LOSS, Fit, tables_of
 from fl_experiments.data.rows import Rows, TensorRows
 from fl_experiments.engines.feed import Chunk
-from fl_experiments.engines.learner import Shares
+from fl_experiments.engines.learner import MetricSums
 from fl_experiments.engines.stacked import layers
 from fl_experiments.engines.stacked.kernels.deferred import Deferred, deferrable
-from fl_experiments.engines.stacked.kernels.dense import Dense, DescendInBackward, Moving, descend_all
+from fl_experiments.engines.stacked.kernels.dense import Dense, DescendInBackward, SgdTensor, descend_all
 from fl_experiments.engines.stacked.kernels.factors import ThinProducts
 from fl_experiments.engines.stacked.layers import Mode
 from fl_experiments.engines.stacked.program import Op, Program
@@ -33,13 +33,15 @@ from fl_experiments.tasks.supervised import Classification
 from fl_experiments.tasks.task import Task
 
 SMALL_REGRESSION = 10_000
-_places: WeakKeyDictionary[Rows, Rows] = WeakKeyDictionary()
+"""With at most this many weights, the time of a step is mostly Python's overhead."""
+_row_numbers: WeakKeyDictionary[Rows, Rows] = WeakKeyDictionary()
 
 
 def obstacle(context: TrainingContext, program: Program) -> str | None:
     """Why the fused path cannot serve a run's model, optimizer and task, if it cannot."""
     task = context.task
     readers = Counter(name for op in program.ops for name in op.tensors.values())
+    has_own_code = type(task).forward is not Task.forward or type(task).training_loss is not Task.training_loss
     reasons = {
         "the model runs through vmap": program.path != "layers",
         "the optimizer is not SGD": context.optimizer.make is not torch.optim.SGD,
@@ -48,9 +50,7 @@ def obstacle(context: TrainingContext, program: Program) -> str | None:
         "a tensor is tied, used twice or unused": any(readers[name] != 1 for name in context.layout.weights.names),
         "precision is mixed": context.bfloat16,
         "the loss can ignore a whole batch": task.may_skip,
-        "the task has its own forward pass or auxiliary losses": type(task).forward is not Task.forward
-        or type(task).training_loss is not Task.training_loss
-        or any(task.auxiliary_weights.values()),
+        "the task has its own forward pass or auxiliary losses": has_own_code or any(task.auxiliary_weights.values()),
     }
     return next((reason for reason, holds in reasons.items() if holds), None)
 
@@ -59,6 +59,7 @@ class Sections:
     """A program as a trunk, and a head: the closing run of linear and ReLU layers."""
 
     def __init__(self, context: TrainingContext, program: Program, reads_rows: bool = True) -> None:
+        """`reads_rows` is False if the program's input is not the data, but the output of a frozen front."""
         self.program = program
         ops = list(program.ops)
         cut = len(ops)
@@ -71,19 +72,22 @@ class Sections:
         rules = [op.rule for op in ops[cut:]]
         is_plain = self.trunk_only_flattens and context.optimizer.plain_sgd and _has_plain_cross_entropy(context)
         self.is_regression = is_plain and rules == [layers.linear] and context.layout.weights.size <= SMALL_REGRESSION
-        """Whether this is softmax regression by plain SGD, with steps so small that their time is Python's."""
-        has_small_head = (
-            rules == [layers.linear, layers.relu, layers.linear] and _size(program, ops[-1]) <= SMALL_REGRESSION
-        )
+        """Whether this is softmax regression by plain SGD, of at most `SMALL_REGRESSION` weights."""
+        has_one_hidden_layer = rules == [layers.linear, layers.relu, layers.linear]
+        has_small_head = has_one_hidden_layer and _size(program, ops[-1]) <= SMALL_REGRESSION
         self.is_shallow = self.is_regression or (is_plain and has_small_head)
         """The same, or with one hidden layer before it."""
-        self.deferrable = deferrable(context, ops[:cut], ops[cut]) if cut < len(ops) and reads_rows else None
-        self.thin_products = (cut < len(ops) and ops[cut].kernels) or ThinProducts()
+        has_head = cut < len(ops)
+        self.deferrable = deferrable(context, ops[:cut], ops[cut]) if has_head and reads_rows else None
+        """The number of the head's first matrix among the weights, if that may be kept in factors."""
+        kernels = ops[cut].kernels if has_head else None
+        self.thin_products = kernels or ThinProducts()
 
     def in_place(self, context: TrainingContext, request: Fit) -> tuple[Tensor | None, Fit]:
         """For the kernel of softmax regression: the rows as they are stored, and a request whose `x` is their places.
 
-        Copying a round's rows first would take as long as training on them. If that is needed, it gives None.
+        Copying a round's rows first would take as long as training on them. Where the kernel cannot read the rows as
+        they are stored, it gives None and the request unchanged.
         """
         rows = request.tables[0]
         last = self.program.ops[-1]
@@ -96,23 +100,31 @@ class Sections:
         inputs = self.program.constants[last.tensors["weight"]].shape[1]
         if x.dtype != context.dtype or not x.is_contiguous() or x.numel() != len(x) * inputs or "y" not in columns:
             return None, request
-        if rows not in _places:
-            _places[rows] = TensorRows({"x": torch.arange(len(x)), "y": columns["y"]})
-        return x.view(len(x), -1), replace(request, tables=tables_of(_places[rows], len(request)))
+        if rows not in _row_numbers:
+            _row_numbers[rows] = TensorRows({"x": torch.arange(len(x)), "y": columns["y"]})
+        return x.view(len(x), -1), replace(request, tables=tables_of(_row_numbers[rows], len(request)))
 
 
 def _size(program: Program, op: Op) -> int:
     return program.constants[op.tensors["weight"]].numel()
 
 
+def _suits_regression_kernel(first: Any, last: Any) -> bool:
+    """For a shallow head's first and last `Dense`: all of it must train, and any hidden layer must be in factors."""
+    has_hidden_layer = first is not last
+    if not first.sgd_bias or bool(first.deferred) != has_hidden_layer:
+        return False
+    return bool(last.kernels and last.sgd_weight and last.sgd_bias)
+
+
 class FusedLearner:
-    """Steps a fixed set of active clients."""
+    """Takes the fused step for a fixed set of active clients."""
 
     def __init__(
         self,
         context: TrainingContext,
         sections: Sections,
-        moving: dict[str, Moving],
+        sgd: dict[str, SgdTensor],
         buffers: dict[str, Tensor],
         rate: Tensor,
         deferred: Deferred | None,
@@ -124,26 +136,24 @@ class FusedLearner:
         self.rate = rate
         ops = sections.program.ops
         cut = sections.cut
-        tensors = {name: each.tensor for name, each in moving.items()}
+        tensors = {name: each.tensor for name, each in sgd.items()}
         leaves = {
             name: each.detach().requires_grad_() for name, each in tensors.items() if name not in sections.in_dense
         }
-        self.others = [(moving[name], leaf) for name, leaf in leaves.items()]
+        self.others = [(sgd[name], leaf) for name, leaf in leaves.items()]
         bound = sections.program.bind(tensors | leaves | buffers, len(rate))
-        dense = [Dense(op, bound[n], moving) if op.rule is layers.linear else None for n, op in enumerate(ops)]
+        dense = [Dense(op, bound[n], sgd) if op.rule is layers.linear else None for n, op in enumerate(ops)]
         self.trunk = list(zip(ops[:cut], bound, dense, strict=False))
         self.head = dense[cut:]
         if self.head and (first := self.head[0]):
             first.deferred = deferred
-        self.trunk_trains = not sections.in_trunk.isdisjoint(moving)
+        self.trunk_trains = not sections.in_trunk.isdisjoint(sgd)
         self.trunk_only_flattens = sections.trunk_only_flattens
-        first, last = (self.head[0], self.head[-1]) if sections.is_shallow else (None, None)
-        is_ready = first and first.moving_bias and bool(first.deferred) == (first is not last)
-        self.has_kernel = bool(is_ready and last and last.kernels and last.moving_weight and last.moving_bias)
+        self.has_kernel = sections.is_shallow and _suits_regression_kernel(self.head[0], self.head[-1])
         self.table = table
         self.token = rate.new_zeros(()).requires_grad_()
 
-    def train(self, chunk: Chunk) -> Iterator[Shares]:
+    def train(self, chunk: Chunk) -> Iterator[MetricSums]:
         """Take the chunk's steps. Their losses are computed afterwards, all at once."""
         real = chunk.real
         if self.table is not None:
@@ -159,18 +169,21 @@ class FusedLearner:
 
         def summed(values: Tensor) -> Tensor:
             values = values.view(chunk.rows.shape)
-            return (values if real is None else values.where(real, 0)).sum((0, 2))
+            if real is not None:
+                values = values.where(real, 0)
+            return values.sum((0, 2))
 
         rows = {name: column.flatten(0, 2) for name, column in chunk.batch.items()}
         loss = self._loss(outputs.flatten(0, 2), rows)
         sides = {LOSS: (loss.total, loss.denominator), **loss.shares}
-        yield {name: (summed(top), summed(bottom)) for name, (top, bottom) in sides.items()}
+        yield {name: (summed(total), summed(count)) for name, (total, count) in sides.items()}
 
     def _by_kernel(self, chunk: Chunk, table: Tensor, places: Tensor) -> Tensor:
-        first, last = cast(list[Any], self.head)[0], cast(list[Any], self.head)[-1]
-        tensors = last.moving_weight, last.moving_bias
+        last: Any = self.head[-1]
+        hidden = self.head[0] if len(self.head) > 1 else None
+        tensors = last.sgd_weight, last.sgd_bias
         counts = self._row_counts(chunk)
-        return last.kernels.regress(table, places, chunk.batch["y"], counts, tensors, None if first is last else first)
+        return last.kernels.regress(table, places, chunk.batch["y"], counts, tensors, hidden)
 
     def _loss(self, output: Tensor, rows: Batch) -> Loss:
         task = self.context.task
@@ -192,13 +205,15 @@ class FusedLearner:
 
     def _trunk(self, x: Tensor, mode: Mode) -> Tensor:
         values = [x]
-        for op, own, dense in self.trunk:
+        for op, params, dense in self.trunk:
             inputs = [values[position] for position in op.inputs]
-            values.append(DescendInBackward.apply(*inputs, self.token, dense) if dense else op.run(mode, own, *inputs))
+            values.append(
+                DescendInBackward.apply(*inputs, self.token, dense) if dense else op.run(mode, params, *inputs)
+            )
         return values[-1] if self.trunk_trains else values[-1].detach()
 
     def _descend(self, features: Tensor, values: Sequence[Tensor], change: Tensor) -> None:
-        for number in range(len(self.head) - 1, -1, -1):
+        for number in reversed(range(len(self.head))):
             if dense := self.head[number]:
                 change = dense.descend(values[number], change, pass_on=number > 0 or self.trunk_trains)
             else:
@@ -207,7 +222,7 @@ class FusedLearner:
             leaves = [self.token, *(leaf for _, leaf in self.others)]
             changes = torch.autograd.grad(features, leaves, change, allow_unused=True)
             pairs = zip(self.others, changes[1:], strict=True)
-            descend_all([(moving, found) for (moving, _), found in pairs if found is not None])
+            descend_all([(sgd, gradient) for (sgd, _), gradient in pairs if gradient is not None])
 
     def _row_weights(self, denominator: Tensor, real: Tensor | None) -> Tensor:
         """What each row's loss counts in its client's step: the negative rate over the batch's denominator."""
@@ -226,7 +241,8 @@ class FusedLearner:
     def _softmax_change(self, chunk: Chunk) -> Callable[[int, Tensor], Tensor]:
         """Cross entropy's gradient is the softmax less the one-hot label."""
         weight = self._row_counts(chunk)[..., None]
-        weights, offsets = weight.unbind(), list[Tensor]()
+        weights = weight.unbind()
+        offsets: list[Tensor] = []
 
         def change(step: int, output: Tensor) -> Tensor:
             if not offsets:  # only now is the output's width known
@@ -237,6 +253,8 @@ class FusedLearner:
         return change
 
     def _any_change(self, chunk: Chunk) -> Callable[[int, Tensor], Tensor]:
+        """The gradient of any other loss, by autograd."""
+
         def change(step: int, output: Tensor) -> Tensor:
             output = output.detach().requires_grad_()
             real = None if chunk.real is None else chunk.real[step]
@@ -249,7 +267,7 @@ class FusedLearner:
 
 
 def _softmax(logits: Tensor) -> Tensor:
-    """Of clients × rows × classes."""
+    """The softmax of clients × rows × classes. With few classes, a CPU is faster along the first axis."""
     if logits.shape[2] < FEW_CLASSES and logits.is_cpu:
         return logits.permute(2, 0, 1).softmax(0).permute(1, 2, 0)
     return logits.softmax(2)

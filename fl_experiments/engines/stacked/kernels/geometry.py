@@ -1,7 +1,9 @@
-"""Finds the operations that kernels serve. For a pooled convolution it lists where that reads, whatever its shape."""
+"""Finds the operations that have kernels, and works out the offsets that a pooled convolution reads."""
 
+import math
 import operator
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,16 +22,25 @@ PIECES_AT_ONCE = 5
 def pooled_convolutions(program: Program) -> list[int]:
     """The numbers of the 2-d convolutions whose output goes only through max-pooling and then ReLU."""
     ops = program.ops
-    found = []
+    reader = _sole_readers(ops)
+
+    def is_next(number: int, kind: type[nn.Module]) -> bool:
+        """Whether an operation is such a layer, and the only reader of the operation before it."""
+        if reader.get(number - 1) != number:
+            return False
+        return ops[number].rule is not None and type(ops[number].layer) is kind
+
+    return [
+        number
+        for number, op in enumerate(ops)
+        if is_plain_convolution(op) and is_next(number + 1, nn.MaxPool2d) and is_next(number + 2, nn.ReLU)
+    ]
+
+
+def _sole_readers(ops: Sequence[Op]) -> dict[int, int]:
+    """For each operation whose result has exactly one reader: that reader's number, by its own."""
     readers = Counter(position for op in ops for position in op.inputs)
-    for first, op in enumerate(ops):
-        chain = [
-            type(each.layer) if each.rule and each.inputs == (value,) and readers[value] == 1 else None
-            for value, each in enumerate(ops[first + 1 : first + 3], start=first + 1)
-        ]
-        if is_plain_convolution(op) and chain == [nn.MaxPool2d, nn.ReLU]:
-            found.append(first)
-    return found
+    return {position - 1: number for number, op in enumerate(ops) for position in op.inputs if readers[position] == 1}
 
 
 def is_plain_convolution(op: Op) -> bool:
@@ -41,7 +52,7 @@ def suits_winograd(op: Op) -> bool:
     """Whether it is a convolution of 3 × 3 or 5 × 5 and of stride 1, with several channels and an even border."""
     if not is_plain_convolution(op):
         return False
-    layer = layers.as_it_runs(op.layer)
+    layer = layers.effective_convolution(op.layer)
     border = set(layer._reversed_padding_repeated_twice)
     is_dense = layer.kernel_size in ((3, 3), (5, 5)) and layer.stride == layer.dilation == (1, 1)
     has_channels = not layer.in_channels % FEWEST_CHANNELS and not layer.out_channels % FEWEST_CHANNELS
@@ -49,22 +60,28 @@ def suits_winograd(op: Op) -> bool:
 
 
 def normalisations(program: Program) -> list[list[int]]:
-    """For each normalisation of images, its number and those of any sum or tiling and any ReLU that alone read it."""
+    """The chains of operations that one kernel can take, by their numbers.
+
+    Each is a normalisation of images, then perhaps a sum or a max-pooling, then perhaps ReLU.
+    """
     ops = program.ops
-    readers = Counter(position for op in ops for position in op.inputs)
-    reader = {position: number for number, op in enumerate(ops) for position in op.inputs if readers[position] == 1}
+    reader = _sole_readers(ops)
     chains: list[list[int]] = []
     for number, op in enumerate(ops):
         is_known = op.rule and type(op.layer) in (nn.BatchNorm2d, nn.GroupNorm) and {"weight", "bias"} <= {*op.tensors}
         if not is_known or getattr(op.layer, "momentum", 0) is None:
             continue
         chain = [number]
-        after = reader.get(number + 1)
-        is_sum = after is not None and ops[after].function in _SUMS and len(ops[after].inputs) == 2
-        if after is not None and (tiling_window(ops[after]) or (is_sum and not any(after in each for each in chains))):
+        after = reader.get(number)
+        if after is not None:
+            is_sum = ops[after].function in _SUMS and len(ops[after].inputs) == 2
+            is_claimed = any(after in other for other in chains)  # both sides of a sum may be normalised
+            if tiling_window(ops[after]) or (is_sum and not is_claimed):
+                chain.append(after)
+                after = reader.get(after)
+        if after is not None and ops[after].rule is layers.relu:
             chain.append(after)
-            after = reader.get(after + 1)
-        chains.append([*chain, after] if after is not None and ops[after].rule is layers.relu else chain)
+        chains.append(chain)
     return chains
 
 
@@ -97,11 +114,14 @@ class Product(NamedTuple):
 
 
 class Geometry(NamedTuple):
-    """Offsets count floats in one zero-padded image of height × width × channels. A position is one of the
-    convolution's outputs, a patch is what it reads, and its corner is where that begins."""
+    """Where the kernels of a pooled convolution read and write, for one size of image.
+
+    Offsets count floats in one zero-padded image of height × width × channels. A position is one of the
+    convolution's outputs, a patch is what it reads, and its corner is where that begins.
+    """
 
     channels: int
-    """Of the output."""
+    """With `height` and `width`, the size of the pooled output."""
     height: int
     width: int
     image_size: int
@@ -109,7 +129,7 @@ class Geometry(NamedTuple):
     """Where each line of the input lies in the padded image."""
     line_length: int
     corners: np.ndarray
-    """Of the positions that some window covers."""
+    """The corners of the positions that some window covers."""
     offsets: np.ndarray
     """From a corner to each value of its patch, in the order of a filter's weights."""
     windows: np.ndarray
@@ -127,53 +147,56 @@ class Geometry(NamedTuple):
 
 
 def geometry_of(convolution: Any, pooling: Any, size: tuple[int, int], lanes: int, tile: int) -> Geometry:
-    """For an nn.Conv2d and an nn.MaxPool2d, on images of a height and width, with vectors of so many lanes."""
+    """The geometry of an nn.Conv2d and an nn.MaxPool2d on images of this `size`, which is height and width."""
     inputs = convolution.in_channels
-    (left, right, top, bottom) = convolution._reversed_padding_repeated_twice
-    padded = np.arange((top + size[0] + bottom) * (left + size[1] + right)).reshape(top + size[0] + bottom, -1) * inputs
-    (down, across) = convolution.kernel_size
-    (gap_down, gap_across) = convolution.dilation
+    left, right, top, bottom = convolution._reversed_padding_repeated_twice
+    padded_shape = top + size[0] + bottom, left + size[1] + right
+    padded = np.arange(math.prod(padded_shape)).reshape(padded_shape) * inputs
+    down, across = convolution.kernel_size
+    gap_down, gap_across = convolution.dilation
     patch = padded[: down * gap_down : gap_down, : across * gap_across : gap_across]
     offsets = (np.arange(inputs)[:, None, None] + patch).reshape(-1)
     fitting = padded[: len(padded) - (down - 1) * gap_down, : padded.shape[1] - (across - 1) * gap_across]
     corners = fitting[:: convolution.stride[0], :: convolution.stride[1]]
 
-    windows = _windows(pooling, corners)
+    windows = pooling_windows(pooling, corners)
     # Positions go down each column. Patches side by side overlap within a vector, and adding onto them in turn stalls.
     line = padded.shape[1] * inputs
     by_column, positions = np.unique(windows % line * len(padded) + windows // line, return_inverse=True)
     used = by_column % len(padded) * line + by_column // len(padded)
-    lines = np.ascontiguousarray(padded[top : top + size[0] if left or right else top + 1, left])  # else one copy does
+    line_count = size[0] if left or right else 1  # without padding at the sides, the image is copied in one piece
+    lines = np.ascontiguousarray(padded[top : top + line_count, left])
     piece_width = lanes if across * inputs <= lanes else 2 * lanes
     pieces = _covering(np.sort(offsets), piece_width)
     piece_of = np.searchsorted(pieces, offsets, side="right") - 1
     filled = np.pad(pieces, (0, -len(pieces) % PIECES_AT_ONCE))  # no weight has its place in the added ones
+    members = positions.reshape(-1, windows.shape[2])
     return Geometry(
-        convolution.out_channels,
-        windows.shape[0],
-        windows.shape[1],
-        padded.size * inputs + piece_width,
-        lines,
-        size[0] * size[1] * inputs // len(lines),
-        used,
-        offsets,
-        positions.reshape(-1, windows.shape[2]),
-        int(np.bincount(positions.reshape(-1)).max()),
-        filled,
-        piece_width,
-        np.arange(len(filled)) * piece_width,
-        piece_of * piece_width + offsets - pieces[piece_of],
-        _product(used, positions.reshape(-1, windows.shape[2]), offsets, convolution, lanes, tile),
+        channels=convolution.out_channels,
+        height=windows.shape[0],
+        width=windows.shape[1],
+        image_size=padded.size * inputs + piece_width,
+        lines=lines,
+        line_length=size[0] * size[1] * inputs // len(lines),
+        corners=used,
+        offsets=offsets,
+        windows=members,
+        most_wins=int(np.bincount(members.reshape(-1)).max()),
+        pieces=filled,
+        piece_width=piece_width,
+        packed_pieces=np.arange(len(filled)) * piece_width,
+        places=piece_of * piece_width + offsets - pieces[piece_of],
+        product=_product(used, members, offsets, convolution, lanes, tile),
     )
 
 
 def _product(
     corners: np.ndarray, windows: np.ndarray, offsets: np.ndarray, convolution: Any, lanes: int, tile: int
 ) -> Product:
-    """The cheaper of the two forms. `windows` has the positions of each."""
+    """The cheaper of the two forms of `Product`. `windows` has the positions of each pooling window."""
     channels = convolution.out_channels
 
-    def made(starts: np.ndarray, shifts: np.ndarray, rows: np.ndarray, firsts: np.ndarray | int) -> Product:
+    def product_for(starts: np.ndarray, shifts: np.ndarray, rows: np.ndarray, firsts: np.ndarray | int) -> Product:
         pixel, channel = np.divmod(shifts[:, None] + offsets, convolution.in_channels)
         count = pixel.max() + 1
         keys, terms = np.unique(channel * count + pixel, return_inverse=True)  # the sums keep their order
@@ -186,16 +209,19 @@ def _product(
         pairs, single = divmod(product.columns // lanes, 2)
         return len(product.starts) * len(product.reads) * (3 * pairs + 2 * single)
 
-    forms = [made(corners, np.zeros(1, np.int64), windows, 0)]
+    forms = [product_for(corners, np.zeros(1, np.int64), windows, 0)]
     shifts = corners[windows] - corners[windows[:, :1]]
     if (shifts == shifts[0]).all():  # no window is cut off by an edge
         rows = np.arange(len(windows))[:, None]
-        forms.append(made(corners[windows[:, 0]], shifts[0], rows, channels * np.arange(windows.shape[1])))
+        forms.append(product_for(corners[windows[:, 0]], shifts[0], rows, channels * np.arange(windows.shape[1])))
     return min(forms, key=instructions)
 
 
-def _windows(pooling: Any, corners: np.ndarray) -> np.ndarray:
-    """Height × width × members. A member that lies in the pooling's padding repeats the nearest that does not."""
+def pooling_windows(pooling: Any, corners: np.ndarray) -> np.ndarray:
+    """The entries of a 2-d array that each window of an nn.MaxPool2d covers, as height × width × members.
+
+    A member that lies in the pooling's padding repeats the nearest that does not.
+    """
     settings = (pooling.kernel_size, pooling.stride or pooling.kernel_size, pooling.padding, pooling.dilation)
     pairs: list[Any] = [np.broadcast_to(each, 2).tolist() for each in settings]
     counts = pooling.forward(torch.zeros(1, *corners.shape)).shape[1:]

@@ -33,41 +33,50 @@ class _Winners(NamedTuple):
     factors: np.ndarray
 
     @classmethod
-    def with_room(cls, entries: int) -> "_Winners":
+    def empty(cls, entries: int) -> "_Winners":
         return cls(np.empty(entries, np.intp), np.empty(entries, np.float32))
 
 
 def run(shape: Geometry, x: np.ndarray, weight: np.ndarray, winners: np.ndarray, *gradients: np.ndarray) -> None:
-    """The gradients are those at the output, which is given, and at the weight, the bias (zeros) and the input.
+    """Of the four `gradients`, read the output's, and fill those of the weight, the bias and the input.
 
-    An empty one at the input is not computed.
+    The bias's must hold zeros. If the input's is an empty array, it is not computed.
     """
     filters = shape.channels * len(shape.pieces) * shape.piece_width
     wins = len(shape.corners) * shape.channels * shape.most_wins if len(gradients[3]) else 0
-    room = tuple(map(arrays.zeros, (shape.image_size, shape.image_size, filters, filters)))
-    lists = _Winners.with_room(len(shape.windows)), _Winners.with_room(wins), np.zeros(len(shape.corners), np.intp)
-    _backward(shape, x, weight, winners, gradients, room, lists)
+    scratch = tuple(map(arrays.zeros, (shape.image_size, shape.image_size, filters, filters)))
+    of_channel = _Winners.empty(len(shape.windows))
+    by_position = _Winners.empty(wins)
+    counts = np.zeros(len(shape.corners), np.intp)
+    _backward(shape, x, weight, winners, gradients, scratch, (of_channel, by_position, counts))
 
 
 @kernel
 def _backward(
-    shape: Geometry, x: np.ndarray, weight: np.ndarray, winners: np.ndarray, gradients: tuple, room: tuple, lists: tuple
+    shape: Geometry,
+    x: np.ndarray,
+    weight: np.ndarray,
+    winners: np.ndarray,
+    gradients: tuple,
+    scratch: tuple,
+    lists: tuple,
 ) -> None:
     at_output, at_weight, at_bias, at_input = gradients
-    image, at_image, filters, at_filters = room
+    image, at_image, filters, at_filters = scratch
     of_channel, by_position, counts = lists
     channels = shape.channels
     terms = len(shape.offsets)
     windows = len(shape.windows)
     clients = len(at_bias) // channels
     length = len(filters) // channels
-    most = len(by_position.corners) // len(counts)
+    most = len(by_position.corners) // len(counts)  # wins of one position; 0 if the input needs no gradient
     rows = len(at_output) // (clients * windows * channels)
     for client in range(clients):
-        for channel in range(channels if most else 0):
-            for term in range(terms):
-                value = get(weight, (client * channels + channel) * terms + term)
-                put(filters, channel * length + get(shape.places, term), value)
+        if most:
+            for channel in range(channels):
+                for term in range(terms):
+                    value = get(weight, (client * channels + channel) * terms + term)
+                    put(filters, channel * length + get(shape.places, term), value)
 
         for row in range(client * rows, (client + 1) * rows):
             pad(x, row, shape.lines, shape.line_length, image)
@@ -105,14 +114,14 @@ def _backward(
 
 
 @helper
-def _list_winners(winners: np.ndarray, at_output: np.ndarray, first: int, stride: int, found: _Winners) -> int:
+def _list_winners(winners: np.ndarray, at_output: np.ndarray, first: int, stride: int, listed: _Winners) -> int:
     """List the positions that have a gradient in one channel of one image, and give their number."""
     count = 0
-    for window in range(len(found.corners)):  # no branch here, since it could not be predicted
+    for window in range(len(listed.corners)):  # no branch here, since it could not be predicted
         position = get(winners, first + window * stride)
         factor = get(at_output, first + window * stride)
-        put(found.corners, count, position)
-        put(found.factors, count, factor)
+        put(listed.corners, count, position)
+        put(listed.factors, count, factor)
         count += (position >= 0) & (factor != 0)
     return count
 
@@ -152,8 +161,8 @@ def _add_patches(
 def _add_vectors(
     source: np.ndarray, offsets: np.ndarray, winners: _Winners, entries: tuple, target: tuple, zero: Vector
 ) -> None:
-    (first, count) = entries
-    (out, out_offsets, out_corner) = target
+    first, count = entries
+    out, out_offsets, out_corner = target
     for piece in range(0, len(offsets), PIECES_AT_ONCE):
         at0 = get(offsets, piece)
         at1 = get(offsets, piece + 1)

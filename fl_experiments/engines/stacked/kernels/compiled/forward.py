@@ -33,9 +33,11 @@ def run(
 ) -> None:
     """Fill `y` and `winners`, which need room for one vector more. The clients' images and tensors lie end to end."""
     product = shape.product
-    sums = len(product.starts) * product.columns + LANES
-    sizes = shape.image_size, sums, len(product.reads) * product.columns, shape.channels + LANES
-    _forward(shape, x, weight, bias, y, winners, tuple(map(arrays.zeros, sizes)))
+    image = arrays.zeros(shape.image_size)
+    sums = arrays.zeros(len(product.starts) * product.columns + LANES)
+    panels = arrays.zeros(len(product.reads) * product.columns)
+    biases = arrays.zeros(shape.channels + LANES)
+    _forward(shape, x, weight, bias, y, winners, (image, sums, panels, biases))
 
 
 @kernel
@@ -46,9 +48,9 @@ def _forward(
     bias: np.ndarray,
     y: np.ndarray,
     winners: np.ndarray,
-    room: tuple,
+    scratch: tuple,
 ) -> None:
-    (image, sums, panels, biases) = room
+    image, sums, panels, biases = scratch
     clients = len(bias) // shape.channels
     product = shape.product
     rows = len(x) // (clients * len(shape.lines) * shape.line_length)
@@ -58,7 +60,7 @@ def _forward(
             put(biases, channel, get(bias, client * shape.channels + channel))
         for row in range(client * rows, (client + 1) * rows):
             pad(x, row, shape.lines, shape.line_length, image)
-            _multiply(image, product.starts, product.reads, panels, sums)
+            _multiply_patches(image, product.starts, product.reads, panels, sums)
             _pool(sums, biases, shape, row, y, winners)
 
 
@@ -88,18 +90,23 @@ def _pack(filters: np.ndarray, first: int, channels: int, product: Product, pane
 
 
 @helper
-def _multiply(source: np.ndarray, starts: np.ndarray, offsets: np.ndarray, panels: np.ndarray, out: np.ndarray) -> None:
-    """out[i, j] = Σ source[starts[i] + offsets[t]] · (the packed matrix)[j, t]. `starts` holds whole tiles."""
+def _multiply_patches(
+    source: np.ndarray, starts: np.ndarray, offsets: np.ndarray, panels: np.ndarray, out: np.ndarray
+) -> None:
+    """out[i, j] = Σ source[starts[i] + offsets[t]] · (the packed matrix)[j, t]. `starts` holds whole tiles.
+
+    Unlike `products.multiply`, whose matrices have fixed strides, it looks each factor up through two tables.
+    """
     columns = len(panels) // len(offsets)
     for column in range(0, columns, PAIR):
         if columns - column > LANES:
-            _multiply_panel(source, starts, offsets, panels, out, column, zeros(PAIR))
+            _multiply_patches_by_panel(source, starts, offsets, panels, out, column, zeros(PAIR))
         else:
-            _multiply_panel(source, starts, offsets, panels, out, column, zeros(LANES))
+            _multiply_patches_by_panel(source, starts, offsets, panels, out, column, zeros(LANES))
 
 
 @helper
-def _multiply_panel(
+def _multiply_patches_by_panel(
     source: np.ndarray,
     starts: np.ndarray,
     offsets: np.ndarray,
@@ -137,10 +144,15 @@ def _multiply_panel(
 
 @helper
 def _pool(sums: np.ndarray, biases: np.ndarray, shape: Geometry, row: int, y: np.ndarray, winners: np.ndarray) -> None:
-    """A vector that runs past a window's channels is overwritten by the next window's. A winner of -1 is none."""
+    """Max-pool one image's sums, add the bias, and apply ReLU. The winner is -1 where ReLU gives 0.
+
+    A vector that runs past a window's channels is overwritten by the next window's.
+    """
     zero = zeros(LANES)
-    windows, results, channels = shape.windows, shape.product.results, shape.channels
-    (count, size) = windows.shape
+    windows = shape.windows
+    results = shape.product.results
+    channels = shape.channels
+    count, size = windows.shape
     for window in range(count):
         for channel in range(0, channels, LANES):
             position = get(windows, window * size)

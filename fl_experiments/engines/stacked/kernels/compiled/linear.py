@@ -18,22 +18,23 @@ from fl_experiments.engines.stacked.kernels.compiled.vectors import (
     zeros,
 )
 
-MOST_ROWS, FEWEST_WEIGHTS = 32, 1 << 18
+MOST_ROWS = 32
+FEWEST_WEIGHTS = 1 << 18
 """Beyond these, torch's products are as fast."""
 SPAN = 4 * LANES
 _CACHED_VALUES = 24_000
-"""Of the input, and again of its gradient, that stay in the second cache while the matrix passes."""
+"""How many values of the input, and as many of its gradient, stay in the L2 cache while the matrix is read."""
 
 
 def run(x: np.ndarray, change: np.ndarray, weight: np.ndarray, scale: float) -> np.ndarray:
     """Give change · weight, and then add scale · changeᵀ · x onto the weight. All have a leading client axis."""
-    earlier = np.zeros_like(x)
+    at_input = np.zeros_like(x)
     rows = x.shape[1]
     columns = max(1, _CACHED_VALUES // (rows * SPAN)) * SPAN
-    _descend(
-        x, change, weight, earlier, np.float32(scale), columns, np.empty(rows, np.intp), np.empty(rows, np.float32)
-    )
-    return earlier
+    starts = np.empty(rows, np.intp)
+    factors = np.empty(rows, np.float32)
+    _descend(x, change, weight, at_input, np.float32(scale), columns, starts, factors)
+    return at_input
 
 
 @kernel
@@ -41,13 +42,13 @@ def _descend(
     x: np.ndarray,
     change: np.ndarray,
     weight: np.ndarray,
-    earlier: np.ndarray,
+    at_input: np.ndarray,
     scale: float,
     columns: int,
     starts: np.ndarray,
     factors: np.ndarray,
 ) -> None:
-    (clients, rows, outputs) = change.shape
+    clients, rows, outputs = change.shape
     inputs = weight.shape[2]
     for client in range(clients):
         for first in range(0, inputs, columns):
@@ -60,16 +61,16 @@ def _descend(
                 if count:
                     line = (client * outputs + output) * inputs
                     span = (first, min(first + columns, inputs))
-                    _descend_line(x, weight, earlier, scale, line, span, (starts, factors, count))
+                    _descend_line(x, weight, at_input, scale, line, span, (starts, factors, count))
 
 
 @helper
 def _descend_line(
-    x: np.ndarray, weight: np.ndarray, earlier: np.ndarray, scale: float, line: int, span: tuple, rows: tuple
+    x: np.ndarray, weight: np.ndarray, at_input: np.ndarray, scale: float, line: int, span: tuple, rows: tuple
 ) -> None:
     """One output's weights in a span of the inputs. `rows` lists where the rows that count begin, and their factors."""
-    (first, stop) = span
-    (starts, factors, count) = rows
+    first, stop = span
+    starts, factors, count = rows
     zero = zeros(SPAN)
     whole = stop - (stop - first) % SPAN
     for column in range(first, whole, SPAN):
@@ -78,7 +79,7 @@ def _descend_line(
         for entry in range(count):
             place = get(starts, entry) + column
             factor = get(factors, entry)
-            store(earlier, place, add_product(load(earlier, place, zero), factor, before))
+            store(at_input, place, add_product(load(at_input, place, zero), factor, before))
             step = add_product(step, factor, load(x, place, zero))
         store(weight, line + column, add_product(before, scale, step))
     for column in range(whole, stop):
@@ -87,6 +88,6 @@ def _descend_line(
         for entry in range(count):
             place = get(starts, entry) + column
             factor = get(factors, entry)
-            put(earlier, place, get(earlier, place) + factor * value)
+            put(at_input, place, get(at_input, place) + factor * value)
             total += factor * get(x, place)
         put(weight, line + column, value + scale * total)

@@ -15,7 +15,7 @@ from fl_experiments.engines.stacked.kernels.compiled.vectors import (
 
 ROWS = 5
 WIDEST = 4 * LANES if LANES == 16 else PAIR
-"""A tile of sums is ROWS by so many values. It takes 20 of AVX-512's 32 registers, and 10 of the others' 16."""
+"""A tile of sums is ROWS × WIDEST values. It takes 20 of AVX-512's 32 registers, and 10 of the others' 16."""
 
 
 @helper
@@ -37,14 +37,20 @@ def multiply(out: tuple, left: tuple, right: tuple, sizes: tuple, adds: bool) ->
 
 @helper
 def _multiply_panel(out: tuple, left: tuple, right: tuple, sizes: tuple, adds: bool, column: int, zero: Vector) -> int:
-    """Gives its width. The last tile repeats the last row, and so stores the same sums several times."""
+    """Compute one vector's width of columns, from `column` on, and return that width.
+
+    The last tile repeats the last row, and so stores the same sums several times.
+    """
     last = sizes[0] - 1
     sums, first_sum, sum_step = out
     factors, first_factor, row_step, term_step = left
     matrix, first_line, line_step = right
     first_sum += column
     for row0 in range(0, sizes[0], ROWS):
-        row1, row2, row3, row4 = min(row0 + 1, last), min(row0 + 2, last), min(row0 + 3, last), min(row0 + 4, last)
+        row1 = min(row0 + 1, last)
+        row2 = min(row0 + 2, last)
+        row3 = min(row0 + 3, last)
+        row4 = min(row0 + 4, last)
         sum0 = sum1 = sum2 = sum3 = sum4 = zero
         if adds:
             sum0 = load(sums, first_sum + row0 * sum_step, zero)

@@ -29,18 +29,18 @@ from fl_experiments.engines.stacked.kernels.compiled.vectors import (
 
 @kernel
 def forward(
-    x: np.ndarray, tensors: tuple, packing: tuple, state: np.ndarray, hidden: np.ndarray, saved: tuple, room: tuple
+    x: np.ndarray, tensors: tuple, packing: tuple, state: np.ndarray, hidden: np.ndarray, saved: tuple, scratch: tuple
 ) -> None:
     """Take the `state` to each row's end, and fill `hidden`, with zeros at the padding.
 
-    `tensors` are the two matrices and the bias. `saved` gets each token's input, gates and earlier state. `room` is
-    for the matrices' transposes, and has the number of steps whose input is projected at once.
+    `tensors` are the two matrices and the bias. `saved` gets each token's input, gates and earlier state. `scratch`
+    has space for the matrices' transposes, and the number of steps whose input is projected at once.
     """
     clients, rows, steps, inputs = x.shape
     _, columns, width = tensors[1].shape
     order, firsts = packing
     packed, gates, before = saved
-    of_input, of_hidden, at_once = room
+    of_input, of_hidden, at_once = scratch
     line = gates.shape[1]
     zero = zeros(LANES)
     for client in range(clients):
@@ -68,18 +68,18 @@ def forward(
                     value = zero
                     if row < active:
                         gate = (first + row) * line + unit
-                        own = (client * rows + row) * width + unit
+                        unit_place = (client * rows + row) * width + unit
                         old = (first + row) * width + unit
-                        previous = load(state, own, zero)
+                        previous = load(state, unit_place, zero)
                         store(before, old, previous)
                         if len(state) == 2:
-                            cell = load(state[1], own, zero)
+                            cell = load(state[1], unit_place, zero)
                             store(before[1], old, cell)
                             value, cell = _lstm(gates, gate, width, cell)
-                            store(state[1], own, cell)
+                            store(state[1], unit_place, cell)
                         else:
                             value = _gru(gates, gate, width, previous)
-                        store(state, own, value)
+                        store(state, unit_place, value)
                     store(hidden, place + unit, value)
 
 
@@ -92,17 +92,17 @@ def backward(
     at_x: np.ndarray,
     at_tensors: tuple,
     saved: tuple,
-    room: tuple,
+    scratch: tuple,
 ) -> None:
     """Take `at_state` from each row's end to its start, and add to `at_tensors` and, unless it is empty, to `at_x`.
 
-    `room` is for the gradients at the gates and at the input of some steps, and has the number of those steps.
+    `scratch` has space for the gradients at the gates and at the input of some steps, and the number of those steps.
     """
     clients, rows, steps, width = at_hidden.shape
     _, columns, inputs = tensors[0].shape
     order, firsts = packing
     packed, gates, before = saved
-    at_gates, at_packed, at_once = room
+    at_gates, at_packed, at_once = scratch
     line = gates.shape[1]
     recurrent = 4 * width - columns
     zero = zeros(LANES)
@@ -111,29 +111,28 @@ def backward(
         for step in range(steps - 1, -1, -1):
             first = firsts[client, step]
             active = firsts[client, step + 1] - first
-            in_room = first - firsts[client, step - step % at_once]
+            in_scratch = first - firsts[client, step - step % at_once]
             for row in range(active):
                 place = ((client * rows + order[client, row]) * steps + step) * width
                 for unit in range(0, width, LANES):
                     gate = (first + row) * line + unit
-                    own = (client * rows + row) * width + unit
+                    unit_place = (client * rows + row) * width + unit
                     old = (first + row) * width + unit
-                    at_value = load(at_state, own, zero) + load(at_hidden, place + unit, zero)
+                    at_value = load(at_state, unit_place, zero) + load(at_hidden, place + unit, zero)
                     if len(at_state) == 2:
-                        at_cell = load(at_state[1], own, zero)
-                        found, at_cell = _lstm_backward(
-                            gates, gate, width, load(before[1], old, zero), at_value, at_cell
-                        )
-                        store(at_state[1], own, at_cell)
+                        at_cell = load(at_state[1], unit_place, zero)
+                        cell = load(before[1], old, zero)
+                        at_four, at_cell = _lstm_backward(gates, gate, width, cell, at_value, at_cell)
+                        store(at_state[1], unit_place, at_cell)
                         at_value = zero
                     else:
-                        found, at_value = _gru_backward(gates, gate, width, load(before, old, zero), at_value)
-                    store(at_state, own, at_value)
+                        at_four, at_value = _gru_backward(gates, gate, width, load(before, old, zero), at_value)
+                    store(at_state, unit_place, at_value)
                     for number in range(4):
                         column = number * width + unit
-                        store(at_gates, (in_room + row) * line + column, found[number])
-                        store(at_bias, column, load(at_bias, column, zero) + found[number])
-            left = at_gates, in_room * line + recurrent, line, 1
+                        store(at_gates, (in_scratch + row) * line + column, at_four[number])
+                        store(at_bias, column, load(at_bias, column, zero) + at_four[number])
+            left = at_gates, in_scratch * line + recurrent, line, 1
             right = tensors[1][client], 0, width
             multiply((at_state[0, client], 0, width), left, right, (active, columns, width), True)
             if step % at_once or not active:
@@ -180,37 +179,44 @@ def _tanh(x: Vector) -> Vector:
 
 
 @helper
-def _four(gates: np.ndarray, gate: int, width: int) -> tuple:
+def _load_gates(gates: np.ndarray, gate: int, width: int) -> tuple:
     zero = zeros(LANES)
-    first, second = load(gates, gate, zero), load(gates, gate + width, zero)
-    return first, second, load(gates, gate + 2 * width, zero), load(gates, gate + 3 * width, zero)
+    return (
+        load(gates, gate, zero),
+        load(gates, gate + width, zero),
+        load(gates, gate + 2 * width, zero),
+        load(gates, gate + 3 * width, zero),
+    )
 
 
 @helper
 def _lstm(gates: np.ndarray, gate: int, width: int, cell: Vector) -> tuple:
     """Gives the new hidden values and cells, and leaves each gate's value in its place."""
-    admit, forget, candidate, emit = _four(gates, gate, width)
-    admit, forget, candidate, emit = _sigmoid(admit), _sigmoid(forget), _tanh(candidate), _sigmoid(emit)
-    store(gates, gate, admit)
+    input_gate, forget, candidate, output_gate = _load_gates(gates, gate, width)
+    input_gate = _sigmoid(input_gate)
+    forget = _sigmoid(forget)
+    candidate = _tanh(candidate)
+    output_gate = _sigmoid(output_gate)
+    store(gates, gate, input_gate)
     store(gates, gate + width, forget)
     store(gates, gate + 2 * width, candidate)
-    store(gates, gate + 3 * width, emit)
-    cell = forget * cell + admit * candidate
-    return emit * _tanh(cell), cell
+    store(gates, gate + 3 * width, output_gate)
+    cell = forget * cell + input_gate * candidate
+    return output_gate * _tanh(cell), cell
 
 
 @helper
 def _lstm_backward(gates: np.ndarray, gate: int, width: int, cell: Vector, at_hidden: Vector, at_cell: Vector) -> tuple:
     """Gives the gradients at the four gates, and at the earlier `cell`."""
-    admit, forget, candidate, emit = _four(gates, gate, width)
-    one = filled(1, admit)
-    squashed = _tanh(forget * cell + admit * candidate)
-    at_cell = at_cell + at_hidden * emit * (one - squashed * squashed)
+    input_gate, forget, candidate, output_gate = _load_gates(gates, gate, width)
+    one = filled(1, input_gate)
+    squashed = _tanh(forget * cell + input_gate * candidate)
+    at_cell = at_cell + at_hidden * output_gate * (one - squashed * squashed)
     at_gates = (
-        at_cell * candidate * admit * (one - admit),
+        at_cell * candidate * input_gate * (one - input_gate),
         at_cell * cell * forget * (one - forget),
-        at_cell * admit * (one - candidate * candidate),
-        at_hidden * squashed * emit * (one - emit),
+        at_cell * input_gate * (one - candidate * candidate),
+        at_hidden * squashed * output_gate * (one - output_gate),
     )
     return at_gates, at_cell * forget
 
@@ -218,8 +224,9 @@ def _lstm_backward(gates: np.ndarray, gate: int, width: int, cell: Vector, at_hi
 @helper
 def _gru(gates: np.ndarray, gate: int, width: int, hidden: Vector) -> Vector:
     """Gives the new hidden values, and leaves the values of the first three gates in their places."""
-    from_input, reset, keep, from_hidden = _four(gates, gate, width)
-    reset, keep = _sigmoid(reset), _sigmoid(keep)
+    from_input, reset, keep, from_hidden = _load_gates(gates, gate, width)
+    reset = _sigmoid(reset)
+    keep = _sigmoid(keep)
     candidate = _tanh(from_input + reset * from_hidden)
     store(gates, gate, candidate)
     store(gates, gate + width, reset)
@@ -230,7 +237,7 @@ def _gru(gates: np.ndarray, gate: int, width: int, hidden: Vector) -> Vector:
 @helper
 def _gru_backward(gates: np.ndarray, gate: int, width: int, hidden: Vector, at_hidden: Vector) -> tuple:
     """Gives the gradients at the four gates, and what reaches the earlier `hidden` values past them."""
-    candidate, reset, keep, from_hidden = _four(gates, gate, width)
+    candidate, reset, keep, from_hidden = _load_gates(gates, gate, width)
     one = filled(1, keep)
     at_candidate = at_hidden * (one - keep) * (one - candidate * candidate)
     at_gates = (

@@ -1,6 +1,6 @@
 """Many steps of SGD in one call, for softmax regression alone or behind a hidden layer in factors.
 
-Such a step takes microseconds, and Python's part a hundred.
+Such a step takes a few microseconds here, and a hundred more if Python starts it.
 """
 
 import math
@@ -51,14 +51,16 @@ def run(
 
     `places`, `labels` and `counts` are steps × clients × rows. A row's inputs lie at its place in the `table`, and it
     counts with the negative rate over its batch's size. With a `hidden` layer, the table has that layer's outputs at
-    the start. `weight` and `bias` each hold the fields of `dense.Moving`: a tensor with one row for each client, its
+    the start. `weight` and `bias` each hold the fields of `dense.SgdTensor`: a tensor with one row for each client, its
     scale, its target, each client's share toward that, and its shift. These three are empty if there is no correction.
     """
-    rows, classes = labels.shape[2], bias[0].shape[1]
+    rows = labels.shape[2]
+    classes = bias[0].shape[1]
     logits = np.empty((*labels.shape, classes), np.float32)
-    room = tuple(empty(rows, size) for size in (classes, table.shape[1], table.shape[1]))
-    hidden = hidden or Hidden(logits[:0, 0], logits[:0, 0], np.float32(0), logits[:0].ravel(), 0, 0, bias)
-    _train(table, places, labels, counts, weight, bias, hidden, logits, room)
+    scratch = tuple(empty(rows, size) for size in (classes, table.shape[1], table.shape[1]))
+    if hidden is None:  # empty arrays of the same types, so that one compiled kernel serves both cases
+        hidden = Hidden(logits[:0, 0], logits[:0, 0], np.float32(0), logits[:0].ravel(), 0, 0, bias)
+    _train(table, places, labels, counts, weight, bias, hidden, logits, scratch)
     return logits
 
 
@@ -72,11 +74,11 @@ def _train(
     bias: tuple,
     hidden: Hidden,
     logits: np.ndarray,
-    room: tuple,
+    scratch: tuple,
 ) -> None:
     steps, clients, rows = places.shape
     inputs = table.shape[1]
-    change, features, at_features = room
+    change, features, at_features = scratch
     classes = change.shape[1]
     for client in range(clients):
         for step in range(steps):
@@ -105,7 +107,7 @@ def _train(
 
 @helper
 def _gather(table: np.ndarray, places: np.ndarray, first: int, features: np.ndarray) -> None:
-    """A span of each row in turn, so that the processor fetches all the rows at once."""
+    """Copy a batch's rows into `features`, a span of each in turn, so that the processor fetches all at once."""
     rows, inputs = features.shape
     whole = inputs - inputs % SPAN
     for term in range(0, whole, SPAN):
@@ -118,9 +120,11 @@ def _gather(table: np.ndarray, places: np.ndarray, first: int, features: np.ndar
 
 @helper
 def _activate(hidden: Hidden, client: int, done: int, features: np.ndarray) -> None:
+    """Turn the hidden layer's outputs at the start into its present activations, in place."""
     rows, units = features.shape
     seen = hidden.gram.shape[1]
-    left, right = (hidden.gram, (client * seen + done) * seen, seen, 1), (hidden.changes, client * seen * units, units)
+    left = hidden.gram, (client * seen + done) * seen, seen, 1
+    right = hidden.changes, client * seen * units, units
     _add_product((features, 0, units), left, right, (rows, done, units))
     for row in range(rows):
         for unit in range(units):
@@ -130,10 +134,12 @@ def _activate(hidden: Hidden, client: int, done: int, features: np.ndarray) -> N
 
 @helper
 def _descend_hidden(hidden: Hidden, client: int, done: int, features: np.ndarray, change: np.ndarray) -> None:
+    """Step the hidden layer, given the `change` at its activations."""
     start = client * hidden.gram.shape[1] * features.shape[1]
     now = start + done * features.shape[1]
-    for place in range(start, now if len(hidden.kept) else start):
-        put(hidden.changes, place, get(hidden.changes, place) * get(hidden.kept, client))
+    if len(hidden.kept):
+        for place in range(start, now):
+            put(hidden.changes, place, get(hidden.changes, place) * get(hidden.kept, client))
     for place in range(change.size):
         put(change, place, np.float32(0) if get(features, place) <= 0 else get(change, place))
         put(hidden.changes, now + place, get(change, place) * hidden.scale)
@@ -156,7 +162,9 @@ def _add_product(out: tuple, left: tuple, right: tuple, sizes: tuple) -> None:
     rows, terms, columns = sizes
     whole = columns - columns % LANES
     multiply(out, left, right, (rows, terms, whole), True)
-    for row in range(rows if whole < columns else 0):
+    if whole == columns:
+        return
+    for row in range(rows):
         for term in range(terms):
             factor = get(left[0], left[1] + row * left[2] + term * left[3])
             for column in range(whole, columns):
@@ -166,16 +174,18 @@ def _add_product(out: tuple, left: tuple, right: tuple, sizes: tuple) -> None:
 
 @helper
 def _dot(left: np.ndarray, at_left: int, right: np.ndarray, at_right: int, count: int) -> float:
-    total, wide = zeros(LANES), zeros(SPAN)  # one vector of sums would wait for each addition
-    spans, whole = count - count % SPAN, count - count % LANES
+    total = zeros(LANES)
+    wide = zeros(SPAN)  # one vector of sums would wait for each addition
+    spans = count - count % SPAN
+    whole = count - count % LANES
     for term in range(0, spans, SPAN):
         wide = add_product(wide, load(left, at_left + term, wide), load(right, at_right + term, wide))
     for term in range(spans, whole, LANES):
         total = add_product(total, load(left, at_left + term, total), load(right, at_right + term, total))
-    found = sum_of(wide) + sum_of(total)
+    result = sum_of(wide) + sum_of(total)
     for term in range(whole, count):
-        found += get(left, at_left + term) * get(right, at_right + term)
-    return found
+        result += get(left, at_left + term) * get(right, at_right + term)
+    return result
 
 
 @helper
@@ -195,8 +205,9 @@ def _softmax_change(logits: np.ndarray, source: int, label: int, count: float, c
 
 
 @helper
-def _correct(moving: tuple, client: int) -> None:
-    values, _, target, toward, shift = moving
+def _correct(fields: tuple, client: int) -> None:
+    """Apply the proximal pull, the weight decay and the shift to one client's tensor."""
+    values, _, target, toward, shift = fields
     if toward.size == 0:
         return
     size = values.shape[1]

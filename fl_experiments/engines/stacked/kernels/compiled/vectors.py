@@ -17,15 +17,16 @@ from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
 from numba.core.caching import FunctionCache
-from numba.extending import intrinsic, models, overload, register_model
+from numba.extending import intrinsic, models, overload, register_jitable, register_model
 
 _FEATURES = binding.get_host_cpu_features()
 LANES = 16 if _FEATURES.get("avx512f") else 8 if _FEATURES.get("avx") else 4
 """The floats in one of this processor's registers."""
 PAIR = 2 * LANES
 
-_STAMPS = [(path.name, path.stat().st_mtime) for path in sorted(Path(__file__).parents[1].rglob("*.py"))]
-_SETTING = _STAMPS, numba.__version__, numba.config.BOUNDSCHECK, _FEATURES.flatten()
+_SOURCES = [*sorted(Path(__file__).parent.glob("*.py")), Path(__file__).parents[1] / "geometry.py"]
+"""The files whose code or constants end up in a kernel. A change to any of them makes all kernels compile again."""
+_SETTING = [path.read_bytes() for path in _SOURCES], numba.__version__, numba.config.BOUNDSCHECK, _FEATURES.flatten()
 _VERSION = hashlib.blake2b(repr(_SETTING).encode(), digest_size=6).hexdigest()
 KERNELS: list[Any] = []
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
@@ -67,12 +68,12 @@ def is_cached(compiled: Any) -> bool:
 
 
 def helper(function: Callable[..., Any]) -> Any:
-    """Compile a function that only kernels call."""
-    return numba.njit(function, no_cpython_wrapper=True, forceinline=True, **_OPTIONS)
+    """Let kernels call a function, which is inlined into them. `njit` would compile it anew for each constant."""
+    return register_jitable(forceinline=True, **_OPTIONS)(function)
 
 
 class Vector(types.Type):
-    """So many float32 values."""
+    """Numba's type for a vector of `lanes` float32 values."""
 
     def __init__(self, lanes: int) -> None:
         super().__init__(f"Vector({lanes})")
@@ -90,7 +91,7 @@ def _llvm(vector: Vector) -> ir.VectorType:
 
 
 def _address(context: Any, builder: Any, signature: Any, values: Any, count: int) -> Any:
-    """Of `count` values in the array and at the index that are the first two arguments."""
+    """The address of `array[index]`, which are the first two arguments. Any bounds check covers `count` values."""
     array = context.make_array(signature.args[0])(context, builder, values[0])
     index = values[1]
     if context.enable_boundscheck:
@@ -242,7 +243,8 @@ def _power_of_two(_: Any, rounded: Any) -> Typed:
 @helper
 def expm1(x: Vector) -> Vector:
     """exp(x) − 1 to float32's precision, with x held between −80 and 80. NaN stays NaN."""
-    low, high = filled(-80, x), filled(80, x)
+    low = filled(-80, x)
+    high = filled(80, x)
     x = where_larger(x, low, x, low)
     x = where_larger(filled(0, x) - x, low, x, high)
     rounded = x * filled(1 / np.log(2), x) + filled(_ROUNDER, x)

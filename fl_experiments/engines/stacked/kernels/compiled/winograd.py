@@ -28,14 +28,14 @@ from fl_experiments.engines.stacked.kernels.compiled.vectors import (
 SIDE = 6
 POINTS = SIDE * SIDE
 CACHED_VALUES = 120_000
-"""Of a batch of tiles, which stay in the second cache."""
+"""The values in a batch of tiles, which should stay in the L2 cache."""
 FILTERS_AT_ONCE = 2048
 TILES_FOR_LARGE_FILTERS = 50
-"""In a batch. With fewer, reading the filters would take longer than multiplying by them."""
+"""The tiles in a batch if the filters overflow the cache. With fewer, reading those would take most of the time."""
 
 
-class Room(NamedTuple):
-    """What a kernel works in. The first three have a line for each point."""
+class Scratch(NamedTuple):
+    """The arrays that a kernel works in. The first three have a line for each point."""
 
     inputs: np.ndarray
     outputs: np.ndarray
@@ -45,13 +45,13 @@ class Room(NamedTuple):
     transform: np.ndarray
 
 
-def room_for(inputs: int, outputs: int, size: int) -> Room:
-    """Each line ends with a gap, or all points would share the cache's sets."""
+def scratch_for(inputs: int, outputs: int, size: int) -> Scratch:
+    """Scratch space for a layer of these sizes. Each line ends with a gap, or all would map to the same cache sets."""
     fitting = CACHED_VALUES // (POINTS * (inputs + outputs)) // ROWS * ROWS
     tiles = max(fitting, ROWS) if POINTS * inputs * outputs <= 2 * CACHED_VALUES else TILES_FOR_LARGE_FILTERS
     lines = (empty(POINTS, length + LANES) for length in (tiles * inputs, tiles * outputs, inputs * outputs))
     taps = empty(size * size, max(FILTERS_AT_ONCE, outputs) + LANES)
-    return Room._make([*lines, empty(POINTS * LANES), taps, _transform(size)])
+    return Scratch._make([*lines, empty(POINTS * LANES), taps, _transform(size)])
 
 
 @cache
@@ -64,68 +64,70 @@ def _transform(size: int) -> np.ndarray:
 
 @kernel
 def convolve(
-    x: np.ndarray, weight: np.ndarray, bias: np.ndarray, y: np.ndarray, padding: int, transposed: bool, room: Room
+    x: np.ndarray, weight: np.ndarray, bias: np.ndarray, y: np.ndarray, padding: int, transposed: bool, scratch: Scratch
 ) -> None:
     """Fill `y`. `weight` is outputs × inputs × size × size. If `transposed`, it is the convolution's transpose."""
-    inputs, outputs = x.shape[3], y.shape[3]
+    inputs = x.shape[3]
+    outputs = y.shape[3]
     step = SIDE + 1 - weight.shape[3]
-    _evaluate_filters(weight, inputs, outputs, transposed, room)
-    batch = (room.inputs.shape[1] - LANES) // inputs
+    _evaluate_filters(weight, inputs, outputs, transposed, scratch)
+    batch = (scratch.inputs.shape[1] - LANES) // inputs
     tiles = _tiles(y, step)
     for first in range(0, tiles, batch):
         count = min(batch, tiles - first)
         for tile in range(count):
-            _evaluate_input(x, _corner(y, step, first + tile, padding), room.inputs, tile, room.square)
+            _evaluate_input(x, _corner(y, step, first + tile, padding), scratch.inputs, tile, scratch.square)
         for point in range(POINTS):
-            out = room.outputs, point * room.outputs.shape[1], outputs
-            left = room.inputs, point * room.inputs.shape[1], inputs, 1
-            right = room.filters, point * room.filters.shape[1], outputs
+            out = scratch.outputs, point * scratch.outputs.shape[1], outputs
+            left = scratch.inputs, point * scratch.inputs.shape[1], inputs, 1
+            right = scratch.filters, point * scratch.filters.shape[1], outputs
             multiply(out, left, right, (count, inputs, outputs), False)
         for tile in range(count):
-            _write_output(room.outputs, tile, bias, y, _corner(y, step, first + tile, 0), step, room.square)
+            _write_output(scratch.outputs, tile, bias, y, _corner(y, step, first + tile, 0), step, scratch.square)
 
 
 @kernel
-def weight_gradient(x: np.ndarray, at_y: np.ndarray, at_weight: np.ndarray, padding: int, room: Room) -> None:
-    """Fill `at_weight`."""
+def weight_gradient(x: np.ndarray, at_y: np.ndarray, at_weight: np.ndarray, padding: int, scratch: Scratch) -> None:
+    """Fill `at_weight` with the weight's gradient, given `at_y`, the output's."""
     outputs, inputs, size, _ = at_weight.shape
     step = SIDE + 1 - size
-    batch = (room.inputs.shape[1] - LANES) // inputs
+    batch = (scratch.inputs.shape[1] - LANES) // inputs
     tiles = _tiles(at_y, step)
-    gap = room.filters.shape[1]
+    gap = scratch.filters.shape[1]
     for first in range(0, tiles, batch):
         count = min(batch, tiles - first)
         for tile in range(count):
-            _evaluate_input(x, _corner(at_y, step, first + tile, padding), room.inputs, tile, room.square)
-            _evaluate_gradient(at_y, _corner(at_y, step, first + tile, 0), step, room.outputs, tile, room.square)
+            _evaluate_input(x, _corner(at_y, step, first + tile, padding), scratch.inputs, tile, scratch.square)
+            _evaluate_gradient(at_y, _corner(at_y, step, first + tile, 0), step, scratch.outputs, tile, scratch.square)
         for point in range(POINTS):
-            left = room.outputs, point * room.outputs.shape[1], 1, outputs
-            right = room.inputs, point * room.inputs.shape[1], inputs
-            multiply((room.filters, point * gap, inputs), left, right, (outputs, count, inputs), first > 0)
-    _gather_taps(room, at_weight)
+            left = scratch.outputs, point * scratch.outputs.shape[1], 1, outputs
+            right = scratch.inputs, point * scratch.inputs.shape[1], inputs
+            multiply((scratch.filters, point * gap, inputs), left, right, (outputs, count, inputs), first > 0)
+    _gather_taps(scratch, at_weight)
 
 
 @helper
-def _gather_taps(room: Room, at_weight: np.ndarray) -> None:
+def _gather_taps(scratch: Scratch, at_weight: np.ndarray) -> None:
     """The transpose of `_evaluate_filters`, from POINTS × outputs × inputs."""
-    taps, line = room.taps.shape
+    taps, line = scratch.taps.shape
     filters = at_weight.shape[0] * at_weight.shape[1]
-    gap = room.filters.shape[1]
+    gap = scratch.filters.shape[1]
     for first in range(0, filters, line - LANES):
         count = min(line - LANES, filters - first)
         for point in range(0, POINTS, 2 * SIDE):  # the processor fetches only so many streams ahead
-            left, right = (room.transform, point * taps, 1, taps), (room.filters, point * gap + first, gap)
-            multiply((room.taps, 0, line), left, right, (taps, 2 * SIDE, count), point > 0)
+            left = scratch.transform, point * taps, 1, taps
+            right = scratch.filters, point * gap + first, gap
+            multiply((scratch.taps, 0, line), left, right, (taps, 2 * SIDE, count), point > 0)
         for number in range(count):
             for tap in range(taps):
-                put(at_weight, (first + number) * taps + tap, get(room.taps, tap * line + number))
+                put(at_weight, (first + number) * taps + tap, get(scratch.taps, tap * line + number))
 
 
 @helper
-def _evaluate_filters(weight: np.ndarray, inputs: int, outputs: int, transposed: bool, room: Room) -> None:
-    """Fill `room.filters`, as POINTS × inputs × outputs."""
-    taps, line = room.taps.shape
-    gap = room.filters.shape[1]
+def _evaluate_filters(weight: np.ndarray, inputs: int, outputs: int, transposed: bool, scratch: Scratch) -> None:
+    """Fill `scratch.filters`, as POINTS × inputs × outputs."""
+    taps, line = scratch.taps.shape
+    gap = scratch.filters.shape[1]
     for first in range(0, inputs, line // outputs):
         count = min(line // outputs, inputs - first)
         for output in range(outputs):
@@ -133,10 +135,12 @@ def _evaluate_filters(weight: np.ndarray, inputs: int, outputs: int, transposed:
                 start = (channel * outputs + output if transposed else output * inputs + channel) * taps
                 place = (channel - first) * outputs + output
                 for tap in range(taps):
-                    put(room.taps, (taps - 1 - tap if transposed else tap) * line + place, get(weight, start + tap))
+                    target = taps - 1 - tap if transposed else tap
+                    put(scratch.taps, target * line + place, get(weight, start + tap))
         for point in range(0, POINTS, ROWS):
-            out, left = (room.filters, point * gap + first * outputs, gap), (room.transform, point * taps, taps, 1)
-            multiply(out, left, (room.taps, 0, line), (min(ROWS, POINTS - point), taps, count * outputs), False)
+            out = scratch.filters, point * gap + first * outputs, gap
+            left = scratch.transform, point * taps, taps, 1
+            multiply(out, left, (scratch.taps, 0, line), (min(ROWS, POINTS - point), taps, count * outputs), False)
 
 
 @helper
@@ -147,13 +151,17 @@ def _tiles(y: np.ndarray, step: int) -> int:
 @helper
 def _corner(y: np.ndarray, step: int, tile: int, padding: int) -> tuple:
     """A tile's row, and its first pixel's line and column."""
-    down, across = -(-y.shape[1] // step), -(-y.shape[2] // step)
-    return tile // (down * across), tile // across % down * step - padding, tile % across * step - padding
+    down = -(-y.shape[1] // step)
+    across = -(-y.shape[2] // step)
+    row = tile // (down * across)
+    top = tile // across % down * step - padding
+    left = tile % across * step - padding
+    return row, top, left
 
 
 @helper
 def _pixel(x: np.ndarray, row: int, line: int, column: int, channel: int) -> Vector:
-    """Zeros outside the image."""
+    """One vector of a pixel's channels, or zeros outside the image."""
     if 0 <= line < x.shape[1] and 0 <= column < x.shape[2]:
         return load(x, ((row * x.shape[1] + line) * x.shape[2] + column) * x.shape[3] + channel, zeros(LANES))
     return zeros(LANES)
@@ -181,7 +189,8 @@ def _store_all(array: np.ndarray, start: int, gap: int, vectors: tuple) -> None:
 @helper
 def _from_input(values: tuple) -> tuple:
     v0, v1, v2, v3, v4, v5 = values
-    even, odd = add_product(v4, -4, v2), add_product(v3, -4, v1)
+    even = add_product(v4, -4, v2)
+    odd = add_product(v3, -4, v1)
     return (
         add_product(add_product(v4, 4, v0), -5, v2),
         even + odd,
@@ -210,7 +219,8 @@ def _from_gradient(v0: Vector, v1: Vector, v2: Vector, v3: Vector, step: int) ->
     """The transpose of `_to_output`."""
     if step == 2:
         return v0, v0 + v1, v0 - v1, add_product(v0, 2, v1), add_product(v0, -2, v1), v1
-    even, odd = add_product(v0, 4, v2), add_product(v1 + v1, 8, v3)
+    even = add_product(v0, 4, v2)
+    odd = add_product(v1 + v1, 8, v3)
     return v0, (v0 + v2) + (v1 + v3), (v0 + v2) - (v1 + v3), even + odd, even - odd, v3
 
 
@@ -242,8 +252,10 @@ def _evaluate_gradient(
     gap = points.shape[1]
     for channel in range(0, at_y.shape[3], LANES):
         for line in range(step):
-            v0, v1 = _pixel(at_y, row, top + line, left, channel), _pixel(at_y, row, top + line, left + 1, channel)
-            v2, v3 = _pixel(at_y, row, top + line, left + 2, channel), _pixel(at_y, row, top + line, left + 3, channel)
+            v0 = _pixel(at_y, row, top + line, left, channel)
+            v1 = _pixel(at_y, row, top + line, left + 1, channel)
+            v2 = _pixel(at_y, row, top + line, left + 2, channel)
+            v3 = _pixel(at_y, row, top + line, left + 3, channel)
             _store_all(square, line * SIDE * LANES, LANES, _from_gradient(v0, v1, v2, v3, step))
         for column in range(SIDE):
             v0, v1, v2, v3, _, _ = _load_six(square, column * LANES, SIDE * LANES)
