@@ -1,4 +1,4 @@
-"""One file for each paper. The names here are all that an algorithm or a sampler of your own needs."""
+"""The interface for writing an algorithm or a sampler. The built-in methods lie in a folder for each family."""
 
 from fl_experiments.algorithms.asynchronous import Asynchronous
 from fl_experiments.algorithms.clients import Clients

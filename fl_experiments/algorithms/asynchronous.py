@@ -15,7 +15,8 @@ from fl_experiments.data.federation import Federation
 from fl_experiments.errors import InputError
 from fl_experiments.tasks.context import TrainingContext
 
-_CLIENTS_PART = {"traits", "check", "train", "kept_by_clients", "personal"}
+_CLIENT_METHODS = {"traits", "check", "train", "kept_by_clients", "personal"}
+"""The methods of FedAvg that an `Asynchronous.client` may override."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,13 +27,13 @@ class Asynchronous(FedAvg):
     each version of the global model among a buffer's clients, with the server's state as they downloaded it.
 
     Attributes:
-        buffer: The uploads in one step of the server.
+        buffer: The number of uploads in one step of the server.
         staleness: The form of `weight`: "polynomial", "hinge" or "constant".
         exponent: The polynomial weight is (1 + staleness) ** -exponent.
         hinge_after: The hinge weight is 1 up to this staleness.
         hinge_slope: Beyond it, the weight is 1 / (1 + hinge_slope * (staleness - hinge_after)).
         mu: The strength of FedProx's pull toward the model that a client downloaded.
-        client: An algorithm that trains the clients instead. It must leave the server's part as FedAvg's.
+        client: Another algorithm whose `train` the clients use. It must not override the server's part of a round.
         mixes_models: Whether an update is measured from the server's present model, not from the downloaded one.
     """
 
@@ -54,42 +55,47 @@ class Asynchronous(FedAvg):
             return
         if not isinstance(self.client, FedAvg) or isinstance(self.client, Asynchronous):
             raise InputError("algo.client must be a synchronous algorithm, as in +algo@algo.client=fedsam.")
-        methods = {name for name in vars(FedAvg) if not name.startswith("_")} - _CLIENTS_PART
-        if own := sorted(name for name in methods if getattr(type(self.client), name) is not getattr(FedAvg, name)):
+        client_class = type(self.client)
+        server_methods = sorted({name for name in vars(FedAvg) if not name.startswith("_")} - _CLIENT_METHODS)
+        overridden = [name for name in server_methods if getattr(client_class, name) is not getattr(FedAvg, name)]
+        if overridden:
             raise InputError(
-                f"{type(self.client).__name__} has its own {' and '.join(own)}, for a server that waits for a whole "
+                f"{client_class.__name__} has its own {' and '.join(overridden)}, for a server that waits for a whole "
                 "round. Choose an algo.client that changes only how clients train, such as fedprox or fedsam."
             )
 
     def weight(self, staleness: np.ndarray) -> np.ndarray:
-        """The factor on each client's uploads, from an array of stalenesses. `exact` uploads are spared."""
+        """The factor on each client's uploads, from an array of stalenesses. `exact` uploads are not scaled."""
         if self.staleness == "hinge":
             return 1 / (1 + self.hinge_slope * (staleness - self.hinge_after).clip(min=0))
-        return (1.0 + staleness) ** -(self.exponent if self.staleness == "polynomial" else 0)
+        if self.staleness == "polynomial":
+            return (1.0 + staleness) ** -self.exponent
+        return np.ones_like(staleness, float)
 
     def train(self, clients: Clients, server: ServerState) -> Trained:
         if self.client:
             return self.client.train(clients, server)
-        return clients.fit(server.weights, pull=Pull(server.weights, self.mu) if self.mu else None)
+        pull = Pull(server.weights, self.mu) if self.mu else None
+        return clients.fit(server.weights, pull=pull)
 
     @property
     def takes_a_start_for_each(self) -> bool:
-        """Whether one call of `train` serves clients of several versions, as this class's own does. That is faster."""
+        """Whether one call of `train` can take clients that downloaded different versions, which is faster."""
         return type(self).train is Asynchronous.train and self.client is None
 
     @cached_property
-    def _clients_part(self) -> FedAvg:
+    def _client_algorithm(self) -> FedAvg:
         return self.client or FedAvg()
 
     @property
     def traits(self) -> Traits:
-        return self._clients_part.traits
+        return self._client_algorithm.traits
 
     def check(self, context: TrainingContext, federation: Federation) -> None:
-        self._clients_part.check(context, federation)
+        self._client_algorithm.check(context, federation)
 
     def kept_by_clients(self, layout: Layout) -> set[str]:
-        return self._clients_part.kept_by_clients(layout)
+        return self._client_algorithm.kept_by_clients(layout)
 
     def personal(self, clients: Clients, server: ServerState) -> Model:
-        return self._clients_part.personal(clients, server)
+        return self._client_algorithm.personal(clients, server)

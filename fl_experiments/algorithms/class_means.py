@@ -1,6 +1,6 @@
-"""What the methods share whose clients send each class's mean feature.
+"""What FedProto, FedPAC, FedGH and FedTGP share: their clients send each class's mean feature, its prototype.
 
-All that travels has the width of the features of the config's `model`. Those of other architectures are pooled to it.
+Prototypes have the width of the features of the config's `model`. Features of other architectures are pooled to it.
 """
 
 from dataclasses import replace
@@ -9,18 +9,26 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from fl_experiments.algorithms import Clients, InputError, Loss, Objective, Pass, ServerState, Trained, TrainingContext
+from fl_experiments.algorithms import (
+    Clients,
+    Loss,
+    Objective,
+    Pass,
+    Replies,
+    ServerState,
+    Trained,
+    TrainingContext,
+    Upload,
+)
 
 
-def require_linear_head(method: str, context: TrainingContext) -> None:
-    """Refuse a model whose head the method could not replace."""
-    if len(context.layout.head) != 2 or context.layout.head_shape[0] != context.task.spec.outputs:
-        raise InputError(
-            f"{method} needs a last linear layer with a trainable bias and an output for each class. Use model=mlp."
-        )
+def class_means_upload(context: TrainingContext) -> Upload:
+    """The declaration of the upload "prototypes", which has a slot for each class."""
+    classes, width = context.layout.head_shape
+    return Upload("prototypes", (width,), slots=classes)
 
 
-def without_prototypes(context: TrainingContext) -> dict[str, Tensor]:
+def empty_prototypes(context: TrainingContext) -> dict[str, Tensor]:
     """A server's first memory: each class's `prototypes`, and whether it is `known` yet."""
     prototypes = torch.zeros(context.layout.head_shape, dtype=context.dtype, device=context.device)
     return {"prototypes": prototypes, "known": torch.zeros_like(prototypes[:, 0]).bool()}
@@ -32,13 +40,19 @@ def with_class_means(clients: Clients, trained: Trained, width: int) -> Trained:
     return replace(trained, uploads={"prototypes": means}, senders={"prototypes": clients.class_counts > 0})
 
 
+def labelled_class_means(replies: Replies) -> tuple[Tensor, Tensor]:
+    """After `keep="each"`: all class means that were sent, of shape (means, width), and the class of each."""
+    sent = replies.sent("prototypes")
+    return replies["prototypes"][sent], sent.nonzero()[:, 1]
+
+
 def toward_prototypes(server: ServerState, strength: float) -> Objective:
     """The task's loss, plus a multiple of the features' mean squared distance from their class's known prototype."""
     tensors = {name: server.memory[name][None] for name in ("prototypes", "known")}
-    return Objective(_with_distance, {"lam": strength}, tensors=tensors)
+    return Objective(_prototype_loss, {"lam": strength}, tensors=tensors)
 
 
-def _with_distance(step: Pass) -> Loss:
+def _prototype_loss(step: Pass) -> Loss:
     output, features = step.forward(features=True)
     label = step.batch["y"]
     prototypes = step.tensor("prototypes", label)
@@ -48,21 +62,25 @@ def _with_distance(step: Pass) -> Loss:
 
 
 def pooled(features: Tensor, width: int) -> Tensor:
-    """Features with another width, as `adaptive_avg_pool1d` makes them."""
-    own = features.shape[-1]
-    return features if own == width else features @ _pooling(width, own, features.dtype, features.device).T
+    """The features, average-pooled to another width as by `adaptive_avg_pool1d`."""
+    own_width = features.shape[-1]
+    if own_width == width:
+        return features
+    return features @ _pooling(width, own_width, features.dtype, features.device).T
 
 
 def for_own_features(matrix: Tensor, context: TrainingContext) -> Tensor:
-    """A head's matrix for pooled features, as one that gives the same logits from this architecture's own."""
+    """Turn a head's matrix for pooled features into one that gives the same logits from unpooled features."""
     width = matrix.shape[-1]
-    own = context.layout.head_shape[1]
-    return matrix if own == width else matrix @ _pooling(width, own, matrix.dtype, matrix.device)
+    own_width = context.layout.head_shape[1]
+    if own_width == width:
+        return matrix
+    return matrix @ _pooling(width, own_width, matrix.dtype, matrix.device)
 
 
 @lru_cache(16)
 def _pooling(outputs: int, inputs: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """An output is the mean of the inputs that it overlaps, if both are laid out over the same length."""
+    """The pooling as a matrix. With both spread over one length, an output is the mean of the inputs it overlaps."""
     output = torch.arange(outputs)[:, None]
     given = torch.arange(inputs)
     overlaps = (given * outputs < (output + 1) * inputs) & ((given + 1) * outputs > output * inputs)

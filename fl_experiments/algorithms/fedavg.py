@@ -1,4 +1,4 @@
-"""FedAvg, which is also the interface that every other algorithm changes a part of."""
+"""FedAvg, which is also the base class of every other algorithm."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -18,34 +18,37 @@ Combined = tuple[Tensor, Mapping[str, Tensor]]
 
 @dataclass(frozen=True)
 class Traits:
-    """What an algorithm says about itself. Settings that conflict with it are refused.
+    """Facts about an algorithm that the run needs to know. A config that conflicts with one is refused.
 
     Attributes:
-        downloads: How many vectors of the model's size each client receives, for each of the server's models.
+        downloads: How many vectors of the model's size a client downloads for each of the server's models.
         plain_sgd: Its formulas assume SGD without momentum.
-        tracks_population: The server keeps a mean over all clients, so their weights must be fixed and the
-            aggregator the mean.
-        own_weights: It weighs uploads by what the clients report, which only the mean honours and privacy forbids.
+        tracks_population: The server keeps a mean over all clients. Their weights must then be fixed, and the
+            aggregator must be the mean.
+        own_weights: It weighs uploads by values that the clients report. That rules out privacy and robust aggregators.
         ignores_weighting: It counts all clients alike, or weighs them itself, so `weighting` does not apply.
-        personal: Each client has a model of its own, which `personal` gives and which is scored.
-        gradient_statistics: It needs the statistics of `gradients.statistics`.
-        labelled_fraction: What `data.labelled_fraction=null` means for it.
-        broadcast: The entries of the server's memory that each client receives too. They count as bytes sent down.
-        activity: A metric that is above 0 where the method differs from FedAvg. If it never is, the run warns.
-        acts_in_some_rounds: Only the rounds that record `activity` have its model, so a table scores no others.
+        personal: Each client has its own model, which `FedAvg.personal` returns. Those models are scored and compared.
+        gradient_statistics: It needs the statistics that `gradients.statistics=true` collects.
+        labelled_fraction: Its default for `data.labelled_fraction`.
+        broadcast: The entries of the server's memory that clients download with the model. Their bytes are counted.
+        activity: The name of a metric that is above 0 when the method differs from FedAvg. If it never is, the run
+            warns that the method was inactive.
         class_labels: It needs images or vectors with one class each.
-        without_own_weights: For a refusal's message, how to switch `own_weights` off, such as "set algo.x=false".
-        exact_updates: Its formulas need the mean of the updates as the clients computed them, so privacy, lossy
-            compression and robust aggregators do not apply.
-        own_server_step: `combine` decides the whole step, so the server's optimizer, its clipping and replay do not
-            apply.
-        adapts: `personal` trains the global model on each client's rows whenever it is scored.
-        own_models: As `personal`, but it is the global model that is selected, and compared in a table.
+        without_own_weights: How a user switches `own_weights` off, such as "set algo.x=false". Error messages show it.
+        exact_updates: Its formulas need the exact mean of the updates. That rules out privacy per client, lossy
+            compression and robust aggregators.
+        own_server_step: It computes the whole step of the server itself. That rules out `server_optimizer`,
+            `server_clip_norm` and replay.
+        adapts: `FedAvg.personal` fine-tunes the global model on each client's rows at every evaluation.
+        own_models: Each client has its own model, as with `personal`, but the global model is the one that selects
+            the best round and that tables compare.
         partial_models: Some clients cannot train the whole global model, so a sweep adds no fine-tuned score.
-        merges_adapters: Its server changes the frozen W of LoRA's layers. Those are then among the weights, as
-            `context.server_only`.
-        weighting: What `weighting=null` means for it: "examples" or "uniform".
-        server_fraction: What `data.server_fraction=null` means for it.
+        weighting: Its default for `weighting`: "examples" or "uniform".
+        server_fraction: Its default for `data.server_fraction`.
+        merges_adapters: Its server changes the frozen base matrices of LoRA's layers. They are then part of the
+            weights, and `context.server_only` has their names.
+        acts_in_some_rounds: Only the rounds that record `activity` end with the method's own model, so a table scores
+            only those rounds.
     """
 
     downloads: int = 1
@@ -75,8 +78,8 @@ class Traits:
 class FedAvg:
     """Clients train from the global model, and the server takes their mean (McMahan et al., AISTATS 2017).
 
-    An algorithm is a frozen dataclass that extends this one. Its fields are its config keys, and it overrides what
-    differs. It keeps no state on `self`, and changes no tensor in place.
+    To write an algorithm, extend this class as a frozen dataclass, and override the methods in which it differs. The
+    fields are its config keys. Keep no state on `self`, and change no tensor in place.
 
     Example:
         >>> from dataclasses import dataclass
@@ -92,34 +95,35 @@ class FedAvg:
 
     @property
     def traits(self) -> Traits:
-        """What the algorithm says about itself. A subclass may set `traits = Traits(...)` instead."""
+        """The algorithm's `Traits`. A subclass may set `traits = Traits(...)` instead."""
         return Traits()
 
     def check(self, context: TrainingContext, federation: Federation) -> None:
-        """Raise an `InputError` if the model, the optimizer or the data does not suit.
+        """Raise an `InputError` if the model, the optimizer or the data does not suit the algorithm.
 
         It is called before the run, once for each architecture.
         """
 
     def initial_state(self, server: ServerState, context: TrainingContext) -> ServerState:
-        """The server's state before round 1. To start with `memory` or several `models`, replace them in `server`."""
+        """The server's state before round 1. Return `server` with `memory` or `models` replaced to start with them."""
         return server
 
     def declared_uploads(self, context: TrainingContext) -> Sequence[Upload]:
-        """What the clients send beside their update and buffers."""
+        """An `Upload` for each value that the clients send in addition to their update and buffers."""
         return ()
 
     def sent_weights(self, server: ServerState) -> Tensor:
-        """The weights that a round's clients receive, if they are not those of the global model that is scored.
+        """The weights that the clients download. By default they are those of the global model, which is scored.
 
         `train` finds them in `server.weights`, and the clients' updates are measured from them.
         """
         return server.weights
 
     def run_round(self, server: Server) -> ServerState:
-        """A whole round, which gives the server's next state. Override it where a model down and a mean up do not fit.
+        """Run one round, and return the server's next state.
 
-        Before the run it is also called on scratch state, to see which settings it can take.
+        Override it if a round is more than sending one model and averaging the replies. It is also called in a dry
+        run on scratch state, which finds the settings that it cannot take.
         """
         replies = server.exchange(server.select(), self.train)
         if not replies:
@@ -127,16 +131,24 @@ class FedAvg:
         return server.step(*self.combine(server.state, replies.means, replies.participation))
 
     def train(self, clients: Clients, server: ServerState) -> Trained:
-        """The clients' part of a round. It is called once for each block of the cohort."""
+        """The clients' part of a round. It is called once for each block, which is some of the round's clients.
+
+        Args:
+            clients: The block.
+            server: What they have downloaded: the model as `weights` and `buffers`, and the server's `memory`.
+
+        Returns:
+            The result of `clients.fit`, with any further `uploads` and `memory`.
+        """
         return clients.fit(server.weights)
 
     def combine(self, server: ServerState, means: Reduced, participation: float) -> Combined:
-        """The server's part of a round. It is left out if no client's work counted.
+        """The server's part of a round. It is not called if no client replied.
 
         Args:
-            server: Its state at the start of the round.
-            means: The reduced uploads. `means["update"]` is the mean of the sent weights less the clients'.
-            participation: The part of all clients' weight that sent them, from 0 to 1.
+            server: The server's state at the start of the round.
+            means: The aggregated uploads. `means["update"]` is the mean of the sent weights minus the trained ones.
+            participation: The senders' share of the total weight of all clients, from 0 to 1.
 
         Returns:
             The pseudo-gradient, in the shape of `means["update"]`, and the server's whole new memory.
@@ -148,8 +160,8 @@ class FedAvg:
         return set()
 
     def personal(self, clients: Clients, server: ServerState) -> Model:
-        """Each client's own model, if the traits say that it has one. It is scored, and `load_model` can give it.
+        """Each client's own model, for an algorithm with `Traits.personal`. It is scored, and `load_model` returns it.
 
-        If it calls `clients.fit`, the rate is `optimizer.lr` without its schedule, and the traits must say `adapts`.
+        If it calls `clients.fit`, set `Traits.adapts`. The rate of that fit is `optimizer.lr`, without the schedule.
         """
         return server.model_of(clients.architecture)

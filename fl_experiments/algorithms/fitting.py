@@ -1,4 +1,4 @@
-"""The parts of `Clients.fit`: checks of its arguments, and what it adds to an engine's request and result."""
+"""Helpers of `Clients.fit`: checks of its arguments, and what it adds to an engine's request and result."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -24,7 +24,7 @@ def for_each_client(objective: Objective, count: int, context: TrainingContext) 
     """The objective with a leading client axis on each of its constants, so that requests can be cut and joined."""
     names = [*objective.numbers, *objective.tensors, *objective.variables]
 
-    def expanded(name: str, tensor: Tensor) -> Tensor:
+    def expand(name: str, tensor: Tensor) -> Tensor:
         if tensor.shape[:1] not in ((1,), (count,)) or names.count(name) > 1:
             raise InputError(
                 f"The objective's tensor '{name}' needs a name of its own, and a leading axis for the clients. "
@@ -37,23 +37,27 @@ def for_each_client(objective: Objective, count: int, context: TrainingContext) 
         objective,
         numbers={name: np.full(count, number, float) for name, number in objective.numbers.items()},
         teachers={name: teacher.for_clients(count) for name, teacher in objective.teachers.items()},
-        tensors={name: expanded(name, tensor) for name, tensor in objective.tensors.items()},
-        variables={name: expanded(name, tensor) for name, tensor in objective.variables.items()},
+        tensors={name: expand(name, tensor) for name, tensor in objective.tensors.items()},
+        variables={name: expand(name, tensor) for name, tensor in objective.variables.items()},
     )
 
 
-def trainable_among(names: Collection[str], layout: Layout) -> frozenset[str]:
-    """Those of the names that are trainable tensors. There must be one, and the model must know them all."""
+def tensors_to_train(only: Collection[str] | None, context: TrainingContext) -> frozenset[str]:
+    """The trainable tensors among `only`, or among all, less those that only the server changes."""
+    layout = context.layout
+    names = frozenset(layout.weights.names if only is None else only) - context.server_only
     known = [*layout.weights.names, *layout.buffers.names, *layout.frozen]
-    for name in set(names).difference(known):
+    if unknown := names.difference(known):
+        name = min(unknown)
         raise InputError(f"fit(only=...) names '{name}', which is no tensor of the model. {suggest(name, known)}")
-    if not (chosen := frozenset(names) & set(layout.weights.names)):
+    trainable = names.intersection(layout.weights.names)
+    if not trainable:
         raise InputError("fit(only=...) names no tensor that trains. Use a model with such layers, and freeze fewer.")
-    return chosen
+    return trainable
 
 
 def check_mixed_batches(ratio: int, unlabelled: bool, objective: Objective | None, task: Task) -> None:
-    """Refuse a `fit(unlabelled_ratio=...)` that could not treat its unlabelled rows as such."""
+    """Refuse a `fit(unlabelled_ratio=...)` whose loss, task or other arguments cannot take unlabelled rows."""
     if not isinstance(ratio, Integral) or ratio < 0:
         raise InputError(f"fit(unlabelled_ratio={ratio!r}) counts rows. Use a whole number of at least 0.")
     if unlabelled:
@@ -70,7 +74,7 @@ def check_mixed_batches(ratio: int, unlabelled: bool, objective: Objective | Non
 
 
 def check_several_batches(count: int, rule: object, context: TrainingContext) -> None:
-    """Refuse a `fit(batches_per_step=...)` in which nothing could tell the batches apart."""
+    """Refuse a `fit(batches_per_step=...)` without a gradient rule, or with streaming BPTT."""
     if not isinstance(count, Integral) or count < 1:
         raise InputError(f"fit(batches_per_step={count!r}) counts batches. Use a whole number of at least 1.")
     if rule is None:
@@ -79,7 +83,7 @@ def check_several_batches(count: int, rule: object, context: TrainingContext) ->
         raise InputError("This algorithm takes several batches in a step, and a stream has one. Use bptt.mode=chunked.")
 
 
-def interleaved(first: Plan, others: Sequence[Plan]) -> Plan:
+def interleave(first: Plan, others: Sequence[Plan]) -> Plan:
     """A plan whose batches take their rows in turn from the same step of each of these plans.
 
     Those batches must be equally long, so that padding stays at the end. The steps are those of the first plan.
@@ -87,12 +91,13 @@ def interleaved(first: Plan, others: Sequence[Plan]) -> Plan:
     steps = first.steps
     tables = [plan.batches[plan.first.repeat(steps) + positions_within(steps)] for plan in (first, *others)]
     width = first.batches.shape[1]  # more than the others' if it was planned together with larger clients
-    tables = [np.pad(each, ((0, 0), (0, width - each.shape[1])), constant_values=PADDING) for each in tables]
-    return Plan(np.stack(tables, -1).reshape(-1, width * len(tables)), np.cumsum(steps) - steps, steps)
+    tables = [np.pad(table, ((0, 0), (0, width - table.shape[1])), constant_values=PADDING) for table in tables]
+    batches = np.stack(tables, -1).reshape(-1, width * len(tables))
+    return Plan(batches, np.cumsum(steps) - steps, steps)
 
 
 def proximal_term(trained: Trained, pull: Pull, layout: Layout) -> Tensor:
-    """For each client, the value at the end of the fit of the term whose gradient the pull is."""
+    """Each client's (strength / 2) · ‖w − anchor‖² at the end of the fit. The pull is its gradient."""
     if isinstance(pull.strength, Sequence):
         return (trained.weights - pull.anchor).square_() @ layout.weights.spread(pull.strength) / 2
     return update_of(pull.anchor, trained).norms().square() * (pull.strength / 2)

@@ -1,3 +1,5 @@
+"""Training without a server, and the base of the methods whose clients keep some tensors to themselves."""
+
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from itertools import accumulate
@@ -27,25 +29,16 @@ class Local(FedAvg):
         return self.own_model(clients, server)
 
     def own_model(self, clients: Clients, server: ServerState) -> Model:
-        """For each client, the global model with the tensors that the client has kept."""
+        """For each client, the global model with the tensors that the client has kept in place of the global ones."""
         layout = clients.context.layout
-        first = server.others.get(clients.architecture, server)
-        vectors = []
+        shared = server.others.get(clients.architecture, server)
         kept = self.kept_by_clients(layout)
-        for name, segments, flat in (
-            ("weights", layout.weights, first.weights),
-            ("buffers", layout.buffers, first.buffers),
-        ):
-            spans = _spans(segments, kept)
-            vector = flat.repeat(len(clients), 1)
-            own = clients.recall(name, _within(flat, spans))
-            for span, values in zip(spans, own.split([span.stop - span.start for span in spans], 1), strict=True):
-                vector[:, span] = values
-            vectors.append(vector)
-        return Model(*vectors)
+        weights = _with_recalled(clients, "weights", shared.weights, _spans(layout.weights, kept))
+        buffers = _with_recalled(clients, "buffers", shared.buffers, _spans(layout.buffers, kept))
+        return Model(weights, buffers)
 
     def keeping(self, clients: Clients, trained: Trained) -> Trained:
-        """A fit's result with the kept tensors in its `memory`, where `own_model` finds them."""
+        """Add the kept tensors to the `memory` of a fit's result, where `own_model` finds them in later rounds."""
         layout = clients.context.layout
         kept = self.kept_by_clients(layout)
         weights = _within(trained.weights, _spans(layout.weights, kept))
@@ -53,13 +46,26 @@ class Local(FedAvg):
         return replace(trained, memory={**trained.memory, "weights": weights, "buffers": buffers})
 
 
+def _with_recalled(clients: Clients, name: str, flat: Tensor, spans: list[slice]) -> Tensor:
+    """A copy of the vector for each client, whose spans hold what that client has stored under the name."""
+    vectors = flat.repeat(len(clients), 1)
+    recalled = clients.recall(name, _within(flat, spans))
+    sizes = [span.stop - span.start for span in spans]
+    for span, values in zip(spans, recalled.split(sizes, 1), strict=True):
+        vectors[:, span] = values
+    return vectors
+
+
 def _spans(segments: Segments, names: Collection[str]) -> list[slice]:
-    """Where the named tensors lie in the flat vector. Indexing by a mask would make the host wait for the device."""
-    spans = [slice(0, 0)]
+    """Where the named tensors lie in the flat vector. Indexing by a mask would need a host-device sync."""
+    spans = [slice(0, 0)]  # so that there is always one to concatenate
     for name, size, stop in zip(segments.names, segments.sizes, accumulate(segments.sizes), strict=True):
-        if name in names:
-            adjoins = spans[-1].stop == stop - size
-            spans.append(slice(spans.pop().start if adjoins else stop - size, stop))
+        if name not in names:
+            continue
+        start = stop - size
+        if spans[-1].stop == start:  # adjacent tensors share a span
+            start = spans.pop().start
+        spans.append(slice(start, stop))
     return spans
 
 

@@ -24,6 +24,7 @@ from fl_experiments.tasks.context import TrainingContext
 
 COMPONENTS = "components"
 MERGED = "merged components"
+"""How many components the base has taken in. The server stores the total, and for each client how many it has."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class LowRank(FedAvg):
     restarts: ClassVar[bool] = False
 
     def ranks_in_turn(self, rank: int) -> Sequence[int]:
-        """The clients' ranks, given the model's. Of m ranks, client k has number k mod m."""
+        """The ranks that clients can have, given the model's `rank`. Of m ranks, client k has number k mod m."""
         return [rank]
 
     def relative_scales(self, ranks: np.ndarray, rank: int) -> np.ndarray:
@@ -48,7 +49,7 @@ class LowRank(FedAvg):
         return np.ones(len(ranks))
 
     def aggregate(self, server: Server, components: Tensor, held: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
-        """The server's rule. `server.context.adapters` says what components are.
+        """Combine the senders' adapters. See `Adapters` for what a component is.
 
         Args:
             server: The round's server.
@@ -64,7 +65,8 @@ class LowRank(FedAvg):
 
     def check(self, context: TrainingContext, federation: Federation) -> None:
         rank = context.adapters.rank
-        if not (ranks := self.ranks_in_turn(rank)):
+        ranks = self.ranks_in_turn(rank)
+        if not ranks:
             raise InputError(f"algo.ranks is empty. Give at least one, as in algo.ranks=[{rank}].")
         if max(ranks) > rank:
             raise InputError(
@@ -73,7 +75,7 @@ class LowRank(FedAvg):
             )
 
     def kept_by_clients(self, layout: Layout) -> set[str]:
-        return Adapters(layout).names  # they travel as components
+        return Adapters(layout).names  # they are sent as components instead
 
     def declared_uploads(self, context: TrainingContext) -> Sequence[Upload]:
         return [Upload(COMPONENTS, (context.adapters.width,), slots=context.adapters.rank)]
@@ -82,19 +84,23 @@ class LowRank(FedAvg):
         context = server.context
         adapters = context.adapters
         state = server.state
-        replies = server.exchange(server.select(), self.train, keep="each", further_bytes=partial(self._send, server))
+        further_bytes = partial(self._download_bytes, server)
+        replies = server.exchange(server.select(), self.train, keep="each", further_bytes=further_bytes)
         if not replies or not replies.weights.any():
             return state
+
         start, held, scales = self._start(context, state, replies.senders)
         shares = to_device(replies.weights / replies.weights.sum(), context.device, context.dtype)[:, None, None]
-        own, change = self.aggregate(server, adapters.scaled(start - replies[COMPONENTS], scales), held, shares)
+        components = adapters.scaled(start - replies[COMPONENTS], scales)
+        global_adapter, change = self.aggregate(server, components, held, shares)
+
         mean = replies.mean_model
-        weights = adapters.written(mean.weights, own)
+        weights = adapters.written(mean.weights, global_adapter)
         if len(change):
             merged = adapters.merged(weights, change)
             server.record_metric("train/base_change", (merged - weights).norm())
             weights = merged
-            before = _merged_so_far(state)[1]
+            _, before = _merged_so_far(state)
             totals = to_device(np.array([before, before + len(change)]), context.device)
             state = replace(state, memory={**state.memory, MERGED: totals})
         return state.with_model(Model(weights, mean.buffers))
@@ -107,10 +113,11 @@ class LowRank(FedAvg):
         if (ranks == adapters.rank).all() and (self.relative_scales(ranks, adapters.rank) == 1).all():
             trained = clients.fit(weights)
         else:
-            own = adapters.scaled(held[..., None].to(start).expand_as(start), scales)
-            objective = Objective(tensors={"factors": adapters.written(torch.ones_like(server.weights), own)})
-            trained = clients.fit(weights, objective=objective, gradient=_at_own_rank)
-        # An update, since a fault that flips the signs of both factors would leave their product as it is.
+            mask = held[..., None].to(start).expand_as(start)
+            factors = adapters.written(torch.ones_like(server.weights), adapters.scaled(mask, scales))
+            objective = Objective(tensors={"factors": factors})
+            trained = clients.fit(weights, objective=objective, gradient=_gradient_at_own_rank)
+        # The update is sent, not the factors: a fault that flipped the signs of both would not change their product.
         update = start - adapters.read(trained.weights)
         return replace(trained, uploads={COMPONENTS: update}, senders={COMPONENTS: held})
 
@@ -129,20 +136,24 @@ class LowRank(FedAvg):
             start = adapters.scaled(adapters.read(server.weights), 1 / scales)
         return start * held[..., None], held, scales
 
-    def _send(self, server: Server, ids: np.ndarray) -> np.ndarray:
-        """Bring these clients up to date, and give the bytes of each one's adapter and of the base's changes."""
+    def _download_bytes(self, server: Server, ids: np.ndarray) -> np.ndarray:
+        """The bytes of each client's adapter and of the base's changes that it lacks. Marks it as up to date."""
         context = server.context
         adapters = context.adapters
-        values = self._ranks_of(ids, adapters.rank) * (0 if self.restarts else adapters.width)
+        values = np.zeros(len(ids), np.int64)
+        if not self.restarts:
+            values += self._ranks_of(ids, adapters.rank) * adapters.width
         before_last, total = _merged_so_far(server.state)
         if total and len(ids):
-            has = server.recall(MERGED, ids, torch.zeros((), dtype=torch.long, device=context.device))
-            server.store(MERGED, ids, torch.full_like(has, total))
-            lacks = total - has.cpu().numpy()[:, None]
+            received = server.recall(MERGED, ids, torch.zeros((), dtype=torch.long, device=context.device))
+            server.store(MERGED, ids, torch.full_like(received, total))
+            missing = total - received.cpu().numpy()[:, None]
             sides = adapters.sides[adapters.within(context.server_only)]  # a W that trains comes with the model
-            as_factors = lacks * sides.sum(1)
+            as_factors = missing * sides.sum(1)
+            as_matrices = sides.prod(1)
             # A client that missed rounds gets W itself where that is smaller than all it missed.
-            values += np.where(lacks > total - before_last, as_factors.clip(max=sides.prod(1)), as_factors).sum(1)
+            missed_rounds = missing > total - before_last
+            values += np.where(missed_rounds, np.minimum(as_factors, as_matrices), as_factors).sum(1)
         return values * context.dtype.itemsize
 
 
@@ -151,7 +162,7 @@ def _merged_so_far(state: ServerState) -> list[int]:
     return state.memory[MERGED].tolist() if MERGED in state.memory else [0, 0]
 
 
-def _at_own_rank(step: Step) -> Tensor:
+def _gradient_at_own_rank(step: Step) -> Tensor:
     """The gradient of an adapter with a lower rank and another scale. The mask also keeps DP-SGD's noise within it."""
     factors = step.tensor("factors")
     return factors * step.gradient(factors * step.weights)

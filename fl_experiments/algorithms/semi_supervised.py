@@ -18,7 +18,7 @@ from fl_experiments.tasks.context import TrainingContext
 class Views:
     """Makes a weak and a strong view of a batch, inside an objective's loss. Get it from `SemiSupervised.views`.
 
-    The draws are keyed by the row's `key`, so they are new in every step and equal on all engines. The objective
+    Random draws come from each row's `key`, so they are new in every step and equal on all engines. The objective
     must have the numbers `noise` and `magnitude`, which `SemiSupervised.numbers` gives.
 
     Attributes:
@@ -33,7 +33,7 @@ class Views:
         """Shift and flip images, or add Gaussian noise to vectors.
 
         Args:
-            step: What the loss was called with.
+            step: The loss's argument.
 
         Returns:
             A tensor in the shape of `step.batch["x"]`.
@@ -45,7 +45,7 @@ class Views:
         """Apply one RandAugment operation to each image, or mask features of vectors.
 
         Args:
-            step: What the loss was called with.
+            step: The loss's argument.
             weak: The weak view of its batch.
 
         Returns:
@@ -76,7 +76,7 @@ class SemiSupervised(FedAvg):
 
     @property
     def traits(self) -> Traits:
-        """The default share of labels. A subclass adds its own traits with `dataclasses.replace`."""
+        """Sets the default of `data.labelled_fraction`. A subclass adds its traits with `dataclasses.replace`."""
         return Traits(labelled_fraction=0.2)
 
     def check(self, context: TrainingContext, federation: Federation) -> None:
@@ -88,13 +88,13 @@ class SemiSupervised(FedAvg):
             raise InputError(f"{name} needs unlabelled rows. Lower data.labelled_fraction.")
 
     def views(self, federation: Federation) -> Views:
-        """Fit the settings of the views to the data.
+        """Make the `Views` for this data, from `pad` and `mirror`.
 
         Args:
             federation: The run's data, which is `clients.federation`.
 
         Returns:
-            The views. Keep them in a frozen dataclass that is the loss, so that a sweep's jobs train together.
+            The views. Make your loss a frozen dataclass with them as a field, so that a sweep's jobs train together.
         """
         spec = federation.spec
         if has_whole_inputs(spec):

@@ -1,4 +1,4 @@
-"""The server as `FedAvg.run_round` gets it: all that an algorithm can do in a round."""
+"""The interface of the server that `FedAvg.run_round` gets. `rounds/server.py` implements it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -25,7 +25,7 @@ class Architecture:
     """A kind of model that clients can train, with an engine of its own.
 
     Attributes:
-        name: "model" for the config's `model`, and else its key under `client_models`.
+        name: "model" for the config's `model`, or the architecture's key under `client_models`.
         context: Its `TrainingContext`.
     """
 
@@ -35,7 +35,7 @@ class Architecture:
     _turn: tuple[int, int] = (0, 1)
 
     def among(self, clients: np.ndarray) -> np.ndarray:
-        """Those of these clients that have it. Of m architectures, client k has number k mod m."""
+        """The given clients that have this architecture. Of m architectures, client k has number k mod m."""
         number, count = self._turn
         return clients[clients % count == number]
 
@@ -49,7 +49,7 @@ class Submodel(Architecture):
     """A narrower form of the global model, from `Server.narrowed`. `model_in` cuts it out of the global model.
 
     Attributes:
-        weight_index: For each of its weights, the position in the global model's.
+        weight_index: The position of each of its weights in the global model's weights.
         buffer_index: The same for its buffers.
     """
 
@@ -66,10 +66,10 @@ class Cut:
 
     Attributes:
         front: For each weight and for each buffer, whether it belongs to the front.
-        front_bytes: The size of the front.
+        front_bytes: The size of the front, in bytes.
         bytes_up: What a client sends for each row that it trains on: all values that cross the cut, and the label.
-        bytes_down: What it gets back for that row: the gradient at the cut.
-        client_share: The front's part of the model's multiply-adds.
+        bytes_down: What it receives for that row: the gradient at the cut.
+        client_share: The front's share of the model's multiply-adds.
     """
 
     front: Model
@@ -85,7 +85,7 @@ class Cut:
 
 
 class Server(ABC):
-    """One round's server. Privacy, faults, compression, simulated time and the count of bytes act in `exchange`.
+    """The server in one round. `exchange` applies privacy, faults and compression, and counts bytes and time.
 
     Attributes:
         state: The `ServerState` at the start of the round, or after the last `step`. You may assign another.
@@ -105,10 +105,14 @@ class Server(ABC):
 
     @abstractmethod
     def select(self, everyone: bool = False, among: np.ndarray | None = None) -> np.ndarray:
-        """The numbers of a cohort's clients, by the config's sampler, or of `everyone` who is online.
+        """Draw a cohort with the config's sampler. Each call draws anew.
 
-        Stragglers that the config drops are left out. Each call draws anew. With `among`, it draws only from those
-        clients, and takes the same share of them as `clients_per_round` is of all.
+        Args:
+            everyone: Whether to take all clients that are online instead.
+            among: Draw only from these clients, and take the same share of them as `clients_per_round` is of all.
+
+        Returns:
+            The clients' numbers. Stragglers that the config drops are left out.
         """
 
     @abstractmethod
@@ -132,31 +136,31 @@ class Server(ABC):
         along: Topology | None = None,
         cut: Cut | None = None,
     ) -> Replies:
-        """Send to some clients, let them work, and bring back their replies.
+        """Send a model or other tensors to some clients, let them work, and collect their replies.
 
-        What they put in `Trained.memory` is stored when the exchange ends. The first time in a round that a client does
-        some `work`, its batches are those that it would have under FedAvg. Each further time, they are drawn anew.
+        What they put in `Trained.memory` is stored when the exchange ends. The first time in a round that a client runs
+        a given `work`, it gets the batches that it would get under FedAvg. Each further time, they are drawn anew.
 
         Args:
             cohort: The clients' numbers.
             work: A function like `FedAvg.train`, which is called for each block of the cohort. Its second argument
                 holds what was sent: the model as `weights` and `buffers`, and the rest in `memory`.
             start: The model to send in place of the global one, or with a leading axis one for each client.
-            send_model: False if no model travels, since the clients have it already or start from their own.
+            send_model: False if no model is sent, because the clients have it already or start from their own.
             send: Further tensors for all clients, by name.
             send_each: Tensors with an entry for each client of the cohort, by name. A block gets its own entries.
-            further_bytes: From clients' numbers to the bytes that each downloads beyond all that, where `work` reads
-                tensors that are not sent as they are. It is called once, with the cohort and with those that download
-                but do no work, such as dropped stragglers.
+            further_bytes: A function from clients' numbers to the extra bytes that each downloads, for a download that
+                the other arguments cannot express. It is called once, with the cohort and with the clients that
+                download but do no work, such as dropped stragglers.
             uploads: All that the clients send back: "update", "weights", "buffers", or an `Upload` of your own. By
                 default, the update, the buffers, and the algorithm's `declared_uploads`.
-            keep: "each" keeps every client's uploads, beside their means.
-            architecture: What the clients train, if not the config's `model`. If no weights travel, it can be all
-                `architectures`, of which each client trains its own.
+            keep: With "each", the replies hold every client's uploads as well as their means.
+            architecture: What the clients train, if not the config's `model`. If no weights are sent, it can be all
+                `architectures`, and each client then trains its own.
             along: A graph. Each client then sends its uploads to its neighbours in the cohort, and bytes and time are
-                counted so.
-            cut: For split learning. The result stays the same, but only the front travels and takes the clients' time,
-                and each row that they train on costs bytes.
+                counted for each edge.
+            cut: For split learning. It changes only the costs: the clients send and compute just the front of the
+                model, and each row that they train on costs bytes.
 
         Returns:
             The `Replies`.
@@ -169,9 +173,9 @@ class Server(ABC):
         """Move the global model by the config's `server_optimizer`.
 
         Args:
-            gradient: The pseudo-gradient, in the shape of an update. By default, the model less it is the new one.
-            memory: The server's whole new memory. By default it stays.
-            buffers: The model's new buffers. By default, the reduced ones of the last exchange that brought any.
+            gradient: The pseudo-gradient, in the shape of an update. The default optimizer subtracts it.
+            memory: The server's whole new memory. By default it is unchanged.
+            buffers: The model's new buffers. By default, those aggregated in the last exchange that had buffers.
 
         Returns:
             The new `state`.
@@ -195,7 +199,7 @@ class Server(ABC):
 
     @abstractmethod
     def generator(self, purpose: str) -> np.random.Generator:
-        """For the server's own random draws. It is keyed by the seed, the round and the purpose."""
+        """A generator for the server's random draws, fixed by the seed, the round and the purpose."""
 
     @property
     @abstractmethod
@@ -223,7 +227,7 @@ class Server(ABC):
 
     @abstractmethod
     def cut(self, layers: int) -> Cut:
-        """The `Cut` after so many of the global model's trainable layers."""
+        """The `Cut` of the global model after its first `layers` trainable layers."""
 
     @abstractmethod
     def batch_statistics(self, weights: Tensor) -> Tensor:
@@ -236,10 +240,11 @@ class Server(ABC):
 
     @abstractmethod
     def store(self, name: str, clients: np.ndarray, values: Tensor, *, at_clients: bool = False) -> None:
-        """Keep a tensor for each of these clients, beyond this round. `values` has a leading client axis.
+        """Store a tensor for each of these clients, for later rounds. `values` has a leading client axis.
 
-        They lie at the server. With `at_clients` they are the clients' own memory, as in `Clients.recall`: that is for
-        simulating what clients do by themselves, so nothing travels, and privacy per client refuses to read it.
+        By default the server holds them. With `at_clients` they go into the memory that `Clients.recall` reads, at no
+        cost in bytes. Use that to simulate what clients do by themselves. Under privacy per client, `recall` refuses to
+        read that memory.
         """
 
     @abstractmethod

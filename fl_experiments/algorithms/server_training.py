@@ -1,4 +1,4 @@
-"""SGD at the server on a few tensors, such as a head, with what the clients have sent as its rows."""
+"""SGD at the server, which trains a few tensors such as a head on values that the clients have sent."""
 
 from collections.abc import Callable, Sequence
 
@@ -19,26 +19,29 @@ def descend(
     rate: float,
     rng: np.random.Generator,
 ) -> list[Tensor]:
-    """The tensors after plain SGD on shuffled batches.
+    """Run plain SGD on shuffled batches, and return the trained tensors.
 
     Args:
         tensors: Where to start. They are not changed.
-        loss: From a batch of each column, and then the tensors, to a number.
-        columns: The rows, such as inputs and labels.
+        loss: Called as `loss(*batch, *tensors)`, where the batch has some rows of each column.
+        columns: The training data, such as inputs and labels.
         work: Gives the epochs and the batch size.
         rate: The learning rate.
         rng: Shuffles the rows.
     """
-    trained = [each.detach().clone().requires_grad_() for each in tensors]
     rows = len(columns[0])
-    for _ in range(work.epochs or 1 if rows else 0):
+    if not rows:
+        return list(tensors)
+    trained = [tensor.detach().clone().requires_grad_() for tensor in tensors]
+    for _ in range(work.epochs or 1):
         order = torch.from_numpy(rng.permutation(rows)).to(columns[0].device)
-        for batch in zip(*(column[order].split(work.batch_size or rows) for column in columns), strict=True):
+        split_columns = [column[order].split(work.batch_size or rows) for column in columns]
+        for batch in zip(*split_columns, strict=True):
             gradients = torch.autograd.grad(loss(*batch, *trained), trained)
             with torch.no_grad():
                 for tensor, gradient in zip(trained, gradients, strict=True):
                     tensor.sub_(gradient, alpha=rate)
-    return [each.detach() for each in trained]
+    return [tensor.detach() for tensor in trained]
 
 
 def head_loss(features: Tensor, labels: Tensor, matrix: Tensor, bias: Tensor) -> Tensor:

@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 MOST_EDGES = 2_000_000
 MOST_DENSE_NODES = 1024
-"""A matrix for more nodes is sparse, so that its memory follows the edges."""
+"""With more nodes the mixing matrix is sparse, so that its memory grows only with the edges."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,21 +32,23 @@ class Topology:
     """An undirected graph on the clients that train.
 
     Attributes:
-        edges: An array of shape (edges, 2), which has each pair of neighbours once, by their client numbers.
+        edges: An array of shape (edges, 2), with the client numbers of each pair of neighbours once.
     """
 
     edges: np.ndarray
 
     @classmethod
     def of(cls, make: Callable[[], Any], clients: np.ndarray) -> "Topology":
-        """From a function that gives a NetworkX graph, whose node n is the n-th of these clients."""
+        """Build one from a function that returns a NetworkX graph, whose node n is the n-th of these clients."""
         graph = make()
-        if not hasattr(graph, "is_directed") or graph.is_directed() or set(graph) != set(range(len(clients))):
+        is_undirected = hasattr(graph, "is_directed") and not graph.is_directed()
+        if not is_undirected or set(graph) != set(range(len(clients))):
             raise InputError(
                 f"topology._target_ must give an undirected NetworkX graph with the nodes 0 to {len(clients) - 1}."
             )
         pairs = np.sort(np.array(list(graph.edges()), np.int64).reshape(-1, 2))
-        return cls(clients[np.unique(pairs[pairs[:, 0] != pairs[:, 1]], axis=0)])
+        without_loops = pairs[pairs[:, 0] != pairs[:, 1]]
+        return cls(clients[np.unique(without_loops, axis=0)])
 
     def among(self, clients: np.ndarray) -> np.ndarray:
         """The edges between these clients, as pairs of positions in `clients`."""
@@ -57,26 +59,27 @@ class Topology:
         return np.bincount(self.among(clients).ravel(), minlength=len(clients))
 
     def mix(self, clients: np.ndarray, own: Tensor, sent: Tensor) -> Tensor:
-        """Each client's mean of its own value and its neighbours', with Metropolis weights. That keeps the mean of all.
+        """Average each client's value with its neighbours', by Metropolis weights. The mean of all is unchanged.
 
         An edge has the weight 1 / (1 + the larger of its ends' degrees), and a client's own value takes the rest.
 
         Args:
             clients: The numbers of those that take part.
             own: Their values, of shape (clients, n).
-            sent: The same as their neighbours got them, after any compression or fault.
+            sent: The same values as their neighbours received them, after any compression or fault.
         """
         count = len(clients)
         edges = self.among(clients)
         edges = np.concatenate([edges, edges[:, ::-1]])
         weights = 1 / (1 + self.degrees(clients)[edges].max(1))
-        rest = to_device(1 - np.bincount(edges[:, 0], weights, count), own.device, own.dtype)
+        own_weights = to_device(1 - np.bincount(edges[:, 0], weights, count), own.device, own.dtype)
         index = torch.from_numpy(edges.T.copy())
         values = torch.from_numpy(weights).to(own.dtype)
         matrix = torch.sparse_coo_tensor(index, values, (count, count), check_invariants=False)
         matrix = to_device(matrix.to_dense(), own.device) if count <= MOST_DENSE_NODES else matrix.to(own.device)
-        # An attention mask's -inf must not meet a weight of 0. Each client's own value keeps it.
-        return (matrix @ sent.nan_to_num(math.nan, math.inf, 0)).addcmul_(rest[:, None], own)
+        # An attention mask's -inf times a weight of 0 would be NaN. The client's own value brings the -inf back.
+        from_neighbours = matrix @ sent.nan_to_num(nan=math.nan, posinf=math.inf, neginf=0)
+        return from_neighbours.addcmul_(own_weights[:, None], own)
 
 
 def none() -> None:
@@ -96,7 +99,7 @@ def ring(nodes: int) -> Any:
 
 def torus(nodes: int) -> Any:
     """A grid that wraps around, as nearly square as the number of clients allows."""
-    rows = max(each for each in range(1, math.isqrt(nodes) + 1) if nodes % each == 0)
+    rows = max(divisor for divisor in range(1, math.isqrt(nodes) + 1) if nodes % divisor == 0)
     if rows == 1:
         raise InputError(
             f"topology=torus needs clients that fill a grid of at least 2 × 2, and {nodes} do not. "
@@ -116,9 +119,10 @@ def regular(nodes: int, seed: int, degree: int) -> Any:
     _require_size(nodes * degree // 2)
     networkx = _networkx()
     rng = np.random.default_rng(seed)
-    while not networkx.is_connected(graph := networkx.random_regular_graph(degree, nodes, int(rng.integers(2**31)))):
-        pass
-    return graph
+    while True:
+        graph = networkx.random_regular_graph(degree, nodes, int(rng.integers(2**31)))
+        if networkx.is_connected(graph):
+            return graph
 
 
 def exponential(nodes: int) -> Any:
@@ -138,11 +142,14 @@ def file(names: Sequence[str], path: str | None) -> Any:
     _require_size(len(table))
     numbers = {inert(name): number for number, name in enumerate(names)}
     graph = _networkx().empty_graph(len(names))
-    for row, ends in enumerate(zip(*(cells.texts(table, each).to_pylist() for each in columns if each), strict=True)):
-        for name in (name for name in ends if inert(name.strip()) not in numbers):
-            raise table.error(row, f"'{name}' is no client that trains. Name each as clients.csv does.")
+    sources, targets = (cells.texts(table, column).to_pylist() for column in columns if column)
+    for row, ends in enumerate(zip(sources, targets, strict=True)):
+        for name in ends:
+            if inert(name.strip()) not in numbers:
+                raise table.error(row, f"'{name}' is no client that trains. Name each as clients.csv does.")
         graph.add_edge(*(numbers[inert(name.strip())] for name in ends))
-    if (groups := _networkx().number_connected_components(graph)) > 1:
+    groups = _networkx().number_connected_components(graph)
+    if groups > 1:
         log.warning("The edges of %s leave %d groups of clients that never hear of each other.", table.file, groups)
     return graph
 
@@ -153,7 +160,7 @@ def _require_size(edges: int) -> None:
 
 
 def _networkx() -> Any:
-    """It comes with torch, but takes a fifth of a second to import."""
+    """NetworkX, imported on first use because that takes a fifth of a second. It is installed with torch."""
     import networkx
 
     return networkx

@@ -15,7 +15,7 @@ from fl_experiments.core.transfer import to_device
 from fl_experiments.errors import InputError, suggest
 
 UPDATE = "update"
-"""The weights that a client started from, less those that it ended with."""
+"""The weights that a client started from, minus those that it ended with."""
 WEIGHTS = "weights"
 """A client's weights themselves."""
 BUFFERS = "buffers"
@@ -23,24 +23,26 @@ BUFFERS = "buffers"
 
 @dataclass(frozen=True, eq=False)
 class Trained(Model):
-    """What came of a block's local work. Return it from `train` as it is, or `dataclasses.replace` its fields.
+    """The result of a block's local work. Return it from `train` as it is, or `dataclasses.replace` its fields.
 
     Attributes:
-        weights: The clients' weights afterwards, of shape (clients, weights).
+        weights: The clients' trained weights, of shape (clients, weights).
         buffers: Their buffers, of shape (clients, buffers).
         steps: The optimizer steps that each client took, of shape (clients,).
         samples: The examples, tokens or frames that each processed, as an array.
         shares: The loss and the other diagnostics by name, each of shape (clients, 2): a numerator and a denominator.
         uploads: What the clients send, by the names of the declared uploads, each with a leading client axis.
-            Unless it is given here, `update` is the server's weights less theirs.
-        log_weights: By upload, an array of the logarithm of each client's weight in the mean, in place of `weighting`.
+            Unless it is given here, `update` is the server's weights minus the trained ones.
+        log_weights: For an upload's name, an array with the logarithm of each client's weight in that upload's mean.
+            It replaces the config's `weighting`.
         memory: What the clients keep for `Clients.recall` in later rounds, by name, each with a leading client axis.
-        accumulates: Memory that starts at 0 and grows by (an upload's name, a factor). The upload counts as it was
-            sent, after clipping and compression, so the clients stay in step with a server that keeps their mean.
-        dropped: A boolean array of the clients whose work does not count.
-        late: A boolean array of the clients whose uploads count in the next round.
+        accumulates: Memory that sums an upload over the rounds, as `{memory's name: (upload's name, factor)}`. It
+            starts at 0, and grows by the factor times the upload after clipping and compression. So it stays
+            consistent with a server that tracks the mean of the uploads.
+        dropped: A boolean array that marks the clients whose work does not count.
+        late: A boolean array that marks the clients whose uploads count in the next round.
         senders: For each upload with slots, which clients send which: booleans of shape (clients, slots).
-        model_index: Where the server keeps several `models`, the one that each client trained, of shape (clients,).
+        model_index: If the server keeps several `models`, the one that each client trained, of shape (clients,).
         variables: The last values of `Objective.variables`, each with a leading client axis.
     """
 
@@ -58,7 +60,7 @@ class Trained(Model):
     variables: Mapping[str, Tensor] = field(default_factory=dict)
     path: str = ""
     _weights: ClassVar[Weights]
-    """An engine may give a cheaper form than a tensor, which is enough unless the algorithm reads the weights."""
+    """The weights, or a cheaper form of them from the engine. That becomes a tensor only if `weights` is read."""
 
     @property  # type: ignore[misc]
     def weights(self) -> Tensor:
@@ -73,20 +75,21 @@ class Trained(Model):
         return ratios(self.shares[share])
 
     def after(self, start: Model) -> "Trained":
-        """This result with the steps, samples and diagnostics of `start` added, if that came of an earlier fit."""
+        """This result plus the steps, samples and diagnostics of `start`, if `start` is the result of a fit too."""
         if not isinstance(start, Trained):
             return self
-        shares = {**start.shares, **{name: share + start.shares.get(name, 0) for name, share in self.shares.items()}}
+        sums = {name: share + start.shares.get(name, 0) for name, share in self.shares.items()}
+        shares = {**start.shares, **sums}
         return replace(self, steps=self.steps + start.steps, samples=self.samples + start.samples, shares=shares)
 
     def reporting(self, name: str, values: Tensor) -> "Trained":
-        """This result with one more metric: the mean of `values`, of shape (clients,), over those that took a step."""
+        """This result with one more metric: the mean of `values`, of shape (clients,), over clients that trained."""
         stepped = (self.steps > 0).to(values.dtype)
         return with_shares(self, {**self.shares, name: torch.stack([values * stepped, stepped], 1)})
 
 
 def filled_slots(upload: str) -> str:
-    """The name under which an exchange keeps who has sent which of an upload's slots."""
+    """The name under which an exchange records which client has sent which slots of an upload."""
     return f"{upload} (slots)"
 
 
@@ -96,21 +99,22 @@ def with_shares(trained: Trained, shares: Mapping[str, Tensor]) -> Trained:
 
 
 def update_of(start: Tensor, trained: Trained) -> Updates:
-    """`start` less each client's weights, in the engine's cheaper form if it has one."""
+    """`start` minus each client's weights, in the engine's cheaper form if it has one."""
     return updates_from(start, trained._weights)
 
 
 @dataclass(frozen=True)
 class Upload:
-    """Declares something that each client sends, so that it is counted, compressed, made private and reduced rightly.
+    """Declares a value that each client sends, so that it is counted, compressed, made private and aggregated.
 
     Attributes:
         name: Its key in `Trained.uploads`, and in the `means` that `combine` gets.
-        shape: Of one client's value. None means that of the model's weights, less the tensors that clients keep.
-        slots: Makes it so many values of that shape, such as one for each class, of which a client sends only those
-            that `Trained.senders` marks. Each slot is reduced over its own senders. Privacy does not cover this.
-        reduce: "mean" is the config's aggregator and weighting. "sum" is its unweighted result times the senders.
-        exact: Whether it is spared compression and simulated faults, as a count or a loss should be.
+        shape: The shape of one client's value. None means that of the weights, without the tensors that clients keep.
+        slots: If set, the upload is this many values of that shape, such as one for each class. A client sends only
+            those that `Trained.senders` marks, and each slot is aggregated over its own senders. Privacy refuses this.
+        reduce: "mean" applies the config's aggregator and weighting. "sum" is the aggregator's unweighted result times
+            the number of senders.
+        exact: Whether it is exempt from compression and simulated faults, as a count or a loss should be.
     """
 
     name: str
@@ -125,9 +129,9 @@ class Upload:
 
 
 class Reduced(dict[str, Tensor]):
-    """An exchange's reduced uploads by name, each in its declared shape, after an axis of slots if it has those.
+    """An exchange's aggregated uploads, as a dict by name.
 
-    What nobody sent is 0.
+    Each has its declared shape, after an axis of slots if it has those. An upload or slot that nobody sent is 0.
     """
 
     def __init__(self, values: Mapping[str, Tensor], received: Mapping[str, bool | list[bool]]) -> None:
@@ -141,12 +145,12 @@ class Reduced(dict[str, Tensor]):
 
 @dataclass(frozen=True, eq=False)
 class Replies:
-    """What came back from an exchange. It is false if no client's work counted.
+    """The result of an exchange. It is false in an `if` when no client's work counted.
 
-    After `keep="each"`, `replies[name]` has one upload of each sender, of shape (senders, *its declared shape).
+    After `keep="each"`, `replies[name]` has each sender's value of an upload, of shape (senders, *its declared shape).
 
     Attributes:
-        participation: The part of all clients' weight that replied, from 0 to 1.
+        participation: The senders' share of the total weight of all clients, from 0 to 1.
     """
 
     participation: float
@@ -161,9 +165,10 @@ class Replies:
         return not self._is_empty
 
     def __getitem__(self, name: str) -> Tensor:
-        if name not in (each := self._kept()):
-            raise InputError(f"The exchange has no upload '{name}'. {suggest(name, each)}")
-        return each[name]
+        uploads = self._single_uploads()
+        if name not in uploads:
+            raise InputError(f"The exchange has no upload '{name}'. {suggest(name, uploads)}")
+        return uploads[name]
 
     def sent(self, name: str) -> Tensor:
         """After `keep="each"`: which slots of an upload each sender has sent, as booleans of shape (senders, slots)."""
@@ -183,23 +188,23 @@ class Replies:
 
     @property
     def means(self) -> Reduced:
-        """The uploads by name, reduced by the config's aggregator and weighting."""
+        """The uploads by name, aggregated by the config's aggregator and weighting."""
         self._note_use("means")
         return self._means
 
     @cached_property
     def mean_model(self) -> Model:
-        """The model that `means` describe. It is the one that was sent if nobody replied."""
+        """The aggregate of the senders' models, from `means`. If nobody replied, it is the model that was sent."""
         self._note_use("means")
         return self._model_from(False)
 
     @cached_property
     def models(self) -> Model:
-        """After `keep="each"`: every sender's model, as far as its uploads tell, with a leading axis."""
-        self._kept()
+        """After `keep="each"`: every sender's model as rebuilt from its uploads, with a leading axis."""
+        self._single_uploads()  # raises if they were not kept
         return self._model_from(True)
 
-    def _kept(self) -> Mapping[str, Tensor]:
+    def _single_uploads(self) -> Mapping[str, Tensor]:
         if self._each is None:
             raise InputError("The exchange kept only the means. Use replies.means, or exchange(..., keep='each').")
         return self._each

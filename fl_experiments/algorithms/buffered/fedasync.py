@@ -7,7 +7,7 @@ from fl_experiments.algorithms import Asynchronous
 
 @dataclass(frozen=True, kw_only=True)
 class FedAsync(Asynchronous):
-    """On each arrival, w becomes (1 - a) * w + a * w_k, where a is alpha times the weight (Xie et al., 2019)."""
+    """On each arrival, w becomes (1 - a) * w + a * w_k, with a = alpha * weight(staleness) (Xie et al., 2019)."""
 
     alpha: float
     mu: float = field()  # without this, it would inherit a default

@@ -3,6 +3,7 @@ from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
+from torch.optim import Adam
 
 from fl_experiments.algorithms import Clients, FedAvg, Loss, Model, Objective, Pass, Server, ServerState, Traits, Work
 
@@ -22,27 +23,31 @@ class FedDf(FedAvg):
 
     def run_round(self, server: Server) -> ServerState:
         cohort = server.select()
-        kinds = server.architectures
+        replies = {}
         with server.in_parallel():
-            replies = [
-                server.exchange(kind.among(cohort), self.train, architecture=kind, keep="each") for kind in kinds
-            ]
-        if not any(replies):
+            for architecture in server.architectures:
+                members = architecture.among(cohort)
+                replies[architecture] = server.exchange(members, self.train, architecture=architecture, keep="each")
+        if not any(replies.values()):
             return server.state
-        logits = torch.cat([server.logits(own.models, kind) for kind, own in zip(kinds, replies, strict=True)])
+        logits = torch.cat([server.logits(reply.models, architecture) for architecture, reply in replies.items()])
         targets = (logits.mean(0) / self.temperature).softmax(1)
 
         state = server.state
-        for kind, own in zip(kinds, replies, strict=True):
-            rows = server.as_client_of(kind).with_columns(targets=targets)
-            state = state.with_model(self.distil(rows, own.mean_model) if self.steps else own.mean_model, kind.name)
+        for architecture, reply in replies.items():
+            rows = server.as_client_of(architecture).with_columns(targets=targets)
+            student = reply.mean_model
+            if self.steps:
+                student = self.distil(rows, student)
+            state = state.with_model(student, architecture.name)
         return state
 
     def distil(self, rows: Clients, student: Model) -> Model:
+        """The student after training on the server's rows, whose column `targets` has the teachers' probabilities."""
         objective = Objective(divergence, numbers={"temperature": self.temperature})
         work = Work(steps=self.steps, batch_size=self.batch_size, clip_norm=5.0)
-        adam = torch.optim.Adam
-        return rows.fit(student, objective=objective, work=work, optimizer=adam, rate=self.lr, schedule=cosine).at(0)
+        trained = rows.fit(student, objective=objective, work=work, optimizer=Adam, rate=self.lr, schedule=cosine)
+        return trained.at(0)
 
 
 def divergence(step: Pass) -> Loss:
@@ -51,5 +56,5 @@ def divergence(step: Pass) -> Loss:
     return Loss(total, torch.ones_like(total))
 
 
-def cosine(done: float) -> float:
-    return (1 + math.cos(math.pi * done)) / 2
+def cosine(progress: float) -> float:
+    return (1 + math.cos(math.pi * progress)) / 2

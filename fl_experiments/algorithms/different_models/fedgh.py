@@ -13,13 +13,19 @@ from fl_experiments.algorithms import (
     Upload,
     Work,
 )
-from fl_experiments.algorithms.class_means import for_own_features, require_linear_head, with_class_means
+from fl_experiments.algorithms.class_means import (
+    class_means_upload,
+    for_own_features,
+    labelled_class_means,
+    with_class_means,
+)
+from fl_experiments.algorithms.requirements import require_linear_head
 from fl_experiments.algorithms.server_training import descend, head_loss
 
 
 @dataclass(frozen=True)
 class FedGh(Local):
-    """The server trains one head for all on the clients' class means, and only that comes down (Yi et al., 2023)."""
+    """The server trains a shared head on the clients' class means, and sends only that head (Yi et al., 2023)."""
 
     server_lr: float
     server_epochs: int
@@ -30,8 +36,7 @@ class FedGh(Local):
         require_linear_head("FedGH", context)
 
     def declared_uploads(self, context: TrainingContext) -> list[Upload]:
-        classes, width = context.layout.head_shape
-        return [Upload("prototypes", (width,), slots=classes)]
+        return [class_means_upload(context)]
 
     def initial_state(self, server: ServerState, context: TrainingContext) -> ServerState:
         matrix, bias = context.layout.head_of(server)
@@ -40,8 +45,7 @@ class FedGh(Local):
     def run_round(self, server: Server) -> ServerState:
         state = server.state
         replies = server.exchange(server.select(), self.train, architecture=server.architectures, keep="each")
-        sent = replies.sent("prototypes")
-        rows = replies["prototypes"][sent], sent.nonzero()[:, 1]
+        rows = labelled_class_means(replies)
         head = state.memory["matrix"], state.memory["bias"]
         work = Work(self.server_epochs, batch_size=self.server_batch_size)
         matrix, bias = descend(head, head_loss, rows, work, self.server_lr, server.generator("head"))

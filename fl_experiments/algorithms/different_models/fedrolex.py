@@ -7,18 +7,17 @@ from fl_experiments.algorithms.different_models.heterofl import HeteroFl
 
 @dataclass(frozen=True)
 class FedRolex(HeteroFl):
-    """HeteroFL with a window of units that rolls on by one in every round (Alam et al., NeurIPS 2022).
+    """HeteroFL with a window of units that moves by one unit in every round (Alam et al., NeurIPS 2022).
 
-    So in as many rounds as a layer has units, all are trained alike, also if no client can hold the whole model.
+    In d rounds, all d units of a layer are trained equally often, even if no client can hold the whole model.
     """
 
     def first_unit(self, round: int) -> int:
         return -round
 
-    def fate_of_the_rest(self, context: TrainingContext) -> str:
+    def describe_untrained_units(self, context: TrainingContext) -> str:
         layout = context.layout
-        hidden = [
-            each for name, each in zip(layout.weights.names, layout.weights.tensors, strict=True) if name in layout.body
-        ]
-        units = max((len(each) for each in hidden if each.dim() > 1), default=1)
-        return f"some units stay untrained in a run of under {units - math.ceil(max(self.widths) * units) + 1} rounds"
+        tensors = zip(layout.weights.names, layout.weights.tensors, strict=True)
+        units = max((len(tensor) for name, tensor in tensors if name in layout.body and tensor.dim() > 1), default=1)
+        rounds = units - math.ceil(max(self.widths) * units) + 1
+        return f"some units stay untrained in a run of under {rounds} rounds"

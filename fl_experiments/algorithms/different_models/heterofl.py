@@ -22,12 +22,14 @@ from fl_experiments.algorithms import (
     Upload,
 )
 
+log = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class HeteroFl(FedAvg):
     """A client trains only the first units of each hidden layer (Diao et al., ICLR 2021).
 
-    Of m widths, client k has number k mod m, unless it is to `redraw` one in every round. Each coordinate becomes the
+    Of m widths, client k has number k mod m. With `redraw` it draws one in every round. Each coordinate becomes the
     mean over the clients that held it.
     """
 
@@ -41,9 +43,9 @@ class HeteroFl(FedAvg):
         if not self.widths:
             raise InputError("algo.widths is empty. Give at least one, as in algo.widths=[1,0.5].")
         if max(self.widths) < 1:
-            logging.getLogger(__name__).warning("No client has the width 1, so %s.", self.fate_of_the_rest(context))
+            log.warning("No client has the width 1, so %s.", self.describe_untrained_units(context))
 
-    def fate_of_the_rest(self, context: TrainingContext) -> str:
+    def describe_untrained_units(self, context: TrainingContext) -> str:
         """What becomes of the units beyond the widest slice, for a warning."""
         return "some units stay untrained"
 
@@ -53,17 +55,21 @@ class HeteroFl(FedAvg):
 
     def run_round(self, server: Server) -> ServerState:
         cohort = server.select()
-        turns = cohort % len(self.widths)
         if self.redraw:
-            turns = server.generator("widths").integers(len(self.widths), size=len(cohort))
+            width_numbers = server.generator("widths").integers(len(self.widths), size=len(cohort))
+        else:
+            width_numbers = cohort % len(self.widths)
+        uploads: list[str | Upload] = ["update"]
+        if self.mask_classes:
+            uploads.append(Upload("classes", (server.context.task.spec.outputs,), exact=True))
+
         sums = torch.zeros_like(server.state.weights)
-        holders = torch.zeros_like(sums)
-        classes = [Upload("classes", (server.context.task.spec.outputs,), exact=True)] * self.mask_classes
+        holders = torch.zeros_like(sums)  # for each coordinate, the total weight of the clients that held it
         with server.in_parallel():
             for number, width in enumerate(self.widths):
                 narrow = server.narrowed(width, scaled=self.scaler, offset=self.first_unit(server.state.round))
-                own = cohort[turns == number]
-                replies = server.exchange(own, self.train, architecture=narrow, uploads=["update", *classes])
+                members = cohort[width_numbers == number]
+                replies = server.exchange(members, self.train, architecture=narrow, uploads=uploads)
                 held = Model(torch.ones_like(replies.means["update"]), server.state.buffers)
                 if self.mask_classes:  # a row of the head is held by those that have its class
                     shares = replies.means["classes"]
@@ -72,8 +78,11 @@ class HeteroFl(FedAvg):
                 holders[narrow.weight_index] += replies.weights.sum() * held.weights
         if not holders.any():
             return server.state
+
+        is_held = holders > 0
         before = server.state.weights
-        weights = server.step(sums / holders.where(holders > 0, 1)).weights.where(holders > 0, before)
+        after = server.step(sums / holders.where(is_held, 1)).weights
+        weights = after.where(is_held, before)  # the optimizer's momentum must not move what nobody held
         return server.state.with_model(Model(weights, self.buffers_for(server, weights)))
 
     def buffers_for(self, server: Server, weights: Tensor) -> Tensor:
@@ -83,14 +92,14 @@ class HeteroFl(FedAvg):
     def train(self, clients: Clients, server: ServerState) -> Trained:
         if not self.mask_classes:
             return clients.fit(server.weights)
-        has = (clients.class_counts > 0).to(server.weights)
-        trained = clients.fit(server.weights, objective=Objective(masked, tensors={"has": has}))
+        has_class = (clients.class_counts > 0).to(server.weights)
+        trained = clients.fit(server.weights, objective=Objective(masked_loss, tensors={"has_class": has_class}))
         update = Model(server.weights - trained.weights, trained.buffers)
         matrix, bias = clients.context.layout.head_of(update)
-        update = clients.context.layout.with_head(update, matrix * has[..., None], bias * has)
-        return replace(trained, uploads={"update": update.weights, "classes": has})
+        update = clients.context.layout.with_head(update, matrix * has_class[..., None], bias * has_class)
+        return replace(trained, uploads={"update": update.weights, "classes": has_class})
 
 
-def masked(step: Pass) -> Loss:
-    """The logits of the classes that a client lacks are 0."""
-    return step.task.training_loss(step.forward() * step.tensor("has"), step.batch)
+def masked_loss(step: Pass) -> Loss:
+    """The task's loss, with logits of 0 for the classes that a client lacks."""
+    return step.task.training_loss(step.forward() * step.tensor("has_class"), step.batch)

@@ -50,12 +50,15 @@ class FixMatchLoss:
             largest, guess = step.forward(weak).softmax(1).max(1)
         kept = (unlabelled & (largest >= step.number("threshold"))).to(largest.dtype)
 
-        x = torch.where(unlabelled.view(-1, *[1] * (weak.dim() - 1)), self.views.strong(step, weak), weak)
+        row_shape = (-1, *[1] * (weak.dim() - 1))
+        x = torch.where(unlabelled.view(row_shape), self.views.strong(step, weak), weak)
         batch = step.batch | {"x": x, "y": torch.where(unlabelled, guess, step.batch["y"])}
         loss = step.task.training_loss(step.forward(x), batch)
         # The step divides by the labelled rows alone. A batch has `unlabelled_ratio` times as many unlabelled ones.
         factor = torch.where(unlabelled, kept * step.number("weight") / step.number("unlabelled_ratio"), 1)
-        shares = {name: (top * ~unlabelled, bottom * ~unlabelled) for name, (top, bottom) in loss.shares.items()}
+
+        labelled = ~unlabelled
+        shares = {name: (total * labelled, count * labelled) for name, (total, count) in loss.shares.items()}
         shares[KEPT] = kept, unlabelled.to(kept.dtype)
         shares["fixmatch/pseudo_label_accuracy"] = kept * (guess == step.batch["hidden_label"]), kept
-        return Loss(loss.total * factor, loss.denominator * ~unlabelled, shares)
+        return Loss(loss.total * factor, loss.denominator * labelled, shares)

@@ -18,11 +18,12 @@ from fl_experiments.algorithms import (
     Upload,
     Work,
 )
-from fl_experiments.algorithms.class_means import require_linear_head
+from fl_experiments.algorithms.requirements import require_linear_head
 from fl_experiments.algorithms.server_training import descend, head_loss
 
 MOST_VALUES = 2**26
-CHANGE = "train/calibration_norm"
+"""The limit on the size of one client's covariances."""
+CALIBRATION_NORM = "train/calibration_norm"
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class Ccvr(FedAvg):
     lr: float
     batch_size: int
     every: int | None
-    traits = Traits(class_labels=True, own_weights=True, activity=CHANGE, acts_in_some_rounds=True)
+    traits = Traits(class_labels=True, own_weights=True, activity=CALIBRATION_NORM, acts_in_some_rounds=True)
 
     def check(self, context: TrainingContext, federation: Federation) -> None:
         require_linear_head("CCVR", context)
@@ -49,50 +50,53 @@ class Ccvr(FedAvg):
             )
 
     def run_round(self, server: Server) -> ServerState:
-        layout = server.context.layout
-        if trained_head := server.state.memory:
-            model = layout.with_head(server.state, trained_head["matrix"], trained_head["bias"])
+        if uncalibrated := server.state.memory:
+            model = server.context.layout.with_head(server.state, uncalibrated["matrix"], uncalibrated["bias"])
             server.state = replace(server.state.with_model(model), memory={})
         state = super().run_round(server)
-        if not server.is_last_round and not (self.every and state.round % self.every == 0):
-            return state
+        if server.is_last_round or (self.every and state.round % self.every == 0):
+            return self.calibrate(server, state)
+        return state
 
+    def calibrate(self, server: Server, state: ServerState) -> ServerState:
+        """The state with a retrained head. Its memory has the head as it was before."""
+        layout = server.context.layout
         classes, width = layout.head_shape
         uploads = [
             Upload("counts", (classes,), reduce="sum", exact=True),
             Upload("sums", (width,), slots=classes, reduce="sum", exact=True),
             Upload("products", (width, width), slots=classes, reduce="sum", exact=True),
         ]
-        moments = server.exchange(server.federation.trainable, self.report, uploads=uploads).means
+        moments = server.exchange(server.federation.trainable, self.report_moments, uploads=uploads).means
         rng = server.generator("calibration")
-        rows = [each.to(state.weights.device) for each in virtual_rows(moments, self.samples, rng)]
+        rows = [column.to(state.weights.device) for column in virtual_rows(moments, self.samples, rng)]
         matrix, bias = layout.head_of(state)
         head = descend((matrix, bias), head_loss, rows, Work(self.epochs, batch_size=self.batch_size), self.lr, rng)
         calibrated = layout.with_head(state, *head)
-        server.record_metric(CHANGE, (calibrated.weights - state.weights).norm())
+        server.record_metric(CALIBRATION_NORM, (calibrated.weights - state.weights).norm())
         return replace(state.with_model(calibrated), memory={"matrix": matrix.clone(), "bias": bias.clone()})
 
-    def report(self, clients: Clients, server: ServerState) -> Trained:
+    def report_moments(self, clients: Clients, server: ServerState) -> Trained:
         """Each class's count, and the sums of its features and of their products. They add up over the clients."""
         features = clients.features(server)
         counts = clients.class_counts
         order = (features.client * counts.shape[1] + features.labels).argsort(stable=True)
         groups = features.values[order].split(counts.flatten().long().tolist())
-        sums = torch.stack([each.sum(0) for each in groups]).unflatten(0, counts.shape)
-        products = torch.stack([each.T @ each for each in groups]).unflatten(0, counts.shape)
+        sums = torch.stack([group.sum(0) for group in groups]).unflatten(0, counts.shape)
+        products = torch.stack([group.T @ group for group in groups]).unflatten(0, counts.shape)
         reply = clients.reply(counts=counts, sums=sums, products=products)
         return replace(reply, senders=dict.fromkeys(("sums", "products"), counts > 0))
 
 
 def virtual_rows(moments: Reduced, samples: int, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
-    """So many features of each class that has rows, and their labels, on the CPU."""
+    """Draw `samples` features from the Gaussian of each class that has rows. Returns them and their labels, on CPU."""
     counts, sums, products = (moments[name].cpu().double() for name in ("counts", "sums", "products"))
     dtype = moments["sums"].dtype
     present = (counts > 0.5).nonzero()[:, 0]
     counts = counts[present].round()[:, None, None]
     means = sums[present, None] / counts
     scatter = products[present] - counts * means.mT @ means
-    # The covariance is often singular. What rounding leaves in its empty directions may even be negative.
+    # The covariance is often singular, and rounding leaves small or negative eigenvalues where it should have 0.
     values, vectors = torch.linalg.eigh(scatter)
     rounding = 4 * torch.finfo(dtype).eps * products[present].diagonal(0, 1, 2).sum(1, keepdim=True)
     deviations = (values.where(values > rounding, 0)[:, None] / (counts - 1).clamp(min=1)).sqrt()

@@ -19,9 +19,9 @@ from fl_experiments.algorithms import (
 
 @dataclass(frozen=True)
 class FedCm(FedAvg):
-    """Every local step leans on the direction that the last round's clients took (Xu et al., 2021).
+    """Each local step mixes its gradient with the direction of the last round's steps (Xu et al., 2021).
 
-    That direction is the mean update over the mean of rate × steps, with the rate that made the update.
+    That direction is the mean update divided by the mean of rate × steps, with that round's rate.
     """
 
     alpha: float
@@ -34,13 +34,15 @@ class FedCm(FedAvg):
         scales = clients.context.layout.weights.spread(clients.context.rate_scales)
         direction = server.recall("direction") / scales.where(scales > 0, 1)  # the optimizer scales it once more
         objective = Objective(numbers={"alpha": self.alpha})
-        trained = clients.fit(server.weights, objective=objective, gradient=damped, shift=(1 - self.alpha) * direction)
+        shift = (1 - self.alpha) * direction
+        trained = clients.fit(server.weights, objective=objective, gradient=scaled_gradient, shift=shift)
         return replace(trained, uploads={"summed_rate": clients.rate * trained.steps})
 
     def combine(self, server: ServerState, means: Reduced, participation: float) -> Combined:
         rate = means["summed_rate"]  # 0 in a round of a warm-up, which says nothing of the direction
-        return means["update"], {"direction": (means["update"] / rate).where(rate > 0, server.recall("direction"))}
+        direction = (means["update"] / rate).where(rate > 0, server.recall("direction"))
+        return means["update"], {"direction": direction}
 
 
-def damped(step: Step) -> Tensor:
+def scaled_gradient(step: Step) -> Tensor:
     return step.number("alpha") * step.gradient(step.weights)

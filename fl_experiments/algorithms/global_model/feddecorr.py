@@ -15,6 +15,7 @@ from fl_experiments.algorithms import (
     TrainingContext,
     Traits,
 )
+from fl_experiments.algorithms.requirements import require_features
 
 TERM = "train/correlation_loss"
 
@@ -27,27 +28,22 @@ class FedDecorr(FedAvg):
     traits = Traits(activity=TERM)  # a batch of one row has no correlation
 
     def check(self, context: TrainingContext, federation: Federation) -> None:
-        layout = context.layout
-        if federation.spec.sequential or layout.head_shape[1] < 2 or layout.head >= set(layout.weights.names):
-            raise InputError(
-                "FedDecorr needs images or vectors, and a model with trainable layers before a last linear one. "
-                "Use model=mlp."
-            )
+        require_features("FedDecorr", context, at_least=2)
         if context.work.micro_batch_size:
             raise InputError("FedDecorr measures correlations over a whole batch. Remove local.micro_batch_size.")
 
     def train(self, clients: Clients, server: ServerState) -> Trained:
-        return clients.fit(server.weights, objective=Objective(decorrelated, {"beta": self.beta}))
+        return clients.fit(server.weights, objective=Objective(decorrelation_loss, {"beta": self.beta}))
 
 
-def decorrelated(step: Pass) -> Loss:
+def decorrelation_loss(step: Pass) -> Loss:
     output, features = step.forward(features=True)
     term = step.per_client(correlation, features.flatten(1))
     return step.task.training_loss(output, step.batch).plus(term, step.number("beta"), TERM)
 
 
 def correlation(features: Tensor) -> Tensor:
-    """The mean square of XᵀX off its diagonal, over the number of rows. X is the standardised features."""
+    """The mean square of XᵀX off its diagonal, divided by the number of rows. X is the standardised features."""
     rows, width = features.shape
     centred = features - features.mean(0)
     standard = centred * (centred.square().sum(0) / max(rows - 1, 1) + 1e-8).rsqrt()

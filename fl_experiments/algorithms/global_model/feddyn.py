@@ -13,10 +13,10 @@ class FedDyn(FedAvg):
     alpha: float
     traits = Traits(tracks_population=True)
 
-    def train(self, clients: Clients, server: ServerState, **rule: Any) -> Trained:
-        """`rule` has further arguments of `fit`, for methods that take the gradient otherwise."""
+    def train(self, clients: Clients, server: ServerState, **fit_arguments: Any) -> Trained:
+        """`fit_arguments` go to `clients.fit`. FedSpeed passes its gradient rule that way."""
         gradient = clients.recall("gradient", torch.zeros_like(server.weights))
-        trained = clients.fit(server.weights, pull=Pull(server.weights, self.alpha), shift=-gradient, **rule)
+        trained = clients.fit(server.weights, pull=Pull(server.weights, self.alpha), shift=-gradient, **fit_arguments)
         return replace(trained, accumulates={"gradient": ("update", self.alpha)})
 
     def combine(self, server: ServerState, means: Reduced, participation: float) -> Combined:

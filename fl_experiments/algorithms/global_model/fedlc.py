@@ -4,7 +4,6 @@ from fl_experiments.algorithms import (
     Clients,
     FedAvg,
     Federation,
-    InputError,
     Loss,
     Objective,
     Pass,
@@ -13,6 +12,7 @@ from fl_experiments.algorithms import (
     TrainingContext,
     Traits,
 )
+from fl_experiments.algorithms.requirements import require_hard_labels
 
 ABSENT = 1e-8
 """The count of a class that a client lacks. Its margin is then so large that training ignores the class."""
@@ -26,14 +26,13 @@ class FedLc(FedAvg):
     traits = Traits(class_labels=True)
 
     def check(self, context: TrainingContext, federation: Federation) -> None:
-        if getattr(context.task.criterion, "label_smoothing", 0):
-            raise InputError("FedLC masks absent classes, toward which smoothing pulls. Remove loss.label_smoothing.")
+        require_hard_labels("FedLC", context)
 
     def train(self, clients: Clients, server: ServerState) -> Trained:
         margins = self.tau * clients.class_counts.clamp(min=ABSENT) ** -0.25
-        return clients.fit(server.weights, objective=Objective(calibrated, tensors={"margins": margins}))
+        return clients.fit(server.weights, objective=Objective(calibrated_loss, tensors={"margins": margins}))
 
 
-def calibrated(step: Pass) -> Loss:
+def calibrated_loss(step: Pass) -> Loss:
     margins = step.tensor("margins")
     return step.task.training_loss(step.forward()[:, : margins.shape[1]] - margins, step.batch)

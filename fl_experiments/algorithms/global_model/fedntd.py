@@ -27,8 +27,7 @@ def not_true_distillation(step: Pass) -> Loss:
     # The true class is removed before the softmax. Masking it with -inf would give NaN in the divergence.
     places = torch.arange(step.task.spec.outputs - 1, device=logits.device)
     not_true = places + (places >= step.batch["y"][:, None])
-    student, teacher = (
-        (each.gather(1, not_true) / temperature[:, None]).log_softmax(1) for each in (logits, step.teacher("global"))
-    )
+    student = (logits.gather(1, not_true) / temperature[:, None]).log_softmax(1)
+    teacher = (step.teacher("global").gather(1, not_true) / temperature[:, None]).log_softmax(1)
     divergence = F.kl_div(student, teacher, reduction="none", log_target=True).sum(1)
     return step.task.training_loss(logits, step.batch).plus(temperature**2 * divergence, step.number("beta"), TERM)

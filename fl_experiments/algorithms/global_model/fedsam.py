@@ -12,9 +12,11 @@ class FedSam(FedAvg):
     rho: float
 
     def train(self, clients: Clients, server: ServerState) -> Trained:
-        return clients.fit(server.weights, gradient=at_worst_neighbour, objective=Objective(numbers={"rho": self.rho}))
+        objective = Objective(numbers={"rho": self.rho})
+        return clients.fit(server.weights, gradient=sharpness_aware_gradient, objective=objective)
 
 
-def at_worst_neighbour(step: Step) -> Tensor:
+def sharpness_aware_gradient(step: Step) -> Tensor:
+    """The gradient at the point that lies the distance rho uphill."""
     gradient = step.gradient(step.weights)
     return step.gradient(step.weights + step.number("rho") * unit(gradient))

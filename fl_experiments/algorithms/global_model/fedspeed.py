@@ -3,7 +3,7 @@ from typing import Any
 
 from fl_experiments.algorithms import Clients, Objective, ServerState, Trained
 from fl_experiments.algorithms.global_model.feddyn import FedDyn
-from fl_experiments.algorithms.global_model.fedsam import at_worst_neighbour
+from fl_experiments.algorithms.global_model.fedsam import sharpness_aware_gradient
 
 
 @dataclass(frozen=True)
@@ -12,6 +12,6 @@ class FedSpeed(FedDyn):
 
     rho: float
 
-    def train(self, clients: Clients, server: ServerState, **rule: Any) -> Trained:
+    def train(self, clients: Clients, server: ServerState, **fit_arguments: Any) -> Trained:
         objective = Objective(numbers={"rho": self.rho})
-        return super().train(clients, server, gradient=at_worst_neighbour, objective=objective, **rule)
+        return super().train(clients, server, gradient=sharpness_aware_gradient, objective=objective, **fit_arguments)

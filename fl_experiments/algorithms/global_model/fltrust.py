@@ -5,7 +5,7 @@ from fl_experiments.algorithms import FedAvg, Server, ServerState, Traits, unit
 
 @dataclass(frozen=True)
 class FlTrust(FedAvg):
-    """The server trusts an update as far as it points like one from the server's own rows (Cao et al., NDSS 2021).
+    """The server weighs each update by its cosine with an update on the server's own rows (Cao et al., NDSS 2021).
 
     Every update is also scaled to the length of the server's, so an attacker gains nothing by size. Buffers have no
     direction, and are averaged by the same trust.
@@ -18,12 +18,14 @@ class FlTrust(FedAvg):
         replies = server.exchange(server.select(), self.train, keep="each")
         if not replies:
             return state
-        own = state.weights - server.as_client.fit(state).weights[0]
+        server_update = state.weights - server.as_client.fit(state).weights[0]
         directions = unit(replies["update"]).nan_to_num(0, 0, 0)  # an attacker may send infinities
-        trust = (directions @ unit(own)).relu()
+        trust = (directions @ unit(server_update)).relu()
         server.record_metric("train/trust", trust.mean())
 
         trusted = trust > 0
         shares = trust[trusted] / trust.sum()
-        buffers = shares.to(state.buffers) @ replies.models.buffers[trusted] if trusted.any() else state.buffers
-        return server.step(own.norm() * (shares @ directions[trusted]), buffers=buffers)
+        buffers = state.buffers
+        if trusted.any():
+            buffers = shares.to(buffers) @ replies.models.buffers[trusted]
+        return server.step(server_update.norm() * (shares @ directions[trusted]), buffers=buffers)

@@ -18,16 +18,22 @@ def require_countable_steps(method: str, context: TrainingContext) -> None:
 
 
 def effective_steps(context: TrainingContext, steps: Tensor) -> Tensor:
-    """How many times a constant gradient would have moved the weights by the rate, in so many steps."""
+    """The number of plain SGD steps that would move as far as these steps with momentum, at a constant gradient."""
     settings = context.optimizer.settings
     momentum = settings.get("momentum") or 0
     # With momentum m, a gradient would count 1 / (1 - m) times in all. `lag` is what the last ones still lack.
-    lag = momentum ** (2 if settings.get("nesterov") else 1) * (1 - momentum**steps) / (1 - momentum)
+    power = 2 if settings.get("nesterov") else 1
+    lag = momentum**power * (1 - momentum**steps) / (1 - momentum)
     return (steps - lag) / (1 - momentum)
 
 
 def summed_rates(clients: Clients, steps: Tensor) -> Tensor:
-    """What each client's update is a mean gradient times: of shape (clients, 1), or with scaled rates one a weight."""
+    """Rate × effective steps. An update divided by this is the client's mean gradient.
+
+    The shape is (clients, 1), or (clients, weights) if `params.lr_scale` gives some tensors another rate.
+    """
     context = clients.context
     rates = effective_steps(context, steps[:, None]) * clients.rate
-    return rates if set(context.rate_scales) == {1} else rates * context.layout.weights.spread(context.rate_scales)
+    if set(context.rate_scales) == {1}:
+        return rates
+    return rates * context.layout.weights.spread(context.rate_scales)

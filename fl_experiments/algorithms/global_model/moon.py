@@ -6,7 +6,6 @@ from fl_experiments.algorithms import (
     Clients,
     FedAvg,
     Federation,
-    InputError,
     Loss,
     Model,
     Objective,
@@ -15,6 +14,7 @@ from fl_experiments.algorithms import (
     Trained,
     TrainingContext,
 )
+from fl_experiments.algorithms.requirements import require_features
 
 
 @dataclass(frozen=True)
@@ -28,25 +28,21 @@ class Moon(FedAvg):
     temperature: float
 
     def check(self, context: TrainingContext, federation: Federation) -> None:
-        layout = context.layout  # its head may be frozen, since only the head's input is compared
-        if federation.spec.sequential or not layout.head_layer or layout.head >= set(layout.weights.names):
-            raise InputError(
-                "MOON needs plain rows, and a model with trainable layers before a last linear one. Use model=mlp."
-            )
+        require_features("MOON", context)
 
     def train(self, clients: Clients, server: ServerState) -> Trained:
         previous = Model(clients.recall("weights", server.weights), clients.recall("buffers", server.buffers))
         numbers = {"mu": self.mu, "temperature": self.temperature}
-        objective = Objective(contrastive, numbers, {"global": server, "previous": previous})
+        objective = Objective(contrastive_loss, numbers, {"global": server, "previous": previous})
         trained = clients.fit(server.weights, objective=objective)
         return replace(trained, memory={"weights": trained.weights, "buffers": trained.buffers})
 
 
-def contrastive(step: Pass) -> Loss:
+def contrastive_loss(step: Pass) -> Loss:
     output, features = step.forward(features=True)
-    near, far = (
-        F.cosine_similarity(features.flatten(1), step.teacher(name, features=True)[1].flatten(1))
-        for name in ("global", "previous")
-    )
+    _, global_features = step.teacher("global", features=True)
+    near = F.cosine_similarity(features.flatten(1), global_features.flatten(1))
+    _, previous_features = step.teacher("previous", features=True)
+    far = F.cosine_similarity(features.flatten(1), previous_features.flatten(1))
     term = -F.logsigmoid((near - far) / step.number("temperature"))
     return step.task.training_loss(output, step.batch).plus(term, step.number("mu"), "train/contrastive_loss")

@@ -35,7 +35,8 @@ class QFfl(FedAvg):
     def train(self, clients: Clients, server: ServerState) -> Trained:
         loss = clients.score(server) + LEAST_LOSS
         trained = clients.fit(server.weights)
-        if ((losses := loss.cpu().double().numpy()) <= 0).any():
+        losses = loss.cpu().double().numpy()
+        if (losses <= 0).any():
             raise InputError("q-FFL weighs clients by a power of their loss, but one is negative. Use another loss.")
         squared_norm = (server.weights - trained.weights).square().sum(1)
         curvature = 1 + self.q * squared_norm / (loss * (clients.rate or 1))  # at a rate of 0, nothing has moved

@@ -35,8 +35,8 @@ class Scaffold(FedAvg):
 
     def train(self, clients: Clients, server: ServerState) -> Trained:
         control = server.recall("control")
-        own = clients.recall("control", torch.zeros_like(control))
-        trained = clients.fit(server.weights, shift=control - own)
+        client_control = clients.recall("control", torch.zeros_like(control))
+        trained = clients.fit(server.weights, shift=control - client_control)
         rates = summed_rates(clients, trained.steps)
         change = (server.weights - trained.weights).div_(rates).sub_(control).masked_fill_(rates == 0, 0)
         return replace(trained, uploads={"control": change}, accumulates={"control": ("control", 1)})

@@ -1,3 +1,4 @@
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -40,34 +41,37 @@ class FlexLora(LowRank):
             raise InputError("FlexLoRA's factors have another basis in every round. Remove local.keep_optimizer.")
 
     def initial_state(self, server: ServerState, context: TrainingContext) -> ServerState:
-        """An adapter that `init_from` brings is put in order, so that a low rank gets its largest part."""
+        """Order an adapter from `init_from` by singular value, so that a client of low rank gets its largest part."""
         given = context.adapters.read(server.weights)
-        ordered, _ = leading(context.adapters, given, given)
+        ordered, _ = truncated_svd(context.adapters, given, given)
         return replace(server, weights=context.adapters.written(server.weights, ordered))
 
     def aggregate(self, server: Server, components: Tensor, held: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
         adapters = server.context.adapters
         stack = adapters.scaled(components, shares)[held]
-        kept, lost = leading(adapters, stack, adapters.read(server.state.weights))
-        server.record_metric("train/truncation_error", lost)
-        return kept, stack[:0]
+        adapter, error = truncated_svd(adapters, stack, adapters.read(server.state.weights))
+        server.record_metric("train/truncation_error", error)
+        return adapter, stack[:0]  # nothing is merged into the base
 
 
-def leading(adapters: Adapters, stack: Tensor, before: Tensor) -> tuple[Tensor, float]:
+def truncated_svd(adapters: Adapters, stack: Tensor, before: Tensor) -> tuple[Tensor, float]:
     """The best adapter of the model's rank for a stack's product, and its error as a share of that product's norm.
 
     Where the product has a lower rank, B is 0 and A stays as `before`: a singular vector would be rounding noise
     there, and an A of 0 would never train.
     """
-    found = adapters.scaled(before, 0.0).cpu()
-    squares = np.zeros(2)
-    for (b, a), (new_b, new_a) in zip(adapters.split(stack.cpu().double()), adapters.split(found), strict=True):
+    best = adapters.scaled(before, 0.0).cpu()
+    lost_squares = 0.0
+    all_squares = 0.0
+    for (b, a), (new_b, new_a) in zip(adapters.split(stack.cpu().double()), adapters.split(best), strict=True):
         basis, triangle = torch.linalg.qr(a.T)  # so the product is never formed at its full size
         u, values, vh = torch.linalg.svd(b @ triangle.T, full_matrices=False)
-        rank = min(adapters.rank, int((values > 100 * torch.finfo(stack.dtype).eps * values[0]).sum()))
+        rounding = 100 * torch.finfo(stack.dtype).eps * values[0]
+        rank = min(adapters.rank, int((values > rounding).sum()))
         rows = vh[:rank] @ basis.T
         signs = rows.gather(1, rows.abs().argmax(1, keepdim=True)).sign()  # an SVD leaves them open
         new_a[:rank] = rows * signs
         new_b[:, :rank] = u[:, :rank] * values[:rank] * signs.T
-        squares += float(values[rank:].square().sum()), float(values.square().sum())
-    return found.to(stack.device), float(np.sqrt(squares[0] / (squares[1] or 1)))
+        lost_squares += float(values[rank:].square().sum())
+        all_squares += float(values.square().sum())
+    return best.to(stack.device), math.sqrt(lost_squares / (all_squares or 1))

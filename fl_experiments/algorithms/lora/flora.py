@@ -10,8 +10,8 @@ PAPERS_RANKS = (64, 32, 16, 16, 8, 8, 4, 4, 4, 4)
 
 
 def mixed_ranks(rank: int) -> list[int]:
-    """FLoRA's ten ranks, in proportion to a model's."""
-    return [math.ceil(each * rank / max(PAPERS_RANKS)) for each in PAPERS_RANKS]
+    """The ten ranks of FLoRA's paper, scaled so that the largest is `rank`."""
+    return [math.ceil(papers_rank * rank / max(PAPERS_RANKS)) for papers_rank in PAPERS_RANKS]
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class FLora(LowRank):
             raise InputError("FLoRA's adapters are new in every round. Remove local.keep_optimizer.")
 
     def initial_state(self, server: ServerState, context: TrainingContext) -> ServerState:
-        """An adapter that `init_from` brings is merged first, since the clients replace it."""
+        """Merge an adapter from `init_from` into the base first, since the clients start from new ones."""
         adapters = context.adapters
         given = adapters.read(server.weights)
         emptied = adapters.written(server.weights, adapters.scaled(given, 0.0))

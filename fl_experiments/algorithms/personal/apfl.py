@@ -14,7 +14,7 @@ class Apfl(FedAvg):
     gradient, from which the chain rule gives the steps of the own weights and of alpha.
 
     As in the authors' code, an adaptive alpha moves in a round's first step only. Later steps compare the own weights
-    with a copy of the global ones that has been fitted to the client too, which drives many an alpha to 0.
+    with a copy of the global ones that has been fitted to the client too, which drives alpha to 0 for many clients.
     """
 
     alpha: float
@@ -35,7 +35,8 @@ class Apfl(FedAvg):
                 alpha_change = ((own - shared.weights) * change).sum(1, keepdim=True)
                 alpha = (alpha + alpha_change).clamp(0, 1)
             own = own + own_change
-            shared = trained = step.fit(shared).after(shared)  # `after` adds up the steps and losses so far
+            trained = step.fit(shared).after(shared)  # `after` adds up the steps and losses so far
+            shared = trained
         trained = trained.reporting("train/alpha", alpha[:, 0])
         return replace(trained, memory={"weights": own, "buffers": buffers, "alpha": alpha})
 

@@ -21,12 +21,13 @@ class FedAmp(Local):
     lam: float
 
     def run_round(self, server: Server) -> ServerState:
-        replies = server.exchange(server.select(), self.report, send_model=False, uploads=["weights"], keep="each")
+        cohort = server.select()
+        replies = server.exchange(cohort, self.send_own_model, send_model=False, uploads=["weights"], keep="each")
         mixtures = {"mixture": self.mixtures(replies["weights"])}
         server.exchange(replies.senders, self.train, send_model=False, send_each=mixtures, uploads=[])
         return server.state
 
-    def report(self, clients: Clients, server: ServerState) -> Trained:
+    def send_own_model(self, clients: Clients, server: ServerState) -> Trained:
         return clients.reply(self.own_model(clients, server))
 
     def train(self, clients: Clients, server: ServerState) -> Trained:

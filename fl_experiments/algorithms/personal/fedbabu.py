@@ -1,6 +1,7 @@
 from dataclasses import dataclass, replace
 
-from fl_experiments.algorithms import Clients, FedAvg, InputError, Layout, Model, ServerState, Trained, Traits
+from fl_experiments.algorithms import Clients, FedAvg, Layout, Model, ServerState, Trained, Traits
+from fl_experiments.algorithms.requirements import require_head_and_body
 
 
 @dataclass(frozen=True)
@@ -12,11 +13,8 @@ class FedBabu(FedAvg):
     traits = Traits(personal=True, adapts=True)
 
     def kept_by_clients(self, layout: Layout) -> set[str]:
-        if layout.has_head_and_body:
-            return layout.head
-        raise InputError(
-            "FedBABU needs a model with trainable layers before a trainable last linear one. Use model=mlp."
-        )
+        require_head_and_body("FedBABU", layout)
+        return layout.head
 
     def train(self, clients: Clients, server: ServerState) -> Trained:
         return clients.fit(server.weights, only=clients.context.layout.body)

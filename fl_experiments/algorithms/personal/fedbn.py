@@ -12,6 +12,7 @@ class FedBn(Local):
 
     def kept_by_clients(self, layout: Layout) -> set[str]:
         kinds = (_NormBase, nn.GroupNorm, nn.LayerNorm)
-        if names := layout.within([layer for layer in layout.module.modules() if isinstance(layer, kinds)]):
-            return names
-        raise InputError("FedBN keeps normalisation layers local, but this model has none. Set model.norm=batch.")
+        names = layout.within([layer for layer in layout.module.modules() if isinstance(layer, kinds)])
+        if not names:
+            raise InputError("FedBN keeps normalisation layers local, but this model has none. Set model.norm=batch.")
+        return names

@@ -17,12 +17,13 @@ from fl_experiments.algorithms import (
     Upload,
 )
 from fl_experiments.algorithms.class_means import (
+    class_means_upload,
+    empty_prototypes,
     for_own_features,
-    require_linear_head,
     toward_prototypes,
     with_class_means,
-    without_prototypes,
 )
+from fl_experiments.algorithms.requirements import require_linear_head
 
 
 @dataclass(frozen=True)
@@ -34,13 +35,13 @@ class FedProto(Local):
     traits = Traits(personal=True, ignores_weighting=True, class_labels=True, broadcast=("prototypes",))
 
     def declared_uploads(self, context: TrainingContext) -> list[Upload]:
-        return [Upload("prototypes", context.layout.head_shape[1:], slots=context.task.spec.outputs)]
+        return [class_means_upload(context)]
 
     def check(self, context: TrainingContext, federation: Federation) -> None:
         require_linear_head(type(self).__name__, context)
 
     def initial_state(self, server: ServerState, context: TrainingContext) -> ServerState:
-        return replace(server, memory=without_prototypes(context))
+        return replace(server, memory=empty_prototypes(context))
 
     def train(self, clients: Clients, server: ServerState) -> Trained:
         objective = toward_prototypes(server, self.lam)
@@ -64,9 +65,9 @@ class FedProto(Local):
         head = torch.cat([matrix, -prototypes.square().sum(1, keepdim=True)], 1)
         competes = self._competing_classes(clients, server).to(head)[..., None]
         # Any other class scores 1 below the mean of those that compete. It is never predicted, and its loss is finite.
-        beaten = competes.mT @ head / competes.sum(-2, keepdim=True).clamp(min=1)
-        beaten[..., -1] -= 1
-        head = torch.where(competes > 0, head, beaten)
+        ruled_out = competes.mT @ head / competes.sum(-2, keepdim=True).clamp(min=1)
+        ruled_out[..., -1] -= 1
+        head = torch.where(competes > 0, head, ruled_out)
         return clients.context.layout.with_head(own, head[..., :-1], head[..., -1])
 
     def _competing_classes(self, clients: Clients, server: ServerState) -> Tensor:
@@ -74,5 +75,6 @@ class FedProto(Local):
         known = server.memory["known"]
         if self.predict == "all_prototypes":
             return known
-        own = known & (clients.recall("classes", server.weights.new_zeros(len(known))) > 0)
+        has_class = clients.recall("classes", server.weights.new_zeros(len(known))) > 0
+        own = known & has_class
         return own.where(own.any(1, keepdim=True), known)  # a client that has not trained yet rules nothing out

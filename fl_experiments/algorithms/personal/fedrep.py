@@ -1,6 +1,7 @@
 from dataclasses import dataclass, replace
 
-from fl_experiments.algorithms import Clients, InputError, Layout, Local, ServerState, Trained
+from fl_experiments.algorithms import Clients, Layout, Local, ServerState, Trained
+from fl_experiments.algorithms.requirements import require_head_and_body
 
 
 @dataclass(frozen=True)
@@ -10,14 +11,12 @@ class FedRep(Local):
     head_epochs: int
 
     def kept_by_clients(self, layout: Layout) -> set[str]:
-        if layout.has_head_and_body:
-            return layout.head
-        raise InputError(
-            "FedRep needs a model with trainable layers before a trainable last linear one. Use model=mlp."
-        )
+        require_head_and_body("FedRep", layout)
+        return layout.head
 
     def train(self, clients: Clients, server: ServerState) -> Trained:
         layout = clients.context.layout
         work = replace(clients.context.work, epochs=self.head_epochs, steps=None)
         with_head = clients.fit(self.own_model(clients, server), only=layout.head, work=work)
-        return self.keeping(clients, clients.fit(with_head, only=layout.body).after(with_head))
+        trained = clients.fit(with_head, only=layout.body).after(with_head)
+        return self.keeping(clients, trained)

@@ -1,5 +1,6 @@
 from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
 from fl_experiments.algorithms import (
@@ -16,6 +17,7 @@ from fl_experiments.algorithms import (
     TrainingContext,
     Traits,
 )
+from fl_experiments.algorithms.requirements import require_hard_labels
 
 ABSENT = 1e-8
 """The count of a class that a client lacks. Its logarithm is finite, but so low that training ignores the class."""
@@ -35,12 +37,11 @@ class FedRod(FedAvg):
             )
         if getattr(context.task.criterion, "name", "") in ("bce", "bce_with_logits"):
             raise InputError("FedRoD balances a softmax, and a binary loss has none. Use loss=cross_entropy.")
-        if getattr(context.task.criterion, "label_smoothing", 0):
-            raise InputError("FedRoD masks absent classes, toward which smoothing pulls. Remove loss.label_smoothing.")
+        require_hard_labels("FedRoD", context)
 
     def train(self, clients: Clients, server: ServerState) -> Trained:
         log_counts = clients.class_counts.clamp(min=ABSENT).log()
-        objective = Objective(decoupled, tensors={"log_counts": log_counts}, variables=own_head(clients, server))
+        objective = Objective(decoupled_loss, tensors={"log_counts": log_counts}, variables=own_head(clients, server))
         trained = clients.fit(server.weights, objective=objective)
         return replace(trained, memory=trained.variables)
 
@@ -53,12 +54,16 @@ class FedRod(FedAvg):
 
 
 def own_head(clients: Clients, server: ServerState) -> dict[str, Tensor]:
-    """It starts at 0, so a newcomer predicts as the global model does."""
-    shared = zip(("weight", "bias"), clients.context.layout.head_of(server), strict=True)
-    return {name: clients.recall(name, like.new_zeros(like.shape)) for name, like in shared}
+    """Each client's personal head. It starts at 0, so a new client predicts as the global model does."""
+    weight, bias = clients.context.layout.head_of(server)
+    return {
+        "weight": clients.recall("weight", torch.zeros_like(weight)),
+        "bias": clients.recall("bias", torch.zeros_like(bias)),
+    }
 
 
-def decoupled(step: Pass) -> Loss:
+def decoupled_loss(step: Pass) -> Loss:
+    """The shared model's balanced loss, plus the personal head's loss, which gives the shared model no gradient."""
     logits, features = step.forward(features=True)
     shared = step.task.training_loss(logits + step.tensor("log_counts"), step.batch)
     own_logits = (step.tensor("weight") * features.detach().flatten(1)[:, None]).sum(2) + step.tensor("bias")

@@ -19,10 +19,10 @@ from fl_experiments.algorithms import (
 
 @dataclass(frozen=True)
 class Ifca(FedAvg):
-    """A client trains that one of the server's models which fits its rows best (Ghosh et al., NeurIPS 2020).
+    """Of the server's models, each client trains the one that fits its rows best (Ghosh et al., NeurIPS 2020).
 
-    Beside trained weights, no client would ever choose a model that was initialised anew. So the models start as
-    copies, and clients are dealt out among them until each has been trained. That works from any start.
+    If the run starts from trained weights, no client would choose a newly initialised model. So by default the models
+    start as copies, and clients are assigned to them at random until each model has been trained.
     """
 
     clusters: int
@@ -42,7 +42,7 @@ class Ifca(FedAvg):
 
     def train(self, clients: Clients, server: ServerState) -> Trained:
         if "untrained" in server.memory:
-            chosen = dealt_out(clients, server.memory["untrained"].nonzero()[:, 0])
+            chosen = assign_evenly(clients, server.memory["untrained"].nonzero()[:, 0])
         else:
             chosen = self.best_fitting(clients, server)
         return replace(clients.fit(server.model_at(chosen)), model_index=chosen)
@@ -51,7 +51,8 @@ class Ifca(FedAvg):
         if "untrained" not in server.memory:
             return means["update"], {}
         untrained = server.memory["untrained"] & ~means.received("update")
-        return means["update"], {"untrained": untrained} if untrained.any() else {}
+        memory = {"untrained": untrained} if untrained.any() else {}
+        return means["update"], memory
 
     def personal(self, clients: Clients, server: ServerState) -> Model:
         return server.model_at(self.best_fitting(clients, server))
@@ -62,9 +63,9 @@ class Ifca(FedAvg):
         return torch.stack(losses).argmin(0)
 
 
-def dealt_out(clients: Clients, models: Tensor) -> Tensor:
-    """For each client one of these models' numbers, as if all clients were shuffled and dealt out like cards."""
+def assign_evenly(clients: Clients, models: Tensor) -> Tensor:
+    """One of these models' numbers for each client: all clients are shuffled, and take the models in turn."""
     population = clients.federation.trainable
     places = np.random.default_rng(clients.context.seed).permutation(len(population))
-    hands = places[population.searchsorted(clients.ids)] % len(models)
-    return models[hands.tolist()]
+    turns = places[population.searchsorted(clients.ids)] % len(models)
+    return models[turns.tolist()]

@@ -40,7 +40,7 @@ class PerFedAvg(FedAvg):
         return clients.fit(server.weights, objective=objective, gradient=rule, batches_per_step=batches)
 
     def personal(self, clients: Clients, server: ServerState) -> Model:
-        """The step is the one that training prepares for, and so a plain one, whatever the config's optimizer is."""
+        """The global model after one plain gradient step, as training assumes, whatever the config's optimizer is."""
         objective = Objective(numbers={"alpha": self.alpha}, variables={"adapted": server.weights[None]})
         work = replace(clients.context.work, epochs=None, steps=1)
         fitted = clients.fit(server.weights, objective=objective, gradient=adapt, work=work)
@@ -48,17 +48,21 @@ class PerFedAvg(FedAvg):
 
 
 def first_order(step: Step) -> Tensor:
+    """The gradient at the adapted weights."""
     adapted = step.weights - step.number("alpha") * step.gradient(step.weights, INNER)
     return step.gradient(adapted, OUTER)
 
 
 def hessian_free(step: Step) -> Tensor:
+    """The first-order gradient g, minus alpha times a finite difference for the product of the Hessian and g."""
     gradient = first_order(step)
     delta = step.number("delta")
-    ahead, behind = (step.gradient(step.weights + sign * delta * gradient, HESSIAN) for sign in (1, -1))
+    ahead = step.gradient(step.weights + delta * gradient, HESSIAN)
+    behind = step.gradient(step.weights - delta * gradient, HESSIAN)
     return gradient - step.number("alpha") * (ahead - behind) / (2 * delta)
 
 
 def adapt(step: Step) -> Tensor:
+    """A gradient rule that stores the adapted weights in a variable, so that the optimizer has no part in them."""
     step.assign("adapted", step.weights - step.number("alpha") * step.gradient(step.weights))
     return torch.zeros_like(step.weights)

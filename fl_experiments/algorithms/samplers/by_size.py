@@ -8,4 +8,5 @@ def by_size(population: np.ndarray, size: int, round: int, rng: np.random.Genera
     rows = survey.sizes[population]
     if not rows.any():  # those that are idle or online may all lack labelled rows
         return population[:0]
-    return rng.choice(population, min(size, int((rows > 0).sum())), replace=False, p=rows / rows.sum())
+    size = min(size, int((rows > 0).sum()))
+    return rng.choice(population, size, replace=False, p=rows / rows.sum())

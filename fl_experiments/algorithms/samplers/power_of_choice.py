@@ -13,7 +13,9 @@ def power_of_choice(
     candidates: int | None,
 ) -> np.ndarray:
     """Of candidates drawn by their number of rows, those with the highest loss train (Cho et al., AISTATS 2022)."""
-    if (candidates := candidates or 2 * size) < size:
+    candidates = candidates or 2 * size
+    if candidates < size:
         raise InputError(f"sampler.candidates={candidates} is fewer than the {size} clients of a round. Raise it.")
-    asked = by_size(population, candidates, round, rng, survey)
-    return asked[np.argsort(-survey.score(asked), kind="stable")[:size]]
+    drawn = by_size(population, candidates, round, rng, survey)
+    highest_first = np.argsort(-survey.score(drawn), kind="stable")
+    return drawn[highest_first[:size]]

@@ -1,1 +1,1 @@
-"""Methods whose messages take other ways than to one server and back."""
+"""Methods with other links than those between one server and its clients."""

@@ -33,17 +33,17 @@ class GradientTracking(Gossip):
     def exchange(self, server: Server) -> Replies:
         replies = super().exchange(server)
         nodes = replies.senders
-        sent = replies["direction"]  # also for a node's own part, or compression would spoil the sum
+        sent = replies["direction"]  # a node's own term too, or under compression the sum would not be 0
         before = server.recall("correction", nodes, torch.zeros_like(server.state.weights), at_clients=True)
         server.store("correction", nodes, before + server.topology.mix(nodes, sent, sent) - sent, at_clients=True)
         return replies
 
     def train(self, clients: Clients, server: ServerState) -> Trained:
-        own = self.personal(clients, server)
+        start = self.personal(clients, server)
         correction = clients.recall("correction", torch.zeros_like(server.weights))
-        trained = clients.fit(own, shift=correction)
+        trained = clients.fit(start, shift=correction)
         rates = summed_rates(clients, trained.steps)
-        direction = ((own.weights - trained.weights) / rates).masked_fill(rates == 0, 0)
+        direction = ((start.weights - trained.weights) / rates).masked_fill(rates == 0, 0)
         direction = direction.where(trained.steps[:, None] > 0, correction)  # a node without labels has g = 0
         memory = {"weights": trained.weights, "buffers": trained.buffers}
         return replace(trained, uploads={"direction": direction}, memory=memory)

@@ -18,7 +18,7 @@ from fl_experiments.algorithms import (
 class HierFavg(FedAvg):
     """Each edge server runs some rounds of FedAvg with its clients, and the cloud averages them (Liu et al., 2020).
 
-    A round is one of the cloud. The clients that train are dealt out to the edges in turn.
+    A round of the run is one round of the cloud. The clients that train are assigned to the edges in turn.
     """
 
     edges: int
@@ -36,18 +36,19 @@ class HierFavg(FedAvg):
         with server.in_parallel():
             for members, share in zip(groups, (weights / weights.sum()).tolist(), strict=True):
                 with server.in_turn():
-                    model = self.at_edge(server, members)
+                    model = self.train_at_edge(server, members)
                 update += share * (server.state.weights - model.weights)
                 buffers += share * model.buffers
         return server.step(update, buffers=buffers)
 
-    def at_edge(self, server: Server, members: np.ndarray) -> Model:
+    def train_at_edge(self, server: Server, members: np.ndarray) -> Model:
         """An edge server's model after its rounds. Each of them draws a cohort anew."""
         layout = server.context.layout
-        size = sum(tensor.nbytes for tensor in (*layout.weights.tensors, *layout.buffers.tensors))
-        server.backhaul(down=size)
+        model_bytes = sum(tensor.nbytes for tensor in (*layout.weights.tensors, *layout.buffers.tensors))
+        server.backhaul(down=model_bytes)
         model: Model = server.state
         for _ in range(self.edge_rounds):
-            model = server.exchange(server.select(among=members), self.train, start=model).mean_model
-        server.backhaul(up=size)
+            cohort = server.select(among=members)
+            model = server.exchange(cohort, self.train, start=model).mean_model
+        server.backhaul(up=model_bytes)
         return model

@@ -1,5 +1,6 @@
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 
 from fl_experiments.algorithms import Cut, FedAvg, Federation, InputError, Model, Server, ServerState, TrainingContext
@@ -9,7 +10,7 @@ from fl_experiments.algorithms import Cut, FedAvg, Federation, InputError, Model
 class SplitFed(FedAvg):
     """Clients train the front of the model, and the server the back on their activations (Thapa et al., AAAI 2022).
 
-    Version 1 has a back for each client, and averages those too. That is FedAvg with other bytes and another time.
+    Version 1 has a back for each client, and averages those too. That is FedAvg, but for its bytes and its time.
     Version 2 has one back, which serves one client after another.
     """
 
@@ -25,17 +26,21 @@ class SplitFed(FedAvg):
     def run_round(self, server: Server) -> ServerState:
         cut = server.cut(self.client_layers)
         if self.version == 2:
-            return self.with_one_back(server, cut)
+            return self.run_sequentially(server, cut)
         replies = server.exchange(server.select(), self.train, cut=cut)
-        return server.step(replies.means["update"]) if replies else server.state
+        if not replies:
+            return server.state
+        return server.step(replies.means["update"])
 
-    def with_one_back(self, server: Server, cut: Cut) -> ServerState:
+    def run_sequentially(self, server: Server, cut: Cut) -> ServerState:
+        """Version 2: each client trains the round's front with the back that the last client left."""
         state = server.state
         last: Model = state
         sums = Model(torch.zeros_like(state.weights), torch.zeros_like(state.buffers))
         total = 0.0
-        for client in server.generator("order").permutation(server.select())[:, None]:
-            if replies := server.exchange(client, self.train, start=cut.joined(state, last), cut=cut):
+        for client in server.generator("order").permutation(server.select()):
+            replies = server.exchange(np.array([client]), self.train, start=cut.joined(state, last), cut=cut)
+            if replies:
                 last = replies.mean_model
                 weight = float(replies.weights.sum())
                 sums = Model(sums.weights + weight * last.weights, sums.buffers + weight * last.buffers)
