@@ -5,4 +5,4 @@
 defaults: [apfl_schema]
 alpha: 0.5  # [from 0 to 1] the share of the own weights
 adaptive: false  # whether each client learns its alpha
-alpha_steps: 1  # [int or null; at least 1] with adaptive, alpha moves in so many of a round's first steps; null: in all, which takes it to 0 for many clients
+alpha_steps: 1  # [int or null; at least 1] with adaptive, alpha moves in this many steps at the start of a round; null: in all steps, which takes it to 0 for many clients

@@ -3,6 +3,6 @@
 # symbols: {beta: β}
 # code: fl_experiments.algorithms.global_model.dga.Dga
 defaults: [dga_schema]
-beta: 1.0  # 0 weighs all clients alike
-statistic: loss  # [loss | mean | magnitude | norm | variance] loss, or the gradients' mean, magnitude, norm or variance
+beta: 1.0  # the softmax's inverse temperature; 0 weighs all clients alike
+statistic: loss  # [loss | mean | magnitude | norm | variance] the client's training loss, or its gradients' mean, magnitude, norm or variance
 late_probability: 0.0  # [from 0 to 1] the chance that an update arrives one round late

@@ -2,5 +2,5 @@
 # name: FedBABU
 # code: fl_experiments.algorithms.personal.fedbabu.FedBabu
 defaults: [fedbabu_schema]
-finetune_epochs: 10  # [at least 1] passes over a client's training rows, at every evaluation
-finetune_lr: null  # [float; above 0] the rate of that fine-tuning; null: optimizer.lr
+finetune_epochs: 10  # [at least 1] passes of fine-tuning over a client's training rows, at every evaluation
+finetune_lr: null  # [float; above 0] the learning rate of that fine-tuning; null: optimizer.lr

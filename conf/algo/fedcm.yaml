@@ -1,4 +1,4 @@
-# Client-level momentum: local steps lean on the last round's direction (Xu et al., 2021).
+# Client-level momentum: each local step mixes in the last round's direction (Xu et al., 2021).
 # name: FedCM
 # symbols: {alpha: α}
 # code: fl_experiments.algorithms.global_model.fedcm.FedCm

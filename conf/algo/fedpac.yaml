@@ -5,4 +5,4 @@
 defaults: [fedpac_schema]
 lam: 1.0  # [at least 0] the body's loss gains lam times the mean squared distance of the features from their class's prototype
 head_epochs: 1  # [at least 1] passes over a client's rows in which only the head trains
-head_lr: 0.1  # [at least 0] their rate, which follows no schedule
+head_lr: 0.1  # [at least 0] the learning rate of those passes, which follows no schedule

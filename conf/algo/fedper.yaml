@@ -2,4 +2,4 @@
 # name: FedPer
 # code: fl_experiments.algorithms.personal.fedper.FedPer
 defaults: [fedper_schema]
-personal_layers: 1  # [at least 0] how many of the layers with trainable tensors
+personal_layers: 1  # [at least 0] how many of the last trainable layers stay with the client

@@ -1,4 +1,4 @@
-# Clients train narrower slices of one model, which roll on in every round (Alam et al., 2022).
+# Clients train narrower slices of one model, which move by one unit in every round (Alam et al., 2022).
 # name: FedRolex
 # code: fl_experiments.algorithms.different_models.fedrolex.FedRolex
 defaults: [fedrolex_schema]

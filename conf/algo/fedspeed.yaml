@@ -4,4 +4,4 @@
 # code: fl_experiments.algorithms.global_model.fedspeed.FedSpeed
 defaults: [fedspeed_schema]
 alpha: 0.1  # [above 0] the regulariser's strength
-rho: 0.1  # [at least 0] each step takes the gradient at the point that lies so far uphill; 0 is FedDyn
+rho: 0.1  # [at least 0] each step takes the gradient at the point that lies this far uphill; 0 is FedDyn

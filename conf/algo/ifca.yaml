@@ -3,5 +3,5 @@
 # symbols: {clusters: k}
 # code: fl_experiments.algorithms.personal.ifca.Ifca
 defaults: [ifca_schema]
-clusters: 2  # [from 1 to 1000] the models that the server keeps
-start: copies  # [copies | reinitialised] of the run's first model, among which the first clients are dealt out; reinitialised: all but one are drawn anew, for untrained weights only
+clusters: 2  # [from 1 to 1000] how many models the server keeps
+start: copies  # [copies | reinitialised] copies: all equal the run's first model, and the first clients are assigned to them at random; reinitialised: all but one are drawn anew, which suits only untrained weights

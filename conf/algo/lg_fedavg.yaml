@@ -2,4 +2,4 @@
 # name: LG-FedAvg
 # code: fl_experiments.algorithms.personal.lg_fedavg.LgFedAvg
 defaults: [lg_fedavg_schema]
-shared_layers: 1  # [at least 1] how many of the layers with trainable tensors, from the end
+shared_layers: 1  # [at least 1] how many of the last trainable layers are averaged
