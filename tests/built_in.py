@@ -16,10 +16,12 @@ def configured(group, name):
     @functools.wraps(code)  # which also keeps a class's own attributes
     def call(*arguments, **keys):
         parameters = inspect.signature(code).parameters
-        has_rest = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-        wanted = (option.keys if has_rest else parameters).keys() - list(parameters)[: len(arguments)]
+        takes_any_key = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+        accepted = set(option.keys if takes_any_key else parameters)
+        positional = set(list(parameters)[: len(arguments)])
         defaults = with_defaults({"_target_": option.target})
-        return code(*arguments, **{key: defaults[key] for key in wanted & defaults.keys()} | keys)
+        from_conf = {key: value for key, value in defaults.items() if key in accepted - positional}
+        return code(*arguments, **from_conf | keys)
 
     return call
 

@@ -70,7 +70,8 @@ def test_dga_weighs_by_a_softmax_of_the_loss():
 
 def test_a_late_update_counts_in_the_next_round():
     made = one_weight("algo=dga algo.beta=0 algo.late_probability=1", rounds=2)
-    assert "train/update_norm" not in made.history[0] and made.model.weights.item() == 4.5
+    assert "train/update_norm" not in made.history[0]
+    assert made.model.weights.item() == 4.5
 
 
 def test_a_larger_mu_shows_less_drift():
@@ -101,7 +102,8 @@ def test_fedlabels_selection_and_loss(confidence, kl_target):
     p = 0.9 if kl_target == "local" else 0.8
     divergence = p * math.log(p / 0.6) + (1 - p) * math.log((1 - p) / 0.4)
     expected = 2 * -math.log(0.6 * 0.7 * 0.2) / 3 + 5 * ratio * divergence
-    assert loss.denominator.tolist() == [1, 1, 0, 1] and loss.total.sum() / 3 == pytest.approx(expected)
+    assert loss.denominator.tolist() == [1, 1, 0, 1]
+    assert loss.total.sum() / 3 == pytest.approx(expected)
     shares = {
         name.removeprefix("fedlabels/"): float(top.sum() / bottom.sum()) for name, (top, bottom) in loss.shares.items()
     }
@@ -133,14 +135,16 @@ def test_hidden_labels_never_reach_training(overrides, accuracy, engine):
     split.rows.columns["y"][split.unlabelled.rows] = 0
     blind = trained(f"{overrides} engine={engine}", data=data)
     assert_same_model(honest, blind, 0)
-    first, second = honest.history[1], blind.history[1]
+    first = honest.history[1]
+    second = blind.history[1]
     assert {name for name in first if first[name] != second[name]} == {accuracy} - {None}
 
 
 @pytest.mark.parametrize("engine", ["loop", "stacked"])
 def test_clients_with_no_labels_or_less_than_a_batch_train_in_train_mode(engine):
     made = trained(f"{SEMI} {ALL_TRAIN} engine={engine} model.norm=batch", 3, data=clients_of([1, 2, 1, 3, 50]))
-    assert 0 in made.setup.federation.train.sizes and made.history[2]["fedlabels/kept"] > 0
+    assert 0 in made.setup.federation.train.sizes
+    assert made.history[2]["fedlabels/kept"] > 0
     assert made.context.layout.named(made.model)["hidden1_norm.num_batches_tracked"] == 3
 
 

@@ -10,9 +10,8 @@ import torch
 
 from tests.helpers import COMPOSER, NEED_LORA, trained
 
-DIGITS = (
-    "partition.clients=10 clients_per_round=5 model.hidden=[16] optimizer.lr=0.2 local.batch_size=16 local.epochs=2"
-)
+DIGITS = "partition.clients=10 clients_per_round=5 model.hidden=[16]"
+TRAINING = "optimizer.lr=0.3 local.batch_size=32 local.epochs=2"
 SKEWED = "partition.alpha=0.2"
 IN_GROUPS = "partition=iid shift=rotation clients_per_round=10"
 FEW_LABELS = "data.labelled_fraction=0.3 local.epochs=6"
@@ -23,6 +22,8 @@ SETTINGS = {
     "fedamp": f"{SKEWED} clients_per_round=10",
     "diloco": f"{SKEWED} optimizer.lr=0.01",
     "fedtgp": f"{SKEWED} clients_per_round=10 model.hidden=[64] optimizer.lr=0.05",
+    "fedcm": f"{SKEWED} local.batch_size=16",
+    "pfedme": f"{SKEWED} local.batch_size=16 optimizer.lr=0.1",  # lam times the rate must be below 2
     "fednova": "partition=quantity",
     "fltrust": "partition=iid faults.fraction=0.2 data.server_fraction=0.1",
     "feddf": f"{SKEWED} data.server_fraction=0.1",
@@ -42,28 +43,37 @@ CONTROLS = {
     "gradient_tracking": "gossip",
     "fedpac": "fedrep algo.head_epochs=1",
     "fedtgp": "fedproto",
-    "fedgh": "local",
-    "fedproto": "local",
+    "fedgh": "fedgh algo.server_lr=0",
+    "fedproto": "fedproto algo.lam=0",
     "fedamp": "local",
+    "fedrep": "fedper",
+    "ditto": "ditto algo.lam=0",
+    "dga": "dga algo.beta=0",
+    "qffl": "qffl algo.q=0",
+    "fedexp": "fedexp algo.epsilon=1e9",
+    "diloco": "fedavg optimizer=adamw server_optimizer=nesterov",
+    "fedbuff": "fedbuff algo.staleness=constant",
+    "fedasync": "fedasync algo.staleness=constant",
 }
 """What is left of a method without its own part, where that is not FedAvg."""
 ELSEWHERE = ("cfl", *NEED_LORA)
 """These need other data or another model. test_global_and_personal.py and test_lora.py run them on their defaults."""
-ROUNDS = {"fedlabels": 22, "fedasync": 40}
-"""FedLabels begins in round 20, and a round of FedAsync is one upload. The others get six."""
+ROUNDS = {"fedlabels": 22, "fedasync": 40, "fedtgp": 3}
+"""FedLabels begins in round 20, and a round of FedAsync is one upload. FedTGP's rounds are slow. The others get six."""
 
 
 @cache
 def outcome(name, setting, rounds):
     """The trainer, and the weights that each client would predict with."""
-    made = trained(f"{DIGITS} {setting} algo={name} rounds={rounds}", rounds)
+    made = trained(f"{DIGITS} {TRAINING} {setting} algo={name} rounds={rounds}", rounds)
     clients = made.scored_clients(made.setup.federation.trainable, rounds)
     return made, made.algorithm.personal(clients, made.server_state(rounds)).for_clients(10).weights
 
 
 @pytest.mark.parametrize("name", sorted(set(COMPOSER.options("algo")) - {"fedavg", "centralized", *ELSEWHERE}))
 def test_it_learns_and_differs_from_the_method_without_its_own_part(name):
-    setting, rounds = SETTINGS.get(name, SKEWED), ROUNDS.get(name, 6)
+    setting = SETTINGS.get(name, SKEWED)
+    rounds = ROUNDS.get(name, 6)
     made, weights = outcome(name, setting, rounds)
     _, control = outcome(CONTROLS.get(name, "fedavg"), setting, rounds)
     scores = made.evaluate(rounds).metrics

@@ -7,9 +7,9 @@ from torch import nn
 
 from fl_experiments import InputError, load_model, run
 from fl_experiments.algorithms.class_means import pooled
-from fl_experiments.algorithms.different_models.fedtgp import widest_gap, with_margin
-from tests.algorithms.test_contract import DATA, WORLD, model, overrides, personal_weights
+from fl_experiments.algorithms.different_models.fedtgp import margin_loss, widest_gap
 from tests.algorithms.transcriptions import BODY
+from tests.algorithms.world import DATA, WORLD, model, overrides, personal_weights
 from tests.helpers import ALL_TRAIN, clients_of, kept, metrics_of, trained, trainer
 
 IMAGES = clients_of([6, 5], (1, 6, 6))
@@ -19,8 +19,11 @@ TWO_KINDS = "model.hidden=[4] +model@client_models.deep=mlp client_models.deep.h
 class Residual(nn.Module):
     def __init__(self):
         super().__init__()
-        self.stem, self.inner, self.back = nn.Conv2d(1, 5, 3), nn.Conv2d(5, 3, 3, padding=1), nn.Conv2d(3, 5, 1)
-        self.hidden, self.head = nn.Linear(80, 7), nn.Linear(7, 3)
+        self.stem = nn.Conv2d(1, 5, 3)
+        self.inner = nn.Conv2d(5, 3, 3, padding=1)
+        self.back = nn.Conv2d(3, 5, 1)
+        self.hidden = nn.Linear(80, 7)
+        self.head = nn.Linear(7, 3)
 
     def forward(self, x):
         x = self.stem(x)
@@ -53,7 +56,8 @@ def test_fedrolex_trains_every_unit_where_heterofl_leaves_some(caplog):
     rolled, fixed = (
         trained(f"{WORLD} algo={name} algo.widths=[0.6]", 5, model(), DATA) for name in ("fedrolex", "heterofl")
     )
-    assert (rolled.model.weights != first)[:25].all() and (fixed.model.weights == first)[12:20].all()
+    assert (rolled.model.weights != first)[:25].all()
+    assert (fixed.model.weights == first)[12:20].all()
     assert "untrained in a run of under 3 rounds" in caplog.text
 
 
@@ -70,7 +74,8 @@ def test_features_are_pooled_as_torch_does(own, common):
 
 def test_fedproto_across_architectures_takes_the_mean_over_all_clients_and_predicts_the_nearest():
     made = trained(f"{ALL_TRAIN} {TWO_KINDS} algo=fedproto algo.predict=all_prototypes", 2, data=DATA)
-    federation, prototypes = made.setup.federation, made.held.memory["prototypes"]
+    federation = made.setup.federation
+    prototypes = made.held.memory["prototypes"]
     means = {c: [] for c in range(3)}
     for client in range(6):
         kind = made.setup.architectures[client % 2]
@@ -83,7 +88,8 @@ def test_fedproto_across_architectures_takes_the_mean_over_all_clients_and_predi
         distances = torch.cdist(features, prototypes).square()
         torch.testing.assert_close(kind.context.module(x).log_softmax(1), (-distances).log_softmax(1))
     torch.testing.assert_close(prototypes, torch.stack([torch.stack(each).mean(0) for each in means.values()]))
-    assert made.history[0]["bytes/up"] == 17 * 4 * 8 and made.history[0]["bytes/down"] == 6 * 3 * 4 * 8
+    assert made.history[0]["bytes/up"] == 17 * 4 * 8
+    assert made.history[0]["bytes/down"] == 6 * 3 * 4 * 8
 
 
 @pytest.mark.parametrize("name", ["local", "fedproto", "fedgh", "fedtgp algo.server_epochs=2"])
@@ -111,9 +117,8 @@ def test_fedghs_head_moves_and_is_all_that_comes_down():
 
 
 def test_fedtgp_without_its_term_trains_the_bodies_as_local_training_does():
-    fedtgp, local = (
-        trained(each, 3, model(), DATA) for each in (overrides("fedtgp", "algo.lam=0"), overrides("local"))
-    )
+    fedtgp = trained(overrides("fedtgp", "algo.lam=0"), 3, model(), DATA)
+    local = trained(overrides("local"), 3, model(), DATA)
     torch.testing.assert_close(personal_weights(fedtgp)[:, BODY], personal_weights(local)[:, BODY])
     torch.testing.assert_close(kept(fedtgp, "weights"), kept(local, "weights"))
 
@@ -121,7 +126,7 @@ def test_fedtgp_without_its_term_trains_the_bodies_as_local_training_does():
 def test_fedtgp_has_a_gradient_where_an_upload_lies_on_its_prototype():
     embedding = torch.eye(2).requires_grad_()
     identity = torch.eye(2), torch.zeros(2)
-    loss = with_margin(1.0, torch.eye(2), torch.arange(2), embedding, *identity, *identity)
+    loss = margin_loss(1.0, torch.eye(2), torch.arange(2), embedding, *identity, *identity)
     assert loss.item() == pytest.approx(F.softplus(torch.tensor(1 - 2**0.5)).item())
     assert torch.autograd.grad(loss, embedding)[0].isfinite().all()
 

@@ -3,6 +3,8 @@
 The references know the objectives and nothing of the methods' steps, so they share no mistake with the code.
 """
 
+from functools import cache
+
 import numpy as np
 import pytest
 import torch
@@ -10,7 +12,7 @@ import torch.nn.functional as F
 from scipy.optimize import minimize
 
 from fl_experiments import from_tensors
-from tests.helpers import ALL_TRAIN, kept, trained
+from tests.helpers import ALL_TRAIN, kept, trained, trainer
 
 DECAY = 0.3
 FULL_BATCHES = "model=linear local.batch_size=null clients_per_round=null"
@@ -51,7 +53,9 @@ def minimiser(objective, shape):
     return torch.from_numpy(found.x).view(shape)
 
 
-def pooled_minimiser(made, weighting):
+@cache
+def pooled_minimiser(weighting):
+    made = trainer(DECAYED)
     terms = list(zip(client_shares(made, weighting), client_losses(made), strict=True))
     return minimiser(lambda w: sum(share * loss(w) for share, loss in terms), made.model.weights.shape)
 
@@ -75,7 +79,7 @@ def distance(first, second):
 )
 def test_a_method_that_corrects_the_drift_reaches_the_pooled_minimiser(method, weighting, rounds):
     made = trained(f"{DECAYED} {method}", rounds)
-    assert distance(made.model.weights, pooled_minimiser(made, weighting)) < EXACT
+    assert distance(made.model.weights, pooled_minimiser(weighting)) < EXACT
 
 
 @pytest.mark.parametrize(
@@ -90,7 +94,7 @@ def test_one_that_does_not_comes_to_rest_short_of_it(method, weighting, rounds):
     before = made.model.weights.clone()
     made.advance(rounds + 1)
     assert distance(made.model.weights, before) < EXACT
-    assert 1000 * EXACT < distance(made.model.weights, pooled_minimiser(made, weighting)) < 0.05
+    assert 1000 * EXACT < distance(made.model.weights, pooled_minimiser(weighting)) < 0.05
 
 
 def test_dittos_personal_models_minimise_their_loss_plus_the_pull_to_the_global_model():

@@ -10,15 +10,14 @@ from fl_experiments.algorithms.global_model.ccvr import virtual_rows
 from fl_experiments.algorithms.global_model.feddecorr import correlation
 from fl_experiments.algorithms.personal.fedpac import mixtures
 from fl_experiments.records.results import read_runs
-from tests.algorithms.test_contract import DATA, WORLD, model, overrides, personal_weights
 from tests.algorithms.transcriptions import BODY
+from tests.algorithms.world import DATA, WORLD, model, overrides, personal_weights
 from tests.helpers import ALL_TRAIN, assert_same_model, kept, metrics_of, trained, trainer
 
 
 def test_fedcms_direction_has_the_rate_that_made_the_updates():
-    made = trainer(
-        overrides("fedcm", "local.epochs=null local.steps=2 scheduler=exponential scheduler.gamma=0.5"), model(), DATA
-    )
+    config = overrides("fedcm", "local.epochs=null local.steps=2 scheduler=exponential scheduler.gamma=0.5")
+    made = trainer(config, model(), DATA)
     for round in (1, 2):
         before = made.model.weights
         rate = made.advance(round)["train/rate"]
@@ -32,9 +31,8 @@ def test_fedcm_counts_its_direction_as_a_download():
 
 
 def test_fedspeed_without_a_perturbation_is_feddyn():
-    assert_same_model(
-        *(trained(f"{WORLD} algo={each}", 3, model(), DATA) for each in ("fedspeed algo.rho=0", "feddyn"))
-    )
+    fedspeed = trained(overrides("fedspeed", "algo.rho=0"), 3, model(), DATA)
+    assert_same_model(fedspeed, trained(overrides("feddyn"), 3, model(), DATA))
 
 
 @pytest.mark.parametrize("rows", [1, 3, 20])
@@ -50,6 +48,8 @@ def test_feddecorrs_term_is_about_the_rows_times_the_mean_squared_correlation(ro
     ("config", "message"),
     [
         ("algo=feddecorr local.micro_batch_size=2", "Remove local.micro_batch_size"),
+        ("algo=feddecorr params.train=['3']", "trainable layers before"),
+        ("algo=fedpac params.train=['3']", "trainable layers before"),
         ("algo=fedcm optimizer.momentum=0.9", "plain SGD"),
         ("algo=fedala system=uniform system.deadline=9", "Use algo.max_epochs=1"),
         ("algo=ccvr system=uniform system.deadline=9", "covariances are largest"),
@@ -72,7 +72,8 @@ def test_ccvr_draws_from_the_gaussian_of_singular_moments():
         "products": torch.stack([each.T @ each for each in rows]),
     }
     features, labels = virtual_rows(moments, 20_000, np.random.default_rng(0))
-    assert labels.unique().tolist() == [0, 2] and (features[labels == 2] == 1).all()
+    assert labels.unique().tolist() == [0, 2]
+    assert (features[labels == 2] == 1).all()
     torch.testing.assert_close(features[labels == 0].mean(0), rows[0].mean(0), rtol=0, atol=0.1)
     torch.testing.assert_close(features[labels == 0].T.cov(), rows[0].T.cov(), rtol=0.05, atol=0.05)
 
@@ -126,7 +127,8 @@ def test_fedalas_blending_leaves_a_kept_optimizer_alone():
 def test_fedpac_weighs_alike_clients_by_their_precision_and_leaves_out_a_distant_one():
     centres = torch.tensor([[1.0, 2], [1, 2], [1, 2], [900, 0]], dtype=torch.float64)
     shares = mixtures(centres, torch.tensor([1.0, 2, 4, 1]))
-    assert shares[0].tolist() == pytest.approx([4 / 7, 2 / 7, 1 / 7, 0], abs=1e-5) and shares[3, 3] > 0.999
+    assert shares[0].tolist() == pytest.approx([4 / 7, 2 / 7, 1 / 7, 0], abs=1e-5)
+    assert shares[3, 3] > 0.999
     assert mixtures(centres[2:], torch.zeros(2)).tolist() == [[1, 0], [0, 1]]
 
 

@@ -29,6 +29,7 @@ def test_redrawn_widths_are_uniform_and_independent_and_follow_the_seed():
         return (sent - 8 * narrow) / (wide - narrow)
 
     counts = wide_clients(world, 60)
-    assert counts.mean() == pytest.approx(4, abs=0.6) and counts.var() == pytest.approx(2, abs=1)  # binomial
+    assert counts.mean() == pytest.approx(4, abs=0.6)
+    assert counts.var() == pytest.approx(2, abs=1)  # binomial
     assert wide_clients(f"{world} engine=loop engine.block=3", 6).tolist() == counts[:6].tolist()
     assert wide_clients(f"{world} seed=1", 6).tolist() != counts[:6].tolist()

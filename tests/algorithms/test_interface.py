@@ -13,7 +13,7 @@ from fl_experiments import InputError, from_tensors, load_model, run
 from fl_experiments.algorithms import FedAvg, Objective, Pull, Upload, Work
 from fl_experiments.core import randomness
 from tests.algorithms import transcriptions
-from tests.algorithms.test_contract import DATA, WORLD, draws, model
+from tests.algorithms.world import DATA, WORLD, World, model
 from tests.helpers import ALL_TRAIN, assert_same_model, cohort_of, kept, trained, trainer, training_rows
 
 ENGINES = pytest.mark.parametrize("engine", ["engine=loop", "engine=stacked"])
@@ -33,7 +33,7 @@ def test_scores_features_and_counts_are_those_of_each_clients_own_rows(engine):
     made, clients = everyone(f"{engine} eval.batch_size=5")
     weights = made.model.weights * torch.linspace(0.5, 2, len(clients)).double()[:, None]
     means = clients.features(weights).class_means()
-    for k, (x, y) in draws(made).rows.items():
+    for k, (x, y) in World(made).rows.items():
         assert clients.score(weights)[k].item() == pytest.approx(transcriptions.loss(weights[k], x, y).item())
         right = transcriptions.logits(weights[k], x).argmax(1) == y
         assert clients.score(weights, "accuracy")[k].item() == pytest.approx(right.double().mean().item())
@@ -56,7 +56,8 @@ def test_tensors_outside_only_are_really_frozen(engine):
     result = clients.fit(made.model, only=made.context.layout.head, pull=Pull(0 * made.model.weights, 0.3))
     expected = others.fit(frozen.model, pull=Pull(0 * frozen.model.weights, 0.3))
     torch.testing.assert_close(result.weights[:, 35:], expected.weights)
-    assert (result.weights[:, :35] == made.model.weights[:35]).all() and (result.buffers == made.model.buffers).all()
+    assert (result.weights[:, :35] == made.model.weights[:35]).all()
+    assert (result.buffers == made.model.buffers).all()
     with pytest.raises(InputError, match="no tensor of the model"):
         clients.fit(made.model, only={"haed"})
 
@@ -72,7 +73,8 @@ def test_a_gradient_rule_keeps_the_optimizer_and_moves_the_statistics_once(more)
         step.gradient(step.weights + 1)
         return here
 
-    ruled, plain = clients.fit(made.model, gradient=looks_around), clients.fit(made.model)
+    ruled = clients.fit(made.model, gradient=looks_around)
+    plain = clients.fit(made.model)
     torch.testing.assert_close(
         (ruled.weights, ruled.buffers, ruled.mean()), (plain.weights, plain.buffers, plain.mean())
     )
@@ -87,9 +89,11 @@ def test_a_gradient_rule_leaves_a_recurrent_state_as_one_pass_does(sensors):
 @pytest.mark.parametrize("optimizer", ["optimizer.momentum=0.9", "optimizer=adam"])
 def test_single_steps_keep_their_momentum(engine, optimizer):
     made, clients = everyone(f"{engine} {optimizer}")
-    first, second = made.model, made.model.weights * 2
+    first = made.model
+    second = made.model.weights * 2
     for step in clients.stepwise():
-        first, second = step.fit(first), step.fit(second)
+        first = step.fit(first)
+        second = step.fit(second)
     torch.testing.assert_close(first.weights, clients.fit(made.model).weights)
     torch.testing.assert_close(second.weights, clients.fit(made.model.weights * 2).weights)
 
@@ -101,9 +105,12 @@ def with_own_offset(step):
 @ENGINES
 def test_a_variable_is_trained_as_a_parameter_would_be(engine):
     common = f"{engine} optimizer=adam optimizer.weight_decay=0.1 local.micro_batch_size=3 loss.weight=[0,0,1]"
-    (without_bias := model())[3].bias.requires_grad_(False).zero_()
-    (with_bias := model())[3].bias.data.zero_()
-    (made, clients), (reference, others) = everyone(common, without_bias), everyone(common, with_bias)
+    without_bias = model()
+    without_bias[3].bias.requires_grad_(False).zero_()
+    with_bias = model()
+    with_bias[3].bias.data.zero_()
+    made, clients = everyone(common, without_bias)
+    reference, others = everyone(common, with_bias)
     found = clients.fit(made.model, objective=Objective(with_own_offset, variables={"offset": torch.zeros(1, 3)}))
     together = torch.cat([found.weights, found.variables["offset"]], 1)
     torch.testing.assert_close(together, others.fit(reference.model).weights)
@@ -120,7 +127,8 @@ def test_gradients_on_one_batch_share_their_dropout_masks_and_other_batches_diff
     made, clients = everyone(engine, model(lambda _: nn.Dropout(0.3)))
     objective = Objective(variables={"gaps": torch.zeros(1, 2)})
     found = clients.fit(made.model, objective=objective, gradient=compare, batches_per_step=2)
-    assert not found.variables["gaps"][:, 0].any() and found.variables["gaps"][:, 1].all()
+    assert not found.variables["gaps"][:, 0].any()
+    assert found.variables["gaps"][:, 1].all()
     assert found.samples.tolist() == [2 * 2 * size for size in (13, 4, 9, 22, 6, 2)]
     with pytest.raises(InputError, match="batch 1 of a step's 1"):
         clients.fit(made.model, objective=objective, gradient=compare)
@@ -172,16 +180,16 @@ def test_a_loss_or_rule_that_mixes_clients_is_trained_one_client_at_a_time(argum
 @dataclass(frozen=True)
 class WarmingUp(FedAvg):
     def train(self, clients, server):
-        return clients.fit(
-            server.weights,
-            objective=Objective(lambda step: (across_the_block if server.round > 1 else by_client)(step)),
-        )
+        def loss(step):
+            return across_the_block(step) if server.round > 1 else by_client(step)
+
+        return clients.fit(server.weights, objective=Objective(loss))
 
 
 def test_a_loss_that_begins_to_mix_clients_later_is_found_then():
-    assert_same_model(
-        *(trained(f"{WORLD} engine={name}", 3, model(), DATA, algo=algo(WarmingUp)) for name in ("loop", "auto"))
-    )
+    loop = trained(f"{WORLD} engine=loop", 3, model(), DATA, algo=algo(WarmingUp))
+    auto = trained(f"{WORLD} engine=auto", 3, model(), DATA, algo=algo(WarmingUp))
+    assert_same_model(loop, auto)
 
 
 @ENGINES
@@ -195,9 +203,11 @@ def test_a_gradient_rule_spares_an_unused_tensor_its_weight_decay(engine):
 def test_a_learned_temperature_is_not_the_head():
     class Tempered(HeadFirst):
         def forward(self, x):
-            return self.head(hidden := self.body(x)) * self.spare(hidden).sigmoid()
+            hidden = self.body(x)
+            return self.head(hidden) * self.spare(hidden).sigmoid()
 
-    (module := Tempered()).spare = nn.Linear(5, 1)
+    module = Tempered()
+    module.spare = nn.Linear(5, 1)
     assert trainer(WORLD, module, DATA).context.layout.head == {"head.weight", "head.bias"}
 
 
@@ -210,10 +220,12 @@ def test_power_of_choice_asks_for_the_loss_of_a_clients_own_model():
 
 def test_a_class_without_a_prototype_is_never_predicted_and_costs_a_moderate_loss():
     made = trained("algo=fedproto partition=shards clients_per_round=1", 1)
-    clients, server = made.clients(np.arange(1), "test", 1, 0.0, 0.0), made.server_state(1)
+    clients = made.clients(np.arange(1), "test", 1, 0.0, 0.0)
+    server = made.server_state(1)
     made.context.layout.write(made.algorithm.personal(clients, server).at(0))
     predicted = made.context.module(torch.rand(200, 64).double()).argmax(1)
-    assert not server.memory["known"].all() and server.memory["known"][predicted].all()
+    assert not server.memory["known"].all()
+    assert server.memory["known"][predicted].all()
     assert made.evaluate(1).metrics["val/personal/loss"] < 10
 
 
@@ -231,7 +243,9 @@ def test_a_new_field_of_work_takes_no_fast_path():
 def test_the_log_names_the_path_that_was_taken(name, path, tmp_path):
     ended = run(f"algo={name}", "rounds=2", folder=tmp_path, quiet=True)
     log = (tmp_path / "run.log").read_text()
-    assert log.count("Training: ") == 1 and f"Training: {path}" in log and ("fused" in log) == (name == "fedprox")
+    assert log.count("Training: ") == 1
+    assert f"Training: {path}" in log
+    assert ("fused" in log) == (name == "fedprox")
     assert ended.result["paths"][0].startswith(path)
 
 
@@ -239,7 +253,9 @@ class HeadFirst(nn.Module):
     def __init__(self):
         super().__init__()
         torch.manual_seed(0)
-        self.head, self.body, self.spare = nn.Linear(5, 3), nn.Linear(4, 5), nn.Linear(5, 3)
+        self.head = nn.Linear(5, 3)
+        self.body = nn.Linear(4, 5)
+        self.spare = nn.Linear(5, 3)
 
     def forward(self, x):
         hidden = self.body(x).tanh()
@@ -323,26 +339,23 @@ def test_an_undeclared_upload_is_refused_with_a_declaration_that_works():
 @dataclass(frozen=True)
 class Tardy(FedAvg):
     def train(self, clients, server):
-        update = (
-            torch.tensor([1.0, 2, 3, 4, 5, 100], dtype=torch.float64)[clients.ids, None].expand(-1, 53) * server.round
-        )
+        values = torch.tensor([1.0, 2, 3, 4, 5, 100], dtype=torch.float64) * server.round
+        update = values[clients.ids, None].expand(-1, 53)
         return replace(clients.fit(server.weights), uploads={"update": update}, late=clients.ids >= 3)
 
 
 def test_late_uploads_join_the_next_rounds_median(tmp_path):
     config = [*ALL_TRAIN.split(), "aggregator=median", "engine.block=2", f"algo._target_={__name__}.Tardy"]
     start = run(*config, "rounds=1", model=model(), data=DATA, folder=tmp_path, quiet=True)
-    resumed = run(
-        f"resume={tmp_path}", "rounds=2", f"trust=[{__name__.partition('.')[0]}]", model=model(), data=DATA, quiet=True
-    )
+    trust = f"trust=[{__name__.partition('.')[0]}]"
+    resumed = run(f"resume={tmp_path}", "rounds=2", trust, model=model(), data=DATA, quiet=True)
     torch.testing.assert_close(model()[3].bias - start.model[3].bias, torch.full((3,), 2.0))
-    torch.testing.assert_close(
-        start.model[3].bias - resumed.model[3].bias, torch.full((3,), 4.5)
-    )  # of 2, 4, 6, 4, 5, 100
+    median = torch.full((3,), 4.5)  # of 2, 4, 6, and the late 4, 5, 100
+    torch.testing.assert_close(start.model[3].bias - resumed.model[3].bias, median)
 
 
 @dataclass(frozen=True)
-class Gossip(FedAvg):
+class FromNeighbour(FedAvg):
     """Each client starts from what its neighbour kept."""
 
     def train(self, clients, server):
@@ -351,7 +364,9 @@ class Gossip(FedAvg):
 
 
 def test_memory_that_is_stored_in_a_round_shows_only_in_the_next():
-    assert_same_model(*(trained(f"{ALL_TRAIN} engine.block={n}", 3, model(), DATA, algo=algo(Gossip)) for n in (1, 6)))
+    one_by_one = trained(f"{ALL_TRAIN} engine.block=1", 3, model(), DATA, algo=algo(FromNeighbour))
+    together = trained(f"{ALL_TRAIN} engine.block=6", 3, model(), DATA, algo=algo(FromNeighbour))
+    assert_same_model(one_by_one, together)
 
 
 class Centred(nn.Linear):
@@ -365,7 +380,8 @@ class Centred(nn.Linear):
 
 def test_privacy_takes_a_constant_buffer_and_names_one_that_changes():
     made = trained(f"{ALL_TRAIN} privacy=central", 2, Centred(), DATA)
-    assert torch.equal(made.model.buffers, torch.full((4,), 0.3).double()) and made.history[0]["bytes/up"] == 6 * 15 * 8
+    assert torch.equal(made.model.buffers, torch.full((4,), 0.3).double())
+    assert made.history[0]["bytes/up"] == 6 * 15 * 8
     with pytest.raises(InputError, match=r"buffer '1\.running_mean'"):
         trainer("privacy=local", model(nn.BatchNorm1d), DATA)
 
@@ -394,15 +410,14 @@ def test_bytes_by_hand(overrides, up, down):
 @ENGINES
 def test_power_of_choice_matches_its_equations(engine):
     made = trainer(f"{WORLD} {engine} sampler=power_of_choice sampler.candidates=4 clients_per_round=2", model(), DATA)
-    rows, sizes = draws(made).rows, np.array([13, 4, 9, 22, 6, 2])
+    rows = World(made).rows
+    sizes = np.array([13, 4, 9, 22, 6, 2])
     for round in (1, 2, 3):
-        w, asked = (
-            made.model.weights,
-            randomness.generator(0, "cohort", round).choice(6, 4, replace=False, p=sizes / 56),
-        )
+        w = made.model.weights
+        asked = randomness.generator(0, "cohort", round).choice(6, 4, replace=False, p=sizes / 56)
         chosen = sorted(asked, key=lambda k: -transcriptions.loss(w, *rows[k]))[:2]
         assert sorted(cohort_of(made, round)) == sorted(chosen)
-        batches = draws(made).rounds[round - 1]
+        batches = World(made).rounds[round - 1]
         made.advance(round)
         expected = transcriptions.mean({k: transcriptions.sgd(w, batches[k]) for k in chosen}, sizes)
         torch.testing.assert_close(made.model.weights, expected)
@@ -427,24 +442,29 @@ def test_what_cannot_work_is_refused_at_the_start(overrides, message):
 @pytest.mark.parametrize(("client", "classes"), [(0, [0, 1, 2]), (5, [0, 1])])
 def test_fedproto_predicts_the_nearest_prototype_of_a_clients_own_classes(client, classes):
     made = trained(f"{ALL_TRAIN} algo=fedproto", 2, model(), DATA)
-    clients, server = made.clients(np.arange(6), "test", 2, 0.0, 0.0), made.server_state(2)
-    x, weights = torch.randn(200, 4).double(), made.algorithm.personal(clients, server).weights[client]
+    clients = made.clients(np.arange(6), "test", 2, 0.0, 0.0)
+    server = made.server_state(2)
+    x = torch.randn(200, 4).double()
+    weights = made.algorithm.personal(clients, server).weights[client]
     distances = torch.cdist(transcriptions.features(weights, x), server.memory["prototypes"])
     assert distances.argmin(1).unique().tolist() == [0, 1, 2]
     assert torch.equal(transcriptions.logits(weights, x).argmax(1), distances[:, classes].argmin(1))
 
 
 def test_ifca_finds_two_groups_whose_labels_disagree():
-    x, client = torch.randn(800, 4, generator=torch.Generator().manual_seed(0)), torch.arange(800) % 8
+    x = torch.randn(800, 4, generator=torch.Generator().manual_seed(0))
+    client = torch.arange(800) % 8
     data = from_tensors(x, ((x[:, 0] > 0) ^ (client < 4)).long(), client=client)
     found = trained("algo=ifca model=linear", 10, data=data).evaluate(10).metrics
-    assert found["test/personal/accuracy"] > 0.9 and found["test/accuracy"] < 0.6
+    assert found["test/personal/accuracy"] > 0.9
+    assert found["test/accuracy"] < 0.6
 
 
 @pytest.mark.parametrize("source", ["init_from", "python"])
 def test_ifca_keeps_trained_weights_and_still_finds_the_groups(source, tmp_path):
     # The groups disagree on one row in six. The given model suits both far better than a new one would.
-    x, client = torch.randn(1600, 2, generator=torch.Generator().manual_seed(0)), torch.arange(1600) % 8
+    x = torch.randn(1600, 2, generator=torch.Generator().manual_seed(0))
+    client = torch.arange(1600) % 8
     group = client < 4
     data = from_tensors(x, (x[:, 0] + torch.where(group, 0.27, -0.27) * x[:, 1] > 0).long(), client=client)
     given = nn.Linear(2, 2)
@@ -465,7 +485,8 @@ def test_ifca_keeps_trained_weights_and_still_finds_the_groups(source, tmp_path)
 def test_a_personal_model_loads_as_the_run_scored_it(name, tmp_path):
     config = f"algo={name} rounds=3 eval.every=3 client_state.memory_mb=0 model.dropout=0.2 optimizer.weight_decay=0.1"
     folder = run(*config.split(), folder=tmp_path, quiet=True).folder
-    federation, scored = trainer().setup.federation, pd.read_csv(folder / "clients.csv")
+    federation = trainer().setup.federation
+    scored = pd.read_csv(folder / "clients.csv")
     for client in (1, 6):
         batch = federation.rows.take(federation.test[client])
         loss = F.cross_entropy(load_model(folder, client=client)(batch["x"].float()), batch["y"]).item()
@@ -476,6 +497,7 @@ def test_a_personal_model_loads_as_the_run_scored_it(name, tmp_path):
 
 def test_a_run_in_which_the_method_never_acted_says_so(cli, tmp_path):
     code, output, _ = cli("algo=fedlabels rounds=2 hydra.run.dir=idle")
-    assert code == 0 and "Warning: FedLabels was inactive" in output
+    assert code == 0
+    assert "Warning: FedLabels was inactive" in output
     assert "inactive" not in run("algo=fedlabels", "algo.burn_in=1", "algo.threshold=0", "rounds=1", quiet=True).result
     assert "inactive" in (tmp_path / "idle/result.json").read_text()

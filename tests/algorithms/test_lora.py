@@ -40,12 +40,12 @@ def fits(monkeypatch):
     found = {}
     fit = Clients.fit
 
-    def noting(clients, *arguments, **options):
+    def recording_fit(clients, *arguments, **options):
         result = fit(clients, *arguments, **options)
         found.update(zip(clients.ids.tolist(), result.weights, strict=True))
         return result
 
-    monkeypatch.setattr(Clients, "fit", noting)
+    monkeypatch.setattr(Clients, "fit", recording_fit)
     return found
 
 
@@ -96,8 +96,10 @@ def test_the_merged_model_is_the_mean_of_the_clients_merged_models(algo, fits):
     for client, weights in fits.items():
         base, change = by_peft(made, weights)
         assert torch.equal(base, before)
-        assert torch.linalg.matrix_rank(change, atol=1e-12).tolist() == [2 - (client % 2 and "ranks" in algo)] * 4
-        mean = mean + change * (2 if "flexlora" in algo and client % 2 else 1) * SIZES[client] / sum(SIZES)
+        rank = 1 if "ranks" in algo and client % 2 else 2
+        scale = 2 / rank if "flexlora" in algo else 1
+        assert torch.linalg.matrix_rank(change, atol=1e-12).tolist() == [rank] * 4
+        mean = mean + change * scale * SIZES[client] / sum(SIZES)
     base, change = by_peft(made, made.model.weights)
     if "flexlora" in algo:
         values = torch.linalg.svdvals(mean)
@@ -138,14 +140,16 @@ def test_floras_adapters_are_new_for_each_client_and_round(fits):
         made.advance(round)
         starts += [made.context.layout.named(Model(each, made.model.buffers)) for each in fits.values()]
     a = torch.stack([each["lora_A.weight"] for each in starts])
-    assert len(a.unique()) == 12 * 8 and 0.4 < a.abs().max() <= 0.5
+    assert len(a.unique()) == 12 * 8
+    assert 0.4 < a.abs().max() <= 0.5
     assert not any(each["lora_B.weight"].any() for each in starts)
 
 
 def test_flexlora_keeps_the_ranks_alive_that_a_round_leaves_empty():
     made = trained(f"{WORLD} algo=flexlora algo.ranks=[1] clients_per_round=1", 2, LoraNet(), DATA)
     named = made.context.layout.named(made.model)
-    assert not named["lora_B.weight"][:, 1].any() and named["lora_A.weight"][1].all()
+    assert not named["lora_B.weight"][:, 1].any()
+    assert named["lora_A.weight"][1].all()
 
 
 class Wide(nn.Module):
@@ -178,7 +182,7 @@ class Wide(nn.Module):
 )
 def test_bytes_and_time_are_those_of_each_clients_rank_and_of_what_it_missed(algo, more):
     system = "system=uniform system.spread=0 system.speed=1e30 system.bandwidth=8"
-    ranks = "algo.ranks=[2,1,1]" * (algo != "fedex_lora")
+    ranks = "" if algo == "fedex_lora" else "algo.ranks=[2,1,1]"
     made = trainer(f"{WORLD} algo={algo} {ranks} {more} {system}", Wide(), DATA)
     everyone = trainer(f"{WORLD} {more.split()[0]}", Wide(), DATA)
     rank = [2, 1, 1] * 2 if ranks else [2] * 6
@@ -189,7 +193,7 @@ def test_bytes_and_time_are_those_of_each_clients_rank_and_of_what_it_missed(alg
         jobs = {}
         for client in cohort_of(everyone, round).tolist():
             changes = 44 * sum(missed[client])
-            jobs[client] = 123 + 44 * rank[client] * (algo != "flora")
+            jobs[client] = 123 if algo == "flora" else 123 + 44 * rank[client]
             jobs[client] += min(changes, 160) if len(missed[client]) > 1 else changes
             missed[client] = []
         down += sum(jobs.values())
@@ -202,19 +206,37 @@ def test_bytes_and_time_are_those_of_each_clients_rank_and_of_what_it_missed(alg
         assert metrics["simulated/seconds"] == pytest.approx(seconds)
 
 
-@pytest.mark.parametrize("algo", METHODS)
-def test_on_its_defaults_it_learns_what_the_adapter_alone_can_and_its_own_part_acts(algo):
+def twenty_rounds_of_an_adapter(algo):
+    """The trainer, and how much accuracy it has gained on a linear problem in which only the adapter trains."""
     torch.manual_seed(0)
     x = torch.randn(600, 8)
     data = from_tensors(x, x[:, :4].argmax(1), client=torch.arange(600) % 10)
-    model = peft.inject_adapter_in_model(
-        peft.LoraConfig(r=4, lora_alpha=4, target_modules=["0"]), nn.Sequential(nn.Linear(8, 4))
-    )
+    lora = peft.LoraConfig(r=4, lora_alpha=4, target_modules=["0"])
+    model = peft.inject_adapter_in_model(lora, nn.Sequential(nn.Linear(8, 4)))
     config = "engine=stacked data.test_fraction=0.3 local.batch_size=16 local.epochs=2 optimizer.lr=0.3"
     made = trainer(f"algo={algo} {config}", model, data)
-    before = made.evaluate(0).metrics["test/accuracy"]
-    history = [made.advance(round) for round in range(1, 21)]
-    assert made.evaluate(20).metrics["test/accuracy"] > before + 0.2
+    made.first_model = made.context.layout.named(made.model)
+    accuracy = "test/personal/accuracy" if made.selects_personal else "test/accuracy"
+    before = made.evaluate(0).metrics[accuracy]
+    made.history = [made.advance(round) for round in range(1, 21)]
+    return made, made.evaluate(20).metrics[accuracy] - before
+
+
+@pytest.mark.parametrize(("algo", "shared", "values"), [("ffa_lora", "lora_B", 4 * 4), ("fedsa_lora", "lora_A", 4 * 8)])
+def test_on_its_defaults_it_learns_and_shares_only_one_factor(algo, shared, values):
+    made, gain = twenty_rounds_of_an_adapter(algo)
+    assert gain > 0.2
+    last_model = made.context.layout.named(made.model)
+    changed = [name for name, tensor in last_model.items() if not tensor.equal(made.first_model[name])]
+    assert changed == [f"0.{shared}.default.weight"]
+    assert made.history[0]["bytes/up"] == 8 * 10 * values
+
+
+@pytest.mark.parametrize("algo", METHODS)
+def test_on_its_defaults_it_learns_what_the_adapter_alone_can_and_its_own_part_acts(algo):
+    made, gain = twenty_rounds_of_an_adapter(algo)
+    history = made.history
+    assert gain > 0.2
     if algo == "flexlora":  # eight clients have the rank 1, yet it keeps all three directions of four logits
         assert made.context.layout.named(made.model)["0.lora_B.default.weight"].norm(dim=0)[:3].min() > 1e-3
     else:
@@ -250,7 +272,8 @@ def test_every_way_to_use_the_run_has_the_scored_model(tmp_path, verses, algo, b
         each.requires_grad for each in loaded.parameters()
     ]
     changed = loaded.base_digests.keys() - loaded.unchanged(loaded.state_dict()).keys()
-    assert bool(changed) == (algo != "flexlora") and all(each.endswith("base_layer.weight") for each in changed)
+    assert bool(changed) == (algo != "flexlora")
+    assert all(each.endswith("base_layer.weight") for each in changed)
 
     (tmp_path / "new.csv").write_text("text\nto be or\n")
     chances = predict_file(folder, tmp_path / "new.csv")[["p(x)", "p(y)"]].to_numpy()
@@ -271,7 +294,8 @@ def test_an_adapter_from_an_earlier_run_is_not_lost(algo):
         torch.testing.assert_close(merged_tensors(own), merged_tensors(given), rtol=0, atol=1e-12)
     else:
         first, second = own.context.layout.named(own.model)["lora_B.weight"].T
-        assert first.norm() > second.norm() and abs(first @ second) < 1e-12
+        assert first.norm() > second.norm()
+        assert abs(first @ second) < 1e-12
 
 
 def behind_a_front():
@@ -284,12 +308,18 @@ def test_a_sweeps_jobs_share_their_frozen_tensors_and_a_front_but_no_change(tmp_
     monkeypatch.setattr("fl_experiments.app.run.execution.is_worth_sharing", lambda *_: True)
     sizes = []
     fit = StackedEngine.fit
-    monkeypatch.setattr(StackedEngine, "fit", lambda engine, each: sizes.append(len(each)) or fit(engine, each))
+
+    def counting_fit(engine, request):
+        sizes.append(len(request))
+        return fit(engine, request)
+
+    monkeypatch.setattr(StackedEngine, "fit", counting_fit)
     given = {"model": behind_a_front(), "data": DATA, "quiet": True}
     config = f"{EXACT} rounds=2 local.steps=2 eval.finetune_steps=2".split()
     swept = "algo=fedavg,flora", "optimizer.lr=0.1,0.3", "engine=stacked"
     sweep(*config, *swept, folder=tmp_path / "study", **given)
-    assert max(sizes) >= 12 and any((tmp_path / "study/frozen_tensors").glob("*.safetensors"))
+    assert max(sizes) >= 12
+    assert any((tmp_path / "study/frozen_tensors").glob("*.safetensors"))
     for algo in ("fedavg", "flora"):
         job = next(tmp_path.glob(f"study/algo-{algo}*0.3"))
         alone = run(*config, f"algo={algo}", "optimizer.lr=0.3", "engine=loop", folder=tmp_path / algo, **given)
@@ -306,7 +336,8 @@ def test_fine_tuning_leaves_the_base_alone(fits):
     fits.clear()
     made.evaluate(1)
     moved = torch.stack([*fits.values()]) != made.model.weights
-    assert not moved[:, :20].any() and moved[:, 20:38].any(1).all()
+    assert not moved[:, :20].any()
+    assert moved[:, 20:38].any(1).all()
 
 
 def test_dp_sgds_noise_stays_within_a_clients_rank(fits):
@@ -322,10 +353,9 @@ def test_dp_sgds_noise_stays_within_a_clients_rank(fits):
 def test_flipped_signs_reverse_floras_change():
     config = f"{ALL_TRAIN} engine=loop algo=flora local.steps=1"
     attack = "faults.fraction=1 faults.kind=sign_flip faults.scale=1"
-    start, honest, flipped = (
-        trained(f"{config} {more}", rounds, LoraNet(), DATA).model.weights[:20]
-        for more, rounds in (("", 0), ("", 1), (attack, 1))
-    )
+    start = trainer(config, LoraNet(), DATA).model.weights[:20]
+    honest = trained(config, 1, LoraNet(), DATA).model.weights[:20]
+    flipped = trained(f"{config} {attack}", 1, LoraNet(), DATA).model.weights[:20]
     assert not torch.equal(honest, start)
     torch.testing.assert_close(flipped - start, start - honest, rtol=0, atol=1e-12)
 

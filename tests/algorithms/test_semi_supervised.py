@@ -26,7 +26,8 @@ def test_a_batch_is_its_labelled_rows_and_then_whole_epochs_of_the_others():
         stream = []
         for before, after, count in zip(plain.of(client), mixed.of(client), added, strict=True):
             own = before[before != PADDING].tolist()
-            assert after[: len(own)].tolist() == own and (after[len(own) + count :] == PADDING).all()
+            assert after[: len(own)].tolist() == own
+            assert (after[len(own) + count :] == PADDING).all()
             stream += after[len(own) : len(own) + count].tolist()
         assert set(stream) <= set(others[client])
         size = max(others.sizes[client], 1)
@@ -42,8 +43,10 @@ def test_a_plan_that_would_fill_the_memory_is_refused():
 def test_only_labelled_rows_show_a_label():
     split = trainer(FIXMATCH, data=DATA).setup.federation
     index = np.array([split.train.rows[0], split.unlabelled.rows[0], split.train.rows[1]])
-    true, batch = split.classes[index].tolist(), split.partly_labelled(split.rows).take(index)
-    assert batch["y"].tolist() == [true[0], -100, true[2]] and batch["hidden_label"].tolist() == true
+    true = split.classes[index].tolist()
+    batch = split.partly_labelled(split.rows).take(index)
+    assert batch["y"].tolist() == [true[0], -100, true[2]]
+    assert batch["hidden_label"].tolist() == true
     assert batch["unlabelled"].tolist() == [False, True, False]
 
 
@@ -67,7 +70,9 @@ def test_a_fit_that_cannot_use_unlabelled_rows_is_refused(arguments, message):
 def test_fixmatch_keeps_the_balance_of_its_two_terms(same, engine):
     plain, other = (trained(f"{FIXMATCH} engine={engine} {more}", data=DATA) for more in ("", same))
     split = plain.setup.federation
-    assert 0 in split.train.sizes and 0 in split.unlabelled.sizes and 0 < plain.history[1]["fixmatch/kept"] < 1
+    assert 0 in split.train.sizes
+    assert 0 in split.unlabelled.sizes
+    assert 0 < plain.history[1]["fixmatch/kept"] < 1
     assert_same_model(plain, other)
 
 
@@ -84,14 +89,18 @@ def test_jobs_that_differ_in_their_numbers_train_as_one_stacked_request(name, ot
     kinds = []
     for more in ("", f"{other} algo.noise=0.2 algo.magnitude=0.9"):
         made = trainer(f"algo={name} engine=stacked {more}")
-        engine = made.setup.engine
-        with monkeypatch.context() as patch:
-            fit = engine.fit
-            patch.setattr(engine, "fit", lambda request, fit=fit: kinds.append(request.kind()) or fit(request))
-            clients = made.clients(np.arange(3), "batches", 1, 0.1, 0.0)
-            result = made.algorithm.train(clients, made.server_state(1))
-        assert "one client at a time" not in result.path and torch.isfinite(result.weights).all()
-    assert len(kinds) == 2 and kinds[0] == kinds[1]
+
+        def recording_fit(request, fit=made.setup.engine.fit):
+            kinds.append(request.kind())
+            return fit(request)
+
+        monkeypatch.setattr(made.setup.engine, "fit", recording_fit)
+        clients = made.clients(np.arange(3), "batches", 1, 0.1, 0.0)
+        result = made.algorithm.train(clients, made.server_state(1))
+        assert "one client at a time" not in result.path
+        assert torch.isfinite(result.weights).all()
+    assert len(kinds) == 2
+    assert kinds[0] == kinds[1]
 
 
 def test_all_methods_of_the_digits_experiment_get_the_same_problem():

@@ -8,10 +8,10 @@ from torch import nn
 
 from fl_experiments import InputError
 from fl_experiments.rounds.server import RoundServer
-from tests.algorithms.test_contract import DATA, WORLD, draws, model, overrides
 from tests.algorithms.test_different_models import IMAGES, Residual
 from tests.algorithms.test_exact_answers import client_losses, minimiser
 from tests.algorithms.transcriptions import sgd
+from tests.algorithms.world import DATA, WORLD, World, model, overrides
 from tests.helpers import ALL_TRAIN, assert_same_model, kept, trained, trainer
 
 MODEL_BYTES = 53 * 8
@@ -74,7 +74,7 @@ def test_edges_work_side_by_side_and_each_pays_for_its_link_to_the_cloud():
 
 def test_splitfed_without_a_front_is_training_on_one_client_after_another():
     made = trainer(overrides("splitfed", "algo.client_layers=0"), model(), DATA)
-    world = draws(made)
+    world = World(made)
     order = world.generator("order", 1).permutation(list(world.rounds[0]))
     expected = sgd(made.model.weights, [batch for k in order for batch in world.rounds[0][k]])
     assert made.advance(1)["bytes/down"] == 0
@@ -84,9 +84,8 @@ def test_splitfed_without_a_front_is_training_on_one_client_after_another():
 @pytest.mark.parametrize("version", [1, 2])
 def test_splitfed_sends_the_front_and_each_rows_activations(version):
     """The front has 25 weights, 20 of the 35 multiply-adds, and 5 outputs. All 56 rows are seen twice."""
-    metrics = trained(
-        f"{EVERYONE} local.epochs=2 algo=splitfed algo.version={version} {SYSTEM}", 1, model(), DATA
-    ).history[0]
+    config = f"{EVERYONE} local.epochs=2 algo=splitfed algo.version={version} {SYSTEM}"
+    metrics = trained(config, 1, model(), DATA).history[0]
     assert metrics["bytes/up"] == 8 * (6 * 25 + 2 * 56 * (5 + 1))
     assert metrics["bytes/down"] == 8 * (6 * 25 + 2 * 56 * 5)
     jobs = [2 * rows * 20 / 35 / 10 + 8 * (2 * 25 + 2 * rows * 11) / 100 for rows in (13, 4, 9, 22, 6, 2)]
@@ -105,7 +104,9 @@ def test_a_shortcut_that_passes_the_cut_counts_too():
 class Tied(nn.Module):
     def __init__(self):
         super().__init__()
-        self.first, self.second, self.head = nn.Linear(4, 4), nn.Linear(4, 4), nn.Linear(4, 3)
+        self.first = nn.Linear(4, 4)
+        self.second = nn.Linear(4, 4)
+        self.head = nn.Linear(4, 3)
 
     def forward(self, x):
         return self.head(F.linear(self.second(self.first(x)), self.first.weight))

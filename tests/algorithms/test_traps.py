@@ -14,15 +14,16 @@ from fl_experiments.app.config.upgrade import upgrade
 from fl_experiments.engines.packing import run_together
 from tests.algorithms import transcriptions
 from tests.algorithms.test_by_hand import POINTS, one_weight
-from tests.algorithms.test_contract import DATA, WORLD, draws, model, overrides, personal_weights
 from tests.algorithms.transcriptions import BODY, HEAD
+from tests.algorithms.world import DATA, WORLD, World, model, overrides, personal_weights
 from tests.helpers import ALL_TRAIN, assert_same_model, clients_of, job, kept, trained, trainer
 
 MOVING = "optimizer.momentum=0.9 optimizer.weight_decay=0.1"
 
 
 def test_by_size_draws_distinct_clients_in_proportion_to_their_rows():
-    survey, rng = Survey(np.array([9, 1, 0, 3, 6]), None), np.random.default_rng(0)
+    survey = Survey(np.array([9, 1, 0, 3, 6]), None)
+    rng = np.random.default_rng(0)
     population = np.arange(1, 5)
     counts = np.bincount([by_size(population, 1, 1, rng, survey)[0] for _ in range(3000)])
     assert counts / 3000 == pytest.approx([0, 0.1, 0, 0.3, 0.6], abs=0.025)
@@ -33,7 +34,8 @@ def test_fedexp_saves_the_mean_of_its_last_two_iterates(tmp_path):
     # Clients with y = 8 and -4 go 3/4 of the way. From 0 that is 6 and -3, so the rate is 22.5 / (2 · 1.5²) = 5, and
     # the iterate 7.5. From there, they move by 0.375 and -8.625: the rate is 37.27 / (2 · 4.125²) = 1.095.
     data = from_tensors(torch.ones(2, 1), torch.tensor([8.0, -4]), client=list("ab"), task="regression")
-    nn.init.zeros_((module := nn.Linear(1, 1, bias=False)).weight)
+    module = nn.Linear(1, 1, bias=False)
+    nn.init.zeros_(module.weight)
     config = f"{ALL_TRAIN} algo=fedexp algo.epsilon=1e-12 optimizer.lr=0.25 local.epochs=2 rounds=2"
     saved = run(*config.split(), model=module, data=data, folder=tmp_path, quiet=True).model
     second = 7.5 - (0.375**2 + 8.625**2) / 2 / (2 * 4.125)
@@ -64,7 +66,8 @@ def test_fedntd_with_two_classes_is_fedavg_and_says_so():
 
 @pytest.mark.parametrize("name", ["fedntd", "fedrod", "fedlc"])
 def test_huge_logits_and_absent_classes_give_no_nan(name):
-    (sure := model())[3].weight.data *= 1e4
+    sure = model()
+    sure[3].weight.data *= 1e4
     made = trained(f"{ALL_TRAIN} algo={name}", 1, sure, DATA)
     assert np.isfinite(list(made.history[0].values())).all()
 
@@ -75,7 +78,8 @@ def test_fedrep_really_freezes_each_part_in_turn(engine):
         return transcriptions.sgd(part, batches, lambda v, x, y: function(v, x, y) + 0.05 * v.square().sum(), 0.9)
 
     made = trainer(overrides("fedrep", f"{MOVING} engine={engine} clients_per_round=1"), model(), DATA)
-    w, world = made.model.weights, draws(made)
+    w = made.model.weights
+    world = World(made)
     [(k, batches)] = world.rounds[0].items()
     loss = transcriptions.joined_loss
     head = with_momentum_and_decay(w[HEAD], world.batches(k, 1, epochs=3), lambda v, x, y: loss(w[BODY], v, x, y))
@@ -86,7 +90,8 @@ def test_fedrep_really_freezes_each_part_in_turn(engine):
 
 def test_nothing_moves_fedbabus_head_until_it_is_fine_tuned():
     more = f"{MOVING} server_optimizer.weight_decay=0.1 privacy=central"
-    made, start = trained(overrides("fedbabu", more), 2, model(), DATA), model()[3].weight.detach().double().flatten()
+    made = trained(overrides("fedbabu", more), 2, model(), DATA)
+    start = model()[3].weight.detach().double().flatten()
     assert torch.equal(made.model.weights[35:50], start)
     assert (personal_weights(made)[:, 35:50] != start).all()
 
@@ -94,9 +99,12 @@ def test_nothing_moves_fedbabus_head_until_it_is_fine_tuned():
 @pytest.mark.parametrize("name", ["per_fedavg", "fedbabu"])
 def test_adapting_reads_no_held_out_row_and_leaves_the_run_alone(name):
     made = trained(f"algo={name}", 1, model(), clients_of([30, 20]))
-    before, split, weights = personal_weights(made), made.setup.federation, made.model.weights.clone()
+    before = personal_weights(made)
+    split = made.setup.federation
+    weights = made.model.weights.clone()
     split.rows.columns["x"][np.concatenate([split.val.rows, split.test.rows])] = torch.nan
-    assert torch.equal(personal_weights(made), before) and torch.equal(made.model.weights, weights)
+    assert torch.equal(personal_weights(made), before)
+    assert torch.equal(made.model.weights, weights)
     assert not torch.equal(before[0], weights)
 
 
@@ -131,9 +139,8 @@ def test_pfedme_solves_the_proximal_problem_and_only_the_cohort_trains():
 
 
 def test_fedrod_takes_log_probabilities_but_no_other_layer_after_the_head():
-    plain, logarithms = (
-        trained(f"{WORLD} algo=fedrod", 2, each, DATA) for each in (model(), ending_in(nn.LogSoftmax(1)))
-    )
+    plain = trained(f"{WORLD} algo=fedrod", 2, model(), DATA)
+    logarithms = trained(f"{WORLD} algo=fedrod", 2, ending_in(nn.LogSoftmax(1)), DATA)
     torch.testing.assert_close(personal_weights(logarithms), personal_weights(plain))
     with pytest.raises(InputError, match="come straight from"):
         trainer(f"{WORLD} algo=fedrod", ending_in(nn.Tanh()), DATA)
@@ -155,7 +162,8 @@ def ending_in(layer):
 )
 def test_packed_jobs_merge_and_equal_the_jobs_alone(name, settings):
     def two_rounds(made):
-        made.advance(1), made.advance(2)
+        made.advance(1)
+        made.advance(2)
 
     jobs = [trainer(overrides(name, each), model(), DATA) for each in settings]
     assert run_together([lambda made=made: two_rounds(made) for made in jobs], at_once=2) == 2
@@ -220,7 +228,10 @@ def test_on_its_defaults_fedbuff_has_stale_uploads():
 def test_a_stored_apfl_goes_on_moving_alpha_in_every_step_wherever_it_is_named(as_client):
     apfl = {"_target_": "fl_experiments/algo/apfl", "alpha": 0.25}
     config = job("algo=fedbuff").config
-    config["algo"] = config["algo"] | {"client": apfl} if as_client else apfl
+    if as_client:
+        config["algo"]["client"] = apfl
+    else:
+        config["algo"] = apfl
     algo = upgrade({"config": config})["config"]["algo"]
     assert algo.get("client", algo) == apfl | {"adaptive": True, "alpha_steps": None}
 

@@ -14,7 +14,9 @@ import torch.nn.functional as F
 RATE = 0.1
 SHAPES = [(5, 4), (5,), (5,), (5,), (3, 5), (3,)]
 SIZES = [20, 5, 5, 5, 15, 3]
-BODY, NORM, HEAD = slice(35), slice(25, 35), slice(35, 53)
+BODY = slice(35)
+NORM = slice(25, 35)
+HEAD = slice(35, 53)
 
 
 def features(w, x):
@@ -86,12 +88,14 @@ def fedasync(w, world, alpha, mu, exponent, **_):
 def scaffold(w, world):
     controls = {k: torch.zeros_like(w) for k in world.sizes}
     for cohort in world.rounds:
-        c, local = mean(controls, world.sizes), {}
+        c = mean(controls, world.sizes)
+        local = {}
         for k, batches in cohort.items():
             y = w
             for batch in batches:
                 y = y - RATE * (gradient(loss, y, *batch) - controls[k] + c)
-            local[k], controls[k] = y, controls[k] - c + (w - y) / (len(batches) * RATE)
+            local[k] = y
+            controls[k] = controls[k] - c + (w - y) / (len(batches) * RATE)
         w = mean(local, world.sizes)
     return w, None
 
@@ -106,7 +110,8 @@ def fednova(w, world):
 
 
 def feddyn(w, world, alpha):
-    linear, h = {k: torch.zeros_like(w) for k in world.sizes}, 0
+    linear = {k: torch.zeros_like(w) for k in world.sizes}
+    h = 0
     for cohort in world.rounds:
         local = {}
         for k, batches in cohort.items():
@@ -140,10 +145,12 @@ def moon(w, world, mu, temperature):
 
 def dga(w, world, beta, **_):
     for cohort in world.rounds:
-        local, weights = {}, {}
+        local = {}
+        weights = {}
         for k, batches in cohort.items():
             seen = [loss(sgd(w, batches[:t]), x, y) * len(y) for t, (x, y) in enumerate(batches)]
-            local[k], weights[k] = sgd(w, batches), (-beta * sum(seen) / sum(len(y) for _, y in batches)).exp()
+            local[k] = sgd(w, batches)
+            weights[k] = (-beta * sum(seen) / sum(len(y) for _, y in batches)).exp()
         w = mean(local, weights)
     return w, None
 
@@ -187,12 +194,14 @@ def ditto(w, world, lam):
 
 
 def apfl(w, world, alpha, adaptive, alpha_steps):
-    v, alphas = {}, dict.fromkeys(world.sizes, torch.tensor(alpha, dtype=torch.float64))
+    v = {}
+    alphas = dict.fromkeys(world.sizes, torch.tensor(alpha, dtype=torch.float64))
     for cohort in world.rounds:
         local = dict.fromkeys(cohort, w)
         for k, batches in cohort.items():
             for step, (x, y) in enumerate(batches):
-                own, a = v.get(k, w).detach().requires_grad_(), alphas[k].detach().requires_grad_()
+                own = v.get(k, w).detach().requires_grad_()
+                a = alphas[k].detach().requires_grad_()
                 loss(a * own + (1 - a) * local[k], x, y).backward()
                 v[k] = (own - RATE * own.grad).detach()
                 if adaptive and step < (alpha_steps or len(batches)):
@@ -208,10 +217,13 @@ def fedlabels(w, world, temperature, threshold, label_weight, kl_weight, anchor_
         if round < burn_in:
             w = mean(supervised, world.sizes)
             continue
-        students, counts = dict.fromkeys(cohort, w), dict.fromkeys(cohort, 0)
+        students = dict.fromkeys(cohort, w)
+        counts = dict.fromkeys(cohort, 0)
         for k in cohort:
             for x, _ in unlabelled[k]:
-                student, labelled, agreeing = students[k].detach().requires_grad_(), [], []
+                student = students[k].detach().requires_grad_()
+                labelled = []
+                agreeing = []
                 for row in x[:, None]:
                     p, q = ((logits(each, row)[0] / temperature).softmax(0) for each in (w, supervised[k]))
                     winner, loser = (q, p) if q.var() > p.var() else (p, q)
@@ -221,13 +233,12 @@ def fedlabels(w, world, temperature, threshold, label_weight, kl_weight, anchor_
                             divergence = (q * (q / (logits(student, row)[0] / temperature).softmax(0)).log()).sum()
                             agreeing.append(loser.var() / winner.var() * divergence)
                 if labelled:
-                    total = label_weight * sum(labelled) / len(labelled) + kl_weight * sum(agreeing) / max(
-                        len(agreeing), 1
-                    )
-                    (
-                        total + anchor_weight * sum(part.square().mean() for part in (student - w).split(SIZES))
-                    ).backward()
-                    students[k], counts[k] = (student - RATE * student.grad).detach(), counts[k] + len(labelled)
+                    total = label_weight * sum(labelled) / len(labelled)
+                    total = total + kl_weight * sum(agreeing) / max(len(agreeing), 1)
+                    total = total + anchor_weight * sum(part.square().mean() for part in (student - w).split(SIZES))
+                    total.backward()
+                    students[k] = (student - RATE * student.grad).detach()
+                    counts[k] = counts[k] + len(labelled)
         w = mean(supervised, world.sizes) / 2 + mean(students, {k: max(n, 1) for k, n in counts.items()}) / 2
     return w, None
 
@@ -272,7 +283,8 @@ def fedsam(w, world, rho):
     for cohort in world.rounds:
         local = {}
         for k, batches in cohort.items():
-            theta, velocity = w, 0
+            theta = w
+            velocity = 0
             for batch in batches:
                 g = gradient(loss, theta, *batch)
                 velocity = 0.5 * velocity + gradient(loss, theta + rho * g / (g.norm() + 1e-12), *batch)
@@ -310,7 +322,8 @@ def ifca(w, world, clusters, start):
 
 
 def fedproto(w, world, lam, predict):
-    own, prototypes = dict.fromkeys(world.sizes, w), {}
+    own = dict.fromkeys(world.sizes, w)
+    prototypes = {}
     for cohort in world.rounds:
 
         def regularised(theta, x, y, prototypes=prototypes):
@@ -322,7 +335,8 @@ def fedproto(w, world, lam, predict):
 
         sent = {}
         for k, batches in cohort.items():
-            own[k], (x, y) = sgd(own[k], batches, regularised), world.rows[k]
+            own[k] = sgd(own[k], batches, regularised)
+            x, y = world.rows[k]
             for c in y.unique().tolist():
                 sent.setdefault(c, []).append(features(own[k], x[y == c]).mean(0))
         prototypes = prototypes | {c: sum(each) / len(each) for c, each in sent.items()}
@@ -335,7 +349,8 @@ def fedproto(w, world, lam, predict):
         classes = world.rows[k][1].unique().tolist() if predict == "own_prototypes" and has_trained else range(3)
         weights = {c: 2 * prototypes[c] for c in classes}
         biases = {c: -prototypes[c].square().sum()[None] for c in classes}
-        weight, bias = sum(weights.values()) / len(classes), sum(biases.values()) / len(classes) - 1
+        weight = sum(weights.values()) / len(classes)
+        bias = sum(biases.values()) / len(classes) - 1
         return torch.cat([weights.get(c, weight) for c in range(3)] + [biases.get(c, bias) for c in range(3)])
 
     return w, [torch.cat([theta[BODY], nearest(k)]) for k, theta in own.items()]
@@ -349,7 +364,8 @@ def adapted_loss(frozen, a, rest, x, y):
 
 
 def ffa_lora(w, world):
-    a, rest = w[:8], w[8:]
+    a = w[:8]
+    rest = w[8:]
     for cohort in world.rounds:
         local = {k: sgd(rest, batches, partial(adapted_loss, *world.frozen, a)) for k, batches in cohort.items()}
         rest = mean(local, world.sizes)
@@ -360,7 +376,8 @@ def fedsa_lora(w, world):
     def both(theta, x, y):
         return adapted_loss(*world.frozen, theta[:8], theta[8:], x, y)
 
-    a, own = w[:8], dict.fromkeys(world.sizes, w[8:])
+    a = w[:8]
+    own = dict.fromkeys(world.sizes, w[8:])
     for cohort in world.rounds:
         local = {k: sgd(torch.cat([a, own[k]]), batches, both) for k, batches in cohort.items()}
         own |= {k: theta[8:] for k, theta in local.items()}
@@ -373,7 +390,8 @@ def fedntd(w, world, beta, temperature):
         terms = []
         for own, taught, label in zip(logits(theta, x), logits(teacher, x), y, strict=True):
             others = [c for c in range(3) if c != label]
-            p, q = (taught[others] / temperature).softmax(0), (own[others] / temperature).softmax(0)
+            p = (taught[others] / temperature).softmax(0)
+            q = (own[others] / temperature).softmax(0)
             terms.append((p * (p / q).log()).sum())
         return loss(theta, x, y) + beta * temperature**2 * sum(terms) / len(terms)
 
@@ -385,9 +403,11 @@ def fedntd(w, world, beta, temperature):
 def fedexp(w, world, epsilon):
     for cohort in world.rounds:
         updates = [w - sgd(w, batches) for batches in cohort.values()]
-        average, m = sum(updates) / len(updates), len(updates)
+        average = sum(updates) / len(updates)
+        m = len(updates)
         rate = max(1, sum(each @ each for each in updates) / (2 * m * (average @ average + epsilon)))
-        previous, w = w, w - rate * average
+        previous = w
+        w = w - rate * average
     return (previous + w) / 2, None
 
 
@@ -407,9 +427,11 @@ def fedacg(w, world, mu, lam):
 
 def qffl(w, world, q):
     for cohort in world.rounds:
-        deltas, h = [], []
+        deltas = []
+        h = []
         for k, batches in cohort.items():
-            f, change = loss(w, *world.rows[k]) + 1e-10, (w - sgd(w, batches)) / RATE
+            f = loss(w, *world.rows[k]) + 1e-10
+            change = (w - sgd(w, batches)) / RATE
             deltas.append(f**q * change)
             h.append(q * f ** (q - 1) * (change @ change) + f**q / RATE)
         w = w - sum(deltas) / sum(h)
@@ -421,7 +443,8 @@ def joined_loss(body, head, x, y):
 
 
 def fedrep(w, world, head_epochs):
-    body, heads = w[BODY], dict.fromkeys(world.sizes, w[HEAD])
+    body = w[BODY]
+    heads = dict.fromkeys(world.sizes, w[HEAD])
     for round, cohort in enumerate(world.rounds, start=1):
         local = {}
         for k, batches in cohort.items():
@@ -432,7 +455,8 @@ def fedrep(w, world, head_epochs):
 
 
 def fedbabu(w, world, finetune_epochs, finetune_lr):
-    body, head = w[BODY], w[HEAD]
+    body = w[BODY]
+    head = w[HEAD]
     for cohort in world.rounds:
         local = {k: sgd(body, each, lambda body, x, y: joined_loss(body, head, x, y)) for k, each in cohort.items()}
         body = mean(local, world.sizes)
@@ -465,7 +489,8 @@ def pfedme(w, world, lam, personal_steps, personal_lr, personal_decay):
     def envelope(theta, v, x, y):
         return loss(theta, x, y) + lam / 2 * (theta - v).square().sum() + personal_decay / 2 * theta.square().sum()
 
-    personal, beta = {}, 1.5
+    personal = {}
+    beta = 1.5
     for cohort in world.rounds:
         local = {}
         for k, batches in cohort.items():
@@ -474,7 +499,8 @@ def pfedme(w, world, lam, personal_steps, personal_lr, personal_decay):
                 for _ in range(personal_steps):
                     theta = theta - personal_lr * gradient(envelope, theta, v, *batch)
                 v = v - RATE * lam * (v - theta)
-            local[k], personal[k] = v, theta
+            local[k] = v
+            personal[k] = theta
         w = (1 - beta) * w + beta * mean(local, world.sizes)
     return w, [personal.get(k, w) for k in world.sizes]
 
@@ -492,11 +518,14 @@ def fedrod(w, world):
         local = {}
         for k, batches in cohort.items():
             counts = torch.bincount(world.rows[k][1], minlength=3).double().clamp(min=1e-8)
-            theta, velocity, own_velocity = w, 0, 0
+            theta = w
+            velocity = 0
+            own_velocity = 0
             for batch in batches:
                 own_velocity = 0.5 * own_velocity + gradient(personal, heads[k], theta, *batch)
                 velocity = 0.5 * velocity + gradient(balanced, theta, *batch, counts)
-                theta, heads[k] = theta - RATE * velocity, heads[k] - RATE * own_velocity
+                theta = theta - RATE * velocity
+                heads[k] = heads[k] - RATE * own_velocity
             local[k] = theta
         w = mean(local, world.sizes)
     return w, [torch.cat([w[BODY], w[HEAD] + head]) for head in heads.values()]
@@ -551,7 +580,8 @@ def heterofl(w, world, widths, scaler, mask_classes, redraw):
     """Each client trains the full vector, of which its loss reads only a slice."""
     assert not redraw
     for cohort in world.rounds:
-        total, count = torch.zeros_like(w), torch.zeros_like(w)
+        total = torch.zeros_like(w)
+        count = torch.zeros_like(w)
         for k, batches in cohort.items():
             width = widths[k % len(widths)]
             d = math.ceil(5 * width)
@@ -572,7 +602,8 @@ def heterofl(w, world, widths, scaler, mask_classes, redraw):
 
 
 def gossip(w, world):
-    own, n = dict.fromkeys(world.sizes, w), len(world.sizes)
+    own = dict.fromkeys(world.sizes, w)
+    n = len(world.sizes)
     for cohort in world.rounds:
         trained = {k: sgd(own[k], batches) for k, batches in cohort.items()}
         neighbours = {k: [j for j in ((k - 1) % n, (k + 1) % n) if j in cohort] for k in cohort}

@@ -21,7 +21,8 @@ RESUMED_WITH = {"fedgh": "compression=quantize", "fedtgp": ""}
 
 def fedrolex(w, world, widths, **_):
     for round, cohort in enumerate(world.rounds, start=1):
-        total, count = torch.zeros_like(w), torch.zeros_like(w)
+        total = torch.zeros_like(w)
+        count = torch.zeros_like(w)
         for k, batches in cohort.items():
             width = widths[k % len(widths)]
             kept = [(i - round) % 5 for i in range(math.ceil(5 * width))]
@@ -47,16 +48,19 @@ def class_means(models, world, cohort):
 
 
 def fedgh(w, world, server_lr, server_epochs, server_batch_size):
-    own, head = dict.fromkeys(world.sizes, w), w[HEAD]
+    own = dict.fromkeys(world.sizes, w)
+    head = w[HEAD]
     for round, cohort in enumerate(world.rounds, start=1):
         own |= {k: sgd(torch.cat([own[k][BODY], head]), batches) for k, batches in cohort.items()}
-        rows, rng = class_means(own, world, cohort), world.generator("head", round)
+        rows = class_means(own, world, cohort)
+        rng = world.generator("head", round)
         head = shuffled_sgd(head, head_loss, rows, server_epochs, server_batch_size, server_lr, rng)
     return w, [torch.cat([theta[BODY], head]) for theta in own.values()]
 
 
 def fedtgp(w, world, lam, predict, server_lr, server_epochs, max_margin):
-    own, prototypes = dict.fromkeys(world.sizes, w), None
+    own = dict.fromkeys(world.sizes, w)
+    prototypes = None
     parts = [world.memory[name] for name in ("embedding", "matrix 1", "bias 1", "matrix 2", "bias 2")]
     network = torch.cat([part.flatten() for part in parts])
 

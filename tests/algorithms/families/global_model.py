@@ -29,7 +29,8 @@ def fedcm(w, world, alpha):
 
 
 def fedspeed(w, world, alpha, rho):
-    linear, h = dict.fromkeys(world.sizes, 0), 0
+    linear = dict.fromkeys(world.sizes, 0)
+    h = 0
     for cohort in world.rounds:
         local = {}
         for k, batches in cohort.items():

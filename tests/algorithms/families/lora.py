@@ -54,7 +54,8 @@ def new_a(round, k):
 
 
 def flora(w, world, ranks):
-    base, (a, b, rest) = w[:20].view(5, 4), factors(w[20:])
+    base = w[:20].view(5, 4)
+    a, b, rest = factors(w[20:])
     for round, cohort in enumerate(world.rounds, start=1):
         local = {}
         for k, batches in cohort.items():
@@ -76,7 +77,9 @@ def flexlora(w, world, ranks):
             own_a, own_b, rests[k] = trained(*world.frozen, a[:rank], b[:, :rank] / scale, rest, batches, scale)
             products[k] = scale * own_b @ own_a
         u, values, vh = torch.linalg.svd(mean(products, world.sizes))
-        a, b, rest = a.clone(), torch.zeros_like(b), mean(rests, world.sizes)
+        a = a.clone()
+        b = torch.zeros_like(b)
+        rest = mean(rests, world.sizes)
         for j in range(min(RANK, int((values > 1e-12).sum()))):
             sign = max(vh[j], key=abs).sign()
             a[j] = sign * vh[j]
@@ -85,7 +88,8 @@ def flexlora(w, world, ranks):
 
 
 def fedex_lora(w, world):
-    base, (a, b, rest) = w[:20].view(5, 4), factors(w[20:])
+    base = w[:20].view(5, 4)
+    a, b, rest = factors(w[20:])
     for cohort in world.rounds:
         local = [trained(base, a, b, rest, batches) for batches in cohort.values()]
         a, b, rest = (sum(each) / len(local) for each in zip(*local, strict=True))

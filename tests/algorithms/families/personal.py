@@ -23,7 +23,8 @@ OTHER_VALUES = {"mean_below": 1e-9, "largest_above": 100, "head_lr": 0.03}
 
 
 def fedala(w, world, layers, lr, share, tolerance, max_epochs):
-    own, blends = {}, {}
+    own = {}
+    blends = {}
 
     def blended(k):
         return torch.cat([w[BODY], own[k] + blends[k] * (w[HEAD] - own[k])]) if k in blends else w
@@ -31,7 +32,12 @@ def fedala(w, world, layers, lr, share, tolerance, max_epochs):
     for round, cohort in enumerate(world.rounds, start=1):
         local = {}
         for k, batches in cohort.items():
-            passes = 0 if k not in own else 1 if k in blends else max_epochs
+            if k not in own:
+                passes = 0
+            elif k in blends:
+                passes = 1
+            else:
+                passes = max_epochs
             epoch = world.batches(k, round, epochs=1)
             epoch = epoch[: math.ceil(share * len(epoch))]
             losses = []
@@ -56,12 +62,16 @@ def on_the_simplex(matrix):
         for face in map(list, combinations(range(len(matrix)), size)):
             a = torch.zeros_like(matrix[0])
             a[face] = torch.linalg.solve(matrix[face][:, face], torch.ones_like(a[face]))
-            candidates += [a / a.sum()] * bool((a / a.sum() >= 0).all())
+            a = a / a.sum()
+            if (a >= 0).all():
+                candidates.append(a)
     return min(candidates, key=lambda a: a @ matrix @ a)
 
 
 def fedpac(w, world, lam, head_epochs, head_lr):
-    body, heads, prototypes = w[BODY], dict.fromkeys(world.sizes, w[HEAD]), {}
+    body = w[BODY]
+    heads = dict.fromkeys(world.sizes, w[HEAD])
+    prototypes = {}
 
     def aligned(head, body, x, y):
         found = features(torch.cat([body, head]), x)
@@ -69,7 +79,10 @@ def fedpac(w, world, lam, head_epochs, head_lr):
         return joined_loss(body, head, x, y) + lam * F.mse_loss(found, targets)
 
     for round, cohort in enumerate(world.rounds, start=1):
-        bodies, h, variance, seen = {}, {}, {}, {}
+        bodies = {}
+        h = {}
+        variance = {}
+        seen = {}
         for k, batches in cohort.items():
             x, y = world.rows[k]
             f = features(torch.cat([body, heads[k]]), x)
@@ -90,7 +103,8 @@ def fedpac(w, world, lam, head_epochs, head_lr):
 
 
 def cfl(w, world, mean_below, largest_above, burn_in):
-    models, cluster = [w], dict.fromkeys(world.sizes, 0)
+    models = [w]
+    cluster = dict.fromkeys(world.sizes, 0)
     for round, cohort in enumerate(world.rounds, start=1):
         updates = {k: models[cluster[k]] - sgd(models[cluster[k]], batches) for k, batches in cohort.items()}
         for number, model in enumerate(list(models)):
@@ -99,7 +113,9 @@ def cfl(w, world, mean_below, largest_above, burn_in):
                 own = torch.stack([updates[k] for k in members])
                 if own.mean(0).norm() < mean_below and own.norm(dim=1).max() > largest_above:
                     sides = AgglomerativeClustering(2, metric="cosine", linkage="complete").fit_predict(own)
-                    leaves = sides != sides[0] if 2 * (sides != sides[0]).sum() <= len(sides) else sides == sides[0]
+                    leaves = sides != sides[0]
+                    if 2 * leaves.sum() > len(sides):
+                        leaves = ~leaves
                     cluster |= {k: len(models) for k, goes in zip(members, leaves, strict=True) if goes}
                     models.append(model)
         for number in {cluster[k] for k in cohort}:

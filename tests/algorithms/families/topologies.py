@@ -22,11 +22,13 @@ OTHER_VALUES = {"version": 1}
 def gradient_tracking(w, world):
     n = len(world.sizes)
     ring = sum(torch.eye(n, dtype=w.dtype).roll(shift, 1) for shift in (-1, 0, 1)) / 3
-    x, c = w.repeat(n, 1), torch.zeros(n, len(w), dtype=w.dtype)
+    x = w.repeat(n, 1)
+    c = torch.zeros(n, len(w), dtype=w.dtype)
     for cohort in world.rounds:
         g = torch.stack([gradient(loss, x[k], *cohort[k][0]) for k in range(n)])
         y = g + c
-        x, c = ring @ (x - RATE * y), ring @ y - g
+        x = ring @ (x - RATE * y)
+        c = ring @ y - g
     return x.mean(0), list(x)
 
 
@@ -48,7 +50,8 @@ def splitfed(w, world, client_layers, version):
         gain, offset, head, bias = back.split(SIZES[2:])
         return F.cross_entropy((F.layer_norm(activations, (5,)) * gain + offset).relu() @ head.view(3, 5).T + bias, y)
 
-    front, back = w[:25], w[25:]
+    front = w[:25]
+    back = w[25:]
     for round, cohort in enumerate(world.rounds, start=1):
         fronts = dict.fromkeys(cohort, front)
         for k in world.generator("order", round).permutation(list(cohort)).tolist():
