@@ -121,6 +121,10 @@ class QuickLoader(ConfigLoaderImpl):
         with _only_needed_interpolation_maps():
             return super()._load_configuration_impl(*arguments, **named)
 
+    def compute_defaults_list(self, *arguments: Any, **named: Any) -> defaults_list.DefaultsList:
+        with _only_needed_interpolation_maps():
+            return super().compute_defaults_list(*arguments, **named)
+
     def _compose_config_from_defaults_list(self, defaults: list[ResultDefault], repo: IConfigRepository) -> DictConfig:
         files = [(entry, file) for entry in defaults if (file := repo.load_config(str(entry.config_path)))]
         root_end = next((number + 1 for number, entry in enumerate(defaults) if entry.config_path == "config"), 0)

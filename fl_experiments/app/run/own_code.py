@@ -46,7 +46,11 @@ def own_source(module: str) -> ModuleSource | None:
     file = _file_of(module)
     if file is None or not file.is_file() or not is_own_code(file):
         return None
-    content = file.read_bytes()
+    return _parse_module(module, file, file.read_bytes())
+
+
+@lru_cache(maxsize=256)
+def _parse_module(module: str, file: Path, content: bytes) -> ModuleSource:
     try:
         tree = ast.parse(content)
     except (SyntaxError, ValueError):  # whoever imports it reports that
