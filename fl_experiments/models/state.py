@@ -27,14 +27,17 @@ _CONSTANT = (
     *(torch.dtype, torch.device, torch.memory_format, np.generic, np.dtype, np.ufunc),
     *(types.ModuleType, types.MethodDescriptorType, types.MemberDescriptorType, weakref.ref, logging.Logger),
 )
-_EVERY_MODULE_HAS = set(vars(nn.Module()))
+_STANDARD_ATTRIBUTES = set(vars(nn.Module()))
 _MOST_OBJECTS = 100_000
 
 
 def own_attributes(layer: nn.Module) -> Iterator[Any]:
     """The values of a layer's unsaved buffers and plain attributes."""
-    yield from (layer._buffers[name] for name in sorted(layer._non_persistent_buffers_set))
-    yield from (each for name, each in vars(layer).items() if name not in _EVERY_MODULE_HAS)
+    for name in sorted(layer._non_persistent_buffers_set):
+        yield layer._buffers[name]
+    for name, value in vars(layer).items():
+        if name not in _STANDARD_ATTRIBUTES:
+            yield value
 
 
 def reachable(module: object, through_classes: bool = True, longest: float = math.inf) -> Iterator[tuple[str, Any]]:
@@ -42,17 +45,20 @@ def reachable(module: object, through_classes: bool = True, longest: float = mat
 
     Collections of more than `longest` items are not looked into.
     """
-    seen: dict[int, Any] = {}
+    seen: dict[int, Any] = {}  # holds the objects too, so that no id is reused
     waiting: list[tuple[str, Any]] = [("self", module)]
     while waiting:
         name, value = waiting.pop()
-        if id(value) not in seen and not isinstance(value, _CONSTANT):
-            seen[id(value)] = value
-            yield name, value
-            is_long = isinstance(value, list | tuple | dict | set) and len(value) > longest
-            if (through_classes or not isinstance(value, type)) and not is_long:
-                waiting += [(key or name, item) for key, item in contents_of(value) or ()]
-                waiting.append((name, type(value)))
+        if id(value) in seen or isinstance(value, _CONSTANT):
+            continue
+        seen[id(value)] = value
+        yield name, value
+        if isinstance(value, type) and not through_classes:
+            continue
+        if isinstance(value, list | tuple | dict | set) and len(value) > longest:
+            continue
+        waiting += [(key or name, item) for key, item in contents_of(value) or ()]
+        waiting.append((name, type(value)))
 
 
 def contents_of(value: Any) -> list[tuple[str, Any]] | None:
@@ -64,9 +70,7 @@ def contents_of(value: Any) -> list[tuple[str, Any]] | None:
     if isinstance(value, Tensor):
         return [("", hook) for hook in tensor_hooks(value)]
     if isinstance(value, type):
-        return (
-            [*_class_attributes(value), *(("", base) for base in value.__bases__)] if is_own_definition(value) else []
-        )
+        return _class_contents(value) if is_own_definition(value) else []
     if isinstance(value, types.FunctionType):
         return [*_variables(value), ("", value.__defaults__), ("", value.__kwdefaults__)]
     if isinstance(value, types.MethodType | types.BuiltinMethodType):
@@ -79,26 +83,42 @@ def contents_of(value: Any) -> list[tuple[str, Any]] | None:
         return [("", value.__func__)]
     if isinstance(value, np.ndarray):
         return []
-    return list(vars(value).items()) if hasattr(value, "__dict__") and not isinstance(value, GENERATORS) else None
+    if isinstance(value, GENERATORS) or not hasattr(value, "__dict__"):
+        return None
+    return list(vars(value).items())
 
 
-def _class_attributes(kind: type) -> list[tuple[str, Any]]:
+def _class_contents(kind: type) -> list[tuple[str, Any]]:
+    """A class's attributes, without Python's special ones, and its base classes."""
     special = re.compile(r"__(?!call__)\w+__|_abc_impl")
-    return [(name, item) for name, item in vars(kind).items() if not special.fullmatch(name)]
+    attributes = [(name, item) for name, item in vars(kind).items() if not special.fullmatch(name)]
+    return attributes + [("", base) for base in kind.__bases__]
+
+
+def closure_variables(function: types.FunctionType) -> list[tuple[str, Any]]:
+    """The names and values of the variables that a function has captured, without those that have no value yet."""
+    empty = types.CellType()
+    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    return [(name, cell.cell_contents) for name, cell in cells if cell != empty]
 
 
 def _variables(function: types.FunctionType) -> list[tuple[str, Any]]:
-    """Its closure's variables and, in the user's own code, the globals that it names."""
-    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-    found = [(name, cell.cell_contents) for name, cell in cells if cell != types.CellType()]
-    names = _global_names(function.__code__) if is_own_definition(function) else ()
-    return found + [(name, function.__globals__[name]) for name in names if name in function.__globals__]
+    """A function's captured variables and, in the user's own code, the globals that it names."""
+    variables = closure_variables(function)
+    if is_own_definition(function):
+        scope = function.__globals__
+        variables += [(name, scope[name]) for name in _global_names(function.__code__) if name in scope]
+    return variables
 
 
 @cache
 def _global_names(code: types.CodeType) -> list[str]:
-    nested = [name for each in code.co_consts if isinstance(each, types.CodeType) for name in _global_names(each)]
-    return [each.argval for each in dis.get_instructions(code) if each.opname.endswith("_GLOBAL")] + nested
+    """The globals that the code names, also in the functions that it defines."""
+    names = [step.argval for step in dis.get_instructions(code) if step.opname.endswith("_GLOBAL")]
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            names += _global_names(constant)
+    return names
 
 
 def is_own_definition(definition: type | types.FunctionType) -> bool:
@@ -118,39 +138,32 @@ def tensor_hooks(tensor: Tensor) -> list[Any]:
 
 
 class HiddenState:
-    """A record of everything that `reachable` finds, but for the values of the parameters and saved buffers."""
+    """A snapshot of everything that `reachable` finds, except the values of the parameters and saved buffers."""
 
     def __init__(self, module: nn.Module) -> None:
         saved = {id(tensor) for tensor in module.state_dict(keep_vars=True).values()}
-        self.records: list[tuple[str, Any, Any]] = []
+        self.snapshots: list[tuple[str, Any, Any]] = []
         self.unknown: str | None = None
         """The name of an object whose changes would not show, such as a random generator."""
         for name, value in reachable(module):
-            if contents_of(value) is None or len(self.records) > _MOST_OBJECTS:
+            if contents_of(value) is None or len(self.snapshots) > _MOST_OBJECTS:
                 self.unknown = name
                 break
             if id(value) not in saved:
-                self.records.append((name, value, _record(value)))
+                self.snapshots.append((name, value, _snapshot(value)))
 
     def changed(self) -> str | None:
-        """The name of something that differs from the record, if anything does."""
-        for name, value, before in self.records:
-            now = _record(value)
-            if isinstance(value, Tensor | np.ndarray):
-                if not (now.shape == before.shape and ((now == before) | (now != now)).all()):
-                    return name
-            elif len(now) != len(before):
-                return next(iter({key for key, _ in now} ^ {key for key, _ in before}), name)
-            else:
-                for (key, old), (_, new) in zip(before, now, strict=True):
-                    if old is not new and key != "training" and not (isinstance(old, int | float) and old == new):
-                        return key or name
+        """The name of something that differs from the snapshot, if anything does."""
+        for name, value, before in self.snapshots:
+            if difference := _first_difference(name, before, _snapshot(value)):
+                return difference
         return None
 
     def restore(self) -> None:
-        """Undo every change since the record was made."""
-        for _, value, before in self.records if self.changed() else ():
-            _restore(value, before)
+        """Undo every change since the snapshot was taken."""
+        if self.changed():
+            for _, value, before in self.snapshots:
+                _restore(value, before)
 
 
 @contextmanager
@@ -158,19 +171,36 @@ def left_unchanged(module: nn.Module, dtype: torch.dtype | None = None) -> Itera
     """Give the module scratch copies of its tensors, perhaps of another float type. Afterwards undo everything."""
     state = HiddenState(module)
     generators = GlobalGenerators()
-    held = [(tensor, tensor.data) for tensor in (*module.parameters(), *module.buffers())]
+    originals = [(tensor, tensor.data) for tensor in (*module.parameters(), *module.buffers())]
     try:
-        for tensor, values in held:
-            tensor.data = values.to(dtype if dtype and values.is_floating_point() else values.dtype, copy=True)
+        for tensor, values in originals:
+            scratch_dtype = dtype if dtype and values.is_floating_point() else values.dtype
+            tensor.data = values.to(scratch_dtype, copy=True)
         yield state
     finally:
-        for tensor, values in held:
+        for tensor, values in originals:
             tensor.data = values
         state.restore()
         generators.restore()
 
 
-def _record(value: Any) -> Any:
+def _first_difference(name: str, before: Any, now: Any) -> str | None:
+    """Compare two snapshots of the named object. Gives the name of the entry that differs, or else of the object."""
+    if isinstance(now, Tensor | np.ndarray):
+        is_nan = now != now
+        is_same = now.shape == before.shape and ((now == before) | is_nan).all()
+        return None if is_same else name
+    if len(now) != len(before):
+        added_or_removed = {key for key, _ in now} ^ {key for key, _ in before}
+        return next(iter(added_or_removed), "") or name
+    for (key, old), (_, new) in zip(before, now, strict=True):
+        is_same = old is new or (isinstance(old, int | float) and old == new)
+        if not is_same and key != "training":
+            return key or name
+    return None
+
+
+def _snapshot(value: Any) -> Any:
     if isinstance(value, Tensor):
         return value.detach().to_dense().clone()
     if isinstance(value, np.ndarray):
@@ -180,12 +210,17 @@ def _record(value: Any) -> Any:
 
 def _restore(value: Any, before: Any) -> None:
     if isinstance(value, Tensor):
-        value.data = before.clone() if value.layout == torch.strided else value.data
+        if value.layout == torch.strided:
+            value.data = before.clone()
     elif isinstance(value, np.ndarray):
-        np.copyto(value, before) if value.flags.writeable else None
-    elif isinstance(value, list | set | deque):
+        if value.flags.writeable:
+            np.copyto(value, before)
+    elif isinstance(value, set):
         value.clear()
-        (value.update if isinstance(value, set) else value.extend)(item for _, item in before)
+        value.update(item for _, item in before)
+    elif isinstance(value, list | deque):
+        value.clear()
+        value.extend(item for _, item in before)
     elif isinstance(value, type):
         for name, item in before:
             if name and vars(value).get(name) is not item:
@@ -198,6 +233,6 @@ def _restore(value: Any, before: Any) -> None:
             elif name:
                 value.__globals__[name] = item
     elif isinstance(value, dict) or all(name for name, _ in before):
-        held = value if isinstance(value, dict) else getattr(value, "__dict__", {})
-        held.clear()
-        held.update(before)
+        entries = value if isinstance(value, dict) else getattr(value, "__dict__", {})
+        entries.clear()
+        entries.update(before)
