@@ -18,7 +18,10 @@ REFUSE = 2
 
 @contextmanager
 def training_settings(deterministic: bool, under_vmap: bool) -> Iterator[None]:
-    """Run forward and backward passes inside one of these, since activation checkpointing repeats the forward pass."""
+    """Choose an accelerator's kernels for training.
+
+    Keep a forward pass and its backward pass in one such context, since activation checkpointing repeats the former.
+    """
     with ExitStack() as stack:
         if deterministic:  # the fused attention kernels add in a fixed order only at this level
             stack.callback(torch.set_deterministic_debug_mode, torch.get_deterministic_debug_mode())
@@ -30,7 +33,7 @@ def training_settings(deterministic: bool, under_vmap: bool) -> Iterator[None]:
 
 @contextmanager
 def forward_settings(device: torch.device, bfloat16: bool, recurrent: bool) -> Iterator[None]:
-    """Run a model inside this. `recurrent` says whether it has one of torch's recurrent layers."""
+    """Set the precision of a forward pass. `recurrent` says whether the model has one of torch's recurrent layers."""
     with ExitStack() as stack:
         if bfloat16:
             stack.enter_context(torch.autocast(device.type, torch.bfloat16))
@@ -39,6 +42,17 @@ def forward_settings(device: torch.device, bfloat16: bool, recurrent: bool) -> I
         if device.type == "cuda" and bfloat16 and recurrent:
             stack.enter_context(RecurrenceInFloat32())
         yield
+
+
+@contextmanager
+def without_cudnn() -> Iterator[None]:
+    """Turn cuDNN off. torch's `cudnn.flags` would raise once the user has set an `fp32_precision`."""
+    was_enabled = torch.backends.cudnn.enabled
+    torch.backends.cudnn.enabled = False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled = was_enabled
 
 
 class LengthsOnHost(TorchFunctionMode):

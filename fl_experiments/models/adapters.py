@@ -35,7 +35,9 @@ class _Layer:
 
     def by_rank(self, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
         """Tensors in the shapes of its factors, as rank × inputs and rank × outputs."""
-        return (a.T, b) if self.is_embedding else (a.flatten(1), b.flatten(1).T)
+        if self.is_embedding:
+            return a.T, b
+        return a.flatten(1), b.flatten(1).T
 
 
 def _layers(module: nn.Module) -> Iterator[_Layer]:
@@ -45,7 +47,7 @@ def _layers(module: nn.Module) -> Iterator[_Layer]:
         keys = ("lora_embedding_B", "lora_embedding_A") if is_embedding else ("lora_A", "lora_B")
         if not all(hasattr(layer, key) for key in keys):
             continue
-        a, b = (getattr(part, "weight", part) for part in (_of_adapter(getattr(layer, key)) for key in keys))
+        a, b = (_factor(getattr(layer, key)) for key in keys)
         if not (isinstance(a, Tensor) and isinstance(b, Tensor)):
             raise InputError(f"The adapter of '{name}' has an unknown form. {OWN_LAYERS}")
         if a.requires_grad != b.requires_grad:
@@ -56,11 +58,18 @@ def _layers(module: nn.Module) -> Iterator[_Layer]:
         if a.requires_grad:
             base = getattr(getattr(layer, "base_layer", None), "weight", None)
             is_transposed = getattr(layer, "fan_in_fan_out", False) and not is_embedding
-            yield _Layer(name, a, b, base, _of_adapter(getattr(layer, "scaling", None)), is_embedding, is_transposed)
+            scale = _single_adapter(getattr(layer, "scaling", None))
+            yield _Layer(name, a, b, base, scale, is_embedding, is_transposed)
 
 
-def _of_adapter(part: Any) -> Any:
-    """peft holds each part of a layer under its adapter's name."""
+def _factor(part: Any) -> Any:
+    """The tensor of one of LoRA's factors. An embedding holds it directly, and other layers as a layer's weight."""
+    factor = _single_adapter(part)
+    return getattr(factor, "weight", factor)
+
+
+def _single_adapter(part: Any) -> Any:
+    """Unwrap a part of a layer, which peft holds in a dict under its adapter's name."""
     if not isinstance(part, dict | nn.ModuleDict | nn.ParameterDict):
         return part
     if len(part) != 1:
@@ -87,7 +96,8 @@ def unfreeze_bases(module: nn.Module) -> frozenset[str]:
                 "Leave it out of model.lora.targets, or use algo=flexlora."
             )
         if not layer.base.requires_grad:
-            bases.add(id(layer.base.requires_grad_()))
+            layer.base.requires_grad_()
+            bases.add(id(layer.base))
     return frozenset(name for name, tensor in module.named_parameters() if id(tensor) in bases)
 
 
@@ -106,35 +116,38 @@ class Adapters:
     """
 
     def __init__(self, layout: Layout) -> None:
-        self._segments = weights = layout.weights
+        weights = layout.weights
+        self._names_by_id = dict(zip(map(id, weights.tensors), weights.names, strict=True))
         self._layers = list(_layers(layout.module))
         if not self._layers:
             raise InputError(
                 f"The algorithm needs LoRA adapters that train. Use an hf model, and set model.lora.rank. {OWN_LAYERS}"
             )
-        self._starts = dict(zip(map(id, weights.tensors), np.cumsum([0, *weights.sizes]).tolist(), strict=False))
-        places = [part for each in self._layers for part in each.by_rank(self._places(each.a), self._places(each.b))]
-        if len({len(part) for part in places}) > 1:
+        starts = np.cumsum([0, *weights.sizes[:-1]]).tolist()
+        self._starts = dict(zip(map(id, weights.tensors), starts, strict=True))
+
+        positions: list[Tensor] = []
+        for layer in self._layers:
+            positions += layer.by_rank(self._positions(layer.a), self._positions(layer.b))
+        if len({len(part) for part in positions}) > 1:
             raise InputError("The model's adapters have different ranks. Give all its layers the same.")
-        self._index = to_device(torch.cat(places, 1), weights.device)
+        self._index = to_device(torch.cat(positions, 1), weights.device)
         self.rank, self.width = self._index.shape
-        self.sides = np.array([part.shape[1] for part in places]).reshape(-1, 2)
-        factors = {id(tensor) for layer in self._layers for tensor in (layer.a, layer.b)}
-        self.names = {name for name, each in zip(weights.names, weights.tensors, strict=True) if id(each) in factors}
+        self.sides = np.array([part.shape[1] for part in positions]).reshape(-1, 2)
+        self.names = {self._names_by_id[id(factor)] for layer in self._layers for factor in (layer.a, layer.b)}
+
         # peft draws a linear layer's A evenly within ±1/√inputs, and an embedding's with the variance 1.
         limits = np.where([layer.is_embedding for layer in self._layers], 3**0.5, self.sides[:, 0] ** -0.5)
         by_side = np.stack([limits, np.zeros_like(limits)], 1)
         self._limits = to_device(by_side.repeat(self.sides.ravel()), weights.device, weights.dtype)
 
-    def _places(self, tensor: Tensor) -> Tensor:
+    def _positions(self, tensor: Tensor) -> Tensor:
+        """The position in the flat weights of each of the tensor's values."""
         return torch.arange(tensor.numel()).view(tensor.shape) + self._starts[id(tensor)]
 
     def within(self, names: frozenset[str]) -> np.ndarray:
         """Whether each layer's W is among the named weights."""
-        named = {
-            id(each) for name, each in zip(self._segments.names, self._segments.tensors, strict=True) if name in names
-        }
-        return np.array([id(layer.base) in named for layer in self._layers])
+        return np.array([self._names_by_id.get(id(layer.base)) in names for layer in self._layers])
 
     def read(self, weights: Tensor) -> Tensor:
         """The components in one or several models' weights, of shape (..., rank, width)."""
@@ -148,7 +161,8 @@ class Adapters:
 
     def new(self, keys: np.ndarray) -> Tensor:
         """For each random key, the components of an untrained adapter: a random A, and B = 0."""
-        draws = randomness.uniform(to_device(keys.view(np.int64), self._index.device), "adapter", self.rank, self.width)
+        on_device = to_device(keys.view(np.int64), self._index.device)
+        draws = randomness.uniform(on_device, "adapter", self.rank, self.width)
         return (2 * draws.to(self._limits) - 1) * self._limits
 
     def joined(self, a: Tensor, b: Tensor) -> Tensor:

@@ -53,9 +53,9 @@ class Backbone(nn.Module):
         self.save_base = save_base
         self.lora = dict(lora) if lora and lora["rank"] else None
         self.settings: dict[str, Any] = {}
-        """What the base model's config must be given, to have this model's head."""
+        """The settings that the base model's config needs, to have this model's head."""
         self.base_digests: dict[str, bytes] = {}
-        """For LoRA and `save_base=False`: the hash of each tensor that came from the base model, as it came."""
+        """Under LoRA or `save_base=False`: the hash of each tensor of the base model, as it was loaded."""
 
     def load(self, resumed_frozen: Collection[str], head: Head | None = None, **settings: Any) -> None:
         """Load the base model, with `settings` for its config, and add any adapters.
@@ -81,7 +81,8 @@ class Backbone(nn.Module):
         from_base = {id(tensor) for key, tensor in tensors.items() if key not in reordered} - new_tensors
         if self.lora:
             self.net = self._with_lora(**self.lora)
-            # peft freezes all but the heads that it knows by name. Of those it trains a copy, beside `original_module`.
+            # peft freezes every new head whose name it does not know. Of the others it trains a copy, and keeps the
+            # original frozen under `original_module`.
             for key, tensor in self.named_parameters():
                 if id(tensor) in new_tensors and ".original_module." not in key and key not in resumed_frozen:
                     tensor.requires_grad_()
@@ -90,6 +91,7 @@ class Backbone(nn.Module):
             self.base_digests = {key: digest(tensor) for key, tensor in named if id(tensor) in from_base}
 
     def load_failure(self, error: Exception) -> InputError:
+        """The error to raise when transformers fails to load the model."""
         return InputError(f"model.name={self.name} does not load as {self.auto_class}: {first_line(error)}")
 
     def lora_settings(self, targets: list[str] | None) -> dict[str, Any]:
@@ -110,7 +112,9 @@ class Backbone(nn.Module):
     def unchanged(self, tensors: Mapping[str, Tensor]) -> dict[str, bytes]:
         """The hashes of those of the model's named tensors that still are the base model's."""
         return {
-            key: value for key, value in self.base_digests.items() if key in tensors and digest(tensors[key]) == value
+            name: original
+            for name, original in self.base_digests.items()
+            if name in tensors and digest(tensors[name]) == original
         }
 
     @quiet_transformers()
@@ -132,24 +136,29 @@ class Backbone(nn.Module):
             raise InputError("This model has no adapter. Train it with model.lora.rank, or call export.")
         import peft
 
-        def reopened() -> Any:
+        def reopen() -> Any:
             base, _ = load_net(self.auto_class, self.name, dtype=torch.float32, **self.settings)
             return peft.PeftModel.from_pretrained(base, draft, torch_device="cpu")
 
         with export.exporting(self, Path(folder)) as draft:
             tensors = self.state_dict()
             unchanged = self.unchanged(tensors)
-            changed = {name.removeprefix("net."): each for name, each in tensors.items() if name not in unchanged}
+            changed = {name.removeprefix("net."): tensor for name, tensor in tensors.items() if name not in unchanged}
             self.net.peft_config["default"].revision = self.revision
             export.save_adapter(self.net, draft, changed)
             self.save_preprocessing(draft)
-            whole = hashlib.sha256(b"".join(sorted(set(self.base_digests.values())))).hexdigest()
-            base = {"name": self.name, "revision": self.revision, "sha256": whole, "settings": self.settings}
-            (draft / export.BASE_FILE).write_text(json.dumps(base, indent=2) + "\n", encoding="utf-8")
-            self._check_export(draft, reopened)
+            self._describe_base(draft / export.BASE_FILE)
+            self._check_export(draft, reopen)
+
+    def _describe_base(self, file: Path) -> None:
+        """Write which base model an adapter belongs to, and how to load it."""
+        checksum = hashlib.sha256(b"".join(sorted(set(self.base_digests.values())))).hexdigest()
+        base = {"name": self.name, "revision": self.revision, "sha256": checksum, "settings": self.settings}
+        file.write_text(json.dumps(base, indent=2) + "\n", encoding="utf-8")
 
     def _check_export(self, folder: Path, reopen: Callable[[], Any]) -> None:
-        export.require_same_logits(lambda: self.compare(reopen().to(next(self.parameters()).dtype), folder))
+        dtype = next(self.parameters()).dtype
+        export.require_same_logits(lambda: self.compare(reopen().to(dtype), folder))
 
     def save_preprocessing(self, folder: Path) -> None:
         """Write the tokenizer or the image processor, and any settings for generating text."""
@@ -159,7 +168,7 @@ class Backbone(nn.Module):
         """The logits of this model, and of an exported `net` on the CPU, for a few examples.
 
         Raises:
-            export.Differs: The preprocessing in the folder is not that of training.
+            export.ExportMismatch: The preprocessing in the folder is not that of training.
         """
         raise NotImplementedError
 
@@ -181,16 +190,18 @@ def to_save(module: nn.Module, tensors: Mapping[str, Tensor]) -> Mapping[str, Te
 
 def exports_of(module: nn.Module) -> dict[str, Callable[[Path], None]]:
     """The folders that a finished run writes for other libraries, each with the function that writes it."""
-    wanted = {"pretrained": "export"} if not isinstance(module, Backbone) or module.save_base else {}
-    if isinstance(module, Backbone) and module.lora:
-        wanted["adapter"] = "export_adapter"
-    writers = {folder: getattr(module, method, None) for folder, method in wanted.items()}
-    return {folder: partial(_unless_it_differs, write) for folder, write in writers.items() if write}
+    writers = {"pretrained": getattr(module, "export", None)}  # a user's own model may have this method too
+    if isinstance(module, Backbone):
+        if not module.save_base:
+            del writers["pretrained"]
+        if module.lora:
+            writers["adapter"] = module.export_adapter
+    return {folder: partial(_export_or_warn, write) for folder, write in writers.items() if write}
 
 
-def _unless_it_differs(write: Callable[[Path], None], folder: Path) -> None:
-    """The run has trained and saved its model by now, so it finishes without such an export."""
+def _export_or_warn(write: Callable[[Path], None], folder: Path) -> None:
+    """A mismatch is only logged, since the run has trained and saved its model by now."""
     try:
         write(folder)
-    except export.Differs as error:
+    except export.ExportMismatch as error:
         log.warning("%s", error)

@@ -4,6 +4,7 @@ import copy
 import shutil
 import tempfile
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,14 +15,15 @@ import torch
 from torch import Tensor, nn
 
 from fl_experiments.errors import InputError, as_one_line
+from fl_experiments.models.accelerated import without_cudnn
 
 TOLERANCE = 1e-3
-"""As a share of the largest logit. Merging adapters into the weights changes the rounding."""
+"""How far an export's logits may be off, as a share of the largest. Merging adapters changes the rounding."""
 BASE_FILE = "base.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
 
-class Differs(InputError):
+class ExportMismatch(InputError):
     """An export does not reproduce the trained model. The text says how."""
 
 
@@ -34,8 +36,9 @@ def save_adapter(net: Any, folder: Path, changed: Mapping[str, Tensor]) -> None:
     """Write the adapter in peft's format. `changed` has the net's tensors that are not the base model's."""
     net.save_pretrained(folder, save_embedding_layers=False)
     (folder / "README.md").unlink(missing_ok=True)  # a model card with nothing filled in
-    tensors = _beyond_the_adapter(changed) | safetensors.torch.load((folder / ADAPTER_WEIGHTS).read_bytes())
-    (folder / ADAPTER_WEIGHTS).write_bytes(safetensors.torch.save(tensors, {"format": "pt"}))
+    file = folder / ADAPTER_WEIGHTS
+    tensors = _beyond_the_adapter(changed) | safetensors.torch.load(file.read_bytes())
+    file.write_bytes(safetensors.torch.save(tensors, {"format": "pt"}))
 
 
 def _beyond_the_adapter(changed: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -68,17 +71,6 @@ def exporting(model: nn.Module, destination: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def without_cudnn() -> Iterator[None]:
-    """`cudnn.flags` also reads `allow_tf32`, which raises once the user has set an `fp32_precision`."""
-    was_enabled = torch.backends.cudnn.enabled
-    torch.backends.cudnn.enabled = False
-    try:
-        yield
-    finally:
-        torch.backends.cudnn.enabled = was_enabled
-
-
-@contextmanager
 def _draft_of(destination: Path) -> Iterator[Path]:
     """A folder whose files go to the destination at the end, so that a faulty export is never there to be used."""
     destination.mkdir(parents=True, exist_ok=True)
@@ -90,8 +82,8 @@ def _draft_of(destination: Path) -> Iterator[Path]:
                     shutil.copytree(file, destination / file.name, dirs_exist_ok=True)
                 else:
                     file.replace(destination / file.name)
-    except Differs as error:
-        raise Differs(
+    except ExportMismatch as error:
+        raise ExportMismatch(
             f"{destination} is not written, since it would not reproduce the trained model: {error}. "
             "Use predict or load_model on the run's folder."
         ) from error
@@ -101,16 +93,17 @@ def _draft_of(destination: Path) -> Iterator[Path]:
 
 
 def require_same_logits(compare: Callable[[], tuple[Tensor, Tensor]]) -> None:
-    """Raise Differs unless `compare` opens the export, and gives equal logits for the model and for the export."""
+    """Raise ExportMismatch unless `compare` opens the export, and gives equal logits for it and the model."""
     try:
         expected, logits = compare()
-    except Differs:
+    except ExportMismatch:
         raise
     except (OSError, ValueError, RuntimeError, InputError) as error:
-        raise Differs(f"it does not open ({as_one_line(error)[:200]})") from error
-    gap = (logits - expected).abs().max().item()
-    if gap > TOLERANCE * expected.abs().max().item():
-        raise Differs(f"its logits differ by up to {gap:.3g}")
+        raise ExportMismatch(f"it does not open ({as_one_line(error)[:200]})") from error
+    largest = expected.nan_to_num(0, 0, 0).abs().max().item()
+    if not torch.allclose(logits.to(expected), expected, rtol=0, atol=TOLERANCE * largest, equal_nan=True):
+        gap = (logits - expected).abs().max().item()
+        raise ExportMismatch(f"its logits differ by up to {gap:.3g}")
 
 
 def _merged(net: Any) -> Any:
@@ -119,15 +112,16 @@ def _merged(net: Any) -> Any:
         return net
     from peft.tuners.lora import LoraLayer
 
-    owners = [id(tensor) for _, tensor in net.named_parameters(remove_duplicate=False)]
-    adapted = {id(each) for layer in net.modules() if isinstance(layer, LoraLayer) for each in layer.parameters()}
+    uses = Counter(id(tensor) for _, tensor in net.named_parameters(remove_duplicate=False))
+    lora_layers = [layer for layer in net.modules() if isinstance(layer, LoraLayer)]
+    adapted = {id(tensor) for layer in lora_layers for tensor in layer.parameters()}
     # A GPU may have no room for a second model. On the CPU, only the tensors that merging changes need a copy.
-    on_cpu = {id(buffer): buffer.cpu() for buffer in net.buffers()} | {
-        id(each): nn.Parameter(each.detach().to("cpu", copy=id(each) in adapted), each.requires_grad)
-        for each in net.parameters()
-    }
+    on_cpu = {id(buffer): buffer.cpu() for buffer in net.buffers()}
+    for tensor in net.parameters():
+        values = tensor.detach().to("cpu", copy=id(tensor) in adapted)
+        on_cpu[id(tensor)] = nn.Parameter(values, tensor.requires_grad)
     net = copy.deepcopy(net, on_cpu)
-    if any(owners.count(tensor) > 1 for tensor in adapted):
+    if any(uses[tensor] > 1 for tensor in adapted):
         _untie(net)  # or the output layer's adapter would change the embedding too, and the other way round
     return net.merge_and_unload()
 
@@ -140,5 +134,6 @@ def _untie(net: nn.Module) -> None:
             if tensor in seen:
                 setattr(layer, name, nn.Parameter(tensor.clone()))
             seen.add(tensor)
-        if getattr(config := getattr(layer, "config", None), "tie_word_embeddings", False):
-            setattr(config, "tie_word_embeddings", False)  # noqa: B010
+        config: Any = getattr(layer, "config", None)
+        if getattr(config, "tie_word_embeddings", False):
+            config.tie_word_embeddings = False

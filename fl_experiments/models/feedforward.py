@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from fl_experiments.data.dataset import Spec
 from fl_experiments.errors import InputError
-from fl_experiments.models.parts import he_initialised, normalisation, refuse_sequences, require_images
+from fl_experiments.models.common import he_initialised, normalisation, refuse_sequences, require_images
 
 VGG_STAGES = {11: (1, 1, 2, 2, 2), 13: (2, 2, 2, 2, 2), 16: (2, 2, 3, 3, 3), 19: (2, 2, 4, 4, 4)}
 """By depth, the convolutions in each stage."""
@@ -28,7 +28,7 @@ def mlp(spec: Spec, hidden: Sequence[int], norm: str, dropout: float, dropout_la
 
 
 class PerStep(nn.Module):
-    """Divides a window by the root of its length. Its steps are alike, so SGD would diverge on long ones."""
+    """Divides a series' window by the root of its length. Its values correlate, so SGD would diverge on long ones."""
 
     def __init__(self, steps: int) -> None:
         super().__init__()
@@ -39,7 +39,10 @@ class PerStep(nn.Module):
 
 
 def _front(spec: Spec) -> OrderedDict[str, nn.Module]:
-    return OrderedDict({"per_step": PerStep(spec.shape[0])} if spec.is_forecast else {})
+    layers: OrderedDict[str, nn.Module] = OrderedDict()
+    if spec.is_forecast:
+        layers["per_step"] = PerStep(spec.shape[0])
+    return layers
 
 
 def lenet(spec: Spec, hidden: Sequence[int], norm: str, dropout: float) -> nn.Module:
@@ -51,8 +54,11 @@ def lenet(spec: Spec, hidden: Sequence[int], norm: str, dropout: float) -> nn.Mo
 
 def cnn(spec: Spec, hidden: Sequence[int], norm: str, dropout: float, padded: bool) -> nn.Module:
     """The convolutional network of McMahan et al. 2017."""
-    name, smallest = ("cnn", 4) if padded else ("cnn with model.padded=false", 16)
-    layers, features = convolutions(require_images(spec, name, smallest=smallest), (32, 64), norm, padded)
+    if padded:
+        shape = require_images(spec, "cnn", smallest=4)
+    else:
+        shape = require_images(spec, "cnn with model.padded=false", smallest=16)
+    layers, features = convolutions(shape, (32, 64), norm, padded)
     return nn.Sequential(layers | _dense(features, hidden, spec.outputs, dropout=dropout))
 
 
@@ -113,6 +119,7 @@ def _dense(
     last_only: bool = False,
     activation: type[nn.Module] = nn.ReLU,
 ) -> OrderedDict[str, nn.Module]:
+    """Flattening, the hidden layers and the output layer. With `last_only`, only the last hidden one has dropout."""
     layers: OrderedDict[str, nn.Module] = OrderedDict(flatten=nn.Flatten())
     for number, width in enumerate(hidden, start=1):
         after = {**normalisation(norm, width, images=False), activation.__name__.lower(): activation()}

@@ -29,9 +29,10 @@ class Head:
     choice: str
 
     @classmethod
-    def of(cls, spec: Spec, choice: str) -> "Head":
+    def for_data(cls, spec: Spec, choice: str) -> "Head":
         """The head for this data."""
-        return cls(tuple(spec.names or map(str, range(spec.outputs))), choice)
+        labels = spec.names or [str(number) for number in range(spec.outputs)]
+        return cls(tuple(labels), choice)
 
     def settings(self) -> dict[str, Any]:
         """The settings that give a transformers model these outputs."""
@@ -56,7 +57,9 @@ class Head:
             The names of all newly initialised tensors, and those of the tensors whose rows were reordered.
         """
         layers = _output_layers(net, len(self.labels))
-        tensors = {f"{prefix}.{key}": each for prefix in layers for key, each in layers[prefix].named_parameters()}
+        tensors: dict[str, nn.Parameter] = {}
+        for prefix, layer in layers.items():
+            tensors |= dict(layer.named_parameters(prefix))
         is_kept = len(old_labels) == len(self.labels) and fresh.isdisjoint(tensors)
         if not is_kept or self.choice == "by_position":
             return fresh, set()
@@ -76,8 +79,8 @@ class Head:
         """For each of the data's labels, the number of the pretrained head's output that means it."""
         numbers = [str(number) for number in range(len(old_labels))]
         placeholders = [f"LABEL_{number}" for number in numbers]
-        # A label may be the head's own, or that in other letters, or the number of an output.
-        for spelling, known in ((str, old_labels), (_plain, old_labels), (str, numbers)):
+        # The data's labels may match exactly, or but for case and underscores, or be the numbers of the outputs.
+        for spelling, known in ((str, old_labels), (_normalised, old_labels), (str, numbers)):
             positions = {spelling(label): number for number, label in enumerate(known)}
             wanted = [spelling(label) for label in self.labels]
             if sorted(wanted) == sorted(positions):
@@ -91,7 +94,7 @@ class Head:
         )
 
 
-def _plain(label: str) -> str:
+def _normalised(label: str) -> str:
     return " ".join(label.casefold().replace("_", " ").split())
 
 

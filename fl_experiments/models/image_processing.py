@@ -28,7 +28,9 @@ def load_processor(name: str, size: int | None) -> Any:
             return processor
         if is_timm(processor):
             return timm_processor(processor.data_config, size)
-        factor, scaled = size / min(_processed(processor, np.zeros((32, 32, 3), np.uint8)).shape[1:]), {}
+        _, *usual_sides = _run_processor(processor, np.zeros((32, 32, 3), np.uint8)).shape
+        factor = size / min(usual_sides)
+        scaled = {}
         for key in ("size", "crop_size"):
             if sides := _sides(processor, key):
                 scaled[key] = {side: round(length * factor) for side, length in sides.items()}
@@ -50,30 +52,32 @@ def timm_processor(settings: Mapping[str, Any], size: int | None) -> Any:
     import transformers
 
     channels, *sides = settings["input_size"]
-    sides = [round(side * size / min(sides)) for side in sides] if size else sides
+    if size:
+        sides = [round(side * size / min(sides)) for side in sides]
     return transformers.TimmWrapperImageProcessor({**settings, "input_size": (channels, *sides)})
 
 
 def warps(processor: Any) -> bool:
     """Whether the processor stretches an oblong image to a square."""
-    height, width = _resized(processor, 100, 200)
+    height, width = _resized_sides(processor, 100, 200)
     return height == width
 
 
 def cropping_processor(processor: Any, height: int, width: int, side: int) -> Any:
-    """A processor for whole images that keeps what `processor` keeps of their central square with this side.
+    """A processor that acts on whole height × width images as `processor` does on their central side × side square.
 
-    Processors resize to whole pixels, and crop only afterwards. So the square is met to about a pixel, and the least
-    size is taken at which nothing outside of it is read. A square of a few pixels may have none, which gives None.
+    Processors resize to whole pixels and crop afterwards, so the square is matched only to about a pixel. This takes
+    the smallest resize at which no pixel outside the square is read. It gives None if there is no such size, as can
+    happen for a square of a few pixels.
     """
     import transformers
 
     on_square = Preprocessing(processor, side, side)
     kept = {"height": len(on_square.rows), "width": len(on_square.columns)}
-    nearest = round(min(height, width) * max(_resized(processor, side, side)) / side)
+    nearest = round(min(height, width) * max(_resized_sides(processor, side, side)) / side)
 
     def stays_inside(shortest_edge: int) -> bool:
-        axes = zip((height, width), _scaled(height, width, shortest_edge), kept.values(), strict=True)
+        axes = zip((height, width), _scaled_sides(height, width, shortest_edge), kept.values(), strict=True)
         for pixels, resized, count in axes:
             weights = _resampling(pixels, resized, count, processor)
             if weights.count_nonzero() > _centre(weights, side).count_nonzero():
@@ -112,12 +116,12 @@ class Preprocessing(nn.Module):
         # Plain images of black, red, green and blue show what the processor does to colours.
         plain = [np.full((height, width, 3), colour, np.uint8) for colour in 255 * np.eye(4, 3, -1)]
         try:
-            found = torch.stack([_processed(processor, image) for image in plain])
-            _, _, out_height, out_width = found.shape
-            resized_height, resized_width = _resized(processor, height, width)
+            outputs = torch.stack([_run_processor(processor, image) for image in plain])
+            _, _, out_height, out_width = outputs.shape
+            resized_height, resized_width = _resized_sides(processor, height, width)
         except (ValueError, KeyError) as error:
             raise _unsupported(processor) from error
-        black, *primaries = found[:, :, out_height // 2, out_width // 2]
+        black, *primaries = outputs[:, :, out_height // 2, out_width // 2]
         tensors = {
             "rows": _resampling(height, resized_height, out_height, processor),
             "columns": _resampling(width, resized_width, out_width, processor),
@@ -131,7 +135,9 @@ class Preprocessing(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         # Bicubic resizing overshoots at edges, which bytes cannot hold. Pillow takes the width first.
-        images = (self.rows @ (images @ self.columns.T).clamp(0, 1)).clamp(0, 1).expand(-1, 3, -1, -1)
+        images = (images @ self.columns.T).clamp(0, 1)
+        images = (self.rows @ images).clamp(0, 1)
+        images = images.expand(-1, 3, -1, -1)
         return torch.einsum("oc,nchw->nohw", self.colours, images).contiguous() + self.black
 
     def within(self, side: int) -> "Preprocessing":
@@ -141,28 +147,33 @@ class Preprocessing(nn.Module):
         return self
 
     def agrees_with(self, processor: Any, sides: Sequence[int], crop: Crop) -> bool:
-        """Whether the processor gives for a picture of waves what this gives for the picture after the crop."""
+        """Whether, on a test image with these sides, the crop followed by this module equals the processor."""
         y, x = np.mgrid[: sides[0], : sides[1]]
         waves = [np.sin(turns * x / x.max()) * np.cos((20 - turns) * y / y.max()) for turns in (5, 9, 14)]
         image = (128 + 100 * np.stack(waves, -1)).astype(np.uint8)
-        ours = self(crop(torch.from_numpy(image).permute(2, 0, 1)[None].to(self.rows) / 255, None))[0].cpu()
-        theirs = _processed(processor, image)
+        pixels = torch.from_numpy(image).permute(2, 0, 1)[None].to(self.rows) / 255
+        ours = self(crop(pixels, None))[0].cpu()
+        theirs = _run_processor(processor, image)
         limit = TOLERANCE * self.colours.abs().max().item()
         return ours.shape == theirs.shape and (ours - theirs).abs().max().item() <= limit
 
 
-def _processed(processor: Any, image: np.ndarray) -> Tensor:
+def _run_processor(processor: Any, image: np.ndarray) -> Tensor:
     return processor(Image.fromarray(image), return_tensors="pt")["pixel_values"][0].float()
 
 
 def _sides(processor: Any, key: str) -> dict[str, int]:
-    return {side: length for side, length in dict(getattr(processor, key, None) or {}).items() if length}
+    """The lengths that are set in the processor's `size` or `crop_size`, such as `height` or `shortest_edge`."""
+    sides = dict(getattr(processor, key, None) or {})
+    return {side: length for side, length in sides.items() if length}
 
 
-def _resized(processor: Any, height: int, width: int) -> tuple[int, int]:
+def _resized_sides(processor: Any, height: int, width: int) -> tuple[int, int]:
     """The height and width to which the processor resizes, before it crops the centre."""
     if is_timm(processor):
-        return processor.val_transforms.transforms[0](Image.new("L", (width, height))).size[::-1]
+        resize = processor.val_transforms.transforms[0]
+        resized = resize(Image.new("L", (width, height)))
+        return resized.height, resized.width
     if not getattr(processor, "do_resize", False):
         return height, width
     sides = _sides(processor, "size")
@@ -171,10 +182,10 @@ def _resized(processor: Any, height: int, width: int) -> tuple[int, int]:
         return int(sides["height"] / (share or 1)), int(sides["width"] / (share or 1))
     if share and sides["shortest_edge"] >= WARPED_FROM:
         return sides["shortest_edge"], sides["shortest_edge"]
-    return _scaled(height, width, int(sides["shortest_edge"] / (share or 1)))
+    return _scaled_sides(height, width, int(sides["shortest_edge"] / (share or 1)))
 
 
-def _scaled(height: int, width: int, short: int) -> tuple[int, int]:
+def _scaled_sides(height: int, width: int, short: int) -> tuple[int, int]:
     """The height and width of an image whose shorter side is resized to `short`."""
     long = int(short * max(height, width) / min(height, width))
     return (short, long) if height <= width else (long, short)

@@ -9,7 +9,8 @@ import torch
 
 from fl_experiments.errors import InputError
 
-_ONLY_TORCH = {"attn_implementation": None, "experts_implementation": None}
+_DEFAULT_KERNELS = {"attn_implementation": None, "experts_implementation": None}
+"""These override any kernel from the hub that a model's config.json names."""
 
 
 @contextmanager
@@ -44,12 +45,13 @@ def load_net(auto_class: str, name: str | Path, **settings: Any) -> tuple[Any, s
 
     with _without_hub_code():
         settings |= _timm_settings(auto_class, name)
-        net, found = getattr(transformers, auto_class).from_pretrained(
-            name, trust_remote_code=False, output_loading_info=True, use_kernels=False, **_ONLY_TORCH, **settings
+        net, report = getattr(transformers, auto_class).from_pretrained(
+            name, trust_remote_code=False, output_loading_info=True, use_kernels=False, **_DEFAULT_KERNELS, **settings
         )
     if getattr(net, "is_quantized", False):
         raise InputError(f"{name} is quantised, so it cannot train here. Set model.name to its unquantised version.")
-    return net, {*found["missing_keys"], *(entry[0] for entry in found["mismatched_keys"])}
+    resized = [entry[0] for entry in report["mismatched_keys"]]
+    return net, {*report["missing_keys"], *resized}
 
 
 def random_net(auto_class: str, name: str, **settings: Any) -> Any:
@@ -60,11 +62,12 @@ def random_net(auto_class: str, name: str, **settings: Any) -> Any:
         settings |= _timm_settings(auto_class, name)
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False, **settings)
         build = getattr(transformers, auto_class).from_config
-        return with_timms_weights(build(config, trust_remote_code=False, dtype=torch.float32, **_ONLY_TORCH))
+        net = build(config, trust_remote_code=False, dtype=torch.float32, **_DEFAULT_KERNELS)
+        return with_timms_weights(net)
 
 
 def with_timms_weights(net: Any) -> Any:
-    """An untrained model. One of timm's gets timm's initial weights back, which transformers draws anew."""
+    """The untrained model, with timm's initialisation if it is timm's. transformers replaces that by its own."""
     if hasattr(net, "timm_model"):
         import timm
 
@@ -79,8 +82,12 @@ def _timm_settings(auto_class: str, name: str | Path) -> dict[str, Any]:
 
     if auto_class != "AutoModelForImageClassification":
         return {}
-    arguments = transformers.PreTrainedConfig.get_config_dict(name)[0].get("model_args") or {}
-    return {"model_args": arguments} if arguments.pop("num_classes", None) is not None else {}
+    config, _ = transformers.PreTrainedConfig.get_config_dict(name)
+    arguments = config.get("model_args") or {}
+    if arguments.get("num_classes") is None:
+        return {}
+    del arguments["num_classes"]
+    return {"model_args": arguments}
 
 
 def labels_of(name: str) -> list[str]:
@@ -96,24 +103,27 @@ def revision_of(name: str) -> str | None:
     """The commit on the hub of a model that has just been loaded, which names its folder in the cache."""
     from huggingface_hub import try_to_load_from_cache
 
-    cached = None if Path(name).exists() else try_to_load_from_cache(name, "config.json")
+    if Path(name).exists():
+        return None
+    cached = try_to_load_from_cache(name, "config.json")
     return Path(cached).parent.name if isinstance(cached, str) else None
 
 
 @contextmanager
 def _without_hub_code() -> Iterator[None]:
+    """Quiet transformers, and make its attempts to download a kernel fail."""
     from transformers.integrations import hub_kernels
 
-    usual = getattr(hub_kernels, "get_kernel", None)
+    original = getattr(hub_kernels, "get_kernel", None)
     hub_kernels.get_kernel = _no_kernel
     try:
         with quiet_transformers():
             yield
     finally:
-        if usual is None:
+        if original is None:
             del hub_kernels.get_kernel
         else:
-            hub_kernels.get_kernel = usual
+            hub_kernels.get_kernel = original
 
 
 def _no_kernel(name: str, *_: Any, **__: Any) -> NoReturn:

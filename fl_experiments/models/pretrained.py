@@ -1,7 +1,7 @@
 """Hugging Face models that read text, trained in full or through LoRA."""
 
 import inspect
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -18,16 +18,22 @@ from fl_experiments.data.rows import SequenceRows
 from fl_experiments.errors import InputError
 from fl_experiments.models import text_export
 from fl_experiments.models.backbone import Backbone, describe_head
-from fl_experiments.models.export import Differs
+from fl_experiments.models.export import ExportMismatch
 from fl_experiments.models.heads import Head
 from fl_experiments.models.loading import quiet_transformers
 from fl_experiments.models.text_export import CONVERSATION, SHORT_TEXTS
 
 GREEDY = {
-    **dict.fromkeys(("do_sample", "return_dict_in_generate"), False),
-    **dict.fromkeys(("num_beams", "num_return_sequences"), 1),
-    **dict.fromkeys(("repetition_penalty", "encoder_repetition_penalty"), 1.0),
-    **dict.fromkeys(("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "min_length", "min_new_tokens"), 0),
+    "do_sample": False,
+    "return_dict_in_generate": False,
+    "num_beams": 1,
+    "num_return_sequences": 1,
+    "repetition_penalty": 1.0,
+    "encoder_repetition_penalty": 1.0,
+    "no_repeat_ngram_size": 0,
+    "encoder_no_repeat_ngram_size": 0,
+    "min_length": 0,
+    "min_new_tokens": 0,
 }
 """These replace the base model's own settings for `generate`, so that all models are scored alike."""
 
@@ -46,8 +52,8 @@ class Pretrained(Backbone):
 
     batch_first = True
     continues_text = False
-    """Whether the model writes on from a prompt, which the exported tokenizer must then leave without an end token."""
-    adds_marks = True
+    """Whether the model continues a prompt, which the exported tokenizer must then leave without an end token."""
+    adds_special_tokens = True
     """Whether training gives a text the begin and end tokens that its tokenizer lacks."""
 
     def __init__(
@@ -66,7 +72,7 @@ class Pretrained(Backbone):
             raise InputError(f"{name} needs its own tokenizer. Remove data.tokenizer.")
         self.tokenizer_name: str = spec.encoding.get("tokenizer", self.name)
         self.max_length = spec.encoding.get("max_length", TokenKeys.max_length)
-        self.by_template = spec.encoding.get("form") == "template"
+        self.uses_chat_template = spec.encoding.get("form") == "template"
         try:
             with quiet_transformers():
                 self.tokenizer = transformers.AutoTokenizer.from_pretrained(
@@ -86,16 +92,17 @@ class Pretrained(Backbone):
 
     def _inputs(self, tokens: Tensor, lengths: Tensor) -> dict[str, Tensor]:
         real = torch.arange(tokens.shape[1], device=tokens.device) < lengths[:, None]
-        return {"input_ids": tokens.masked_fill(~real, self.tokenizer.pad_token_id or 0), "attention_mask": real.long()}
+        padded = tokens.masked_fill(~real, self.tokenizer.pad_token_id or 0)
+        return {"input_ids": padded, "attention_mask": real.long()}
 
     def save_preprocessing(self, folder: Path) -> None:
         has_token_types = bool(getattr(self.net.config, "type_vocab_size", 0))
-        tokenizer = text_export.as_in_training(
+        tokenizer = text_export.tokenizer_for_export(
             self.tokenizer,
             self.max_length,
-            self.by_template or not self.adds_marks,
-            self.continues_text,
-            has_token_types,
+            adds_special_tokens=self.adds_special_tokens and not self.uses_chat_template,  # a template has its own
+            continues_text=self.continues_text,
+            has_token_types=has_token_types,
         )
         tokenizer.save_pretrained(folder)
 
@@ -103,7 +110,7 @@ class Pretrained(Backbone):
         import transformers
 
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        if self.by_template:
+        if self.uses_chat_template:
             return self._compare_on_a_conversation(net, tokenizer)
         return self._compare_on_texts(net, tokenizer)
 
@@ -112,28 +119,35 @@ class Pretrained(Backbone):
 
         device = next(self.parameters()).device
 
-        def ids_by(tokenizer: Any) -> Tensor:
+        def encode(tokenizer: Any) -> Tensor:
             try:
                 text = tokenizer.apply_chat_template(CONVERSATION, tokenize=False)
             except TemplateError:  # it may insist on a system message, say
                 text = SHORT_TEXTS[0]
             return tokenizer(text, add_special_tokens=False, return_tensors="pt")["input_ids"][:, : self.max_length]
 
-        ours, theirs = ids_by(self.tokenizer), ids_by(tokenizer)
+        ours = encode(self.tokenizer)
+        theirs = encode(tokenizer)
         if tokenizer.chat_template != self.tokenizer.chat_template or not torch.equal(ours, theirs):
-            raise Differs("its chat template does not give the tokens of training")
-        return self(ours.to(device), torch.tensor([ours.shape[1]], device=device)).cpu(), net(input_ids=theirs).logits
+            raise ExportMismatch("its chat template does not give the tokens of training")
+        expected = self(ours.to(device), torch.tensor([ours.shape[1]], device=device))
+        return expected.cpu(), net(input_ids=theirs).logits
 
     def _compare_on_texts(self, net: Any, tokenizer: Any) -> tuple[Tensor, Tensor]:
         device = next(self.parameters()).device
         texts = [*SHORT_TEXTS, "to be or not " * min(self.max_length, 10_000)]  # the last is too long, and gets cut
         lengths, ids, _ = tokenize(texts, self.tokenizer_name, None, self.max_length, quiet=True)
         # A prompt has no end token. No earlier logit depends on that token, so the rest can be compared.
-        compared = lengths - (len(training_special_tokens(self.tokenizer)[1]) if self.continues_text else 0)
+        compared = lengths
+        if self.continues_text:
+            _, end_tokens = training_special_tokens(self.tokenizer)
+            compared = lengths - len(end_tokens)
         for trained, count, text in zip(ids.split(lengths.tolist()), compared, texts, strict=True):
-            found = tokenizer(text, truncation=True)["input_ids"]
-            if (found[:count] if self.continues_text else found) != trained[:count].tolist():
-                raise Differs(
+            exported = tokenizer(text, truncation=True)["input_ids"]
+            if self.continues_text:
+                exported = exported[:count]
+            if exported != trained[:count].tolist():
+                raise ExportMismatch(
                     "its tokenizer does not add the special tokens of training, or cuts a long text elsewhere"
                 )
 
@@ -141,10 +155,7 @@ class Pretrained(Backbone):
         expected = self(batch["x"].to(device), batch["length"].to(device)).cpu()
         logits = net(**tokenizer(SHORT_TEXTS, padding=True, truncation=True, return_tensors="pt")).logits
         if expected.dim() == 3:  # logits for each token, of which those of padding mean nothing
-            expected, logits = (
-                torch.cat([row[:count] for row, count in zip(each, compared, strict=False)])
-                for each in (expected, logits)
-            )
+            return _without_padding(expected, compared), _without_padding(logits, compared)
         return expected, logits
 
 
@@ -168,7 +179,7 @@ class Classifier(Pretrained):
             raise InputError("This data has a label for each word, not for each text. Use model=hf_token_classifier.")
         if not spec.vocabulary or spec.target == "tokens":
             raise InputError("model=hf_classifier needs labelled text. Use data=text, and set data.label.")
-        super().__init__(spec, name, lora, resumed_frozen, save_base, Head.of(spec, head))
+        super().__init__(spec, name, lora, resumed_frozen, save_base, Head.for_data(spec, head))
         describe_head(self, spec)
 
 
@@ -193,10 +204,10 @@ class TokenClassifier(Pretrained):
                 "model=hf_token_classifier needs a label for each word. Use data=text, and name columns of lists in "
                 "data.text and data.label or, for a file with a word on each line, set data.conll=true."
             )
-        super().__init__(spec, name, lora, resumed_frozen, save_base, Head.of(spec, head))
+        super().__init__(spec, name, lora, resumed_frozen, save_base, Head.for_data(spec, head))
 
 
-class Writer(Pretrained):
+class TextGenerator(Pretrained):
     """A model that generates text."""
 
     @property
@@ -205,33 +216,38 @@ class Writer(Pretrained):
         net = self.net.get_base_model() if self.lora else self.net
         return not self.continues_text or "position_ids" in inspect.signature(net.forward).parameters
 
-    def room_after(self, prompt: int, most: int) -> int:
-        """How many tokens it can write after a prompt of this length, up to `most`."""
+    def most_new_tokens(self, prompt_length: int, limit: int) -> int:
+        """How many tokens the model has positions for after a prompt of this length, up to `limit`."""
         positions = getattr(self.net.config, "max_position_embeddings", None)
-        return min(most, positions - (prompt if self.continues_text else 1)) if positions else most
+        if not positions:
+            return limit
+        used = prompt_length if self.continues_text else 1  # a decoder of its own has only the start token
+        return min(limit, positions - used)
 
     @quiet_transformers()
-    def write(self, prompts: Sequence[list[int]], most: int) -> list[list[int]]:
-        """The likeliest next token, again and again, for each prompt: at most `most`, and without the stop mark."""
+    def generate_greedily(self, prompts: Sequence[list[int]], limit: int) -> list[list[int]]:
+        """The tokens that follow each prompt, up to the first stop token and without it, and at most `limit`."""
         device = next(self.parameters()).device
         side = "left" if self.continues_text else "right"
         pad = self.tokenizer.pad_token_id or 0
         rows = [torch.tensor(prompt) for prompt in prompts]
-        ids = pad_sequence(rows, True, pad, side).to(device)
-        real = pad_sequence([torch.ones_like(row) for row in rows], True, 0, side).to(device)
-        written = self.net.generate(input_ids=ids, attention_mask=real, max_new_tokens=most, pad_token_id=pad, **GREEDY)
-        stops = self._stop_marks()
-        new = written[:, ids.shape[1] if self.continues_text else 1 :].tolist()
-        return [list(takewhile(lambda token: token not in stops, row)) for row in new]
+        ids = pad_sequence(rows, batch_first=True, padding_value=pad, padding_side=side).to(device)
+        mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True, padding_side=side).to(device)
+        output = self.net.generate(input_ids=ids, attention_mask=mask, max_new_tokens=limit, pad_token_id=pad, **GREEDY)
+        first_new = ids.shape[1] if self.continues_text else 1
+        stops = self._stop_tokens()
+        return [list(takewhile(lambda token: token not in stops, row)) for row in output[:, first_new:].tolist()]
 
-    def _stop_marks(self) -> list[int]:
-        own = self.net.generation_config.eos_token_id
-        return [] if own is None else [own] if isinstance(own, int) else list(own)
+    def _stop_tokens(self) -> list[int]:
+        tokens = self.net.generation_config.eos_token_id
+        if tokens is None:
+            return []
+        return [tokens] if isinstance(tokens, int) else list(tokens)
 
-    def _stop_at(self, marks: list[int]) -> None:
+    def _stop_at(self, tokens: list[int]) -> None:
         """Let generation end at these tokens too. A base model's config often lacks a chat template's end token."""
-        known = self._stop_marks()
-        if missing := [mark for mark in marks if mark not in known]:
+        known = self._stop_tokens()
+        if missing := [token for token in tokens if token not in known]:
             self.net.generation_config.eos_token_id = missing + known
 
     def save_preprocessing(self, folder: Path) -> None:
@@ -239,7 +255,7 @@ class Writer(Pretrained):
         self.net.generation_config.to_json_file(folder / "generation_config.json")  # peft writes none for an adapter
 
 
-class CausalLm(Writer):
+class CausalLm(TextGenerator):
     """Gives batch × time × vocabulary logits of the next token."""
 
     auto_class = "AutoModelForCausalLM"
@@ -257,23 +273,25 @@ class CausalLm(Writer):
     ) -> None:
         _require_text(spec, "hf_causal_lm")
         super().__init__(spec, name, lora, resumed_frozen, save_base)
-        if self._sees_ahead():
+        if self._is_bidirectional():
             raise InputError(f"{name} reads in both directions, so it would see its targets. Use model=hf_masked_lm.")
-        self._stop_at(text_export.stop_marks(self.tokenizer, spec.encoding))
+        self._stop_at(text_export.stop_tokens(self.tokenizer, spec.encoding))
 
     @torch.no_grad()
     @quiet_transformers()
-    def _sees_ahead(self) -> bool:
-        first, second = self.net.eval()(input_ids=torch.tensor([[5, 6], [5, 7]])).logits[:, 0]
+    def _is_bidirectional(self) -> bool:
+        """Whether the first token's logits depend on the second token."""
+        logits = self.net.eval()(input_ids=torch.tensor([[5, 6], [5, 7]])).logits
+        first, second = logits[:, 0]
         return not torch.allclose(first, second, rtol=1e-5, atol=1e-6)
 
 
-class Seq2Seq(Writer):
+class Seq2Seq(TextGenerator):
     """Its encoder reads a prompt. Its decoder gives batch × time × vocabulary logits of the response's tokens."""
 
     auto_class = "AutoModelForSeq2SeqLM"
     peft_task = "SEQ_2_SEQ_LM"
-    adds_marks = False
+    adds_special_tokens = False
 
     def __init__(
         self,
@@ -285,10 +303,10 @@ class Seq2Seq(Writer):
         save_base: bool,
     ) -> None:
         if not spec.encoding.get("seq2seq"):
+            further_fix = ", and set data.seq2seq=true" if "conversation" in spec.encoding else ""
             raise InputError(
                 "model=hf_seq2seq needs prompts and responses as two sequences. Use data=text, with data.prompt and "
-                "data.response or with data.messages"
-                + (", and set data.seq2seq=true." if "conversation" in spec.encoding else ".")
+                f"data.response or with data.messages{further_fix}."
             )
         super().__init__(spec, name, lora, resumed_frozen, save_base)
         generation = self.net.generation_config
@@ -300,10 +318,11 @@ class Seq2Seq(Writer):
 
     def forward(self, tokens: Tensor, lengths: Tensor, responses: Tensor) -> Tensor:  # type: ignore[override]
         """The logits of each token of the batch × time `responses`, given the prompt and the tokens before it."""
-        decoded = self._shifted(responses)
-        return self.net(**self._inputs(tokens, lengths), decoder_input_ids=decoded, use_cache=False).logits
+        inputs = self._inputs(tokens, lengths)
+        return self.net(**inputs, decoder_input_ids=self._decoder_inputs(responses), use_cache=False).logits
 
-    def _shifted(self, responses: Tensor) -> Tensor:
+    def _decoder_inputs(self, responses: Tensor) -> Tensor:
+        """The responses one step later, after the start token."""
         return torch.cat([torch.full_like(responses[:, :1], self.start), responses[:, :-1]], 1)
 
     def compare(self, net: Any, folder: Path) -> tuple[Tensor, Tensor]:
@@ -313,9 +332,10 @@ class Seq2Seq(Writer):
         device = next(self.parameters()).device
         rows = self.tokenizer(SHORT_TEXTS, truncation=True, max_length=self.max_length)["input_ids"]
         ids = pad_sequence([torch.tensor(row) for row in rows], batch_first=True)
-        expected = self(ids.to(device), torch.tensor([len(row) for row in rows], device=device), ids.to(device))
+        lengths = torch.tensor([len(row) for row in rows], device=device)
+        expected = self(ids.to(device), lengths, ids.to(device))
         inputs = tokenizer(SHORT_TEXTS, padding=True, truncation=True, return_tensors="pt")
-        return expected.cpu(), net(**inputs, decoder_input_ids=self._shifted(ids)).logits
+        return expected.cpu(), net(**inputs, decoder_input_ids=self._decoder_inputs(ids)).logits
 
 
 class MaskedLm(Pretrained):
@@ -339,6 +359,11 @@ class MaskedLm(Pretrained):
             raise InputError(f"The tokenizer of {name} has no mask token. Use model=hf_causal_lm.")
         self.mask_token = self.tokenizer.mask_token_id
         self.mask_probability = mask_probability
+
+
+def _without_padding(logits: Tensor, lengths: Iterable[int]) -> Tensor:
+    """The first `lengths` steps of each row of batch × time × outputs, end to end."""
+    return torch.cat([row[:length] for row, length in zip(logits, lengths, strict=False)])
 
 
 def _require_text(spec: Spec, model: str) -> None:

@@ -27,12 +27,14 @@ class Recurrent(nn.Module):
         self.dropout = nn.Dropout(dropout)
 
     def forward(self, x: Tensor, state: State | None) -> tuple[Tensor, State]:
-        after: State = ()
+        """The last layer's outputs, and the new state: the hidden and the cell state of each layer in turn."""
+        new_state: State = ()
         for number, layer in enumerate(self.layers):
-            x, pair = layer(x, None if state is None else state[2 * number : 2 * number + 2])
+            before = None if state is None else state[2 * number : 2 * number + 2]
+            x, after = layer(x, before)
             x = self.dropout(x)
-            after += pair
-        return x, after
+            new_state += after
+        return x, new_state
 
 
 class Lstm(nn.Module):
@@ -67,7 +69,8 @@ class Lstm(nn.Module):
             features = embedding or 64
             self.front = nn.Embedding(spec.vocabulary, features)
         elif len(spec.shape) == 3:
-            layers, features = convolutions(spec.shape, (16, 32) if channels is None else channels, norm, padded=True)
+            widths = (16, 32) if channels is None else channels
+            layers, features = convolutions(spec.shape, widths, norm, padded=True)
             if not features:
                 raise InputError(
                     f"Frames of {list(spec.shape)} are too small for so many stages. Shorten model.channels."
@@ -78,15 +81,16 @@ class Lstm(nn.Module):
 
     def forward(self, x: Tensor, lengths: Tensor | None = None, state: State | None = None) -> Any:
         if self.is_forecast:
-            return self.output(self.recurrent(x.transpose(0, 1), None)[0][-1])
+            hidden, _ = self.recurrent(x.transpose(0, 1), None)
+            return self.output(hidden[-1])
         assert lengths is not None
         real = (torch.arange(len(x), device=x.device)[:, None] < lengths).flatten()
         steps = x.flatten(0, 1)
         if isinstance(self.front, nn.Sequential):  # padding must not enter BatchNorm's statistics
-            places = real.nonzero()[:, 0]
-            seen = self.front(steps.index_select(0, places))
-            features = seen.new_zeros(len(real), seen.shape[-1]).index_copy(0, places, seen)
-        else:  # finding the real steps would make the host wait for the device
+            positions = real.nonzero()[:, 0]
+            encoded = self.front(steps.index_select(0, positions))
+            features = encoded.new_zeros(len(real), encoded.shape[-1]).index_copy(0, positions, encoded)
+        else:  # finding the real steps would be a host-device sync
             features = self.front(steps).where(real[:, None], 0)
         features = features.unflatten(0, x.shape[:2])
         hidden, state = self.recurrent(features, state)
@@ -103,7 +107,8 @@ class LstmLanguageModel(nn.Module):
         super().__init__()
         if spec.target != "tokens":
             instead = "lstm" if spec.sequential else "mlp"
-            instead += ", or model=hf_token_classifier" * ("words" in spec.encoding)
+            if "words" in spec.encoding:
+                instead += ", or model=hf_token_classifier"
             raise InputError(f"model=lstm_lm needs text without labels (data=text). For this data use model={instead}.")
         self.embedding = nn.Embedding(spec.vocabulary, embedding)
         nn.init.normal_(self.embedding.weight, std=embedding**-0.5)  # a variance of 1 would saturate the decoder
@@ -115,14 +120,18 @@ class LstmLanguageModel(nn.Module):
     def forward(self, tokens: Tensor, state: State | None = None) -> tuple[Tensor, State | None]:
         if not (self.training and self.sampling_rate):
             return self._predict(tokens, state)
-        own = torch.rand(tokens.shape, device=tokens.device) < self.sampling_rate
+        feeds_prediction = torch.rand(tokens.shape, device=tokens.device) < self.sampling_rate
         outputs: list[Tensor] = []
         for step, truth in enumerate(tokens):
-            fed = torch.where(own[step], outputs[-1][0].argmax(-1), truth) if outputs else truth
+            fed = truth
+            if outputs:
+                predicted = outputs[-1][0].argmax(-1)
+                fed = torch.where(feeds_prediction[step], predicted, truth)
             output, state = self._predict(fed[None], state)
             outputs.append(output)
         return torch.cat(outputs), state
 
     def _predict(self, tokens: Tensor, state: State | None) -> tuple[Tensor, State]:
-        hidden, after = self.recurrent(self.embedding(tokens) * self.embedding.embedding_dim**0.5, state)
+        embedded = self.embedding(tokens) * self.embedding.embedding_dim**0.5
+        hidden, after = self.recurrent(embedded, state)
         return self.decoder(self.projection(hidden)), after

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fl_experiments.data.dataset import Spec
-from fl_experiments.models.parts import he_initialised, normalisation, require_images
+from fl_experiments.models.common import he_initialised, normalisation, require_images
 
 IMAGENET_STAGES = {18: (2, 2, 2, 2), 34: (3, 4, 6, 3), 50: (3, 4, 6, 3), 101: (3, 4, 23, 3), 152: (3, 8, 36, 3)}
 """By depth, the blocks in each stage. Any other depth is 6n + 2, with three stages of n blocks."""
@@ -28,23 +28,30 @@ def _network(spec: Spec, name: str, depth: int, norm: str, stem: str, shortcut: 
     channels, *sides = require_images(spec, name, smallest=4)
     for_imagenet = depth in IMAGENET_STAGES
     width = 64 if for_imagenet else 16
-    large_stem = for_imagenet and max(sides) > 64 if stem == "auto" else stem == "imagenet"
+    if stem == "auto":
+        stem = "imagenet" if for_imagenet and max(sides) > 64 else "cifar"
     projects = for_imagenet if shortcut == "auto" else shortcut == "projection"
-    layers: OrderedDict[str, nn.Module] = OrderedDict(
-        stem=_convolution(channels, width, 7, 2, norm) if large_stem else _convolution(channels, width, 3, 1, norm),
-        relu=nn.ReLU(),
-    )
-    if large_stem:
+
+    layers: OrderedDict[str, nn.Module] = OrderedDict()
+    if stem == "imagenet":
+        layers["stem"] = _convolution(channels, width, 7, 2, norm)
+        layers["relu"] = nn.ReLU()
         layers["pool"] = nn.MaxPool2d(3, stride=2, padding=1)
+    else:
+        layers["stem"] = _convolution(channels, width, 3, 1, norm)
+        layers["relu"] = nn.ReLU()
     block = Bottleneck if for_imagenet and depth >= 50 else Residual
     channels = width
     for stage, count in enumerate(IMAGENET_STAGES.get(depth, [depth // 6] * 3)):
         outputs = width * 2**stage * block.expansion
-        first = block(channels, outputs, 2 if stage else 1, norm, projects)
+        stride = 2 if stage else 1
+        first = block(channels, outputs, stride, norm, projects)
         others = [block(outputs, outputs, 1, norm, projects) for _ in range(count - 1)]
         layers[f"stage{stage + 1}"] = nn.Sequential(first, *others)
         channels = outputs
-    layers |= {"average": nn.AdaptiveAvgPool2d(1), "flatten": nn.Flatten(), "output": nn.Linear(channels, spec.outputs)}
+    layers["average"] = nn.AdaptiveAvgPool2d(1)
+    layers["flatten"] = nn.Flatten()
+    layers["output"] = nn.Linear(channels, spec.outputs)
     return nn.Sequential(layers)
 
 
@@ -73,7 +80,7 @@ class Residual(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         branch = self.branch(x)
         x = self.shortcut(x)
-        if self.pads:  # at the end, and by the present widths, so that the first channels form a narrower model
+        if self.pads:  # the zeros go last and are counted from the tensors, so that a narrowed copy works too
             x = F.pad(x, (0, 0, 0, 0, 0, branch.shape[1] - x.shape[1]))
         return (branch + x).relu()
 

@@ -21,9 +21,9 @@ def tensors_in(tree: Any) -> list[Tensor]:
 
 def hooked_part(module: nn.Module) -> str | None:
     """The name of a layer or parameter that holds a hook, if one does."""
-    everywhere = any(getattr(nn.modules.module, f"_global{kind}") for kind in _HOOKS)
+    has_global_hook = any(getattr(nn.modules.module, f"_global{kind}") for kind in _HOOKS)
     for name, layer in module.named_modules():
-        if everywhere or any(getattr(layer, kind) for kind in _HOOKS):
+        if has_global_hook or any(getattr(layer, kind) for kind in _HOOKS):
             return name or type(module).__name__
     return next((name for name, tensor in module.named_parameters() if tensor_hooks(tensor)), None)
 
@@ -31,18 +31,19 @@ def hooked_part(module: nn.Module) -> str | None:
 def is_frozen(layer: nn.Module) -> bool:
     """Whether it has parameters and none of them trains. Such a BatchNorm keeps its statistics too."""
     parameters = list(layer.parameters())
-    return bool(parameters) and not any(each.requires_grad for each in parameters)
+    return bool(parameters) and not any(tensor.requires_grad for tensor in parameters)
 
 
 def backward_nodes(output: Any) -> set[Any]:
     """The nodes of autograd's graph that lead to an output."""
-    found = set()
+    nodes = set()
     waiting = [tensor.grad_fn for tensor in tensors_in(output)]
     while waiting:
-        if (node := waiting.pop()) is not None and node not in found:
-            found.add(node)
+        node = waiting.pop()
+        if node is not None and node not in nodes:
+            nodes.add(node)
             waiting += [earlier for earlier, _ in node.next_functions]
-    return found
+    return nodes
 
 
 def layers_by_use(module: nn.Module, forward: Callable[[], Any]) -> list[nn.Module]:
@@ -50,31 +51,27 @@ def layers_by_use(module: nn.Module, forward: Callable[[], Any]) -> list[nn.Modu
 
     Layers on which the output does not depend come first, so the last layer is the model's head.
     """
-    with torch.enable_grad(), _Uses() as uses:
+    with torch.enable_grad(), _ParameterUses() as uses:
         output = forward()
     leading_to_output = backward_nodes(output)
-    last_use = {
-        tensor: position
-        for position, (tensors, nodes) in enumerate(uses.calls)
-        if not nodes or not leading_to_output.isdisjoint(nodes)  # a frozen front leaves no nodes
-        for tensor in tensors
-    }
+    last_use: dict[int, int] = {}
+    for number, (parameters, nodes) in enumerate(uses.calls):
+        if not nodes or not leading_to_output.isdisjoint(nodes):  # frozen first layers leave no nodes
+            last_use |= dict.fromkeys(parameters, number)
 
     def position(layer: nn.Module) -> int:
         return max(last_use.get(id(tensor), -1) for tensor in own_parameters(layer))
 
-    inner = {
-        id(part)
-        for name, layer in module.named_modules()
-        if name.endswith("parametrizations")
-        for part in layer.modules()
-    }
-    return sorted(
-        (layer for layer in module.modules() if own_parameters(layer) and id(layer) not in inner), key=position
-    )
+    # A parametrization's tensors count as those of the layer that it belongs to.
+    parametrizations: set[int] = set()
+    for name, layer in module.named_modules():
+        if name.endswith("parametrizations"):
+            parametrizations.update(map(id, layer.modules()))
+    layers = [layer for layer in module.modules() if own_parameters(layer) and id(layer) not in parametrizations]
+    return sorted(layers, key=position)
 
 
-class _Uses(TorchFunctionMode):
+class _ParameterUses(TorchFunctionMode):
     """Records each call that computes with parameters: their ids, and its results' nodes in autograd's graph."""
 
     def __init__(self) -> None:
@@ -83,7 +80,8 @@ class _Uses(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
-        parameters = [id(each) for each in tensors_in((args, kwargs)) if isinstance(each, nn.Parameter)]
+        parameters = [id(tensor) for tensor in tensors_in((args, kwargs)) if isinstance(tensor, nn.Parameter)]
         if parameters and (results := tensors_in(result)):
-            self.calls.append((parameters, [each.grad_fn for each in results if each.grad_fn]))
+            nodes = [tensor.grad_fn for tensor in results if tensor.grad_fn]
+            self.calls.append((parameters, nodes))
         return result

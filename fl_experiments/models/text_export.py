@@ -13,31 +13,39 @@ SHORT_TEXTS = ["a b c d e f, and that is the question.", "to be"]
 CONVERSATION = [{"role": "user", "content": SHORT_TEXTS[1]}, {"role": "assistant", "content": SHORT_TEXTS[0]}]
 
 
-def stop_marks(tokenizer: Any, encoding: Mapping[str, Any]) -> list[int]:
-    """The ids with which training ends a text or a response."""
+def stop_tokens(tokenizer: Any, encoding: Mapping[str, Any]) -> list[int]:
+    """The ids of the tokens with which training ends a text or a response."""
     if encoding.get("form") != "template":
         return training_special_tokens(tokenizer)[1][:1]
     if "stop_marks" in encoding:
         return encoding["stop_marks"]
-    messages = [ChatMessage(**each, is_response=each["role"] == "assistant") for each in CONVERSATION]
+    messages = [ChatMessage(**turn, is_response=turn["role"] == "assistant") for turn in CONVERSATION]
     try:  # the run is from a release that did not record them
         return list(next(by_tokenizer([messages], "template", tokenizer, whole_turns=False)).stop_marks)
     except TemplateRefusal:
         return []
 
 
-def as_in_training(trained: Any, max_length: int, own_marks: bool, continues_text: bool, has_token_types: bool) -> Any:
+def tokenizer_for_export(
+    original: Any, max_length: int, *, adds_special_tokens: bool, continues_text: bool, has_token_types: bool
+) -> Any:
     """A copy of the tokenizer that adds special tokens, truncates and pads as training did.
 
-    With `own_marks`, training added none to the tokenizer's, as under a chat template, which writes them itself.
+    Args:
+        original: The tokenizer that the model was trained with.
+        max_length: The most tokens of a text in training.
+        adds_special_tokens: Whether training gave a text the begin and end tokens that the tokenizer does not add.
+        continues_text: Whether the model continues a prompt, which must then get no such end token.
+        has_token_types: Whether the model has an embedding for token types.
     """
-    tokenizer = copy.deepcopy(trained)
-    before, after = default_special_tokens(tokenizer) if own_marks else training_special_tokens(tokenizer)
+    tokenizer = copy.deepcopy(original)
+    default = default_special_tokens(tokenizer)
+    before, after = training_special_tokens(tokenizer) if adds_special_tokens else default
     if continues_text:
-        after = default_special_tokens(tokenizer)[1]
-    if (before, after) != default_special_tokens(tokenizer) and tokenizer.is_fast:
+        after = default[1]
+    if (before, after) != default and tokenizer.is_fast:
         tokenizer = _with_special_tokens(tokenizer, before, after)
-    limit = most_tokens(trained)
+    limit = most_tokens(original)
     settings = {"model_max_length": min(max_length, limit), "padding_side": "right", "truncation_side": "right"}
     # Training gives no token types, which a model with an embedding for them takes as all 0.
     types = tokenizer("a").get("token_type_ids", [])
@@ -53,7 +61,8 @@ def _with_special_tokens(tokenizer: Any, before: list[int], after: list[int]) ->
     from tokenizers.processors import TemplateProcessing
     from transformers import PreTrainedTokenizerFast
 
-    opening, closing = ([f"mark{token}" for token in side] for side in (before, after))
+    opening = [f"mark{token}" for token in before]
+    closing = [f"mark{token}" for token in after]
     tokenizer.backend_tokenizer.post_processor = TemplateProcessing(
         single=[*opening, "$A", *closing],
         pair=[*opening, "$A", *closing, "$B", *closing],

@@ -14,7 +14,8 @@ from fl_experiments.data.augment import Crop
 from fl_experiments.data.dataset import Spec
 from fl_experiments.errors import InputError, first_line, import_extra, suggest
 from fl_experiments.models.backbone import Backbone, describe_head
-from fl_experiments.models.export import Differs
+from fl_experiments.models.common import require_images
+from fl_experiments.models.export import ExportMismatch
 from fl_experiments.models.heads import Head
 from fl_experiments.models.image_processing import (
     Preprocessing,
@@ -25,7 +26,6 @@ from fl_experiments.models.image_processing import (
     warps,
 )
 from fl_experiments.models.loading import quiet_transformers, random_net, with_timms_weights
-from fl_experiments.models.parts import require_images
 
 ATTENTION_LAYERS = {"query", "value", "q_proj", "v_proj", "qkv"}
 HEAD = "classifier"
@@ -69,12 +69,12 @@ class ImageClassifier(Backbone):
             )
         super().__init__(name, lora, save_base)
         if pretrained:
-            self.load(resumed_frozen, Head.of(spec, head))
+            self.load(resumed_frozen, Head.for_data(spec, head))
         elif self.lora or not save_base:
             raise InputError("model.pretrained=false leaves no base for model.lora or model.save_base. Remove one.")
         else:
             try:
-                self.net = self.untrained_net(Head.of(spec, head), size)
+                self.net = self.untrained_net(Head.for_data(spec, head), size)
             except (OSError, ValueError, ImportError) as error:
                 raise self.load_failure(error) from error
         self.pretrained = pretrained
@@ -82,7 +82,7 @@ class ImageClassifier(Backbone):
         self.crop = Crop()
         describe_head(self, spec)
         with quiet_transformers():
-            self.base_processor = self.own_processor(size)
+            self.base_processor = self.expected_processor(size)
             self.processor = self.base_processor
             self.preprocessing = Preprocessing(self.processor, *self.shape[1:])
         if size is not None:
@@ -94,15 +94,15 @@ class ImageClassifier(Backbone):
         """The named architecture with random weights."""
         return random_net(self.auto_class, self.name, **head.settings())
 
-    def own_processor(self, size: int | None) -> Any:
+    def expected_processor(self, size: int | None) -> Any:
         """The image processor that the model's weights expect."""
         return load_processor(self.name, size)
 
     @quiet_transformers()
     def follow(self, uncropped: Spec, crop: Crop) -> None:
-        """Take into the exported processor what a run does to an image before the model gets it.
+        """Make the exported processor repeat the centre crops that a run applies before the model gets an image.
 
-        That is the centre crop of `augment.crop`, and the one with which `data=images` brings a file to its size.
+        Those are the crop of `augment.crop`, and the one with which `data=images` cuts a file to a square.
         """
         self.shape = require_images(uncropped, self.option, smallest=2)
         self.crop = crop
@@ -110,7 +110,8 @@ class ImageClassifier(Backbone):
         squares_files = uncropped.encoding.get("source") == "images" and height == width
         self.processor = self.base_processor
         self.preprocessing = Preprocessing(self.base_processor, *crop.seen(uncropped).shape[1:])
-        if not (crop.size or (squares_files and warps(self.base_processor))):
+        needs_crop = crop.size or (squares_files and warps(self.base_processor))
+        if not needs_crop:
             return
         if cropping := cropping_processor(self.base_processor, height, width, crop.size or height):
             self.processor = cropping
@@ -132,7 +133,7 @@ class ImageClassifier(Backbone):
         adapters = {layer: name for name, layer in self.net.named_modules() if ".lora_A." in name}
         with ExitStack() as hooks:
             for layer in adapters:
-                hooks.enter_context(layer.register_forward_pre_hook(lambda each, _: called.add(each)))
+                hooks.enter_context(layer.register_forward_pre_hook(lambda module, _: called.add(module)))
             self.eval()(torch.zeros(1, *self.shape))
         if unused := [name for layer, name in adapters.items() if layer not in called]:
             layer_name = unused[0].partition(".lora_A.")[0].rpartition(".")[2]
@@ -144,13 +145,18 @@ class ImageClassifier(Backbone):
     def lora_settings(self, targets: list[str] | None) -> dict[str, Any]:
         """By default, attention's queries and values are adapted, or in a model without attention the convolutions."""
         layers = dict(self.net.named_modules())
-        attention = {name.rpartition(".")[2] for name, layer in layers.items() if isinstance(layer, nn.Linear)}
-        convolutions = [name for name, layer in layers.items() if isinstance(layer, nn.Conv2d) and layer.groups == 1]
-        of_timm = getattr(self.net.config, "pretrained_cfg", {}).get("classifier") or []
-        heads = [HEAD, *(f"timm_model.{name}" for name in ([of_timm] if isinstance(of_timm, str) else of_timm))]
-        convolutions = [name for name in convolutions if name not in heads]
+        timm_heads = getattr(self.net.config, "pretrained_cfg", {}).get("classifier") or []
+        if isinstance(timm_heads, str):
+            timm_heads = [timm_heads]
+        heads = [HEAD, *(f"timm_model.{name}" for name in timm_heads)]
+        linear_names = {name.rpartition(".")[2] for name, layer in layers.items() if isinstance(layer, nn.Linear)}
+        convolutions = [
+            name
+            for name, layer in layers.items()
+            if isinstance(layer, nn.Conv2d) and layer.groups == 1 and name not in heads
+        ]
         return {
-            "target_modules": targets or sorted(attention & ATTENTION_LAYERS) or convolutions,
+            "target_modules": targets or sorted(linear_names & ATTENTION_LAYERS) or convolutions,
             "modules_to_save": [name for name in heads if name in layers] or None,
         }
 
@@ -164,7 +170,8 @@ class ImageClassifier(Backbone):
                 f"model={self.option} takes pixels from 0 to 1, and normalises them itself. "
                 "Remove augment.mean, augment.std and augment.subtract_mean."
             )
-        low, high = images.min().item(), images.max().item()
+        low = images.min().item()
+        high = images.max().item()
         if low < -1e-3 or high > 1 + 1e-3:
             raise InputError(
                 f"model={self.option} normalises pixels itself, and needs them from 0 to 1, not from {low:.3g} "
@@ -182,12 +189,13 @@ class ImageClassifier(Backbone):
         config.save_pretrained(folder)
         if (file := folder / "model.safetensors").exists():  # under timm's own names, both libraries open it
             tensors = safetensors.torch.load(file.read_bytes())
-            tensors = {key.removeprefix("timm_model."): each for key, each in tensors.items()}
+            tensors = {key.removeprefix("timm_model."): tensor for key, tensor in tensors.items()}
             safetensors.torch.save_file(tensors, file, {"format": "pt"})
 
     def compare(self, net: Any, folder: Path) -> tuple[Tensor, Tensor]:
-        if not self.preprocessing.agrees_with(load_processor(str(folder), None), self.shape[1:], self.crop):
-            raise Differs("its image processor is not that of training")
+        exported = load_processor(str(folder), None)
+        if not self.preprocessing.agrees_with(exported, self.shape[1:], self.crop):
+            raise ExportMismatch("its image processor is not that of training")
         images = self.crop(torch.rand(2, *self.shape).to(next(self.parameters())), None)
         pixels = self.preprocessing(images)
         return self.net(pixel_values=pixels).logits.cpu(), net(pixel_values=pixels.cpu()).logits
@@ -216,11 +224,11 @@ class Timm(ImageClassifier):
         super().__init__(spec, name, lora, size, pretrained, save_base, resumed_frozen, head=head, align_crop=True)
 
     def untrained_net(self, head: Head, size: int | None) -> Any:
-        """Without the network. A model that is built for one size, as a ViT is, is built for `size`."""
+        """A name of timm's needs no download. A model with a fixed input size, such as a ViT, is built for `size`."""
         import timm
         import transformers
 
-        if _is_stored(self.name):
+        if _is_folder_or_repository(self.name):
             return super().untrained_net(head, size)
         settings = (timm.get_pretrained_cfg(self.name) or timm.models.PretrainedCfg()).to_dict(remove_source=True)
         config = transformers.TimmWrapperConfig(
@@ -231,13 +239,13 @@ class Timm(ImageClassifier):
         )
         return with_timms_weights(transformers.TimmWrapperForImageClassification(config))
 
-    def own_processor(self, size: int | None) -> Any:
+    def expected_processor(self, size: int | None) -> Any:
         if not hasattr(self.net.config, "pretrained_cfg"):
             raise InputError(f"{self.name} is not in timm's format. Use model=hf_image_classifier.")
         return timm_processor(self.net.config.pretrained_cfg, size)
 
 
-def _is_stored(name: str) -> bool:
+def _is_folder_or_repository(name: str) -> bool:
     """Whether this names a folder or a repository on the hub."""
     return "/" in name or Path(name).is_dir()
 
@@ -251,7 +259,7 @@ def _timm_source(name: str, pretrained: bool) -> str:
             f"timm does not import ({first_line(error)}). Install the torchvision that was built for your torch."
         ) from error
     name = name.removeprefix("hf-hub:").removeprefix("hf_hub:")
-    if _is_stored(name):
+    if _is_folder_or_repository(name):
         return name
     known = timm.list_models() + timm.list_pretrained()
     if name not in known:

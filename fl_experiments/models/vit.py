@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from fl_experiments.data.dataset import Spec
 from fl_experiments.errors import InputError
-from fl_experiments.models.parts import require_images
+from fl_experiments.models.common import require_images
 
 MLP_RATIO = 4
 
@@ -25,20 +25,23 @@ class Vit(nn.Module):
         if width % heads:
             raise InputError(f"model.width={width} must be a multiple of model.heads={heads}. Change one of them.")
         self.class_token = nn.Parameter(torch.zeros(1, 1, width))
-        self.positions = nn.Parameter(0.02 * torch.randn(1, 1 + sides[0] * sides[1] // patch**2, width))
+        patches = sides[0] * sides[1] // patch**2
+        self.positions = nn.Parameter(0.02 * torch.randn(1, 1 + patches, width))
         self.patches = nn.Conv2d(channels, width, patch, stride=patch)
         self.dropout = _dropout(dropout)
-        self.blocks = nn.Sequential(*(Block(width, heads, dropout) for _ in range(depth)))
+        self.blocks = nn.Sequential(*(TransformerBlock(width, heads, dropout) for _ in range(depth)))
         self.norm = nn.LayerNorm(width, eps=1e-6)
         self.output = nn.Linear(width, spec.outputs)
 
     def forward(self, images: Tensor) -> Tensor:
         patches = self.patches(images).flatten(2).transpose(1, 2)
-        tokens = torch.cat([self.class_token.expand(patches.shape[0], -1, -1), patches], 1) + self.positions
-        return self.output(self.norm(self.blocks(self.dropout(tokens))[:, 0]))
+        class_token = self.class_token.expand(patches.shape[0], -1, -1)
+        tokens = torch.cat([class_token, patches], 1) + self.positions
+        tokens = self.blocks(self.dropout(tokens))
+        return self.output(self.norm(tokens[:, 0]))
 
 
-class Block(nn.Module):
+class TransformerBlock(nn.Module):
     """Self-attention and a perceptron, each beside a shortcut."""
 
     def __init__(self, width: int, heads: int, dropout: float) -> None:
@@ -58,7 +61,8 @@ class Block(nn.Module):
         parts = self.qkv(self.attention_norm(x)).unflatten(2, (3, self.heads, -1))
         query, key, value = parts.permute(2, 0, 3, 1, 4).unbind()
         weights = (query @ key.mT * query.shape[-1] ** -0.5).softmax(-1)
-        x = x + self.dropout(self.projection((weights @ value).transpose(1, 2).flatten(2)))
+        attended = (weights @ value).transpose(1, 2).flatten(2)
+        x = x + self.dropout(self.projection(attended))
         return x + self.dropout(self.mlp(self.mlp_norm(x)))
 
 

@@ -9,19 +9,19 @@ from torch import nn
 from fl_experiments.errors import InputError, suggest
 
 
-def matching(pattern: str, names: Iterable[str], key: str) -> set[str]:
+def _names_matching(pattern: str, names: Iterable[str], key: str) -> set[str]:
     """The names that a shell pattern matches, or that lie within a layer that it matches."""
     names = list(names)
-    found = {name for name in names if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")}
-    if not found:
+    matches = {name for name in names if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")}
+    if not matches:
         raise InputError(f"The pattern '{pattern}' in {key} matches no tensor of the model. {suggest(pattern, names)}")
-    return found
+    return matches
 
 
 def parameters_matching(model: nn.Module, patterns: Iterable[str], key: str) -> set[int]:
     """The ids of the matching parameters. A tied parameter matches by any of its names."""
     named = dict(model.named_parameters(remove_duplicate=False))
-    return {id(named[name]) for pattern in patterns for name in matching(pattern, named, key)}
+    return {id(named[name]) for pattern in patterns for name in _names_matching(pattern, named, key)}
 
 
 @dataclass(frozen=True)
@@ -47,12 +47,8 @@ class ParameterGroups:
 
     def scales(self, model: nn.Module) -> tuple[list[float], list[float]]:
         """The multiples of the rate and of the decay for each trainable tensor. Rules that overlap multiply."""
-        rate = {id(parameter): 1.0 for parameter in model.parameters()}
-        decay = dict(rate)
-        for key, rules, scales in (("lr_scale", self.lr_scale, rate), ("decay_scale", self.decay_scale, decay)):
-            for rule in rules:
-                for tensor in parameters_matching(model, [str(rule["match"])], f"params.{key}"):
-                    scales[tensor] *= float(rule["scale"])
+        rate = _scales_by_id(model, self.lr_scale, "params.lr_scale")
+        decay = _scales_by_id(model, self.decay_scale, "params.decay_scale")
         types = {type(layer).__name__ for layer in model.modules()}
         for wanted in self.no_decay_types:
             if not any(fnmatchcase(name, wanted) for name in types):
@@ -64,3 +60,12 @@ class ParameterGroups:
                     decay[id(parameter)] = 0.0
         trainable = [id(parameter) for parameter in model.parameters() if parameter.requires_grad]
         return [rate[tensor] for tensor in trainable], [decay[tensor] for tensor in trainable]
+
+
+def _scales_by_id(model: nn.Module, rules: Sequence[Mapping[str, str | float]], key: str) -> dict[int, float]:
+    """For each parameter's id, the product of the scales of the rules that match it."""
+    scales = {id(parameter): 1.0 for parameter in model.parameters()}
+    for rule in rules:
+        for tensor in parameters_matching(model, [str(rule["match"])], key):
+            scales[tensor] *= float(rule["scale"])
+    return scales

@@ -26,25 +26,29 @@ class KeptState:
     """
 
     def __init__(self, recipe: OptimizerRecipe, tensors: Sequence[Tensor]) -> None:
-        settings = tuple(recipe.settings.items())
-        self.entries = [_entries(recipe.make, _Settings(settings), each.shape, each.dtype) for each in tensors]
+        settings = _Settings(recipe.settings.items())
+        self.entries = [_entries(recipe.make, settings, tensor.shape, tensor.dtype) for tensor in tensors]
         self.sizes = [[1, *(entry.shape.numel() for entry in entries)] for entries in self.entries]
         self.size = sum(map(sum, self.sizes))
 
     def split(self, flat: Tensor) -> list[tuple[Tensor, dict[str, Tensor]]]:
         """For each tensor its flag, and its entries by name. They are views, after any leading axes of `flat`."""
-        found = []
-        whole = flat.split([sum(sizes) for sizes in self.sizes], -1)
-        for own, sizes, entries in zip(whole, self.sizes, self.entries, strict=True):
-            flag, *parts = own.split(sizes, -1)
-            shaped = [part.view(flat.shape[:-1] + entry.shape) for part, entry in zip(parts, entries, strict=True)]
-            found.append((flag[..., 0], {entry.name: part for entry, part in zip(entries, shaped, strict=True)}))
-        return found
+        states = []
+        by_tensor = flat.split([sum(sizes) for sizes in self.sizes], -1)
+        for segment, sizes, entries in zip(by_tensor, self.sizes, self.entries, strict=True):
+            flag, *parts = segment.split(sizes, -1)
+            values = {
+                entry.name: part.view(flat.shape[:-1] + entry.shape) for entry, part in zip(entries, parts, strict=True)
+            }
+            states.append((flag[..., 0], values))
+        return states
 
     def load(self, flat: Tensor, optimizer: Optimizer, tensors: Sequence[Tensor]) -> None:
         """Give a fresh torch optimizer of these tensors one client's state."""
         for tensor, (flag, values), entries in zip(tensors, self.split(flat), self.entries, strict=True):
-            for name, shape, kind in entries if flag else ():
+            if not flag:
+                continue
+            for name, shape, kind in entries:
                 if not isinstance(kind, torch.dtype):
                     optimizer.state[tensor][name] = kind(values[name])
                 else:  # torch counts its steps on the CPU
@@ -71,11 +75,14 @@ class _Settings(tuple[tuple[str, Any], ...]):
 def _entries(make: Any, settings: _Settings, shape: torch.Size, dtype: torch.dtype) -> list[_Entry]:
     """What the optimizer holds for a tensor of this shape after a step."""
     tensor = torch.zeros(shape, dtype=dtype, requires_grad=True)
-    tensor.grad = torch.ones_like(tensor).to_sparse() if make is torch.optim.SparseAdam else torch.ones_like(tensor)
+    gradient = torch.ones_like(tensor)
+    tensor.grad = gradient.to_sparse() if make is torch.optim.SparseAdam else gradient
     optimizer = OptimizerRecipe(make, dict(settings))([tensor])
     optimizer.step()
-    return [
-        _Entry(name, value.shape, value.dtype) if isinstance(value, Tensor) else _Entry(name, torch.Size(), type(value))
-        for name, value in optimizer.state[tensor].items()
-        if value is not None
-    ]
+    entries = []
+    for name, value in optimizer.state[tensor].items():
+        if isinstance(value, Tensor):
+            entries.append(_Entry(name, value.shape, value.dtype))
+        elif value is not None:
+            entries.append(_Entry(name, torch.Size(), type(value)))
+    return entries

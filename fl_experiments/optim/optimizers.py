@@ -23,7 +23,9 @@ class OptimizerRecipe:
     settings: Mapping[str, Any] = field(default_factory=dict)
 
     def __call__(self, parameters: Iterable[Any]) -> Optimizer:
-        return self.make(parameters, **{name: value for name, value in self.settings.items() if value is not None})
+        """A new optimizer of these parameters. A setting of None takes the optimizer's default."""
+        settings = {name: value for name, value in self.settings.items() if value is not None}
+        return self.make(parameters, **settings)
 
     @property
     def rate(self) -> float:
@@ -32,6 +34,7 @@ class OptimizerRecipe:
 
     @property
     def weight_decay(self) -> float:
+        """The config's `weight_decay`, or 0 if the optimizer has none."""
         return self.settings.get("weight_decay") or 0.0
 
     @property
@@ -48,26 +51,33 @@ def adamw(parameters: Iterable[Any], correct_bias: bool, **settings: Any) -> Opt
 class _Adaptive(Optimizer):
     """w -= lr · m / (√v + eps), without bias correction. The subclasses differ in how v moves."""
 
-    def move_variance(self, variance: Tensor, squared: Tensor, beta: float) -> None:
+    def update_variance(self, variance: Tensor, squared: Tensor, beta: float) -> None:
+        """Update v in place, given the squared gradient."""
         variance.lerp_(squared, 1 - beta)
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
             for weights in group["params"]:
-                if weights.grad is None:
-                    continue
-                gradient = -weights.grad if group.get("maximize") else weights.grad
-                state = self.state[weights]
-                if not state:
-                    state["mean"] = torch.zeros_like(weights)
-                    state["variance"] = torch.full_like(weights, group["initial_variance"])
-                state["mean"].lerp_(gradient, 1 - group["betas"][0])
-                self.move_variance(variance := state["variance"], gradient.square(), group["betas"][1])
-                if group.get("amsgrad"):
-                    variance = state["largest"] = torch.maximum(state.get("largest", variance), variance)
-                weights.mul_(1 - group["lr"] * group.get("weight_decay", 0))
-                weights.addcdiv_(state["mean"], variance.sqrt().add_(group["eps"]), value=-group["lr"])
+                if weights.grad is not None:
+                    self._update(weights, weights.grad, group)
+
+    def _update(self, weights: Tensor, gradient: Tensor, group: dict[str, Any]) -> None:
+        if group.get("maximize"):
+            gradient = -gradient
+        state = self.state[weights]
+        if not state:
+            state["mean"] = torch.zeros_like(weights)
+            state["variance"] = torch.full_like(weights, group["initial_variance"])
+        mean = state["mean"]
+        variance = state["variance"]
+        mean.lerp_(gradient, 1 - group["betas"][0])
+        self.update_variance(variance, gradient.square(), group["betas"][1])
+        if group.get("amsgrad"):
+            state["largest"] = torch.maximum(state.get("largest", variance), variance)
+            variance = state["largest"]
+        weights.mul_(1 - group["lr"] * group.get("weight_decay", 0))
+        weights.addcdiv_(mean, variance.sqrt().add_(group["eps"]), value=-group["lr"])
 
 
 class UncorrectedAdamW(_Adaptive):
@@ -84,8 +94,16 @@ class UncorrectedAdamW(_Adaptive):
         amsgrad: bool,
         maximize: bool,
     ) -> None:
-        settings = {"lr": lr, "betas": tuple(betas), "eps": eps, "weight_decay": weight_decay, "initial_variance": 0}
-        super().__init__(parameters, settings | {"amsgrad": amsgrad, "maximize": maximize})
+        settings = {
+            "lr": lr,
+            "betas": tuple(betas),
+            "eps": eps,
+            "weight_decay": weight_decay,
+            "amsgrad": amsgrad,
+            "maximize": maximize,
+            "initial_variance": 0,
+        }
+        super().__init__(parameters, settings)
 
 
 class FedAdam(_Adaptive):
@@ -98,7 +116,7 @@ class FedAdam(_Adaptive):
 class FedYogi(FedAdam):
     """v moves toward the squared gradient by a step whose size does not depend on v."""
 
-    def move_variance(self, variance: Tensor, squared: Tensor, beta: float) -> None:
+    def update_variance(self, variance: Tensor, squared: Tensor, beta: float) -> None:
         variance.addcmul_(squared, (variance - squared).sign(), value=beta - 1)
 
 
@@ -108,7 +126,7 @@ class FedAdagrad(FedAdam):
     def __init__(self, parameters: Iterable[Any], lr: float = NO_RATE, *, beta: float, tau: float) -> None:
         super().__init__(parameters, lr, betas=(beta, 0.0), tau=tau)
 
-    def move_variance(self, variance: Tensor, squared: Tensor, beta: float) -> None:
+    def update_variance(self, variance: Tensor, squared: Tensor, beta: float) -> None:
         variance.add_(squared)
 
 
@@ -125,9 +143,10 @@ def grouped(
 def set_rate(optimizer: Optimizer, rate: float, weight_decay: float) -> None:
     """Set the rate and the weight decay of an optimizer that `grouped` made, each group at its multiple."""
     for group in optimizer.param_groups:
-        group["lr"] = rate * group["scales"][0]
+        rate_scale, decay_scale = group["scales"]
+        group["lr"] = rate * rate_scale
         if weight_decay or "weight_decay" in group:
-            group["weight_decay"] = weight_decay * group["scales"][1]
+            group["weight_decay"] = weight_decay * decay_scale
 
 
 class Scheduled:
@@ -148,7 +167,7 @@ class Scheduled:
 
     @property
     def optimizer(self) -> Optimizer:
-        # Made on first use: a process's first torch optimizer takes over a second to import its compiler.
+        """The torch optimizer. It is made on first use, since a process's first one imports torch's compiler."""
         if self._optimizer is None:
             self._optimizer = self._make()
         return self._optimizer
@@ -161,11 +180,13 @@ class Scheduled:
         return self.schedule.rate(tick), self.recipe.weight_decay if decay is None else decay
 
     def state(self) -> dict[str, Any]:
-        held = {} if self._optimizer is None else self._optimizer.state_dict()["state"]
-        slots = {str(number): copy.deepcopy(state) for number, state in held.items()}
+        """A copy of each tensor's optimizer state, and the schedule's state, for a checkpoint."""
+        by_tensor = {} if self._optimizer is None else self._optimizer.state_dict()["state"]
+        slots = {str(number): copy.deepcopy(state) for number, state in by_tensor.items()}
         return {"slots": slots, "schedule": self.schedule.state()}
 
     def restore(self, state: Mapping[str, Any]) -> None:
+        """Continue from what `state` gave."""
         self.restore_optimizer(state["slots"])
         self.schedule.restore(state["schedule"])
 
@@ -173,21 +194,23 @@ class Scheduled:
         """Take the moments of each tensor, as `state` gives them under "slots", but leave the schedule as it is."""
         self._optimizer = None
         if state:
-            held = {int(number): copy.deepcopy(entry) for number, entry in state.items()}
-            self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": held})
+            by_tensor = {int(number): copy.deepcopy(entry) for number, entry in state.items()}
+            self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": by_tensor})
 
 
 class ServerOptimizer(Scheduled):
     """Steps one flat vector along a pseudo-gradient."""
 
     def __init__(self, recipe: OptimizerRecipe, schedule: Schedule, like: Tensor) -> None:
-        self.held = torch.empty_like(like)
-        super().__init__(recipe, schedule, [self.held])
+        self._parameter = torch.empty_like(like)
+        super().__init__(recipe, schedule, [self._parameter])
 
     def step(self, weights: Tensor, gradient: Tensor, rate: float, weight_decay: float) -> Tensor:
+        """The weights after one step, as a new tensor."""
         if self.recipe.plain_sgd and not weight_decay:
             return weights.add(gradient, alpha=-rate)
-        self.held.copy_(weights).grad = gradient
+        self._parameter.copy_(weights)
+        self._parameter.grad = gradient
         set_rate(self.optimizer, rate, weight_decay)
         self.optimizer.step()
-        return self.held.clone()
+        return self._parameter.clone()

@@ -10,6 +10,7 @@ from itertools import pairwise
 from typing import Any, ClassVar
 
 import torch
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from fl_experiments.errors import InputError
 
@@ -89,7 +90,7 @@ class Exponential(Clocked):
         return self.base * self.gamma ** (tick - 1)
 
 
-def _stand_in(rate: float) -> torch.optim.Optimizer:
+def _dummy_optimizer(rate: float) -> torch.optim.Optimizer:
     """An optimizer that only holds a rate. A library's scheduler needs one, and a client's lasts for one round."""
     return torch.optim.SGD([torch.zeros(1)], lr=rate)
 
@@ -107,23 +108,22 @@ class Plateau(Schedule):
 
     def bind(self, base: float, length: int) -> None:
         super().bind(base, length)
-        self.seen: list[tuple[float, bool]] = []
-        self.optimizer = _stand_in(base)
+        self.history: list[tuple[float, bool]] = []
+        self.optimizer = _dummy_optimizer(base)
 
     def rate(self, tick: int) -> float:
         return float(self.optimizer.param_groups[0]["lr"])
 
     def observe(self, score: float, higher_is_better: bool) -> None:
-        if not self.seen:
+        if not self.history:
             names = ("factor", "patience", "threshold", "threshold_mode", "cooldown", "min_lr")
-            self.scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(
-                self.optimizer, "max" if higher_is_better else "min", **{name: getattr(self, name) for name in names}
-            )
-        self.seen.append((score, higher_is_better))
+            settings = {name: getattr(self, name) for name in names}
+            self.scheduler = ReduceLROnPlateau(self.optimizer, "max" if higher_is_better else "min", **settings)
+        self.history.append((score, higher_is_better))
         self.scheduler.step(score)
 
     def state(self) -> dict[str, Any]:
-        return {"seen": list(self.seen)}
+        return {"seen": list(self.history)}
 
     def restore(self, state: Mapping[str, Any]) -> None:
         self.bind(self.base, self.length)
@@ -142,11 +142,14 @@ class Regime(Clocked):
         if self.starts[:1] != [1] or any(a >= b for a, b in pairwise(self.starts)):
             raise InputError(f"scheduler.regimes must start at 1 and rise, but its starts are {self.starts}.")
 
+    def _regime_at(self, tick: int) -> Mapping[str, Any]:
+        return self.regimes[bisect_right(self.starts, tick) - 1]
+
     def rate(self, tick: int) -> float:
-        return self.regimes[bisect_right(self.starts, tick) - 1]["lr"]
+        return self._regime_at(tick)["lr"]
 
     def weight_decay(self, tick: int) -> float | None:
-        return self.regimes[bisect_right(self.starts, tick) - 1].get("weight_decay")
+        return self._regime_at(tick).get("weight_decay")
 
     def wipes_state(self, tick: int) -> bool:
         return tick in self.starts[1:]
@@ -191,11 +194,12 @@ class WarmupConstant(Clocked):
         from transformers import optimization
 
         super().bind(base, length)
+        build = getattr(optimization, self.function)
         try:
-            made = getattr(optimization, self.function)(_stand_in(base), max(self.warmup, 1), **self.options())
+            scheduler = build(_dummy_optimizer(base), max(self.warmup, 1), **self.options())
         except ValueError as error:
             raise InputError(f"The scheduler's settings do not fit the rate: {error}.") from error
-        self.factor: Callable[[int], float] = made.lr_lambdas[0]
+        self.factor: Callable[[int], float] = scheduler.lr_lambdas[0]
 
     def rate(self, tick: int) -> float:
         return self.base * self.factor(tick)
@@ -203,6 +207,8 @@ class WarmupConstant(Clocked):
 
 @dataclass(kw_only=True)
 class WarmupLinear(WarmupConstant):
+    """After the warm-up, a linear decay toward 0 at the end of the run."""
+
     function = "get_linear_schedule_with_warmup"
 
     def options(self) -> dict[str, Any]:
@@ -214,6 +220,8 @@ class WarmupLinear(WarmupConstant):
 
 @dataclass(kw_only=True)
 class WarmupCosine(WarmupLinear):
+    """After the warm-up, so many `cycles` of a cosine."""
+
     function = "get_cosine_schedule_with_warmup"
     cycles: float
 
@@ -223,11 +231,15 @@ class WarmupCosine(WarmupLinear):
 
 @dataclass(kw_only=True)
 class WarmupCosineRestarts(WarmupCosine):
+    """After the warm-up, so many cosine decays, each from the peak."""
+
     function = "get_cosine_with_hard_restarts_schedule_with_warmup"
 
 
 @dataclass(kw_only=True)
 class WarmupPolynomial(WarmupLinear):
+    """After the warm-up, a polynomial decay toward `lr_end`."""
+
     function = "get_polynomial_decay_schedule_with_warmup"
     power: float
     lr_end: float
@@ -253,5 +265,6 @@ class ScheduledSampling:
         return bool(self.initial or self.final)
 
     def rate(self, round: int) -> float:
+        """The chance in this round."""
         progress = min(max(round - self.start, 0) / (self.end - self.start), 1)
         return self.initial + (self.final - self.initial) * progress

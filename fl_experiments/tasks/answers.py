@@ -11,7 +11,7 @@ from fl_experiments.core.loss import Columns
 from fl_experiments.data.rows import Rows
 from fl_experiments.data.sources.instructions import Conversations
 from fl_experiments.errors import InputError
-from fl_experiments.models.pretrained import Writer
+from fl_experiments.models.pretrained import TextGenerator
 from fl_experiments.tasks.context import TrainingContext
 from fl_experiments.tasks.text_metrics import rouge_l
 
@@ -29,18 +29,19 @@ def conversations_in(rows: Rows, asker: str) -> Conversations:
 def room_for_answers(context: TrainingContext, rows: Conversations, index: np.ndarray, most: int | None) -> list[int]:
     """How many tokens each row's answer may have. A prompt that leaves the model no room is refused."""
     module = context.module
-    if rows.encoding.get("seq2seq") and not isinstance(module, Writer):
+    if rows.encoding.get("seq2seq") and not isinstance(module, TextGenerator):
         raise InputError("Of the models with a decoder, only hf_seq2seq generates. Use it, or ask for no answers.")
     most = most or rows.encoding["max_length"]
     rooms = []
     for row in index.tolist():
         length = len(rows.prompt(row))
-        rooms.append(module.room_after(length, most) if isinstance(module, Writer) else most)
-        if rooms[-1] < 1:
+        room = module.most_new_tokens(length, most) if isinstance(module, TextGenerator) else most
+        if room < 1:
             raise InputError(
                 f"{rows.place(row)}: the prompt has {length} tokens, which leaves the model no room for an answer. "
                 "Shorten it, or remove the row."
             )
+        rooms.append(room)
     return rooms
 
 
@@ -50,27 +51,31 @@ def answers(context: TrainingContext, rows: Conversations, index: np.ndarray, mo
     module = context.module.eval()
     prompts = [rows.prompt(row) for row in index.tolist()]
     rooms = room_for_answers(context, rows, index, most)
-    found = [""] * len(prompts)
+    may_pad = not isinstance(module, TextGenerator) or module.ignores_padding
+
+    def batch_key(position: int) -> tuple[int, int | None]:
+        """No answer may depend on the prompts beside it. So a batch has one limit, and for some models one length."""
+        return rooms[position], None if may_pad else len(prompts[position])
+
+    texts = [""] * len(prompts)
     by_length = sorted(range(len(prompts)), key=lambda position: len(prompts[position]))
-    # No answer may depend on the prompts beside it. So a batch has one limit, and for some models one length.
-    may_pad = not isinstance(module, Writer) or module.ignores_padding
-    for (room, _), group in groupby(by_length, lambda at: (rooms[at], may_pad or len(prompts[at]))):
+    for (room, _), group in groupby(by_length, batch_key):
         positions = list(group)
         for start in range(0, len(positions), size):
             chosen = positions[start : start + size]
             batch = [prompts[position] for position in chosen]
             with context.autocast():
-                if isinstance(module, Writer):
-                    written = module.write(batch, room)
+                if isinstance(module, TextGenerator):
+                    generated = module.generate_greedily(batch, room)
                 else:
-                    written = _written_by_any_model(context, batch, room, rows.stop_marks)
-            for position, ids in zip(chosen, written, strict=True):
-                found[position] = rows.text_of(ids)
-    return found
+                    generated = _generate_without_cache(context, batch, room, rows.stop_marks)
+            for position, ids in zip(chosen, generated, strict=True):
+                texts[position] = rows.text_of(ids)
+    return texts
 
 
-def _written_by_any_model(
-    context: TrainingContext, prompts: Sequence[list[int]], most: int, stop_marks: Sequence[int]
+def _generate_without_cache(
+    context: TrainingContext, prompts: Sequence[list[int]], most: int, stop_tokens: Sequence[int]
 ) -> list[list[int]]:
     """The tokens after each prompt. Nothing is known of the model's cache, so it reads the whole text at each step."""
     texts = [list(prompt) for prompt in prompts]
@@ -81,13 +86,14 @@ def _written_by_any_model(
         logits = context.task.forward(context.module, {"x": x, "length": length})
         if logits.dim() == 3:
             logits = logits[torch.arange(len(x), device=context.device), length - 1]
-        for text, token in zip(unfinished, logits[:, : context.task.spec.outputs].argmax(1).tolist(), strict=True):
+        likeliest = logits[:, : context.task.spec.outputs].argmax(1)
+        for text, token in zip(unfinished, likeliest.tolist(), strict=True):
             text.append(token)
-        unfinished = [text for text in unfinished if text[-1] not in stop_marks]
+        unfinished = [text for text in unfinished if text[-1] not in stop_tokens]
         if not unfinished:
             break
     return [
-        list(takewhile(lambda token: token not in stop_marks, text[len(prompt) :]))
+        list(takewhile(lambda token: token not in stop_tokens, text[len(prompt) :]))
         for text, prompt in zip(texts, prompts, strict=True)
     ]
 

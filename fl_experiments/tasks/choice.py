@@ -14,8 +14,13 @@ from fl_experiments.tasks.sequences import Sequences, arguments_of
 from fl_experiments.tasks.supervised import Classification, Forecast, MultiLabel, Regression
 from fl_experiments.tasks.task import Task
 
-_BY_TARGET = {"class": Classification, "multilabel": MultiLabel, "regression": Regression, "tokens": Task}
-_BY_TARGET["segmentation"] = Segmentation
+_BY_TARGET = {
+    "class": Classification,
+    "multilabel": MultiLabel,
+    "regression": Regression,
+    "segmentation": Segmentation,
+    "tokens": Task,
+}
 
 
 def choose_task(
@@ -34,22 +39,29 @@ def choose_task(
         raise InputError("task.permute orders the axes of labelled sequences, and this data has none. Remove it.")
     if "words" in spec.encoding:
         return WordLabels(task, model)
-    if spec.target != "tokens":
-        return Sequences(task, model, permute) if spec.sequential else task
+    if spec.target == "tokens":
+        return _language_task(task, model)
+    return Sequences(task, model, permute) if spec.sequential else task
+
+
+def _language_task(step_task: Task, model: nn.Module) -> Task:
+    """The task for text without labels, or for prompts and responses."""
+    encoding = step_task.spec.encoding
     mask_token = getattr(model, "mask_token", None)
-    if "conversation" in spec.encoding:
-        if mask_token is not None:
-            raise InputError("A masked language model cannot learn responses. Use model=hf_causal_lm, or data.text.")
-        has_decoder = "responses" in arguments_of(model)
-        if not spec.encoding.get("seq2seq"):
-            if has_decoder:
-                raise InputError("The model's forward takes responses, as a decoder does. Set data.seq2seq=true.")
-            return ResponseToken(task, model)
+    if "conversation" not in encoding:
+        if mask_token is None:
+            return NextToken(step_task, model)
+        return MaskedToken(step_task, model, mask_token, getattr(model, "mask_probability", 0.15))
+
+    if mask_token is not None:
+        raise InputError("A masked language model cannot learn responses. Use model=hf_causal_lm, or data.text.")
+    has_decoder = "responses" in arguments_of(model)
+    if encoding.get("seq2seq"):
         if not has_decoder:
             raise InputError(
                 "data.seq2seq needs a model with forward(tokens, lengths, responses), such as hf_seq2seq. Remove it."
             )
-        return DecodedResponse(task, model)
-    if mask_token is not None:
-        return MaskedToken(task, model, mask_token, getattr(model, "mask_probability", 0.15))
-    return NextToken(task, model)
+        return DecodedResponse(step_task, model)
+    if has_decoder:
+        raise InputError("The model's forward takes responses, as a decoder does. Set data.seq2seq=true.")
+    return ResponseToken(step_task, model)

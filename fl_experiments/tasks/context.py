@@ -80,9 +80,11 @@ class TrainingContext:
         self.deterministic = False  # whether training on an accelerator takes deterministic kernels only
         self.layout = Layout(self.module, self._layers)
         self._has_recurrent_layer = any(isinstance(layer, nn.RNNBase) for layer in self.module.modules())
-        self.device, self.dtype = self.layout.weights.device, self.layout.weights.dtype
+        self.device = self.layout.weights.device
+        self.dtype = self.layout.weights.dtype
         ones = [1.0] * len(self.layout.weights.names)
-        self.rate_scales, self.decay_scales = self.rate_scales or ones, self.decay_scales or ones
+        self.rate_scales = self.rate_scales or ones
+        self.decay_scales = self.decay_scales or ones
         if (self.bptt.mode == "full") != (self.bptt.length is None):
             raise InputError("Truncated BPTT needs both bptt.mode (chunked or streaming) and bptt.length. Set both.")
         if self.bptt.length and not self.task.recurrent:
@@ -111,7 +113,8 @@ class TrainingContext:
         outputs = self.task.spec.outputs
         fitting = [layer for layer in linear if layer.out_features == outputs]
         if fitting and linear[-1].out_features < outputs:
-            layers.sort(key=lambda layer: layer is fitting[-1])
+            layers.remove(fitting[-1])
+            layers.append(fitting[-1])
         return layers
 
     def _run_on_zeros(self) -> Any:
@@ -128,19 +131,19 @@ class TrainingContext:
         A softmax after the head does no harm if it gives log-probabilities, since the losses normalise again.
         """
         head = self.layout.head_layer
-        seen = list[Tensor]()
         if head is None or head.out_features != self.task.spec.outputs:
             return False
+        planted: list[Tensor] = []
 
-        def replaced(layer: nn.Module, inputs: Any, output: Tensor) -> Tensor:
-            seen.append(torch.linspace(-3, 3, output.numel()).to(output).view_as(output))
-            return seen[-1]
+        def plant_known_values(layer: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+            planted.append(torch.linspace(-3, 3, output.numel()).to(output).view_as(output))
+            return planted[-1]
 
-        with torch.no_grad(), head.register_forward_hook(replaced):
+        with torch.no_grad(), head.register_forward_hook(plant_known_values):
             output = self._run_on_zeros()
-        if not isinstance(output, Tensor) or len(seen) != 1 or output.shape != seen[0].shape:
+        if not isinstance(output, Tensor) or len(planted) != 1 or output.shape != planted[0].shape:
             return False
-        return torch.allclose(output.log_softmax(1), seen[0].log_softmax(1), atol=1e-4)
+        return torch.allclose(output.log_softmax(1), planted[0].log_softmax(1), atol=1e-4)
 
     def fresh_models(self, first: Model, count: int) -> Model:
         """Several initial models that differ from each other, keyed by the run's seed.
@@ -153,21 +156,22 @@ class TrainingContext:
         Returns:
             A `Model` whose vectors have a leading axis of this length.
         """
-        layers = [self.layout.head_layer] if self.pretrained else self.layout.layers
+        layers: Sequence[Any] = [self.layout.head_layer] if self.pretrained else self.layout.layers
         models = [first]
         for number in range(1, count):
             self.layout.write(first)
             randomness.seed_torch(randomness.key(self.seed, "initial weights", number), self.device)
             frozen = {name: tensor.clone() for name, tensor in self.layout.frozen.items()}
-            for layer in (each for each in layers if each is not None):
-                layer.cpu()  # as for the first model, so that the draws are the same on every device
-                getattr(layer, "reset_parameters", lambda: None)()
-                layer.to(self.device)
+            for layer in layers:
+                if hasattr(layer, "reset_parameters"):
+                    layer.cpu()  # as for the first model, so that the draws are the same on every device
+                    layer.reset_parameters()
+                    layer.to(self.device)
             self.module.load_state_dict(frozen, strict=False)
             models.append(Model(self.layout.read().weights, first.buffers))
             if torch.equal(models[-1].weights, first.weights):
                 raise InputError("Several models need other initial weights each. Give a layer reset_parameters().")
-        return Model(torch.stack([each.weights for each in models]), first.buffers.repeat(count, 1))
+        return Model(torch.stack([model.weights for model in models]), first.buffers.repeat(count, 1))
 
     def plan(self, rows: Rows, groups: Groups, keys: np.ndarray, work: Work, effort: np.ndarray | None = None) -> Plan:
         """The batches in which clients with these `groups` of rows do this work. See `plan_training`."""
@@ -177,7 +181,8 @@ class TrainingContext:
 
     def kept_state(self, variables: Mapping[str, Tensor]) -> KeptState:
         """The layout of a client's optimizer state, for the weights and an objective's variables."""
-        return KeptState(self.optimizer, [*self.layout.weights.tensors, *(each[0] for each in variables.values())])
+        of_one_client = [variable[0] for variable in variables.values()]
+        return KeptState(self.optimizer, [*self.layout.weights.tensors, *of_one_client])
 
     def autocast(self) -> AbstractContextManager[Any]:
         """The context for a forward pass, with the precision that the device and the config ask for."""

@@ -1,4 +1,4 @@
-"""Keys the random draws of a user's own task, so that they depend on nothing that was drawn before."""
+"""Seeds the random generators for a user's own task, so that its draws depend on nothing that was drawn before."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -30,6 +30,6 @@ def keyed_draws(task: Task, device: torch.device, *key: int | str) -> Iterator[N
 
 
 def keyed_metrics(task: Task, columns: Columns) -> dict[str, float]:
-    """`task.metrics`, which may draw too, as a bootstrap does."""
+    """Call `task.metrics` with seeded generators, since it may draw too, as a bootstrap does."""
     with keyed_draws(task, torch.device("cpu"), "metrics"):
         return task.metrics(columns)

@@ -15,7 +15,7 @@ from fl_experiments.core.loss import Columns
 from fl_experiments.data.rows import Batch, Rows
 from fl_experiments.errors import InputError
 from fl_experiments.tasks.metrics import class_scores
-from fl_experiments.tasks.sequences import STEPS, Sequences, at_places, sum_by_row
+from fl_experiments.tasks.sequences import STEPS, Sequences, select_steps, sum_by_row
 from fl_experiments.tasks.task import Task
 from fl_experiments.tasks.text_metrics import are_entity_tags, entity_f1
 
@@ -41,11 +41,12 @@ class NextToken(Sequences):
 
     def measure(self, output: Tensor, batch: Batch) -> Columns:
         logits, labels, mask = self.scored(output, batch)
+        steps = mask.sum(1)
         return {
             "token_nll": F.cross_entropy(logits, labels["y"], reduction="none"),
             "queries": batch.get("ends", batch["length"] > 0),
             "correct": sum_by_row((logits.argmax(1) == labels["y"]).long(), mask),
-            "judged": (steps := mask.sum(1)),
+            "judged": steps,
             STEPS: steps,
         }
 
@@ -56,7 +57,8 @@ class NextToken(Sequences):
             return {}
         total = float(columns["token_nll"].double().sum())
         overflows = total / tokens > math.log(sys.float_info.max)
-        return {"loss_per_query": total / queries, "perplexity": math.inf if overflows else math.exp(total / tokens)}
+        perplexity = math.inf if overflows else math.exp(total / tokens)
+        return {"loss_per_query": total / queries, "perplexity": perplexity}
 
 
 class ResponseToken(NextToken):
@@ -78,20 +80,23 @@ class ResponseToken(NextToken):
 
 
 class DecodedResponse(ResponseToken):
-    """The same for an encoder and a decoder. The model gets the prompts, their lengths, and the responses."""
+    """Instruction tuning of an encoder-decoder. The model gets the prompts, their lengths, and the responses."""
 
     def prepare(self, batch: Batch, training: bool) -> Batch:
         tokens = batch["x"]
-        answered = batch["in_response"].sum(1)
-        asked = batch["length"] - answered
-        time = torch.arange(max(int(answered.max()), 1), device=tokens.device)
-        responses = tokens.gather(1, (asked[:, None] + time).clamp(max=tokens.shape[1] - 1))
-        in_response = time < answered[:, None]
-        prompts = tokens.masked_fill(batch["in_response"], 0)[:, : int(asked.max())]
-        return batch | {"x": prompts, "length": asked, "y": responses * in_response, "in_response": in_response}
+        response_length = batch["in_response"].sum(1)
+        prompt_length = batch["length"] - response_length
+        time = torch.arange(max(int(response_length.max()), 1), device=tokens.device)
+        positions = (prompt_length[:, None] + time).clamp(max=tokens.shape[1] - 1)
+        responses = tokens.gather(1, positions)
+        in_response = time < response_length[:, None]
+        prompts = tokens.masked_fill(batch["in_response"], 0)[:, : int(prompt_length.max())]
+        responses = responses.masked_fill(~in_response, 0)
+        return batch | {"x": prompts, "length": prompt_length, "y": responses, "in_response": in_response}
 
     def forward(self, model: Callable[..., Any], batch: Batch) -> Tensor:
-        return self._logits(model(batch["x"], batch["length"], batch["y"].view(len(batch["x"]), -1)))
+        responses = batch["y"].view(len(batch["x"]), -1)
+        return self._logits(model(batch["x"], batch["length"], responses))
 
 
 class MaskedToken(NextToken):
@@ -115,12 +120,15 @@ class MaskedToken(NextToken):
         tokens = batch["x"]
         choice, treatment, other = randomness.uniform(batch["key"], "mask", tokens.shape[1], 3).unbind(2)
         position = torch.arange(tokens.shape[1], device=tokens.device)
-        chosen = (choice < self.probability) & (position > 0) & (position < batch["length"][:, None] - 1)
-        swapped = torch.where(treatment < 0.8, self.mask_token, (other * self.spec.vocabulary).long())
-        return batch | {"x": torch.where(chosen & (treatment < 0.9), swapped, tokens), "y": tokens, "chosen": chosen}
+        is_inner = (position > 0) & (position < batch["length"][:, None] - 1)  # neither the begin nor the end token
+        chosen = is_inner & (choice < self.probability)
+        random_tokens = (other * self.spec.vocabulary).long()
+        replacements = torch.where(treatment < 0.8, self.mask_token, random_tokens)
+        corrupted = torch.where(chosen & (treatment < 0.9), replacements, tokens)
+        return batch | {"x": corrupted, "y": tokens, "chosen": chosen}
 
     def scored(self, output: Tensor, batch: Batch) -> tuple[Tensor, Batch, Tensor]:
-        return at_places(output, batch["y"], batch["chosen"])
+        return select_steps(output, batch["y"], batch["chosen"])
 
 
 class WordLabels(Sequences):
@@ -141,7 +149,7 @@ class WordLabels(Sequences):
             raise InputError(
                 "Each word has a label, but the model gives one output for a text. Give one for each token."
             )
-        return at_places(output, batch["y"], batch["labelled"])
+        return select_steps(output, batch["y"], batch["labelled"])
 
     def measure(self, output: Tensor, batch: Batch) -> Columns:
         logits, labels, mask = self.scored(output, batch)

@@ -45,18 +45,20 @@ class Criterion:
         self.target_kind = spec.target
         self.tensors: dict[str, Tensor] = {}
         for name in ("weight", "pos_weight"):
-            if (values := getattr(self, name, None)) is not None:
-                if len(values) != spec.outputs:
-                    raise InputError(
-                        f"loss.{name} has {len(values)} values. Give one for each of {spec.outputs} outputs."
-                    )
-                self.tensors[name] = torch.tensor(values, device=device, dtype=dtype)
+            values = getattr(self, name, None)
+            if values is None:
+                continue
+            if len(values) != spec.outputs:
+                raise InputError(f"loss.{name} has {len(values)} values. Give one for each of {spec.outputs} outputs.")
+            self.tensors[name] = torch.tensor(values, device=device, dtype=dtype)
         return self
 
 
-def _dense(logits: Tensor, target: Tensor) -> Tensor:
+def _one_hot(logits: Tensor, target: Tensor) -> Tensor:
     """Class labels as one-hot rows; other targets as they are."""
-    return target if target.is_floating_point() else torch.zeros_like(logits).scatter_(1, target[:, None], 1)
+    if target.is_floating_point():
+        return target
+    return torch.zeros_like(logits).scatter_(1, target[:, None], 1)
 
 
 def _per_element(losses: Tensor) -> tuple[Tensor, Tensor]:
@@ -81,7 +83,9 @@ class Nll(Criterion):
         else:
             losses = self._losses(logits, target, **options)
         counted = target != self.ignore_index
-        return losses, counted.to(losses.dtype) if weight is None else weight[target * counted] * counted
+        if weight is None:
+            return losses, counted.to(losses.dtype)
+        return losses, weight[target.where(counted, 0)] * counted
 
     def _losses(self, logits: Tensor, target: Tensor, **options: Any) -> Tensor:
         return F.nll_loss(logits.log_softmax(1), target, **options)
@@ -93,6 +97,8 @@ class Nll(Criterion):
 
 @dataclass(kw_only=True)
 class CrossEntropy(Nll):
+    """The negative log-likelihood, with optional label smoothing."""
+
     name = "cross_entropy"
     label_smoothing: float
 
@@ -102,43 +108,46 @@ class CrossEntropy(Nll):
 
 @dataclass(kw_only=True)
 class Kl(Criterion):
-    """Its mean is over rows. torch's `mean` also divides by the number of classes, and is no divergence."""
+    """The KL divergence, averaged over rows as by torch's `batchmean`. torch's `mean` would divide by the classes."""
 
     name = "kl"
     fits = ("class",)
 
     def __call__(self, logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-        losses = F.kl_div(logits.log_softmax(1), _dense(logits, target), reduction="none").sum(1)
+        losses = F.kl_div(logits.log_softmax(1), _one_hot(logits, target), reduction="none").sum(1)
         return losses, torch.ones_like(losses)
 
 
 @dataclass(kw_only=True)
 class Bce(Criterion):
+    """Binary cross entropy of each output's sigmoid."""
+
     name = "bce"
     fits = ("class", "multilabel")
     weight: Sequence[float] | None
 
     def __call__(self, logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         # torch raises on NaN here, which would stop a whole block for one client. The NaN is put back afterwards.
-        chances = logits.sigmoid()
+        probabilities = logits.sigmoid()
         weight = self.tensors.get("weight")
-        losses = F.binary_cross_entropy(chances.nan_to_num(0.5), _dense(logits, target), weight, reduction="none")
-        return _per_element(losses + 0 * chances)
+        without_nan = probabilities.nan_to_num(0.5)
+        losses = F.binary_cross_entropy(without_nan, _one_hot(logits, target), weight, reduction="none")
+        return _per_element(losses + 0 * probabilities)
 
 
 @dataclass(kw_only=True)
 class BceWithLogits(Bce):
+    """Binary cross entropy in its numerically stable form, with an optional weight on the positives."""
+
     name = "bce_with_logits"
     pos_weight: Sequence[float] | None
 
     def __call__(self, logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         weight = self.tensors.get("weight")
         pos_weight = self.tensors.get("pos_weight")
-        return _per_element(
-            F.binary_cross_entropy_with_logits(
-                logits, _dense(logits, target), weight, pos_weight=pos_weight, reduction="none"
-            )
-        )
+        target = _one_hot(logits, target)
+        losses = F.binary_cross_entropy_with_logits(logits, target, weight, pos_weight=pos_weight, reduction="none")
+        return _per_element(losses)
 
 
 @dataclass(kw_only=True)
@@ -154,11 +163,14 @@ class Mse(Criterion):
     def _errors(self, logits: Tensor, target: Tensor) -> Tensor:
         if self.target_kind == "regression":
             return logits - target
-        return (logits.softmax(1) if self.target_kind == "class" else logits.sigmoid()) - _dense(logits, target)
+        probabilities = logits.softmax(1) if self.target_kind == "class" else logits.sigmoid()
+        return probabilities - _one_hot(logits, target)
 
 
 @dataclass(kw_only=True)
 class L1(Mse):
+    """The absolute error, of the same values that `Mse` compares."""
+
     name = "l1"
 
     def __call__(self, logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
@@ -179,13 +191,13 @@ class Dice(Criterion):
     def __call__(self, logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         counted = (target != NO_INDEX).flatten(1)[:, None]
         truth = target.flatten(1)[:, None] == torch.arange(logits.shape[1], device=target.device)[:, None]
-        log_chances = logits.flatten(2).log_softmax(1)
-        chances = log_chances.exp() * counted
-        scores = (2 * (chances * truth).sum(2) + 1) / (chances.sum(2) + truth.sum(2) + 1)
+        log_probabilities = logits.flatten(2).log_softmax(1)
+        probabilities = log_probabilities.exp() * counted
+        scores = (2 * (probabilities * truth).sum(2) + 1) / (probabilities.sum(2) + truth.sum(2) + 1)
         pixels = counted.sum((1, 2))
         losses = 1 - scores[:, 1:].mean(1)
         if self.cross_entropy:
-            losses = losses - self.cross_entropy * (log_chances * truth).sum((1, 2)) / pixels.clamp(min=1)
+            losses = losses - self.cross_entropy * (log_probabilities * truth).sum((1, 2)) / pixels.clamp(min=1)
         return losses, (pixels > 0).to(losses.dtype)
 
 
@@ -203,9 +215,12 @@ class Auto(Criterion):
         given = {key: value for key, value in vars(self).items() if value is not None}
         takes = {field.name for field in fields(chosen)}
         if unfit := given.keys() - takes:
-            raise InputError(f"This data takes loss={chosen.name}, which has no loss.{unfit.pop()}. Remove that key.")
-        unset = vars(self) | {"ignore_index": NO_INDEX, "label_smoothing": 0.0, "cross_entropy": 1.0}
-        return chosen(**{key: given.get(key, unset[key]) for key in takes}).bind(spec, device, dtype)
+            raise InputError(f"This data takes loss={chosen.name}, which has no loss.{min(unfit)}. Remove that key.")
+        defaults = {"ignore_index": NO_INDEX, "label_smoothing": 0.0, "cross_entropy": 1.0}
+        settings = vars(self) | defaults | given
+        criterion = chosen(**{key: settings[key] for key in takes})
+        return criterion.bind(spec, device, dtype)
 
 
 _ALL: tuple[type[Criterion], ...] = (Dice, CrossEntropy, BceWithLogits, Mse, Nll, Kl, Bce, L1)
+"""`loss=auto` takes the first that fits the data."""

@@ -27,8 +27,9 @@ class Segmentation(Task):
     def prepare(self, batch: Batch, training: bool) -> Batch:
         if self.crop is None or "y" not in batch:
             return super().prepare(batch, training)
-        moved = super().prepare(batch | {"y": batch["y"] - IGNORED}, training)  # so padding with 0 is ignored
-        return moved | {"y": moved["y"] + IGNORED}
+        # Augmentation pads with 0, so the labels are shifted to make that the ignored value.
+        augmented = super().prepare(batch | {"y": batch["y"] - IGNORED}, training)
+        return augmented | {"y": augmented["y"] + IGNORED}
 
     def forward(self, model: Callable[..., Any], batch: Batch) -> Any:
         output = super().forward(model, batch)
@@ -58,7 +59,9 @@ class Segmentation(Task):
         judged = label != IGNORED
 
         def count(classes: Tensor, among: Tensor) -> Tensor:
-            return label.new_zeros(len(label), self.spec.outputs).scatter_add_(1, classes.clamp(min=0), among.long())
+            """For each image and class, its pixels among the marked ones."""
+            counts = label.new_zeros(len(label), self.spec.outputs)
+            return counts.scatter_add_(1, classes.clamp(min=0), among.long())
 
         hits = count(label, label == predicted)
         return {"hits": hits, "labelled_pixels": count(label, judged), "predicted_pixels": count(predicted, judged)}
@@ -69,16 +72,17 @@ class Segmentation(Task):
         both = labelled + columns["predicted_pixels"].numpy()
         if not labelled.any():
             return {}
-        found = {
+        scores = {
             "mean_iou": _mean_ratio(hits.sum(0), (both - hits).sum(0)),
             "pixel_accuracy": hits.sum() / labelled.sum(),
         }
-        if (has_object := labelled[:, 1:].any(1)).any():
-            found["dice"] = _mean_ratio(2 * hits.sum(0)[1:], both.sum(0)[1:])
-            found["image_dice"] = _mean_ratio(2 * hits[has_object, 1:], both[has_object, 1:]).mean()
-        return {name: float(value) for name, value in found.items()}
+        has_object = labelled[:, 1:].any(1)  # class 0 is the background
+        if has_object.any():
+            scores["dice"] = _mean_ratio(2 * hits.sum(0)[1:], both.sum(0)[1:])
+            scores["image_dice"] = _mean_ratio(2 * hits[has_object, 1:], both[has_object, 1:]).mean()
+        return {name: float(value) for name, value in scores.items()}
 
 
-def _mean_ratio(top: np.ndarray, bottom: np.ndarray) -> Any:
+def _mean_ratio(numerator: np.ndarray, denominator: np.ndarray) -> Any:
     """The mean along the last axis, over the classes that are labelled or predicted."""
-    return (top / bottom.clip(min=1)).sum(-1) / (bottom > 0).sum(-1)
+    return (numerator / denominator.clip(min=1)).sum(-1) / (denominator > 0).sum(-1)

@@ -37,7 +37,8 @@ class Sequences(Task):
             prefix + name: direction for name, direction in step_task.directions.items() for prefix in ("", LAST)
         }
         axes = list(range(2 + len(self.spec.shape)))
-        self.permute = list(permute or (axes if getattr(model, "batch_first", False) else [1, 0, *axes[2:]]))
+        usual_order = axes if getattr(model, "batch_first", False) else [1, 0, *axes[2:]]
+        self.permute = list(permute or usual_order)
         if sorted(self.permute) != axes:
             raise InputError(f"task.permute must be an order of the axes {axes} (batch, time, and those of a step).")
         parameters = arguments_of(model)
@@ -66,10 +67,16 @@ class Sequences(Task):
         extras = {"lengths": batch["length"]} if self.takes_lengths else {}
         x = batch["x"].permute(self.permute)
         with LengthsOnHost() if self.may_pack and not x.is_cpu else nullcontext():
-            output, state = model(x, **extras, state=state) if self.recurrent else (model(x, **extras), None)
+            if self.recurrent:
+                output, state = model(x, **extras, state=state)
+            else:
+                output = model(x, **extras)
+                state = None
         output = self._logits(output)
-        time_first = output.dim() == 3 and self.permute.index(1) < self.permute.index(0)
-        return with_row_axis(output.transpose(0, 1) if time_first else output, batch["x"].shape[0]), state
+        is_time_first = self.permute.index(1) < self.permute.index(0)
+        if output.dim() == 3 and is_time_first:
+            output = output.transpose(0, 1)
+        return with_row_axis(output, batch["x"].shape[0]), state
 
     def counted_steps(self, output: Tensor, batch: Batch) -> Tensor:
         """For data with a label at each step, a rows × time mask of the steps that are scored: all but the padding."""
@@ -80,12 +87,14 @@ class Sequences(Task):
         length = batch["length"]
         label = batch["y"]
         if output.dim() == 3 and self.labels_per_step:
-            return at_places(output, label, self.counted_steps(output, batch))
+            return select_steps(output, label, self.counted_steps(output, batch))
         last = torch.arange(len(length), device=length.device), length - 1
-        output = output[last] if output.dim() == 3 else output
-        label = label[last] if self.labels_per_step else label
+        if output.dim() == 3:
+            output = output[last]
+        if self.labels_per_step:
+            label = label[last]
         ends = batch.get("ends", length > 0)
-        return at_places(output[:, None], label[:, None], ends[:, None])
+        return select_steps(output[:, None], label[:, None], ends[:, None])
 
     def loss(self, output: Tensor, batch: Batch) -> Loss:
         outputs, labels, mask = self.scored(output, batch)
@@ -108,10 +117,11 @@ class Sequences(Task):
         return columns | {STEPS: mask.sum(1)}
 
     def metrics(self, columns: Columns) -> dict[str, float]:
-        found = self.step_task.metrics(columns)
-        if at_end := {name.removeprefix(LAST): column for name, column in columns.items() if name.startswith(LAST)}:
-            found |= {LAST + name: score for name, score in self.step_task.metrics(at_end).items()}
-        return found
+        scores = self.step_task.metrics(columns)
+        at_end = {name.removeprefix(LAST): column for name, column in columns.items() if name.startswith(LAST)}
+        if at_end:
+            scores |= {LAST + name: score for name, score in self.step_task.metrics(at_end).items()}
+        return scores
 
 
 def arguments_of(model: nn.Module) -> list[str]:
@@ -126,17 +136,18 @@ def is_by_row(name: str) -> bool:
     return name.startswith((LAST, "answer/")) or name in _BY_ROW
 
 
-def at_places(output: Tensor, label: Tensor, mask: Tensor) -> tuple[Tensor, Batch, Tensor]:
-    """The outputs and labels at the places that a rows × time mask marks, in the form that `Sequences.scored` gives."""
-    # As an index, the mask would make the host wait for the device at each use, and in the backward pass too.
-    places = mask.flatten().nonzero()[:, 0]
-    output, label = (each.flatten(0, 1).index_select(0, places) for each in (output, label))
+def select_steps(output: Tensor, label: Tensor, mask: Tensor) -> tuple[Tensor, Batch, Tensor]:
+    """The outputs and labels at the steps that a rows × time mask marks, in the form that `Sequences.scored` gives."""
+    # Indexing with the mask would be a host-device sync at each use, and in the backward pass too.
+    positions = mask.flatten().nonzero()[:, 0]
+    output = output.flatten(0, 1).index_select(0, positions)
+    label = label.flatten(0, 1).index_select(0, positions)
     return output, {"y": label}, mask
 
 
 def sum_by_row(values: Tensor, mask: Tensor) -> Tensor:
     """Sum values that stand at the marked places of a rows × time mask, for each row."""
-    if values.is_cpu:  # on a device, the gradient of masked_scatter makes the host wait
+    if values.is_cpu:  # on a device, the gradient of masked_scatter is a host-device sync
         return values.new_zeros(mask.shape).masked_scatter(mask, values).sum(1)
     number = mask.flatten().cumsum(0) * mask.flatten()  # from 1, and 0 where the mask marks nothing
     return torch.cat([values.new_zeros(1), values]).index_select(0, number).view(mask.shape).sum(1)

@@ -10,7 +10,7 @@ from fl_experiments.core.loss import Columns
 from fl_experiments.data.rows import Batch
 from fl_experiments.data.windows import UNIT
 from fl_experiments.tasks.losses import NO_INDEX
-from fl_experiments.tasks.metrics import area_under_roc, class_scores, mean_average_precision
+from fl_experiments.tasks.metrics import area_under_roc, class_scores, macro_f1, mean_average_precision
 from fl_experiments.tasks.task import Task
 
 MOST_CLASSES_FOR_AUC = 1_000
@@ -51,24 +51,25 @@ class Classification(Task):
             return {}
         counted = slice(None) if judged.all() else judged  # a slice copies nothing
         label = columns["label"].numpy()[counted]
-        found = class_scores(label, columns["predicted"].numpy()[counted])
+        results = class_scores(label, columns["predicted"].numpy()[counted])
         if "in_top5" in columns:
-            found["top5_accuracy"] = float(columns["in_top5"].numpy()[counted].mean())
+            results["top5_accuracy"] = float(columns["in_top5"].numpy()[counted].mean())
         probabilities = columns.get("class_probabilities", columns.get("scores"))
         if probabilities is None:
-            return found
+            return results
         positive = (np.arange(self.spec.outputs)[:, None] == label).T
         if "scores" in columns:
-            found |= mean_average_precision(positive, columns["scores"].numpy()[counted])
+            results |= mean_average_precision(positive, columns["scores"].numpy()[counted])
         ranked = slice(1, None) if self.spec.outputs == 2 else slice(None)  # two classes have one curve
-        return found | area_under_roc(positive[:, ranked], probabilities.numpy()[counted][:, ranked])
+        return results | area_under_roc(positive[:, ranked], probabilities.numpy()[counted][:, ranked])
 
 
 def _rank(scores: Tensor, label: Tensor) -> Tensor:
     """How many classes come before the label. As in scikit-learn, the later class wins a tie. A NaN never helps."""
-    own = scores.gather(1, label[:, None])
+    label_score = scores.gather(1, label[:, None])
     is_later = torch.arange(scores.shape[1], device=scores.device) > label[:, None]
-    return scores.shape[1] - torch.where(is_later, scores < own, scores <= own).sum(1)
+    is_not_ahead = torch.where(is_later, scores < label_score, scores <= label_score)
+    return scores.shape[1] - is_not_ahead.sum(1)
 
 
 class MultiLabel(Task):
@@ -89,9 +90,8 @@ class MultiLabel(Task):
     def metrics(self, columns: Columns) -> dict[str, float]:
         positive = columns["positive"].numpy()
         scores = columns["scores"].numpy()
-        hits = (positive & (scores > 0)).sum(0)
-        either = positive.sum(0) + (scores > 0).sum(0)
-        f1 = {"macro_f1": float((2 * hits[either > 0] / either[either > 0]).mean())} if either.any() else {}
+        predicted = scores > 0
+        f1 = macro_f1((positive & predicted).sum(0), positive.sum(0), predicted.sum(0))
         return f1 | mean_average_precision(positive, scores) | area_under_roc(positive, scores)
 
 
@@ -107,8 +107,10 @@ class Regression(Task):
         error = columns["error"].double().numpy()
         variance = columns["target"].double().numpy().var(0)
         in_units = error * np.array(self.spec.target_scale or 1.0)
-        found = {"rmse": float(np.sqrt((in_units**2).mean())), "mae": float(np.abs(in_units).mean())}
-        return found | ({"r2": float((1 - (error**2).mean(0) / variance).mean())} if variance.all() else {})
+        results = {"rmse": float(np.sqrt((in_units**2).mean())), "mae": float(np.abs(in_units).mean())}
+        if variance.all():
+            results["r2"] = float((1 - (error**2).mean(0) / variance).mean())
+        return results
 
 
 class Forecast(Task):
@@ -125,9 +127,9 @@ class Forecast(Task):
         return columns
 
     def metrics(self, columns: Columns) -> dict[str, float]:
-        found = {}
+        results = {}
         for kind in ("", "naive_"):
             squares = columns[f"{kind}error_norm"].double().square()
-            found[f"{kind}rmse"] = float((squares.mean() / self.spec.outputs).sqrt())
-            found[f"{kind}mae"] = float(columns[f"{kind}absolute_error"].double().mean())
-        return found
+            results[f"{kind}rmse"] = float((squares.mean() / self.spec.outputs).sqrt())
+            results[f"{kind}mae"] = float(columns[f"{kind}absolute_error"].double().mean())
+        return results

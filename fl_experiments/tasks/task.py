@@ -69,11 +69,11 @@ class Task:
     @property
     def is_built_in(self) -> bool:
         """Whether the task and its loss are the package's own, which treat each row by itself and keep no state."""
-        return _is_ours(type(self)) and _is_ours(type(self.criterion))
+        return _is_from_this_package(type(self)) and _is_from_this_package(type(self.criterion))
 
     def overrides(self, method: str) -> bool:
         """Whether the method of this name is the user's."""
-        return not _is_ours(getattr(type(self), method))
+        return not _is_from_this_package(getattr(type(self), method))
 
     @property
     def has_own_loss(self) -> bool:
@@ -104,7 +104,8 @@ class Task:
     def forward(self, model: Callable[..., Any], batch: Batch) -> Any:
         """Call the model. The result is the `output` that the other methods get: by default, the logits."""
         output = call_model(model, batch, self.spec)
-        return self.with_output_axis(with_row_axis(self._logits(output), batch["x"].shape[0]))
+        logits = with_row_axis(self._logits(output), batch["x"].shape[0])
+        return self.with_output_axis(logits)
 
     def with_output_axis(self, output: Any) -> Any:
         """One number for each row as rows × 1, since a built-in loss would broadcast it against the targets."""
@@ -142,7 +143,7 @@ class Task:
         return loss
 
 
-def _is_ours(definition: Any) -> bool:
+def _is_from_this_package(definition: Any) -> bool:
     return definition.__module__.startswith("fl_experiments.")
 
 
@@ -163,17 +164,22 @@ def possible_logits(output: Any, spec: Spec) -> dict[Any, Tensor]:
 
 def _has_outputs(part: Tensor, spec: Spec) -> bool:
     if spec.target == "segmentation":  # two classes may have one logit
-        return part.dim() == 4 and part.shape[1] in (spec.outputs, 1 if spec.outputs == 2 else None)
+        channels = (1, 2) if spec.outputs == 2 else (spec.outputs,)
+        return part.dim() == 4 and part.shape[1] in channels
     return part.shape[-1:] == (spec.outputs,)
 
 
 def with_row_axis(output: Any, rows: int) -> Any:
     """The output with the axis of its rows, which a model's `squeeze()` drops from a batch of one row."""
-    return output[None] if rows == 1 and isinstance(output, Tensor) and 1 not in output.shape else output
+    lacks_it = rows == 1 and isinstance(output, Tensor) and 1 not in output.shape
+    return output[None] if lacks_it else output
 
 
 def _parts(output: Any) -> Iterable[tuple[Any, Any]]:
     """The items of a dict, a tuple, a named tuple or a dataclass, with their names or positions."""
     if isinstance(output, tuple | list):
-        return zip(getattr(output, "_fields", range(len(output))), output, strict=True)
-    return (output if isinstance(output, Mapping) else getattr(output, "__dict__", {})).items()
+        names = getattr(output, "_fields", range(len(output)))
+        return zip(names, output, strict=True)
+    if isinstance(output, Mapping):
+        return output.items()
+    return getattr(output, "__dict__", {}).items()

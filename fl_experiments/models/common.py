@@ -1,4 +1,4 @@
-"""What the built-in models share."""
+"""Normalisation layers, initialisation and checks of the data, which the built-in models share."""
 
 from torch import nn
 
@@ -7,19 +7,20 @@ from fl_experiments.errors import InputError
 
 
 def normalisation(norm: str, channels: int, images: bool = True) -> dict[str, nn.Module]:
-    """The layer for `model.norm` under the name `norm`, or nothing."""
+    """The layer that `model.norm` chooses, as `{"norm": layer}`. For `none`, the dict is empty."""
     if norm == "batch":
         return {"norm": nn.BatchNorm2d(channels) if images else nn.BatchNorm1d(channels)}
     if norm == "group":
-        # Two groups, as in Hsieh et al. 2020, where each then has something to normalise.
-        return {"norm": nn.GroupNorm(2 if channels % 2 == 0 and channels > 4 else 1, channels)}
+        # Two groups, as in Hsieh et al. 2020, unless a group would have too few channels to normalise.
+        groups = 2 if channels % 2 == 0 and channels > 4 else 1
+        return {"norm": nn.GroupNorm(groups, channels)}
     if norm != "none":
         raise InputError(f"model.norm={norm} is unknown. Choose from: none, batch, group.")
     return {}
 
 
 def he_initialised(model: nn.Module) -> nn.Module:
-    """The model with its convolutions drawn as in He et al. 2015, which is what torchvision does."""
+    """Initialise the model's convolutions as in He et al. 2015, as torchvision does, and return the model."""
     for layer in model.modules():
         if isinstance(layer, nn.Conv2d):
             nn.init.kaiming_normal_(layer.weight, mode="fan_out", nonlinearity="relu")
