@@ -21,7 +21,7 @@ from protocols import ACCOUNTS, SLICES, STUDIES, Cell, Study
 import fl_experiments as fl
 from fl_experiments.app.config.overrides import quoted
 from fl_experiments.models.narrowing import narrowed
-from fl_experiments.parts.privacy.accountant import Accountant
+from fl_experiments.parts.privacy.accountant import epsilon_after
 
 
 class Line(NamedTuple):
@@ -83,7 +83,7 @@ def accounting_lines() -> Iterator[Line]:
         for method, theirs in published.items():
             figure = f"Noise {noise}, rate {rate}, {steps} steps: {method} epsilon"
             try:
-                ours, remark = f"{Accountant(noise, rate, delta, method).epsilon(steps):.4f}", ""
+                ours, remark = f"{epsilon_after(((rate, steps),), noise, delta, method):.4f}", ""
             except fl.InputError as missing_extra:
                 ours, remark = "-", str(missing_extra)
             yield Line("accounting", figure, ours, theirs, remark)

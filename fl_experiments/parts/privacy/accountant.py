@@ -1,10 +1,12 @@
-"""ε of sampled Gaussian releases, and the noise that reaches an ε, by Google's dp-accounting."""
+"""ε of sampled Gaussian releases, and the noise that reaches an ε, by Google's dp-accounting.
+
+A release is one use of the Gaussian mechanism: a step of DP-SGD, a round's noisy sum, or a client's noisy upload.
+"""
 
 import logging
 from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import cache, lru_cache, partial, reduce
 from typing import Any
 
@@ -27,48 +29,53 @@ FINE_GRID = 1e-4
 
 @contextmanager
 def _accounting() -> Iterator[Any]:
-    """dp-accounting, which would warn of each Rényi order that it leaves out, and add a log handler to do so."""
-    tools = import_extra("dp_accounting", "privacy", "Privacy accounting")
+    """The module dp_accounting, kept from warning of each Rényi order that it skips, and from adding a log handler."""
+    library = import_extra("dp_accounting", "privacy", "Privacy accounting")
     handlers = list(logging.root.handlers)
     logger = logging.getLogger("absl")
     level = logger.level
     logger.setLevel(logging.ERROR)
     try:
-        yield tools
+        yield library
     finally:
         logger.setLevel(level)
         logging.root.handlers[:] = handlers
 
 
-def _release(tools: Any, multiplier: float, rate: float) -> Any:
-    event = tools.GaussianDpEvent(multiplier)
-    return tools.PoissonSampledDpEvent(rate, event) if rate < 1 else event
+def _event(library: Any, multiplier: float, rate: float) -> Any:
+    """dp-accounting's description of one release."""
+    event = library.GaussianDpEvent(multiplier)
+    return library.PoissonSampledDpEvent(rate, event) if rate < 1 else event
 
 
 @cache
-def _divergences(multiplier: float, rate: float) -> Any:
-    """The Rényi divergences of one release. They take a tenth of a second, and are the same in every round."""
-    with _accounting() as tools:
-        return tools.rdp.RdpAccountant().compose(_release(tools, multiplier, rate))
+def _rdp_of_release(multiplier: float, rate: float) -> Any:
+    """An accountant with the Rényi divergences of one release. They take a tenth of a second to compute."""
+    with _accounting() as library:
+        return library.rdp.RdpAccountant().compose(_event(library, multiplier, rate))
 
 
-def _total(history: History, multiplier: float) -> Any:
-    nothing = np.zeros_like(_divergences(1.0, 1.0).rdp)
-    return sum((_divergences(multiplier, rate).rdp * count for rate, count in history if count), nothing)
+def _rdp_of_history(history: History, multiplier: float) -> Any:
+    """The Rényi divergence at each order, summed over the releases."""
+    nothing = np.zeros_like(_rdp_of_release(1.0, 1.0).rdp)
+    return sum((_rdp_of_release(multiplier, rate).rdp * count for rate, count in history if count), nothing)
 
 
 @lru_cache(maxsize=8)
-def _spent_total(spent: Spent) -> Any:
-    return sum(
-        np.max([_total(each, noise) for each in ((), *_undominated(histories))], 0) for noise, histories in spent
-    )
+def _spent_rdp(spent: Spent) -> Any:
+    """The Rényi divergences of earlier runs: at each order, the sum over the runs of the largest of any client."""
+    total: Any = 0
+    for noise, histories in spent:
+        candidates = [(), *_undominated(histories)]
+        total = total + np.max([_rdp_of_history(history, noise) for history in candidates], 0)
+    return total
 
 
 @lru_cache(maxsize=8)
 def _sampled_loss_distribution(multiplier: float, rate: float, grid: float) -> Any:
     """The privacy loss distribution of one release, which takes seconds."""
-    with _accounting() as tools:
-        make = tools.pld.privacy_loss_distribution.from_gaussian_mechanism
+    with _accounting() as library:
+        make = library.pld.privacy_loss_distribution.from_gaussian_mechanism
         return make(multiplier, sampling_prob=rate, value_discretization_interval=grid)
 
 
@@ -78,43 +85,32 @@ def epsilon_after(
 ) -> float:
     """ε of releases whose noise is `multiplier` times their sensitivity.
 
-    `method` is "rdp" or "pld". The latter rounds the privacy loss up to multiples of `grid`. What was `spent` before is
-    always added by the former, as if the same client had spent most in each run.
+    `method` is "rdp" or "pld", which rounds the privacy loss up to multiples of `grid`. If earlier runs have `spent`
+    something, RDP is always used, as if the same client had spent the most in each run.
     """
     history = tuple((rate, count) for rate, count in history if count)
     if not history and not spent:
         return 0.0
-    with _accounting() as tools:
+    with _accounting() as library:
         if method == "rdp" or spent:
-            total = _total(history, multiplier) + _spent_total(spent)
-            return float(tools.rdp.compute_epsilon(_divergences(1.0, 1.0).orders, total, delta)[0])
+            total = _rdp_of_history(history, multiplier) + _spent_rdp(spent)
+            return float(library.rdp.compute_epsilon(_rdp_of_release(1.0, 1.0).orders, total, delta)[0])
         if multiplier and all(0 < rate < 1 for rate, _ in history):
             parts = (_sampled_loss_distribution(multiplier, rate, grid).self_compose(count) for rate, count in history)
-            return float(reduce(lambda first, second: first.compose(second), parts).get_epsilon_for_delta(delta))
-        accountant = tools.pld.PLDAccountant(value_discretization_interval=grid)
+            composed = reduce(lambda first, second: first.compose(second), parts)
+            return float(composed.get_epsilon_for_delta(delta))
+        accountant = library.pld.PLDAccountant(value_discretization_interval=grid)
         for rate, count in history:
-            accountant.compose(_release(tools, multiplier, rate), count)
+            accountant.compose(_event(library, multiplier, rate), count)
         return float(accountant.get_epsilon(delta))
-
-
-@dataclass(frozen=True)
-class Accountant:
-    """ε after a number of releases, each of which includes a client or a row with the chance `rate`."""
-
-    multiplier: float
-    rate: float
-    delta: float
-    method: str = "rdp"
-
-    def epsilon(self, releases: int) -> float:
-        return epsilon_after(((self.rate, releases),), self.multiplier, self.delta, self.method)
 
 
 def _undominated(histories: Collection[History]) -> list[History]:
     """Those of the histories that may have the largest ε."""
     candidates = sorted(history for history in histories if len(history) > 1)
+    with_one_rate = [history[0] for history in histories if len(history) == 1]
     most_releases = 0
-    for rate, releases in sorted((history[0] for history in histories if len(history) == 1), reverse=True):
+    for rate, releases in sorted(with_one_rate, reverse=True):
         if releases > most_releases:  # else another has a higher rate and as many releases
             candidates.append(((rate, releases),))
             most_releases = releases
@@ -127,7 +123,7 @@ def worst_of(
     """The largest ε of any of the histories, and that history."""
     epsilon = partial(epsilon_after, multiplier=multiplier, delta=delta, spent=spent)
     worst: tuple[float, History] = epsilon((), method="rdp"), ()
-    # The Rényi accountant is the looser and much the quicker, so it says which the other can leave out.
+    # RDP is looser than PLD and much quicker, so a history whose RDP bound is below the worst so far is skipped.
     bounds = {history: epsilon(history, method="rdp") for history in _undominated(histories)}
     for history in sorted(bounds, key=bounds.__getitem__, reverse=True):
         if bounds[history] > worst[0]:
@@ -139,7 +135,8 @@ def calibrated_noise(
     epsilon: float, delta: float, histories: Collection[History], sensitivity: float, method: str, spent: Spent = ()
 ) -> float:
     """The least noise with which none of the histories exceeds ε, in the units of `sensitivity`."""
-    history = max(sorted(histories), key=lambda each: sum(rate**2 * count for rate, count in each))  # a good guess
+    # Calibrate to the history that is likely the worst. If another then exceeds ε, calibrate to that one.
+    history = max(sorted(histories), key=lambda candidate: sum(rate**2 * count for rate, count in candidate))
     while True:
         noise = _least_noise(epsilon, delta, history, sensitivity, "rdp" if spent else method, spent)
         reached, history = worst_of(histories, noise / sensitivity, delta, method, spent)

@@ -23,7 +23,8 @@ log = logging.getLogger(__name__)
 EPSILON = "privacy/epsilon"
 DEFAULT_NOISE = 1.0
 DEFAULT_DELTA = 1e-5
-TINY_CLIP, HUGE_CLIP = 1e-30, 1e30
+TINY_CLIP = 1e-30
+HUGE_CLIP = 1e30
 """An adaptive clip stays between these. Updates of 0 would make it underflow, and a very noisy count overflow."""
 
 
@@ -36,7 +37,7 @@ def gaussian(like: Tensor, std: float, rng: np.random.Generator, same_on_all_ran
 
 @dataclass
 class GaussianPrivacy:
-    """What all forms share: values are clipped to a norm of `clip`, and get noise of the deviation `noise` × `clip`."""
+    """What all forms share: values are clipped to a norm of `clip`, and get noise with the std `noise` × `clip`."""
 
     unit: ClassVar[str]
     """What ε protects: two data sets are neighbours if they differ in one of these."""
@@ -57,20 +58,14 @@ class GaussianPrivacy:
         self.secret: bytes | None = None
         """The key of all its draws. Without one they follow the seed, which only simulates privacy."""
         self.spent: Spent = ()
-        """What the first weights have cost."""
+        """What the runs behind `init_from` have already spent on these rows."""
 
     def calibrate(self, histories: Collection[History]) -> None:
         """Settle the noise. With `epsilon`, it is the least with which none of these histories exceeds that."""
         noise = DEFAULT_NOISE if self.noise is None else self.noise
         outcome = "; ε is counted"
         if self.epsilon is not None:
-            if self.spent and (before := worst_of([], 1.0, self.delta, "rdp", self.spent)[0]) >= self.epsilon:
-                raise InputError(
-                    f"init_from has spent ε = {before:.4g} on these rows, and privacy.epsilon={self.epsilon:g} is for "
-                    "both runs together. Raise it."
-                )
-            histories = [history for history in histories if any(count for _, count in history)] or [((1.0, 1),)]
-            noise = calibrated_noise(self.epsilon, self.delta, histories, self.sensitivity, self.accountant, self.spent)
+            noise = self._noise_for(self.epsilon, histories)
             outcome = f" gives ε = {self.epsilon:g}"
         log.info("Privacy: noise %.4f%s per %s at δ = %g", noise, outcome, self.unit, self.delta)
         if self.secret is None:
@@ -78,6 +73,19 @@ class GaussianPrivacy:
         else:
             log.info("ε covers model.safetensors, config.json and the exports. Keep the rest of the folder private.")
         self.use(noise)
+
+    def _noise_for(self, epsilon: float, histories: Collection[History]) -> float:
+        if self.spent:
+            before, _ = worst_of([], 1.0, self.delta, "rdp", self.spent)
+            if before >= epsilon:
+                raise InputError(
+                    f"init_from has spent ε = {before:.4g} on these rows, and privacy.epsilon={epsilon:g} is for "
+                    "both runs together. Raise it."
+                )
+        histories = [history for history in histories if any(count for _, count in history)]
+        if not histories:  # a run that releases nothing is calibrated for a single release
+            histories = [((1.0, 1),)]
+        return calibrated_noise(epsilon, self.delta, histories, self.sensitivity, self.accountant, self.spent)
 
     def use(self, noise: float) -> None:
         """Add and account for noise of this standard deviation, in units of `clip`."""
@@ -141,7 +149,7 @@ class CentralPrivacy(GaussianPrivacy):
 
     @property
     def std(self) -> float:
-        """The deviation of the noise on the uploads. An adaptive clip's count takes a part of the budget."""
+        """The standard deviation of the noise on the uploads. An adaptive clip's count takes a part of the budget."""
         if self.clip_quantile is None or not self.multiplier:
             return self.multiplier * self.bound
         assert self.count_noise
@@ -150,7 +158,8 @@ class CentralPrivacy(GaussianPrivacy):
     def expect(self, cohort: int) -> None:
         """Once the noise is settled: take note of the cohort's expected size, which an adaptive clip needs."""
         self.cohort = cohort
-        self.count_noise = cohort / 20 if self.count_noise is None else self.count_noise
+        if self.count_noise is None:
+            self.count_noise = cohort / 20
         if self.clip_quantile is not None and self.multiplier and self.multiplier >= 2 * self.count_noise:
             raise InputError(
                 f"With noise of {self.count_noise:g} on it, the count of an adaptive clip would alone use up the "
@@ -181,4 +190,3 @@ class LocalPrivacy(CentralPrivacy):
 
 def none() -> None:
     """The option `privacy=none`."""
-    return None

@@ -31,22 +31,13 @@ class TokenPrivacy(Part):
         return self.extraction or self.leakage
 
     def bind(self, context: TrainingContext, federation: Federation) -> None:
+        """Check the keys against the data and the model, and find the token embedding and the rare tokens."""
         if self and not federation.spec.vocabulary:
             raise InputError("The token_privacy metrics need text. Use data=text, or remove them.")
         if self.leakage and federation.spec.target != "tokens":
             raise InputError("token_privacy.leakage needs a language model. Remove it, or data.label.")
         if self.extraction:
-            tables = [layer.weight for layer in context.module.modules() if isinstance(layer, nn.Embedding)]
-            numbers = [
-                number
-                for number, tensor in enumerate(context.layout.weights.tensors)
-                if any(tensor is table for table in tables) and len(tensor) >= federation.spec.vocabulary
-            ]
-            if not numbers:
-                raise InputError(
-                    "token_privacy.extraction reads the token embedding's update, but none trains. Remove it."
-                )
-            self.embedding = numbers[0]
+            self.embedding = _token_embedding(context, federation.spec.vocabulary)
             self.rare = self._rare_tokens(federation, len(context.layout.weights.tensors[self.embedding]))
 
     def does(self) -> Iterator[Does]:
@@ -64,6 +55,7 @@ class TokenPrivacy(Part):
             yield block
 
     def _rare_tokens(self, federation: Federation, vocabulary: int) -> Tensor:
+        """For each token, whether it is among the least frequent `rare_share` in the training rows."""
         counts = torch.zeros(vocabulary, dtype=torch.long)
         rows = federation.train.rows
         for start in range(0, len(rows), 4096):
@@ -76,38 +68,54 @@ class TokenPrivacy(Part):
         for client in np.flatnonzero(trained.samples).tolist():
             batches = clients.plan.of(client)
             rows = np.unique(batches[batches != PADDING])
-            own = Model(trained.weights[client], trained.buffers[client])
+            local = Model(trained.weights[client], trained.buffers[client])
             start = server.for_clients(len(clients)).at(client)
             if self.extraction:
-                above[client] |= self._extraction(clients, rows, start, own, counts) > _limit(self.max_extraction)
+                extraction = self._extraction(clients, rows, start, local, counts)
+                above[client] |= _exceeds(extraction, self.max_extraction)
             if self.leakage:
-                above[client] |= self._leakage(clients, rows, start, own, counts) > _limit(self.max_leakage)
+                leakage = self._leakage(clients, rows, start, local, counts)
+                above[client] |= _exceeds(leakage, self.max_leakage)
         return above
 
-    def _extraction(self, clients: Clients, rows: np.ndarray, server: Model, own: Model, counts: Counts) -> float:
+    def _extraction(self, clients: Clients, rows: np.ndarray, server: Model, local: Model, counts: Counts) -> float:
+        """The share of the client's n distinct tokens that are among the n whose embeddings have moved most."""
         tokens = _tokens(clients.federation, rows).unique()
-        update = clients.context.layout.weights.split(own.weights - server.weights)[self.embedding]
-        recovered = torch.isin(tokens, update.norm(dim=1).topk(len(tokens)).indices.cpu()).double()
+        update = clients.context.layout.weights.split(local.weights - server.weights)[self.embedding]
+        guessed = update.norm(dim=1).topk(len(tokens)).indices.cpu()
+        recovered = torch.isin(tokens, guessed).double()
         counts.count("token_privacy/extraction", float(recovered.mean()), 1)
-        if (rare := self.rare[tokens]).any():
+        rare = self.rare[tokens]
+        if rare.any():
             counts.count("token_privacy/rare_extraction", float(recovered[rare].mean()), 1)
         return float(recovered.mean())
 
-    def _leakage(self, clients: Clients, rows: np.ndarray, server: Model, own: Model, counts: Counts) -> float:
+    def _leakage(self, clients: Clients, rows: np.ndarray, server: Model, local: Model, counts: Counts) -> float:
+        """The largest rise in the log-probability of one of the client's tokens, from the server's model to its own."""
         plan = plan_scoring(Groups.single(rows), clients.plan.batches.shape[1])
         before, after = (
             clients.engine.score(Score(NOBODY, tables_of(clients.rows, 1), plan, model.for_clients(1)))["token_nll"]
-            for model in (server, own)
+            for model in (server, local)
         )
         rise = float((before - after).max()) if len(before) else 0.0
         counts.count("token_privacy/leakage", rise, 1)
         return rise
 
 
+def _token_embedding(context: TrainingContext, vocabulary: int) -> int:
+    """The number of the token embedding among the trainable tensors."""
+    tables = {id(layer.weight) for layer in context.module.modules() if isinstance(layer, nn.Embedding)}
+    for number, tensor in enumerate(context.layout.weights.tensors):
+        if id(tensor) in tables and len(tensor) >= vocabulary:
+            return number
+    raise InputError("token_privacy.extraction reads the token embedding's update, but none trains. Remove it.")
+
+
 def _tokens(federation: Federation, rows: np.ndarray) -> Tensor:
+    """The tokens of these rows end to end, without padding."""
     batch = moved(federation.rows.take(rows), "cpu")
     return batch["x"][torch.arange(batch["x"].shape[1]) < batch["length"][:, None]]
 
 
-def _limit(threshold: float | None) -> float:
-    return np.inf if threshold is None else threshold
+def _exceeds(value: float, threshold: float | None) -> bool:
+    return threshold is not None and value > threshold

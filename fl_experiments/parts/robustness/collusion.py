@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from statistics import NormalDist
 from typing import Any
 
@@ -25,11 +26,12 @@ class RowMean:
 
     def add(self, rows: Tensor) -> None:
         self.count += len(rows)
-        self.mean.lerp_(rows[0] if len(rows) == 1 else rows.mean(0), len(rows) / self.count)
+        block_mean = rows[0] if len(rows) == 1 else rows.mean(0)  # which spares a pass over a single row
+        self.mean.lerp_(block_mean, len(rows) / self.count)
 
 
 class Moments(RowMean):
-    """Their deviation too (Chan et al., 1979)."""
+    """The count, mean and standard deviation of rows that arrive block by block (Chan et al., 1979)."""
 
     def __init__(self, rows: Tensor) -> None:
         super().__init__(rows)
@@ -38,7 +40,8 @@ class Moments(RowMean):
     def add(self, rows: Tensor) -> None:
         block = Moments(rows)
         gap = block.mean - self.mean
-        self.squares += block.squares.addcmul_(gap, gap, value=self.count * block.count / (self.count + block.count))
+        weight = self.count * block.count / (self.count + block.count)
+        self.squares += block.squares.addcmul_(gap, gap, value=weight)
         super().add(rows)
 
     @property
@@ -91,6 +94,8 @@ class Collusion(Part):
         self._does = does
         self.waiting: list[list[Message]] = []
         """The attackers' part of each block."""
+        self.honest: dict[str, Any] = {}
+        """By a message's name, what `_observe` has kept of the exchange's honest uploads."""
 
     def does(self) -> Sequence[Does]:
         return self._does
@@ -101,13 +106,16 @@ class Collusion(Part):
             yield RulesOut(Fact.DIVIDES_COHORT, why, "use faults.kind=sign_flip, noise or label_flip")
 
     def on_upload(self, messages: list[Message], exchange: ExchangeRecord) -> list[Message]:
-        theirs = []
+        held_back = []
         honest = []
         for message in messages:
-            attacks = np.isin(message.clients, self.attackers)
-            theirs += [message.sent_by(np.flatnonzero(attacks))] if attacks.any() else []
-            honest += [] if attacks.all() else [message.sent_by(np.flatnonzero(~attacks))]
-        self.waiting += [theirs] if theirs else []
+            is_attacker = np.isin(message.clients, self.attackers)
+            if is_attacker.any():
+                held_back.append(message.sent_by(np.flatnonzero(is_attacker)))
+            if not is_attacker.all():
+                honest.append(message.sent_by(np.flatnonzero(~is_attacker)))
+        if held_back:
+            self.waiting.append(held_back)
         return honest
 
     def on_arrival(self, messages: list[Message], exchange: ExchangeRecord) -> list[Message]:
@@ -120,21 +128,23 @@ class Collusion(Part):
         waiting = self.waiting
         self.waiting = []
         by_name: dict[str, list[Message]] = {}
-        for message in (each for messages in waiting for each in messages if not each.upload.exact):
-            by_name.setdefault(message.name, []).append(message)
-        forged = {name: iter(self._forged(messages)) for name, messages in by_name.items()}
-        self._forget()
+        for message in chain.from_iterable(waiting):
+            if not message.upload.exact:
+                by_name.setdefault(message.name, []).append(message)
+        forged = {name: iter(self._forge(messages)) for name, messages in by_name.items()}
+        self.honest = {}
         for messages in waiting:
-            yield [each if each.upload.exact else each.with_values(next(forged[each.name])) for each in messages]
+            yield [
+                message if message.upload.exact else message.with_values(next(forged[message.name]))
+                for message in messages
+            ]
 
     def _observe(self, honest: Message) -> None:
+        """Keep in `self.honest` what the attack needs of an honest message."""
         raise NotImplementedError
 
-    def _forged(self, own: Sequence[Message]) -> Iterable[Tensor]:
+    def _forge(self, held_back: Sequence[Message]) -> Iterable[Tensor]:
         """The new values of each of the attackers' messages of one name."""
-        raise NotImplementedError
-
-    def _forget(self) -> None:
         raise NotImplementedError
 
 
@@ -146,8 +156,6 @@ class FromMoments(Collusion):
     ) -> None:
         super().__init__(attackers, does)
         self.attack = attack
-        self.honest: dict[str, Any] = {}
-        """The attack's `summary` of the honest uploads of each name."""
 
     def _observe(self, honest: Message) -> None:
         if honest.name in self.honest:
@@ -155,16 +163,14 @@ class FromMoments(Collusion):
         else:
             self.honest[honest.name] = self.attack.summary(honest.values.dense())
 
-    def _forged(self, own: Sequence[Message]) -> Iterable[Tensor]:
-        name = own[0].name
+    def _forge(self, held_back: Sequence[Message]) -> Iterable[Tensor]:
+        name = held_back[0].name
         if name not in self.honest:
-            for message in own:
+            for message in held_back:
                 self._observe(message)
-        vector = self.attack(self.honest[name], sum(len(message.clients) for message in own))
-        return (vector.repeat(len(message.clients), 1) for message in own)
-
-    def _forget(self) -> None:
-        self.honest = {}
+        attackers = sum(len(message.clients) for message in held_back)
+        vector = self.attack(self.honest[name], attackers)
+        return (vector.repeat(len(message.clients), 1) for message in held_back)
 
 
 class OwnAttack(Collusion):
@@ -172,23 +178,25 @@ class OwnAttack(Collusion):
 
     def __init__(self, attack: OwnFunction, attackers: np.ndarray) -> None:
         self.sees_honest = "honest" in attack.wanted
-        seeing = Does(Fact.FORGES_FROM_HONEST, "the attack reads the honest uploads before that", "use another attack")
-        super().__init__(attackers, [seeing] if self.sees_honest else [])
+        does = []
+        if self.sees_honest:
+            what = "the attack reads the honest uploads before that"
+            does.append(Does(Fact.FORGES_FROM_HONEST, what, "use another attack"))
+        super().__init__(attackers, does)
         self.attack = attack
-        self.honest: dict[str, list[Message]] = {}
 
     def _observe(self, honest: Message) -> None:
         if self.sees_honest:
             self.honest.setdefault(honest.name, []).append(honest)
 
-    def _forged(self, own: Sequence[Message]) -> Iterable[Tensor]:
-        name = own[0].name
-        updates, honest = (
-            torch.cat([each.values.dense() for each in part]) for part in (own, self.honest.get(name, own))
-        )
-        key = randomness.key(own[0].keys[0], "attack", name)
+    def _forge(self, held_back: Sequence[Message]) -> Iterable[Tensor]:
+        name = held_back[0].name
+        updates = _rows_of(held_back)
+        honest = _rows_of(self.honest.get(name, held_back))
+        key = randomness.key(held_back[0].keys[0], "attack", name)
         forged = self.attack(updates, (updates.shape, updates.shape[1:]), key, honest=honest)
-        return forged.expand_as(updates).split([len(each.clients) for each in own])
+        return forged.expand_as(updates).split([len(message.clients) for message in held_back])
 
-    def _forget(self) -> None:
-        self.honest = {}
+
+def _rows_of(messages: Sequence[Message]) -> Tensor:
+    return torch.cat([message.values.dense() for message in messages])

@@ -45,7 +45,7 @@ class Faults:
     def parts(
         self, federation: Federation, context: TrainingContext, cohort: int, attack: OwnFunction | None
     ) -> list[Part]:
-        """What simulates these faults, or the user's own `attack`, in rounds with so many uploads."""
+        """The parts that simulate these faults, or the user's own `attack`, in rounds of `cohort` uploads."""
         if not self.fraction:
             return []
         count = round(self.fraction * len(federation.trainable))
@@ -53,8 +53,10 @@ class Faults:
             raise InputError(
                 f"faults.fraction={self.fraction} is none of {len(federation.trainable)} clients. Raise it."
             )
-        drawn = randomness.generator(context.seed, "faults").choice(federation.trainable, count, replace=False)
-        faulty = federation.trainable[-count:] if self.clients == "last" else drawn
+        if self.clients == "last":
+            faulty = federation.trainable[-count:]
+        else:
+            faulty = randomness.generator(context.seed, "faults").choice(federation.trainable, count, replace=False)
         if attack:
             return [FaultyClients(faulty), OwnAttack(attack, faulty)]
         if self.kind not in ("alie", "ipm"):
@@ -67,7 +69,9 @@ class Faults:
 
     def check(self, cohort: int) -> None:
         """Refuse an attack that cannot work with so many uploads in a round."""
-        for problem in self._problems_of_alie(cohort) if self.kind == "alie" else ():
+        if self.kind != "alie":
+            return
+        for problem in self._problems_of_alie(cohort):
             if not self.resumed:
                 raise InputError(problem)
             log.warning("This run goes on as it began, but a new one would be refused: %s", problem)
@@ -120,14 +124,17 @@ class Corruption(FaultyClients):
             self.scored_sets = backdoor.test_sets()
 
     def equip(self, clients: Clients, use: Use) -> Clients:
-        return clients if self.poisoned is None or use is Use.SCORING else replace(clients, rows=self.poisoned)
+        if self.poisoned is None or use is Use.SCORING:
+            return clients
+        return replace(clients, rows=self.poisoned)
 
     def on_upload(self, messages: list[Message], exchange: ExchangeRecord) -> list[Message]:
-        return [each if each.upload.exact else self._corrupted(each) for each in messages]
+        return [message if message.upload.exact else self._corrupt(message) for message in messages]
 
-    def _corrupted(self, message: Message) -> Message:
+    def _corrupt(self, message: Message) -> Message:
         """Scale the faulty clients' values, flip them too, or add noise of standard deviation `scale`."""
-        if not len(positions := np.flatnonzero(np.isin(message.clients, self.faulty))):
+        positions = np.flatnonzero(np.isin(message.clients, self.faulty))
+        if not len(positions):
             return message
         kind = self.faults.kind
         scale = self.faults.scale

@@ -44,17 +44,18 @@ class FoolsGold(Reducer):
             return Median().reduce(uploads)
         assert uploads.senders is not None
         clients, sender = np.unique(uploads.senders, return_inverse=True)
-        histories, is_finite = _extended_histories(uploads, clients, sender)
+        histories, is_finite = _extend_histories(uploads, clients, sender)
         weights = np.zeros(len(clients))
         if is_finite.any():
-            weights[is_finite] = weights_from(cosines(histories).cpu().numpy()[np.ix_(is_finite, is_finite)])
+            similarity = cosines(histories).cpu().numpy()
+            weights[is_finite] = weights_from(similarity[np.ix_(is_finite, is_finite)])
         if not weights.any():
             return {}
         shares = to_device(weights[sender] / weights[sender].sum(), histories.device, histories.dtype)
         return {name: SafeRows(rows).weighted_sum(shares) for name, rows in uploads.items()}
 
 
-def _extended_histories(uploads: Uploads, clients: np.ndarray, sender: np.ndarray) -> tuple[Tensor, np.ndarray]:
+def _extend_histories(uploads: Uploads, clients: np.ndarray, sender: np.ndarray) -> tuple[Tensor, np.ndarray]:
     """Add the uploads to their clients' sums, and say which sums stay finite. The others are left as they were."""
     rows = uploads.leading
     kept = uploads.state.of_clients

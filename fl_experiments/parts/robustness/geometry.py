@@ -17,13 +17,13 @@ def squared_distances(rows: Tensor) -> Tensor:
     They come from one matrix product, as |a|² + |b|² - 2 a·b. That cancels where rows are long and close together,
     so it is taken in float64, and around a typical row: the one of median length, which no minority can make huge.
     """
-    wide = _widest(rows)
+    wide = _widest_float(rows)
     by_length = torch.linalg.vector_norm(rows, dim=1).argsort(stable=True)  # NaN comes last
     middle = (len(rows) - 1) // 2
     typical = by_length[middle : middle + 1]
     products = rows.new_zeros(len(rows), len(rows), dtype=wide)
     for piece in rows.split(_piece_width(rows), dim=1):
-        centred = piece.to(wide) - _finite(piece[typical]).to(wide)
+        centred = piece.to(wide) - _finite_or_zero(piece[typical]).to(wide)
         products.addmm_(centred, centred.T)
     squares = products.diagonal()
     distances = (squares[:, None] + squares) - (products + products.T)
@@ -33,12 +33,12 @@ def squared_distances(rows: Tensor) -> Tensor:
 def cosines(rows: Tensor) -> Tensor:
     """The matrix of cosines between finite rows, in float64. A row of zeros has 0 with all."""
     largest = rows.abs().amax(1, keepdim=True)
-    products = rows.new_zeros(len(rows), len(rows), dtype=_widest(rows))
+    products = rows.new_zeros(len(rows), len(rows), dtype=_widest_float(rows))
     for piece in rows.split(_piece_width(rows), dim=1):
-        scaled = _finite(piece.to(products.dtype) / largest)  # so that no square overflows
+        scaled = _finite_or_zero(piece.to(products.dtype) / largest)  # so that no square overflows
         products.addmm_(scaled, scaled.T)
     lengths = products.diagonal().sqrt()
-    return _finite(products / lengths / lengths[:, None])
+    return _finite_or_zero(products / lengths / lengths[:, None])
 
 
 def distances_to(point: Tensor, rows: Tensor) -> Tensor:
@@ -54,24 +54,28 @@ class SafeRows:
     """A matrix for weighted sums in which a row of weight 0 plays no part, although 0 × inf is NaN."""
 
     def __init__(self, rows: Tensor) -> None:
-        self.spoilt = ~(rows.amin(1).isfinite() & rows.amax(1).isfinite())
+        self.not_finite = ~(rows.amin(1).isfinite() & rows.amax(1).isfinite())
         # On a GPU, asking whether the copy is needed would be a host-device sync.
-        self.finite = rows if rows.is_cpu and not self.spoilt.any() else _finite(rows)
+        self.finite = rows if rows.is_cpu and not self.not_finite.any() else _finite_or_zero(rows)
 
     def weighted_sum(self, weights: Tensor) -> Tensor:
         """`weights @ rows`, for a vector or a matrix of weights. A sum that includes a non-finite row is NaN."""
         weights = weights.to(self.finite.dtype)
-        return weights.masked_fill(self.spoilt & (weights != 0), math.nan) @ self.finite
+        return weights.masked_fill(self.not_finite & (weights != 0), math.nan) @ self.finite
 
 
 def _piece_width(rows: Tensor) -> int:
-    widest = max(1, VALUES_AT_ONCE // len(rows))
-    return min(widest, max(VALUES_IN_CACHE // len(rows), 1024)) if rows.is_cpu else widest
+    """How many columns to work on at once."""
+    within_memory = max(1, VALUES_AT_ONCE // len(rows))
+    if not rows.is_cpu:
+        return within_memory
+    within_cache = max(1024, VALUES_IN_CACHE // len(rows))
+    return min(within_memory, within_cache)
 
 
-def _widest(rows: Tensor) -> torch.dtype:
+def _widest_float(rows: Tensor) -> torch.dtype:
     return torch.float32 if rows.device.type == "mps" else torch.float64  # Apple's GPUs have no float64
 
 
-def _finite(values: Tensor) -> Tensor:
+def _finite_or_zero(values: Tensor) -> Tensor:
     return values.nan_to_num(0, 0, 0)

@@ -89,4 +89,5 @@ class Bucketing(Mixing):
 
     def members(self, uploads: Uploads) -> Tensor:
         bucket = randomness.generator(uploads.state.key, "buckets").permutation(uploads.clients) // self.size
-        return to_device(bucket == np.arange(bucket.max() + 1)[:, None], uploads.leading.device)
+        is_member = bucket == np.arange(bucket.max() + 1)[:, None]
+        return to_device(is_member, uploads.leading.device)

@@ -14,10 +14,10 @@ from fl_experiments.errors import InputError
 
 
 class OwnFunction:
-    """The function of a config's group, whose first argument is a matrix of uploads.
+    """A user's function for the group `aggregator` or `attack`. Its first argument is a matrix of uploads.
 
     Attributes:
-        name: For messages.
+        name: What error messages call it.
         wanted: Those of the `offered` arguments that it names.
     """
 
@@ -42,7 +42,7 @@ class OwnFunction:
         randomness.seed_globals(key, uploads.device)
         result = self.function(uploads, **{name: offered[name] for name in self.wanted})
         if not isinstance(result, Tensor) or result.shape not in shapes:
-            found = f"the shape {list(result.shape)}" if isinstance(result, Tensor) else f"a {type(result).__name__}"
-            wanted = " or ".join(str(list(each)) for each in shapes)
-            raise InputError(f"{self.name} gave {found}. Let it return a tensor of the shape {wanted}.")
+            actual = f"the shape {list(result.shape)}" if isinstance(result, Tensor) else f"a {type(result).__name__}"
+            wanted = " or ".join(str(list(shape)) for shape in shapes)
+            raise InputError(f"{self.name} gave {actual}. Let it return a tensor of the shape {wanted}.")
         return result.detach().to(uploads)

@@ -36,10 +36,13 @@ class TrimmedMean(Reducer):
     fraction: float
 
     def trimmed(self, clients: int) -> int:
+        """How many values are dropped at each end."""
         return int(self.fraction * clients + 1e-9)
 
     def check(self, cohort: int, buckets: int | None = None) -> None:
-        if self.fraction and not min(self.trimmed(cohort), ((buckets or cohort) - 1) // 2):
+        rows = buckets or cohort
+        trimmed = min(self.trimmed(cohort), (rows - 1) // 2)
+        if self.fraction and not trimmed:
             raise InputError(
                 f"aggregator.fraction={self.fraction} trims none of {_in_words(cohort, buckets)}. "
                 "Raise it, or the cohort."
@@ -59,12 +62,13 @@ class Krum(Reducer):
 
     def check(self, cohort: int, buckets: int | None = None) -> None:
         needed = max(2 * assumed_faulty(self.fraction, cohort) + 3, self.keep or 0)
-        _require("Krum", needed, cohort, buckets, "aggregator.fraction or aggregator.keep")
+        _require_enough("Krum", needed, cohort, buckets, "aggregator.fraction or aggregator.keep")
 
     def reduce(self, uploads: Uploads) -> Vectors:
         faulty = assumed_faulty(self.fraction, uploads.clients)
         scores = krum_scores(squared_distances(uploads.leading), faulty)
-        count = min(self.keep or max(len(scores) - faulty, 1), len(scores))
+        wanted = self.keep or max(len(scores) - faulty, 1)
+        count = min(wanted, len(scores))
         chosen = best_by_krum(scores, count, faulty, typical_length(uploads.leading), self.tie_tolerance)
         return {name: rows[chosen].mean(0) for name, rows in uploads.items()}
 
@@ -80,7 +84,7 @@ class Bulyan(Reducer):
     tie_tolerance: float
 
     def check(self, cohort: int, buckets: int | None = None) -> None:
-        _require("Bulyan", 4 * assumed_faulty(self.fraction, cohort) + 3, cohort, buckets, "aggregator.fraction")
+        _require_enough("Bulyan", 4 * assumed_faulty(self.fraction, cohort) + 3, cohort, buckets, "aggregator.fraction")
 
     def reduce(self, uploads: Uploads) -> Vectors:
         count = len(uploads.leading)
@@ -88,7 +92,8 @@ class Bulyan(Reducer):
         if count < 4 * faulty + 3:
             return Median().reduce(uploads)
         distances, length = to_host([squared_distances(uploads.leading), typical_length(uploads.leading)])
-        chosen = to_device(chosen_by_bulyan(distances, faulty, length, self.tie_tolerance), uploads.leading.device)
+        winners = chosen_by_bulyan(distances, faulty, length, self.tie_tolerance)
+        chosen = to_device(winners, uploads.leading.device)
         kept = count - 4 * faulty
         return {name: _mean_around_median(rows[chosen], kept, self.tie_tolerance) for name, rows in uploads.items()}
 
@@ -102,7 +107,7 @@ class GeometricMedian(Reducer):
 
     def reduce(self, uploads: Uploads) -> Vectors:
         rows = uploads.leading
-        safe = SafeRows(uploads.leading)
+        safe = SafeRows(rows)
         point = torch.zeros_like(rows[0])
         for _ in range(self.iterations):
             weights = 1 / distances_to(point, rows).clamp(min=self.smoothing)
@@ -123,7 +128,7 @@ class CenteredClip(Reducer):
     def reduce(self, uploads: Uploads) -> Vectors:
         name = next(iter(uploads))
         rows = uploads.leading
-        safe = SafeRows(uploads.leading)
+        safe = SafeRows(rows)
         centre = uploads.state.memory.get(name, torch.zeros_like(rows[0]))
         for _ in range(self.iterations):
             distances = distances_to(centre, rows)
@@ -150,24 +155,19 @@ class OwnRule(Reducer):
             raise InputError(f"{self.function.name} asks for senders, and a bucket has none. Use mixing=none.")
 
     def reduce(self, uploads: Uploads) -> Vectors:
-        state = uploads.state
-        return {
-            name: _median(rows) if name in state.exact else self._of(name, uploads) for name, rows in uploads.items()
-        }
+        exact = uploads.state.exact
+        return {name: _median(rows) if name in exact else self._call(name, uploads) for name, rows in uploads.items()}
 
-    def _of(self, name: str, uploads: Uploads) -> Tensor:
+    def _call(self, name: str, uploads: Uploads) -> Tensor:
+        """The function's result for one upload. Its memory is stored under that upload's name."""
         rows = uploads[name]
         state = uploads.state
         prefix = f"{name}/"
         # Copies, since a checkpoint that is still to be written may refer to the tensors.
-        memory = {
-            key.removeprefix(prefix): each.clone() for key, each in state.memory.items() if key.startswith(prefix)
-        }
-        for key in memory:
-            del state.memory[prefix + key]
-        result = self.function(
-            rows, [rows.shape[1:]], randomness.key(state.key, name), senders=uploads.senders, memory=memory
-        )
+        stored = [key for key in state.memory if key.startswith(prefix)]
+        memory = {key.removeprefix(prefix): state.memory.pop(key).clone() for key in stored}
+        seed = randomness.key(state.key, name)
+        result = self.function(rows, [rows.shape[1:]], seed, senders=uploads.senders, memory=memory)
         for key, value in memory.items():
             if not isinstance(value, Tensor):
                 raise InputError(f"{self.function.name} keeps a {type(value).__name__} in its memory. Use tensors.")
@@ -180,21 +180,29 @@ def assumed_faulty(fraction: float, clients: int) -> int:
     return math.ceil(fraction * clients - 1e-9)
 
 
-def _require(rule: str, needed: int, cohort: int, buckets: int | None, keys: str) -> None:
-    if (buckets or cohort) < needed:
-        raise InputError(
-            f"{rule} needs at least {needed} {'buckets' if buckets else 'clients'} in a round, but there are "
-            f"{_in_words(cohort, buckets)}. Raise clients_per_round, or lower {'mixing.size, ' * bool(buckets)}{keys}."
-        )
+def _require_enough(rule: str, needed: int, cohort: int, buckets: int | None, keys: str) -> None:
+    """Refuse a round with too few clients, or buckets, for the rule. `keys` names what to lower."""
+    if (buckets or cohort) >= needed:
+        return
+    unit = "clients"
+    if buckets:
+        unit = "buckets"
+        keys = f"mixing.size, {keys}"
+    raise InputError(
+        f"{rule} needs at least {needed} {unit} in a round, but there are {_in_words(cohort, buckets)}. "
+        f"Raise clients_per_round, or lower {keys}."
+    )
 
 
 def _in_words(cohort: int, buckets: int | None) -> str:
-    return f"{cohort} clients" + (f" in {buckets} buckets" if buckets else "")
+    return f"{cohort} clients in {buckets} buckets" if buckets else f"{cohort} clients"
 
 
 def _sorted(rows: Tensor) -> Tensor:
     """Each coordinate in rising order, with NaN last. On a CPU, NumPy sorts several times as fast as torch."""
-    return torch.from_numpy(np.sort(rows.detach().numpy(), axis=0)) if rows.is_cpu else rows.sort(0).values
+    if rows.is_cpu:
+        return torch.from_numpy(np.sort(rows.detach().numpy(), axis=0))
+    return rows.sort(0).values
 
 
 def _trimmed_mean(rows: Tensor, trimmed: int) -> Tensor:
@@ -221,4 +229,5 @@ def _mean_around_median(rows: Tensor, count: int, tolerance: float) -> Tensor:
 def _with_the_others(leading: Tensor, uploads: Uploads, weights: Tensor) -> Vectors:
     """The leading upload's result, and the other uploads' weighted means. So a running variance stays positive."""
     first, *others = uploads
-    return {first: leading} | {name: SafeRows(uploads[name]).weighted_sum(weights / weights.sum()) for name in others}
+    means = {name: SafeRows(uploads[name]).weighted_sum(weights / weights.sum()) for name in others}
+    return {first: leading} | means

@@ -68,7 +68,7 @@ class RunningScores:
         count = len(distances)
         terms = _neighbours(count, faulty) + 1  # with the row's own distance of 0
         order = distances.argsort(1)
-        self.places = order.argsort(1)
+        self.ranks = order.argsort(1)
         self.terms = np.take_along_axis(distances, order[:, :terms], 1)
         ring = np.arange(terms + 1, dtype=np.int32)  # its last place holds no term, and follows the largest
         self.previous = np.tile(np.roll(ring, 1), (count, 1))
@@ -80,7 +80,7 @@ class RunningScores:
         """Bring the scores up to date after this row has left."""
         rows = np.arange(len(self.scores))
         largest = self.previous[:, -1]
-        dropped = np.minimum(self.places[:, leaving], largest)
+        dropped = np.minimum(self.ranks[:, leaving], largest)
         before = self.previous[rows, dropped]
         after = self.next[rows, dropped]
         self.next[rows, before] = after
@@ -91,8 +91,10 @@ class RunningScores:
         self.terms[rows, dropped] = 0
         # Subtracting cancels digits, so a score is summed anew whenever it has halved.
         inexact = ~(self.scores >= self.last_sums / 2)
-        self.scores[inexact] = self.last_sums[inexact] = self.terms[inexact].sum(1)
+        self.scores[inexact] = self.terms[inexact].sum(1)
+        self.last_sums[inexact] = self.scores[inexact]
 
 
 def _neighbours(count: int, faulty: int) -> int:
+    """How many nearest others a Krum score sums over."""
     return max(count - faulty - 2, 1)

@@ -1,1 +1,1 @@
-"""Simulated time."""
+"""Simulated time: the clients' speeds, bandwidths and availability, and how long rounds and jobs take."""

@@ -11,6 +11,8 @@ from fl_experiments.parts.timing.system import Fleet
 
 
 class _Timed(NamedTuple):
+    """A block, the seconds until each of its jobs ends, and whether each one's upload arrives."""
+
     block: Block
     seconds: np.ndarray
     arrives: np.ndarray
@@ -72,10 +74,14 @@ class Clock(Part):
 
     def _timed(self, block: Block) -> _Timed:
         clients = block.clients
-        bytes_down = block.bytes_down + block.further_bytes + (0 if block.receivers is None else block.bytes_up)
-        bytes_down = bytes_down + block.bytes_in_steps
-        samples = block.samples * (block.cut.client_share if block.cut else 1)
-        return _Timed(block, *self.fleet.jobs(clients.ids, clients.keys, samples, block.bytes_up, bytes_down))
+        bytes_down = block.bytes_down + block.further_bytes + block.bytes_in_steps
+        if block.receivers is not None:  # along a graph, a client gets as much as it sends
+            bytes_down = bytes_down + block.bytes_up
+        samples = block.samples
+        if block.cut:  # under split learning, a client computes only its share of the model
+            samples = samples * block.cut.client_share
+        seconds, arrives = self.fleet.jobs(clients.ids, clients.keys, samples, block.bytes_up, bytes_down)
+        return _Timed(block, seconds, arrives)
 
     def backhaul_seconds(self, size: int) -> float:
         """How long so many bytes take between an edge server and the cloud."""
@@ -112,6 +118,6 @@ def _first_arrivals(timed: list[_Timed], wanted: int) -> list[_Timed]:
     )
     if len(arrivals) < wanted:
         return timed
-    end = arrivals[wanted - 1][0]
+    end, _ = arrivals[wanted - 1]
     first = np.array([key for _, key in arrivals[:wanted]])
     return [_Timed(block, seconds.clip(max=end), np.isin(block.clients.keys, first)) for block, seconds, _ in timed]

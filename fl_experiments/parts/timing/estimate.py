@@ -12,6 +12,7 @@ from fl_experiments.parts.timing.system import Fleet
 log = logging.getLogger(__name__)
 
 TOLERANCE = 0.05
+"""The relative error in a job's samples beyond which the user is warned."""
 
 
 @dataclass(eq=False)
@@ -27,13 +28,13 @@ class JobTimer:
 
     @staticmethod
     def from_rehearsal(fleet: Fleet, block: Block) -> "JobTimer":
-        """The block holds one client."""
+        """The timer for jobs like this block's, which holds one client."""
         planned = _planned_samples(block.clients)[0]
         fits = float(block.samples[0] / planned) if planned else 1.0
         return JobTimer(fleet, fits, int(block.bytes_up[0]), block.bytes_down)
 
     def __call__(self, clients: Clients) -> tuple[np.ndarray, np.ndarray]:
-        """As `Fleet.jobs`."""
+        """For each client, the seconds until its job ends, and whether its upload arrives."""
         samples = self.fits * _planned_samples(clients)
         return self.fleet.jobs(clients.ids, clients.keys, samples, self.bytes_up, self.bytes_down)
 
@@ -47,14 +48,17 @@ class JobTimer:
             log.warning(
                 "simulated/seconds is only an estimate: a job was timed for %d samples, but processed %d. An "
                 "asynchronous job is timed at its start, as %.3g times the work of the local keys.",
-                *(assumed[first], samples[first], self.fits),
+                assumed[first],
+                samples[first],
+                self.fits,
             )
 
 
 def _planned_samples(clients: Clients) -> np.ndarray:
+    """The samples that each client would process in an ordinary fit."""
     context = clients.context
     plan = clients.plan
-    work = clients.context.work
+    work = context.work
     samples = plan.samples(context.task.units(clients.rows))
     if context.bptt.mode != "streaming":
         return samples

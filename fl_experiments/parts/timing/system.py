@@ -47,7 +47,7 @@ class System(ABC):
 
     @abstractmethod
     def profiles(self, federation: Federation, seed: int) -> Profiles:
-        """Of all the federation's clients."""
+        """The speed, bandwidths, availability and dropout of all the federation's clients."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,16 +60,16 @@ class Drawn(System):
 
     def profiles(self, federation: Federation, seed: int) -> Profiles:
         clients = np.arange(len(federation.names))
-        speed, link, online = (
-            randomness.fractions(randomness.key(seed, "system", purpose), clients)
-            for purpose in ("speed", "bandwidth", "availability")
-        )
-        link = self.factors(link)
+
+        def draw(purpose: str) -> np.ndarray:
+            return randomness.fractions(randomness.key(seed, "system", purpose), clients)
+
+        link = self.factors(draw("bandwidth"))
         return Profiles(
-            speed=self.speed * self.factors(speed),
+            speed=self.speed * self.factors(draw("speed")),
             bandwidth=self.bandwidth * link,
             download_bandwidth=(self.download_bandwidth or self.bandwidth) * link,
-            availability=online ** (1 / self.availability - 1),  # this power of a uniform draw has the wanted mean
+            availability=draw("availability") ** (1 / self.availability - 1),  # this power has the wanted mean
             dropout=np.full(len(clients), self.dropout),
         )
 
@@ -108,7 +108,9 @@ class Fleet:
         self.clients = federation.trainable
         self.profiles = system.profiles(federation, seed)
         self.is_always_online = bool((self.profiles.availability[self.clients] == 1).all())
-        self._period, self._online = -1, self.clients
+        self._period = -1
+        self._online = self.clients
+        """The clients that are online in `_period`."""
 
     def period_at(self, now: float) -> int:
         """The number of the period that a time lies in. Within one, nobody comes online or goes offline."""
@@ -116,14 +118,16 @@ class Fleet:
         return 0 if self.is_always_online else math.floor(now / self.system.period * (1 + 1e-12))
 
     def next_period(self, now: float) -> float:
-        """When others may be online than now."""
+        """The start of the next period, when other clients may be online."""
         return math.inf if self.is_always_online else (self.period_at(now) + 1) * self.system.period
 
     def online(self, now: float) -> np.ndarray:
         """The clients that can start a job at this time."""
-        if not self.is_always_online and self._period != (period := self.period_at(now)):
+        period = self.period_at(now)
+        if not self.is_always_online and period != self._period:
             draws = randomness.fractions(randomness.key(self.seed, "online", period), self.clients)
-            self._period, self._online = period, self.clients[draws < self.profiles.availability[self.clients]]
+            self._period = period
+            self._online = self.clients[draws < self.profiles.availability[self.clients]]
         return self._online
 
     def first_online(self, now: float) -> float:
@@ -157,7 +161,9 @@ class Fleet:
         if not (seconds <= MOST_SECONDS).all():
             raise InputError(f"A job would take over {MOST_SECONDS:g} seconds. Raise the system's speed or bandwidth.")
         stays = np.ones(len(clients), bool)
-        if (chance := profiles.dropout[clients]).any():
+        chance = profiles.dropout[clients]
+        if chance.any():
             stays = randomness.fractions(keys, randomness.key("dropout")) >= chance
-            seconds = np.where(stays, seconds, seconds * randomness.fractions(keys, randomness.key("dropout moment")))
+            share_done = randomness.fractions(keys, randomness.key("dropout moment"))
+            seconds = np.where(stays, seconds, seconds * share_done)
         return seconds.clip(max=deadline), stays & (seconds <= deadline)

@@ -8,7 +8,7 @@ import numpy as np
 
 from fl_experiments.core import randomness
 from fl_experiments.data.federation import Federation
-from fl_experiments.data.files.folders import name_unused
+from fl_experiments.data.files.folders import warn_unused
 from fl_experiments.data.files.quoting import brief
 from fl_experiments.data.files.reading import existing
 from fl_experiments.data.files.tables import cells
@@ -22,7 +22,7 @@ from fl_experiments.records.storage import inert
 log = logging.getLogger(__name__)
 
 CLIENT = "client"
-MEASURES = [each.name for each in fields(Profiles)]
+MEASURES = [field.name for field in fields(Profiles)]
 CHANCES = ("availability", "dropout")
 
 
@@ -34,30 +34,34 @@ class Trace(System):
 
     def profiles(self, federation: Federation, seed: int) -> Profiles:
         table = read_table(existing(self.path, "system.path"), FileFormat(), [CLIENT, *MEASURES])
-        found = {name: column for name in MEASURES if (column := table.lookup(name))}
-        if not found or not len(table):
+        columns = {name: column for name in MEASURES if (column := table.lookup(name))}
+        if not columns or not len(table):
             raise InputError(
                 f"{table.file} needs a header with one or more of the columns {', '.join(MEASURES)}, and a row for "
                 f"each client. Its columns are {brief([*table.columns])}."
             )
-        used = {*found.values(), table.lookup(CLIENT)}
-        name_unused(table.file, "columns", [name for name in table.columns if name not in used])
-        for name in found:
+        used = {*columns.values(), table.lookup(CLIENT)}
+        warn_unused(table.file, "columns", [name for name in table.columns if name not in used])
+        for name in columns:
             if getattr(self, name) != getattr(System, name):
                 raise InputError(f"system.{name} is set, and {table.file} has that column too. Remove one.")
 
         rows = _row_of_each_client(table, federation, seed)
-        values = {name: _measured(table, column, name in CHANCES)[rows] for name, column in found.items()}
+        values = {name: _read_column(table, column, name in CHANCES)[rows] for name, column in columns.items()}
         for name in MEASURES:
-            if name not in values:
-                given = getattr(self, name)
-                values[name] = values["bandwidth"] if given is None else np.full(len(rows), given, float)
-        if not (values["availability"] * (1 - values["dropout"]))[federation.trainable].any():
+            if name in values:
+                continue
+            if getattr(self, name) is None:  # only download_bandwidth can be unset
+                values[name] = values["bandwidth"]
+            else:
+                values[name] = np.full(len(rows), getattr(self, name), float)
+        chance_to_upload = values["availability"] * (1 - values["dropout"])
+        if not chance_to_upload[federation.trainable].any():
             raise InputError(f"In {table.file}, every client is never online or always drops out. Correct the table.")
         return Profiles(**values)
 
 
-def _measured(table: Table, column: str, is_chance: bool) -> np.ndarray:
+def _read_column(table: Table, column: str, is_chance: bool) -> np.ndarray:
     values = cells.checked_numbers(table, column, "Write it without a unit.").astype(float)
     is_sound = (values >= 0) & (values <= 1) if is_chance else values > 0
     if not is_sound.all():
@@ -81,17 +85,19 @@ def _row_of_each_client(table: Table, federation: Federation, seed: int) -> np.n
 
 
 def _rows_by_name(table: Table, listed: Sequence[str], federation: Federation) -> np.ndarray:
-    """A name counts as it stands in the data, or as clients.csv writes it."""
+    """Each client's row, by its name as it stands in the data or as clients.csv writes it."""
     row_of: dict[str, int] = {}
     for position, name in enumerate(listed):
         if row_of.setdefault(inert(name.strip()), position) != position:
             raise table.error(position, f"the client '{name}' is listed twice. Keep one row for each.")
     rows = np.array([row_of.pop(inert(name), -1) for name in federation.names])
-    if len(missing := federation.trainable[rows[federation.trainable] < 0]):
-        unknown = f" It lists {brief([*row_of])}, which are no clients of the run." * bool(row_of)
+    missing = federation.trainable[rows[federation.trainable] < 0]
+    if len(missing):
+        names = [federation.names[client] for client in missing[:100]]
+        unknown = f" It lists {brief([*row_of])}, which are no clients of the run." if row_of else ""
         raise InputError(
-            f"{table.file} has no row for the clients {brief([federation.names[each] for each in missing[:100]])}."
+            f"{table.file} has no row for the clients {brief(names)}."
             f"{unknown} Name each client as clients.csv does, or remove the column '{CLIENT}' to deal the rows out."
         )
-    name_unused(table.file, "clients", [*row_of])
+    warn_unused(table.file, "clients", [*row_of])
     return rows

@@ -16,19 +16,22 @@ def matched_pairs(federation: Federation, context: TrainingContext, clients: np.
     Without that match, a model that is merely good at a client's common classes would seem to remember its rows.
     """
     _require_alike(federation)
-    held = {Role.VAL: federation.val.of(clients).rows, Role.TEST: federation.test.of(clients).rows}
+    held_out = {Role.VAL: federation.val.of(clients).rows, Role.TEST: federation.test.of(clients).rows}
     # A set that came with the data may be from another time or place, which would pass for leakage too.
-    drawn = [rows for role, rows in held.items() if len(rows) and role not in federation.given_roles]
+    drawn = [rows for role, rows in held_out.items() if len(rows) and role not in federation.given_roles]
     rng = randomness.generator(context.seed, "audit")
     members = rng.permutation(federation.train.of(clients).rows)
-    non_members = rng.permutation(np.concatenate(drawn or list(held.values())))
+    non_members = rng.permutation(np.concatenate(drawn or list(held_out.values())))
 
     rows = np.concatenate([members, non_members])
     has_classes = federation.spec.target == "class" and not federation.spec.labels_per_step
     classes = federation.labels(rows) if has_classes else np.zeros_like(rows)
-    kinds = np.unique([federation.client[rows], classes], axis=1, return_inverse=True)[1].reshape(-1)
-    of_members, of_others = (_places(own, len(rows)) for own in np.split(kinds, [len(members)]))
-    _, first, second = np.intersect1d(of_members, of_others, assume_unique=True, return_indices=True)
+    # A stratum is the rows of one client and class. Its n-th member is paired with its n-th non-member.
+    _, strata = np.unique([federation.client[rows], classes], axis=1, return_inverse=True)
+    strata = strata.reshape(-1)
+    member_keys = _pairing_keys(strata[: len(members)], len(rows))
+    non_member_keys = _pairing_keys(strata[len(members) :], len(rows))
+    _, first, second = np.intersect1d(member_keys, non_member_keys, assume_unique=True, return_indices=True)
     pairs = np.stack([members[first], non_members[second]], 1)
     if has_classes:  # a class that the loss ignores is never trained on
         pairs = pairs[classes[first] != getattr(context.task.criterion, "ignore_index", NO_INDEX)]
@@ -40,11 +43,11 @@ def matched_pairs(federation: Federation, context: TrainingContext, clients: np.
     return rng.permutation(pairs)[:most]
 
 
-def _places(kinds: np.ndarray, limit: int) -> np.ndarray:
-    """A number that says of each row that it is the n-th of its kind, where n is below the limit."""
-    nth = np.empty_like(kinds)
-    nth[np.argsort(kinds, kind="stable")] = positions_within(np.bincount(kinds))
-    return kinds * limit + nth
+def _pairing_keys(strata: np.ndarray, limit: int) -> np.ndarray:
+    """For each row, one number that encodes its stratum and its position in it, which must be below the limit."""
+    nth = np.empty_like(strata)
+    nth[np.argsort(strata, kind="stable")] = positions_within(np.bincount(strata))
+    return strata * limit + nth
 
 
 def _require_alike(federation: Federation) -> None:

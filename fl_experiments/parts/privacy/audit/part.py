@@ -18,7 +18,7 @@ from fl_experiments.data.federation import Role, ScoredSet
 from fl_experiments.parts.messages import Message
 from fl_experiments.parts.part import Block, ExchangeRecord, Outcome, Part, RoundRecord
 from fl_experiments.parts.privacy.audit.pairs import matched_pairs
-from fl_experiments.parts.privacy.audit.scores import fedmia, row_gradients, success, unit
+from fl_experiments.parts.privacy.audit.scores import directions_of, fedmia, row_gradients, success
 from fl_experiments.records.outcome import AUDIT, ON_UPLOADS
 
 
@@ -40,9 +40,10 @@ class Membership:
         is_attacked = np.zeros(len(federation.role), bool)
         is_attacked[matched_pairs(federation, context, clients, self.pairs)] = True
         attacked = Groups.by_client(is_attacked, federation.client, len(federation.names))
-        if not (shows_uploads and self.uploads_every):
-            return [LossAttack(federation, attacked)]
-        return [LossAttack(federation, attacked), UploadAttacks(federation, attacked, self.uploads_every)]
+        parts: list[Part] = [LossAttack(federation, attacked)]
+        if shows_uploads and self.uploads_every:
+            parts.append(UploadAttacks(federation, attacked, self.uploads_every))
+        return parts
 
 
 class LossAttack(Part):
@@ -54,11 +55,12 @@ class LossAttack(Part):
 
     def _success(self, columns: Columns) -> dict[str, float]:
         total, denominator, rows = (columns[name].numpy() for name in ("loss", "denominator", "row"))
-        counts = denominator > 0
-        return success(-total[counts] / denominator[counts], self.role[rows[counts]] == Role.TRAIN)
+        has_loss = denominator > 0
+        losses = total[has_loss] / denominator[has_loss]
+        return success(-losses, self.role[rows[has_loss]] == Role.TRAIN)
 
 
-class _Seen(NamedTuple):
+class _Update(NamedTuple):
     """An update as it reached the server, at the length 1. `key` is its job's, since a client may have several."""
 
     client: int
@@ -72,7 +74,7 @@ class UploadAttacks(Part):
 
     Attributes:
         sums: For each of the two attacks and each attacked row, the sum of its scores so far, and their number.
-        seen: The updates of the present exchange.
+        updates: The updates of the present exchange.
         jobs: By key, the model that an attacked client was sent for that exchange, and the block that it worked in.
         shares_work: Whether several ranks have each served a part of that exchange.
     """
@@ -84,7 +86,7 @@ class UploadAttacks(Part):
         self.attacked = attacked
         self.every = every
         self.sums = np.zeros((len(ON_UPLOADS), 2, len(attacked.rows)))
-        self.seen: list[_Seen] = []
+        self.updates: list[_Update] = []
         self.jobs: dict[int, tuple[ServerState, Clients]] = {}
         self.shares_work = False
 
@@ -96,52 +98,56 @@ class UploadAttacks(Part):
             clients = block.clients
             is_attacked = (self.attacked.sizes[clients.ids] > 0) & self._watches(exchange)
             for position in np.flatnonzero(is_attacked).tolist():
-                own = block.start.for_clients(len(clients)).at(position)
-                self.jobs[int(clients.keys[position])] = block.start.with_model(own), clients
+                download = block.start.for_clients(len(clients)).at(position)
+                self.jobs[int(clients.keys[position])] = block.start.with_model(download), clients
             yield block
 
     def on_arrival(self, messages: list[Message], exchange: ExchangeRecord) -> list[Message]:
         for message in messages:
             if message.upload.name == UPDATE and self._watches(exchange):
-                directions = unit(message.values.dense())
+                directions = directions_of(message.values.dense())
                 arrived = zip(message.clients.tolist(), message.keys.tolist(), directions, strict=True)
-                self.seen += [_Seen(client, key, message.slot, direction) for client, key, direction in arrived]
+                self.updates += [_Update(client, key, message.slot, direction) for client, key, direction in arrived]
         return messages
 
     def merge(self) -> None:
         """Each rank attacks the clients that it has served, and needs the others' updates to compare with."""
-        self.seen = [each for theirs in from_all(self.seen) for each in theirs]
+        self.updates = [update for of_rank in from_all(self.updates) for update in of_rank]
         self.shares_work = True
 
     def on_reduced(self, outcome: Outcome, exchange: ExchangeRecord) -> None:
-        if self.seen:
+        if self.updates:
             generators = randomness.GlobalGenerators()  # a user's model may draw in eval mode too
-            scores = self._scores(exchange)
+            scores: Any = self._scores(exchange)
             generators.restore()
-            self.sums = self.sums + (sum(from_all(scores)) if self.shares_work else scores)
-        self.seen = []
+            if self.shares_work:
+                scores = sum(from_all(scores))
+            self.sums = self.sums + scores  # a new array, since a checkpoint may still refer to the old one
+        self.updates = []
         self.jobs = {}
         self.shares_work = False
 
     def _scores(self, exchange: ExchangeRecord) -> np.ndarray:
         """What this exchange adds to the sums."""
         added = np.zeros_like(self.sums)
-        directions = torch.stack([each.direction for each in self.seen])
-        for position, upload in enumerate(self.seen):
+        directions = torch.stack([update.direction for update in self.updates])
+        for position, upload in enumerate(self.updates):
             if upload.key not in self.jobs:
                 continue
             cosines = self._cosines(upload, directions, exchange)
-            others = [each.client != upload.client and each.slot == upload.slot for each in self.seen]
+            others = [other.client != upload.client and other.slot == upload.slot for other in self.updates]
             scores = [cosines[:, position]]
             if sum(others) > 1:  # a Gaussian needs two values
                 scores.append(fedmia(cosines[:, position], cosines[:, others]))
             first = self.attacked.starts[upload.client]
-            for (total, count), own in zip(added[..., first : first + len(cosines)], scores, strict=False):
-                total += own
-                count += 1
+            rows = slice(first, first + len(cosines))
+            for attack, row_scores in enumerate(scores):
+                total, count = added[attack]
+                total[rows] += row_scores
+                count[rows] += 1
         return added
 
-    def _cosines(self, upload: _Seen, directions: Tensor, exchange: ExchangeRecord) -> np.ndarray:
+    def _cosines(self, upload: _Update, directions: Tensor, exchange: ExchangeRecord) -> np.ndarray:
         """The attacked rows of an upload's client × the directions. Only the tensors that travel are compared."""
         start, clients = self.jobs[upload.key]
         context = clients.context
@@ -151,13 +157,15 @@ class UploadAttacks(Part):
         may_stack = clients.engine.name == "stacked" and not self.federation.spec.sequential
         gradients = row_gradients(context, self.federation.rows, self.attacked[upload.client], may_stack)
         sent = exchange.declared.shared.weights
-        return torch.cat([unit(sent.of(each)) @ directions.T for each in gradients]).cpu().double().numpy()
+        cosines = [directions_of(sent.of(chunk)) @ directions.T for chunk in gradients]
+        return torch.cat(cosines).cpu().double().numpy()
 
     def finish(self, round: RoundRecord) -> None:
         is_member = self.federation.role[self.attacked.rows] == Role.TRAIN
         for prefix, (total, count) in zip(ON_UPLOADS, self.sums, strict=True):
-            found = success(total[count > 0] / count[count > 0], is_member[count > 0])
-            round.metrics |= {prefix + name: value for name, value in found.items()}
+            is_scored = count > 0
+            metrics = success(total[is_scored] / count[is_scored], is_member[is_scored])
+            round.metrics |= {prefix + name: value for name, value in metrics.items()}
 
     def state(self) -> dict[str, Any]:
         return {"rows": torch.from_numpy(self.attacked.rows), "sums": torch.from_numpy(self.sums)}

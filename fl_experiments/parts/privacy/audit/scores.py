@@ -12,7 +12,7 @@ from torch.func import functional_call, grad, vmap
 from fl_experiments.core import randomness
 from fl_experiments.data.rows import Batch, Rows
 from fl_experiments.engines.feed import prepared
-from fl_experiments.models.export import without_cudnn
+from fl_experiments.models.accelerated import without_cudnn
 from fl_experiments.tasks.context import TrainingContext
 from fl_experiments.tasks.metrics import area_under_roc
 
@@ -24,14 +24,15 @@ ROWS_AT_ONCE = 64
 
 def success(scores: np.ndarray, is_member: np.ndarray) -> dict[str, float]:
     """An attack's AUC, its true-positive rates, and the number of non-members that they rest on."""
-    found = area_under_roc(is_member[:, None], scores[:, None])
-    if not found or np.isnan(found["auc"]):
+    metrics = area_under_roc(is_member[:, None], scores[:, None])
+    if not metrics or np.isnan(metrics["auc"]):
         return {}
-    falling = -np.sort(-scores[~is_member])
+    descending = -np.sort(-scores[~is_member])
     for one_in in FALSE_POSITIVES:
-        if allowed := len(falling) // one_in:  # a row that ties with the first non-member too many is not accused
-            found[f"tpr_at_1_in_{one_in}"] = float((scores[is_member] > falling[allowed]).mean())
-    return found | {"non_members": len(falling)}
+        if allowed := len(descending) // one_in:
+            threshold = descending[allowed]  # accusing this non-member, or a tie with it, would be one too many
+            metrics[f"tpr_at_1_in_{one_in}"] = float((scores[is_member] > threshold).mean())
+    return metrics | {"non_members": len(descending)}
 
 
 def fedmia(own: np.ndarray, others: np.ndarray) -> np.ndarray:
@@ -41,8 +42,11 @@ def fedmia(own: np.ndarray, others: np.ndarray) -> np.ndarray:
     return torch.special.ndtr(torch.from_numpy(deviations)).numpy()
 
 
-def unit(rows: Tensor) -> Tensor:
-    """Each row at the length 1. One that is 0 or not finite becomes 0."""
+def directions_of(rows: Tensor) -> Tensor:
+    """Each row at the length 1, or 0 if it is 0 or not finite.
+
+    `core.objective.unit` would not do: its epsilon shortens the tiny gradients of rows that are fitted well.
+    """
     return (rows / torch.linalg.vector_norm(rows, dim=1, keepdim=True)).nan_to_num_(0, 0, 0)
 
 
@@ -55,19 +59,17 @@ def row_gradients(context: TrainingContext, rows: Rows, index: np.ndarray, may_s
     at_once = int(np.clip(VALUES_AT_ONCE // weights.size, 1, ROWS_AT_ONCE)) if may_stack else 1
     context.module.eval()
     for start in range(0, len(index), at_once):
-        some = index[start : start + at_once]
-        if len(some) > 1 and (stacked := _stacked(context, _batch(context, rows, some))) is not None:
-            yield stacked
-            continue
-        for row in some[:, None]:
-            with without_cudnn():  # its recurrent layers have no gradient in eval mode
-                loss = _loss(context, context.module, _batch(context, rows, row))
-                parts = torch.autograd.grad(loss, weights.tensors, allow_unused=True, materialize_grads=True)
-            yield torch.cat([part.to_dense().flatten() for part in parts])[None]
+        chunk = index[start : start + at_once]
+        gradients = _gradients_by_vmap(context, _batch(context, rows, chunk)) if len(chunk) > 1 else None
+        if gradients is not None:
+            yield gradients
+        else:
+            for row in chunk[:, None]:
+                yield _gradient(context, _batch(context, rows, row))[None]
 
 
 def _batch(context: TrainingContext, rows: Rows, index: np.ndarray) -> Batch:
-    """With the keys that scoring gives these rows."""
+    """The rows as scoring prepares them, with the same random keys."""
     return prepared(context, rows.take(index), randomness.mix(0, index), training=False)
 
 
@@ -77,18 +79,26 @@ def _loss(context: TrainingContext, model: Callable[..., Any], batch: Batch) -> 
     return context.task.loss(context.full_precision(output), batch).total.sum()
 
 
-def _stacked(context: TrainingContext, batch: Batch) -> Tensor | None:
+def _gradient(context: TrainingContext, batch: Batch) -> Tensor:
+    with without_cudnn():  # its recurrent layers have no gradient in eval mode
+        loss = _loss(context, context.module, batch)
+        parts = torch.autograd.grad(loss, context.layout.weights.tensors, allow_unused=True, materialize_grads=True)
+    return torch.cat([part.to_dense().flatten() for part in parts])
+
+
+def _gradients_by_vmap(context: TrainingContext, batch: Batch) -> Tensor | None:
     """All the rows' gradients in one pass, or None if `vmap` cannot run the model."""
     weights = context.layout.weights
 
     def loss_of_row(tensors: dict[str, Tensor], row: Batch) -> Tensor:
         return _loss(context, lambda *args, **kwargs: functional_call(context.module, tensors, args, kwargs), row)
 
-    tensors = {name: each.detach() for name, each in zip(weights.names, weights.tensors, strict=True)}
+    tensors = {name: tensor.detach() for name, tensor in zip(weights.names, weights.tensors, strict=True)}
+    batches_of_one = {name: column[:, None] for name, column in batch.items()}
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "There is a performance drop")  # an operation that vmap runs row by row
-            parts = vmap(grad(loss_of_row), (None, 0))(tensors, {name: each[:, None] for name, each in batch.items()})
+            parts = vmap(grad(loss_of_row), (None, 0))(tensors, batches_of_one)
     except RuntimeError:  # also for want of memory, of which a single row needs less
         return None
     return torch.cat([part.reshape(len(part), -1) for part in parts.values()], 1)

@@ -1,1 +1,1 @@
-"""DP-SGD."""
+"""`privacy=example`: DP-SGD at the clients, and each client's account."""

@@ -48,13 +48,13 @@ class PrivateEngine(Wrapper):
         self.tables = tables
         self.use = use
         self.rows_at_once = rows_at_once
-        """The run's verdicts so far."""
+        """The run's cache of how many rows may be taken at once, by context and loss."""
         self.charges: list[Charge] = []
         self.taken: Counter[int] = Counter()
         """Each client's steps in `charges`."""
 
     def take_charges(self) -> list[Charge]:
-        """What has been served since the last call."""
+        """The charges of the fits since the last call."""
         charges = self.charges
         self.charges = []
         self.taken = Counter()
@@ -84,20 +84,24 @@ class PrivateEngine(Wrapper):
         gradients = _gradients_in_a_step(self.context, request)
         clip = np.full(len(request), privacy.clip)
         # k gradients of one batch, each with √k times the noise, give away as much as one.
-        deviation = clip * (0 if is_rehearsal else privacy.multiplier * math.sqrt(gradients))
+        multiplier = 0 if is_rehearsal else privacy.multiplier * math.sqrt(gradients)
+        deviation = clip * multiplier
         divisor = np.ones(len(request)) if self.context.task.criterion.reduction == "sum" else expected.astype(float)
-        plan = plan_poisson(groups.of(ids), keys, steps.clip(max=1) if is_rehearsal else steps, rates)
-        private = PrivateSteps(clip, deviation, divisor, gradients, self._tried(request, groups))
+        steps_to_run = steps.clip(max=1) if is_rehearsal else steps  # its charges still list all steps
+        plan = plan_poisson(groups.of(ids), keys, steps_to_run, rates)
+        private = PrivateSteps(clip, deviation, divisor, gradients, self._rows_at_once(request, groups))
         fitted = self.engine.fit(replace(request, plan=plan, keys=keys, privacy=private))
 
         self._require_constant_buffers(request.start.buffers, fitted.buffers)
         for charge in map(Charge, ids.tolist(), rates.tolist(), steps.tolist()):
-            self.charges += [charge] if charge.steps else []
+            if charge.steps:
+                self.charges.append(charge)
             self.taken[charge.client] += charge.steps
         # The real sizes of the batches are a secret, and weights and simulated time follow `samples`.
         return marked(replace(fitted, samples=request.plan.samples(None)))
 
     def _check(self, request: Fit) -> None:
+        """Refuse a request that the accounting does not cover."""
         if self.use not in (Use.TRAINING, Use.REHEARSAL):
             raise outside_the_account("also trains when it is evaluated")
         objective = request.objective
@@ -116,8 +120,8 @@ class PrivateEngine(Wrapper):
                 "their tokens or frames. Use local.steps."
             )
 
-    def _tried(self, request: Fit, groups: Groups) -> int:
-        """The verdict of `rows_at_once`. Each loss is tried once, also if it is made anew in every round."""
+    def _rows_at_once(self, request: Fit, groups: Groups) -> int:
+        """How many rows' gradients a pass may take. Each loss is tried once, also if it is made anew in every round."""
         key = self.context, code_of(request.objective.loss)
         if key not in self.rows_at_once:
             spread = np.linspace(0, len(groups.rows) - 1, TRIAL_ROWS).astype(int)
@@ -128,14 +132,18 @@ class PrivateEngine(Wrapper):
         return self.rows_at_once[key]
 
     def _require_constant_buffers(self, before: Tensor, after: Tensor) -> None:
-        if (buffers := self.context.layout.buffers).size and (changed := (before != after).any(0)).any():
-            name = next(
-                name for name, part in zip(buffers.names, changed.split(buffers.sizes), strict=True) if part.any()
-            )
-            raise InputError(
-                f"Training changes the buffer '{name}' without noise, which voids privacy=example. Use a model that "
-                "keeps no running statistics, as with model.norm=group."
-            )
+        buffers = self.context.layout.buffers
+        if not buffers.size:
+            return
+        changed = (before != after).any(0)
+        if not changed.any():  # the usual case, with a single host-device sync
+            return
+        for name, values in zip(buffers.names, changed.split(buffers.sizes), strict=True):
+            if values.any():
+                raise InputError(
+                    f"Training changes the buffer '{name}' without noise, which voids privacy=example. Use a model "
+                    "that keeps no running statistics, as with model.norm=group."
+                )
 
 
 def _gradients_in_a_step(context: TrainingContext, request: Fit) -> int:

@@ -20,37 +20,41 @@ class Charge(NamedTuple):
 
 
 class Ledger:
-    """Call `enter` for each block, and `settle` at the end of each round."""
+    """Each client's private steps so far. Call `enter` for each block, and `settle` at the end of each round."""
 
     def __init__(self, privacy: ExamplePrivacy) -> None:
         self.privacy = privacy
         self.histories: dict[int, History] = {}
         """By client, up to the last round."""
         self.pending: list[Charge] = []
+        """The charges of the present round."""
         self.unshared: list[Charge] = []
         """The pending ones that the other ranks do not know."""
         self.taken: Counter[int] = Counter()
         """Each client's steps so far, also the pending ones."""
         self.worst = 0.0
+        """The largest ε of any client, up to the last round."""
 
     def enter(self, charges: Sequence[Charge]) -> None:
         """Note the fits of a block."""
         self.pending += charges
-        self.unshared += () if is_connected() else charges  # a rank that serves its own share acts as if alone
+        if not is_connected():  # a rank that serves its own share of the cohort acts as if it were alone
+            self.unshared += charges
         for charge in charges:
             self.taken[charge.client] += charge.steps
 
     def merge(self) -> None:
         """Note what the other ranks have served."""
         for number, theirs in enumerate(from_all(self.unshared)):
-            self.enter(theirs if number != rank() else ())
+            if number != rank():
+                self.enter(theirs)
         self.unshared = []
 
     def settle(self) -> float:
         """Add the round's charges to the histories. Gives the largest ε of any client."""
         for client, rate, steps in self.pending:
             self.histories[client] = with_steps(self.histories.get(client, ()), [(rate, steps)])
-        changed = {self.histories[each.client] for each in self.pending}
+        changed = {self.histories[charge.client] for charge in self.pending}
         self.pending = []
         self.unshared = []
         self.worst = max(self.worst, self.privacy.worst_epsilon(changed))
@@ -67,10 +71,12 @@ class Ledger:
         return {"noise": self.privacy.multiplier, "worst": self.worst, "entries": entries}
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        """The noise is kept too, since another version of the accountant may calibrate it differently."""
+        """Continue from `state`, with its noise, since another version of the accountant may calibrate differently."""
         self.privacy.use(state["noise"])
         self.histories = histories_in(state)
-        self.taken = Counter({client: sum(steps for _, steps in each) for client, each in self.histories.items()})
+        self.taken = Counter()
+        for client, history in self.histories.items():
+            self.taken[client] = sum(steps for _, steps in history)
         self.worst = state["worst"]
 
 

@@ -44,21 +44,23 @@ class DpSgd(Part):
         yield RulesOut(Fact.DROPS_NON_FINITE, "Under privacy=example, being dropped would give a client's rows away")
 
     def prepare(self, rehearsal: Rehearsal) -> None:
-        foreseen = self._foreseen(rehearsal)
+        histories = self._planned_histories(rehearsal)
         rehearsal.score()
-        self.privacy.calibrate(foreseen)
+        self.privacy.calibrate(histories)
 
-    def _foreseen(self, rehearsal: Rehearsal) -> set[History]:
+    def _planned_histories(self, rehearsal: Rehearsal) -> set[History]:
         """Upper bounds on the clients' histories at the end of the run. Only `privacy.epsilon` needs them."""
-        sizes = rehearsal.federation.train.sizes, rehearsal.federation.unlabelled.sizes
-        if self.privacy.epsilon is None:
-            _steps_in_a_round(rehearsal, np.unique([each.argmax() for each in sizes if each.any()]))
+        labelled = rehearsal.federation.train.sizes
+        unlabelled = rehearsal.federation.unlabelled.sizes
+        if self.privacy.epsilon is None:  # the largest clients are rehearsed all the same, for what must be refused
+            largest = [sizes.argmax() for sizes in (labelled, unlabelled) if sizes.any()]
+            _steps_in_a_round(rehearsal, np.unique(largest))
             return set()
 
         # Clients with the same numbers of rows train alike, so the most frequent one stands for them all.
         frequent: dict[tuple[int, int], tuple[int, int]] = {}
         for client, rounds in rehearsal.participations().most_common():
-            frequent.setdefault((sizes[0][client], sizes[1][client]), (client, rounds))
+            frequent.setdefault((labelled[client], unlabelled[client]), (client, rounds))
         steps = _steps_in_a_round(rehearsal, np.array([client for client, _ in frequent.values()], np.int64))
         return {
             with_steps((), [(rate, count * rounds) for rate, count in steps[client].items()])
@@ -79,9 +81,10 @@ class DpSgd(Part):
         return self._sealed_rows.setdefault(rows, SealedRows(rows))
 
     def collect(self, block: Block) -> None:
-        """A block pays only now, so an attempt that ran out of memory costs nothing."""
+        """A block is charged only now, so an attempt that ran out of memory costs nothing."""
         block.trained = unmarked(block.trained)
-        if (engine := _engine_of(block)).use is Use.TRAINING:
+        engine = _engine_of(block)
+        if engine.use is Use.TRAINING:
             self.ledger.enter(engine.take_charges())
 
     def merge(self) -> None:

@@ -52,11 +52,11 @@ class Unnoised(Tensor):
     held: Tensor
 
     @classmethod
-    def around(cls, held: Tensor) -> "Unnoised":
+    def wrap(cls, held: Tensor) -> "Unnoised":
         """The marked form of a tensor."""
-        marked = torch.empty(0).as_subclass(cls)
-        marked.held = held
-        return marked
+        wrapper = torch.empty(0).as_subclass(cls)
+        wrapper.held = held
+        return wrapper
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -65,13 +65,13 @@ class Unnoised(Tensor):
         changed = args[0] if in_place else (kwargs or {}).get("out")
         if name in _READ_VALUES or (changed is not None and not isinstance(changed, cls)):
             raise _acts_on_a_loss()
-        args, kwargs = _plain((args, kwargs or {}))
+        args, kwargs = _unwrap((args, kwargs or {}))
         result = func(*args, **kwargs)
-        return tree_map_only(Tensor, cls.around, result) if tensors_in(result) else result
+        return tree_map_only(Tensor, cls.wrap, result) if tensors_in(result) else result
 
 
-def _plain(tree: Any) -> Any:
-    return tree_map_only(Unnoised, lambda each: each.held, tree)
+def _unwrap(tree: Any) -> Any:
+    return tree_map_only(Unnoised, lambda tensor: tensor.held, tree)
 
 
 def _acts_on_a_loss() -> InputError:
@@ -79,8 +79,8 @@ def _acts_on_a_loss() -> InputError:
 
 
 def marked(fitted: Fitted) -> Fitted:
-    """A private fit's result, as the algorithm gets it."""
-    return replace(fitted, metric_sums={name: Unnoised.around(sums) for name, sums in fitted.metric_sums.items()})
+    """A private fit's result as the algorithm gets it: with its diagnostics marked as `Unnoised`."""
+    return replace(fitted, metric_sums={name: Unnoised.wrap(sums) for name, sums in fitted.metric_sums.items()})
 
 
 def require_unmarked(values: Iterable[Any]) -> None:
@@ -92,4 +92,4 @@ def require_unmarked(values: Iterable[Any]) -> None:
 def unmarked(trained: Trained) -> Trained:
     """An algorithm's result with plain diagnostics. It is refused if anything else depends on them."""
     require_unmarked(value for name, value in vars(trained).items() if name != "shares")
-    return with_shares(trained, _plain(dict(trained.shares)))
+    return with_shares(trained, _unwrap(dict(trained.shares)))
