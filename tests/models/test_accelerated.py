@@ -25,7 +25,9 @@ def gpu_context(overrides=""):
 
 @pytest.mark.parametrize("under_vmap", [False, True])
 def test_attention_is_fused_outside_of_vmap_and_repeats_its_gradients_under_checkpointing(under_vmap):
-    context, gradients, levels = gpu_context(), [], set()
+    context = gpu_context()
+    gradients = []
+    levels = set()
     context.deterministic = True
     x = torch.randn(1, 2, 2048 if DEVICE == "cuda" else 16, 32, device=DEVICE, requires_grad=True)
     x.register_hook(lambda _: levels.add(torch.get_deterministic_debug_mode()))
@@ -40,7 +42,8 @@ def test_attention_is_fused_outside_of_vmap_and_repeats_its_gradients_under_chec
             gradients += torch.autograd.grad(output.square().sum(), x)
     assert all(torch.equal(gradients[0], each) for each in gradients)
     assert levels == {2}  # at 1, CUDA's fused kernels only warn
-    assert torch.backends.cuda.flash_sdp_enabled() and torch.get_deterministic_debug_mode() == before
+    assert torch.backends.cuda.flash_sdp_enabled()
+    assert torch.get_deterministic_debug_mode() == before
 
 
 def test_an_export_works_after_the_user_has_chosen_a_precision(tmp_path):
@@ -52,16 +55,18 @@ def test_an_export_works_after_the_user_has_chosen_a_precision(tmp_path):
 @pytest.mark.filterwarnings("ignore:.*CUDA is not available")
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
 def test_recurrent_layers_keep_small_gradients_under_bfloat16(verses, kind):
-    context = gpu_context(f"{verses} model=lstm_lm")
+    context = gpu_context(f"{verses} model=lstm_lm model.hidden=[4] engine=loop")
     context.bfloat16 = True
-    layer, x = kind(8, 8).to(DEVICE), torch.randn(5, 3, 8, device=DEVICE).bfloat16()
+    layer = kind(8, 8).to(DEVICE)
+    x = torch.randn(5, 3, 8, device=DEVICE).bfloat16()
     with torch.autocast(DEVICE, torch.bfloat16), context.autocast():
         output = layer(x)[0]
         assert nn.functional.linear(output, layer.weight_hh_l0).dtype == torch.bfloat16
     found, expected = (
         torch.autograd.grad(each.sum() * 1e-12, layer.weight_hh_l0)[0] for each in (output, layer(x.float())[0])
     )
-    assert output.dtype == torch.float32 and found.any()
+    assert output.dtype == torch.float32
+    assert found.any()
     torch.testing.assert_close(found, expected, atol=1e-18, rtol=1e-4)
 
 
@@ -76,11 +81,14 @@ def fetched(monkeypatch):
 
 @pytest.mark.parametrize("settings", [{}, {"attn_implementation": "kernels-community/flash-attn2"}])
 def test_no_kernel_is_fetched_to_load_train_or_export(tmp_path, fetched, settings):
-    name, config = saved("llama", tmp_path / "base"), tmp_path / "base" / "config.json"
+    name = saved("llama", tmp_path / "base")
+    config = tmp_path / "base" / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | settings))
     model = built(CausalLm, name).to(DEVICE).train()
     model.export(tmp_path / "pretrained")
-    assert not fetched and not model.net.use_kernels and model.net.config._attn_implementation == "sdpa"
+    assert not fetched
+    assert not model.net.use_kernels
+    assert model.net.config._attn_implementation == "sdpa"
 
 
 def test_a_model_that_asks_for_its_own_kernel_does_without(tmp_path, fetched, monkeypatch):

@@ -14,7 +14,8 @@ from tests.built_in import CausalLm, Classifier, MaskedLm
 from tests.helpers import DEVICE, metrics_of, trainer
 from tests.models.test_export import built, saved
 
-TOKENS, LENGTH = torch.tensor([[2, 5, 6, 7, 3]]), torch.tensor([5])
+TOKENS = torch.tensor([[2, 5, 6, 7, 3]])
+LENGTH = torch.tensor([5])
 
 
 def opened(folder, auto_class):
@@ -41,7 +42,8 @@ def test_peft_gives_the_models_logits(tmp_path, kind, base, targets):
     of_base = next(tensor for name, tensor in model.named_parameters() if "norm" in name.lower() or "ln_" in name)
     for tensor in (of_base, *(each for each in model.parameters() if each.requires_grad)):
         tensor.add_(torch.randn_like(tensor), alpha=0.1)
-    model.to(DEVICE).export_adapter(folder := tmp_path / "adapter")
+    folder = tmp_path / "adapter"
+    model.to(DEVICE).export_adapter(folder)
     found = opened(folder, kind.auto_class)(input_ids=TOKENS).logits
     torch.testing.assert_close(found, model.cpu().eval()(TOKENS, LENGTH), atol=1e-5, rtol=1e-5)
 
@@ -57,11 +59,14 @@ def test_an_adapter_that_differs_is_not_written(tmp_path, monkeypatch):
 def test_a_run_without_its_base_resumes_loads_and_notices_another_base(tmp_path, verses):
     name = saved("llama", tmp_path / "base")
     config = f"{verses} model=hf_causal_lm model.name={name} model.lora.rank=2 device={DEVICE} local.steps=1".split()
+    config.append("engine=loop")
     whole = run(*config, "rounds=2", folder=tmp_path / "whole", quiet=True).folder
     small = run(*config, "rounds=1", "model.save_base=false", folder=tmp_path / "small", quiet=True).folder
     run(f"resume={small}", "rounds=2", quiet=True)
     assert metrics_of(small) == metrics_of(whole)
-    assert (whole / "pretrained").exists() and (whole / "adapter").exists() and not (small / "pretrained").exists()
+    assert (whole / "pretrained").exists()
+    assert (whole / "adapter").exists()
+    assert not (small / "pretrained").exists()
     for file in ("model", "checkpoints/frozen", "adapter/adapter_model"):
         assert all("lora_" in key or key.endswith("#sha256") for key in load_file(small / f"{file}.safetensors"))
 
@@ -89,7 +94,7 @@ def test_a_run_without_its_base_resumes_loads_and_notices_another_base(tmp_path,
 )
 def test_the_lora_methods_find_pefts_factors(tmp_path, verses, algo, sent, changed):
     lora = "model.lora.rank=2 model.lora.targets=[q_proj,embed_tokens] optimizer.weight_decay=0.1"
-    made = trainer(f"{verses} model=hf_causal_lm model.name={saved('llama', tmp_path)} {lora} algo={algo}")
+    made = trainer(f"{verses} model=hf_causal_lm model.name={saved('llama', tmp_path)} {lora} algo={algo} engine=loop")
     before = made.context.layout.named(made.model)
     assert made.advance(1)["bytes/up"] == 4 * 8 * sent
     moved = [name for name, now in made.context.layout.named(made.model).items() if not now.equal(before[name])]

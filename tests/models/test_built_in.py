@@ -43,10 +43,14 @@ def test_parameter_counts(make, shape, classes, published):
 
 
 def test_a_block_of_the_vit_equals_torchs():
+    torch.manual_seed(0)
     block = vit(Spec("class", (1, 4, 4), 2), width=12, depth=1).blocks[0]
     layer = torch.nn.TransformerEncoderLayer(12, 3, 48, 0, "gelu", 1e-6, batch_first=True, norm_first=True)
-    layer.self_attn.in_proj_weight, layer.self_attn.in_proj_bias = block.qkv.weight, block.qkv.bias
-    layer.self_attn.out_proj, layer.linear1, layer.linear2 = block.projection, block.mlp[0], block.mlp[3]
+    layer.self_attn.in_proj_weight = block.qkv.weight
+    layer.self_attn.in_proj_bias = block.qkv.bias
+    layer.self_attn.out_proj = block.projection
+    layer.linear1 = block.mlp[0]
+    layer.linear2 = block.mlp[3]
     x = torch.randn(2, 5, 12)
     torch.testing.assert_close(block(x), layer(x))
 

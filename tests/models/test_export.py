@@ -1,5 +1,7 @@
 """`pretrained/`, opened with transformers' Auto classes, gives the trained model's outputs."""
 
+import math
+
 import pytest
 import torch
 import transformers as tf
@@ -101,19 +103,23 @@ def built(kind, name, targets=None, **more):
 )
 @torch.no_grad()
 def test_single_texts_and_a_padded_batch_give_the_models_logits(tmp_path, kind, base, targets):
-    model = built(kind, name := saved(base, tmp_path / "base"), targets).train()
+    name = saved(base, tmp_path / "base")
+    model = built(kind, name, targets).train()
     for tensor in model.parameters():
         if tensor.requires_grad:
             tensor.add_(torch.randn_like(tensor), alpha=0.1)
-    model.to(DEVICE).export(folder := tmp_path / "pretrained")
+    folder = tmp_path / "pretrained"
+    model.to(DEVICE).export(folder)
     assert model.cpu().training
 
-    net, tokenizer = getattr(tf, kind.auto_class).from_pretrained(folder), tf.AutoTokenizer.from_pretrained(folder)
+    net = getattr(tf, kind.auto_class).from_pretrained(folder)
+    tokenizer = tf.AutoTokenizer.from_pretrained(folder)
     together = net(**tokenizer(TEXTS, padding=True, truncation=True, return_tensors="pt")).logits
     lengths, ids, _ = tokenize(TEXTS, name, None, MAX_LENGTH)
     for text, tokens, in_batch in zip(TEXTS, ids.split(lengths.tolist()), together, strict=True):
         expected = model.eval()(tokens[None], torch.tensor([len(tokens)]))[0]
-        expected = expected[:-1] if kind is CausalLm else expected  # a prompt has no end mark
+        if kind is CausalLm:  # a prompt has no end token
+            expected = expected[:-1]
         alone = net(**tokenizer(text, truncation=True, return_tensors="pt")).logits[0]
         for found in (alone, in_batch):
             torch.testing.assert_close(found[: len(expected)], expected, atol=1e-4, rtol=1e-4)
@@ -161,27 +167,41 @@ def test_an_export_that_differs_is_not_written(tmp_path, monkeypatch, step, caus
     assert [file.name for file in (tmp_path / "own").iterdir()] == ["notes.txt"]
 
 
+@pytest.mark.parametrize("value", [math.nan, -math.inf])
+def test_a_logit_that_is_not_finite_hides_no_mismatch(value):
+    finite = torch.tensor([1.0, 2.0])
+    spoilt = torch.tensor([1.0, value])
+    export.require_same_logits(lambda: (spoilt, spoilt))
+    for pair in ((finite, spoilt), (spoilt, finite), (spoilt, spoilt + 1)):
+        with pytest.raises(InputError, match="logits differ"):
+            export.require_same_logits(lambda pair=pair: pair)
+
+
 def test_a_run_finishes_without_an_export_that_differs(tmp_path, monkeypatch, verses):
     monkeypatch.setattr(text_export, "_with_special_tokens", lambda given, *_: given)
-    config = f"{verses} model=hf_causal_lm model.name={saved('gpt', tmp_path / 'base')} rounds=0"
+    config = f"{verses} model=hf_causal_lm model.name={saved('gpt', tmp_path / 'base')} rounds=0 engine=loop"
     done = run(*config.split(), folder=tmp_path / "run", quiet=True)
-    assert done.status == "finished" and not (done.folder / "pretrained").exists()
+    assert done.status == "finished"
+    assert not (done.folder / "pretrained").exists()
     assert "pretrained is not written" in (done.folder / "run.log").read_text()
 
 
 def test_training_on_from_an_export_marks_once_and_may_take_longer_texts(tmp_path):
-    built(Classifier, name := saved("gpt", tmp_path / "base")).export(tmp_path / "pretrained")
+    name = saved("gpt", tmp_path / "base")
+    built(Classifier, name).export(tmp_path / "pretrained")
     first, second = (tokenize(TEXTS, each, None, 100)[1].tolist() for each in (name, str(tmp_path / "pretrained")))
-    assert first == second and first[:4] == [3, 5, 6, 3]
+    assert first == second
+    assert first[:4] == [3, 5, 6, 3]
 
 
 @pytest.mark.parametrize("task", ["class", "multilabel", "regression"])
 def test_a_pipeline_gives_what_predict_gives(tmp_path, task):
     rows = [f"{TEXTS[row % 4]},{row % 2}" for row in range(24)]
-    (data := tmp_path / "texts.csv").write_text("\n".join(["text,y", *rows]))
+    data = tmp_path / "texts.csv"
+    data.write_text("\n".join(["text,y", *rows]))
     config = f"data=text data.path={data} data.label=y data.task={task} data.max_length={MAX_LENGTH} partition=iid"
     config += f" partition.clients=2 model=hf_classifier model.name={saved('gpt', tmp_path / 'base')} rounds=1"
-    folder = run(*config.split(), folder=tmp_path / "run", quiet=True).folder
+    folder = run(*config.split(), "engine=loop", folder=tmp_path / "run", quiet=True).folder
     pipeline = tf.pipeline("text-classification", str(folder / "pretrained"), top_k=None, truncation=True, device="cpu")
     found = [next(each["score"] for each in row if each["label"] != "0") for row in pipeline(TEXTS, batch_size=4)]
     if task == "regression":

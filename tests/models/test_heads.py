@@ -60,7 +60,7 @@ def test_other_labels_are_refused_unless_the_head_is_new(tmp_path):
 def test_an_adapter_carries_the_reordered_head(tmp_path, verses, kind):
     expected = base(tmp_path / "base", ["y", "x"], kind).flip(1)
     config = f"{verses} data.label=kind model=hf_classifier model.name={tmp_path / 'base'} model.save_base=false"
-    lora = f"model.lora.rank=2 model.lora.targets=[{'query' if kind == 'bert' else 'q_proj'}] rounds=0"
+    lora = f"model.lora.rank=2 model.lora.targets=[{'query' if kind == 'bert' else 'q_proj'}] rounds=0 engine=loop"
     folder = run(*config.split(), *lora.split(), folder=tmp_path / "run", quiet=True).folder
     torch.testing.assert_close(load_model(folder)(TOKENS, LENGTH), expected)
     torch.testing.assert_close(opened(folder / "adapter", Classifier.auto_class)(input_ids=TOKENS).logits, expected)
@@ -69,7 +69,7 @@ def test_an_adapter_carries_the_reordered_head(tmp_path, verses, kind):
 def test_a_run_from_before_the_key_opens_whatever_its_labels(tmp_path, verses):
     expected = base(tmp_path / "base", ["negative", "positive"])
     config = f"{verses} data.label=kind model=hf_classifier model.name={tmp_path / 'base'} model.head=by_position"
-    folder = run(*config.split(), "rounds=0", folder=tmp_path / "run", quiet=True).folder
+    folder = run(*config.split(), "rounds=0", "engine=loop", folder=tmp_path / "run", quiet=True).folder
     stored = json.loads((folder / "config.json").read_text())
     del stored["config"]["model"]["head"]
     (folder / "config.json").write_text(json.dumps(stored))

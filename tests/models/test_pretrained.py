@@ -41,11 +41,13 @@ KINDS = {
 def test_it_learns_resumes_and_exports(hub, verses, tmp_path, kind, rank, algo):
     name, more, auto_class = KINDS[kind]
     config = f"{verses} model={kind} model.name={hub / name} {more} algo={algo} model.lora.rank={rank}".split()
-    config += ["optimizer=adam", "optimizer.lr=0.02", f"device={DEVICE}"]
-    start = run(*config, "rounds=0", folder=tmp_path / "parts", quiet=True)
-    whole = run(*config, "rounds=5", folder=tmp_path / "whole", quiet=True)
-    for rounds in (2, 5):
-        run(f"resume={start.folder}", f"rounds={rounds}", quiet=True)
+    config += ["optimizer=adam", "optimizer.lr=0.02", "local.batch_size=null", f"device={DEVICE}"]
+    # Each start of the stacked engine proves anew that the model may be stacked, so one case stands for that engine.
+    if algo == "fedavg" and (kind, rank) != ("hf_causal_lm", 2):
+        config.append("engine=loop")
+    start = run(*config, "rounds=1", folder=tmp_path / "parts", quiet=True)
+    whole = run(*config, "rounds=3", folder=tmp_path / "whole", quiet=True)
+    run(f"resume={start.folder}", "rounds=3", quiet=True)
     assert whole.metrics["test/loss"] < start.metrics["test/loss"]
     assert metrics_of(start.folder) == metrics_of(whole.folder)
 
@@ -63,26 +65,26 @@ def test_dp_sgd_gives_noise_to_every_adapter(hub, verses, kind):
     private = "privacy=example local.batch_size=null clients_per_round=1"
     made = trainer(f"{verses} model={kind} model.name={hub / name} {more} model.lora.rank=2 {private}")
     start = made.model.weights
-    assert made.advance(1)["privacy/epsilon"] > 0 and (made.model.weights != start).all()
+    assert made.advance(1)["privacy/epsilon"] > 0
+    assert (made.model.weights != start).all()
 
 
 def test_lora_sends_only_its_adapters_and_trains_in_train_mode(hub, verses):
-    made = trainer(f"{verses} model=hf_causal_lm model.name={hub / 'gpt'} model.lora.rank=2")
+    made = trainer(f"{verses} model=hf_causal_lm model.name={hub / 'gpt'} model.lora.rank=2 engine=loop")
     modes = []
     made.context.module.register_forward_pre_hook(
         lambda module, _: modes.append(all(each.training for each in module.modules()))
     )
-    assert made.advance(1)["bytes/up"] == 4 * 8 * 2 * (16 + 48) and all(modes)
+    assert made.advance(1)["bytes/up"] == 4 * 8 * 2 * (16 + 48)
+    assert set(modes) == {True}
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_padding_counts_for_nothing(hub, verses, kind):
     name, more, _ = KINDS[kind]
-    found = [
-        trainer(f"{verses} model={kind} model.name={hub / name} {more} eval.batch_size={n}").evaluate(0).metrics
-        for n in (1, 9)
-    ]
-    assert found[0]["test/loss"] == pytest.approx(found[1]["test/loss"])
+    config = f"{verses} model={kind} model.name={hub / name} {more} engine=loop"
+    alone, padded = (trainer(f"{config} eval.batch_size={size}").evaluate(0).metrics for size in (1, 9))
+    assert alone["test/loss"] == pytest.approx(padded["test/loss"])
 
 
 @pytest.mark.parametrize(

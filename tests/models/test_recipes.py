@@ -6,22 +6,23 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from tests.app.conftest import without_drawing  # noqa: F401
 from tests.examples import ROOT, commands, write_files
 from tests.helpers import metrics_of
 from tests.models.test_vision import hub, pictures  # noqa: F401
 
 PAGE = ROOT / "docs/vision.md"
-RNG = np.random.default_rng(0)
 
 
-def command_with(word, page=PAGE):
-    return next(shlex.split(line)[3:] for line in commands(page) if word in line.split())
+def command_with(word):
+    return next(shlex.split(line)[3:] for line in commands(PAGE) if word in line.split())
 
 
 def cifar_files(folder):
     folder.mkdir()
+    rng = np.random.default_rng(0)
     for name in [*(f"data_batch_{number}" for number in range(1, 6)), "test_batch"]:
-        np.c_[np.arange(40) % 10, RNG.integers(0, 256, (40, 3072))].astype(np.uint8).tofile(folder / f"{name}.bin")
+        np.c_[np.arange(40) % 10, rng.integers(0, 256, (40, 3072))].astype(np.uint8).tofile(folder / f"{name}.bin")
 
 
 @pytest.mark.parametrize(
@@ -29,7 +30,7 @@ def cifar_files(folder):
     [
         command_with("model=resnet"),
         command_with("model=vit"),
-        command_with("augment.mixup=0.2", ROOT / "docs/training.md"),
+        command_with("augment.mixup=0.2"),
     ],
     ids=lambda words: words[0],
 )
@@ -42,18 +43,22 @@ def test_the_examples_run(cli, words, tmp_path):
 def test_the_cifar_recipe_runs_and_resumes(cli, tmp_path):
     cifar_files(tmp_path / "cifar")
     small = [*command_with("experiment=cifar10"), "model.depth=8", "clients_per_round=2", "device.threads=1"]
-    assert cli(small, "hydra.run.dir=whole")[0] == cli(small, "rounds=2 hydra.run.dir=run")[0] == 0
+    assert cli(small, "hydra.run.dir=whole")[0] == 0
+    assert cli(small, "rounds=2 hydra.run.dir=run")[0] == 0
     assert cli("resume=run rounds=3")[0] == 0
     last = metrics_of(tmp_path / "run")[-1]
-    assert last == metrics_of(tmp_path / "whole")[-1] and last["train/rate"] == pytest.approx(0.1 * 0.998**2)
+    assert last == metrics_of(tmp_path / "whole")[-1]
+    assert last["train/rate"] == pytest.approx(0.1 * 0.998**2)
 
 
 def test_each_domain_is_left_out(cli, hub, tmp_path):  # noqa: F811
+    rng = np.random.default_rng(0)
     for domain in ("art", "photo", "sketch"):
-        pictures(tmp_path / "pacs" / domain, RNG.integers(0, 256, (12, 32, 32, 3), np.uint8))
+        pictures(tmp_path / "pacs" / domain, rng.integers(0, 256, (12, 32, 32, 3), np.uint8))
     words = command_with("experiment=leave_one_domain_out")
-    code, output, _ = cli(words, f"model.name={hub}/resnet model.head=new hydra.sweep.dir=sweep")
-    assert code == 0 and "Average" in output
+    code, output, _ = cli(words, f"model.name={hub}/resnet model.head=new engine=loop hydra.sweep.dir=sweep")
+    assert code == 0
+    assert "Average" in output
     assert len(pd.read_csv("sweep/table.csv")) >= 3
 
 

@@ -45,7 +45,8 @@ def pictures(folder, images):
 
 @pytest.fixture(scope="module")
 def hub(tmp_path_factory):
-    folder, _ = tmp_path_factory.mktemp("images"), torch.manual_seed(0)
+    folder = tmp_path_factory.mktemp("images")
+    torch.manual_seed(0)
     size = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
     vit = tf.ViTConfig(**size, image_size=16, patch_size=8, num_labels=5, initializer_range=0.2)
     tf.ViTForImageClassification(vit).save_pretrained(with_processor(folder / "vit", "ViT"))
@@ -90,7 +91,7 @@ def test_a_processor_for_whole_images_repeats_the_crop(tmp_path, kind, height, w
 def test_the_exports_give_what_predict_gives_after_a_crop(hub, tmp_path, name, keys):
     files = pictures(tmp_path / "d", np.random.default_rng(0).integers(0, 256, (12, 32, 32, 3), np.uint8))
     config = f"data=images data.path={tmp_path / 'd'} partition.clients=2 model=hf_image_classifier rounds=1 {keys}"
-    folder = run(*config.split(), f"model.name={hub / name}", folder=tmp_path / "run", quiet=True).folder
+    folder = run(*config.split(), f"model.name={hub / name}", "engine=loop", folder=tmp_path / "run", quiet=True).folder
     expected = torch.tensor(predict_file(folder, tmp_path / "d").iloc[:, 1:].to_numpy())
     exports = {"pretrained": tf.AutoModelForImageClassification.from_pretrained(folder / "pretrained")}
     if "lora" in keys:
@@ -103,7 +104,8 @@ def test_the_exports_give_what_predict_gives_after_a_crop(hub, tmp_path, name, k
 def test_an_export_cuts_an_oblong_photo_to_a_square_as_predict_does(hub, tmp_path):
     files = pictures(tmp_path / "d", np.random.default_rng(0).integers(0, 256, (12, 16, 40, 3), np.uint8))
     config = f"data=images data.path={tmp_path / 'd'} data.size=16 partition.clients=2 model=hf_image_classifier"
-    folder = run(*config.split(), f"model.name={hub / 'vit'}", "rounds=0", folder=tmp_path / "run", quiet=True).folder
+    config += f" model.name={hub / 'vit'} rounds=0 engine=loop"
+    folder = run(*config.split(), folder=tmp_path / "run", quiet=True).folder
     net = tf.AutoModelForImageClassification.from_pretrained(folder / "pretrained")
     pixels = load_processor(folder / "pretrained", None)(list(map(Image.open, files)), return_tensors="pt")
     expected = torch.tensor(predict_file(folder, tmp_path / "d").iloc[:, 1:].to_numpy())
@@ -112,7 +114,8 @@ def test_an_export_cuts_an_oblong_photo_to_a_square_as_predict_does(hub, tmp_pat
 
 def test_an_image_head_keeps_its_labels(hub, tmp_path):
     net = tf.AutoModelForImageClassification.from_pretrained(hub / "resnet", id2label={0: "dog", 1: "cat"})
-    net.save_pretrained(name := with_processor(tmp_path, "ConvNext"))
+    name = with_processor(tmp_path, "ConvNext")
+    net.save_pretrained(name)
     model = ImageClassifier(Spec("class", (3, 16, 16), 2, ("cat", "dog")), name).eval()
     images = torch.rand(3, 3, 16, 16)
     torch.testing.assert_close(model(images), net(model.preprocessing(images)).logits.flip(1))
@@ -126,25 +129,30 @@ def test_a_processor_that_does_something_else_is_refused(tmp_path):
 @pytest.mark.parametrize(
     ("name", "keys", "trains"),
     [
-        ("resnet", "model.size=24", ""),
-        ("resnet", "model.lora.rank=2", "lora_|classifier"),
+        ("resnet", "model.size=24 engine=loop", ""),
+        ("resnet", "model.lora.rank=2 engine=loop", "lora_|classifier"),
         ("vit", "params.train=[net.classifier] model.save_base=false", "classifier"),
-        ("vit", "model.lora.rank=2", "lora_|classifier"),
+        ("vit", "model.lora.rank=2 engine=loop", "lora_|classifier"),
     ],
 )
 def test_it_learns_resumes_and_exports(hub, tmp_path, name, keys, trains):
     config = f"model=hf_image_classifier model.name={hub / name} {keys} optimizer=adam optimizer.lr=0.02"
-    config = [*config.split(), f"device={DEVICE}", "local.batch_size=4"]
+    config = [*config.split(), f"device={DEVICE}", "local.batch_size=8"]
     whole = run(*config, "rounds=3", data=DATA, folder=tmp_path / "whole", quiet=True).folder
     parts = run(*config, "rounds=1", data=DATA, folder=tmp_path / "parts", quiet=True).folder
     run(f"resume={parts}", "rounds=3", data=DATA, quiet=True)
-    metrics, model = metrics_of(whole), load_model(whole)
-    assert metrics == metrics_of(parts) and metrics[-1]["train/loss"] < metrics[0]["train/loss"]
+    metrics = metrics_of(whole)
+    model = load_model(whole)
+    assert metrics == metrics_of(parts)
+    assert metrics[-1]["train/loss"] < metrics[0]["train/loss"]
     for key, tensor in model.named_parameters():
         assert tensor.requires_grad == (any(part in key for part in trains.split("|")) and "original" not in key)
 
-    exports = {"pretrained": tf.AutoModelForImageClassification.from_pretrained} if "save_base" not in keys else {}
-    exports |= {"adapter": lambda folder: opened(folder, model.auto_class)} if "lora" in keys else {}
+    exports = {}
+    if "save_base" not in keys:
+        exports["pretrained"] = tf.AutoModelForImageClassification.from_pretrained
+    if "lora" in keys:
+        exports["adapter"] = lambda folder: opened(folder, model.auto_class)
     assert {each.name for each in whole.iterdir()} & {"pretrained", "adapter"} == set(exports)
     for folder, open_net in exports.items():
         images = [Image.fromarray(each).convert("RGB") for each in PIXELS[:4]]

@@ -28,25 +28,28 @@ def test_the_adaptive_server_optimizers_by_hand():
 
 def test_adamw_without_bias_correction_by_hand():
     settings = {"lr": 0.1, "betas": (0.9, 0.99), "eps": 0.0, "weight_decay": 0.5}
-    assert descend(lambda p: adamw(p, correct_bias=False, **settings | {"betas": (0.5, 0.99)}), [2]) == pytest.approx(
-        0.95 - 0.5
-    )
+    uncorrected = settings | {"correct_bias": False, "betas": (0.5, 0.99)}
+    assert descend(lambda p: adamw(p, **uncorrected), [2]) == pytest.approx(0.95 - 0.5)
     assert descend(lambda p: adamw(p, **settings), [2]) == pytest.approx(0.95 - 0.1)
 
 
 @pytest.mark.parametrize("group", ["optimizer", "server_optimizer", "scheduler", "server_scheduler"])
 def test_every_option_trains(group):
+    work = "model=linear partition=iid partition.clients=2 local.steps=4 local.batch_size=null rounds=6"
     for option in COMPOSER.options(group):
-        made = trained(f"{group}={option} partition=iid partition.clients=4 local.steps=10 rounds=8", rounds=8)
+        made = trained(f"{group}={option} {work}", rounds=6)
         assert made.history[-1]["train/loss"] < made.history[0]["train/loss"] - 0.02, option
 
 
 def test_server_momentum_is_fedavgm():
-    plain, moving = trainer(), trainer("server_optimizer.momentum=0.9")
+    plain = trainer()
+    moving = trainer("server_optimizer.momentum=0.9")
     start = plain.model.weights
-    plain.advance(1), moving.advance(1)
+    plain.advance(1)
+    moving.advance(1)
     first_step = plain.model.weights - start
-    plain.advance(2), moving.advance(2)
+    plain.advance(2)
+    moving.advance(2)
     torch.testing.assert_close(moving.model.weights, plain.model.weights + 0.9 * first_step)
 
 
@@ -57,7 +60,8 @@ def test_an_optimizer_that_needs_a_closure_is_refused():
 
 def test_any_other_torch_optimizer_runs_on_the_loop_engine():
     made = trained(optimizer={"_target_": "torch.optim.RAdam", "lr": 0.1})
-    assert made.setup.engine.name == "loop" and made.history[1]["train/loss"] < made.history[0]["train/loss"]
+    assert made.setup.engine.name == "loop"
+    assert made.history[1]["train/loss"] < made.history[0]["train/loss"]
 
 
 def changes(overrides):

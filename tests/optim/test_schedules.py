@@ -47,10 +47,12 @@ def test_rates_by_hand(overrides, expected):
     ],
 )
 def test_rates_equal_torchs(overrides, theirs):
-    scheduler = theirs(optimizer := torch.optim.SGD([torch.zeros(1)], lr=1.0))
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=1.0)
+    scheduler = theirs(optimizer)
     for ours in rates(f"scheduler={overrides}"):
         assert ours == pytest.approx(scheduler.get_last_lr()[0])
-        optimizer.step(), scheduler.step()
+        optimizer.step()
+        scheduler.step()
 
 
 @pytest.mark.parametrize("option", COMPOSER.options("scheduler"))
@@ -74,14 +76,16 @@ def test_plateau_cuts_the_rate_and_remembers_that():
 
 
 def test_a_regime_wipes_momentum_and_sets_the_decay():
-    data, common = clients_of([6]), f"{ALL_TRAIN} algo=centralized optimizer.momentum=0.9"
+    data = clients_of([6])
+    common = f"{ALL_TRAIN} algo=centralized optimizer.momentum=0.9"
     made = trained(
         f"{common} scheduler=regime scheduler.regimes=[{{start:1,lr:0.1}},{{start:3,lr:0.2,weight_decay:0.5}}]",
         data=data,
     )
     fresh = trainer(f"{common} optimizer.lr=0.2 optimizer.weight_decay=0.5", data=data)
     fresh.model = made.model
-    made.advance(3), fresh.advance(3)
+    made.advance(3)
+    fresh.advance(3)
     torch.testing.assert_close(made.model.weights, fresh.model.weights)
 
 
@@ -104,7 +108,7 @@ def test_centralized_training_can_step_by_batch():
     ],
 )
 def test_an_extended_run_keeps_its_place_in_the_schedule(overrides, expected, tmp_path):
-    run(*overrides.split(), "rounds=3", folder=tmp_path, quiet=True)
+    run(*overrides.split(), "rounds=3", "local.steps=1", folder=tmp_path, quiet=True)
     run(f"resume={tmp_path}", "rounds=5", quiet=True)
     assert [line["train/rate"] for line in metrics_of(tmp_path)] == pytest.approx(expected)
 

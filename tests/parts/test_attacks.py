@@ -10,6 +10,7 @@ import fl_experiments as fl
 from fl_experiments import InputError, from_tensors
 from fl_experiments.app.run.build import PythonParts, build
 from fl_experiments.parts.robustness.collusion import papers_z
+from tests.app.conftest import without_drawing  # noqa: F401
 from tests.helpers import ALL_TRAIN, assert_same_model, clients_of, job, kept, trained, trainer, training_rows
 
 DATA = clients_of([9, 5, 12, 4, 7, 11, 6, 8, 10, 3, 6])
@@ -36,7 +37,8 @@ def test_the_last_clients_can_be_the_faulty_ones():
 
 
 def test_alies_z_is_the_papers():
-    assert papers_z(20, 5) == pytest.approx(norm.ppf(12 / 20)) and papers_z(26, 24) == pytest.approx(norm.ppf(24 / 26))
+    assert papers_z(20, 5) == pytest.approx(norm.ppf(12 / 20))
+    assert papers_z(26, 24) == pytest.approx(norm.ppf(24 / 26))
     assert all(np.isfinite(papers_z(honest, attackers)) for honest in range(1, 6) for attackers in range(1, 9))
 
 
@@ -52,7 +54,8 @@ def test_alies_z_is_the_papers():
 def test_attackers_forge_from_all_honest_uploads_whatever_the_block(attack, forged, block):
     updates, faulty, step = first_round(f"faults.fraction=0.36 faults.kind={attack} engine=loop engine.block={block}")
     updates[faulty] = forged(updates[~faulty])
-    assert faulty.sum() == 4 and step == pytest.approx(updates.mean(0))
+    assert faulty.sum() == 4
+    assert step == pytest.approx(updates.mean(0))
 
 
 def test_forged_uploads_are_compressed_and_clipped():
@@ -93,7 +96,8 @@ def test_client_state_follows_what_the_attackers_sent():
 def test_a_resumed_run_goes_on_with_an_attack_that_is_refused_now(caplog):
     config = job("faults.fraction=0.2 faults.kind=alie privacy=central").config
     build(config, PythonParts(), fixed=build(config | {"faults": job("").config["faults"]}, PythonParts())[1])
-    assert "z = 0.00" in caplog.text and "ε holds only once" in caplog.text
+    assert "z = 0.00" in caplog.text
+    assert "ε holds only once" in caplog.text
 
 
 BACKDOOR = "partition=iid faults.fraction=0.2 faults.kind=backdoor faults.target=3 faults.patch=2"
@@ -102,12 +106,16 @@ BACKDOOR = "partition=iid faults.fraction=0.2 faults.kind=backdoor faults.target
 @pytest.mark.parametrize(("crop", "corner"), [("null", slice(6, 8)), (6, slice(5, 7))])
 def test_the_backdoor_is_on_a_share_of_the_faulty_clients_training_rows(crop, corner):
     made = trainer(f"{BACKDOOR} augment.crop={crop}")
-    federation, everything = made.setup.federation, np.arange(1797)
-    true, seen = federation.rows.take(everything), training_rows(made).take(everything)
+    federation = made.setup.federation
+    everything = np.arange(1797)
+    true = federation.rows.take(everything)
+    seen = training_rows(made).take(everything)
     changed = (true["x"] != seen["x"]).flatten(1).any(1)
     theirs = federation.train.of(np.flatnonzero(faulty_of(made))).rows
-    assert set(np.flatnonzero(changed)) <= set(theirs) and abs(changed.sum() - len(theirs) / 2) <= 4
-    true["x"][changed, :, corner, corner], true["y"][changed] = 1, 3
+    assert set(np.flatnonzero(changed)) <= set(theirs)
+    assert abs(changed.sum() - len(theirs) / 2) <= 4
+    true["x"][changed, :, corner, corner] = 1
+    true["y"][changed] = 3
     torch.testing.assert_close(seen, true)
 
 
@@ -117,8 +125,10 @@ def test_the_success_rate_is_of_stamped_test_rows_outside_the_target_class():
     x = test["x"][test["y"] != 3].double()
     x[..., 6:, 6:] = 1
     made.context.layout.write(made.model)
-    expected, metrics = (made.context.module(x).argmax(1) == 3).double().mean().item(), made.evaluate(4).metrics
-    assert metrics["test/backdoor/success_rate"] == pytest.approx(expected) and expected > 0.5
+    expected = (made.context.module(x).argmax(1) == 3).double().mean().item()
+    metrics = made.evaluate(4).metrics
+    assert metrics["test/backdoor/success_rate"] == pytest.approx(expected)
+    assert expected > 0.5
     assert [name for name in metrics if "backdoor" in name][1:] == ["test/backdoor/personal/success_rate"]
 
 
@@ -181,10 +191,12 @@ def test_the_report_has_the_success_rate_and_the_named_sets(tmp_path, monkeypatc
     monkeypatch.chdir(tmp_path)
     overrides = ["rounds=1", "data.val_fraction=0", "faults.kind=backdoor", "faults.fraction=0,0.2"]
     swept = fl.sweep(*overrides, "hydra.launcher.processes=1", data=from_tensors(X, Y, test_sets=SETS), quiet=True)
-    table, runs = fl.load_table(swept.folder), fl.load_results(swept.folder).sort_values("faults.fraction")
+    table = fl.load_table(swept.folder)
+    runs = fl.load_results(swept.folder).sort_values("faults.fraction")
     for name in ("test/backdoor/success_rate", "test/mirrored/accuracy"):
         assert table[f"{name}_mean"].tolist() == pytest.approx(runs[name].tolist(), nan_ok=True)
     assert table["test/backdoor/success_rate_mean"].isna().tolist() == [True, False]
     assert "backdoor/success_rate" in (swept.folder / "table.md").read_text()
     clients = pd.read_csv(f"{runs['folder'].iloc[1]}/clients.csv")
-    assert clients["test/backdoor/success_rate"].notna().any() and clients["faulty"].sum() == 4
+    assert clients["test/backdoor/success_rate"].notna().any()
+    assert clients["faulty"].sum() == 4

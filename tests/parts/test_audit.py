@@ -71,7 +71,8 @@ def test_an_overfitted_model_gives_its_rows_away_and_dp_sgd_keeps_the_bound():
     most_auc = factor / (1 + factor) + 1e-5 + 3 * math.sqrt(1 / 6 / 280)
     most_tpr = factor * 0.01 + 1e-5 + 3 * math.sqrt(2 * factor * 0.01 / 280)
     for attack in ATTACKS:
-        assert plain[f"{attack}auc"] > 0.8 and plain[f"{attack}tpr_at_1_in_100"] > most_tpr
+        assert plain[f"{attack}auc"] > 0.8
+        assert plain[f"{attack}tpr_at_1_in_100"] > most_tpr
         assert private[f"{attack}auc"] < most_auc
         assert private[f"{attack}tpr_at_1_in_100"] < most_tpr
         assert f"{attack}tpr_at_1_in_1000" not in plain
@@ -113,11 +114,17 @@ def linear(made, weights, rows):
 def test_the_attacks_on_uploads_follow_what_the_reducer_gets(more, monkeypatch):
     got = []
     median = Median.reduce
-    monkeypatch.setattr(Median, "reduce", lambda self, uploads: got.append(uploads) or median(self, uploads))
+
+    def recording(self, uploads):
+        got.append(uploads)
+        return median(self, uploads)
+
+    monkeypatch.setattr(Median, "reduce", recording)
     made = trainer(f"{AUDIT} model=linear aggregator=median audit.uploads_every=2 {more}", data=FEW)
     rows, is_member = attacked(made)
     is_own = made.setup.federation.client[rows, None] == np.arange(4)
-    cosine, calibrated = [], []
+    cosine = []
+    calibrated = []
     for round in (1, 2, 3):
         x, logits, y = linear(made, made.model.weights, rows)
         error = logits.softmax(1) - F.one_hot(y, 3)
@@ -140,9 +147,11 @@ def test_only_an_honest_clients_labelled_rows_are_members_and_each_has_its_match
     federation = made.setup.federation
     rows, is_member = attacked(made)
     kinds = np.c_[federation.client[rows], federation.classes[rows]]
-    assert sorted(kinds[is_member].tolist()) == sorted(kinds[~is_member].tolist()) and len(rows) == 300
+    assert sorted(kinds[is_member].tolist()) == sorted(kinds[~is_member].tolist())
+    assert len(rows) == 300
     assert set(federation.role[rows]) == {Role.TRAIN, Role.VAL, Role.TEST}
-    assert not np.isin(kinds[:, 0], part_of(made, "Corruption").faulty).any() and 3 not in kinds[:, 1]
+    assert not np.isin(kinds[:, 0], part_of(made, "Corruption").faulty).any()
+    assert 3 not in kinds[:, 1]
 
 
 def test_a_test_set_from_elsewhere_does_not_pass_for_leakage():
@@ -169,18 +178,20 @@ def test_a_test_set_from_elsewhere_does_not_pass_for_leakage():
     ],
 )
 def test_it_attacks_what_an_observer_has_and_changes_nothing(more, attacks):
-    plain = SMALL.replace("audit=membership", "").replace("audit.pairs=20", "")
+    without_audit = " ".join(key for key in f"{SMALL} {more}".split() if not key.startswith("audit"))
     audited = trained(f"{SMALL} {more}", 1, data=FEW)
     found = last_metrics(audited)
     assert {name for name in found if name.startswith("audit") and "auc" in name} == {f"audit/{a}auc" for a in attacks}
-    other = trained(f"{plain} {more * ('audit' not in more)}", 2, data=FEW)
+    other = trained(without_audit, 2, data=FEW)
     audited.advance(2)
     assert torch.equal(audited.model.weights, other.model.weights)
     assert torch.equal(audited.model.buffers, other.model.buffers)
 
 
 def test_text_is_attacked_too(verses):
-    found = last_metrics(trained(f"{verses} audit=membership audit.pairs=4 model.hidden=[4] local.steps=1", 1))
+    found = last_metrics(
+        trained(f"{verses} audit=membership audit.pairs=4 model.hidden=[4] local.steps=1 engine=loop", 1)
+    )
     assert [found[f"{attack}non_members"] for attack in ATTACKS] == [4, 4, 4]
 
 
@@ -207,7 +218,9 @@ def test_after_an_early_stop_the_saved_model_is_attacked_and_all_uploads_count(t
 def test_a_sweeps_table_shows_it_beside_accuracy_and_epsilon(cli, tmp_path):
     sweep = "-m audit=membership audit.pairs=10 privacy=none,example rounds=1 local.steps=1 hydra.sweep.dir=sweep"
     code, output, _ = cli(sweep, "partition=iid partition.clients=3 model=linear")
-    assert code == 0 and "ε = " in output and "Loss attack AUC (%)" in output
+    assert code == 0
+    assert "ε = " in output
+    assert "Loss attack AUC (%)" in output
     table = pd.read_csv(tmp_path / "sweep/table.csv")
     assert table[["test_mean", *(f"{attack}auc_mean" for attack in ATTACKS)]].notna().all(axis=None)
 

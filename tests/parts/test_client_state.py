@@ -16,24 +16,31 @@ ROUNDS = st.lists(st.tuples(st.sets(st.integers(0, 11), max_size=8), st.booleans
 
 @given(rounds=ROUNDS, budget=st.sampled_from([0, 4000, 1e9]))
 def test_it_is_a_dict_whatever_is_spilled_and_whenever_a_checkpoint_is_written(tmp_path_factory, rounds, budget):
-    folder, everyone, nothing = tmp_path_factory.mktemp("run"), np.arange(12), torch.zeros(3)
+    folder = tmp_path_factory.mktemp("run")
+    everyone = np.arange(12)
+    nothing = torch.zeros(3)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(client_state, "SHARD_BYTES", 2100)  # four values
-        store, expected, noted = ClientState(budget), torch.zeros(12, 3), []
+        store = ClientState(budget)
+        expected = torch.zeros(12, 3)
+        noted = []
         for number, (clients, at_once) in enumerate(rounds):
-            ids, values = np.array(sorted(clients), np.int64), torch.rand(len(clients), 3)
+            ids = np.array(sorted(clients), np.int64)
+            values = torch.rand(len(clients), 3)
             store.store("x", ids, values)
             assert torch.equal(store.recall("x", everyone, nothing), expected)
             store.commit()
             expected = expected.index_copy(0, torch.from_numpy(ids), values)
-            assert torch.equal(store.recall("x", everyone, nothing), expected) and store._bytes <= budget
+            assert torch.equal(store.recall("x", everyone, nothing), expected)
+            assert store._bytes <= budget
             state = {"client_state": store.state()}
             noted.append((number, checkpoints.encode(state, folder) if at_once else state, expected))
         (folder / "checkpoints").mkdir(exist_ok=True)
         for number, state, then in noted:
             path = folder / f"checkpoints/{number}.safetensors"
             path.write_bytes(state if isinstance(state, bytes) else checkpoints.encode(state, folder))
-            (again := ClientState(budget)).restore(checkpoints.read(path)["client_state"])
+            again = ClientState(budget)
+            again.restore(checkpoints.read(path)["client_state"])
             assert torch.equal(again.recall("x", everyone, nothing), then)
 
 
@@ -43,18 +50,20 @@ def shard_bytes(folder):
 
 def test_a_checkpoint_writes_what_changed_and_the_folder_does_not_grow(tmp_path):
     config = ["algo=scaffold", "data.val_fraction=0", "partition=iid", "partition.clients=100", "checkpoint.every=1"]
-    run(*config, "rounds=60", folder=tmp_path, quiet=True)
-    before, one = shard_bytes(tmp_path), 4810 * 4
+    run(*config, "rounds=60", "eval.every=60", folder=tmp_path, quiet=True)
+    before = shard_bytes(tmp_path)
+    one = 4810 * 4
     run(f"resume={tmp_path}", "rounds=61", quiet=True)
     written = sum(size for name, size in shard_bytes(tmp_path).items() if name not in before)
-    assert 10 * one < written < 30 * one and 95 * one < sum(before.values()) < 230 * one
+    assert 10 * one < written < 30 * one
+    assert 95 * one < sum(before.values()) < 230 * one
     assert (tmp_path / checkpoints.LATEST).stat().st_size < 4 * one
 
 
 @pytest.mark.parametrize("name", ["algo=scaffold", "algo=apfl", "compression=top_k"])
 def test_spilling_changes_no_bit_also_through_a_resume_in_another_folder(name, tmp_path):
-    whole = run(name, "rounds=5", folder=tmp_path / "whole", quiet=True).folder
-    run(name, "rounds=3", "client_state.memory_mb=0.1", folder=tmp_path / "parts", quiet=True)
+    whole = run(name, "local.steps=2", "rounds=5", folder=tmp_path / "whole", quiet=True).folder
+    run(name, "local.steps=2", "rounds=3", "client_state.memory_mb=0.1", folder=tmp_path / "parts", quiet=True)
     moved = (tmp_path / "parts").rename(tmp_path / "moved")
     run(f"resume={moved}", "rounds=5", "client_state.memory_mb=0", quiet=True)
     assert metrics_of(moved) == metrics_of(whole)
@@ -70,7 +79,8 @@ def test_a_damaged_shard_leads_back_to_the_checkpoint_before(tmp_path, capsys):
     shard = max(latest - previous, key=lambda path: path.stat().st_size)
     shard.write_bytes(shard.read_bytes()[:-4] + b"oops")
     run(f"resume={folder}", quiet=True)
-    assert "the one before, of round 2" in capsys.readouterr().out and metrics_of(folder) == metrics_of(whole)
+    assert "the one before, of round 2" in capsys.readouterr().out
+    assert metrics_of(folder) == metrics_of(whole)
 
 
 def test_the_best_checkpoint_has_the_client_state_of_its_round(tmp_path):
@@ -88,14 +98,24 @@ def test_a_run_of_format_1_predicts_with_a_personal_model_without_its_data():
     own, common = (predict_file(stored, stored / "data.csv", client=client)["p(yes)"] for client in ("a", None))
     saved = checkpoints.read(stored / checkpoints.LATEST)["trainer"]["client_memory"]["weights"]
     found = torch.nn.utils.parameters_to_vector(load_model(stored, client="a").parameters())
-    assert torch.equal(found, saved["values"][saved["clients"].index(0)]) and not own.equals(common)
+    assert torch.equal(found, saved["values"][saved["clients"].index(0)])
+    assert not own.equals(common)
 
 
 def test_a_recall_reads_each_shard_once(monkeypatch):
-    store, ids, reads = ClientState(), np.arange(300), []
-    store.store("x", ids, values := torch.rand(300, 5))
+    store = ClientState()
+    ids = np.arange(300)
+    reads = []
+    values = torch.rand(300, 5)
+    store.store("x", ids, values)
     store.budget = 0
     store.store("y", ids[:1], values[:1])
     store.commit()
-    monkeypatch.setattr(client_state, "read_shard", lambda path: reads.append(path) or checkpoints.read(path))
-    assert torch.equal(store.recall("x", ids, torch.zeros(5)), values) and len(reads) == 1
+
+    def counting(path):
+        reads.append(path)
+        return checkpoints.read(path)
+
+    monkeypatch.setattr(client_state, "read_shard", counting)
+    assert torch.equal(store.recall("x", ids, torch.zeros(5)), values)
+    assert len(reads) == 1

@@ -10,7 +10,7 @@ from scipy.spatial.distance import cdist
 
 from fl_experiments import InputError, run
 from fl_experiments.parts.aggregation import Mean, ReducerState, Uploads
-from fl_experiments.parts.robustness.geometry import squared_distances
+from fl_experiments.parts.robustness.geometry import cosines, distances_to, squared_distances
 from fl_experiments.parts.robustness.reducers import Median
 from fl_experiments.parts.robustness.selection import RunningScores, chosen_by_bulyan
 from tests.built_in import Bucketing, Bulyan, CenteredClip, GeometricMedian, Krum, NearestNeighbourMixing, TrimmedMean
@@ -39,7 +39,8 @@ def test_krum():
 
 
 def test_bulyan():
-    left, chosen = list(ROWS), []
+    left = list(ROWS)
+    chosen = []
     for _ in range(16 - 2 * 3):
         chosen.append(left.pop(np.argmin(krum_scores(np.array(left), 3))))
     columns = [sorted(each, key=lambda x, each=each: abs(x - np.median(each))) for each in np.transpose(chosen)]
@@ -111,7 +112,8 @@ def test_the_geometric_median():
 
 @pytest.mark.parametrize("radius", [0.7, None])
 def test_centred_clipping_goes_on_from_the_last_round(radius):
-    centre, state = np.zeros(6), ReducerState()
+    centre = np.zeros(6)
+    state = ReducerState()
     for rows in (ROWS, ROWS[3:] + 1):
         for _ in range(3):
             lengths = np.linalg.norm(rows - centre, axis=1, keepdims=True)
@@ -134,8 +136,11 @@ def test_buckets_are_keyed_and_the_reducer_still_expects_every_faulty_client():
     seen = []
     for key in (0, 0, 1):
         reduced(Bucketing(Recording(), 3), np.eye(16), ReducerState(key))
-    assert (seen[0] > 0).sum(1).tolist() == [3] * 5 + [1] and ((seen[0] > 0).sum(0) == 1).all()
-    assert seen[0].sum(1) == pytest.approx(1) and (seen[0] == seen[1]).all() and (seen[0] != seen[2]).any()
+    assert (seen[0] > 0).sum(1).tolist() == [3] * 5 + [1]
+    assert ((seen[0] > 0).sum(0) == 1).all()
+    assert seen[0].sum(1) == pytest.approx(1)
+    assert (seen[0] == seen[1]).all()
+    assert (seen[0] != seen[2]).any()
     trimmed = np.sort(seen[0] @ ROWS, 0)[2:-2].mean(0)  # an eighth of the 16 clients, not of the 6 buckets
     assert reduced(Bucketing(TrimmedMean(0.125), 3), ROWS) == pytest.approx(trimmed)
 
@@ -144,17 +149,33 @@ def test_buckets_are_keyed_and_the_reducer_still_expects_every_faulty_client():
 def test_distances_do_not_cancel_or_suffer_from_a_huge_row(dtype, offset):
     rows = torch.tensor(ROWS + offset, dtype=dtype)
     expected = cdist(rows[2:], rows[2:], "sqeuclidean")
-    rows[0], rows[1, 3] = 1e38, math.nan
+    rows[0] = 1e38
+    rows[1, 3] = math.nan
     found = squared_distances(rows)
-    assert found[2:, 2:].numpy() == pytest.approx(expected, rel=1e-9) and torch.equal(found, found.T)
-    assert (found[0, 2:] > 1e76).all() and found[1, 2:].isinf().all()
+    assert found[2:, 2:].numpy() == pytest.approx(expected, rel=1e-9)
+    assert torch.equal(found, found.T)
+    assert (found[0, 2:] > 1e76).all()
+    assert found[1, 2:].isinf().all()
+
+
+def test_uploads_that_take_several_pieces_give_scipys_distances():
+    rows = np.random.default_rng(0).normal(size=(16, 20_000))  # two pieces and a part of a third
+    tensor = torch.from_numpy(rows)
+    assert squared_distances(tensor).numpy() == pytest.approx(cdist(rows, rows, "sqeuclidean"))
+    assert cosines(tensor).numpy() == pytest.approx(1 - cdist(rows, rows, "cosine"))
+    expected = cdist(rows[:1], rows)[0]
+    tensor[3, -1] = math.nan
+    expected[3] = math.inf
+    assert distances_to(tensor[0], tensor).numpy() == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("reducer", DEFENCES, ids=repr)
 @pytest.mark.parametrize("bad", [1e15, 3e38, -math.inf, math.nan])
 def test_huge_and_non_finite_uploads_do_no_harm(reducer, bad):
     rows = np.random.default_rng(0).normal(1, 0.1, (16, 6)).astype(np.float32)
-    rows[0], rows[5], rows[9, 2] = bad, bad, bad
+    rows[0] = bad
+    rows[5] = bad
+    rows[9, 2] = bad
     assert abs(reduced(reducer, rows) - 1).max() < 0.5
 
 

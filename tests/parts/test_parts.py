@@ -34,7 +34,8 @@ def test_reducers_by_hand_over_two_blocks(reducer, expected):
 
 
 def test_quantization_by_hand():
-    values, keys = torch.tensor([[0.0, 0.4, 1.6, 3.0, 7.0, 7.0]]), torch.arange(1)
+    values = torch.tensor([[0.0, 0.4, 1.6, 3.0, 7.0, 7.0]])
+    keys = torch.arange(1)
     assert Quantize(bits=2)(values, [4, 2], keys).tolist() == [[0, 0, 2, 3, 7, 7]]
     assert Quantize(bits=2).bytes([4, 2], 4) == (1 + 8) + (1 + 8)
     many = Quantize(bits=2, stochastic=True)(values.repeat(4000, 1), [4, 2], torch.arange(4000))
@@ -48,7 +49,8 @@ def test_top_k_by_hand():
 
 def test_error_feedback_loses_nothing():
     made = trainer(f"{ALL_TRAIN} model=linear compression=top_k compression.fraction=0.2", data=clients_of([8]))
-    start, wanted = made.model.weights, 0
+    start = made.model.weights
+    wanted = 0
     for round in (1, 2, 3):
         alone = made.clients(np.arange(1), "batches", round, 0.1, 0.0).fit(made.model)
         wanted = wanted + made.model.weights - alone.weights[0]
@@ -73,7 +75,8 @@ def accuracy(overrides):
 @pytest.mark.parametrize("reducer", ["median", "trimmed_mean", "krum"])
 def test_robust_reducers_withstand_a_fifth_of_flipped_and_scaled_updates(reducer):
     clean = accuracy(f"aggregator={reducer}")
-    assert clean > 0.9 and accuracy(f"aggregator={reducer} faults.fraction=0.2 faults.scale=10") > clean - 0.05
+    assert clean > 0.9
+    assert accuracy(f"aggregator={reducer} faults.fraction=0.2 faults.scale=10") > clean - 0.05
 
 
 @pytest.mark.parametrize("kind", ["sign_flip", "label_flip", "noise"])

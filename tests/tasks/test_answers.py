@@ -16,6 +16,7 @@ from rouge_score.tokenizers import DefaultTokenizer
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from fl_experiments import InputError, load_model, predict, predict_file, run, sweep
+from fl_experiments.records.report import writing
 from fl_experiments.tasks.answers import answers as answers_of
 from fl_experiments.tasks.text_metrics import rouge_l
 from tests.data.sources.test_instructions import with_template
@@ -26,7 +27,7 @@ from tests.models.test_export import BART, T5, marked, saved, words
 ROUGE = RougeScorer(["rougeL"], tokenizer=DefaultTokenizer())  # without one, it logs and so sets up the root logger
 ANSWERS = {"a": "to be", "b": "or not to be", "c": "that is"}
 PROMPTS = [f"{'question ' * (n % 4)}{'the ' * (n // 4 % 3)}{'abc'[n // 12]}" for n in range(36)]
-SMALL = "data.tokenizer=words model.hidden=[12] model.embedding=8 optimizer=adam optimizer.lr=0.03"
+SMALL = "data.tokenizer=words model.hidden=[12] model.embedding=8 optimizer=adam optimizer.lr=0.03 engine=loop"
 
 
 @pytest.fixture(scope="module")
@@ -43,9 +44,16 @@ def pairs(tmp_path_factory):
     return folder
 
 
+def data_keys(pairs):
+    return f"data=text data.path={pairs / 'pairs.csv'} data.prompt=prompt data.response=response data.client=site"
+
+
 def keys(pairs, more):
-    data = f"data=text data.path={pairs / 'pairs.csv'} data.prompt=prompt data.response=response data.client=site"
-    return f"{data} eval.generate=true eval.max_new_tokens=6 {more}".split()
+    return f"{data_keys(pairs)} eval.generate=true eval.max_new_tokens=6 {more}".split()
+
+
+def skip_figures(monkeypatch):
+    monkeypatch.setattr(writing, "plan_figures", lambda table: [])
 
 
 def assert_scores(metrics, prefix, answers, references):
@@ -78,7 +86,8 @@ def base_model(kind, folder):
 @pytest.mark.parametrize(("kind", "lora"), [("t5", ""), ("bart", "q_proj,v_proj,lm_head"), ("gpt", "c_attn,lm_head")])
 def test_evaluation_predict_and_the_exports_give_the_same_answers(pairs, tmp_path, kind, lora):
     model = f"model={'hf_causal_lm' if kind == 'gpt' else 'hf_seq2seq'} model.name={base_model(kind, tmp_path / 'b')}"
-    model += f" model.lora.rank=8 model.lora.targets=[{lora}]" * bool(lora)
+    if lora:
+        model += f" model.lora.rank=8 model.lora.targets=[{lora}]"
     work = "algo=centralized optimizer=adam optimizer.lr=0.02 rounds=8 eval.every=8 local.batch_size=6"
     ended = run(*keys(pairs, f"{model} {work}"), folder=tmp_path / "run", quiet=True)
     held = pd.read_csv(pairs / "held.csv")
@@ -95,9 +104,11 @@ def test_evaluation_predict_and_the_exports_give_the_same_answers(pairs, tmp_pat
         nets.append(peft.PeftModel.from_pretrained(base, ended.folder / "adapter").eval())
     tokenizer = tf.AutoTokenizer.from_pretrained(ended.folder / "pretrained")
     for row in (0, 5, 11):  # one at a time, so without padding
-        inputs = tokenizer(held["prompt"][row] + " [END]" * (kind == "gpt"), return_tensors="pt")
+        prompt = held["prompt"][row]
+        inputs = tokenizer(f"{prompt} [END]" if kind == "gpt" else prompt, return_tensors="pt")
+        first_new = inputs["input_ids"].shape[1] if kind == "gpt" else 0
         for net in nets:
-            ids = net.generate(**inputs, max_new_tokens=6)[0, inputs["input_ids"].shape[1] * (kind == "gpt") :]
+            ids = net.generate(**inputs, max_new_tokens=6)[0, first_new:]
             assert tokenizer.decode(ids, skip_special_tokens=True) == found["answer"][row]
         if kind != "gpt":
             labels = tokenizer(held["response"][row], return_tensors="pt")["input_ids"]
@@ -140,13 +151,15 @@ def test_a_best_round_between_those_with_answers_gets_its_own(pairs, tmp_path):
     ended = run(*config, folder=tmp_path, quiet=True)
     best = json.loads((tmp_path / "result.json").read_text())["best"]
     references = pd.read_csv(pairs / "held.csv")["response"]
-    assert best["round"] == 1 and best["metrics"]["test/rouge_l"] != ended.metrics["test/rouge_l"]
+    assert best["round"] == 1
+    assert best["metrics"]["test/rouge_l"] != ended.metrics["test/rouge_l"]
     assert_scores(best["metrics"], "test", predict_file(tmp_path, pairs / "held.csv", best=True)["answer"], references)
     assert_scores(ended.metrics, "test", predict_file(tmp_path, pairs / "held.csv")["answer"], references)
     torch.testing.assert_close(load_model(tmp_path).state_dict(), ended.model.state_dict())
 
 
-def test_halving_and_a_mean_of_last_evaluations_go_by_the_rounds_with_answers(pairs, tmp_path):
+def test_halving_and_a_mean_of_last_evaluations_go_by_the_rounds_with_answers(pairs, tmp_path, monkeypatch):
+    skip_figures(monkeypatch)
     tuned = "rounds=5 eval.generate_every=2 select.metric=val/rouge_l tuning=halving report.round=2 local.epochs=4"
     sweep(*keys(pairs, f"{SMALL.replace('0.03', '1e-9,0.03')} {tuned}"), folder=tmp_path, quiet=True)
     winner = next(tmp_path.glob("lr-0.03*"))
@@ -154,13 +167,16 @@ def test_halving_and_a_mean_of_last_evaluations_go_by_the_rounds_with_answers(pa
     assert pd.read_csv(tmp_path / "table.csv")["test_mean"].tolist() == pytest.approx([sum(scores) / 2])
 
 
-def test_the_docs_example_and_the_name_of_the_accuracy(cli, pairs, tmp_path):
+def test_the_docs_example_and_the_name_of_the_accuracy(cli, pairs, tmp_path, monkeypatch):
     pd.read_csv(pairs / "pairs.csv").to_csv("pairs.csv", index=False)
     pd.DataFrame({"prompt": ["a", "b"]}).to_csv("questions.csv", index=False)
     train, ask = (shlex.split(line)[3:] for line in commands(ROOT / "docs/language.md")[:2])
-    code, out, log = cli(train, "rounds=1 eval.max_new_tokens=4")
-    assert code == 0 and "exact_match" in out + log and " token_accuracy" in out + log
-    assert " accuracy" not in out + log and "/accuracy" not in out + log
+    code, out, log = cli(train, "rounds=1 eval.max_new_tokens=4 engine=loop")
+    assert code == 0
+    assert "exact_match" in out + log
+    assert " token_accuracy" in out + log
+    assert " accuracy" not in out + log
+    assert "/accuracy" not in out + log
     assert cli(ask, main=predict.main)[1].splitlines()[0] == "answer"
     more = "-m seed=0,1 rounds=1 select.metric=val/accuracy hydra.sweep.dir=study"
     table = cli(keys(pairs, f"{SMALL} {more}"))[1]
@@ -174,6 +190,7 @@ def test_the_docs_example_and_the_name_of_the_accuracy(cli, pairs, tmp_path):
         "1_token_accuracy/test",
     }
     assert b"Test token accuracy" in board.Tensors("custom_scalars__config__")[0].tensor_proto.string_val[0]
+    skip_figures(monkeypatch)
     spread = cli(keys(pairs, f"{SMALL} {more} report.metrics=[client_accuracy_std]"))[1]
     assert "client_token_accuracy_std" in spread.replace(" ", "_")
 
@@ -189,12 +206,14 @@ class EncoderDecoder(torch.nn.Module):
         prompt = (self.embedding(tokens) * real[..., None]).sum(1, keepdim=True)
         before = torch.nn.functional.pad(responses, (1, -1))
         read = self.embedding(responses if self.reads == "each token" else before)
-        return prompt + read + read.mean(1, keepdim=True) * (self.reads == "ahead")
+        if self.reads == "ahead":
+            read = read + read.mean(1, keepdim=True)
+        return prompt + read
 
 
 def test_a_users_own_decoder_is_scored_unless_it_sees_its_targets(pairs, tmp_path):
     marked().save_pretrained(tmp_path / "words")
-    config = [*keys(pairs, "")[:-2], f"data.tokenizer={tmp_path / 'words'}", "rounds=1", "data.seq2seq=true"]
+    config = [*data_keys(pairs).split(), f"data.tokenizer={tmp_path / 'words'}", "rounds=1", "data.seq2seq=true"]
     ended = run(*config, model=EncoderDecoder("before"), folder=tmp_path / "run", quiet=True)
     losses = []
     for row in pd.read_csv(pairs / "held.csv").itertuples():
@@ -213,7 +232,7 @@ def answers_by(pairs, net, folder, size):
     for part in (net, marked()):
         part.save_pretrained(folder)
     kind = "hf_seq2seq" if net.config.is_encoder_decoder else "hf_causal_lm"
-    made = trainer(" ".join(keys(pairs, f"model={kind} model.name={folder}")))
+    made = trainer(" ".join(keys(pairs, f"model={kind} model.name={folder} engine=loop")))
     return answers_of(made.context, made.setup.federation.rows, np.arange(12), 4, size)
 
 
@@ -221,7 +240,8 @@ def test_answers_do_not_depend_on_the_batch_if_a_model_counts_padding_as_positio
     torch.manual_seed(0)
     net = tf.BartForCausalLM(tf.BartConfig(**BART, d_model=16, init_std=1.0, forced_eos_token_id=None))
     alone = answers_by(pairs, net, tmp_path, 1)
-    assert len(set(alone)) > 1 and answers_by(pairs, net, tmp_path, 12) == alone
+    assert len(set(alone)) > 1
+    assert answers_by(pairs, net, tmp_path, 12) == alone
 
 
 def test_a_base_models_own_settings_do_not_shape_the_answers(pairs, tmp_path):
@@ -229,7 +249,8 @@ def test_a_base_models_own_settings_do_not_shape_the_answers(pairs, tmp_path):
     net = tf.BartForConditionalGeneration(tf.BartConfig(**BART, d_model=16, init_std=1.0, decoder_start_token_id=3))
     plain = answers_by(pairs, net, tmp_path / "plain", 12)
     net.generation_config.update(encoder_no_repeat_ngram_size=1, min_new_tokens=4, num_beams=2, num_return_sequences=2)
-    assert any(plain) and answers_by(pairs, net, tmp_path / "set", 12) == plain
+    assert any(plain)
+    assert answers_by(pairs, net, tmp_path / "set", 12) == plain
 
 
 def test_no_test_row_vanishes_from_the_score_for_its_length(pairs, tmp_path, caplog):
@@ -248,7 +269,7 @@ def test_no_test_row_vanishes_from_the_score_for_its_length(pairs, tmp_path, cap
 def test_a_reference_is_the_files_whole_text_and_rouge_is_left_out_where_it_reads_nothing(tmp_path):
     pd.DataFrame({"q": [f"{n}" for n in range(20)], "a": "да " * 9 + "нет"}).to_csv(tmp_path / "d.csv", index=False)
     data = f"data=text data.path={tmp_path / 'd.csv'} data.prompt=q data.response=a partition.clients=2"
-    made = trainer(f"{data} data.max_length=8 model.hidden=[4] eval.generate=true")
+    made = trainer(f"{data} data.max_length=8 model.hidden=[4] engine=loop eval.generate=true")
     assert made.setup.federation.rows.reference(0) == "да " * 9 + "нет"
     assert [name for name in made.evaluate(0).metrics if "exact" in name or "rouge" in name] == [
         "val/exact_match",

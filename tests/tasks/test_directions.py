@@ -63,7 +63,8 @@ def with_task(tmp_path):
 )
 def test_the_declared_direction_selects_and_drives_the_plateau(with_task, metric, choose, more):
     folder = with_task(Extended, f"select.metric={metric} scheduler=plateau scheduler.patience=0 {more}")
-    rounds, result = metrics_of(folder), result_of(folder)
+    rounds = metrics_of(folder)
+    result = result_of(folder)
     assert result["best"]["round"] == choose(rounds, key=lambda each: each[metric])["round"] == 3
     assert [each["train/rate"] for each in rounds] == [0.02] * 3
     assert result["directions"][metric] == result["directions"][metric.replace("val", "test")] == choose.__name__
@@ -90,13 +91,16 @@ def test_a_direction_is_max_or_min(with_task):
 
 @pytest.mark.parametrize("data", [clients_of([30, 30]), LINEAR, NOISE, "{sensors}", "{verses}"])
 def test_every_built_in_score_has_its_direction(data, sensors, verses, tmp_path):
-    given = {} if isinstance(data, str) else {"data": data}
-    overrides = [] if given else data.format(sensors=sensors, verses=verses).split()
-    result = result_of(run("rounds=1", "engine=loop", *overrides, **given, folder=tmp_path / "run", quiet=True).folder)
+    overrides = ["rounds=1", "engine=loop", "local.steps=1"]
+    if isinstance(data, str):
+        overrides += data.format(sensors=sensors, verses=verses).split()
+        data = None
+    result = result_of(run(*overrides, data=data, folder=tmp_path / "run", quiet=True).folder)
     lower = {"loss", "rmse", "mae", "perplexity", "loss_per_query", "client_accuracy_std"}
     scores = [name for name in result["metrics"] if name.startswith(("val/", "test/"))]
     expected = {name: "min" if name.rpartition("/")[2] in lower else "max" for name in scores}
-    assert expected and {name: result["directions"].get(name) for name in scores} == expected
+    assert expected
+    assert {name: result["directions"].get(name) for name in scores} == expected
 
 
 def test_multi_label_data_selects_by_map(tmp_path):
@@ -107,7 +111,8 @@ def test_multi_label_data_selects_by_map(tmp_path):
     expected = average_precision_score(TAGS[80:], done.model.cpu()(X[80:]).detach())
     assert done.metrics["test/map"] == pytest.approx(expected)
     shown = headline(done.metrics, selected="val/map")
-    assert "val/map" in shown and "accuracy" not in shown
+    assert "val/map" in shown
+    assert "accuracy" not in shown
 
 
 def test_a_table_shows_map_also_without_validation_rows(tmp_path):

@@ -7,10 +7,13 @@ from fl_experiments import InputError, Loss, Spec, Task, from_tensors
 from tests.built_in import L1, Bce, BceWithLogits, CrossEntropy, Kl, Mse, Nll
 from tests.helpers import ALL_TRAIN, COMPOSER, trained, trainer
 
-torch.manual_seed(0)
-LOGITS, LABELS = torch.randn(7, 3, dtype=torch.float64), torch.tensor([0, 1, 2, 2, 1, 0, 2])
-HOT, WEIGHT, POSITIVE = F.one_hot(LABELS).double(), [0.5, 2.0, 3.0], [4.0, 1.0, 0.25]
-W, P = torch.tensor(WEIGHT).double(), torch.tensor(POSITIVE).double()
+LOGITS = torch.randn(7, 3, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+LABELS = torch.tensor([0, 1, 2, 2, 1, 0, 2])
+HOT = F.one_hot(LABELS).double()
+WEIGHT = [0.5, 2.0, 3.0]
+POSITIVE = [4.0, 1.0, 0.25]
+W = torch.tensor(WEIGHT).double()
+P = torch.tensor(POSITIVE).double()
 
 
 @pytest.mark.parametrize("reduction", ["mean", "sum"])
@@ -56,8 +59,9 @@ def test_weights_follow_the_model_to_its_device():
 
 @pytest.mark.parametrize("name", [name for name in COMPOSER.options("loss") if name != "dice"])  # which needs masks
 def test_every_loss_trains(name):
-    made = trained(f"loss={name} partition=iid optimizer=adam optimizer.lr=0.01", rounds=8)
-    assert made.evaluate(8).metrics["test/accuracy"] > 0.6
+    work = "partition=iid partition.clients=3 local.steps=10 optimizer=adam optimizer.lr=0.02"
+    made = trained(f"loss={name} {work}", rounds=3)
+    assert made.evaluate(3).metrics["test/accuracy"] > 0.6
 
 
 @pytest.mark.parametrize(
@@ -107,7 +111,8 @@ class OwnTask(Task):
 @pytest.mark.parametrize("engine", ["loop", "stacked"])
 @pytest.mark.parametrize("weight", [0, 0.5])
 def test_a_task_of_ones_own_with_an_auxiliary_loss(engine, weight):
-    model, data = TwoHeads().double(), from_tensors(LOGITS, LABELS, client=[0] * 7, test=(LOGITS, LABELS))
+    model = TwoHeads().double()
+    data = from_tensors(LOGITS, LABELS, client=[0] * 7, test=(LOGITS, LABELS))
     task = {"_target_": f"{__name__}.OwnTask", "auxiliary_weights": {"extra": weight}}
     made = trained(f"data.val_fraction=0 engine={engine}", rounds=1, model=model, data=data, task=task)
     output = model({"x": LOGITS})

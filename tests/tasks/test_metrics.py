@@ -13,12 +13,16 @@ from fl_experiments.tasks.metrics import area_under_roc, class_scores, mean_aver
 from tests.built_in import CrossEntropy
 from tests.helpers import clients_of, result_of, trained, trainer
 
-RNG = np.random.default_rng(0)
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
 
 
 @pytest.mark.filterwarnings("ignore:y_pred contains classes")
-def test_class_scores_equal_scikit_learns():
-    label, predicted = RNG.choice([0, 1, 4], 200, p=[0.7, 0.2, 0.1]), RNG.choice([0, 1, 2], 200)
+def test_class_scores_equal_scikit_learns(rng):
+    label = rng.choice([0, 1, 4], 200, p=[0.7, 0.2, 0.1])
+    predicted = rng.choice([0, 1, 2], 200)
     assert class_scores(label, predicted) == pytest.approx(
         {
             "balanced_accuracy": sk.balanced_accuracy_score(label, predicted),
@@ -33,15 +37,17 @@ def test_top5_accuracy_equals_scikit_learns_with_ties_and_is_absent_for_five_cla
         return task.metrics(task.measure(torch.from_numpy(scores), {"y": torch.from_numpy(label)}))
 
     rng = np.random.default_rng(1)
-    scores, label = rng.random((300, 9)).round(1), rng.integers(0, 9, 300)
+    scores = rng.random((300, 9)).round(1)
+    label = rng.integers(0, 9, 300)
     expected = sk.top_k_accuracy_score(label[label > 0], scores[label > 0], k=5, labels=range(9))
     assert metrics(scores, label)["top5_accuracy"] == pytest.approx(expected)
     assert metrics(scores * np.nan, label)["top5_accuracy"] == 0
     assert "top5_accuracy" not in metrics(scores[:, :5], label % 5)
 
 
-def test_map_equals_scikit_learns_with_ties_and_skips_classes_without_a_positive():
-    positive, scores = RNG.random((300, 4)) < [0.5, 0.1, 0.02, 0], RNG.random((300, 4)).round(1)
+def test_map_equals_scikit_learns_with_ties_and_skips_classes_without_a_positive(rng):
+    positive = rng.random((300, 4)) < [0.5, 0.1, 0.02, 0]
+    scores = rng.random((300, 4)).round(1)
     expected = sk.average_precision_score(positive[:, :3], scores[:, :3])
     assert mean_average_precision(positive, scores)["map"] == pytest.approx(expected)
 
@@ -54,12 +60,16 @@ def test_interpolated_precision_takes_the_best_of_the_later_ranks():
 
 @pytest.mark.parametrize("target", ["regression", "multilabel"])
 def test_other_tasks_equal_scikit_learn(target):
-    x, y = torch.randn(80, 3, dtype=torch.float64), torch.randn(80, 2, dtype=torch.float64)
-    y = y if target == "regression" else (y > 0).double()
+    torch.manual_seed(0)
+    x = torch.randn(80, 3, dtype=torch.float64)
+    y = torch.randn(80, 2, dtype=torch.float64)
+    if target == "multilabel":
+        y = (y > 0).double()
     made = trained("partition.clients=2 data.allow_repeats=true", data=from_tensors(x, y, test=(x[:50], y[:50])))
     found = made.evaluate(2).metrics
     made.context.layout.write(made.model)
-    output, y = made.context.module(x[:50]).detach().numpy(), y[:50].numpy()
+    output = made.context.module(x[:50]).detach().numpy()
+    y = y[:50].numpy()
     if target == "regression":
         expected = {"rmse": sk.mean_squared_error(y, output) ** 0.5, "r2": sk.r2_score(y, output)}
     else:
@@ -72,22 +82,24 @@ def test_other_tasks_equal_scikit_learn(target):
 
 
 def test_perplexity_neither_divides_by_zero_nor_overflows(verses):
-    task = trainer(verses).context.task
+    task = trainer(f"{verses} engine=loop").context.task
     assert task.metrics({"token_nll": torch.zeros(0), "queries": torch.zeros(0)}) == {}
     assert task.metrics({"token_nll": torch.tensor([1e6]), "queries": torch.ones(1)})["perplexity"] == math.inf
 
 
 @pytest.mark.parametrize("classes", [2, 4])
-def test_auc_equals_scikit_learns_with_ties(classes):
+def test_auc_equals_scikit_learns_with_ties(classes, rng):
     task = trainer(data=clients_of([9], classes=classes)).context.task
-    logits, label = torch.from_numpy(RNG.normal(size=(300, classes)).round()), RNG.integers(classes, size=300)
+    logits = torch.from_numpy(rng.normal(size=(300, classes)).round())
+    label = rng.integers(classes, size=300)
     chances = logits.softmax(1).numpy()
     expected = sk.roc_auc_score(label, chances[:, 1] if classes == 2 else chances, multi_class="ovr")
     assert task.metrics(task.measure(logits, {"y": torch.from_numpy(label)}))["auc"] == pytest.approx(expected)
 
 
 def test_auc_leaves_out_the_classes_that_do_not_define_it():
-    positive, scores = np.array([[1, 0, 1], [0, 0, 1], [0, 0, 1]], bool), np.array([[2.0] * 3, [1.0] * 3, [2.0] * 3])
+    positive = np.array([[1, 0, 1], [0, 0, 1], [0, 0, 1]], bool)
+    scores = np.array([[2.0] * 3, [1.0] * 3, [2.0] * 3])
     assert area_under_roc(positive, scores) == {"auc": 0.75}
     assert area_under_roc(positive[:, 1:], scores[:, 1:]) == {}
 
@@ -109,8 +121,12 @@ class Picky(Classification):
 
 
 def test_every_metric_reaches_clients_csv(tmp_path):
-    x, y, client = torch.randn(43, 4), torch.tensor([0, 1, 2, 2] * 10 + [0] * 3), np.array([*"abcab" * 8, *"ddd"])
-    np.savez(file := tmp_path / "d.npz", x=x, y=y, client=client)
+    torch.manual_seed(0)
+    x = torch.randn(43, 4)
+    y = torch.tensor([0, 1, 2, 2] * 10 + [0] * 3)
+    client = np.array([*"abcab" * 8, *"ddd"])
+    file = tmp_path / "d.npz"
+    np.savez(file, x=x, y=y, client=client)
     config = (
         f"data=arrays data.path={file} data.test_path={file} data.allow_repeats=true algo=ditto rounds=1 task=picky"
     )
@@ -119,9 +135,11 @@ def test_every_metric_reaches_clients_csv(tmp_path):
     done = run(*config.split(), config_dir=tmp_path, folder=tmp_path / "run", quiet=True)
     found = pd.read_csv(done.folder / "clients.csv", index_col="client")
     pooled = {name for name in done.metrics if name.startswith(("val/", "test/")) and "client_" not in name}
-    assert pooled <= set(found) and "test/personal/top" in pooled
+    assert pooled <= set(found)
+    assert "test/personal/top" in pooled
     for name in "abc":
-        logits, label = done.model.cpu()(x[client == name]).detach(), y[client == name]
+        logits = done.model.cpu()(x[client == name]).detach()
+        label = y[client == name]
         expected = [logits.max().item(), sk.roc_auc_score(label, logits.softmax(1), multi_class="ovr")]
         assert found.loc[name, ["test/top", "test/auc"]].tolist() == pytest.approx(expected, abs=1e-5)
     assert found.loc["d", ["test/top", "test/accuracy"]].isna().tolist() == [True, False]
@@ -130,11 +148,13 @@ def test_every_metric_reaches_clients_csv(tmp_path):
 @pytest.mark.parametrize("data", ["{sensors}", "{sensors} bptt.mode=chunked bptt.length=3", "{verses}"])
 def test_a_clients_metrics_of_sequences_are_those_of_its_rows_alone(data, sensors, verses):
     made = trainer(data.format(sensors=sensors, verses=verses) + " data.test_fraction=0.5")
-    found, federation = made.evaluator.all_by_client(made.evaluate(0)), made.setup.federation
+    found = made.evaluator.all_by_client(made.evaluate(0))
+    federation = made.setup.federation
     for client in range(len(federation.names)):
         plan = plan_scoring(federation.test.of(np.array([client])), 4)
         alone = made.setup.engine.score(
             Score(np.zeros(1, int), tables_of(federation.rows, 1), plan, made.model.for_clients(1))
         )
         expected = made.context.task.metrics(alone)
-        assert expected and {name: found[f"test/{name}"][client] for name in expected} == pytest.approx(expected)
+        assert expected
+        assert {name: found[f"test/{name}"][client] for name in expected} == pytest.approx(expected)

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from fl_experiments import Classification, InputError, Loss, Task, from_tensors, run, sweep
+from tests.app.conftest import without_drawing  # noqa: F401
 from tests.examples import write_files
 from tests.helpers import ALL_TRAIN, ROOT, assert_same_model, clients_of, metrics_of, result_of, trained, trainer
 
@@ -59,7 +60,8 @@ class Mixup(Classification):
 
 @pytest.mark.parametrize("overrides", ["", "algo=centralized"])
 def test_mixup_trains_as_by_hand(overrides):
-    data, model = from_tensors(X[:9], torch.arange(9) % 3, client=[0] * 9), nn.Linear(4, 3).double()
+    data = from_tensors(X[:9], torch.arange(9) % 3, client=[0] * 9)
+    model = nn.Linear(4, 3).double()
     made = trained(f"{ALL_TRAIN} local.batch_size=4 {overrides}", 1, model, data, task=own(Mixup))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     for planned in made.clients(np.array([0]), "batches", 1, 0.1, 0).plan.of(0):
@@ -97,7 +99,8 @@ class Changed(Classification):
 
     def __init__(self, spec, criterion, method, change):
         super().__init__(spec, criterion, {"term": 1.0} if method == "auxiliary" else {})
-        self.method, self.change = method, CHANGES[change]
+        self.method = method
+        self.change = CHANGES[change]
 
     def at(self, method, values, batch):
         return self.change(values, batch) if method == self.method else values
@@ -237,7 +240,8 @@ def test_each_step_client_round_and_seed_draws_anew():
     for seed in (0, 1):
         made = trainer(f"{WORLD} {ALL_TRAIN} seed={seed}", data=DATA, task=own(Noting))
         DRAWN.clear()
-        made.advance(1), made.advance(2)
+        made.advance(1)
+        made.advance(2)
         found += DRAWN
     assert len(set(found)) == len(found) == 2 * 2 * (6 + 4 + 5)
 
@@ -279,8 +283,14 @@ class Sly(Classification):
 
 def test_dp_sgd_prepares_each_row_by_itself_all_the_same():
     made = trainer(PRIVATE, data=DATA, task=own(Sly))
-    sizes, prepare = [], made.context.task.prepare
-    made.context.task.prepare = lambda batch, training: sizes.append(len(batch["x"])) or prepare(batch, training)
+    sizes = []
+    prepare = made.context.task.prepare
+
+    def recording(batch, training):
+        sizes.append(len(batch["x"]))
+        return prepare(batch, training)
+
+    made.context.task.prepare = recording
     made.advance(1)
     assert set(sizes) == {1}
 

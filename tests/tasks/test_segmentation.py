@@ -37,9 +37,11 @@ def with_ignored():
 def write(folder, masks, image="images/{}.png", mask="masks/{}.png"):
     for number, pair in enumerate(zip(pictures(len(masks))[0], masks, strict=True)):
         for name, pixels in zip((image, mask), pair, strict=True):
-            (file := folder / name.format(number)).parent.mkdir(parents=True, exist_ok=True)
-            (pixels if isinstance(pixels, Image.Image) else Image.fromarray(pixels)).save(file)
-    return f"data=masks data.path={folder} model.widths=[2] partition.clients=2"
+            file = folder / name.format(number)
+            file.parent.mkdir(parents=True, exist_ok=True)
+            picture = pixels if isinstance(pixels, Image.Image) else Image.fromarray(pixels)
+            picture.save(file)
+    return f"data=masks data.path={folder} model.widths=[2] partition.clients=2 engine=loop"
 
 
 def with_palette(mask, colours=(0, 0, 0, 200, 0, 0, 0, 90, 0)):
@@ -83,7 +85,7 @@ def test_the_losses_follow_their_formulas():
     logits = torch.randn(3, 3, 7, 9, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
 
     def loss(keys):
-        made = trainer(f"{SMALL} {keys}", data=with_ignored())
+        made = trainer(f"{SMALL} {keys} engine=loop", data=with_ignored())
         batch = made.setup.federation.rows.take(np.array([0, 1, 2]))
         found = made.context.task.loss(logits, batch)
         return float(found.total.sum() / found.denominator.sum()), batch["y"]
@@ -105,10 +107,12 @@ def test_both_engines_agree(keys):
 def test_a_mask_follows_its_image_and_padding_is_ignored():
     y = pictures()[1]
     data = fl.from_tensors(y + 1.0, y, task="segmentation")
-    made = trainer(f"{SMALL} partition.clients=2 augment.pad=2 augment.crop=6 augment.mirror=true", data=data)
+    augment = "augment.pad=2 augment.crop=6 augment.mirror=true"
+    made = trainer(f"{SMALL} partition.clients=2 engine=loop {augment}", data=data)
     batch = made.context.task.prepare(made.setup.federation.rows.take(np.arange(12)) | {"key": torch.arange(12)}, True)
     x = batch["x"][:, 0]
-    assert (x == 0).any() and torch.equal(batch["y"], torch.where(x == 0, -100, x - 1).long())
+    assert (x == 0).any()
+    assert torch.equal(batch["y"], torch.where(x == 0, -100, x - 1).long())
 
 
 class Turned(torch.utils.data.Dataset):
@@ -219,8 +223,9 @@ def test_other_layouts_pair_masks_with_their_images(tmp_path):
     write(tmp_path / "split", Y[:2, ::-1], "images/test/{}.jpg", "annotations/test/{}.png")
     assert trainer(f"{keys} data.allow_repeats=true").setup.federation.test.sizes.sum() == 2
     rows = [{"image": f"{row}.png", "mask": f"{row}_mask.png", "patient_id": row // 2} for row in range(10)]
-    pd.DataFrame(rows).to_csv(listing := tmp_path / "flat/list.csv", index=False)
-    keys = f"data=masks data.path={listing} model.widths=[2] partition.clients=2"
+    listing = tmp_path / "flat/list.csv"
+    pd.DataFrame(rows).to_csv(listing, index=False)
+    keys = f"data=masks data.path={listing} model.widths=[2] partition.clients=2 engine=loop"
     with pytest.raises(InputError, match=r"data\.group=patient_id"):
         trainer(keys)
     assert np.array_equal(masks_of(f"{keys} data.group=patient_id"), Y)
@@ -265,11 +270,15 @@ def test_files_and_arrays_that_do_not_pair_are_refused(tmp_path):
 
 
 def test_the_docs_example_runs_resumes_and_writes_masks(cli):
-    exec(blocks(page := ROOT / "docs/segmentation.md", "python")[0], names := {})
-    train, write_masks, from_arrays = (shlex.split(line)[3:] for line in commands(page))
+    page = ROOT / "docs/vision.md"
+    names = {}
+    exec(blocks(page, "python")[0], names)
+    train, write_masks, from_arrays = (shlex.split(line)[3:] for line in commands(page) if "cells" in line)
     small = "model.widths=[8] local.batch_size=4 engine=loop eval.every=2"
-    assert cli(train, small, "rounds=2")[0] == cli("resume=outputs/cells rounds=6")[0] == 0
-    assert cli(train, small, "rounds=6 hydra.run.dir=whole")[0] == cli(from_arrays, small, "rounds=1")[0] == 0
+    assert cli(train, small, "rounds=2")[0] == 0
+    assert cli("resume=outputs/cells rounds=6")[0] == 0
+    assert cli(train, small, "rounds=6 hydra.run.dir=whole")[0] == 0
+    assert cli(from_arrays, small, "rounds=1")[0] == 0
     assert metrics_of(Path("outputs/cells")) == metrics_of(Path("whole"))
     assert "--masks DIR" in cli("outputs/cells cells", main=predict.main)[2]
     assert cli(write_masks, main=predict.main)[0] == 0
