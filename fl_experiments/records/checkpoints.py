@@ -67,19 +67,22 @@ def encode(state: Mapping[str, Any], run: Path = Path()) -> bytes:
     """
     tensors: dict[str, Tensor] = {}
 
-    def stripped(node: Any) -> Any:
+    def to_plain(node: Any) -> Any:
         if isinstance(node, Tensor):
-            tensors[str(len(tensors))] = node.detach().cpu()
-            return {"$tensor": str(len(tensors) - 1)}
+            key = str(len(tensors))
+            tensors[key] = node.detach().cpu()
+            return {"$tensor": key}
         if isinstance(node, list) and node and isinstance(node[0], Tensor):  # such as late uploads
-            return {"$rows": stripped(torch.stack(node))}
+            return {"$rows": to_plain(torch.stack(node))}
         if callable(node):
             return {"$shards": node(run / SHARDS)}
         if isinstance(node, dict):
-            return {name: stripped(item) for name, item in node.items()}
-        return [stripped(item) for item in node] if isinstance(node, list | tuple) else node
+            return {name: to_plain(item) for name, item in node.items()}
+        if isinstance(node, list | tuple):
+            return [to_plain(item) for item in node]
+        return node
 
-    tree = json.dumps(stripped(dict(state)))
+    tree = json.dumps(to_plain(dict(state)))
     return tensor_bytes(tensors, {"fl_experiments": str(FORMAT), "state": tree, "crc32": _checksum(tree, tensors)})
 
 
@@ -109,18 +112,24 @@ def read(path: Path) -> dict[str, Any]:
     except (SafetensorError, OSError, KeyError, TypeError, ValueError) as error:
         raise Damaged(f"The checkpoint {path} is damaged ({error}).") from error
 
-    def filled(node: dict[str, Any]) -> Any:
+    def from_plain(node: dict[str, Any]) -> Any:
         if "$shards" in node:
             return [path.absolute().parent / Path(SHARDS).name / Path(name).name for name in node["$shards"]]
-        return tensors[node["$tensor"]] if "$tensor" in node else list(node["$rows"]) if "$rows" in node else node
+        if "$tensor" in node:
+            return tensors[node["$tensor"]]
+        if "$rows" in node:
+            return list(node["$rows"])
+        return node
 
-    return with_current_layout(json.loads(header["state"], object_hook=filled))
+    return with_current_layout(json.loads(header["state"], object_hook=from_plain))
 
 
 def read_latest(folder: Path) -> dict[str, Any] | None:
     """The newest checkpoint that is whole, with the run's `frozen` tensors and `folder`; None if it never wrote one."""
     state = read_newest(folder, _read_with_shards)
-    return state and state | {"frozen": read_frozen(folder), "folder": folder}
+    if state is None:
+        return None
+    return state | {"frozen": read_frozen(folder), "folder": folder}
 
 
 def _read_with_shards(path: Path) -> dict[str, Any]:
@@ -167,7 +176,8 @@ def read_newest(folder: Path, read: Callable[[Path], dict[str, Any]] = read) -> 
 
 def _weights_checksum(tensors: Mapping[str, Tensor]) -> str:
     ordered = {name: tensors[name].detach().cpu() for name in sorted(tensors)}
-    return _checksum(json.dumps([(name, str(each.dtype), list(each.shape)) for name, each in ordered.items()]), ordered)
+    layout = [(name, str(tensor.dtype), list(tensor.shape)) for name, tensor in ordered.items()]
+    return _checksum(json.dumps(layout), ordered)
 
 
 def _checksum(tree: str, tensors: Mapping[str, Tensor]) -> str:

@@ -12,11 +12,22 @@ from filelock import BaseFileLock, FileLock, Timeout
 
 from fl_experiments.errors import InputError
 from fl_experiments.records import outcome
-from fl_experiments.records.storage import retried, to_json, write_atomically
+from fl_experiments.records.storage import retry_write, to_json, write_atomically
 
 _FILES_OF_A_RUN = (
-    *(".hydra", "run.log", "config.json", "result.json", "metrics.jsonl", "tensorboard", "tracker.json", "checkpoints"),
-    *("split.csv", "split.parquet", "split.json", *outcome.FINAL_FILES, outcome.SET_ASIDE),
+    ".hydra",
+    "run.log",
+    "config.json",
+    "result.json",
+    "metrics.jsonl",
+    "tensorboard",
+    "tracker.json",
+    "checkpoints",
+    "split.csv",
+    "split.parquet",
+    "split.json",
+    *outcome.FINAL_FILES,
+    outcome.SET_ASIDE,
 )
 LOCK_SECONDS = 0.5
 """How long a run waits for its folder, which `is_locked` may hold for a moment."""
@@ -26,12 +37,12 @@ PREVIEW_RECORD = ".preview.json"
 
 def new_folder(wanted: Path) -> Path:
     """Make the folder, or one with a number added. `mkdir` is atomic, so runs that start at once get one each."""
-    retried(wanted.parent, lambda: wanted.parent.mkdir(parents=True, exist_ok=True))
+    retry_write(wanted.parent, lambda: wanted.parent.mkdir(parents=True, exist_ok=True))
     candidates = itertools.chain([wanted], (wanted.with_name(f"{wanted.name}-{n}") for n in itertools.count(2)))
-    return next(candidate for candidate in candidates if _made(candidate))
+    return next(candidate for candidate in candidates if _make_if_new(candidate))
 
 
-def _made(folder: Path) -> bool:
+def _make_if_new(folder: Path) -> bool:
     """Make the folder, and say whether it is new."""
 
     def make() -> bool:
@@ -40,22 +51,22 @@ def _made(folder: Path) -> bool:
             return True
         return False
 
-    return retried(folder, make)
+    return retry_write(folder, make)
 
 
 def lock(folder: Path) -> BaseFileLock:
     """Lock the folder, or refuse it if another process has. The system releases the lock when its process dies."""
-    held = FileLock(folder / ".lock", timeout=LOCK_SECONDS)
+    file_lock = FileLock(folder / ".lock", timeout=LOCK_SECONDS)
 
     def acquire() -> None:
         folder.mkdir(parents=True, exist_ok=True)
         try:
-            held.acquire()
+            file_lock.acquire()
         except Timeout:
             raise InputError(f"Another process is writing to {folder}. Wait for it, or stop it.") from None
 
-    retried(folder, acquire)
-    return held
+    retry_write(folder, acquire)
+    return file_lock
 
 
 def is_locked(folder: Path) -> bool:
@@ -71,14 +82,9 @@ def is_locked(folder: Path) -> bool:
 
 def holds_run(folder: Path) -> bool:
     """Whether a run has trained in the folder, or could be resumed there. One that never started does not count."""
-    result = outcome.read_result(folder)
-    metrics = folder / "metrics.jsonl"
-    has_rounds = result.get("rounds") or result.get("status") == "finished" or (result and _size(metrics))
-    return bool(has_rounds) or any((folder / name).exists() for name in (outcome.LATEST, outcome.PREVIOUS))
-
-
-def _size(file: Path) -> int:
-    return file.stat().st_size if file.is_file() else 0
+    if outcome.read_result(folder) and outcome.has_trained(folder):
+        return True
+    return (folder / outcome.LATEST).exists() or (folder / outcome.PREVIOUS).exists()
 
 
 def require_unused(folder: Path) -> None:
@@ -87,13 +93,12 @@ def require_unused(folder: Path) -> None:
         raise InputError(f"{folder} already holds a run. Continue it with resume={folder}, or choose another folder.")
     if (folder / "summary.csv").exists() and any(folder.glob("*/**/result.json")):
         raise InputError(f"{folder} already holds a sweep. Choose another folder.")
-    names = [*_FILES_OF_A_RUN, *(file.name for file in folder.glob("summaries_*.npz"))]
-    has_begun = ((folder / ".lock").exists() and (folder / "run.log").exists()) or "status" in outcome.read_result(
-        folder
-    )
-    if has_begun:  # a run failed here before it could start
-        names = [*outcome.FINAL_FILES]
-    require_replaceable(folder, names)
+    was_claimed = (folder / ".lock").exists() and (folder / "run.log").exists()
+    if was_claimed or "status" in outcome.read_result(folder):  # a run failed here before it could start
+        require_replaceable(folder, outcome.FINAL_FILES)
+    else:
+        summaries = [file.name for file in folder.glob("summaries_*.npz")]
+        require_replaceable(folder, [*_FILES_OF_A_RUN, *summaries])
 
 
 def require_replaceable(folder: Path, names: Iterable[str]) -> None:
@@ -104,7 +109,9 @@ def require_replaceable(folder: Path, names: Iterable[str]) -> None:
         previewed = {}
     for name in names:
         path = folder / name
-        if os.path.lexists(path) and not (name in previewed and _hash(path.read_bytes()) == previewed[name]):
+        if not os.path.lexists(path):
+            continue
+        if name not in previewed or _hash(path.read_bytes()) != previewed[name]:
             raise InputError(
                 f"{path} would be replaced, and may be a file of yours. Move it, or choose another folder."
             )

@@ -87,7 +87,8 @@ def _portions(entries: Sequence[_Entry]) -> Iterator[list[tuple[str, int, Tensor
     size = 0
     for entry, value in _values(entries):
         portion.append((entry.name, entry.client, value))
-        if (size := size + value.nbytes + _OVERHEAD_BYTES) >= _EXCHANGE_BYTES:
+        size += value.nbytes + _OVERHEAD_BYTES
+        if size >= _EXCHANGE_BYTES:
             yield portion
             portion = []
             size = 0
@@ -124,10 +125,14 @@ class ClientState:
     def store(self, name: str, clients: np.ndarray, values: Tensor) -> None:
         """Keep a value for each client. `values` has a leading client axis."""
         values = values.detach()
-        staying = Kept.room_for(values[0]) if not values.is_cpu and len(values) else 0
-        copies: Iterable[_Copy | Kept] = map(_Copy, (values[staying:] if staying else values).cpu())
-        if staying:
-            copies = chain(map(Kept, values[:staying]), copies)
+        on_device = 0
+        if not values.is_cpu and len(values):
+            on_device = Kept.room_for(values[0])
+        copies: Iterable[_Copy | Kept]
+        if on_device:
+            copies = chain(map(Kept, values[:on_device]), map(_Copy, values[on_device:].cpu()))
+        else:
+            copies = map(_Copy, values.cpu())
         for client, copy in zip(clients.tolist(), copies, strict=True):
             self._add(self._pending, _Entry(name, client, self.version + 1, copy))
 
@@ -145,19 +150,23 @@ class ClientState:
                 self._add(self._pending, _Entry(name, client, self.version + 1, _copy_of(value)))
 
     def commit(self) -> None:
-        """End a round. A shard that is now mostly superseded gives up its other values, so that it can be deleted."""
-        pending, self._pending, self.version = self._pending, {}, self.version + 1
+        """End a round. The other values of a shard that is now mostly superseded are read back, so that it can go."""
+        pending = self._pending
+        self._pending = {}
+        self.version += 1
         outdated = [self._committed[key] for key in pending if key in self._committed]
         for entry in outdated:
             self._supersede(entry)
         self._committed |= pending
         for shard in {entry.shard for entry in outdated if entry.shard}:
-            if 2 * len(rest := list(self._in_shards.get(shard, ()))) < shard.count:
-                for old, value in list(_values(rest)):
+            current = list(self._in_shards.get(shard, ()))
+            if 2 * len(current) < shard.count:
+                for old, value in list(_values(current)):
                     self._add(self._committed, _Entry(old.name, old.client, old.version, _copy_of(value)))
 
     def _add(self, entries: dict[tuple[str, int], _Entry], entry: _Entry) -> None:
-        if old := entries.get(key := (entry.name, entry.client)):
+        key = (entry.name, entry.client)
+        if old := entries.get(key):
             self._supersede(old)
         entries[key] = entry
         if not isinstance(entry.value, Kept):
@@ -185,59 +194,72 @@ class ClientState:
         """Drop the oldest values from memory, and a shard's worth more, so that shards are not tiny."""
         oldest = []
         while self._in_memory and self._bytes > self.budget - SHARD_BYTES:
-            oldest.append(entry := self._in_memory.popitem(last=False)[0])
+            entry, _ = self._in_memory.popitem(last=False)
+            oldest.append(entry)
             self._bytes -= _size(entry)
         self._write(oldest)
         for entry in oldest:
             entry.value = None
 
     def _write(self, entries: Iterable[_Entry]) -> None:
-        """Put those that are in no shard yet into new ones."""
-        alike: dict[tuple[Any, ...], list[_Entry]] = {}
+        """Write the entries that are in no shard yet. A shard holds values of one name, shape and type."""
+        groups: dict[tuple[Any, ...], list[_Entry]] = {}
         for entry in entries:
             if entry.value and entry.shard is None:
-                alike.setdefault((entry.name, entry.value.shape, entry.value.dtype), []).append(entry)
-        for group in alike.values():
+                groups.setdefault((entry.name, entry.value.shape, entry.value.dtype), []).append(entry)
+        for group in groups.values():
             count = max(1, SHARD_BYTES // _size(group[0]))
-            for part in (group[start : start + count] for start in range(0, len(group), count)):
-                ids = {"clients": [each.client for each in part], "versions": [each.version for each in part]}
-                values = torch.stack(to_host([value for _, value in _values(part)]))
-                shard = self.folder.write({"name": part[0].name, **ids, "values": values})
-                for position, entry in enumerate(part):
-                    entry.shard = shard
-                    entry.position = position
-                    if not entry.superseded:
-                        del self._unwritten[entry]
-                        self._in_shards.setdefault(shard, set()).add(entry)
+            for start in range(0, len(group), count):
+                self._write_shard(group[start : start + count])
+
+    def _write_shard(self, entries: Sequence[_Entry]) -> None:
+        content = {
+            "name": entries[0].name,
+            "clients": [entry.client for entry in entries],
+            "versions": [entry.version for entry in entries],
+            "values": torch.stack(to_host([value for _, value in _values(entries)])),
+        }
+        shard = self.folder.write(content)
+        for position, entry in enumerate(entries):
+            entry.shard = shard
+            entry.position = position
+            if not entry.superseded:
+                del self._unwritten[entry]
+                self._in_shards.setdefault(shard, set()).add(entry)
 
     def state(self) -> dict[str, Any]:
-        """For a checkpoint, which may be written later or never. Until it is, this costs no copy and no write."""
-        shards, unwritten = list(self._in_shards), list(self._unwritten)
+        """The state for a checkpoint. Nothing is copied or written until the checkpoint is, which may be never."""
+        shards = list(self._in_shards)
+        unwritten = list(self._unwritten)
 
-        def saved(folder: Path) -> list[str]:
+        def save_shards(folder: Path) -> list[str]:
             self.folder.move_to(folder)
             self._write(unwritten)
-            return [
-                self.folder.keep(each) for each in dict.fromkeys([*shards, *(e.shard for e in unwritten if e.shard)])
-            ]
+            new_shards = [entry.shard for entry in unwritten if entry.shard]
+            return [self.folder.keep(shard) for shard in dict.fromkeys([*shards, *new_shards])]
 
-        return {"version": self.version, "shards": saved}
+        return {"version": self.version, "shards": save_shards}
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        """From what `state` gave. Only rank 0 reads shards, since only it need see the run's folder."""
+        """Load a checkpoint's state. Only rank 0 reads shards, since the others may not see the run's folder."""
         self.version = state["version"]
         for content in state.get("contents", ()):
-            self._take(content, None)
+            self._load_shard(content, None)
         for path in state["shards"]:
-            content = from_first(read_shard(path) if rank() == 0 else {})
-            self._take(content, Shard(path, len(content["clients"]), kept=True) if rank() == 0 else None)
+            if rank() == 0:
+                content = from_first(read_shard(path))
+                self._load_shard(content, Shard(path, len(content["clients"]), kept=True))
+            else:
+                self._load_shard(from_first({}), None)
 
-    def _take(self, content: Mapping[str, Any], shard: Shard | None) -> None:
+    def _load_shard(self, content: Mapping[str, Any], shard: Shard | None) -> None:
+        name = content["name"]
         rows = zip(content["clients"], content["versions"], content["values"], strict=True)
         for position, (client, version, value) in enumerate(rows):
-            old = self._committed.get((content["name"], client))
-            if (old.version if old else -1) < version <= self.version:  # a shard may hold others too
-                self._add(self._committed, _Entry(content["name"], client, version, _Copy(value), shard, position))
+            old = self._committed.get((name, client))
+            is_newer = old is None or old.version < version
+            if is_newer and version <= self.version:  # a shard may also hold older and later values
+                self._add(self._committed, _Entry(name, client, version, _Copy(value), shard, position))
 
 
 def _size(entry: _Entry) -> int:

@@ -52,7 +52,7 @@ CUSTOM_CHARTS = {
 }
 
 
-class Record(NamedTuple):
+class RoundRecord(NamedTuple):
     """What one round measured, and when it ended."""
 
     round: int
@@ -71,10 +71,12 @@ class Events:
         kept = _readable_events(older[-1], from_round) if older and from_round else []
         self.fresh = not any(value.tag == "config" for event in kept for value in event.summary.value)
         """Whether the file lacks what `introduce` writes."""
+        if self.fresh:
+            kept = [event for event in kept if event.step]
         # The start mark makes a TensorBoard that is already running forget what it read from the older file.
         start = _new_record(file_version="brain.Event:2")
         start += _new_record(step=0, session_log=SessionLog(status=SessionLog.START))
-        content = start + b"".join(_as_record(event) for event in kept if event.step or not self.fresh)
+        content = start + b"".join(map(_as_record, kept))
         self.journal = Journal(folder / f"events.out.tfevents.{time.time_ns()}", content)
         self.result_file = folder.parent / "result.json"
         for file in older:
@@ -94,9 +96,9 @@ class Events:
         `of_tokens` says that the run's accuracy counts tokens or words.
         """
         plain = {
-            key: each if isinstance(each, int | float | str) else json.dumps(each) for key, each in settings.items()
+            key: value if isinstance(value, int | float | str) else json.dumps(value) for key, value in settings.items()
         }
-        width, height = struct.unpack(">II", picture[16:24])
+        width, height = struct.unpack(">II", picture[16:24])  # from the PNG's header
         image = Summary.Image(width=width, height=height, colorspace=3, encoded_image_string=picture)
         for summary in (
             text_pb("config", "".join(f"    {line}\n" for line in config.splitlines())),
@@ -106,9 +108,12 @@ class Events:
         ):
             self.journal.append(_new_record(summary=summary))
 
-    def record(self, records: Sequence[Record]) -> None:
+    def record(self, records: Sequence[RoundRecord]) -> None:
         """Write these rounds, which come in order."""
-        events = (_new_record(each.time, step=each.round, summary=_summary(each, self.selected)) for each in records)
+        events = []
+        for record in records:
+            summary = _summary(record, self.selected)
+            events.append(_new_record(record.time, step=record.round, summary=summary))
         self.journal.append(b"".join(events))
 
 
@@ -117,29 +122,35 @@ def _custom_layout(of_tokens: bool) -> Summary:
     for title, charts in CUSTOM_CHARTS.items():
         category = layout.category.add(title=title)
         for name, pattern in charts.items():
-            chart = category.chart.add(title=name.replace("accuracy", "token accuracy") if of_tokens else name)
-            chart.multiline.tag.append(pattern.replace("accuracy", "token_accuracy") if of_tokens else pattern)
+            if of_tokens:
+                name = name.replace("accuracy", "token accuracy")
+                pattern = pattern.replace("accuracy", "token_accuracy")
+            category.chart.add(title=name).multiline.tag.append(pattern)
     tensor = TensorProto(dtype="DT_STRING", string_val=[layout.SerializeToString()])
-    about = custom_scalars.create_summary_metadata()
-    return Summary(value=[Summary.Value(tag=custom_scalars.CONFIG_SUMMARY_TAG, tensor=tensor, metadata=about)])
+    metadata = custom_scalars.create_summary_metadata()
+    return Summary(value=[Summary.Value(tag=custom_scalars.CONFIG_SUMMARY_TAG, tensor=tensor, metadata=metadata)])
 
 
-def _summary(record: Record, selected: Mapping[str, str]) -> Summary:
+def _summary(record: RoundRecord, selected: Mapping[str, str]) -> Summary:
     summary = Summary()
-    # The personal scores lead where there is no global model.
-    scores = {name.replace("/personal/", "/"): value for name, value in record.metrics.items()} | dict(record.metrics)
+    # Where there is no global model, the personal scores take the place of its scores in the leading copies.
+    scores = {name.replace("/personal/", "/"): value for name, value in record.metrics.items()}
+    scores |= record.metrics
     copies = {tag: scores[name] for name, tag in (*LEADING_COPIES.items(), *selected.items()) if name in scores}
     if any(name.endswith("/token_accuracy") for name in scores):
         copies = {tag.replace("accuracy", "token_accuracy"): value for tag, value in copies.items()}
     for name, value in {**record.metrics, **copies}.items():
         summary.value.add(tag=name, simple_value=value)
-    for name, shares in record.spreads.items():
-        if len(shares):
-            counts = np.bincount(np.searchsorted(_BINS[1:-1], shares), minlength=len(_BINS) - 1)
-            moments = {"num": len(shares), "sum": shares.sum(), "sum_squares": shares @ shares}
-            histogram = HistogramProto(min=0, max=1, bucket_limit=_BINS[1:].tolist(), bucket=counts.tolist(), **moments)
-            summary.value.add(tag=name, histo=histogram)
+    for name, values in record.spreads.items():
+        if len(values):
+            summary.value.add(tag=name, histo=_histogram(values))
     return summary
+
+
+def _histogram(values: np.ndarray) -> HistogramProto:
+    counts = np.bincount(np.searchsorted(_BINS[1:-1], values), minlength=len(_BINS) - 1)
+    moments = {"num": len(values), "sum": values.sum(), "sum_squares": values @ values}
+    return HistogramProto(min=0, max=1, bucket_limit=_BINS[1:].tolist(), bucket=counts.tolist(), **moments)
 
 
 def _new_record(wall_time: float | None = None, **fields: Any) -> bytes:

@@ -67,12 +67,15 @@ def fixed_choices(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _client_state_of_format_1(memory: dict[str, Any]) -> dict[str, Any]:
-    """It held all values inside the checkpoint. They become the content of shards that have no file yet."""
-    contents = [held | {"name": name, "versions": [1] * len(held["clients"])} for name, held in memory.items()]
+    """Format 1 held all values inside the checkpoint. They become the content of shards that have no file yet."""
+    contents = [values | {"name": name, "versions": [1] * len(values["clients"])} for name, values in memory.items()]
     return {"version": 1, "shards": [], "contents": contents}
 
 
 def direction_before_declarations(metric: str) -> str:
-    """How a run selected whose checkpoints do not say. It resumes in the same way, also if that was wrong."""
+    """`max` or `min`, as releases guessed from a metric's name before their checkpoints stored the direction.
+
+    Such a run resumes with the same direction, even if the guess was wrong.
+    """
     words = metric.rpartition("/")[2].split("_")
     return "max" if {"loss", "perplexity", "rmse", "mae", "error", "std"}.isdisjoint(words) else "min"

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from fl_experiments.errors import InputError
-from fl_experiments.records.storage import require_known_format, retried
+from fl_experiments.records.storage import require_known_format, retry_write
 
 ENDED = ("finished", "diverged")
 """The statuses of a run that a repeated command does not train again."""
@@ -17,7 +17,7 @@ GENERATED = ("exact_match", "rouge_l")
 AUDIT = "audit"
 """The prefix of an audit's metrics."""
 ON_UPLOADS = (f"{AUDIT}/cosine/", f"{AUDIT}/fedmia/")
-"""Those of its attacks on uploads."""
+"""The prefixes of the metrics of an audit's attacks on uploads."""
 MODEL = "model.safetensors"
 LATEST = "checkpoints/latest.safetensors"
 PREVIOUS = "checkpoints/previous.safetensors"
@@ -40,7 +40,7 @@ def read_result(folder: Path) -> dict[str, Any]:
 
 
 def is_cost(metric: str) -> bool:
-    """Whether a metric is a total over the rounds so far, such as the bytes sent, or what the uploads gave away."""
+    """Whether a metric is a total over the rounds so far, such as the bytes sent, or an attack on the uploads."""
     return metric.startswith(("bytes/", *ON_UPLOADS)) or metric in ("privacy/epsilon", "simulated/seconds")
 
 
@@ -54,16 +54,23 @@ def saved_best(folder: Path) -> bool:
     return "saved_round" in read_result(folder)
 
 
+def has_trained(folder: Path) -> bool:
+    """Whether the folder's result or metrics show that a run has finished there, or has completed a round."""
+    result = read_result(folder)
+    if result.get("rounds") or result.get("status") == "finished":
+        return True
+    metrics = folder / "metrics.jsonl"
+    return metrics.is_file() and metrics.stat().st_size > 0
+
+
 def require_no_progress(folder: Path) -> None:
     """Refuse to start at round 0 in a folder that has no checkpoint, but the records of earlier training."""
-    result = read_result(folder)
-    metrics = folder / "metrics.jsonl"
-    has_rounds = result.get("rounds") or (metrics.is_file() and metrics.stat().st_size)
-    if has_rounds or result.get("status") == "finished" or (folder / MODEL).exists():
-        way_on = f"go on in a new run with init_from={folder}, " if (folder / MODEL).exists() else ""
+    has_model = (folder / MODEL).exists()
+    if has_trained(folder) or has_model:
+        alternative = f"go on in a new run with init_from={folder}, " if has_model else ""
         raise InputError(
             f"{folder} has no checkpoint to continue from, and starting again at round 0 would overwrite its results. "
-            f"Restore its checkpoints/, {way_on}or train again in another folder."
+            f"Restore its checkpoints/, {alternative}or train again in another folder."
         )
 
 
@@ -79,11 +86,11 @@ def copy_finished_result(folder: Path) -> None:
             if (folder / name).exists():
                 shutil.copyfile(folder / name, folder / SET_ASIDE / name)
 
-    retried(folder / SET_ASIDE, copy)
+    retry_write(folder / SET_ASIDE, copy)
 
 
 def set_final_files_aside(folder: Path, exports: Iterable[str]) -> None:
-    """Move the final files to where they cannot pass as those of the rounds that follow.
+    """Move the final files to SET_ASIDE, so that nobody mistakes them for those of the extended run.
 
     `exports` names the folders that this run writes. Any others of such names are the user's.
     """
@@ -95,13 +102,16 @@ def set_final_files_aside(folder: Path, exports: Iterable[str]) -> None:
                 (folder / SET_ASIDE).mkdir(exist_ok=True)
                 (folder / name).rename(folder / SET_ASIDE / name)
 
-    retried(folder / SET_ASIDE, move)
+    retry_write(folder / SET_ASIDE, move)
 
 
 def discard_set_aside(folder: Path) -> None:
     """Remove what was set aside, once the run has finished again."""
     aside = folder / SET_ASIDE
     with suppress(OSError):  # it is absent, or holds files of the user's too
-        for path in (aside / name for name in (*FINAL_FILES, "result.json", "config.json")):
-            shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+        for name in (*FINAL_FILES, "result.json", "config.json"):
+            if (aside / name).is_dir():
+                shutil.rmtree(aside / name)
+            else:
+                (aside / name).unlink(missing_ok=True)
         aside.rmdir()

@@ -2,6 +2,7 @@
 
 import colorsys
 import io
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -15,12 +16,14 @@ _TOP = 34
 _BOTTOM = 30
 _LEGEND = 130
 _LISTED_CLASSES = 16
+_MOST_LABELS = 25
 
 
 def partition_png(counts: np.ndarray, clients: Sequence[str], classes: Sequence[str], total_clients: int) -> bytes:
-    """`counts` is clients × classes."""
+    """The picture as a PNG file. `counts` is clients × classes, for the first `clients` of `total_clients`."""
     image = Image.new("RGB", (_WIDTH, _HEIGHT), (255, 255, 255))
-    draw, font = ImageDraw.Draw(image), ImageFont.load_default(13)
+    draw = ImageDraw.Draw(image)
+    font = ImageFont.load_default(13)
     right = _WIDTH - _LEGEND
     floor = _HEIGHT - _BOTTOM
     tallest = max(int(counts.sum(1).max()), 1)
@@ -35,24 +38,27 @@ def partition_png(counts: np.ndarray, clients: Sequence[str], classes: Sequence[
     for rows in sorted({0, tallest // 2, tallest}):
         draw.line([(_LEFT, floor - rows * scale), (right, floor - rows * scale)], fill=(215, 215, 215))
         write(_LEFT - 6, floor - rows * scale, f"{rows:,}", "rm")
-    labelled_every = -(-len(clients) // 25)
+
+    labelled_every = math.ceil(len(clients) / _MOST_LABELS)
     for number, (name, row) in enumerate(zip(clients, counts, strict=True)):
         left = _LEFT + (number + 0.1) * slot
         tops = floor - np.cumsum(row) * scale
         for label in np.flatnonzero(row).tolist():
-            draw.rectangle(
-                [left, tops[label], left + 0.8 * slot, tops[label] + row[label] * scale], fill=_colour(label)
-            )
+            bottom = tops[label] + row[label] * scale
+            draw.rectangle([left, tops[label], left + 0.8 * slot, bottom], fill=_colour(label))
         if number % labelled_every == 0:
             write(left + 0.4 * slot, floor + 6, name[: int(slot * labelled_every / 7)], "ma")
+
     for label, name in enumerate(classes[:_LISTED_CLASSES]):
         draw.rectangle([right + 14, _TOP + 18 * label, right + 26, _TOP + 18 * label + 12], fill=_colour(label))
         write(right + 32, _TOP + 18 * label - 1, name[:14], "la")
-    image.quantize(method=Image.Quantize.FASTOCTREE).save(encoded := io.BytesIO(), "PNG")
+
+    encoded = io.BytesIO()
+    image.quantize(method=Image.Quantize.FASTOCTREE).save(encoded, "PNG")
     return encoded.getvalue()
 
 
 def _colour(label: int) -> tuple[int, ...]:
     """Hues a golden angle apart, so that neighbours differ."""
-    shares = colorsys.hsv_to_rgb(0.58 + label * 0.381966, 0.5 + 0.25 * (label % 2), 0.9 - 0.12 * (label % 3))
-    return tuple(round(255 * share) for share in shares)
+    channels = colorsys.hsv_to_rgb(0.58 + label * 0.381966, 0.5 + 0.25 * (label % 2), 0.9 - 0.12 * (label % 3))
+    return tuple(round(255 * channel) for channel in channels)

@@ -28,7 +28,7 @@ class Recipe:
     report: dict[str, Any] = field(default_factory=dict)
     """The `report` keys of the last command."""
     has_ended: bool = False
-    """Whether the last command has tried all of its jobs. Those that it has not started leave no other trace."""
+    """Whether the last command has tried all of its jobs. A job that never started has no folder to show that."""
 
     @classmethod
     def read(cls, folder: Path) -> "Recipe | None":
@@ -43,4 +43,5 @@ class Recipe:
             raise InputError(f"{folder / FILE} is damaged, or is not a sweep's recipe. Move {folder} away.") from error
 
     def write(self, folder: Path) -> None:
+        """Write recipe.json into the recipe's folder."""
         write_atomically(folder / FILE, to_json({"format": FORMAT, **asdict(self)}, indent=2))

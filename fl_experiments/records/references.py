@@ -27,18 +27,21 @@ def by_reference(tensors: Mapping[str, Tensor], digests: Mapping[str, bytes]) ->
     return {name: tensor for name, tensor in tensors.items() if name not in digests} | hashes
 
 
-def resolved(saved: Mapping[str, Tensor], module: nn.Module) -> dict[str, Tensor]:
-    """Saved tensors, with each hash replaced by the module's own tensor. Raises InputError if that has another."""
-    own = module.state_dict()
-    found = {}
+def resolve_hashes(saved: Mapping[str, Tensor], module: nn.Module) -> dict[str, Tensor]:
+    """The saved tensors, with each hash replaced by the module's tensor. Raises InputError if that does not match."""
+    present = module.state_dict()
+    tensors = {}
     for key, tensor in saved.items():
+        if not key.endswith(SUFFIX):
+            tensors[key] = tensor
+            continue
         name = key.removesuffix(SUFFIX)
-        if name != key and (name not in own or digest(own[name]) != bytes(tensor.tolist())):
+        if name not in present or digest(present[name]) != bytes(tensor.tolist()):
+            problem = "has other values there" if name in present else "lacks it"
             raise InputError(
-                f"The run saved only a hash of its base model's tensor '{name}', and the present model "
-                f"{'has other values there' if name in own else 'lacks it'}. For a job of a sweep, copy the sweep's "
-                f"whole {SHARED}/ into its folder. After model.save_base=false, use the run's own model.name and "
-                "model.lora.targets, with the files that the base model had then."
+                f"The run saved only a hash of its base model's tensor '{name}', and the present model {problem}. "
+                f"For a job of a sweep, copy the sweep's whole {SHARED}/ into its folder. After model.save_base=false, "
+                "use the run's own model.name and model.lora.targets, with the files that the base model had then."
             )
-        found[name] = tensor if name == key else own[name]
-    return found
+        tensors[name] = present[name]
+    return tensors

@@ -5,7 +5,7 @@ import io
 import json
 import math
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -41,6 +41,7 @@ class StoredRun:
 
     @property
     def seed(self) -> Any:
+        """Its `seed` setting, or None if it recorded none."""
         return self.settings.get("seed")
 
     @property
@@ -50,6 +51,7 @@ class StoredRun:
 
     @cached_property
     def seedless_settings(self) -> dict[str, Any]:
+        """Its settings without `seed`."""
         return {key: value for key, value in self.settings.items() if key != "seed"}
 
     @property
@@ -59,27 +61,35 @@ class StoredRun:
 
     def score(self, metric: str, at: Moment = "last") -> float | None:
         """A metric's value, or None if it was not measured then. Costs are always those of the whole run."""
+        final = self.section("metrics")
         if at == "last" or is_cost(metric) or "saved_round" in self.result:
-            return self.section("metrics").get(metric)
+            return final.get(metric)
         if at == "best":
-            is_limited = "scored_rounds_have" in self.result
-            best = self._best_of(self.evaluations_of(metric)) if is_limited else self.section("best").get("metrics")
-            return (best or self.section("metrics")).get(metric)
-        values: list[Any] = [row.get(metric) for row in self.evaluations_of(metric)[-at:] or [self.section("metrics")]]
+            if "scored_rounds_have" in self.result:  # the method has its model only in some rounds
+                best = self._best_of(self.evaluations_of(metric))
+            else:
+                best = self.section("best").get("metrics")
+            return (best or final).get(metric)
+        rows = self.evaluations_of(metric)[-at:] or [final]
+        values: list[Any] = [row.get(metric) for row in rows]
         return None if None in values else fmean(values)
 
     def as_of(self, round: int) -> "StoredRun":
         """The run as if it had finished after this round. If it has no evaluation of that round, the run itself."""
+        result = dict(self.result)
+        result.pop("inactive", None)  # it depends on later rounds too
         rows = [row for row in self.evaluations if row["round"] <= round]
         has_ended = self.status == "finished" and self.result["rounds"] <= round
-        result = {key: each for key, each in self.result.items() if key != "inactive"}  # it tells of later rounds too
         if has_ended or not rows or rows[-1]["round"] < round:
             return replace(self, result=result)
+
         best = self._best_of(rows)
-        result |= {"rounds": round, "metrics": rows[-1], "best": best and {"round": best["round"], "metrics": best}}
+        result["rounds"] = round
+        result["metrics"] = rows[-1]
+        result["best"] = {"round": best["round"], "metrics": best} if best else None
         result.pop("saved_round", None)
         earlier = replace(self, status="finished", result=result)
-        vars(earlier)["history"] = rows
+        vars(earlier)["history"] = rows  # fills the cached property
         return earlier
 
     def _best_of(self, rows: list[dict[str, Any]]) -> dict[str, Any] | None:
@@ -98,13 +108,19 @@ class StoredRun:
 
         Answers are generated at a cadence of their own, and some methods have their model only in some rounds.
         """
-        needed = [*filter(None, [self.result.get("scored_rounds_have")]), *filter(is_generated, [metric])]
+        needed = []
+        if marker := self.result.get("scored_rounds_have"):
+            needed.append(marker)
+        if is_generated(metric):
+            needed.append(metric)
         return [row for row in self.evaluations if all(name in row for name in needed)]
 
     def client_scores(self, metric: str) -> list[float]:
         """A metric after the last round, for each client that has it."""
         path = self.folder / "clients.csv"
-        rows = csv.DictReader(io.StringIO(_read(path).decode(errors="replace"), newline="")) if path.exists() else ()
+        if not path.exists():
+            return []
+        rows = csv.DictReader(io.StringIO(_read(path).decode(errors="replace"), newline=""))
         try:
             return [float(row[metric]) for row in rows if row.get(metric)]
         except (ValueError, csv.Error) as error:
@@ -118,21 +134,31 @@ class StoredRun:
 
 def read_runs(folders: Iterable[str | Path], upgrade: Upgrade) -> list[StoredRun]:
     """Every run in or below `folders`, once each. A sweep's jobs come in their own order."""
-    runs: dict[Path, StoredRun] = {}
+    by_path: dict[Path, StoredRun] = {}
     for folder in folders:
-        found = [_read_run(path, upgrade) for path in _run_folders(Path(folder))]
-        for run in sorted(found, key=lambda run: (run.folder.parent, _job_index(run), run.folder.name)):
-            runs.setdefault(run.folder.resolve(), run)
-    indices = {_job_index(run) for run in runs.values()}
+        runs = [_read_run(path, upgrade) for path in _run_folders(Path(folder))]
+        for run in sorted(runs, key=lambda run: (run.folder.parent, job_index(run.result), run.folder.name)):
+            by_path.setdefault(run.folder.resolve(), run)
+    runs = list(by_path.values())
+    indices = {job_index(run.result) for run in runs}
     is_one_sweep = len(indices) == len(runs) and -1 not in indices
-    return sorted(runs.values(), key=_job_index) if is_one_sweep else list(runs.values())
+    if is_one_sweep:
+        runs.sort(key=lambda run: job_index(run.result))
+    return runs
 
 
 def validation_score(folder: Path, at: Moment) -> float:
     """The score by which the run in a folder is tuned, or NaN if it did not finish or has none."""
-    run = _read_run(folder, lambda stored: stored)
-    score = run.score(run.section("select").get("metric", ""), at) if run.status == "finished" else None
+    run = _read_run(folder, upgrade=lambda stored: stored)
+    if run.status != "finished":
+        return math.nan
+    score = run.score(run.section("select").get("metric", ""), at)
     return math.nan if score is None else score
+
+
+def job_index(result: Mapping[str, Any]) -> int:
+    """The position of a job in its sweep, from its result; -1 for a single run."""
+    return (result.get("sweep") or {}).get("index", -1)
 
 
 def as_typed(value: Any) -> str:
@@ -147,41 +173,40 @@ def as_typed(value: Any) -> str:
 def _run_folders(root: Path) -> list[Path]:
     if not root.is_dir():
         raise InputError(f"{root} is not a folder. Give a run's folder, or a folder that holds runs.")
-    found = []
+    folders = []
     for folder, children, files in os.walk(root):
         if "result.json" in files or "metrics.jsonl" in files:
-            found.append(Path(folder))
+            folders.append(Path(folder))
             children.clear()
-    if not found:
+    if not folders:
         raise InputError(f"{root} holds no run: there is no result.json in it or below it.")
-    return found
+    return folders
 
 
 def _read_run(folder: Path, upgrade: Upgrade) -> StoredRun:
     path = folder / "result.json"
     if not path.exists():
         return StoredRun(folder, "interrupted", {}, {"error": "No result.json: the run is still going, or was killed."})
-    result = _json_object(_read(path)) or {}
+    result = _read_json_object(path)
     version = result.get("format")
     if isinstance(version, int):
         require_known_format(version, path)
     if not isinstance(version, int) or "status" not in result:
         raise InputError(f"{path} is damaged, or is not a run's result. Move its folder elsewhere.")
-    described = folder / "config.json"
-    description = (_json_object(_read(described)) if described.exists() else None) or {}
-    config = description.get("config")
+
+    description = _read_json_object(folder / "config.json")
     # A trial that a search refused records only its searched values, and defaults would misstate the others.
     searched = (result.get("sweep") or {}).get("keys", ())
     is_refused_trial = result["status"] == "failed" and set(result.get("settings") or ()) <= set(searched)
-    result = result if is_refused_trial else upgrade(result | {"config": config})
+    if not is_refused_trial:
+        result = upgrade(result | {"config": description.get("config")})
     if (description.get("spec") or {}).get("target") == "tokens":  # earlier releases recorded no token_accuracy
         result["scores_tokens"] = True
-    is_running = result["status"] == "interrupted" and claims.is_locked(folder)
-    return StoredRun(folder, "running" if is_running else result["status"], result.get("settings") or {}, result)
 
-
-def _job_index(run: StoredRun) -> int:
-    return run.section("sweep").get("index", -1)
+    status = result["status"]
+    if status == "interrupted" and claims.is_locked(folder):
+        status = "running"
+    return StoredRun(folder, status, result.get("settings") or {}, result)
 
 
 def _read(path: Path) -> bytes:
@@ -191,9 +216,12 @@ def _read(path: Path) -> bytes:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
 
 
-def _json_object(text: bytes) -> dict[str, Any] | None:
+def _read_json_object(path: Path) -> dict[str, Any]:
+    """The object in a JSON file, or an empty dict if the file is missing or holds anything else."""
+    if not path.exists():
+        return {}
     try:
-        value = json.loads(text)
+        value = json.loads(_read(path))
     except ValueError:
-        return None
-    return value if isinstance(value, dict) else None
+        return {}
+    return value if isinstance(value, dict) else {}

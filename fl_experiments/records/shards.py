@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from fl_experiments.records import checkpoints
-from fl_experiments.records.storage import retried, write_atomically
+from fl_experiments.records.storage import retry_write, write_atomically
 
 read_shard = checkpoints.read
+"""A shard has the file format of a checkpoint."""
 
 
 class Shard:
@@ -32,9 +33,11 @@ class ShardFolder:
         self.path: Path | None = None
 
     def move_to(self, path: Path) -> None:
+        """Write later shards into this folder. Earlier ones move there when they are kept."""
         self.path = path.absolute()
 
     def write(self, content: Mapping[str, Any]) -> Shard:
+        """Write a new shard. `content` has the stacked values under `values`."""
         if self.path is None:
             self.path = Path(tempfile.mkdtemp(prefix="fl_experiments_"))
             weakref.finalize(self, shutil.rmtree, self.path, ignore_errors=True)
@@ -49,7 +52,7 @@ class ShardFolder:
             if shard.path != target:
                 write_atomically(target, shard.path.read_bytes())
                 shard.deletion()
-            retried(target, partial(_flush_to_disk, target))
+            retry_write(target, partial(_flush_to_disk, target))
             shard.deletion.detach()
             shard.path = target
             shard.deletion = None

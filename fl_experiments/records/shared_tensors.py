@@ -5,7 +5,7 @@ says, so the job may be taken out. Without the file, the hash is checked against
 """
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,7 +16,7 @@ from torch import Tensor
 from fl_experiments.records import checkpoints
 from fl_experiments.records.outcome import SHARED
 from fl_experiments.records.references import SUFFIX, by_reference, digest
-from fl_experiments.records.storage import retried, write_atomically
+from fl_experiments.records.storage import retry_write, write_atomically
 
 SMALLEST_BASE = 4 << 20
 """With fewer frozen bytes, a job's folder is small anyway, and stands alone."""
@@ -34,15 +34,18 @@ def is_worth_sharing(frozen: Mapping[str, Tensor], trained_bytes: int) -> bool:
     return sum(tensor.nbytes for tensor in frozen.values()) > max(SMALLEST_BASE, trained_bytes)
 
 
-def shared(tensors: Mapping[str, Tensor], sweep: Path, job: Path) -> dict[str, Tensor]:
-    """The tensors with hashes in place of the large ones, which are now in the sweep's folder."""
+def store_shared(tensors: Mapping[str, Tensor], sweep: Path, job: Path) -> dict[str, Tensor]:
+    """Store a job's large tensors in its sweep's folder, and return the tensors with hashes in their place."""
     folder = sweep / SHARED
-    retried(folder, lambda: folder.mkdir(exist_ok=True))
+    retry_write(folder, lambda: folder.mkdir(exist_ok=True))
     digests = {}
     with FileLock(folder / ".lock"):  # jobs in other processes bring the same tensors
         for name, tensor in tensors.items():
-            if tensor.nbytes >= SMALLEST_TENSOR and _store(tensor, _file(folder, value := digest(tensor))):
-                digests[name] = value
+            if tensor.nbytes < SMALLEST_TENSOR:
+                continue
+            checksum = digest(tensor)
+            if _store(tensor, _file(folder, checksum)):
+                digests[name] = checksum
     write_atomically(job / NOTE, os.fsencode(f"{_NOTE_TEXT}{folder.resolve()}\n"))
     return by_reference(tensors, digests)
 
@@ -61,28 +64,37 @@ def with_shared(saved: Mapping[str, Tensor], job: Path) -> dict[str, Tensor]:
 
     `job` is its folder, or a file in that.
     """
-    found = dict(saved)
-    hashes = [key for key in saved if key.endswith(SUFFIX)]
-    stores = [*filter(os.path.isdir, _stores(job))] if hashes else []
-    for key in hashes:
-        value = bytes(saved[key].tolist())
-        for store in stores:
-            with suppress(checkpoints.Damaged, KeyError):
-                if digest(tensor := checkpoints.read_weights(_file(store, value))["values"]) == value:
-                    found[key.removesuffix(SUFFIX)] = tensor
-                    del found[key]
-                    break
-    return found
+    tensors = dict(saved)
+    hashed = [key for key in saved if key.endswith(SUFFIX)]
+    if not hashed:
+        return tensors
+    stores = list(filter(os.path.isdir, _stores(job)))
+    for key in hashed:
+        tensor = _find(bytes(saved[key].tolist()), stores)
+        if tensor is not None:
+            tensors[key.removesuffix(SUFFIX)] = tensor
+            del tensors[key]
+    return tensors
+
+
+def _find(checksum: bytes, stores: Iterable[Path]) -> Tensor | None:
+    """The tensor with this hash, from the first of the folders that has it whole."""
+    for store in stores:
+        with suppress(checkpoints.Damaged, KeyError):
+            tensor = checkpoints.read_weights(_file(store, checksum))["values"]
+            if digest(tensor) == checksum:
+                return tensor
+    return None
 
 
 def _stores(job: Path) -> Iterator[Path]:
     """The folders that may hold a job's tensors. Any that has them will do, since each is checked by its hash."""
     paths = job.resolve(), job.absolute()  # a job's folder may be a link to another disk
-    for folder in dict.fromkeys(each for path in paths for each in (path, *path.parents)):
+    for folder in dict.fromkeys(folder for path in paths for folder in (path, *path.parents)):
         yield folder / SHARED
         with suppress(OSError, IndexError):
             yield Path(os.fsdecode((folder / NOTE).read_bytes()).splitlines()[-1])
 
 
-def _file(store: Path, value: bytes) -> Path:
-    return store / f"{value.hex()}.safetensors"
+def _file(store: Path, checksum: bytes) -> Path:
+    return store / f"{checksum.hex()}.safetensors"

@@ -26,7 +26,7 @@ def require_known_format(version: int, path: Path) -> None:
         )
 
 
-def retried(path: Path, write: Callable[[], Returned]) -> Returned:
+def retry_write(path: Path, write: Callable[[], Returned]) -> Returned:
     """Call `write` up to three times, since network file systems fail now and then. Raises StorageError."""
     for pause in PAUSES:
         try:
@@ -45,7 +45,10 @@ def retried(path: Path, write: Callable[[], Returned]) -> Returned:
 def write_atomically(
     path: Path, content: bytes, keep_old_as: Path | None = None, durable: bool = False, mode: int = 0o666
 ) -> None:
-    """Replace a file in one step, perhaps keeping the old one. A `durable` file is on the disk before it counts."""
+    """Replace a file in one step, and move the old one to `keep_old_as` if that is given. Raises StorageError.
+
+    A `durable` file is flushed to the disk before it replaces the old one. `mode` sets its permissions.
+    """
     partial = path.with_name(f".{path.name}.partial")
 
     def write() -> None:
@@ -63,7 +66,7 @@ def write_atomically(
             partial.unlink(missing_ok=True)
             raise
 
-    retried(path, write)
+    retry_write(path, write)
 
 
 class Journal:
@@ -76,13 +79,15 @@ class Journal:
         self.size = len(content)
 
     def append(self, entry: bytes) -> None:
+        """Add an entry at the end. Raises StorageError."""
+
         def write() -> None:
             self.file.seek(self.size)  # a failed try may have left a part of the entry
             done = 0
             while done < len(entry):
                 done += self.file.write(entry[done:])
 
-        retried(self.path, write)
+        retry_write(self.path, write)
         self.size += len(entry)
 
 
@@ -96,9 +101,12 @@ def _finite(value: Any) -> Any:
         return {name: _finite(item) for name, item in value.items()}
     if isinstance(value, list | tuple):
         return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value
 
 
-def inert(text: str) -> str:
-    """Keep a spreadsheet from running text as a formula."""
-    return f"'{text}" if text.startswith(("\t", "\r")) or text.lstrip().startswith(("=", "+", "-", "@")) else text
+def escape_formula(text: str) -> str:
+    """The text for a CSV cell. If a spreadsheet would run it as a formula, it gets a leading apostrophe."""
+    is_formula = text.startswith(("\t", "\r")) or text.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{text}" if is_formula else text

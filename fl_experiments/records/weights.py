@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from fl_experiments.errors import InputError
 from fl_experiments.records import checkpoints
 from fl_experiments.records.outcome import MODEL, read_result, saved_best
-from fl_experiments.records.references import resolved
+from fl_experiments.records.references import resolve_hashes
 from fl_experiments.records.shared_tensors import with_shared
 from fl_experiments.records.tensor_names import with_model_names
 
@@ -41,23 +41,30 @@ def load_weights(module: nn.Module, path: str | Path) -> None:
             or fits it in more than one way. The module is then left as it was.
     """
     path = Path(path).expanduser()
-    own = module.state_dict(keep_vars=True)
     file = weights_file(path)
-    saved = with_model_names(resolved(with_shared(_read(file, of_folder=path.is_dir()), file), module), own, path)
-    given = {id(own[name]) for name in saved if name in own}  # a tied tensor needs one of its names only
-    faults = [f"'{name}' is missing" for name, tensor in own.items() if id(tensor) not in given]
+    saved = _read(file, from_folder=path.is_dir())
+    saved = resolve_hashes(with_shared(saved, file), module)
+    model = module.state_dict(keep_vars=True)
+    saved = with_model_names(saved, model, path)
+    _require_fit(saved, model, path)
+    module.load_state_dict(saved, strict=False)
+    ORIGINS[module] = path.absolute()
+
+
+def _require_fit(saved: Mapping[str, Tensor], model: Mapping[str, Tensor], path: Path) -> None:
+    """Refuse saved tensors whose names or shapes are not those of the state dict `model`."""
+    filled = {id(model[name]) for name in saved if name in model}  # a tied tensor needs one of its names only
+    faults = [f"'{name}' is missing" for name, tensor in model.items() if id(tensor) not in filled]
     for name, tensor in saved.items():
-        if name not in own:
+        if name not in model:
             faults.append(f"the model has no '{name}'")
-        elif tensor.shape != own[name].shape:
-            faults.append(f"'{name}' has the shape {list(tensor.shape)}, not {list(own[name].shape)}")
+        elif tensor.shape != model[name].shape:
+            faults.append(f"'{name}' has the shape {list(tensor.shape)}, not {list(model[name].shape)}")
     if faults:
         more = f", and {len(faults) - 4} more" if len(faults) > 4 else ""
         raise InputError(
             f"{path} does not fit the model: {'; '.join(faults[:4])}{more}. Use the model that it was saved from."
         )
-    module.load_state_dict(saved, strict=False)
-    ORIGINS[module] = path.absolute()
 
 
 def weights_file(path: Path) -> Path:
@@ -93,8 +100,8 @@ def saved_optimizer(path: Path) -> Mapping[str, Any]:
     return checkpoints.read(file)
 
 
-def _read(path: Path, of_folder: bool) -> dict[str, Tensor]:
-    """The tensors in a file. `of_folder` says that the user named a run's folder, and may expect its final model."""
+def _read(path: Path, from_folder: bool) -> dict[str, Tensor]:
+    """The tensors in a file. `from_folder` says that the user named a run's folder, and may expect its final model."""
     if not path.is_file():
         raise InputError(f"There are no weights at {path}. Name a run's folder, a checkpoint or a saved state dict.")
     if path.suffix != ".safetensors":
@@ -110,7 +117,7 @@ def _read(path: Path, of_folder: bool) -> dict[str, Tensor]:
         raise checkpoints.Damaged(f"{error} {fix}") from error
     state = checkpoints.read(path)
     folder = path.absolute().parents[1]
-    if of_folder:
+    if from_folder:
         reason = f"has no {MODEL}" if read_result(folder).get("status") == "finished" else "has not finished"
         print(
             f"Warning: {path.parents[1]} {reason}. Using its newest checkpoint, of round {state['round']}.",
@@ -131,8 +138,8 @@ def _compare_with_checkpoint(path: Path, tensors: Mapping[str, Tensor]) -> None:
     if last is None or result.get("status") != "finished" or result.get("rounds") != last["round"]:
         return
     for name, expected in (last["frozen"] | last["trainer"]["model"]).items():
-        found = tensors.get(name)
-        if found is not None and not torch.equal(found.nan_to_num(), expected.to(found.dtype).nan_to_num()):
+        stored = tensors.get(name)
+        if stored is not None and not torch.equal(stored.nan_to_num(), expected.to(stored.dtype).nan_to_num()):
             raise checkpoints.Damaged(f"{path} is damaged ('{name}' differs from the run's last checkpoint).")
 
 

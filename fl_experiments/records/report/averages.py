@@ -22,32 +22,39 @@ class Average(NamedTuple):
 
 def averages(table: ResultsTable) -> dict[Label, dict[Label, Average]]:
     """The columns of averages, by row. Global and personal columns that stand apart get one each, under their label."""
-    wanted = LEFT_OUT in table.layout.columns if table.request.average is None else table.request.average
+    is_wanted = table.request.average
+    if is_wanted is None:
+        is_wanted = LEFT_OUT in table.layout.columns
+    if not is_wanted:
+        return {}
     groups: dict[Label, list[Column]] = {}
-    for column in table.columns if wanted else ():
-        groups.setdefault(tuple(item for item in column.label if item[0] == SCORED), []).append(column)
-    return {label: _over(columns, table) for label, columns in groups.items() if len(columns) > 1}
+    for column in table.columns:
+        label = tuple((key, value) for key, value in column.label if key == SCORED)
+        groups.setdefault(label, []).append(column)
+    return {label: _row_averages(columns, table) for label, columns in groups.items() if len(columns) > 1}
 
 
-def _over(columns: Sequence[Column], table: ResultsTable) -> dict[Label, Average]:
-    """Only a row with a score of one kind in every column has an average."""
-    found = {}
+def _row_averages(columns: Sequence[Column], table: ResultsTable) -> dict[Label, Average]:
+    """The average over these columns, for each row that has a score of one kind in all of them."""
+    by_row = {}
     for row in table.rows:
         cells = [column.cells[row] for column in columns if row in column.cells]
-        scores = [cell.chosen.by_seed(cell.chosen.test_metric) for cell in cells]
         if len(cells) == len(columns) and len({(cell.chosen.measure, cell.chosen.kind) for cell in cells}) == 1:
-            found[row] = Average(Spread.of(_means_by_seed(scores)), cells)
+            scores = [cell.chosen.by_seed(cell.chosen.test_metric) for cell in cells]
+            by_row[row] = Average(Spread.of(_means_by_seed(scores)), cells)
     is_tuned_by_row = set(table.hyperparameters) & set(table.layout.rows)  # test scores must not choose among those
     if is_tuned_by_row or any(column.why_no_winner for column in columns):
-        return found
+        return by_row
     means = {
-        row: each.cells[0].chosen.sign * each.spread.mean
-        for row, each in found.items()
-        if each.spread.mean is not None and all(cell.is_rival for cell in each.cells)
+        row: average.cells[0].chosen.sign * average.spread.mean
+        for row, average in by_row.items()
+        if average.spread.mean is not None and all(cell.is_rival for cell in average.cells)
     }
     best = [row for row, mean in means.items() if ties(mean, max(means.values()))]
-    return {row: each._replace(is_best=row in best) for row, each in found.items()}
+    return {row: average._replace(is_best=row in best) for row, average in by_row.items()}
 
 
 def _means_by_seed(scores: Sequence[Mapping[Any, float]]) -> list[float]:
-    return [fmean(each[seed] for each in scores) for seed in scores[0] if all(seed in each for each in scores)]
+    """The mean over the cells, for each seed that all of them have."""
+    seeds = [seed for seed in scores[0] if all(seed in cell for cell in scores)]
+    return [fmean(cell[seed] for cell in scores) for seed in seeds]

@@ -3,12 +3,11 @@
 import math
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from statistics import fmean
 from typing import NamedTuple
 
 from fl_experiments.records.report import comparability
-from fl_experiments.records.report.notes import listed, named
+from fl_experiments.records.report.notes import join_names, name_cells
 from fl_experiments.records.report.settings import Setting
 from fl_experiments.records.report.table import Cell, Column, ResultsTable
 from fl_experiments.records.results import StoredRun
@@ -16,8 +15,9 @@ from fl_experiments.records.results import StoredRun
 FEWEST_SEEDS = 3
 SIGNIFICANCE = 0.05
 _LOGGED_WARNING = re.compile(r"^\S+ \S+ WARNING (.*)", re.MULTILINE)
-_SAID_OTHERWISE = ("Interrupted after", "So this run says nothing")
-"""The table has its own marks for these."""
+_NUMBER = re.compile(r"(?<![\w'/.])[-+]?\d[\d.,e+-]*")
+_MARKED_IN_TABLE = ("Interrupted after", "So this run says nothing")
+"""Words of the warnings that are not repeated, since the table has marks for them."""
 
 
 class Caveat(NamedTuple):
@@ -31,25 +31,39 @@ class Caveat(NamedTuple):
 
 
 def caveats(table: ResultsTable) -> list[Caveat]:
-    """Each reason to doubt the table."""
-    found = [*_unfinished(table), *map(Caveat, table.warnings), *_not_comparable(table)]
-    found += [*_edges(table), *_excluded_from_tuning(table), *_weak_evidence(table)]
-    names = table.names
-    if without := [names.label(column.label) for column in table.columns if table.baseline not in column.cells]:
-        found.append(Caveat(f"The baseline {names.label(table.baseline)} has no run under {listed(without)}."))
-    return list(dict.fromkeys([*found, *(Caveat("", each) for each in table.advice)]))
+    """Each reason to doubt the table, once."""
+    reasons = [
+        *_unfinished(table),
+        *map(Caveat, table.warnings),
+        *_not_comparable(table),
+        *_edges(table),
+        *_excluded_from_tuning(table),
+        *_weak_evidence(table),
+        *_missing_baseline(table),
+        *(Caveat("", advice) for advice in table.advice),
+    ]
+    return list(dict.fromkeys(reasons))
 
 
 def warnings_of_jobs(runs: Sequence[StoredRun]) -> list[str]:
     """Each distinct warning in the runs' logs, once. Warnings that differ only in their numbers count as one."""
-    found: dict[str, tuple[str, set[StoredRun]]] = {}
+    by_pattern: dict[str, tuple[str, set[StoredRun]]] = {}
     for run in runs:
-        with suppress(OSError):
-            for text in _LOGGED_WARNING.findall((run.folder / "run.log").read_text("utf-8", errors="replace")):
-                if not any(words in text for words in _SAID_OTHERWISE):
-                    kind = re.sub(r"(?<![\w'/.])[-+]?\d[\d.,e+-]*", "#", text.replace(run.folder.name, ""))
-                    found.setdefault(kind, (text, set()))[1].add(run)
-    return [f"In {len(own)} of the {len(runs)} jobs: " * (len(runs) > 1) + text for text, own in found.values()]
+        for text in _logged_warnings(run):
+            pattern = _NUMBER.sub("#", text.replace(run.folder.name, ""))
+            _, warned = by_pattern.setdefault(pattern, (text, set()))
+            warned.add(run)
+    if len(runs) == 1:
+        return [text for text, _ in by_pattern.values()]
+    return [f"In {len(warned)} of the {len(runs)} jobs: {text}" for text, warned in by_pattern.values()]
+
+
+def _logged_warnings(run: StoredRun) -> list[str]:
+    try:
+        log = (run.folder / "run.log").read_text("utf-8", errors="replace")
+    except OSError:
+        return []
+    return [text for text in _LOGGED_WARNING.findall(log) if not any(words in text for words in _MARKED_IN_TABLE)]
 
 
 def _unfinished(table: ResultsTable) -> Iterator[Caveat]:
@@ -67,52 +81,70 @@ def _unfinished(table: ResultsTable) -> Iterator[Caveat]:
 
 
 def _not_comparable(table: ResultsTable) -> Iterator[Caveat]:
-    unlike: dict[comparability.Unlike, list[Column]] = {}
+    mismatches: dict[comparability.Mismatch, list[Column]] = {}
     for column in table.columns:
         scored = [setting for setting in column.chosen if setting.test.seeds]
-        if reason := comparability.unlike_among(scored):
-            unlike.setdefault(reason, []).append(column)
+        if mismatch := comparability.mismatch_among(scored):
+            mismatches.setdefault(mismatch, []).append(column)
         if len({frozenset(run.seed for run in setting.runs) for setting in scored}) > 1:
             yield Caveat("The settings were not all run with the same seeds.")
         if len({setting.moment for setting in scored}) > 1:
             yield Caveat("Differences from settings without validation data are those of the last round.")
-    for reason, columns in unlike.items():
-        where = f" under {listed([table.names.label(each.label) for each in columns])}"
-        fact, advice = reason.value
-        yield Caveat(f"The cells{where * (columns != table.columns)} {fact}. Only like ones are compared.", advice)
+    for mismatch, columns in mismatches.items():
+        subject = "The cells"
+        if columns != table.columns:
+            subject += f" under {join_names([table.names.label(column.label) for column in columns])}"
+        yield Caveat(f"{subject} {mismatch.fact}. Only like ones are compared.", mismatch.advice)
 
 
 def _edges(table: ResultsTable) -> Iterator[Caveat]:
-    winners = {cell: column.settings for column in table.columns for cell in column.winners}
+    """The chosen values that are the lowest or the highest of those tried, so that a better one may lie beyond."""
     for key in table.hyperparameters:
+        is_tuned = key in table.layout.tuned
+        if is_tuned:
+            choices = {cell: cell.candidates for cell in table.cells}
+        else:  # the key makes rows, so its best value is the winner's
+            choices = {cell: column.settings for column in table.columns for cell in column.winners}
         at_edge: dict[tuple[str, str], list[Cell]] = {}
-        choices = {cell: cell.candidates for cell in table.cells} if key in table.layout.tuned else winners
         for cell, candidates in choices.items():
-            tried = {value for each in candidates if (value := each.numeric(key)) is not None}
-            chosen = cell.chosen.numeric(key)
-            if len(tried) > 1 and cell.chosen.val.seeds and chosen:  # Nothing lies beyond a strength of 0.
-                for side, edge in (("lower", min(tried)), ("upper", max(tried))):
-                    if chosen == edge:
-                        at_edge.setdefault((side, cell.chosen.text(key)), []).append(cell)
-        for (side, typed), cells in at_edge.items():
-            best = table.names.label(((key, typed),))
-            where = f" for {named(table, cells)}" * (key in table.layout.tuned or len(table.columns) > 1)
+            if side := _edge(cell.chosen, candidates, key):
+                at_edge.setdefault((side, cell.chosen.text(key)), []).append(cell)
+        for (side, value), cells in at_edge.items():
+            best = table.names.label(((key, value),))
+            where = f" for {name_cells(table, cells)}" if is_tuned or len(table.columns) > 1 else ""
             yield Caveat(f"{best} is at the {side} edge of its grid{where}.", f"Widen {key}.")
+
+
+def _edge(chosen: Setting, candidates: Sequence[Setting], key: str) -> str | None:
+    """`lower` or `upper`, if the chosen setting's value of a key is at that end of the candidates' values."""
+    tried = {value for setting in candidates if (value := setting.numeric(key)) is not None}
+    best = chosen.numeric(key)
+    if len(tried) < 2 or not chosen.val.seeds or not best:  # Nothing lies beyond a strength of 0.
+        return None
+    return {min(tried): "lower", max(tried): "upper"}.get(best)
 
 
 def _excluded_from_tuning(table: ResultsTable) -> Iterator[Caveat]:
     def has_better(cell: Cell) -> bool:
-        flawed = [each for each in cell.candidates if each.finished and not each.is_sound and each is not cell.chosen]
-        return bool(cell.chosen.val.seeds) and any(_survivors(each) > cell.chosen.merit.validation for each in flawed)
+        if not cell.chosen.val.seeds:
+            return False
+        flawed = [other for other in cell.candidates if other is not cell.chosen and not other.is_sound]
+        return any(_score_of_finished(other) > cell.chosen.merit.validation for other in flawed)
 
     if cells := [cell for cell in table.cells if has_better(cell)]:
         yield Caveat(
-            f"For {named(table, cells)}, tuning ignored a better validation score, "
+            f"For {name_cells(table, cells)}, tuning ignored a better validation score, "
             "because that setting lost a seed or its method was inactive."
         )
 
 
-def _survivors(setting: Setting) -> float:
+def _missing_baseline(table: ResultsTable) -> Iterator[Caveat]:
+    names = table.names
+    if without := [names.label(column.label) for column in table.columns if table.baseline not in column.cells]:
+        yield Caveat(f"The baseline {names.label(table.baseline)} has no run under {join_names(without)}.")
+
+
+def _score_of_finished(setting: Setting) -> float:
     """The signed validation score of the seeds that finished."""
     scores = [run.score(f"val/{setting.tuning_metric}", setting.moment) for run in setting.finished]
     known = [setting.tuning_sign * score for score in scores if score is not None]
@@ -122,18 +154,19 @@ def _survivors(setting: Setting) -> float:
 def _weak_evidence(table: ResultsTable) -> Iterator[Caveat]:
     compared = [cell for cell in table.cells if cell.difference.seeds]
     if few := [cell for cell in compared if cell.difference.seeds < FEWEST_SEEDS]:
-        which = "" if len(few) == len(compared) else f" for {named(table, few)}"
+        which = "" if len(few) == len(compared) else f" for {name_cells(table, few)}"
         advice = f"Run at least {FEWEST_SEEDS} that the baseline has too."
         yield Caveat(f"Too few seeds support a claim{which}.", advice)
     if equal := [cell for cell in compared if cell.difference.seeds > 1 and cell.test is None]:
-        yield Caveat(f"Every seed gives the same difference for {named(table, equal)}, so there is no t-test.")
+        yield Caveat(f"Every seed gives the same difference for {name_cells(table, equal)}, so there is no t-test.")
     doubtful = [
         cell
         for cell in compared
         if cell.is_best and cell not in few and cell.p_holm is not None and cell.p_holm >= SIGNIFICANCE
     ]
     if doubtful:
+        leaders = name_cells(table, doubtful)
         yield Caveat(
-            f"The lead of {named(table, doubtful)} over the baseline is not significant (Holm's p ≥ {SIGNIFICANCE}).",
+            f"The lead of {leaders} over the baseline is not significant (Holm's p ≥ {SIGNIFICANCE}).",
             "More seeds would show whether there is one.",
         )

@@ -11,9 +11,11 @@ from fl_experiments.records.results import Moment
 
 EPSILON_TOLERANCE = 0.02
 """Runs whose ε differs by this share count as equally private. The draws of the cohorts move it a little."""
+MOST_CHECKED = 50
+"""Of many settings, only so many are checked against all others, since a search may have thousands."""
 
 
-class Unlike(Enum):
+class Mismatch(Enum):
     """What keeps settings from being compared: in words, and what the author can do about it."""
 
     MEASURE = "are scored by metrics that cannot be compared", "Set one select.metric."
@@ -36,51 +38,55 @@ class Unlike(Enum):
         "rounds that even them out, and with report.columns=[].",
     )
 
+    def __init__(self, fact: str, advice: str) -> None:
+        self.fact = fact
+        self.advice = advice
 
-def unlike(first: Setting, second: Setting) -> Unlike | None:
+
+def mismatch(first: Setting, second: Setting) -> Mismatch | None:
     """The first respect in which two scored settings differ, or None if they may be compared."""
     differs = {
-        Unlike.MEASURE: first.scale != second.scale,
-        Unlike.DATA: first.subject != second.subject,
-        Unlike.MODELS: bool(first.kind) != bool(second.kind),
-        Unlike.ROWS: have_other_rows(first, second),
-        Unlike.PRIVACY: not are_equally_private(first, second),
-        Unlike.UPLOADS: not have_equal_uploads(first, second),
+        Mismatch.MEASURE: first.scale != second.scale,
+        Mismatch.DATA: first.dataset != second.dataset,
+        Mismatch.MODELS: bool(first.kind) != bool(second.kind),
+        Mismatch.ROWS: have_other_rows(first, second),
+        Mismatch.PRIVACY: not are_equally_private(first, second),
+        Mismatch.UPLOADS: not have_equal_uploads(first, second),
     }
     return next((reason for reason, holds in differs.items() if holds), None)
 
 
-def unlike_among(settings: Sequence[Setting]) -> Unlike | None:
-    """The same for any number of settings."""
-    reasons = (unlike(first, second) for at, first in enumerate(settings[:50]) for second in settings[at + 1 :])
-    return next(filter(None, reasons), None)
-
-
-def differences(ours: Setting, theirs: Setting) -> dict[object, float]:
-    """One test score less the other, for each seed that both finished. There are none between unlike settings."""
-    if ours is theirs or unlike(ours, theirs):
-        return {}
-    at: Moment = ours.moment if ours.moment == theirs.moment else "last"
-    scores = ours.by_seed(ours.test_metric, at)
-    others = theirs.by_seed(theirs.test_metric, at)
-    return {seed: scores[seed] - others[seed] for seed in scores if seed in others}
+def mismatch_among(settings: Sequence[Setting]) -> Mismatch | None:
+    """The first respect in which any two of these settings differ, or None if all may be compared."""
+    for position, first in enumerate(settings[:MOST_CHECKED]):
+        for second in settings[position + 1 :]:
+            if reason := mismatch(first, second):
+                return reason
+    return None
 
 
 def difference(ours: Setting, theirs: Setting) -> Spread:
-    return Spread.of(differences(ours, theirs).values())
+    """One test score less the other, over the seeds that both finished. It has no seeds if they are incomparable."""
+    if ours is theirs or mismatch(ours, theirs):
+        return Spread.of([])
+    at: Moment = ours.moment if ours.moment == theirs.moment else "last"
+    scores = ours.by_seed(ours.test_metric, at)
+    others = theirs.by_seed(theirs.test_metric, at)
+    return Spread.of(scores[seed] - others[seed] for seed in scores if seed in others)
 
 
 def qualifiers(setting: Setting, beside: Sequence[Setting]) -> list[str]:
     """What must be printed with a setting's score, when it stands `beside` these others."""
-    others = [each for each in beside if each.scored]
-    found = [setting.model_kind] if setting.model_kind else []
+    others = [other for other in beside if other.scored]
+    remarks = []
+    if setting.model_kind:
+        remarks.append(setting.model_kind)
     if any(have_other_rows(setting, other) for other in others):
-        shares = {each.values.get("data.labelled_fraction") or 1 for each in others}
-        own = setting.values.get("data.labelled_fraction") or 1
-        found.append(f"{100 * own:.3g}% labelled" if len(shares) > 1 else "own split")
+        labels_differ = len(set(map(_labelled_share, others))) > 1
+        remarks.append(f"{100 * _labelled_share(setting):.3g}% labelled" if labels_differ else "own split")
     if any(not have_equal_uploads(setting, other) for other in others):
-        found.append(f"{uploads(setting):,} uploads")
-    return found
+        remarks.append(f"{uploads(setting):,} uploads")
+    return remarks
 
 
 def epsilon(setting: Setting) -> float | None:
@@ -95,48 +101,55 @@ def epsilon_unit(setting: Setting) -> str | None:
 
 
 def epsilon_text(spent: float) -> str:
-    """Three digits, rounded up so that it never claims too much."""
-    return f"{float(Context(3, ROUND_CEILING).plus(Decimal(f'{spent:.9g}'))):g}"
+    """An ε with three digits, rounded up so that it never claims more privacy than there is."""
+    rounded = Context(3, ROUND_CEILING).plus(Decimal(f"{spent:.9g}"))
+    return f"{float(rounded):g}"
 
 
 def are_equally_private(first: Setting, second: Setting) -> bool:
     """Whether both are public, or both keep to one `privacy.epsilon`, or both spent about the same."""
-    ours, theirs = epsilon(first), epsilon(second)
+    ours = epsilon(first)
+    theirs = epsilon(second)
     if ours is None or theirs is None:
         return ours is theirs
-    if (epsilon_unit(first), first.text("privacy.delta")) != (epsilon_unit(second), second.text("privacy.delta")):
+    if epsilon_unit(first) != epsilon_unit(second) or first.text("privacy.delta") != second.text("privacy.delta"):
         return False
     budget = first.numeric("privacy.epsilon")
-    return bool(budget and budget == second.numeric("privacy.epsilon")) or math.isclose(
-        ours, theirs, rel_tol=EPSILON_TOLERANCE
-    )
+    if budget and budget == second.numeric("privacy.epsilon"):
+        return True
+    return math.isclose(ours, theirs, rel_tol=EPSILON_TOLERANCE)
 
 
 def uploads(setting: Setting) -> int | None:
     """How many uploads its server may ask for in all. None if nothing is sent, as in centralized or local training."""
     for run in setting.scored:
-        if run.score("bytes/up") and (each_round := run.result.get("uploads_per_round")):
-            return each_round * setting.values["rounds"]
+        if run.score("bytes/up") and (per_round := run.result.get("uploads_per_round")):
+            return per_round * setting.values["rounds"]
     return None
 
 
 def have_equal_uploads(first: Setting, second: Setting) -> bool:
+    """Whether their servers get equally many uploads. A setting that sends none may be compared with any."""
     return len({uploads(first), uploads(second)} - {None}) < 2
 
 
 def have_other_rows(first: Setting, second: Setting) -> bool:
     """Whether they split or label the rows differently under one seed."""
-    if (first.values.get("data.labelled_fraction") or 1) != (second.values.get("data.labelled_fraction") or 1):
+    if _labelled_share(first) != _labelled_share(second):
         return True
     if (first.values.get("data.server_path") or None) != (second.values.get("data.server_path") or None):
         return True
-    if any(each.values.get("data.server_fraction") for each in (first, second)):
+    if first.values.get("data.server_fraction") or second.values.get("data.server_fraction"):
         if _server_share(first) != _server_share(second):
             return True
     elif first.text("replay.fraction") != second.text("replay.fraction"):  # replay's share is a method's to choose
         return False
-    ours, theirs = _splits(first), _splits(second)
-    return any(split != theirs.get(seed, split) for seed, split in ours.items())
+    theirs = _splits(second)
+    return any(split != theirs.get(seed, split) for seed, split in _splits(first).items())
+
+
+def _labelled_share(setting: Setting) -> float:
+    return setting.values.get("data.labelled_fraction") or 1
 
 
 def _server_share(setting: Setting) -> float:
@@ -144,7 +157,11 @@ def _server_share(setting: Setting) -> float:
 
 
 def _splits(setting: Setting) -> dict[object, str]:
-    """A fingerprint is two hashes: of the encoded rows, and of their split. A loss depends on the encoding too."""
-    by_encoding = setting.measure.endswith(("loss", "perplexity"))
-    found = {run.seed: run.result.get("fingerprint") or "" for run in setting.scored}
-    return found if by_encoding else {seed: each.rpartition("-")[2] for seed, each in found.items()}
+    """For each seed, the part of its fingerprint that its score depends on.
+
+    A fingerprint is two hashes: of the encoded rows, and of their split. A loss depends on the encoding too.
+    """
+    fingerprints = {run.seed: run.result.get("fingerprint") or "" for run in setting.scored}
+    if setting.measure.endswith(("loss", "perplexity")):
+        return fingerprints
+    return {seed: fingerprint.rpartition("-")[2] for seed, fingerprint in fingerprints.items()}

@@ -54,102 +54,135 @@ class Figure:
 
     @property
     def labels(self) -> list[str]:
+        """The legend's entries."""
         return list(dict.fromkeys(series.label for panel in self.panels.values() for series in panel))
 
 
 Curve = tuple[list[float], list[float], list[float]]
+"""The x values, and at each the mean and the standard deviation over seeds."""
+CurveOf = Callable[[Setting], Curve | None]
 Lines = Mapping[str, Mapping[str, Setting]]
-"""For each panel, the setting behind each of its lines."""
+"""For each panel's title, the setting behind each of its lines."""
 
 
 def curve_figures(table: ResultsTable) -> Iterator[Figure]:
     """The figures over rounds, costs and clients. Some may have no panel."""
-    tuned = {
+    chosen = {
         table.names.label(column.label): {
             row_name(table, cell.row, cell.chosen): cell.chosen for cell in column.cells.values()
         }
         for column in table.columns
     }
-    measure = measure_names(table)
     bands = "Means over the finished seeds, ± one standard deviation."
     if any(setting.drawn and not setting.finished for setting in table.settings):
         bands += " A setting that has none is drawn as far as all its seeds have come."
     note = f"Each method at its tuned values. {bands}" if table.layout.tuned else bands
-
-    def figure(file: str, title: str, axes: tuple[str, str], lines: Lines, note: str, curve: _CurveOf) -> Figure:
-        panels = _panels(lines, curve)
-        every = [series for panel in panels.values() for series in panel]
-        log_x = file in (*COSTS, "seconds", "time_to_target") and is_wide([series.x[-1] for series in every], 10)
-        log_y = is_wide([y for series in every for y in series.y], 100) and "accuracy" not in axes[1]
-        return Figure(file, title, note, *axes, panels, log_x, log_y)
-
-    def over(x_name: str, rows: str) -> _CurveOf:
-        return lambda setting: mean_curve(
-            setting, x_name, setting.test_metric if rows == "test" else f"val/{setting.metric}"
-        )
-
+    measure = measure_names(table)
     test = f"test {measure}"
     validation = f"validation {measure}"
-    yield figure("curves", f"Test {measure}", ("round", test), tuned, note, over("round", "test"))
-    yield figure("validation", f"Validation {measure}", ("round", validation), tuned, note, over("round", "val"))
-    if any(len(cell.candidates) > 1 for cell in table.cells):
-        keys = [*table.layout.rows, *table.layout.tuned]
-        every = {
-            table.names.label(column.label): {row_name(table, each.label(keys), each): each for each in column.settings}
-            for column in table.columns
-        }
-        if len({label for lines in every.values() for label in lines}) <= len(PALETTE):
-            title = f"Validation {measure} of every setting"
-            yield figure("settings", title, ("round", validation), every, bands, over("round", "val"))
-    axes = ("round", "training loss")
-    yield figure("loss", "Training loss", axes, tuned, note, lambda each: mean_curve(each, "round", "train/loss"))
-    for file, (metric, cost) in COSTS.items():
-        if metric == "privacy/epsilon":
-            units = sorted({comparability.epsilon_unit(cell.chosen) or "" for cell in table.cells} - {""})
-            cost += " per " + " or per ".join(units) + ", as its privacy says" * (len(units) > 1)
-        totals = [cell.chosen.spread(metric, "last").mean for cell in table.cells]
-        if len({None if total is None else f"{total:.3g}" for total in totals}) > 1:
-            yield figure(file, f"Test {measure} against {cost}", (cost, test), tuned, note, over(metric, "test"))
     seconds = "simulated seconds"
-    yield figure("seconds", f"Test {measure} against {seconds}", (seconds, test), tuned, note, over(SECONDS, "test"))
-    timed = figure("time_to_target", "Time to the target", (seconds, validation), tuned, note, over(SECONDS, "val"))
+
+    def of_chosen(file: str, title: str, x_label: str, y_label: str, curve_of: CurveOf) -> Figure:
+        return _figure(file, title, note, x_label, y_label, _panels(chosen, curve_of))
+
+    yield of_chosen("curves", f"Test {measure}", "round", test, _test_against("round"))
+    yield of_chosen("validation", f"Validation {measure}", "round", validation, _validation_against("round"))
+    if lines := _all_settings(table):
+        title = f"Validation {measure} of every setting"
+        yield _figure("settings", title, bands, "round", validation, _panels(lines, _validation_against("round")))
+    yield of_chosen("loss", "Training loss", "round", "training loss", _training_loss)
+    for file, metric, cost in _varying_costs(table):
+        yield of_chosen(file, f"Test {measure} against {cost}", cost, test, _test_against(metric))
+    yield of_chosen("seconds", f"Test {measure} against {seconds}", seconds, test, _test_against(SECONDS))
+    timed = of_chosen("time_to_target", "Time to the target", seconds, validation, _validation_against(SECONDS))
     yield _with_targets(timed, table)
-    kind = "accuracy" if "accuracy" in measure or any(_has_accuracy(cell.chosen) for cell in table.cells) else "loss"
-    kind = "map" if any(setting.measure == "map" for setting in table.settings) else kind
-    kind = next((each.measure for each in table.settings if each.measure in ("entity_f1", *GENERATED)), kind)
-    axes = ("percentile of the clients", f"a client's test {kind if kind == 'map' else table.names.of(kind)}")
-    note = f"After the last round. {note}"
-    yield figure("clients", "The spread over clients", axes, tuned, note, lambda each: _client_curve(each, kind))
+    yield _clients(table, chosen, note)
     yield _rates(table)
 
 
+def _figure(file: str, title: str, note: str, x_label: str, y_label: str, panels: dict[str, list[Series]]) -> Figure:
+    """A figure with log axes where its values span a wide range."""
+    all_series = [series for panel in panels.values() for series in panel]
+    x_is_cost = file in (*COSTS, "seconds", "time_to_target")
+    log_x = x_is_cost and is_wide([series.x[-1] for series in all_series], 10)
+    log_y = "accuracy" not in y_label and is_wide([y for series in all_series for y in series.y], 100)
+    return Figure(file, title, note, x_label, y_label, panels, log_x, log_y)
+
+
+def _test_against(x_name: str) -> CurveOf:
+    return lambda setting: mean_curve(setting, x_name, setting.test_metric)
+
+
+def _validation_against(x_name: str) -> CurveOf:
+    return lambda setting: mean_curve(setting, x_name, f"val/{setting.metric}")
+
+
+def _training_loss(setting: Setting) -> Curve | None:
+    return mean_curve(setting, "round", "train/loss")
+
+
+def _all_settings(table: ResultsTable) -> Lines:
+    """A line for every setting; none if nothing was tuned, or if there are more settings than colours."""
+    if all(len(cell.candidates) <= 1 for cell in table.cells):
+        return {}
+    keys = [*table.layout.rows, *table.layout.tuned]
+    lines = {
+        table.names.label(column.label): {
+            row_name(table, setting.label(keys), setting): setting for setting in column.settings
+        }
+        for column in table.columns
+    }
+    labels = {label for panel in lines.values() for label in panel}
+    return lines if len(labels) <= len(PALETTE) else {}
+
+
+def _varying_costs(table: ResultsTable) -> Iterator[tuple[str, str, str]]:
+    """The file's name, the metric and the axis label of each cost whose total differs between cells."""
+    for file, (metric, label) in COSTS.items():
+        if metric == "privacy/epsilon":
+            units = sorted({unit for cell in table.cells if (unit := comparability.epsilon_unit(cell.chosen))})
+            label += " per " + " or per ".join(units)
+            if len(units) > 1:
+                label += ", as its privacy says"
+        totals = [cell.chosen.spread(metric, "last").mean for cell in table.cells]
+        if len({None if total is None else f"{total:.3g}" for total in totals}) > 1:
+            yield file, metric, label
+
+
 def _with_targets(figure: Figure, table: ResultsTable) -> Figure:
-    """With a level line in each panel, at the target of its condition."""
+    """The figure with a horizontal line in each panel, at the target of its condition."""
     panels = dict(figure.panels)
     for column in table.columns:
-        targets = {target_of(table, column, cell.chosen) for cell in column.cells.values() if is_timed(cell.chosen)}
-        if panel := panels.get(table.names.label(column.label)):
+        title = table.names.label(column.label)
+        if panel := panels.get(title):
+            targets = dict.fromkeys(target_of(table, column, setting) for setting in filter(is_timed, column.chosen))
             ends = [min(series.x[0] for series in panel), max(series.x[-1] for series in panel)]
-            levels = [Series("target", ends, [each] * 2, [0.0] * 2, "level") for each in targets if each is not None]
-            panels[table.names.label(column.label)] = [*panel, *levels]
+            levels = [Series("target", ends, [y, y], [0.0, 0.0], "level") for y in targets if y is not None]
+            panels[title] = [*panel, *levels]
     return replace(figure, panels=panels)
 
 
 def row_name(table: ResultsTable, label: Label, setting: Setting) -> str:
     """A line's name in a legend."""
-    return (table.names.label(label) or "all runs") + f" ({setting.model_kind})" * bool(setting.model_kind)
+    name = table.names.label(label) or "all runs"
+    return f"{name} ({setting.model_kind})" if setting.model_kind else name
 
 
 def mean_curve(setting: Setting, x_name: str, y_name: str) -> Curve | None:
-    """Over the rounds that every drawn seed recorded, so that a seed's early stop is no jump in the mean."""
-    seeds = [
-        {row["round"]: point for row in run.history if None not in (point := (row.get(x_name), row.get(y_name)))}
-        for run in setting.drawn
-    ]
-    rounds = [number for number in (seeds[0] if seeds else ()) if all(number in seed for seed in seeds)]
+    """One metric against another, averaged over seeds; None if no round has both.
+
+    It covers the rounds that every drawn seed recorded, so that a seed's early stop makes no jump in the mean.
+    """
+    seeds = []
+    for run in setting.drawn:
+        points = {row["round"]: (row.get(x_name), row.get(y_name)) for row in run.history}
+        seeds.append({round: point for round, point in points.items() if None not in point})
+    if not seeds:
+        return None
+    rounds = [round for round in seeds[0] if all(round in seed for seed in seeds)]
     if not rounds:
         return None
-    x, y = np.array([[seed[number] for number in rounds] for seed in seeds], dtype=float).transpose(2, 0, 1)
+    x, y = np.array([[seed[round] for round in rounds] for seed in seeds], dtype=float).transpose(2, 0, 1)
     return _over_seeds(x.mean(0), y)
 
 
@@ -158,22 +191,20 @@ def is_wide(values: Sequence[float], ratio: float) -> bool:
     return bool(values) and min(values) > 0 and max(values) >= ratio * min(values)
 
 
-def colours(figure: Figure, usual: Iterable[str]) -> dict[str, str]:
-    """A colour for each label. Those among `usual` keep theirs from figure to figure."""
-    fixed = {label: colour for label, colour in zip(usual, PALETTE, strict=False) if label in figure.labels}
+def assign_colours(figure: Figure, methods: Iterable[str]) -> dict[str, str]:
+    """A colour for each of the figure's labels. Those among `methods` keep theirs from figure to figure."""
+    fixed = {label: colour for label, colour in zip(methods, PALETTE, strict=False) if label in figure.labels}
     free = cycle([colour for colour in PALETTE if colour not in fixed.values()] or PALETTE)
     return {label: fixed.get(label) or next(free) for label in figure.labels}
 
 
-_CurveOf = Callable[[Setting], Curve | None]
-
-
-def _panels(lines: Lines, curve_of: _CurveOf) -> dict[str, list[Series]]:
+def _panels(lines: Lines, curve_of: CurveOf) -> dict[str, list[Series]]:
     """More lines than colours cannot be told apart, so a panel keeps its first and its best on validation data."""
     panels = {}
     for title, settings in lines.items():
         first, *rest = settings
-        kept = {first, *sorted(rest, key=lambda label: settings[label].merit, reverse=True)[: len(PALETTE) - 1]}
+        rest.sort(key=lambda label: settings[label].merit, reverse=True)
+        kept = {first, *rest[: len(PALETTE) - 1]}
         curves = {label: curve_of(setting) for label, setting in settings.items() if label in kept}
         if len(kept) < len(settings):
             title = f"{title} (the first and the best {len(kept) - 1} of {len(settings)})".strip()
@@ -186,36 +217,58 @@ def _over_seeds(x: np.ndarray, y: np.ndarray) -> Curve:
     """`y` has a row for each seed. A long curve is thinned evenly."""
     kept = np.unique(np.linspace(0, len(x) - 1, MOST_POINTS).round().astype(int))
     y = y[:, kept].clip(-1e30, 1e30)  # An exploding perplexity would overflow the deviation and the axis.
-    return x[kept].tolist(), y.mean(0).tolist(), (y.std(0, ddof=1) if len(y) > 1 else np.zeros(len(kept))).tolist()
+    std = y.std(0, ddof=1) if len(y) > 1 else np.zeros(len(kept))
+    return x[kept].tolist(), y.mean(0).tolist(), std.tolist()
 
 
-def _has_accuracy(setting: Setting) -> bool:
-    return bool(setting.by_seed("test/accuracy", "last"))
+def _clients(table: ResultsTable, lines: Lines, note: str) -> Figure:
+    """The distribution of the clients' test scores."""
+    score = _client_score(table)
+    y_label = f"a client's test {score if score == 'map' else table.names.of(score)}"
+    panels = _panels(lines, lambda setting: _client_curve(setting, score))
+    note = f"After the last round. {note}"
+    return _figure("clients", "The spread over clients", note, "percentile of the clients", y_label, panels)
 
 
-def _client_curve(setting: Setting, kind: str) -> Curve | None:
+def _client_score(table: ResultsTable) -> str:
+    """The name of the score whose distribution over clients is shown."""
+    measures = [setting.measure for setting in table.settings]
+    for measure in measures:
+        if measure in ("entity_f1", *GENERATED):
+            return measure
+    if "map" in measures:
+        return "map"
+    if "accuracy" in measure_names(table) or any(cell.chosen.by_seed("test/accuracy", "last") for cell in table.cells):
+        return "accuracy"
+    return "loss"
+
+
+def _client_curve(setting: Setting, score: str) -> Curve | None:
     """The score at each percentile of the clients, from the lowest score to the highest."""
-    metric = re.sub(r"[^/]*$", kind, setting.test_metric, count=1)
-    seeds = [scores for run in setting.scored if len(scores := run.client_scores(metric)) > 1]
-    seeds = [scores for scores in seeds if np.isfinite(scores).all()]
+    metric = re.sub(r"[^/]*$", score, setting.test_metric, count=1)
+    seeds = [run.client_scores(metric) for run in setting.scored]
+    seeds = [scores for scores in seeds if len(scores) > 1 and np.isfinite(scores).all()]
+    if not seeds:
+        return None
     percentiles = np.linspace(0, 100, 21)
-    return _over_seeds(percentiles, np.array([np.percentile(each, percentiles) for each in seeds])) if seeds else None
+    return _over_seeds(percentiles, np.array([np.percentile(scores, percentiles) for scores in seeds]))
 
 
 def _rates(table: ResultsTable) -> Figure:
-    """Each distinct course of a learning rate, named by the swept values that its settings share."""
+    """Each distinct schedule of a learning rate, named by the swept values that its settings share."""
     panels = {}
     for metric, title in RATES.items():
-        courses: dict[tuple[tuple[float, ...], ...], list[Setting]] = {}
+        schedules: dict[tuple[tuple[float, ...], ...], list[Setting]] = {}
         for setting in table.settings:
             if curve := mean_curve(setting, "round", metric):
                 rates = tuple(float(f"{rate:.9g}") for rate in curve[1])  # A mean's rounding must not tell them apart.
-                courses.setdefault((tuple(curve[0]), rates), []).append(setting)
-        if any(len(set(rates)) > 1 for _, rates in courses):
-            shown = list(courses.items())[: len(PALETTE)]
-            title += f" (the first {len(shown)} of {len(courses)})" * (len(shown) < len(courses))
+                schedules.setdefault((tuple(curve[0]), rates), []).append(setting)
+        if any(len(set(rates)) > 1 for _, rates in schedules):
+            shown = list(schedules.items())[: len(PALETTE)]
+            if len(shown) < len(schedules):
+                title += f" (the first {len(shown)} of {len(schedules)})"
             panels[title] = [
-                Series(_shared(settings, table), list(rounds), list(rates), [0.0] * len(rates), "steps")
+                Series(_common_name(settings, table), list(rounds), list(rates), [0.0] * len(rates), "steps")
                 for (rounds, rates), settings in shown
             ]
     log_y = is_wide([rate for panel in panels.values() for series in panel for rate in series.y], 10)
@@ -223,10 +276,9 @@ def _rates(table: ResultsTable) -> Figure:
     return Figure("rates", "Learning rates", note, "round", "learning rate", panels, log_y=log_y)
 
 
-def _shared(settings: Sequence[Setting], table: ResultsTable) -> str:
+def _common_name(settings: Sequence[Setting], table: ResultsTable) -> str:
+    """A name for some of the table's settings, from the swept values that they have in common."""
     keys = [key for key in table.layout.keys if len({setting.text(key) for setting in settings}) == 1]
-    return (
-        table.names.label(settings[0].label(keys))
-        or "the other settings" * (len(settings) < len(table.settings))
-        or "all runs"
-    )
+    if name := table.names.label(settings[0].label(keys)):
+        return name
+    return "the other settings" if len(settings) < len(table.settings) else "all runs"

@@ -1,6 +1,7 @@
-"""The table as text in rows and columns, which the terminal, Markdown, LaTeX and the page each set in their way."""
+"""The table as text in rows and columns, for the terminal, Markdown, LaTeX and the page to format."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby
 from typing import NamedTuple
 
 from fl_experiments.records.report import comparability, measures
@@ -20,11 +21,13 @@ SCORE = ""
 
 
 class Entry(NamedTuple):
+    """The text in one place of a grid, and whether it is marked as the best."""
+
     text: str
     is_best: bool = False
 
 
-class Numbers(NamedTuple):
+class GridColumn(NamedTuple):
     """A column of a grid. Neighbours with one `group` share a heading above their own."""
 
     heading: str
@@ -33,6 +36,8 @@ class Numbers(NamedTuple):
 
 
 class Grid(NamedTuple):
+    """Rows of text under headings."""
+
     headings: list[str]
     rows: list[list[Entry]]
     labels: int
@@ -41,77 +46,116 @@ class Grid(NamedTuple):
     """The upper heading of each column. Mostly there is none."""
 
     @classmethod
-    def of(cls, labels: Sequence[tuple[str, Sequence[str]]], numbers: Sequence[Numbers]) -> "Grid":
-        """From headings, each with its column. A column of numbers with nothing in it is left out."""
-        kept = [*(Numbers(*each) for each in labels), *(each for each in numbers if any(each.entries))]
-        columns = [[each if isinstance(each, Entry) else Entry(each or "-") for each in own.entries] for own in kept]
-        rows = [list(row) for row in zip(*columns, strict=True)]
-        return cls([each.heading for each in kept], rows, len(labels), [each.group for each in kept])
+    def of(cls, labels: Sequence[tuple[str, Sequence[str]]], numbers: Sequence[GridColumn]) -> "Grid":
+        """From the columns that name the rows, each with its heading, and those of `numbers` that are not empty."""
+        columns = [GridColumn(heading, texts) for heading, texts in labels]
+        columns += [column for column in numbers if any(column.entries)]
+        rows = [
+            [entry if isinstance(entry, Entry) else Entry(entry or "-") for entry in row]
+            for row in zip(*(column.entries for column in columns), strict=True)
+        ]
+        return cls([column.heading for column in columns], rows, len(labels), [column.group for column in columns])
 
     @property
     def joined_headings(self) -> list[str]:
-        """For a format that has one line of headings."""
-        return [f"{group}: " * bool(group) + own for group, own in zip(self.groups, self.headings, strict=True)]
+        """Each heading after its upper heading, for a format that has one line of headings."""
+        pairs = zip(self.groups, self.headings, strict=True)
+        return [f"{group}: {heading}" if group else heading for group, heading in pairs]
 
     @property
     def spans(self) -> list[tuple[str, int]]:
-        """The upper headings, each with the number of its columns; none if there are none."""
-        starts = [at for at, group in enumerate(self.groups) if not (at and group and group == self.groups[at - 1])]
-        widths = [end - start for start, end in zip(starts, [*starts[1:], len(self.groups)], strict=True)]
-        return [(self.groups[start], width) for start, width in zip(starts, widths, strict=True)] * any(self.groups)
+        """The upper headings, each with the number of its columns; an empty list if no column has one."""
+        if not any(self.groups):
+            return []
+        spans: list[tuple[str, int]] = []
+        for group, members in groupby(self.groups):
+            width = len(list(members))
+            if group:
+                spans.append((group, width))
+            else:
+                spans.extend([("", 1)] * width)
+        return spans
 
 
 def overview(table: ResultsTable, columns: Sequence[Column] | None = None) -> Grid:
     """Methods by conditions, with each cell's scores. The averages follow the table's last column."""
     columns = columns or table.columns
-    shown = shown_metrics(table)
-    numbers = list[Numbers]()
-    for column in columns:
-        title = table.names.label(column.label)
-        entries = {
-            metric: [_entry(table, column, column.cells.get(row), metric) for row in table.rows] for metric in shown
-        }
-        filled = [Numbers(_heading(table, metric), own, title) for metric, own in entries.items() if any(own)]
-        numbers += [Numbers(title, filled[0].entries)] if len(filled) == 1 and title else filled
-    for label, by_row in averages(table).items() if columns[-1] is table.columns[-1] else ():
-        title = ", ".join(filter(None, (table.names.wished.get("average", "Average"), table.names.label(label))))
-        means = [_average(table, by_row.get(row), len(by_row) > 1) for row in table.rows]
-        numbers.append(Numbers(title, means) if len(shown) == 1 else Numbers(_heading(table, SCORE), means, title))
+    numbers = [scores for column in columns for scores in _scores(table, column)]
+    if columns[-1] is table.columns[-1]:
+        numbers += _averages(table)
     return Grid.of(_labels(table, table.layout.rows, table.rows), numbers)
+
+
+def _scores(table: ResultsTable, column: Column) -> list[GridColumn]:
+    """A condition's scores, with a column for each metric that it has. A single one is headed by the condition."""
+    title = table.names.label(column.label)
+    scores = []
+    for metric in shown_metrics(table):
+        entries = [_entry(table, column, column.cells.get(row), metric) for row in table.rows]
+        if any(entries):
+            scores.append(GridColumn(_heading(table, metric), entries, title))
+    if len(scores) == 1 and title:
+        return [GridColumn(title, scores[0].entries)]
+    return scores
+
+
+def _averages(table: ResultsTable) -> Iterator[GridColumn]:
+    for label, by_row in averages(table).items():
+        title = ", ".join(filter(None, (table.names.custom.get("average", "Average"), table.names.label(label))))
+        means = [_average(table, by_row.get(row), has_rivals=len(by_row) > 1) for row in table.rows]
+        if len(shown_metrics(table)) == 1:
+            yield GridColumn(title, means)
+        else:
+            yield GridColumn(_heading(table, SCORE), means, title)
 
 
 def details(table: ResultsTable, with_scores: bool) -> Grid:
     """A line for each cell: its tuned values, and its difference from the baseline."""
-    cells = table.cells
-    layout = table.layout
-    percent = in_percent(table)
-    labels = [(*cell.column, *cell.row, *cell.chosen.label(layout.tuned)) for cell in cells]
-    places = [(column, cell) for column in table.columns for cell in column.cells.values()]
+
+    def metric_column(metric: str) -> GridColumn:
+        entries = [_entry(table, column, cell, metric) for column in table.columns for cell in column.cells.values()]
+        return GridColumn(_heading(table, metric), entries)
+
     shown = shown_metrics(table)
-    timed = ["seconds_to_target"] if "seconds_to_target" not in shown and table.request.metrics is None else []
-
-    def of(metrics: Sequence[str]) -> Iterator[Numbers]:
-        for metric in metrics:
-            yield Numbers(_heading(table, metric), [_entry(table, *place, metric) for place in places])
-
-    means = [cell.difference.mean for cell in cells]
-    intervals = [", ".join(signed_text(end, percent) for end in cell.test[:2]) if cell.test else "" for cell in cells]
-    numbers = [
-        *of(shown if with_scores else ()),
-        Numbers("Difference", ["" if mean is None else signed_text(mean, percent) for mean in means]),
-        Numbers(f"{CONFIDENCE:.0%} interval", [interval and f"[{interval}]" for interval in intervals]),
-        Numbers("p", [_p_text(cell.test.p_value) if cell.test else "" for cell in cells]),
-        Numbers("Holm's p", ["" if cell.p_holm is None else _p_text(cell.p_holm) for cell in cells]),
-        *of(timed),
-    ]
+    numbers = [metric_column(metric) for metric in shown] if with_scores else []
+    numbers += _comparison(table)
+    if "seconds_to_target" not in shown and table.request.metrics is None:
+        numbers.append(metric_column("seconds_to_target"))
+    layout = table.layout
+    labels = [(*cell.column, *cell.row, *cell.chosen.label(layout.tuned)) for cell in table.cells]
     return Grid.of(_labels(table, [*layout.columns, *layout.rows, *layout.tuned], labels), numbers)
+
+
+def _comparison(table: ResultsTable) -> list[GridColumn]:
+    """Each cell's difference from the baseline, and its paired test."""
+    percent = in_percent(table)
+
+    def difference(cell: Cell) -> str:
+        return "" if cell.difference.mean is None else signed_text(cell.difference.mean, percent)
+
+    def interval(cell: Cell) -> str:
+        if cell.test is None:
+            return ""
+        return f"[{signed_text(cell.test.low, percent)}, {signed_text(cell.test.high, percent)}]"
+
+    cells = table.cells
+    return [
+        GridColumn("Difference", [difference(cell) for cell in cells]),
+        GridColumn(f"{CONFIDENCE:.0%} interval", [interval(cell) for cell in cells]),
+        GridColumn("p", [_p_text(cell.test.p_value) if cell.test else "" for cell in cells]),
+        GridColumn("Holm's p", ["" if cell.p_holm is None else _p_text(cell.p_holm) for cell in cells]),
+    ]
 
 
 def grids(table: ResultsTable) -> list[Grid]:
     """The overview and the details; with one condition, the details say it all."""
-    if len(table.columns) < 2:
-        return [details(table, with_scores=True)] if table.columns else []
-    return [overview(table), details(table, with_scores=False)] if has_details(table) else [overview(table)]
+    if not table.columns:
+        return []
+    if len(table.columns) == 1:
+        return [details(table, with_scores=True)]
+    if has_details(table):
+        return [overview(table), details(table, with_scores=False)]
+    return [overview(table)]
 
 
 def has_details(table: ResultsTable) -> bool:
@@ -120,58 +164,67 @@ def has_details(table: ResultsTable) -> bool:
 
 
 def shown_metrics(table: ResultsTable) -> list[str]:
-    """`report.metrics`, with SCORE in the place of the compared one; by default that, answers and named test sets."""
+    """`report.metrics`, with SCORE in the place of the compared one; by default SCORE and the usual extras."""
     chosen = [cell.chosen for cell in table.cells]
     if table.request.metrics is None:
-        return [SCORE, *dict.fromkeys(name for each in chosen for name in measures.usual_extras(each))]
-    wishes = [
-        SCORE if any(measures.full_name(wish, each) == each.test_metric for each in chosen) else wish
-        for wish in table.request.metrics
-    ]
-    return list(dict.fromkeys(wishes if SCORE in wishes else [SCORE, *wishes]))
+        return [SCORE, *dict.fromkeys(name for setting in chosen for name in measures.usual_extras(setting))]
+    shown = []
+    for metric in table.request.metrics:
+        is_compared = any(measures.full_name(metric, setting) == setting.test_metric for setting in chosen)
+        shown.append(SCORE if is_compared else metric)
+    if SCORE not in shown:
+        shown.insert(0, SCORE)
+    return list(dict.fromkeys(shown))
 
 
 def in_percent(table: ResultsTable, metric: str = SCORE) -> bool:
     """Whether a metric is written in percent."""
     scored = [setting for setting in table.settings if setting.scored]
+    if table.request.percent is False or not scored:
+        return False
     names = {metric or setting.test_metric for setting in scored}
-    return table.request.percent is not False and bool(names) and all(measures.is_share(n, scored) for n in names)
+    return all(measures.is_share(name, scored) for name in names)
 
 
 def measure_names(table: ResultsTable) -> str:
     """What the cells' scores measure, as a paper would write it."""
-    return " or ".join(dict.fromkeys(table.names.of(each.measure) for each in table.settings if each.measure))
+    return " or ".join(dict.fromkeys(table.names.of(setting.measure) for setting in table.settings if setting.measure))
 
 
 def printable(text: str) -> str:
-    """Without line breaks and control characters, which a terminal or a document would act on."""
+    """The text with `?` for line breaks and control characters, which a terminal or a document would act on."""
     return "".join(letter if letter.isprintable() else "?" for letter in text)
 
 
 def _heading(table: ResultsTable, metric: str) -> str:
+    custom = table.names.custom
     bare = metric.removeprefix("test/")
-    if bare != "accuracy" and len(shown := {each.shown_name(bare) for each in table.settings}) == 1:
-        bare = shown.pop()
-    name = table.names.wished.get(metric) or (table.names.of(bare) if metric else measure_names(table)) or "score"
-    if (
-        metric.startswith("test/")
-        and metric not in table.names.wished
-        and any(each.test_rows == "holdout" for each in table.settings)
-    ):
+    shown_names = {setting.shown_name(bare) for setting in table.settings}
+    if bare != "accuracy" and len(shown_names) == 1:
+        bare = shown_names.pop()
+    default = measure_names(table) if metric == SCORE else table.names.of(bare)
+    name = custom.get(metric) or default or "score"
+
+    has_holdout = any(setting.test_rows == "holdout" for setting in table.settings)
+    if has_holdout and metric.startswith("test/") and metric not in custom:
         name += " of the other clients"
-    is_named = {metric, bare} & table.names.wished.keys() or "/" in name or not name.partition(" ")[0].islower()
-    return (name if is_named else name[0].upper() + name[1:]) + " (%)" * in_percent(table, metric)
+    keeps_case = metric in custom or bare in custom or "/" in name or not name.partition(" ")[0].islower()
+    if not keeps_case:
+        name = name[0].upper() + name[1:]
+    return f"{name} (%)" if in_percent(table, metric) else name
 
 
 def _labels(table: ResultsTable, keys: Sequence[str], labels: Sequence[Label]) -> list[tuple[str, list[str]]]:
+    """The columns that name the rows: for each key, its heading and its value in each label."""
     columns = []
     for key in keys:
         values = [table.names.value(key, dict(label).get(key, "")) for label in labels]
         short = [shorten(value) for value in values]
         name = table.names.of(key)
-        is_phrase = " " in name and name.isascii() and key not in table.names.wished
+        is_phrase = " " in name and name.isascii() and key not in table.names.custom
         heading = name[0].upper() + name[1:] if is_phrase else name
-        columns.append((heading, short if len(set(short)) == len(set(values)) else values))
+        stay_distinct = len(set(short)) == len(set(values))
+        columns.append((heading, short if stay_distinct else values))
     return columns
 
 
@@ -211,19 +264,34 @@ def _instead_of_a_score(setting: Setting) -> str:
 def _marks(places: Sequence[tuple[Cell, Column]]) -> str:
     """What follows a score of these cells: what qualifies it, and the signs that the notes explain."""
     scored = [(cell.chosen, column) for cell, column in places if cell.chosen.test.seeds]
-    words = list(
-        dict.fromkeys(word for setting, column in scored for word in comparability.qualifiers(setting, column.chosen))
-    )
-    if spent := [each for setting, _ in scored if (each := comparability.epsilon(setting)) is not None]:
-        budgets = {dict(column.label).get("privacy.epsilon") for _, column in scored}
-        if len(budgets) > 1 or budgets & {None, "null"}:  # otherwise the heading shows it
-            words.append(f"ε {'=' if len(scored) == 1 else '≤'} {comparability.epsilon_text(max(spent))}")
-    elif any(comparability.epsilon(other) is not None for _, column in scored for other in column.chosen):
-        words.append("not private")
-    signs = INACTIVE_MARK * any(setting.inactive for setting, _ in scored)
+    if not scored:
+        return ""
+    remarks = [remark for setting, column in scored for remark in comparability.qualifiers(setting, column.chosen)]
+    if privacy := _privacy_remark(scored):
+        remarks.append(privacy)
+
+    signs = ""
+    if any(setting.inactive for setting, _ in scored):
+        signs += INACTIVE_MARK
     has_lost_seeds = any(len(setting.finished) < len(setting.runs) for setting, _ in scored)
-    signs += LOST_SEEDS_MARK * bool(has_lost_seeds or (scored and not all(cell.is_tuned for cell, _ in places)))
-    return f" ({', '.join(words)})" * bool(words) + f" {signs}" * bool(signs)
+    if has_lost_seeds or not all(cell.is_tuned for cell, _ in places):
+        signs += LOST_SEEDS_MARK
+
+    text = f" ({', '.join(dict.fromkeys(remarks))})" if remarks else ""
+    return f"{text} {signs}" if signs else text
+
+
+def _privacy_remark(scored: Sequence[tuple[Setting, Column]]) -> str:
+    """The ε of these settings, unless their column's heading shows it; or that only their neighbours are private."""
+    spent = [epsilon for setting, _ in scored if (epsilon := comparability.epsilon(setting)) is not None]
+    if not spent:
+        neighbours = [other for _, column in scored for other in column.chosen]
+        return "not private" if any(comparability.epsilon(other) is not None for other in neighbours) else ""
+    budgets = {dict(column.label).get("privacy.epsilon") for _, column in scored}
+    if len(budgets) == 1 and budgets.isdisjoint({None, "null"}):
+        return ""
+    relation = "=" if len(scored) == 1 else "≤"
+    return f"ε {relation} {comparability.epsilon_text(max(spent))}"
 
 
 def _p_text(p_value: float) -> str:

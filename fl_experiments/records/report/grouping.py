@@ -9,37 +9,35 @@ from fl_experiments.records.results import StoredRun
 
 PATHS = ("data.path", "data.test_path")
 MOVABLE = (*PATHS, "data.val_path", "data.server_path", "data.fit_path")
-"""The data may move, since a run's fingerprint shows whether it is still the same."""
+"""The keys that name files. The data may move, since a run's fingerprint shows whether it is still the same."""
 HARMLESS = ("device.index", "device.threads", "engine.block", "checkpoint.share_frozen", "device.deterministic")
-"""They change a result by rounding at most."""
-READING = tuple(
-    f"data.{name}"
-    for name in [
-        "allow_repeats",
-        "public",
-        "lookalikes",
-        "marks",
-        "missing_labels",
-        "quotes",
-        "task",
-        "scale_targets",
-        "encoding",
-    ]
+"""Keys that change a result by rounding at most."""
+READING = (
+    "data.allow_repeats",
+    "data.public",
+    "data.lookalikes",
+    "data.marks",
+    "data.missing_labels",
+    "data.quotes",
+    "data.task",
+    "data.scale_targets",
+    "data.encoding",
 )
 """Keys that state what a reader guessed before format 3. A command for the same data may need them today."""
 CONTENT = "data.content"
-"""Stands among the settings of runs that differ in nothing but what their data held."""
+"""A key that is added to the settings of runs which differ in nothing but the content of their data."""
 
 
 def group_seeds(runs: Iterable[StoredRun]) -> tuple[list[list[StoredRun]], list[str]]:
     """Groups of runs that differ in their seed alone, and warnings about what is left out or does not match."""
     runs = list(runs)
     warnings = [f"{run.folder} is left out: it has recorded no settings." for run in runs if not run.settings]
-    runs, data_warnings = _separate_changed_data(_join_alike([run for run in runs if run.settings]))
+    runs, data_warnings = _separate_changed_data(_unify_harmless_keys([run for run in runs if run.settings]))
     groups: dict[str, dict[Any, StoredRun]] = {}
     for run in runs:
         by_seed = groups.setdefault(json.dumps(run.seedless_settings, sort_keys=True), {})
-        if (earlier := by_seed.setdefault(run.seed, run)) is not run:
+        earlier = by_seed.setdefault(run.seed, run)
+        if earlier is not run:
             # A second attempt replaces one that gave no outcome; it cannot erase a divergence.
             kept, dropped = (earlier, run) if earlier.status in ("finished", "diverged") else (run, earlier)
             by_seed[run.seed] = kept
@@ -48,21 +46,22 @@ def group_seeds(runs: Iterable[StoredRun]) -> tuple[list[list[StoredRun]], list[
     return grouped, [*warnings, *data_warnings, *_changed_code(runs), *_unknown_code(grouped)]
 
 
-def telling_keys(groups: Sequence[Sequence[StoredRun]]) -> tuple[list[str], list[str]]:
+def distinguishing_keys(groups: Sequence[Sequence[StoredRun]]) -> tuple[list[str], list[str]]:
     """The swept keys, with as few more as tell the groups apart; and the other keys that differ as well."""
     configs = [group[0].seedless_settings for group in groups]
 
-    def told_apart(*keys: str) -> int:
+    def count_distinct(*keys: str) -> int:
         return len({tuple(repr(config.get(key, ...)) for key in keys) for config in configs})
 
     known = dict.fromkeys(key for config in configs for key in config)
-    varying = [key for key in known if told_apart(key) > 1]
+    varying = [key for key in known if count_distinct(key) > 1]
     sweeps = sorted(dict.fromkeys(tuple(run.swept) for group in groups for run in group), key=len, reverse=True)
     swept = dict.fromkeys(key for keys in sweeps for key in keys)
-    chosen = [key for key in swept if key in (known if len(sweeps) == 1 else varying)]
-    while (so_far := told_apart(*chosen)) < len(groups):
-        helpful = outermost([key for key in varying if told_apart(*chosen, key) > so_far])
-        chosen.append(max(helpful, key=lambda key: (told_apart(*chosen, key), -key.count("."))))
+    eligible = known if len(sweeps) == 1 else varying
+    chosen = [key for key in swept if key in eligible]
+    while (so_far := count_distinct(*chosen)) < len(groups):
+        helpful = outermost([key for key in varying if count_distinct(*chosen, key) > so_far])
+        chosen.append(max(helpful, key=lambda key: (count_distinct(*chosen, key), -key.count("."))))
     return chosen, [key for key in varying if key not in chosen]
 
 
@@ -84,13 +83,13 @@ def _data_keys(run: StoredRun) -> str:
     return repr(sorted(item for item in run.settings.items() if item[0].partition(".")[0] in ("data", "task")))
 
 
-def _join_alike(runs: Sequence[StoredRun]) -> list[StoredRun]:
+def _unify_harmless_keys(runs: Sequence[StoredRun]) -> list[StoredRun]:
     """Give runs the same value of a key whose values make no difference to them, unless a sweep compares its values."""
     swept = {key for run in runs for key in run.swept}
     first = {key: run.settings[key] for run in reversed(runs) for key in HARMLESS if key in run.settings}
     stated = {_content(run): run.settings for run in runs if "began_in_format" in run.result and _content(run)}
     joined = []
-    for run in _join_moved_data(runs):
+    for run in _unify_paths(runs):
         same = {key: value for key, value in first.items() if key in run.settings}
         if "server_fraction" in run.result:  # an algorithm's default share equals one that is stated
             same["data.server_fraction"] = run.result["server_fraction"]
@@ -103,7 +102,7 @@ def _join_alike(runs: Sequence[StoredRun]) -> list[StoredRun]:
     return joined
 
 
-def _join_moved_data(runs: Sequence[StoredRun]) -> list[StoredRun]:
+def _unify_paths(runs: Sequence[StoredRun]) -> list[StoredRun]:
     """Give runs with equal data the path of the first of them, unless a sweep set out to compare the paths."""
     movable = [run for run in runs if _paths(run) and not set(MOVABLE) & set(run.swept)]
     first_paths: dict[str, dict[str, str]] = {}
@@ -124,9 +123,12 @@ def _separate_changed_data(runs: Sequence[StoredRun]) -> tuple[list[StoredRun], 
     for alike in by_keys.values():
         first = alike[0]
         if other := next((run for run in alike if _content(run) != _content(first)), None):
-            clash = len({(run.seed, _content(run)) for run in alike}) > len({run.seed for run in alike})
-            apart |= set(alike) if clash else set()
-            outcome = f"They are kept apart by {CONTENT}" if clash else "Their seeds differ, and are averaged as usual"
+            differs_within_seed = len({(run.seed, _content(run)) for run in alike}) > len({run.seed for run in alike})
+            if differs_within_seed:
+                apart.update(alike)
+                outcome = f"They are kept apart by {CONTENT}"
+            else:
+                outcome = "Their seeds differ, and are averaged as usual"
             warnings.append(
                 f"{first.folder} and {other.folder} name the same data, but its content differs. {outcome}."
             )
@@ -150,7 +152,7 @@ def _changed_code(runs: Sequence[StoredRun]) -> Iterator[str]:
 def _unknown_code(groups: Sequence[Sequence[StoredRun]]) -> Iterator[str]:
     for group in groups:
         modules = sorted({module for run in group for module in run.section("code")})
-        silent = [run for run in group if run.status == "finished" and "code" not in run.result]
-        if modules and silent:
+        unrecorded = [run for run in group if run.status == "finished" and "code" not in run.result]
+        if modules and unrecorded:
             names = ", ".join(modules)
-            yield f"{silent[0].folder} has no record of its code, so {names} may differ between its seeds."
+            yield f"{unrecorded[0].folder} has no record of its code, so {names} may differ between its seeds."

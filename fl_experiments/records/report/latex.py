@@ -11,7 +11,8 @@ from fl_experiments.records.report.grids import Grid, details, has_details, over
 from fl_experiments.records.report.ownership import SIGNATURE
 from fl_experiments.records.report.table import ResultsTable
 
-MOST_CONDITIONS, MOST_LINES = 5, 40
+MOST_CONDITIONS = 5
+MOST_LINES = 40
 """Beyond these, a table goes on in another, so that it fits a page."""
 
 # LaTeX empties \@nodocument at \begin{document}, so the file can tell whether another has read it in.
@@ -63,21 +64,31 @@ ACCENTS = dict(zip("\u0300\u0301\u0302\u0303\u0307\u0308\u030a\u030c\u0327", "`'
 
 def latex_text(table: ResultsTable) -> str:
     """The scores and the details as floats, with all that qualifies them. Advice to the author is in comments."""
-    found = caveats(table)
-    remarks = [*notes.explanations(table, "Bold", with_tests=False), *(each.fact for each in found if each.fact)]
-    lines = [OPENING, *(f"% Warning: {ascii(printable(str(each)))[1:-1]}" for each in found if each.advice)]
-    scores = [
-        overview(table, table.columns[start : start + MOST_CONDITIONS])
-        for start in range(0, len(table.columns), MOST_CONDITIONS)
-    ]
-    for grid in scores:
-        lines += _floats(grid, notes.caption(table), remarks)
+    lines = [OPENING]
+    remarks = notes.explanations(table, "Bold", with_tests=False)
+    for caveat in caveats(table):
+        if caveat.fact:
+            remarks.append(caveat.fact)
+        if caveat.advice:
+            lines.append(f"% Warning: {ascii(printable(str(caveat)))[1:-1]}")  # without the quotes that ascii() adds
+
+    caption = notes.caption(table)
+    for start in range(0, len(table.columns), MOST_CONDITIONS):
+        lines += _floats(overview(table, table.columns[start : start + MOST_CONDITIONS]), caption, remarks)
     if has_details(table):
-        parts = ["tuned values"] * bool(table.layout.tuned)
-        parts += ["differences from the baseline"] * any(cell.difference.seeds for cell in table.cells)
-        title = (" and ".join(parts) or "time to the target").capitalize()
-        lines += _floats(details(table, with_scores=False), f"{title}.", [*notes.test_notes(table)])
-    return "\n".join([*lines, *([] if scores else [escape(notes.caption(table))]), r"\flreportend", ""])
+        lines += _floats(details(table, with_scores=False), _details_caption(table), list(notes.test_notes(table)))
+    if not table.columns:
+        lines.append(escape(caption))
+    return "\n".join([*lines, r"\flreportend", ""])
+
+
+def _details_caption(table: ResultsTable) -> str:
+    parts = []
+    if table.layout.tuned:
+        parts.append("tuned values")
+    if any(cell.difference.seeds for cell in table.cells):
+        parts.append("differences from the baseline")
+    return (" and ".join(parts) or "time to the target").capitalize() + "."
 
 
 def escape(text: str) -> str:
@@ -121,4 +132,6 @@ def _floats(grid: Grid, caption: str, remarks: list[str]) -> Iterator[str]:
             yield r"\par\smallskip{\footnotesize\raggedright"
             yield from map(escape, remarks)
             yield r"\par}"
-        yield from (r"\end{table}", *[r"\clearpage"] * (len(grid.rows) > MOST_LINES))
+        yield r"\end{table}"
+        if len(grid.rows) > MOST_LINES:
+            yield r"\clearpage"

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from fl_experiments.errors import InputError, suggest
-from fl_experiments.records.report.grouping import outermost, telling_keys
+from fl_experiments.records.report.grouping import distinguishing_keys, outermost
 from fl_experiments.records.report.request import Label, TableRequest
 from fl_experiments.records.report.roles import KeyRole
 from fl_experiments.records.report.settings import Setting
@@ -24,6 +24,7 @@ class TableLayout:
 
     @property
     def tuned(self) -> list[str]:
+        """The keys that make neither rows nor columns."""
         return [key for key in self.keys if key not in (*self.rows, *self.columns)]
 
 
@@ -35,22 +36,26 @@ def place_keys(
     Without a swept method the tuned keys make the rows, except under halving, where settings compete within a row.
     """
     named = [*(request.rows or ()), *(request.columns or ())]
-    for place, wished in (("rows", request.rows), ("columns", request.columns)):
-        for key in wished or ():
+    for place, requested in (("rows", request.rows), ("columns", request.columns)):
+        for key in requested or ():
             if key == "seed":
                 raise InputError(f"The table's {place} cannot be seeds, since each cell is their mean. Remove seed.")
             if key not in (*keys, *others):
                 raise InputError(f"The table's {place} name {key}, which is not swept. {suggest(key, keys)}")
             if named.count(key) > 1:
                 raise InputError(f"{key} is named twice among the table's rows and columns. Remove one.")
+
     free = [key for key in keys if key not in named]
     kept_apart = CONDITIONS if request.columns is None else (KeyRole.CONDITION,)
     columns = [*(request.columns or ()), *(key for key in free if role_of(key) in kept_apart)]
     free = [key for key in free if key not in columns]
+    methods = [key for key in free if role_of(key) is KeyRole.METHOD]
     if request.rows is not None:
         rows = list(request.rows)
+    elif methods or is_halving:
+        rows = methods
     else:
-        rows = [key for key in free if role_of(key) is KeyRole.METHOD] or ([] if is_halving else free)
+        rows = free
     return TableLayout(list(dict.fromkeys([*keys, *named])), rows, columns)
 
 
@@ -59,49 +64,63 @@ def lay_out(settings: Sequence[Setting], role_of: RoleOf, request: TableRequest)
 
     Runs that come from no single sweep can differ in any key. A condition or a method among those is never left out.
     """
-    keys, others = telling_keys([setting.runs for setting in settings])
+    keys, others = distinguishing_keys([setting.runs for setting in settings])
     runs = [run for setting in settings for run in setting.runs]
     commands = {(frozenset(run.swept), run.section("sweep").get("fixed")) for run in runs}
     # Within one command, a model or a length that goes with a method was chosen for it, and makes no column.
     conditions = (KeyRole.CONDITION,) if len(commands) == 1 and runs[0].swept else CONDITIONS
-    for roles, within in ((conditions, CONDITIONS), ((KeyRole.METHOD,), (*CONDITIONS, KeyRole.METHOD))):
+
+    def add_hidden(roles: Sequence[KeyRole], within: Sequence[KeyRole]) -> None:
+        """Add keys of these roles, until none differs between settings that agree in the keys `within`."""
         candidates = [key for key in others if role_of(key) in roles]
         while hidden := _varying(candidates, settings, [key for key in keys if role_of(key) in within]):
-            keys = [*keys, outermost(hidden)[0]]
+            keys.append(outermost(hidden)[0])
+
+    add_hidden(conditions, within=CONDITIONS)
+    add_hidden([KeyRole.METHOD], within=[*CONDITIONS, KeyRole.METHOD])
     is_halving = all("grid_seeds" in run.section("sweep") for run in runs)
     layout = place_keys(keys, role_of, request, others, is_halving)
-    differing = [*layout.keys, *_varying([key for key in others if key not in layout.keys], settings, layout.columns)]
-    return layout, [key for key in outermost(differing) if key not in layout.keys]
+    unshown = _varying([key for key in others if key not in layout.keys], settings, layout.columns)
+    return layout, [key for key in outermost([*layout.keys, *unshown]) if key not in layout.keys]
 
 
 def find_baseline(rows: Sequence[Label], row_keys: Sequence[str], baseline: Label | None) -> Label:
     """The first row that has the baseline's values; by default the first of all."""
     require_row_keys(row_keys, baseline)
+    wanted = baseline or ()
     for row in rows:
-        if all(any(key in ("", own) and _same(value, text) for own, text in row) for key, value in baseline or ()):
+        if all(_has_value(row, key, value) for key, value in wanted):
             return row
-    known = "; ".join(words(row) for row in rows[:12]) + "; ..." * (len(rows) > 12)
-    raise InputError(f"No row of the table is the baseline {words(baseline or ())}. Choose from: {known}.")
+    known = "; ".join(label_text(row) for row in rows[:12])
+    if len(rows) > 12:
+        known += "; ..."
+    raise InputError(f"No row of the table is the baseline {label_text(wanted)}. Choose from: {known}.")
+
+
+def _has_value(row: Label, key: str, value: str) -> bool:
+    """Whether a row has this value under the key, or under any key if that is empty."""
+    return any(key in ("", row_key) and _same(value, text) for row_key, text in row)
 
 
 def require_row_keys(row_keys: Sequence[str], baseline: Label | None) -> None:
+    """Refuse a baseline that names a key which makes no rows."""
     for key, _ in baseline or ():
         if key and key not in row_keys:
             raise InputError(f"The baseline names {key}, which is no key of the rows. {suggest(key, row_keys)}")
 
 
-def words(label: Label) -> str:
-    """Such as `algo=fedprox algo.mu=0.1`."""
+def label_text(label: Label) -> str:
+    """A label as on the command line, such as `algo=fedprox algo.mu=0.1`."""
     return " ".join(f"{key}={value}" if key else value for key, value in label)
 
 
 def _varying(candidates: Iterable[str], settings: Sequence[Setting], within: Sequence[str]) -> list[str]:
     """The candidates that differ between some settings which agree in the keys `within`."""
-    groups = [setting.label(within) for setting in settings]
+    groups = {setting: setting.label(within) for setting in settings}
 
     def varies(key: str) -> bool:
-        found = {(group, each.text(key)) for group, each in zip(groups, settings, strict=True) if key not in each.idle}
-        return len(found) > len({group for group, _ in found})
+        values = {(group, setting.text(key)) for setting, group in groups.items() if key not in setting.idle}
+        return len(values) > len({group for group, _ in values})
 
     return [key for key in candidates if varies(key)]
 

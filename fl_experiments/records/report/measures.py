@@ -17,31 +17,36 @@ _SHARE = re.compile(
 )
 
 
-def score_name(wish: str, setting: Setting) -> str | None:
-    """The name of the setting's own test score that a wish means, as `test/macro_f1` means `macro_f1`; or None."""
-    name = wish.removeprefix(f"{setting.test_rows}/").removeprefix(setting.kind)
+def score_name(requested: str, setting: Setting) -> str | None:
+    """The bare name of a requested test score, as `macro_f1` for `test/macro_f1`; None if the setting lacks it."""
+    name = requested.removeprefix(f"{setting.test_rows}/").removeprefix(setting.kind)
     return name if f"{setting.test_rows}/{setting.kind}{name}" in setting.recorded else None
 
 
-def full_name(wish: str, setting: Setting) -> str:
-    """The recorded metric that a wish means for this setting."""
-    name = score_name(wish, setting)
-    return wish if name is None else f"{setting.test_rows}/{setting.kind}{name}"
+def full_name(requested: str, setting: Setting) -> str:
+    """The name under which this setting has recorded a requested metric."""
+    name = score_name(requested, setting)
+    return requested if name is None else f"{setting.test_rows}/{setting.kind}{name}"
 
 
-def compared_score(wishes: Sequence[str], setting: Setting) -> str | None:
-    """The first wished test score, if the wishes leave out the one by which the setting is tuned."""
-    names = [name for wish in wishes if (name := score_name(wish, setting))]
-    return None if setting.tuning_metric.removeprefix(setting.kind) in names else next(iter(names), None)
+def compared_score(metrics: Sequence[str], setting: Setting) -> str | None:
+    """The first test score among the requested `metrics`, unless they include the one that the setting is tuned by."""
+    names = [name for metric in metrics if (name := score_name(metric, setting))]
+    if not names or setting.tuning_metric.removeprefix(setting.kind) in names:
+        return None
+    return names[0]
 
 
-def require_recorded(wishes: Sequence[str], settings: Sequence[Setting]) -> None:
-    """Refuse a wish for a metric that no run has, once any run has metrics."""
+def require_recorded(metrics: Sequence[str], settings: Sequence[Setting]) -> None:
+    """Refuse a requested metric that no run has, once any run has metrics."""
     recorded = list(dict.fromkeys(name for setting in settings for name in setting.recorded))
-    for wish in wishes if recorded else ():
-        if wish not in (*TO_TARGET, BYTES, *recorded) and not any(score_name(wish, each) for each in settings):
-            known = [*(name.removeprefix("test/") for name in recorded), *TO_TARGET, BYTES]
-            raise InputError(f"report.metrics names {wish}, which no run recorded. {suggest(wish, known)}")
+    if not recorded:
+        return
+    for metric in metrics:
+        if metric in (*TO_TARGET, BYTES, *recorded) or any(score_name(metric, setting) for setting in settings):
+            continue
+        known = [*(name.removeprefix("test/") for name in recorded), *TO_TARGET, BYTES]
+        raise InputError(f"report.metrics names {metric}, which no run recorded. {suggest(metric, known)}")
 
 
 def usual_extras(setting: Setting) -> list[str]:
@@ -52,19 +57,21 @@ def usual_extras(setting: Setting) -> list[str]:
 
 
 def scores_on_other_rows(setting: Setting) -> list[str]:
-    """A naive forecast's metric, and its own on named test sets and on held-out clients."""
-    name = re.escape(setting.metric.removeprefix(setting.kind))
-    wanted = rf"test/(?!personal/|finetuned/|last_step/)[^/]+/({setting.kind}success_rate|{name})|holdout/{name}"
-    naive = f"naive_{setting.metric.removeprefix(setting.kind)}"
-    found = [metric for metric in setting.recorded if re.fullmatch(wanted, metric) and metric != setting.test_metric]
-    return [naive, *found] if score_name(naive, setting) else found
+    """The names of a naive forecast's score, and of the setting's scores on named test sets and held-out clients."""
+    score = setting.metric.removeprefix(setting.kind)
+    name = re.escape(score)
+    pattern = rf"test/(?!personal/|finetuned/|last_step/)[^/]+/({setting.kind}success_rate|{name})|holdout/{name}"
+    metrics = [metric for metric in setting.recorded if re.fullmatch(pattern, metric) and metric != setting.test_metric]
+    naive = f"naive_{score}"
+    return [naive, *metrics] if score_name(naive, setting) else metrics
 
 
-def spread_of(wish: str, setting: Setting) -> Spread:
-    """A wished metric over the setting's seeds. The costs to a target are in `targets`."""
-    if wish != BYTES:
-        return setting.spread(full_name(wish, setting))
-    up, down = setting.by_seed("bytes/up"), setting.by_seed("bytes/down")
+def spread_of(requested: str, setting: Setting) -> Spread:
+    """A requested metric over the setting's seeds. The costs to a target are in `targets`."""
+    if requested != BYTES:
+        return setting.spread(full_name(requested, setting))
+    up = setting.by_seed("bytes/up")
+    down = setting.by_seed("bytes/down")
     return Spread.of(up[seed] + down[seed] for seed in up if seed in down)
 
 
@@ -77,28 +84,31 @@ def spread_text(spread: Spread, percent: bool = False) -> str:
     """Such as `91.44 ± 1.44`. One seed has no deviation, and none has no text."""
     if spread.mean is None:
         return ""
-    scale, style = (100, ".2f") if percent else (1, _style(spread.mean, ""))
-    return f"{scale * spread.mean:{style}}" + ("" if spread.std is None else f" ± {scale * spread.std:{style}}")
+    scale = 100 if percent else 1
+    style = ".2f" if percent else _number_format(spread.mean)
+    mean = format(scale * spread.mean, style)
+    return mean if spread.std is None else f"{mean} ± {scale * spread.std:{style}}"
 
 
 def ties(first: float, second: float) -> bool:
     """Whether two scores are equal as far as a table shows them."""
-    return f"{first:{_style(first, '')}}" == f"{second:{_style(second, '')}}"
+    return format(first, _number_format(first)) == format(second, _number_format(second))
 
 
 def signed_text(value: float, percent: bool = False) -> str:
-    """A difference."""
-    return f"{100 * value:+z.2f}" if percent else f"{value:+{_style(value, '+')}}"
+    """A difference with its sign, such as `+0.52`."""
+    if percent:
+        return f"{100 * value:+z.2f}"
+    return format(value, "+" + _number_format(value, smallest=5e-5))
 
 
 def bytes_text(count: float) -> str:
-    """Three digits, and a decimal unit."""
+    """A number of bytes with three digits and a decimal unit, such as `6.25 MB`."""
     rounded = float(f"{count:.3g}")
     power = max(power for power in range(5) if rounded >= 1000**power or not power)
     return f"{rounded / 1000**power:g} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"
 
 
-def _style(value: float, sign: str) -> str:
-    """Four decimals, unless they would hide a small number or swell a large one."""
-    smallest = 5e-5 if sign else 1e-3
+def _number_format(value: float, smallest: float = 1e-3) -> str:
+    """Four decimals, or five significant digits for a number below `smallest` or from 100 on."""
     return ".4f" if abs(value) < 1e-12 or smallest <= abs(value) < 100 else ".5g"

@@ -22,14 +22,15 @@ def require_own_report(folder: Path, figures: Iterable[Path] = ()) -> None:
     """Refuse a folder in which a report, with these figures, would replace a file that no report wrote."""
     foreign = [folder / name for name, mark in MARKS.items() if not _holds(folder / name, mark)]
     foreign += [path for path in figures if not is_own_figure(path)]
-    if found := next((path for path in foreign if path.exists()), None):
-        raise InputError(
-            f"{found} was not written by a report, and would be replaced. Move it, or choose another folder."
-        )
+    for path in foreign:
+        if path.exists():
+            raise InputError(
+                f"{path} was not written by a report, and would be replaced. Move it, or choose another folder."
+            )
 
 
 def is_own_figure(path: Path) -> bool:
-    """A copy that the user has renamed is theirs to keep, so a figure holds its file's name."""
+    """Whether a report wrote this figure under this name. A copy that the user has renamed is theirs to keep."""
     return _holds(path, f"{SIGNATURE} as {path.name}")
 
 

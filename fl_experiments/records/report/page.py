@@ -29,6 +29,7 @@ def page_text(
     runs: Sequence[StoredRun],
     recipe: Recipe | None,
 ) -> str:
+    """The content of report.html."""
     return TEMPLATES.get_template("page.html").render(
         title=shorten(title, 80),
         runs=runs,
@@ -47,14 +48,16 @@ def page_text(
 
 
 def _plot(figure: Figure) -> dict[str, Any]:
-    """What the page's script needs. Six digits are more than an eye or a label shows."""
+    """A figure as the page's script reads it."""
     panels = [
-        [
-            vars(series) | {name: [float(f"{each:.6g}") for each in vars(series)[name]] for name in ("y", "std")}
-            for series in panel
-        ]
+        [vars(series) | {"y": _rounded(series.y), "std": _rounded(series.std)} for series in panel]
         for panel in figure.panels.values()
     ]
     colours = list(figure.colours.values())
     dashes = [",".join(f"{2 * length:g}px" for length in DASHES[colour]) or "solid" for colour in colours]
     return vars(figure) | {"panels": panels, "labels": figure.labels, "colours": colours, "dashes": dashes}
+
+
+def _rounded(values: Sequence[float]) -> list[float]:
+    """To six digits, which keeps the page small and is more than it shows."""
+    return [float(f"{value:.6g}") for value in values]

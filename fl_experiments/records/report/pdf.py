@@ -45,42 +45,47 @@ TITLE_LETTERS = 40
 
 
 def pdf_bytes(figure: Figure) -> bytes:
-    """The same figure gives the same bytes."""
+    """The figure as a PDF file. The same figure gives the same bytes."""
+    metadata = {"Creator": f"{SIGNATURE} as {figure.file}.pdf", "Title": printable(figure.title), "CreationDate": None}
+    content = io.BytesIO()
     # A user's matplotlibrc may ask for LaTeX or a dark theme.
     with matplotlib.style.context(["default", STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        titles = [textwrap.wrap(printable(title), TITLE_LETTERS) for title in figure.panels]
-        labels = [printable(label) for label in figure.labels]
-        handles = [Line2D([], [], color=colour, dashes=DASHES[colour]) for colour in figure.colours.values()]
-        if any(series.style == "dotted" for panel in figure.panels.values() for series in panel):
-            labels.append("validation")
-            handles.append(Line2D([], [], color="grey", linestyle=":"))
-        across = 2 if len(titles) == 4 else min(len(titles), PANELS_ACROSS)
-        entry = 0.55 + LETTER * max(map(len, labels))
-        width = max(across * WIDTH, entry)
-        legend_columns = min(len(labels), int(width / entry))
-        legend = 0.1 + LINE * math.ceil(len(labels) / legend_columns)
-        panel = BELOW + HEIGHT + 0.1 + LINE * max(map(len, titles))
-        height = legend + panel * math.ceil(len(titles) / across)
-        page = matplotlib.figure.Figure(figsize=(width, height))
-        for number, (title, series) in enumerate(zip(titles, figure.panels.values(), strict=True)):
-            down, right = divmod(number, across)
-            left, bottom = right * width / across + LEFT, height - (down + 1) * panel + BELOW
-            axes = page.add_axes((left / width, bottom / height, 1 / across - (LEFT + RIGHT) / width, HEIGHT / height))
-            axes.set_title("\n".join(title), y=1)  # A given place saves measuring the axes.
-            for each in series:
-                _draw(axes, each, figure.colours[each.label])
-            _set_axes(axes, figure, series)
-        drawn = page.legend(handles, ["-"] * len(labels), loc="lower center", ncols=legend_columns, frameon=False)
-        for text, label in zip(drawn.get_texts(), labels, strict=True):  # legend() hides a label that starts with _
-            text.set_text(label)
-        metadata = {
-            "Creator": f"{SIGNATURE} as {figure.file}.pdf",
-            "Title": printable(figure.title),
-            "CreationDate": None,
-        }
-        page.savefig(content := io.BytesIO(), format="pdf", metadata=metadata)
+        _page(figure).savefig(content, format="pdf", metadata=metadata)
     return content.getvalue()
+
+
+def _page(figure: Figure) -> matplotlib.figure.Figure:
+    """The panels in a grid, with one legend below them."""
+    titles = [textwrap.wrap(printable(title), TITLE_LETTERS) for title in figure.panels]
+    labels = [printable(label) for label in figure.labels]
+    handles = [Line2D([], [], color=colour, dashes=DASHES[colour]) for colour in figure.colours.values()]
+    if any(series.style == "dotted" for panel in figure.panels.values() for series in panel):
+        labels.append("validation")
+        handles.append(Line2D([], [], color="grey", linestyle=":"))
+
+    across = 2 if len(titles) == 4 else min(len(titles), PANELS_ACROSS)
+    entry_width = 0.55 + LETTER * max(map(len, labels))
+    width = max(across * WIDTH, entry_width)
+    legend_columns = min(len(labels), int(width / entry_width))
+    legend_height = 0.1 + LINE * math.ceil(len(labels) / legend_columns)
+    panel_height = BELOW + HEIGHT + 0.1 + LINE * max(map(len, titles))
+    height = legend_height + panel_height * math.ceil(len(titles) / across)
+
+    page = matplotlib.figure.Figure(figsize=(width, height))
+    for number, (title, panel) in enumerate(zip(titles, figure.panels.values(), strict=True)):
+        row, column = divmod(number, across)
+        left = column * width / across + LEFT
+        bottom = height - (row + 1) * panel_height + BELOW
+        axes = page.add_axes((left / width, bottom / height, 1 / across - (LEFT + RIGHT) / width, HEIGHT / height))
+        axes.set_title("\n".join(title), y=1)  # A given place saves measuring the axes.
+        for series in panel:
+            _draw(axes, series, figure.colours[series.label])
+        _set_axes(axes, figure, panel)
+    legend = page.legend(handles, ["-"] * len(labels), loc="lower center", ncols=legend_columns, frameon=False)
+    for text, label in zip(legend.get_texts(), labels, strict=True):  # legend() hides a label that starts with _
+        text.set_text(label)
+    return page
 
 
 def _draw(axes: Axes, series: Series, colour: str) -> None:

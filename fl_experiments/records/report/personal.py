@@ -7,7 +7,7 @@ from fl_experiments.records.report.settings import Setting
 from fl_experiments.records.results import StoredRun
 
 SCORED = "scored"
-"""Stands among the settings of a run, as `global` or `personal`, and makes columns as a condition does."""
+"""A key that is added to the settings of a run, as `global` or `personal`. It makes columns as a condition does."""
 
 
 def set_apart(runs: Sequence[StoredRun]) -> list[StoredRun]:

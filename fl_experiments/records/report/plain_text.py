@@ -3,95 +3,145 @@
 import csv
 import io
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
+from itertools import product
 from typing import Any
 
 from fl_experiments.records.report import comparability, notes
 from fl_experiments.records.report.averages import averages
 from fl_experiments.records.report.caveats import caveats
 from fl_experiments.records.report.grids import SCORE, Grid, details, grids, printable, shown_metrics
+from fl_experiments.records.report.layout import TableLayout
 from fl_experiments.records.report.measures import TO_TARGET, spread_of
 from fl_experiments.records.report.ownership import SIGNATURE
+from fl_experiments.records.report.request import Label
 from fl_experiments.records.report.settings import Setting
 from fl_experiments.records.report.statistics import Spread
 from fl_experiments.records.report.summary import Summary, stored_value, verdicts
-from fl_experiments.records.report.table import Column, ResultsTable
+from fl_experiments.records.report.table import Cell, Column, ResultsTable
 from fl_experiments.records.report.targets import cost_to_target, is_timed, target_of
-from fl_experiments.records.storage import inert
+from fl_experiments.records.storage import escape_formula
 
 CSV_COLUMNS = (
-    "metric,seeds,lost_seeds,val_mean,val_std,test_mean,test_std,"
-    "diff_mean,diff_low,diff_high,p_value,p_holm,paired_seeds,baseline,best,winner,inactive"
+    "metric",
+    "seeds",
+    "lost_seeds",
+    "val_mean",
+    "val_std",
+    "test_mean",
+    "test_std",
+    "diff_mean",
+    "diff_low",
+    "diff_high",
+    "p_value",
+    "p_holm",
+    "paired_seeds",
+    "baseline",
+    "best",
+    "winner",
+    "inactive",
 )
+"""The columns that table.csv always has, after those of the keys."""
 WIDEST_OVERVIEW = 160
 
 
 def table_rows(table: ResultsTable) -> list[list[Any]]:
     """The content of table.csv, headings first. What was not measured is None."""
-    layout = table.layout
     shown = shown_metrics(table)
-    average_of = {cell: each.spread for own in averages(table).values() for each in own.values() for cell in each.cells}
+    extras = [metric for metric in shown if metric not in (SCORE, *TO_TARGET)]
     costs = [name for name in TO_TARGET if name in shown]
-    if any(is_timed(cell.chosen) for cell in table.cells):
-        costs = list(dict.fromkeys([*costs, "seconds_to_target"]))
+    if "seconds_to_target" not in costs and any(is_timed(cell.chosen) for cell in table.cells):
+        costs.append("seconds_to_target")
+    average_of: dict[Cell, Spread] = {}
+    for by_row in averages(table).values():
+        average_of |= {cell: average.spread for average in by_row.values() for cell in average.cells}
+
     lines = []
-    for column, cell in (
-        (column, column.cells[row]) for row in table.rows for column in table.columns if row in column.cells
-    ):
-        chosen = cell.chosen
-        # A setting that a column's key does not touch takes the column's value from one that it does touch.
-        owners = {key: next((each for each in column.settings if each.has(key)), chosen) for key in layout.columns}
-        owners = dict.fromkeys(layout.rows, chosen) | owners | dict.fromkeys(layout.tuned, chosen)
-        values: list[Any] = [chosen.shown_name(chosen.metric) or None]
-        values += [len(chosen.finished), len(chosen.runs) - len(chosen.finished)]
-        values += [*chosen.spread(f"val/{chosen.metric}")[:2], *chosen.test[:2]]
-        values += [cell.difference.mean, *(cell.test or [None] * 3), cell.p_holm, cell.difference.seeds or None]
-        values += [cell.row == table.baseline, cell.is_best, cell.is_best, next(iter(chosen.inactive), None)]
-        line = {key: stored_value(owner, key) if owner.has(key) else None for key, owner in owners.items()}
-        line |= zip(CSV_COLUMNS.split(","), values, strict=True)
-        spreads = {name: spread_of(name, chosen) for name in shown if name not in (SCORE, *TO_TARGET)}
+    for row, column in product(table.rows, table.columns):
+        if row not in column.cells:
+            continue
+        cell = column.cells[row]
+        line = _key_columns(table.layout, column, cell.chosen) | _score_columns(cell, table.baseline)
         for name in costs:
-            spread = cost_to_target(table, column, chosen, TO_TARGET[name])
-            line |= {"target": target_of(table, column, chosen), **_spread_columns({name: spread})}
-            line["seeds_at_target"] = None if line["target"] is None else spread.seeds
+            line |= _cost_columns(table, column, cell.chosen, name)
+        for metric in extras:
+            line |= spread_of(metric, cell.chosen).columns(metric)
         if average_of:
-            spreads["average"] = average_of.get(cell, Spread.of([]))
-        lines.append(line | _spread_columns(spreads) | _qualifier_columns(column, chosen))
-    headings = dict.fromkeys([*layout.rows, *layout.columns, *layout.tuned, *CSV_COLUMNS.split(",")])
+            line |= average_of.get(cell, Spread.of([])).columns("average")
+        lines.append(line | _qualifier_columns(column, cell.chosen))
+
+    layout = table.layout
+    headings = dict.fromkeys([*layout.rows, *layout.columns, *layout.tuned, *CSV_COLUMNS])
     headings |= dict.fromkeys(name for line in lines for name in line)
     return [list(headings), *([line.get(name) for name in headings] for line in lines)]
 
 
-def _spread_columns(spreads: Mapping[str, Spread]) -> dict[str, float | None]:
-    return {f"{name}_{kind}": getattr(spread, kind) for name, spread in spreads.items() for kind in ("mean", "std")}
+def _key_columns(layout: TableLayout, column: Column, setting: Setting) -> dict[str, Any]:
+    values = {key: stored_value(setting, key) for key in (*layout.rows, *layout.tuned) if setting.has(key)}
+    for key in layout.columns:  # from the column, since its key may have no effect in this setting
+        if source := next((other for other in column.settings if other.has(key)), None):
+            values[key] = stored_value(source, key)
+    return values
+
+
+def _score_columns(cell: Cell, baseline: Label) -> dict[str, Any]:
+    chosen = cell.chosen
+    low, high, p_value = cell.test or (None, None, None)
+    return {
+        "metric": chosen.shown_name(chosen.metric) or None,
+        "seeds": len(chosen.finished),
+        "lost_seeds": len(chosen.runs) - len(chosen.finished),
+        **chosen.spread(f"val/{chosen.metric}").columns("val"),
+        **chosen.test.columns("test"),
+        "diff_mean": cell.difference.mean,
+        "diff_low": low,
+        "diff_high": high,
+        "p_value": p_value,
+        "p_holm": cell.p_holm,
+        "paired_seeds": cell.difference.seeds or None,
+        "baseline": cell.row == baseline,
+        "best": cell.is_best,
+        "winner": cell.is_best,
+        "inactive": chosen.inactive[0] if chosen.inactive else None,
+    }
+
+
+def _cost_columns(table: ResultsTable, column: Column, setting: Setting, name: str) -> dict[str, Any]:
+    target = target_of(table, column, setting)
+    cost = cost_to_target(table, column, setting, TO_TARGET[name])
+    return {"target": target, **cost.columns(name), "seeds_at_target": None if target is None else cost.seeds}
 
 
 def _qualifier_columns(column: Column, setting: Setting) -> dict[str, Any]:
     """The columns that only some tables have."""
-    found = {
+    values = {
         "test_rows": setting.test_rows if setting.test_rows != "test" else None,
         "diverged": setting.counts["diverged"] or None,
         "epsilon": comparability.epsilon(setting),
         "epsilon_unit": comparability.epsilon_unit(setting),
         "qualifiers": ", ".join(comparability.qualifiers(setting, column.chosen)) or None,
     }
-    return {name: value for name, value in found.items() if value is not None}
+    return {name: value for name, value in values.items() if value is not None}
 
 
 def csv_text(rows: Iterable[Iterable[Any]]) -> str:
-    """None is an empty cell, and text cannot become a formula."""
+    """The rows as CSV. None is an empty cell, and text cannot become a formula."""
     text = io.StringIO()
-    csv.writer(text).writerows([inert(each) if isinstance(each, str) else each for each in row] for row in rows)
+    writer = csv.writer(text)
+    for row in rows:
+        writer.writerow([escape_formula(cell) if isinstance(cell, str) else cell for cell in row])
     return text.getvalue()
 
 
 def terminal_text(table: ResultsTable, summary: Summary | None) -> str:
     """Every setting if there is a `summary`; then the table, its notes, and last the winners."""
-    blocks = [[*_aligned(summary.grid()), *summary.notes]] if summary else []
-    shown = [_aligned(grid) for grid in grids(table)]
-    if shown and len(table.columns) > 1 and max(map(len, shown[0])) > WIDEST_OVERVIEW:
-        shown = [_aligned(details(table, with_scores=True))]
-    blocks += [[notes.caption(table)], *shown] if shown else []
+    blocks = []
+    if summary:
+        blocks.append([*_aligned(summary.grid()), *summary.notes])
+    if shown := [_aligned(grid) for grid in grids(table)]:
+        if len(table.columns) > 1 and max(map(len, shown[0])) > WIDEST_OVERVIEW:
+            shown = [_aligned(details(table, with_scores=True))]
+        blocks += [[notes.caption(table)], *shown]
     warnings = [f"Warning: {warning}" for warning in caveats(table)]
     blocks.append([*notes.explanations(table, "*"), *warnings, *verdicts(table)])
     return "\n\n".join("\n".join(map(printable, block)) for block in blocks)
@@ -110,7 +160,9 @@ def markdown_text(table: ResultsTable) -> str:
 
 
 def _aligned(grid: Grid) -> list[str]:
-    rows = [grid.joined_headings, *([printable(text) + " *" * best for text, best in row] for row in grid.rows)]
+    rows = [grid.joined_headings]
+    for entries in grid.rows:
+        rows.append([printable(f"{text} *" if is_best else text) for text, is_best in entries])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join(text.ljust(width) for text, width in zip(row, widths, strict=True)).rstrip() for row in rows]
 

@@ -30,21 +30,21 @@ class TableRequest:
     percent: bool | None = None
     average: bool | None = None
     is_provisional: bool = False
-    """No key: the sweep has jobs left to start, so that nothing may be compared yet."""
+    """Whether the sweep has jobs left to start, so that nothing may be compared yet. It is not a config key."""
 
     @classmethod
-    def parse(cls, **wishes: Any) -> "TableRequest":
+    def parse(cls, **keys: Any) -> "TableRequest":
         """From plain values. A list may also be text with commas, and a map may be text such as `algo=fedavg`."""
         readers: dict[str, Callable[[Any], Any]] = dict.fromkeys(("rows", "columns", "metrics"), _keys)
         readers |= {"baseline": _label, "round": as_moment, "names": _names}
-        given = {name: wish for name, wish in wishes.items() if wish is not None}
-        return cls(**{name: readers.get(name, bool)(wish) for name, wish in given.items()})
+        given = {name: value for name, value in keys.items() if value is not None}
+        return cls(**{name: readers.get(name, bool)(value) for name, value in given.items()})
 
     def over(self, other: "TableRequest") -> "TableRequest":
         """This request, with `other` filling in what it leaves open. The names of both apply."""
-        wishes = {name: wish for name, wish in vars(self).items() if wish is not None}
-        wishes["names"] = {**(other.names or {}), **(self.names or {})}
-        return replace(other, **wishes)
+        given = {name: value for name, value in vars(self).items() if value is not None}
+        given["names"] = {**(other.names or {}), **(self.names or {})}
+        return replace(other, **given)
 
 
 def as_moment(given: Any) -> Moment:
@@ -72,7 +72,8 @@ def _names(given: Any) -> dict[str, str]:
             given = json.loads(given)
     if isinstance(given, Mapping):
         return {key: str(name) for key, name in leaves(given)}
-    pairs = [str(item).partition("=") for item in (given if isinstance(given, list | tuple) else [given])]
+    items = given if isinstance(given, list | tuple) else [given]
+    pairs = [str(item).partition("=") for item in items]
     if bare := [key for key, equals, _ in pairs if not equals]:
         raise InputError(f"'{bare[0]}' gives no name. Write report.names={{fedprox:Ours}}, or --names fedprox=Ours.")
     return {key: name for key, _, name in pairs}

@@ -20,61 +20,77 @@ _Points = dict[float | None, Setting]
 
 
 def sensitivity_figures(table: ResultsTable) -> Iterator[Figure]:
-    """One for each swept key that takes several numbers."""
+    """A figure for each swept key that takes several numbers."""
     for key in table.layout.keys:
         values = sorted({value for setting in table.settings if (value := setting.numeric(key)) is not None})
-        if len(values) < 2:
-            continue
-        panels = _points(table, key, table.layout.rows)
-        if any(len(lines) > len(PALETTE) for lines in panels.values()):  # A search gives each trial a row of its own.
-            named = [row for row in table.layout.rows if all(each.numeric(row) is None for each in table.settings)]
-            panels = _points(table, key, named)
-        places, log_x = _axis(values)
-        acting = {setting.numeric(key) for setting in table.settings if not setting.inactive}
-        ticks = [(place, f"{value:g}" + INACTIVE_MARK * (value not in acting)) for value, place in places.items()]
-        if len(ticks) > MOST_TICKS:
-            ticks = ticks[:: math.ceil(len(ticks) / 4)] if log_x and values[0] == 0 else []
-        series = {
-            title: [each for label, points in lines.items() for each in _series(label, points, places)]
-            for title, lines in panels.items()
-        }
-        measure = measure_names(table)
-        note = "Solid: test, ± one standard deviation. Dotted: validation, which chose any other tuned value."
-        file = PREFIX + re.sub(r"[^\w.-]", "_", key, flags=re.ASCII)[:100]
-        drawn = {title: panel for title, panel in series.items() if panel}
-        x_label = table.names.of(key) + f" ({INACTIVE_MARK} inactive)" * any(INACTIVE_MARK in text for _, text in ticks)
-        title = f"{measure[:1].upper()}{measure[1:]} against {table.names.of(key)}"
-        yield Figure(file, title, note, x_label, measure, drawn, log_x, ticks=ticks)
+        if len(values) > 1:
+            yield _figure(table, key, values)
+
+
+def _figure(table: ResultsTable, key: str, values: Sequence[float]) -> Figure:
+    by_panel = _points(table, key, table.layout.rows)
+    if any(len(lines) > len(PALETTE) for lines in by_panel.values()):  # A search gives each trial a row of its own.
+        text_keys = [row for row in table.layout.rows if all(each.numeric(row) is None for each in table.settings)]
+        by_panel = _points(table, key, text_keys)
+    places, log_x = _axis(values)
+    panels = {}
+    for title, lines in by_panel.items():
+        if panel := [series for label, points in lines.items() for series in _series(label, points, places)]:
+            panels[title] = panel
+
+    active = {setting.numeric(key) for setting in table.settings if not setting.inactive}
+    ticks = [(place, f"{value:g}{'' if value in active else INACTIVE_MARK}") for value, place in places.items()]
+    if len(ticks) > MOST_TICKS:
+        has_moved_zero = log_x and values[0] == 0  # the library's own ticks would mislabel it
+        ticks = ticks[:: math.ceil(len(ticks) / 4)] if has_moved_zero else []
+    x_label = table.names.of(key)
+    if any(INACTIVE_MARK in text for _, text in ticks):
+        x_label += f" ({INACTIVE_MARK} inactive)"
+
+    measure = measure_names(table)
+    file = PREFIX + re.sub(r"[^\w.-]", "_", key, flags=re.ASCII)[:100]
+    title = f"{measure[:1].upper()}{measure[1:]} against {table.names.of(key)}"
+    note = "Solid: test, ± one standard deviation. Dotted: validation, which chose any other tuned value."
+    return Figure(file, title, note, x_label, measure, panels, log_x, ticks=ticks)
 
 
 def _points(table: ResultsTable, key: str, row_keys: Sequence[str]) -> dict[str, dict[str, _Points]]:
-    """By panel and line."""
+    """The points by the title of their panel and the name of their line."""
     panels: dict[str, dict[str, _Points]] = {}
     for cell in table.cells:
         lines = panels.setdefault(table.names.label(_without(cell.column, key)), {})
         for setting in cell.candidates:
-            if setting.scored:
-                row = setting.label(row_keys if setting.numeric(key) is None else [k for k in row_keys if k != key])
-                if setting.numeric(key) is None and setting.has(key) and key not in row_keys:
-                    row = (*row, *setting.label([key]))  # such as a batch size of null
-                points = lines.setdefault(row_name(table, row, setting), {})
-                rival = points.setdefault(setting.numeric(key), setting)
-                if setting.merit > rival.merit:
-                    points[setting.numeric(key)] = setting
+            if not setting.scored:
+                continue
+            value = setting.numeric(key)
+            if value is not None:
+                row = _without(setting.label(row_keys), key)
+            elif key in row_keys:
+                row = setting.label(row_keys)
+            else:  # a value that is no number, such as a batch size of null, gets a line of its own
+                row = setting.label([*row_keys, key])
+            points = lines.setdefault(row_name(table, row, setting), {})
+            if value not in points or setting.merit > points[value].merit:
+                points[value] = setting
     return panels
 
 
 def _series(label: str, points: _Points, places: Mapping[float, float]) -> Iterator[Series]:
-    def line(style: str, scores: Sequence[tuple[float, Spread]]) -> Iterator[Series]:
-        if known := [(x, spread.mean, spread.std or 0.0) for x, spread in scores if spread.mean is not None]:
-            x, y, std = map(list, zip(*known, strict=True))
-            yield Series(label, x, y, [0.0] * len(x) if style == "dotted" else std, style)
+    """A line's test and validation scores. Those of a setting without a number span the axis."""
+    by_style = {"points": [(place, points[value]) for value, place in places.items() if value in points]}
+    if None in points:
+        by_style["level"] = [(min(places.values()), points[None]), (max(places.values()), points[None])]
+    for style, settings in by_style.items():
+        yield from _line(label, style, [(place, setting.test) for place, setting in settings])
+        validation = [(place, setting.spread(f"val/{setting.metric}")) for place, setting in settings]
+        yield from _line(label, "dotted", validation)
 
-    along = [(place, points[value]) for value, place in places.items() if value in points]
-    across = [(place, points[None]) for place in (min(places.values()), max(places.values())) if None in points]
-    for style, settings in (("points", along), ("level", across)):
-        yield from line(style, [(place, setting.test) for place, setting in settings])
-        yield from line("dotted", [(place, setting.spread(f"val/{setting.metric}")) for place, setting in settings])
+
+def _line(label: str, style: str, scores: Sequence[tuple[float, Spread]]) -> Iterator[Series]:
+    """One series through the scores that are known, if any is."""
+    if known := [(x, spread.mean, spread.std or 0.0) for x, spread in scores if spread.mean is not None]:
+        x, y, std = map(list, zip(*known, strict=True))
+        yield Series(label, x, y, [0.0] * len(x) if style == "dotted" else std, style)
 
 
 def _axis(values: Sequence[float]) -> tuple[dict[float, float], bool]:

@@ -19,8 +19,15 @@ class Spread(NamedTuple):
 
     @classmethod
     def of(cls, values: Iterable[float]) -> "Spread":
+        """From one value for each seed."""
         known = list(values)
-        return cls(fmean(known) if known else None, stdev(known) if len(known) > 1 else None, len(known))
+        mean = fmean(known) if known else None
+        std = stdev(known) if len(known) > 1 else None
+        return cls(mean, std, len(known))
+
+    def columns(self, name: str) -> dict[str, float | None]:
+        """The mean and the deviation under their headings in a CSV file."""
+        return {f"{name}_mean": self.mean, f"{name}_std": self.std}
 
 
 class PairedTest(NamedTuple):

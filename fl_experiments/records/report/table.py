@@ -8,7 +8,7 @@ from itertools import combinations
 
 from fl_experiments.records.report import comparability
 from fl_experiments.records.report.grouping import group_seeds
-from fl_experiments.records.report.layout import CONDITIONS, RoleOf, TableLayout, find_baseline, lay_out, words
+from fl_experiments.records.report.layout import CONDITIONS, RoleOf, TableLayout, find_baseline, lay_out
 from fl_experiments.records.report.measures import BYTES, TO_TARGET, compared_score, require_recorded, ties
 from fl_experiments.records.report.names import Names, spellings
 from fl_experiments.records.report.personal import SCORED, set_apart
@@ -38,20 +38,15 @@ class Cell:
     test: PairedTest | None = None
     p_holm: float | None = None
     is_rival: bool = False
-    """Whether it competes for the verdict."""
+    """Whether it competes to be its column's winner."""
     is_best: bool = False
-    """The column's one verdict, which bold and the word "winner" both show. Cells that tie share it."""
+    """Whether it is its column's winner, and so printed in bold. Cells that tie all are."""
 
     @property
     def is_tuned(self) -> bool:
         """Whether every other candidate has had its chance: it ran to its end, diverged, or lost under halving."""
-        others = (each for each in self.candidates if each is not self.chosen and not each.counts["diverged"])
-        return not any(each.counts[status] for each in others for status in ("failed", "interrupted", "running"))
-
-    @property
-    def name(self) -> str:
-        """In the config's words."""
-        return words((*self.row, *self.column)) or "the only setting"
+        others = [other for other in self.candidates if other is not self.chosen and not other.counts["diverged"]]
+        return not any(other.counts[status] for other in others for status in ("failed", "interrupted", "running"))
 
 
 @dataclass(eq=False)
@@ -65,6 +60,7 @@ class Column:
 
     @property
     def winners(self) -> list[Cell]:
+        """The best cell, or those that tie for best."""
         return [cell for cell in self.cells.values() if cell.is_best]
 
     @cached_property
@@ -95,12 +91,12 @@ class ResultsTable:
 
     @property
     def cells(self) -> list[Cell]:
-        """Column by column."""
+        """All cells, column by column."""
         return [cell for column in self.columns for cell in column.cells.values()]
 
     @property
     def runs(self) -> list[StoredRun]:
-        """Once each, also where personal models stand apart."""
+        """Each run once, although `personal_apart` may put it in two columns."""
         return list({run.folder: run for setting in self.settings for run in setting.runs}.values())
 
 
@@ -112,26 +108,17 @@ def build_table(
         runs = set_apart(runs)
         role_of = partial(_role_with_scored, role_of)
     groups, warnings = group_seeds(runs)
-    settings = [Setting(number, group, wished_moment=request.round or "last") for number, group in enumerate(groups, 1)]
-    known = frozenset(key for setting in settings for key in setting.values)
-    for setting in settings:
-        setting.idle = frozenset(idle_keys(max(setting.runs, key=lambda run: len(run.result))))
-        if not setting.finished:  # A trial that was refused records only its searched values.
-            setting.idle |= known - setting.values.keys()
+    settings = _settings(groups, idle_keys, request)
     layout, unshown = lay_out(settings, role_of, request)
     columns = _columns(settings, layout.columns, role_of)
-    for column in columns:
-        if "eval.finetune_steps" in layout.keys or any(setting.kind == "personal/" for setting in column.settings):
-            for setting in column.settings:
-                setting.meets_personal = True
-    require_recorded(request.metrics or (), settings)
-    for setting in settings:
-        setting.wished_score = compared_score(request.metrics or (), setting)
+    _choose_scores(settings, columns, layout, request.metrics or ())
+
     while untunable := _untunable(columns, layout, role_of):
         keys, reason = untunable
         warnings.append(f"The values of {', '.join(keys)} are rows instead of tuned, because {reason}.")
         layout = replace(layout, rows=[*layout.rows, *keys])
     warnings += _layout_warnings(layout, unshown, role_of, request)
+
     rows = list(dict.fromkeys(setting.label(layout.rows) for setting in settings))
     baseline = find_baseline(rows, layout.rows, request.baseline) if rows else ()
     hyperparameters = [*layout.tuned, *(key for key in layout.rows if role_of(key) is KeyRole.TUNED)]
@@ -140,28 +127,70 @@ def build_table(
         if request.is_provisional:
             column.why_no_winner = "the sweep has not ended"
         else:
-            _compare(column, baseline)
-            column.why_no_winner = _judge(list(column.cells.values()), hyperparameters)
-    if any(setting.scores_tokens for setting in settings):
-        is_mixed = not all(setting.scores_tokens for setting in settings if setting.recorded)
-        declared = {**declared, "accuracy": "accuracy or " * is_mixed + "token accuracy"}
-    names = Names(declared, request.names or {}, layout.keys)
-    table = ResultsTable(settings, layout, rows, columns, baseline, hyperparameters, warnings, request, names)
-    table.advice.extend(_unused_names(request.names or {}, settings))
-    tested = {cell: cell.test.p_value for cell in table.cells if cell.test}
-    for cell, adjusted in zip(tested, holm(list(tested.values())), strict=True):
+            _compare_with_baseline(column, baseline)
+            column.why_no_winner = _mark_winners(list(column.cells.values()), hyperparameters)
+    _correct_p_values(columns)
+
+    names = Names(_with_token_accuracy(declared, settings), request.names or {}, layout.keys)
+    advice = _unused_names(request.names or {}, settings)
+    return ResultsTable(
+        settings, layout, rows, columns, baseline, hyperparameters, warnings, request, names, advice=advice
+    )
+
+
+def _settings(groups: Sequence[list[StoredRun]], idle_keys: IdleKeys, request: TableRequest) -> list[Setting]:
+    """A setting for each group of seeds, which knows the keys that have no effect in it."""
+    moment = request.round or "last"
+    settings = [Setting(number, group, requested_moment=moment) for number, group in enumerate(groups, 1)]
+    all_keys = frozenset(key for setting in settings for key in setting.values)
+    for setting in settings:
+        most_complete = max(setting.runs, key=lambda run: len(run.result))
+        setting.idle = frozenset(idle_keys(most_complete))
+        if not setting.finished:  # A trial that was refused records only its searched values.
+            setting.idle |= all_keys - setting.values.keys()
+    return settings
+
+
+def _choose_scores(
+    settings: Sequence[Setting], columns: Sequence[Column], layout: TableLayout, metrics: Sequence[str]
+) -> None:
+    """Tell each setting which of its scores stands for it: the fine-tuned one, or one of the requested `metrics`."""
+    for column in columns:
+        if "eval.finetune_steps" in layout.keys or any(setting.kind == "personal/" for setting in column.settings):
+            for setting in column.settings:
+                setting.meets_personal = True
+    require_recorded(metrics, settings)
+    for setting in settings:
+        setting.requested_score = compared_score(metrics, setting)
+
+
+def _correct_p_values(columns: Sequence[Column]) -> None:
+    """Apply Holm's correction to all of the table's tests as one family."""
+    p_values = {cell: cell.test.p_value for column in columns for cell in column.cells.values() if cell.test}
+    for cell, adjusted in zip(p_values, holm(list(p_values.values())), strict=True):
         cell.p_holm = adjusted
-    return table
 
 
-def _unused_names(wished: Mapping[str, str], settings: Sequence[Setting]) -> list[str]:
+def _with_token_accuracy(declared: Mapping[str, str], settings: Sequence[Setting]) -> Mapping[str, str]:
+    """The names, with one for `accuracy` that says so if it counts tokens."""
+    if not any(setting.scores_tokens for setting in settings):
+        return declared
+    is_mixed = not all(setting.scores_tokens for setting in settings if setting.recorded)
+    return {**declared, "accuracy": "accuracy or token accuracy" if is_mixed else "token accuracy"}
+
+
+def _unused_names(names: Mapping[str, str], settings: Sequence[Setting]) -> list[str]:
+    """A warning for each entry of `report.names` that names nothing."""
+    if not names:
+        return []
     known = {"average", BYTES, *TO_TARGET}
-    for setting in settings if wished else ():
-        known |= {*setting.recorded, *(re.sub("^(test|holdout)/(personal/)?", "", name) for name in setting.recorded)}
-        known |= {word for key in setting.values for word in spellings(key, setting.text(key))} | {*setting.values}
-    return [
-        f"report.names has '{key}', which is no key, value or metric of these runs." for key in wished.keys() - known
-    ]
+    for setting in settings:
+        for metric in setting.recorded:
+            known.update((metric, re.sub("^(test|holdout)/(personal/)?", "", metric)))
+        for key in setting.values:
+            known.update((key, *spellings(key, setting.text(key))))
+    unknown = [name for name in names if name not in known]
+    return [f"report.names has '{name}', which is no key, value or metric of these runs." for name in unknown]
 
 
 def _role_with_scored(role_of: RoleOf, key: str) -> KeyRole:
@@ -169,46 +198,51 @@ def _role_with_scored(role_of: RoleOf, key: str) -> KeyRole:
 
 
 def _layout_warnings(layout: TableLayout, unshown: Sequence[str], role_of: RoleOf, request: TableRequest) -> list[str]:
-    found = [f"The settings also differ in {', '.join(unshown)}."] if unshown else []
-    found += [
-        f"{key} stays a column: it changes the problem, so it cannot be tuned."
-        for key in layout.columns
-        if request.columns is not None and key not in (*request.columns, SCORED)
-    ]
-    return found + [
-        f"{key} is tuned, as asked, so the methods may be compared at different values of it."
-        for key in layout.tuned
-        if role_of(key) is KeyRole.RESOURCE
-    ]
+    warnings = []
+    if unshown:
+        warnings.append(f"The settings also differ in {', '.join(unshown)}.")
+    for key in layout.columns:
+        if request.columns is not None and key not in (*request.columns, SCORED):
+            warnings.append(f"{key} stays a column: it changes the problem, so it cannot be tuned.")
+    for key in layout.tuned:
+        if role_of(key) is KeyRole.RESOURCE:
+            warnings.append(f"{key} is tuned, as asked, so the methods may be compared at different values of it.")
+    return warnings
 
 
 def _columns(settings: Sequence[Setting], keys: Sequence[str], role_of: RoleOf) -> list[Column]:
-    """A setting that a key does not touch, as faults do not touch centralized training, is in each of its columns."""
+    """A column for each combination of the keys' values, as yet without cells.
 
-    def condition(setting: Setting) -> frozenset[tuple[str, str]]:
-        touching = (key for key in keys if setting.has(key) or (role_of(key) in CONDITIONS and key not in setting.idle))
-        return frozenset((key, setting.text(key)) for key in touching)
+    If a key does not affect a setting, as faults do not affect centralized training, that is in each of its columns.
+    """
 
-    conditions = {setting: condition(setting) for setting in settings}
-    distinct = {own: setting.label(keys) for setting, own in conditions.items()}
+    def affects(key: str, setting: Setting) -> bool:
+        return setting.has(key) or (role_of(key) in CONDITIONS and key not in setting.idle)
+
+    conditions = {
+        setting: frozenset((key, setting.text(key)) for key in keys if affects(key, setting)) for setting in settings
+    }
+    labels = {condition: setting.label(keys) for setting, condition in conditions.items()}
     return [
-        Column(label, [setting for setting in settings if conditions[setting] <= own])
-        for own, label in distinct.items()
-        if not any(own < other for other in distinct)
+        Column(label, [setting for setting in settings if conditions[setting] <= condition])
+        for condition, label in labels.items()
+        if not any(condition < other for other in labels)
     ]
 
 
 def _grouped(settings: Sequence[Setting], keys: Sequence[str]) -> dict[Label, list[Setting]]:
-    found: dict[Label, list[Setting]] = {}
+    groups: dict[Label, list[Setting]] = {}
     for setting in settings:
-        found.setdefault(setting.label(keys), []).append(setting)
-    return found
+        groups.setdefault(setting.label(keys), []).append(setting)
+    return groups
 
 
 def _untunable(columns: Sequence[Column], layout: TableLayout, role_of: RoleOf) -> tuple[list[str], str] | None:
     """Tuned keys whose values must not compete for a cell, with the reason."""
+    if not layout.tuned:
+        return None
     cells = [candidates for column in columns for candidates in _grouped(column.settings, layout.rows).values()]
-    for candidates in cells if layout.tuned else ():
+    for candidates in cells:
         scored = [setting for setting in candidates if setting.scored]
         if scored and len(candidates) > 1 and not any(setting.val.seeds for setting in scored):
             return layout.tuned, NO_VALIDATION
@@ -225,57 +259,67 @@ def _untunable(columns: Sequence[Column], layout: TableLayout, role_of: RoleOf) 
 def _keys_that_change(
     settings: Sequence[Setting], keys: Sequence[str], are_alike: Callable[[Setting, Setting], bool]
 ) -> list[str]:
-    """The keys that each make settings unlike by themselves. If only several do so together, all keys."""
+    """The keys that each make the settings incomparable by themselves. If only several do so together, all keys."""
     if all(are_alike(settings[0], other) for other in settings[1:]):
         return []
-    found = []
+    changing = []
     for key in keys:
         groups = _grouped(settings, [other for other in keys if other != key]).values()
         if not all(are_alike(*pair) for group in groups for pair in combinations(group, 2)):
-            found.append(key)
-    return found or list(keys)
+            changing.append(key)
+    return changing or list(keys)
 
 
 def _fill(column: Column, rows: Sequence[Label], layout: TableLayout) -> None:
+    """Make the column's cells, each with the setting that is best on validation data."""
     by_row = _grouped(column.settings, layout.rows)
-    for row in filter(by_row.__contains__, rows):
-        column.cells[row] = Cell(row, column.label, by_row[row], best_on_validation(by_row[row]))
+    for row in rows:
+        if row in by_row:
+            column.cells[row] = Cell(row, column.label, by_row[row], best_on_validation(by_row[row]))
 
 
-def _compare(column: Column, baseline: Label) -> None:
-    for cell in column.cells.values() if baseline in column.cells else ():
-        if cell.is_tuned and column.cells[baseline].is_tuned:
-            cell.difference = comparability.difference(cell.chosen, column.cells[baseline].chosen)
+def _compare_with_baseline(column: Column, baseline: Label) -> None:
+    reference = column.cells.get(baseline)
+    if reference is None or not reference.is_tuned:
+        return
+    for cell in column.cells.values():
+        if cell.is_tuned:
+            cell.difference = comparability.difference(cell.chosen, reference.chosen)
             cell.test = paired_test(cell.difference)
 
 
-def _judge(cells: Sequence[Cell], hyperparameters: Sequence[str]) -> str:
-    """Mark the best of a column's cells, or say why there is none.
+def _mark_winners(cells: Sequence[Cell], hyperparameters: Sequence[str]) -> str:
+    """Mark the best of a column's cells. Returns why there is none, or an empty string.
 
     Methods are judged on test data. Rows that differ only in hyperparameters first compete on validation data.
     """
-    sound = [cell for cell in cells if cell.chosen.is_sound]
     if not any(cell.chosen.finished for cell in cells):
         return "no run finished"
     if not any(len(cell.chosen.finished) == len(cell.chosen.runs) for cell in cells):
         return "every setting has a seed that diverged, failed or did not finish"
     if not all(cell.is_tuned for cell in cells):
         return "some of the settings to choose from failed or did not finish"
+    sound = [cell for cell in cells if cell.chosen.is_sound]
     if not sound:
         return "the method was inactive in the settings that could win"
+
     sound = [cell for cell in sound if cell.chosen.test.seeds] or sound
     # Beside private methods, one without privacy is a reference and no rival.
     rivals = [cell for cell in sound if comparability.epsilon(cell.chosen) is not None] or sound
-    if reason := comparability.unlike_among([cell.chosen for cell in rivals]):
-        return f"the settings {reason.value[0]}"
+    if mismatch := comparability.mismatch_among([cell.chosen for cell in rivals]):
+        return f"the settings {mismatch.fact}"
+
     methods: dict[Label, dict[Setting, Cell]] = {}
     for cell in rivals:
         cell.is_rival = True
-        method = tuple(item for item in cell.row if item[0] not in hyperparameters)
+        method = tuple((key, value) for key, value in cell.row if key not in hyperparameters)
         methods.setdefault(method, {})[cell.chosen] = cell
-    if any(len(own) > 1 and not all(setting.val.seeds for setting in own) for own in methods.values()):
-        return NO_VALIDATION
-    finalists = [own[best_on_validation([*own])] for own in methods.values()]
+    finalists = []
+    for variants in methods.values():
+        if len(variants) > 1 and not all(setting.val.seeds for setting in variants):
+            return NO_VALIDATION
+        finalists.append(variants[best_on_validation(list(variants))])
+
     scores = {cell: cell.chosen.sign * mean for cell in finalists if (mean := cell.chosen.test.mean) is not None}
     if scores and not finalists[0].chosen.sign:
         return f"the task does not say whether a higher or a lower {finalists[0].chosen.measure} is better"

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from fl_experiments.records.recipe import Recipe
 from fl_experiments.records.report.caveats import warnings_of_jobs
-from fl_experiments.records.report.figures import MOST_PANELS, Figure, colours, curve_figures, row_name
+from fl_experiments.records.report.figures import MOST_PANELS, Figure, assign_colours, curve_figures, row_name
 from fl_experiments.records.report.latex import latex_text
 from fl_experiments.records.report.ownership import is_own_figure, require_own_report
 from fl_experiments.records.report.page import page_text
@@ -29,12 +29,15 @@ def write_files(
     target: float | None,
     recipe: Recipe | None,
 ) -> str:
-    """Write the report into `output`, and return the text for the terminal."""
+    """Write the report into `output`, and return the text for the terminal.
+
+    `target` is the validation score to which rounds are counted, and `recipe` is shown on the page.
+    """
     table = replace(table, target=target, advice=[*table.advice, *warnings_of_jobs(runs)])
     summary = summarise(table)
     figures = plan_figures(table)
-    drawn = {output / "figures" / f"{figure.file}.pdf": figure for figure in figures}
-    require_own_report(output, drawn)
+    pdfs = {output / "figures" / f"{figure.file}.pdf": figure for figure in figures}
+    require_own_report(output, pdfs)
     texts = {
         "summary.csv": csv_text(summary.rows()),
         "table.csv": csv_text(table_rows(table)),
@@ -44,11 +47,11 @@ def write_files(
     }
     for name, text in texts.items():
         write_atomically(output / name, text.encode(errors="replace"))
-    for path, figure in drawn.items():
+    for path, figure in pdfs.items():
         write_atomically(path, pdf_bytes(figure))
     for path in (output / "figures").glob("*.pdf"):
-        if path not in drawn and is_own_figure(path):
-            path.unlink()  # It would pass for a figure of these runs.
+        if path not in pdfs and is_own_figure(path):
+            path.unlink()  # it is left from an earlier report, and would be mistaken for one of these runs
     shows_settings = table.settings and (len(table.settings) <= MOST_PRINTED_SETTINGS or target is not None)
     return terminal_text(table, summary if shows_settings else None)
 
@@ -63,5 +66,5 @@ def plan_figures(table: ResultsTable) -> list[Figure]:
             note = f"{figure.note} The first {MOST_PANELS} of {len(figure.panels)} conditions."
             figure = replace(figure, panels=dict(list(figure.panels.items())[:MOST_PANELS]), note=note)
         if figure.panels:
-            figures.append(replace(figure, colours=colours(figure, methods)))
+            figures.append(replace(figure, colours=assign_colours(figure, methods)))
     return figures
