@@ -8,11 +8,19 @@ import pandas as pd
 import pytest
 
 from fl_experiments import load_metrics, load_results, load_table, sweep
+from fl_experiments.app.config.composer import parse
+from fl_experiments.app.results import planned_table, table_as_asked
+from fl_experiments.app.sweep.grid import sweep_jobs
+from fl_experiments.app.sweep.halving import Halving, Tournament
 from fl_experiments.errors import Diverged
+from fl_experiments.records.report.request import TableRequest
 from fl_experiments.rounds.federated import Federated
-from tests.helpers import EXACT
+from tests.helpers import COMPOSER, EXACT
+from tests.records.made_runs import write_run
 
-GRID = f"{EXACT} model=linear algo=fedavg,scaffold optimizer.lr=0.003,0.03,0.3,30 seed=0,1,2 rounds=6"
+QUICK = "model=linear partition.clients=4 local.steps=2"
+ONE_CELL = f"{EXACT} {QUICK} optimizer.lr=0.003,0.03,0.3,30 seed=0,1,2 rounds=6"
+GRID = f"algo=fedavg,scaffold {ONE_CELL}"
 JOB = ["algo", "optimizer.lr", "seed"]
 
 
@@ -46,28 +54,55 @@ def test_test_labels_change_no_decision(cli):
     for name, y in (("true", x[300:].argmax(1)), ("wrong", x[300:].argmin(1))):
         np.savez(f"{name}.npz", x=x[300:], y=y)
         data = f"data=arrays data.path=train.npz data.test_path={name}.npz partition.clients=4"
-        cli(f"-m {data} rounds=6 optimizer.lr=0.0001,0.001,0.03,0.3 seed=0,1,2 tuning=halving hydra.sweep.dir={name}")
+        grid = "optimizer.lr=0.0001,0.001,0.03,0.3 seed=0,1,2 tuning=halving"
+        cli("-m", data, grid, f"local.batch_size=25 rounds=6 hydra.sweep.dir={name}")
     assert rounds_of("true").equals(rounds_of("wrong")) and rounds_of("true")["fedavg", 0.3].tolist() == [6] * 3
     assert load_table("true")["test_mean"][0] > 0.5 > load_table("wrong")["test_mean"][0]
 
 
-@pytest.mark.parametrize("at", [1, 2, 3, 5])
-def test_an_interrupted_study_ends_as_an_unbroken_one(at, tmp_path):
-    keys = [*GRID.replace(",scaffold", "").split(), "tuning=halving"]
+def halve_one_cell(folder, **arguments):
+    return sweep(*ONE_CELL.split(), "tuning=halving", folder=folder, quiet=True, **arguments)
 
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    return halve_one_cell(tmp_path_factory.mktemp("unbroken"))
+
+
+@pytest.mark.parametrize("at", [1, 2, 3, 5])
+def test_an_interrupted_study_ends_as_an_unbroken_one(at, tmp_path, unbroken):
     def interrupt(round):
         if round.number == at:
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        sweep(*keys, folder=tmp_path / "broken", callbacks=[interrupt], quiet=True)
-    broken, whole = (sweep(*keys, folder=tmp_path / name, quiet=True) for name in ("broken", "whole"))
-    assert rounds_of(broken.folder).equals(rounds_of(whole.folder))
-    pd.testing.assert_frame_equal(broken.table, whole.table)
+        halve_one_cell(tmp_path, callbacks=[interrupt])
+    resumed = halve_one_cell(tmp_path)
+    assert rounds_of(resumed.folder).equals(rounds_of(unbroken.folder))
+    pd.testing.assert_frame_equal(resumed.table, unbroken.table)
+
+
+def test_a_fine_tuned_method_is_ranked_by_the_later_half_of_its_evaluations_too(tmp_path):
+    jobs = sweep_jobs(COMPOSER, parse(["algo=fedavg,local", "optimizer.lr=0.1,0.2", "rounds=8"], sweeping=True))
+    tournament = Tournament(Halving(seeds=1), jobs, planned_table(jobs, {"rows": None, "columns": None}))
+    stages = tournament.stages(tmp_path, lambda runs: table_as_asked(runs, TableRequest()))
+    # At the rung of round 4, the rate 0.2 has the better last score, and 0.1 the better mean of the last two.
+    curves = {0.1: [0.1, 0.1, 0.8, 0.6], 0.2: [0.1, 0.1, 0.3, 0.7]}
+    for name, job in next(stages).items():
+        settings = {key: job.settings[key] for key in ("algo", "optimizer.lr")}
+        curve = curves[settings["optimizer.lr"]]
+        if settings["algo"] == "local":
+            folder = write_run(tmp_path, settings, curve, metric="personal/accuracy", status="paused")
+        else:
+            fine_tuned = {"val/finetuned/accuracy": curve, "test/finetuned/accuracy": curve}
+            folder = write_run(tmp_path, settings, [0.5] * 4, more=fine_tuned, status="paused")
+        folder.rename(tmp_path / name)
+    assert list(next(stages)) == ["algo-fedavg_lr-0.1", "algo-local_lr-0.1"]
 
 
 def test_the_runner_up_replaces_a_winner_that_diverges_and_a_failure_holds_its_cell(cli, monkeypatch):
-    advance, error = Federated.advance, Diverged("late")
+    advance = Federated.advance
+    error = Diverged("late")
 
     def fragile(trainer, round):
         if trainer.context.optimizer.rate == 0.3 and round == (4 if isinstance(error, Diverged) else 1):
@@ -75,7 +110,7 @@ def test_the_runner_up_replaces_a_winner_that_diverges_and_a_failure_holds_its_c
         return advance(trainer, round)
 
     monkeypatch.setattr(Federated, "advance", fragile)
-    command = "-m optimizer.lr=0.01,0.3 seed=0,1,2 rounds=4 tuning=halving"
+    command = f"-m {QUICK} optimizer.lr=0.01,0.3 seed=0,1,2 rounds=4 tuning=halving"
     assert cli(command, "hydra.sweep.dir=s")[0] == 0
     assert load_table("s")[["optimizer.lr", "seeds"]].to_numpy().tolist() == [[0.01, 3]]
     error = RuntimeError("no memory")
@@ -83,7 +118,7 @@ def test_the_runner_up_replaces_a_winner_that_diverges_and_a_failure_holds_its_c
 
 
 def test_a_launcher_runs_the_stages_too(cli):
-    keys = "-m optimizer.lr=0.01,0.3 seed=0,1,2 rounds=2 tuning=halving tuning.seeds=1"
+    keys = f"-m {QUICK} optimizer.lr=0.01,0.3 seed=0,1,2 rounds=2 tuning=halving tuning.seeds=1"
     assert cli(keys, "hydra/launcher=basic hydra.sweep.dir=s")[0] == 0
     assert rounds_of("s", JOB[1:]).to_dict() == {(0.01, 0): 1, (0.3, 0): 2, (0.3, 1): 2, (0.3, 2): 2}
 
@@ -103,13 +138,13 @@ def test_what_it_cannot_do_is_refused_at_once(cli, arguments, message):
 
 
 def test_a_redirected_log_has_the_time_left_and_the_leaders(cli):
-    output = cli("-m algo=fedavg,scaffold optimizer.lr=0.0001,0.3 rounds=10")[1]
+    output = cli(QUICK, "-m algo=fedavg,scaffold optimizer.lr=0.0001,0.3 rounds=10")[1]
     assert re.search(r"Rounds of all jobs: \d+/40 .*about \d\d:\d\d left", output)
     assert all(f"algo={algo}: optimizer.lr=0.3 leads, with val/accuracy" in output for algo in ("fedavg", "scaffold"))
 
 
 def test_a_further_method_or_length_leaves_the_other_cells_as_they_are(cli):
-    keys = "-m optimizer.lr=0.01,0.3 seed=0,1,2 tuning=halving hydra.sweep.dir=s"
+    keys = f"-m {QUICK} optimizer.lr=0.01,0.3 seed=0,1,2 tuning=halving hydra.sweep.dir=s"
     assert cli(keys, "rounds=2")[0] == cli(keys, "rounds=2 algo=scaffold")[0] == cli(keys, "rounds=4")[0] == 0
     cells = load_table("s")[["algo", "rounds", "optimizer.lr", "seeds"]].to_numpy().tolist()
     assert cells == [["fedavg", 2, 0.3, 3], ["fedavg", 4, 0.3, 3], ["scaffold", 2, 0.3, 3]]
@@ -117,6 +152,6 @@ def test_a_further_method_or_length_leaves_the_other_cells_as_they_are(cli):
 
 def test_methods_that_were_halved_in_folders_of_their_own_make_the_rows_of_one_table(tmp_path):
     for algo in ("fedavg", "scaffold"):
-        overrides = f"{EXACT} model=linear algo={algo} optimizer.lr=0.003,0.3 rounds=2 tuning=halving"
+        overrides = f"{EXACT} {QUICK} algo={algo} optimizer.lr=0.003,0.3 rounds=2 tuning=halving"
         assert sweep(*overrides.split(), folder=tmp_path / algo, quiet=True).table["optimizer.lr"].tolist() == [0.3]
     assert load_table(tmp_path)["algo"].tolist() == ["fedavg", "scaffold"]

@@ -14,7 +14,7 @@ from fl_experiments.records import outcome, recipe
 from fl_experiments.records.report.ownership import MARKS
 
 LONGEST_NAME = 80
-_SWEEPS_OWN = (*MARKS, "figures", outcome.SHARED, recipe.FOLDER, ".lock")
+_RESERVED_NAMES = (*MARKS, "figures", outcome.SHARED, recipe.FOLDER, ".lock")
 
 
 class JobFolders:
@@ -61,7 +61,7 @@ def chosen_folder(composer: Composer, config: DictConfig) -> str | None:
         return None
     value = composer.resolved(config, "hydra.sweep.subdir")
     name = hydra_keys.inner_folder("hydra.sweep.subdir", value, "the sweep's folder")
-    if name == "." or name.lower().partition("/")[0] in _SWEEPS_OWN:
+    if name == "." or name.lower().partition("/")[0] in _RESERVED_NAMES:
         raise InputError(f"hydra.sweep.subdir gives '{value}', which the sweep uses itself. Give each job a subfolder.")
     return name
 
@@ -73,14 +73,19 @@ def swept_values(overrides: Sequence[Override], swept: Sequence[str]) -> dict[st
 
 def folder_name(values: Mapping[str, str], swept: Sequence[str]) -> str:
     """A name such as `algo-fedprox_mu-0.1_seed-0`. If a value is changed or cut, a hash keeps the name distinct."""
+    if not values:
+        return "job"
     endings = Counter(key.rpartition(".")[2] for key in swept)
-    short = {key: ending if endings[ending := key.rpartition(".")[2]] == 1 else key for key in values}
-    whole = "_".join(f"{short[key]}-{value}" for key, value in values.items()) or "job"
-    parts = (
-        f"{short[key]}-{re.sub(r'[^A-Za-z0-9._-]+', '-', value).strip('-.')[:40]}" for key, value in values.items()
-    )
-    name = re.sub(r"[^A-Za-z0-9._-]", "-", "_".join(parts))[:LONGEST_NAME] or "job"
-    return name if name == whole else f"{name.rstrip('-_')}-{_digest(values)}"
+    exact_parts = []
+    safe_parts = []
+    for key, value in values.items():
+        ending = key.rpartition(".")[2]
+        short_key = ending if endings[ending] == 1 else key
+        safe_value = re.sub(r"[^A-Za-z0-9._-]+", "-", value).strip("-.")[:40]
+        exact_parts.append(f"{short_key}-{value}")
+        safe_parts.append(f"{short_key}-{safe_value}")
+    name = re.sub(r"[^A-Za-z0-9._-]", "-", "_".join(safe_parts))[:LONGEST_NAME]
+    return name if name == "_".join(exact_parts) else f"{name.rstrip('-_')}-{_digest(values)}"
 
 
 def _digest(values: Mapping[str, str]) -> str:

@@ -11,10 +11,11 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from fl_experiments.app.config import checks, hydra_keys
+from fl_experiments.app.config import hydra_keys
 from fl_experiments.app.config.composer import Composer, DictConfig, Override, as_line, target_key
 from fl_experiments.app.config.job import Job, is_setting
 from fl_experiments.app.config.overrides import count_values, each_value, without_glob, without_swept
+from fl_experiments.app.config.unused import reason_unused, unused_keys
 from fl_experiments.app.sweep.folders import JobFolders
 from fl_experiments.errors import InputError, no_effect
 
@@ -23,9 +24,11 @@ log = logging.getLogger(__name__)
 MOST_JOBS = 100_000
 
 
-class _Point(NamedTuple):
+class _GridPoint(NamedTuple):
     """One distinct job of the grid."""
 
+    name: str
+    """The name of its folder."""
     job: Job
     overrides: list[Override]
     """The overrides that have an effect in this job."""
@@ -61,7 +64,9 @@ def sweep_jobs(composer: Composer, overrides: Sequence[Override], root: DictConf
     """
     axes = _axes(without_globs(composer, overrides))
     require_few_jobs(axes)
-    grid = _Grid(composer, sweep_root(composer, overrides) if root is None else root, axes)
+    if root is None:
+        root = sweep_root(composer, overrides)
+    grid = _Grid(composer, root, axes)
     for combination in itertools.product(*map(each_value, axes)):
         grid.add(combination)
     _require_some_effect(list(grid.points.values()), grid.left_out)
@@ -97,76 +102,83 @@ class _Grid:
         self.folder = composer.destination(root, "sweep").path
         fixed = [each for each in axes if not each.is_sweep_override() and not each.is_hydra_override()]
         lines = sorted(as_line(each) for each in fixed if is_setting(target_key(each)))
-        self.about = {"keys": self.swept, "fixed": hashlib.sha256(json.dumps(lines).encode()).hexdigest()[:8]}
+        self.sweep_info = {"keys": self.swept, "fixed": hashlib.sha256(json.dumps(lines).encode()).hexdigest()[:8]}
         self.shared = hydra_keys.whole_sweep_settings(root)
-        self.points: dict[str, _Point] = {}
+        self.points: dict[str, _GridPoint] = {}
         self.left_out: dict[str, InputError] = {}
         """For each key that some jobs leave out, the error to raise if all of them do."""
         self._seen_overrides: set[tuple[str, ...]] = set()
         self._seen_configs: set[str] = set()
-        self._first_seeds: dict[tuple[str, ...], _Point] = {}
+        self._first_seeds: dict[tuple[str, ...], _GridPoint] = {}
         """The first job of each setting, by its overrides other than the seed."""
         self._copyable: set[str] = set()
         """The choices of options for which composing a further seed gave just what copying gives."""
 
     def add(self, combination: Sequence[Override]) -> None:
         """Add the job of one value for each key, without the keys that it lacks or that have no effect in it."""
-        seed = next((each for each in combination if _is_plain_seed(each)), None)
-        setting = tuple(as_line(each) for each in combination if each is not seed)
-        sibling = self._first_seeds.get(setting) if seed else None
+        seed = next((override for override in combination if _is_plain_seed(override)), None)
+        setting = tuple(as_line(override) for override in combination if override is not seed)
+        sibling = self._first_seeds.get(setting)
         copied = self._with_seed(sibling, seed) if sibling and seed else None
-        options = repr(sibling and sibling.job.choices)
-        if copied and options in self._copyable:
-            self._keep(*copied)
-        elif composed := self._composed(combination):
-            if copied and composed[0] == copied[0] and _content(composed[1].job) == _content(copied[1].job):
-                self._copyable.add(options)
-            if not any("${" in line for line in setting):
-                self._first_seeds.setdefault(setting, composed[1])
-            self._keep(*composed)
+        if copied and repr(copied.job.choices) in self._copyable:
+            self._keep(copied)
+            return
 
-    def _composed(self, combination: Sequence[Override]) -> tuple[str, _Point] | None:
-        """A job with its folder's name, or None if the same overrides have been composed before."""
+        composed = self._compose(combination)
+        if composed is None:
+            return
+        if copied and _content(composed) == _content(copied):
+            self._copyable.add(repr(copied.job.choices))
+        if not any("${" in line for line in setting):  # an interpolation may refer to the seed
+            self._first_seeds.setdefault(setting, composed)
+        self._keep(composed)
+
+    def _compose(self, combination: Sequence[Override]) -> _GridPoint | None:
+        """The job of a combination, or None if the overrides that apply to it have been composed before."""
         lacking = self.composer.lacking(combination)
-        for key in {each.key_or_group: None for each in lacking if each.key_or_group not in self.left_out}:
-            self.left_out[key] = self.composer.no_such_key(combination, key)
-        kept = [each for each in combination if each not in lacking]
+        for override in lacking:
+            key = override.key_or_group
+            if key not in self.left_out:
+                self.left_out[key] = self.composer.no_such_key(combination, key)
+        kept = [override for override in combination if override not in lacking]
         while (lines := tuple(map(as_line, kept))) not in self._seen_overrides:
             self._seen_overrides.add(lines)
-            name, job = self._job(kept)
-            unused = checks.unused_keys(job.config)
-            idle = {target_key(each): why for each in kept if (why := checks.reason_unused(target_key(each), unused))}
-            self.left_out |= {key: no_effect(key, why) for key, why in idle.items()}
+            name, job = self._make_job(kept)
+            unused = unused_keys(job.config)
+            idle = {key: why for key in map(target_key, kept) if (why := reason_unused(key, unused))}
             if not idle:
-                return name, _Point(job, kept, self.composer.idle_settings(job, kept))
-            kept = [each for each in kept if target_key(each) not in idle]
+                return _GridPoint(name, job, kept, self.composer.idle_settings(job, kept))
+            self.left_out |= {key: no_effect(key, why) for key, why in idle.items()}
+            kept = [override for override in kept if target_key(override) not in idle]
         return None
 
-    def _with_seed(self, point: _Point, seed: Override) -> tuple[str, _Point]:
-        """The same setting under another seed. That takes a twentieth of the time that composing does."""
-        overrides = [seed if _is_plain_seed(each) else each for each in point.overrides]
+    def _with_seed(self, point: _GridPoint, seed: Override) -> _GridPoint:
+        """A copy of a job with another seed. That takes a twentieth of the time that composing does."""
+        overrides = [seed if _is_plain_seed(override) else override for override in point.overrides]
         name = self.folders.usual_name(overrides)
         number = len(self.points)
-        own = point.job.hydra
-        lines = [as_line(each) for each in overrides if not each.is_hydra_override()]
-        dirname = hydra_keys.override_dirname(overrides, own["job"]["config"]["override_dirname"])
+        hydra = point.job.hydra
+        lines = [as_line(override) for override in overrides if not override.is_hydra_override()]
+        dirname = hydra_keys.override_dirname(overrides, hydra["job"]["config"]["override_dirname"])
         described = {"num": number, "id": str(number), "override_dirname": dirname}
         job = replace(
             point.job,
             config=point.job.config | {"seed": seed.value()},
             overrides=lines,
-            hydra=own | {"job": own["job"] | described, "overrides": own["overrides"] | {"task": lines}},
-            sweep={"index": number, **self.about},
+            hydra=hydra | {"job": hydra["job"] | described, "overrides": hydra["overrides"] | {"task": lines}},
+            sweep={"index": number, **self.sweep_info},
         )
-        return name, _Point(job.in_folder(self.folder, name), overrides, point.idle)
+        return _GridPoint(name, job.in_folder(self.folder, name), overrides, point.idle)
 
-    def _keep(self, name: str, point: _Point) -> None:
-        if (config := json.dumps(point.job.config, sort_keys=True)) not in self._seen_configs:
+    def _keep(self, point: _GridPoint) -> None:
+        """Add a job to the grid, unless another has the same config."""
+        config = json.dumps(point.job.config, sort_keys=True)
+        if config not in self._seen_configs:
             self._seen_configs.add(config)
-            self.folders.take(name, point.overrides)
-            self.points[name] = point
+            self.folders.take(point.name, point.overrides)
+            self.points[point.name] = point
 
-    def _job(self, overrides: Sequence[Override]) -> tuple[str, Job]:
+    def _make_job(self, overrides: Sequence[Override]) -> tuple[str, Job]:
         """The job that these overrides give as the next of the sweep, and its folder's name."""
         composer = self.composer
         number = len(self.points)
@@ -185,18 +197,22 @@ class _Grid:
         name = self.folders.name(config, overrides)
         config.hydra.sweep.subdir = hydra_keys.literal(name)
         config.hydra.runtime.output_dir = hydra_keys.literal(str((self.folder / name).absolute()))
-        return name, replace(composer.job(config, overrides), sweep={"index": number, **self.about})
+        return name, replace(composer.job(config, overrides), sweep={"index": number, **self.sweep_info})
 
 
 def _is_plain_seed(override: Override) -> bool:
-    return override.get_key_element() == "seed" and type(seed := override.value()) is int and seed >= 0
+    if override.get_key_element() != "seed":
+        return False
+    seed = override.value()
+    return type(seed) is int and seed >= 0
 
 
-def _content(job: Job) -> tuple[object, ...]:
-    return job.config, job.overrides, job.hydra, job.sweep
+def _content(point: _GridPoint) -> tuple[object, ...]:
+    job = point.job
+    return point.name, job.config, job.overrides, job.hydra, job.sweep
 
 
-def _require_some_effect(points: Sequence[_Point], left_out: Mapping[str, InputError]) -> None:
+def _require_some_effect(points: Sequence[_GridPoint], left_out: Mapping[str, InputError]) -> None:
     """Refuse a key that applies to no job, and log those that apply to only some."""
     uses = Counter(target_key(override) for point in points for override in point.overrides)
     for key, error in left_out.items():

@@ -45,10 +45,15 @@ class Tournament:
         self.rungs = math.ceil(math.log2(max(len(cell.candidates) for cell in planned.cells)))
         if not self.rungs:
             raise no_effect("tuning=halving", "no cell of the table has several settings. Sweep a key such as a rate")
-        by_seed = (sorted(setting.runs, key=lambda run: run.seed) for setting in planned.settings)
-        names = [[run.folder.as_posix() for run in runs] for runs in by_seed]
-        self.siblings = {name: own for own in names for name in own}
+        self.siblings: dict[str, list[str]] = {}
         """For each job, the jobs of its setting in the order of their seeds."""
+        for setting in planned.settings:
+            names = [run.folder.as_posix() for run in sorted(setting.runs, key=lambda run: run.seed)]
+            self.siblings |= dict.fromkeys(names, names)
+
+    def eliminated(self, stage: Stage) -> set[str]:
+        """The jobs of the settings that have no part in a stage."""
+        return {name for name, siblings in self.siblings.items() if siblings[0] not in stage}
 
     def budget(self) -> int:
         """The rounds that will be trained, if no job diverges or stops by itself."""
@@ -57,15 +62,17 @@ class Tournament:
             # The winner runs to the end, the second to the last rung, the next two to the one before, and so on.
             for place, setting in enumerate(cell.candidates):
                 names = self.siblings[setting.runs[0].folder.as_posix()]
+                if place > 0:
+                    names = names[: self.seeds]
                 rung = self.rungs + 1 - place.bit_length()
-                for name in names if place == 0 else names[: self.seeds]:
-                    rounds[name] = max(rounds.get(name, 0), self._round(name, rung))
+                for name in names:
+                    rounds[name] = max(rounds.get(name, 0), self._rung_round(name, rung))
         return sum(rounds.values())
 
     def stages(self, folder: Path, tabulate: Callable[[Sequence[StoredRun]], ResultsTable]) -> Iterator[Stage]:
-        """Each stage in turn. The caller trains one before it asks for the next."""
+        """Each stage in turn. The caller trains one in the sweep's `folder` before it asks for the next."""
         self.folder = folder
-        first = [name for name, own in self.siblings.items() if name in own[: self.seeds]]
+        first = [name for name, siblings in self.siblings.items() if name in siblings[: self.seeds]]
         yield self._stage(first, 1)
         # Only now is it known which methods are personal, and which keys change ε and so must not be tuned.
         runs = self._runs(first, 1)
@@ -75,58 +82,76 @@ class Tournament:
         for rung in range(1, self.rungs + 1):
             alive = 2 ** (self.rungs + 1 - rung)
             if rung > 1:
-                names = [name for cell in cells for each in cell[:alive] for name in self._names(each)[: self.seeds]]
-                yield self._stage(names, rung)
-            ranked = [self._ranked(cell[:alive], rung) for cell in cells]
-            cells = [[*own, *cell[alive:]] for own, cell in zip(ranked, cells, strict=True) if own]
+                survivors = [setting for cell in cells for setting in cell[:alive]]
+                yield self._stage([name for setting in survivors for name in self._competing(setting)], rung)
+            cells = [[*ranked, *cell[alive:]] for cell in cells if (ranked := self._rank(cell[:alive], rung))]
         yield from self._finals(cells)
 
-    def _ranked(self, settings: Sequence[Setting], rung: int) -> list[Setting]:
-        """The best first. It is empty if a job has failed: its cell then waits for the command to be repeated."""
-        left = [replace(each, runs=self._runs(self._names(each)[: self.seeds], rung)) for each in settings]
-        if any(
-            self._is_lacking(each, len(self._names(own)[: self.seeds]))
-            for each, own in zip(left, settings, strict=True)
-        ):
-            return []
-        for each in left:  # One evaluation on few seeds is noisy, so the later half of them counts.
-            if self._round(name := self._names(each)[0], rung) < self.jobs[name].config["rounds"]:
-                each.wished_moment = max(1, len(each.runs[0].evaluations_of(f"val/{each.tuning_metric}")) // 2)
+    def _rank(self, settings: Sequence[Setting], rung: int) -> list[Setting]:
+        """The settings as they stood at a rung, the best first.
+
+        The list is empty if a job has failed. Its cell then waits for the command to be repeated.
+        """
+        unranked = []
+        for setting in settings:
+            names = self._competing(setting)
+            at_rung = replace(setting, runs=self._runs(names, rung))
+            if _count_ended(at_rung) < len(names):
+                return []
+            if self._rung_round(names[0], rung) < self.jobs[names[0]].config["rounds"]:
+                # One evaluation on few seeds is noisy, so the later half of them counts.
+                evaluations = at_rung.runs[0].evaluations_of(f"val/{at_rung.tuning_metric}")
+                at_rung = replace(at_rung, requested_moment=max(1, len(evaluations) // 2))
+            unranked.append(at_rung)
         ranked = []
-        while left:
-            ranked.append(best_on_validation(left))
-            left.remove(ranked[-1])
-        return [replace(each, wished_moment=settings[0].wished_moment) for each in ranked]
+        while unranked:
+            best = best_on_validation(unranked)
+            unranked.remove(best)
+            ranked.append(replace(best, requested_moment=settings[0].requested_moment))
+        return ranked
 
     def _finals(self, cells: Sequence[Sequence[Setting]]) -> Iterator[Stage]:
         """Each cell's winner runs to the end. If it diverges on the way, the next in rank takes its place."""
-        tried: list[list[Setting]] = [[] for _ in cells]
-        while picks := [(own, pick) for cell, own in zip(cells, tried, strict=True) if (pick := self._next(cell, own))]:
-            yield self._stage([name for _, pick in picks for name in self._names(pick)], self.rungs + 1)
-            for own, pick in picks:
-                own.append(pick)
+        tried_by_cell: list[list[Setting]] = [[] for _ in cells]
+        while True:
+            names = []
+            for ranked, tried in zip(cells, tried_by_cell, strict=True):
+                if finalist := self._next_finalist(ranked, tried):
+                    tried.append(finalist)
+                    names += self._names(finalist)
+            if not names:
+                return
+            yield self._stage(names, self.rungs + 1)
 
-    def _next(self, ranked: Sequence[Setting], tried: Sequence[Setting]) -> Setting | None:
+    def _next_finalist(self, ranked: Sequence[Setting], tried: Sequence[Setting]) -> Setting | None:
         """The setting of a cell that must still run to the end on all seeds, if any."""
         if not tried:
             return None if ranked[0].counts["diverged"] else ranked[0]
-        now = {each: replace(each, runs=self._runs(self._names(each))) for each in ranked}
-        if self._is_lacking(now[tried[-1]], len(self._names(tried[-1]))):
+        now = {setting: replace(setting, runs=self._runs(self._names(setting))) for setting in ranked}
+        if _count_ended(now[tried[-1]]) < len(self._names(tried[-1])):
             return None
         # A setting that was beaten at a rung may have finished early. The table must not choose it on few seeds.
-        if whole := {own: each for each, own in now.items() if own.scored and len(own.finished) == len(own.runs)}:
-            best = whole[best_on_validation([*whole])]
+        complete = {
+            current: setting
+            for setting, current in now.items()
+            if current.scored and len(current.finished) == len(current.runs)
+        }
+        if complete:
+            best = complete[best_on_validation(list(complete))]
             return None if best in tried else best
-        return next((each for each in ranked if each not in tried and not now[each].counts["diverged"]), None)
-
-    def _is_lacking(self, setting: Setting, jobs: int) -> bool:
-        return setting.counts["finished"] + setting.counts["diverged"] < jobs
+        untried = (setting for setting in ranked if setting not in tried and not now[setting].counts["diverged"])
+        return next(untried, None)
 
     def _names(self, setting: Setting) -> list[str]:
+        """The names of all of a setting's jobs."""
         return self.siblings[setting.runs[0].folder.relative_to(self.folder).as_posix()]
 
-    def _round(self, name: str, rung: int) -> int:
-        """The rungs divide a job's rounds evenly. Each lies on a round that is evaluated anyway."""
+    def _competing(self, setting: Setting) -> list[str]:
+        """The names of the jobs with which a setting competes: those of its first seeds."""
+        return self._names(setting)[: self.seeds]
+
+    def _rung_round(self, name: str, rung: int) -> int:
+        """The round of a job's rung. The rungs divide its rounds evenly, and lie on rounds that are evaluated."""
         config = self.jobs[name].config
         rounds = config["rounds"]
         every = config["eval"]["every"]
@@ -135,14 +160,23 @@ class Tournament:
         return min(rounds, every * math.ceil(rounds * rung / ((self.rungs + 1) * every)))
 
     def _stage(self, names: Sequence[str], rung: int) -> Stage:
-        until = {name: self._round(name, rung) for name in names}
-        return {
-            name: replace(job, until=until[name]) if until[name] < job.config["rounds"] else job
-            for name, job in self.jobs.items()
-            if name in until
-        }
+        """These jobs in the sweep's order, each to be trained up to a rung."""
+        until = {name: self._rung_round(name, rung) for name in names}
+        stage = {}
+        for name, job in self.jobs.items():
+            if name in until:
+                stage[name] = replace(job, until=until[name]) if until[name] < job.config["rounds"] else job
+        return stage
 
     def _runs(self, names: Sequence[str], rung: int | None = None) -> list[StoredRun]:
         """The jobs that have started, as they stood at a rung or else as they stand."""
-        runs = {name: read_runs([path])[0] for name in names if ((path := self.folder / name) / "result.json").exists()}
-        return [run if rung is None else run.as_of(self._round(name, rung)) for name, run in runs.items()]
+        runs = []
+        for name in names:
+            if (self.folder / name / "result.json").exists():
+                run = read_runs([self.folder / name])[0]
+                runs.append(run if rung is None else run.as_of(self._rung_round(name, rung)))
+        return runs
+
+
+def _count_ended(setting: Setting) -> int:
+    return setting.counts["finished"] + setting.counts["diverged"]

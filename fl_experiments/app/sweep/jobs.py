@@ -10,12 +10,12 @@ from pathlib import Path
 from greenlet import getcurrent, greenlet
 
 from fl_experiments.app.config.job import Job
-from fl_experiments.app.run.again import FolderState, checkpoint_to_continue, standing
+from fl_experiments.app.run.again import FolderState, checkpoint_to_continue, folder_state
 from fl_experiments.app.run.caller import Caller
 from fl_experiments.app.run.execution import Execution, Result, identity, log_failure
 from fl_experiments.app.run.scores import log_scores
 from fl_experiments.app.sweep.watching import JobProgress
-from fl_experiments.app.terminal import Stop, logged
+from fl_experiments.app.terminal import Stop, collect_log
 from fl_experiments.engines import machine
 from fl_experiments.engines.packing import run_together
 from fl_experiments.errors import InputError, StorageError, describe
@@ -31,27 +31,29 @@ def run_job(
     """Start or resume a job, and give its result. An error is recorded in the job's folder, and is not raised."""
     if stop():
         return {"status": "interrupted"}
-    with logged(logging.ERROR) as job_log, ExitStack() as held:
+    with collect_log(logging.ERROR) as job_log, ExitStack() as stack:
         try:
-            held.enter_context(claims.lock(folder))
+            stack.enter_context(claims.lock(folder))
         except (InputError, StorageError) as error:
             return {"status": "failed", "error": str(error)}
         job_log.attach(folder / "run.log")
         try:
-            if standing(job, folder, caller.given) is FolderState.DONE:  # a cluster may start a job that just finished
+            # A cluster may start a job again that has just finished.
+            if folder_state(job, folder, caller.given) is FolderState.DONE:
                 return outcome.read_result(folder)
-            execution = _continued(job, folder, caller)
+            execution = _build_or_resume(job, folder, caller)
         except Exception as error:
             log_failure(error)
             caller.first_error = caller.first_error or error
-            write_failure_to_start(folder, result := {"status": "failed", "error": describe(error), **identity(job)})
+            result = {"status": "failed", "error": describe(error), **identity(job)}
+            write_failure_to_start(folder, result)
             return result
-        select = {"metric": execution.loop.metric, "mode": execution.loop.mode}
-        result = execution.run(
-            folder,
-            stop,
-            lambda round, scores: progress(JobProgress.of({"rounds": round, "metrics": scores, "select": select})),
-        )
+
+        def after_round(round: int, scores: Mapping[str, float]) -> None:
+            select = {"metric": execution.loop.metric, "mode": execution.loop.mode}
+            progress(JobProgress.of({"rounds": round, "metrics": scores, "select": select}))
+
+        result = execution.run(folder, stop, after_round)
         if result["status"] == "paused":
             log.info("Paused after round %d, for tuning=halving to decide whether it goes on", result["rounds"])
         if result["status"] == "finished":
@@ -64,7 +66,7 @@ def run_job(
         return result
 
 
-def _continued(job: Job, folder: Path, caller: Caller) -> Execution:
+def _build_or_resume(job: Job, folder: Path, caller: Caller) -> Execution:
     """The job, built at its newest checkpoint or else at its start."""
     if checkpoint := checkpoint_to_continue(folder):
         if not job.config["device"].get("threads"):  # it may have begun in a process with more cores
@@ -86,7 +88,7 @@ def run_pack(
 
     `reached` gets a job's name and progress after each round, and `ended` gets its name and result.
     """
-    started = list[greenlet]()
+    started: list[greenlet] = []
 
     def run(name: str) -> None:
         started.append(getcurrent())
@@ -103,10 +105,10 @@ def run_pack(
 def record_lost_job(job: Job, folder: Path, cause: str, caller: Caller) -> Result:
     """Mark a job as failed whose process died, unless it had ended before that. Gives its result."""
     result = {"status": "failed", "error": f"{cause} Repeat the sweep to resume it.", **identity(job)}
-    with suppress(InputError, StorageError), claims.lock(folder), logged(logging.CRITICAL) as job_log:
+    with suppress(InputError, StorageError), claims.lock(folder), collect_log(logging.CRITICAL) as job_log:
         job_log.attach(folder / "run.log")
         stored = outcome.read_result(folder)
-        if standing(job, folder, caller.given) is FolderState.DONE:
+        if folder_state(job, folder, caller.given) is FolderState.DONE:
             return stored
         log.error("%s", result["error"])
         if stored.get("status") == "interrupted":

@@ -35,11 +35,9 @@ def run_launched(job: Job, folder: Path, sweep_folder: Path | None = None) -> fl
                 result = run_job(job, folder, stop, Caller())
             if stop():
                 raise KeyboardInterrupt
-    return (
-        validation_score(folder, as_moment(job.config["report"]["round"]))
-        if result["status"] == "finished"
-        else math.nan
-    )
+    if result["status"] != "finished":
+        return math.nan
+    return validation_score(folder, as_moment(job.config["report"]["round"]))
 
 
 def _run_under_submitit(job: Job, folder: Path, notice: int) -> Result:
@@ -57,7 +55,7 @@ def _run_under_submitit(job: Job, folder: Path, notice: int) -> Result:
     while True:
         result: Result = {"status": "interrupted"}
         # Half the notice is for ending the round, and half for requeueing.
-        with suppress(KeyboardInterrupt), _Warned(warning, max(notice // 2, 1)).listening() as stop:
+        with suppress(KeyboardInterrupt), _ClusterStop(warning, max(notice // 2, 1)).listening() as stop:
             result = run_job(job, folder, stop, Caller())
         if result["status"] != "interrupted":
             return result
@@ -69,7 +67,7 @@ def _run_under_submitit(job: Job, folder: Path, notice: int) -> Result:
             raise KeyboardInterrupt
 
 
-class _Warned(Stop):
+class _ClusterStop(Stop):
     """Also stops for a cluster's warning. A round that then takes over `patience` seconds is given up."""
 
     def __init__(self, warning: signal.Signals, patience: int) -> None:
@@ -87,7 +85,7 @@ class _Warned(Stop):
         self.signal = number
 
     @contextmanager
-    def listening(self) -> Iterator["_Warned"]:
+    def listening(self) -> Iterator["_ClusterStop"]:
         with super().listening():
             try:
                 yield self
@@ -98,7 +96,9 @@ class _Warned(Stop):
 @contextmanager
 def _free_gpu(job: Job, sweep: Path) -> Iterator[int | None]:
     """Jobs that run at the same time on one machine each take a GPU of their own, while there are enough."""
-    for index in range(torch.cuda.device_count() if job.config["device"].get("index", 0) is None else 0):
+    may_choose = job.config["device"].get("index", 0) is None
+    gpus = torch.cuda.device_count() if may_choose else 0
+    for index in range(gpus):
         lock = FileLock(sweep / f".gpu-{platform.node()}-{index}.lock", timeout=0)
         try:
             lock.acquire()

@@ -21,7 +21,7 @@ def launch(jobs: Sequence[Job], root: DictConfig, folder: Path, composer: Compos
         folder,
         composer,
         configs=lambda overrides: runtime.job_config(jobs[positions[tuple(overrides)]], root),
-        task=as_task(lambda own: run(positions[tuple(runtime.overrides_of(own))])),
+        task=as_task(lambda hydra: run(positions[tuple(runtime.overrides_of(hydra))])),
         jobs=[job.overrides for job in jobs],
     )
 
@@ -34,8 +34,8 @@ def launch_one(job: Job, root: DictConfig, folder: Path, composer: Composer, run
 def as_task(run: runtime.JobFunction) -> runtime.JobFunction:
     """`run`, with each of its log lines shown once although Hydra has set up logging too."""
 
-    def task(own: DictConfig) -> Any:
-        with beside_hydra(hydra_shows=own.job_logging.root is not None):
-            return run(own)
+    def task(hydra: DictConfig) -> Any:
+        with beside_hydra(hydra_shows=hydra.job_logging.root is not None):
+            return run(hydra)
 
     return task

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from fl_experiments.app.config.composer import Composer, Override, parse, quoted, target_key
 from fl_experiments.app.config.hydra_keys import literal
 from fl_experiments.app.config.overrides import each_value, without_swept
-from fl_experiments.app.terminal import logged
+from fl_experiments.app.terminal import collect_log
 from fl_experiments.errors import InputError
 from fl_experiments.records.report.settings import LEFT_OUT
 
@@ -35,7 +35,7 @@ def with_each_left_out(composer: Composer, overrides: Sequence[Override], given:
     first = [each for each in first if each not in composer.lacking(first)]
     config = composer.job(composer.compose([*first, *parse([f"{LEFT_OUT}=0"])])).config
     forget_data()
-    with logged(logging.ERROR):
+    with collect_log(logging.ERROR):
         federation = build_federation(config, torch.device("cpu"), given)
     names = [federation.names[client] for client in federation.trainable.tolist()]
     if not 1 < len(names) <= MOST_CLIENTS:

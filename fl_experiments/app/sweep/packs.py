@@ -16,7 +16,7 @@ from fl_experiments.app.config.job import Job
 from fl_experiments.app.config.targets import make
 from fl_experiments.app.run.caller import Caller
 from fl_experiments.app.run.execution import Execution
-from fl_experiments.app.terminal import logged
+from fl_experiments.app.terminal import collect_log
 from fl_experiments.engines import machine
 from fl_experiments.engines.packing import Packed
 from fl_experiments.engines.workload import measure_workload
@@ -30,7 +30,7 @@ ROUNDS_FOR_A_NEW_PYTHON = 5_000
 """From this many rounds of all jobs together, workers pay even if each is a new interpreter that must import torch."""
 MODEL_COPIES = 16
 """A job's memory, in copies of its model: weights, gradients, optimizer state, uploads and checkpoints."""
-_DECIDE_THE_WORK = ("model", "data", "partition", "local", "rounds", "clients_per_round")
+_WORKLOAD_KEYS = ("model", "data", "partition", "local", "rounds", "clients_per_round")
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,7 @@ class Resources:
     """The bytes that it needs beside its data."""
     on_cpu: bool = True
     validates: bool = True
+    """Whether it has a validation score."""
 
 
 @dataclass(frozen=True)
@@ -58,39 +59,40 @@ class Division:
 
 
 def try_building(jobs: Mapping[str, Job], caller: Caller, run_elsewhere: bool = False) -> dict[str, Resources]:
-    """Refuse the sweep if any job would be refused, and give each job's demand. One seed stands for the others.
+    """Refuse the sweep if any job would be refused, and give what each job needs. One seed stands for the others.
 
     Jobs that `run_elsewhere` are tried on the CPU, since a process holds memory on a GPU that it has once used.
     """
     kinds = {name: json.dumps(job.config | {"seed": 0}) for name, job in jobs.items()}
-    demands: dict[str, Resources] = {}
+    resources: dict[str, Resources] = {}
     for name, kind in kinds.items():
-        if kind in demands:
+        if kind in resources:
             continue
         try:
-            with logged(logging.ERROR):
+            with collect_log(logging.ERROR):
                 job = jobs[name]
                 on_cpu = make(job.config["device"], "device").device.type == "cpu"
                 tried = _for_the_cpu(job) if run_elsewhere and not on_cpu else job
-                demands[kind] = replace(_demand(Execution(tried, caller.given)), on_cpu=on_cpu)
+                resources[kind] = replace(_measure(Execution(tried, caller.given)), on_cpu=on_cpu)
         except InputError as error:
             raise InputError(f"Job {name}: {error}") from error
         except Exception:  # not the config's fault: the job will fail by itself, with the traceback in its log
             log.debug("Job %s cannot be built", name, exc_info=True)
-            demands[kind] = Resources()
-    return {name: demands[kind] for name, kind in kinds.items()}
+            resources[kind] = Resources()
+    return {name: resources[kind] for name, kind in kinds.items()}
 
 
 def _for_the_cpu(job: Job) -> Job:
     config = job.config
-    device = {key: config["device"].get(key) for key in ("threads", "dtype")} | {
-        "_target_": "fl_experiments/device/cpu"
-    }
-    engine = config["engine"] | ({"kernels": False} if "kernels" in config["engine"] else {})
+    device = {key: config["device"].get(key) for key in ("threads", "dtype")}
+    device["_target_"] = "fl_experiments/device/cpu"
+    engine = dict(config["engine"])
+    if "kernels" in engine:
+        engine["kernels"] = False
     return replace(job, config=config | {"device": device, "engine": engine})
 
 
-def _demand(execution: Execution) -> Resources:
+def _measure(execution: Execution) -> Resources:
     context = execution.setup.context
     federation = execution.setup.federation
     batch = np.resize(federation.train.rows, context.work.batch_size or federation.train.sizes.max())
@@ -105,7 +107,7 @@ def _demand(execution: Execution) -> Resources:
 
 
 def divide(
-    jobs: Mapping[str, Job], demands: Mapping[str, Resources], at_once: int, wanted: int | None, caller: Caller
+    jobs: Mapping[str, Job], resources: Mapping[str, Resources], at_once: int, wanted: int | None, caller: Caller
 ) -> Division:
     """Choose the number of processes, unless it is `wanted`, and make the packs. Memory holds `at_once` jobs in all."""
     tracked = any(job.choices.get("tracker", "none") != "none" for job in jobs.values())
@@ -115,7 +117,9 @@ def divide(
         pays = fork or (rounds >= ROUNDS_FOR_A_NEW_PYTHON and not caller.from_python)
         # Callbacks, trackers and hooks may keep what they see, and compare jobs with each other.
         watched = tracked or caller.callbacks or _has_hooks(caller.given.model)
-        wanted = _fitting([demands[name] for name in jobs]) if pays and not watched and jobs else 1
+        wanted = 1
+        if jobs and pays and not watched:
+            wanted = _workers_that_fit([resources[name] for name in jobs])
     elif wanted > 1 and caller.callbacks:
         raise InputError("callbacks= are called in this process. Remove them, or hydra.launcher.processes.")
     elif wanted > 1 and not fork and (caller.given.model is not None or caller.given.data is not None):
@@ -126,12 +130,14 @@ def divide(
     processes = min(wanted, at_once, len(jobs))
     if processes <= 1:
         return Division(1, [[*jobs]], fork)
-    merging = [name for name in jobs if demands[name].merges]
+
+    merging = [name for name in jobs if resources[name].merges]
     wave = at_once // processes * processes
     packs = []
     for first in range(0, len(merging), wave):
-        packs += _balanced({name: jobs[name] for name in merging[first : first + wave]}, processes)
-    return Division(processes, packs + [[name] for name in jobs if not demands[name].merges], fork)
+        packs += _balanced_packs({name: jobs[name] for name in merging[first : first + wave]}, processes)
+    packs += [[name] for name in jobs if not resources[name].merges]
+    return Division(processes, packs, fork)
 
 
 def can_fork() -> bool:
@@ -146,24 +152,26 @@ def _has_hooks(model: nn.Module | None) -> bool:
     return any(hooks for layer in layers for name, hooks in vars(layer).items() if name.endswith("_hooks"))
 
 
-def _fitting(demands: Sequence[Resources]) -> int:
+def _workers_that_fit(resources: Sequence[Resources]) -> int:
     """How many workers the cores and memory allow. Each may grow as large as this process, with its own data."""
-    if not all(each.on_cpu for each in demands):
+    if not all(each.on_cpu for each in resources):
         return 1
-    memory = psutil.Process().memory_info().rss + max(each.memory for each in demands)
-    return min(machine.ALL_THREADS // max(each.cores for each in demands), psutil.virtual_memory().available // memory)
+    memory = psutil.Process().memory_info().rss + max(each.memory for each in resources)
+    cores = max(each.cores for each in resources)
+    return min(machine.ALL_THREADS // cores, psutil.virtual_memory().available // memory)
 
 
-def _balanced(jobs: Mapping[str, Job], count: int) -> list[list[str]]:
+def _balanced_packs(jobs: Mapping[str, Job], count: int) -> list[list[str]]:
     """Up to `count` packs that take about equally long, since each gets its part of every size of job.
 
     Jobs of one seed stay together. They share a split and their cohorts, so their steps merge best.
     """
-    alike: dict[str, list[str]] = {}
+    by_workload: dict[str, list[str]] = {}
     for name in sorted(jobs, key=lambda name: jobs[name].config["seed"]):
-        alike.setdefault(json.dumps([jobs[name].config[key] for key in _DECIDE_THE_WORK]), []).append(name)
+        workload = json.dumps([jobs[name].config[key] for key in _WORKLOAD_KEYS])
+        by_workload.setdefault(workload, []).append(name)
     packs: list[list[str]] = [[] for _ in range(count)]
-    for names in alike.values():
+    for names in by_workload.values():
         for pack, part in zip(sorted(packs, key=len), np.array_split(names, count), strict=True):
             pack += part.tolist()
     return [pack for pack in packs if pack]

@@ -37,16 +37,16 @@ PATIENCE_SECONDS = 5.0
 class _Outcomes:
     """The results of the jobs, as they come in."""
 
-    def __init__(self, jobs: Mapping[str, Job], stop: Stop, watch: SweepProgress) -> None:
+    def __init__(self, jobs: Mapping[str, Job], stop: Stop, progress: SweepProgress) -> None:
         self.jobs = jobs
         self.stop = stop
-        self.watch = watch
+        self.progress = progress
         self.results: dict[str, Result] = {}
 
     def ended(self, name: str, result: Result) -> None:
         self.results[name] = result
         if not self.stop():
-            self.watch.ended(name, self.jobs[name], result)
+            self.progress.ended(name, self.jobs[name], result)
 
 
 def run_divided(
@@ -56,21 +56,21 @@ def run_divided(
     root: DictConfig,
     stop: Stop,
     caller: Caller,
-    watch: SweepProgress,
+    progress: SweepProgress,
 ) -> dict[str, Result]:
     """Run the jobs, each in the subfolder of its name, and give their results. `root` is the sweep's config."""
-    outcomes = _Outcomes(jobs, stop, watch)
+    outcomes = _Outcomes(jobs, stop, progress)
     if division.processes == 1:
-        merged = run_pack(jobs, folder, root.hydra.launcher.at_once, stop, caller, watch.reached, outcomes.ended)
+        merged = run_pack(jobs, folder, root.hydra.launcher.at_once, stop, caller, progress.reached, outcomes.ended)
     else:
-        with closing(_Workers(division, outcomes, folder, root, caller)) as workers:
+        with closing(_WorkerPool(division, outcomes, folder, root, caller)) as workers:
             merged = workers.run()
     if merged > 1:
         log.info("Up to %d jobs trained as one computation", merged)
     return {name: outcomes.results.get(name, {"status": "interrupted"}) for name in jobs}
 
 
-class _Workers:
+class _WorkerPool:
     """The parent's side: it hands packs to idle workers, takes in their reports, and replaces those that die."""
 
     def __init__(self, division: Division, outcomes: _Outcomes, folder: Path, root: DictConfig, caller: Caller) -> None:
@@ -82,7 +82,7 @@ class _Workers:
         self.caller = caller
         self.pending = deque(division.packs)
         self.merged = 1
-        self.alive: dict[int, worker.Started] = {}
+        self.alive: dict[int, worker.WorkerHandle] = {}
         self.busy: dict[int, Sequence[str]] = {}
         """The pack of each worker that has one, by the worker's number."""
         self.reports: SimpleQueue[tuple[int, Any]] = SimpleQueue()
@@ -97,8 +97,8 @@ class _Workers:
                 self._hand_out()
             elif not told_to_stop:
                 told_to_stop = True
-                for each in self.alive.values():
-                    worker.send(each.orders, ("stop", self.stop.signal))
+                for handle in self.alive.values():
+                    worker.send(handle.orders, ("stop", self.stop.signal))
             if not self.pending and importing.ident is None:
                 importing.start()
             self._take_report()
@@ -107,23 +107,26 @@ class _Workers:
         return self.merged
 
     def _hand_out(self) -> None:
-        idle = [number for number in range(self.division.processes) if number not in self.busy][: len(self.pending)]
+        idle = [number for number in range(self.division.processes) if number not in self.busy]
+        idle = idle[: len(self.pending)]
         for number in idle:  # all are started first, since sending waits for a new interpreter's imports
             if number not in self.alive:
                 self._start(number)
         for number in idle:
-            self.busy[number] = pack = self.pending.popleft()
+            pack = self.pending.popleft()
+            self.busy[number] = pack
             worker.send(self.alive[number].orders, ("run", {name: self.outcomes.jobs[name] for name in pack}))
 
     def _start(self, number: int) -> None:
         cores = max(machine.ALL_THREADS // self.division.processes, 1)
         assignment = worker.Assignment(number, cores, self.folder, self.root, self.caller)
-        self.alive[number] = started = (worker.fork if self.division.fork else worker.spawn)(assignment)
+        handle = worker.fork(assignment) if self.division.fork else worker.spawn(assignment)
+        self.alive[number] = handle
 
         def read() -> None:
-            with suppress(Exception), closing(started.reports):  # a kill can tear the last report
+            with suppress(Exception), closing(handle.reports):  # a kill can tear the last report
                 while True:
-                    self.reports.put((number, worker.receive(started.reports)))
+                    self.reports.put((number, worker.receive(handle.reports)))
             self.reports.put((number, ("gone",)))
 
         threading.Thread(target=read, daemon=True).start()
@@ -136,7 +139,7 @@ class _Workers:
         match report:
             case ("rounds", rounds):
                 for name, reached in rounds.items():
-                    self.outcomes.watch.reached(name, reached)
+                    self.outcomes.progress.reached(name, reached)
             case ("print", stream, text):
                 tqdm.write(text, getattr(sys, stream), end="")
             case ("ended", name, result, error):
@@ -147,13 +150,16 @@ class _Workers:
                 self.merged = max(self.merged, merged)
                 self.stop.signal = self.stop.signal or received  # a signal to one worker is meant for all
             case ("gone",):
-                code = self._release(number)
-                pack = self.busy.pop(number, ())
-                for name in (name for name in pack if name not in self.outcomes.results and not self.stop()):
-                    job = self.outcomes.jobs[name]
-                    cause = _cause_of_death(code)
-                    result = record_lost_job(job, self.folder / name, cause, self.caller)
-                    self.outcomes.ended(name, result)
+                self._on_exit(number)
+
+    def _on_exit(self, number: int) -> None:
+        """A worker has ended. Unless the sweep is stopping, the jobs that it left unfinished have failed."""
+        code = self._release(number)
+        for name in self.busy.pop(number, ()):
+            if name not in self.outcomes.results and not self.stop():
+                job = self.outcomes.jobs[name]
+                result = record_lost_job(job, self.folder / name, _cause_of_death(code), self.caller)
+                self.outcomes.ended(name, result)
 
     def _release(self, number: int) -> int:
         """Wait for a worker's end, and give its exit code."""
@@ -164,21 +170,24 @@ class _Workers:
 
     def close(self) -> None:
         """End all workers. After a second Ctrl-C, some are busy, and their jobs stop at their last checkpoints."""
-        self.stop.signal = self.stop.signal or signal.SIGINT * bool(self.busy)
+        if self.busy and not self.stop.signal:
+            self.stop.signal = signal.SIGINT
         try:
-            for number, each in self.alive.items():
-                worker.send(each.orders, ("end", number in self.busy))
+            for number, handle in self.alive.items():
+                worker.send(handle.orders, ("end", number in self.busy))
             deadline = time.monotonic() + PATIENCE_SECONDS
             while self.alive and time.monotonic() < deadline:
                 self._take_report()
         finally:
-            for number, each in list(self.alive.items()):
-                each.kill()
+            for number, handle in list(self.alive.items()):
+                handle.kill()
                 self._release(number)
 
 
 def _cause_of_death(code: int) -> str:
     if code >= 0:
         return f"Its process ended with the exit code {code}."
-    advice = " If memory ran out, lower hydra.launcher.processes or hydra.launcher.at_once." * (code == -9)
-    return f"Its process was ended by signal {-code} ({signal.strsignal(-code)}).{advice}"
+    cause = f"Its process was ended by signal {-code} ({signal.strsignal(-code)})."
+    if code == -9:  # SIGKILL, which Windows does not define
+        cause += " If memory ran out, lower hydra.launcher.processes or hydra.launcher.at_once."
+    return cause

@@ -17,15 +17,15 @@ from fl_experiments.app.run import changes
 from fl_experiments.app.run.again import checkpoint_to_continue
 from fl_experiments.app.run.build_data import build_federation
 from fl_experiments.app.run.caller import Caller
-from fl_experiments.app.run.earlier_data import as_it_began
+from fl_experiments.app.run.earlier_data import original_data_config
 from fl_experiments.app.run.given import data_hashes, model_hashes
 from fl_experiments.app.sweep.matching import Records
-from fl_experiments.app.terminal import logged
+from fl_experiments.app.terminal import collect_log
 from fl_experiments.data.dataset import Dataset
 from fl_experiments.errors import InputError
 from fl_experiments.records.outcome import ENDED
 
-Stored = tuple[Mapping[str, Any], Config]
+StoredJob = tuple[Mapping[str, Any], Config]
 """What a job's result or checkpoint records, and the config that says where its data is today."""
 
 
@@ -35,24 +35,26 @@ class StoredData:
 
     folder: Path
     command: Config
-    own: Sequence[Stored] = ()
+    in_grid: Sequence[StoredJob] = ()
     """The records of the jobs in the present grid."""
-    others: Sequence[Stored] = ()
+    others: Sequence[StoredJob] = ()
     """The records of other jobs in the folder, whose data files may be gone."""
 
-    def compared(self, given: Dataset | None) -> list[changes.Change]:
+    def differences_from_today(self, given: Dataset | None) -> list[changes.Change]:
         """The differences between the data as it is now and the records."""
-        found = list(_changed_data(self.own, given))
+        differences = list(_changed_data(self.in_grid, given))
         for other in self.others:
             with suppress(InputError):
-                found += _changed_data([other], given)
-        return found
+                differences += _changed_data([other], given)
+        return differences
 
     def require_same_for(self, job: Job, is_first: bool) -> None:
         """In a launched job, refuse a change of the data that it reads anyway. The first job checks all the data."""
-        own = [each for each in self.own if is_first or each[1]["data"] == job.config["data"]]
-        found = replace(self, own=own, others=self.others if is_first else ()).compared(None)
-        _require_allowed(found, self.command, self.folder, Caller())
+        checked = self
+        if not is_first:
+            same_data = [(origin, config) for origin, config in self.in_grid if config["data"] == job.config["data"]]
+            checked = replace(self, in_grid=same_data, others=())
+        _require_allowed(checked.differences_from_today(None), self.command, self.folder, Caller())
 
 
 def require_same_origin(
@@ -71,12 +73,12 @@ def require_same_origin(
     """
     folder = sweep.folder
     command = sweep.command
-    stored: list[Stored] = []
-    others: list[Stored] = []
+    stored: list[StoredJob] = []
+    others: list[StoredJob] = []
     for name, record in records.items():
         origin = {**record, "folder": folder / name}
         if name in remaining and record.get("status") != "paused":
-            with logged(logging.ERROR):  # the job's own log will tell of a damaged checkpoint
+            with collect_log(logging.ERROR):  # the job's own log will tell of a damaged checkpoint
                 checkpoint = checkpoint_to_continue(folder / name) or {"fixed": {}}
             origin = {key: checkpoint[key] for key in (*changes.ORIGIN, "folder") if key in checkpoint}
             origin |= checkpoint["fixed"]
@@ -86,45 +88,44 @@ def require_same_origin(
             others.append((origin, record["config"]))
 
     trusted = [*command["trust"], *{target for job in jobs.values() for target in targets_in(job.config)}]
-    found = [change for origin, _ in stored + others for change in changes.changed_code(origin)]
-    found += [change for origin, config in stored + others for change in changes.changed_weights(origin, config)]
+    differences = [change for origin, _ in stored + others for change in changes.changed_code(origin)]
+    differences += [change for origin, config in stored + others for change in changes.changed_weights(origin, config)]
     model = model_hashes(caller.given.model)
-    found += [change for origin, _ in stored + others for change in changes.changed_given(origin, model, folder)]
+    differences += [change for origin, _ in stored + others for change in changes.changed_given(origin, model, folder)]
+
     checkable = []
-    for other in _one_for_each_source(others):
+    for recorded, config in _one_for_each_source(others):
         with suppress(InputError):  # its code is not trusted, so it cannot be checked
-            require_trusted(
-                [other[1][key] for key in ("data", "partition", "shift", "algo")], trusted, composer.own_folders, folder
-            )
-            checkable.append(other)
+            nodes = [config[key] for key in ("data", "partition", "shift", "algo")]
+            require_trusted(nodes, trusted, composer.own_folders, folder)
+            checkable.append((recorded, config))
     unchecked = StoredData(folder, command, _one_for_each_source(stored), checkable)
     if not is_remote:
-        found = found + unchecked.compared(caller.given.data)
+        differences += unchecked.differences_from_today(caller.given.data)
         unchecked = StoredData(folder, command)
-    _require_allowed(found, command, folder, caller)
+    _require_allowed(differences, command, folder, caller)
     return unchecked
 
 
-def _require_allowed(found: Sequence[changes.Change], command: Config, folder: Path, caller: Caller) -> None:
-    changes.require_allowed(found, command, f"jobs in {folder} ran", f"choose another {caller.folder_key}")
+def _require_allowed(differences: Sequence[changes.Change], command: Config, folder: Path, caller: Caller) -> None:
+    changes.require_allowed(differences, command, f"jobs in {folder} ran", f"choose another {caller.folder_key}")
 
 
-def _changed_data(stored: Sequence[Stored], given: Dataset | None) -> Iterator[changes.Change]:
+def _changed_data(stored: Sequence[StoredJob], given: Dataset | None) -> Iterator[changes.Change]:
     for origin, config in stored:
         dataset = given if "given" in config["data"] else None
-        with logged(logging.ERROR):
-            federation = build_federation(
-                as_it_began(config, origin, origin["folder"], dataset), torch.device("cpu"), dataset
-            )
+        with collect_log(logging.ERROR):
+            original = original_data_config(config, origin, origin["folder"], dataset)
+            federation = build_federation(original, torch.device("cpu"), dataset)
         yield from changes.changed_data(origin, config, federation.fingerprint)
         yield from changes.changed_given(origin, data_hashes(federation) if dataset else {})
 
 
-def _one_for_each_source(stored: Sequence[Stored]) -> list[Stored]:
+def _one_for_each_source(stored: Sequence[StoredJob]) -> list[StoredJob]:
     """Splitting data takes time, so one job stands for all that read the same content and partition it alike."""
-    by_source = {
-        json.dumps([config["data"], config["partition"], origin["fingerprint"].rpartition("-")[0]]): (origin, config)
-        for origin, config in stored
-        if "fingerprint" in origin
-    }
+    by_source = {}
+    for origin, config in stored:
+        if "fingerprint" in origin:
+            content = origin["fingerprint"].rpartition("-")[0]
+            by_source[json.dumps([config["data"], config["partition"], content])] = origin, config
     return [by_source[source] for source in sorted(by_source)]

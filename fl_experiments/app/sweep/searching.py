@@ -15,13 +15,13 @@ from fl_experiments.app.config.hydra_keys import is_packed, is_slurm
 from fl_experiments.app.config.job import Config, Job
 from fl_experiments.app.config.overrides import without_swept
 from fl_experiments.app.planning import PlannedSweep, checked_job
-from fl_experiments.app.run.again import FolderState, standing
+from fl_experiments.app.run.again import FolderState, folder_state
 from fl_experiments.app.run.build import PythonParts
 from fl_experiments.app.run.execution import Execution
 from fl_experiments.app.sweep.folders import chosen_folder, folder_name, swept_values
 from fl_experiments.app.sweep.launched import run_launched
 from fl_experiments.app.sweep.launchers import as_task
-from fl_experiments.app.terminal import logged
+from fl_experiments.app.terminal import collect_log
 from fl_experiments.errors import InputError
 from fl_experiments.records.claims import new_folder
 from fl_experiments.records.outcome import read_result
@@ -41,15 +41,19 @@ def search(sweep: PlannedSweep, composer: Composer, folder: Path, report: Config
         root.hydra.launcher = composer.base(parse(["hydra/launcher=basic"])).hydra.launcher
 
     def trial_config(lines: list[str], number: int = 0) -> DictConfig:
-        config = composer.compose([*for_hydra, *(proposed := parse(lines))])
+        proposed = parse(lines)
+        config = composer.compose([*for_hydra, *proposed])
         hydra_keys.number_job(config, root, number)
         if chosen_folder(composer, config) is None:
             config.hydra.sweep.subdir = "${hydra.job.num}_" + folder_name(swept_values(proposed, swept), swept)
         return config
 
-    def trial(own: DictConfig) -> float:
-        lines, number, place = runtime.overrides_of(own), int(own.job.num), Path(own.runtime.output_dir)
-        config, proposed = trial_config(lines, number), parse(lines)
+    def trial(hydra: DictConfig) -> float:
+        lines = runtime.overrides_of(hydra)
+        number = int(hydra.job.num)
+        place = Path(hydra.runtime.output_dir)
+        config = trial_config(lines, number)
+        proposed = parse(lines)
         position = {"index": number, "keys": swept}
 
         def job_in(folder: Path) -> Job:
@@ -57,7 +61,7 @@ def search(sweep: PlannedSweep, composer: Composer, folder: Path, report: Config
             return checked_job(composer, config, [*for_hydra, *proposed])
 
         if (place / "result.json").exists():  # of an earlier search in the same folder, or of a requeued trial
-            place = _interrupted(place, job_in) or new_folder(place)
+            place = _interrupted_folder(place, job_in) or new_folder(place)
         try:
             job = job_in(place)
         except InputError as error:
@@ -71,12 +75,12 @@ def search(sweep: PlannedSweep, composer: Composer, folder: Path, report: Config
     runtime.run_search(root, folder, composer, trial_config, as_task(trial), space)
 
 
-def _interrupted(wanted: Path, job_in: Callable[[Path], Job]) -> Path | None:
+def _interrupted_folder(wanted: Path, job_in: Callable[[Path], Job]) -> Path | None:
     """The folder in which this same trial was interrupted: the `wanted` one, or one with a number added."""
     for folder in (wanted, *sorted(wanted.parent.glob(f"{glob.escape(wanted.name)}-*"))):
         with suppress(InputError):  # the trial reports what is wrong with its config
             is_interrupted = read_result(folder).get("status") == "interrupted"
-            if is_interrupted and standing(job_in(folder), folder, PythonParts()) is not FolderState.DONE:
+            if is_interrupted and folder_state(job_in(folder), folder, PythonParts()) is not FolderState.DONE:
                 return folder
     return None
 
@@ -84,8 +88,9 @@ def _interrupted(wanted: Path, job_in: Callable[[Path], Job]) -> Path | None:
 def _direction(sweep: PlannedSweep, composer: Composer) -> str:
     """Whether to maximize or minimize a run's score. Building one run also checks the keys that are not searched."""
     fixed = without_swept(sweep.overrides)
-    for each in composer.lacking([*fixed, *(each for each in sweep.overrides if _is_swept_value(each, composer))]):
-        raise composer.no_such_key(fixed, each.key_or_group)
+    searched = [override for override in sweep.overrides if _is_swept_value(override, composer)]
+    if lacking := composer.lacking([*fixed, *searched]):
+        raise composer.no_such_key(fixed, lacking[0].key_or_group)
     config = composer.compose(fixed)
     folders = []
     for number in (1, 0):
@@ -93,15 +98,17 @@ def _direction(sweep: PlannedSweep, composer: Composer) -> str:
         folders.append(chosen_folder(composer, config))
     if folders[0] is not None and folders[0] == folders[1]:
         raise InputError("A search may propose the same values twice, so put '${hydra.job.num}' in hydra.sweep.subdir.")
+
     config.hydra.runtime.output_dir = hydra_keys.literal(str(sweep.destination.path.absolute()))
     hydra_keys.run_by_hydra(config, composer.hydra_keys_set(fixed))  # refuses what would have no effect
     job = checked_job(composer, config, fixed)
     if is_slurm(sweep.root):  # a login node may have no GPU
         job = replace(job, config=job.config | {"device": {"_target_": "fl_experiments/device/cpu"}})
-    with logged(logging.ERROR):
+    with collect_log(logging.ERROR):
         loop = Execution(job).loop
     if loop.metric is None:
         raise InputError("A search needs a validation score. Raise data.val_fraction.")
+
     direction = {"max": "maximize", "min": "minimize"}[loop.mode]
     if "hydra.sweeper.direction" in composer.hydra_keys_set(fixed):
         wanted = sweep.root.hydra.sweeper.direction

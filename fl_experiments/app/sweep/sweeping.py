@@ -17,18 +17,18 @@ from fl_experiments.app.config.overrides import keys_set, without_swept
 from fl_experiments.app.config.targets import make
 from fl_experiments.app.planning import PlannedSweep
 from fl_experiments.app.results import check_report, planned_table, runs_in, table_as_asked, write_report_of
-from fl_experiments.app.run.again import FolderState, record_of, standing
+from fl_experiments.app.run.again import FolderState, folder_state, record_of
 from fl_experiments.app.run.caller import Caller
 from fl_experiments.app.run.changes import forget_files
 from fl_experiments.app.run.execution import Result
 from fl_experiments.app.run.given import keep_initial_weights
-from fl_experiments.app.sweep.alike import ALLOW_REPEATS, as_stored_jobs_split, made_alike
+from fl_experiments.app.sweep.alike import ALLOW_REPEATS, make_comparable, overrides_for_stored_split
 from fl_experiments.app.sweep.halving import NEEDS_VALIDATION, Halving, Stage, Tournament
 from fl_experiments.app.sweep.handover import require_own_recipe, write_recipe
 from fl_experiments.app.sweep.launched import run_launched
 from fl_experiments.app.sweep.launchers import launch
-from fl_experiments.app.sweep.matching import placed
-from fl_experiments.app.sweep.packs import Division, divide, try_building
+from fl_experiments.app.sweep.matching import assign_folders
+from fl_experiments.app.sweep.packs import Division, Resources, divide, try_building
 from fl_experiments.app.sweep.processes import run_divided
 from fl_experiments.app.sweep.repeating import StoredData, require_same_origin
 from fl_experiments.app.sweep.searching import search
@@ -45,7 +45,7 @@ from fl_experiments.records.results import StoredRun
 
 log = logging.getLogger(__name__)
 
-_AS_PLANNED = (*ENDED, "paused")
+_EXPECTED_STATUSES = (*ENDED, "paused")
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ def run(sweep: PlannedSweep, composer: Composer) -> int:
     ended = run_for(Caller(), sweep, composer)
     if ended.signal:
         return 128 + ended.signal
-    return int(any(result.get("status") not in _AS_PLANNED for result in ended.results.values()))
+    return int(any(result.get("status") not in _EXPECTED_STATUSES for result in ended.results.values()))
 
 
 def run_for(caller: Caller, sweep: PlannedSweep, composer: Composer) -> EndedSweep:
@@ -74,7 +74,8 @@ def run_for(caller: Caller, sweep: PlannedSweep, composer: Composer) -> EndedSwe
     study = _Study(sweep, composer, caller)
     root = sweep.root
     folder = sweep.destination.folder()
-    with claims.lock(folder), Stop().listening() if study.in_packs else nullcontext(Stop()) as stop:
+    listening = Stop().listening() if study.in_packs else nullcontext(Stop())  # launched jobs listen for themselves
+    with claims.lock(folder), listening as stop:
         has_others = bool(study.records.keys() - study.jobs.keys())
         recipe = write_recipe(sweep, composer, caller.given, folder, has_others, study.added)
         recipe = replace(recipe, report=study.report)
@@ -90,9 +91,10 @@ def run_for(caller: Caller, sweep: PlannedSweep, composer: Composer) -> EndedSwe
             if is_slurm(root):
                 log.warning("The submitted jobs go on. To end them: scancel --me --name %s", root.hydra.launcher.name)
         results = study.results
-        unfinished = sum(result.get("status") not in (*_AS_PLANNED, "failed") for result in results.values())
+        unfinished = sum(result.get("status") not in (*_EXPECTED_STATUSES, "failed") for result in results.values())
         replace(recipe, has_ended=not (stop() or unfinished)).write(folder / RECIPE)
-        report = _conclude(folder, runs_in(folder) if results or stop() else study.stored, study.report, caller.shown)
+        runs = runs_in(folder) if results or stop() else study.stored
+        report = _write_report(folder, runs, study.report, caller.shown)
     for name, result in results.items():
         if result.get("status") == "failed":
             log.error("Failed: %s: %s", folder / name, result["error"])
@@ -103,14 +105,14 @@ def run_for(caller: Caller, sweep: PlannedSweep, composer: Composer) -> EndedSwe
 
 
 class _Study:
-    """A sweep's jobs in their folders. Making it refuses all that can be refused, and writes nothing."""
+    """A sweep's jobs in their folders. The constructor makes every check, and writes nothing."""
 
     def __init__(self, sweep: PlannedSweep, composer: Composer, caller: Caller) -> None:
         self.root = sweep.root
         self.composer = composer
         self.caller = caller
         self.in_packs = is_packed(sweep.root) and not is_search(sweep.root)
-        command = _command(sweep, composer)
+        command = _command_config(sweep, composer)
         folder = sweep.destination.path
         halving = _halving(command, sweep)
         self.report = _report_keys(command["report"], sweep)
@@ -121,14 +123,13 @@ class _Study:
         records = {name: run.result if run.settings else record_of(run.folder) for name, run in by_name.items()}
         # A job that was killed as it began, as while it wrote a large base, has left nothing to keep.
         self.records = {name: record for name, record in records.items() if record or by_name[name].history}
-        self.jobs = placed(self._completed(sweep, halving), self.records, folder, caller.given)
+        self.jobs = assign_folders(self._comparable_jobs(sweep, halving), self.records, folder, caller.given)
 
-        self.remaining = {
-            name: job
-            for name, job in self.jobs.items()
-            if not sweep.destination.chosen
-            or standing(job, folder / name, caller.given, self.records.get(name)) is not FolderState.DONE
-        }
+        self.remaining = dict(self.jobs)
+        if sweep.destination.chosen:
+            for name, job in self.jobs.items():
+                if folder_state(job, folder / name, caller.given, self.records.get(name)) is FolderState.DONE:
+                    del self.remaining[name]
         self.unchecked = StoredData(folder, command)
         if self.records:
             is_remote = is_slurm(self.root) and bool(self.remaining)
@@ -140,23 +141,24 @@ class _Study:
         if self.jobs and (others := len(self.records.keys() - self.jobs.keys())):
             log.warning("%s holds %d jobs of other configs too. They stay, and are in the table.", folder, others)
 
-        # A login node has no GPU, and little memory.
-        run_elsewhere = not self.in_packs or (self.root.hydra.launcher.get("processes") or 1) > 1
-        self.demands = {} if is_slurm(self.root) else try_building(self.remaining, caller, run_elsewhere)
-        if halving and not all(demand.validates for demand in self.demands.values()):
+        self.resources: dict[str, Resources] = {}
+        if not is_slurm(self.root):  # a login node has no GPU, and little memory
+            run_elsewhere = not self.in_packs or (self.root.hydra.launcher.get("processes") or 1) > 1
+            self.resources = try_building(self.remaining, caller, run_elsewhere)
+        if halving and not all(needs.validates for needs in self.resources.values()):
             raise InputError(NEEDS_VALIDATION)
         if self.remaining:
             self.planned = planned_table(self.jobs, self.report)
-            self.tournament = halving and Tournament(halving, self.jobs, self.planned)
+            self.tournament = Tournament(halving, self.jobs, self.planned) if halving else None
         if self.in_packs:
-            self._divided(self.remaining)
+            self._divide(self.remaining)  # refuses a number of processes that cannot be had
         self.results: dict[str, Result] = {}
 
-    def _completed(self, sweep: PlannedSweep, halving: Halving | None) -> dict[str, Job]:
+    def _comparable_jobs(self, sweep: PlannedSweep, halving: Halving | None) -> dict[str, Job]:
         """The jobs with the values that make them comparable, with each other and with the stored ones."""
         given_keys = {key for each in sweep.overrides for key in keys_set(each)}
-        jobs = made_alike(sweep.jobs, self.records, given_keys, self.caller.given)
-        self.added = as_stored_jobs_split(jobs, self.records, self.caller.given)
+        jobs = make_comparable(sweep.jobs, self.records, given_keys, self.caller.given)
+        self.added = overrides_for_stored_split(jobs, self.records, self.caller.given)
         if self.added:
             jobs = {name: job.with_values({ALLOW_REPEATS: True}) for name, job in jobs.items()}
         if halving:  # for the table's statement of the budget
@@ -176,42 +178,47 @@ class _Study:
             total = self.tournament.budget()
             done = sum(each.round for each in reached.values())
         keep_initial_weights(self.caller.given.model, folder)
-        with closing(SweepProgress(self.planned, reached, total, done, self.caller.shown and self.in_packs)) as watch:
+        progress = SweepProgress(self.planned, reached, total, done, self.caller.shown and self.in_packs)
+        with closing(progress):
             for stage in stages:
                 if self.tournament:
-                    watch.beaten = {name for name, own in self.tournament.siblings.items() if own[0] not in stage}
+                    progress.beaten = self.tournament.eliminated(stage)
                     stage = {name: job for name, job in stage.items() if not self._is_done(job, folder / name)}
                 if stage:
                     self.results |= {name: {"status": "interrupted"} for name in stage}  # should Ctrl-C come twice
-                    self.results |= (
-                        self._in_packs(stage, folder, stop, watch) if self.in_packs else self._launch(stage, folder)
-                    )
+                    if self.in_packs:
+                        self.results |= self._run_in_packs(stage, folder, stop, progress)
+                    else:
+                        self.results |= self._launch(stage, folder)
                 if stop():
                     break
 
     def _is_done(self, job: Job, folder: Path) -> bool:
-        return standing(job, folder, self.caller.given) is FolderState.DONE
+        return folder_state(job, folder, self.caller.given) is FolderState.DONE
 
-    def _divided(self, jobs: Stage) -> Division:
+    def _divide(self, jobs: Stage) -> Division:
         launcher = self.root.hydra.launcher
-        return divide(jobs, self.demands, launcher.at_once, launcher.get("processes"), self.caller)
+        return divide(jobs, self.resources, launcher.at_once, launcher.get("processes"), self.caller)
 
-    def _in_packs(self, jobs: Stage, folder: Path, stop: Stop, watch: SweepProgress) -> dict[str, Result]:
-        division = self._divided(jobs)
+    def _run_in_packs(self, jobs: Stage, folder: Path, stop: Stop, progress: SweepProgress) -> dict[str, Result]:
+        division = self._divide(jobs)
         pauses = {job.until for job in jobs.values()}
+        count = "1 job" if len(jobs) == 1 else f"{len(jobs)} jobs"
         until = f" up to round {pauses.pop()}" if len(pauses) == 1 and None not in pauses else ""
-        spread = f", on {division.processes} processes" * (division.processes > 1)
-        log.info("Running %d job%s%s in %s%s", len(jobs), "s" * (len(jobs) > 1), until, folder, spread)
-        return run_divided(jobs, division, folder, self.root, stop, self.caller, watch)
+        processes = f", on {division.processes} processes" if division.processes > 1 else ""
+        log.info("Running %s%s in %s%s", count, until, folder, processes)
+        return run_divided(jobs, division, folder, self.root, stop, self.caller, progress)
 
     def _launch(self, jobs: Stage, folder: Path) -> dict[str, Result]:
         """Run the jobs through Hydra's launcher, and wait for them."""
-        places = [(job, (folder / name).absolute(), folder.absolute()) for name, job in jobs.items()]
-        unchecked = self.unchecked
+        sweep_folder = folder.absolute()
+        named_jobs = list(jobs.items())
+        unchecked = self.unchecked  # launchers pickle `run_one`, so it must not refer to `self`
 
         def run_one(number: int) -> float:
-            unchecked.require_same_for(places[number][0], is_first=number == 0)
-            return run_launched(*places[number])
+            name, job = named_jobs[number]
+            unchecked.require_same_for(job, is_first=number == 0)
+            return run_launched(job, sweep_folder / name, sweep_folder)
 
         if is_slurm(self.root):
             times = self.root.hydra.launcher.max_num_timeout
@@ -221,12 +228,12 @@ class _Study:
         launch([*jobs.values()], self.root, folder, self.composer, run_one)
         results = {name: record_of(folder / name) for name in jobs}
         for name, result in results.items():
-            if result.get("status") in _AS_PLANNED and not self._is_done(jobs[name], folder / name):
+            if result.get("status") in _EXPECTED_STATUSES and not self._is_done(jobs[name], folder / name):
                 results[name] = {"status": "failed", "error": "It was not extended. See its run.log."}
         return results
 
 
-def _command(sweep: PlannedSweep, composer: Composer) -> Config:
+def _command_config(sweep: PlannedSweep, composer: Composer) -> Config:
     """The keys that hold for the whole command."""
     if sweep.jobs:
         return next(iter(sweep.jobs.values())).config
@@ -261,21 +268,22 @@ def _stored_runs(folder: Path) -> list[StoredRun]:
     return runs_in(folder)
 
 
-def _conclude(folder: Path, runs: Sequence[StoredRun], report: Config, shown: bool) -> Config:
+def _write_report(folder: Path, runs: Sequence[StoredRun], report: Config, shown: bool) -> Config:
     """Write and print the comparison, and give the `report` keys that were used."""
     text = ""
     if runs:
         try:
             text = write_report_of(runs, [folder], folder, **report)
         except InputError as error:  # such as a baseline whose jobs an interrupted sweep has not reached
-            report = {key: each for key, each in report.items() if key in ("round", "names", "percent")}
+            report = {key: value for key, value in report.items() if key in ("round", "names", "percent")}
             text = write_report_of(runs, [folder], folder, **report)
             log.warning("The table does without some of the report keys: %s", error)
         log.info("\n%s", text)
         log.info("Results are in %s: see report.html, table.csv, table.md, table.tex and figures/.", folder)
         log.info("For the curves:\n  %s", shlex.join(["tensorboard", "--logdir", str(folder)]))
-    for warning in () if shown else warnings_of_jobs(runs):
-        log.warning("%s", warning)
+    if not shown:  # otherwise they were printed with the table
+        for warning in warnings_of_jobs(runs):
+            log.warning("%s", warning)
     for remark, count in Counter(run.result["inactive"] for run in runs if _was_inactive(run)).items():
         if not shown or remark not in " ".join(text.split()):  # the table marks only the settings that tuning chose
             log.warning("In %d of the %d jobs, %s They say nothing about the method.", count, len(runs), remark)

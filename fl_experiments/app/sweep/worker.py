@@ -80,7 +80,7 @@ class _StreamConnection:
 Pipe = Connection | _StreamConnection
 
 
-class Started(NamedTuple):
+class WorkerHandle(NamedTuple):
     """A running worker, as its parent sees it."""
 
     orders: Pipe
@@ -101,14 +101,14 @@ def receive(pipe: Pipe) -> Any:
     return pickle.loads(pipe.recv_bytes())
 
 
-def fork(assignment: Assignment) -> Started:
+def fork(assignment: Assignment) -> WorkerHandle:
     """Start a worker as a copy of this process, with its imports, its data and the caller's objects."""
     orders_in, orders_out = multiprocessing.Pipe(duplex=False)
     reports_in, reports_out = multiprocessing.Pipe(duplex=False)
 
     def serve() -> None:
         orders_out.close()  # so that the pipe ends when the parent does
-        _Worker(assignment, orders_in, reports_out).serve()
+        _PackRunner(assignment, orders_in, reports_out).serve()
 
     def wait() -> int:
         process.join()
@@ -121,18 +121,20 @@ def fork(assignment: Assignment) -> Started:
         thread.submit(process.start).result()
     orders_in.close()
     reports_out.close()
-    return Started(orders_out, reports_in, wait, process.kill)
+    return WorkerHandle(orders_out, reports_in, wait, process.kill)
 
 
-def spawn(assignment: Assignment) -> Started:
+def spawn(assignment: Assignment) -> WorkerHandle:
     """Start a worker as a new interpreter. The workers take turns among the GPUs, unless `device.index` is set."""
-    gpu = {"LOCAL_RANK": str(assignment.number % count)} if (count := torch.cuda.device_count()) else {}
+    environment = dict(os.environ)
+    if gpus := torch.cuda.device_count():
+        environment["LOCAL_RANK"] = str(assignment.number % gpus)
     command = [sys.executable, "-P", "-c", _NEW_PYTHON, *sys.path]
-    process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=os.environ | gpu)
+    process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
     assert process.stdin and process.stdout
     orders = _StreamConnection(process.stdin)
     send(orders, replace(assignment, root=hydra_keys.portable(assignment.root, assignment.folder)))
-    return Started(orders, _StreamConnection(process.stdout), process.wait, process.kill)
+    return WorkerHandle(orders, _StreamConnection(process.stdout), process.wait, process.kill)
 
 
 def main() -> NoReturn:
@@ -140,10 +142,12 @@ def main() -> NoReturn:
     orders = _StreamConnection(sys.stdin.buffer)
     reports = _StreamConnection(os.fdopen(os.dup(1), "wb"))
     os.dup2(2, 1)  # what a library prints must not get among the reports
-    _Worker(receive(orders), orders, reports).serve()
+    _PackRunner(receive(orders), orders, reports).serve()
 
 
-class _Worker:
+class _PackRunner:
+    """The worker's side: it runs the packs that it is sent, and reports their progress and results."""
+
     def __init__(self, assignment: Assignment, orders: Pipe, reports: Pipe) -> None:
         self.assignment = assignment
         self.orders = orders
@@ -162,15 +166,18 @@ class _Worker:
         signal.signal(signal.SIGINT, self._on_interrupt)
         signal.signal(signal.SIGTERM, lambda number, _: setattr(self.stop, "signal", number))
         signal.set_wakeup_fd(-1)  # signals must not wake the event loop of the parent's notebook
-        sys.stdout, sys.stderr = _Relay("stdout", self._report), _Relay("stderr", self._report)
+        sys.stdout = _Relay("stdout", self._report)
+        sys.stderr = _Relay("stderr", self._report)
         threading.Thread(target=self._listen, daemon=True).start()
-        own = self.assignment
+        assignment = self.assignment
         code = 1
         try:
-            machine.limit_cores(own.cores)
-            with hydra_keys.current(own.root), suppress(KeyboardInterrupt):
+            machine.limit_cores(assignment.cores)
+            with hydra_keys.current(assignment.root), suppress(KeyboardInterrupt):
                 while (pack := self.packs.get()) is not None:
-                    merged = run_pack(pack, own.folder, len(pack), self.stop, own.caller, self._reached, self._ended)
+                    merged = run_pack(
+                        pack, assignment.folder, len(pack), self.stop, assignment.caller, self._reached, self._ended
+                    )
                     self._report("idle", merged, self.stop.signal)
             code = 0
         except BaseException:
@@ -181,6 +188,7 @@ class _Worker:
             os._exit(code)
 
     def _listen(self) -> None:
+        """Take the parent's orders, in a thread beside the training."""
         try:
             while True:
                 match receive(self.orders):
@@ -208,7 +216,7 @@ class _Worker:
             send(self.reports, message)
 
     def _reached(self, name: str, now: JobProgress) -> None:
-        self.rounds[name] = now if now.score is not None else self.rounds.get(name, now)._replace(round=now.round)
+        self.rounds[name] = self.rounds.get(name, now).updated(now)
         if time.monotonic() - self.reported_at > REPORT_SECONDS:
             self._report("rounds", self.rounds)
             self.rounds = {}
@@ -235,16 +243,16 @@ class _Relay(io.TextIOBase):
     def __init__(self, name: str, report: Callable[..., None]) -> None:
         self.name = name
         self.report = report
-        self.waiting = ""
+        self.unsent = ""
 
     def write(self, text: str) -> int:
-        self.waiting += text
-        if self.waiting.endswith("\n"):
+        self.unsent += text
+        if self.unsent.endswith("\n"):
             self.flush()
         return len(text)
 
     def flush(self) -> None:
-        text = self.waiting
-        self.waiting = ""
+        text = self.unsent
+        self.unsent = ""
         if text:
             self.report("print", self.name, text)
