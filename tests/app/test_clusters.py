@@ -37,7 +37,7 @@ def test_a_preempted_job_is_requeued_and_a_killed_one_does_not_cost_the_summary(
     Path("own/tracker/events.yaml").write_text("_target_: cluster_events.events")
     monkeypatch.setattr(submitit.Job, "_results_timeout_s", 0)
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    grid = f"-m {EXACT} model=linear seed=0,1 rounds=5 --config-dir own tracker=events"
+    grid = f"-m {EXACT} model=linear local.steps=1 seed=0,1 rounds=5 --config-dir own tracker=events"
     code, output, _ = cli(grid, "hydra/launcher=submitit_local hydra.sweep.dir=theirs")
     assert code == 1 and "died" in output and "1 of the 2 jobs did not finish" in output
     assert pd.read_csv("theirs/summary.csv")["finished"].tolist() == [1]
@@ -62,7 +62,9 @@ def test_a_job_that_is_not_requeued_stays_interrupted_at_a_checkpoint(tmp_path, 
         asked.append(checkpoints.read_latest(tmp_path)["round"])
         raise UncompletedJobError("Job not requeued")
 
-    advance, asked, before = Federated.advance, [], signal.signal(signal.SIGUSR2, too_often)
+    advance = Federated.advance
+    asked = []
+    before = signal.signal(signal.SIGUSR2, too_often)
     monkeypatch.setattr(Federated, "advance", warned)
     monkeypatch.setattr(hydra_keys, "submitit_notice", lambda: 2)
     try:
@@ -82,7 +84,8 @@ def submitted(monkeypatch):
 
 def test_a_login_node_needs_neither_the_gpu_nor_the_data(cli, submitted):
     grid = f"{SLURM} device=cuda data=arrays data.path=/on/the/nodes.npz seed=0,1"
-    cli(grid), cli(grid, "hydra.launcher.max_num_timeout=0")
+    cli(grid)
+    cli(grid, "hydra.launcher.max_num_timeout=0")
     assert [launcher.max_num_timeout for launcher, _ in submitted] == [10, 0]
     code, _, error = cli(grid, "hydra.launcher.timeout_min=2")
     assert code == 2 and "signal_delay_s" in error
@@ -111,13 +114,15 @@ def test_a_requeued_trial_of_a_search_resumes_and_a_finished_job_is_left_alone(c
         return advance(trainer, round)
 
     search = "-m hydra/sweeper=optuna hydra.sweeper.n_trials=1 hydra.sweeper.sampler.seed=0 hydra.sweep.dir=s"
-    search, advance = f"{search} model=linear rounds=3 optimizer.lr=interval(0.01,0.1)", Federated.advance
+    search += " model=linear rounds=3 optimizer.lr=interval(0.01,0.1)"
+    advance = Federated.advance
     with monkeypatch.context() as patch:
         patch.setattr(Federated, "advance", stopped)
         assert cli(search)[0] == 130
     assert cli(search)[0] == 0
     (log,) = Path("s").glob("*/run.log")
-    assert "Resuming after round 2" in (text := log.read_text())
+    text = log.read_text()
+    assert "Resuming after round 2" in text
     monkeypatch.setattr(hydra_keys, "submitit_notice", lambda: 2)
     rate = result_of(log.parent)["settings"]["optimizer.lr"]
     assert run_launched(job(f"model=linear rounds=3 optimizer.lr={rate}"), log.parent) > 0 and log.read_text() == text

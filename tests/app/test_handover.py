@@ -13,7 +13,9 @@ from fl_experiments.app.planning import plan_sweep
 from fl_experiments.app.run.build import PythonParts
 from fl_experiments.app.sweep.handover import write_recipe
 from fl_experiments.records.recipe import Recipe
-from tests.helpers import ALL_TRAIN, COMPOSER, EXACT, ROOT, clients_of, spawned
+from fl_experiments.records.report import writing
+from fl_experiments.records.report.page import page_text
+from tests.helpers import ALL_TRAIN, COMPOSER, EXACT, ROOT, clients_of, forked
 
 FILES = {
     "mine/algo/gentle.yaml": "# name: Gentle\ndefaults: [careful]\nshare: 0.5\n",
@@ -36,19 +38,21 @@ class Gentle(FedAvg):
 }
 
 
-def test_another_person_makes_the_table_from_the_recipe_alone(cli, tmp_path):
+def test_another_person_makes_the_table_from_the_recipe_alone(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(writing, "page_text", page_text)  # this test reads the page
     for name, text in FILES.items():
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(text)
-    keys = f"--config-dir mine -m {EXACT} rounds=2 seed=0,1 hydra.sweep.dir=s"
+    keys = f"--config-dir mine -m {EXACT} model=linear local.steps=2 rounds=2 seed=0,1 hydra.sweep.dir=s"
     assert cli(keys, "algo=fedavg,gentle algo.share=0.2,0.6")[0] == cli(keys, "algo=scaffold")[0] == 0
     assert cli("s --metrics accuracy,macro_f1 --baseline scaffold", main=report.main)[0] == 0
     shutil.copytree("s/recipe", tmp_path / "elsewhere/copy")
     shutil.rmtree("mine")
     for name in [name for name in sys.modules if name.startswith("handed_over")]:
         del sys.modules[name]
-    done = spawned("copy", "--output", "again", cwd=tmp_path / "elsewhere", module="fl_experiments.rerun")
-    assert done.returncode == 0, done.stderr
+    with forked(rerun.main, ["copy", "--output", "again"], cwd=tmp_path / "elsewhere") as process:
+        process.join()
+    assert process.exitcode == 0, Path("elsewhere/output").read_text()
     pd.testing.assert_frame_equal(pd.read_csv("elsewhere/again/table.csv"), pd.read_csv("s/table.csv"))
     assert "Gentle" in Path("elsewhere/again/table.md").read_text() and not Path("s/recipe/algo/unused.yaml").exists()
     page = Path("elsewhere/again/report.html").read_text()
@@ -56,8 +60,9 @@ def test_another_person_makes_the_table_from_the_recipe_alone(cli, tmp_path):
     assert ["algo=scaffold" in each for each in Recipe.read(Path("s/recipe")).commands] == [False, True]
 
 
+WITHOUT_DATA = {"leave_one_domain_out": " data.holdout_clients=[a],[b]"}  # `each` would load the data to list them
 SHIPPED = [
-    f"experiment={file.stem} seed=0" + " data.holdout_clients=[a],[b]" * (file.stem == "leave_one_domain_out")
+    f"experiment={file.stem} seed=0{WITHOUT_DATA.get(file.stem, '')}"
     for file in (ROOT / "conf/experiment").glob("*.yaml")
     if file.stem != "leaderboard"
 ]

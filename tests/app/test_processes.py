@@ -24,7 +24,7 @@ from fl_experiments.records import checkpoints
 from fl_experiments.rounds.federated import Federated
 from tests.helpers import COMPOSER, EXACT, metrics_of, result_of
 
-SMALL = f"-m {EXACT} model=linear partition.clients=10 clients_per_round=2 rounds=4"
+SMALL = f"-m {EXACT} model=linear partition.clients=10 clients_per_round=2 local.steps=2 rounds=4"
 TWO = "hydra.launcher.processes=2"
 needs_fork = pytest.mark.skipif(not packs.can_fork(), reason="workers are not forked here")
 
@@ -64,7 +64,8 @@ def test_the_number_of_processes_changes_no_result(cli, monkeypatch, fork):
     assert code == 0 and "on 2 processes" in output and "Up to 2 jobs" in output and "jobs: 24/24" in output
     assert cli(grid, "hydra.launcher.processes=1 hydra.sweep.dir=one")[0] == 0
     assert_same_jobs("two", "one")
-    assert "Finished 4 rounds" in (log := Path("two/engine-loop_seed-2/run.log").read_text()) and "best round" in log
+    log = Path("two/engine-loop_seed-2/run.log").read_text()
+    assert "Finished 4 rounds" in log and "best round" in log
 
 
 @needs_fork
@@ -93,7 +94,8 @@ def test_a_killed_worker_fails_its_pack_only_and_the_jobs_resume(cli, monkeypatc
     assert code == 1 and "Failed: s/seed-0: Its process was ended by signal 9" in output
     assert fl.load_results("s")["status"].tolist() == ["failed", "finished", "finished", "finished"]
     assert cli(grid, TWO, "hydra.sweep.dir=s")[0] == cli(grid, "hydra.sweep.dir=whole")[0] == 0
-    assert "signal 9" in (log := Path("s/seed-0/run.log").read_text()) and "Resuming after round 2" in log
+    log = Path("s/seed-0/run.log").read_text()
+    assert "signal 9" in log and "Resuming after round 2" in log
     assert_same_jobs("s", "whole")
 
 
@@ -136,7 +138,9 @@ def test_from_python_workers_get_the_callers_objects_and_give_back_errors(tmp_pa
         return fl.sweep(*overrides, model=model, data=data, folder=tmp_path / name, **arguments)
 
     x = torch.randn(40, 4, generator=torch.Generator().manual_seed(0))
-    model, data, seen = Local(4, 2), fl.from_tensors(x, (x[:, 0] > 0).long()), []
+    model = Local(4, 2)
+    data = fl.from_tensors(x, (x[:, 0] > 0).long())
+    seen = []
     monkeypatch.setattr(machine, "ALL_THREADS", 2)
     sweep("two")
     assert "on 2 processes" in capsys.readouterr().out
@@ -158,19 +162,20 @@ def test_a_sweep_runs_in_the_worker_of_a_pool(cli, monkeypatch):
 
 
 def test_the_default_number_of_processes(monkeypatch):
-    def processes(demand=Resources(), jobs=grid("seed=range(6)"), at_once=32, **caller):  # noqa: B008
-        return divide(jobs, dict.fromkeys(jobs, demand), at_once, None, Caller(**caller)).processes
+    six_jobs = grid("seed=range(6)")
+
+    def processes(needs=None, jobs=six_jobs, at_once=32, **caller):
+        return divide(jobs, dict.fromkeys(jobs, needs or Resources()), at_once, None, Caller(**caller)).processes
 
     monkeypatch.setattr(machine, "ALL_THREADS", 4)
     monkeypatch.setattr(packs, "can_fork", lambda: True)
-    assert [processes(), processes(at_once=3), processes(Resources(cores=2)), processes(Resources(cores=4))] == [
-        4,
-        3,
-        2,
-        1,
-    ]
+    assert processes() == 4
+    assert processes(at_once=3) == 3
+    assert processes(Resources(cores=2)) == 2
+    assert processes(Resources(cores=4)) == 1
     assert processes(Resources(on_cpu=False)) == processes(Resources(memory=sys.maxsize)) == 1
-    (hooked := nn.Linear(1, 1)).register_forward_hook(print)
+    hooked = nn.Linear(1, 1)
+    hooked.register_forward_hook(print)
     assert processes(given=PythonParts(hooked)) == processes(jobs=grid("seed=0,1 tracker=wandb")) == 1
     monkeypatch.setattr(packs, "can_fork", lambda: False)
     long = grid("seed=0,1 rounds=5000")

@@ -1,4 +1,5 @@
 import ast
+import itertools
 import linecache
 import logging
 import os
@@ -22,6 +23,7 @@ from tests.helpers import EXACT, ROOT, metrics_of, result_of
 SMALL = (*EXACT.split(), "engine=stacked", "partition.clients=4", "clients_per_round=2")
 X = torch.randn(80, 4, generator=torch.Generator().manual_seed(0))
 Y = (X[:, 0] > 0).long()
+CELL_NUMBERS = itertools.count()
 CELL = """
 import torch
 from torch import nn
@@ -46,13 +48,15 @@ model.last.register_forward_hook(lambda layer, inputs, output: output - 1)
 
 def from_cell(text=CELL):
     """The model of a text that Python keeps no source of."""
-    exec(text, names := {"__name__": "notebook"})
+    names = {"__name__": "notebook"}
+    exec(text, names)
     return names["model"]
 
 
 def from_notebook(text=CELL, shown=None):
     """As IPython does, run each statement by itself and keep the text, or else `shown`, in linecache."""
-    name, names = f"<cell {len(linecache.cache)}>", {"__name__": "notebook"}
+    name = f"<cell {next(CELL_NUMBERS)}>"
+    names = {"__name__": "notebook"}
     linecache.cache[name] = (0, None, (shown or text).splitlines(keepends=True), name)
     for statement in ast.parse(text).body:
         exec(compile(ast.Module([statement], []), name, "exec"), names)
@@ -88,7 +92,8 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 
 
 def test_jobs_with_a_given_model_merge_and_equal_single_runs(monkeypatch, capsys):
-    sizes, serve = [], packing._serve
+    sizes = []
+    serve = packing._serve
     monkeypatch.setattr(packing, "_serve", lambda engine, each: sizes.append(len(each)) or serve(engine, each))
     study = sweep("optimizer.lr=0.01,0.3", "seed=0,1")
     assert max(sizes) == 4 and capsys.readouterr().out == ""
@@ -103,7 +108,9 @@ def test_a_sweep_leaves_the_callers_process_and_model_as_they_were():
         tensors = torch.get_rng_state().tolist(), [each.tolist() for each in model.parameters()]
         return torch.get_num_threads(), tensors, handlers, sys.stdout, logger.level, Path.cwd(), torch.is_grad_enabled()
 
-    model, data, logger = net(), fl.from_tensors(X, Y), logging.getLogger("fl_experiments")
+    model = net()
+    data = fl.from_tensors(X, Y)
+    logger = logging.getLogger("fl_experiments")
     logger.setLevel(logging.NOTSET)
     before = state()
     first, second = (fl.sweep("seed=0,1", "rounds=1", "device.threads=3", model=model, data=data) for _ in range(2))
@@ -159,7 +166,8 @@ def test_the_hashes_of_an_earlier_release_are_still_compared():
 def test_lazy_layers_kept_hook_handles_and_cycles_are_no_change():
     def made():
         model = nn.Sequential(nn.LazyLinear(2), nn.LazyBatchNorm1d())
-        model.handle, model.group = model.register_forward_hook(print), {model}
+        model.handle = model.register_forward_hook(print)
+        model.group = {model}
         return model
 
     assert model_hashes(made()) == model_hashes(made())
@@ -177,20 +185,24 @@ def test_comments_layout_and_a_new_process_are_no_change():
 @pytest.mark.parametrize(("call", "folder", "grid"), [(sweep, "s", ["seed=0,1"]), (run, "r", [])])
 def test_a_cell_runs_again_but_nothing_else_passes_for_it(call, folder, grid):
     call(*grid)
-    seen, stored = [], files(folder)
+    stored = files(folder)
     relu = net()
     relu[1] = nn.ReLU()
-    for changed, message in [
+    fresh = net(1)
+    refused = [
         ({"model": relu}, "structure or code of the given model"),
         ({"data": fl.from_tensors(X + (torch.arange(80) == 41)[:, None], Y)}, "content of the data"),
         ({"data": fl.from_tensors(X, Y, mirror=True)}, "content of the data"),
-        *[({"model": None}, "another config")] * (call is run),  # in a sweep, that is a further job
-        ({"model": (fresh := net(1))}, r"initial weights.*manual_seed.*load_weights.*another folder"),
-    ]:
+        ({"model": fresh}, r"initial weights.*manual_seed.*load_weights.*another folder"),
+    ]
+    if call is run:  # in a sweep, that is a further job
+        refused.insert(0, ({"model": None}, "another config"))
+    for changed, message in refused:
         with pytest.raises(fl.InputError, match=message) as refusal:
             call(*grid, **changed)
     assert files(folder) == stored
     fl.load_weights(fresh, str(refusal.value).split("load_weights(model, '")[1].split("'")[0])
+    seen = []
     call(*grid, model=fresh, callbacks=[seen.append])
     assert not seen
     call(*grid, "rounds=4", callbacks=[seen.append])
@@ -205,7 +217,8 @@ def test_jobs_outside_the_grid_are_checked_against_the_given_parts_too():
 
 
 def test_a_repeated_run_gives_the_stored_one_and_writes_nothing():
-    first, stored = run(), files("r")
+    first = run()
+    stored = files("r")
     again = run()
     assert again.metrics == first.metrics and files("r") == stored
     torch.testing.assert_close(again.model.state_dict(), first.model.state_dict(), rtol=0, atol=0)
@@ -315,12 +328,15 @@ def test_a_quiet_sweep_still_says_that_a_method_never_acted(capsys):
 
 
 def test_ctrl_c_survives_a_closed_pipe():
-    (reader, writer), kept, stop = os.pipe(), os.dup(2), Stop()
+    stop = Stop()
+    kept = os.dup(2)
+    reader, writer = os.pipe()
     os.close(reader)
     os.dup2(writer, 2)
     try:
         stop._receive(signal.SIGINT, None)
     finally:
         os.dup2(kept, 2)
-        os.close(kept), os.close(writer)
+        os.close(kept)
+        os.close(writer)
     assert stop()

@@ -1,4 +1,5 @@
 import re
+import time
 from multiprocessing.connection import wait
 from pathlib import Path
 
@@ -13,13 +14,15 @@ from safetensors.torch import load_file
 from fl_experiments import load_results, run
 from fl_experiments.app.cli import main
 from fl_experiments.app.config.composer import parse
-from fl_experiments.app.sweep import grid
-from fl_experiments.app.sweep import launched as sweep_runs
+from fl_experiments.app.sweep import grid, launched
 from fl_experiments.app.sweep.grid import sweep_jobs
 from fl_experiments.engines import packing
 from fl_experiments.engines.stacked.engine import StackedEngine
 from fl_experiments.records import checkpoints
+from fl_experiments.rounds.federated import Federated
 from tests.helpers import COMPOSER, EXACT, forked, job, metrics_of, result_of, wait_until
+
+QUICK = f"{EXACT} model=linear local.steps=2"
 
 
 def names(*overrides):
@@ -49,9 +52,8 @@ def test_keys_without_effect_are_left_out_too():
 def test_awkward_values_give_valid_distinct_folders():
     values = ["a/b", "a b", "a[b]", "a-b", "A-b", "..", "é" * 300, "é" * 301, "x" * 300, "x" * 301]
     found = names("data=table", "data.label=" + ",".join(f"'{value}'" for value in values))
-    assert len({name.lower() for name in found}) == 10 and all(
-        re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}", name) for name in found
-    )
+    assert len({name.lower() for name in found}) == 10
+    assert all(re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}", name) for name in found)
 
 
 @pytest.mark.parametrize(
@@ -87,24 +89,30 @@ def test_a_bad_job_stops_the_sweep_before_any_starts(cli, arguments, message):
     ],
 )
 def test_a_packed_job_equals_the_same_job_alone(cli, monkeypatch, swept, merged):
-    sizes, fit = [], StackedEngine.fit
-    monkeypatch.setattr(
-        StackedEngine, "fit", lambda engine, request: sizes.append(len(request)) or fit(engine, request)
-    )
-    assert cli(f"-m {EXACT} rounds=3 {swept} hydra.sweep.dir=sweep")[0] == 0 and max(sizes) >= merged
-    for name, planned in sweep_jobs(COMPOSER, parse(f"{EXACT} rounds=3 {swept}".split())).items():
-        packed, alone = Path("sweep") / name, run(*planned.overrides, folder=name, quiet=True)
+    sizes = []
+    fit = StackedEngine.fit
+
+    def counting_fit(engine, request):
+        sizes.append(len(request))
+        return fit(engine, request)
+
+    monkeypatch.setattr(StackedEngine, "fit", counting_fit)
+    keys = f"{EXACT} model.hidden=[8] local.batch_size=16 rounds=3 eval.every=3 {swept}"
+    assert cli("-m", keys, "hydra.sweep.dir=sweep")[0] == 0 and max(sizes) >= merged
+    for name, planned in sweep_jobs(COMPOSER, parse(keys.split())).items():
+        packed = Path("sweep") / name
+        alone = run(*planned.overrides, folder=name, quiet=True)
         assert result_of(packed)["status"] == alone.status == ("diverged" if "e-200" in name else "finished")
         if alone.status == "finished":
-            torch.testing.assert_close(
-                load_file(packed / "model.safetensors"), alone.model.state_dict(), rtol=0, atol=1e-9
-            )
+            weights = load_file(packed / "model.safetensors")
+            torch.testing.assert_close(weights, alone.model.state_dict(), rtol=0, atol=1e-9)
             assert metrics_of(packed)[-1] == pytest.approx(metrics_of(alone.folder)[-1])
 
 
 def test_only_so_many_jobs_are_alive_at_once():
     class Idle:
-        name, block = "idle", 9
+        name = "idle"
+        block = 9
 
         def score(self, request):
             return {}
@@ -113,7 +121,8 @@ def test_only_so_many_jobs_are_alive_at_once():
         def kind(self):
             return object()
 
-    alive, most = set(), []
+    alive = set()
+    most = []
 
     def work(number):
         alive.add(number)
@@ -126,8 +135,8 @@ def test_only_so_many_jobs_are_alive_at_once():
 
 
 def test_test_labels_change_neither_the_winner_nor_the_best_checkpoint(cli):
-    rng, found = np.random.default_rng(0), []
-    x = rng.normal(size=(400, 4))
+    found = []
+    x = np.random.default_rng(0).normal(size=(400, 4))
     np.savez("train.npz", x=x[:300], y=x[:300].argmax(1))
     for name, y in (("true", x[300:].argmax(1)), ("wrong", x[300:].argmin(1))):
         np.savez(f"{name}.npz", x=x[300:], y=y)
@@ -147,40 +156,52 @@ def test_a_failed_job_harms_no_other_and_is_tried_again(cli, monkeypatch):
         broken.setattr(
             StackedEngine, "fit", lambda engine, request: 1 / 0 if 0.2 in request.rate else fit(engine, request)
         )
-        code, output, _ = cli("-m rounds=2 optimizer.lr=0.1,0.2,0.3 hydra.sweep.dir=s")
-    assert (
-        code == 1
-        and "Failed: s/lr-0.2: ZeroDivisionError" in output
-        and "Traceback" in Path("s/lr-0.2/run.log").read_text()
-    )
+        code, output, _ = cli(QUICK, "-m rounds=2 optimizer.lr=0.1,0.2,0.3 hydra.sweep.dir=s")
+    assert code == 1 and "Failed: s/lr-0.2: ZeroDivisionError" in output
+    assert "Traceback" in Path("s/lr-0.2/run.log").read_text()
     assert load_results("s")["status"].tolist() == ["finished", "failed", "finished"]
     assert "ZeroDivision" not in Path("s/lr-0.1/run.log").read_text()
 
     before = result_of(Path("s/lr-0.1"))
-    code, output, _ = cli("-m rounds=2 optimizer.lr=0.1,0.2,0.3 hydra.sweep.dir=s")
+    code, output, _ = cli(QUICK, "-m rounds=2 optimizer.lr=0.1,0.2,0.3 hydra.sweep.dir=s")
     assert code == 0 and "Skipping 2 jobs" in output
-    code, output, _ = cli("-m rounds=2 optimizer.lr=0.1,0.2 seed=4 hydra.sweep.dir=s")
+    code, output, _ = cli(QUICK, "-m rounds=2 optimizer.lr=0.1,0.2 seed=4 hydra.sweep.dir=s")
     assert code == 0 and "holds 3 jobs of other configs" in output and result_of(Path("s/lr-0.1")) == before
 
 
+def main_stalling_in_round_4(arguments):
+    """The command line, in a process of its own. Its jobs stall one round after a checkpoint."""
+    advance = Federated.advance
+
+    def stalling(trainer, round):
+        if round == 4:
+            Path("stalled").touch()
+            time.sleep(600)
+        return advance(trainer, round)
+
+    Federated.advance = stalling
+    return main(arguments)
+
+
 def test_a_killed_sweep_ends_with_the_same_summary(cli, tmp_path):
-    arguments = f"-m {EXACT} algo=fedprox,scaffold seed=0,1,2 rounds=10 checkpoint.every=2 hydra.launcher.at_once=4"
-    spread = [*arguments.split(), "hydra.launcher.processes=2", "hydra.sweep.dir=killed"]
-    with forked(main, spread, cwd=tmp_path) as process:
-        wait_until(lambda: any(tmp_path.glob("killed/*/checkpoints/best.safetensors")), process)
+    arguments = f"-m {QUICK} algo=fedprox,scaffold seed=0,1,2 rounds=4 checkpoint.every=2 hydra.launcher.at_once=4"
+    in_workers = [*arguments.split(), "hydra.launcher.processes=2", "hydra.sweep.dir=killed"]
+    with forked(main_stalling_in_round_4, in_workers, cwd=tmp_path) as process:
+        wait_until((tmp_path / "stalled").exists, process)
         workers = psutil.Process(process.pid).children()
         process.kill()
         assert len(workers) == 2 and wait([process.sentinel], 60)  # this pipe ends once the workers are gone too
         psutil.wait_procs(workers, timeout=0.5)
-    assert "interrupted" in load_results("killed")["status"].tolist()
+    assert set(load_results("killed")["status"]) == {"interrupted"}
     assert not Path("killed/summary.csv").exists()
     assert cli(arguments, "hydra.sweep.dir=killed")[0] == cli(arguments, "hydra.sweep.dir=whole")[0] == 0
+    assert any("Resuming after round 2" in log.read_text() for log in Path("killed").glob("*/run.log"))
     pd.testing.assert_frame_equal(pd.read_csv("killed/summary.csv"), pd.read_csv("whole/summary.csv"))
 
 
 @pytest.mark.parametrize("launcher", ["basic", "joblib hydra.launcher.n_jobs=2"])
 def test_hydras_launchers_give_the_same_summary(cli, launcher):
-    arguments = f"-m {EXACT} algo=fedavg,fedprox algo.mu=1 rounds=3"
+    arguments = f"-m {QUICK} algo=fedavg,fedprox algo.mu=1 rounds=3"
     code, output, _ = cli(arguments, f"hydra/launcher={launcher} hydra.sweep.dir=theirs")
     get_reusable_executor().shutdown()  # or joblib's workers would outlive the test
     assert code == 0 and "Winner" in output
@@ -190,17 +211,18 @@ def test_hydras_launchers_give_the_same_summary(cli, launcher):
 
 def test_optuna_maximises_the_validation_score(cli, tmp_path):
     search = "-m hydra/sweeper=optuna hydra.sweeper.n_trials=4 hydra.sweeper.n_jobs=1 optimizer.lr=interval(0.001,0.5)"
-    assert cli(search, "rounds=3 hydra.sweep.dir=s")[0] == 0
+    assert cli(search, QUICK, "rounds=2 hydra.sweep.dir=s")[0] == 0
     summary = pd.read_csv(tmp_path / "s/summary.csv")
     best = float(re.search(r"best_value: (.*)", (tmp_path / "s/optimization_results.yaml").read_text())[1])
-    assert len(summary) == 4 and best == pytest.approx(summary["val_mean"].max(), abs=1e-5) != summary["val_mean"].min()
+    assert len(summary) == 4 and summary["val_mean"].nunique() > 1
+    assert best == pytest.approx(summary["val_mean"].max(), abs=1e-5)
 
 
 def test_jobs_at_the_same_time_take_different_gpus(tmp_path, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    with sweep_runs._free_gpu(job(""), tmp_path) as first, sweep_runs._free_gpu(job(""), tmp_path) as second:
+    with launched._free_gpu(job(""), tmp_path) as first, launched._free_gpu(job(""), tmp_path) as second:
         assert (first, second) == (0, 1)
-    with sweep_runs._free_gpu(job(""), tmp_path) as again, sweep_runs._free_gpu(job("device=cpu"), tmp_path) as none:
+    with launched._free_gpu(job(""), tmp_path) as again, launched._free_gpu(job("device=cpu"), tmp_path) as none:
         assert (again, none) == (0, None)
 
 
@@ -213,20 +235,23 @@ def test_resumed_jobs_keep_their_own_frozen_tensors(cli):
     cli(arguments)
     unbroken = {folder: metrics_of(folder) for folder in Path("s").glob("init_from*")}
     for folder in unbroken:
-        (folder / checkpoints.LATEST).unlink(), (folder / "result.json").unlink()
+        (folder / checkpoints.LATEST).unlink()
+        (folder / "result.json").unlink()
     assert cli(arguments)[0] == 0 and len(unbroken) == 2
     assert [metrics_of(folder)[-1] for folder in unbroken] == [pytest.approx(each[-1]) for each in unbroken.values()]
 
 
 def test_a_finished_sweep_takes_more_rounds_unless_its_schedule_was_fitted_to_them(cli, tmp_path):
     for folder, rounds in (("raised", 2), ("raised", 3), ("whole", 3)):
-        assert cli(f"-m {EXACT} seed=0,1 rounds={rounds} hydra.sweep.dir={folder}")[0] == 0
+        assert cli(f"-m {QUICK} seed=0,1 rounds={rounds} hydra.sweep.dir={folder}")[0] == 0
     assert metrics_of(tmp_path / "raised/seed-1") == metrics_of(tmp_path / "whole/seed-1")
-    assert cli(f"-m {EXACT} seed=0,1 rounds=2 hydra.sweep.dir=whole")[0] == 0
+    assert cli(f"-m {QUICK} seed=0,1 rounds=2 hydra.sweep.dir=whole")[0] == 0
     assert load_results("whole")["rounds_done"].tolist() == [3, 3, 2, 2]
-    for rounds in (12, 13):
-        assert cli(f"-m scheduler=warmup_cosine scheduler.warmup=2 rounds={rounds} hydra.sweep.dir=fitted")[0] == 0
-    assert load_results("fitted")["rounds_done"].tolist() == [12, 13]
+    for rounds in (4, 5):
+        assert (
+            cli(QUICK, f"-m scheduler=warmup_cosine scheduler.warmup=2 rounds={rounds} hydra.sweep.dir=fitted")[0] == 0
+        )
+    assert load_results("fitted")["rounds_done"].tolist() == [4, 5]
 
 
 @pytest.mark.parametrize("more", ["", "partition.seed=${seed}", "hydra.sweep.subdir=n${hydra.job.num}"])

@@ -42,15 +42,18 @@ def test_a_damaged_event_file_is_kept_up_to_the_damage(original, cli, tmp_path, 
 
 def test_no_damage_raises_and_a_sound_file_gives_no_warning(original, tmp_path, caplog):
     (file,) = (original / "tensorboard").iterdir()
-    content, generator = file.read_bytes(), random.Random(0)
+    content = file.read_bytes()
+    whole_board = board_of(original)
+    generator = random.Random(0)
     versions = [content, content + b"torn", *(flipped(content, generator.randrange(len(content))) for _ in range(15))]
     for number, version in enumerate(versions):
-        (folder := tmp_path / str(number) / "tensorboard").mkdir(parents=True)
+        folder = tmp_path / str(number) / "tensorboard"
+        folder.mkdir(parents=True)
         (folder / file.name).write_bytes(version)
         caplog.clear()
         Events(folder, 6).journal.file.close()
         assert ("damaged" in caplog.text) == (number > 1)
-        assert (board_of(folder.parent) == board_of(original)) == (number < 2)
+        assert (board_of(folder.parent) == whole_board) == (number < 2)
 
 
 @pytest.mark.parametrize("selection", ["val/accuracy", "val/loss"])

@@ -4,20 +4,23 @@ import codecs
 import json
 import os
 import shutil
-import subprocess
 import sys
+import traceback
 from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from fl_experiments import InputError, load_model, load_results, load_weights, predict, report, run
+from fl_experiments import InputError, load_model, load_results, load_weights, predict, preview, report, run
+from fl_experiments.app.cli import main
 from fl_experiments.app.run import execution
 from fl_experiments.app.sweep import jobs
 from fl_experiments.records import checkpoints, storage
 from fl_experiments.rounds.federated import Federated
-from tests.helpers import ROOT, metrics_of, result_of, trainer
+from tests.helpers import ROOT, forked, metrics_of, result_of, trainer
+
+pytestmark = pytest.mark.usefixtures("without_pdfs")
 
 RELEASED = ROOT / "tests/fixtures/format_1/table"
 
@@ -155,7 +158,8 @@ def test_history_survives_an_editor(original, folder, cli, saved_as):
 @pytest.mark.parametrize("line", [b'{"round": 2, "a}', b"\0\xff\0", b"[2]", b"{}", b'{"round": "2"}'])
 def test_a_damaged_line_costs_only_its_round(folder, cli, line):
     lines = (folder / "metrics.jsonl").read_bytes().splitlines()
-    (folder / "metrics.jsonl").write_bytes(damaged := b"\n".join([lines[0], line, *lines[2:]]))
+    damaged = b"\n".join([lines[0], line, *lines[2:]])
+    (folder / "metrics.jsonl").write_bytes(damaged)
     code, output, _ = cli(f"resume={folder} rounds=5")
     assert code == 0 and "lost 1 of its 4 rounds (2)" in output and result_of(folder)["status"] == "finished"
     assert [each["round"] for each in metrics_of(folder)] == [1, 3, 4, 5]
@@ -193,27 +197,40 @@ def test_a_newer_checkpoint_is_not_taken_for_a_damaged_one(tmp_path):
         load_weights(torch.nn.Linear(1, 1), tmp_path / "c.safetensors")
 
 
+def with_closed_output(command):
+    """Call `command` with its output going to a pipe that nobody reads, as after `| head`."""
+    reader, writer = os.pipe()
+    os.close(reader)
+    os.dup2(writer, 1)
+    os.dup2(writer, 2)
+    sys.stdout = os.fdopen(1, "w", closefd=False)  # buffered as Python buffers pipes
+    sys.stderr = os.fdopen(2, "w", buffering=1, closefd=False)
+    returned = command()
+    sys.stdout.flush()  # as Python does when it exits
+    sys.stderr.flush()
+    return returned
+
+
+def run_all_commands_with_closed_output():
+    commands = [
+        lambda: main(["rounds=2", "hydra.run.dir=run"]),
+        lambda: main(["-m", "rounds=2", "seed=0,1", "hydra.sweep.dir=sweep"]),
+        lambda: main(["rounds=many"]),
+        lambda: run("rounds=2").result["rounds"],
+        lambda: preview.main([]),
+        lambda: report.main(["sweep"]),
+        lambda: predict.main([str(RELEASED), str(RELEASED / "data.csv")]),
+    ]
+    try:
+        outcome = str([with_closed_output(command) for command in commands])
+    except Exception:
+        outcome = traceback.format_exc()  # it could not be printed
+    Path("codes").write_text(outcome)
+
+
 def test_commands_outlast_a_closed_output(tmp_path):
-    script = f"""
-import os, sys, fl_experiments
-from fl_experiments import predict, preview, report
-from fl_experiments.app.cli import main
-def closed(call):
-    read, write = os.pipe()
-    os.close(read), os.dup2(write, 1), os.dup2(write, 2)
-    return call()
-codes = [
-    closed(lambda: main(["rounds=2", "hydra.run.dir=run"])),
-    closed(lambda: main(["-m", "rounds=2", "seed=0,1", "hydra.sweep.dir=sweep"])),
-    closed(lambda: main(["rounds=many"])),
-    closed(lambda: fl_experiments.run("rounds=2").result["rounds"]),
-    closed(lambda: preview.main([])),
-    closed(lambda: report.main(["sweep"])),
-    closed(lambda: predict.main([{str(RELEASED)!r}, {str(RELEASED / "data.csv")!r}])),
-]
-open("codes", "w").write(str(codes))
-"""
-    environment = os.environ | {"PYTHONPATH": str(ROOT), "PYTHONUNBUFFERED": ""}
-    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=environment, capture_output=True, check=True)
+    with forked(run_all_commands_with_closed_output, cwd=tmp_path) as process:
+        process.join()
+    assert process.exitcode == 0
     assert (tmp_path / "codes").read_text() == "[0, 0, 2, 2, 0, 0, 0]"
     assert load_results(tmp_path / "run", tmp_path / "sweep")["status"].tolist() == ["finished"] * 3

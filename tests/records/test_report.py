@@ -7,8 +7,10 @@ import pandas as pd
 import pytest
 
 from fl_experiments.app.results import make_table, read_runs, write_report
+from fl_experiments.records import storage
 from fl_experiments.records.report.latex import escape
-from fl_experiments.records.report.layout import TableRequest
+from fl_experiments.records.report.pdf import pdf_bytes
+from fl_experiments.records.report.request import TableRequest
 from fl_experiments.records.report.writing import plan_figures
 from fl_experiments.report import main
 from tests.records.made_runs import write_run
@@ -52,7 +54,8 @@ def test_the_command_writes_every_file_and_takes_its_flags(tmp_path, capsys):
     assert r"b & 1 & \textbf{37.50} \\" in (output / "table.tex").read_text()
 
 
-def test_errors_are_one_line(tmp_path, capsys):
+def test_errors_are_one_line(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(storage, "PAUSES", ())
     assert main([str(tmp_path / "missing")]) == 2
     write_run(tmp_path, {"mu": 0})
     assert main([str(tmp_path), "--output", str(tmp_path / "job000" / "result.json")]) == 1
@@ -134,6 +137,21 @@ def test_rates_costs_and_clients_get_figures_where_they_vary(tmp_path):
     assert rates == {"clients": {"Schedule = steady": [0.1, 0.1], "Schedule = drops": [0.3, 0.01]}}
     assert [each.x for each in figures["bytes"].panels[""]] == [[1, 2], [2, 4]] and "epsilon" not in figures
     assert figures["clients"].panels[""][0].y[::5] == pytest.approx([0.2, 0.3, 0.4, 0.7, 1.0])
+    for name in ("rates", "bytes", "clients"):
+        assert pdf_bytes(figures[name]).startswith(b"%PDF")
+
+
+def test_a_figure_with_bands_levels_and_log_axes_always_gives_the_same_pdf(tmp_path):
+    for seed in (0, 1):
+        write_run(tmp_path, {"algo": "a", "seed": seed}, [900 + seed, 2], metric="loss", keys=["algo", "algo.mu"])
+        for mu in (0.01, 1):
+            write_run(tmp_path, {"algo": "b", "algo.mu": mu, "seed": seed}, [800, 1 + mu + seed], metric="loss")
+    figures = figures_of(tmp_path)
+    curves = figures["curves"]
+    by_mu = figures["score_by_algo.mu"]
+    assert curves.log_y and any(curves.panels[""][0].std)
+    assert by_mu.log_x and {series.style for series in by_mu.panels[""]} == {"level", "points", "dotted"}
+    assert pdf_bytes(curves) == pdf_bytes(curves) != pdf_bytes(by_mu)
 
 
 def test_text_stays_text_in_csv_markdown_and_latex(hostile):
@@ -164,17 +182,20 @@ def test_the_page_hides_zooms_and_reads_values_offline_and_runs_no_users_text(ho
     expect.set_options(timeout=30_000)
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=OFFLINE.split())
-        page, surprises = browser.new_page(offline=True, viewport={"width": 1300, "height": 1600}), []
+        page = browser.new_page(offline=True, viewport={"width": 1300, "height": 1600})
+        surprises = []
         for event in ("pageerror", "dialog", "console", "request"):
             page.on(event, surprises.append)
         page.goto((hostile / "report.html").as_uri())
-        lines, plot = page.locator("#curves .js-line"), page.locator("#curves .plot").first
+        lines = page.locator("#curves .js-line")
+        plot = page.locator("#curves .plot").first
         expect(lines).to_have_count(6)
 
         area = plot.locator(".nsewdrag")
         area.scroll_into_view_if_needed()
         box = area.bounding_box()
-        left, middle = box["x"], box["y"] + box["height"] / 2
+        left = box["x"]
+        middle = box["y"] + box["height"] / 2
         page.mouse.move(left + box["width"] / 2, middle)
         expect(plot.locator(".hoverlayer")).to_contain_text(f"0.3000  {HOSTILE[:50]}")
 

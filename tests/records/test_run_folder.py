@@ -1,6 +1,7 @@
 """The run folder: what it holds, and how it stands up to faults."""
 
 import errno
+import itertools
 import json
 import os
 import pickle
@@ -20,9 +21,8 @@ from tests.helpers import board_of, metrics_of, result_of, trained, trainer
 
 @pytest.fixture(scope="module")
 def original(tmp_path_factory):
-    return run(
-        "algo=fedprox", "rounds=6", "checkpoint.every=2", folder=tmp_path_factory.mktemp("run"), quiet=True
-    ).folder
+    overrides = ("algo=fedprox", "rounds=6", "checkpoint.every=2")
+    return run(*overrides, folder=tmp_path_factory.mktemp("run"), quiet=True).folder
 
 
 @pytest.fixture
@@ -42,7 +42,8 @@ def test_what_it_holds(original):
         *(f".hydra/{name}.yaml" for name in ("config", "hydra", "overrides")),
         *(f"checkpoints/{name}.safetensors" for name in ("latest", "previous", "best")),
     }
-    result, board = result_of(original), board_of(original)
+    result = result_of(original)
+    board = board_of(original)
     assert (result["format"], result["status"], result["rounds"], result["engine"]) == (3, "finished", 6, "stacked")
     assert result["metrics"].pop("time/train_seconds") > 0 and result["metrics"].pop("time/evaluate_seconds") > 0
     assert {"round": 6, **result["metrics"]} == metrics_of(original)[-1]
@@ -81,9 +82,10 @@ def test_a_run_that_died_before_its_first_checkpoint_starts_again(original, fold
 def test_a_failed_write_is_retried_and_a_full_disk_leaves_the_checkpoint_whole(
     folder, cli, monkeypatch, failures, code
 ):
-    def fsync(_, left=[failures]):  # noqa: B006
-        left[0] -= 1
-        if left[0] >= 0:
+    calls = itertools.count()
+
+    def fsync(_):
+        if next(calls) < failures:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     monkeypatch.setattr(os, "fsync", fsync)
@@ -137,8 +139,9 @@ def test_data_may_move_but_not_change(cli):
     assert cli("resume=run rounds=2 data.path=moved.csv")[0] == 0
 
 
-def test_a_new_run_never_overwrites_and_two_never_share_a_folder(original, folder, cli):
+def test_a_new_run_never_overwrites_and_two_never_share_a_folder(original, folder, cli, monkeypatch):
     assert "already holds a run" in cli(f"hydra.run.dir={folder}")[2]
+    monkeypatch.setattr(claims, "LOCK_SECONDS", 0)
     with claims.lock(folder):
         assert "Another process" in cli(f"resume={folder}")[2]
     assert result_of(folder) == result_of(original)
@@ -179,9 +182,8 @@ def test_init_from_takes_other_trainers_weights(tmp_path, prefix, key):
     source = trainer("seed=7 model.norm=batch")
     state = {prefix + name: tensor for name, tensor in source.context.module.state_dict().items()}
     torch.save({key: state, "epoch": 3} if key else state, tmp_path / "saved.pt")
-    assert torch.equal(
-        trainer(f"model.norm=batch init_from={tmp_path / 'saved.pt'}").model.weights, source.model.weights
-    )
+    loaded = trainer(f"model.norm=batch init_from={tmp_path / 'saved.pt'}")
+    assert torch.equal(loaded.model.weights, source.model.weights)
 
 
 def test_init_from_refuses_what_does_not_fit(original, tmp_path):

@@ -1,5 +1,6 @@
 """An author shapes the table: its metrics, names, percentages and averages."""
 
+import re
 from pathlib import Path
 
 import pandas as pd
@@ -8,7 +9,9 @@ import pytest
 from fl_experiments import InputError, load_table
 from fl_experiments.records import claims
 from fl_experiments.report import main
-from tests.records.made_runs import report, write_run
+from tests.records.made_runs import QUICK, report, write_run
+
+pytestmark = pytest.mark.usefixtures("without_pdfs")
 
 
 @pytest.fixture
@@ -41,7 +44,7 @@ def test_metrics_and_costs_stand_side_by_side(study):
 def test_another_metric_is_compared_in_its_own_direction(study, metric, best):
     table = load_table(study, metrics=metric)
     assert set(table["metric"]) == {metric.removeprefix("test/")}
-    assert table["algo"][table["best"]].tolist() == [best] * 2 * bool(best)
+    assert table["algo"][table["best"]].tolist() == ([best, best] if best else [])
 
 
 def test_a_metric_that_no_run_has_is_refused(study):
@@ -53,8 +56,9 @@ def test_a_metric_that_no_run_has_is_refused(study):
 
 def test_flags_set_names_fractions_and_the_average(study, capsys):
     names = ["--names", "fedprox=Ours & more", "--names", "partition.alpha=β", "--names", "fedprix=x"]
+    names += ["--names", "alfa=y", "--names", "moo=z"]
     assert main([str(study), *names, "--no-percent", "--average"]) == 0
-    assert "report.names has 'fedprix'" in capsys.readouterr().out
+    assert re.findall(r"report.names has '(\w+)'", capsys.readouterr().out) == ["fedprix", "alfa", "moo"]
     assert "| Method | β = 0.1 | β = 1 | Average |" in (study / "table.md").read_text()
     assert r"Ours \& more & \textbf{0.6200 $\pm$ 0.0141}" in (study / "table.tex").read_text()
     assert r"& \textbf{0.6650 $\pm$ 0.0141} \\" in (study / "table.tex").read_text()
@@ -65,7 +69,7 @@ def test_an_options_file_declares_its_names_and_the_config_overrides_them(cli):
     Path("mine/algo").mkdir(parents=True)
     Path("mine/algo/ours.yaml").write_text("# name: FedÖurs\n# symbols: {mu: κ}\ndefaults: [fedprox]\n", "utf-8")
     keys = "algo=fedavg,ours algo.mu=0.1,1 rounds=1 report.names={fedavg:Plain,optimizer.lr:rate} optimizer.lr=0.1,0.2"
-    assert cli("--config-dir mine -m", keys, "hydra.sweep.dir=s")[0] == 0
+    assert cli("--config-dir mine -m", keys, QUICK, "hydra.sweep.dir=s")[0] == 0
     Path("mine").rename("gone")
     output = cli("s", main=main)[1]
     assert "FedÖurs" in output and "Plain" in output and "validation data: κ, rate." in output

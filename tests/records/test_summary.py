@@ -38,18 +38,16 @@ def terminal(runs, **wishes):
 
 
 def rows(*runs, target=None, **wishes):
-    return list(
-        csv.DictReader(
-            io.StringIO(csv_text(summarise(replace(table(runs, **wishes), target=target)).rows()), newline="")
-        )
-    )
+    summary = summarise(replace(table(runs, **wishes), target=target))
+    return list(csv.DictReader(io.StringIO(csv_text(summary.rows()), newline="")))
 
 
 def column(name, *runs, target=None):
     return [row[name] for row in rows(*runs, target=target)]
 
 
-A, B = {"algo": "fedavg"}, {"algo": "fedprox", "algo.mu": 0.1}
+A = {"algo": "fedavg"}
+B = {"algo": "fedprox", "algo.mu": 0.1}
 
 
 def test_statistics_match_values_worked_by_hand():

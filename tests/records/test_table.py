@@ -1,3 +1,4 @@
+import itertools
 import re
 import shutil
 
@@ -14,9 +15,12 @@ from fl_experiments.records.report.request import TableRequest
 from fl_experiments.records.report.statistics import holm
 from fl_experiments.records.report.writing import plan_figures
 from tests.helpers import ROOT
-from tests.records.made_runs import report, write_run, write_seeds
+from tests.records.made_runs import QUICK, report, write_run, write_seeds
 
-AVG, PROX = {"algo": "fedavg"}, {"algo": "fedprox"}
+pytestmark = pytest.mark.usefixtures("without_pdfs")
+
+AVG = {"algo": "fedavg"}
+PROX = {"algo": "fedprox"}
 
 
 def table_of(root, **wishes):
@@ -29,17 +33,17 @@ def text_of(root, **wishes):
 
 def write_grid(root, keys=None, **levels):
     """Every combination of the levels, in which `__` stands for a dot. Later ones validate better."""
-    combinations = pd.MultiIndex.from_product(levels.values()).to_frame(index=False).to_dict("split")["data"]
-    for number, values in enumerate(combinations):
+    for number, values in enumerate(itertools.product(*levels.values())):
         settings = {key.replace("__", "."): value for key, value in zip(levels, values, strict=True)}
         write_run(root, settings, [0.1 + number / 100], keys=keys)
 
 
 def test_a_sweep_ends_in_the_table_that_pandas_and_scipy_give(cli, tmp_path):
     grid = "algo=fedavg,scaffold partition.alpha=0.1,1 optimizer.lr=0.03,0.1,0.3 seed=0,1,2"
-    code, output, _ = cli(f"-m {grid} rounds=3 hydra.sweep.dir=study")
+    code, output, _ = cli(f"-m {grid} {QUICK} rounds=2 hydra.sweep.dir=study")
     assert code == 0 and re.search("Method +α = 0.1 +α = 1\n", output)
-    cell, runs = ["algo", "partition.alpha"], load_results("study")
+    cell = ["algo", "partition.alpha"]
+    runs = load_results("study")
     means = runs.groupby([*cell, "optimizer.lr"], as_index=False)["val/accuracy"].mean()
     tuned = means.loc[means.groupby(cell)["val/accuracy"].idxmax(), [*cell, "optimizer.lr"]]
     scores = runs.merge(tuned).pivot(index="seed", columns=cell, values="test/accuracy")
@@ -208,8 +212,8 @@ def test_without_validation_nothing_is_tuned(tmp_path):
     ],
 )
 def test_keys_take_their_roles_unless_they_are_placed(tmp_path, wishes, rows, columns, tuned):
-    levels = {"algo": ["a", "b"], "aggregator": ["m", "n"], "partition__alpha": [0.1, 1], "model": ["x", "y"]}
-    write_grid(tmp_path, **levels, optimizer__lr=[0.1, 1])
+    levels = {"algo": ["a", "b"], "aggregator": ["m", "n"], "partition__alpha": [0.1, 1.0], "model": ["x", "y"]}
+    write_grid(tmp_path, **levels, optimizer__lr=[0.1, 1.0])
     layout = table_of(tmp_path, **wishes).layout
     assert (layout.rows, layout.columns, layout.tuned) == (rows.split(), columns.split(), tuned.split())
 
@@ -233,8 +237,9 @@ def test_the_baseline_can_be_named_in_several_ways(tmp_path, baseline):
     ],
 )
 def test_a_wrong_wish_is_refused_before_a_sweep_as_after_it(tmp_path, wishes, message):
-    write_grid(tmp_path, algo=["a", "b"], optimizer__lr=[0.1, 1])
-    swept, jobs = ["algo", "optimizer.lr", "seed"], [run.settings for run in read_runs([tmp_path])]
+    write_grid(tmp_path, algo=["a", "b"], optimizer__lr=[0.1, 1.0])
+    swept = ["algo", "optimizer.lr", "seed"]
+    jobs = [run.settings for run in read_runs([tmp_path])]
     check_report(swept, rows="optimizer.lr", columns="algo", baseline="optimizer.lr=1", jobs=jobs)
     with pytest.raises(InputError, match=message):
         check_report(swept, **wishes, jobs=jobs)
@@ -252,12 +257,8 @@ def test_loose_runs_are_never_compared_across_conditions(tmp_path):
 
 def test_stored_report_keys_apply_and_an_idle_key_is_left_out(cli):
     grid = "algo=fedavg,centralized faults.fraction=0.1,0.2 scheduler=regime_steady,none optimizer.lr=0.01,0.02"
-    assert (
-        cli(f"-m {grid} rounds=1 report.rows=[algo,scheduler] report.baseline={{algo:centralized}} hydra.sweep.dir=s")[
-            0
-        ]
-        == 0
-    )
+    layout = "report.rows=[algo,scheduler] report.baseline={algo:centralized}"
+    assert cli("-m", grid, layout, "model=linear local.batch_size=200 rounds=1 hydra.sweep.dir=s")[0] == 0
     table = load_table("s")
     assert table["faults.fraction"].tolist() == [0.1, 0.2] * 4  # Centralized training stands in both columns.
     assert table["optimizer.lr"].isna().tolist() == (table["scheduler"] == "regime_steady").tolist()
@@ -268,14 +269,16 @@ def test_stored_report_keys_apply_and_an_idle_key_is_left_out(cli):
 
 def test_the_stored_sweep_gets_a_table_and_keeps_its_summary(tmp_path):
     stored = ROOT / "tests/fixtures/format_1/sweep"
-    _, table = report(copy := shutil.copytree(stored, tmp_path / "sweep"), round="best")
+    copy = shutil.copytree(stored, tmp_path / "sweep")
+    _, table = report(copy, round="best")
     assert table[["algo", "test_mean"]].to_numpy().tolist() == [["fedavg", 0.5], ["scaffold", 0.5]]
     summaries = (pd.read_csv(each / "summary.csv").drop(columns="winner") for each in (copy, stored))
     pd.testing.assert_frame_equal(*summaries)
 
 
 def test_a_search_with_a_refused_trial_has_one_column_and_one_line(tmp_path):
-    searched, others = ["optimizer.lr", "algo.mu", "seed"], {"algo": "fedprox", "data": "digits"}
+    searched = ["optimizer.lr", "algo.mu", "seed"]
+    others = {"algo": "fedprox", "data": "digits"}
     for trial in range(1, 15):
         write_run(tmp_path, others | {"optimizer.lr": 2.0**-trial, "algo.mu": trial / 7}, [trial / 20], keys=searched)
     write_run(tmp_path, {"optimizer.lr": "0.3", "algo.mu": "-1"}, keys=searched, status="failed", error="below 0")

@@ -67,6 +67,7 @@ def test_two_copies_of_the_model_are_ambiguous(tmp_path, second):
     ],
 )
 def test_a_misfit_is_named_without_the_prefix(tmp_path, change, message):
-    change(state := wrapped(network(), "model").state_dict())
+    state = wrapped(network(), "model").state_dict()
+    change(state)
     with pytest.raises(InputError, match=message):
         load(network(), state, tmp_path)

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from fl_experiments import preview, report
+from fl_experiments.app.cli import main as train
 from fl_experiments.records import storage
 
 QUICK = "rounds=1 model=linear"
@@ -19,12 +20,12 @@ def users_file(name):
 
 def test_a_run_and_a_preview_keep_every_file_that_they_would_write(cli):
     assert cli(QUICK, "algo=centralized hydra.run.dir=run")[0] == cli("hydra.run.dir=look", main=preview.main)[0] == 0
-    for folder, main in (("run", None), ("look", preview.main)):
+    for folder, main in (("run", train), ("look", preview.main)):
         names = [file.relative_to(folder) for file in Path(folder).rglob("*") if file.is_file() and file.name[0] != "."]
         assert len(names) > 3
         for number, name in enumerate(names):
             file = users_file(f"{folder}{number}/{name}")
-            code, _, error = cli(QUICK, f"hydra.run.dir={folder}{number}", **({"main": main} if main else {}))
+            code, _, error = cli(QUICK, f"hydra.run.dir={folder}{number}", main=main)
             assert code == 2 and "another folder" in error and file.read_text() == "mine", name
 
 
@@ -54,7 +55,8 @@ def test_a_report_and_a_sweep_keep_every_file_that_they_would_write(cli):
 
 @pytest.mark.parametrize("writes", [0, 1, 4, 7])
 def test_after_a_full_disk_the_command_can_be_repeated_or_resumed(cli, monkeypatch, writes):
-    left, replace = iter(range(writes)), Path.replace
+    left = iter(range(writes))
+    replace = Path.replace
 
     def until_full(path, target):
         if next(left, None) is None:
