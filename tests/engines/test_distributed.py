@@ -87,6 +87,8 @@ def two_ranks(tmp_path_factory, sensors):
         "prompt,response,site\n" + "".join(f"q{n} {n % 2},{'a b'[n % 2 * 2 :]},{n % 3}\n" for n in range(60))
     )
     configs = {name: f"{EXACT} {SMALL} {each.format(sensors=sensors, pairs=pairs)}" for name, each in CONFIGS.items()}
+    for name, config in configs.items():  # first, so that the ranks inherit the libraries that these runs import
+        run(*config.split(), "rounds=3", folder=folder / f"{name}-alone", quiet=True)
     started = {name: f"{config} rounds={1 if name in RESUMED_ON_TWO else 2}" for name, config in configs.items()}
     started |= {f"cohort_{size}": f"{WIDE} clients_per_round={size}" for size in (2, 16)}
     started["fails"] = f"device=cpu {SMALL} algo._target_={OWN}.FailsOnRank1 checkpoint.every=1"
@@ -124,9 +126,9 @@ def test_two_ranks(two_ranks):
 
 
 def assert_equals_one_process(folder, config):
-    """After one more round on one process."""
+    """After one more round on one process, the ranks' run equals one that had a single process throughout."""
     run(f"resume={folder}", "rounds=3", f"trust=[{OWN}.SendingItsLoss,{OWN}.ShortOfMemoryOnRank1]", quiet=True)
-    alone = run(*config.split(), "rounds=3", folder=f"{folder}-alone", quiet=True).folder
+    alone = folder.with_name(f"{folder.name}-alone")
     torch.testing.assert_close(*(load_file(each / "model.safetensors") for each in (folder, alone)), rtol=0, atol=1e-10)
     for ours, expected in zip(metrics_of(folder), metrics_of(alone), strict=True):
         assert ours == pytest.approx(expected), config

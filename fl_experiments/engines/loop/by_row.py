@@ -33,6 +33,7 @@ def row_gradients(learner: Learner, objective: Objective, pieces: Sequence[Piece
         if len(first.batch["x"]) == 1:
             yield one_row(learner, objective, [first, *later])
             continue
+        together: RowsOfPiece | None
         try:
             together = many_rows(learner, objective, first)
         except (RuntimeError, InputError) as error:  # the model has taken a branch that its trial did not show

@@ -3,6 +3,7 @@
 import math
 import sys
 import types
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -123,7 +124,7 @@ def _multi_head_attention(calls: Calls, *args: Any, **named: Any) -> tuple[Tenso
         queries, keys, values = packed.permute(2, 0, 3, 1, 4).unbind()
     else:
         matrices = [named[f"{name}_proj_weight"] for name in "qkv"] if matrix is None else matrix.chunk(3)
-        biases = [None] * 3 if bias is None else bias.chunk(3)
+        biases: Sequence[Tensor | None] = [None] * 3 if bias is None else bias.chunk(3)
         tensors = zip((query, key, value), matrices, biases, strict=True)
         projected = [_linear(calls, x.transpose(0, 1), weight, offset) for x, weight, offset in tensors]
         queries, keys, values = (x.unflatten(2, (heads, -1)).transpose(1, 2) for x in projected)
