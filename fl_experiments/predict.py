@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fl_experiments.errors import InputError, exit_code
-from fl_experiments.records.storage import inert, write_atomically
+from fl_experiments.records.storage import escape_formula, write_atomically
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -77,7 +77,7 @@ def _require_new(output: Path | None, option: str = "--output") -> None:
 
 def _as_cell(name: str) -> str:
     """A text that a spreadsheet will not run as a formula. A signed number stays as it is."""
-    return name if re.fullmatch(r"[+-]?[\d.]+", name) else inert(name)
+    return name if re.fullmatch(r"[+-]?[\d.]+", name) else escape_formula(name)
 
 
 if __name__ == "__main__":

@@ -88,3 +88,14 @@ def sensors(tmp_path_factory):
     path = tmp_path_factory.mktemp("sensors") / "sensors.csv"
     path.write_text("\n".join(lines) + "\n")
     return f"data=sequences data.path={path} data.sequence=trial data.label=state model.hidden=[5] partition.clients=2"
+
+
+@pytest.fixture(scope="module")
+def without_drawing():
+    """Drawing a sweep's figures and its page takes longer than small jobs do. tests/records checks both."""
+    from fl_experiments.records.report import ownership, writing
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(writing, "plan_figures", lambda table: [])
+        patch.setattr(writing, "page_text", lambda *_: ownership.MARKS["report.html"])
+        yield

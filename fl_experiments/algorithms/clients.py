@@ -22,10 +22,10 @@ from fl_experiments.algorithms.fitting import (
 from fl_experiments.algorithms.uploads import Trained
 from fl_experiments.core import randomness
 from fl_experiments.core.layout import MAIN, Model
-from fl_experiments.core.loss import Columns
+from fl_experiments.core.loss import LOSS, Columns
 from fl_experiments.core.objective import Objective, Step
 from fl_experiments.core.plan import Plan, Work, plan_scoring, with_further_rows
-from fl_experiments.core.requests import CLIENT, LOSS, Engine, Fit, Fitted, Score, tables_of
+from fl_experiments.core.requests import CLIENT, Engine, Fit, Fitted, Score, tables_of
 from fl_experiments.core.transfer import to_device
 from fl_experiments.core.values import Features, Pull
 from fl_experiments.data.federation import Federation

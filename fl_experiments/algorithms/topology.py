@@ -18,7 +18,7 @@ from fl_experiments.data.files.tables import cells
 from fl_experiments.data.files.tables.formats import read_table
 from fl_experiments.data.keys import FileFormat
 from fl_experiments.errors import InputError
-from fl_experiments.records.storage import inert
+from fl_experiments.records.storage import escape_formula
 
 log = logging.getLogger(__name__)
 
@@ -140,14 +140,14 @@ def file(names: Sequence[str], path: str | None) -> Any:
             f"Its columns are {brief([*table.columns])}."
         )
     _require_size(len(table))
-    numbers = {inert(name): number for number, name in enumerate(names)}
+    numbers = {escape_formula(name): number for number, name in enumerate(names)}
     graph = _networkx().empty_graph(len(names))
     sources, targets = (cells.texts(table, column).to_pylist() for column in columns if column)
     for row, ends in enumerate(zip(sources, targets, strict=True)):
         for name in ends:
-            if inert(name.strip()) not in numbers:
+            if escape_formula(name.strip()) not in numbers:
                 raise table.error(row, f"'{name}' is no client that trains. Name each as clients.csv does.")
-        graph.add_edge(*(numbers[inert(name.strip())] for name in ends))
+        graph.add_edge(*(numbers[escape_formula(name.strip())] for name in ends))
     groups = _networkx().number_connected_components(graph)
     if groups > 1:
         log.warning("The edges of %s leave %d groups of clients that never hear of each other.", table.file, groups)

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from fl_experiments.core.layout import Model
-from fl_experiments.core.requests import LOSS, Updates, Weights, computed, ratios, updates_from
+from fl_experiments.core.loss import LOSS
+from fl_experiments.core.requests import Updates, Weights, computed, ratios, updates_from
 from fl_experiments.core.transfer import to_device
 from fl_experiments.errors import InputError, suggest
 

@@ -17,4 +17,5 @@ class TimedGreenlet(greenlet):
 def clock() -> float:
     """Seconds for timing a job. They stand still while other jobs of its sweep run."""
     job = getcurrent()
-    return time.perf_counter() - job.resumed_at + job.seconds if isinstance(job, TimedGreenlet) else time.perf_counter()
+    now = time.perf_counter()
+    return job.seconds + now - job.resumed_at if isinstance(job, TimedGreenlet) else now

@@ -21,7 +21,8 @@ class Envelope:
     @classmethod
     def around(cls, value: Any) -> tuple["Envelope", list[Tensor]]:
         """The value's envelope, and the tensors that were taken out."""
-        pickler = _Pickler(file := io.BytesIO())
+        file = io.BytesIO()
+        pickler = _Pickler(file)
         pickler.dump(value)
         return cls(file.getvalue(), forms_of(pickler.tensors)), pickler.tensors
 

@@ -98,9 +98,11 @@ class Segments:
 
     def split(self, flat: Tensor) -> list[Tensor]:
         """Each tensor in its own shape and type, after any leading axes of `flat`. Views, where the type allows."""
+        if not self.sizes:
+            return []
         leading = flat.shape[:-1]
         parts = []
-        for part, like in zip(flat.split_with_sizes(self.sizes, -1) if self.sizes else (), self.tensors, strict=True):
+        for part, like in zip(flat.split_with_sizes(self.sizes, -1), self.tensors, strict=True):
             if part.dtype != like.dtype:
                 part = (part if like.is_floating_point() else part.round()).to(like.dtype)
             parts.append(part if like.dim() == 1 else part.reshape(leading + like.shape))
@@ -117,9 +119,9 @@ class Segments:
 
     def spread(self, values: Sequence[float]) -> Tensor:
         """One value for each tensor, as one for each coordinate."""
-        each = to_device(torch.tensor(values, dtype=self.dtype), self.device)
+        by_tensor = to_device(torch.tensor(values, dtype=self.dtype), self.device)
         sizes = to_device(torch.tensor(self.sizes, dtype=torch.long), self.device)
-        return each.repeat_interleave(sizes, output_size=self.size)
+        return by_tensor.repeat_interleave(sizes, output_size=self.size)
 
     def mask(self, names: Collection[str]) -> Tensor:
         """Whether each coordinate belongs to one of the named tensors."""
@@ -199,11 +201,8 @@ class Layout:
         for name, held in zip(self.buffers.names, self.buffers.tensors, strict=True):
             if (current := attrgetter(name)(self.module)) is not held:  # TorchScript has no get_buffer
                 owner, _, attribute = name.rpartition(".")
-                setattr(
-                    dict(self.module.named_modules(remove_duplicate=False))[owner],
-                    attribute,
-                    held.copy_(current.detach()),
-                )
+                layers = dict(self.module.named_modules(remove_duplicate=False))
+                setattr(layers[owner], attribute, held.copy_(current.detach()))
 
     def read(self, out: Model | None = None) -> Model:
         """A copy of what the module holds now."""

@@ -5,6 +5,10 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from fl_experiments.errors import InputError
+
+LOSS = "train/loss"
+"""The metric under which the loss itself is recorded."""
 Batch = dict[str, Tensor]
 """Columns with one leading axis of rows: `x`, `y` where there are labels, and `length` for sequences."""
 Columns = dict[str, Tensor]
@@ -25,6 +29,10 @@ class Loss:
     total: Tensor
     denominator: Tensor
     shares: Mapping[str, tuple[Tensor, Tensor]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if LOSS in self.shares:
+            raise InputError(f"{LOSS} is the whole loss, so no part of it can have that name. Use another name.")
 
     def plus(self, term: Tensor, weight: Tensor | float = 1.0, name: str | None = None) -> "Loss":
         """Add a further loss, which is averaged over the rows as this one is.

@@ -57,7 +57,7 @@ def mixed_loss(loss_on: Callable[[Batch], Loss], batch: Batch) -> Loss:
         return (1 - share) * first + share * second
 
     shares = {
-        name: (blend(top, other.shares[name][0]), blend(bottom, other.shares[name][1]))
-        for name, (top, bottom) in own.shares.items()
+        name: (blend(numerator, other.shares[name][0]), blend(denominator, other.shares[name][1]))
+        for name, (numerator, denominator) in own.shares.items()
     }
     return Loss(blend(own.total, other.total), blend(own.denominator, other.denominator), shares)

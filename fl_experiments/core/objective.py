@@ -106,6 +106,7 @@ def loss_of(objective: "Objective", step: Pass) -> Loss:
     """The objective's loss. Under mixup it is taken with both labels of each row, so no loss needs to know of mixup."""
     if PARTNER_SHARE not in step.batch:
         return objective.loss(step)
+    # The pass with the partners' labels reuses the outputs of the first, and so has the same dropout masks.
     outputs: dict[tuple[str | None, bool], list[Any]] = defaultdict(list)
 
     def with_labels(labelled: Batch) -> Loss:

@@ -10,8 +10,10 @@ from fl_experiments.core import randomness
 from fl_experiments.errors import InputError
 
 PADDING = -1
-MOST_STEPS, MOST_VISITS = 500_000, 50_000_000
-"""The steps, and the visits to rows, that one client may plan for one round beyond its first epoch."""
+MOST_STEPS = 500_000
+"""The steps that one client may plan for one round beyond its first epoch."""
+MOST_VISITS = 50_000_000
+"""The same for the rows in those steps."""
 
 
 def positions_within(sizes: np.ndarray) -> np.ndarray:
@@ -144,9 +146,11 @@ class Plan:
         return Plan(self.batches, self.first, np.minimum(self.steps, enough))
 
     def _running_samples(self, units: np.ndarray | None) -> np.ndarray:
+        """For each batch of the table, and for its end, the samples in all batches before."""
         real = self.batches != PADDING
         done = np.zeros(len(self.batches) + 1, np.int64)
-        (real if units is None else units[self.batches] * real).sum(1).cumsum(out=done[1:])
+        samples = real if units is None else units[self.batches] * real
+        samples.sum(1).cumsum(out=done[1:])
         return done
 
     @staticmethod
@@ -172,7 +176,7 @@ def plan_training(
     """
     width = _width(groups, work.batch_size)
     per_epoch = -(-groups.sizes // width)
-    steps = per_epoch * (work.epochs or 1) if work.steps is None else (per_epoch > 0) * work.steps
+    steps = per_epoch * (work.epochs or 1) if work.steps is None else np.where(per_epoch > 0, work.steps, 0)
     if work.share < 1:
         steps = np.ceil(work.share * steps - 1e-9).astype(np.int64)
     if effort is not None:
@@ -186,7 +190,8 @@ def plan_training(
     epochs = -(-steps // np.maximum(per_epoch, 1))
     rows, epoch, position = _shuffled_epochs(groups, keys, epochs)
     planned = epochs * per_epoch
-    plan = Plan(_table(rows, epoch, position, per_epoch.repeat(epochs), width), np.cumsum(planned) - planned, steps)
+    batches = _table(rows, epoch, position, per_epoch.repeat(epochs), width)
+    plan = Plan(batches, np.cumsum(planned) - planned, steps)
     return plan if work.max_samples is None else plan.capped(work.max_samples, units)
 
 
@@ -238,7 +243,8 @@ def with_further_rows(plan: Plan, groups: Groups, keys: np.ndarray, ratio: int) 
     wanted = plan.samples(None) * ratio * (groups.sizes > 0)  # by each client
     epochs = -(-wanted // np.maximum(groups.sizes, 1))
     drawn = epochs * groups.sizes
-    rows = _shuffled_epochs(groups, keys, epochs)[0][positions_within(drawn) < wanted.repeat(drawn)]
+    shuffled, _, _ = _shuffled_epochs(groups, keys, epochs)
+    rows = shuffled[positions_within(drawn) < wanted.repeat(drawn)]
     added = filled * ratio * (groups.sizes[client] > 0)  # to each batch
     batches[np.arange(len(client)).repeat(added), filled.repeat(added) + positions_within(added)] = rows
     return Plan(batches, np.cumsum(plan.steps) - plan.steps, plan.steps)
@@ -255,7 +261,8 @@ def _shuffled_epochs(groups: Groups, keys: np.ndarray, epochs: np.ndarray) -> tu
 
 def require_plannable(steps: np.ndarray, width: int, sizes: np.ndarray, name: str) -> None:
     """Refuse steps of this width, for clients of these sizes, whose plan would fill the memory."""
-    beyond = int((steps + sizes // -width).max(initial=0))
+    per_epoch = -(-sizes // width)
+    beyond = int((steps - per_epoch).max(initial=0))
     if beyond > MOST_STEPS or beyond * width > MOST_VISITS:
         raise InputError(
             f"With {name}, one client would take {int(steps.max()):,} steps on {int(steps.max()) * width:,} rows in a "
@@ -269,9 +276,8 @@ def plan_scoring(groups: Groups, batch_size: int) -> Plan:
     width = _width(groups, batch_size)
     steps = -(-groups.sizes // width)
     client = np.repeat(np.arange(len(steps)), groups.sizes)
-    return Plan(
-        _table(groups.rows, client, positions_within(groups.sizes), steps, width), np.cumsum(steps) - steps, steps
-    )
+    batches = _table(groups.rows, client, positions_within(groups.sizes), steps, width)
+    return Plan(batches, np.cumsum(steps) - steps, steps)
 
 
 def _width(groups: Groups, batch_size: int | None) -> int:

@@ -28,6 +28,11 @@ def key(*parts: int | str) -> int:
     return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), "little") >> 1
 
 
+def repetition(earlier: int) -> tuple[int, ...]:
+    """The further parts of a key for a draw that a round has made so many times before. The first draw has none."""
+    return (earlier,) if earlier else ()
+
+
 def generator(*parts: int | str) -> np.random.Generator:
     """A NumPy generator for one purpose, as `key` names it."""
     return np.random.default_rng(key(*parts))

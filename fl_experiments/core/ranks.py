@@ -46,7 +46,7 @@ class _Connection:
         return self.groups[backend]
 
     @property
-    def wire(self) -> tuple[torch.device, Any]:
+    def transport(self) -> tuple[torch.device, Any]:
         """Where tensors must lie to travel, and the group that carries them."""
         return (self.device, self.group("nccl")) if self.device.type == "cuda" else (_CPU, self.group("gloo"))
 
@@ -108,7 +108,7 @@ def rank() -> int:
 
 def tensor_group() -> Any:
     """The process group for tensors on the run's device."""
-    return _link().wire[1]
+    return _link().transport[1]
 
 
 @contextmanager
@@ -132,7 +132,7 @@ def from_all(value: Value) -> list[Value]:
     envelopes = [envelope] * ranks()
     with reaching_others():
         dist.all_gather_object(envelopes, envelope, group=_link().group("gloo"))
-    device, group = _link().wire
+    device, group = _link().transport
     mine = packed(tensors, device, max(packed_size(each.forms) for each in envelopes))
     vectors = [torch.empty_like(mine) for _ in envelopes]
     if len(mine):
@@ -146,9 +146,10 @@ def from_first(value: Value) -> Value:
     if not is_connected():
         return value
     envelope, tensors = Envelope.around(value if rank() == 0 else None)
+    sent = [envelope]
     with reaching_others():
-        dist.broadcast_object_list(sent := [envelope], src=0, group=_link().group("gloo"))
-    device, group = _link().wire
+        dist.broadcast_object_list(sent, src=0, group=_link().group("gloo"))
+    device, group = _link().transport
     if len(vector := packed(tensors, device, packed_size(sent[0].forms))):
         with reaching_others():
             dist.broadcast(vector, src=0, group=group)
@@ -158,8 +159,10 @@ def from_first(value: Value) -> Value:
 def summed(tensors: Sequence[Tensor]) -> list[Tensor]:
     """Each tensor's sum over the ranks, which must all give the same shapes and types. Each type travels once."""
     sums = list(tensors)
-    for dtype in dict.fromkeys(tensor.dtype for tensor in tensors) if is_connected() else ():
-        (device, group) = _link().wire
+    if not is_connected():
+        return sums
+    device, group = _link().transport
+    for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
         alike = [n for n, tensor in enumerate(tensors) if tensor.dtype == dtype]
         vector = torch.cat([tensors[number].flatten() for number in alike]).to(device)
         with reaching_others():
@@ -211,7 +214,7 @@ def _for_others(error: Exception) -> Exception:
     if isinstance(error, Diverged):
         return Diverged(str(error))
     kind = next((kind for kind in (InputError, StorageError) if isinstance(error, kind)), RankError)
-    told = kind(f"On rank {rank()}: {describe(error)}")
+    copy = kind(f"On rank {rank()}: {describe(error)}")
     if kind is RankError:
-        told.add_note("".join(traceback.format_exception(error)))
-    return told
+        copy.add_note("".join(traceback.format_exception(error)))
+    return copy

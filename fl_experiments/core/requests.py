@@ -20,7 +20,6 @@ from fl_experiments.core.objective import Objective, Step
 from fl_experiments.core.plan import Plan, Work
 from fl_experiments.core.transfer import to_device, to_host
 
-LOSS = "train/loss"
 GRADIENT_MEAN = "gradient/mean"
 GRADIENT_SQUARE = "gradient/square"
 CLIENT = "client"
@@ -233,8 +232,8 @@ class Fitted:
 
 def ratios(sums: Tensor) -> Tensor:
     """Each client's numerator over its denominator, from an entry of `metric_sums`. It is 0 without a denominator."""
-    top, bottom = sums.unbind(1)
-    return top / bottom.where(bottom != 0, 1)
+    numerator, denominator = sums.unbind(1)
+    return numerator / denominator.where(denominator != 0, 1)
 
 
 def tables_of(rows: object, clients: int) -> np.ndarray:

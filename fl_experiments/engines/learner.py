@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 
 from fl_experiments.core import randomness
-from fl_experiments.core.loss import Loss
+from fl_experiments.core.loss import LOSS, Loss
 from fl_experiments.core.objective import Objective, Pass
-from fl_experiments.core.requests import LOSS, Fit, Fitted, PrivateSteps, Weights
+from fl_experiments.core.requests import Fit, Fitted, PrivateSteps, Weights
 from fl_experiments.core.transfer import to_device
 from fl_experiments.data.rows import Batch
 from fl_experiments.engines.row_gradients import RowGradients

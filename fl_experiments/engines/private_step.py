@@ -5,10 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fl_experiments.core.loss import Loss
+from fl_experiments.core.loss import LOSS, Loss
 from fl_experiments.core.noise import normal_rows
 from fl_experiments.core.objective import Objective
-from fl_experiments.core.requests import LOSS
 from fl_experiments.engines.learner import Learner, MetricSums, Piece, add_metric, by_client
 from fl_experiments.tasks.losses import Nll
 from fl_experiments.tasks.sequences import Sequences

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fl_experiments.core.loss import LOSS
 from fl_experiments.core.objective import Objective, Step, loss_of
-from fl_experiments.core.requests import LOSS, Fit
+from fl_experiments.core.requests import Fit
 from fl_experiments.engines.gradients import clip, correct, statistics
 from fl_experiments.engines.learner import STEPS, Learner, MetricSums, Piece, add_metric, assign, by_client
 from fl_experiments.engines.private_step import private_backward

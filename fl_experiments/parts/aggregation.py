@@ -150,7 +150,7 @@ class Reducer(ABC):
 
     @property
     def name(self) -> str:
-        """For messages."""
+        """Its name in error messages."""
         return type(self).__name__
 
     def does(self) -> Iterable[Does]:
@@ -193,7 +193,7 @@ class Aggregation(Part):
     """The config's aggregator and weighting, and the uploads that will count only in the next round.
 
     Attributes:
-        weighting: "examples", "uniform" or "processed". It is `default_weighting` unless the config has `chosen` one.
+        chosen: The config's `weighting`: "examples", "uniform" or "processed". If None, `default_weighting` applies.
         late: The reduction that the next round begins with.
     """
 
@@ -218,8 +218,10 @@ class Aggregation(Part):
             yield Does(Fact.ROBUST, f"{self.reducer.name} is no weighted mean", "use aggregator=mean with mixing=none")
         if self.chosen:
             facts = Fact.WEIGHTING
-            facts |= Fact.UNEQUAL_WEIGHTS if self.chosen != "uniform" else facts
-            facts |= Fact.CHANGING_WEIGHTS if self.chosen == "processed" else facts
+            if self.chosen != "uniform":
+                facts |= Fact.UNEQUAL_WEIGHTS
+            if self.chosen == "processed":
+                facts |= Fact.CHANGING_WEIGHTS
             yield Does(facts, f"weighting={self.chosen} is set", "remove weighting")
 
     def rules_out(self) -> Iterator[RulesOut]:
@@ -253,15 +255,15 @@ class Aggregation(Part):
         self.late = self.reducer.start()
         return reduction
 
-    def result(self, reduction: Reduction, exchange: ExchangeRecord, *number: int) -> dict[str, Aggregate]:
-        """Every declared upload, or each of its slots, after the reducer. A round's later exchanges have a `number`."""
+    def result(self, reduction: Reduction, exchange: ExchangeRecord, number: int) -> dict[str, Aggregate]:
+        """Every declared upload, or each of its slots, after the reducer. `number` counts the earlier exchanges."""
         declared = exchange.declared
         names = {each: declared.message_names(each) for each in declared.uploads}
         exact = frozenset(name for each in declared.uploads.values() if each.exact for name in names[each.name])
-        key = randomness.key(self.seed, "reducer", exchange.round, *number)
+        key = randomness.key(self.seed, "reducer", exchange.round, *randomness.repetition(number))
         means = reduction.result(ReducerState(key, self.memory, exact, exchange.client_state))
         dtype = declared.shared.layout.weights.dtype
-        found = {}
+        aggregates = {}
         for upload in declared.uploads.values():
             for name in names[upload.name]:
                 size = sum(declared.sizes[upload.name])
@@ -269,8 +271,8 @@ class Aggregation(Part):
                 log_weight = reduction.log_totals.get(name, -math.inf)
                 weight = math.exp(min(log_weight, 700))  # an algorithm's own weights may have any size
                 value = mean * weight if upload.reduce == "sum" else mean
-                found[name] = Aggregate(upload, mean, weight, value, name in means)
-        return found
+                aggregates[name] = Aggregate(upload, mean, weight, value, name in means)
+        return aggregates
 
     def state(self) -> dict[str, Any]:
         return {

@@ -112,7 +112,7 @@ class Compression(Part):
         has_feedback = self.form.remembers_error and (message.upload.name == UPDATE or not message.accumulates)
         if has_feedback:
             values = values + state.recall(lost, message.clients, torch.zeros_like(values[0]))
-        purpose = number if message.slot is None else (message.slot + 1) << 8
+        purpose = number if message.slot is None else (message.slot + 1) << 8  # each message rounds by its own draws
         keys = to_device(message.keys.view(np.int64) ^ purpose, values.device)
         decoded = self.form(values, message.sizes, keys)
         if has_feedback:

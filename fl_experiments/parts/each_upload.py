@@ -1,4 +1,4 @@
-"""For an exchange with `keep="each"`."""
+"""Keeps single uploads for an algorithm that asks for them with `exchange(keep="each")`."""
 
 import numpy as np
 import torch
@@ -22,7 +22,8 @@ class EachUpload(Part):
         self.matrices: dict[str, Tensor] = {}
         layout = exchange.declared.shared.layout
         for name, upload in exchange.declared.uploads.items():
-            shape = (len(self.cohort), *[upload.slots or 0] * bool(upload.slots), *exchange.declared.shape_of(name))
+            slots = (upload.slots,) if upload.slots else ()
+            shape = (len(self.cohort), *slots, *exchange.declared.shape_of(name))
             dtype = (layout.buffers if name == BUFFERS else layout.weights).dtype
             self.matrices[name] = torch.zeros(shape, dtype=dtype, device=layout.weights.device)
             if upload.slots:

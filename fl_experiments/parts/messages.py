@@ -70,7 +70,8 @@ def message_name(upload: Upload, slot: int | None) -> str:
 
 def slot_in(name: str) -> int | None:
     """The slot that a `message_name` was made from."""
-    return int(found[1]) if (found := re.search(r"\[(\d+)\]$", name)) else None
+    match = re.search(r"\[(\d+)\]$", name)
+    return int(match[1]) if match else None
 
 
 class SentPart:
@@ -124,7 +125,8 @@ class Declarations:
             if not isinstance(each, Upload) and each not in (UPDATE, WEIGHTS, BUFFERS):
                 raise InputError(f"{each!r} is no upload. Use 'update', 'weights', 'buffers', or an Upload(...).")
         uploads = [Upload(UPDATE, slots=models)] if UPDATE in wanted else []
-        uploads += [Upload(WEIGHTS, (shared.layout.weights.size,))] if self.has_whole_models else []
+        if self.has_whole_models:
+            uploads.append(Upload(WEIGHTS, (shared.layout.weights.size,)))
         uploads += [each for each in wanted if isinstance(each, Upload)]
         if BUFFERS in wanted and shared.buffers.sizes:  # exact, since compression could make a variance negative
             uploads.append(Upload(BUFFERS, (sum(shared.buffers.sizes),), models, exact=True))
@@ -171,8 +173,9 @@ class Declarations:
             upload = self.uploads[name]
             encoding = uncompressed if upload.exact else self.encoding
             value_bytes = trained.uploads.get(name, trained.steps).element_size()
-            each = self.shared.buffers.bytes if name == BUFFERS else encoding(self.sizes[name], value_bytes)
-            total += each * self._senders(upload, trained).sum(1) if upload.slots else each
+            size = self.shared.buffers.bytes if name == BUFFERS else encoding(self.sizes[name], value_bytes)
+            count = self._senders(upload, trained).sum(1) if upload.slots else 1
+            total += count * size
         return total
 
     def messages(
@@ -184,17 +187,20 @@ class Declarations:
             for_means = trained.log_weights.get(UPDATE, np.log(weights))
         for name in self._sent_by(trained):
             upload = self.uploads[name]
-            log_weights = trained.log_weights.get(
-                name, for_means if upload.reduce == "mean" else np.zeros(len(clients))
-            )
+            by_default = for_means if upload.reduce == "mean" else np.zeros(len(clients))
+            log_weights = trained.log_weights.get(name, by_default)
             accumulates = {kept: factor for kept, (sent, factor) in trained.accumulates.items() if sent == name}
             values = self._values(upload, trained, update)
             whole = Message(upload, None, clients, keys, values, self.sizes[name], log_weights, late, accumulates)
-            yield from _by_slot(whole, self._senders(upload, trained)) if upload.slots else [whole]
+            if upload.slots:
+                yield from _by_slot(whole, self._senders(upload, trained))
+            else:
+                yield whole
 
     def _sent_by(self, trained: Trained) -> list[str]:
         """The names of the uploads that a block sends, and that are not empty."""
-        names = dict.fromkeys([UPDATE, *[WEIGHTS] * self.has_whole_models, *trained.uploads, BUFFERS])
+        models = [UPDATE, WEIGHTS] if self.has_whole_models else [UPDATE]
+        names = dict.fromkeys([*models, *trained.uploads, BUFFERS])
         return [name for name in names if name in self.uploads and any(self.sizes[name])]
 
     def _values(self, upload: Upload, trained: Trained, update: Updates | None) -> Updates:

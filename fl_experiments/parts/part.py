@@ -16,7 +16,8 @@ from torch import Tensor
 from fl_experiments.algorithms import Clients, Cut, Federation, ServerState, Trained, Upload
 from fl_experiments.algorithms.fitting import gradient_statistics
 from fl_experiments.algorithms.uploads import with_shares
-from fl_experiments.core.requests import GRADIENT_MEAN, GRADIENT_SQUARE, LOSS
+from fl_experiments.core.loss import LOSS
+from fl_experiments.core.requests import GRADIENT_MEAN, GRADIENT_SQUARE
 from fl_experiments.data.federation import ScoredSet
 from fl_experiments.optim.schedules import Schedule
 from fl_experiments.parts.conflicts import Does, RulesOut
@@ -30,7 +31,7 @@ BACKHAUL = "bytes/backhaul"
 
 
 def diagnostics_of(trained: Trained) -> Mapping[str, Tensor]:
-    """A result's shares, with each client's gradient statistics in place of the sums that they come from."""
+    """A result's diagnostics, with each client's gradient statistics in place of the sums that they come from."""
     if GRADIENT_MEAN not in trained.shares:
         return trained.shares
     statistics = gradient_statistics(trained)
@@ -41,7 +42,7 @@ def diagnostics_of(trained: Trained) -> Mapping[str, Tensor]:
 
 
 class Counts:
-    """Parts count here and not in themselves, so that ranks and a round's exchanges add up in one way."""
+    """What an exchange has measured. Parts count into it, so that all counts add up over ranks and exchanges alike."""
 
     def __init__(self) -> None:
         self.ratios: dict[str, tuple[float, float]] = {}
@@ -56,24 +57,24 @@ class Counts:
         self.votes: Counter[int] = Counter()
         """How many clients trained each of the server's several models."""
 
-    def count(self, name: str, top: float, bottom: float) -> None:
+    def count(self, name: str, numerator: float, denominator: float) -> None:
         """Add to a metric's numerator and denominator."""
         before = self.ratios.get(name, (0.0, 0.0))
-        self.ratios[name] = before[0] + float(top), before[1] + float(bottom)
+        self.ratios[name] = before[0] + float(numerator), before[1] + float(denominator)
 
     def add(self, diagnostics: Mapping[str, Tensor], samples: np.ndarray | None = None) -> None:
         """Count a block's diagnostics. With `samples`, the clients' mean losses are weighted by them."""
         for name, sums in diagnostics.items():
-            top, bottom = sums.cpu().numpy().astype(float).T
+            numerator, denominator = sums.cpu().numpy().astype(float).T
             if name == LOSS and samples is not None:
-                top = top / np.where(bottom, bottom, 1) * samples
-                bottom = samples * (bottom != 0)
-            self.count(name, top.sum(), bottom.sum())
+                numerator = numerator / np.where(denominator, denominator, 1) * samples
+                denominator = samples * (denominator != 0)
+            self.count(name, numerator.sum(), denominator.sum())
 
     def merge(self, other: "Counts") -> None:
         """Add what another rank or exchange has counted."""
-        for name, (top, bottom) in other.ratios.items():
-            self.count(name, top, bottom)
+        for name, ratio in other.ratios.items():
+            self.count(name, *ratio)
         self.totals.update(other.totals)
         self.seconds = max(self.seconds, other.seconds)
         self.senders += other.senders
@@ -81,8 +82,8 @@ class Counts:
         self.votes.update(other.votes)
 
     def metrics(self) -> Metrics:
-        """What had nothing to be measured on is absent."""
-        return {name: top / bottom for name, (top, bottom) in self.ratios.items() if bottom}
+        """Each metric's value. One whose denominator is 0 is left out."""
+        return {name: total / count for name, (total, count) in self.ratios.items() if count}
 
 
 class Use(Enum):
@@ -165,6 +166,12 @@ class ExchangeRecord:
     bytes_down: int
     counts: Counts = field(default_factory=Counts)
     further_bytes: np.ndarray | None = None
+
+    @property
+    def bytes_before_work(self) -> int:
+        """What all jobs that began have downloaded."""
+        further = 0 if self.further_bytes is None else int(self.further_bytes.sum())
+        return self.started * self.bytes_down + further
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,8 +7,9 @@ import numpy as np
 
 from fl_experiments.algorithms import Federation, Model, TrainingContext
 from fl_experiments.core import randomness
+from fl_experiments.core.loss import LOSS
 from fl_experiments.core.ranks import from_first
-from fl_experiments.core.requests import LOSS, computed, ratios
+from fl_experiments.core.requests import computed, ratios
 from fl_experiments.data.federation import Role
 from fl_experiments.engines.loop.learner import ModuleLearner
 from fl_experiments.engines.pooled import Pooled, Training

@@ -20,11 +20,7 @@ class Traffic(Part):
     def finish(self, round: RoundRecord) -> None:
         """A client that the sampler asks gets the model, which it keeps if it is chosen, and sends one number."""
         self.bytes[UP] += round.counts.totals[UP] + round.polled * self.number_bytes
-        self.bytes[DOWN] += sum(each.started * each.bytes_down for each in round.exchanges)
-        self.bytes[DOWN] += round.polled_not_selected * self.model_bytes
-        further = [each.further_bytes for each in round.exchanges if each.further_bytes is not None]
-        self.bytes[DOWN] += sum(int(each.sum()) for each in further)
-        self.bytes[DOWN] += round.counts.totals[DOWN]
+        self.bytes[DOWN] += round.counts.totals[DOWN] + round.polled_not_selected * self.model_bytes
         if backhaul := round.counts.totals[BACKHAUL]:
             self.bytes[BACKHAUL] = self.bytes.get(BACKHAUL, 0) + backhaul
         round.metrics |= self.bytes

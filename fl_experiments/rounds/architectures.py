@@ -27,8 +27,8 @@ class Architectures(list[Architecture]):
     ) -> None:
         count = 1 + len(others)
         super().__init__([Architecture(MAIN, context, engine, (0, count))])
-        for number, (name, own) in enumerate(others.items(), start=1):
-            self.append(Architecture(name, own, engine_for(name, own), (number, count)))
+        for number, (name, other) in enumerate(others.items(), start=1):
+            self.append(Architecture(name, other, engine_for(name, other), (number, count)))
         self.engine_for = engine_for
         self.submodels: dict[tuple[float, bool], Submodel] = {}
         self.spans: dict[str, Spans] = {}
@@ -50,8 +50,9 @@ class Architectures(list[Architecture]):
         return replace(first, weight_index=weights, buffer_index=buffers)
 
     def _narrowed(self, width: float, scaled: bool) -> Submodel:
-        name = f"{MAIN} at the width {width}" + ", scaled" * scaled
-        full = context = self[0].context
+        name = f"{MAIN} at the width {width}, scaled" if scaled else f"{MAIN} at the width {width}"
+        full = self[0].context
+        context = full
         engine = self[0].engine
         if width < 1:
             if full.task.spec.sequential:

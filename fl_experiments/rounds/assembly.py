@@ -1,6 +1,6 @@
 """From the settings of a federated run to its list of parts. This is the one place that names them all."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -128,9 +128,7 @@ def assemble(
     if settings.system:
         counts_lengths = context.task.units(federation.rows) is not None
         clock = Clock(Fleet(settings.system, federation, seed), None if queued else selector.size, counts_lengths)
-    timing = Barrier(selector, clock)
-    if queued:
-        timing = Queue(selector, clock, setup, method, planned)
+    timing = Queue(selector, clock, setup, method, planned) if queued else Barrier(selector, clock)
     aggregation = Aggregation(settings.reducer, config["weighting"], federation, seed, context.device)
     settings.server_schedule.bind(settings.server_optimizer.rate, setup.horizon)
     like = shared.weights.of((state.models or state).weights)
@@ -143,7 +141,7 @@ def assemble(
     token_privacy = TokenPrivacy(**config["token_privacy"])
     token_privacy.bind(context, federation)
 
-    listed = [
+    listed = [  # a part that the config leaves off is None or False here
         method,
         timing,
         *of_faults,
@@ -169,24 +167,23 @@ def assemble(
     counts_alike = queued or method.traits.ignores_weighting or not rules.allow(Fact.UNEQUAL_WEIGHTS)
     aggregation.default_weighting = "uniform" if counts_alike else method.traits.weighting
     return Assembly(
-        parts,
-        method,
-        timing,
-        aggregation,
-        server_step,
-        rules,
-        done,
-        next((part.encoding for part in parts if part.encoding), uncompressed),
-        settings.config["drop_non_finite"],
-        federation,
-        Topology.of(settings.topology, federation.trainable) if settings.topology else None,
+        parts=parts,
+        method=method,
+        timing=timing,
+        aggregation=aggregation,
+        server_step=server_step,
+        rules=rules,
+        done=done,
+        encoding=next((part.encoding for part in parts if part.encoding), uncompressed),
+        drops_non_finite=config["drop_non_finite"],
+        federation=federation,
+        topology=Topology.of(settings.topology, federation.trainable) if settings.topology else None,
     )
 
 
-def _done_by(settings: RoundSettings) -> list[Does]:
-    """Of the settings that are no part of their own."""
-    done = [
-        settings.config["drop_non_finite"] and Does(Fact.DROPS_NON_FINITE, "drop_non_finite is set", "remove it"),
-        settings.topology and Does(Fact.TOPOLOGY, "a topology is set", "remove it"),
-    ]
-    return [each for each in done if isinstance(each, Does)]
+def _done_by(settings: RoundSettings) -> Iterator[Does]:
+    """What the settings do that have no part of their own."""
+    if settings.config["drop_non_finite"]:
+        yield Does(Fact.DROPS_NON_FINITE, "drop_non_finite is set", "remove it")
+    if settings.topology:
+        yield Does(Fact.TOPOLOGY, "a topology is set", "remove it")

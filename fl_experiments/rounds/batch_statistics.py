@@ -1,5 +1,7 @@
 """BatchNorm's statistics, measured in one pass over the training rows."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -25,15 +27,23 @@ def measured_buffers(context: TrainingContext, federation: Federation, model: Mo
     context.module.eval()
     seen = 0
     try:
-        for own in (federation.train[client] for client in federation.trainable.tolist()):
-            for rows in np.array_split(own, -(-len(own) // batch_size)) if len(own) > 1 else ():
-                if len(rows) > 1:  # a single row has no variance
-                    seen += len(rows)
-                    for layer in layers:
-                        layer.train().momentum = len(rows) / seen  # type: ignore[assignment]
-                    batch = prepared(context, federation.rows.take(rows), rows.astype(np.uint64), training=False)
-                    context.task.forward(context.module, batch)
+        for rows in _batches(federation, batch_size):
+            seen += len(rows)
+            for layer in layers:
+                layer.train()
+                layer.momentum = len(rows) / seen  # type: ignore[assignment]
+            batch = prepared(context, federation.rows.take(rows), rows.astype(np.uint64), training=False)
+            context.task.forward(context.module, batch)
     finally:
         for layer, momentum in zip(layers, momenta, strict=True):
-            layer.eval().momentum = momentum
+            layer.eval()
+            layer.momentum = momentum
     return context.layout.read().buffers
+
+
+def _batches(federation: Federation, batch_size: int) -> Iterator[np.ndarray]:
+    """Each client's rows in batches of nearly equal size. A batch of one row is left out, since it has no variance."""
+    for client in federation.trainable.tolist():
+        rows = federation.train[client]
+        count = max(-(-len(rows) // batch_size), 1)
+        yield from (batch for batch in np.array_split(rows, count) if len(batch) > 1)

@@ -15,9 +15,9 @@ import torch
 from fl_experiments.algorithms import FedAvg, ServerState
 from fl_experiments.core.clock import clock
 from fl_experiments.core.layout import Model
-from fl_experiments.core.loss import Batch, Columns
+from fl_experiments.core.loss import LOSS, Batch, Columns
 from fl_experiments.core.ranks import from_all, is_connected, rank, ranks
-from fl_experiments.core.requests import LOSS, Engine, join_columns, moved
+from fl_experiments.core.requests import Engine, join_columns, moved
 from fl_experiments.data.federation import Role
 from fl_experiments.engines import distributed
 from fl_experiments.engines.feed import prepared, sample_batch
@@ -72,7 +72,8 @@ class Centralized(Trainer):
 
     def advance(self, round: int) -> Metrics:
         self.measured: list[Columns] = []
-        began = self.shown_at = clock()
+        began = clock()
+        self.shown_at = began
         self.pooled.round = round
         trained = self._epoch(round, Use.TRAINING, self.pooled).trained
         seconds = clock() - began
@@ -95,7 +96,7 @@ class Centralized(Trainer):
         return self.finish(RoundRecord(round, ServerState(model.weights, model.buffers), metrics))
 
     def _epoch(self, round: int, use: Use, engine: Engine) -> Block:
-        """With the keys of a federated round, it has the batches that client 0 would get."""
+        """Train for one epoch, on the batches that client 0 would get in a federated round if it had all rows."""
         clients = self.clients(ONE_CLIENT, BATCHES, round, use=use, federation=self.federation, engine=engine)
         clients.log.paths = None
         clients.log.keeps_optimizers = False
@@ -120,12 +121,12 @@ class Centralized(Trainer):
         return {name: np.where(has_rows, value, 0.0) for name, value in super().by_client(ONE_CLIENT).items()}
 
     def evaluate(self, round: int) -> Evaluation:
-        found = super().evaluate(round)
+        scores = super().evaluate(round)
         federation = self.setup.federation
         if "val" in self.evaluator.plans:
             samples = int(self.evaluator.plans["val"].samples(self.context.task.units(federation.rows))[0])
-            found.metrics.update(_throughput("val", samples, self.evaluator.seconds["val"]))
-        return found
+            scores.metrics.update(_throughput("val", samples, self.evaluator.seconds["val"]))
+        return scores
 
     @torch.no_grad()
     def _observe(self, output: Any, piece: Piece) -> None:
@@ -153,9 +154,8 @@ class Centralized(Trainer):
         with torch.backends.cudnn.flags(enabled=False):  # cuDNN's recurrent layers have no gradient in eval mode
             context.module.eval()
             loss = context.task.training_loss(context.task.forward(context.module, batch), batch).total.sum()
-        return any(
-            found is None for found in torch.autograd.grad(loss, context.layout.weights.tensors, allow_unused=True)
-        )
+        gradients = torch.autograd.grad(loss, context.layout.weights.tensors, allow_unused=True)
+        return any(gradient is None for gradient in gradients)
 
     def note(self, round: int, metrics: Metrics) -> None:
         self.history.append({"epoch": round, **metrics})
@@ -166,7 +166,8 @@ class Centralized(Trainer):
             name.removeprefix("time/").replace("/", "_"): np.array([epoch.get(name, np.nan) for epoch in self.history])
             for name in names
         }
-        np.savez(packed := io.BytesIO(), **arrays)
+        packed = io.BytesIO()
+        np.savez(packed, **arrays)
         write_atomically(folder / f"summaries_{rank()}.npz", packed.getvalue())
 
     def state(self) -> dict[str, Any]:
@@ -174,7 +175,8 @@ class Centralized(Trainer):
 
     def restore(self, state: Mapping[str, Any]) -> None:
         super().restore(state)
-        self.pooled.batches, self.history = state["batches"], list(state["history"])
+        self.pooled.batches = state["batches"]
+        self.history = list(state["history"])
 
 
 def _form(batch: Batch) -> set[tuple[str, int, torch.dtype]]:

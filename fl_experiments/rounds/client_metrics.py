@@ -23,7 +23,9 @@ def metrics_by_client(task: Task, columns: Columns, owner: np.ndarray, clients: 
         owner: Each row's client, as a number below `clients`, or that number itself for a row of no client.
         clients: How many there are.
     """
-    owners = {"row": owner} | ({"step": np.repeat(owner, columns[STEPS].numpy())} if STEPS in columns else {})
+    owners = {"row": owner}
+    if STEPS in columns:
+        owners["step"] = np.repeat(owner, columns[STEPS].numpy())
     parts = {}
     for name, column in columns.items():
         fitting = [kind for kind, each in owners.items() if len(each) == len(column)]
@@ -34,7 +36,7 @@ def metrics_by_client(task: Task, columns: Columns, owner: np.ndarray, clients: 
         in_order = column[torch.from_numpy(np.argsort(whose, kind="stable"))]
         parts[name] = in_order.split(np.bincount(whose, minlength=clients).tolist())
 
-    found = {name: np.full(clients, np.nan) for name in keyed_metrics(task, columns)}
+    by_client = {name: np.full(clients, np.nan) for name in keyed_metrics(task, columns)}
     failures = []
     with warnings.catch_warnings(action="ignore"):  # a few rows often leave a metric undefined
         for client in np.unique(owner[owner < clients]).tolist():
@@ -44,9 +46,9 @@ def metrics_by_client(task: Task, columns: Columns, owner: np.ndarray, clients: 
                 failures.append(error)
                 continue
             for name, value in metrics.items():
-                if name not in found:
-                    found[name] = np.full(clients, np.nan)
-                found[name][client] = value
+                if name not in by_client:
+                    by_client[name] = np.full(clients, np.nan)
+                by_client[name][client] = value
     if failures:
         log.warning("The task's metrics fail for %d clients, so clients.csv has gaps: %r", len(failures), failures[0])
-    return found
+    return by_client

@@ -51,11 +51,10 @@ class Stragglers:
         Central privacy needs `independent` draws: one client's presence must not decide whether another straggles.
         So does asynchronous training, where a fraction of its few clients would be rounded away.
         """
-        straggles = (
-            rng.random(cohort) < self.fraction
-            if independent
-            else rng.permutation(cohort) < round(self.fraction * cohort)
-        )
+        if independent:
+            straggles = rng.random(cohort) < self.fraction
+        else:
+            straggles = rng.permutation(cohort) < round(self.fraction * cohort)
         return np.where(straggles, rng.random(cohort), 1.0)
 
 
@@ -106,7 +105,13 @@ class Version:
 
 @dataclass(frozen=True, eq=False)
 class Download:
-    """The model in `version`, and the tensors in `each`, may have an entry for each client. `bytes` is for one."""
+    """What an exchange sends down.
+
+    Attributes:
+        version: The model, which may have a leading client axis, and the memory that all clients get.
+        each: Further tensors, with an entry for each client.
+        bytes: What one client gets in all.
+    """
 
     version: Version
     each: Mapping[str, Tensor]
@@ -132,7 +137,8 @@ class Download:
         model = architecture.model_in(state)
         if start is not None:
             model = start if isinstance(start, Model) else Model(start, model.buffers)
-            shapes = [architecture.context.layout.weights.size], [clients, architecture.context.layout.weights.size]
+            width = architecture.context.layout.weights.size
+            shapes = [width], [clients, width]
             if (shape := list(model.weights.shape)) not in shapes:
                 raise InputError(f"exchange(start=...) has the shape {shape}. Give {shapes[0]}, or {shapes[1]}.")
         for name, values in send_each.items():
@@ -156,10 +162,10 @@ class Download:
             return self.version
         memory: Any = server.memory
         memory = memory | select(dict(self.each), positions)
-        return replace(self.version, server=replace(at(server, positions), memory=memory))
+        return replace(self.version, server=replace(start_of(server, positions), memory=memory))
 
 
-def at(start: ServerState, positions: np.ndarray) -> ServerState:
+def start_of(start: ServerState, positions: np.ndarray) -> ServerState:
     """What some clients got of a download that may have a model for each."""
     if start.weights.dim() == 1:
         return start
@@ -176,18 +182,20 @@ class _Sent(dict[str, Tensor]):
     def __or__(self, more: Any) -> Any:
         return _Sent({**self, **more}, self.withheld)
 
-    def __contains__(self, name: object) -> bool:
-        is_sent = super().__contains__(name)
-        if not is_sent and name in self.withheld:
+    def _refuse_withheld(self, name: object) -> None:
+        if name in self.withheld and not super().__contains__(name):
             raise InputError(f"The clients read '{name}', which was not sent. Use exchange(send={{'{name}': ...}}).")
-        return is_sent
+
+    def __contains__(self, name: object) -> bool:
+        self._refuse_withheld(name)
+        return super().__contains__(name)
 
     def __missing__(self, name: str) -> Tensor:
-        self.__contains__(name)
+        self._refuse_withheld(name)
         raise KeyError(name)
 
     def get(self, name: str, default: Any = None) -> Any:
-        self.__contains__(name)
+        self._refuse_withheld(name)
         return super().get(name, default)
 
 
@@ -241,10 +249,12 @@ class Selector:
         polled: list[int] = []
 
         def counted(ids: np.ndarray) -> np.ndarray:
-            polled.extend(ids := np.asarray(ids))
+            ids = np.asarray(ids)
+            polled.extend(ids)
             return score(ids)
 
-        rng = (self.secret_draws or randomness.generator)(self.seed, "cohort", round, *[again] * bool(again))
+        generator = self.secret_draws or randomness.generator
+        rng = generator(self.seed, "cohort", round, *randomness.repetition(again))
         if everyone:
             drawn = population
         elif self.secret_draws:
@@ -343,6 +353,9 @@ class Barrier(Part):
         rehearsed = Barrier(selector, None)
         counts: Counter[int] = Counter()
         for round in range(1, rounds + 1):
-            cohorts = [rehearsed.select(round, np.zeros_like, False, *each) for each in enumerate(groups)]
-            counts.update(dict.fromkeys(np.concatenate([each.ids for each in cohorts]).tolist(), 1))
+            drawn: dict[int, int] = {}
+            for number, group in enumerate(groups):
+                cohort = rehearsed.select(round, np.zeros_like, draw=number, among=group)
+                drawn |= dict.fromkeys(cohort.ids.tolist(), 1)
+            counts.update(drawn)
         return counts

@@ -58,9 +58,8 @@ def cut_after(context: TrainingContext, federation: Federation, layers: int) -> 
             "Use a lower algo.client_layers."
         )
     back = layout.within(layout.trainable_layers[layers:])
-    tensors = dict(
-        zip(layout.weights.names + layout.buffers.names, layout.weights.tensors + layout.buffers.tensors, strict=True)
-    )
+    names = layout.weights.names + layout.buffers.names
+    tensors = dict(zip(names, layout.weights.tensors + layout.buffers.tensors, strict=True))
     front = tensors.keys() - back
     batch = sample_batch(context, federation.rows, np.resize(federation.train.rows[:ROWS], ROWS))
     sides = ({id(tensors[name]) for name in side.intersection(layout.weights.names)} for side in (front, back))

@@ -83,9 +83,9 @@ def _ratios(task: Task) -> dict[str, tuple[str, str]]:
 def summarise(task: Task, columns: Columns) -> dict[str, float]:
     """The pooled metrics of what a task measured."""
     found = {}
-    for name, (top, bottom) in _ratios(task).items():
-        if top in columns and (count := columns[bottom].numpy().sum(dtype=float)):
-            found[name] = float(columns[top].numpy().sum(dtype=float) / count)
+    for name, (numerator, denominator) in _ratios(task).items():
+        if numerator in columns and (count := columns[denominator].numpy().sum(dtype=float)):
+            found[name] = float(columns[numerator].numpy().sum(dtype=float) / count)
     return found | keyed_metrics(task, columns)
 
 
@@ -103,8 +103,9 @@ class Evaluator:
 
     def __init__(self, federation: Federation, architecture: Architecture, scoring: Scoring, seed: int) -> None:
         self.federation = federation
-        self.context = context = architecture.context
-        self.engine = engine = architecture.engine
+        context = architecture.context
+        self.context = context
+        self.engine = architecture.engine
         self.clients = scoring.clients_among(len(federation.names), seed)
         if len(self.clients) < (everyone := len(federation.names)):
             log.info("Scoring a fixed sample of %d of the %d clients (eval.max_clients)", len(self.clients), everyone)
@@ -116,7 +117,7 @@ class Evaluator:
         self.sets: dict[str, Groups] = {}
         self.seconds: dict[str, float] = {}
         self._scored: dict[str, ScoredSet] = {}
-        self._treats_rows_apart = context.task.is_built_in or engine.name == "stacked"  # which has proven it
+        self._treats_rows_apart = context.task.is_built_in or self.engine.name == "stacked"  # which has proven it
         self.add(federation.scored_sets())
         self.generates = scoring.generate
         self.max_new_tokens = scoring.max_new_tokens
@@ -138,9 +139,9 @@ class Evaluator:
                 )
             index = plan.batches[plan.batches != PADDING]
             rooms = room_for_answers(self.context, rows, index, self.max_new_tokens)
-            own = [*map(rows.reference, index.tolist())]
-            too_long += sum(rows.tokens_in(text) > room for text, room in zip(own, rooms, strict=True))
-            references += own
+            texts = [rows.reference(row) for row in index.tolist()]
+            too_long += sum(rows.tokens_in(text) > room for text, room in zip(texts, rooms, strict=True))
+            references += texts
         if too_long:
             log.warning(
                 "%d of the %d scored responses are longer than an answer may be (eval.max_new_tokens, or the model's "
@@ -150,7 +151,9 @@ class Evaluator:
             )
         if suits_rouge(references):
             return GENERATED
-        log.info("There is no rouge_l: it reads only a to z and digits, and the responses are mostly in other signs.")
+        log.info(
+            "There is no rouge_l: it reads only a to z and digits, and the responses are mostly in another script."
+        )
         return ("exact_match",)
 
     def add(self, sets: Mapping[str, ScoredSet]) -> None:
@@ -163,7 +166,8 @@ class Evaluator:
             if scored.rows.lengths is not None:
                 rows = rows[np.argsort(scored.rows.lengths[rows], kind="stable")]  # less padding
             if len(rows):
-                self._scored[name], self.plans[name] = scored, self._plan(scored, rows)
+                self._scored[name] = scored
+                self.plans[name] = self._plan(scored, rows)
 
     def _plan(self, scored: ScoredSet, rows: np.ndarray) -> Plan:
         """One model's batches. Unless the task is known to treat rows apart, each holds the rows of one client."""
@@ -229,8 +233,11 @@ class Evaluator:
             }
 
         def score_share(mine: np.ndarray) -> list[dict[str, Columns]]:
-            groups = [(each, own) for each in architectures if len(own := each.among(mine))]
-            return [block for each, own in groups for block in within_memory([own], each.engine, partial(score, each))]
+            blocks: list[dict[str, Columns]] = []
+            for architecture in architectures:
+                if len(members := architecture.among(mine)):
+                    blocks += within_memory([members], architecture.engine, partial(score, architecture))
+            return blocks
 
         blocks = list(chain(*on_each(partial(score_share, clients[rank() :: ranks()]))))
         found = Evaluation()
@@ -260,7 +267,8 @@ class Evaluator:
             return found
 
         shares = on_each(partial(answer_share, np.arange(len(index))[rank() :: ranks()]))
-        given = [answer for _, answer in sorted(item for share in shares for item in share.items())]
+        by_position = {position: answer for share in shares for position, answer in share.items()}
+        given = [by_position[position] for position in range(len(index))]
         scores = scores_of(given, [rows.reference(row) for row in index.tolist()])
         return {f"answer/{each}": scores[f"answer/{each}"] for each in ("count", *self.generated)}
 
@@ -283,7 +291,9 @@ class Evaluator:
             if "accuracy" not in metrics:
                 raise InputError(f"{renamed} needs a task that measures accuracy. Use task=auto.")
             return Evaluation({renamed: metrics["accuracy"]}, {renamed: by_client["accuracy"]})
-        if "accuracy" in metrics and len(scores := np.sort(by_client["accuracy"][~np.isnan(by_client["accuracy"])])):
+        accuracies = by_client.get("accuracy", np.zeros(0))
+        scores = np.sort(accuracies[~np.isnan(accuracies)])
+        if "accuracy" in metrics and len(scores):
             metrics["client_accuracy_std"] = float(scores.std())
             metrics["client_accuracy_worst_tenth"] = float(scores[: math.ceil(len(scores) / 10)].mean())
         return Evaluation(_prefixed(prefix, metrics), _prefixed(prefix, by_client), {prefix: columns})

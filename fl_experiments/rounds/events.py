@@ -24,7 +24,7 @@ LARGE_POPULATION = 20
 MOST_EMPTY_DRAWS = 10
 
 
-class Job(NamedTuple):
+class ClientJob(NamedTuple):
     """One client's download, training and upload. Jobs sort by their end, and then by the order of their starts."""
 
     end: float
@@ -44,7 +44,7 @@ class _Shortlist:
     round: int
     score: ScoreClients
     attendance: Attendance = field(default_factory=Attendance)
-    jobs: list[Job] = field(default_factory=list)
+    jobs: list[ClientJob] = field(default_factory=list)
     """Until a job starts, its `end` holds its length."""
     draws: int = 0
     period: int = 0
@@ -61,13 +61,13 @@ class EventQueue:
         self.timer = timer
         self.now = 0.0
         self.started = 0
-        self.jobs: list[Job] = []
+        self.jobs: list[ClientJob] = []
         self.is_busy = np.zeros(len(selector.federation.names), bool)
 
-    def fill_buffer(self, round: int, score: ScoreClients = np.zeros_like) -> tuple[list[Job], Attendance]:
+    def fill_buffer(self, round: int, score: ScoreClients = np.zeros_like) -> tuple[list[ClientJob], Attendance]:
         """Let time pass until `buffer` uploads have arrived, and give their jobs in that order."""
         shortlist = _Shortlist(round, score)
-        arrived = list[Job]()
+        arrived: list[ClientJob] = []
         waits = 0
         while len(arrived) < self.buffer:
             # All jobs that end at one instant do so before any starts, so that those start from the newest model.
@@ -77,20 +77,24 @@ class EventQueue:
             if job and job.arrives:
                 arrived.append(job)
                 waits = 0
-            elif (waits := waits + 1) > MOST_WAITS + 10 * self.places:
+            else:
+                waits += 1
+            if waits > MOST_WAITS + 10 * self.places:
                 raise InputError(
                     f"Round {round}: no upload arrives, since no client is online, drawn and done in time. "
                     "Raise system.deadline, system.availability or system.period, or lower system.dropout."
                 )
-            shortlist.attendance.ended += job is not None
+            if job:
+                shortlist.attendance.ended += 1
         return arrived, shortlist.attendance
 
-    def _next_end(self) -> Job | None:
+    def _next_end(self) -> ClientJob | None:
         """Go on to the next job's end and give that job, unless a free place may be filled before then."""
         has_free_place = len(self.jobs) < self.places
         wake = self.fleet.next_period(self.now) if self.fleet and has_free_place else math.inf
         if not self.jobs or wake < self.jobs[0].end:
-            self.now = wake if wake < math.inf else self.now
+            if wake < math.inf:
+                self.now = wake
             return None
         job = heapq.heappop(self.jobs)
         self.now = job.end
@@ -106,12 +110,13 @@ class EventQueue:
             if shortlist.jobs:
                 job = shortlist.jobs.pop()
                 heapq.heappush(self.jobs, job._replace(end=self.now + job.end, number=self.started))
-                self.started = self.started + 1
+                self.started += 1
                 self.is_busy[job.client] = True
                 shortlist.attendance.started += 1
             elif len(population := self._population(idle_only=empty_draws > 0)):
                 shortlist.jobs = self._draw(shortlist, population)
-                empty_draws += not shortlist.jobs
+                if not shortlist.jobs:
+                    empty_draws += 1
             else:
                 return
 
@@ -121,11 +126,11 @@ class EventQueue:
         is_large = len(online) > LARGE_POPULATION * self.places
         return online if is_large and not idle_only else online[~self.is_busy[online]]
 
-    def _draw(self, shortlist: _Shortlist, population: np.ndarray) -> list[Job]:
+    def _draw(self, shortlist: _Shortlist, population: np.ndarray) -> list[ClientJob]:
         """Jobs for a buffer's worth of idle clients, in random order. One call for all is cheaper than one for each."""
         size = min(max(self.places - len(self.jobs), self.buffer), self.places)
         # A round's first draw has the keys of a synchronous round. Later ones differ, as a client may start twice.
-        again = (shortlist.draws,) if shortlist.draws else ()
+        again = randomness.repetition(shortlist.draws)
         cohort = self.selector.draw(shortlist.round, shortlist.score, population, size, shortlist.draws)
         shortlist.draws += 1
         shortlist.attendance.polled += cohort.attendance.polled
@@ -142,7 +147,7 @@ class EventQueue:
         seconds, arrives = self.timer(ids, keys, effort)
         columns = seconds, ids, keys, effort, arrives
         return [
-            Job(length, 0, client, shortlist.round, key, share, succeeds)
+            ClientJob(length, 0, client, shortlist.round, key, share, succeeds)
             for length, client, key, share, succeeds in zip(*(each.tolist() for each in columns), strict=True)
         ]
 
@@ -153,6 +158,6 @@ class EventQueue:
     def restore(self, state: Mapping[str, Any]) -> None:
         self.now = state["now"]
         self.started = state["started"]
-        self.jobs = [Job(*job) for job in state["jobs"]]
+        self.jobs = [ClientJob(*job) for job in state["jobs"]]
         self.is_busy[:] = False
         self.is_busy[[job.client for job in self.jobs]] = True

@@ -12,9 +12,10 @@ from fl_experiments.algorithms import Architecture, Clients, Cut, Model, Reduced
 from fl_experiments.algorithms.server import ClientWork
 from fl_experiments.algorithms.uploads import BUFFERS, UPDATE, WEIGHTS, update_of
 from fl_experiments.core import randomness
+from fl_experiments.core.loss import LOSS
 from fl_experiments.core.plan import positions_of
 from fl_experiments.core.ranks import is_connected, on_each, rank, ranks
-from fl_experiments.core.requests import LOSS, Updates, select
+from fl_experiments.core.requests import Updates, select
 from fl_experiments.core.transfer import to_host
 from fl_experiments.engines.blocks import blocks_of, within_memory
 from fl_experiments.engines.division import by_work
@@ -25,10 +26,15 @@ from fl_experiments.parts.each_upload import EachUpload
 from fl_experiments.parts.messages import Message
 from fl_experiments.parts.part import DOWN, UP, Block, Counts, ExchangeRecord, Outcome, Part, diagnostics_of
 from fl_experiments.rounds.assembly import Assembly
-from fl_experiments.rounds.cohort import Cohort, Download, at
+from fl_experiments.rounds.cohort import Cohort, Download, start_of
 from fl_experiments.rounds.trainer import Trainer
 
 BATCHES = "batches"
+
+
+def positions_with(architecture: Architecture, ids: np.ndarray) -> np.ndarray:
+    """Where the clients that train this architecture stand among `ids`."""
+    return np.flatnonzero(np.isin(ids, architecture.among(ids)))
 
 
 class Exchange:
@@ -65,7 +71,10 @@ class Exchange:
         self.reduction = assembly.aggregation.start(is_first=number == 0)
 
     def run(self, note_use: Callable[[str], None]) -> Replies:
-        """Raises Diverged."""
+        """Serve the cohort, and give the replies. `note_use` hears which of them the algorithm reads.
+
+        Raises Diverged.
+        """
         if is_connected() and not any(part.needs_whole_cohort for part in self.parts):
             self._serve_by_rank()
         else:  # under several ranks, each goes through the whole cohort, and the engine divides the requests
@@ -93,18 +102,17 @@ class Exchange:
             if number:  # a client's second job needs what it stored in its first
                 self.record.client_state.commit()
             for architecture in self.architectures:
-                own = self._having(architecture, turn)
+                members = self._having(architecture, turn)
                 engine = architecture.engine
-                train = partial(self._train, architecture)
-                for blocks in within_memory([own[each] for each in blocks_of(len(own), engine)], engine, train):
+                planned = [members[block] for block in blocks_of(len(members), engine)]
+                for blocks in within_memory(planned, engine, partial(self._train, architecture)):
                     yield from blocks
 
     def _having(self, architecture: Architecture, positions: np.ndarray) -> np.ndarray:
         """Those of these positions in the cohort whose clients train an architecture."""
         if len(self.architectures) == 1:
             return positions
-        ids = self.cohort.ids[positions]
-        return positions[np.isin(ids, architecture.among(ids))]
+        return positions[positions_with(architecture, self.cohort.ids[positions])]
 
     def _train(self, architecture: Architecture, positions: np.ndarray) -> list[Block]:
         cohort = self.cohort
@@ -165,11 +173,12 @@ class Exchange:
         drift = torch.zeros_like(trained.steps) if update is None else update.norms()
         diagnostics = diagnostics_of(trained)
         # The only host-device sync in a block.
-        checks, drift, *measured = to_host([drift + self._sum_of_all(block, update), drift, *diagnostics.values()])
+        checks, drift, *measured = to_host([drift + self._checksum(block, update), drift, *diagnostics.values()])
         diagnostics = dict(zip(diagnostics, measured, strict=True))
 
         counted = np.flatnonzero(self._finite(block, np.isfinite(checks.numpy())))
-        counts.totals[BATCHES] += clients.plan.steps.sum() if clients.federation.spec.target == "tokens" else 0
+        if clients.federation.spec.target == "tokens":
+            counts.totals[BATCHES] += clients.plan.steps.sum()
         if block.cut:
             counts.totals[DOWN] += block.bytes_in_steps.sum()
         if not len(counted):
@@ -180,7 +189,7 @@ class Exchange:
             trained = select(trained, counted)
             diagnostics = select(diagnostics, counted)
             drift = drift[counted]
-            update = self._update(at(block.start, counted), trained)
+            update = self._update(start_of(block.start, counted), trained)
 
         weights = self.assembly.aggregation.weights(ids, trained.samples)
         counts.senders.append(ids)
@@ -203,7 +212,7 @@ class Exchange:
         model = start if trained.model_index is None else start.model_at(trained.model_index)
         return self.declared.shared.weights.of_updates(update_of(model.weights, trained))
 
-    def _sum_of_all(self, block: Block, update: Updates | None) -> Tensor:
+    def _checksum(self, block: Block, update: Updates | None) -> Tensor:
         """For each client, a number that is finite only if its loss, buffers, uploads and memory are."""
         trained = block.trained
         total = trained.shares[LOSS][:, 0]
@@ -232,11 +241,13 @@ class Exchange:
     def _send(self, messages: list[Message], parts: Sequence[Part]) -> None:
         """Pass a block's messages through these parts at the clients, and through all at the server, to the reducer."""
         for part in parts:
-            messages = part.on_upload(messages, self.record) if messages else []
+            if messages:
+                messages = part.on_upload(messages, self.record)
         for message in messages:
             self._accumulate(message)
         for part in self.parts:
-            messages = part.on_arrival(messages, self.record) if messages else []
+            if messages:
+                messages = part.on_arrival(messages, self.record)
         self.assembly.aggregation.late.add([each.counting(each.late) for each in messages if each.late.any()])
         self.reduction.add([each.counting(~each.late) if each.late.any() else each for each in messages])
 
@@ -254,7 +265,9 @@ class Exchange:
         context = self.architecture.context
         record = self.record
         rows = context.work.rows_for(self.assembly.federation.train.sizes[cohort.ids])
-        mine = np.sort(by_work(np.ceil(rows * (1 if cohort.effort is None else cohort.effort)), ranks())[rank()])
+        if cohort.effort is not None:
+            rows = rows * cohort.effort
+        mine = np.sort(by_work(np.ceil(rows), ranks())[rank()])
         late = self.assembly.aggregation.late
         paths = self.trainer.paths
         if rank():  # the last round's late uploads count once, on rank 0
@@ -282,7 +295,7 @@ class Exchange:
         aggregation = self.assembly.aggregation
         counts = self.record.counts
         declared = self.declared
-        aggregates = aggregation.result(self.reduction, self.record, *[self.number] * bool(self.number))
+        aggregates = aggregation.result(self.reduction, self.record, self.number)
         # Clients that send no weights have replied by working. Others may all have been late, or weigh nothing.
         needs_uploads = UPDATE in declared.uploads and declared.shared.weights.sizes
         is_empty = not self.reduction.log_totals and bool(needs_uploads or not counts.senders)
@@ -293,10 +306,10 @@ class Exchange:
         values = {}
         received = {}
         for name, upload in declared.uploads.items():
-            own = [outcome.aggregates[each] for each in declared.message_names(name)]
-            value = torch.stack([each.value for each in own]) if upload.slots else own[0].value
+            slots = [outcome.aggregates[each] for each in declared.message_names(name)]
+            value = torch.stack([slot.value for slot in slots]) if upload.slots else slots[0].value
             values[name] = value.reshape(value.shape[:-1] + declared.shape_of(name))
-            received[name] = [each.is_received for each in own] if upload.slots else own[0].is_received
+            received[name] = [slot.is_received for slot in slots] if upload.slots else slots[0].is_received
         self.means = Reduced(values, received)
 
         self.kept = self.each.of(self._senders[0]) if self.each else {}

@@ -89,7 +89,15 @@ class Federated(Trainer):
 
     def _settled(self, state: ServerState, round: int) -> ServerState:
         """The state exactly as a checkpoint will hold it. Raises Diverged."""
-        for architecture in self.setup.architectures if self.assembly.method.has_own_round else ():
+        if self.assembly.method.has_own_round:
+            state = self._in_stored_types(state)
+        if not all(model.is_finite() for model in (state.models or state, *state.others.values())):
+            raise Diverged(f"Round {round}: the global model is not finite after the server's step.")
+        return state
+
+    def _in_stored_types(self, state: ServerState) -> ServerState:
+        """An algorithm's own round may give models of any type, and by mistake of another shape."""
+        for architecture in self.setup.architectures:
             model = architecture.model_in(state)
             layout = architecture.context.layout
             if model.weights.shape != (layout.weights.size,) or model.buffers.shape != (layout.buffers.size,):
@@ -99,8 +107,6 @@ class Federated(Trainer):
                 )
             model = Model(model.weights.detach().to(layout.weights.dtype), layout.buffers.rounded(model.buffers))
             state = state.with_model(model, architecture.name)
-        if not all(model.is_finite() for model in (state.models or state, *state.others.values())):
-            raise Diverged(f"Round {round}: the global model is not finite after the server's step.")
         return state
 
     def _metrics_of(self, round: RoundRecord) -> Metrics:
@@ -111,20 +117,23 @@ class Federated(Trainer):
             "train/clients": round.uploads if is_one_exchange else len(np.unique(np.concatenate(senders))),
             "train/clients_dropped": sum(each.ended for each in round.exchanges) - round.uploads,
         }
-        return metrics | ({"train/server_rate": self.assembly.server_step.rate} if self.rehearsal.steps else {})
+        if self.rehearsal.steps:
+            metrics["train/server_rate"] = self.assembly.server_step.rate
+        return metrics
 
     def evaluate(self, round: int) -> Evaluation:
-        found = super().evaluate(round)
+        scores = super().evaluate(round)
         state = self.server_state(round)
-        for other in self.setup.architectures[1:] if self.has_global_model else ():
-            found |= self.evaluator.score_global(other.model_in(state), other)
+        if self.has_global_model:
+            for other in self.setup.architectures[1:]:
+                scores |= self.evaluator.score_global(other.model_in(state), other)
         if self.personal:
-            found |= self.evaluator.score_each(
+            scores |= self.evaluator.score_each(
                 "personal",
                 lambda ids, architecture: self.algorithm.personal(self.scored_clients(ids, round, architecture), state),
                 self.setup.architectures,
             )
-        return found
+        return scores
 
     def scored_clients(self, ids: np.ndarray, round: int, architecture: Architecture | None = None) -> Clients:
         """The clients as an algorithm's `personal` gets them. `load_model` makes the same from a checkpoint."""

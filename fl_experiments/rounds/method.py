@@ -82,9 +82,8 @@ class Method(Part):
     @property
     def takes_any_architecture(self) -> bool:
         """Whether its round is the default one, and serves each client with an architecture of its own."""
-        return not (self.has_own_round or isinstance(self.algorithm, Asynchronous)) and self.sends_no_model(
-            self.context
-        )
+        is_default_round = not self.has_own_round and not isinstance(self.algorithm, Asynchronous)
+        return is_default_round and self.sends_no_model(self.context)
 
     def does(self) -> Iterator[Does]:
         if self.traits.own_weights:
@@ -127,7 +126,8 @@ class Method(Part):
             yield RulesOut(Fact.SERVER_STEP, f"With {self.label} no weights are sent")
 
     def finish(self, round: RoundRecord) -> None:
-        self.has_acted |= round.metrics.get(self.traits.activity or "", 0) > 0
+        if self.traits.activity and round.metrics.get(self.traits.activity, 0) > 0:
+            self.has_acted = True
 
     def remarks(self) -> dict[str, Any]:
         if self.has_acted and self.traits.acts_in_some_rounds:
@@ -150,7 +150,8 @@ class ServerStep(Part):
         self.optimizer = optimizer
         self.clip_norm = clip_norm
         self.schedules = [optimizer.schedule]
-        self.rate = self.weight_decay = 0.0
+        self.rate = 0.0
+        self.weight_decay = 0.0
 
     def does(self) -> Iterator[Does]:
         recipe = self.optimizer.recipe
@@ -159,8 +160,9 @@ class ServerStep(Part):
             "server_scheduler": type(self.optimizer.schedule) is not Schedule,
             "server_clip_norm": self.clip_norm,
         }
-        for key in filter(changed.get, changed):
-            yield Does(Fact.SERVER_STEP, f"{key} is set", f"remove the {key} settings")
+        for key, is_changed in changed.items():
+            if is_changed:
+                yield Does(Fact.SERVER_STEP, f"{key} is set", f"remove the {key} settings")
 
     def begin(self, round: int) -> None:
         """Take this round's rate and weight decay from the schedule."""

@@ -56,9 +56,8 @@ class FederatedRehearsal:
             if any(not each.exact and any(declared.sizes[name]) for name, each in declared.uploads.items()):
                 used.add("uploads")
         self.cohorts = max(len(server.selections) for server in servers)
-        self.cohort_shares = max(server.cohort_shares for server in servers)
-        first, last = ([None if each is None else each.tolist() for each in servers[n].groups] for n in (0, -1))
-        self.groups = [np.array(each) for each in first] if first == last and None not in first else []
+        self.cohort_shares = max(sum(map(self._share_of, server.groups)) for server in servers)
+        self.groups = _fixed_groups(servers[0].groups, servers[-1].groups)
         self.takes_everyone = "everyone" in used or not self.cohorts
         self.steps = "step" in used
         name = self.assembly.method.label
@@ -77,8 +76,13 @@ class FederatedRehearsal:
             if any(each.declared.uploads and len(each.cohort.ids) < smallest for each in server.exchanges):
                 self.assembly.rules.check(Does(Fact.DIVIDES_COHORT, f"{name} divides it among several exchanges"))
 
+    def _share_of(self, group: np.ndarray | None) -> float:
+        """The size of a cohort that is drawn among these clients, as a multiple of `clients_per_round`."""
+        selector = self.assembly.timing.selector
+        return 1.0 if group is None else selector.size_among(group) / selector.size
+
     def train(self, ids: np.ndarray, see: Callable[[int, Block], None], in_full: bool = False) -> None:
-        self._rounds(ids, [_Watcher(see)], in_full)
+        self._rounds(ids, [_BlockViewer(see)], in_full)
 
     def score(self) -> None:
         server = RoundServer(self.trainer, self.assembly, replace(self.state, round=1))
@@ -110,7 +114,7 @@ class FederatedRehearsal:
         assembly = replace(
             self.assembly,
             parts=parts,
-            timing=_Cast(self.assembly.timing, ids, adds_a_cohort=method.has_own_round),
+            timing=_FixedCohort(self.assembly.timing, ids, adds_a_cohort=method.has_own_round),
             aggregation=aggregation,
             server_step=server_step,
             drops_non_finite=True,
@@ -118,18 +122,29 @@ class FederatedRehearsal:
         )
         servers = []
         state = self.state
-        for round in [1] if in_full else sorted({1, max(self.horizon, 1)}):
-            servers.append(server := RoundServer(trainer, assembly, replace(state, round=round)))
+        rounds = [1] if in_full or self.horizon <= 1 else [1, self.horizon]
+        for round in rounds:
+            server = RoundServer(trainer, assembly, replace(state, round=round))
+            servers.append(server)
             if method.has_own_round:
                 state = server.run()
-            else:  # the server's part can do nothing that concerns a part
+            else:  # `combine` and the server's step have nothing to show
                 server.exchange(server.select(), method.algorithm.train)
             for exchange in server.exchanges:
                 exchange.forget_uploads()
         return servers
 
 
-class _Cast(Barrier):
+def _fixed_groups(first: list[np.ndarray | None], last: list[np.ndarray | None]) -> list[np.ndarray]:
+    """The groups among which two rounds drew their cohorts, if those were the same and none had all clients."""
+    groups = [group for group in (*first, *last) if group is not None]
+    count = len(first)
+    if len(last) != count or len(groups) != 2 * count:
+        return []
+    return groups[:count] if all(map(np.array_equal, groups[:count], groups[count:])) else []
+
+
+class _FixedCohort(Barrier):
     """Selects the clients that a part wants to see, beside an ordinary cohort if the round may need one."""
 
     def __init__(self, real: Barrier, ids: np.ndarray, adds_a_cohort: bool) -> None:
@@ -147,7 +162,9 @@ class _Cast(Barrier):
         return Cohort(ids, None, Attendance(len(ids), len(ids)))
 
 
-class _Watcher(Part):
+class _BlockViewer(Part):
+    """Shows each block to a function."""
+
     needs_whole_cohort = True
 
     def __init__(self, see: Callable[[int, Block], None]) -> None:
@@ -160,6 +177,8 @@ class _Watcher(Part):
 
 
 class _SingleSteps(Part):
+    """Cuts every fit down to its first step."""
+
     def equip(self, clients: Clients, use: Use) -> Clients:
         return replace(clients, engine=_OneStep(clients.engine))
 

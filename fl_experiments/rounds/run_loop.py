@@ -12,6 +12,7 @@ import numpy as np
 
 from fl_experiments.core.clock import clock
 from fl_experiments.core.ranks import from_all, on_first
+from fl_experiments.data.dataset import Spec
 from fl_experiments.errors import Diverged, InputError, StorageError, suggest
 from fl_experiments.optim.schedules import Plateau
 from fl_experiments.parts.part import Metrics
@@ -27,8 +28,10 @@ from fl_experiments.tasks.text_metrics import are_entity_tags
 
 log = logging.getLogger(__name__)
 
-CHECKPOINT_SECONDS, CHECKPOINT_SHARE = 2.0, 0.02
-"""Without `checkpoint.every`: the least time between checkpoints, and the largest share of the time that they take."""
+CHECKPOINT_SECONDS = 2.0
+"""Without `checkpoint.every`: the least time between checkpoints."""
+CHECKPOINT_SHARE = 0.02
+"""And the largest share of the time that they may take."""
 _MAIN_SCORES = {"tokens": "loss", "multilabel": "map", "segmentation": "dice"}
 """By the data's target, where accuracy would mislead. Where labels are rare, predicting none is nearly always right."""
 _SHARES = (
@@ -51,6 +54,8 @@ class Selection:
 
 @dataclass(frozen=True)
 class Cadence:
+    """How many rounds lie between evaluations and between checkpoints."""
+
     evaluate_every: int = 1
     checkpoint_every: int | None = None
     keep_all: bool = False
@@ -60,13 +65,26 @@ class Cadence:
             raise InputError("checkpoint.keep_all needs fixed rounds to keep. Set checkpoint.every.")
 
 
+def main_score_of(spec: Spec) -> str:
+    """The score by which a run on such data is selected and reported, unless the config names another."""
+    if "words" in spec.encoding:  # most words are no entity, so finding none is nearly always right
+        return "entity_f1" if are_entity_tags(spec.names) else "token_accuracy"
+    if spec.target == "multilabel" and spec.outputs == 1:  # one label is a choice between two classes
+        return "accuracy"
+    return "rmse" if spec.is_forecast else _MAIN_SCORES.get(spec.target, "accuracy")
+
+
 class RunLoop:
+    """Drives a trainer through its rounds, and keeps track of the best one."""
+
     def __init__(self, trainer: Trainer, selection: Selection, cadence: Cadence, resumed: bool = False) -> None:
         """A `resumed` loop takes its metric and direction from the state that `restore` is about to get."""
         self.trainer = trainer
         self.selection = selection
         self.cadence = cadence
-        self.round = self.since_best = 0
+        self.round = 0
+        self.since_best = 0
+        """The evaluations since the best one."""
         self.metrics: Metrics = {}
         self.seconds = {"train": 0.0, "evaluate": 0.0, "total": 0.0}
         self.best: dict[str, Any] | None = None
@@ -77,12 +95,7 @@ class RunLoop:
         """The best round, once a run that ran out of patience has returned to it."""
         others = [each.name for each in trainer.setup.architectures[1:]]
         self.directions = Directions(trainer.context.task, trainer.evaluator.plans, others)
-        spec = trainer.setup.federation.spec
-        self.main_score = "rmse" if spec.is_forecast else _MAIN_SCORES.get(spec.target, "accuracy")
-        if spec.target == "multilabel" and spec.outputs == 1:  # one label is a choice between two classes
-            self.main_score = "accuracy"
-        if "words" in spec.encoding:  # most words are no entity, so finding none is nearly always right
-            self.main_score = "entity_f1" if are_entity_tags(spec.names) else "token_accuracy"
+        self.main_score = main_score_of(trainer.setup.federation.spec)
         self.metric = self._choose_metric(self.main_score)
         self.mode = "max" if self.metric is None or resumed else self._choose_mode(self.metric)
 
@@ -114,10 +127,11 @@ class RunLoop:
                     "The select keys and the plateau schedule need validation rows. Raise data.val_fraction."
                 )
             return None
-        kinds = ["val"] * trainer.has_global_model
+        kinds = ["val"] if trainer.has_global_model else []
         if trainer.personal and "val" in trainer.evaluator.sets:
             kinds.insert(0 if trainer.selects_personal else 1, "val/personal")
-        kinds += ["val/finetuned"] * bool(trainer.setup.scoring.finetune_steps)
+        if trainer.setup.scoring.finetune_steps:
+            kinds.append("val/finetuned")
         # The first batch may have no positive label.
         wanted = f"val/{main_score}" if main_score in ("map", "dice", "entity_f1") else None
         names = trainer.evaluator.metric_names(trainer.model, selection.metric or wanted)
@@ -173,9 +187,11 @@ class RunLoop:
                     folder.save_best(self.unsaved_best)
                 raise
             last = self._has_ended()
+            # Any rank may stop the run, and the first one's clock decides on checkpoints.
             stops, dues = zip(*from_all((stop_requested(), self._checkpoint_due())), strict=True)
-            stop = any(stops) and not last and self.round != until
-            if last or stop or dues[0] or self.round == until:
+            pauses = self.round == until
+            stop = any(stops) and not last and not pauses
+            if last or stop or pauses or dues[0]:
                 self._checkpoint(folder)
             progress(self.round, self.metrics)
             if stop:
@@ -317,13 +333,22 @@ class RunLoop:
         self.checkpoint_at = clock() + max(CHECKPOINT_SECONDS, (clock() - began) / CHECKPOINT_SHARE)
 
     def state(self) -> dict[str, Any]:
+        """The content of a checkpoint."""
         self.seconds["total"] += clock() - self.ticked_at
         self.ticked_at = clock()
-        own = {name: getattr(self, name) for name in ("round", "since_best", "metrics", "best", "stopped")}
-        own["select"] = {"metric": self.metric, "mode": self.mode}
-        return own | {"seconds": dict(self.seconds), "trainer": self.trainer.state()}
+        return {
+            "round": self.round,
+            "since_best": self.since_best,
+            "metrics": self.metrics,
+            "best": self.best,
+            "stopped": self.stopped,
+            "select": {"metric": self.metric, "mode": self.mode},
+            "seconds": dict(self.seconds),
+            "trainer": self.trainer.state(),
+        }
 
     def restore(self, state: Mapping[str, Any]) -> None:
+        """Go on from what `state` gave."""
         for name in ("round", "since_best", "metrics", "best", "seconds"):
             setattr(self, name, state[name])
         self.stopped = state.get("stopped")
@@ -354,7 +379,9 @@ class RunLoop:
             found["saved_round"] = self.saved_round
         if self.metric is not None:
             found["select"] = {"metric": self.metric, "mode": self.mode, "target": self.selection.target}
-        return found | ({"best": {"round": self.best["round"], "metrics": self.best["metrics"]}} if self.best else {})
+        if self.best:
+            found["best"] = {"round": self.best["round"], "metrics": self.best["metrics"]}
+        return found
 
     def _recorded_directions(self) -> dict[str, str]:
         """The direction of each of the result's metrics that has one. `select.mode` stands in for a declaration."""

@@ -36,7 +36,7 @@ from fl_experiments.rounds.assembly import Assembly
 from fl_experiments.rounds.batch_statistics import batch_norms, measured_buffers
 from fl_experiments.rounds.cohort import Attendance, Cohort, Download, Version
 from fl_experiments.rounds.cutting import cut_after
-from fl_experiments.rounds.exchange import BATCHES, Exchange
+from fl_experiments.rounds.exchange import BATCHES, Exchange, positions_with
 from fl_experiments.rounds.trainer import Trainer
 
 
@@ -45,16 +45,13 @@ class RoundServer(Server):
 
     def __init__(self, trainer: Trainer, assembly: Assembly, state: ServerState) -> None:
         self.state = state
-        self.is_last_round = state.round >= (
-            trainer.setup.horizon if assembly.use is Use.REHEARSAL else trainer.setup.rounds
-        )
+        last_round = trainer.setup.horizon if assembly.use is Use.REHEARSAL else trainer.setup.rounds
+        self.is_last_round = state.round >= last_round
         self.context = trainer.context
         self.federation = trainer.setup.federation
         self.record = RoundRecord(state.round, state)
         self.used: set[str] = set()
         self.selections: list[Cohort] = []
-        self.cohort_shares = 0.0
-        """The sizes of all `selections`, in multiples of `clients_per_round`."""
         self.groups: list[np.ndarray | None] = []
         """For each of the `selections`, the clients that it was drawn among, if not all."""
         self.exchanges: list[Exchange] = []
@@ -93,7 +90,6 @@ class RoundServer(Server):
         if among is not None:
             self._does(Fact.OWN_COHORT | Fact.DIVIDES_COHORT, "draws a cohort for each group of clients")
             among = np.intersect1d(among, self.federation.trainable)
-        self.cohort_shares += 1 if among is None else timing.selector.size_among(among) / timing.selector.size
         cohort = timing.select(self._round, self.survey, everyone, len(self.selections), among)
         self.selections.append(cohort)
         self.groups.append(among)
@@ -115,8 +111,9 @@ class RoundServer(Server):
         is_whole = state.models is None and (method.shared(self.context).weights.index is None or method.traits.adapts)
         losses = np.zeros(len(ids))
         for architecture in self._trainer.setup.architectures:
-            own = np.flatnonzero(np.isin(ids, architecture.among(ids)))
-            for block in (own[each] for each in blocks_of(len(own), architecture.engine)):
+            members = positions_with(architecture, ids)
+            for part in blocks_of(len(members), architecture.engine):
+                block = members[part]
                 clients = self._trainer.clients(
                     ids[block], "survey", self._round, use=Use.SURVEY, architecture=architecture
                 )
@@ -146,12 +143,15 @@ class RoundServer(Server):
             self._does(Fact.SEES_EACH, "needs single uploads")
         if self.exchanges:
             self._does(Fact.SEVERAL_EXCHANGES, "has several exchanges in a round")
+        is_chosen = architecture is not None
         architectures = self._architectures(architecture)
         architecture = architectures[0]
         clients = self._cohort(np.asarray(cohort), work)
         declared = self._declared(uploads, architecture)
-        if len(architectures) > 1 and (start is not None or declared.has_whole_models):
-            raise InputError("An exchange for several architectures sends no weights. Make one for each of them.")
+        if len(architectures) > 1:
+            shares_weights = not all(self._method.sends_no_model(each.context) for each in architectures)
+            if start is not None or declared.has_whole_models or (is_chosen and shares_weights):
+                raise InputError("An exchange for several architectures sends no weights. Make one for each of them.")
         present = Version(self.state, self.rate, self._weight_decay)
         if keep == "each" and not all(each.exact for each in declared.uploads.values()):
             self._does(Fact.BYPASSES_AGGREGATOR, "uses single uploads by its own rule")
@@ -186,19 +186,15 @@ class RoundServer(Server):
             cut=cut,
         )
         replies = exchange.run(self._note_use)
-        self._enter(exchange)
+        self._add_to_record(exchange)
         return replies
 
     def _architectures(self, wanted: Architecture | Sequence[Architecture] | None) -> Sequence[Architecture]:
         """Those that an exchange's clients train."""
         if wanted is None:
-            everyones = self._trainer.setup.architectures
-            return everyones if len(everyones) > 1 and self._method.takes_any_architecture else everyones[:1]
-        if isinstance(wanted, Architecture):
-            return [wanted]
-        if len(wanted) > 1 and not all(self._method.sends_no_model(each.context) for each in wanted):
-            raise InputError("An exchange for several architectures sends no weights. Make one for each of them.")
-        return wanted
+            configured = self._trainer.setup.architectures
+            return configured if len(configured) > 1 and self._method.takes_any_architecture else configured[:1]
+        return [wanted] if isinstance(wanted, Architecture) else wanted
 
     def _cohort(self, ids: np.ndarray, work: ClientWork) -> Cohort:
         """These clients, with their efforts as they were drawn, and new keys for those that do this work again."""
@@ -211,7 +207,8 @@ class RoundServer(Server):
                 raise InputError("An exchange needs the numbers of distinct clients that train. Use server.select().")
             efforts: dict[int, float] = {}
             for each in self.selections:
-                efforts |= {} if each.effort is None else dict(zip(each.ids, each.effort, strict=True))
+                if each.effort is not None:
+                    efforts.update(zip(each.ids, each.effort, strict=True))
             effort = np.array([efforts.get(client, 1.0) for client in ids]) if efforts else None
             cohort = Cohort(ids.astype(np.int64), effort, Attendance())
         earlier = [each.cohort.ids for each in self.exchanges if code_of(each.work) == code_of(work)]
@@ -239,14 +236,15 @@ class RoundServer(Server):
             self._assembly.usual_uploads[architecture.name] = declared
         return declared
 
-    def _enter(self, exchange: Exchange) -> None:
+    def _add_to_record(self, exchange: Exchange) -> None:
         counts = exchange.record.counts
         self.exchanges.append(exchange)
         self.record.exchanges.append(exchange.record)
         self.record.counts.merge(counts)
+        self.record.counts.totals[DOWN] += exchange.record.bytes_before_work
         self.record.uploads += sum(map(len, counts.senders))
         self._spend(counts.seconds)
-        self._seed_torch(*[exchange.number] * bool(exchange.number))
+        self._seed_torch(*randomness.repetition(exchange.number))
 
     def _seed_torch(self, *moment: int | str) -> None:
         """A user's algorithm may draw from torch's generator, which no checkpoint holds."""
@@ -283,7 +281,7 @@ class RoundServer(Server):
         return self.state
 
     def _reduced_buffers(self, before: Tensor) -> Tensor:
-        """They are averaged outside of the algorithm and the optimizer."""
+        """The clients' mean buffers. Neither the algorithm nor the server's optimizer acts on them."""
         exchange = self._last_with(BUFFERS)
         if exchange is None:
             return before
@@ -372,11 +370,13 @@ class RoundServer(Server):
         architecture = architecture or self._trainer.setup.architectures[0]
         models = models.for_clients(len(models.weights) if models.weights.dim() > 1 else 1)
         rows = len(self.as_client_of(architecture).federation.train.rows)
-        found = [models.weights.new_zeros(0, rows, self.context.task.spec.outputs)]
+        if not len(models.weights):
+            return models.weights.new_zeros(0, rows, self.context.task.spec.outputs)
+        logits = []
         for block in blocks_of(len(models.weights), architecture.engine):
             clients = self.as_client_of(architecture, block.stop - block.start)
-            found.append(clients.logits(select(models, block)).unflatten(0, (-1, rows)))
-        return torch.cat(found[1:] or found)
+            logits.append(clients.logits(select(models, block)).unflatten(0, (-1, rows)))
+        return torch.cat(logits)
 
     def narrowed(self, width: float, scaled: bool = False, offset: int = 0) -> Submodel:
         return self._trainer.setup.architectures.narrowed(width, scaled, offset)

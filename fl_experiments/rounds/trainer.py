@@ -137,6 +137,7 @@ class Trainer(ABC):
             "buffers": self.model.buffers,
             "sampling_rate": setup.sampling.rate(round),
         }
+        paths = None if use is Use.REHEARSAL else self.paths
         clients = Clients(
             ids=ids,
             keys=randomness.mix(randomness.key(setup.seed, purpose, round), ids) if keys is None else keys,
@@ -147,7 +148,7 @@ class Trainer(ABC):
             weight_decay=weight_decay,
             scoring_rows=self.evaluator.batch_size,
             architecture=architecture.name,
-            log=WorkLog(None if use is Use.REHEARSAL else self.paths, use in (Use.TRAINING, Use.REHEARSAL)),
+            log=WorkLog(paths, keeps_optimizers=use in (Use.TRAINING, Use.REHEARSAL)),
             **defaults | others,
         )
         for part in self.parts:
@@ -156,11 +157,13 @@ class Trainer(ABC):
 
     def evaluate(self, round: int) -> Evaluation:
         """Score the global model, and if the config says so, what each client makes of it in a few steps."""
-        found = self.evaluator.score_global(self.model) if self.has_global_model else Evaluation()
+        scores = self.evaluator.score_global(self.model) if self.has_global_model else Evaluation()
         if steps := self.setup.scoring.finetune_steps:
             everyone = [replace(self.setup.architectures[0], _turn=(0, 1))]
-            found |= self.evaluator.score_each("finetuned", lambda ids, _: self._finetuned(ids, round, steps), everyone)
-        return found
+            scores |= self.evaluator.score_each(
+                "finetuned", lambda ids, _: self._finetuned(ids, round, steps), everyone
+            )
+        return scores
 
     def _finetuned(self, ids: np.ndarray, round: int, steps: int) -> Model:
         work = replace(self.context.work, epochs=None, steps=steps, max_samples=None)
@@ -178,8 +181,10 @@ class Trainer(ABC):
 
     def remarks(self) -> dict[str, Any]:
         """Its own entries for result.json."""
-        found = {name: value for part in self.parts for name, value in part.remarks().items()}
-        return found | ({"paths": list(self.paths)} if self.paths else {})
+        remarks = {name: value for part in self.parts for name, value in part.remarks().items()}
+        if self.paths:
+            remarks["paths"] = list(self.paths)
+        return remarks
 
     def state(self) -> dict[str, Any]:
         """Everything needed to continue. It must stay valid while training goes on."""

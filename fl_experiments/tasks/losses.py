@@ -217,7 +217,7 @@ class Auto(Criterion):
         if unfit := given.keys() - takes:
             raise InputError(f"This data takes loss={chosen.name}, which has no loss.{min(unfit)}. Remove that key.")
         defaults = {"ignore_index": NO_INDEX, "label_smoothing": 0.0, "cross_entropy": 1.0}
-        settings = vars(self) | defaults | given
+        settings: dict[str, Any] = vars(self) | defaults | given
         criterion = chosen(**{key: settings[key] for key in takes})
         return criterion.bind(spec, device, dtype)
 

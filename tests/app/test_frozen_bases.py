@@ -115,8 +115,8 @@ def test_a_lora_job_has_its_adapter_and_no_copy_of_the_base(verses, tmp_path, an
 
 def test_equal_bytes_in_another_shape_stay_with_the_job_and_a_damaged_file_is_written_anew(tmp_path):
     tensors = {"wide": torch.zeros(64, 128), "tall": torch.zeros(128, 64)}
-    shared_tensors.shared(tensors, tmp_path, tmp_path / "job")
+    shared_tensors.store_shared(tensors, tmp_path, tmp_path / "job")
     next((tmp_path / "frozen_tensors").glob("*.safetensors")).write_bytes(b"cut")
-    kept = shared_tensors.shared(tensors, tmp_path, tmp_path / "job")
+    kept = shared_tensors.store_shared(tensors, tmp_path, tmp_path / "job")
     assert sorted(kept) == ["tall", "wide#sha256"]
     torch.testing.assert_close(shared_tensors.with_shared(kept, tmp_path / "job"), tensors)

@@ -6,10 +6,11 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from tests.app.conftest import without_drawing  # noqa: F401
 from tests.examples import ROOT, commands, write_files
 from tests.helpers import metrics_of
 from tests.models.test_vision import hub, pictures  # noqa: F401
+
+pytestmark = pytest.mark.usefixtures("without_drawing")
 
 PAGE = ROOT / "docs/vision.md"
 

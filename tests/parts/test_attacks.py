@@ -10,8 +10,9 @@ import fl_experiments as fl
 from fl_experiments import InputError, from_tensors
 from fl_experiments.app.run.build import PythonParts, build
 from fl_experiments.parts.robustness.collusion import papers_z
-from tests.app.conftest import without_drawing  # noqa: F401
 from tests.helpers import ALL_TRAIN, assert_same_model, clients_of, job, kept, trained, trainer, training_rows
+
+pytestmark = pytest.mark.usefixtures("without_drawing")
 
 DATA = clients_of([9, 5, 12, 4, 7, 11, 6, 8, 10, 3, 6])
 PLAIN = f"{ALL_TRAIN} model=linear clients_per_round=11 weighting=uniform"

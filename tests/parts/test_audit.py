@@ -15,8 +15,9 @@ from fl_experiments import InputError, from_tensors, load_model, run
 from fl_experiments.data.roles import Role
 from fl_experiments.parts.privacy.audit.scores import fedmia, success
 from fl_experiments.parts.robustness.reducers import Median
-from tests.app.conftest import without_drawing  # noqa: F401
 from tests.helpers import EXACT, metrics_of, part_of, trained, trainer
+
+pytestmark = pytest.mark.usefixtures("without_drawing")
 
 ATTACKS = "audit/", "audit/cosine/", "audit/fedmia/"
 AUDIT = "audit=membership data.public=true data.val_fraction=0 data.test_fraction=0.5"

@@ -26,6 +26,8 @@ from tests.helpers import (
     wait_until,
 )
 
+pytestmark = pytest.mark.usefixtures("without_drawing")
+
 SIZES, SPEEDS = [12, 6, 8, 4, 9], [7.1, 19.3, 2.3, 5.9, 4.7]
 DATA = clients_of(SIZES)
 WORLD = f"{ALL_TRAIN} local.epochs=2 local.batch_size=null"

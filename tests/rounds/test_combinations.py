@@ -12,6 +12,8 @@ from safetensors.torch import load_file
 from fl_experiments import InputError, run, sweep
 from tests.helpers import COMPOSER, EXACT, NEED_LORA, clients_of, job, metrics_of, trainer
 
+pytestmark = pytest.mark.usefixtures("without_drawing")
+
 MORE = {
     "algo=fedlabels": "algo.burn_in=1 algo.student_steps=1",
     "algo=fedbuff": "algo.buffer=7",

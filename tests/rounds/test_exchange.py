@@ -13,6 +13,8 @@ from fl_experiments.algorithms import FedAvg, Upload
 from fl_experiments.parts.part import Part
 from tests.helpers import ALL_TRAIN, EXACT, assert_same_model, clients_of, kept, metrics_of, trained, trainer
 
+pytestmark = pytest.mark.usefixtures("without_drawing")
+
 SIZES = [13, 4, 9, 22, 6, 8]
 DATA = clients_of(SIZES)
 WORLD = f"{ALL_TRAIN} model.hidden=[8] local.batch_size=4"

@@ -121,3 +121,9 @@ def test_a_task_of_ones_own_with_an_auxiliary_loss(engine, weight):
     torch.testing.assert_close(made.model.weights, expected)
     assert ("train/extra_loss" in made.history[0]) == bool(weight)
     assert "test/largest_extra" in made.evaluate(1).metrics
+
+
+def test_a_term_cannot_be_recorded_under_the_name_of_the_whole_loss():
+    ones = torch.ones(2)
+    with pytest.raises(InputError, match="another name"):
+        Loss(ones, ones).plus(ones, name="train/loss")

@@ -10,9 +10,10 @@ import torch.nn.functional as F
 from torch import nn
 
 from fl_experiments import Classification, InputError, Loss, Task, from_tensors, run, sweep
-from tests.app.conftest import without_drawing  # noqa: F401
 from tests.examples import write_files
 from tests.helpers import ALL_TRAIN, ROOT, assert_same_model, clients_of, metrics_of, result_of, trained, trainer
+
+pytestmark = pytest.mark.usefixtures("without_drawing")
 
 CLIENT = np.repeat(np.arange(3), [23, 14, 18])
 X = torch.randn(55, 4, generator=torch.Generator().manual_seed(0), dtype=torch.float64)

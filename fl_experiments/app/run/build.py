@@ -46,7 +46,7 @@ from fl_experiments.parts.aggregation import Reducer
 from fl_experiments.parts.privacy.gaussian import ExamplePrivacy
 from fl_experiments.parts.robustness.own import OwnFunction
 from fl_experiments.parts.robustness.reducers import OwnRule
-from fl_experiments.records.references import SUFFIX, resolved
+from fl_experiments.records.references import SUFFIX, resolve_hashes
 from fl_experiments.records.storage import FORMAT
 from fl_experiments.records.weights import load_weights, saved_optimizer
 from fl_experiments.rounds.architectures import Architectures
@@ -182,7 +182,7 @@ def _initialise_model(
 
 def _restore_frozen(context: TrainingContext, stored: Mapping[str, Tensor]) -> None:
     """Load a resumed run's tensors that do not train."""
-    frozen = resolved(stored, context.module)
+    frozen = resolve_hashes(stored, context.module)
     if _shapes(frozen) != _shapes(context.layout.frozen):
         raise InputError("The run's frozen tensors are missing, or no longer fit the model. Start a new run.")
     context.module.load_state_dict(frozen, strict=False)

@@ -26,7 +26,7 @@ from fl_experiments.data.shifting import shifted
 from fl_experiments.data.split_files import SPLIT_CSV, SPLIT_JSON, SPLIT_PARQUET, identity_of, split_file
 from fl_experiments.data.splitting import federate, sufficient_share
 from fl_experiments.errors import InputError
-from fl_experiments.records.storage import retried, to_json, write_atomically
+from fl_experiments.records.storage import retry_write, to_json, write_atomically
 
 log = logging.getLogger(__name__)
 
@@ -184,7 +184,7 @@ def save_split(federation: Federation, folder: Path) -> None:
     write_atomically(folder / name, content)
     write_atomically(folder / SPLIT_JSON, to_json(identity_of(federation.content, federation.repeats)))
     stale = folder / (SPLIT_PARQUET if name == SPLIT_CSV else SPLIT_CSV)  # from before the data changed
-    retried(stale, lambda: stale.unlink(missing_ok=True))
+    retry_write(stale, lambda: stale.unlink(missing_ok=True))
 
 
 def build_crop(augment: Config, federation: Federation) -> Crop | None:

@@ -37,8 +37,8 @@ from fl_experiments.records.migrations import fixed_choices
 from fl_experiments.records.picture import MOST_CLIENTS, partition_png
 from fl_experiments.records.references import SUFFIX, by_reference, digest
 from fl_experiments.records.run_folder import RunFolder, write_failure_to_start, write_result
-from fl_experiments.records.shared_tensors import is_worth_sharing, shared, with_shared
-from fl_experiments.records.storage import FORMAT, retried, to_json, write_atomically
+from fl_experiments.records.shared_tensors import is_worth_sharing, store_shared, with_shared
+from fl_experiments.records.storage import FORMAT, retry_write, to_json, write_atomically
 
 log = logging.getLogger(__name__)
 
@@ -192,7 +192,7 @@ class Execution:
         if self.checkpoint is None:
             job.write_hydra_files(path)
         elif self.checkpoint.get("latest_is_damaged"):  # or the next checkpoint would keep it as the previous
-            retried(path, (path / checkpoints.LATEST).unlink)
+            retry_write(path, (path / checkpoints.LATEST).unlink)
         with ExitStack() as on_failure:
             kept_rounds = self.loop.round
             if self.loop.lacks_finetuned_scores():  # the last round is recorded again
@@ -239,7 +239,7 @@ class Execution:
         trained_bytes = context.layout.weights.size * context.dtype.itemsize
         if job.sweep and job.config["checkpoint"]["share_frozen"] and is_worth_sharing(frozen, trained_bytes):
             depth = len(Path(re.sub(r"\$\{.*?\}", "x", job.hydra["sweep"]["subdir"])).parts)  # a search's is unresolved
-            frozen = shared(frozen, folder.path.absolute().parents[depth - 1], folder.path)
+            frozen = store_shared(frozen, folder.path.absolute().parents[depth - 1], folder.path)
             log.info(
                 "The frozen tensors lie in the sweep's %s/, and no pretrained/ is written (checkpoint.share_frozen).",
                 outcome.SHARED,
@@ -270,7 +270,7 @@ class Execution:
         folder.save_model(self._final_tensors())
         if self.trainer.has_global_model:
             for name, export in self._exports().items():
-                retried(folder.path / name, partial(export, folder.path / name))
+                retry_write(folder.path / name, partial(export, folder.path / name))
         if evaluation is not None:
             federation = self.setup.federation
             clients = self.trainer.evaluator.clients

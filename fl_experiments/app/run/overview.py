@@ -13,7 +13,7 @@ from fl_experiments.app.terminal import collect_log
 from fl_experiments.data.federation import Federation
 from fl_experiments.data.split_files import SPLIT_JSON, identity_of, split_file
 from fl_experiments.records import claims
-from fl_experiments.records.storage import inert, to_json
+from fl_experiments.records.storage import escape_formula, to_json
 
 PRINTED_CLIENTS = 30
 PRINTED_CLASSES = 12
@@ -56,7 +56,7 @@ def _write_files(table: pd.DataFrame, federation: Federation, destination: Desti
     folder = destination.folder()
     name, split = split_file(federation.client, federation.role, federation.names, SPREADSHEET_ROWS, federation.indices)
     files = {
-        "clients.csv": table.rename(index=inert).to_csv().encode(),
+        "clients.csv": table.rename(index=escape_formula).to_csv().encode(),
         "partition.png": picture(federation),
         name: split,
         SPLIT_JSON: to_json(identity_of(federation.content, federation.repeats)),

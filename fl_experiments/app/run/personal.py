@@ -26,7 +26,7 @@ from fl_experiments.records import checkpoints
 from fl_experiments.records.checkpoints import CLIENT_NAMES
 from fl_experiments.records.client_state import ClientState
 from fl_experiments.records.outcome import saved_best
-from fl_experiments.records.storage import inert
+from fl_experiments.records.storage import escape_formula
 from fl_experiments.rounds.federated import restored_state
 
 
@@ -62,7 +62,7 @@ class PersonalModels:
         self.state = ClientState(config["client_state"]["memory_mb"] * 1e6)
         self.state.restore(saved["client_state"])
         self.server = restored_state(context.layout.from_named(saved["model"]), saved, self.round)
-        names = _stored_names(folder, config) or [inert(name) for name in self._federation.names]
+        names = _stored_names(folder, config) or [escape_formula(name) for name in self._federation.names]
         self.numbers = {name: number for number, name in enumerate(names)}
 
     def load(self, client: str) -> TrainingContext:
@@ -94,9 +94,9 @@ class PersonalModels:
         return not starts_trained and number not in self._clients_with_state
 
     def _number(self, client: str) -> int:
-        if inert(client) not in self.numbers:
+        if escape_formula(client) not in self.numbers:
             raise InputError(f"The run has no client '{client}'. {suggest(client, self.numbers)}")
-        return self.numbers[inert(client)]
+        return self.numbers[escape_formula(client)]
 
     @cached_property
     def _clients_with_state(self) -> set[int]:
@@ -126,7 +126,7 @@ class PersonalModels:
 def _stored_names(folder: Path, config: Config) -> list[str]:
     """The clients' names in the order of their numbers. Format 1 has them only in clients.csv, and maybe not all."""
     if (folder / CLIENT_NAMES).exists():
-        return [inert(name) for name in json.loads((folder / CLIENT_NAMES).read_bytes())]
+        return [escape_formula(name) for name in json.loads((folder / CLIENT_NAMES).read_bytes())]
     if not (folder / "clients.csv").exists():
         return []
     with (folder / "clients.csv").open(encoding="utf-8-sig", newline="") as file:

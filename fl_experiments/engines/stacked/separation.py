@@ -15,11 +15,11 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from fl_experiments.core.layout import Model
-from fl_experiments.core.loss import Loss
+from fl_experiments.core.loss import LOSS, Loss
 from fl_experiments.core.objective import Pass, Step, supervised
 from fl_experiments.core.plan import PADDING, Plan
 from fl_experiments.core.randomness import GlobalGenerators, key
-from fl_experiments.core.requests import LOSS, Fit, Fitted, code_of, computed, in_float64, ratios, select
+from fl_experiments.core.requests import Fit, Fitted, code_of, computed, in_float64, ratios, select
 from fl_experiments.engines.stacked.layers import Unstackable
 from fl_experiments.models.structure import tensors_in
 

@@ -17,7 +17,7 @@ from fl_experiments.data.files.tables.table import Table
 from fl_experiments.data.keys import FileFormat
 from fl_experiments.errors import InputError
 from fl_experiments.parts.timing.system import Profiles, System
-from fl_experiments.records.storage import inert
+from fl_experiments.records.storage import escape_formula
 
 log = logging.getLogger(__name__)
 
@@ -88,9 +88,9 @@ def _rows_by_name(table: Table, listed: Sequence[str], federation: Federation) -
     """Each client's row, by its name as it stands in the data or as clients.csv writes it."""
     row_of: dict[str, int] = {}
     for position, name in enumerate(listed):
-        if row_of.setdefault(inert(name.strip()), position) != position:
+        if row_of.setdefault(escape_formula(name.strip()), position) != position:
             raise table.error(position, f"the client '{name}' is listed twice. Keep one row for each.")
-    rows = np.array([row_of.pop(inert(name), -1) for name in federation.names])
+    rows = np.array([row_of.pop(escape_formula(name), -1) for name in federation.names])
     missing = federation.trainable[rows[federation.trainable] < 0]
     if len(missing):
         names = [federation.names[client] for client in missing[:100]]

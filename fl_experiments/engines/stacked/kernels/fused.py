@@ -15,9 +15,9 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from fl_experiments.core.loss import Batch, Loss
+from fl_experiments.core.loss import LOSS, Batch, Loss
 from fl_experiments.core.mixup import mixed_loss
-from fl_experiments.core.requests import LOSS, Fit, tables_of
+from fl_experiments.core.requests import Fit, tables_of
 from fl_experiments.data.rows import Rows, TensorRows
 from fl_experiments.engines.feed import Chunk
 from fl_experiments.engines.learner import MetricSums
