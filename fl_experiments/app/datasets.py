@@ -26,8 +26,8 @@ from fl_experiments.data.torch_labels import Entries, are_masks, read_labels, re
 from fl_experiments.data.torch_rows import (
     DatasetRows,
     Fields,
+    NamedDataset,
     Originals,
-    Part,
     Reader,
     as_array,
     input_values,
@@ -47,7 +47,7 @@ SAMPLE_ROWS = 64
 class _SplitPart(NamedTuple):
     """One of the user's Datasets, with its split (train, val or test) and what names its rows' clients."""
 
-    part: Part
+    part: NamedDataset
     split: str
     client: Any
 
@@ -185,7 +185,7 @@ def _rows_by_split(parts: Sequence[_SplitPart], starts: Any) -> dict[str, np.nda
     return spans
 
 
-def _as_part(place: str, dataset: Any) -> Part:
+def _as_part(place: str, dataset: Any) -> NamedDataset:
     if isinstance(dataset, DataLoader):
         raise InputError(f"{place} is a DataLoader, and a run makes its own batches. Give its attribute dataset.")
     if isinstance(dataset, IterableDataset) or not is_torch_dataset(dataset) or not hasattr(dataset, "__len__"):
@@ -196,7 +196,7 @@ def _as_part(place: str, dataset: Any) -> Part:
     if not len(dataset):
         raise InputError(f"{place} has no rows. Check its path, or leave it out.")
     check_limit(len(dataset), "rows", place)
-    return Part(place, dataset)
+    return NamedDataset(place, dataset)
 
 
 def _held_by(dataset: Any) -> list[Any]:
@@ -299,6 +299,6 @@ def _groups(entries: Entries, spans: Mapping[str, np.ndarray], group: Any) -> li
     return by_split
 
 
-def _names_ids(entries: Entries, part: Part, name: Any) -> bool:
+def _names_ids(entries: Entries, part: NamedDataset, name: Any) -> bool:
     """Whether `name` is a key of the rows or an attribute of the part's Dataset."""
     return isinstance(name, str) and (name in entries.small or hasattr(part.dataset, name))

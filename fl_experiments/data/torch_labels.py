@@ -16,7 +16,7 @@ from fl_experiments.data.tensors import read_targets
 from fl_experiments.data.torch_rows import (
     Fields,
     LabelFormat,
-    Part,
+    NamedDataset,
     Reader,
     as_array,
     mask_array,
@@ -112,7 +112,7 @@ def _listed_labels(datasets: Sequence[Any], shape: tuple[int, ...]) -> np.ndarra
     return np.concatenate(parts)
 
 
-def _class_names(parts: Sequence[Part]) -> tuple[str, ...] | None:
+def _class_names(parts: Sequence[NamedDataset]) -> tuple[str, ...] | None:
     """The Datasets' attribute `classes`. Each ImageFolder numbers its own folders, so all must have the same."""
     places: dict[tuple[str, ...], str] = {}
     waiting = list(parts)
@@ -121,7 +121,7 @@ def _class_names(parts: Sequence[Part]) -> tuple[str, ...] | None:
         classes = getattr(dataset, "classes", None)
         if isinstance(dataset, Subset | ConcatDataset):
             inner = [dataset.dataset] if isinstance(dataset, Subset) else dataset.datasets
-            waiting += [Part(place, each) for each in inner]
+            waiting += [NamedDataset(place, each) for each in inner]
         elif isinstance(classes, list | tuple) and all(isinstance(each, str) for each in classes):
             places.setdefault(tuple(classes), place)
     names = max(places, key=len, default=())

@@ -27,7 +27,7 @@ Fields = dict[Any, Any]
 Result = TypeVar("Result")
 
 
-class Part(NamedTuple):
+class NamedDataset(NamedTuple):
     """One of the user's Datasets, and what messages call it."""
 
     place: str
@@ -44,7 +44,7 @@ class Reader:
         is_private: Whether messages must not quote the Datasets' errors, which may show a cell.
     """
 
-    parts: Sequence[Part]
+    parts: Sequence[NamedDataset]
     held_by: Callable[[Any], list[Any]]
     is_private: bool = False
     pid: int = field(default_factory=os.getpid)
