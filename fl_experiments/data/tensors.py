@@ -203,6 +203,7 @@ def _read_classes(
 ) -> tuple[tuple[str, ...], np.ndarray]:
     coded = []
     are_numbers = parts[0].dtype.kind in "biuf"
+    given_classes = classes
     for part, place in zip(parts, places, strict=True):
         wrong: Any = False
         if part.shape[1] > 1:
@@ -235,6 +236,10 @@ def _read_classes(
         return names
 
     names, numbered = targets.number_classes(coded, keys, order, lambda part, row: f"{places[part]}, row {row + 1}")
+    if parts[0].shape[1] > 1 and given_classes not in (None, len(names)):
+        raise InputError(
+            f"data.classes={given_classes}, but the one-hot labels of {places[0]} give {len(names)} classes. Remove it."
+        )
     targets.require_two_classes(names, numbered[0], places[0])
     return names, np.concatenate(numbered)
 

@@ -17,7 +17,7 @@ from fl_experiments.data.masks import MaskKeys, WithMasks, read_array_masks, val
 from fl_experiments.data.rows import Rows, TensorRows
 from fl_experiments.data.targets import standardised
 from fl_experiments.data.tensors import membership, numbered_groups, read_targets, target_shape
-from fl_experiments.errors import InputError
+from fl_experiments.errors import InputError, no_effect
 
 
 @key_groups
@@ -40,6 +40,8 @@ def arrays(
     parts = read_parts(paths, axes, x=input, y=roles.label, client=roles.client, group=roles.group)
     places = [part.place for part in parts]
     if roles.task == "segmentation":
+        if mirror:
+            raise no_effect("data.mirror", "y holds masks, which augment.mirror=true flips with their images")
         return _with_masks(parts, roles, mask_keys, input, classes, axes)
     refuse_set(mask_keys, "y is not read as masks without data.task=segmentation")
     y, label_spec = read_targets([part.y for part in parts], places, roles, classes, parts[0].is_typed)

@@ -82,3 +82,47 @@ def test_pickled_and_truncated_arrays_are_refused(tmp_path):
         arrays(path)
     with pytest.raises(InputError, match="cut short"):
         arrays(write(path, path.read_bytes()[:100]))
+
+
+@pytest.mark.parametrize("marked", ["x_test", "x_val_d_aosta"])
+def test_names_of_arrays_that_mark_a_split_refuse_marks_false(tmp_path, marked):
+    for name in ("x_rome", marked):
+        np.save(tmp_path / f"{name}.npy", X)
+        np.save(tmp_path / f"{name.replace('x', 'y')}.npy", [0, 1, 0])
+    with pytest.raises(InputError, match=rf"data\.marks=false does not apply.*{marked}.*data\.marks=true"):
+        arrays(tmp_path, marks=False)
+    dataset = arrays(tmp_path, marks=True)
+    assert (dataset.is_test if marked == "x_test" else dataset.is_val).sum() == 3
+
+
+def test_marks_false_is_refused_for_an_npz_only_if_its_names_hold_rows_out(tmp_path):
+    np.savez(path := tmp_path / "t.npz", x_train=X, y_train=[0, 1, 0], x_test=X, y_test=[0, 1, 0])
+    with pytest.raises(InputError, match=r"data\.marks=false does not apply.*'x_test'"):
+        arrays(path, marks=False)
+    np.savez(path, x_train=X, y_train=[0, 1, 0])
+    assert arrays(path, marks=False).size == 3
+
+
+def test_folders_of_arrays_mark_nothing_if_the_user_says_so(tmp_path):
+    for name in ("test", "train", "val_d_aosta"):
+        (tmp_path / name).mkdir()
+        np.save(tmp_path / name / "x.npy", X)
+        np.save(tmp_path / name / "y.npy", [0, 1, 0])
+    dataset = arrays(tmp_path, marks=False)
+    assert (dataset.size, dataset.client_names, dataset.is_test) == (9, ("test", "train", "val_d_aosta"), None)
+
+
+def test_masks_refuse_the_key_that_mirrors_only_labelled_images(tmp_path):
+    np.savez(path := tmp_path / "t.npz", x=np.zeros((2, 1, 2, 2)), y=[[[0, 1], [1, 0]]] * 2)
+    with pytest.raises(InputError, match=r"data\.mirror has no effect.*augment\.mirror"):
+        arrays(path, task="segmentation", mirror=True)
+    assert encoded(arrays(path, task="segmentation"))[1].outputs == 2
+
+
+@pytest.mark.parametrize(("label_map", "classes"), [(None, 3), ({2: 1}, 2)])
+def test_the_number_of_classes_must_agree_with_one_hot_labels(tmp_path, label_map, classes):
+    np.savez(path := tmp_path / "t.npz", x=X, y=np.eye(3))
+    for wrong in (5 - classes, 5):
+        with pytest.raises(InputError, match=rf"data\.classes={wrong}, but the one-hot.* give {classes} classes"):
+            arrays(path, classes=wrong, label_map=label_map)
+    assert encoded(arrays(path, classes=classes, label_map=label_map))[1].outputs == classes

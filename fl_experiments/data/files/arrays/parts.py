@@ -87,6 +87,8 @@ def read_parts(paths: Paths, axes: Sequence[int] | None, **names: str | None) ->
     files = files_by_split(paths, pick, "arrays")
     content = {file: _arrays_in(file, meanings) for split_files in files.values() for file in split_files}
     arrays = {split: [array for file in files[split] for array in content[file]] for split in files}
+    if paths.marks is False:
+        _refuse_marked_names(arrays["train"], paths["train"])
     splits = _choose_arrays(arrays, paths, [key for key, name in names.items() if name])
     if len(splits["train"]) > 1 and all(suffix_of(file.path) == IDX for file in files["train"]):
         first = next(iter(splits["train"].values()))["x"].file.path
@@ -163,9 +165,23 @@ def _arrays_in(file: File, meanings: Meanings) -> list[_Array]:
             if rest:
                 key = None
         else:  # The name is the file's, and may hold the owner, as x_site1.npy does.
-            owner = [*map(without_split, file.names[:-1]), rest]
+            folders = map(without_split, file.names[:-1]) if file.has_marks else file.names[:-1]
+            owner = [*folders, rest]
         arrays.append(_Array(file, name, value, key, rank, "/".join(filter(None, owner))))
     return arrays
+
+
+def _refuse_marked_names(arrays: list[_Array], path: Path) -> None:
+    """Refuse `data.marks=false` if the names of the inputs would keep any from training, as `x_test` does."""
+    inputs = [array for array in arrays if array.key == "x"]
+    splits = {split_of(array.name) for array in inputs}
+    if splits <= {None} or splits == {"train"}:
+        return
+    marked = [str(array) for array in inputs if split_of(array.name)]
+    raise InputError(
+        f"{path}: data.marks=false does not apply to the names of arrays, such as {listed(marked, 4)}. If they mark "
+        "the split, set data.marks=true. If they do not, rename the arrays without words such as train, val and test."
+    )
 
 
 def _choose_arrays(arrays: dict[str, list[_Array]], paths: Paths, named_keys: list[str]) -> dict[str, ByOwner]:
