@@ -34,12 +34,25 @@ class ColumnRoles(LabelKeys):
     label: Any = None
     client: str | None = None
     group: str | None = None
+    check_rows: bool = True
+    """Whether a row of totals is skipped, and empty rows count where files are joined side by side.
+
+    Only the migration of a stored run turns this off.
+    """
 
     @property
     def names(self) -> list[str]:
         """All the columns that these keys name."""
         labels = self.label if isinstance(self.label, list | tuple) else [self.label]
         return [str(name) for name in (*labels, self.client, self.group) if name is not None]
+
+    @property
+    def possible_lists(self) -> list[str]:
+        """The label's column, if it may hold lists of labels such as `2,0`."""
+        labels = self.label if isinstance(self.label, list | tuple) else [self.label]
+        if len(labels) != 1 or self.task not in (None, "multilabel"):
+            return []
+        return [str(name) for name in labels if name is not None]
 
 
 @dataclass(frozen=True)

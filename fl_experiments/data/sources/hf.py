@@ -91,7 +91,7 @@ def hf(
         warn_unused(path, "columns of images", [name for name in pictures if name != image])
         files = {f"{path} ({name})": splits[name].with_format("arrow")[:][image] for name in names.values()}
         return _from_images(tables, files, roles, image_keys)
-    tables = [tidy(table) for table in tables]
+    tables = [tidy(table, roles.possible_lists) for table in tables]
     if text is not None:
         return from_text_columns(tables, [text], roles, tokens, conversation)
     return from_tables(tables, roles, choices)

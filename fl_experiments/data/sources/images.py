@@ -49,7 +49,7 @@ def images(
     paths = paths_by_split(path, test_path, val_path, server_path, marks)
     if not paths["train"].is_dir() and not any(is_image_name(file.path.name) for file in walk(paths["train"])):
         named = as_names(image) + roles.names
-        tables = read_tables(paths, file_format, named)
+        tables = read_tables(paths, file_format, named, roles=roles)
         return _from_list(tables, image, image_dir, roles, image_keys)
     reason = f"{path} is a folder of images, not a table that lists them"
     refuse_set(file_format, reason)

@@ -62,7 +62,7 @@ def sequences(
             "a column of their names and one of their labels. If each row is a whole series after its label, as in the "
             "UCR archive's .tsv files, use data=table data.header_row=0 data.label=1."
         )
-    tables = read_tables(paths, file_format, named, named_columns(choices))
+    tables = read_tables(paths, file_format, named, named_columns(choices), roles)
     files = tables[0].files or [tables[0].file]
     if suffix_of(Path(files[0])) == ".ts":  # The format names both columns.
         roles = replace(roles, label=roles.label or tables[0].label)
@@ -102,7 +102,7 @@ def _from_steps(
         y, label_spec = labels.encode(steps if per_step else train, public_targets(features.public, roles, labels))
         target = {"y": torch.from_numpy(y)}
         rows = SequenceRows(lengths, {"x": x} | target) if per_step else SequenceRows(lengths, {"x": x}, target)
-        saved |= {"source": "sequences", "sequence": sequence}
+        saved |= {"source": "sequences", "sequence": sequence, **labels.encoding}
         return rows, Spec(shape=(x.shape[1],), sequential=True, labels_per_step=per_step, encoding=saved, **label_spec)
 
     mark = fingerprint(*features.fingerprint_parts(), labels.values, lengths, *content_of(per_row))

@@ -43,7 +43,7 @@ def table(
 ) -> Dataset:
     """The source `data=table`. Its arguments are the keys in conf/data/table.yaml."""
     paths = paths_by_split(path, test_path, val_path, server_path, marks)
-    tables = read_tables(paths, file_format, roles.names, named_columns(choices))
+    tables = read_tables(paths, file_format, roles.names, named_columns(choices), roles)
     if roles.label is None:  # some formats name their label's column
         roles = replace(roles, label=tables[0].label)
     return from_tables(tables, roles, choices)
@@ -59,7 +59,7 @@ def from_tables(tables: Sequence[Table], roles: ColumnRoles, choices: ColumnChoi
     def encode(train: np.ndarray, owner: np.ndarray) -> tuple[Rows, Spec]:
         x, saved = features.encode(train, owner, per_row)
         y, label_spec = labels.encode(train, public_targets(features.public, roles, labels))
-        spec = Spec(shape=(x.shape[1],), encoding={"source": "table", **saved}, **label_spec)
+        spec = Spec(shape=(x.shape[1],), encoding={"source": "table", **saved, **labels.encoding}, **label_spec)
         return TensorRows({"x": x, "y": torch.from_numpy(y)}), spec
 
     mark = fingerprint(*features.fingerprint_parts(), labels.values, *content_of(per_row))
@@ -70,7 +70,7 @@ def from_tables(tables: Sequence[Table], roles: ColumnRoles, choices: ColumnChoi
 def read_new_table(path: Any, encoding: dict[str, Any], *also_wanted: str) -> Table:
     """Read a file to predict on. `encoding` is that of the model's `Spec`."""
     wanted = [column["within"] for column in encoding["columns"]]
-    return read_table(path, FileFormat(**encoding["layout"]), [*wanted, *also_wanted])
+    return read_table(path, FileFormat(**encoding["layout"]), [*wanted, *also_wanted], encoding.get("label_lists", ()))
 
 
 def encode_new(new: Table, encoding: dict[str, Any]) -> torch.Tensor:

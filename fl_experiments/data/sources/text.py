@@ -66,7 +66,7 @@ def text(
     columns = named or ["text"]
     is_table = [*map(holds_tables, paths.values())]
     if named or roles.names or all(is_table):
-        tables = read_tables(paths, file_format, [*columns, *roles.names])
+        tables = read_tables(paths, file_format, [*columns, *roles.names], roles=roles)
     elif any(is_table):
         tables = [replace(_lines_or_table(file, file_format, columns), split=split) for split, file in paths.items()]
     else:

@@ -15,9 +15,10 @@ from fl_experiments.data.files.reading import read_text
 from fl_experiments.data.files.tables import delimited, json_rows
 from fl_experiments.data.files.tables.delimited import read_delimited
 from fl_experiments.data.keys import FileFormat
+from fl_experiments.data.unseen import read_unseen
 from fl_experiments.errors import InputError
 from tests.built_in import table
-from tests.data.sources.helpers import encoded, write
+from tests.data.sources.helpers import encoded, whole, write
 
 CLEAN = "site,body mass,dose,city,label\n007,70.5,1.125,Zürich,ill\n7,,2.5,Köln,well\n007,1200.5,3,Köln,well\n"
 EXPECTED = [[70.5, 1.125, 0, 1], [635.5, 2.5, 1, 0], [1200.5, 3, 1, 0]]
@@ -262,3 +263,51 @@ def test_a_list_of_labels_is_not_read_as_a_number_with_a_decimal_comma(tmp_path)
     batch, spec = encoded(table(path, label="y", task="multilabel"))
     assert spec.names == ("0", "1", "2")
     assert batch["y"].tolist() == [[1, 0, 1], [1, 1, 0], [0, 1, 0], [0, 1, 1], [0, 0, 0]]
+
+
+def inputs_of(path, **options):
+    return encoded(table(path, label="y", scale="none", **options))[0]["x"].tolist()
+
+
+@pytest.mark.parametrize(
+    "commas",
+    ["x;z;y\n1,125;0,5;a\n", 'x,z,y\n"1,125","0,5",a\n'],  # The second starts as the other file does.
+)
+@pytest.mark.parametrize("name", ["a.csv", "c.csv"])
+def test_each_file_has_its_own_decimal_mark(tmp_path, commas, name):
+    write(tmp_path / name, commas)
+    write(tmp_path / "b.csv", 'x,z,y\n1.5,2.375,b\n"1,250",2,b\n')
+    assert sorted(inputs_of(tmp_path)) == [[1.125, 0.5], [1.5, 2.375], [1250, 2]]
+
+
+@pytest.mark.parametrize(("unclear", "proof", "mark"), [("1,125", "1.5", "point"), ("1.125", "1,5", "comma")])
+def test_one_file_does_not_settle_the_decimal_mark_of_another(tmp_path, unclear, proof, mark):
+    write(tmp_path / "a.tsv", f"x\ty\n{unclear}\ta\n")
+    write(tmp_path / "b.tsv", f"x\ty\n{proof}\tb\n")
+    with pytest.raises(InputError, match=rf"a\.tsv, row 2: '{unclear}'.*data\.decimal.*save them with the same mark"):
+        inputs_of(tmp_path)
+    assert inputs_of(tmp_path, decimal=mark) == [[1125], [1.5]]
+
+
+def test_lists_of_labels_prove_no_decimal_comma_in_training_or_prediction(tmp_path):
+    path = write(tmp_path / "t.csv", 'x,y\n1.125,"2,0"\n2.375,"0,1"\n3.625,1\n')
+    expected = [[1.125], [2.375], [3.625]]
+    batch, spec = encoded(table(path, label="y", task="multilabel", scale="none"))
+    assert batch["x"].tolist() == whole(read_unseen(path, spec))["x"].tolist() == expected
+
+    _, spec = encoded(table(path, label="y", task="multilabel", fit_path=path))
+    assert spec.encoding["columns"][0]["mean"] == [2.375]
+
+
+def test_labels_that_may_be_lists_or_decimals_need_a_task(tmp_path):
+    path = write(tmp_path / "t.tsv", "x\ty\n1.125\t2,5\n2\t0,5\n")
+    with pytest.raises(InputError, match=r"row 2: the label '2,5' may be a list.*data\.task=multilabel"):
+        inputs_of(path)
+    assert inputs_of(path, task="multilabel") == [[1.125], [2]]
+    assert inputs_of(path, task="regression") == [[1125], [2]]
+
+
+@pytest.mark.parametrize("content", ["x;y\n1;2,5\n2;0,5\n", "x\ty\n1,5\t2,5\n2\t0,5\n"])
+def test_labels_with_commas_are_decimals_where_the_file_suggests_it(tmp_path, content):
+    batch, _ = encoded(table(write(tmp_path / "t.csv", content), label="y", scale_targets=False))
+    assert batch["y"].tolist() == [[2.5], [0.5]]

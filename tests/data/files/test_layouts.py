@@ -173,6 +173,62 @@ def test_labels_in_a_file_of_their_own(tmp_path):
         table(tmp_path, label="ill")
 
 
+def side_by_side(folder, x, y, **keys):
+    write(folder / "X_train.csv", x)
+    write(folder / "y_train.csv", y)
+    return values(table(folder, label="ill", scale="none", **keys))
+
+
+@pytest.mark.parametrize(
+    ("x", "y"),
+    [
+        (",a,b\n0,1,5\n1,,\n2,9,9\n3,3,7\n", ",ill\n0,0\n1,1\n2,\n3,0\n"),
+        ("a,b\n1,5\n?,?\n9,9\n3,7\n", "ill\n0\n1\n?\n0\n"),
+        ("a,b\n1,5\n,\n3,7\n", "ill\n0\n1\n0\n"),
+        ("a,b\n1,5\n2,6\n9,9\n3,7\n", 'ill\n0\n1\n""\n0\n'),
+        ("a,b\n\n1,5\n\n2,6\n3,7\n", "ill\n0\n1\n0\n\n"),
+        ("a,b\n1,5\n\n2,6\n3,7\n\n", "ill\n0\n\n1\n0\n"),
+    ],
+    ids=["row index", "question marks", "no inputs", "no label", "blank lines", "the same blank lines"],
+)
+def test_empty_rows_do_not_shift_inputs_against_labels(tmp_path, x, y):
+    assert side_by_side(tmp_path, x, y) == ([[1, 5], [2, 6], [3, 7]], [0, 1, 0])
+
+
+@pytest.mark.parametrize("end", ["", "\n"])
+def test_empty_rows_at_different_places_are_refused_except_in_a_stored_run(tmp_path, end):
+    x = "a,b\n1,5\n,\n9,9\n3,7\n" + end
+    y = 'ill\n0\n1\n""\n0\n'
+    with pytest.raises(InputError, match=r"X_train\.csv, row 3: the row is empty.*y_train\.csv.*write \?"):
+        side_by_side(tmp_path, x, y)
+    assert side_by_side(tmp_path, x, y, check_rows=False) == ([[1, 5], [9, 9], [3, 7]], [0, 1, 0])
+
+
+@pytest.mark.parametrize(
+    ("content", "keys"),
+    [
+        ("name,x,y\np,1,a\np,2,\np,4,a|b\nTotal,7,\n,,\n", {"label": "y", "task": "multilabel", "drop": "name"}),
+        ("name,x,a,b\np,1,1,0\np,2,0,0\np,4,1,1\nTOTAL:,7,2,1\n", {"label": ["a", "b"], "drop": "name"}),
+        (",x,a,b\n0,1,1,0\n1,2,0,0\n2,4,1,1\nTotal,7,2,1\n", {"label": ["a", "b"]}),
+    ],
+    ids=["lists", "flags", "row index"],
+)
+def test_a_row_of_totals_is_skipped_except_in_a_stored_run(tmp_path, caplog, content, keys):
+    path = write(tmp_path / "a.csv", content)
+    assert values(table(path, scale="none", **keys)) == ([[1], [2], [4]], [[1, 0], [0, 0], [1, 1]])
+    assert f"1 rows of totals are skipped (first: {path}, row 5)" in caplog.text
+    assert table(path, check_rows=False, **keys).size == 4
+
+    write(tmp_path / "b.csv", content)
+    assert table(tmp_path, **keys).indices.tolist() == [0, 1, 2, 4, 5, 6]
+
+
+@pytest.mark.parametrize("kinds", [["total", "partial", "partial", "total"], ["none", "total", "partial", "none"]])
+def test_total_may_be_a_category(tmp_path, kinds):
+    pd.DataFrame({"kind": kinds, "y": Y}).to_csv(tmp_path / "t.csv", index=False)
+    assert table(tmp_path, label="y").size == 4
+
+
 @pytest.mark.parametrize(("name", "zero_based"), [("t.svm", True), ("a9a.bz2", False)])
 def test_libsvm_files_may_differ_in_their_last_index(tmp_path, name, zero_based):
     x = np.array([[0.5, 0, 2], [0, 0, 0], [0, 3, 0]])
@@ -185,10 +241,13 @@ def test_libsvm_files_may_differ_in_their_last_index(tmp_path, name, zero_based)
     assert whole(read_unseen(test, encoded(dataset)[1]))["x"].tolist() == [[7, 0, 0]]
 
 
-def test_libsvm_refuses_the_keys_of_delimited_text(tmp_path):
-    path = write(tmp_path / "t.svm", "1 1:5\n-1 1:7\n")
-    with pytest.raises(InputError, match=r"data\.header_row has no effect.*LIBSVM"):
-        table(path, header_row=0)
+@pytest.mark.parametrize("name", ["t.svm", "a9a"])
+def test_libsvm_refuses_the_keys_of_delimited_text(tmp_path, name):
+    path = write(tmp_path / name, "1 1:5\n-1 1:7\n")
+    for key, value in {"header_row": 0, "delimiter": "space", "quotes": False, "decimal": "comma"}.items():
+        with pytest.raises(InputError, match=rf"data\.{key} has no effect.*LIBSVM"):
+            table(path, **{key: value})
+    assert values(table(path, encoding="ascii", scale="none")) == ([[5], [7]], [1, 0])
     with pytest.raises(InputError, match=r"no column 'y'.*label"):
         table(path, label="y")
 

@@ -1,7 +1,9 @@
 """The cells of one column as text, categories or numbers."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -46,6 +48,28 @@ def is_list(kind: pa.DataType) -> bool:
 def mask(flags: pa.Array) -> np.ndarray:
     """Arrow's booleans as NumPy's, with False for a null."""
     return flags.fill_null(False).to_numpy(zero_copy_only=False)
+
+
+def is_filled(column: pa.Array) -> np.ndarray:
+    """Which cells are neither null nor an empty text."""
+    return mask(pc.not_equal(column, "") if is_text(column.type) else column.is_valid())
+
+
+def filled_rows(table: Table) -> np.ndarray:
+    """The positions of the rows that have any filled cell. A table without one is refused."""
+    has_data = np.zeros(len(table), bool)
+    for column in table.columns.values():
+        has_data |= is_filled(column)
+        if has_data.all():
+            break
+    if not has_data.any():
+        raise InputError(f"{table.file} has no rows of data. Name a file with a header and rows below it.")
+    return np.flatnonzero(has_data)
+
+
+def has_comma(column: pa.Array) -> bool:
+    """A quick test of a column's bytes. If the column is a slice, the comma may lie outside it."""
+    return is_text(column.type) and ord(",") in np.frombuffer(column.buffers()[2] or b"", np.uint8)
 
 
 def texts(table: Table, name: str) -> pa.Array:
@@ -95,7 +119,9 @@ def numbers(table: Table, name: str) -> Numbers:
 
     cells = _with_null_gaps(texts(table, name))
     given_mark = DECIMAL_MARKS[table.file_format.decimal]
-    if (values := _parse_plain(cells, given_mark or table.likely_decimal)) is not None:
+    likely_marks = {mark.likely for mark in set(table.decimal_marks)}
+    shared_mark = likely_marks.pop() if len(likely_marks) == 1 else ""
+    if (values := _parse_plain(cells, given_mark or shared_mark)) is not None:
         return values, no_words
 
     coded = cells.dictionary_encode()  # Patterns are slow, so each spelling is parsed once.
@@ -104,7 +130,7 @@ def numbers(table: Table, name: str) -> Numbers:
         mark: _parse_formatted(spellings, mark).take(coded.indices).to_numpy(zero_copy_only=False)
         for mark in given_mark or ".,"
     }
-    values = _choose_reading(table, name, readings)
+    values = readings[given_mark] if given_mark else _choose_reading(table, name, readings["."], readings[","])
     return values, mask(cells.is_valid()) & np.isnan(values)
 
 
@@ -119,7 +145,7 @@ def _with_null_gaps(cells: pa.Array) -> pa.Array:
     return pa.Array.from_buffers(cells.type, len(cells), [validity, *cells.buffers()[1:]])
 
 
-def _parse_plain(cells: pa.Array, mark: str | None) -> np.ndarray | None:
+def _parse_plain(cells: pa.Array, mark: str) -> np.ndarray | None:
     """The fast path: the values if all cells are bare numbers with this decimal mark, and otherwise None."""
     if mark != "." and pc.match_substring(cells, ".").true_count:
         return None
@@ -147,41 +173,58 @@ def _parse_formatted(cells: pa.Array, mark: str) -> pa.Array:
     return pc.if_else(pc.ends_with(valid, "%"), pc.divide(values, 100.0), values)
 
 
-def _choose_reading(table: Table, name: str, readings: dict[str, np.ndarray]) -> np.ndarray:
-    """Choose between the readings with a decimal point and with a decimal comma."""
-    unread = {mark: np.isnan(values).sum() for mark, values in readings.items()}
-    if len(readings) == 1 or unread["."] != unread[","]:
-        return readings[min(unread, key=unread.__getitem__)]
-    differs = np.nan_to_num(readings["."]) != np.nan_to_num(readings[","])
-    if not differs.any():
-        return readings["."]
-    if mark := decimal_mark(table):
-        return readings[mark]
+def _choose_reading(table: Table, name: str, with_point: np.ndarray, with_comma: np.ndarray) -> np.ndarray:
+    """For each file, the reading that makes numbers of more of its cells, or else the one that the file proves."""
+    file = table.file_numbers
+    comma_lead = np.bincount(file, np.isnan(with_point).astype(int) - np.isnan(with_comma))[file]
+    proven = np.array([mark.proven for mark in table.decimal_marks])[file]
+    marks = np.select([comma_lead > 0, comma_lead < 0], [",", "."], proven)
 
-    # 1,234 always needs evidence from another column. 1.234 needs it only where decimal commas are usual.
-    position = int(differs.argmax())
-    cell = texts(table, name)[position].as_py()
-    if "," not in cell and table.likely_decimal:
-        return readings[table.likely_decimal]
-    raise table.error(
-        position,
-        f"{quoted(cell)} in the column '{name}' may have decimals or thousands. Set data.decimal to point or comma.",
-    )
+    # 1,234 always needs proof. 1.234 needs it only where decimal commas are usual.
+    is_open = (marks == "") & (np.nan_to_num(with_point) != np.nan_to_num(with_comma))
+    if is_open.any():
+        cells = texts(table, name)
+        has_usual_mark = np.array([bool(mark.usual) for mark in table.decimal_marks])[file]
+        is_ambiguous = is_open & (mask(pc.match_substring(cells, ",")) | ~has_usual_mark)
+        if is_ambiguous.any():
+            position = int(is_ambiguous.argmax())
+            fix = "Set data.decimal to point or comma."
+            if table.files:
+                fix += " That applies to all files, so if they differ, first save them with the same mark."
+            cell = quoted(cells[position].as_py())
+            raise table.error(position, f"{cell} in the column '{name}' may have decimals or thousands. {fix}")
+    return np.where(marks == ",", with_comma, with_point)
 
 
-def decimal_mark(table: Table) -> str | None:
-    """The mark that the first rows prove, by numbers such as 2.5 or 2,5 that can be read in one way only."""
-    starts = [column[:1000].cast(pa.large_string()) for column in table.columns.values() if is_text(column.type)]
-    if not starts:
-        return None
-    cells = pc.utf8_trim_whitespace(pc.unique(pa.concat_arrays(starts)))
-    fits_point = mask(pc.match_substring_regex(cells, NUMBER["."]))
-    fits_comma = mask(pc.match_substring_regex(cells, NUMBER[","]))
-    needs_point = (fits_point & ~fits_comma).any()
-    needs_comma = (fits_comma & ~fits_point).any()
-    if needs_point == needs_comma:
-        return None
-    return "." if needs_point else ","
+def with_proven_marks(table: Table, lists: Sequence[str]) -> Table:
+    """The table with the decimal mark that each file's first rows prove, by numbers such as 2.5 or 2,5.
+
+    The columns `lists` may hold lists of labels such as 2,5, and so prove no comma.
+    """
+    columns = {name: column for name, column in table.columns.items() if is_text(column.type)}
+    all_have_usual_marks = all(mark.usual for mark in table.decimal_marks)
+    if not columns or (all_have_usual_marks and not any(map(has_comma, columns.values()))):
+        return table
+
+    file = table.file_numbers
+    starts = np.searchsorted(file, np.arange(len(table.decimal_marks) + 1))
+    rows_of_each = np.clip(10_000 // len(table.decimal_marks), 20, 1000)
+    sample = np.concatenate([np.arange(start, min(start + rows_of_each, end)) for start, end in pairwise(starts)])
+    cells = pa.concat_arrays([column.take(sample).cast(pa.large_string()) for column in columns.values()])
+    coded = cells.fill_null("").dictionary_encode()
+    codes = coded.indices.to_numpy().reshape(len(columns), len(sample))
+    fits_point = mask(pc.match_substring_regex(coded.dictionary, NUMBER["."]))[codes]
+    fits_comma = mask(pc.match_substring_regex(coded.dictionary, NUMBER[","]))[codes]
+
+    list_columns = {table.lookup(name) for name in lists}
+    is_no_list = [name not in list_columns for name in columns]
+    need_point = set(file[sample][(fits_point & ~fits_comma).any(axis=0)])
+    need_comma = set(file[sample][(fits_comma & ~fits_point)[is_no_list].any(axis=0)])
+    proven = dict.fromkeys(need_point - need_comma, ".") | dict.fromkeys(need_comma - need_point, ",")
+    marks = [mark._replace(proven=proven.get(number, "")) for number, mark in enumerate(table.decimal_marks)]
+    if "," in proven.values():  # Beside a file of decimal commas, a point needs proof too.
+        marks = [mark._replace(usual="") for mark in marks]
+    return replace(table, decimal_marks=tuple(marks))
 
 
 def checked_numbers(table: Table, name: str, fix: str | None, parsed: Numbers | None = None) -> np.ndarray:

@@ -25,7 +25,7 @@ from fl_experiments.data.files.tables.headers import (
     is_number,
     usual_width,
 )
-from fl_experiments.data.files.tables.table import Table
+from fl_experiments.data.files.tables.table import DecimalMark, Table
 from fl_experiments.data.keys import FileFormat
 from fl_experiments.errors import InputError
 
@@ -54,7 +54,8 @@ def read_delimited(text: str, path: Path, file_format: FileFormat, wanted: Seque
         header = find_header(head, path, file_format, wanted)
         groups = _row_groups(text, delimiter, len(header.names), path)
         table = from_grid(header, groups, path, file_format.comment)
-    return replace(table, likely_decimal=None if delimiter == ";" else ".")
+    usual_mark = "" if delimiter == ";" else "."  # Semicolons are common where commas are decimal marks.
+    return replace(table, decimal_marks=(DecimalMark(usual_mark, is_typed=False),))
 
 
 def read_as_one(texts: dict[Path, str], place: Path, file_format: FileFormat, wanted: Sequence[str]) -> Table | None:
@@ -84,7 +85,8 @@ def read_as_one(texts: dict[Path, str], place: Path, file_format: FileFormat, wa
 
     origin = np.searchsorted(lines_before_body, table.rows) - 1
     rows = table.rows - lines_before_body[origin] + lines_above
-    return replace(table, rows=rows, files=[str(path) for path in texts], origin=origin)
+    files = [str(path) for path in texts]
+    return replace(table, rows=rows, files=files, origin=origin, decimal_marks=table.decimal_marks * len(files))
 
 
 def _blank_leading_comments(text: str, mark: str) -> str:

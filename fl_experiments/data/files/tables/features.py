@@ -100,7 +100,8 @@ class InputColumns:
         used = [column["within"] for column in self.columns]
         self.public: Table | None = None
         if choices.fit_path is not None:
-            self.public = read_table(existing(choices.fit_path, "data.fit_path"), train.file_format, used)
+            fit_path = existing(choices.fit_path, "data.fit_path")
+            self.public = read_table(fit_path, train.file_format, used, roles.possible_lists)
         for table in tables:
             table.name_unused_columns(used, reserved)
 

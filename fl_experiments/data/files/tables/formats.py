@@ -15,15 +15,16 @@ from fl_experiments.data.files.folders import File, as_clients, files_by_split, 
 from fl_experiments.data.files.limits import check_limit
 from fl_experiments.data.files.other_formats import refuse_other_format
 from fl_experiments.data.files.reading import Paths, is_pattern, plain, read_text, reading, stem_of, suffix_of
-from fl_experiments.data.files.tables.cells import decimal_mark, is_list, is_text, mask
+from fl_experiments.data.files.tables.cells import filled_rows, is_filled, is_list, is_text, with_proven_marks
 from fl_experiments.data.files.tables.column_marks import by_split_column
 from fl_experiments.data.files.tables.delimited import read_as_one, read_delimited
 from fl_experiments.data.files.tables.grids import read_spreadsheet
-from fl_experiments.data.files.tables.joining import concat_tables, side_by_side
+from fl_experiments.data.files.tables.joining import concat_tables, matching_rows, side_by_side
 from fl_experiments.data.files.tables.json_rows import read_json
 from fl_experiments.data.files.tables.table import Table, from_arrow, with_indices
+from fl_experiments.data.files.tables.totals import with_totals_noted, without_totals
 from fl_experiments.data.files.tables.typed_text import is_libsvm, read_arff, read_libsvm, read_time_series
-from fl_experiments.data.keys import FileFormat, refuse_set
+from fl_experiments.data.keys import ColumnRoles, FileFormat, refuse_set
 from fl_experiments.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -57,10 +58,15 @@ _pick_tables = with_suffix(
     (".data", ".dat", ".tab", ".train", ".val", ".test"),
     (".txt",),
 )
+_NO_ROLES = ColumnRoles()
 
 
 def read_tables(
-    paths: Paths, file_format: FileFormat, wanted: Sequence[str], ordinary: Sequence[str] = ()
+    paths: Paths,
+    file_format: FileFormat,
+    wanted: Sequence[str],
+    ordinary: Sequence[str] = (),
+    roles: ColumnRoles = _NO_ROLES,
 ) -> list[Table]:
     """The training table, then any for validation, for testing and for the server.
 
@@ -69,6 +75,7 @@ def read_tables(
         file_format: What the user set about the files. A key that applies to none of them is refused.
         wanted: Names of columns, which show which row is the header.
         ordinary: Names of columns that do not mark the split, whatever they hold.
+        roles: The label's column and the task, if the source has them.
     """
     by_split = files_by_split(paths, _pick_tables, "tables")
     forms = [_form(file.path) for files in by_split.values() for file in files]
@@ -81,29 +88,38 @@ def read_tables(
         place = paths.get(split, paths["train"])
         folders = _by_folder(files)
         if all(map(_hold_inputs_and_labels, folders.values())):
-            pieces = [_read_side_by_side(folder, file_format, wanted) for folder in folders.values()]
+            pieces = [_read_side_by_side(folder, file_format, wanted, roles.check_rows) for folder in folders.values()]
             table = concat_tables(pieces, str(place), ())
             are_clients = len(_by_folder(by_split["train"])) > 1 and list(folders) != [""]
             clients = list(folders) if are_clients else None
         else:
-            table = _read_files(files, place, file_format, wanted)
+            table = _only_data(_read_files(files, place, file_format, wanted))
             clients = clients_by_split[split]
+        table = with_proven_marks(table, roles.possible_lists)
         tables.append(replace(table, split=split, clients=clients))
+    if all(table.is_sparse for table in tables):  # Without an extension, only its content shows that a file is LIBSVM.
+        refuse_set(file_format, f"{paths['train']} is read as LIBSVM", *_KEYS_WITHOUT_EFFECT["LIBSVM"])
 
     names = dict.fromkeys(name for table in tables if table.split != "server" for name in table.columns)
     tables = with_indices([table.with_zero_columns(names) for table in tables])
+    if roles.check_rows:
+        tables = [without_totals(table) for table in tables]
     tables = by_split_column(tables, wanted, ordinary, paths.marks)
     return [table for table in tables if table.split not in paths.unwanted]
 
 
-def read_table(path: Path, file_format: FileFormat, wanted: Sequence[str]) -> Table:
-    """All rows of a file, a folder or a pattern as one table, whatever split their names mark."""
+def read_table(path: Path, file_format: FileFormat, wanted: Sequence[str], lists: Sequence[str] = ()) -> Table:
+    """All rows of a file, a folder or a pattern as one table, whatever split their names mark.
+
+    `wanted` names columns that show which row is the header, and `lists` any that may hold lists of labels.
+    """
     files = walk(path)
     if path.is_dir():
         files = _pick_tables(files)
     if not files:
         raise InputError(f"{path} holds no tables. Name a CSV, TSV, Parquet, JSON Lines or spreadsheet file.")
-    return _read_files(files, path, file_format, wanted).with_zero_columns(wanted)
+    table = _only_data(_read_files(files, path, file_format, wanted))
+    return with_proven_marks(table, lists).with_zero_columns(wanted)
 
 
 def _by_folder(files: list[File]) -> dict[str, list[File]]:
@@ -123,13 +139,18 @@ def _hold_inputs_and_labels(files: list[File]) -> bool:
     return {"x", "y"} <= {meaning.key for meaning in meanings if not meaning.rest}
 
 
-def _read_side_by_side(files: list[File], file_format: FileFormat, wanted: Sequence[str]) -> Table:
-    tables = {without_split(stem_of(file.path)): read_table(file.path, file_format, wanted) for file in files}
-    return side_by_side(tables)
+def _read_side_by_side(files: list[File], file_format: FileFormat, wanted: Sequence[str], check_rows: bool) -> Table:
+    tables = [_read_files([file], file.path, file_format, wanted) for file in files]
+    if check_rows:  # They are matched first, since a saved row index tells an example from a blank line.
+        tables = [_without_row_index(table) for table in matching_rows(tables)]
+    else:
+        tables = [_only_data(table) for table in tables]
+    names = [without_split(stem_of(file.path)) for file in files]
+    return _without_empty_rows(side_by_side(dict(zip(names, tables, strict=True))))
 
 
 def _read_files(files: list[File], place: Path, file_format: FileFormat, wanted: Sequence[str]) -> Table:
-    """The rows of the files end to end, tidied. `place` names the whole."""
+    """The rows of the files end to end, empty ones included, with their cells trimmed. `place` names the whole."""
     forms = {file.path: _form(file.path) for file in files}
     for path in forms:
         refuse_other_format(path, "table")
@@ -144,10 +165,7 @@ def _read_files(files: list[File], place: Path, file_format: FileFormat, wanted:
         tables = [table]
         texts.clear()  # to free their memory, as `pop` does above
     table = concat_tables(tables, str(place), wanted)
-
-    if is_delimited and (mark := decimal_mark(table)):
-        table = replace(table, likely_decimal=mark)
-    return tidy(replace(table, file_format=file_format))
+    return with_totals_noted(_trim_cells(replace(table, file_format=file_format)))
 
 
 def _read_file(path: Path, form: str, text: str | None, file_format: FileFormat, wanted: Sequence[str]) -> Table:
@@ -198,37 +216,48 @@ def read_lines(path: Path, file_format: FileFormat, column: str) -> Table:
     return Table(str(path), {column: pa.array(lines, pa.large_string())}, np.arange(1, len(lines) + 1), file_format)
 
 
-def tidy(table: Table) -> Table:
-    """Trim cells, and leave out empty rows, empty unnamed columns and a saved row index. This empties `table`."""
-    columns = {}
-    has_data = np.zeros(len(table), bool)
-    for name in list(table.columns):
-        column = table.columns.pop(name)  # One at a time, so that the table is never in memory twice.
+def tidy(table: Table, lists: Sequence[str]) -> Table:
+    """A table from memory as `read_table` would give it from a file. This changes the columns of `table`."""
+    return with_proven_marks(_only_data(_trim_cells(table)), lists)
+
+
+def _trim_cells(table: Table) -> Table:
+    for name, column in table.columns.items():  # In place, so that the table is never in memory twice.
         if is_text(column.type):
-            column = _plain_cells(column)
-            is_filled = mask(pc.not_equal(column, ""))
-        else:
-            is_filled = mask(column.is_valid())
-        if name.startswith("Unnamed: ") and not is_filled.any():
+            table.columns[name] = _plain_cells(column)
+    return table
+
+
+def _only_data(table: Table) -> Table:
+    """The table without empty rows, empty unnamed columns and a saved row index."""
+    return _without_empty_rows(_without_row_index(table))
+
+
+def _without_empty_rows(table: Table) -> Table:
+    rows = filled_rows(table)
+    return table if len(rows) == len(table) else table.take(rows)
+
+
+def _without_row_index(table: Table) -> Table:
+    """The table without a saved row index, and without empty unnamed columns."""
+    columns = {}
+    for name, column in table.columns.items():
+        if name.startswith("Unnamed: ") and not is_filled(column).any():
             continue
-        if _ROW_INDEX.fullmatch(name) and _is_unique_in_each_file(column, is_filled, table.origin):
+        if _ROW_INDEX.fullmatch(name) and _is_unique_in_each_file(column, table.file_numbers):
             log.info("%s: an unnamed column is a row index, and is left out.", table.file)
             continue
         columns[name] = column
-        has_data |= is_filled
-    if not has_data.any():
-        raise InputError(f"{table.file} has no rows of data. Name a file with a header and rows below it.")
-    table = replace(table, columns=columns)
-    return table if has_data.all() else table.take(np.flatnonzero(has_data))
+    return replace(table, columns=columns)
 
 
-def _is_unique_in_each_file(column: pa.Array, is_filled: np.ndarray, origin: np.ndarray | None) -> bool:
-    """Whether no file repeats a filled cell, as in a row index. `origin` is each row's file."""
+def _is_unique_in_each_file(column: pa.Array, file_numbers: np.ndarray) -> bool:
+    """Whether no file repeats a filled cell, as in a row index."""
     if is_list(column.type):
         return False
-    codes = column.filter(is_filled).dictionary_encode().indices.to_numpy().astype(np.int64)
-    if origin is not None:
-        codes += origin[is_filled] * len(codes)
+    filled = is_filled(column)
+    codes = column.filter(filled).dictionary_encode().indices.to_numpy().astype(np.int64)
+    codes += file_numbers[filled] * len(codes)
     return len(np.unique(codes)) == len(codes)
 
 

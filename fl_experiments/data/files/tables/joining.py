@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import reduce
 
 import numpy as np
 import pyarrow as pa
@@ -11,6 +12,7 @@ from fl_experiments.data.files.folders import warn_unused
 from fl_experiments.data.files.limits import check_limit
 from fl_experiments.data.files.quoting import listed
 from fl_experiments.data.files.reading import reading
+from fl_experiments.data.files.tables.cells import filled_rows
 from fl_experiments.data.files.tables.table import Table, name_key
 from fl_experiments.errors import InputError
 
@@ -39,7 +41,11 @@ def concat_tables(tables: Sequence[Table], place: str, wanted: Sequence[str]) ->
         return replace(first, columns=columns)
     files, origin = _origins(tables)
     rows = np.concatenate([table.rows for table in tables])
-    return replace(first, file=place, columns=columns, rows=rows, files=files, origin=origin)
+    marks = tuple(mark for table in tables for mark in table.decimal_marks)
+    totals = frozenset(row for table in tables for row in table.totals)
+    return replace(
+        first, file=place, columns=columns, rows=rows, files=files, origin=origin, decimal_marks=marks, totals=totals
+    )
 
 
 def _concat_column(pieces: list[pa.Array | pa.ChunkedArray]) -> pa.Array:
@@ -89,6 +95,26 @@ def _shared_columns(tables: Sequence[Table], place: str, wanted: Sequence[str]) 
     others = dict.fromkeys(name for table in tables for name in table.columns if name_key(name) not in keys)
     warn_unused(place, "columns", list(others), "Some of the files lack them.")
     return [{name: columns[name] for name in shared} for columns in matched]
+
+
+def matching_rows(tables: Sequence[Table]) -> list[Table]:
+    """The rows that belong side by side. An empty row may be a blank line, or an example whose cells are missing."""
+    filled = [filled_rows(table) for table in tables]
+    in_any = reduce(np.union1d, filled)
+    end_together = len({rows[-1] for rows in filled}) == 1
+    if end_together and len(set(map(len, filled))) > 1:  # The files agree only if their empty rows count.
+        return [table.take(in_any) for table in tables]
+
+    may_pair_by_position = in_any[-1] < min(map(len, tables))
+    for table, rows in zip(tables, filled, strict=True):
+        if may_pair_by_position and len(rows) < len(in_any):
+            raise table.error(
+                np.setdiff1d(in_any, rows)[0],
+                f"the row is empty, but not in all of {listed([other.file for other in tables])}, so it is unclear "
+                "which rows belong together. In each file, write ? into the cells of an empty row that is an example, "
+                "and remove any other.",
+            )
+    return [table.take(rows) if len(rows) < len(table) else table for table, rows in zip(tables, filled, strict=True)]
 
 
 def side_by_side(tables: dict[str, Table]) -> Table:

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from fl_experiments.data import targets
 from fl_experiments.data.dataset import Doubt
 from fl_experiments.data.files.limits import check_limit
-from fl_experiments.data.files.quoting import brief, listed
+from fl_experiments.data.files.quoting import brief, listed, quoted
 from fl_experiments.data.files.tables import cells
 from fl_experiments.data.files.tables.ids import is_named_as_id, undeclared_group
 from fl_experiments.data.files.tables.table import Table, as_names, indices_of
@@ -41,6 +41,13 @@ class Labels:
     """One class for each row, or rows × names."""
     is_scaled: bool = False
     """Whether these are regression targets that `encode` standardises."""
+    list_column: str | None = None
+    """The column that lists each row's labels, if they come from one."""
+
+    @property
+    def encoding(self) -> dict[str, Any]:
+        """The entries of `Spec.encoding` by which a new file's lists of labels are not taken for numbers."""
+        return {"label_lists": [self.list_column]} if self.list_column else {}
 
     @property
     def classes(self) -> np.ndarray | None:
@@ -155,8 +162,27 @@ def _task_of_columns(table: Table, names: list[str]) -> str:
     parsed = cells.numbers(table, name)
     if _are_mostly_words(parsed):
         return "multilabel" if _are_lists(set(cells.distinct(cells.categories(table, name)))) else "class"
+    _refuse_lists_of_numbers(table, name)
     values = cells.checked_numbers(table, name, "Correct it or, if it is a class, set data.task=class.", parsed)
     return infer_task(values[:, None], table.file)
+
+
+def _refuse_lists_of_numbers(table: Table, name: str) -> None:
+    """Refuse a label such as `2,0` in a file that gives no other sign of decimal commas."""
+    if table.file_format.decimal or not cells.has_comma(table.columns[name]):
+        return
+    texts = cells.texts(table, name)
+    has_points = np.array([(mark.proven or mark.usual) == "." for mark in table.decimal_marks])
+    is_list = cells.mask(pc.match_substring_regex(texts, r"^\d+(,\d+)+$"))
+    has_thousands = cells.mask(pc.match_substring_regex(texts, cells.NUMBER["."]))
+    is_doubtful = has_points[table.file_numbers] & is_list & ~has_thousands
+    if is_doubtful.any():
+        position = int(is_doubtful.argmax())
+        raise table.error(
+            position,
+            f"the label {quoted(texts[position].as_py())} may be a list of labels, or a number with a decimal comma. "
+            "For lists, set data.task=multilabel. For numbers, set data.task to regression or class.",
+        )
 
 
 def _are_lists(labels: set[str]) -> bool:
@@ -227,7 +253,7 @@ def _label_lists(tables: Sequence[Table], columns: list[str], roles: ColumnRoles
     for matrix, rows, items in zip(flags, rows_of_items, numbered, strict=True):
         is_kept = items >= 0
         matrix[rows[is_kept], items[is_kept]] = 1
-    return Labels("multilabel", names, np.concatenate(flags))
+    return Labels("multilabel", names, np.concatenate(flags), list_column=columns[0])
 
 
 def _as_lists(table: Table, name: str) -> pa.Array:
@@ -334,7 +360,7 @@ def client_numbers(
         ids, codes = _encode(cells.texts(table, column))
     elif client is None and table.clients is not None:
         ids = table.clients
-        codes = np.zeros(len(table), np.int64) if table.origin is None else table.origin
+        codes = table.file_numbers
     else:
         return None
     if respelled:

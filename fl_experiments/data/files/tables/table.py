@@ -6,7 +6,7 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -19,6 +19,22 @@ from fl_experiments.errors import InputError, suggest
 log = logging.getLogger(__name__)
 
 
+class DecimalMark(NamedTuple):
+    """What is known about one file's decimal mark. Each mark is "." or ",", or "" if it is not known."""
+
+    usual: str = "."
+    """The mark that such a file can be taken to have."""
+    proven: str = ""
+    """The mark that its cells prove."""
+    is_typed: bool = True
+    """Whether the format stores numbers as such, so that they have points whatever its texts prove."""
+
+    @property
+    def likely(self) -> str:
+        """The mark to assume for a column of bare numbers, such as 1.234."""
+        return "." if self.is_typed else self.proven or self.usual
+
+
 @dataclass(frozen=True, eq=False)
 class Table:
     """Named columns of cells. `file` says in messages where they came from."""
@@ -29,8 +45,8 @@ class Table:
     """The number of each row in the file, as a spreadsheet would show it."""
     file_format: FileFormat = FileFormat()  # noqa: RUF009 (it is frozen)
     """What the user set about the file. It is saved with a model, to read new files in the same way."""
-    likely_decimal: str | None = "."
-    """The decimal mark to assume for a column that can be read with either, such as one of 1.234."""
+    decimal_marks: tuple[DecimalMark, ...] = (DecimalMark(),)
+    """One for each file, since sites differ in how they write numbers."""
     split: str | None = None
     """train, val, test or server. Without one, the first table of a source trains and any other is for testing."""
     files: Sequence[str] = ()
@@ -48,9 +64,16 @@ class Table:
     """Each row's index from 0 among all rows of the source's files, also those that are skipped or marked."""
     rows_in_files: int = 0
     """How many rows the source's files have in all."""
+    totals: frozenset[str] = frozenset()
+    """The `place` of each row that starts with a word such as Total."""
 
     def __len__(self) -> int:
         return len(self.rows)
+
+    @property
+    def file_numbers(self) -> np.ndarray:
+        """`origin`, or zeros if all rows come from one file."""
+        return np.zeros(len(self), np.int64) if self.origin is None else self.origin
 
     def lookup(self, name: object) -> str | None:
         """The column of that name. Letter case, spaces and underscores matter only where they tell two apart."""
