@@ -5,12 +5,14 @@ checkpoints, and the same command then goes on from them.
 """
 
 import argparse
+import fnmatch
 import os
 import sys
 from contextlib import redirect_stdout
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from pathlib import Path
+
+import pandas as pd
 
 import fl_experiments as fl
 from fl_experiments.app.config.overrides import quoted
@@ -109,19 +111,74 @@ def train(family: Family, algo: str, folder: Path) -> None:
         fl.sweep(*overrides, "device.threads=1", folder=folder)
 
 
+def late_gain(runs: pd.DataFrame, metric: str) -> float:
+    """How much the mean validation score of a setting's runs rose in its last rounds."""
+    curves = [fl.load_metrics(folder).set_index("round")[f"val/{metric}"].dropna() for folder in runs["folder"]]
+    curve = pd.concat(curves, axis="columns").mean(axis="columns")
+    return curve.iloc[-1] - curve.loc[: round((1 - LAST_ROUNDS) * curve.index[-1])].iloc[-1]
+
+
+def tuned_values(runs: pd.DataFrame, chosen: pd.Series) -> str:
+    """The chosen value of each key that varies among a method's runs. An arrow says that it ends its grid."""
+    values = []
+    for key in ("optimizer.lr", *runs.filter(like="algo.").select_dtypes("number")):
+        grid = runs[key].dropna().unique()
+        if len(grid) > 1:
+            arrow = {max(grid): "↑", min(grid): "↓"}.get(chosen[key], "")
+            name = "" if key == "optimizer.lr" else f"`{key.removeprefix('algo.')}` "
+            values.append(f"{name}{chosen[key]:g}{arrow}")
+    return ", ".join(values)
+
+
+def table_row(cell: pd.Series, runs: pd.DataFrame) -> list[str]:
+    """A method's line, from its cell of the family's table and from all its runs."""
+    finished = runs[runs["status"] == "finished"]
+    score = f"{100 * cell['test_mean']:.1f} ± {100 * cell['test_std']:.1f}"
+    if pd.notna(cell["inactive"]):
+        score += " †"
+    difference = "" if pd.isna(cell["diff_mean"]) else f"{100 * cell['diff_mean']:+.1f}"
+    if cell["p_holm"] < 0.05:
+        difference = f"**{difference}**"
+    return [
+        f"`{cell['algo']}`, fine-tuned" if cell["metric"].startswith("finetuned") else f"`{cell['algo']}`",
+        score,
+        difference,
+        f"{100 * late_gain(finished, cell['metric']):+.1f}",
+        tuned_values(runs, finished.iloc[0]),
+        f"{(finished['bytes/up'] + finished['bytes/down']).mean() / 1e6:.3g}",
+        f"{finished['simulated/seconds'].mean():.0f}",
+        f"{finished['seconds/train'].mean():.1f}",
+    ]
+
+
+def print_table(family: Family, folder: Path) -> None:
+    """The methods that have finished, in the order of their validation scores."""
+    baseline = next(iter(family.methods))
+    table = fl.load_table(folder, rows="algo", columns=[], baseline=baseline).dropna(subset="test_mean")
+    headings = ["`algo`", "Accuracy", "Lead", "Late gain", "Rate, key", "MB", "Simulated s", "CPU s"]
+    print(f"\n## {folder.name}\n\n| {' | '.join(headings)} |\n|---|--:|--:|--:|---|--:|--:|--:|")
+    for _, cell in table.sort_values("val_mean", ascending=False).iterrows():
+        print(f"| {' | '.join(table_row(cell, fl.load_results(folder / cell['algo'])))} |")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", metavar="FAMILY/METHOD", default=["*"], help="* is a wildcard")
     parser.add_argument("--output", type=Path, default=Path("outputs/leaderboard"), help="where the runs lie")
     parser.add_argument("--show", action="store_true", help="print what has finished, and train nothing")
     options = parser.parse_args()
+    names = [f"{name}/{algo}" for name, family in FAMILIES.items() for algo in family.methods]
+    for pattern in options.only:
+        if not fnmatch.filter(names, pattern):
+            parser.error(f"{pattern} matches no method. Write, for example, global/fedavg or 'personal/*'.")
+    chosen = {name for pattern in options.only for name in fnmatch.filter(names, pattern)}
     for name, family in FAMILIES.items():
-        chosen = [algo for algo in family.methods if any(fnmatchcase(f"{name}/{algo}", each) for each in options.only)]
-        for algo in [] if options.show else chosen:
-            try:
+        methods = [algo for algo in family.methods if f"{name}/{algo}" in chosen]
+        if not options.show:
+            for algo in methods:
                 train(family, algo, options.output / name / algo)
-            except fl.InputError as error:
-                print(f"{name}/{algo} is skipped: {error}", file=sys.stderr)
+        if methods and (options.output / name / next(iter(family.methods))).exists():
+            print_table(family, options.output / name)
 
 
 if __name__ == "__main__":

@@ -46,24 +46,30 @@ _INFO = ["all", "config", "defaults", "defaults-tree", "plugins", "searchpath"]
 def parser(program: str) -> argparse.ArgumentParser:
     """A parser of the overrides and the flags that all commands with a config take."""
     flags = argparse.ArgumentParser(program, add_help=False, allow_abbrev=False)
-    flags.add_argument("overrides", nargs="*")
-    flags.add_argument("--config-dir", "-cd", "--config-path", "-cp")
-    flags.add_argument("--config-name", "-cn")
-    flags.add_argument("--help", "-h", action="store_true")
+    flags.add_argument("overrides", nargs="*", help="any number of KEY=VALUE")
+    flags.add_argument("--config-dir", "-cd", "--config-path", "-cp", help="also find options in this folder")
+    flags.add_argument("--config-name", "-cn", help="start from this root config")
+    flags.add_argument("--help", "-h", action="store_true", help="show the commands and the groups")
+    return flags
+
+
+def _main_parser() -> argparse.ArgumentParser:
+    flags = parser("python -m fl_experiments")
+    flags.add_argument("--multirun", "-m", action="store_true", help="sweep over the values between commas")
+    flags.add_argument("--run", "-r", action="store_true", help="run once, also an experiment that is a sweep")
+    flags.add_argument("--cfg", "-c", choices=["job", "hydra", "all"], help="show the config: job, hydra or all")
+    flags.add_argument("--package", "-p", help="with --cfg, show only this part")
+    flags.add_argument("--resolve", action="store_true", help="with --cfg, resolve interpolations")
+    flags.add_argument("--info", "-i", nargs="?", const="all", choices=_INFO, help=f"show {', '.join(_INFO)}")
+    flags.add_argument("--shell-completion", "-sc", action="store_true", help="with install=bash, print its script")
+    flags.add_argument("--hydra-help", action="store_true", help="show these flags and Hydra's groups")
+    flags.add_argument("--version", action="store_true", help="show the version")
     return flags
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command with these arguments, or the process's, and return its exit code."""
-    flags = parser("python -m fl_experiments")
-    flags.add_argument("--multirun", "-m", action="store_true")
-    flags.add_argument("--run", "-r", action="store_true")
-    flags.add_argument("--cfg", "-c", choices=["job", "hydra", "all"])
-    flags.add_argument("--info", "-i", nargs="?", const="all", choices=_INFO)
-    flags.add_argument("--shell-completion", "-sc", action="store_true")
-    flags.add_argument("--package", "-p")
-    for name in ("--resolve", "--hydra-help", "--version"):
-        flags.add_argument(name, action="store_true")
+    flags = _main_parser()
     return exit_code(partial(_dispatch, flags.parse_intermixed_args(arguments)), show_error)
 
 
@@ -177,7 +183,7 @@ def _show(composer: Composer, overrides: Sequence[Override], options: argparse.N
     composer.compose(overrides)  # for its clearer messages
     for note in composer.notes(overrides):
         print(f"# {note}")
-    runtime.show(composer, [as_line(override) for override in overrides], options)
+    runtime.show(composer, [as_line(override) for override in overrides], options, _main_parser())
     return 0
 
 

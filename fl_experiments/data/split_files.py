@@ -28,7 +28,7 @@ from fl_experiments.data.roles import TRAINING_ROLES, Role, Splitting
 from fl_experiments.data.targets import numbers_in_order
 from fl_experiments.errors import InputError, no_effect
 from fl_experiments.records.outcome import read_result
-from fl_experiments.records.storage import inert
+from fl_experiments.records.storage import escape_formula
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +60,7 @@ def split_file(
     owners = np.concatenate([client, empty_clients])
     has_no_row = np.arange(len(client) + len(empty_clients)) >= len(client)
     roles = pa.array(np.concatenate([role, np.zeros_like(empty_clients, role.dtype)]), mask=has_no_row)
-    texts = pa.array([*map(inert, names)] if is_csv else names[:], pa.string())
+    texts = pa.array([*map(escape_formula, names)] if is_csv else names[:], pa.string())
     table = pa.table(
         {
             "row": pa.array(np.concatenate([rows, np.zeros_like(empty_clients)]).astype(np.int32), mask=has_no_row),
@@ -245,7 +245,7 @@ def _read_clients(table: Table, column: str) -> tuple[np.ndarray, list[str]]:
     """Each line's client as a position among the names, or -1 for an empty cell; and those names."""
     coded = cells.texts(table, table.find(column, "partition.path")).dictionary_encode()
     # `split_file` escapes a name that a spreadsheet would take for a formula.
-    texts = [text[1:] if text and inert(text[1:]) == text else text for text in coded.dictionary.to_pylist()]
+    texts = [text[1:] if text and escape_formula(text[1:]) == text else text for text in coded.dictionary.to_pylist()]
     is_named = [bool(text) for text in texts]
     code_of_text = np.where(is_named, np.cumsum(is_named) - 1, -1)
     return code_of_text[coded.indices.to_numpy()], [text for text in texts if text]

@@ -3,6 +3,7 @@
 import copy
 import logging
 import math
+from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -11,7 +12,6 @@ from typing import Any, cast
 
 from hydra._internal.callbacks import Callbacks
 from hydra._internal.hydra import Hydra
-from hydra._internal.utils import get_args_parser
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.plugins import Plugins
 from hydra.core.utils import JobReturn, JobStatus, configure_log, run_job
@@ -128,12 +128,10 @@ def run_search(
         sweeper.sweep(space)
 
 
-def show(composer: Composer, lines: list[str], flags: Any) -> None:
-    """Answer --cfg, --info, --hydra-help or --help as Hydra does. `flags` are the parsed flags."""
-    parser = get_args_parser()
+def show(composer: Composer, lines: list[str], flags: Namespace, parser: ArgumentParser) -> None:
+    """Answer --cfg, --info, --hydra-help or --help as Hydra does. `flags` are those that the `parser` found."""
     program = Hydra("fl_experiments", composer.loader)
-    arguments = parser.parse_args(["--resolve"] if flags.resolve else [])
-    arguments.overrides = lines
+    arguments = Namespace(overrides=lines, resolve=flags.resolve)
     with _preserve_logging(), explain_errors(composer.options):
         if flags.help:
             program.app_help(composer.name, parser, arguments)

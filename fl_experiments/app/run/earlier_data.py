@@ -25,11 +25,17 @@ from fl_experiments.errors import InputError
 STRICT_FROM = 3
 """The first format whose runs keep copies and groups together, and whose privacy has a secret key."""
 _EARLIER_BEHAVIOUR = {"lookalikes": "keep", "marks": True, "scale_targets": False}
+_LAYOUT_KEYS = ("delimiter", "header_row", "decimal", "comment", "quotes")
 _POSSIBLE_GUESSES: list[Config] = [
     {"val_path": ""},  # arrays such as x_val were thrown away
     {"marks": False},  # a column of flags named train was not honoured
     {"encoding": "cp1252"},  # one bad byte made a file Windows-1252
     {"quotes": True},
+    {"decimal": "point"},  # other files, or a list of labels, settled a file's decimal mark
+    {"decimal": "comma"},
+    dict.fromkeys(_LAYOUT_KEYS),  # LIBSVM ignored them
+    dict.fromkeys((*_LAYOUT_KEYS, "label")),  # and its label had further names, such as y
+    {"classes": None},  # one-hot labels overruled it
     {"val_fraction": 0.0, "test_fraction": 0.0},  # nothing could be held out
     {"labelled_fraction": None, "holdout_clients": 0},  # partition.path overruled them
 ]
@@ -65,6 +71,8 @@ def _readings(config: Config, folder: Path) -> Iterator[Config]:
     for keys in _POSSIBLE_GUESSES:
         if all(key in data for key in keys):
             yield first | {"data": first["data"] | keys}
+    if "header_row" in data:  # totals were an example, and files side by side lost their empty rows one by one
+        yield first | {"data": first["data"] | {"check_rows": False}}
     if "chat_template" in data:
         yield first | {"data": first["data"] | {"whole_turns": False}}  # some responses lacked a stop token
     if "path" in config["partition"] and any((folder / name).exists() for name in (SPLIT_CSV, SPLIT_PARQUET)):
