@@ -147,7 +147,6 @@ def table_row(cell: pd.Series, runs: pd.DataFrame) -> list[str]:
         tuned_values(runs, finished.iloc[0]),
         f"{(finished['bytes/up'] + finished['bytes/down']).mean() / 1e6:.3g}",
         f"{finished['simulated/seconds'].mean():.0f}",
-        f"{finished['seconds/train'].mean():.1f}",
     ]
 
 
@@ -155,8 +154,8 @@ def print_table(family: Family, folder: Path) -> None:
     """The methods that have finished, in the order of their validation scores."""
     baseline = next(iter(family.methods))
     table = fl.load_table(folder, rows="algo", columns=[], baseline=baseline).dropna(subset="test_mean")
-    headings = ["`algo`", "Accuracy", "Lead", "Late gain", "Rate, key", "MB", "Simulated s", "CPU s"]
-    print(f"\n## {folder.name}\n\n| {' | '.join(headings)} |\n|---|--:|--:|--:|---|--:|--:|--:|")
+    headings = ["`algo`", "Accuracy", "Lead", "Late gain", "Rate, key", "MB", "Simulated s"]
+    print(f"\n## {folder.name}\n\n| {' | '.join(headings)} |\n|---|--:|--:|--:|---|--:|--:|")
     for _, cell in table.sort_values("val_mean", ascending=False).iterrows():
         print(f"| {' | '.join(table_row(cell, fl.load_results(folder / cell['algo'])))} |")
 

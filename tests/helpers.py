@@ -187,3 +187,6 @@ def training_rows(made):
 def fleet_of(made):
     """The clients' profiles and availability under simulated time."""
     return part_of(made, "Clock").fleet
+
+
+needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch cannot make TorchScript")

@@ -40,6 +40,8 @@ def faithful_copy(module: nn.Module, shared: tuple[Tensor, ...] = ()) -> nn.Modu
         new.requires_grad = original.requires_grad
     for function in closures:
         _fill_cells(function, memo)
+    if closures:
+        _swap_functions({id(function): memo[id(function)] for function in closures}, memo)
     for tensor in module.parameters():
         if id(tensor) in to_copy and tensor.requires_grad:
             _copy_hooks(tensor, memo)
@@ -77,10 +79,20 @@ def _fill_cells(function: types.FunctionType, memo: dict[int, Any]) -> None:
     copied.__defaults__ = tuple(memo.get(id(value), value) for value in function.__defaults__ or ())
 
 
+def _swap_functions(copies: dict[int, Any], memo: dict[int, Any]) -> None:
+    """Put functions' copies into the dicts, lists and attributes that deepcopy made. From Python 3.14 it does not."""
+    for made in memo.values():
+        container = made if isinstance(made, dict | list) else getattr(made, "__dict__", {})
+        entries = list(enumerate(container) if isinstance(container, list) else container.items())
+        for place, value in entries:
+            if id(value) in copies:
+                container[place] = copies[id(value)]
+
+
 def _copy_hooks(tensor: Tensor, memo: dict[int, Any]) -> None:
     """Give the tensor's copy copies of its gradient hooks."""
     copied = memo.get(id(tensor), tensor)
     for hook in (tensor._backward_hooks or {}).values():
-        copied.register_hook(copy.deepcopy(hook, memo))
+        copied.register_hook(memo.get(id(hook)) or copy.deepcopy(hook, memo))
     for hook in (tensor._post_accumulate_grad_hooks or {}).values():
-        copied.register_post_accumulate_grad_hook(copy.deepcopy(hook, memo))
+        copied.register_post_accumulate_grad_hook(memo.get(id(hook)) or copy.deepcopy(hook, memo))

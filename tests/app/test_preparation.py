@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from fl_experiments import Classification, InputError, from_tensors, load_model, run
+from tests.helpers import needs_torchscript
 
 X = torch.rand(40, 2, 6, 6, generator=torch.Generator().manual_seed(0))
 Y = torch.arange(40) % 2
@@ -62,6 +63,7 @@ def test_a_model_inside_another_is_not_normalised_twice(first, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@needs_torchscript
 def test_a_scripted_model_normalises_too(tmp_path):
     script = torch.jit.script(nn.Sequential(nn.Flatten(), nn.Linear(32, 2)))
     done = trained(tmp_path / "first", KEYS, model=script)

@@ -22,7 +22,7 @@ from fl_experiments.app.sweep.packs import Resources, divide, try_building
 from fl_experiments.engines import machine
 from fl_experiments.records import checkpoints
 from fl_experiments.rounds.federated import Federated
-from tests.helpers import COMPOSER, EXACT, metrics_of, result_of
+from tests.helpers import COMPOSER, EXACT, metrics_of, result_of, trainer
 
 SMALL = f"-m {EXACT} model=linear partition.clients=10 clients_per_round=2 local.steps=2 rounds=4"
 TWO = "hydra.launcher.processes=2"
@@ -31,9 +31,10 @@ needs_fork = pytest.mark.skipif(not packs.can_fork(), reason="workers are not fo
 
 @pytest.fixture(autouse=True)
 def without_leftover_processes():
-    before = psutil.Process().children()
+    before = set(psutil.Process().children())
     yield
-    assert psutil.Process().children() == before
+    left = set(psutil.Process().children()) - before
+    assert not [child for child in left if "resource_tracker" not in str(child.cmdline())]  # that one is Python's own
 
 
 def in_round(monkeypatch, action, round=3, seed=0):
@@ -120,9 +121,10 @@ def test_a_second_ctrl_c_does_not_wait_for_the_round(cli, monkeypatch):
         for _ in range(2):
             os.kill(os.getppid(), signal.SIGINT)
             time.sleep(0.2)
-        while True:
-            time.sleep(0.01)
+        while True:  # a round that never ends
+            other.advance(1)
 
+    other = trainer("model=linear seed=5")
     in_round(monkeypatch, press_twice)
     assert cli(SMALL, TWO, "seed=0,1 hydra.sweep.dir=s")[0] == 130
     assert (result_of(Path("s/seed-0"))["status"], result_of(Path("s/seed-0"))["rounds"]) == ("interrupted", 2)

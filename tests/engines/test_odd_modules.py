@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from fl_experiments import InputError, from_tensors
-from tests.helpers import ALL_TRAIN, assert_same_model, clients_of, trained, trainer
+from tests.helpers import ALL_TRAIN, assert_same_model, clients_of, needs_torchscript, trained, trainer
 
 pytestmark = [pytest.mark.filterwarnings("ignore::DeprecationWarning"), pytest.mark.usefixtures("real_proof")]
 DATA = clients_of([9, 1, 6])  # batches of 4 leave single rows
@@ -71,6 +71,7 @@ class SqueezedSteps(nn.Linear):
         return super().forward(x).squeeze(1)
 
 
+@needs_torchscript
 def test_a_sequence_model_may_squeeze_or_be_scripted(sensors):
     config = f"{sensors.replace('model.hidden=[5]', '')} local.batch_size=1"
     plain = Steps(2, 3)
@@ -98,6 +99,7 @@ class Scaled(nn.Module):
 
 
 @pytest.mark.parametrize("algo", ["fedavg", "fedntd"])
+@needs_torchscript
 def test_torchscript_with_a_buffer_trains(algo):
     plain = Scaled()
     config = f"{WORLD} algo={algo}"
@@ -118,6 +120,7 @@ def traced(*layers):
         (lambda: traced(nn.Linear(3, 3)), "algo=moon", "needs the model's layers"),
     ],
 )
+@needs_torchscript
 def test_torchscript_that_would_go_wrong_is_refused(make, overrides, cause):
     with pytest.raises(InputError, match=f"{cause}.*before torch.jit.script"):
         trainer(f"{WORLD} {overrides}", make(), DATA)

@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn.utils import prune
 
 from fl_experiments import InputError, load_model, run
-from tests.helpers import ALL_TRAIN, assert_same_model, clients_of, trained, trainer
+from tests.helpers import ALL_TRAIN, assert_same_model, clients_of, needs_torchscript, trained, trainer
 
 pytestmark = pytest.mark.usefixtures("real_proof")
 DATA = clients_of([11, 4, 1, 9])
@@ -183,6 +183,7 @@ def test_a_branch_for_large_batches_is_seen_at_the_runs_batch_size():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@needs_torchscript
 def test_a_scripted_module_trains():
     plain = nn.Sequential(nn.Linear(4, 3))
     assert_same_model(trained(WORLD, 2, torch.jit.script(plain), DATA), trained(WORLD, 2, plain, DATA))

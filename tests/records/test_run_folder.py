@@ -6,6 +6,7 @@ import json
 import os
 import pickle
 import shutil
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -47,7 +48,7 @@ def test_what_it_holds(original):
     assert (result["format"], result["status"], result["rounds"], result["engine"]) == (3, "finished", 6, "stacked")
     assert result["metrics"].pop("time/train_seconds") > 0 and result["metrics"].pop("time/evaluate_seconds") > 0
     assert {"round": 6, **result["metrics"]} == metrics_of(original)[-1]
-    assert result["versions"]["torch"] == torch.__version__
+    assert result["versions"]["torch"] == version("torch")
     assert 0 < result["seconds"]["train"] < result["seconds"]["total"]
     for tag in ("train/proximal_term", "train/drift", "train/update_norm", "test/accuracy_by_client", "val/loss"):
         assert board[tag] == [1, 2, 3, 4, 5, 6]

@@ -1,5 +1,6 @@
 """Run folders of each released format. They stay as they are, and every later version must open and resume them."""
 
+import io
 import re
 import shutil
 
@@ -14,7 +15,11 @@ from tests.helpers import ROOT, board_of, metrics_of, result_of, trainer
 
 STORED = ROOT / "tests/fixtures"
 RUNS = sorted(path.parent for path in STORED.glob("format_*/*/result.json"))
-WITHOUT_GLOBAL_MODEL = [STORED / "format_1/calibrated", STORED / "format_2/fedproto"]
+WITHOUT_GLOBAL_MODEL = [
+    STORED / "format_1/calibrated",
+    STORED / "format_2/fedproto",
+    STORED / "format_3/trained_prototypes",
+]
 SWEEPS = sorted(STORED.glob("format_*/sweep"))
 
 
@@ -67,4 +72,5 @@ def test_a_sweep_gives_its_stored_table(stored):
 @pytest.mark.parametrize("stored", [run for run in RUNS if any(run.glob("data.*"))], ids=lambda path: path.name)
 def test_it_reads_a_file_and_predicts_as_it_did(stored):
     expected = pd.read_csv(stored / "predictions.csv")
-    pd.testing.assert_frame_equal(predict_file(stored, next(stored.glob("data.*"))), expected, check_dtype=False)
+    predicted = predict_file(stored, next(stored.glob("data.*"))).to_csv(index=False)
+    pd.testing.assert_frame_equal(pd.read_csv(io.StringIO(predicted)), expected)

@@ -62,7 +62,7 @@ def trace_program(context: TrainingContext, training: bool) -> Program:
     """The module's program in training or in eval mode. fx may raise any error, as on a `forward` that branches."""
     holder = _Holder(context.module).train(training)
     with torch.set_grad_enabled(training):
-        graph = fx.Tracer().trace(holder)
+        graph = _graph_of(holder)
     name_of = {id(tensor): name for name, tensor in all_tensors(context.module).items()}
     *nodes, output = graph.nodes
     if output.args[0] is not nodes[-1]:
@@ -76,6 +76,21 @@ def trace_program(context: TrainingContext, training: bool) -> Program:
     read = {position for op in ops for position in op.inputs} | {len(ops)}
     ops = [op if op.inputs or value in read else pass_through() for value, op in enumerate(ops, start=1)]
     return Program(context, _pooling_first(ops), "layers", training)
+
+
+def _graph_of(holder: _Holder) -> fx.Graph:
+    """The module's graph. That of a plain sequence of torch's layers is written down, which is much quicker."""
+    tracer = fx.Tracer()
+    model = holder.model
+    is_sequence = type(model) is nn.Sequential and "forward" not in vars(model)
+    if not is_sequence or not all(tracer.is_leaf_module(layer, "") for layer in model.children()):
+        return tracer.trace(holder)
+    graph = fx.Graph()
+    value = graph.placeholder("x")
+    for name in model._modules:  # `named_children` would leave out a layer that stands twice
+        value = graph.call_module(f"model.{name}", (value,))
+    graph.output(value)
+    return graph
 
 
 def _op(

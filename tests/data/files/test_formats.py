@@ -150,7 +150,7 @@ def test_two_fitting_sheets_need_a_choice(tmp_path):
         ("t.jsonl", '{"label": 1}\n{"label": ', "row 2: not valid JSON"),
         ("t.jsonl", '{"label": 1, "label": 2}', "row 1: .*'label' appears twice"),
         ("t.jsonl", '{"a":' * 40 + "1" + "}" * 40, "nesting"),
-        ("t.jsonl", "[" * 20_000, "nested too deeply"),
+        ("t.jsonl", "[" * 20_000, "nested too deeply|not valid JSON"),
         ("t.parquet", "PAR1 and no more", "cannot be read as Parquet"),
         ("t.xlsx", "PK", "cannot be read as a spreadsheet"),
     ],

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import reduce
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -108,9 +109,10 @@ def matching_rows(tables: Sequence[Table]) -> list[Table]:
     may_pair_by_position = in_any[-1] < min(map(len, tables))
     for table, rows in zip(tables, filled, strict=True):
         if may_pair_by_position and len(rows) < len(in_any):
+            names = listed([Path(other.file).name for other in tables])
             raise table.error(
                 np.setdiff1d(in_any, rows)[0],
-                f"the row is empty, but not in all of {listed([other.file for other in tables])}, so it is unclear "
+                f"the row is empty, but not in all of {names}, so it is unclear "
                 "which rows belong together. In each file, write ? into the cells of an empty row that is an example, "
                 "and remove any other.",
             )
