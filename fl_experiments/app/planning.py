@@ -94,7 +94,7 @@ def checked_job(composer: Composer, config: DictConfig, overrides: Sequence[Over
         key = next(iter(idle))
         raise no_effect(key, idle[key])
     if job.config["resume"]:
-        raise InputError("resume is set in a file. Give it on the command line: resume=FOLDER.")
+        raise InputError("resume is set in a file or a preview. Give it on a run's command line: resume=FOLDER.")
     return job
 
 

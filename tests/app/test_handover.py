@@ -64,7 +64,6 @@ WITHOUT_DATA = {"leave_one_domain_out": " data.holdout_clients=[a],[b]"}  # `eac
 SHIPPED = [
     f"experiment={file.stem} seed=0{WITHOUT_DATA.get(file.stem, '')}"
     for file in (ROOT / "conf/experiment").glob("*.yaml")
-    if file.stem != "leaderboard"
 ]
 AWKWARD = [
     "experiment=paper_table algo=fedprox seed=3 tuning=halving report.names={fedprox:Ours}",
