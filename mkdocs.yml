@@ -3,6 +3,7 @@ site_description: Federated-learning experiments on PyTorch, configured by Hydra
 strict: true
 validation: {omitted_files: warn, unrecognized_links: warn, anchors: warn}
 exclude_docs: "*.py"
+extra_css: [site.css]
 hooks: [docs/formulas.py]
 theme:
   name: material
@@ -39,11 +40,11 @@ nav:
       - pretrained.md
       - hardware.md
   - Studies:
-      - results.md
+      - Published figures: results.md
       - leaderboard.md
       - studies.md
       - speed.md
   - Reference:
-      - config.md
-      - reference.md
+      - Config keys: config.md
+      - Python names: reference.md
       - architecture.md
