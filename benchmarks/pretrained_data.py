@@ -1,4 +1,4 @@
-"""Writes the small data sets of docs/pretrained.md to the working folder.
+"""Writes the small data sets of docs/studies.md to the working folder.
 
 python benchmarks/pretrained_data.py BANKING77_FOLDER [FASHION_MNIST_FOLDER]
 """

@@ -150,7 +150,7 @@ eval:  # [condition]
   max_new_tokens: null  # [int; at least 1] the most tokens of a generated answer, also in predict; null: data.max_length
 
 select:
-  metric: null  # [str; condition] what "best" means; null: validation accuracy, or map for multi-label data, dice for masks and rmse for series (personal, if there is one), else validation loss
+  metric: null  # [str; condition] what "best" means; null: validation accuracy, or map for multi-label data, dice for masks, entity_f1 for entities and rmse for series (personal, if there is one), else validation loss
   mode: null  # [max | min; condition] null: as the task declares for the metric
   patience: null  # [int; at least 1] stop after so many evaluations without a better score, and save the best model
   fall_back: false  # return to the best model after a worse validation

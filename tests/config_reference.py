@@ -45,7 +45,7 @@ def table(file, prefix):
 
 def about(file):
     lines = file.read_text().splitlines()
-    return " ".join(line[2:] for line in lines if re.match("# (?!@|code:|name:|symbols:)", line))
+    return " ".join(line[2:] for line in lines if re.match("# (?!@|code:|name:|symbols:|uses:)", line))
 
 
 def item(file):

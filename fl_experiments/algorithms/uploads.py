@@ -183,7 +183,7 @@ class Replies:
 
     @property
     def weights(self) -> np.ndarray:
-        """Each sender's weight under the config's `weighting`."""
+        """Each sender's weight under the config's `weighting`, as a NumPy array."""
         self._note_use("weights")
         return self._senders_and_weights()[1]
 

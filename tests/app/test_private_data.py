@@ -152,3 +152,9 @@ def test_a_password_reaches_no_file(cli, monkeypatch, keys):
     code, output, error = cli(keys)
     assert code == 2 and "holds a password" in error and "hunter2" not in output + error
     assert not Path("outputs").exists()
+
+
+def test_the_log_has_the_public_categories_and_counts_the_cells_outside_them(cli):
+    assert cli(TABLE, "data.fit_path=public.csv privacy=example rounds=0 hydra.run.dir=run")[0] == 0
+    log = Path("run/run.log").read_text()
+    assert "Column 'kind': 2 categories" in log and "1 cells of the column 'kind' become all zeros" in log

@@ -239,7 +239,7 @@ def test_each_row_joins_each_batch_by_itself():
     assert (plan.of(2)[:, :10] == np.arange(120, 130)).all() and plan.steps.tolist() == [4000, 0, 3]
     joined = (plan.of(0)[..., None] == np.arange(100, 120)).sum(1)
     assert joined.max() == 1 and joined.sum() == (plan.of(0) != PADDING).sum()
-    assert stats.chisquare(joined.sum(0), np.full(20, 400), sum_check=False).pvalue > 0.001
+    assert stats.chi2(19).sf(((joined.sum(0) - 400) ** 2 / 400).sum()) > 0.001
     sizes = np.bincount(joined.sum(1).clip(max=6))
     binomial = stats.binom(20, 0.1)
     assert stats.chisquare(sizes, 4000 * np.append(binomial.pmf(range(6)), binomial.sf(5))).pvalue > 0.001

@@ -185,7 +185,7 @@ def test_the_page_hides_zooms_and_reads_values_offline_and_runs_no_users_text(ho
         page = browser.new_page(offline=True, viewport={"width": 1300, "height": 1600})
         surprises = []
         for event in ("pageerror", "dialog", "console", "request"):
-            page.on(event, surprises.append)
+            page.on(event, lambda surprise: surprises.append(surprise))
         page.goto((hostile / "report.html").as_uri())
         lines = page.locator("#curves .js-line")
         plot = page.locator("#curves .plot").first

@@ -31,7 +31,8 @@ def _explanation(error: BaseException, options: Options, line: str | None) -> st
         if extra := _EXTRAS.get(option):
             return f'{group}={option} needs an extra. In your clone of fl_experiments, run: pip install ".[{extra}]"'
         known = (error.options or []) if group.startswith("hydra") else options(group)
-        return f"There is no {group or 'config'} option '{option}'. {suggest(option, known)}"
+        own = "If it is your own, name its folder with --config-dir."
+        return f"There is no {group or 'config'} option '{option}'. {suggest(option, known)} {own}"
 
     file = re.match(r"In '([^']+)'", str(error))
     if file and file[1].startswith("experiment/") and re.search("Key 'experiment'|@experiment", str(error)):

@@ -79,7 +79,7 @@ def encode_new(new: Table, encoding: dict[str, Any]) -> torch.Tensor:
     values = read_columns(new, columns)
     for column, cells in zip(columns, values, strict=True):
         if "categories" in column and (unseen := sorted(set(distinct(cells)) - set(column["categories"]))):
-            log.warning("%s: training saw no %s in the column '%s'.", new.file, brief(unseen), column["name"])
+            log.warning("%s: the model knows no %s in the column '%s'.", new.file, brief(unseen), column["name"])
     owner = client_numbers(new, encoding["client"], encoding["clients"])
     if owner is None:
         owner = np.full(len(new), -1)

@@ -140,7 +140,7 @@ def _with_null_gaps(cells: pa.Array) -> pa.Array:
     if not is_gap.true_count:
         return cells
     if cells.offset:
-        return pc.if_else(is_gap, None, cells)
+        cells = pa.concat_arrays([cells])  # `if_else` would damage a slice's last text in pyarrow before 24
     validity = pc.invert(is_gap).buffers()[1]
     return pa.Array.from_buffers(cells.type, len(cells), [validity, *cells.buffers()[1:]])
 

@@ -95,13 +95,13 @@ class InputColumns:
             raise InputError(
                 f"{self.file}: no column is left as an input. Check data.columns, data.drop and any warning."
             )
-        self._log_columns()
 
         used = [column["within"] for column in self.columns]
         self.public: Table | None = None
         if choices.fit_path is not None:
             fit_path = existing(choices.fit_path, "data.fit_path")
             self.public = read_table(fit_path, train.file_format, used, roles.possible_lists)
+        self._log_columns()
         for table in tables:
             table.name_unused_columns(used, reserved)
 
@@ -131,7 +131,7 @@ class InputColumns:
             log.warning("%s: the column '%s' is empty, and is left out.", self.file, name)
         elif not word_count and name not in self._named_as_inputs and is_running_number(name, values, self._sites):
             log.warning(
-                "%s: the column '%s' is left out: it numbers the rows. To keep it, add it to data.numeric.",
+                "%s: the column '%s' is left out: it numbers the rows. If it is a measurement, add it to data.numeric.",
                 self.file,
                 name,
             )
@@ -188,9 +188,12 @@ class InputColumns:
 
     def _log_columns(self) -> None:
         gaps = Counter[str]()
-        for column, values in zip(self.columns, self.values, strict=True):
+        for position, (column, values) in enumerate(zip(self.columns, self.values, strict=True)):
             if "categories" in column:
                 categories = cells.distinct(values)
+                if self.public is not None:
+                    categories = self._fitted_on_public[position]["categories"]
+                    self._warn_of_other_categories(column["name"], values, categories)
                 log.info(
                     "Column '%s': %d categories, one-hot (%s).", column["name"], len(categories), brief(categories)
                 )
@@ -204,6 +207,15 @@ class InputColumns:
             if len(numeric) > 100:
                 shown += f" and {len(numeric) - 100:,} more"
             log.info("Numeric columns (scale: %s; gaps take the training mean): %s.", self.scale, shown)
+
+    def _warn_of_other_categories(self, name: str, values: Any, public: list[str]) -> None:
+        if count := int((cells.positions(values, public) < 0).sum()):
+            log.warning(
+                "%d cells of the column '%s' become all zeros, since data.fit_path lacks their category. "
+                "Add each to that table, also the empty cell if values are missing.",
+                count,
+                name,
+            )
 
     def contents(self) -> Contents:
         """The hashes of the rows' inputs, before any scaling."""
@@ -292,7 +304,9 @@ class InputColumns:
         if categorical := [column["name"] for column in self.columns if "categories" in column]:
             raise not_private(f"the categories in {listed(categorical)}", f"{advice}, if they hold every category")
         if self.scale != "none":
-            raise not_private("the columns' means and deviations", f"{advice}. Or set data.scale=none")
+            raise not_private(
+                "the columns' means and deviations", f"{advice}. Or, if they are scaled, set data.scale=none"
+            )
 
 
 def _with_unique_bits(values: np.ndarray) -> np.ndarray:
