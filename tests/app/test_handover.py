@@ -60,9 +60,12 @@ def test_another_person_makes_the_table_from_the_recipe_alone(cli, tmp_path, mon
     assert ["algo=scaffold" in each for each in Recipe.read(Path("s/recipe")).commands] == [False, True]
 
 
-WITHOUT_DATA = {"leave_one_domain_out": " data.holdout_clients=[a],[b]"}  # `each` would load the data to list them
+NARROWED = {
+    "leave_one_domain_out": " data.holdout_clients=[a],[b]",  # `each` would load the data to list them
+    "attacks": " aggregator=mean,krum",
+}
 SHIPPED = [
-    f"experiment={file.stem} seed=0{WITHOUT_DATA.get(file.stem, '')}"
+    f"experiment={file.stem} seed=0{NARROWED.get(file.stem, '')}"
     for file in (ROOT / "conf/experiment").glob("*.yaml")
 ]
 AWKWARD = [

@@ -52,7 +52,9 @@ def test_the_rate_is_no_constant_of_the_graph(graphs):
 
 
 @pytest.mark.skipif(not shutil.which("c++"), reason="Inductor needs a compiler")
-def test_inductor_gives_the_plain_steps_numbers():
+def test_inductor_gives_the_plain_steps_numbers(monkeypatch):
+    # Otherwise it first compiles and loads a program for each set of vector instructions, in a new Python each.
+    monkeypatch.setattr("torch._inductor.config.cpp.vec_isa_ok", True)
     assert [*both("model=linear").paths] == ["the compiled step"]
 
 
