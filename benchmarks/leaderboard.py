@@ -70,7 +70,7 @@ FAMILIES = {
             "fedala": "algo.lr=0.1,1 algo.max_epochs=10",
             "pfedme": "algo.lam=1,3,6 algo.personal_lr=0.05 algo.personal_steps=3",
             "per_fedavg": "algo.alpha=0.01,0.03,0.1",
-            "fedbabu": "algo.finetune_epochs=1,3",
+            "fedbabu": "algo.finetune_lr=0.003,0.01,0.03 algo.finetune_epochs=3",
             "fedamp": "algo.sigma=1,10,100 algo.alpha=10",
             "ifca": "algo.clusters=2,4",
             "cfl": "algo.largest_above=0.4,0.8,1.6",
