@@ -65,8 +65,7 @@ NARROWED = {
     "attacks": " aggregator=mean,krum",
 }
 SHIPPED = [
-    f"experiment={file.stem} seed=0{NARROWED.get(file.stem, '')}"
-    for file in (ROOT / "conf/experiment").glob("*.yaml")
+    f"experiment={file.stem} seed=0{NARROWED.get(file.stem, '')}" for file in (ROOT / "conf/experiment").glob("*.yaml")
 ]
 AWKWARD = [
     "experiment=paper_table algo=fedprox seed=3 tuning=halving report.names={fedprox:Ours}",
