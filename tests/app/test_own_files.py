@@ -1,11 +1,12 @@
 """A user's config files: experiments with settings for several options, and options named like later built-in ones."""
 
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 
-from fl_experiments import InputError, run
+from fl_experiments import InputError, Partition, run
 from fl_experiments.app.config.composer import Composer, parse
 from fl_experiments.app.planning import plan_run
 from tests.helpers import result_of
@@ -54,6 +55,20 @@ def test_each_algorithm_takes_its_own_settings(own, algo, taken):
     keys = {"threshold", "mu", "strength"}
     assert {key: value for key, value in job.config["algo"].items() if key in keys} == taken
     assert {note.split()[2] for note in job.notes} == {f"algo.{key}" for key in keys - taken.keys()}
+
+
+@dataclass(frozen=True, kw_only=True)
+class InTurn(Partition):
+    def deal(self, rows, classes, rng):
+        return rows % self.clients
+
+
+def test_ones_own_partition_replaces_that_of_an_experiment(own, tmp_path):
+    own(SEVERAL)
+    (tmp_path / "own/partition").mkdir()
+    (tmp_path / "own/partition/in_turn.yaml").write_text(f"_target_: {__name__}.InTurn")
+    job = Composer("own").job(Composer("own").compose(parse(["experiment=niid_bench", "partition=in_turn"])))
+    assert job.config["partition"] == {"_target_": f"{__name__}.InTurn", "clients": 10}
 
 
 def test_the_log_says_what_was_left_out(own, cli):

@@ -150,7 +150,7 @@ def _may_take(option_files: Sequence[ConfigResult], group: str, name: str) -> bo
         return False
     if option := schemas.BY_TARGET.get(targets[-1]):
         return name in option.keys
-    if group != "algo":  # other groups have keys that the run reads itself, and that no signature shows
+    if group not in ("algo", "partition"):  # the others have keys that the run reads itself, and no signature shows
         return True
     parameters = inspect.signature(locate({"_target_": targets[-1]}, group).func).parameters
     return name in parameters or takes_any_keyword(parameters)
