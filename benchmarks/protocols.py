@@ -172,13 +172,14 @@ def robust() -> Study:
         ("geometric_median", "geometric median", "aggregator.smoothing=0.001"),
         ("median", "median", ""),
         ("krum", "Krum", "aggregator.keep=1"),
+        ("authors_krum", "the authors' Krum", ""),
     ]
     attacks = [
         ("ipm", "IPM", "faults.scale=0.1"),
         ("label_flip", "Flipped labels", ""),
         ("alie", "ALIE", ""),
     ]
-    published = {  # For each rule in turn.
+    published = {  # For each rule in turn. Both kinds of Krum are set beside the last.
         ("ipm", "none"): ("92.3 ± 0.2", "16.3 ± 11.1", "49.8 ± 5.5", "36.6 ± 2.3"),
         ("ipm", "bucketing"): ("93.0 ± 0.3", "90.9 ± 0.5", "65.4 ± 7.3", "55.6 ± 0.9"),
         ("label_flip", "none"): ("91.8 ± 0.8", "91.1 ± 0.9", "33.5 ± 10.4", "1.0 ± 0.1"),
@@ -188,7 +189,7 @@ def robust() -> Study:
     }
     cells = []
     for kind, attack, of_attack in attacks:
-        for column, (aggregator, rule, of_rule) in enumerate(rules):
+        for column, (aggregator, rule, of_rule) in zip((0, 1, 2, 3, 3), rules, strict=True):
             for mixing, suffix, remark in (("none", "", ""), ("bucketing", "_bucketing", ", bucketing")):
                 figure = Figure(f"{attack}, {rule}{remark}", published[kind, mixing][column], last())
                 defence = f"aggregator={aggregator} {of_rule} mixing={mixing}"
@@ -199,17 +200,19 @@ def robust() -> Study:
 
 def niid_bench() -> Study:
     methods = {"FedAvg": "", "FedProx": "algo=fedprox algo.mu=0.01", "FedNova": "algo=fednova"}
+    two_classes = "78.10 ± 2.51", "78.05 ± 0.99", "71.67 ± 2.34"
     cells = []
     for folder, split, partition, *published in [
         ("dirichlet", "Dirichlet(0.5)", "", "88.09 ± 0.29", "88.15 ± 0.42", "88.22 ± 0.12"),
         ("iid", "IID", "partition=iid", "89.23 ± 0.45", "89.42 ± 0.09", "89.36 ± 0.09"),
-        ("classes", "2 classes a client", "partition=classes", "78.10 ± 2.51", "78.05 ± 0.99", "71.67 ± 2.34"),
+        ("classes", "2 classes a client", "partition=classes", *two_classes),
+        ("pairs", "Flower's pairs of classes", "partition=flower_pairs", *two_classes),
     ]:
         for (name, own), theirs in zip(methods.items(), published, strict=True):
             figure, seeds = Figure(f"{split}, {name}", theirs, best()), 1 if partition or own else 3
             overrides = f"experiment=niid_bench {partition} {own}"
             cells.append(Cell(f"{folder}_{name.lower()}", overrides, (figure,), seeds, rounds=50))
-    return Study(cells)
+    return Study(cells, config_dir=PAPERS)
 
 
 STUDIES = {

@@ -3,8 +3,9 @@
 from dataclasses import replace
 
 import numpy as np
+import torch
 from mnist_rows import read_mnist
-from torch import nn
+from torch import Tensor, nn
 
 from fl_experiments import Dataset, from_tensors
 
@@ -28,3 +29,11 @@ def network() -> nn.Module:
     """The authors' CNN, which has no ReLU after its second convolution."""
     body = nn.Conv2d(1, 32, 3), nn.ReLU(), nn.Conv2d(32, 64, 3), nn.MaxPool2d(2), nn.Dropout2d(0.25)
     return nn.Sequential(*body, nn.Flatten(), nn.Linear(9216, 128), nn.ReLU(), nn.Dropout(0.5), nn.Linear(128, 10))
+
+
+def authors_krum(updates: Tensor) -> Tensor:
+    """The upload whose distances to its nearest others have the least sum of fourth powers. Krum has squares."""
+    distances = torch.cdist(updates.double(), updates.double())
+    neighbours = len(updates) - FAULTY - 2
+    nearest = distances.sort(1).values[:, 1 : neighbours + 1]
+    return updates[nearest.pow(4).sum(1).argmin()]

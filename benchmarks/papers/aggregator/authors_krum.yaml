@@ -1,0 +1,1 @@
+_target_: robust_mnist.authors_krum
