@@ -132,9 +132,22 @@ class WithFeatures(Net):
         return features, self.head(features)
 
 
-def test_features_are_not_taken_for_the_logits():
+class TwoHeads(Net):
+    def __init__(self):
+        super().__init__()
+        self.auxiliary = nn.Linear(4, 3)
+
+    def forward(self, x):
+        return self.auxiliary(x), super().forward(x)
+
+
+@pytest.mark.parametrize("make", [WithFeatures, TwoHeads, lambda: Net(lambda z: (z.softmax(1), z))])
+def test_a_first_output_that_may_not_be_the_logits_is_refused(make):
     with pytest.raises(InputError, match="could each be the logits"):
-        trainer(WORLD, WithFeatures(), DATA)
+        trainer(WORLD, make(), DATA)
+
+
+def test_what_is_computed_from_the_logits_may_follow_them():
     assert_same_model(trained(WORLD, 1, Net(lambda z: (z, -z)), DATA), trained(WORLD, 1, Net(), DATA))
 
 

@@ -61,7 +61,7 @@ def build_engine(
         clients_for_other_fits(config, context.work, federation),
     )
     with checked_on_host(context.device):
-        try_out(config, context, federation.rows, sample)
+        try_out(config, context, federation.rows, sample, is_resumed=bool(fixed))
     settle_determinism(context, machine, federation.rows, sample)
 
     cohort = 1 if pooled else cohort_size(config, federation)

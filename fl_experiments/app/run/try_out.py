@@ -29,8 +29,11 @@ TASK_TRIAL_ROWS = 6
 _UNSCRIPTED = "Give the module as it was before torch.jit.script or torch.jit.trace."
 
 
-def try_out(config: Config, context: TrainingContext, rows: Rows, sample: np.ndarray) -> None:
-    """Refuse a model or task that does not fit the data or the config. `sample` holds rows of one client."""
+def try_out(config: Config, context: TrainingContext, rows: Rows, sample: np.ndarray, is_resumed: bool) -> None:
+    """Refuse a model or task that does not fit the data or the config. `sample` holds rows of one client.
+
+    A run that `is_resumed` goes on with the output that it took for the logits.
+    """
     task = context.task
     index = sample[[0, -1]]
     if task.spec.vocabulary and rows.lengths is not None:  # the longest text must fit the model's positions
@@ -38,6 +41,8 @@ def try_out(config: Config, context: TrainingContext, rows: Rows, sample: np.nda
     batch = sample_batch(context, rows, index)
     context.module.eval()
     _require_fitting_model(context, cloned(batch))
+    if not (is_resumed or task.overrides("forward") or task.has_own_loss or task.spec.sequential):
+        _require_clear_logits(context, cloned(batch))
     _require_plain_modes(context, cloned(batch))
     if isinstance(task, DecodedResponse) and not isinstance(context.module, Seq2Seq):
         _require_unseen_responses(context, cloned(batch))
@@ -153,8 +158,6 @@ def _require_fitting_model(context: TrainingContext, batch: Batch) -> None:
             f"{type(task).__name__}.loss must return Loss(total, denominator), each with one value for each row. "
             "Use reduction='none', and do not average over the rows."
         )
-    if not task.overrides("forward") and not task.has_own_loss and not spec.sequential:
-        _require_clear_logits(context, batch)
 
 
 def _require_outputs(context: TrainingContext, output: Tensor) -> None:
@@ -171,19 +174,25 @@ def _require_outputs(context: TrainingContext, output: Tensor) -> None:
 
 
 def _require_clear_logits(context: TrainingContext, batch: Batch) -> None:
-    """Of several tensors that could be the logits the first is used, unless later layers show that it is not."""
+    """Of several tensors that could be the logits the first is used. Refuse unless the model shows that this is right.
+
+    It does if every other is either an earlier layer's output, or is computed from the first without further weights.
+    """
     output = call_model(context.module, cloned(batch), context.task.spec)
     if isinstance(output, Tensor) or len(possible_logits(output, context.task.spec)) == 1:
         return
     with torch.enable_grad():
         candidates = possible_logits(call_model(context.module, batch, context.task.spec), context.task.spec)
-    first, *others = (_weights_behind(logits) for logits in candidates.values())
-    if any(first < other for other in others):
-        raise InputError(
-            f"The model's outputs {list(candidates)} could each be the logits, and the first comes from an earlier "
-            "layer than another. Return the logits alone, or in a dict under 'logits'."
-        )
-    log.warning("The model's outputs %s could each be the logits. The first of them is used.", list(candidates))
+    first, *others = candidates.values()
+    weights = _weights_behind(first)
+    for other in others:
+        is_earlier = _weights_behind(other) < weights
+        is_derived = _weights_behind(other) == weights and first.grad_fn in backward_nodes(other)
+        if not (is_earlier or is_derived):
+            raise InputError(
+                f"The model's outputs {list(candidates)} could each be the logits. Return the logits alone, or in a "
+                "dict under 'logits'."
+            )
 
 
 def _weights_behind(output: Tensor) -> set[int]:
