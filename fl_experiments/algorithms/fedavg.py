@@ -48,7 +48,9 @@ class Traits:
         merges_adapters: Its server changes the frozen base matrices of LoRA's layers. They are then part of the
             weights, and `context.server_only` has their names.
         acts_in_some_rounds: Only the rounds that record `activity` end with the method's own model, so a table scores
-            only those rounds.
+            only those rounds. That rules out `select.patience`, `select.fall_back` and replay.
+        long_jobs: Some of its jobs take far longer than the rest, so dropping slow clients would bias it. That rules
+            out `system.deadline` and `system.over_selection`.
     """
 
     downloads: int = 1
@@ -72,6 +74,7 @@ class Traits:
     server_fraction: float = 0.0
     merges_adapters: bool = False
     acts_in_some_rounds: bool = False
+    long_jobs: bool = False
 
 
 @dataclass(frozen=True)

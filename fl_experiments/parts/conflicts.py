@@ -19,6 +19,7 @@ class Fact(Flag):
     """The sampler chooses by what it learns about the clients."""
     OFFLINE = auto()
     OVER_SELECTION = auto()
+    DEADLINE = auto()
     QUEUE = auto()
     DROPS_STRAGGLERS = auto()
     DROPS_THE_SLOW = auto()
@@ -51,6 +52,8 @@ class Fact(Flag):
     # What the server does
     SERVER_STEP = auto()
     """Some setting changes the server's step, or the model after it."""
+    USES_EVERY_MODEL = auto()
+    """Something goes on from each round's model, or decides by its score."""
     SEVERAL_MODELS = auto()
     SEVERAL_ARCHITECTURES = auto()
     TOPOLOGY = auto()

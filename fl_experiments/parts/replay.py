@@ -31,7 +31,7 @@ class Replay(Part):
 
     def does(self) -> Iterator[Does]:
         what = "replay trains the model on the server's rows"
-        yield Does(Fact.SERVER_STEP | Fact.READS_ROWS, what, "remove replay.fraction")
+        yield Does(Fact.SERVER_STEP | Fact.READS_ROWS | Fact.USES_EVERY_MODEL, what, "remove replay.fraction")
 
     def rules_out(self) -> Iterator[RulesOut]:
         yield RulesOut(Fact.SEVERAL_MODELS, "Replay trains one model", "remove replay.fraction")

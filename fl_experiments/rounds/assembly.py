@@ -185,5 +185,8 @@ def _done_by(settings: RoundSettings) -> Iterator[Does]:
     """What the settings do that have no part of their own."""
     if settings.config["drop_non_finite"]:
         yield Does(Fact.DROPS_NON_FINITE, "drop_non_finite is set", "remove it")
+    for key in ("patience", "fall_back"):
+        if settings.config["select"][key]:
+            yield Does(Fact.USES_EVERY_MODEL, f"select.{key} decides by the score of every round", "remove it")
     if settings.topology:
         yield Does(Fact.TOPOLOGY, "a topology is set", "remove it")

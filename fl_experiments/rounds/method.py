@@ -110,6 +110,11 @@ class Method(Part):
             yield RulesOut(Fact.ALTERS_UPLOADS | Fact.ROBUST, f"{name}'s step needs the exact mean of the updates")
         if traits.own_server_step:
             yield RulesOut(Fact.SERVER_STEP, f"{name} takes the server's step by its own rule")
+        if traits.long_jobs:
+            why = f"{name} needs some jobs that take far longer than the rest"
+            yield RulesOut(Fact.DEADLINE | Fact.OVER_SELECTION, why)
+        if traits.acts_in_some_rounds:
+            yield RulesOut(Fact.USES_EVERY_MODEL, f"{name} does not train on from the model that it is scored by")
         if isinstance(self.algorithm, LowRank) and self.algorithm.restarts:
             yield RulesOut(Fact.FORGES_FROM_HONEST, f"{name}'s uploads are comparable only once each is multiplied out")
         if not self.has_own_round:

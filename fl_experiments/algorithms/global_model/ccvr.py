@@ -38,7 +38,9 @@ class Ccvr(FedAvg):
     lr: float
     batch_size: int
     every: int | None
-    traits = Traits(class_labels=True, own_weights=True, activity=CALIBRATION_NORM, acts_in_some_rounds=True)
+    traits = Traits(
+        class_labels=True, own_weights=True, activity=CALIBRATION_NORM, acts_in_some_rounds=True, long_jobs=True
+    )
 
     def check(self, context: TrainingContext, federation: Federation) -> None:
         require_linear_head("CCVR", context)

@@ -35,7 +35,11 @@ class FedAla(FedAvg):
     share: float
     tolerance: float
     max_epochs: int
-    traits = Traits(personal=True, activity=OWN_SHARE)
+
+    @property
+    def traits(self) -> Traits:
+        # A client's second visit takes up to `max_epochs` passes.
+        return Traits(personal=True, activity=OWN_SHARE, long_jobs=self.max_epochs > 1)
 
     def check(self, context: TrainingContext, federation: Federation) -> None:
         count = len(context.layout.trainable_layers)

@@ -3,9 +3,9 @@
 import json
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from fl_experiments.app.config import schemas
 from fl_experiments.app.config.job import Config, lookup
@@ -21,40 +21,6 @@ PASSWORD_IN_ADDRESS = re.compile(
 )
 
 
-class _Conflict(NamedTuple):
-    """Keys that must not be set together with a built-in algorithm."""
-
-    algorithm: str
-    applies: Callable[[Config], bool]
-    """Whether the conflict exists, given the algorithm's own keys."""
-    keys: tuple[str, ...]
-    message: str
-    """`{key}` stands for the key that is set, and `{algo}` for the key of the algorithm's section."""
-
-
-_DROP_SLOW_CLIENTS = ("system.deadline", "system.over_selection")
-_TWO_HEADS = "{key} cannot tell CCVR's calibrated head from the trained one. Remove it, or algo.every."
-_CONFLICTS = (
-    # These methods have a rare job that is far longer than the others, so dropping slow clients would bias them.
-    _Conflict(
-        "fedala",
-        lambda algo: algo["max_epochs"] > 1,
-        _DROP_SLOW_CLIENTS,
-        "A client's second visit takes many passes under FedALA, and {key} would drop it each time. "
-        "Use {algo}.max_epochs=1, or remove {key}.",
-    ),
-    _Conflict(
-        "ccvr",
-        lambda algo: True,
-        _DROP_SLOW_CLIENTS,
-        "{key} would drop the clients whose covariances are largest. Remove it for CCVR.",
-    ),
-    # Under `algo.every`, CCVR keeps two heads, and these keys see only the one that is scored.
-    _Conflict("ccvr", lambda algo: algo["every"] is not None, ("select.fall_back", "replay.fraction"), _TWO_HEADS),
-    _Conflict("ccvr", lambda algo: algo["every"] not in (None, 1), ("select.patience",), _TWO_HEADS),
-)
-
-
 def check(config: Config) -> None:
     """Raise InputError for a bad name, value or combination in a resolved config. Paths are made absolute in place."""
     _check_section(config, schemas.ROOT, "")
@@ -63,8 +29,6 @@ def check(config: Config) -> None:
     if config["data"].get("tokenizer", "") is None:
         raise InputError("There is no tokenizer. Set model.name to a hub model or a folder, or set data.tokenizer.")
     _check_client_algorithm(config["algo"].get("client"))
-    _check_conflicts(config, "algo", config["algo"])
-    _check_conflicts(config, "algo.client", config["algo"].get("client"))
     _check_generation(config["eval"])
     _check_holdout(config["data"].get("holdout_clients", 0))
 
@@ -102,17 +66,6 @@ def _check_client_algorithm(node: Any) -> None:
             f"algo.client changes only how clients train, and {client.name} also chooses the "
             f"{' and the '.join(sorted(client.chooses))}. Choose another, and for DiLoCo set local.keep_optimizer=true."
         )
-
-
-def _check_conflicts(config: Config, slot: str, algo: Any) -> None:
-    """`algo` is the section of the config at the key `slot`."""
-    option = schemas.option_in(algo)
-    for conflict in _CONFLICTS:
-        if option is schemas.OPTIONS["algo", conflict.algorithm] and conflict.applies(algo):
-            for key in conflict.keys:
-                section, name = key.split(".")
-                if config[section].get(name):
-                    raise InputError(conflict.message.format(key=key, algo=slot))
 
 
 def _check_generation(scoring: Config) -> None:

@@ -42,7 +42,8 @@ class Clock(Part):
             facts = Fact.OVER_SELECTION | Fact.DROPS_THE_SLOW
             yield Does(facts, "system.over_selection takes the fastest clients", "remove system.over_selection")
         if system.deadline:
-            yield Does(Fact.DROPS_THE_SLOW, "system.deadline drops the slow clients", "remove system.deadline")
+            facts = Fact.DEADLINE | Fact.DROPS_THE_SLOW
+            yield Does(facts, "system.deadline drops the slow clients", "remove system.deadline")
         if self.wanted is None:
             yield Does(Fact.DROPS_THE_SLOW, "the fast clients come first", "use a synchronous algorithm")
         if not self.fleet.is_always_online:
