@@ -6,9 +6,12 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+import torch
 
 from fl_experiments import load_results, predict, report
 from fl_experiments.app.config.upgrade import upgrade
+from fl_experiments.app.run.build_data import build_federation
+from fl_experiments.app.run.earlier_data import original_data_config
 from fl_experiments.core.nested import is_within
 from tests.helpers import EXACT, ROOT, job, result_of
 
@@ -80,3 +83,15 @@ def test_a_users_file_may_name_a_target_that_has_moved(cli, tmp_path):
     (tmp_path / "own/privacy/mine.yaml").write_text("_target_: fl_experiments.aggregation.privacy.Central\nclip: 2")
     assert cli("--config-dir own privacy=mine rounds=1 hydra.run.dir=run")[0] == 0
     assert result_of(tmp_path / "run")["metrics"]["privacy/epsilon"] > 0
+
+
+def test_a_stored_run_that_made_two_guesses_gets_its_rows_again(tmp_path):
+    """One is the only way to read the file, and the other shows only in the rows."""
+    lines = ["name,x,y", *(f'p{n % 3},"1,{n:03}",{n % 2}' for n in range(30)), "Total,9,1"]
+    (tmp_path / "a.csv").write_text("\n".join(lines))
+    config = job(f"data=table data.path={tmp_path / 'a.csv'} data.label=y partition.clients=2").config
+    guesses = {"decimal": "point", "check_rows": False}
+    likeliest = original_data_config(config, {"fingerprint": "of other data"}, tmp_path)
+    as_it_was = likeliest | {"data": likeliest["data"] | guesses}
+    stored = {"fingerprint": build_federation(as_it_was, torch.device("cpu"), None).fingerprint}
+    assert original_data_config(config, stored, tmp_path) == as_it_was != likeliest

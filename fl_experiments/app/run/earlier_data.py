@@ -6,6 +6,7 @@ so the migration sets those keys. The run's own config stays as it was stored.
 
 import json
 import logging
+from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -53,30 +54,44 @@ def original_data_config(
         if stored["split_seed"] == config["seed"]:
             return config
         return config | {"partition": config["partition"] | {"seed": stored["split_seed"]}}
-    readings = list(_readings(config, folder))
-    with collect_log(logging.ERROR):
-        for reading in readings:
-            with suppress(InputError):
-                if build_federation(reading, torch.device("cpu"), given).fingerprint == stored["fingerprint"]:
-                    return reading
-    return readings[0]  # The data has changed, which the caller will find and say.
-
-
-def _readings(config: Config, folder: Path) -> Iterator[Config]:
-    """The configs under which an earlier release may have read the data, the likeliest first."""
     data = config["data"]
     stated = {key: value for key, value in (_EARLIER_BEHAVIOUR | _recorded_keys(data, folder)).items() if key in data}
-    first = config | {"data": data | stated | {"allow_repeats": True, "public": True, "server_has_holdout": True}}
-    yield first
+    likeliest = config | {"data": data | stated | {"allow_repeats": True, "public": True, "server_has_holdout": True}}
+
+    # A run may have made several guesses. One that changes nothing is not combined with the others.
+    readings = deque([likeliest])
+    outcomes = set()
+    while readings:
+        reading = readings.popleft()
+        outcome = _fingerprint_or_refusal(reading, given)
+        if outcome == stored["fingerprint"]:
+            return reading
+        if outcome not in outcomes:
+            outcomes.add(outcome)
+            readings += (other for other in _with_another_guess(reading, folder) if other != reading)
+    return likeliest  # The data has changed, which the caller will find and say.
+
+
+def _fingerprint_or_refusal(config: Config, given: Dataset | None) -> str:
+    try:
+        with collect_log(logging.ERROR):
+            return build_federation(config, torch.device("cpu"), given).fingerprint
+    except InputError as refusal:
+        return str(refusal)
+
+
+def _with_another_guess(config: Config, folder: Path) -> Iterator[Config]:
+    """The config with each guess in turn that an earlier release may have made about this kind of data."""
+    data = config["data"]
     for keys in _POSSIBLE_GUESSES:
         if all(key in data for key in keys):
-            yield first | {"data": first["data"] | keys}
+            yield config | {"data": data | keys}
     if "header_row" in data:  # totals were an example, and files side by side lost their empty rows one by one
-        yield first | {"data": first["data"] | {"check_rows": False}}
+        yield config | {"data": data | {"check_rows": False}}
     if "chat_template" in data:
-        yield first | {"data": first["data"] | {"whole_turns": False}}  # some responses lacked a stop token
+        yield config | {"data": data | {"whole_turns": False}}  # some responses lacked a stop token
     if "path" in config["partition"] and any((folder / name).exists() for name in (SPLIT_CSV, SPLIT_PARQUET)):
-        yield first | {"partition": config["partition"] | {"path": str(folder)}}  # indices skipped unlabelled rows
+        yield config | {"partition": config["partition"] | {"path": str(folder)}}  # indices skipped unlabelled rows
 
 
 def _recorded_keys(data: Config, folder: Path) -> Config:
