@@ -1,5 +1,6 @@
 """The report's files: the command, the figures, LaTeX and Markdown, and the page in a browser."""
 
+import re
 import shutil
 import subprocess
 
@@ -173,6 +174,8 @@ def test_the_latex_table_compiles_alone_and_inside_a_paper(hostile, tmp_path, do
     ended = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, errors="replace")
     assert ended.returncode == 0 and "Output written" in ended.stdout, ended.stdout[-1500:]
     assert ("Goes on" in ended.stdout) == (document == "paper.tex")
+    labels = re.findall(r"newlabel{(.*?)}{{(\d)}", (tmp_path / document).with_suffix(".aux").read_text())
+    assert labels == [(f"tab:{hostile.name}", "1"), (f"tab:{hostile.name}:2", "2")]
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Iterator
-from itertools import accumulate
+from itertools import accumulate, chain, count
 
 from fl_experiments.records.report import notes
 from fl_experiments.records.report.caveats import caveats
@@ -62,8 +62,13 @@ SYMBOLS |= {
 ACCENTS = dict(zip("\u0300\u0301\u0302\u0303\u0307\u0308\u030a\u030c\u0327", "`'^~.\"rvc", strict=True))
 
 
-def latex_text(table: ResultsTable) -> str:
-    """The scores and the details as floats, with all that qualifies them. Advice to the author is in comments."""
+def latex_text(table: ResultsTable, name: str) -> str:
+    """The scores and the details as floats, with all that qualifies them. Advice to the author is in comments.
+
+    The floats have the labels `tab:NAME`, `tab:NAME:2` and so on, with a hyphen for what a label cannot hold.
+    """
+    label = "tab:" + re.sub("[^A-Za-z0-9_.]+", "-", name)
+    labels = chain([label], (f"{label}:{number}" for number in count(2)))
     lines = [OPENING]
     remarks = notes.explanations(table, "Bold", with_tests=False)
     for caveat in caveats(table):
@@ -74,9 +79,10 @@ def latex_text(table: ResultsTable) -> str:
 
     caption = notes.caption(table)
     for start in range(0, len(table.columns), MOST_CONDITIONS):
-        lines += _floats(overview(table, table.columns[start : start + MOST_CONDITIONS]), caption, remarks)
+        lines += _floats(overview(table, table.columns[start : start + MOST_CONDITIONS]), caption, remarks, labels)
     if has_details(table):
-        lines += _floats(details(table, with_scores=False), _details_caption(table), list(notes.test_notes(table)))
+        test_notes = list(notes.test_notes(table))
+        lines += _floats(details(table, with_scores=False), _details_caption(table), test_notes, labels)
     if not table.columns:
         lines.append(escape(caption))
     return "\n".join([*lines, r"\flreportend", ""])
@@ -113,14 +119,15 @@ def _upper_headings(grid: Grid) -> Iterator[str]:
         yield "".join(rf"\cmidrule(lr){{{end - width + 1}-{end}}}" for (text, width), end in spans if text)
 
 
-def _floats(grid: Grid, caption: str, remarks: list[str]) -> Iterator[str]:
+def _floats(grid: Grid, caption: str, remarks: list[str], labels: Iterator[str]) -> Iterator[str]:
     def number(text: str, is_best: bool) -> str:
         text = "--" if text == "-" else re.sub(r"(?<!e)-(?=\d)", "$-$", escape(text))
         return rf"\textbf{{{text}}}" if is_best else text
 
     for start in range(0, len(grid.rows), MOST_LINES):
         alignment = "l" * grid.labels + "c" * (len(grid.headings) - grid.labels)
-        yield from ("", r"\begin{table}[htbp]", r"\centering", rf"\caption{{{escape(caption)}}}\smallskip")
+        yield from ("", r"\begin{table}[htbp]", r"\centering")
+        yield rf"\caption{{{escape(caption)}}}\label{{{next(labels)}}}\smallskip"
         yield from (rf"\flreportfit{{\begin{{tabular}}{{{alignment}}}", r"\toprule")
         yield from _upper_headings(grid)
         yield from (" & ".join(map(escape, grid.headings)) + r" \\", r"\midrule")

@@ -42,7 +42,7 @@ def write_files(
         "summary.csv": csv_text(summary.rows()),
         "table.csv": csv_text(table_rows(table)),
         "table.md": markdown_text(table),
-        "table.tex": latex_text(table),
+        "table.tex": latex_text(table, title),
         "report.html": page_text(title, table, summary, figures, runs, recipe),
     }
     for name, text in texts.items():
