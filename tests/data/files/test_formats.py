@@ -289,6 +289,11 @@ def test_one_file_does_not_settle_the_decimal_mark_of_another(tmp_path, unclear,
     assert inputs_of(tmp_path, decimal=mark) == [[1125], [1.5]]
 
 
+def test_another_column_of_lists_proves_no_decimal_comma(tmp_path):
+    path = write(tmp_path / "t.csv", 'x,wards,y\n1.125,"2,0",a\n2.375,"0,1,4",b\n3.625,1,a\n')
+    assert inputs_of(path, drop="wards") == [[1.125], [2.375], [3.625]]
+
+
 def test_lists_of_labels_prove_no_decimal_comma_in_training_or_prediction(tmp_path):
     path = write(tmp_path / "t.csv", 'x,y\n1.125,"2,0"\n2.375,"0,1"\n3.625,1\n')
     expected = [[1.125], [2.375], [3.625]]

@@ -199,7 +199,7 @@ def _choose_reading(table: Table, name: str, with_point: np.ndarray, with_comma:
 def with_proven_marks(table: Table, lists: Sequence[str]) -> Table:
     """The table with the decimal mark that each file's first rows prove, by numbers such as 2.5 or 2,5.
 
-    The columns `lists` may hold lists of labels such as 2,5, and so prove no comma.
+    The columns `lists` may hold lists of labels such as 2,5, and so prove no comma. Nor does one that holds 2,5,7.
     """
     columns = {name: column for name, column in table.columns.items() if is_text(column.type)}
     all_have_usual_marks = all(mark.usual for mark in table.decimal_marks)
@@ -217,7 +217,8 @@ def with_proven_marks(table: Table, lists: Sequence[str]) -> Table:
     fits_comma = mask(pc.match_substring_regex(coded.dictionary, NUMBER[","]))[codes]
 
     list_columns = {table.lookup(name) for name in lists}
-    is_no_list = [name not in list_columns for name in columns]
+    long_lists = mask(pc.match_substring_regex(coded.dictionary, r"^\d+(, ?\d+){2,}$"))[codes] & ~fits_point
+    is_no_list = np.array([name not in list_columns for name in columns]) & ~long_lists.any(axis=1)
     need_point = set(file[sample][(fits_point & ~fits_comma).any(axis=0)])
     need_comma = set(file[sample][(fits_comma & ~fits_point)[is_no_list].any(axis=0)])
     proven = dict.fromkeys(need_point - need_comma, ".") | dict.fromkeys(need_comma - need_point, ",")
