@@ -21,7 +21,7 @@ from fl_experiments.data.inputs import inputs_of
 from fl_experiments.data.keys import LabelKeys
 from fl_experiments.data.magnitude import require_same_magnitude
 from fl_experiments.data.rows import Rows
-from fl_experiments.data.tensors import membership, numbered_groups, target_shape
+from fl_experiments.data.tensors import membership, numbered_groups, refuse_idle_mirror, target_shape
 from fl_experiments.data.torch_labels import Entries, are_masks, read_labels, read_masks
 from fl_experiments.data.torch_rows import (
     DatasetRows,
@@ -135,6 +135,7 @@ def from_dataset(
     encoding = {"source": "arrays", "entries": names, "inputs": [list(model_input) for model_input in model_inputs]}
     encoding |= target_shape([np.empty((0, *labels.shape))])
     spec = Spec(shape=shape, mirror=mirror, encoding=encoding, **label_spec)
+    refuse_idle_mirror(spec, "mirror=True")
     content = fingerprint(content, *rows.take(sample).values(), *content_of(per_row))
     private = replace(rows, reader=copy.copy(reader))
     private.reader.is_private = True

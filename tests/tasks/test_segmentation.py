@@ -267,6 +267,8 @@ def test_files_and_arrays_that_do_not_pair_are_refused(tmp_path):
     for masks, message in ((Y[:, :6], r"shape \[6, 9\], but the images 7 × 9"), (Y / 2, "whole number")):
         with pytest.raises(InputError, match=message):
             fl.from_tensors(Y, masks, task="segmentation")
+    with pytest.raises(InputError, match=r"mirror=True has no effect.*augment.mirror=true"):
+        fl.from_tensors(Y, Y, task="segmentation", mirror=True)
 
 
 def test_the_docs_example_runs_resumes_and_writes_masks(cli):

@@ -16,8 +16,8 @@ from fl_experiments.data.keys import ColumnRoles, LabelKeys, key_groups, refuse_
 from fl_experiments.data.masks import MaskKeys, WithMasks, read_array_masks, values_from_zero
 from fl_experiments.data.rows import Rows, TensorRows
 from fl_experiments.data.targets import standardised
-from fl_experiments.data.tensors import membership, numbered_groups, read_targets, target_shape
-from fl_experiments.errors import InputError, no_effect
+from fl_experiments.data.tensors import membership, numbered_groups, read_targets, refuse_idle_mirror, target_shape
+from fl_experiments.errors import InputError
 
 
 @key_groups
@@ -40,8 +40,6 @@ def arrays(
     parts = read_parts(paths, axes, x=input, y=roles.label, client=roles.client, group=roles.group)
     places = [part.place for part in parts]
     if roles.task == "segmentation":
-        if mirror:
-            raise no_effect("data.mirror", "y holds masks, which augment.mirror=true flips with their images")
         return _with_masks(parts, roles, mask_keys, input, classes, axes)
     refuse_set(mask_keys, "y is not read as masks without data.task=segmentation")
     y, label_spec = read_targets([part.y for part in parts], places, roles, classes, parts[0].is_typed)
@@ -51,6 +49,7 @@ def arrays(
     per_row = _membership(parts, roles)
     encoding = _encoding(parts[0], white, axes, input) | target_shape([part.y for part in parts])
     spec = Spec(shape=rows.shape, mirror=mirror, encoding=encoding, **label_spec)
+    refuse_idle_mirror(spec, "data.mirror")
     return from_array_rows(rows, spec, roles.scale_targets, per_row)
 
 
