@@ -9,7 +9,7 @@ from operator import attrgetter
 import torch
 from torch import Tensor, nn
 
-from fl_experiments.core.transfer import to_device
+from fl_experiments.core.transfer import to_device, widest_float
 
 MAIN = "model"
 """The name of the architecture that the config's `model` gives."""
@@ -134,13 +134,6 @@ def own_parameters(layer: nn.Module) -> list[nn.Parameter]:
     return [*layer.parameters(recurse=False), *parametrized.parameters()]
 
 
-def _widest_float(device: torch.device) -> torch.dtype:
-    try:
-        return torch.empty(0, dtype=torch.float64, device=device).dtype
-    except (TypeError, RuntimeError):  # Apple's MPS has no float64
-        return torch.float32
-
-
 class Layout:
     """How a module's tensors map to a `Model`'s two vectors.
 
@@ -158,7 +151,7 @@ class Layout:
         saved = module.state_dict(keep_vars=True)
         buffers = {name: tensor for name, tensor in module.named_buffers() if name in saved}
         self.weights = Segments(trainable, first.dtype, first.device)
-        self.buffers = Segments(buffers, _widest_float(first.device), first.device)
+        self.buffers = Segments(buffers, widest_float(first.device), first.device)
         self.frozen = {name: tensor for name, tensor in module.named_parameters() if not tensor.requires_grad}
 
     @cached_property

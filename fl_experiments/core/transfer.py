@@ -64,3 +64,11 @@ def unpacked(vector: Tensor, forms: Sequence[Form]) -> list[Tensor]:
         tensors.append(vector[start : start + math.prod(shape) * dtype.itemsize].view(dtype).view(shape))
         start += packed_size([(shape, dtype)])
     return tensors
+
+
+def widest_float(device: torch.device) -> torch.dtype:
+    """float64, or float32 on a device that lacks it, as Apple's GPUs do."""
+    try:
+        return torch.empty(0, dtype=torch.float64, device=device).dtype
+    except (TypeError, RuntimeError):
+        return torch.float32

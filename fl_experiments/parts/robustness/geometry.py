@@ -5,6 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from fl_experiments.core.transfer import widest_float
+
 VALUES_AT_ONCE = 1 << 22
 """The uploads are worked on in pieces of this many values, to spare memory."""
 VALUES_IN_CACHE = 1 << 17
@@ -17,7 +19,7 @@ def squared_distances(rows: Tensor) -> Tensor:
     They come from one matrix product, as |a|² + |b|² - 2 a·b. That cancels where rows are long and close together,
     so it is taken in float64, and around a typical row: the one of median length, which no minority can make huge.
     """
-    wide = _widest_float(rows)
+    wide = widest_float(rows.device)
     by_length = torch.linalg.vector_norm(rows, dim=1).argsort(stable=True)  # NaN comes last
     middle = (len(rows) - 1) // 2
     typical = by_length[middle : middle + 1]
@@ -33,7 +35,7 @@ def squared_distances(rows: Tensor) -> Tensor:
 def cosines(rows: Tensor) -> Tensor:
     """The matrix of cosines between finite rows, in float64. A row of zeros has 0 with all."""
     largest = rows.abs().amax(1, keepdim=True)
-    products = rows.new_zeros(len(rows), len(rows), dtype=_widest_float(rows))
+    products = rows.new_zeros(len(rows), len(rows), dtype=widest_float(rows.device))
     for piece in rows.split(_piece_width(rows), dim=1):
         scaled = _finite_or_zero(piece.to(products.dtype) / largest)  # so that no square overflows
         products.addmm_(scaled, scaled.T)
@@ -71,10 +73,6 @@ def _piece_width(rows: Tensor) -> int:
         return within_memory
     within_cache = max(1024, VALUES_IN_CACHE // len(rows))
     return min(within_memory, within_cache)
-
-
-def _widest_float(rows: Tensor) -> torch.dtype:
-    return torch.float32 if rows.device.type == "mps" else torch.float64  # Apple's GPUs have no float64
 
 
 def _finite_or_zero(values: Tensor) -> Tensor:
