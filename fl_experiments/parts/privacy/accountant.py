@@ -4,6 +4,7 @@ A release is one use of the Gaussian mechanism: a step of DP-SGD, a round's nois
 """
 
 import logging
+import math
 from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
@@ -153,18 +154,33 @@ def _least_noise(
     def noise_at(level: int) -> float:
         return NOISE_RANGE[0] * (NOISE_RANGE[1] / NOISE_RANGE[0]) ** (level / NOISE_LEVELS)
 
+    def reached(level: int, grid: float = FINE_GRID) -> float:
+        return epsilon_after(history, noise_at(level) / sensitivity, delta, method, grid, spent)
+
     def enough(level: int, grid: float = FINE_GRID) -> bool:
-        return epsilon_after(history, noise_at(level) / sensitivity, delta, method, grid, spent) <= epsilon
+        return reached(level, grid) <= epsilon
 
     if not enough(NOISE_LEVELS):
         raise InputError(f"No amount of noise reaches privacy.epsilon={epsilon}. Raise it, or privacy.delta.")
     if method == "rdp":
-        return noise_at(1 + bisect_left(range(1, NOISE_LEVELS), True, key=enough))
+        return noise_at(_least_level(enough, _guess_level(reached, epsilon)))
     # The fine grid takes seconds for each try at little noise, so coarser ones tell it where to look.
     level = NOISE_LEVELS // 4
     for grid in (100 * FINE_GRID, 10 * FINE_GRID, FINE_GRID):
         level = _least_level(partial(enough, grid=grid), level)
     return noise_at(level)
+
+
+def _guess_level(reached: Callable[[int], float], epsilon: float) -> int:
+    """A level that about reaches ε, by the secant method. The logarithm of ε is nearly linear in the level."""
+    before, level = NOISE_LEVELS // 4, NOISE_LEVELS // 5
+    for _ in range(8):
+        if not 0 < reached(level) < math.inf or not 0 < reached(before) < math.inf or reached(level) == reached(before):
+            break
+        slope = math.log(reached(level) / reached(before)) / (level - before)
+        step = math.ceil(math.log(epsilon / reached(level)) / slope)
+        before, level = level, min(max(level + step, 1), NOISE_LEVELS)
+    return level
 
 
 def _least_level(enough: Callable[[int], bool], guess: int) -> int:
