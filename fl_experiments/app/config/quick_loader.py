@@ -40,21 +40,27 @@ _merge_cache: dict[tuple[object, ...], Node] = {}
 
 def clone(node: SomeNode, parent: Node | None = None) -> SomeNode:
     """A deep copy of a config, in a tenth of the time that `copy.deepcopy` takes."""
-    metadata = object.__new__(type(node._metadata))
-    fields = vars(node._metadata)
-    cache = fields["resolver_cache"]
-    cache = copy.deepcopy(cache) if cache else cache.copy()
-    vars(metadata).update(fields, flags=dict(fields["flags"]), resolver_cache=cache)
-
+    fields = vars(node._metadata).copy()
+    fields["flags"] = fields["flags"].copy()
     copied = object.__new__(type(node))
-    vars(copied).update(vars(node), _metadata=metadata, _parent=parent, _flags_cache=None)
-    match vars(node).get("_content"):
+    state = vars(copied)
+    state.update(vars(node))
+    state["_parent"] = parent
+    state["_flags_cache"] = None
+    state["_metadata"] = object.__new__(type(node._metadata))
+    state["_metadata"].__dict__ = fields
+    if "_content" not in state:  # a single value, which is never the root in which resolvers cache their results
+        return copied
+
+    cache = fields["resolver_cache"]
+    fields["resolver_cache"] = copy.deepcopy(cache) if cache else cache.copy()
+    match state["_content"]:
         case dict(items):
-            vars(copied)["_content"] = {key: clone(item, copied) for key, item in items.items()}
+            state["_content"] = {key: clone(item, copied) for key, item in items.items()}
         case list(items):
-            vars(copied)["_content"] = [clone(item, copied) for item in items]
+            state["_content"] = [clone(item, copied) for item in items]
         case Node() as item:  # the value of a union
-            vars(copied)["_content"] = clone(item, copied)
+            state["_content"] = clone(item, copied)
     return copied
 
 

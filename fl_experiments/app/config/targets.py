@@ -3,12 +3,11 @@
 import copy
 import importlib.util
 import inspect
-import pkgutil
 import sys
 import sysconfig
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -38,12 +37,20 @@ def locate(node: Config, key: str) -> partial[Any]:
             f"{problem}: {with_place(first_line(cause), place_in_own_code(error))}. "
             "Its module must be installed, or lie in the working folder or in --config-dir."
         ) from error
-    parameters = inspect.signature(target.func).parameters
+    parameters = _signature_of(target).parameters
     unknown = target.keywords.keys() - parameters.keys()
     if unknown and not takes_any_keyword(parameters):
         name = min(unknown)
         raise InputError(f"{node['_target_']} takes no '{name}' ({key}.{name}). {suggest(name, parameters)}")
     return target
+
+
+_cached_signature = lru_cache(maxsize=256)(inspect.signature)
+
+
+def _signature_of(target: partial[Any]) -> inspect.Signature:
+    """That of the target's class or function. Each job asks for dozens, and a class's is slow to find."""
+    return _cached_signature(target.func) if inspect.isclass(target.func) else inspect.signature(target.func)
 
 
 def takes_any_keyword(parameters: Mapping[str, inspect.Parameter]) -> bool:
@@ -67,7 +74,8 @@ def _as_partial(node: Config) -> partial[Any]:
         raise InputError(f"A _target_, or an object with one, holds '${{' in {node['_target_']}. Remove it.")
     if str(node["_target_"]) in schemas.IMPORT_PATHS and len(for_hydra) == 1:
         with suppress(ImportError, AttributeError):  # Hydra's error says more
-            return partial(pkgutil.resolve_name(schemas.IMPORT_PATHS[node["_target_"]]), **plain)
+            module, _, name = schemas.IMPORT_PATHS[node["_target_"]].rpartition(".")
+            return partial(getattr(importlib.import_module(module), name), **plain)
     target = instantiate(_with_import_paths(for_hydra), _partial_=True, _convert_="all")
     return partial(target.func, **target.keywords, **plain)
 
@@ -89,7 +97,7 @@ def is_option(node: Config, name: str) -> bool:
 def make(node: Config, key: str, **offered: Any) -> Any:
     """Call the target, also with those of the offered arguments that it names and the config does not set."""
     target = locate(node, key)
-    signature = inspect.signature(target.func)
+    signature = _signature_of(target)
     wanted = {name: offered[name] for name in offered if name in signature.parameters and node.get(name) is None}
     try:
         signature.bind(**target.keywords | wanted)
