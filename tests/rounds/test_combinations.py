@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from collections import ChainMap, defaultdict
 from functools import cache
 
 import numpy as np
@@ -108,6 +109,7 @@ REFUSED = {
     ("algo", "system"): [
         ({"centralized"}, every("system")),
         ({*ASYNCHRONOUS, *SEVERAL_EXCHANGES, *SEND_MODELS}, {"over_selection"}),
+        ({"ccvr"}, {"lognormal"}),
     ],
     ("algo", "faults"): [
         ({*ALONE, "splitfed"}, every("faults")),
@@ -128,28 +130,84 @@ REFUSED = {
 """For two groups, pairs of sets: each option of the one is refused with each of the other."""
 
 
-@pytest.mark.parametrize(("first", "second"), list(itertools.combinations(CHOICES, 2)))
-def test_every_pair_trains_or_is_refused_with_a_reason(first, second):
-    refused, norm = set(), "group" if "privacy" in (first, second) else "batch"
-    for a, b in itertools.product(CHOICES[first], CHOICES[second]):
+GROUP_OF = {choice: group for group, choices in CHOICES.items() for choice in choices}
+ALTER_THE_REST = ("privacy", "system")
+"""With them the model has no BatchNorm, or few uploads arrive. So such a run counts only for their own pairs."""
+
+
+def is_refused(a, b):
+    sides = REFUSED.get((GROUP_OF[a], GROUP_OF[b]), ())
+    return any(short(a) in firsts and short(b) in seconds for firsts, seconds in sides)
+
+
+def pairs_in(choices):
+    in_order = sorted(choices, key=lambda choice: list(CHOICES).index(GROUP_OF[choice]))
+    return [(a, b) for a, b in itertools.combinations(in_order, 2) if GROUP_OF[a] != GROUP_OF[b]]
+
+
+def trainer_with(*choices):
+    small = f"model.hidden=[4] model.norm={'group' if 'privacy' in map(GROUP_OF.get, choices) else 'batch'}"
+    if "algo=centralized" in choices:  # the config's own checks refuse it
+        return trainer(f"{' '.join(choices)} {small}", data=DATA)
+    nodes = [changes(choice) for choice in choices]
+    assert sum(map(len, nodes)) == len(ChainMap(*nodes)), "two choices change the same part of the config"
+    return trainer(f"{small} clients_per_round=7 data.public=true", data=DATA, **ChainMap(*nodes))
+
+
+@pytest.mark.parametrize("groups", REFUSED, ids="-".join)
+def test_a_pair_that_cannot_work_is_refused_with_a_fix(groups):
+    pairs = [pair for pair in itertools.product(*map(CHOICES.get, groups)) if is_refused(*pair)]
+    assert {tuple(map(short, pair)) for pair in pairs} == {
+        pair for sides in REFUSED[groups] for pair in itertools.product(*sides)
+    }
+    for pair in pairs:
+        with pytest.raises(InputError, match=r"(?i)use |remove |raise "):
+            trainer_with(*pair)
+
+
+def runs_that_cover_all_pairs():
+    """Runs of several choices each, by the first of them. Every pair that is not refused is together in some run."""
+    left = dict.fromkeys(pair for pair in pairs_in(GROUP_OF) if not is_refused(*pair))
+    runs = defaultdict(list)
+    while left:
+        first = next(iter(left))
+        chosen = list(first)
+        altering = {choice for choice in first if GROUP_OF[choice] in ALTER_THE_REST}
+        checked = [first]
+        for group in (group for group in CHOICES if group not in (*ALTER_THE_REST, *map(GROUP_OF.get, first))):
+            gains = {}
+            for choice in CHOICES[group]:
+                pairs = [pair for other in chosen for pair in pairs_in([other, choice])]
+                if not any(is_refused(*pair) for pair in pairs):
+                    gains[choice] = [pair for pair in pairs if pair in left and altering <= set(pair)]
+            if any(gains.values()):
+                chosen.append(max(gains, key=lambda choice: len(gains[choice])))
+                checked += gains[chosen[-1]]
+        for pair in checked:
+            del left[pair]
+        runs[short(first[0])].append((chosen, checked))
+    return runs
+
+
+RUNS = runs_that_cover_all_pairs()
+
+
+@pytest.mark.parametrize("first", RUNS)
+def test_every_other_pair_trains(first):
+    for choices, pairs in RUNS[first]:
         try:
-            if a == "algo=centralized":  # the config's own checks refuse it
-                made = trainer(f"{a} {b} model.hidden=[4] model.norm={norm}", data=DATA)
-            else:
-                made = trainer(f"{SMALL} data.public=true model.norm={norm}", data=DATA, **changes(a), **changes(b))
-        except InputError as error:
-            assert any(word in str(error).lower() for word in ("use ", "remove ", "raise ")), error
-            refused.add((short(a), short(b)))
-            continue
-        for round in (1, 2):
-            made.advance(round)
-        scored = "test/loss" if made.has_global_model else "test/personal/loss"
-        assert np.isfinite(made.evaluate(2).metrics[scored]), (a, b)
-        if norm == "batch":
-            state = made.context.layout.named(made.model)
-            assert (state["hidden1_norm.running_var"] > 0).all(), (a, b)
-            assert state["hidden1_norm.num_batches_tracked"].dtype == torch.int64
-    assert refused == {pair for sides in REFUSED.get((first, second), ()) for pair in itertools.product(*sides)}
+            trainers = {tuple(choices): trainer_with(*choices)}
+        except InputError:  # three choices may conflict although no two of them do
+            trainers = {pair: trainer_with(*pair) for pair in pairs}
+        for chosen, made in trainers.items():
+            for round in (1, 2):
+                made.advance(round)
+            scored = "test/loss" if made.has_global_model else "test/personal/loss"
+            assert np.isfinite(made.evaluate(2).metrics[scored]), chosen
+            if "privacy" not in map(GROUP_OF.get, chosen):
+                state = made.context.layout.named(made.model)
+                assert (state["hidden1_norm.running_var"] > 0).all(), chosen
+                assert state["hidden1_norm.num_batches_tracked"].dtype == torch.int64
 
 
 @pytest.mark.parametrize("privacy", ["central", "local"])
