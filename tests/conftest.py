@@ -1,8 +1,11 @@
 import gc
 import logging
 import os
+from functools import cache
 
+import hydra.version
 import pytest
+from hydra.core import default_element
 from hypothesis import settings
 
 os.environ["OMP_NUM_THREADS"] = "1"  # the tests run side by side, and so do the processes that they start
@@ -14,6 +17,11 @@ os.environ["NUMBA_BOUNDSCHECK"] = "1"
 gc.set_threshold(50_000)  # composing a config makes many small objects, and collecting them took a fifth of the time
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
+
+
+# Hydra asks the same two questions hundreds of times for each config, which is a third of the time of composing it.
+hydra.version._get_version = cache(hydra.version._get_version)
+default_element.AnyNode = cache(default_element.AnyNode)
 
 
 def pytest_collection_finish():

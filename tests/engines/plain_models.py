@@ -13,12 +13,12 @@ from fl_experiments.models.structure import hooked_part
 CONTAINERS = (nn.Sequential, Residual, PerStep)
 LAYERS = (
     *(nn.Linear, nn.Conv2d, nn.Flatten, nn.Identity, nn.ReLU, nn.Tanh, nn.Dropout),
-    *(nn.MaxPool2d, nn.AdaptiveAvgPool2d, nn.BatchNorm1d, nn.BatchNorm2d, nn.GroupNorm),
+    *(nn.MaxPool2d, nn.AdaptiveAvgPool2d, nn.BatchNorm1d, nn.BatchNorm2d, nn.GroupNorm, nn.LayerNorm),
 )
 
 
 def is_plain(context):
-    """Whether the task is built in, and the model has only the layers of the built-in feedforward models."""
+    """Whether the task is built in, and the model has only LayerNorm and the layers of built-in feedforward models."""
     task = context.task
     if not task.is_built_in or task.spec.sequential or len(inputs_of(task.spec)) > 1 or hooked_part(context.module):
         return False

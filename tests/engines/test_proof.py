@@ -5,9 +5,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from torch import nn
 
 from fl_experiments.engines.stacked.trial import proven_programs
 from fl_experiments.models.narrowing import narrowed
+from tests.algorithms import world
 from tests.engines.plain_models import is_plain, programs_without_needless_proof
 from tests.helpers import ALL_TRAIN, clients_of, trainer
 
@@ -40,7 +42,15 @@ def with_few_channels(context):
 
 @pytest.mark.parametrize("model", MODELS)
 def test_the_proof_gives_the_programs_that_other_tests_take_without_it(model):
-    made = trainer(f"{ALL_TRAIN} engine=loop model={model}", data=clients_of([5, 4], MODELS[model]))
+    assert_same_programs(trainer(f"{ALL_TRAIN} engine=loop model={model}", data=clients_of([5, 4], MODELS[model])))
+
+
+@pytest.mark.parametrize("norm", [nn.LayerNorm, nn.BatchNorm1d])
+def test_so_it_does_for_the_model_of_the_algorithms_tests(norm):
+    assert_same_programs(trainer(f"{ALL_TRAIN} engine=loop", world.model(norm), clients_of([5, 4])))
+
+
+def assert_same_programs(made):
     context = made.context
     if context.layout.weights.size > 1_000_000:
         context = with_few_channels(context)
