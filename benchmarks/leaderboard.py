@@ -90,6 +90,17 @@ FAMILIES = {
         "partition.alpha=0.5",
         {"fedavg": "", "heterofl": "algo.widths=[1,0.5,0.25]", "fedrolex": "algo.widths=[1,0.5,0.25]"},
     ),
+    "lora": Family(
+        "partition.alpha=0.5 model=lora_mlp model.hidden=32 weighting=examples "
+        "optimizer=adam optimizer.lr=0.0003,0.001,0.003,0.01,0.03",
+        {
+            "fedavg": "",
+            "ffa_lora": "",
+            "fedex_lora": "",
+            "flexlora": "algo.ranks=[8,4,2]",
+            "flora": "algo.ranks=[8,4,2]",
+        },
+    ),
     "topologies": Family(
         "partition.clients=12 clients_per_round=12",
         {
@@ -108,7 +119,7 @@ def train(family: Family, algo: str, folder: Path) -> None:
     if data := os.environ.get("FL_EXPERIMENTS_FASHION_MNIST"):
         overrides.append(f"data.path={quoted(data)}")
     with redirect_stdout(sys.stderr):  # The standard output is for the tables.
-        fl.sweep(*overrides, "device.threads=1", folder=folder)
+        fl.sweep(*overrides, "device.threads=1", folder=folder, config_dir=Path(__file__).parent)
 
 
 def late_gain(runs: pd.DataFrame, metric: str) -> float:

@@ -101,3 +101,21 @@ def resnet(widths: list[int], blocks: int, groups: int) -> nn.Module:
     body = [Residual(inputs, outputs, groups) for inputs, outputs in pairwise(sizes)]
     head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(sizes[-1], 10)
     return nn.Sequential(_normalised(3, sizes[0], 3, 1, groups), nn.ReLU(), *body, *head)
+
+
+class LoraMlp(nn.Module):
+    """An MLP whose hidden layer is frozen at its random start, and adapted by LoRA."""
+
+    scaling = 1.0
+
+    def __init__(self, inputs: int, outputs: int, hidden: int, rank: int) -> None:
+        super().__init__()
+        self.base_layer = nn.Linear(inputs, hidden).requires_grad_(False)
+        self.lora_A = nn.Linear(inputs, rank, bias=False)
+        self.lora_B = nn.Linear(rank, hidden, bias=False)
+        nn.init.zeros_(self.lora_B.weight)
+        self.head = nn.Linear(hidden, outputs)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x.flatten(1)
+        return self.head(F.relu(self.base_layer(x) + self.scaling * self.lora_B(self.lora_A(x))))

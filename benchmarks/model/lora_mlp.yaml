@@ -1,0 +1,3 @@
+_target_: networks.LoraMlp
+hidden: 32
+rank: 8
