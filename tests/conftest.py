@@ -1,6 +1,7 @@
 import gc
 import logging
 import os
+import pickle
 from functools import cache
 
 import hydra.version
@@ -24,8 +25,21 @@ hydra.version._get_version = cache(hydra.version._get_version)
 default_element.AnyNode = cache(default_element.AnyNode)
 
 
-def pytest_collection_finish():
-    gc.freeze()  # the libraries are imported by now, and each full collection would search them again
+@pytest.fixture(scope="module", autouse=True)
+def quick_collections():
+    """What has lived so far is mostly imported libraries, and each full collection would search them again."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def each_picture_once():
+    """Hundreds of runs have the same split, and would each draw it."""
+    from fl_experiments.app.run import execution
+
+    draw = execution.partition_png
+    drawn = cache(lambda arguments: draw(*pickle.loads(arguments)))
+    execution.partition_png = lambda *arguments: drawn(pickle.dumps(arguments))
 
 
 @pytest.fixture(autouse=True)

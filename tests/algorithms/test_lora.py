@@ -303,6 +303,7 @@ def behind_a_front():
     return nn.Sequential(nn.Linear(4, 4).requires_grad_(False), nn.Tanh(), LoraNet())
 
 
+@pytest.mark.usefixtures("without_drawing")
 def test_a_sweeps_jobs_share_their_frozen_tensors_and_a_front_but_no_change(tmp_path, monkeypatch):
     monkeypatch.setattr(shared_tensors, "SMALLEST_TENSOR", 0)
     monkeypatch.setattr("fl_experiments.app.run.execution.is_worth_sharing", lambda *_: True)

@@ -239,6 +239,7 @@ def test_a_runs_split_is_refused_for_other_rows(cli, first, same_data):
     assert cli(keys, "data.scale=none")[0] == 0
 
 
+@pytest.mark.usefixtures("without_drawing")
 def test_init_from_takes_the_split_of_its_source(cli, first, same_data):
     assert cli(same_data, f"init_from={first}/model.safetensors seed=1 hydra.run.dir=second")[0] == 0
     from_second = f"-m {same_data} init_from=second seed=2,3 hydra.sweep.dir=third hydra.launcher.processes=1"

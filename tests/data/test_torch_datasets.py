@@ -368,6 +368,7 @@ class FromAFile(torch.utils.data.Dataset):
 
 
 @pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.usefixtures("without_drawing")
 def test_a_class_as_a_target_gives_the_same_in_a_sweeps_processes(cli, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     Path("mine/data").mkdir(parents=True)

@@ -190,6 +190,7 @@ def test_nor_from_weights_whose_last_targets_reach_into_it(cli, saved):
             trainer(f"{overrides} init_from=first data.test_fraction=0.22")
 
 
+@pytest.mark.usefixtures("without_drawing")
 def test_the_docs_example_beats_the_last_value(cli):
     page = ROOT / "docs/sequences.md"
     exec(blocks(page, "python")[0], {})
