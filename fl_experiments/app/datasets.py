@@ -135,7 +135,7 @@ def from_dataset(
     encoding = {"source": "arrays", "entries": names, "inputs": [list(model_input) for model_input in model_inputs]}
     encoding |= target_shape([np.empty((0, *labels.shape))])
     spec = Spec(shape=shape, mirror=mirror, encoding=encoding, **label_spec)
-    refuse_idle_mirror(spec, "mirror=True")
+    refuse_idle_mirror(mirror, spec.target, "mirror=True")
     content = fingerprint(content, *rows.take(sample).values(), *content_of(per_row))
     private = replace(rows, reader=copy.copy(reader))
     private.reader.is_private = True

@@ -103,7 +103,8 @@ _HANDLER = _ToCurrentLog()
 def collect_log(shown_from: int = logging.INFO) -> Iterator[Log]:
     """While this is open, collect the package's log lines in a new Log."""
     logger = logging.getLogger("fl_experiments")
-    logger.setLevel(min(logger.level or logging.INFO, logging.INFO))  # hydra.verbose may have asked for more
+    if not 0 < logger.level <= logging.INFO:  # hydra.verbose may have asked for more
+        logger.setLevel(logging.INFO)
     logger.addHandler(_HANDLER)
     log = Log(shown_from)
     token = _current.set(log)

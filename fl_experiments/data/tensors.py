@@ -99,15 +99,15 @@ def from_tensors(
 
     encoding = {"source": "arrays"} | target_shape([labels] if task == "segmentation" else ys)
     spec = Spec(shape=inputs.shape[1:], mirror=mirror, encoding=encoding, **label_spec)
-    refuse_idle_mirror(spec, "mirror=True")
+    refuse_idle_mirror(mirror, spec.target, "mirror=True")
     classes = labels[: len(rows)] if spec.target == "class" else None
     content = fingerprint(inputs, labels, *content_of(per_row), *(f"{name} {len(named[name])}" for name in named))
     return Dataset.of(rows, spec, content, classes=classes, test_sets=named, **per_row)
 
 
-def refuse_idle_mirror(spec: Spec, key: str) -> None:
+def refuse_idle_mirror(mirror: bool, target: str | None, key: str) -> None:
     """Refuse the statement, made by `key`, that a flipped image keeps its label, if the labels are masks."""
-    if spec.mirror and spec.target == "segmentation":
+    if mirror and target == "segmentation":
         raise no_effect(key, "the labels are masks, which augment.mirror=true flips with their images")
 
 

@@ -106,7 +106,7 @@ def test_engines_and_block_sizes_agree(name):
     """The clients take from two to six steps, and one has a last batch of a single row."""
     config = overrides(name, "data.val_fraction=0.2 stragglers.fraction=0.4 local.batch_size=6")
     loop, *others = (
-        trained(f"{config} engine={engine}", 3, model_for(name, nn.BatchNorm1d), DATA)
+        trained(config, 3, model_for(name, nn.BatchNorm1d), DATA, engine=job(f"engine={engine}").config["engine"])
         for engine in ("loop", "stacked", "stacked engine.block=2")
     )
     expected = loop.evaluate(3).metrics

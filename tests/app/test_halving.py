@@ -19,8 +19,7 @@ from tests.helpers import COMPOSER, EXACT
 from tests.records.made_runs import write_run
 
 QUICK = "model=linear partition.clients=4 local.steps=2"
-ONE_CELL = f"{EXACT} {QUICK} optimizer.lr=0.003,0.03,0.3,30 seed=0,1,2 rounds=6"
-GRID = f"algo=fedavg,scaffold {ONE_CELL}"
+GRID = f"algo=fedavg,scaffold {EXACT} {QUICK} optimizer.lr=0.003,0.03,0.3,30 seed=0,1,2 rounds=6"
 JOB = ["algo", "optimizer.lr", "seed"]
 
 
@@ -61,12 +60,16 @@ def test_test_labels_change_no_decision(cli):
 
 
 def halve_one_cell(folder, **arguments):
-    return sweep(*ONE_CELL.split(), "tuning=halving", folder=folder, quiet=True, **arguments)
+    """Three rates become two after round 2, and one after round 4, which then gets a second seed."""
+    keys = f"{EXACT} {QUICK} optimizer.lr=0.003,0.3,30 seed=0,1 rounds=6 tuning=halving tuning.seeds=1"
+    return sweep(*keys.split(), folder=folder, quiet=True, **arguments)
 
 
 @pytest.fixture(scope="module")
 def unbroken(tmp_path_factory):
-    return halve_one_cell(tmp_path_factory.mktemp("unbroken"))
+    study = halve_one_cell(tmp_path_factory.mktemp("unbroken"))
+    assert sorted(rounds_of(study.folder)) == [2, 4, 6, 6]
+    return study
 
 
 @pytest.mark.parametrize("at", [1, 2, 3, 5])

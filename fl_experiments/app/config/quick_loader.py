@@ -137,7 +137,8 @@ class QuickLoader(ConfigLoaderImpl):
         root_key = _cache_key(files[:root_end])
         option_files = files[root_end:]
         # A dataclass with a list of defaults needs the cleaning with which Hydra's own merging ends.
-        if not root_key or any("defaults" in file.config for _, file in option_files):
+        # Iterating is quicker than asking, for which OmegaConf raises an error and catches it.
+        if not root_key or any("defaults" in iter(file.config) for _, file in option_files):
             return super()._compose_config_from_defaults_list(defaults, repo)
 
         if root_key not in _merge_cache:

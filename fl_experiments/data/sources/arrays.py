@@ -39,6 +39,7 @@ def arrays(
     paths = paths_by_split(path, test_path, val_path, server_path, marks)
     parts = read_parts(paths, axes, x=input, y=roles.label, client=roles.client, group=roles.group)
     places = [part.place for part in parts]
+    refuse_idle_mirror(mirror, roles.task, "data.mirror")
     if roles.task == "segmentation":
         return _with_masks(parts, roles, mask_keys, input, classes, axes)
     refuse_set(mask_keys, "y is not read as masks without data.task=segmentation")
@@ -49,7 +50,6 @@ def arrays(
     per_row = _membership(parts, roles)
     encoding = _encoding(parts[0], white, axes, input) | target_shape([part.y for part in parts])
     spec = Spec(shape=rows.shape, mirror=mirror, encoding=encoding, **label_spec)
-    refuse_idle_mirror(spec, "data.mirror")
     return from_array_rows(rows, spec, roles.scale_targets, per_row)
 
 
