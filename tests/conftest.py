@@ -33,6 +33,12 @@ def quick_collections():
 
 
 @pytest.fixture(scope="session", autouse=True)
+def no_waiting_for_the_disk():
+    """Flushing guards against a power cut, which no test has. What a killed process wrote is kept without it."""
+    os.fsync = lambda descriptor: None
+
+
+@pytest.fixture(scope="session", autouse=True)
 def each_picture_once():
     """Hundreds of runs have the same split, and would each draw it."""
     from fl_experiments.app.run import execution

@@ -93,7 +93,7 @@ def assert_agrees_and_resumes(overrides, folder, model=None, data=None, toleranc
 
 @pytest.mark.parametrize(("algo", "dtype"), in_turns(COMPOSER.options("algo")), indirect=["dtype"])
 def test_every_algorithm(algo, dtype, tmp_path):
-    overrides = f"algo={algo} model.hidden=[5] {OWN_SETTINGS.get(algo, '')}"
+    overrides = f"algo={algo} model.hidden=[5] local.batch_size=5 {OWN_SETTINGS.get(algo, '')}"
     model = LoraNet() if algo in NEED_LORA else None
     assert_agrees_and_resumes(overrides, tmp_path, model, clients_of(SIZES), dtype=dtype)
 
