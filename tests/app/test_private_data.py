@@ -100,6 +100,14 @@ def test_an_error_about_a_private_cell_names_only_its_place(cli, private_file):
     assert "Zebulon" in cli(NUMBERS)[2]
 
 
+@pytest.mark.parametrize("form", ["example", "none"])
+def test_taking_a_private_runs_best_round_is_warned_of(cli, capsys, form):
+    assert cli(NUMBERS, f"privacy={form} rounds=1 hydra.run.dir=run")[0] == 0
+    for best in (True, False):
+        predict_file("run", "a.csv", best=best)
+        assert ("ε does not cover" in capsys.readouterr().err) == (best and form != "none")
+
+
 @pytest.mark.parametrize("form", ["example", "central", "local"])
 def test_an_account_goes_on_through_init_from(cli, form):
     keys = f"{NUMBERS} privacy={form} privacy.noise=3"

@@ -1,5 +1,6 @@
 """Rebuilds a trained model from its folder, and applies it to a new file."""
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
@@ -10,7 +11,7 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from fl_experiments.app.config.targets import locate, own_folders, require_trusted
+from fl_experiments.app.config.targets import is_option, locate, own_folders, require_trusted
 from fl_experiments.app.datasets import is_torch_dataset, new_rows
 from fl_experiments.app.run.build import build_context, other_contexts
 from fl_experiments.app.run.personal import PersonalModels
@@ -199,6 +200,8 @@ def _rebuild(
     folder = stored.folder
     if "given" in config["model"] and given is None:
         raise InputError("This run got its model from Python. Build it again, and call load_model(folder, model=...).")
+    if best and not is_option(config["privacy"], "privacy/none"):
+        print("Warning: the best round was chosen by scores without noise, which ε does not cover.", file=sys.stderr)
     code_folders = own_folders(config_dir)
     require_trusted({key: config[key] for key in ("model", "task", "loss", "optimizer")}, trust, code_folders, folder)
     with machine.preserve_global_state():
