@@ -54,7 +54,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     torch.manual_seed(parser.parse_args().seed)
     torch.set_num_threads(1)
-    torch.set_flush_denormal(True)  # the gradients of classes that a client lacks become tiny, and slow
+    torch.set_flush_denormal(True)  # arithmetic on tiny values is slow
     images, labels = read("train")
     test_images, test_labels = read("t10k")
     clients = rows_by_client(labels)
