@@ -5,7 +5,7 @@ import importlib.util
 import inspect
 import sys
 import sysconfig
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache, partial
 from pathlib import Path
@@ -45,7 +45,7 @@ def locate(node: Config, key: str) -> partial[Any]:
     return target
 
 
-_cached_signature = lru_cache(maxsize=256)(inspect.signature)
+_cached_signature: Callable[[Any], inspect.Signature] = lru_cache(maxsize=256)(inspect.signature)
 
 
 def _signature_of(target: partial[Any]) -> inspect.Signature:
