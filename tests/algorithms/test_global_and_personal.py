@@ -52,8 +52,10 @@ def test_feddecorrs_term_is_about_the_rows_times_the_mean_squared_correlation(ro
         ("algo=fedpac params.train=['3']", "trainable layers before"),
         ("algo=fedcm optimizer.momentum=0.9", "plain SGD"),
         ("algo=fedala system=uniform system.deadline=9", "far longer.*Remove system.deadline"),
+        ("algo=ccvr system=uniform system.deadline=9", "far longer.*Remove system.deadline"),
         ("algo=ccvr system=uniform system.over_selection=0.5", "far longer.*Remove system.over_selection"),
         ("algo=ccvr algo.every=1 select.fall_back=true", "scored by, but select.fall_back"),
+        ("algo=ccvr algo.every=2 select.patience=1", "scored by, but select.patience"),
         ("algo=ccvr select.patience=1", "scored by, but select.patience"),  # it would stop before it calibrates
         ("algo=ccvr replay.fraction=0.2", "scored by.*Remove replay.fraction"),
         ("algo=fedala algo.layers=4", "3 trainable layers"),

@@ -53,7 +53,10 @@ def test_the_main_job(tmp_path):
         ("local.epochs=2 local.steps=3", "only one can count"),
         ("algo=centralized clients_per_round=3", "clients_per_round has no effect"),
         ("algo=centralized privacy=central", "privacy has no effect"),
-        ("algo=fedbuff +algo@algo.client=fedala system=uniform system.deadline=9", "far longer than the rest"),
+        (
+            "algo=fedbuff +algo@algo.client=fedala system=uniform system.deadline=9",
+            "slow clients. Remove system.deadline",
+        ),
         ("stragglers.keep=false", "stragglers.fraction is 0"),
         ("data=leaf data.path=missing.json", "missing.json"),
         ("resume=nowhere", "holds no run"),

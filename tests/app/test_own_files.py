@@ -67,7 +67,7 @@ def test_ones_own_partition_replaces_that_of_an_experiment(own, tmp_path):
     own(SEVERAL)
     (tmp_path / "own/partition").mkdir()
     (tmp_path / "own/partition/in_turn.yaml").write_text(f"_target_: {__name__}.InTurn")
-    job = Composer("own").job(Composer("own").compose(parse(["experiment=niid_bench", "partition=in_turn"])))
+    job = plan_run(Composer("own"), parse(["experiment=niid_bench", "partition=in_turn"])).job
     assert job.config["partition"] == {"_target_": f"{__name__}.InTurn", "clients": 10}
 
 

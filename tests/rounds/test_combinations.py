@@ -146,12 +146,12 @@ def pairs_in(choices):
 
 
 def trainer_with(*choices):
-    small = f"model.hidden=[4] model.norm={'group' if 'privacy' in map(GROUP_OF.get, choices) else 'batch'}"
+    norm = "group" if "privacy" in map(GROUP_OF.get, choices) else "batch"
     if "algo=centralized" in choices:  # the config's own checks refuse it
-        return trainer(f"{' '.join(choices)} {small}", data=DATA)
+        return trainer(f"{' '.join(choices)} model.hidden=[4] model.norm={norm}", data=DATA)
     nodes = [changes(choice) for choice in choices]
     assert sum(map(len, nodes)) == len(ChainMap(*nodes)), "two choices change the same part of the config"
-    return trainer(f"{small} clients_per_round=7 data.public=true", data=DATA, **ChainMap(*nodes))
+    return trainer(f"{SMALL} data.public=true model.norm={norm}", data=DATA, **ChainMap(*nodes))
 
 
 @pytest.mark.parametrize("groups", REFUSED, ids="-".join)
